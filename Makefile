@@ -1,0 +1,41 @@
+PYTHON ?= python3
+BIN := .venv/bin
+
+.PHONY: demo test lint bench soak fuzz lowest system
+
+demo: .venv/.core
+	@$(BIN)/recordkit demo
+
+test: system lint
+	$(BIN)/pytest -n 2 --dist worksteal
+
+lint: .venv/.dev
+	$(BIN)/ruff check .
+	$(BIN)/ruff format --check .
+	$(BIN)/mypy
+	$(BIN)/lint-imports
+
+bench: system .venv/.dev
+	$(BIN)/python -m benchmarks $(ONLY)
+
+soak: .venv/.dev
+	$(BIN)/python -m faults.soak
+
+fuzz: .venv/.dev
+	$(BIN)/python -m pip install -q atheris
+	$(BIN)/python -m faults.fuzz
+
+lowest: system .venv/.dev
+	$(BIN)/python -m faults.lowest
+
+system:
+	@sh scripts/system-packages.sh
+
+.venv/.core: pyproject.toml requirements-dev.lock
+	test -x $(BIN)/python || $(PYTHON) -m venv .venv
+	$(BIN)/python -m pip install -q -c requirements-dev.lock -e .
+	@touch $@
+
+.venv/.dev: .venv/.core
+	$(BIN)/python -m pip install -q -r requirements-dev.lock
+	@touch $@

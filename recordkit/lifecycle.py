@@ -1,0 +1,93 @@
+"""Closes recorders and loggers when the process ends, and disowns them in a forked child."""
+
+from __future__ import annotations
+
+import atexit
+import contextlib
+import ctypes
+import enum
+import multiprocessing.util
+import os
+import sys
+import traceback
+from typing import Protocol
+
+
+class Stage(enum.IntEnum):
+    """The order of closing: whatever feeds a logger goes before it."""
+
+    RECORDER = 0
+    CLIENT = 1
+    LOGGER = 2
+
+
+class Resource(Protocol):
+    def _at_exit(self) -> None: ...
+
+    def _after_fork(self) -> None: ...
+
+
+_open: dict[int, tuple[Stage, Resource]] = {}
+_finalizer_pid: int | None = None
+
+
+def register(resource: Resource, stage: Stage) -> None:
+    """Keep ``resource`` alive until it is unregistered, and close it at exit."""
+    global _finalizer_pid
+    _open[id(resource)] = (stage, resource)
+    # Exit hooks run newest first, and this one must precede those of the SDKs that it feeds.
+    atexit.unregister(_at_exit)
+    atexit.register(_at_exit)
+    if _finalizer_pid != os.getpid():
+        # A forked multiprocessing worker skips atexit, but runs these.
+        _finalizer_pid = os.getpid()
+        multiprocessing.util.Finalize(None, close_all, exitpriority=100)
+
+
+def is_registered(resource: Resource) -> bool:
+    return id(resource) in _open
+
+
+def unregister(resource: Resource) -> None:
+    _open.pop(id(resource), None)
+
+
+def close_all() -> None:
+    """Close everything. A failure is printed, so that the user's own exit code stands."""
+    while _open:
+        _, resource = min(reversed(list(_open.values())), key=lambda entry: entry[0])
+        unregister(resource)
+        try:
+            resource._at_exit()
+        except Exception:
+            print("recordkit: an error occurred while closing at exit:", file=sys.stderr)
+            traceback.print_exc()
+
+
+def _at_exit() -> None:
+    close_all()
+    if getattr(sys, "last_type", None) is KeyboardInterrupt and not hasattr(sys, "ps1"):
+        # Python forgets an unhandled Ctrl-C when it next evaluates a string, as many imports do,
+        # and would exit with 1 instead of by the signal. Evaluating this one reminds it.
+        with contextlib.suppress(KeyboardInterrupt):
+            exec("raise KeyboardInterrupt")
+
+
+def abandon(inherited: object) -> None:
+    """Make sure that an object inherited through a fork is never finalised.
+
+    Freeing an inherited x264 encoder hangs, and closing an inherited file would write into the
+    parent's. A list of survivors is not enough, because the interpreter frees it on exit.
+    """
+    ctypes.pythonapi.Py_IncRef(ctypes.py_object(inherited))
+
+
+def _disown_all() -> None:
+    inherited = list(_open.values())
+    _open.clear()
+    for _, resource in inherited:
+        resource._after_fork()
+
+
+if hasattr(os, "register_at_fork"):
+    os.register_at_fork(after_in_child=_disown_all)
