@@ -1,0 +1,1 @@
+"""The episode format: writing, reading and verifying. Synchronous, and free of torch."""

@@ -1,0 +1,57 @@
+"""Finds the commit that a reader can trust."""
+
+from __future__ import annotations
+
+import mmap
+import os
+import re
+from collections.abc import Iterator
+from pathlib import Path
+from typing import Any
+
+from recordkit.errors import FormatError
+from recordkit.store import format as fmt
+
+_FILE_NAME = re.compile(r"header\.json|keys\.jsonl|(starts|steps|ends)\.bin|[0-9]{1,5}\.(bin|idx)")
+
+
+def last_commit(shard: Path) -> tuple[dict[str, Any], list[str]]:
+    """The newest valid commit whose data is all there, and what ruled out any newer one."""
+    problems: dict[str, str] = {}
+    sizes: dict[str, int] = {}
+    for commit in _newest_first(shard / fmt.COMMITS):
+        is_held = True
+        for name, (size, _) in commit["files"].items():
+            if not _FILE_NAME.fullmatch(name):
+                raise FormatError(f"{shard} names the file {name!r}, which no shard can have.")
+            if name not in sizes:
+                sizes[name] = _size(shard / name)
+            if sizes[name] < size:
+                is_held = False
+                problems.setdefault(
+                    name, f"{shard / name} has {sizes[name]:,} bytes, but {size:,} were committed"
+                )
+        if is_held:
+            return commit, list(problems.values())
+    return {"files": {}, "closed": False}, list(problems.values())
+
+
+def _size(path: Path) -> int:
+    if path.is_symlink():
+        raise FormatError(f"{path} is a link, and a shard may not point outside itself.")
+    return path.stat().st_size if path.is_file() else 0
+
+
+def _newest_first(log: Path) -> Iterator[dict[str, Any]]:
+    if not _size(log):
+        return
+    with log.open("rb") as file:
+        end = os.fstat(file.fileno()).st_size
+        with mmap.mmap(file.fileno(), end, access=mmap.ACCESS_READ) as text:
+            while end:
+                start = text.rfind(b"\n", 0, end - 1) + 1
+                if end - start <= fmt.MAX_JSON_BYTES and (
+                    commit := fmt.parse_commit(text[start:end])
+                ):
+                    yield commit
+                end = start

@@ -1,0 +1,126 @@
+"""Version 1 of the episode format. docs/format.md is the specification."""
+
+from __future__ import annotations
+
+import json
+import math
+from dataclasses import dataclass
+from typing import Any
+
+import numpy as np
+from zlib_ng.zlib_ng import crc32
+
+from recordkit.dtypes import DTYPE_NAMES, Key, key_name, numpy_dtype
+
+NAME = "recordkit.episodes"
+VERSION = 1
+SHARD_SUFFIX = ".shard"
+HEADER, KEYS, COMMITS = "header.json", "keys.jsonl", "commits.log"
+
+ENDINGS = ("open", "terminated", "truncated", "cut")
+OPEN, TERMINATED, TRUNCATED, CUT = range(4)
+REASON: Key = ("reason",)
+
+MAX_JSON_BYTES = 16 << 20
+MAX_COLUMNS = 10_000
+MAX_DEPTH = 32
+MAX_VALUE_BYTES = 1 << 30
+
+TABLES: dict[str, np.dtype[Any]] = {
+    "starts": np.dtype(
+        [
+            ("layout", "<u4"),
+            ("env", "<u4"),
+            ("number", "<i8"),
+            ("time", "<f8"),
+            ("global_step", "<i8"),
+            ("env_step", "<i8"),
+            ("row", "<i8"),
+            ("stride", "<u4"),
+            ("whole", "<u4"),
+        ]
+    ),
+    "steps": np.dtype(
+        [("layout", "<u4"), ("step", "<u4"), ("episode", "<i8"), ("total_reward", "<f8")]
+    ),
+    "ends": np.dtype(
+        [
+            ("layout", "<u4"),
+            ("end", "<u4"),
+            ("episode", "<i8"),
+            ("stop", "<i8"),
+            ("length", "<i8"),
+            ("total_reward", "<f8"),
+        ]
+    ),
+}
+
+
+@dataclass(frozen=True)
+class Column:
+    """One key of one table. Its files are named by its number, never by anything a user wrote."""
+
+    column: int
+    table: str
+    key: Key
+    dtype: str
+    shape: tuple[int, ...]
+    encoding: str
+    from_row: int
+
+    def __post_init__(self) -> None:
+        numbers = (self.column, self.from_row, *self.shape)
+        if not all(type(n) is int and 0 <= n < 2**62 for n in numbers):
+            raise ValueError("a column's numbers must be whole and not negative")
+        if not self.key or not all(isinstance(part, str) for part in self.key):
+            raise ValueError("a key must be a list of strings")
+        name = key_name(self.key)
+        dtypes = {"raw": DTYPE_NAMES, "zstd": DTYPE_NAMES, "json": {"object"}}
+        if self.table not in TABLES or self.dtype not in dtypes.get(self.encoding, ()):
+            raise ValueError(f"{name!r} has an unknown table, dtype or encoding")
+        if self.column >= MAX_COLUMNS:
+            raise ValueError(f"there are more than {MAX_COLUMNS:,} keys")
+        if max(len(self.key), len(self.shape)) > MAX_DEPTH:
+            raise ValueError(f"{name!r} has more than {MAX_DEPTH} levels or axes")
+        if math.prod(max(n, 1) for n in self.shape) * self.numpy_dtype.itemsize > MAX_VALUE_BYTES:
+            raise ValueError(f"one value of {name!r} is over {MAX_VALUE_BYTES:,} bytes")
+
+    @property
+    def numpy_dtype(self) -> np.dtype[Any]:
+        return np.dtype(object) if self.encoding == "json" else numpy_dtype(self.dtype)
+
+    @property
+    def value_bytes(self) -> int:
+        return math.prod(self.shape) * self.numpy_dtype.itemsize
+
+    @property
+    def data_file(self) -> str:
+        return f"{self.column}.bin"
+
+    @property
+    def index_file(self) -> str:
+        return f"{self.column}.idx"
+
+
+def json_line(entry: Any) -> bytes:
+    return json.dumps(entry, separators=(",", ":")).encode() + b"\n"
+
+
+def commit_line(commit: dict[str, Any]) -> bytes:
+    body = json_line(commit)
+    return b"%08x %s" % (crc32(body), body)
+
+
+def parse_commit(line: bytes) -> dict[str, Any] | None:
+    """The commit on this line, or ``None`` if the line is torn or damaged."""
+    if line[:9] != b"%08x " % crc32(line[9:]) or not line.endswith(b"\n"):
+        return None
+    try:
+        commit = json.loads(line[9:])
+        sound = all(
+            type(size) is int and type(crc) is int and size >= 0
+            for size, crc in commit["files"].values()
+        )
+    except (ValueError, TypeError, KeyError, AttributeError, RecursionError):
+        return None
+    return commit if sound else None

@@ -1,0 +1,219 @@
+"""Appends to one shard, and commits what it has appended."""
+
+from __future__ import annotations
+
+import dataclasses
+import json
+import os
+import uuid
+from collections import defaultdict
+from collections.abc import Callable, Mapping, Sequence
+from datetime import UTC, datetime
+from pathlib import Path
+from typing import Any, Protocol
+
+import numpy as np
+import zstandard
+from zlib_ng.zlib_ng import crc32
+
+from recordkit.dtypes import Array, Key, key_name, name_of
+from recordkit.errors import InputError
+from recordkit.names import naming
+from recordkit.store import format as fmt
+
+_ZEROS = bytes(1 << 20)
+_JOIN_BELOW = 1 << 16
+
+
+class Files(Protocol):
+    """Where a recording's bytes go: a folder here, or one behind a logger service."""
+
+    def write(self, name: str, offset: int, pieces: Sequence[Any], durable: bool) -> None:
+        """Write to ``<shard>/<file>``. At offset 0 the file is created."""
+
+    def size(self) -> int: ...
+
+
+class Folder:
+    """Opens a file for each write, so many keys need no descriptors and a fork inherits none."""
+
+    def __init__(self, path: Path) -> None:
+        self.path = path
+
+    def write(self, name: str, offset: int, pieces: Sequence[Any], durable: bool) -> None:
+        path = self.path / name
+        is_header = path.name == fmt.HEADER
+        if is_header and not offset:
+            path.parent.mkdir(parents=True)
+        with naming(path), path.open("r+b" if offset else "xb") as file:
+            file.seek(offset)
+            file.writelines(pieces)
+            if durable:
+                file.flush()
+                os.fsync(file.fileno())
+        if durable and not offset and os.name == "posix":
+            for folder in list(path.absolute().parents)[: None if is_header else 1]:
+                if os.access(folder, os.R_OK | os.W_OK):
+                    descriptor = os.open(folder, os.O_RDONLY)
+                    try:
+                        os.fsync(descriptor)
+                    finally:
+                        os.close(descriptor)
+
+    def size(self) -> int:
+        return sum(path.stat().st_size for path in self.path.glob(f"*{fmt.SHARD_SUFFIX}/*"))
+
+
+class ShardWriter:
+    """Arrays given to ``append`` must stay unchanged until ``commit``.
+
+    After an ``OSError`` the shard stays valid up to its last commit, and the writer must be
+    dropped.
+    """
+
+    def __init__(
+        self,
+        files: Files,
+        header: Mapping[str, Any],
+        compresses: Callable[[Key], bool] = lambda key: False,
+        *,
+        durable: bool = False,
+    ) -> None:
+        now = datetime.now(UTC)
+        self.name = f"{now:%Y%m%d-%H%M%S-%f}-{uuid.uuid4().hex[:8]}{fmt.SHARD_SUFFIX}"
+        self.rows = dict.fromkeys(fmt.TABLES, 0)
+        self.pending_bytes = 0
+        self._files = files
+        self._compresses = compresses
+        self._durable = durable
+        self._compressor = zstandard.ZstdCompressor(level=1, write_checksum=True)
+        self._columns: dict[tuple[str, Key], fmt.Column] = {}
+        self._column_rows: dict[int, int] = {}
+        self._payload_bytes: dict[int, int] = defaultdict(int)
+        self._layouts: dict[Any, tuple[int, list[fmt.Column]]] = {}
+        self._groups: dict[Key, dict[str, Any]] = {}
+        # Each piece is a buffer, or the length of a hole.
+        self._pending: dict[str, list[Any]] = defaultdict(list)
+        self._written: dict[str, tuple[int, int]] = {}
+        self._log_size = 0
+        whole = {"format": fmt.NAME, "version": fmt.VERSION, "created": now.isoformat(), **header}
+        self._add(fmt.HEADER, json.dumps(whole, indent=1).encode())
+
+    def describe_groups(self, groups: Mapping[Key, dict[str, Any]]) -> None:
+        for key, group in groups.items():
+            if key not in self._groups:
+                self._groups[key] = group
+                self._add(fmt.KEYS, fmt.json_line({"group": key, **group}))
+
+    def append(self, table: str, records: Array, values: Mapping[Key, Array]) -> None:
+        """Add rows to a table. Each value is ``[rows, ...]``; an object array holds JSON bytes."""
+        signature = (table, *values, *[(v.dtype, v.shape[1:]) for v in values.values()])
+        layout, columns = self._layouts.get(signature) or self._lay_out(signature, table, values)
+        records["layout"] = layout
+        self._add(f"{table}.bin", records)
+        start = self.rows[table]
+        self.rows[table] = stop = start + len(records)
+        for column, value in zip(columns, values.values(), strict=True):
+            absent = start - self._column_rows[column.column]
+            self._column_rows[column.column] = stop
+            if column.encoding == "raw":
+                if absent:
+                    self._pending[column.data_file].append(absent * column.value_bytes)
+                self._add(column.data_file, value)
+            else:
+                self._append_encoded(column, value, absent)
+
+    def _append_encoded(self, column: fmt.Column, value: Array, absent: int) -> None:
+        if column.encoding == "json":
+            blobs = value.tolist()
+        else:
+            rows = _as_bytes(value).reshape(len(value), column.value_bytes)
+            blobs = [self._compressor.compress(row.data) for row in rows]
+        sizes = np.array([0] * absent + [len(blob) for blob in blobs], "<u8")
+        ends = sizes.cumsum(dtype="<u8") + np.uint64(self._payload_bytes[column.column])
+        self._payload_bytes[column.column] = int(ends[-1])
+        self._add(column.data_file, b"".join(blobs))
+        self._add(column.index_file, ends)
+
+    def _lay_out(
+        self, signature: Any, table: str, values: Mapping[Key, Array]
+    ) -> tuple[int, list[fmt.Column]]:
+        columns = [self._column(table, key, value) for key, value in values.items()]
+        layout = self._layouts[signature] = (len(self._layouts), columns)
+        entry = {"layout": layout[0], "columns": [column.column for column in columns]}
+        self._add(fmt.KEYS, fmt.json_line(entry))
+        return layout
+
+    def _column(self, table: str, key: Key, value: Array) -> fmt.Column:
+        dtype, shape = name_of(value.dtype), value.shape[1:]
+        column = self._columns.get((table, key))
+        if column is None:
+            squeezed = table != "ends" and self._compresses(key)
+            encoding = "json" if dtype == "object" else "zstd" if squeezed else "raw"
+            try:
+                column = fmt.Column(
+                    len(self._columns), table, key, dtype, shape, encoding, self.rows[table]
+                )
+            except ValueError as error:
+                raise InputError(
+                    f"Cannot record this: {error}. Choose keys with in_keys=."
+                ) from None
+            self._columns[table, key] = column
+            self._column_rows[column.column] = column.from_row
+            self._add(fmt.KEYS, fmt.json_line(dataclasses.asdict(column)))
+        elif (column.dtype, column.shape) != (dtype, shape):
+            raise InputError(
+                f"{key_name(key)!r} was {column.dtype} {list(column.shape)} and is now {dtype} "
+                f"{list(shape)}. Pad or cast the value, or leave it out with in_keys=."
+            )
+        return column
+
+    def _add(self, name: str, piece: Array | bytes) -> None:
+        if not isinstance(piece, bytes):
+            piece = piece.tobytes() if piece.nbytes < _JOIN_BELOW else _as_bytes(piece)
+        self._pending[name].append(piece)
+        self.pending_bytes += len(piece)
+
+    @property
+    def commit_bytes(self) -> int:
+        """An upper bound on the size of a commit's line."""
+        return 64 + 48 * len(self._written.keys() | self._pending.keys())
+
+    def discard(self) -> None:
+        """Forget what is not committed. Nothing may be appended afterwards."""
+        self._pending.clear()
+
+    def commit(self, *, closed: bool = False) -> None:
+        """Write what was appended, and then the record that makes it visible."""
+        if not self._pending and not (closed and self._written):
+            return
+        for name, pieces in self._pending.items():
+            self._write(name, pieces)
+        self._pending.clear()
+        self.pending_bytes = 0
+        line = fmt.commit_line({"closed": closed, "files": self._written})
+        self._files.write(f"{self.name}/{fmt.COMMITS}", self._log_size, [line], self._durable)
+        self._log_size += len(line)
+
+    def _write(self, name: str, pieces: list[Any]) -> None:
+        size, crc = self._written.get(name, (0, 0))
+        run: list[Any] = []
+        for piece in [*pieces, 0]:
+            if not isinstance(piece, int):
+                run.append(piece)
+                continue
+            if all(isinstance(each, bytes) for each in run):
+                run = [b"".join(run)]
+            if length := sum(map(len, run)):
+                self._files.write(f"{self.name}/{name}", size, run, self._durable)
+            for each in run:
+                crc = crc32(each, crc)
+            for start in range(0, piece, len(_ZEROS)):
+                crc = crc32(memoryview(_ZEROS)[: piece - start], crc)
+            size, run = size + length + piece, []
+        if size:
+            self._written[name] = (size, crc)
+
+
+def _as_bytes(value: Array) -> Array:
+    return np.ascontiguousarray(value).reshape(-1).view(np.uint8)

@@ -1,0 +1,1 @@
+"""Writing and reading clips. Synchronous, and free of torch."""

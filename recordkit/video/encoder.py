@@ -1,0 +1,215 @@
+"""Streams RGB frames into an MP4 that stays playable if the process is killed."""
+
+from __future__ import annotations
+
+import functools
+import io
+import math
+import numbers
+import os
+from dataclasses import dataclass
+from fractions import Fraction
+from pathlib import Path
+from typing import Any
+
+import numpy as np
+from numpy.typing import NDArray
+
+from recordkit.errors import InputError
+
+Frame = NDArray[np.uint8]
+
+_CODECS = ("libx264", "libx265", "libvpx-vp9", "libsvtav1", "mpeg4", "h264_nvenc", "hevc_nvenc")
+_FRAGMENT_FRAMES = 25
+# Bounds the frames that a player must decode to seek.
+_KEYFRAME_INTERVAL = 120
+# H.273 code points. Renderers emit sRGB. The BT.601 matrix is also what a player that ignores the
+# tags assumes at these sizes.
+_BT601_MATRIX, _BT709_PRIMARIES, _SRGB_TRANSFER, _LIMITED_RANGE = 6, 1, 13, 1
+
+
+@dataclass(frozen=True)
+class Encoding:
+    """How a clip is compressed. ``None`` picks a default that suits the codec."""
+
+    codec: str | None = None
+    crf: float | None = None
+    preset: str | None = None
+    lossless: bool = False
+    options: tuple[tuple[str, str], ...] = ()
+
+    @classmethod
+    def take_from(cls, kwargs: dict[str, Any]) -> Encoding:
+        """Pop the encoding arguments, in our spelling or TorchRL's, and check that they work."""
+        options = dict(kwargs.pop("options", None) or {})
+        codec, crf, preset = (kwargs.pop(name, None) for name in ("codec", "crf", "preset"))
+        codec = kwargs.pop("video_codec", None) or codec
+        crf, preset = options.pop("crf", crf), options.pop("preset", preset)
+        extra = tuple((str(name), str(value)) for name, value in options.items())
+        encoding = cls(codec, crf, preset, bool(kwargs.pop("lossless", False)), extra)
+        if encoding != cls():
+            encoding._check()
+        return encoding
+
+    def _check(self) -> None:
+        if self.lossless and (self.codec is not None or self.crf is not None):
+            raise InputError("lossless=True picks its own codec and quality: drop codec and crf.")
+        if self.crf is not None and not 0 <= _as_float(self.crf) <= 63:
+            raise InputError(f"crf must be between 0 (best) and 63, got {self.crf!r}.")
+        if self.codec is not None and not _opens(Encoding(self.codec)):
+            usable = ", ".join(name for name in _CODECS if _opens(Encoding(name)))
+            raise InputError(f"The codec {self.codec!r} is not usable here. Use one of: {usable}.")
+        if not _opens(self):
+            raise InputError(
+                f"The encoder refused preset={self.preset!r}, crf={self.crf!r}, "
+                f"options={dict(self.options)}. x264's presets are ultrafast, superfast, veryfast, "
+                "faster, fast, medium, slow, slower and veryslow."
+            )
+
+    def _resolved(self, threads: int) -> tuple[str, str, dict[str, str]]:
+        """The codec, its pixel format and its options."""
+        codec = "libx264rgb" if self.lossless else self.codec or "libx264"
+        options = {"g": str(_KEYFRAME_INTERVAL)}
+        quality = "0" if self.lossless else str(20 if self.crf is None else self.crf)
+        if codec.endswith("_nvenc"):
+            options |= {"rc": "vbr", "cq": quality, "b": "0"}
+        elif codec == "mpeg4":
+            options |= {"qmax": str(max(2, round(float(quality) / 5)))}
+        else:
+            options["crf"] = quality
+        if codec in ("libx264", "h264", "libx264rgb") and self.preset is None:
+            options |= {"preset": "veryfast", "x264-params": _X264_TUNING}
+        elif codec == "libx265":
+            options["x265-params"] = f"log-level=none:pools={threads}"
+        elif codec == "libvpx-vp9":
+            options |= {"b": "0", "deadline": "realtime", "cpu-used": "6"}
+        if self.preset is not None:
+            options["preset"] = str(self.preset)
+        options |= dict(self.options)
+        default = {"libx264rgb": "rgb24", "ffv1": "bgr0"}.get(codec, "yuv420p")
+        return codec, options.pop("pixel_format", default), options
+
+
+_X264_TUNING = "bframes=0:aq-mode=0:psy=0"
+
+
+def _as_float(value: Any) -> float:
+    try:
+        return float(value)
+    except (TypeError, ValueError):
+        return math.nan
+
+
+def checked_fps(name: str, fps: Any) -> float:
+    if not isinstance(fps, numbers.Real) or isinstance(fps, bool) or not 1e-3 <= float(fps) <= 1e5:
+        raise InputError(f"{name} must be a positive number of frames per second, got {fps!r}.")
+    return float(fps)
+
+
+@functools.cache
+def _opens(encoding: Encoding, height: int = 256, width: int = 256) -> bool:
+    """Whether a trial encode works. FFmpeg lists NVENC even where there is no GPU."""
+    import av
+
+    try:
+        writer = Mp4Writer(io.BytesIO(), height, width, 30, encoding, threads=1)
+        writer.write(np.zeros((height, width, 3), np.uint8))
+        writer.close()
+    except (av.FFmpegError, ValueError, TypeError, AttributeError):
+        return False
+    return True
+
+
+def open_mp4(
+    path: Path,
+    shape: tuple[int, ...],
+    fps: float,
+    encoding: Encoding,
+    *,
+    threads: int = 0,
+    try_hardware: bool = False,
+) -> Mp4Writer:
+    """Open a writer, on NVENC if allowed and it works at this size, and otherwise as asked."""
+    import av
+
+    height, width = shape[:2]
+    hardware = Encoding("h264_nvenc", encoding.crf)
+    if try_hardware and encoding == Encoding(crf=encoding.crf) and _opens(hardware, height, width):
+        try:
+            return Mp4Writer(path, height, width, fps, hardware, threads)
+        except av.FFmpegError:  # Consumer cards allow only a few encodes at once.
+            pass
+    return Mp4Writer(path, height, width, fps, encoding, threads)
+
+
+class Mp4Writer:
+    """Writes fragments as it goes, and turns them into an ordinary MP4 on ``close``."""
+
+    def __init__(
+        self,
+        target: Path | io.BytesIO,
+        height: int,
+        width: int,
+        fps: float,
+        encoding: Encoding,
+        threads: int = 0,
+    ) -> None:
+        # Imported late: loading av before cv2 can hang cv2's windows.
+        import av
+        from av.video.reformatter import VideoReformatter
+
+        self.frames = 0
+        threads = threads or min(os.cpu_count() or 1, 4)
+        codec, self._format, options = encoding._resolved(threads)
+        subsampled = self._format.startswith(("yuv420", "yuv422"))
+        self._padding = (height % 2, width % 2) if subsampled else (0, 0)
+        self._wrap = av.VideoFrame.from_numpy_buffer
+        # A scaler of our own, because PyAV's cached one hangs after a fork.
+        self._scaler = VideoReformatter()
+        self._container = av.open(
+            # The prefix keeps FFmpeg from reading a colon in the path as a protocol.
+            f"file:{target}" if isinstance(target, Path) else target,
+            "w",
+            format="mp4",
+            container_options={
+                "movflags": "hybrid_fragmented+delay_moov+default_base_moof",
+                "frag_duration": str(min(round(1e6 * _FRAGMENT_FRAMES / fps), 2**31 - 1)),
+                "flush_packets": "1",
+            },
+        )
+        rate = Fraction(fps).limit_denominator(1001)
+        self._stream: Any = self._container.add_stream(codec, rate=rate, options=options)
+        context: Any = self._stream.codec_context
+        context.height, context.width = height + self._padding[0], width + self._padding[1]
+        context.pix_fmt = self._format
+        context.thread_count, context.thread_type = threads, "FRAME"
+        context.color_primaries, context.color_trc = _BT709_PRIMARIES, _SRGB_TRANSFER
+        self._colours: dict[str, Any] = {}
+        if self._format.startswith("yuv"):
+            context.colorspace, context.color_range = _BT601_MATRIX, _LIMITED_RANGE
+            self._colours = {"dst_colorspace": "itu601", "dst_color_range": "MPEG"}
+        self._container.start_encoding()
+
+    def write(self, frame: Frame) -> None:
+        """Encode one ``[H, W, 3]`` frame. The array may be reused afterwards."""
+        if any(self._padding):
+            rows, columns = self._padding
+            frame = np.pad(frame, ((0, rows), (0, columns), (0, 0)), mode="edge")
+        # An RGB encoder gets the array itself and may still hold it after this call.
+        frame = frame.copy() if self._format == "rgb24" else np.ascontiguousarray(frame)
+        picture = self._scaler.reformat(
+            self._wrap(frame, "rgb24"),
+            format=self._format,
+            interpolation="AREA",
+            threads=1,
+            **self._colours,
+        )
+        picture.pts = self.frames
+        self._container.mux(self._stream.encode(picture))
+        self.frames += 1
+
+    def close(self) -> None:
+        try:
+            self._container.mux(self._stream.encode())
+        finally:
+            self._container.close()
