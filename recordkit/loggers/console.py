@@ -1,0 +1,71 @@
+"""The terminal."""
+
+from __future__ import annotations
+
+import os
+from pathlib import Path
+from typing import IO, Any
+
+from rich import box
+from rich.console import Console
+from rich.table import Table
+from rich.text import Text
+
+from recordkit.loggers.base import Logger, Point
+from recordkit.loggers.histogram import Histogram
+from recordkit.loggers.values import flatten
+from recordkit.names import printable
+
+
+class ConsoleLogger(Logger):
+    """Prints an aligned table for each call, plain when piped. Files go to ``run_dir`` as usual."""
+
+    def __init__(
+        self,
+        exp_name: str = "console",
+        log_dir: str | os.PathLike[str] = "console_logs",
+        *,
+        file: IO[str] | None = None,
+        **options: Any,
+    ) -> None:
+        self._console = Console(file=file, highlight=False)
+        options.setdefault("quiet", True)
+        super().__init__(exp_name, log_dir, **options)
+
+    def _table(self, heading: str, rows: list[tuple[str, str]]) -> None:
+        rows = [(printable(name), printable(value)) for name, value in rows]
+        if self._console.is_terminal:
+            table = Table(heading, "", box=box.SIMPLE_HEAD, pad_edge=False)
+            table.columns[0].overflow, table.columns[1].justify = "fold", "right"
+            for name, value in rows:
+                table.add_row(Text(name, "cyan"), Text(value))
+            self._console.print(table)
+            return
+        left, right = (max((len(row[side]) for row in rows), default=0) for side in (0, 1))
+        lines = [f"  {name:<{left}}  {value:>{right}}" for name, value in rows]
+        print(heading, *lines, sep="\n", file=self._console.file, flush=True)
+
+    def write_scalars(self, points: list[Point]) -> None:
+        for step in dict.fromkeys(at for _, _, at in points):
+            rows = [(name, _number(value)) for name, value, at in points if at == step]
+            self._table(f"step {step}", rows)
+
+    def write_histogram(self, name: str, histogram: Histogram, step: int) -> None:
+        self._table(f"step {step}", [(name, repr(histogram))])
+
+    def write_file(self, kind: str, name: str, path: Path, step: int) -> None:
+        self._table(f"step {step}", [(name, str(path))])
+
+    def write_text(self, name: str, text: str, step: int) -> None:
+        self._table(f"step {step}", [(name, text)])
+
+    def write_hparams(self, hparams: dict[str, Any]) -> None:
+        self._table("hparams", [(name, str(each)) for name, each in flatten(hparams, "/").items()])
+
+    def _save_state(self) -> None:
+        if self.run_dir.exists():  # Printing alone leaves no folder behind.
+            super()._save_state()
+
+
+def _number(value: float) -> str:
+    return f"{value:.0f}" if value.is_integer() and abs(value) < 1e15 else f"{value:.6g}"

@@ -1,0 +1,106 @@
+"""The embedded default: plain files in TorchRL's layout."""
+
+from __future__ import annotations
+
+import os
+import re
+from contextlib import suppress
+from pathlib import Path
+from typing import Any
+
+from recordkit.errors import one_of
+from recordkit.loggers.base import Logger, Point
+from recordkit.names import publish, scratch_file
+from recordkit.video.clip import Clip, shape_file
+
+
+class CSVLogger(Logger):
+    """Writes ``scalars/<name>.csv`` with ``step,value`` rows, ``videos/<name>_<step>.mp4`` and so
+    on.
+
+    A value is in its file when the call returns. ``open_run`` reads the folder back.
+
+    Args:
+        video_format: ``"mp4"``; ``"memmap"`` for exact frames, with their shape in a JSON file
+            beside them; or ``"pt"`` for a tensor that ``torch.load`` reads.
+
+    The other arguments are those of :class:`Logger`.
+    """
+
+    _is_portable = True
+
+    def __init__(
+        self,
+        exp_name: str,
+        log_dir: str | os.PathLike[str] | None = None,
+        video_format: str = "mp4",
+        video_fps: float | None = None,
+        **options: Any,
+    ) -> None:
+        one_of("video_format", video_format, ("mp4", "memmap", "pt"))
+        self.video_format = video_format
+        self._keeps_raw_video = video_format != "mp4"
+        super().__init__(exp_name, log_dir or "csv_logs", video_fps=video_fps, **options)
+
+    def _create_experiment(self) -> CSVExperiment:
+        for kind in ("scalars", "videos", "texts"):
+            (self.run_dir / kind).mkdir(parents=True, exist_ok=True)
+        return CSVExperiment(self)
+
+    def write_scalars(self, points: list[Point]) -> None:
+        folder = self._folder
+        for name, value, step in points:
+            folder.append(f"{folder.stem('scalars', name)}.csv", b"%d,%a\n" % (step, value))
+
+    def _first_step(self, kind: str, name: str) -> int:
+        """Go on from the last row: the run may have been killed, or written by TorchRL."""
+        if kind != "scalars" or not (self._is_resumed or self._is_copy):
+            return 0
+        with (
+            suppress(OSError),
+            (self.run_dir / f"{self._folder.stem(kind, name)}.csv").open("rb") as file,
+        ):
+            file.seek(max(file.seek(0, os.SEEK_END) - 256, 0))
+            return int(([b"-1"] + re.findall(rb"(?m)^(\d+),", file.read()))[-1]) + 1
+        return 0
+
+    def _store_clip(self, name: str, clip: Clip, step: int) -> Path:
+        if self.video_format == "pt":
+            import torch
+
+            with scratch_file(self.run_dir, name, ".pt") as scratch, scratch.open("wb") as file:
+                torch.save(torch.from_numpy(clip.array()), file)
+                file.close()
+                return super()._store_clip(name, Clip(scratch, clip.fps, clip.info), step)
+        path = super()._store_clip(name, clip, step)
+        if clip.is_raw:
+            publish(shape_file(clip.path), shape_file(path))
+        return path
+
+    def print_log_dir(self) -> None:
+        for path in sorted(self.run_dir.rglob("*")):
+            print(path.relative_to(self.run_dir))
+
+    def __reduce__(self) -> tuple[Any, ...]:
+        revive, (kind, state) = super().__reduce__()
+        state.pop("experiment", None)
+        return revive, (kind, state)
+
+
+class CSVExperiment:
+    """What scripts written for TorchRL expect of ``logger.experiment``."""
+
+    def __init__(self, logger: CSVLogger) -> None:
+        self.log_dir = str(logger.run_dir)
+        self._logger = logger
+
+    def add_scalar(self, name: str, value: float, global_step: int | None = None) -> None:
+        self._logger.log_scalar(name, value, global_step)
+
+    def add_video(
+        self, tag: str, vid_tensor: Any, global_step: int | None = None, **kwargs: Any
+    ) -> None:
+        self._logger.log_video(tag, vid_tensor, global_step, **kwargs)
+
+    def add_text(self, tag: str, text: str, global_step: int | None = None) -> None:
+        self._logger.log_str(tag, text, global_step)

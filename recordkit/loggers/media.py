@@ -1,0 +1,139 @@
+"""Converts the videos and images that users log."""
+
+from __future__ import annotations
+
+import io
+import math
+import os
+import tempfile
+from collections.abc import Iterator
+from contextlib import contextmanager
+from dataclasses import dataclass
+from pathlib import Path
+from typing import Any
+
+import numpy as np
+
+from recordkit.dtypes import Array
+from recordkit.errors import InputError
+from recordkit.loggers.values import as_array, is_instance
+from recordkit.names import partial_path
+from recordkit.video.clip import RAW_SUFFIX, Clip, probe, write_clip
+from recordkit.video.encoder import Encoding, Frame, checked_fps
+
+DEFAULT_FPS = 30.0
+# TorchRL's backends each take some of these. Here they would change nothing.
+IGNORED_OPTIONS = frozenset({"commit", "override_global_step", "format", "walltime"})
+
+
+@dataclass(frozen=True)
+class VideoIntake:
+    """How a logger wants its clips: where to write them, raw or as MP4, and at what rate."""
+
+    folder: Path | None
+    is_raw: bool
+    fps: float | None
+
+    @property
+    def spool(self) -> Path:
+        return self.folder or Path(tempfile.gettempdir())
+
+
+@contextmanager
+def as_clip(name: str, video: Any, intake: VideoIntake, options: dict[str, Any]) -> Iterator[Clip]:
+    """The video as a file of the kind that the logger takes, converted only if it must be."""
+    options = {key: value for key, value in options.items() if key not in IGNORED_OPTIONS}
+    rate, fps = options.pop("fps", None), intake.fps
+    rate = None if rate is None else checked_fps("fps", rate)
+    encoding = Encoding.take_from(options)
+    if options:
+        raise TypeError(f"Unknown log_video argument(s): {', '.join(sorted(options))}.")
+    if isinstance(video, str | os.PathLike):
+        path = Path(video).absolute()
+        if not path.is_file():
+            raise FileNotFoundError(f"The video for {name!r} does not exist: {path}")
+        own_fps, count = probe(path)
+        video = Clip(path, own_fps, {"frames": count} if count else {}, is_ours=False)
+    info: dict[str, Any] = {}
+    suffix = RAW_SUFFIX if intake.is_raw else ".mp4"
+    if isinstance(video, Clip):
+        if video.path.suffix == suffix:
+            yield video
+            return
+        frames, fps, info = video.frames(), video.fps, video.info
+    elif hasattr(video, "iter_frames"):
+        fps = rate or getattr(video, "fps", None) or fps or DEFAULT_FPS
+        frames = (frame[..., :3] for frame in video.iter_frames(fps=fps, dtype="uint8"))
+    else:
+        frames = _array_frames(name, as_array(name, video))
+    clip = Clip(partial_path(intake.spool, name, suffix), rate or fps or DEFAULT_FPS)
+    try:
+        clip.info.update(info | write_clip(clip.path, frames, clip.fps, encoding).info)
+        yield clip
+    finally:
+        clip.remove()
+
+
+def _array_frames(name: str, video: Array) -> Iterator[Frame]:
+    """``[N, T, C, H, W]`` as in TorchRL, or without N, or channels last. N becomes a grid."""
+    shape = list(video.shape)
+    if video.ndim == 3 and shape[-1] not in (1, 3, 4):
+        video = video[:, None]
+    if video.ndim == 4:
+        video = video[None]
+    if video.ndim == 5 and video.shape[2] in (1, 3, 4) and (video.shape[2] < 4 or shape[-1] > 4):
+        video = video.transpose(0, 1, 3, 4, 2)
+    if video.ndim != 5 or video.shape[-1] not in (1, 3, 4) or not video.size:
+        raise InputError(
+            f"The video {name!r} has shape {shape}. It must be [N, T, C, H, W], [T, C, H, W] or "
+            "[T, H, W, C], with at least one frame and 1, 3 or 4 channels."
+        )
+    scale = _scale(name, video)
+    count, _, height, width, _ = video.shape
+    columns = math.ceil(math.sqrt(count))
+    for frames in video.swapaxes(0, 1):
+        grid = np.zeros((-(-count // columns) * height, columns * width, 3), np.uint8)
+        for index, frame in enumerate(frames):
+            top, left = index // columns * height, index % columns * width
+            grid[top : top + height, left : left + width] = _bytes(frame[..., :3], scale)
+        yield grid
+
+
+def _scale(name: str, pixels: Array) -> int:
+    if pixels.dtype == np.uint8:
+        return 1
+    low, high = float(np.fmin.reduce(pixels, None)), float(np.fmax.reduce(pixels, None))
+    scale = 255 if pixels.dtype.kind in "fb" and high <= 1.5 else 1
+    if not (low * scale >= -16 and high <= 255 + 16):
+        raise InputError(
+            f"{name!r} has values from {low:.4g} to {high:.4g}. Scale them to [0, 1] or [0, 255]."
+        )
+    return scale
+
+
+def _bytes(pixels: Array, scale: int) -> Frame:
+    if pixels.dtype == np.uint8:
+        return pixels
+    return np.nan_to_num(pixels.astype(np.float32) * scale).round().clip(0, 255).astype(np.uint8)
+
+
+def as_image(name: str, image: Any) -> Frame:
+    """``[H, W, 3 or 4]`` from an array in either channel order, or a matplotlib figure."""
+    if is_instance(image, "matplotlib.figure", "Figure"):
+        from PIL import Image
+
+        buffer = io.BytesIO()
+        image.savefig(buffer, format="png")
+        return np.asarray(Image.open(buffer).convert("RGB"))
+    if is_instance(image, "PIL.Image", "Image"):
+        image = image.convert("RGBA" if image.has_transparency_data else "RGB")
+    pixels = as_array(name, image)
+    shape = list(pixels.shape)
+    if pixels.ndim == 2:
+        pixels = pixels[..., None]
+    elif pixels.ndim == 3 and shape[-1] not in (1, 3, 4):
+        pixels = pixels.transpose(1, 2, 0)
+    if pixels.ndim != 3 or pixels.shape[-1] not in (1, 3, 4) or not pixels.size:
+        raise InputError(f"The image {name!r} has shape {shape}; it must be HW, HWC or CHW.")
+    pixels = _bytes(pixels, _scale(name, pixels))
+    return pixels.repeat(3, -1) if pixels.shape[-1] == 1 else pixels

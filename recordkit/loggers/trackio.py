@@ -1,0 +1,99 @@
+"""Trackio."""
+
+from __future__ import annotations
+
+import contextvars
+import io
+import os
+from contextlib import redirect_stdout
+from pathlib import Path
+from typing import Any
+
+from recordkit.errors import require
+from recordkit.loggers.base import Logger, Point, take_options
+from recordkit.loggers.histogram import Histogram
+from recordkit.loggers.hosted import restricted
+from recordkit.names import shell_command
+
+_RESERVED = frozenset({"step", "time", "run", "project", "timestamp", "metrics"})
+
+
+class TrackioLogger(Logger):
+    """Logs to Trackio's local database, unless a Space or a server is named.
+
+    Arguments that :class:`Logger` doesn't know go to ``trackio.init``. Trackio keeps its database
+    in ``TRACKIO_DIR``; ``run_dir`` holds the files.
+    """
+
+    def __init__(
+        self,
+        exp_name: str,
+        project: str = "recordkit",
+        *,
+        video_fps: float | None = None,
+        log_dir: str | os.PathLike[str] | None = None,
+        **kwargs: Any,
+    ) -> None:
+        self._trackio = require("trackio", "trackio")
+        self.project = project
+        options = take_options(kwargs)
+        self._init_options = kwargs
+        super().__init__(
+            exp_name, log_dir or Path("trackio_logs", project), video_fps=video_fps, **options
+        )
+
+    def _create_experiment(self) -> Any:
+        self.run_dir.mkdir(parents=True, exist_ok=True)
+        name = restricted(self.exp_name, r'[\x00-\x1f<>:"\\|?*]', 120)
+        options = {"name": name, "resume": "allow" if self._is_resumed else "never", "embed": False}
+        # In a context of its own, because init() ends whichever run the current context has.
+        with redirect_stdout(io.StringIO()):
+            return contextvars.Context().run(
+                self._trackio.init, self.project, **options | self._init_options
+            )
+
+    def view_command(self) -> str:
+        return shell_command("trackio", "show", "--project", self.project)
+
+    def _log_rows(self, points: list[tuple[str, Any, int]]) -> None:
+        rows: dict[int, dict[str, Any]] = {}
+        for name, value, step in points:
+            # Trackio would rename these with a warning at every call.
+            key = f"{name}_" if name in _RESERVED else f"x{name}" if name[:2] == "__" else name
+            rows.setdefault(step, {})[key] = value
+        for step, row in rows.items():
+            self.experiment.log(row, step=step)
+
+    def write_scalars(self, points: list[Point]) -> None:
+        self._log_rows(points)
+
+    def write_histogram(self, name: str, histogram: Histogram, step: int) -> None:
+        value = self._trackio.Histogram(np_histogram=(histogram.counts, histogram.edges))
+        self._log_rows([(name, value, step)])
+
+    def write_text(self, name: str, text: str, step: int) -> None:
+        self._log_rows([(name, self._trackio.Markdown(text), step)])
+
+    def write_file(self, kind: str, name: str, path: Path, step: int) -> None:
+        if kind != "arrays":
+            media = self._trackio.Video if kind == "videos" else self._trackio.Image
+            self._log_rows([(name, media(str(path)), step)])
+
+    def write_hparams(self, hparams: dict[str, Any]) -> None:
+        run = self.experiment
+        run.config.update(hparams)
+        # Trackio sends the config with one row only, keeps the first of a batch, and has no public
+        # way to send it again.
+        self.flush_backend()
+        run._config_logged = False
+        run.log({}, step=0)
+
+    def flush_backend(self) -> None:
+        run = self.experiment
+        if run._is_local:
+            with run._client_lock:
+                run._flush_queues_inline()
+
+    def close_backend(self) -> None:
+        with redirect_stdout(io.StringIO()):
+            self.experiment.finish()
