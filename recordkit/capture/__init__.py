@@ -1,0 +1,1 @@
+"""Everything that touches a device: frame conversion, the ring, and transfer to the host."""

@@ -1,0 +1,1 @@
+"""Clips, episodes and statistics, free of any env framework."""

@@ -1,0 +1,37 @@
+"""The methods that users call on any recorder, whichever framework it is attached to."""
+
+from __future__ import annotations
+
+from collections import Counter
+from collections.abc import Sequence
+from typing import Any
+
+from recordkit.loggers.owner import run_all
+from recordkit.recorders.base import Recorder
+
+
+class Controls:
+    def _recorders(self) -> Sequence[Recorder[Any]]:
+        raise NotImplementedError
+
+    def pause(self) -> None:
+        """Stop recording. Episodes and clips in progress end here."""
+        run_all(recorder.pause for recorder in self._recorders())
+
+    def resume(self) -> None:
+        """Record again from the next step, which may be in the middle of an episode."""
+        run_all(recorder.resume for recorder in self._recorders())
+
+    def trigger(self, reason: str = "manual") -> None:
+        """Save the last ``lookback`` steps of every sub-env, and return once they are written."""
+        for recorder in self._recorders():
+            recorder.trigger(reason)
+
+    def stats(self) -> dict[str, float]:
+        """``frames`` taken, ``queued_bytes``, ``buffer_bytes`` held and the env's
+        ``waited_seconds``.
+        """
+        total: Counter[str] = Counter(frames=0, queued_bytes=0, buffer_bytes=0, waited_seconds=0)
+        for recorder in self._recorders():
+            total.update(recorder.stats())
+        return dict(total)

@@ -1,0 +1,1 @@
+"""Adapters between TorchRL and the recorders."""
