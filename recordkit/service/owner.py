@@ -1,0 +1,112 @@
+"""What process and Ray services share on the owner's side."""
+
+from __future__ import annotations
+
+import multiprocessing
+import multiprocessing.util
+from collections.abc import Mapping
+from typing import Any
+
+import cloudpickle
+
+from recordkit import lifecycle
+from recordkit.errors import ClosedError, InputError, whole_number
+from recordkit.loggers import access
+from recordkit.loggers.owner import Owner, run_all
+from recordkit.loggers.setup import rank
+from recordkit.service.client import Batcher, Channel, Client, Connection
+
+
+class ServiceOwner(Client, Owner):
+    """A client that can also flush and end the service.
+
+    A pickled or forked copy is only a client.
+    """
+
+    def __init__(
+        self,
+        kind: type,
+        args: tuple[Any, ...],
+        kwargs: dict[str, Any],
+        timeout: float,
+        max_queue_size: int,
+    ) -> None:
+        Owner.__init__(self)
+        if not callable(kind):
+            raise InputError(f"Pass the logger's class, then its arguments; got {kind!r}.")
+        if not (isinstance(timeout, int | float) and timeout > 0):
+            raise InputError(f"timeout must be a positive number of seconds, got {timeout!r}.")
+        self._hosted_class = kind if isinstance(kind, type) else object
+        self._limits = (timeout, whole_number("max_queue_size", max_queue_size))
+        self._is_copy = False
+        try:
+            self._recipe = cloudpickle.dumps((kind, args, kwargs))
+        except Exception as error:
+            raise InputError(
+                f"The logger's class and arguments must be picklable: {error}"
+            ) from error
+        # The service is outside the process group, so it is told the rank as torchrun would.
+        self._variables = {"RANK": str(rank()), "WORLD_SIZE": str(rank() + 1)} if rank() else {}
+
+    def _create(self, channel: Channel, timeout: float) -> None:
+        connection = Connection(channel, self._token, *self._limits)
+        Client.__init__(self, connection, connection.call("create", self._recipe, timeout=timeout))
+        lifecycle.register(self, lifecycle.Stage.LOGGER)
+
+    def _stop(self) -> None:
+        raise NotImplementedError
+
+    def _class_names(self) -> list[str]:
+        return [kind.__name__ for kind in self._hosted_class.__mro__]
+
+    def client(self, *, wait: bool = True) -> Client:
+        """A picklable handle for recorders and workers.
+
+        With ``wait=False`` its calls are batched.
+        """
+        self._check_open()
+        return Client(self._connection, self._profile, wait)
+
+    def _check_owner(self) -> None:
+        if self._is_copy:
+            raise ClosedError("Only the process that made this logger can flush or end it.")
+
+    def _sync(self, timeout: float | None) -> None:
+        self._check_owner()
+        batchers = [
+            each.commit for each in access.feeders(self._token) if isinstance(each, Batcher)
+        ]
+        run_all([*batchers, lambda: self._connection.call("flush", timeout=timeout)])
+
+    def shutdown(self, timeout: float | None = None) -> None:
+        if not self._is_copy:
+            super().shutdown(timeout)
+
+    def _finish(self, timeout: float | None) -> None:
+        try:
+            self._connection.call("shutdown", timeout=timeout)
+        finally:
+            self._stop()
+
+    def state_dict(self) -> Any:
+        self.flush()
+        return self._connection.call("state_dict")
+
+    def load_state_dict(self, state_dict: Mapping[str, Any]) -> None:
+        self._connection.call("load_state_dict", dict(state_dict))
+
+    def _at_exit(self) -> None:
+        if not multiprocessing.active_children():
+            self.close()
+            return
+        # Workers that are still up deliver when they end, which multiprocessing waits for before it
+        # runs finalizers of negative priority.
+        multiprocessing.util.Finalize(None, self.close, exitpriority=-100)
+        self.flush()
+
+    def _after_fork(self) -> None:
+        super()._after_fork()
+        self._is_copy = True
+
+    def __repr__(self) -> str:
+        return f"{type(self).__name__}({self._hosted_class.__name__})"

@@ -1,0 +1,110 @@
+"""A logger in a process of its own."""
+
+from __future__ import annotations
+
+import contextlib
+import os
+import pickle
+import subprocess
+import sys
+import time
+from typing import Any, Self
+
+from recordkit.errors import ServiceError
+from recordkit.service.owner import ServiceOwner
+from recordkit.service.wire import Address, SocketChannel
+
+_START = (
+    "import pickle, sys; sys.path[:] = pickle.load(sys.stdin.buffer); "
+    "from recordkit.service.main import main; main()"
+)
+
+
+class ProcessLogger(ServiceOwner):
+    """Runs ``logger_cls(*args, **kwargs)`` in a new process, for any number of local clients.
+
+    The service ends, having finished its files, when this object is shut down or its process dies.
+
+    Args:
+        mp_context: has no effect. The service is always a fresh interpreter, which imports neither
+            the main script nor, unless the logger does, torch.
+        max_queue_size: the most calls that a ``client(wait=False)`` holds before it waits.
+        startup_timeout: seconds for the logger to be made.
+        timeout: the deadline of each call, in seconds.
+    """
+
+    service_backend = "process"
+
+    def __init__(
+        self,
+        logger_cls: type,
+        *args: Any,
+        mp_context: Any = None,
+        max_queue_size: int = 1000,
+        startup_timeout: float = 60.0,
+        timeout: float = 60.0,
+        **kwargs: Any,
+    ) -> None:
+        super().__init__(logger_cls, args, kwargs, timeout, max_queue_size)
+        self._startup_timeout = startup_timeout
+        self._address = Address.create()
+        self._process: subprocess.Popen[bytes] | None = None
+        self.start()
+
+    @property
+    def is_alive(self) -> bool:
+        return not self._is_closed and self._process is not None and self._process.poll() is None
+
+    def start(self) -> Self:
+        """Start the service again if it has died. Its clients then reconnect by themselves."""
+        self._check_open()
+        self._check_owner()
+        if self.is_alive:
+            return self
+        self._stop()
+        process = self._process = subprocess.Popen(
+            [sys.executable, "-c", _START],
+            stdin=subprocess.PIPE,
+            env=os.environ | self._variables,
+            start_new_session=True,
+        )
+        try:
+            assert process.stdin is not None
+            process.stdin.write(pickle.dumps(sys.path) + pickle.dumps((self._address, os.getpid())))
+            process.stdin.flush()
+            self._create_when_listening(process)
+        except BaseException:
+            self._stop()
+            raise
+        return self
+
+    def _create_when_listening(self, process: subprocess.Popen[bytes]) -> None:
+        deadline = time.monotonic() + self._startup_timeout
+        while True:
+            try:
+                return self._create(SocketChannel(self._address), deadline - time.monotonic())
+            except ServiceError as error:
+                is_early = isinstance(error.__cause__, FileNotFoundError | ConnectionRefusedError)
+                if not is_early or process.poll() is not None or time.monotonic() > deadline:
+                    raise
+            time.sleep(0.005)
+
+    def _stop(self) -> None:
+        process, self._process = self._process, None
+        if process is None:
+            return
+        with contextlib.suppress(OSError):
+            assert process.stdin is not None
+            process.stdin.close()
+        try:
+            process.wait(min(self._limits[0], 10))
+        except subprocess.TimeoutExpired:
+            process.kill()
+            process.wait()
+        self._address.remove()
+
+    def _after_fork(self) -> None:
+        super()._after_fork()
+        if self._process is not None and self._process.stdin is not None:
+            self._process.stdin.close()
+            self._process.returncode = 0  # Not this process's child, so nothing to wait for.

@@ -1,0 +1,139 @@
+"""A logger in a Ray actor, for clients on any node."""
+
+from __future__ import annotations
+
+import os
+import sys
+import threading
+from typing import Any
+
+from recordkit.errors import ServiceError, require
+from recordkit.service.host import Host, failure
+from recordkit.service.owner import ServiceOwner
+from recordkit.service.wire import Address, Server, SocketChannel
+
+_NAMESPACE = "recordkit"
+_was_forked = False
+
+
+def _note_fork() -> None:
+    global _was_forked
+    _was_forked = _was_forked or _is_connected()
+
+
+def _is_connected() -> bool:
+    return "ray" in sys.modules and bool(sys.modules["ray"].is_initialized())
+
+
+if hasattr(os, "register_at_fork"):
+    os.register_at_fork(after_in_child=_note_fork)
+
+
+class RayHost(Host):
+    def __init__(self, variables: dict[str, str]) -> None:
+        super().__init__()
+        os.environ.update(variables)
+
+
+class RayChannel:
+    """Finds the actor by name, because a handle cannot be unpickled outside Ray.
+
+    A process that is not part of Ray, such as a ParallelEnv worker, goes through the owner's relay
+    if that is on this machine, and otherwise joins the cluster.
+    """
+
+    shares_disk = False
+
+    def __init__(self, name: str, cluster: str, relay: Address) -> None:
+        self._name, self._cluster = name, cluster
+        self._relay = SocketChannel(relay)
+        self._actor: Any = None
+
+    def __reduce__(self) -> tuple[Any, ...]:
+        return RayChannel, (self._name, self._cluster, self._relay.address)
+
+    def exchange(self, request: bytes, timeout: float) -> bytes:
+        if _was_forked or (not _is_connected() and self._relay.address.is_from_here):
+            return self._relay.exchange(request, timeout)
+        return self.ask_actor(request, timeout)
+
+    def ask_actor(self, request: bytes, timeout: float) -> bytes:
+        ray = require("ray", "ray")
+        try:
+            if not ray.is_initialized():
+                ray.init(address=self._cluster, log_to_driver=False)
+            self._actor = self._actor or ray.get_actor(self._name, _NAMESPACE)
+            return bytes(ray.get(self._actor.handle.remote(request), timeout=timeout))
+        except ray.exceptions.GetTimeoutError:
+            raise ServiceError(
+                f"The logger service did not answer within {timeout:g} s. If its backend is just "
+                "slow, raise 'timeout' in service_backend_options."
+            ) from None
+        except (ray.exceptions.RayError, ValueError, ConnectionError) as error:
+            raise ServiceError(
+                "The logger's Ray actor is gone: it was shut down or killed."
+            ) from error
+
+
+class RayLogger(ServiceOwner):
+    """Runs ``logger_cls(*args, **kwargs)`` in a Ray actor. Clients need not share its disk.
+
+    Args:
+        ray_actor_options: options for ``ray.remote``, such as the node to run on.
+        ray_init_config: arguments for ``ray.init``, if Ray is not running yet.
+        max_queue_size: the most calls that a ``client(wait=False)`` holds before it waits.
+        startup_timeout: seconds for the logger to be made.
+        timeout: the deadline of each call, in seconds.
+    """
+
+    service_backend = "ray"
+
+    def __init__(
+        self,
+        logger_cls: type,
+        *args: Any,
+        ray_actor_options: dict[str, Any] | None = None,
+        ray_init_config: dict[str, Any] | None = None,
+        max_queue_size: int = 1000,
+        startup_timeout: float = 60.0,
+        timeout: float = 60.0,
+        **kwargs: Any,
+    ) -> None:
+        super().__init__(logger_cls, args, kwargs, timeout, max_queue_size)
+        ray = self._ray = require("ray", "ray")
+        if not ray.is_initialized():
+            ray.init(**ray_init_config or {})
+        # It mostly waits, and must not take a core that a collector needs.
+        options = {
+            "num_cpus": 0,
+            **(ray_actor_options or {}),
+            "name": self._token,
+            "namespace": _NAMESPACE,
+        }
+        self._actor = ray.remote(RayHost).options(**options).remote(self._variables)
+        self._address, self._stopped = Address.create(), threading.Event()
+        channel = RayChannel(self._token, ray.get_runtime_context().gcs_address, self._address)
+
+        def relay(request: bytes) -> bytes:
+            try:
+                return channel.ask_actor(request, timeout)
+            except ServiceError as error:
+                return failure(error)
+
+        serving = (relay, self._stopped.is_set)
+        self._relay = threading.Thread(
+            target=Server(self._address).serve, args=serving, daemon=True
+        )
+        self._relay.start()
+        try:
+            self._create(channel, startup_timeout)
+        except BaseException:
+            self._stop()
+            raise
+
+    def _stop(self) -> None:
+        self._stopped.set()
+        self._relay.join()
+        self._address.remove()
+        if self._ray.is_initialized():
+            self._ray.kill(self._actor)

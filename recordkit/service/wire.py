@@ -1,0 +1,235 @@
+"""The local channel: a private Unix socket or a named pipe, authenticated before any unpickling."""
+
+from __future__ import annotations
+
+import contextlib
+import multiprocessing.connection as ipc
+import os
+import queue
+import select
+import shutil
+import socket
+import sys
+import tempfile
+import threading
+import time
+import uuid
+from collections.abc import Callable
+from dataclasses import dataclass, field
+from multiprocessing import AuthenticationError
+from pathlib import Path
+from typing import Any
+
+from recordkit.errors import ServiceError
+
+_PREFIX = "recordkit-service-"
+# Anything larger travels as a file. A message this small fits in the socket's buffer, so that
+# sending it never blocks, even to a frozen service.
+_INLINE_BYTES = 64 << 10 if sys.platform == "linux" else 4 << 10
+_INLINE, _FILE = b"i", b"f"
+_HANDSHAKE_SECONDS = 10.0
+
+
+@dataclass(frozen=True)
+class Address:
+    folder: Path
+    key: bytes = field(repr=False)
+    machine: str = field(default_factory=socket.gethostname)
+
+    @classmethod
+    def create(cls) -> Address:
+        # A socket's path is limited to about 100 bytes.
+        root = tempfile.gettempdir()
+        root = "/tmp" if os.name == "posix" and len(os.fsencode(root)) > 50 else root
+        _sweep(Path(root))
+        return cls(
+            Path(tempfile.mkdtemp(prefix=f"{_PREFIX}{os.getpid()}-", dir=root)), os.urandom(32)
+        )
+
+    @property
+    def name(self) -> str:
+        return (
+            str(self.folder / "socket") if os.name == "posix" else rf"\\.\pipe\{self.folder.name}"
+        )
+
+    @property
+    def is_from_here(self) -> bool:
+        return self.machine == socket.gethostname()
+
+    def remove(self) -> None:
+        shutil.rmtree(self.folder, ignore_errors=True)
+
+
+def _sweep(root: Path) -> None:
+    """Remove what is left of services that were killed together with their owners."""
+    for folder in root.glob(f"{_PREFIX}*") if os.name == "posix" else ():
+        try:
+            os.kill(int(folder.name.split("-")[2]), 0)
+        except ProcessLookupError:
+            try:  # The id may be from another container, so make sure that nothing listens.
+                ipc.Client(str(folder / "socket")).close()
+            except ConnectionRefusedError:
+                shutil.rmtree(folder, ignore_errors=True)
+            except OSError:
+                continue
+        except (OSError, ValueError):
+            continue
+
+
+def send(connection: Any, address: Address, message: bytes) -> None:
+    if len(message) <= _INLINE_BYTES:
+        connection.send_bytes(_INLINE + message)
+        return
+    path = address.folder / uuid.uuid4().hex
+    try:
+        path.write_bytes(message)
+        connection.send_bytes(_FILE + path.name.encode())
+    except BaseException:
+        path.unlink(missing_ok=True)
+        raise
+
+
+def receive(connection: Any, address: Address) -> bytes:
+    message: bytes = connection.recv_bytes()
+    if message[:1] == _INLINE:
+        return message[1:]
+    path = address.folder / Path(message[1:].decode()).name
+    try:
+        return path.read_bytes()
+    finally:
+        path.unlink(missing_ok=True)
+
+
+def _is_readable(connection: Any, seconds: float) -> bool:
+    if not hasattr(select, "poll"):
+        return bool(connection.poll(seconds))
+    poller = select.poll()  # A third of the cost of Connection.poll, which builds a selector.
+    poller.register(connection.fileno(), select.POLLIN)
+    return bool(poller.poll(max(seconds, 0) * 1000))
+
+
+class _Timed:
+    """A connection whose reads have a deadline, for the standard library's handshake."""
+
+    def __init__(self, connection: Any, deadline: float) -> None:
+        self._connection, self._deadline = connection, deadline
+        self.send_bytes = connection.send_bytes
+
+    def recv_bytes(self, limit: int) -> bytes:
+        if not _is_readable(self._connection, self._deadline - time.monotonic()):
+            raise TimeoutError
+        return bytes(self._connection.recv_bytes(limit))
+
+
+class SocketChannel:
+    """A client's end. It connects on first use in each process, so any copy of it is safe."""
+
+    shares_disk = True
+
+    def __init__(self, address: Address) -> None:
+        self.address = address
+        self._pid = 0
+        self._idle: list[Any] = []
+
+    def __reduce__(self) -> tuple[Any, ...]:
+        return SocketChannel, (self.address,)
+
+    def exchange(self, request: bytes, timeout: float) -> bytes:
+        if self._pid != os.getpid():
+            self._pid, self._idle = os.getpid(), []
+        deadline, connection = time.monotonic() + timeout, None
+        try:
+            # Each call has a connection to itself, so threads need no lock.
+            with contextlib.suppress(IndexError):
+                connection = self._idle.pop()
+            connection = connection or self._connect(deadline)
+            send(connection, self.address, request)
+            if not _is_readable(connection, deadline - time.monotonic()):
+                raise TimeoutError
+            reply = receive(connection, self.address)
+        except BaseException as error:  # After Ctrl-C too: the next call must not read this reply.
+            if connection is not None:
+                connection.close()
+            if isinstance(error, TimeoutError):
+                raise ServiceError(
+                    f"The logger service did not answer within {timeout:g} s. If its backend is "
+                    "just "
+                    "slow, raise 'timeout' in service_backend_options."
+                ) from None
+            if isinstance(
+                error, EOFError | ConnectionError | FileNotFoundError | AuthenticationError
+            ):
+                self._idle = []
+                raise ServiceError(
+                    "The logger service is gone: it was shut down or killed, or it is on another "
+                    "machine. Everything that it had acknowledged is with its logger."
+                ) from error
+            raise
+        self._idle.append(connection)
+        return reply
+
+    def _connect(self, deadline: float) -> Any:
+        connection = ipc.Client(self.address.name)
+        timed: Any = _Timed(connection, deadline)
+        try:
+            ipc.answer_challenge(timed, self.address.key)
+            ipc.deliver_challenge(timed, self.address.key)
+        except BaseException:
+            connection.close()
+            raise
+        return connection
+
+
+class Server:
+    """Answers one request at a time, so each client has at most one waiting: that is the bound."""
+
+    def __init__(self, address: Address) -> None:
+        self._address = address
+        address.folder.mkdir(mode=0o700, exist_ok=True)
+        (address.folder / "socket").unlink(missing_ok=True)
+        self._listener = ipc.Listener(address.name, backlog=1024)
+        self._admitted: queue.SimpleQueue[Any] = queue.SimpleQueue()
+        self._bell, self._ring = ipc.Pipe(duplex=False)
+        self._is_closed = False
+        threading.Thread(target=self._accept, name="recordkit-accept", daemon=True).start()
+
+    def _accept(self) -> None:
+        while not self._is_closed:
+            try:
+                connection = self._listener.accept()
+            except OSError:  # Closed, or out of descriptors for now.
+                time.sleep(0.05)
+                continue
+            threading.Thread(target=self._admit, args=(connection,), daemon=True).start()
+
+    def _admit(self, connection: Any) -> None:
+        timed: Any = _Timed(connection, time.monotonic() + _HANDSHAKE_SECONDS)
+        try:
+            ipc.deliver_challenge(timed, self._address.key)
+            ipc.answer_challenge(timed, self._address.key)
+            self._admitted.put(connection)
+            self._ring.send_bytes(b"")
+        except Exception:
+            connection.close()
+
+    def serve(self, handle: Callable[[bytes], bytes], is_over: Callable[[], bool]) -> None:
+        connections = [self._bell]
+        try:
+            while not is_over():
+                for connection in ipc.wait(connections, 0.2):
+                    if connection is self._bell:
+                        self._bell.recv_bytes()
+                        connections.append(self._admitted.get())
+                        continue
+                    try:
+                        send(connection, self._address, handle(receive(connection, self._address)))
+                    except (EOFError, OSError):
+                        connections.remove(connection)  # type: ignore[arg-type]
+                        connection.close()  # type: ignore[union-attr]
+        finally:
+            self._is_closed = True
+            with contextlib.suppress(OSError):  # Wakes the thread that is waiting in accept().
+                ipc.Client(self._address.name).close()
+            for each in (*connections, self._ring, self._listener):
+                with contextlib.suppress(OSError):
+                    each.close()  # type: ignore[attr-defined]
