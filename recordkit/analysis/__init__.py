@@ -1,0 +1,1 @@
+"""Working with what was recorded: pictures, exports, reports and plots."""

@@ -1,0 +1,132 @@
+"""``export`` and ``plot``."""
+
+from __future__ import annotations
+
+from pathlib import Path
+from typing import Annotated
+
+import typer
+
+from recordkit.analysis import export as exports
+from recordkit.analysis.episode import Episode
+from recordkit.cli import shared
+from recordkit.cli.shared import Best, Where, Worst
+from recordkit.errors import InputError, one_of
+from recordkit.names import printable
+
+Output = Annotated[Path, typer.Option("--output", "-o", help="The file or folder to write.")]
+Force = Annotated[bool, typer.Option("--force", help="Replace the output if it exists.")]
+Ids = Annotated[list[str] | None, typer.Option("--id", help="An episode's id. May be repeated.")]
+
+
+def _episodes(
+    paths: list[Path], where: str, best: int | None, worst: int | None, ids: list[str] | None
+) -> list[Episode]:
+    folders = [folder for path in paths for folder in shared.recordings_in(path)]
+    episodes = [each for folder in folders for each in shared.choose(folder, where, best, worst)]
+    if ids:
+        by_id = {episode.id: episode for episode in episodes}
+        if unknown := [each for each in ids if each not in by_id]:
+            raise InputError(
+                f"No chosen episode has the id {unknown[0]!r}. `recordkit ls` lists them."
+            )
+        return [by_id[each] for each in ids]
+    if best or worst:  # Each recording has given its own, and now they compete.
+        episodes.sort(
+            key=lambda e: e.total_reward if e.total_reward == e.total_reward else -1e308,
+            reverse=bool(best),
+        )
+    return episodes[: best or worst]
+
+
+def export(
+    paths: Annotated[list[Path], typer.Argument(help="Recordings or runs. Several are merged.")],
+    output: Output,
+    format: Annotated[
+        str | None,
+        typer.Option(
+            "--format", "-f", help=f"{', '.join(exports.FORMATS)}. By default, the suffix."
+        ),
+    ] = None,
+    where: Where = "",
+    best: Best = None,
+    worst: Worst = None,
+    ids: Ids = None,
+    camera: Annotated[
+        str | None, typer.Option(help="Which pictures, if there are several.")
+    ] = None,
+    overlay: Annotated[bool, typer.Option(help="Draw the step, reward and return.")] = True,
+    key: Annotated[
+        list[str] | None, typer.Option(help="A key to keep, as a/b. May be repeated.")
+    ] = None,
+    compress: Annotated[
+        list[str] | None, typer.Option(help="A key to compress. May be repeated.")
+    ] = None,
+    force: Force = False,
+) -> None:
+    """Write chosen episodes as video, data or a new recording."""
+    episodes = _episodes(paths, where, best, worst, ids)
+    with shared.progress_bar("Exporting") as progress:
+        path = exports.export(
+            episodes,
+            output,
+            format,
+            force=force,
+            camera=camera,
+            overlay=overlay,
+            keys=[tuple(each.split("/")) for each in key] if key else None,
+            compress=[tuple(each.split("/")) for each in compress] if compress else None,
+            progress=progress,
+        )
+    print(f"Wrote {len(episodes):,} episode(s) to {printable(str(path))}")
+
+
+def plot(
+    kind: Annotated[
+        str, typer.Argument(help="scalars, histogram, returns, actions, rewards or dataset.")
+    ],
+    path: Annotated[Path, typer.Argument(help="A run, a recording, or for 'dataset' any dataset.")],
+    output: Output,
+    name: Annotated[
+        list[str] | None, typer.Option(help="Names or patterns to draw. May be repeated.")
+    ] = None,
+    where: Where = "",
+    best: Best = None,
+    worst: Worst = None,
+    ids: Ids = None,
+    samples: Annotated[int, typer.Option(min=2, help="Transitions in a dataset map.")] = 2000,
+    seed: int = 0,
+    allow_pickle: Annotated[
+        bool, typer.Option("--allow-pickle", help="Read .pkl files, which can run code.")
+    ] = False,
+    force: Force = False,
+) -> None:
+    """Draw a diagnostic into a PNG or SVG file."""
+    one_of("KIND", kind, ("scalars", "histogram", "returns", "actions", "rewards", "dataset"))
+    one_of("The output's suffix", output.suffix.lower(), (".png", ".svg"))
+    if output.exists() and not force:
+        raise FileExistsError(f"{output} exists. Choose another name, or replace it with --force.")
+    from recordkit.analysis import dataset_map, evaluation, plots
+
+    with shared.progress_bar("Plotting") as progress:
+        if kind == "dataset":
+            figure = dataset_map.plot_dataset(
+                path, samples=samples, seed=seed, allow_pickle=allow_pickle, progress=progress
+            )
+        elif kind == "scalars":
+            figure = plots.plot_scalars(path, name)
+        elif kind == "histogram":
+            figure = plots.plot_histograms(path, name)
+        elif kind == "rewards":
+            figure = plots.plot_reward_sources(path, name)
+        else:
+            episodes = _episodes([path], where, best, worst, ids)
+            if not episodes:
+                raise InputError("There are no episodes to plot. Loosen the filter.")
+            if kind == "returns":
+                figure = plots.plot_returns([episode.total_reward for episode in episodes])
+            else:
+                figure = evaluation.plot_actions(episodes[0])
+    output.parent.mkdir(parents=True, exist_ok=True)
+    figure.savefig(output)
+    print(f"Wrote {printable(str(output))}")

@@ -1,0 +1,52 @@
+"""``demo``."""
+
+from __future__ import annotations
+
+import os
+import shutil
+import sys
+from pathlib import Path
+from typing import Annotated
+
+import typer
+
+import recordkit
+from recordkit.cli.inspect import ls
+from recordkit.names import shell_command
+
+
+def demo(
+    folder: Annotated[Path, typer.Argument(help="Where to put the run.")] = Path("runs"),
+    episodes: Annotated[int, typer.Option(min=1)] = 5,
+) -> None:
+    """Record a few CartPole episodes. It needs no display, FFmpeg or account."""
+    os.environ.setdefault("SDL_VIDEODRIVER", "dummy")
+    os.environ.setdefault("SDL_AUDIODRIVER", "dummy")
+    os.environ.setdefault("PYGAME_HIDE_SUPPORT_PROMPT", "1")
+    print("Loading TorchRL...", flush=True)
+    import torch
+    from torchrl.envs import GymEnv
+
+    def wobbly(observation: torch.Tensor) -> torch.Tensor:
+        """Pushes toward the pole's lean, with noise that differs from episode to episode."""
+        lean = observation[2:] @ torch.tensor([1.0, 0.4]) + noise * torch.randn(())
+        return (lean > 0).long()
+
+    with recordkit.CSVLogger("demo", folder, if_exists="new", quiet=True) as logger:
+        env = GymEnv("CartPole-v1", render_mode="rgb_array", categorical_action_encoding=True)
+        env = recordkit.record(env, logger, tag="cartpole", when=None)
+        env.set_seed(0)
+        torch.manual_seed(0)
+        for number in range(episodes):
+            noise = 1.5 / (1 + number)
+            steps = len(env.rollout(300, wobbly))
+            print(f"Episode {number + 1} of {episodes}: {steps} steps", flush=True)
+        env.close()
+    print(f"\nThe clips are in {logger.run_dir / 'videos'}")
+    for _, clip in recordkit.open_run(logger.run_dir).clips("cartpole"):
+        print(f"  {clip.path.name}  {clip.info['frames']} frames")
+    print()
+    ls(logger.run_dir)
+    program = Path(sys.argv[0])
+    command = "recordkit" if shutil.which("recordkit") or program.stem != "recordkit" else program
+    print(f"\nTo see it all in a browser:\n  {shell_command(command, 'view', logger.run_dir)}")

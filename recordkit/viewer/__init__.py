@@ -1,0 +1,1 @@
+"""The web page. It reads only through the readers, and writes nothing."""

@@ -1,0 +1,90 @@
+"""What lies under the folder being viewed, and nothing else."""
+
+from __future__ import annotations
+
+import functools
+import os
+from pathlib import Path
+from typing import Any
+
+from recordkit.analysis.episode import Episode
+from recordkit.analysis.pictures import Camera, ClipCamera, cameras
+from recordkit.errors import FormatError
+from recordkit.loggers.run import Run, is_run
+from recordkit.store.format import SHARD_SUFFIX
+from recordkit.store.recording import Recording, shard_folders
+from recordkit.video.clip import Clip, Seeker
+
+_NO_RUNS_INSIDE = {"scalars", "videos", "texts", "images", "arrays", "histograms", "wandb"}
+
+
+class Library:
+    """Its caches are small and fixed, so memory doesn't grow with what is viewed.
+
+    Not thread-safe.
+    """
+
+    def __init__(self, root: Path) -> None:
+        self.root = root.resolve()
+        self._open = functools.lru_cache(4)(self._open_recording)
+        self._episode = functools.lru_cache(4)(self._find_episode)
+        self._seeker = functools.lru_cache(6)(lambda path, fps: Seeker(Clip(path, fps)))
+
+    def holds(self, path: Path) -> bool:
+        return path.resolve().is_relative_to(self.root)
+
+    def inside(self, path: str | Path) -> Path:
+        if "\0" in str(path) or not self.holds(self.root / path):
+            raise PermissionError(f"That is outside {self.root}, the folder being viewed.")
+        return self.root / path
+
+    def name(self, path: Path) -> str:
+        return path.relative_to(self.root).as_posix()
+
+    def contents(self) -> dict[str, Any]:
+        runs, recordings = [], []
+        for found, names, _ in os.walk(self.root):
+            folder = Path(found)
+            if any(name.endswith(SHARD_SUFFIX) for name in names):
+                recordings.append(self.name(folder))
+            hidden = set()
+            if is_run(folder):
+                runs.append(self.name(folder))
+                hidden = _NO_RUNS_INSIDE
+            names[:] = [
+                n for n in names if n not in hidden and n[0] != "." and not n.endswith(SHARD_SUFFIX)
+            ]
+        return {"root": str(self.root), "runs": sorted(runs), "recordings": sorted(recordings)}
+
+    def run(self, name: str) -> Run:
+        return Run(self.inside(name))
+
+    def recording(self, name: str) -> Recording[Episode]:
+        """As of now."""
+        for shard in shard_folders(self.inside(name)):
+            self.inside(shard)
+        return self._open(name).refresh()
+
+    def _open_recording(self, name: str) -> Recording[Episode]:
+        return Recording(self.inside(name), Episode, skip_damaged=True)
+
+    def episode(
+        self, recording: str, identifier: str, *, fresh: bool = False
+    ) -> tuple[Episode, list[Camera]]:
+        if fresh:
+            self._episode.cache_clear()
+        return self._episode(recording, identifier)
+
+    def _find_episode(self, recording: str, identifier: str) -> tuple[Episode, list[Camera]]:
+        episode = self.recording(recording)[identifier]
+        return episode, [
+            camera
+            for camera in cameras(episode)
+            if not isinstance(camera, ClipCamera)
+            or all(self.holds(part.clip.path) for part in camera.parts)
+        ]
+
+    def seeker(self, clip: Clip) -> Seeker:
+        if not clip.path.exists():
+            raise FormatError(f"The clip {clip.path} is gone.")
+        return self._seeker(clip.path, clip.fps)

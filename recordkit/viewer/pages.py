@@ -1,0 +1,209 @@
+"""The data behind each page, kept small however large the recording is."""
+
+from __future__ import annotations
+
+import io
+import math
+from typing import Any
+
+import numpy as np
+from PIL import Image
+
+from recordkit.analysis.episode import Episode
+from recordkit.analysis.figures import binned
+from recordkit.analysis.pictures import Camera, ClipCamera, PixelCamera, positions_in_steps
+from recordkit.analysis.query import field_named, select
+from recordkit.dtypes import Array, Key, is_float, key_name
+from recordkit.errors import FormatError, InputError
+from recordkit.recorders.source import FLAGS
+from recordkit.store.recording import Recording
+from recordkit.video.clip import probe
+from recordkit.viewer.library import Library
+
+PAGE_ROWS, PAGE_CLIPS = 50, 24
+_BUCKETS = 600
+_MAX_LINES, _MAX_VALUES, _MAX_PLOTTED = 12, 64, 1024
+_ROW = ("id", "total_reward", "length", "end", "env", "number", "worker", "global_step", "reason")
+
+
+def extremes(values: Array, buckets: int = _BUCKETS) -> Array:
+    """The indices of the lowest and highest value in each bucket, so that no spike is lost."""
+    if len(values) <= 2 * buckets:
+        return np.arange(len(values))
+    size = math.ceil(len(values) / buckets)
+    padded = np.pad(values, (0, -len(values) % size), "edge").reshape(-1, size)
+    finite = np.isfinite(padded)
+    picks = [
+        np.where(finite, padded, np.inf).argmin(1),
+        np.where(finite, padded, -np.inf).argmax(1),
+    ]
+    return np.unique(np.minimum(np.array(picks) + np.arange(len(padded)) * size, len(values) - 1))
+
+
+def _row(episode: Episode) -> dict[str, Any]:
+    return {name: getattr(episode, name) for name in _ROW}
+
+
+def table(recording: Recording[Episode], where: str, sort: str, page: int) -> dict[str, Any]:
+    chosen = recording[select(recording, where)]
+    ordered = chosen.sort(field_named(sort.lstrip("-")), reverse=sort.startswith("-"))
+    by_step = chosen.sort("global_step")
+    steps, returns = by_step._field("global_step"), by_step._field("total_reward")
+    return {
+        "total": len(recording),
+        "matching": len(chosen),
+        "pageRows": PAGE_ROWS,
+        "rows": [_row(episode) for episode in ordered[page * PAGE_ROWS : (page + 1) * PAGE_ROWS]],
+        "points": [
+            [steps[at], returns[at], by_step[at].id] for at in extremes(returns, 300).tolist()
+        ],
+        "trend": np.transpose(binned(steps, returns, min(40, len(steps) // 5)))
+        if len(steps) >= 20
+        else [],
+        "worst": chosen.worst().id if len(chosen) else None,
+        "best": chosen.best().id if len(chosen) else None,
+        "problems": recording.problems,
+    }
+
+
+def _sizes(episode: Episode) -> dict[Key, int | None]:
+    """How many numbers each key has per step, or None for text."""
+    columns = {
+        key: column for (table, key), column in episode._shard.columns.items() if table != "ends"
+    }
+    return {
+        key: None if columns[key].encoding == "json" else math.prod(columns[key].shape)
+        for key in episode._keys
+    }
+
+
+def overview(episode: Episode, cameras: list[Camera]) -> dict[str, Any]:
+    plotted = [key for key, size in _sizes(episode).items() if size and size <= _MAX_PLOTTED]
+    is_broken = np.zeros(len(episode._rows), bool)
+    broken_keys = []
+    for key in plotted:
+        if key[0] == "next" or ("next", *key) not in plotted:  # Else it would be marked twice.
+            for piece in episode._pieces():
+                values = np.ma.filled(episode.read(key, piece), 0)
+                if (
+                    is_float(values.dtype)
+                    and (hits := ~np.isfinite(values).reshape(len(values), -1).all(1)).any()
+                ):
+                    is_broken[piece] |= hits
+                    broken_keys.append(key_name(key))
+    marks, rewards = is_broken.nonzero()[0], episode._rewards()
+    return _row(episode) | {
+        "count": len(episode._rows),
+        "thinned": episode.thinned,
+        "name": episode.provenance.get("env"),
+        "fps": (episode.provenance.get("fps") or 30) / (episode.provenance.get("skip") or 1),
+        "cameras": [camera.name for camera in cameras],
+        "keys": [key_name(key) for key in plotted],
+        "returns": {
+            key_name(key if isinstance(key, tuple) else (key,)): v.ravel()
+            for key, v in episode.returns.items()
+        },
+        "marks": marks[:: max(len(marks) // 300, 1)],
+        "markedKeys": list(dict.fromkeys(broken_keys)),
+        "lowest": np.where(np.isnan(rewards), -np.inf, rewards).argmin() if len(rewards) else 0,
+    }
+
+
+def series(episode: Episode, name: str) -> dict[str, Any]:
+    key = next(
+        (key for key, size in _sizes(episode).items() if size and key_name(key) == name), None
+    )
+    if key is None:
+        raise InputError(f"This episode has no numbers called {name!r}.")
+    parts = []
+    for piece in episode._pieces():
+        values = episode.read(key, piece)
+        shape, flat = values.shape[1:], values.reshape(len(values), -1)
+        flat = flat if flat.dtype.kind != "c" else abs(flat)
+        is_one_hot = key[-1] == "action" and not is_float(flat.dtype) and flat.shape[1] > 1
+        if is_one_hot and (values.sum(-1) == 1).all():
+            shape, flat = shape[:-1], values.argmax(-1).reshape(len(values), -1)
+        parts.append(np.ma.filled(flat[:, :_MAX_LINES].astype(np.float64), np.nan))
+    labels = [
+        ",".join(str(i) for i, n in zip(index, shape, strict=True) if n > 1)
+        for index in np.ndindex(shape)
+    ]
+    lines = [
+        {"label": label, "points": np.transpose([at := extremes(line), line[at]])}
+        for label, line in zip(labels, np.concatenate(parts).T, strict=False)
+    ]
+    return {"lines": lines, "hidden": len(labels) - len(lines)}
+
+
+def values_at(episode: Episode, position: int) -> dict[str, Any]:
+    """The transition that starts at a position; at the last one, what the env finally showed."""
+    count, found = len(episode._rows), {}
+    order = {"reward": 0, "action": 1} | dict.fromkeys(FLAGS, 3)
+    for key, size in sorted(_sizes(episode).items(), key=lambda item: order.get(item[0][-1], 2)):
+        is_shown = position < count or (key[0] == "next" and key[1:] in episode)
+        if is_shown and count and (size or 0) <= _MAX_PLOTTED:
+            value = episode.read(key, min(position, count - 1))
+            if not np.ma.is_masked(value):
+                found[key_name(key[position == count :])] = (
+                    str(value) if size is None else _exact(value)
+                )
+    total = episode._totals()[position - 1] if position else None
+    return {"step": positions_in_steps(episode)[position], "total": total, "values": found}
+
+
+def _exact(value: Any) -> str:
+    flat = np.asarray(value).reshape(-1)
+    texts = [str(each) for each in flat[:_MAX_VALUES]]
+    return ", ".join(texts) + (f", … ({len(flat)} values)" if len(flat) > _MAX_VALUES else "")
+
+
+def picture(
+    library: Library, episode: Episode, camera: Camera, position: int
+) -> tuple[bytes, int] | None:
+    """A PNG, and the step that it shows.
+
+    Decoded here, so that it is exact in any browser and codec.
+    """
+    frame, step = None, int(positions_in_steps(episode)[position])
+    if isinstance(camera, PixelCamera):
+        frame = camera.frame(position)
+    elif isinstance(camera, ClipCamera) and (found := camera.locate(position)):
+        part, index, step = found
+        frame = library.seeker(part.clip).frame(index)[part.tile]
+    if frame is None:
+        return None
+    encoded = io.BytesIO()
+    Image.fromarray(frame).save(encoded, "PNG", compress_level=1)
+    return encoded.getvalue(), step
+
+
+def clips(library: Library, name: str, tag: str, page: int) -> dict[str, Any]:
+    run = library.run(name)
+    names = run.names("clips")
+    found = [
+        (step, each, clip) for each in names if tag in ("", each) for step, clip in run.clips(each)
+    ]
+    found.sort(key=lambda item: item[:2])
+    cards = []
+    for step, each, clip in found[page * PAGE_CLIPS : (page + 1) * PAGE_CLIPS]:
+        card = {"name": each, "step": step, "file": library.name(clip.path), "problem": None}
+        card |= {key: clip.info.get(key) for key in ("total_reward", "frames", "reason")}
+        try:
+            if clip.path.suffix != ".mp4":
+                raise FormatError(
+                    f"{clip.path.name} holds raw frames. Open its episode to see them."
+                )
+            probe(library.inside(clip.path))
+        except (FormatError, OSError) as error:
+            card["problem"] = str(error)
+        cards.append(card)
+    return {"names": names, "matching": len(found), "pageRows": PAGE_CLIPS, "cards": cards}
+
+
+def curve(library: Library, run_name: str, name: str) -> Array:
+    run = library.run(run_name)
+    library.inside(run._find("scalars", name)[0].path)
+    steps, values = run.scalars(name)
+    order = np.argsort(steps, kind="stable")
+    kept = order[extremes(values[order])]
+    return np.transpose([steps[kept], values[kept]])
