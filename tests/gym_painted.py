@@ -1,0 +1,53 @@
+"""The painted env for Gymnasium."""
+
+from functools import partial
+
+import gymnasium
+import numpy as np
+from gymnasium import spaces
+
+from tests.painted import HEIGHT, WIDTH, paint
+
+
+class GymPainted(gymnasium.Env):
+    metadata = {"render_modes": ["rgb_array"], "render_fps": 10}  # noqa: RUF012
+    action_space = spaces.Discrete(3)
+
+    def __init__(self, length=3, index=0, has_pixels=False):
+        self.length, self.index, self.has_pixels = length, index, has_pixels
+        self.episode, self.steps, self.renders = -1, 0, 0
+        self.render_mode = None if has_pixels else "rgb_array"
+        state = spaces.Box(0, 9999, (3,))
+        picture = spaces.Box(0, 255, (HEIGHT, WIDTH, 3), np.uint8)
+        self.observation_space = picture if has_pixels else state
+
+    def _observe(self):
+        state = np.array([self.index, self.episode, self.steps], np.float32)
+        return self.render() if self.has_pixels else state
+
+    def reset(self, *, seed=None, options=None):
+        super().reset(seed=seed)
+        self.episode, self.steps = self.episode + 1, 0
+        return self._observe(), {}
+
+    def step(self, action):
+        self.steps += 1
+        done = self.steps >= self.length
+        return (
+            self._observe(),
+            self.steps / 2 + self.index,
+            done,
+            False,
+            {"bonus": self.steps * 1.5},
+        )
+
+    def render(self):
+        self.renders += 1
+        return paint(self.index, self.episode, self.steps).numpy()
+
+
+def vector(mode, lengths, has_pixels=False):
+    makers = [partial(GymPainted, length, i, has_pixels) for i, length in enumerate(lengths)]
+    return gymnasium.vector.SyncVectorEnv(
+        makers, autoreset_mode=gymnasium.vector.AutoresetMode[mode]
+    )

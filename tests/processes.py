@@ -1,0 +1,64 @@
+"""Real processes for tests."""
+
+import os
+import subprocess
+import sys
+import textwrap
+import threading
+import time
+from contextlib import contextmanager
+from pathlib import Path
+
+ROOT = Path(__file__).parent.parent
+
+
+def _command(source, folder, args):
+    script = Path(folder) / "script.py"
+    script.write_text(textwrap.dedent(source))
+    return [sys.executable, str(script), *map(str, args)]
+
+
+def environment(**variables):
+    return os.environ | {"PYTHONPATH": str(ROOT)} | variables
+
+
+def python(source, folder, *args, check=True, prefix=(), **variables):
+    """Run a script in ``folder`` to its end."""
+    result = subprocess.run(
+        [*prefix, *_command(source, folder, args)],
+        cwd=folder,
+        env=environment(**variables),
+        capture_output=True,
+        text=True,
+        timeout=280,
+    )
+    assert not check or result.returncode == 0, result.stdout[-2000:] + result.stderr[-6000:]
+    return result
+
+
+@contextmanager
+def started(source, folder, *args):
+    """A running script, whose printed lines are the events to wait on."""
+    pipes = dict.fromkeys(("stdin", "stdout", "stderr"), subprocess.PIPE)
+    command = _command(source, folder, args)
+    with subprocess.Popen(
+        command, cwd=folder, env=environment(), text=True, start_new_session=True, **pipes
+    ) as process:
+        try:
+            yield process
+        finally:
+            process.kill()
+
+
+def cli(*args, cwd=None):
+    command = [sys.executable, "-m", "recordkit", *map(str, args)]
+    return subprocess.run(command, cwd=cwd, capture_output=True, text=True, timeout=280)
+
+
+def eventually(condition, seconds=60):
+    """Wait for something that gives no event, such as a file that a background thread writes."""
+    deadline = time.monotonic() + seconds
+    while not (result := condition()):
+        assert time.monotonic() < deadline, "it never happened"
+        threading.Event().wait(0.02)
+    return result

@@ -1,0 +1,382 @@
+"""when, keep, lookback and overlay, which mean the same for clips and for episodes."""
+
+import math
+import traceback
+from dataclasses import replace
+
+import numpy as np
+import pytest
+import torch
+from torchrl.envs import StepCounter, VmasEnv
+
+from recordkit import (
+    EpisodeStats,
+    Every,
+    InputError,
+    Keep,
+    Overlay,
+    RecordkitWarning,
+    TensorDictRecorder,
+    VideoRecorder,
+    open_recording,
+    open_run,
+)
+from recordkit.recorders.base import Recorder
+from recordkit.video.overlay import bar_heights
+from tests.episodes.test_recorder import Edit, assert_same, split
+from tests.painted import (
+    Painted,
+    Rendered,
+    clips,
+    episode,
+    read,
+    read_grid,
+    run,
+    total_reward,
+    wrap,
+)
+
+
+def both(logger, base, *before, **options):
+    return wrap(
+        base,
+        *before,
+        VideoRecorder(logger, "eval", **options),
+        TensorDictRecorder(logger, **options),
+    )
+
+
+def stored(logger):
+    folder = logger.run_dir / "episodes/episodes"
+    return open_recording(folder) if folder.exists() else []
+
+
+def observed(logger):
+    """Each episode's observations, first to last, in the form of a clip."""
+    return [
+        [tuple(map(int, row)) for row in (each["observation"][0], *each["next", "observation"])]
+        for each in stored(logger)
+    ]
+
+
+@pytest.mark.parametrize(
+    ("when", "numbers"),
+    [
+        (Every.episodes(3), [0, 3, 6]),
+        (lambda n: n in (1, 2, 5), [1, 2, 5]),
+        (Every.steps(5), [0, 3, 5]),
+        (Every.seconds(3600), [0]),
+    ],
+)
+def test_when(logger, when, numbers):
+    env = both(logger, Rendered(2), when=when)
+    run(env, 14), env.close()
+    assert clips(logger) == observed(logger) == [episode(0, number, 2) for number in numbers]
+    assert [each.number for each in stored(logger)] == numbers
+    assert env.base_env.renders == 3 * len(numbers)
+    assert [each.stats()["frames"] for each in env.transform] == [2 * len(numbers)] * 2
+
+
+def test_every_seconds_follows_the_clock(logger, monkeypatch):
+    clock = [0.0]
+    monkeypatch.setattr(
+        "recordkit.recorders.base.time",
+        type("t", (), {"time": lambda: clock[0], "perf_counter": float}),
+    )
+    env = both(logger, Painted(2), when=Every.seconds(10))
+    for clock[0] in (0, 9, 11, 20, 21.5):
+        env.rollout(2)
+    env.close()
+    assert clips(logger) == observed(logger) == [episode(0, number, 2) for number in (0, 2, 4)]
+
+
+def test_a_reset_without_a_step_does_not_use_up_a_turn(logger):
+    env = both(logger, Painted(2), when=Every.episodes(2))
+    for _ in range(3):
+        env.reset(), env.rollout(2)
+    env.close()
+    assert clips(logger) == observed(logger) == [episode(0, 1, 2), episode(0, 5, 2)]
+
+
+@pytest.mark.parametrize("on_host", [True, False])
+def test_when_counts_per_sub_env(logger, on_host, monkeypatch):
+    if not on_host:  # As on a GPU: the worker decides, since the masks cannot be read before.
+        bind = Recorder.bind
+        monkeypatch.setattr(
+            Recorder, "bind", lambda self, source: bind(self, replace(source, resets_on_host=False))
+        )
+    env = both(logger, Painted([2, 5]), when=Every.episodes(2))
+    rollout = run(env, 15)
+    env.close()
+    assert clips(logger, "eval_env0") == [episode(0, n, 2) for n in (0, 2, 4, 6)]
+    assert clips(logger, "eval_env1") == [episode(1, n, 5) for n in (0, 2)]
+    assert len(stored(logger)) == 6
+    for each in stored(logger):
+        assert_same(each.tensordict(), split(rollout)[each.env, each.number])
+
+
+def test_stretches_of_steps_span_resets(logger):
+    env = both(logger, Painted(3), when=Every.steps(10), max_frames=4)
+    run(env, 20), env.close()
+    assert clips(logger) == [episode(0, 0, 3), [(0, 3, 2), (0, 3, 3), (0, 4, 0), (0, 4, 1)]]
+    assert observed(logger) == [
+        episode(0, 0, 3),
+        episode(0, 1, 1),
+        episode(0, 3, [1, 2, 3]),
+        episode(0, 4, 2),
+    ]
+    assert [each.from_reset for each in stored(logger)] == [True, True, False, True]
+
+
+def test_stretches_of_a_grid_at_the_training_step(logger):
+    env = wrap(
+        Painted([3, 4]),
+        VideoRecorder(logger, "eval", when=Every.steps(6), max_frames=2, global_step="frames"),
+    )
+    run(env, 14), env.close()
+    assert [step for step, _ in open_run(logger.run_dir).clips("eval")] == [0, 12, 24]
+    assert clips(logger, reader=read_grid)[1] == [[(0, 2, 1), (1, 1, 3)], [(0, 2, 2), (1, 1, 4)]]
+
+
+def test_the_users_own_training_step(logger):
+    step = [100]
+    env = both(logger, Painted(2), global_step=lambda: step[0])
+    for step[0] in (100, 250):
+        env.rollout(2)
+    env.close()
+    assert [at for at, _ in open_run(logger.run_dir).clips("eval")] == [100, 250]
+    assert [each.global_step for each in stored(logger)] == [100, 250]
+
+
+def test_pause_and_resume(logger):
+    env = both(logger, Rendered(9))
+    state = env.reset()
+    for step in range(8):
+        for recorder in env.transform:
+            {2: recorder.pause, 6: recorder.resume}.get(step, int)()
+        _, state = env.step_and_maybe_reset(env.rand_action(state))
+    env.close()
+    assert clips(logger) == [episode(0, 0, 2), episode(0, 0, [7, 8])] and env.base_env.renders == 5
+    assert observed(logger) == [episode(0, 0, 2), episode(0, 0, [6, 7, 8])]
+
+
+@pytest.mark.parametrize(
+    ("keep", "lengths"),
+    [
+        (lambda e: e.length > 3 and e.end == "cut", [5, 4, 6]),
+        (lambda e: e.total_reward == 1.5, [2]),
+        (lambda e: e.last["next", "observation"][2] == 4 and e.last["action"].shape == (2,), [4]),
+        (Keep.best(2), [3, 5, 4, 6]),
+        (Keep.worst(1), [3, 2, 1]),
+    ],
+)
+def test_keep(logger, keep, lengths):
+    env = both(logger, Painted(9), keep=keep)
+    for length in (3, 5, 2, 4, 1, 6):
+        env.rollout(length), env.transform.dump()
+    env.close()
+    assert (
+        clips(logger) == observed(logger) and [len(clip) - 1 for clip in clips(logger)] == lengths
+    )
+    assert len(list((logger.run_dir / "videos").iterdir())) == len(lengths)
+    assert stored(logger)[0]._shard.count["steps"] == sum(lengths)
+
+
+def test_keep_on_a_batch_that_spills_to_disk(logger, monkeypatch):
+    monkeypatch.setattr("recordkit.recorders.spool._IN_MEMORY", 10_000)
+    monkeypatch.setattr("recordkit.recorders.spool._SEGMENT", 50_000)
+    env = both(logger, Painted([2, 7, 3]), keep=lambda e: e.env > 0 and e.number % 2)
+    rollout = run(env, 21)
+    env.close()
+    assert sorted((e.env, e.number) for e in stored(logger)) == [(1, 1), (2, 1), (2, 3), (2, 5)]
+    assert clips(logger, "eval_env1") == [episode(1, 1, 7)] and not clips(logger, "eval_env0")
+    for each in stored(logger):
+        assert_same(each.tensordict(), split(rollout)[each.env, each.number])
+        assert not each["next", "pixels"].flags.owndata
+
+
+@pytest.mark.parametrize("kind", [VideoRecorder, TensorDictRecorder])
+@pytest.mark.parametrize("option", ["keep", "when", "trigger"])
+def test_a_function_that_raises_is_reported_and_loses_nothing(logger, kind, option):
+    def broken(argument):
+        raise LookupError("mine")
+
+    env = wrap(
+        Painted(1),
+        kind(
+            logger, tag="episodes", **{option: broken}, lookback=5 if option == "trigger" else None
+        ),
+    )
+    state, raised = env.base_env.reset(), []
+    for call in (
+        lambda: env.transform._reset(state.empty(), state),
+        lambda: env.rand_step(state),
+        env.close,
+    ):
+        try:
+            call()
+        except LookupError as error:
+            raised.append(error.__traceback__)
+    [trace] = raised
+    assert traceback.extract_tb(trace)[-1].name == "broken"
+    assert clips(logger, "episodes") + observed(logger) == [episode(0, 0, 1)]
+
+
+def poison(env, step):
+    def edit(data, _):
+        hit = (data["observation"][..., 0] == env) & (data["observation"][..., 2] >= step)
+        data["speed"] = torch.where(hit, math.nan, 1.0)
+
+    return Edit(edit)
+
+
+def test_an_armed_flight_recorder_writes_nothing(logger):
+    env = both(logger, Painted(50), lookback=5)
+    run(env, 120), env.transform.dump(), env.close()
+    assert not [path for path in logger.run_dir.rglob("*") if path.is_file()]
+
+
+def test_a_non_finite_value_saves_what_led_up_to_it(logger):
+    env = both(logger, Painted([4, 30]), poison(1, 12), lookback=5)
+    run(env, 20), env.close()
+    assert clips(logger, "eval_env1") == [episode(1, 0, range(8, 13))] and not clips(
+        logger, "eval_env0"
+    )
+    assert observed(logger) == [episode(1, 0, range(7, 13))]
+    [saved], [(_, clip)] = stored(logger), open_run(logger.run_dir).clips("eval_env1")
+    assert saved.reason == clip.info["reason"] == "non-finite value in next/speed"
+    assert (saved.steps.tolist(), saved.length, saved.total_reward) == (
+        [7, 8, 9, 10, 11],
+        12,
+        total_reward(1, 12),
+    )
+    assert [read(frame) for frame in saved.frames("eval_env1")] == episode(1, 0, range(8, 13))
+
+
+def test_a_trigger_function_looks_back_across_a_reset(logger):
+    def trigger(step):
+        return (step["next", "observation"][..., 1:] == torch.tensor([2, 1])).all(-1)
+
+    env = both(logger, Painted(4), lookback=3, trigger=trigger)
+    run(env, 20), env.close()
+    assert clips(logger) == [[(0, 1, 3), (0, 1, 4), (0, 2, 0), (0, 2, 1)]]
+    assert observed(logger) == [episode(0, 1, [2, 3, 4]), episode(0, 2, 1)]
+    assert [(each.end, each.reason) for each in stored(logger)] == [
+        ("terminated", "trigger"),
+        ("cut", "trigger"),
+    ]
+
+
+def test_triggering_by_hand_saves_no_step_twice(logger):
+    env = both(logger, Painted(99), poison(0, 1), lookback=4, trigger="manual")
+    state = env.reset()
+    for steps in (9, 2):
+        for _ in range(steps):
+            _, state = env.step_and_maybe_reset(env.rand_action(state))
+        for recorder in env.transform[1], env.transform[2]:
+            recorder.trigger("crash")
+    assert clips(logger) == [episode(0, 0, range(6, 10)), episode(0, 0, [10, 11])]
+    assert [(each.steps.tolist(), each.reason) for each in stored(logger)] == [
+        ([5, 6, 7, 8], "crash"),
+        ([9, 10], "crash"),
+    ]
+
+
+def test_a_lookback_beyond_the_budget(logger):
+    with pytest.raises(InputError, match=r"lookback=1000 needs.*buffer_bytes"):
+        both(logger, Painted(), lookback=1000, buffer_bytes=100_000).rollout(2)
+
+
+@pytest.mark.parametrize("kind", [VideoRecorder, TensorDictRecorder])
+@pytest.mark.parametrize(
+    "options",
+    [
+        {"trigger": "nonfinite"},
+        {"lookback": 3, "keep": Keep.best(1)},
+        {"lookback": 3, "trigger": "nan"},
+        {"when": 5},
+        {"when": Every.counter("frames", 5)},
+        {"keep": "best"},
+        {"keep": Keep.best(1), "when": Every.steps(9), "max_frames": 3},
+    ],
+)
+def test_contradictions_are_refused(logger, kind, options):
+    with pytest.raises(InputError, match=next(reversed(options))):
+        kind(logger, tag="x", **options)
+
+
+def test_contradictions_for_video(logger):
+    for options in ({"make_grid": True}, {"dump_on_reset": False}):
+        with pytest.raises(InputError, match=next(iter(options))):
+            VideoRecorder(logger, "x", keep=Keep.best(1), **options)
+    with pytest.raises(InputError, match="lookback"):
+        VideoRecorder(logger, "x").trigger()
+
+
+def test_the_overlay(exact):
+    def policy(td):
+        return td.update(
+            {"action": torch.tensor([[0.0, 1.0]] * 2), "probs": torch.tensor([[1.0, 0.5]] * 2)}
+        )
+
+    overlay = Overlay(keys=["observation"], probs="probs", hold=0.1)
+    env = wrap(Painted([3, 3]), VideoRecorder(exact, "eval", overlay=overlay))
+    env.rollout(3, policy)
+    env.close()
+    frames = list(open_run(exact.run_dir).clips("eval")[0][1].frames())
+    assert [read(frame[:160, 240:]) for frame in frames] == episode(1, 0, [0, 1, 2, 3, 3, 3, 3])
+    assert len({frame[160:, :240].tobytes() for frame in frames}) == 4
+    assert frames[1][160:, :240].tobytes() != frames[1][160:, 240:].tobytes()
+    other, chosen = (
+        (frames[1][160:, :240] == colour).all(-1).any(1).sum()
+        for colour in ((86, 180, 233), (230, 159, 0))
+    )
+    assert chosen == pytest.approx(other / 2, abs=1) and other > 30
+    with pytest.raises(InputError, match=r"overlay names 'speed'.*action"):
+        wrap(Painted(), VideoRecorder(exact, "eval", overlay=["speed"])).rollout(1)
+
+
+def test_bar_heights():
+    np.testing.assert_allclose(
+        bar_heights(np.array([0, np.log(3), -np.inf]), is_logits=True), [0.25, 0.75, 0]
+    )
+    np.testing.assert_allclose(
+        bar_heights(np.array([-4.0, 6, np.nan]), is_logits=False), [0.1, 1, 0]
+    )
+
+
+def curve(logger, name):
+    return [each.tolist() for each in open_run(logger.run_dir).scalars(name)]
+
+
+def test_episode_stats(logger):
+    bonus = Edit(lambda data, step: data.set(("info", "bonus"), torch.full([2], 2.0)))
+    env = wrap(
+        Painted([2, 9]),
+        bonus,
+        EpisodeStats(logger, "train", reward_keys=[("info", "bonus")]),
+        StepCounter(3),
+    )
+    run(env, 7), env.close()
+    assert curve(logger, "train/length") == [[4, 6, 8, 12, 12], [2, 3, 2, 2, 3]]
+    assert curve(logger, "train/return")[1] == [1.5, 6, 1.5, 1.5, 6]
+    assert curve(logger, "train/reward/info/bonus")[1] == [4, 6, 4, 4, 6]
+    with pytest.warns(RecordkitWarning, match="reward_keys names 'bonus'"):
+        wrap(Painted(), EpisodeStats(logger, reward_keys=["bonus"])).rollout(1)
+
+
+def test_episode_stats_per_agent(logger):
+    env = wrap(VmasEnv("navigation", num_envs=1, n_agents=2, max_steps=4), EpisodeStats(logger))
+    sums = env.rollout(4)["next", "agents", "reward"].sum((0, 1, 3)).tolist()
+    env.close()
+    assert [curve(logger, f"episode/return/agents/{i}")[1][0] for i in range(2)] == pytest.approx(
+        sums, abs=1e-6
+    )
+
+
+def test_episode_stats_of_thousands_of_envs_are_windowed(logger):
+    env = wrap(Painted([3] * 2048, pixels=None), EpisodeStats(logger))
+    run(env, 6), env.close()
+    returns = np.array([total_reward(index, 3) for index in range(2048)])
+    for suffix, statistic in (("", np.mean), ("_min", np.min), ("_max", np.max), ("_std", np.std)):
+        assert curve(logger, f"episode/return{suffix}") == [[6144, 12288], [statistic(returns)] * 2]

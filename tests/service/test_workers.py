@@ -1,0 +1,91 @@
+"""Recorders inside workers, which share one client."""
+
+from functools import partial
+
+import pytest
+from torchrl.collectors import MultiSyncCollector
+from torchrl.envs import EnvCreator, ParallelEnv, SerialEnv
+
+from recordkit import CSVLogger, EpisodeStats, TensorDictRecorder, VideoRecorder, dump_all, open_run
+from tests.painted import Painted, clips, episode, run, wrap
+from tests.processes import python
+
+
+def make(client, index):
+    recorders = VideoRecorder(client, "eval"), TensorDictRecorder(client), EpisodeStats(client)
+    return wrap(Painted(2 + index, first=index), *recorders)
+
+
+def assert_complete(folder, steps=7):
+    """Each of two workers has taken this many steps, in episodes of 2 and of 3."""
+    found = open_run(folder)
+    shown = sorted(clips(folder))
+    assert [(clip[0][0], len(clip) - 1) for clip in shown] == [
+        (index, min(length, steps - start))
+        for index, length in enumerate((2, 3))
+        for start in range(0, steps, length)
+    ]
+    recording = found.recordings("episodes")
+    workers = {episode.worker for episode in recording}
+    assert recording.summary()["length"].sum() == 2 * steps and len(workers) == 2
+    assert {clip.info["worker"] for _, clip in found.clips("eval")} == workers
+    assert sorted(found.scalars("episode/length")[1]) == [2] * (steps // 2) + [3] * (steps // 3)
+    assert not list(folder.rglob("*.partial.*")) and len(list(recording.path.iterdir())) == 2
+
+
+@pytest.fixture
+def owner(tmp_path):
+    return CSVLogger("run", tmp_path, service_backend="process")
+
+
+@pytest.mark.parametrize("method", ["fork", "spawn"])
+def test_parallel_env(owner, method):
+    env = ParallelEnv(
+        2, [partial(make, owner.client(), index) for index in range(2)], mp_start_method=method
+    )
+    run(env, 7)
+    env.close()
+    assert_complete(owner.run_dir)
+
+
+def test_a_throwaway_env_leaves_nothing(owner):
+    EnvCreator(partial(make, owner.client(), 0))
+    owner.flush()
+    assert [path.name for path in owner.run_dir.rglob("*") if path.is_file()] == []
+
+
+@pytest.mark.parametrize("kind", [SerialEnv, partial(ParallelEnv, mp_start_method="fork")])
+def test_dump_all(owner, kind):
+    env = wrap(kind(2, [partial(make, owner.client(), index) for index in range(2)]))
+    run(env, 1)
+    dump_all(env, step=5)
+    found = open_run(owner.run_dir)
+    assert [step for step, _ in found.clips("eval")] == [5, 5]
+    assert sorted(clips(owner)) == [episode(0, 0, 1), episode(1, 0, 1)]
+    assert [each.end for each in found.recordings("episodes")] == ["open", "open"]
+    env.close()
+
+
+@pytest.mark.parametrize("dumps", [False, True])
+def test_a_multi_process_collector_that_never_closes_its_envs(owner, dumps):
+    makers = [partial(make, owner.client(), index) for index in range(2)]
+    collector = MultiSyncCollector(makers, frames_per_batch=14, total_frames=-1)
+    next(iter(collector))
+    if dumps:
+        dump_all(collector)
+        assert_complete(owner.run_dir)
+    collector.shutdown()
+    assert_complete(owner.run_dir)
+
+
+def test_exiting_with_the_workers_still_up(tmp_path):
+    python(
+        """
+        from tests.service.test_workers import *
+        owner = CSVLogger("run", ".", service_backend="process")
+        env = ParallelEnv(2, [partial(make, owner.client(), i) for i in range(2)], mp_start_method="fork")
+        run(env, 7)
+        """,
+        tmp_path,
+    )
+    assert_complete(tmp_path / "run")
