@@ -1,0 +1,8 @@
+import subprocess
+import sys
+
+ALL = ["video", "episodes", "selection", "loggers", "service", "viewer", "diagnostics", "gpu"]
+
+for name in sys.argv[1:] or ALL:
+    print(f"\n## {name}", flush=True)
+    subprocess.run([sys.executable, "-m", f"benchmarks.{name}"], check=True)

@@ -1,0 +1,136 @@
+"""48-float states and 8-float actions, beside a per-step write into a memmap replay buffer."""
+
+from benchmarks.harness import extra_memory, in_new_process, medians, report, scratch, timed  # isort: skip
+
+import os
+from functools import partial
+from pathlib import Path
+
+import numpy as np
+import torch
+from torchrl.data import LazyMemmapStorage, ReplayBuffer
+
+import recordkit
+from benchmarks.envs import GymPlayback, Hook, Playback, drive, with_transforms
+
+
+def states(batch, length=200):
+    return Playback("observation", torch.randn(8, *batch, 48), batch, length)
+
+
+def buffer_hook(folder, size):
+    buffer = ReplayBuffer(storage=LazyMemmapStorage(size, scratch_dir=folder))
+
+    def write(given, output):
+        step = given.copy().set("next", output)
+        buffer.extend(step) if step.batch_size else buffer.add(step)
+
+    return Hook(write)
+
+
+def bare_hook(folder, size):
+    file = open(Path(folder, "bare"), "wb")  # noqa: SIM115
+    return Hook(
+        lambda given, output: [
+            file.write(v.clone().numpy()) for v in (given["action"], *output.values())
+        ]
+    )
+
+
+MAKERS = {
+    "none": lambda folder, size: Hook(),
+    "ours": lambda folder, size: recordkit.TensorDictRecorder(folder),
+    "buffer": buffer_hook,
+    "bare": bare_hook,
+}
+
+
+def per_step(make, batch, steps):
+    with scratch() as folder:
+        env = with_transforms(states(batch), make(folder, steps * int(np.prod(batch))))
+        return (drive(env, steps) + timed(env.close)) / steps * 1e6
+
+
+def gym_per_step(wrap, steps=4000):
+    with scratch() as folder:
+        os.environ["MINARI_DATASETS_PATH"] = folder
+        env, action = wrap(GymPlayback(length=200), folder), np.zeros(8, np.float32)
+
+        def play():
+            env.reset()
+            for _ in range(steps):
+                if env.step(action)[2]:
+                    env.reset()
+            env.close()
+
+        return timed(play) / steps * 1e6
+
+
+def record_episodes(folder, count, lanes=4096):
+    """Episodes of one step each, with random returns."""
+    env = states((lanes,), length=1)
+    env.values = torch.zeros(1, lanes, 48).unbind()
+    randomise = Hook(lambda _, output: output.set("reward", torch.randn(lanes, 1)))
+    env = with_transforms(env, randomise, recordkit.TensorDictRecorder(folder, in_keys=["reward"]))
+    drive(env, -(-count // lanes)), env.close()
+
+
+def find_worst(folder):
+    open_recording = recordkit.open_recording
+    return timed(lambda: open_recording(folder).worst().total_reward)
+
+
+def writer_memory(steps):
+    with extra_memory() as peak:
+        per_step(MAKERS["ours"], (4096,), steps)
+    return peak[0]
+
+
+def main():
+    import minari
+
+    from recordkit.gym import RecordEpisodes
+
+    for batch, steps, share in (((), 10_000, 5), ((4096,), 600, 2)):
+        times = medians(
+            {who: partial(per_step, make, batch, steps) for who, make in MAKERS.items()}, 5
+        )
+        added = {who: each - times["none"] for who, each in times.items()}
+        figures = "ours {ours:.0f} µs, ReplayBuffer {buffer:.0f} µs, a bare copy and write {bare:.0f} µs".format(
+            **added
+        )
+        is_met = added["ours"] <= added["buffer"] / share
+        report(
+            f"Time added per step, {np.prod(batch):.0f} env(s)",
+            figures,
+            f"at most 1/{share}",
+            is_met,
+        )
+    wraps = {
+        "none": lambda env, _: env,
+        "ours": RecordEpisodes,
+        "minari": lambda env, _: minari.DataCollector(env),
+    }
+    times = medians({who: partial(gym_per_step, wrap) for who, wrap in wraps.items()})
+    own, peer = (times[who] - times["none"] for who in ("ours", "minari"))
+    report(
+        "Time added per step, one Gymnasium env",
+        f"ours {own:.0f} µs, Minari's DataCollector {peer:.0f} µs",
+    )
+    with scratch() as folder:
+        record_episodes(folder, 1_000_000)
+        seconds = in_new_process(find_worst, folder)
+    report(
+        "Open a million episodes and find the worst", f"{seconds:.2f} s", "under 1 s", seconds < 1
+    )
+    short, long = (in_new_process(writer_memory, steps) for steps in (300, 3000))
+    report(
+        "Writer memory, 4,096 envs",
+        f"{short:.0f} MB, and {long:.0f} MB at ten times the steps",
+        "flat",
+        long < short + 20,
+    )
+
+
+if __name__ == "__main__":
+    main()

@@ -1,0 +1,156 @@
+"""1,000 real frames of MuJoCo and of Atari, beside torchrl.record and Gymnasium's RecordVideo."""
+
+from benchmarks.harness import extra_memory, in_new_process, medians, report, scratch, timed  # isort: skip
+
+from functools import partial
+from pathlib import Path
+
+import gymnasium
+import numpy as np
+import torch
+import torchrl.record
+
+import recordkit
+from benchmarks.envs import GymPlayback, Hook, Playback, drive, with_transforms
+from recordkit.video.clip import Clip, write_clip
+from recordkit.video.encoder import Encoding
+
+SOURCES = {"mujoco": "HalfCheetah-v5", "atari": "ale_py:ALE/Breakout-v5"}
+# Between steps, as a renderer would take. It lets the encoder keep up.
+PAUSE = 0.005
+
+
+def frames_of(name):
+    """Rendered once and kept, since software rendering takes minutes."""
+    path = Path(__file__).parent / ".frames" / f"{name}.npy"
+    if not path.exists():
+        print(f"Rendering 1,000 frames of {SOURCES[name]}...", flush=True)
+        env, frames = gymnasium.make(SOURCES[name], render_mode="rgb_array"), []
+        env.reset(seed=0), env.action_space.seed(0)
+        for _ in range(1000):
+            frames.append(env.render().copy())
+            if any(env.step(env.action_space.sample())[2:4]):
+                env.reset()
+        env.close()
+        path.parent.mkdir(exist_ok=True)
+        np.save(path, np.stack(frames))
+    return np.load(path)
+
+
+def ours(folder):
+    return recordkit.VideoRecorder(recordkit.CSVLogger("run", folder), "v", fps=20)
+
+
+def theirs(folder):
+    return torchrl.record.VideoRecorder(
+        torchrl.record.CSVLogger("run", folder, "memmap"), "v", skip=1
+    )
+
+
+def step_and_wait(make, frames, pause=PAUSE, steps=999):
+    with scratch() as folder:
+        env = with_transforms(Playback("pixels", torch.from_numpy(frames)), make(folder))
+        return drive(env, steps, pause) / steps, timed(env.transform.dump)
+
+
+def film_with_gymnasium(frames, folder, steps=999):
+    env = gymnasium.wrappers.RecordVideo(GymPlayback(frames), folder, lambda _: True)
+    env.reset()
+    for _ in range(steps):
+        env.step(None)
+    env.close()
+
+
+def film_with_ours(frames, folder):
+    env = with_transforms(Playback("pixels", torch.from_numpy(frames)), ours(folder))
+    drive(env, 999), env.close()
+
+
+def film_bare(frames, folder):
+    write_clip(Path(folder, "bare.mp4"), frames, 20, Encoding())
+
+
+def finished(film, frames):
+    """Frames per second, PSNR and size."""
+    with scratch() as folder:
+        seconds = timed(partial(film, frames, folder))
+        [path] = Path(folder).rglob("*.mp4")
+        pairs = zip(Clip(path, 20).frames(), frames, strict=True)
+        error = np.mean([np.mean((a.astype(np.float32) - b) ** 2) for a, b in pairs])
+        return len(frames) / seconds, 10 * np.log10(255**2 / error), path.stat().st_size
+
+
+def memory(name, who, steps):
+    frames = frames_of(name)
+    with extra_memory() as peak, scratch() as folder:
+        if who == "gymnasium":
+            film_with_gymnasium(frames, folder)
+        else:
+            step_and_wait(globals()[who], frames, 0, steps)
+    return peak[0]
+
+
+def main():
+    for name in SOURCES:
+        frames = frames_of(name)
+        slots = np.zeros_like(frames[:8])
+
+        def copy(_, output, slots=slots, turn=iter(range(10**9))):  # noqa: B008
+            np.copyto(slots[next(turn) % 8], output["pixels"].numpy())
+
+        makers = {
+            "none": lambda _: Hook(),
+            "copy": lambda _, f=copy: Hook(f),
+            "ours": ours,
+            "theirs": theirs,
+        }
+        times = medians({who: partial(step_and_wait, make, frames) for who, make in makers.items()})
+        added = {who: (step - times["none"][0]) * 1e6 for who, (step, _) in times.items()}
+        figures = (
+            "ours {ours:.0f} µs, torchrl.record {theirs:.0f} µs, a bare copy {copy:.0f} µs".format(
+                **added
+            )
+        )
+        report(
+            f"{name}, time added per step",
+            figures,
+            "at most 1/4",
+            added["ours"] <= added["theirs"] / 4,
+        )
+        own, peer = times["ours"][1] * 1e3, times["theirs"][1] * 1e3
+        report(
+            f"{name}, wait at the end",
+            f"ours {own:.0f} ms, torchrl.record {peer:.0f} ms",
+            "at most 1/20",
+            own <= peer / 20,
+        )
+
+        films = {
+            "ours": film_with_ours,
+            "Gymnasium": film_with_gymnasium,
+            "the bare encoder": film_bare,
+        }
+        results = medians({who: partial(finished, film, frames) for who, film in films.items()})
+        figures = "; ".join(
+            f"{who} {f:.0f} fps, {p:.2f} dB, {s / 1e3:.0f} kB" for who, (f, p, s) in results.items()
+        )
+        (fps, psnr, size), peer = results["ours"], results["Gymnasium"]
+        is_met = fps >= 2 * peer[0] and psnr >= peer[1] and size <= 2.5 * peer[2]
+        report(
+            f"{name}, into an MP4",
+            figures,
+            "2x the speed, no lower PSNR, at most 2.5x the size",
+            is_met,
+        )
+
+        runs = [("ours", 999), ("ours", 9999), ("theirs", 999), ("gymnasium", 999)]
+        peaks = [in_new_process(memory, name, *run) for run in runs]
+        figures = "ours {:.0f} MB, and {:.0f} MB at 10,000 frames; torchrl.record {:.0f} MB, Gymnasium {:.0f} MB"
+        is_met = max(peaks[:2]) <= 100 and peaks[1] <= peaks[0] + 10
+        report(
+            f"{name}, extra peak memory", figures.format(*peaks), "at most 100 MB, and flat", is_met
+        )
+
+
+if __name__ == "__main__":
+    main()
