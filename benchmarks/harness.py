@@ -12,6 +12,8 @@ from contextlib import contextmanager
 
 import psutil
 
+from recordkit import lifecycle
+
 os.environ.update(
     RECORDKIT_QUIET="1",
     SDL_VIDEODRIVER="dummy",
@@ -29,7 +31,13 @@ os.environ.update(
     RL_LOGGING_LEVEL="ERROR",
 )
 warnings.simplefilter("ignore")
-scratch = tempfile.TemporaryDirectory
+
+
+@contextmanager
+def scratch():
+    with tempfile.TemporaryDirectory() as folder:
+        yield folder
+        lifecycle.close_all()
 
 
 def report(measure, figures, target=None, is_met=None):

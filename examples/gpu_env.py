@@ -16,7 +16,7 @@ from recordkit import CSVLogger, EpisodeStats, TensorDictRecorder, VideoRecorder
 class Balls(EnvBase):
     """Each sub-env pushes a ball about for 100 to 199 steps, and then resets itself.
 
-    ``render()`` draws the first ``cameras`` sub-envs. ``substeps`` makes a step as slow as you like.
+    ``render()`` draws the first ``cameras`` sub-envs. ``substeps`` sets how slow a step is.
     """
 
     dt = 0.02

@@ -59,6 +59,9 @@ def close_all() -> None:
         unregister(resource)
         try:
             resource._at_exit()
+        except OSError as error:
+            notes = "".join(f" {note}" for note in getattr(error, "__notes__", ()))
+            print(f"recordkit, while closing at exit: {error}{notes}", file=sys.stderr)
         except Exception:
             print("recordkit: an error occurred while closing at exit:", file=sys.stderr)
             traceback.print_exc()

@@ -1,4 +1,4 @@
-"""Pulls ``stats()`` from collectors, replay buffers and recorders, and logs them with their rates."""
+"""Pulls ``stats()`` from collectors, replay buffers and recorders, and logs them with rates."""
 
 from __future__ import annotations
 

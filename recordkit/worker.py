@@ -78,7 +78,8 @@ class Worker:
         with self._changed:
             if self._timer is None:
                 self._timer = (time.monotonic() + seconds, job)
-                self._wake()
+                if self._finished == self._submitted:  # Else it will see this after its next job.
+                    self._wake()
 
     def wait(self, timeout: float | None = None) -> None:
         """Return once every job submitted so far has run."""

@@ -37,7 +37,7 @@ class Episode(stored.Episode):
     __doc__ = stored.Episode.__doc__
 
     def frames(self, camera: str | None = None, overlay: OverlayOption = None) -> Iterator[Frame]:
-        """Its pictures one by one, as uint8 ``[H, W, 3]``: recorded pixels, or else from its clip."""
+        """Its pictures, as uint8 ``[H, W, 3]``: recorded pixels, or else from its clip."""
         return self._frames(choose_camera(self, camera), Overlay.from_option(overlay))
 
     def _frames(self, camera: Camera, overlay: Overlay | None) -> Iterator[Frame]:

@@ -12,7 +12,7 @@ import torch
 from torch.nn import functional
 
 from recordkit.capture.layout import LAYOUTS, guess_layout, to_channels_last
-from recordkit.capture.ring import copy_into
+from recordkit.capture.transfer import copy_into
 from recordkit.dtypes import Array
 from recordkit.errors import InputError, one_of, require, whole_number
 
@@ -50,10 +50,10 @@ class Look:
 def _colours(colormap: Any) -> Array:
     """A table of RGB rows, from a name or from the user's own."""
     if not isinstance(colormap, str):
-        table = np.asarray(colormap)
+        table: Array = np.asarray(colormap)
         if table.shape[1:] != (3,) or table.dtype.kind not in "iu" or not len(table):
             raise InputError("colormap must be a name, or rows of (red, green, blue) in 0..255.")
-        return np.array(table.clip(0, 255).tolist(), np.uint8)
+        return np.asarray(table.clip(0, 255), dtype=np.uint8)
     if colormap == "palette":
         # Golden-ratio steps keep neighbouring ids far apart in hue. Id 0 is the background.
         hsv = [(i * 0.618034 % 1, (0.9, 0.6)[i % 2], (1, 0.85, 0.7)[i % 3]) for i in range(255)]
@@ -129,6 +129,10 @@ class Converter:
         if look.size is not None:
             frames = _resize(frames, look.size)
         return frames.expand(-1, -1, -1, 3) if frames.shape[-1] == 1 else frames, evidence
+
+    def leaves_alone(self, frames: torch.Tensor) -> bool:
+        """Whether ``[N, ...]`` is uint8 RGB already, with nothing to be done to it."""
+        return self(frames)[0] is frames
 
     def _check(self, frames: torch.Tensor) -> None:
         look, single = self.look, frames.shape[-1] == 1

@@ -5,9 +5,8 @@ from __future__ import annotations
 import threading
 import time
 from collections.abc import Callable, Mapping
-from typing import Any, Protocol
+from typing import Any
 
-import numpy as np
 import torch
 
 from recordkit.capture import transfer
@@ -22,26 +21,10 @@ SEAL_SECONDS = 0.4
 _MAX_ROWS = 256
 _MAX_CHUNKS = 32
 _DEFAULT_BUDGET = 32 << 20
-# From this size torch splits a CPU copy over its thread pool, which then queues behind the encoder.
-_LARGE_ELEMENTS = 32768
 
 
-class Filler(Protocol):
-    """Stands in for a tensor, and writes itself straight into its slot."""
-
-    shape: tuple[int, ...]
-    dtype: torch.dtype
-    device: torch.device
-
-    def fill(self, slot: torch.Tensor) -> None: ...
-
-
-def copy_into(slot: torch.Tensor, value: torch.Tensor) -> None:
-    """``slot.copy_(value)`` on one thread."""
-    if slot.is_cpu and value.dtype in (torch.uint8, torch.float32, torch.float64):
-        np.copyto(slot.numpy(), value.numpy(force=True))
-    else:
-        slot.copy_(value.detach())
+# A row's keys, and which of them go through each device's transfer.
+Plan = tuple[tuple[Key, ...], list[tuple[transfer.Transfer, list[Key]]]]
 
 
 class Ring:
@@ -75,30 +58,22 @@ class Ring:
         self._capacity = 0
         self._chunks = 0
         self._transfers: dict[torch.device, transfer.Transfer] = {}
-        self._plans: dict[Any, tuple[tuple[Key, ...], list[int]]] = {}
+        self._plans: dict[Any, Plan] = {}
         self._chunk: Chunk | None = None
         self._free: list[Chunk] = []
         self._released = threading.Condition()
 
     def write(self, note: Any, row: Mapping[Key, Any]) -> None:
-        """Copy a row of tensors or fillers. ``note`` travels with it, on the host."""
+        """Copy a row of values. ``note`` travels with it, on the host."""
         values = list(row.values())
         signature = (*row, *[(value.shape, value.dtype, value.device) for value in values])
-        keys, alone = self._plans.get(signature) or self._plan(signature, row)
+        keys, groups = self._plans.get(signature) or self._plan(signature, row)
         chunk = self._chunk or self._acquire()
-        for each in self._transfers.values():
-            each.before_write()
         free = chunk.free_slots
         try:
-            slots = [next(free[key]) for key in keys]
-            for index in alone:
-                slot, value = slots.pop(index), values.pop(index)
-                if isinstance(value, torch.Tensor):
-                    copy_into(slot, value)
-                else:
-                    value.fill(slot)
-            if slots:
-                torch._foreach_copy_(slots, [v.detach() if v.requires_grad else v for v in values])
+            for device, own_keys in groups:
+                own = values if len(groups) == 1 else [row[key] for key in own_keys]
+                device.write([next(free[key]) for key in own_keys], own)
             chunk.rows.append((keys, note))
         except BaseException:  # Ctrl-C included: the rows so far must stay aligned.
             chunk.rewind()
@@ -174,7 +149,7 @@ class Ring:
         self._free.append(chunk)
         return True
 
-    def _plan(self, signature: Any, row: Mapping[Key, Any]) -> tuple[tuple[Key, ...], list[int]]:
+    def _plan(self, signature: Any, row: Mapping[Key, Any]) -> Plan:
         specs = {key: Spec(tuple(v.shape), v.dtype, v.device) for key, v in row.items()}
         for key, new in specs.items() if self._fixed_shapes else ():
             old = self.specs.get(key, new)
@@ -186,13 +161,12 @@ class Ring:
                 )
         if not self._capacity or any(self.specs.get(key) != spec for key, spec in specs.items()):
             self._lay_out(self.specs | specs)
-        alone = [
-            index
-            for index, value in enumerate(row.values())
-            if not isinstance(value, torch.Tensor)
-            or (value.is_cpu and value.numel() >= _LARGE_ELEMENTS)
+        groups = [
+            (each, own)
+            for device, each in self._transfers.items()
+            if (own := [key for key, spec in specs.items() if spec.device == device])
         ]
-        plan = self._plans[signature] = (tuple(row), alone[::-1])
+        plan = self._plans[signature] = (tuple(row), groups)
         return plan
 
     def budget_for(self, row_bytes: int) -> int:

@@ -2,7 +2,9 @@
 
 from __future__ import annotations
 
+import ctypes
 from collections.abc import Callable, Sequence
+from typing import Any
 
 import numpy as np
 import torch
@@ -10,6 +12,20 @@ import torch
 from recordkit.dtypes import Array
 
 Arrival = Callable[[], None]
+
+# Unlike a torch or numpy copy, this keeps the GIL. Letting go of it for a few microseconds would
+# hand it to the worker, and the env would then wait far longer to get it back.
+_memmove = ctypes.PYFUNCTYPE(None, ctypes.c_void_p, ctypes.c_void_p, ctypes.c_size_t)(
+    ctypes.cast(ctypes.memmove, ctypes.c_void_p).value
+)
+
+
+def copy_into(slot: torch.Tensor, value: torch.Tensor) -> None:
+    """``slot.copy_(value)`` on one thread: torch's pool would queue behind the encoder."""
+    if slot.is_cpu and value.dtype in (torch.uint8, torch.float32, torch.float64):
+        np.copyto(slot.numpy(), value.numpy(force=True))
+    else:
+        slot.copy_(value.detach())
 
 
 class Transfer:
@@ -26,16 +42,39 @@ class Transfer:
         buffer = torch.from_numpy(pages[start : start + nbytes])
         return buffer, buffer
 
-    def before_write(self) -> None:
-        """Called on the env's thread before each row is written."""
+    def write(self, slots: list[torch.Tensor], values: list[Any]) -> None:
+        """Copy each value into its slot. One that is not a tensor does that itself, in ``fill``."""
+        for slot, value in zip(slots, values, strict=True):
+            if type(value) is torch.Tensor and value.is_contiguous() and _is_plain(value):
+                _memmove(slot.data_ptr(), value.data_ptr(), value.nbytes)
+            elif isinstance(value, torch.Tensor):
+                copy_into(slot, value)
+            else:
+                value.fill(slot)
 
     def start(self, buffer: torch.Tensor, mirror: torch.Tensor, parts: Sequence[slice]) -> Arrival:
         """Begin to copy ``parts``, without waiting. The worker calls the result to wait."""
         return lambda: None
 
 
+def _is_plain(value: torch.Tensor) -> bool:
+    """Whether its bytes are its values, with no lazy conjugation or negation."""
+    return not (value.is_conj() or value.is_neg())
+
+
 class PlainTransfer(Transfer):
     """Any other device, such as MPS: one blocking copy per chunk."""
+
+    def write(self, slots: list[torch.Tensor], values: list[Any]) -> None:
+        targets, sources = [], []
+        for slot, value in zip(slots, values, strict=True):
+            if isinstance(value, torch.Tensor):
+                targets.append(slot)
+                sources.append(value.detach() if value.requires_grad else value)
+            else:
+                value.fill(slot)
+        if targets:
+            torch._foreach_copy_(targets, sources)
 
     def allocate(self, nbytes: int) -> tuple[torch.Tensor, torch.Tensor]:
         buffer = torch.zeros(nbytes, dtype=torch.uint8, device=self.device)
@@ -47,7 +86,7 @@ class PlainTransfer(Transfer):
         return lambda: None
 
 
-class CudaTransfer(Transfer):
+class CudaTransfer(PlainTransfer):
     """Copies into pinned memory on a side stream, ordered by events."""
 
     def __init__(self, device: torch.device) -> None:
@@ -56,12 +95,16 @@ class CudaTransfer(Transfer):
         self._writer = torch.cuda.current_stream(device)
 
     def allocate(self, nbytes: int) -> tuple[torch.Tensor, torch.Tensor]:
-        self.before_write()
+        self._follow_stream()
         buffer = torch.zeros(nbytes, dtype=torch.uint8, device=self.device)
         buffer.record_stream(self._side)
         return buffer, torch.empty(nbytes, dtype=torch.uint8, pin_memory=True)
 
-    def before_write(self) -> None:
+    def write(self, slots: list[torch.Tensor], values: list[Any]) -> None:
+        self._follow_stream()
+        super().write(slots, values)
+
+    def _follow_stream(self) -> None:
         # A chunk may be sealed from another thread, so remember the stream that filled it. If the
         # env moves to a new stream, chain the two: then waiting for the last is enough.
         stream = torch.cuda.current_stream(self.device)

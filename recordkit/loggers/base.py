@@ -325,7 +325,8 @@ class Logger(Owner, metaclass=ServiceSwitch):
 
     def _save_state(self) -> None:
         state = self._saved | {"steps": self._steps()}
-        if self._next and not self._is_copy and state != self._folder.read_json(_STATE):
+        is_kept = self._next and not self._is_copy and self.run_dir.exists()
+        if is_kept and state != self._folder.read_json(_STATE):
             self._folder.write_json(_STATE, state)
 
     def _remember(self, **facts: Any) -> None:

@@ -62,10 +62,6 @@ class ConsoleLogger(Logger):
     def write_hparams(self, hparams: dict[str, Any]) -> None:
         self._table("hparams", [(name, str(each)) for name, each in flatten(hparams, "/").items()])
 
-    def _save_state(self) -> None:
-        if self.run_dir.exists():  # Printing alone leaves no folder behind.
-            super()._save_state()
-
 
 def _number(value: float) -> str:
     return f"{value:.0f}" if value.is_integer() and abs(value) < 1e15 else f"{value:.6g}"

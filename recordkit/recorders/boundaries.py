@@ -84,6 +84,8 @@ class Boundaries:
             lead, values = (len(notes), self._count), {}
             for key, column in block.values.items():
                 value = column[start : start + len(notes)]
+                if key[:2] == events.FRAME and value.ndim < 6:  # Copied as it came: one column.
+                    value = value.reshape(len(notes), -1, value.shape[-3], 1, *value.shape[-2:])
                 as_given = not key[0] and key[:2] != events.FIRST
                 values[key] = value if as_given else value.reshape(lead + value.shape[1 + axes :])
             for key in notes[0].objects or ():

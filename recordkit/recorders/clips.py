@@ -115,7 +115,7 @@ def _looks(keys: list[Key], options: dict[str, Any]) -> dict[Key, Look]:
 
 
 class ClipRecorder(Recorder[ClipSink]):
-    chunk_bytes = 3 << 20
+    chunk_bytes = 8 << 20
     max_default_budget = 128 << 20
     advice = (
         "The encoder is what slows it. Record fewer or smaller frames (skip=, size=, envs=, "
@@ -132,6 +132,7 @@ class ClipRecorder(Recorder[ClipSink]):
         self._keys: list[Key] | None = None
         self._extra_keys: tuple[Key, ...] | None = None
         self._columns = 1
+        self._ready: dict[Any, bool] = {}
         self._ages = np.zeros(1, np.int64)
         self._skipped_on: int | None = None
         self._checks_first_frame = False
@@ -151,6 +152,7 @@ class ClipRecorder(Recorder[ClipSink]):
         self._columns = math.ceil(math.sqrt(count)) if self.is_grid else 1
         self._ages = np.zeros(1 if self.is_grid else count, np.int64)
         self._keys = self._extra_keys = None
+        self._ready = {}
 
     def _make_sink(self) -> ClipSink:
         return ClipSink(self)
@@ -269,7 +271,7 @@ class ClipRecorder(Recorder[ClipSink]):
         return self._convert([frames[0][None] if len(frames) == 1 else torch.stack(frames)])
 
     def _one_for_all(self, picture: torch.Tensor) -> torch.Tensor:
-        """One array from the whole batch: a picture per sub-env, or a single picture of them all."""
+        """One array from the whole batch: a picture per sub-env, or one picture of them all."""
         if self.source.batch and picture.ndim > 3:
             if picture.shape[: len(self.source.batch)] == self.source.batch:
                 return self.lanes.pick(picture)
@@ -283,6 +285,17 @@ class ClipRecorder(Recorder[ClipSink]):
         return picture[None]
 
     def _pictures(self, values: list[Any]) -> Row:
+        if len(values) == 1 and isinstance(value := values[0], torch.Tensor):
+            form = (value.shape, value.dtype)
+            if form not in self._ready:
+                is_stack = (
+                    self.lanes.is_everything and self._columns == 1 and len(self.lanes.batch) < 2
+                )
+                self._ready[form] = is_stack and self.converters[0].leaves_alone(
+                    self.lanes.pick(value)
+                )
+            if self._ready[form]:  # The usual case, in which the frame is only copied.
+                return {(*FRAME, self.converters[0].name): value}
         frames = []
         for key, value in zip(self._keys or (), values, strict=True):
             if value is None:

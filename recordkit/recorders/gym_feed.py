@@ -1,4 +1,4 @@
-"""Turns the results of Gymnasium's ``reset`` and ``step`` into a recorder's ``begin`` and ``step``."""
+"""Turns Gymnasium's ``reset`` and ``step`` into a recorder's ``begin`` and ``step``."""
 
 from __future__ import annotations
 

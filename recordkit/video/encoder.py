@@ -21,6 +21,8 @@ Frame = NDArray[np.uint8]
 
 _CODECS = ("libx264", "libx265", "libvpx-vp9", "libsvtav1", "mpeg4", "h264_nvenc", "hevc_nvenc")
 _FRAGMENT_FRAMES = 25
+# Rendered frames have no grain to preserve and few cuts or fades, so these only cost time.
+_X264_TUNING = "bframes=0:aq-mode=0:psy=0:scenecut=0:weightp=0:me=dia"
 # Bounds the frames that a player must decode to seek.
 _KEYFRAME_INTERVAL = 120
 # H.273 code points. Renderers emit sRGB. The BT.601 matrix is also what a player that ignores the
@@ -66,11 +68,13 @@ class Encoding:
                 "faster, fast, medium, slow, slower and veryslow."
             )
 
-    def _resolved(self, threads: int) -> tuple[str, str, dict[str, str]]:
+    def _resolved(self, pixels: int, threads: int) -> tuple[str, str, dict[str, str]]:
         """The codec, its pixel format and its options."""
         codec = "libx264rgb" if self.lossless else self.codec or "libx264"
         options = {"g": str(_KEYFRAME_INTERVAL)}
-        quality = "0" if self.lossless else str(20 if self.crf is None else self.crf)
+        # Small frames are enlarged to be watched, and cost little, so they get more quality.
+        default_crf = 16 if pixels <= 256 * 256 else 22
+        quality = "0" if self.lossless else str(default_crf if self.crf is None else self.crf)
         if codec.endswith("_nvenc"):
             options |= {"rc": "vbr", "cq": quality, "b": "0"}
         elif codec == "mpeg4":
@@ -88,9 +92,6 @@ class Encoding:
         options |= dict(self.options)
         default = {"libx264rgb": "rgb24", "ffv1": "bgr0"}.get(codec, "yuv420p")
         return codec, options.pop("pixel_format", default), options
-
-
-_X264_TUNING = "bframes=0:aq-mode=0:psy=0"
 
 
 def _as_float(value: Any) -> float:
@@ -160,7 +161,7 @@ class Mp4Writer:
 
         self.frames = 0
         threads = threads or min(os.cpu_count() or 1, 4)
-        codec, self._format, options = encoding._resolved(threads)
+        codec, self._format, options = encoding._resolved(height * width, threads)
         subsampled = self._format.startswith(("yuv420", "yuv422"))
         self._padding = (height % 2, width % 2) if subsampled else (0, 0)
         self._wrap = av.VideoFrame.from_numpy_buffer

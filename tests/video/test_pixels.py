@@ -222,7 +222,7 @@ def test_other_codecs(logger, codec):
 def test_quality_and_preset_take_effect(logger):
     errors = [
         np.abs(film(logger, GRAY, **options) - GRAY.int().numpy()).mean()
-        for options in ({"crf": 5}, {"preset": "slow"}, {"options": {"crf": "45"}})
+        for options in ({"crf": 5}, {"preset": "slow", "crf": 25}, {"options": {"crf": "45"}})
     ]
     assert errors == sorted(set(errors))
 

@@ -1,0 +1,1 @@
+"""Long fault tests, which CI does not run."""

@@ -1,0 +1,96 @@
+"""Fuzzes the recording reader under a memory cap: it must give data or a FormatError.
+
+python -m faults.fuzz [SECONDS]
+"""
+
+import shutil
+import sys
+import tempfile
+import warnings
+from pathlib import Path
+
+import atheris
+from zlib_ng.zlib_ng import crc32
+
+with atheris.instrument_imports(include=["recordkit"]):
+    from recordkit.analysis.episode import open_recording
+    from recordkit.errors import FormatError
+    from recordkit.store import format as fmt
+    from recordkit.store import mapping
+    from recordkit.store.verify import verify
+
+[GOLDEN] = (Path(__file__).parent.parent / "tests/golden/v1/episodes/episodes").iterdir()
+FILES = {path.name: path.read_bytes() for path in sorted(GOLDEN.iterdir())}
+# The structure is in these, so they are chosen more often.
+NAMES = [*FILES, *[fmt.KEYS, fmt.HEADER, "starts.bin", "steps.bin", "ends.bin"] * 6]
+TOKENS = [
+    b"0",
+    b"1",
+    b"7",
+    b"-1",
+    b"1e9",
+    b"99999999999",
+    b"null",
+    b"true",
+    b"[]",
+    b"{}",
+    b'""',
+    b"[[0]]",
+]
+
+
+def mutate(choices, data):
+    at, kind = choices.ConsumeIntInRange(0, len(data)), choices.ConsumeIntInRange(0, 4)
+    if kind == 0:
+        return data[:at]
+    if kind < 3 and (colon := data.find(b":", at)) > 0:  # Another JSON value in place of one.
+        end = min(
+            (i for c in (b',"', b"}", b",\n") if (i := data.find(c, colon)) > 0), default=colon
+        )
+        return data[: colon + 1] + choices.PickValueInList(TOKENS) + data[end:]
+    new = choices.ConsumeBytes(choices.ConsumeIntInRange(1, 8))
+    return data[:at] + new + data[at + len(new) :]
+
+
+def read_everything(folder):
+    recording = open_recording(folder)
+    recording.summary(), recording.sort(), verify(folder)
+    for episode in recording:
+        repr(episode), episode.returns, episode.reason, episode.steps, episode.thinned
+        for key in episode.keys():  # noqa: SIM118
+            episode[key], episode.read(key, -1)
+
+
+def one_input(data):
+    choices, files = atheris.FuzzedDataProvider(data), dict(FILES)
+    is_resigned = choices.ConsumeIntInRange(0, 7) > 0
+    for _ in range(choices.ConsumeIntInRange(1, 4)):
+        name = choices.PickValueInList(NAMES)
+        files[name] = mutate(choices, files[name])
+    if is_resigned:  # Else nearly every input would stop at a checksum.
+        listed = {n: [len(d), crc32(d)] for n, d in files.items() if n != fmt.COMMITS}
+        files[fmt.COMMITS] = fmt.commit_line({"closed": True, "files": listed})
+    mapping.shared.cache_clear()
+    shutil.rmtree(SHARD, ignore_errors=True), SHARD.mkdir()
+    for name, content in files.items():
+        (SHARD / name).write_bytes(content)
+    try:
+        read_everything(SHARD.parent)
+    except FormatError:
+        return
+
+
+if __name__ == "__main__":
+    warnings.simplefilter("ignore")
+    SHARD = Path(tempfile.gettempdir(), "recordkit-fuzz", "0.shard")
+    SHARD.parent.mkdir(exist_ok=True)
+    seconds = sys.argv[1] if sys.argv[1:] else 600
+    limits = [
+        f"-max_total_time={seconds}",
+        "-rss_limit_mb=1024",
+        "-timeout=5",
+        "-max_len=96",
+        "-len_control=0",
+    ]
+    atheris.Setup([sys.argv[0], *limits, f"-artifact_prefix={SHARD.parent}-"], one_input)
+    atheris.Fuzz()

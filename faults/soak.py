@@ -1,0 +1,186 @@
+"""Four workers record while they and the service are killed, and a real disk fills and frees.
+
+python -m faults.soak [MINUTES]
+
+The disk is a small tmpfs in a mount namespace of its own, so this needs Linux and ``unshare``.
+"""
+
+import contextlib
+import multiprocessing
+import os
+import random
+import statistics
+import subprocess
+import sys
+import tempfile
+import time
+import warnings
+from pathlib import Path
+
+import psutil
+
+import recordkit
+from recordkit.store.verify import verify
+from tests.painted import Painted, decode, read, total_reward, wrap
+
+LENGTHS = [20, 31]
+FORK = multiprocessing.get_context("fork")
+
+
+def work(client, run, journal):
+    """Notes in ``journal`` each step count and value that was acknowledged."""
+    recorder = recordkit.TensorDictRecorder(client, compress=["pixels"], metadata={"run": run})
+    film = recordkit.VideoRecorder(client, "film", envs=[1], when=recordkit.Every.episodes(20))
+    env = wrap(Painted(LENGTHS), recorder, film)
+    state, safe = env.reset(), 0
+    with open(journal, "a", buffering=1) as notes:
+        for value in range(10**9):
+            try:
+                for _ in range(25):
+                    _, state = env.step_and_maybe_reset(env.rand_action(state))
+                recorder.dump()
+                safe += 25 * len(LENGTHS)
+                notes.write(f"steps {safe}\n")
+                client.log_scalar(f"run{run}", value, value)
+                notes.write(f"value {value}\n")
+            except OSError:  # A full disk, or a dead service.
+                notes.write("error 0\n")
+                state = None
+                while state is None:
+                    with contextlib.suppress(OSError):
+                        recorder.dump(), film.dump()
+                        state = env.reset()
+            time.sleep(0.1)
+
+
+def check_episode(episode):
+    seen = episode["next", "observation"].astype(int).tolist()
+    env, number, first = seen[0]
+    assert seen == [[episode.env, number, first + step] for step in range(episode.length)], episode
+    assert read(episode.read(("next", "pixels"), -1)) == (env, number % 128, seen[-1][2])
+    assert episode.total_reward == total_reward(env, seen[-1][2]) - total_reward(env, first - 1)
+
+
+def usage(pid):
+    process = psutil.Process(pid)
+    return process.memory_full_info().uss / 1e6, process.num_threads(), process.num_fds()
+
+
+def soak(disk, journals, seconds):
+    logger = recordkit.CSVLogger("run", disk, service_backend="process", quiet=True)
+    folder, ballast = logger.run_dir / "episodes/episodes", disk / "ballast"
+    folder.mkdir(parents=True)
+    runs = iter(range(10**9))
+
+    def start():
+        run = next(runs)
+        process = FORK.Process(target=work, args=(logger.client(), run, journals / str(run)))
+        return process.start() or process
+
+    workers, recording, checked = [start() for _ in range(4)], recordkit.open_recording(folder), 0
+    faults, samples, deadline = (
+        dict.fromkeys(("worker", "service", "disk"), 0),
+        [],
+        time.monotonic() + seconds,
+    )
+    while time.monotonic() < deadline:
+        time.sleep(random.uniform(0.5, 3))
+        assert all(each.is_alive() for each in workers), "a worker died by itself"
+        # The first worker is spared, so that its use of memory can be followed throughout.
+        assert time.time() - (journals / "0").stat().st_mtime < 60, "a worker hangs"
+        samples.append(
+            (*usage(workers[0].pid), *usage(logger._process.pid), *usage(os.getpid())[1:])
+        )
+        for episode in recording.refresh()[checked:]:
+            check_episode(episode)
+        checked, fault = len(recording), random.choice(list(faults))
+        faults[fault] += 1
+        if fault == "worker":
+            victim = random.randrange(1, 4)
+            workers[victim].kill(), workers[victim].join(), workers[victim].close()
+            workers[victim] = start()
+        elif fault == "service":
+            logger._process.kill(), logger._process.wait(), logger.start()
+        else:
+            space = os.statvfs(disk)
+            with contextlib.suppress(OSError), ballast.open("wb") as file:
+                os.posix_fallocate(file.fileno(), 0, space.f_bavail * space.f_frsize - 8192)
+            time.sleep(1)
+            ballast.unlink()
+    for each in workers:
+        each.kill(), each.join()
+    logger.close()
+    print("Faults:", faults)
+    return samples
+
+
+def check(run_dir, journals, samples):
+    run, steps, counts = (
+        recordkit.open_run(run_dir),
+        {},
+        dict.fromkeys(("steps", "value", "error"), 0),
+    )
+    recording = run.recordings("episodes")
+    for episode in recording:
+        check_episode(episode)
+        number = episode.provenance["metadata"]["run"]
+        steps[number] = steps.get(number, 0) + episode.length
+    for journal in journals.iterdir():
+        notes = [line.split() for line in journal.read_text().splitlines()]
+        said = {kind: [int(n) for each, n in notes if each == kind] for kind in counts}
+        assert steps.get(int(journal.name), 0) >= max(said["steps"], default=0), journal
+        assert not said["value"] or set(said["value"]) <= set(run.scalars(f"run{journal.name}")[1])
+        counts = {kind: counts[kind] + len(said[kind]) for kind in counts}
+    assert not verify(recording.path).damage
+    clips = run.clips("film_env1")
+    for _, clip in clips:
+        shown = [read(frame)[2] for frame in decode(clip.path)]
+        assert shown == list(range(shown[0], shown[0] + len(shown))), clip.path
+    partial = len(list(run_dir.rglob("*.partial.*")))
+    print(
+        f"{sum(steps.values()):,} steps in {len(recording):,} episodes, {counts['value']:,} acknowledged values"
+    )
+    print(f"{len(clips)} clips, {partial} marked as partial, {counts['error']} errors reported")
+    names = [
+        f"{who} {what}" for who in ("worker", "service") for what in ("MB", "threads", "files")
+    ]
+    for name, series in zip(
+        [*names, "reader threads", "reader files"], zip(*samples, strict=True), strict=True
+    ):
+        quarter = len(series) // 4
+        early, late = (
+            statistics.median(series[quarter : 2 * quarter]),
+            statistics.median(series[-quarter:]),
+        )
+        print(f"{name}: {early:.0f} in the second quarter, {late:.0f} in the last")
+        assert late <= early * 1.15 + 4, name
+
+
+def main():
+    if "SOAK_FOLDER" not in os.environ:
+        with tempfile.TemporaryDirectory() as folder:
+            command = [
+                "unshare",
+                "--mount",
+                "--map-root-user",
+                sys.executable,
+                "-m",
+                "faults.soak",
+                *sys.argv[1:],
+            ]
+            sys.exit(subprocess.run(command, env=os.environ | {"SOAK_FOLDER": folder}).returncode)
+    disk, journals, scratch = (
+        Path(os.environ["SOAK_FOLDER"], name) for name in ("disk", "notes", "tmp")
+    )
+    disk.mkdir(), journals.mkdir(), scratch.mkdir()
+    tempfile.tempdir = os.environ["TMPDIR"] = str(scratch)
+    subprocess.run(["mount", "-t", "tmpfs", "-o", "size=2g", "none", disk], check=True)
+    warnings.simplefilter("ignore", recordkit.RecordkitWarning), random.seed(0)
+    samples = soak(disk, journals, 60 * float(sys.argv[1] if sys.argv[1:] else 20))
+    check(disk / "run", journals, samples)
+    assert not psutil.Process().children(recursive=True) and not list(scratch.glob("recordkit*"))
+    print("Nothing was lost, and nothing is left behind.")
+
+
+if __name__ == "__main__":
+    main()

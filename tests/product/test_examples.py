@@ -1,0 +1,93 @@
+"""The examples, the demo, and the code in the manual."""
+
+import re
+import shlex
+from types import SimpleNamespace
+
+import pytest
+
+from recordkit import open_run
+from tests.loggers.backends import read_tensorboard
+from tests.painted import decode
+from tests.processes import ROOT, cli, python
+
+
+def example(name, folder, *args):
+    return python((ROOT / "examples" / name).read_text(), folder, *args).stdout
+
+
+def figure(output, label):
+    return re.search(rf"{label}: (\S+)", output)[1]
+
+
+def test_ppo_learns_the_same_with_and_without_recording_and_can_be_cloned(tmp_path):
+    recorded = example("ppo.py", tmp_path, "--frames", 10_000)
+    plain = example("ppo.py", tmp_path, "--frames", 10_000, "--no-recording")
+    assert figure(recorded, "Weights") == figure(plain, "Weights")
+    assert float(figure(recorded, "Mean return")) > 100  # A random policy gets about 22.
+    run = open_run(tmp_path / "runs/ppo")
+    assert (
+        run.recordings("train").summary()["length"].sum()
+        == run.scalars("collector/frames")[0][-1]
+        == 10_000
+    )
+    assert {"train", "eval/film", "eval/actions"} <= set(run.names("clips"))
+    board = read_tensorboard(SimpleNamespace(run_dir=run.path / "tb"))
+    assert len(board.scalars["train/return"]) == len(run.scalars("train/return")[0]) > 50
+    assert len(board.videos["train"]) == len(run.clips("train")) >= 2
+    assert float(figure(example("cloning.py", tmp_path), "Mean return")) > 100
+
+
+@pytest.mark.parametrize(
+    ("name", "expected"),
+    [
+        ("parallel_envs.py", "200 steps from 2 workers"),
+        ("monitored_collector.py", "4000]"),
+        ("gpu_env.py", "'frames': 4000"),
+    ],
+)
+def test_example(tmp_path, name, expected):
+    assert expected in example(name, tmp_path)
+
+
+def test_the_demo(tmp_path):
+    result = cli("demo", "--episodes", 2, cwd=tmp_path)
+    run = open_run(tmp_path / "runs/demo")
+    lengths = [each.length for each in run.recordings("cartpole")]
+    assert [len(decode(clip.path)) - 1 for _, clip in run.clips("cartpole")] == lengths and len(
+        lengths
+    ) == 2
+    assert result.stdout.rstrip().endswith(f"recordkit view {run.path}")
+
+
+PAGES = [
+    path
+    for path in [ROOT / "README.md", *sorted(ROOT.glob("docs/*.md"))]
+    if "```python" in path.read_text()
+]
+
+
+@pytest.mark.parametrize("page", PAGES, ids=lambda path: path.name)
+def test_the_code_in_the_manual_runs(page, tmp_path):
+    """A page's blocks run in order as one script, and then its ``recordkit`` commands."""
+    text = page.read_text()
+    python("\n".join(re.findall(r"```python\n(.*?)```", text, re.DOTALL)), tmp_path)
+    for line in re.findall(
+        r"^recordkit (?!view|demo)(.*)",
+        "".join(re.findall(r"```sh\n(.*?)```", text, re.DOTALL)),
+        re.MULTILINE,
+    ):
+        result = cli(*shlex.split(line, comments=True), cwd=tmp_path)
+        assert result.returncode == 0, (line, result.stderr)
+
+
+def test_every_public_name_is_in_the_api_page():
+    import recordkit
+    import recordkit.gym
+
+    text = (ROOT / "docs/api.md").read_text()
+    assert not [
+        name
+        for name in [*recordkit.__all__, *recordkit.gym.__all__]
+        if not re.search(rf"[`.]{name}\b", text)
+    ]
