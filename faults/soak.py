@@ -50,7 +50,7 @@ def work(client, run, journal):
                     with contextlib.suppress(OSError):
                         recorder.dump(), film.dump()
                         state = env.reset()
-            time.sleep(0.1)
+            time.sleep(0.25)
 
 
 def check_episode(episode):

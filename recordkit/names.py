@@ -92,7 +92,7 @@ def scratch_file(folder: Path, name: str, suffix: str) -> Iterator[Path]:
 
 
 @contextmanager
-def naming(path: Path) -> Iterator[None]:
+def naming(path: Path | str) -> Iterator[None]:
     """Add the file's name to an OSError that lacks one, as a failed ``write`` does."""
     try:
         yield

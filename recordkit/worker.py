@@ -2,15 +2,19 @@
 
 from __future__ import annotations
 
+import os
 import threading
 import time
+import weakref
 from collections import deque
 from collections.abc import Callable
 
+from recordkit import lifecycle
 from recordkit.errors import warn
 
 Job = Callable[[], object]
 _IDLE_SECONDS = 2.0
+_MAX_NOTES = 20
 
 
 class Inbox:
@@ -23,8 +27,11 @@ class Inbox:
         self._said: set[str] = set()
 
     def fail(self, error: BaseException) -> None:
-        if self._error is None:
+        first = self._error
+        if first is None:
             self._error = error
+        elif len(getattr(first, "__notes__", ())) < _MAX_NOTES:
+            first.add_note(" ".join([f"Then: {error!r}", *getattr(error, "__notes__", ())]))
         self.has_news = True
 
     def warn_once(self, topic: str, message: str) -> None:
@@ -50,10 +57,14 @@ class Worker:
     """
 
     def __init__(self, name: str, inbox: Inbox, max_bytes: float = float("inf")) -> None:
-        self.queued_bytes = 0
         self._name = name
         self._inbox = inbox
         self._max_bytes = max_bytes
+        self._clear()
+        _workers.add(self)
+
+    def _clear(self) -> None:
+        self.queued_bytes = 0
         self._jobs: deque[tuple[Job, int]] = deque()
         self._timer: tuple[float, Job] | None = None
         self._submitted = 0
@@ -130,3 +141,17 @@ class Worker:
             self._finished += queued
             self._changed.notify_all()
         return True
+
+
+_workers: weakref.WeakSet[Worker] = weakref.WeakSet()
+
+
+def _clear_all() -> None:
+    """A forked child has none of the threads, and the jobs are the parent's to run."""
+    for worker in list(_workers):
+        lifecycle.abandon((worker._jobs, worker._timer))
+        worker._clear()
+
+
+if hasattr(os, "register_at_fork"):
+    os.register_at_fork(after_in_child=_clear_all)

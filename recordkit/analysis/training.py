@@ -87,7 +87,8 @@ class TrainingLog:
         for indexed, value in to_host(wanted).items():
             key = indexed.partition(":")[2]
             try:
-                series[key].append(as_array(key, value).astype(np.float64))
+                array = as_array(key, value).astype(np.float64)
+                series[key].append(array)
             except InputError:
                 if key not in self._left_out:
                     self._left_out.add(key)

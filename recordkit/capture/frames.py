@@ -57,8 +57,8 @@ def _colours(colormap: Any) -> Array:
     if colormap == "palette":
         # Golden-ratio steps keep neighbouring ids far apart in hue. Id 0 is the background.
         hsv = [(i * 0.618034 % 1, (0.9, 0.6)[i % 2], (1, 0.85, 0.7)[i % 3]) for i in range(255)]
-        rgb = [(0.15, 0.15, 0.15), *(colorsys.hsv_to_rgb(*colour) for colour in hsv)]
-        return (np.array(rgb) * 255).astype(np.uint8)
+        rgb: Any = [(0.15, 0.15, 0.15), *(colorsys.hsv_to_rgb(*colour) for colour in hsv)]
+        return np.array(np.multiply(rgb, 255), np.uint8)
     colormaps = require("matplotlib", "plots").colormaps
     if colormap not in colormaps:
         raise InputError(

@@ -38,7 +38,7 @@ def _read_leniently(path: Path, text: str) -> list[tuple[int, float]]:
         delimiter = next((each for each in ";\t|" if each in line), ",")
         cells = next(csv.reader([line], delimiter=delimiter, skipinitialspace=True), [])
         cells = [cell.strip().replace("\u2212", "-") for cell in cells if cell.strip()]
-        if not cells or (not rows and not re.match(r"[-+]?\d", cells[0])):
+        if not cells or not (rows or any(re.match(r"[-+]?\d", cell) for cell in cells[:2])):
             continue  # An empty row, a title or a header.
         try:
             step, value = cells

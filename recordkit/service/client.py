@@ -97,7 +97,7 @@ class Batcher:
     _at_exit = close
 
     def _after_fork(self) -> None:
-        self._requests, self._worker = [], Worker("send", self._inbox)
+        self._requests = []
 
 
 class Client(access.Endpoint):

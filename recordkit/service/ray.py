@@ -131,6 +131,10 @@ class RayLogger(ServiceOwner):
             self._stop()
             raise
 
+    @property
+    def ray(self) -> Any:
+        return self._ray
+
     def _stop(self) -> None:
         self._stopped.set()
         self._relay.join()

@@ -41,18 +41,18 @@ class Folder:
         self.path = path
 
     def write(self, name: str, offset: int, pieces: Sequence[Any], durable: bool) -> None:
-        path = self.path / name
-        is_header = path.name == fmt.HEADER
+        path = os.path.join(self.path, name)  # Path objects would cost as much as a small write.
+        is_header = name.endswith(fmt.HEADER)
         if is_header and not offset:
-            path.parent.mkdir(parents=True)
-        with naming(path), path.open("r+b" if offset else "xb") as file:
+            os.makedirs(os.path.dirname(path))
+        with naming(path), open(path, "r+b" if offset else "xb") as file:
             file.seek(offset)
             file.writelines(pieces)
             if durable:
                 file.flush()
                 os.fsync(file.fileno())
         if durable and not offset and os.name == "posix":
-            for folder in list(path.absolute().parents)[: None if is_header else 1]:
+            for folder in list(Path(path).absolute().parents)[: None if is_header else 1]:
                 if os.access(folder, os.R_OK | os.W_OK):
                     descriptor = os.open(folder, os.O_RDONLY)
                     try:

@@ -30,6 +30,7 @@ class Link(Generic[RecorderT]):
         self.recorder = recorder
         self.base = None if base is None else weakref.ref(base)
         self.batch: torch.Size | None = None
+        self.device: torch.device | None = None
         self.facts = Facts()
         self.reset_keys: list[Any] = []
         self.drops_finished_rows = False
@@ -142,12 +143,14 @@ class RecorderTransform(Controls, Transform, Generic[RecorderT]):
         link.recorder.bind(envs.describe(env, self, link.facts, data))
         link.reset_keys = list(env.reset_keys)
         link.drops_finished_rows = not env.batch_locked and data.batch_size.numel() > 1
-        link.batch = data.batch_size
+        link.batch, link.device = data.batch_size, envs.innermost(env).device
 
     def _reset(self, tensordict: Any, tensordict_reset: Any) -> Any:
         if (link := self._link(tensordict_reset)) is None:
             return tensordict_reset
-        if tensordict_reset.batch_size != link.batch:
+        base = link.base and link.base()
+        has_moved = base is not None and base.device != link.device
+        if has_moved or tensordict_reset.batch_size != link.batch:
             self._bind(link, tensordict_reset)
         recorder = link.recorder
         # If a lone env is reset at all, its mask is true: no need to ask its device.

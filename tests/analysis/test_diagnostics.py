@@ -117,7 +117,7 @@ def test_an_evaluation_from_rollouts(logger):
     )
     for name in ("eval/replay", "eval/actions"):
         assert clips(logger, name, lambda frame: read(frame[:160])) == [episode(2, 0, 4)]
-    [heights] = clips(logger, "eval/actions", lambda frame: (frame[200:, 50, 2] > 150).sum())
+    [heights] = clips(logger, "eval/actions", lambda frame: (frame[200:, 50, 0] > 150).sum())
     assert list(heights[1:]) == sorted(set(heights[1:]))
 
 

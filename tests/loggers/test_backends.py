@@ -95,6 +95,12 @@ def test_ambiguous_scalars_are_refused(logger, row):
         open_run(logger.run_dir).scalars("x")
 
 
+def test_a_damaged_first_row_is_not_taken_for_a_header(logger):
+    (logger.run_dir / "scalars/x.csv").write_text("#REF!,1\n1,2\n")
+    with pytest.raises(FormatError, match="Line 1"):
+        open_run(logger.run_dir).scalars("x")
+
+
 def test_open_run_names_what_is_there(logger):
     logger.log_scalar("loss", 1)
     with pytest.raises(KeyError, match="loss"):

@@ -80,7 +80,7 @@ def test_the_trainer_its_hooks_and_its_checkpoint(logger, tmp_path):
             progress_bar=False,
             save_trainer_file=tmp_path / "trainer.pt",
         )
-        LogScalar().register(trainer)
+        LogScalar(logname="r_training").register(trainer)
         return trainer
 
     trainer = make()
@@ -110,12 +110,13 @@ def test_the_trainer_configs_check_accepts_our_loggers(logger):
 @pytest.mark.parametrize("in_thread", [False, True])
 def test_the_evaluator(logger, in_thread):
     policy = TensorDictModule(torch.nn.Linear(3, 2), ["observation"], ["action"])
+    whole = VideoRecorder(logger, "whole", dump_on_reset=False)
     evaluator = Evaluator(
-        wrap(Painted(4), VideoRecorder(logger, "eval")),
+        wrap(Painted(4), VideoRecorder(logger, "eval"), whole),
         policy,
         num_trajectories=1,
         max_steps=4,
-        logger=logger,
+        on_result=lambda result: logger.log_metrics(result, result["eval/step"]),
     )
     for step in (10, 20):
         if in_thread:
@@ -126,4 +127,4 @@ def test_the_evaluator(logger, in_thread):
     run = open_run(logger.run_dir)
     assert run.scalars("eval/reward")[0].tolist() == [10, 20]
     assert [[step for _, _, step in clip] for clip in clips(logger)] == [[0, 1, 2, 3, 4]] * 2
-    assert [step for step, _ in run.clips("eval")] == [10, 20]
+    assert [step for step, _ in run.clips("whole")] == [10, 20]

@@ -1,6 +1,7 @@
 """Clips reach any logger, whichever way the process ends."""
 
 import json
+import multiprocessing
 import shutil
 
 import numpy as np
@@ -72,6 +73,16 @@ env.rollout(3, auto_reset=False, tensordict=state)
         tmp_path,
     )
     assert sorted(clips(tmp_path / "run")) == [episode(0, 0, 303), episode(0, 1, 2)]
+
+
+def test_a_fork_just_after_closing(logger):
+    env = wrap(Painted(2), VideoRecorder(logger, "eval"))
+    env.rollout(2), env.close()
+    child = multiprocessing.get_context("fork").Process(
+        target=lambda: (env.rollout(2), env.close()), daemon=True
+    )
+    child.start(), child.join(60)
+    assert child.exitcode == 0 and clips(logger) == [episode(0, 0, 2), episode(0, 1, 2)]
 
 
 def test_a_bare_log_video_gets_the_exact_tensor_from_a_file():

@@ -168,7 +168,7 @@ def test_agents_and_no_picture(page, url):
 
 def test_clips_play_curves_overlay_and_themes_switch(page, url):
     page.goto(f"{url}#/clips")
-    expect(page.locator("video")).to_have_count(10)
+    expect(page.locator("video")).to_have_count(11)
     assert TEXT in page.locator("h3").all_text_contents()
     steps = [int(text.split()[1]) for text in page.locator(".card .muted").all_text_contents()]
     assert steps == sorted(steps)
