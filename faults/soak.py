@@ -74,7 +74,9 @@ def soak(disk, journals, seconds):
 
     def start():
         run = next(runs)
-        process = FORK.Process(target=work, args=(logger.client(), run, journals / str(run)))
+        process = FORK.Process(
+            target=work, args=(logger.client(), run, journals / str(run)), daemon=True
+        )
         return process.start() or process
 
     workers, recording, checked = [start() for _ in range(4)], recordkit.open_recording(folder), 0

@@ -45,6 +45,10 @@ class _Recording(Controls):
     def _recorders(self) -> Sequence[Recorder[Any]]:
         return [self._feed.recorder]
 
+    def pause(self) -> None:
+        self._feed.before_reset()
+        super().pause()
+
     def reset(self, *, seed: Any = None, options: dict[str, Any] | None = None) -> Any:
         mask = (options or {}).get("reset_mask")  # Read first: the vector env removes it.
         self._feed.before_reset()

@@ -92,9 +92,13 @@ class Worker:
                 if self._finished == self._submitted:  # Else it will see this after its next job.
                     self._wake()
 
+    @property
+    def is_current(self) -> bool:
+        return threading.current_thread() is self._thread
+
     def wait(self, timeout: float | None = None) -> None:
         """Return once every job submitted so far has run."""
-        if threading.current_thread() is self._thread:
+        if self.is_current:
             return
         with self._changed:
             goal = self._submitted

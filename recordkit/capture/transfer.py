@@ -16,7 +16,7 @@ Arrival = Callable[[], None]
 # Unlike a torch or numpy copy, this keeps the GIL. Letting go of it for a few microseconds would
 # hand it to the worker, and the env would then wait far longer to get it back.
 _memmove = ctypes.PYFUNCTYPE(None, ctypes.c_void_p, ctypes.c_void_p, ctypes.c_size_t)(
-    ctypes.cast(ctypes.memmove, ctypes.c_void_p).value
+    ctypes.cast(ctypes.memmove, ctypes.c_void_p).value or 0
 )
 
 

@@ -232,7 +232,7 @@ class Logger(Owner, metaclass=ServiceSwitch):
         hparams = values.as_hparams(cfg)
 
         def write(name: str, step: int) -> None:
-            merged = self._folder.read_json("hparams.json") | hparams
+            merged = values.merged(self._folder.read_json("hparams.json"), hparams)
             self._folder.write_json("hparams.json", merged)
             lines = (f"{key}: {value}" for key, value in sorted(hparams.items()))
             self._store_text(name, "\n".join(lines), step)

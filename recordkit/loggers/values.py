@@ -134,6 +134,12 @@ def as_hparams(config: Any) -> dict[str, Any]:
     return plain
 
 
+def merged(old: Any, new: Any) -> Any:
+    if not (isinstance(old, dict) and isinstance(new, dict)):
+        return new
+    return old | {key: merged(old.get(key), value) for key, value in new.items()}
+
+
 def _plain(value: Any) -> Any:
     if is_instance(value, "omegaconf", "Container"):
         value = sys.modules["omegaconf"].OmegaConf.to_container(value, resolve=True)

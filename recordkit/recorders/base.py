@@ -20,13 +20,13 @@ from recordkit.capture.chunk import Block
 from recordkit.capture.ring import Ring
 from recordkit.capture.tensors import Lanes, as_tensor, on_host
 from recordkit.dtypes import Key
-from recordkit.errors import InputError
+from recordkit.errors import InputError, warn
 from recordkit.loggers.access import attach, is_muted
 from recordkit.recorders import events
 from recordkit.recorders.boundaries import Boundaries
 from recordkit.recorders.events import Event, Kind, Note
 from recordkit.recorders.lookback import Lookback
-from recordkit.recorders.selection import Gate, Selection, ask
+from recordkit.recorders.selection import Gate, Judge, Selection, ask
 from recordkit.recorders.source import Moment, Source
 from recordkit.schedules import Every
 from recordkit.worker import Inbox, Worker
@@ -120,6 +120,8 @@ class Recorder(abc.ABC, Generic[SinkT]):
         self._gate: Gate | None = None
         self._due = True
         self._has_begun = False
+        self._owes_gap = False
+        self.judge: Judge | None = None
         self._is_following = False
         self._steps = 0
         self._origin = 0
@@ -146,6 +148,8 @@ class Recorder(abc.ABC, Generic[SinkT]):
         others = [each._steps + each._origin for each in source.clock.readers]
         self._origin = max(others, default=self._steps) - self._steps
         source.clock.readers.add(self)
+        if self.selection.keep is not None:
+            self.judge = Judge(self.selection.keep, self.lanes.envs, self.inbox)
         self._flag_keys = (*source.done_keys, *source.terminated_keys, *source.reward_keys)
         self._gate = self._make_gate() if source.resets_on_host else None
 
@@ -337,15 +341,34 @@ class Recorder(abc.ABC, Generic[SinkT]):
 
     def pause(self) -> None:
         if not self.paused:
-            self._interrupt()
+            # A keep= function runs on the worker, which cannot write to its own ring.
+            self._owes_gap = self._is_on_worker()
+            if not self._owes_gap:
+                self._interrupt()
             self.paused = True
 
     def resume(self) -> None:
+        if self._owes_gap and not self._is_on_worker():
+            self._owes_gap = False
+            self._interrupt()
         self.paused = self.is_stopped
+
+    def _is_on_worker(self) -> bool:
+        session = self._session
+        return session is not None and session.worker.is_current
+
+    def exclusive(self) -> threading.RLock:
+        """The lock, for a call that will wait for the worker."""
+        if self._is_on_worker():
+            raise InputError(
+                "keep= runs on the recorder's own thread, where only pause() can be called. Set a "
+                "flag there, and call the recorder from your loop."
+            )
+        return self.lock
 
     def commit(self) -> None:
         """Return once the worker has dealt with every step so far. Open episodes stay open."""
-        with self.lock:
+        with self.exclusive():
             if self._session is not None:
                 self._session.catch_up()
         self.inbox.deliver()
@@ -353,14 +376,16 @@ class Recorder(abc.ABC, Generic[SinkT]):
     def trigger(self, reason: str) -> None:
         if self.selection.lookback is None:
             raise InputError("trigger() needs a flight recorder: pass lookback=n to the recorder.")
-        with self.lock:
+        with self.exclusive():
             if self._session is not None:
                 self._write(Kind.ALARM, {}, str(reason))
+            elif self._frames:
+                warn("trigger() saved nothing, because closing discarded the steps. Call it first.")
         self.commit()
 
     def close(self) -> None:
         """Deliver everything and free the buffers. Recording starts afresh with the next step."""
-        with self.lock:
+        with self.exclusive():
             session = self._session
             if session is not None:
                 session.close()

@@ -32,6 +32,7 @@ class BatchFeed:
         self._recorder = recorder
         self._finished: torch.Tensor | None = None
         self._trajectories: torch.Tensor | None = None
+        self._outputs: dict[Key, torch.Tensor] = {}
 
     def add(self, batch: Any) -> None:
         if not getattr(batch, "batch_size", None) or "next" not in batch.keys():  # noqa: SIM118
@@ -50,6 +51,11 @@ class BatchFeed:
             total, ids, starts = recorder.lanes.total, moment.get(_TRAJECTORY), self._finished
             if starts is not None and ids is not None and self._trajectories is not None:
                 starts = starts | (ids.reshape(total) != self._trajectories)
+            elif starts is not None and previous is None and starts.is_cpu:
+                # Without ids, only the data can tell a new rollout from the rest of the last one.
+                for key, value in self._outputs.items():
+                    if (given := moment.get(key)) is not None and given.shape == value.shape:
+                        starts = starts | (given != value).reshape(total, -1).any(1)
             if starts is None or _maybe(starts):
                 recorder.begin(_First(step, outputs), starts)
             # A batch may have been edited or shuffled, so an input is derived only where that is
@@ -71,6 +77,11 @@ class BatchFeed:
                 recorder.step(moment, active if active is not None and _maybe(~active) else None)
             self._finished, previous = done, moment
             self._trajectories = None if ids is None else ids.reshape(total).clone()
+        self._outputs = {
+            key[1:]: value.clone()
+            for key, value in (previous.leaves() if previous else {}).items()
+            if key[0] == "next" and isinstance(value, torch.Tensor) and key[-1] != "reward"
+        } or self._outputs
 
     def _bind(self, step: Any, outputs: list[Key]) -> None:
         recorder = self._recorder

@@ -15,7 +15,6 @@ from recordkit.names import partial_path
 from recordkit.recorders.base import worker_name
 from recordkit.recorders.events import FRAME, End, Event
 from recordkit.recorders.ranges import RangeCheck
-from recordkit.recorders.selection import Judge
 from recordkit.recorders.tracks import Rules, Track, Writer
 from recordkit.video.clip import RAW_SUFFIX, Clip, RawWriter
 from recordkit.video.encoder import open_mp4
@@ -34,7 +33,7 @@ class ClipSink:
         self._logs_at_step = selection.global_step is not None
         self._courier = recorder.courier
         self._ranges = RangeCheck(recorder.converters, recorder.inbox)
-        self._judge = Judge(selection.keep, envs, recorder.inbox) if selection.keep else None
+        self._judge = recorder.judge
         # Only the env's own rate is per step. The other two are the rate of the clip itself.
         env_fps = (recorder.source.fps or DEFAULT_FPS) / selection.skip
         self._fps = options.fps or self._courier.intake.fps or env_fps

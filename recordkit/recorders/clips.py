@@ -136,7 +136,7 @@ class ClipRecorder(Recorder[ClipSink]):
         self._ages = np.zeros(1, np.int64)
         self._skipped_on: int | None = None
         self._checks_first_frame = False
-        self._has_dumped_early = False
+        self._has_dumped = self._has_dumped_early = False
         self._finished: list[tuple[str, Clip]] = []
 
     def bind(self, source: Source) -> None:
@@ -167,7 +167,7 @@ class ClipRecorder(Recorder[ClipSink]):
         if self.is_grid and visible is not None and not visible.all():
             return {}  # A grid shows one frame per step, and none for the reset of a part.
         self._ages[slice(None) if visible is None or self.is_grid else visible] = 0
-        self._has_dumped_early = False
+        self._has_dumped = self._has_dumped_early = False
         return self._rendered(moment)
 
     def _step_row(self, moment: Moment) -> Row:
@@ -235,25 +235,30 @@ class ClipRecorder(Recorder[ClipSink]):
         return tuple(keys)
 
     def _is_worth_rendering(self, row: Row) -> bool:
+        """``_ages`` must count as the tracks do, or the frames drawn won't be the frames kept."""
         skip, limit = self.selection.skip, self.selection.max_frames
-        self._ages += 1
+        starts_clip, self._has_dumped = not self._is_following or self._has_dumped, False
         self._skipped_on = None
-        if not self.source.resets_on_host:
-            return True
-        ages = (
-            self._ages
-            if self._gate is None
-            else self._ages[self._gate.schedule[0][: len(self._ages)]]
-        )
-        one_per_clip = (
-            self.options.dump_on_reset and not self._has_windows and self.lanes.count == 1
-        )
-        if limit and one_per_clip and not self._has_dumped_early and (ages > limit * skip).all():
-            return False
-        if skip == 1 or not self._is_following or (ages % skip == 0).any():
+        if not self._is_following:
+            self._ages[:] = 0
+        self._ages += 1
+        # Any step may be the one that fires a trigger.
+        if (skip == 1 and not limit) or self.selection.lookback or not self.source.resets_on_host:
             return True
         flags = [on_host(self.lanes.pick(row[key])) for key in self.source.done_keys if key in row]
-        if any(flag is None or (flag.all() if self.is_grid else flag.any()) for flag in flags):
+        done: Any = np.full(self.lanes.count, bool(flags))
+        for flag in flags:
+            done &= flag is None or flag.reshape(len(done), -1).all(1)
+        done = done.all(keepdims=True) if self.is_grid else done
+        due = slice(None) if self._gate is None else self._gate.schedule[0]
+        ages = self._ages[due].copy()
+        if not self.is_grid or self.lanes.count == 1:
+            self._ages[done] = 0
+        is_one_episode = self.options.dump_on_reset and self.lanes.count == 1
+        is_capped = is_one_episode and not self._has_windows and not self._has_dumped_early
+        if limit and is_capped and (ages > limit * skip).all():
+            return False
+        if starts_clip or (ages % skip == 0).any() or done[due].any():
             return True
         self._skipped_on = threading.get_ident()
         return False
@@ -326,15 +331,15 @@ class ClipRecorder(Recorder[ClipSink]):
 
     def render_late(self, moment: Moment) -> None:
         """Render the latest step after all, because an episode or a clip ends with it."""
-        with self.lock:
+        with self.exclusive():
             self._skipped_on = None
             if self._session is not None:
                 self._write(Kind.LATE_FRAME, self._rendered(moment))
 
     def dump(self, suffix: str | None = None, step: int | None = None) -> list[Path]:
         """Deliver the open clips, and return where the latest clip of each track is."""
-        with self.lock:
-            self._has_dumped_early = True
+        with self.exclusive():
+            self._has_dumped = self._has_dumped_early = True
             if session := self._session:
                 deliver = partial(session.sink.deliver, suffix=suffix, step=step)
                 session.catch_up(session.release_held)
@@ -355,7 +360,7 @@ class ClipRecorder(Recorder[ClipSink]):
         self.inbox.deliver()
 
     def close(self) -> None:
-        with self.lock:
+        with self.exclusive():
             self._skipped_on = None
             while self._finished and self._session is not None:
                 self._session.sink.deliver(*self._finished.pop(0))
@@ -368,7 +373,7 @@ class ClipRecorder(Recorder[ClipSink]):
     def frames_so_far(self, *, discard: bool) -> Iterator[Frame]:
         """The frames of the current clip, or else of the last one delivered."""
         clips: list[Clip] = []
-        with self.lock:
+        with self.exclusive():
             if session := self._session:
                 session.catch_up(session.release_held)
                 track = session.sink.tracks[0]

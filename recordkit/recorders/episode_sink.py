@@ -10,7 +10,6 @@ import numpy as np
 
 from recordkit.dtypes import Array, Key, is_float
 from recordkit.recorders.events import FIRST, Begin, End, Event, Span
-from recordkit.recorders.selection import Judge
 from recordkit.recorders.source import FLAGS, Source
 from recordkit.recorders.spool import Spool
 from recordkit.store.format import REASON, TABLES
@@ -83,8 +82,7 @@ class EpisodeSink:
         self._is_wide = selection.skip == 1 and not selection.by_episode
         sparse = selection.skip > 1 or selection.lookback is not None
         self._observations = Observations(recorder.source, count, on_every_step=sparse)
-        judge = selection.keep and Judge(selection.keep, recorder.lanes.envs, recorder.inbox)
-        self._spool = Spool(judge, count) if judge else None
+        self._spool = Spool(recorder.judge, count) if recorder.judge else None
         self._writer: ShardWriter | None = None
         self._room: float | None = None
         # For each lane, the episode that the shard has open, and its row in the starts table.
@@ -165,7 +163,7 @@ class EpisodeSink:
             values = {key: v.reshape(rows * count, *v.shape[2:]) for key, v in values.items()}
         else:
             wanted = steps % self._skip == 0
-            wanted[-1] |= False if span.done is None else span.done
+            wanted[-1] |= span.is_final or (span.done is not None and span.done)
             wanted &= span.active
             self._write_starts(writer, span, wanted.any(0), 1)
             lanes, at = wanted.T.nonzero()

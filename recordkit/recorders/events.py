@@ -93,6 +93,9 @@ class Span:
     # Reset data for the lanes that take their first step here: their indices, and their values.
     firsts: list[tuple[Array, dict[Key, Array]]] = field(default_factory=list)
 
+    # Whether a trigger fired on the last row, which must then be stored whatever `skip` is.
+    is_final: bool = False
+
     def __len__(self) -> int:
         return len(self.returns)
 

@@ -48,6 +48,10 @@ class Lookback:
             event.only(alarm.mask & (self._saved_until <= position))
             for position, event in self._held
         ]
+        for index, event in reversed(list(enumerate(events))):
+            if isinstance(event, Span):
+                events[index] = replace(event, is_final=True)
+                break
         self._saved_until[alarm.mask] = self._count
         return [
             replace(event, reason=alarm.reason) if isinstance(event, End | Gap) else event

@@ -150,7 +150,7 @@ class StatsRecorder(Recorder[StatsSink]):
 
     def dump(self) -> None:
         """Log every episode that has finished, even if the window is not full."""
-        with self.lock:
+        with self.exclusive():
             if self._session is not None:
                 self._session.catch_up(self._session.sink.flush)
         self.inbox.deliver()

@@ -72,6 +72,8 @@ class Host:
     def _run(self, method: str, args: tuple[Any, ...], kwargs: dict[str, Any]) -> Any:
         if self.is_finished:
             raise ServiceError("The logger service has been shut down.")
+        if self._logger is None and method != "create":
+            raise ServiceError("The logger service is still starting. Try again in a moment.")
         target = self._logger if method.startswith("log_") else self
         return getattr(target, method)(*args, **kwargs)
 

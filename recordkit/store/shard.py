@@ -57,7 +57,9 @@ class Shard:
             with self._parsing(fmt.HEADER):
                 self.header = dict(json.loads(self._checked_text(fmt.HEADER)))
             with self._parsing(fmt.KEYS):
-                for line in self._checked_text(fmt.KEYS).splitlines():
+                for line in (
+                    self._checked_text(fmt.KEYS).splitlines() if fmt.KEYS in self.files else ()
+                ):
                     self._declare(json.loads(line))
         elif any(problem.startswith(str(path / fmt.HEADER)) for problem in self.problems):
             raise FormatError(f"{self.problems[0]}, so nothing in this shard can be read.")

@@ -148,7 +148,7 @@ class RecorderTransform(Controls, Transform, Generic[RecorderT]):
     def _reset(self, tensordict: Any, tensordict_reset: Any) -> Any:
         if (link := self._link(tensordict_reset)) is None:
             return tensordict_reset
-        base = link.base and link.base()
+        base = link.base() if link.base else None
         has_moved = base is not None and base.device != link.device
         if has_moved or tensordict_reset.batch_size != link.batch:
             self._bind(link, tensordict_reset)

@@ -199,6 +199,12 @@ class VideoRecorder(RecorderTransform[ClipRecorder]):
         self.forward(TensorDict({self.in_keys[0]: observation}))
         return observation
 
+    def pause(self) -> None:
+        for link in self._shared.links:
+            if link.recorder.owes_frame:
+                _render_late(link)
+        super().pause()
+
     def dump(self, suffix: str | None = None, step: int | None = None) -> Path | list[Path] | None:
         """Deliver the clip so far, and return once the logger has it.
 

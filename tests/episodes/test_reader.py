@@ -9,6 +9,7 @@ import torch
 from torchrl.data import LazyTensorStorage, ReplayBuffer, SliceSampler
 
 from recordkit import FormatError, InputError, open_recording, open_run
+from recordkit.store.writer import Folder, ShardWriter
 from tests.painted import total_reward
 from tests.processes import ROOT, cli, python
 
@@ -180,3 +181,8 @@ def test_commands(folder, tmp_path):
     for args in (["ls", tmp_path / "none"], ["ls", folder, "--where", "speed>1"]):
         result = cli(*args)
         assert result.returncode == 2 and result.stderr.startswith("Error:")
+
+
+def test_a_shard_with_only_a_header_is_empty(folder):
+    ShardWriter(Folder(folder), {}).commit(closed=True)
+    assert len(open_recording(folder)) == 11

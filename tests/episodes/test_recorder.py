@@ -467,3 +467,12 @@ def test_bad_arguments(tmp_path):
     ]:
         with pytest.raises(InputError, match=message):
             TensorDictRecorder(target, **options)
+
+
+def test_add_tells_a_new_rollout_from_the_rest_of_one(tmp_path):
+    env, recorder = Painted(99), TensorDictRecorder(tmp_path)
+    first, second = env.rollout(6), env.rollout(4)
+    for batch in (first[:2], first[2:], second):
+        recorder.add(batch)
+    recorder.close()
+    assert [each.length for each in open_recording(tmp_path)] == [6, 4]

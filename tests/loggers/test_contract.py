@@ -150,6 +150,7 @@ def test_hparams(backend):
     logger = backend.make()
     logger.log_scalar("first", 1), logger.flush()
     logger.log_hparams({"optim": Optimiser(), "none": None})
+    logger.log_hparams({"optim": {"decay": 0}})
     logger.log_hparams(argparse.Namespace(env="CartPole"))
     logger.log_hparams(OmegaConf.create({"net": {"size": 0.25, "again": "${net.size}"}}))
     with pytest.raises(InputError, match="dataclass"):

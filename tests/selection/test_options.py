@@ -1,15 +1,19 @@
 """when, keep, lookback and overlay, which mean the same for clips and for episodes."""
 
 import math
+import tempfile
 import traceback
 from dataclasses import replace
 
 import numpy as np
 import pytest
 import torch
+from hypothesis import given
+from hypothesis import strategies as st
 from torchrl.envs import StepCounter, VmasEnv
 
 from recordkit import (
+    CSVLogger,
     EpisodeStats,
     Every,
     InputError,
@@ -380,3 +384,70 @@ def test_episode_stats_of_thousands_of_envs_are_windowed(logger):
     returns = np.array([total_reward(index, 3) for index in range(2048)])
     for suffix, statistic in (("", np.mean), ("_min", np.min), ("_max", np.max), ("_std", np.std)):
         assert curve(logger, f"episode/return{suffix}") == [[6144, 12288], [statistic(returns)] * 2]
+
+
+@given(
+    st.sampled_from([7, [4, 7]]),
+    st.integers(1, 4),
+    st.sampled_from(
+        [
+            {},
+            {"make_grid": False},
+            {"max_frames": 3},
+            {"when": Every.episodes(2)},
+            {"dump_on_reset": False},
+        ]
+    ),
+    st.lists(
+        st.sampled_from(["step"] * 12 + ["pause", "resume", "resume", "dump"]),
+        min_size=9,
+        max_size=60,
+    ),
+)
+def test_rendering_on_demand_gives_the_clips_that_a_pixel_key_gives(lengths, skip, options, script):
+    found = []
+    for make in (Painted, Rendered):
+        with tempfile.TemporaryDirectory() as folder, CSVLogger("run", folder, "memmap") as logger:
+            recorder = VideoRecorder(logger, "eval", skip=skip, **options)
+            env = wrap(make(lengths), recorder)
+            state = env.reset()
+            for move in [*script, "dump"]:
+                if move == "step":
+                    _, state = env.step_and_maybe_reset(env.rand_action(state))
+                else:
+                    getattr(recorder, move)()
+            names = open_run(logger.run_dir).names("clips")
+            found.append([clips(logger, name, read_grid) for name in names])
+    assert found[0] == found[1]
+
+
+def test_rendered_stretches_with_skip_are_whole(logger):
+    env = wrap(
+        Rendered(25), VideoRecorder(logger, "eval", when=Every.steps(20), max_frames=4, skip=3)
+    )
+    run(env, 80), env.close()
+    assert clips(logger)[3] == episode(0, 2, [11, 13, 16, 19])
+
+
+def test_the_step_that_fires_is_saved_whatever_skip_is(logger):
+    env = both(logger, Rendered(30), poison(0, 7), lookback=6, skip=4)
+    run(env, 12), env.close()
+    assert clips(logger)[0][-1] == (0, 0, 7) and stored(logger)[0].steps.tolist() == [4, 6]
+    with pytest.warns(RecordkitWarning, match="saved nothing"):
+        env.transform[-1].trigger()
+
+
+def test_keep_may_pause_its_recorder_but_not_wait_for_it(logger):
+    recorder = TensorDictRecorder(logger, keep=lambda episode: recorder.pause() or recorder.dump())
+    env = wrap(Painted(2), recorder)
+    with pytest.raises(InputError, match="only pause"):
+        env.rollout(2), recorder.dump()
+    run(env, 9), env.close()
+    assert len(stored(logger)) == 1
+
+
+def test_the_ranking_outlives_a_close(logger):
+    env = both(logger, Painted(2), keep=Keep.best(1))
+    for _ in range(3):
+        env.rollout(2), env.close()
+    assert len(stored(logger)) == len(clips(logger)) == 1

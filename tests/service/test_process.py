@@ -20,6 +20,7 @@ from recordkit import (
     TensorboardLogger,
     open_run,
 )
+from recordkit.service.host import Host
 from tests.processes import eventually, python, started
 from tests.service.hosted import Custom, Plain, count_up
 
@@ -165,6 +166,11 @@ def test_a_killed_or_frozen_service(tmp_path, blow):
             owner.close()
         assert is_gone(pid)
     assert not owner._address.folder.exists()
+
+
+def test_a_call_that_overtakes_a_restart():
+    worked, error = pickle.loads(Host().handle(pickle.dumps(("log_scalar", ("x", 1), {}))))
+    assert not worked and isinstance(error, ServiceError)
 
 
 def test_a_client_killed_in_mid_call(owner, tmp_path):
