@@ -54,11 +54,13 @@ def work(client, run, journal):
 
 
 def check_episode(episode):
-    seen = episode["next", "observation"].astype(int).tolist()
-    env, number, first = seen[0]
-    assert seen == [[episode.env, number, first + step] for step in range(episode.length)], episode
-    assert read(episode.read(("next", "pixels"), -1)) == (env, number % 128, seen[-1][2])
-    assert episode.total_reward == total_reward(env, seen[-1][2]) - total_reward(env, first - 1)
+    """After a full disk an episode goes on in a new shard, so it may lack its first steps."""
+    seen, steps = episode["next", "observation"].astype(int).tolist(), episode.steps.tolist()
+    env, number, last = seen[-1]
+    assert steps == list(range(steps[0], episode.length)), episode
+    assert seen == [[episode.env, number, step + 1] for step in steps], episode
+    assert read(episode.read(("next", "pixels"), -1)) == (env, number % 128, last)
+    assert episode.total_reward == total_reward(env, last)
 
 
 def usage(pid):
@@ -126,7 +128,7 @@ def check(run_dir, journals, samples):
     for episode in recording:
         check_episode(episode)
         number = episode.provenance["metadata"]["run"]
-        steps[number] = steps.get(number, 0) + episode.length
+        steps[number] = steps.get(number, 0) + len(episode.steps)
     for journal in journals.iterdir():
         notes = [line.split() for line in journal.read_text().splitlines()]
         said = {kind: [int(n) for each, n in notes if each == kind] for kind in counts}

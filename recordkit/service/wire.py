@@ -100,12 +100,14 @@ def receive(connection: Any, address: Address) -> bytes:
         path.unlink(missing_ok=True)
 
 
-def _is_readable(connection: Any, seconds: float) -> bool:
+def _readable(connections: list[Any], seconds: float) -> list[Any]:
     if not hasattr(select, "poll"):
-        return bool(connection.poll(seconds))
-    poller = select.poll()  # A third of the cost of Connection.poll, which builds a selector.
-    poller.register(connection.fileno(), select.POLLIN)
-    return bool(poller.poll(max(seconds, 0) * 1000))
+        return list(ipc.wait(connections, seconds))
+    # A third of the cost of ipc.wait, which builds a selector each time.
+    poller, by_descriptor = select.poll(), {each.fileno(): each for each in connections}
+    for descriptor in by_descriptor:
+        poller.register(descriptor, select.POLLIN)
+    return [by_descriptor[descriptor] for descriptor, _ in poller.poll(max(seconds, 0) * 1000)]
 
 
 class _Timed:
@@ -116,7 +118,7 @@ class _Timed:
         self.send_bytes = connection.send_bytes
 
     def recv_bytes(self, limit: int) -> bytes:
-        if not _is_readable(self._connection, self._deadline - time.monotonic()):
+        if not _readable([self._connection], self._deadline - time.monotonic()):
             raise TimeoutError
         return bytes(self._connection.recv_bytes(limit))
 
@@ -144,7 +146,7 @@ class SocketChannel:
                 connection = self._idle.pop()
             connection = connection or self._connect(deadline)
             send(connection, self.address, request)
-            if not _is_readable(connection, deadline - time.monotonic()):
+            if not _readable([connection], deadline - time.monotonic()):
                 raise TimeoutError
             reply = receive(connection, self.address)
         except BaseException as error:  # After Ctrl-C too: the next call must not read this reply.
@@ -213,10 +215,10 @@ class Server:
             connection.close()
 
     def serve(self, handle: Callable[[bytes], bytes], is_over: Callable[[], bool]) -> None:
-        connections = [self._bell]
+        connections: list[Any] = [self._bell]
         try:
             while not is_over():
-                for connection in ipc.wait(connections, 0.2):
+                for connection in _readable(connections, 0.2):
                     if connection is self._bell:
                         self._bell.recv_bytes()
                         connections.append(self._admitted.get())
@@ -224,12 +226,12 @@ class Server:
                     try:
                         send(connection, self._address, handle(receive(connection, self._address)))
                     except (EOFError, OSError):
-                        connections.remove(connection)  # type: ignore[arg-type]
-                        connection.close()  # type: ignore[union-attr]
+                        connections.remove(connection)
+                        connection.close()
         finally:
             self._is_closed = True
             with contextlib.suppress(OSError):  # Wakes the thread that is waiting in accept().
                 ipc.Client(self._address.name).close()
             for each in (*connections, self._ring, self._listener):
                 with contextlib.suppress(OSError):
-                    each.close()  # type: ignore[attr-defined]
+                    each.close()

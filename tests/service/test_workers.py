@@ -3,7 +3,7 @@
 from functools import partial
 
 import pytest
-from torchrl.collectors import MultiSyncCollector
+from torchrl.collectors import MultiAsyncCollector, MultiSyncCollector
 from torchrl.envs import EnvCreator, ParallelEnv, SerialEnv
 
 from recordkit import CSVLogger, EpisodeStats, TensorDictRecorder, VideoRecorder, dump_all, open_run
@@ -76,6 +76,16 @@ def test_a_multi_process_collector_that_never_closes_its_envs(owner, dumps):
         assert_complete(owner.run_dir)
     collector.shutdown()
     assert_complete(owner.run_dir)
+
+
+def test_an_async_collector_loses_nothing_at_shutdown(owner):
+    makers = [partial(make, owner.client(), index) for index in range(2)]
+    collector = MultiAsyncCollector(makers, frames_per_batch=7, total_frames=-1)
+    next(iter(collector))
+    collector.shutdown()
+    recording = open_run(owner.run_dir).recordings("episodes")
+    assert not recording.filter(end="open") and not list(owner.run_dir.rglob("*.partial.*"))
+    assert sum(len(clip) - 1 for clip in clips(owner)) == recording.summary()["length"].sum() >= 7
 
 
 def test_exiting_with_the_workers_still_up(tmp_path):
