@@ -1,6 +1,7 @@
 """Real processes for tests."""
 
 import os
+import signal
 import subprocess
 import sys
 import textwrap
@@ -18,6 +19,11 @@ def _command(source, folder, args):
     return [sys.executable, str(script), *map(str, args)]
 
 
+def _allow_ctrl_c():
+    """A child would inherit an ignored SIGINT, as from a shell's background job."""
+    signal.signal(signal.SIGINT, signal.SIG_DFL)
+
+
 def environment(**variables):
     return os.environ | {"PYTHONPATH": str(ROOT)} | variables
 
@@ -31,6 +37,7 @@ def python(source, folder, *args, check=True, prefix=(), **variables):
         capture_output=True,
         text=True,
         timeout=280,
+        preexec_fn=_allow_ctrl_c,
     )
     assert not check or result.returncode == 0, result.stdout[-2000:] + result.stderr[-6000:]
     return result
@@ -42,7 +49,13 @@ def started(source, folder, *args):
     pipes = dict.fromkeys(("stdin", "stdout", "stderr"), subprocess.PIPE)
     command = _command(source, folder, args)
     with subprocess.Popen(
-        command, cwd=folder, env=environment(), text=True, start_new_session=True, **pipes
+        command,
+        cwd=folder,
+        env=environment(),
+        text=True,
+        start_new_session=True,
+        preexec_fn=_allow_ctrl_c,
+        **pipes,
     ) as process:
         try:
             yield process

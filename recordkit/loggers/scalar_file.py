@@ -23,7 +23,8 @@ def read_scalars(path: Path) -> tuple[Array, Array]:
         "utf-16" if data[:2] in (b"\xff\xfe", b"\xfe\xff") else "utf-8-sig", "replace"
     )
     rows = None
-    if text[:1].isdigit():
+    # Before 2.3, numpy would read a step of 1.5 as 1.
+    if text[:1].isdigit() and not re.search(r"(?m)^-?\d*[^-\d,\r\n]", text):
         with suppress(ValueError):
             rows = np.loadtxt(io.StringIO(text), _ROW, delimiter=",", comments=None, ndmin=1)
     if rows is None:
