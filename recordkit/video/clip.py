@@ -82,6 +82,8 @@ class Seeker:
         self._pictures: Iterator[Any] = iter(())
         self._picture: Any = None
         self._container = _reading(clip.path) if clip.path.suffix == ".mp4" else None
+        if self._container is not None:
+            self._container.streams.video[0].thread_type = "AUTO"
 
     def frame(self, index: int) -> Frame:
         if self._container is None:
