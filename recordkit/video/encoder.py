@@ -7,6 +7,7 @@ import io
 import math
 import numbers
 import os
+from contextlib import suppress
 from dataclasses import dataclass
 from fractions import Fraction
 from pathlib import Path
@@ -143,6 +144,21 @@ def open_mp4(
     return Mp4Writer(path, height, width, fps, encoding, threads)
 
 
+class _File(io.FileIO):
+    """Keeps a write's error from PyAV, which would leak its own file or disguise the error."""
+
+    error: OSError | None = None
+
+    def write(self, data: Any) -> int:
+        rest = memoryview(data)
+        try:
+            while rest and self.error is None:
+                rest = rest[super().write(rest) :]
+        except OSError as error:
+            self.error = OSError(error.errno, error.strerror, str(self.name))
+        return len(data)
+
+
 class Mp4Writer:
     """Writes fragments as it goes, and turns them into an ordinary MP4 on ``close``."""
 
@@ -167,9 +183,9 @@ class Mp4Writer:
         self._wrap = av.VideoFrame.from_numpy_buffer
         # A scaler of our own, because PyAV's cached one hangs after a fork.
         self._scaler = VideoReformatter()
+        self._file = _File(target, "w") if isinstance(target, Path) else target
         self._container = av.open(
-            # The prefix keeps FFmpeg from reading a colon in the path as a protocol.
-            f"file:{target}" if isinstance(target, Path) else target,
+            self._file,
             "w",
             format="mp4",
             container_options={
@@ -189,7 +205,19 @@ class Mp4Writer:
         if self._format.startswith("yuv"):
             context.colorspace, context.color_range = _BT601_MATRIX, _LIMITED_RANGE
             self._colours = {"dst_colorspace": "itu601", "dst_color_range": "MPEG"}
-        self._container.start_encoding()
+        try:
+            self._container.start_encoding()
+            self._check()
+        except BaseException:
+            with self._file, suppress(Exception):
+                self._container.close()
+            if isinstance(target, Path):
+                target.unlink(missing_ok=True)
+            raise
+
+    def _check(self) -> None:
+        if isinstance(self._file, _File) and self._file.error is not None:
+            raise self._file.error
 
     def write(self, frame: Frame) -> None:
         """Encode one ``[H, W, 3]`` frame. The array may be reused afterwards."""
@@ -207,10 +235,10 @@ class Mp4Writer:
         )
         picture.pts = self.frames
         self._container.mux(self._stream.encode(picture))
+        self._check()
         self.frames += 1
 
     def close(self) -> None:
-        try:
+        with self._file, self._container:
             self._container.mux(self._stream.encode())
-        finally:
-            self._container.close()
+        self._check()

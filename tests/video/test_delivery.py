@@ -157,3 +157,23 @@ def test_recording_goes_on_after_the_folder_was_deleted(logger):
     env.rollout(9)
     recorder.dump()
     assert clips(logger) == [episode(0, 1, 3)]
+
+
+def test_a_full_disk_leaks_no_descriptor(tmp_path):
+    python(
+        """
+        import os, pathlib, resource, signal, numpy as np, pytest
+        from recordkit.video.clip import write_clip
+        from recordkit.video.encoder import Encoding
+
+        signal.signal(signal.SIGXFSZ, signal.SIG_IGN)
+        frames = np.random.default_rng(0).integers(0, 255, (80, 32, 48, 3), np.uint8)
+        before = os.listdir("/proc/self/fd")
+        for room in (0, 3000):
+            resource.setrlimit(resource.RLIMIT_FSIZE, (room, resource.RLIM_INFINITY))
+            with pytest.raises(OSError, match=r"clip\\.mp4"):
+                write_clip(pathlib.Path("clip.mp4"), frames, 30, Encoding())
+            assert os.listdir("/proc/self/fd") == before
+        """,
+        tmp_path,
+    )
