@@ -65,7 +65,9 @@ def check_episode(episode):
 
 def usage(pid):
     process = psutil.Process(pid)
-    return process.memory_full_info().uss / 1e6, process.num_threads(), process.num_fds()
+    # Not the unique set size, which also grows as a forked worker copies its parent's pages.
+    memory = process.memory_info()
+    return (memory.rss - memory.shared) / 1e6, process.num_threads(), process.num_fds()
 
 
 def soak(disk, journals, seconds):

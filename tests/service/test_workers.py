@@ -88,13 +88,22 @@ def test_an_async_collector_loses_nothing_at_shutdown(owner):
     assert sum(len(clip) - 1 for clip in clips(owner)) == recording.summary()["length"].sum() >= 7
 
 
-def test_exiting_with_the_workers_still_up(tmp_path):
+def test_the_service_outlasts_workers_that_are_still_up_at_exit(tmp_path):
     python(
         """
+        import atexit, multiprocessing
         from tests.service.test_workers import *
+
+        def work(client, index):
+            exiting.wait()
+            run(make(client, index), 7)
+
+        context = multiprocessing.get_context("fork")
+        exiting = context.Event()
+        atexit.register(exiting.set)  # Runs after the logger's own exit hook.
         owner = CSVLogger("run", ".", service_backend="process")
-        env = ParallelEnv(2, [partial(make, owner.client(), i) for i in range(2)], mp_start_method="fork")
-        run(env, 7)
+        for index in range(2):
+            context.Process(target=work, args=(owner.client(), index)).start()
         """,
         tmp_path,
     )
