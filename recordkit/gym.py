@@ -3,7 +3,7 @@
 from __future__ import annotations
 
 import os
-from collections.abc import Callable, Mapping, Sequence
+from collections.abc import Callable, Sequence
 from pathlib import Path
 from typing import Any
 
@@ -84,17 +84,16 @@ def _blank(kind: type, is_vector: bool) -> Any:
     return object.__new__(_Recording._variants[kind, wrapper])
 
 
-def _selection(
+def _with_triggers(
     options: dict[str, Any], episode_trigger: Trigger, step_trigger: Trigger, video_length: int
-) -> Selection:
-    shared = {name: options.pop(name) for name in Selection.__dataclass_fields__ if name in options}
-    if sum(each is not None for each in (shared.get("when"), episode_trigger, step_trigger)) > 1:
+) -> dict[str, Any]:
+    """Translate Gymnasium's arguments into the recorders' own."""
+    if sum(each is not None for each in (options.get("when"), episode_trigger, step_trigger)) > 1:
         raise InputError("Pass only one of when, episode_trigger and step_trigger.")
-    if video_length and shared.get("max_frames"):
+    if video_length and options.get("max_frames"):
         raise InputError("video_length and max_frames mean the same. Pass one of them.")
     ours = {"when": episode_trigger, "step_trigger": step_trigger, "max_frames": video_length}
-    shared.update({name: value for name, value in ours.items() if value})
-    return Selection(**shared)
+    return options | {name: value for name, value in ours.items() if value}
 
 
 def _logger(target: Any) -> Any:
@@ -125,8 +124,8 @@ class RecordVideo(_Recording):
         info_keys: Sequence[str] = (),
         **options: Any,
     ) -> None:
-        selection = _selection(options, episode_trigger, step_trigger, video_length)
-        factory = clip_recorder(_logger(logger), tag, in_keys, selection, **options)
+        options = _with_triggers(options, episode_trigger, step_trigger, video_length)
+        factory = clip_recorder(_logger(logger), tag, in_keys, **options)
         self._start(env, factory, info_keys=info_keys, prefers_render=in_keys is None)
 
     def dump(self, suffix: str | None = None, step: int | None = None) -> Path | list[Path] | None:
@@ -155,25 +154,10 @@ class RecordEpisodes(_Recording):
         video_length: int = 0,
         in_keys: Sequence[Any] | None = None,
         info_keys: Sequence[str] = (),
-        compress: Sequence[Any] | None = None,
-        durable: bool = False,
-        max_bytes: int | None = None,
-        metadata: Mapping[str, Any] | None = None,
         **options: Any,
     ) -> None:
-        selection = _selection(options, episode_trigger, step_trigger, video_length)
-        if options:
-            raise TypeError(f"Unknown argument(s): {', '.join(sorted(options))}.")
-        factory = episode_recorder(
-            path_or_logger,
-            selection,
-            tag=tag,
-            in_keys=in_keys,
-            compress=compress,
-            durable=durable,
-            max_bytes=max_bytes,
-            metadata=metadata,
-        )
+        options = _with_triggers(options, episode_trigger, step_trigger, video_length)
+        factory = episode_recorder(path_or_logger, tag=tag, in_keys=in_keys, **options)
         self._start(env, factory, info_keys=info_keys)
 
     def dump(self, suffix: str | None = None, step: int | None = None) -> None:

@@ -3,10 +3,12 @@
 from __future__ import annotations
 
 import hashlib
+import multiprocessing
 import os
 import re
 import shlex
 import shutil
+import socket
 import subprocess
 import unicodedata
 import uuid
@@ -113,3 +115,8 @@ def shell_command(*words: str | os.PathLike[str]) -> str:
 def printable(text: str) -> str:
     """Text for a terminal, with control characters spelled out."""
     return "".join(each if each.isprintable() else ascii(each)[1:-1] for each in text)
+
+
+def worker_name() -> str:
+    """Says which process made a clip or an episode."""
+    return f"{socket.gethostname()}:{os.getpid()}:{multiprocessing.current_process().name}"

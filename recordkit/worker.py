@@ -21,6 +21,9 @@ class Inbox:
     """Carries errors and warnings from background threads to the caller's thread."""
 
     def __init__(self) -> None:
+        self.clear()
+
+    def clear(self) -> None:
         self.has_news = False
         self._error: BaseException | None = None
         self._warnings: deque[str] = deque()

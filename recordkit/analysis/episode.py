@@ -27,7 +27,7 @@ from recordkit.store.recording import Recording
 from recordkit.store.shard import as_index
 from recordkit.video.clip import write_clip
 from recordkit.video.encoder import Encoding, Frame
-from recordkit.video.overlay import Caption, Overlay
+from recordkit.video.overlay import Caption, Overlay, as_overlay, draw, shown_keys
 
 _NOTEBOOK_FRAMES = 3000
 OverlayOption = Overlay | Sequence[Any] | bool | None
@@ -38,7 +38,7 @@ class Episode(stored.Episode):
 
     def frames(self, camera: str | None = None, overlay: OverlayOption = None) -> Iterator[Frame]:
         """Its pictures, as uint8 ``[H, W, 3]``: recorded pixels, or else from its clip."""
-        return self._frames(choose_camera(self, camera), Overlay.from_option(overlay))
+        return self._frames(choose_camera(self, camera), as_overlay(overlay))
 
     def _frames(self, camera: Camera, overlay: Overlay | None) -> Iterator[Frame]:
         if isinstance(camera, ClipCamera) and camera.parts[0].clip.info.get("overlay"):
@@ -51,9 +51,9 @@ class Episode(stored.Episode):
         self, pictures: Iterator[tuple[int, Frame]], overlay: Overlay, fps: float
     ) -> Iterator[Frame]:
         keys = [
-            each for key in overlay.named_keys for each in (key, ("next", *key)) if each in self
+            each for key in shown_keys(overlay) for each in (key, ("next", *key)) if each in self
         ]
-        if missing := [key for key in overlay.named_keys if not {key, ("next", *key)} & set(keys)]:
+        if missing := [key for key in shown_keys(overlay) if not {key, ("next", *key)} & set(keys)]:
             raise InputError(f"overlay names {missing[0]}, but the keys are: {self.keys()}.")
         keys += [("action",)] if "action" in self else []
         steps, totals, rewards, frame = (
@@ -70,7 +70,7 @@ class Episode(stored.Episode):
                 caption = Caption(
                     self.number, caption.step, float(rewards[at]), float(totals[at]), values
                 )
-            frame = overlay.draw(picture[None, :, None], [caption])[0, :, 0]
+            frame = draw(overlay, picture[None, :, None], [caption])[0, :, 0]
             yield frame
         if frame is not None:
             yield from itertools.repeat(frame, round(overlay.hold * fps))
@@ -99,7 +99,7 @@ class Episode(stored.Episode):
     def to_moviepy(self, camera: str | None = None, overlay: OverlayOption = None) -> Any:
         """A moviepy clip of its pictures, held in memory."""
         chosen = choose_camera(self, camera)
-        frames = [frame.copy() for frame in self._frames(chosen, Overlay.from_option(overlay))]
+        frames = [frame.copy() for frame in self._frames(chosen, as_overlay(overlay))]
         return require("moviepy", "moviepy").ImageSequenceClip(frames, fps=self._fps(chosen))
 
     def _repr_html_(self) -> str:

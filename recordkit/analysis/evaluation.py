@@ -102,10 +102,9 @@ def _as_episodes(given: Any) -> Iterator[list[Episode]]:
         return
     from recordkit.recorders.batches import BatchFeed
     from recordkit.recorders.episodes import episode_recorder
-    from recordkit.recorders.selection import Selection
 
     with tempfile.TemporaryDirectory(ignore_cleanup_errors=True) as folder:
-        recorder = episode_recorder(folder, Selection())()
+        recorder = episode_recorder(folder)()
         try:
             for rollout in listed:
                 BatchFeed(recorder).add(rollout)

@@ -21,7 +21,7 @@ from recordkit.errors import InputError, one_of, warn
 from recordkit.store.compact import compact
 from recordkit.video.clip import write_clip
 from recordkit.video.encoder import Encoding, Frame
-from recordkit.video.overlay import Overlay
+from recordkit.video.overlay import Overlay, as_overlay
 
 FORMATS = ("mp4", "gif", "png", "npz", "csv", "tensordict", "minari", "recording")
 _CSV_VALUES = 256
@@ -69,7 +69,7 @@ def export(
     with tempfile.TemporaryDirectory(prefix=".export-", dir=target.parent) as scratch:
         draft = Path(scratch, target.name)
         if format in ("mp4", "gif", "png"):
-            _write_pictures(counted, draft, format, camera, Overlay.from_option(overlay))
+            _write_pictures(counted, draft, format, camera, as_overlay(overlay))
         elif format == "recording":
             squeezed = None if compress is None else [as_key(key) for key in compress]
             compact(counted, draft, _selected(chosen, patterns), squeezed)

@@ -22,6 +22,7 @@ from recordkit.loggers.folder import INDEX, read_lines
 from recordkit.store.episode import Episode
 from recordkit.video.clip import Clip
 from recordkit.video.encoder import Frame
+from recordkit.video.pixels import to_bytes
 
 _MIN_SIDE = 8
 
@@ -64,9 +65,7 @@ class PixelCamera:
         if raw is None:
             return None
         if raw.dtype != np.uint8:
-            low, high = self._range
-            scaled = np.nan_to_num((raw.astype(np.float32) - low) * 255 / (high - low))
-            raw = scaled.round().clip(0, 255).astype(np.uint8)
+            raw = to_bytes(raw, *self._range)
         views = [_channels_last(view) for view in (raw if raw.ndim == 4 else [raw])]
         return np.ascontiguousarray(np.concatenate(views, 1))
 
@@ -103,13 +102,11 @@ class ClipCamera:
         found = []
         for clip in clips:
             ticks = np.concatenate([a + b * np.arange(n) for a, b, n in clip.info["ticks"]]) - start
-            # At a reset two frames share a tick: the last of one episode, then the next one's
-            # first.
+            # At a reset two frames share a tick: one episode's last, then the next one's first.
             is_reset = np.append(False, ticks[1:] == ticks[:-1])
             is_reset[0] = clip.info.get("from_reset", False)
-            own = np.where(is_reset, ticks == 0, (ticks > 0) & (ticks <= episode.length)).nonzero()[
-                0
-            ]
+            is_own = np.where(is_reset, ticks == 0, (ticks > 0) & (ticks <= episode.length))
+            own = is_own.nonzero()[0]
             if len(own):
                 _, height, columns, width = clip.info["tiles"]
                 tile = clip.info["envs"].index(episode.env) if columns > 1 else 0

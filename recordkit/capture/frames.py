@@ -15,9 +15,7 @@ from recordkit.capture.layout import LAYOUTS, guess_layout, to_channels_last
 from recordkit.capture.transfer import copy_into
 from recordkit.dtypes import Array
 from recordkit.errors import InputError, one_of, require, whole_number
-
-# A float picture above this is not in [0, 1]. The slack allows for overshoot from resizing.
-UNIT_LIMIT = 1.5
+from recordkit.video.pixels import UNIT_LIMIT
 
 
 @dataclass(frozen=True)

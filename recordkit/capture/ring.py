@@ -5,6 +5,7 @@ from __future__ import annotations
 import threading
 import time
 from collections.abc import Callable, Mapping
+from dataclasses import dataclass
 from typing import Any
 
 import torch
@@ -27,6 +28,13 @@ _DEFAULT_BUDGET = 32 << 20
 Plan = tuple[tuple[Key, ...], list[tuple[transfer.Transfer, list[Key]]]]
 
 
+@dataclass(frozen=True)
+class Limits:
+    chunk_bytes: int = 8 << 20
+    max_default_budget: int = 512 << 20
+    fixed_shapes: bool = False
+
+
 class Ring:
     """Holds at most ``budget`` bytes per side (device and host). When full, ``write`` waits.
 
@@ -38,22 +46,17 @@ class Ring:
         worker: Worker,
         consume: Callable[[list[Block]], None],
         budget: int | None,
-        *,
-        chunk_bytes: int,
-        max_default_budget: int,
+        limits: Limits,
         lock: threading.RLock,
-        fixed_shapes: bool,
     ) -> None:
         self._lock = lock
         self.waited_seconds = 0.0
         self.allocated_bytes = 0
         self.specs: dict[Key, Spec] = {}
-        self._fixed_shapes = fixed_shapes
+        self._limits = limits
         self._worker = worker
         self._consume = consume
         self._asked_budget = budget
-        self._max_default_budget = max_default_budget
-        self._chunk_bytes = chunk_bytes
         self._budget = 0
         self._capacity = 0
         self._chunks = 0
@@ -151,7 +154,7 @@ class Ring:
 
     def _plan(self, signature: Any, row: Mapping[Key, Any]) -> Plan:
         specs = {key: Spec(tuple(v.shape), v.dtype, v.device) for key, v in row.items()}
-        for key, new in specs.items() if self._fixed_shapes else ():
+        for key, new in specs.items() if self._limits.fixed_shapes else ():
             old = self.specs.get(key, new)
             if old[:2] != new[:2]:
                 raise InputError(
@@ -172,7 +175,7 @@ class Ring:
     def budget_for(self, row_bytes: int) -> int:
         """The budget for rows of this size, or an error if they cannot fit."""
         budget = self._asked_budget or min(
-            max(_DEFAULT_BUDGET, 8 * row_bytes), self._max_default_budget
+            max(_DEFAULT_BUDGET, 8 * row_bytes), self._limits.max_default_budget
         )
         # By default, insist on room for one row to be written while another is read.
         if row_bytes * (1 if self._asked_budget else 2) > budget:
@@ -200,7 +203,7 @@ class Ring:
             self._free, self._chunk, self._plans, self._chunks = [], None, {}, 0
             self.specs, self._budget = specs, budget
             self._capacity = max(
-                1, min(min(self._chunk_bytes, budget // 4) // row_bytes, _MAX_ROWS)
+                1, min(min(self._limits.chunk_bytes, budget // 4) // row_bytes, _MAX_ROWS)
             )
             # Device memory is claimed now, so that a shortage shows at the first frame.
             if any(spec.device.type != "cpu" for spec in specs.values()):

@@ -2,40 +2,24 @@
 
 from __future__ import annotations
 
-import copy
-import functools
-import json
-import os
-import sys
-import threading
-import weakref
-from collections.abc import Callable, Mapping, Sequence
+from collections.abc import Callable, Mapping
 from pathlib import Path
-from typing import Any, Literal, Self
+from typing import Any
 
 import numpy as np
 
-from recordkit import lifecycle
-from recordkit.errors import ClosedError, InputError
+from recordkit.errors import InputError
 from recordkit.loggers import access, values
-from recordkit.loggers.folder import RunFolder
+from recordkit.loggers.backend import Backend, Point
 from recordkit.loggers.histogram import Histogram
 from recordkit.loggers.media import IGNORED_OPTIONS, VideoIntake, as_clip, as_image
-from recordkit.loggers.metrics import Axes, as_metrics
-from recordkit.loggers.owner import Owner, ServiceSwitch, run_all
-from recordkit.loggers.setup import Nothing, choose_run, rank
-from recordkit.names import scratch_file, shell_command
-from recordkit.store.writer import Files, Folder
+from recordkit.loggers.metrics import as_metrics
+from recordkit.loggers.owner import ServiceSwitch, run_all
+from recordkit.names import scratch_file
 from recordkit.video.clip import Clip
-from recordkit.video.encoder import checked_fps
-from recordkit.worker import Inbox
-
-Point = tuple[str, float, int]
-_STATE = "run.json"
-_loggers: weakref.WeakValueDictionary[str, Logger] = weakref.WeakValueDictionary()
 
 
-class Logger(Owner, metaclass=ServiceSwitch):
+class Logger(Backend, metaclass=ServiceSwitch):
     """Logs one run. To add a backend, implement ``write_scalars`` and any other ``write_*``.
 
     Videos, images, arrays, texts and hyperparameters are always kept in ``run_dir`` as well. A
@@ -52,84 +36,7 @@ class Logger(Owner, metaclass=ServiceSwitch):
         quiet: don't print where the run is. The variable ``RECORDKIT_QUIET`` does the same.
     """
 
-    service_backend = "direct"
-    # Whether a copy in another process can write too. Few SDKs allow that.
-    _is_portable = False
     _keeps_raw_video = False
-
-    def __init__(
-        self,
-        exp_name: str,
-        log_dir: str | os.PathLike[str] | None = None,
-        *,
-        video_fps: float | None = None,
-        x_axis: str | None = None,
-        additional_x_axes: Sequence[str] | None = None,
-        if_exists: Literal["resume", "error", "new"] = "resume",
-        all_ranks: bool = False,
-        quiet: bool = False,
-    ) -> None:
-        super().__init__()
-        if video_fps is not None or not hasattr(self, "video_fps"):
-            self.video_fps = None if video_fps is None else checked_fps("video_fps", video_fps)
-        self._axes = Axes(x_axis, additional_x_axes)
-        self._inbox = Inbox()
-        self._is_muted = rank() > 0 and not all_ranks
-        self._is_copy = False
-        if rank() > 0 and all_ranks:
-            exp_name = f"{exp_name}_rank{rank()}"
-        self.log_dir = os.fspath("logs" if log_dir is None else log_dir)
-        root = Path(self.log_dir).expanduser().absolute()
-        policy = "resume" if self._is_muted else if_exists
-        self.exp_name, self.run_dir, self._is_resumed = choose_run(root, exp_name, policy)
-        self._folder = RunFolder(self.run_dir)
-        self._saved = self._folder.read_json(_STATE)
-        self._next = self._folder.next_steps
-        self._load_steps(self._saved.get("steps", {}))
-        _loggers[self._token] = self
-        if self._is_muted:
-            self.experiment = Nothing()
-            return
-        if (experiment := self._create_experiment()) is not None:
-            self.experiment = experiment
-        lifecycle.register(self, lifecycle.Stage.LOGGER)
-        if not quiet and not os.environ.get("RECORDKIT_QUIET"):
-            verb = "Resuming the run in" if self._is_resumed else "Logging to"
-            print(f"{verb} {self.run_dir}. To view it: {self.view_command()}", file=sys.stderr)
-
-    # What a backend implements. These are called one at a time, with checked arguments.
-
-    def _create_experiment(self) -> Any:
-        """Start the SDK's run, and return what ``experiment`` should be."""
-
-    @functools.cached_property
-    def experiment(self) -> Any:
-        """The SDK's own object for this run."""
-        return None
-
-    def write_scalars(self, points: list[Point]) -> None:
-        """Write ``(name, value, step)`` points."""
-        raise NotImplementedError(f"{type(self).__name__} must implement write_scalars.")
-
-    def write_histogram(self, name: str, histogram: Histogram, step: int) -> None:
-        line = json.dumps({"step": step, **histogram._as_json()}).encode() + b"\n"
-        self._folder.append(f"{self._folder.stem('histograms', name)}.jsonl", line)
-
-    def write_file(self, kind: str, name: str, path: Path, step: int) -> None:
-        """Take note of a finished file. ``kind`` is ``"videos"``, ``"images"`` or ``"arrays"``."""
-
-    def write_text(self, name: str, text: str, step: int) -> None: ...
-
-    def write_hparams(self, hparams: dict[str, Any]) -> None:
-        """Write all hyperparameters so far, as nested dicts."""
-
-    def write_recording(self, name: str, folder: Path) -> None:
-        """Upload a recording, if the backend has anywhere to put one."""
-
-    def view_command(self) -> str:
-        return shell_command("recordkit", "view", self.run_dir)
-
-    # What users call.
 
     def log_scalar(self, name: str, value: float, step: int | None = None, **options: Any) -> None:
         if options:
@@ -167,7 +74,8 @@ class Logger(Owner, metaclass=ServiceSwitch):
             extra: list[Point] = []
             if self._axes.is_used:
                 step, extra = self._axes.place(scalars, step)
-            points = [(n, value, self._step("scalars", n, step)) for n, value in scalars.items()]
+            take = self._counters.take
+            points = [(n, value, take("scalars", n, step)) for n, value in scalars.items()]
             self.write_scalars(points + extra)
         if self._inbox.has_news:
             self._inbox.deliver()
@@ -271,96 +179,9 @@ class Logger(Owner, metaclass=ServiceSwitch):
         with self._lock:
             if not self._writes():
                 return None
-            path = write(name, self._step(kind, name, self._axes.place({}, step)[0]))
+            path = write(name, self._counters.take(kind, name, self._axes.place({}, step)[0]))
         self._inbox.deliver()
         return path
-
-    def _step(self, kind: str, name: str, step: int | None) -> int:
-        following = self._next.get((kind, name))
-        if following is None:
-            following = self._first_step(kind, name)
-        if step is None:
-            step = following
-        self._next[kind, name] = following if following > step else step + 1
-        return step
-
-    def _first_step(self, kind: str, name: str) -> int:
-        return 0
-
-    def _writes(self) -> bool:
-        if self._is_closed or self._is_copy:
-            self._check_open()
-            if not self._is_portable:
-                raise ClosedError(
-                    f"{self!r} belongs to another process. Create it with "
-                    'service_backend="process", and give the workers logger.client().'
-                )
-        return not self._is_muted
-
-    # Lifecycle.
-
-    def client(self, *, wait: bool = True) -> Self:
-        """What to give to recorders and workers. For a direct logger, that is itself."""
-        return self
-
-    def _sync(self, timeout: float | None) -> None:
-        with self._lock:
-            if self._is_muted or (self._is_copy and not self._is_portable):
-                return
-            run_all([self.flush_backend, self._folder.check, self._save_state, self._inbox.deliver])
-
-    def flush_backend(self) -> None:
-        """Write out whatever the backend buffers."""
-        getattr(self.__dict__.get("experiment"), "flush", lambda: None)()
-
-    def _finish(self, timeout: float | None) -> None:
-        if not (self._is_muted or self._is_copy):
-            with self._lock:
-                self.close_backend()
-
-    def close_backend(self) -> None:
-        """End the SDK's run."""
-        experiment = self.__dict__.get("experiment")
-        getattr(experiment, "finish", getattr(experiment, "close", lambda: None))()
-
-    def _save_state(self) -> None:
-        state = self._saved | {"steps": self._steps()}
-        is_kept = self._next and not self._is_copy and self.run_dir.exists()
-        if is_kept and state != self._folder.read_json(_STATE):
-            self._folder.write_json(_STATE, state)
-
-    def _remember(self, **facts: Any) -> None:
-        """Keep facts in the run folder, such as the SDK's id, for when the run is resumed."""
-        self._saved |= facts
-        self._folder.write_json(_STATE, self._saved)
-
-    def _steps(self) -> dict[str, int]:
-        return {f"{kind}/{name}": step for (kind, name), step in self._next.items()}
-
-    def _load_steps(self, steps: Mapping[str, int]) -> None:
-        for joined, step in steps.items():
-            kind, _, name = joined.partition("/")
-            known = self._next.get((kind, name), 0)
-            self._next[kind, name] = max(known, step, self._first_step(kind, name))
-
-    def state_dict(self) -> dict[str, Any]:
-        """The run's identity and step counters, for a checkpoint. It holds no logged values."""
-        self.flush()
-        with self._lock:
-            local = copy.deepcopy(self._checkpoint_state()) | {"steps": self._steps()}
-        root = str(Path(self.log_dir).expanduser().absolute())
-        return {"exp_name": self.exp_name, "log_dir": root, "local": local}
-
-    def load_state_dict(self, state_dict: Mapping[str, Any]) -> None:
-        local = dict(state_dict.get("local", {}))
-        with self._lock:
-            self._load_steps(local.pop("steps", {}))
-            self._load_checkpoint_state(local)
-
-    def _checkpoint_state(self) -> dict[str, Any]:
-        return {}
-
-    def _load_checkpoint_state(self, state_dict: Mapping[str, Any]) -> None: ...
 
     def _own_intake(self) -> VideoIntake:
         return VideoIntake(self.run_dir / "videos", self._keeps_raw_video, self.video_fps)
@@ -369,45 +190,6 @@ class Logger(Owner, metaclass=ServiceSwitch):
         if self._is_copy:
             self._writes()
         return self._own_intake() if type(self).log_video is Logger.log_video else None
-
-    def _recording_files(self, tag: str) -> Files:
-        return Folder(access.recording_folder(self.run_dir, tag))
-
-    def _after_fork(self) -> None:
-        super()._after_fork()
-        self._is_copy = True
-
-    def __reduce__(self) -> tuple[Any, ...]:
-        kept = ("exp_name", "log_dir", "run_dir", "video_fps", "_token", "_is_closed", "_is_muted")
-        local = ("_lock", "_inbox", "_folder", "_next")
-        state = {
-            key: value
-            for key, value in self.__dict__.items()
-            if key in kept or (self._is_portable and key not in local)
-        }
-        return _revive, (type(self), state)
-
-    def __repr__(self) -> str:
-        return f"{type(self).__name__}({self.exp_name!r}, log_dir={self.log_dir!r})"
-
-
-def take_options(kwargs: dict[str, Any]) -> dict[str, Any]:
-    """Pop the keyword arguments of ``Logger``, leaving those that are meant for an SDK."""
-    return {
-        name: kwargs.pop(name) for name in Logger.__init__.__kwdefaults__ or () if name in kwargs
-    }
-
-
-def _revive(kind: type[Logger], state: dict[str, Any]) -> Logger:
-    """In one process there is one logger, however often it is pickled."""
-    logger = _loggers.get(state["_token"])
-    if logger is None:
-        logger = _loggers[state["_token"]] = object.__new__(kind)
-        logger.__dict__.update(state, _lock=threading.RLock(), _inbox=Inbox(), _is_copy=True)
-        logger._folder = RunFolder(logger.run_dir)
-        logger._next = logger._folder.next_steps
-        lifecycle.register(logger, lifecycle.Stage.LOGGER)
-    return logger
 
 
 def _refuse_unknown(options: Mapping[str, Any]) -> None:

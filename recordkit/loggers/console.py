@@ -11,7 +11,8 @@ from rich.console import Console
 from rich.table import Table
 from rich.text import Text
 
-from recordkit.loggers.base import Logger, Point
+from recordkit.loggers.backend import Point
+from recordkit.loggers.base import Logger
 from recordkit.loggers.histogram import Histogram
 from recordkit.loggers.values import flatten
 from recordkit.names import printable

@@ -9,7 +9,8 @@ from pathlib import Path
 from typing import Any
 
 from recordkit.errors import one_of
-from recordkit.loggers.base import Logger, Point
+from recordkit.loggers.backend import Point
+from recordkit.loggers.base import Logger
 from recordkit.names import publish, scratch_file
 from recordkit.video.clip import Clip, shape_file
 

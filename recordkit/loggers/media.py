@@ -20,6 +20,7 @@ from recordkit.loggers.values import as_array, is_instance
 from recordkit.names import partial_path
 from recordkit.video.clip import RAW_SUFFIX, Clip, probe, write_clip
 from recordkit.video.encoder import Encoding, Frame, checked_fps
+from recordkit.video.pixels import UNIT_LIMIT, is_in_range, to_bytes
 
 DEFAULT_FPS = 30.0
 # TorchRL's backends each take some of these. Here they would change nothing.
@@ -88,33 +89,27 @@ def _array_frames(name: str, video: Array) -> Iterator[Frame]:
             f"The video {name!r} has shape {shape}. It must be [N, T, C, H, W], [T, C, H, W] or "
             "[T, H, W, C], with at least one frame and 1, 3 or 4 channels."
         )
-    scale = _scale(name, video)
+    white = _white(name, video)
     count, _, height, width, _ = video.shape
     columns = math.ceil(math.sqrt(count))
     for frames in video.swapaxes(0, 1):
         grid = np.zeros((-(-count // columns) * height, columns * width, 3), np.uint8)
         for index, frame in enumerate(frames):
             top, left = index // columns * height, index % columns * width
-            grid[top : top + height, left : left + width] = _bytes(frame[..., :3], scale)
+            grid[top : top + height, left : left + width] = to_bytes(frame[..., :3], 0, white)
         yield grid
 
 
-def _scale(name: str, pixels: Array) -> int:
+def _white(name: str, pixels: Array) -> int:
     if pixels.dtype == np.uint8:
-        return 1
+        return 255
     low, high = float(np.fmin.reduce(pixels, None)), float(np.fmax.reduce(pixels, None))
-    scale = 255 if pixels.dtype.kind in "fb" and high <= 1.5 else 1
-    if not (low * scale >= -16 and high <= 255 + 16):
+    white = 1 if pixels.dtype.kind in "fb" and high <= UNIT_LIMIT else 255
+    if not is_in_range(low, high, 255 / white):
         raise InputError(
             f"{name!r} has values from {low:.4g} to {high:.4g}. Scale them to [0, 1] or [0, 255]."
         )
-    return scale
-
-
-def _bytes(pixels: Array, scale: int) -> Frame:
-    if pixels.dtype == np.uint8:
-        return pixels
-    return np.nan_to_num(pixels.astype(np.float32) * scale).round().clip(0, 255).astype(np.uint8)
+    return white
 
 
 def as_image(name: str, image: Any) -> Frame:
@@ -135,5 +130,5 @@ def as_image(name: str, image: Any) -> Frame:
         pixels = pixels.transpose(1, 2, 0)
     if pixels.ndim != 3 or pixels.shape[-1] not in (1, 3, 4) or not pixels.size:
         raise InputError(f"The image {name!r} has shape {shape}; it must be HW, HWC or CHW.")
-    pixels = _bytes(pixels, _scale(name, pixels))
+    pixels = to_bytes(pixels, 0, _white(name, pixels))
     return pixels.repeat(3, -1) if pixels.shape[-1] == 1 else pixels

@@ -13,7 +13,7 @@ from urllib.parse import urlparse
 from urllib.request import url2pathname
 
 from recordkit.errors import require
-from recordkit.loggers.base import Point
+from recordkit.loggers.backend import Point
 from recordkit.loggers.histogram import Histogram
 from recordkit.loggers.hosted import HostedLogger, restricted
 from recordkit.loggers.values import flatten

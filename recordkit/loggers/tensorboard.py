@@ -16,7 +16,8 @@ from typing import Any
 import numpy as np
 
 from recordkit.errors import require
-from recordkit.loggers.base import Logger, Point
+from recordkit.loggers.backend import Point
+from recordkit.loggers.base import Logger
 from recordkit.loggers.histogram import Histogram
 from recordkit.loggers.values import flatten
 from recordkit.names import shell_command
@@ -30,8 +31,7 @@ class TensorboardLogger(Logger):
     """Writes an event file in the run folder.
 
     TensorBoard cannot play MP4, so a background thread makes a GIF of each clip: at most 240
-        frames,
-    320 pixels a side and 8 MB, at the clip's own speed. The full MP4 stays in ``run_dir``.
+    frames, 320 pixels a side and 8 MB, at the clip's own speed. The full MP4 stays in ``run_dir``.
     """
 
     def __init__(

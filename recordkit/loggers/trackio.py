@@ -10,15 +10,20 @@ from pathlib import Path
 from typing import Any
 
 from recordkit.errors import require
-from recordkit.loggers.base import Logger, Point, take_options
-from recordkit.loggers.histogram import Histogram
+from recordkit.loggers.backend import take_options
 from recordkit.loggers.hosted import restricted
+from recordkit.loggers.rows import RowLogger
 from recordkit.names import shell_command
 
 _RESERVED = frozenset({"step", "time", "run", "project", "timestamp", "metrics"})
 
 
-class TrackioLogger(Logger):
+def _key(name: str) -> str:
+    """Trackio would rename these with a warning at every call."""
+    return f"{name}_" if name in _RESERVED else f"x{name}" if name[:2] == "__" else name
+
+
+class TrackioLogger(RowLogger):
     """Logs to Trackio's local database, unless a Space or a server is named.
 
     Arguments that :class:`Logger` doesn't know go to ``trackio.init``. Trackio keeps its database
@@ -34,7 +39,7 @@ class TrackioLogger(Logger):
         log_dir: str | os.PathLike[str] | None = None,
         **kwargs: Any,
     ) -> None:
-        self._trackio = require("trackio", "trackio")
+        self._sdk = require("trackio", "trackio")
         self.project = project
         options = take_options(kwargs)
         self._init_options = kwargs
@@ -49,35 +54,22 @@ class TrackioLogger(Logger):
         # In a context of its own, because init() ends whichever run the current context has.
         with redirect_stdout(io.StringIO()):
             return contextvars.Context().run(
-                self._trackio.init, self.project, **options | self._init_options
+                self._sdk.init, self.project, **options | self._init_options
             )
 
     def view_command(self) -> str:
         return shell_command("trackio", "show", "--project", self.project)
 
-    def _log_rows(self, points: list[tuple[str, Any, int]]) -> None:
-        rows: dict[int, dict[str, Any]] = {}
-        for name, value, step in points:
-            # Trackio would rename these with a warning at every call.
-            key = f"{name}_" if name in _RESERVED else f"x{name}" if name[:2] == "__" else name
-            rows.setdefault(step, {})[key] = value
-        for step, row in rows.items():
-            self.experiment.log(row, step=step)
-
-    def write_scalars(self, points: list[Point]) -> None:
-        self._log_rows(points)
-
-    def write_histogram(self, name: str, histogram: Histogram, step: int) -> None:
-        value = self._trackio.Histogram(np_histogram=(histogram.counts, histogram.edges))
-        self._log_rows([(name, value, step)])
+    def _log_row(self, row: dict[str, Any], step: int) -> None:
+        self.experiment.log({_key(name): value for name, value in row.items()}, step=step)
 
     def write_text(self, name: str, text: str, step: int) -> None:
-        self._log_rows([(name, self._trackio.Markdown(text), step)])
+        self._log_row({name: self._sdk.Markdown(text)}, step)
 
     def write_file(self, kind: str, name: str, path: Path, step: int) -> None:
         if kind != "arrays":
-            media = self._trackio.Video if kind == "videos" else self._trackio.Image
-            self._log_rows([(name, media(str(path)), step)])
+            media = self._sdk.Video if kind == "videos" else self._sdk.Image
+            self._log_row({name: media(str(path))}, step)
 
     def write_hparams(self, hparams: dict[str, Any]) -> None:
         run = self.experiment

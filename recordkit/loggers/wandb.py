@@ -11,13 +11,13 @@ from pathlib import Path
 from typing import Any
 
 from recordkit.errors import InputError, require, warn
-from recordkit.loggers.base import Point, take_options
-from recordkit.loggers.histogram import Histogram
+from recordkit.loggers.backend import take_options
 from recordkit.loggers.hosted import HostedLogger, restricted
+from recordkit.loggers.rows import RowLogger
 from recordkit.names import shell_command
 
 
-class WandbLogger(HostedLogger):
+class WandbLogger(RowLogger, HostedLogger):
     """Logs to a W&B run. Arguments that :class:`Logger` doesn't know go to ``wandb.init``.
 
     W&B drops values whose step is below its own, so each group of names gets its own axis, as in
@@ -37,7 +37,7 @@ class WandbLogger(HostedLogger):
         log_env_packages: bool = True,
         **kwargs: Any,
     ) -> None:
-        self._wandb = require("wandb", "wandb")
+        self._sdk = require("wandb", "wandb")
         log_dir = kwargs.pop("log_dir", None)
         if save_dir and log_dir:
             raise InputError("save_dir and log_dir mean the same. Pass one of them.")
@@ -49,7 +49,7 @@ class WandbLogger(HostedLogger):
         if base_url is not None:
             settings = kwargs.get("settings") or {}
             if isinstance(settings, Mapping):
-                kwargs["settings"] = self._wandb.Settings(**{**settings, "base_url": base_url})
+                kwargs["settings"] = self._sdk.Settings(**{**settings, "base_url": base_url})
             else:
                 settings.base_url = base_url
         self.offline, self.id, self.project = offline, id, project
@@ -66,7 +66,7 @@ class WandbLogger(HostedLogger):
         wanted = self.id or os.environ.get("WANDB_RUN_ID") or self._saved.get("wandb_id")
         options = {"name": self.exp_name, "dir": str(self.run_dir), "reinit": "create_new"}
         options |= {"id": wanted, "resume": "allow"} if wanted else {}
-        run = self._wandb.init(project=self.project, **options | self._init_options)
+        run = self._sdk.init(project=self.project, **options | self._init_options)
         self.id = run.id
         self._remember(wandb_id=run.id)
         if self._logs_packages:
@@ -96,31 +96,22 @@ class WandbLogger(HostedLogger):
                 self.experiment.define_metric(key, step_metric=axis)
         return found
 
-    def _log_rows(self, points: list[tuple[str, Any, int]]) -> None:
-        rows: dict[int, dict[str, Any]] = {}
-        for name, value, step in points:
+    def _log_row(self, row: dict[str, Any], step: int) -> None:
+        placed: dict[str, Any] = {}
+        for name, value in row.items():
             key, axis = self._key_and_axis(name)
-            row = rows.setdefault(step, {})
-            row.setdefault(axis, step)
-            row[key] = value
-        for row in rows.values():
-            self.experiment.log(row)
-
-    def write_scalars(self, points: list[Point]) -> None:
-        self._log_rows(points)
-
-    def write_histogram(self, name: str, histogram: Histogram, step: int) -> None:
-        value = self._wandb.Histogram(np_histogram=(histogram.counts, histogram.edges))
-        self._log_rows([(name, value, step)])
+            placed.setdefault(axis, step)
+            placed[key] = value
+        self.experiment.log(placed)
 
     def write_text(self, name: str, text: str, step: int) -> None:
-        self._log_rows([(name, text, step)])
+        self._log_row({name: text}, step)
 
     def write_file(self, kind: str, name: str, path: Path, step: int) -> None:
         if kind == "videos":
-            self._log_rows([(name, self._wandb.Video(str(path), format="mp4"), step)])
+            self._log_row({name: self._sdk.Video(str(path), format="mp4")}, step)
         elif kind == "images":
-            self._log_rows([(name, self._wandb.Image(str(path)), step)])
+            self._log_row({name: self._sdk.Image(str(path))}, step)
         else:
             pattern = glob.escape(str(path))
             self.experiment.save(pattern, base_path=str(self.run_dir), policy="now")
@@ -130,7 +121,7 @@ class WandbLogger(HostedLogger):
 
     def write_recording(self, name: str, folder: Path) -> None:
         title = restricted(f"{self.id}-{name}".replace("/", "-"), r"[^A-Za-z0-9_.-]", 120)
-        artifact = self._wandb.Artifact(title, type="recording")
+        artifact = self._sdk.Artifact(title, type="recording")
         artifact.add_dir(str(folder))
         self.experiment.log_artifact(artifact)
 

@@ -1,109 +1,35 @@
-"""What all recorders share: the step path into the ring, and the life of the worker behind it."""
+"""What all recorders share: the step path into the ring, and the controls."""
 
 from __future__ import annotations
 
 import abc
-import json
-import multiprocessing
-import os
-import socket
 import threading
 import time
-from collections.abc import Callable
-from typing import Any, Generic, Protocol, TypeVar
+from typing import Any, Generic
 
-import numpy as np
 import torch
 
 from recordkit import lifecycle
-from recordkit.capture.chunk import Block
-from recordkit.capture.ring import Ring
-from recordkit.capture.tensors import Lanes, as_tensor, on_host
+from recordkit.capture.ring import Limits
+from recordkit.capture.tensors import Lanes, on_host
 from recordkit.dtypes import Key
 from recordkit.errors import InputError, warn
 from recordkit.loggers.access import attach, is_muted
 from recordkit.recorders import events
 from recordkit.recorders.boundaries import Boundaries
-from recordkit.recorders.events import Event, Kind, Note
-from recordkit.recorders.lookback import Lookback
-from recordkit.recorders.selection import Gate, Judge, Selection, ask
+from recordkit.recorders.events import Kind, Note
+from recordkit.recorders.gates import Gate, Judge, Windows, fired
+from recordkit.recorders.rows import Row, narrowed
+from recordkit.recorders.selection import Selection
+from recordkit.recorders.session import Session, SinkT
 from recordkit.recorders.source import Moment, Source
-from recordkit.schedules import Every
-from recordkit.worker import Inbox, Worker
-
-Row = dict[Key, Any]
-_MAX_LOOKBACK_BYTES = 1 << 30
-
-
-class Sink(Protocol):
-    """Where events end up. It is used on the worker only."""
-
-    def prepare(self, found: list[Event]) -> list[Event]:
-        """Adjust the events before the flight recorder holds them."""
-
-    def held_back(self) -> list[Event]:
-        """Give up the events that ``prepare`` has not returned yet."""
-
-    def take(self, found: list[Event]) -> None: ...
-
-    def close(self) -> None: ...
-
-
-SinkT = TypeVar("SinkT", bound=Sink)
-
-
-class Session(Generic[SinkT]):
-    """A recorder's threads, buffers and files, from its first row until it is closed."""
-
-    def __init__(self, recorder: Recorder[SinkT]) -> None:
-        selection, lanes = recorder.selection, recorder.lanes
-        self.started = time.perf_counter()
-        self.sink = recorder._make_sink()
-        self.worker = Worker("record", recorder.inbox)
-        self.ring = Ring(
-            self.worker,
-            self._consume,
-            selection.buffer_bytes,
-            chunk_bytes=recorder.chunk_bytes,
-            max_default_budget=recorder.max_default_budget,
-            lock=recorder.lock,
-            fixed_shapes=recorder.fixed_shapes,
-        )
-        gate = None if recorder.source.resets_on_host else recorder._make_gate()
-        self._boundaries = Boundaries(recorder.source, lanes, selection, gate, recorder.summed_keys)
-        self._lookback = Lookback(selection.lookback, lanes.count) if selection.lookback else None
-
-    def _consume(self, blocks: list[Block]) -> None:
-        self._pass_on(self._boundaries.read(blocks))
-
-    def _pass_on(self, found: list[Event]) -> None:
-        self._take(self.sink.prepare(found))
-
-    def release_held(self) -> None:
-        self._take(self.sink.held_back())
-
-    def _take(self, found: list[Event]) -> None:
-        self.sink.take(self._lookback.filter(found) if self._lookback else found)
-
-    def catch_up(self, job: Callable[[], object] = lambda: None) -> None:
-        """Run ``job`` on the worker once it has seen every row, and wait for that."""
-        self.ring.seal()
-        self.worker.submit(job)
-        self.worker.wait()
-
-    def close(self) -> None:
-        self.catch_up(lambda: self._pass_on(self._boundaries.cut()))
-        self.catch_up(self.release_held)
-        self.catch_up(self.sink.close)
-        self.ring.free()
+from recordkit.worker import Inbox
 
 
 class Recorder(abc.ABC, Generic[SinkT]):
     """An adapter calls ``bind``, then ``begin`` at each reset and ``step`` at each step."""
 
-    chunk_bytes = 4 << 20
-    max_default_budget = 512 << 20
-    fixed_shapes = False
+    limits = Limits()
     summed_keys: tuple[Key, ...] = ()
     advice = "Record less (envs=, in_keys=, when=), or write to a faster disk."
 
@@ -125,9 +51,8 @@ class Recorder(abc.ABC, Generic[SinkT]):
         self._is_following = False
         self._steps = 0
         self._origin = 0
-        self._window_end = 0
-        self._window_checked = -1
-        self._has_windows = selection.in_windows or selection.step_trigger is not None
+        has_windows = selection.in_windows or selection.step_trigger is not None
+        self._windows = Windows(selection, self.inbox) if has_windows else None
         self._frames = 0
         self._waited = 0.0
 
@@ -155,7 +80,7 @@ class Recorder(abc.ABC, Generic[SinkT]):
 
     def _make_gate(self) -> Gate | None:
         when = self.selection.when
-        if when is None or self._has_windows:
+        if when is None or self._windows is not None:
             return None
         return Gate(when, self.lanes.count, self.inbox)
 
@@ -174,8 +99,8 @@ class Recorder(abc.ABC, Generic[SinkT]):
             if self._gate is not None:
                 self._gate.begin(visible, self._steps, time.time())
                 self._due = bool(self._gate.schedule[0].any())
-            elif self._has_windows:
-                self._move_window(is_reset=True)
+            elif self._windows is not None:
+                self._move(self._windows, is_reset=True)
                 was_due = False
             if not self.paused and (self._due or (was_due and self._session is not None)):
                 row = self._begin_row(moment, mask) if self._due and moment is not None else {}
@@ -188,8 +113,8 @@ class Recorder(abc.ABC, Generic[SinkT]):
 
     def wants_step(self, has_data: bool = True) -> bool:
         """Whether to call ``step`` for the step just taken. If not, it has been counted."""
-        if self._has_windows:
-            self._move_window(is_reset=False)
+        if self._windows is not None:
+            self._move(self._windows, is_reset=False)
         elif not self._has_begun and self._gate is not None:
             self._has_begun = True
             self._gate.begin(None, self._steps, time.time())
@@ -207,14 +132,15 @@ class Recorder(abc.ABC, Generic[SinkT]):
             row = self._step_row(moment)
             if active is not None:
                 row[events.STEP_MASK] = self.lanes.pick_flat(active)
-            if callable(self.selection.trigger):
-                row[events.ALARM_MASK] = self._fired(self.selection.trigger, moment)
+            if callable(trigger := self.selection.trigger):
+                row[events.ALARM_MASK] = fired(trigger, moment, self.lanes, self.inbox)
             session = self._write(Kind.STEP, row)
             self._steps += 1
             self._frames += self.lanes.count
             self._is_following = True
-            if session.ring.waited_seconds > 1.0:
-                self._warn_if_slow(session)
+            if session.ring.waited_seconds and session.is_slowing_env():
+                problem = "The env is waiting for the recorder, which drops nothing."
+                self.inbox.warn_once("slow", f"{problem} {self.advice}")
         if self.inbox.has_news:
             self.inbox.deliver()
 
@@ -231,104 +157,31 @@ class Recorder(abc.ABC, Generic[SinkT]):
             kind, time.time(), self._steps + self._origin, global_step, schedule, None, reason
         )
         if not self.lanes.is_everything or list in map(type, row.values()):
-            row = self._narrowed(row, note)
-        specs = session.ring.specs
-        session.ring.write(note, row)
-        if specs is not session.ring.specs and self.selection.lookback:
-            self._check_lookback(session, self.selection.lookback)
+            row, note.objects = narrowed(row, self.lanes, self.inbox)
+        session.write(note, row)
         return session
 
-    def _narrowed(self, row: Row, note: Note) -> Row:
-        """Pick the chosen sub-envs, and move Python objects into the note."""
-        tensors, objects = {}, {}
-        for key, value in row.items():
-            if type(value) is list:
-                objects[key] = [self._as_json(key, value[env]) for env in self.lanes.envs]
-            elif key[0] or key[:2] == events.FIRST:
-                tensors[key] = value if self.lanes.is_everything else self.lanes.pick(value)
-            else:
-                tensors[key] = value
-        note.objects = objects or None
-        return tensors
-
-    def _as_json(self, key: Key, value: Any) -> bytes:
-        def fallback(inner: Any) -> Any:
-            if hasattr(inner, "tolist"):
-                return inner.tolist()
-            self.inbox.warn_once(
-                f"repr {key}",
-                f"{key[-1]!r} holds a {type(inner).__name__}, which is recorded as its repr() "
-                "only. Convert it to tensors, numbers or strings to keep it exactly.",
-            )
-            return repr(inner)
-
-        try:
-            return json.dumps(value, default=fallback).encode()
-        except (TypeError, ValueError):  # Dict keys that JSON lacks, or a cycle.
-            return json.dumps(fallback(value)).encode()
-
     def _open(self) -> Session[SinkT]:
-        self._session = Session(self)
+        gate = None if self.source.resets_on_host else self._make_gate()
+        boundaries = Boundaries(self.source, self.lanes, self.selection, gate, self.summed_keys)
+        self._session = Session(
+            self._make_sink(), boundaries, self.selection, self.limits, self.lock, self.inbox
+        )
         lifecycle.register(self, lifecycle.Stage.RECORDER)
         attach(self.logger, self)
         return self._session
 
-    def _move_window(self, *, is_reset: bool) -> None:
-        """Open or close a stretch of steps, according to the step that comes next."""
-        selection, step = self.selection, self._steps
-        when, length = selection.when, selection.max_frames
-        is_open = self._window_end > step
-        if is_open and is_reset and length is None and self._window_checked < step:
-            self._window_end, is_open = 0, False  # With no length, it lasts for the episode.
-        opens = False
-        if self._window_checked < step:
-            self._window_checked = step
-            if selection.step_trigger is not None:
-                opens = ask(selection.step_trigger, step, self.inbox)
-            elif isinstance(when, Every):
-                opens = step % when.interval == 0
-        if self._due and (opens or not is_open):
+    def _move(self, windows: Windows, *, is_reset: bool) -> None:
+        opens, goes_on = windows.move(self._steps, is_reset=is_reset)
+        if self._due and not goes_on:
             self._interrupt()
-        if opens:
-            self._window_end = step + (length * selection.skip if length else 2**62)
-        self._due = opens or is_open
+        self._due = opens or goes_on
 
     def _interrupt(self) -> None:
         with self.lock:
             self._is_following = False
             if self._session is not None:
                 self._write(Kind.GAP, {})
-
-    def _fired(self, trigger: Callable[[Any], Any], moment: Moment) -> torch.Tensor:
-        lanes = self.lanes
-        try:
-            fired = as_tensor(trigger(moment.tensordict())).bool()
-            if fired.numel() == 1:
-                return fired.reshape(1).expand(lanes.count)
-            if fired.shape[: len(lanes.batch)] != lanes.batch:
-                raise InputError(
-                    f"trigger returned shape {list(fired.shape)}. It must return one bool, or one "
-                    f"per sub-env: shape {list(lanes.batch)}."
-                )
-            return lanes.pick_flat(fired.reshape(lanes.total, -1).any(1))
-        except Exception as error:  # Fire, so that the steps that broke the function are kept.
-            self.inbox.fail(error)
-            return torch.from_numpy(np.ones(lanes.count, bool))
-
-    def _check_lookback(self, session: Session[SinkT], lookback: int) -> None:
-        needed = lookback * sum(spec.nbytes for spec in session.ring.specs.values())
-        budget = self.selection.buffer_bytes or _MAX_LOOKBACK_BYTES
-        if needed > budget:
-            raise InputError(
-                f"lookback={lookback} needs {needed:,} bytes, over the budget of {budget:,}. "
-                "Lower lookback, record less (envs=, size=, in_keys=), or raise buffer_bytes."
-            )
-
-    def _warn_if_slow(self, session: Session[SinkT]) -> None:
-        if session.ring.waited_seconds > 0.1 * (time.perf_counter() - session.started):
-            self.inbox.warn_once(
-                "slow", f"The env is waiting for the recorder, which drops nothing. {self.advice}"
-            )
 
     @property
     def is_open(self) -> bool:
@@ -409,9 +262,5 @@ class Recorder(abc.ABC, Generic[SinkT]):
     def _after_fork(self) -> None:
         lifecycle.abandon(self._session)
         self._session, self._is_following = None, False
-        self.lock, self.inbox = threading.RLock(), Inbox()
-
-
-def worker_name() -> str:
-    """Says which process made a clip or an episode."""
-    return f"{socket.gethostname()}:{os.getpid()}:{multiprocessing.current_process().name}"
+        self.lock = threading.RLock()
+        self.inbox.clear()

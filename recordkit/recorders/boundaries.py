@@ -12,7 +12,8 @@ from recordkit.capture.tensors import Lanes
 from recordkit.dtypes import Array, Key, is_float, key_name
 from recordkit.recorders import events
 from recordkit.recorders.events import Alarm, Begin, End, Event, Gap, Kind, LateFrame, Note, Span
-from recordkit.recorders.selection import Gate, Selection
+from recordkit.recorders.gates import Gate
+from recordkit.recorders.selection import Selection
 from recordkit.recorders.source import Source
 from recordkit.store.format import CUT, TERMINATED, TRUNCATED
 
@@ -32,7 +33,7 @@ class Boundaries:
         gate: Gate | None,
         summed_keys: Sequence[Key] = (),
     ) -> None:
-        count = self._count = lanes.count
+        count = self.count = lanes.count
         self._source = source
         self._gate = gate
         self._sees_all = lanes.count == lanes.total
@@ -81,7 +82,7 @@ class Boundaries:
             block.notes, lambda note: (note.kind, note.objects and tuple(note.objects))
         ):
             notes = list(group)
-            lead, values = (len(notes), self._count), {}
+            lead, values = (len(notes), self.count), {}
             for key, column in block.values.items():
                 value = column[start : start + len(notes)]
                 if key[:2] == events.FRAME and value.ndim < 6:  # Copied as it came: one column.
@@ -112,7 +113,7 @@ class Boundaries:
     def _steps(self, notes: list[Note], values: dict[Key, Array]) -> list[Event]:
         rows = len(notes)
         stepped = values.pop(events.STEP_MASK, None)
-        rewards = np.zeros((rows, self._count))
+        rewards = np.zeros((rows, self.count))
         for reward in self._flat(self._source.reward_keys, values):
             rewards += reward.sum(2, np.float64)
         flags = self._joined(self._source.done_keys, values, rows)
@@ -156,7 +157,7 @@ class Boundaries:
         return [values[key].reshape(*values[key].shape[:2], -1) for key in keys if key in values]
 
     def _joined(self, keys: Iterable[Key], values: dict[Key, Array], rows: int) -> Array:
-        flags = self._flat(keys, values) or [np.zeros((rows, self._count, 1), bool)]
+        flags = self._flat(keys, values) or [np.zeros((rows, self.count, 1), bool)]
         return flags[0] if len(flags) == 1 else np.concatenate(flags, 2)
 
     def _alarms(self, values: dict[Key, Array], done: Array) -> dict[str, Array]:

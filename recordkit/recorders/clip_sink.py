@@ -11,8 +11,7 @@ from typing import TYPE_CHECKING
 import torch
 
 from recordkit.loggers.media import DEFAULT_FPS
-from recordkit.names import partial_path
-from recordkit.recorders.base import worker_name
+from recordkit.names import partial_path, worker_name
 from recordkit.recorders.events import FRAME, End, Event
 from recordkit.recorders.ranges import RangeCheck
 from recordkit.recorders.tracks import Rules, Track, Writer
@@ -32,7 +31,7 @@ class ClipSink:
         self._options = options
         self._logs_at_step = selection.global_step is not None
         self._courier = recorder.courier
-        self._ranges = RangeCheck(recorder.converters, recorder.inbox)
+        self._ranges = RangeCheck(recorder.cameras.converters, recorder.inbox)
         self._judge = recorder.judge
         # Only the env's own rate is per step. The other two are the rate of the clip itself.
         env_fps = (recorder.source.fps or DEFAULT_FPS) / selection.skip
@@ -54,18 +53,18 @@ class ClipSink:
             ends_on_gap=options.dump_on_reset,
             needs_verdict=self._judge is not None,
             autoreset=autoreset,
-            is_rendered=recorder.renders,
+            is_rendered=recorder.cameras.renders,
             overlay=options.overlay,
         )
         groups = [slice(0, len(envs))] if is_grid else [slice(i, i + 1) for i in range(len(envs))]
         self.tracks = []
-        for converter in recorder.converters:
+        for converter in recorder.cameras.converters:
             for lanes in groups:
                 name = options.tag
-                name += f"_{converter.name.replace('/', '_')}" * (len(recorder.converters) > 1)
-                name += f"_env{envs[lanes.start]}" * (
-                    recorder.lanes.total > 1 and not recorder.is_grid
-                )
+                if len(options.looks) > 1:
+                    name += f"_{converter.name.replace('/', '_')}"
+                if recorder.lanes.total > 1 and not recorder.is_grid:
+                    name += f"_env{envs[lanes.start]}"
                 self.tracks.append(Track(rules, name, (*FRAME, converter.name), lanes, envs[lanes]))
         threads = min(len(self.tracks), os.cpu_count() or 1, _MAX_THREADS)
         self._pool = (

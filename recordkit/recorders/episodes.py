@@ -14,12 +14,15 @@ from typing import Any
 
 import torch
 
+from recordkit.capture.ring import Limits
 from recordkit.dtypes import Key, as_keys, key_name, matches
 from recordkit.errors import InputError, whole_number
 from recordkit.loggers.access import as_client, recording_files
-from recordkit.recorders.base import Recorder, Row, worker_name
+from recordkit.names import worker_name
+from recordkit.recorders.base import Recorder
 from recordkit.recorders.episode_sink import EpisodeSink
 from recordkit.recorders.events import FIRST
+from recordkit.recorders.rows import Row
 from recordkit.recorders.selection import Selection
 from recordkit.recorders.source import Moment, Source
 from recordkit.store.format import MAX_JSON_BYTES
@@ -39,7 +42,6 @@ class EpisodeOptions:
 
 def episode_recorder(
     target: Any,
-    selection: Selection,
     *,
     tag: str = "episodes",
     in_keys: Sequence[Any] | None = None,
@@ -47,8 +49,12 @@ def episode_recorder(
     durable: bool = False,
     max_bytes: int | None = None,
     metadata: Mapping[str, Any] | None = None,
+    **kwargs: Any,
 ) -> Callable[[], EpisodeRecorder]:
     """Check the arguments that the adapters share, and return a picklable factory."""
+    selection = Selection.take_from(kwargs)
+    if kwargs:
+        raise TypeError(f"Unknown argument(s): {', '.join(sorted(kwargs))}.")
     if not (isinstance(tag, str) and tag):
         raise InputError(f"tag must be a non-empty string that names the recording, got {tag!r}.")
     logger, folder = None, None
@@ -92,8 +98,7 @@ def _versions() -> dict[str, str]:
 
 
 class EpisodeRecorder(Recorder[EpisodeSink]):
-    chunk_bytes = 8 << 20
-    fixed_shapes = True
+    limits = Limits(fixed_shapes=True)
 
     def __init__(self, selection: Selection, logger: Any, options: EpisodeOptions) -> None:
         super().__init__(selection, logger)

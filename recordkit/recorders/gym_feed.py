@@ -12,7 +12,8 @@ import torch
 from recordkit.capture.tensors import as_tensor
 from recordkit.dtypes import Array, Key, key_name, spelled
 from recordkit.recorders.base import Recorder
-from recordkit.recorders.clips import PIXELS, ClipRecorder
+from recordkit.recorders.clip_options import PIXELS
+from recordkit.recorders.clips import ClipRecorder
 from recordkit.recorders.probe import LocalPeek, probe
 from recordkit.recorders.source import Clock, Source
 

@@ -6,10 +6,11 @@ from collections.abc import Iterator, Sequence
 
 import numpy as np
 
-from recordkit.capture.frames import UNIT_LIMIT, Converter
+from recordkit.capture.frames import Converter
 from recordkit.dtypes import Array
 from recordkit.errors import InputError
 from recordkit.recorders.events import EVIDENCE, FRAME, Begin, End, Event, Gap, LateFrame, Span
+from recordkit.video.pixels import UNIT_LIMIT, is_in_range
 from recordkit.worker import Inbox
 
 _HOLD_FRAMES = 64
@@ -82,7 +83,7 @@ class _Camera:
             )
         if self._has_range:
             return
-        if low * scale < -16 or high > 255 + 16:
+        if not is_in_range(low, high, scale):
             self._fail(f"has values from {low:.4g} to {high:.4g}, outside [0, 1] and [0, 255]")
         elif self._scale is None:
             self._peak = max(self._peak, high)

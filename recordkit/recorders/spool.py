@@ -11,7 +11,7 @@ from typing import IO
 import numpy as np
 
 from recordkit.recorders.events import End, Event, Span
-from recordkit.recorders.selection import Judge
+from recordkit.recorders.gates import Judge
 
 _IN_MEMORY = 16 << 20
 _SEGMENT = 256 << 20

@@ -13,8 +13,9 @@ import torch
 from recordkit.dtypes import Array, Key, as_keys, key_name
 from recordkit.errors import InputError, whole_number
 from recordkit.loggers.access import as_client
-from recordkit.recorders.base import Recorder, Row
+from recordkit.recorders.base import Recorder
 from recordkit.recorders.events import End, Event, Span
+from recordkit.recorders.rows import Row
 from recordkit.recorders.selection import Selection
 from recordkit.recorders.source import Moment
 from recordkit.store.format import CUT

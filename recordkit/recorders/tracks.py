@@ -16,7 +16,7 @@ from recordkit.recorders.source import Autoreset
 from recordkit.store.format import ENDINGS
 from recordkit.video.clip import Clip
 from recordkit.video.encoder import Frame
-from recordkit.video.overlay import Caption, Overlay
+from recordkit.video.overlay import Caption, Overlay, draw
 from recordkit.worker import Inbox
 
 # Even a lossy codec cannot show anything darker.
@@ -254,7 +254,7 @@ class Track:
         self._is_black = self._is_black and shot.tiles.max() < _BLACK
         tiles = shot.tiles
         if self._rules.overlay is not None and shot.captions is not None:
-            tiles = self._rules.overlay.draw(tiles, shot.captions)
+            tiles = draw(self._rules.overlay, tiles, shot.captions)
         rows, height, columns, width, _ = tiles.shape
         self._write(tiles.reshape(rows * height, columns * width, 3))
         self._info["tiles"] = [rows, height, columns, width]

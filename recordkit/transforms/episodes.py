@@ -50,12 +50,17 @@ class TensorDictRecorder(RecorderTransform[EpisodeRecorder]):
         metadata: Mapping[str, Any] | None = None,
         buffer_bytes: int | None = None,
     ) -> None:
-        selection = Selection(
-            envs, skip, when, max_frames, keep, lookback, trigger, global_step, buffer_bytes
-        )
         factory = episode_recorder(
             out_file_base,
-            selection,
+            envs=envs,
+            skip=skip,
+            when=when,
+            max_frames=max_frames,
+            keep=keep,
+            lookback=lookback,
+            trigger=trigger,
+            global_step=global_step,
+            buffer_bytes=buffer_bytes,
             tag=tag,
             in_keys=in_keys,
             compress=compress,
@@ -64,12 +69,8 @@ class TensorDictRecorder(RecorderTransform[EpisodeRecorder]):
             metadata=metadata,
         )
         super().__init__(factory)
-        self.out_file_base, self.skip_reset, self.skip, self.tag = (
-            out_file_base,
-            skip_reset,
-            skip,
-            tag,
-        )
+        self.out_file_base, self.tag = out_file_base, tag
+        self.skip_reset, self.skip = skip_reset, skip
 
     def add(self, batch: Any) -> None:
         """Record a collector's batch, or a rollout, with time as its last batch axis.

@@ -14,7 +14,7 @@ from recordkit.errors import InputError, require
 from recordkit.loggers.owner import run_all
 from recordkit.recorders.clips import ClipRecorder, clip_recorder, where
 from recordkit.recorders.moments import TensorDictMoment
-from recordkit.recorders.selection import GlobalStep, KeepRule, Selection, Trigger, When
+from recordkit.recorders.selection import GlobalStep, KeepRule, Trigger, When
 from recordkit.recorders.source import Source
 from recordkit.transforms import envs
 from recordkit.transforms.base import Link, RecorderTransform
@@ -24,7 +24,7 @@ from recordkit.video.overlay import Overlay
 
 def _setting(name: str) -> Any:
     def change(self: VideoRecorder, value: Any) -> None:
-        factory = self._factory(**self._settings | {name: value})
+        factory = clip_recorder(**self._settings | {name: value})
         self.close()
         self._settings[name], self._shared.factory = value, factory
         for link in self._shared.links:
@@ -87,7 +87,7 @@ class VideoRecorder(RecorderTransform[ClipRecorder]):
         targets = sources if out_keys is None else [spelled(key) for key in as_keys(out_keys)]
         if len(targets) != len(sources):
             raise InputError(f"out_keys must have one key for each of in_keys, {sources}.")
-        settings = dict(
+        settings: dict[str, Any] = dict(
             kwargs,
             logger=logger,
             tag=tag,
@@ -108,16 +108,9 @@ class VideoRecorder(RecorderTransform[ClipRecorder]):
             global_step=global_step,
             buffer_bytes=buffer_bytes,
         )
-        super().__init__(self._factory(**settings), in_keys=sources, out_keys=targets)
+        super().__init__(clip_recorder(**settings), in_keys=sources, out_keys=targets)
         copies = [pair for pair in zip(sources, targets, strict=True) if pair[0] != pair[1]]
         self.__dict__.update(_settings=settings, _copies=copies, _switches=[])
-
-    @staticmethod
-    def _factory(**settings: Any) -> Any:
-        shared = {
-            name: settings.pop(name) for name in Selection.__dataclass_fields__ if name in settings
-        }
-        return clip_recorder(selection=Selection(**shared), **settings)
 
     def _bind(self, link: Link[ClipRecorder], data: Any) -> None:
         super()._bind(link, data)

@@ -56,46 +56,48 @@ class Overlay:
         if not (isinstance(self.hold, int | float) and 0 <= self.hold <= 60):
             raise InputError(f"hold must be between 0 and 60 seconds, got {self.hold!r}.")
 
-    @classmethod
-    def from_option(cls, option: Overlay | Sequence[Any] | bool | None) -> Overlay | None:
-        if option is None or isinstance(option, Overlay):
-            return option
-        if isinstance(option, bool):
-            return cls() if option else None
-        return cls(option)
 
-    @property
-    def named_keys(self) -> list[Key]:
-        return [*self.keys, *([self.probs] if self.probs else [])]
+def as_overlay(option: Overlay | Sequence[Any] | bool | None) -> Overlay | None:
+    if option is None or isinstance(option, Overlay):
+        return option
+    if isinstance(option, bool):
+        return Overlay() if option else None
+    return Overlay(option)
 
-    def draw(self, tiles: Array, captions: Sequence[Caption]) -> Array:
-        """Give each tile of ``[rows, H, columns, W, 3]`` its panel."""
-        zoom = math.ceil(_MIN_WIDTH / tiles.shape[3])
-        if zoom > 1:
-            tiles = tiles.repeat(zoom, 3).repeat(zoom, 1)
-        rows, height, columns, width, _ = tiles.shape
-        size = min(max(width // 20, 13), 22)
-        line = size + 4
-        panel = line * (2 + len(self.keys) + (3 if self.probs else 0)) + 6
-        canvas = np.empty((rows, height + panel, columns, width, 3), np.uint8)
-        canvas[:, :height], canvas[:, height:] = tiles, _PANEL
-        for index, caption in enumerate(captions[: rows * columns]):
-            area = canvas[index // columns, height + 3 : -3, index % columns, 5:-5]
-            lines = self._lines(caption)
-            for number, text in enumerate(lines):
-                _print(area[number * line :], text, size)
-            if self.probs and (scores := caption.find(self.probs)) is not None:
-                heights = bar_heights(scores, is_logits="logit" in self.probs[-1])
-                _bars(area[len(lines) * line + 2 :], heights, caption.values.get(("action",)))
-        return canvas
 
-    def _lines(self, caption: Caption) -> list[str]:
-        reward = "-" if caption.reward is None else f"{caption.reward:.3g}"
-        return [
-            f"episode {caption.episode}   step {caption.step}",
-            f"reward {reward}   return {caption.total_reward:.5g}",
-            *(f"{key_name(key)} {_text(caption.find(key))}" for key in self.keys),
-        ]
+def shown_keys(overlay: Overlay) -> list[Key]:
+    return [*overlay.keys, *([overlay.probs] if overlay.probs else [])]
+
+
+def draw(overlay: Overlay, tiles: Array, captions: Sequence[Caption]) -> Array:
+    """Give each tile of ``[rows, H, columns, W, 3]`` its panel."""
+    zoom = math.ceil(_MIN_WIDTH / tiles.shape[3])
+    if zoom > 1:
+        tiles = tiles.repeat(zoom, 3).repeat(zoom, 1)
+    rows, height, columns, width, _ = tiles.shape
+    size = min(max(width // 20, 13), 22)
+    line = size + 4
+    panel = line * (2 + len(overlay.keys) + (3 if overlay.probs else 0)) + 6
+    canvas = np.empty((rows, height + panel, columns, width, 3), np.uint8)
+    canvas[:, :height], canvas[:, height:] = tiles, _PANEL
+    for index, caption in enumerate(captions[: rows * columns]):
+        area = canvas[index // columns, height + 3 : -3, index % columns, 5:-5]
+        lines = _lines(overlay, caption)
+        for number, text in enumerate(lines):
+            _print(area[number * line :], text, size)
+        if overlay.probs and (scores := caption.find(overlay.probs)) is not None:
+            heights = bar_heights(scores, is_logits="logit" in overlay.probs[-1])
+            _bars(area[len(lines) * line + 2 :], heights, caption.values.get(("action",)))
+    return canvas
+
+
+def _lines(overlay: Overlay, caption: Caption) -> list[str]:
+    reward = "-" if caption.reward is None else f"{caption.reward:.3g}"
+    return [
+        f"episode {caption.episode}   step {caption.step}",
+        f"reward {reward}   return {caption.total_reward:.5g}",
+        *(f"{key_name(key)} {_text(caption.find(key))}" for key in overlay.keys),
+    ]
 
 
 def _text(value: Array | None) -> str:

@@ -1,0 +1,220 @@
+"""A logger's run: opening, resuming and ending it, and the hooks that a backend implements."""
+
+from __future__ import annotations
+
+import copy
+import functools
+import json
+import os
+import sys
+import threading
+import weakref
+from collections.abc import Mapping, Sequence
+from pathlib import Path
+from typing import Any, Literal, Self
+
+from recordkit import lifecycle
+from recordkit.errors import ClosedError
+from recordkit.loggers import access
+from recordkit.loggers.folder import RunFolder
+from recordkit.loggers.histogram import Histogram
+from recordkit.loggers.metrics import Axes
+from recordkit.loggers.owner import Owner, run_all
+from recordkit.loggers.setup import Nothing, choose_run, rank
+from recordkit.loggers.steps import Steps
+from recordkit.names import shell_command
+from recordkit.store.writer import Files, Folder
+from recordkit.video.encoder import checked_fps
+from recordkit.worker import Inbox
+
+Point = tuple[str, float, int]
+_STATE = "run.json"
+_loggers: weakref.WeakValueDictionary[str, Backend] = weakref.WeakValueDictionary()
+
+
+class Backend(Owner):
+    service_backend = "direct"
+    # Whether a copy in another process can write too. Few SDKs allow that.
+    _is_portable = False
+
+    def __init__(
+        self,
+        exp_name: str,
+        log_dir: str | os.PathLike[str] | None = None,
+        *,
+        video_fps: float | None = None,
+        x_axis: str | None = None,
+        additional_x_axes: Sequence[str] | None = None,
+        if_exists: Literal["resume", "error", "new"] = "resume",
+        all_ranks: bool = False,
+        quiet: bool = False,
+    ) -> None:
+        super().__init__()
+        if video_fps is not None or not hasattr(self, "video_fps"):
+            self.video_fps = None if video_fps is None else checked_fps("video_fps", video_fps)
+        self._axes = Axes(x_axis, additional_x_axes)
+        self._inbox = Inbox()
+        self._is_muted = rank() > 0 and not all_ranks
+        self._is_copy = False
+        if rank() > 0 and all_ranks:
+            exp_name = f"{exp_name}_rank{rank()}"
+        self.log_dir = os.fspath("logs" if log_dir is None else log_dir)
+        root = Path(self.log_dir).expanduser().absolute()
+        policy = "resume" if self._is_muted else if_exists
+        self.exp_name, self.run_dir, self._is_resumed = choose_run(root, exp_name, policy)
+        self._open_folder()
+        self._saved = self._folder.read_json(_STATE)
+        self._counters.load(self._saved.get("steps", {}))
+        _loggers[self._token] = self
+        if self._is_muted:
+            self.experiment = Nothing()
+            return
+        if (experiment := self._create_experiment()) is not None:
+            self.experiment = experiment
+        lifecycle.register(self, lifecycle.Stage.LOGGER)
+        if not quiet and not os.environ.get("RECORDKIT_QUIET"):
+            verb = "Resuming the run in" if self._is_resumed else "Logging to"
+            print(f"{verb} {self.run_dir}. To view it: {self.view_command()}", file=sys.stderr)
+
+    def _open_folder(self) -> None:
+        self._folder = RunFolder(self.run_dir)
+        self._counters = Steps(self._folder.next_steps, self._first_step)
+
+    # What a backend implements. These are called one at a time, with checked arguments.
+
+    def _create_experiment(self) -> Any:
+        """Start the SDK's run, and return what ``experiment`` should be."""
+
+    @functools.cached_property
+    def experiment(self) -> Any:
+        """The SDK's own object for this run."""
+        return None
+
+    def write_scalars(self, points: list[Point]) -> None:
+        """Write ``(name, value, step)`` points."""
+        raise NotImplementedError(f"{type(self).__name__} must implement write_scalars.")
+
+    def write_histogram(self, name: str, histogram: Histogram, step: int) -> None:
+        line = json.dumps({"step": step, **histogram._as_json()}).encode() + b"\n"
+        self._folder.append(f"{self._folder.stem('histograms', name)}.jsonl", line)
+
+    def write_file(self, kind: str, name: str, path: Path, step: int) -> None:
+        """Take note of a finished file. ``kind`` is ``"videos"``, ``"images"`` or ``"arrays"``."""
+
+    def write_text(self, name: str, text: str, step: int) -> None: ...
+
+    def write_hparams(self, hparams: dict[str, Any]) -> None:
+        """Write all hyperparameters so far, as nested dicts."""
+
+    def write_recording(self, name: str, folder: Path) -> None:
+        """Upload a recording, if the backend has anywhere to put one."""
+
+    def view_command(self) -> str:
+        return shell_command("recordkit", "view", self.run_dir)
+
+    def _first_step(self, kind: str, name: str) -> int:
+        return 0
+
+    def _writes(self) -> bool:
+        if self._is_closed or self._is_copy:
+            self._check_open()
+            if not self._is_portable:
+                raise ClosedError(
+                    f"{self!r} belongs to another process. Create it with "
+                    'service_backend="process", and give the workers logger.client().'
+                )
+        return not self._is_muted
+
+    # Lifecycle.
+
+    def client(self, *, wait: bool = True) -> Self:
+        """What to give to recorders and workers. For a direct logger, that is itself."""
+        return self
+
+    def _sync(self, timeout: float | None) -> None:
+        with self._lock:
+            if self._is_muted or (self._is_copy and not self._is_portable):
+                return
+            run_all([self.flush_backend, self._folder.check, self._save_state, self._inbox.deliver])
+
+    def flush_backend(self) -> None:
+        """Write out whatever the backend buffers."""
+        getattr(self.__dict__.get("experiment"), "flush", lambda: None)()
+
+    def _finish(self, timeout: float | None) -> None:
+        if not (self._is_muted or self._is_copy):
+            with self._lock:
+                self.close_backend()
+
+    def close_backend(self) -> None:
+        """End the SDK's run."""
+        experiment = self.__dict__.get("experiment")
+        getattr(experiment, "finish", getattr(experiment, "close", lambda: None))()
+
+    def _save_state(self) -> None:
+        state = self._saved | {"steps": self._counters.save()}
+        is_kept = state["steps"] and not self._is_copy and self.run_dir.exists()
+        if is_kept and state != self._folder.read_json(_STATE):
+            self._folder.write_json(_STATE, state)
+
+    def _remember(self, **facts: Any) -> None:
+        """Keep facts in the run folder, such as the SDK's id, for when the run is resumed."""
+        self._saved |= facts
+        self._folder.write_json(_STATE, self._saved)
+
+    def state_dict(self) -> dict[str, Any]:
+        """The run's identity and step counters, for a checkpoint. It holds no logged values."""
+        self.flush()
+        with self._lock:
+            local = copy.deepcopy(self._checkpoint_state()) | {"steps": self._counters.save()}
+        root = str(Path(self.log_dir).expanduser().absolute())
+        return {"exp_name": self.exp_name, "log_dir": root, "local": local}
+
+    def load_state_dict(self, state_dict: Mapping[str, Any]) -> None:
+        local = dict(state_dict.get("local", {}))
+        with self._lock:
+            self._counters.load(local.pop("steps", {}))
+            self._load_checkpoint_state(local)
+
+    def _checkpoint_state(self) -> dict[str, Any]:
+        return {}
+
+    def _load_checkpoint_state(self, state_dict: Mapping[str, Any]) -> None: ...
+
+    def _recording_files(self, tag: str) -> Files:
+        return Folder(access.recording_folder(self.run_dir, tag))
+
+    def _after_fork(self) -> None:
+        super()._after_fork()
+        self._is_copy = True
+
+    def __reduce__(self) -> tuple[Any, ...]:
+        kept = ("exp_name", "log_dir", "run_dir", "video_fps", "_token", "_is_closed", "_is_muted")
+        local = ("_lock", "_inbox", "_folder", "_counters")
+        state = {
+            key: value
+            for key, value in self.__dict__.items()
+            if key in kept or (self._is_portable and key not in local)
+        }
+        return _revive, (type(self), state)
+
+    def __repr__(self) -> str:
+        return f"{type(self).__name__}({self.exp_name!r}, log_dir={self.log_dir!r})"
+
+
+def take_options(kwargs: dict[str, Any]) -> dict[str, Any]:
+    """Pop the keyword arguments of ``Logger``, leaving those that are meant for an SDK."""
+    return {
+        name: kwargs.pop(name) for name in Backend.__init__.__kwdefaults__ or () if name in kwargs
+    }
+
+
+def _revive(kind: type[Backend], state: dict[str, Any]) -> Backend:
+    """In one process there is one logger, however often it is pickled."""
+    logger = _loggers.get(state["_token"])
+    if logger is None:
+        logger = _loggers[state["_token"]] = object.__new__(kind)
+        logger.__dict__.update(state, _lock=threading.RLock(), _inbox=Inbox(), _is_copy=True)
+        logger._open_folder()
+        lifecycle.register(logger, lifecycle.Stage.LOGGER)
+    return logger

@@ -1,0 +1,25 @@
+"""The ranges that a picture's values may have, and their conversion to bytes on the host."""
+
+from __future__ import annotations
+
+import numpy as np
+
+from recordkit.dtypes import Array
+from recordkit.video.encoder import Frame
+
+# A float picture above this is not in [0, 1]. Both margins allow for overshoot from resizing.
+UNIT_LIMIT = 1.5
+_BYTE_MARGIN = 16
+
+
+def is_in_range(low: float, high: float, scale: float) -> bool:
+    """Whether values from ``low`` to ``high``, times ``scale``, are meant as bytes."""
+    return low * scale >= -_BYTE_MARGIN and high <= 255 + _BYTE_MARGIN
+
+
+def to_bytes(pixels: Array, black: float, white: float) -> Frame:
+    """uint8 is left as it is. NaN becomes black."""
+    if pixels.dtype == np.uint8:
+        return pixels
+    scaled = (pixels.astype(np.float32) - black) * (255 / (white - black))
+    return np.asarray(np.nan_to_num(scaled).round().clip(0, 255), np.uint8)
