@@ -13,7 +13,7 @@ from collections.abc import Mapping, Sequence
 from pathlib import Path
 from typing import Any, Literal, Self
 
-from recordkit import lifecycle
+from recordkit import lifecycle, ray_collector
 from recordkit.errors import ClosedError
 from recordkit.loggers import access
 from recordkit.loggers.folder import RunFolder
@@ -189,6 +189,7 @@ class Backend(Owner):
         self._is_copy = True
 
     def __reduce__(self) -> tuple[Any, ...]:
+        ray_collector.guard()  # This may be on its way into such a worker.
         kept = ("exp_name", "log_dir", "run_dir", "video_fps", "_token", "_is_closed", "_is_muted")
         local = ("_lock", "_inbox", "_folder", "_counters")
         state = {

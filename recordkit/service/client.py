@@ -10,7 +10,7 @@ from collections.abc import Callable, Iterable, Sequence
 from pathlib import Path
 from typing import Any, Protocol
 
-from recordkit import lifecycle
+from recordkit import lifecycle, ray_collector
 from recordkit.errors import InputError
 from recordkit.loggers import access, values
 from recordkit.loggers.histogram import Histogram
@@ -226,6 +226,7 @@ class Client(access.Endpoint):
         return (self._connection.token,)
 
     def __reduce__(self) -> tuple[Any, ...]:
+        ray_collector.guard()  # This may be on its way into such a worker.
         return Client, (self._connection, self._profile, self._waits)
 
     def __repr__(self) -> str:

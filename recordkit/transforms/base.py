@@ -9,8 +9,10 @@ from collections.abc import Callable, Sequence
 from typing import Any, Generic, TypeVar
 
 import torch
+import torchrl.collectors.distributed.ray  # noqa: F401 - so that the guard below finds it
 from torchrl.envs import Transform
 
+from recordkit import ray_collector
 from recordkit.errors import InputError
 from recordkit.loggers.owner import run_all
 from recordkit.recorders.base import Recorder
@@ -21,6 +23,8 @@ from recordkit.recorders.probe import Facts
 from recordkit.transforms import envs
 
 RecorderT = TypeVar("RecorderT", bound=Recorder[Any])
+
+ray_collector.guard()
 
 
 class Link(Generic[RecorderT]):

@@ -48,6 +48,20 @@ def test_clients_collectors_and_the_monitor(tmp_path):
                 assert_complete(logger.run_dir, steps)
                 assert open_run("calls").scalars("c/frames")[1][-1] == 2 * steps >= 14
                 assert open_run("calls").scalars("b/write_count")[0][-1] == 2 * steps
+                collector.shutdown()
+
+            for sync in (True, False):  # At the end of its loop, the collector kills its workers.
+                with RayLogger(CSVLogger, f"ended{sync}", ".") as logger:
+                    makers = [partial(make, logger.client(), i) for i in range(2)]
+                    collector = RayCollector(
+                        makers, frames_per_batch=14, total_frames=28, sync=sync, remote_configs={"num_cpus": 0.1}
+                    )
+                    frames = sum(batch.numel() for batch in collector)
+                found = open_run(logger.run_dir)
+                recorded = found.recordings("episodes").summary()
+                assert recorded["length"].sum() >= frames and "open" not in recorded["end"]
+                clips = [clip for name in found.names("clips") for _, clip in found.clips(name)]
+                assert sorted(len(list(clip.frames())) - 1 for clip in clips) == sorted(recorded["length"])
 
             ray.kill(owner._actor)
             with pytest.raises(ServiceError):
