@@ -4,6 +4,7 @@ from __future__ import annotations
 
 import itertools
 import math
+import operator
 from collections import Counter
 from collections.abc import Iterator, Mapping
 from dataclasses import dataclass
@@ -47,6 +48,7 @@ class Chunk:
     ) -> None:
         self.specs = specs
         self.nbytes = 0
+        self._capacity = capacity
         self.rows: list[tuple[tuple[Key, ...], Any]] = []
         self._transfers = transfers
         self._buffers: dict[torch.device, tuple[torch.Tensor, torch.Tensor]] = {}
@@ -89,6 +91,11 @@ class Chunk:
                 self._slots = {key: column.unbind() for key, column in self._columns.items()}
         used = self._used()
         self.free_slots = {key: iter(slots[used[key] :]) for key, slots in self._slots.items()}
+
+    def is_full(self) -> bool:
+        """Resets and steps mostly fill different columns, so there may be more rows than slots."""
+        has_free = all(map(operator.length_hint, self.free_slots.values()))
+        return not has_free or len(self.rows) >= 2 * self._capacity
 
     def _used(self) -> Counter[Key]:
         used: Counter[Key] = Counter()

@@ -38,13 +38,14 @@ class Limits:
 class Ring:
     """Holds at most ``budget`` bytes per side (device and host). When full, ``write`` waits.
 
-    The caller holds ``lock`` around ``write`` and ``seal``.
+    The caller holds ``lock`` around ``write`` and ``flush``.
     """
 
     def __init__(
         self,
         worker: Worker,
         consume: Callable[[list[Block]], None],
+        settle: Callable[[], None],
         budget: int | None,
         limits: Limits,
         lock: threading.RLock,
@@ -56,6 +57,7 @@ class Ring:
         self._limits = limits
         self._worker = worker
         self._consume = consume
+        self._settle = settle
         self._asked_budget = budget
         self._budget = 0
         self._capacity = 0
@@ -81,16 +83,21 @@ class Ring:
         except BaseException:  # Ctrl-C included: the rows so far must stay aligned.
             chunk.rewind()
             raise
-        if len(chunk.rows) >= self._capacity:
-            self.seal()
+        if len(chunk.rows) >= self._capacity and chunk.is_full():
+            self._seal()
 
-    def seal(self) -> None:
+    def flush(self) -> None:
+        """Hand over what there is, and have the worker call ``settle`` after it. Never waits."""
+        self._seal()
+        self._worker.submit(self._settle)
+
+    def _seal(self) -> None:
         """Hand the current chunk to the worker, however full. Never waits."""
         chunk = self._chunk
         if chunk is not None and chunk.rows:
             chunk.send()
             self._chunk = None
-            nbytes = chunk.nbytes * len(chunk.rows) // self._capacity
+            nbytes = chunk.nbytes * min(len(chunk.rows), self._capacity) // self._capacity
             self._worker.submit(lambda: self._drain(chunk), nbytes)
 
     def free(self) -> None:
@@ -117,7 +124,7 @@ class Ring:
         # The env's thread may hold the lock while it waits for this very worker.
         if self._lock.acquire(blocking=False):
             try:
-                self.seal()
+                self.flush()
             finally:
                 self._lock.release()
         else:
@@ -195,7 +202,7 @@ class Ring:
                 self._transfers[spec.device] = transfer.transfer_for(spec.device)
         row_bytes = max(sum(spec.nbytes for spec in specs.values()), 1)
         budget = self.budget_for(row_bytes)
-        self.seal()
+        self._seal()
         with self._released:
             unused = [*self._free, *([self._chunk] if self._chunk else [])]
             self.allocated_bytes -= sum(chunk.nbytes for chunk in unused)

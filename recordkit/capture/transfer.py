@@ -12,6 +12,8 @@ import torch
 from recordkit.dtypes import Array
 
 Arrival = Callable[[], None]
+_NUMPY_TYPES = (torch.uint8, torch.float32, torch.float64)
+_WORTH_PICKING = 128 << 10
 
 # Unlike a torch or numpy copy, this keeps the GIL. Letting go of it for a few microseconds would
 # hand it to the worker, and the env would then wait far longer to get it back.
@@ -22,10 +24,28 @@ _memmove = ctypes.PYFUNCTYPE(None, ctypes.c_void_p, ctypes.c_void_p, ctypes.c_si
 
 def copy_into(slot: torch.Tensor, value: torch.Tensor) -> None:
     """``slot.copy_(value)`` on one thread: torch's pool would queue behind the encoder."""
-    if slot.is_cpu and value.dtype in (torch.uint8, torch.float32, torch.float64):
+    if slot.is_cpu and value.dtype in _NUMPY_TYPES:
         np.copyto(slot.numpy(), value.numpy(force=True))
     else:
         slot.copy_(value.detach())
+
+
+class SomeLanes:
+    """A value on the host, of which only ``lanes`` are copied. The rest of its slot is stale."""
+
+    __slots__ = ("_lanes", "_value", "device", "dtype", "shape")
+
+    def __init__(self, value: torch.Tensor, lanes: Array) -> None:
+        self._value, self._lanes = value, lanes
+        self.shape, self.dtype, self.device = value.shape, value.dtype, value.device
+
+    @staticmethod
+    def suits(value: Any) -> bool:
+        is_plain = type(value) is torch.Tensor and value.is_cpu and value.dtype in _NUMPY_TYPES
+        return is_plain and value.nbytes >= _WORTH_PICKING
+
+    def fill(self, slot: torch.Tensor) -> None:
+        slot.numpy()[self._lanes] = self._value.numpy(force=True)[self._lanes]
 
 
 class Transfer:

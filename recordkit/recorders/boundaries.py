@@ -23,6 +23,9 @@ class Boundaries:
 
     An episode opens with its first step, so a reset that no step follows leaves no trace. It ends
     when all its done flags are set, or else at its lane's next reset.
+
+    An operation on all lanes gives up the GIL, and handing that back and forth slows the env more
+    than the work does. So what concerns a few lanes is done on their indices.
     """
 
     def __init__(
@@ -67,9 +70,11 @@ class Boundaries:
                         found += self._other(note, {key: v[row] for key, v in values.items()})
         return found
 
-    def cut(self, mask: Array | None = None, *, by_reset: bool = False) -> list[Event]:
-        """End the open episodes among ``mask``, or all of them."""
-        lanes = (self._open if mask is None else self._open & mask).nonzero()[0]
+    def cut(self) -> list[Event]:
+        """End the open episodes."""
+        return self._end(self._open.nonzero()[0])
+
+    def _end(self, lanes: Array, by_reset: bool = False) -> list[Event]:
         if not len(lanes):
             return []
         self._open[lanes] = False
@@ -106,21 +111,21 @@ class Boundaries:
         mask = self._all if mask is None else mask.copy()
         if self._gate is not None:
             self._gate.begin(mask, note.env_step, note.time)
-        self._primed |= mask
-        is_total = mask is self._all or (self._sees_all and bool(mask.all()))
-        return [*self.cut(mask, by_reset=True), Begin(mask, values, is_total)]
+        lanes = mask.nonzero()[0]
+        self._primed[lanes] = True
+        is_total = mask is self._all or (self._sees_all and len(lanes) == self.count)
+        return [*self._end(lanes[self._open[lanes]], by_reset=True), Begin(mask, values, is_total)]
 
     def _steps(self, notes: list[Note], values: dict[Key, Array]) -> list[Event]:
         rows = len(notes)
         stepped = values.pop(events.STEP_MASK, None)
-        rewards = np.zeros((rows, self.count))
-        for reward in self._flat(self._source.reward_keys, values):
-            rewards += reward.sum(2, np.float64)
+        rewards = self._rewards(values, rows)
         flags = self._joined(self._source.done_keys, values, rows)
         terminated = self._joined(self._source.terminated_keys, values, rows)
-        done = np.asarray(flags.all(2))
+        is_shared = flags.shape[2] > 1
+        done = np.asarray(flags.all(2)) if is_shared else flags[..., 0].astype(bool)
         alarms = self._alarms(values, done)
-        stops = np.asarray(done.any(1)) if stepped is None else np.ones(rows, bool)
+        stops = np.asarray(done.any(1)) if stepped is None and rows > 1 else np.ones(rows, bool)
         for hits in alarms.values():
             stops |= hits.any(1)
         stops[-1] = True
@@ -134,16 +139,20 @@ class Boundaries:
             active = due if stepped is None else due & stepped[last]
             self._start(active, notes[start], schedule)
             piece = values if rows == last + 1 - start else {k: v[part] for k, v in values.items()}
-            span = self._advance(piece, active, rewards[part], done[last] & active, notes[part])
-            found.append(span)
-            if span.done is not None or flags.shape[2] > 1:
-                # With several agents, a reset may come when only some of them are done.
-                ending = np.where(flags[last].any(1), TRUNCATED, CUT)
-                ending[terminated[last].any(1)] = TERMINATED
-                np.copyto(self._endings, ending, "unsafe", active)
-            if span.done is not None:
-                self._primed |= span.done
-                found += self.cut(span.done)
+            ends = done[last] if active is self._all else done[last] & active
+            ended = ends.nonzero()[0]
+            found.append(
+                self._advance(
+                    piece, active, rewards[part], ends if len(ended) else None, notes[part]
+                )
+            )
+            # With several agents, a reset may come when only some of them are done.
+            if len(judged := active.nonzero()[0] if is_shared else ended):
+                ending = np.where(flags[last][judged].any(1), TRUNCATED, CUT)
+                ending[terminated[last][judged].any(1)] = TERMINATED
+                self._endings[judged] = ending
+            self._primed[ended] = True
+            found += self._end(ended)
             for reason, hits in alarms.items():
                 fired = hits[last] & active & ~self._alarmed
                 if fired.any():
@@ -152,6 +161,12 @@ class Boundaries:
                     found.append(Alarm(fired, reason, so_far))
             start = last + 1
         return found
+
+    def _rewards(self, values: dict[Key, Array], rows: int) -> Array:
+        parts = self._flat(self._source.reward_keys, values)
+        if len(parts) == 1 and parts[0].shape[2] == 1:
+            return parts[0][..., 0].astype(np.float64)
+        return sum((part.sum(2, np.float64) for part in parts), np.zeros((rows, self.count)))
 
     def _flat(self, keys: Iterable[Key], values: dict[Key, Array]) -> list[Array]:
         return [values[key].reshape(*values[key].shape[:2], -1) for key in keys if key in values]
@@ -179,7 +194,8 @@ class Boundaries:
         lanes = (active > self._open).nonzero()[0]
         if not len(lanes):
             return
-        starts = self._starts = self._starts.copy()
+        # As bytes, since numpy copies records field by field.
+        starts = self._starts = self._starts.view(np.uint8).copy().view(events.START)
         starts["episode"][lanes] = np.arange(self._episodes, self._episodes + len(lanes))
         self._episodes += len(lanes)
         numbers = starts["number"]
@@ -201,21 +217,24 @@ class Boundaries:
         values: dict[Key, Array],
         active: Array,
         rewards: Array,
-        done: Array,
+        done: Array | None,
         notes: list[Note],
     ) -> Span:
         returns = self._totals + (rewards if len(rewards) == 1 else rewards.cumsum(0))
-        ended = done if done.any() else None
         steps = notes[0].env_step, notes[0].global_step, notes[-1].global_step
-        span = Span(values, active, self._starts, self._lengths, returns, rewards, ended, *steps)
-        self._lengths = self._lengths + active * len(rewards)
-        self._totals = np.where(active, returns[-1], self._totals)
-        lanes = slice(None) if active is self._all else active
+        span = Span(values, active, self._starts, self._lengths, returns, rewards, done, *steps)
+        lanes: slice | Array = slice(None) if active is self._all else active
+        if active is self._all:
+            self._lengths, self._totals = self._lengths + len(rewards), returns[-1]
+        else:
+            self._lengths = self._lengths + active * len(rewards)
+            self._totals = np.where(active, returns[-1], self._totals)
         for key in self._summed_keys:
             if key in values:
                 if key not in self._sums:
                     self._sums[key] = np.zeros(values[key].shape[1:])
-                self._sums[key][lanes] += values[key].sum(0, np.float64)[lanes]
+                added = values[key][0] if len(rewards) == 1 else values[key].sum(0, np.float64)
+                self._sums[key][lanes] += added[lanes]
         for key, value in values.items() if self._remembers_last else ():
             if key[0]:
                 if key not in self._last or self._last[key].shape != value.shape[1:]:

@@ -14,6 +14,7 @@ from recordkit.loggers.media import DEFAULT_FPS
 from recordkit.names import partial_path, worker_name
 from recordkit.recorders.events import FRAME, End, Event
 from recordkit.recorders.ranges import RangeCheck
+from recordkit.recorders.session import Sink
 from recordkit.recorders.tracks import Rules, Track, Writer
 from recordkit.video.clip import RAW_SUFFIX, Clip, RawWriter
 from recordkit.video.encoder import open_mp4
@@ -25,7 +26,7 @@ if TYPE_CHECKING:
 _MAX_THREADS = 4
 
 
-class ClipSink:
+class ClipSink(Sink):
     def __init__(self, recorder: ClipRecorder) -> None:
         options, selection, envs = recorder.options, recorder.selection, recorder.lanes.envs
         self._options = options

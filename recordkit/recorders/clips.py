@@ -67,7 +67,7 @@ class ClipRecorder(Recorder[ClipSink]):
         self._extra_keys: tuple[Key, ...] | None = None
         self._ages = np.zeros(1, np.int64)
         self._skipped_on: int | None = None
-        self._checks_first_frame = False
+        self._checks_first_frame = self._has_drawn_step = False
         self._has_dumped = self._has_dumped_early = False
         self._finished: list[tuple[str, Clip]] = []
 
@@ -104,7 +104,9 @@ class ClipRecorder(Recorder[ClipSink]):
             return {}  # A grid shows one frame per step, and none for the reset of a part.
         self._ages[slice(None) if visible is None or self.is_grid else visible] = 0
         self._has_dumped = self._has_dumped_early = False
-        return self.cameras.render(moment)
+        # With masks on a device this comes after every step, whose picture the track can reuse.
+        is_drawn = moment.is_autoreset and self._has_drawn_step and self._is_following
+        return {} if is_drawn and self.is_grid else self.cameras.render(moment)
 
     def _step_row(self, moment: Moment) -> Row:
         if not self.cameras.are_found:
@@ -114,7 +116,8 @@ class ClipRecorder(Recorder[ClipSink]):
         row = self._flags(moment, self._extra_keys)
         if not self.cameras.renders:
             return row | self.cameras.read(moment, ("next",))
-        return row | self.cameras.render(moment) if self._is_worth_rendering(row) else row
+        self._has_drawn_step = self._is_worth_rendering(row)
+        return row | self.cameras.render(moment) if self._has_drawn_step else row
 
     def begin(self, moment: Moment | None, mask: torch.Tensor | None) -> None:
         super().begin(moment, mask)

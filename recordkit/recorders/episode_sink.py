@@ -3,13 +3,17 @@
 from __future__ import annotations
 
 import json
-from collections.abc import Iterable
+import time
+from collections.abc import Iterable, Iterator
+from contextlib import contextmanager
 from typing import TYPE_CHECKING
 
 import numpy as np
 
+from recordkit.capture.ring import SEAL_SECONDS
 from recordkit.dtypes import Array, Key, is_float
 from recordkit.recorders.events import FIRST, Begin, End, Event, Span
+from recordkit.recorders.session import Sink
 from recordkit.recorders.source import FLAGS, Source
 from recordkit.recorders.spool import Spool
 from recordkit.store.format import REASON, TABLES
@@ -24,7 +28,7 @@ _COMMIT_BYTES = 16 << 20
 class Observations:
     """Remembers what each lane last observed, which is what its next step starts from."""
 
-    def __init__(self, source: Source, lanes: int, *, on_every_step: bool) -> None:
+    def __init__(self, source: Source, lanes: int, on_every_step: bool) -> None:
         self._source = source
         self._on_every_step = on_every_step
         self._values: dict[Key, Array] = {}
@@ -39,7 +43,8 @@ class Observations:
 
     def complete(self, span: Span) -> None:
         """Give a span its first observations, and one per step if they cannot be derived later."""
-        fresh = (span.active & (span.steps_before == 0) & span.starts["whole"]).nonzero()[0]
+        fresh = (span.steps_before == 0).nonzero()[0]
+        fresh = fresh[span.active[fresh] & span.starts["whole"][fresh]]
         for keys, number in self._key_sets.items() if len(fresh) else ():
             if len(lanes := fresh[self._key_set_of[fresh] == number]):
                 span.firsts.append((lanes, {key: self._values[key][lanes] for key in keys}))
@@ -54,15 +59,15 @@ class Observations:
         if self._on_every_step:
             roots = {k: np.concatenate([self._values[k][None], v[:-1]]) for k, v in outputs.items()}
             span.values = roots | span.values
-        moved = (span.active if self._on_every_step or span.done is None else span.done).nonzero()[
-            0
-        ]
-        self._remember({key: output[-1] for key, output in outputs.items()}, moved)
+        moved = span.active if self._on_every_step or span.done is None else span.done
+        lanes = moved.nonzero()[0]
+        self._remember({key: output[-1] for key, output in outputs.items()}, lanes)
         if self._source.autoreset == "native" and span.done is not None:
+            ended = lanes if moved is span.done else span.done
             # These belong to the next episode. TorchRL's rollouts blank them in the same way.
             for key, output in outputs.items():
                 if output.dtype != object and key[-1] not in FLAGS:
-                    output[-1, span.done] = np.nan if is_float(output.dtype) else 0
+                    output[-1, ended] = np.nan if is_float(output.dtype) else 0
 
     def _remember(self, values: dict[Key, Array], lanes: slice | Array) -> None:
         for key, value in values.items():
@@ -72,7 +77,7 @@ class Observations:
         self._key_set_of[lanes] = self._key_sets.setdefault(tuple(values), len(self._key_sets))
 
 
-class EpisodeSink:
+class EpisodeSink(Sink):
     def __init__(self, recorder: EpisodeRecorder) -> None:
         selection, count = recorder.selection, recorder.lanes.count
         self._recorder = recorder
@@ -80,10 +85,10 @@ class EpisodeSink:
         self._skip = selection.skip
         # Whole rows of all lanes are written as they are. Anything more selective is packed.
         self._is_wide = selection.skip == 1 and not selection.by_episode
-        sparse = selection.skip > 1 or selection.lookback is not None
-        self._observations = Observations(recorder.source, count, on_every_step=sparse)
+        self._observations = Observations(recorder.source, count, selection.is_thinned)
         self._spool = Spool(recorder.judge, count) if recorder.judge else None
         self._writer: ShardWriter | None = None
+        self._commit_due = 0.0
         self._room: float | None = None
         # For each lane, the episode that the shard has open, and its row in the starts table.
         self._episodes = np.full(count, -1)
@@ -97,12 +102,19 @@ class EpisodeSink:
                 self._observations.complete(event)
         return [event for event in found if not isinstance(event, Begin)]
 
-    def held_back(self) -> list[Event]:
-        return []
-
     def take(self, found: list[Event]) -> None:
-        try:
+        with self._guarded():
             self._write(self._spool.filter(found) if self._spool else found)
+
+    def settle(self) -> None:
+        if self._writer is not None and not self._recorder.is_stopped:
+            with self._guarded():
+                self._commit(self._writer)
+
+    @contextmanager
+    def _guarded(self) -> Iterator[None]:
+        try:
+            yield
         except BaseException as error:
             # The shard is whole up to its last commit. What follows goes into a new one.
             self._writer, self._episodes[:] = None, -1
@@ -128,8 +140,13 @@ class EpisodeSink:
                 self._write_end(self._writer, event)
             if self._writer is not None and self._writer.pending_bytes > _COMMIT_BYTES:
                 self._commit(self._writer)
-        if self._writer is not None:
+        if self._writer is None:
+            return
+        # A commit touches every file, which is too dear for each chunk of a wide batch.
+        if self._room is not None or time.monotonic() > self._commit_due:
             self._commit(self._writer)
+        else:
+            self._writer.spill()
 
     def _open(self) -> ShardWriter:
         recorder = self._recorder
@@ -141,6 +158,7 @@ class EpisodeSink:
         return self._writer
 
     def _commit(self, writer: ShardWriter) -> None:
+        self._commit_due = time.monotonic() + SEAL_SECONDS
         writer.describe_groups(self._recorder.groups)
         if self._room is not None and writer.pending_bytes:
             # The allowance covers the commit's own line.
@@ -154,7 +172,9 @@ class EpisodeSink:
     def _write_span(self, writer: ShardWriter, span: Span) -> None:
         rows, count = span.returns.shape
         steps = span.steps_before + np.arange(rows)[:, None]
-        values = {key: value for key, value in span.values.items() if self._recorder.stores(key)}
+        values = span.values
+        if self._recorder.options.in_keys:
+            values = {key: value for key, value in values.items() if self._recorder.stores(key)}
         if self._is_wide:
             self._write_starts(writer, span, span.active, count)
             records = np.empty((rows, count), TABLES["steps"])
@@ -175,10 +195,12 @@ class EpisodeSink:
             writer.append("steps", records.reshape(-1), values)
 
     def _write_starts(self, writer: ShardWriter, span: Span, stored: Array, stride: int) -> None:
-        new = stored & (self._episodes != span.starts["episode"])
-        if not new.any():
+        new = self._episodes != span.starts["episode"]
+        unknown = new.nonzero()[0]
+        if not len(unknown):
             return
-        for group, firsts in [*span.firsts, (new.nonzero()[0], {})]:
+        new[unknown] = stored[unknown]
+        for group, firsts in [*span.firsts, (unknown, {})]:
             chosen = new[group]
             lanes = group[chosen]
             if not len(lanes):

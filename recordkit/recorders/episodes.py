@@ -15,6 +15,7 @@ from typing import Any
 import torch
 
 from recordkit.capture.ring import Limits
+from recordkit.capture.transfer import SomeLanes
 from recordkit.dtypes import Key, as_keys, key_name, matches
 from recordkit.errors import InputError, whole_number
 from recordkit.loggers.access import as_client, recording_files
@@ -158,7 +159,14 @@ class EpisodeRecorder(Recorder[EpisodeSink]):
             }
             self._firsts |= {key: _form(leaves[key]) for key in keys}
             self.groups = moment.groups() | self.groups
-        return {FIRST + key: leaves[key] for key in keys}
+        row = {FIRST + key: leaves[key] for key in keys}
+        # A thinned recording also takes the observations of the lanes that go on from this row.
+        is_flat = self.lanes.is_everything and len(self.lanes.batch) == 1
+        if mask is not None and mask.is_cpu and is_flat and not self.selection.is_thinned:
+            for key, value in row.items():
+                if SomeLanes.suits(value):
+                    row[key] = SomeLanes(value, mask.numpy().nonzero()[0])
+        return row
 
     def _step_row(self, moment: Moment) -> Row:
         leaves = moment.leaves()

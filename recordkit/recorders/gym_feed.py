@@ -26,7 +26,7 @@ def is_image(space: Any) -> bool:
 
 
 class _Moment:
-    continues = True
+    continues, is_autoreset = True, False
 
     def __init__(self, feed: GymFeed, build: Callable[[], Leaves]) -> None:
         self._feed = feed

@@ -20,11 +20,11 @@ _INTERNAL = ("_reset", "_step")
 class TensorDictMoment:
     """A reset's output, or a step's ``output`` together with the ``given`` tensordict."""
 
-    __slots__ = ("_given", "_output", "_renderer", "continues")
+    __slots__ = ("_given", "_output", "_renderer", "continues", "is_autoreset")
 
     def __init__(self, given: Any, output: Any, renderer: Renderer | None = None) -> None:
         self._given, self._output, self._renderer = given, output, renderer
-        self.continues = True
+        self.continues, self.is_autoreset = True, False
 
     def get(self, key: Key) -> Any | None:
         data = self._output

@@ -94,6 +94,11 @@ class Selection:
         return scheduled or self.keep is not None or self.lookback is not None
 
     @property
+    def is_thinned(self) -> bool:
+        """Whether a step may be stored without the one before it."""
+        return self.skip > 1 or self.lookback is not None
+
+    @property
     def watches_numbers(self) -> bool:
         return self.lookback is not None and self.trigger in (None, "nonfinite")
 

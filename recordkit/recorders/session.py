@@ -2,10 +2,11 @@
 
 from __future__ import annotations
 
+import abc
 import threading
 import time
 from collections.abc import Callable
-from typing import Generic, Protocol, TypeVar
+from typing import Generic, TypeVar
 
 from recordkit.capture.chunk import Block
 from recordkit.capture.ring import Limits, Ring
@@ -20,17 +21,25 @@ from recordkit.worker import Inbox, Worker
 _MAX_LOOKBACK_BYTES = 1 << 30
 
 
-class Sink(Protocol):
+class Sink(abc.ABC):
     """Where events end up. It is used on the worker only."""
 
     def prepare(self, found: list[Event]) -> list[Event]:
         """Adjust the events before the flight recorder holds them."""
+        return found
 
     def held_back(self) -> list[Event]:
         """Give up the events that ``prepare`` has not returned yet."""
+        return []
 
-    def take(self, found: list[Event]) -> None: ...
+    @abc.abstractmethod
+    def take(self, found: list[Event]) -> None:
+        """The arrays of the events are valid only during this call."""
 
+    def settle(self) -> None:  # noqa: B027 - optional
+        """Finish what ``take`` put off. It follows every row, within ``SEAL_SECONDS``."""
+
+    @abc.abstractmethod
     def close(self) -> None: ...
 
 
@@ -49,7 +58,9 @@ class Session(Generic[SinkT]):
     ) -> None:
         self.sink = sink
         self.worker = Worker("record", inbox)
-        self.ring = Ring(self.worker, self._consume, selection.buffer_bytes, limits, lock)
+        self.ring = Ring(
+            self.worker, self._consume, sink.settle, selection.buffer_bytes, limits, lock
+        )
         self._started = time.perf_counter()
         self._boundaries = boundaries
         self._selection = selection
@@ -90,7 +101,7 @@ class Session(Generic[SinkT]):
 
     def catch_up(self, job: Callable[[], object] = lambda: None) -> None:
         """Run ``job`` on the worker once it has seen every row, and wait for that."""
-        self.ring.seal()
+        self.ring.flush()
         self.worker.submit(job)
         self.worker.wait()
 

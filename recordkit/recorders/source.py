@@ -67,6 +67,8 @@ class Moment(Protocol):
 
     # False if the step's inputs may differ from the previous step's outputs.
     continues: bool
+    # True for a reset that the env did within its step, so that it looks as it did after the step.
+    is_autoreset: bool
 
     def get(self, key: Key) -> Any | None: ...
 

@@ -17,6 +17,7 @@ from recordkit.recorders.base import Recorder
 from recordkit.recorders.events import End, Event, Span
 from recordkit.recorders.rows import Row
 from recordkit.recorders.selection import Selection
+from recordkit.recorders.session import Sink
 from recordkit.recorders.source import Moment
 from recordkit.store.format import CUT
 
@@ -45,7 +46,7 @@ def stats_recorder(
     return functools.partial(StatsRecorder, selection, as_client(logger, "log_scalar"), options)
 
 
-class StatsSink:
+class StatsSink(Sink):
     def __init__(self, recorder: StatsRecorder) -> None:
         count = recorder.lanes.count
         self._logger = recorder.logger
@@ -60,12 +61,6 @@ class StatsSink:
         self._step = 0
         self._pending: list[dict[str, Array]] = []
         self._pending_count = 0
-
-    def prepare(self, found: list[Event]) -> list[Event]:
-        return found
-
-    def held_back(self) -> list[Event]:
-        return []
 
     def take(self, found: list[Event]) -> None:
         for event in found:

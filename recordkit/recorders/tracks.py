@@ -85,6 +85,8 @@ class Track:
         self._envs = list(envs)
         self._rows = lanes if len(envs) == 1 else slice(None)
         self._first: Array | None = None
+        # The picture of a step that ended all episodes, if it shows the start of the next ones.
+        self._early_first: Array | None = None
         self._held: _Shot | None = None
         self._steps = 0
         self._tick = 0
@@ -113,7 +115,7 @@ class Track:
             elif isinstance(event, LateFrame):
                 self._on_late_frame(event)
             elif isinstance(event, Gap) and event.mask[self._lanes].any():
-                self._first, self._steps = None, 0
+                self._first, self._early_first, self._steps = None, None, 0
                 self._info |= {"reason": event.reason} if event.reason else {}
                 self.finish() if self._rules.ends_on_gap else self._release(is_last=True)
         if self._held is not None:
@@ -124,7 +126,7 @@ class Track:
         if not mask.any():
             return
         tiles = event.values.get(self._key)
-        tiles = None if tiles is None else tiles[self._rows]
+        tiles = self._early_first if tiles is None else tiles[self._rows]
         if rules.autoreset == "next_step" and not event.is_total:
             if self._held is not None and tiles is not None and not rules.is_rendered:
                 self._held.mend(tiles, mask)
@@ -139,7 +141,7 @@ class Track:
         rules, lane = self._rules, self._lanes.start
         if not span.active[self._lanes].any():
             return
-        start = span.starts[lane]
+        start, self._early_first = span.starts[lane], None
         if len(self._envs) == 1:
             # A lane that steps on after it was done has started an episode without a reset.
             if self._episode not in (None, start["episode"]) and rules.needs_verdict:
@@ -182,6 +184,8 @@ class Track:
         if rules.autoreset == "none" or (rules.autoreset == "next_step" and rules.is_rendered):
             return
         shot.is_missing = bool(done.all())
+        if shot.is_missing and rules.autoreset == "native" and rules.is_rendered:
+            self._early_first = shot.tiles.copy()
         if self._held is not None:
             shot.mend(self._held.tiles, done)
         if rules.autoreset != "next_step":

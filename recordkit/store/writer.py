@@ -3,10 +3,11 @@
 from __future__ import annotations
 
 import dataclasses
+import itertools
 import json
 import os
 import uuid
-from collections import defaultdict
+from collections import defaultdict, deque
 from collections.abc import Callable, Mapping, Sequence
 from datetime import UTC, datetime
 from pathlib import Path
@@ -23,6 +24,8 @@ from recordkit.store import format as fmt
 
 _ZEROS = bytes(1 << 20)
 _JOIN_BELOW = 1 << 16
+_WRITE = os.O_WRONLY | getattr(os, "O_BINARY", 0)
+_MAX_PIECES = 512
 
 
 class Files(Protocol):
@@ -45,12 +48,15 @@ class Folder:
         is_header = name.endswith(fmt.HEADER)
         if is_header and not offset:
             os.makedirs(os.path.dirname(path))
-        with naming(path), open(path, "r+b" if offset else "xb") as file:
-            file.seek(offset)
-            file.writelines(pieces)
-            if durable:
-                file.flush()
-                os.fsync(file.fileno())
+        with naming(path):
+            # Not open(), whose extra system calls each give up the GIL and wait to get it back.
+            file = os.open(path, _WRITE if offset else _WRITE | os.O_CREAT | os.O_EXCL, 0o666)
+            try:
+                _write_at(file, offset, pieces)
+                if durable:
+                    os.fsync(file)
+            finally:
+                os.close(file)
         if durable and not offset and os.name == "posix":
             for folder in list(Path(path).absolute().parents)[: None if is_header else 1]:
                 if os.access(folder, os.R_OK | os.W_OK):
@@ -64,8 +70,23 @@ class Folder:
         return sum(path.stat().st_size for path in self.path.glob(f"*{fmt.SHARD_SUFFIX}/*"))
 
 
+def _write_at(file: int, offset: int, pieces: Sequence[Any]) -> None:
+    rest = deque(memoryview(piece) for piece in pieces if len(piece))
+    while rest:
+        if hasattr(os, "pwritev"):
+            count = os.pwritev(file, list(itertools.islice(rest, _MAX_PIECES)), offset)
+        else:
+            os.lseek(file, offset, os.SEEK_SET)
+            count = os.write(file, rest[0])
+        offset += count
+        while rest and count >= len(rest[0]):
+            count -= len(rest.popleft())
+        if count:
+            rest[0] = rest[0][count:]
+
+
 class ShardWriter:
-    """Arrays given to ``append`` must stay unchanged until ``commit``.
+    """Arrays given to ``append`` must stay unchanged until ``spill`` or ``commit``.
 
     After an ``OSError`` the shard stays valid up to its last commit, and the writer must be
     dropped.
@@ -94,6 +115,8 @@ class ShardWriter:
         self._groups: dict[Key, dict[str, Any]] = {}
         # Each piece is a buffer, or the length of a hole.
         self._pending: dict[str, list[Any]] = defaultdict(list)
+        self._borrowers: set[str] = set()
+        self._has_spilled = False
         self._written: dict[str, tuple[int, int]] = {}
         self._log_size = 0
         whole = {"format": fmt.NAME, "version": fmt.VERSION, "created": now.isoformat(), **header}
@@ -170,7 +193,11 @@ class ShardWriter:
 
     def _add(self, name: str, piece: Array | bytes) -> None:
         if not isinstance(piece, bytes):
-            piece = piece.tobytes() if piece.nbytes < _JOIN_BELOW else _as_bytes(piece)
+            if piece.nbytes < _JOIN_BELOW:
+                piece = piece.tobytes()
+            else:
+                piece = _as_bytes(piece)
+                self._borrowers.add(name)
         self._pending[name].append(piece)
         self.pending_bytes += len(piece)
 
@@ -182,15 +209,29 @@ class ShardWriter:
     def discard(self) -> None:
         """Forget what is not committed. Nothing may be appended afterwards."""
         self._pending.clear()
+        self._borrowers.clear()
+
+    def spill(self) -> None:
+        """Write the large arrays, so that they may change. The many small files can wait."""
+        if self._borrowers:
+            # The header goes first, because it makes the folder.
+            first = [fmt.HEADER] if fmt.HEADER in self._pending else []
+            self._write_pending([*first, *self._borrowers])
+
+    def _write_pending(self, names: list[str]) -> None:
+        for name in names:
+            pieces = self._pending.pop(name)
+            self.pending_bytes -= sum(len(each) for each in pieces if not isinstance(each, int))
+            self._write(name, pieces)
+        self._borrowers.clear()
+        self._has_spilled = True
 
     def commit(self, *, closed: bool = False) -> None:
         """Write what was appended, and then the record that makes it visible."""
-        if not self._pending and not (closed and self._written):
+        if not (self._pending or self._has_spilled or (closed and self._written)):
             return
-        for name, pieces in self._pending.items():
-            self._write(name, pieces)
-        self._pending.clear()
-        self.pending_bytes = 0
+        self._write_pending(list(self._pending))
+        self._has_spilled = False
         line = fmt.commit_line({"closed": closed, "files": self._written})
         self._files.write(f"{self.name}/{fmt.COMMITS}", self._log_size, [line], self._durable)
         self._log_size += len(line)

@@ -150,6 +150,12 @@ class RecorderTransform(Controls, Transform, Generic[RecorderT]):
         link.batch, link.device = data.batch_size, envs.innermost(env).device
 
     def _reset(self, tensordict: Any, tensordict_reset: Any) -> Any:
+        return self._begin(tensordict, tensordict_reset, is_autoreset=False)
+
+    def _reset_on_native_autoreset(self, tensordict: Any, tensordict_reset: Any) -> Any:
+        return self._begin(tensordict, tensordict_reset, is_autoreset=True)
+
+    def _begin(self, tensordict: Any, tensordict_reset: Any, *, is_autoreset: bool) -> Any:
         if (link := self._link(tensordict_reset)) is None:
             return tensordict_reset
         base = link.base() if link.base else None
@@ -162,11 +168,9 @@ class RecorderTransform(Controls, Transform, Generic[RecorderT]):
         mask = None if is_single else _reset_mask(tensordict, link)
         link.finished = None if mask is None or link.finished is None else link.finished & ~mask
         moment = TensorDictMoment(None, tensordict_reset, link.renderer)
+        moment.is_autoreset = is_autoreset
         recorder.begin(moment if self._has_data() else None, mask)
         return tensordict_reset
-
-    def _reset_on_native_autoreset(self, tensordict: Any, tensordict_reset: Any) -> Any:
-        return self._reset(tensordict, tensordict_reset)
 
     def _step(self, tensordict: Any, next_tensordict: Any) -> Any:
         if (link := self._link(next_tensordict)) is None:

@@ -138,8 +138,9 @@ class VideoRecorder(RecorderTransform[ClipRecorder]):
                 _render_late(link)
         return tensordict
 
-    def _reset(self, tensordict: Any, tensordict_reset: Any) -> Any:
-        return self._copy_keys(super()._reset(tensordict, tensordict_reset))
+    def _begin(self, tensordict: Any, tensordict_reset: Any, *, is_autoreset: bool) -> Any:
+        data = super()._begin(tensordict, tensordict_reset, is_autoreset=is_autoreset)
+        return self._copy_keys(data)
 
     def _step(self, tensordict: Any, next_tensordict: Any) -> Any:
         return self._copy_keys(super()._step(tensordict, next_tensordict))

@@ -476,3 +476,41 @@ def test_add_tells_a_new_rollout_from_the_rest_of_one(tmp_path):
         recorder.add(batch)
     recorder.close()
     assert [each.length for each in open_recording(tmp_path)] == [6, 4]
+
+
+def wide(lengths, **options):
+    """Its values are large enough to be written straight from the ring, and reset lane by lane."""
+    return Painted(lengths, pixels=lambda x: x.repeat(1, 4, 4, 1), **options)
+
+
+@pytest.mark.parametrize("options", [{}, {"buffer_bytes": 3_000_000}, {"max_bytes": 10**9}])
+def test_large_values_under_staggered_resets(tmp_path, options):
+    env = wrap(wide([2, 3, 5, 7, 1]), TensorDictRecorder(tmp_path, **options))
+    rollout = run(env, 70)
+    assert rollout["pixels"][:, 0].nbytes > 128 << 10
+    env.transform.dump()
+    assert_holds(tmp_path, rollout)
+
+
+def test_a_stall_just_as_a_chunk_fills_still_commits(tmp_path):
+    env = wrap(wide([99] * 5), TensorDictRecorder(tmp_path))
+    state = env.reset()
+    for steps in range(1, 9):  # One of these ends a chunk, so that nothing is left to seal.
+        _, state = env.step_and_maybe_reset(env.rand_action(state))
+        eventually(lambda n=steps: open_recording(tmp_path).summary()["length"].sum() == 5 * n)
+
+
+@pytest.mark.parametrize("has_pwritev", [True, False])
+def test_a_system_that_writes_a_part_at_a_time(tmp_path, monkeypatch, has_pwritev):
+    write, pwrite = os.write, os.pwrite
+    if has_pwritev:
+        monkeypatch.setattr(
+            os, "pwritev", lambda f, parts, at: pwrite(f, b"".join(parts)[:50_001], at)
+        )
+    else:
+        monkeypatch.delattr(os, "pwritev")
+        monkeypatch.setattr(os, "write", lambda file, data: write(file, data[:50_001]))
+    env = wrap(wide([2, 3]), TensorDictRecorder(tmp_path))
+    rollout = run(env, 6)
+    env.close()
+    assert_holds(tmp_path, rollout)

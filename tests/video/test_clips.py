@@ -329,3 +329,15 @@ def test_to_animation(logger, has_logger):
 def test_envs_out_of_range(logger):
     with pytest.raises(InputError, match=r"envs=\[5\].*2 sub-env"):
         wrap(Painted([2, 3]), VideoRecorder(logger, "eval", envs=[5])).reset()
+
+
+@pytest.mark.filterwarnings("ignore:.*lack their terminal frames")
+@pytest.mark.parametrize("skip", [1, 2])
+def test_a_grid_of_an_env_that_resets_itself_is_drawn_once_a_step(logger, skip):
+    env = wrap(Rendered([3, 3], native=True), VideoRecorder(logger, "eval", skip=skip))
+    run(env, 8), env.close()
+    assert clips(logger, reader=read_grid) == [
+        [[(0, number, step), (1, number, step)] for step in range(0, 3, skip)]
+        for number in range(3)
+    ]
+    assert env.base_env.renders == (9 if skip == 1 else 6)
