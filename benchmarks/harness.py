@@ -1,5 +1,6 @@
 """Timing, memory and reporting."""
 
+import gc
 import multiprocessing
 import os
 import statistics
@@ -35,6 +36,7 @@ warnings.simplefilter("ignore")
 
 @contextmanager
 def scratch():
+    gc.collect()  # A full collection takes 0.1 s, and would otherwise land on one side's clock.
     with tempfile.TemporaryDirectory() as folder:
         yield folder
         lifecycle.close_all()

@@ -11,6 +11,7 @@ import torch
 import torchrl.record
 
 import recordkit
+import recordkit.gym
 from benchmarks.envs import GymPlayback, Hook, Playback, drive, with_transforms
 from recordkit.video.clip import Clip, write_clip
 from recordkit.video.encoder import Encoding
@@ -53,12 +54,20 @@ def step_and_wait(make, frames, pause=PAUSE, steps=999):
         return drive(env, steps, pause) / steps, timed(env.transform.dump)
 
 
-def film_with_gymnasium(frames, folder, steps=999):
-    env = gymnasium.wrappers.RecordVideo(GymPlayback(frames), folder, lambda _: True)
+def play(env):
     env.reset()
-    for _ in range(steps):
+    for _ in range(999):
         env.step(None)
     env.close()
+
+
+def film_with_gymnasium(frames, folder):
+    play(gymnasium.wrappers.RecordVideo(GymPlayback(frames), folder, lambda _: True))
+
+
+def film_with_our_wrapper(frames, folder):
+    """On the peer's own env, which costs far less Python than a TorchRL one."""
+    play(recordkit.gym.RecordVideo(GymPlayback(frames), folder))
 
 
 def film_with_ours(frames, folder):
@@ -135,6 +144,7 @@ def main():
 
         films = {
             "ours": film_with_ours,
+            "our Gymnasium wrapper": film_with_our_wrapper,
             "Gymnasium": film_with_gymnasium,
             "the bare encoder": film_bare,
         }

@@ -19,7 +19,6 @@ from recordkit.worker import Worker
 
 # A chunk that is not full leaves after this long, so a slow or stalled env is still recorded.
 SEAL_SECONDS = 0.4
-_MAX_ROWS = 256
 _MAX_CHUNKS = 32
 _DEFAULT_BUDGET = 32 << 20
 
@@ -31,6 +30,7 @@ Plan = tuple[tuple[Key, ...], list[tuple[transfer.Transfer, list[Key]]]]
 @dataclass(frozen=True)
 class Limits:
     chunk_bytes: int = 8 << 20
+    chunk_rows: int = 256
     max_default_budget: int = 512 << 20
     fixed_shapes: bool = False
 
@@ -209,9 +209,8 @@ class Ring:
             del unused
             self._free, self._chunk, self._plans, self._chunks = [], None, {}, 0
             self.specs, self._budget = specs, budget
-            self._capacity = max(
-                1, min(min(self._limits.chunk_bytes, budget // 4) // row_bytes, _MAX_ROWS)
-            )
+            rows = min(self._limits.chunk_bytes, budget // 4) // row_bytes
+            self._capacity = max(1, min(rows, self._limits.chunk_rows))
             # Device memory is claimed now, so that a shortage shows at the first frame.
             if any(spec.device.type != "cpu" for spec in specs.values()):
                 while self._grow():

@@ -52,7 +52,8 @@ def where(paths: list[Path], recorders: Sequence[ClipRecorder]) -> Path | list[P
 
 
 class ClipRecorder(Recorder[ClipSink]):
-    limits = Limits(max_default_budget=128 << 20)
+    # Few rows, since whatever a chunk holds at the end of a clip has yet to be encoded.
+    limits = Limits(chunk_rows=16, max_default_budget=128 << 20)
     advice = (
         "The encoder is what slows it. Record fewer or smaller frames (skip=, size=, envs=, "
         "when=), or pass preset='ultrafast'."
