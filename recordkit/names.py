@@ -10,6 +10,7 @@ import shlex
 import shutil
 import socket
 import subprocess
+import time
 import unicodedata
 import uuid
 from collections.abc import Callable, Iterator
@@ -66,8 +67,17 @@ def publish(source: Path, target: Path, *, may_link: bool = True) -> Path:
         with suppress(OSError):
             return _claim(target, lambda final: os.link(copy, final))
         final = _claim(target, lambda final: final.touch(exist_ok=False))
-        os.replace(copy, final)
+        replace(copy, final)
         return final
+
+
+def replace(source: Path, target: Path) -> None:
+    """``os.replace``, which Windows refuses for the moment that anyone has either file open."""
+    for pause in (0.001, 0.01, 0.1, 0.5):
+        with suppress(PermissionError):
+            return os.replace(source, target)
+        time.sleep(pause)
+    os.replace(source, target)
 
 
 def _claim(target: Path, create: Callable[[Path], object]) -> Path:

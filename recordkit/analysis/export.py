@@ -18,6 +18,7 @@ from recordkit.analysis.episode import Episode, OverlayOption
 from recordkit.analysis.pictures import choose_camera, run_of
 from recordkit.dtypes import Array, Key, as_key, key_name, matches
 from recordkit.errors import InputError, one_of, warn
+from recordkit.names import replace
 from recordkit.store.compact import compact
 from recordkit.video.clip import write_clip
 from recordkit.video.encoder import Encoding, Frame
@@ -78,13 +79,11 @@ def export(
 
             write_minari(counted, draft, target, _selected(chosen, patterns))
         else:
-            writer = {"npz": _write_npz, "csv": _write_csv, "tensordict": _write_tensordict}[
-                str(format)
-            ]
-            writer(counted, draft, _selected(chosen, patterns))
+            writers = {"npz": _write_npz, "csv": _write_csv, "tensordict": _write_tensordict}
+            writers[str(format)](counted, draft, _selected(chosen, patterns))
         if target.is_dir() or (target.exists() and draft.is_dir()):
             shutil.move(target, Path(scratch, ".replaced"))
-        os.replace(draft, target)
+        replace(draft, target)
     return target
 
 

@@ -10,7 +10,7 @@ from contextlib import suppress
 from pathlib import Path
 from typing import Any
 
-from recordkit.names import naming, publish, safe_stem, scratch_file
+from recordkit.names import naming, publish, replace, safe_stem, scratch_file
 
 INDEX = "index.jsonl"
 INDEX_VERSION = 1
@@ -125,4 +125,4 @@ class RunFolder:
     def write_json(self, name: str, content: dict[str, Any]) -> None:
         with scratch_file(self.path, "json", ".json") as scratch, naming(self.path / name):
             scratch.write_text(json.dumps(content, indent=1))
-            os.replace(scratch, self.path / name)
+            replace(scratch, self.path / name)

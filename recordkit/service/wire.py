@@ -155,8 +155,7 @@ class SocketChannel:
             if isinstance(error, TimeoutError):
                 raise ServiceError(
                     f"The logger service did not answer within {timeout:g} s. If its backend is "
-                    "just "
-                    "slow, raise 'timeout' in service_backend_options."
+                    "just slow, raise 'timeout' in service_backend_options."
                 ) from None
             if isinstance(
                 error, EOFError | ConnectionError | FileNotFoundError | AuthenticationError

@@ -1,0 +1,42 @@
+"""Makes this process as strict as Windows, as far as Linux can."""
+
+import mmap
+import os
+import select
+import sys
+from contextlib import suppress
+from pathlib import Path
+
+
+def _in_use():
+    links = list(Path("/proc/self/fd").iterdir())
+    maps = [line.split(maxsplit=5) for line in Path("/proc/self/maps").read_text().splitlines()]
+    paths = [Path(fields[5]) for fields in maps if len(fields) == 6]
+    for link in links:
+        with suppress(OSError):
+            paths += [link.readlink()] if link.is_file() else []
+    return paths
+
+
+def _refuse_open_files(event, args):
+    """No file that is open or mapped can be removed, renamed or replaced, nor can its folder."""
+    if event in ("os.remove", "os.rename"):
+        folder = os.readlink(f"/proc/self/fd/{args[-1]}") if args[-1] not in (None, -1) else "."
+        targets = [Path(folder, os.fsdecode(path)).resolve() for path in args[: len(args) // 2]]
+        for path in _in_use():
+            if any(path.is_relative_to(target) for target in targets):
+                raise PermissionError(13, "The file is being used by another process", str(path))
+
+
+def _no_links(*args, **kwargs):
+    raise OSError(95, "Operation not supported")
+
+
+def enter(*, has_links):
+    """Call it after the other libraries are imported, and before recordkit is."""
+    for name in ("fork", "register_at_fork", "pwritev", "pwrite", "killpg", "getuid"):
+        delattr(os, name)
+    del select.poll, mmap.MADV_RANDOM
+    if not has_links:
+        os.link = _no_links
+    sys.addaudithook(_refuse_open_files)
