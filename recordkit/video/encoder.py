@@ -22,6 +22,7 @@ Frame = NDArray[np.uint8]
 
 _CODECS = ("libx264", "libx265", "libvpx-vp9", "libsvtav1", "mpeg4", "h264_nvenc", "hevc_nvenc")
 _FRAGMENT_FRAMES = 25
+_MAX_SIDE = 16_384  # x264 takes no more.
 # Rendered frames have no grain to preserve and few cuts or fades, so these only cost time.
 _X264_TUNING = "bframes=0:aq-mode=0:psy=0:scenecut=0:weightp=0:me=dia"
 # Bounds the frames that a player must decode to seek.
@@ -135,6 +136,11 @@ def open_mp4(
     import av
 
     height, width = shape[:2]
+    if max(height, width) > _MAX_SIDE:
+        raise InputError(
+            f"A frame of {height} by {width} is too large: a video has at most {_MAX_SIDE:,} "
+            "pixels a side. Shrink it with size=, or tile fewer sub-envs with envs=."
+        )
     hardware = Encoding("h264_nvenc", encoding.crf)
     if try_hardware and encoding == Encoding(crf=encoding.crf) and _opens(hardware, height, width):
         try:

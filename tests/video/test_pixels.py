@@ -256,3 +256,17 @@ def test_bad_options_are_refused_at_construction(logger, options, message):
 def test_a_mistyped_option_is_refused(logger):
     with pytest.raises(TypeError, match="looseless"):
         VideoRecorder(logger, "eval", looseless=True)
+
+
+def test_the_longest_side(logger):
+    def film(side):
+        env = wrap(
+            Painted(2, pixels=lambda x: x[:16, :1].expand(16, side, 3)),
+            VideoRecorder(logger, "eval"),
+        )
+        env.rollout(2)
+        return env.transform[0].dump()
+
+    assert np.shape(decode(film(16_384))) == (3, 16, 16_384, 3)
+    with pytest.raises(InputError, match=r"16 by 16386 .* size="):
+        film(16_386)
