@@ -39,6 +39,9 @@ TOKENS = [
 ]
 
 
+ON_DISK = {}
+
+
 def mutate(choices, data):
     at, kind = choices.ConsumeIntInRange(0, len(data)), choices.ConsumeIntInRange(0, 4)
     if kind == 0:
@@ -71,9 +74,10 @@ def one_input(data):
         listed = {n: [len(d), crc32(d)] for n, d in files.items() if n != fmt.COMMITS}
         files[fmt.COMMITS] = fmt.commit_line({"closed": True, "files": listed})
     mapping.shared.cache_clear()
-    shutil.rmtree(SHARD, ignore_errors=True), SHARD.mkdir()
     for name, content in files.items():
-        (SHARD / name).write_bytes(content)
+        if ON_DISK.get(name) is not content:
+            (SHARD / name).unlink(missing_ok=True), (SHARD / name).write_bytes(content)
+    ON_DISK.update(files)
     try:
         read_everything(SHARD.parent)
     except FormatError:
@@ -83,7 +87,7 @@ def one_input(data):
 if __name__ == "__main__":
     warnings.simplefilter("ignore")
     SHARD = Path(tempfile.gettempdir(), "recordkit-fuzz", "0.shard")
-    SHARD.parent.mkdir(exist_ok=True)
+    shutil.rmtree(SHARD, ignore_errors=True), SHARD.mkdir(parents=True)
     seconds = sys.argv[1] if sys.argv[1:] else 600
     limits = [
         f"-max_total_time={seconds}",
