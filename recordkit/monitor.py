@@ -173,9 +173,6 @@ class LoggerMonitor:
     def close(self) -> None:
         self.stop()
 
-    def commit(self) -> None:
-        """Nothing is buffered."""
-
     _at_exit = close
 
     def _after_fork(self) -> None:

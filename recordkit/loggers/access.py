@@ -8,7 +8,7 @@ import sys
 import threading
 import weakref
 from collections import defaultdict
-from collections.abc import Iterable
+from collections.abc import Callable, Iterable
 from pathlib import Path
 from typing import Any, Protocol
 
@@ -52,7 +52,7 @@ class Endpoint:
 
 
 class Feeder(Protocol):
-    def commit(self) -> None: ...
+    """What feeds a logger. One that buffers also has ``commit``."""
 
     def close(self) -> None: ...
 
@@ -78,6 +78,10 @@ def tokens(logger: Any) -> Iterable[str]:
 
 def feeders(token: str) -> list[Feeder]:
     return list(_feeders.get(token, ()))
+
+
+def commits(token: str) -> list[Callable[[], None]]:
+    return [feeder.commit for feeder in feeders(token) if hasattr(feeder, "commit")]
 
 
 def is_muted(logger: Any) -> bool:

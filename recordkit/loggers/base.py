@@ -150,7 +150,7 @@ class Logger(Backend, metaclass=ServiceSwitch):
 
     def log_recording(self, name: str = "episodes") -> None:
         """Upload the recording with this tag to W&B or MLflow. Elsewhere it stays where it is."""
-        run_all(feeder.commit for feeder in access.feeders(self._token))
+        run_all(access.commits(self._token))
         folder = access.recording_folder(self.run_dir, values.as_name(name))
         with self._lock:
             if self._writes():

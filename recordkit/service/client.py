@@ -160,8 +160,8 @@ class Client(access.Endpoint):
         return self._call("log_hparams", values.as_hparams(cfg))
 
     def log_recording(self, name: str = "episodes") -> Any:
-        for feeder in access.feeders(self._connection.token):
-            feeder.commit()
+        for commit in access.commits(self._connection.token):
+            commit()
         return self._call("log_recording", name)
 
     def log_video(self, name: str, video: Any, step: int | None = None, **options: Any) -> Any:
