@@ -1,4 +1,4 @@
-"""Tensordict's keys and torch's dtypes, without importing either."""
+"""Tensordict's keys and torch's dtypes, as tuples and arrays, without importing either."""
 
 from __future__ import annotations
 
@@ -74,3 +74,19 @@ def matches(key: Key, patterns: Sequence[Key]) -> bool:
     """A pattern covers its group, and its counterpart under "next"."""
     spellings = (key, key[1:]) if key[0] == "next" else (key,)
     return any(each[: len(pattern)] == pattern for pattern in patterns for each in spellings)
+
+
+def standard(dtype: np.dtype[Any]) -> np.dtype[Any]:
+    """float32 in place of bfloat16 and float8, which other programs cannot read."""
+    return np.dtype(np.float32) if dtype.name.startswith(("bfloat", "float8")) else dtype
+
+
+def ranked(values: Array) -> Array:
+    """Values to sort by, in which NaN is lower than any number."""
+    return np.where(np.isnan(values), -np.inf, values) if values.dtype.kind == "f" else values
+
+
+def is_one_hot(values: Array) -> bool:
+    """Whether ``[rows, ..., n]`` has a single 1 along its last axis, and else zeros."""
+    is_wide = values.ndim > 1 and values.shape[-1] > 1
+    return is_wide and bool(((values == 0) | (values == 1)).all() and (values.sum(-1) == 1).all())

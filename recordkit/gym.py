@@ -2,7 +2,6 @@
 
 from __future__ import annotations
 
-import os
 from collections.abc import Callable, Sequence
 from pathlib import Path
 from typing import Any
@@ -10,7 +9,7 @@ from typing import Any
 import gymnasium
 
 from recordkit.errors import InputError
-from recordkit.loggers.csv import CSVLogger
+from recordkit.loggers.csv import logger_for
 from recordkit.recorders.base import Recorder
 from recordkit.recorders.clips import ClipRecorder, clip_recorder, where
 from recordkit.recorders.controls import Controls
@@ -96,13 +95,6 @@ def _with_triggers(
     return options | {name: value for name, value in ours.items() if value}
 
 
-def _logger(target: Any) -> Any:
-    if isinstance(target, str | os.PathLike):
-        folder = Path(target).expanduser().absolute()
-        return CSVLogger(folder.name, folder.parent)
-    return target
-
-
 class RecordVideo(_Recording):
     """Records a clip per episode. It takes ``VideoRecorder``'s options, and Gymnasium's triggers.
 
@@ -125,7 +117,7 @@ class RecordVideo(_Recording):
         **options: Any,
     ) -> None:
         options = _with_triggers(options, episode_trigger, step_trigger, video_length)
-        factory = clip_recorder(_logger(logger), tag, in_keys, **options)
+        factory = clip_recorder(logger_for(logger), tag, in_keys, **options)
         self._start(env, factory, info_keys=info_keys, prefers_render=in_keys is None)
 
     def dump(self, suffix: str | None = None, step: int | None = None) -> Path | list[Path] | None:
@@ -183,7 +175,7 @@ class RecordStats(_Recording):
         global_step: Any = None,
     ) -> None:
         selection = Selection(envs, global_step=global_step)
-        factory = stats_recorder(_logger(logger), tag, selection, reward_keys, window)
+        factory = stats_recorder(logger_for(logger), tag, selection, reward_keys, window)
         self._start(env, factory, info_keys=reward_keys)
 
     def dump(self, suffix: str | None = None, step: int | None = None) -> None:

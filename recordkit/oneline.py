@@ -2,14 +2,12 @@
 
 from __future__ import annotations
 
-import os
-from pathlib import Path
 from typing import Any
 
 import gymnasium
 
-from recordkit.errors import warn
-from recordkit.loggers.csv import CSVLogger
+from recordkit.errors import InputError, warn
+from recordkit.loggers.csv import logger_for
 from recordkit.recorders.probe import LocalPeek, probe
 from recordkit.schedules import Every
 
@@ -27,10 +25,6 @@ def record(env: Any, folder: Any, *, tag: str = "train", **video_options: Any) -
         tag: the name of the recording and the clips, and the prefix of the statistics.
         **video_options: ``VideoRecorder``'s options, to change those defaults.
     """
-    logger = folder
-    if isinstance(folder, str | os.PathLike):
-        path = Path(folder).expanduser().absolute()
-        logger = CSVLogger(path.name, path.parent)
     defaults = {
         "envs": [0],
         "when": Every.seconds(_CLIP_SECONDS),
@@ -39,7 +33,7 @@ def record(env: Any, folder: Any, *, tag: str = "train", **video_options: Any) -
     }
     is_gym = isinstance(env, gymnasium.Env | gymnasium.vector.VectorEnv)
     wrap = _wrap_gymnasium if is_gym else _wrap_torchrl
-    return wrap(env, logger, tag, defaults | video_options)
+    return wrap(env, logger_for(folder), tag, defaults | video_options)
 
 
 def _films(has_pixels: bool, can_render: bool, options: dict[str, Any]) -> bool:
@@ -66,7 +60,6 @@ def _wrap_gymnasium(env: Any, logger: Any, tag: str, video: dict[str, Any]) -> A
 def _wrap_torchrl(env: Any, logger: Any, tag: str, video: dict[str, Any]) -> Any:
     from torchrl.envs import EnvBase, ParallelEnv, SerialEnv
 
-    from recordkit.errors import InputError
     from recordkit.transforms import envs
     from recordkit.transforms.episodes import EpisodeStats, TensorDictRecorder
     from recordkit.transforms.video import VideoRecorder

@@ -9,7 +9,7 @@ import numpy as np
 
 from recordkit.analysis.datasets import sample
 from recordkit.analysis.figures import COLOURS, new_figure
-from recordkit.dtypes import Array
+from recordkit.dtypes import Array, is_one_hot
 from recordkit.errors import InputError, require, whole_number
 
 _MAX_FEATURES = 50
@@ -77,7 +77,7 @@ def plot_dataset(
 
 def _classes(actions: Array) -> Array | None:
     """Which action each was, if they are discrete and few enough for a legend."""
-    if actions.shape[1] > 1 and np.isin(actions, (0, 1)).all() and (actions.sum(1) == 1).all():
+    if is_one_hot(actions):
         actions = actions.argmax(1)[:, None]
     is_discrete = actions.shape[1] == 1 and (actions == actions.round()).all()
     return actions[:, 0].astype(int) if is_discrete and len(np.unique(actions)) <= 20 else None

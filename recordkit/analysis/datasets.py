@@ -167,8 +167,7 @@ def _open_path(path: Path, allow_pickle: bool, stack: ExitStack) -> Opened:
         if not allow_pickle:
             raise InputError(
                 f"{path} is a pickle, and loading one runs code. If you trust it, pass "
-                "--allow-pickle "
-                "(allow_pickle=True)."
+                "--allow-pickle (allow_pickle=True)."
             )
         with path.open("rb") as stream:
             source = pickle.load(stream)

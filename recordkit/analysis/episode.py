@@ -56,12 +56,8 @@ class Episode(stored.Episode):
         if missing := [key for key in shown_keys(overlay) if not {key, ("next", *key)} & set(keys)]:
             raise InputError(f"overlay names {missing[0]}, but the keys are: {self.keys()}.")
         keys += [("action",)] if "action" in self else []
-        steps, totals, rewards, frame = (
-            positions_in_steps(self),
-            self._totals(),
-            self._rewards(),
-            None,
-        )
+        steps, totals, rewards = positions_in_steps(self), self._totals(), self._rewards()
+        frame = None
         for position, picture in pictures:
             caption = Caption(self.number, int(steps[position]))
             if position:

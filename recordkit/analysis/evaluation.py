@@ -10,9 +10,9 @@ from typing import Any, Literal
 import numpy as np
 
 from recordkit.analysis.episode import Episode, open_recording
-from recordkit.analysis.figures import COLOURS, new_figure, plain
 from recordkit.analysis.pictures import cameras
-from recordkit.dtypes import Key, as_key, is_float, key_name
+from recordkit.analysis.plots import plot_actions
+from recordkit.dtypes import Key, as_key, ranked
 from recordkit.errors import InputError, one_of
 from recordkit.loggers import access
 from recordkit.loggers.media import DEFAULT_FPS
@@ -22,7 +22,6 @@ from recordkit.video.encoder import Encoding, Frame
 from recordkit.video.overlay import Overlay
 
 _SCORES = ("probs", "logits", "logit", "action_value", "q_values", "q_value")
-_MAX_DIMENSIONS = 24
 
 
 def log_evaluation(
@@ -76,7 +75,7 @@ def log_evaluation(
             logger.log_histogram(
                 f"{tag}/returns", returns, step=step, bins=min(30, max(len(found), 5))
             )
-        order = np.argsort(np.where(np.isnan(returns), -np.inf, returns), kind="stable")
+        order = np.argsort(ranked(returns), kind="stable")
         shown = found[order[{"median": len(found) // 2, "best": -1, "worst": 0}[show]]]
         camera = next(iter(cameras(shown)), None)
         rate = fps or (shown._fps(camera) if camera else shown.provenance.get("fps") or DEFAULT_FPS)
@@ -124,15 +123,6 @@ def _log_frames(
         Clip(path, fps).remove()
 
 
-def _action_keys(episode: Episode) -> list[Key]:
-    keys = [key for key in episode._keys if key[0] != "next" and "action" in (key[0], key[-1])]
-    if not keys:
-        raise InputError(
-            f"The episode has no action; its keys are {episode.keys()}. Pass actions=False."
-        )
-    return keys
-
-
 def _scores(episode: Episode, wanted: Any) -> Key | None:
     if wanted is not None:
         if wanted not in episode:
@@ -144,38 +134,3 @@ def _scores(episode: Episode, wanted: Any) -> Key | None:
         key for name in _SCORES for key in episode._keys if key[0] != "next" and key[-1] == name
     )
     return next((key for key in keys if np.size(episode.read(key, 0)) > 1), None)
-
-
-def plot_actions(episode: Episode) -> Any:
-    """Each dimension of the action over time; for discrete actions, which was chosen."""
-    lines = {}
-    for key in _action_keys(episode):
-        values = np.ma.filled(episode[key], 0)
-        is_discrete = not is_float(values.dtype)
-        if is_discrete and values.ndim > 1 and values.shape[-1] > 1 and (values.sum(-1) == 1).all():
-            values = values.argmax(-1)  # One-hot.
-        for index in np.ndindex(values.shape[1:]):
-            name = key_name(key) + "".join(f"[{i}]" for i in index)
-            lines[name] = (values[(slice(None), *index)].astype(float), is_discrete)
-    shown = dict(list(lines.items())[:_MAX_DIMENSIONS])
-    columns = 1 + (len(shown) > 8)
-    rows = -(-len(shown) // columns)
-    figure, panels = new_figure(rows, columns, (7, max(3 / rows, 1.1)), sharex=True)
-    for panel, (name, (values, is_discrete)) in zip(panels, shown.items(), strict=False):
-        look = {"drawstyle": "steps-post"} if is_discrete else {}
-        panel.plot(
-            episode.steps,
-            values,
-            color=COLOURS[0],
-            linewidth=1,
-            marker="." * (len(values) < 30),
-            **look,
-        )
-        panel.set_ylabel(plain(name))
-        panel.yaxis.get_major_locator().set_params(integer=is_discrete)
-    for panel in panels[len(shown) :]:
-        panel.set_axis_off()
-    more = f", the first {len(shown)} of {len(lines)} dimensions" if len(shown) < len(lines) else ""
-    figure.suptitle(f"Actions of an episode with return {episode.total_reward:.4g}{more}")
-    figure.supxlabel("step", fontsize="medium")
-    return figure

@@ -11,7 +11,7 @@ import gymnasium
 import numpy as np
 
 from recordkit.analysis.episode import Episode
-from recordkit.dtypes import Array, Key, key_name
+from recordkit.dtypes import Array, Key, key_name, standard
 from recordkit.errors import InputError, require
 from recordkit.recorders.source import FLAGS
 
@@ -77,7 +77,7 @@ def _whole(episode: Episode, key: Key) -> Array:
             f"Some steps of {episode.id} lack {key_name(key)!r}. Leave it out with keys."
         )
     values = episode[key]
-    return values.astype(np.float32) if values.dtype.isbuiltin == 2 else values
+    return values.astype(standard(values.dtype), copy=False)
 
 
 def _nested(values: dict[Key, Any]) -> Any:

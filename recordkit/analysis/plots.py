@@ -10,9 +10,9 @@ from typing import Any
 
 import numpy as np
 
-from recordkit.analysis.episode import open_recording
+from recordkit.analysis.episode import Episode, open_recording
 from recordkit.analysis.figures import COLOURS, binned, new_figure, plain, style
-from recordkit.dtypes import Array, key_name
+from recordkit.dtypes import Array, Key, is_float, is_one_hot, key_name
 from recordkit.errors import InputError
 from recordkit.loggers.histogram import Histogram
 from recordkit.loggers.multi import matches
@@ -21,6 +21,7 @@ from recordkit.store.recording import Recording
 
 _MAX_PANELS = 12
 _POINTS = 60
+_MAX_DIMENSIONS = 24
 
 
 def _names(run: Run, kind: str, patterns: Sequence[str] | None) -> list[str]:
@@ -186,7 +187,49 @@ def _recorded_sources(
         for name, key in ((name, present[name]) for name in names)
     }
     steps = summary["global_step"]
-    return {name: (steps, values) for name, values in sums.items()}, (
-        steps,
-        summary["total_reward"],
-    )
+    curves = {name: (steps, values) for name, values in sums.items()}
+    return curves, (steps, summary["total_reward"])
+
+
+def _action_keys(episode: Episode) -> list[Key]:
+    keys = [key for key in episode._keys if key[0] != "next" and "action" in (key[0], key[-1])]
+    if not keys:
+        raise InputError(
+            f"The episode has no action; its keys are {episode.keys()}. Pass actions=False."
+        )
+    return keys
+
+
+def plot_actions(episode: Episode) -> Any:
+    """Each dimension of the action over time; for discrete actions, which was chosen."""
+    lines = {}
+    for key in _action_keys(episode):
+        values = np.ma.filled(episode[key], 0)
+        is_discrete = not is_float(values.dtype)
+        if is_discrete and is_one_hot(values):
+            values = values.argmax(-1)
+        for index in np.ndindex(values.shape[1:]):
+            name = key_name(key) + "".join(f"[{i}]" for i in index)
+            lines[name] = (values[(slice(None), *index)].astype(float), is_discrete)
+    shown = dict(list(lines.items())[:_MAX_DIMENSIONS])
+    columns = 1 + (len(shown) > 8)
+    rows = -(-len(shown) // columns)
+    figure, panels = new_figure(rows, columns, (7, max(3 / rows, 1.1)), sharex=True)
+    for panel, (name, (values, is_discrete)) in zip(panels, shown.items(), strict=False):
+        look = {"drawstyle": "steps-post"} if is_discrete else {}
+        panel.plot(
+            episode.steps,
+            values,
+            color=COLOURS[0],
+            linewidth=1,
+            marker="." * (len(values) < 30),
+            **look,
+        )
+        panel.set_ylabel(plain(name))
+        panel.yaxis.get_major_locator().set_params(integer=is_discrete)
+    for panel in panels[len(shown) :]:
+        panel.set_axis_off()
+    more = f", the first {len(shown)} of {len(lines)} dimensions" if len(shown) < len(lines) else ""
+    figure.suptitle(f"Actions of an episode with return {episode.total_reward:.4g}{more}")
+    figure.supxlabel("step", fontsize="medium")
+    return figure

@@ -52,9 +52,7 @@ class TrainingLog:
     ) -> bool:
         """Log a dict, a TensorDict, or a list of them to average, if it is due.
 
-        Return whether it was.
-
-        ``iteration`` counts the calls if it isn't given.
+        It returns whether it was. ``iteration`` counts the calls if it isn't given.
         """
         iteration = self._iteration = self._iteration + 1 if iteration is None else iteration
         if self._due_at - self._every <= iteration < self._due_at:

@@ -29,13 +29,8 @@ class ModelWatch:
         tag: str,
         step: Callable[[], int] | None,
     ) -> None:
-        self._logger, self._every, self._kinds, self._tag, self._step = (
-            logger,
-            every,
-            kinds,
-            tag,
-            step,
-        )
+        self._logger, self._tag, self._step = logger, tag, step
+        self._every, self._kinds = every, kinds
         self._model = weakref.ref(model)
         self._counts: weakref.WeakKeyDictionary[Any, int] = weakref.WeakKeyDictionary()
         self._hook = register_optimizer_step_pre_hook(self._before_step)

@@ -5,12 +5,14 @@ from __future__ import annotations
 from pathlib import Path
 from typing import Annotated
 
+import numpy as np
 import typer
 
 from recordkit.analysis import export as exports
 from recordkit.analysis.episode import Episode
 from recordkit.cli import shared
 from recordkit.cli.shared import Best, Where, Worst
+from recordkit.dtypes import ranked
 from recordkit.errors import InputError, one_of
 from recordkit.names import printable
 
@@ -32,10 +34,8 @@ def _episodes(
             )
         return [by_id[each] for each in ids]
     if best or worst:  # Each recording has given its own, and now they compete.
-        episodes.sort(
-            key=lambda e: e.total_reward if e.total_reward == e.total_reward else -1e308,
-            reverse=bool(best),
-        )
+        returns = ranked(np.array([episode.total_reward for episode in episodes]))
+        episodes = [episodes[at] for at in np.argsort(-returns if best else returns, kind="stable")]
     return episodes[: best or worst]
 
 
@@ -106,7 +106,7 @@ def plot(
     one_of("The output's suffix", output.suffix.lower(), (".png", ".svg"))
     if output.exists() and not force:
         raise FileExistsError(f"{output} exists. Choose another name, or replace it with --force.")
-    from recordkit.analysis import dataset_map, evaluation, plots
+    from recordkit.analysis import dataset_map, plots
 
     with shared.progress_bar("Plotting") as progress:
         if kind == "dataset":
@@ -126,7 +126,7 @@ def plot(
             if kind == "returns":
                 figure = plots.plot_returns([episode.total_reward for episode in episodes])
             else:
-                figure = evaluation.plot_actions(episodes[0])
+                figure = plots.plot_actions(episodes[0])
     output.parent.mkdir(parents=True, exist_ok=True)
     figure.savefig(output)
     print(f"Wrote {printable(str(output))}")

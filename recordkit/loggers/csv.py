@@ -16,8 +16,7 @@ from recordkit.video.clip import Clip, shape_file
 
 
 class CSVLogger(Logger):
-    """Writes ``scalars/<name>.csv`` with ``step,value`` rows, ``videos/<name>_<step>.mp4`` and so
-    on.
+    """Writes ``scalars/<name>.csv`` with ``step,value`` rows, and a file for each clip.
 
     A value is in its file when the call returns. ``open_run`` reads the folder back.
 
@@ -86,6 +85,14 @@ class CSVLogger(Logger):
         revive, (kind, state) = super().__reduce__()
         state.pop("experiment", None)
         return revive, (kind, state)
+
+
+def logger_for(target: Any) -> Any:
+    """A ``CSVLogger`` whose run is ``target`` if that is a folder, and else ``target`` itself."""
+    if not isinstance(target, str | os.PathLike):
+        return target
+    folder = Path(target).expanduser().absolute()
+    return CSVLogger(folder.name, folder.parent)
 
 
 class CSVExperiment:

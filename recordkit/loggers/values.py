@@ -13,7 +13,7 @@ from typing import Any
 
 import numpy as np
 
-from recordkit.dtypes import Array, key_name, numpy_dtype
+from recordkit.dtypes import Array, key_name, standard
 from recordkit.errors import InputError
 
 
@@ -61,8 +61,7 @@ def as_array(name: str, value: Any) -> Array:
         array = np.asarray(value)
     except (ValueError, TypeError) as error:
         raise InputError(f"{name!r} is not an array of numbers: {error}") from error
-    if array.dtype.name == "bfloat16" or array.dtype.name.startswith("float8"):
-        return array.astype(numpy_dtype("float32"))
+    array = array.astype(standard(array.dtype), copy=False)
     if array.dtype.kind not in "biufc":
         raise InputError(
             f"{name!r} must be numeric, got {type(value).__name__} {str(value)[:40]!r}. "

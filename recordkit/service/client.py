@@ -111,11 +111,8 @@ class Client(access.Endpoint):
         self._connection, self._profile, self._waits = connection, profile, wait
         self._batcher: Batcher | None = None
         self._is_muted = profile.is_muted
-        self.exp_name, self.log_dir, self.run_dir = (
-            profile.exp_name,
-            profile.log_dir,
-            profile.run_dir,
-        )
+        self.exp_name, self.log_dir = profile.exp_name, profile.log_dir
+        self.run_dir = profile.run_dir
 
     def _call(self, method: str, *args: Any, **kwargs: Any) -> Any:
         request = dumps((method, args, kwargs))

@@ -17,10 +17,6 @@ from recordkit.loggers.media import VideoIntake
 from recordkit.loggers.owner import run_all
 from recordkit.video.clip import Clip
 
-Call = tuple[str, tuple[Any, ...], dict[str, Any]]
-# Whether the call worked, and its result or its exception.
-Reply = tuple[bool, Any]
-
 
 @dataclass(frozen=True)
 class Profile:
@@ -63,7 +59,7 @@ class Host:
         self._uploads: Path | None = None
 
     def handle(self, request: bytes) -> bytes:
-        """Run one pickled call, and return its pickled reply. It never raises."""
+        """Run one pickled call, and return, pickled, whether it worked and its result or error."""
         try:
             return dumps((True, self._run(*pickle.loads(request))))
         except Exception as error:

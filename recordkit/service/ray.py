@@ -10,7 +10,7 @@ from typing import Any
 from recordkit.errors import ServiceError, require
 from recordkit.service.host import Host, failure
 from recordkit.service.owner import ServiceOwner
-from recordkit.service.wire import Address, Server, SocketChannel
+from recordkit.service.wire import Address, Server, SocketChannel, too_slow
 
 _NAMESPACE = "recordkit"
 _was_forked = False
@@ -65,10 +65,7 @@ class RayChannel:
             self._actor = self._actor or ray.get_actor(self._name, _NAMESPACE)
             return bytes(ray.get(self._actor.handle.remote(request), timeout=timeout))
         except ray.exceptions.GetTimeoutError:
-            raise ServiceError(
-                f"The logger service did not answer within {timeout:g} s. If its backend is just "
-                "slow, raise 'timeout' in service_backend_options."
-            ) from None
+            raise too_slow(timeout) from None
         except (ray.exceptions.RayError, ValueError, ConnectionError) as error:
             raise ServiceError(
                 "The logger's Ray actor is gone: it was shut down or killed."

@@ -123,6 +123,13 @@ class _Timed:
         return bytes(self._connection.recv_bytes(limit))
 
 
+def too_slow(timeout: float) -> ServiceError:
+    return ServiceError(
+        f"The logger service did not answer within {timeout:g} s. If its backend is just slow, "
+        "raise 'timeout' in service_backend_options."
+    )
+
+
 class SocketChannel:
     """A client's end. It connects on first use in each process, so any copy of it is safe."""
 
@@ -153,10 +160,7 @@ class SocketChannel:
             if connection is not None:
                 connection.close()
             if isinstance(error, TimeoutError):
-                raise ServiceError(
-                    f"The logger service did not answer within {timeout:g} s. If its backend is "
-                    "just slow, raise 'timeout' in service_backend_options."
-                ) from None
+                raise too_slow(timeout) from None
             if isinstance(
                 error, EOFError | ConnectionError | FileNotFoundError | AuthenticationError
             ):

@@ -10,7 +10,7 @@ from typing import Any, Self, TypeVar, overload
 
 import numpy as np
 
-from recordkit.dtypes import Array, Key, as_key, key_name
+from recordkit.dtypes import Array, Key, as_key, key_name, ranked
 from recordkit.errors import FormatError, InputError, one_of, require, warn, whole_number
 from recordkit.store import format as fmt
 from recordkit.store.episode import Episode
@@ -177,7 +177,7 @@ class Recording(Sequence[E]):
 
     def _ranks(self, by: str | Callable[[E], Any]) -> Array:
         values = np.array([by(episode) for episode in self]) if callable(by) else self._field(by)
-        return np.where(np.isnan(values), -np.inf, values) if values.dtype.kind == "f" else values
+        return ranked(values)
 
     @overload
     def best(self) -> E: ...

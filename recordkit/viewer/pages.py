@@ -13,7 +13,7 @@ from recordkit.analysis.episode import Episode
 from recordkit.analysis.figures import binned
 from recordkit.analysis.pictures import Camera, ClipCamera, PixelCamera, positions_in_steps
 from recordkit.analysis.query import field_named, select
-from recordkit.dtypes import Array, Key, is_float, key_name
+from recordkit.dtypes import Array, Key, is_float, is_one_hot, key_name, ranked
 from recordkit.errors import FormatError, InputError
 from recordkit.recorders.source import FLAGS
 from recordkit.store.recording import Recording
@@ -105,7 +105,7 @@ def overview(episode: Episode, cameras: list[Camera]) -> dict[str, Any]:
         },
         "marks": marks[:: max(len(marks) // 300, 1)],
         "markedKeys": list(dict.fromkeys(broken_keys)),
-        "lowest": np.where(np.isnan(rewards), -np.inf, rewards).argmin() if len(rewards) else 0,
+        "lowest": ranked(rewards).argmin() if len(rewards) else 0,
     }
 
 
@@ -120,8 +120,7 @@ def series(episode: Episode, name: str) -> dict[str, Any]:
         values = episode.read(key, piece)
         shape, flat = values.shape[1:], values.reshape(len(values), -1)
         flat = flat if flat.dtype.kind != "c" else abs(flat)
-        is_one_hot = key[-1] == "action" and not is_float(flat.dtype) and flat.shape[1] > 1
-        if is_one_hot and (values.sum(-1) == 1).all():
+        if key[-1] == "action" and not is_float(flat.dtype) and is_one_hot(values):
             shape, flat = shape[:-1], values.argmax(-1).reshape(len(values), -1)
         parts.append(np.ma.filled(flat[:, :_MAX_LINES].astype(np.float64), np.nan))
     labels = [
