@@ -8,6 +8,7 @@ from __future__ import annotations
 
 import functools
 import sys
+import time
 from typing import Any
 
 from recordkit.errors import warn
@@ -42,8 +43,9 @@ def _close_workers(actors: list[Any]) -> None:
     ray = sys.modules["ray"]
     if not actors or not ray.is_initialized():
         return
+    deadline = time.monotonic() + _TIMEOUT
     for pending in [actor.__ray_call__.remote(close) for actor in actors]:
         try:
-            ray.get(pending, timeout=_TIMEOUT)
+            ray.get(pending, timeout=max(deadline - time.monotonic(), 0.1))
         except ray.exceptions.RayError as error:
             warn(f"A RayCollector's worker did not close, so its last steps may be lost: {error}")

@@ -19,7 +19,7 @@ from recordkit.worker import Worker
 
 # A chunk that is not full leaves after this long, so a slow or stalled env is still recorded.
 SEAL_SECONDS = 0.4
-_MAX_CHUNKS = 32
+_MAX_ROWS = 8192
 _DEFAULT_BUDGET = 32 << 20
 
 
@@ -145,7 +145,7 @@ class Ring:
     def _grow(self) -> bool:
         size = Chunk.size(self.specs, self._capacity)
         too_big = self.allocated_bytes and self.allocated_bytes + size > self._budget
-        if too_big or self._chunks == _MAX_CHUNKS:
+        if too_big or self._chunks * self._limits.chunk_rows >= _MAX_ROWS:
             return False
         try:
             chunk = Chunk(self.specs, self._capacity, self._transfers)

@@ -64,7 +64,7 @@ class Backend(Owner):
         self.exp_name, self.run_dir, self._is_resumed = choose_run(root, exp_name, policy)
         self._open_folder()
         self._saved = self._folder.read_json(_STATE)
-        self._counters.load(self._saved.get("steps", {}))
+        self._default_steps.load(self._saved.get("steps", {}))
         _loggers[self._token] = self
         if self._is_muted:
             self.experiment = Nothing()
@@ -78,7 +78,7 @@ class Backend(Owner):
 
     def _open_folder(self) -> None:
         self._folder = RunFolder(self.run_dir)
-        self._counters = Steps(self._folder.next_steps, self._first_step)
+        self._default_steps = Steps(self._folder.next_steps, self._first_step)
 
     # What a backend implements. These are called one at a time, with checked arguments.
 
@@ -152,7 +152,7 @@ class Backend(Owner):
         getattr(experiment, "finish", getattr(experiment, "close", lambda: None))()
 
     def _save_state(self) -> None:
-        state = self._saved | {"steps": self._counters.save()}
+        state = self._saved | {"steps": self._default_steps.save()}
         is_kept = state["steps"] and not self._is_copy and self.run_dir.exists()
         if is_kept and state != self._folder.read_json(_STATE):
             self._folder.write_json(_STATE, state)
@@ -166,14 +166,14 @@ class Backend(Owner):
         """The run's identity and step counters, for a checkpoint. It holds no logged values."""
         self.flush()
         with self._lock:
-            local = copy.deepcopy(self._checkpoint_state()) | {"steps": self._counters.save()}
+            local = copy.deepcopy(self._checkpoint_state()) | {"steps": self._default_steps.save()}
         root = str(Path(self.log_dir).expanduser().absolute())
         return {"exp_name": self.exp_name, "log_dir": root, "local": local}
 
     def load_state_dict(self, state_dict: Mapping[str, Any]) -> None:
         local = dict(state_dict.get("local", {}))
         with self._lock:
-            self._counters.load(local.pop("steps", {}))
+            self._default_steps.load(local.pop("steps", {}))
             self._load_checkpoint_state(local)
 
     def _checkpoint_state(self) -> dict[str, Any]:
@@ -191,7 +191,7 @@ class Backend(Owner):
     def __reduce__(self) -> tuple[Any, ...]:
         ray_collector.guard()  # This may be on its way into such a worker.
         kept = ("exp_name", "log_dir", "run_dir", "video_fps", "_token", "_is_closed", "_is_muted")
-        local = ("_lock", "_inbox", "_folder", "_counters")
+        local = ("_lock", "_inbox", "_folder", "_default_steps")
         state = {
             key: value
             for key, value in self.__dict__.items()

@@ -11,6 +11,7 @@ import numpy as np
 from recordkit.errors import InputError
 from recordkit.loggers import access, values
 from recordkit.loggers.backend import Backend, Point
+from recordkit.loggers.backend import _revive as _revive  # Pickles may name it here.
 from recordkit.loggers.histogram import Histogram
 from recordkit.loggers.media import IGNORED_OPTIONS, VideoIntake, as_clip, as_image
 from recordkit.loggers.metrics import as_metrics
@@ -74,7 +75,7 @@ class Logger(Backend, metaclass=ServiceSwitch):
             extra: list[Point] = []
             if self._axes.is_used:
                 step, extra = self._axes.place(scalars, step)
-            take = self._counters.take
+            take = self._default_steps.take
             points = [(n, value, take("scalars", n, step)) for n, value in scalars.items()]
             self.write_scalars(points + extra)
         if self._inbox.has_news:
@@ -91,7 +92,7 @@ class Logger(Backend, metaclass=ServiceSwitch):
     def log_video(
         self, name: str, video: Any, step: int | None = None, **options: Any
     ) -> Path | None:
-        """Log a tensor, an array, a file or a moviepy clip, and return where it is kept.
+        """Log a tensor, an array, a file, an episode or a moviepy clip, and return its path.
 
         The options are ``fps``, ``codec``, ``crf``, ``preset`` and ``lossless``.
         """
@@ -179,7 +180,7 @@ class Logger(Backend, metaclass=ServiceSwitch):
         with self._lock:
             if not self._writes():
                 return None
-            path = write(name, self._counters.take(kind, name, self._axes.place({}, step)[0]))
+            path = write(name, self._default_steps.take(kind, name, self._axes.place({}, step)[0]))
         self._inbox.deliver()
         return path
 

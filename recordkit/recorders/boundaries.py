@@ -221,7 +221,7 @@ class Boundaries:
         notes: list[Note],
     ) -> Span:
         returns = self._totals + (rewards if len(rewards) == 1 else rewards.cumsum(0))
-        steps = notes[0].env_step, notes[0].global_step, notes[-1].global_step
+        steps = notes[0].env_step, [note.global_step for note in notes]
         span = Span(values, active, self._starts, self._lengths, returns, rewards, done, *steps)
         lanes: slice | Array = slice(None) if active is self._all else active
         if active is self._all:

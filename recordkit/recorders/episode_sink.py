@@ -12,6 +12,7 @@ import numpy as np
 
 from recordkit.capture.ring import SEAL_SECONDS
 from recordkit.dtypes import Array, Key, is_float
+from recordkit.errors import InputError
 from recordkit.recorders.events import FIRST, Begin, End, Event, Span
 from recordkit.recorders.session import Sink
 from recordkit.recorders.source import FLAGS, Source
@@ -116,8 +117,10 @@ class EpisodeSink(Sink):
         try:
             yield
         except BaseException as error:
-            # The shard is whole up to its last commit. What follows goes into a new one.
-            self._writer, self._episodes[:] = None, -1
+            writer, self._writer, self._episodes[:] = self._writer, None, -1
+            # Data that was refused leaves the writer sound, so what came before it can be kept.
+            if writer is not None and isinstance(error, InputError):
+                self._commit(writer)
             error.add_note(
                 "Committed steps are safe. The steps being written (under a second's worth) are "
                 "lost, and recording goes on in a new shard."
@@ -127,8 +130,9 @@ class EpisodeSink(Sink):
     def close(self) -> None:
         if self._spool is not None:
             self._spool.close()
-        if self._writer is not None:
-            self._writer.commit(closed=True)
+        writer, self._writer = self._writer, None
+        if writer is not None:
+            writer.commit(closed=True)
 
     def _write(self, found: Iterable[Event]) -> None:
         for event in found:
@@ -175,6 +179,7 @@ class EpisodeSink(Sink):
         values = span.values
         if self._recorder.options.in_keys:
             values = {key: value for key, value in values.items() if self._recorder.stores(key)}
+        writer.check("steps", values, axes=2)  # First, so that a refusal starts no episode.
         if self._is_wide:
             self._write_starts(writer, span, span.active, count)
             records = np.empty((rows, count), TABLES["steps"])

@@ -88,8 +88,7 @@ class Span:
     # The lanes whose episode ends with the last row, if any does.
     done: Array | None
     env_step: int
-    global_step: int
-    last_global_step: int
+    global_steps: list[int]
     # Reset data for the lanes that take their first step here: their indices, and their values.
     firsts: list[tuple[Array, dict[Key, Array]]] = field(default_factory=list)
 
@@ -111,6 +110,7 @@ class Span:
             values={key: value[rows:] for key, value in self.values.items()},
             steps_before=self.steps_before + rows,
             env_step=self.env_step + rows,
+            global_steps=self.global_steps[rows:],
             returns=self.returns[rows:],
             rewards=self.rewards[rows:],
             firsts=[] if rows else self.firsts,

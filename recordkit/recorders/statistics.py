@@ -65,7 +65,7 @@ class StatsSink(Sink):
     def take(self, found: list[Event]) -> None:
         for event in found:
             if isinstance(event, Span):
-                self._step = event.last_global_step + self._frames_per_step
+                self._step = event.global_steps[-1] + self._frames_per_step
             elif isinstance(event, End):
                 self._add(event)
 

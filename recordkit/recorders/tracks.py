@@ -174,7 +174,7 @@ class Track:
             self._release(is_last=shot.is_missing)
             if self._writer and self._writer.frames >= (rules.part_frames or np.inf):
                 self.finish()
-                self._info = self._describe(span)
+                self._info = self._describe(span, row)
             self._held = shot
         if rules.ends_on_done and span.done is not None and span.done[self._lanes].all():
             self._finish_at_end = True
@@ -217,11 +217,11 @@ class Track:
                 event.values[self._key][self._rows], False, self._tick, self._late_captions
             )
 
-    def _describe(self, span: Span) -> dict[str, Any]:
+    def _describe(self, span: Span, row: int = 0) -> dict[str, Any]:
         """What links a clip to its episode, and a frame to its step."""
         start = span.starts[self._lanes.start]
         info: dict[str, Any] = {"envs": self._envs, "env_id": self._rules.env_id}
-        info |= {"track": self.name, "global_step": span.global_step}
+        info |= {"track": self.name, "global_step": span.global_steps[row]}
         info["overlay"] = self._rules.overlay is not None
         info["from_reset"] = self._first is not None
         if len(self._envs) == 1 and self._rules.ends_on_reset:

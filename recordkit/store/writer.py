@@ -128,9 +128,22 @@ class ShardWriter:
                 self._groups[key] = group
                 self._add(fmt.KEYS, fmt.json_line({"group": key, **group}))
 
+    def check(self, table: str, values: Mapping[Key, Array], axes: int = 1) -> None:
+        """Refuse values that differ from their columns, beyond their first ``axes`` axes."""
+        if _signature(table, values, axes) in self._layouts:
+            return
+        for key, value in values.items():
+            column = self._columns.get((table, key))
+            dtype, shape = name_of(value.dtype), value.shape[axes:]
+            if column is not None and (column.dtype, column.shape) != (dtype, shape):
+                raise InputError(
+                    f"{key_name(key)!r} was {column.dtype} {list(column.shape)} and is now {dtype} "
+                    f"{list(shape)}. Pad or cast the value, or leave it out with in_keys=."
+                )
+
     def append(self, table: str, records: Array, values: Mapping[Key, Array]) -> None:
         """Add rows to a table. Each value is ``[rows, ...]``; an object array holds JSON bytes."""
-        signature = (table, *values, *[(v.dtype, v.shape[1:]) for v in values.values()])
+        signature = _signature(table, values, 1)
         layout, columns = self._layouts.get(signature) or self._lay_out(signature, table, values)
         records["layout"] = layout
         self._add(f"{table}.bin", records)
@@ -161,6 +174,7 @@ class ShardWriter:
     def _lay_out(
         self, signature: Any, table: str, values: Mapping[Key, Array]
     ) -> tuple[int, list[fmt.Column]]:
+        self.check(table, values)
         columns = [self._column(table, key, value) for key, value in values.items()]
         layout = self._layouts[signature] = (len(self._layouts), columns)
         entry = {"layout": layout[0], "columns": [column.column for column in columns]}
@@ -184,11 +198,6 @@ class ShardWriter:
             self._columns[table, key] = column
             self._column_rows[column.column] = column.from_row
             self._add(fmt.KEYS, fmt.json_line(dataclasses.asdict(column)))
-        elif (column.dtype, column.shape) != (dtype, shape):
-            raise InputError(
-                f"{key_name(key)!r} was {column.dtype} {list(column.shape)} and is now {dtype} "
-                f"{list(shape)}. Pad or cast the value, or leave it out with in_keys=."
-            )
         return column
 
     def _add(self, name: str, piece: Array | bytes) -> None:
@@ -254,6 +263,10 @@ class ShardWriter:
             size, run = size + length + piece, []
         if size:
             self._written[name] = (size, crc)
+
+
+def _signature(table: str, values: Mapping[Key, Array], axes: int) -> Any:
+    return (table, *values, *[(value.dtype, value.shape[axes:]) for value in values.values()])
 
 
 def _as_bytes(value: Array) -> Array:

@@ -514,3 +514,25 @@ def test_a_system_that_writes_a_part_at_a_time(tmp_path, monkeypatch, has_pwrite
     rollout = run(env, 6)
     env.close()
     assert_holds(tmp_path, rollout)
+
+
+@pytest.mark.parametrize("length", [99, 30])
+def test_a_tensor_that_turns_into_text_keeps_the_steps_before_it(tmp_path, length):
+    env = wrap(wide([length] * 4), TensorDictRecorder(tmp_path))
+    state = env.reset()
+    with pytest.raises(InputError, match="'note' was float32"):
+        for note in [*[torch.zeros(4)] * 30, "text"]:
+            state = env.rand_action(state).exclude("note")
+            state["note"] = note
+            _, state = env.step_and_maybe_reset(state)
+        env.close()
+    assert [len(each.steps) for each in open_recording(tmp_path)] == [30] * 4
+
+
+def test_a_closed_shard_is_never_touched_again(tmp_path):
+    recorder, rollout = TensorDictRecorder(tmp_path), Painted(5).rollout(5)
+    recorder.add(rollout), recorder.close()
+    before = {path: path.read_bytes() for path in tmp_path.glob("*/*")}
+    recorder.add(rollout.set("agents", TensorDict(x=torch.zeros(5, 2), batch_size=[5, 2])))
+    eventually(lambda: len(open_recording(tmp_path)) == 2)  # By a timer later than the first's.
+    assert {path: path.read_bytes() for path in before} == before

@@ -451,3 +451,9 @@ def test_the_ranking_outlives_a_close(logger):
     for _ in range(3):
         env.rollout(2), env.close()
     assert len(stored(logger)) == len(clips(logger)) == 1
+
+
+def test_a_flight_clip_is_logged_at_the_step_of_its_first_frame(logger):
+    recorder = VideoRecorder(logger, "eval", lookback=5, trigger="manual", global_step="frames")
+    run(wrap(Painted(99), recorder), 60), recorder.trigger()
+    assert [step for step, _ in open_run(logger.run_dir).clips("eval")] == [55]
