@@ -92,6 +92,11 @@ class Episode(stored.Episode):
             self.provenance.get("skip") or 1
         )
 
+    def _film(self) -> tuple[Iterator[Frame], float]:
+        """What ``log_video`` takes from it."""
+        camera = choose_camera(self, None)
+        return self._frames(camera, None), self._fps(camera)
+
     def to_moviepy(self, camera: str | None = None, overlay: OverlayOption = None) -> Any:
         """A moviepy clip of its pictures, held in memory."""
         chosen = choose_camera(self, camera)

@@ -199,7 +199,7 @@ def choose_camera(episode: Episode, name: str | None) -> Camera:
     if not found:
         raise InputError(
             f"Episode {episode.id} has no pictures: no pixels were recorded, and no VideoRecorder "
-            "filmed it into the same run."
+            "filmed it into the same run. record() films one episode a minute; when=None films all."
         )
     if not chosen:
         raise InputError(

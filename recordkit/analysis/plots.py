@@ -27,7 +27,9 @@ _MAX_DIMENSIONS = 24
 def _names(run: Run, kind: str, patterns: Sequence[str] | None) -> list[str]:
     names = [name for name in run.names(kind) if matches(name, patterns or None, None)]
     if not names:
-        raise InputError(f"No {kind} to plot in {run.path}. The names are: {run.names(kind)[:50]}.")
+        present = run.names(kind)[:50]
+        hint = f"The names are: {present}" if present else "A CSVLogger would keep them there"
+        raise InputError(f"No {kind} to plot in {run.path}. {hint}.")
     if len(names) > _MAX_PANELS:
         raise InputError(
             f"That is {len(names)} {kind}. Choose up to {_MAX_PANELS} with --name: {names[:50]}."

@@ -62,6 +62,10 @@ def as_clip(name: str, video: Any, intake: VideoIntake, options: dict[str, Any])
             yield video
             return
         frames, fps, info = video.frames(), video.fps, video.info
+    elif hasattr(video, "_film"):  # A recorded episode.
+        frames, fps = video._film()
+    elif isinstance(video, Iterator):
+        raise InputError(f"The video {name!r} is an iterator. Pass a list, or the episode itself.")
     elif hasattr(video, "iter_frames"):
         fps = rate or getattr(video, "fps", None) or fps or DEFAULT_FPS
         frames = (frame[..., :3] for frame in video.iter_frames(fps=fps, dtype="uint8"))

@@ -95,8 +95,9 @@ class Run:
     def _find(self, kind: str, name: str) -> list[Entry]:
         if name not in self._of(kind):
             present = ", ".join(list(self._of(kind))[:50]) or "none"
+            hint = " Only a CSVLogger keeps them here." * (kind == "scalars" and not self._of(kind))
             raise KeyError(
-                f"There are no {kind} called {name!r}. The names present are: {present}."
+                f"There are no {kind} called {name!r}. The names present are: {present}.{hint}"
             )
         return self._of(kind)[name]
 

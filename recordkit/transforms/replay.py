@@ -2,13 +2,15 @@
 
 from __future__ import annotations
 
+import math
 from dataclasses import dataclass
 from typing import Any
 
+import gymnasium
 import torch
 from tensordict.utils import is_non_tensor
 from torchrl.data import Categorical, Composite, NonTensor, Unbounded
-from torchrl.envs import EnvBase
+from torchrl.envs import EnvBase, GymWrapper
 
 from recordkit.dtypes import Key, as_key, key_name
 from recordkit.errors import InputError
@@ -124,22 +126,34 @@ class Divergence:
 def find_divergence(
     env: Any, episode: Episode, *, seed: int | None = None, atol: float = 0.0, rtol: float = 0.0
 ) -> Divergence | None:
-    """Reset a real TorchRL env, step it with the recorded actions, and report the first difference.
+    """Reset a real env, step it with the recorded actions, and report the first difference.
 
     Every tensor that both have is compared. The env must start as the episode did, so pass the
-    ``seed`` that it was reset with, or bring the env to the same point first.
+    ``seed`` that it was reset with, or bring the env to the same point first. It may be a
+    Gymnasium env, which is the one to pass for an episode that ``recordkit.gym`` recorded.
     """
     if episode.thinned or not episode.from_reset:
         raise InputError(f"Episode {episode.id} lacks some of its steps, so it cannot be replayed.")
-    if env.batch_size:
-        raise InputError("find_divergence needs a single env, not a batch.")
+    is_gym = isinstance(env, gymnasium.Env)
+    if is_gym:
+        env = GymWrapper(env, categorical_action_encoding=True)
+    if not isinstance(env, EnvBase) or env.batch_size:
+        raise InputError("find_divergence needs a single TorchRL or Gymnasium env, not a batch.")
     keys = _whole_keys(episode)
     actions = [as_key(key) for key in env.action_keys]
     if missing := [key_name(key) for key in actions if key not in keys]:
         raise InputError(f"The episode has no {missing[0]!r}, which the env needs as an action.")
-    if seed is not None:
+    for key in actions:
+        recorded, wanted = episode.read(key, 0).shape, env.full_action_spec[key].shape
+        if math.prod(recorded) != math.prod(wanted):
+            raise InputError(
+                f"{key_name(key)!r} was recorded with shape {list(recorded)}, but the env takes "
+                f"{list(wanted)}. Pass the kind of env that was recorded, TorchRL or Gymnasium."
+            )
+    # TorchRL's set_seed does a reset of its own, so the two libraries start a seed differently.
+    if seed is not None and not is_gym:
         env.set_seed(seed)
-    state = env.reset()
+    state = env.reset(seed=seed) if is_gym and seed is not None else env.reset()
     for index in range(episode.length):
         recorded = _step_of(episode, index, keys)
         if index == 0 and (found := _compare(recorded.exclude(*actions), state, 0, atol, rtol)):

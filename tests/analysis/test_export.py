@@ -226,3 +226,27 @@ def test_notebooks_and_moviepy(episodes, tmp_path):
     assert [read(frame[:160]) for frame in decode(tmp_path / "shown.mp4")] == episode(1, 0, 3)
     clip = episodes.best().to_moviepy()
     assert clip.duration == pytest.approx(4 / 30) and read(clip.get_frame(2.5 / 30)) == (1, 0, 2)
+
+
+@pytest.mark.parametrize("name", ["CartPole-v1", "Pendulum-v1"])
+def test_divergence_on_plain_gymnasium(tmp_path, name):
+    env = RecordEpisodes(gymnasium.make(name), tmp_path)
+    env.action_space.seed(0)
+    for seed in (3, 4):
+        env.reset(seed=seed), [env.step(env.action_space.sample()) for _ in range(7)]
+    env.close()
+    second = open_recording(tmp_path)[1]
+    assert find_divergence(gymnasium.make(name), second, seed=4) is None
+    assert find_divergence(gymnasium.make(name), second, seed=3).key == "observation"
+    with pytest.raises(InputError, match="single"):
+        find_divergence(gymnasium.make_vec(name, 2), second)
+    if name == "CartPole-v1":
+        with pytest.raises(InputError, match="kind of env that was recorded"):
+            find_divergence(GymEnv(name), second, seed=4)
+
+
+def test_logging_an_episode_as_a_video(episodes, logger):
+    path = logger.log_video("best", episodes.best())
+    assert [read(frame) for frame in decode(path)] == episode(1, 0, 3)
+    with pytest.raises(InputError, match="the episode itself"):
+        logger.log_video("best", episodes.best().frames())
