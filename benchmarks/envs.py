@@ -77,14 +77,32 @@ def with_transforms(env, *transforms):
     return TransformedEnv(env, Compose(*transforms))
 
 
+def driver(env, pause=0.0):
+    """A function that takes some steps, and gives the seconds spent in them and their resets."""
+    action, state = env.action_spec.zero(), env.reset()
+
+    def take(steps):
+        nonlocal state
+        spent = 0.0
+        for _ in range(steps):
+            state.set("action", action)
+            started = time.perf_counter()
+            _, state = env.step_and_maybe_reset(state)
+            spent += time.perf_counter() - started
+            if pause:
+                time.sleep(pause)
+        return spent
+
+    return take
+
+
 def drive(env, steps, pause=0.0):
-    """The seconds spent in ``steps`` steps and their resets, not counting a pause after each."""
-    action, state, spent = env.action_spec.zero(), env.reset(), 0.0
-    for _ in range(steps):
-        state.set("action", action)
-        started = time.perf_counter()
-        _, state = env.step_and_maybe_reset(state)
-        spent += time.perf_counter() - started
-        if pause:
-            time.sleep(pause)
-    return spent
+    return driver(env, pause)(steps)
+
+
+def turn(env, take, steps, *, counts_flush=True):
+    """The µs per step of a driver's turn. It ends with a flush, so no work spills into another's."""
+    spent, started = take(steps), time.perf_counter()
+    for recorder in getattr(env.transform[0], "_recorders", list)():
+        recorder.commit()
+    return (spent + counts_flush * (time.perf_counter() - started)) / steps * 1e6

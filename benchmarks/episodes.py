@@ -1,6 +1,6 @@
 """48-float states and 8-float actions, beside a per-step write into a memmap replay buffer."""
 
-from benchmarks.harness import extra_memory, in_new_process, medians, report, scratch, timed  # isort: skip
+from benchmarks.harness import added, extra_memory, in_new_process, medians, report, scratch, timed  # isort: skip
 
 import os
 from functools import partial
@@ -11,7 +11,7 @@ import torch
 from torchrl.data import LazyMemmapStorage, ReplayBuffer
 
 import recordkit
-from benchmarks.envs import GymPlayback, Hook, Playback, drive, with_transforms
+from benchmarks.envs import GymPlayback, Hook, Playback, drive, driver, turn, with_transforms
 
 
 def states(batch, length=200):
@@ -45,10 +45,15 @@ MAKERS = {
 }
 
 
-def per_step(make, batch, steps):
+def added_per_step(batch, steps, turns):
+    """In µs."""
     with scratch() as folder:
-        env = with_transforms(states(batch), make(folder, steps * int(np.prod(batch))))
-        return (drive(env, steps) + timed(env.close)) / steps * 1e6
+        jobs, size = {}, steps * turns * int(np.prod(batch))
+        for who, make in MAKERS.items():
+            Path(folder, who).mkdir()
+            env = with_transforms(states(batch), make(Path(folder, who), size))
+            jobs[who] = partial(turn, env, driver(env), steps)
+        return added(jobs, turns)
 
 
 def gym_per_step(wrap, steps=4000):
@@ -81,8 +86,8 @@ def find_worst(folder):
 
 
 def writer_memory(steps):
-    with extra_memory() as peak:
-        per_step(MAKERS["ours"], (4096,), steps)
+    with extra_memory() as peak, scratch() as folder:
+        drive(with_transforms(states((4096,)), recordkit.TensorDictRecorder(folder)), steps)
     return peak[0]
 
 
@@ -91,21 +96,23 @@ def main():
 
     from recordkit.gym import RecordEpisodes
 
-    for batch, steps, share in (((), 10_000, 5), ((4096,), 600, 2)):
-        times = medians(
-            {who: partial(per_step, make, batch, steps) for who, make in MAKERS.items()}, 5
-        )
-        added = {who: each - times["none"] for who, each in times.items()}
-        figures = "ours {ours:.0f} µs, ReplayBuffer {buffer:.0f} µs, a bare copy and write {bare:.0f} µs".format(
-            **added
-        )
-        is_met = added["ours"] <= added["buffer"] / share
+    threads = torch.get_num_threads()
+    for batch, steps, share, own_threads in (
+        ((), 1000, 5, threads),
+        ((4096,), 60, 2, threads),
+        ((4096,), 60, 2, 1),  # This leaves a core for the recorder, as a larger machine would.
+    ):
+        torch.set_num_threads(own_threads)
+        times = added_per_step(batch, steps, 25)
         report(
-            f"Time added per step, {np.prod(batch):.0f} env(s)",
-            figures,
+            f"Time added per step, {np.prod(batch):.0f} env(s), torch on {own_threads} thread(s)",
+            "ours {ours:.0f} µs, ReplayBuffer {buffer:.0f} µs, a bare copy and write {bare:.0f} µs".format(
+                **times
+            ),
             f"at most 1/{share}",
-            is_met,
+            times["ours"] <= times["buffer"] / share,
         )
+    torch.set_num_threads(threads)
     wraps = {
         "none": lambda env, _: env,
         "ours": RecordEpisodes,

@@ -59,6 +59,18 @@ def medians(jobs, rounds=3):
     return dict(zip(jobs, map(_median, zip(*results, strict=True)), strict=True))
 
 
+def added(jobs, turns):
+    """What each job takes beyond the first: the median difference over many short turns.
+
+    A virtual machine's speed drifts by more than is being measured, but little within a turn.
+    """
+    results = [[job() for job in jobs.values()] for _ in range(turns)]
+    return {
+        name: statistics.median(turn[index] - turn[0] for turn in results)
+        for index, name in enumerate(jobs)
+    }
+
+
 def _median(results):
     if isinstance(results[0], tuple):
         return tuple(map(statistics.median, zip(*results, strict=True)))

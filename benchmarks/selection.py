@@ -1,6 +1,6 @@
 """What it costs to leave a recorder switched on."""
 
-from benchmarks.harness import medians, report, scratch, timed  # isort: skip
+from benchmarks.harness import added, medians, report, scratch, timed  # isort: skip
 
 from functools import partial
 from pathlib import Path
@@ -10,7 +10,7 @@ import torchrl.record
 from torchrl.collectors import Collector
 from torchrl.envs import GymEnv
 
-from benchmarks.envs import Hook, Playback, drive, with_transforms
+from benchmarks.envs import Hook, Playback, driver, turn, with_transforms
 from recordkit import CSVLogger, Every, TensorDictRecorder, VideoRecorder
 
 KINDS = {"VideoRecorder": VideoRecorder, "TensorDictRecorder": TensorDictRecorder}
@@ -39,11 +39,19 @@ def collect(make, frames=20_000):
         )
 
 
-def stepping(kind, **options):
+def armed_and_plain(kind):
+    """The µs that each adds to a step, and the bytes that the armed one writes."""
     with scratch() as folder:
-        env = with_transforms(pictures(), kind(CSVLogger("run", folder), tag="x", **options))
-        spent = drive(env, 4000) + timed(env.close)
-        return spent / 4000 * 1e6, sum(path.stat().st_size for path in Path(folder).rglob("*.*"))
+        hooks = {
+            "none": Hook(),
+            "plain": kind(CSVLogger("plain", folder), tag="x"),
+            "armed": kind(CSVLogger("armed", folder), tag="x", lookback=200),
+        }
+        envs = {who: with_transforms(pictures(), hook) for who, hook in hooks.items()}
+        times = added({who: partial(turn, env, driver(env), 800) for who, env in envs.items()}, 15)
+        envs["armed"].close()
+        written = sum(path.stat().st_size for path in Path(folder, "armed").rglob("*.*"))
+        return times["armed"], times["plain"], written
 
 
 def main():
@@ -51,9 +59,9 @@ def main():
         with scratch() as folder:
             make = partial(kind, CSVLogger("run", folder), tag="x", when=lambda episode: False)
             times = medians({"none": partial(idle, Hook), "ours": partial(idle, make)})
-        added = times["ours"] - times["none"]
+        cost = times["ours"] - times["none"]
         report(
-            f"{name} while nothing is due", f"{added:.1f} µs per step", "at most 10 µs", added <= 10
+            f"{name} while nothing is due", f"{cost:.1f} µs per step", "at most 10 µs", cost <= 10
         )
 
     def sparse(folder):
@@ -79,11 +87,8 @@ def main():
     report("CartPole under a Collector, one episode in 100", figures, "at least 85%", own >= 0.85)
 
     for name, kind in KINDS.items():
-        times = medians(
-            {"plain": partial(stepping, kind), "armed": partial(stepping, kind, lookback=200)}, 5
-        )
-        (armed, written), plain_time = times["armed"], times["plain"][0]
-        figures = f"{armed:.0f} µs per env step and {written} bytes written, plain recording {plain_time:.0f} µs"
+        armed, plain_time, written = armed_and_plain(kind)
+        figures = f"{armed:.0f} µs added per step and {written} bytes written, plain recording {plain_time:.0f} µs"
         report(
             f"{name}, armed flight recorder",
             figures,

@@ -1,7 +1,8 @@
 """1,000 real frames of MuJoCo and of Atari, beside torchrl.record and Gymnasium's RecordVideo."""
 
-from benchmarks.harness import extra_memory, in_new_process, medians, report, scratch, timed  # isort: skip
+from benchmarks.harness import added, extra_memory, in_new_process, medians, report, scratch, timed  # isort: skip
 
+import itertools
 from functools import partial
 from pathlib import Path
 
@@ -12,7 +13,7 @@ import torchrl.record
 
 import recordkit
 import recordkit.gym
-from benchmarks.envs import GymPlayback, Hook, Playback, drive, with_transforms
+from benchmarks.envs import GymPlayback, Hook, Playback, drive, driver, turn, with_transforms
 from recordkit.video.clip import Clip, write_clip
 from recordkit.video.encoder import Encoding
 
@@ -48,10 +49,35 @@ def theirs(folder):
     )
 
 
-def step_and_wait(make, frames, pause=PAUSE, steps=999):
+def played(frames, transform):
+    return with_transforms(Playback("pixels", torch.from_numpy(frames)), transform)
+
+
+def added_per_step(frames, makers, steps=80, turns=15):
+    """In µs, with a pause after each step."""
+    slots = itertools.cycle(np.ones_like(frames[:8]))
+
     with scratch() as folder:
-        env = with_transforms(Playback("pixels", torch.from_numpy(frames)), make(folder))
-        return drive(env, steps, pause) / steps, timed(env.transform.dump)
+        copy = Hook(lambda _, output: np.copyto(next(slots), output["pixels"].numpy()))
+        hooks = {"none": Hook(), "copy": copy} | {
+            who: make(f"{folder}/{who}") for who, make in makers.items()
+        }
+        envs = {who: played(frames, hook) for who, hook in hooks.items()}
+        return added(
+            {
+                who: partial(turn, env, driver(env, PAUSE), steps, counts_flush=False)
+                for who, env in envs.items()
+            },
+            turns,
+        )
+
+
+def end_wait(make, frames, pause=PAUSE, steps=999):
+    """In ms."""
+    with scratch() as folder:
+        env = played(frames, make(folder))
+        drive(env, steps, pause)
+        return timed(env.transform.dump) * 1e3
 
 
 def play(env):
@@ -71,7 +97,7 @@ def film_with_our_wrapper(frames, folder):
 
 
 def film_with_ours(frames, folder):
-    env = with_transforms(Playback("pixels", torch.from_numpy(frames)), ours(folder))
+    env = played(frames, ours(folder))
     drive(env, 999), env.close()
 
 
@@ -103,38 +129,25 @@ def memory(name, who, steps):
         if who == "gymnasium":
             film_with_gymnasium(frames, folder)
         else:
-            step_and_wait(globals()[who], frames, 0, steps)
+            end_wait(globals()[who], frames, 0, steps)
     return peak[0]
 
 
 def main():
     for name in SOURCES:
         frames = frames_of(name)
-        slots = np.zeros_like(frames[:8])
-
-        def copy(_, output, slots=slots, turn=iter(range(10**9))):  # noqa: B008
-            np.copyto(slots[next(turn) % 8], output["pixels"].numpy())
-
-        makers = {
-            "none": lambda _: Hook(),
-            "copy": lambda _, f=copy: Hook(f),
-            "ours": ours,
-            "theirs": theirs,
-        }
-        times = medians({who: partial(step_and_wait, make, frames) for who, make in makers.items()})
-        added = {who: (step - times["none"][0]) * 1e6 for who, (step, _) in times.items()}
-        figures = (
-            "ours {ours:.0f} µs, torchrl.record {theirs:.0f} µs, a bare copy {copy:.0f} µs".format(
-                **added
-            )
-        )
+        times = added_per_step(frames, {"ours": ours, "theirs": theirs})
         report(
             f"{name}, time added per step",
-            figures,
+            "ours {ours:.0f} µs, torchrl.record {theirs:.0f} µs, a bare copy {copy:.0f} µs".format(
+                **times
+            ),
             "at most 1/4",
-            added["ours"] <= added["theirs"] / 4,
+            times["ours"] <= times["theirs"] / 4,
         )
-        own, peer = times["ours"][1] * 1e3, times["theirs"][1] * 1e3
+        own, peer = medians(
+            {make: partial(end_wait, make, frames) for make in (ours, theirs)}
+        ).values()
         report(
             f"{name}, wait at the end",
             f"ours {own:.0f} ms, torchrl.record {peer:.0f} ms",

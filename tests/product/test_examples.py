@@ -20,6 +20,7 @@ def figure(output, label):
     return re.search(rf"{label}: (\S+)", output)[1]
 
 
+@pytest.mark.timeout(600)
 def test_ppo_learns_the_same_with_and_without_recording_and_can_be_cloned(tmp_path):
     recorded = example("ppo.py", tmp_path, "--frames", 10_000)
     plain = example("ppo.py", tmp_path, "--frames", 10_000, "--no-recording")
