@@ -202,7 +202,7 @@ def test_a_peer_without_the_key_is_never_unpickled(owner, tmp_path):
 
 
 OWNER = """
-import sys, recordkit
+import select, sys, recordkit
 owner = recordkit.TensorboardLogger("run", ".", service_backend="process")
 owner.log_video("v", [[[[0, 0, 0]] * 8] * 8] * 3)
 client = owner.client(wait=sys.argv[1] == "kill")
@@ -212,8 +212,9 @@ try:
     print(owner._process.pid, owner._address.folder, flush=True)
     if sys.argv[1] == "raise":
         raise LookupError
-    if sys.argv[1] != "exit":
-        sys.stdin.read()
+    # A signal that lands just before a blocking call does not end it, so each wait is short.
+    while sys.argv[1] != "exit" and not select.select([sys.stdin], [], [], 0.1)[0]:
+        pass
 except KeyboardInterrupt:
     client.log_scalar("x", 500)
 """
