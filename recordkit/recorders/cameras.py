@@ -20,8 +20,10 @@ from recordkit.recorders.source import Moment
 class Cameras:
     """The cameras of one env. ``prefix`` is where a moment has the env's outputs."""
 
-    def __init__(self, options: ClipOptions, lanes: Lanes, is_grid: bool) -> None:
-        self.converters = [Converter(key_name(key), look) for key, look in options.looks.items()]
+    def __init__(
+        self, options: ClipOptions, converters: list[Converter], lanes: Lanes, is_grid: bool
+    ) -> None:
+        self.converters = converters
         self.are_found = False
         self.renders = False
         self._keys = list(options.looks)

@@ -11,6 +11,7 @@ from typing import Any
 import numpy as np
 import torch
 
+from recordkit.capture.frames import Converter
 from recordkit.capture.ring import Limits
 from recordkit.capture.tensors import on_host
 from recordkit.dtypes import Key, key_name
@@ -64,7 +65,9 @@ class ClipRecorder(Recorder[ClipSink]):
         self.options = options
         self.courier = Courier(logger, self.inbox, options.log_kwargs)
         self.is_grid = False
-        self.cameras = Cameras(options, self.lanes, self.is_grid)
+        # These outlast a change of env or batch, since they remember the range of float frames.
+        converters = [Converter(key_name(key), look) for key, look in options.looks.items()]
+        self.cameras = Cameras(options, converters, self.lanes, self.is_grid)
         self._extra_keys: tuple[Key, ...] | None = None
         self._ages = np.zeros(1, np.int64)
         self._skipped_on: int | None = None
@@ -82,7 +85,7 @@ class ClipRecorder(Recorder[ClipSink]):
                 f"A clip for each of {count} sub-envs is too many at once (at most {_MAX_CLIPS}). "
                 "Pick some with envs=[0, 1, 2, 3], or tile them with make_grid=True and size=."
             )
-        self.cameras = Cameras(self.options, self.lanes, self.is_grid)
+        self.cameras = Cameras(self.options, self.cameras.converters, self.lanes, self.is_grid)
         self._ages = np.zeros(1 if self.is_grid else count, np.int64)
         self._extra_keys = None
 

@@ -270,3 +270,12 @@ def test_the_longest_side(logger):
     assert np.shape(decode(film(16_384))) == (3, 16, 16_384, 3)
     with pytest.raises(InputError, match=r"16 by 16386 .* size="):
         film(16_386)
+
+
+@pytest.mark.filterwarnings("ignore:Every frame")
+def test_the_float_range_outlasts_a_change_of_batch(exact):
+    recorder = VideoRecorder(exact, "eval", make_grid=True)
+    for count, value in ((1, 200.0), (4, 1.0)):
+        recorder(TensorDict(pixels=torch.full((count, 3, 8, 8), value), batch_size=[count]))
+    recorder.close()
+    assert clips(exact, reader=np.max) == [[200], [1]]
