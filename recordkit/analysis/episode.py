@@ -92,16 +92,18 @@ class Episode(stored.Episode):
             self.provenance.get("skip") or 1
         )
 
-    def _film(self) -> tuple[Iterator[Frame], float]:
-        """What ``log_video`` takes from it."""
-        camera = choose_camera(self, None)
-        return self._frames(camera, None), self._fps(camera)
+    def _film(
+        self, camera: str | None = None, overlay: OverlayOption = None
+    ) -> tuple[Iterator[Frame], float]:
+        """Its frames and their rate. ``log_video`` knows an episode by this method."""
+        chosen = choose_camera(self, camera)
+        return self._frames(chosen, as_overlay(overlay)), self._fps(chosen)
 
     def to_moviepy(self, camera: str | None = None, overlay: OverlayOption = None) -> Any:
         """A moviepy clip of its pictures, held in memory."""
-        chosen = choose_camera(self, camera)
-        frames = [frame.copy() for frame in self._frames(chosen, as_overlay(overlay))]
-        return require("moviepy", "moviepy").ImageSequenceClip(frames, fps=self._fps(chosen))
+        frames, fps = self._film(camera, overlay)
+        copies = [frame.copy() for frame in frames]
+        return require("moviepy", "moviepy").ImageSequenceClip(copies, fps=fps)
 
     def _repr_html_(self) -> str:
         text = f"<code>{html.escape(repr(self))}</code>"

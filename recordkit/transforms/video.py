@@ -195,8 +195,7 @@ class VideoRecorder(RecorderTransform[ClipRecorder]):
 
     def pause(self) -> None:
         for link in self._shared.links:
-            if link.recorder.owes_frame:
-                _render_late(link)
+            _render_late(link)
         super().pause()
 
     def dump(self, suffix: str | None = None, step: int | None = None) -> Path | list[Path] | None:
@@ -209,8 +208,7 @@ class VideoRecorder(RecorderTransform[ClipRecorder]):
         paths: list[Path] = []
 
         def deliver(link: Link[ClipRecorder]) -> None:
-            if link.recorder.owes_frame:
-                _render_late(link)
+            _render_late(link)
             paths.extend(link.recorder.dump(suffix, step))
 
         run_all(partial(deliver, link) for link in self._shared.links)
@@ -247,4 +245,5 @@ class VideoRecorder(RecorderTransform[ClipRecorder]):
 
 
 def _render_late(link: Link[ClipRecorder]) -> None:
-    link.recorder.render_late(TensorDictMoment(None, TensorDict(), link.renderer))
+    if link.recorder.owes_frame:
+        link.recorder.render_late(TensorDictMoment(None, TensorDict(), link.renderer))
