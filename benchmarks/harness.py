@@ -13,7 +13,7 @@ from contextlib import contextmanager
 
 import psutil
 
-from recordkit import lifecycle
+from recordkit._util import lifecycle
 
 os.environ.update(
     RECORDKIT_QUIET="1",

@@ -13,11 +13,11 @@ import atheris
 from zlib_ng.zlib_ng import crc32
 
 with atheris.instrument_imports(include=["recordkit"]):
-    from recordkit.analysis.episode import open_recording
     from recordkit.errors import FormatError
+    from recordkit.reading.episode import open_recording
+    from recordkit.reading.verify import verify
     from recordkit.store import format as fmt
     from recordkit.store import mapping
-    from recordkit.store.verify import verify
 
 [GOLDEN] = (Path(__file__).parent.parent / "tests/golden/v1/episodes/episodes").iterdir()
 FILES = {path.name: path.read_bytes() for path in sorted(GOLDEN.iterdir())}

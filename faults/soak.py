@@ -20,7 +20,7 @@ from pathlib import Path
 import psutil
 
 import recordkit
-from recordkit.store.verify import verify
+from recordkit.reading.verify import verify
 from tests.painted import Painted, decode, read, total_reward, wrap
 
 LENGTHS = [20, 31]

@@ -3,18 +3,20 @@
 Names are imported on first use, so ``import recordkit`` loads neither torch nor av.
 """
 
-from typing import TYPE_CHECKING
+from typing import TYPE_CHECKING, Any
 
-from recordkit.lazy import exports
+from recordkit._util.public import public
 
 if TYPE_CHECKING:
-    from recordkit.analysis.dataset_map import plot_dataset
-    from recordkit.analysis.episode import open_recording
-    from recordkit.analysis.evaluation import log_evaluation
-    from recordkit.analysis.export import export
-    from recordkit.analysis.plots import plot_reward_sources
-    from recordkit.analysis.training import TrainingLog
-    from recordkit.analysis.watch import watch_model
+    from recordkit.adapters.one_line import record
+    from recordkit.adapters.torchrl.episodes import EpisodeStats, TensorDictRecorder
+    from recordkit.adapters.torchrl.render import PixelRenderTransform
+    from recordkit.adapters.torchrl.video import VideoRecorder
+    from recordkit.adapters.torchrl.workers import dump_all
+    from recordkit.diagnostics.evaluation import log_evaluation
+    from recordkit.diagnostics.monitor import LoggerMonitor
+    from recordkit.diagnostics.training import TrainingLog
+    from recordkit.diagnostics.watch import watch_model
     from recordkit.errors import (
         ClosedError,
         FormatError,
@@ -23,28 +25,26 @@ if TYPE_CHECKING:
         RecordkitWarning,
         ServiceError,
     )
+    from recordkit.formats.exporting import export
     from recordkit.loggers.base import Logger
     from recordkit.loggers.choose import get_logger
     from recordkit.loggers.console import ConsoleLogger
     from recordkit.loggers.csv import CSVLogger
-    from recordkit.loggers.histogram import Histogram
     from recordkit.loggers.mlflow import MLFlowLogger
     from recordkit.loggers.multi import MultiLogger
-    from recordkit.loggers.run import open_run
     from recordkit.loggers.setup import generate_exp_name
     from recordkit.loggers.tensorboard import TensorboardLogger
     from recordkit.loggers.trackio import TrackioLogger
     from recordkit.loggers.wandb import WandbLogger
-    from recordkit.monitor import LoggerMonitor
-    from recordkit.oneline import record
+    from recordkit.plots.charts import plot_reward_sources
+    from recordkit.plots.dataset_map import plot_dataset
+    from recordkit.reading.episode import open_recording
+    from recordkit.reading.run import open_run
+    from recordkit.replay.env import ReplayEnv, find_divergence
     from recordkit.schedules import Every, Keep
     from recordkit.service.process import ProcessLogger
     from recordkit.service.ray import RayLogger
-    from recordkit.transforms.episodes import EpisodeStats, TensorDictRecorder
-    from recordkit.transforms.render import PixelRenderTransform
-    from recordkit.transforms.replay import ReplayEnv, find_divergence
-    from recordkit.transforms.video import VideoRecorder
-    from recordkit.transforms.workers import dump_all
+    from recordkit.store.histogram import Histogram
     from recordkit.video.overlay import Overlay
 
 __all__ = [
@@ -89,50 +89,10 @@ __all__ = [
     "watch_model",
 ]
 
-__getattr__ = exports(
-    __name__,
-    {
-        "CSVLogger": "loggers.csv",
-        "ClosedError": "errors",
-        "ConsoleLogger": "loggers.console",
-        "EpisodeStats": "transforms.episodes",
-        "Every": "schedules",
-        "FormatError": "errors",
-        "Histogram": "loggers.histogram",
-        "InputError": "errors",
-        "Keep": "schedules",
-        "Logger": "loggers.base",
-        "LoggerMonitor": "monitor",
-        "MLFlowLogger": "loggers.mlflow",
-        "MultiLogger": "loggers.multi",
-        "Overlay": "video.overlay",
-        "PixelRenderTransform": "transforms.render",
-        "ProcessLogger": "service.process",
-        "RayLogger": "service.ray",
-        "RecordkitError": "errors",
-        "RecordkitWarning": "errors",
-        "ReplayEnv": "transforms.replay",
-        "ServiceError": "errors",
-        "TensorDictRecorder": "transforms.episodes",
-        "TensorboardLogger": "loggers.tensorboard",
-        "TrackioLogger": "loggers.trackio",
-        "TrainingLog": "analysis.training",
-        "VideoRecorder": "transforms.video",
-        "WandbLogger": "loggers.wandb",
-        "dump_all": "transforms.workers",
-        "export": "analysis.export",
-        "find_divergence": "transforms.replay",
-        "generate_exp_name": "loggers.setup",
-        "get_logger": "loggers.choose",
-        "log_evaluation": "analysis.evaluation",
-        "open_recording": "analysis.episode",
-        "open_run": "loggers.run",
-        "plot_dataset": "analysis.dataset_map",
-        "plot_reward_sources": "analysis.plots",
-        "record": "oneline",
-        "watch_model": "analysis.watch",
-    },
-)
+
+def __getattr__(name: str) -> Any:
+    globals()[name] = value = public(name)
+    return value
 
 
 def __dir__() -> list[str]:

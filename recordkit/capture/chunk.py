@@ -13,9 +13,9 @@ from typing import Any, NamedTuple
 import numpy as np
 import torch
 
+from recordkit._util.dtypes import Array, Key, numpy_dtype
 from recordkit.capture.tensors import dtype_name
 from recordkit.capture.transfer import Arrival, Transfer
-from recordkit.dtypes import Array, Key, numpy_dtype
 
 _ALIGNMENT = 64
 # Columns below this size cross to the host together, whole. Larger ones go alone, as far as used.

@@ -11,9 +11,9 @@ import numpy as np
 import torch
 from torch.nn import functional
 
+from recordkit._util.dtypes import Array
 from recordkit.capture.layout import LAYOUTS, guess_layout, to_channels_last
 from recordkit.capture.transfer import copy_into
-from recordkit.dtypes import Array
 from recordkit.errors import InputError, one_of, require, whole_number
 from recordkit.video.pixels import UNIT_LIMIT
 

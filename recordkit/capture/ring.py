@@ -10,12 +10,12 @@ from typing import Any
 
 import torch
 
+from recordkit._util.dtypes import DTYPE_NAMES, Key, key_name
+from recordkit._util.worker import Worker
 from recordkit.capture import transfer
 from recordkit.capture.chunk import Block, Chunk, Spec
 from recordkit.capture.tensors import dtype_name
-from recordkit.dtypes import DTYPE_NAMES, Key, key_name
 from recordkit.errors import InputError
-from recordkit.worker import Worker
 
 # A chunk that is not full leaves after this long, so a slow or stalled env is still recorded.
 SEAL_SECONDS = 0.4

@@ -8,7 +8,7 @@ from typing import Any
 import numpy as np
 import torch
 
-from recordkit.dtypes import Array
+from recordkit._util.dtypes import Array
 from recordkit.errors import InputError, whole_number
 
 

@@ -9,7 +9,7 @@ from typing import Any
 import numpy as np
 import torch
 
-from recordkit.dtypes import Array
+from recordkit._util.dtypes import Array
 
 Arrival = Callable[[], None]
 _NUMPY_TYPES = (torch.uint8, torch.float32, torch.float64)

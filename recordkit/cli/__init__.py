@@ -12,9 +12,9 @@ from typing import Any
 
 import typer
 
+from recordkit._util.names import printable
 from recordkit.cli import convert, demo, inspect
 from recordkit.errors import RecordkitError, RecordkitWarning
-from recordkit.names import printable
 
 app = typer.Typer(
     help="Inspect, export and plot what recordkit has recorded.",

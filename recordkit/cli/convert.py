@@ -8,13 +8,13 @@ from typing import Annotated
 import numpy as np
 import typer
 
-from recordkit.analysis import export as exports
-from recordkit.analysis.episode import Episode
+from recordkit._util.dtypes import ranked
+from recordkit._util.names import printable
 from recordkit.cli import shared
 from recordkit.cli.shared import Best, Where, Worst
-from recordkit.dtypes import ranked
 from recordkit.errors import InputError, one_of
-from recordkit.names import printable
+from recordkit.formats import exporting as exports
+from recordkit.reading.episode import Episode
 
 Output = Annotated[Path, typer.Option("--output", "-o", help="The file or folder to write.")]
 Force = Annotated[bool, typer.Option("--force", help="Replace the output if it exists.")]
@@ -106,7 +106,8 @@ def plot(
     one_of("The output's suffix", output.suffix.lower(), (".png", ".svg"))
     if output.exists() and not force:
         raise FileExistsError(f"{output} exists. Choose another name, or replace it with --force.")
-    from recordkit.analysis import dataset_map, plots
+    from recordkit.plots import charts as plots
+    from recordkit.plots import dataset_map
 
     with shared.progress_bar("Plotting") as progress:
         if kind == "dataset":

@@ -10,9 +10,10 @@ from typing import Annotated
 
 import typer
 
-import recordkit
+from recordkit._util.names import shell_command
 from recordkit.cli.inspect import ls
-from recordkit.names import shell_command
+from recordkit.loggers.csv import CSVLogger
+from recordkit.reading.run import open_run
 
 
 def demo(
@@ -27,14 +28,16 @@ def demo(
     import torch
     from torchrl.envs import GymEnv
 
+    from recordkit.adapters.one_line import record
+
     def wobbly(observation: torch.Tensor) -> torch.Tensor:
         """Pushes toward the pole's lean, with noise that differs from episode to episode."""
         lean = observation[2:] @ torch.tensor([1.0, 0.4]) + noise * torch.randn(())
         return (lean > 0).long()
 
-    with recordkit.CSVLogger("demo", folder, if_exists="new", quiet=True) as logger:
+    with CSVLogger("demo", folder, if_exists="new", quiet=True) as logger:
         env = GymEnv("CartPole-v1", render_mode="rgb_array", categorical_action_encoding=True)
-        env = recordkit.record(env, logger, tag="cartpole", when=None)
+        env = record(env, logger, tag="cartpole", when=None)
         env.set_seed(0)
         torch.manual_seed(0)
         for number in range(episodes):
@@ -43,7 +46,7 @@ def demo(
             print(f"Episode {number + 1} of {episodes}: {steps} steps", flush=True)
         env.close()
     print(f"\nThe clips are in {logger.run_dir / 'videos'}")
-    for _, clip in recordkit.open_run(logger.run_dir).clips("cartpole"):
+    for _, clip in open_run(logger.run_dir).clips("cartpole"):
         print(f"  {clip.path.name}  {clip.info['frames']} frames")
     print()
     ls(logger.run_dir)

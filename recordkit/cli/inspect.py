@@ -11,15 +11,15 @@ from typing import Annotated, Any
 import numpy as np
 import typer
 
-from recordkit.analysis.episode import Episode, open_recording
-from recordkit.analysis.query import field_named
+from recordkit._util.dtypes import key_name
+from recordkit._util.names import printable
 from recordkit.cli import shared
 from recordkit.cli.shared import Best, Json, PathArgument, Where, Worst, print_json, print_table
-from recordkit.dtypes import key_name
 from recordkit.errors import require
-from recordkit.names import printable
-from recordkit.store import verify as checks
-from recordkit.store.recording import FIELDS
+from recordkit.reading import verify as checks
+from recordkit.reading.episode import Episode, open_recording
+from recordkit.reading.query import field_named
+from recordkit.reading.recording import FIELDS
 from recordkit.store.writer import Folder
 
 

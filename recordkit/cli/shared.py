@@ -16,11 +16,11 @@ from rich.progress import Progress
 from rich.table import Table
 from rich.text import Text
 
-from recordkit.analysis.episode import Episode, open_recording
-from recordkit.analysis.query import select
+from recordkit._util.names import printable
 from recordkit.errors import InputError
-from recordkit.names import printable
-from recordkit.store.recording import Recording, find_recordings
+from recordkit.reading.episode import Episode, open_recording
+from recordkit.reading.query import select
+from recordkit.reading.recording import Recording, find_recordings
 
 PathArgument = Annotated[Path, typer.Argument(help="A recording, a run, or a folder of runs.")]
 Json = Annotated[bool, typer.Option("--json", help="Print JSON for scripts.")]

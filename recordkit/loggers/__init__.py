@@ -2,10 +2,8 @@
 
 from typing import Any
 
-import recordkit
+from recordkit._util.public import public
 
 
 def __getattr__(name: str) -> Any:
-    if name in recordkit.__all__:
-        return getattr(recordkit, name)
-    raise AttributeError(f"module {__name__!r} has no attribute {name!r}")
+    return public(name, __name__)

@@ -14,7 +14,7 @@ from typing import Any, Protocol
 
 from recordkit.errors import InputError
 from recordkit.loggers.media import VideoIntake
-from recordkit.names import safe_stem
+from recordkit.store.run_folder import recording_folder
 from recordkit.store.writer import Files, Folder
 from recordkit.video.clip import Clip
 
@@ -110,10 +110,6 @@ def run_dir_of(logger: Any) -> Path | None:
     folder, name = getattr(logger, "log_dir", None), getattr(logger, "exp_name", None)
     is_local = isinstance(folder, str | os.PathLike) and "://" not in str(folder)
     return Path(folder, name).absolute() if is_local and isinstance(name, str) else None  # type: ignore[arg-type]
-
-
-def recording_folder(run_dir: Path, tag: str) -> Path:
-    return run_dir / "episodes" / safe_stem(tag)
 
 
 def recording_files(logger: Any, tag: str) -> Files:

@@ -13,19 +13,18 @@ from collections.abc import Mapping, Sequence
 from pathlib import Path
 from typing import Any, Literal, Self
 
-from recordkit import lifecycle, ray_collector
+from recordkit._util import lifecycle, ray_collector
+from recordkit._util.names import shell_command
+from recordkit._util.worker import Inbox
 from recordkit.errors import ClosedError
-from recordkit.loggers import access
-from recordkit.loggers.folder import RunFolder
-from recordkit.loggers.histogram import Histogram
 from recordkit.loggers.metrics import Axes
 from recordkit.loggers.owner import Owner, run_all
 from recordkit.loggers.setup import Nothing, choose_run, rank
 from recordkit.loggers.steps import Steps
-from recordkit.names import shell_command
+from recordkit.store.histogram import Histogram
+from recordkit.store.run_folder import RunFolder, recording_folder
 from recordkit.store.writer import Files, Folder
 from recordkit.video.encoder import checked_fps
-from recordkit.worker import Inbox
 
 Point = tuple[str, float, int]
 _STATE = "run.json"
@@ -182,7 +181,7 @@ class Backend(Owner):
     def _load_checkpoint_state(self, state_dict: Mapping[str, Any]) -> None: ...
 
     def _recording_files(self, tag: str) -> Files:
-        return Folder(access.recording_folder(self.run_dir, tag))
+        return Folder(recording_folder(self.run_dir, tag))
 
     def _after_fork(self) -> None:
         super()._after_fork()

@@ -8,15 +8,17 @@ from typing import Any
 
 import numpy as np
 
+from recordkit._util import values
+from recordkit._util.names import scratch_file
 from recordkit.errors import InputError
-from recordkit.loggers import access, values
+from recordkit.loggers import access
 from recordkit.loggers.backend import Backend, Point
 from recordkit.loggers.backend import _revive as _revive  # Pickles may name it here.
-from recordkit.loggers.histogram import Histogram
 from recordkit.loggers.media import IGNORED_OPTIONS, VideoIntake, as_clip, as_image
 from recordkit.loggers.metrics import as_metrics
 from recordkit.loggers.owner import ServiceSwitch, run_all
-from recordkit.names import scratch_file
+from recordkit.store.histogram import Histogram
+from recordkit.store.run_folder import recording_folder
 from recordkit.video.clip import Clip
 
 
@@ -152,7 +154,7 @@ class Logger(Backend, metaclass=ServiceSwitch):
     def log_recording(self, name: str = "episodes") -> None:
         """Upload the recording with this tag to W&B or MLflow. Elsewhere it stays where it is."""
         run_all(access.commits(self._token))
-        folder = access.recording_folder(self.run_dir, values.as_name(name))
+        folder = recording_folder(self.run_dir, values.as_name(name))
         with self._lock:
             if self._writes():
                 if not folder.is_dir():

@@ -11,11 +11,11 @@ from rich.console import Console
 from rich.table import Table
 from rich.text import Text
 
+from recordkit._util.names import printable
+from recordkit._util.values import flatten
 from recordkit.loggers.backend import Point
 from recordkit.loggers.base import Logger
-from recordkit.loggers.histogram import Histogram
-from recordkit.loggers.values import flatten
-from recordkit.names import printable
+from recordkit.store.histogram import Histogram
 
 
 class ConsoleLogger(Logger):

@@ -8,10 +8,10 @@ from contextlib import suppress
 from pathlib import Path
 from typing import Any
 
+from recordkit._util.names import publish, scratch_file
 from recordkit.errors import one_of
 from recordkit.loggers.backend import Point
 from recordkit.loggers.base import Logger
-from recordkit.names import publish, scratch_file
 from recordkit.video.clip import Clip, shape_file
 
 

@@ -11,10 +11,10 @@ from typing import Any
 
 import filelock
 
+from recordkit._util.names import safe_stem
 from recordkit.errors import InputError
 from recordkit.loggers.base import Logger
 from recordkit.loggers.setup import rank
-from recordkit.names import safe_stem
 
 _LOCK = ".lock"
 

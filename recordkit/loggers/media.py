@@ -14,15 +14,14 @@ from typing import Any
 
 import numpy as np
 
-from recordkit.dtypes import Array
+from recordkit._util.dtypes import Array
+from recordkit._util.names import partial_path
+from recordkit._util.values import as_array, is_instance
 from recordkit.errors import InputError
-from recordkit.loggers.values import as_array, is_instance
-from recordkit.names import partial_path
-from recordkit.video.clip import RAW_SUFFIX, Clip, probe, write_clip
+from recordkit.video.clip import DEFAULT_FPS, RAW_SUFFIX, Clip, probe, write_clip
 from recordkit.video.encoder import Encoding, Frame, checked_fps
 from recordkit.video.pixels import UNIT_LIMIT, is_in_range, to_bytes
 
-DEFAULT_FPS = 30.0
 # TorchRL's backends each take some of these. Here they would change nothing.
 IGNORED_OPTIONS = frozenset({"commit", "override_global_step", "format", "walltime"})
 

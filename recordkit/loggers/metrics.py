@@ -7,9 +7,9 @@ from typing import Any
 
 import numpy as np
 
+from recordkit._util.values import as_array, as_scalar, as_step, flatten, to_host
 from recordkit.errors import InputError
-from recordkit.loggers.histogram import Histogram
-from recordkit.loggers.values import as_array, as_scalar, as_step, flatten, to_host
+from recordkit.store.histogram import Histogram
 
 _MAX_CURVES = 1024
 

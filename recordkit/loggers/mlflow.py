@@ -12,13 +12,13 @@ from typing import Any
 from urllib.parse import urlparse
 from urllib.request import url2pathname
 
+from recordkit._util.names import publish, safe_stem, shell_command
+from recordkit._util.values import flatten
+from recordkit._util.worker import Worker
 from recordkit.errors import require
 from recordkit.loggers.backend import Point
-from recordkit.loggers.histogram import Histogram
 from recordkit.loggers.hosted import HostedLogger, restricted
-from recordkit.loggers.values import flatten
-from recordkit.names import publish, safe_stem, shell_command
-from recordkit.worker import Worker
+from recordkit.store.histogram import Histogram
 
 _BATCH = 1000
 _BATCH_SECONDS = 1.0

@@ -9,14 +9,15 @@ from functools import partial
 from pathlib import Path
 from typing import Any, Self
 
-from recordkit import lifecycle
+from recordkit._util import lifecycle, values
 from recordkit.errors import InputError
-from recordkit.loggers import access, values
+from recordkit.loggers import access
 from recordkit.loggers.base import Logger
-from recordkit.loggers.histogram import Histogram
 from recordkit.loggers.media import VideoIntake, as_clip, as_image
 from recordkit.loggers.metrics import as_metrics
 from recordkit.loggers.owner import Owner, ServiceSwitch, run_all
+from recordkit.store.histogram import Histogram
+from recordkit.store.run_folder import recording_folder
 from recordkit.store.writer import Files
 
 Patterns = str | Sequence[str] | None
@@ -149,7 +150,7 @@ class MultiLogger(Owner, metaclass=ServiceSwitch):
 
     def log_recording(self, name: str = "episodes") -> None:
         self._main.log_recording(name)
-        folder = access.recording_folder(self.run_dir, name)
+        folder = recording_folder(self.run_dir, name)
         others = [
             it for it in self._takers(name) if it is not self._main and isinstance(it, Logger)
         ]

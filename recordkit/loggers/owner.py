@@ -10,8 +10,8 @@ import uuid
 from collections.abc import Callable, Iterable
 from typing import Any, Self
 
-import recordkit
-from recordkit import lifecycle
+from recordkit._util import lifecycle
+from recordkit._util.public import public
 from recordkit.errors import ClosedError, InputError, one_of
 from recordkit.loggers import access
 from recordkit.loggers.prefix import with_prefix
@@ -57,7 +57,7 @@ class ServiceSwitch(abc.ABCMeta):
         for theirs, ours in (("context", "mp_context"), ("actor_options", "ray_actor_options")):
             if theirs in options:
                 options[ours] = options.pop(theirs)
-        service = recordkit.ProcessLogger if backend == "process" else recordkit.RayLogger
+        service = public("ProcessLogger" if backend == "process" else "RayLogger")
         known = service.__init__.__kwdefaults__ or {}
         for option in options:
             one_of("A service option", option, known)

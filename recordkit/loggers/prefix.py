@@ -5,10 +5,10 @@ from __future__ import annotations
 from collections.abc import Callable, Iterable
 from typing import Any
 
+from recordkit._util.values import as_name, flatten
 from recordkit.errors import InputError
 from recordkit.loggers import access
 from recordkit.loggers.media import VideoIntake
-from recordkit.loggers.values import as_name, flatten
 from recordkit.store.writer import Files
 
 _NAMED = {

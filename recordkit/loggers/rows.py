@@ -6,7 +6,7 @@ from typing import Any
 
 from recordkit.loggers.backend import Point
 from recordkit.loggers.base import Logger
-from recordkit.loggers.histogram import Histogram
+from recordkit.store.histogram import Histogram
 
 
 class RowLogger(Logger):

@@ -9,8 +9,8 @@ from datetime import datetime
 from pathlib import Path
 from typing import Any
 
+from recordkit._util.names import safe_stem
 from recordkit.errors import InputError, one_of
-from recordkit.names import safe_stem
 
 
 def generate_exp_name(model_name: str, experiment_name: str) -> str:

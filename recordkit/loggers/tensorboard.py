@@ -15,14 +15,14 @@ from typing import Any
 
 import numpy as np
 
+from recordkit._util.names import shell_command
+from recordkit._util.values import flatten
+from recordkit._util.worker import Worker
 from recordkit.errors import require
 from recordkit.loggers.backend import Point
 from recordkit.loggers.base import Logger
-from recordkit.loggers.histogram import Histogram
-from recordkit.loggers.values import flatten
-from recordkit.names import shell_command
+from recordkit.store.histogram import Histogram
 from recordkit.video.clip import Clip, probe
-from recordkit.worker import Worker
 
 _GIF_FRAMES, _GIF_SIDE, _GIF_BYTES = 240, 320, 8 << 20
 

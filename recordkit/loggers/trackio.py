@@ -9,11 +9,11 @@ from contextlib import redirect_stdout
 from pathlib import Path
 from typing import Any
 
+from recordkit._util.names import shell_command
 from recordkit.errors import require
 from recordkit.loggers.backend import take_options
 from recordkit.loggers.hosted import restricted
 from recordkit.loggers.rows import RowLogger
-from recordkit.names import shell_command
 
 _RESERVED = frozenset({"step", "time", "run", "project", "timestamp", "metrics"})
 

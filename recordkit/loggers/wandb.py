@@ -10,11 +10,11 @@ from importlib import metadata
 from pathlib import Path
 from typing import Any
 
+from recordkit._util.names import shell_command
 from recordkit.errors import InputError, require, warn
 from recordkit.loggers.backend import take_options
 from recordkit.loggers.hosted import HostedLogger, restricted
 from recordkit.loggers.rows import RowLogger
-from recordkit.names import shell_command
 
 
 class WandbLogger(RowLogger, HostedLogger):

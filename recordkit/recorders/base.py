@@ -9,21 +9,21 @@ from typing import Any, Generic
 
 import torch
 
-from recordkit import lifecycle
+from recordkit._util import lifecycle
+from recordkit._util.dtypes import Key
+from recordkit._util.worker import Inbox
 from recordkit.capture.ring import Limits
 from recordkit.capture.tensors import Lanes, on_host
-from recordkit.dtypes import Key
 from recordkit.errors import InputError, warn
 from recordkit.loggers.access import attach, is_muted
-from recordkit.recorders import events
-from recordkit.recorders.boundaries import Boundaries
-from recordkit.recorders.events import Kind, Note
-from recordkit.recorders.gates import Gate, Judge, Windows, fired
-from recordkit.recorders.rows import Row, narrowed
-from recordkit.recorders.selection import Selection
-from recordkit.recorders.session import Session, SinkT
-from recordkit.recorders.source import Moment, Source
-from recordkit.worker import Inbox
+from recordkit.pipeline import events
+from recordkit.pipeline.boundaries import Boundaries
+from recordkit.pipeline.events import Kind, Note
+from recordkit.pipeline.gates import Gate, Judge, Windows, fired
+from recordkit.pipeline.rows import Row, narrowed
+from recordkit.pipeline.selection import Selection
+from recordkit.pipeline.session import Session, SinkT
+from recordkit.pipeline.source import Moment, Source
 
 
 class Recorder(abc.ABC, Generic[SinkT]):

@@ -10,18 +10,19 @@ from collections.abc import Callable, Iterable, Sequence
 from pathlib import Path
 from typing import Any, Protocol
 
-from recordkit import lifecycle, ray_collector
+from recordkit._util import lifecycle, ray_collector, values
+from recordkit._util.names import partial_path
+from recordkit._util.worker import Inbox, Worker
 from recordkit.errors import InputError
-from recordkit.loggers import access, values
-from recordkit.loggers.histogram import Histogram
+from recordkit.loggers import access
 from recordkit.loggers.media import VideoIntake, as_clip, as_image
 from recordkit.loggers.metrics import as_metrics
 from recordkit.loggers.prefix import with_prefix
-from recordkit.names import partial_path
 from recordkit.service.host import Profile, dumps
+from recordkit.store.histogram import Histogram
+from recordkit.store.run_folder import recording_folder
 from recordkit.store.writer import Files, Folder
 from recordkit.video.clip import shape_file
-from recordkit.worker import Inbox, Worker
 
 _PIECE_BYTES = 4 << 20
 _MAX_QUEUED_BYTES = 32 << 20
@@ -216,7 +217,7 @@ class Client(access.Endpoint):
         if self.run_dir is None:
             raise InputError(f"{self!r} has no run folder to record into. Pass a folder.")
         if self._connection.channel.shares_disk:
-            return Folder(access.recording_folder(self.run_dir, tag))
+            return Folder(recording_folder(self.run_dir, tag))
         return RemoteFiles(self._connection, tag)
 
     def _tokens(self) -> Iterable[str]:

@@ -9,7 +9,7 @@ from typing import Any
 
 import cloudpickle
 
-from recordkit import lifecycle
+from recordkit._util import lifecycle
 from recordkit.errors import ClosedError, InputError, whole_number
 from recordkit.loggers import access
 from recordkit.loggers.owner import Owner, run_all

@@ -10,7 +10,7 @@ from typing import Any
 import numpy as np
 from zlib_ng.zlib_ng import crc32
 
-from recordkit.dtypes import DTYPE_NAMES, Key, key_name, numpy_dtype
+from recordkit._util.dtypes import DTYPE_NAMES, Key, key_name, numpy_dtype
 
 NAME = "recordkit.episodes"
 VERSION = 1

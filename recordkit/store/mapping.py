@@ -10,7 +10,7 @@ from pathlib import Path
 
 import numpy as np
 
-from recordkit.dtypes import Array
+from recordkit._util.dtypes import Array
 
 _live: weakref.WeakSet[mmap.mmap] = weakref.WeakSet()
 

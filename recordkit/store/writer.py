@@ -17,9 +17,9 @@ import numpy as np
 import zstandard
 from zlib_ng.zlib_ng import crc32
 
-from recordkit.dtypes import Array, Key, key_name, name_of
+from recordkit._util.dtypes import Array, Key, key_name, name_of
+from recordkit._util.names import naming
 from recordkit.errors import InputError
-from recordkit.names import naming
 from recordkit.store import format as fmt
 
 _ZEROS = bytes(1 << 20)

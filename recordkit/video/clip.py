@@ -13,10 +13,11 @@ from typing import Any
 import numpy as np
 from numpy.typing import NDArray
 
+from recordkit._util.names import naming
 from recordkit.errors import FormatError, InputError
-from recordkit.names import naming
 from recordkit.video.encoder import Encoding, Frame, open_mp4
 
+DEFAULT_FPS = 30.0
 RAW_SUFFIX = ".memmap"
 
 

@@ -10,7 +10,7 @@ from typing import Any
 
 import numpy as np
 
-from recordkit.dtypes import Array, Key, as_key, key_name
+from recordkit._util.dtypes import Array, Key, as_key, key_name
 from recordkit.errors import InputError
 
 # Smaller pictures are enlarged, by a whole factor, so that text fits under them.

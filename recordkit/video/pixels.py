@@ -4,7 +4,7 @@ from __future__ import annotations
 
 import numpy as np
 
-from recordkit.dtypes import Array
+from recordkit._util.dtypes import Array
 from recordkit.video.encoder import Frame
 
 # A float picture above this is not in [0, 1]. Both margins allow for overshoot from resizing.

@@ -7,12 +7,12 @@ import os
 from pathlib import Path
 from typing import Any
 
-from recordkit.analysis.episode import Episode
-from recordkit.analysis.pictures import Camera, ClipCamera, cameras
 from recordkit.errors import FormatError
-from recordkit.loggers.run import Run, is_run
+from recordkit.reading.cameras import Camera, ClipCamera, cameras
+from recordkit.reading.episode import Episode
+from recordkit.reading.recording import Recording, shard_folders
+from recordkit.reading.run import Run, is_run
 from recordkit.store.format import SHARD_SUFFIX
-from recordkit.store.recording import Recording, shard_folders
 from recordkit.video.clip import Clip, Seeker
 
 _NO_RUNS_INSIDE = {"scalars", "videos", "texts", "images", "arrays", "histograms", "wandb"}

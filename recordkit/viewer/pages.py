@@ -9,14 +9,13 @@ from typing import Any
 import numpy as np
 from PIL import Image
 
-from recordkit.analysis.episode import Episode
-from recordkit.analysis.figures import binned
-from recordkit.analysis.pictures import Camera, ClipCamera, PixelCamera, positions_in_steps
-from recordkit.analysis.query import field_named, select
-from recordkit.dtypes import Array, Key, is_float, is_one_hot, key_name, ranked
+from recordkit._util.dtypes import FLAGS, Array, Key, is_float, is_one_hot, key_name, ranked
 from recordkit.errors import FormatError, InputError
-from recordkit.recorders.source import FLAGS
-from recordkit.store.recording import Recording
+from recordkit.plots.figures import binned
+from recordkit.reading.cameras import Camera, ClipCamera, PixelCamera, positions_in_steps
+from recordkit.reading.episode import Episode
+from recordkit.reading.query import field_named, select
+from recordkit.reading.recording import Recording
 from recordkit.video.clip import probe
 from recordkit.viewer.library import Library
 

@@ -24,9 +24,9 @@ from recordkit import (
     plot_reward_sources,
     watch_model,
 )
-from recordkit.analysis import plots
-from recordkit.analysis.datasets import sample
-from recordkit.analysis.evaluation import plot_actions
+from recordkit.diagnostics.evaluation import plot_actions
+from recordkit.plots import charts as plots
+from recordkit.plots.datasets import sample
 from tests.episodes.test_recorder import Edit
 from tests.loggers.backends import read_csv
 from tests.loggers.conftest import backend, database  # noqa: F401

@@ -21,7 +21,7 @@ from recordkit import (
     open_recording,
 )
 from recordkit.gym import RecordEpisodes
-from recordkit.store.verify import verify
+from recordkit.reading.verify import verify
 from tests.episodes.test_recorder import Edit, assert_same
 from tests.painted import Painted, decode, episode, read, run, wrap
 from tests.processes import cli

@@ -17,9 +17,9 @@ from recordkit import (
     VideoRecorder,
     open_recording,
 )
+from recordkit._util.values import to_host
 from recordkit.capture import transfer
-from recordkit.loggers.values import to_host
-from recordkit.recorders.clip_sink import ClipSink
+from recordkit.recorders.video.sink import ClipSink
 from recordkit.video import encoder
 from tests.episodes.test_recorder import assert_holds
 from tests.painted import Painted, clips, episode, read_grid, run, wrap
@@ -113,7 +113,7 @@ def test_no_operator_on_the_step_path_waits(logger, monkeypatch, device, native,
     steps = run(Painted([2, 3, 4, 5], pixels=pixels), 12).to(device).unbind(1)
     masks = [TensorDict(_reset=step["next", "done"], batch_size=[4]) for step in steps]
     monkeypatch.setattr(transfer, "transfer_for", Blind if device == "meta" else transfer.Transfer)
-    monkeypatch.setattr("recordkit.worker.Inbox.warn_once", lambda *args: None)
+    monkeypatch.setattr("recordkit._util.worker.Inbox.warn_once", lambda *args: None)
     reset = env.transform._reset_on_native_autoreset if native else env.transform._reset
     env.reset_keys, env.observation_spec, env.state_keys  # noqa: B018 - cached, as in a real run
     with NoWaiting() as watcher:

@@ -14,8 +14,8 @@ from hypothesis import strategies as st
 from zlib_ng.zlib_ng import crc32
 
 from recordkit import FormatError, RecordkitWarning, TensorDictRecorder, open_recording
+from recordkit.reading.verify import verify
 from recordkit.store import format as fmt
-from recordkit.store.verify import verify
 from recordkit.store.writer import Folder, ShardWriter
 from tests.painted import Painted, paint, total_reward, wrap
 from tests.processes import python

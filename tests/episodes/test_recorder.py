@@ -25,7 +25,7 @@ from torchrl.envs import (
 )
 
 from recordkit import InputError, RecordkitWarning, TensorDictRecorder, open_recording
-from recordkit.dtypes import DTYPE_NAMES
+from recordkit._util.dtypes import DTYPE_NAMES
 from tests.painted import Painted, read, run, total_reward, wrap
 from tests.processes import eventually
 

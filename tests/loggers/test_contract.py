@@ -19,7 +19,7 @@ from omegaconf import OmegaConf
 from tensordict import TensorDict
 
 from recordkit import ClosedError, Histogram, InputError, ServiceError, VideoRecorder, open_run
-from recordkit.loggers.values import flatten
+from recordkit._util.values import flatten
 from tests.painted import Painted, episode, paint, wrap
 
 FRAMES = torch.stack([paint(0, 0, step) for step in range(4)])

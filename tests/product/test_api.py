@@ -11,10 +11,10 @@ import typer.main
 
 import recordkit
 import recordkit.gym
-from recordkit.analysis.episode import Episode
 from recordkit.cli import app
-from recordkit.loggers.run import Run
-from recordkit.store.recording import Recording, Summary
+from recordkit.reading.episode import Episode
+from recordkit.reading.recording import Recording, Summary
+from recordkit.reading.run import Run
 from tests.processes import ROOT
 
 NAMES = {name: getattr(recordkit, name) for name in recordkit.__all__}

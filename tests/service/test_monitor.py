@@ -59,7 +59,9 @@ def test_rates_and_kinds_of_value(logger, monkeypatch):
         [100.0],
         Source(frames=np.int64(0), loss=torch.tensor([0.5]), name="x", on=np.True_),
     )
-    monkeypatch.setattr("recordkit.monitor.time", type("time", (), {"monotonic": lambda: clock[0]}))
+    monkeypatch.setattr(
+        "recordkit.diagnostics.monitor.time", type("time", (), {"monotonic": lambda: clock[0]})
+    )
     monitor = LoggerMonitor(logger, background=False)
     monitor.watch(source, schedule=Every.seconds(4), step="frames")
     assert monitor.step() == {"source": {"source/frames": 0, "source/loss": 0.5, "source/on": 1}}

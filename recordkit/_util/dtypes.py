@@ -1,0 +1,94 @@
+"""Tensordict's keys and torch's dtypes, as tuples and arrays, without importing either."""
+
+from __future__ import annotations
+
+import functools
+from collections.abc import Sequence
+from typing import Any
+
+import numpy as np
+
+# Keys are paths into a nested tensordict, such as ("next", "agents", "reward").
+Key = tuple[str, ...]
+Array = np.ndarray[Any, np.dtype[Any]]
+
+FLAGS = ("done", "terminated", "truncated")
+
+_PLAIN = {"bool", "float16", "float32", "float64", "complex64", "complex128"} | {
+    f"{sign}int{bits}" for sign in ("", "u") for bits in (8, 16, 32, 64)
+}
+_EXTENDED = {"bfloat16", "float8_e4m3fn", "float8_e4m3fnuz", "float8_e5m2", "float8_e5m2fnuz"} | {
+    "float8_e8m0fnu"
+}
+# numpy has nothing like these, so they are read as their bits.
+_BITS = {"complex32": "<u4", "float4_e2m1fn_x2": "u1"}
+
+DTYPE_NAMES = frozenset(_PLAIN | _EXTENDED | set(_BITS))
+
+
+@functools.cache
+def numpy_dtype(name: str) -> np.dtype[Any]:
+    """The little-endian numpy dtype for one of ``DTYPE_NAMES``."""
+    if name in _EXTENDED:
+        import ml_dtypes
+
+        extended: np.dtype[Any] = np.dtype(getattr(ml_dtypes, name))
+        return extended
+    if name in _BITS:
+        return np.dtype(_BITS[name], metadata={"name": name})
+    return np.dtype(np.dtype(name).newbyteorder("<").str)
+
+
+def name_of(dtype: np.dtype[Any]) -> str:
+    """The inverse of ``numpy_dtype``."""
+    return str(dtype.metadata.get("name", dtype.name) if dtype.metadata else dtype.name)
+
+
+def is_float(dtype: np.dtype[Any]) -> bool:
+    return dtype.kind in "fc" or dtype.name in _EXTENDED
+
+
+def as_key(key: Any) -> Key:
+    """Flatten a key in any of tensordict's spellings: ``"a"``, ``("a", ("b", "c"))``."""
+    if isinstance(key, str):
+        return (key,)
+    if isinstance(key, tuple) and key:
+        return tuple(part for inner in key for part in as_key(inner))
+    raise TypeError(f"A key is a string or a tuple of strings, got {key!r}.")
+
+
+def key_name(key: Key) -> str:
+    return "/".join(key)
+
+
+def as_keys(keys: Any) -> tuple[Key, ...]:
+    """A list of keys, or one key by itself."""
+    listed = [keys] if isinstance(keys, str | tuple) and keys else keys or ()
+    return tuple(as_key(key) for key in listed)
+
+
+def spelled(key: Key) -> str | Key:
+    """A key as tensordict writes it."""
+    return key[0] if len(key) == 1 else key
+
+
+def matches(key: Key, patterns: Sequence[Key]) -> bool:
+    """A pattern covers its group, and its counterpart under "next"."""
+    spellings = (key, key[1:]) if key[0] == "next" else (key,)
+    return any(each[: len(pattern)] == pattern for pattern in patterns for each in spellings)
+
+
+def standard(dtype: np.dtype[Any]) -> np.dtype[Any]:
+    """float32 in place of bfloat16 and float8, which other programs cannot read."""
+    return np.dtype(np.float32) if dtype.name.startswith(("bfloat", "float8")) else dtype
+
+
+def ranked(values: Array) -> Array:
+    """Values to sort by, in which NaN is lower than any number."""
+    return np.where(np.isnan(values), -np.inf, values) if values.dtype.kind == "f" else values
+
+
+def is_one_hot(values: Array) -> bool:
+    """Whether ``[rows, ..., n]`` has a single 1 along its last axis, and else zeros."""
+    is_wide = values.ndim > 1 and values.shape[-1] > 1
+    return is_wide and bool(((values == 0) | (values == 1)).all() and (values.sum(-1) == 1).all())

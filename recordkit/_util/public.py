@@ -1,0 +1,55 @@
+"""Where each public name lives, so that its module is imported only when it is used."""
+
+from __future__ import annotations
+
+import importlib
+from typing import Any
+
+_HOMES = {
+    "CSVLogger": "loggers.csv",
+    "ClosedError": "errors",
+    "ConsoleLogger": "loggers.console",
+    "EpisodeStats": "adapters.torchrl.episodes",
+    "Every": "schedules",
+    "FormatError": "errors",
+    "Histogram": "store.histogram",
+    "InputError": "errors",
+    "Keep": "schedules",
+    "Logger": "loggers.base",
+    "LoggerMonitor": "diagnostics.monitor",
+    "MLFlowLogger": "loggers.mlflow",
+    "MultiLogger": "loggers.multi",
+    "Overlay": "video.overlay",
+    "PixelRenderTransform": "adapters.torchrl.render",
+    "ProcessLogger": "service.process",
+    "RayLogger": "service.ray",
+    "RecordkitError": "errors",
+    "RecordkitWarning": "errors",
+    "ReplayEnv": "replay.env",
+    "ServiceError": "errors",
+    "TensorDictRecorder": "adapters.torchrl.episodes",
+    "TensorboardLogger": "loggers.tensorboard",
+    "TrackioLogger": "loggers.trackio",
+    "TrainingLog": "diagnostics.training",
+    "VideoRecorder": "adapters.torchrl.video",
+    "WandbLogger": "loggers.wandb",
+    "dump_all": "adapters.torchrl.workers",
+    "export": "formats.exporting",
+    "find_divergence": "replay.env",
+    "generate_exp_name": "loggers.setup",
+    "get_logger": "loggers.choose",
+    "log_evaluation": "diagnostics.evaluation",
+    "open_recording": "reading.episode",
+    "open_run": "reading.run",
+    "plot_dataset": "plots.dataset_map",
+    "plot_reward_sources": "plots.charts",
+    "record": "adapters.one_line",
+    "watch_model": "diagnostics.watch",
+}
+
+
+def public(name: str, package: str = "recordkit") -> Any:
+    """The class or function that users import from ``package`` under this name."""
+    if name not in _HOMES:
+        raise AttributeError(f"module {package!r} has no attribute {name!r}")
+    return getattr(importlib.import_module(f"recordkit.{_HOMES[name]}"), name)

@@ -1,0 +1,1 @@
+"""Translates each framework's resets and steps for the recorders."""

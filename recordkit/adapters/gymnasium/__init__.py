@@ -1,0 +1,1 @@
+"""The recorders as Gymnasium wrappers."""

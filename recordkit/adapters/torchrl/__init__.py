@@ -1,0 +1,1 @@
+"""The recorders as TorchRL transforms."""

@@ -1,0 +1,177 @@
+"""What the recorders need to know about a TorchRL env, and how to render it."""
+
+from __future__ import annotations
+
+import sys
+import traceback
+from collections.abc import Iterator, Sequence
+from dataclasses import replace
+from typing import Any
+
+from torchrl.envs import (
+    Compose,
+    EnvCreator,
+    FrameSkipTransform,
+    ParallelEnv,
+    SerialEnv,
+    TransformedEnv,
+    get_env_metadata,
+)
+from torchrl.envs.transforms import VecGymEnvTransform
+
+from recordkit._util.dtypes import Key, as_key, key_name
+from recordkit.adapters.probe import Facts, LocalPeek, Path, probe
+from recordkit.pipeline.source import Clock, Source, flag_keys
+
+
+class WorkerPeek:
+    """Asks a ParallelEnv's workers, and takes the first one's answer."""
+
+    def __init__(self, env: Any) -> None:
+        self._env = env
+
+    def names(self, path: Path) -> list[str]:
+        return list(self.value((*path, "__dir__")))
+
+    def value(self, path: Path) -> Any:
+        return call_workers(self._env, path)[0]
+
+
+def call_workers(env: Any, path: Path, **kwargs: Any) -> list[Any]:
+    # TorchRL's own proxy refuses names with an underscore, so it is given the path directly.
+    return list(type(env.any_attribute)(path if len(path) > 1 else path[0], env)(**kwargs))
+
+
+def env_of(transform: Any) -> Any:
+    """The env that holds a transform. Unlike ``parent``, this doesn't rebuild or reset it."""
+    try:
+        return transform.container
+    except ValueError:  # It is in a Compose that no env holds.
+        return None
+
+
+def is_throwaway() -> bool:
+    """Whether the caller is an env that TorchRL has built only to read its specs.
+
+    ``EnvCreator`` resets and steps that env, and nothing but the call stack tells it from a real
+    one.
+    """
+    probes = (EnvCreator.init_.__code__, get_env_metadata.__code__)
+    return any(frame.f_code in probes for frame, _ in traceback.walk_stack(sys._getframe()))
+
+
+def innermost(env: Any) -> Any:
+    while isinstance(env, TransformedEnv):
+        env = env.base_env
+    return env
+
+
+def chain(env: Any) -> Iterator[Any]:
+    """All the transforms of an env, in the order in which they see a step."""
+    if isinstance(env, TransformedEnv):
+        yield from chain(env.base_env)
+        yield from chain(env.transform)
+    elif isinstance(env, Compose):
+        for transform in env:
+            yield from chain(transform)
+    elif hasattr(type(env), "set_container"):
+        yield env
+
+
+def facts_of(env: Any) -> Facts:
+    base = innermost(env)
+    if isinstance(base, SerialEnv):
+        inner = base._envs[0]
+        return replace(facts_of(inner), fps=steps_per_second(inner, facts_of(inner), None))
+    if not isinstance(base, ParallelEnv):
+        return probe(LocalPeek(base))
+    if base._use_buffers:
+        return probe(WorkerPeek(base))
+    # Without shared buffers a worker takes no nested names, so only render() can be asked about.
+    names = set(WorkerPeek(base).names(()))
+    return Facts(renderer="plain" if names & {"render", "_env", "base_env"} else "none")
+
+
+def steps_per_second(env: Any, facts: Facts, upto: Any) -> float | None:
+    fps = facts.fps
+    for transform in chain(env):
+        if transform is upto:
+            break
+        if fps and isinstance(transform, FrameSkipTransform):
+            fps /= transform.frame_skip
+    return fps
+
+
+def render(base: Any, facts: Facts, envs: Sequence[int]) -> Any:
+    """A list with a picture for each of ``envs``, or whatever single value the env returns."""
+    if isinstance(base, SerialEnv):
+        return [_last(render(innermost(base._envs[index]), facts, [0])) for index in envs]
+    if facts.renderer == "physics":
+        pictures = (
+            call_workers(base, ("_env", "physics", "render"))
+            if isinstance(base, ParallelEnv)
+            else None
+        )
+        return [pictures[index] for index in envs] if pictures else base._env.physics.render()
+    if facts.renderer == "vmas" and not isinstance(base, ParallelEnv):
+        return [base._env.render(mode="rgb_array", env_index=index) for index in envs]
+    pictures = base.render(mode="rgb_array") if facts.renderer == "vmas" else base.render()
+    if not isinstance(pictures, list | tuple):
+        return pictures
+    if not base.batch_size:
+        return _last(pictures)
+    return [_last(pictures[index]) for index in envs]
+
+
+def _last(picture: Any) -> Any:
+    """``render_mode="rgb_array_list"`` gives all the frames since the last call."""
+    return (picture[-1] if picture else None) if isinstance(picture, list | tuple) else picture
+
+
+def describe(env: Any, transform: Any, facts: Facts, data: Any) -> Source:
+    """Describe ``env``, in which ``transform`` sits, given a tensordict that it produced."""
+    base = innermost(env)
+
+    def keys(name: str) -> list[Key]:
+        return list(
+            dict.fromkeys(as_key(key) for each in (env, base) for key in getattr(each, name))
+        )
+
+    autoreset = facts.autoreset
+    if env.__dict__.get("_torchrl_native_autoreset"):
+        autoreset = "native"
+    elif autoreset == "none" and any(isinstance(each, VecGymEnvTransform) for each in chain(env)):
+        autoreset = "same_step"
+    flags = flag_keys(keys("done_keys"), keys("reward_keys"))
+    done = [data.get(key[1:], None) for key in flags["done_keys"]]
+    specs = {
+        kind: {key_name(as_key(key)): _spec(spec) for key, spec in specs.items(True, True)}
+        for kind in ("observation", "action", "reward", "done")
+        if (specs := getattr(env, f"full_{kind}_spec")) is not None
+    }
+    is_single = data.batch_size.numel() == 1 and autoreset != "native"
+    return Source(
+        batch=tuple(data.batch_size),
+        input_keys=frozenset(keys("action_keys") + keys("state_keys")),
+        autoreset=autoreset,
+        fps=steps_per_second(env, facts, transform),
+        resets_on_host=is_single or all(flag is None or flag.is_cpu for flag in done),
+        clock=Clock.of(base),
+        description={"env": facts.name or type(base).__name__, "specs": specs},
+        **flags,
+    )
+
+
+def _spec(spec: Any) -> dict[str, Any]:
+    found = {"type": type(spec).__name__, "shape": list(spec.shape), "dtype": str(spec.dtype)}
+    try:
+        space = spec.space
+        if isinstance(getattr(space, "n", None), int):
+            found["n"] = space.n
+        elif "Bounded" in found["type"] and space.low.is_cpu:  # Reading from a device would wait.
+            for name in ("low", "high"):
+                bound = getattr(space, name).numpy()[(0,) * max(len(spec.shape) - 1, 0)]
+                found[name] = [str(each) for each in bound.reshape(-1)[:64].tolist()]
+    except (AttributeError, NotImplementedError, TypeError, IndexError):
+        pass  # Stacked and non-tensor specs have no single space.
+    return found

@@ -1,0 +1,115 @@
+"""``TensorDictRecorder`` and ``EpisodeStats``."""
+
+from __future__ import annotations
+
+from collections.abc import Mapping, Sequence
+from typing import Any
+
+from recordkit.adapters.torchrl.base import RecorderTransform
+from recordkit.loggers.owner import run_all
+from recordkit.pipeline.selection import GlobalStep, KeepRule, Selection, Trigger, When
+from recordkit.recorders.episodes.recorder import EpisodeRecorder, episode_recorder
+from recordkit.recorders.stats import StatsRecorder, stats_recorder
+
+
+class TensorDictRecorder(RecorderTransform[EpisodeRecorder]):
+    """Records every transition into a folder that ``open_recording`` reads.
+
+    Steps are committed in the background within about a second, and at ``dump()``, close and exit.
+    A kill loses only what is not yet committed. docs/episodes.md describes every option.
+
+    Args:
+        out_file_base: a folder, or a logger, which means ``<run_dir>/episodes/<tag>``.
+        skip_reset: has no effect. A reset is never a step of its own, and its observation is kept.
+        skip: store every ``skip``-th step and the terminal one. Lengths and returns stay exact.
+        in_keys: the keys to store, each with its counterpart under ``"next"``. By default all.
+        compress: keys to compress with zstd, losslessly and step by step.
+        durable: flush each commit to the disk itself, so that it survives a power cut.
+        max_bytes: stop recording, with a warning, before the folder outgrows this.
+        metadata: anything that JSON can hold, for ``episode.provenance["metadata"]``.
+    """
+
+    def __init__(
+        self,
+        out_file_base: Any,
+        skip_reset: bool = True,
+        skip: int = 1,
+        in_keys: Sequence[Any] | None = None,
+        *,
+        tag: str = "episodes",
+        envs: Sequence[int] | None = None,
+        when: When = None,
+        max_frames: int | None = None,
+        keep: KeepRule = None,
+        lookback: int | None = None,
+        trigger: Trigger = None,
+        global_step: GlobalStep = None,
+        compress: Sequence[Any] | None = None,
+        durable: bool = False,
+        max_bytes: int | None = None,
+        metadata: Mapping[str, Any] | None = None,
+        buffer_bytes: int | None = None,
+    ) -> None:
+        factory = episode_recorder(
+            out_file_base,
+            envs=envs,
+            skip=skip,
+            when=when,
+            max_frames=max_frames,
+            keep=keep,
+            lookback=lookback,
+            trigger=trigger,
+            global_step=global_step,
+            buffer_bytes=buffer_bytes,
+            tag=tag,
+            in_keys=in_keys,
+            compress=compress,
+            durable=durable,
+            max_bytes=max_bytes,
+            metadata=metadata,
+        )
+        super().__init__(factory)
+        self.out_file_base, self.tag = out_file_base, tag
+        self.skip_reset, self.skip = skip_reset, skip
+
+    def add(self, batch: Any) -> None:
+        """Record a collector's batch, or a rollout, with time as its last batch axis.
+
+        Episodes carry on from one batch to the next, unless they are done or their trajectory id
+        changes.
+        """
+        self._shared.link(None).batches.add(batch)
+
+    def dump(self, suffix: str | None = None, step: int | None = None) -> None:
+        """Return once every step so far is committed. The arguments have no effect."""
+        run_all(recorder.commit for recorder in self._recorders())
+
+
+class EpisodeStats(RecorderTransform[StatsRecorder]):
+    """Logs ``<tag>/return`` and ``<tag>/length`` for each finished episode, in the background.
+
+    With several agents it also logs ``<tag>/return/<group>/<agent>``.
+
+    Args:
+        reward_keys: keys of the env's output, each summed into ``<tag>/reward/<key>``.
+        window: log the mean, with ``_min``, ``_max`` and ``_std``, once this many episodes have
+            ended. By default each episode is logged, or above 64 sub-envs a window of that many.
+        global_step: a function that returns the step to log at. By default, the frames so far.
+    """
+
+    def __init__(
+        self,
+        logger: Any,
+        tag: str = "episode",
+        *,
+        reward_keys: Sequence[Any] | None = None,
+        window: int | None = None,
+        envs: Sequence[int] | None = None,
+        global_step: GlobalStep = None,
+    ) -> None:
+        selection = Selection(envs, global_step=global_step)
+        super().__init__(stats_recorder(logger, tag, selection, reward_keys, window))
+
+    def dump(self, suffix: str | None = None, step: int | None = None) -> None:
+        """Return once every finished episode is logged. The arguments have no effect."""
+        run_all(recorder.dump for recorder in self._recorders())

@@ -1,0 +1,249 @@
+"""``VideoRecorder``."""
+
+from __future__ import annotations
+
+from collections.abc import Sequence
+from functools import partial
+from pathlib import Path
+from typing import Any
+
+from tensordict import TensorDict
+
+from recordkit._util.dtypes import as_key, as_keys, spelled
+from recordkit.adapters.torchrl import envs
+from recordkit.adapters.torchrl.base import Link, RecorderTransform
+from recordkit.adapters.torchrl.moments import TensorDictMoment
+from recordkit.adapters.torchrl.render import PixelRenderTransform
+from recordkit.errors import InputError, require
+from recordkit.loggers.owner import run_all
+from recordkit.pipeline.selection import GlobalStep, KeepRule, Trigger, When
+from recordkit.pipeline.source import Source
+from recordkit.recorders.video.recorder import ClipRecorder, clip_recorder, where
+from recordkit.video.overlay import Overlay
+
+
+def _setting(name: str) -> Any:
+    def change(self: VideoRecorder, value: Any) -> None:
+        factory = clip_recorder(**self._settings | {name: value})
+        self.close()
+        self._settings[name], self._shared.factory = value, factory
+        for link in self._shared.links:
+            link.recorder, link.batch = factory(), None
+
+    return property(lambda self: self._settings[name], change)
+
+
+class VideoRecorder(RecorderTransform[ClipRecorder]):
+    """Records an env's pixels, or renders it, into one clip per episode.
+
+    A step only copies the frame, and waits only if the buffer is full. A clip is delivered on
+    reset, on ``dump()``, on close and at exit. docs/video.md describes every option.
+
+    Args:
+        logger: one of ours, or any object with ``log_video(name, video, step)``.
+        tag: the clips' name.
+        in_keys: the cameras. By default ``"pixels"``, or ``env.render()`` if there is no such key.
+        skip: keep every ``skip``-th frame, and the first and last.
+        center_crop: the side of a square to cut from the middle.
+        make_grid: whether sub-envs share one clip (the default) or each have their own.
+        out_keys: keys to which the frames are also written, unchanged.
+        fps: the clip's frame rate. By default the logger's, or else the env's real speed.
+        max_frames: the most frames in a clip. Later ones are left out.
+        dump_on_done: deliver as soon as the env is done, without waiting for the reset.
+        dump_on_reset: if false, a clip goes on across episodes until ``dump()``.
+        **kwargs: ``codec``, ``crf``, ``preset``, ``lossless``, ``size``, ``layout``,
+            ``value_range``, ``colormap`` and ``part_frames``. Others go to a foreign logger.
+    """
+
+    logger, tag, skip, fps = (_setting(name) for name in ("logger", "tag", "skip", "fps"))
+    center_crop, make_grid = _setting("center_crop"), _setting("make_grid")
+    max_frames, dump_on_done = _setting("max_frames"), _setting("dump_on_done")
+
+    def __init__(
+        self,
+        logger: Any,
+        tag: str | None,
+        in_keys: Sequence[Any] | None = None,
+        skip: int | None = None,
+        center_crop: int | None = None,
+        make_grid: bool | None = None,
+        out_keys: Sequence[Any] | None = None,
+        fps: float | None = None,
+        max_frames: int | None = None,
+        dump_on_done: bool = False,
+        *,
+        dump_on_reset: bool = True,
+        envs: Sequence[int] | None = None,
+        when: When = None,
+        keep: KeepRule = None,
+        lookback: int | None = None,
+        trigger: Trigger = None,
+        overlay: Overlay | Sequence[Any] | bool | None = None,
+        global_step: GlobalStep = None,
+        buffer_bytes: int | None = None,
+        **kwargs: Any,
+    ) -> None:
+        sources = [spelled(key) for key in as_keys("pixels" if in_keys is None else in_keys)]
+        targets = sources if out_keys is None else [spelled(key) for key in as_keys(out_keys)]
+        if len(targets) != len(sources):
+            raise InputError(f"out_keys must have one key for each of in_keys, {sources}.")
+        settings: dict[str, Any] = dict(
+            kwargs,
+            logger=logger,
+            tag=tag,
+            in_keys=sources,
+            skip=1 if skip is None else skip,
+            center_crop=center_crop,
+            make_grid=make_grid,
+            fps=fps,
+            max_frames=max_frames,
+            dump_on_done=dump_on_done,
+            dump_on_reset=dump_on_reset,
+            envs=envs,
+            when=when,
+            keep=keep,
+            lookback=lookback,
+            trigger=trigger,
+            overlay=overlay,
+            global_step=global_step,
+            buffer_bytes=buffer_bytes,
+        )
+        super().__init__(clip_recorder(**settings), in_keys=sources, out_keys=targets)
+        copies = [pair for pair in zip(sources, targets, strict=True) if pair[0] != pair[1]]
+        self.__dict__.update(_settings=settings, _copies=copies, _switches=[])
+
+    def _bind(self, link: Link[ClipRecorder], data: Any) -> None:
+        super()._bind(link, data)
+        self._switches[:] = [
+            each.state
+            for each in envs.chain(envs.env_of(self))
+            if isinstance(each, PixelRenderTransform) and each.out_keys[0] in self.in_keys
+        ]
+
+    def _has_data(self) -> bool:
+        """A renderer that is switched off writes only placeholders."""
+        return not self._switches or all(switch.enabled for switch in self._switches)
+
+    def _reset_env_preprocess(self, tensordict: Any) -> Any:
+        # A later transform may have ended the episode on a step that `skip` left unrendered.
+        link = self._cached_link
+        if link is not None and link.recorder.owes_frame:
+            is_partial = link.recorder.is_grid and link.recorder.lanes.total > 1
+            masks = (
+                [tensordict.get(key, None) for key in link.reset_keys]
+                if tensordict is not None
+                else []
+            )
+            if not is_partial or all(mask is None or mask.all() for mask in masks):
+                _render_late(link)
+        return tensordict
+
+    def _begin(self, tensordict: Any, tensordict_reset: Any, *, is_autoreset: bool) -> Any:
+        data = super()._begin(tensordict, tensordict_reset, is_autoreset=is_autoreset)
+        return self._copy_keys(data)
+
+    def _step(self, tensordict: Any, next_tensordict: Any) -> Any:
+        return self._copy_keys(super()._step(tensordict, next_tensordict))
+
+    def _copy_keys(self, data: Any) -> Any:
+        for source, target in self._copies:
+            if (value := data.get(source, None)) is not None:
+                data.set(target, value)
+        return data
+
+    def transform_observation_spec(self, observation_spec: Any) -> Any:
+        for source, target in self._copies:
+            if source not in observation_spec.keys(True):
+                raise InputError(f"out_keys needs the key {source!r}, which the env doesn't have.")
+            observation_spec[target] = observation_spec[source].clone()
+        return observation_spec
+
+    def forward(self, tensordict: Any) -> Any:
+        """Record a batch, as from a replay buffer: in order, or with ``make_grid`` as one frame."""
+        keys = [as_key(key) for key in self.in_keys]
+        found = {key: tensordict.get(key, None) for key in keys}
+        if missing := [spelled(key) for key, value in found.items() if value is None]:
+            present = list(tensordict.keys(True, True))
+            raise InputError(
+                f"There is no {missing[0]!r} to record. The keys present are: {present}."
+            )
+        lead = tuple(tensordict.batch_size)
+        first = found[keys[0]]
+        if (
+            "layout" not in self._settings
+            and hasattr(first, "is_cpu")
+            and first.ndim - len(lead) > 3
+        ):
+            lead = tuple(first.shape[:-3])
+        frames = TensorDict(found, batch_size=lead)
+        link = self._shared.link(None)
+        batch = lead if self.make_grid else ()
+        if link.batch != batch:
+            link.recorder.bind(Source(batch))
+            link.batch = batch
+        for each in [frames] if self.make_grid or not lead else frames.reshape(-1).unbind(0):
+            if link.recorder.wants_step():
+                link.recorder.step(TensorDictMoment(each.empty(), each))
+        return self._copy_keys(tensordict)
+
+    def _call(self, next_tensordict: Any) -> Any:
+        return self.forward(next_tensordict) if envs.env_of(self) is None else next_tensordict
+
+    def _apply_transform(self, observation: Any) -> Any:
+        self.forward(TensorDict({self.in_keys[0]: observation}))
+        return observation
+
+    def pause(self) -> None:
+        for link in self._shared.links:
+            _render_late(link)
+        super().pause()
+
+    def dump(self, suffix: str | None = None, step: int | None = None) -> Path | list[Path] | None:
+        """Deliver the clip so far, and return once the logger has it.
+
+        Returns:
+            The file of the latest clip since the last ``dump()``; a list if several are recorded
+            at once; ``None`` if there is none, or the logger doesn't say.
+        """
+        paths: list[Path] = []
+
+        def deliver(link: Link[ClipRecorder]) -> None:
+            _render_late(link)
+            paths.extend(link.recorder.dump(suffix, step))
+
+        run_all(partial(deliver, link) for link in self._shared.links)
+        return where(paths, self._recorders())
+
+    def to_animation(
+        self,
+        *,
+        title: str | None = None,
+        interval: int = 50,
+        repeat_delay: int = 1000,
+        clear: bool = False,
+    ) -> Any:
+        """The current clip, or else the last one, as a matplotlib animation, held in memory.
+
+        An MP4 has to be ended to be read, so later steps go into a new clip. ``clear`` discards the
+        current clip instead of delivering it.
+        """
+        pyplot = require("matplotlib.pyplot", "plots")
+        frames = [
+            frame.copy()
+            for each in self._recorders()
+            for frame in each.frames_so_far(discard=clear)
+        ]
+        if not frames:
+            raise RuntimeError("to_animation() needs a recorded frame. Run the env first.")
+        figure, axes = pyplot.subplots()
+        axes.set_axis_off()
+        axes.set_title(title or "")
+        artists = [[axes.imshow(frame, animated=True)] for frame in frames]
+        return require("matplotlib.animation", "plots").ArtistAnimation(
+            figure, artists, interval=interval, repeat_delay=repeat_delay, blit=True
+        )
+
+
+def _render_late(link: Link[ClipRecorder]) -> None:
+    if link.recorder.owes_frame:
+        link.recorder.render_late(TensorDictMoment(None, TensorDict(), link.renderer))

@@ -1,0 +1,36 @@
+"""Reaches the recorders inside batched envs and collectors."""
+
+from __future__ import annotations
+
+from typing import Any
+
+from torchrl.envs import EnvBase, ParallelEnv, SerialEnv, TransformedEnv
+
+from recordkit.adapters.torchrl.envs import WorkerPeek, call_workers
+from recordkit.errors import InputError
+
+
+def dump_all(target: Any, *, suffix: str | None = None, step: int | None = None) -> None:
+    """Call ``dump()`` on every recorder of an env or collector, in its workers too, and wait."""
+    options = {"suffix": suffix, "step": step}
+    if isinstance(target, TransformedEnv):
+        target.transform.dump(**options)
+        dump_all(target.base_env, suffix=suffix, step=step)
+    elif isinstance(target, SerialEnv):
+        for env in target.__dict__.get("_envs", ()):
+            dump_all(env, suffix=suffix, step=step)
+    elif isinstance(target, ParallelEnv):
+        # Asking a worker for something that it lacks would end it.
+        if not target.is_closed and "base_env" in WorkerPeek(target).names(()):
+            if not target._use_buffers:
+                raise InputError("A ParallelEnv with use_buffers=False cannot be dumped. Close it.")
+            call_workers(target, ("transform", "dump"), **options)
+    elif isinstance(target, EnvBase):
+        return
+    elif isinstance(getattr(target, "env", None), EnvBase):
+        dump_all(target.env, suffix=suffix, step=step)
+    elif hasattr(target, "map_fn"):
+        count = getattr(target, "num_collectors", None) or target.num_workers
+        target.map_fn("env.transform.dump", [()] * count, [options] * count)
+    else:
+        raise InputError(f"dump_all takes a TorchRL env or collector, got {type(target).__name__}.")

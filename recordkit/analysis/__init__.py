@@ -1,1 +1,0 @@
-"""Working with what was recorded: pictures, exports, reports and plots."""

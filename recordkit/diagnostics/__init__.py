@@ -1,0 +1,1 @@
+"""The training log, the evaluation report, the model watch and the monitor."""

@@ -1,0 +1,135 @@
+"""``log_evaluation``."""
+
+from __future__ import annotations
+
+import tempfile
+from collections.abc import Iterator, Sequence
+from contextlib import contextmanager
+from typing import Any, Literal
+
+import numpy as np
+
+from recordkit._util.dtypes import Key, as_key, ranked
+from recordkit._util.names import partial_path
+from recordkit.errors import InputError, one_of
+from recordkit.loggers import access
+from recordkit.plots.charts import plot_actions
+from recordkit.reading.cameras import cameras
+from recordkit.reading.episode import Episode, open_recording
+from recordkit.video.clip import DEFAULT_FPS, RAW_SUFFIX, Clip, write_clip
+from recordkit.video.encoder import Encoding, Frame
+from recordkit.video.overlay import Overlay
+
+_SCORES = ("probs", "logits", "logit", "action_value", "q_values", "q_value")
+
+
+def log_evaluation(
+    logger: Any,
+    episodes: Any,
+    step: int | None = None,
+    *,
+    tag: str = "eval",
+    stats: bool = True,
+    distribution: bool = True,
+    clip: bool = True,
+    actions: bool = True,
+    show: Literal["median", "best", "worst"] = "median",
+    scores_key: Any = None,
+    fps: float | None = None,
+) -> dict[str, float]:
+    """Log a report of an evaluation, and return its statistics.
+
+    Episodes that have not finished are left out, unless there are no others.
+
+    Args:
+        episodes: a rollout, a list of rollouts, a recording, or recorded episodes.
+        stats: ``<tag>/return_mean``, ``_min``, ``_max``, ``_std``, and the counts.
+        distribution: a histogram, ``<tag>/returns``.
+        clip: ``<tag>/replay``, of the episode that ``show`` picks, if it has pictures.
+        actions: ``<tag>/actions``: an animation of the probabilities or Q-values in step with the
+            clip, if the policy gave any, or else a plot of each dimension over time.
+        scores_key: where those are. By default ``probs``, ``logits`` or ``action_value``.
+        fps: the rate of the clips, for rollouts, which don't know theirs.
+    """
+    one_of("show", show, ("median", "best", "worst"))
+    logger = access.as_client(logger, "log_metrics")
+    with _as_episodes(episodes) as found:
+        found = [each for each in found if each.end in ("terminated", "truncated")] or found
+        if not found:
+            raise InputError("There are no episodes to evaluate.")
+        returns = np.array([episode.total_reward for episode in found])
+        with np.errstate(all="ignore"):
+            report = {
+                f"return_{f.__name__}": float(f(returns)) for f in (np.mean, np.min, np.max, np.std)
+            }
+        report |= {
+            "length_mean": float(np.mean([each.length for each in found])),
+            "episodes": float(len(found)),
+        }
+        if stats:
+            logger.log_metrics(
+                {f"{tag}/{name}": value for name, value in report.items()}, step=step
+            )
+        if distribution:
+            logger.log_histogram(
+                f"{tag}/returns", returns, step=step, bins=min(30, max(len(found), 5))
+            )
+        order = np.argsort(ranked(returns), kind="stable")
+        shown = found[order[{"median": len(found) // 2, "best": -1, "worst": 0}[show]]]
+        camera = next(iter(cameras(shown)), None)
+        rate = fps or (shown._fps(camera) if camera else shown.provenance.get("fps") or DEFAULT_FPS)
+        if clip and camera:
+            _log_frames(logger, f"{tag}/replay", shown._frames(camera, Overlay()), rate, step)
+        if actions and (key := _scores(shown, scores_key)):
+            blank = ((at, np.zeros((1, 208, 3), np.uint8)) for at in range(len(shown._rows) + 1))
+            frames = shown._captioned(
+                camera.frames() if camera else blank, Overlay(probs=key), rate
+            )
+            _log_frames(logger, f"{tag}/actions", frames, rate, step)
+        elif actions:
+            logger.log_image(f"{tag}/actions", plot_actions(shown), step=step)
+    return report
+
+
+@contextmanager
+def _as_episodes(given: Any) -> Iterator[list[Episode]]:
+    """Rollouts are recorded first, so that their episodes are found as all others are."""
+    listed = list(given) if isinstance(given, Sequence) else [given]
+    if all(isinstance(each, Episode) for each in listed):
+        yield listed
+        return
+    from recordkit.adapters.torchrl.batches import BatchFeed
+    from recordkit.recorders.episodes.recorder import episode_recorder
+
+    with tempfile.TemporaryDirectory(ignore_cleanup_errors=True) as folder:
+        recorder = episode_recorder(folder)()
+        try:
+            for rollout in listed:
+                BatchFeed(recorder).add(rollout)
+        finally:
+            recorder.close()
+        yield list(open_recording(folder))
+
+
+def _log_frames(
+    logger: Any, name: str, frames: Iterator[Frame], fps: float, step: int | None
+) -> None:
+    intake = access.video_intake(logger) or access.RAW_INTAKE
+    path = partial_path(intake.spool, name, RAW_SUFFIX if intake.is_raw else ".mp4")
+    try:
+        access.hand_over(logger, name, write_clip(path, frames, fps, Encoding()), step, {})
+    finally:
+        Clip(path, fps).remove()
+
+
+def _scores(episode: Episode, wanted: Any) -> Key | None:
+    if wanted is not None:
+        if wanted not in episode:
+            raise InputError(
+                f"scores_key={wanted!r} is not among the episode's keys: {episode.keys()}."
+            )
+        return as_key(wanted)
+    keys = (
+        key for name in _SCORES for key in episode._keys if key[0] != "next" and key[-1] == name
+    )
+    return next((key for key in keys if np.size(episode.read(key, 0)) > 1), None)

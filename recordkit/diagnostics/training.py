@@ -1,0 +1,113 @@
+"""``TrainingLog``."""
+
+from __future__ import annotations
+
+from collections import defaultdict
+from typing import Any, Literal
+
+import numpy as np
+
+from recordkit._util.values import as_array, flatten, to_host
+from recordkit.errors import InputError, one_of, warn, whole_number
+from recordkit.loggers.access import as_client
+from recordkit.loggers.multi import Patterns, matches
+from recordkit.store.histogram import Histogram
+
+_HISTOGRAM, _SCALARS = "[histogram]", "[scalars]"
+
+
+class TrainingLog:
+    """Call it with each update's output. It logs every ``every`` iterations, and else does nothing.
+
+    A tensor is logged as its mean. A key marked ``[histogram]`` becomes a histogram, and one marked
+    ``[scalars]`` a group of curves, one per element or entry.
+
+    Args:
+        x_axis: ``"env_steps"``, ``"iterations"``, or ``"both"``, which adds ``<name>/iterations``.
+            By default env steps if they are given, and otherwise iterations, as offline RL needs.
+        include, exclude: names or patterns, without the prefix and the marks.
+    """
+
+    def __init__(
+        self,
+        logger: Any,
+        every: int = 1,
+        *,
+        x_axis: Literal["env_steps", "iterations", "both"] | None = None,
+        include: Patterns = None,
+        exclude: Patterns = None,
+        prefix: str = "train",
+    ) -> None:
+        one_of("x_axis", x_axis, (None, "env_steps", "iterations", "both"))
+        self._logger = as_client(logger, "log_metrics")
+        self._every = whole_number("every", every)
+        self._x_axis, self._patterns = x_axis, (include, exclude)
+        self._prefix = f"{prefix}/" if prefix else ""
+        self._iteration = -1
+        self._due_at = 0
+        self._left_out: set[str] = set()
+
+    def __call__(
+        self, output: Any, *, env_steps: int | None = None, iteration: int | None = None
+    ) -> bool:
+        """Log a dict, a TensorDict, or a list of them to average, if it is due.
+
+        It returns whether it was. ``iteration`` counts the calls if it isn't given.
+        """
+        iteration = self._iteration = self._iteration + 1 if iteration is None else iteration
+        if self._due_at - self._every <= iteration < self._due_at:
+            return False
+        if env_steps is None and self._x_axis in ("env_steps", "both"):
+            raise InputError(f"x_axis={self._x_axis!r} needs env_steps= in each call.")
+        self._due_at = (int(iteration) // self._every + 1) * self._every
+        metrics = self._metrics(output if isinstance(output, list | tuple) else [output])
+        step = iteration if env_steps is None or self._x_axis == "iterations" else env_steps
+        self._logger.log_metrics(metrics, step=step)
+        if self._x_axis == "both":
+            self._logger.log_metrics(
+                {f"{n}/iterations": v for n, v in metrics.items()}, step=iteration
+            )
+        return True
+
+    def _metrics(self, outputs: list[Any] | tuple[Any, ...]) -> dict[str, Any]:
+        if not outputs or not all(hasattr(each, "items") for each in outputs):
+            raise InputError("TrainingLog takes a dict, a TensorDict, or a non-empty list of them.")
+        flat = [flatten(each, "/") for each in outputs]
+        wanted = {
+            f"{index}:{key}": value
+            for index, each in enumerate(flat)
+            for key, value in each.items()
+            if matches(_unmarked(key), *self._patterns)
+        }
+        if not wanted:
+            raise InputError(f"include and exclude leave none of the metrics: {list(flat[0])}.")
+        series = defaultdict(list)
+        for indexed, value in to_host(wanted).items():
+            key = indexed.partition(":")[2]
+            try:
+                array = as_array(key, value).astype(np.float64)
+                series[key].append(array)
+            except InputError:
+                if key not in self._left_out:
+                    self._left_out.add(key)
+                    warn(
+                        f"{key!r} is not numeric, so TrainingLog leaves it out. exclude= "
+                        "silences this."
+                    )
+        metrics: dict[str, Any] = {}
+        for key, arrays in series.items():
+            name, joined = (
+                self._prefix + _unmarked(key),
+                np.concatenate([a.reshape(-1) for a in arrays]),
+            )
+            if not joined.size:
+                continue
+            if _HISTOGRAM in key:
+                metrics[name] = Histogram(joined)
+            else:
+                metrics[name] = np.mean(arrays, 0) if _SCALARS in key else float(joined.mean())
+        return metrics
+
+
+def _unmarked(key: str) -> str:
+    return key.replace(_HISTOGRAM, "").replace(_SCALARS, "").strip()

@@ -1,0 +1,108 @@
+"""The options that decide what gets recorded, which all recorders share."""
+
+from __future__ import annotations
+
+from collections.abc import Callable, Sequence
+from dataclasses import dataclass
+from typing import Any, Literal
+
+from recordkit.capture.tensors import checked_envs
+from recordkit.errors import InputError, whole_number
+from recordkit.pipeline.events import Outcome
+from recordkit.schedules import Every, Keep
+
+When = Every | Callable[[int], bool] | None
+KeepRule = Keep | Callable[[Outcome], bool] | None
+Trigger = Literal["nonfinite", "manual"] | Callable[[Any], Any] | None
+GlobalStep = Literal["frames"] | Callable[[], int] | None
+
+
+@dataclass(frozen=True)
+class Selection:
+    envs: Sequence[int] | None = None
+    skip: int = 1
+    when: When = None
+    max_frames: int | None = None
+    keep: KeepRule = None
+    lookback: int | None = None
+    trigger: Trigger = None
+    global_step: GlobalStep = None
+    buffer_bytes: int | None = None
+    # A function of the step count that starts a recording, as Gymnasium's wrapper takes.
+    step_trigger: Callable[[int], bool] | None = None
+
+    def __post_init__(self) -> None:
+        object.__setattr__(self, "envs", checked_envs(self.envs))
+        whole_number("skip", self.skip)
+        for name in ("max_frames", "lookback", "buffer_bytes"):
+            if getattr(self, name) is not None:
+                whole_number(name, getattr(self, name))
+        scheduled = isinstance(self.when, Every) and self.when.kind != "counter"
+        _expect(
+            "when",
+            self.when,
+            scheduled,
+            "Every.episodes(n), Every.steps(n), Every.seconds(n) or a function of the episode "
+            "index",
+        )
+        _expect(
+            "keep",
+            self.keep,
+            isinstance(self.keep, Keep),
+            "Keep.best(k), Keep.worst(k) or a function of the finished episode",
+        )
+        _expect(
+            "trigger",
+            self.trigger,
+            self.trigger in ("nonfinite", "manual"),
+            "'nonfinite', 'manual' or a function of the step",
+        )
+        _expect(
+            "global_step",
+            self.global_step,
+            self.global_step == "frames",
+            "'frames' or a function that returns the training step",
+        )
+        if self.trigger is not None and self.lookback is None:
+            raise InputError("trigger needs lookback, the number of steps to save when it fires.")
+        if self.lookback and (self.keep or self.max_frames or self.step_trigger):
+            raise InputError(
+                "lookback saves the steps before a trigger, so it cannot be combined with keep, "
+                "max_frames or step_trigger. Use a second recorder for those."
+            )
+        if self.keep and self.in_windows:
+            raise InputError(
+                "keep judges whole episodes, but these options record a fixed number of steps. "
+                "Drop max_frames, or use when=Every.episodes(n)."
+            )
+
+    @classmethod
+    def take_from(cls, options: dict[str, Any]) -> Selection:
+        """Pop its fields from an adapter's keyword arguments."""
+        return cls(**{key: options.pop(key) for key in cls.__dataclass_fields__ if key in options})
+
+    @property
+    def in_windows(self) -> bool:
+        """Whether stretches of steps are recorded, across resets, instead of episodes."""
+        by_steps = isinstance(self.when, Every) and self.when.kind == "steps"
+        return self.max_frames is not None and (by_steps or self.step_trigger is not None)
+
+    @property
+    def by_episode(self) -> bool:
+        """Whether one lane may be recorded while another is not."""
+        scheduled = self.when is not None and not self.in_windows
+        return scheduled or self.keep is not None or self.lookback is not None
+
+    @property
+    def is_thinned(self) -> bool:
+        """Whether a step may be stored without the one before it."""
+        return self.skip > 1 or self.lookback is not None
+
+    @property
+    def watches_numbers(self) -> bool:
+        return self.lookback is not None and self.trigger in (None, "nonfinite")
+
+
+def _expect(name: str, value: Any, is_known: bool, choices: str) -> None:
+    if not (value is None or is_known or callable(value)):
+        raise InputError(f"{name} must be {choices}; got {value!r}.")

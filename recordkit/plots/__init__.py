@@ -1,0 +1,1 @@
+"""Figures of episodes, runs and datasets."""

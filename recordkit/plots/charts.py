@@ -1,0 +1,237 @@
+"""Plots of runs and recordings. Each function returns a matplotlib figure."""
+
+from __future__ import annotations
+
+import math
+import os
+from collections.abc import Sequence
+from pathlib import Path
+from typing import Any
+
+import numpy as np
+
+from recordkit._util.dtypes import Array, Key, is_float, is_one_hot, key_name
+from recordkit.errors import InputError
+from recordkit.loggers.multi import matches
+from recordkit.plots.figures import COLOURS, binned, new_figure, plain, style
+from recordkit.reading.episode import Episode, open_recording
+from recordkit.reading.recording import Recording
+from recordkit.reading.run import Run, is_run, open_run
+from recordkit.store.histogram import Histogram
+
+_MAX_PANELS = 12
+_POINTS = 60
+_MAX_DIMENSIONS = 24
+
+
+def _names(run: Run, kind: str, patterns: Sequence[str] | None) -> list[str]:
+    names = [name for name in run.names(kind) if matches(name, patterns or None, None)]
+    if not names:
+        present = run.names(kind)[:50]
+        hint = f"The names are: {present}" if present else "A CSVLogger would keep them there"
+        raise InputError(f"No {kind} to plot in {run.path}. {hint}.")
+    if len(names) > _MAX_PANELS:
+        raise InputError(
+            f"That is {len(names)} {kind}. Choose up to {_MAX_PANELS} with --name: {names[:50]}."
+        )
+    return names
+
+
+def _panels(names: list[str]) -> tuple[Any, list[Any]]:
+    columns = min(len(names), 3)
+    figure, panels = new_figure(math.ceil(len(names) / columns), columns, (4.6, 3.2))
+    for panel in panels[len(names) :]:
+        panel.remove()
+    for panel, name in zip(panels, names, strict=False):
+        panel.set(title=plain(name), xlabel="step")
+    return figure, panels
+
+
+def plot_scalars(path: str | os.PathLike[str], patterns: Sequence[str] | None = None) -> Any:
+    run = open_run(path)
+    names = _names(run, "scalars", patterns)
+    figure, panels = _panels(names)
+    for panel, name in zip(panels, names, strict=False):
+        steps, values = run.scalars(name)
+        order = np.argsort(steps, kind="stable")
+        is_noisy = len(steps) > 2 * _POINTS
+        look = {"alpha": 0.25, "linewidth": 0.7} if is_noisy else {"marker": "."}
+        panel.plot(steps[order], values[order], color=COLOURS[0], **look)
+        if is_noisy:
+            panel.plot(*binned(steps, values, _POINTS), color=COLOURS[0])
+        panel.set_ylabel("value")
+    return figure
+
+
+def plot_histograms(path: str | os.PathLike[str], patterns: Sequence[str] | None = None) -> Any:
+    """The median, and the middle 50% and 90%, of each logged histogram over the steps."""
+    run = open_run(path)
+    names = _names(run, "histograms", patterns)
+    figure, panels = _panels(names)
+    for panel, name in zip(panels, names, strict=False):
+        logged = run.histograms(name)
+        steps = [step for step, _ in logged]
+        low, lower, median, upper, high = np.array([_quantiles(each) for _, each in logged]).T
+        panel.fill_between(steps, low, high, color=COLOURS[0], alpha=0.2, label="5% to 95%")
+        panel.fill_between(steps, lower, upper, color=COLOURS[0], alpha=0.4, label="25% to 75%")
+        panel.plot(steps, median, color=COLOURS[0], marker=".", label="median")
+        panel.set_ylabel("value")
+    panels[0].legend(frameon=False)
+    return figure
+
+
+def _quantiles(histogram: Histogram) -> Any:
+    reached = np.append(0, histogram.counts.cumsum())
+    shares = np.array([0.05, 0.25, 0.5, 0.75, 0.95])
+    return (
+        np.interp(shares * reached[-1], reached, histogram.edges)
+        if reached[-1]
+        else shares * np.nan
+    )
+
+
+def plot_returns(returns: Sequence[float] | Array) -> Any:
+    histogram = Histogram(returns, min(30, max(len(returns) // 2, 5)))
+    figure, (panel,) = new_figure()
+    panel.stairs(histogram.counts, histogram.edges, fill=True, color=COLOURS[0])
+    finite = np.asarray(returns)[np.isfinite(returns)]
+    if len(finite):
+        panel.axvline(
+            finite.mean(), color=COLOURS[1], linestyle="--", label=f"mean {finite.mean():.4g}"
+        )
+        panel.legend(frameon=False)
+    left_out = f" ({histogram.non_finite} not finite)" if histogram.non_finite else ""
+    panel.set(
+        title=f"Returns of {len(returns):,} episode(s){left_out}",
+        xlabel="return",
+        ylabel="episodes",
+    )
+    panel.yaxis.get_major_locator().set_params(integer=True)
+    return figure
+
+
+def plot_reward_sources(source: Any, keys: Sequence[str] | None = None) -> Any:
+    """What each reward source contributes to the return over training.
+
+    Args:
+        source: a run in which ``EpisodeStats(reward_keys=...)`` logged; or a recording.
+        keys: the sources' names. For a recording, by default every key with "reward" in its name.
+    """
+    if isinstance(source, str | os.PathLike):
+        source = open_run(source) if is_run(Path(source)) else open_recording(source)
+    curves, total = (
+        _logged_sources(source, keys)
+        if isinstance(source, Run)
+        else _recorded_sources(source, keys)
+    )
+    figure, (panel,) = new_figure(size=(8, 4))
+    for index, (name, curve) in enumerate(curves.items()):
+        steps, means = binned(*curve, _POINTS)
+        panel.plot(
+            steps, means, label=plain(name), marker="." if len(steps) < 20 else None, **style(index)
+        )
+        panel.fill_between(steps, means, color=style(index)["color"], alpha=0.12, linewidth=0)
+    if total is not None:
+        panel.plot(
+            *binned(*total, _POINTS), color="black", linewidth=2, linestyle="--", label="return"
+        )
+    panel.axhline(0, color="#999999", linewidth=0.6)
+    panel.set(title="Reward sources", xlabel="step", ylabel="sum per episode")
+    figure.legend(loc="outside right upper", frameon=False)
+    return figure
+
+
+Curve = tuple[Array, Array]
+
+
+def _logged_sources(run: Run, keys: Sequence[str] | None) -> tuple[dict[str, Curve], Curve | None]:
+    names = run.names()
+    spreads = {name + end for name in names for end in ("_min", "_max", "_std")}
+    found = [name for name in names if "/reward/" in name and name not in spreads]
+    chosen = [
+        n
+        for n in found
+        if not keys or matches(n, keys, None) or matches(n.partition("/reward/")[2], keys, None)
+    ]
+    if not chosen:
+        raise InputError(
+            f"{run.path} has no such reward sources (it has {found}). Log them with "
+            "EpisodeStats(logger, reward_keys=[...]), or plot a recording."
+        )
+    tags = {name.partition("/reward/")[0] for name in chosen}
+    curves = {n.partition("/reward/")[2] if len(tags) == 1 else n: run.scalars(n) for n in chosen}
+    total = f"{tags.pop()}/return" if len(tags) == 1 else ""
+    return curves, run.scalars(total) if total in names else None
+
+
+def _recorded_sources(
+    recording: Recording[Any], keys: Sequence[str] | None
+) -> tuple[dict[str, Curve], Curve]:
+    if not len(recording):
+        raise InputError("The recording has no episodes to plot.")
+    # Enough for the curve's resolution, however long the recording is.
+    episodes = recording.sort("global_step")[:: max(len(recording) // (50 * _POINTS), 1)]
+    present = {key_name(key[1:]): key for key in episodes[0]._keys if key[0] == "next"}
+    names = list(
+        keys or (n for n in present if "reward" in n and n not in ("reward", "episode_reward"))
+    )
+    if not names or not set(names) <= set(present):
+        raise InputError(
+            f"Name the reward sources among the recording's keys: {', '.join(present)}."
+        )
+    if any(episode.thinned for episode in episodes):
+        raise InputError("This recording is thinned, so its reward sources cannot be summed.")
+    summary = episodes.summary()
+    sums = {
+        name: np.array(
+            [np.ma.filled(e[key], 0).sum(dtype=float) if key in e else 0.0 for e in episodes]
+        )
+        for name, key in ((name, present[name]) for name in names)
+    }
+    steps = summary["global_step"]
+    curves = {name: (steps, values) for name, values in sums.items()}
+    return curves, (steps, summary["total_reward"])
+
+
+def _action_keys(episode: Episode) -> list[Key]:
+    keys = [key for key in episode._keys if key[0] != "next" and "action" in (key[0], key[-1])]
+    if not keys:
+        raise InputError(
+            f"The episode has no action; its keys are {episode.keys()}. Pass actions=False."
+        )
+    return keys
+
+
+def plot_actions(episode: Episode) -> Any:
+    """Each dimension of the action over time; for discrete actions, which was chosen."""
+    lines = {}
+    for key in _action_keys(episode):
+        values = np.ma.filled(episode[key], 0)
+        is_discrete = not is_float(values.dtype)
+        if is_discrete and is_one_hot(values):
+            values = values.argmax(-1)
+        for index in np.ndindex(values.shape[1:]):
+            name = key_name(key) + "".join(f"[{i}]" for i in index)
+            lines[name] = (values[(slice(None), *index)].astype(float), is_discrete)
+    shown = dict(list(lines.items())[:_MAX_DIMENSIONS])
+    columns = 1 + (len(shown) > 8)
+    rows = -(-len(shown) // columns)
+    figure, panels = new_figure(rows, columns, (7, max(3 / rows, 1.1)), sharex=True)
+    for panel, (name, (values, is_discrete)) in zip(panels, shown.items(), strict=False):
+        look = {"drawstyle": "steps-post"} if is_discrete else {}
+        panel.plot(
+            episode.steps,
+            values,
+            color=COLOURS[0],
+            linewidth=1,
+            marker="." * (len(values) < 30),
+            **look,
+        )
+        panel.set_ylabel(plain(name))
+        panel.yaxis.get_major_locator().set_params(integer=is_discrete)
+    for panel in panels[len(shown) :]:
+        panel.set_axis_off()
+    more = f", the first {len(shown)} of {len(lines)} dimensions" if len(shown) < len(lines) else ""
+    figure.suptitle(f"Actions of an episode with return {episode.total_reward:.4g}{more}")
+    figure.supxlabel("step", fontsize="medium")
+    return figure

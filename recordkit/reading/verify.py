@@ -1,0 +1,76 @@
+"""Checks every committed byte of a recording against its checksum."""
+
+from __future__ import annotations
+
+from collections.abc import Callable
+from dataclasses import dataclass, field
+from pathlib import Path
+
+from zlib_ng.zlib_ng import crc32
+
+from recordkit.errors import FormatError
+from recordkit.reading.recording import shard_folders
+from recordkit.store import format as fmt
+from recordkit.store.shard import NewerFormatError, Shard
+from recordkit.store.writer import Folder
+
+_BLOCK = 4 << 20
+
+
+@dataclass
+class Report:
+    path: str
+    shards: int = 0
+    episodes: int = 0
+    checked_bytes: int = 0
+    damage: list[str] = field(default_factory=list)
+    # A writer that is still running, or was killed, has done no damage.
+    unclosed: list[str] = field(default_factory=list)
+
+
+def verify(path: Path, progress: Callable[[int, int], object] = lambda done, total: None) -> Report:
+    report = Report(str(path))
+    total = Folder(path).size()
+    for folder in shard_folders(path):
+        report.shards += 1
+        try:
+            shard = Shard(folder)
+            report.damage += shard.problems
+            _check_files(shard, report, lambda: progress(report.checked_bytes, total))
+            _check_log(shard, report)
+            report.episodes += len(shard.outcomes["end"])
+        except NewerFormatError:
+            raise
+        except FormatError as error:
+            report.damage.append(str(error).partition(" `recordkit verify`")[0])
+        else:
+            report.unclosed += [] if shard.is_closed else [folder.name]
+    return report
+
+
+def _check_files(shard: Shard, report: Report, progress: Callable[[], object]) -> None:
+    for name, (size, expected) in shard.files.items():
+        path, crc = shard.path / name, 0
+        with path.open("rb") as file:
+            for start in range(0, size, _BLOCK):
+                block = file.read(min(_BLOCK, size - start))
+                crc = crc32(block, crc)
+                report.checked_bytes += len(block)
+                progress()
+            if crc != expected:
+                report.damage.append(f"{path} has changed: its checksum is wrong")
+            elif shard.is_closed and file.read(1):
+                report.damage.append(f"{path} has bytes after its end, which readers ignore")
+
+
+def _check_log(shard: Shard, report: Report) -> None:
+    path = shard.path / fmt.COMMITS
+    if not path.exists():
+        return
+    with path.open("rb") as file:
+        for number, line in enumerate(iter(lambda: file.readline(fmt.MAX_JSON_BYTES), b""), 1):
+            # A torn last line is what a kill leaves. One that is whole but for its newline is not.
+            is_whole = line.endswith(b"\n") or fmt.parse_commit(line[:-1] + b"\n") is not None
+            if (is_whole or shard.is_closed) and fmt.parse_commit(line) is None:
+                report.damage.append(f"{path} has a damaged commit on line {number}")
+                return

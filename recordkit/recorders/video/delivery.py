@@ -1,0 +1,41 @@
+"""Hands finished clips to a logger, off the encoder's thread."""
+
+from __future__ import annotations
+
+from pathlib import Path
+from typing import Any
+
+from recordkit._util.worker import Inbox, Worker
+from recordkit.loggers.access import RAW_INTAKE, hand_over, video_intake
+from recordkit.video.clip import Clip
+
+
+class Courier:
+    """Clips wait on disk, so a slow logger holds up neither the env nor the encoder."""
+
+    def __init__(self, logger: Any, inbox: Inbox, kwargs: dict[str, Any]) -> None:
+        self._logger = logger
+        self._kwargs = kwargs
+        self._worker = Worker("deliver", inbox)
+        self.intake = video_intake(logger) or RAW_INTAKE
+        self.latest: dict[str, Path | None] = {}
+        self.count = 0
+
+    def send(self, track: str, name: str, clip: Clip, step: int | None) -> None:
+        self._worker.submit(lambda: self._deliver(track, name, clip, step))
+
+    def wait(self) -> None:
+        self._worker.wait()
+
+    def _deliver(self, track: str, name: str, clip: Clip, step: int | None) -> None:
+        stored = None
+        try:
+            if self._logger is not None:
+                stored = hand_over(self._logger, name, clip, step, self._kwargs)
+        except BaseException as error:
+            if clip.path.exists():
+                error.add_note(f"The clip was not delivered. It is kept at {clip.path}.")
+            raise
+        clip.remove()
+        self.latest[track] = stored
+        self.count += 1

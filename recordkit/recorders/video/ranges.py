@@ -1,0 +1,113 @@
+"""Checks that float frames mean what the converter took them to mean."""
+
+from __future__ import annotations
+
+from collections.abc import Iterator, Sequence
+
+import numpy as np
+
+from recordkit._util.dtypes import Array
+from recordkit._util.worker import Inbox
+from recordkit.capture.frames import Converter
+from recordkit.errors import InputError
+from recordkit.pipeline.events import EVIDENCE, FRAME, Begin, End, Event, Gap, LateFrame, Span
+from recordkit.video.pixels import UNIT_LIMIT, is_in_range
+
+_HOLD_FRAMES = 64
+_HOLD_BYTES = 32 << 20
+# A single channel of fractions that stays below this is far more likely metres than gray levels.
+_DEPTH_LIMIT = 64
+
+
+class RangeCheck:
+    """Settles, once per camera, whether floats are in [0, 1] or in [0, 255].
+
+    The converter assumes [0, 1] until it sees a larger value. A dark start to a [0, 255] stream
+    looks just the same, so the first frames are held back here, where they can still be corrected.
+    """
+
+    def __init__(self, converters: Sequence[Converter], inbox: Inbox) -> None:
+        self._cameras = [_Camera(converter, inbox) for converter in converters]
+        self._held: list[Event] = []
+
+    def filter(self, events: list[Event], *, final: bool = False) -> list[Event]:
+        for camera in self._cameras:
+            for _, evidence in camera.pictures(events):
+                camera.observe(*evidence.tolist())
+        unsure = [camera for camera in self._cameras if camera.unsure_frames]
+        if not unsure:
+            return events
+        events = self._held + events
+        size = sum(frame.nbytes for camera in unsure for frame, _ in camera.pictures(events))
+        ended = any(isinstance(event, End | Gap) for event in events)
+        patient = not (final or ended or size > _HOLD_BYTES)
+        if patient and any(camera.needs_more for camera in unsure):
+            self._held += [event.copy() for event in events[len(self._held) :]]
+            return []
+        for camera in unsure:
+            camera.decide(events)
+        self._held = []
+        return events
+
+
+class _Camera:
+    def __init__(self, converter: Converter, inbox: Inbox) -> None:
+        self.unsure_frames = 0
+        self._name = converter.name
+        self._has_range = converter.look.value_range is not None
+        self._inbox = inbox
+        self._scale: float | None = None
+        self._peak = 0.0
+        self._has_fractions = False
+        self._has_failed = False
+
+    @property
+    def needs_more(self) -> bool:
+        return self._peak < _DEPTH_LIMIT and self.unsure_frames < _HOLD_FRAMES
+
+    def pictures(self, events: list[Event]) -> Iterator[tuple[Array, Array]]:
+        for event in events:
+            if isinstance(event, Begin | Span | LateFrame):
+                evidence = event.values.get((*EVIDENCE, self._name))
+                if evidence is not None:
+                    frames = event.values[(*FRAME, self._name)]
+                    if isinstance(event, Span):
+                        yield from zip(frames, evidence, strict=True)
+                    else:
+                        yield frames, evidence
+
+    def observe(self, low: float, high: float, nan: float, fraction: float, scale: float) -> None:
+        if nan:
+            self._inbox.warn_once(
+                f"nan {self._name}", f"{self._name!r} has NaN pixels. They are drawn black."
+            )
+        if self._has_range:
+            return
+        if not is_in_range(low, high, scale):
+            self._fail(f"has values from {low:.4g} to {high:.4g}, outside [0, 1] and [0, 255]")
+        elif self._scale is None:
+            self._peak = max(self._peak, high)
+            self._has_fractions |= fraction > 0
+            self.unsure_frames += self._peak > 0
+        elif scale != self._scale:
+            self._fail(f"began within [0, 1], but has now reached {high:.4g}")
+
+    def decide(self, events: list[Event]) -> None:
+        self.unsure_frames = 0
+        pictures = list(self.pictures(events))
+        self._scale = min(float(evidence[-1]) for _, evidence in pictures)
+        if self._has_fractions and UNIT_LIMIT < self._peak < _DEPTH_LIMIT:
+            self._fail(f"is one channel with values up to {self._peak:.4g}, which looks like depth")
+        for frame, evidence in pictures:
+            if evidence[-1] != self._scale:
+                frame[...] = np.rint(frame / 255)
+
+    def _fail(self, finding: str) -> None:
+        if not self._has_failed:
+            self._has_failed = True
+            self._inbox.fail(
+                InputError(
+                    f"{self._name!r} {finding}. State its range, for example value_range=(-1, 1) "
+                    "or (0, 255), or value_range=(near, far) with colormap='viridis' for depth."
+                )
+            )

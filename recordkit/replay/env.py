@@ -1,0 +1,179 @@
+"""Plays a recorded episode back, or checks a real env against it."""
+
+from __future__ import annotations
+
+import math
+from dataclasses import dataclass
+from typing import Any
+
+import gymnasium
+import torch
+from tensordict.utils import is_non_tensor
+from torchrl.data import Categorical, Composite, NonTensor, Unbounded
+from torchrl.envs import EnvBase, GymWrapper
+
+from recordkit._util.dtypes import FLAGS, Key, as_key, key_name
+from recordkit.errors import InputError
+from recordkit.reading.stored import Episode
+from recordkit.reading.tensordicts import to_tensordict
+
+
+def _step_of(episode: Episode, index: int, keys: list[Key]) -> Any:
+    return to_tensordict(episode, slice(index, index + 1), keys)[0].clone()
+
+
+def _whole_keys(episode: Episode) -> list[Key]:
+    if not len(episode._rows):
+        raise InputError(f"Episode {episode.id} has no stored steps.")
+    return [key for key in episode._keys if episode.present(key).all()]
+
+
+def _is_action(episode: Episode, key: Key) -> bool:
+    named = episode.provenance.get("specs", {}).get("action", {})
+    return key_name(key) in named if named else key[0] != "next" and key[-1] == "action"
+
+
+class ReplayEnv(EnvBase):
+    """A TorchRL env that returns an episode's recorded outputs, whatever actions it is given.
+
+    Transforms and policies can be run over it. Without a policy, a rollout takes the recorded
+    actions. An episode that was cut short ends as truncated.
+    """
+
+    def __init__(self, episode: Episode) -> None:
+        super().__init__(batch_size=(), device=None)
+        keys = _whole_keys(episode)
+        self.episode = episode
+        self._actions = [key for key in keys if _is_action(episode, key)]
+        outputs = [key[1:] for key in keys if key[0] == "next"]
+        self._rewards = [key for key in outputs if key[-1] == "reward"]
+        self._observed = [key for key in outputs if key in keys and key not in self._actions]
+        self._outputs = [("next", *key) for key in (*self._observed, *self._rewards)]
+        self._position = 0
+        step = _step_of(episode, 0, [*self._actions, *self._outputs])
+        flags = [key for key in self._observed if key[-1] in FLAGS]
+        output = step.get("next", step.empty())
+        self.observation_spec = _spec(output.select(*(k for k in self._observed if k not in flags)))
+        self.full_action_spec = _spec(step.select(*self._actions))
+        if self._rewards:
+            self.full_reward_spec = _spec(output.select(*self._rewards))
+        done = _spec(output.select(*flags))
+        for name in FLAGS:
+            done[name] = Categorical(2, (1,), dtype=torch.bool)
+        self.full_done_spec = done
+
+    def _reset(self, tensordict: Any = None, **kwargs: Any) -> Any:
+        self._position = 0
+        first = _step_of(self.episode, 0, self._observed)
+        return first.update(self.full_done_spec.zero())
+
+    def _step(self, tensordict: Any) -> Any:
+        count = len(self.episode._rows)
+        if self._position >= count:
+            raise InputError(f"The episode has ended after {count} steps. Reset to play it again.")
+        step = _step_of(self.episode, self._position, self._outputs)
+        output = self.full_done_spec.zero().update(step.get("next", {}))
+        if not self._rewards:
+            output.update(self.full_reward_spec.zero())
+        self._position += 1
+        if self._position == count and not output["done"].all():
+            ending = "terminated" if self.episode.end == "terminated" else "truncated"
+            output.update({name: torch.ones(1, dtype=torch.bool) for name in ("done", ending)})
+        return output
+
+    def rand_action(self, tensordict: Any = None) -> Any:
+        """The recorded action."""
+        action = _step_of(
+            self.episode, min(self._position, len(self.episode._rows) - 1), self._actions
+        )
+        return action if tensordict is None else tensordict.update(action)
+
+    def _set_seed(self, seed: int | None) -> None:
+        """A recording has no randomness."""
+
+
+def _spec(data: Any) -> Any:
+    spec = Composite(shape=data.batch_size)
+    for name, value in data.items():
+        if is_non_tensor(value):
+            spec[name] = NonTensor(data.batch_size, example_data=value.data)
+        elif not isinstance(value, torch.Tensor):
+            spec[name] = _spec(value)
+        elif value.dtype == torch.bool:
+            spec[name] = Categorical(2, value.shape, dtype=torch.bool)
+        else:
+            spec[name] = Unbounded(value.shape, dtype=value.dtype)
+    return spec
+
+
+@dataclass(frozen=True)
+class Divergence:
+    """``step`` is the index of the step. A key without ``"next"`` means that the reset differed."""
+
+    step: int
+    key: Any
+    recorded: Any
+    actual: Any
+
+    def __str__(self) -> str:
+        name = key_name(as_key(self.key))
+        return (
+            f"Diverges at step {self.step} in {name!r}: recorded {self.recorded}, got {self.actual}"
+        )
+
+
+def find_divergence(
+    env: Any, episode: Episode, *, seed: int | None = None, atol: float = 0.0, rtol: float = 0.0
+) -> Divergence | None:
+    """Reset a real env, step it with the recorded actions, and report the first difference.
+
+    Every tensor that both have is compared. The env must start as the episode did, so pass the
+    ``seed`` that it was reset with, or bring the env to the same point first. It may be a
+    Gymnasium env, which is the one to pass for an episode that ``recordkit.gym`` recorded.
+    """
+    if episode.thinned or not episode.from_reset:
+        raise InputError(f"Episode {episode.id} lacks some of its steps, so it cannot be replayed.")
+    is_gym = isinstance(env, gymnasium.Env)
+    if is_gym:
+        env = GymWrapper(env, categorical_action_encoding=True)
+    if not isinstance(env, EnvBase) or env.batch_size:
+        raise InputError("find_divergence needs a single TorchRL or Gymnasium env, not a batch.")
+    keys = _whole_keys(episode)
+    actions = [as_key(key) for key in env.action_keys]
+    if missing := [key_name(key) for key in actions if key not in keys]:
+        raise InputError(f"The episode has no {missing[0]!r}, which the env needs as an action.")
+    for key in actions:
+        recorded, wanted = episode.read(key, 0).shape, env.full_action_spec[key].shape
+        if math.prod(recorded) != math.prod(wanted):
+            raise InputError(
+                f"{key_name(key)!r} was recorded with shape {list(recorded)}, but the env takes "
+                f"{list(wanted)}. Pass the kind of env that was recorded, TorchRL or Gymnasium."
+            )
+    # TorchRL's set_seed does a reset of its own, so the two libraries start a seed differently.
+    if seed is not None and not is_gym:
+        env.set_seed(seed)
+    state = env.reset(seed=seed) if is_gym and seed is not None else env.reset()
+    for index in range(episode.length):
+        recorded = _step_of(episode, index, keys)
+        if index == 0 and (found := _compare(recorded.exclude(*actions), state, 0, atol, rtol)):
+            return found
+        stepped = env.step(state.update(recorded.select(*actions).to(env.device)))
+        if found := _compare(recorded.select("next"), stepped, index, atol, rtol):
+            return found
+        state = env.step_mdp(stepped)
+    return None
+
+
+def _compare(recorded: Any, actual: Any, step: int, atol: float, rtol: float) -> Divergence | None:
+    for key, expected in recorded.items(True, True):
+        value = actual.get(key, None)
+        if isinstance(expected, torch.Tensor) and isinstance(value, torch.Tensor):
+            value = value.cpu()
+            same = value.shape == expected.shape and (
+                torch.allclose(value.double(), expected.double(), rtol, atol, equal_nan=True)
+                if expected.is_floating_point()
+                else torch.equal(value, expected)
+            )
+            if not same:
+                return Divergence(step, key, expected, value)
+    return None

@@ -1,0 +1,132 @@
+"""The run folder: where each name's files go, and the index that maps them back."""
+
+from __future__ import annotations
+
+import errno
+import json
+import os
+from collections.abc import Iterator
+from contextlib import suppress
+from pathlib import Path
+from typing import Any
+
+from recordkit._util.names import naming, publish, replace, safe_stem, scratch_file
+
+INDEX = "index.jsonl"
+INDEX_VERSION = 1
+_MAX_OPEN = 128
+_APPEND = os.O_RDWR | os.O_APPEND | os.O_CREAT | getattr(os, "O_BINARY", 0)
+
+
+def recording_folder(run_dir: Path, tag: str) -> Path:
+    return run_dir / "episodes" / safe_stem(tag)
+
+
+def read_lines(path: Path) -> Iterator[dict[str, Any]]:
+    """The JSON objects of a file with one per line. A line torn by a crash is passed over."""
+    with suppress(FileNotFoundError), path.open("rb") as file:
+        for line in file:
+            with suppress(ValueError):
+                if isinstance(entry := json.loads(line), dict):
+                    yield entry
+
+
+class RunFolder:
+    """The caller holds the logger's lock. Several processes may share a folder."""
+
+    def __init__(self, path: Path) -> None:
+        self.path = path
+        self.next_steps: dict[tuple[str, str], int] = {}
+        self._stems: dict[tuple[str, str], str] = {}
+        self._taken: set[tuple[str, str]] = set()
+        self._descriptors: dict[str, int] = {}
+        self._lost: str | None = None
+        for entry in read_lines(path / INDEX):
+            key = (str(entry.get("kind")), str(entry.get("name")))
+            if isinstance(entry.get("stem"), str):
+                self._name(key, distinct=entry["stem"] != safe_stem(key[1]))
+            elif isinstance(entry.get("step"), int):
+                self.next_steps[key] = max(self.next_steps.get(key, 0), entry["step"] + 1)
+
+    def _name(self, key: tuple[str, str], *, distinct: bool) -> str:
+        stem = self._stems[key] = safe_stem(key[1], distinct=distinct)
+        self._taken.add((key[0], stem.casefold()))
+        return stem
+
+    def stem(self, kind: str, name: str) -> str:
+        """``kind/stem``, which differs from all others even where case doesn't count."""
+        stem = self._stems.get((kind, name))
+        if stem is None:
+            distinct = (kind, safe_stem(name).casefold()) in self._taken
+            self._note({"kind": kind, "name": name, "stem": safe_stem(name, distinct=distinct)})
+            stem = self._name((kind, name), distinct=distinct)
+        return f"{kind}/{stem}"
+
+    def _note(self, entry: dict[str, Any]) -> None:
+        self.append(INDEX, json.dumps({"v": INDEX_VERSION, **entry}).encode() + b"\n")
+
+    def store(
+        self, kind: str, name: str, step: int, source: Path, *, may_link: bool = True, **info: Any
+    ) -> Path:
+        """Keep a finished file under a name that nothing else has."""
+        joint = "" if kind == "texts" else "_"  # As TorchRL names them.
+        target = self.path / f"{self.stem(kind, name)}{joint}{step}{source.suffix}"
+        final = publish(source, target, may_link=may_link)
+        file = final.relative_to(self.path).as_posix()
+        self._note({"kind": kind, "name": name, "step": step, "file": file, **info})
+        return final
+
+    def append(self, name: str, data: bytes, *, is_text: bool = True) -> None:
+        """Add to a file at once and whole: on a full disk, no part of ``data`` stays."""
+        descriptor = self._descriptors.get(name) or self._open(name, is_text)
+        written = 0
+        try:
+            while written < len(data):
+                written += os.write(descriptor, data[written:])
+        except OSError as error:
+            if written:
+                os.ftruncate(descriptor, os.fstat(descriptor).st_size - written)
+            raise OSError(error.errno, error.strerror, str(self.path / name)) from error
+
+    def _open(self, name: str, is_text: bool) -> int:
+        if len(self._descriptors) >= _MAX_OPEN:
+            # The newest goes: when more names than this take turns, the rest then stay open.
+            self._close(*self._descriptors.popitem())
+        path = self.path / name
+        try:
+            descriptor = os.open(path, _APPEND, 0o666)
+        except FileNotFoundError:
+            path.parent.mkdir(parents=True, exist_ok=True)
+            descriptor = os.open(path, _APPEND, 0o666)
+        self._descriptors[name] = descriptor
+        if is_text and os.fstat(descriptor).st_size:
+            os.lseek(descriptor, -1, os.SEEK_END)
+            if os.read(descriptor, 1) != b"\n":
+                self.append(name, b"\n")
+        return descriptor
+
+    def _close(self, name: str, descriptor: int) -> None:
+        if not os.fstat(descriptor).st_nlink and (self._lost is None or name != INDEX):
+            self._lost = name
+        os.close(descriptor)
+
+    def check(self) -> None:
+        """Close every file, and raise if one was deleted while it was being written."""
+        while self._descriptors:
+            self._close(*self._descriptors.popitem())
+        lost, self._lost = self._lost, None
+        if lost is not None:
+            self._stems, self._taken = {}, set()
+            problem = "Deleted while it was being logged to, so its values are lost"
+            raise FileNotFoundError(errno.ENOENT, problem, str(self.path / lost))
+
+    def read_json(self, name: str) -> dict[str, Any]:
+        with suppress(FileNotFoundError, ValueError):
+            if isinstance(content := json.loads((self.path / name).read_bytes()), dict):
+                return content
+        return {}
+
+    def write_json(self, name: str, content: dict[str, Any]) -> None:
+        with scratch_file(self.path, "json", ".json") as scratch, naming(self.path / name):
+            scratch.write_text(json.dumps(content, indent=1))
+            replace(scratch, self.path / name)

@@ -1,0 +1,71 @@
+"""Reads ``step,value`` rows, as we and TorchRL write them or as a spreadsheet saves them again."""
+
+from __future__ import annotations
+
+import csv
+import io
+import re
+from contextlib import suppress
+from pathlib import Path
+
+import numpy as np
+
+from recordkit._util.dtypes import Array
+from recordkit.errors import FormatError
+
+_ROW = np.dtype([("step", np.int64), ("value", np.float64)])
+_GROUPED = re.compile(r"-?[1-9]\d{0,2}([,. '\u00a0\u202f]\d{3})+")
+
+
+def read_scalars(path: Path) -> tuple[Array, Array]:
+    data = path.read_bytes()
+    text = data.decode(
+        "utf-16" if data[:2] in (b"\xff\xfe", b"\xfe\xff") else "utf-8-sig", "replace"
+    )
+    rows = None
+    # Before 2.3, numpy would read a step of 1.5 as 1.
+    if text[:1].isdigit() and not re.search(r"(?m)^-?\d*[^-\d,\r\n]", text):
+        with suppress(ValueError):
+            rows = np.loadtxt(io.StringIO(text), _ROW, delimiter=",", comments=None, ndmin=1)
+    if rows is None:
+        rows = np.array(_read_leniently(path, text), _ROW)
+    return rows["step"].copy(), rows["value"].copy()
+
+
+def _read_leniently(path: Path, text: str) -> list[tuple[int, float]]:
+    rows: list[tuple[int, float]] = []
+    for number, line in enumerate(text.splitlines(), 1):
+        # Chosen per line, because a resumed run appends commas to whatever the file has become.
+        delimiter = next((each for each in ";\t|" if each in line), ",")
+        cells = next(csv.reader([line], delimiter=delimiter, skipinitialspace=True), [])
+        cells = [cell.strip().replace("\u2212", "-") for cell in cells if cell.strip()]
+        if not cells or not (rows or any(re.match(r"[-+]?\d", cell) for cell in cells[:2])):
+            continue  # An empty row, a title or a header.
+        try:
+            step, value = cells
+            rows.append((_step(step), _value(value, decimal_comma=delimiter != ",")))
+        except (ValueError, OverflowError):
+            raise FormatError(
+                f"Line {number} of {path} is {line[:60]!r}. Each row must be a whole step and a "
+                "number without thousands separators, such as 1000,0.25."
+            ) from None
+    if not rows and any(each.isdigit() for each in text):
+        raise FormatError(f"{path} has no rows of a step and a number, such as 1000,0.25.")
+    return rows
+
+
+def _step(cell: str) -> int:
+    if _GROUPED.fullmatch(cell) and not re.fullmatch(r"-?\d+[.,]000", cell):
+        return int(re.sub(r"[^-\d]", "", cell))
+    if re.fullmatch(r"[-+]?\d{1,18}", cell):
+        return int(cell)
+    step = float(cell.replace(",", "."))
+    if not step.is_integer() or abs(step) > 2**53 or _GROUPED.fullmatch(cell):
+        raise ValueError  # The last is "1,000", which may be one or a thousand.
+    return int(step)
+
+
+def _value(cell: str, *, decimal_comma: bool) -> float:
+    if not decimal_comma and re.fullmatch(r"-?[1-9]\d{0,2},\d{3}", cell):
+        raise ValueError  # In a file of commas, "1,234" is ambiguous.
+    return float(cell.replace(",", "."))

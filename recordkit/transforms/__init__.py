@@ -1,1 +1,0 @@
-"""Adapters between TorchRL and the recorders."""
