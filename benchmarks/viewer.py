@@ -11,7 +11,7 @@ import recordkit
 from benchmarks.envs import Hook, Playback, drive, with_transforms
 from benchmarks.episodes import record_episodes
 from benchmarks.video import frames_of
-from tests.browser import chromium, viewer
+from tests.support.browser import chromium, viewer
 
 SEEK = """async (at) => {
   const [started, scrubber] = [performance.now(), document.querySelector("input[type=range]")];

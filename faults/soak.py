@@ -21,7 +21,7 @@ import psutil
 
 import recordkit
 from recordkit.reading.verify import verify
-from tests.painted import Painted, decode, read, total_reward, wrap
+from tests.support.painted import Painted, decode, read, total_reward, wrap
 
 LENGTHS = [20, 31]
 FORK = multiprocessing.get_context("fork")

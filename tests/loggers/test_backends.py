@@ -31,7 +31,8 @@ from recordkit import (
     open_run,
 )
 from recordkit.video import encoder
-from tests.loggers.backends import (
+from tests.loggers.test_contract import VIDEO
+from tests.support.backends import (
     Backend,
     read_csv,
     read_mlflow,
@@ -39,9 +40,8 @@ from tests.loggers.backends import (
     read_wandb,
     wandb_records,
 )
-from tests.loggers.test_contract import VIDEO
-from tests.painted import Painted, episode, wrap
-from tests.processes import eventually, python
+from tests.support.painted import Painted, episode, wrap
+from tests.support.processes import eventually, python
 
 
 def test_csv_has_torchrls_layout(tmp_path):
@@ -115,7 +115,7 @@ def test_many_tags_and_a_full_disk(tmp_path):
         import errno, resource, signal, sys
         import numpy as np
         import recordkit
-        from tests.loggers.backends import read_tensorboard
+        from tests.support.backends import read_tensorboard
         resource.setrlimit(resource.RLIMIT_NOFILE, (1024, 1024))
         signal.signal(signal.SIGXFSZ, signal.SIG_IGN)
         noise = np.random.default_rng(0).integers(0, 255, (30, 128, 128, 3), np.uint8)

@@ -20,7 +20,7 @@ from tensordict import TensorDict
 
 from recordkit import ClosedError, Histogram, InputError, ServiceError, VideoRecorder, open_run
 from recordkit._util.values import flatten
-from tests.painted import Painted, episode, paint, wrap
+from tests.support.painted import Painted, episode, paint, wrap
 
 FRAMES = torch.stack([paint(0, 0, step) for step in range(4)])
 VIDEO = FRAMES.permute(0, 3, 1, 2)[None]

@@ -15,7 +15,7 @@ from recordkit.cli import app
 from recordkit.reading.episode import Episode
 from recordkit.reading.recording import Recording, Summary
 from recordkit.reading.run import Run
-from tests.processes import ROOT
+from tests.support.processes import ROOT
 
 NAMES = {name: getattr(recordkit, name) for name in recordkit.__all__}
 NAMES |= {f"gym.{name}": getattr(recordkit.gym, name) for name in recordkit.gym.__all__}

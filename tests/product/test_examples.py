@@ -7,9 +7,9 @@ from types import SimpleNamespace
 import pytest
 
 from recordkit import open_run
-from tests.loggers.backends import read_tensorboard
-from tests.painted import decode
-from tests.processes import ROOT, cli, python
+from tests.support.backends import read_tensorboard
+from tests.support.painted import decode
+from tests.support.processes import ROOT, cli, python
 
 
 def example(name, folder, *args):

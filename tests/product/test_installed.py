@@ -12,7 +12,7 @@ from pathlib import Path
 import pytest
 from packaging.requirements import Requirement
 
-from tests.processes import ROOT
+from tests.support.processes import ROOT
 
 
 def call(*command, cwd):

@@ -5,7 +5,7 @@ import os
 import pytest
 
 from recordkit import open_run
-from tests.processes import python
+from tests.support.processes import python
 
 
 @pytest.mark.parametrize("has_links", [True, False])
@@ -20,7 +20,7 @@ def test_without_fork_and_with_open_files_locked(tmp_path, has_links):
             os.replace("held", "moved")
 
         from recordkit import *
-        from tests.painted import *
+        from tests.support.painted import *
 
         class Foreign:
             def log_video(self, name, video, step):

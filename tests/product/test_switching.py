@@ -15,7 +15,7 @@ from torchrl.trainers import LogScalar, LogValidationReward, Trainer
 
 import recordkit
 from recordkit import Logger, TensorDictRecorder, VideoRecorder, open_run
-from tests.painted import Painted, clips, episode, wrap
+from tests.support.painted import Painted, clips, episode, wrap
 
 UPSTREAM = {name: getattr(torchrl.record, name) for name in torchrl.record.__all__}
 UPSTREAM |= {

@@ -11,7 +11,7 @@ import subprocess
 import tempfile
 from pathlib import Path
 
-from tests.processes import python
+from tests.support.processes import python
 
 
 def run_isolated(source, folder):

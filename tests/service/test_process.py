@@ -21,8 +21,8 @@ from recordkit import (
     open_run,
 )
 from recordkit.service.host import Host
-from tests.processes import eventually, python, started
 from tests.service.hosted import Custom, Plain, count_up
+from tests.support.processes import eventually, python, started
 
 
 @pytest.fixture

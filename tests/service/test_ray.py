@@ -84,7 +84,7 @@ def test_two_nodes_whose_folders_differ(tmp_path):
         import numpy as np, ray
         from ray.cluster_utils import Cluster
         from recordkit import *
-        from tests.painted import *
+        from tests.support.painted import *
 
         os.mkdir("disk")
         disk = os.path.abspath("disk")

@@ -7,8 +7,8 @@ from torchrl.collectors import MultiAsyncCollector, MultiSyncCollector
 from torchrl.envs import EnvCreator, ParallelEnv, SerialEnv
 
 from recordkit import CSVLogger, EpisodeStats, TensorDictRecorder, VideoRecorder, dump_all, open_run
-from tests.painted import Painted, clips, episode, run, wrap
-from tests.processes import python
+from tests.support.painted import Painted, clips, episode, run, wrap
+from tests.support.processes import python
 
 
 def make(client, index):

@@ -8,7 +8,7 @@ from tensordict import TensorDict
 from torchrl.envs import CatFrames, GrayScale, RenameTransform, ToTensorImage
 
 from recordkit import InputError, RecordkitWarning, VideoRecorder, open_run
-from tests.painted import Painted, clips, decode, episode, paint, read_grid, wrap
+from tests.support.painted import Painted, clips, decode, episode, paint, read_grid, wrap
 
 RGB = torch.randint(
     256, (6, 20, 28, 3), dtype=torch.uint8, generator=torch.Generator().manual_seed(0)

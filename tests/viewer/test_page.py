@@ -16,10 +16,10 @@ from torchrl.envs import VmasEnv
 
 from recordkit import CSVLogger, TensorboardLogger, TensorDictRecorder, VideoRecorder, open_run
 from recordkit.viewer.pages import extremes
-from tests.browser import chromium, serving, viewer
-from tests.episodes.test_recorder import Edit
 from tests.loggers.test_contract import VIDEO
-from tests.painted import Painted, Rendered, read, run, wrap
+from tests.support.browser import chromium, serving, viewer
+from tests.support.episodes import Edit
+from tests.support.painted import Painted, Rendered, read, run, wrap
 
 TEXT = '<img src=x onerror="document.title=1">'
 expect.set_options(timeout=30_000)

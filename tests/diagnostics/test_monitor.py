@@ -7,8 +7,8 @@ from torchrl.collectors import Collector, MultiSyncCollector
 from torchrl.data import LazyTensorStorage, ReplayBuffer
 
 from recordkit import Every, InputError, LoggerMonitor, RecordkitWarning, VideoRecorder, open_run
-from tests.painted import Painted, wrap
-from tests.processes import eventually
+from tests.support.painted import Painted, wrap
+from tests.support.processes import eventually
 
 
 class Source:

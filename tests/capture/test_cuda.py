@@ -7,8 +7,8 @@ import torch
 from tensordict import TensorDict
 
 from recordkit import EpisodeStats, Every, TensorDictRecorder, VideoRecorder, open_run
-from tests.episodes.test_recorder import assert_holds
-from tests.painted import Painted, clips, episode, read_grid, run, total_reward, wrap
+from tests.support.episodes import assert_holds
+from tests.support.painted import Painted, clips, episode, read_grid, run, total_reward, wrap
 
 pytestmark = pytest.mark.cuda
 LENGTHS = [2, 3, 7]

@@ -21,8 +21,8 @@ from recordkit._util.values import to_host
 from recordkit.capture import transfer
 from recordkit.recorders.video.sink import ClipSink
 from recordkit.video import encoder
-from tests.episodes.test_recorder import assert_holds
-from tests.painted import Painted, clips, episode, read_grid, run, wrap
+from tests.support.episodes import assert_holds
+from tests.support.painted import Painted, clips, episode, read_grid, run, wrap
 
 SYNCHRONISING = (
     "_local_scalar_dense",

@@ -17,8 +17,8 @@ from recordkit import FormatError, RecordkitWarning, TensorDictRecorder, open_re
 from recordkit.reading.verify import verify
 from recordkit.store import format as fmt
 from recordkit.store.writer import Folder, ShardWriter
-from tests.painted import Painted, paint, total_reward, wrap
-from tests.processes import python
+from tests.support.painted import Painted, paint, total_reward, wrap
+from tests.support.processes import python
 
 
 def contents(path):
@@ -138,7 +138,7 @@ def test_late_appends_write_no_more_than_early_ones(tmp_path):
 KILLER = """
 import os, random, signal, sys, threading, torch
 from recordkit import TensorDictRecorder
-from tests.painted import Painted, wrap
+from tests.support.painted import Painted, wrap
 
 def write(pipe):
     recorder = TensorDictRecorder("r", compress=["pixels"], buffer_bytes=200_000, metadata={"run": run})

@@ -12,7 +12,7 @@ import numpy as np
 from PIL import Image, ImageSequence
 
 import recordkit
-from tests.painted import decode, read
+from tests.support.painted import decode, read
 
 
 class Written:

@@ -18,11 +18,10 @@ from recordkit import (
     record,
 )
 from recordkit.gym import RecordEpisodes, RecordStats, RecordVideo
-from tests.episodes.test_recorder import assert_same
-from tests.gym_painted import GymPainted, vector
-from tests.painted import Rendered, clips, episode, read_grid, run, total_reward, wrap
-from tests.processes import python
-from tests.selection.test_options import observed, stored
+from tests.support.episodes import assert_same, observed, stored
+from tests.support.gym_painted import GymPainted, vector
+from tests.support.painted import Rendered, clips, episode, read_grid, run, total_reward, wrap
+from tests.support.processes import python
 
 MODES = ["DISABLED", "NEXT_STEP", "SAME_STEP"]
 

@@ -15,7 +15,7 @@ from torchrl.envs import ParallelEnv, SerialEnv, StepCounter, TransformedEnv, ch
 
 from recordkit import CSVLogger, InputError, RecordkitWarning, VideoRecorder, open_run
 from recordkit.video import encoder
-from tests.painted import (
+from tests.support.painted import (
     Painted,
     Rendered,
     clips,
@@ -27,7 +27,7 @@ from tests.painted import (
     run,
     wrap,
 )
-from tests.processes import eventually
+from tests.support.processes import eventually
 
 both_sources = pytest.mark.parametrize("make", [Painted, Rendered])
 

@@ -10,8 +10,8 @@ from torchrl.data import LazyTensorStorage, ReplayBuffer, SliceSampler
 
 from recordkit import FormatError, InputError, open_recording, open_run
 from recordkit.store.writer import Folder, ShardWriter
-from tests.painted import total_reward
-from tests.processes import ROOT, cli, python
+from tests.support.painted import total_reward
+from tests.support.processes import ROOT, cli, python
 
 GOLDEN = ROOT / "tests/golden/v1"
 

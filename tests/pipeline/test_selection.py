@@ -22,13 +22,12 @@ from recordkit import (
     RecordkitWarning,
     TensorDictRecorder,
     VideoRecorder,
-    open_recording,
     open_run,
 )
 from recordkit.recorders.base import Recorder
 from recordkit.video.overlay import bar_heights
-from tests.episodes.test_recorder import Edit, assert_same, split
-from tests.painted import (
+from tests.support.episodes import Edit, assert_same, observed, split, stored
+from tests.support.painted import (
     Painted,
     Rendered,
     clips,
@@ -48,19 +47,6 @@ def both(logger, base, *before, **options):
         VideoRecorder(logger, "eval", **options),
         TensorDictRecorder(logger, **options),
     )
-
-
-def stored(logger):
-    folder = logger.run_dir / "episodes/episodes"
-    return open_recording(folder) if folder.exists() else []
-
-
-def observed(logger):
-    """Each episode's observations, first to last, in the form of a clip."""
-    return [
-        [tuple(map(int, row)) for row in (each["observation"][0], *each["next", "observation"])]
-        for each in stored(logger)
-    ]
 
 
 @pytest.mark.parametrize(

@@ -23,9 +23,9 @@ from recordkit import (
     VideoRecorder,
     open_run,
 )
-from tests.gym_painted import vector
-from tests.painted import Painted, Rendered, clips, decode, episode, read, run, wrap
-from tests.processes import python
+from tests.support.gym_painted import vector
+from tests.support.painted import Painted, Rendered, clips, decode, episode, read, run, wrap
+from tests.support.processes import python
 
 
 def cartpole():

@@ -10,13 +10,13 @@ import torch
 import torchrl.record
 
 from recordkit import CSVLogger, VideoRecorder, open_run
-from tests.painted import Painted, clips, decode, episode, paint, read, run, wrap
-from tests.processes import eventually, python, started
+from tests.support.painted import Painted, clips, decode, episode, paint, read, run, wrap
+from tests.support.processes import eventually, python, started
 
 SET_UP = """
 import multiprocessing, os, signal, sys
 from recordkit import *
-from tests.painted import *
+from tests.support.painted import *
 
 def start(steps):
     logger = CSVLogger("run", ".")
@@ -69,7 +69,7 @@ for goes_on in (False, True):
         sys.exit(0)
     assert os.waitpid(child, 0)[1] == 0
 env.rollout(3, auto_reset=False, tensordict=state)
-""".replace("\nenv,", "\nfrom tests.processes import eventually\nenv,"),
+""".replace("\nenv,", "\nfrom tests.support.processes import eventually\nenv,"),
         tmp_path,
     )
     assert sorted(clips(tmp_path / "run")) == [episode(0, 0, 303), episode(0, 1, 2)]

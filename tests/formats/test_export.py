@@ -6,25 +6,22 @@ import gymnasium
 import minari
 import numpy as np
 import pytest
-import torch
 from PIL import Image, ImageSequence
 from tensordict import TensorDict
-from torchrl.envs import GymEnv, RewardSum, StepCounter, VmasEnv, check_env_specs
+from torchrl.envs import GymEnv
 
 from recordkit import (
     InputError,
     RecordkitWarning,
-    ReplayEnv,
     TensorDictRecorder,
     export,
-    find_divergence,
     open_recording,
 )
 from recordkit.gym import RecordEpisodes
 from recordkit.reading.verify import verify
-from tests.episodes.test_recorder import Edit, assert_same
-from tests.painted import Painted, decode, episode, read, run, wrap
-from tests.processes import cli
+from tests.support.episodes import assert_same
+from tests.support.painted import Painted, decode, episode, read, run, wrap
+from tests.support.processes import cli
 
 
 def joined(episodes, key):
@@ -175,74 +172,12 @@ def test_it_never_overwrites_or_touches_its_source(episodes, tmp_path):
     assert sorted(path.name for path in tmp_path.iterdir()) == ["a.mp4", "source"]
 
 
-def test_replay_env(episodes):
-    source = episodes.best()
-    env = ReplayEnv(source)
-    check_env_specs(env)
-    assert_same(env.rollout(99).exclude("truncated", ("next", "truncated")), source.tensordict())
-    rollout = wrap(ReplayEnv(source), RewardSum()).rollout(
-        99, lambda td: td.set("action", torch.zeros(2))
-    )
-    assert rollout["next", "episode_reward"][-1] == source.total_reward
-
-
-def test_replay_of_agents_cut_short(tmp_path):
-    env = wrap(VmasEnv("navigation", num_envs=1, n_agents=2), TensorDictRecorder(tmp_path))
-    rollout = env.rollout(4)[0]
-    env.close()
-    replayed = ReplayEnv(open_recording(tmp_path)[0]).rollout(99)
-    assert replayed["next", "truncated"][:, 0].tolist() == [False, False, False, True]
-    assert_same(replayed["next", "agents"], rollout["next", "agents"])
-
-
-def test_finding_where_an_env_diverges(tmp_path):
-    env = wrap(GymEnv("Pendulum-v1"), StepCounter(20), TensorDictRecorder(tmp_path / "a"))
-    env.set_seed(3), env.rollout(99), env.close()
-    [recorded] = open_recording(tmp_path / "a")
-    assert find_divergence(wrap(GymEnv("Pendulum-v1"), StepCounter(20)), recorded, seed=3) is None
-    for other, seed, expected in (
-        (GymEnv("Pendulum-v1"), 4, "observation"),
-        (GymEnv("Pendulum-v1", g=9), 3, ("next", "observation")),
-    ):
-        found = find_divergence(other, recorded, seed=seed)
-        assert (found.step, found.key) == (0, expected)
-    env = wrap(Painted(9), TensorDictRecorder(tmp_path / "b"))
-    env.rollout(9), env.close()
-    changed = Edit(lambda data, step: step == 6 and data["reward"].add_(0.01))
-    assert "step 5 in 'next/reward'" in str(
-        find_divergence(wrap(Painted(9), changed), open_recording(tmp_path / "b")[0])
-    )
-    assert (
-        find_divergence(
-            wrap(Painted(9), changed.clone()), open_recording(tmp_path / "b")[0], atol=0.1
-        )
-        is None
-    )
-
-
 def test_notebooks_and_moviepy(episodes, tmp_path):
     [encoded] = re.findall(r'<video .*base64,([^"]+)"', episodes.best()._repr_html_())
     (tmp_path / "shown.mp4").write_bytes(base64.b64decode(encoded))
     assert [read(frame[:160]) for frame in decode(tmp_path / "shown.mp4")] == episode(1, 0, 3)
     clip = episodes.best().to_moviepy()
     assert clip.duration == pytest.approx(4 / 30) and read(clip.get_frame(2.5 / 30)) == (1, 0, 2)
-
-
-@pytest.mark.parametrize("name", ["CartPole-v1", "Pendulum-v1"])
-def test_divergence_on_plain_gymnasium(tmp_path, name):
-    env = RecordEpisodes(gymnasium.make(name), tmp_path)
-    env.action_space.seed(0)
-    for seed in (3, 4):
-        env.reset(seed=seed), [env.step(env.action_space.sample()) for _ in range(7)]
-    env.close()
-    second = open_recording(tmp_path)[1]
-    assert find_divergence(gymnasium.make(name), second, seed=4) is None
-    assert find_divergence(gymnasium.make(name), second, seed=3).key == "observation"
-    with pytest.raises(InputError, match="single"):
-        find_divergence(gymnasium.make_vec(name, 2), second)
-    if name == "CartPole-v1":
-        with pytest.raises(InputError, match="kind of env that was recorded"):
-            find_divergence(GymEnv(name), second, seed=4)
 
 
 def test_logging_an_episode_as_a_video(episodes, logger):

@@ -6,7 +6,7 @@ import gymnasium
 import numpy as np
 from gymnasium import spaces
 
-from tests.painted import HEIGHT, WIDTH, paint
+from tests.support.painted import HEIGHT, WIDTH, paint
 
 
 class GymPainted(gymnasium.Env):
