@@ -115,7 +115,9 @@ def to_host(values: dict[str, Any]) -> dict[str, Any]:
     for tensors in groups.values():
         # As bytes, so that one copy serves all dtypes. The widest go first, which keeps alignment.
         names = sorted(tensors, key=lambda name: -tensors[name].element_size())
-        parts = [tensors[name].contiguous().view(-1).view(torch.uint8) for name in names]
+        flats = [tensors[name].contiguous().view(-1) for name in names]
+        # contiguous() leaves a single element its old stride, and view() would refuse that.
+        parts = [flat.as_strided(flat.shape, [1]).view(torch.uint8) for flat in flats]
         pieces = torch.cat(parts).cpu().split([len(part) for part in parts])
         for name, piece in zip(names, pieces, strict=True):
             moved[name] = piece.view(tensors[name].dtype).reshape(tensors[name].shape)

@@ -3,11 +3,13 @@
 from __future__ import annotations
 
 import os
+import queue
 import threading
 import time
 import weakref
 from collections import deque
 from collections.abc import Callable
+from contextlib import suppress
 
 from recordkit._util import lifecycle
 from recordkit.errors import warn
@@ -21,42 +23,54 @@ class Inbox:
     """Carries errors and warnings from background threads to the caller's thread."""
 
     def __init__(self) -> None:
+        self.on_news: Job = lambda: None
         self.clear()
 
     def clear(self) -> None:
         self.has_news = False
-        self._error: BaseException | None = None
+        self._errors: deque[BaseException] = deque()
         self._warnings: deque[str] = deque()
         self._said: set[str] = set()
 
     def fail(self, error: BaseException) -> None:
-        first = self._error
-        if first is None:
-            self._error = error
-        elif len(getattr(first, "__notes__", ())) < _MAX_NOTES:
-            first.add_note(" ".join([f"Then: {error!r}", *getattr(error, "__notes__", ())]))
-        self.has_news = True
+        if len(self._errors) <= _MAX_NOTES:
+            self._errors.append(error)
+        self._announce()
 
     def warn_once(self, topic: str, message: str) -> None:
         if topic not in self._said:
             self._said.add(topic)
             self._warnings.append(message)
-            self.has_news = True
+            self._announce()
 
-    def deliver(self) -> None:
-        """Emit the waiting warnings, then raise the waiting error, once."""
+    def _announce(self) -> None:
+        self.has_news = True
+        self.on_news()
+
+    def emit_warnings(self) -> None:
         while self._warnings:
             warn(self._warnings.popleft())
+
+    def deliver(self) -> None:
+        """Emit the waiting warnings, then raise the first waiting error, with the rest as notes."""
         self.has_news = False
-        error, self._error = self._error, None
-        if error is not None:
-            raise error
+        try:
+            self.emit_warnings()
+            if self._errors:
+                first, *later = (self._errors.popleft() for _ in range(len(self._errors)))
+                for error in later:
+                    first.add_note(" ".join([f"Then: {error!r}", *getattr(error, "__notes__", ())]))
+                raise first
+        finally:
+            if self._errors or self._warnings:  # A warning filter may have raised.
+                self._announce()
 
 
 class Worker:
     """Runs jobs in order on one thread, which exists only while there is work.
 
-    A job that fails reports to the inbox, and the jobs after it still run.
+    A job that fails reports to its inbox, and the jobs after it still run. Callers touch only a
+    queue and plain locks, each in one C call, so a Ctrl-C cannot leave the worker half changed.
     """
 
     def __init__(self, name: str, inbox: Inbox, max_bytes: float = float("inf")) -> None:
@@ -67,87 +81,86 @@ class Worker:
         _workers.add(self)
 
     def _clear(self) -> None:
-        self.queued_bytes = 0
-        self._jobs: deque[tuple[Job, int]] = deque()
-        self._timer: tuple[float, Job] | None = None
-        self._submitted = 0
-        self._finished = 0
-        self._changed = threading.Condition()
-        self._thread: threading.Thread | None = None
+        self._jobs: queue.SimpleQueue[tuple[Job, Inbox]] = queue.SimpleQueue()
+        self._deadlines: dict[Job, tuple[float, Inbox]] = {}
+        self._running = threading.Lock()
+        self._thread_id: int | None = None
+        self._bytes_submitted = self._bytes_finished = 0
 
-    def submit(self, job: Job, nbytes: int = 0) -> None:
+    def submit(self, job: Job, nbytes: int = 0, inbox: Inbox | None = None) -> None:
         """Queue a job. Blocks only while the bytes already queued leave no room for it."""
-        with self._changed:
-            while self.queued_bytes and self.queued_bytes + nbytes > self._max_bytes:
-                self._changed.wait()
-            self._jobs.append((job, nbytes))
-            self.queued_bytes += nbytes
-            self._submitted += 1
-            awake = self._wake()
-        if not awake:
-            self._run(linger=False)
+        queued = self._bytes_submitted - self._bytes_finished
+        if nbytes and queued > 0 and queued + nbytes > self._max_bytes:
+            self.wait()
+        self._jobs.put((job, inbox or self._inbox))
+        if nbytes:
+            total = self._bytes_submitted + nbytes
+            self._jobs.put((lambda: setattr(self, "_bytes_finished", total), self._inbox))
+            self._bytes_submitted = total
+        self._wake()
 
-    def later(self, seconds: float, job: Job) -> None:
-        """Run ``job`` after a delay, unless a delayed job is already waiting."""
-        with self._changed:
-            if self._timer is None:
-                self._timer = (time.monotonic() + seconds, job)
-                if self._finished == self._submitted:  # Else it will see this after its next job.
-                    self._wake()
+    def later(self, seconds: float, job: Job, inbox: Inbox | None = None) -> None:
+        """Run ``job`` after a delay, unless it is already waiting for one."""
+        if job not in self._deadlines:
+            self._deadlines[job] = (time.monotonic() + seconds, inbox or self._inbox)
+            self.submit(lambda: None)
+
+    def cancel(self, job: Job) -> None:
+        self._deadlines.pop(job, None)
 
     @property
     def is_current(self) -> bool:
-        return threading.current_thread() is self._thread
+        return threading.get_ident() == self._thread_id
 
     def wait(self, timeout: float | None = None) -> None:
         """Return once every job submitted so far has run."""
         if self.is_current:
             return
-        with self._changed:
-            goal = self._submitted
-            if not self._changed.wait_for(lambda: self._finished >= goal, timeout):
-                raise TimeoutError(f"{self._name} still had work after {timeout} s.")
+        reached = threading.Lock()
+        reached.acquire()
+        self.submit(reached.release)
+        if not reached.acquire(timeout=-1 if timeout is None else timeout):
+            raise TimeoutError(f"{self._name} still had work after {timeout} s.")
 
-    def _wake(self) -> bool:
-        self._changed.notify_all()
-        if self._thread is None:
-            thread = threading.Thread(target=self._run, name=f"recordkit-{self._name}", daemon=True)
-            try:
-                thread.start()
-            except RuntimeError:  # Python 3.12 starts no threads while it exits.
-                return False
-            self._thread = thread
-        return True
-
-    def _run(self, linger: bool = True) -> None:
-        while self._run_next(linger):
-            pass
-
-    def _run_next(self, linger: bool) -> bool:
-        with self._changed:
-            if linger and not self._jobs and self._timer is None:
-                self._changed.wait(_IDLE_SECONDS)
-            delay = None if self._timer is None else self._timer[0] - time.monotonic()
-            queued = False
-            if self._timer is not None and delay is not None and delay <= 0:
-                job, nbytes, self._timer = self._timer[1], 0, None
-            elif self._jobs:
-                (job, nbytes), queued = self._jobs.popleft(), True
-            elif delay is not None and linger:
-                self._changed.wait(delay)
-                return True
-            else:
-                self._thread = None
-                return False
+    def _wake(self) -> None:
+        if self._running.locked():
+            return
+        thread = threading.Thread(target=self._run, name=f"recordkit-{self._name}", daemon=True)
         try:
-            job()
-        except BaseException as error:
-            self._inbox.fail(error)
-        with self._changed:
-            self.queued_bytes -= nbytes
-            self._finished += queued
-            self._changed.notify_all()
-        return True
+            thread.start()
+        except RuntimeError:  # Python 3.12 starts no threads while it exits.
+            self._run(lingers=False)
+
+    def _run(self, lingers: bool = True) -> None:
+        # A job may arrive just as the thread gives up, hence the second look at the queue.
+        while not self._jobs.empty() and self._running.acquire(blocking=False):
+            self._thread_id = threading.get_ident()
+            try:
+                while self._run_next(lingers):
+                    pass
+            finally:
+                self._thread_id = None
+                self._running.release()
+
+    def _run_next(self, lingers: bool) -> bool:
+        patience = _IDLE_SECONDS
+        for job, (deadline, inbox) in self._deadlines.copy().items():
+            patience = min(patience, deadline - time.monotonic())
+            if patience <= 0:
+                self.cancel(job)
+                _run_job(job, inbox)
+                return True
+        with suppress(queue.Empty):
+            _run_job(*self._jobs.get(lingers, patience))
+            return True
+        return lingers and bool(self._deadlines)
+
+
+def _run_job(job: Job, inbox: Inbox) -> None:
+    try:
+        job()
+    except BaseException as error:
+        inbox.fail(error)
 
 
 _workers: weakref.WeakSet[Worker] = weakref.WeakSet()
@@ -156,7 +169,7 @@ _workers: weakref.WeakSet[Worker] = weakref.WeakSet()
 def _clear_all() -> None:
     """A forked child has none of the threads, and the jobs are the parent's to run."""
     for worker in list(_workers):
-        lifecycle.abandon((worker._jobs, worker._timer))
+        lifecycle.abandon((worker._jobs, worker._deadlines))
         worker._clear()
 
 

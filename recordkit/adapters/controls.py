@@ -28,10 +28,11 @@ class Controls:
             recorder.trigger(reason)
 
     def stats(self) -> dict[str, float]:
-        """``frames`` taken, ``queued_bytes``, ``buffer_bytes`` held and the env's
-        ``waited_seconds``.
+        """``frames`` taken, the ring's ``queued_bytes`` and ``buffer_bytes``, ``memory_bytes`` held
+        in all, and the env's ``waited_seconds``.
         """
-        total: Counter[str] = Counter(frames=0, queued_bytes=0, buffer_bytes=0, waited_seconds=0)
+        names = ("frames", "queued_bytes", "buffer_bytes", "memory_bytes", "waited_seconds")
+        total = Counter(dict.fromkeys(names, 0))
         for recorder in self._recorders():
             total.update(recorder.stats())
         return dict(total)

@@ -45,7 +45,7 @@ def _films(has_pixels: bool, can_render: bool, options: dict[str, Any]) -> bool:
 
 def _wrap_gymnasium(env: Any, logger: Any, tag: str, video: dict[str, Any]) -> Any:
     from recordkit.adapters.gymnasium import wrappers
-    from recordkit.adapters.gymnasium.feed import is_image
+    from recordkit.adapters.gymnasium.spaces import is_image
 
     space = getattr(env, "single_observation_space", env.observation_space)
     has_pixels = is_image(space) or (

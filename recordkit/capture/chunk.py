@@ -1,137 +1,190 @@
-"""A chunk: room for a fixed number of rows of every key, in one buffer per device."""
+"""A chunk: room for a fixed number of steps and resets, with a column for each key."""
 
 from __future__ import annotations
 
-import itertools
 import math
-import operator
-from collections import Counter
-from collections.abc import Iterator, Mapping
+from collections.abc import Mapping, Sequence
 from dataclasses import dataclass
 from typing import Any, NamedTuple
 
 import numpy as np
-import torch
 
-from recordkit._util.dtypes import Array, Key, numpy_dtype
-from recordkit.capture.tensors import dtype_name
-from recordkit.capture.transfer import Arrival, Transfer
+from recordkit._util.dtypes import Array, Key
+from recordkit.capture.arrays import Form, Value, as_numpy
+from recordkit.capture.columns import Columns
+from recordkit.capture.copiers import Copier, MisfitError, host_copier
 
 _ALIGNMENT = 64
 # Columns below this size cross to the host together, whole. Larger ones go alone, as far as used.
 _SMALL_COLUMN = 1 << 20
+# What a Python object is taken to cost, since its size is not known in advance.
+_OBJECT_BYTES = 4096
 
 
-class Spec(NamedTuple):
-    shape: tuple[int, ...]
-    dtype: torch.dtype
-    device: torch.device
+class Field(NamedTuple):
+    """What a column is made for. With ``casts``, numpy values of any dtype are converted."""
+
+    form: Form
+    is_tensor: bool
+    casts: bool = False
 
     @property
     def nbytes(self) -> int:
-        return math.prod(self.shape) * self.dtype.itemsize
+        dtype = self.form.numpy_dtype
+        return math.prod(self.form.shape) * (_OBJECT_BYTES if dtype.hasobject else dtype.itemsize)
 
 
 @dataclass
-class Block:
-    """Consecutive rows with the same keys, on the host. Each value is ``[rows, ...]``."""
+class Rows:
+    """The filled part of a table, on the host. It is valid until its chunk is used again."""
 
-    notes: list[Any]
-    values: dict[Key, Array]
+    columns: Columns
+    # Each note's items, as one tuple per item.
+    notes: list[tuple[Any, ...]]
+
+    def __len__(self) -> int:
+        return len(self.notes[0]) if self.notes else 0
 
 
-class Chunk:
-    """Each key fills its own column, so a row takes room only in the keys that it has."""
+class Table:
+    """The steps of a chunk, or its resets.
 
-    def __init__(
-        self, specs: Mapping[Key, Spec], capacity: int, transfers: Mapping[torch.device, Transfer]
-    ) -> None:
-        self.specs = specs
-        self.nbytes = 0
-        self._capacity = capacity
-        self.rows: list[tuple[tuple[Key, ...], Any]] = []
-        self._transfers = transfers
-        self._buffers: dict[torch.device, tuple[torch.Tensor, torch.Tensor]] = {}
+    A row exists once its note is appended, so a write that is interrupted leaves nothing behind.
+    """
+
+    def __init__(self, fields: Mapping[Key, Field], capacity: int, transfers: Mapping[Any, Any]):
+        self.capacity = capacity
+        self.notes: list[tuple[Any, ...]] = []
+        self._fields = fields
+        self._host: dict[Key, Array] = {}
+        self._on_device: dict[Key, Value] = {}
+        self._copiers: dict[Key, Copier] = {}
         self._extents: dict[Key, slice] = {}
-        self._columns: dict[Key, torch.Tensor] = {}
-        self._mirrors: dict[Key, Array] = {}
-        self._slots: dict[Key, tuple[torch.Tensor, ...]] = {}
-        self._arrivals: list[Arrival] = []
-        self.free_slots: dict[Key, Iterator[torch.Tensor]] = {}
+        self._buffers: dict[Any, tuple[Value, Value]] = {}
+        self._arrivals: list[Any] = []
+        # The copy plan for the latest row's keys: those keys, their copiers, and which are there.
+        self._plan: tuple[Sequence[Key] | None, list[Copier], bytes] = (None, [], b"")
+        for key, field in fields.items():
+            if field.form.device is None:
+                # numpy's zeros take no memory until they are written to.
+                self._host[key] = np.zeros((capacity, *field.form.shape), field.form.numpy_dtype)
+                tensor_dtype = field.form.dtype if field.is_tensor else None
+                self._copiers[key] = host_copier(self._host[key], tensor_dtype, field.casts)
+        for device in {field.form.device for field in fields.values()} - {None}:
+            self._allocate(transfers[device])
+
+    def _allocate(self, transfer: Any) -> None:
+        import torch
+
+        fields = {k: f for k, f in self._fields.items() if f.form.device == transfer.device}
+        end = 0
+        for key in sorted(fields, key=lambda key: fields[key].nbytes):
+            start = end + -end % _ALIGNMENT
+            end = start + fields[key].nbytes * self.capacity
+            self._extents[key] = slice(start, end)
         # Ordinary tensors, even under inference_mode: they outlive it.
         with torch.inference_mode(False):
-            for device in {spec.device for spec in specs.values()}:
-                self._allocate(device, capacity)
+            try:
+                buffer, mirror = self._buffers[transfer] = transfer.allocate(end)
+            except torch.OutOfMemoryError as error:
+                raise MemoryError(str(error)) from error
+            for key, field in fields.items():
+                form, extent = field.form, self._extents[key]
+                shape = (self.capacity, *form.shape)
+                self._on_device[key] = buffer[extent].view(getattr(torch, form.dtype)).view(shape)
+                self._host[key] = mirror.numpy()[extent].view(form.numpy_dtype).reshape(shape)
+                self._copiers[key] = transfer.copier(self._on_device[key])
 
-    def _allocate(self, device: torch.device, capacity: int) -> None:
-        keys = [key for key, spec in self.specs.items() if spec.device == device]
-        end = 0
-        for key in sorted(keys, key=lambda key: self.specs[key].nbytes):
-            start = end + -end % _ALIGNMENT
-            end = start + self.specs[key].nbytes * capacity
-            self._extents[key] = slice(start, end)
-        buffer, mirror = self._buffers[device] = self._transfers[device].allocate(end)
-        self.nbytes += end
-        for key in keys:
-            spec, extent = self.specs[key], self._extents[key]
-            shape = (capacity, *spec.shape)
-            self._columns[key] = buffer[extent].view(spec.dtype).view(shape)
-            host = mirror.numpy()[extent]
-            self._mirrors[key] = host.view(numpy_dtype(dtype_name(spec.dtype))).reshape(shape)
+    def write(self, keys: Sequence[Key], values: Sequence[Any], note: tuple[Any, ...]) -> bool:
+        """Copy one row, and return whether the table is now full."""
+        plan, notes = self._plan, self.notes
+        row = len(notes)
+        try:
+            if plan[0] is not keys:
+                plan = self._plan = (
+                    keys,
+                    [self._copiers[key] for key in keys],
+                    self._present(keys),
+                )
+            if self._buffers:
+                self._write_with_devices(plan[1], row, values)
+            else:
+                for copy, value in zip(plan[1], values):  # noqa: B905 - strict= slows every step
+                    copy(row, value)
+        except Exception as error:
+            raise MisfitError from error
+        notes.append((plan[2], *note))
+        return row + 1 == self.capacity
 
-    @staticmethod
-    def size(specs: Mapping[Key, Spec], capacity: int) -> int:
-        """An upper bound on ``nbytes``."""
-        return sum(spec.nbytes * capacity + _ALIGNMENT for spec in specs.values())
+    def _write_with_devices(self, copiers: list[Copier], row: int, values: Sequence[Any]) -> None:
+        for transfer in self._buffers:
+            transfer.queued.clear()  # A row that failed halfway may have left some.
+        for copy, value in zip(copiers, values, strict=True):
+            copy(row, value)
+        for transfer in self._buffers:
+            transfer.write()
 
-    def rewind(self) -> None:
-        """Point each key at the slot after those that ``rows`` holds."""
-        if not self._slots:
-            with torch.inference_mode(False):
-                self._slots = {key: column.unbind() for key, column in self._columns.items()}
-        used = self._used()
-        self.free_slots = {key: iter(slots[used[key] :]) for key, slots in self._slots.items()}
+    def write_rows(self, values: Mapping[Key, Value], notes: Sequence[tuple[Any, ...]]) -> None:
+        """Copy as many rows as there are notes. The caller has checked the forms and the room."""
+        rows = slice(len(self.notes), len(self.notes) + len(notes))
+        for transfer in self._buffers:
+            transfer.queued.clear()
+            for key, value in values.items():
+                if self._fields[key].form.device == transfer.device:
+                    transfer.queued[value.dtype].append(
+                        (self._on_device[key][rows], value.detach())
+                    )
+            transfer.write()
+        for key, value in values.items():
+            if key not in self._on_device:
+                self._host[key][rows] = as_numpy(value)
+        present = self._present(values)
+        self.notes += [(present, *note) for note in notes]
 
-    def is_full(self) -> bool:
-        """Resets and steps mostly fill different columns, so there may be more rows than slots."""
-        has_free = all(map(operator.length_hint, self.free_slots.values()))
-        return not has_free or len(self.rows) >= 2 * self._capacity
-
-    def _used(self) -> Counter[Key]:
-        used: Counter[Key] = Counter()
-        for keys, count in Counter([keys for keys, _ in self.rows]).items():
-            used.update(dict.fromkeys(keys, count))
-        return used
+    def _present(self, keys: Any) -> bytes:
+        return bytes(map(set(keys).__contains__, self._fields))
 
     def send(self) -> None:
         """Start the copy to the host."""
-        used = self._used()
-        self._arrivals = []
-        for device, (buffer, mirror) in self._buffers.items():
+        arrivals = []
+        for transfer, (buffer, mirror) in self._buffers.items() if self.notes else ():
             parts, small_end = [], 0
-            for key, count in used.items():
-                spec, extent = self.specs[key], self._extents[key]
-                if spec.device != device:
+            for key, extent in self._extents.items():
+                field = self._fields[key]
+                if field.form.device != transfer.device:
                     continue
                 if extent.stop - extent.start < _SMALL_COLUMN:
                     small_end = max(small_end, extent.stop)
                 else:
-                    parts.append(slice(extent.start, extent.start + count * spec.nbytes))
-            parts += [slice(0, small_end)] if small_end else []
-            self._arrivals.append(self._transfers[device].start(buffer, mirror, parts))
+                    parts.append(slice(extent.start, extent.start + len(self.notes) * field.nbytes))
+            if small_end:
+                parts.append(slice(0, small_end))
+            arrivals.append(transfer.start(buffer, mirror, parts))
+        self._arrivals = arrivals
 
-    def receive(self) -> list[Block]:
-        """Wait for the copy. The blocks are views, valid until the chunk is used again."""
+    def receive(self) -> Rows:
+        """Wait for the copy to the host."""
         for arrived in self._arrivals:
             arrived()
-        blocks = []
-        used = dict.fromkeys(self.specs, 0)
-        for keys, rows in itertools.groupby(self.rows, key=lambda row: row[0]):
-            notes = [note for _, note in rows]
-            values: dict[Key, np.ndarray[Any, Any]] = {}
-            for key in keys:
-                start = used[key]
-                used[key] = stop = start + len(notes)
-                values[key] = self._mirrors[key][start:stop]
-            blocks.append(Block(notes, values))
-        return blocks
+        count, columns = len(self.notes), Columns()
+        if not count:
+            return Rows(columns, [])
+        presents, *notes = zip(*self.notes, strict=True)
+        if presents.count(presents[0]) == count:
+            keys = (key for key, has in zip(self._fields, presents[0], strict=True) if has)
+            columns.values = {key: self._host[key][:count] for key in keys}
+        else:
+            masks = np.frombuffer(b"".join(presents), bool).reshape(count, -1)
+            for key, mask in zip(self._fields, masks.T, strict=True):
+                columns.put(key, self._host[key][:count], mask)
+        return Rows(columns, notes)
+
+
+class Chunk(NamedTuple):
+    """Resets have a table of their own, so that the steps are one block."""
+
+    steps: Table
+    resets: Table
+
+
+STEPS, RESETS = 0, 1

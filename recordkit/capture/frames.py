@@ -4,17 +4,18 @@ from __future__ import annotations
 
 import colorsys
 import math
+import sys
 from dataclasses import dataclass
 from typing import Any
 
 import numpy as np
-import torch
-from torch.nn import functional
 
 from recordkit._util.dtypes import Array
-from recordkit.capture.layout import LAYOUTS, guess_layout, to_channels_last
-from recordkit.capture.transfer import copy_into
+from recordkit._util.values import is_tensor
+from recordkit.capture.arrays import Value, as_tensor, dtype_name
 from recordkit.errors import InputError, one_of, require, whole_number
+from recordkit.video.encoder import MAX_SIDE
+from recordkit.video.layout import LAYOUTS, guess_layout, to_channels_last
 from recordkit.video.pixels import UNIT_LIMIT
 
 
@@ -31,10 +32,10 @@ class Look:
     def __post_init__(self) -> None:
         one_of("layout", self.layout, (None, *LAYOUTS))
         if self.center_crop:
-            whole_number("center_crop", self.center_crop)
+            _side("center_crop", self.center_crop)
         if self.size is not None:
             sides = self.size if isinstance(self.size, tuple | list) else (self.size, self.size)
-            if len([whole_number("size", side) for side in sides]) != 2:
+            if len([_side("size", side) for side in sides]) != 2:
                 raise InputError(f"size is the longer side, or (height, width); got {self.size!r}.")
         if self.value_range is not None:
             bounds = np.asarray(self.value_range)
@@ -43,6 +44,14 @@ class Look:
                 raise InputError(f"value_range must be (low, high), got {self.value_range!r}.")
         if self.colormap is not None:
             _colours(self.colormap)
+
+
+def _side(name: str, pixels: Any) -> int:
+    if whole_number(name, pixels) > MAX_SIDE:
+        raise InputError(
+            f"{name} can be at most {MAX_SIDE:,} pixels, a video's limit; got {pixels}."
+        )
+    return int(pixels)
 
 
 def _colours(colormap: Any) -> Array:
@@ -66,47 +75,23 @@ def _colours(colormap: Any) -> Array:
     return np.array(colormaps[colormap](np.linspace(0, 1, 256), bytes=True)[:, :3])
 
 
-class Tiles:
-    """Frames ``[N, H, W, 3]`` that write themselves into a grid ``[rows, H, columns, W, 3]``."""
-
-    dtype = torch.uint8
-    __slots__ = ("_frames", "device", "shape")
-
-    def __init__(self, frames: torch.Tensor, columns: int) -> None:
-        count, height, width, _ = frames.shape
-        self._frames = frames
-        self.device = frames.device
-        self.shape: tuple[int, ...] = (-(-count // columns), height, columns, width, 3)
-
-    def fill(self, slot: torch.Tensor) -> None:
-        frames, columns = self._frames, self.shape[2]
-        if columns == 1:
-            copy_into(slot[:, :, 0], frames)
-            return
-        cells = slot.transpose(1, 2)
-        rows, rest = divmod(len(frames), columns)
-        copy_into(cells[:rows], torch.unflatten(frames[: rows * columns], 0, (rows, columns)))
-        if rest:
-            copy_into(cells[rows, :rest], frames[rows * columns :])
-
-
 class Converter:
-    """Converts one camera. It never reads a value on the host.
+    """Converts one camera, with numpy or on the tensor's device. It never waits for a device.
 
-    So for anything but plain uint8 it also returns ``evidence``, which the worker judges:
-    the lowest and highest value, whether any was NaN, whether any had a fraction, and the scale
+    So for anything but plain uint8 it also returns a summary of the values, which the worker
+    checks: the lowest and highest, whether any was NaN, whether any had a fraction, and the scale
     that was applied.
     """
 
     def __init__(self, name: str, look: Look) -> None:
         self.name = name
         self.look = look
-        self._layouts: dict[torch.Size, str] = {}
-        self._peak: torch.Tensor | None = None
-        self._table: torch.Tensor | None = None
+        self._layouts: dict[tuple[int, ...], str] = {}
+        self._peak: Value | None = None
+        self._table: Value | None = None
 
-    def __call__(self, frames: torch.Tensor) -> tuple[torch.Tensor, torch.Tensor | None]:
-        """``[N, ...]`` to uint8 ``[N, H, W, 3]``, perhaps as a view."""
+    def __call__(self, frames: Value) -> tuple[Value, Value | None]:
+        """``[N, ...]`` to uint8 ``[N, H, W, 1 or 3]``, perhaps as a view."""
         look = self.look
         layout = self._layouts.get(frames.shape)
         if layout is None:
@@ -116,27 +101,24 @@ class Converter:
         frames = to_channels_last(frames, layout, self.name)
         if look.center_crop:
             frames = _crop(frames, look.center_crop)
-        evidence = None
+        summary = None
         if look.colormap is not None and look.value_range is None:
-            frames = self._look_up(frames.long())
+            frames = self._look_up(frames)
         else:
-            if frames.dtype != torch.uint8 or look.value_range is not None:
-                frames, evidence = self._to_bytes(frames.detach())
+            if dtype_name(frames) != "uint8" or look.value_range is not None:
+                with np.errstate(all="ignore"):
+                    frames, summary = self._to_bytes(frames)
             if look.colormap is not None:
-                frames = self._look_up(frames.long(), stretch=True)
+                frames = self._look_up(frames, stretch=True)
         if look.size is not None:
             frames = _resize(frames, look.size)
-        return frames.expand(-1, -1, -1, 3) if frames.shape[-1] == 1 else frames, evidence
+        return frames, summary
 
-    def leaves_alone(self, frames: torch.Tensor) -> bool:
-        """Whether ``[N, ...]`` is uint8 RGB already, with nothing to be done to it."""
-        return self(frames)[0] is frames
-
-    def _check(self, frames: torch.Tensor) -> None:
-        look, single = self.look, frames.shape[-1] == 1
-        ids = not frames.is_floating_point()
-        if frames.is_complex():
-            raise InputError(f"{self.name!r} is complex, so it is not a picture.")
+    def _check(self, frames: Value) -> None:
+        look, single, dtype = self.look, frames.shape[-1] == 1, dtype_name(frames)
+        ids = "float" not in dtype
+        if ids and "int" not in dtype and dtype != "bool":
+            raise InputError(f"{self.name!r} is {dtype}, so it is not a picture.")
         if look.colormap is not None and not single:
             raise InputError(f"colormap needs one channel, but {self.name!r} has colours.")
         if look.value_range is not None:
@@ -145,63 +127,98 @@ class Converter:
             if ids and (not isinstance(look.colormap, str) or look.colormap == "palette"):
                 return
             raise InputError(f"To show {self.name!r} through colormap, also pass value_range.")
-        wide_integers = ids and frames.dtype not in (torch.uint8, torch.bool)
+        wide_integers = ids and dtype not in ("uint8", "bool")
         if single and (wide_integers or (not ids and "depth" in self.name.lower())):
             raise InputError(
-                f"{self.name!r} is one channel of {frames.dtype}, so its brightness has no known "
+                f"{self.name!r} is one channel of {dtype}, so its brightness has no known "
                 "scale. For depth pass value_range=(near, far), with colormap='viridis' if you "
                 "like; for segmentation ids pass colormap='palette'."
             )
 
-    def _to_bytes(self, frames: torch.Tensor) -> tuple[torch.Tensor, torch.Tensor]:
-        whole = not frames.is_floating_point() and frames.dtype != torch.bool
-        values = frames.float()
-        has_nan = values.sum().isnan().float()
-        values = values.nan_to_num(0.0)
-        low, high = values.amin(), values.amax()
+    def _to_bytes(self, frames: Value) -> tuple[Value, Value]:
+        library = _library(frames)
+        values = _cast(frames, "float32")
+        has_nan = library.isnan(values.sum())
+        values = library.nan_to_num(values)
+        low, high = library.amin(values), library.amax(values)
+        fraction = scale = library.zeros_like(low)
         if self.look.value_range is not None:
             bottom, top = self.look.value_range
-            fraction = scale = torch.zeros_like(low)
-            values.sub_(bottom).mul_(255 / (top - bottom))
+            values -= bottom
+            values *= 255 / (top - bottom)
         else:
-            # Only one channel can be depth, which is what the fraction helps to tell.
-            fraction = values.frac().amax() if values.shape[-1] == 1 else torch.zeros_like(low)
-            known = self._peak is not None and self._peak.device == high.device
-            self._peak = torch.maximum(self._peak, high) if known else high  # type: ignore[arg-type]
-            scale = torch.where(self._peak > (-math.inf if whole else UNIT_LIMIT), 1.0, 255.0)
-            values.mul_(scale)
-        evidence = torch.stack([low, high, has_nan, fraction, scale.float()])
-        return values.clamp_(0, 255).round_().to(torch.uint8), evidence
+            if values.shape[-1] == 1:  # Only one channel can be depth, which fractions give away.
+                fraction = library.amax(values % 1)
+            known = self._peak is not None and _is_beside(self._peak, high)
+            self._peak = library.maximum(self._peak, high) if known else high
+            limit = -math.inf if "int" in dtype_name(frames) else UNIT_LIMIT
+            scale = library.where(self._peak > limit, 1.0, 255.0)
+            values *= scale
+        summary = [_cast(each, "float32") for each in (low, high, has_nan, fraction, scale)]
+        library.round(library.clip(values, 0, 255, out=values), out=values)
+        return _cast(values, "uint8"), library.stack(summary)
 
-    def _look_up(self, indices: torch.Tensor, *, stretch: bool = False) -> torch.Tensor:
-        if self._table is None or self._table.device != indices.device:
-            table = _colours(self.look.colormap)
+    def _look_up(self, indices: Value, *, stretch: bool = False) -> Value:
+        if self._table is None or not _is_beside(self._table, indices):
+            table: Value = _colours(self.look.colormap)
             if stretch:
                 table = table[np.linspace(0, len(table) - 1, 256).round().astype(int)]
-            self._table = torch.from_numpy(table).to(indices.device, non_blocking=True)
-        return self._table[indices[..., 0] % len(self._table)]
+            if is_tensor(indices):
+                table = as_tensor(table).to(indices.device, non_blocking=True)
+            self._table = table
+        return self._table[_cast(indices[..., 0], "int64") % len(self._table)]
 
 
-def _crop(frames: torch.Tensor, side: int) -> torch.Tensor:
+def _library(value: Value) -> Any:
+    """numpy or torch, for the functions that both have under one name."""
+    return sys.modules["torch"] if is_tensor(value) else np
+
+
+def _cast(value: Value, dtype: str) -> Value:
+    if is_tensor(value):
+        return value.detach().to(getattr(_library(value), dtype))
+    return value.astype(dtype, copy=False)
+
+
+def _is_beside(one: Value, other: Value) -> bool:
+    """Whether both are numpy's, or both are tensors on one device."""
+    places = [each.device if is_tensor(each) else None for each in (one, other)]
+    return places[0] == places[1]
+
+
+def _crop(frames: Value, side: int) -> Value:
     rows, columns = (max(side - length, 0) for length in frames.shape[1:3])
     if rows or columns:  # As torchvision does: a frame that is too small gets a black border.
-        margins = (0, 0, columns // 2, columns - columns // 2, rows // 2, rows - rows // 2)
-        frames = functional.pad(frames, margins)
+        above, beside = (rows // 2, rows - rows // 2), (columns // 2, columns - columns // 2)
+        if is_tensor(frames):
+            frames = _library(frames).nn.functional.pad(frames, (0, 0, *beside, *above))
+        else:
+            frames = np.pad(frames, ((0, 0), above, beside, (0, 0)))
     top, left = (round((length - side) / 2) for length in frames.shape[1:3])
     return frames[:, top : top + side, left : left + side]
 
 
-def _resize(frames: torch.Tensor, size: int | tuple[int, int]) -> torch.Tensor:
+def _resize(frames: Value, size: int | tuple[int, int]) -> Value:
     height, width = frames.shape[1:3]
     if not isinstance(size, tuple | list):
         ratio = size / max(height, width)
         size = (max(1, round(height * ratio)), max(1, round(width * ratio)))
-    planes = frames.permute(0, 3, 1, 2)
-    if size[0] >= height and size[1] >= width:  # Enlarged pixels stay crisp.
-        planes = functional.interpolate(planes, size, mode="nearest-exact")
+    stays_crisp = size[0] >= height and size[1] >= width
+    if not is_tensor(frames):
+        from PIL import Image
+
+        method = Image.Resampling.NEAREST if stays_crisp else Image.Resampling.BILINEAR
+        pictures = map(Image.fromarray, frames[..., 0] if frames.shape[-1] == 1 else frames)
+        resized = np.stack(
+            [np.asarray(each.resize((size[1], size[0]), method)) for each in pictures]
+        )
+        return resized.reshape(len(frames), *size, -1)
+    interpolate, planes = _library(frames).nn.functional.interpolate, frames.permute(0, 3, 1, 2)
+    if stays_crisp:
+        planes = interpolate(planes, size, mode="nearest-exact")
     elif planes.is_cpu:  # Only the CPU can filter uint8, and it is several times faster.
-        planes = functional.interpolate(planes, size, mode="bilinear", antialias=True)
+        planes = interpolate(planes, size, mode="bilinear", antialias=True)
     else:
-        planes = functional.interpolate(planes.float(), size, mode="bilinear", antialias=True)
-        planes = planes.round_().to(torch.uint8)
+        planes = interpolate(planes.float(), size, mode="bilinear", antialias=True)
+        planes = _cast(planes.round_(), "uint8")
     return planes.permute(0, 2, 3, 1)

@@ -1,191 +1,46 @@
-"""The ring: the env's thread copies rows in, and a worker takes whole chunks out."""
+"""The ring: the env's thread copies rows in, and the worker takes whole chunks out."""
 
 from __future__ import annotations
 
 import threading
 import time
-from collections.abc import Callable, Mapping
+from collections.abc import Callable, Mapping, Sequence
 from dataclasses import dataclass
-from typing import Any
-
-import torch
+from typing import Any, Protocol
 
 from recordkit._util.dtypes import DTYPE_NAMES, Key, key_name
-from recordkit._util.worker import Worker
-from recordkit.capture import transfer
-from recordkit.capture.chunk import Block, Chunk, Spec
-from recordkit.capture.tensors import dtype_name
+from recordkit._util.worker import Inbox, Worker
+from recordkit.capture.arrays import Value
+from recordkit.capture.chunk import RESETS, STEPS, Chunk, Field, Rows, Table
+from recordkit.capture.copiers import MisfitError
 from recordkit.errors import InputError
 
 # A chunk that is not full leaves after this long, so a slow or stalled env is still recorded.
 SEAL_SECONDS = 0.4
-_MAX_ROWS = 8192
-_DEFAULT_BUDGET = 32 << 20
+_CHUNKS = 4
+_DEFAULT_BYTES = 32 << 20
 
-
-# A row's keys, and which of them go through each device's transfer.
-Plan = tuple[tuple[Key, ...], list[tuple[transfer.Transfer, list[Key]]]]
+Fields = dict[Key, Field]
 
 
 @dataclass(frozen=True)
 class Limits:
+    """The size of a ring. ``asked_bytes`` is the user's ``buffer_bytes``."""
+
+    chunk_rows: int
+    # What to tell a user whose env has to wait.
+    advice: str = ""
+    asked_bytes: int | None = None
     chunk_bytes: int = 8 << 20
-    chunk_rows: int = 256
-    max_default_budget: int = 512 << 20
-    fixed_shapes: bool = False
+    max_default_bytes: int = 512 << 20
+    # A lone env resets now and then. A batch may have a reset at every step.
+    steps_per_reset: int = 1
 
-
-class Ring:
-    """Holds at most ``budget`` bytes per side (device and host). When full, ``write`` waits.
-
-    The caller holds ``lock`` around ``write`` and ``flush``.
-    """
-
-    def __init__(
-        self,
-        worker: Worker,
-        consume: Callable[[list[Block]], None],
-        settle: Callable[[], None],
-        budget: int | None,
-        limits: Limits,
-        lock: threading.RLock,
-    ) -> None:
-        self._lock = lock
-        self.waited_seconds = 0.0
-        self.allocated_bytes = 0
-        self.specs: dict[Key, Spec] = {}
-        self._limits = limits
-        self._worker = worker
-        self._consume = consume
-        self._settle = settle
-        self._asked_budget = budget
-        self._budget = 0
-        self._capacity = 0
-        self._chunks = 0
-        self._transfers: dict[torch.device, transfer.Transfer] = {}
-        self._plans: dict[Any, Plan] = {}
-        self._chunk: Chunk | None = None
-        self._free: list[Chunk] = []
-        self._released = threading.Condition()
-
-    def write(self, note: Any, row: Mapping[Key, Any]) -> None:
-        """Copy a row of values. ``note`` travels with it, on the host."""
-        values = list(row.values())
-        signature = (*row, *[(value.shape, value.dtype, value.device) for value in values])
-        keys, groups = self._plans.get(signature) or self._plan(signature, row)
-        chunk = self._chunk or self._acquire()
-        free = chunk.free_slots
-        try:
-            for device, own_keys in groups:
-                own = values if len(groups) == 1 else [row[key] for key in own_keys]
-                device.write([next(free[key]) for key in own_keys], own)
-            chunk.rows.append((keys, note))
-        except BaseException:  # Ctrl-C included: the rows so far must stay aligned.
-            chunk.rewind()
-            raise
-        if len(chunk.rows) >= self._capacity and chunk.is_full():
-            self._seal()
-
-    def flush(self) -> None:
-        """Hand over what there is, and have the worker call ``settle`` after it. Never waits."""
-        self._seal()
-        self._worker.submit(self._settle)
-
-    def _seal(self) -> None:
-        """Hand the current chunk to the worker, however full. Never waits."""
-        chunk = self._chunk
-        if chunk is not None and chunk.rows:
-            chunk.send()
-            self._chunk = None
-            nbytes = chunk.nbytes * min(len(chunk.rows), self._capacity) // self._capacity
-            self._worker.submit(lambda: self._drain(chunk), nbytes)
-
-    def free(self) -> None:
-        """Give the memory back. Call it when the worker has finished."""
-        with self._released:
-            self._free, self._chunk, self.allocated_bytes, self._chunks = [], None, 0, 0
-
-    def _drain(self, chunk: Chunk) -> None:
-        try:
-            self._consume(chunk.receive())
-        finally:
-            chunk.rows = []
-            self._release(chunk)
-
-    def _release(self, chunk: Chunk) -> None:
-        with self._released:
-            if chunk.specs is self.specs:
-                self._free.append(chunk)
-            else:
-                self.allocated_bytes -= chunk.nbytes
-            self._released.notify_all()
-
-    def _seal_when_late(self) -> None:
-        # The env's thread may hold the lock while it waits for this very worker.
-        if self._lock.acquire(blocking=False):
-            try:
-                self.flush()
-            finally:
-                self._lock.release()
-        else:
-            self._worker.later(0.01, self._seal_when_late)
-
-    def _acquire(self) -> Chunk:
-        with self._released:
-            while not self._free and not self._grow():
-                started = time.perf_counter()
-                self._released.wait()
-                self.waited_seconds += time.perf_counter() - started
-            # The newest first: it is warm, and those never needed take no memory on the CPU.
-            self._free[-1].rewind()
-            chunk = self._chunk = self._free.pop()
-        self._worker.later(SEAL_SECONDS, self._seal_when_late)
-        return chunk
-
-    def _grow(self) -> bool:
-        size = Chunk.size(self.specs, self._capacity)
-        too_big = self.allocated_bytes and self.allocated_bytes + size > self._budget
-        if too_big or self._chunks * self._limits.chunk_rows >= _MAX_ROWS:
-            return False
-        try:
-            chunk = Chunk(self.specs, self._capacity, self._transfers)
-        except (torch.OutOfMemoryError, MemoryError) as error:
-            raise InputError(
-                f"Out of memory while reserving the recorder's buffer of {self._budget:,} bytes. "
-                "Record fewer sub-envs (envs=) or smaller frames (size=), or lower buffer_bytes."
-            ) from error
-        self.allocated_bytes += chunk.nbytes
-        self._chunks += 1
-        self._free.append(chunk)
-        return True
-
-    def _plan(self, signature: Any, row: Mapping[Key, Any]) -> Plan:
-        specs = {key: Spec(tuple(v.shape), v.dtype, v.device) for key, v in row.items()}
-        for key, new in specs.items() if self._limits.fixed_shapes else ():
-            old = self.specs.get(key, new)
-            if old[:2] != new[:2]:
-                raise InputError(
-                    f"{key_name(key).removeprefix('/first/')!r} was {old.dtype} {list(old.shape)} "
-                    f"and is now {new.dtype} {list(new.shape)}. The steps before this one are "
-                    "kept. Pad or cast the value, or leave it out with in_keys=."
-                )
-        if not self._capacity or any(self.specs.get(key) != spec for key, spec in specs.items()):
-            self._lay_out(self.specs | specs)
-        groups = [
-            (each, own)
-            for device, each in self._transfers.items()
-            if (own := [key for key, spec in specs.items() if spec.device == device])
-        ]
-        plan = self._plans[signature] = (tuple(row), groups)
-        return plan
-
-    def budget_for(self, row_bytes: int) -> int:
-        """The budget for rows of this size, or an error if they cannot fit."""
-        budget = self._asked_budget or min(
-            max(_DEFAULT_BUDGET, 8 * row_bytes), self._limits.max_default_budget
-        )
+    def budget(self, row_bytes: int) -> int:
+        """The bytes that a ring of such rows may take, or an error if they cannot fit."""
+        budget = self.asked_bytes or min(max(_DEFAULT_BYTES, 8 * row_bytes), self.max_default_bytes)
         # By default, insist on room for one row to be written while another is read.
-        if row_bytes * (1 if self._asked_budget else 2) > budget:
+        if row_bytes * (1 if self.asked_bytes else 2) > budget:
             raise InputError(
                 f"One step takes {row_bytes:,} bytes, too much for the recorder's budget of "
                 f"{budget:,}. Record fewer sub-envs (envs=[0, 1, 2, 3]), smaller frames (size=) "
@@ -193,25 +48,205 @@ class Ring:
             )
         return budget
 
-    def _lay_out(self, specs: dict[Key, Spec]) -> None:
-        """Switch to chunks for a new set of keys. Old ones count until the worker is done."""
-        for key, spec in specs.items():
-            if dtype_name(spec.dtype) not in DTYPE_NAMES:
-                raise InputError(f"{key_name(key)!r} is {spec.dtype}, which cannot be recorded.")
-            if spec.device not in self._transfers:
-                self._transfers[spec.device] = transfer.transfer_for(spec.device)
-        row_bytes = max(sum(spec.nbytes for spec in specs.values()), 1)
-        budget = self.budget_for(row_bytes)
+
+class Reader(Protocol):
+    """The worker's side of a ring."""
+
+    def reserve(self, steps: Fields, resets: Fields, ring_bytes: int) -> None:
+        """Raise if a ring for these keys, and what follows from it, is too large."""
+
+    def read(self, steps: Rows, resets: Rows) -> None: ...
+
+    def settle(self) -> None:
+        """Finish what ``read`` put off. It follows every row within about ``SEAL_SECONDS``."""
+
+
+class Ring:
+    """A few chunks, used in turn. When all are waiting for the worker, a write waits too.
+
+    Handing a chunk over is one assignment, to ``_sealed``, and whatever follows it may be repeated
+    or left to the next call. So a Ctrl-C loses no row. The caller holds ``lock``.
+    """
+
+    def __init__(
+        self, reader: Reader, limits: Limits, worker: Worker, inbox: Inbox, lock: threading.RLock
+    ) -> None:
+        self.waited_seconds = 0.0
+        self.nbytes = 0
+        self.fields: tuple[Fields, Fields] = ({}, {})
+        self._reader = reader
+        self._limits = limits
+        self._worker = worker
+        self._inbox = inbox
+        self._lock = lock
+        self._transfers: dict[Any, Any] = {}
+        self._chunks: list[Chunk] = []
+        self._row_bytes = [0, 0]
+        self._open: Chunk | None = None
+        # How many chunks have ever been handed over, and how many the worker has finished.
+        self._sealed = self._drained = 0
+        self._progress = threading.Lock()
+        self._started = time.perf_counter()
+
+    def write_step(self, keys: Sequence[Key], values: Sequence[Any], note: tuple[Any, ...]) -> None:
+        """Copy a row, or raise ``MisfitError`` if the ring must first be made to ``fit`` it."""
+        chunk = self._open
+        if chunk is None or len(chunk[STEPS].notes) == chunk[STEPS].capacity:
+            chunk = self._acquire()
+        if chunk[STEPS].write(keys, values, note):
+            self._seal()
+
+    def write_reset(
+        self, keys: Sequence[Key], values: Sequence[Any], note: tuple[Any, ...]
+    ) -> None:
+        """The same for a reset. Its note begins with the number of steps before it in the chunk."""
+        chunk = self._acquire()
+        if chunk.resets.write(keys, values, (len(chunk.steps.notes), *note)):
+            self._seal()
+
+    def write_steps(self, values: Mapping[Key, Value], notes: Sequence[tuple[Any, ...]]) -> None:
+        """Copy values ``[rows, ...]`` that the ring has been made to fit."""
+        start = 0
+        while start < len(notes):
+            table = self._acquire().steps
+            rows = slice(start, start + table.capacity - len(table.notes))
+            table.write_rows({key: value[rows] for key, value in values.items()}, notes[rows])
+            start = rows.stop
+
+    def fit(self, table: int, fields: Fields) -> None:
+        """Make sure that a table has these columns. New chunks wait for the old ones to drain."""
+        if self._chunks and fields.items() <= self.fields[table].items():
+            return
+        for key, field in fields.items():
+            form = field.form
+            if form.dtype not in DTYPE_NAMES and form.dtype != "object":
+                raise InputError(f"{key_name(key)!r} is {form.dtype}, which cannot be recorded.")
+            if form.device is not None and form.device not in self._transfers:
+                from recordkit.capture import transfer
+
+                self._transfers[form.device] = transfer.transfer_for(form.device)
+        tables = list(self.fields)
+        tables[table] = tables[table] | fields
+        self._lay_out(*tables)
+
+    def _lay_out(self, steps: Fields, resets: Fields) -> None:
+        limits = self._limits
+        step_bytes, reset_bytes = (sum(f.nbytes for f in each.values()) for each in (steps, resets))
+        budget = limits.budget(max(step_bytes, reset_bytes))
+        # Until there is a step, one is taken to be as large as a reset.
+        row_bytes = max(step_bytes, reset_bytes, 1) + reset_bytes // limits.steps_per_reset
+        rows = min(limits.chunk_bytes, budget // _CHUNKS) // row_bytes
+        rows = max(min(rows, limits.chunk_rows), 1)
+        reset_rows = max(rows // limits.steps_per_reset, 1)
+        chunk_bytes = max(rows * step_bytes + reset_rows * reset_bytes, 1)
+        count = max(min(_CHUNKS, budget // chunk_bytes), 1)
+        self._reader.reserve(steps, resets, count * chunk_bytes)
         self._seal()
-        with self._released:
-            unused = [*self._free, *([self._chunk] if self._chunk else [])]
-            self.allocated_bytes -= sum(chunk.nbytes for chunk in unused)
-            del unused
-            self._free, self._chunk, self._plans, self._chunks = [], None, {}, 0
-            self.specs, self._budget = specs, budget
-            rows = min(self._limits.chunk_bytes, budget // 4) // row_bytes
-            self._capacity = max(1, min(rows, self._limits.chunk_rows))
-            # Device memory is claimed now, so that a shortage shows at the first frame.
-            if any(spec.device.type != "cpu" for spec in specs.values()):
-                while self._grow():
-                    pass
+        self._wait_until(lambda: self._drained == self._sealed)
+        self._open, self._chunks, self.nbytes = None, [], 0
+        try:
+            chunks = [
+                Chunk(
+                    Table(steps, rows, self._transfers), Table(resets, reset_rows, self._transfers)
+                )
+                for _ in range(count)
+            ]
+        except MemoryError as error:
+            raise InputError(
+                f"Out of memory while reserving the recorder's buffer of {budget:,} bytes. "
+                "Record fewer sub-envs (envs=) or smaller frames (size=), or lower buffer_bytes."
+            ) from error
+        self.fields, self._row_bytes = (steps, resets), [step_bytes, reset_bytes]
+        self._chunks, self.nbytes = chunks, count * chunk_bytes
+
+    @property
+    def queued_bytes(self) -> int:
+        """The size of the rows that wait for the worker."""
+        chunks = self._chunks
+        waiting = [chunks[n % len(chunks)] for n in range(self._drained, self._sealed) if chunks]
+        return sum(
+            len(chunk[table].notes) * self._row_bytes[table]
+            for chunk in waiting
+            for table in (STEPS, RESETS)
+        )
+
+    def flush(self) -> None:
+        """Hand over what there is, and have the worker ``settle`` after it. Never waits."""
+        self._seal()
+        self._worker.submit(self._reader.settle, inbox=self._inbox)
+
+    def close(self) -> None:
+        """Give the memory back. Call it when the worker has finished."""
+        self._worker.cancel(self._flush_when_late)
+        self._open, self._chunks, self.nbytes = None, [], 0
+
+    def _current(self) -> Chunk | None:
+        """The chunk whose turn it is, unless the worker still has it."""
+        if self._sealed - self._drained >= len(self._chunks):
+            return None
+        return self._chunks[self._sealed % len(self._chunks)]
+
+    def _acquire(self) -> Chunk:
+        """A chunk with room for a step and a reset."""
+        if not self._chunks:
+            raise MisfitError
+        chunk = self._current()
+        if chunk is not None and any(len(table.notes) == table.capacity for table in chunk):
+            self._seal()
+        while (chunk := self._current()) is None:
+            self._wait_for_room()
+        if self._open is not chunk:
+            self._worker.later(SEAL_SECONDS, self._flush_when_late, self._inbox)
+            self._open = chunk
+        return chunk
+
+    def _seal(self) -> None:
+        self._open, chunk = None, self._current()
+        if chunk is not None and (chunk.steps.notes or chunk.resets.notes):
+            for table in chunk:
+                table.send()
+            self._sealed += 1
+        self._ask_worker()
+
+    def _ask_worker(self) -> None:
+        for _ in range(self._sealed - self._drained):
+            self._worker.submit(self._drain, inbox=self._inbox)
+
+    def _wait_until(self, is_ready: Callable[[], object]) -> None:
+        self._ask_worker()
+        while not is_ready():
+            self._progress.acquire()
+
+    def _wait_for_room(self) -> None:
+        started = time.perf_counter()
+        self._wait_until(self._current)
+        now = time.perf_counter()
+        self.waited_seconds += now - started
+        # A very fast env waits a little whatever is done, since it leaves the worker no GIL.
+        if self.waited_seconds > max(1.0, (now - self._started) / 3):
+            problem = "The env is waiting for the recorder, which drops nothing."
+            self._inbox.warn_once("slow", f"{problem} {self._limits.advice}")
+
+    def _drain(self) -> None:
+        if self._drained == self._sealed:
+            return
+        chunk = self._chunks[self._drained % len(self._chunks)]
+        try:
+            self._reader.read(chunk.steps.receive(), chunk.resets.receive())
+        except BaseException as error:
+            self._inbox.fail(error)  # Now, so that whoever waits for this chunk hears of it.
+        for table in chunk:
+            table.notes.clear()
+        self._drained += 1
+        if self._progress.locked():
+            self._progress.release()
+
+    def _flush_when_late(self) -> None:
+        # The env's thread may hold the lock while it waits for this very worker.
+        if not self._lock.acquire(blocking=False):
+            self._worker.later(0.01, self._flush_when_late, self._inbox)
+            return
+        try:
+            self.flush()
+        finally:
+            self._lock.release()

@@ -1,148 +1,124 @@
-"""Brings a chunk from its device to the host. This is all that differs between devices."""
+"""Brings a chunk from its device to the host. This is all that differs between devices.
+
+It is imported at the first tensor that is on a device.
+"""
 
 from __future__ import annotations
 
-import ctypes
+import time
+from collections import defaultdict
 from collections.abc import Callable, Sequence
 from typing import Any
 
-import numpy as np
 import torch
+from torch import Tensor
 
-from recordkit._util.dtypes import Array
+from recordkit.capture.copiers import Copier, MisfitError
 
 Arrival = Callable[[], None]
-_NUMPY_TYPES = (torch.uint8, torch.float32, torch.float64)
-_WORTH_PICKING = 128 << 10
-
-# Unlike a torch or numpy copy, this keeps the GIL. Letting go of it for a few microseconds would
-# hand it to the worker, and the env would then wait far longer to get it back.
-_memmove = ctypes.PYFUNCTYPE(None, ctypes.c_void_p, ctypes.c_void_p, ctypes.c_size_t)(
-    ctypes.cast(ctypes.memmove, ctypes.c_void_p).value or 0
-)
-
-
-def copy_into(slot: torch.Tensor, value: torch.Tensor) -> None:
-    """``slot.copy_(value)`` on one thread: torch's pool would queue behind the encoder."""
-    if slot.is_cpu and value.dtype in _NUMPY_TYPES:
-        np.copyto(slot.numpy(), value.numpy(force=True))
-    else:
-        slot.copy_(value.detach())
-
-
-class SomeLanes:
-    """A value on the host, of which only ``lanes`` are copied. The rest of its slot is stale."""
-
-    __slots__ = ("_lanes", "_value", "device", "dtype", "shape")
-
-    def __init__(self, value: torch.Tensor, lanes: Array) -> None:
-        self._value, self._lanes = value, lanes
-        self.shape, self.dtype, self.device = value.shape, value.dtype, value.device
-
-    @staticmethod
-    def suits(value: Any) -> bool:
-        is_plain = type(value) is torch.Tensor and value.is_cpu and value.dtype in _NUMPY_TYPES
-        return is_plain and value.nbytes >= _WORTH_PICKING
-
-    def fill(self, slot: torch.Tensor) -> None:
-        slot.numpy()[self._lanes] = self._value.numpy(force=True)[self._lanes]
+_POLL_SECONDS = 0.001
+# A copy that takes this long has failed, or is behind very long kernels.
+_POLL_LIMIT_SECONDS = 10
 
 
 class Transfer:
-    """The CPU: the chunk is already where the worker can read it."""
+    """Any device, such as MPS: one blocking copy per chunk."""
 
     def __init__(self, device: torch.device) -> None:
         self.device = device
+        # By dtype, since _foreach_copy_ makes one kernel only of tensors that share it.
+        self.queued: dict[torch.dtype, list[tuple[Tensor, Tensor]]] = defaultdict(list)
 
-    def allocate(self, nbytes: int) -> tuple[torch.Tensor, torch.Tensor]:
+    def allocate(self, nbytes: int) -> tuple[Tensor, Tensor]:
         """A zeroed buffer on the device, and its mirror on the host."""
-        # numpy's zeros take no memory until they are written to.
-        pages: Array = np.zeros(nbytes + 64, np.uint8)
-        start = -pages.ctypes.data % 64
-        buffer = torch.from_numpy(pages[start : start + nbytes])
-        return buffer, buffer
-
-    def write(self, slots: list[torch.Tensor], values: list[Any]) -> None:
-        """Copy each value into its slot. One that is not a tensor does that itself, in ``fill``."""
-        for slot, value in zip(slots, values, strict=True):
-            if type(value) is torch.Tensor and value.is_contiguous() and _is_plain(value):
-                _memmove(slot.data_ptr(), value.data_ptr(), value.nbytes)
-            elif isinstance(value, torch.Tensor):
-                copy_into(slot, value)
-            else:
-                value.fill(slot)
-
-    def start(self, buffer: torch.Tensor, mirror: torch.Tensor, parts: Sequence[slice]) -> Arrival:
-        """Begin to copy ``parts``, without waiting. The worker calls the result to wait."""
-        return lambda: None
-
-
-def _is_plain(value: torch.Tensor) -> bool:
-    """Whether its bytes are its values, with no lazy conjugation or negation."""
-    return not (value.is_conj() or value.is_neg())
-
-
-class PlainTransfer(Transfer):
-    """Any other device, such as MPS: one blocking copy per chunk."""
-
-    def write(self, slots: list[torch.Tensor], values: list[Any]) -> None:
-        targets, sources = [], []
-        for slot, value in zip(slots, values, strict=True):
-            if isinstance(value, torch.Tensor):
-                targets.append(slot)
-                sources.append(value.detach() if value.requires_grad else value)
-            else:
-                value.fill(slot)
-        if targets:
-            torch._foreach_copy_(targets, sources)
-
-    def allocate(self, nbytes: int) -> tuple[torch.Tensor, torch.Tensor]:
         buffer = torch.zeros(nbytes, dtype=torch.uint8, device=self.device)
-        return buffer, super().allocate(nbytes)[1]
+        return buffer, torch.empty(nbytes, dtype=torch.uint8, device="cpu")
 
-    def start(self, buffer: torch.Tensor, mirror: torch.Tensor, parts: Sequence[slice]) -> Arrival:
+    def copier(self, column: Tensor) -> Copier:
+        """Queues the copy of a value into ``column``, for ``write``."""
+        shape, dtype, device, queued = column.shape[1:], column.dtype, self.device, self.queued
+
+        def copy(row: int, value: Any) -> None:
+            if value.shape != shape or value.dtype is not dtype or value.device != device:
+                raise MisfitError
+            queued[dtype].append((column[row], value.detach() if value.requires_grad else value))
+
+        return copy
+
+    def write(self) -> None:
+        """Make the queued copies, on the device."""
+        while self.queued:
+            targets, values = zip(*self.queued.popitem()[1], strict=True)
+            torch._foreach_copy_(targets, values)
+
+    def start(self, buffer: Tensor, mirror: Tensor, parts: Sequence[slice]) -> Arrival:
+        """Begin to copy ``parts`` to the host. The worker calls the result to wait for them."""
         for part in parts:
             mirror[part].copy_(buffer[part])
         return lambda: None
 
 
-class CudaTransfer(PlainTransfer):
-    """Copies into pinned memory on a side stream, ordered by events."""
+class CudaTransfer(Transfer):
+    """Copies into pinned memory on a side stream.
+
+    The worker makes no CUDA call to wait, since that would break a graph that the user is
+    capturing. It watches a stamp in pinned memory, which the side stream writes after the data.
+    """
 
     def __init__(self, device: torch.device) -> None:
         super().__init__(device)
         self._side = torch.cuda.Stream(device)  # type: ignore[no-untyped-call]
         self._writer = torch.cuda.current_stream(device)
+        self._written = torch.cuda.Event()  # type: ignore[no-untyped-call]
+        self._sent = 0
+        with torch.inference_mode(False):
+            self._stamp = torch.zeros(1, dtype=torch.int64, device=device)
+            self._stamp.record_stream(self._side)
+            self._arrived = torch.zeros(1, dtype=torch.int64, device="cpu", pin_memory=True)
 
-    def allocate(self, nbytes: int) -> tuple[torch.Tensor, torch.Tensor]:
+    def allocate(self, nbytes: int) -> tuple[Tensor, Tensor]:
         self._follow_stream()
         buffer = torch.zeros(nbytes, dtype=torch.uint8, device=self.device)
         buffer.record_stream(self._side)
-        return buffer, torch.empty(nbytes, dtype=torch.uint8, pin_memory=True)
+        self._written.record(self._writer)
+        with torch.cuda.device(self.device):
+            return buffer, torch.empty(nbytes, dtype=torch.uint8, device="cpu", pin_memory=True)
 
-    def write(self, slots: list[torch.Tensor], values: list[Any]) -> None:
+    def write(self) -> None:
         self._follow_stream()
-        super().write(slots, values)
+        super().write()
+        # Recorded now, because a chunk may be sent later, while this stream is being captured.
+        self._written.record(self._writer)
 
     def _follow_stream(self) -> None:
-        # A chunk may be sealed from another thread, so remember the stream that filled it. If the
-        # env moves to a new stream, chain the two: then waiting for the last is enough.
+        """If the env has moved to a new stream, chain the two: waiting for the last is enough."""
         stream = torch.cuda.current_stream(self.device)
         if stream != self._writer:
-            stream.wait_stream(self._writer)
+            stream.wait_event(self._written)
             self._writer = stream
 
-    def start(self, buffer: torch.Tensor, mirror: torch.Tensor, parts: Sequence[slice]) -> Arrival:
-        # A blocking event lets the worker sleep instead of spinning on a core.
-        arrived = torch.cuda.Event(blocking=True)  # type: ignore[no-untyped-call]
-        self._side.wait_stream(self._writer)
-        with torch.cuda.stream(self._side):
-            for part in parts:
-                mirror[part].copy_(buffer[part], non_blocking=True)
-            arrived.record(self._side)
-        return arrived.synchronize
+    def start(self, buffer: Tensor, mirror: Tensor, parts: Sequence[slice]) -> Arrival:
+        self._sent = stamp = self._sent + 1
+        # A new thread is on device 0, and leaving a stream's context would open a context there.
+        previous = torch.cuda.current_device()
+        torch._C._cuda_setDevice(self.device.index)
+        try:
+            with torch.cuda.stream(self._side):
+                self._side.wait_event(self._written)
+                for part in parts:
+                    mirror[part].copy_(buffer[part], non_blocking=True)
+                self._arrived.copy_(self._stamp.fill_(stamp), non_blocking=True)
+        finally:
+            torch.cuda._maybe_exchange_device(previous)
+        return lambda: self._wait_for(stamp)
+
+    def _wait_for(self, stamp: int) -> None:
+        arrived, limit = self._arrived.numpy(), time.monotonic() + _POLL_LIMIT_SECONDS
+        while arrived[0] < stamp:
+            if time.monotonic() > limit:
+                self._side.synchronize()  # This raises if the device has failed.
+            time.sleep(_POLL_SECONDS)
 
 
 def transfer_for(device: torch.device) -> Transfer:
-    kind = {"cpu": Transfer, "cuda": CudaTransfer}.get(device.type, PlainTransfer)
-    return kind(device)
+    return CudaTransfer(device) if device.type == "cuda" else Transfer(device)

@@ -4,7 +4,7 @@ from __future__ import annotations
 
 import tempfile
 from collections.abc import Iterator, Sequence
-from contextlib import contextmanager
+from contextlib import closing, contextmanager
 from typing import Any, Literal
 
 import numpy as np
@@ -98,16 +98,13 @@ def _as_episodes(given: Any) -> Iterator[list[Episode]]:
     if all(isinstance(each, Episode) for each in listed):
         yield listed
         return
-    from recordkit.adapters.torchrl.batches import BatchFeed
+    from recordkit.adapters.torchrl.batches import add_batch
     from recordkit.recorders.episodes.recorder import episode_recorder
 
     with tempfile.TemporaryDirectory(ignore_cleanup_errors=True) as folder:
-        recorder = episode_recorder(folder)()
-        try:
-            for rollout in listed:
-                BatchFeed(recorder).add(rollout)
-        finally:
-            recorder.close()
+        for rollout in listed:
+            with closing(episode_recorder(folder)()) as recorder:
+                add_batch(recorder, rollout)
         yield list(open_recording(folder))
 
 

@@ -10,8 +10,9 @@ import weakref
 from collections import defaultdict
 from collections.abc import Callable, Iterable
 from pathlib import Path
-from typing import Any, Protocol
+from typing import Any, Protocol, cast
 
+from recordkit._util import lifecycle
 from recordkit.errors import InputError
 from recordkit.loggers.media import VideoIntake
 from recordkit.store.run_folder import recording_folder
@@ -25,6 +26,8 @@ class Endpoint:
     """What our loggers, their prefixed views and their clients offer to a recorder."""
 
     _is_muted = False
+    # True if it was made from a folder that a user gave to a recorder.
+    _is_for_recorders = False
 
     def _video_intake(self) -> VideoIntake | None:
         """``None`` if ``log_video`` takes tensors only."""
@@ -32,6 +35,10 @@ class Endpoint:
 
     def _recording_files(self, tag: str) -> Files:
         raise NotImplementedError
+
+    def _log_series(self, series: dict[str, list[float]], steps: list[int]) -> bool:
+        """Log a point of each series at each step, if at once is quicker. Say whether it did."""
+        return False
 
     def _tokens(self) -> Iterable[str]:
         """Identifies the loggers whose shutdown ends this one."""
@@ -66,6 +73,19 @@ def attach(logger: Any, feeder: Feeder) -> None:
     """Have ``feeder`` closed before the logger shuts down, so that it loses nothing."""
     for token in tokens(logger):
         attach_to(token, feeder)
+    if isinstance(logger, Endpoint) and logger._is_for_recorders:
+        lifecycle.register(cast(lifecycle.Resource, logger), lifecycle.Stage.LOGGER)
+
+
+def detach(logger: Any, feeder: Feeder) -> None:
+    """A logger that was made for recorders lets go of its files with the last of them."""
+    for token in tokens(logger):
+        _feeders[token].discard(feeder)
+        if not _feeders[token]:
+            del _feeders[token]
+            if logger._is_for_recorders:
+                lifecycle.unregister(logger)
+                logger.flush()
 
 
 def attach_to(token: str, feeder: Feeder) -> None:
@@ -96,6 +116,19 @@ def as_client(logger: Any, method: str) -> Any:
             f"Expected a logger, such as CSVLogger('name'), but {logger!r} has no {method} method."
         )
     return logger
+
+
+def log_series(logger: Any, series: dict[str, list[float]], steps: list[int]) -> None:
+    """Log a point of each series at each step."""
+    if isinstance(logger, Endpoint) and logger._log_series(series, steps):
+        return
+    for step, *values in zip(steps, *series.values(), strict=True):
+        metrics = dict(zip(series, values, strict=True))
+        if hasattr(logger, "log_metrics"):
+            logger.log_metrics(metrics, step=step)
+        else:
+            for name, value in metrics.items():
+                logger.log_scalar(name, value, step=step)
 
 
 def video_intake(logger: Any) -> VideoIntake | None:

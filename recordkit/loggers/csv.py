@@ -14,6 +14,8 @@ from recordkit.loggers.backend import Point
 from recordkit.loggers.base import Logger
 from recordkit.video.clip import Clip, shape_file
 
+_ROW = b"%d,%a\n"
+
 
 class CSVLogger(Logger):
     """Writes ``scalars/<name>.csv`` with ``step,value`` rows, and a file for each clip.
@@ -50,7 +52,18 @@ class CSVLogger(Logger):
     def write_scalars(self, points: list[Point]) -> None:
         folder = self._folder
         for name, value, step in points:
-            folder.append(f"{folder.stem('scalars', name)}.csv", b"%d,%a\n" % (step, value))
+            folder.append(f"{folder.stem('scalars', name)}.csv", _ROW % (step, value))
+
+    def _log_series(self, series: dict[str, list[float]], steps: list[int]) -> bool:
+        """One write for each name. A subclass is not passed over, and neither are ``x_axis``."""
+        if type(self) is not CSVLogger or self._axes.is_used:
+            return False
+        with self._lock:
+            for name, values in series.items() if self._writes() else ():
+                self._default_steps.take("scalars", name, max(steps))
+                rows = map(_ROW.__mod__, zip(steps, map(float, values), strict=True))
+                self._folder.append(f"{self._folder.stem('scalars', name)}.csv", b"".join(rows))
+        return True
 
     def _first_step(self, kind: str, name: str) -> int:
         """Go on from the last row: the run may have been killed, or written by TorchRL."""
@@ -92,7 +105,9 @@ def logger_for(target: Any) -> Any:
     if not isinstance(target, str | os.PathLike):
         return target
     folder = Path(target).expanduser().absolute()
-    return CSVLogger(folder.name, folder.parent)
+    logger = CSVLogger(folder.name, folder.parent)
+    logger._is_for_recorders = True
+    return logger
 
 
 class CSVExperiment:

@@ -20,7 +20,8 @@ from recordkit._util.values import as_array, is_instance
 from recordkit.errors import InputError
 from recordkit.video.clip import DEFAULT_FPS, RAW_SUFFIX, Clip, probe, write_clip
 from recordkit.video.encoder import Encoding, Frame, checked_fps
-from recordkit.video.pixels import UNIT_LIMIT, is_in_range, to_bytes
+from recordkit.video.layout import CHANNELS, colour_layout
+from recordkit.video.pixels import to_bytes, white_of
 
 # TorchRL's backends each take some of these. Here they would change nothing.
 IGNORED_OPTIONS = frozenset({"commit", "override_global_step", "format", "walltime"})
@@ -81,13 +82,16 @@ def as_clip(name: str, video: Any, intake: VideoIntake, options: dict[str, Any])
 def _array_frames(name: str, video: Array) -> Iterator[Frame]:
     """``[N, T, C, H, W]`` as in TorchRL, or without N, or channels last. N becomes a grid."""
     shape = list(video.shape)
-    if video.ndim == 3 and shape[-1] not in (1, 3, 4):
+    if video.ndim == 3 and shape[-1] not in CHANNELS:
         video = video[:, None]
     if video.ndim == 4:
         video = video[None]
-    if video.ndim == 5 and video.shape[2] in (1, 3, 4) and (video.shape[2] < 4 or shape[-1] > 4):
-        video = video.transpose(0, 1, 3, 4, 2)
-    if video.ndim != 5 or video.shape[-1] not in (1, 3, 4) or not video.size:
+    if video.ndim == 5:
+        # In a tiny frame either end may be the colours, and then TorchRL's order holds.
+        in_doubt = "CHW" if video.shape[2] < 4 else "HWC"
+        if (colour_layout(video.shape[2:]) or in_doubt) == "CHW":
+            video = video.transpose(0, 1, 3, 4, 2)
+    if video.ndim != 5 or video.shape[-1] not in CHANNELS or not video.size:
         raise InputError(
             f"The video {name!r} has shape {shape}. It must be [N, T, C, H, W], [T, C, H, W] or "
             "[T, H, W, C], with at least one frame and 1, 3 or 4 channels."
@@ -107,8 +111,7 @@ def _white(name: str, pixels: Array) -> int:
     if pixels.dtype == np.uint8:
         return 255
     low, high = float(np.fmin.reduce(pixels, None)), float(np.fmax.reduce(pixels, None))
-    white = 1 if pixels.dtype.kind in "fb" and high <= UNIT_LIMIT else 255
-    if not is_in_range(low, high, 255 / white):
+    if (white := white_of(low, high, pixels.dtype)) is None:
         raise InputError(
             f"{name!r} has values from {low:.4g} to {high:.4g}. Scale them to [0, 1] or [0, 255]."
         )
@@ -129,9 +132,9 @@ def as_image(name: str, image: Any) -> Frame:
     shape = list(pixels.shape)
     if pixels.ndim == 2:
         pixels = pixels[..., None]
-    elif pixels.ndim == 3 and shape[-1] not in (1, 3, 4):
+    elif pixels.ndim == 3 and colour_layout(pixels.shape) == "CHW":
         pixels = pixels.transpose(1, 2, 0)
-    if pixels.ndim != 3 or pixels.shape[-1] not in (1, 3, 4) or not pixels.size:
+    if pixels.ndim != 3 or pixels.shape[-1] not in CHANNELS or not pixels.size:
         raise InputError(f"The image {name!r} has shape {shape}; it must be HW, HWC or CHW.")
     pixels = to_bytes(pixels, 0, _white(name, pixels))
     return pixels.repeat(3, -1) if pixels.shape[-1] == 1 else pixels

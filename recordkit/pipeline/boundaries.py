@@ -2,254 +2,244 @@
 
 from __future__ import annotations
 
-import itertools
-from collections.abc import Iterable, Iterator, Sequence
+import math
+from collections.abc import Sequence
+from typing import NamedTuple
 
 import numpy as np
 
-from recordkit._util.dtypes import Array, Key, is_float, key_name
-from recordkit.capture.chunk import Block
-from recordkit.capture.tensors import Lanes
-from recordkit.pipeline import events
-from recordkit.pipeline.events import Alarm, Begin, End, Event, Gap, Kind, LateFrame, Note, Span
+from recordkit._util.dtypes import Array, Key
+from recordkit.capture.columns import Columns
+from recordkit.pipeline.batch import MASK, NUMBER, RESET, Batch, Episodes, Resets
 from recordkit.pipeline.gates import Gate
-from recordkit.pipeline.selection import Selection
 from recordkit.pipeline.source import Source
 from recordkit.store.format import CUT, TERMINATED, TRUNCATED
 
+# What stops an episode besides an event, whose own index is 0 or more.
+_WAS_OVER, _DONE = -2, -1
+
+
+class Times(NamedTuple):
+    """When each row of steps was taken."""
+
+    env_step: Array
+    time: Array
+    global_step: Array
+
+
+class _Stops(NamedTuple):
+    """Each place in a lane that no episode can go on across, in order of lane and then of time."""
+
+    lane: Array
+    position: Array
+    event: Array
+    # Whether an episode that follows it directly is seen from its start.
+    primes: Array
+
+
+def joined(keys: Sequence[Key], steps: Columns, shape: tuple[int, int], dtype: type) -> Array:
+    """The values of several keys side by side, as ``[rows, lanes, n]``. With none, zeros."""
+    found = [value for key in keys if (value := steps.filled(key)) is not None]
+    flat: list[Array] = [
+        value.reshape(*shape, -1).astype(dtype, copy=False) for value in found if value.size
+    ]
+    if len(flat) == 1:
+        return flat[0]
+    return np.concatenate(flat, 2) if flat else np.zeros((*shape, 1), dtype)
+
 
 class Boundaries:
-    """Turns rows into events, and keeps each lane's length and return.
+    """Makes a batch of a chunk, with numpy calls whose number doesn't depend on its resets.
 
     An episode opens with its first step, so a reset that no step follows leaves no trace. It ends
-    when all its done flags are set, or else at its lane's next reset.
+    when all its done flags are set, or else at its lane's next reset or gap.
 
-    An operation on all lanes gives up the GIL, and handing that back and forth slows the env more
-    than the work does. So what concerns a few lanes is done on their indices.
+    The work is done on a grid with a line per lane: one cell for the episode that is carried in,
+    one per step, and one past the end. Flattened, each episode is one run of cells.
     """
 
     def __init__(
-        self,
-        source: Source,
-        lanes: Lanes,
-        selection: Selection,
-        gate: Gate | None,
-        summed_keys: Sequence[Key] = (),
+        self, source: Source, count: int, gate: Gate | None = None, summed_keys: Sequence[Key] = ()
     ) -> None:
-        count = self.count = lanes.count
         self._source = source
+        self._count = count
         self._gate = gate
-        self._sees_all = lanes.count == lanes.total
-        self._watches_numbers = selection.watches_numbers
-        self._remembers_last = callable(selection.keep)
-        self._batch_axes = len(lanes.batch) if lanes.is_everything else 1
-        self._summed_keys = (*source.reward_keys, *summed_keys)
-        self._all = np.ones(count, bool)
-        self._open = np.zeros(count, bool)
-        self._primed = np.zeros(count, bool)
-        self._alarmed = np.zeros(count, bool)
-        self._endings = np.full(count, CUT, np.uint8)
-        self._sums: dict[Key, Array] = {}
-        self._last: dict[Key, Array] = {}
-        self._episodes = 0
-        # Spans refer to these three, so they are replaced and never changed.
-        self._starts = np.zeros(count, events.START)
-        self._starts["number"] = -1
-        self._lengths = np.zeros(count, np.int64)
-        self._totals = np.zeros(count)
+        self._summed_keys = tuple(dict.fromkeys((*source.reward_keys, *summed_keys)))
+        self._next_id = 0
+        # These three are replaced and never changed, so a shallow copy goes its own way.
+        self._open = self._primed = np.zeros(count, bool)
+        self._latest = Episodes.blank(count)
+        self._latest.id[:] = self._latest.number[:] = -1
+        self._latest.lane[:] = np.arange(count)
 
-    def read(self, blocks: Iterable[Block]) -> list[Event]:
-        found: list[Event] = []
-        with np.errstate(all="ignore"):
-            for block in blocks:
-                for notes, values in self._runs(block):
-                    if notes[0].kind is Kind.STEP:
-                        found += self._steps(notes, values)
-                        continue
-                    for row, note in enumerate(notes):
-                        found += self._other(note, {key: v[row] for key, v in values.items()})
-        return found
+    def read(self, steps: Columns, times: Times, resets: Resets, env_id: str = "") -> Batch:
+        shape = rows, count = len(times.time), self._count
+        active = self._active(steps, shape)
+        flags = joined(self._source.done_keys, steps, shape, bool)
+        done = active & (flags[..., 0] if flags.shape[2] == 1 else flags.all(2))
+        rewards = joined(self._source.reward_keys, steps, shape, np.float64)
+        reward = rewards[..., 0] if rewards.shape[2] == 1 else rewards.sum(2)
 
-    def cut(self) -> list[Event]:
-        """End the open episodes."""
-        return self._end(self._open.nonzero()[0])
+        width = rows + 2
+        grid = np.zeros((count, width), bool)
+        grid[:, 0], grid[:, 1:-1] = self._open, active.T
+        cells = np.concatenate([[-1], grid.reshape(-1).nonzero()[0], [grid.size]])
+        stops = self._stops(done, resets)
+        following = cells.searchsorted(stops.lane * width + stops.position + 1)
+        after, before = cells[following], cells[following - 1]
+        # Of several stops with no step between, the first ends an episode and the last begins one.
+        differs = np.ones(len(following) + 1, bool)
+        differs[1:-1] = (following[1:] != following[:-1]) | (stops.lane[1:] != stops.lane[:-1])
+        has_step_after = after // width == stops.lane
+        ending = (differs[:-1] & (before // width == stops.lane)).nonzero()[0]
+        beginning = (differs[1:] & has_step_after).nonzero()[0]
+        trailing = (differs[1:] & ~has_step_after).nonzero()[0]
 
-    def _end(self, lanes: Array, by_reset: bool = False) -> list[Event]:
-        if not len(lanes):
-            return []
-        self._open[lanes] = False
-        return [self._describe(lanes, by_reset)]
+        episodes, new = self._begin(after[beginning], width, stops.primes[beginning], steps, times)
+        starts = np.concatenate([np.arange(count) * width, after[beginning]])
+        order = starts.argsort(kind="stable")
+        edges = np.append(starts[order], grid.size)
+        owners = np.concatenate([np.arange(count), new])[order]
+        owner = owners.repeat(edges[1:] - edges[:-1])
+        episode = np.ascontiguousarray(owner.reshape(grid.shape)[:, 1:-1].T)
+        last = cells[cells.searchsorted(edges[1:]) - 1]
+        episodes.last_row[owners] = np.where(last >= edges[:-1], last % width - 1, -1)
 
-    def _runs(self, block: Block) -> Iterator[tuple[list[Note], dict[Key, Array]]]:
-        """Split a block into rows of one kind and one set of keys, as ``[rows, lanes, ...]``."""
-        start, axes = 0, self._batch_axes
-        for _, group in itertools.groupby(
-            block.notes, lambda note: (note.kind, note.objects and tuple(note.objects))
-        ):
-            notes = list(group)
-            lead, values = (len(notes), self.count), {}
-            for key, column in block.values.items():
-                value = column[start : start + len(notes)]
-                if key[:2] == events.FRAME and value.ndim < 6:  # Copied as it came: one column.
-                    value = value.reshape(len(notes), -1, value.shape[-3], 1, *value.shape[-2:])
-                as_given = not key[0] and key[:2] != events.FIRST
-                values[key] = value if as_given else value.reshape(lead + value.shape[1 + axes :])
-            for key in notes[0].objects or ():
-                values[key] = np.array([note.objects[key] for note in notes], object)
-            start += len(notes)
-            yield notes, values
+        step, total = self._count_up(episodes, episode, active, reward)
+        self._judge_endings(episodes, flags, steps, shape)
+        self._sum(episodes, steps, active, owners, edges[:-1], is_total=rewards.shape[2] == 1)
+        ends = self._end(episodes, owner[before[ending]], stops, ending, resets)
 
-    def _other(self, note: Note, values: dict[Key, Array]) -> list[Event]:
-        if note.kind is Kind.LATE_FRAME:
-            return [LateFrame(values)]
-        if note.kind is Kind.ALARM:
-            return [Alarm(self._all, note.reason or "", self._describe(self._open.nonzero()[0]))]
-        if note.kind is Kind.GAP:
-            self._primed[:] = False
-            return [*self.cut(), Gap(self._all)]
-        mask = values.pop(events.RESET_MASK, None)
-        mask = self._all if mask is None else mask.copy()
-        if self._gate is not None:
-            self._gate.begin(mask, note.env_step, note.time)
-        lanes = mask.nonzero()[0]
-        self._primed[lanes] = True
-        is_total = mask is self._all or (self._sees_all and len(lanes) == self.count)
-        return [*self._end(lanes[self._open[lanes]], by_reset=True), Begin(mask, values, is_total)]
-
-    def _steps(self, notes: list[Note], values: dict[Key, Array]) -> list[Event]:
-        rows = len(notes)
-        stepped = values.pop(events.STEP_MASK, None)
-        rewards = self._rewards(values, rows)
-        flags = self._joined(self._source.done_keys, values, rows)
-        terminated = self._joined(self._source.terminated_keys, values, rows)
-        is_shared = flags.shape[2] > 1
-        done = np.asarray(flags.all(2)) if is_shared else flags[..., 0].astype(bool)
-        alarms = self._alarms(values, done)
-        stops = np.asarray(done.any(1)) if stepped is None and rows > 1 else np.ones(rows, bool)
-        for hits in alarms.values():
-            stops |= hits.any(1)
-        stops[-1] = True
-
-        schedule = self._gate.schedule if self._gate is not None else notes[0].schedule
-        due = self._all if schedule is None else schedule[0]
-        found: list[Event] = []
-        start = 0
-        for last in stops.nonzero()[0].tolist():
-            part = slice(start, last + 1)
-            active = due if stepped is None else due & stepped[last]
-            self._start(active, notes[start], schedule)
-            piece = values if rows == last + 1 - start else {k: v[part] for k, v in values.items()}
-            ends = done[last] if active is self._all else done[last] & active
-            ended = ends.nonzero()[0]
-            found.append(
-                self._advance(
-                    piece, active, rewards[part], ends if len(ended) else None, notes[part]
-                )
-            )
-            # With several agents, a reset may come when only some of them are done.
-            if len(judged := active.nonzero()[0] if is_shared else ended):
-                ending = np.where(flags[last][judged].any(1), TRUNCATED, CUT)
-                ending[terminated[last][judged].any(1)] = TERMINATED
-                self._endings[judged] = ending
-            self._primed[ended] = True
-            found += self._end(ended)
-            for reason, hits in alarms.items():
-                fired = hits[last] & active & ~self._alarmed
-                if fired.any():
-                    self._alarmed |= fired
-                    so_far = self._describe((fired & self._open).nonzero()[0])
-                    found.append(Alarm(fired, reason, so_far))
-            start = last + 1
-        return found
-
-    def _rewards(self, values: dict[Key, Array], rows: int) -> Array:
-        parts = self._flat(self._source.reward_keys, values)
-        if len(parts) == 1 and parts[0].shape[2] == 1:
-            return parts[0][..., 0].astype(np.float64)
-        return sum((part.sum(2, np.float64) for part in parts), np.zeros((rows, self.count)))
-
-    def _flat(self, keys: Iterable[Key], values: dict[Key, Array]) -> list[Array]:
-        return [values[key].reshape(*values[key].shape[:2], -1) for key in keys if key in values]
-
-    def _joined(self, keys: Iterable[Key], values: dict[Key, Array], rows: int) -> Array:
-        flags = self._flat(keys, values) or [np.zeros((rows, self.count, 1), bool)]
-        return flags[0] if len(flags) == 1 else np.concatenate(flags, 2)
-
-    def _alarms(self, values: dict[Key, Array], done: Array) -> dict[str, Array]:
-        """For each reason to fire, the rows and lanes where it holds."""
-        alarms = {}
-        if events.ALARM_MASK in values:
-            alarms["trigger"] = values.pop(events.ALARM_MASK)
-        for key, value in values.items() if self._watches_numbers else ():
-            if key[0] and is_float(value.dtype):
-                hits = ~np.asarray(np.isfinite(value).reshape(*done.shape, -1).all(2))
-                blanked = key[0] == "next" and key not in self._source.reward_keys
-                if blanked and self._source.autoreset != "none":
-                    hits &= ~done  # TorchRL itself writes NaN for a missing terminal observation.
-                if hits.any():
-                    alarms[f"non-finite value in {key_name(key)}"] = hits
-        return alarms
-
-    def _start(self, active: Array, note: Note, schedule: tuple[Array, Array] | None) -> None:
-        lanes = (active > self._open).nonzero()[0]
-        if not len(lanes):
-            return
-        # As bytes, since numpy copies records field by field.
-        starts = self._starts = self._starts.view(np.uint8).copy().view(events.START)
-        starts["episode"][lanes] = np.arange(self._episodes, self._episodes + len(lanes))
-        self._episodes += len(lanes)
-        numbers = starts["number"]
-        numbers[lanes] = numbers[lanes] + 1 if schedule is None else schedule[1][lanes]
-        starts["time"][lanes] = note.time
-        starts["global_step"][lanes] = note.global_step
-        starts["env_step"][lanes] = note.env_step
-        starts["whole"][lanes] = self._primed[lanes]
-        self._lengths, self._totals = self._lengths.copy(), self._totals.copy()
-        for each in (self._lengths, self._totals, self._primed, self._alarmed):
-            each[lanes] = 0
-        for each in self._sums.values():
-            each[lanes] = 0
-        self._open[lanes] = True
-        self._endings[lanes] = CUT
-
-    def _advance(
-        self,
-        values: dict[Key, Array],
-        active: Array,
-        rewards: Array,
-        done: Array | None,
-        notes: list[Note],
-    ) -> Span:
-        returns = self._totals + (rewards if len(rewards) == 1 else rewards.cumsum(0))
-        steps = notes[0].env_step, [note.global_step for note in notes]
-        span = Span(values, active, self._starts, self._lengths, returns, rewards, done, *steps)
-        lanes: slice | Array = slice(None) if active is self._all else active
-        if active is self._all:
-            self._lengths, self._totals = self._lengths + len(rewards), returns[-1]
-        else:
-            self._lengths = self._lengths + active * len(rewards)
-            self._totals = np.where(active, returns[-1], self._totals)
-        for key in self._summed_keys:
-            if key in values:
-                if key not in self._sums:
-                    self._sums[key] = np.zeros(values[key].shape[1:])
-                added = values[key][0] if len(rewards) == 1 else values[key].sum(0, np.float64)
-                self._sums[key][lanes] += added[lanes]
-        for key, value in values.items() if self._remembers_last else ():
-            if key[0]:
-                if key not in self._last or self._last[key].shape != value.shape[1:]:
-                    self._last[key] = np.zeros_like(value[-1])
-                self._last[key][lanes] = value[-1][lanes]
-        return span
-
-    def _describe(self, lanes: Array, by_reset: bool = False) -> End:
-        return End(
-            lanes,
-            self._starts[lanes],
-            self._lengths[lanes],
-            self._totals[lanes],
-            self._endings[lanes],
-            {key: value[lanes] for key, value in self._sums.items()},
-            {key: value[lanes] for key, value in self._last.items()},
-            by_reset,
+        self._open, self._primed = np.ones(count, bool), np.zeros(count, bool)
+        self._open[stops.lane[trailing]] = False
+        self._primed[stops.lane[trailing]] = stops.primes[trailing]
+        self._latest = episodes.take(owner[width - 1 :: width])
+        chosen = active if self._gate is None else active & episodes.due[episode]
+        cell_arrays = (active, chosen, episode, step, reward, total, done)
+        return Batch(
+            steps, resets, episodes, ends, env_id, times.env_step, times.global_step, *cell_arrays
         )
+
+    def _active(self, steps: Columns, shape: tuple[int, int]) -> Array:
+        active = np.ones(shape, bool)
+        if MASK in steps.values:
+            np.copyto(active, steps.values[MASK], where=steps.present.get(MASK, True))
+        if NUMBER in steps.values:
+            active &= steps.values[NUMBER] >= 0
+        return active
+
+    def _stops(self, done: Array, resets: Resets) -> _Stops:
+        over = (~self._open).nonzero()[0]
+        done_rows, done_lanes = np.divmod(done.reshape(-1).nonzero()[0], self._count)
+        events, event_lanes = np.divmod(resets.cuts.reshape(-1).nonzero()[0], self._count)
+        lane = np.concatenate([over, done_lanes, event_lanes])
+        position = np.concatenate([over * 0, done_rows + 1, resets.position[events]])
+        event = np.concatenate([over * 0 + _WAS_OVER, done_rows * 0 + _DONE, events])
+        primes = np.concatenate(
+            [self._primed[over], done_rows >= 0, resets.mask[events, event_lanes]]
+        )
+        # A stable sort keeps the order above among stops in one place.
+        order = (lane * (len(done) + 1) + position).argsort(kind="stable")
+        return _Stops(lane[order], position[order], event[order], primes[order])
+
+    def _begin(
+        self, cells: Array, width: int, whole: Array, steps: Columns, times: Times
+    ) -> tuple[Episodes, Array]:
+        """The batch's episodes, and the index among them of the one that begins at each cell."""
+        count, latest = self._count, self._latest
+        lanes, rows = np.divmod(cells - 1, width)
+        if NUMBER in steps.values:
+            numbers = steps.values[NUMBER][rows, lanes]
+        else:
+            numbers = latest.number[lanes] + 1 + np.arange(len(lanes)) - lanes.searchsorted(lanes)
+        order = rows.argsort(kind="stable")
+        rows, lanes, new = rows[order], lanes[order], slice(count, None)
+        episodes = latest.take(np.concatenate([latest.lane, lanes]))
+        episodes.id[new] = np.arange(self._next_id, self._next_id + len(lanes))
+        self._next_id += len(lanes)
+        episodes.number[new], episodes.whole[new] = numbers[order], whole[order]
+        episodes.env_step[new], episodes.time[new], episodes.global_step[new] = (
+            each[rows] for each in times
+        )
+        episodes.first_row[:count], episodes.first_row[new] = -1, rows
+        episodes.kept[:] = episodes.due[new] = True
+        if self._gate is not None:
+            episodes.due[new] = self._gate.decide(
+                lanes, episodes.number[new], episodes.env_step[new], episodes.time[new]
+            )
+        indices = np.empty(len(order), np.int64)
+        indices[order] = np.arange(count, count + len(order))
+        return episodes, indices
+
+    def _count_up(
+        self, episodes: Episodes, episode: Array, active: Array, reward: Array
+    ) -> tuple[Array, Array]:
+        """Each cell's step and return so far, which also give each episode's length and return."""
+        count, is_dense = self._count, active.all()
+        taken = np.arange(len(active))[:, None] if is_dense else active.cumsum(0) - 1
+        offsets = episodes.length.copy()
+        first = episodes.first_row[count:], episodes.lane[count:]
+        offsets[count:] = -(first[0] if is_dense else taken[first])
+        step = offsets[episode] + taken
+
+        total = reward.copy() if is_dense else np.where(active, reward, 0.0)
+        total[:1] += np.where(episode[:1] < count, self._latest.total, 0.0)
+        # Each pass doubles the stretch that a cell has summed, within its own episode. Subtracting
+        # cumulative sums instead would let one NaN or huge reward spoil the later episodes.
+        shift, longest = 1, (episodes.last_row - np.maximum(episodes.first_row, 0)).max()
+        while shift <= longest:
+            total[shift:] += np.where(episode[shift:] == episode[:-shift], total[:-shift], 0.0)
+            shift *= 2
+
+        moved = (episodes.last_row >= 0).nonzero()[0]
+        last = episodes.last_row[moved], episodes.lane[moved]
+        episodes.length[moved], episodes.total[moved] = step[last] + 1, total[last]
+        return step, total
+
+    def _judge_endings(
+        self, episodes: Episodes, flags: Array, steps: Columns, shape: tuple[int, int]
+    ) -> None:
+        """By the last step's flags. With several agents, a reset may come with only some set."""
+        moved = (episodes.last_row >= 0).nonzero()[0]
+        last = episodes.last_row[moved], episodes.lane[moved]
+        terminated = joined(self._source.terminated_keys, steps, shape, bool)[last].any(1)
+        not_terminated = np.where(flags[last].any(1), TRUNCATED, CUT)
+        episodes.ending[moved] = np.where(terminated, TERMINATED, not_terminated)
+
+    def _sum(
+        self,
+        episodes: Episodes,
+        steps: Columns,
+        active: Array,
+        owners: Array,
+        starts: Array,
+        is_total: bool,
+    ) -> None:
+        for sums in episodes.sums.values():
+            sums[self._count :] = 0
+        for key in self._summed_keys:
+            values = steps.filled(key)
+            if values is None or values.dtype == object:
+                continue
+            shape, before = values.shape[2:], episodes.sums.get(key)
+            if before is None or before.shape[1:] != shape:
+                before = np.zeros((len(owners), *shape))
+            episodes.sums_before[key] = before
+            if is_total and self._source.reward_keys == (key,) and math.prod(shape) == 1:
+                episodes.sums[key] = episodes.total.reshape(-1, *shape).copy()
+                continue
+            grid = np.zeros((self._count, len(active) + 2, *shape))
+            grid[:, 0] = before[: self._count]
+            grid[:, 1:-1][active.T] = values.swapaxes(0, 1)[active.T]
+            episodes.sums[key] = np.empty((len(owners), *shape))
+            cells = grid.reshape(self._count * grid.shape[1], *shape)
+            episodes.sums[key][owners] = np.add.reduceat(cells, starts)
+
+    def _end(
+        self, episodes: Episodes, ended: Array, stops: _Stops, which: Array, resets: Resets
+    ) -> Array:
+        position, event = stops.position[which], stops.event[which]
+        episodes.end_position[ended], episodes.end_event[ended] = position, event
+        episodes.by_reset[ended] = np.append(resets.kind, -1)[event] == RESET
+        ends = ended[(position * (len(resets.kind) + 1) + event).argsort(kind="stable")]
+        return np.asarray(ends[episodes.due[ends]])

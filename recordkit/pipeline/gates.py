@@ -1,24 +1,18 @@
-"""Applies a selection: which episodes and steps are due, which fire, and which are kept."""
+"""Applies ``when``: which episodes, or which stretches of steps, are due."""
 
 from __future__ import annotations
 
-import heapq
 import math
-from collections.abc import Callable, Sequence
+import time
+from collections.abc import Callable
 from typing import Any
 
 import numpy as np
-from torch import Tensor
 
 from recordkit._util.dtypes import Array
 from recordkit._util.worker import Inbox
-from recordkit.capture.tensors import Lanes, as_tensor
-from recordkit.errors import InputError
-from recordkit.pipeline.events import End, Outcome
 from recordkit.pipeline.selection import Selection
-from recordkit.pipeline.source import Moment
-from recordkit.schedules import Every, Keep
-from recordkit.store.format import ENDINGS
+from recordkit.schedules import Every
 
 
 def ask(function: Callable[[Any], Any], argument: Any, inbox: Inbox) -> bool:
@@ -31,114 +25,101 @@ def ask(function: Callable[[Any], Any], argument: Any, inbox: Inbox) -> bool:
 
 
 class Gate:
-    """Decides at each reset whether a lane's new episode is due."""
+    """Decides whether new episodes are due."""
 
-    def __init__(self, when: Every | Callable[[int], bool], lanes: int, inbox: Inbox) -> None:
+    def __init__(self, when: Every | Callable[[int], bool], count: int, inbox: Inbox) -> None:
         self._when = when
         self._inbox = inbox
-        # Replaced and never changed, because rows in the ring refer to them.
-        self.schedule: tuple[Array, Array] = (np.zeros(lanes, bool), np.full(lanes, -1))
-        self._began_at = np.full(lanes, -1)
-        self._next = np.full(lanes, -np.inf)
+        self._next_turn = np.full(count, -np.inf)
 
-    def begin(self, mask: Array | None, env_step: int, now: float) -> None:
-        # A reset that no step follows starts no episode, so the next one takes over its verdict.
-        fresh = self._began_at < env_step
-        lanes = np.flatnonzero(fresh if mask is None else fresh & mask)
-        due, numbers = (each.copy() for each in self.schedule)
-        self._began_at[lanes] = env_step
-        numbers[lanes] += 1
+    def decide(self, lanes: Array, numbers: Array, env_steps: Array, times: Array) -> Array:
+        """The episodes come in order of time, and a lane may have several."""
         when = self._when
         if not isinstance(when, Every):
-            due[lanes] = [ask(when, number, self._inbox) for number in numbers[lanes].tolist()]
-        elif when.kind == "episodes":
-            due[lanes] = numbers[lanes] % when.interval == 0
+            return np.array([ask(when, number, self._inbox) for number in numbers.tolist()], bool)
+        if when.kind == "episodes":
+            return np.asarray(numbers % when.interval == 0)
+        clock = env_steps if when.kind == "steps" else times
+        due = np.zeros(len(lanes), bool)
+        while len(late := ((clock >= self._next_turn[lanes]) & ~due).nonzero()[0]):
+            first = late[np.unique(lanes[late], return_index=True)[1]]
+            due[first] = True
+            overshoot = clock[first] % when.interval if when.kind == "steps" else 0
+            self._next_turn[lanes[first]] = clock[first] - overshoot + when.interval
+        return due
+
+
+class Turns:
+    """Asks a gate at each reset, on the env's thread, so nothing is copied while none is due."""
+
+    def __init__(self, gate: Gate, count: int) -> None:
+        self._gate = gate
+        self._begun = np.full(count, -1)
+        # A reset that no step follows starts no episode, so the next one takes over its turn.
+        self._has_stepped = np.ones(count, bool)
+        self._all_have_stepped = False
+        # Each lane's episode number, or -1 if that episode is not due.
+        self.numbers = np.full(count, -1)
+        self.is_any_due = False
+
+    def step(self, active: Array | None) -> None:
+        if active is None:
+            self._all_have_stepped = True
         else:
-            clock = env_step if when.kind == "steps" else now
-            due[lanes] = clock >= self._next[lanes]
-            overshoot = clock % when.interval if when.kind == "steps" else 0
-            self._next[lanes[due[lanes]]] = clock - overshoot + when.interval
-        self.schedule = (due, numbers)
+            self._has_stepped |= active
+
+    def reset(self, mask: Array | None, env_step: int) -> None:
+        if self._all_have_stepped:
+            self._has_stepped[:], self._all_have_stepped = True, False
+        lanes = (self._has_stepped if mask is None else self._has_stepped & mask).nonzero()[0]
+        self._has_stepped[lanes] = False
+        self._begun[lanes] = numbers = self._begun[lanes] + 1
+        clocks = np.full(len(lanes), env_step), np.full(len(lanes), time.time())
+        self.numbers[lanes] = np.where(self._gate.decide(lanes, numbers, *clocks), numbers, -1)
+        self.is_any_due = bool(self.numbers.max() >= 0)
+
+    def join(self, env_step: int) -> None:
+        """Give a turn to the lanes whose reset came before the recorder did."""
+        if self._begun.min() < 0:
+            self.reset(self._begun < 0, env_step)
 
 
-class Windows:
+class Stretches:
     """Opens and closes stretches of steps, which run across resets."""
 
     def __init__(self, selection: Selection, inbox: Inbox) -> None:
         self._selection = selection
         self._inbox = inbox
         self._end = 0
-        self._checked = -1
+        self._next_time = -math.inf
+        self._asked: tuple[int, bool] = (-1, False)
 
-    def move(self, step: int, *, is_reset: bool) -> tuple[bool, bool]:
-        """Whether a stretch begins with the step that comes next, and whether one goes on."""
-        selection = self._selection
-        when, length = selection.when, selection.max_frames
-        is_new, self._checked = self._checked < step, step
-        if is_reset and is_new and length is None:
-            self._end = 0  # With no length, it lasts for the episode.
-        goes_on = self._end > step
-        if is_new and selection.step_trigger is not None:
-            opens = ask(selection.step_trigger, step, self._inbox)
-        else:
-            opens = is_new and isinstance(when, Every) and step % when.interval == 0
-        if opens:
-            self._end = step + (length * selection.skip if length else 2**62)
-        return opens, goes_on and not opens
+    def opens(self, step: int) -> bool:
+        """Whether a stretch begins with this step. It may be asked about one step many times."""
+        if self._asked[0] != step:
+            selection = self._selection
+            is_new, frames = self._is_due(step), selection.max_frames
+            if is_new:
+                self._end = step + (frames * selection.skip if frames else 2**62)
+            self._asked = (step, is_new)
+        return self._asked[1]
 
+    def covers(self, step: int) -> bool:
+        return self.opens(step) or step < self._end
 
-def fired(trigger: Callable[[Any], Any], moment: Moment, lanes: Lanes, inbox: Inbox) -> Tensor:
-    """The lanes for which a user's ``trigger`` holds, on its own device."""
-    try:
-        hits = as_tensor(trigger(moment.tensordict())).bool()
-        if hits.numel() == 1:
-            return hits.reshape(1).expand(lanes.count)
-        if hits.shape[: len(lanes.batch)] != lanes.batch:
-            raise InputError(
-                f"trigger returned shape {list(hits.shape)}. It must return one bool, or one "
-                f"per sub-env: shape {list(lanes.batch)}."
-            )
-        return lanes.pick_flat(hits.reshape(lanes.total, -1).any(1))
-    except Exception as error:  # Fire, so that the steps that broke the function are kept.
-        inbox.fail(error)
-        return as_tensor(np.ones(lanes.count, bool))
+    def reset(self, step: int) -> None:
+        """With no length, a stretch lasts until its episode is over."""
+        if self._selection.max_frames is None and self._asked[0] != step:
+            self._end = 0
 
-
-class Judge:
-    """Applies ``keep`` to finished episodes."""
-
-    def __init__(self, keep: Keep | Callable[[Outcome], bool], envs: Sequence[int], inbox: Inbox):
-        self._keep = keep
-        self._envs = envs
-        self._inbox = inbox
-        self._ranks: list[float] = []
-
-    def kept(self, end: End) -> Array:
-        """A mask over all lanes."""
-        mask = np.zeros(len(self._envs), bool)
-        if isinstance(self._keep, Keep):
-            mask[end.lanes] = [self._ranks_high(self._keep, total) for total in end.totals.tolist()]
-        else:
-            outcomes = (self._outcome(end, index) for index in range(len(end.lanes)))
-            mask[end.lanes] = [ask(self._keep, outcome, self._inbox) for outcome in outcomes]
-        return mask
-
-    def _ranks_high(self, keep: Keep, total: float) -> bool:
-        total = -math.inf if math.isnan(total) else total  # No return is worse than NaN.
-        score = total if keep.kind == "best" else -total
-        if len(self._ranks) < keep.k:
-            heapq.heappush(self._ranks, score)
-            return True
-        return heapq.heappushpop(self._ranks, score) < score
-
-    def _outcome(self, end: End, index: int) -> Outcome:
-        return Outcome(
-            length=int(end.lengths[index]),
-            total_reward=float(end.totals[index]),
-            end=ENDINGS[end.endings[index]],
-            env=self._envs[end.lanes[index]],
-            number=int(end.starts["number"][index]),
-            last={
-                key[0] if len(key) == 1 else key: value[index] for key, value in end.last.items()
-            },
-        )
+    def _is_due(self, step: int) -> bool:
+        when = self._selection.when
+        if self._selection.step_trigger is not None:
+            return ask(self._selection.step_trigger, step, self._inbox)
+        assert isinstance(when, Every)
+        if when.kind == "steps":
+            return step % when.interval == 0
+        if step < self._end or time.time() < self._next_time:
+            return False
+        self._next_time = time.time() + when.interval
+        return True

@@ -3,13 +3,25 @@
 from __future__ import annotations
 
 from collections.abc import Callable, Sequence
-from dataclasses import dataclass
+from dataclasses import dataclass, field, fields
 from typing import Any, Literal
 
-from recordkit.capture.tensors import checked_envs
+from recordkit.capture.lanes import checked_envs
 from recordkit.errors import InputError, whole_number
-from recordkit.pipeline.events import Outcome
 from recordkit.schedules import Every, Keep
+
+
+@dataclass(frozen=True)
+class Outcome:
+    """A finished episode, as ``keep`` sees it. ``last`` holds the values of its last step."""
+
+    length: int
+    total_reward: float
+    end: str
+    env: int
+    number: int
+    last: dict[Any, Any]
+
 
 When = Every | Callable[[int], bool] | None
 KeepRule = Keep | Callable[[Outcome], bool] | None
@@ -19,6 +31,8 @@ GlobalStep = Literal["frames"] | Callable[[], int] | None
 
 @dataclass(frozen=True)
 class Selection:
+    """What is recorded, and in how much memory. docs/selecting.md describes each option."""
+
     envs: Sequence[int] | None = None
     skip: int = 1
     when: When = None
@@ -28,13 +42,16 @@ class Selection:
     trigger: Trigger = None
     global_step: GlobalStep = None
     buffer_bytes: int | None = None
+    memory_bytes: int | None = None
     # A function of the step count that starts a recording, as Gymnasium's wrapper takes.
     step_trigger: Callable[[int], bool] | None = None
+    # Set by a recorder that cannot know where episodes begin, so that seconds start stretches too.
+    prefers_stretches: bool = field(default=False, repr=False)
 
     def __post_init__(self) -> None:
         object.__setattr__(self, "envs", checked_envs(self.envs))
         whole_number("skip", self.skip)
-        for name in ("max_frames", "lookback", "buffer_bytes"):
+        for name in ("max_frames", "lookback", "buffer_bytes", "memory_bytes"):
             if getattr(self, name) is not None:
                 whole_number(name, getattr(self, name))
         scheduled = isinstance(self.when, Every) and self.when.kind != "counter"
@@ -70,7 +87,7 @@ class Selection:
                 "lookback saves the steps before a trigger, so it cannot be combined with keep, "
                 "max_frames or step_trigger. Use a second recorder for those."
             )
-        if self.keep and self.in_windows:
+        if self.keep and self.in_stretches:
             raise InputError(
                 "keep judges whole episodes, but these options record a fixed number of steps. "
                 "Drop max_frames, or use when=Every.episodes(n)."
@@ -79,18 +96,20 @@ class Selection:
     @classmethod
     def take_from(cls, options: dict[str, Any]) -> Selection:
         """Pop its fields from an adapter's keyword arguments."""
-        return cls(**{key: options.pop(key) for key in cls.__dataclass_fields__ if key in options})
+        names = [each.name for each in fields(cls) if each.repr and each.name in options]
+        return cls(**{name: options.pop(name) for name in names})
 
     @property
-    def in_windows(self) -> bool:
+    def in_stretches(self) -> bool:
         """Whether stretches of steps are recorded, across resets, instead of episodes."""
         by_steps = isinstance(self.when, Every) and self.when.kind == "steps"
+        by_steps |= self.prefers_stretches
         return self.max_frames is not None and (by_steps or self.step_trigger is not None)
 
     @property
     def by_episode(self) -> bool:
         """Whether one lane may be recorded while another is not."""
-        scheduled = self.when is not None and not self.in_windows
+        scheduled = self.when is not None and not self.in_stretches
         return scheduled or self.keep is not None or self.lookback is not None
 
     @property

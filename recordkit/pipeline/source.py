@@ -2,12 +2,9 @@
 
 from __future__ import annotations
 
-import os
-import uuid
-import weakref
-from collections.abc import Callable, Sequence
+from collections.abc import Callable, Mapping, Sequence
 from dataclasses import dataclass, field
-from typing import Any, ClassVar, Literal, Protocol
+from typing import Any, Literal
 
 from recordkit._util.dtypes import Key
 
@@ -17,27 +14,15 @@ from recordkit._util.dtypes import Key
 #   "next_step"  it is blanked and comes with the reset instead; the real first one comes as a step
 Autoreset = Literal["none", "native", "same_step", "next_step"]
 
+# One reset or step, as keys and their values. In a step, the env's outputs are under "next". A
+# value is an array or a tensor [*batch, ...], or Objects. Passing the same tuple of keys each time
+# saves working out the copy plan again.
+Keys = tuple[Key, ...]
+Row = tuple[Keys, Sequence[Any]]
 
-class Clock:
-    """Names one env, and keeps the step counts of its recorders equal.
 
-    That links clips to episodes.
-    """
-
-    _of_env: ClassVar[dict[int, Clock]] = {}
-
-    def __init__(self) -> None:
-        self.id = uuid.uuid4().hex[:16]
-        self.readers: weakref.WeakSet[Any] = weakref.WeakSet()
-        self._pid = os.getpid()
-
-    @classmethod
-    def of(cls, env: object) -> Clock:
-        clock = cls._of_env.get(id(env))
-        if clock is None or clock._pid != os.getpid():
-            clock = cls._of_env[id(env)] = cls()
-            weakref.finalize(env, cls._of_env.pop, id(env), None)
-        return clock
+class Objects(list[Any]):
+    """A value that is one Python object per sub-env."""
 
 
 @dataclass(frozen=True)
@@ -45,44 +30,35 @@ class Source:
     """An env, as far as recording goes. The flag and reward keys start with ``"next"``."""
 
     batch: tuple[int, ...] = ()
-    done_keys: tuple[Key, ...] = ()
-    terminated_keys: tuple[Key, ...] = ()
-    reward_keys: tuple[Key, ...] = ()
+    done_keys: Keys = ()
+    terminated_keys: Keys = ()
+    reward_keys: Keys = ()
+    observation_keys: frozenset[Key] = frozenset()
     # Keys that the policy may write even though the env also returns them.
     input_keys: frozenset[Key] = frozenset()
+    # The dtypes that values are converted to, so that 1 and then 0.5 are one column.
+    dtypes: Mapping[Key, Any] = field(default_factory=dict)
+    # Keys that come as one number per sub-env, and are stored with a last axis of 1.
+    scalar_keys: frozenset[Key] = frozenset()
     autoreset: Autoreset = "none"
     fps: float | None = None
+    # False if reading a reset's mask would make the env wait for a device.
     resets_on_host: bool = True
-    clock: Clock = field(default_factory=Clock)
+    # True if the steps are a collector's batches or rollouts, which have no resets of their own.
+    is_rollouts: bool = False
+    # Draws the given sub-envs as they are now.
+    render: Callable[[Sequence[int]], Any] | None = None
+    # The nested groups with batch axes of their own, such as agents. The adapter adds to it.
+    groups: dict[Key, dict[str, Any]] = field(default_factory=dict)
     description: dict[str, Any] = field(default_factory=dict)
 
-
-class Moment(Protocol):
-    """The data of one reset, or of one step, in which the env's outputs are under ``"next"``.
-
-    A value is a tensor ``[*batch, ...]``, or a list with one Python object per sub-env.
-    """
-
-    # False if the step's inputs may differ from the previous step's outputs.
-    continues: bool
-    # True for a reset that the env did within its step, so that it looks as it did after the step.
-    is_autoreset: bool
-
-    def get(self, key: Key) -> Any | None: ...
-
-    def leaves(self) -> dict[Key, Any]: ...
-
-    def groups(self) -> dict[Key, dict[str, Any]]:
-        """The nested groups that have batch axes of their own, such as one entry per agent."""
-
-    def tensordict(self) -> Any:
-        """The step as a user's ``trigger`` gets it."""
-
-    def renderer(self) -> Callable[[Sequence[int]], Any] | None:
-        """A function that draws the given sub-envs as they are now, if the env can."""
+    @property
+    def flag_keys(self) -> Keys:
+        """The keys from which episodes and their returns are worked out."""
+        return (*self.done_keys, *self.terminated_keys, *self.reward_keys)
 
 
-def _named(keys: Sequence[Key], name: str) -> tuple[Key, ...]:
+def _named(keys: Sequence[Key], name: str) -> Keys:
     return tuple(("next", *key) for key in keys if key[-1] == name)
 
 

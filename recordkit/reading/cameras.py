@@ -7,7 +7,6 @@ Position 0 is the observation before the first stored step, and position ``i`` t
 from __future__ import annotations
 
 import functools
-import math
 from collections import defaultdict
 from collections.abc import Iterator
 from dataclasses import dataclass
@@ -16,20 +15,14 @@ from typing import Any
 
 import numpy as np
 
-from recordkit._util.dtypes import Array, Key, is_float, key_name
+from recordkit._util.dtypes import Array, Key, key_name
 from recordkit.errors import FormatError, InputError
 from recordkit.reading.stored import Episode
 from recordkit.store.run_folder import INDEX, read_lines
 from recordkit.video.clip import Clip
 from recordkit.video.encoder import Frame
-from recordkit.video.pixels import to_bytes
-
-_MIN_SIDE = 8
-
-
-def is_picture(shape: tuple[int, ...]) -> bool:
-    sides = [side for side in shape if side >= _MIN_SIDE]
-    return len(shape) in (2, 3, 4) and len(sides) >= 2 and math.prod(shape) >= 256
+from recordkit.video.layout import is_picture, likely_layout, to_channels_last
+from recordkit.video.pixels import DEPTH_LIMIT, to_bytes, white_of
 
 
 class PixelCamera:
@@ -56,8 +49,9 @@ class PixelCamera:
         ]
         values = np.concatenate([*seen, [0]])
         low, high = values[np.isfinite(values)].min(), values[np.isfinite(values)].max()
-        if low >= 0 and (high <= 1 or 32 < high <= 255):
-            return 0, 1 if high <= 1 else 255
+        white = white_of(low, high, values.dtype)
+        if white == 1 or (white and high >= DEPTH_LIMIT):
+            return 0, white
         return float(low), float(high)
 
     def frame(self, position: int) -> Frame | None:
@@ -66,24 +60,15 @@ class PixelCamera:
             return None
         if raw.dtype != np.uint8:
             raw = to_bytes(raw, *self._range)
-        views = [_channels_last(view) for view in (raw if raw.ndim == 4 else [raw])]
-        return np.ascontiguousarray(np.concatenate(views, 1))
+        views = raw if raw.ndim == 4 else raw[None]
+        views = to_channels_last(views, likely_layout(views.shape[1:]), self.name)
+        side_by_side = np.concatenate(np.broadcast_to(views, (*views.shape[:3], 3)), 1)
+        return np.ascontiguousarray(side_by_side)
 
     def frames(self) -> Iterator[tuple[int, Frame]]:
         for position in range(len(self._episode._rows) + 1):
             if (frame := self.frame(position)) is not None:
                 yield position, frame
-
-
-def _channels_last(pixels: Array) -> Array:
-    if pixels.ndim == 2:
-        pixels = pixels[..., None]
-    elif pixels.shape[0] < pixels.shape[-1]:
-        pixels = pixels.transpose(1, 2, 0)
-        pixels = pixels if pixels.shape[-1] == 3 else pixels[..., -1:]  # The newest of a stack.
-    if pixels.shape[-1] not in (3, 4):
-        pixels = pixels[..., -1:].repeat(3, -1)
-    return pixels[..., :3]
 
 
 @dataclass(frozen=True)
@@ -177,10 +162,8 @@ def cameras(episode: Episode) -> list[Camera]:
     for key in dict.fromkeys(key[1:] if key[0] == "next" else key for key in episode._keys):
         columns = [episode._shard.columns.get(("steps", each)) for each in (("next", *key), key)]
         column = next((each for each in columns if each is not None), None)
-        if column is not None and is_picture(column.shape) and column.numpy_dtype.kind != "c":
-            named = any(word in key[-1].lower() for word in ("pix", "image", "rgb", "depth", "cam"))
-            if named or not is_float(column.numpy_dtype) or len(column.shape) == 3:
-                found.append(PixelCamera(episode, key))
+        if column is not None and is_picture(key[-1], column.shape, column.numpy_dtype):
+            found.append(PixelCamera(episode, key))
     run = run_of(episode)
     if run is None:
         return found

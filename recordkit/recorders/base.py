@@ -1,266 +1,411 @@
-"""What all recorders share: the step path into the ring, and the controls."""
+"""The env's side of any recorder: follows the env's calls, and copies what is due into a ring."""
 
 from __future__ import annotations
 
 import abc
-import threading
 import time
-from typing import Any, Generic
+from collections.abc import Callable, Sequence
+from typing import Any
 
-import torch
+import numpy as np
 
-from recordkit._util import lifecycle
 from recordkit._util.dtypes import Key
-from recordkit._util.worker import Inbox
-from recordkit.capture.ring import Limits
-from recordkit.capture.tensors import Lanes, on_host
+from recordkit._util.values import is_tensor
+from recordkit.capture.arrays import Value, as_numpy, device_of
+from recordkit.capture.chunk import RESETS, STEPS
+from recordkit.capture.copiers import MisfitError
 from recordkit.errors import InputError, warn
-from recordkit.loggers.access import attach, is_muted
-from recordkit.pipeline import events
-from recordkit.pipeline.boundaries import Boundaries
-from recordkit.pipeline.events import Kind, Note
-from recordkit.pipeline.gates import Gate, Judge, Windows, fired
-from recordkit.pipeline.rows import Row, narrowed
+from recordkit.loggers.access import is_muted
+from recordkit.pipeline.batch import ALARM, GAP, MASK, NUMBER, RESET
+from recordkit.pipeline.gates import Gate, Stretches, Turns
+from recordkit.pipeline.rows import Arrays, KeyChoice, extended
 from recordkit.pipeline.selection import Selection
-from recordkit.pipeline.session import Session, SinkT
-from recordkit.pipeline.source import Moment, Source
+from recordkit.pipeline.source import Keys, Row, Source
+from recordkit.pipeline.tape import Tape, new_env_id
+from recordkit.recorders.resources import Resources, SinkT
+
+NOTHING: Row = ((), ())
 
 
-class Recorder(abc.ABC, Generic[SinkT]):
-    """An adapter calls ``bind``, then ``begin`` at each reset and ``step`` at each step."""
+class Recorder(Resources[SinkT]):
+    """An adapter calls ``bind``, and then a pair of methods around each of the env's calls:
+    ``before_reset`` and ``reset``; ``before_step`` and either ``step`` or ``pass_step``.
 
-    limits = Limits()
-    summed_keys: tuple[Key, ...] = ()
-    advice = "Record less (envs=, in_keys=, when=), or write to a faster disk."
+    Errors are raised by the first of a pair, so that the env doesn't move. If the second never
+    comes, because of Ctrl-C or an error in the env, the open episodes are cut there. A reset that
+    the env does within a step needs no ``before_reset``. Masks are flat, over all sub-envs.
+    """
 
     def __init__(self, selection: Selection, logger: Any) -> None:
-        self.selection = selection
-        self.logger = logger
-        self.lock = threading.RLock()
-        self.inbox = Inbox()
+        super().__init__(selection, logger)
         self.paused = self.is_stopped = is_muted(logger)
-        self.is_bound = False
-        self.source = Source()
-        self.lanes = Lanes((), None)
-        self._session: Session[SinkT] | None = None
-        self._gate: Gate | None = None
-        self._due = True
-        self._has_begun = False
-        self._owes_gap = False
-        self.judge: Judge | None = None
+        self.is_bound = self.is_in_call = False
+        # The env's steps since this recorder joined it, whether recorded or not.
+        self.steps = 0
+        self._step_keys = KeyChoice(self._choose_step_keys)
+        self._turns: Turns | None = None
+        self._stretches: Stretches | None = None
+        self._stretch_opened_at = -1
+        # Whether the ring has everything since the last gap, so that the next step can go on.
         self._is_following = False
-        self._steps = 0
-        self._origin = 0
-        has_windows = selection.in_windows or selection.step_trigger is not None
-        self._windows = Windows(selection, self.inbox) if has_windows else None
-        self._frames = 0
-        self._waited = 0.0
+        # Whether the coming step is to be recorded, and whether that needs no new look.
+        self._is_wanted = self._is_steady = False
+        # The lanes reset since the last step: None, True for all, or a mask.
+        self._fresh: Any = None
+        # The tape's count at the latest step, and how many more this recorder has seen.
+        self._tape_steps: int | None = None
+        self._extra_steps = 0
+        self._global_step: int | None = None
+        self._needs_converting = self._reads_masks = False
 
     @abc.abstractmethod
-    def _make_sink(self) -> SinkT: ...
+    def _choose_step_keys(self, step: dict[Key, Any]) -> Sequence[Key]: ...
 
-    @abc.abstractmethod
-    def _begin_row(self, moment: Moment, mask: torch.Tensor | None) -> Row: ...
+    def _step_row(self, keys: Keys, values: Sequence[Any], active: Value | None) -> Row:
+        return self._step_keys(keys, values)
 
-    @abc.abstractmethod
-    def _step_row(self, moment: Moment) -> Row: ...
+    def _reset_row(
+        self, observe: Callable[[], Row], mask: Value | None, kind: int, is_due: bool
+    ) -> Row:
+        """What to copy of a reset, or of the env after a gap. One not due only ends episodes."""
+        return NOTHING
 
-    def bind(self, source: Source) -> None:
+    def _before_gap(self, may_render: bool) -> None:
+        """What is being recorded is about to end."""
+
+    def bind(self, source: Source, tape: Tape) -> None:
         """Start to follow an env. What was recorded of another is delivered first."""
         self.close()
-        self.lanes = Lanes(source.batch, self.selection.envs and tuple(self.selection.envs))  # type: ignore[arg-type]
-        self.source, self.is_bound, self._has_begun = source, True, False
-        others = [each._steps + each._origin for each in source.clock.readers]
-        self._origin = max(others, default=self._steps) - self._steps
-        source.clock.readers.add(self)
-        if self.selection.keep is not None:
-            self.judge = Judge(self.selection.keep, self.lanes.envs, self.inbox)
-        self._flag_keys = (*source.done_keys, *source.terminated_keys, *source.reward_keys)
-        self._gate = self._make_gate() if source.resets_on_host else None
+        selection = self.selection
+        self._attach(source, tape)
+        self._arrays = Arrays(source, self.lanes, self.inbox)
+        self._step_keys.forget()
+        self._turns = self._stretches = self._tape_steps = None
+        self._fresh = None if self.is_bound else self._fresh
+        self._needs_converting = not self.lanes.is_everything
+        self._reads_masks = source.autoreset == "next_step"
+        if selection.in_stretches or selection.step_trigger is not None:
+            self._stretches = Stretches(selection, self.inbox)
+        elif selection.when is not None and source.resets_on_host and not source.is_rollouts:
+            count = self.lanes.count
+            self._turns = Turns(Gate(selection.when, count, self.inbox), count)
+            self._reads_masks = True
+        self.is_bound = True
 
-    def _make_gate(self) -> Gate | None:
+    def go_on_from(self, other: Recorder[Any]) -> None:
+        """Take the place of a recorder with other options, on the same env."""
+        self.steps, self._fresh = other.steps, other._fresh
+
+    def _gate_for_worker(self) -> Gate | None:
         when = self.selection.when
-        if when is None or self._windows is not None:
+        if when is None or self._turns is not None or self._stretches is not None:
             return None
         return Gate(when, self.lanes.count, self.inbox)
 
-    def begin(self, moment: Moment | None, mask: torch.Tensor | None) -> None:
-        """The sub-envs in ``mask``, a flat bool tensor, or all of them, have been reset."""
+    # The env's calls.
+
+    def before_reset(self, mask: Value | None = None) -> None:
+        tape = self.tape
+        if tape.leader in (self, None) or not tape.leader.is_in_call:
+            if tape.has_news:
+                tape.deliver()
+            tape.leader = self
+        if self.is_in_call:
+            self.lose_call(warns=mask is not None)
+        self.is_in_call = True
+
+    def reset(self, observe: Callable[[], Row], mask: Value | None = None) -> None:
+        """The sub-envs in ``mask``, or all, were reset. ``observe`` gives the reset's output."""
         with self.lock:
-            self._has_begun = True
-            was_due, visible = self._due, None
-            if mask is not None and mask.is_cpu and mask.numpy().all():
+            self.is_in_call = True
+            try:
+                self._reset(observe, mask)
+            except Exception as error:
+                self._fail(error)
+            self.is_in_call = False
+        if not self._frames:
+            self.inbox.emit_warnings()
+
+    def _reset(self, observe: Callable[[], Row], mask: Value | None) -> None:
+        if mask is not None:
+            mask = self._read(mask)
+            if isinstance(mask, np.ndarray) and np.count_nonzero(mask) == len(mask):
                 mask = None
-            if mask is not None:
-                mask = self.lanes.pick_flat(mask)
-                visible = on_host(mask)
-                if visible is not None and not visible.any():
-                    return
-            if self._gate is not None:
-                self._gate.begin(visible, self._steps, time.time())
-                self._due = bool(self._gate.schedule[0].any())
-            elif self._windows is not None:
-                self._move(self._windows, is_reset=True)
-                was_due = False
-            if not self.paused and (self._due or (was_due and self._session is not None)):
-                row = self._begin_row(moment, mask) if self._due and moment is not None else {}
-                if mask is not None:
-                    row[events.RESET_MASK] = mask
-                self._write(Kind.BEGIN, row)
-                self._is_following |= moment is not None and mask is None
-        if self.inbox.has_news:
-            self.inbox.deliver()
+            elif isinstance(mask := self.lanes.pick_flat(mask), np.ndarray) and not mask.any():
+                return
+        self._note_fresh(mask)
+        was_due = is_due = True
+        if self._turns is not None:
+            was_due = self._turns.is_any_due and self.is_open
+            self._turns.reset(mask, self.steps)
+            is_due, self._is_steady = self._turns.is_any_due, False
+        elif self._stretches is not None:
+            self._stretches.reset(self.steps)
+            was_due = is_due = self._is_in_stretch(self._stretches)
+        # After a gap, a partial reset waits for the next step, which brings every observation.
+        if self.paused or not (is_due or was_due) or not (self._is_following or mask is None):
+            return
+        if not self._is_following:
+            self._write_gap()
+        self._write_event(RESET, self._reset_row(observe, mask, RESET, is_due), mask)
+        self._is_following = True
 
-    def wants_step(self, has_data: bool = True) -> bool:
-        """Whether to call ``step`` for the step just taken. If not, it has been counted."""
-        if self._windows is not None:
-            self._move(self._windows, is_reset=False)
-        elif not self._has_begun and self._gate is not None:
-            self._has_begun = True
-            self._gate.begin(None, self._steps, time.time())
-            self._due = bool(self._gate.schedule[0].any())
-        if self._due and has_data and not self.paused:
-            return True
-        self._steps += 1
-        if self.inbox.has_news:
-            self.inbox.deliver()
-        return False
+    def _note_fresh(self, mask: Value | None) -> None:
+        fresh = self._fresh
+        if mask is None or fresh is True:
+            self._fresh = True
+        elif fresh is None:
+            self._fresh = mask.copy() if isinstance(mask, np.ndarray) else mask
+        else:
+            self._fresh = fresh | mask
 
-    def step(self, moment: Moment, active: torch.Tensor | None = None) -> None:
-        """The sub-envs in ``active``, a flat bool tensor, or all of them, have stepped."""
+    def _read(self, mask: Value) -> Value:
+        """A mask as numpy, unless that means waiting for a device without need."""
+        if not is_tensor(mask) or device_of(mask) is None:
+            return as_numpy(mask)
+        return as_numpy(mask) if self._reads_masks and self.source.resets_on_host else mask
+
+    def before_step(self, observe: Callable[[], Row]) -> bool:
+        """Whether the step is wanted. ``observe`` gives the observations that it starts from."""
+        tape = self.tape
+        leader = tape.leader
+        if leader is self or leader is None or not leader.is_in_call:
+            if tape.has_news:
+                tape.deliver()
+            tape.leader = self
+            tape.steps += 1
+        if self.is_in_call or not self._is_steady or self._tape_steps != tape.steps - 1:
+            self._prepare(observe)
+        self._tape_steps = tape.steps
+        self.steps += 1
+        self.is_in_call = True
+        return self._is_wanted
+
+    def _prepare(self, observe: Callable[[], Row]) -> None:
         with self.lock:
-            row = self._step_row(moment)
-            if active is not None:
-                row[events.STEP_MASK] = self.lanes.pick_flat(active)
-            if callable(trigger := self.selection.trigger):
-                row[events.ALARM_MASK] = fired(trigger, moment, self.lanes, self.inbox)
-            session = self._write(Kind.STEP, row)
-            self._steps += 1
+            if self._tape_steps == self.tape.steps:
+                # A wrapper outside this recorder repeats steps, so its counts are its own.
+                self._extra_steps += 1
+                if self._extra_steps == 1:
+                    self._rename(new_env_id())
+            if self.is_in_call or self._tape_steps not in (
+                None,
+                self.tape.steps - 1,
+                self.tape.steps,
+            ):
+                self.lose_call(warns=self.is_in_call)
+            is_wanted = not self.paused
+            if self._stretches is not None:
+                is_wanted &= self._is_in_stretch(self._stretches)
+            elif self._turns is not None:
+                self._turns.join(self.steps)
+                if is_wanted and not self._turns.is_any_due:
+                    is_wanted, self._is_following = False, True
+            asks_step = is_wanted and callable(self.selection.global_step)
+            self._is_wanted, self._is_steady = False, self._stretches is None and not asks_step
+            if asks_step:
+                self._global_step = self._ask_global_step()
+            try:
+                if is_wanted and not self._is_following:
+                    self._join(observe)
+                self._is_wanted = is_wanted
+            except Exception as error:
+                self._fail(error)
+
+    def _ask_global_step(self) -> int:
+        try:
+            return int(self.selection.global_step())  # type: ignore[misc,operator]
+        except Exception as error:
+            self.inbox.fail(error)
+            return self._global_step or 0
+
+    def _join(self, observe: Callable[[], Row]) -> None:
+        mask = np.ones(self.lanes.count, bool) if self._fresh is True else self._fresh
+        self._write_event(GAP, self._reset_row(observe, mask, GAP, True), mask)
+        self._is_following = True
+
+    def step(
+        self,
+        keys: Keys,
+        values: Sequence[Any],
+        active: Value | None = None,
+        for_trigger: Callable[[], Any] | None = None,
+    ) -> None:
+        """The sub-envs in ``active``, or all, have stepped.
+
+        ``for_trigger`` gives the step as the user's ``trigger`` function is to see it.
+        """
+        with self.lock:
+            if not self._is_wanted:
+                self.pass_step(active)
+                return
+            try:
+                if active is not None:
+                    active = self.lanes.pick_flat(self._read(active))
+                keys, values = self._step_row(keys, values, active)
+                if active is not None or for_trigger is not None or self._turns is not None:
+                    keys, values = self._with_masks(keys, values, active, for_trigger)
+                global_step = self._global_step
+                if global_step is None:
+                    global_step = (self.steps - 1) * self.lanes.total
+                note = (self.tape.steps + self._extra_steps - 1, time.time(), global_step)
+                ring = self._ring or self._open()
+                try:
+                    if self._needs_converting:
+                        values = self._arrays.convert(keys, values)
+                    ring.write_step(keys, values, note)
+                except MisfitError:
+                    ring.write_step(keys, self._fit(STEPS, keys, values), note)
+            except Exception as error:
+                self._fail(error)
+            is_first, self._fresh, self.is_in_call = not self._frames, None, False
             self._frames += self.lanes.count
-            self._is_following = True
-            if session.ring.waited_seconds and session.is_slowing_env():
-                problem = "The env is waiting for the recorder, which drops nothing."
-                self.inbox.warn_once("slow", f"{problem} {self.advice}")
-        if self.inbox.has_news:
-            self.inbox.deliver()
+        if is_first:
+            self.inbox.emit_warnings()
 
-    def _flags(self, moment: Moment, keys: tuple[Key, ...] = ()) -> Row:
-        """The done flags and rewards, which the worker needs, and any other ``keys`` present."""
-        return {key: v for key in self._flag_keys + keys if (v := moment.get(key)) is not None}
+    def pass_step(self, active: Value | None = None) -> None:
+        """The step that was not wanted has been taken."""
+        if self._turns is not None:
+            self._turns.step(None if active is None else self.lanes.pick_flat(as_numpy(active)))
+        self._fresh, self.is_in_call = None, False
 
-    def _write(self, kind: Kind, row: Row, reason: str | None = None) -> Session[SinkT]:
-        session = self._session or self._open()
-        step = self.selection.global_step
-        global_step = int(step()) if callable(step) else self._steps * self.lanes.total
-        schedule = self._gate.schedule if self._gate else None
-        note = Note(
-            kind, time.time(), self._steps + self._origin, global_step, schedule, None, reason
-        )
-        if not self.lanes.is_everything or list in map(type, row.values()):
-            row, note.objects = narrowed(row, self.lanes, self.inbox)
-        session.write(note, row)
-        return session
+    def _with_masks(
+        self, keys: Keys, values: Sequence[Any], active: Value | None, for_trigger: Any
+    ) -> Row:
+        masks = {} if active is None else {MASK: active}
+        if self._turns is not None:
+            self._turns.step(active)
+            masks[NUMBER] = self._turns.numbers
+        if for_trigger is not None:
+            masks[ALARM] = self._fired(for_trigger)
+        return extended(keys, tuple(masks)), [*values, *masks.values()]
 
-    def _open(self) -> Session[SinkT]:
-        gate = None if self.source.resets_on_host else self._make_gate()
-        boundaries = Boundaries(self.source, self.lanes, self.selection, gate, self.summed_keys)
-        self._session = Session(
-            self._make_sink(), boundaries, self.selection, self.limits, self.lock, self.inbox
-        )
-        lifecycle.register(self, lifecycle.Stage.RECORDER)
-        attach(self.logger, self)
-        return self._session
+    def _fired(self, for_trigger: Callable[[], Any]) -> Value:
+        """The lanes for which the user's ``trigger`` holds, on its own device."""
+        lanes = self.lanes
+        try:
+            hits = self.selection.trigger(for_trigger())  # type: ignore[misc,operator]
+            hits = hits.bool() if is_tensor(hits) else np.asarray(hits, bool)
+            if hits.shape[: len(lanes.batch)] == lanes.batch:
+                hits = lanes.pick_flat(hits.reshape(lanes.total, -1).any(1))
+            elif all(side == 1 for side in hits.shape):
+                hits = hits.reshape(1).repeat(lanes.count)
+            else:
+                raise InputError(
+                    f"trigger returned shape {list(hits.shape)}. It must return one bool, or one "
+                    f"per sub-env: shape {list(lanes.batch)}."
+                )
+            return as_numpy(hits) if device_of(hits) is None else hits
+        except Exception as error:  # Fire, so that the steps that broke the function are kept.
+            self.inbox.fail(error)
+            return np.ones(lanes.count, bool)
 
-    def _move(self, windows: Windows, *, is_reset: bool) -> None:
-        opens, goes_on = windows.move(self._steps, is_reset=is_reset)
-        if self._due and not goes_on:
-            self._interrupt()
-        self._due = opens or goes_on
+    # Writing.
 
-    def _interrupt(self) -> None:
+    def _write_event(self, kind: int, row: Row, mask: Value | None = None) -> None:
+        keys, values = row
+        if mask is not None:
+            keys, values = extended(keys, (MASK,)), [*values, mask]
+        ring = self._ring or self._open()
+        try:
+            if self._needs_converting:
+                values = self._arrays.convert(keys, values)
+            ring.write_reset(keys, values, (kind,))
+        except MisfitError:
+            ring.write_reset(keys, self._fit(RESETS, keys, values), (kind,))
+
+    def _fit(self, table: int, keys: Keys, values: Sequence[Any]) -> Sequence[Value]:
+        """Convert values that the ring has refused, and give it columns for them."""
+        assert self._ring is not None
+        if not self._needs_converting:
+            values = self._arrays.convert(keys, values)
+        fields = self._arrays.fields(keys, values)
+        if keys and fields.items() <= self._ring.fields[table].items():
+            self._needs_converting = True  # Such values will come again.
+        self._ring.fit(table, fields)
+        return values
+
+    # Gaps.
+
+    def _fail(self, error: Exception) -> None:
+        """A row could not be copied. Until one has been, the options are probably at fault."""
+        self._before_gap(may_render=False)
+        self._is_following = self._is_steady = False
+        if not self._frames:
+            self._fresh, self.is_in_call = None, False
+            raise error
+        self.inbox.fail(error)
+
+    def lose_call(self, warns: bool = False) -> None:
+        """The env may have stepped or reset unseen."""
         with self.lock:
+            if warns and self._is_following and self.is_open:
+                self.inbox.warn_once(
+                    "lost",
+                    "A step or reset did not finish, so the episodes that were being recorded were "
+                    "cut there. Recording goes on from the next step.",
+                )
+            self._interrupt(may_render=False)
+            self.pass_step()
+
+    def _is_in_stretch(self, stretches: Stretches) -> bool:
+        step = self.steps
+        is_new = stretches.opens(step) and self._stretch_opened_at != step
+        if is_new or not stretches.covers(step):
+            self._stretch_opened_at = step
+            self._interrupt(may_render=True)
+        return stretches.covers(step)
+
+    def _interrupt(self, may_render: bool) -> None:
+        self._is_steady = self._is_wanted = False
+        if self._is_following:
+            self._before_gap(may_render)
             self._is_following = False
-            if self._session is not None:
-                self._write(Kind.GAP, {})
+            self._write_gap()
 
-    @property
-    def is_open(self) -> bool:
-        return self._session is not None
+    def _write_gap(self) -> None:
+        if self.is_open:
+            self._write_event(GAP, NOTHING)
 
-    @property
-    def needs_inputs(self) -> bool:
-        """Whether the next step's observation is needed, because the one before wasn't seen."""
-        return not self._is_following or callable(self.selection.trigger)
+    # The controls. A keep= function runs on the worker, so there they wait for the env's thread.
 
     def pause(self) -> None:
-        if not self.paused:
-            # A keep= function runs on the worker, which cannot write to its own ring.
-            self._owes_gap = self._is_on_worker()
-            if not self._owes_gap:
-                self._interrupt()
+        if self.tape.worker.is_current:
+            self.tape.request(self.pause)
+            return
+        with self.lock:
+            if self.ride is not None:
+                self.ride.end()
             self.paused = True
+            self._interrupt(may_render=not self.is_in_call)
 
     def resume(self) -> None:
-        if self._owes_gap and not self._is_on_worker():
-            self._owes_gap = False
-            self._interrupt()
-        self.paused = self.is_stopped
+        if self.tape.worker.is_current:
+            self.tape.request(self.resume)
+            return
+        self.tape.run_requests()
+        self.paused, self._is_steady = self.is_stopped, False
 
-    def _is_on_worker(self) -> bool:
-        session = self._session
-        return session is not None and session.worker.is_current
-
-    def exclusive(self) -> threading.RLock:
-        """The lock, for a call that will wait for the worker."""
-        if self._is_on_worker():
-            raise InputError(
-                "keep= runs on the recorder's own thread, where only pause() can be called. Set a "
-                "flag there, and call the recorder from your loop."
-            )
-        return self.lock
-
-    def commit(self) -> None:
-        """Return once the worker has dealt with every step so far. Open episodes stay open."""
-        with self.exclusive():
-            if self._session is not None:
-                self._session.catch_up()
-        self.inbox.deliver()
+    def stop(self) -> None:
+        """Pause for good."""
+        self.is_stopped = True
+        self.pause()
 
     def trigger(self, reason: str) -> None:
         if self.selection.lookback is None:
             raise InputError("trigger() needs a flight recorder: pass lookback=n to the recorder.")
-        with self.exclusive():
-            if self._session is not None:
-                self._write(Kind.ALARM, {}, str(reason))
+        if self.tape.worker.is_current:
+            self.tape.request(lambda: self.trigger(reason))
+            return
+        with self.lock:
+            if (stages := self._stages) is not None:
+                self._catch_up(lambda: stages.save_lookback(str(reason)))
             elif self._frames:
                 warn("trigger() saved nothing, because closing discarded the steps. Call it first.")
         self.commit()
 
-    def close(self) -> None:
-        """Deliver everything and free the buffers. Recording starts afresh with the next step."""
-        with self.exclusive():
-            session = self._session
-            if session is not None:
-                session.close()
-                self._session, self._is_following = None, False
-                self._waited += session.ring.waited_seconds
-                lifecycle.unregister(self)
-        self.inbox.deliver()
-
-    def stats(self) -> dict[str, float]:
-        session = self._session
-        return {
-            "frames": self._frames,
-            "queued_bytes": session.worker.queued_bytes if session else 0,
-            "buffer_bytes": session.ring.allocated_bytes if session else 0,
-            "waited_seconds": self._waited + (session.ring.waited_seconds if session else 0.0),
-        }
-
-    def _at_exit(self) -> None:
-        self.close()
-
-    def _after_fork(self) -> None:
-        lifecycle.abandon(self._session)
-        self._session, self._is_following = None, False
-        self.lock = threading.RLock()
-        self.inbox.clear()
+    def _forget_open(self) -> None:
+        super()._forget_open()
+        self._is_following = self._is_steady = self._is_wanted = False
+        if self.is_in_call:
+            self.pass_step()

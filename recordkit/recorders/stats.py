@@ -8,28 +8,44 @@ from dataclasses import dataclass
 from typing import Any
 
 import numpy as np
-import torch
 
 from recordkit._util.dtypes import Array, Key, as_keys, key_name
+from recordkit._util.worker import Worker
 from recordkit.errors import InputError, whole_number
-from recordkit.loggers.access import as_client
-from recordkit.pipeline.events import End, Event, Span
-from recordkit.pipeline.rows import Row
+from recordkit.loggers.access import as_client, log_series
+from recordkit.pipeline.batch import Batch
 from recordkit.pipeline.selection import Selection
-from recordkit.pipeline.session import Sink
-from recordkit.pipeline.source import Moment
+from recordkit.pipeline.stages import Sink
 from recordkit.recorders.base import Recorder
 from recordkit.store.format import CUT
 
 # With more sub-envs than this, one point per episode would swamp any logger.
 _MANY_ENVS = 64
+_MAX_QUEUED_BYTES = 4 << 20
+_BYTES_PER_POINT = 32
+
+Series = dict[str, Array]
 
 
 @dataclass(frozen=True)
 class StatsOptions:
+    """``EpisodeStats``'s own options, which check themselves."""
+
     tag: str
     reward_keys: tuple[Key, ...]
     window: int | None
+
+    def __post_init__(self) -> None:
+        if not (isinstance(self.tag, str) and self.tag):
+            raise InputError(
+                f"tag must be a non-empty string that prefixes the names, got {self.tag!r}."
+            )
+        if self.window is not None:
+            whole_number("window", self.window)
+
+    @property
+    def summed_keys(self) -> tuple[Key, ...]:
+        return tuple(key if key[0] == "next" else ("next", *key) for key in self.reward_keys)
 
 
 def stats_recorder(
@@ -39,114 +55,138 @@ def stats_recorder(
     reward_keys: Sequence[Any] | None,
     window: int | None,
 ) -> Callable[[], StatsRecorder]:
-    if not (isinstance(tag, str) and tag):
-        raise InputError(f"tag must be a non-empty string that prefixes the names, got {tag!r}.")
-    window = None if window is None else whole_number("window", window)
     options = StatsOptions(tag, as_keys(reward_keys), window)
     return functools.partial(StatsRecorder, selection, as_client(logger, "log_scalar"), options)
 
 
 class StatsSink(Sink):
-    def __init__(self, recorder: StatsRecorder) -> None:
-        count = recorder.lanes.count
-        self._logger = recorder.logger
-        self._tag = recorder.options.tag
-        self._window = recorder.options.window or (count if count > _MANY_ENVS else 1)
-        self._reward_keys = recorder.source.reward_keys
-        self._sources = dict(zip(recorder.summed_keys, recorder.options.reward_keys, strict=True))
-        # The default step counts frames, and a span's own steps come on top of its first.
-        self._frames_per_step = (
-            0 if callable(recorder.selection.global_step) else recorder.lanes.total
-        )
+    """Reads the ends of episodes. ``step_stride`` is what a step adds to the step logged at."""
+
+    def __init__(
+        self,
+        options: StatsOptions,
+        window: int,
+        reward_keys: tuple[Key, ...],
+        step_stride: int,
+        log: Callable[[dict[str, list[float]], list[int]], None],
+    ) -> None:
+        self._options = options
+        self._window = window
+        self._reward_keys = reward_keys
+        self._step_stride = step_stride
+        self._log = log
         self._step = 0
-        self._pending: list[dict[str, Array]] = []
-        self._pending_count = 0
+        # The episodes that don't fill a window yet.
+        self._pending: Series = {}
 
-    def take(self, found: list[Event]) -> None:
-        for event in found:
-            if isinstance(event, Span):
-                self._step = event.global_steps[-1] + self._frames_per_step
-            elif isinstance(event, End):
-                self._add(event)
-
-    def _add(self, end: End) -> None:
+    def take(self, batch: Batch) -> None:
+        episodes, ends = batch.episodes, batch.ends
+        steps = np.append(self._step, batch.global_step + self._step_stride)
+        self._step = int(steps[-1])
         # An episode that was joined late, or that merely stopped being watched, has no true return.
-        counted = end.starts["whole"] & ((end.endings != CUT) | end.by_reset)
-        if not counted.any():
+        is_over = (episodes.ending[ends] != CUT) | episodes.by_reset[ends]
+        ends = ends[episodes.whole[ends] & is_over]
+        if not len(ends):
             return
-        series = {"return": end.totals, "length": end.lengths}
-        for key, sums in end.sums.items():
-            sums = sums.reshape(len(sums), -1)
-            if key in self._sources:
-                series[f"reward/{key_name(self._sources[key])}"] = sums.sum(1)
+        series, position = self._series(batch, ends), episodes.end_position[ends]
+        if self._window == 1:
+            self._send(series, steps[position])
+            return
+        if self._pending.keys() != series.keys():
+            self.flush()
+        held = len(self._pending.get("return", ()))
+        if held:
+            series = {name: np.append(self._pending[name], each) for name, each in series.items()}
+        # Episodes that end at one step share a window.
+        cuts = held + 1 + np.append((position[1:] != position[:-1]).nonzero()[0], len(ends) - 1)
+        edges = [0]
+        while (index := cuts.searchsorted(edges[-1] + self._window)) < len(cuts):
+            edges.append(int(cuts[index]))
+        self._pending = {name: values[edges[-1] :] for name, values in series.items()}
+        if len(edges) > 1:
+            self._send(_spreads(series, edges), steps[position[np.array(edges[1:]) - held - 1]])
+
+    def _series(self, batch: Batch, ends: Array) -> Series:
+        episodes, options = batch.episodes, self._options
+        names = dict(zip(options.summed_keys, options.reward_keys, strict=True))
+        series = {"return": episodes.total[ends], "length": episodes.length[ends]}
+        for key, sums in episodes.sums.items():
+            sums = sums[ends].reshape(len(ends), -1)
+            if key in names:
+                series[f"reward/{key_name(names[key])}"] = sums.sum(1)
             if key in self._reward_keys and (sums.shape[1] > 1 or len(self._reward_keys) > 1):
                 group = key_name(key[1:-1] or key[1:])
                 series |= {f"return/{group}/{i}": sums[:, i] for i in range(sums.shape[1])}
-        self._pending.append({name: values[counted] for name, values in series.items()})
-        self._pending_count += int(counted.sum())
-        if self._pending_count >= self._window:
-            self.flush()
+        return series
 
     def flush(self) -> None:
-        pending, self._pending, self._pending_count = self._pending, [], 0
-        series = {
-            f"{self._tag}/{name}": np.concatenate([part[name] for part in pending if name in part])
-            for name in (pending[-1] if pending else ())
-        }
-        if self._window == 1:
-            for values in zip(*(each.tolist() for each in series.values()), strict=True):
-                self._log(dict(zip(series, values, strict=True)))
-        elif series:
-            spreads: dict[str, Any] = {"": np.mean, "_min": np.min, "_max": np.max, "_std": np.std}
-            with np.errstate(all="ignore"):
-                metrics = {
-                    n + s: float(f(v)) for n, v in series.items() for s, f in spreads.items()
-                }
-            self._log(metrics | {f"{self._tag}/episodes": len(series[f"{self._tag}/return"])})
+        pending, self._pending = self._pending, {}
+        if count := len(pending.get("return", ())):
+            self._send(_spreads(pending, [0, count]), np.array([self._step]))
 
-    def _log(self, metrics: dict[str, float]) -> None:
-        if hasattr(self._logger, "log_metrics"):
-            self._logger.log_metrics(metrics, step=self._step)
-        else:
-            for name, value in metrics.items():
-                self._logger.log_scalar(name, value, step=self._step)
+    def _send(self, series: Series, steps: Array) -> None:
+        tag = self._options.tag
+        self._log({f"{tag}/{name}": each.tolist() for name, each in series.items()}, steps.tolist())
 
     def close(self) -> None:
         self.flush()
 
 
+def _spreads(series: Series, edges: list[int]) -> Series:
+    """The mean and spread of each series, between each edge and the next."""
+    starts, counts, spreads = edges[:-1], np.diff(edges), {}
+    with np.errstate(all="ignore"):
+        for name, values in series.items():
+            values = values[: edges[-1]].astype(np.float64)
+            spreads[name] = mean = np.add.reduceat(values, starts) / counts
+            spreads[f"{name}_min"] = np.minimum.reduceat(values, starts)
+            spreads[f"{name}_max"] = np.maximum.reduceat(values, starts)
+            squares = np.add.reduceat((values - mean.repeat(counts)) ** 2, starts)
+            spreads[f"{name}_std"] = np.sqrt(squares / counts)
+    return spreads | {"episodes": counts}
+
+
 class StatsRecorder(Recorder[StatsSink]):
+    """Copies the flags and rewards, unless it rides on a neighbour that copies them anyway."""
+
     advice = "The logger is what slows it: pass a larger window=."
 
     def __init__(self, selection: Selection, logger: Any, options: StatsOptions) -> None:
         super().__init__(selection, logger)
         self.options = options
-        self.summed_keys = tuple(k if k[0] == "next" else ("next", *k) for k in options.reward_keys)
-        self._has_checked_names = False
+        self.summed_keys = options.summed_keys
+        # The logger has a thread of its own, so that a slow one doesn't hold up the commits.
+        self._sender = Worker("stats", self.inbox, _MAX_QUEUED_BYTES)
 
     def _make_sink(self) -> StatsSink:
-        return StatsSink(self)
+        count, sender, logger = self.lanes.count, self._sender, self.logger
 
-    def _begin_row(self, moment: Moment, mask: torch.Tensor | None) -> Row:
-        return {}
+        def log(series: dict[str, list[float]], steps: list[int]) -> None:
+            nbytes = _BYTES_PER_POINT * len(series) * len(steps)
+            sender.submit(lambda: log_series(logger, series, steps), nbytes)
 
-    def _step_row(self, moment: Moment) -> Row:
-        row = self._flags(moment, self.summed_keys)
-        if not self._has_checked_names:
-            self._has_checked_names = True
-            for key in set(self.summed_keys) - set(row):
-                present = ", ".join(key_name(k[1:]) for k in moment.leaves() if k[0] == "next")
+        window = self.options.window or (count if count > _MANY_ENVS else 1)
+        stride = 0 if callable(self.selection.global_step) else self.lanes.total
+        return StatsSink(self.options, window, self.source.reward_keys, stride, log)
+
+    def _choose_step_keys(self, step: dict[Key, Any]) -> Sequence[Key]:
+        for key in self.summed_keys:
+            if key not in step and not self._frames:
+                present = ", ".join(key_name(k[1:]) for k in step if k[0] == "next")
                 self.inbox.warn_once(
                     str(key),
                     f"reward_keys names {key_name(key[1:])!r}, which the first step doesn't have. "
                     f"The keys present are: {present}. For a GymEnv's info, call "
                     "auto_register_info_dict() on it.",
                 )
-        return row
+        return [key for key in step if key in self.source.flag_keys or key in self.summed_keys]
+
+    def _wait_for_logger(self) -> None:
+        self._sender.wait()
 
     def dump(self) -> None:
         """Log every episode that has finished, even if the window is not full."""
-        with self.exclusive():
-            if self._session is not None:
-                self._session.catch_up(self._session.sink.flush)
-        self.inbox.deliver()
+        with self._exclusive():
+            if self._sink is not None:
+                self._catch_up(self._sink.flush)
+        self.commit()

@@ -104,6 +104,8 @@ class ShardWriter:
         self.name = f"{now:%Y%m%d-%H%M%S-%f}-{uuid.uuid4().hex[:8]}{fmt.SHARD_SUFFIX}"
         self.rows = dict.fromkeys(fmt.TABLES, 0)
         self.pending_bytes = 0
+        # The size of the list of keys and layouts, which a reader limits.
+        self.declared_bytes = 0
         self._files = files
         self._compresses = compresses
         self._durable = durable
@@ -111,7 +113,7 @@ class ShardWriter:
         self._columns: dict[tuple[str, Key], fmt.Column] = {}
         self._column_rows: dict[int, int] = {}
         self._payload_bytes: dict[int, int] = defaultdict(int)
-        self._layouts: dict[Any, tuple[int, list[fmt.Column]]] = {}
+        self._layouts: dict[bytes, int] = {}
         self._groups: dict[Key, dict[str, Any]] = {}
         # Each piece is a buffer, or the length of a hole.
         self._pending: dict[str, list[Any]] = defaultdict(list)
@@ -120,71 +122,134 @@ class ShardWriter:
         self._written: dict[str, tuple[int, int]] = {}
         self._log_size = 0
         whole = {"format": fmt.NAME, "version": fmt.VERSION, "created": now.isoformat(), **header}
-        self._add(fmt.HEADER, json.dumps(whole, indent=1).encode())
+        text = json.dumps(whole, indent=1).encode()
+        if len(text) > fmt.MAX_JSON_BYTES:
+            raise InputError(
+                f"The env's specs and the metadata take over {fmt.MAX_JSON_BYTES:,} bytes, which "
+                "no recording can hold. Shorten the names of the keys, or the metadata."
+            )
+        self._add(fmt.HEADER, text)
 
     def describe_groups(self, groups: Mapping[Key, dict[str, Any]]) -> None:
         for key, group in groups.items():
             if key not in self._groups:
+                self._declare({"group": key, **group})
                 self._groups[key] = group
-                self._add(fmt.KEYS, fmt.json_line({"group": key, **group}))
 
-    def check(self, table: str, values: Mapping[Key, Array], axes: int = 1) -> None:
-        """Refuse values that differ from their columns, beyond their first ``axes`` axes."""
-        if _signature(table, values, axes) in self._layouts:
+    def misfit(self, table: str, key: Key, value: Array) -> InputError | None:
+        """Why the rows ``value`` cannot go into the key's column, if they cannot."""
+        column = self._columns.get((table, key))
+        if column is None or (column.numpy_dtype, column.shape) == (value.dtype, value.shape[1:]):
+            return None
+        return InputError(
+            f"{key_name(key)!r} was {column.dtype} {list(column.shape)} and is now "
+            f"{name_of(value.dtype)} {list(value.shape[1:])}. Pad or cast the value, or leave it "
+            "out with in_keys=."
+        )
+
+    def append(
+        self,
+        table: str,
+        records: Array,
+        values: Mapping[Key, Array],
+        present: Mapping[Key, Array] | None = None,
+    ) -> None:
+        """Add rows to a table. Each value is ``[rows, ...]``; an object array holds JSON bytes.
+
+        ``present`` has a mask of the rows for each key that some of them lack.
+        """
+        present = present or {}
+        columns = {key: self._column(table, key, value) for key, value in values.items()}
+        if not len(records):
             return
-        for key, value in values.items():
-            column = self._columns.get((table, key))
-            dtype, shape = name_of(value.dtype), value.shape[axes:]
-            if column is not None and (column.dtype, column.shape) != (dtype, shape):
-                raise InputError(
-                    f"{key_name(key)!r} was {column.dtype} {list(column.shape)} and is now {dtype} "
-                    f"{list(shape)}. Pad or cast the value, or leave it out with in_keys=."
-                )
-
-    def append(self, table: str, records: Array, values: Mapping[Key, Array]) -> None:
-        """Add rows to a table. Each value is ``[rows, ...]``; an object array holds JSON bytes."""
-        signature = _signature(table, values, 1)
-        layout, columns = self._layouts.get(signature) or self._lay_out(signature, table, values)
-        records["layout"] = layout
+        records["layout"] = self._layouts_of(columns, present)
         self._add(f"{table}.bin", records)
         start = self.rows[table]
-        self.rows[table] = stop = start + len(records)
-        for column, value in zip(columns, values.values(), strict=True):
-            absent = start - self._column_rows[column.column]
-            self._column_rows[column.column] = stop
-            if column.encoding == "raw":
-                if absent:
-                    self._pending[column.data_file].append(absent * column.value_bytes)
-                self._add(column.data_file, value)
-            else:
-                self._append_encoded(column, value, absent)
+        self.rows[table] = start + len(records)
+        for key, column in columns.items():
+            self._append_column(column, start, values[key], present.get(key))
 
-    def _append_encoded(self, column: fmt.Column, value: Array, absent: int) -> None:
+    def _append_column(
+        self, column: fmt.Column, start: int, value: Array, has: Array | None
+    ) -> None:
+        if has is not None:
+            rows = has.nonzero()[0]
+            if not len(rows):
+                return
+            start, used = start + int(rows[0]), slice(rows[0], rows[-1] + 1)
+            value, has = value[used], has[used]
+        absent = start - self._column_rows[column.column]
+        self._column_rows[column.column] = start + len(value)
+        if column.encoding != "raw":
+            self._append_encoded(column, value, has, absent)
+            return
+        if absent and column.value_bytes:
+            self._add(column.data_file, b"\0")  # A file is created only by a write at its start.
+            self._pending[column.data_file].append(absent * column.value_bytes - 1)
+        if has is not None:
+            value = value.copy()
+            value[~has] = 0
+        self._add(column.data_file, value)
+
+    def _append_encoded(
+        self, column: fmt.Column, value: Array, has: Array | None, absent: int
+    ) -> None:
+        rows = np.arange(len(value)) if has is None else has.nonzero()[0]
         if column.encoding == "json":
-            blobs = value.tolist()
+            blobs = value[rows].tolist()
         else:
-            rows = _as_bytes(value).reshape(len(value), column.value_bytes)
-            blobs = [self._compressor.compress(row.data) for row in rows]
-        sizes = np.array([0] * absent + [len(blob) for blob in blobs], "<u8")
+            plain = _as_bytes(value).reshape(len(value), column.value_bytes)
+            blobs = self._compress([plain[row].data for row in rows.tolist()])
+        sizes = np.zeros(absent + len(value), "<u8")
+        sizes[absent + rows] = list(map(len, blobs))
         ends = sizes.cumsum(dtype="<u8") + np.uint64(self._payload_bytes[column.column])
         self._payload_bytes[column.column] = int(ends[-1])
         self._add(column.data_file, b"".join(blobs))
         self._add(column.index_file, ends)
 
-    def _lay_out(
-        self, signature: Any, table: str, values: Mapping[Key, Array]
-    ) -> tuple[int, list[fmt.Column]]:
-        self.check(table, values)
-        columns = [self._column(table, key, value) for key, value in values.items()]
-        layout = self._layouts[signature] = (len(self._layouts), columns)
-        entry = {"layout": layout[0], "columns": [column.column for column in columns]}
-        self._add(fmt.KEYS, fmt.json_line(entry))
-        return layout
+    def _compress(self, values: list[Any]) -> list[Any]:
+        """One zstd frame each, in one call: each call gives up the GIL and waits to get it back."""
+        if not len(values[0]):
+            return [self._compressor.compress(b"")] * len(values)
+        frames = self._compressor.multi_compress_to_buffer(values)
+        return [frames[index].tobytes() for index in range(len(values))]
+
+    def _layouts_of(self, columns: dict[Key, fmt.Column], present: Mapping[Key, Array]) -> Any:
+        """Each row's layout: the number of the set of columns that it has."""
+        always = [column.column for key, column in columns.items() if key not in present]
+        if not present:
+            return self._layout(always)
+        sometimes = np.array([columns[key].column for key in present])
+        masks = np.stack(list(present.values()), 1)
+        packed = np.packbits(masks, 1)
+        patterns = packed.view(f"V{packed.shape[1]}")[:, 0]
+        _, examples, pattern_of = np.unique(patterns, return_index=True, return_inverse=True)
+        layouts = [self._layout(always + sometimes[masks[row]].tolist()) for row in examples]
+        return np.take(layouts, pattern_of)
+
+    def _layout(self, columns: list[int]) -> int:
+        signature = np.array(columns, np.uint16).tobytes()
+        if signature not in self._layouts:
+            self._declare({"layout": len(self._layouts), "columns": columns})
+            self._layouts[signature] = len(self._layouts)
+        return self._layouts[signature]
+
+    def _declare(self, entry: dict[str, Any]) -> None:
+        line = fmt.json_line(entry)
+        if self.declared_bytes + len(line) > fmt.MAX_JSON_BYTES:
+            raise InputError(
+                f"The keys of this recording take over {fmt.MAX_JSON_BYTES:,} bytes to list. "
+                "Shorten their names, or choose fewer with in_keys=."
+            )
+        self.declared_bytes += len(line)
+        self._add(fmt.KEYS, line)
 
     def _column(self, table: str, key: Key, value: Array) -> fmt.Column:
-        dtype, shape = name_of(value.dtype), value.shape[1:]
+        if error := self.misfit(table, key, value):
+            raise error
         column = self._columns.get((table, key))
         if column is None:
+            dtype, shape = name_of(value.dtype), value.shape[1:]
             squeezed = table != "ends" and self._compresses(key)
             encoding = "json" if dtype == "object" else "zstd" if squeezed else "raw"
             try:
@@ -195,9 +260,9 @@ class ShardWriter:
                 raise InputError(
                     f"Cannot record this: {error}. Choose keys with in_keys=."
                 ) from None
+            self._declare(dataclasses.asdict(column))
             self._columns[table, key] = column
             self._column_rows[column.column] = column.from_row
-            self._add(fmt.KEYS, fmt.json_line(dataclasses.asdict(column)))
         return column
 
     def _add(self, name: str, piece: Array | bytes) -> None:
@@ -263,10 +328,6 @@ class ShardWriter:
             size, run = size + length + piece, []
         if size:
             self._written[name] = (size, crc)
-
-
-def _signature(table: str, values: Mapping[Key, Array], axes: int) -> Any:
-    return (table, *values, *[(value.dtype, value.shape[axes:]) for value in values.values()])
 
 
 def _as_bytes(value: Array) -> Array:

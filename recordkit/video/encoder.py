@@ -22,7 +22,7 @@ Frame = NDArray[np.uint8]
 
 _CODECS = ("libx264", "libx265", "libvpx-vp9", "libsvtav1", "mpeg4", "h264_nvenc", "hevc_nvenc")
 _FRAGMENT_FRAMES = 25
-_MAX_SIDE = 16_384  # x264 takes no more.
+MAX_SIDE = 16_384  # x264 takes no more.
 # Rendered frames have no grain to preserve and few cuts or fades, so these only cost time.
 _X264_TUNING = "bframes=0:aq-mode=0:psy=0:scenecut=0:weightp=0:me=dia"
 # Bounds the frames that a player must decode to seek.
@@ -77,7 +77,9 @@ class Encoding:
         # Small frames are enlarged to be watched, and cost little, so they get more quality.
         default_crf = 16 if pixels <= 256 * 256 else 22
         quality = "0" if self.lossless else str(default_crf if self.crf is None else self.crf)
-        if codec.endswith("_nvenc"):
+        if codec.endswith("_nvenc") and not float(quality):  # To NVENC, cq=0 means automatic.
+            options |= {"rc": "constqp", "qp": "0"}
+        elif codec.endswith("_nvenc"):
             options |= {"rc": "vbr", "cq": quality, "b": "0"}
         elif codec == "mpeg4":
             options |= {"qmax": str(max(2, round(float(quality) / 5)))}
@@ -86,7 +88,8 @@ class Encoding:
         if codec in ("libx264", "h264", "libx264rgb") and self.preset is None:
             options |= {"preset": "veryfast", "x264-params": _X264_TUNING}
         elif codec == "libx265":
-            options["x265-params"] = f"log-level=none:pools={threads}"
+            # With B-frames, x265 gives a wrong timestamp to a clip of one or two frames.
+            options["x265-params"] = f"log-level=none:pools={threads}:bframes=0"
         elif codec == "libvpx-vp9":
             options |= {"b": "0", "deadline": "realtime", "cpu-used": "6"}
         if self.preset is not None:
@@ -94,6 +97,11 @@ class Encoding:
         options |= dict(self.options)
         default = {"libx264rgb": "rgb24", "ffv1": "bgr0"}.get(codec, "yuv420p")
         return codec, options.pop("pixel_format", default), options
+
+
+def encoder_bytes(pixels: int, threads: int) -> int:
+    """About what an open x264 encoder holds, with the default options, for frames of this size."""
+    return (1 << 20) + (30 + 10 * threads) * pixels
 
 
 def _as_float(value: Any) -> float:
@@ -110,13 +118,13 @@ def checked_fps(name: str, fps: Any) -> float:
 
 
 @functools.cache
-def _opens(encoding: Encoding, height: int = 256, width: int = 256) -> bool:
+def _opens(encoding: Encoding) -> bool:
     """Whether a trial encode works. FFmpeg lists NVENC even where there is no GPU."""
     import av
 
     try:
-        writer = Mp4Writer(io.BytesIO(), height, width, 30, encoding, threads=1)
-        writer.write(np.zeros((height, width, 3), np.uint8))
+        writer = Mp4Writer(io.BytesIO(), 256, 256, 30, encoding, threads=1)
+        writer.write(np.zeros((256, 256, 3), np.uint8))
         writer.close()
     except (av.FFmpegError, ValueError, TypeError, AttributeError):
         return False
@@ -124,29 +132,14 @@ def _opens(encoding: Encoding, height: int = 256, width: int = 256) -> bool:
 
 
 def open_mp4(
-    path: Path,
-    shape: tuple[int, ...],
-    fps: float,
-    encoding: Encoding,
-    *,
-    threads: int = 0,
-    try_hardware: bool = False,
+    path: Path, shape: tuple[int, ...], fps: float, encoding: Encoding, *, threads: int = 0
 ) -> Mp4Writer:
-    """Open a writer, on NVENC if allowed and it works at this size, and otherwise as asked."""
-    import av
-
     height, width = shape[:2]
-    if max(height, width) > _MAX_SIDE:
+    if max(height, width) > MAX_SIDE:
         raise InputError(
-            f"A frame of {height} by {width} is too large: a video has at most {_MAX_SIDE:,} "
+            f"A frame of {height} by {width} is too large: a video has at most {MAX_SIDE:,} "
             "pixels a side. Shrink it with size=, or tile fewer sub-envs with envs=."
         )
-    hardware = Encoding("h264_nvenc", encoding.crf)
-    if try_hardware and encoding == Encoding(crf=encoding.crf) and _opens(hardware, height, width):
-        try:
-            return Mp4Writer(path, height, width, fps, hardware, threads)
-        except av.FFmpegError:  # Consumer cards allow only a few encodes at once.
-            pass
     return Mp4Writer(path, height, width, fps, encoding, threads)
 
 

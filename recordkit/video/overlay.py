@@ -69,16 +69,26 @@ def shown_keys(overlay: Overlay) -> list[Key]:
     return [*overlay.keys, *([overlay.probs] if overlay.probs else [])]
 
 
+def _font_size(width: int) -> int:
+    return min(max(width // 20, 13), 22)
+
+
+def captioned_size(overlay: Overlay, height: int, width: int) -> tuple[int, int]:
+    """The height and width of a picture once it is enlarged and has its panel."""
+    zoom = math.ceil(_MIN_WIDTH / width)
+    lines = 2 + len(overlay.keys) + (3 if overlay.probs else 0)
+    return zoom * height + (_font_size(zoom * width) + 4) * lines + 6, zoom * width
+
+
 def draw(overlay: Overlay, tiles: Array, captions: Sequence[Caption]) -> Array:
     """Give each tile of ``[rows, H, columns, W, 3]`` its panel."""
-    zoom = math.ceil(_MIN_WIDTH / tiles.shape[3])
-    if zoom > 1:
+    full_height, width = captioned_size(overlay, tiles.shape[1], tiles.shape[3])
+    if (zoom := width // tiles.shape[3]) > 1:
         tiles = tiles.repeat(zoom, 3).repeat(zoom, 1)
     rows, height, columns, width, _ = tiles.shape
-    size = min(max(width // 20, 13), 22)
+    size = _font_size(width)
     line = size + 4
-    panel = line * (2 + len(overlay.keys) + (3 if overlay.probs else 0)) + 6
-    canvas = np.empty((rows, height + panel, columns, width, 3), np.uint8)
+    canvas = np.empty((rows, full_height, columns, width, 3), np.uint8)
     canvas[:, :height], canvas[:, height:] = tiles, _PANEL
     for index, caption in enumerate(captions[: rows * columns]):
         area = canvas[index // columns, height + 3 : -3, index % columns, 5:-5]

@@ -2,6 +2,8 @@
 
 from __future__ import annotations
 
+from typing import Any
+
 import numpy as np
 
 from recordkit._util.dtypes import Array
@@ -10,11 +12,19 @@ from recordkit.video.encoder import Frame
 # A float picture above this is not in [0, 1]. Both margins allow for overshoot from resizing.
 UNIT_LIMIT = 1.5
 _BYTE_MARGIN = 16
+# Values between the two limits are far more likely metres or ids than gray levels.
+DEPTH_LIMIT = 64
 
 
 def is_in_range(low: float, high: float, scale: float) -> bool:
     """Whether values from ``low`` to ``high``, times ``scale``, are meant as bytes."""
     return low * scale >= -_BYTE_MARGIN and high <= 255 + _BYTE_MARGIN
+
+
+def white_of(low: float, high: float, dtype: np.dtype[Any]) -> int | None:
+    """The value that means white, 1 or 255, or ``None`` if the values fit neither range."""
+    white = 1 if dtype.kind not in "iu" and high <= UNIT_LIMIT else 255
+    return white if is_in_range(low, high, 255 / white) else None
 
 
 def to_bytes(pixels: Array, black: float, white: float) -> Frame:

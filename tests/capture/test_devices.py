@@ -2,27 +2,33 @@
 
 import threading
 
-import numpy as np
 import pytest
 import torch
 from tensordict import TensorDict
 from torch.utils._python_dispatch import TorchDispatchMode
+from torchrl.envs import step_mdp
 
 from recordkit import (
     EpisodeStats,
     Every,
     InputError,
     Keep,
+    RecordkitWarning,
     TensorDictRecorder,
     VideoRecorder,
     open_recording,
+    open_run,
+    record,
 )
 from recordkit._util.values import to_host
 from recordkit.capture import transfer
+from recordkit.capture.ring import Ring
 from recordkit.recorders.video.sink import ClipSink
 from recordkit.video import encoder
-from tests.support.episodes import assert_holds
-from tests.support.painted import Painted, clips, episode, read_grid, run, wrap
+from tests.support.devices import imitated_cuda, imitated_device
+from tests.support.episodes import assert_holds, observed
+from tests.support.painted import Painted, Rendered, clips, episode, read_grid, run, wrap
+from tests.support.processes import eventually, python
 
 SYNCHRONISING = (
     "_local_scalar_dense",
@@ -55,23 +61,7 @@ class NoWaiting(TorchDispatchMode):
         return operator(*args, **kwargs)
 
 
-class Late(transfer.PlainTransfer):
-    """Copies only when the worker waits for it, so a slot that was reused early gives wrong data."""
-
-    copies, gate = [], threading.Event()
-
-    def start(self, buffer, mirror, parts):
-        mirror.fill_(77)
-        self.copies.append(len(parts))
-
-        def arrive():
-            assert self.gate.wait(60)
-            transfer.PlainTransfer.start(self, buffer, mirror, parts)
-
-        return arrive
-
-
-class Blind(transfer.PlainTransfer):
+class Blind(transfer.Transfer):
     """For the meta device, whose tensors have no values: any attempt to read one fails."""
 
     def start(self, buffer, mirror, parts):
@@ -79,10 +69,9 @@ class Blind(transfer.PlainTransfer):
 
 
 @pytest.fixture
-def late(monkeypatch):
-    Late.copies.clear(), Late.gate.set()
-    monkeypatch.setattr(transfer, "transfer_for", Late)
-    return Late
+def late():
+    with imitated_device() as late:
+        yield late
 
 
 def test_the_watcher_notices_a_wait():
@@ -101,10 +90,10 @@ EPISODE_OPTIONS = [{}, {"envs": [3, 0], "skip": 2, "when": Every.episodes(2)}, {
 
 
 @pytest.mark.filterwarnings("ignore:Every frame")
-@pytest.mark.parametrize("device", ["cpu", "meta"])
-@pytest.mark.parametrize("native", [False, True])
+@pytest.mark.parametrize(("device", "native"), [("cpu", False), ("cpu", True), ("meta", True)])
 @pytest.mark.parametrize("pixels", [lambda x: x, lambda x: x.movedim(-1, -3) / 255])
 def test_no_operator_on_the_step_path_waits(logger, monkeypatch, device, native, pixels):
+    """Unless an env resets itself, TorchRL has read its masks, so the recorder may do so too."""
     recorders = [VideoRecorder(logger, "eval", **options) for options in VIDEO_OPTIONS]
     recorders += [TensorDictRecorder(logger, **options) for options in EPISODE_OPTIONS]
     env = wrap(
@@ -126,18 +115,20 @@ def test_no_operator_on_the_step_path_waits(logger, monkeypatch, device, native,
 
 
 @pytest.mark.parametrize("buffer_bytes", [40_000, 400_000])
-def test_a_transfer_that_completes_late(logger, late, buffer_bytes):
+def test_a_transfer_that_completes_late(logger, late, buffer_bytes, monkeypatch):
     recorders = (
         VideoRecorder(logger, "eval", make_grid=False, buffer_bytes=buffer_bytes),
         TensorDictRecorder(logger, buffer_bytes=buffer_bytes),
     )
     env, rollouts = wrap(Painted([2, 3, 7]), *recorders), []
+    is_full, wait = threading.Event(), Ring._wait_until
+    monkeypatch.setattr(
+        Ring, "_wait_until", lambda ring, ready: (ready() or is_full.set(), wait(ring, ready))
+    )
     late.gate.clear()
     stepping = threading.Thread(target=lambda: rollouts.append(run(env, 42)))
     stepping.start()
-    stepping.join(0.5)
-    assert stepping.is_alive()  # The ring is full, and it waits instead of reusing a slot.
-    assert all(0 < each.stats()["buffer_bytes"] <= buffer_bytes for each in recorders[:1])
+    assert is_full.wait(60) and not rollouts  # It waits instead of reusing a slot.
     late.gate.set()
     stepping.join()
     assert all(each.stats()["buffer_bytes"] <= buffer_bytes for each in recorders)
@@ -210,7 +201,7 @@ def test_too_many_cameras(logger, make_grid):
         ).reset()
 
 
-def test_out_of_device_memory(logger, monkeypatch):
+def test_out_of_device_memory(logger, monkeypatch, late):
     def refuse(self, nbytes):
         raise torch.OutOfMemoryError
 
@@ -219,10 +210,115 @@ def test_out_of_device_memory(logger, monkeypatch):
         wrap(Painted(), VideoRecorder(logger, "eval")).reset()
 
 
-def test_hardware_encoding_is_used_only_if_a_trial_opens(tmp_path):
-    writer = encoder.open_mp4(
-        tmp_path / "a.mp4", (256, 256), 30, encoder.Encoding(), try_hardware=True
-    )
-    works = encoder._opens(encoder.Encoding("h264_nvenc"), 256, 256)
-    assert writer._stream.codec_context.name == ("h264_nvenc" if works else "libx264")
-    writer.write(np.zeros((256, 256, 3), np.uint8)), writer.close()
+def test_x264_is_the_default_even_once_cuda_has_started(logger, monkeypatch):
+    monkeypatch.setattr(torch.cuda, "is_initialized", lambda: True)
+    env = wrap(Painted(2, pixels=lambda x: x.repeat(8, 8, 1)), VideoRecorder(logger, "eval"))
+    env.rollout(2)
+    assert b"x264 - core" in env.transform[0].dump().read_bytes()
+
+
+@pytest.mark.parametrize(("crf", "expected"), [(0, {"qp": "0"}), (30, {"cq": "30"})])
+def test_crf_keeps_its_meaning_for_nvenc(crf, expected):
+    options = encoder.Encoding("h264_nvenc", crf)._resolved(256 * 256, threads=1)[2]
+    assert {name: options[name] for name in options.keys() & {"qp", "cq"}} == expected
+
+
+def renders_under_record(folder, native):
+    env = record(Rendered(30, native=native), folder)
+    run(env, 600)
+    env.close()
+    return env.base_env.renders
+
+
+def test_an_env_on_a_device_is_rendered_no_more_than_on_the_cpu(tmp_path, late):
+    assert renders_under_record(tmp_path, native=False) == 31 and late.copies
+
+
+@pytest.mark.filterwarnings("ignore:.*lack their terminal frames")
+def test_an_env_that_resets_itself_on_a_device_is_filmed_in_stretches(tmp_path, late):
+    assert renders_under_record(tmp_path, native=True) <= 301
+    [(_, clip)] = open_run(tmp_path).clips("train")
+    assert clip.info["frames"] == 300
+
+
+def test_two_rollouts_on_a_device_are_two_episodes(tmp_path, late):
+    env, recorder = Painted(99), TensorDictRecorder(tmp_path)
+    for _ in range(2):
+        recorder.add(env.rollout(5))
+    recorder.close()
+    assert [each.length for each in open_recording(tmp_path)] == [5, 5] and late.copies
+
+
+def test_the_last_column_of_a_device_tensor_is_logged(logger):
+    with NoWaiting():
+        assert logger.log_metrics({"x": torch.empty(1, 5, device="meta")[:, -1]}) == {"x": 0}
+
+
+def test_the_mirror_is_on_the_host_whatever_the_default_device():
+    with imitated_cuda() as cuda, torch.device("meta"):
+        for kind in (transfer.Transfer, transfer.CudaTransfer):
+            assert kind(cuda.own).allocate(8)[1].is_cpu
+
+
+def test_the_worker_stays_on_its_own_gpu_and_never_waits_for_it(tmp_path, monkeypatch):
+    monkeypatch.setattr("recordkit.capture.ring.SEAL_SECONDS", 0.001)
+    with imitated_device(), imitated_cuda() as cuda:
+        monkeypatch.setattr(transfer, "transfer_for", transfer.CudaTransfer)
+        env = wrap(Painted([2, 3]), TensorDictRecorder(tmp_path))
+        rollout = run(env, 6)
+        # The worker itself sends a chunk that doesn't fill.
+        eventually(lambda: open_recording(tmp_path).summary()["length"].sum() == 12)
+        env.close()
+        monkeypatch.undo()
+    assert_holds(tmp_path, rollout)
+    assert cuda.contexts == {cuda.own.index} and len(cuda.sending_threads - {threading.get_ident()})
+    assert not cuda.waits
+
+
+def test_steps_in_a_cuda_graph_leave_a_gap_and_a_warning(logger, monkeypatch):
+    env, is_capturing = wrap(Painted(9), TensorDictRecorder(logger)), []
+    monkeypatch.setattr(torch.cuda, "is_current_stream_capturing", lambda: bool(is_capturing))
+    state = step_mdp(env.rollout(2)[-1])
+    env.transform[0]._cached_link.may_be_captured = True
+    is_capturing.append(True)
+    with pytest.warns(RecordkitWarning, match=r"CUDA graph.*add\(\)"):
+        state = step_mdp(env.rand_step(state))
+    is_capturing.clear()
+    env.rand_step(state)
+    env.close()
+    assert observed(logger) == [episode(0, 0, 2), episode(0, 0, [3, 4])]
+
+
+COMPILED = """
+import sys, torch
+from torch._dynamo import convert_frame
+from recordkit import TensorDictRecorder, record
+from recordkit.capture.ring import Ring
+from torchrl.envs import step_mdp
+from tests.support.devices import imitated_cuda, imitated_device
+from tests.support.episodes import assert_holds, observed
+from tests.support.processes import eventually, python
+from tests.support.painted import Painted, Rendered, wrap
+from torchrl.envs import step_mdp
+
+traced, compile_frame = [], convert_frame._compile
+convert_frame._compile = lambda code, *a, **k: traced.append(code.co_filename) or compile_frame(code, *a, **k)
+is_whole = sys.argv[1] == "fullgraph"
+env = Painted([99, 99]) if is_whole else record(Painted([99, 99]), "run")
+step, state, steps = torch.compile(env.step, backend="eager", fullgraph=is_whole), env.reset(), []
+for _ in range(4):
+    steps.append(step(env.rand_action(state)))
+    state = step_mdp(steps[-1])
+if is_whole:
+    env = TensorDictRecorder("run/episodes/train")
+    env.add(torch.stack(steps, -1))
+env.close()
+assert_holds("run/episodes/train", torch.stack(steps, -1))
+import recordkit
+assert traced and not [name for name in traced if name.startswith(recordkit.__path__[0])], traced
+"""
+
+
+@pytest.mark.parametrize("mode", ["default", "fullgraph"])
+def test_torch_compile_does_not_trace_the_recorder(tmp_path, mode):
+    python(COMPILED, tmp_path, mode)

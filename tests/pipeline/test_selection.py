@@ -4,6 +4,7 @@ import math
 import tempfile
 import traceback
 from dataclasses import replace
+from types import SimpleNamespace
 
 import numpy as np
 import pytest
@@ -69,10 +70,7 @@ def test_when(logger, when, numbers):
 
 def test_every_seconds_follows_the_clock(logger, monkeypatch):
     clock = [0.0]
-    monkeypatch.setattr(
-        "recordkit.recorders.base.time",
-        type("t", (), {"time": lambda: clock[0], "perf_counter": float}),
-    )
+    monkeypatch.setattr("recordkit.pipeline.gates.time", SimpleNamespace(time=lambda: clock[0]))
     env = both(logger, Painted(2), when=Every.seconds(10))
     for clock[0] in (0, 9, 11, 20, 21.5):
         env.rollout(2)
@@ -93,7 +91,9 @@ def test_when_counts_per_sub_env(logger, on_host, monkeypatch):
     if not on_host:  # As on a GPU: the worker decides, since the masks cannot be read before.
         bind = Recorder.bind
         monkeypatch.setattr(
-            Recorder, "bind", lambda self, source: bind(self, replace(source, resets_on_host=False))
+            Recorder,
+            "bind",
+            lambda self, source, tape: bind(self, replace(source, resets_on_host=False), tape),
         )
     env = both(logger, Painted([2, 5]), when=Every.episodes(2))
     rollout = run(env, 15)
@@ -173,8 +173,8 @@ def test_keep(logger, keep, lengths):
 
 
 def test_keep_on_a_batch_that_spills_to_disk(logger, monkeypatch):
-    monkeypatch.setattr("recordkit.pipeline.spool._IN_MEMORY", 10_000)
-    monkeypatch.setattr("recordkit.pipeline.spool._SEGMENT", 50_000)
+    monkeypatch.setattr("recordkit.recorders.episodes.spool.IN_MEMORY", 10_000)
+    monkeypatch.setattr("recordkit.recorders.episodes.spool._SEGMENT", 50_000)
     env = both(logger, Painted([2, 7, 3]), keep=lambda e: e.env > 0 and e.number % 2)
     rollout = run(env, 21)
     env.close()
@@ -197,16 +197,13 @@ def test_a_function_that_raises_is_reported_and_loses_nothing(logger, kind, opti
             logger, tag="episodes", **{option: broken}, lookback=5 if option == "trigger" else None
         ),
     )
-    state, raised = env.base_env.reset(), []
-    for call in (
-        lambda: env.transform._reset(state.empty(), state),
-        lambda: env.rand_step(state),
-        env.close,
-    ):
+    state, raised = env.reset(), []
+    for call in (lambda: env.rand_step(state), env.close):
         try:
             call()
         except LookupError as error:
             raised.append(error.__traceback__)
+            call()
     [trace] = raised
     assert traceback.extract_tb(trace)[-1].name == "broken"
     assert clips(logger, "episodes") + observed(logger) == [episode(0, 0, 1)]

@@ -281,10 +281,12 @@ def test_mistyped_keys(tmp_path):
 def test_a_change_of_shape_or_dtype(tmp_path, changed):
     edit = Edit(lambda data, step: data.set("x", changed if step == 4 else torch.ones(2)))
     env = wrap(Painted(9), edit, TensorDictRecorder(tmp_path))
-    with pytest.raises(InputError, match=r"'next/x' was torch.float32 \[2\] and is now"):
-        env.rollout(9)
-    env.close()
-    assert open_recording(tmp_path)[0]["next", "x"].tolist() == [[1, 1]] * 3
+    with pytest.raises(InputError, match=r"'next/x' was float32 \[2\] and is now"):
+        env.rollout(4)
+        env.close()
+    [episode] = open_recording(tmp_path)
+    assert episode["next", "x"].tolist() == [[1, 1]] * 3 + [[None, None]]
+    assert episode["next", "observation"][:, 2].tolist() == [1, 2, 3, 4]
 
 
 def test_an_env_that_is_not_batch_locked(tmp_path):
@@ -479,7 +481,7 @@ def test_a_system_that_writes_a_part_at_a_time(tmp_path, monkeypatch, has_pwrite
 
 
 @pytest.mark.parametrize("length", [99, 30])
-def test_a_tensor_that_turns_into_text_keeps_the_steps_before_it(tmp_path, length):
+def test_a_tensor_that_turns_into_text_keeps_every_step(tmp_path, length):
     env = wrap(wide([length] * 4), TensorDictRecorder(tmp_path))
     state = env.reset()
     with pytest.raises(InputError, match="'note' was float32"):
@@ -488,7 +490,9 @@ def test_a_tensor_that_turns_into_text_keeps_the_steps_before_it(tmp_path, lengt
             state["note"] = note
             _, state = env.step_and_maybe_reset(state)
         env.close()
-    assert [len(each.steps) for each in open_recording(tmp_path)] == [30] * 4
+    recording = open_recording(tmp_path)
+    assert sum(len(each.steps) for each in recording) == 31 * 4
+    assert sum(each.present("note").sum() for each in recording if "note" in each) == 30 * 4
 
 
 def test_a_closed_shard_is_never_touched_again(tmp_path):

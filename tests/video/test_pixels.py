@@ -204,7 +204,9 @@ def test_nan_pixels(exact):
 
 
 def test_a_black_clip_is_written_with_a_warning(logger):
-    with pytest.warns(RecordkitWarning, match="'eval' is black") as caught:
+    with pytest.warns(
+        RecordkitWarning, match=r"'eval' \(episode 0 of sub-env 0\) is black"
+    ) as caught:
         assert len(film(logger, RGB * 0)) == 6
     assert len(caught) == 1
 

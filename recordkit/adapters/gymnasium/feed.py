@@ -1,51 +1,33 @@
-"""Turns Gymnasium's ``reset`` and ``step`` into a recorder's ``begin`` and ``step``."""
+"""Makes Gymnasium's ``reset`` and ``step``, and tells a recorder what they did."""
 
 from __future__ import annotations
 
 import functools
-from collections.abc import Callable, Mapping, Sequence
+from collections.abc import Mapping, Sequence
 from typing import Any
 
 import numpy as np
-import torch
 
 from recordkit._util.dtypes import Array, Key, key_name, spelled
+from recordkit._util.values import is_tensor
+from recordkit.adapters.gymnasium.spaces import SpaceLeaves, info_leaves, own_copy
 from recordkit.adapters.probe import LocalPeek, probe
-from recordkit.capture.tensors import as_tensor
-from recordkit.pipeline.source import Clock, Source
-from recordkit.recorders.base import Recorder
+from recordkit.capture.arrays import as_numpy, as_tensor
+from recordkit.pipeline.rows import as_numbers, extended
+from recordkit.pipeline.source import Keys, Objects, Row, Source
+from recordkit.pipeline.tape import Tape
+from recordkit.recorders.base import NOTHING, Recorder
+from recordkit.recorders.ride import Ride
 from recordkit.recorders.video.options import PIXELS
-from recordkit.recorders.video.recorder import ClipRecorder
 
-Leaves = dict[Key, Any]
-
-
-def is_image(space: Any) -> bool:
-    shape: Sequence[int] = getattr(space, "shape", None) or ()
-    return len(shape) == 3 and shape[-1] == 3 and space.dtype == np.uint8
+_FLAGS: Keys = (("terminated",), ("truncated",), ("done",))
+_REWARD: Key = ("next", "reward")
+# What a feed knows of its env.
+_STATE = ("_observation", "_restarting", "_is_unfinished", "_is_blind")
 
 
-class _Moment:
-    continues, is_autoreset = True, False
-
-    def __init__(self, feed: GymFeed, build: Callable[[], Leaves]) -> None:
-        self._feed = feed
-        self.leaves = functools.cache(build)
-
-    def get(self, key: Key) -> Any | None:
-        return self.leaves().get(key)
-
-    def groups(self) -> dict[Key, dict[str, Any]]:
-        return {}
-
-    def tensordict(self) -> Any:
-        from tensordict import TensorDict
-
-        tensors = {spelled(k): v for k, v in self.leaves().items() if isinstance(v, torch.Tensor)}
-        return TensorDict(tensors, batch_size=self._feed.recorder.source.batch)
-
-    def renderer(self) -> Callable[[Sequence[int]], Any] | None:
-        return self._feed.render if self._feed.can_render else None
+def _under_next(keys: Sequence[Key]) -> Keys:
+    return tuple(("next", *key) for key in keys)
 
 
 class GymFeed:
@@ -59,200 +41,225 @@ class GymFeed:
         self.recorder = recorder
         self.is_vector = hasattr(env, "num_envs") and hasattr(env, "single_observation_space")
         self._env = env
-        self._count = env.num_envs if self.is_vector else 1
+        self._batch = (env.num_envs,) if self.is_vector else ()
         self._info_keys = [info_keys] if isinstance(info_keys, str) else list(info_keys)
-        prefix = "single_" if self.is_vector else ""
-        self._spaces = {
-            kind: getattr(env, f"{prefix}{kind}_space") for kind in ("observation", "action")
-        }
         facts = probe(LocalPeek(env))
-        self.can_render = facts.renderer != "none"
-        self._hides_pixels = prefers_render and self.can_render
+        renders = prefers_render and facts.renderer != "none"
+        prefix = "single_" if self.is_vector else ""
+        space = getattr(env, f"{prefix}observation_space")
+        self._observations = SpaceLeaves("observation", space, PIXELS if renders else None)
+        self._actions = SpaceLeaves("action", getattr(env, f"{prefix}action_space"))
         self._mode = facts.autoreset if self.is_vector else "none"
-        self._previous: Any = None
-        self._resetting: Array | None = None
-        self._pictures: Any = None
-        # Only a render is spoilt by the env resetting itself: observations are put right here.
-        spoilt = self._mode == "same_step" and self._hides_pixels
+        self._not_done = (np.zeros(self._batch, bool),) * len(_FLAGS)
+        self._reset_keys = self._observations.keys + _FLAGS
+        self._step_keys = (*self._actions.keys, *_under_next(self._reset_keys), _REWARD)
+        self._has_trigger = callable(recorder.selection.trigger)
+        is_simple = self._observations.is_one_value and self._actions.is_one_value
+        self._is_simple = is_simple and not self._info_keys and not self._has_trigger
+        # The env's latest observation, unless a call did not finish.
+        self._observation: Any = None
+        # In next-step mode, the sub-envs for which the coming step is a reset.
+        self._restarting: Array | None = None
+        self._is_unfinished = False
+        # After a step that did not finish, nothing says which sub-envs the next one resets.
+        self._is_blind = False
+        # The wrapper inside this one, if this feed does its work: see Ride.
+        self._carried: Any = None
+        recorder.bind(self._describe(facts, renders), Tape.of(env.unwrapped))
+
+    def _describe(self, facts: Any, renders: bool) -> Source:
+        scalars = dict.fromkeys(_FLAGS + _under_next(_FLAGS), np.dtype(bool)) | {
+            _REWARD: np.dtype("f4")
+        }
+        observed = self._observations.dtypes
+        kinds = {"observation": self._observations, "action": self._actions}
         specs = {
-            kind: {key_name(k): {"space": str(s)} for k, s in self._leaf_spaces(kind)}
-            for kind in self._spaces
+            kind: {key_name(key): {"space": str(space)} for key, space in leaves.spaces.items()}
+            for kind, leaves in kinds.items()
         }
-        recorder.bind(
-            Source(
-                batch=(self._count,) if self.is_vector else (),
-                done_keys=(("next", "done"),),
-                terminated_keys=(("next", "terminated"),),
-                reward_keys=(("next", "reward"),),
-                autoreset="same_step" if spoilt else "none",
-                fps=facts.fps,
-                clock=Clock.of(env.unwrapped),
-                description={"env": facts.name or type(env.unwrapped).__name__, "specs": specs},
-            )
+        return Source(
+            batch=self._batch,
+            done_keys=(("next", "done"),),
+            terminated_keys=(("next", "terminated"),),
+            reward_keys=(_REWARD,),
+            observation_keys=frozenset(self._reset_keys),
+            dtypes={("next", *k): d for k, d in observed.items()}
+            | observed
+            | self._actions.dtypes
+            | scalars,
+            scalar_keys=frozenset(scalars),
+            # Only a render is spoilt by the env resetting itself: observations are put right here.
+            autoreset="same_step" if self._mode == "same_step" and renders else "none",
+            fps=facts.fps,
+            render=None if facts.renderer == "none" else self._render,
+            description={"env": facts.name or type(self._env.unwrapped).__name__, "specs": specs},
         )
 
-    def _root(self, kind: str) -> Key:
-        """As in TorchRL: a dict's entries go to the root, and a picture is called "pixels"."""
-        space = self._spaces[kind]
-        if kind == "observation" and isinstance(space, Mapping):
-            return ()
-        return PIXELS if kind == "observation" and is_image(space) else (kind,)
+    def carry(self, wrapper: Any, inner: GymFeed) -> None:
+        """Do the work of the ``wrapper`` inside this one too, if its recorder can ride on ours."""
 
-    def _leaf_spaces(self, kind: str) -> list[tuple[Key, Any]]:
-        return [(key, space) for key, space, _ in _walk(self._root(kind), self._spaces[kind], None)]
+        def hand_back() -> None:
+            vars(inner).update({name: getattr(self, name) for name in _STATE})
+            self._carried = None
 
-    def _values(self, kind: str, value: Any) -> Leaves:
-        leaves = _walk(self._root(kind), self._spaces[kind], value)
-        found = {
-            key: self._leaf(each, getattr(space, "dtype", None)) for key, space, each in leaves
-        }
-        if self._hides_pixels:
-            found.pop(PIXELS, None)
-        return found
+        if Ride.suits(self.recorder, inner.recorder):
+            self._carried = wrapper
+            Ride(self.recorder, inner.recorder, hand_back)
 
-    def _leaf(self, value: Any, dtype: Any = None) -> Any:
-        if isinstance(value, torch.Tensor):
-            return value
-        try:
-            array = np.asarray(value)
-        except ValueError:  # Ragged.
-            array = np.empty(0, object)
-        if array.dtype.kind not in "biufc" or (dtype is None and not array.size):
-            return list(value) if self.is_vector else [value]
-        # A space fixes the dtype, so that an action given as 1 and then as 0.5 is one column.
-        return as_tensor(
-            array if dtype is None or dtype.kind not in "biuf" else array.astype(dtype, copy=False)
-        )
+    def _render(self, envs: Sequence[int]) -> Any:
+        env = self._env
+        subs = getattr(env.unwrapped, "envs", None) if self.is_vector else None
+        if subs is not None and type(env).render is type(env.unwrapped).render:
+            pictures = [subs[index].render() for index in envs]
+        else:
+            drawn = env.render()
+            is_listed = self.is_vector and isinstance(drawn, list | tuple)
+            pictures = [drawn[index] for index in envs] if is_listed else [drawn]
+        return [each[-1] if isinstance(each, list) and each else each for each in pictures]
 
-    def _outputs(
-        self, observation: Any, info: Mapping[str, Any], terminated: Any, truncated: Any
-    ) -> Leaves:
-        found = self._values("observation", observation)
-        for name in self._info_keys:
-            for key, value in _info_leaves((name,), info[name]) if name in info else ():
-                leaf = self._leaf(value)
-                # Info often starts as the int 0 and goes on as a float.
-                is_int = isinstance(leaf, torch.Tensor) and leaf.dtype in (torch.int64, torch.int32)
-                is_float = isinstance(leaf, torch.Tensor) and leaf.is_floating_point()
-                found[key] = (
-                    leaf.double() if is_float or (is_int and leaf.ndim <= self.is_vector) else leaf
-                )
-        flags = {"terminated": terminated, "truncated": truncated, "done": terminated | truncated}
-        return found | {(name,): self._column(flag, bool) for name, flag in flags.items()}
+    def _observe(self, info: Mapping[str, Any] | None = None) -> Row:
+        if self._observation is None:
+            return NOTHING
+        values = [*self._observations.split(self._observation), *self._not_done]
+        if not (info and self._info_keys):
+            return self._reset_keys, values
+        extra = info_leaves(info, self._info_keys, self.is_vector)
+        return extended(self._reset_keys, tuple(extra)), [*values, *extra.values()]
 
-    def _column(self, value: Any, dtype: Any) -> torch.Tensor:
-        return torch.from_numpy(np.array(value, dtype).reshape((-1, 1) if self.is_vector else 1))
+    def _begin(self, info: Mapping[str, Any], mask: Array | None) -> None:
+        self.recorder.reset(functools.partial(self._observe, info), mask)
 
-    def render(self, envs: Sequence[int]) -> Any:
-        if self._pictures is None:
-            subs = getattr(self._env.unwrapped, "envs", None) if self.is_vector else None
-            if subs is not None and type(self._env).render is type(self._env.unwrapped).render:
-                pictures = [subs[index].render() for index in envs]
-            else:
-                drawn = self._env.render()
-                is_listed = self.is_vector and isinstance(drawn, list | tuple)
-                pictures = [drawn[index] for index in envs] if is_listed else [drawn]
-            self._pictures = [
-                each[-1] if isinstance(each, list) and each else each for each in pictures
-            ]
-        return self._pictures
+    def reset(self, env: Any, seed: Any, options: dict[str, Any] | None) -> Any:
+        mask = (options or {}).get("reset_mask") if self.is_vector else None
+        mask = None if mask is None else as_numpy(mask).copy()  # The vector env removes it.
+        if self.recorder.ride is not None and env is not self._carried:
+            self.recorder.ride.end()
+        if self._is_unfinished:
+            self._recover(warns=mask is not None)
+        self.recorder.before_reset(mask)
+        env = env.env if env is self._carried else env
+        self._observation = None
+        observation, info = env.reset(seed=seed, options=options)
+        self._observation = observation
+        if mask is None or mask.all():
+            self._restarting, self._is_blind = None, False
+        elif self._restarting is not None:
+            self._restarting = self._restarting & ~mask
+        self._begin(info, mask)
+        return observation, info
 
-    def before_reset(self) -> None:
-        """If the latest step went unrendered, this is the last chance."""
-        if isinstance(self.recorder, ClipRecorder) and self.recorder.owes_frame:
-            self.recorder.render_late(_Moment(self, dict))
-
-    def reset(self, observation: Any, info: Mapping[str, Any], mask: Array | None) -> None:
-        self._pictures, self._previous = None, observation
-        self._resetting = (
-            None if mask is None or self._resetting is None else self._resetting & ~mask
-        )
-        self._begin(observation, info, mask)
-
-    def _begin(self, observation: Any, info: Mapping[str, Any], mask: Array | None) -> None:
-        no = np.zeros(self._count, bool)
-        moment = _Moment(self, lambda: self._outputs(observation, info, no, no))
-        self.recorder.begin(moment, None if mask is None or mask.all() else as_tensor(mask))
-
-    def step(
-        self,
-        action: Any,
-        observation: Any,
-        reward: Any,
-        terminated: Any,
-        truncated: Any,
-        info: Mapping[str, Any],
-    ) -> None:
-        previous, self._previous, self._pictures = self._previous, observation, None
-        restarted, done = self._resetting, None
+    def step(self, env: Any, action: Any) -> Any:
+        recorder = self.recorder
+        if recorder.ride is not None and env is not self._carried:
+            recorder.ride.end()  # The rider is called directly, or the chain has changed.
         if self._mode != "none":
-            done = np.asarray(terminated | truncated)
-            done = done if done.any() else None
-            self._resetting = done if self._mode == "next_step" else None
-        if restarted is not None:  # For these lanes this was no step, but the reset itself.
-            self._begin(observation, info, restarted)
-        if (restarted is None or not restarted.all()) and self.recorder.wants_step():
+            return self._step_with_resets(env, action)
+        is_wanted = recorder.before_step(self._observe)
+        given = self._inputs(action) if is_wanted else None
+        self._observation = None
+        result = (env.env if env is self._carried else env).step(action)
+        self._observation, reward, terminated, truncated, _ = result
+        if not is_wanted:
+            recorder.pass_step()
+        elif self._is_simple:
+            values = (given, result[0], terminated, truncated, terminated | truncated, reward)
+            recorder.step(self._step_keys, values)
+        else:
+            self._record(given, result, terminated | truncated, None)
+        return result
 
-            def build() -> Leaves:
-                outputs = self._outputs(observation, info, terminated, truncated)
-                if done is not None and self._mode == "same_step":
-                    outputs |= self._terminal(outputs, info, done)
-                outputs["reward",] = self._column(reward, np.float32)
-                return self._inputs(previous, outputs, action) | {
-                    ("next", *k): v for k, v in outputs.items()
-                }
+    def _inputs(self, action: Any) -> Any:
+        """Copies, since the env may change its action, or reuse its observation's array."""
+        if self._is_simple:
+            return own_copy(action)
+        seen = self._observation if self._has_trigger else None
+        observed = [] if seen is None else self._observations.split(seen)
+        return [own_copy(each) for each in (*self._actions.split(action), *observed)]
 
-            self.recorder.step(
-                _Moment(self, build), None if restarted is None else as_tensor(~restarted)
+    def _step_with_resets(self, env: Any, action: Any) -> Any:
+        if self._is_unfinished:
+            self._recover(warns=True)
+        recorder, restarting, is_blind = self.recorder, self._restarting, self._is_blind
+        is_reset = restarting is not None and np.count_nonzero(restarting) == len(restarting)
+        if is_reset and not is_blind:
+            recorder.before_reset()
+            is_wanted = False
+        else:
+            is_wanted = recorder.before_step(self._observe)
+        given = self._inputs(action) if is_wanted else None
+        self._observation, self._is_unfinished = None, True
+        result = (env.env if env is self._carried else env).step(action)
+        self._observation, _, terminated, truncated, info = result
+        flags = terminated | truncated
+        done = flags if type(flags) is np.ndarray else as_numpy(flags)
+        ended = done if np.count_nonzero(done) else None
+        if is_blind:
+            recorder.lose_call()
+        elif is_reset:
+            self._begin(info, None)
+        else:
+            active = None if restarting is None else ~restarting
+            if not is_wanted:
+                recorder.pass_step(active)
+            else:
+                self._record(given, result, done, active)
+            if (fresh := ended if self._mode == "same_step" else restarting) is not None:
+                self._begin(info, fresh)
+        self._restarting = ended if self._mode == "next_step" else None
+        self._is_unfinished = self._is_blind = False
+        return result
+
+    def _recover(self, warns: bool) -> None:
+        """A step was interrupted, perhaps after the recorder heard of it but not of its resets."""
+        self.recorder.lose_call(warns)
+        self._is_blind, self._is_unfinished = self._mode == "next_step", False
+
+    def _record(self, given: Any, result: Any, done: Any, active: Array | None) -> None:
+        observation, reward, terminated, truncated, info = result
+        has_final = self._mode == "same_step" and np.count_nonzero(done)
+        if self._is_simple and not has_final:
+            values = (given, observation, terminated, truncated, done, reward)
+            self.recorder.step(self._step_keys, values, active)
+            return
+        given, count = [given] if self._is_simple else given, len(self._actions.keys)
+        observed = self._observations.split(observation)
+        extra = info_leaves(info, self._info_keys, self.is_vector)
+        if has_final:
+            observed, extra = self._terminal(observed, extra, info, done)
+        keys = extended(self._step_keys, _under_next(list(extra)))
+        row = [*given[:count], *observed, terminated, truncated, done, reward, *extra.values()]
+        for_trigger = None
+        if self._has_trigger:
+            inputs = zip(self._observations.keys, given[count:], strict=False)
+            for_trigger = functools.partial(
+                self._tensordict, dict(inputs) | dict(zip(keys, row, strict=True))
             )
-        if done is not None and self._mode == "same_step":
-            self._begin(observation, info, done)
+        self.recorder.step(keys, row, active, for_trigger)
 
-    def _inputs(self, previous: Any, outputs: Leaves, action: Any) -> Leaves:
-        inputs = self._values("action", action)
-        if previous is not None and self.recorder.needs_inputs:
-            # If the env reuses its array, the previous observation is gone: leave it out.
-            for key, value in self._values("observation", previous).items():
-                if type(value) is list or value.data_ptr() != outputs[key].data_ptr():
-                    inputs[key] = value
-        return inputs
-
-    def _terminal(self, outputs: Leaves, info: Mapping[str, Any], done: Array) -> Leaves:
+    def _terminal(
+        self, observed: list[Any], extra: dict[Key, Any], info: Mapping[str, Any], done: Array
+    ) -> tuple[list[Any], dict[Key, Any]]:
         """The terminal values, which an env in same-step mode moves into ``info``."""
-        mended = {
-            key: value.copy() if type(value) is list else value.clone()
-            for key, value in outputs.items()
-        }
+        observed = [list(each) if isinstance(each, tuple) else own_copy(each) for each in observed]
         for lane in done.nonzero()[0].tolist():
-            final = _walk(
-                self._root("observation"), self._spaces["observation"], info["final_obs"][lane]
-            )
-            for key, _, value in final:
-                if key in mended:
-                    mended[key][lane] = value if type(mended[key]) is list else as_tensor(value)
-        no = np.zeros(self._count, bool)
-        for key, value in self._outputs(self._previous, info.get("final_info", {}), no, no).items():
-            if key[0] in self._info_keys and isinstance(value, torch.Tensor):
-                mended[key] = mended.get(key, torch.zeros_like(value))
-                mended[key][done] = value[done]
-        return mended
+            finals = self._observations.split(info["final_obs"][lane])
+            for mended, final in zip(observed, finals, strict=True):
+                mended[lane] = as_tensor(final) if is_tensor(mended) else final
+        for key, final in info_leaves(info.get("final_info", {}), self._info_keys, True).items():
+            if type(final) is not Objects:
+                extra[key] = own_copy(extra[key]) if key in extra else np.zeros_like(final)
+                extra[key][done] = final[done]
+        return observed, extra
 
+    def _tensordict(self, step: dict[Key, Any]) -> Any:
+        """The step as a ``trigger`` function gets it, which is as on TorchRL."""
+        from tensordict import TensorDict
 
-def _walk(key: Key, space: Any, value: Any) -> list[tuple[Key, Any, Any]]:
-    """The leaves of Dict and Tuple spaces, each with its part of ``value``."""
-    if not isinstance(space, Mapping | Sequence):
-        return [(key, space, value)]
-    names = space.keys() if isinstance(space, Mapping) else range(len(space))
-    return [
-        leaf
-        for name in names
-        for leaf in _walk((*key, str(name)), space[name], None if value is None else value[name])
-    ]
-
-
-def _info_leaves(key: Key, value: Any) -> list[tuple[Key, Any]]:
-    if not isinstance(value, Mapping):
-        return [(key, value)]
-    # A vector env adds a mask "_name" beside each entry.
-    names = [name for name in value if not (str(name)[:1] == "_" and str(name)[1:] in value)]
-    return [leaf for name in names for leaf in _info_leaves((*key, str(name)), value[name])]
+        source, tensors = self.recorder.source, {}
+        for key, value in step.items():
+            if not is_tensor(value) and type(value) is not Objects:
+                value = as_numbers(value, source.dtypes.get(key), self.is_vector)
+            if type(value) is not Objects:
+                value = value.reshape(*self._batch, 1) if key in source.scalar_keys else value
+                tensors[spelled(key)] = as_tensor(value)
+        return TensorDict(tensors, batch_size=self._batch)

@@ -37,30 +37,24 @@ class _Recording(Controls):
     def _start(self, env: Any, factory: Callable[[], Recorder[Any]], **options: Any) -> None:
         super().__init__(env)  # type: ignore[call-arg]
         self._factory, self._options = factory, options
-        self._feed = GymFeed(env, factory(), **options)
+        self._connect()
+
+    def _connect(self) -> None:
+        self._feed = GymFeed(self.env, self._factory(), **self._options)
+        if type(self.env).__bases__[0] is RecordStats:
+            self._feed.carry(self.env, self.env._feed)
 
     def _recorders(self) -> Sequence[Recorder[Any]]:
         return [self._feed.recorder]
 
-    def pause(self) -> None:
-        self._feed.before_reset()
-        super().pause()
-
     def reset(self, *, seed: Any = None, options: dict[str, Any] | None = None) -> Any:
-        mask = (options or {}).get("reset_mask")  # Read first: the vector env removes it.
-        self._feed.before_reset()
-        observation, info = self.env.reset(seed=seed, options=options)
-        self._feed.reset(observation, info, mask)
-        return observation, info
+        return self._feed.reset(self.env, seed, options)
 
     def step(self, action: Any) -> Any:
-        result = self.env.step(action)
-        self._feed.step(action, *result)
-        return result
+        return self._feed.step(self.env, action)
 
     def close(self, **kwargs: Any) -> None:
         try:
-            self._feed.before_reset()
             self._feed.recorder.close()
         finally:
             self.env.close(**kwargs)
@@ -71,7 +65,7 @@ class _Recording(Controls):
 
     def __setstate__(self, state: dict[str, Any]) -> None:
         self.__dict__.update(state)
-        self._feed = GymFeed(self.env, self._factory(), **self._options)
+        self._connect()
 
 
 def _blank(kind: type, is_vector: bool) -> Any:
@@ -118,12 +112,19 @@ class RecordVideo(_Recording):
         factory = clip_recorder(logger_for(logger), tag, in_keys, **options)
         self._start(env, factory, info_keys=info_keys, prefers_render=in_keys is None)
 
+    def close(self, **kwargs: Any) -> None:
+        try:
+            self._clips().render_last_frame()
+        finally:
+            super().close(**kwargs)
+
+    def _clips(self) -> ClipRecorder:
+        assert isinstance(self._feed.recorder, ClipRecorder)
+        return self._feed.recorder
+
     def dump(self, suffix: str | None = None, step: int | None = None) -> Path | list[Path] | None:
         """Deliver the clip so far, and return where it is."""
-        recorder = self._feed.recorder
-        assert isinstance(recorder, ClipRecorder)
-        self._feed.before_reset()
-        return where(recorder.dump(suffix, step), [recorder])
+        return where(self._clips().dump(suffix, step), [self._clips()])
 
 
 class RecordEpisodes(_Recording):

@@ -1,8 +1,9 @@
-"""Turns a transform's hooks into a recorder's ``begin`` and ``step``."""
+"""Turns a transform's hooks into a recorder's calls."""
 
 from __future__ import annotations
 
 import contextlib
+import functools
 import threading
 import weakref
 from collections.abc import Callable, Sequence
@@ -10,21 +11,30 @@ from typing import Any, Generic, TypeVar
 
 import torch
 import torchrl.collectors.distributed.ray  # noqa: F401 - so that the guard below finds it
+from tensordict import TensorDict
 from torchrl.envs import Transform
 
 from recordkit._util import ray_collector
+from recordkit._util.dtypes import Key
 from recordkit.adapters.controls import Controls
 from recordkit.adapters.probe import Facts
-from recordkit.adapters.torchrl import envs
-from recordkit.adapters.torchrl.batches import BatchFeed
-from recordkit.adapters.torchrl.moments import Renderer, TensorDictMoment
+from recordkit.adapters.torchrl import envs, private
+from recordkit.adapters.torchrl.leaves import Leaves
 from recordkit.errors import InputError
 from recordkit.loggers.owner import run_all
+from recordkit.pipeline.source import Row
+from recordkit.pipeline.tape import Tape
 from recordkit.recorders.base import Recorder
 
 RecorderT = TypeVar("RecorderT", bound=Recorder[Any])
+HookT = TypeVar("HookT", bound=Callable[..., Any])
 
 ray_collector.guard()
+
+
+def untraced(hook: HookT) -> HookT:
+    """Keep ``torch.compile`` out of a hook, where it would compile every helper in turn."""
+    return torch.compiler.disable(hook)  # type: ignore[no-untyped-call,no-any-return]
 
 
 class Link(Generic[RecorderT]):
@@ -36,18 +46,37 @@ class Link(Generic[RecorderT]):
         self.batch: torch.Size | None = None
         self.device: torch.device | None = None
         self.facts = Facts()
+        self.leaves = Leaves({})
         self.reset_keys: list[Any] = []
-        self.drops_finished_rows = False
+        self.changed_later: frozenset[Key] = frozenset()
+        self.drops_finished_rows = self.may_be_captured = False
         self.finished: torch.Tensor | None = None
-        self.batches = BatchFeed(recorder)
+        # What the coming step is given, and whether the recorder wants that step.
+        self.given: Any = None
+        self.is_wanted = False
 
-    @property
-    def renderer(self) -> Renderer | None:
-        return None if self.facts.renderer == "none" else self._render
-
-    def _render(self, chosen: Sequence[int]) -> Any:
+    def render(self, chosen: Sequence[int]) -> Any:
         base = self.base and self.base()
         return None if base is None else envs.render(base, self.facts, chosen)
+
+    def observe(self) -> Row:
+        """The observations that the coming step is given, as far as they are the recorder's own."""
+        known = self.recorder.source.observation_keys - self.changed_later
+        row = {k: v for k, v in zip(*self.leaves.of_reset(self.given), strict=True) if k in known}
+        return tuple(row), [*row.values()]
+
+    def is_being_captured(self) -> bool:
+        """A CUDA graph would replay the copies into one row for ever, and run no Python."""
+        if not torch.cuda.is_current_stream_capturing():
+            return False
+        self.recorder.inbox.warn_once(
+            "graph",
+            "The env's step is being captured in a CUDA graph. Steps that are replayed from it are "
+            "not recorded: record their results with TensorDictRecorder.add() instead.",
+        )
+        self.recorder.inbox.emit_warnings()
+        self.recorder.is_in_call = True  # So the next step that runs in Python begins with a gap.
+        return True
 
 
 class Shared(Generic[RecorderT]):
@@ -68,11 +97,23 @@ class Shared(Generic[RecorderT]):
                 link.base and base is link.base() is not None
             ):
                 return link
-        link = Link(self.factory(), base)
-        if self.is_paused:
-            link.recorder.pause()
+        link = Link(self._recorder(), base)
         self.links.append(link)
         return link
+
+    def _recorder(self) -> RecorderT:
+        recorder = self.factory()
+        if self.is_paused:
+            recorder.pause()
+        return recorder
+
+    def renew(self, factory: Callable[[], RecorderT]) -> None:
+        """Go on with other options, in place of recorders that have been closed."""
+        self.factory = factory
+        for link in self.links:
+            recorder = self._recorder()
+            recorder.go_on_from(link.recorder)
+            link.recorder, link.batch = recorder, None
 
     def __reduce__(self) -> tuple[Any, ...]:
         return Shared, (self.factory,), {"is_paused": self.is_paused}
@@ -92,10 +133,33 @@ def _close_dropped(links: list[Link[Any]]) -> None:
                 threading.Thread(target=link.recorder.close, name="recordkit-close").start()
 
 
+def setting(name: str) -> Any:
+    """An option that can be changed while recording. What is in progress ends there."""
+
+    def change(self: RecorderTransform[Any], value: Any) -> None:
+        factory = self._make_factory(**self._settings | {name: value})
+        for recorder in self._recorders():
+            recorder.pause()  # Unlike closing, this can still render a last frame.
+        self.close()
+        self._settings[name] = value
+        self._shared.renew(factory)
+
+    return property(lambda self: self._settings[name], change)
+
+
 class RecorderTransform(Controls, Transform, Generic[RecorderT]):
-    def __init__(self, factory: Callable[[], RecorderT], **keys: Any) -> None:
+    """TorchRL calls ``_inv_call`` before a step and ``_reset_env_preprocess`` before a reset."""
+
+    def __init__(
+        self,
+        make_factory: Callable[..., Callable[[], RecorderT]],
+        settings: dict[str, Any],
+        **keys: Any,
+    ) -> None:
+        shared = Shared(make_factory(**settings))
         Transform.__init__(self, **keys)
-        self.__dict__.update(_shared=Shared(factory), _cached_link=None)
+        self.__dict__.update(_make_factory=make_factory, _settings=settings)
+        self.__dict__.update(_shared=shared, _cached_link=None)
 
     def _recorders(self) -> list[RecorderT]:
         return [link.recorder for link in self._shared.links]
@@ -134,7 +198,7 @@ class RecorderTransform(Controls, Transform, Generic[RecorderT]):
             link = self._shared.link(envs.innermost(envs.env_of(self)))
             self.__dict__["_cached_link"] = link
         if link.batch is None:
-            if envs.is_throwaway():
+            if private.is_throwaway():
                 return None
             self._bind(link, data)
         return link
@@ -144,51 +208,91 @@ class RecorderTransform(Controls, Transform, Generic[RecorderT]):
         if env is None:
             raise InputError(f"This {type(self).__name__} is not attached to an env.")
         link.facts = envs.facts_of(env)
-        link.recorder.bind(envs.describe(env, self, link.facts, data))
-        link.reset_keys = list(env.reset_keys)
+        base, source = envs.innermost(env), envs.describe(env, self, link.facts, data, link.render)
+        link.recorder.bind(source, Tape.of(base))
+        link.leaves = Leaves(source.groups)
+        link.reset_keys, link.changed_later = list(env.reset_keys), envs.changed_later(env, self)
         link.drops_finished_rows = not env.batch_locked and data.batch_size.numel() > 1
-        link.batch, link.device = data.batch_size, envs.innermost(env).device
+        link.may_be_captured = any(getattr(v, "is_cuda", False) for v in data.values(True, True))
+        link.batch, link.device = data.batch_size, base.device
 
+    def empty_cache(self) -> None:
+        """TorchRL calls this when the chain of transforms changes."""
+        super().empty_cache()
+        link, env = self.__dict__.get("_cached_link"), envs.env_of(self)
+        if link is not None and env is not None:
+            link.changed_later = envs.changed_later(env, self)
+
+    @untraced
+    def _reset_env_preprocess(self, tensordict: Any) -> Any:
+        link = self._cached_link
+        if link is None and (env := envs.env_of(self)) is not None:
+            link = self._shared.link(envs.innermost(env))
+        if (
+            link is None
+            or link.batch is None
+            or (link.may_be_captured and link.is_being_captured())
+        ):
+            return tensordict
+        has_batch = tensordict is not None and tensordict.batch_size == link.batch
+        link.recorder.before_reset(_reset_mask(tensordict, link) if has_batch else None)
+        return tensordict
+
+    @untraced
     def _reset(self, tensordict: Any, tensordict_reset: Any) -> Any:
-        return self._begin(tensordict, tensordict_reset, is_autoreset=False)
-
-    def _reset_on_native_autoreset(self, tensordict: Any, tensordict_reset: Any) -> Any:
-        return self._begin(tensordict, tensordict_reset, is_autoreset=True)
-
-    def _begin(self, tensordict: Any, tensordict_reset: Any, *, is_autoreset: bool) -> Any:
         if (link := self._link(tensordict_reset)) is None:
+            return tensordict_reset
+        if link.may_be_captured and link.is_being_captured():
             return tensordict_reset
         base = link.base() if link.base else None
         has_moved = base is not None and base.device != link.device
         if has_moved or tensordict_reset.batch_size != link.batch:
             self._bind(link, tensordict_reset)
-        recorder = link.recorder
-        # If a lone env is reset at all, its mask is true: no need to ask its device.
-        is_single = recorder.lanes.total == 1 and recorder.source.autoreset != "native"
-        mask = None if is_single else _reset_mask(tensordict, link)
+        mask = _reset_mask(tensordict, link)
         link.finished = None if mask is None or link.finished is None else link.finished & ~mask
-        moment = TensorDictMoment(None, tensordict_reset, link.renderer)
-        moment.is_autoreset = is_autoreset
-        recorder.begin(moment if self._has_data() else None, mask)
+        link.recorder.reset(functools.partial(link.leaves.of_reset, tensordict_reset), mask)
         return tensordict_reset
 
+    def _reset_on_native_autoreset(self, tensordict: Any, tensordict_reset: Any) -> Any:
+        return self._reset(tensordict, tensordict_reset)
+
+    @untraced
+    def _inv_call(self, tensordict: Any) -> Any:
+        link = self._cached_link
+        if link is None or link.batch is None:
+            link = None if envs.env_of(self) is None else self._link(tensordict)
+        if link is None:  # It is in a replay buffer, or in an env that is only probed.
+            return tensordict
+        if link.may_be_captured and link.is_being_captured():
+            return tensordict
+        active = _step_mask(tensordict)
+        if active is None or link.drops_finished_rows or active.any():  # Else TorchRL won't step.
+            _before_step(link, tensordict)
+        return tensordict
+
+    @untraced
     def _step(self, tensordict: Any, next_tensordict: Any) -> Any:
-        if (link := self._link(next_tensordict)) is None:
+        link = self._cached_link
+        if (link is None or link.batch is None) and (link := self._link(next_tensordict)) is None:
             return next_tensordict
-        recorder = link.recorder
-        if not recorder.wants_step(self._has_data()):
+        if link.may_be_captured and link.is_being_captured():
             return next_tensordict
-        given, output, active = tensordict, next_tensordict, None
+        recorder, given, output, active = link.recorder, tensordict, next_tensordict, None
+        if not recorder.is_in_call:
+            _before_step(link, given)
         if recorder.lanes.total > 1:
-            active = given.get("_step", None)
+            active = _step_mask(given)
             if link.drops_finished_rows:
                 given, output, active = _restore_rows(link, given, output, active)
-        moment = TensorDictMoment(given, output, link.renderer)
-        recorder.step(moment, None if active is None else active.reshape(-1))
+            active = None if active is None else active.reshape(-1)
+        if not link.is_wanted:
+            recorder.pass_step(active)
+        elif callable(recorder.selection.trigger):
+            keys, values = link.leaves.of_step(given, output)
+            recorder.step(keys, values, active, lambda: given.copy().set("next", output))
+        else:
+            recorder.step(*link.leaves.of_step(given, output), active)
         return next_tensordict
-
-    def _has_data(self) -> bool:
-        return True
 
     def _call(self, next_tensordict: Any) -> Any:
         return next_tensordict
@@ -197,8 +301,20 @@ class RecorderTransform(Controls, Transform, Generic[RecorderT]):
         return tensordict
 
 
+def _before_step(link: Link[Any], given: Any) -> None:
+    link.given = given
+    link.is_wanted = link.recorder.before_step(link.observe)
+    link.given = None
+
+
+def _step_mask(given: Any) -> Any:
+    return (private.entries(given) if type(given) is TensorDict else given).get("_step", None)
+
+
 def _reset_mask(tensordict: Any, link: Link[Any]) -> torch.Tensor | None:
-    mask = None
+    mask, recorder = None, link.recorder
+    if recorder.lanes.total == 1 and recorder.source.autoreset != "native":
+        return None  # If a lone env is reset at all, its mask is true: no need to ask its device.
     for key in link.reset_keys if tensordict is not None else ():
         if (flags := tensordict.get(key, None)) is not None:
             flags = flags.reshape(link.recorder.lanes.total, -1)

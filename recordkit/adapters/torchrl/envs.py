@@ -2,26 +2,25 @@
 
 from __future__ import annotations
 
-import sys
-import traceback
-from collections.abc import Iterator, Sequence
+from collections.abc import Callable, Iterator, Sequence
 from dataclasses import replace
 from typing import Any
 
 from torchrl.envs import (
     Compose,
-    EnvCreator,
     FrameSkipTransform,
     ParallelEnv,
     SerialEnv,
     TransformedEnv,
-    get_env_metadata,
 )
 from torchrl.envs.transforms import VecGymEnvTransform
 
 from recordkit._util.dtypes import Key, as_key, key_name
 from recordkit.adapters.probe import Facts, LocalPeek, Path, probe
-from recordkit.pipeline.source import Clock, Source, flag_keys
+from recordkit.adapters.torchrl import private
+from recordkit.adapters.torchrl.private import call_workers
+from recordkit.capture import arrays
+from recordkit.pipeline.source import Source, flag_keys
 
 
 class WorkerPeek:
@@ -37,27 +36,12 @@ class WorkerPeek:
         return call_workers(self._env, path)[0]
 
 
-def call_workers(env: Any, path: Path, **kwargs: Any) -> list[Any]:
-    # TorchRL's own proxy refuses names with an underscore, so it is given the path directly.
-    return list(type(env.any_attribute)(path if len(path) > 1 else path[0], env)(**kwargs))
-
-
 def env_of(transform: Any) -> Any:
     """The env that holds a transform. Unlike ``parent``, this doesn't rebuild or reset it."""
     try:
         return transform.container
     except ValueError:  # It is in a Compose that no env holds.
         return None
-
-
-def is_throwaway() -> bool:
-    """Whether the caller is an env that TorchRL has built only to read its specs.
-
-    ``EnvCreator`` resets and steps that env, and nothing but the call stack tells it from a real
-    one.
-    """
-    probes = (EnvCreator.init_.__code__, get_env_metadata.__code__)
-    return any(frame.f_code in probes for frame, _ in traceback.walk_stack(sys._getframe()))
 
 
 def innermost(env: Any) -> Any:
@@ -81,11 +65,11 @@ def chain(env: Any) -> Iterator[Any]:
 def facts_of(env: Any) -> Facts:
     base = innermost(env)
     if isinstance(base, SerialEnv):
-        inner = base._envs[0]
+        inner = private.sub_envs(base)[0]
         return replace(facts_of(inner), fps=steps_per_second(inner, facts_of(inner), None))
     if not isinstance(base, ParallelEnv):
         return probe(LocalPeek(base))
-    if base._use_buffers:
+    if private.shares_buffers(base):
         return probe(WorkerPeek(base))
     # Without shared buffers a worker takes no nested names, so only render() can be asked about.
     names = set(WorkerPeek(base).names(()))
@@ -105,16 +89,24 @@ def steps_per_second(env: Any, facts: Facts, upto: Any) -> float | None:
 def render(base: Any, facts: Facts, envs: Sequence[int]) -> Any:
     """A list with a picture for each of ``envs``, or whatever single value the env returns."""
     if isinstance(base, SerialEnv):
-        return [_last(render(innermost(base._envs[index]), facts, [0])) for index in envs]
+        return [
+            _last(render(innermost(private.sub_envs(base)[index]), facts, [0])) for index in envs
+        ]
     if facts.renderer == "physics":
         pictures = (
             call_workers(base, ("_env", "physics", "render"))
             if isinstance(base, ParallelEnv)
             else None
         )
-        return [pictures[index] for index in envs] if pictures else base._env.physics.render()
+        return (
+            [pictures[index] for index in envs]
+            if pictures
+            else private.wrapped_env(base).physics.render()
+        )
     if facts.renderer == "vmas" and not isinstance(base, ParallelEnv):
-        return [base._env.render(mode="rgb_array", env_index=index) for index in envs]
+        return [
+            private.wrapped_env(base).render(mode="rgb_array", env_index=index) for index in envs
+        ]
     pictures = base.render(mode="rgb_array") if facts.renderer == "vmas" else base.render()
     if not isinstance(pictures, list | tuple):
         return pictures
@@ -128,7 +120,9 @@ def _last(picture: Any) -> Any:
     return (picture[-1] if picture else None) if isinstance(picture, list | tuple) else picture
 
 
-def describe(env: Any, transform: Any, facts: Facts, data: Any) -> Source:
+def describe(
+    env: Any, transform: Any, facts: Facts, data: Any, draw: Callable[[Sequence[int]], Any]
+) -> Source:
     """Describe ``env``, in which ``transform`` sits, given a tensordict that it produced."""
     base = innermost(env)
 
@@ -138,27 +132,43 @@ def describe(env: Any, transform: Any, facts: Facts, data: Any) -> Source:
         )
 
     autoreset = facts.autoreset
-    if env.__dict__.get("_torchrl_native_autoreset"):
+    if private.resets_itself(env):
         autoreset = "native"
     elif autoreset == "none" and any(isinstance(each, VecGymEnvTransform) for each in chain(env)):
         autoreset = "same_step"
     flags = flag_keys(keys("done_keys"), keys("reward_keys"))
-    done = [data.get(key[1:], None) for key in flags["done_keys"]]
+    # Unless the env resets itself, TorchRL reads the masks on the host at every step anyway.
+    is_on_device = any(arrays.device_of(each) is not None for each in data.values(True, True))
     specs = {
         kind: {key_name(as_key(key)): _spec(spec) for key, spec in specs.items(True, True)}
         for kind in ("observation", "action", "reward", "done")
         if (specs := getattr(env, f"full_{kind}_spec")) is not None
     }
-    is_single = data.batch_size.numel() == 1 and autoreset != "native"
+    observed = [
+        as_key(key) for each in (env, base) for key in each.observation_spec.keys(True, True)
+    ]
     return Source(
         batch=tuple(data.batch_size),
         input_keys=frozenset(keys("action_keys") + keys("state_keys")),
         autoreset=autoreset,
         fps=steps_per_second(env, facts, transform),
-        resets_on_host=is_single or all(flag is None or flag.is_cpu for flag in done),
-        clock=Clock.of(base),
+        observation_keys=frozenset(observed + keys("done_keys")),
+        resets_on_host=not (autoreset == "native" and is_on_device),
+        render=None if facts.renderer == "none" else draw,
         description={"env": facts.name or type(base).__name__, "specs": specs},
         **flags,
+    )
+
+
+def changed_later(env: Any, transform: Any) -> frozenset[Key]:
+    """The keys that the transforms after this one write. A step is given their version."""
+    transforms = list(chain(env))
+    later = transforms[next((i for i, each in enumerate(transforms) if each is transform), 0) + 1 :]
+    return frozenset(
+        as_key(key)
+        for each in later
+        if not hasattr(each, "_recorders")
+        for key in each.out_keys or ()
     )
 
 

@@ -5,7 +5,8 @@ from __future__ import annotations
 from collections.abc import Mapping, Sequence
 from typing import Any
 
-from recordkit.adapters.torchrl.base import RecorderTransform
+from recordkit.adapters.torchrl.base import RecorderTransform, setting
+from recordkit.adapters.torchrl.batches import add_batch
 from recordkit.loggers.owner import run_all
 from recordkit.pipeline.selection import GlobalStep, KeepRule, Selection, Trigger, When
 from recordkit.recorders.episodes.recorder import EpisodeRecorder, episode_recorder
@@ -27,7 +28,10 @@ class TensorDictRecorder(RecorderTransform[EpisodeRecorder]):
         durable: flush each commit to the disk itself, so that it survives a power cut.
         max_bytes: stop recording, with a warning, before the folder outgrows this.
         metadata: anything that JSON can hold, for ``episode.provenance["metadata"]``.
+        memory_bytes: the budget of all the env's recorders together. By default 2 GiB.
     """
+
+    skip = setting("skip")
 
     def __init__(
         self,
@@ -49,9 +53,10 @@ class TensorDictRecorder(RecorderTransform[EpisodeRecorder]):
         max_bytes: int | None = None,
         metadata: Mapping[str, Any] | None = None,
         buffer_bytes: int | None = None,
+        memory_bytes: int | None = None,
     ) -> None:
-        factory = episode_recorder(
-            out_file_base,
+        settings = dict(  # noqa: C408
+            target=out_file_base,
             envs=envs,
             skip=skip,
             when=when,
@@ -61,6 +66,7 @@ class TensorDictRecorder(RecorderTransform[EpisodeRecorder]):
             trigger=trigger,
             global_step=global_step,
             buffer_bytes=buffer_bytes,
+            memory_bytes=memory_bytes,
             tag=tag,
             in_keys=in_keys,
             compress=compress,
@@ -68,9 +74,8 @@ class TensorDictRecorder(RecorderTransform[EpisodeRecorder]):
             max_bytes=max_bytes,
             metadata=metadata,
         )
-        super().__init__(factory)
-        self.out_file_base, self.tag = out_file_base, tag
-        self.skip_reset, self.skip = skip_reset, skip
+        super().__init__(episode_recorder, settings)
+        self.out_file_base, self.tag, self.skip_reset = out_file_base, tag, skip_reset
 
     def add(self, batch: Any) -> None:
         """Record a collector's batch, or a rollout, with time as its last batch axis.
@@ -78,7 +83,7 @@ class TensorDictRecorder(RecorderTransform[EpisodeRecorder]):
         Episodes carry on from one batch to the next, unless they are done or their trajectory id
         changes.
         """
-        self._shared.link(None).batches.add(batch)
+        add_batch(self._shared.link(None).recorder, batch)
 
     def dump(self, suffix: str | None = None, step: int | None = None) -> None:
         """Return once every step so far is committed. The arguments have no effect."""
@@ -108,7 +113,8 @@ class EpisodeStats(RecorderTransform[StatsRecorder]):
         global_step: GlobalStep = None,
     ) -> None:
         selection = Selection(envs, global_step=global_step)
-        super().__init__(stats_recorder(logger, tag, selection, reward_keys, window))
+        settings = {"logger": logger, "tag": tag, "reward_keys": reward_keys, "window": window}
+        super().__init__(stats_recorder, settings | {"selection": selection})
 
     def dump(self, suffix: str | None = None, step: int | None = None) -> None:
         """Return once every finished episode is logged. The arguments have no effect."""

@@ -16,8 +16,8 @@ from torchrl.data.utils import CloudpickleWrapper
 from torchrl.envs import ParallelEnv, SerialEnv, Transform
 
 from recordkit._util.dtypes import as_keys, spelled
-from recordkit.adapters.torchrl import envs
-from recordkit.capture.tensors import as_tensor
+from recordkit.adapters.torchrl import envs, private
+from recordkit.capture.arrays import as_tensor
 from recordkit.errors import InputError, one_of, warn, whole_number
 
 
@@ -107,7 +107,7 @@ class PixelRenderTransform(Transform):
     def _draw(self, base: Any, data: Any) -> Any:
         method, args = self._method(base), (data,) if self.pass_tensordict else ()
         preproc = self.preproc or (lambda picture: picture)
-        is_vmas = type(getattr(base, "__dict__", {}).get("_env")).__module__.startswith("vmas.")
+        is_vmas = type(private.wrapped_env(base)).__module__.startswith("vmas.")
         if is_vmas and self.render_method == "render" and "env_index" not in self.kwargs:
             options = {"mode": "rgb_array", **self.kwargs}
             picture = [

@@ -11,26 +11,16 @@ from tensordict import TensorDict
 
 from recordkit._util.dtypes import as_key, as_keys, spelled
 from recordkit.adapters.torchrl import envs
-from recordkit.adapters.torchrl.base import Link, RecorderTransform
-from recordkit.adapters.torchrl.moments import TensorDictMoment
+from recordkit.adapters.torchrl.base import Link, RecorderTransform, setting
 from recordkit.adapters.torchrl.render import PixelRenderTransform
 from recordkit.errors import InputError, require
 from recordkit.loggers.owner import run_all
 from recordkit.pipeline.selection import GlobalStep, KeepRule, Trigger, When
 from recordkit.pipeline.source import Source
+from recordkit.pipeline.tape import Tape
+from recordkit.recorders.base import NOTHING
 from recordkit.recorders.video.recorder import ClipRecorder, clip_recorder, where
 from recordkit.video.overlay import Overlay
-
-
-def _setting(name: str) -> Any:
-    def change(self: VideoRecorder, value: Any) -> None:
-        factory = clip_recorder(**self._settings | {name: value})
-        self.close()
-        self._settings[name], self._shared.factory = value, factory
-        for link in self._shared.links:
-            link.recorder, link.batch = factory(), None
-
-    return property(lambda self: self._settings[name], change)
 
 
 class VideoRecorder(RecorderTransform[ClipRecorder]):
@@ -52,12 +42,13 @@ class VideoRecorder(RecorderTransform[ClipRecorder]):
         dump_on_done: deliver as soon as the env is done, without waiting for the reset.
         dump_on_reset: if false, a clip goes on across episodes until ``dump()``.
         **kwargs: ``codec``, ``crf``, ``preset``, ``lossless``, ``size``, ``layout``,
-            ``value_range``, ``colormap`` and ``part_frames``. Others go to a foreign logger.
+            ``value_range``, ``colormap``, ``part_frames`` and ``memory_bytes``. Others go to a
+            foreign logger.
     """
 
-    logger, tag, skip, fps = (_setting(name) for name in ("logger", "tag", "skip", "fps"))
-    center_crop, make_grid = _setting("center_crop"), _setting("make_grid")
-    max_frames, dump_on_done = _setting("max_frames"), _setting("dump_on_done")
+    logger, tag, skip, fps = (setting(name) for name in ("logger", "tag", "skip", "fps"))
+    center_crop, make_grid = setting("center_crop"), setting("make_grid")
+    max_frames, dump_on_done = setting("max_frames"), setting("dump_on_done")
 
     def __init__(
         self,
@@ -108,42 +99,26 @@ class VideoRecorder(RecorderTransform[ClipRecorder]):
             global_step=global_step,
             buffer_bytes=buffer_bytes,
         )
-        super().__init__(clip_recorder(**settings), in_keys=sources, out_keys=targets)
+        super().__init__(clip_recorder, settings, in_keys=sources, out_keys=targets)
         copies = [pair for pair in zip(sources, targets, strict=True) if pair[0] != pair[1]]
-        self.__dict__.update(_settings=settings, _copies=copies, _switches=[])
+        self.__dict__.update(_copies=copies)
 
     def _bind(self, link: Link[ClipRecorder], data: Any) -> None:
         super()._bind(link, data)
-        self._switches[:] = [
+        switches = [
             each.state
             for each in envs.chain(envs.env_of(self))
             if isinstance(each, PixelRenderTransform) and each.out_keys[0] in self.in_keys
         ]
+        if switches:  # A renderer that is switched off writes only placeholders.
+            link.recorder.has_pictures = lambda: all(switch.enabled for switch in switches)
 
-    def _has_data(self) -> bool:
-        """A renderer that is switched off writes only placeholders."""
-        return not self._switches or all(switch.enabled for switch in self._switches)
-
-    def _reset_env_preprocess(self, tensordict: Any) -> Any:
-        # A later transform may have ended the episode on a step that `skip` left unrendered.
-        link = self._cached_link
-        if link is not None and link.recorder.owes_frame:
-            is_partial = link.recorder.is_grid and link.recorder.lanes.total > 1
-            masks = (
-                [tensordict.get(key, None) for key in link.reset_keys]
-                if tensordict is not None
-                else []
-            )
-            if not is_partial or all(mask is None or mask.all() for mask in masks):
-                _render_late(link)
-        return tensordict
-
-    def _begin(self, tensordict: Any, tensordict_reset: Any, *, is_autoreset: bool) -> Any:
-        data = super()._begin(tensordict, tensordict_reset, is_autoreset=is_autoreset)
-        return self._copy_keys(data)
+    def _reset(self, tensordict: Any, tensordict_reset: Any) -> Any:
+        return self._copy_keys(super()._reset(tensordict, tensordict_reset))
 
     def _step(self, tensordict: Any, next_tensordict: Any) -> Any:
-        return self._copy_keys(super()._step(tensordict, next_tensordict))
+        data = super()._step(tensordict, next_tensordict)
+        return self._copy_keys(data) if self._copies else data
 
     def _copy_keys(self, data: Any) -> Any:
         for source, target in self._copies:
@@ -179,11 +154,11 @@ class VideoRecorder(RecorderTransform[ClipRecorder]):
         link = self._shared.link(None)
         batch = lead if self.make_grid else ()
         if link.batch != batch:
-            link.recorder.bind(Source(batch))
+            link.recorder.bind(Source(batch, observation_keys=frozenset(keys)), Tape())
             link.batch = batch
         for each in [frames] if self.make_grid or not lead else frames.reshape(-1).unbind(0):
-            if link.recorder.wants_step():
-                link.recorder.step(TensorDictMoment(each.empty(), each))
+            link.recorder.before_step(lambda: NOTHING)
+            link.recorder.step(*link.leaves.of_step(each.empty(), each))
         return self._copy_keys(tensordict)
 
     def _call(self, next_tensordict: Any) -> Any:
@@ -192,11 +167,6 @@ class VideoRecorder(RecorderTransform[ClipRecorder]):
     def _apply_transform(self, observation: Any) -> Any:
         self.forward(TensorDict({self.in_keys[0]: observation}))
         return observation
-
-    def pause(self) -> None:
-        for link in self._shared.links:
-            _render_late(link)
-        super().pause()
 
     def dump(self, suffix: str | None = None, step: int | None = None) -> Path | list[Path] | None:
         """Deliver the clip so far, and return once the logger has it.
@@ -208,7 +178,6 @@ class VideoRecorder(RecorderTransform[ClipRecorder]):
         paths: list[Path] = []
 
         def deliver(link: Link[ClipRecorder]) -> None:
-            _render_late(link)
             paths.extend(link.recorder.dump(suffix, step))
 
         run_all(partial(deliver, link) for link in self._shared.links)
@@ -242,8 +211,3 @@ class VideoRecorder(RecorderTransform[ClipRecorder]):
         return require("matplotlib.animation", "plots").ArtistAnimation(
             figure, artists, interval=interval, repeat_delay=repeat_delay, blit=True
         )
-
-
-def _render_late(link: Link[ClipRecorder]) -> None:
-    if link.recorder.owes_frame:
-        link.recorder.render_late(TensorDictMoment(None, TensorDict(), link.renderer))

@@ -6,7 +6,8 @@ from typing import Any
 
 from torchrl.envs import EnvBase, ParallelEnv, SerialEnv, TransformedEnv
 
-from recordkit.adapters.torchrl.envs import WorkerPeek, call_workers
+from recordkit.adapters.torchrl import private
+from recordkit.adapters.torchrl.envs import WorkerPeek
 from recordkit.errors import InputError
 
 
@@ -17,14 +18,14 @@ def dump_all(target: Any, *, suffix: str | None = None, step: int | None = None)
         target.transform.dump(**options)
         dump_all(target.base_env, suffix=suffix, step=step)
     elif isinstance(target, SerialEnv):
-        for env in target.__dict__.get("_envs", ()):
+        for env in private.sub_envs(target):
             dump_all(env, suffix=suffix, step=step)
     elif isinstance(target, ParallelEnv):
         # Asking a worker for something that it lacks would end it.
         if not target.is_closed and "base_env" in WorkerPeek(target).names(()):
-            if not target._use_buffers:
+            if not private.shares_buffers(target):
                 raise InputError("A ParallelEnv with use_buffers=False cannot be dumped. Close it.")
-            call_workers(target, ("transform", "dump"), **options)
+            private.call_workers(target, ("transform", "dump"), **options)
     elif isinstance(target, EnvBase):
         return
     elif isinstance(getattr(target, "env", None), EnvBase):

@@ -3,87 +3,55 @@
 from __future__ import annotations
 
 import functools
-import json
 import os
 import platform
-from collections.abc import Callable, Mapping, Sequence
-from dataclasses import dataclass
+import time
+from collections.abc import Callable, Sequence
+from dataclasses import replace
 from importlib import metadata as packages
 from pathlib import Path
 from typing import Any
 
-import torch
+import numpy as np
 
-from recordkit._util.dtypes import Key, as_keys, key_name, matches
+from recordkit._util.dtypes import Array, Key, key_name, matches
 from recordkit._util.names import worker_name
+from recordkit.capture.arrays import Value, as_numpy, device_of, form_of, stack, without_waiting
+from recordkit.capture.chunk import STEPS, Field
+from recordkit.capture.copiers import SomeLanes
 from recordkit.capture.ring import Limits
-from recordkit.capture.transfer import SomeLanes
-from recordkit.errors import InputError, whole_number
+from recordkit.errors import InputError
 from recordkit.loggers.access import as_client, recording_files
-from recordkit.pipeline.events import FIRST
-from recordkit.pipeline.rows import Row
+from recordkit.pipeline.batch import ALARM, MARKS, RESET
+from recordkit.pipeline.rollouts import SKIPPED, TRAJECTORY, VALID
+from recordkit.pipeline.rows import KeyChoice
 from recordkit.pipeline.selection import Selection
-from recordkit.pipeline.source import Moment, Source
-from recordkit.recorders.base import Recorder
-from recordkit.recorders.episodes.sink import EpisodeSink
+from recordkit.pipeline.source import Objects, Row, Source
+from recordkit.pipeline.tape import Tape
+from recordkit.recorders.base import NOTHING, Recorder
+from recordkit.recorders.episodes.marks import mark_rows, telling_rows
+from recordkit.recorders.episodes.options import EpisodeOptions
+from recordkit.recorders.episodes.sink import Destination, EpisodeSink
 from recordkit.store.format import MAX_JSON_BYTES
 from recordkit.store.writer import Files, Folder
 
-
-@dataclass(frozen=True)
-class EpisodeOptions:
-    folder: Path | None
-    tag: str
-    in_keys: tuple[Key, ...]
-    compress: tuple[Key, ...]
-    durable: bool
-    max_bytes: int | None
-    metadata: dict[str, Any]
+# Of a reset's value this large, only the lanes that were reset are copied.
+_WORTH_PICKING = 128 << 10
+_MAX_NAME_LENGTH = MAX_JSON_BYTES // 256
 
 
-def episode_recorder(
-    target: Any,
-    *,
-    tag: str = "episodes",
-    in_keys: Sequence[Any] | None = None,
-    compress: Sequence[Any] | None = None,
-    durable: bool = False,
-    max_bytes: int | None = None,
-    metadata: Mapping[str, Any] | None = None,
-    **kwargs: Any,
-) -> Callable[[], EpisodeRecorder]:
+def episode_recorder(target: Any, **kwargs: Any) -> Callable[[], EpisodeRecorder]:
     """Check the arguments that the adapters share, and return a picklable factory."""
     selection = Selection.take_from(kwargs)
-    if kwargs:
-        raise TypeError(f"Unknown argument(s): {', '.join(sorted(kwargs))}.")
-    if not (isinstance(tag, str) and tag):
-        raise InputError(f"tag must be a non-empty string that names the recording, got {tag!r}.")
-    logger, folder = None, None
-    if isinstance(target, str | os.PathLike):
-        folder = Path(target).expanduser().absolute()
-        nearest = next(path for path in (folder, *folder.parents) if path.exists())
-        if not nearest.is_dir() or not os.access(nearest, os.W_OK):
-            raise InputError(f"Cannot record into {folder}: {nearest} is not a writable folder.")
-    else:
-        logger = as_client(target, "log_scalar")
-        recording_files(logger, tag)
-    if selection.max_frames is not None and not selection.in_windows:
+    if unknown := kwargs.keys() - (EpisodeOptions.__dataclass_fields__.keys() - {"folder"}):
+        raise TypeError(f"Unknown argument(s): {', '.join(sorted(unknown))}.")
+    if selection.max_frames is not None and not selection.in_stretches:
         raise InputError("For episodes, max_frames goes with when=Every.steps(n). Drop it.")
-    try:
-        text = json.dumps(dict(metadata or {}))
-    except (TypeError, ValueError) as error:
-        raise InputError(f"metadata must be a dict that JSON can hold: {error}.") from error
-    if len(text) > MAX_JSON_BYTES // 16:
-        raise InputError(f"metadata is limited to {MAX_JSON_BYTES // 16:,} bytes of JSON.")
-    options = EpisodeOptions(
-        folder,
-        tag,
-        as_keys(in_keys),
-        as_keys(compress),
-        durable,
-        None if max_bytes is None else whole_number("max_bytes", max_bytes),
-        json.loads(text),
-    )
+    if isinstance(target, str | os.PathLike):
+        logger, options = None, EpisodeOptions(Path(target).expanduser().absolute(), **kwargs)
+    else:
+        logger, options = as_client(target, "log_scalar"), EpisodeOptions(**kwargs)
+        recording_files(logger, options.tag)
     return functools.partial(EpisodeRecorder, selection, logger, options)
 
 
@@ -99,115 +67,190 @@ def _versions() -> dict[str, str]:
 
 
 class EpisodeRecorder(Recorder[EpisodeSink]):
-    limits = Limits(fixed_shapes=True)
+    """Copies everything but a step's observation, which is the previous step's output."""
 
     def __init__(self, selection: Selection, logger: Any, options: EpisodeOptions) -> None:
         super().__init__(selection, logger)
         self.options = options
-        self.groups: dict[Key, dict[str, Any]] = {}
+        self._reset_keys = KeyChoice(self._choose_reset_keys)
+        # The form of each key that a reset has had.
         self._firsts: dict[Key, Any] = {}
-        self._plans: dict[Any, list[Key]] = {}
-        self._has_checked_names = False
+        self._has_large_firsts = self._has_checked_names = False
 
-    def bind(self, source: Source) -> None:
-        super().bind(source)
-        self.groups, self._firsts, self._plans = {}, {}, {}
+    def bind(self, source: Source, tape: Tape) -> None:
+        super().bind(source, tape)
+        self._firsts = {}
+        self._reset_keys.forget()
+
+    def _limits(self) -> Limits:
+        limits, budget = super()._limits(), self.options.max_bytes
+        if budget is None:
+            return limits
+        # A chunk is stored whole or not at all, so it must be a small part of the budget.
+        return replace(limits, chunk_bytes=min(limits.chunk_bytes, budget // 16))
 
     def _make_sink(self) -> EpisodeSink:
-        return EpisodeSink(self)
-
-    def files(self) -> Files:
-        folder = self.options.folder
-        return Folder(folder) if folder else recording_files(self.logger, self.options.tag)
-
-    def header(self) -> dict[str, Any]:
-        return {
-            **self.source.description,
-            "env_id": self.source.clock.id,
-            "batch_size": self.source.batch,
-            "envs": None if self.lanes.is_everything else self.lanes.envs,
-            "fps": self.source.fps,
+        lanes, source = self.lanes, self.source
+        header = {
+            **source.description,
+            "batch_size": source.batch,
+            "envs": None if lanes.is_everything else lanes.envs,
+            "fps": source.fps,
             "skip": self.selection.skip,
             "worker": worker_name(),
             "versions": _versions(),
             "metadata": self.options.metadata,
         }
+        destination = Destination(self._files, header, self._stop_for_budget)
+        return EpisodeSink(
+            self.options, self.selection, source, lanes.envs, destination, self.inbox
+        )
 
-    def stores(self, key: Key) -> bool:
-        return not self.options.in_keys or matches(key, self.options.in_keys)
+    def _files(self) -> Files:
+        folder = self.options.folder
+        return Folder(folder) if folder else recording_files(self.logger, self.options.tag)
 
-    def compresses(self, key: Key) -> bool:
-        return matches(key, self.options.compress) or matches(("next", *key), self.options.compress)
-
-    def stop_for_budget(self) -> None:
-        self.is_stopped = self.paused = True
+    def _stop_for_budget(self) -> None:
+        self.stop()
         self.inbox.warn_once(
             "budget",
             f"The recording has reached max_bytes={self.options.max_bytes:,}, so no more steps are "
             "recorded. Raise it, or record less with compress=, in_keys=, envs= or when=.",
         )
 
-    def _begin_row(self, moment: Moment, mask: torch.Tensor | None) -> Row:
-        leaves = moment.leaves()
-        signature = ("begin", *leaves)
-        keys = self._plans.get(signature)
-        if keys is None:
-            rewards = self.source.reward_keys
-            keys = [key for key in leaves if self.stores(key) and ("next", *key) not in rewards]
-            self._plans = {signature: keys} | {
-                k: v for k, v in self._plans.items() if k[0] == "begin"
-            }
-            self._firsts |= {key: _form(leaves[key]) for key in keys}
-            self.groups = moment.groups() | self.groups
-        row = {FIRST + key: leaves[key] for key in keys}
-        # A thinned recording also takes the observations of the lanes that go on from this row.
+    def _reset_row(
+        self, observe: Callable[[], Row], mask: Value | None, kind: int, is_due: bool
+    ) -> Row:
+        if not is_due:
+            return NOTHING
+        keys, values = self._reset_keys(*observe())
+        if self._has_large_firsts and kind == RESET and isinstance(mask, np.ndarray):
+            lanes = mask.nonzero()[0]
+            values = [SomeLanes(each, lanes) if _is_large(each) else each for each in values]
+        return keys, values
+
+    def _choose_reset_keys(self, reset: dict[Key, Any]) -> Sequence[Key]:
+        rewards = self.source.reward_keys
+        keys = [key for key in reset if self.options.stores(key) and ("next", *key) not in rewards]
+        _check_lengths(keys)
+        firsts = self._firsts | {key: _form(reset[key]) for key in keys}
+        if firsts != self._firsts:
+            self._firsts = firsts
+            self._step_keys.forget()
         is_flat = self.lanes.is_everything and len(self.lanes.batch) == 1
-        if mask is not None and mask.is_cpu and is_flat and not self.selection.is_thinned:
-            for key, value in row.items():
-                if SomeLanes.suits(value):
-                    row[key] = SomeLanes(value, mask.numpy().nonzero()[0])
-        return row
+        self._has_large_firsts = is_flat and any(_is_large(reset[key]) for key in keys)
+        return keys
 
-    def _step_row(self, moment: Moment) -> Row:
-        leaves = moment.leaves()
-        signature = (self._is_following and moment.continues, *leaves)
-        keys = self._plans.get(signature)
-        if keys is None:
-            self._check_names(leaves)
-            keys = self._plans[signature] = [
-                key
-                for key in leaves
-                if (self.stores(key) or key in self._flag_keys)
-                and not (signature[0] and self._is_derived(key, leaves))
-            ]
-            self.groups = moment.groups() | self.groups
-        return {key: leaves[key] for key in keys}
+    def _choose_step_keys(self, step: dict[Key, Any]) -> Sequence[Key]:
+        self._check_names(step)
+        keys = [
+            key
+            for key in step
+            if (self.options.stores(key) or key in self.source.flag_keys)
+            and not self._is_derived(key, step)
+        ]
+        if self.source.is_rollouts:  # The worker needs the keys that show where episodes begin.
+            inputs = [] if TRAJECTORY in step else [key for key in step if ("next", *key) in step]
+            needed = {*keys, TRAJECTORY, VALID, *inputs, *(("next", *key) for key in inputs)}
+            keys = [key for key in step if key in needed]
+        _check_lengths(keys)
+        return keys
 
-    def _is_derived(self, key: Key, leaves: Row) -> bool:
+    def _is_derived(self, key: Key, step: dict[Key, Any]) -> bool:
         """Whether the value is the previous step's output, which is stored already."""
-        output = leaves.get(("next", *key))
-        return (
-            output is not None
-            and key not in self.source.input_keys
-            and self._firsts.get(key) == _form(output)
-        )
+        output = step.get(("next", *key))
+        if output is None or key in self.source.input_keys:
+            return False
+        if key in self._firsts:
+            return bool(self._firsts[key] == _form(output))
+        return key in self.source.observation_keys
 
-    def _check_names(self, leaves: Row) -> None:
+    def _check_names(self, step: dict[Key, Any]) -> None:
         if self._has_checked_names:
             return
-        present = ", ".join(sorted(map(key_name, leaves)))
-        if not any(self.stores(key) for key in leaves):
+        present = ", ".join(sorted(key_name(key)[:200] for key in step))
+        if not any(self.options.stores(key) for key in step):
             raise InputError(f"in_keys matches nothing. The keys present are: {present}.")
         self._has_checked_names = True
         for option in ("in_keys", "compress"):
             for pattern in getattr(self.options, option):
-                if not any(matches(key, [pattern]) for key in (*leaves, *self._firsts)):
+                if not any(matches(key, [pattern]) for key in (*step, *self._firsts)):
                     self.inbox.warn_once(
                         f"{option} {pattern}",
                         f"{option} names {key_name(pattern)!r}, which the first step doesn't have. "
                         f"The keys present are: {present}.",
                     )
 
+    # Rollouts, which come many steps at a time. The worker finds the resets among them.
+
+    def add(
+        self,
+        steps: dict[Key, Any],
+        length: int,
+        is_new_call: bool,
+        for_trigger: Callable[[int], Any],
+    ) -> None:
+        """Each value is ``[*batch, length, ...]``. ``for_trigger`` gives one step of them."""
+        self.tape.deliver()
+        with self.lock:
+            keys, span = self._choose_step_keys(steps), range(self.steps, self.steps + length)
+            marks = mark_rows(span, is_new_call, self.paused, self._is_following, self._stretches)
+            self.steps, self._is_following = span.stop, False
+            if self.is_stopped:
+                return
+            values = {key: self._by_row(key, steps[key], length) for key in keys}
+            if callable(self.selection.trigger):
+                fired = [self._fired(functools.partial(for_trigger, row)) for row in range(length)]
+                is_mixed = len(set(map(type, fired))) > 1
+                values[ALARM] = stack([as_numpy(each) for each in fired] if is_mixed else fired)
+            values[MARKS], rows = marks, telling_rows(marks)
+            if len(rows) < length:
+                values = {key: value[rows.tolist()] for key, value in values.items()}
+            self._write_rows(values, span.start + rows)
+            self._is_following = not marks[-1] & SKIPPED
+            self._frames += self.lanes.count * int((marks & SKIPPED == 0).sum())
+        self.inbox.emit_warnings()
+
+    def _by_row(self, key: Key, value: Any, length: int) -> Value:
+        """``[*batch, length, ...]`` as ``[length, ...]``, each row as a step would be copied."""
+        lanes = self.lanes
+        if type(value) is Objects:
+            value = self._arrays.as_json(key, value).reshape(*lanes.batch, length)
+        value = lanes.pick(without_waiting(value)).swapaxes(0, 1)
+        return (
+            value.reshape(length, *lanes.batch, *value.shape[2:]) if lanes.is_everything else value
+        )
+
+    def _write_rows(self, values: dict[Key, Value], steps: Array) -> None:
+        ring = self._ring or self._open()
+        forms = {key: form_of(value) for key, value in values.items()}
+        rows = {key: form._replace(shape=form.shape[1:]) for key, form in forms.items()}
+        ring.fit(STEPS, {key: Field(form, is_tensor=False) for key, form in rows.items()})
+        global_steps = steps * self.lanes.total
+        if callable(self.selection.global_step):
+            global_steps[:] = self._global_step = self._ask_global_step()
+        now = [time.time()] * len(steps)
+        ring.write_steps(values, list(zip(steps.tolist(), now, global_steps.tolist(), strict=True)))
+
+    def _write_gap(self) -> None:
+        if self.source.is_rollouts and self._stages is not None:
+            self._catch_up(self._stages.cut, self._stages.settle)
+        else:
+            super()._write_gap()
+
 
 def _form(value: Any) -> Any:
-    return "objects" if type(value) is list else (value.shape, value.dtype)
+    return form_of(value)[:2] if hasattr(value, "dtype") else None
+
+
+def _is_large(value: Any) -> bool:
+    return getattr(value, "nbytes", 0) >= _WORTH_PICKING and device_of(value) is None
+
+
+def _check_lengths(keys: Sequence[Key]) -> None:
+    for name in map(key_name, keys):
+        if len(name) > _MAX_NAME_LENGTH:
+            raise InputError(
+                f"The key {name[:40]!r}... has a name of {len(name):,} characters, and a recording "
+                f"takes at most {_MAX_NAME_LENGTH:,}. Rename it, or leave it out with in_keys=."
+            )

@@ -1,241 +1,261 @@
-"""The worker's side of episodes: turns events into the rows of a shard."""
+"""The worker's side of episodes: appends each batch to a shard, and commits."""
 
 from __future__ import annotations
 
 import json
 import time
-from collections.abc import Iterable, Iterator
+from collections.abc import Callable, Iterator
 from contextlib import contextmanager
-from typing import TYPE_CHECKING
+from dataclasses import dataclass
+from typing import Any
 
 import numpy as np
 
-from recordkit._util.dtypes import FLAGS, Array, Key, is_float
-from recordkit.capture.ring import SEAL_SECONDS
+from recordkit._util.dtypes import Array, Key
+from recordkit._util.worker import Inbox
+from recordkit.capture.columns import Columns
+from recordkit.capture.ring import SEAL_SECONDS, Fields
 from recordkit.errors import InputError
-from recordkit.pipeline.events import FIRST, Begin, End, Event, Span
-from recordkit.pipeline.session import Sink
+from recordkit.pipeline.batch import Batch
+from recordkit.pipeline.selection import Selection
 from recordkit.pipeline.source import Source
-from recordkit.pipeline.spool import Spool
-from recordkit.store.format import REASON, TABLES
-from recordkit.store.writer import ShardWriter
+from recordkit.pipeline.stages import Sink
+from recordkit.recorders.episodes import parts, spool
+from recordkit.recorders.episodes.observations import Observations
+from recordkit.recorders.episodes.options import EpisodeOptions
+from recordkit.store.format import MAX_JSON_BYTES, REASON, TABLES
+from recordkit.store.writer import Files, ShardWriter
 
-if TYPE_CHECKING:
-    from recordkit.recorders.episodes.recorder import EpisodeRecorder
+_COMMIT_BYTES = 8 << 20
+_SLOW_COMMIT_SECONDS = 0.75
+# The arrays with which one chunk is turned into a batch and written.
+_WORKING_BYTES = 16 << 20
 
-_COMMIT_BYTES = 16 << 20
 
+@dataclass(frozen=True)
+class Destination:
+    """Where shards go. ``on_full`` is called once ``max_bytes`` is reached."""
 
-class Observations:
-    """Remembers what each lane last observed, which is what its next step starts from."""
-
-    def __init__(self, source: Source, lanes: int, on_every_step: bool) -> None:
-        self._source = source
-        self._on_every_step = on_every_step
-        self._values: dict[Key, Array] = {}
-        self._key_sets: dict[tuple[Key, ...], int] = {(): 0}
-        self._key_set_of = np.zeros(lanes, np.int64)
-
-    def begin(self, event: Begin) -> None:
-        values = {key[len(FIRST) :]: value for key, value in event.values.items()}
-        if self._source.autoreset == "native":  # TorchRL clears the flags only after this hook.
-            values |= {key: np.zeros_like(v) for key, v in values.items() if key[-1] in FLAGS}
-        self._remember(values, slice(None) if event.is_total else event.mask.nonzero()[0])
-
-    def complete(self, span: Span) -> None:
-        """Give a span its first observations, and one per step if they cannot be derived later."""
-        fresh = (span.steps_before == 0).nonzero()[0]
-        fresh = fresh[span.active[fresh] & span.starts["whole"][fresh]]
-        for keys, number in self._key_sets.items() if len(fresh) else ():
-            if len(lanes := fresh[self._key_set_of[fresh] == number]):
-                span.firsts.append((lanes, {key: self._values[key][lanes] for key in keys}))
-        if span.done is None and not self._on_every_step:
-            return
-        outputs = {
-            key: output
-            for key, known in self._values.items()
-            if (output := span.values.get(("next", *key))) is not None
-            and (output.shape[1:], output.dtype) == (known.shape, known.dtype)
-        }
-        if self._on_every_step:
-            roots = {k: np.concatenate([self._values[k][None], v[:-1]]) for k, v in outputs.items()}
-            span.values = roots | span.values
-        moved = span.active if self._on_every_step or span.done is None else span.done
-        lanes = moved.nonzero()[0]
-        self._remember({key: output[-1] for key, output in outputs.items()}, lanes)
-        if self._source.autoreset == "native" and span.done is not None:
-            ended = lanes if moved is span.done else span.done
-            # These belong to the next episode. TorchRL's rollouts blank them in the same way.
-            for key, output in outputs.items():
-                if output.dtype != object and key[-1] not in FLAGS:
-                    output[-1, ended] = np.nan if is_float(output.dtype) else 0
-
-    def _remember(self, values: dict[Key, Array], lanes: slice | Array) -> None:
-        for key, value in values.items():
-            if key not in self._values:
-                self._values[key] = value.copy()
-            self._values[key][lanes] = value[lanes]
-        self._key_set_of[lanes] = self._key_sets.setdefault(tuple(values), len(self._key_sets))
+    files: Callable[[], Files]
+    header: dict[str, Any]
+    on_full: Callable[[], None]
 
 
 class EpisodeSink(Sink):
-    def __init__(self, recorder: EpisodeRecorder) -> None:
-        selection, count = recorder.selection, recorder.lanes.count
-        self._recorder = recorder
-        self._envs = np.array(recorder.lanes.envs)
-        self._skip = selection.skip
-        # Whole rows of all lanes are written as they are. Anything more selective is packed.
-        self._is_wide = selection.skip == 1 and not selection.by_episode
-        self._observations = Observations(recorder.source, count, selection.is_thinned)
-        self._spool = Spool(recorder.judge, count) if recorder.judge else None
+    def __init__(
+        self,
+        options: EpisodeOptions,
+        selection: Selection,
+        source: Source,
+        envs: tuple[int, ...],
+        destination: Destination,
+        inbox: Inbox,
+    ) -> None:
+        count = len(envs)
+        self._options = options
+        self._selection = selection
+        self._groups = source.groups
+        self._envs = np.array(envs)
+        self._destination = destination
+        self._inbox = inbox
+        self._observations = Observations(source, count, selection.is_thinned)
+        self._spool = spool.Spool(count) if selection.keep is not None else None
         self._writer: ShardWriter | None = None
         self._commit_due = 0.0
         self._room: float | None = None
-        # For each lane, the episode that the shard has open, and its row in the starts table.
-        self._episodes = np.full(count, -1)
-        self._ids = np.full(count, -1)
+        self._is_full = False
+        self._misfits: set[Key] = set()
+        # For each lane: the id of the episode that the shard has open, that episode's row in the
+        # starts table, and the row after its latest in the steps table.
+        self._open_ids = np.full(count, -1)
+        self._start_rows = np.zeros(count, np.int64)
+        self._stop_rows = np.zeros(count, np.int64)
 
-    def prepare(self, found: list[Event]) -> list[Event]:
-        for event in found:
-            if isinstance(event, Begin):
-                self._observations.begin(event)
-            elif isinstance(event, Span):
-                self._observations.complete(event)
-        return [event for event in found if not isinstance(event, Begin)]
+    def needs(self, steps: Fields, resets: Fields) -> int:
+        row_bytes = sum(field.nbytes for field in resets.values())
+        spooled = 2 * spool.IN_MEMORY + row_bytes if self._spool else 0
+        return _COMMIT_BYTES + _WORKING_BYTES + 2 * row_bytes + spooled
 
-    def take(self, found: list[Event]) -> None:
+    def prepare(self, batch: Batch) -> list[Batch]:
+        self._observations.complete(batch)
+        return [batch]
+
+    def take(self, batch: Batch) -> None:
+        selection = self._selection
+        values = batch.steps.only(lambda key: key[0] and self._options.stores(key))
+        wanted = batch.chosen
+        if selection.skip > 1:
+            is_final = (np.arange(len(batch)) == batch.final_row)[:, None]
+            wanted = wanted & ((batch.step % selection.skip == 0) | batch.done | is_final)
         with self._guarded():
-            self._write(self._spool.filter(found) if self._spool else found)
+            if self._spool is not None:
+                for part in self._spool.filter(batch, values, wanted):
+                    self._write(part, batch.env_id)
+            elif selection.skip == 1 and not selection.by_episode:
+                self._write(parts.wide(batch, values), batch.env_id)
+            else:
+                self._write(parts.packed(batch, values, wanted), batch.env_id)
+        pending = self._writer.pending_bytes if self._writer else 0
+        spooled = self._spool.nbytes if self._spool else 0
+        self.nbytes = pending + spooled + self._observations.nbytes
 
     def settle(self) -> None:
-        if self._writer is not None and not self._recorder.is_stopped:
-            with self._guarded():
-                self._commit(self._writer)
+        with self._guarded():
+            self._commit()
+
+    def close(self) -> None:
+        if self._spool is not None:
+            self._spool.close()
+        self.settle()
+        self._close_shard()
+
+    def _close_shard(self) -> None:
+        writer, self._writer, self._open_ids[:] = self._writer, None, -1
+        if writer is not None:
+            writer.commit(closed=True)
 
     @contextmanager
     def _guarded(self) -> Iterator[None]:
         try:
             yield
         except BaseException as error:
-            writer, self._writer, self._episodes[:] = self._writer, None, -1
-            # Data that was refused leaves the writer sound, so what came before it can be kept.
-            if writer is not None and isinstance(error, InputError):
-                self._commit(writer)
+            try:
+                # Data that was refused leaves the writer sound, so what came before can be kept.
+                if isinstance(error, InputError):
+                    self._commit()
+            finally:
+                self._writer, self._open_ids[:] = None, -1
             error.add_note(
                 "Committed steps are safe. The steps being written (under a second's worth) are "
                 "lost, and recording goes on in a new shard."
             )
             raise
 
-    def close(self) -> None:
-        if self._spool is not None:
-            self._spool.close()
-        writer, self._writer = self._writer, None
-        if writer is not None:
-            writer.commit(closed=True)
-
-    def _write(self, found: Iterable[Event]) -> None:
-        for event in found:
-            if self._recorder.is_stopped:
-                return
-            if isinstance(event, Span) and event.active.any():
-                self._write_span(self._writer or self._open(), event)
-            elif isinstance(event, End) and self._writer is not None:
-                self._write_end(self._writer, event)
-            if self._writer is not None and self._writer.pending_bytes > _COMMIT_BYTES:
-                self._commit(self._writer)
-        if self._writer is None:
+    def _write(self, part: parts.Part, env_id: str) -> None:
+        if self._is_full or not (len(part.stored) or self._writer):
             return
-        # A commit touches every file, which is too dear for each chunk of a wide batch.
-        if self._room is not None or time.monotonic() > self._commit_due:
-            self._commit(self._writer)
-        else:
-            self._writer.spill()
+        writer = self._writer or self._open(env_id)
+        episodes, origin = part.episodes, writer.rows["steps"]
+        # Each episode's row in the starts table, with a last entry of -1 for padding to index.
+        is_open = self._open_ids[episodes.lane] == episodes.id
+        start_rows = np.append(np.where(is_open, self._start_rows[episodes.lane], -1), -1)
+        is_new = start_rows[part.stored] < 0
+        new = part.stored[is_new]
+        start_rows[new] = writer.rows["starts"] + np.arange(len(new))
+        stop_rows = self._stop_rows[episodes.lane]
+        stop_rows[part.stored] = origin + part.last_row + 1
 
-    def _open(self) -> ShardWriter:
-        recorder = self._recorder
-        budget, files = recorder.options.max_bytes, recorder.files()
-        self._room = None if budget is None else budget - files.size()
-        self._writer = ShardWriter(
-            files, recorder.header(), recorder.compresses, durable=recorder.options.durable
-        )
+        if len(part.stored):
+            # Declared first, so that a key that is refused starts no episode.
+            values = self._fitting("steps", part.values)
+            writer.append("steps", np.empty(0, TABLES["steps"]), values.values)
+            self._write_starts(writer, part, new, origin + part.first_row[is_new])
+            records = np.empty(len(part.owner), TABLES["steps"])
+            records["episode"] = start_rows[part.owner]
+            records["step"], records["total_reward"] = part.step, part.total
+            writer.append("steps", records, values.values, values.present)
+        ends = part.ends[start_rows[part.ends] >= 0]
+        self._write_ends(writer, part, ends, start_rows[ends], stop_rows[ends])
+
+        self._open_ids[episodes.lane[ends]] = -1
+        is_running = np.ones(len(episodes.id), bool)
+        is_running[ends] = False
+        running = part.stored[is_running[part.stored]]
+        lanes = episodes.lane[running]
+        self._open_ids[lanes], self._start_rows[lanes] = episodes.id[running], start_rows[running]
+        self._stop_rows[lanes] = stop_rows[running]
+        self._commit_if_due(writer)
+
+    def _write_starts(self, writer: ShardWriter, part: parts.Part, new: Array, rows: Array) -> None:
+        episodes = part.episodes
+        if not len(new):
+            return
+        # A reader derives only the keys that have a column here, even if no first one was seen.
+        known = self._fitting("starts", self._observations.no_rows().only(self._options.stores))
+        writer.append("starts", np.empty(0, TABLES["starts"]), known.values)
+        # Episodes that began in an earlier batch come first, and have no first observation here.
+        has_first = new >= part.firsts_from
+        firsts = part.firsts.only(self._options.stores).take(new[has_first] - part.firsts_from)
+        firsts = self._fitting("starts", firsts)
+        records = np.empty(len(new), TABLES["starts"])
+        for name in ("number", "time", "global_step", "env_step", "whole"):
+            records[name] = getattr(episodes, name)[new]
+        records["env"], records["row"] = self._envs[episodes.lane[new]], rows
+        records["stride"] = part.stride
+        writer.append("starts", records[~has_first], {})
+        writer.append("starts", records[has_first], firsts.values, firsts.present)
+
+    def _write_ends(
+        self, writer: ShardWriter, part: parts.Part, ends: Array, starts: Array, stops: Array
+    ) -> None:
+        if not len(ends):
+            return
+        episodes = part.episodes
+        records = np.empty(len(ends), TABLES["ends"])
+        records["episode"], records["stop"] = starts, stops
+        records["length"], records["total_reward"] = episodes.length[ends], episodes.total[ends]
+        records["end"] = episodes.ending[ends]
+        values = self._fitting("ends", Columns(episodes.sums).take(ends)).values
+        if part.reason is not None:
+            values[REASON] = np.full(len(ends), json.dumps(part.reason).encode(), object)
+        writer.append("ends", records, values)
+
+    def _fitting(self, table: str, columns: Columns) -> Columns:
+        """Leave out the keys that have changed shape or dtype, so that the others are kept."""
+        assert self._writer is not None
+        misfits = set()
+        for key, value in columns.values.items():
+            if error := self._writer.misfit(table, key, value):
+                misfits.add(key)
+                if key[-1:] not in self._misfits:
+                    self._misfits.add(key[-1:])
+                    error.add_note("Steps are stored without that key for as long as it differs.")
+                    self._inbox.fail(error)
+        return columns.only(lambda key: key not in misfits) if misfits else columns
+
+    def _open(self, env_id: str) -> ShardWriter:
+        options, files = self._options, self._destination.files()
+        self._room = None if options.max_bytes is None else options.max_bytes - files.size()
+        header = self._destination.header | {"env_id": env_id}
+        self._writer = ShardWriter(files, header, options.compresses, durable=options.durable)
         return self._writer
 
-    def _commit(self, writer: ShardWriter) -> None:
-        self._commit_due = time.monotonic() + SEAL_SECONDS
-        writer.describe_groups(self._recorder.groups)
+    def _commit_if_due(self, writer: ShardWriter) -> None:
+        """A commit touches every file, which is too dear for each chunk of a wide batch."""
+        if writer.declared_bytes > MAX_JSON_BYTES // 2:
+            self._commit()
+            self._close_shard()
+            self._inbox.warn_once(
+                "layouts",
+                "The keys come and go in so many combinations that a shard's list of them is full. "
+                "Recording goes on in a new shard, where an episode that was running appears "
+                "again, as a thinned one. To avoid that, give such keys a value at every step.",
+            )
+        elif self._room is not None or time.monotonic() > self._commit_due:
+            self._commit()
+        else:
+            writer.spill()
+            if writer.pending_bytes > _COMMIT_BYTES:
+                self._commit()
+
+    def _commit(self) -> None:
+        writer, started = self._writer, time.monotonic()
+        if writer is None or self._is_full:
+            return
+        writer.describe_groups(self._groups.copy())
         if self._room is not None and writer.pending_bytes:
             # The allowance covers the commit's own line.
             self._room -= writer.pending_bytes + 2 * writer.commit_bytes
             if self._room < 0:
                 writer.discard()
-                self._recorder.stop_for_budget()
+                self._is_full = True
+                self._destination.on_full()
                 return
         writer.commit()
-
-    def _write_span(self, writer: ShardWriter, span: Span) -> None:
-        rows, count = span.returns.shape
-        steps = span.steps_before + np.arange(rows)[:, None]
-        values = span.values
-        if self._recorder.options.in_keys:
-            values = {key: value for key, value in values.items() if self._recorder.stores(key)}
-        writer.check("steps", values, axes=2)  # First, so that a refusal starts no episode.
-        if self._is_wide:
-            self._write_starts(writer, span, span.active, count)
-            records = np.empty((rows, count), TABLES["steps"])
-            records["episode"] = np.where(span.active, self._ids, -1)
-            records["step"], records["total_reward"] = steps, span.returns
-            values = {key: v.reshape(rows * count, *v.shape[2:]) for key, v in values.items()}
-        else:
-            wanted = steps % self._skip == 0
-            wanted[-1] |= span.is_final or (span.done is not None and span.done)
-            wanted &= span.active
-            self._write_starts(writer, span, wanted.any(0), 1)
-            lanes, at = wanted.T.nonzero()
-            records = np.empty(len(lanes), TABLES["steps"])
-            records["episode"] = self._ids[lanes]
-            records["step"], records["total_reward"] = steps[at, lanes], span.returns[at, lanes]
-            values = {key: value[at, lanes] for key, value in values.items()}
-        if records.size:
-            writer.append("steps", records.reshape(-1), values)
-
-    def _write_starts(self, writer: ShardWriter, span: Span, stored: Array, stride: int) -> None:
-        new = self._episodes != span.starts["episode"]
-        unknown = new.nonzero()[0]
-        if not len(unknown):
-            return
-        new[unknown] = stored[unknown]
-        for group, firsts in [*span.firsts, (unknown, {})]:
-            chosen = new[group]
-            lanes = group[chosen]
-            if not len(lanes):
-                continue
-            new[lanes] = False
-            starts, records = span.starts[lanes], np.empty(len(lanes), TABLES["starts"])
-            for name in ("number", "time", "global_step", "env_step", "whole"):
-                records[name] = starts[name]
-            records["env"], records["stride"] = self._envs[lanes], stride
-            records["row"] = writer.rows["steps"] + (lanes if self._is_wide else 0)
-            self._episodes[lanes] = starts["episode"]
-            self._ids[lanes] = np.arange(writer.rows["starts"], writer.rows["starts"] + len(lanes))
-            if len(lanes) < len(group):
-                firsts = {key: value[chosen] for key, value in firsts.items()}
-            writer.append("starts", records, firsts)
-
-    def _write_end(self, writer: ShardWriter, end: End) -> None:
-        is_stored = self._episodes[end.lanes] == end.starts["episode"]
-        if not is_stored.all():
-            mask = np.zeros(len(self._envs), bool)
-            mask[end.lanes[is_stored]] = True
-            end = end.only(mask)
-        if not len(end.lanes):
-            return
-        records = np.empty(len(end.lanes), TABLES["ends"])
-        records["episode"], records["stop"] = self._ids[end.lanes], writer.rows["steps"]
-        records["length"], records["total_reward"] = end.lengths, end.totals
-        records["end"] = end.endings
-        values = dict(end.sums)
-        if end.reason is not None:
-            values[REASON] = np.array([json.dumps(end.reason).encode()] * len(records), object)
-        writer.append("ends", records, values)
-        self._episodes[end.lanes] = -1
+        self._commit_due = time.monotonic() + SEAL_SECONDS
+        if (seconds := time.monotonic() - started) > _SLOW_COMMIT_SECONDS:
+            self._inbox.warn_once(
+                "commit",
+                f"A commit of the recording took {seconds:.1f} s, so a kill may lose several "
+                "seconds of steps. Write to a faster disk, or store fewer keys (in_keys=).",
+            )

@@ -10,7 +10,7 @@ from recordkit.loggers.access import RAW_INTAKE, hand_over, video_intake
 from recordkit.video.clip import Clip
 
 
-class Courier:
+class Sender:
     """Clips wait on disk, so a slow logger holds up neither the env nor the encoder."""
 
     def __init__(self, logger: Any, inbox: Inbox, kwargs: dict[str, Any]) -> None:

@@ -3,7 +3,7 @@
 from __future__ import annotations
 
 from collections.abc import Mapping, Sequence
-from dataclasses import dataclass, field
+from dataclasses import dataclass, field, fields
 from typing import Any
 
 from recordkit._util.dtypes import Key, as_key, key_name
@@ -15,11 +15,12 @@ from recordkit.video.encoder import Encoding, checked_fps
 from recordkit.video.overlay import Overlay, as_overlay
 
 PIXELS: Key = ("pixels",)
-_LOOK_OPTIONS = ("layout", "value_range", "colormap", "center_crop", "size")
 
 
 @dataclass(frozen=True)
 class ClipOptions:
+    """What is filmed and how. ``clip_options`` makes them of a user's arguments."""
+
     tag: str
     looks: dict[Key, Look]
     may_render: bool = True
@@ -31,6 +32,25 @@ class ClipOptions:
     overlay: Overlay | None = None
     encoding: Encoding = field(default_factory=Encoding)
     log_kwargs: dict[str, Any] = field(default_factory=dict)
+
+    def __post_init__(self) -> None:
+        whole_number("part_frames", self.part_frames)
+        object.__setattr__(self, "overlay", as_overlay(self.overlay))
+        if self.fps is not None:
+            object.__setattr__(self, "fps", checked_fps("fps", self.fps))
+
+    def is_grid(self, selection: Selection) -> bool:
+        """Whether the lanes share one clip."""
+        return not selection.by_episode if self.make_grid is None else self.make_grid
+
+
+_GIVEN_BY_NAME = {each.name for each in fields(ClipOptions)} - {
+    "tag",
+    "looks",
+    "may_render",
+    "encoding",
+    "log_kwargs",
+}
 
 
 def clip_options(
@@ -45,35 +65,29 @@ def clip_options(
     keys = [PIXELS] if in_keys is None else [as_key(key) for key in in_keys]
     if not keys:
         raise InputError("in_keys is empty. Name the pixel keys, or leave it out.")
-    looks = _looks(keys, {name: kwargs.pop(name, None) for name in _LOOK_OPTIONS})
-    fps = kwargs.pop("fps", None)
-    own = {
-        "make_grid": kwargs.pop("make_grid", None),
-        "dump_on_done": kwargs.pop("dump_on_done", False),
-        # With no logger the frames are there for to_animation(), so a reset must not drop them.
-        "dump_on_reset": kwargs.pop("dump_on_reset", True) and logger is not None,
-        "part_frames": whole_number("part_frames", kwargs.pop("part_frames", 1000)),
-        "overlay": as_overlay(kwargs.pop("overlay", None)),
-        "fps": None if fps is None else checked_fps("fps", fps),
-    }
+    looks = _looks(keys, {name: kwargs.pop(name, None) for name in Look.__dataclass_fields__})
+    own = {name: kwargs.pop(name) for name in _GIVEN_BY_NAME & kwargs.keys()}
+    if logger is None:  # The frames are there for to_animation(), so a reset must not drop them.
+        own["dump_on_reset"] = False
     upstream = {name: kwargs[name] for name in ("video_codec", "options") if name in kwargs}
     encoding = Encoding.take_from(kwargs)
     if logger is not None and video_intake(logger) is None:
-        kwargs |= upstream | ({} if fps is None else {"fps": fps})
+        kwargs |= upstream | ({} if own.get("fps") is None else {"fps": own["fps"]})
     else:
         kwargs.pop("format", None)
         if kwargs:
             raise TypeError(f"Unknown recorder argument(s): {', '.join(sorted(kwargs))}.")
-    if selection.by_episode and own["make_grid"]:
+    options = ClipOptions(
+        tag or "video", looks, keys == [PIXELS], encoding=encoding, log_kwargs=kwargs, **own
+    )
+    if selection.by_episode and options.make_grid:
         raise InputError(
             "when, keep and lookback choose episodes, but a grid shows many at once. Drop "
             "make_grid=True, or use when=Every.steps(n) with max_frames."
         )
-    if logger is not None and not own["dump_on_reset"] and (selection.keep or selection.lookback):
+    if logger is not None and not options.dump_on_reset and (selection.keep or selection.lookback):
         raise InputError("keep and lookback deliver clips by themselves: drop dump_on_reset=False.")
-    return ClipOptions(
-        tag or "video", looks, keys == [PIXELS], encoding=encoding, log_kwargs=kwargs, **own
-    )
+    return options
 
 
 def _looks(keys: list[Key], options: dict[str, Any]) -> dict[Key, Look]:

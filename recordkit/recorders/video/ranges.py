@@ -10,13 +10,11 @@ from recordkit._util.dtypes import Array
 from recordkit._util.worker import Inbox
 from recordkit.capture.frames import Converter
 from recordkit.errors import InputError
-from recordkit.pipeline.events import EVIDENCE, FRAME, Begin, End, Event, Gap, LateFrame, Span
-from recordkit.video.pixels import UNIT_LIMIT, is_in_range
+from recordkit.pipeline.batch import FRAME, GAP, SUMMARY, Batch
+from recordkit.video.pixels import DEPTH_LIMIT, UNIT_LIMIT, is_in_range
 
 _HOLD_FRAMES = 64
 _HOLD_BYTES = 32 << 20
-# A single channel of fractions that stays below this is far more likely metres than gray levels.
-_DEPTH_LIMIT = 64
 
 
 class RangeCheck:
@@ -28,26 +26,28 @@ class RangeCheck:
 
     def __init__(self, converters: Sequence[Converter], inbox: Inbox) -> None:
         self._cameras = [_Camera(converter, inbox) for converter in converters]
-        self._held: list[Event] = []
+        self._held: list[Batch] = []
 
-    def filter(self, events: list[Event], *, final: bool = False) -> list[Event]:
+    @property
+    def nbytes(self) -> int:
+        return sum(batch.nbytes for batch in self._held)
+
+    def filter(self, batches: list[Batch], *, final: bool = False) -> list[Batch]:
         for camera in self._cameras:
-            for _, evidence in camera.pictures(events):
-                camera.observe(*evidence.tolist())
+            for _, summary in camera.pictures(batches):
+                camera.observe(*summary.tolist())
         unsure = [camera for camera in self._cameras if camera.unsure_frames]
         if not unsure:
-            return events
-        events = self._held + events
-        size = sum(frame.nbytes for camera in unsure for frame, _ in camera.pictures(events))
-        ended = any(isinstance(event, End | Gap) for event in events)
-        patient = not (final or ended or size > _HOLD_BYTES)
+            return batches
+        ended = any(len(batch.ends) or GAP in batch.resets.kind for batch in batches)
+        patient = not (final or ended or self.nbytes > _HOLD_BYTES)
         if patient and any(camera.needs_more for camera in unsure):
-            self._held += [event.copy() for event in events[len(self._held) :]]
+            self._held += [batch.copy() for batch in batches]
             return []
+        batches, self._held = self._held + batches, []
         for camera in unsure:
-            camera.decide(events)
-        self._held = []
-        return events
+            camera.decide(batches)
+        return batches
 
 
 class _Camera:
@@ -63,18 +63,21 @@ class _Camera:
 
     @property
     def needs_more(self) -> bool:
-        return self._peak < _DEPTH_LIMIT and self.unsure_frames < _HOLD_FRAMES
+        return self._peak < DEPTH_LIMIT and self.unsure_frames < _HOLD_FRAMES
 
-    def pictures(self, events: list[Event]) -> Iterator[tuple[Array, Array]]:
-        for event in events:
-            if isinstance(event, Begin | Span | LateFrame):
-                evidence = event.values.get((*EVIDENCE, self._name))
-                if evidence is not None:
-                    frames = event.values[(*FRAME, self._name)]
-                    if isinstance(event, Span):
-                        yield from zip(frames, evidence, strict=True)
-                    else:
-                        yield frames, evidence
+    def pictures(self, batches: list[Batch]) -> Iterator[tuple[Array, Array]]:
+        """Each frame that has a summary, with it, in the order in which they were taken."""
+        frame, summary = (*FRAME, self._name), (*SUMMARY, self._name)
+        for batch in batches:
+            resets = batch.resets
+            if summary not in batch.steps.values and summary not in resets.values.values:
+                continue
+            events = zip(resets.position.tolist(), resets.slot.tolist(), strict=True)
+            places = [(position, False, slot) for position, slot in events]
+            for _, is_step, row in sorted(places + [(row, True, row) for row in range(len(batch))]):
+                columns = batch.steps if is_step else resets.values
+                if columns.has(summary, row):
+                    yield columns.values[frame][row], columns.values[summary][row]
 
     def observe(self, low: float, high: float, nan: float, fraction: float, scale: float) -> None:
         if nan:
@@ -92,14 +95,14 @@ class _Camera:
         elif scale != self._scale:
             self._fail(f"began within [0, 1], but has now reached {high:.4g}")
 
-    def decide(self, events: list[Event]) -> None:
+    def decide(self, batches: list[Batch]) -> None:
         self.unsure_frames = 0
-        pictures = list(self.pictures(events))
-        self._scale = min(float(evidence[-1]) for _, evidence in pictures)
-        if self._has_fractions and UNIT_LIMIT < self._peak < _DEPTH_LIMIT:
+        pictures = list(self.pictures(batches))
+        self._scale = min(float(summary[-1]) for _, summary in pictures)
+        if self._has_fractions and UNIT_LIMIT < self._peak < DEPTH_LIMIT:
             self._fail(f"is one channel with values up to {self._peak:.4g}, which looks like depth")
-        for frame, evidence in pictures:
-            if evidence[-1] != self._scale:
+        for frame, summary in pictures:
+            if summary[-1] != self._scale:
                 frame[...] = np.rint(frame / 255)
 
     def _fail(self, finding: str) -> None:

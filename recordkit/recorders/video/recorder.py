@@ -1,31 +1,35 @@
-"""The env's side of video: chooses the frames to take, and ends clips on request."""
+"""The env's side of video: takes the frames, and ends clips on request."""
 
 from __future__ import annotations
 
-import threading
+import math
 from collections.abc import Callable, Iterator, Sequence
+from dataclasses import replace
 from functools import partial
 from pathlib import Path
 from typing import Any
 
 import numpy as np
-import torch
 
-from recordkit._util.dtypes import Key, key_name
+from recordkit._util.dtypes import Array, Key, key_name
+from recordkit.capture.arrays import Value, as_numpy, device_of, dtype_name
 from recordkit.capture.frames import Converter
 from recordkit.capture.ring import Limits
-from recordkit.capture.tensors import on_host
 from recordkit.errors import InputError
 from recordkit.loggers.access import as_client
-from recordkit.pipeline.events import Kind
-from recordkit.pipeline.rows import Row
+from recordkit.pipeline.batch import GAP, LATE_FRAME
+from recordkit.pipeline.rows import extended
 from recordkit.pipeline.selection import Selection
-from recordkit.pipeline.source import Moment, Source
-from recordkit.recorders.base import Recorder
+from recordkit.pipeline.source import Keys, Row, Source
+from recordkit.pipeline.tape import Tape
+from recordkit.recorders.base import NOTHING, Recorder
 from recordkit.recorders.video.cameras import Cameras
-from recordkit.recorders.video.delivery import Courier
-from recordkit.recorders.video.options import ClipOptions, clip_options
+from recordkit.recorders.video.chooser import Rules
+from recordkit.recorders.video.delivery import Sender
+from recordkit.recorders.video.options import PIXELS, ClipOptions, clip_options
+from recordkit.recorders.video.rendering import RenderPlan
 from recordkit.recorders.video.sink import ClipSink
+from recordkit.schedules import Every
 from recordkit.video.clip import Clip
 from recordkit.video.encoder import Frame
 from recordkit.video.overlay import shown_keys
@@ -34,6 +38,7 @@ from recordkit.video.overlay import shown_keys
 _MAX_CLIPS = 256
 # Values with more elements per sub-env are pictures, which keep= and trigger= are not shown.
 _SMALL_VALUE = 4096
+_STRETCH_FRAMES = 300
 
 
 def clip_recorder(
@@ -53,8 +58,8 @@ def where(paths: list[Path], recorders: Sequence[ClipRecorder]) -> Path | list[P
 
 
 class ClipRecorder(Recorder[ClipSink]):
-    # Few rows, since whatever a chunk holds at the end of a clip has yet to be encoded.
-    limits = Limits(chunk_rows=16, max_default_budget=128 << 20)
+    """Copies the frames that the env gives, or renders those that a clip will keep."""
+
     advice = (
         "The encoder is what slows it. Record fewer or smaller frames (skip=, size=, envs=, "
         "when=), or pass preset='ultrafast'."
@@ -63,86 +68,156 @@ class ClipRecorder(Recorder[ClipSink]):
     def __init__(self, selection: Selection, logger: Any, options: ClipOptions) -> None:
         super().__init__(selection, logger)
         self.options = options
-        self.courier = Courier(logger, self.inbox, options.log_kwargs)
-        self.is_grid = False
+        # False while the pixels are only placeholders.
+        self.has_pictures: Callable[[], bool] = lambda: True
+        self._asked = selection
+        self._sender = Sender(logger, self.inbox, options.log_kwargs)
         # These outlast a change of env or batch, since they remember the range of float frames.
-        converters = [Converter(key_name(key), look) for key, look in options.looks.items()]
-        self.cameras = Cameras(options, converters, self.lanes, self.is_grid)
-        self._extra_keys: tuple[Key, ...] | None = None
-        self._ages = np.zeros(1, np.int64)
-        self._skipped_on: int | None = None
-        self._checks_first_frame = self._has_drawn_step = False
-        self._has_dumped = self._has_dumped_early = False
+        self._converters = [Converter(key_name(key), look) for key, look in options.looks.items()]
+        self._groups = [slice(0, 1)]
+        self._plan: RenderPlan | None = None
+        # The latest step's render, which also shows a reset that the env did within that step.
+        self._rendered: Row | None = None
+        self._checks_first_frame = False
         self._finished: list[tuple[str, Clip]] = []
 
-    def bind(self, source: Source) -> None:
-        super().bind(source)
-        count, grid = self.lanes.count, self.options.make_grid
-        self.is_grid = not self.selection.by_episode if grid is None else grid
-        if self.track_count > _MAX_CLIPS and not self.is_grid:
+    def bind(self, source: Source, tape: Tape) -> None:
+        self.close()
+        self.selection = self._selection_for(source)
+        super().bind(source, tape)
+        count, is_grid = self.lanes.count, self.options.is_grid(self.selection)
+        self._groups = [slice(0, count)] if is_grid else [slice(i, i + 1) for i in range(count)]
+        if self.track_count > _MAX_CLIPS and not is_grid:
             self.is_bound = False
             raise InputError(
                 f"A clip for each of {count} sub-envs is too many at once (at most {_MAX_CLIPS}). "
                 "Pick some with envs=[0, 1, 2, 3], or tile them with make_grid=True and size=."
             )
-        self.cameras = Cameras(self.options, self.cameras.converters, self.lanes, self.is_grid)
-        self._ages = np.zeros(1 if self.is_grid else count, np.int64)
-        self._extra_keys = None
+        self._cameras = Cameras(self.options, self._converters, source, self.lanes, is_grid)
+
+    def _selection_for(self, source: Source) -> Selection:
+        """With masks on a device, choosing episodes would render every step: take stretches."""
+        asked, when = self._asked, self._asked.when
+        renders = (
+            self.options.may_render and source.render and PIXELS not in source.observation_keys
+        )
+        is_timed = isinstance(when, Every) and when.kind != "episodes"
+        if source.resets_on_host or not (renders and is_timed) or asked.keep or asked.lookback:
+            return asked
+        self.options = replace(self.options, make_grid=self.options.is_grid(asked))
+        frames = asked.max_frames or _STRETCH_FRAMES
+        return replace(asked, max_frames=frames, prefers_stretches=True)
 
     @property
     def track_count(self) -> int:
         """How many clips are open at once."""
-        return len(self.options.looks) * (1 if self.is_grid else self.lanes.count)
+        return len(self.options.looks) * len(self._groups)
 
-    def _make_sink(self) -> ClipSink:
-        return ClipSink(self)
+    def _limits(self) -> Limits:
+        # Few rows, since whatever the ring holds at the end of a clip has yet to be encoded.
+        return replace(super()._limits(), chunk_rows=64, max_default_bytes=128 << 20)
 
-    def _begin_row(self, moment: Moment, mask: torch.Tensor | None) -> Row:
-        if not self.cameras.are_found:
-            self._find_cameras(moment, ())
-        self._skipped_on = None
-        if not self.cameras.renders:
-            return self.cameras.read(moment, ())
-        visible = None if mask is None else on_host(mask)
-        if self.is_grid and visible is not None and not visible.all():
-            return {}  # A grid shows one frame per step, and none for the reset of a part.
-        self._ages[slice(None) if visible is None or self.is_grid else visible] = 0
-        self._has_dumped = self._has_dumped_early = False
-        # With masks on a device this comes after every step, whose picture the track can reuse.
-        is_drawn = moment.is_autoreset and self._has_drawn_step and self._is_following
-        return {} if is_drawn and self.is_grid else self.cameras.render(moment)
-
-    def _step_row(self, moment: Moment) -> Row:
-        if not self.cameras.are_found:
-            self._find_cameras(moment, ("next",))
-        if self._extra_keys is None:
-            self._extra_keys = self._find_extra_keys(moment)
-        row = self._flags(moment, self._extra_keys)
-        if not self.cameras.renders:
-            return row | self.cameras.read(moment, ("next",))
-        self._has_drawn_step = self._is_worth_rendering(row)
-        return row | self.cameras.render(moment) if self._has_drawn_step else row
-
-    def begin(self, moment: Moment | None, mask: torch.Tensor | None) -> None:
-        super().begin(moment, mask)
-        if self._checks_first_frame:
-            # Costs nothing on the CPU, and a wrong range is then reported at the first frame.
-            self._checks_first_frame = False
-            super().commit()
-
-    def _find_cameras(self, moment: Moment, prefix: Key) -> None:
-        self._checks_first_frame = any(
-            isinstance(value, torch.Tensor) and value.is_cpu and value.dtype != torch.uint8
-            for value in self.cameras.find(moment, prefix)
+    def _rules(self) -> Rules:
+        options, selection, autoreset = self.options, self.selection, self.source.autoreset
+        has_parts = self.lanes.count > len(self._groups) and options.dump_on_reset
+        spans_resets = selection.in_stretches or selection.lookback is not None
+        return Rules(
+            skip=selection.skip,
+            max_frames=selection.max_frames or math.inf,
+            part_frames=options.part_frames if has_parts else math.inf,
+            ends_on_reset=options.dump_on_reset and not spans_resets,
+            ends_on_done=options.dump_on_done,
+            ends_on_gap=options.dump_on_reset and selection.lookback is None,
+            is_whole_episodes=selection.keep is not None,
+            is_rendered=self._cameras.renders,
+            lacks_terminal=autoreset in ("native", "same_step"),
         )
 
-    def _find_extra_keys(self, moment: Moment) -> tuple[Key, ...]:
+    def _make_sink(self) -> ClipSink:
+        where_from = (self.source, self.lanes, self._groups, self._rules(), self._converters)
+        return ClipSink(self.options, self.selection, *where_from, self._sender, self.inbox)
+
+    # Taking frames.
+
+    def _find_cameras(self, row: dict[Key, Any], prefix: Key) -> None:
+        self._checks_first_frame = any(
+            hasattr(value, "dtype") and device_of(value) is None and dtype_name(value) != "uint8"
+            for value in self._cameras.find(row, prefix)
+        )
+
+    def _render_plan(self) -> RenderPlan | None:
+        """There is none if every step is rendered. Any step may be the one that fires a trigger."""
+        selection = self.selection
+        is_sparing = (
+            selection.skip > 1 or selection.max_frames or len(self._groups) < self.lanes.count
+        )
+        if (
+            self._plan is None
+            and is_sparing
+            and self.source.resets_on_host
+            and not selection.lookback
+        ):
+            self._plan, self._reads_masks = RenderPlan(self._rules(), self._groups), True
+        return self._plan
+
+    def before_reset(self, mask: Value | None = None) -> None:
+        was_in_call = self.is_in_call
+        super().before_reset(mask)
+        if self._plan is not None and not was_in_call:
+            # A later transform may have ended the episode on a step that `skip` left unrendered.
+            self._render_late(None if mask is None else self.lanes.pick_flat(as_numpy(mask)))
+        self._rendered = None
+
+    def reset(self, observe: Callable[[], Row], mask: Value | None = None) -> None:
+        super().reset(observe, mask)
+        if self._checks_first_frame and not self._frames:
+            # Costs nothing on the CPU, and a wrong range is then reported at the first frame.
+            self._checks_first_frame = False
+            self.commit()
+
+    def _reset_row(
+        self, observe: Callable[[], Row], mask: Value | None, kind: int, is_due: bool
+    ) -> Row:
+        cameras, row = self._cameras, {}
+        if is_due and not cameras.renders:
+            row = dict(zip(*observe(), strict=True))
+            # After a gap, a camera that a later transform changes is known only from the next step.
+            is_hidden = kind == GAP and any(
+                key in self.source.observation_keys and key not in row for key in cameras.keys
+            )
+            if not cameras.are_found and not is_hidden:
+                self._find_cameras(row, ())
+        if kind == GAP and mask is None:
+            return NOTHING
+        if not cameras.renders:
+            values = [row.get(key) for key in cameras.keys]
+            is_there = all(value is not None for value in values) and self.has_pictures()
+            return cameras.read(values) if is_there else NOTHING
+        if (plan := self._render_plan()) is not None:
+            is_due &= plan.reset(None if mask is None else as_numpy(mask), is_gap=kind == GAP)
+        if self._turns is not None and mask is not None:
+            is_due &= bool(self._turns.numbers[mask].max() >= 0)
+        return (self._rendered or cameras.render()) if is_due else NOTHING
+
+    def _choose_step_keys(self, step: dict[Key, Any]) -> Sequence[Key]:
+        """The done flags first, and the cameras last."""
+        source, cameras = self.source, self._cameras
+        if not cameras.are_found:
+            self._find_cameras(step, ("next",))
+        pictures = [] if cameras.renders else [("next", *key) for key in cameras.keys]
+        if missing := [key for key in pictures if key not in step]:
+            name = key_name(missing[0][1:])
+            raise InputError(f"{name!r} was there before, but is missing from this step.")
+        keys = dict.fromkeys((*source.flag_keys, *self._shown_keys(step)))
+        return [*(key for key in keys if key in step), *pictures]
+
+    def _shown_keys(self, step: dict[Key, Any]) -> list[Key]:
         """The values besides frames that the overlay, ``keep`` or the trigger will look at."""
         keys: list[Key] = []
         if overlay := self.options.overlay:
             for key in shown_keys(overlay):
-                if moment.get(key) is None and moment.get(("next", *key)) is None:
-                    present = ", ".join(sorted(map(key_name, moment.leaves())))
+                if key not in step and ("next", *key) not in step and not self._frames:
+                    present = ", ".join(sorted(map(key_name, step)))
                     raise InputError(
                         f"overlay names {key_name(key)!r}, but the keys are: {present}."
                     )
@@ -152,113 +227,132 @@ class ClipRecorder(Recorder[ClipSink]):
             limit = _SMALL_VALUE * self.lanes.total
             keys += [
                 key
-                for key, value in moment.leaves().items()
-                if isinstance(value, torch.Tensor) and value.numel() <= limit
-                if key[0] == "next" or moment.get(("next", *key)) is None
+                for key, value in step.items()
+                if not isinstance(value, list) and math.prod(np.shape(value)) <= limit
+                if key[0] == "next" or ("next", *key) not in step
             ]
-        return tuple(keys)
+        return keys
 
-    def _is_worth_rendering(self, row: Row) -> bool:
-        """``_ages`` must count as the tracks do, or the frames drawn won't be the frames kept."""
-        skip, limit = self.selection.skip, self.selection.max_frames
-        starts_clip, self._has_dumped = not self._is_following or self._has_dumped, False
-        self._skipped_on = None
-        if not self._is_following:
-            self._ages[:] = 0
-        self._ages += 1
-        # Any step may be the one that fires a trigger.
-        if (skip == 1 and not limit) or self.selection.lookback or not self.source.resets_on_host:
-            return True
-        flags = [on_host(self.lanes.pick(row[key])) for key in self.source.done_keys if key in row]
-        done: Any = np.full(self.lanes.count, bool(flags))
+    def _step_row(self, keys: Keys, values: Sequence[Any], active: Value | None) -> Row:
+        keys, values = self._step_keys(keys, values)
+        cameras = self._cameras
+        if cameras.renders:
+            plan = self._render_plan()
+            is_wanted = plan is None or plan.step(self._filmed(active), self._done(keys, values))
+            self._rendered = cameras.render() if is_wanted else None
+            others, (frame_keys, frames) = len(keys), self._rendered or NOTHING
+        else:
+            others = len(keys) - len(cameras.keys)
+            frame_keys, frames = cameras.read(values[others:]) if self.has_pictures() else NOTHING
+        return extended(keys[:others], frame_keys), [*values[:others], *frames]
+
+    def _filmed(self, active: Value | None) -> Array | None:
+        stepped = None if active is None else as_numpy(active)
+        if self._turns is None:
+            return stepped
+        due = self._turns.numbers >= 0
+        return due if stepped is None else due & stepped
+
+    def _done(self, keys: Keys, values: Sequence[Any]) -> Array:
+        lanes, done_keys = self.lanes, self.source.done_keys
+        flags = [value for key, value in zip(keys, values, strict=True) if key in done_keys]
+        done = np.full(lanes.total, bool(flags))
         for flag in flags:
-            done &= flag is None or flag.reshape(len(done), -1).all(1)
-        done = done.all(keepdims=True) if self.is_grid else done
-        due = slice(None) if self._gate is None else self._gate.schedule[0]
-        ages = self._ages[due].copy()
-        if not self.is_grid or self.lanes.count == 1:
-            self._ages[done] = 0
-        is_one_episode = self.options.dump_on_reset and self.lanes.count == 1
-        is_capped = is_one_episode and self._windows is None and not self._has_dumped_early
-        if limit and is_capped and (ages > limit * skip).all():
-            return False
-        if starts_clip or (ages % skip == 0).any() or done[due].any():
-            return True
-        self._skipped_on = threading.get_ident()
-        return False
+            host = as_numpy(flag) if hasattr(flag, "numpy") else np.asarray(flag)
+            done &= host.reshape(lanes.total, -1).all(1)
+        return np.asarray(lanes.pick_flat(done))
 
-    @property
-    def owes_frame(self) -> bool:
-        """Whether the latest step went unrendered, and this is the thread that can render it."""
-        return self._skipped_on == threading.get_ident() and not self.paused
+    def pass_step(self, active: Value | None = None) -> None:
+        self._rendered = None
+        super().pass_step(active)
 
-    def render_late(self, moment: Moment) -> None:
-        """Render the latest step after all, because an episode or a clip ends with it."""
-        with self.exclusive():
-            self._skipped_on = None
-            if self._session is not None:
-                self._write(Kind.LATE_FRAME, self.cameras.render(moment))
+    def _render_late(self, mask: Array | None = None) -> None:
+        with self.lock:
+            if self._plan is not None and self.is_open and self._plan.takes_late_frame(mask):
+                try:
+                    self._write_event(LATE_FRAME, self._cameras.render())
+                except Exception as error:
+                    self.inbox.fail(error)
+
+    def render_last_frame(self) -> None:
+        """Render the latest step if it was skipped, while the env still can."""
+        if not self.is_in_call:
+            self._render_late()
+
+    def _before_gap(self, may_render: bool) -> None:
+        if may_render:
+            self._render_late()
+        if self._plan is not None:
+            self._plan.gap()
+
+    # Ending clips.
 
     def dump(self, suffix: str | None = None, step: int | None = None) -> list[Path]:
         """Deliver the open clips, and return where the latest clip of each track is."""
-        with self.exclusive():
-            self._has_dumped = self._has_dumped_early = True
-            if session := self._session:
-                deliver = partial(session.sink.deliver, suffix=suffix, step=step)
-                session.catch_up(session.release_held)
-                while self._finished:
-                    deliver(*self._finished.pop(0))
-                session.catch_up(
-                    lambda: session.sink.on_tracks(lambda track: track.finish(deliver))
-                )
-        self.courier.wait()
-        latest, self.courier.latest = self.courier.latest, {}
+        with self._exclusive():
+            if (sink := self._sink) is not None:
+                deliver = partial(sink.deliver, suffix=suffix, step=step)
+                self._end_clips(deliver, first=self._finished)
+        self._wait_for_logger()
+        latest, self._sender.latest = self._sender.latest, {}
         self.inbox.deliver()
         order = sorted(latest, key=lambda name: (len(name), name))
         return [path for name in order if (path := latest[name]) is not None]
 
-    def commit(self) -> None:
-        super().commit()
-        self.courier.wait()
-        self.inbox.deliver()
+    def _end_clips(
+        self, deliver: Callable[[str, Clip], None], first: list[tuple[str, Clip]]
+    ) -> None:
+        sink, stages = self._sink, self._stages
+        assert sink is not None and stages is not None
+        self.render_last_frame()
+        if self._plan is not None:
+            self._plan.dump()
+        while first:
+            deliver(*first.pop(0))
+        self._catch_up(
+            stages.release_held, lambda: sink.on_tracks(lambda track: track.dump(deliver))
+        )
+
+    def _wait_for_logger(self) -> None:
+        self._sender.wait()
 
     def close(self) -> None:
-        with self.exclusive():
-            self._skipped_on = None
-            while self._finished and self._session is not None:
-                self._session.sink.deliver(*self._finished.pop(0))
-            try:
-                super().close()
-            finally:
-                self.courier.wait()
-        self.inbox.deliver()
+        with self._exclusive():
+            while self._finished and self._sink is not None:
+                self._sink.deliver(*self._finished.pop(0))
+            super().close()
+
+    def _forget_open(self) -> None:
+        super()._forget_open()
+        self._plan = self._rendered = None
 
     def frames_so_far(self, *, discard: bool) -> Iterator[Frame]:
         """The frames of the current clip, or else of the last one delivered."""
         clips: list[Clip] = []
-        with self.exclusive():
-            if session := self._session:
-                session.catch_up(session.release_held)
-                track = session.sink.tracks[0]
-                if self.courier.intake.is_raw and not discard:
-                    session.catch_up(lambda: clips.extend(filter(None, [track.peek()])))
+        with self._exclusive():
+            if self._sink is not None and self._stages is not None:
+                track = self._sink.tracks[0]
+                self.render_last_frame()
+                self._catch_up(self._stages.release_held)
+                if self._sender.intake.is_raw and not discard:
+                    self._catch_up(lambda: clips.extend(filter(None, [track.peek()])))
                 else:  # An encoder gives up its last frames only by ending the clip.
-                    session.catch_up(
-                        lambda: track.finish(lambda *done: self._finished.append(done))
-                    )
+                    self._catch_up(lambda: track.dump(lambda *done: self._finished.append(done)))
                     clips = [clip for _, clip in self._finished]
-            self.courier.wait()
+                    if self._plan is not None:
+                        self._plan.dump()
+            self._wait_for_logger()
             self.inbox.deliver()
-            latest = [Clip(path, 1.0) for path in self.courier.latest.values() if path]
+            latest = [Clip(path, 1.0) for path in self._sender.latest.values() if path]
             for clip in clips or latest[:1]:
                 yield from clip.frames()
             while discard and self._finished:
                 self._finished.pop()[1].remove()
 
     def stats(self) -> dict[str, float]:
-        return super().stats() | {"clips": self.courier.count}
+        return super().stats() | {"clips": self._sender.count}
 
     def _after_fork(self) -> None:
         super()._after_fork()
         self._finished = []
-        self.courier = Courier(self.logger, self.inbox, self.options.log_kwargs)
+        self._sender = Sender(self.logger, self.inbox, self.options.log_kwargs)

@@ -1,92 +1,104 @@
-"""The worker's side of video: spreads events over tracks, on a bounded pool of threads."""
+"""The worker's side of video: gives each batch to the tracks, on a bounded pool of threads."""
 
 from __future__ import annotations
 
+import math
 import os
-from collections.abc import Callable
+from collections.abc import Callable, Sequence
 from functools import partial
 from pathlib import Path
-from typing import TYPE_CHECKING
-
-import torch
 
 from recordkit._util.names import partial_path, worker_name
-from recordkit._util.worker import Worker
-from recordkit.pipeline.events import FRAME, End, Event
-from recordkit.pipeline.session import Sink
+from recordkit._util.worker import Inbox, Worker
+from recordkit.capture.frames import Converter
+from recordkit.capture.lanes import Lanes
+from recordkit.capture.ring import Fields
+from recordkit.pipeline.batch import FRAME, Batch
+from recordkit.pipeline.selection import Selection
+from recordkit.pipeline.source import Source
+from recordkit.pipeline.stages import Sink
+from recordkit.recorders.video.chooser import Rules
+from recordkit.recorders.video.delivery import Sender
+from recordkit.recorders.video.film import Output, Writer
+from recordkit.recorders.video.options import ClipOptions
 from recordkit.recorders.video.ranges import RangeCheck
-from recordkit.recorders.video.tracks import Rules, Track, Writer
+from recordkit.recorders.video.tracks import Track
 from recordkit.video.clip import DEFAULT_FPS, RAW_SUFFIX, Clip, RawWriter
-from recordkit.video.encoder import open_mp4
-
-if TYPE_CHECKING:
-    from recordkit.recorders.video.recorder import ClipRecorder
+from recordkit.video.encoder import encoder_bytes, open_mp4
+from recordkit.video.overlay import captioned_size
 
 _MAX_THREADS = 4
 
 
 class ClipSink(Sink):
-    def __init__(self, recorder: ClipRecorder) -> None:
-        options, selection, envs = recorder.options, recorder.selection, recorder.lanes.envs
+    """``groups`` has the lanes of each clip: all of them for a grid, and else one each."""
+
+    def __init__(
+        self,
+        options: ClipOptions,
+        selection: Selection,
+        source: Source,
+        lanes: Lanes,
+        groups: Sequence[slice],
+        rules: Rules,
+        converters: Sequence[Converter],
+        sender: Sender,
+        inbox: Inbox,
+    ) -> None:
         self._options = options
         self._logs_at_step = selection.global_step is not None
-        self._courier = recorder.courier
-        self._ranges = RangeCheck(recorder.cameras.converters, recorder.inbox)
-        self._judge = recorder.judge
+        self._sender = sender
+        self._clips_per_camera = len(groups)
+        self._ranges = RangeCheck(converters, inbox)
         # Only the env's own rate is per step. The other two are the rate of the clip itself.
-        env_fps = (recorder.source.fps or DEFAULT_FPS) / selection.skip
-        self._fps = options.fps or self._courier.intake.fps or env_fps
-        is_grid = recorder.is_grid and len(envs) > 1
-        spans_resets = selection.in_windows or selection.lookback is not None
-        autoreset = recorder.source.autoreset
-        rules = Rules(
-            open_writer=self._open_writer,
-            deliver=self.deliver,
-            inbox=recorder.inbox,
-            env_id=recorder.source.clock.id,
-            fps=self._fps,
-            skip=selection.skip,
-            max_frames=selection.max_frames,
-            part_frames=options.part_frames if is_grid and options.dump_on_reset else None,
-            ends_on_reset=options.dump_on_reset and not spans_resets,
-            ends_on_done=options.dump_on_done,
-            ends_on_gap=options.dump_on_reset,
-            needs_verdict=self._judge is not None,
-            autoreset=autoreset,
-            is_rendered=recorder.cameras.renders,
-            overlay=options.overlay,
-        )
-        groups = [slice(0, len(envs))] if is_grid else [slice(i, i + 1) for i in range(len(envs))]
+        env_fps = (source.fps or DEFAULT_FPS) / selection.skip
+        self._fps = options.fps or sender.intake.fps or env_fps
+        output = Output(self._open_writer, self.deliver, inbox, self._fps, options.overlay)
+        is_apart = lanes.total > 1 and not options.is_grid(selection)
         self.tracks = []
-        for converter in recorder.cameras.converters:
-            for lanes in groups:
-                name = options.tag
-                if len(options.looks) > 1:
+        for converter in converters:
+            for group in groups:
+                name, envs = options.tag, lanes.envs[group]
+                if len(converters) > 1:
                     name += f"_{converter.name.replace('/', '_')}"
-                if recorder.lanes.total > 1 and not recorder.is_grid:
-                    name += f"_env{envs[lanes.start]}"
-                self.tracks.append(Track(rules, name, (*FRAME, converter.name), lanes, envs[lanes]))
+                if is_apart:
+                    name += f"_env{envs[0]}"
+                key = (*FRAME, converter.name)
+                self.tracks.append(Track(name, key, group, envs, rules, source.autoreset, output))
         threads = min(len(self.tracks), os.cpu_count() or 1, _MAX_THREADS)
-        self._pool = (
-            [Worker("encode", recorder.inbox) for _ in range(threads)] if threads > 1 else []
+        self._pool = [Worker("encode", inbox) for _ in range(threads)] if threads > 1 else []
+        # With several clips at once the pool is the parallelism.
+        self._encoder_threads = (
+            1 if len(self.tracks) > 1 else min(os.cpu_count() or 1, _MAX_THREADS)
         )
 
-    def prepare(self, found: list[Event]) -> list[Event]:
-        return self._ranges.filter(found)
+    def needs(self, steps: Fields, resets: Fields) -> int:
+        total = 0
+        for key, field in (resets | steps).items():
+            if key[:2] == FRAME:
+                *count, height, width, _ = field.form.shape
+                if self._options.overlay is not None:
+                    height, width = captioned_size(self._options.overlay, height, width)
+                pixels = math.prod(count) * height * width // self._clips_per_camera
+                total += self._clips_per_camera * self._clip_bytes(pixels)
+        return total
 
-    def take(self, found: list[Event]) -> None:
-        verdicts = {
-            position: self._judge.kept(event)
-            for position, event in enumerate(found)
-            if self._judge and isinstance(event, End)
-        }
-        self.on_tracks(lambda track: track.take(found, verdicts))
+    def _clip_bytes(self, pixels: int) -> int:
+        """An open clip's encoder, and the frame or two that its track holds."""
+        is_encoded = not self._sender.intake.is_raw
+        return 6 * pixels + is_encoded * encoder_bytes(pixels, self._encoder_threads)
 
-    def held_back(self) -> list[Event]:
+    def prepare(self, batch: Batch) -> list[Batch]:
+        return self._ranges.filter([batch])
+
+    def held_back(self) -> list[Batch]:
         return self._ranges.filter([], final=True)
 
+    def take(self, batch: Batch) -> None:
+        self.on_tracks(lambda track: track.take(batch))
+
     def close(self) -> None:
-        self.on_tracks(Track.finish)
+        self.on_tracks(Track.dump)
 
     def on_tracks(self, job: Callable[[Track], object]) -> None:
         for index, track in enumerate(self.tracks):
@@ -96,6 +108,8 @@ class ClipSink(Sink):
                 job(track)
         for worker in self._pool:
             worker.wait()
+        sizes = [track.film.pixels for track in self.tracks if track.film.pixels]
+        self.nbytes = self._ranges.nbytes + sum(map(self._clip_bytes, sizes))
 
     def deliver(
         self, track: str, clip: Clip, suffix: str | None = None, step: int | None = None
@@ -103,18 +117,12 @@ class ClipSink(Sink):
         if step is None and self._logs_at_step:
             step = clip.info.get("global_step")
         clip.info["worker"] = worker_name()
-        self._courier.send(track, track if suffix is None else f"{track}_{suffix}", clip, step)
+        self._sender.send(track, track if suffix is None else f"{track}_{suffix}", clip, step)
 
     def _open_writer(self, name: str, shape: tuple[int, ...]) -> tuple[Writer, Path]:
-        if self._courier.intake.is_raw:
-            path = partial_path(self._courier.intake.spool, name, RAW_SUFFIX)
+        intake = self._sender.intake
+        path = partial_path(intake.spool, name, RAW_SUFFIX if intake.is_raw else ".mp4")
+        if intake.is_raw:
             return RawWriter(path, shape, self._fps), path
-        path = partial_path(self._courier.intake.spool, name, ".mp4")
-        # With several clips at once the pool is the parallelism. Trying NVENC starts CUDA, which
-        # would break fork for a program that doesn't otherwise use it.
-        threads = 1 if len(self.tracks) > 1 else 0
-        hardware = torch.cuda.is_initialized()  # type: ignore[no-untyped-call]
-        encoding = self._options.encoding
-        return open_mp4(
-            path, shape, self._fps, encoding, threads=threads, try_hardware=hardware
-        ), path
+        encoding, threads = self._options.encoding, self._encoder_threads
+        return open_mp4(path, shape, self._fps, encoding, threads=threads), path

@@ -1,9 +1,9 @@
-"""Presents tensordicts to the recorders."""
+"""Turns tensordicts into the keys and values that the recorders take."""
 
 from __future__ import annotations
 
 import math
-from collections.abc import Callable, Sequence
+from collections.abc import Sequence
 from typing import Any
 
 from tensordict import LazyStackedTensorDict, NonTensorData, TensorDict, is_tensor_collection
@@ -11,56 +11,51 @@ from tensordict.utils import is_non_tensor
 from torch import Tensor
 
 from recordkit._util.dtypes import Key
+from recordkit.adapters.torchrl.private import entries
 from recordkit.errors import InputError
+from recordkit.pipeline.source import Keys, Objects, Row
 
-Renderer = Callable[[Sequence[int]], Any]
-_INTERNAL = ("_reset", "_step")
+_INTERNAL = frozenset(("_reset", "_step"))
+_ONLY_TENSORS = {Tensor}
 
 
-class TensorDictMoment:
-    """A reset's output, or a step's ``output`` together with the ``given`` tensordict."""
+class Leaves:
+    """Nested groups with batch axes of their own are noted in ``groups`` as they are met."""
 
-    __slots__ = ("_given", "_output", "_renderer", "continues", "is_autoreset")
+    def __init__(self, groups: dict[Key, dict[str, Any]]) -> None:
+        self._groups = groups
+        # The names in the latest flat step and reset, and their keys.
+        self._step: tuple[Any, Keys] = (None, ())
+        self._reset: tuple[Any, Keys] = (None, ())
 
-    def __init__(self, given: Any, output: Any, renderer: Renderer | None = None) -> None:
-        self._given, self._output, self._renderer = given, output, renderer
-        self.continues, self.is_autoreset = True, False
+    def of_reset(self, output: Any) -> Row:
+        is_flat = (
+            type(output) is TensorDict and {*map(type, entries(output).values())} == _ONLY_TENSORS
+        )
+        if is_flat and [*entries(output)] == self._reset[0]:
+            return self._reset[1], [*entries(output).values()]
+        leaves: dict[Key, Any] = {}
+        _flatten(output, (), output.batch_size, leaves, self._groups)
+        if is_flat and len(leaves) == len(entries(output)):
+            self._reset = ([*entries(output)], tuple(leaves))
+        return tuple(leaves), [*leaves.values()]
 
-    def get(self, key: Key) -> Any | None:
-        data = self._output
-        if self._given is not None:
-            data, key = (data, key[1:]) if key[0] == "next" else (self._given, key)
-        if len(key) == 1 and type(data) is TensorDict:
-            value = data._tensordict.get(key[0])  # Several times faster than get().
-        else:
-            value = data.get(key, None) if key else None
-        if value is None or isinstance(value, Tensor):
-            return value
-        return _objects(value, data.batch_size) if is_non_tensor(value) else None
-
-    def leaves(self) -> dict[Key, Any]:
-        found: dict[Key, Any] = {}
-        self._walk(found, {})
-        return found
-
-    def groups(self) -> dict[Key, dict[str, Any]]:
-        found: dict[Key, dict[str, Any]] = {}
-        self._walk({}, found)
-        return found
-
-    def _walk(self, leaves: dict[Key, Any], groups: dict[Key, dict[str, Any]]) -> None:
-        batch = self._output.batch_size
-        if self._given is None:
-            _flatten(self._output, (), batch, leaves, groups)
-        else:
-            _flatten(self._given, (), batch, leaves, groups)
-            _flatten(self._output, ("next",), batch, leaves, groups)
-
-    def tensordict(self) -> Any:
-        return self._given.copy().set("next", self._output)
-
-    def renderer(self) -> Renderer | None:
-        return self._renderer
+    def of_step(self, given: Any, output: Any) -> Row:
+        """The env's ``output`` goes under ``"next"``."""
+        names = None
+        if type(given) is TensorDict and type(output) is TensorDict:
+            inputs, outputs = entries(given), entries(output)
+            values = [*inputs.values(), *outputs.values()]
+            if {*map(type, values)} == _ONLY_TENSORS:
+                names = [*inputs, None, *outputs]
+                if names == self._step[0]:
+                    return self._step[1], values
+        leaves: dict[Key, Any] = {}
+        _flatten(given, (), output.batch_size, leaves, self._groups)
+        _flatten(output, ("next",), output.batch_size, leaves, self._groups)
+        if names is not None and len(leaves) == len(names) - 1:
+            self._step = (names, tuple(leaves))
+        return tuple(leaves), [*leaves.values()]
 
 
 def _flatten(
@@ -71,7 +66,7 @@ def _flatten(
     groups: dict[Key, dict[str, Any]],
 ) -> None:
     is_plain = type(data) is TensorDict
-    for name, value in data._tensordict.items() if is_plain else _items(data, path, batch, groups):
+    for name, value in entries(data).items() if is_plain else _items(data, path, batch, groups):
         if name in _INTERNAL or (name == "next" and not path):
             continue
         key = (*path, name)
@@ -112,11 +107,10 @@ def _form(value: Any) -> Any:
     return {name: _form(inner) for name, inner in value.items()}
 
 
-def _objects(value: Any, batch: Sequence[int]) -> list[Any]:
-    """One Python object per sub-env."""
+def _objects(value: Any, batch: Sequence[int]) -> Objects:
     if isinstance(value, NonTensorData):
-        return [value.data] * math.prod(batch)
+        return Objects([value.data] * math.prod(batch))
     objects = [value.tolist()]
     for _ in batch:
         objects = [inner for outer in objects for inner in outer]
-    return objects
+    return Objects(objects)

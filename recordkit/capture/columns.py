@@ -1,0 +1,83 @@
+"""Rows of many keys on the host, where a key may be absent from some rows."""
+
+from __future__ import annotations
+
+from collections.abc import Callable, Sequence
+from dataclasses import dataclass, field
+from typing import Any
+
+import numpy as np
+
+from recordkit._util.dtypes import Array, Key
+
+
+@dataclass
+class Columns:
+    """Each value is ``[rows, ...]`` or ``[rows, lanes, ...]``.
+
+    ``present`` has a mask over those first axes for each key that is absent somewhere. What the
+    value holds there means nothing.
+    """
+
+    values: dict[Key, Array] = field(default_factory=dict)
+    present: dict[Key, Array] = field(default_factory=dict)
+
+    @property
+    def nbytes(self) -> int:
+        return sum(value.nbytes for value in self.values.values())
+
+    def put(self, key: Key, value: Array, present: Array) -> None:
+        """Set a key, or remove it if it is present nowhere."""
+        self.values[key], self.present[key] = value, present
+        if present.all():
+            del self.present[key]
+        elif not present.any():
+            del self.values[key], self.present[key]
+
+    def has(self, key: Key, index: Any) -> bool:
+        return key in self.values and (key not in self.present or self.present[key][index].all())
+
+    def filled(self, key: Key) -> Array | None:
+        """The key's values, with zeros where it is absent."""
+        value = self.values.get(key)
+        if value is not None and key in self.present:
+            value = value.copy()
+            value[~self.present[key]] = 0
+        return value
+
+    def only(self, wanted: Callable[[Key], object]) -> Columns:
+        return Columns(
+            {key: value for key, value in self.values.items() if wanted(key)},
+            {key: mask for key, mask in self.present.items() if wanted(key)},
+        )
+
+    def map(self, change: Callable[[Array], Array]) -> Columns:
+        """Index, reshape or copy the first axes of every key alike."""
+        return Columns(
+            {key: change(value) for key, value in self.values.items()},
+            {key: change(mask) for key, mask in self.present.items()},
+        )
+
+    def take(self, index: Any) -> Columns:
+        return self.map(lambda array: array[index])
+
+    def copy(self) -> Columns:
+        return self.map(np.array)
+
+    @property
+    def forms(self) -> dict[Key, Any]:
+        return {key: (value.shape[1:], value.dtype) for key, value in self.values.items()}
+
+
+def join(parts: Sequence[Columns], lengths: Sequence[int]) -> Columns:
+    """Put rows ``[length, ...]`` one after another. A key must have one form in all parts."""
+    joined = Columns()
+    for key, model in {k: value for part in parts for k, value in part.values.items()}.items():
+        values, masks = [], []
+        for part, length in zip(parts, lengths, strict=True):
+            has_key = key in part.values
+            shape = (length, *model.shape[1:])
+            values.append(part.values[key] if has_key else np.zeros(shape, model.dtype))
+            masks.append(part.present.get(key, np.full(length, has_key)))
+        joined.put(key, np.concatenate(values), np.concatenate(masks))
+    return joined

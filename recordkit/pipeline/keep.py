@@ -1,0 +1,81 @@
+"""Applies ``keep`` to finished episodes."""
+
+from __future__ import annotations
+
+import heapq
+from collections.abc import Callable, Sequence
+
+import numpy as np
+
+from recordkit._util.dtypes import Array, Key, ranked, spelled
+from recordkit._util.worker import Inbox
+from recordkit.pipeline.batch import Batch
+from recordkit.pipeline.gates import ask
+from recordkit.pipeline.selection import Outcome
+from recordkit.schedules import Keep
+from recordkit.store.format import ENDINGS
+
+
+class Keeper:
+    """Sets ``kept`` on the episodes that end in a batch. Its ranking outlasts a ``close()``."""
+
+    def __init__(self, keep: Keep | Callable[[Outcome], bool], envs: Sequence[int], inbox: Inbox):
+        self._keep = keep
+        self._envs = envs
+        self._inbox = inbox
+        self._scores: list[float] = []
+        # Each lane's latest step, for an episode that a reset ends in a later batch.
+        self._last: dict[Key, Array] = {}
+
+    def apply(self, batch: Batch) -> None:
+        if isinstance(self._keep, Keep):
+            batch.episodes.kept[batch.ends] = self._rank(
+                self._keep, batch.episodes.total[batch.ends]
+            )
+            return
+        for index in batch.ends.tolist():
+            batch.episodes.kept[index] = ask(self._keep, self._outcome(batch, index), self._inbox)
+        self._remember_last(batch)
+
+    def _rank(self, keep: Keep, totals: Array) -> Array:
+        scores = ranked(totals) if keep.kind == "best" else -ranked(totals)
+        kept, heap = np.zeros(len(scores), bool), self._scores
+        contenders = (scores > heap[0]).nonzero()[0] if len(heap) == keep.k else range(len(scores))
+        for index in contenders:
+            score = float(scores[index])
+            if len(heap) < keep.k:
+                heapq.heappush(heap, score)
+                kept[index] = True
+            elif score > heap[0]:
+                heapq.heapreplace(heap, score)
+                kept[index] = True
+        return kept
+
+    def _outcome(self, batch: Batch, index: int) -> Outcome:
+        episodes, steps = batch.episodes, batch.steps
+        row, lane = int(episodes.last_row[index]), int(episodes.lane[index])
+        if row < 0:
+            last = {key: value[lane : lane + 1] for key, value in self._last.items()}
+        else:
+            keys = [key for key in steps.values if key[0] and steps.has(key, (row, lane))]
+            last = {key: steps.values[key][row, lane : lane + 1] for key in keys}
+        return Outcome(
+            length=int(episodes.length[index]),
+            total_reward=float(episodes.total[index]),
+            end=ENDINGS[episodes.ending[index]],
+            env=self._envs[lane],
+            number=int(episodes.number[index]),
+            last={spelled(key): value.copy()[0] for key, value in last.items()},
+        )
+
+    def _remember_last(self, batch: Batch) -> None:
+        lanes = np.flatnonzero(batch.active.any(0))
+        if not len(lanes):
+            return
+        rows = len(batch) - 1 - batch.active[::-1, lanes].argmax(0)
+        for key, value in batch.steps.values.items():
+            if key[0]:
+                known = self._last.get(key)
+                if known is None or (known.shape, known.dtype) != (value.shape[1:], value.dtype):
+                    self._last[key] = np.zeros_like(value[0])
+                self._last[key][lanes] = value[rows, lanes]

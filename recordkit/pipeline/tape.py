@@ -1,0 +1,121 @@
+"""The tape: what all the recorders of one env share."""
+
+from __future__ import annotations
+
+import os
+import uuid
+import weakref
+from collections import deque
+from collections.abc import Callable
+from typing import Any, ClassVar
+
+from recordkit._util.worker import Inbox, Job, Worker
+from recordkit.errors import InputError
+
+_DEFAULT_MEMORY_BYTES = 2 << 30
+
+
+def new_env_id() -> str:
+    return uuid.uuid4().hex[:16]
+
+
+class Memory:
+    """One budget for all that an env's recorders hold: rings, encoders, lookback and writers."""
+
+    def __init__(self) -> None:
+        # For each recorder: what it has reserved, its memory_bytes and its buffer_bytes.
+        self._claims: weakref.WeakKeyDictionary[Any, tuple[int, int, int]]
+        self._claims = weakref.WeakKeyDictionary()
+
+    def reserve(
+        self,
+        owner: Any,
+        nbytes: int,
+        asked: tuple[int | None, int | None],
+        advise: Callable[[float], str],
+    ) -> None:
+        """Set what ``owner`` may hold. ``advise`` is given the share of that which would fit."""
+        claim = (nbytes, asked[0] or 0, asked[1] or 0)
+        reserved, budgets, buffers = zip(
+            *(dict(self._claims) | {owner: claim}).values(), strict=True
+        )
+        needed, budget = sum(reserved), max(budgets) or _DEFAULT_MEMORY_BYTES + 2 * sum(buffers)
+        if needed > budget:
+            share = max(budget - (needed - nbytes), 0) / nbytes
+            raise InputError(
+                f"This env's recorders would need {needed:,} bytes of memory, over their budget of "
+                f"{budget:,}. {advise(share)}, or pass memory_bytes={needed + needed // 4:_}."
+            )
+        self._claims[owner] = claim
+
+    def release(self, owner: Any) -> None:
+        self._claims.pop(owner, None)
+
+
+class Tape:
+    """An env's step count, worker and memory budget, and its recorders' way back to the caller.
+
+    A recorder copies values as they are at its own place in a chain, so each has a ring of its
+    own on the tape. The first recorder to hear that a step or reset is coming leads that call: it
+    raises every recorder's errors before the env moves, and counts the step for all.
+    """
+
+    _of_env: ClassVar[weakref.WeakValueDictionary[int, Tape]] = weakref.WeakValueDictionary()
+
+    def __init__(self, env: object = None) -> None:
+        self.id = new_env_id()
+        self.steps = 0
+        self.leader: Any = None
+        self.has_news = False
+        self.memory = Memory()
+        self.worker = Worker("record", Inbox())
+        self._env = None if env is None else weakref.ref(env)
+        self._inboxes: list[weakref.ref[Inbox]] = []
+        self._requests: deque[Job] = deque()
+
+    @classmethod
+    def of(cls, env: object) -> Tape:
+        tape = cls._of_env.get(id(env))
+        if tape is None or tape._env is None or tape._env() is not env:
+            tape = cls._of_env[id(env)] = cls(env)
+        return tape
+
+    def listen(self, inbox: Inbox) -> None:
+        self._inboxes = [each for each in self._inboxes if each() not in (None, inbox)]
+        self._inboxes.append(weakref.ref(inbox))
+        inbox.on_news = self._announce
+        self.has_news |= inbox.has_news
+
+    def _announce(self) -> None:
+        self.has_news = True
+
+    def request(self, job: Job) -> None:
+        """Have the env's thread run ``job`` before its next step or reset."""
+        self._requests.append(job)
+        self.has_news = True
+
+    def run_requests(self) -> None:
+        while self._requests:
+            self._requests.popleft()()
+
+    def deliver(self) -> None:
+        """Run what was requested, emit the warnings, and raise the first error."""
+        self.has_news = False
+        try:
+            self.run_requests()
+            for reference in self._inboxes:
+                if (inbox := reference()) is not None and inbox.has_news:
+                    inbox.deliver()
+        except BaseException:
+            self.has_news = True  # Other recorders may have news too.
+            raise
+
+
+def _rename_all() -> None:
+    """A forked child's env is another env, whose clips must not be linked to the parent's."""
+    for tape in list(Tape._of_env.values()):
+        tape.id = new_env_id()
+
+
+if hasattr(os, "register_at_fork"):
+    os.register_at_fork(after_in_child=_rename_all)

@@ -1,0 +1,104 @@
+"""Works out the observation that a step starts from, which the env's thread doesn't copy."""
+
+from __future__ import annotations
+
+import numpy as np
+
+from recordkit._util.dtypes import FLAGS, Array, Key, is_float
+from recordkit.capture.columns import Columns
+from recordkit.pipeline.batch import Batch
+from recordkit.pipeline.source import Source
+
+
+class Observations:
+    """It is the lane's latest reset or step's output. If that wasn't seen, it is absent."""
+
+    def __init__(self, source: Source, count: int, on_every_step: bool) -> None:
+        self._source = source
+        self._count = count
+        self._on_every_step = on_every_step
+        # The shape and dtype of each key that a reset has had.
+        self._forms: dict[Key, tuple[tuple[int, ...], np.dtype]] = {}
+        # What each lane observed at the end of the previous batch.
+        self._latest = Columns()
+
+    @property
+    def nbytes(self) -> int:
+        return self._latest.nbytes
+
+    def no_rows(self) -> Columns:
+        """Every key that a first observation can have."""
+        forms = self._forms.items()
+        return Columns({key: np.zeros((0, *shape), dtype) for key, (shape, dtype) in forms})
+
+    def complete(self, batch: Batch) -> None:
+        """Add each episode's first observation, and each step's if it cannot be derived later."""
+        count, episodes, everyone = self._count, batch.episodes, np.arange(self._count)
+        for key, value in batch.resets.values.values.items():
+            if key[0]:
+                self._forms[key] = (value.shape[2:], value.dtype)
+        steps = batch.steps.values
+        for key in self._source.observation_keys - self._forms.keys() - steps.keys():
+            if (output := steps.get(("next", *key))) is not None:  # The recorder joined late.
+                self._forms[key] = (output.shape[2:], output.dtype)
+        if self._on_every_step:
+            rows, lanes = np.divmod(np.arange((len(batch) + 1) * count), count)
+        else:
+            rows = np.append(episodes.first_row[count:], everyone * 0 + len(batch))
+            lanes = np.append(episodes.lane[count:], everyone)
+        found = self._before(batch, rows, lanes)
+        self._latest = found.take(slice(-count, None)).copy()
+        if self._on_every_step:
+            batch.firsts = found.take(episodes.first_row[count:] * count + episodes.lane[count:])
+            inputs = found.only(lambda key: ("next", *key) in batch.steps.values)
+            inputs = inputs.map(lambda each: each[:-count].reshape(-1, count, *each.shape[1:]))
+            for key in [key for key in inputs.values if key not in batch.steps.values]:
+                batch.steps.put(key, inputs.values[key], inputs.present.get(key, np.ones(1, bool)))
+        else:
+            batch.firsts = found.take(slice(0, -count))
+        if self._source.autoreset == "native":
+            self._blank_terminal(batch)
+
+    def _before(self, batch: Batch, rows: Array, lanes: Array) -> Columns:
+        """The observations before the given steps, which may be one past the last."""
+        resets, steps, width = batch.resets, batch.steps, len(batch) + 1
+        step = rows - 1
+        if not batch.active.all():
+            taken = np.where(batch.active, np.arange(len(batch))[:, None], -1)
+            step = np.where(rows > 0, np.maximum.accumulate(taken)[rows - 1, lanes], -1)
+        event_lanes, events = resets.cuts.T.nonzero()
+        places = np.append(-1, event_lanes * width + resets.position[events])
+        latest = places.searchsorted(lanes * width + rows, "right") - 1
+        is_reset = places[latest] > lanes * width + step
+        from_reset = is_reset.nonzero()[0]
+        from_step = (~is_reset & (step >= 0)).nonzero()[0]
+        from_before = (~is_reset & (step < 0)).nonzero()[0]
+        in_resets = resets.slot[events[latest[from_reset] - 1]], lanes[from_reset]
+        in_steps = step[from_step], lanes[from_step]
+
+        found = Columns()
+        for key, (shape, dtype) in self._forms.items():
+            value, present = np.zeros((len(rows), *shape), dtype), np.zeros(len(rows), bool)
+            for targets, columns, name, index in (
+                (from_reset, resets.values, key, in_resets),
+                (from_step, steps, ("next", *key), in_steps),
+                (from_before, self._latest, key, (lanes[from_before],)),
+            ):
+                source = columns.values.get(name)
+                if source is None or not len(targets):
+                    continue
+                if (source.shape[len(index) :], source.dtype) == (shape, dtype):
+                    value[targets] = source[index]
+                    present[targets] = name not in columns.present or columns.present[name][index]
+            if self._source.autoreset == "native" and key[-1] in FLAGS:
+                value[from_reset] = 0  # TorchRL clears the flags only after the recorder's hook.
+            found.put(key, value, present)
+        return found
+
+    def _blank_terminal(self, batch: Batch) -> None:
+        """Such an env shows the next episode instead. TorchRL's rollouts blank it in this way."""
+        ended = batch.done.nonzero()
+        for key in self._forms:
+            output = batch.steps.values.get(("next", *key))
+            if output is not None and output.dtype != object and key[-1] not in FLAGS:
+                output[ended] = np.nan if is_float(output.dtype) else 0

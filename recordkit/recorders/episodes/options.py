@@ -1,0 +1,74 @@
+"""The options of a recording of episodes."""
+
+from __future__ import annotations
+
+import json
+import os
+from collections.abc import Mapping, Sequence
+from dataclasses import dataclass
+from pathlib import Path
+from typing import Any
+
+from recordkit._util.dtypes import Key, as_keys, matches
+from recordkit.errors import InputError, whole_number
+from recordkit.store.format import MAX_JSON_BYTES
+
+_MAX_METADATA_BYTES = MAX_JSON_BYTES // 16
+# Python's JSON reader gives up at a depth that depends on who calls it.
+_MAX_METADATA_DEPTH = 100
+
+
+@dataclass(frozen=True)
+class EpisodeOptions:
+    """They check themselves. ``folder`` is ``None`` if the recording goes to a logger."""
+
+    folder: Path | None = None
+    tag: str = "episodes"
+    in_keys: Sequence[Any] | None = None
+    compress: Sequence[Any] | None = None
+    durable: bool = False
+    max_bytes: int | None = None
+    metadata: Mapping[str, Any] | None = None
+
+    def __post_init__(self) -> None:
+        if not (isinstance(self.tag, str) and self.tag):
+            raise InputError(
+                f"tag must be a non-empty string that names the recording, got {self.tag!r}."
+            )
+        if (folder := self.folder) is not None:
+            nearest = next(path for path in (folder, *folder.parents) if path.exists())
+            if not nearest.is_dir() or not os.access(nearest, os.W_OK):
+                raise InputError(
+                    f"Cannot record into {folder}: {nearest} is not a writable folder."
+                )
+        if self.max_bytes is not None:
+            whole_number("max_bytes", self.max_bytes)
+        object.__setattr__(self, "in_keys", as_keys(self.in_keys))
+        object.__setattr__(self, "compress", as_keys(self.compress))
+        object.__setattr__(self, "metadata", _checked_metadata(self.metadata))
+
+    def stores(self, key: Key) -> bool:
+        return not self.in_keys or matches(key, self.in_keys)
+
+    def compresses(self, key: Key) -> bool:
+        return matches(key, self.compress or ()) or matches(("next", *key), self.compress or ())
+
+
+def _checked_metadata(metadata: Mapping[str, Any] | None) -> dict[str, Any]:
+    too_deep = InputError(f"metadata is limited to {_MAX_METADATA_DEPTH} levels. Flatten it.")
+    try:
+        text = json.dumps(dict(metadata or {}))
+        plain: dict[str, Any] = json.loads(text)
+    except RecursionError:
+        raise too_deep from None
+    except (TypeError, ValueError) as error:
+        raise InputError(f"metadata must be a dict that JSON can hold: {error}.") from error
+    if len(text) > _MAX_METADATA_BYTES:
+        raise InputError(f"metadata is limited to {_MAX_METADATA_BYTES:,} bytes of JSON.")
+    level: list[Any] = [plain]
+    for _ in range(_MAX_METADATA_DEPTH):
+        inner = (each.values() if isinstance(each, dict) else each for each in level)
+        level = [value for values in inner for value in values if isinstance(value, dict | list)]
+    if level:
+        raise too_deep
+    return plain

@@ -1,0 +1,179 @@
+"""A recorder's ring, stages and files, from its first row until it is closed."""
+
+from __future__ import annotations
+
+import abc
+import threading
+from typing import Any, Generic, TypeVar
+
+from recordkit._util import lifecycle
+from recordkit._util.dtypes import Key
+from recordkit._util.worker import Inbox, Job
+from recordkit.capture.lanes import Lanes
+from recordkit.capture.ring import Limits, Ring
+from recordkit.errors import InputError
+from recordkit.loggers.access import attach, detach
+from recordkit.pipeline.gates import Gate
+from recordkit.pipeline.keep import Keeper
+from recordkit.pipeline.selection import Selection
+from recordkit.pipeline.source import Source
+from recordkit.pipeline.stages import Sink, Stages
+from recordkit.pipeline.tape import Tape
+
+SinkT = TypeVar("SinkT", bound=Sink)
+
+# A batch's arrays are worked on whole, and beyond this many steps of lanes they leave the cache.
+_CHUNK_CELLS = 1 << 17
+_CHUNK_ROWS = 4096
+
+
+class Resources(abc.ABC, Generic[SinkT]):
+    """The half of a recorder that opens, waits and closes. Nothing is opened until it is used."""
+
+    advice = "Record less (envs=, in_keys=, when=), or write to a faster disk."
+    # Keys besides the rewards whose sum over each episode the sink wants.
+    summed_keys: tuple[Key, ...] = ()
+
+    def __init__(self, selection: Selection, logger: Any) -> None:
+        self.selection = selection
+        self.logger = logger
+        self.lock = threading.RLock()
+        self.inbox = Inbox()
+        self.source = Source()
+        self.tape = Tape()
+        self.lanes = Lanes((), None)
+        self._sink: SinkT | None = None
+        self._stages: Stages | None = None
+        self._ring: Ring | None = None
+        self._keeper: Keeper | None = None
+        self._own_env_id: str | None = None
+        self._frames = 0
+        # Set while this recorder shares its copy with a neighbour: see ride.py.
+        self.ride: Any = None
+        self._waited = 0.0
+
+    @abc.abstractmethod
+    def _make_sink(self) -> SinkT: ...
+
+    @abc.abstractmethod
+    def _gate_for_worker(self) -> Gate | None: ...
+
+    def _limits(self) -> Limits:
+        rows = min(max(_CHUNK_CELLS // self.lanes.count, 1), _CHUNK_ROWS)
+        steps_per_reset = 4 if self.lanes.total == 1 else 1
+        asked = self.selection.buffer_bytes
+        return Limits(rows, self.advice, asked, steps_per_reset=steps_per_reset)
+
+    def _attach(self, source: Source, tape: Tape) -> None:
+        self.lanes = Lanes(source.batch, self.selection.envs)
+        self.source, self.tape, self._own_env_id = source, tape, None
+        tape.listen(self.inbox)
+        if self.selection.keep is not None:
+            self._keeper = Keeper(self.selection.keep, self.lanes.envs, self.inbox)
+
+    def _rename(self, env_id: str) -> None:
+        self._own_env_id = env_id
+        if self._stages is not None:
+            self._stages.env_id = env_id
+
+    @property
+    def is_open(self) -> bool:
+        return self._ring is not None
+
+    def open_sink(self) -> SinkT:
+        if self._sink is None:
+            lifecycle.register(self, lifecycle.Stage.RECORDER)
+            attach(self.logger, self)
+            self._sink = self._make_sink()
+        return self._sink
+
+    def _open(self) -> Ring:
+        self._stages = stages = Stages(
+            self.open_sink(),
+            self.source,
+            self.lanes,
+            self.selection,
+            self.tape.memory,
+            self._gate_for_worker(),
+            self._keeper,
+            self.summed_keys,
+        )
+        stages.env_id = self._own_env_id or self.tape.id
+        if self.ride is not None:
+            stages.rider = self.ride.rider.open_sink()
+        self._ring = Ring(stages, self._limits(), self.tape.worker, self.inbox, self.lock)
+        return self._ring
+
+    def _exclusive(self) -> threading.RLock:
+        """The lock, for a call that will wait for the worker."""
+        if self.tape.worker.is_current:
+            raise InputError(
+                "keep= runs on the recorders' own thread, where only pause(), resume() and "
+                "trigger() can be called. Set a flag there, and call the recorder from your loop."
+            )
+        self.tape.run_requests()
+        return self.lock
+
+    def _catch_up(self, *jobs: Job) -> None:
+        """Run ``jobs`` on the worker once it has seen every row, and wait for that."""
+        if self.ride is not None and self.ride.rider is self:
+            with self.ride.host.lock:
+                self.ride.host._catch_up(*jobs)
+        elif self._ring is not None:
+            self._ring.flush()
+            for job in jobs:
+                self.tape.worker.submit(job, inbox=self.inbox)
+            self.tape.worker.wait()
+
+    def _wait_for_logger(self) -> None:
+        """Return once the logger has what the sink has sent it."""
+
+    def commit(self) -> None:
+        """Return once the worker has dealt with every step so far. Open episodes stay open."""
+        with self._exclusive():
+            self._catch_up()
+        self._wait_for_logger()
+        self.inbox.deliver()
+
+    def close(self) -> None:
+        """Deliver everything and free the buffers. Recording starts afresh with the next step."""
+        with self._exclusive():
+            if self.ride is not None:
+                self.ride.end()
+            ring, stages = self._ring, self._stages
+            if ring is not None and stages is not None:
+                self._catch_up(stages.cut, stages.close)
+                ring.close()
+                self._waited += ring.waited_seconds
+            self._forget_open()
+            self._wait_for_logger()
+            lifecycle.unregister(self)
+            try:
+                detach(self.logger, self)
+            except OSError as error:
+                self.inbox.fail(error)
+        self.inbox.deliver()
+
+    def _forget_open(self) -> None:
+        self._ring = self._stages = self._sink = None
+
+    def stats(self) -> dict[str, float]:
+        ring, stages = self._ring, self._stages
+        return {
+            "frames": (self if self.ride is None else self.ride.host)._frames,
+            "queued_bytes": ring.queued_bytes if ring else 0,
+            "buffer_bytes": ring.nbytes if ring else 0,
+            "memory_bytes": ring.nbytes + stages.nbytes if ring and stages else 0,
+            "waited_seconds": self._waited + (ring.waited_seconds if ring else 0.0),
+        }
+
+    def _at_exit(self) -> None:
+        self.close()
+
+    def _after_fork(self) -> None:
+        lifecycle.abandon((self._ring, self._stages))
+        if self._stages is not None:
+            self.tape.memory.release(self._stages)
+        self._forget_open()
+        self.lock = threading.RLock()
+        self.inbox.clear()

@@ -1,0 +1,127 @@
+"""Decides which frames a clip has, and where one clip ends and the next begins."""
+
+from __future__ import annotations
+
+import math
+from collections.abc import Callable
+from dataclasses import dataclass
+from typing import Generic, TypeVar
+
+FrameT = TypeVar("FrameT")
+
+
+@dataclass(frozen=True)
+class Rules:
+    """What the options come to, for one recorder on one env."""
+
+    skip: int = 1
+    max_frames: float = math.inf
+    # A grid's clip ends after this many frames, since its sub-envs may never reset together.
+    part_frames: float = math.inf
+    ends_on_reset: bool = True
+    ends_on_done: bool = False
+    ends_on_gap: bool = True
+    # With keep=, a clip is one whole episode.
+    is_whole_episodes: bool = False
+    is_rendered: bool = False
+    # Whether a terminal step's picture is not of that step, because the env has reset itself.
+    lacks_terminal: bool = False
+
+
+class FrameChooser(Generic[FrameT]):
+    """Follows one sub-env, or one grid. A frame is ``None`` where there is no picture.
+
+    The worker runs one for each track. A recorder that renders runs another on the env's thread, if
+    the masks are on the host, and asks it what is worth rendering.
+    """
+
+    def __init__(
+        self,
+        rules: Rules,
+        write: Callable[[FrameT], None] = lambda frame: None,
+        end_clip: Callable[[], None] = lambda: None,
+    ) -> None:
+        self._rules = rules
+        self._write = write
+        self._end_clip = end_clip
+        # Steps since the episode began, and frames in the clip.
+        self.steps = self.count = 0
+        # A reset's frame waits for a step, since without one there is no episode.
+        self.first: FrameT | None = None
+        self._is_in_episode = False
+        # Whether the latest step was skipped, and its frame: that is kept if it proves the last.
+        self._has_skipped = False
+        self._skipped: FrameT | None = None
+
+    @property
+    def lacks_last_frame(self) -> bool:
+        """Whether the clip would want a picture of the latest step, if it ended now."""
+        is_missing = self._has_skipped and self._skipped is None
+        return is_missing and self.count < self._rules.max_frames
+
+    def wants(self, is_done: bool) -> bool:
+        """Whether the step that is about to be passed to ``step`` will be kept."""
+        rules = self._rules
+        count = (0 if self._is_due_to_end() else self.count) + (self.first is not None)
+        if count >= rules.max_frames:
+            return False
+        return is_done or not count or (self.steps + 1) % rules.skip == 0
+
+    def _is_due_to_end(self) -> bool:
+        rules = self._rules
+        has_next_episode = rules.is_whole_episodes and not self._is_in_episode
+        return has_next_episode or self.count >= rules.part_frames
+
+    def reset(self, frame: FrameT | None) -> None:
+        self.gap(ends_clip=self._rules.ends_on_reset)
+        self.first = frame
+
+    def step(self, frame: FrameT | None, is_done: bool) -> None:
+        rules, is_wanted = self._rules, self.wants(is_done)
+        if self._is_due_to_end():
+            self._has_skipped = False
+            self._finish()
+        self._keep(self.first)
+        self.first, self._is_in_episode = None, not is_done
+        self.steps = 0 if is_done else self.steps + 1
+        if is_done and rules.lacks_terminal:
+            # The step before stands in, unless only luck would have had it rendered.
+            self._has_skipped &= not rules.is_rendered
+            self.keep_last()
+        elif is_wanted:
+            self._has_skipped = False
+            self._keep(frame)
+        else:
+            self._has_skipped, self._skipped = True, frame
+        if is_done and rules.ends_on_done:
+            self._finish()
+
+    def late_frame(self, frame: FrameT) -> None:
+        if self.lacks_last_frame:
+            self._skipped = frame
+
+    def gap(self, ends_clip: bool | None = None) -> None:
+        """The episode is over, or goes on unseen."""
+        self.keep_last()
+        self.first, self.steps, self._is_in_episode = None, 0, False
+        if self._rules.ends_on_gap if ends_clip is None else ends_clip:
+            self._finish()
+
+    def dump(self) -> None:
+        if not (self._rules.is_whole_episodes and self._is_in_episode):
+            self._finish()
+
+    def keep_last(self) -> None:
+        if self._has_skipped:
+            self._keep(self._skipped)
+        self._has_skipped, self._skipped = False, None
+
+    def _keep(self, frame: FrameT | None) -> None:
+        if frame is not None and self.count < self._rules.max_frames:
+            self.count += 1
+            self._write(frame)
+
+    def _finish(self) -> None:
+        self.keep_last()
+        self.count = 0
+        self._end_clip()
