@@ -1,7 +1,17 @@
 import subprocess
 import sys
 
-ALL = ["video", "episodes", "selection", "loggers", "service", "viewer", "diagnostics", "gpu"]
+ALL = [
+    "one_line",
+    "video",
+    "episodes",
+    "selection",
+    "loggers",
+    "service",
+    "viewer",
+    "diagnostics",
+    "gpu",
+]
 
 for name in sys.argv[1:] or ALL:
     print(f"\n## {name}", flush=True)

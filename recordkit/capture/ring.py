@@ -140,7 +140,8 @@ class Ring:
         reset_rows = max(rows // limits.steps_per_reset, 1)
         chunk_bytes = max(rows * step_bytes + reset_rows * reset_bytes, 1)
         count = max(min(_CHUNKS, budget // chunk_bytes), 1)
-        self._reader.reserve(steps, resets, count * chunk_bytes)
+        ring_bytes = count * chunk_bytes
+        self._reader.reserve(steps, resets, ring_bytes if steps else count * rows * row_bytes)
         self._seal()
         self._wait_until(lambda: self._drained == self._sealed)
         self._open, self._chunks, self.nbytes = None, [], 0
@@ -157,7 +158,7 @@ class Ring:
                 "Record fewer sub-envs (envs=) or smaller frames (size=), or lower buffer_bytes."
             ) from error
         self.fields, self._row_bytes = (steps, resets), [step_bytes, reset_bytes]
-        self._chunks, self.nbytes = chunks, count * chunk_bytes
+        self._chunks, self.nbytes = chunks, ring_bytes
 
     @property
     def queued_bytes(self) -> int:

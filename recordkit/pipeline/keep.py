@@ -28,26 +28,25 @@ class Keeper:
         self._last: dict[Key, Array] = {}
 
     def apply(self, batch: Batch) -> None:
+        episodes, ends = batch.episodes, batch.ends
         if isinstance(self._keep, Keep):
-            batch.episodes.kept[batch.ends] = self._rank(
-                self._keep, batch.episodes.total[batch.ends]
-            )
+            if len(ends):
+                episodes.kept[ends] = self._rank(self._keep, episodes.total[ends])
             return
-        for index in batch.ends.tolist():
-            batch.episodes.kept[index] = ask(self._keep, self._outcome(batch, index), self._inbox)
+        for index in ends.tolist():
+            episodes.kept[index] = ask(self._keep, self._outcome(batch, index), self._inbox)
         self._remember_last(batch)
 
     def _rank(self, keep: Keep, totals: Array) -> Array:
         scores = ranked(totals) if keep.kind == "best" else -ranked(totals)
         kept, heap = np.zeros(len(scores), bool), self._scores
-        contenders = (scores > heap[0]).nonzero()[0] if len(heap) == keep.k else range(len(scores))
-        for index in contenders:
-            score = float(scores[index])
-            if len(heap) < keep.k:
-                heapq.heappush(heap, score)
-                kept[index] = True
-            elif score > heap[0]:
-                heapq.heapreplace(heap, score)
+        free = min(keep.k - len(heap), len(scores))
+        for score in scores[:free].tolist():
+            heapq.heappush(heap, score)
+        kept[:free] = True
+        for index in free + np.flatnonzero(scores[free:] > heap[0]):
+            if scores[index] > heap[0]:
+                heapq.heapreplace(heap, float(scores[index]))
                 kept[index] = True
         return kept
 

@@ -33,8 +33,10 @@ _CELL_BYTES = 36
 class Sink(abc.ABC):
     """Where batches end up. It is used on the worker only."""
 
-    # What it holds in memory now.
-    nbytes = 0
+    @property
+    def nbytes(self) -> int:
+        """What it holds in memory now. This alone is read from other threads."""
+        return 0
 
     def needs(self, steps: Fields, resets: Fields) -> int:
         """The most memory that it will hold, for rows of these keys."""

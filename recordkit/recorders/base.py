@@ -42,6 +42,8 @@ class Recorder(Resources[SinkT]):
         self.is_bound = self.is_in_call = False
         # The env's steps since this recorder joined it, whether recorded or not.
         self.steps = 0
+        # That count when a call was last lost, unless a reset of all has made up for it.
+        self.lost_at: int | None = None
         self._step_keys = KeyChoice(self._choose_step_keys)
         self._turns: Turns | None = None
         self._stretches: Stretches | None = None
@@ -152,8 +154,10 @@ class Recorder(Resources[SinkT]):
 
     def _note_fresh(self, mask: Value | None) -> None:
         fresh = self._fresh
-        if mask is None or fresh is True:
-            self._fresh = True
+        if mask is None:
+            self._fresh, self.lost_at = True, None
+        elif fresh is True:
+            return
         elif fresh is None:
             self._fresh = mask.copy() if isinstance(mask, np.ndarray) else mask
         else:
@@ -345,6 +349,7 @@ class Recorder(Resources[SinkT]):
                     "A step or reset did not finish, so the episodes that were being recorded were "
                     "cut there. Recording goes on from the next step.",
                 )
+            self.lost_at = self.steps
             self._interrupt(may_render=False)
             self.pass_step()
 

@@ -70,12 +70,12 @@ class Encoding:
                 "faster, fast, medium, slow, slower and veryslow."
             )
 
-    def _resolved(self, pixels: int, threads: int) -> tuple[str, str, dict[str, str]]:
+    def _resolved(self, height: int, width: int, threads: int) -> tuple[str, str, dict[str, str]]:
         """The codec, its pixel format and its options."""
         codec = "libx264rgb" if self.lossless else self.codec or "libx264"
         options = {"g": str(_KEYFRAME_INTERVAL)}
         # Small frames are enlarged to be watched, and cost little, so they get more quality.
-        default_crf = 16 if pixels <= 256 * 256 else 22
+        default_crf = 16 if height * width <= 256 * 256 else 22
         quality = "0" if self.lossless else str(default_crf if self.crf is None else self.crf)
         if codec.endswith("_nvenc") and not float(quality):  # To NVENC, cq=0 means automatic.
             options |= {"rc": "constqp", "qp": "0"}
@@ -90,6 +90,8 @@ class Encoding:
         elif codec == "libx265":
             # With B-frames, x265 gives a wrong timestamp to a clip of one or two frames.
             options["x265-params"] = f"log-level=none:pools={threads}:bframes=0"
+            if width < 64:  # Its cutree writes past its own buffer for frames 34 to 48 wide.
+                options["x265-params"] += ":cutree=0"
         elif codec == "libvpx-vp9":
             options |= {"b": "0", "deadline": "realtime", "cpu-used": "6"}
         if self.preset is not None:
@@ -176,7 +178,7 @@ class Mp4Writer:
 
         self.frames = 0
         threads = threads or min(os.cpu_count() or 1, 4)
-        codec, self._format, options = encoding._resolved(height * width, threads)
+        codec, self._format, options = encoding._resolved(height, width, threads)
         subsampled = self._format.startswith(("yuv420", "yuv422"))
         self._padding = (height % 2, width % 2) if subsampled else (0, 0)
         self._wrap = av.VideoFrame.from_numpy_buffer

@@ -23,10 +23,11 @@ from recordkit import (
 from recordkit._util.values import to_host
 from recordkit.capture import transfer
 from recordkit.capture.ring import Ring
+from recordkit.recorders.video.ranges import RangeCheck
 from recordkit.recorders.video.sink import ClipSink
 from recordkit.video import encoder
 from tests.support.devices import imitated_cuda, imitated_device
-from tests.support.episodes import assert_holds, observed
+from tests.support.episodes import assert_holds, stored
 from tests.support.painted import Painted, Rendered, clips, episode, read_grid, run, wrap
 from tests.support.processes import eventually, python
 
@@ -103,6 +104,8 @@ def test_no_operator_on_the_step_path_waits(logger, monkeypatch, device, native,
     masks = [TensorDict(_reset=step["next", "done"], batch_size=[4]) for step in steps]
     monkeypatch.setattr(transfer, "transfer_for", Blind if device == "meta" else transfer.Transfer)
     monkeypatch.setattr("recordkit._util.worker.Inbox.warn_once", lambda *args: None)
+    if device == "meta":  # What arrives is noise, whose range means nothing.
+        monkeypatch.setattr(RangeCheck, "filter", lambda self, batches, final=False: batches)
     reset = env.transform._reset_on_native_autoreset if native else env.transform._reset
     env.reset_keys, env.observation_spec, env.state_keys  # noqa: B018 - cached, as in a real run
     with NoWaiting() as watcher:
@@ -219,7 +222,7 @@ def test_x264_is_the_default_even_once_cuda_has_started(logger, monkeypatch):
 
 @pytest.mark.parametrize(("crf", "expected"), [(0, {"qp": "0"}), (30, {"cq": "30"})])
 def test_crf_keeps_its_meaning_for_nvenc(crf, expected):
-    options = encoder.Encoding("h264_nvenc", crf)._resolved(256 * 256, threads=1)[2]
+    options = encoder.Encoding("h264_nvenc", crf)._resolved(256, 256, threads=1)[2]
     assert {name: options[name] for name in options.keys() & {"qp", "cq"}} == expected
 
 
@@ -286,7 +289,8 @@ def test_steps_in_a_cuda_graph_leave_a_gap_and_a_warning(logger, monkeypatch):
     is_capturing.clear()
     env.rand_step(state)
     env.close()
-    assert observed(logger) == [episode(0, 0, 2), episode(0, 0, [3, 4])]
+    steps = [each["next", "observation"][:, 2].tolist() for each in stored(logger)]
+    assert steps == [[1, 2], [4]]
 
 
 COMPILED = """
@@ -296,7 +300,7 @@ from recordkit import TensorDictRecorder, record
 from recordkit.capture.ring import Ring
 from torchrl.envs import step_mdp
 from tests.support.devices import imitated_cuda, imitated_device
-from tests.support.episodes import assert_holds, observed
+from tests.support.episodes import assert_holds, stored
 from tests.support.processes import eventually, python
 from tests.support.painted import Painted, Rendered, wrap
 from torchrl.envs import step_mdp

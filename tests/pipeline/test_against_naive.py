@@ -103,7 +103,7 @@ class TorchRLLoop:
             TensorDictRecorder(logger, **options[1]),
             EpisodeStats(logger, **options[2]),
         ]
-        self.trap = Trap()
+        self.trap, self.lost_at = Trap(), None
         self.env = wrap(base, self.trap, *self.recorders)
         self.state = self.env.reset()
         truth.reset(truth.envs)
@@ -116,6 +116,15 @@ class TorchRLLoop:
             mask = self.mask(envs)[..., None]
             self.state = retried(lambda: self.env.reset(self.state.clone().set("_reset", mask)))
             self.truth.reset(envs)
+            if envs == self.truth.envs:
+                self.lost_at = None
+            self.doubt()
+
+    def doubt(self):
+        """After a lost step, what the next is given is not taken for the truth. A render is."""
+        for naive in self.truth.naives:
+            if naive.tick == self.lost_at and not getattr(naive, "is_rendered", False):
+                naive.latest = dict.fromkeys(naive.envs)
 
     def step(self, envs):
         def given():
@@ -139,6 +148,8 @@ class TorchRLLoop:
         if self.is_native:
             self.truth.reset(done, is_seen=False)
         self.truth.lose_step(self.truth.shown)
+        self.lost_at = self.truth.naives[0].tick
+        self.doubt()
         if not self.is_native:
             self.reset(done)
 

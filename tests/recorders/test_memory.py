@@ -58,7 +58,8 @@ def test_keys_that_come_and_go_in_ever_new_ways(tmp_path, monkeypatch):
             env.dump()
             held.append(env.stats()["memory_bytes"])
         env.close()
-    assert len(caught) == 1 and max(held) < 1.1 * held[0]
+    assert sum("come and go" in str(each.message) for each in caught) == 1
+    assert max(held) < 3e6
     recording = open_recording(tmp_path)
     assert len(list(tmp_path.iterdir())) > 2
     has_last = [

@@ -187,10 +187,11 @@ def worker_calls(logger, monkeypatch, count, **options):
 
 
 @pytest.mark.parametrize(
-    "options", [{}, {"skip": 2}, {"when": Every.episodes(2)}, {"keep": Keep.best(2)}]
+    "options", [{}, {"skip": 2}, {"when": Every.episodes(2)}, {"keep": Keep.worst(2)}]
 )
 def test_the_worker_makes_no_more_calls_for_more_episodes(logger, monkeypatch, options):
-    few, many = (worker_calls(logger, monkeypatch, count, **options) for count in (16, 256))
+    # The first time also pays for imports.
+    _, few, many = (worker_calls(logger, monkeypatch, n, **options) for n in (16, 16, 256))
     assert 0 < many < 1.1 * few
 
 

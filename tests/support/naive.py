@@ -258,7 +258,7 @@ class NaiveClips(Watcher):
         self.films = [Film(envs) for envs in groups]
 
     def add(self, film, frame):
-        if len(film.frames) < (self.max_frames or 10**9):
+        if None not in frame and len(film.frames) < (self.max_frames or 10**9):
             film.frames.append(frame)
 
     def add_last(self, film):

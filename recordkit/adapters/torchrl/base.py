@@ -24,7 +24,7 @@ from recordkit.errors import InputError
 from recordkit.loggers.owner import run_all
 from recordkit.pipeline.source import Row
 from recordkit.pipeline.tape import Tape
-from recordkit.recorders.base import Recorder
+from recordkit.recorders.base import NOTHING, Recorder
 
 RecorderT = TypeVar("RecorderT", bound=Recorder[Any])
 HookT = TypeVar("HookT", bound=Callable[..., Any])
@@ -61,6 +61,8 @@ class Link(Generic[RecorderT]):
 
     def observe(self) -> Row:
         """The observations that the coming step is given, as far as they are the recorder's own."""
+        if self.recorder.lost_at == self.recorder.steps:
+            return NOTHING  # The caller never got the lost call's result, so `given` may be stale.
         known = self.recorder.source.observation_keys - self.changed_later
         row = {k: v for k, v in zip(*self.leaves.of_reset(self.given), strict=True) if k in known}
         return tuple(row), [*row.values()]
@@ -70,7 +72,7 @@ class Link(Generic[RecorderT]):
         if not torch.cuda.is_current_stream_capturing():
             return False
         self.recorder.inbox.warn_once(
-            "graph",
+            "lost",
             "The env's step is being captured in a CUDA graph. Steps that are replayed from it are "
             "not recorded: record their results with TensorDictRecorder.add() instead.",
         )
@@ -160,6 +162,8 @@ class RecorderTransform(Controls, Transform, Generic[RecorderT]):
         Transform.__init__(self, **keys)
         self.__dict__.update(_make_factory=make_factory, _settings=settings)
         self.__dict__.update(_shared=shared, _cached_link=None)
+        pairs = zip(self.in_keys, self.out_keys, strict=True)
+        self.__dict__.update(_copies=[pair for pair in pairs if pair[0] != pair[1]])
 
     def _recorders(self) -> list[RecorderT]:
         return [link.recorder for link in self._shared.links]
@@ -240,6 +244,7 @@ class RecorderTransform(Controls, Transform, Generic[RecorderT]):
 
     @untraced
     def _reset(self, tensordict: Any, tensordict_reset: Any) -> Any:
+        self._copy_keys(tensordict_reset)
         if (link := self._link(tensordict_reset)) is None:
             return tensordict_reset
         if link.may_be_captured and link.is_being_captured():
@@ -253,6 +258,7 @@ class RecorderTransform(Controls, Transform, Generic[RecorderT]):
         link.recorder.reset(functools.partial(link.leaves.of_reset, tensordict_reset), mask)
         return tensordict_reset
 
+    @untraced
     def _reset_on_native_autoreset(self, tensordict: Any, tensordict_reset: Any) -> Any:
         return self._reset(tensordict, tensordict_reset)
 
@@ -273,6 +279,8 @@ class RecorderTransform(Controls, Transform, Generic[RecorderT]):
     @untraced
     def _step(self, tensordict: Any, next_tensordict: Any) -> Any:
         link = self._cached_link
+        if self._copies:
+            self._copy_keys(next_tensordict)
         if (link is None or link.batch is None) and (link := self._link(next_tensordict)) is None:
             return next_tensordict
         if link.may_be_captured and link.is_being_captured():
@@ -293,6 +301,12 @@ class RecorderTransform(Controls, Transform, Generic[RecorderT]):
         else:
             recorder.step(*link.leaves.of_step(given, output), active)
         return next_tensordict
+
+    def _copy_keys(self, data: Any) -> Any:
+        for source, target in self._copies:
+            if (value := data.get(source, None)) is not None:
+                data.set(target, value)
+        return data
 
     def _call(self, next_tensordict: Any) -> Any:
         return next_tensordict

@@ -100,8 +100,6 @@ class VideoRecorder(RecorderTransform[ClipRecorder]):
             buffer_bytes=buffer_bytes,
         )
         super().__init__(clip_recorder, settings, in_keys=sources, out_keys=targets)
-        copies = [pair for pair in zip(sources, targets, strict=True) if pair[0] != pair[1]]
-        self.__dict__.update(_copies=copies)
 
     def _bind(self, link: Link[ClipRecorder], data: Any) -> None:
         super()._bind(link, data)
@@ -112,19 +110,6 @@ class VideoRecorder(RecorderTransform[ClipRecorder]):
         ]
         if switches:  # A renderer that is switched off writes only placeholders.
             link.recorder.has_pictures = lambda: all(switch.enabled for switch in switches)
-
-    def _reset(self, tensordict: Any, tensordict_reset: Any) -> Any:
-        return self._copy_keys(super()._reset(tensordict, tensordict_reset))
-
-    def _step(self, tensordict: Any, next_tensordict: Any) -> Any:
-        data = super()._step(tensordict, next_tensordict)
-        return self._copy_keys(data) if self._copies else data
-
-    def _copy_keys(self, data: Any) -> Any:
-        for source, target in self._copies:
-            if (value := data.get(source, None)) is not None:
-                data.set(target, value)
-        return data
 
     def transform_observation_spec(self, observation_spec: Any) -> Any:
         for source, target in self._copies:

@@ -95,9 +95,12 @@ class EpisodeSink(Sink):
                 self._write(parts.wide(batch, values), batch.env_id)
             else:
                 self._write(parts.packed(batch, values, wanted), batch.env_id)
-        pending = self._writer.pending_bytes if self._writer else 0
-        spooled = self._spool.nbytes if self._spool else 0
-        self.nbytes = pending + spooled + self._observations.nbytes
+
+    @property
+    def nbytes(self) -> int:
+        writer = self._writer
+        pending = writer.pending_bytes + writer.declared_bytes if writer else 0
+        return pending + (self._spool.nbytes if self._spool else 0) + self._observations.nbytes
 
     def settle(self) -> None:
         with self._guarded():

@@ -108,8 +108,11 @@ class ClipSink(Sink):
                 job(track)
         for worker in self._pool:
             worker.wait()
+
+    @property
+    def nbytes(self) -> int:
         sizes = [track.film.pixels for track in self.tracks if track.film.pixels]
-        self.nbytes = self._ranges.nbytes + sum(map(self._clip_bytes, sizes))
+        return self._ranges.nbytes + sum(map(self._clip_bytes, sizes))
 
     def deliver(
         self, track: str, clip: Clip, suffix: str | None = None, step: int | None = None
