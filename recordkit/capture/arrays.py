@@ -28,7 +28,7 @@ class Form(NamedTuple):
 
 def device_of(value: Value) -> Any:
     """The device that a read of ``value`` would have to wait for, if any."""
-    return value.device if is_tensor(value) and not value.is_cpu else None
+    return None if getattr(value, "is_cpu", True) else value.device
 
 
 def dtype_name(value: Value) -> str:

@@ -62,8 +62,11 @@ class Table:
         self._extents: dict[Key, slice] = {}
         self._buffers: dict[Any, tuple[Value, Value]] = {}
         self._arrivals: list[Any] = []
-        # The copy plan for the latest row's keys: those keys, their copiers, and which are there.
-        self._plan: tuple[Sequence[Key] | None, list[Copier], bytes] = (None, [], b"")
+        # The latest row's keys, and its copy plan: their copiers.
+        self._planned: Sequence[Key] | None = None
+        self._plan: list[Copier] = []
+        # For each row at which the keys changed, whether each field is among them.
+        self._present_from: dict[int, bytes] = {}
         for key, field in fields.items():
             if field.form.device is None:
                 # numpy's zeros take no memory until they are written to.
@@ -97,24 +100,30 @@ class Table:
 
     def write(self, keys: Sequence[Key], values: Sequence[Any], note: tuple[Any, ...]) -> bool:
         """Copy one row, and return whether the table is now full."""
-        plan, notes = self._plan, self.notes
-        row = len(notes)
+        row = len(self.notes)
+        if row == self.capacity:  # A Ctrl-C came before the chunk could be handed over.
+            raise MisfitError
         try:
-            if plan[0] is not keys:
-                plan = self._plan = (
-                    keys,
-                    [self._copiers[key] for key in keys],
-                    self._present(keys),
-                )
+            if self._planned is not keys:
+                self._plan_for(keys)
             if self._buffers:
-                self._write_with_devices(plan[1], row, values)
+                self._write_with_devices(self._plan, row, values)
             else:
-                for copy, value in zip(plan[1], values):  # noqa: B905 - strict= slows every step
+                for copy, value in zip(self._plan, values):  # noqa: B905 - strict= is slower
                     copy(row, value)
         except Exception as error:
             raise MisfitError from error
-        notes.append((plan[2], *note))
+        self.notes.append(note)
         return row + 1 == self.capacity
+
+    def _plan_for(self, keys: Sequence[Key]) -> None:
+        self._planned = None
+        self._plan = [self._copiers[key] for key in keys]
+        self._present_from[len(self.notes)] = bytes(map(set(keys).__contains__, self._fields))
+        self._planned = keys
+
+    def clear(self) -> None:
+        self.notes, self._present_from, self._planned = [], {}, None
 
     def _write_with_devices(self, copiers: list[Copier], row: int, values: Sequence[Any]) -> None:
         for transfer in self._buffers:
@@ -138,11 +147,8 @@ class Table:
         for key, value in values.items():
             if key not in self._on_device:
                 self._host[key][rows] = as_numpy(value)
-        present = self._present(values)
-        self.notes += [(present, *note) for note in notes]
-
-    def _present(self, keys: Any) -> bytes:
-        return bytes(map(set(keys).__contains__, self._fields))
+        self._plan_for(tuple(values))
+        self.notes += notes
 
     def send(self) -> None:
         """Start the copy to the host."""
@@ -169,15 +175,16 @@ class Table:
         count, columns = len(self.notes), Columns()
         if not count:
             return Rows(columns, [])
-        presents, *notes = zip(*self.notes, strict=True)
-        if presents.count(presents[0]) == count:
-            keys = (key for key, has in zip(self._fields, presents[0], strict=True) if has)
-            columns.values = {key: self._host[key][:count] for key in keys}
-        else:
-            masks = np.frombuffer(b"".join(presents), bool).reshape(count, -1)
-            for key, mask in zip(self._fields, masks.T, strict=True):
-                columns.put(key, self._host[key][:count], mask)
-        return Rows(columns, notes)
+        starts = [row for row in self._present_from if row < count]
+        patterns = b"".join(self._present_from[row] for row in starts)
+        masks = np.frombuffer(patterns, bool).reshape(len(starts), -1)
+        always, lengths = np.asarray(masks.all(0)).tolist(), np.diff([*starts, count])
+        for key, is_always, mask in zip(self._fields, always, masks.T, strict=True):
+            if is_always:
+                columns.values[key] = self._host[key][:count]
+            else:
+                columns.put(key, self._host[key][:count], mask.repeat(lengths))
+        return Rows(columns, list(zip(*self.notes, strict=True)))
 
 
 class Chunk(NamedTuple):

@@ -69,8 +69,8 @@ class Columns:
         return {key: (value.shape[1:], value.dtype) for key, value in self.values.items()}
 
 
-def join(parts: Sequence[Columns], lengths: Sequence[int]) -> Columns:
-    """Put rows ``[length, ...]`` one after another. A key must have one form in all parts."""
+def join(parts: Sequence[Columns], lengths: Sequence[int], axes: int = 1) -> Columns:
+    """Put rows one after another. A key must have one form in all parts, and masks ``axes`` axes."""
     joined = Columns()
     for key, model in {k: value for part in parts for k, value in part.values.items()}.items():
         values, masks = [], []
@@ -78,6 +78,6 @@ def join(parts: Sequence[Columns], lengths: Sequence[int]) -> Columns:
             has_key = key in part.values
             shape = (length, *model.shape[1:])
             values.append(part.values[key] if has_key else np.zeros(shape, model.dtype))
-            masks.append(part.present.get(key, np.full(length, has_key)))
+            masks.append(part.present.get(key, np.full(shape[:axes], has_key)))
         joined.put(key, np.concatenate(values), np.concatenate(masks))
     return joined

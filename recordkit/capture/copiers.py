@@ -6,6 +6,8 @@ A copier raises if the value is not of the form that its column was made for.
 from __future__ import annotations
 
 import ctypes
+import functools
+import operator
 from collections.abc import Callable
 from typing import Any
 
@@ -40,10 +42,15 @@ def host_copier(column: Array, tensor_dtype: str | None, casts: bool) -> Copier:
     if tensor_dtype is not None:
         return _tensor_copier(column, tensor_dtype)
     if casts and column.ndim == 1:
-        return column.__setitem__
+        return functools.partial(operator.setitem, column)
     shape, dtype = column.shape[1:], column.dtype
     is_large = column[:1].size > _NUMPY_KEEPS_GIL and dtype.kind in "biuf"
     target, size = column.data.cast("B") if is_large else memoryview(b""), column[:1].nbytes
+
+    def copy_small(row: int, value: Any) -> None:
+        if value.shape != shape or not (casts or value.dtype == dtype):
+            raise MisfitError
+        column[row] = value
 
     def copy(row: int, value: Any) -> None:
         if type(value) is SomeLanes:
@@ -55,7 +62,7 @@ def host_copier(column: Array, tensor_dtype: str | None, casts: bool) -> Copier:
         else:
             column[row, ...] = value  # A bare index would store a 0-d array of objects as one.
 
-    return copy
+    return copy if column[:1].size > _NUMPY_KEEPS_GIL or dtype.hasobject else copy_small
 
 
 def _tensor_copier(column: Array, dtype_name: str) -> Copier:

@@ -90,18 +90,15 @@ class Ring:
 
     def write_step(self, keys: Sequence[Key], values: Sequence[Any], note: tuple[Any, ...]) -> None:
         """Copy a row, or raise ``MisfitError`` if the ring must first be made to ``fit`` it."""
-        chunk = self._open
-        if chunk is None or len(chunk[STEPS].notes) == chunk[STEPS].capacity:
-            chunk = self._acquire()
-        if chunk[STEPS].write(keys, values, note):
+        if (self._open or self._acquire())[STEPS].write(keys, values, note):
             self._seal()
 
     def write_reset(
         self, keys: Sequence[Key], values: Sequence[Any], note: tuple[Any, ...]
     ) -> None:
         """The same for a reset. Its note begins with the number of steps before it in the chunk."""
-        chunk = self._acquire()
-        if chunk.resets.write(keys, values, (len(chunk.steps.notes), *note)):
+        steps, resets = self._open or self._acquire()
+        if resets.write(keys, values, (len(steps.notes), *note)):
             self._seal()
 
     def write_steps(self, values: Mapping[Key, Value], notes: Sequence[tuple[Any, ...]]) -> None:
@@ -115,6 +112,7 @@ class Ring:
 
     def fit(self, table: int, fields: Fields) -> None:
         """Make sure that a table has these columns. New chunks wait for the old ones to drain."""
+        self._open = None  # So that the next write looks whether the chunk is full.
         if self._chunks and fields.items() <= self.fields[table].items():
             return
         for key, field in fields.items():
@@ -237,7 +235,7 @@ class Ring:
         except BaseException as error:
             self._inbox.fail(error)  # Now, so that whoever waits for this chunk hears of it.
         for table in chunk:
-            table.notes.clear()
+            table.clear()
         self._drained += 1
         if self._progress.locked():
             self._progress.release()

@@ -13,6 +13,7 @@ from recordkit.capture.columns import Columns
 MASK: Key = ("", "mask")  # the lanes that stepped, or were reset; absent if all did
 NUMBER: Key = ("", "number")  # each lane's episode number, or -1 if `when` passes over it
 ALARM: Key = ("", "alarm")  # the lanes for which `trigger` held
+RESTARTED: Key = ("", "restarted")  # see restarts.py
 MARKS: Key = ("", "marks")  # see rollouts.py
 FRAME: Key = ("", "frame")
 SUMMARY: Key = ("", "summary")

@@ -48,6 +48,20 @@ def joined(keys: Sequence[Key], steps: Columns, shape: tuple[int, int], dtype: t
     return np.concatenate(flat, 2) if flat else np.zeros((*shape, 1), dtype)
 
 
+def _sum_within(values: Array, episode: Array, longest: int) -> None:
+    """Replace each value by the sum of its episode's so far.
+
+    Each pass doubles the stretch that a cell has summed. Subtracting cumulative sums instead would
+    let one NaN or huge reward spoil the later episodes.
+    """
+    bits, earlier, shift = values.view(np.int64), np.empty(values.shape, np.int64), 1
+    while shift < longest:
+        # Multiplying the bits zeroes even a NaN, and is several times faster than np.where.
+        np.multiply(bits[:-shift], episode[shift:] == episode[:-shift], out=earlier[shift:])
+        values[shift:] += earlier[shift:].view(np.float64)
+        shift *= 2
+
+
 class Boundaries:
     """Makes a batch of a chunk, with numpy calls whose number doesn't depend on its resets.
 
@@ -175,23 +189,21 @@ class Boundaries:
         self, episodes: Episodes, episode: Array, active: Array, reward: Array
     ) -> tuple[Array, Array]:
         """Each cell's step and return so far, which also give each episode's length and return."""
-        count, is_dense = self._count, active.all()
+        count, moved = self._count, (episodes.last_row >= 0).nonzero()[0]
+        spans = (episodes.last_row - np.maximum(episodes.first_row, 0))[moved] + 1
+        # Unless a lane sat out a step within an episode, its rows count its steps.
+        is_dense = spans.sum() == np.count_nonzero(active)
         taken = np.arange(len(active))[:, None] if is_dense else active.cumsum(0) - 1
         offsets = episodes.length.copy()
         first = episodes.first_row[count:], episodes.lane[count:]
         offsets[count:] = -(first[0] if is_dense else taken[first])
-        step = offsets[episode] + taken
+        step = offsets.take(episode)
+        step += taken
 
         total = reward.copy() if is_dense else np.where(active, reward, 0.0)
         total[:1] += np.where(episode[:1] < count, self._latest.total, 0.0)
-        # Each pass doubles the stretch that a cell has summed, within its own episode. Subtracting
-        # cumulative sums instead would let one NaN or huge reward spoil the later episodes.
-        shift, longest = 1, (episodes.last_row - np.maximum(episodes.first_row, 0)).max()
-        while shift <= longest:
-            total[shift:] += np.where(episode[shift:] == episode[:-shift], total[:-shift], 0.0)
-            shift *= 2
+        _sum_within(total, episode, spans.max(initial=0))
 
-        moved = (episodes.last_row >= 0).nonzero()[0]
         last = episodes.last_row[moved], episodes.lane[moved]
         episodes.length[moved], episodes.total[moved] = step[last] + 1, total[last]
         return step, total

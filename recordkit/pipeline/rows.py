@@ -39,7 +39,7 @@ class KeyChoice:
         self._plans: dict[Keys, tuple[Keys, Any]] = {}
         self._latest: tuple[Keys | None, Keys, Any] = (None, (), None)
 
-    def __call__(self, keys: Keys, values: Sequence[Any]) -> Row:
+    def pick(self, keys: Keys, values: Sequence[Any]) -> Row:
         given, chosen, pick = self._latest
         if given is not keys:
             chosen, pick = self._plans.get(keys) or self._plan(keys, values)

@@ -20,6 +20,7 @@ from recordkit.pipeline.boundaries import Boundaries, Times
 from recordkit.pipeline.gates import Gate
 from recordkit.pipeline.keep import Keeper
 from recordkit.pipeline.lookback import Alarms, Lookback
+from recordkit.pipeline.restarts import with_restarts
 from recordkit.pipeline.rollouts import Rollouts
 from recordkit.pipeline.selection import Selection
 from recordkit.pipeline.source import Source
@@ -127,7 +128,7 @@ class Stages:
         if self._rollouts is not None and len(steps):
             events = self._rollouts.read(columns)
         else:
-            events = self._events(resets)
+            events = with_restarts(self._events(resets), columns, self._source)
         with np.errstate(all="ignore"):
             batch = self._boundaries.read(columns, times, events, self.env_id)
             if self.rider is not None:

@@ -64,7 +64,7 @@ class Recorder(Resources[SinkT]):
     def _choose_step_keys(self, step: dict[Key, Any]) -> Sequence[Key]: ...
 
     def _step_row(self, keys: Keys, values: Sequence[Any], active: Value | None) -> Row:
-        return self._step_keys(keys, values)
+        return self._step_keys.pick(keys, values)
 
     def _reset_row(
         self, observe: Callable[[], Row], mask: Value | None, kind: int, is_due: bool
@@ -131,10 +131,13 @@ class Recorder(Resources[SinkT]):
     def _reset(self, observe: Callable[[], Row], mask: Value | None) -> None:
         if mask is not None:
             mask = self._read(mask)
-            if isinstance(mask, np.ndarray) and np.count_nonzero(mask) == len(mask):
+            is_on_host = isinstance(mask, np.ndarray)
+            if is_on_host and np.count_nonzero(mask) == len(mask):
                 mask = None
-            elif isinstance(mask := self.lanes.pick_flat(mask), np.ndarray) and not mask.any():
-                return
+            else:
+                mask = self.lanes.pick_flat(mask)
+                if is_on_host and not np.count_nonzero(mask):
+                    return
         self._note_fresh(mask)
         was_due = is_due = True
         if self._turns is not None:
@@ -165,9 +168,8 @@ class Recorder(Resources[SinkT]):
 
     def _read(self, mask: Value) -> Value:
         """A mask as numpy, unless that means waiting for a device without need."""
-        if not is_tensor(mask) or device_of(mask) is None:
-            return as_numpy(mask)
-        return as_numpy(mask) if self._reads_masks and self.source.resets_on_host else mask
+        may_wait = self._reads_masks and self.source.resets_on_host
+        return as_numpy(mask) if may_wait or device_of(mask) is None else mask
 
     def before_step(self, observe: Callable[[], Row]) -> bool:
         """Whether the step is wanted. ``observe`` gives the observations that it starts from."""
@@ -266,6 +268,16 @@ class Recorder(Resources[SinkT]):
             self._frames += self.lanes.count
         if is_first:
             self.inbox.emit_warnings()
+
+    @property
+    def finds_restarts(self) -> bool:
+        """Whether ``step_with_restarts`` may be called."""
+        return False
+
+    def step_with_restarts(self, keys: Keys, values: Sequence[Any]) -> None:
+        """A ``step`` and a ``reset`` in one. The last value has the sub-envs that did the reset."""
+        self.step(keys, values)
+        self._fresh = values[-1]
 
     def pass_step(self, active: Value | None = None) -> None:
         """The step that was not wanted has been taken."""

@@ -13,6 +13,7 @@ from recordkit._util.values import is_tensor
 from recordkit.adapters.gymnasium.spaces import SpaceLeaves, info_leaves, own_copy
 from recordkit.adapters.probe import LocalPeek, probe
 from recordkit.capture.arrays import as_numpy, as_tensor
+from recordkit.pipeline.batch import RESTARTED
 from recordkit.pipeline.rows import as_numbers, extended
 from recordkit.pipeline.source import Keys, Objects, Row, Source
 from recordkit.pipeline.tape import Tape
@@ -66,6 +67,11 @@ class GymFeed:
         # The wrapper inside this one, if this feed does its work: see Ride.
         self._carried: Any = None
         recorder.bind(self._describe(facts, renders), Tape.of(env.unwrapped))
+        self._restart_keys = (*self._step_keys, RESTARTED)
+        has_one_form = self._is_simple and bool(self._observations.dtypes)
+        self._passes_restarts = (
+            self._mode == "next_step" and has_one_form and recorder.finds_restarts
+        )
 
     def _describe(self, facts: Any, renders: bool) -> Source:
         scalars = dict.fromkeys(_FLAGS + _under_next(_FLAGS), np.dtype(bool)) | {
@@ -152,20 +158,17 @@ class GymFeed:
         recorder = self.recorder
         if recorder.ride is not None and env is not self._carried:
             recorder.ride.end()  # The rider is called directly, or the chain has changed.
-        if self._mode != "none":
-            return self._step_with_resets(env, action)
+        if not self._is_simple or self._mode != "none":
+            return self._step_in_full(env, action)
         is_wanted = recorder.before_step(self._observe)
-        given = self._inputs(action) if is_wanted else None
-        self._observation = None
+        given, self._observation = own_copy(action), None
         result = (env.env if env is self._carried else env).step(action)
         self._observation, reward, terminated, truncated, _ = result
-        if not is_wanted:
-            recorder.pass_step()
-        elif self._is_simple:
+        if is_wanted:
             values = (given, result[0], terminated, truncated, terminated | truncated, reward)
             recorder.step(self._step_keys, values)
         else:
-            self._record(given, result, terminated | truncated, None)
+            recorder.pass_step()
         return result
 
     def _inputs(self, action: Any) -> Any:
@@ -176,7 +179,7 @@ class GymFeed:
         observed = [] if seen is None else self._observations.split(seen)
         return [own_copy(each) for each in (*self._actions.split(action), *observed)]
 
-    def _step_with_resets(self, env: Any, action: Any) -> Any:
+    def _step_in_full(self, env: Any, action: Any) -> Any:
         if self._is_unfinished:
             self._recover(warns=True)
         recorder, restarting, is_blind = self.recorder, self._restarting, self._is_blind
@@ -191,12 +194,16 @@ class GymFeed:
         result = (env.env if env is self._carried else env).step(action)
         self._observation, _, terminated, truncated, info = result
         flags = terminated | truncated
-        done = flags if type(flags) is np.ndarray else as_numpy(flags)
-        ended = done if np.count_nonzero(done) else None
+        done = as_numpy(flags) if is_tensor(flags) else flags
+        ended = done if self._mode != "none" and np.count_nonzero(done) else None
         if is_blind:
             recorder.lose_call()
         elif is_reset:
             self._begin(info, None)
+        elif is_wanted and self._passes_restarts and type(result[0]) is np.ndarray:
+            restarted = self._not_done[0] if restarting is None else restarting
+            values = (given, result[0], terminated, truncated, done, result[1], restarted)
+            recorder.step_with_restarts(self._restart_keys, values)
         else:
             active = None if restarting is None else ~restarting
             if not is_wanted:

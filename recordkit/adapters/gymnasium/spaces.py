@@ -15,6 +15,8 @@ from recordkit.pipeline.source import Objects
 from recordkit.recorders.video.options import PIXELS
 from recordkit.video.layout import is_rgb
 
+_IMMUTABLE = (np.generic, int, float)
+
 
 def is_image(space: Any) -> bool:
     return is_rgb(getattr(space, "shape", None) or (), getattr(space, "dtype", None))
@@ -56,7 +58,7 @@ def own_copy(value: Any) -> Any:
     """A value that the env can no longer change."""
     if type(value) is np.ndarray:
         return value.copy()
-    if type(value) is int or isinstance(value, np.generic):
+    if isinstance(value, _IMMUTABLE):
         return value
     return value.detach().clone() if is_tensor(value) else copy.deepcopy(value)
 

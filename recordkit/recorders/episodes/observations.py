@@ -63,7 +63,9 @@ class Observations:
         """The observations before the given steps, which may be one past the last."""
         resets, steps, width = batch.resets, batch.steps, len(batch) + 1
         step = rows - 1
-        if not batch.active.all():
+        if not self._on_every_step and len(batch):  # Then each row follows a whole episode.
+            step = np.where(rows > 0, batch.episodes.last_row[batch.episode[step, lanes]], -1)
+        elif not batch.active.all():
             taken = np.where(batch.active, np.arange(len(batch))[:, None], -1)
             step = np.where(rows > 0, np.maximum.accumulate(taken)[rows - 1, lanes], -1)
         event_lanes, events = resets.cuts.T.nonzero()

@@ -22,7 +22,7 @@ from recordkit.capture.copiers import SomeLanes
 from recordkit.capture.ring import Limits
 from recordkit.errors import InputError
 from recordkit.loggers.access import as_client, recording_files
-from recordkit.pipeline.batch import ALARM, MARKS, RESET
+from recordkit.pipeline.batch import ALARM, MARKS, RESET, RESTARTED
 from recordkit.pipeline.rollouts import SKIPPED, TRAJECTORY, VALID
 from recordkit.pipeline.rows import KeyChoice
 from recordkit.pipeline.selection import Selection
@@ -123,11 +123,15 @@ class EpisodeRecorder(Recorder[EpisodeSink]):
     ) -> Row:
         if not is_due:
             return NOTHING
-        keys, values = self._reset_keys(*observe())
+        keys, values = self._reset_keys.pick(*observe())
         if self._has_large_firsts and kind == RESET and isinstance(mask, np.ndarray):
             lanes = mask.nonzero()[0]
             values = [SomeLanes(each, lanes) if _is_large(each) else each for each in values]
         return keys, values
+
+    @property
+    def finds_restarts(self) -> bool:
+        return self._turns is None and self._stretches is None and self.lanes.is_everything
 
     def _choose_reset_keys(self, reset: dict[Key, Any]) -> Sequence[Key]:
         rewards = self.source.reward_keys
@@ -146,7 +150,7 @@ class EpisodeRecorder(Recorder[EpisodeSink]):
         keys = [
             key
             for key in step
-            if (self.options.stores(key) or key in self.source.flag_keys)
+            if (self.options.stores(key) or key in self.source.flag_keys or key == RESTARTED)
             and not self._is_derived(key, step)
         ]
         if self.source.is_rollouts:  # The worker needs the keys that show where episodes begin.
@@ -168,8 +172,8 @@ class EpisodeRecorder(Recorder[EpisodeSink]):
     def _check_names(self, step: dict[Key, Any]) -> None:
         if self._has_checked_names:
             return
-        present = ", ".join(sorted(key_name(key)[:200] for key in step))
-        if not any(self.options.stores(key) for key in step):
+        present = ", ".join(sorted(key_name(key)[:200] for key in step if key[0]))
+        if not any(key[0] and self.options.stores(key) for key in step):
             raise InputError(f"in_keys matches nothing. The keys present are: {present}.")
         self._has_checked_names = True
         for option in ("in_keys", "compress"):

@@ -154,7 +154,7 @@ class EpisodeSink(Sink):
             writer.append("steps", np.empty(0, TABLES["steps"]), values.values)
             self._write_starts(writer, part, new, origin + part.first_row[is_new])
             records = np.empty(len(part.owner), TABLES["steps"])
-            records["episode"] = start_rows[part.owner]
+            records["episode"] = start_rows.take(part.owner)
             records["step"], records["total_reward"] = part.step, part.total
             writer.append("steps", records, values.values, values.present)
         ends = part.ends[start_rows[part.ends] >= 0]

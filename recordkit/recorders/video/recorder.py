@@ -234,7 +234,7 @@ class ClipRecorder(Recorder[ClipSink]):
         return keys
 
     def _step_row(self, keys: Keys, values: Sequence[Any], active: Value | None) -> Row:
-        keys, values = self._step_keys(keys, values)
+        keys, values = self._step_keys.pick(keys, values)
         cameras = self._cameras
         if cameras.renders:
             plan = self._render_plan()
