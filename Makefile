@@ -1,10 +1,14 @@
 PYTHON ?= python3
 BIN := .venv/bin
+QUICK := tests/util tests/capture tests/pipeline tests/recorders tests/store tests/reading
 
-.PHONY: demo test lint bench soak fuzz lowest system
+.PHONY: demo quick test lint bench soak fuzz lowest system
 
 demo: .venv/.core
 	@$(BIN)/recordkit demo
+
+quick: .venv/.dev
+	$(BIN)/pytest -q -n 2 --dist worksteal $(QUICK)
 
 test: system lint
 	$(BIN)/pytest -n 2 --dist worksteal

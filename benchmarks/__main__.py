@@ -5,6 +5,7 @@ ALL = [
     "one_line",
     "video",
     "episodes",
+    "gil",
     "selection",
     "loggers",
     "service",

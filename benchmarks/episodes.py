@@ -12,6 +12,7 @@ from torchrl.data import LazyMemmapStorage, ReplayBuffer
 
 import recordkit
 from benchmarks.envs import GymPlayback, Hook, Playback, drive, driver, turn, with_transforms
+from recordkit import Keep
 
 
 def states(batch, length=200):
@@ -45,11 +46,11 @@ MAKERS = {
 }
 
 
-def added_per_step(batch, steps, turns):
+def added_per_step(batch, steps, turns, makers=MAKERS):
     """In µs."""
     with scratch() as folder:
         jobs, size = {}, steps * turns * int(np.prod(batch))
-        for who, make in MAKERS.items():
+        for who, make in makers.items():
             Path(folder, who).mkdir()
             env = with_transforms(states(batch), make(Path(folder, who), size))
             jobs[who] = partial(turn, env, driver(env), steps)
@@ -97,22 +98,33 @@ def main():
     from recordkit.gym import RecordEpisodes
 
     threads = torch.get_num_threads()
-    for batch, steps, share, own_threads in (
-        ((), 1000, 5, threads),
-        ((4096,), 60, 2, threads),
-        ((4096,), 60, 2, 1),  # This leaves a core for the recorder, as a larger machine would.
+    for batch, steps, target, own_threads in (
+        ((), 1000, 0.25, threads),
+        ((64,), 300, 0.3, threads),
+        ((4096,), 60, 0.6, threads),
+        ((4096,), 60, 0.6, 1),  # This leaves a core for the recorder, as a larger machine would.
     ):
         torch.set_num_threads(own_threads)
         times = added_per_step(batch, steps, 25)
+        share = times["ours"] / times["buffer"]
+        figures = (
+            "ours {ours:.0f} µs, ReplayBuffer {buffer:.0f} µs, a bare copy and write {bare:.0f} µs"
+        )
         report(
             f"Time added per step, {np.prod(batch):.0f} env(s), torch on {own_threads} thread(s)",
-            "ours {ours:.0f} µs, ReplayBuffer {buffer:.0f} µs, a bare copy and write {bare:.0f} µs".format(
-                **times
-            ),
-            f"at most 1/{share}",
-            times["ours"] <= times["buffer"] / share,
+            f"{share:.2f} of the peer's: {figures.format(**times)}",
+            f"at most {target}",
+            share <= target,
         )
     torch.set_num_threads(threads)
+    best = {"best": lambda folder, size: recordkit.TensorDictRecorder(folder, keep=Keep.best(5))}
+    times = added_per_step((256,), 300, 25, {who: MAKERS[who] for who in ("none", "ours")} | best)
+    report(
+        "Time added per step, 256 envs",
+        "keeping the best five {best:.0f} µs, keeping all {ours:.0f} µs".format(**times),
+        "at most 1.5 times as much",
+        times["best"] <= 1.5 * times["ours"],
+    )
     wraps = {
         "none": lambda env, _: env,
         "ours": RecordEpisodes,

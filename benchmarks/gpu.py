@@ -28,6 +28,22 @@ class Filmed(Balls):
         return list(self.latest)
 
 
+class LongKernels(Filmed):
+    """Its time is in a few long kernels, so the host runs far ahead and any wait is dear."""
+
+    def __init__(self, substeps, device):
+        super().__init__(device=device)
+        self.products, self.ballast = (
+            substeps,
+            torch.ones(2 * [2048 if HAS_GPU else 256], device=device),
+        )
+
+    def _step(self, tensordict):
+        for _ in range(self.products):
+            self.ballast @ self.ballast
+        return super()._step(tensordict)
+
+
 def nothing(env, folder):
     return [Hook()]
 
@@ -56,9 +72,9 @@ def theirs(env, folder):
     return [hook]
 
 
-def step_time(make, substeps, steps=400):
+def step_time(kind, make, substeps, steps=400):
     with scratch() as folder:
-        base = Filmed(substeps=substeps, device=DEVICE)
+        base = kind(substeps=substeps, device=DEVICE)
         env = with_transforms(base, *make(base, folder))
         state = env.reset()
 
@@ -76,7 +92,7 @@ def waits(make):
     torch.cuda.set_sync_debug_mode("warn")
     with warnings.catch_warnings(record=True) as caught:
         warnings.simplefilter("always")
-        step_time(make, 1, 100)
+        step_time(Filmed, make, 1, 100)
     torch.cuda.set_sync_debug_mode("default")
     return sum("synchroniz" in str(each.message) for each in caught)
 
@@ -113,27 +129,35 @@ def yuv_on_device():
     )
 
 
-def main():
-    print("On", torch.cuda.get_device_name() if HAS_GPU else "the CPU: there is no GPU here")
-    one, many = (step_time(nothing, substeps, 50) for substeps in (1, 21))
+def compare(kind, name):
+    one, many = (step_time(kind, nothing, substeps, 50) for substeps in (1, 21))
     substeps = max(round(1 + (5 - one) / ((many - one) / 20)), 1)
     times = medians(
-        {make.__name__: partial(step_time, make, substeps) for make in (nothing, ours, theirs)}
+        {
+            make.__name__: partial(step_time, kind, make, substeps)
+            for make in (nothing, ours, theirs)
+        }
     )
     own, peer = (times[who] - times["nothing"] for who in ("ours", "theirs"))
     loss = own / times["ours"]
     report(
-        "Steps per second",
+        f"Steps per second, {name}",
         f"{loss:.1%} fewer, on a step of {times['nothing']:.1f} ms",
         "at most 3% on a GPU",
         loss <= 0.03,
     )
     report(
-        "Time added per step",
+        f"Time added per step, {name}",
         f"ours {own:.2f} ms, torchrl.record {peer:.2f} ms",
         "5x less on a GPU",
         own <= peer / 5,
     )
+
+
+def main():
+    print("On", torch.cuda.get_device_name() if HAS_GPU else "the CPU: there is no GPU here")
+    compare(Filmed, "many short kernels")
+    compare(LongKernels, "a few long kernels")
     if HAS_GPU:
         extra = waits(ours) - waits(nothing)
         report("Synchronisations added in 120 steps", extra, "none", extra <= 0)

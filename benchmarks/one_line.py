@@ -20,7 +20,7 @@ import recordkit
 ENVS = {
     "CartPole": (partial(gymnasium.make, "CartPole-v1"), 100_000, 0.5),
     "HalfCheetah": (partial(gymnasium.make, "HalfCheetah-v5"), 25_000, 0.85),
-    "Breakout": (partial(gymnasium.make, "ale_py:ALE/Breakout-v5"), 6000, 0.75),
+    "Breakout": (partial(gymnasium.make, "ale_py:ALE/Breakout-v5"), 20_000, 0.75),
     "8 CartPoles": (partial(gymnasium.make_vec, "CartPole-v1", 8, "sync"), 15_000, 0.65),
     "1,024 CartPoles": (partial(gymnasium.make_vec, "CartPole-v1", 1024), 8000, 0.5),
 }

@@ -21,11 +21,11 @@ def pictures():
 
 
 def idle(make, calls=100_000):
-    """The hook alone, since a few microseconds would drown in the noise of a whole step."""
+    """The hooks alone, since a few microseconds would drown in the noise of a whole step."""
     env = with_transforms(pictures(), make())
     step = env.rand_step(env.reset())
-    hook, output = env.transform._step, step["next"]
-    return timed(lambda: [hook(step, output) for _ in range(calls)]) / calls * 1e6
+    before, after, output = env.transform._inv_call, env.transform._step, step["next"]
+    return timed(lambda: [after(before(step), output) for _ in range(calls)]) / calls * 1e6
 
 
 def collect(make, frames=20_000):

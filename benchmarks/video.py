@@ -18,6 +18,8 @@ from recordkit.video.clip import Clip, write_clip
 from recordkit.video.encoder import Encoding
 
 SOURCES = {"mujoco": "HalfCheetah-v5", "atari": "ale_py:ALE/Breakout-v5"}
+# What the time added to a step is held against. For small frames the peer is near a bare copy.
+STEP_TARGETS = {"mujoco": ("theirs", 0.2), "atari": ("copy", 1.5)}
 # Between steps, as a renderer would take. It lets the encoder keep up.
 PAUSE = 0.005
 
@@ -133,17 +135,29 @@ def memory(name, who, steps):
     return peak[0]
 
 
+def memory_of_many(name, count):
+    frames = torch.from_numpy(frames_of(name))[:, None].expand(-1, count, -1, -1, -1)
+    base = Playback("pixels", frames, (count,))
+    with extra_memory() as peak, scratch() as folder:
+        logger = recordkit.CSVLogger("run", folder)
+        env = with_transforms(base, recordkit.VideoRecorder(logger, "v", make_grid=False))
+        drive(env, 150)
+        env.close()
+    return peak[0]
+
+
 def main():
     for name in SOURCES:
         frames = frames_of(name)
         times = added_per_step(frames, {"ours": ours, "theirs": theirs})
+        figures = "ours {ours:.0f} µs, torchrl.record {theirs:.0f} µs, a bare copy {copy:.0f} µs"
+        against, target = STEP_TARGETS[name]
+        share = times["ours"] / times[against]
         report(
             f"{name}, time added per step",
-            "ours {ours:.0f} µs, torchrl.record {theirs:.0f} µs, a bare copy {copy:.0f} µs".format(
-                **times
-            ),
-            "at most 1/4",
-            times["ours"] <= times["theirs"] / 4,
+            f"{share:.2f} of {against}: {figures.format(**times)}",
+            f"at most {target}",
+            share <= target,
         )
         own, peer = medians(
             {make: partial(end_wait, make, frames) for make in (ours, theirs)}
@@ -166,21 +180,25 @@ def main():
             f"{who} {f:.0f} fps, {p:.2f} dB, {s / 1e3:.0f} kB" for who, (f, p, s) in results.items()
         )
         (fps, psnr, size), peer = results["ours"], results["Gymnasium"]
-        is_met = fps >= 2 * peer[0] and psnr >= peer[1] and size <= 2.5 * peer[2]
+        is_met = fps >= 2.2 * peer[0] and psnr >= peer[1] and size <= 2.5 * peer[2]
         report(
             f"{name}, into an MP4",
-            figures,
-            "2x the speed, no lower PSNR, at most 2.5x the size",
+            f"{fps / peer[0]:.2f}x Gymnasium: {figures}",
+            "2.2x the speed, no lower PSNR, at most 2.5x the size",
             is_met,
         )
 
         runs = [("ours", 999), ("ours", 9999), ("theirs", 999), ("gymnasium", 999)]
         peaks = [in_new_process(memory, name, *run) for run in runs]
         figures = "ours {:.0f} MB, and {:.0f} MB at 10,000 frames; torchrl.record {:.0f} MB, Gymnasium {:.0f} MB"
-        is_met = max(peaks[:2]) <= 100 and peaks[1] <= peaks[0] + 10
+        is_met = max(peaks[:2]) <= 65 and peaks[1] <= peaks[0] + 10
         report(
-            f"{name}, extra peak memory", figures.format(*peaks), "at most 100 MB, and flat", is_met
+            f"{name}, extra peak memory", figures.format(*peaks), "at most 65 MB, and flat", is_met
         )
+    many = in_new_process(memory_of_many, "mujoco", 32)
+    report(
+        "mujoco, extra peak memory for 32 clips", f"{many:.0f} MB", "at most 400 MB", many <= 400
+    )
 
 
 if __name__ == "__main__":

@@ -70,7 +70,7 @@ class Columns:
 
 
 def join(parts: Sequence[Columns], lengths: Sequence[int], axes: int = 1) -> Columns:
-    """Put rows one after another. A key must have one form in all parts, and masks ``axes`` axes."""
+    """Put rows one after another. A key has one form in all parts, and masks ``axes`` axes."""
     joined = Columns()
     for key, model in {k: value for part in parts for k, value in part.values.items()}.items():
         values, masks = [], []

@@ -3,16 +3,42 @@
 from __future__ import annotations
 
 from collections import deque
-from collections.abc import Iterator
+from collections.abc import Callable, Iterator
 from dataclasses import replace
+from typing import Any
 
 import numpy as np
 
 from recordkit._util.dtypes import Array, is_float, key_name
+from recordkit._util.values import is_tensor
+from recordkit._util.worker import Inbox
+from recordkit.capture.arrays import Value, as_numpy, device_of
+from recordkit.capture.lanes import Lanes
+from recordkit.errors import InputError
 from recordkit.pipeline.batch import ALARM, Batch
 from recordkit.pipeline.selection import Selection
 from recordkit.pipeline.source import Source
 from recordkit.store.format import CUT
+
+
+def ask_trigger(trigger: Any, get_step: Callable[[], Any], lanes: Lanes, inbox: Inbox) -> Value:
+    """The lanes for which the user's ``trigger`` function holds, on its own device."""
+    try:
+        hits = trigger(get_step())
+        hits = hits.bool() if is_tensor(hits) else np.asarray(hits, bool)
+        if hits.shape[: len(lanes.batch)] == lanes.batch:
+            hits = lanes.pick_flat(hits.reshape(lanes.total, -1).any(1))
+        elif all(side == 1 for side in hits.shape):
+            hits = hits.reshape(1).repeat(lanes.count)
+        else:
+            raise InputError(
+                f"trigger returned shape {list(hits.shape)}. It must return one bool, or one "
+                f"per sub-env: shape {list(lanes.batch)}."
+            )
+        return as_numpy(hits) if device_of(hits) is None else hits
+    except Exception as error:  # Fire, so that the steps that broke the function are kept.
+        inbox.fail(error)
+        return np.ones(lanes.count, bool)
 
 
 class Alarms:

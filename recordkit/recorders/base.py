@@ -10,15 +10,14 @@ from typing import Any
 import numpy as np
 
 from recordkit._util.dtypes import Key
-from recordkit._util.values import is_tensor
 from recordkit.capture.arrays import Value, as_numpy, device_of
-from recordkit.capture.chunk import RESETS, STEPS
+from recordkit.capture.chunk import STEPS
 from recordkit.capture.copiers import MisfitError
-from recordkit.errors import InputError, warn
 from recordkit.loggers.access import is_muted
 from recordkit.pipeline.batch import ALARM, GAP, MASK, NUMBER, RESET
 from recordkit.pipeline.gates import Gate, Stretches, Turns
-from recordkit.pipeline.rows import Arrays, KeyChoice, extended
+from recordkit.pipeline.lookback import ask_trigger
+from recordkit.pipeline.rows import KeyChoice, extended
 from recordkit.pipeline.selection import Selection
 from recordkit.pipeline.source import Keys, Row, Source
 from recordkit.pipeline.tape import Tape, new_env_id
@@ -58,7 +57,7 @@ class Recorder(Resources[SinkT]):
         self._tape_steps: int | None = None
         self._extra_steps = 0
         self._global_step: int | None = None
-        self._needs_converting = self._reads_masks = False
+        self._reads_masks = False
 
     @abc.abstractmethod
     def _choose_step_keys(self, step: dict[Key, Any]) -> Sequence[Key]: ...
@@ -80,11 +79,9 @@ class Recorder(Resources[SinkT]):
         self.close()
         selection = self.selection
         self._attach(source, tape)
-        self._arrays = Arrays(source, self.lanes, self.inbox)
         self._step_keys.forget()
         self._turns = self._stretches = self._tape_steps = None
         self._fresh = None if self.is_bound else self._fresh
-        self._needs_converting = not self.lanes.is_everything
         self._reads_masks = source.autoreset == "next_step"
         if selection.in_stretches or selection.step_trigger is not None:
             self._stretches = Stretches(selection, self.inbox)
@@ -293,53 +290,8 @@ class Recorder(Resources[SinkT]):
             self._turns.step(active)
             masks[NUMBER] = self._turns.numbers
         if for_trigger is not None:
-            masks[ALARM] = self._fired(for_trigger)
+            masks[ALARM] = ask_trigger(self.selection.trigger, for_trigger, self.lanes, self.inbox)
         return extended(keys, tuple(masks)), [*values, *masks.values()]
-
-    def _fired(self, for_trigger: Callable[[], Any]) -> Value:
-        """The lanes for which the user's ``trigger`` holds, on its own device."""
-        lanes = self.lanes
-        try:
-            hits = self.selection.trigger(for_trigger())  # type: ignore[misc,operator]
-            hits = hits.bool() if is_tensor(hits) else np.asarray(hits, bool)
-            if hits.shape[: len(lanes.batch)] == lanes.batch:
-                hits = lanes.pick_flat(hits.reshape(lanes.total, -1).any(1))
-            elif all(side == 1 for side in hits.shape):
-                hits = hits.reshape(1).repeat(lanes.count)
-            else:
-                raise InputError(
-                    f"trigger returned shape {list(hits.shape)}. It must return one bool, or one "
-                    f"per sub-env: shape {list(lanes.batch)}."
-                )
-            return as_numpy(hits) if device_of(hits) is None else hits
-        except Exception as error:  # Fire, so that the steps that broke the function are kept.
-            self.inbox.fail(error)
-            return np.ones(lanes.count, bool)
-
-    # Writing.
-
-    def _write_event(self, kind: int, row: Row, mask: Value | None = None) -> None:
-        keys, values = row
-        if mask is not None:
-            keys, values = extended(keys, (MASK,)), [*values, mask]
-        ring = self._ring or self._open()
-        try:
-            if self._needs_converting:
-                values = self._arrays.convert(keys, values)
-            ring.write_reset(keys, values, (kind,))
-        except MisfitError:
-            ring.write_reset(keys, self._fit(RESETS, keys, values), (kind,))
-
-    def _fit(self, table: int, keys: Keys, values: Sequence[Any]) -> Sequence[Value]:
-        """Convert values that the ring has refused, and give it columns for them."""
-        assert self._ring is not None
-        if not self._needs_converting:
-            values = self._arrays.convert(keys, values)
-        fields = self._arrays.fields(keys, values)
-        if keys and fields.items() <= self._ring.fields[table].items():
-            self._needs_converting = True  # Such values will come again.
-        self._ring.fit(table, fields)
-        return values
 
     # Gaps.
 
@@ -407,19 +359,6 @@ class Recorder(Resources[SinkT]):
         """Pause for good."""
         self.is_stopped = True
         self.pause()
-
-    def trigger(self, reason: str) -> None:
-        if self.selection.lookback is None:
-            raise InputError("trigger() needs a flight recorder: pass lookback=n to the recorder.")
-        if self.tape.worker.is_current:
-            self.tape.request(lambda: self.trigger(reason))
-            return
-        with self.lock:
-            if (stages := self._stages) is not None:
-                self._catch_up(lambda: stages.save_lookback(str(reason)))
-            elif self._frames:
-                warn("trigger() saved nothing, because closing discarded the steps. Call it first.")
-        self.commit()
 
     def _forget_open(self) -> None:
         super()._forget_open()

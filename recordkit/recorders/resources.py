@@ -4,19 +4,25 @@ from __future__ import annotations
 
 import abc
 import threading
+from collections.abc import Sequence
 from typing import Any, Generic, TypeVar
 
 from recordkit._util import lifecycle
 from recordkit._util.dtypes import Key
 from recordkit._util.worker import Inbox, Job
+from recordkit.capture.arrays import Value
+from recordkit.capture.chunk import RESETS
+from recordkit.capture.copiers import MisfitError
 from recordkit.capture.lanes import Lanes
 from recordkit.capture.ring import Limits, Ring
-from recordkit.errors import InputError
+from recordkit.errors import InputError, warn
 from recordkit.loggers.access import attach, detach
+from recordkit.pipeline.batch import MASK
 from recordkit.pipeline.gates import Gate
 from recordkit.pipeline.keep import Keeper
+from recordkit.pipeline.rows import Arrays, extended
 from recordkit.pipeline.selection import Selection
-from recordkit.pipeline.source import Source
+from recordkit.pipeline.source import Keys, Row, Source
 from recordkit.pipeline.stages import Sink, Stages
 from recordkit.pipeline.tape import Tape
 
@@ -28,7 +34,7 @@ _CHUNK_ROWS = 4096
 
 
 class Resources(abc.ABC, Generic[SinkT]):
-    """The half of a recorder that opens, waits and closes. Nothing is opened until it is used."""
+    """The half of a recorder that opens, fills, waits and closes. It opens at its first row."""
 
     advice = "Record less (envs=, in_keys=, when=), or write to a faster disk."
     # Keys besides the rewards whose sum over each episode the sink wants.
@@ -51,6 +57,7 @@ class Resources(abc.ABC, Generic[SinkT]):
         # Set while this recorder shares its copy with a neighbour: see ride.py.
         self.ride: Any = None
         self._waited = 0.0
+        self._needs_converting = False
 
     @abc.abstractmethod
     def _make_sink(self) -> SinkT: ...
@@ -67,6 +74,8 @@ class Resources(abc.ABC, Generic[SinkT]):
     def _attach(self, source: Source, tape: Tape) -> None:
         self.lanes = Lanes(source.batch, self.selection.envs)
         self.source, self.tape, self._own_env_id = source, tape, None
+        self._arrays = Arrays(source, self.lanes, self.inbox)
+        self._needs_converting = not self.lanes.is_everything
         tape.listen(self.inbox)
         if self.selection.keep is not None:
             self._keeper = Keeper(self.selection.keep, self.lanes.envs, self.inbox)
@@ -104,6 +113,29 @@ class Resources(abc.ABC, Generic[SinkT]):
         self._ring = Ring(stages, self._limits(), self.tape.worker, self.inbox, self.lock)
         return self._ring
 
+    def _write_event(self, kind: int, row: Row, mask: Value | None = None) -> None:
+        keys, values = row
+        if mask is not None:
+            keys, values = extended(keys, (MASK,)), [*values, mask]
+        ring = self._ring or self._open()
+        try:
+            if self._needs_converting:
+                values = self._arrays.convert(keys, values)
+            ring.write_reset(keys, values, (kind,))
+        except MisfitError:
+            ring.write_reset(keys, self._fit(RESETS, keys, values), (kind,))
+
+    def _fit(self, table: int, keys: Keys, values: Sequence[Any]) -> Sequence[Value]:
+        """Convert values that the ring has refused, and give it columns for them."""
+        assert self._ring is not None
+        if not self._needs_converting:
+            values = self._arrays.convert(keys, values)
+        fields = self._arrays.fields(keys, values)
+        if keys and fields.items() <= self._ring.fields[table].items():
+            self._needs_converting = True  # Such values will come again.
+        self._ring.fit(table, fields)
+        return values
+
     def _exclusive(self) -> threading.RLock:
         """The lock, for a call that will wait for the worker."""
         if self.tape.worker.is_current:
@@ -134,6 +166,19 @@ class Resources(abc.ABC, Generic[SinkT]):
             self._catch_up()
         self._wait_for_logger()
         self.inbox.deliver()
+
+    def trigger(self, reason: str) -> None:
+        if self.selection.lookback is None:
+            raise InputError("trigger() needs a flight recorder: pass lookback=n to the recorder.")
+        if self.tape.worker.is_current:
+            self.tape.request(lambda: self.trigger(reason))
+            return
+        with self.lock:
+            if (stages := self._stages) is not None:
+                self._catch_up(lambda: stages.save_lookback(str(reason)))
+            elif self._frames:
+                warn("trigger() saved nothing, because closing discarded the steps. Call it first.")
+        self.commit()
 
     def close(self) -> None:
         """Deliver everything and free the buffers. Recording starts afresh with the next step."""

@@ -6,9 +6,26 @@ import pytest
 import torch
 from tensordict import TensorDict
 
-from recordkit import EpisodeStats, Every, TensorDictRecorder, VideoRecorder, open_run
+from recordkit import (
+    EpisodeStats,
+    TensorDictRecorder,
+    VideoRecorder,
+    open_recording,
+    open_run,
+    record,
+)
 from tests.support.episodes import assert_holds
-from tests.support.painted import Painted, clips, episode, read_grid, run, total_reward, wrap
+from tests.support.painted import (
+    Painted,
+    Rendered,
+    clips,
+    episode,
+    read_grid,
+    run,
+    total_reward,
+    wrap,
+)
+from tests.support.processes import eventually
 
 pytestmark = pytest.mark.cuda
 LENGTHS = [2, 3, 7]
@@ -39,14 +56,16 @@ def produce(env, rollout, device):
             buffer.zero_()
 
 
-@pytest.mark.parametrize("setting", ["default", "stream", "inference", "last_gpu", "float"])
+@pytest.mark.parametrize(
+    "setting", ["default", "stream", "inference", "last_gpu", "float", "default_device"]
+)
 def test_exact_without_synchronising(exact, setting):
     device = torch.device("cuda", torch.cuda.device_count() - 1 if setting == "last_gpu" else 0)
     pixels = (lambda x: x.movedim(-1, -3) / 255) if setting == "float" else (lambda x: x)
     rollout = run(Painted(LENGTHS, pixels=pixels), 84)
     env = wrap(
         Painted(LENGTHS, pixels=pixels, device=device),
-        VideoRecorder(exact, "each", envs=[2, 0], when=Every.episodes(2), buffer_bytes=200_000),
+        VideoRecorder(exact, "each", envs=[2, 0], make_grid=False, buffer_bytes=200_000),
         VideoRecorder(exact, "grid"),
         TensorDictRecorder(exact, buffer_bytes=500_000),
         EpisodeStats(exact),
@@ -55,12 +74,13 @@ def test_exact_without_synchronising(exact, setting):
     contexts = {
         "stream": lambda: torch.cuda.stream(torch.cuda.Stream()),
         "inference": torch.inference_mode,
+        "default_device": lambda: device,
     }
     with contexts.get(setting, nullcontext)():
         produce(env, rollout, device)
     env.close()
     assert_holds(exact.run_dir / "episodes/episodes", rollout)
-    assert clips(exact, "each_env2") == [episode(2, number, 7) for number in range(0, 12, 2)]
+    assert clips(exact, "each_env2") == [episode(2, number, 7) for number in range(12)]
     assert [tiles[1][2] for tiles in clips(exact, "grid", read_grid)[0]][:7] == [
         0,
         1,
@@ -92,6 +112,28 @@ def test_a_real_rollout_after_moving_the_env(logger):
     assert open_run(logger.run_dir).recordings("episodes").filter(env=2)[1]["value"][
         -1
     ].tolist() == [2, 1, 6]
+
+
+@pytest.mark.parametrize(("native", "most"), [(False, 31), (True, 301)])
+@pytest.mark.filterwarnings("ignore:.*lack their terminal frames")
+def test_only_what_is_due_is_rendered(tmp_path, native, most):
+    env = record(Rendered(30, native=native, device="cuda"), tmp_path)
+    run(env, 600)
+    env.close()
+    assert 0 < env.base_env.renders <= most
+
+
+def test_a_capture_survives_a_chunk_that_the_worker_sends(tmp_path):
+    env = wrap(Painted(LENGTHS, device="cuda"), TensorDictRecorder(tmp_path))
+    graph, counter = torch.cuda.CUDAGraph(), torch.zeros(1, device="cuda")
+    rollout = run(env, 10)
+    with torch.cuda.graph(graph):
+        counter += 1
+        eventually(lambda: open_recording(tmp_path).summary()["length"].sum() == 30)
+    graph.replay()
+    env.close()
+    assert counter.item() == 1
+    assert_holds(tmp_path, rollout.cpu())
 
 
 def test_log_metrics_waits_once(logger):

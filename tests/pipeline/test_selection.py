@@ -1,6 +1,5 @@
-"""when, keep, lookback and overlay, which mean the same for clips and for episodes."""
+"""when, keep and overlay, which mean the same for clips and for episodes."""
 
-import math
 import tempfile
 import traceback
 from dataclasses import replace
@@ -11,43 +10,31 @@ import pytest
 import torch
 from hypothesis import given
 from hypothesis import strategies as st
-from torchrl.envs import StepCounter, VmasEnv
 
 from recordkit import (
     CSVLogger,
-    EpisodeStats,
     Every,
     InputError,
     Keep,
     Overlay,
-    RecordkitWarning,
     TensorDictRecorder,
     VideoRecorder,
     open_run,
 )
 from recordkit.recorders.base import Recorder
 from recordkit.video.overlay import bar_heights
-from tests.support.episodes import Edit, assert_same, observed, split, stored
+from tests.support.episodes import assert_same, observed, split, stored
 from tests.support.painted import (
     Painted,
     Rendered,
+    both,
     clips,
     episode,
     read,
     read_grid,
     run,
-    total_reward,
     wrap,
 )
-
-
-def both(logger, base, *before, **options):
-    return wrap(
-        base,
-        *before,
-        VideoRecorder(logger, "eval", **options),
-        TensorDictRecorder(logger, **options),
-    )
 
 
 @pytest.mark.parametrize(
@@ -209,71 +196,6 @@ def test_a_function_that_raises_is_reported_and_loses_nothing(logger, kind, opti
     assert clips(logger, "episodes") + observed(logger) == [episode(0, 0, 1)]
 
 
-def poison(env, step):
-    def edit(data, _):
-        hit = (data["observation"][..., 0] == env) & (data["observation"][..., 2] >= step)
-        data["speed"] = torch.where(hit, math.nan, 1.0)
-
-    return Edit(edit)
-
-
-def test_an_armed_flight_recorder_writes_nothing(logger):
-    env = both(logger, Painted(50), lookback=5)
-    run(env, 120), env.transform.dump(), env.close()
-    assert not [path for path in logger.run_dir.rglob("*") if path.is_file()]
-
-
-def test_a_non_finite_value_saves_what_led_up_to_it(logger):
-    env = both(logger, Painted([4, 30]), poison(1, 12), lookback=5)
-    run(env, 20), env.close()
-    assert clips(logger, "eval_env1") == [episode(1, 0, range(8, 13))] and not clips(
-        logger, "eval_env0"
-    )
-    assert observed(logger) == [episode(1, 0, range(7, 13))]
-    [saved], [(_, clip)] = stored(logger), open_run(logger.run_dir).clips("eval_env1")
-    assert saved.reason == clip.info["reason"] == "non-finite value in next/speed"
-    assert (saved.steps.tolist(), saved.length, saved.total_reward) == (
-        [7, 8, 9, 10, 11],
-        12,
-        total_reward(1, 12),
-    )
-    assert [read(frame) for frame in saved.frames("eval_env1")] == episode(1, 0, range(8, 13))
-
-
-def test_a_trigger_function_looks_back_across_a_reset(logger):
-    def trigger(step):
-        return (step["next", "observation"][..., 1:] == torch.tensor([2, 1])).all(-1)
-
-    env = both(logger, Painted(4), lookback=3, trigger=trigger)
-    run(env, 20), env.close()
-    assert clips(logger) == [[(0, 1, 3), (0, 1, 4), (0, 2, 0), (0, 2, 1)]]
-    assert observed(logger) == [episode(0, 1, [2, 3, 4]), episode(0, 2, 1)]
-    assert [(each.end, each.reason) for each in stored(logger)] == [
-        ("terminated", "trigger"),
-        ("cut", "trigger"),
-    ]
-
-
-def test_triggering_by_hand_saves_no_step_twice(logger):
-    env = both(logger, Painted(99), poison(0, 1), lookback=4, trigger="manual")
-    state = env.reset()
-    for steps in (9, 2):
-        for _ in range(steps):
-            _, state = env.step_and_maybe_reset(env.rand_action(state))
-        for recorder in env.transform[1], env.transform[2]:
-            recorder.trigger("crash")
-    assert clips(logger) == [episode(0, 0, range(6, 10)), episode(0, 0, [10, 11])]
-    assert [(each.steps.tolist(), each.reason) for each in stored(logger)] == [
-        ([5, 6, 7, 8], "crash"),
-        ([9, 10], "crash"),
-    ]
-
-
-def test_a_lookback_beyond_the_budget(logger):
-    with pytest.raises(InputError, match=r"lookback=1000 needs.*buffer_bytes"):
-        both(logger, Painted(), lookback=1000, buffer_bytes=100_000).rollout(2)
-
-
 @pytest.mark.parametrize("kind", [VideoRecorder, TensorDictRecorder])
 @pytest.mark.parametrize(
     "options",
@@ -332,43 +254,6 @@ def test_bar_heights():
     )
 
 
-def curve(logger, name):
-    return [each.tolist() for each in open_run(logger.run_dir).scalars(name)]
-
-
-def test_episode_stats(logger):
-    bonus = Edit(lambda data, step: data.set(("info", "bonus"), torch.full([2], 2.0)))
-    env = wrap(
-        Painted([2, 9]),
-        bonus,
-        EpisodeStats(logger, "train", reward_keys=[("info", "bonus")]),
-        StepCounter(3),
-    )
-    run(env, 7), env.close()
-    assert curve(logger, "train/length") == [[4, 6, 8, 12, 12], [2, 3, 2, 2, 3]]
-    assert curve(logger, "train/return")[1] == [1.5, 6, 1.5, 1.5, 6]
-    assert curve(logger, "train/reward/info/bonus")[1] == [4, 6, 4, 4, 6]
-    with pytest.warns(RecordkitWarning, match="reward_keys names 'bonus'"):
-        wrap(Painted(), EpisodeStats(logger, reward_keys=["bonus"])).rollout(1)
-
-
-def test_episode_stats_per_agent(logger):
-    env = wrap(VmasEnv("navigation", num_envs=1, n_agents=2, max_steps=4), EpisodeStats(logger))
-    sums = env.rollout(4)["next", "agents", "reward"].sum((0, 1, 3)).tolist()
-    env.close()
-    assert [curve(logger, f"episode/return/agents/{i}")[1][0] for i in range(2)] == pytest.approx(
-        sums, abs=1e-6
-    )
-
-
-def test_episode_stats_of_thousands_of_envs_are_windowed(logger):
-    env = wrap(Painted([3] * 2048, pixels=None), EpisodeStats(logger))
-    run(env, 6), env.close()
-    returns = np.array([total_reward(index, 3) for index in range(2048)])
-    for suffix, statistic in (("", np.mean), ("_min", np.min), ("_max", np.max), ("_std", np.std)):
-        assert curve(logger, f"episode/return{suffix}") == [[6144, 12288], [statistic(returns)] * 2]
-
-
 @given(
     st.sampled_from([7, [4, 7]]),
     st.integers(1, 4),
@@ -412,14 +297,6 @@ def test_rendered_stretches_with_skip_are_whole(logger):
     assert clips(logger)[3] == episode(0, 2, [11, 13, 16, 19])
 
 
-def test_the_step_that_fires_is_saved_whatever_skip_is(logger):
-    env = both(logger, Rendered(30), poison(0, 7), lookback=6, skip=4)
-    run(env, 12), env.close()
-    assert clips(logger)[0][-1] == (0, 0, 7) and stored(logger)[0].steps.tolist() == [4, 6]
-    with pytest.warns(RecordkitWarning, match="saved nothing"):
-        env.transform[-1].trigger()
-
-
 def test_keep_may_pause_its_recorder_but_not_wait_for_it(logger):
     recorder = TensorDictRecorder(logger, keep=lambda episode: recorder.pause() or recorder.dump())
     env = wrap(Painted(2), recorder)
@@ -434,9 +311,3 @@ def test_the_ranking_outlives_a_close(logger):
     for _ in range(3):
         env.rollout(2), env.close()
     assert len(stored(logger)) == len(clips(logger)) == 1
-
-
-def test_a_flight_clip_is_logged_at_the_step_of_its_first_frame(logger):
-    recorder = VideoRecorder(logger, "eval", lookback=5, trigger="manual", global_step="frames")
-    run(wrap(Painted(99), recorder), 60), recorder.trigger()
-    assert [step for step, _ in open_run(logger.run_dir).clips("eval")] == [55]

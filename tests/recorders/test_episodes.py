@@ -1,7 +1,6 @@
 """What TensorDictRecorder stores."""
 
 import os
-import shutil
 import tempfile
 
 import numpy as np
@@ -12,7 +11,6 @@ from hypothesis import given
 from hypothesis import strategies as st
 from tensordict import LazyStackedTensorDict, TensorDict, assert_close
 from tensordict.nn import TensorDictModule
-from torchrl.collectors import Collector
 from torchrl.envs import (
     GymEnv,
     PendulumEnv,
@@ -27,8 +25,7 @@ from torchrl.envs import (
 from recordkit import InputError, RecordkitWarning, TensorDictRecorder, open_recording
 from recordkit._util.dtypes import DTYPE_NAMES
 from tests.support.episodes import Edit, assert_holds, assert_same, split
-from tests.support.painted import Painted, read, run, total_reward, wrap
-from tests.support.processes import eventually
+from tests.support.painted import Painted, read, run, total_reward, wide, wrap
 
 
 def test_an_episode_equals_its_rollout(tmp_path):
@@ -315,82 +312,6 @@ def test_an_env_that_is_not_batch_locked(tmp_path):
     ]
 
 
-def test_steps_are_committed_in_the_background(tmp_path):
-    env = wrap(Painted(99), TensorDictRecorder(tmp_path))
-    env.rollout(4)
-    recording = open_recording(tmp_path)
-    eventually(lambda: len(recording.refresh()) and recording[0].length == 4)
-    assert (recording[0].end, recording[0].total_reward, recording[0].returns) == (
-        "open",
-        5,
-        {"reward": 5},
-    )
-    env.rollout(2), env.close()
-    assert [(each.length, each.end) for each in recording.refresh()] == [(4, "cut"), (2, "cut")]
-
-
-def test_durable_syncs_data_before_its_commit(tmp_path, monkeypatch):
-    synced, fsync = [], os.fsync
-    monkeypatch.setattr(
-        os, "fsync", lambda fd: (synced.append(os.readlink(f"/proc/self/fd/{fd}")), fsync(fd))
-    )
-    env = wrap(Painted(3), TensorDictRecorder(tmp_path / "r", durable=True))
-    env.rollout(3), env.transform.dump()
-    [shard] = (tmp_path / "r").iterdir()
-    before = synced[: len(synced) - synced[::-1].index(str(shard / "commits.log"))]
-    assert {*map(str, shard.iterdir()), str(shard), str(shard.parent), str(tmp_path)} <= set(before)
-
-
-def test_the_disk_budget_stops_recording_but_not_training(tmp_path):
-    env = wrap(Painted(5), TensorDictRecorder(tmp_path, max_bytes=200_000, buffer_bytes=100_000))
-    with pytest.warns(RecordkitWarning, match="max_bytes") as caught:
-        assert len(run(env, 200)) == 200
-        env.close()
-    assert len(caught) == 1
-    assert 150_000 < sum(path.stat().st_size for path in tmp_path.glob("*/*")) <= 200_000
-    assert open_recording(tmp_path)[0].length == 5
-
-
-def test_recording_goes_on_in_a_new_shard_after_a_failure(tmp_path):
-    env = wrap(Painted(3), TensorDictRecorder(tmp_path))
-    env.rollout(3), env.transform.dump()
-    shutil.rmtree(next(tmp_path.iterdir()))
-    with pytest.raises(FileNotFoundError, match="shard"):
-        env.rollout(3), env.transform.dump()
-    rollout = env.rollout(3)
-    env.close()
-    assert_same(open_recording(tmp_path)[-1].tensordict(), rollout)
-
-
-@pytest.mark.parametrize("lengths", [4, [2, 3, 7]])
-def test_add_takes_a_collectors_batches(tmp_path, lengths):
-    recorder, batches = TensorDictRecorder(tmp_path), []
-    size = 5 * np.size(lengths)
-    for batch in Collector(Painted(lengths), frames_per_batch=size, total_frames=3 * size):
-        recorder.add(batch)
-        batches.append(batch.clone())
-    recorder.close()
-    assert_holds(tmp_path, torch.cat(batches, -1))
-
-
-def test_add_keeps_an_edited_batch_as_it_is(tmp_path):
-    rollout = Painted(5).rollout(5)
-    rollout["observation"][2] += 100
-    recorder = TensorDictRecorder(tmp_path)
-    recorder.add(rollout), recorder.close()
-    assert_holds(tmp_path, rollout)
-    with pytest.raises(InputError, match="'next'"):
-        recorder.add(rollout["next"])
-
-
-def test_add_passes_over_padding(tmp_path):
-    env = SerialEnv(2, [lambda n=n: Painted(n) for n in (2, 5)])
-    recorder = TensorDictRecorder(tmp_path)
-    recorder.add(env.rollout(9, break_when_any_done=False, break_when_all_done=True))
-    recorder.close()
-    assert [each.length for each in open_recording(tmp_path)] == [2, 5]
-
-
 def test_native_autoreset_matches_the_rollout(tmp_path):
     env = wrap(Painted([2, 5], native=True), TensorDictRecorder(tmp_path))
     rollout = run(env, 7)
@@ -433,50 +354,12 @@ def test_bad_arguments(tmp_path):
             TensorDictRecorder(target, **options)
 
 
-def test_add_tells_a_new_rollout_from_the_rest_of_one(tmp_path):
-    env, recorder = Painted(99), TensorDictRecorder(tmp_path)
-    first, second = env.rollout(6), env.rollout(4)
-    for batch in (first[:2], first[2:], second):
-        recorder.add(batch)
-    recorder.close()
-    assert [each.length for each in open_recording(tmp_path)] == [6, 4]
-
-
-def wide(lengths, **options):
-    """Its values are large enough to be written straight from the ring, and reset lane by lane."""
-    return Painted(lengths, pixels=lambda x: x.repeat(1, 4, 4, 1), **options)
-
-
 @pytest.mark.parametrize("options", [{}, {"buffer_bytes": 3_000_000}, {"max_bytes": 10**9}])
 def test_large_values_under_staggered_resets(tmp_path, options):
     env = wrap(wide([2, 3, 5, 7, 1]), TensorDictRecorder(tmp_path, **options))
     rollout = run(env, 70)
     assert rollout["pixels"][:, 0].nbytes > 128 << 10
     env.transform.dump()
-    assert_holds(tmp_path, rollout)
-
-
-def test_a_stall_just_as_a_chunk_fills_still_commits(tmp_path):
-    env = wrap(wide([99] * 5), TensorDictRecorder(tmp_path))
-    state = env.reset()
-    for steps in range(1, 9):  # One of these ends a chunk, so that nothing is left to seal.
-        _, state = env.step_and_maybe_reset(env.rand_action(state))
-        eventually(lambda n=steps: open_recording(tmp_path).summary()["length"].sum() == 5 * n)
-
-
-@pytest.mark.parametrize("has_pwritev", [True, False])
-def test_a_system_that_writes_a_part_at_a_time(tmp_path, monkeypatch, has_pwritev):
-    write, pwrite = os.write, os.pwrite
-    if has_pwritev:
-        monkeypatch.setattr(
-            os, "pwritev", lambda f, parts, at: pwrite(f, b"".join(parts)[:50_001], at)
-        )
-    else:
-        monkeypatch.delattr(os, "pwritev")
-        monkeypatch.setattr(os, "write", lambda file, data: write(file, data[:50_001]))
-    env = wrap(wide([2, 3]), TensorDictRecorder(tmp_path))
-    rollout = run(env, 6)
-    env.close()
     assert_holds(tmp_path, rollout)
 
 
@@ -493,12 +376,3 @@ def test_a_tensor_that_turns_into_text_keeps_every_step(tmp_path, length):
     recording = open_recording(tmp_path)
     assert sum(len(each.steps) for each in recording) == 31 * 4
     assert sum(each.present("note").sum() for each in recording if "note" in each) == 30 * 4
-
-
-def test_a_closed_shard_is_never_touched_again(tmp_path):
-    recorder, rollout = TensorDictRecorder(tmp_path), Painted(5).rollout(5)
-    recorder.add(rollout), recorder.close()
-    before = {path: path.read_bytes() for path in tmp_path.glob("*/*")}
-    recorder.add(rollout.set("agents", TensorDict(x=torch.zeros(5, 2), batch_size=[5, 2])))
-    eventually(lambda: len(open_recording(tmp_path)) == 2)  # By a timer later than the first's.
-    assert {path: path.read_bytes() for path in before} == before

@@ -129,12 +129,27 @@ class Rendered(Painted):
 
     def render(self):
         self.renders += 1
-        self.canvas[..., ::-1, :, :] = paint(self.ids, self.episodes, self.steps).numpy()
+        self.canvas[..., ::-1, :, :] = paint(self.ids, self.episodes, self.steps).cpu().numpy()
         return self.canvas[..., ::-1, :, :]
+
+
+def wide(lengths, **options):
+    """Its values are large enough to be written straight from the ring, and reset lane by lane."""
+    return Painted(lengths, pixels=lambda x: x.repeat(1, 4, 4, 1), **options)
 
 
 def wrap(env, *transforms):
     return TransformedEnv(env, Compose(*transforms))
+
+
+def both(logger, base, *before, **options):
+    """The env with a recorder of clips and one of episodes, on the same options."""
+    return wrap(
+        base,
+        *before,
+        recordkit.VideoRecorder(logger, "eval", **options),
+        recordkit.TensorDictRecorder(logger, **options),
+    )
 
 
 def run(env, steps, policy=None):

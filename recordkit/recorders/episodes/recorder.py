@@ -23,6 +23,7 @@ from recordkit.capture.ring import Limits
 from recordkit.errors import InputError
 from recordkit.loggers.access import as_client, recording_files
 from recordkit.pipeline.batch import ALARM, MARKS, RESET, RESTARTED
+from recordkit.pipeline.lookback import ask_trigger
 from recordkit.pipeline.rollouts import SKIPPED, TRAJECTORY, VALID
 from recordkit.pipeline.rows import KeyChoice
 from recordkit.pipeline.selection import Selection
@@ -203,8 +204,9 @@ class EpisodeRecorder(Recorder[EpisodeSink]):
             if self.is_stopped:
                 return
             values = {key: self._by_row(key, steps[key], length) for key in keys}
-            if callable(self.selection.trigger):
-                fired = [self._fired(functools.partial(for_trigger, row)) for row in range(length)]
+            if callable(trigger := self.selection.trigger):
+                getters = (functools.partial(for_trigger, row) for row in range(length))
+                fired = [ask_trigger(trigger, get, self.lanes, self.inbox) for get in getters]
                 is_mixed = len(set(map(type, fired))) > 1
                 values[ALARM] = stack([as_numpy(each) for each in fired] if is_mixed else fired)
             values[MARKS], rows = marks, telling_rows(marks)
