@@ -10,7 +10,7 @@ import sys
 import time
 from pathlib import Path
 
-STEPS, SPIN_SECONDS = 4000, 4
+STEPS, SPIN_SECONDS = 3000, 4
 
 
 def spin():

@@ -19,6 +19,7 @@ from recordkit.errors import InputError
 SEAL_SECONDS = 0.4
 _CHUNKS = 4
 _DEFAULT_BYTES = 32 << 20
+_ROOMY_BYTES = 256 << 20
 
 Fields = dict[Key, Field]
 
@@ -33,12 +34,17 @@ class Limits:
     asked_bytes: int | None = None
     chunk_bytes: int = 8 << 20
     max_default_bytes: int = 512 << 20
+    # A chunk costs the worker much the same however few its rows. To have this many, it may
+    # outgrow chunk_bytes, and the ring its default size, up to _ROOMY_BYTES.
+    wanted_rows: int = 0
     # A lone env resets now and then. A batch may have a reset at every step.
     steps_per_reset: int = 1
 
     def budget(self, row_bytes: int) -> int:
         """The bytes that a ring of such rows may take, or an error if they cannot fit."""
-        budget = self.asked_bytes or min(max(_DEFAULT_BYTES, 8 * row_bytes), self.max_default_bytes)
+        roomy = min(_CHUNKS * self.wanted_rows * 2 * row_bytes, _ROOMY_BYTES)  # With a reset each.
+        default = min(max(_DEFAULT_BYTES, 4 * row_bytes, roomy), self.max_default_bytes)
+        budget = self.asked_bytes or default
         # By default, insist on room for one row to be written while another is read.
         if row_bytes * (1 if self.asked_bytes else 2) > budget:
             raise InputError(
@@ -133,8 +139,8 @@ class Ring:
         budget = limits.budget(max(step_bytes, reset_bytes))
         # Until there is a step, one is taken to be as large as a reset.
         row_bytes = max(step_bytes, reset_bytes, 1) + reset_bytes // limits.steps_per_reset
-        rows = min(limits.chunk_bytes, budget // _CHUNKS) // row_bytes
-        rows = max(min(rows, limits.chunk_rows), 1)
+        rows = max(limits.chunk_bytes // row_bytes, limits.wanted_rows)
+        rows = max(min(rows, budget // _CHUNKS // row_bytes, limits.chunk_rows), 1)
         reset_rows = max(rows // limits.steps_per_reset, 1)
         chunk_bytes = max(rows * step_bytes + reset_rows * reset_bytes, 1)
         count = max(min(_CHUNKS, budget // chunk_bytes), 1)

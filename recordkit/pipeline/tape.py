@@ -12,7 +12,9 @@ from typing import Any, ClassVar
 from recordkit._util.worker import Inbox, Job, Worker
 from recordkit.errors import InputError
 
-_DEFAULT_MEMORY_BYTES = 2 << 30
+DEFAULT_MEMORY_BYTES = 2 << 30
+# The part of the budget that encoders may spend on smaller files. Advice leaves room for it.
+SPARE_SHARE = 1 / 16
 
 
 def new_env_id() -> str:
@@ -39,9 +41,9 @@ class Memory:
         reserved, budgets, buffers = zip(
             *(dict(self._claims) | {owner: claim}).values(), strict=True
         )
-        needed, budget = sum(reserved), max(budgets) or _DEFAULT_MEMORY_BYTES + 2 * sum(buffers)
+        needed, budget = sum(reserved), max(budgets) or DEFAULT_MEMORY_BYTES + 2 * sum(buffers)
         if needed > budget:
-            share = max(budget - (needed - nbytes), 0) / nbytes
+            share = max(budget * (1 - SPARE_SHARE) - (needed - nbytes), 0) / nbytes
             raise InputError(
                 f"This env's recorders would need {needed:,} bytes of memory, over their budget of "
                 f"{budget:,}. {advise(share)}, or pass memory_bytes={needed + needed // 4:_}."

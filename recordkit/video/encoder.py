@@ -41,6 +41,8 @@ class Encoding:
     preset: str | None = None
     lossless: bool = False
     options: tuple[tuple[str, str], ...] = ()
+    # Without its lookahead x264 holds under half the memory, and its clips are half as large again.
+    looks_ahead: bool = True
 
     @classmethod
     def take_from(cls, kwargs: dict[str, Any]) -> Encoding:
@@ -86,7 +88,8 @@ class Encoding:
         else:
             options["crf"] = quality
         if codec in ("libx264", "h264", "libx264rgb") and self.preset is None:
-            options |= {"preset": "veryfast", "x264-params": _X264_TUNING}
+            tuning = _X264_TUNING if self.looks_ahead else f"{_X264_TUNING}:rc-lookahead=0"
+            options |= {"preset": "veryfast", "x264-params": tuning}
         elif codec == "libx265":
             # With B-frames, x265 gives a wrong timestamp to a clip of one or two frames.
             options["x265-params"] = f"log-level=none:pools={threads}:bframes=0"
@@ -101,9 +104,13 @@ class Encoding:
         return codec, options.pop("pixel_format", default), options
 
 
-def encoder_bytes(pixels: int, threads: int) -> int:
+def lookahead_bytes(pixels: int) -> int:
+    return 40 * pixels
+
+
+def encoder_bytes(pixels: int, threads: int, looks_ahead: bool) -> int:
     """About what an open x264 encoder holds, with the default options, for frames of this size."""
-    return (1 << 20) + (30 + 10 * threads) * pixels
+    return (1 << 20) + (16 + 10 * threads) * pixels + looks_ahead * lookahead_bytes(pixels)
 
 
 def _as_float(value: Any) -> float:

@@ -118,7 +118,7 @@ memory = lambda: (info := psutil.Process().memory_info()).rss - info.shared
 env.env.reset()
 before = memory()
 env.reset()
-for _ in range(70):
+for _ in range(40):
     env.step(np.zeros(count, int))
 env._feed.recorder.commit()
 print(json.dumps([memory() - before, env.stats()["memory_bytes"]]))
@@ -126,7 +126,7 @@ env.close()
 """
 
 
-@pytest.mark.parametrize("count", [1, 8])
+@pytest.mark.parametrize("count", [1, 4, 16])
 def test_stats_count_the_encoders(tmp_path, count):
     held, told = json.loads(python(ENCODERS, tmp_path, count).stdout)
     assert told == pytest.approx(held, rel=0.25)

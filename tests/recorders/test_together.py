@@ -1,5 +1,6 @@
 """Situations in which two features meet, each of which works alone."""
 
+import gc
 import sys
 
 import gymnasium
@@ -169,14 +170,17 @@ def worker_calls(logger, monkeypatch, count, **options):
     calls, read_chunk = [], Stages.read
 
     def counting(*args):
+        gc.disable()  # A collection would run other objects' finalisers on this thread.
         sys.setprofile(lambda frame, event, argument: calls.append(event))
         try:
             read_chunk(*args)
         finally:
             sys.setprofile(None)
+            gc.enable()
 
     with monkeypatch.context() as patch:
         patch.setattr("recordkit.capture.ring.SEAL_SECONDS", 600)
+        patch.setattr("recordkit.recorders.episodes.sink.SEAL_SECONDS", 600)
         patch.setattr(Stages, "read", counting)
         recorder = TensorDictRecorder(logger, **options)
         env = wrap(Painted(torch.arange(count) % 16 + 2, pixels=None), recorder)

@@ -20,6 +20,7 @@ from recordkit.adapters.controls import Controls
 from recordkit.adapters.probe import Facts
 from recordkit.adapters.torchrl import envs, private
 from recordkit.adapters.torchrl.leaves import Leaves
+from recordkit.capture.arrays import Value, as_tensor, without_waiting
 from recordkit.errors import InputError
 from recordkit.loggers.owner import run_all
 from recordkit.pipeline.source import Row
@@ -254,7 +255,8 @@ class RecorderTransform(Controls, Transform, Generic[RecorderT]):
         if has_moved or tensordict_reset.batch_size != link.batch:
             self._bind(link, tensordict_reset)
         mask = _reset_mask(tensordict, link)
-        link.finished = None if mask is None or link.finished is None else link.finished & ~mask
+        if link.finished is not None:
+            link.finished = None if mask is None else link.finished & ~as_tensor(mask)
         link.recorder.reset(functools.partial(link.leaves.of_reset, tensordict_reset), mask)
         return tensordict_reset
 
@@ -325,16 +327,16 @@ def _step_mask(given: Any) -> Any:
     return (private.entries(given) if type(given) is TensorDict else given).get("_step", None)
 
 
-def _reset_mask(tensordict: Any, link: Link[Any]) -> torch.Tensor | None:
+def _reset_mask(tensordict: Any, link: Link[Any]) -> Value | None:
     mask, recorder = None, link.recorder
     if recorder.lanes.total == 1 and recorder.source.autoreset != "native":
         return None  # If a lone env is reset at all, its mask is true: no need to ask its device.
     for key in link.reset_keys if tensordict is not None else ():
         if (flags := tensordict.get(key, None)) is not None:
-            flags = flags.reshape(link.recorder.lanes.total, -1)
+            flags = without_waiting(flags).reshape(recorder.lanes.total, -1)
             flags = flags[:, 0] if flags.shape[1] == 1 else flags.any(1)
             if key == "_reset":
-                return flags  # type: ignore[no-any-return]
+                return flags
             mask = flags if mask is None else mask | flags
     return mask
 

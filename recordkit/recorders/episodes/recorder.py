@@ -38,6 +38,7 @@ from recordkit.store.writer import Files, Folder
 
 # Of a reset's value this large, only the lanes that were reset are copied.
 _WORTH_PICKING = 128 << 10
+_WANTED_ROWS = 32
 _MAX_NAME_LENGTH = MAX_JSON_BYTES // 256
 
 
@@ -86,7 +87,7 @@ class EpisodeRecorder(Recorder[EpisodeSink]):
     def _limits(self) -> Limits:
         limits, budget = super()._limits(), self.options.max_bytes
         if budget is None:
-            return limits
+            return replace(limits, wanted_rows=_WANTED_ROWS)
         # A chunk is stored whole or not at all, so it must be a small part of the budget.
         return replace(limits, chunk_bytes=min(limits.chunk_bytes, budget // 16))
 

@@ -5,6 +5,7 @@ from __future__ import annotations
 import math
 import os
 from collections.abc import Callable, Sequence
+from dataclasses import replace
 from functools import partial
 from pathlib import Path
 
@@ -17,6 +18,7 @@ from recordkit.pipeline.batch import FRAME, Batch
 from recordkit.pipeline.selection import Selection
 from recordkit.pipeline.source import Source
 from recordkit.pipeline.stages import Sink
+from recordkit.pipeline.tape import DEFAULT_MEMORY_BYTES, SPARE_SHARE
 from recordkit.recorders.video.chooser import Rules
 from recordkit.recorders.video.delivery import Sender
 from recordkit.recorders.video.film import Output, Writer
@@ -24,7 +26,7 @@ from recordkit.recorders.video.options import ClipOptions
 from recordkit.recorders.video.ranges import RangeCheck
 from recordkit.recorders.video.tracks import Track
 from recordkit.video.clip import DEFAULT_FPS, RAW_SUFFIX, Clip, RawWriter
-from recordkit.video.encoder import encoder_bytes, open_mp4
+from recordkit.video.encoder import encoder_bytes, lookahead_bytes, open_mp4
 from recordkit.video.overlay import captioned_size
 
 _MAX_THREADS = 4
@@ -71,6 +73,7 @@ class ClipSink(Sink):
         self._encoder_threads = (
             1 if len(self.tracks) > 1 else min(os.cpu_count() or 1, _MAX_THREADS)
         )
+        self._spare_bytes = (selection.memory_bytes or DEFAULT_MEMORY_BYTES) * SPARE_SHARE
 
     def needs(self, steps: Fields, resets: Fields) -> int:
         total = 0
@@ -83,10 +86,13 @@ class ClipSink(Sink):
                 total += self._clips_per_camera * self._clip_bytes(pixels)
         return total
 
+    def _looks_ahead(self, pixels: int) -> bool:
+        return len(self.tracks) * lookahead_bytes(pixels) <= self._spare_bytes
+
     def _clip_bytes(self, pixels: int) -> int:
-        """An open clip's encoder, and the frame or two that its track holds."""
-        is_encoded = not self._sender.intake.is_raw
-        return 6 * pixels + is_encoded * encoder_bytes(pixels, self._encoder_threads)
+        """An open clip's encoder, and the frame that its track holds."""
+        encoder = encoder_bytes(pixels, self._encoder_threads, self._looks_ahead(pixels))
+        return 3 * pixels + (0 if self._sender.intake.is_raw else encoder)
 
     def prepare(self, batch: Batch) -> list[Batch]:
         return self._ranges.filter([batch])
@@ -127,5 +133,6 @@ class ClipSink(Sink):
         path = partial_path(intake.spool, name, RAW_SUFFIX if intake.is_raw else ".mp4")
         if intake.is_raw:
             return RawWriter(path, shape, self._fps), path
-        encoding, threads = self._options.encoding, self._encoder_threads
-        return open_mp4(path, shape, self._fps, encoding, threads=threads), path
+        looks_ahead = self._looks_ahead(shape[0] * shape[1])
+        encoding = replace(self._options.encoding, looks_ahead=looks_ahead)
+        return open_mp4(path, shape, self._fps, encoding, threads=self._encoder_threads), path
