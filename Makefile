@@ -1,6 +1,6 @@
 PYTHON ?= python3
 BIN := .venv/bin
-QUICK := tests/util tests/capture tests/pipeline tests/recorders tests/store tests/reading
+QUICK := tests/util tests/capture tests/pipeline tests/recorders tests/adapters -m "not slow"
 
 .PHONY: demo quick test lint bench soak fuzz lowest system
 
@@ -8,7 +8,7 @@ demo: .venv/.core
 	@$(BIN)/recordkit demo
 
 quick: .venv/.dev
-	$(BIN)/pytest -q -n 2 --dist worksteal $(QUICK)
+	SEEDS=3 $(BIN)/pytest -q -n 2 --dist worksteal $(QUICK)
 
 test: system lint
 	$(BIN)/pytest -n 2 --dist worksteal

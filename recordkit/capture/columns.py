@@ -2,6 +2,7 @@
 
 from __future__ import annotations
 
+import sys
 from collections.abc import Callable, Sequence
 from dataclasses import dataclass, field
 from typing import Any
@@ -24,7 +25,9 @@ class Columns:
 
     @property
     def nbytes(self) -> int:
-        return sum(value.nbytes for value in self.values.values())
+        arrays = list(self.values.values())
+        texts = sum(sum(map(sys.getsizeof, each.flat)) for each in arrays if each.dtype.hasobject)
+        return texts + sum(each.nbytes for each in arrays)
 
     def put(self, key: Key, value: Array, present: Array) -> None:
         """Set a key, or remove it if it is present nowhere."""

@@ -17,13 +17,19 @@ from recordkit.store.format import ENDINGS
 
 
 class Keeper:
-    """Sets ``kept`` on the episodes that end in a batch. Its ranking outlasts a ``close()``."""
+    """Sets ``kept`` on the episodes that end in a batch. ``ranking`` is a heap of scores."""
 
-    def __init__(self, keep: Keep | Callable[[Outcome], bool], envs: Sequence[int], inbox: Inbox):
+    def __init__(
+        self,
+        keep: Keep | Callable[[Outcome], bool],
+        envs: Sequence[int],
+        ranking: list[float],
+        inbox: Inbox,
+    ) -> None:
         self._keep = keep
         self._envs = envs
         self._inbox = inbox
-        self._scores: list[float] = []
+        self._scores = ranking
         # Each lane's latest step, for an episode that a reset ends in a later batch.
         self._last: dict[Key, Array] = {}
 

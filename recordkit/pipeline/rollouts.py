@@ -4,7 +4,7 @@ from __future__ import annotations
 
 import numpy as np
 
-from recordkit._util.dtypes import Array, Key
+from recordkit._util.dtypes import Array, Key, is_float
 from recordkit.capture.columns import Columns
 from recordkit.pipeline.batch import GAP, MARKS, MASK, RESET, Resets
 from recordkit.pipeline.boundaries import joined
@@ -20,16 +20,16 @@ VALID: Key = ("collector", "mask")
 class Rollouts:
     """It runs on the worker, so that ``add()`` never has to read a value from a device."""
 
-    def __init__(self, source: Source, count: int, keeps_inputs: bool) -> None:
+    def __init__(self, source: Source, count: int) -> None:
+        self.batch = source.batch
         self._source = source
         self._count = count
-        self._keeps_inputs = keeps_inputs
         # The row before the chunk, and what was worked out about it.
         self._previous = Columns()
         self._was_done = np.ones(count, bool)
         self._was_active = self._was_long = np.zeros(count, bool)
 
-    def read(self, steps: Columns) -> Resets:
+    def read(self, steps: Columns, keeps_inputs: bool) -> Resets:
         """Add the mask of real steps, drop inputs that can be derived, and return the resets."""
         marks = steps.values[MARKS]
         shape = (len(marks), self._count)
@@ -61,7 +61,7 @@ class Rollouts:
         kind = np.where(is_after_gap[events, 0], GAP, RESET)
         firsts = steps.only(set(inputs).__contains__)
         for key in inputs:
-            if not self._keeps_inputs:
+            if not keeps_inputs:
                 # A batch may have been edited or shuffled, and then the input must be stored.
                 is_needed = (jumps[key] | ~follows) & active & ~starts
                 steps.put(key, steps.values[key], is_needed & steps.present.get(key, True))
@@ -79,6 +79,8 @@ class Rollouts:
         for rows, before in pairs:
             if before is not None and before.shape == value[rows].shape:
                 unequal = value[rows] != before
+                if is_float(value.dtype):
+                    unequal &= ~(np.isnan(value[rows]) & np.isnan(before))
                 differs[rows] = unequal.any(tuple(range(2, unequal.ndim)))
         if earlier_key in steps.present:
             differs[1:] |= ~steps.present[earlier_key][:-1]

@@ -74,6 +74,7 @@ class Stages:
         memory: Memory,
         gate: Gate | None,
         keeper: Keeper | None,
+        rollouts: Rollouts | None,
         summed_keys: Sequence[Key],
     ) -> None:
         self.sink = sink
@@ -87,9 +88,7 @@ class Stages:
         self._boundaries = Boundaries(source, lanes.count, gate, summed_keys)
         self._alarms = Alarms(selection, source, lanes.count)
         self._lookback = Lookback(selection.lookback, lanes.count) if selection.lookback else None
-        self._rollouts = None
-        if source.is_rollouts:
-            self._rollouts = Rollouts(source, lanes.count, keeps_inputs=selection.is_thinned)
+        self._rollouts = rollouts
 
     @property
     def nbytes(self) -> int:
@@ -126,7 +125,7 @@ class Stages:
         times = Times(*map(np.array, steps.notes)) if len(steps) else Times(none, none, none)
         columns = self._by_lane(steps.columns)
         if self._rollouts is not None and len(steps):
-            events = self._rollouts.read(columns)
+            events = self._rollouts.read(columns, keeps_inputs=self._selection.is_thinned)
         else:
             events = with_restarts(self._events(resets), columns, self._source)
         with np.errstate(all="ignore"):

@@ -68,9 +68,12 @@ class Tape:
         self.id = new_env_id()
         self.steps = 0
         self.leader: Any = None
+        # The count when the lead last changed hands, or a call was lost.
+        self.broken_at = -1
         self.has_news = False
         self.memory = Memory()
-        self.worker = Worker("record", Inbox())
+        self._workers: weakref.WeakSet[Worker] = weakref.WeakSet()
+        self.worker = self.add_worker()
         self._env = None if env is None else weakref.ref(env)
         self._inboxes: list[weakref.ref[Inbox]] = []
         self._requests: deque[Job] = deque()
@@ -81,6 +84,20 @@ class Tape:
         if tape is None or tape._env is None or tape._env() is not env:
             tape = cls._of_env[id(env)] = cls(env)
         return tape
+
+    def add_worker(self) -> Worker:
+        """Another worker, for a recorder that may be slow: the others' commits must not wait."""
+        worker = Worker("record", Inbox())
+        self._workers.add(worker)
+        return worker
+
+    @property
+    def is_on_worker(self) -> bool:
+        return any(worker.is_current for worker in list(self._workers))
+
+    def lead(self, recorder: Any) -> None:
+        if recorder is not self.leader:
+            self.leader, self.broken_at = recorder, self.steps
 
     def listen(self, inbox: Inbox) -> None:
         self._inboxes = [each for each in self._inboxes if each() not in (None, inbox)]
@@ -97,7 +114,7 @@ class Tape:
         self.has_news = True
 
     def run_requests(self) -> None:
-        while self._requests:
+        while self._requests and not self.is_on_worker:
             self._requests.popleft()()
 
     def deliver(self) -> None:

@@ -20,7 +20,7 @@ from recordkit.pipeline.lookback import ask_trigger
 from recordkit.pipeline.rows import KeyChoice, extended
 from recordkit.pipeline.selection import Selection
 from recordkit.pipeline.source import Keys, Row, Source
-from recordkit.pipeline.tape import Tape, new_env_id
+from recordkit.pipeline.tape import Tape
 from recordkit.recorders.resources import Resources, SinkT
 
 NOTHING: Row = ((), ())
@@ -53,7 +53,7 @@ class Recorder(Resources[SinkT]):
         self._is_wanted = self._is_steady = False
         # The lanes reset since the last step: None, True for all, or a mask.
         self._fresh: Any = None
-        # The tape's count at the latest step, and how many more this recorder has seen.
+        # The tape's count at the latest step, and how many more steps this recorder has seen.
         self._tape_steps: int | None = None
         self._extra_steps = 0
         self._global_step: int | None = None
@@ -94,6 +94,8 @@ class Recorder(Resources[SinkT]):
     def go_on_from(self, other: Recorder[Any]) -> None:
         """Take the place of a recorder with other options, on the same env."""
         self.steps, self._fresh = other.steps, other._fresh
+        self._frames, self._waited = other._frames, other._waited
+        self._ranking, self._rollouts = other._ranking, other._rollouts
 
     def _gate_for_worker(self) -> Gate | None:
         when = self.selection.when
@@ -108,9 +110,10 @@ class Recorder(Resources[SinkT]):
         if tape.leader in (self, None) or not tape.leader.is_in_call:
             if tape.has_news:
                 tape.deliver()
-            tape.leader = self
-        if self.is_in_call:
-            self.lose_call(warns=mask is not None)
+            tape.lead(self)
+        if self.is_in_call or self._has_missed_steps(tape.steps):
+            self.lose_call(warns=self.is_in_call and mask is not None)
+            self._tape_steps = tape.steps
         self.is_in_call = True
 
     def reset(self, observe: Callable[[], Row], mask: Value | None = None) -> None:
@@ -175,7 +178,8 @@ class Recorder(Resources[SinkT]):
         if leader is self or leader is None or not leader.is_in_call:
             if tape.has_news:
                 tape.deliver()
-            tape.leader = self
+            if leader is not self:
+                tape.lead(self)
             tape.steps += 1
         if self.is_in_call or not self._is_steady or self._tape_steps != tape.steps - 1:
             self._prepare(observe)
@@ -186,17 +190,14 @@ class Recorder(Resources[SinkT]):
 
     def _prepare(self, observe: Callable[[], Row]) -> None:
         with self.lock:
-            if self._tape_steps == self.tape.steps:
-                # A wrapper outside this recorder repeats steps, so its counts are its own.
-                self._extra_steps += 1
-                if self._extra_steps == 1:
-                    self._rename(new_env_id())
-            if self.is_in_call or self._tape_steps not in (
-                None,
-                self.tape.steps - 1,
-                self.tape.steps,
-            ):
+            before = self.tape.steps - 1
+            if self.is_in_call or self._has_missed_steps(before):
                 self.lose_call(warns=self.is_in_call)
+            elif self._tape_steps is not None and self._tape_steps != before:
+                # A wrapper outside this recorder repeats or drops steps, so its counts are its own.
+                self._extra_steps += self._tape_steps - before
+                if self._own_env_id is None:  # Its neighbours arrive at the same name.
+                    self._rename(f"{self.tape.id}-{self._tape_steps}-{before}")
             is_wanted = not self.paused
             if self._stretches is not None:
                 is_wanted &= self._is_in_stretch(self._stretches)
@@ -214,6 +215,23 @@ class Recorder(Resources[SinkT]):
                 self._is_wanted = is_wanted
             except Exception as error:
                 self._fail(error)
+
+    def _has_missed_steps(self, count: int) -> bool:
+        """Whether the env took some of its first ``count`` steps behind this recorder's back."""
+        seen, tape = self._tape_steps, self.tape
+        return seen is not None and seen < count and (seen <= tape.broken_at or tape.leader is self)
+
+    def give_up_lead(self) -> None:
+        """The call has raised, so the next one may begin at another recorder of the env."""
+        if self.tape.leader is self:
+            self.tape.leader = None
+
+    def cancel_step(self) -> None:
+        """The step that ``before_step`` announced was not taken."""
+        if self.tape.leader is self:
+            self.tape.steps -= 1
+        self._tape_steps = self._tape_steps and self._tape_steps - 1
+        self.steps, self.is_in_call = self.steps - 1, False
 
     def _ask_global_step(self) -> int:
         try:
@@ -313,7 +331,7 @@ class Recorder(Resources[SinkT]):
                     "A step or reset did not finish, so the episodes that were being recorded were "
                     "cut there. Recording goes on from the next step.",
                 )
-            self.lost_at = self.steps
+            self.lost_at, self.tape.broken_at = self.steps, self.tape.steps
             self._interrupt(may_render=False)
             self.pass_step()
 
@@ -339,7 +357,7 @@ class Recorder(Resources[SinkT]):
     # The controls. A keep= function runs on the worker, so there they wait for the env's thread.
 
     def pause(self) -> None:
-        if self.tape.worker.is_current:
+        if self.tape.is_on_worker:
             self.tape.request(self.pause)
             return
         with self.lock:
@@ -349,7 +367,7 @@ class Recorder(Resources[SinkT]):
             self._interrupt(may_render=not self.is_in_call)
 
     def resume(self) -> None:
-        if self.tape.worker.is_current:
+        if self.tape.is_on_worker:
             self.tape.request(self.resume)
             return
         self.tape.run_requests()

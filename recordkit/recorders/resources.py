@@ -20,6 +20,7 @@ from recordkit.loggers.access import attach, detach
 from recordkit.pipeline.batch import MASK
 from recordkit.pipeline.gates import Gate
 from recordkit.pipeline.keep import Keeper
+from recordkit.pipeline.rollouts import Rollouts
 from recordkit.pipeline.rows import Arrays, extended
 from recordkit.pipeline.selection import Selection
 from recordkit.pipeline.source import Keys, Row, Source
@@ -39,6 +40,7 @@ class Resources(abc.ABC, Generic[SinkT]):
     advice = "Record less (envs=, in_keys=, when=), or write to a faster disk."
     # Keys besides the rewards whose sum over each episode the sink wants.
     summed_keys: tuple[Key, ...] = ()
+    encodes = False
 
     def __init__(self, selection: Selection, logger: Any) -> None:
         self.selection = selection
@@ -47,11 +49,15 @@ class Resources(abc.ABC, Generic[SinkT]):
         self.inbox = Inbox()
         self.source = Source()
         self.tape = Tape()
+        self._worker = self.tape.worker
         self.lanes = Lanes((), None)
         self._sink: SinkT | None = None
         self._stages: Stages | None = None
         self._ring: Ring | None = None
+        # These three outlast a close().
         self._keeper: Keeper | None = None
+        self._ranking: list[float] = []
+        self._rollouts: Rollouts | None = None
         self._own_env_id: str | None = None
         self._frames = 0
         # Set while this recorder shares its copy with a neighbour: see ride.py.
@@ -76,9 +82,13 @@ class Resources(abc.ABC, Generic[SinkT]):
         self.source, self.tape, self._own_env_id = source, tape, None
         self._arrays = Arrays(source, self.lanes, self.inbox)
         self._needs_converting = not self.lanes.is_everything
+        may_be_slow = self.encodes or callable(self.selection.keep)
+        self._worker = tape.add_worker() if may_be_slow else tape.worker
         tape.listen(self.inbox)
         if self.selection.keep is not None:
-            self._keeper = Keeper(self.selection.keep, self.lanes.envs, self.inbox)
+            self._keeper = Keeper(self.selection.keep, self.lanes.envs, self._ranking, self.inbox)
+        if source.is_rollouts and (self._rollouts is None or self._rollouts.batch != source.batch):
+            self._rollouts = Rollouts(source, self.lanes.count)
 
     def _rename(self, env_id: str) -> None:
         self._own_env_id = env_id
@@ -105,12 +115,13 @@ class Resources(abc.ABC, Generic[SinkT]):
             self.tape.memory,
             self._gate_for_worker(),
             self._keeper,
+            self._rollouts,
             self.summed_keys,
         )
         stages.env_id = self._own_env_id or self.tape.id
         if self.ride is not None:
             stages.rider = self.ride.rider.open_sink()
-        self._ring = Ring(stages, self._limits(), self.tape.worker, self.inbox, self.lock)
+        self._ring = Ring(stages, self._limits(), self._worker, self.inbox, self.lock)
         return self._ring
 
     def _write_event(self, kind: int, row: Row, mask: Value | None = None) -> None:
@@ -138,9 +149,9 @@ class Resources(abc.ABC, Generic[SinkT]):
 
     def _exclusive(self) -> threading.RLock:
         """The lock, for a call that will wait for the worker."""
-        if self.tape.worker.is_current:
+        if self._worker.is_current:
             raise InputError(
-                "keep= runs on the recorders' own thread, where only pause(), resume() and "
+                "keep= runs on the recorder's own thread, where only pause(), resume() and "
                 "trigger() can be called. Set a flag there, and call the recorder from your loop."
             )
         self.tape.run_requests()
@@ -154,8 +165,8 @@ class Resources(abc.ABC, Generic[SinkT]):
         elif self._ring is not None:
             self._ring.flush()
             for job in jobs:
-                self.tape.worker.submit(job, inbox=self.inbox)
-            self.tape.worker.wait()
+                self._worker.submit(job, inbox=self.inbox)
+            self._worker.wait()
 
     def _wait_for_logger(self) -> None:
         """Return once the logger has what the sink has sent it."""
@@ -170,7 +181,7 @@ class Resources(abc.ABC, Generic[SinkT]):
     def trigger(self, reason: str) -> None:
         if self.selection.lookback is None:
             raise InputError("trigger() needs a flight recorder: pass lookback=n to the recorder.")
-        if self.tape.worker.is_current:
+        if self.tape.is_on_worker:
             self.tape.request(lambda: self.trigger(reason))
             return
         with self.lock:

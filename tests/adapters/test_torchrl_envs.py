@@ -161,6 +161,7 @@ def test_gymnasium_vector_envs(logger, mode, source):
     assert shown[:2] == [episode(0, first + n, 2 if mode == "SAME_STEP" else 3) for n in (0, 1)]
 
 
+@pytest.mark.slow
 def test_vmas_shows_each_env(tmp_path):
     python(
         """

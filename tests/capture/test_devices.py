@@ -324,5 +324,6 @@ assert traced and not [name for name in traced if name.startswith(recordkit.__pa
 
 
 @pytest.mark.parametrize("mode", ["default", "fullgraph"])
+@pytest.mark.slow
 def test_torch_compile_does_not_trace_the_recorder(tmp_path, mode):
     python(COMPILED, tmp_path, mode)

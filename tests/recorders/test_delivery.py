@@ -37,6 +37,7 @@ EXPECTED = torch.stack([paint(0, 0, step) for step in range(4)]).permute(0, 3, 1
         ("signal.raise_signal(signal.SIGINT)", 1, "KeyboardInterrupt"),
     ],
 )
+@pytest.mark.slow
 def test_the_clip_is_delivered_at_exit(tmp_path, ending, code, last_words):
     result = python(f"{SET_UP}\nenv = start(5)\n{ending}", tmp_path, check=False)
     assert (result.returncode, result.stderr.strip().rpartition("\n")[2]) == (code, last_words)
@@ -56,6 +57,7 @@ def test_a_killed_process_leaves_a_playable_partial_clip(tmp_path):
     assert not clips(tmp_path / "run")
 
 
+@pytest.mark.slow
 def test_a_fork_while_the_encoder_is_open(tmp_path):
     python(
         SET_UP

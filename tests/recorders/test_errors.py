@@ -217,6 +217,7 @@ def interrupted(make, folder, target):
 
 
 @pytest.mark.parametrize("kind", ENVS)
+@pytest.mark.slow
 def test_ctrl_c_anywhere(tmp_path, monkeypatch, kind):
     monkeypatch.setattr("recordkit.recorders.resources._CHUNK_ROWS", 2)
     visits = interrupted(ENVS[kind], tmp_path / "count", None)[1].visits

@@ -46,6 +46,7 @@ def play(env, steps):
         env.step(0)
 
 
+@pytest.mark.slow
 def test_keys_that_come_and_go_in_ever_new_ways(tmp_path, monkeypatch):
     # With the real limit, the list of layouts is full after about 9,000 such steps.
     monkeypatch.setattr("recordkit.recorders.episodes.sink.MAX_JSON_BYTES", 1 << 20)
@@ -127,6 +128,7 @@ env.close()
 
 
 @pytest.mark.parametrize("count", [1, 4, 16])
+@pytest.mark.slow
 def test_stats_count_the_encoders(tmp_path, count):
     held, told = json.loads(python(ENCODERS, tmp_path, count).stdout)
     assert told == pytest.approx(held, rel=0.25)
@@ -186,6 +188,7 @@ def test_closing_an_env_closes_the_logger_that_was_made_for_it(tmp_path, stack):
     assert counts[-1] <= counts[1]
 
 
+@pytest.mark.slow
 def test_deleting_a_closed_run_prints_no_loss(tmp_path):
     source = """
     import shutil, sys, gymnasium, recordkit

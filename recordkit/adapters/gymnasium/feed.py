@@ -10,7 +10,7 @@ import numpy as np
 
 from recordkit._util.dtypes import Array, Key, key_name, spelled
 from recordkit._util.values import is_tensor
-from recordkit.adapters.gymnasium.spaces import SpaceLeaves, info_leaves, own_copy
+from recordkit.adapters.gymnasium.spaces import RESERVED, SpaceLeaves, info_leaves, own_copy
 from recordkit.adapters.probe import LocalPeek, probe
 from recordkit.capture.arrays import as_numpy, as_tensor
 from recordkit.pipeline.batch import RESTARTED
@@ -54,6 +54,7 @@ class GymFeed:
         self._not_done = (np.zeros(self._batch, bool),) * len(_FLAGS)
         self._reset_keys = self._observations.keys + _FLAGS
         self._step_keys = (*self._actions.keys, *_under_next(self._reset_keys), _REWARD)
+        self._taken_names = RESERVED | {key[0] for key in self._observations.keys}
         self._has_trigger = callable(recorder.selection.trigger)
         is_simple = self._observations.is_one_value and self._actions.is_one_value
         self._is_simple = is_simple and not self._info_keys and not self._has_trigger
@@ -129,8 +130,11 @@ class GymFeed:
         values = [*self._observations.split(self._observation), *self._not_done]
         if not (info and self._info_keys):
             return self._reset_keys, values
-        extra = info_leaves(info, self._info_keys, self.is_vector)
+        extra = self._info(info)
         return extended(self._reset_keys, tuple(extra)), [*values, *extra.values()]
+
+    def _info(self, info: Mapping[str, Any]) -> dict[Key, Any]:
+        return info_leaves(info, self._info_keys, self.is_vector, self._taken_names)
 
     def _begin(self, info: Mapping[str, Any], mask: Array | None) -> None:
         self.recorder.reset(functools.partial(self._observe, info), mask)
@@ -230,7 +234,7 @@ class GymFeed:
             return
         given, count = [given] if self._is_simple else given, len(self._actions.keys)
         observed = self._observations.split(observation)
-        extra = info_leaves(info, self._info_keys, self.is_vector)
+        extra = self._info(info)
         if has_final:
             observed, extra = self._terminal(observed, extra, info, done)
         keys = extended(self._step_keys, _under_next(list(extra)))
@@ -252,8 +256,13 @@ class GymFeed:
             finals = self._observations.split(info["final_obs"][lane])
             for mended, final in zip(observed, finals, strict=True):
                 mended[lane] = as_tensor(final) if is_tensor(mended) else final
-        for key, final in info_leaves(info.get("final_info", {}), self._info_keys, True).items():
-            if type(final) is not Objects:
+        for key, final in self._info(info.get("final_info", {})).items():
+            if type(final) is Objects:
+                others = extra.get(key, [None] * len(done))
+                extra[key] = Objects(
+                    a if d else b for d, a, b in zip(done, final, others, strict=True)
+                )
+            else:
                 extra[key] = own_copy(extra[key]) if key in extra else np.zeros_like(final)
                 extra[key][done] = final[done]
         return observed, extra

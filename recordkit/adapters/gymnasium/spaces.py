@@ -3,7 +3,7 @@
 from __future__ import annotations
 
 import copy
-from collections.abc import Mapping, Sequence
+from collections.abc import Mapping, Sequence, Set
 from typing import Any
 
 import numpy as np
@@ -16,6 +16,8 @@ from recordkit.recorders.video.options import PIXELS
 from recordkit.video.layout import is_rgb
 
 _IMMUTABLE = (np.generic, int, float)
+# The names of a step's own values. An entry of the same name gets a prefix.
+RESERVED = frozenset(("action", "reward", "done", "terminated", "truncated", "next"))
 
 
 def is_image(space: Any) -> bool:
@@ -30,6 +32,8 @@ class SpaceLeaves:
         if kind == "observation":
             root = () if isinstance(space, Mapping) else PIXELS if is_image(space) else root
         leaves = _walk(root, (), space)
+        if not root:
+            leaves = [(_apart(key, RESERVED, kind), path, leaf) for key, path, leaf in leaves]
         self.spaces = {key: leaf for key, _, leaf in leaves}
         self.keys = tuple(key for key in self.spaces if key != hidden)
         self._paths = [path for key, path, _ in leaves if key != hidden]
@@ -45,6 +49,10 @@ class SpaceLeaves:
                 leaf = leaf[name]
             leaves.append(leaf)
         return leaves
+
+
+def _apart(key: Key, taken: Set[str], prefix: str) -> Key:
+    return (f"{prefix}_{key[0]}", *key[1:]) if key[0] in taken else key
 
 
 def _walk(key: Key, path: tuple[Any, ...], space: Any) -> list[tuple[Key, tuple[Any, ...], Any]]:
@@ -63,7 +71,9 @@ def own_copy(value: Any) -> Any:
     return value.detach().clone() if is_tensor(value) else copy.deepcopy(value)
 
 
-def info_leaves(info: Mapping[str, Any], names: Sequence[str], is_vector: bool) -> dict[Key, Any]:
+def info_leaves(
+    info: Mapping[str, Any], names: Sequence[str], is_vector: bool, taken: Set[str]
+) -> dict[Key, Any]:
     found = {}
     for name in names:
         for key, value in _info_entries((name,), info[name]) if name in info else ():
@@ -73,7 +83,7 @@ def info_leaves(info: Mapping[str, Any], names: Sequence[str], is_vector: bool) 
                 # Info often starts as the int 0 and goes on as a float.
                 if "float" in dtype or (dtype in ("int32", "int64") and leaf.ndim <= is_vector):
                     leaf = leaf.double() if is_tensor(leaf) else leaf.astype(np.float64)
-            found[key] = leaf
+            found[_apart(key, taken, "info")] = leaf
     return found
 
 

@@ -48,10 +48,18 @@ class _Recording(Controls):
         return [self._feed.recorder]
 
     def reset(self, *, seed: Any = None, options: dict[str, Any] | None = None) -> Any:
-        return self._feed.reset(self.env, seed, options)
+        try:
+            return self._feed.reset(self.env, seed, options)
+        except BaseException:
+            self._feed.recorder.give_up_lead()
+            raise
 
     def step(self, action: Any) -> Any:
-        return self._feed.step(self.env, action)
+        try:
+            return self._feed.step(self.env, action)
+        except BaseException:
+            self._feed.recorder.give_up_lead()
+            raise
 
     def close(self, **kwargs: Any) -> None:
         try:

@@ -50,11 +50,11 @@ class Link(Generic[RecorderT]):
         self.leaves = Leaves({})
         self.reset_keys: list[Any] = []
         self.changed_later: frozenset[Key] = frozenset()
-        self.drops_finished_rows = self.may_be_captured = False
+        self.drops_finished_rows = self.may_be_captured = self.may_skip_steps = False
         self.finished: torch.Tensor | None = None
         # What the coming step is given, and whether the recorder wants that step.
         self.given: Any = None
-        self.is_wanted = False
+        self.is_wanted = self.awaits_step = False
 
     def render(self, chosen: Sequence[int]) -> Any:
         base = self.base and self.base()
@@ -67,6 +67,12 @@ class Link(Generic[RecorderT]):
         known = self.recorder.source.observation_keys - self.changed_later
         row = {k: v for k, v in zip(*self.leaves.of_reset(self.given), strict=True) if k in known}
         return tuple(row), [*row.values()]
+
+    def notice_skipped_step(self) -> None:
+        """TorchRL calls no hook for a step that an earlier transform has masked out."""
+        if self.awaits_step and self.recorder.is_in_call:
+            self.recorder.cancel_step()
+        self.awaits_step = False
 
     def is_being_captured(self) -> bool:
         """A CUDA graph would replay the copies into one row for ever, and run no Python."""
@@ -217,6 +223,7 @@ class RecorderTransform(Controls, Transform, Generic[RecorderT]):
         link.recorder.bind(source, Tape.of(base))
         link.leaves = Leaves(source.groups)
         link.reset_keys, link.changed_later = list(env.reset_keys), envs.changed_later(env, self)
+        link.may_skip_steps = envs.may_skip_steps(env, self)
         link.drops_finished_rows = not env.batch_locked and data.batch_size.numel() > 1
         link.may_be_captured = any(getattr(v, "is_cuda", False) for v in data.values(True, True))
         link.batch, link.device = data.batch_size, base.device
@@ -227,6 +234,7 @@ class RecorderTransform(Controls, Transform, Generic[RecorderT]):
         link, env = self.__dict__.get("_cached_link"), envs.env_of(self)
         if link is not None and env is not None:
             link.changed_later = envs.changed_later(env, self)
+            link.may_skip_steps = envs.may_skip_steps(env, self)
 
     @untraced
     def _reset_env_preprocess(self, tensordict: Any) -> Any:
@@ -239,6 +247,7 @@ class RecorderTransform(Controls, Transform, Generic[RecorderT]):
             or (link.may_be_captured and link.is_being_captured())
         ):
             return tensordict
+        link.notice_skipped_step()
         has_batch = tensordict is not None and tensordict.batch_size == link.batch
         link.recorder.before_reset(_reset_mask(tensordict, link) if has_batch else None)
         return tensordict
@@ -275,7 +284,10 @@ class RecorderTransform(Controls, Transform, Generic[RecorderT]):
             return tensordict
         active = _step_mask(tensordict)
         if active is None or link.drops_finished_rows or active.any():  # Else TorchRL won't step.
+            if link.awaits_step:
+                link.notice_skipped_step()
             _before_step(link, tensordict)
+            link.awaits_step = link.may_skip_steps
         return tensordict
 
     @untraced
@@ -288,6 +300,7 @@ class RecorderTransform(Controls, Transform, Generic[RecorderT]):
         if link.may_be_captured and link.is_being_captured():
             return next_tensordict
         recorder, given, output, active = link.recorder, tensordict, next_tensordict, None
+        link.awaits_step = False
         if not recorder.is_in_call:
             _before_step(link, given)
         if recorder.lanes.total > 1:

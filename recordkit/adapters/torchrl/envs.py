@@ -2,12 +2,14 @@
 
 from __future__ import annotations
 
+import itertools
 from collections.abc import Callable, Iterator, Sequence
 from dataclasses import replace
 from typing import Any
 
 from torchrl.envs import (
     Compose,
+    ConditionalSkip,
     FrameSkipTransform,
     ParallelEnv,
     SerialEnv,
@@ -169,6 +171,16 @@ def changed_later(env: Any, transform: Any) -> frozenset[Key]:
         for each in later
         if not hasattr(each, "_recorders")
         for key in each.out_keys or ()
+    )
+
+
+def may_skip_steps(env: Any, transform: Any) -> bool:
+    """Whether a transform before this one can mask a step out. A user's own is taken to."""
+    earlier = itertools.takewhile(lambda each: each is not transform, chain(env))
+    return any(
+        isinstance(each, ConditionalSkip)
+        or not each._inv_call.__module__.startswith(("torchrl.", "recordkit."))
+        for each in earlier
     )
 
 

@@ -60,6 +60,7 @@ def where(paths: list[Path], recorders: Sequence[ClipRecorder]) -> Path | list[P
 class ClipRecorder(Recorder[ClipSink]):
     """Copies the frames that the env gives, or renders those that a clip will keep."""
 
+    encodes = True
     advice = (
         "The encoder is what slows it. Record fewer or smaller frames (skip=, size=, envs=, "
         "when=), or pass preset='ultrafast'."
@@ -228,7 +229,7 @@ class ClipRecorder(Recorder[ClipSink]):
             keys += [
                 key
                 for key, value in step.items()
-                if not isinstance(value, list) and math.prod(np.shape(value)) <= limit
+                if not isinstance(value, list) and math.prod(getattr(value, "shape", ())) <= limit
                 if key[0] == "next" or ("next", *key) not in step
             ]
         return keys
