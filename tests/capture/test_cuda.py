@@ -46,12 +46,12 @@ def produce(env, rollout, device):
     buffer, ballast = steps[0].clone(), torch.ones(2048, 2048, device=device)
     env.reset_keys, env.observation_spec, env.state_keys  # noqa: B018 - cached, as in a real run
     with no_synchronisation():
-        mask = buffer.empty()
+        mask, hooks = buffer.empty(), env.transform
         for step in steps:
             ballast @ ballast
             buffer.update_(step)
-            env.transform._reset(mask, buffer.exclude("next", "action"))
-            env.transform._step(buffer.exclude("next"), buffer["next"])
+            hooks._reset(hooks._reset_env_preprocess(mask), buffer.exclude("next", "action"))
+            hooks._step(hooks._inv_call(buffer.exclude("next")), buffer["next"])
             mask = TensorDict(_reset=step["next", "done"], batch_size=step.batch_size)
             buffer.zero_()
 

@@ -111,7 +111,7 @@ def test_no_operator_on_the_step_path_waits(logger, monkeypatch, device, native,
     with NoWaiting() as watcher:
         env.transform._reset(steps[0].empty(), steps[0].exclude("next", "action"))
         for step, mask in zip(steps, masks, strict=True):
-            env.transform._step(step.exclude("next"), step["next"])
+            env.transform._step(env.transform._inv_call(step.exclude("next")), step["next"])
             reset(mask, step["next"].exclude("reward"))
     assert not watcher.to_host and all(each.stats()["frames"] for each in recorders)
     env.close()
