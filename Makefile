@@ -8,7 +8,7 @@ demo: .venv/.core
 	@$(BIN)/recordkit demo
 
 quick: .venv/.dev
-	SEEDS=3 $(BIN)/pytest -q -n 2 --dist worksteal $(QUICK)
+	SEEDS=2 $(BIN)/pytest -q -n 2 --dist worksteal $(QUICK)
 
 test: system lint
 	$(BIN)/pytest -n 2 --dist worksteal

@@ -135,15 +135,15 @@ def memory(name, who, steps):
     return peak[0]
 
 
-def memory_of_many(name, count, records):
-    frames = torch.from_numpy(frames_of(name))[:, None].expand(-1, count, -1, -1, -1)
-    base = Playback("pixels", frames, (count,))
-    base.phase.fill_(-1)  # No sub-env ends.
+def memory_of_many(name, count):
+    """Through the Gymnasium wrapper, since a TorchRL env of this size makes large copies itself."""
+    make = partial(GymPlayback, frames_of(name))
     with extra_memory() as peak, scratch() as folder:
-        logger = recordkit.CSVLogger("run", folder)
-        hook = recordkit.VideoRecorder(logger, "v", make_grid=False) if records else Hook()
-        env = with_transforms(base, hook)
-        drive(env, 100)
+        env = gymnasium.vector.SyncVectorEnv([make] * count)
+        env = recordkit.gym.RecordVideo(env, folder, make_grid=False)
+        env.reset()
+        for _ in range(100):
+            env.step(env.action_space.sample())
         env.close()
     return peak[0]
 
@@ -197,8 +197,7 @@ def main():
         report(
             f"{name}, extra peak memory", figures.format(*peaks), "at most 65 MB, and flat", is_met
         )
-    total, of_env = (in_new_process(memory_of_many, "mujoco", 32, each) for each in (True, False))
-    many = total - of_env
+    many = in_new_process(memory_of_many, "mujoco", 32)
     report(
         "mujoco, extra peak memory for 32 clips", f"{many:.0f} MB", "at most 400 MB", many <= 400
     )
