@@ -111,6 +111,7 @@ def recorders_of(env):
 
 @pytest.mark.parametrize("make", [GymPainted, Rendered])
 def test_a_disk_that_fails_once(exact, make, monkeypatch):
+    monkeypatch.setattr("recordkit.capture.ring.SEAL_SECONDS", 600)  # Only the test flushes.
     full = OSError(errno.ENOSPC, "No space left on device")
     loop = Loop(record(make(30), exact, tag="episodes", **EVERY_EPISODE), OSError)
     loop.run(40)
