@@ -17,7 +17,7 @@ DEFAULT_MEMORY_BYTES = 2 << 30
 SPARE_SHARE = 1 / 16
 
 
-def new_env_id() -> str:
+def _new_env_id() -> str:
     return uuid.uuid4().hex[:16]
 
 
@@ -65,7 +65,7 @@ class Tape:
     _of_env: ClassVar[weakref.WeakValueDictionary[int, Tape]] = weakref.WeakValueDictionary()
 
     def __init__(self, env: object = None) -> None:
-        self.id = new_env_id()
+        self.id = _new_env_id()
         self.steps = 0
         self.leader: Any = None
         # The count when the lead last changed hands, or a call was lost.
@@ -133,7 +133,7 @@ class Tape:
 def _rename_all() -> None:
     """A forked child's env is another env, whose clips must not be linked to the parent's."""
     for tape in list(Tape._of_env.values()):
-        tape.id = new_env_id()
+        tape.id = _new_env_id()
 
 
 if hasattr(os, "register_at_fork"):

@@ -258,10 +258,8 @@ class GymFeed:
                 mended[lane] = as_tensor(final) if is_tensor(mended) else final
         for key, final in self._info(info.get("final_info", {})).items():
             if type(final) is Objects:
-                others = extra.get(key, [None] * len(done))
-                extra[key] = Objects(
-                    a if d else b for d, a, b in zip(done, final, others, strict=True)
-                )
+                lanes = zip(done, final, extra.get(key, [None] * len(done)), strict=True)
+                extra[key] = Objects(last if is_done else now for is_done, last, now in lanes)
             else:
                 extra[key] = own_copy(extra[key]) if key in extra else np.zeros_like(final)
                 extra[key][done] = final[done]
