@@ -2,7 +2,7 @@ PYTHON ?= python3
 BIN := .venv/bin
 QUICK := tests/util tests/capture tests/pipeline tests/recorders tests/adapters -m "not slow"
 
-.PHONY: demo quick test lint bench soak fuzz lowest system
+.PHONY: demo quick test lint bench soak fuzz lowest interop system
 
 demo: .venv/.core
 	@$(BIN)/recordkit demo
@@ -32,6 +32,9 @@ fuzz: .venv/.dev
 lowest: system .venv/.dev
 	$(BIN)/python -m faults.lowest
 
+interop: system .venv/.core
+	$(BIN)/python -m faults.interop
+
 system:
 	@sh scripts/system-packages.sh
 
@@ -40,6 +43,8 @@ system:
 	$(BIN)/python -m pip install -q -c requirements-dev.lock -e .
 	@touch $@
 
+# The lock is complete for the tests. gymnax asks for an older Gymnasium than it needs, and for much
+# that it never imports.
 .venv/.dev: .venv/.core
-	$(BIN)/python -m pip install -q -r requirements-dev.lock
+	$(BIN)/python -m pip install -q --no-deps -r requirements-dev.lock
 	@touch $@

@@ -3,6 +3,7 @@ import sys
 
 ALL = [
     "one_line",
+    "stacks",
     "video",
     "episodes",
     "gil",

@@ -8,6 +8,8 @@ from typing import TYPE_CHECKING, Any
 from recordkit._util.public import public
 
 if TYPE_CHECKING:
+    from recordkit.adapters.annotations import annotate
+    from recordkit.adapters.loop import LoopRecorder
     from recordkit.adapters.one_line import record
     from recordkit.adapters.torchrl.episodes import EpisodeStats, TensorDictRecorder
     from recordkit.adapters.torchrl.render import PixelRenderTransform
@@ -59,6 +61,7 @@ __all__ = [
     "Keep",
     "Logger",
     "LoggerMonitor",
+    "LoopRecorder",
     "MLFlowLogger",
     "MultiLogger",
     "Overlay",
@@ -75,6 +78,7 @@ __all__ = [
     "TrainingLog",
     "VideoRecorder",
     "WandbLogger",
+    "annotate",
     "dump_all",
     "export",
     "find_divergence",

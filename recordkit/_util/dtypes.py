@@ -83,6 +83,13 @@ def standard(dtype: np.dtype[Any]) -> np.dtype[Any]:
     return np.dtype(np.float32) if dtype.name.startswith(("bfloat", "float8")) else dtype
 
 
+def blanked(values: Array) -> Array:
+    """NaN wherever values are masked, or 0 if they are integers, as TorchRL does it."""
+    plain = np.array(np.ma.getdata(values))
+    plain[np.ma.getmaskarray(values)] = np.nan if is_float(plain.dtype) else 0
+    return plain
+
+
 def ranked(values: Array) -> Array:
     """Values to sort by, in which NaN is lower than any number."""
     return np.where(np.isnan(values), -np.inf, values) if values.dtype.kind == "f" else values

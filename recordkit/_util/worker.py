@@ -24,6 +24,8 @@ class Inbox:
 
     def __init__(self) -> None:
         self.on_news: Job = lambda: None
+        # The topics that any of the env's recorders has warned of.
+        self.said_of_env: set[str] = set()
         self.clear()
 
     def clear(self) -> None:
@@ -42,6 +44,12 @@ class Inbox:
             self._said.add(topic)
             self._warnings.append(message)
             self._announce()
+
+    def warn_once_for_env(self, topic: str, message: str) -> None:
+        """Warn of something that all the recorders of an env would notice."""
+        if topic not in self.said_of_env:
+            self.said_of_env.add(topic)
+            self.warn_once(topic, message)
 
     def _announce(self) -> None:
         self.has_news = True

@@ -8,6 +8,7 @@ from typing import Any
 
 from recordkit.loggers.owner import run_all
 from recordkit.recorders.base import Recorder
+from recordkit.recorders.group import Group
 
 
 class Controls:
@@ -36,3 +37,25 @@ class Controls:
         for recorder in self._recorders():
             total.update(recorder.stats())
         return dict(total)
+
+
+class GroupControls(Controls):
+    """The controls of a whole run: each acts on its episodes, statistics and video together."""
+
+    _group: Group
+
+    def _recorders(self) -> Sequence[Recorder[Any]]:
+        return self._group.members
+
+    def trigger(self, reason: str = "manual") -> None:
+        """Save the video's last ``lookback`` frames, and return once they are written."""
+        (self._group.video or self._group.members[0]).trigger(reason)
+
+    def stats(self) -> dict[str, float]:
+        """As for any recorder. ``frames`` is the most that one of the three has taken."""
+        frames = max(recorder.stats()["frames"] for recorder in self._recorders())
+        return super().stats() | {"frames": frames}
+
+    def dump(self, suffix: str | None = None, step: int | None = None) -> None:
+        """Return once every step so far is committed, and every episode and clip logged."""
+        self._group.dump(suffix, step)

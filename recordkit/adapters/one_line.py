@@ -6,74 +6,87 @@ from typing import Any
 
 import gymnasium
 
-from recordkit.adapters.probe import LocalPeek, probe
-from recordkit.errors import InputError, warn
-from recordkit.loggers.csv import logger_for
-from recordkit.schedules import Every
+from recordkit._util.values import is_instance
+from recordkit.adapters import dm_env, envpool, pettingzoo, sb3, simulators
+from recordkit.adapters.gymnasium import wrappers
+from recordkit.adapters.gymnasium.envs import is_simulator
+from recordkit.adapters.parts import Parts, warn_of_no_pictures
+from recordkit.adapters.proxy import Adapter, proxy_for
+from recordkit.errors import InputError
 
-_CLIP_SECONDS = 60
 
+def record(env: Any, folder: Any, *, tag: str = "train", **options: Any) -> Any:
+    """Have an env record episodes, statistics and video, and return the env to train on.
 
-def record(env: Any, folder: Any, *, tag: str = "train", **video_options: Any) -> Any:
-    """Wrap a TorchRL or Gymnasium env so that it records episodes, statistics and video.
-
-    Every transition is stored, with pixels compressed. The first sub-env is filmed, with an
-    overlay, for its first episode and then for one a minute.
+    Every transition is stored, with pictures compressed. The first sub-env is filmed, with an
+    overlay, for its first episode and then for one a minute. docs/stacks.md has each stack's lines.
 
     Args:
+        env: of TorchRL, Gymnasium, Isaac Lab, mjlab, ManiSkill, Stable-Baselines3, PettingZoo,
+            dm_env or EnvPool. For any other, there is ``LoopRecorder``.
         folder: the run's folder, or a logger.
         tag: the name of the recording and the clips, and the prefix of the statistics.
-        **video_options: ``VideoRecorder``'s options, to change those defaults.
+        video, episodes, stats: False leaves that part out.
+        episode_keys: the keys to store, each with its counterpart under ``"next"``. By default all.
+        episode_envs: the sub-envs to store. By default all.
+        info_keys: entries of ``info`` to store. Statistics log each one's last value in an episode.
+        compress: the keys to compress losslessly, or False for none. By default every picture.
+        durable: flush each commit to the disk itself, so that it survives a power cut.
+        max_bytes: stop storing episodes, with a warning, before they outgrow this.
+        metadata: anything that JSON can hold, for ``episode.provenance["metadata"]``.
+        names: a list of names by key, for its last axis or its values, or under ``"agents"``.
+        autoreset: ``"none"``, ``"same_step"`` or ``"next_step"``, if the env doesn't say.
+        global_step: a function that returns the training step. By default, the frames so far.
+        buffer_bytes, memory_bytes: the size of each ring, and the budget of all three parts.
+        **options: any other is the video's alone, as for ``VideoRecorder``: ``when``, ``envs``,
+            ``skip``, ``in_keys``, ``size`` and so on.
     """
-    defaults = {
-        "envs": [0],
-        "when": Every.seconds(_CLIP_SECONDS),
-        "overlay": True,
-        "global_step": "frames",
-    }
-    is_gym = isinstance(env, gymnasium.Env | gymnasium.vector.VectorEnv)
-    wrap = _wrap_gymnasium if is_gym else _wrap_torchrl
-    return wrap(env, logger_for(folder), tag, defaults | video_options)
+    if is_instance(env, "torchrl.envs", "EnvBase"):
+        from recordkit.adapters.torchrl.one_line import append_recorders
 
-
-def _films(has_pixels: bool, can_render: bool, options: dict[str, Any]) -> bool:
-    if has_pixels or can_render or "in_keys" in options:
-        return True
-    warn("This env gives no pictures, so no video is recorded. Try render_mode='rgb_array'.")
-    return False
-
-
-def _wrap_gymnasium(env: Any, logger: Any, tag: str, video: dict[str, Any]) -> Any:
-    from recordkit.adapters.gymnasium import wrappers
-    from recordkit.adapters.gymnasium.spaces import is_image
-
-    space = getattr(env, "single_observation_space", env.observation_space)
-    has_pixels = is_image(space) or (
-        isinstance(space, gymnasium.spaces.Dict) and "pixels" in space.spaces
-    )
-    if _films(has_pixels, probe(LocalPeek(env)).renderer != "none", video):
-        env = wrappers.RecordVideo(env, logger, tag, **video)
-    env = wrappers.RecordStats(env, logger, tag)
-    return wrappers.RecordEpisodes(
-        env, logger, tag=tag, compress=["pixels"] if has_pixels else None
+        return append_recorders(env, Parts(folder, tag, options))
+    if (adapter := _adapter_for(env)) is not None:
+        return proxy_for(adapter(env, Parts(folder, tag, options)))
+    if isinstance(env, gymnasium.Env | gymnasium.vector.VectorEnv):
+        return _wrap_gymnasium(env, Parts(folder, tag, options))
+    raise InputError(
+        "record() takes an env of TorchRL, Gymnasium, Isaac Lab, mjlab, ManiSkill, "
+        f"Stable-Baselines3, PettingZoo, dm_env or EnvPool, but got {type(env).__name__}. With any "
+        "other, give your loop's resets and steps to a recordkit.LoopRecorder."
     )
 
 
-def _wrap_torchrl(env: Any, logger: Any, tag: str, video: dict[str, Any]) -> Any:
-    from torchrl.envs import EnvBase, ParallelEnv, SerialEnv
+def _adapter_for(env: Any) -> type[Adapter] | None:
+    """No stack is imported: one that isn't loaded cannot have made the env."""
+    if is_instance(env, "stable_baselines3.common.vec_env", "VecEnv"):
+        return sb3.VecEnv
+    if is_instance(env, "pettingzoo", "ParallelEnv"):
+        return pettingzoo.Parallel
+    if is_instance(env, "pettingzoo", "AECEnv"):
+        return pettingzoo.TurnBased
+    if hasattr(type(env), "all_env_ids") and hasattr(type(env), "is_async"):
+        return envpool.EnvPool
+    if is_instance(env, "dm_env", "Environment"):
+        return dm_env.DmEnv
+    if hasattr(type(env), "get_observations") and is_simulator(env):
+        raise InputError(
+            f"{type(env).__name__} is a trainer's own wrapper, which must be the outermost. Call "
+            "record() on the env that it wraps, or give the steps to a recordkit.LoopRecorder."
+        )
+    return simulators.Simulator if is_simulator(env) else None
 
-    from recordkit.adapters.torchrl import envs
-    from recordkit.adapters.torchrl.episodes import EpisodeStats, TensorDictRecorder
-    from recordkit.adapters.torchrl.video import VideoRecorder
 
-    if not isinstance(env, EnvBase):
-        raise InputError(f"record() takes a TorchRL or Gymnasium env, got {type(env).__name__}.")
-    base = envs.innermost(env)
-    if isinstance(base, ParallelEnv | SerialEnv) and base.is_closed:
-        base.start()
-    has_pixels = "pixels" in env.observation_spec.keys()  # noqa: SIM118
-    if _films(has_pixels, envs.facts_of(env).renderer != "none", video):
-        env = env.append_transform(VideoRecorder(logger, tag, **video))
-    env = env.append_transform(EpisodeStats(logger, tag))
-    compress = ["pixels"] if has_pixels else None
-    return env.append_transform(TensorDictRecorder(logger, tag=tag, compress=compress))
+def _wrap_gymnasium(env: Any, parts: Parts) -> Any:
+    logger, tag, options = parts.logger, parts.tag, parts.options
+    mode = options.autoreset
+    if parts.wants_video:
+        filmed = wrappers.RecordVideo(env, logger, tag, autoreset=mode, **parts.video)
+        if filmed._can_film():
+            env = filmed
+        else:
+            warn_of_no_pictures()
+    if options.stats:
+        env = wrappers.RecordStats(env, logger, tag, autoreset=mode, **parts.stats)
+    if options.episodes:
+        env = wrappers.RecordEpisodes(env, logger, autoreset=mode, **parts.episodes)
+    return env

@@ -2,8 +2,12 @@
 
 from __future__ import annotations
 
+import inspect
+import math
 import numbers
-from dataclasses import dataclass
+import re
+from collections.abc import Callable
+from dataclasses import dataclass, replace
 from typing import Any, Literal, Protocol
 
 from recordkit.pipeline.source import Autoreset
@@ -11,6 +15,11 @@ from recordkit.pipeline.source import Autoreset
 Path = tuple[str, ...]
 _ATARI_FPS = 60
 _MAX_WRAPPERS = 64
+# What the common wrappers call the number of times that they repeat an action.
+_REPEATS = (
+    *("wrapper_frame_skip", "_skip", "num_repeats", "_num_repeats", "_repeat"),
+    *("action_repeat", "_action_repeat", "frame_skip", "_frame_skip"),
+)
 
 
 class Peek(Protocol):
@@ -37,15 +46,46 @@ class LocalPeek:
 
     def value(self, path: Path) -> Any:
         found = self._at(path)
-        return found() if callable(found) else found
+        # Not callable(): an attribute such as ``model`` may be a network.
+        return found() if inspect.isroutine(found) else found
+
+
+class SubEnvPeek:
+    """Looks at a Gymnasium env in a worker, which shows the attributes of all its wrappers as one.
+
+    ``get`` calls the attribute if it is a method. A value that cannot be pickled would end the
+    worker, so only those that are known to be harmless are listed.
+    """
+
+    _HARMLESS = (
+        *("metadata", "render", "render_mode", "unwrapped", "dt", "ale", "_frameskip"),
+        *("get_action_meanings", "init_qpos", "__str__", *_REPEATS),
+    )
+
+    def __init__(self, has: Callable[[str], bool], get: Callable[[str], Any]) -> None:
+        self._get = get
+        self._names = [name for name in self._HARMLESS if has(name)]
+        if "init_qpos" in self._names and has("model"):  # MuJoCo's, whose frame_skip is in its dt.
+            self._names = [*(name for name in self._names if name != "frame_skip"), "model"]
+
+    def names(self, path: Path) -> list[str]:
+        return [] if path else self._names
+
+    def value(self, path: Path) -> Any:
+        return self._get(path[0])
 
 
 @dataclass(frozen=True)
 class Facts:
+    """``spec`` is Gymnasium's. ``action_names`` name a vector's entries, or an index's values."""
+
     name: str | None = None
     fps: float | None = None
     autoreset: Autoreset = "none"
     renderer: Literal["none", "plain", "vmas", "physics"] = "none"
+    declares_autoreset: bool = False
+    spec: Any = None
+    action_names: tuple[str, ...] = ()
 
 
 class _Layers:
@@ -73,28 +113,90 @@ class _Layers:
             and (len(attribute) == 1 or attribute[1] in self._peek.names(path + attribute[:1]))
         ]
 
+    def repeats(self) -> float:
+        """How many steps of the innermost env the wrappers make of one."""
+        is_flat = isinstance(self._peek, SubEnvPeek)
+        counts = []
+        for path, names in self._layers if is_flat else self._layers[:-1]:
+            found = (self._peek.value((*path, name)) for name in _REPEATS if name in names)
+            counts.append(next((each for each in found if _is_positive(each)), 1))
+        return float(math.prod(counts))
+
     def numbers(self, *attribute: str) -> list[float]:
-        return [float(v) for v in self.values(*attribute) if isinstance(v, numbers.Real) and v > 0]  # type: ignore[operator]
+        return [float(each) for each in self.values(*attribute) if _is_positive(each)]
+
+
+def _is_positive(value: Any) -> bool:
+    return isinstance(value, numbers.Real) and float(value) > 0
 
 
 def probe(peek: Peek) -> Facts:
-    layers = _Layers(peek)
+    layers, is_local = _Layers(peek), isinstance(peek, LocalPeek)
     metadata = next((each for each in layers.values("metadata") if isinstance(each, dict)), {})
-    mode = (
-        str(getattr(metadata.get("autoreset_mode"), "name", "")) if layers.has("num_envs") else ""
-    )
-    autoreset: dict[str, Autoreset] = {"NEXT_STEP": "next_step", "SAME_STEP": "same_step"}
     names = [
         *layers.values("spec", "id"),
         *layers.values("env_name"),
         *layers.values("scenario_name"),
     ]
-    name = next((each for each in names if isinstance(each, str)), None)
-    fps = _fps(layers, metadata)
-    if layers.has("num_envs") and (subs := layers.values("envs")) and isinstance(peek, LocalPeek):
-        first = probe(LocalPeek(subs[0][0]))
-        name, fps = first.name or name, first.fps or fps
-    return Facts(name, fps, autoreset.get(mode, "none"), _renderer(layers))
+    if isinstance(peek, SubEnvPeek):  # Gymnasium prints an env as <Wrapper<Env<id>>>.
+        names += re.findall(r"<([^<> ]+)>>+$", peek.value(("__str__",)))
+    specs = [each for each in layers.values("spec") if each is not None] if is_local else []
+    mode = _declared_autoreset(layers, metadata)
+    facts = Facts(
+        name=next((each for each in names if isinstance(each, str)), None),
+        fps=_fps(layers, metadata),
+        autoreset=mode or "none",
+        renderer=_renderer(layers),
+        declares_autoreset=mode is not None,
+        spec=specs[-1] if specs else None,
+        action_names=_action_names(layers, can_fetch=is_local or isinstance(peek, SubEnvPeek)),
+    )
+    first = _first_sub_env(layers) if is_local and layers.has("num_envs") else None
+    if first is None:
+        return facts
+    known = {name: getattr(first, name) for name in ("name", "fps", "spec", "action_names")}
+    return replace(facts, **{name: value for name, value in known.items() if value})
+
+
+def _first_sub_env(layers: _Layers) -> Facts | None:
+    if subs := layers.values("envs"):
+        return probe(LocalPeek(subs[0][0]))
+    if layers.has("parent_pipes") and (pools := layers.values("unwrapped")):
+        call = pools[0].call  # An AsyncVectorEnv's.
+        return probe(SubEnvPeek(lambda n: all(call("has_wrapper_attr", n)), lambda n: call(n)[0]))
+    return None
+
+
+def _declared_autoreset(layers: _Layers, metadata: dict[str, Any]) -> Autoreset | None:
+    """The env's own attribute wins, since some write into the metadata of their whole class."""
+    modes: dict[str, Autoreset] = {
+        "nextstep": "next_step",
+        "samestep": "same_step",
+        "disabled": "none",
+    }
+    if not layers.has("num_envs"):
+        return None
+    given = [*layers.values("autoreset_mode"), metadata.get("autoreset_mode")]
+    words = (str(getattr(each, "name", each)).replace("_", "").lower() for each in given)
+    return next((modes[word] for word in words if word in modes), None)
+
+
+def _action_names(layers: _Layers, can_fetch: bool) -> tuple[str, ...]:
+    if layers.has("ale") and (meanings := layers.values("get_action_meanings")):
+        return tuple(meanings[0])
+    models = [*layers.values("model"), *layers.values("physics", "model")] if can_fetch else []
+    for model in (getattr(each, "ptr", each) for each in models):  # dm_control wraps MuJoCo's.
+        if hasattr(model, "actuator_trnid"):
+            return tuple(_actuator_name(model, index) for index in range(model.nu))
+    return ()
+
+
+def _actuator_name(model: Any, index: int) -> str:
+    """An actuator with no name is called after the joint that it drives."""
+    actuator = model.actuator(index)
+    drives_joint = actuator.trntype[0] == 0
+    joint = model.joint(actuator.trnid[0]).name if drives_joint else ""
+    return str(actuator.name or joint or index)
 
 
 def _fps(layers: _Layers, metadata: dict[str, Any]) -> float | None:
@@ -109,12 +211,11 @@ def _fps(layers: _Layers, metadata: dict[str, Any]) -> float | None:
         fps = 1 / periods[0]
     elif layers.has("ale"):
         fps = _ATARI_FPS / (layers.numbers("_frameskip") or [3])[0]
-        fps /= (layers.numbers("frame_skip") or [1])[0] if layers.has("noop_max") else 1
     elif isinstance(metadata.get("render_fps"), numbers.Real) and metadata["render_fps"] > 0:
         fps = float(metadata["render_fps"])
     else:
         return None
-    return fps / (layers.numbers("wrapper_frame_skip") or [1])[0]
+    return fps / layers.repeats()
 
 
 def _renderer(layers: _Layers) -> Literal["none", "plain", "vmas", "physics"]:
@@ -123,7 +224,6 @@ def _renderer(layers: _Layers) -> Literal["none", "plain", "vmas", "physics"]:
     if layers.has("physics") and layers.has("control_timestep"):
         return "physics"
     modes = layers.values("render_mode")
-    is_silent = (
-        layers.has("unwrapped") and modes and not any("array" in str(each) for each in modes)
-    )
+    draws = any(re.search("array|rgbd|^sensors$|^all$", str(each)) for each in modes)
+    is_silent = layers.has("unwrapped") and modes and not draws
     return "plain" if layers.has("render") and not is_silent else "none"

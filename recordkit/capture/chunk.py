@@ -22,7 +22,7 @@ _OBJECT_BYTES = 4096
 
 
 class Field(NamedTuple):
-    """What a column is made for. With ``casts``, numpy values of any dtype are converted."""
+    """What a column is made for. With ``casts``, it takes numpy values of narrower dtypes too."""
 
     form: Form
     is_tensor: bool

@@ -11,6 +11,8 @@ import operator
 from collections.abc import Callable
 from typing import Any
 
+import numpy as np
+
 from recordkit._util.dtypes import Array
 from recordkit.capture.arrays import Value, as_numpy
 
@@ -38,24 +40,27 @@ class SomeLanes:
 
 
 def host_copier(column: Array, tensor_dtype: str | None, casts: bool) -> Copier:
-    """For tensors of ``tensor_dtype``, or else numpy values, which ``casts`` lets be converted."""
+    """For tensors of ``tensor_dtype``, or else numpy values.
+
+    With ``casts`` it also takes values of any dtype that the column's own holds without loss.
+    """
     if tensor_dtype is not None:
         return _tensor_copier(column, tensor_dtype)
     if casts and column.ndim == 1:
-        return functools.partial(operator.setitem, column)
+        return _number_copier(column)
     shape, dtype = column.shape[1:], column.dtype
     is_large = column[:1].size > _NUMPY_KEEPS_GIL and dtype.kind in "biuf"
     target, size = column.data.cast("B") if is_large else memoryview(b""), column[:1].nbytes
 
     def copy_small(row: int, value: Any) -> None:
-        if value.shape != shape or not (casts or value.dtype == dtype):
+        if value.shape != shape or not (value.dtype == dtype or (casts and dtype >= value.dtype)):
             raise MisfitError
         column[row] = value
 
     def copy(row: int, value: Any) -> None:
         if type(value) is SomeLanes:
             _copy_lanes(column, row, value)
-        elif value.shape != shape or not (casts or value.dtype == dtype):
+        elif value.shape != shape or not (value.dtype == dtype or (casts and dtype >= value.dtype)):
             raise MisfitError
         elif is_large and value.dtype == dtype and value.flags.c_contiguous:
             target[row * size : row * size + size] = value.data.cast("B")
@@ -63,6 +68,21 @@ def host_copier(column: Array, tensor_dtype: str | None, casts: bool) -> Copier:
             column[row, ...] = value  # A bare index would store a 0-d array of objects as one.
 
     return copy if column[:1].size > _NUMPY_KEEPS_GIL or dtype.hasobject else copy_small
+
+
+def _number_copier(column: Array) -> Copier:
+    """For one number at a time, of Python's or numpy's. A column of floats is float64."""
+    if column.dtype.kind not in "iu":
+        return functools.partial(operator.setitem, column)
+    whole, limits = operator.index, np.iinfo(column.dtype)
+    low, high = int(limits.min), int(limits.max)
+
+    def copy(row: int, value: Any) -> None:
+        if not low <= whole(value) <= high:  # It raises for a float, which numpy would truncate.
+            raise MisfitError
+        column[row] = value
+
+    return copy
 
 
 def _tensor_copier(column: Array, dtype_name: str) -> Copier:

@@ -50,7 +50,8 @@ class Limits:
             raise InputError(
                 f"One step takes {row_bytes:,} bytes, too much for the recorder's budget of "
                 f"{budget:,}. Record fewer sub-envs (envs=[0, 1, 2, 3]), smaller frames (size=) "
-                "or fewer keys (in_keys=), or raise buffer_bytes."
+                "or fewer keys (in_keys=), or raise buffer_bytes. Under record(), the episodes "
+                "have episode_envs= and episode_keys=."
             )
         return budget
 

@@ -10,8 +10,8 @@ from typing import Any
 import gymnasium
 import numpy as np
 
-from recordkit._util.dtypes import FLAGS, Array, Key, key_name, standard
-from recordkit.errors import InputError, require
+from recordkit._util.dtypes import FLAGS, Array, Key, blanked, key_name, standard
+from recordkit.errors import InputError, require, warn
 from recordkit.reading.episode import Episode
 
 
@@ -33,7 +33,7 @@ def write_minari(
         raise InputError(
             "A Minari dataset needs observations and actions, and these episodes lack one."
         )
-    storage = None
+    storage, incomplete = None, 0
     for number, episode in enumerate(episodes):
         if episode.thinned:
             raise InputError(f"Episode {episode.id} is thinned, and Minari needs every step.")
@@ -41,6 +41,10 @@ def write_minari(
             key: np.concatenate([episode.read(key, slice(1)), _whole(episode, ("next", *key))])
             for key in observed
         }
+        lacking = [key for key in observed if episode._lacks_terminal(("next", *key))]
+        is_present = np.arange(episode.length + 1) < episode.length + (not lacking)
+        is_marked = lacking or episode.provenance.get("may_lack_terminal")
+        incomplete += bool(lacking)
         chosen = {key: _whole(episode, key) for key in actions}
         specs = episode.provenance.get("specs", {}).get("action", {})
         for key, values in chosen.items():
@@ -65,17 +69,22 @@ def write_minari(
             rewards=episode._rewards(),
             terminations=is_last & (episode.end == "terminated"),
             truncations=is_last & (episode.end != "terminated"),
-            infos={},
+            infos={"observation_present": is_present} if is_marked else {},
         )
         storage.update_episodes([buffer])
+    if incomplete:
+        warn(
+            f"{incomplete} episode(s) have no terminal observation, which Minari requires. It is "
+            "NaN there, or 0 for integers, and infos['observation_present'] is false."
+        )
 
 
 def _whole(episode: Episode, key: Key) -> Array:
-    if not episode.present(key).all():
+    if not episode._is_whole(key):
         raise InputError(
             f"Some steps of {episode.id} lack {key_name(key)!r}. Leave it out with keys."
         )
-    values = episode[key]
+    values = blanked(episode[key])
     return values.astype(standard(values.dtype), copy=False)
 
 

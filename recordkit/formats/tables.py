@@ -131,7 +131,7 @@ def write_tensordict(episodes: Counted, draft: Path, keys: dict[Key, Any]) -> No
     from recordkit.reading.tensordicts import write_memmap
 
     keys = _numeric(keys, "tensordict")
-    whole = [key for key in keys if all(episode.present(key).all() for episode in episodes.all)]
+    whole = [key for key in keys if all(episode._is_whole(key) for episode in episodes.all)]
     if partly := [key_name(key) for key in keys if key not in whole]:
         warn(f"Left out of the tensordict, because some steps lack them: {', '.join(partly)}.")
-    write_memmap(episodes, sum(len(episode._rows) for episode in episodes.all), whole, draft)
+    write_memmap(episodes, episodes.all, whole, draft)

@@ -17,6 +17,8 @@ RESTARTED: Key = ("", "restarted")  # see restarts.py
 MARKS: Key = ("", "marks")  # see rollouts.py
 FRAME: Key = ("", "frame")
 SUMMARY: Key = ("", "summary")
+# Followed by a key: the lanes whose value under that key is only a stand-in, and is not to be kept.
+ABSENT: Key = ("", "absent")
 
 # What a row of the resets table is.
 RESET = 0
@@ -25,6 +27,8 @@ RESET = 0
 GAP = 1
 # A picture of the latest step, which was skipped and then turned out to be the last.
 LATE_FRAME = 2
+# The env turned out to reset by itself, so the latest step's terminal observations may be false.
+DOUBT = 3
 
 
 @dataclass
@@ -139,6 +143,12 @@ class Batch:
         arrays = [*vars(self).values(), *vars(self.episodes).values()]
         own = sum(each.nbytes for each in arrays if isinstance(each, np.ndarray | Columns))
         return own + self.resets.values.nbytes
+
+    def latest_episodes(self) -> Array:
+        """Each lane's latest episode, as an index into ``episodes``."""
+        latest = np.arange(self.active.shape[1])
+        np.maximum.at(latest, self.episodes.lane, np.arange(len(self.episodes.id)))
+        return latest
 
     def copy(self) -> Batch:
         resets = self.resets

@@ -78,7 +78,7 @@ class Boundaries:
         self._source = source
         self._count = count
         self._gate = gate
-        self._summed_keys = tuple(dict.fromkeys((*source.reward_keys, *summed_keys)))
+        self._summed_keys = summed_keys
         self._next_id = 0
         # These three are replaced and never changed, so a shallow copy goes its own way.
         self._open = self._primed = np.zeros(count, bool)
@@ -229,7 +229,7 @@ class Boundaries:
     ) -> None:
         for sums in episodes.sums.values():
             sums[self._count :] = 0
-        for key in self._summed_keys:
+        for key in dict.fromkeys((*self._source.reward_keys, *self._summed_keys)):
             values = steps.filled(key)
             if values is None or values.dtype == object:
                 continue

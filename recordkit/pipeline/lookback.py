@@ -153,8 +153,7 @@ def _cut_open_episodes(part: Batch, lanes: Array, row: int | None) -> None:
     """End the episodes of ``lanes`` as they are after ``row``, or after the whole batch."""
     episodes = part.episodes = part.episodes.take(np.arange(len(part.episodes.id)))
     if row is None:
-        latest = np.arange(len(lanes))
-        np.maximum.at(latest, episodes.lane, np.arange(len(episodes.id)))
+        latest = part.latest_episodes()
         running = latest[lanes & ~np.isin(latest, part.ends)]
     else:
         going_on = lanes & ~part.done[row]

@@ -6,8 +6,10 @@ from collections.abc import Callable, Sequence
 from dataclasses import dataclass, field, fields
 from typing import Any, Literal
 
+from recordkit._util.dtypes import Key
 from recordkit.capture.lanes import checked_envs
 from recordkit.errors import InputError, whole_number
+from recordkit.pipeline.source import RESERVED
 from recordkit.schedules import Every, Keep
 
 
@@ -43,6 +45,8 @@ class Selection:
     global_step: GlobalStep = None
     buffer_bytes: int | None = None
     memory_bytes: int | None = None
+    # The entries of the env's info that are wanted.
+    info_keys: Sequence[str] = ()
     # A function of the step count that starts a recording, as Gymnasium's wrapper takes.
     step_trigger: Callable[[int], bool] | None = None
     # Set by a recorder that cannot know where episodes begin, so that seconds start stretches too.
@@ -50,6 +54,8 @@ class Selection:
 
     def __post_init__(self) -> None:
         object.__setattr__(self, "envs", checked_envs(self.envs))
+        names = [self.info_keys] if isinstance(self.info_keys, str) else self.info_keys or ()
+        object.__setattr__(self, "info_keys", tuple(names))
         whole_number("skip", self.skip)
         for name in ("max_frames", "lookback", "buffer_bytes", "memory_bytes"):
             if getattr(self, name) is not None:
@@ -99,6 +105,10 @@ class Selection:
         names = [each.name for each in fields(cls) if each.repr and each.name in options]
         return cls(**{name: options.pop(name) for name in names})
 
+    def is_info(self, key: Key) -> bool:
+        """Whether a step's key holds one of ``info_keys``."""
+        return key[0] == "next" and any(key[1] in info_spellings(name) for name in self.info_keys)
+
     @property
     def in_stretches(self) -> bool:
         """Whether stretches of steps are recorded, across resets, instead of episodes."""
@@ -120,6 +130,11 @@ class Selection:
     @property
     def watches_numbers(self) -> bool:
         return self.lookback is not None and self.trigger in (None, "nonfinite")
+
+
+def info_spellings(name: str) -> tuple[str, ...]:
+    """An entry of the info is stored under its own name, or with a prefix if that is taken."""
+    return (f"info_{name}",) if name in RESERVED else (str(name), f"info_{name}")
 
 
 def _expect(name: str, value: Any, is_known: bool, choices: str) -> None:

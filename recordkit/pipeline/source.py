@@ -12,7 +12,8 @@ from recordkit._util.dtypes import Key
 #   "native"     it holds the next episode's first observation (Isaac Lab)
 #   "same_step"  it is blanked, and render() already shows the next episode
 #   "next_step"  it is blanked and comes with the reset instead; the real first one comes as a step
-Autoreset = Literal["none", "native", "same_step", "next_step"]
+# For rollouts the last two mean what they do in Gymnasium, and "unknown" leaves it to the data.
+Autoreset = Literal["none", "native", "same_step", "next_step", "unknown"]
 
 # One reset or step, as keys and their values. In a step, the env's outputs are under "next". A
 # value is an array or a tensor [*batch, ...], or Objects. Passing the same tuple of keys each time
@@ -21,35 +22,59 @@ Keys = tuple[Key, ...]
 Row = tuple[Keys, Sequence[Any]]
 
 
+# The names of a step's own values. An entry of the same name gets a prefix.
+RESERVED = frozenset(("action", "reward", "done", "terminated", "truncated", "next"))
+
+TERMINAL_WARNING = (
+    "The env resets within its step, before it shows how an episode ended. Terminal observations "
+    "that it doesn't give are marked missing, and clips lack their terminal frames. With a "
+    "Gymnasium vector env, use autoreset_mode=DISABLED; on Isaac Lab 3, set compute_final_obs; to "
+    "a LoopRecorder, pass final_observation=."
+)
+
+
 class Objects(list[Any]):
     """A value that is one Python object per sub-env."""
 
 
-@dataclass(frozen=True)
+@dataclass
 class Source:
-    """An env, as far as recording goes. The flag and reward keys start with ``"next"``."""
+    """An env, as far as recording goes. The flag and reward keys start with ``"next"``.
+
+    An adapter adds to the keys as it meets new ones, such as those of an agent that joins.
+    """
 
     batch: tuple[int, ...] = ()
     done_keys: Keys = ()
     terminated_keys: Keys = ()
     reward_keys: Keys = ()
+    action_keys: Keys = ()
     observation_keys: frozenset[Key] = frozenset()
+    # The observations that can be filmed without being asked about, with their layouts.
+    cameras: Mapping[Key, str] = field(default_factory=dict)
     # Keys that the policy may write even though the env also returns them.
     input_keys: frozenset[Key] = frozenset()
     # The dtypes that values are converted to, so that 1 and then 0.5 are one column.
     dtypes: Mapping[Key, Any] = field(default_factory=dict)
-    # Keys that come as one number per sub-env, and are stored with a last axis of 1.
+    # Keys that usually come as one number per sub-env, which is stored with a last axis of 1.
     scalar_keys: frozenset[Key] = frozenset()
     autoreset: Autoreset = "none"
+    # Whether an episode's last observation may never be shown.
+    may_lack_terminal: bool = False
     fps: float | None = None
     # False if reading a reset's mask would make the env wait for a device.
     resets_on_host: bool = True
     # True if the steps are a collector's batches or rollouts, which have no resets of their own.
     is_rollouts: bool = False
+    # True if rollouts may fill a finished sub-env's rows by repeating its last step.
+    may_be_padded: bool = False
     # Draws the given sub-envs as they are now.
     render: Callable[[Sequence[int]], Any] | None = None
+    # Whether to film what ``render`` draws even if there are pictures among the observations.
+    prefers_render: bool = False
     # The nested groups with batch axes of their own, such as agents. The adapter adds to it.
     groups: dict[Key, dict[str, Any]] = field(default_factory=dict)
+    # What goes into a recording's header.
     description: dict[str, Any] = field(default_factory=dict)
 
     @property

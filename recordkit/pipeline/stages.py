@@ -22,6 +22,7 @@ from recordkit.pipeline.keep import Keeper
 from recordkit.pipeline.lookback import Alarms, Lookback
 from recordkit.pipeline.restarts import with_restarts
 from recordkit.pipeline.rollouts import Rollouts
+from recordkit.pipeline.rows import Arrays
 from recordkit.pipeline.selection import Selection
 from recordkit.pipeline.source import Source
 from recordkit.pipeline.tape import Memory
@@ -70,6 +71,7 @@ class Stages:
         sink: Sink,
         source: Source,
         lanes: Lanes,
+        arrays: Arrays,
         selection: Selection,
         memory: Memory,
         gate: Gate | None,
@@ -82,6 +84,7 @@ class Stages:
         self.env_id = ""
         self._source = source
         self._lanes = lanes
+        self._by_lane = arrays.by_lane
         self._selection = selection
         self._memory = memory
         self._keeper = keeper
@@ -135,18 +138,6 @@ class Stages:
             if self._keeper is not None:
                 self._keeper.apply(batch)
             self._pass_on(self.sink.prepare(batch))
-
-    def _by_lane(self, columns: Columns) -> Columns:
-        """Give each key of the env the axes ``[rows, lanes, ...]``."""
-        lanes = self._lanes
-        batch_axes = len(lanes.batch) if lanes.is_everything else 1
-        for key, value in columns.values.items():
-            if key[0]:
-                own = (1,) if key in self._source.scalar_keys else value.shape[1 + batch_axes :]
-                columns.values[key] = value.reshape(len(value), lanes.count, *own)
-        for key, mask in columns.present.items():
-            columns.present[key] = np.broadcast_to(mask[:, None], (len(mask), lanes.count))
-        return columns
 
     def _events(self, rows: Rows) -> Resets:
         position, kind = (np.array(each, np.int64) for each in rows.notes or ((), ()))

@@ -6,11 +6,15 @@ import os
 import uuid
 import weakref
 from collections import deque
-from collections.abc import Callable
+from collections.abc import Callable, Iterator, Sequence
+from contextlib import contextmanager
 from typing import Any, ClassVar
 
+from recordkit._util.dtypes import Key
 from recordkit._util.worker import Inbox, Job, Worker
 from recordkit.errors import InputError
+from recordkit.pipeline.rows import extended
+from recordkit.pipeline.source import Keys, Row, Source
 
 DEFAULT_MEMORY_BYTES = 2 << 30
 # The part of the budget that encoders may spend on smaller files. Advice leaves room for it.
@@ -71,19 +75,43 @@ class Tape:
         # The count when the lead last changed hands, or a call was lost.
         self.broken_at = -1
         self.has_news = False
+        self._holds_news = False
+        self.source = Source()
+        # The policy's own values, and the step count at which it gave them.
+        self.annotation: tuple[int, dict[Key, Any]] | None = None
+        # The names under "next" that any recorded step has had.
+        self.outputs_seen: set[str] = set()
         self.memory = Memory()
         self._workers: weakref.WeakSet[Worker] = weakref.WeakSet()
         self.worker = self.add_worker()
         self._env = None if env is None else weakref.ref(env)
         self._inboxes: list[weakref.ref[Inbox]] = []
         self._requests: deque[Job] = deque()
+        self._said: set[str] = set()
+
+    @classmethod
+    def find(cls, env: object) -> Tape | None:
+        tape = cls._of_env.get(id(env))
+        return tape if tape is not None and tape._env and tape._env() is env else None
 
     @classmethod
     def of(cls, env: object) -> Tape:
-        tape = cls._of_env.get(id(env))
-        if tape is None or tape._env is None or tape._env() is not env:
+        tape = cls.find(env)
+        if tape is None:
             tape = cls._of_env[id(env)] = cls(env)
         return tape
+
+    def annotate(self, values: dict[Key, Any]) -> None:
+        """Add values to the coming step."""
+        steps, earlier = self.annotation or (-1, {})
+        self.annotation = (self.steps, earlier | values if steps == self.steps else values)
+
+    def annotated(self, keys: Keys, values: Sequence[Any]) -> Row:
+        """The latest step, with the values that were given for it."""
+        steps, given = self.annotation or (-1, {})
+        if steps != self.steps - 1:
+            return keys, values
+        return extended(keys, tuple(given)), [*values, *given.values()]
 
     def add_worker(self) -> Worker:
         """Another worker, for a recorder that may be slow: the others' commits must not wait."""
@@ -102,7 +130,7 @@ class Tape:
     def listen(self, inbox: Inbox) -> None:
         self._inboxes = [each for each in self._inboxes if each() not in (None, inbox)]
         self._inboxes.append(weakref.ref(inbox))
-        inbox.on_news = self._announce
+        inbox.on_news, inbox.said_of_env = self._announce, self._said
         self.has_news |= inbox.has_news
 
     def _announce(self) -> None:
@@ -117,8 +145,19 @@ class Tape:
         while self._requests and not self.is_on_worker:
             self._requests.popleft()()
 
+    @contextmanager
+    def holding_news(self) -> Iterator[None]:
+        """For calls that are made after the env has moved, where an error would lose the step."""
+        held, self._holds_news = self._holds_news, True
+        try:
+            yield
+        finally:
+            self._holds_news = held
+
     def deliver(self) -> None:
         """Run what was requested, emit the warnings, and raise the first error."""
+        if self._holds_news:
+            return
         self.has_news = False
         try:
             self.run_requests()

@@ -194,7 +194,7 @@ def _recorded_sources(
 
 
 def _action_keys(episode: Episode) -> list[Key]:
-    keys = [key for key in episode._keys if key[0] != "next" and "action" in (key[0], key[-1])]
+    keys = episode._keys_of("actions")
     if not keys:
         raise InputError(
             f"The episode has no action; its keys are {episode.keys()}. Pass actions=False."

@@ -76,7 +76,7 @@ class Episode(stored.Episode):
 
     def _rewards(self) -> Any:
         """The reward of each stored step, over all agents."""
-        keys = [key for key in self._keys if key[0] == "next" and key[-1] == "reward"]
+        keys = self._keys_of("rewards")
         if not keys:
             return np.diff(self._totals(), prepend=0)
         count = len(self._rows)
@@ -102,7 +102,8 @@ class Episode(stored.Episode):
         """A moviepy clip of its pictures, held in memory."""
         frames, fps = self._film(camera, overlay)
         copies = [frame.copy() for frame in frames]
-        return require("moviepy", "moviepy").ImageSequenceClip(copies, fps=fps)
+        module = require("moviepy.video.io.ImageSequenceClip", "moviepy")
+        return module.ImageSequenceClip(copies, fps=fps)
 
     def _repr_html_(self) -> str:
         text = f"<code>{html.escape(repr(self))}</code>"

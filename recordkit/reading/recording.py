@@ -220,7 +220,7 @@ class Recording(Sequence[E]):
 
         Each episode gets its own number under ``trajectory_key``, for ``SliceSampler``. A buffer's
         rows all have the same keys, so by default those that some steps lack are left out, with a
-        warning.
+        warning. A missing terminal observation is marked as in ``Episode.tensordict``.
         """
         from recordkit.reading.tensordicts import fill_buffer
 
@@ -231,7 +231,7 @@ class Recording(Sequence[E]):
         for episode in self:
             steps += len(episode._rows)
             seen |= dict.fromkeys(episode._keys)
-            whole = {key for key in episode._keys if episode.present(key).all()}
+            whole = {key for key in episode._keys if episode._is_whole(key)}
             common = whole if common is None else common & whole
         wanted = list(seen) if keys is None else [as_key(key) for key in keys]
         if partial := ", ".join(key_name(key) for key in wanted if key not in (common or ())):

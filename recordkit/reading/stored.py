@@ -7,7 +7,7 @@ from typing import Any
 
 import numpy as np
 
-from recordkit._util.dtypes import Array, Key, as_key, key_name, spelled
+from recordkit._util.dtypes import FLAGS, Array, Key, as_key, key_name, spelled
 from recordkit.store import format as fmt
 from recordkit.store.shard import Rows, Shard, as_index, as_range
 
@@ -103,9 +103,13 @@ class Episode:
         """The sum of each reward key, with its own shape: one entry per agent, if it has agents."""
         sums = {key: value for key, value in self._at_end().items() if key[0] == "next"}
         if self.end == "open":
-            keys = [key for key in self._keys if key[0] == "next" and key[-1] == "reward"]
-            sums = {key: self[key].astype(np.float64).sum(0) for key in keys}
-        return {spelled(key[1:]): value for key, value in sums.items()}
+            rewards = {key: np.ma.filled(self[key], 0) for key in self._keys_of("rewards")}
+            sums = {key: value.astype(np.float64).sum(0) for key, value in rewards.items()}
+        # An agent that took no part has no return, though others of the recording may have.
+        is_judged = not self.thinned and len(sums) > 1
+        absent = {key for key in sums if is_judged and ("steps", key) in self._shard.columns}
+        absent -= set(self._keys) if absent else set()
+        return {spelled(key[1:]): value for key, value in sums.items() if key not in absent}
 
     @property
     def _start(self) -> Any:
@@ -129,7 +133,47 @@ class Episode:
     @functools.cached_property
     def _keys(self) -> list[Key]:
         keys = dict.fromkeys(key for table, key in self._shard.columns if table != "ends")
-        return [key for key in keys if self.present(key).any()]
+        return [key for key in keys if self.present(key).any() or self._lacks_terminal(key)]
+
+    def _is_observed_output(self, key: Key) -> bool:
+        """Whether a step gives it and a reset does too, as is so for an observation."""
+        columns = self._shard.columns
+        is_pair = ("steps", key) in columns and ("starts", key[1:]) in columns
+        is_output = key[0] == "next" and key[-1] not in FLAGS
+        return is_pair and is_output and columns["steps", key].encoding != "json"
+
+    def _lacks_terminal(self, key: Key) -> bool:
+        """Whether it is an observation that is missing at the episode's end, and only there."""
+        if not (self._is_observed_output(key) and len(self._rows)):
+            return False
+        present = self.present(key)
+        is_end = self.end in ("terminated", "truncated") and self.steps[-1] == self.length - 1
+        had_it = present[:-1].all() and self.present(key[1:])[-1]
+        return bool(is_end and had_it and not present[-1])
+
+    def _is_whole(self, key: Key) -> bool:
+        """Whether every step has the key, a terminal observation aside."""
+        return bool(self.present(key).all()) or self._lacks_terminal(key)
+
+    @property
+    def _marked_keys(self) -> list[Key]:
+        """Those that get a mask in a tensordict: the same in all episodes, if the header allows."""
+        may_lack = self.provenance.get("may_lack_terminal")
+        outputs = filter(self._is_observed_output, self._keys)
+        return [key for key in outputs if may_lack or self._lacks_terminal(key)]
+
+    def _keys_of(self, role: str) -> list[Key]:
+        """Its ``"rewards"`` or ``"actions"``: as the header says, or in older files by name."""
+        said = self.provenance.get("keys")
+        listed = said.get(role) if isinstance(said, dict) else None
+        if role == "rewards":  # An agent may have joined after the header was written.
+            guessed = [key for key in self._keys if key[0] == "next" and key[-1] == "reward"]
+        elif named := self.provenance.get("specs", {}).get("action"):
+            guessed = [key for key in self._keys if key_name(key) in named]
+        else:
+            guessed = [k for k in self._keys if k[0] != "next" and "action" in (k[0], k[-1])]
+        listed = listed if isinstance(listed, list) else []
+        return [key for key in self._keys if key in guessed or list(key) in listed]
 
     def keys(self) -> list[str | Key]:
         return [spelled(key) for key in self._keys]
@@ -195,10 +239,16 @@ class Episode:
         if len(sources) == 1 and len(sources[0][1]) == len(wanted):
             return self._shard.read(sources[0][0], as_range(sources[0][2]), writable=writable)
         model = next(column for column in columns if column is not None)
-        values = np.zeros((len(wanted), *model.shape), model.numpy_dtype)
+        dtype, output = model.numpy_dtype, self._shard.columns.get(("steps", ("next", *key)))
+        is_derived = columns[0] is None and output is not None and output.shape == model.shape
+        if is_derived and output is not None and output.dtype != model.dtype:
+            kinds = {dtype.kind, output.numpy_dtype.kind}  # A reset may give another dtype.
+            dtype = np.result_type(dtype, output.numpy_dtype) if kinds <= set("biuf") else dtype
+        values = np.zeros((len(wanted), *model.shape), dtype)
         absent = np.ones(len(wanted), bool)
         for column, positions, rows in sources:
-            if (column.shape, column.dtype) != (model.shape, model.dtype):
+            is_alike = column.dtype == model.dtype or (is_derived and column.numpy_dtype <= dtype)
+            if column.shape != model.shape or not is_alike:
                 continue  # What the env returned is not what the next step was given.
             values[positions] = self._shard.read(column, as_range(rows))
             absent[positions] = False
@@ -214,10 +264,13 @@ class Episode:
         return [slice(start, start + size) for start in range(0, len(self._rows), size)]
 
     def tensordict(self) -> Any:
-        """What ``env.rollout()`` returned for this episode. Writing to it leaves the file alone."""
+        """What ``env.rollout()`` returned for this episode. Writing to it leaves the file alone.
+
+        A missing terminal observation is NaN (0 for integers), and ``("present", *key)`` false.
+        """
         from recordkit.reading.tensordicts import to_tensordict
 
-        return to_tensordict(self, slice(None))
+        return to_tensordict(self, slice(None), marked=self._marked_keys)
 
     def __repr__(self) -> str:
         return (

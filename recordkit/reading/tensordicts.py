@@ -2,7 +2,7 @@
 
 from __future__ import annotations
 
-from collections.abc import Iterable, Iterator
+from collections.abc import Iterable, Iterator, Sequence
 from pathlib import Path
 from typing import TYPE_CHECKING, Any
 
@@ -10,7 +10,8 @@ import numpy as np
 import torch
 from tensordict import LazyStackedTensorDict, NonTensorData, NonTensorStack, TensorDict
 
-from recordkit._util.dtypes import Array, Key, name_of
+from recordkit._util.dtypes import Array, Key, blanked, key_name, name_of
+from recordkit.errors import warn
 
 if TYPE_CHECKING:
     from recordkit.reading.stored import Episode
@@ -23,15 +24,21 @@ def to_torch(values: Array) -> torch.Tensor:
     return torch.from_numpy(values if bits is None else values.view(bits)).view(dtype)
 
 
-def to_tensordict(episode: Episode, index: slice, keys: Iterable[Key] | None = None) -> Any:
+def to_tensordict(
+    episode: Episode, index: slice, keys: Iterable[Key] | None = None, marked: Iterable[Key] = ()
+) -> Any:
+    """A missing terminal observation is blanked, and each of ``marked`` gets a mask."""
     count = len(range(len(episode._rows))[index])
     whole, partly = {}, {}
     for key in episode._keys if keys is None else keys:
         values = episode._read(key, index, writable=True)
-        if isinstance(values, np.ma.MaskedArray):
-            partly[key] = (values.data, episode.present(key)[index])
-        else:
+        if not isinstance(values, np.ma.MaskedArray):
             whole[key] = values
+        elif episode._lacks_terminal(key):
+            whole[key] = blanked(values)
+        else:
+            partly[key] = (values.data, episode.present(key)[index])
+    whole |= {mask_key(episode, key): episode.present(key)[index] for key in marked}
     groups = episode._shard.groups
     if not partly:
         return _nest(whole, (count,), groups, ()).refine_names("time")
@@ -42,6 +49,11 @@ def to_tensordict(episode: Episode, index: slice, keys: Iterable[Key] | None = N
         own = whole | {key: values for key, (values, has) in partly.items() if has[step]}
         steps.append(_nest({key: value[step, ...] for key, value in own.items()}, (), groups, ()))
     return LazyStackedTensorDict(*steps, stack_dim=0, stack_dim_name="time")
+
+
+def mask_key(episode: Episode, key: Key) -> Key:
+    is_taken = any(own[0] == "present" for _, own in episode._shard.columns)
+    return ("_present" if is_taken else "present", *key)
 
 
 def _nest(
@@ -69,29 +81,50 @@ def _nest(
 
 
 def fill_buffer(
-    episodes: Iterable[Episode], buffer: Any, keys: list[Key], trajectory_key: Any
+    episodes: Sequence[Episode], buffer: Any, keys: list[Key], trajectory_key: Any
 ) -> None:
     """Extend a replay buffer piece by piece, so that one long episode needn't fit in memory."""
-    first_id = 0
+    first_id, marked = 0, _marked_in_any(episodes, keys)
     if len(buffer):
-        ids = buffer.storage[:].get(trajectory_key, None)
+        held = buffer.storage[:]
+        ids = held.get(trajectory_key, None)
         first_id = 0 if ids is None else int(ids.max()) + 1
+        has_mask = [key for key in keys if held.get(mask_key(episodes[0], key), None) is not None]
+        if unmarked := ", ".join(key_name(key) for key in marked if key not in has_mask):
+            warn(
+                f"This buffer has no mask under 'present' for {unmarked}, so a missing terminal "
+                "value is told only by being NaN, or 0 for integers. An empty buffer gets one."
+            )
+        marked = has_mask
     for number, episode in enumerate(episodes, first_id):
-        for piece in _numbered_pieces(episode, keys, trajectory_key, number):
+        for piece in _numbered_pieces(episode, keys, marked, trajectory_key, number):
             buffer.extend(piece)
 
 
-def _numbered_pieces(episode: Episode, keys: list[Key], key: Any, number: int) -> Iterator[Any]:
+def _marked_in_any(episodes: Iterable[Episode], keys: list[Key]) -> list[Key]:
+    marked = {key for episode in episodes for key in episode._marked_keys}
+    return [key for key in keys if key in marked]
+
+
+def _numbered_pieces(
+    episode: Episode, keys: list[Key], marked: list[Key], key: Any, number: int
+) -> Iterator[Any]:
     for index in episode._pieces():
-        piece = to_tensordict(episode, index, keys).rename(None)
+        piece = to_tensordict(episode, index, keys, marked).rename(None)
         yield piece.set(key, torch.full(piece.batch_size, number))
 
 
-def write_memmap(episodes: Iterable[Episode], steps: int, keys: list[Key], folder: Path) -> None:
-    """The episodes end to end, as ``TensorDict.load_memmap`` reads them."""
-    whole, start = None, 0
+def write_memmap(
+    episodes: Iterable[Episode], listed: Sequence[Episode], keys: list[Key], folder: Path
+) -> None:
+    """The episodes end to end, as ``TensorDict.load_memmap`` reads them.
+
+    ``listed`` has the same episodes, to look through beforehand.
+    """
+    whole, start, marked = None, 0, _marked_in_any(listed, keys)
+    steps = sum(len(episode._rows) for episode in listed)
     for number, episode in enumerate(episodes):
-        for piece in _numbered_pieces(episode, keys, ("collector", "traj_ids"), number):
+        for piece in _numbered_pieces(episode, keys, marked, ("collector", "traj_ids"), number):
             if whole is None:
                 whole = piece[0].expand(steps).memmap_like(folder)
             whole[start : start + len(piece)] = piece

@@ -43,7 +43,7 @@ class Recorder(Resources[SinkT]):
         self.steps = 0
         # That count when a call was last lost, unless a reset of all has made up for it.
         self.lost_at: int | None = None
-        self._step_keys = KeyChoice(self._choose_step_keys)
+        self._step_keys = KeyChoice(self._meet_step_keys)
         self._turns: Turns | None = None
         self._stretches: Stretches | None = None
         self._stretch_opened_at = -1
@@ -58,9 +58,14 @@ class Recorder(Resources[SinkT]):
         self._extra_steps = 0
         self._global_step: int | None = None
         self._reads_masks = False
+        self.has_trigger = callable(selection.trigger)
 
     @abc.abstractmethod
     def _choose_step_keys(self, step: dict[Key, Any]) -> Sequence[Key]: ...
+
+    def _meet_step_keys(self, step: dict[Key, Any]) -> Sequence[Key]:
+        self.tape.outputs_seen.update(key[1] for key in step if key[0] == "next")
+        return self._choose_step_keys(step)
 
     def _step_row(self, keys: Keys, values: Sequence[Any], active: Value | None) -> Row:
         return self._step_keys.pick(keys, values)
@@ -263,6 +268,8 @@ class Recorder(Resources[SinkT]):
             try:
                 if active is not None:
                     active = self.lanes.pick_flat(self._read(active))
+                if self.tape.annotation is not None:
+                    keys, values = self.tape.annotated(keys, values)
                 keys, values = self._step_row(keys, values, active)
                 if active is not None or for_trigger is not None or self._turns is not None:
                     keys, values = self._with_masks(keys, values, active, for_trigger)

@@ -17,12 +17,12 @@ from recordkit.capture.lanes import Lanes
 from recordkit.capture.ring import Limits, Ring
 from recordkit.errors import InputError, warn
 from recordkit.loggers.access import attach, detach
-from recordkit.pipeline.batch import MASK
+from recordkit.pipeline.batch import DOUBT, MASK
 from recordkit.pipeline.gates import Gate
 from recordkit.pipeline.keep import Keeper
 from recordkit.pipeline.rollouts import Rollouts
 from recordkit.pipeline.rows import Arrays, extended
-from recordkit.pipeline.selection import Selection
+from recordkit.pipeline.selection import Selection, info_spellings
 from recordkit.pipeline.source import Keys, Row, Source
 from recordkit.pipeline.stages import Sink, Stages
 from recordkit.pipeline.tape import Tape
@@ -37,7 +37,10 @@ _CHUNK_ROWS = 4096
 class Resources(abc.ABC, Generic[SinkT]):
     """The half of a recorder that opens, fills, waits and closes. It opens at its first row."""
 
-    advice = "Record less (envs=, in_keys=, when=), or write to a faster disk."
+    advice = (
+        "Record less (envs=, in_keys=, when=; under record(), episode_envs= and episode_keys=), or "
+        "write to a faster disk."
+    )
     # Keys besides the rewards whose sum over each episode the sink wants.
     summed_keys: tuple[Key, ...] = ()
     encodes = False
@@ -85,9 +88,12 @@ class Resources(abc.ABC, Generic[SinkT]):
         may_be_slow = self.encodes or callable(self.selection.keep)
         self._worker = tape.add_worker() if may_be_slow else tape.worker
         tape.listen(self.inbox)
+        tape.source = source
         if self.selection.keep is not None:
             self._keeper = Keeper(self.selection.keep, self.lanes.envs, self._ranking, self.inbox)
-        if source.is_rollouts and (self._rollouts is None or self._rollouts.batch != source.batch):
+        if not source.is_rollouts:
+            self._rollouts = None
+        elif self._rollouts is None or self._rollouts.batch != source.batch:
             self._rollouts = Rollouts(source, self.lanes.count)
 
     def _rename(self, env_id: str) -> None:
@@ -111,6 +117,7 @@ class Resources(abc.ABC, Generic[SinkT]):
             self.open_sink(),
             self.source,
             self.lanes,
+            self._arrays,
             self.selection,
             self.tape.memory,
             self._gate_for_worker(),
@@ -135,6 +142,12 @@ class Resources(abc.ABC, Generic[SinkT]):
             ring.write_reset(keys, values, (kind,))
         except MisfitError:
             ring.write_reset(keys, self._fit(RESETS, keys, values), (kind,))
+
+    def doubt_terminal(self) -> None:
+        """The episodes that the latest step ended may have been reset within it."""
+        with self.lock:
+            if self.is_open:
+                self._write_event(DOUBT, ((), ()))
 
     def _fit(self, table: int, keys: Keys, values: Sequence[Any]) -> Sequence[Value]:
         """Convert values that the ring has refused, and give it columns for them."""
@@ -201,6 +214,7 @@ class Resources(abc.ABC, Generic[SinkT]):
                 self._catch_up(stages.cut, stages.close)
                 ring.close()
                 self._waited += ring.waited_seconds
+                self._warn_of_unseen_info()
             self._forget_open()
             self._wait_for_logger()
             lifecycle.unregister(self)
@@ -209,6 +223,16 @@ class Resources(abc.ABC, Generic[SinkT]):
             except OSError as error:
                 self.inbox.fail(error)
         self.inbox.deliver()
+
+    def _warn_of_unseen_info(self) -> None:
+        """Only now, since an entry may come as rarely as a success does."""
+        for name in self.selection.info_keys:
+            if self._frames and self.tape.outputs_seen.isdisjoint(info_spellings(name)):
+                self.inbox.warn_once_for_env(
+                    f"info {name}",
+                    f"info_keys names {name!r}, but no recorded step had it. Check its spelling "
+                    "against the env's info.",
+                )
 
     def _forget_open(self) -> None:
         self._ring = self._stages = self._sink = None

@@ -44,6 +44,7 @@ class Ride:
         counts_apart = callable(ours.global_step) or callable(theirs.global_step)
         is_in_use = host.paused or rider.paused or rider.is_open or rider.steps or rider.ride
         is_alike = ours.envs == theirs.envs and not rider.summed_keys
+        is_alike &= set(theirs.info_keys) <= set(ours.info_keys)
         return is_alike and not (is_selective or counts_apart or is_in_use)
 
     def end(self) -> None:

@@ -14,9 +14,11 @@ from recordkit._util.worker import Worker
 from recordkit.errors import InputError, whole_number
 from recordkit.loggers.access import as_client, log_series
 from recordkit.pipeline.batch import Batch
+from recordkit.pipeline.latest import LatestValues
 from recordkit.pipeline.selection import Selection
+from recordkit.pipeline.source import Source
 from recordkit.pipeline.stages import Sink
-from recordkit.recorders.base import Recorder
+from recordkit.recorders.adding import RolloutRecorder
 from recordkit.store.format import CUT
 
 # With more sub-envs than this, one point per episode would swamp any logger.
@@ -66,13 +68,15 @@ class StatsSink(Sink):
         self,
         options: StatsOptions,
         window: int,
-        reward_keys: tuple[Key, ...],
+        source: Source,
+        latest: LatestValues,
         step_stride: int,
         log: Callable[[dict[str, list[float]], list[int]], None],
     ) -> None:
         self._options = options
         self._window = window
-        self._reward_keys = reward_keys
+        self._source = source
+        self._latest = latest
         self._step_stride = step_stride
         self._log = log
         self._step = 0
@@ -86,9 +90,10 @@ class StatsSink(Sink):
         # An episode that was joined late, or that merely stopped being watched, has no true return.
         is_over = (episodes.ending[ends] != CUT) | episodes.by_reset[ends]
         ends = ends[episodes.whole[ends] & is_over]
+        latest = self._latest.of_episodes(batch)
         if not len(ends):
             return
-        series, position = self._series(batch, ends), episodes.end_position[ends]
+        series, position = self._series(batch, ends, latest), episodes.end_position[ends]
         if self._window == 1:
             self._send(series, steps[position])
             return
@@ -96,7 +101,7 @@ class StatsSink(Sink):
             self.flush()
         held = len(self._pending.get("return", ()))
         if held:
-            series = {name: np.append(self._pending[name], each) for name, each in series.items()}
+            series = {name: _joined(self._pending[name], each) for name, each in series.items()}
         # Episodes that end at one step share a window.
         cuts = held + 1 + np.append((position[1:] != position[:-1]).nonzero()[0], len(ends) - 1)
         edges = [0]
@@ -106,17 +111,23 @@ class StatsSink(Sink):
         if len(edges) > 1:
             self._send(_spreads(series, edges), steps[position[np.array(edges[1:]) - held - 1]])
 
-    def _series(self, batch: Batch, ends: Array) -> Series:
+    def _series(self, batch: Batch, ends: Array, latest: dict[Key, Any]) -> Series:
         episodes, options = batch.episodes, self._options
         names = dict(zip(options.summed_keys, options.reward_keys, strict=True))
+        rewards = self._source.reward_keys
         series = {"return": episodes.total[ends], "length": episodes.length[ends]}
         for key, sums in episodes.sums.items():
             sums = sums[ends].reshape(len(ends), -1)
             if key in names:
                 series[f"reward/{key_name(names[key])}"] = sums.sum(1)
-            if key in self._reward_keys and (sums.shape[1] > 1 or len(self._reward_keys) > 1):
-                group = key_name(key[1:-1] or key[1:])
+            group = key_name(key[1:-1] or key[1:])
+            if key in rewards and key in latest:  # One agent's own, who may not have taken part.
+                series[f"return/{group}"] = np.ma.array(sums.sum(1), mask=latest[key].mask[ends])
+            elif key in rewards and (sums.shape[1] > 1 or len(rewards) > 1):
                 series |= {f"return/{group}/{i}": sums[:, i] for i in range(sums.shape[1])}
+        for key, values in latest.items():
+            if key not in rewards:
+                series[f"last/{key_name(key[1:])}"] = values[ends]
         return series
 
     def flush(self) -> None:
@@ -125,28 +136,46 @@ class StatsSink(Sink):
             self._send(_spreads(pending, [0, count]), np.array([self._step]))
 
     def _send(self, series: Series, steps: Array) -> None:
-        tag = self._options.tag
-        self._log({f"{tag}/{name}": each.tolist() for name, each in series.items()}, steps.tolist())
+        whole = {}
+        for name, values in series.items():
+            name = f"{self._options.tag}/{name}"
+            if not np.ma.is_masked(values):
+                whole[name] = values.tolist()
+            elif (is_known := ~np.ma.getmaskarray(values)).any():
+                self._log({name: values[is_known].tolist()}, steps[is_known].tolist())
+        self._log(whole, steps.tolist())
 
     def close(self) -> None:
         self.flush()
 
 
+def _joined(first: Array, second: Array) -> Array:
+    has_mask = np.ma.isMaskedArray(first) or np.ma.isMaskedArray(second)
+    return np.ma.concatenate([first, second]) if has_mask else np.append(first, second)  # type: ignore[no-untyped-call]
+
+
 def _spreads(series: Series, edges: list[int]) -> Series:
-    """The mean and spread of each series, between each edge and the next."""
-    starts, counts, spreads = edges[:-1], np.diff(edges), {}
+    """The mean and spread of each series between each edge and the next, masked values aside."""
+    starts, lengths, spreads = edges[:-1], np.diff(edges), {}
     with np.errstate(all="ignore"):
         for name, values in series.items():
             values = values[: edges[-1]].astype(np.float64)
-            spreads[name] = mean = np.add.reduceat(values, starts) / counts
-            spreads[f"{name}_min"] = np.minimum.reduceat(values, starts)
-            spreads[f"{name}_max"] = np.maximum.reduceat(values, starts)
-            squares = np.add.reduceat((values - mean.repeat(counts)) ** 2, starts)
-            spreads[f"{name}_std"] = np.sqrt(squares / counts)
-    return spreads | {"episodes": counts}
+            is_masked = np.ma.is_masked(values)
+            counts = np.add.reduceat(1 - np.ma.getmask(values), starts) if is_masked else lengths
+            mean = np.add.reduceat(np.ma.filled(values, 0), starts) / counts
+            squares = np.ma.filled((values - mean.repeat(lengths)) ** 2, 0)
+            found = {
+                name: mean,
+                f"{name}_min": np.minimum.reduceat(np.ma.filled(values, np.inf), starts),
+                f"{name}_max": np.maximum.reduceat(np.ma.filled(values, -np.inf), starts),
+                f"{name}_std": np.sqrt(np.add.reduceat(squares, starts) / counts),
+            }
+            for label, each in found.items():
+                spreads[label] = np.ma.array(each, mask=counts == 0) if is_masked else each
+    return spreads | {"episodes": lengths}
 
 
-class StatsRecorder(Recorder[StatsSink]):
+class StatsRecorder(RolloutRecorder[StatsSink]):
     """Copies the flags and rewards, unless it rides on a neighbour that copies them anyway."""
 
     advice = "The logger is what slows it: pass a larger window=."
@@ -167,7 +196,8 @@ class StatsRecorder(Recorder[StatsSink]):
 
         window = self.options.window or (count if count > _MANY_ENVS else 1)
         stride = 0 if callable(self.selection.global_step) else self.lanes.total
-        return StatsSink(self.options, window, self.source.reward_keys, stride, log)
+        latest = LatestValues(self._is_followed)
+        return StatsSink(self.options, window, self.source, latest, stride, log)
 
     def _choose_step_keys(self, step: dict[Key, Any]) -> Sequence[Key]:
         for key in self.summed_keys:
@@ -179,7 +209,14 @@ class StatsRecorder(Recorder[StatsSink]):
                     f"The keys present are: {present}. For a GymEnv's info, call "
                     "auto_register_info_dict() on it.",
                 )
-        return [key for key in step if key in self.source.flag_keys or key in self.summed_keys]
+        needed = {*self.source.flag_keys, *self.summed_keys}
+        return [key for key in step if key in needed or self.selection.is_info(key)]
+
+    def _is_followed(self, key: Key) -> bool:
+        """Whether its last value in an episode matters, or whether the episode had one at all."""
+        source = self.source
+        is_agents = len(key) > 2 and key in source.scalar_keys and key in source.reward_keys
+        return is_agents or self.selection.is_info(key)
 
     def _wait_for_logger(self) -> None:
         self._sender.wait()

@@ -25,12 +25,7 @@ def _step_of(episode: Episode, index: int, keys: list[Key]) -> Any:
 def _whole_keys(episode: Episode) -> list[Key]:
     if not len(episode._rows):
         raise InputError(f"Episode {episode.id} has no stored steps.")
-    return [key for key in episode._keys if episode.present(key).all()]
-
-
-def _is_action(episode: Episode, key: Key) -> bool:
-    named = episode.provenance.get("specs", {}).get("action", {})
-    return key_name(key) in named if named else key[0] != "next" and key[-1] == "action"
+    return [key for key in episode._keys if episode._is_whole(key)]
 
 
 class ReplayEnv(EnvBase):
@@ -44,7 +39,7 @@ class ReplayEnv(EnvBase):
         super().__init__(batch_size=(), device=None)
         keys = _whole_keys(episode)
         self.episode = episode
-        self._actions = [key for key in keys if _is_action(episode, key)]
+        self._actions = [key for key in episode._keys_of("actions") if key in keys]
         outputs = [key[1:] for key in keys if key[0] == "next"]
         self._rewards = [key for key in outputs if key[-1] == "reward"]
         self._observed = [key for key in outputs if key in keys and key not in self._actions]
@@ -153,8 +148,9 @@ def find_divergence(
     if seed is not None and not is_gym:
         env.set_seed(seed)
     state = env.reset(seed=seed) if is_gym and seed is not None else env.reset()
+    known_at_end = [key for key in keys if not episode._lacks_terminal(key)]
     for index in range(episode.length):
-        recorded = _step_of(episode, index, keys)
+        recorded = _step_of(episode, index, keys if index < episode.length - 1 else known_at_end)
         if index == 0 and (found := _compare(recorded.exclude(*actions), state, 0, atol, rtol)):
             return found
         stepped = env.step(state.update(recorded.select(*actions).to(env.device)))

@@ -219,13 +219,17 @@ class ShardWriter:
         always = [column.column for key, column in columns.items() if key not in present]
         if not present:
             return self._layout(always)
-        sometimes = np.array([columns[key].column for key in present])
-        masks = np.stack(list(present.values()), 1)
-        packed = np.packbits(masks, 1)
-        patterns = packed.view(f"V{packed.shape[1]}")[:, 0]
-        _, examples, pattern_of = np.unique(patterns, return_index=True, return_inverse=True)
-        layouts = [self._layout(always + sometimes[masks[row]].tolist()) for row in examples]
-        return np.take(layouts, pattern_of)
+        # Each mask splits the rows further. Counting the patterns is far quicker than sorting them.
+        pattern_of, patterns = np.zeros(1, np.intp), [always]
+        for key, mask in present.items():
+            split = 2 * pattern_of + mask
+            is_used = np.bincount(split) > 0
+            pattern_of = (is_used.cumsum() - 1)[split]
+            patterns = [
+                patterns[each // 2] + [columns[key].column] * (each % 2)
+                for each in is_used.nonzero()[0].tolist()
+            ]
+        return np.take([self._layout(each) for each in patterns], pattern_of)
 
     def _layout(self, columns: list[int]) -> int:
         signature = np.array(columns, np.uint16).tobytes()

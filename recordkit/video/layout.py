@@ -7,7 +7,7 @@ from typing import Any
 
 import numpy as np
 
-from recordkit._util.dtypes import is_float
+from recordkit._util.dtypes import Key, is_float
 from recordkit._util.values import is_tensor
 from recordkit.errors import InputError
 
@@ -15,6 +15,7 @@ from recordkit.errors import InputError
 # N is several views, such as one per agent, which are shown side by side.
 LAYOUTS = ("HW", "HWC", "CHW", "SHW", "HWS", "SCHW", "SHWC", "HWSC", "NHWC", "NCHW")
 CHANNELS = (1, 3, 4)
+PIXELS: Key = ("pixels",)
 _MIN_SIDE = 8
 _CAMERA_WORDS = ("pix", "image", "rgb", "depth", "cam")
 
@@ -39,7 +40,19 @@ def colour_layout(shape: tuple[int, ...]) -> str | None:
     return None if is_first == is_last else "CHW" if is_first else "HWC"
 
 
+def camera_layout(name: str, shape: tuple[int, ...], dtype: np.dtype[Any]) -> str | None:
+    """The layout of an observation that can be filmed without a word from the user."""
+    if dtype != np.uint8 or not is_picture(name, shape, dtype):
+        return None
+    if len(shape) < 4:
+        return likely_layout(shape)
+    inner = colour_layout(shape[1:])
+    return None if inner is None else f"S{inner}"
+
+
 def _clear_layout(shape: tuple[int, ...]) -> str | None:
+    if len(shape) == 4 and shape[0] == 1 and (inner := _clear_layout(shape[1:])):
+        return f"N{inner}"  # A batch of one.
     if len(shape) != 3:
         return "HW" if len(shape) == 2 else None
     if shape in ((1, 1, 1), (1, 1, 3)):

@@ -5,7 +5,6 @@ import threading
 import pytest
 import torch
 from tensordict import TensorDict
-from torch.utils._python_dispatch import TorchDispatchMode
 from torchrl.envs import step_mdp
 
 from recordkit import (
@@ -26,47 +25,10 @@ from recordkit.capture.ring import Ring
 from recordkit.recorders.video.ranges import RangeCheck
 from recordkit.recorders.video.sink import ClipSink
 from recordkit.video import encoder
-from tests.support.devices import imitated_cuda, imitated_device
+from tests.support.devices import Blind, NoWaiting, imitated_cuda, imitated_device
 from tests.support.episodes import assert_holds, stored
 from tests.support.painted import Painted, Rendered, clips, episode, read_grid, run, wrap
 from tests.support.processes import eventually, python
-
-SYNCHRONISING = (
-    "_local_scalar_dense",
-    "nonzero",
-    "masked_select",
-    "equal",
-    "unique",
-    "is_nonzero",
-    "allclose",
-)
-
-
-class NoWaiting(TorchDispatchMode):
-    """Fails on any operator that would make a GPU wait, and counts copies to the host."""
-
-    def __init__(self):
-        super().__init__()
-        self.to_host = 0
-
-    def __torch_dispatch__(self, operator, types, args=(), kwargs=None):
-        name, kwargs = operator.overloadpacket.__name__, kwargs or {}
-        assert not any(word in name for word in SYNCHRONISING), operator
-        if name.startswith("index") and isinstance(args[1], list):
-            assert not any(each is not None and each.dtype == torch.bool for each in args[1]), (
-                operator
-            )
-        if name == "_to_copy" and args[0].is_meta and kwargs.get("device") == torch.device("cpu"):
-            self.to_host += 1
-            return torch.zeros(args[0].shape, dtype=args[0].dtype)
-        return operator(*args, **kwargs)
-
-
-class Blind(transfer.Transfer):
-    """For the meta device, whose tensors have no values: any attempt to read one fails."""
-
-    def start(self, buffer, mirror, parts):
-        return lambda: None
 
 
 @pytest.fixture
@@ -299,7 +261,7 @@ from torch._dynamo import convert_frame
 from recordkit import TensorDictRecorder, record
 from recordkit.capture.ring import Ring
 from torchrl.envs import step_mdp
-from tests.support.devices import imitated_cuda, imitated_device
+from tests.support.devices import Blind, NoWaiting, imitated_cuda, imitated_device
 from tests.support.episodes import assert_holds, stored
 from tests.support.processes import eventually, python
 from tests.support.painted import Painted, Rendered, wrap

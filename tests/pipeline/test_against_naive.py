@@ -283,7 +283,7 @@ def assert_episodes(run, naive, is_native):
         found, expected = [described(each) for each in stored if each.env == env], naive.stored(env)
         for one, other in zip(found, expected, strict=False):
             if is_native and one["end"] == "terminated":  # The env never shows this observation.
-                assert np.isnan(one["steps"][-1][2]).all()
+                assert one["steps"][-1][2] is None
                 index, before, _, reward = one["steps"][-1]
                 one["steps"][-1] = (index, before, other["steps"][-1][2], reward)
         assert found == expected

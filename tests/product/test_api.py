@@ -1,5 +1,6 @@
 """The public surface. Every line of api.txt is a promise: add to it, but take nothing away."""
 
+import dataclasses
 import inspect
 import re
 from pathlib import Path
@@ -11,6 +12,7 @@ import typer.main
 
 import recordkit
 import recordkit.gym
+from recordkit.adapters.parts import RunOptions
 from recordkit.cli import app
 from recordkit.reading.episode import Episode
 from recordkit.reading.recording import Recording, Summary
@@ -56,13 +58,42 @@ def surface():
         for member in members(thing):
             if not (is_backend and hasattr(recordkit.Logger, member)):
                 yield spelled(f"{name}.{member}", getattr(thing, member))
+    for option in dataclasses.fields(RunOptions):
+        yield f"record option {option.name}={option.default!r}"
     for name, command in sorted(typer.main.get_command(app).commands.items()):
         words = ("|".join(each.opts + each.secondary_opts) for each in command.params)
         yield " ".join(["recordkit", name, *words])
 
 
 def test_the_surface_is_the_one_promised():
-    assert list(surface()) == Path(__file__).with_name("api.txt").read_text().splitlines()
+    """A call that has gained arguments has a line for each form that it was released in."""
+    now, promised = list(surface()), Path(__file__).with_name("api.txt").read_text().splitlines()
+    assert [line for line in now if line not in promised] == []
+    by_name = {line.partition("(")[0]: line for line in now}
+    for line in promised:
+        assert line in now or still_takes(by_name[line.partition("(")[0]], line), line
+
+
+def still_takes(new, old):
+    """Whether every call of the old form means the same in the new one."""
+    (new_front, new_rest), (old_front, old_rest) = (arguments(line) for line in (new, old))
+    added = [*new_front[len(old_front) :], *(set(new_rest) - set(old_rest))]
+    keeps = new_front[: len(old_front)] == old_front and set(old_rest) <= set(new_rest)
+    return keeps and all("=" in each or each.startswith("*") for each in added)
+
+
+def arguments(line):
+    """Those that may be given by position, and the others. What ``**`` is called doesn't matter."""
+    listed = re.sub(r"\*\*\w+", "**", line.partition("(")[2][:-1])
+    words = re.split(r", (?=[\w*/]+(?:=|,|$))", listed)
+    split = next((i for i, word in enumerate(words) if word.startswith("*")), len(words))
+    return words[:split], [word for word in words[split:] if word != "*"]
+
+
+def test_a_changed_call_is_noticed():
+    assert still_takes("f(a, b=1, c=2, *, e=1, d=(), **kwargs)", "f(a, b=1, *, d=(), **options)")
+    for new in ("f(a, b=2, *, d=())", "f(b=1, *, d=())", "f(a, b=1)", "f(a, b=1, *, d=(), e)"):
+        assert not still_takes(new, "f(a, b=1, *, d=())")
 
 
 def test_everything_public_is_in_the_manual():

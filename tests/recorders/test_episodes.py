@@ -314,9 +314,12 @@ def test_an_env_that_is_not_batch_locked(tmp_path):
 
 def test_native_autoreset_matches_the_rollout(tmp_path):
     env = wrap(Painted([2, 5], native=True), TensorDictRecorder(tmp_path))
-    rollout = run(env, 7)
-    env.close()
+    with pytest.warns(RecordkitWarning, match="marked missing"):
+        rollout = run(env, 7)
+        env.close()
     assert rollout["next", "observation"][0, 1].isnan().all()
+    for key in ("observation", "pixels"):
+        rollout["present", "next", key] = ~rollout["next", "done"][..., 0]
     assert_holds(tmp_path, rollout)
 
 

@@ -6,8 +6,46 @@ from types import SimpleNamespace
 from unittest import mock
 
 import torch
+from torch.utils._python_dispatch import TorchDispatchMode
 
 from recordkit.capture import arrays, transfer
+
+SYNCHRONISING = (
+    "_local_scalar_dense",
+    "nonzero",
+    "masked_select",
+    "equal",
+    "unique",
+    "is_nonzero",
+    "allclose",
+)
+
+
+class NoWaiting(TorchDispatchMode):
+    """Fails on any operator that would make a GPU wait, and counts copies to the host."""
+
+    def __init__(self):
+        super().__init__()
+        self.to_host = 0
+
+    def __torch_dispatch__(self, operator, types, args=(), kwargs=None):
+        name, kwargs = operator.overloadpacket.__name__, kwargs or {}
+        assert not any(word in name for word in SYNCHRONISING), operator
+        if name.startswith("index") and isinstance(args[1], list):
+            assert not any(each is not None and each.dtype == torch.bool for each in args[1]), (
+                operator
+            )
+        if name == "_to_copy" and args[0].is_meta and kwargs.get("device") == torch.device("cpu"):
+            self.to_host += 1
+            return torch.zeros(args[0].shape, dtype=args[0].dtype)
+        return operator(*args, **kwargs)
+
+
+class Blind(transfer.Transfer):
+    """For the meta device, whose tensors have no values: any attempt to read one fails."""
+
+    def start(self, buffer, mirror, parts):
+        return lambda: None
 
 
 class Late(transfer.Transfer):

@@ -51,3 +51,30 @@ def vector(mode, lengths, has_pixels=False):
     return gymnasium.vector.SyncVectorEnv(
         makers, autoreset_mode=gymnasium.vector.AutoresetMode[mode]
     )
+
+
+def play(env, steps=6):
+    env.reset(seed=0)
+    for _ in range(steps):
+        _, _, terminated, truncated, _ = env.step(env.action_space.sample())
+        if isinstance(env, gymnasium.Env) and (terminated or truncated):
+            env.reset()
+    env.close()
+
+
+class Giving(gymnasium.Env):
+    """It gives the observations and rewards that it is made with, in turn."""
+
+    action_space = spaces.Discrete(2)
+
+    def __init__(self, space, observations, rewards=None):
+        self.observation_space, self.observations, self.rewards = space, observations, rewards
+
+    def reset(self, *, seed=None, options=None):
+        self.t = 0
+        return self.observations[0], {}
+
+    def step(self, action):
+        self.t += 1
+        reward = self.rewards[self.t - 1] if self.rewards else 1
+        return self.observations[self.t], reward, self.t + 1 == len(self.observations), False, {}

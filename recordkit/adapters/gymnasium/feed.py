@@ -2,278 +2,149 @@
 
 from __future__ import annotations
 
-import functools
-from collections.abc import Mapping, Sequence
+import copy
+from collections.abc import Callable, Mapping, Sequence
+from dataclasses import replace
+from functools import partial
 from typing import Any
 
 import numpy as np
 
-from recordkit._util.dtypes import Array, Key, key_name, spelled
 from recordkit._util.values import is_tensor
-from recordkit.adapters.gymnasium.spaces import RESERVED, SpaceLeaves, info_leaves, own_copy
+from recordkit.adapters.autoreset import Mode
+from recordkit.adapters.describe import description
+from recordkit.adapters.feed import Feed
+from recordkit.adapters.gymnasium import envs
+from recordkit.adapters.leaves import Leaves, SpaceLeaves, ValueLeaves, own_copy
 from recordkit.adapters.probe import LocalPeek, probe
-from recordkit.capture.arrays import as_numpy, as_tensor
-from recordkit.pipeline.batch import RESTARTED
-from recordkit.pipeline.rows import as_numbers, extended
-from recordkit.pipeline.source import Keys, Objects, Row, Source
+from recordkit.adapters.rendering import renderer
+from recordkit.capture.arrays import as_value, device_of
+from recordkit.pipeline.source import Source
 from recordkit.pipeline.tape import Tape
-from recordkit.recorders.base import NOTHING, Recorder
-from recordkit.recorders.ride import Ride
-from recordkit.recorders.video.options import PIXELS
+from recordkit.recorders.base import Recorder
+from recordkit.recorders.group import Group
 
-_FLAGS: Keys = (("terminated",), ("truncated",), ("done",))
-_REWARD: Key = ("next", "reward")
-# What a feed knows of its env.
-_STATE = ("_observation", "_restarting", "_is_unfinished", "_is_blind")
+_ENDED = np.ones(1, bool)
 
 
-def _under_next(keys: Sequence[Key]) -> Keys:
-    return tuple(("next", *key) for key in keys)
+def _nothing() -> None:
+    return None
 
 
-class GymFeed:
+class GymFeed(Feed):
+    """For a single env, a vector env, or a batched simulator that looks like one env."""
+
     def __init__(
         self,
         env: Any,
-        recorder: Recorder[Any],
+        recorder: Recorder[Any] | Group,
         info_keys: Sequence[str],
         prefers_render: bool = False,
+        autoreset: Mode | None = None,
     ) -> None:
-        self.recorder = recorder
-        self.is_vector = hasattr(env, "num_envs") and hasattr(env, "single_observation_space")
-        self._env = env
-        self._batch = (env.num_envs,) if self.is_vector else ()
-        self._info_keys = [info_keys] if isinstance(info_keys, str) else list(info_keys)
-        facts = probe(LocalPeek(env))
-        renders = prefers_render and facts.renderer != "none"
-        prefix = "single_" if self.is_vector else ""
-        space = getattr(env, f"{prefix}observation_space")
-        self._observations = SpaceLeaves("observation", space, PIXELS if renders else None)
-        self._actions = SpaceLeaves("action", getattr(env, f"{prefix}action_space"))
-        self._mode = facts.autoreset if self.is_vector else "none"
-        self._not_done = (np.zeros(self._batch, bool),) * len(_FLAGS)
-        self._reset_keys = self._observations.keys + _FLAGS
-        self._step_keys = (*self._actions.keys, *_under_next(self._reset_keys), _REWARD)
-        self._taken_names = RESERVED | {key[0] for key in self._observations.keys}
-        self._has_trigger = callable(recorder.selection.trigger)
-        is_simple = self._observations.is_one_value and self._actions.is_one_value
-        self._is_simple = is_simple and not self._info_keys and not self._has_trigger
-        # The env's latest observation, unless a call did not finish.
-        self._observation: Any = None
-        # In next-step mode, the sub-envs for which the coming step is a reset.
-        self._restarting: Array | None = None
-        self._is_unfinished = False
-        # After a step that did not finish, nothing says which sub-envs the next one resets.
-        self._is_blind = False
-        # The wrapper inside this one, if this feed does its work: see Ride.
-        self._carried: Any = None
-        recorder.bind(self._describe(facts, renders), Tape.of(env.unwrapped))
-        self._restart_keys = (*self._step_keys, RESTARTED)
-        has_one_form = self._is_simple and bool(self._observations.dtypes)
-        self._passes_restarts = (
-            self._mode == "next_step" and has_one_form and recorder.finds_restarts
-        )
-
-    def _describe(self, facts: Any, renders: bool) -> Source:
-        scalars = dict.fromkeys(_FLAGS + _under_next(_FLAGS), np.dtype(bool)) | {
-            _REWARD: np.dtype("f4")
-        }
-        observed = self._observations.dtypes
-        kinds = {"observation": self._observations, "action": self._actions}
-        specs = {
-            kind: {key_name(key): {"space": str(space)} for key, space in leaves.spaces.items()}
-            for kind, leaves in kinds.items()
-        }
-        return Source(
-            batch=self._batch,
-            done_keys=(("next", "done"),),
-            terminated_keys=(("next", "terminated"),),
-            reward_keys=(_REWARD,),
-            observation_keys=frozenset(self._reset_keys),
-            dtypes={("next", *k): d for k, d in observed.items()}
-            | observed
-            | self._actions.dtypes
-            | scalars,
-            scalar_keys=frozenset(scalars),
-            # Only a render is spoilt by the env resetting itself: observations are put right here.
-            autoreset="same_step" if self._mode == "same_step" and renders else "none",
+        facts, batch = probe(LocalPeek(env)), envs.batch_of(env)
+        self._is_simulator = envs.is_simulator(env)
+        # A weak reference to the wrapper inside this one, while its recorder rides on ours.
+        self.carried: Callable[[], Any] = _nothing
+        self._trusts_final = envs.trusts_final(env)
+        holder, prefix = env.unwrapped if self._is_simulator else env, "single_" if batch else ""
+        observations = SpaceLeaves("observation", getattr(holder, f"{prefix}observation_space"))
+        actions = SpaceLeaves("action", getattr(holder, f"{prefix}action_space"))
+        # ManiSkill takes the action of a batch of one without that batch's axis.
+        is_one = self._is_simulator and batch == (1,) and actions.is_one_value
+        self._lone_action_shape = holder.single_action_space.shape if is_one else None
+        resetting = envs.resetting_of(env, facts, autoreset)
+        source = Source(
+            batch,
             fps=facts.fps,
-            render=None if facts.renderer == "none" else self._render,
-            description={"env": facts.name or type(self._env.unwrapped).__name__, "specs": specs},
+            render=None if facts.renderer == "none" else renderer(env, partial(envs.render, batch)),
+            prefers_render=prefers_render,
+            may_lack_terminal=self._is_simulator and resetting.hides_terminal,
+            description=description(env, facts, observations.spaces, actions.spaces),
         )
+        leaves: tuple[Leaves, Leaves] = observations, actions
+        if self._is_simulator:  # Its spaces are the unwrapped env's, and say float32 of everything.
+            leaves = ValueLeaves("observation", batch), ValueLeaves("action", batch)
+        super().__init__(recorder, Tape.of(env.unwrapped), source, leaves, resetting, info_keys)
 
-    def carry(self, wrapper: Any, inner: GymFeed) -> None:
-        """Do the work of the ``wrapper`` inside this one too, if its recorder can ride on ours."""
+    def _bind(self, observation: Any) -> None:
+        source = self.source
+        is_asked = self._is_simulator and source.prefers_render
+        # Isaac Lab 3 still takes a render_mode, but draws nothing.
+        if is_asked and source.render is not None and source.render([0]) is None:
+            self.source = replace(source, render=None)
+        super()._bind(observation)
 
-        def hand_back() -> None:
-            vars(inner).update({name: getattr(self, name) for name in _STATE})
-            self._carried = None
+    def reset_env(self, env: Any, *args: Any, **kwargs: Any) -> Any:
+        mask = self._reset_mask(kwargs)
+        self.before_reset(mask)
+        observation, info = result = (env.env if env is self.carried() else env).reset(
+            *args, **kwargs
+        )
+        self.reset(observation, info, mask)
+        return result
 
-        if Ride.suits(self.recorder, inner.recorder):
-            self._carried = wrapper
-            Ride(self.recorder, inner.recorder, hand_back)
+    def _reset_mask(self, arguments: Mapping[str, Any]) -> Any:
+        """The sub-envs that a reset is for: each stack has its own way to say so."""
+        options = arguments.get("options") or {}
+        if not self._batch:
+            return None
+        if (mask := options.get("reset_mask")) is not None:
+            return own_copy(mask)  # The vector env removes it.
+        ids = arguments.get("env_ids", options.get("env_idx") if self._is_simulator else None)
+        if ids is None:
+            return None
+        if is_tensor(ids) and device_of(ids) is not None:
+            return ids.new_zeros(self._batch).index_fill_(0, ids.long().reshape(-1), 1)
+        mask = np.zeros(self._batch, bool)
+        mask[ids if isinstance(ids, slice) else np.asarray(ids, np.int64)] = True
+        return mask
 
-    def _render(self, envs: Sequence[int]) -> Any:
-        env = self._env
-        subs = getattr(env.unwrapped, "envs", None) if self.is_vector else None
-        if subs is not None and type(env).render is type(env.unwrapped).render:
-            pictures = [subs[index].render() for index in envs]
-        else:
-            drawn = env.render()
-            is_listed = self.is_vector and isinstance(drawn, list | tuple)
-            pictures = [drawn[index] for index in envs] if is_listed else [drawn]
-        return [each[-1] if isinstance(each, list) and each else each for each in pictures]
-
-    def _observe(self, info: Mapping[str, Any] | None = None) -> Row:
-        if self._observation is None:
-            return NOTHING
-        values = [*self._observations.split(self._observation), *self._not_done]
-        if not (info and self._info_keys):
-            return self._reset_keys, values
-        extra = self._info(info)
-        return extended(self._reset_keys, tuple(extra)), [*values, *extra.values()]
-
-    def _info(self, info: Mapping[str, Any]) -> dict[Key, Any]:
-        return info_leaves(info, self._info_keys, self.is_vector, self._taken_names)
-
-    def _begin(self, info: Mapping[str, Any], mask: Array | None) -> None:
-        self.recorder.reset(functools.partial(self._observe, info), mask)
-
-    def reset(self, env: Any, seed: Any, options: dict[str, Any] | None) -> Any:
-        mask = (options or {}).get("reset_mask") if self.is_vector else None
-        mask = None if mask is None else as_numpy(mask).copy()  # The vector env removes it.
-        if self.recorder.ride is not None and env is not self._carried:
-            self.recorder.ride.end()
-        if self._is_unfinished:
-            self._recover(warns=mask is not None)
-        self.recorder.before_reset(mask)
-        env = env.env if env is self._carried else env
-        self._observation = None
-        observation, info = env.reset(seed=seed, options=options)
-        self._observation = observation
-        if mask is None or mask.all():
-            self._restarting, self._is_blind = None, False
-        elif self._restarting is not None:
-            self._restarting = self._restarting & ~mask
-        self._begin(info, mask)
-        return observation, info
-
-    def step(self, env: Any, action: Any) -> Any:
-        recorder = self.recorder
-        if recorder.ride is not None and env is not self._carried:
-            recorder.ride.end()  # The rider is called directly, or the chain has changed.
-        if not self._is_simple or self._mode != "none":
-            return self._step_in_full(env, action)
-        is_wanted = recorder.before_step(self._observe)
-        given, self._observation = own_copy(action), None
-        result = (env.env if env is self._carried else env).step(action)
-        self._observation, reward, terminated, truncated, _ = result
+    def step_env(self, env: Any, action: Any) -> Any:
+        keys, recorder = self._plain_keys, self.recorder
+        is_quick = keys and not self._batch and self._resetting.mode == "none"
+        if not is_quick or self._ended is not None or self._is_unfinished:
+            self.before_step(self._with_batch_axis(action))
+            result = (env.env if env is self.carried() else env).step(action)
+            self._tell(*result)
+            return result
+        # The commonest case by far, and so short that each call saved here shows in its speed.
+        is_wanted = recorder.before_step(self.observe)
+        given, self.observation = own_copy(action), None
+        result = (env.env if env is self.carried() else env).step(action)
+        observation, reward, terminated, truncated, info = result
+        done = terminated | truncated
+        if done and ("final_obs" in info or "final_observation" in info):
+            self._is_wanted, self._is_reset, self._inputs = is_wanted, False, (given, None)
+            self._tell(*result)
+            return result
+        self.observation = observation
         if is_wanted:
-            values = (given, result[0], terminated, truncated, terminated | truncated, reward)
-            recorder.step(self._step_keys, values)
+            recorder.step(keys, (given, observation, terminated, truncated, done, reward))  # type: ignore[arg-type]
         else:
             recorder.pass_step()
+        if done:
+            self._note_end(_ENDED)
         return result
 
-    def _inputs(self, action: Any) -> Any:
-        """Copies, since the env may change its action, or reuse its observation's array."""
-        if self._is_simple:
-            return own_copy(action)
-        seen = self._observation if self._has_trigger else None
-        observed = [] if seen is None else self._observations.split(seen)
-        return [own_copy(each) for each in (*self._actions.split(action), *observed)]
+    def _with_batch_axis(self, action: Any) -> Any:
+        shape = self._lone_action_shape
+        is_lone = shape is not None and getattr(action, "shape", None) == shape
+        return as_value(action)[None] if is_lone else action
 
-    def _step_in_full(self, env: Any, action: Any) -> Any:
-        if self._is_unfinished:
-            self._recover(warns=True)
-        recorder, restarting, is_blind = self.recorder, self._restarting, self._is_blind
-        is_reset = restarting is not None and np.count_nonzero(restarting) == len(restarting)
-        if is_reset and not is_blind:
-            recorder.before_reset()
-            is_wanted = False
-        else:
-            is_wanted = recorder.before_step(self._observe)
-        given = self._inputs(action) if is_wanted else None
-        self._observation, self._is_unfinished = None, True
-        result = (env.env if env is self._carried else env).step(action)
-        self._observation, _, terminated, truncated, info = result
-        flags = terminated | truncated
-        done = as_numpy(flags) if is_tensor(flags) else flags
-        ended = done if self._mode != "none" and np.count_nonzero(done) else None
-        if is_blind:
-            recorder.lose_call()
-        elif is_reset:
-            self._begin(info, None)
-        elif is_wanted and self._passes_restarts and type(result[0]) is np.ndarray:
-            restarted = self._not_done[0] if restarting is None else restarting
-            values = (given, result[0], terminated, truncated, done, result[1], restarted)
-            recorder.step_with_restarts(self._restart_keys, values)
-        else:
-            active = None if restarting is None else ~restarting
-            if not is_wanted:
-                recorder.pass_step(active)
-            else:
-                self._record(given, result, done, active)
-            if (fresh := ended if self._mode == "same_step" else restarting) is not None:
-                self._begin(info, fresh)
-        self._restarting = ended if self._mode == "next_step" else None
-        self._is_unfinished = self._is_blind = False
-        return result
+    def _tell(
+        self, observation: Any, reward: Any, terminated: Any, truncated: Any, info: Any
+    ) -> None:
+        final = final_info = None
+        if info and (self._resetting.mode == "same_step" or not self._resetting.is_sure):
+            final = info.get("final_obs", info.get("final_observation"))
+            final_info = info.get("final_info")
+            if final is not None and not self._trusts_final:
+                self._resetting.settle_on_same_step()
+                final = None
+        self.step(observation, reward, terminated, truncated, info, final, final_info)
 
-    def _recover(self, warns: bool) -> None:
-        """A step was interrupted, perhaps after the recorder heard of it but not of its resets."""
-        self.recorder.lose_call(warns)
-        self._is_blind, self._is_unfinished = self._mode == "next_step", False
-
-    def _record(self, given: Any, result: Any, done: Any, active: Array | None) -> None:
-        observation, reward, terminated, truncated, info = result
-        has_final = self._mode == "same_step" and np.count_nonzero(done)
-        if self._is_simple and not has_final:
-            values = (given, observation, terminated, truncated, done, reward)
-            self.recorder.step(self._step_keys, values, active)
-            return
-        given, count = [given] if self._is_simple else given, len(self._actions.keys)
-        observed = self._observations.split(observation)
-        extra = self._info(info)
-        if has_final:
-            observed, extra = self._terminal(observed, extra, info, done)
-        keys = extended(self._step_keys, _under_next(list(extra)))
-        row = [*given[:count], *observed, terminated, truncated, done, reward, *extra.values()]
-        for_trigger = None
-        if self._has_trigger:
-            inputs = zip(self._observations.keys, given[count:], strict=False)
-            for_trigger = functools.partial(
-                self._tensordict, dict(inputs) | dict(zip(keys, row, strict=True))
-            )
-        self.recorder.step(keys, row, active, for_trigger)
-
-    def _terminal(
-        self, observed: list[Any], extra: dict[Key, Any], info: Mapping[str, Any], done: Array
-    ) -> tuple[list[Any], dict[Key, Any]]:
-        """The terminal values, which an env in same-step mode moves into ``info``."""
-        observed = [list(each) if isinstance(each, tuple) else own_copy(each) for each in observed]
-        for lane in done.nonzero()[0].tolist():
-            finals = self._observations.split(info["final_obs"][lane])
-            for mended, final in zip(observed, finals, strict=True):
-                mended[lane] = as_tensor(final) if is_tensor(mended) else final
-        for key, final in self._info(info.get("final_info", {})).items():
-            if type(final) is Objects:
-                lanes = zip(done, final, extra.get(key, [None] * len(done)), strict=True)
-                extra[key] = Objects(last if is_done else now for is_done, last, now in lanes)
-            else:
-                extra[key] = own_copy(extra[key]) if key in extra else np.zeros_like(final)
-                extra[key][done] = final[done]
-        return observed, extra
-
-    def _tensordict(self, step: dict[Key, Any]) -> Any:
-        """The step as a ``trigger`` function gets it, which is as on TorchRL."""
-        from tensordict import TensorDict
-
-        source, tensors = self.recorder.source, {}
-        for key, value in step.items():
-            if not is_tensor(value) and type(value) is not Objects:
-                value = as_numbers(value, source.dtypes.get(key), self.is_vector)
-            if type(value) is not Objects:
-                value = value.reshape(*self._batch, 1) if key in source.scalar_keys else value
-                tensors[spelled(key)] = as_tensor(value)
-        return TensorDict(tensors, batch_size=self._batch)
+    def hand_back(self, inner: GymFeed) -> None:
+        """The wrapper that was carried is called again from now on."""
+        vars(inner).update({name: getattr(self, name) for name in self._STATE})
+        inner._resetting, self.carried = copy.copy(self._resetting), _nothing

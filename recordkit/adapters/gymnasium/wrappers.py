@@ -2,23 +2,26 @@
 
 from __future__ import annotations
 
+import weakref
 from collections.abc import Callable, Sequence
+from functools import partial
 from pathlib import Path
 from typing import Any
 
 import gymnasium
 
+from recordkit.adapters.autoreset import Mode, checked_mode
 from recordkit.adapters.controls import Controls
 from recordkit.adapters.gymnasium.feed import GymFeed
+from recordkit.adapters.parts import Trigger, with_triggers
 from recordkit.errors import InputError
 from recordkit.loggers.csv import logger_for
 from recordkit.pipeline.selection import Selection
 from recordkit.recorders.base import Recorder
 from recordkit.recorders.episodes.recorder import episode_recorder
+from recordkit.recorders.ride import Ride
 from recordkit.recorders.stats import StatsRecorder, stats_recorder
 from recordkit.recorders.video.recorder import ClipRecorder, clip_recorder, where
-
-Trigger = Callable[[int], bool] | None
 
 
 class _Recording(Controls):
@@ -36,44 +39,65 @@ class _Recording(Controls):
 
     def _start(self, env: Any, factory: Callable[[], Recorder[Any]], **options: Any) -> None:
         super().__init__(env)  # type: ignore[call-arg]
+        checked_mode(options["autoreset"])
         self._factory, self._options = factory, options
         self._connect()
 
     def _connect(self) -> None:
-        self._feed = GymFeed(self.env, self._factory(), **self._options)
-        if type(self.env).__bases__[0] is RecordStats:
-            self._feed.carry(self.env, self.env._feed)
+        recorder = self._recorder = self._factory()
+        options, inner = dict(self._options), self.env
+        info_keys = [*recorder.selection.info_keys, *options.pop("more_info", ())]
+        self._feed = GymFeed(inner, recorder, info_keys, **options)
+        is_stats = type(inner).__bases__[0] is RecordStats and recorder.is_bound
+        is_alike = is_stats and inner._options["autoreset"] == options["autoreset"]
+        if is_alike and Ride.suits(recorder, inner._recorder):
+            self._feed.carried = weakref.ref(inner)
+            Ride(recorder, inner._recorder, partial(self._feed.hand_back, inner._feed))
 
     def _recorders(self) -> Sequence[Recorder[Any]]:
-        return [self._feed.recorder]
+        return [self._recorder]
+
+    @property
+    def spec(self) -> Any:
+        """The wrapped env's, so that an env made from it doesn't record into the same folder."""
+        return self.env.spec
 
     def reset(self, *, seed: Any = None, options: dict[str, Any] | None = None) -> Any:
         try:
-            return self._feed.reset(self.env, seed, options)
+            if self._recorder.ride is not None and self.env is not self._feed.carried():
+                self._recorder.ride.end()
+            return self._feed.reset_env(self.env, seed=seed, options=options)
         except BaseException:
-            self._feed.recorder.give_up_lead()
+            self._recorder.give_up_lead()
             raise
 
     def step(self, action: Any) -> Any:
         try:
-            return self._feed.step(self.env, action)
+            if self._recorder.ride is not None and self.env is not self._feed.carried():
+                self._recorder.ride.end()  # The rider is called directly, or the chain has changed.
+            return self._feed.step_env(self.env, action)
         except BaseException:
-            self._feed.recorder.give_up_lead()
+            self._recorder.give_up_lead()
             raise
 
     def close(self, **kwargs: Any) -> None:
         try:
-            self._feed.recorder.close()
+            self._recorder.close()
         finally:
             self.env.close(**kwargs)
 
     def __reduce__(self) -> tuple[Any, ...]:
-        state = {name: value for name, value in self.__dict__.items() if name != "_feed"}
-        return _blank, (type(self).__bases__[0], self._feed.is_vector), state
+        live = ("_feed", "_recorder")
+        state = {name: value for name, value in self.__dict__.items() if name not in live}
+        state["_was_paused"] = self._recorder.paused and not self._recorder.is_stopped
+        is_vector = isinstance(self, gymnasium.vector.VectorWrapper)
+        return _blank, (type(self).__bases__[0], is_vector), state
 
     def __setstate__(self, state: dict[str, Any]) -> None:
         self.__dict__.update(state)
         self._connect()
+        if state.get("_was_paused"):
+            self.pause()
 
 
 def _blank(kind: type, is_vector: bool) -> Any:
@@ -83,24 +107,13 @@ def _blank(kind: type, is_vector: bool) -> Any:
     return object.__new__(_Recording._variants[kind, wrapper])
 
 
-def _with_triggers(
-    options: dict[str, Any], episode_trigger: Trigger, step_trigger: Trigger, video_length: int
-) -> dict[str, Any]:
-    """Translate Gymnasium's arguments into the recorders' own."""
-    if sum(each is not None for each in (options.get("when"), episode_trigger, step_trigger)) > 1:
-        raise InputError("Pass only one of when, episode_trigger and step_trigger.")
-    if video_length and options.get("max_frames"):
-        raise InputError("video_length and max_frames mean the same. Pass one of them.")
-    ours = {"when": episode_trigger, "step_trigger": step_trigger, "max_frames": video_length}
-    return options | {name: value for name, value in ours.items() if value}
-
-
 class RecordVideo(_Recording):
     """Records a clip per episode. It takes ``VideoRecorder``'s options, and Gymnasium's triggers.
 
     Args:
         logger: a logger, or a folder for a ``CSVLogger``.
         info_keys: entries of ``info`` for ``overlay``, ``keep`` or ``trigger`` to use.
+        autoreset: how the env resets by itself, if it doesn't say: see ``LoopRecorder``.
     """
 
     def __init__(
@@ -114,11 +127,12 @@ class RecordVideo(_Recording):
         video_length: int = 0,
         in_keys: Sequence[Any] | None = None,
         info_keys: Sequence[str] = (),
+        autoreset: Mode | None = None,
         **options: Any,
     ) -> None:
-        options = _with_triggers(options, episode_trigger, step_trigger, video_length)
-        factory = clip_recorder(logger_for(logger), tag, in_keys, **options)
-        self._start(env, factory, info_keys=info_keys, prefers_render=in_keys is None)
+        options = with_triggers(options, episode_trigger, step_trigger, video_length)
+        factory = clip_recorder(logger_for(logger), tag, in_keys, info_keys=info_keys, **options)
+        self._start(env, factory, prefers_render=in_keys is None, autoreset=autoreset)
 
     def close(self, **kwargs: Any) -> None:
         try:
@@ -126,9 +140,12 @@ class RecordVideo(_Recording):
         finally:
             super().close(**kwargs)
 
+    def _can_film(self) -> bool:
+        return self._clips().asked_options.can_film(self._feed.source)
+
     def _clips(self) -> ClipRecorder:
-        assert isinstance(self._feed.recorder, ClipRecorder)
-        return self._feed.recorder
+        assert isinstance(self._recorder, ClipRecorder)
+        return self._recorder
 
     def dump(self, suffix: str | None = None, step: int | None = None) -> Path | list[Path] | None:
         """Deliver the clip so far, and return where it is."""
@@ -140,6 +157,7 @@ class RecordEpisodes(_Recording):
 
     Args:
         info_keys: entries of ``info`` to store, each as a key of that name.
+        autoreset: how the env resets by itself, if it doesn't say: see ``LoopRecorder``.
     """
 
     def __init__(
@@ -153,21 +171,22 @@ class RecordEpisodes(_Recording):
         video_length: int = 0,
         in_keys: Sequence[Any] | None = None,
         info_keys: Sequence[str] = (),
+        autoreset: Mode | None = None,
         **options: Any,
     ) -> None:
-        options = _with_triggers(options, episode_trigger, step_trigger, video_length)
-        factory = episode_recorder(path_or_logger, tag=tag, in_keys=in_keys, **options)
-        self._start(env, factory, info_keys=info_keys)
+        options = with_triggers(options, episode_trigger, step_trigger, video_length)
+        options |= {"tag": tag, "in_keys": in_keys, "info_keys": info_keys}
+        self._start(env, episode_recorder(path_or_logger, **options), autoreset=autoreset)
 
     def dump(self, suffix: str | None = None, step: int | None = None) -> None:
         """Return once every step so far is committed."""
-        self._feed.recorder.commit()
+        self._recorder.commit()
 
 
 class RecordStats(_Recording):
     """Logs each episode's return and length, as ``EpisodeStats`` does.
 
-    ``reward_keys`` are in ``info``.
+    ``reward_keys`` and ``info_keys`` are in ``info``.
     """
 
     def __init__(
@@ -180,13 +199,16 @@ class RecordStats(_Recording):
         window: int | None = None,
         envs: Sequence[int] | None = None,
         global_step: Any = None,
+        info_keys: Sequence[str] = (),
+        autoreset: Mode | None = None,
     ) -> None:
-        selection = Selection(envs, global_step=global_step)
+        selection = Selection(envs, global_step=global_step, info_keys=info_keys)
         factory = stats_recorder(logger_for(logger), tag, selection, reward_keys, window)
-        self._start(env, factory, info_keys=reward_keys)
+        more = [reward_keys] if isinstance(reward_keys, str) else reward_keys
+        self._start(env, factory, more_info=more, autoreset=autoreset)
 
     def dump(self, suffix: str | None = None, step: int | None = None) -> None:
         """Return once every finished episode is logged."""
-        recorder = self._feed.recorder
+        recorder = self._recorder
         assert isinstance(recorder, StatsRecorder)
         recorder.dump()

@@ -32,7 +32,7 @@ def add_batch(recorder: EpisodeRecorder, batch: Any) -> None:
         blocks = [_with_time_axis(_leaves(step, groups), len(shape)) for step in batch.unbind(-1)]
     else:
         blocks = [_leaves(batch, groups)]
-    _bind(recorder, shape, [key[1:] for key in blocks[0] if key[0] == "next"])
+    _bind(recorder, shape, list(blocks[0]))
     recorder.source.groups.update(groups)
     for start, leaves in enumerate(blocks):
         for_trigger = functools.partial(_step_at, batch, start)
@@ -60,10 +60,14 @@ def _leaves(batch: Any, groups: dict[Key, dict[str, Any]]) -> dict[Key, Any]:
     return dict(zip(*Leaves(groups).of_step(batch, batch.get("next")), strict=True))
 
 
-def _bind(recorder: EpisodeRecorder, shape: tuple[int, ...], outputs: list[Key]) -> None:
+def _bind(recorder: EpisodeRecorder, shape: tuple[int, ...], step: list[Key]) -> None:
     if recorder.is_bound and recorder.source.batch == shape:
         return
+    outputs = [key[1:] for key in step if key[0] == "next"]
+    actions = tuple(key for key in step if key[0] != "next" and "action" in (key[0], key[-1]))
     keys = flag_keys(outputs, [key for key in outputs if key[-1] == "reward"])
     if not keys["done_keys"]:
         raise InputError("The batch needs ('next', 'done'), which says where its episodes end.")
-    recorder.bind(Source(shape, is_rollouts=True, **keys), Tape())
+    recorder.bind(
+        Source(shape, action_keys=actions, is_rollouts=True, may_be_padded=True, **keys), Tape()
+    )

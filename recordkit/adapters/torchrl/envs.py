@@ -18,7 +18,9 @@ from torchrl.envs import (
 from torchrl.envs.transforms import VecGymEnvTransform
 
 from recordkit._util.dtypes import Key, as_key, key_name
+from recordkit.adapters.describe import bounds, env_spec
 from recordkit.adapters.probe import Facts, LocalPeek, Path, probe
+from recordkit.adapters.rendering import latest_picture, one_picture
 from recordkit.adapters.torchrl import private
 from recordkit.adapters.torchrl.private import call_workers
 from recordkit.capture import arrays
@@ -91,9 +93,8 @@ def steps_per_second(env: Any, facts: Facts, upto: Any) -> float | None:
 def render(base: Any, facts: Facts, envs: Sequence[int]) -> Any:
     """A list with a picture for each of ``envs``, or whatever single value the env returns."""
     if isinstance(base, SerialEnv):
-        return [
-            _last(render(innermost(private.sub_envs(base)[index]), facts, [0])) for index in envs
-        ]
+        subs = private.sub_envs(base)
+        return [one_picture(render(innermost(subs[index]), facts, [0])) for index in envs]
     if facts.renderer == "physics":
         pictures = (
             call_workers(base, ("_env", "physics", "render"))
@@ -109,17 +110,15 @@ def render(base: Any, facts: Facts, envs: Sequence[int]) -> Any:
         return [
             private.wrapped_env(base).render(mode="rgb_array", env_index=index) for index in envs
         ]
+    inner = private.wrapped_env(base)
+    if str(getattr(inner, "render_mode", "")).endswith(("_list", "_tuple")):
+        return latest_picture(inner, envs if base.batch_size else None)
     pictures = base.render(mode="rgb_array") if facts.renderer == "vmas" else base.render()
     if not isinstance(pictures, list | tuple):
         return pictures
     if not base.batch_size:
-        return _last(pictures)
-    return [_last(pictures[index]) for index in envs]
-
-
-def _last(picture: Any) -> Any:
-    """``render_mode="rgb_array_list"`` gives all the frames since the last call."""
-    return (picture[-1] if picture else None) if isinstance(picture, list | tuple) else picture
+        return one_picture(pictures)
+    return [one_picture(pictures[index]) for index in envs]
 
 
 def describe(
@@ -152,12 +151,20 @@ def describe(
     return Source(
         batch=tuple(data.batch_size),
         input_keys=frozenset(keys("action_keys") + keys("state_keys")),
+        action_keys=tuple(keys("action_keys")),
         autoreset=autoreset,
+        may_lack_terminal=autoreset == "native",
         fps=steps_per_second(env, facts, transform),
         observation_keys=frozenset(observed + keys("done_keys")),
         resets_on_host=not (autoreset == "native" and is_on_device),
         render=None if facts.renderer == "none" else draw,
-        description={"env": facts.name or type(base).__name__, "specs": specs},
+        description={
+            "env": facts.name or type(base).__name__,
+            "env_spec": env_spec(facts),
+            "specs": specs,
+            "spaces": {kind: _spaces(env, kind) for kind in ("observation", "action")},
+            "names": _names(base, facts),
+        },
         **flags,
     )
 
@@ -182,6 +189,27 @@ def may_skip_steps(env: Any, transform: Any) -> bool:
         or not each._inv_call.__module__.startswith(("torchrl.", "recordkit."))
         for each in earlier
     )
+
+
+def _names(base: Any, facts: Facts) -> dict[str, list[str]]:
+    """A multi-agent wrapper lists the agents of each group."""
+    own = vars(base).get("group_map")
+    names = {str(group): list(map(str, agents)) for group, agents in (own or {}).items()}
+    return names | ({"action": list(facts.action_names)} if facts.action_names else {})
+
+
+def _spaces(env: Any, kind: str) -> dict[str, dict[str, Any]]:
+    """The specs as those of one sub-env, with their whole bounds."""
+    found, axes = {}, len(env.batch_size)
+    for key, spec in getattr(env, f"full_{kind}_spec").items(True, True):
+        brief = _spec(spec)
+        space: dict[str, Any] = {name: brief[name] for name in ("type", "n") if name in brief}
+        space |= {"shape": brief["shape"][axes:], "dtype": brief["dtype"].removeprefix("torch.")}
+        if "low" in brief:
+            sides = (arrays.as_numpy(getattr(spec.space, side)) for side in ("low", "high"))
+            space |= bounds(*(side[(0,) * axes] for side in sides))
+        found[key_name(as_key(key))] = space
+    return found
 
 
 def _spec(spec: Any) -> dict[str, Any]:

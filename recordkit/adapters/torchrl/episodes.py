@@ -24,10 +24,11 @@ class TensorDictRecorder(RecorderTransform[EpisodeRecorder]):
         skip_reset: has no effect. A reset is never a step of its own, and its observation is kept.
         skip: store every ``skip``-th step and the terminal one. Lengths and returns stay exact.
         in_keys: the keys to store, each with its counterpart under ``"next"``. By default all.
-        compress: keys to compress with zstd, losslessly and step by step.
+        compress: keys to compress with zstd, losslessly and step by step; True for every picture.
         durable: flush each commit to the disk itself, so that it survives a power cut.
         max_bytes: stop recording, with a warning, before the folder outgrows this.
         metadata: anything that JSON can hold, for ``episode.provenance["metadata"]``.
+        names: a list of names by key, for its last axis or its values, or under ``"agents"``.
         memory_bytes: the budget of all the env's recorders together. By default 2 GiB.
     """
 
@@ -48,12 +49,13 @@ class TensorDictRecorder(RecorderTransform[EpisodeRecorder]):
         lookback: int | None = None,
         trigger: Trigger = None,
         global_step: GlobalStep = None,
-        compress: Sequence[Any] | None = None,
+        compress: Sequence[Any] | bool | None = None,
         durable: bool = False,
         max_bytes: int | None = None,
         metadata: Mapping[str, Any] | None = None,
         buffer_bytes: int | None = None,
         memory_bytes: int | None = None,
+        names: Mapping[Any, Sequence[str]] | None = None,
     ) -> None:
         settings = dict(  # noqa: C408
             target=out_file_base,
@@ -73,6 +75,7 @@ class TensorDictRecorder(RecorderTransform[EpisodeRecorder]):
             durable=durable,
             max_bytes=max_bytes,
             metadata=metadata,
+            names=names,
         )
         super().__init__(episode_recorder, settings)
         self.out_file_base, self.tag, self.skip_reset = out_file_base, tag, skip_reset
@@ -100,6 +103,7 @@ class EpisodeStats(RecorderTransform[StatsRecorder]):
         window: log the mean, with ``_min``, ``_max`` and ``_std``, once this many episodes have
             ended. By default each episode is logged, or above 64 sub-envs a window of that many.
         global_step: a function that returns the step to log at. By default, the frames so far.
+        info_keys: keys of the env's output, whose last value in an episode is ``<tag>/last/<key>``.
     """
 
     def __init__(
@@ -111,8 +115,9 @@ class EpisodeStats(RecorderTransform[StatsRecorder]):
         window: int | None = None,
         envs: Sequence[int] | None = None,
         global_step: GlobalStep = None,
+        info_keys: Sequence[str] = (),
     ) -> None:
-        selection = Selection(envs, global_step=global_step)
+        selection = Selection(envs, global_step=global_step, info_keys=info_keys)
         settings = {"logger": logger, "tag": tag, "reward_keys": reward_keys, "window": window}
         super().__init__(stats_recorder, settings | {"selection": selection})
 

@@ -4,16 +4,18 @@ from __future__ import annotations
 
 import numpy as np
 
-from recordkit._util.dtypes import FLAGS, Array, Key, is_float
+from recordkit._util.dtypes import FLAGS, Array, Key
+from recordkit._util.worker import Inbox
 from recordkit.capture.columns import Columns
-from recordkit.pipeline.batch import Batch
-from recordkit.pipeline.source import Source
+from recordkit.pipeline.batch import ABSENT, DOUBT, Batch
+from recordkit.pipeline.source import TERMINAL_WARNING, Source
 
 
 class Observations:
     """It is the lane's latest reset or step's output. If that wasn't seen, it is absent."""
 
-    def __init__(self, source: Source, count: int, on_every_step: bool) -> None:
+    def __init__(self, source: Source, count: int, on_every_step: bool, inbox: Inbox) -> None:
+        self._inbox = inbox
         self._source = source
         self._count = count
         self._on_every_step = on_every_step
@@ -56,8 +58,7 @@ class Observations:
                 batch.steps.put(key, inputs.values[key], inputs.present.get(key, np.ones(1, bool)))
         else:
             batch.firsts = found.take(slice(0, -count))
-        if self._source.autoreset == "native":
-            self._blank_terminal(batch)
+        self._mark_terminal(batch)
 
     def _before(self, batch: Batch, rows: Array, lanes: Array) -> Columns:
         """The observations before the given steps, which may be one past the last."""
@@ -97,10 +98,30 @@ class Observations:
             found.put(key, value, present)
         return found
 
-    def _blank_terminal(self, batch: Batch) -> None:
-        """Such an env shows the next episode instead. TorchRL's rollouts blank it in this way."""
-        ended = batch.done.nonzero()
-        for key in self._forms:
-            output = batch.steps.values.get(("next", *key))
-            if output is not None and output.dtype != object and key[-1] not in FLAGS:
-                output[ended] = np.nan if is_float(output.dtype) else 0
+    def _mark_terminal(self, batch: Batch) -> None:
+        """Mark the terminal observations that are really the next episode's first, and say so."""
+        steps = batch.steps
+        outputs = [("next", *key) for key in self._forms if key[-1] not in FLAGS]
+        false = batch.done if self._source.autoreset == "native" else _doubted(batch)
+        is_lacking = false is not None and false.any()
+        for key in outputs:
+            if false is not None and key in steps.values:
+                steps.put(key, steps.values[key], ~false & steps.present.get(key, True))
+            if key[1:] in self._source.observation_keys and not is_lacking:
+                absent = steps.filled((*ABSENT, *key))
+                is_lacking = absent is not None and absent.any()
+        if is_lacking:
+            self._inbox.warn_once_for_env("terminal", TERMINAL_WARNING)
+
+
+def _doubted(batch: Batch) -> Array | None:
+    """The terminal steps that no reset followed, just before a doubt."""
+    resets = batch.resets
+    positions = resets.position[(resets.kind == DOUBT) & (resets.position > 0)]
+    if not len(positions):
+        return None
+    doubted = np.zeros_like(batch.done)
+    for position in positions.tolist():
+        is_earlier = (resets.position == position) & ((resets.kind == DOUBT).cumsum() == 0)
+        doubted[position - 1] = batch.done[position - 1] & ~resets.mask[is_earlier].any(0)
+    return doubted

@@ -4,12 +4,12 @@ from __future__ import annotations
 
 import json
 import os
-from collections.abc import Mapping, Sequence
+from collections.abc import Iterable, Mapping, Sequence
 from dataclasses import dataclass
 from pathlib import Path
 from typing import Any
 
-from recordkit._util.dtypes import Key, as_keys, matches
+from recordkit._util.dtypes import Key, as_key, as_keys, key_name, matches
 from recordkit.errors import InputError, whole_number
 from recordkit.store.format import MAX_JSON_BYTES
 
@@ -25,10 +25,12 @@ class EpisodeOptions:
     folder: Path | None = None
     tag: str = "episodes"
     in_keys: Sequence[Any] | None = None
-    compress: Sequence[Any] | None = None
+    # True stands for every picture among the observations.
+    compress: Sequence[Any] | bool | None = None
     durable: bool = False
     max_bytes: int | None = None
     metadata: Mapping[str, Any] | None = None
+    names: Mapping[Any, Sequence[str]] | None = None
 
     def __post_init__(self) -> None:
         if not (isinstance(self.tag, str) and self.tag):
@@ -44,14 +46,30 @@ class EpisodeOptions:
         if self.max_bytes is not None:
             whole_number("max_bytes", self.max_bytes)
         object.__setattr__(self, "in_keys", as_keys(self.in_keys))
-        object.__setattr__(self, "compress", as_keys(self.compress))
+        if self.compress is not True:
+            object.__setattr__(self, "compress", as_keys(self.compress))
+        object.__setattr__(self, "names", _checked_names(self.names))
         object.__setattr__(self, "metadata", _checked_metadata(self.metadata))
 
     def stores(self, key: Key) -> bool:
         return not self.in_keys or matches(key, self.in_keys)
 
-    def compresses(self, key: Key) -> bool:
-        return matches(key, self.compress or ()) or matches(("next", *key), self.compress or ())
+    @property
+    def compressed_keys(self) -> Sequence[Key]:
+        """Those that ``compress`` names."""
+        return () if self.compress is True else self.compress or ()
+
+
+def _checked_names(names: Any) -> dict[str, list[str]]:
+    if not isinstance(names, Mapping | None):
+        raise InputError(f"names must be a dict such as {{'action': ['x', 'y']}}, got {names!r}.")
+    checked = {}
+    for key, listed in (names or {}).items():
+        texts = list(listed) if isinstance(listed, Iterable) and not isinstance(listed, str) else []
+        if not texts or not all(isinstance(each, str) for each in texts):
+            raise InputError(f"names[{key!r}] must be a list of strings, got {listed!r}.")
+        checked[key_name(as_key(key)).removeprefix("next/")] = texts
+    return checked
 
 
 def _checked_metadata(metadata: Mapping[str, Any] | None) -> dict[str, Any]:

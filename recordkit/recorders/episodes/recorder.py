@@ -5,7 +5,6 @@ from __future__ import annotations
 import functools
 import os
 import platform
-import time
 from collections.abc import Callable, Sequence
 from dataclasses import replace
 from importlib import metadata as packages
@@ -14,23 +13,20 @@ from typing import Any
 
 import numpy as np
 
-from recordkit._util.dtypes import Array, Key, key_name, matches
+from recordkit._util.dtypes import Key, key_name, matches
 from recordkit._util.names import worker_name
-from recordkit.capture.arrays import Value, as_numpy, device_of, form_of, stack, without_waiting
-from recordkit.capture.chunk import STEPS, Field
+from recordkit.capture.arrays import Value, device_of, form_of
 from recordkit.capture.copiers import SomeLanes
 from recordkit.capture.ring import Limits
 from recordkit.errors import InputError
 from recordkit.loggers.access import as_client, recording_files
-from recordkit.pipeline.batch import ALARM, MARKS, RESET, RESTARTED
-from recordkit.pipeline.lookback import ask_trigger
-from recordkit.pipeline.rollouts import SKIPPED, TRAJECTORY, VALID
+from recordkit.pipeline.batch import RESET, RESTARTED
 from recordkit.pipeline.rows import KeyChoice
 from recordkit.pipeline.selection import Selection
-from recordkit.pipeline.source import Objects, Row, Source
+from recordkit.pipeline.source import Row, Source
 from recordkit.pipeline.tape import Tape
-from recordkit.recorders.base import NOTHING, Recorder
-from recordkit.recorders.episodes.marks import mark_rows, telling_rows
+from recordkit.recorders.adding import RolloutRecorder
+from recordkit.recorders.base import NOTHING
 from recordkit.recorders.episodes.options import EpisodeOptions
 from recordkit.recorders.episodes.sink import Destination, EpisodeSink
 from recordkit.store.format import MAX_JSON_BYTES
@@ -68,7 +64,7 @@ def _versions() -> dict[str, str]:
     return found
 
 
-class EpisodeRecorder(Recorder[EpisodeSink]):
+class EpisodeRecorder(RolloutRecorder[EpisodeSink]):
     """Copies everything but a step's observation, which is the previous step's output."""
 
     def __init__(self, selection: Selection, logger: Any, options: EpisodeOptions) -> None:
@@ -137,7 +133,7 @@ class EpisodeRecorder(Recorder[EpisodeSink]):
 
     def _choose_reset_keys(self, reset: dict[Key, Any]) -> Sequence[Key]:
         rewards = self.source.reward_keys
-        keys = [key for key in reset if self.options.stores(key) and ("next", *key) not in rewards]
+        keys = [key for key in reset if self._stores(key) and ("next", *key) not in rewards]
         _check_lengths(keys)
         firsts = self._firsts | {key: _form(reset[key]) for key in keys}
         if firsts != self._firsts:
@@ -147,18 +143,17 @@ class EpisodeRecorder(Recorder[EpisodeSink]):
         self._has_large_firsts = is_flat and any(_is_large(reset[key]) for key in keys)
         return keys
 
+    def _stores(self, key: Key) -> bool:
+        return bool(key[0]) and self.options.stores(key)
+
     def _choose_step_keys(self, step: dict[Key, Any]) -> Sequence[Key]:
         self._check_names(step)
         keys = [
             key
             for key in step
-            if (self.options.stores(key) or key in self.source.flag_keys or key == RESTARTED)
+            if (self._stores(key) or key in self.source.flag_keys or key == RESTARTED)
             and not self._is_derived(key, step)
         ]
-        if self.source.is_rollouts:  # The worker needs the keys that show where episodes begin.
-            inputs = [] if TRAJECTORY in step else [key for key in step if ("next", *key) in step]
-            needed = {*keys, TRAJECTORY, VALID, *inputs, *(("next", *key) for key in inputs)}
-            keys = [key for key in step if key in needed]
         _check_lengths(keys)
         return keys
 
@@ -175,75 +170,20 @@ class EpisodeRecorder(Recorder[EpisodeSink]):
         if self._has_checked_names:
             return
         present = ", ".join(sorted(key_name(key)[:200] for key in step if key[0]))
-        if not any(key[0] and self.options.stores(key) for key in step):
+        if not any(map(self._stores, step)):
             raise InputError(f"in_keys matches nothing. The keys present are: {present}.")
         self._has_checked_names = True
-        for option in ("in_keys", "compress"):
-            for pattern in getattr(self.options, option):
-                if not any(matches(key, [pattern]) for key in (*step, *self._firsts)):
+        named = {"in_keys": self.options.in_keys or (), "compress": self.options.compressed_keys}
+        for option, patterns in named.items():
+            for pattern in patterns:
+                is_there = any(matches(key, [pattern]) for key in (*step, *self._firsts))
+                # An entry of the info may come late, and is missed only when the recorder closes.
+                if not (is_there or self.selection.is_info(("next", *pattern))):
                     self.inbox.warn_once(
                         f"{option} {pattern}",
                         f"{option} names {key_name(pattern)!r}, which the first step doesn't have. "
                         f"The keys present are: {present}.",
                     )
-
-    # Rollouts, which come many steps at a time. The worker finds the resets among them.
-
-    def add(
-        self,
-        steps: dict[Key, Any],
-        length: int,
-        is_new_call: bool,
-        for_trigger: Callable[[int], Any],
-    ) -> None:
-        """Each value is ``[*batch, length, ...]``. ``for_trigger`` gives one step of them."""
-        self.tape.deliver()
-        with self.lock:
-            keys, span = self._choose_step_keys(steps), range(self.steps, self.steps + length)
-            marks = mark_rows(span, is_new_call, self.paused, self._is_following, self._stretches)
-            self.steps, self._is_following = span.stop, False
-            if self.is_stopped:
-                return
-            values = {key: self._by_row(key, steps[key], length) for key in keys}
-            if callable(trigger := self.selection.trigger):
-                getters = (functools.partial(for_trigger, row) for row in range(length))
-                fired = [ask_trigger(trigger, get, self.lanes, self.inbox) for get in getters]
-                is_mixed = len(set(map(type, fired))) > 1
-                values[ALARM] = stack([as_numpy(each) for each in fired] if is_mixed else fired)
-            values[MARKS], rows = marks, telling_rows(marks)
-            if len(rows) < length:
-                values = {key: value[rows.tolist()] for key, value in values.items()}
-            self._write_rows(values, span.start + rows)
-            self._is_following = not marks[-1] & SKIPPED
-            self._frames += self.lanes.count * int((marks & SKIPPED == 0).sum())
-        self.inbox.emit_warnings()
-
-    def _by_row(self, key: Key, value: Any, length: int) -> Value:
-        """``[*batch, length, ...]`` as ``[length, ...]``, each row as a step would be copied."""
-        lanes = self.lanes
-        if type(value) is Objects:
-            value = self._arrays.as_json(key, value).reshape(*lanes.batch, length)
-        value = lanes.pick(without_waiting(value)).swapaxes(0, 1)
-        return (
-            value.reshape(length, *lanes.batch, *value.shape[2:]) if lanes.is_everything else value
-        )
-
-    def _write_rows(self, values: dict[Key, Value], steps: Array) -> None:
-        ring = self._ring or self._open()
-        forms = {key: form_of(value) for key, value in values.items()}
-        rows = {key: form._replace(shape=form.shape[1:]) for key, form in forms.items()}
-        ring.fit(STEPS, {key: Field(form, is_tensor=False) for key, form in rows.items()})
-        global_steps = steps * self.lanes.total
-        if callable(self.selection.global_step):
-            global_steps[:] = self._global_step = self._ask_global_step()
-        now = [time.time()] * len(steps)
-        ring.write_steps(values, list(zip(steps.tolist(), now, global_steps.tolist(), strict=True)))
-
-    def _write_gap(self) -> None:
-        if self.source.is_rollouts and self._stages is not None:
-            self._catch_up(self._stages.cut, self._stages.settle)
-        else:
-            super()._write_gap()
 
 
 def _form(value: Any) -> Any:

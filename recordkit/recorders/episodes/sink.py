@@ -21,6 +21,7 @@ from recordkit.pipeline.selection import Selection
 from recordkit.pipeline.source import Source
 from recordkit.pipeline.stages import Sink
 from recordkit.recorders.episodes import parts, spool
+from recordkit.recorders.episodes.meanings import Meanings
 from recordkit.recorders.episodes.observations import Observations
 from recordkit.recorders.episodes.options import EpisodeOptions
 from recordkit.store.format import MAX_JSON_BYTES, REASON, TABLES
@@ -58,7 +59,8 @@ class EpisodeSink(Sink):
         self._envs = np.array(envs)
         self._destination = destination
         self._inbox = inbox
-        self._observations = Observations(source, count, selection.is_thinned)
+        self._observations = Observations(source, count, selection.is_thinned, inbox)
+        self._meanings = Meanings(options, source, inbox)
         self._spool = spool.Spool(count) if selection.keep is not None else None
         self._writer: ShardWriter | None = None
         self._commit_due = 0.0
@@ -78,11 +80,13 @@ class EpisodeSink(Sink):
 
     def prepare(self, batch: Batch) -> list[Batch]:
         self._observations.complete(batch)
+        self._meanings.notice_firsts(self._observations.no_rows())
         return [batch]
 
     def take(self, batch: Batch) -> None:
         selection = self._selection
         values = batch.steps.only(lambda key: key[0] and self._options.stores(key))
+        self._meanings.notice(values)
         wanted = batch.chosen
         if selection.skip > 1:
             is_final = (np.arange(len(batch)) == batch.final_row)[:, None]
@@ -171,11 +175,11 @@ class EpisodeSink(Sink):
 
     def _write_starts(self, writer: ShardWriter, part: parts.Part, new: Array, rows: Array) -> None:
         episodes = part.episodes
-        if not len(new):
-            return
         # A reader derives only the keys that have a column here, even if no first one was seen.
         known = self._fitting("starts", self._observations.no_rows().only(self._options.stores))
         writer.append("starts", np.empty(0, TABLES["starts"]), known.values)
+        if not len(new):
+            return
         # Episodes that began in an earlier batch come first, and have no first observation here.
         has_first = new >= part.firsts_from
         firsts = part.firsts.only(self._options.stores).take(new[has_first] - part.firsts_from)
@@ -219,8 +223,9 @@ class EpisodeSink(Sink):
     def _open(self, env_id: str) -> ShardWriter:
         options, files = self._options, self._destination.files()
         self._room = None if options.max_bytes is None else options.max_bytes - files.size()
-        header = self._destination.header | {"env_id": env_id}
-        self._writer = ShardWriter(files, header, options.compresses, durable=options.durable)
+        meanings = self._meanings
+        header = self._destination.header | meanings.header() | {"env_id": env_id}
+        self._writer = ShardWriter(files, header, meanings.compresses, durable=options.durable)
         return self._writer
 
     def _commit_if_due(self, writer: ShardWriter) -> None:

@@ -43,11 +43,8 @@ class Spool:
 
     def filter(self, batch: Batch, values: Columns, wanted: Array) -> Iterator[Part]:
         """Hold the wanted steps, and give the episodes that have ended and are kept."""
-        episodes, count = batch.episodes, self._count
-        firsts = self._all_firsts(batch)
-        latest = np.arange(count)
-        np.maximum.at(latest, episodes.lane, np.arange(len(episodes.id)))
-        self._firsts = firsts.take(latest)
+        episodes, firsts = batch.episodes, self._all_firsts(batch)
+        self._firsts = firsts.take(batch.latest_episodes())
         kept = batch.ends[episodes.kept[batch.ends]]
         is_over = np.zeros(len(episodes.id), bool)
         is_over[batch.ends] = True

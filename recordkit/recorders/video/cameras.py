@@ -27,13 +27,13 @@ class Cameras:
         is_grid: bool,
     ) -> None:
         self.keys = list(options.looks)
-        self.are_found = self.renders = False
         self._converters = converters
         self._may_render = options.may_render and source.render is not None
+        self.are_found = self.renders = self._may_render and source.prefers_render
         self._source = source
         self._lanes = lanes
         self._is_grid = is_grid
-        self._present: list[Key] = []
+        self._present = list(source.observation_keys)
         # The shape and dtype of a frame that needs nothing done to it.
         self._plain: tuple[Any, Any] | None = None
         self._plain_keys: Keys = ((*FRAME, converters[0].name),)
@@ -75,6 +75,8 @@ class Cameras:
         picture = self._source.render(self._lanes.envs)
         if picture is None or (isinstance(picture, list) and any(each is None for each in picture)):
             raise _no_pixels(self._present, "There is no 'pixels' key, and render() returned None")
+        if isinstance(picture, list) and not picture:  # There is none of this step.
+            return (), ()
         if not isinstance(picture, list):
             return self._convert([self._one_for_all(as_value(picture))])
         frames = [as_value(each) for each in picture]

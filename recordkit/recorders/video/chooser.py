@@ -76,7 +76,8 @@ class FrameChooser(Generic[FrameT]):
         self.gap(ends_clip=self._rules.ends_on_reset)
         self.first = frame
 
-    def step(self, frame: FrameT | None, is_done: bool) -> None:
+    def step(self, frame: FrameT | None, is_done: bool, is_stale: bool = False) -> None:
+        """``is_stale`` says of this one step what ``lacks_terminal`` says of all."""
         rules, is_wanted = self._rules, self.wants(is_done)
         if self._is_due_to_end():
             self._has_skipped = False
@@ -84,7 +85,7 @@ class FrameChooser(Generic[FrameT]):
         self._keep(self.first)
         self.first, self._is_in_episode = None, not is_done
         self.steps = 0 if is_done else self.steps + 1
-        if is_done and rules.lacks_terminal:
+        if is_done and (is_stale or rules.lacks_terminal):
             # The step before stands in, unless only luck would have had it rendered.
             self._has_skipped &= not rules.is_rendered
             self.keep_last()

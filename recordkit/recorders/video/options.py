@@ -3,7 +3,7 @@
 from __future__ import annotations
 
 from collections.abc import Mapping, Sequence
-from dataclasses import dataclass, field, fields
+from dataclasses import dataclass, field, fields, replace
 from typing import Any
 
 from recordkit._util.dtypes import Key, as_key, key_name
@@ -11,10 +11,10 @@ from recordkit.capture.frames import Look
 from recordkit.errors import InputError, whole_number
 from recordkit.loggers.access import video_intake
 from recordkit.pipeline.selection import Selection
+from recordkit.pipeline.source import Source
 from recordkit.video.encoder import Encoding, checked_fps
+from recordkit.video.layout import PIXELS
 from recordkit.video.overlay import Overlay, as_overlay
-
-PIXELS: Key = ("pixels",)
 
 
 @dataclass(frozen=True)
@@ -24,6 +24,8 @@ class ClipOptions:
     tag: str
     looks: dict[Key, Look]
     may_render: bool = True
+    # Whether to film the cameras that the env has, if it has no "pixels".
+    finds_cameras: bool = False
     make_grid: bool | None = None
     fps: float | None = None
     dump_on_done: bool = False
@@ -39,6 +41,22 @@ class ClipOptions:
         if self.fps is not None:
             object.__setattr__(self, "fps", checked_fps("fps", self.fps))
 
+    def for_env(self, source: Source) -> ClipOptions:
+        """The same, with the env's own cameras if none was named and it is not to be rendered."""
+        has_other = PIXELS in source.observation_keys or (source.render and source.prefers_render)
+        if has_other or not (self.finds_cameras and source.cameras):
+            return self
+        look = self.looks[PIXELS]
+        looks = {
+            key: replace(look, layout=look.layout or layout)
+            for key, layout in source.cameras.items()
+        }
+        return replace(self, looks=looks, may_render=False)
+
+    def can_film(self, source: Source) -> bool:
+        has_pixels = PIXELS in source.observation_keys
+        return bool(has_pixels or source.cameras or source.render or not self.finds_cameras)
+
     def is_grid(self, selection: Selection) -> bool:
         """Whether the lanes share one clip."""
         return not selection.by_episode if self.make_grid is None else self.make_grid
@@ -48,6 +66,7 @@ _GIVEN_BY_NAME = {each.name for each in fields(ClipOptions)} - {
     "tag",
     "looks",
     "may_render",
+    "finds_cameras",
     "encoding",
     "log_kwargs",
 }
@@ -77,9 +96,8 @@ def clip_options(
         kwargs.pop("format", None)
         if kwargs:
             raise TypeError(f"Unknown recorder argument(s): {', '.join(sorted(kwargs))}.")
-    options = ClipOptions(
-        tag or "video", looks, keys == [PIXELS], encoding=encoding, log_kwargs=kwargs, **own
-    )
+    own |= {"may_render": keys == [PIXELS], "finds_cameras": in_keys is None}
+    options = ClipOptions(tag or "video", looks, encoding=encoding, log_kwargs=kwargs, **own)
     if selection.by_episode and options.make_grid:
         raise InputError(
             "when, keep and lookback choose episodes, but a grid shows many at once. Drop "

@@ -17,7 +17,7 @@ from recordkit.capture.frames import Converter
 from recordkit.capture.ring import Limits
 from recordkit.errors import InputError
 from recordkit.loggers.access import as_client
-from recordkit.pipeline.batch import GAP, LATE_FRAME
+from recordkit.pipeline.batch import ABSENT, FRAME, GAP, LATE_FRAME
 from recordkit.pipeline.rows import extended
 from recordkit.pipeline.selection import Selection
 from recordkit.pipeline.source import Keys, Row, Source
@@ -26,12 +26,13 @@ from recordkit.recorders.base import NOTHING, Recorder
 from recordkit.recorders.video.cameras import Cameras
 from recordkit.recorders.video.chooser import Rules
 from recordkit.recorders.video.delivery import Sender
-from recordkit.recorders.video.options import PIXELS, ClipOptions, clip_options
+from recordkit.recorders.video.options import ClipOptions, clip_options
 from recordkit.recorders.video.rendering import RenderPlan
 from recordkit.recorders.video.sink import ClipSink
 from recordkit.schedules import Every
 from recordkit.video.clip import Clip
 from recordkit.video.encoder import Frame
+from recordkit.video.layout import PIXELS
 from recordkit.video.overlay import shown_keys
 
 # Each open clip holds a file and an encoder.
@@ -68,13 +69,13 @@ class ClipRecorder(Recorder[ClipSink]):
 
     def __init__(self, selection: Selection, logger: Any, options: ClipOptions) -> None:
         super().__init__(selection, logger)
-        self.options = options
+        self.options = self.asked_options = options
         # False while the pixels are only placeholders.
         self.has_pictures: Callable[[], bool] = lambda: True
         self._asked = selection
         self._sender = Sender(logger, self.inbox, options.log_kwargs)
         # These outlast a change of env or batch, since they remember the range of float frames.
-        self._converters = [Converter(key_name(key), look) for key, look in options.looks.items()]
+        self._converters: list[Converter] = []
         self._groups = [slice(0, 1)]
         self._plan: RenderPlan | None = None
         # The latest step's render, which also shows a reset that the env did within that step.
@@ -84,6 +85,10 @@ class ClipRecorder(Recorder[ClipSink]):
 
     def bind(self, source: Source, tape: Tape) -> None:
         self.close()
+        self.options = self.asked_options.for_env(source)
+        looks = {key_name(key): look for key, look in self.options.looks.items()}
+        if looks != {converter.name: converter.look for converter in self._converters}:
+            self._converters = [Converter(name, look) for name, look in looks.items()]
         self.selection = self._selection_for(source)
         super().bind(source, tape)
         count, is_grid = self.lanes.count, self.options.is_grid(self.selection)
@@ -99,9 +104,8 @@ class ClipRecorder(Recorder[ClipSink]):
     def _selection_for(self, source: Source) -> Selection:
         """With masks on a device, choosing episodes would render every step: take stretches."""
         asked, when = self._asked, self._asked.when
-        renders = (
-            self.options.may_render and source.render and PIXELS not in source.observation_keys
-        )
+        renders = self.options.may_render and source.render is not None
+        renders &= source.prefers_render or PIXELS not in source.observation_keys
         is_timed = isinstance(when, Every) and when.kind != "episodes"
         if source.resets_on_host or not (renders and is_timed) or asked.keep or asked.lookback:
             return asked
@@ -209,7 +213,8 @@ class ClipRecorder(Recorder[ClipSink]):
         if missing := [key for key in pictures if key not in step]:
             name = key_name(missing[0][1:])
             raise InputError(f"{name!r} was there before, but is missing from this step.")
-        keys = dict.fromkeys((*source.flag_keys, *self._shown_keys(step)))
+        stale = [(*ABSENT, *FRAME)] if cameras.renders else []
+        keys = dict.fromkeys((*source.flag_keys, *self._shown_keys(step), *stale))
         return [*(key for key in keys if key in step), *pictures]
 
     def _shown_keys(self, step: dict[Key, Any]) -> list[Key]:
@@ -230,7 +235,7 @@ class ClipRecorder(Recorder[ClipSink]):
                 key
                 for key, value in step.items()
                 if not isinstance(value, list) and math.prod(getattr(value, "shape", ())) <= limit
-                if key[0] == "next" or ("next", *key) not in step
+                if key[0] == "next" or (key[0] and ("next", *key) not in step)
             ]
         return keys
 

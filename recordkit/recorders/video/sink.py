@@ -58,15 +58,16 @@ class ClipSink(Sink):
         output = Output(self._open_writer, self.deliver, inbox, self._fps, options.overlay)
         is_apart = lanes.total > 1 and not options.is_grid(selection)
         self.tracks = []
-        for converter in converters:
+        for camera, converter in zip(options.looks, converters, strict=True):
             for group in groups:
                 name, envs = options.tag, lanes.envs[group]
                 if len(converters) > 1:
                     name += f"_{converter.name.replace('/', '_')}"
                 if is_apart:
                     name += f"_env{envs[0]}"
-                key = (*FRAME, converter.name)
-                self.tracks.append(Track(name, key, group, envs, rules, source.autoreset, output))
+                self.tracks.append(
+                    Track(name, camera, group, envs, rules, source.autoreset, output)
+                )
         threads = min(len(self.tracks), os.cpu_count() or 1, _MAX_THREADS)
         self._pool = [Worker("encode", inbox) for _ in range(threads)] if threads > 1 else []
         # With several clips at once the pool is the parallelism.

@@ -8,10 +8,10 @@ from typing import Any
 
 import numpy as np
 
-from recordkit._util.dtypes import Array, Key
+from recordkit._util.dtypes import Array, Key, key_name
 from recordkit.capture.columns import Columns
-from recordkit.pipeline.batch import GAP, LATE_FRAME, Batch
-from recordkit.pipeline.source import Autoreset
+from recordkit.pipeline.batch import ABSENT, FRAME, GAP, LATE_FRAME, Batch
+from recordkit.pipeline.source import TERMINAL_WARNING, Autoreset
 from recordkit.recorders.video.chooser import FrameChooser, Rules
 from recordkit.recorders.video.film import Deliver, Film, Output
 from recordkit.store.format import ENDINGS
@@ -49,7 +49,7 @@ class Track:
     def __init__(
         self,
         name: str,
-        key: Key,
+        camera: Key,
         lanes: slice,
         envs: Sequence[int],
         rules: Rules,
@@ -57,7 +57,9 @@ class Track:
         output: Output,
     ) -> None:
         self.film = Film(name, output)
-        self._key = key
+        self._key = (*FRAME, key_name(camera))
+        # The column with the lanes whose picture of a terminal step shows the next episode.
+        self._stale_key = (*ABSENT, *FRAME) if rules.is_rendered else (*ABSENT, "next", *camera)
         self._lanes = lanes
         self._envs = list(envs)
         self._rules = rules
@@ -108,7 +110,7 @@ class Track:
                 frame.own()
 
     def _may_need_latest(self) -> bool:
-        return self._rules.skip > 1 or (self._rules.lacks_terminal and len(self._envs) > 1)
+        return self._rules.skip > 1 or len(self._envs) > 1
 
     def _pictures(self, columns: Columns, row: int) -> Array | None:
         if not columns.has(self._key, row):
@@ -164,10 +166,16 @@ class Track:
             chooser.first.info = self._describe(batch, row, from_reset=True)
         if not chooser.count or chooser.count >= rules.part_frames:
             frame.info = self._describe(batch, row, from_reset=False)
-        if (rules.lacks_terminal or self._mends_on_reset) and batch.done[row, self._lanes].any():
+        is_stale = rules.lacks_terminal or bool(
+            batch.steps.has(self._stale_key, row)
+            and batch.steps.values[self._stale_key][row, self._lanes].any()
+        )
+        if (is_stale or self._mends_on_reset) and batch.done[row, self._lanes].any():
             self._hide_foreign_pictures(frame, batch.done[row, self._lanes])
+            if is_stale:
+                self._warn_of_missing_frame()
         self._latest = frame
-        chooser.step(None if pictures is None else frame, is_done)
+        chooser.step(None if pictures is None else frame, is_done, is_stale)
 
     def _begin_episode(self, batch: Batch, index: int, ends: dict[int, int]) -> None:
         self._episode, self._is_kept, self._outcome = int(batch.episodes.id[index]), True, {}
@@ -193,15 +201,9 @@ class Track:
         if before is not None and not done.all() and len(done) > 1:
             frame.mend(before.pictures, done)
         frame.is_blank = bool(done.all())
-        if self._rules.lacks_terminal:
-            self._warn_of_missing_frame()
 
     def _warn_of_missing_frame(self) -> None:
-        self._output.inbox.warn_once(
-            "terminal",
-            f"The clips of {self.film.name!r} lack their terminal frames, because the env resets "
-            "itself before it shows them. With Gymnasium, use autoreset_mode=DISABLED.",
-        )
+        self._output.inbox.warn_once_for_env("terminal", TERMINAL_WARNING)
 
     def _describe(self, batch: Batch, row: int, from_reset: bool) -> dict[str, Any]:
         """What links a clip to its episode, and a frame to its step."""

@@ -1,0 +1,89 @@
+"""What the recorders need to know about an env with Gymnasium's calls, and how to render it."""
+
+from __future__ import annotations
+
+from collections.abc import Iterator, Sequence
+from typing import Any
+
+import gymnasium
+
+from recordkit.adapters.autoreset import Mode, Resetting
+from recordkit.adapters.leaves import space_leaves
+from recordkit.adapters.probe import Facts
+from recordkit.adapters.rendering import latest_picture
+
+
+def layers(env: Any) -> Iterator[Any]:
+    """The env and what it wraps, outermost first. ManiSkill's vector env calls that ``_env``."""
+    while env is not None:
+        yield env
+        own = getattr(env, "__dict__", {})
+        env = own.get("env", own.get("_env"))
+
+
+def is_simulator(env: Any) -> bool:
+    """Whether it is a batch that looks like one env, as Isaac Lab's, mjlab's and ManiSkill's do."""
+    base = getattr(env, "unwrapped", None)
+    if isinstance(base, gymnasium.vector.VectorEnv) or not hasattr(base, "single_action_space"):
+        return False
+    if not (hasattr(base, "num_envs") and hasattr(base, "single_observation_space")):
+        return False
+    if base.num_envs > 1 or isinstance(env, gymnasium.vector.VectorEnv):  # type: ignore[union-attr]
+        return True
+    # A wrapper may have made a batch of one into an ordinary env.
+    shapes = (getattr(leaf, "shape", None) for _, leaf in space_leaves(env.observation_space))
+    return all(shape and shape[0] == 1 for shape in shapes)
+
+
+def batch_of(env: Any) -> tuple[int, ...]:
+    if is_simulator(env):
+        return (int(env.unwrapped.num_envs),)
+    return (int(env.num_envs),) if isinstance(env, gymnasium.vector.VectorEnv) else ()
+
+
+def resetting_of(env: Any, facts: Facts, asked: Mode | None) -> Resetting:
+    if asked is not None:
+        return Resetting(asked)
+    if is_simulator(env):
+        return Resetting(_simulators_mode(env))
+    if isinstance(env, gymnasium.vector.VectorEnv):
+        declared: Any = facts.autoreset if facts.declares_autoreset else None
+        return Resetting(declared, assumed="next_step")  # As Gymnasium itself assumes.
+    is_wrapped = any(isinstance(each, gymnasium.wrappers.Autoreset) for each in layers(env))
+    return Resetting("next_step" if is_wrapped else None)
+
+
+def _simulators_mode(env: Any) -> Mode:
+    """Their metadata is no guide: ManiSkill's vector env writes into that of the whole class."""
+    base = env.unwrapped
+    for holder in (*layers(env), getattr(base, "cfg", None)):
+        if (resets := getattr(holder, "auto_reset", None)) is not None:
+            return "same_step" if resets else "none"
+    is_maniskill = hasattr(base, "obs_mode")
+    return "none" if is_maniskill else "same_step"
+
+
+def trusts_final(env: Any) -> bool:
+    """A wrapper of a simulator's observations knows nothing of the final one in its info."""
+    is_wrapped = any(isinstance(each, gymnasium.ObservationWrapper) for each in layers(env))
+    is_outside = isinstance(env, gymnasium.vector.VectorEnv)
+    return is_outside or not is_wrapped
+
+
+def render(batch: tuple[int, ...], env: Any, envs: Sequence[int]) -> Any:
+    """A list with a picture for each of ``envs``, or one array from the whole batch."""
+    base = env.unwrapped
+    if not batch:
+        return [latest_picture(env)]
+    if hasattr(base, "all_env_ids"):  # EnvPool draws only the sub-envs that it is asked for.
+        return list(base.render(env_ids=list(envs)))
+    if not isinstance(env, gymnasium.vector.VectorEnv) or is_simulator(env):
+        return env.render()
+    is_plain = all(
+        type(each).render is gymnasium.vector.VectorWrapper.render
+        for each in layers(env)
+        if isinstance(each, gymnasium.vector.VectorWrapper)
+    )
+    if is_plain and (subs := getattr(base, "envs", None)) is not None:
+        return [latest_picture(subs[index]) for index in envs]
+    return latest_picture(env, envs)

@@ -1,0 +1,110 @@
+"""Records a ``VecEnv`` of Stable-Baselines3."""
+
+from __future__ import annotations
+
+from collections.abc import Mapping, Sequence
+from typing import Any
+
+import numpy as np
+
+from recordkit.adapters.autoreset import Resetting
+from recordkit.adapters.describe import description
+from recordkit.adapters.feed import Feed
+from recordkit.adapters.leaves import SpaceLeaves
+from recordkit.adapters.parts import Parts
+from recordkit.adapters.probe import Facts, LocalPeek, SubEnvPeek, probe
+from recordkit.adapters.proxy import Adapter
+from recordkit.adapters.rendering import latest_picture, one_picture, renderer
+from recordkit.pipeline.source import Source
+
+_METHODS = ("get_action_meanings", "__str__")
+
+
+class VecEnv(Adapter):
+    """It resets within its step, and gives a list of infos with the terminal observations."""
+
+    CALLS = ("reset", "step", "step_async", "step_wait")
+
+    def __init__(self, env: Any, parts: Parts) -> None:
+        super().__init__(env, parts)
+        facts = _facts(env.unwrapped)
+        leaves = (
+            SpaceLeaves("observation", env.observation_space),
+            SpaceLeaves("action", env.action_space),
+        )
+        source = Source(
+            (env.num_envs,),
+            fps=facts.fps,
+            render=None if facts.renderer == "none" else renderer(env.unwrapped, _render),
+            prefers_render=parts.prefers_render,
+            description=description(env, facts, leaves[0].spaces, leaves[1].spaces),
+        )
+        resetting = Resetting("same_step")
+        self._feed = Feed(self._group, self._tape, source, leaves, resetting, parts.info_keys)
+
+    def reset(self) -> Any:
+        with self._call():
+            self._feed.before_reset()
+            observation = self.env.reset()
+            self._feed.reset(observation)
+        return observation
+
+    def step(self, actions: Any) -> Any:
+        with self._call():
+            self._feed.before_step(actions)
+            return self._tell(self.env.step(actions))
+
+    def step_async(self, actions: Any) -> None:
+        with self._call():
+            self._feed.before_step(actions)
+            self.env.step_async(actions)
+
+    def step_wait(self) -> Any:
+        with self._call():
+            return self._tell(self.env.step_wait())
+
+    def _tell(self, result: Any) -> Any:
+        observation, reward, dones, infos = result
+        truncated, finals = np.zeros(len(infos), bool), [None] * len(infos)
+        for index in np.flatnonzero(dones).tolist():
+            truncated[index] = infos[index].get("TimeLimit.truncated", False)
+            finals[index] = infos[index].get("terminal_observation")
+        terminated = np.asarray(dones, bool) & ~truncated
+        info = _by_name(infos, self.parts.info_keys)
+        self._feed.step(observation, reward, terminated, truncated, info, finals, reset_info={})
+        return result
+
+
+def _render(base: Any, envs: Sequence[int]) -> list[Any]:
+    """Not ``get_images()``, which draws every sub-env."""
+    if hasattr(base, "envs"):
+        return [latest_picture(base.envs[index]) for index in envs]
+    if str(base.render_mode).endswith("_list") and base.has_attr("frame_list"):
+        return [one_picture(each) for each in base.get_attr("frame_list", list(envs))]
+    return [one_picture(each) for each in base.env_method("render", indices=list(envs))]
+
+
+def _facts(base: Any) -> Facts:
+    if hasattr(base, "envs"):
+        return probe(LocalPeek(base.envs[0]))
+    if not (hasattr(base, "remotes") and hasattr(base, "has_attr")):
+        return Facts()  # A simulator's own VecEnv.
+
+    def get(name: str) -> Any:
+        return (base.env_method if name in _METHODS else base.get_attr)(name, indices=0)[0]
+
+    return probe(SubEnvPeek(base.has_attr, get))
+
+
+def _by_name(infos: Sequence[Mapping[str, Any]], names: Sequence[str]) -> dict[str, Any]:
+    """The named entries of each sub-env's info, as a Gymnasium vector env would give them."""
+    joined: dict[str, Any] = {}
+    for name in names:
+        given = [info[name] for info in infos if name in info]
+        if given and isinstance(given[0], Mapping):
+            inner = list(dict.fromkeys(key for each in given for key in each))
+            joined[name] = _by_name([info.get(name, {}) for info in infos], inner)
+        elif given:
+            joined[name] = [info.get(name, given[0]) for info in infos]
+            joined[f"_{name}"] = np.array([name in info for info in infos])
+    return joined

@@ -1,0 +1,117 @@
+"""The options of ``record()``, on Gymnasium and TorchRL."""
+
+import weakref
+
+import gymnasium
+import pytest
+from torchrl.envs import GymEnv, StepCounter
+
+from recordkit import InputError, RecordkitWarning, open_run, record
+from tests.support.gym_painted import GymPainted, play, vector
+from tests.support.painted import Painted, clips, episode, run, wrap
+from tests.support.truth import recording
+
+
+def test_anything_else_is_pointed_to_the_loop_recorder(tmp_path):
+    with pytest.raises(InputError, match="LoopRecorder"):
+        record(object(), tmp_path)
+
+
+@pytest.mark.parametrize(
+    "make", [lambda: gymnasium.make("CartPole-v1"), lambda: GymEnv("CartPole-v1")]
+)
+@pytest.mark.parametrize("video", [True, False])
+def test_a_mistyped_option_is_named_even_with_nothing_to_film(tmp_path, make, video):
+    with pytest.raises(TypeError, match="max_byte"):
+        record(make(), tmp_path, max_byte=1, video=video)
+
+
+@pytest.mark.parametrize(
+    "options",
+    [
+        {"names": ["x"]},
+        {"names": {"action": "x"}},
+        {"autoreset": True},
+        {"video": "no"},
+        {"episode_envs": [2]},
+    ],
+)
+def test_bad_options_are_refused_at_once(tmp_path, options):
+    with pytest.raises(InputError, match="envs|" + next(iter(options))):
+        record(GymPainted(), tmp_path, **options)
+
+
+def test_each_option_reaches_its_own_parts(tmp_path):
+    options = {"episode_envs": [2, 1], "episode_keys": ["action"], "info_keys": ["bonus"]}
+    options |= {"metadata": {"seed": 7}, "global_step": lambda: 1234}
+    play(record(vector("NEXT_STEP", [2, 3, 4]), tmp_path, skip=2, overlay=False, **options), 5)
+    found, logged = recording(tmp_path), open_run(tmp_path)
+    assert {each.env for each in found} == {1, 2} and not any(each.thinned for each in found)
+    assert found[0].keys() == ["action", ("next", "bonus")] and found[0].provenance["metadata"] == {
+        "seed": 7
+    }
+    assert clips(tmp_path, "train_env0") == [episode(0, 0, [0, 2])]
+    assert {each.global_step for each in found} == {*logged.scalars("train/return")[0]} == {1234}
+    assert logged.clips("train_env0")[0][0] == 1234
+    assert list(logged.scalars("train/last/bonus")[1]) == [3, 4.5, 6, 3]
+
+
+def test_the_options_on_torchrl(tmp_path):
+    options = {
+        "episode_envs": [1],
+        "episode_keys": ["observation"],
+        "names": {"observation": ["env", "episode", "step"]},
+    }
+    env = record(
+        wrap(Painted([2, 3]), StepCounter()),
+        tmp_path,
+        global_step=lambda: 9,
+        info_keys=["step_count"],
+        **options,
+    )
+    run(env, 4)
+    env.close()
+    first = recording(tmp_path)[0]
+    assert (first.env, first.global_step, set(first.keys())) == (
+        1,
+        9,
+        {"observation", ("next", "observation"), "step_count", ("next", "step_count")},
+    )
+    assert first.provenance["names"] == options["names"]
+    assert list(open_run(tmp_path).scalars("train/last/step_count")[1]) == [2, 3, 2]
+
+
+@pytest.mark.parametrize("make", [lambda: GymPainted(3), lambda: Painted(3)])
+@pytest.mark.parametrize("part", ["video", "episodes", "stats"])
+def test_any_part_can_be_left_out(tmp_path, part, make):
+    env = record(make(), tmp_path, **{part: False})
+    if isinstance(env, gymnasium.Env):
+        play(env)
+    else:
+        run(env, 6)
+        env.close()
+    kinds = {"video": "clips", "episodes": "recordings", "stats": "scalars"}
+    assert {name for name, kind in kinds.items() if not open_run(tmp_path).names(kind)} == {part}
+
+
+def test_max_bytes(tmp_path):
+    with pytest.warns(RecordkitWarning, match="max_bytes"):
+        play(record(GymPainted(50), tmp_path, video=False, max_bytes=20_000), 600)
+    assert 0 < recording(tmp_path).summary()["length"].sum() < 600
+    assert len(open_run(tmp_path).scalars("train/return")[0]) == 12
+
+
+def test_an_info_key_that_never_appears_is_named_once(tmp_path):
+    with pytest.warns(RecordkitWarning, match="'succes'") as caught:
+        play(record(GymPainted(), tmp_path, info_keys=["succes", "bonus"]))
+    assert len(caught) == 1
+
+
+def test_an_env_that_is_dropped_is_freed_at_once(tmp_path):
+    """Not by the garbage collector, under which dm_control's renderer would hang."""
+    env = record(GymPainted(), tmp_path)
+    base = weakref.ref(env.unwrapped)
+    env.reset()
+    env.step(0)
+    del env
+    assert base() is None

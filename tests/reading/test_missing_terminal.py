@@ -1,0 +1,87 @@
+"""A terminal observation that the env never showed is marked, wherever the episode goes."""
+
+import csv
+
+import numpy as np
+import pytest
+import torch
+from tensordict import TensorDict
+from torchrl.data import LazyTensorStorage, ReplayBuffer
+
+from recordkit import RecordkitWarning, ReplayEnv, export, open_recording, record
+from tests.support.painted import decode
+from tests.support.simulators import IsaacLab2
+from tests.support.truth import recording
+
+STATE, MASK = ("next", "policy"), ("present", "next", "policy")
+PICTURE = ("next", "cameras", "wrist")
+# Episodes of 3 steps, of 1 step three times, and two that closing has cut.
+PRESENT = [1, 1, 0, 0, 0, 0, 0, 1]
+
+
+@pytest.fixture(scope="module")
+def found(tmp_path_factory):
+    folder = tmp_path_factory.mktemp("run")
+    with (
+        pytest.warns(RecordkitWarning, match="missing"),
+        record(IsaacLab2([3, 1], has_camera=True), folder, video=False) as env,
+    ):
+        env.reset()
+        for _ in range(4):
+            env.step(torch.zeros(2, 2))
+    return recording(folder).sort(lambda each: each.end == "cut")
+
+
+def assert_marked(steps):
+    assert steps[MASK].tolist() == steps["present", *PICTURE].tolist() == PRESENT
+    assert (~steps[STATE].isnan().any(1)).tolist() == PRESENT
+    assert steps[PICTURE].flatten(1).any(1).tolist() == PRESENT
+
+
+def test_the_reader(found):
+    assert [has for each in found for has in each.present(STATE)] == PRESENT
+    assert (
+        found[0][STATE].mask[:, 0].tolist() == [False, False, True] and found[1][STATE].mask.all()
+    )
+    assert_marked(torch.cat([each.tensordict() for each in found]))
+
+
+def test_the_replay_buffer(found):
+    assert_marked(found.to_replay_buffer()[:])
+    buffer = found[-1:].to_replay_buffer(ReplayBuffer(storage=LazyTensorStorage(99)))
+    assert_marked(found.to_replay_buffer(buffer)[1:9])
+
+
+def test_a_buffer_with_no_room_for_the_mask_is_warned_of(found):
+    buffer = ReplayBuffer(storage=LazyTensorStorage(99))
+    buffer.extend(found.to_replay_buffer()[:].exclude("present", "index"))
+    with pytest.warns(RecordkitWarning, match="no mask"):
+        assert len(found.to_replay_buffer(buffer)) == 16
+
+
+def test_the_exports(found, tmp_path):
+    assert_marked(TensorDict.load_memmap(export(found, tmp_path / "memmap", "tensordict")))
+    copied = open_recording(export(found, tmp_path / "copy", "recording"))
+    assert_marked(torch.cat([each.tensordict() for each in copied]))
+    assert np.load(export(found, tmp_path / "a.npz"))["present/next/policy"].tolist() == PRESENT
+    with export(found, tmp_path / "a.csv", keys=["policy"]).open(encoding="utf-8-sig") as file:
+        assert [bool(row["next/policy/0"]) for row in csv.DictReader(file)] == PRESENT
+    assert len(decode(export(found[0], tmp_path / "a.mp4", overlay=False))) == 3
+
+
+def test_minari(found, tmp_path):
+    import minari
+
+    with pytest.warns(RecordkitWarning, match="5 episode.* no terminal observation"):
+        dataset = minari.MinariDataset(
+            export(found, tmp_path / "a-v0", "minari", keys=["policy", "action"]) / "data"
+        )
+    assert dataset[0].infos["observation_present"].tolist() == [True, True, True, False]
+    assert (
+        np.isnan(dataset[0].observations[-1]).all()
+        and dataset[5].infos["observation_present"].all()
+    )
+
+
+def test_replaying(found):
+    assert ReplayEnv(found[0]).rollout(9)[STATE][:, 2].nan_to_num(-1).tolist() == [1, 2, -1]
