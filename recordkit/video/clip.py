@@ -15,6 +15,7 @@ from numpy.typing import NDArray
 
 from recordkit._util.names import naming
 from recordkit.errors import FormatError, InputError
+from recordkit.video.colours import converter
 from recordkit.video.encoder import Encoding, Frame, open_mp4
 
 DEFAULT_FPS = 30.0
@@ -60,12 +61,10 @@ class Clip:
             for frame in self.array()[0]:
                 yield np.broadcast_to(frame, (3, *frame.shape[1:])).transpose(1, 2, 0)
             return
-        from av.video.reformatter import VideoReformatter
-
-        scaler = VideoReformatter()
+        to_rgb = converter(format="rgb24")
         with _reading(self.path) as container:
             for picture in container.decode(video=0):
-                yield scaler.reformat(picture, format="rgb24", threads=1).to_ndarray()  # type: ignore[misc]
+                yield to_rgb(picture).to_ndarray()
 
     def remove(self) -> None:
         with suppress(PermissionError):  # On Windows, while someone still maps it.
@@ -85,6 +84,7 @@ class Seeker:
         self._container = _reading(clip.path) if clip.path.suffix == ".mp4" else None
         if self._container is not None:
             self._container.streams.video[0].thread_type = "AUTO"
+            self._to_rgb = converter(format="rgb24")
 
     def frame(self, index: int) -> Frame:
         if self._container is None:
@@ -93,19 +93,20 @@ class Seeker:
 
         stream = self._container.streams.video[0]
         period = 1 / (Fraction(self._clip.fps).limit_denominator(1001) * stream.time_base)
+        start = stream.start_time or 0  # A killed clip with B-frames starts late.
         try:
             if self._picture is None or not 0 <= index - self._index <= 30:
-                self._container.seek(int(index * period), stream=stream)
+                self._container.seek(start + int(index * period), stream=stream)
                 self._pictures, self._index = self._container.decode(stream), -1
             while self._index < index:
                 self._picture = next(self._pictures)
-                self._index = round(self._picture.pts / period)
+                self._index = round((self._picture.pts - start) / period)
         except (StopIteration, av.FFmpegError) as error:
             self._picture = None
             raise FormatError(
                 f"{self._clip.path} is damaged: frame {index} cannot be decoded."
             ) from error
-        return np.asarray(self._picture.to_ndarray(format="rgb24", threads=1))
+        return np.asarray(self._to_rgb(self._picture).to_ndarray())
 
 
 def _reading(path: Path) -> Any:

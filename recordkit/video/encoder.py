@@ -17,11 +17,15 @@ import numpy as np
 from numpy.typing import NDArray
 
 from recordkit.errors import InputError
+from recordkit.video.colours import converter
 
 Frame = NDArray[np.uint8]
 
 _CODECS = ("libx264", "libx265", "libvpx-vp9", "libsvtav1", "mpeg4", "h264_nvenc", "hevc_nvenc")
 _FRAGMENT_FRAMES = 25
+# Negative offsets start a clip with B-frames at time 0. So would delay_moov, but before FFmpeg 8.1
+# it gives files that don't decode.
+_MOVFLAGS = "hybrid_fragmented+empty_moov+default_base_moof+negative_cts_offsets"
 MAX_SIDE = 16_384  # x264 takes no more.
 # Rendered frames have no grain to preserve and few cuts or fades, so these only cost time.
 _X264_TUNING = "bframes=0:aq-mode=0:psy=0:scenecut=0:weightp=0:me=dia"
@@ -181,7 +185,6 @@ class Mp4Writer:
     ) -> None:
         # Imported late: loading av before cv2 can hang cv2's windows.
         import av
-        from av.video.reformatter import VideoReformatter
 
         self.frames = 0
         threads = threads or min(os.cpu_count() or 1, 4)
@@ -189,15 +192,13 @@ class Mp4Writer:
         subsampled = self._format.startswith(("yuv420", "yuv422"))
         self._padding = (height % 2, width % 2) if subsampled else (0, 0)
         self._wrap = av.VideoFrame.from_numpy_buffer
-        # A scaler of our own, because PyAV's cached one hangs after a fork.
-        self._scaler = VideoReformatter()
         self._file = _File(target, "w") if isinstance(target, Path) else target
         self._container = av.open(
             self._file,
             "w",
             format="mp4",
             container_options={
-                "movflags": "hybrid_fragmented+delay_moov+default_base_moof",
+                "movflags": _MOVFLAGS,
                 "frag_duration": str(min(round(1e6 * _FRAGMENT_FRAMES / fps), 2**31 - 1)),
                 "flush_packets": "1",
             },
@@ -209,10 +210,11 @@ class Mp4Writer:
         context.pix_fmt = self._format
         context.thread_count, context.thread_type = threads, "FRAME"
         context.color_primaries, context.color_trc = _BT709_PRIMARIES, _SRGB_TRANSFER
-        self._colours: dict[str, Any] = {}
+        colours: dict[str, Any] = {}
         if self._format.startswith("yuv"):
             context.colorspace, context.color_range = _BT601_MATRIX, _LIMITED_RANGE
-            self._colours = {"dst_colorspace": "itu601", "dst_color_range": "MPEG"}
+            colours = {"dst_colorspace": "itu601", "dst_color_range": "MPEG"}
+        self._convert = converter(format=self._format, interpolation="AREA", **colours)
         try:
             self._container.start_encoding()
             self._check()
@@ -234,13 +236,7 @@ class Mp4Writer:
             frame = np.pad(frame, ((0, rows), (0, columns), (0, 0)), mode="edge")
         # An RGB encoder gets the array itself and may still hold it after this call.
         frame = frame.copy() if self._format == "rgb24" else np.ascontiguousarray(frame)
-        picture = self._scaler.reformat(
-            self._wrap(frame, "rgb24"),
-            format=self._format,
-            interpolation="AREA",
-            threads=1,
-            **self._colours,
-        )
+        picture = self._convert(self._wrap(frame, "rgb24"))
         picture.pts = self.frames
         self._container.mux(self._stream.encode(picture))
         self._check()

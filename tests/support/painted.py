@@ -8,6 +8,7 @@ from torchrl.data import Bounded, Categorical, Composite, Unbounded
 from torchrl.envs import Compose, EnvBase, TransformedEnv
 
 import recordkit
+from recordkit.video.colours import converter
 
 HEIGHT, WIDTH = 32, 48
 
@@ -39,7 +40,8 @@ def read_grid(frame):
 
 def decode(path):
     with av.open(str(path)) as container:
-        return [frame.to_ndarray(format="rgb24", threads=1) for frame in container.decode(video=0)]
+        to_rgb = converter(format="rgb24")
+        return [to_rgb(frame).to_ndarray() for frame in container.decode(video=0)]
 
 
 def clips(logger, name="eval", reader=read):
