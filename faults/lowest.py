@@ -1,4 +1,4 @@
-"""Runs the tests in a new virtual env, on the lowest versions that pyproject.toml allows.
+"""Runs the tests in a virtual env of their own, on the lowest versions that pyproject.toml allows.
 
 python -m faults.lowest [PYTEST ARGUMENTS]
 """
@@ -6,12 +6,12 @@ python -m faults.lowest [PYTEST ARGUMENTS]
 import re
 import subprocess
 import sys
-import tempfile
 import tomllib
 import venv
 from pathlib import Path
 
 ROOT = Path(__file__).parent.parent
+FOLDER = ROOT / ".venv/lowest"
 
 if __name__ == "__main__":
     settings = tomllib.loads((ROOT / "pyproject.toml").read_text())
@@ -20,9 +20,13 @@ if __name__ == "__main__":
         each for extra in project["optional-dependencies"].values() for each in extra
     ]
     floors = [re.sub(r">=([^,]+).*", r"==\1", each) for each in wanted if ">=" in each]
-    with tempfile.TemporaryDirectory() as folder:
-        venv.create(folder, with_pip=True)
-        python = [str(Path(folder, "bin/python")), "-m"]
-        packages = ["-e", f"{ROOT}[all]", *floors, *settings["dependency-groups"]["dev"]]
-        subprocess.run([*python, "pip", "install", "-q", *packages], check=True)
-        sys.exit(subprocess.run([*python, "pytest", "-n", "2", *sys.argv[1:]], cwd=ROOT).returncode)
+    # gymnax asks for an older Gymnasium than it needs, so what it imports is named here.
+    tools = [each for each in settings["dependency-groups"]["dev"] if each != "gymnax"]
+    tools += ["jax", "flax", "seaborn"]
+    venv.create(FOLDER, with_pip=True, upgrade_deps=True)
+    python = [str(FOLDER / "bin/python"), "-m"]
+    install = [*python, "pip", "install", "-q"]
+    subprocess.run([*install, "-e", f"{ROOT}[all]", *floors, *tools], check=True)
+    subprocess.run([*install, "--no-deps", "gymnax"], check=True)
+    tests = [*python, "pytest", "-n", "2", "--dist", "worksteal", *sys.argv[1:]]
+    sys.exit(subprocess.run(tests, cwd=ROOT).returncode)

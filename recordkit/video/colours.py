@@ -8,7 +8,7 @@ from typing import Any
 
 
 def converter(**options: Any) -> Callable[[Any], Any]:
-    """Converts ``av.VideoFrame``s on the calling thread. PyAV's cached scaler hangs after a fork."""
+    """Converts ``av.VideoFrame``s on this thread. PyAV's cached scaler hangs after a fork."""
     import av
     from av.video.reformatter import VideoReformatter
 
