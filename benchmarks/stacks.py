@@ -8,39 +8,41 @@ import numpy as np
 
 import recordkit
 
-TURNS = 12
+TURNS, TURN_STEPS = 60, 64
 STEPS, ENVS = 200, 4096
 
 
 def ppo():
-    """Both models train alike, in turns of one update, since the machine's speed drifts."""
+    """The models train alike, in short turns of one update and a flush, since the machine drifts.
+
+    A second bare model shows how far two equal ones differ.
+    """
     import torch
     from stable_baselines3 import PPO
     from stable_baselines3.common.env_util import make_vec_env
 
     torch.set_num_threads(1)  # As SB3 advises for networks this small.
+    unseen = {"render_mode": None}  # By default SB3 asks for pictures.
     with scratch() as folder:
-        envs = [make_vec_env("CartPole-v1", 8, seed=0) for _ in range(2)]
+        envs = [make_vec_env("CartPole-v1", 8, seed=0, env_kwargs=unseen) for _ in range(3)]
         envs[1] = recordkit.record(envs[1], folder)
-        models = [PPO("MlpPolicy", env, n_steps=256, seed=0) for env in envs]
+        models = [PPO("MlpPolicy", env, n_steps=TURN_STEPS, seed=0) for env in envs]
 
         def turn(model):
             torch.manual_seed(model.num_timesteps)
             np.random.seed(model.num_timesteps)
-            model.learn(8 * 256, reset_num_timesteps=False)
+            model.learn(8 * TURN_STEPS, reset_num_timesteps=False)
             if hasattr(model.env, "dump"):
                 model.env.dump()
 
-        times = np.zeros((TURNS + 1, 2))
-        for index in range(TURNS + 1):
-            for side in (0, 1) if index % 2 else (1, 0):
+        times = np.zeros((TURNS, 3))
+        for index in range(TURNS):
+            for side in np.roll(range(3), index):
                 times[index, side] = timed(lambda side=side: turn(models[side]))
         envs[1].close()
-    bare, ours = times[1:].sum(0)  # The first turn has the imports.
-    share, step = bare / ours, bare / TURNS / 256 * 1e3
-    figures = (
-        f"keeps {share:.1%} of its speed, at {step:.1f} ms for a step of all 8 and its training"
-    )
+    _, share, control = np.median(times[:, :1] / times, 0)
+    step = np.median(times[:, 0]) / TURN_STEPS * 1e3
+    figures = f"keeps {share:.1%} of its speed (a second bare one, {control:.1%}), at {step:.1f} ms for a step of all 8 and its training"
     report("SB3's PPO on 8 CartPoles", figures, "at least 97%", share >= 0.97)
 
 

@@ -42,7 +42,7 @@ class DmEnv(Adapter):
         self._is_over = False
 
     def reset(self) -> Any:
-        with self._call():
+        with self._call:
             self._feed.before_reset()
             return self._begin(self.env.reset())
 
@@ -52,7 +52,7 @@ class DmEnv(Adapter):
         return first
 
     def step(self, action: Any) -> Any:
-        with self._call():
+        with self._call:
             if self._is_over:
                 self._feed.before_reset()
                 return self._begin(self.env.step(action))

@@ -38,7 +38,7 @@ class EnvPool(Simulator):
         if ids is None:
             return super().reset(*args, **kwargs)
         mask = np.isin(np.arange(count), ids)
-        with self._call():
+        with self._call:
             earlier = self._feed.observation
             self._feed.before_reset(mask)
             observation, info = result = self.env.reset(*args, **kwargs)

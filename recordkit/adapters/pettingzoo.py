@@ -144,7 +144,7 @@ class Parallel(_PettingZoo):
         return self._observed
 
     def reset(self, *args: Any, **kwargs: Any) -> Any:
-        with self._call():
+        with self._call:
             self._group.before_reset()
             self._observed = None
             result = self.env.reset(*args, **kwargs)
@@ -153,7 +153,7 @@ class Parallel(_PettingZoo):
         return result
 
     def step(self, actions: Mapping[Any, Any]) -> Any:
-        with self._call():
+        with self._call:
             self._group.before_step(self._observe)
             acting = [label for label in self.env.agents if label in actions]
             inputs = _merged(self._agent(label).acted(actions[label]) for label in acting)
@@ -190,7 +190,7 @@ class TurnBased(_PettingZoo):
         return result
 
     def reset(self, *args: Any, **kwargs: Any) -> Any:
-        with self._call():
+        with self._call:
             self._group.before_reset()
             self._observed, self._handed = {}, {}
             result = self.env.reset(*args, **kwargs)
@@ -201,7 +201,7 @@ class TurnBased(_PettingZoo):
         env = self.env
         if not getattr(env, "agents", None):  # It will refuse the step, or ignore it.
             return env.step(action)
-        with self._call():
+        with self._call:
             self._group.before_step(self._observe)
             label, agent = env.agent_selection, self._agent(env.agent_selection)
             inputs = {_TURN: agent.name} | agent.observed(self._handed.get(label))

@@ -2,15 +2,29 @@
 
 from __future__ import annotations
 
-from collections.abc import Iterator, Sequence
-from contextlib import contextmanager
+from collections.abc import Sequence
 from typing import Any
 
 from recordkit.adapters.controls import GroupControls
 from recordkit.adapters.parts import Parts
 from recordkit.pipeline.tape import Tape
+from recordkit.recorders.group import Group
 
 _CONTROLS = ("pause", "resume", "trigger", "stats", "dump", "close")
+
+
+class _Call:
+    """A context around a reset or a step, which may raise. ``contextmanager`` is much slower."""
+
+    def __init__(self, group: Group) -> None:
+        self._group = group
+
+    def __enter__(self) -> None:
+        pass
+
+    def __exit__(self, kind: object, *error: object) -> None:
+        if kind is not None:
+            self._group.give_up_lead()
 
 
 class Adapter(GroupControls):
@@ -22,15 +36,7 @@ class Adapter(GroupControls):
         self.env, self.parts = env, parts
         self._group = parts.group()
         self._tape = Tape.of(getattr(env, "unwrapped", env))
-
-    @contextmanager
-    def _call(self) -> Iterator[None]:
-        """Around a reset or a step, which may raise."""
-        try:
-            yield
-        except BaseException:
-            self._group.give_up_lead()
-            raise
+        self._call = _Call(self._group)
 
     def close(self, *args: Any, **kwargs: Any) -> None:
         try:

@@ -41,35 +41,38 @@ class VecEnv(Adapter):
         )
         resetting = Resetting("same_step")
         self._feed = Feed(self._group, self._tape, source, leaves, resetting, parts.info_keys)
+        self._not_truncated = np.zeros(env.num_envs, bool)
 
     def reset(self) -> Any:
-        with self._call():
+        with self._call:
             self._feed.before_reset()
             observation = self.env.reset()
             self._feed.reset(observation)
         return observation
 
     def step(self, actions: Any) -> Any:
-        with self._call():
+        with self._call:
             self._feed.before_step(actions)
             return self._tell(self.env.step(actions))
 
     def step_async(self, actions: Any) -> None:
-        with self._call():
+        with self._call:
             self._feed.before_step(actions)
             self.env.step_async(actions)
 
     def step_wait(self) -> Any:
-        with self._call():
+        with self._call:
             return self._tell(self.env.step_wait())
 
     def _tell(self, result: Any) -> Any:
         observation, reward, dones, infos = result
-        truncated, finals = np.zeros(len(infos), bool), [None] * len(infos)
-        for index in np.flatnonzero(dones).tolist():
-            truncated[index] = infos[index].get("TimeLimit.truncated", False)
-            finals[index] = infos[index].get("terminal_observation")
-        terminated = np.asarray(dones, bool) & ~truncated
+        terminated, truncated, finals = np.asarray(dones, bool), self._not_truncated, None
+        if ended := terminated.nonzero()[0].tolist():
+            truncated, finals = truncated.copy(), [None] * len(infos)
+            for index in ended:
+                truncated[index] = infos[index].get("TimeLimit.truncated", False)
+                finals[index] = infos[index].get("terminal_observation")
+            terminated = terminated & ~truncated
         info = _by_name(infos, self.parts.info_keys)
         self._feed.step(observation, reward, terminated, truncated, info, finals, reset_info={})
         return result

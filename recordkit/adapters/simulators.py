@@ -19,9 +19,9 @@ class Simulator(Adapter):
         self._group.check_envs(self._feed.source.batch)
 
     def reset(self, *args: Any, **kwargs: Any) -> Any:
-        with self._call():
+        with self._call:
             return self._feed.reset_env(self.env, *args, **kwargs)
 
     def step(self, action: Any) -> Any:
-        with self._call():
+        with self._call:
             return self._feed.step_env(self.env, action)

@@ -26,10 +26,10 @@ Row = tuple[Keys, Sequence[Any]]
 RESERVED = frozenset(("action", "reward", "done", "terminated", "truncated", "next"))
 
 TERMINAL_WARNING = (
-    "The env resets within its step, before it shows how an episode ended. Terminal observations "
-    "that it doesn't give are marked missing, and clips lack their terminal frames. With a "
-    "Gymnasium vector env, use autoreset_mode=DISABLED; on Isaac Lab 3, set compute_final_obs; to "
-    "a LoopRecorder, pass final_observation=."
+    "The env resets within its step, before it shows how an episode ended. So rendered clips lack "
+    "their terminal frames, and a terminal observation is marked missing unless the env gives it, "
+    "as Stable-Baselines3's do. With a Gymnasium vector env, use autoreset_mode=DISABLED; on Isaac "
+    "Lab 3, set compute_final_obs; to a LoopRecorder, pass final_observation=."
 )
 
 
