@@ -14,7 +14,7 @@ import scipy.stats
 import torch
 import torchrl.record
 from matplotlib.figure import Figure
-from moviepy import ImageSequenceClip
+from moviepy.video.io.ImageSequenceClip import ImageSequenceClip
 from omegaconf import OmegaConf
 from tensordict import TensorDict
 

@@ -27,7 +27,6 @@ INHERITED = (
     torchrl.envs.Transform,
     torchrl.envs.EnvBase,
     torchrl.record.CSVLogger,
-    torchrl.record.ProcessLogger,
     gymnasium.Wrapper,
 )
 
