@@ -27,7 +27,8 @@ soak: .venv/.dev
 
 fuzz: .venv/.dev
 	$(BIN)/python -m pip install -q atheris
-	$(BIN)/python -m faults.fuzz
+	$(BIN)/python -m faults.fuzz files $(FUZZ_SECONDS)
+	$(BIN)/python -m faults.fuzz queries $(FUZZ_SECONDS)
 
 lowest: system .venv/.dev
 	$(BIN)/python -m faults.lowest

@@ -6,6 +6,7 @@ ALL = [
     "stacks",
     "video",
     "episodes",
+    "finding",
     "gil",
     "selection",
     "loggers",

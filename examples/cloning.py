@@ -7,6 +7,7 @@ import sys
 from pathlib import Path
 
 import torch
+from torchrl.data import ReplayBuffer
 from torchrl.envs import GymEnv
 from torchrl.modules import MLP
 
@@ -15,7 +16,7 @@ import recordkit
 run = Path(sys.argv[1] if sys.argv[1:] else "runs/ppo")
 torch.manual_seed(0)
 best = recordkit.open_run(run).recordings("train").best(20)
-buffer = best.to_replay_buffer(keys=["observation", "action"])
+buffer = ReplayBuffer(storage=best.storage(keys=["observation", "action"]))  # Nothing is copied.
 network = MLP(4, 2, num_cells=[64, 64])
 optimizer = torch.optim.Adam(network.parameters(), 1e-3)
 

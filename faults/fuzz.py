@@ -1,6 +1,6 @@
-"""Fuzzes the recording reader under a memory cap: it must give data or a FormatError.
+"""Fuzzes the recording reader or the queries under a memory cap: each must give data or its own error.
 
-python -m faults.fuzz [SECONDS]
+python -m faults.fuzz files|queries [SECONDS]
 """
 
 import shutil
@@ -13,8 +13,9 @@ import atheris
 from zlib_ng.zlib_ng import crc32
 
 with atheris.instrument_imports(include=["recordkit"]):
-    from recordkit.errors import FormatError
-    from recordkit.reading.episode import open_recording
+    from recordkit.errors import FormatError, InputError
+    from recordkit.reading.query import names, syntax
+    from recordkit.reading.recording import open_recording
     from recordkit.reading.verify import verify
     from recordkit.store import format as fmt
     from recordkit.store import mapping
@@ -58,13 +59,15 @@ def mutate(choices, data):
 def read_everything(folder):
     recording = open_recording(folder)
     recording.summary(), recording.sort(), verify(folder)
+    for block in recording.blocks():
+        [block[key] for key in recording.schema], block.steps
     for episode in recording:
         repr(episode), episode.returns, episode.reason, episode.steps, episode.thinned
         for key in episode.keys():  # noqa: SIM118
             episode[key], episode.read(key, -1)
 
 
-def one_input(data):
+def one_shard(data):
     choices, files = atheris.FuzzedDataProvider(data), dict(FILES)
     is_resigned = choices.ConsumeIntInRange(0, 7) > 0
     for _ in range(choices.ConsumeIntInRange(1, 4)):
@@ -84,11 +87,56 @@ def one_input(data):
         return
 
 
+WORDS = [
+    "(",
+    ")",
+    "[",
+    "]",
+    ",",
+    ":",
+    "0",
+    "1",
+    "-1",
+    "1e999",
+    "nan",
+    "'a'",
+    "`",
+    "and",
+    "or",
+    "not",
+    "<",
+    ">=",
+    "=",
+    "!=",
+    "+",
+    "-",
+    "*",
+    "/",
+    "label.a",
+    "metadata.a",
+]
+WORDS += [f"{name}(" for name in syntax.FUNCTIONS] + [*names.FIELDS, "id", "success", "open"]
+
+
+def one_query(data):
+    """Mostly the language's own words, since random bytes would stop at the first character."""
+    words = [WORDS[byte % len(WORDS)] + " " if byte > 127 else chr(byte) for byte in data]
+    query = "".join(words)
+    for call in (EPISODES.where, EPISODES.sort, EPISODES[0].first_step):
+        try:
+            call(query)
+        except InputError as error:
+            assert 0 <= error.position <= len(query)
+
+
 if __name__ == "__main__":
     warnings.simplefilter("ignore")
     SHARD = Path(tempfile.gettempdir(), "recordkit-fuzz", "0.shard")
     shutil.rmtree(SHARD, ignore_errors=True), SHARD.mkdir(parents=True)
-    seconds = sys.argv[1] if sys.argv[1:] else 600
+    EPISODES = open_recording(GOLDEN.parent)
+    WORDS += ["/".join(key) for key in EPISODES.schema]
+    target = {"files": one_shard, "queries": one_query}[sys.argv[1]]
+    seconds = sys.argv[2] if sys.argv[2:] else 600
     limits = [
         f"-max_total_time={seconds}",
         "-rss_limit_mb=1024",
@@ -96,5 +144,5 @@ if __name__ == "__main__":
         "-max_len=96",
         "-len_control=0",
     ]
-    atheris.Setup([sys.argv[0], *limits, f"-artifact_prefix={SHARD.parent}-"], one_input)
+    atheris.Setup([sys.argv[0], *limits, f"-artifact_prefix={SHARD.parent}-"], target)
     atheris.Fuzz()

@@ -8,7 +8,7 @@ from typing import TYPE_CHECKING, Any
 from recordkit._util.public import public
 
 if TYPE_CHECKING:
-    from recordkit.adapters.annotations import annotate
+    from recordkit.adapters.annotations import annotate, label
     from recordkit.adapters.loop import LoopRecorder
     from recordkit.adapters.one_line import record
     from recordkit.adapters.torchrl.episodes import EpisodeStats, TensorDictRecorder
@@ -18,7 +18,7 @@ if TYPE_CHECKING:
     from recordkit.diagnostics.evaluation import log_evaluation
     from recordkit.diagnostics.monitor import LoggerMonitor
     from recordkit.diagnostics.training import TrainingLog
-    from recordkit.diagnostics.watch import watch_model
+    from recordkit.diagnostics.watch import ModelWatch, watch_model
     from recordkit.errors import (
         ClosedError,
         FormatError,
@@ -38,40 +38,57 @@ if TYPE_CHECKING:
     from recordkit.loggers.tensorboard import TensorboardLogger
     from recordkit.loggers.trackio import TrackioLogger
     from recordkit.loggers.wandb import WandbLogger
+    from recordkit.pipeline.selection import Outcome
     from recordkit.plots.charts import plot_reward_sources
     from recordkit.plots.dataset_map import plot_dataset
-    from recordkit.reading.episode import open_recording
-    from recordkit.reading.run import open_run
-    from recordkit.replay.env import ReplayEnv, find_divergence
+    from recordkit.reading.blocks import Block
+    from recordkit.reading.cameras import Camera
+    from recordkit.reading.episode import Episode
+    from recordkit.reading.recording import Recording, Summary, open_recording
+    from recordkit.reading.run import Run, open_run
+    from recordkit.replay.env import Divergence, ReplayEnv, find_divergence
     from recordkit.schedules import Every, Keep
     from recordkit.service.process import ProcessLogger
     from recordkit.service.ray import RayLogger
+    from recordkit.store.format import KeyInfo
     from recordkit.store.histogram import Histogram
+    from recordkit.video.clip import Clip
     from recordkit.video.overlay import Overlay
 
 __all__ = [
+    "Block",
     "CSVLogger",
+    "Camera",
+    "Clip",
     "ClosedError",
     "ConsoleLogger",
+    "Divergence",
+    "Episode",
     "EpisodeStats",
     "Every",
     "FormatError",
     "Histogram",
     "InputError",
     "Keep",
+    "KeyInfo",
     "Logger",
     "LoggerMonitor",
     "LoopRecorder",
     "MLFlowLogger",
+    "ModelWatch",
     "MultiLogger",
+    "Outcome",
     "Overlay",
     "PixelRenderTransform",
     "ProcessLogger",
     "RayLogger",
+    "Recording",
     "RecordkitError",
     "RecordkitWarning",
     "ReplayEnv",
+    "Run",
     "ServiceError",
+    "Summary",
     "TensorDictRecorder",
     "TensorboardLogger",
     "TrackioLogger",
@@ -84,6 +101,7 @@ __all__ = [
     "find_divergence",
     "generate_exp_name",
     "get_logger",
+    "label",
     "log_evaluation",
     "open_recording",
     "open_run",

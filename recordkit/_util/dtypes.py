@@ -3,7 +3,7 @@
 from __future__ import annotations
 
 import functools
-from collections.abc import Sequence
+from collections.abc import Iterable, Sequence
 from typing import Any
 
 import numpy as np
@@ -13,6 +13,10 @@ Key = tuple[str, ...]
 Array = np.ndarray[Any, np.dtype[Any]]
 
 FLAGS = ("done", "terminated", "truncated")
+TRAJECTORY = ("collector", "traj_ids")
+SUCCESS_KEYS = tuple(
+    ("next", *group, name) for group in ((), ("info",)) for name in ("success", "is_success")
+)
 
 _PLAIN = {"bool", "float16", "float32", "float64", "complex64", "complex128"} | {
     f"{sign}int{bits}" for sign in ("", "u") for bits in (8, 16, 32, 64)
@@ -59,6 +63,22 @@ def as_key(key: Any) -> Key:
 
 def key_name(key: Key) -> str:
     return "/".join(key)
+
+
+def distinct(name: str, taken: set[str]) -> str:
+    """Take ``name``, or ``name~2`` and so on if it has been taken."""
+    free, count = name, 1
+    while free in taken:
+        count += 1
+        free = f"{name}~{count}"
+    taken.add(free)
+    return free
+
+
+def key_names(keys: Iterable[Key]) -> dict[Key, str]:
+    """A name of its own for each. Beside the key ``"a/b"``, ``("a", "b")`` is ``a/b~2``."""
+    names, taken = dict.fromkeys(keys, ""), set[str]()
+    return names | {key: distinct(key_name(key), taken) for key in sorted(names, key=len)}
 
 
 def as_keys(keys: Any) -> tuple[Key, ...]:

@@ -1,15 +1,21 @@
-"""``annotate(env, ...)``."""
+"""``annotate(env, ...)`` and ``label(env, ...)``, which find the recorders under any wrappers."""
 
 from __future__ import annotations
 
+import itertools
 from collections.abc import Iterator, Mapping
 from typing import Any
 
-from recordkit._util.dtypes import Key
+import numpy as np
+
+from recordkit._util.dtypes import Array, Key
+from recordkit._util.values import is_tensor
 from recordkit.adapters.leaves import for_each_env, own_copy, value_leaves
+from recordkit.capture.arrays import as_numpy
 from recordkit.errors import InputError
 from recordkit.pipeline.source import RESERVED
 from recordkit.pipeline.tape import Tape
+from recordkit.store.labels import Changes, Label, checked_labels
 
 # What the libraries' wrappers call the env that they wrap, and their batches the list of sub-envs.
 _WRAPPED = frozenset(
@@ -35,13 +41,57 @@ def annotate(env: Any, /, **values: Any) -> None:
         )
 
 
-def _give(env: Any, leaves: Mapping[Key, Any]) -> bool:
+def label(env: Any, envs: Any = None, /, **labels: Label | None) -> None:
+    """Label the running episode. One that has just ended still counts, until the env is reset.
+
+    Args:
+        env: a recorded env under any wrappers, or a ``LoopRecorder``.
+        envs: the sub-envs whose episodes are meant, as indices or a mask. By default all.
+        **labels: each is text, a number or a bool, as for ``Episode.label``.
+    """
+    if not _label(env, envs, checked_labels(labels)):
+        raise InputError(
+            f"This {type(env).__name__} has no recorder of episodes in this process that label() "
+            "can reach. Pass the env that record() returned, or a wrapper of it, after its first "
+            "reset. If its sub-envs run in other processes, call record() on the whole batch."
+        )
+
+
+def _label(env: Any, envs: Any, labels: Changes) -> bool:
+    tapes, subs = _reach(env)
+    recorders = [recorder for tape in tapes for recorder in tape.episode_recorders]
+    for recorder in recorders:
+        recorder.label(_mask(envs, recorder.lanes.total), labels)
+    if recorders or not subs:
+        return bool(recorders)
+    chosen = _mask(envs, len(subs))
+    return all([_label(sub, None, labels) for sub in itertools.compress(subs, chosen)])  # noqa: C419
+
+
+def _mask(envs: Any, count: int) -> Array:
+    mask = np.full(count, envs is None)
+    given = as_numpy(envs) if is_tensor(envs) else np.asarray([] if envs is None else envs)
+    try:
+        mask[given.reshape(-1) if given.size else []] = True
+    except IndexError:
+        raise InputError(
+            f"envs must be indices or a mask of {count} sub-envs, got {envs!r}."
+        ) from None
+    return mask
+
+
+def _reach(env: Any) -> tuple[set[Tape], list[Any]]:
+    """The tapes of an env and of what it wraps, and its sub-envs if they are in this process."""
     layers = list(_layers(env))
-    tapes = set(filter(None, map(Tape.find, layers)))
-    for tape in tapes:
-        tape.annotate({key: _checked(tape, key, value) for key, value in leaves.items()})
     own = getattr(layers[-1], "__dict__", {})
     subs: list[Any] = next((own[name] for name in _SUB_ENVS if isinstance(own.get(name), list)), [])
+    return set(filter(None, map(Tape.find, layers))), subs
+
+
+def _give(env: Any, leaves: Mapping[Key, Any]) -> bool:
+    tapes, subs = _reach(env)
+    for tape in tapes:
+        tape.annotate({key: _checked(tape, key, value) for key, value in leaves.items()})
     if tapes or not subs:
         return bool(tapes)
     batched = {key: for_each_env(value, (len(subs),)) for key, value in leaves.items()}

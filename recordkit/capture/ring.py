@@ -4,6 +4,7 @@ from __future__ import annotations
 
 import threading
 import time
+from collections import deque
 from collections.abc import Callable, Mapping, Sequence
 from dataclasses import dataclass
 from typing import Any, Protocol
@@ -92,6 +93,8 @@ class Ring:
         self._open: Chunk | None = None
         # How many chunks have ever been handed over, and how many the worker has finished.
         self._sealed = self._drained = 0
+        # Each job for the worker, with the number of chunks that come before it.
+        self._jobs: deque[tuple[int, Callable[[], object]]] = deque()
         self._progress = threading.Lock()
         self._started = time.perf_counter()
 
@@ -181,6 +184,20 @@ class Ring:
         self._seal()
         self._worker.submit(self._reader.settle, inbox=self._inbox)
 
+    def after_rows(self, job: Callable[[], object]) -> None:
+        """The worker runs ``job`` once it has read the rows so far, and ``settle`` soon after."""
+        self._seal()
+        self._jobs.append((self._sealed, job))
+        self._worker.submit(self._run_jobs, inbox=self._inbox)
+        self._worker.later(SEAL_SECONDS, self._flush_when_late, self._inbox)
+
+    def _run_jobs(self) -> None:
+        while self._jobs and self._jobs[0][0] <= self._drained:
+            try:
+                self._jobs.popleft()[1]()
+            except Exception as error:
+                self._inbox.fail(error)
+
     def close(self) -> None:
         """Give the memory back. Call it when the worker has finished."""
         self._worker.cancel(self._flush_when_late)
@@ -236,6 +253,7 @@ class Ring:
     def _drain(self) -> None:
         if self._drained == self._sealed:
             return
+        self._run_jobs()
         chunk = self._chunks[self._drained % len(self._chunks)]
         try:
             self._reader.read(chunk.steps.receive(), chunk.resets.receive())

@@ -13,7 +13,7 @@ from typing import Any
 import typer
 
 from recordkit._util.names import printable
-from recordkit.cli import convert, demo, inspect
+from recordkit.cli import convert, demo, inspect, label
 from recordkit.errors import RecordkitError, RecordkitWarning
 
 app = typer.Typer(
@@ -28,6 +28,7 @@ for command in (
     inspect.info,
     inspect.verify,
     inspect.view,
+    label.label,
     convert.export,
     convert.plot,
 ):

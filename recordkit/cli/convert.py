@@ -2,41 +2,23 @@
 
 from __future__ import annotations
 
+from collections import defaultdict
 from pathlib import Path
 from typing import Annotated
 
 import numpy as np
 import typer
 
-from recordkit._util.dtypes import ranked
+from recordkit._util.dtypes import Array
 from recordkit._util.names import printable
 from recordkit.cli import shared
-from recordkit.cli.shared import Best, Where, Worst
+from recordkit.cli.shared import Best, Ids, Where, Worst
 from recordkit.errors import InputError, one_of
 from recordkit.formats import exporting as exports
-from recordkit.reading.episode import Episode
+from recordkit.reading.recording import Recording
 
 Output = Annotated[Path, typer.Option("--output", "-o", help="The file or folder to write.")]
 Force = Annotated[bool, typer.Option("--force", help="Replace the output if it exists.")]
-Ids = Annotated[list[str] | None, typer.Option("--id", help="An episode's id. May be repeated.")]
-
-
-def _episodes(
-    paths: list[Path], where: str, best: int | None, worst: int | None, ids: list[str] | None
-) -> list[Episode]:
-    folders = [folder for path in paths for folder in shared.recordings_in(path)]
-    episodes = [each for folder in folders for each in shared.choose(folder, where, best, worst)]
-    if ids:
-        by_id = {episode.id: episode for episode in episodes}
-        if unknown := [each for each in ids if each not in by_id]:
-            raise InputError(
-                f"No chosen episode has the id {unknown[0]!r}. `recordkit ls` lists them."
-            )
-        return [by_id[each] for each in ids]
-    if best or worst:  # Each recording has given its own, and now they compete.
-        returns = ranked(np.array([episode.total_reward for episode in episodes]))
-        episodes = [episodes[at] for at in np.argsort(-returns if best else returns, kind="stable")]
-    return episodes[: best or worst]
 
 
 def export(
@@ -65,7 +47,7 @@ def export(
     force: Force = False,
 ) -> None:
     """Write chosen episodes as video, data or a new recording."""
-    episodes = _episodes(paths, where, best, worst, ids)
+    episodes = shared.choose(paths, where, best, worst, ids)
     with shared.progress_bar("Exporting") as progress:
         path = exports.export(
             episodes,
@@ -74,8 +56,8 @@ def export(
             force=force,
             camera=camera,
             overlay=overlay,
-            keys=[tuple(each.split("/")) for each in key] if key else None,
-            compress=[tuple(each.split("/")) for each in compress] if compress else None,
+            keys=key or None,
+            compress=compress or None,
             progress=progress,
         )
     print(f"Wrote {len(episodes):,} episode(s) to {printable(str(path))}")
@@ -121,13 +103,21 @@ def plot(
         elif kind == "rewards":
             figure = plots.plot_reward_sources(path, name)
         else:
-            episodes = _episodes([path], where, best, worst, ids)
+            episodes = shared.choose([path], where, best, worst, ids)
             if not episodes:
                 raise InputError("There are no episodes to plot. Loosen the filter.")
             if kind == "returns":
-                figure = plots.plot_returns([episode.total_reward for episode in episodes])
+                figure = plots.plot_returns(_returns_by_recording(episodes, path))
             else:
                 figure = plots.plot_actions(episodes[0])
     output.parent.mkdir(parents=True, exist_ok=True)
     figure.savefig(output)
     print(f"Wrote {printable(str(output))}")
+
+
+def _returns_by_recording(episodes: Recording, root: Path) -> dict[str, Array]:
+    returns, root = defaultdict(list), root.expanduser().absolute()
+    for episode in episodes:
+        returns[episode.path].append(episode.total_reward)
+    names = {each: each.name if each == root else each.relative_to(root) for each in returns}
+    return {str(names[folder]): np.array(values) for folder, values in returns.items()}

@@ -4,6 +4,7 @@ from __future__ import annotations
 
 import dataclasses
 from collections import Counter
+from collections.abc import Iterator
 from datetime import datetime
 from pathlib import Path
 from typing import Annotated, Any
@@ -11,16 +12,24 @@ from typing import Annotated, Any
 import numpy as np
 import typer
 
-from recordkit._util.dtypes import key_name
+from recordkit._util.dtypes import Array, key_name
 from recordkit._util.names import printable
 from recordkit.cli import shared
 from recordkit.cli.shared import Best, Json, PathArgument, Where, Worst, print_json, print_table
 from recordkit.errors import require
 from recordkit.reading import verify as checks
-from recordkit.reading.episode import Episode, open_recording
-from recordkit.reading.query import field_named
-from recordkit.reading.recording import FIELDS
+from recordkit.reading.folders import find_indexed_runs, find_recordings
+from recordkit.reading.recording import Recording, open_recording, sorted_by
 from recordkit.store.writer import Folder
+
+_HEADINGS = {
+    "id": "id",
+    "return": "total_reward",
+    "length": "length",
+    "end": "end",
+    "env": "env",
+    "step": "global_step",
+}
 
 
 def ls(
@@ -29,36 +38,46 @@ def ls(
     best: Best = None,
     worst: Worst = None,
     sort: Annotated[
-        str | None, typer.Option(help="A field; with a leading '-', descending.")
+        str | None, typer.Option(help="A field or a query; with a leading '-', descending.")
     ] = None,
     limit: Annotated[
         int | None, typer.Option(min=0, help="0 for all. By default 50, or all with --json.")
     ] = None,
     as_json: Json = False,
+    column: Annotated[
+        list[str] | None, typer.Option(help="A query to show, as 'max(action)'. May be repeated.")
+    ] = None,
 ) -> None:
     """List episodes."""
-    listed = []
     limit = (0 if as_json else 50) if limit is None else limit
-    for folder in shared.recordings_in(path):
-        episodes = shared.choose(folder, where, best, worst)
-        if sort:
-            episodes = episodes.sort(field_named(sort.lstrip("-")), reverse=sort.startswith("-"))
-        shown = episodes[: limit or None]
+
+    def table_of(recording: Recording) -> tuple[int, dict[str, Array], dict[str, Array]]:
+        episodes = shared.ranked_first(recording.where(where), best, worst)
+        shown = (sorted_by(episodes, sort) if sort else episodes)[: limit or None]
+        table = {"id": shown.values("id")} | shown.summary(*column or ())
+        return len(episodes), table, shown.labels
+
+    listed, tables = [], shared.for_each(shared.recordings_in(path), table_of)
+    for folder, (count, table, labels) in tables.items():
         if as_json:
-            listed += [{"recording": str(folder), **_fields(episode)} for episode in shown]
+            for at, row in enumerate(_rows(table)):
+                own = {name: each[at] for name, each in labels.items() if each[at] is not None}
+                listed.append({"recording": str(folder), **row, "labels": own})
             continue
-        more = f", showing {len(shown)} (--limit 0 shows all)" if len(shown) < len(episodes) else ""
-        print(f"{printable(str(folder))}: {len(episodes):,} episodes{more}")
-        print_table(
-            ["id", "return", "length", "end", "env", "step"],
-            ([e.id, e.total_reward, e.length, e.end, e.env, e.global_step] for e in shown),
-        )
+        shown = len(table["id"])
+        more = f", showing {shown} (--limit 0 shows all)" if shown < count else ""
+        print(f"{printable(str(folder))}: {count:,} episodes{more}")
+        columns = {heading: table[name] for heading, name in _HEADINGS.items()}
+        columns |= {name: table[name] for name in ("success", *(column or ())) if name in table}
+        columns |= {f"label.{name}": values for name, values in labels.items()}
+        print_table(list(columns), (list(row.values()) for row in _rows(columns)))
     if as_json:
         print_json(listed)
 
 
-def _fields(episode: Episode) -> dict[str, Any]:
-    return {name: getattr(episode, name) for name in ("id", *FIELDS)}
+def _rows(table: dict[str, Array]) -> Iterator[dict[str, Any]]:
+    for values in zip(*(each.tolist() for each in table.values()), strict=True):
+        yield dict(zip(table, values, strict=True))
 
 
 def info(path: PathArgument, as_json: Json = False) -> None:
@@ -95,7 +114,10 @@ def info(path: PathArgument, as_json: Json = False) -> None:
 
 def _describe(folder: Path) -> dict[str, Any]:
     recording = open_recording(folder)
-    summary, shards = recording.summary(), [shard for shard in recording._shards if shard.header]
+    summary, shards = (
+        recording.summary(),
+        [shard for shard in recording._places.shards if shard.header],
+    )
     returns = summary["total_reward"]
     with np.errstate(all="ignore"):
         spread = (
@@ -110,7 +132,7 @@ def _describe(folder: Path) -> dict[str, Any]:
         "ends": dict(Counter(summary["end"].tolist())),
         "return": spread,
         "thinned": any(shard.header.get("skip", 1) != 1 for shard in shards),
-        "shards": len(recording._shards),
+        "shards": len(recording._places.shards),
         "bytes": Folder(folder).size(),
         "keys": {
             key_name(key): {"dtype": it.dtype, "shape": list(it.shape), "encoding": it.encoding}
@@ -123,14 +145,20 @@ def _describe(folder: Path) -> dict[str, Any]:
 
 
 def verify(path: PathArgument, as_json: Json = False) -> None:
-    """Check every committed byte. The exit code is 1 if anything is damaged."""
-    reports = []
-    for folder in shared.recordings_in(path):
+    """Check every committed byte, and that no clip is gone. Damage gives the exit code 1."""
+    reports, runs = {}, find_indexed_runs(path)
+    for folder in find_recordings(path) if runs else shared.recordings_in(path):
         with shared.progress_bar("Verifying") as progress:
-            reports.append(checks.verify(folder, progress))
+            reports[folder] = checks.verify(folder, progress)
+    has_recordings = bool(reports)
+    for run in runs:
+        if (missing := checks.missing_files(run)) or not has_recordings:
+            reports.setdefault(run, checks.Report(str(run))).damage += missing
     if as_json:
-        print_json([dataclasses.asdict(report) | {"ok": not report.damage} for report in reports])
-    for report in () if as_json else reports:
+        print_json(
+            [dataclasses.asdict(report) | {"ok": not report.damage} for report in reports.values()]
+        )
+    for report in () if as_json else reports.values():
         verdict = "DAMAGED" if report.damage else "ok"
         print(
             f"{printable(report.path)}: {verdict}, {report.episodes:,} episodes, "
@@ -140,7 +168,7 @@ def verify(path: PathArgument, as_json: Json = False) -> None:
             print(f"  {printable(line)}")
         for name in report.unclosed:
             print(f"  {printable(name)} is still being written, or its writer was killed")
-    raise typer.Exit(int(any(report.damage for report in reports)))
+    raise typer.Exit(int(any(report.damage for report in reports.values())))
 
 
 def view(

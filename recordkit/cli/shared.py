@@ -7,7 +7,7 @@ import math
 from collections.abc import Callable, Iterable, Iterator, Sequence
 from contextlib import contextmanager
 from pathlib import Path
-from typing import Annotated, Any
+from typing import Annotated, Any, TypeVar
 
 import typer
 from rich import box
@@ -17,16 +17,18 @@ from rich.table import Table
 from rich.text import Text
 
 from recordkit._util.names import printable
-from recordkit.errors import InputError
-from recordkit.reading.episode import Episode, open_recording
-from recordkit.reading.query import select
-from recordkit.reading.recording import Recording, find_recordings
+from recordkit.errors import InputError, warn
+from recordkit.reading.folders import find_recordings
+from recordkit.reading.query.syntax import UnknownNameError
+from recordkit.reading.recording import Recording, open_recording
 
+T = TypeVar("T")
 PathArgument = Annotated[Path, typer.Argument(help="A recording, a run, or a folder of runs.")]
 Json = Annotated[bool, typer.Option("--json", help="Print JSON for scripts.")]
-Where = Annotated[str, typer.Option(help="Conditions, such as 'return<0 end=terminated'.")]
+Where = Annotated[str, typer.Option(help="A query, such as 'return<0 and max(action)>0.9'.")]
 Best = Annotated[int | None, typer.Option(min=1, help="Only the N highest returns.")]
 Worst = Annotated[int | None, typer.Option(min=1, help="Only the N lowest returns.")]
+Ids = Annotated[list[str] | None, typer.Option("--id", help="An episode's id. May be repeated.")]
 
 
 def recordings_in(path: Path) -> list[Path]:
@@ -34,12 +36,39 @@ def recordings_in(path: Path) -> list[Path]:
     return find_recordings(path) or [path]
 
 
-def choose(path: Path, where: str, best: int | None, worst: int | None) -> Recording[Episode]:
+def for_each(folders: Sequence[Path], job: Callable[[Recording], T]) -> dict[Path, T]:
+    """A recording that lacks a name which the query has is passed over, unless all do."""
+    results, errors = {}, {}
+    for folder in folders:
+        try:
+            results[folder] = job(open_recording(folder))
+        except UnknownNameError as error:
+            errors[folder] = error
+    for folder, problem in errors.items():
+        if not results:
+            raise problem
+        warn(f"{folder} is left out. {problem}")
+    return results
+
+
+def ranked_first(episodes: Recording, best: int | None, worst: int | None) -> Recording:
     if best and worst:
         raise InputError("Pass --best or --worst, not both.")
-    episodes = open_recording(path)
-    episodes = episodes[select(episodes, where)]
     return episodes.best(best) if best else episodes.worst(worst) if worst else episodes
+
+
+def choose(
+    paths: Sequence[Path], where: str, best: int | None, worst: int | None, ids: list[str] | None
+) -> Recording:
+    """The episodes that the options pick, of all the recordings together."""
+    folders = [folder for path in paths for folder in recordings_in(path)]
+    episodes = Recording.join(for_each(folders, lambda each: each.where(where)).values())
+    episodes = ranked_first(episodes, best, worst)
+    if not ids:
+        return episodes
+    if unknown := [each for each in ids if each not in episodes]:
+        raise InputError(f"No chosen episode has the id {unknown[0]!r}. `recordkit ls` lists them.")
+    return Recording.join(episodes[each] for each in ids)
 
 
 def print_json(value: Any) -> None:
@@ -54,7 +83,9 @@ def print_json(value: Any) -> None:
 
 
 def print_table(headings: Sequence[str] | None, rows: Iterable[Sequence[Any]]) -> None:
-    table = Table(*headings or (), box=box.SIMPLE_HEAD, show_header=bool(headings), show_edge=False)
+    table = Table(box=box.SIMPLE_HEAD, show_header=bool(headings), show_edge=False)
+    for heading in headings or ():
+        table.add_column(_cell(heading))
     for row in rows:
         table.add_row(*map(_cell, row))
     for column in table.columns:
@@ -65,6 +96,8 @@ def print_table(headings: Sequence[str] | None, rows: Iterable[Sequence[Any]]) -
 
 
 def _cell(value: Any) -> Text:
+    if value is None or isinstance(value, bool):
+        return Text("" if value is None else str(value).lower())
     if isinstance(value, int | float):
         return Text(f"{value:,}" if isinstance(value, int) else f"{value:.6g}", justify="right")
     return Text(printable(str(value)))

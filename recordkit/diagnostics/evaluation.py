@@ -5,7 +5,7 @@ from __future__ import annotations
 import tempfile
 from collections.abc import Iterator, Sequence
 from contextlib import closing, contextmanager
-from typing import Any, Literal
+from typing import TYPE_CHECKING, Any, Literal
 
 import numpy as np
 
@@ -14,18 +14,22 @@ from recordkit._util.names import partial_path
 from recordkit.errors import InputError, one_of
 from recordkit.loggers import access
 from recordkit.plots.charts import plot_actions
-from recordkit.reading.cameras import cameras
-from recordkit.reading.episode import Episode, open_recording
-from recordkit.video.clip import DEFAULT_FPS, RAW_SUFFIX, Clip, write_clip
+from recordkit.reading.cameras import captioned
+from recordkit.reading.episode import Episode
+from recordkit.reading.recording import open_recording
+from recordkit.video.clip import DEFAULT_FPS, RAW_SUFFIX, Clip, remove_clip, write_clip
 from recordkit.video.encoder import Encoding, Frame
 from recordkit.video.overlay import Overlay
+
+if TYPE_CHECKING:
+    from tensordict import TensorDictBase
 
 _SCORES = ("probs", "logits", "logit", "action_value", "q_values", "q_value")
 
 
 def log_evaluation(
     logger: Any,
-    episodes: Any,
+    episodes: TensorDictBase | Episode | Sequence[TensorDictBase] | Sequence[Episode],
     step: int | None = None,
     *,
     tag: str = "eval",
@@ -76,14 +80,14 @@ def log_evaluation(
             )
         order = np.argsort(ranked(returns), kind="stable")
         shown = found[order[{"median": len(found) // 2, "best": -1, "worst": 0}[show]]]
-        camera = next(iter(cameras(shown)), None)
-        rate = fps or (shown._fps(camera) if camera else shown.provenance.get("fps") or DEFAULT_FPS)
+        camera = next(iter(shown.cameras()), None)
+        rate = fps or (camera.fps if camera else shown.provenance.get("fps") or DEFAULT_FPS)
         if clip and camera:
-            _log_frames(logger, f"{tag}/replay", shown._frames(camera, Overlay()), rate, step)
+            _log_frames(logger, f"{tag}/replay", camera.frames(Overlay()), rate, step)
         if actions and (key := _scores(shown, scores_key)):
-            blank = ((at, np.zeros((1, 208, 3), np.uint8)) for at in range(len(shown._rows) + 1))
-            frames = shown._captioned(
-                camera.frames() if camera else blank, Overlay(probs=key), rate
+            blank = ((at, np.zeros((1, 208, 3), np.uint8)) for at in range(shown.stored_steps + 1))
+            frames = captioned(
+                shown, camera.pictures() if camera else blank, Overlay(probs=key), rate
             )
             _log_frames(logger, f"{tag}/actions", frames, rate, step)
         elif actions:
@@ -116,7 +120,7 @@ def _log_frames(
     try:
         access.hand_over(logger, name, write_clip(path, frames, fps, Encoding()), step, {})
     finally:
-        Clip(path, fps).remove()
+        remove_clip(Clip(path, fps))
 
 
 def _scores(episode: Episode, wanted: Any) -> Key | None:
@@ -127,6 +131,6 @@ def _scores(episode: Episode, wanted: Any) -> Key | None:
             )
         return as_key(wanted)
     keys = (
-        key for name in _SCORES for key in episode._keys if key[0] != "next" and key[-1] == name
+        key for name in _SCORES for key in episode.schema if key[0] != "next" and key[-1] == name
     )
     return next((key for key in keys if np.size(episode.read(key, 0)) > 1), None)

@@ -1,94 +1,48 @@
-"""Copies episodes into a new recording, each in one piece."""
+"""Copies episodes into a new recording, with the clips that show them."""
 
 from __future__ import annotations
 
-import itertools
-import json
-from collections.abc import Collection, Iterable, Sequence
+import shutil
+from collections.abc import Sequence
 from pathlib import Path
-from typing import Any
 
 import numpy as np
 
-from recordkit._util.dtypes import Array, Key, matches
-from recordkit.reading.stored import Episode
-from recordkit.store.shard import Rows, Shard, as_index, as_range
-from recordkit.store.writer import Folder, ShardWriter
-
-_COMMIT_BYTES = 16 << 20
-
-
-def compact(
-    episodes: Iterable[Episode], folder: Path, keys: Collection[Key], compress: Sequence[Key] | None
-) -> None:
-    """Each source shard gives one new shard, so that every episode keeps its provenance."""
-    writers: dict[Path, ShardWriter] = {}
-    for episode in episodes:
-        shard = episode._shard
-        if shard.path not in writers:
-            writers[shard.path] = _writer(shard, folder, compress)
-        writer, start = writers[shard.path], range(episode._index, episode._index + 1)
-        number = writer.rows["starts"]
-        _copy(shard, writer, "starts", start, keys, row=writer.rows["steps"], stride=1)
-        for piece in episode._pieces():
-            _copy(shard, writer, "steps", episode._rows[piece], keys, episode=number)
-            if sum(each.pending_bytes for each in writers.values()) > _COMMIT_BYTES:
-                for each in writers.values():
-                    each.commit()
-        if (end := int(shard.end_rows[episode._index])) >= 0:
-            _copy(
-                shard,
-                writer,
-                "ends",
-                range(end, end + 1),
-                None,
-                episode=number,
-                stop=writer.rows["steps"],
-            )
-    for writer in writers.values():
-        writer.commit(closed=True)
+from recordkit._util.dtypes import Key
+from recordkit.errors import warn
+from recordkit.formats.job import Job
+from recordkit.reading.cameras import clips_by_env, clips_near, run_of
+from recordkit.reading.recording import Recording
+from recordkit.store.copying import copy_episodes
+from recordkit.store.run_folder import INDEX, RunFolder, read_lines
+from recordkit.video.clip import shape_file
 
 
-def _writer(shard: Shard, folder: Path, compress: Sequence[Key] | None) -> ShardWriter:
-    if compress is None:
-        compress = [key for (_, key), column in shard.columns.items() if column.encoding == "zstd"]
-    header = {
-        name: value for name, value in shard.header.items() if name not in ("format", "version")
+def write_recording(job: Job, compress: Sequence[Key] | None) -> None:
+    copy_episodes(job.episodes._places, job.draft, job.schema, compress, job.report)
+    _copy_clips(job.episodes, job.draft)
+
+
+def _copy_clips(episodes: Recording, draft: Path) -> None:
+    """The new recording is also a run, which holds nothing but those clips."""
+    runs = list(dict.fromkeys(filter(None, map(run_of, episodes.folders))))
+    envs = list({env for run in runs for _, env in clips_by_env(run)})
+    filmed = episodes[np.isin(episodes.values("env"), envs)]
+    clips = {
+        clip.path: clip
+        for episode in filmed
+        if clips_near(episode)
+        for camera in episode.cameras()
+        for clip in camera.clips
     }
-    writer = ShardWriter(
-        Folder(folder),
-        header,
-        lambda key: matches(("next", *key), compress) or matches(key, compress),
-    )
-    writer.describe_groups(shard.groups)
-    return writer
-
-
-def _copy(
-    shard: Shard,
-    writer: ShardWriter,
-    table: str,
-    rows: Rows,
-    keys: Collection[Key] | None,
-    **fields: int,
-) -> None:
-    records = shard.table(table)[as_index(rows)].copy()
-    for name, value in fields.items():
-        records[name] = value
-    edges = [0, *(np.diff(records["layout"]).nonzero()[0] + 1).tolist(), len(records)]
-    for start, stop in itertools.pairwise(edges):
-        part = as_range(np.asarray(rows[start:stop]))
-        values = {
-            key: _encoded(shard.read(column, part))
-            for (name, key), column in shard.columns.items()
-            if name == table
-            and (keys is None or key in keys)
-            and shard.present(column, part[:1])[0]
-        }
-        writer.append(table, records[start:stop], values)
-
-
-def _encoded(values: Array) -> Any:
-    if values.dtype != object:
-        return values
-    return np.array([json.dumps(each).encode() for each in values], object)
+    entries = {run / e["file"]: e for run in runs for e in read_lines(run / INDEX) if "file" in e}
+    folder = RunFolder(draft)
+    for path, clip in clips.items():
+        if not path.exists():
+            warn(f"The clip {path} is gone, so the copy has no such pictures.")
+            continue
+        name, step = entries[path]["name"], entries[path]["step"]
+        stored = folder.store("videos", name, step, path, may_link=False, info=clip.info)
+        if clip.is_raw:
+            shutil.copy(shape_file(path), shape_file(stored))
+    folder.check()

@@ -5,22 +5,28 @@ from __future__ import annotations
 import os
 import shutil
 import tempfile
-from collections.abc import Iterable, Iterator, Sequence
+from collections.abc import Iterable, Sequence
 from pathlib import Path
 from typing import Any
 
-from recordkit._util.dtypes import Key, as_key, key_name, matches
+from recordkit._util.dtypes import Key, key_name, key_names, matches
 from recordkit._util.names import replace
 from recordkit.errors import InputError, one_of
-from recordkit.formats.compact import compact
-from recordkit.formats.tables import Counted, Progress, write_csv, write_npz, write_tensordict
-from recordkit.reading.cameras import choose_camera, run_of
-from recordkit.reading.episode import Episode, OverlayOption
-from recordkit.video.clip import write_clip
-from recordkit.video.encoder import Encoding, Frame
-from recordkit.video.overlay import Overlay, as_overlay
+from recordkit.formats.compact import write_recording
+from recordkit.formats.csv import write_csv
+from recordkit.formats.job import Job, Progress
+from recordkit.formats.npz import write_npz
+from recordkit.formats.pictures import write_pictures
+from recordkit.formats.tensordict import write_tensordict
+from recordkit.reading.cameras import OverlayOption, run_of
+from recordkit.reading.episode import Episode
+from recordkit.reading.header import find_group
+from recordkit.reading.recording import Recording
+from recordkit.store.format import KeyInfo
+from recordkit.video.overlay import as_overlay
 
-FORMATS = ("mp4", "gif", "png", "npz", "csv", "tensordict", "minari", "recording")
+_PICTURES = ("mp4", "gif", "png")
+FORMATS = (*_PICTURES, "npz", "csv", "tensordict", "minari", "recording")
 
 
 def export(
@@ -37,7 +43,7 @@ def export(
 ) -> Path:
     """Write episodes to ``output``, in bounded memory, and return its path.
 
-    It appears only when whole.
+    It appears only when whole. Every format of data keeps the labels.
 
     Args:
         format: ``"mp4"``, ``"gif"``, ``"png"``, ``"npz"``, ``"csv"``, ``"tensordict"``,
@@ -50,42 +56,40 @@ def export(
         compress: for a recording, the keys to compress. By default, those that were.
         progress: called with the episodes done and their total.
     """
-    chosen = [episodes] if isinstance(episodes, Episode) else episodes
-    chosen = chosen if isinstance(chosen, Sequence) else list(chosen)
+    is_one = isinstance(episodes, Episode | Recording)
+    chosen = Recording.join([episodes] if is_one else episodes)  # type: ignore[list-item,arg-type]
     target = Path(output).expanduser().absolute()
     format = format or target.suffix[1:].lower() or None
     one_of("format", format, FORMATS)
     if not len(chosen):
         raise InputError("There are no episodes to export. Loosen the filter.")
     _check_target(chosen, target, force)
-    patterns = None if keys is None else [as_key(key) for key in keys]
-    counted = Counted(chosen, progress)
+    schema = _selected(chosen.schema, None if format in _PICTURES else keys)
     target.parent.mkdir(parents=True, exist_ok=True)
     with tempfile.TemporaryDirectory(prefix=".export-", dir=target.parent) as scratch:
         draft = Path(scratch, target.name)
-        if format in ("mp4", "gif", "png"):
-            _write_pictures(counted, draft, format, camera, as_overlay(overlay))
+        job = Job(chosen, schema, draft, target, progress or (lambda done, total: None))
+        if format in _PICTURES:
+            write_pictures(job, format, camera, as_overlay(overlay))
         elif format == "recording":
-            squeezed = None if compress is None else [as_key(key) for key in compress]
-            compact(counted, draft, _selected(chosen, patterns), squeezed)
+            write_recording(job, compress and [find_group(key, schema) for key in compress])
         elif format == "minari":
             from recordkit.formats.minari import write_minari
 
-            write_minari(counted, draft, target, _selected(chosen, patterns))
+            write_minari(job)
         else:
-            writers = {"npz": write_npz, "csv": write_csv, "tensordict": write_tensordict}
-            writers[str(format)](counted, draft, _selected(chosen, patterns))
+            {"npz": write_npz, "csv": write_csv, "tensordict": write_tensordict}[str(format)](job)
+        job.report(len(chosen))
         if target.is_dir() or (target.exists() and draft.is_dir()):
             shutil.move(target, Path(scratch, ".replaced"))
         replace(draft, target)
     return target
 
 
-def _check_target(episodes: Sequence[Episode], target: Path, force: bool) -> None:
+def _check_target(episodes: Recording, target: Path, force: bool) -> None:
     real = target.resolve()
-    by_recording = {episode._shard.path.parent: episode for episode in episodes}
-    for folder, episode in by_recording.items():
-        source, run = folder.resolve(), run_of(episode)
+    for folder in episodes.folders:
+        source, run = folder.resolve(), run_of(folder)
         holds_clips = (
             run is not None and real.is_relative_to(run.resolve() / "videos") and real.exists()
         )
@@ -99,56 +103,12 @@ def _check_target(episodes: Sequence[Episode], target: Path, force: bool) -> Non
         raise FileExistsError(f"{target} exists. Choose another name, or replace it with --force.")
 
 
-def _selected(episodes: Sequence[Episode], patterns: list[Key] | None) -> dict[Key, Any]:
-    """The wanted keys that any episode has, each with a column that gives its dtype and shape."""
-    found: dict[Key, Any] = {}
-    for shard in {episode._shard.path: episode._shard for episode in episodes}.values():
-        for (table, key), column in shard.columns.items():
-            if table != "ends" and (patterns is None or matches(key, patterns)):
-                found.setdefault(key, column)
-    for pattern in patterns or ():
-        if not any(matches(key, [pattern]) for key in found):
-            present = ", ".join(map(key_name, _selected(episodes, None)))
+def _selected(schema: dict[Key, KeyInfo], keys: Sequence[Any] | None) -> dict[Key, KeyInfo]:
+    if keys is None:
+        return schema
+    patterns = [find_group(key, schema) for key in keys]
+    for pattern in patterns:
+        if not any(matches(key, [pattern]) for key in schema):
+            present = ", ".join(key_names(schema).values())
             raise InputError(f"There is no key {key_name(pattern)!r}. The keys are: {present}.")
-    return found
-
-
-def _write_pictures(
-    episodes: Counted, draft: Path, format: str, camera: str | None, overlay: Overlay | None
-) -> None:
-    from PIL import Image
-
-    from recordkit.video.gif import write_gif
-
-    def write(path: Path, frames: Iterator[Frame], fps: float) -> None:
-        if format == "mp4":
-            write_clip(path, frames, fps, Encoding())
-        elif format == "gif":
-            with path.open("wb") as file:
-                write_gif(file, frames, fps)
-        else:
-            path.mkdir()
-            for index, frame in enumerate(frames):
-                Image.fromarray(frame).save(path / f"{index:06d}.png", compress_level=1)
-
-    if format != "png" and draft.suffix.lower() == f".{format}":
-        frames = (
-            f for each in episodes for f in each._frames(choose_camera(each, camera), overlay)
-        )
-        write(
-            draft, _same_size(frames), episodes.all[0]._fps(choose_camera(episodes.all[0], camera))
-        )
-        return
-    draft.mkdir()
-    for number, episode in enumerate(episodes):
-        chosen = choose_camera(episode, camera)
-        name = f"{number:04d}_{episode.id}" + ("" if format == "png" else f".{format}")
-        write(draft / name, episode._frames(chosen, overlay), episode._fps(chosen))
-
-
-def _same_size(frames: Iterator[Frame]) -> Iterator[Frame]:
-    shape = None
-    for frame in frames:
-        if frame.shape != (shape := shape or frame.shape):
-            raise InputError("The episodes' pictures differ in size. Export to a folder instead.")
-        yield frame
+    return {key: info for key, info in schema.items() if matches(key, patterns)}

@@ -2,9 +2,8 @@
 
 from __future__ import annotations
 
+import json
 import re
-from collections.abc import Iterable
-from pathlib import Path
 from typing import Any
 
 import gymnasium
@@ -12,14 +11,14 @@ import numpy as np
 
 from recordkit._util.dtypes import FLAGS, Array, Key, blanked, key_name, standard
 from recordkit.errors import InputError, require, warn
+from recordkit.formats.job import Job
 from recordkit.reading.episode import Episode
 
 
-def write_minari(
-    episodes: Iterable[Episode], draft: Path, target: Path, columns: dict[Key, Any]
-) -> None:
+def write_minari(job: Job) -> None:
     """It holds one episode in memory at a time."""
     minari = require("minari", "minari")
+    columns, draft, target = job.schema, job.draft, job.target
     numeric = [key for key, column in columns.items() if column.encoding != "json"]
     observed = [
         k[1:]
@@ -34,14 +33,14 @@ def write_minari(
             "A Minari dataset needs observations and actions, and these episodes lack one."
         )
     storage, incomplete = None, 0
-    for number, episode in enumerate(episodes):
+    for number, episode in enumerate(job.one_by_one()):
         if episode.thinned:
             raise InputError(f"Episode {episode.id} is thinned, and Minari needs every step.")
         observations = {
             key: np.concatenate([episode.read(key, slice(1)), _whole(episode, ("next", *key))])
             for key in observed
         }
-        lacking = [key for key in observed if episode._lacks_terminal(("next", *key))]
+        lacking = [key for key in observed if episode.lacks_terminal(("next", *key))]
         is_present = np.arange(episode.length + 1) < episode.length + (not lacking)
         is_marked = lacking or episode.provenance.get("may_lack_terminal")
         incomplete += bool(lacking)
@@ -66,12 +65,14 @@ def write_minari(
             id=number,
             observations=_nested(observations),
             actions=_nested(chosen),
-            rewards=episode._rewards(),
+            rewards=episode.rewards,
             terminations=is_last & (episode.end == "terminated"),
             truncations=is_last & (episode.end != "terminated"),
             infos={"observation_present": is_present} if is_marked else {},
         )
         storage.update_episodes([buffer])
+        if labels := episode.labels:
+            storage.update_episode_metadata([{"labels": json.dumps(labels)}], [number])
     if incomplete:
         warn(
             f"{incomplete} episode(s) have no terminal observation, which Minari requires. It is "
@@ -80,7 +81,7 @@ def write_minari(
 
 
 def _whole(episode: Episode, key: Key) -> Array:
-    if not episode._is_whole(key):
+    if not (episode.present(key).all() or episode.lacks_terminal(key)):
         raise InputError(
             f"Some steps of {episode.id} lack {key_name(key)!r}. Leave it out with keys."
         )

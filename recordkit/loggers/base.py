@@ -19,7 +19,7 @@ from recordkit.loggers.metrics import as_metrics
 from recordkit.loggers.owner import ServiceSwitch, run_all
 from recordkit.store.histogram import Histogram
 from recordkit.store.run_folder import recording_folder
-from recordkit.video.clip import Clip
+from recordkit.video.clip import Clip, UsersClip
 
 
 class Logger(Backend, metaclass=ServiceSwitch):
@@ -106,7 +106,8 @@ class Logger(Backend, metaclass=ServiceSwitch):
 
     def _store_clip(self, name: str, clip: Clip, step: int) -> Path:
         info = clip.info | {"fps": clip.fps}
-        path = self._folder.store("videos", name, step, clip.path, may_link=clip.is_ours, info=info)
+        may_link = not isinstance(clip, UsersClip)
+        path = self._folder.store("videos", name, step, clip.path, may_link=may_link, info=info)
         self.write_file("videos", name, path, step)
         return path
 

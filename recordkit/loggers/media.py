@@ -18,7 +18,15 @@ from recordkit._util.dtypes import Array
 from recordkit._util.names import partial_path
 from recordkit._util.values import as_array, is_instance
 from recordkit.errors import InputError
-from recordkit.video.clip import DEFAULT_FPS, RAW_SUFFIX, Clip, probe, write_clip
+from recordkit.video.clip import (
+    DEFAULT_FPS,
+    RAW_SUFFIX,
+    Clip,
+    UsersClip,
+    probe,
+    remove_clip,
+    write_clip,
+)
 from recordkit.video.encoder import Encoding, Frame, checked_fps
 from recordkit.video.layout import CHANNELS, colour_layout
 from recordkit.video.pixels import to_bytes, white_of
@@ -54,7 +62,7 @@ def as_clip(name: str, video: Any, intake: VideoIntake, options: dict[str, Any])
         if not path.is_file():
             raise FileNotFoundError(f"The video for {name!r} does not exist: {path}")
         own_fps, count = probe(path)
-        video = Clip(path, own_fps, {"frames": count} if count else {}, is_ours=False)
+        video = UsersClip(path, own_fps, {"frames": count} if count else {})
     info: dict[str, Any] = {}
     suffix = RAW_SUFFIX if intake.is_raw else ".mp4"
     if isinstance(video, Clip):
@@ -62,8 +70,9 @@ def as_clip(name: str, video: Any, intake: VideoIntake, options: dict[str, Any])
             yield video
             return
         frames, fps, info = video.frames(), video.fps, video.info
-    elif hasattr(video, "_film"):  # A recorded episode.
-        frames, fps = video._film()
+    elif is_instance(video, "recordkit.reading.episode", "Episode"):
+        camera = video.camera()
+        frames, fps = camera.frames(), camera.fps
     elif isinstance(video, Iterator):
         raise InputError(f"The video {name!r} is an iterator. Pass a list, or the episode itself.")
     elif hasattr(video, "iter_frames"):
@@ -76,7 +85,7 @@ def as_clip(name: str, video: Any, intake: VideoIntake, options: dict[str, Any])
         clip.info.update(info | write_clip(clip.path, frames, clip.fps, encoding).info)
         yield clip
     finally:
-        clip.remove()
+        remove_clip(clip)
 
 
 def _array_frames(name: str, video: Array) -> Iterator[Frame]:

@@ -6,7 +6,7 @@ import math
 
 import numpy as np
 
-from recordkit._util.dtypes import Array, Key, is_float
+from recordkit._util.dtypes import TRAJECTORY, Array, Key, is_float
 from recordkit.capture.columns import Columns
 from recordkit.pipeline.batch import ABSENT, GAP, MARKS, MASK, RESET, Resets
 from recordkit.pipeline.boundaries import joined
@@ -15,7 +15,6 @@ from recordkit.pipeline.source import Source
 # The bits of a row's marks: it is the first of a call to add(); it is not to be recorded, and is
 # here only to show whether the next begins an episode; no episode goes on into it.
 NEW_CALL, SKIPPED, AFTER_GAP = 1, 2, 4
-TRAJECTORY: Key = ("collector", "traj_ids")
 VALID: Key = ("collector", "mask")
 
 

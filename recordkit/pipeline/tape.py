@@ -81,6 +81,7 @@ class Tape:
         self.annotation: tuple[int, dict[Key, Any]] | None = None
         # The names under "next" that any recorded step has had.
         self.outputs_seen: set[str] = set()
+        self.episode_recorders: weakref.WeakSet[Any] = weakref.WeakSet()
         self.memory = Memory()
         self._workers: weakref.WeakSet[Worker] = weakref.WeakSet()
         self.worker = self.add_worker()

@@ -4,7 +4,7 @@ from __future__ import annotations
 
 import math
 import os
-from collections.abc import Sequence
+from collections.abc import Mapping, Sequence
 from pathlib import Path
 from typing import Any
 
@@ -14,8 +14,8 @@ from recordkit._util.dtypes import Array, Key, is_float, is_one_hot, key_name
 from recordkit.errors import InputError
 from recordkit.loggers.multi import matches
 from recordkit.plots.figures import COLOURS, binned, new_figure, plain, style
-from recordkit.reading.episode import Episode, open_recording
-from recordkit.reading.recording import Recording
+from recordkit.reading.episode import Episode
+from recordkit.reading.recording import Recording, open_recording
 from recordkit.reading.run import Run, is_run, open_run
 from recordkit.store.histogram import Histogram
 
@@ -90,23 +90,21 @@ def _quantiles(histogram: Histogram) -> Any:
     )
 
 
-def plot_returns(returns: Sequence[float] | Array) -> Any:
-    histogram = Histogram(returns, min(30, max(len(returns) // 2, 5)))
-    figure, (panel,) = new_figure()
-    panel.stairs(histogram.counts, histogram.edges, fill=True, color=COLOURS[0])
-    finite = np.asarray(returns)[np.isfinite(returns)]
-    if len(finite):
-        panel.axvline(
-            finite.mean(), color=COLOURS[1], linestyle="--", label=f"mean {finite.mean():.4g}"
-        )
-        panel.legend(frameon=False)
-    left_out = f" ({histogram.non_finite} not finite)" if histogram.non_finite else ""
-    panel.set(
-        title=f"Returns of {len(returns):,} episode(s){left_out}",
-        xlabel="return",
-        ylabel="episodes",
-    )
-    panel.yaxis.get_major_locator().set_params(integer=True)
+def plot_returns(returns: Mapping[str, Array]) -> Any:
+    """A histogram for each recording, by its name."""
+    figure, panels = new_figure(len(returns), 1, (7, max(4 / len(returns), 2)), sharex=True)
+    for panel, (name, values) in zip(panels, returns.items(), strict=True):
+        histogram = Histogram(values, min(30, max(len(values) // 2, 5)))
+        panel.stairs(histogram.counts, histogram.edges, fill=True, color=COLOURS[0])
+        if len(finite := values[np.isfinite(values)]):
+            label = f"mean {finite.mean():.4g}"
+            panel.axvline(finite.mean(), color=COLOURS[1], linestyle="--", label=label)
+            panel.legend(frameon=False)
+        left_out = f" ({histogram.non_finite} not finite)" if histogram.non_finite else ""
+        title = f"{plain(name)}: returns of {len(values):,} episode(s){left_out}"
+        panel.set(title=title, ylabel="episodes")
+        panel.yaxis.get_major_locator().set_params(integer=True)
+    panels[-1].set_xlabel("return")
     return figure
 
 
@@ -165,13 +163,13 @@ def _logged_sources(run: Run, keys: Sequence[str] | None) -> tuple[dict[str, Cur
 
 
 def _recorded_sources(
-    recording: Recording[Any], keys: Sequence[str] | None
+    recording: Recording, keys: Sequence[str] | None
 ) -> tuple[dict[str, Curve], Curve]:
     if not len(recording):
         raise InputError("The recording has no episodes to plot.")
     # Enough for the curve's resolution, however long the recording is.
     episodes = recording.sort("global_step")[:: max(len(recording) // (50 * _POINTS), 1)]
-    present = {key_name(key[1:]): key for key in episodes[0]._keys if key[0] == "next"}
+    present = {key_name(key[1:]): key for key in episodes[0].schema if key[0] == "next"}
     names = list(
         keys or (n for n in present if "reward" in n and n not in ("reward", "episode_reward"))
     )
@@ -194,7 +192,7 @@ def _recorded_sources(
 
 
 def _action_keys(episode: Episode) -> list[Key]:
-    keys = episode._keys_of("actions")
+    keys = episode.action_keys
     if not keys:
         raise InputError(
             f"The episode has no action; its keys are {episode.keys()}. Pass actions=False."

@@ -17,8 +17,9 @@ import numpy as np
 from recordkit._util.dtypes import FLAGS, Array, Key, as_key, key_name
 from recordkit._util.values import as_array, is_instance
 from recordkit.errors import FormatError, InputError, require
-from recordkit.reading.episode import Episode, open_recording
-from recordkit.reading.recording import find_recordings
+from recordkit.reading.episode import Episode
+from recordkit.reading.folders import find_recordings
+from recordkit.reading.recording import open_recording
 
 _SPELLINGS = {
     "states": ("observation", "observations", "obs", "state", "states", "pixels", "images"),
@@ -179,10 +180,10 @@ def _open_path(path: Path, allow_pickle: bool, stack: ExitStack) -> Opened:
 
 def _episode(episode: Episode) -> _Part:
     def read(key: Key, indices: Array) -> Array:
-        stored = indices * len(episode._rows) // episode.length  # The same, unless it is thinned.
+        stored = indices * episode.stored_steps // episode.length  # The same, unless it is thinned.
         return np.stack([np.ma.filled(episode.read(key, at), 0) for at in stored.tolist()])
 
-    return _Part(episode._keys, read)
+    return _Part(list(episode.schema), read)
 
 
 def _leaves(tree: Any, path: Key = ()) -> Iterator[tuple[Key, Any]]:

@@ -6,35 +6,97 @@ Position 0 is the observation before the first stored step, and position ``i`` t
 
 from __future__ import annotations
 
+import abc
 import functools
+import itertools
 from collections import defaultdict
-from collections.abc import Iterator
+from collections.abc import Iterator, Sequence
 from dataclasses import dataclass
 from pathlib import Path
-from typing import Any
+from typing import TYPE_CHECKING, Any
 
 import numpy as np
 
 from recordkit._util.dtypes import Array, Key, key_name
 from recordkit.errors import FormatError, InputError
-from recordkit.reading.stored import Episode
 from recordkit.store.run_folder import INDEX, read_lines
-from recordkit.video.clip import Clip
+from recordkit.video.clip import Clip, Seeker
 from recordkit.video.encoder import Frame
 from recordkit.video.layout import is_picture, likely_layout, to_channels_last
+from recordkit.video.overlay import Caption, Overlay, as_overlay, draw, shown_keys
 from recordkit.video.pixels import DEPTH_LIMIT, to_bytes, white_of
 
+if TYPE_CHECKING:
+    from recordkit.reading.episode import Episode
 
-class PixelCamera:
+OverlayOption = Overlay | Sequence[Any] | bool | None
+# By the env's id and the sub-env: each clip's name, the clip, and the env steps that it spans.
+ClipsByEnv = dict[Any, list[tuple[str, Clip, int, int]]]
+
+
+class Camera(abc.ABC):
+    """One series of an episode's pictures, each uint8 ``[H, W, 3]``.
+
+    It has a ``name``, its ``fps``, and the ``clips`` that it reads, if it isn't recorded pixels.
+    """
+
+    def __init__(self, name: str, episode: Episode, fps: float, clips: Sequence[Clip] = ()) -> None:
+        self.name, self.fps, self.clips = name, fps, clips
+        self._episode = episode
+        self._steps = positions_in_steps(episode)
+
+    @abc.abstractmethod
+    def picture(self, position: int) -> tuple[Frame, int] | None:
+        """The latest picture after this many stored steps, and the step that it shows, if any."""
+
+    @abc.abstractmethod
+    def pictures(self) -> Iterator[tuple[int, Frame]]:
+        """Each picture, with its position."""
+
+    def frames(self, overlay: OverlayOption = None) -> Iterator[Frame]:
+        """The pictures alone. An overlay is drawn unless the clip has one already."""
+        chosen = as_overlay(overlay)
+        if chosen is None or any(clip.info.get("overlay") for clip in self.clips[:1]):
+            return (frame for _, frame in self.pictures())
+        return captioned(self._episode, self.pictures(), chosen, self.fps)
+
+
+def captioned(
+    episode: Episode, pictures: Iterator[tuple[int, Frame]], overlay: Overlay, fps: float
+) -> Iterator[Frame]:
+    wanted = shown_keys(overlay)
+    keys = [each for key in wanted for each in (key, ("next", *key)) if each in episode]
+    if missing := [key for key in wanted if not {key, ("next", *key)} & set(keys)]:
+        raise InputError(f"overlay names {missing[0]}, but the keys are: {episode.keys()}.")
+    keys += [("action",)] if "action" in episode else []
+    steps, totals, rewards = positions_in_steps(episode), episode.running_return, episode.rewards
+    frame = None
+    for position, picture in pictures:
+        caption = Caption(episode.number, int(steps[position]))
+        if position:
+            at = position - 1
+            values = {key: np.asarray(episode.read(key, at)) for key in keys}
+            caption = Caption(
+                episode.number, caption.step, float(rewards[at]), float(totals[at]), values
+            )
+        frame = draw(overlay, picture[None, :, None], [caption])[0, :, 0]
+        yield frame
+    if frame is not None:
+        yield from itertools.repeat(frame, round(overlay.hold * fps))
+
+
+class PixelCamera(Camera):
+    """The pictures that are stored under a key."""
+
     def __init__(self, episode: Episode, key: Key) -> None:
-        self.name = key_name(key)
-        self._episode, self._key = episode, key
+        super().__init__(key_name(key), episode, episode.fps)
+        self._key = key
 
     def _raw(self, position: int) -> Array | None:
         episode, key = self._episode, self._key
         choices = [(("next", *key), position - 1), (key, position)]
         for each, index in choices:
-            if 0 <= index < len(episode._rows) and each in episode:
+            if 0 <= index < episode.stored_steps and each in episode:
                 value = episode.read(each, index)
                 if not np.ma.is_masked(value):
                     return np.asarray(value)
@@ -43,7 +105,7 @@ class PixelCamera:
     @functools.cached_property
     def _range(self) -> tuple[float, float]:
         """One range for the whole episode, judged from a few of its pictures."""
-        positions = np.linspace(0, len(self._episode._rows), 8).astype(int).tolist()
+        positions = np.linspace(0, self._episode.stored_steps, 8).astype(int).tolist()
         seen = [
             raw.astype(np.float32).ravel() for at in positions if (raw := self._raw(at)) is not None
         ]
@@ -54,7 +116,7 @@ class PixelCamera:
             return 0, white
         return float(low), float(high)
 
-    def frame(self, position: int) -> Frame | None:
+    def picture(self, position: int) -> tuple[Frame, int] | None:
         raw = self._raw(position)
         if raw is None:
             return None
@@ -63,27 +125,28 @@ class PixelCamera:
         views = raw if raw.ndim == 4 else raw[None]
         views = to_channels_last(views, likely_layout(views.shape[1:]), self.name)
         side_by_side = np.concatenate(np.broadcast_to(views, (*views.shape[:3], 3)), 1)
-        return np.ascontiguousarray(side_by_side)
+        return np.ascontiguousarray(side_by_side), int(self._steps[position])
 
-    def frames(self) -> Iterator[tuple[int, Frame]]:
-        for position in range(len(self._episode._rows) + 1):
-            if (frame := self.frame(position)) is not None:
-                yield position, frame
+    def pictures(self) -> Iterator[tuple[int, Frame]]:
+        for position in range(self._episode.stored_steps + 1):
+            if (found := self.picture(position)) is not None:
+                yield position, found[0]
 
 
 @dataclass(frozen=True)
 class ClipPart:
+    """A clip, and the part of each of its frames that shows one sub-env."""
+
     clip: Clip
     tile: tuple[slice, slice]
 
 
-class ClipCamera:
+class ClipCamera(Camera):
     """An episode may span several clips, and share each with other sub-envs and episodes."""
 
     def __init__(self, name: str, episode: Episode, clips: list[Clip]) -> None:
-        self.name = name
         self.parts: list[ClipPart] = []
-        start = int(episode._start["env_step"])
+        start = episode.env_step
         found = []
         for clip in clips:
             ticks = np.concatenate([a + b * np.arange(n) for a, b, n in clip.info["ticks"]]) - start
@@ -104,17 +167,20 @@ class ClipCamera:
         table = np.concatenate([np.zeros((3, 0), np.int64), *found], 1)
         # For each frame, in order: the steps that the episode had taken, its part, and its index.
         self.table = table[:, np.argsort(table[0], kind="stable")]
-        self._steps = positions_in_steps(episode)
+        shown = [part.clip for part in self.parts]
+        super().__init__(name, episode, (shown or clips)[0].fps, shown)
+        self._seeker = functools.lru_cache(1)(lambda part: Seeker(shown[part]))
 
-    def locate(self, position: int) -> tuple[ClipPart, int, int] | None:
-        """The latest frame at or before a position: its part, its index, and the step that it
-        shows.
-        """
+    def picture(self, position: int) -> tuple[Frame, int] | None:
         column = int(np.searchsorted(self.table[0], self._steps[position], "right")) - 1
+        if column < 0:
+            return None
         step, part, index = self.table[:, column].tolist()
-        return None if column < 0 else (self.parts[part], index, step)
+        if not self.clips[part].path.exists():
+            raise FormatError(f"The clip {self.clips[part].path} is gone.")
+        return self._seeker(part).frame(index)[self.parts[part].tile], step
 
-    def frames(self) -> Iterator[tuple[int, Frame]]:
+    def pictures(self) -> Iterator[tuple[int, Frame]]:
         for number, part in enumerate(self.parts):
             steps, _, indices = self.table[:, self.table[1] == number]
             wanted = dict(zip(indices.tolist(), steps.tolist(), strict=True))
@@ -124,23 +190,25 @@ class ClipCamera:
                     yield position, frame[part.tile]
 
 
-Camera = PixelCamera | ClipCamera
-
-
 def positions_in_steps(episode: Episode) -> Array:
     """How many steps the episode had taken at each position."""
     steps = episode.steps
     return np.concatenate([steps[:1], steps + 1]) if len(steps) else np.zeros(1, np.int64)
 
 
-def run_of(episode: Episode) -> Path | None:
-    folders = episode._shard.path.parent.parents
-    runs = (each.parent for each in folders if each.name == "episodes")
-    return next((run for run in runs if (run / INDEX).is_file()), None)
+def run_of(recording: Path) -> Path | None:
+    """The folder that has a recording's clips: its run, or itself if an export put them there."""
+    runs = (each.parent for each in recording.parents if each.name == "episodes")
+    return next((run for run in (recording, *runs) if (run / INDEX).is_file()), None)
+
+
+def clips_by_env(run: Path) -> ClipsByEnv:
+    status = (run / INDEX).stat()
+    return _read_clips(run, status.st_size, status.st_mtime_ns)
 
 
 @functools.lru_cache(maxsize=4)
-def _clips_by_env(run: Path, size: int) -> dict[Any, list[tuple[str, Clip, int, int]]]:
+def _read_clips(run: Path, size: int, modified: int) -> ClipsByEnv:
     found = defaultdict(list)
     for entry in read_lines(run / INDEX):
         info = entry.get("info")
@@ -157,27 +225,31 @@ def _clips_by_env(run: Path, size: int) -> dict[Any, list[tuple[str, Clip, int, 
     return found
 
 
-def cameras(episode: Episode) -> list[Camera]:
+def find(episode: Episode) -> list[Camera]:
     found: list[Camera] = []
-    for key in dict.fromkeys(key[1:] if key[0] == "next" else key for key in episode._keys):
-        columns = [episode._shard.columns.get(("steps", each)) for each in (("next", *key), key)]
-        column = next((each for each in columns if each is not None), None)
-        if column is not None and is_picture(key[-1], column.shape, column.numpy_dtype):
+    for key in dict.fromkeys(key[1:] if key[0] == "next" else key for key in episode.schema):
+        info = episode.schema.get(("next", *key)) or episode.schema[key]
+        if key and is_picture(key[-1], info.shape, info.dtype):
             found.append(PixelCamera(episode, key))
-    run = run_of(episode)
-    if run is None:
-        return found
-    start, by_name = int(episode._start["env_step"]), defaultdict(list)
-    clips = _clips_by_env(run, (run / INDEX).stat().st_size)
-    for name, clip, first, last in clips.get((episode.provenance.get("env_id"), episode.env), ()):
-        if first <= start + episode.length and last >= start:
-            by_name[clip.info.get("track", name)].append(clip)
+    by_name = defaultdict(list)
+    for name, clip in clips_near(episode):
+        by_name[clip.info.get("track", name)].append(clip)
     filmed = (ClipCamera(name, episode, each) for name, each in by_name.items())
     return found + [camera for camera in filmed if camera.parts]
 
 
-def choose_camera(episode: Episode, name: str | None) -> Camera:
-    found = cameras(episode)
+def clips_near(episode: Episode) -> list[tuple[str, Clip]]:
+    """The clips of its sub-env that touch its steps, each with the name it was logged under."""
+    run = run_of(episode.path)
+    if run is None:
+        return []
+    clips = clips_by_env(run).get((episode.provenance.get("env_id"), episode.env), ())
+    start, stop = episode.env_step, episode.env_step + episode.length
+    return [(name, clip) for name, clip, first, last in clips if first <= stop and last >= start]
+
+
+def choose(episode: Episode, name: str | None) -> Camera:
+    found = find(episode)
     chosen = [camera for camera in found if name in (None, camera.name)]
     if not found:
         raise InputError(

@@ -1,131 +1,319 @@
-"""``open_recording``, whose episodes can also show themselves."""
+"""One episode of a recording."""
 
 from __future__ import annotations
 
-import base64
-import html
-import itertools
-import os
-import tempfile
-from collections.abc import Iterator, Sequence
+import functools
+import math
+from collections.abc import Iterator
 from pathlib import Path
-from typing import Any
+from typing import TYPE_CHECKING, Any
 
 import numpy as np
 
-from recordkit.errors import InputError, require
-from recordkit.reading import stored
-from recordkit.reading.cameras import (
-    Camera,
-    ClipCamera,
-    cameras,
-    choose_camera,
-    positions_in_steps,
-)
-from recordkit.reading.recording import Recording
-from recordkit.store.shard import as_index
-from recordkit.video.clip import DEFAULT_FPS, write_clip
-from recordkit.video.encoder import Encoding, Frame
-from recordkit.video.overlay import Caption, Overlay, as_overlay, draw, shown_keys
+from recordkit._util.dtypes import Array, Key, as_key, key_name, key_names, spelled
+from recordkit.errors import require
+from recordkit.reading import cameras, header
+from recordkit.reading.cameras import Camera, OverlayOption
+from recordkit.reading.query import first_steps
+from recordkit.store import format as fmt
+from recordkit.store.format import KeyInfo
+from recordkit.store.index import Places
+from recordkit.store.labels import Label, checked_labels
+from recordkit.store.shard import Shard
+from recordkit.store.steps import Steps
+from recordkit.video.clip import DEFAULT_FPS
+from recordkit.video.encoder import Frame
 
-_NOTEBOOK_FRAMES = 3000
-OverlayOption = Overlay | Sequence[Any] | bool | None
+if TYPE_CHECKING:
+    from tensordict import TensorDictBase
+
+_PIECE_BYTES = 16 << 20
 
 
-class Episode(stored.Episode):
-    __doc__ = stored.Episode.__doc__
+class Episode:
+    """The stored steps of one episode, with the keys that ``env.rollout()`` would have.
+
+    ``episode["next", "observation"]``, or ``episode["next/observation"]``, is a read-only view of
+    the file. ``episode["observation"]`` is put together from the first observation and the next
+    ones, so it is a copy. A key that only some steps have comes as a masked array.
+    """
+
+    def __init__(self, shard: Shard, index: int) -> None:
+        self._shard = shard
+        self._index = index
+
+    def __reduce__(self) -> tuple[Any, ...]:
+        return type(self), (self._shard, self._index)
+
+    def __eq__(self, other: object) -> bool:
+        if not isinstance(other, Episode):
+            return NotImplemented
+        return (self._index, self._shard.path) == (other._index, other._shard.path)
+
+    def __hash__(self) -> int:
+        return hash((self._index, self._shard.path))
+
+    def __repr__(self) -> str:
+        return (
+            f"Episode(id={self.id!r}, env={self.env}, length={self.length}, "
+            f"total_reward={self.total_reward:.6g}, end={self.end!r})"
+        )
+
+    # What is known of it as a whole.
+
+    @property
+    def id(self) -> str:
+        """Unique across processes and reruns, and the same in an exported recording."""
+        return f"{self._shard.id_stem}-{self._shard.id_numbers(self._index)}"
+
+    @property
+    def path(self) -> Path:
+        """The folder of its recording."""
+        return self._shard.path.parent
+
+    @property
+    def length(self) -> int:
+        """The steps that the episode had, whether or not all are stored."""
+        return int(self._shard.outcomes["length"][self._index])
+
+    @property
+    def total_reward(self) -> float:
+        """The sum of all rewards, over all agents."""
+        return float(self._shard.outcomes["total_reward"][self._index])
+
+    @property
+    def end(self) -> str:
+        """``"terminated"``, ``"truncated"``, ``"cut"`` by a reset or close, or ``"open"``."""
+        return fmt.ENDINGS[int(self._shard.outcomes["end"][self._index])]
+
+    @property
+    def env(self) -> int:
+        """The index of its sub-env."""
+        return int(self._start["env"])
+
+    @property
+    def number(self) -> int:
+        """How many episodes its sub-env had before it, in that run."""
+        return int(self._start["number"])
+
+    @property
+    def start_time(self) -> float:
+        """When its first step was taken, in seconds since the Unix epoch."""
+        return float(self._start["time"])
+
+    @property
+    def global_step(self) -> int:
+        """The training step at which it began."""
+        return int(self._start["global_step"])
+
+    @property
+    def env_step(self) -> int:
+        """How many steps its env had taken when it began, which is how clips count."""
+        return int(self._start["env_step"])
+
+    @property
+    def from_reset(self) -> bool:
+        """False if recording began in mid-episode, so that length and return count from there."""
+        return bool(self._start["whole"])
+
+    @property
+    def provenance(self) -> dict[str, Any]:
+        """The env's name and specs, library versions, the worker, and the user's ``metadata``."""
+        return self._shard.header
+
+    @property
+    def worker(self) -> str:
+        """The process that recorded it."""
+        return str(self.provenance.get("worker", ""))
+
+    @property
+    def fps(self) -> float:
+        """Its stored steps per second of the env's time, or 30 if the env didn't say."""
+        return float(self.provenance.get("fps") or DEFAULT_FPS) / (self.provenance.get("skip") or 1)
+
+    @property
+    def thinned(self) -> bool:
+        """Whether some steps are not stored, because of ``skip`` or ``lookback``."""
+        return self.stored_steps < self.length
+
+    @property
+    def reason(self) -> str | None:
+        """Why a flight recorder saved it."""
+        reason = self._at_end().get(fmt.REASON)
+        return None if reason is None else str(reason)
+
+    @property
+    def returns(self) -> dict[str | Key, Array]:
+        """The sum of each reward key, with its own shape: one entry per agent, if it has agents."""
+        sums = {key: value for key, value in self._at_end().items() if key[0] == "next"}
+        if self.end == "open":
+            rewards = {key: np.ma.filled(self[key], 0) for key in self.reward_keys}
+            sums = {key: value.astype(np.float64).sum(0) for key, value in rewards.items()}
+        # An agent that took no part has no return, though others of the recording may have.
+        is_judged = not self.thinned and len(sums) > 1
+        absent = {key for key in sums if is_judged and ("steps", key) in self._shard.columns}
+        absent -= set(self.schema) if absent else set()
+        return {spelled(key[1:]): value for key, value in sums.items() if key not in absent}
+
+    @property
+    def _start(self) -> Any:
+        return self._shard.table("starts")[self._index]
+
+    def _at_end(self) -> dict[Key, Any]:
+        shard, row = self._shard, int(self._shard.end_rows[self._index])
+        rows = range(row, row + 1)
+        return {
+            key: shard.read(column, rows)[0]
+            for (table, key), column in shard.columns.items()
+            if table == "ends" and row >= 0 and shard.present(column, rows)[0]
+        }
+
+    @property
+    def labels(self) -> dict[str, Label]:
+        """Its labels as they are now, whichever process set them."""
+        return self._shard.labels.of(self._index)
+
+    def label(self, /, **labels: Label | None) -> None:
+        """Set labels, each to text, a number or a bool. None removes one."""
+        self._shard.labels.add([self._index], checked_labels(labels))
+
+    # Its keys.
+
+    @functools.cached_property
+    def schema(self) -> dict[Key, KeyInfo]:
+        """The shape, dtype and encoding of each key that it has. Every key is a tuple."""
+        steps, keys = self._steps(slice(None)), self._shard.schema.items()
+        return {k: info for k, info in keys if steps.present(k).any() or self.lacks_terminal(k)}
+
+    def keys(self) -> list[str | Key]:
+        """Its keys, as tensordict spells them."""
+        return [spelled(key) for key in self.schema]
+
+    def __contains__(self, key: Any) -> bool:
+        return self._key(key) in self.schema
+
+    def _key(self, key: Any) -> Key:
+        return header.find_key(key, self._shard.schema)
+
+    @property
+    def reward_keys(self) -> list[Key]:
+        return header.keys_of("rewards", self.provenance, self.schema)
+
+    @property
+    def action_keys(self) -> list[Key]:
+        return header.keys_of("actions", self.provenance, self.schema)
+
+    def names(self, key: Any) -> list[str] | None:
+        """The names of a key's last axis or of its discrete values, if it has any."""
+        return header.names_of(self._key(key), self.provenance)
+
+    # Its steps.
+
+    @functools.cached_property
+    def _rows(self) -> Array:
+        return self._shard.rows_of(self._index)
+
+    def _steps(self, index: slice) -> Steps:
+        rows, wanted = self._rows, np.arange(*index.indices(len(self._rows)))
+        return Steps(self._shard, rows[wanted], lambda: np.where(wanted, rows[wanted - 1], -1))
+
+    @property
+    def stored_steps(self) -> int:
+        """How many of its steps are stored, which is the length of each key's array."""
+        return len(self._rows)
+
+    @property
+    def steps(self) -> Array:
+        """The number of each stored step within the episode, from 0."""
+        return self._steps(slice(None)).numbers
+
+    @property
+    def rewards(self) -> Array:
+        """The reward of each stored step, over all agents."""
+        if not (keys := self.reward_keys):
+            return np.diff(self.running_return, prepend=0)
+        values = (np.ma.filled(self[key], 0).astype(np.float64) for key in keys)
+        sums = [each.reshape(self.stored_steps, -1).sum(1) for each in values]
+        return np.asarray(np.sum(sums, 0))
+
+    @property
+    def running_return(self) -> Array:
+        """The return after each stored step, with that of any steps between."""
+        return self._steps(slice(None)).field("total_reward")
+
+    def present(self, key: Any) -> Array:
+        """For each stored step, whether it has the key."""
+        return self._steps(slice(None)).present(self._key(key))
+
+    def lacks_terminal(self, key: Any) -> bool:
+        """Whether the key is an observation that is missing at the episode's end only."""
+        is_lacking = self._steps(slice(-1, None)).lacks_terminal(self._key(key)).any()
+        return bool(is_lacking and self.present(key)[:-1].all())
+
+    def __getitem__(self, key: Any) -> Array:
+        return self._read(key, slice(None))
+
+    def read(self, key: Any, index: int | slice) -> Any:
+        """``episode[key][index]``, without reading or decompressing the other steps."""
+        if isinstance(index, slice):
+            return self._read(key, index)
+        position = range(self.stored_steps)[index]
+        return self._read(key, slice(position, position + 1))[0]
+
+    def _read(self, key: Any, index: slice, *, writable: bool = False) -> Array:
+        steps, found = self._steps(index), self._key(key)
+        if not steps.present(found).any() and found not in self.schema:
+            present = ", ".join(key_names(self.schema).values())
+            name = key_name(as_key(key))
+            raise KeyError(f"This episode has no {name!r}. Its keys are: {present}.")
+        return steps.view(found, writable)
+
+    def pieces(self) -> list[slice]:
+        """Its stored steps, in slices for ``read`` that are small enough to hold in memory."""
+        infos = self._shard.schema.values()
+        step_bytes = sum(math.prod(info.shape) * info.dtype.itemsize for info in infos)
+        size = max(_PIECE_BYTES // (step_bytes + 1), 1)
+        return [slice(start, start + size) for start in range(0, self.stored_steps, size)]
+
+    def first_step(self, condition: str) -> int | None:
+        """The first step at which a condition holds, such as ``"next/observation[2] > 0.2"``."""
+        step = first_steps(Places.within(self._shard, np.array([self._index])), condition)[0]
+        return None if np.isnan(step) else int(step)
+
+    def tensordict(self) -> TensorDictBase:
+        """What ``env.rollout()`` returned for this episode. Writing to it leaves the file alone.
+
+        A missing terminal observation is NaN (0 for integers), and ``("present", *key)`` false.
+        """
+        from recordkit.reading.tensordicts import to_tensordict
+
+        may_lack = self.provenance.get("may_lack_terminal")
+        outputs = filter(self._shard.is_observed_output, self.schema)
+        marked = [key for key in outputs if may_lack or self.lacks_terminal(key)]
+        return to_tensordict(self, slice(None), marked=marked)
+
+    # Its pictures.
+
+    def cameras(self) -> list[Camera]:
+        """Its recorded pixels, and then the clips that show it."""
+        return cameras.find(self)
+
+    def camera(self, name: str | None = None) -> Camera:
+        """The camera of this name, or the first."""
+        return cameras.choose(self, name)
 
     def frames(self, camera: str | None = None, overlay: OverlayOption = None) -> Iterator[Frame]:
         """Its pictures, as uint8 ``[H, W, 3]``: recorded pixels, or else from its clip."""
-        return self._frames(choose_camera(self, camera), as_overlay(overlay))
-
-    def _frames(self, camera: Camera, overlay: Overlay | None) -> Iterator[Frame]:
-        if isinstance(camera, ClipCamera) and camera.parts[0].clip.info.get("overlay"):
-            overlay = None  # It has one already.
-        if overlay is None:
-            return (frame for _, frame in camera.frames())
-        return self._captioned(camera.frames(), overlay, self._fps(camera))
-
-    def _captioned(
-        self, pictures: Iterator[tuple[int, Frame]], overlay: Overlay, fps: float
-    ) -> Iterator[Frame]:
-        keys = [
-            each for key in shown_keys(overlay) for each in (key, ("next", *key)) if each in self
-        ]
-        if missing := [key for key in shown_keys(overlay) if not {key, ("next", *key)} & set(keys)]:
-            raise InputError(f"overlay names {missing[0]}, but the keys are: {self.keys()}.")
-        keys += [("action",)] if "action" in self else []
-        steps, totals, rewards = positions_in_steps(self), self._totals(), self._rewards()
-        frame = None
-        for position, picture in pictures:
-            caption = Caption(self.number, int(steps[position]))
-            if position:
-                at = position - 1
-                values = {key: np.asarray(self.read(key, at)) for key in keys}
-                caption = Caption(
-                    self.number, caption.step, float(rewards[at]), float(totals[at]), values
-                )
-            frame = draw(overlay, picture[None, :, None], [caption])[0, :, 0]
-            yield frame
-        if frame is not None:
-            yield from itertools.repeat(frame, round(overlay.hold * fps))
-
-    def _totals(self) -> Any:
-        """The return after each stored step."""
-        return self._shard.table("steps")["total_reward"][as_index(self._rows)]
-
-    def _rewards(self) -> Any:
-        """The reward of each stored step, over all agents."""
-        keys = self._keys_of("rewards")
-        if not keys:
-            return np.diff(self._totals(), prepend=0)
-        count = len(self._rows)
-        return sum(
-            np.ma.filled(self[key], 0).astype(np.float64).reshape(count, -1).sum(1) for key in keys
-        )
-
-    def _fps(self, camera: Camera) -> float:
-        if isinstance(camera, ClipCamera):
-            return camera.parts[0].clip.fps
-        return float(self.provenance.get("fps") or DEFAULT_FPS) / int(
-            self.provenance.get("skip") or 1
-        )
-
-    def _film(
-        self, camera: str | None = None, overlay: OverlayOption = None
-    ) -> tuple[Iterator[Frame], float]:
-        """Its frames and their rate. ``log_video`` knows an episode by this method."""
-        chosen = choose_camera(self, camera)
-        return self._frames(chosen, as_overlay(overlay)), self._fps(chosen)
+        return self.camera(camera).frames(overlay)
 
     def to_moviepy(self, camera: str | None = None, overlay: OverlayOption = None) -> Any:
         """A moviepy clip of its pictures, held in memory."""
-        frames, fps = self._film(camera, overlay)
-        copies = [frame.copy() for frame in frames]
+        chosen = self.camera(camera)
+        copies = [frame.copy() for frame in chosen.frames(overlay)]
         module = require("moviepy.video.io.ImageSequenceClip", "moviepy")
-        return module.ImageSequenceClip(copies, fps=fps)
+        return module.ImageSequenceClip(copies, fps=chosen.fps)
 
     def _repr_html_(self) -> str:
-        text = f"<code>{html.escape(repr(self))}</code>"
-        for camera in cameras(self)[:1]:
-            frames = itertools.islice(self._frames(camera, Overlay()), _NOTEBOOK_FRAMES)
-            with tempfile.TemporaryDirectory() as folder:
-                clip = write_clip(Path(folder, "clip.mp4"), frames, self._fps(camera), Encoding())
-                source = (
-                    f"data:video/mp4;base64,{base64.b64encode(clip.path.read_bytes()).decode()}"
-                )
-            is_cut = clip.info["frames"] == _NOTEBOOK_FRAMES
-            note = f" (the first {_NOTEBOOK_FRAMES:,} frames)" if is_cut else ""
-            return f'<video controls loop muted src="{source}"></video><br>{text}{note}'
-        return text
+        from recordkit.reading.notebook import player
 
-
-def open_recording(
-    path: str | os.PathLike[str], *, skip_damaged: bool = False
-) -> Recording[Episode]:
-    """Open a live, finished or crashed recording, as a sequence of episodes. It needs no torch.
-
-    Args:
-        skip_damaged: leave out shards that cannot be read, with a warning, instead of raising.
-    """
-    return Recording(Path(path).expanduser().absolute(), Episode, skip_damaged=skip_damaged)
+        return player(self)

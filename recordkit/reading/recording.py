@@ -3,49 +3,30 @@
 from __future__ import annotations
 
 import copy
+import functools
 import os
-from collections.abc import Callable, Iterator, Sequence
+from collections.abc import Callable, Iterable, Iterator, Sequence
 from pathlib import Path
-from typing import Any, Self, TypeVar, overload
+from typing import TYPE_CHECKING, Any, Self, overload
 
 import numpy as np
 
-from recordkit._util.dtypes import Array, Key, as_key, key_name, ranked
+from recordkit._util.dtypes import TRAJECTORY, Array, Key, ranked
 from recordkit.errors import FormatError, InputError, one_of, require, warn, whole_number
-from recordkit.reading.stored import Episode
+from recordkit.reading import query
+from recordkit.reading.blocks import Block, block_steps, joined_schema, known_key
+from recordkit.reading.episode import Episode
+from recordkit.reading.folders import shard_folders
+from recordkit.reading.query.names import FIELDS, field, label_column, label_names
 from recordkit.store import format as fmt
+from recordkit.store.format import KeyInfo
+from recordkit.store.index import Places, StepIndex
+from recordkit.store.labels import Label, checked_labels
 from recordkit.store.shard import Shard
 
-E = TypeVar("E", bound=Episode)
-_STARTS = {"env": "env", "number": "number", "start_time": "time", "global_step": "global_step"}
-FIELDS = ("length", "total_reward", "end", *_STARTS, "worker")
-
-
-def shard_folders(path: Path) -> list[Path]:
-    """The shards of a recording, oldest first, or an error that says what ``path`` is instead."""
-    if not path.exists():
-        raise FileNotFoundError(f"There is no recording at {path}: the folder does not exist.")
-    if not path.is_dir():
-        raise FormatError(f"{path} is a file, but a recording is a folder.")
-    entries = [entry for entry in sorted(path.iterdir()) if not entry.name.startswith(".")]
-    shards = [entry for entry in entries if entry.suffix == fmt.SHARD_SUFFIX and entry.is_dir()]
-    if entries and not shards:
-        inside = ", ".join(map(str, find_recordings(path)[:5]))
-        hint = f" There are recordings inside it: {inside}" if inside else ""
-        raise FormatError(
-            f"{path} is not a recording: it has no *{fmt.SHARD_SUFFIX} folders.{hint}"
-        )
-    return shards
-
-
-def find_recordings(root: Path) -> list[Path]:
-    """Every recording at or below ``root``."""
-    found = []
-    for folder, names, _ in os.walk(root):
-        if any(name.endswith(fmt.SHARD_SUFFIX) for name in names):
-            found.append(Path(folder))
-        names[:] = [n for n in names if not n.endswith(fmt.SHARD_SUFFIX) and not n.startswith(".")]
-    return sorted(found)
+if TYPE_CHECKING:
+    from torch.utils.data import Dataset
+    from torchrl.data import ReplayBuffer, Storage
 
 
 class Summary(dict[str, Array]):
@@ -55,27 +36,50 @@ class Summary(dict[str, Array]):
         return require("pandas", "plots").DataFrame(dict(self))
 
 
-class Recording(Sequence[E]):
+class Recording(Sequence[Episode]):
     """A sequence of episodes. Slicing, filtering and sorting give another ``Recording``.
 
     It shows what was committed when it was opened or last refreshed. ``problems`` names any damage
     that was worked around.
     """
 
-    def __init__(self, path: Path, episode_type: type[E], *, skip_damaged: bool = False) -> None:
+    def __init__(self, path: Path, places: Places, *, skip_damaged: bool = False) -> None:
         self.path = path
         self.problems: list[str] = []
         self._skips_damaged = skip_damaged
-        self._episode_type = episode_type
-        self._is_selection = False
-        self._shards: list[Shard] = []
-        # For each episode, its shard and its row there.
-        self._where = np.zeros((2, 0), np.int64)
-        self.refresh()
+        self._is_selection = True
+        self._places = places
+
+    @classmethod
+    def join(cls, parts: Iterable[Episode | Recording]) -> Recording:
+        """A selection of these episodes and selections, which may be of different recordings."""
+        shards: dict[Path, tuple[int, Shard]] = {}
+
+        def number_of(shard: Shard) -> int:
+            number, known = shards.get(shard.path, (len(shards), shard))
+            shards[shard.path] = number, max(known, shard, key=lambda each: each.count["steps"])
+            return number
+
+        numbers: list[Any] = [np.zeros(0, np.int64)]
+        rows = list(numbers)
+        for part in parts:
+            if isinstance(part, Episode):
+                numbers.append([number_of(part._shard)])
+                rows.append([part._index])
+            elif isinstance(part, Recording):
+                own = np.array([number_of(each) for each in part._places.shards], np.int64)
+                numbers.append(own[part._places.shard])
+                rows.append(part._places.row)
+            else:
+                raise InputError(f"Expected episodes, but got a {type(part).__name__}.")
+        listed = [shard for _, shard in shards.values()]
+        path = listed[0].path.parent if listed else Path()
+        return cls(path, Places(listed, np.concatenate(numbers), np.concatenate(rows)))
 
     def refresh(self) -> Self:
         """Catch up with the writers. New episodes go to the end; a selection gains none."""
-        shards, problems, added = list(self._shards), [], [self._where]
+        shards, problems = list(self._places.shards), []
+        numbers, rows = [self._places.shard], [self._places.row]
         known = {shard.path: index for index, shard in enumerate(shards)}
         for folder in list(known) if self._is_selection else shard_folders(self.path):
             index = known.get(folder, len(shards))
@@ -95,157 +99,258 @@ class Recording(Sequence[E]):
             if shard.count["starts"] >= seen:
                 shards[index : index + 1] = [shard]
             if not self._is_selection:
-                rows = np.arange(seen, shard.count["starts"])
-                added.append(np.stack([np.full(len(rows), index), rows]))
+                rows.append(np.arange(seen, shard.count["starts"]))
+                numbers.append(np.full(len(rows[-1]), index))
         for problem in problems:
             if problem not in self.problems:
                 warn(problem)
-        self._shards, self._where, self.problems = shards, np.concatenate(added, 1), problems
+        self.problems = problems
+        self._set_places(Places(shards, np.concatenate(numbers), np.concatenate(rows)))
         return self
 
+    def _set_places(self, places: Places) -> None:
+        self._places = places
+        for cached in ("_steps", "schema"):
+            vars(self).pop(cached, None)
+
+    def __repr__(self) -> str:
+        return f"Recording({str(self.path)!r}, episodes={len(self)})"
+
+    @property
+    def folders(self) -> list[Path]:
+        """The folders of the recordings that its episodes are from: one, unless it was joined."""
+        shards = (self._places.shards[each] for each in np.unique(self._places.shard).tolist())
+        return list(dict.fromkeys(shard.path.parent for shard in shards))
+
+    # As a sequence.
+
     def __len__(self) -> int:
-        return int(self._where.shape[1])
+        return len(self._places)
 
     @overload
-    def __getitem__(self, index: int | str) -> E: ...
+    def __getitem__(self, index: int | str) -> Episode: ...
 
     @overload
     def __getitem__(self, index: slice | Sequence[int] | Array) -> Self: ...
 
-    def __getitem__(self, index: Any) -> E | Self:
+    def __getitem__(self, index: Any) -> Episode | Self:
         """An episode by position or id, or a selection by slice, positions or mask."""
+        places = self._places
         if isinstance(index, str):
-            index = self._position(index)
+            identifier, index = index, places.find(index)
+            if index is None:
+                raise KeyError(f"There is no episode with the id {identifier!r}.")
         if isinstance(index, int | np.integer):
             if not -len(self) <= index < len(self):
                 raise IndexError(f"Episode {index} is out of range: there are {len(self)}.")
-            shard, row = self._where[:, index].tolist()
-            return self._episode_type(self._shards[shard], row)
+            return Episode(places.shards[places.shard[index]], int(places.row[index]))
         selection = copy.copy(self)
-        selection._where, selection._is_selection = self._where[:, index], True
+        selection._is_selection = True
+        selection._set_places(places.take(list(index) if isinstance(index, tuple) else index))
         return selection
 
-    def _position(self, identifier: str) -> int:
-        stem, _, row = identifier.rpartition("-")
-        for index, shard in enumerate(self._shards):
-            if shard.path.stem == stem and row.isdecimal() and len(row) < 19:
-                for position in (
-                    (self._where[0] == index) & (self._where[1] == int(row))
-                ).nonzero()[0]:
-                    return int(position)
-        raise KeyError(f"There is no episode with the id {identifier!r}.")
-
-    def __iter__(self) -> Iterator[E]:
+    def __iter__(self) -> Iterator[Episode]:
         return (self[index] for index in range(len(self)))
 
-    def _field(self, name: str) -> Array:
-        one_of("The field", name, FIELDS)
-        if name == "worker":
-            workers = [str(shard.header.get("worker", "")) for shard in self._shards]
-            return np.asarray(np.array(workers, object)[self._where[0]])
-        parts = [
-            shard.table("starts")[_STARTS[name]] if name in _STARTS else shard.outcomes[name]
-            for shard in self._shards
-        ]
-        offsets = np.cumsum([0, *map(len, parts)])
-        joined = np.concatenate(parts) if parts else np.zeros(0, np.int64)
-        values: Array = joined[offsets[self._where[0]] + self._where[1]]
-        if name == "end":
-            return np.array(fmt.ENDINGS, object)[values]
-        return values.astype(np.int64) if name == "env" else values
+    def __contains__(self, episode: object) -> bool:
+        """Whether it has this episode, or one with this id."""
+        places = self._places
+        if not isinstance(episode, Episode):
+            return isinstance(episode, str) and places.find(episode) is not None
+        is_its = np.array([each.path == episode._shard.path for each in places.shards], bool)
+        return bool((is_its[places.shard] & (places.row == episode._index)).any())
 
-    def summary(self) -> Summary:
-        """A table of all episodes, read from the index alone."""
-        return Summary({name: self._field(name) for name in FIELDS})
+    # Finding episodes.
 
-    def filter(self, test: Callable[[E], Any] | None = None, /, **equal: Any) -> Self:
+    def where(self, condition: str) -> Self:
+        """Those for which a query holds, such as ``"max(next/observation[2]) > 0.2"``."""
+        return self[query.matching(self._places, condition)]
+
+    def values(self, expression: str) -> Array:
+        """A query's value for each episode. Where it is missing, it is NaN, or None among text."""
+        return query.evaluate(self._places, expression)
+
+    def summary(self, *columns: str, **named: str) -> Summary:
+        """A row for each episode, with the fixed fields, any ``success``, and these queries."""
+        table = Summary({name: field(self._places, name) for name in FIELDS})
+        if (successes := query.successes(self._places)) is not None:
+            table["success"] = successes
+        for name, expression in (dict(zip(columns, columns, strict=True)) | named).items():
+            table[name] = self.values(expression)
+        return table
+
+    def filter(self, test: Callable[[Episode], Any] | None = None, /, **equal: Any) -> Self:
         """The episodes that pass ``test`` and whose fields equal the keywords, as ``env=3``."""
         mask = np.ones(len(self), bool)
         for name, value in equal.items():
+            one_of("The field", name, FIELDS)
             if name == "end":
                 one_of("end", value, fmt.ENDINGS)
-            mask &= self._field(name) == value
+            mask &= field(self._places, name) == value
         chosen = self[mask]
         return chosen if test is None else chosen[np.array([bool(test(e)) for e in chosen], bool)]
 
-    def sort(self, by: str | Callable[[E], Any] = "total_reward", *, reverse: bool = False) -> Self:
-        """A sorted selection. NaN counts as lower than any number."""
-        values = self._ranks(by)
+    def sort(
+        self, by: str | Callable[[Episode], Any] = "total_reward", *, reverse: bool = False
+    ) -> Self:
+        """A selection sorted by a query or a function. NaN and what is missing count as lowest."""
+        values = np.array([by(episode) for episode in self]) if callable(by) else self.values(by)
+        values = _text_ranks(values) if values.dtype == object and not callable(by) else values
         if reverse:  # Reversed twice, so that ties stay in their order.
-            return self[len(self) - 1 - np.argsort(values[::-1], kind="stable")[::-1]]
-        return self[np.argsort(values, kind="stable")]
-
-    def _ranks(self, by: str | Callable[[E], Any]) -> Array:
-        values = np.array([by(episode) for episode in self]) if callable(by) else self._field(by)
-        return ranked(values)
+            return self[len(self) - 1 - np.argsort(ranked(values)[::-1], kind="stable")[::-1]]
+        return self[np.argsort(ranked(values), kind="stable")]
 
     @overload
-    def best(self) -> E: ...
+    def best(self) -> Episode: ...
 
     @overload
     def best(self, k: int) -> Self: ...
 
-    def best(self, k: int | None = None) -> E | Self:
-        """The episode with the highest return, or the ``k`` highest in order."""
-        return self._lowest(-self._ranks("total_reward"), k)
+    def best(self, k: int | None = None) -> Episode | Self:
+        """The episode with the highest return, or the ``k`` highest in order. See ``worst``."""
+        return self._lowest(-ranked(field(self._places, "total_reward")), k)
 
     @overload
-    def worst(self) -> E: ...
+    def worst(self) -> Episode: ...
 
     @overload
     def worst(self, k: int) -> Self: ...
 
-    def worst(self, k: int | None = None) -> E | Self:
-        """The episode with the lowest return, or the ``k`` lowest in order."""
-        return self._lowest(self._ranks("total_reward"), k)
+    def worst(self, k: int | None = None) -> Episode | Self:
+        """The episode with the lowest return, or the ``k`` lowest in order.
 
-    def _lowest(self, values: Array, k: int | None) -> E | Self:
-        if k is None:
-            if not len(values):
-                raise InputError(f"There are no episodes to choose from in {self.path}.")
-            return self[int(values.argmin())]
-        near = np.arange(len(values))
-        if whole_number("k", k) < len(values):
-            near = (values <= np.partition(values, k - 1)[k - 1]).nonzero()[0]
-        return self[near[np.argsort(values[near], kind="stable")][:k]]
+        An unfinished one comes after all others, unless it ran as long as any or none finished.
+        """
+        return self._lowest(ranked(field(self._places, "total_reward")), k)
+
+    def _lowest(self, values: Array, k: int | None) -> Episode | Self:
+        if k is None and not len(self):
+            raise InputError(f"There are no episodes to choose from in {self.path}.")
+        count = 1 if k is None else whole_number("k", k)
+        ends, lengths = (field(self._places, name) for name in ("end_code", "length"))
+        is_finished = (ends == fmt.TERMINATED) | (ends == fmt.TRUNCATED)
+        counts = is_finished | (lengths == lengths.max(initial=0)) | (not is_finished.any())
+        order = [_smallest(values, each.nonzero()[0], count) for each in (counts, ~counts)]
+        chosen = self[np.concatenate(order)[:count]]
+        return chosen[0] if k is None else chosen
+
+    @property
+    def labels(self) -> dict[str, Array]:
+        """Each label that any of the episodes has, with its value or None for each."""
+        places = self._places
+        columns = {name: label_column(places, name) for name in label_names(places.shards)}
+        return {name: each for name, each in columns.items() if any(v is not None for v in each)}
+
+    def label(self, /, **labels: Label | None) -> None:
+        """Set these labels on every episode. None removes one."""
+        checked = checked_labels(labels)
+        for shard, _, rows in self._places.by_shard():
+            shard.labels.add(rows.tolist(), checked)
+
+    # All their steps.
+
+    @functools.cached_property
+    def _steps(self) -> StepIndex:
+        return StepIndex(self._places)
+
+    @property
+    def stored_steps(self) -> Array:
+        """How many steps of each episode are stored."""
+        return np.diff(self._steps.edges)
+
+    @functools.cached_property
+    def schema(self) -> dict[Key, KeyInfo]:
+        """The shape, dtype and encoding of each key that the episodes may have."""
+        places = self._places
+        return joined_schema([places.shards[each] for each in np.unique(places.shard).tolist()])
+
+    def blocks(
+        self, keys: Iterable[Any] | None = None, steps: int | None = None
+    ) -> Iterator[Block]:
+        """All stored steps in order, in blocks of which ``keys`` fit in memory, or of ``steps``."""
+        index, schema = self._steps, self.schema
+        wanted = schema if keys is None else [known_key(key, schema) for key in keys]
+        size = block_steps(schema, wanted) if steps is None else whole_number("steps", steps)
+        return (Block(index, schema, positions) for positions in index.slices(size))
+
+    def storage(self, *, keys: Sequence[Any] | None = None) -> Storage:
+        """A read-only TorchRL storage over the files, for a ``ReplayBuffer``. Nothing is copied.
+
+        ``("collector", "traj_ids")`` numbers the episodes. A key that some steps lack is NaN there
+        (0 for integers), and has a mask under ``("present", *key)``.
+
+        Args:
+            keys: the keys or groups to give. By default all.
+        """
+        from recordkit.reading.buffers import FileStorage
+        from recordkit.reading.transitions import Transitions
+
+        return FileStorage(Transitions(self, keys))
+
+    def dataset(
+        self, length: int = 1, *, keys: Sequence[Any] | None = None, stride: int = 1
+    ) -> Dataset[dict[str, Any]]:
+        """A torch ``Dataset`` of sequences from the files, each within one episode.
+
+        An item is a nested dict of tensors ``[length, ...]``, with the keys that ``storage`` has.
+
+        Args:
+            length: the stored steps in a sequence. A shorter episode gives none.
+            keys: the keys or groups to give. By default all that hold numbers.
+            stride: the steps from the start of one sequence to that of the next.
+        """
+        from recordkit.reading.dataset import Sequences
+        from recordkit.reading.transitions import Transitions
+
+        return Sequences(Transitions(self, keys), length, stride)
 
     def to_replay_buffer(
         self,
-        buffer: Any = None,
+        buffer: ReplayBuffer | None = None,
         *,
         keys: Sequence[Any] | None = None,
-        trajectory_key: Any = ("collector", "traj_ids"),
-    ) -> Any:
-        """Add every stored step to a TorchRL ``ReplayBuffer``, by default a new one on disk.
+        trajectory_key: Any = TRAJECTORY,
+    ) -> ReplayBuffer:
+        """Copy every stored step into a TorchRL ``ReplayBuffer``, by default a new one on disk.
 
         Each episode gets its own number under ``trajectory_key``, for ``SliceSampler``. A buffer's
         rows all have the same keys, so by default those that some steps lack are left out, with a
         warning. A missing terminal observation is marked as in ``Episode.tensordict``.
         """
-        from recordkit.reading.tensordicts import fill_buffer
+        from recordkit.reading.buffers import fill_buffer
+        from recordkit.reading.transitions import Transitions
 
-        if not len(self):
-            raise InputError(f"There are no episodes to put in a replay buffer in {self.path}.")
-        seen: dict[Key, None] = {}
-        steps, common = 0, None
-        for episode in self:
-            steps += len(episode._rows)
-            seen |= dict.fromkeys(episode._keys)
-            whole = {key for key in episode._keys if episode._is_whole(key)}
-            common = whole if common is None else common & whole
-        wanted = list(seen) if keys is None else [as_key(key) for key in keys]
-        if partial := ", ".join(key_name(key) for key in wanted if key not in (common or ())):
-            if keys is not None:
-                raise InputError(f"Not every step has {partial}. Leave it out of keys.")
-            warn(f"Left out of the replay buffer, because some steps lack them: {partial}.")
-        if buffer is None:
-            from torchrl.data import LazyMemmapStorage, ReplayBuffer
+        return fill_buffer(Transitions(self, keys), buffer, keys, trajectory_key)
 
-            buffer = ReplayBuffer(storage=LazyMemmapStorage(steps))
-        elif steps > buffer.storage.max_size:
-            warn(f"The buffer holds {buffer.storage.max_size:,} of the {steps:,} steps: the last.")
-        fill_buffer(self, buffer, [key for key in wanted if key in (common or ())], trajectory_key)
-        return buffer
 
-    def __repr__(self) -> str:
-        return f"Recording({str(self.path)!r}, episodes={len(self)})"
+def sorted_by(episodes: Recording, text: str) -> Recording:
+    """By a query that a user has typed, in which a leading "-" means descending."""
+    return episodes.sort(text.removeprefix("-"), reverse=text.startswith("-"))
+
+
+def _smallest(values: Array, among: Array, k: int) -> Array:
+    if k < len(among):
+        among = among[values[among] <= np.partition(values[among], k - 1)[k - 1]]
+    return among[np.argsort(values[among], kind="stable")][:k]
+
+
+def _text_ranks(values: Array) -> Array:
+    """What is missing, then numbers, then text."""
+    keys = [
+        (0, 0) if each is None else (1, each) if isinstance(each, int | float) else (2, str(each))
+        for each in values.tolist()
+    ]
+    ranks = {key: rank for rank, key in enumerate(sorted(set(keys)))}
+    return np.array([ranks[key] for key in keys], np.int64)
+
+
+def open_recording(path: str | os.PathLike[str], *, skip_damaged: bool = False) -> Recording:
+    """Open a live, finished or crashed recording, as a sequence of episodes. It needs no torch.
+
+    Args:
+        skip_damaged: leave out shards that cannot be read, with a warning, instead of raising.
+    """
+    none = Places([], *np.zeros((2, 0), np.int64))
+    recording = Recording(Path(path).expanduser().absolute(), none, skip_damaged=skip_damaged)
+    recording._is_selection = False
+    return recording.refresh()

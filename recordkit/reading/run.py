@@ -16,8 +16,8 @@ import numpy as np
 from recordkit._util.dtypes import Array
 from recordkit._util.names import is_partial
 from recordkit.errors import FormatError, one_of
-from recordkit.reading.episode import open_recording
-from recordkit.reading.recording import find_recordings
+from recordkit.reading.folders import find_recordings
+from recordkit.reading.recording import Recording, open_recording
 from recordkit.store.histogram import Histogram
 from recordkit.store.run_folder import INDEX, INDEX_VERSION, read_lines, recording_folder
 from recordkit.store.scalar_file import read_scalars
@@ -109,6 +109,11 @@ class Run:
             return [folder.relative_to(root).as_posix() for folder in find_recordings(root)]
         return list(self._of("videos" if kind == "clips" else kind))
 
+    def files(self, name: str, kind: str = "scalars") -> list[Path]:
+        """Where a name's values are, for any of the kinds of ``names`` but recordings."""
+        one_of("kind", kind, [*(set(_SUFFIXES) - {"videos"}), "clips"])
+        return [entry.path for entry in self._find("videos" if kind == "clips" else kind, name)]
+
     def scalars(self, name: str) -> tuple[Array, Array]:
         """``(steps, values)``, in the order in which they were logged."""
         return read_scalars(self._find("scalars", name)[0].path)
@@ -135,7 +140,7 @@ class Run:
             (each.step, Clip(each.path, each.info.get("fps", 30.0), each.info)) for each in entries
         ]
 
-    def recordings(self, name: str) -> Any:
+    def recordings(self, name: str) -> Recording:
         """The recording that a ``TensorDictRecorder`` made under this tag."""
         listed = name in self.names("recordings")
         return open_recording(

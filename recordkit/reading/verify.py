@@ -2,6 +2,7 @@
 
 from __future__ import annotations
 
+import os
 from collections.abc import Callable
 from dataclasses import dataclass, field
 from pathlib import Path
@@ -9,8 +10,9 @@ from pathlib import Path
 from zlib_ng.zlib_ng import crc32
 
 from recordkit.errors import FormatError
-from recordkit.reading.recording import shard_folders
+from recordkit.reading.folders import shard_folders
 from recordkit.store import format as fmt
+from recordkit.store.run_folder import INDEX, read_lines
 from recordkit.store.shard import NewerFormatError, Shard
 from recordkit.store.writer import Folder
 
@@ -38,6 +40,7 @@ def verify(path: Path, progress: Callable[[int, int], object] = lambda done, tot
             report.damage += shard.problems
             _check_files(shard, report, lambda: progress(report.checked_bytes, total))
             _check_log(shard, report)
+            report.damage += shard.labels.damage()
             report.episodes += len(shard.outcomes["end"])
         except NewerFormatError:
             raise
@@ -46,6 +49,12 @@ def verify(path: Path, progress: Callable[[int, int], object] = lambda done, tot
         else:
             report.unclosed += [] if shard.is_closed else [folder.name]
     return report
+
+
+def missing_files(run: Path) -> list[str]:
+    """The clips and other files that a run's index lists, and that are gone."""
+    listed = (run / str(entry["file"]) for entry in read_lines(run / INDEX) if "file" in entry)
+    return [f"{path} was logged, but is gone" for path in listed if not os.path.lexists(path)]
 
 
 def _check_files(shard: Shard, report: Report, progress: Callable[[], object]) -> None:

@@ -9,13 +9,13 @@ from typing import Any
 
 import numpy as np
 
-from recordkit._util.dtypes import Array, Key
+from recordkit._util.dtypes import TRAJECTORY, Array, Key
 from recordkit.capture.arrays import Value, as_numpy, form_of, stack, without_waiting
 from recordkit.capture.chunk import STEPS, Field
 from recordkit.pipeline.batch import ALARM, MARKS
 from recordkit.pipeline.gates import Stretches
 from recordkit.pipeline.lookback import ask_trigger
-from recordkit.pipeline.rollouts import AFTER_GAP, NEW_CALL, SKIPPED, TRAJECTORY, VALID
+from recordkit.pipeline.rollouts import AFTER_GAP, NEW_CALL, SKIPPED, VALID
 from recordkit.pipeline.source import Objects
 from recordkit.recorders.base import Recorder
 from recordkit.recorders.resources import SinkT

@@ -9,7 +9,7 @@ from typing import Any
 
 import numpy as np
 
-from recordkit._util.dtypes import Array, Key, as_keys, key_name
+from recordkit._util.dtypes import SUCCESS_KEYS, Array, Key, as_keys, key_name
 from recordkit._util.worker import Worker
 from recordkit.errors import InputError, whole_number
 from recordkit.loggers.access import as_client, log_series
@@ -25,6 +25,7 @@ from recordkit.store.format import CUT
 _MANY_ENVS = 64
 _MAX_QUEUED_BYTES = 4 << 20
 _BYTES_PER_POINT = 32
+_RATE, _RATE_EPISODES = "success_rate", 100
 
 Series = dict[str, Array]
 
@@ -70,6 +71,7 @@ class StatsSink(Sink):
         window: int,
         source: Source,
         latest: LatestValues,
+        is_info: Callable[[Key], bool],
         step_stride: int,
         log: Callable[[dict[str, list[float]], list[int]], None],
     ) -> None:
@@ -77,11 +79,13 @@ class StatsSink(Sink):
         self._window = window
         self._source = source
         self._latest = latest
+        self._is_info = is_info
         self._step_stride = step_stride
         self._log = log
         self._step = 0
         # The episodes that don't fill a window yet.
         self._pending: Series = {}
+        self._successes = np.zeros(0)
 
     def take(self, batch: Batch) -> None:
         episodes, ends = batch.episodes, batch.ends
@@ -126,9 +130,22 @@ class StatsSink(Sink):
             elif key in rewards and (sums.shape[1] > 1 or len(rewards) > 1):
                 series |= {f"return/{group}/{i}": sums[:, i] for i in range(sums.shape[1])}
         for key, values in latest.items():
-            if key not in rewards:
+            if self._is_info(key):
                 series[f"last/{key_name(key[1:])}"] = values[ends]
+        if key := next((key for key in SUCCESS_KEYS if key in latest), ()):
+            series[_RATE] = (latest[key][ends] != 0).astype(np.float64)
+            if self._window == 1:
+                is_known = ~np.ma.getmaskarray(series[_RATE])
+                series[_RATE][is_known] = self._recent_rates(series[_RATE][is_known])
         return series
+
+    def _recent_rates(self, successes: Array) -> Array:
+        """After each of these episodes, the share of the latest ones that succeeded."""
+        recent = np.append(self._successes, np.asarray(successes))
+        stops = np.arange(len(self._successes), len(recent)) + 1
+        starts, sums = np.maximum(stops - _RATE_EPISODES, 0), np.append(0, recent.cumsum())
+        self._successes = recent[-_RATE_EPISODES:]
+        return np.asarray((sums[stops] - sums[starts]) / (stops - starts))
 
     def flush(self) -> None:
         pending, self._pending = self._pending, {}
@@ -170,7 +187,7 @@ def _spreads(series: Series, edges: list[int]) -> Series:
                 f"{name}_max": np.maximum.reduceat(np.ma.filled(values, -np.inf), starts),
                 f"{name}_std": np.sqrt(np.add.reduceat(squares, starts) / counts),
             }
-            for label, each in found.items():
+            for label, each in [(name, mean)] if name == _RATE else found.items():
                 spreads[label] = np.ma.array(each, mask=counts == 0) if is_masked else each
     return spreads | {"episodes": lengths}
 
@@ -197,7 +214,9 @@ class StatsRecorder(RolloutRecorder[StatsSink]):
         window = self.options.window or (count if count > _MANY_ENVS else 1)
         stride = 0 if callable(self.selection.global_step) else self.lanes.total
         latest = LatestValues(self._is_followed)
-        return StatsSink(self.options, window, self.source, latest, stride, log)
+        return StatsSink(
+            self.options, window, self.source, latest, self.selection.is_info, stride, log
+        )
 
     def _choose_step_keys(self, step: dict[Key, Any]) -> Sequence[Key]:
         for key in self.summed_keys:
@@ -209,14 +228,14 @@ class StatsRecorder(RolloutRecorder[StatsSink]):
                     f"The keys present are: {present}. For a GymEnv's info, call "
                     "auto_register_info_dict() on it.",
                 )
-        needed = {*self.source.flag_keys, *self.summed_keys}
+        needed = {*self.source.flag_keys, *self.summed_keys, *SUCCESS_KEYS}
         return [key for key in step if key in needed or self.selection.is_info(key)]
 
     def _is_followed(self, key: Key) -> bool:
         """Whether its last value in an episode matters, or whether the episode had one at all."""
         source = self.source
         is_agents = len(key) > 2 and key in source.scalar_keys and key in source.reward_keys
-        return is_agents or self.selection.is_info(key)
+        return is_agents or key in SUCCESS_KEYS or self.selection.is_info(key)
 
     def _wait_for_logger(self) -> None:
         self._sender.wait()

@@ -14,7 +14,7 @@ from torchrl.envs import EnvBase, GymWrapper
 
 from recordkit._util.dtypes import FLAGS, Key, as_key, key_name
 from recordkit.errors import InputError
-from recordkit.reading.stored import Episode
+from recordkit.reading.episode import Episode
 from recordkit.reading.tensordicts import to_tensordict
 
 
@@ -23,9 +23,11 @@ def _step_of(episode: Episode, index: int, keys: list[Key]) -> Any:
 
 
 def _whole_keys(episode: Episode) -> list[Key]:
-    if not len(episode._rows):
+    if not episode.stored_steps:
         raise InputError(f"Episode {episode.id} has no stored steps.")
-    return [key for key in episode._keys if episode._is_whole(key)]
+    return [
+        key for key in episode.schema if episode.present(key).all() or episode.lacks_terminal(key)
+    ]
 
 
 class ReplayEnv(EnvBase):
@@ -39,7 +41,7 @@ class ReplayEnv(EnvBase):
         super().__init__(batch_size=(), device=None)
         keys = _whole_keys(episode)
         self.episode = episode
-        self._actions = [key for key in episode._keys_of("actions") if key in keys]
+        self._actions = [key for key in episode.action_keys if key in keys]
         outputs = [key[1:] for key in keys if key[0] == "next"]
         self._rewards = [key for key in outputs if key[-1] == "reward"]
         self._observed = [key for key in outputs if key in keys and key not in self._actions]
@@ -63,7 +65,7 @@ class ReplayEnv(EnvBase):
         return first.update(self.full_done_spec.zero())
 
     def _step(self, tensordict: Any) -> Any:
-        count = len(self.episode._rows)
+        count = self.episode.stored_steps
         if self._position >= count:
             raise InputError(f"The episode has ended after {count} steps. Reset to play it again.")
         step = _step_of(self.episode, self._position, self._outputs)
@@ -79,7 +81,7 @@ class ReplayEnv(EnvBase):
     def rand_action(self, tensordict: Any = None) -> Any:
         """The recorded action."""
         action = _step_of(
-            self.episode, min(self._position, len(self.episode._rows) - 1), self._actions
+            self.episode, min(self._position, self.episode.stored_steps - 1), self._actions
         )
         return action if tensordict is None else tensordict.update(action)
 
@@ -148,7 +150,7 @@ def find_divergence(
     if seed is not None and not is_gym:
         env.set_seed(seed)
     state = env.reset(seed=seed) if is_gym and seed is not None else env.reset()
-    known_at_end = [key for key in keys if not episode._lacks_terminal(key)]
+    known_at_end = [key for key in keys if not episode.lacks_terminal(key)]
     for index in range(episode.length):
         recorded = _step_of(episode, index, keys if index < episode.length - 1 else known_at_end)
         if index == 0 and (found := _compare(recorded.exclude(*actions), state, 0, atol, rtol)):

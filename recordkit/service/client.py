@@ -22,7 +22,7 @@ from recordkit.service.host import Profile, dumps
 from recordkit.store.histogram import Histogram
 from recordkit.store.run_folder import recording_folder
 from recordkit.store.writer import Files, Folder
-from recordkit.video.clip import shape_file
+from recordkit.video.clip import Clip, shape_file
 
 _PIECE_BYTES = 4 << 20
 _MAX_QUEUED_BYTES = 32 << 20
@@ -181,9 +181,7 @@ class Client(access.Endpoint):
             remote = partial_path(intake.spool, "upload", clip.path.suffix)
             if clip.is_raw:
                 self._upload(shape_file(clip.path), shape_file(remote).name)
-            there = dataclasses.replace(
-                clip, path=self._upload(clip.path, remote.name), is_ours=True
-            )
+            there = Clip(self._upload(clip.path, remote.name), clip.fps, clip.info)
             return connection.call("uploaded_clip", name, there, step, theirs)
 
     def _upload(self, path: Path, name: str) -> Path:

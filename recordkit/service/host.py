@@ -15,7 +15,7 @@ from recordkit.errors import ServiceError
 from recordkit.loggers import access
 from recordkit.loggers.media import VideoIntake
 from recordkit.loggers.owner import run_all
-from recordkit.video.clip import Clip
+from recordkit.video.clip import Clip, remove_clip
 
 
 @dataclass(frozen=True)
@@ -117,7 +117,7 @@ class Host:
         try:
             return self.clip(name, clip, step, options)
         finally:
-            clip.remove()
+            remove_clip(clip)
 
     def write_recording(
         self, tag: str, name: str, offset: int, piece: bytes, durable: bool

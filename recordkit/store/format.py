@@ -2,6 +2,7 @@
 
 from __future__ import annotations
 
+import functools
 import json
 import math
 from dataclasses import dataclass
@@ -16,6 +17,7 @@ NAME = "recordkit.episodes"
 VERSION = 1
 SHARD_SUFFIX = ".shard"
 HEADER, KEYS, COMMITS = "header.json", "keys.jsonl", "commits.log"
+LABELS = "labels.jsonl"
 
 ENDINGS = ("open", "terminated", "truncated", "cut")
 OPEN, TERMINATED, TRUNCATED, CUT = range(4)
@@ -85,21 +87,30 @@ class Column:
         if math.prod(max(n, 1) for n in self.shape) * self.numpy_dtype.itemsize > MAX_VALUE_BYTES:
             raise ValueError(f"one value of {name!r} is over {MAX_VALUE_BYTES:,} bytes")
 
-    @property
+    @functools.cached_property
     def numpy_dtype(self) -> np.dtype[Any]:
         return np.dtype(object) if self.encoding == "json" else numpy_dtype(self.dtype)
 
-    @property
+    @functools.cached_property
     def value_bytes(self) -> int:
         return math.prod(self.shape) * self.numpy_dtype.itemsize
 
-    @property
+    @functools.cached_property
     def data_file(self) -> str:
         return f"{self.column}.bin"
 
     @property
     def index_file(self) -> str:
         return f"{self.column}.idx"
+
+
+@dataclass(frozen=True)
+class KeyInfo:
+    """One step's value under a key. ``encoding`` is ``"raw"``, ``"zstd"`` or ``"json"``."""
+
+    shape: tuple[int, ...]
+    dtype: np.dtype[Any]
+    encoding: str
 
 
 def json_line(entry: Any) -> bytes:

@@ -13,11 +13,12 @@ import numpy as np
 import zstandard
 from zlib_ng.zlib_ng import crc32
 
-from recordkit._util.dtypes import Array, Key, key_name
+from recordkit._util.dtypes import FLAGS, Array, Key, key_name
 from recordkit.errors import FormatError
 from recordkit.store import format as fmt
 from recordkit.store import mapping
 from recordkit.store.commits import last_commit
+from recordkit.store.labels import Labels
 
 Rows = range | Array
 
@@ -42,13 +43,26 @@ def as_range(rows: Array) -> Rows:
     return rows
 
 
+def _checked_ids(ids: dict[str, Any], count: int) -> tuple[str, Array]:
+    stem, numbers = ids["stem"], np.array(ids["numbers"])
+    is_listed = numbers.ndim == 1 and numbers.dtype.kind == "i" and len(numbers) >= count
+    # Exports name files after ids.
+    if not (is_listed and isinstance(stem, str) and not set(stem) & set("/\\\0")):
+        raise ValueError("its ids don't name its episodes")
+    return stem, numbers
+
+
 class Shard:
+    """The tables and columns of one shard. Its files are mapped when they are first read."""
+
     def __init__(self, path: Path) -> None:
         self.path = path
         self.header: dict[str, Any] = {}
         self.columns: dict[tuple[str, Key], fmt.Column] = {}
         self.groups: dict[Key, dict[str, Any]] = {}
         self._layouts: list[frozenset[int]] = []
+        self._sources: dict[Key, tuple[fmt.Column | None, ...]] = {}
+        self.labels = Labels(path)
         self._check_version()
         commit, self.problems = last_commit(path)
         self.files: dict[str, list[int]] = commit["files"]
@@ -67,9 +81,17 @@ class Shard:
         for column in self.columns.values():
             if self._column_rows(column) + column.from_row > self.count[column.table]:
                 raise self.damaged(column.data_file, "it has more rows than its table")
+        # An episode's id is a stem and a number. A copy keeps those of its original.
+        self.id_stem, self._id_numbers = path.stem, None
+        if (ids := self.header.pop("ids", None)) is not None:
+            with self._parsing(fmt.HEADER):
+                self.id_stem, self._id_numbers = _checked_ids(ids, self.count["starts"])
 
     def __reduce__(self) -> tuple[Any, ...]:
         return Shard, (self.path,)
+
+    def id_numbers(self, episodes: Any) -> Any:
+        return episodes if self._id_numbers is None else self._id_numbers[episodes]
 
     def damaged(self, name: str, why: str) -> FormatError:
         return FormatError(
@@ -137,7 +159,7 @@ class Shard:
     def _bytes(self, name: str, *, scattered: bool = False) -> Array:
         size, crc = self.files.get(name, (0, 0))
         try:
-            return mapping.shared(self.path / name, size, scattered, crc)
+            return mapping.shared(self.path, name, size, scattered, crc)
         except (FileNotFoundError, ValueError) as error:
             raise self.damaged(name, "it has shrunk or gone since it was opened") from error
 
@@ -164,8 +186,9 @@ class Shard:
             found[name][ends["episode"]] = ends[name]
         if len(ends) and (ends["end"].max() > fmt.CUT or ends["length"].min() < 0):
             raise self.damaged("ends.bin", "it has an unknown end or a negative length")
-        for episode in (rows < 0).nonzero()[0].tolist():
-            steps = self.table("steps")[as_index(self._candidates(episode))]
+        running = (rows < 0).nonzero()[0]
+        for episode, *span in np.transpose([running, *self.spans(running)]).tolist():
+            steps = self.table("steps")[slice(*span)]
             # The last step is nearly always in the last row, so search backwards in blocks.
             stop, block = len(steps), 16
             while stop > 0:
@@ -177,18 +200,90 @@ class Shard:
                 stop, block = stop - block, min(block * 8, 1 << 20)
         return found
 
-    def _candidates(self, episode: int) -> range:
-        start, end = self.table("starts")[episode], self.end_rows[episode]
-        stop = int(self.table("ends")["stop"][end]) if end >= 0 else self.count["steps"]
-        if not (0 <= start["row"] <= stop <= self.count["steps"] and start["stride"]):
-            raise self.damaged("starts.bin", f"episode {episode} lies outside the steps")
-        return range(int(start["row"]), stop, int(start["stride"]))
+    def spans(self, episodes: Array) -> tuple[Array, Array, Array]:
+        """The first row, stop and stride of the range in which each episode's steps lie."""
+        starts, ends = self.table("starts"), self.end_rows[episodes]
+        first, stride = starts["row"][episodes], starts["stride"][episodes].astype(np.int64)
+        stop = np.full(len(episodes), self.count["steps"])
+        stop[ends >= 0] = self.table("ends")["stop"][ends[ends >= 0]]
+        is_sound = (first >= 0) & (first <= stop) & (stop <= self.count["steps"]) & (stride > 0)
+        if not is_sound.all():
+            lost = episodes[~is_sound][0]
+            raise self.damaged("starts.bin", f"episode {lost} lies outside the steps")
+        return first, stop, stride
 
-    def rows_of(self, episode: int) -> Rows:
+    def rows_of(self, episode: int) -> Array:
         """The rows of the steps table that belong to an episode."""
-        span = self._candidates(episode)
-        own = (self.table("steps")["episode"][as_index(span)] == episode).nonzero()[0]
-        return as_range(own * span.step + span.start)
+        first, stop, stride = (int(each[0]) for each in self.spans(np.array([episode])))
+        own = self.table("steps")["episode"][first:stop:stride] == episode
+        return np.asarray(own.nonzero()[0] * stride + first)
+
+    @functools.cached_property
+    def schema(self) -> dict[Key, fmt.KeyInfo]:
+        """Each key that a step may have, be it stored with the step or derived."""
+        found = {}
+        for key in (key for table, key in self.columns if table != "ends"):
+            own, output = (self.columns.get(("steps", each)) for each in (key, ("next", *key)))
+            model = own or self.columns["starts", key]
+            dtype = model.numpy_dtype
+            if own is None and output is not None and output.shape == model.shape:
+                kinds = {dtype.kind, output.numpy_dtype.kind}  # A reset may give another dtype.
+                dtype = np.result_type(dtype, output.numpy_dtype) if kinds <= set("biuf") else dtype
+            found[key] = fmt.KeyInfo(model.shape, dtype, model.encoding)
+        return found
+
+    def sources(self, key: Key) -> tuple[fmt.Column | None, ...]:
+        """A key's columns: the step's own, the first observation's, and the previous output's."""
+        if key not in self._sources:
+            places = (("steps", key), ("starts", key), ("steps", ("next", *key)))
+            own, first, output = map(self.columns.get, places)
+
+            def fitting(column: fmt.Column | None) -> fmt.Column | None:
+                """What the env returned may not be what the next step was given."""
+                if column is None or first is None or column.shape != self.schema[key].shape:
+                    return None
+                ours, theirs = self.schema[key].dtype, column.numpy_dtype
+                return column if theirs == ours or (own is None and theirs <= ours) else None
+
+            self._sources[key] = (own, fitting(first), fitting(output))
+        return self._sources[key]
+
+    def is_observed_output(self, key: Key) -> bool:
+        """Whether a step gives it and a reset does too, as is so for an observation."""
+        is_pair = ("steps", key) in self.columns and ("starts", key[1:]) in self.columns
+        is_output = key[0] == "next" and key[-1] not in FLAGS
+        return is_pair and is_output and self.columns["steps", key].encoding != "json"
+
+    @functools.cached_property
+    def _in_all_layouts(self) -> dict[str, frozenset[int]]:
+        """By table. A layout names no table, so one with no columns counts for each."""
+        found = {}
+        for name in fmt.TABLES:
+            own = {each.column for each in self.columns.values() if each.table == name}
+            layouts = [each for each in self._layouts if not each or not own.isdisjoint(each)]
+            found[name] = frozenset.intersection(*layouts) if layouts else frozenset()
+        return found
+
+    def always_has(self, column: fmt.Column) -> bool:
+        """Whether it is sure, without a look at the rows, that each has a value for the column."""
+        return column.column in self._in_all_layouts[column.table]
+
+    @functools.cached_property
+    def plain_columns(self) -> dict[Key, fmt.Column]:
+        """The raw columns that have a value for every step, for ``take``."""
+        return {
+            key: column
+            for (table, key), column in self.columns.items()
+            if (table, column.encoding, column.from_row) == ("steps", "raw", 0)
+            and self.always_has(column)
+            and column.value_bytes
+            and self._column_rows(column) == self.count["steps"]
+        }
+
+    def take(self, column: fmt.Column, rows: Array) -> Array:
+        """``read`` without its checks, which cost more than a small batch does."""
+        values = self._bytes(column.data_file).view(column.numpy_dtype)
+        return values.reshape(-1, *column.shape).take(rows, 0)
 
     def present(self, column: fmt.Column, rows: Rows) -> Array:
         """Whether each of the rows has a value for the column."""
@@ -197,25 +292,42 @@ class Shard:
             raise self.damaged(f"{column.table}.bin", "a row has an unknown layout")
         return np.take([column.column in layout for layout in self._layouts], layouts).astype(bool)
 
-    def read(self, column: fmt.Column, rows: Rows, *, writable: bool = False) -> Array:
-        """The values in ascending rows that all have one: a view, for a range of a raw column."""
-        dtype, shape = column.numpy_dtype, column.shape
-        if not len(rows) or not column.value_bytes:
-            return np.zeros((len(rows), *shape), dtype)
-        first, last = int(rows[0]) - column.from_row, int(rows[-1]) - column.from_row
+    def read(
+        self,
+        column: fmt.Column,
+        rows: Rows,
+        entries: Array | None = None,
+        *,
+        writable: bool = False,
+    ) -> Array:
+        """The values in rows that all have one: a view, for a range of a raw column.
+
+        ``entries`` picks from each flattened value, and needs the rows as an array.
+        """
+        dtype, shape, size = column.numpy_dtype, column.shape, column.value_bytes
+        if not len(rows) or not size:
+            return np.zeros((len(rows), *(shape if entries is None else entries.shape)), dtype)
+        ends = (rows[0], rows[-1]) if isinstance(rows, range) else (rows.min(), rows.max())
+        first, last = int(ends[0]) - column.from_row, int(ends[1]) - column.from_row
         if first < 0 or last >= self._column_rows(column):
             raise self.damaged(column.data_file, f"{key_name(column.key)!r} lacks promised rows")
         if column.encoding != "raw":
-            return self._decode(column, np.asarray(rows) - column.from_row)
-        size = column.value_bytes
-        if writable and isinstance(rows, range):
-            own = mapping.private(self.path / column.data_file, first * size, (last + 1) * size)
+            values = self._decode(column, np.asarray(rows) - column.from_row)
+            return values if entries is None else values.reshape(len(rows), -1)[:, entries]
+        if not isinstance(rows, range):
+            flat: Array = self._bytes(column.data_file).view(dtype)
+            rows = rows - column.from_row
+            if entries is None:
+                return flat.reshape(-1, *shape).take(rows, 0)
+            return np.asarray(flat.take(rows[:, None] * (size // dtype.itemsize) + entries))
+        if writable:
+            with self._parsing(column.data_file):
+                own = mapping.private(self.path / column.data_file, first * size, (last + 1) * size)
             if own is not None:
                 return own.view(dtype).reshape(-1, *shape)[:: rows.step]
-        scattered = isinstance(rows, range) and rows.step > 16
-        values = self._bytes(column.data_file, scattered=scattered).view(dtype).reshape(-1, *shape)
-        values = values[as_index(rows, column.from_row)]
-        return values.copy() if writable and not values.flags.writeable else values
+        whole = self._bytes(column.data_file, scattered=rows.step > 16).view(dtype)
+        view: Array = whole.reshape(-1, *shape)[as_index(rows, column.from_row)]
+        return view.copy() if writable else view
 
     def _decode(self, column: fmt.Column, rows: Array) -> Array:
         ends, payload = self._bytes(column.index_file).view("<u8"), self._bytes(column.data_file)

@@ -21,6 +21,7 @@ from recordkit._util.dtypes import Array, Key, key_name, name_of
 from recordkit._util.names import naming
 from recordkit.errors import InputError
 from recordkit.store import format as fmt
+from recordkit.store.labels import Changes, label_line
 
 _ZEROS = bytes(1 << 20)
 _JOIN_BELOW = 1 << 16
@@ -120,7 +121,8 @@ class ShardWriter:
         self._borrowers: set[str] = set()
         self._has_spilled = False
         self._written: dict[str, tuple[int, int]] = {}
-        self._log_size = 0
+        self._log_size = self._labels_size = 0
+        self._labels: list[bytes] = []
         whole = {"format": fmt.NAME, "version": fmt.VERSION, "created": now.isoformat(), **header}
         text = json.dumps(whole, indent=1).encode()
         if len(text) > fmt.MAX_JSON_BYTES:
@@ -135,6 +137,11 @@ class ShardWriter:
             if key not in self._groups:
                 self._declare({"group": key, **group})
                 self._groups[key] = group
+
+    def label(self, episodes: Sequence[int], labels: Changes) -> None:
+        """Label rows of the starts table, with the next commit."""
+        self._labels.append(label_line(episodes, labels))
+        self.pending_bytes += len(self._labels[-1])
 
     def misfit(self, table: str, key: Key, value: Array) -> InputError | None:
         """Why the rows ``value`` cannot go into the key's column, if they cannot."""
@@ -287,6 +294,7 @@ class ShardWriter:
     def discard(self) -> None:
         """Forget what is not committed. Nothing may be appended afterwards."""
         self._pending.clear()
+        self._labels.clear()
         self._borrowers.clear()
 
     def spill(self) -> None:
@@ -306,10 +314,15 @@ class ShardWriter:
 
     def commit(self, *, closed: bool = False) -> None:
         """Write what was appended, and then the record that makes it visible."""
-        if not (self._pending or self._has_spilled or (closed and self._written)):
+        if not (self._pending or self._has_spilled or self._labels or (closed and self._written)):
             return
         self._write_pending(list(self._pending))
         self._has_spilled = False
+        if lines := b"".join(self._labels):
+            name = f"{self.name}/{fmt.LABELS}"
+            self._files.write(name, self._labels_size, [lines], self._durable)
+            self._labels, self._labels_size = [], self._labels_size + len(lines)
+            self.pending_bytes -= len(lines)
         line = fmt.commit_line({"closed": closed, "files": self._written})
         self._files.write(f"{self.name}/{fmt.COMMITS}", self._log_size, [line], self._durable)
         self._log_size += len(line)

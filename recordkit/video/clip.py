@@ -29,8 +29,6 @@ class Clip:
     path: Path
     fps: float
     info: dict[str, Any] = field(default_factory=dict)
-    # A user's own file may be written to again, so it is copied and never linked.
-    is_ours: bool = True
 
     @property
     def is_raw(self) -> bool:
@@ -66,11 +64,16 @@ class Clip:
             for picture in container.decode(video=0):
                 yield to_rgb(picture).to_ndarray()
 
-    def remove(self) -> None:
-        with suppress(PermissionError):  # On Windows, while someone still maps it.
-            self.path.unlink(missing_ok=True)
-            if self.is_raw:
-                shape_file(self.path).unlink(missing_ok=True)
+
+class UsersClip(Clip):
+    """A user's own file. It may be written to again, so it is copied and never linked."""
+
+
+def remove_clip(clip: Clip) -> None:
+    with suppress(PermissionError):  # On Windows, while someone still maps it.
+        clip.path.unlink(missing_ok=True)
+        if clip.is_raw:
+            shape_file(clip.path).unlink(missing_ok=True)
 
 
 class Seeker:

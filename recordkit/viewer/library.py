@@ -7,13 +7,12 @@ import os
 from pathlib import Path
 from typing import Any
 
-from recordkit.errors import FormatError
-from recordkit.reading.cameras import Camera, ClipCamera, cameras
+from recordkit.reading.cameras import Camera
 from recordkit.reading.episode import Episode
-from recordkit.reading.recording import Recording, shard_folders
+from recordkit.reading.folders import shard_folders
+from recordkit.reading.recording import Recording, open_recording
 from recordkit.reading.run import Run, is_run
 from recordkit.store.format import SHARD_SUFFIX
-from recordkit.video.clip import Clip, Seeker
 
 _NO_RUNS_INSIDE = {"scalars", "videos", "texts", "images", "arrays", "histograms", "wandb"}
 
@@ -28,7 +27,6 @@ class Library:
         self.root = root.resolve()
         self._open = functools.lru_cache(4)(self._open_recording)
         self._episode = functools.lru_cache(4)(self._find_episode)
-        self._seeker = functools.lru_cache(6)(lambda path, fps: Seeker(Clip(path, fps)))
 
     def holds(self, path: Path) -> bool:
         return path.resolve().is_relative_to(self.root)
@@ -59,14 +57,14 @@ class Library:
     def run(self, name: str) -> Run:
         return Run(self.inside(name))
 
-    def recording(self, name: str) -> Recording[Episode]:
+    def recording(self, name: str) -> Recording:
         """As of now."""
         for shard in shard_folders(self.inside(name)):
             self.inside(shard)
         return self._open(name).refresh()
 
-    def _open_recording(self, name: str) -> Recording[Episode]:
-        return Recording(self.inside(name), Episode, skip_damaged=True)
+    def _open_recording(self, name: str) -> Recording:
+        return open_recording(self.inside(name), skip_damaged=True)
 
     def episode(
         self, recording: str, identifier: str, *, fresh: bool = False
@@ -77,14 +75,5 @@ class Library:
 
     def _find_episode(self, recording: str, identifier: str) -> tuple[Episode, list[Camera]]:
         episode = self.recording(recording)[identifier]
-        return episode, [
-            camera
-            for camera in cameras(episode)
-            if not isinstance(camera, ClipCamera)
-            or all(self.holds(part.clip.path) for part in camera.parts)
-        ]
-
-    def seeker(self, clip: Clip) -> Seeker:
-        if not clip.path.exists():
-            raise FormatError(f"The clip {clip.path} is gone.")
-        return self._seeker(clip.path, clip.fps)
+        cameras = episode.cameras()
+        return episode, [each for each in cameras if all(self.holds(c.path) for c in each.clips)]

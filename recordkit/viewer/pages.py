@@ -12,10 +12,10 @@ from PIL import Image
 from recordkit._util.dtypes import FLAGS, Array, Key, is_float, is_one_hot, key_name, ranked
 from recordkit.errors import FormatError, InputError
 from recordkit.plots.figures import binned
-from recordkit.reading.cameras import Camera, ClipCamera, PixelCamera, positions_in_steps
+from recordkit.reading.cameras import Camera, positions_in_steps
 from recordkit.reading.episode import Episode
-from recordkit.reading.query import field_named, select
-from recordkit.reading.recording import Recording
+from recordkit.reading.query.names import FIELDS
+from recordkit.reading.recording import Recording, sorted_by
 from recordkit.video.clip import probe
 from recordkit.viewer.library import Library
 
@@ -43,16 +43,25 @@ def _row(episode: Episode) -> dict[str, Any]:
     return {name: getattr(episode, name) for name in _ROW}
 
 
-def table(recording: Recording[Episode], where: str, sort: str, page: int) -> dict[str, Any]:
-    chosen = recording[select(recording, where)]
-    ordered = chosen.sort(field_named(sort.lstrip("-")), reverse=sort.startswith("-"))
+def table(recording: Recording, where: str, sort: str, page: int) -> dict[str, Any]:
+    chosen = recording.where(where)
+    shown = sorted_by(chosen, sort)[page * PAGE_ROWS : (page + 1) * PAGE_ROWS]
     by_step = chosen.sort("global_step")
-    steps, returns = by_step._field("global_step"), by_step._field("total_reward")
+    steps, returns = by_step.values("global_step"), by_step.values("total_reward")
+    # What the rows have besides the fixed fields: each the query that gives it, and its title.
+    columns = {"success": "Success"} if "success" in shown.summary() else {}
+    columns |= {f"`label.{name}`": name for name in shown.labels if "`" not in name}
+    if sort.lstrip("-") not in (*columns, *FIELDS, "time"):
+        columns[sort.removeprefix("-")] = sort.removeprefix("-")
+    more = {query: shown.values(query) for query in columns}
     return {
         "total": len(recording),
         "matching": len(chosen),
         "pageRows": PAGE_ROWS,
-        "rows": [_row(episode) for episode in ordered[page * PAGE_ROWS : (page + 1) * PAGE_ROWS]],
+        "rows": [
+            _row(each) | {query: more[query][at] for query in more} for at, each in enumerate(shown)
+        ],
+        "columns": list(columns.items()),
         "points": [
             [steps[at], returns[at], by_step[at].id] for at in extremes(returns, 300).tolist()
         ],
@@ -67,22 +76,19 @@ def table(recording: Recording[Episode], where: str, sort: str, page: int) -> di
 
 def _sizes(episode: Episode) -> dict[Key, int | None]:
     """How many numbers each key has per step, or None for text."""
-    columns = {
-        key: column for (table, key), column in episode._shard.columns.items() if table != "ends"
-    }
     return {
-        key: None if columns[key].encoding == "json" else math.prod(columns[key].shape)
-        for key in episode._keys
+        key: None if info.encoding == "json" else math.prod(info.shape)
+        for key, info in episode.schema.items()
     }
 
 
 def overview(episode: Episode, cameras: list[Camera]) -> dict[str, Any]:
     plotted = [key for key, size in _sizes(episode).items() if size and size <= _MAX_PLOTTED]
-    is_broken = np.zeros(len(episode._rows), bool)
+    is_broken = np.zeros(episode.stored_steps, bool)
     broken_keys = []
     for key in plotted:
         if key[0] == "next" or ("next", *key) not in plotted:  # Else it would be marked twice.
-            for piece in episode._pieces():
+            for piece in episode.pieces():
                 values = np.ma.filled(episode.read(key, piece), 0)
                 if (
                     is_float(values.dtype)
@@ -90,12 +96,12 @@ def overview(episode: Episode, cameras: list[Camera]) -> dict[str, Any]:
                 ):
                     is_broken[piece] |= hits
                     broken_keys.append(key_name(key))
-    marks, rewards = is_broken.nonzero()[0], episode._rewards()
+    marks, rewards = is_broken.nonzero()[0], episode.rewards
     return _row(episode) | {
-        "count": len(episode._rows),
+        "count": episode.stored_steps,
         "thinned": episode.thinned,
         "name": episode.provenance.get("env"),
-        "fps": (episode.provenance.get("fps") or 30) / (episode.provenance.get("skip") or 1),
+        "fps": episode.fps,
         "cameras": [camera.name for camera in cameras],
         "keys": [key_name(key) for key in plotted],
         "returns": {
@@ -115,7 +121,7 @@ def series(episode: Episode, name: str) -> dict[str, Any]:
     if key is None:
         raise InputError(f"This episode has no numbers called {name!r}.")
     parts = []
-    for piece in episode._pieces():
+    for piece in episode.pieces():
         values = episode.read(key, piece)
         shape, flat = values.shape[1:], values.reshape(len(values), -1)
         flat = flat if flat.dtype.kind != "c" else abs(flat)
@@ -135,7 +141,7 @@ def series(episode: Episode, name: str) -> dict[str, Any]:
 
 def values_at(episode: Episode, position: int) -> dict[str, Any]:
     """The transition that starts at a position; at the last one, what the env finally showed."""
-    count, found = len(episode._rows), {}
+    count, found = episode.stored_steps, {}
     order = {"reward": 0, "action": 1} | dict.fromkeys(FLAGS, 3)
     for key, size in sorted(_sizes(episode).items(), key=lambda item: order.get(item[0][-1], 2)):
         is_shown = position < count or (key[0] == "next" and key[1:] in episode)
@@ -145,7 +151,7 @@ def values_at(episode: Episode, position: int) -> dict[str, Any]:
                 found[key_name(key[position == count :])] = (
                     str(value) if size is None else _exact(value)
                 )
-    total = episode._totals()[position - 1] if position else None
+    total = episode.running_return[position - 1] if position else None
     return {"step": positions_in_steps(episode)[position], "total": total, "values": found}
 
 
@@ -155,21 +161,14 @@ def _exact(value: Any) -> str:
     return ", ".join(texts) + (f", … ({len(flat)} values)" if len(flat) > _MAX_VALUES else "")
 
 
-def picture(
-    library: Library, episode: Episode, camera: Camera, position: int
-) -> tuple[bytes, int] | None:
+def picture(camera: Camera, position: int) -> tuple[bytes, int] | None:
     """A PNG, and the step that it shows.
 
     Decoded here, so that it is exact in any browser and codec.
     """
-    frame, step = None, int(positions_in_steps(episode)[position])
-    if isinstance(camera, PixelCamera):
-        frame = camera.frame(position)
-    elif isinstance(camera, ClipCamera) and (found := camera.locate(position)):
-        part, index, step = found
-        frame = library.seeker(part.clip).frame(index)[part.tile]
-    if frame is None:
+    if (found := camera.picture(position)) is None:
         return None
+    frame, step = found
     encoded = io.BytesIO()
     Image.fromarray(frame).save(encoded, "PNG", compress_level=1)
     return encoded.getvalue(), step
@@ -200,7 +199,7 @@ def clips(library: Library, name: str, tag: str, page: int) -> dict[str, Any]:
 
 def curve(library: Library, run_name: str, name: str) -> Array:
     run = library.run(run_name)
-    library.inside(run._find("scalars", name)[0].path)
+    library.inside(run.files(name)[0])
     steps, values = run.scalars(name)
     order = np.argsort(steps, kind="stable")
     kept = order[extremes(values[order])]

@@ -82,16 +82,14 @@ class Api:
 
     def values(self, query: Query) -> Any:
         episode, _ = self._episode(query)
-        return pages.values_at(episode, _number(query, "at", len(episode._rows)))
+        return pages.values_at(episode, _number(query, "at", episode.stored_steps))
 
     def picture(self, query: Query) -> Response:
         episode, cameras = self._episode(query)
         if not cameras:
             raise InputError("This episode has no pictures.")
         camera = cameras[_number(query, "camera", len(cameras) - 1)]
-        found = pages.picture(
-            self._library, episode, camera, _number(query, "at", len(episode._rows))
-        )
+        found = pages.picture(camera, _number(query, "at", episode.stored_steps))
         if found is None:
             return Response(status_code=204)
         return Response(found[0], media_type="image/png", headers={"X-Step": str(found[1])})

@@ -1,6 +1,7 @@
 """The dataset map and the other figures."""
 
 import pickle
+import re
 
 import h5py
 import numpy as np
@@ -13,6 +14,7 @@ from torchrl.data import LazyTensorStorage, ReplayBuffer
 from recordkit import (
     EpisodeStats,
     InputError,
+    LoopRecorder,
     TensorDictRecorder,
     export,
     open_recording,
@@ -188,7 +190,7 @@ def test_the_numbers_behind_the_other_plots(sourced):
         line.get_xydata().tolist()
         == np.transpose(open_run(sourced).scalars("episode/length")).tolist()
     )
-    panel = plots.plot_returns([1, 1, 6, np.nan]).axes[0]
+    panel = plots.plot_returns({"train": np.array([1, 1, 6, np.nan])}).axes[0]
     assert (
         panel.patches[0].get_data().values.tolist() == [2, 0, 0, 0, 1]
         and "1 not finite" in panel.get_title()
@@ -208,6 +210,16 @@ def test_the_plot_command(sourced, tmp_path, kind):
         else np.array(Image.open(target)).std() > 10
     )
     assert cli("plot", kind, sourced, "-o", target).returncode == 2
+
+
+def test_the_returns_of_training_and_evaluation_are_plotted_apart(tmp_path):
+    for tag, count in (("train", 3), ("eval", 2)):
+        with LoopRecorder(tmp_path / "run", tag=tag) as recorder:
+            for _ in range(count):
+                recorder.reset(0.0), recorder.step(0, 1.0, 1, True)
+    assert cli("plot", "returns", tmp_path / "run", "-o", tmp_path / "a.svg").returncode == 0
+    titles = re.findall(r"(\w+): returns of (\d+)", (tmp_path / "a.svg").read_text())
+    assert sorted(titles) == [("eval", "2"), ("train", "3")]
 
 
 def test_plots_leave_no_matplotlib_state(sourced, tmp_path):

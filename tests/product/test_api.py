@@ -14,15 +14,13 @@ import recordkit
 import recordkit.gym
 from recordkit.adapters.parts import RunOptions
 from recordkit.cli import app
-from recordkit.reading.episode import Episode
-from recordkit.reading.recording import Recording, Summary
-from recordkit.reading.run import Run
 from tests.support.processes import ROOT
 
 NAMES = {name: getattr(recordkit, name) for name in recordkit.__all__}
 NAMES |= {f"gym.{name}": getattr(recordkit.gym, name) for name in recordkit.gym.__all__}
-# Users get these from open_recording and open_run, and never make them.
-RETURNED = {f"<{kind.__name__}>": kind for kind in (Recording, Summary, Episode, Run)}
+# Users are handed these, and never make them.
+HANDED = "Recording Summary Episode Run Block Camera Clip Divergence KeyInfo ModelWatch Outcome"
+RETURNED = {f"<{name}>": NAMES.pop(name) for name in HANDED.split()}
 INHERITED = (
     torchrl.envs.Transform,
     torchrl.envs.EnvBase,
@@ -70,7 +68,10 @@ def test_the_surface_is_the_one_promised():
     assert [line for line in now if line not in promised] == []
     by_name = {line.partition("(")[0]: line for line in now}
     for line in promised:
-        assert line in now or still_takes(by_name[line.partition("(")[0]], line), line
+        if line.startswith("recordkit "):  # A command may gain options.
+            assert any(f"{each} ".startswith(f"{line} ") for each in now), line
+        else:
+            assert line in now or still_takes(by_name[line.partition("(")[0]], line), line
 
 
 def still_takes(new, old):
@@ -84,7 +85,7 @@ def still_takes(new, old):
 def arguments(line):
     """Those that may be given by position, and the others. What ``**`` is called doesn't matter."""
     listed = re.sub(r"\*\*\w+", "**", line.partition("(")[2][:-1])
-    words = re.split(r", (?=[\w*/]+(?:=|,|$))", listed)
+    words = re.split(r", (?=[\w*/]+(?:=|,|$))", listed) if listed else []
     split = next((i for i, word in enumerate(words) if word.startswith("*")), len(words))
     return words[:split], [word for word in words[split:] if word != "*"]
 
@@ -99,7 +100,7 @@ def test_everything_public_is_in_the_manual():
     manual = "\n".join(page.read_text() for page in (ROOT / "docs").glob("*.md"))
     known = set(re.findall(r"\w+", " ".join(re.findall(r"```.*?```|`[^`]+`", manual, re.DOTALL))))
     known |= {name for kind in INHERITED for name in dir(kind)}
-    public = {name.removeprefix("gym.") for name in NAMES}
+    public = {name.removeprefix("gym.") for name in NAMES} | set(HANDED.split())
     for kind in filter(inspect.isclass, (NAMES | RETURNED).values()):
         public.update(members(kind))
     assert not public - known

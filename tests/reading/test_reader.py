@@ -1,6 +1,8 @@
 import json
+import os
 import pickle
 import re
+import shutil
 from pathlib import Path
 
 import numpy as np
@@ -186,3 +188,41 @@ def test_commands(folder, tmp_path):
 def test_a_shard_with_only_a_header_is_empty(folder):
     ShardWriter(Folder(folder), {}).commit(closed=True)
     assert len(open_recording(folder)) == 11
+
+
+def test_keys_with_slashes_and_membership(folder):
+    episodes = open_recording(folder)
+    episode = episodes[0]
+    assert episode["next/reward"].tolist() == episode["next", "reward"].tolist()
+    assert "next/reward" in episode and "next/nothing" not in episode
+    assert episode in episodes and episode.id in episodes and episode not in episodes[1:]
+    assert episodes.index(episodes[4]) == 4 and len({*episodes, *open_recording(folder)}) == 11
+
+
+def test_blocks_have_every_step_in_order(folder):
+    chosen = open_recording(folder).sort("length", reverse=True)
+    blocks = list(chosen.blocks(["observation"], steps=4))
+    assert {len(block) for block in blocks[:-1]} == {4}
+    found = [
+        (chosen[at], step, state)
+        for block in blocks
+        for at, step, state in zip(
+            block.episode, block.steps, block["observation"].tolist(), strict=True
+        )
+    ]
+    assert found == [(e, t, [e.env, e.number, t]) for e in chosen for t in range(e.length)]
+
+
+def test_views_of_many_shards_are_held_under_a_low_limit_on_open_files(folder, tmp_path):
+    [shard] = folder.iterdir()
+    for number in range(200):
+        shutil.copytree(shard, folder / f"copy{number}.shard", copy_function=os.link)
+    source = """
+        import resource, sys, recordkit
+        resource.setrlimit(resource.RLIMIT_NOFILE, (32, 32))
+        episodes = recordkit.open_recording(sys.argv[1])[::11]
+        views = [each["next", "observation"] for each in episodes]
+        assert not any(view.flags.owndata for view in views)
+        print(sum(int(view[-1, 2]) for view in views), len(episodes.where("max(action) >= 0")))
+    """
+    assert python(source, tmp_path, folder).stdout.split() == ["402", "201"]

@@ -18,7 +18,6 @@ from recordkit import (
     record,
 )
 from recordkit.gym import RecordEpisodes, RecordStats, RecordVideo
-from recordkit.reading.cameras import cameras
 from recordkit.video.encoder import Mp4Writer
 from tests.support.episodes import observed, stored
 from tests.support.gym_painted import GymPainted
@@ -40,7 +39,7 @@ def play_episode(env):
 def assert_whole(logger, numbers, length):
     expected = [episode(0, number, length) for number in numbers]
     assert observed(logger) == clips(logger, "episodes") == expected
-    assert all(each.from_reset and cameras(each) for each in stored(logger))
+    assert all(each.from_reset and each.cameras() for each in stored(logger))
     returns = open_run(logger.run_dir).scalars("episodes/return")[1]
     assert returns.tolist() == [total_reward(0, length)] * len(numbers)
 

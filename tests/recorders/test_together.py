@@ -12,7 +12,6 @@ from torchrl.envs import step_mdp
 from recordkit import Every, Keep, TensorDictRecorder, VideoRecorder, open_run, record
 from recordkit.gym import RecordEpisodes, RecordStats, RecordVideo
 from recordkit.pipeline.stages import Stages
-from recordkit.reading.cameras import cameras
 from tests.support.episodes import observed, stored
 from tests.support.gym_painted import GymPainted, vector
 from tests.support.painted import Painted, Rendered, clips, episode, read, read_grid, run, wrap
@@ -57,7 +56,7 @@ def test_an_env_that_is_wrapped_after_its_reset(exact, make):
     for number, each in enumerate(stored(exact)):
         shown = [read(frame) for frame in each.frames()]
         assert shown == episode(0, number, range(number == 0, 5))
-        [camera] = cameras(each)
+        [camera] = each.cameras()
         assert [(at, read(frame)[2]) for at, frame in camera.frames()][-2:] == [(3, 3), (4, 4)]
 
 

@@ -14,7 +14,14 @@ from PIL import Image
 from playwright.sync_api import expect
 from torchrl.envs import VmasEnv
 
-from recordkit import CSVLogger, TensorboardLogger, TensorDictRecorder, VideoRecorder, open_run
+from recordkit import (
+    CSVLogger,
+    TensorboardLogger,
+    TensorDictRecorder,
+    VideoRecorder,
+    open_recording,
+    open_run,
+)
 from recordkit.viewer.pages import extremes
 from tests.loggers.test_contract import VIDEO
 from tests.support.browser import chromium, serving, viewer
@@ -158,6 +165,20 @@ def test_sorting_filtering_points_and_comparing(page, url):
     expect(page.locator(".plot").first.locator("path")).to_have_count(2)
 
 
+def test_queries_filter_and_sort_and_labels_are_columns(page, folder):
+    open_recording(folder).where("env = 1").label(verdict=TEXT)
+    with viewer(folder) as (address, _):
+        page.goto(address)
+        page.get_by_label("Filter").fill("max(next/observation[2]) >= 3")
+        page.keyboard.press("Enter")
+        expect(page.locator("#count")).to_have_text("5 of 11 episodes")
+        page.get_by_label("Sort by").fill("-sum(next/observation[2])"), page.keyboard.press("Enter")
+        expect(page.locator("tbody td:last-child")).to_have_text(["15", "15", "6", "6", "6"])
+        expect(page.locator("tbody td:nth-last-child(2)")).to_have_text(["", "", *[TEXT] * 3])
+        page.get_by_label("Filter").fill("max(next/rewad) > 0"), page.keyboard.press("Enter")
+        expect(page.get_by_role("alert")).to_contain_text("The nearest is 'next/reward'")
+
+
 def test_agents_and_no_picture(page, url):
     page.goto(f"{url}#/episodes?rec=b/episodes/episodes")
     page.click("tbody tr")
@@ -208,7 +229,7 @@ def test_a_live_run_and_then_damage(page, tmp_path):
         page.click("nav >> text=Episodes")
         expect(page.get_by_role("alert")).to_contain_text("0.shard")
         expect(page.locator("#count")).to_have_text("2 episodes")
-        page.click("text=Open worst")
+        page.click("tbody tr:has-text('cut')")
         expect(page.locator("figcaption.alarm")).to_contain_text("v_1.mp4")
         expect(value(page, "observation")).to_have_text("0.0, 1.0, 0.0")
         page.click("nav >> text=Clips")

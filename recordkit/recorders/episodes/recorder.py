@@ -13,7 +13,7 @@ from typing import Any
 
 import numpy as np
 
-from recordkit._util.dtypes import Key, key_name, matches
+from recordkit._util.dtypes import Array, Key, key_name, matches
 from recordkit._util.names import worker_name
 from recordkit.capture.arrays import Value, device_of, form_of
 from recordkit.capture.copiers import SomeLanes
@@ -30,6 +30,7 @@ from recordkit.recorders.base import NOTHING
 from recordkit.recorders.episodes.options import EpisodeOptions
 from recordkit.recorders.episodes.sink import Destination, EpisodeSink
 from recordkit.store.format import MAX_JSON_BYTES
+from recordkit.store.labels import Changes
 from recordkit.store.writer import Files, Folder
 
 # Of a reset's value this large, only the lanes that were reset are copied.
@@ -76,9 +77,21 @@ class EpisodeRecorder(RolloutRecorder[EpisodeSink]):
         self._has_large_firsts = self._has_checked_names = False
 
     def bind(self, source: Source, tape: Tape) -> None:
+        self.tape.episode_recorders.discard(self)
         super().bind(source, tape)
+        tape.episode_recorders.add(self)
         self._firsts = {}
         self._reset_keys.forget()
+
+    def label(self, envs: Array, labels: Changes) -> None:
+        """Label the running episodes of the sub-envs in a mask, if they are being recorded."""
+        with self._exclusive():
+            lanes = envs[list(self.lanes.envs)].nonzero()[0]
+            if len(lanes) and not self.paused:
+                env_step = self.tape.steps + self._extra_steps
+                step = self.steps if self.source.is_rollouts else env_step
+                ring, sink = self._ring or self._open(), self.open_sink()
+                ring.after_rows(functools.partial(sink.label, lanes, step, labels))
 
     def _limits(self) -> Limits:
         limits, budget = super()._limits(), self.options.max_bytes

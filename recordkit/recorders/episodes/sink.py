@@ -21,10 +21,12 @@ from recordkit.pipeline.selection import Selection
 from recordkit.pipeline.source import Source
 from recordkit.pipeline.stages import Sink
 from recordkit.recorders.episodes import parts, spool
+from recordkit.recorders.episodes.labels import RunningLabels
 from recordkit.recorders.episodes.meanings import Meanings
 from recordkit.recorders.episodes.observations import Observations
 from recordkit.recorders.episodes.options import EpisodeOptions
 from recordkit.store.format import MAX_JSON_BYTES, REASON, TABLES
+from recordkit.store.labels import Changes
 from recordkit.store.writer import Files, ShardWriter
 
 _COMMIT_BYTES = 8 << 20
@@ -62,6 +64,7 @@ class EpisodeSink(Sink):
         self._observations = Observations(source, count, selection.is_thinned, inbox)
         self._meanings = Meanings(options, source, inbox)
         self._spool = spool.Spool(count) if selection.keep is not None else None
+        self._labels = RunningLabels(count, selection.lookback or 0)
         self._writer: ShardWriter | None = None
         self._commit_due = 0.0
         self._room: float | None = None
@@ -79,6 +82,7 @@ class EpisodeSink(Sink):
         return _COMMIT_BYTES + _WORKING_BYTES + 2 * row_bytes + spooled
 
     def prepare(self, batch: Batch) -> list[Batch]:
+        self._labels.notice(batch)
         self._observations.complete(batch)
         self._meanings.notice_firsts(self._observations.no_rows())
         return [batch]
@@ -99,6 +103,10 @@ class EpisodeSink(Sink):
                 self._write(parts.wide(batch, values), batch.env_id)
             else:
                 self._write(parts.packed(batch, values, wanted), batch.env_id)
+
+    def label(self, lanes: Array, env_step: int, labels: Changes) -> None:
+        if not self._is_full:
+            self._labels.add(lanes, env_step, labels, self._writer)
 
     @property
     def nbytes(self) -> int:
@@ -161,6 +169,10 @@ class EpisodeSink(Sink):
             records["episode"] = start_rows.take(part.owner)
             records["step"], records["total_reward"] = part.step, part.total
             writer.append("steps", records, values.values, values.present)
+            stored = part.stored
+            self._labels.write(
+                writer, episodes.id[stored], episodes.lane[stored], start_rows[stored]
+            )
         ends = part.ends[start_rows[part.ends] >= 0]
         self._write_ends(writer, part, ends, start_rows[ends], stop_rows[ends])
 
@@ -223,6 +235,7 @@ class EpisodeSink(Sink):
     def _open(self, env_id: str) -> ShardWriter:
         options, files = self._options, self._destination.files()
         self._room = None if options.max_bytes is None else options.max_bytes - files.size()
+        self._labels.forget_shard()
         meanings = self._meanings
         header = self._destination.header | meanings.header() | {"env_id": env_id}
         self._writer = ShardWriter(files, header, meanings.compresses, durable=options.durable)

@@ -7,7 +7,7 @@ from typing import Any
 
 from recordkit._util.worker import Inbox, Worker
 from recordkit.loggers.access import RAW_INTAKE, hand_over, video_intake
-from recordkit.video.clip import Clip
+from recordkit.video.clip import Clip, remove_clip
 
 
 class Sender:
@@ -36,6 +36,6 @@ class Sender:
             if clip.path.exists():
                 error.add_note(f"The clip was not delivered. It is kept at {clip.path}.")
             raise
-        clip.remove()
+        remove_clip(clip)
         self.latest[track] = stored
         self.count += 1

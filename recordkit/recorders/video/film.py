@@ -13,7 +13,7 @@ import numpy as np
 
 from recordkit._util.dtypes import Array
 from recordkit._util.worker import Inbox
-from recordkit.video.clip import Clip
+from recordkit.video.clip import Clip, remove_clip
 from recordkit.video.encoder import Frame
 from recordkit.video.overlay import Caption, Overlay, draw
 
@@ -144,7 +144,7 @@ class Film:
             return
         clip = Clip(self._path, output.fps, info | {"frames": writer.frames, "ticks": ticks})
         if not is_kept:
-            clip.remove()
+            remove_clip(clip)
             return
         if is_black:
             output.inbox.warn_once(

@@ -30,7 +30,7 @@ from recordkit.recorders.video.options import ClipOptions, clip_options
 from recordkit.recorders.video.rendering import RenderPlan
 from recordkit.recorders.video.sink import ClipSink
 from recordkit.schedules import Every
-from recordkit.video.clip import Clip
+from recordkit.video.clip import Clip, remove_clip
 from recordkit.video.encoder import Frame
 from recordkit.video.layout import PIXELS
 from recordkit.video.overlay import shown_keys
@@ -353,7 +353,7 @@ class ClipRecorder(Recorder[ClipSink]):
             for clip in clips or latest[:1]:
                 yield from clip.frames()
             while discard and self._finished:
-                self._finished.pop()[1].remove()
+                remove_clip(self._finished.pop()[1])
 
     def stats(self) -> dict[str, float]:
         return super().stats() | {"clips": self._sender.count}

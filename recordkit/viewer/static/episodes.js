@@ -26,15 +26,23 @@ export function episodesView(main, state, contents) {
     type: "search",
     ariaLabel: "Filter",
     value: state.where ?? "",
-    placeholder: "Filter, for example: return<0 length>100 end=terminated env=3 step>=5000",
+    placeholder: "Filter, for example: return<0 and max(abs(action))>0.9 and label.verdict=slipped",
     onchange: () => go({ ...state, where: filter.value, page: undefined }),
+  });
+  const order = el("input", {
+    type: "search",
+    className: "order",
+    ariaLabel: "Sort by",
+    value: state.sort ?? "",
+    placeholder: "Sort, for example: -max(action)",
+    onchange: () => go({ ...state, sort: order.value.trim() || undefined, page: undefined }),
   });
   const [shortcuts, body] = [el("span"), el("div")];
   const recordings = contents.recordings.map((name) => [name, name === "." ? "This recording" : name]);
   fill(
     main,
     id2 && problem("Choose the episode to compare with, from any recording."),
-    box("bar", choice("Recording", recordings, rec, (rec) => go({ view: "episodes", rec, rec2, id2 })), filter, shortcuts),
+    box("bar", choice("Recording", recordings, rec, (rec) => go({ view: "episodes", rec, rec2, id2 })), filter, order, shortcuts),
     body,
   );
 
@@ -45,9 +53,9 @@ export function episodesView(main, state, contents) {
     return el("th", { className: TEXT[field] ?? "", ariaSort }, button(title + arrow, resort, { className: "quiet" }));
   }
 
-  function row(episode) {
-    const cells = COLUMNS.map(([field]) => {
-      const text = number(episode[field]) + (field === "end" && episode.reason ? ` · ${episode.reason}` : "");
+  function row(episode, columns) {
+    const cells = columns.map(([field]) => {
+      const text = number(episode[field] ?? "") + (field === "end" && episode.reason ? ` · ${episode.reason}` : "");
       const content = field === "number" ? el("a", { href: link(target(episode.id)) }, `#${text}`) : text;
       return el("td", { className: TEXT[field] ?? "", title: text }, content);
     });
@@ -64,7 +72,9 @@ export function episodesView(main, state, contents) {
     }
     const dots = data.points.map(([x, y, id]) => ({ x, y, title: `Return ${number(y)} at step ${number(x)}`, open: () => go(target(id)) }));
     const count = data.matching < data.total ? `${number(data.matching)} of ${number(data.total)}` : number(data.total);
-    const table = el("table", { className: "episodes" }, el("thead", {}, el("tr", {}, COLUMNS.map(heading))), el("tbody", {}, data.rows.map(row)));
+    const columns = [...COLUMNS, ...data.columns];
+    const rows = data.rows.map((episode) => row(episode, columns));
+    const table = el("table", { className: "episodes" }, el("thead", {}, el("tr", {}, columns.map(heading))), el("tbody", {}, rows));
     const hint = dots.length < data.matching ? "The highest and lowest of each stretch. Click one to open it." : "Click a point to open it.";
     const lines = data.trend.length ? [{ label: "mean", points: data.trend, colour: 1 }] : [];
     return fill(

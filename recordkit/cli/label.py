@@ -1,0 +1,49 @@
+"""``label``."""
+
+from __future__ import annotations
+
+import json
+from contextlib import suppress
+from typing import Annotated, Any
+
+import typer
+
+from recordkit.cli import shared
+from recordkit.cli.shared import Best, Ids, PathArgument, Where, Worst
+from recordkit.errors import InputError
+
+
+def label(
+    path: PathArgument,
+    labels: Annotated[
+        list[str] | None,
+        typer.Argument(help="NAME=VALUE. A number, true and false are that; all else is text."),
+    ] = None,
+    where: Where = "",
+    best: Best = None,
+    worst: Worst = None,
+    ids: Ids = None,
+    every: Annotated[bool, typer.Option("--all", help="Label every episode.")] = False,
+    remove: Annotated[
+        list[str] | None, typer.Option(help="A label to remove. May be repeated.")
+    ] = None,
+) -> None:
+    """Label chosen episodes. Their shards don't change."""
+    changes = dict.fromkeys(remove or ()) | dict(map(_parsed, labels or ()))
+    if not (where.strip() or best or worst or ids or every):
+        raise InputError("Choose episodes with --id, --where, --best or --worst, or pass --all.")
+    episodes = shared.choose([path], where, best, worst, ids)
+    episodes.label(**changes)
+    print(f"Labelled {len(episodes):,} episode(s)")
+
+
+def _parsed(argument: str) -> tuple[str, Any]:
+    name, sign, text = argument.partition("=")
+    if not sign:
+        raise InputError(f"Write a label as NAME=VALUE, got {argument!r}.")
+    with suppress(ValueError, RecursionError):
+        value = json.loads(text, parse_constant=str)
+        # Text that a number would spell otherwise, such as 1.10 or 1e3, stays text.
+        if isinstance(value, int | float) and json.dumps(value) == text:
+            return name, value
+    return name, text

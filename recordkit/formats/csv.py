@@ -1,0 +1,64 @@
+"""Writes a row for each step."""
+
+from __future__ import annotations
+
+import csv
+import json
+import math
+import re
+from typing import Any
+
+import numpy as np
+
+from recordkit._util.dtypes import Array, distinct, key_name, standard
+from recordkit.errors import warn
+from recordkit.formats.job import Job, own_name
+
+_MOST_VALUES = 256
+_BLOCK_CELLS = 1 << 16
+# A spreadsheet would run text that starts like a formula. Where it separates cells by semicolons or
+# tabs, it doesn't heed our quotes, so a cell may also start after one of those, or on a new line.
+_FORMULA = re.compile(r"""^(?=[\t\r])|(?:^|(?<=[;\t\r\n]))(?=[ "]*[-=+@])""")
+
+
+def _cell(value: Any) -> str:
+    if isinstance(value, int | float):
+        return json.dumps(value)
+    return _FORMULA.sub("'", value if isinstance(value, str) else json.dumps(value))
+
+
+def _cells(values: Array) -> Array:
+    flat = np.ma.getdata(values).reshape(len(values), -1)
+    if flat.dtype == object:
+        texts = np.frompyfunc(_cell, 1, 1)(flat)
+    else:  # numpy writes the shortest text that reads back as the same float32.
+        texts = flat.astype(standard(flat.dtype)).astype(str).astype(object)
+    texts[np.ma.getmaskarray(values).reshape(flat.shape)] = ""
+    return np.asarray(texts)
+
+
+def write_csv(job: Job) -> None:
+    sizes = {key: math.prod(info.shape) for key, info in job.schema.items()}
+    if large := ", ".join(key_name(key) for key, size in sizes.items() if size > _MOST_VALUES):
+        warn(f"Left out of the CSV, having over {_MOST_VALUES} values a step: {large}.")
+    keys, taken = [key for key, size in sizes.items() if size <= _MOST_VALUES], set[str]()
+    names = {
+        key: [
+            distinct(_cell(key_name((*key, *map(str, index)) if sizes[key] > 1 else key)), taken)
+            for index in np.ndindex(job.schema[key].shape)
+        ]
+        for key in sorted(keys, key=len)
+    }
+    ids, envs, labels = job.episodes.values("id"), job.episodes.values("env"), job.episodes.labels
+    heading = [own_name(name, taken) for name in ("episode", "env", "step")]
+    heading += [name for key in keys for name in names[key]]
+    heading += [own_name(_cell(f"label/{name}"), taken) for name in labels]
+    texts = [np.ma.MaskedArray(each, np.equal(each, np.array(None))) for each in labels.values()]
+    with job.draft.open("w", newline="", encoding="utf-8-sig", errors="backslashreplace") as file:
+        writer = csv.writer(file)
+        writer.writerow(heading)
+        for block in job.blocks(keys, max(_BLOCK_CELLS // len(heading), 1)):
+            at = block.episode
+            columns = [ids[at], envs[at], block.steps, *(block[key] for key in keys)]
+            cells = [_cells(each) for each in (*columns, *(label[at] for label in texts))]
+            writer.writerows(np.concatenate(cells, 1).tolist())

@@ -1,0 +1,62 @@
+"""What each format's writer is given."""
+
+from __future__ import annotations
+
+import json
+from collections.abc import Callable, Iterator, Sequence
+from dataclasses import dataclass
+from pathlib import Path
+
+from recordkit._util.dtypes import Key, key_name
+from recordkit.errors import warn
+from recordkit.reading.blocks import Block
+from recordkit.reading.episode import Episode
+from recordkit.reading.recording import Recording
+from recordkit.store.format import KeyInfo
+
+Progress = Callable[[int, int], object]
+
+
+@dataclass(frozen=True)
+class Job:
+    """The writer makes ``draft``, which is then moved to ``target``."""
+
+    episodes: Recording
+    schema: dict[Key, KeyInfo]
+    draft: Path
+    target: Path
+    progress: Progress
+
+    def report(self, done: int) -> None:
+        self.progress(done, len(self.episodes))
+
+    def one_by_one(self) -> Iterator[Episode]:
+        for done, episode in enumerate(self.episodes):
+            self.report(done)
+            yield episode
+
+    def blocks(self, keys: Sequence[Key], steps: int | None = None) -> Iterator[Block]:
+        for block in self.episodes.blocks(keys, steps):
+            self.report(int(block.episode[0]))
+            yield block
+
+    def numeric_keys(self, format: str) -> list[Key]:
+        texts = [key for key, info in self.schema.items() if info.encoding == "json"]
+        if names := ", ".join(map(key_name, texts)):
+            warn(f"Left out of the {format} export, which holds numbers only: {names}.")
+        return [key for key in self.schema if key not in texts]
+
+    def labels_json(self) -> str | None:
+        """A list with each episode's labels, unless none has any."""
+        columns = self.episodes.labels
+        rows = (zip(columns, row, strict=True) for row in zip(*columns.values(), strict=True))
+        listed = [{name: value for name, value in row if value is not None} for row in rows]
+        return json.dumps(listed) if listed else None
+
+
+def own_name(name: str, taken: set[str]) -> str:
+    """A column of ours gives way to a key of the same name."""
+    while name in taken:
+        name = f"_{name}"
+    taken.add(name)
+    return name

@@ -1,0 +1,170 @@
+"""A recording in a TorchRL replay buffer: as a storage over its files, or as a copy."""
+
+from __future__ import annotations
+
+import functools
+from collections.abc import Sequence
+from typing import Any, NoReturn
+
+import numpy as np
+import torch
+from torchrl.data import LazyMemmapStorage, ReplayBuffer, TensorStorage
+
+from recordkit._util.dtypes import FLAGS, Array, Key, as_key, key_name
+from recordkit.errors import InputError, warn
+from recordkit.reading.blocks import Block
+from recordkit.reading.transitions import Transitions, checked_positions
+
+
+def _refuse_writing(*args: Any, **kwargs: Any) -> NoReturn:
+    raise InputError(
+        "This storage is read-only, since it is the recording's own files. For a buffer that can "
+        "be changed, use to_replay_buffer()."
+    )
+
+
+class FileStorage(TensorStorage):
+    """Reads each batch from the files. A ``ReplayBuffer`` takes a batch as it is from this base."""
+
+    set = _empty = _max_size_along_dim0 = _refuse_writing
+    # In a storage that is full, samplers let a trajectory wrap around the end.
+    _is_full = False
+
+    def __init__(self, transitions: Transitions) -> None:
+        super().__init__(None, len(transitions.index))
+        self.initialized = True
+        self._transitions, self._all = transitions, _AllSteps(transitions)
+
+    def __reduce__(self) -> tuple[Any, ...]:
+        return FileStorage, (self._transitions,)
+
+    def __len__(self) -> int:
+        return int(self.max_size)
+
+    def __repr__(self) -> str:
+        return f"FileStorage(steps={len(self)}, keys={list(map(key_name, self._transitions.keys))})"
+
+    @property
+    def shape(self) -> torch.Size:
+        return torch.Size([self.max_size])
+
+    def __getitem__(self, index: Any) -> Any:
+        if isinstance(index, tuple) and len(index) == 1 and getattr(index[0], "ndim", 0) == 1:
+            # As ``SliceSampler`` asks for a batch's done flags.
+            return _Unread(self._transitions, checked_positions(index[0], len(self)))
+        return self.get(index)
+
+    def get(self, index: Any) -> Any:
+        if isinstance(index, tuple) and len(index) == 1:
+            index = index[0]
+        if isinstance(index, slice):
+            if index == slice(None):
+                return self._all
+            index = np.arange(*index.indices(len(self)))
+        positions = checked_positions(index, len(self))
+        steps = self._transitions.tensordict(positions.reshape(-1))
+        if positions.ndim == 1:
+            return steps
+        return steps.reshape(positions.shape) if positions.ndim else steps[0]
+
+    # A buffer's checkpoint has nothing to keep of the steps, and no memory to share.
+
+    def state_dict(self) -> dict[str, Any]:
+        return {}
+
+    def load_state_dict(self, state_dict: dict[str, Any]) -> None:
+        pass
+
+    def dumps(self, path: Any) -> None:
+        pass
+
+    def loads(self, path: Any) -> None:
+        pass
+
+    def _content_leaves(self) -> list[torch.Tensor]:
+        return []
+
+
+class _Unread:
+    """Steps that a sampler looks at for each batch. Only the key that it asks for is read.
+
+    For anything else all keys are read, and this acts as their tensordict.
+    """
+
+    set_ = set_at_ = update_ = __setitem__ = _refuse_writing
+
+    def __init__(self, transitions: Transitions, positions: range | Array) -> None:
+        self._transitions, self._positions = transitions, positions
+
+    def __len__(self) -> int:
+        return len(self._positions)
+
+    @functools.cached_property
+    def _block(self) -> Block:
+        return self._transitions.block(self._positions)
+
+    def _read(self, key: Key) -> Any:
+        return self._transitions.value(self._block, key)
+
+    def get(self, key: Any, default: Any = None) -> Any:
+        return default if (value := self._read(as_key(key))) is None else value
+
+    def __getitem__(self, key: Any) -> Any:
+        parts = key if isinstance(key, tuple) else (key,)
+        if not all(isinstance(part, str | tuple) for part in parts):
+            return self._transitions.tensordict(self._positions)[key]
+        if (value := self.get(key)) is None:
+            raise KeyError(f"This storage has no {key!r}.")
+        return value
+
+    def __getattr__(self, name: str) -> Any:
+        if name.startswith("_"):
+            raise AttributeError(name)
+        return getattr(self._transitions.tensordict(self._positions), name)
+
+
+class _AllSteps(_Unread):
+    """``storage[:]``. It keeps the ids or flags by which a sampler slices."""
+
+    def __init__(self, transitions: Transitions) -> None:
+        super().__init__(transitions, range(len(transitions.index)))
+        self._kept: dict[Key, Any] = {}
+
+    def _read(self, key: Key) -> Any:
+        value = self._kept[key] if key in self._kept else self._transitions.column(key)
+        if key[-1] in FLAGS or key == self._transitions.trajectory_key:
+            self._kept[key] = value
+        return value
+
+
+def fill_buffer(
+    steps: Transitions, buffer: Any, keys: Sequence[Any] | None, trajectory_key: Any
+) -> Any:
+    """Block by block, so that the steps needn't fit in memory."""
+    if partial := steps.leave_out(steps.partial_keys + ([] if keys is None else steps.absent_keys)):
+        if keys is not None:
+            raise InputError(f"Not every step has {partial}. Leave it out of keys.")
+        warn(f"Left out of the replay buffer, because some steps lack them: {partial}.")
+    count, steps.trajectory_key = len(steps.index), as_key(trajectory_key)
+    if buffer is None:
+        buffer = ReplayBuffer(storage=LazyMemmapStorage(count))
+    elif count > buffer.storage.max_size:
+        warn(f"The buffer holds {buffer.storage.max_size:,} of the {count:,} steps: the last.")
+    if len(buffer):
+        _go_on_from(buffer.storage[:], steps)
+    for _, piece in steps.pieces(buffer.storage.max_size):
+        buffer.extend(piece)
+    return buffer
+
+
+def _go_on_from(held: Any, steps: Transitions) -> None:
+    """New rows must have the keys of those that a buffer holds, and other trajectory ids."""
+    ids = held.get(steps.trajectory_key, None)
+    steps.first_trajectory = 0 if ids is None else int(ids.max()) + 1
+    has_mask = [key for key in steps.keys if held.get(steps.mask_of(key), None) is not None]
+    if unmarked := ", ".join(key_name(key) for key in steps.marked if key not in has_mask):
+        warn(
+            f"This buffer has no mask under 'present' for {unmarked}, so a missing terminal "
+            "value is told only by being NaN, or 0 for integers. An empty buffer gets one."
+        )
+    steps.marked = has_mask

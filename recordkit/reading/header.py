@@ -1,0 +1,48 @@
+"""What a shard's header says of its keys, and the one place where older files are guessed at."""
+
+from __future__ import annotations
+
+from collections.abc import Collection, Mapping
+from typing import Any
+
+from recordkit._util.dtypes import Key, as_key, key_name, key_names
+
+
+def find_key(key: Any, keys: Collection[Key]) -> Key:
+    """The key in any spelling, ``"next/reward"`` included. An unknown one is left as it is."""
+    exact = as_key(key)
+    if exact in keys or not isinstance(key, str):
+        return exact
+    return next((each for each, name in key_names(keys).items() if name == key), exact)
+
+
+def find_group(key: Any, keys: Collection[Key]) -> Key:
+    """The same for what may also be the start of some keys, such as ``"next/agents"``."""
+    groups = {each[:end] for each in keys for end in range(1, len(each) + 1)}
+    return find_key(key, groups | {each[1:] for each in groups if each[0] == "next"} - {()})
+
+
+def _entry(header: Mapping[str, Any], section: str, name: str) -> Any:
+    entries = header.get(section)
+    return entries.get(name) if isinstance(entries, dict) else None
+
+
+def keys_of(role: str, header: Mapping[str, Any], keys: Collection[Key]) -> list[Key]:
+    """The ``"rewards"`` or ``"actions"`` among the keys."""
+    if role == "rewards":  # An agent may have joined after the header was written.
+        guessed = [key for key in keys if key[0] == "next" and key[-1] == "reward"]
+    elif named := _entry(header, "specs", "action"):
+        guessed = [key for key in keys if key_name(key) in named]
+    else:
+        guessed = [key for key in keys if key[0] != "next" and "action" in (key[0], key[-1])]
+    listed = _entry(header, "keys", role)
+    listed = listed if isinstance(listed, list) else []
+    return [key for key in keys if key in guessed or list(key) in listed]
+
+
+def names_of(key: Key, header: Mapping[str, Any]) -> list[str] | None:
+    """A key and its counterpart under "next" share their names."""
+    for each in (key, key[1:] if key[0] == "next" else ("next", *key)):
+        if isinstance(names := _entry(header, "names", key_name(each)), list):
+            return names
+    return None

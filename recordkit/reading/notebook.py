@@ -1,0 +1,30 @@
+"""Shows an episode in a notebook."""
+
+from __future__ import annotations
+
+import base64
+import html
+import itertools
+import tempfile
+from pathlib import Path
+from typing import TYPE_CHECKING
+
+from recordkit.video.clip import write_clip
+from recordkit.video.encoder import Encoding
+
+if TYPE_CHECKING:
+    from recordkit.reading.episode import Episode
+
+_MOST_FRAMES = 3000
+
+
+def player(episode: Episode) -> str:
+    text = f"<code>{html.escape(repr(episode))}</code>"
+    if not (cameras := episode.cameras()):
+        return text
+    frames = itertools.islice(cameras[0].frames(overlay=True), _MOST_FRAMES)
+    with tempfile.TemporaryDirectory() as folder:
+        clip = write_clip(Path(folder, "clip.mp4"), frames, cameras[0].fps, Encoding())
+        source = f"data:video/mp4;base64,{base64.b64encode(clip.path.read_bytes()).decode()}"
+    note = f" (the first {_MOST_FRAMES:,} frames)" if clip.info["frames"] == _MOST_FRAMES else ""
+    return f'<video controls loop muted src="{source}"></video><br>{text}{note}'

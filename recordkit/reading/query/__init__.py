@@ -1,0 +1,42 @@
+"""The query language, which docs/finding.md describes."""
+
+from __future__ import annotations
+
+from collections.abc import Callable
+
+import numpy as np
+
+from recordkit._util.dtypes import Array
+from recordkit.errors import InputError
+from recordkit.reading.query.scopes import EpisodeScope
+from recordkit.reading.query.syntax import Call, Node, QueryError, parse
+from recordkit.reading.query.values import Value, truth
+from recordkit.store.index import Places
+
+
+def evaluate(places: Places, query: str, wrap: Callable[[Node], Node] = lambda tree: tree) -> Array:
+    """An expression's value for each episode."""
+    if not isinstance(query, str):
+        raise InputError(f"A query is text, such as 'length > 100', got {query!r}.")
+    try:
+        return EpisodeScope(places).column(wrap(parse(query)))
+    except QueryError as error:
+        raise type(error)(error.problem, error.position, query) from None
+
+
+def matching(places: Places, query: str) -> Array:
+    """Whether a condition holds for each episode. An empty one does for all."""
+    if isinstance(query, str) and not query.strip():
+        return np.ones(len(places), bool)
+    return truth(Value(evaluate(places, query)))
+
+
+def first_steps(places: Places, condition: str) -> Array:
+    """For each episode the first step at which a condition holds, or NaN."""
+    return evaluate(places, condition, lambda tree: Call(0, "first_step", tree))
+
+
+def successes(places: Places) -> Array | None:
+    """1, 0 or NaN for each episode, or None if no key says whether it succeeded."""
+    scope = EpisodeScope(places)
+    return None if (success := scope.success()) is None else scope.column(success)

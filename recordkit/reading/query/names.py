@@ -1,0 +1,149 @@
+"""What a name in a query stands for: a field, a label, an entry of the metadata, or a key."""
+
+from __future__ import annotations
+
+import functools
+import math
+from collections.abc import Sequence
+from typing import Any
+
+import numpy as np
+
+from recordkit._util.dtypes import Array, Key, key_names
+from recordkit._util.values import flatten
+from recordkit.reading.header import names_of
+from recordkit.reading.query.syntax import Name, QueryError, UnknownNameError, nearest
+from recordkit.reading.query.values import Value, of_objects
+from recordkit.store import format as fmt
+from recordkit.store.index import Places
+from recordkit.store.shard import Shard
+
+_STARTS = {"env": "env", "number": "number", "start_time": "time", "global_step": "global_step"}
+FIELDS = ("length", "total_reward", "end", *_STARTS, "worker")
+_SHORT = {"return": "total_reward", "step": "global_step", "time": "start_time"}
+_LABEL, _METADATA = "label.", "metadata."
+
+
+def field(places: Places, name: str) -> Array:
+    """One of ``FIELDS``, ``"id"``, or ``"end_code"`` for the end as it is stored."""
+    if name == "end":
+        return np.asarray(np.array(fmt.ENDINGS, object)[field(places, "end_code")])
+    if name == "worker":
+        workers = [str(shard.header.get("worker", "")) for shard in places.shards]
+        return np.asarray(np.array(workers, object)[places.shard])
+    if name == "id":
+        ids = np.empty(len(places), object)
+        for shard, at, rows in places.by_shard():
+            ids[at] = [f"{shard.id_stem}-{number}" for number in shard.id_numbers(rows).tolist()]
+        return ids
+    name = name.removesuffix("_code")
+    parts = [
+        shard.table("starts")[_STARTS[name]] if name in _STARTS else shard.outcomes[name]
+        for shard in places.shards
+    ]
+    offsets = np.cumsum([0, *map(len, parts)])
+    joined = np.concatenate(parts) if parts else np.zeros(0, np.int64)
+    values: Array = joined[offsets[places.shard] + places.row]
+    return values.astype(np.int64) if name == "env" else values
+
+
+def label_column(places: Places, name: str) -> Array:
+    values = np.empty(len(places), object)
+    for shard, at, rows in places.by_shard():
+        values[at] = shard.labels.column(name, rows.tolist())
+    return values
+
+
+def label_names(shards: Sequence[Shard]) -> list[str]:
+    return list(dict.fromkeys(name for shard in shards for name in shard.labels.names()))
+
+
+class Names:
+    """The names of a whole recording, so that a query means the same on any selection of it."""
+
+    def __init__(self, shards: Sequence[Shard]) -> None:
+        self._shards = shards
+
+    @functools.cached_property
+    def keys(self) -> dict[str, Key]:
+        named = key_names(key for shard in self._shards for key in shard.schema)
+        return {name: key for key, name in named.items()}
+
+    @functools.cached_property
+    def _metadata(self) -> list[dict[str, Any]]:
+        given = (shard.header.get("metadata") for shard in self._shards)
+        return [flatten(each, ".") if isinstance(each, dict) else {} for each in given]
+
+    @functools.cached_property
+    def _own(self) -> dict[str, str]:
+        """The full name of each label and entry of the metadata, by the name without its prefix."""
+        metadata = {name: _METADATA + name for each in self._metadata for name in each}
+        return metadata | {name: _LABEL + name for name in label_names(self._shards)}
+
+    def full(self, text: str) -> str | None:
+        """The name of what each episode has one of, or None if the text is no such name."""
+        if text in (*FIELDS, "id", *_SHORT):
+            return _SHORT.get(text, text)
+        if text.startswith(_LABEL) or text in self._own.values():
+            return text
+        return self._own.get(text)
+
+    def read(self, places: Places, name: str) -> Value:
+        """The value of a name that ``full`` has given, for each episode."""
+        if name.startswith(_LABEL):
+            return of_objects(label_column(places, name.removeprefix(_LABEL)))
+        if name.startswith(_METADATA):
+            found = (each.get(name.removeprefix(_METADATA)) for each in self._metadata)
+            return of_objects(np.fromiter(found, object)[places.shard])
+        return Value(field(places, name)[:, None])
+
+    def unknown(self, name: Name, is_in_step: bool) -> QueryError:
+        known = [*self.keys, *_SHORT, *FIELDS, "id", *self._own, *self._own.values()]
+        hint = nearest(name.text, sorted(self.keys, key=len) if is_in_step else known)
+        if self.full(name.text.partition("/")[0]):
+            hint = " To divide, put spaces around the /."
+        problem = f"there is no key, field or label {name.text!r}.{hint}"
+        return UnknownNameError(problem, name.position)
+
+    def is_text(self, key: Key) -> bool:
+        infos = (shard.schema.get(key) for shard in self._shards)
+        return next(filter(None, infos)).encoding == "json"
+
+    def dimension_names(self, key: Key, shard: Shard) -> list[str]:
+        found = (names_of(key, each.header) for each in (shard, *self._shards))
+        return next(filter(None, found), [])
+
+    def entries(self, name: Name, key: Key, shard: Shard) -> Array | None:
+        """What the name's index picks from the key's flattened value, or None for all of it."""
+        if not name.index:
+            return None
+        shape = shard.schema[key].shape
+        problem = f"{name.text!r} has shape {list(shape)} at each step, which lacks this index."
+        if len(name.index) > len(shape):
+            raise QueryError(problem, name.position)
+        index: list[Any] = [*name.index, *[slice(None)] * (len(shape) - len(name.index))]
+        named = [(axis, each) for axis, each in enumerate(index) if isinstance(each, str)]
+        for axis, _ in named:
+            index[axis] = slice(None)
+        for _, text in named:
+            axis, entry = self._named_entry(text, name, key, shard)
+            index[axis] = entry
+        try:
+            entries = np.arange(math.prod(shape)).reshape(shape)[tuple(index)].reshape(-1)
+        except IndexError:
+            raise QueryError(problem, name.position) from None
+        if not len(entries):
+            raise QueryError(problem, name.position)
+        return np.asarray(entries)
+
+    def _named_entry(self, text: str, name: Name, key: Key, shard: Shard) -> tuple[int, int]:
+        """A dimension's name is for the last axis, and an agent's for the first."""
+        shape = shard.schema[key].shape
+        known: list[str] = []
+        for axis, of in ((-1, key), (0, ("agents",))):
+            if len(texts := self.dimension_names(of, shard)) == shape[axis]:
+                if text in texts:
+                    return axis, texts.index(text)
+                known += map(str, texts)
+        hint = nearest(text, known) or " Its dimensions have no names: use a number, or names=."
+        raise QueryError(f"{name.text!r} has no dimension {text!r}.{hint}", name.position)

@@ -1,0 +1,306 @@
+"""Computes a query's tree with numpy: for all episodes at once, over their steps block by block."""
+
+from __future__ import annotations
+
+import abc
+import itertools
+import math
+from collections.abc import Iterator
+from typing import Any
+
+import numpy as np
+
+from recordkit._util.dtypes import SUCCESS_KEYS, Array, key_name
+from recordkit.reading.query import values
+from recordkit.reading.query.names import Names
+from recordkit.reading.query.syntax import (
+    REDUCTIONS,
+    Call,
+    Chain,
+    Constant,
+    Name,
+    Node,
+    QueryError,
+    names_in,
+    nearest,
+)
+from recordkit.reading.query.values import Value, numbers, truth
+from recordkit.store.format import ENDINGS
+from recordkit.store.index import Places, StepIndex
+from recordkit.store.shard import Shard
+from recordkit.store.steps import Steps
+
+_BLOCK_STEPS, _BLOCK_VALUES = 1 << 16, 1 << 20
+# How two values are merged, and the value to begin with. fmin and fmax pass over NaN.
+_MERGES: dict[str, tuple[np.ufunc, Any]] = {
+    "min": (np.fmin, np.nan),
+    "max": (np.fmax, np.nan),
+    "mean": (np.add, 0.0),
+    "sum": (np.add, 0.0),
+    "any": (np.logical_or, False),
+    "all": (np.logical_and, True),
+    "nonfinite": (np.logical_or, False),
+    "first_step": (np.fmin, np.nan),
+}
+
+
+class _Scope(abc.ABC):
+    """Evaluates what means the same for episodes and for steps."""
+
+    names: Names
+
+    @abc.abstractmethod
+    def _name(self, name: Name) -> Value: ...
+
+    @abc.abstractmethod
+    def _reduce(self, call: Call) -> Value: ...
+
+    def _discrete_names(self, node: Node) -> list[str]:
+        return []
+
+    def value(self, node: Node) -> Value:
+        if isinstance(node, Constant):
+            return values.constant(node.value)
+        if isinstance(node, Name):
+            return self._name(node)
+        if isinstance(node, Chain):
+            is_comparison = node.operators[0] in values.COMPARISONS
+            return self._compare(node) if is_comparison else self._combine(node)
+        assert isinstance(node, Call)
+        if node.function not in ("not", "-", "abs"):
+            return self._reduce(node)
+        inner = self.value(node.argument)
+        if node.function == "not":
+            return Value(~truth(inner), inner.present)
+        data = numbers(inner, node.argument.position)
+        return Value(-data if node.function == "-" else abs(data), inner.present)
+
+    def _combine(self, chain: Chain) -> Value:
+        left = self.value(chain.operands[0])
+        for sign, node in zip(chain.operators, chain.operands[1:], strict=True):
+            right = self.value(node)
+            values.check_sizes(left, right, node.position)
+            if sign == "or":
+                left = Value(truth(left) | truth(right), left.present | right.present)
+            elif sign == "and":
+                left = Value(truth(left) & truth(right), left.present & right.present)
+            else:
+                operands = numbers(left, chain.position), numbers(right, node.position)
+                left = Value(values.ARITHMETIC[sign](*operands), left.present & right.present)
+        return left
+
+    def _compare(self, chain: Chain) -> Value:
+        left, result = self.value(chain.operands[0]), Value(np.ones((1, 1), bool))
+        for sign, nodes in zip(chain.operators, itertools.pairwise(chain.operands), strict=True):
+            right = self._beside(left, *nodes)
+            values.check_sizes(left, right, nodes[1].position)
+            values.check_sizes(result, right, nodes[1].position)
+            holds = self._holds(sign, left, right, *nodes)
+            result, left = Value(result.data & holds, result.present & left.present), right
+        return Value(result.data, result.present & left.present)
+
+    def _beside(self, left: Value, left_node: Node, node: Node) -> Value:
+        """A comparison's right side, where a word may be text, and text may stand for a number."""
+        discrete = [] if left.is_text else self._discrete_names(left_node)
+        if isinstance(node, Name) and node.is_bare:
+            is_full_name = node.text.startswith(("label.", "metadata."))
+            if (left.is_text and not is_full_name) or node.text in discrete:
+                node = Constant(node.position, node.text)
+        if left.is_text or not (isinstance(node, Constant) and isinstance(node.value, str)):
+            return self.value(node)
+        try:
+            number = discrete.index(node.value) if node.value in discrete else node.value
+            return values.constant(float(number))
+        except ValueError:
+            hint = nearest(node.value, map(str, discrete))
+            problem = f"{node.value!r} is text, but is compared with a number.{hint}"
+            raise QueryError(problem, node.position) from None
+
+    def _holds(self, sign: str, left: Value, right: Value, left_node: Node, node: Node) -> Array:
+        is_nan = isinstance(node, Constant) and not right.is_text and np.isnan(right.data).all()
+        if is_nan:
+            return np.asarray(np.isnan(numbers(left, left_node.position)) != (sign == "!="))
+        return values.compared(sign, left, right)
+
+
+class EpisodeScope(_Scope):
+    """Gives a row for each episode."""
+
+    def __init__(self, places: Places) -> None:
+        self.names, self._places = Names(places.shards), places
+        self._found: dict[Any, Value] = {}
+        self._indexes: dict[tuple[Shard, bool], StepIndex] = {}
+
+    def column(self, node: Node) -> Array:
+        with np.errstate(all="ignore"):
+            return np.broadcast_to(self.value(node).data[:, 0], len(self._places)).copy()
+
+    def success(self) -> Call | None:
+        """Whether the last step had succeeded, if the recording has a key that says."""
+        for name in map(key_name, SUCCESS_KEYS):
+            if name in self.names.keys:
+                return Call(0, "last", Call(0, "all", Name(0, name, (), False)))
+        return None
+
+    def _name(self, name: Name) -> Value:
+        if name.text not in self._found:
+            if full := self.names.full(name.text):
+                self._found[name.text] = self.names.read(self._places, full)
+            elif name.text == "success" and (success := self.success()):
+                self._found[name.text] = self._reduce(success)
+            elif name.text in self.names.keys:
+                raise QueryError(
+                    f"{name.text!r} has a value at each step. Put it, or the condition on it, in "
+                    "any(), all(), min(), max(), mean(), sum(), first() or last().",
+                    name.position,
+                )
+            else:
+                raise self.names.unknown(name, is_in_step=False)
+        if name.index:
+            raise QueryError(f"{name.text!r} is one value, which takes no index.", name.position)
+        return self._found[name.text]
+
+    def _holds(self, sign: str, left: Value, right: Value, left_node: Node, node: Node) -> Array:
+        field = left_node.text if isinstance(left_node, Name) else None
+        if field not in ("end", "worker") or not isinstance(node, Constant):
+            return super()._holds(sign, left, right, left_node, node)
+        text = str(node.value)
+        if sign not in ("=", "!="):
+            raise QueryError(f"{field} is compared with = or != only.", left_node.position)
+        if field == "end" and text not in ENDINGS:
+            raise QueryError(f"end is one of {', '.join(ENDINGS)}.", node.position)
+        holds = np.fromiter((text in each for each in left.data[:, 0]), bool, len(left.data))
+        return np.asarray(holds[:, None] != (sign == "!="))
+
+    def _reduce(self, call: Call) -> Value:
+        if call not in self._found:
+            is_one_step = call.function in ("first", "last")
+            self._found[call] = self._at_one_step(call) if is_one_step else self._over_steps(call)
+        return self._found[call]
+
+    def _blocks(self, call: Call) -> Iterator[tuple[Array, StepScope, Value]]:
+        """The steps that a call is over: their episodes' positions, and its argument there."""
+        names, is_empty = list(names_in(call.argument)), True
+        for shard, positions, rows in self._places.by_shard():
+            which = (shard, call.function == "last")
+            if which not in self._indexes:
+                self._indexes[which] = StepIndex(Places.within(shard, rows), which[1])
+            index, size = self._indexes[which], self._block_steps(names, shard)
+            wanted: Any = range(len(index))
+            if call.function in ("first", "last"):
+                starts, stops = index.edges[:-1], index.edges[1:]
+                wanted = (starts if call.function == "first" else stops - 1)[stops > starts]
+            for start in range(0, len(wanted), size):
+                episodes, [(steps, _)] = index.locate(wanted[start : start + size])
+                scope, is_empty = StepScope(self, steps, positions.take(episodes)), False
+                yield scope.episodes, scope, scope.value(call.argument)
+        if is_empty and self._places.shards:  # So that a mistake is named all the same.
+            none = np.zeros(0, np.int64)
+            steps = Steps(self._places.shards[-1], none, lambda: none)
+            StepScope(self, steps, none).value(call.argument)
+
+    def _block_steps(self, names: list[Name], shard: Shard) -> int:
+        width = 1
+        for name in names:
+            if info := shard.schema.get(self.names.keys.get(name.text, ())):
+                is_one = info.encoding == "raw" and len(name.index) == len(info.shape)
+                is_one &= not any(isinstance(each, slice) for each in name.index)
+                width = max(width, 1 if is_one else math.prod(info.shape))
+        return min(max(_BLOCK_VALUES // width, 1), _BLOCK_STEPS)
+
+    def _at_one_step(self, call: Call) -> Value:
+        data, present = np.full(len(self._places), np.nan), np.zeros(len(self._places), bool)
+        for episodes, _, value in self._blocks(call):
+            if (size := value.data.shape[1]) != 1:
+                raise QueryError(
+                    f"this has {size} values a step. Pick one, as with [0], or reduce them, as "
+                    f"with {call.function}(max(...)).",
+                    call.argument.position,
+                )
+            data = data.astype(object) if value.is_text else data
+            data[episodes], present[episodes] = value.data[:, 0], value.present
+        data[~present] = None if data.dtype == object else np.nan
+        return Value(data[:, None], present)
+
+    def _over_steps(self, call: Call) -> Value:
+        merge, blank = _MERGES[call.function]
+        totals, counts = np.full(len(self._places), blank), np.zeros(len(self._places), np.int64)
+        for episodes, scope, value in self._blocks(call):
+            each = np.broadcast_to(_within_steps(call, value), len(episodes))
+            if call.function == "first_step":
+                each = np.where(each, scope.steps.numbers, np.nan)
+            firsts = np.flatnonzero(np.append(True, episodes[1:] != episodes[:-1]))
+            if value.present is True:
+                found = np.diff(firsts, append=len(episodes))
+            else:
+                found = np.add.reduceat(np.asarray(value.present), firsts, dtype=np.int64)
+                each = np.where(value.present, each, blank)
+            at = episodes[firsts]
+            totals[at] = merge(totals[at], merge.reduceat(each, firsts))
+            counts[at] += found * value.data.shape[1]
+        totals = totals / counts if call.function == "mean" else totals
+        totals[counts == 0] = False if totals.dtype == bool else np.nan
+        return Value(totals[:, None], counts > 0)
+
+
+def _within_steps(call: Call, value: Value) -> Array:
+    """Each step's entries merged into one. For a mean that is their sum."""
+    if call.function in ("any", "all", "first_step"):
+        data = truth(value)
+    else:
+        data = numbers(value, call.argument.position)
+        data = ~np.isfinite(data) if call.function == "nonfinite" else data
+    if data.shape[1] == 1:
+        return data[:, 0]
+    merge, blank = _MERGES["any" if call.function == "first_step" else call.function]
+    return np.asarray(merge.reduce(data, 1, initial=blank))
+
+
+class StepScope(_Scope):
+    """Gives a row for each of some steps. ``episodes`` has their positions in the outer scope."""
+
+    def __init__(self, outer: EpisodeScope, steps: Steps, episodes: Array) -> None:
+        self.names, self.steps, self.episodes = outer.names, steps, episodes
+        self._outer = outer
+
+    def _of_episodes(self, node: Node) -> Value:
+        """Not missing, even if it is for the episode: that would hide the step."""
+        return Value(self._outer.value(node).data[self.episodes])
+
+    def _name(self, name: Name) -> Value:
+        key, shard = self.names.keys.get(name.text), self.steps.shard
+        if key is None and self.names.full(name.text):
+            return self._of_episodes(name)
+        if key is None:
+            raise self.names.unknown(name, is_in_step=True)
+        count = len(self.episodes)
+        if key not in shard.schema:
+            is_text = self.names.is_text(key)
+            return Value(np.full((count, 1), None if is_text else np.nan), np.zeros(count, bool))
+        found = self.steps.read(key, self.names.entries(name, key, shard))
+        data = np.ma.getdata(found).reshape(count, math.prod(found.shape[1:]))
+        if data.dtype != object:
+            data = (abs(data) if data.dtype.kind == "c" else data).astype(np.float64)
+        if not isinstance(found, np.ma.MaskedArray):
+            return Value(data)
+        present = self.steps.present(key)
+        data[~present] = None if data.dtype == object else np.nan
+        return Value(data, present)
+
+    def _discrete_names(self, node: Node) -> list[str]:
+        key = self.names.keys.get(node.text) if isinstance(node, Name) and not node.index else None
+        info = self.steps.shard.schema.get(key or ())
+        if key is None or (info and math.prod(info.shape) != 1):
+            return []
+        return self.names.dimension_names(key, self.steps.shard)
+
+    def _reduce(self, call: Call) -> Value:
+        """Inside another function, a reduction is over the entries of one step."""
+        if call.function not in REDUCTIONS:
+            return self._of_episodes(call)
+        value = self.value(call.argument)
+        data = _within_steps(call, value)
+        data = data / value.data.shape[1] if call.function == "mean" else data
+        if data.dtype == bool:
+            data = data & value.present
+        return Value(data[:, None], value.present)

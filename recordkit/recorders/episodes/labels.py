@@ -1,0 +1,88 @@
+"""Takes the labels that are given while recording to their episodes' rows in the shard."""
+
+from __future__ import annotations
+
+from dataclasses import dataclass
+
+import numpy as np
+
+from recordkit._util.dtypes import Array
+from recordkit.pipeline.batch import DOUBT, Batch, Episodes
+from recordkit.store.labels import Changes
+from recordkit.store.writer import ShardWriter
+
+
+@dataclass
+class _Waiting:
+    """Labels for the episodes ``ids``, or for those that ``lanes`` will begin at ``env_step``."""
+
+    labels: Changes
+    env_step: int
+    lanes: Array
+    ids: Array
+
+
+class RunningLabels:
+    """A label is for a lane's latest episode, or for its next if the lane has been reset since.
+
+    It waits until that episode is in the shard, which under ``keep`` or ``lookback`` may be never.
+    """
+
+    def __init__(self, count: int, lookback: int) -> None:
+        self._lookback = lookback
+        self._waiting: list[_Waiting] = []
+        # For each lane: its latest episode's id, or -1 if it has been reset since.
+        self._running = np.full(count, -1)
+        # For each lane: the id of its latest episode in the shard, and its row in the starts table.
+        self._stored, self._rows = np.full(count, -2), np.zeros(count, np.int64)
+
+    def add(self, lanes: Array, env_step: int, labels: Changes, writer: ShardWriter | None) -> None:
+        """``env_step`` is that of the coming step. Every row before it has been seen."""
+        ids = self._running[lanes]
+        is_stored = (ids == self._stored[lanes]) & (writer is not None)
+        if writer is not None and is_stored.any():
+            writer.label(self._rows[lanes[is_stored]].tolist(), labels)
+        if not is_stored.all():
+            self._waiting.append(
+                _Waiting(labels, env_step, lanes[ids < 0], ids[~is_stored & (ids >= 0)])
+            )
+
+    def notice(self, batch: Batch) -> None:
+        episodes, resets, count = batch.episodes, batch.resets, len(self._running)
+        if len(batch):
+            self._follow(episodes, int(batch.env_step[0]), int(batch.env_step[-1]))
+        latest = batch.latest_episodes()
+        last_rows = episodes.last_row[latest]
+        self._running = np.where(last_rows >= 0, episodes.id[latest], self._running)
+        events, lanes = np.divmod(resets.cuts.reshape(-1).nonzero()[0], count)
+        is_after = (resets.position[events] > last_rows[lanes]) & (resets.kind[events] != DOUBT)
+        self._running[lanes[is_after]] = -1
+
+    def _follow(self, episodes: Episodes, first_step: int, last_step: int) -> None:
+        """Find the episodes that have begun, and forget those that can no longer be stored."""
+        begun = slice(len(self._running), None)
+        for each in self._waiting:
+            if len(each.lanes):
+                is_meant = np.isin(episodes.lane[begun], each.lanes)
+                is_meant &= episodes.env_step[begun] == each.env_step
+                each.ids, each.lanes = (
+                    np.append(each.ids, episodes.id[begun][is_meant]),
+                    each.lanes[:0],
+                )
+            if np.isin(each.ids, episodes.id).any():
+                each.env_step = last_step
+        oldest = first_step - self._lookback
+        self._waiting = [
+            each for each in self._waiting if len(each.ids) and each.env_step >= oldest
+        ]
+
+    def write(self, writer: ShardWriter, ids: Array, lanes: Array, rows: Array) -> None:
+        """These episodes, in order, have got steps in the shard, and have these rows there."""
+        self._stored[lanes], self._rows[lanes] = ids, rows
+        for each in self._waiting:
+            if (is_meant := np.isin(ids, each.ids)).any():
+                writer.label(rows[is_meant].tolist(), each.labels)
+                each.ids = np.setdiff1d(each.ids, ids)
+
+    def forget_shard(self) -> None:
+        self._stored[:] = -2

@@ -1,0 +1,117 @@
+"""Copies some episodes of a shard into a new one, each in one piece, with its id and labels."""
+
+from __future__ import annotations
+
+import json
+from collections import defaultdict
+from collections.abc import Callable, Collection, Iterator, Sequence
+from pathlib import Path
+
+import numpy as np
+
+from recordkit._util.dtypes import Array, Key, matches
+from recordkit.store.index import Places, StepIndex
+from recordkit.store.shard import Shard
+from recordkit.store.writer import Folder, ShardWriter
+
+_COMMIT_BYTES = 16 << 20
+# The header lists each one's id, and has a limit.
+_EPISODES_PER_SHARD = 100_000
+
+
+def copy_episodes(
+    places: Places,
+    folder: Path,
+    keys: Collection[Key],
+    compress: Sequence[Key] | None,
+    progress: Callable[[int], object],
+) -> None:
+    """Each source shard gives shards of its own, so that every episode keeps its provenance."""
+    done, used = 0, defaultdict[str, list[Array]](list)
+    for shard, _, rows in places.by_shard():
+        # Ids are unique, so an episode that comes a second time gets a new one.
+        numbers, is_first = shard.id_numbers(rows), np.zeros(len(rows), bool)
+        is_first[np.unique(numbers, return_index=True)[1]] = True
+        is_first &= ~np.isin(numbers, np.concatenate([numbers[:0], *used[shard.id_stem]]))
+        used[shard.id_stem].append(numbers)
+        for keeps_ids, chosen in ((True, rows[is_first]), (False, rows[~is_first])):
+            for start in range(0, len(chosen), _EPISODES_PER_SHARD):
+                part = chosen[start : start + _EPISODES_PER_SHARD]
+                copier = _Copier(shard, _writer(shard, folder, compress, part, keeps_ids), keys)
+                for count in copier.copy(part):
+                    progress(done + count)
+                done += len(part)
+
+
+def _writer(
+    shard: Shard, folder: Path, compress: Sequence[Key] | None, episodes: Array, keeps_ids: bool
+) -> ShardWriter:
+    if compress is None:
+        compress = [key for (_, key), column in shard.columns.items() if column.encoding == "zstd"]
+    header = {
+        name: each for name, each in shard.header.items() if name not in ("format", "version")
+    }
+    if keeps_ids:
+        header["ids"] = {"stem": shard.id_stem, "numbers": shard.id_numbers(episodes).tolist()}
+    writer = ShardWriter(
+        Folder(folder),
+        header,
+        lambda key: matches(("next", *key), compress) or matches(key, compress),
+    )
+    writer.describe_groups(shard.groups)
+    return writer
+
+
+class _Copier:
+    """Moves rows from one shard's tables to another's, in pieces of bounded size."""
+
+    def __init__(self, shard: Shard, writer: ShardWriter, keys: Collection[Key]) -> None:
+        self._shard, self._writer, self._keys = shard, writer, keys
+        row_bytes = sum(column.value_bytes for column in shard.columns.values())
+        self._piece_rows = max(_COMMIT_BYTES // (row_bytes + 64), 1)
+
+    def copy(self, episodes: Array) -> Iterator[int]:
+        """Gives the number of episodes that are done, as it goes."""
+        shard, index = self._shard, StepIndex(Places.within(self._shard, episodes))
+        self._append("starts", episodes, row=index.edges[:-1], stride=np.ones_like(episodes))
+        for positions in index.slices(self._piece_rows):
+            owners, [(steps, _)] = index.locate(positions)
+            yield int(owners[0])
+            self._append("steps", steps.rows, episode=owners)
+        ended = (shard.end_rows[episodes] >= 0).nonzero()[0]
+        self._append(
+            "ends", shard.end_rows[episodes[ended]], episode=ended, stop=index.edges[ended + 1]
+        )
+        for name in shard.labels.names():
+            for number, value in enumerate(shard.labels.column(name, episodes.tolist())):
+                if value is not None:
+                    self._writer.label([number], {name: value})
+        self._writer.commit(closed=True)
+
+    def _append(self, table: str, rows: Array, **fields: Array) -> None:
+        shard = self._shard
+        columns = {
+            key: column
+            for (name, key), column in shard.columns.items()
+            if name == table and (table == "ends" or key in self._keys)
+        }
+        for start in range(0, len(rows), self._piece_rows):
+            piece = slice(start, start + self._piece_rows)
+            records, values, present = shard.table(table)[rows[piece]], {}, {}
+            for name, value in fields.items():
+                records[name] = value[piece]
+            for key, column in columns.items():
+                has = shard.present(column, rows[piece])
+                values[key] = _encoded(shard.read(column, rows[piece][has]))
+                if not has.all():
+                    whole = np.zeros((len(has), *column.shape), column.numpy_dtype)
+                    whole[has] = values[key]
+                    values[key], present[key] = whole, has
+            self._writer.append(table, records, values, present)
+            self._writer.commit()
+
+
+def _encoded(values: Array) -> Array:
+    if values.dtype != object:
+        return values
+    return np.array([json.dumps(each).encode() for each in values], object)

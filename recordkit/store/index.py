@@ -1,0 +1,200 @@
+"""Finds the rows of many episodes at once, and numbers their steps end to end."""
+
+from __future__ import annotations
+
+import functools
+import itertools
+from collections.abc import Iterator, Sequence
+from dataclasses import dataclass
+from typing import NamedTuple
+
+import numpy as np
+
+from recordkit._util.dtypes import Array
+from recordkit.store.shard import Shard
+from recordkit.store.steps import Steps
+
+# The rows that are looked at in one go: enough to hide Python's cost, few enough for the cache.
+_ROWS_AT_ONCE = 1 << 16
+
+
+@dataclass(frozen=True)
+class Places:
+    """Some episodes, in order: for each, its index in ``shards`` and its row in that shard."""
+
+    shards: Sequence[Shard]
+    shard: Array
+    row: Array
+
+    @classmethod
+    def within(cls, shard: Shard, rows: Array) -> Places:
+        return cls([shard], np.zeros(len(rows), np.int64), rows)
+
+    def __len__(self) -> int:
+        return len(self.row)
+
+    def take(self, index: slice | Sequence[int] | Array) -> Places:
+        return Places(self.shards, self.shard[index], self.row[index])
+
+    def find(self, identifier: str) -> int | None:
+        """The position of the episode with this id."""
+        stem, _, number = identifier.rpartition("-")
+        for index, shard in enumerate(
+            self.shards if number.isdecimal() and len(number) < 19 else ()
+        ):
+            if shard.id_stem == stem:
+                own = (self.shard == index).nonzero()[0]
+                if len(found := own[shard.id_numbers(self.row[own]) == int(number)]):
+                    return int(found[0])
+        return None
+
+    def by_shard(self) -> Iterator[tuple[Shard, Array, Array]]:
+        """Each shard that has any, with their positions here and their rows there."""
+        for number, positions in groups(self.shard):
+            yield self.shards[number], positions, self.row[positions]
+
+
+def groups(numbers: Array) -> Iterator[tuple[int, Array]]:
+    """Each number that occurs, in rising order, with the positions at which it does."""
+    order = numbers.argsort(kind="stable")
+    edges = np.flatnonzero(np.diff(numbers[order], prepend=-1, append=-1)).tolist()
+    for start, stop in itertools.pairwise(edges):
+        yield int(numbers[order[start]]), order[start:stop]
+
+
+def ranges(firsts: Array, counts: Array, strides: Array | int = 1) -> Array:
+    """``range(first, first + count * stride, stride)`` for each, end to end."""
+    values = np.arange(counts.sum())
+    values *= strides if isinstance(strides, int) else strides.repeat(counts)
+    values += (firsts - (counts.cumsum() - counts) * strides).repeat(counts)
+    return values
+
+
+class _Runs(NamedTuple):
+    """Evenly spaced rows of one episode each. ``owner`` is its position among those asked for."""
+
+    owner: Array
+    row: Array
+    stride: Array
+    size: Array
+
+    @classmethod
+    def joined(cls, parts: Sequence[_Runs]) -> _Runs:
+        """In the order of their owners."""
+        none = cls(*np.zeros((4, 0), np.int64))
+        runs = cls(*map(np.concatenate, zip(none, *parts, strict=True)))
+        return runs.take(runs.owner.argsort(kind="stable"))
+
+    def take(self, index: Array) -> _Runs:
+        return _Runs(*(each[index] for each in self))
+
+
+def _checked(shard: Shard, episodes: Array, spans: _Runs) -> Iterator[_Runs]:
+    """The parts of each episode's span that are its own."""
+    owners, ends = shard.table("steps")["episode"], spans.size.cumsum()
+    edges = np.flatnonzero(np.diff(ends // _ROWS_AT_ONCE, prepend=-1, append=-1)).tolist()
+    for start, stop in itertools.pairwise(edges):
+        part = spans.take(np.arange(start, stop))
+        rows = ranges(part.row, part.size, part.stride)
+        is_own = owners[rows] == episodes[part.owner].repeat(part.size)
+        if is_own.all():
+            yield part
+            continue
+        own = is_own.nonzero()[0]
+        span = np.arange(stop - start).repeat(part.size)[own]
+        # Within one span and with no row between, this sum rises by 1.
+        firsts = np.flatnonzero(np.diff(own + span, prepend=-2) != 1)
+        span, sizes = span[firsts], np.diff(firsts, append=len(own))
+        yield _Runs(part.owner[span], rows[own[firsts]], part.stride[span], sizes)
+
+
+def _scanned(shard: Shard, episodes: Array, start: int, stop: int) -> Iterator[_Runs]:
+    """The same by one pass over the table, for packed episodes whose spans overlap."""
+    for low in range(start, stop, _ROWS_AT_ONCE):
+        owners = shard.table("steps")["episode"][low : min(low + _ROWS_AT_ONCE, stop)]
+        firsts = np.flatnonzero(np.append(True, owners[1:] != owners[:-1]))
+        owner = episodes.searchsorted(owners[firsts]).clip(max=len(episodes) - 1)
+        runs = _Runs(owner, firsts + low, np.ones_like(owner), np.diff(firsts, append=len(owners)))
+        yield runs.take(episodes[owner] == owners[firsts])
+
+
+def _runs_in(shard: Shard, wanted: Array, only_ends: bool) -> _Runs:
+    episodes, position = np.unique(wanted, return_inverse=True)
+    first, stop, stride = shard.spans(episodes)
+    sizes = -((first - stop) // stride)
+    if only_ends:  # The last two steps, where they are sure to be in the last two rows.
+        long = np.flatnonzero(sizes > 2)
+        tail = first[long] + (sizes[long] - 2) * stride[long]
+        owners = shard.table("steps")["episode"]
+        is_own = (owners[tail] == episodes[long]) & (owners[tail + stride[long]] == episodes[long])
+        first[long[is_own]], sizes[long[is_own]] = tail[is_own], 2
+    low, high = int(first.min()), int(stop.max())
+    if sizes.sum() > 2 * (high - low):
+        found = _scanned(shard, episodes, low, high)
+    else:
+        spans = _Runs(np.arange(len(episodes)), first, stride, sizes)
+        found = _checked(shard, episodes, spans.take(sizes > 0))
+    runs = _Runs.joined(list(found))
+    edges = runs.owner.searchsorted(np.arange(len(episodes) + 1))
+    counts = np.diff(edges)[position]
+    runs = runs.take(ranges(edges[position], counts))
+    return runs._replace(owner=np.arange(len(wanted)).repeat(counts))
+
+
+# The steps that one shard has, and their positions among those that were asked for.
+Part = tuple[Steps, slice | Array]
+
+
+class StepIndex:
+    """It holds a few numbers for each episode, and none for each step.
+
+    With ``only_ends`` it may leave out all but the last two steps of an episode, which is quicker.
+    """
+
+    def __init__(self, places: Places, only_ends: bool = False) -> None:
+        self.places = places
+        parts = []
+        for shard, positions, rows in places.by_shard():
+            runs = _runs_in(shard, rows, only_ends)
+            parts.append(runs._replace(owner=positions[runs.owner]))
+        self._runs = runs = _Runs.joined(parts)
+        self._starts = np.append(0, runs.size.cumsum())
+        # The position of each episode's first step, and then the number of steps.
+        self.edges = self._starts[runs.owner.searchsorted(np.arange(len(places) + 1))]
+        self._shards = places.shard[runs.owner]
+        self._is_one_shard = len(parts) == 1
+        # The row of the stored step before each run, or -1.
+        self._before = np.full(len(runs.row), -1)
+        follows = np.flatnonzero(runs.owner[1:] == runs.owner[:-1])
+        self._before[follows + 1] = (runs.row + (runs.size - 1) * runs.stride)[follows]
+
+    def __len__(self) -> int:
+        return int(self._starts[-1])
+
+    def slices(self, size: int) -> Iterator[range]:
+        return (range(start, min(start + size, len(self))) for start in range(0, len(self), size))
+
+    def locate(self, positions: range | Array) -> tuple[Array, list[Part]]:
+        """For the steps at these positions: each one's episode, and the steps shard by shard."""
+        runs, starts = self._runs, self._starts
+        if isinstance(positions, range):
+            low, high = starts.searchsorted([positions.start + 1, positions.stop])
+            edges = starts[low - 1 : high + 1].clip(positions.start, positions.stop)
+            run = np.arange(low - 1, high).repeat(np.diff(edges))
+            offset = np.arange(positions.start, positions.stop) - starts.take(run)
+        else:
+            run = starts.searchsorted(positions, "right") - 1
+            offset = positions - starts.take(run)
+        if self._is_one_shard and len(run):
+            return runs.owner.take(run), [(self._steps(run, offset), slice(None))]
+        found = groups(self._shards.take(run))
+        return runs.owner.take(run), [(self._steps(run[at], offset[at]), at) for _, at in found]
+
+    def _steps(self, run: Array, offset: Array) -> Steps:
+        stride = self._runs.stride.take(run)
+        rows = self._runs.row.take(run) + offset * stride
+        before = functools.partial(self._rows_before, run, offset, rows, stride)
+        return Steps(self.places.shards[self._shards[run[0]]], rows, before)
+
+    def _rows_before(self, run: Array, offset: Array, rows: Array, stride: Array) -> Array:
+        return np.where(offset, rows - stride, self._before.take(run))
