@@ -47,9 +47,12 @@ class Inbox:
 
     def warn_once_for_env(self, topic: str, message: str) -> None:
         """Warn of something that all the recorders of an env would notice."""
-        if topic not in self.said_of_env:
+        if topic not in self.said_of_env and topic not in self._said:
             self.said_of_env.add(topic)
             self.warn_once(topic, message)
+
+    def mute(self, topic: str) -> None:
+        self._said.add(topic)
 
     def _announce(self) -> None:
         self.has_news = True

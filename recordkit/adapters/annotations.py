@@ -41,7 +41,7 @@ def annotate(env: Any, /, **values: Any) -> None:
         )
 
 
-def label(env: Any, envs: Any = None, /, **labels: Label | None) -> None:
+def label(env: Any, /, envs: Any = None, **labels: Label | None) -> None:
     """Label the running episode. One that has just ended still counts, until the env is reset.
 
     Args:
@@ -105,7 +105,9 @@ def _layers(env: Any) -> Iterator[Any]:
     while env is not None and id(env) not in seen:
         seen.add(id(env))
         yield env
-        own = getattr(env, "__dict__", {})
+        slots = (name for kind in type(env).__mro__ for name in vars(kind).get("__slots__", ()))
+        own: dict[str, Any] = {name: getattr(env, name, None) for name in slots if name in _WRAPPED}
+        own |= getattr(env, "__dict__", {})
         own = own | own["_modules"] if "_modules" in own else own  # As a torch module has.
         env = next((own[name] for name in own if name in _WRAPPED and own[name] is not None), None)
 

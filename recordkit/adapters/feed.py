@@ -115,7 +115,7 @@ class Feed:
         source = replace(
             with_flags(self.source),
             observation_keys=frozenset((*shapes, *FLAGS)),
-            cameras=cameras_among(shapes),
+            cameras={**cameras_among(shapes), **self.source.cameras},
             # Only a render is always spoilt by the env resetting itself: observations are mended.
             autoreset="same_step" if self._resetting.hides_terminal and is_rendered else "none",
             resets_on_host=self._device is None,

@@ -101,9 +101,9 @@ class ValueLeaves:
 
     def shapes(self, value: Any) -> Shapes:
         keys, values = self.split(value)
-        return {key: self._shape_of(leaf) for key, leaf in zip(keys, values, strict=True)}
+        return {key: self.shape_of(leaf) for key, leaf in zip(keys, values, strict=True)}
 
-    def _shape_of(self, leaf: Any) -> tuple[tuple[int, ...], Any]:
+    def shape_of(self, leaf: Any) -> tuple[tuple[int, ...], Any]:
         if not hasattr(leaf, "dtype") or isinstance(leaf, Mapping):
             return (), None
         dtype = form_of(leaf).numpy_dtype if is_tensor(leaf) else leaf.dtype
@@ -111,7 +111,7 @@ class ValueLeaves:
 
     def split(self, value: Any) -> Row:
         if self._root is None:
-            is_picture = is_rgb(*self._shape_of(value))
+            is_picture = is_rgb(*self.shape_of(value))
             self._root = _root(self._kind, isinstance(value, Mapping), is_picture)
         leaves = dict(value_leaves(value, self._root, is_batched=bool(self._batch)))
         keys = tuple(key if self._root else _apart(key, RESERVED, self._kind) for key in leaves)

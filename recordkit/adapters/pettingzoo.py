@@ -153,6 +153,8 @@ class Parallel(_PettingZoo):
         return result
 
     def step(self, actions: Mapping[Any, Any]) -> Any:
+        if not getattr(self.env, "agents", None):  # It will refuse the step, or ignore it.
+            return self.env.step(actions)
         with self._call:
             self._group.before_step(self._observe)
             acting = [label for label in self.env.agents if label in actions]

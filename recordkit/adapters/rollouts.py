@@ -12,12 +12,19 @@ from recordkit._util.dtypes import Key, key_name
 from recordkit._util.values import is_tensor
 from recordkit.adapters.autoreset import Resetting
 from recordkit.adapters.feed import FLAGS, REWARD, Feed, under_next, with_flags
-from recordkit.adapters.leaves import ValueLeaves, as_flags, cameras_among, own_copy, value_leaves
+from recordkit.adapters.leaves import (
+    Shapes,
+    ValueLeaves,
+    as_flags,
+    cameras_among,
+    own_copy,
+    value_leaves,
+)
 from recordkit.adapters.parts import Parts
-from recordkit.capture.arrays import Value
+from recordkit.capture.arrays import Value, as_numpy
 from recordkit.errors import InputError
 from recordkit.pipeline.rows import as_numbers
-from recordkit.pipeline.source import Objects, Source
+from recordkit.pipeline.source import RESERVED, Objects, Source
 from recordkit.pipeline.tape import Tape
 from recordkit.recorders.group import Group
 
@@ -33,6 +40,9 @@ class RolloutFeed:
     def __init__(self, group: Group, tape: Tape, source: Source, parts: Parts) -> None:
         self._group, self._tape, self._source = group, tape, source
         self._mode = parts.options.autoreset
+        self._info_keys = parts.info_keys
+        self._resetting = Resetting("next_step" if self._mode == "next_step" else "none")
+        self._resetting.hides_terminal = self._mode == "same_step"
         self._is_bound = False
         self._film: Feed | None = None
         self._cameras: list[Key] = []
@@ -43,6 +53,9 @@ class RolloutFeed:
         outputs = rollout.get("next", None) if isinstance(rollout, Mapping) else None
         if not isinstance(outputs, Mapping):
             raise InputError(f"The rollout has no dict under 'next'. {_LAYOUT}")
+        if "reward" in rollout and "reward" not in outputs:
+            raise InputError(f"The rollout's 'reward' belongs under 'next'. {_LAYOUT}")
+        outputs = self._with_info(outputs)
         flags = self._flags(outputs)
         shape = tuple(flags["next", "done"].shape)
         if not shape[0]:
@@ -52,12 +65,26 @@ class RolloutFeed:
         steps |= {("next", *k): v for k, v in self._leaves(outputs, observations, shape).items()}
         steps |= flags
         if not self._is_bound:
-            self._bind(observations.shapes(outputs["observation"]) if _observes(outputs) else {})
+            self._bind(_observed_shapes(rollout, outputs, observations, steps, shape))
+        if self._tape.annotation is not None and self._tape.annotation[0] == self._tape.steps:
+            self._group.inbox.warn_once(
+                "annotate", "annotate() is for step(). Put a rollout's values into the rollout."
+            )
         first_step = self._tape.steps
         self._group.add({key: _time_last(each, shape) for key, each in steps.items()}, shape[0])
         if self._film is not None:
             self._film_steps(self._film, steps, shape[0])
         self._tape.steps = first_step + shape[0]
+
+    def _with_info(self, outputs: Mapping[str, Any]) -> Mapping[str, Any]:
+        """The entries of ``info`` that ``info_keys`` names go where ``step`` would put them."""
+        info = outputs.get("info", None)
+        if not (self._info_keys and isinstance(info, Mapping)):
+            return outputs
+        others = {name: each for name, each in outputs.items() if name != "info"}
+        taken = RESERVED | others.keys()
+        named = (name for name in self._info_keys if name in info.keys())  # noqa: SIM118
+        return others | {f"info_{name}" if name in taken else name: info[name] for name in named}
 
     def _flags(self, outputs: Mapping[str, Any]) -> dict[Key, Value]:
         """All three, from whichever are given. ``done`` alone means terminated, as in TorchRL."""
@@ -109,6 +136,8 @@ class RolloutFeed:
         group.bind_values(source, self._tape)
         if group.video is not None:
             group.video.close()
+            if group.episodes is not None:  # Their warning says more.
+                group.video.inbox.mute("terminal")
             named = group.video.asked_options
             self._cameras = [*cameras_among(shapes), *(key for key in named.looks if key in keys)]
             if self._cameras:
@@ -120,13 +149,21 @@ class RolloutFeed:
         video, batch = self._group.video, self._source.batch
         assert video is not None
         video.steps = self._tape.steps
-        resetting = Resetting("next_step" if self._mode == "next_step" else "none")
-        resetting.hides_terminal = self._mode == "same_step"
         leaves = ValueLeaves("observation", batch), ValueLeaves("action", batch)
         source = replace(self._source, render=None)
-        return Feed(video, self._tape, source, leaves, resetting, ())
+        return Feed(video, self._tape, source, leaves, self._resetting, ())
+
+    def _notice_resets(self, steps: dict[Key, Any]) -> None:
+        """A terminal picture that the next episode begins with was never the terminal one."""
+        key, done = self._cameras[0], as_numpy(steps["next", "done"][:-1])
+        if done.any() and key in steps and ("next", *key) in steps:
+            row, *lane = np.argwhere(done)[0].tolist()
+            last, first = steps["next", *key][row, *lane], steps[key][row + 1, *lane]
+            self._resetting.hides_terminal = bool((last == first).all())
 
     def _film_steps(self, film: Feed, steps: dict[Key, Any], length: int) -> None:
+        if self._mode is None:
+            self._notice_resets(steps)
         for row in range(length):
             before, after = (
                 _cameras_at(steps, each, self._cameras, row) for each in ((), ("next",))
@@ -138,8 +175,28 @@ class RolloutFeed:
             action = steps.get(("action",))
             film.before_step({} if action is None else action[row])
             reward = steps[REWARD][row] if REWARD in steps else 0.0
+            if not after:
+                self._group.inbox.warn_once(
+                    "no next", "The rollout has no observation under 'next', so it is not filmed."
+                )
+                film.cancel_step()
+                break
             film.step(after, reward, terminated, truncated | (self._done & ~terminated))
         self._done, film.observation = own_copy(self._done), None  # The rollout may be reused.
+
+
+def _observed_shapes(
+    rollout: Mapping[str, Any],
+    outputs: Mapping[str, Any],
+    observations: ValueLeaves,
+    steps: dict[Key, Any],
+    shape: tuple[int, ...],
+) -> Shapes:
+    """Whatever its name, a value that is both given to a step and returned by it is observed."""
+    twice = [key for key in steps if ("next", *key) in steps and key[0] not in RESERVED]
+    shapes = {key: observations.shape_of(steps[key]) for key in twice}
+    holder = next(filter(_observes, (outputs, rollout)), None)
+    return shapes | ({} if holder is None else observations.shapes(holder["observation"]))
 
 
 def _observes(entries: Mapping[str, Any]) -> bool:

@@ -7,10 +7,11 @@ from typing import Any
 
 import numpy as np
 
+from recordkit._util.dtypes import Key
 from recordkit.adapters.autoreset import Resetting
 from recordkit.adapters.describe import description
 from recordkit.adapters.feed import Feed
-from recordkit.adapters.leaves import SpaceLeaves
+from recordkit.adapters.leaves import SpaceLeaves, cameras_among
 from recordkit.adapters.parts import Parts
 from recordkit.adapters.probe import Facts, LocalPeek, SubEnvPeek, probe
 from recordkit.adapters.proxy import Adapter
@@ -23,7 +24,7 @@ _METHODS = ("get_action_meanings", "__str__")
 class VecEnv(Adapter):
     """It resets within its step, and gives a list of infos with the terminal observations."""
 
-    CALLS = ("reset", "step", "step_async", "step_wait")
+    CALLS = ("reset", "step", "step_async", "step_wait", "env_method")
 
     def __init__(self, env: Any, parts: Parts) -> None:
         super().__init__(env, parts)
@@ -37,8 +38,11 @@ class VecEnv(Adapter):
             fps=facts.fps,
             render=None if facts.renderer == "none" else renderer(env.unwrapped, _render),
             prefers_render=parts.prefers_render,
+            cameras=_gray_stacks(env, leaves[0]),
             description=description(env, facts, leaves[0].spaces, leaves[1].spaces),
         )
+        if self._group.video is not None:  # No VecEnv can be drawn before it resets.
+            self._group.video.inbox.mute("terminal")
         resetting = Resetting("same_step")
         self._feed = Feed(self._group, self._tape, source, leaves, resetting, parts.info_keys)
         self._not_truncated = np.zeros(env.num_envs, bool)
@@ -64,6 +68,13 @@ class VecEnv(Adapter):
         with self._call:
             return self._tell(self.env.step_wait())
 
+    def env_method(self, method_name: str, *args: Any, **kwargs: Any) -> Any:
+        """A reset or step of a sub-env by this way is not seen, so the episodes are cut there."""
+        if method_name in ("reset", "step"):
+            self._feed.observation = None
+            self._group.lose_call()
+        return self.env.env_method(method_name, *args, **kwargs)
+
     def _tell(self, result: Any) -> Any:
         observation, reward, dones, infos = result
         terminated, truncated, finals = np.asarray(dones, bool), self._not_truncated, None
@@ -76,6 +87,20 @@ class VecEnv(Adapter):
         info = _by_name(infos, self.parts.info_keys)
         self._feed.step(observation, reward, terminated, truncated, info, finals, reset_info={})
         return result
+
+
+def _gray_stacks(env: Any, observations: SpaceLeaves) -> dict[Key, str]:
+    """The layouts of gray frames that ``VecFrameStack`` has stacked, which look like colours."""
+    while env is not None and "stacked_obs" not in vars(env):
+        env = vars(env).get("venv")
+    count = getattr(vars(env)["stacked_obs"], "n_stack", None) if env is not None else None
+    shapes = observations.shapes()
+    cameras = {key: shapes[key][0] for key in cameras_among(shapes)}
+    return {
+        key: "HWS" if shape[-1] == count else "SHW"
+        for key, shape in cameras.items()
+        if len(shape) == 3 and min(shape) == count
+    }
 
 
 def _render(base: Any, envs: Sequence[int]) -> list[Any]:

@@ -31,7 +31,7 @@ class Lanes:
         if envs is not None and max(envs) >= self.total:
             raise InputError(
                 f"envs={list(envs)} is out of range: the env has {self.total} sub-env(s), "
-                "numbered from 0."
+                "numbered from 0. The same holds for episode_envs."
             )
         self.envs = tuple(range(self.total) if envs is None else envs)
         self.count = len(self.envs)

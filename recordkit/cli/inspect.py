@@ -57,7 +57,8 @@ def ls(
         table = {"id": shown.values("id")} | shown.summary(*column or ())
         return len(episodes), table, shown.labels
 
-    listed, tables = [], shared.for_each(shared.recordings_in(path), table_of)
+    recordings = shared.open_together(shared.recordings_in(path))
+    listed, tables = [], {folder: table_of(each) for folder, each in recordings.items()}
     for folder, (count, table, labels) in tables.items():
         if as_json:
             for at, row in enumerate(_rows(table)):

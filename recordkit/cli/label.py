@@ -2,8 +2,6 @@
 
 from __future__ import annotations
 
-import json
-from contextlib import suppress
 from typing import Annotated, Any
 
 import typer
@@ -11,13 +9,14 @@ import typer
 from recordkit.cli import shared
 from recordkit.cli.shared import Best, Ids, PathArgument, Where, Worst
 from recordkit.errors import InputError
+from recordkit.reading.query.syntax import literal
 
 
 def label(
     path: PathArgument,
     labels: Annotated[
         list[str] | None,
-        typer.Argument(help="NAME=VALUE. A number, true and false are that; all else is text."),
+        typer.Argument(help="NAME=VALUE. As in a query, quotes make a number text."),
     ] = None,
     where: Where = "",
     best: Best = None,
@@ -41,9 +40,4 @@ def _parsed(argument: str) -> tuple[str, Any]:
     name, sign, text = argument.partition("=")
     if not sign:
         raise InputError(f"Write a label as NAME=VALUE, got {argument!r}.")
-    with suppress(ValueError, RecursionError):
-        value = json.loads(text, parse_constant=str)
-        # Text that a number would spell otherwise, such as 1.10 or 1e3, stays text.
-        if isinstance(value, int | float) and json.dumps(value) == text:
-            return name, value
-    return name, text
+    return name, literal(text)

@@ -7,7 +7,7 @@ import math
 from collections.abc import Callable, Iterable, Iterator, Sequence
 from contextlib import contextmanager
 from pathlib import Path
-from typing import Annotated, Any, TypeVar
+from typing import Annotated, Any
 
 import typer
 from rich import box
@@ -17,12 +17,10 @@ from rich.table import Table
 from rich.text import Text
 
 from recordkit._util.names import printable
-from recordkit.errors import InputError, warn
+from recordkit.errors import InputError
 from recordkit.reading.folders import find_recordings
-from recordkit.reading.query.syntax import UnknownNameError
 from recordkit.reading.recording import Recording, open_recording
 
-T = TypeVar("T")
 PathArgument = Annotated[Path, typer.Argument(help="A recording, a run, or a folder of runs.")]
 Json = Annotated[bool, typer.Option("--json", help="Print JSON for scripts.")]
 Where = Annotated[str, typer.Option(help="A query, such as 'return<0 and max(action)>0.9'.")]
@@ -36,19 +34,13 @@ def recordings_in(path: Path) -> list[Path]:
     return find_recordings(path) or [path]
 
 
-def for_each(folders: Sequence[Path], job: Callable[[Recording], T]) -> dict[Path, T]:
-    """A recording that lacks a name which the query has is passed over, unless all do."""
-    results, errors = {}, {}
-    for folder in folders:
-        try:
-            results[folder] = job(open_recording(folder))
-        except UnknownNameError as error:
-            errors[folder] = error
-    for folder, problem in errors.items():
-        if not results:
-            raise problem
-        warn(f"{folder} is left out. {problem}")
-    return results
+def open_together(folders: Sequence[Path]) -> dict[Path, Recording]:
+    """A query on any of them knows the names of all, so a label that one lacks is merely unset."""
+    opened = {folder: open_recording(folder) for folder in folders}
+    joined, found, start = Recording.join(opened.values()), {}, 0
+    for folder, each in opened.items():
+        found[folder], start = joined[start : start + len(each)], start + len(each)
+    return found
 
 
 def ranked_first(episodes: Recording, best: int | None, worst: int | None) -> Recording:
@@ -62,7 +54,7 @@ def choose(
 ) -> Recording:
     """The episodes that the options pick, of all the recordings together."""
     folders = [folder for path in paths for folder in recordings_in(path)]
-    episodes = Recording.join(for_each(folders, lambda each: each.where(where)).values())
+    episodes = Recording.join(map(open_recording, dict.fromkeys(folders))).where(where)
     episodes = ranked_first(episodes, best, worst)
     if not ids:
         return episodes

@@ -2,7 +2,6 @@
 
 from __future__ import annotations
 
-from recordkit.errors import warn
 from recordkit.formats.job import Job
 
 
@@ -10,8 +9,6 @@ def write_tensordict(job: Job) -> None:
     from recordkit.reading.transitions import Transitions
 
     steps, whole = Transitions(job.episodes, job.numeric_keys("tensordict")), None
-    if partial := steps.leave_out(steps.partial_keys + steps.absent_keys):
-        warn(f"Left out of the tensordict, because some steps lack them: {partial}.")
     for positions, piece in steps.pieces():
         job.report(int(steps.index.edges.searchsorted(positions.start)))
         if whole is None:

@@ -31,6 +31,12 @@ TERMINAL_WARNING = (
     "as Stable-Baselines3's do. With a Gymnasium vector env, use autoreset_mode=DISABLED; on Isaac "
     "Lab 3, set compute_final_obs; to a LoopRecorder, pass final_observation=."
 )
+ROLLOUT_WARNING = (
+    "In these rollouts an episode begins with the observation that the last one ended with, so "
+    "terminal observations are marked missing. Say what the env does: autoreset='same_step' if it "
+    "resets within its step, or 'next_step' if its next step is the reset, as in a Gymnasium "
+    "vector env. Until then such a reset is stored as a step."
+)
 
 
 class Objects(list[Any]):

@@ -55,6 +55,8 @@ class FileStorage(TensorStorage):
         return self.get(index)
 
     def get(self, index: Any) -> Any:
+        if isinstance(index, str) or (isinstance(index, tuple) and isinstance(index[0], str)):
+            return self._all[index]
         if isinstance(index, tuple) and len(index) == 1:
             index = index[0]
         if isinstance(index, slice):
@@ -98,6 +100,9 @@ class _Unread:
 
     def __len__(self) -> int:
         return len(self._positions)
+
+    def __contains__(self, key: Any) -> bool:
+        return self._transitions.value(self._transitions.block(range(1)), as_key(key)) is not None
 
     @functools.cached_property
     def _block(self) -> Block:

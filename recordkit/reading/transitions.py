@@ -49,6 +49,13 @@ class Transitions:
         self.coverage = coverage(self.index, self._named(wanted))
         self.keys = [key for key, has in self.coverage.items() if has != Coverage.NONE]
         shards = [shard for shard, _, _ in self.index.places.by_shard()]
+        for key in self.keys:
+            shapes = {str(list(each.schema[key].shape)) for each in shards if key in each.schema}
+            if len(shapes) > 1:
+                raise InputError(
+                    f"{key_name(key)!r} has the shapes {' and '.join(sorted(shapes))} in different "
+                    "episodes. Leave it out with keys=, or choose episodes of one env."
+                )
         self._groups = {key: group for shard in shards for key, group in shard.groups.items()}
         # These keep their masks in a selection that happens to lack no terminal observation.
         doubted = [shard for shard in shards if shard.header.get("may_lack_terminal")]
@@ -62,7 +69,9 @@ class Transitions:
         if wanted is None:
             return list(self.schema)
         found: list[Key] = []
-        for given in [wanted] if isinstance(wanted, str) else wanted:
+        is_one = isinstance(wanted, str) or (isinstance(wanted, tuple) and wanted in self.schema)
+        given: Any
+        for given in [wanted] if is_one else wanted:
             start = given if given in self.schema else find_group(given, self.schema)
             keys = [key for key in self.schema if key[: len(start)] == start]
             if not keys and start != TRAJECTORY:

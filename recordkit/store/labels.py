@@ -119,6 +119,11 @@ class Labels:
         own, others = (log.catch_up().values.get(name, {}) for log in self._logs)
         return np.fromiter(map((own | others).get, episodes), object, len(episodes))
 
+    def values(self, name: str) -> list[Label | None]:
+        """Every value that a label has."""
+        own, others = (log.catch_up().values.get(name, {}) for log in self._logs)
+        return list((own | others).values())
+
     def damage(self) -> list[str]:
         return [
             f"{log.path} has no readable label on line {line}"

@@ -226,7 +226,12 @@ class Shard:
             own, output = (self.columns.get(("steps", each)) for each in (key, ("next", *key)))
             model = own or self.columns["starts", key]
             dtype = model.numpy_dtype
-            if own is None and output is not None and output.shape == model.shape:
+            if (
+                own is None
+                and output
+                and output.shape == model.shape
+                and output.dtype != model.dtype
+            ):
                 kinds = {dtype.kind, output.numpy_dtype.kind}  # A reset may give another dtype.
                 dtype = np.result_type(dtype, output.numpy_dtype) if kinds <= set("biuf") else dtype
             found[key] = fmt.KeyInfo(model.shape, dtype, model.encoding)

@@ -143,6 +143,17 @@ class ShardWriter:
         self._labels.append(label_line(episodes, labels))
         self.pending_bytes += len(self._labels[-1])
 
+    def widened(self, table: str, key: Key, value: Array) -> Array:
+        """The rows in the dtype of the key's column, if that holds every value of theirs."""
+        column = self._columns.get((table, key))
+        if column is None or column.numpy_dtype == value.dtype:
+            return value
+        is_plain = {column.numpy_dtype.kind, value.dtype.kind} <= set("biuf")
+        if is_plain and np.can_cast(value.dtype, column.numpy_dtype):
+            wide = value.astype(column.numpy_dtype)
+            return wide if value.dtype.kind == "f" or (abs(wide) < 2**53).all() else value
+        return value
+
     def misfit(self, table: str, key: Key, value: Array) -> InputError | None:
         """Why the rows ``value`` cannot go into the key's column, if they cannot."""
         column = self._columns.get((table, key))
@@ -151,7 +162,7 @@ class ShardWriter:
         return InputError(
             f"{key_name(key)!r} was {column.dtype} {list(column.shape)} and is now "
             f"{name_of(value.dtype)} {list(value.shape[1:])}. Pad or cast the value, or leave it "
-            "out with in_keys=."
+            "out with in_keys= (under record(), episode_keys=)."
         )
 
     def append(

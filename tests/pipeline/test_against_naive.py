@@ -256,7 +256,11 @@ def for_the_product(options, failures):
 
 
 def observations(episode, key):
-    name = "observation" if ("next", "observation") in episode else "pixels"
+    name = (
+        "observation"
+        if ("next", "observation") in episode or "observation" in episode
+        else "pixels"
+    )
     if (*key, name) not in episode:
         return [None] * len(episode.steps)
     values, present = np.ma.getdata(episode[*key, name]), episode.present((*key, name))

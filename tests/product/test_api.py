@@ -98,7 +98,9 @@ def test_a_changed_call_is_noticed():
 
 def test_everything_public_is_in_the_manual():
     manual = "\n".join(page.read_text() for page in (ROOT / "docs").glob("*.md"))
-    known = set(re.findall(r"\w+", " ".join(re.findall(r"```.*?```|`[^`]+`", manual, re.DOTALL))))
+    known = set(
+        re.findall(r"\w+", " ".join(re.findall(r"```.*?```|``.+?``|`[^`]+`", manual, re.DOTALL)))
+    )
     known |= {name for kind in INHERITED for name in dir(kind)}
     public = {name.removeprefix("gym.") for name in NAMES} | set(HANDED.split())
     for kind in filter(inspect.isclass, (NAMES | RETURNED).values()):

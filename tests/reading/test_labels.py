@@ -190,12 +190,14 @@ def test_an_env_with_no_recorder_is_refused():
 
 
 def test_the_command(folder):
-    result = cli("label", folder, "--where", "env=2", "n=3", "ok=true", "v=1.10", f"task={TEXT}")
+    result = cli(
+        "label", folder, "--where", "env=2", "n=0.50", "ok=True", "v='1.10'", f"task={TEXT}"
+    )
     assert "Labelled 2" in result.stdout
     [first, second] = open_recording(folder).where("ok")
     assert cli("label", folder, "--id", first.id, "--remove", "task").returncode == 0
-    assert first.labels == {"n": 3, "ok": True, "v": "1.10"} and second.labels["task"] == TEXT
-    assert "--all" in cli("label", folder, "n=4").stderr and first.labels["n"] == 3
+    assert first.labels == {"n": 0.5, "ok": True, "v": "1.10"} and second.labels["task"] == TEXT
+    assert "--all" in cli("label", folder, "n=4").stderr and first.labels["n"] == 0.5
 
 
 @pytest.fixture

@@ -57,7 +57,7 @@ def test_an_env_that_is_wrapped_after_its_reset(exact, make):
         shown = [read(frame) for frame in each.frames()]
         assert shown == episode(0, number, range(number == 0, 5))
         [camera] = each.cameras()
-        assert [(at, read(frame)[2]) for at, frame in camera.frames()][-2:] == [(3, 3), (4, 4)]
+        assert [(at, read(frame)[2]) for at, frame in camera.pictures()][-2:] == [(3, 3), (4, 4)]
 
 
 class Careless(GymPainted):

@@ -118,13 +118,14 @@ class GymFeed(Feed):
             self._is_wanted, self._is_reset, self._inputs = is_wanted, False, (given, None)
             self._tell(*result)
             return result
-        self.observation = observation
+        self.observation, self._is_unfinished = observation, done
         if is_wanted:
             recorder.step(keys, (given, observation, terminated, truncated, done, reward))  # type: ignore[arg-type]
         else:
             recorder.pass_step()
         if done:
             self._note_end(_ENDED)
+            self._is_unfinished = False
         return result
 
     def _with_batch_axis(self, action: Any) -> Any:

@@ -37,6 +37,6 @@ def first_steps(places: Places, condition: str) -> Array:
 
 
 def successes(places: Places) -> Array | None:
-    """1, 0 or NaN for each episode, or None if no key says whether it succeeded."""
-    scope = EpisodeScope(places)
-    return None if (success := scope.success()) is None else scope.column(success)
+    """1, 0 or NaN for each episode, or None if no key or label says whether it succeeded."""
+    success = EpisodeScope(places).success()
+    return None if success is None else success.data[:, 0]

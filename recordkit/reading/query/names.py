@@ -9,10 +9,10 @@ from typing import Any
 
 import numpy as np
 
-from recordkit._util.dtypes import Array, Key, key_names
+from recordkit._util.dtypes import Array, Key, is_float, key_names
 from recordkit._util.values import flatten
 from recordkit.reading.header import names_of
-from recordkit.reading.query.syntax import Name, QueryError, UnknownNameError, nearest
+from recordkit.reading.query.syntax import Name, QueryError, nearest
 from recordkit.reading.query.values import Value, of_objects
 from recordkit.store import format as fmt
 from recordkit.store.index import Places
@@ -91,10 +91,12 @@ class Names:
     def read(self, places: Places, name: str) -> Value:
         """The value of a name that ``full`` has given, for each episode."""
         if name.startswith(_LABEL):
-            return of_objects(label_column(places, name.removeprefix(_LABEL)))
+            name = name.removeprefix(_LABEL)
+            everything = [each for shard in self._shards for each in shard.labels.values(name)]
+            return of_objects(label_column(places, name), everything)
         if name.startswith(_METADATA):
-            found = (each.get(name.removeprefix(_METADATA)) for each in self._metadata)
-            return of_objects(np.fromiter(found, object)[places.shard])
+            found = [each.get(name.removeprefix(_METADATA)) for each in self._metadata]
+            return of_objects(np.fromiter(found, object)[places.shard], found)
         return Value(field(places, name)[:, None])
 
     def unknown(self, name: Name, is_in_step: bool) -> QueryError:
@@ -102,12 +104,29 @@ class Names:
         hint = nearest(name.text, sorted(self.keys, key=len) if is_in_step else known)
         if self.full(name.text.partition("/")[0]):
             hint = " To divide, put spaces around the /."
+        elif name.is_bare and not is_in_step:
+            hint += f" For a label that no episode has yet, write label.{name.text}."
         problem = f"there is no key, field or label {name.text!r}.{hint}"
-        return UnknownNameError(problem, name.position)
+        return QueryError(problem, name.position)
 
     def is_text(self, key: Key) -> bool:
         infos = (shard.schema.get(key) for shard in self._shards)
         return next(filter(None, infos)).encoding == "json"
+
+    def is_known(self, text: str) -> bool:
+        return text in self.keys or self.full(text) is not None
+
+    def value_names(self, key: Key) -> list[str]:
+        """The names of what a discrete key chooses among."""
+        shard = next(each for each in self._shards if key in each.schema)
+        info, names = shard.schema[key], self.dimension_names(key, shard)
+        is_per_entry = is_float(info.dtype) and math.prod(info.shape) > 1
+        return [] if is_per_entry else names
+
+    def is_one_hot(self, key: Key) -> bool:
+        """Whether its names are for the entries of its last axis, and not for their values."""
+        shape = next(each.schema[key].shape for each in self._shards if key in each.schema)
+        return len(self.value_names(key)) > 1 and shape[-1:] == (len(self.value_names(key)),)
 
     def dimension_names(self, key: Key, shard: Shard) -> list[str]:
         found = (names_of(key, each.header) for each in (shard, *self._shards))
@@ -127,6 +146,10 @@ class Names:
             index[axis] = slice(None)
         for _, text in named:
             axis, entry = self._named_entry(text, name, key, shard)
+            if index[axis] != slice(None):
+                raise QueryError(
+                    f"{text!r} is on an axis that has an index already.", name.position
+                )
             index[axis] = entry
         try:
             entries = np.arange(math.prod(shape)).reshape(shape)[tuple(index)].reshape(-1)

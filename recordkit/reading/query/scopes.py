@@ -6,11 +6,12 @@ import abc
 import itertools
 import math
 from collections.abc import Iterator
+from dataclasses import replace
 from typing import Any
 
 import numpy as np
 
-from recordkit._util.dtypes import SUCCESS_KEYS, Array, key_name
+from recordkit._util.dtypes import SUCCESS_KEYS, Array, Key, is_float, key_name
 from recordkit.reading.query import values
 from recordkit.reading.query.names import Names
 from recordkit.reading.query.syntax import (
@@ -56,7 +57,32 @@ class _Scope(abc.ABC):
     def _reduce(self, call: Call) -> Value: ...
 
     def _discrete_names(self, node: Node) -> list[str]:
-        return []
+        """The names of the values that a discrete key takes, if the node gives such values."""
+        key = self._discrete_key(node)
+        return [] if key is None or self.names.is_one_hot(key) else self.names.value_names(key)
+
+    def _discrete_key(self, node: Node) -> Key | None:
+        while isinstance(node, Call) and node.function in ("first", "last", "min", "max"):
+            node = node.argument
+        return self.names.keys.get(node.text) if isinstance(node, Name) else None
+
+    def _with_one_hot(self, chain: Chain) -> Chain:
+        """For a one-hot key, ``action = right`` means ``action[right] = 1``."""
+        left, right = chain.operands[:2]
+        key = self._discrete_key(left)
+        word = getattr(right, "value", None) or getattr(right, "text", None)
+        if chain.operators not in (("=",), ("!=",)) or not (key and self.names.is_one_hot(key)):
+            return chain
+        if word not in self.names.value_names(key):
+            return chain
+
+        def indexed(node: Node) -> Node:
+            if isinstance(node, Name):
+                return replace(node, index=(*node.index, str(word)), is_bare=False)
+            assert isinstance(node, Call)
+            return replace(node, argument=indexed(node.argument))
+
+        return replace(chain, operands=(indexed(left), Constant(right.position, 1.0)))
 
     def value(self, node: Node) -> Value:
         if isinstance(node, Constant):
@@ -65,7 +91,7 @@ class _Scope(abc.ABC):
             return self._name(node)
         if isinstance(node, Chain):
             is_comparison = node.operators[0] in values.COMPARISONS
-            return self._compare(node) if is_comparison else self._combine(node)
+            return self._compare(self._with_one_hot(node)) if is_comparison else self._combine(node)
         assert isinstance(node, Call)
         if node.function not in ("not", "-", "abs"):
             return self._reduce(node)
@@ -73,7 +99,7 @@ class _Scope(abc.ABC):
         if node.function == "not":
             return Value(~truth(inner), inner.present)
         data = numbers(inner, node.argument.position)
-        return Value(-data if node.function == "-" else abs(data), inner.present)
+        return Value(-data if node.function == "-" else abs(data), inner.present, inner.precision)
 
     def _combine(self, chain: Chain) -> Value:
         left = self.value(chain.operands[0])
@@ -81,7 +107,12 @@ class _Scope(abc.ABC):
             right = self.value(node)
             values.check_sizes(left, right, node.position)
             if sign == "or":
-                left = Value(truth(left) | truth(right), left.present | right.present)
+                holds = truth(left) | truth(right)
+                # One side that is true is enough, even where the other is missing.
+                present: Any = left.present & right.present
+                for side in () if present is True else (left, right):
+                    present = present | (side.present & truth(side).any(1))
+                left = Value(holds, present)
             elif sign == "and":
                 left = Value(truth(left) & truth(right), left.present & right.present)
             else:
@@ -104,7 +135,8 @@ class _Scope(abc.ABC):
         discrete = [] if left.is_text else self._discrete_names(left_node)
         if isinstance(node, Name) and node.is_bare:
             is_full_name = node.text.startswith(("label.", "metadata."))
-            if (left.is_text and not is_full_name) or node.text in discrete:
+            is_typo = bool(discrete) and not self.names.is_known(node.text)
+            if (left.is_text and not is_full_name) or node.text in discrete or is_typo:
                 node = Constant(node.position, node.text)
         if left.is_text or not (isinstance(node, Constant) and isinstance(node.value, str)):
             return self.value(node)
@@ -119,8 +151,18 @@ class _Scope(abc.ABC):
     def _holds(self, sign: str, left: Value, right: Value, left_node: Node, node: Node) -> Array:
         is_nan = isinstance(node, Constant) and not right.is_text and np.isnan(right.data).all()
         if is_nan:
-            return np.asarray(np.isnan(numbers(left, left_node.position)) != (sign == "!="))
+            is_recorded = np.reshape(left.present, (-1, 1))
+            found = np.isnan(numbers(left, left_node.position)) & is_recorded
+            return np.asarray(found != (sign == "!="))
+        if _is_written_out(node):
+            right = values.rounded_as(right, left)
+        elif _is_written_out(left_node):
+            left = values.rounded_as(left, right)
         return values.compared(sign, left, right)
+
+
+def _is_written_out(node: Node) -> bool:
+    return next(names_in(node), None) is None
 
 
 class EpisodeScope(_Scope):
@@ -135,19 +177,23 @@ class EpisodeScope(_Scope):
         with np.errstate(all="ignore"):
             return np.broadcast_to(self.value(node).data[:, 0], len(self._places)).copy()
 
-    def success(self) -> Call | None:
-        """Whether the last step had succeeded, if the recording has a key that says."""
-        for name in map(key_name, SUCCESS_KEYS):
-            if name in self.names.keys:
-                return Call(0, "last", Call(0, "all", Name(0, name, (), False)))
-        return None
+    def success(self) -> Value | None:
+        """For each episode its label of that name, or else what its last step says, if any does."""
+        keys = [name for name in map(key_name, SUCCESS_KEYS) if name in self.names.keys]
+        found = [self._reduce(Call(0, "last", Call(0, "all", Name(0, n, (), False)))) for n in keys]
+        if not (label := self.names.read(self._places, "label.success")).is_text:
+            found.insert(0, label)
+        data = np.full((len(self._places), 1), np.nan)
+        for each in found:
+            data = np.where(np.isnan(data), each.data, data)
+        return Value(data, ~np.isnan(data[:, 0])) if found else None
 
     def _name(self, name: Name) -> Value:
         if name.text not in self._found:
-            if full := self.names.full(name.text):
+            if name.text == "success" and (success := self.success()) is not None:
+                self._found[name.text] = success
+            elif full := self.names.full(name.text):
                 self._found[name.text] = self.names.read(self._places, full)
-            elif name.text == "success" and (success := self.success()):
-                self._found[name.text] = self._reduce(success)
             elif name.text in self.names.keys:
                 raise QueryError(
                     f"{name.text!r} has a value at each step. Put it, or the condition on it, in "
@@ -210,7 +256,9 @@ class EpisodeScope(_Scope):
 
     def _at_one_step(self, call: Call) -> Value:
         data, present = np.full(len(self._places), np.nan), np.zeros(len(self._places), bool)
+        precision = None
         for episodes, _, value in self._blocks(call):
+            precision = value.precision
             if (size := value.data.shape[1]) != 1:
                 raise QueryError(
                     f"this has {size} values a step. Pick one, as with [0], or reduce them, as "
@@ -220,12 +268,14 @@ class EpisodeScope(_Scope):
             data = data.astype(object) if value.is_text else data
             data[episodes], present[episodes] = value.data[:, 0], value.present
         data[~present] = None if data.dtype == object else np.nan
-        return Value(data[:, None], present)
+        return Value(data[:, None], present, precision)
 
     def _over_steps(self, call: Call) -> Value:
         merge, blank = _MERGES[call.function]
         totals, counts = np.full(len(self._places), blank), np.zeros(len(self._places), np.int64)
+        precision = None
         for episodes, scope, value in self._blocks(call):
+            precision = value.precision if call.function in ("min", "max") else None
             each = np.broadcast_to(_within_steps(call, value), len(episodes))
             if call.function == "first_step":
                 each = np.where(each, scope.steps.numbers, np.nan)
@@ -240,7 +290,7 @@ class EpisodeScope(_Scope):
             counts[at] += found * value.data.shape[1]
         totals = totals / counts if call.function == "mean" else totals
         totals[counts == 0] = False if totals.dtype == bool else np.nan
-        return Value(totals[:, None], counts > 0)
+        return Value(totals[:, None], counts > 0, precision)
 
 
 def _within_steps(call: Call, value: Value) -> Array:
@@ -265,7 +315,8 @@ class StepScope(_Scope):
 
     def _of_episodes(self, node: Node) -> Value:
         """Not missing, even if it is for the episode: that would hide the step."""
-        return Value(self._outer.value(node).data[self.episodes])
+        value = self._outer.value(node)
+        return Value(value.data[self.episodes], True, value.precision)
 
     def _name(self, name: Name) -> Value:
         key, shard = self.names.keys.get(name.text), self.steps.shard
@@ -279,20 +330,14 @@ class StepScope(_Scope):
             return Value(np.full((count, 1), None if is_text else np.nan), np.zeros(count, bool))
         found = self.steps.read(key, self.names.entries(name, key, shard))
         data = np.ma.getdata(found).reshape(count, math.prod(found.shape[1:]))
+        precision = data.dtype if is_float(data.dtype) and data.dtype.kind != "c" else None
         if data.dtype != object:
             data = (abs(data) if data.dtype.kind == "c" else data).astype(np.float64)
         if not isinstance(found, np.ma.MaskedArray):
-            return Value(data)
+            return Value(data, True, precision)
         present = self.steps.present(key)
         data[~present] = None if data.dtype == object else np.nan
-        return Value(data, present)
-
-    def _discrete_names(self, node: Node) -> list[str]:
-        key = self.names.keys.get(node.text) if isinstance(node, Name) and not node.index else None
-        info = self.steps.shard.schema.get(key or ())
-        if key is None or (info and math.prod(info.shape) != 1):
-            return []
-        return self.names.dimension_names(key, self.steps.shard)
+        return Value(data, present, precision)
 
     def _reduce(self, call: Call) -> Value:
         """Inside another function, a reduction is over the entries of one step."""
@@ -303,4 +348,5 @@ class StepScope(_Scope):
         data = data / value.data.shape[1] if call.function == "mean" else data
         if data.dtype == bool:
             data = data & value.present
-        return Value(data[:, None], value.present)
+        precision = value.precision if call.function in ("min", "max") else None
+        return Value(data[:, None], value.present, precision)

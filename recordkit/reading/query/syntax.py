@@ -17,12 +17,13 @@ FUNCTIONS = (*REDUCTIONS, "first", "last", "first_step", "abs")
 
 _WORDS = {"true": 1.0, "false": 0.0, "nan": math.nan, "inf": math.inf, "infinity": math.inf}
 _SPACE = re.compile(r"\s*")
-_NUMBER = re.compile(r"(\d+(_\d+)*\.?\d*|\.\d+)([eE][-+]?\d+)?(?![\w.])")
+_NUMBER = re.compile(r"((\d{1,3}(,\d{3})+|\d+(_\d+)*)\.?\d*|\.\d+)([eE][-+]?\d+)?(?![\w.])")
+_DECIMAL_COMMA = re.compile(r",\d")
 _WHOLE = re.compile(r"-?\d{1,18}(?![\w.])")
-_NAME = re.compile(r"[^\W\d][\w./~]*|`[^`]*`")
+_NAME = re.compile(r"((label|metadata)\.)?`[^`]*`|[^\W\d][\w./~]*")
 _TEXT = re.compile(r"\"[^\"]*\"|'[^']*'")
 _COMPARISON = re.compile(r"<=|>=|!=|==|<|>|=")
-_OR, _AND, _NOT = (re.compile(rf"{word}(?![\w./~])") for word in ("or", "and", "not"))
+_OR, _AND, _NOT = (re.compile(rf"(?i){word}(?![\w./~])") for word in ("or", "and", "not"))
 _PLUS, _TIMES = re.compile(r"[-+]"), re.compile(r"[*/]")
 # These are compared with text that may be anything, such as "host-3:1234", and needs no quotes.
 _TEXT_FIELDS = ("end", "worker", "id")
@@ -39,10 +40,6 @@ class QueryError(InputError):
             place = f"at {rest[:30] + '...' * (len(rest) > 30)!r}" if rest else "its end"
             problem = f"At character {position + 1} of the query, {place}: {problem}"
         super().__init__(problem)
-
-
-class UnknownNameError(QueryError):
-    """A name that this recording doesn't have, though another may."""
 
 
 def nearest(name: str, known: Iterable[str]) -> str:
@@ -157,6 +154,10 @@ class _Parser:
 
     def _and(self) -> str:
         """A comma says "and" too, and so does a condition that merely follows another."""
+        if self._sees(",") and self._calls:
+            raise QueryError("a function takes one argument. Join conditions with and.", self.at)
+        if self._text[self.at - 1 : self.at].isdigit() and self._sees(_DECIMAL_COMMA):
+            raise QueryError("write a fraction with a point, as in 1.5.", self.at)
         if self._take(",") or self._take(_AND):
             return "and" if self.skip() < len(self._text) else ""
         return "and" if self._sees(_NAME) and not self._sees(_OR) else ""
@@ -196,13 +197,13 @@ class _Parser:
     def _atom(self) -> Node:
         position = self.skip()
         if number := self._take(_NUMBER):
-            return Constant(position, float(number))
+            return Constant(position, _number(number))
         if text := self._take(_TEXT):
             return Constant(position, text[1:-1])
         if self._take("("):
             return self._bracketed()
         word = self._take(_NAME)
-        if not word or word in ("and", "or", "not"):
+        if not word or word.lower() in ("and", "or", "not"):
             is_open = self._text[position : position + 1] in ("'", '"', "`")
             problem = "this quote is never closed." if is_open else "expected a name or a value."
             raise QueryError(problem, position)
@@ -210,7 +211,7 @@ class _Parser:
             return Constant(position, _WORDS[word.lower()])
         if not self._take("("):
             index = tuple(self._index())
-            return Name(position, word.strip("`"), index, word[0] != "`" and not index)
+            return Name(position, word.replace("`", ""), index, "`" not in word and not index)
         if word not in FUNCTIONS:
             raise QueryError(f"there is no function {word!r}.{nearest(word, FUNCTIONS)}", position)
         self._calls += 1
@@ -245,6 +246,24 @@ class _Parser:
         if not start:
             raise QueryError("expected a whole number, a range such as 0:3, or a name.", self.at)
         return int(start)
+
+
+def _number(text: str) -> float:
+    """A whole number that a float cannot hold, such as a seed, stays one."""
+    digits = text.replace(",", "").replace("_", "")
+    return int(digits) if digits.isdecimal() and 2**53 < float(digits) < 2**64 else float(digits)
+
+
+def literal(text: str) -> float | bool | str:
+    """What a word means after an = in a query: a number, a bool or text."""
+    if text.lower() in ("true", "false"):
+        return text.lower() == "true"
+    if _TEXT.fullmatch(text):
+        return text[1:-1]
+    if not _NUMBER.fullmatch(text[text[:1] in ("+", "-") :]):
+        return text
+    digits = text.replace(",", "")
+    return int(digits) if re.fullmatch(r"[-+]?[\d_]{1,300}", digits) else float(digits)
 
 
 def _joined(operands: list[Node], operators: list[str]) -> Node:

@@ -3,6 +3,7 @@
 from __future__ import annotations
 
 import operator
+from collections.abc import Collection
 from typing import Any, NamedTuple
 
 import numpy as np
@@ -29,6 +30,10 @@ class Value(NamedTuple):
 
     data: Array
     present: Array | bool = True
+    # The narrower float that it was stored as, to which a constant beside it is rounded.
+    precision: np.dtype[Any] | None = None
+    # The same as Python's numbers, if any is too large for a float.
+    exact: Array | None = None
 
     @property
     def is_text(self) -> bool:
@@ -36,20 +41,22 @@ class Value(NamedTuple):
 
 
 def constant(value: float | str) -> Value:
-    return Value(np.full((1, 1), value, object if isinstance(value, str) else np.float64))
+    data = np.full((1, 1), value, object if isinstance(value, str) else np.float64)
+    return Value(data, exact=np.full((1, 1), value, object) if type(value) is int else None)
 
 
 def _number(item: Any) -> float:
     return float(item) if isinstance(item, int | float) and abs(item) < 1e308 else np.nan
 
 
-def of_objects(items: Array) -> Value:
-    """Labels or entries of the metadata. They are numbers unless any of them is something else."""
-    kinds = set(map(type, items))
+def of_objects(items: Array, everything: Collection[Any]) -> Value:
+    """Labels or entries of the metadata. They are numbers if ``everything`` of that name is."""
+    kinds = set(map(type, everything)) - {type(None)}
     present = np.not_equal(items, np.array(None))
-    if present.any() and kinds <= {bool, int, float, type(None)}:
-        items = np.fromiter(map(_number, items), np.float64, len(items))
-    return Value(items[:, None], present)
+    if not (kinds and kinds <= {bool, int, float}):
+        return Value(items[:, None], present)
+    data = np.fromiter(map(_number, items), np.float64, len(items))[:, None]
+    return Value(data, present, exact=items[:, None] if (abs(data) >= 2**53).any() else None)
 
 
 def numbers(value: Value, position: int) -> Array:
@@ -75,9 +82,19 @@ def check_sizes(left: Value, right: Value, position: int) -> None:
         raise QueryError(f"this has {sizes[1]} values a step, beside {sizes[0]}.", position)
 
 
+def rounded_as(value: Value, other: Value) -> Value:
+    """As numpy does, so that a float32 0.1 is not more than 0.1."""
+    if other.precision is None or value.is_text:
+        return value
+    rounded = value.data.astype(other.precision).astype(np.float64)
+    return value._replace(data=np.where(np.isinf(rounded), value.data, rounded))
+
+
 def compared(sign: str, left: Value, right: Value) -> Array:
     """As in Python, but that text is neither less nor more than what is no text."""
     test = COMPARISONS[sign]
+    if left.exact is not None and right.exact is not None and sign in ("=", "!="):
+        return np.asarray(test(left.exact, right.exact), bool)
     if sign in ("=", "!=") or not (left.is_text or right.is_text):
         result = test(left.data, right.data)
         if left.is_text and right.is_text:  # Two that are missing are not equal.

@@ -2,6 +2,7 @@
 
 from __future__ import annotations
 
+import math
 from typing import Any
 
 from recordkit._util.dtypes import Key, key_name, matches
@@ -79,7 +80,8 @@ class Meanings:
         if shape is None:
             groups = {key_name(key[:end]) for key in self._shapes for end in range(len(key))}
             return name == "agents" or name in groups
-        if shape:
+        agents = (self._options.names or {}).get("agents", ())
+        if shape and not (agents and math.prod(shape) == shape[0] == len(agents)):
             return shape[-1] == len(texts)
         spaces = self._source.description.get("spaces", {}).values()
         counts = [space[name]["n"] for space in spaces if "n" in space.get(name, ())]

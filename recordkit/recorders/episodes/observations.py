@@ -8,7 +8,7 @@ from recordkit._util.dtypes import FLAGS, Array, Key
 from recordkit._util.worker import Inbox
 from recordkit.capture.columns import Columns
 from recordkit.pipeline.batch import ABSENT, DOUBT, Batch
-from recordkit.pipeline.source import TERMINAL_WARNING, Source
+from recordkit.pipeline.source import ROLLOUT_WARNING, TERMINAL_WARNING, Source
 
 
 class Observations:
@@ -111,7 +111,9 @@ class Observations:
                 absent = steps.filled((*ABSENT, *key))
                 is_lacking = absent is not None and absent.any()
         if is_lacking:
-            self._inbox.warn_once_for_env("terminal", TERMINAL_WARNING)
+            is_undeclared = self._source.autoreset == "unknown"
+            warning = ROLLOUT_WARNING if is_undeclared else TERMINAL_WARNING
+            self._inbox.warn_once_for_env("terminal", warning)
 
 
 def _doubted(batch: Batch) -> Array | None:

@@ -75,6 +75,7 @@ class EpisodeRecorder(RolloutRecorder[EpisodeSink]):
         # The form of each key that a reset has had.
         self._firsts: dict[Key, Any] = {}
         self._has_large_firsts = self._has_checked_names = False
+        self._closed_at = -1
 
     def bind(self, source: Source, tape: Tape) -> None:
         self.tape.episode_recorders.discard(self)
@@ -86,12 +87,21 @@ class EpisodeRecorder(RolloutRecorder[EpisodeSink]):
     def label(self, envs: Array, labels: Changes) -> None:
         """Label the running episodes of the sub-envs in a mask, if they are being recorded."""
         with self._exclusive():
+            if self._frames and not self.is_open and self._closed_at == self.steps:
+                raise InputError(
+                    "The env has been closed, so no episode is running. Label its episodes "
+                    "through open_recording()."
+                )
             lanes = envs[list(self.lanes.envs)].nonzero()[0]
             if len(lanes) and not self.paused:
                 env_step = self.tape.steps + self._extra_steps
                 step = self.steps if self.source.is_rollouts else env_step
                 ring, sink = self._ring or self._open(), self.open_sink()
                 ring.after_rows(functools.partial(sink.label, lanes, step, labels))
+
+    def _forget_open(self) -> None:
+        super()._forget_open()
+        self._closed_at = self.steps
 
     def _limits(self) -> Limits:
         limits, budget = super()._limits(), self.options.max_bytes
@@ -126,7 +136,8 @@ class EpisodeRecorder(RolloutRecorder[EpisodeSink]):
         self.inbox.warn_once(
             "budget",
             f"The recording has reached max_bytes={self.options.max_bytes:,}, so no more steps are "
-            "recorded. Raise it, or record less with compress=, in_keys=, envs= or when=.",
+            "recorded. Raise it, or record less with compress=, in_keys=, envs= or when= (under "
+            "record(), episode_keys= and episode_envs=).",
         )
 
     def _reset_row(
@@ -184,7 +195,10 @@ class EpisodeRecorder(RolloutRecorder[EpisodeSink]):
             return
         present = ", ".join(sorted(key_name(key)[:200] for key in step if key[0]))
         if not any(map(self._stores, step)):
-            raise InputError(f"in_keys matches nothing. The keys present are: {present}.")
+            raise InputError(
+                f"in_keys matches nothing (under record(), episode_keys). The keys present are: "
+                f"{present}."
+            )
         self._has_checked_names = True
         named = {"in_keys": self.options.in_keys or (), "compress": self.options.compressed_keys}
         for option, patterns in named.items():

@@ -222,8 +222,9 @@ class EpisodeSink(Sink):
     def _fitting(self, table: str, columns: Columns) -> Columns:
         """Leave out the keys that have changed shape or dtype, so that the others are kept."""
         assert self._writer is not None
-        misfits = set()
+        misfits, columns = set(), Columns(dict(columns.values), columns.present)
         for key, value in columns.values.items():
+            value = columns.values[key] = self._writer.widened(table, key, value)
             if error := self._writer.misfit(table, key, value):
                 misfits.add(key)
                 if key[-1:] not in self._misfits:

@@ -43,6 +43,11 @@ class ClipOptions:
 
     def for_env(self, source: Source) -> ClipOptions:
         """The same, with the env's own cameras if none was named and it is not to be rendered."""
+        if source.cameras.get(PIXELS) in ("HWS", "SHW") and PIXELS in self.looks:
+            look = self.looks[PIXELS]  # Three gray frames would pass for one in colour.
+            stacked = replace(look, layout=look.layout or source.cameras[PIXELS])
+            is_filmed = not (source.render and source.prefers_render)
+            return replace(self, looks=self.looks | {PIXELS: stacked}) if is_filmed else self
         has_other = PIXELS in source.observation_keys or (source.render and source.prefers_render)
         if has_other or not (self.finds_cameras and source.cameras):
             return self
