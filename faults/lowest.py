@@ -3,6 +3,7 @@
 python -m faults.lowest [PYTEST ARGUMENTS]
 """
 
+import os
 import re
 import subprocess
 import sys
@@ -12,6 +13,8 @@ from pathlib import Path
 
 ROOT = Path(__file__).parent.parent
 FOLDER = ROOT / ".venv/lowest"
+# On these floors torch cannot compile a tensordict's `set`, and TorchRL's collectors have no stats().
+NOT_THERE = "not (torch_compile or real_collectors or and_the_monitor or monitored_collector or parallel.md)"
 
 if __name__ == "__main__":
     settings = tomllib.loads((ROOT / "pyproject.toml").read_text())
@@ -22,11 +25,12 @@ if __name__ == "__main__":
     floors = [re.sub(r">=([^,]+).*", r"==\1", each) for each in wanted if ">=" in each]
     # gymnax asks for an older Gymnasium than it needs, so what it imports is named here.
     tools = [each for each in settings["dependency-groups"]["dev"] if each != "gymnax"]
-    tools += ["jax", "flax", "seaborn"]
+    tools += ["jax", "flax", "seaborn", "setuptools<81"]  # The last for an old TensorBoard.
     venv.create(FOLDER, with_pip=True, upgrade_deps=True)
     python = [str(FOLDER / "bin/python"), "-m"]
     install = [*python, "pip", "install", "-q"]
     subprocess.run([*install, "-e", f"{ROOT}[all]", *floors, *tools], check=True)
     subprocess.run([*install, "--no-deps", "gymnax"], check=True)
-    tests = [*python, "pytest", "-n", "2", "--dist", "worksteal", *sys.argv[1:]]
-    sys.exit(subprocess.run(tests, cwd=ROOT).returncode)
+    tests = [*python, "pytest", "-n", "2", "--dist", "worksteal", "-k", NOT_THERE, *sys.argv[1:]]
+    variables = os.environ | {"PYTHON_WITH_NEW_WANDB": sys.executable}
+    sys.exit(subprocess.run(tests, cwd=ROOT, env=variables).returncode)

@@ -53,7 +53,7 @@ class Transitions:
             shapes = {str(list(each.schema[key].shape)) for each in shards if key in each.schema}
             if len(shapes) > 1:
                 raise InputError(
-                    f"{key_name(key)!r} has the shapes {' and '.join(sorted(shapes))} in different "
+                    f"{key_name(key)!r} differs in shape: {' and '.join(sorted(shapes))}, in other "
                     "episodes. Leave it out with keys=, or choose episodes of one env."
                 )
         self._groups = {key: group for shard in shards for key, group in shard.groups.items()}

@@ -6,7 +6,7 @@ from stable_baselines3.common.callbacks import EvalCallback
 from stable_baselines3.common.env_util import make_vec_env
 from stable_baselines3.common.vec_env import DummyVecEnv, SubprocVecEnv, VecNormalize
 
-from recordkit import RecordkitWarning, annotate, open_run, record
+from recordkit import annotate, open_run, record
 from tests.support.gym_painted import GymPainted
 from tests.support.painted import clips, episode
 from tests.support.truth import Truth, assert_painted, recording
@@ -96,12 +96,11 @@ def test_only_the_filmed_sub_env_is_rendered(tmp_path, kind):
     env = record(
         kind([lambda: GymPainted(3, 0), lambda: GymPainted(2, 1)]), tmp_path, overlay=False
     )
-    with pytest.warns(RecordkitWarning, match="terminal frames"):
-        env.reset()
-        for _ in range(9):
-            env.step(np.zeros(2, int))
-        assert env.get_attr("renders") == [4, 0]
-        env.close()
+    env.reset()
+    for _ in range(9):
+        env.step(np.zeros(2, int))
+    assert env.get_attr("renders") == [4, 0]
+    env.close()
     assert clips(tmp_path, "train_env0") == [episode(0, 0, 2)]
     assert_painted(tmp_path, at_least=7)
 

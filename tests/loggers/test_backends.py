@@ -53,7 +53,7 @@ def test_csv_has_torchrls_layout(tmp_path):
             logger.log_hparams({"lr": 1}),
         )
         logger.experiment.add_text("note", "hello", 3)
-        logger.close()
+        getattr(logger, "close", lambda: None)()  # TorchRL 0.13 has none.
     for name in ("scalars/a/b.csv", "texts/hparams0.txt", "texts/note3.txt"):
         assert (tmp_path / "ours" / name).read_bytes() == (tmp_path / "theirs" / name).read_bytes()
     assert torch.equal(torch.load(tmp_path / "ours/videos/v_2.pt"), VIDEO)

@@ -105,7 +105,7 @@ def test_a_storage_by_key_and_of_two_envs(tmp_path):
     assert ("next", "observation") in storage[:] and "observation" not in storage[:]
     assert storage["next", "observation"].shape == (12, 2, 2)
     other = recorded(tmp_path / "b", action=lambda step: np.zeros(3, int))
-    with pytest.raises(InputError, match=r"'action' has the shapes \[3\] and \[\]"):
+    with pytest.raises(InputError, match=r"'action' differs in shape: \[3\] and \[\]"):
         Recording.join([episodes, other]).storage()
 
 

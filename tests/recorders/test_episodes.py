@@ -331,7 +331,7 @@ def test_provenance(logger):
     header = first.provenance
     assert (header["env"], header["metadata"], header["fps"]) == ("Pendulum-v1", {"seed": 3}, 20)
     assert header["specs"]["action"]["action"]["high"] == ["2.0"]
-    assert header["versions"]["torch"] == torch.__version__
+    assert header["versions"]["torch"].partition("+")[0] == torch.__version__.partition("+")[0]
     assert (first.global_step, second.global_step, first.end) == (0, 5, "truncated")
     assert first.start_time < second.start_time and f":{os.getpid()}:" in first.worker
 

@@ -88,6 +88,7 @@ def test_a_closed_shard_is_never_touched_again(tmp_path):
     recorder, rollout = TensorDictRecorder(tmp_path), Painted(5).rollout(5)
     recorder.add(rollout), recorder.close()
     before = {path: path.read_bytes() for path in tmp_path.glob("*/*")}
+    rollout.names = None
     recorder.add(rollout.set("agents", TensorDict(x=torch.zeros(5, 2), batch_size=[5, 2])))
     eventually(lambda: len(open_recording(tmp_path)) == 2)  # By a timer later than the first's.
     assert {path: path.read_bytes() for path in before} == before

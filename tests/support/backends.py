@@ -2,6 +2,7 @@
 
 import io
 import json
+import os
 import subprocess
 import sys
 import uuid
@@ -82,7 +83,9 @@ def read_tensorboard(logger):
 
 def wandb_records(logger):
     for path in sorted(logger.run_dir.glob("wandb/offline-run-*/*.wandb")):
-        command = [sys.executable, "-m", "wandb", "leet", "inspect", "--json", path]
+        # An old W&B cannot print its own log, so `make lowest` names a Python with a newer one.
+        reader = os.environ.get("PYTHON_WITH_NEW_WANDB", sys.executable)
+        command = [reader, "-m", "wandb", "leet", "inspect", "--json", path]
         for line in subprocess.run(command, capture_output=True, check=True).stdout.splitlines():
             yield path.parent / "files", json.loads(line)
 
