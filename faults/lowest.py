@@ -19,18 +19,22 @@ NOT_THERE = "not (torch_compile or real_collectors or and_the_monitor or monitor
 if __name__ == "__main__":
     settings = tomllib.loads((ROOT / "pyproject.toml").read_text())
     project = settings["project"]
-    wanted = project["dependencies"] + [
-        each for extra in project["optional-dependencies"].values() for each in extra
-    ]
+    extras = project["optional-dependencies"]
+    del extras["all"]
+    wanted = project["dependencies"] + [each for extra in extras.values() for each in extra]
     floors = [re.sub(r">=([^,]+).*", r"==\1", each) for each in wanted if ">=" in each]
-    # gymnax asks for an older Gymnasium than it needs, so what it imports is named here.
-    tools = [each for each in settings["dependency-groups"]["dev"] if each != "gymnax"]
-    tools += ["jax", "flax", "seaborn", "setuptools<81"]  # The last for an old TensorBoard.
+    # Minari asks for numpy 2, and gymnax for an older Gymnasium, so what they import is named here.
+    alone = ["gymnax", *(each for each in floors if each.startswith("minari"))]
+    floors = [each for each in floors if each not in alone]
+    tools = [
+        it for it in settings["dependency-groups"]["dev"] if not it.startswith(("gymnax", "minari"))
+    ]
+    tools += ["jax", "flax", "seaborn", "setuptools<81"]  # The last is for an old TensorBoard.
     venv.create(FOLDER, with_pip=True, upgrade_deps=True)
     python = [str(FOLDER / "bin/python"), "-m"]
     install = [*python, "pip", "install", "-q"]
-    subprocess.run([*install, "-e", f"{ROOT}[all]", *floors, *tools], check=True)
-    subprocess.run([*install, "--no-deps", "gymnax"], check=True)
+    subprocess.run([*install, "-e", str(ROOT), *floors, *tools], check=True)
+    subprocess.run([*install, "--no-deps", *alone], check=True)
     tests = [*python, "pytest", "-n", "2", "--dist", "worksteal", "-k", NOT_THERE, *sys.argv[1:]]
     variables = os.environ | {"PYTHON_WITH_NEW_WANDB": sys.executable}
     sys.exit(subprocess.run(tests, cwd=ROOT, env=variables).returncode)
