@@ -24,6 +24,7 @@ bench: system .venv/.dev
 
 soak: .venv/.dev
 	$(BIN)/python -m faults.soak
+	$(BIN)/python -m faults.preemption
 
 fuzz: .venv/.dev
 	$(BIN)/python -m pip install -q atheris

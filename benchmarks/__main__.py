@@ -7,6 +7,7 @@ ALL = [
     "video",
     "episodes",
     "finding",
+    "long_runs",
     "gil",
     "selection",
     "loggers",

@@ -14,7 +14,7 @@ from pathlib import Path
 ROOT = Path(__file__).parent.parent
 FOLDER = ROOT / ".venv/lowest"
 # On these floors torch cannot compile a tensordict's `set`, and TorchRL's collectors have no stats().
-NOT_THERE = "not (torch_compile or real_collectors or and_the_monitor or monitored_collector or parallel.md)"
+NOT_THERE = "not (torch_compile or real_collectors or and_the_monitor or monitored_collector or ppo_learns or parallel.md)"
 
 if __name__ == "__main__":
     settings = tomllib.loads((ROOT / "pyproject.toml").read_text())

@@ -28,6 +28,7 @@ if TYPE_CHECKING:
         ServiceError,
     )
     from recordkit.formats.exporting import export
+    from recordkit.loggers.any_logger import AnyLogger
     from recordkit.loggers.base import Logger
     from recordkit.loggers.choose import get_logger
     from recordkit.loggers.console import ConsoleLogger
@@ -56,6 +57,7 @@ if TYPE_CHECKING:
     from recordkit.video.overlay import Overlay
 
 __all__ = [
+    "AnyLogger",
     "Block",
     "CSVLogger",
     "Camera",

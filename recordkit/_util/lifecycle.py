@@ -9,8 +9,12 @@ import enum
 import multiprocessing.util
 import os
 import sys
+import threading
 import traceback
-from typing import Protocol
+from typing import Literal, Protocol
+
+Outcome = Literal["finished", "failed", "killed"]
+PATIENCE_SECONDS = 3.0
 
 
 class Stage(enum.IntEnum):
@@ -29,6 +33,14 @@ class Resource(Protocol):
 
 _open: dict[int, tuple[Stage, Resource]] = {}
 _finalizer_pid: int | None = None
+# How the process is ending, once it is.
+ending: Outcome | None = None
+
+
+def outcome_of(error: BaseException | None) -> Outcome:
+    if error is None or (isinstance(error, SystemExit) and not error.code):
+        return "finished"
+    return "killed" if isinstance(error, KeyboardInterrupt) else "failed"
 
 
 def register(resource: Resource, stage: Stage) -> None:
@@ -41,7 +53,7 @@ def register(resource: Resource, stage: Stage) -> None:
     if _finalizer_pid != os.getpid():
         # A forked multiprocessing worker skips atexit, but runs these.
         _finalizer_pid = os.getpid()
-        multiprocessing.util.Finalize(None, close_all, exitpriority=100)
+        multiprocessing.util.Finalize(None, _at_worker_exit, exitpriority=100)
 
 
 def is_registered(resource: Resource) -> bool:
@@ -52,12 +64,18 @@ def unregister(resource: Resource) -> None:
     _open.pop(id(resource), None)
 
 
-def close_all() -> None:
+def close_all(outcome: Outcome = "finished") -> None:
     """Close everything. A failure is printed, so that the user's own exit code stands."""
+    global ending
     while _open:
         _, resource = min(reversed(list(_open.values())), key=lambda entry: entry[0])
         unregister(resource)
+        reminder = threading.Timer(PATIENCE_SECONDS, _say_what_waits, [resource])
+        reminder.daemon = True
+        with contextlib.suppress(RuntimeError):  # Python 3.12 starts no threads while it exits.
+            reminder.start()
         try:
+            ending = outcome
             resource._at_exit()
         except OSError as error:
             notes = "".join(f" {note}" for note in getattr(error, "__notes__", ()))
@@ -65,10 +83,23 @@ def close_all() -> None:
         except Exception:
             print("recordkit: an error occurred while closing at exit:", file=sys.stderr)
             traceback.print_exc()
+        finally:
+            ending = None
+            reminder.cancel()
+
+
+def _say_what_waits(resource: Resource) -> None:
+    logger = getattr(resource, "logger", resource)
+    what = "a recorder" if logger is None else repr(logger)
+    print(f"recordkit: waiting for {what} to finish. Ctrl-C gives up.", file=sys.stderr, flush=True)
+
+
+def _at_worker_exit() -> None:
+    close_all(outcome_of(sys.exception()))
 
 
 def _at_exit() -> None:
-    close_all()
+    close_all(outcome_of(None if hasattr(sys, "ps1") else getattr(sys, "last_value", None)))
     if getattr(sys, "last_type", None) is KeyboardInterrupt and not hasattr(sys, "ps1"):
         # Python forgets an unhandled Ctrl-C when it next evaluates a string, as many imports do,
         # and would exit with 1 instead of by the signal. Evaluating this one reminds it.

@@ -6,6 +6,7 @@ import importlib
 from typing import Any
 
 _HOMES = {
+    "AnyLogger": "loggers.any_logger",
     "Block": "reading.blocks",
     "CSVLogger": "loggers.csv",
     "Camera": "reading.cameras",

@@ -65,23 +65,25 @@ def as_array(name: str, value: Any) -> Array:
     if array.dtype.kind not in "biufc":
         raise InputError(
             f"{name!r} must be numeric, got {type(value).__name__} {str(value)[:40]!r}. "
-            "Log text with log_str, and leave out what is None."
+            "Log text with log_str."
         )
     return array
 
 
 def as_scalar(name: str, value: Any) -> float:
+    """An integer stays one, for loggers that tell the two apart."""
     if isinstance(value, float | int):
-        return float(value)
+        return value if type(value) is int and abs(value) < 2**63 else float(value)
     if is_tensor(value) and value.numel() == 1 and not value.is_complex():
-        return float(value.item())
+        return as_scalar(name, value.item())
     array = as_array(name, value)
     if array.size != 1 or array.dtype.kind == "c":
         raise InputError(
             f"{name!r} must be one real number, got {array.dtype} of shape {list(array.shape)}. "
             "Use log_metrics for one curve per element, or log_array or log_histogram."
         )
-    return float(array.item())
+    number = array.item()
+    return as_scalar(name, number) if type(number) is int else float(number)
 
 
 def flatten(tree: Any, separator: str, prefix: str = "") -> dict[str, Any]:
@@ -125,7 +127,7 @@ def to_host(values: dict[str, Any]) -> dict[str, Any]:
 
 
 def as_hparams(config: Any) -> dict[str, Any]:
-    """Nested dicts of what JSON holds, from a dict, dataclass, argparse or OmegaConf."""
+    """Nested dicts of tuples and what JSON holds, from a dict, dataclass, argparse or OmegaConf."""
     plain = _plain(config)
     if not isinstance(plain, dict):
         raise InputError(
@@ -151,7 +153,7 @@ def _plain(value: Any) -> Any:
     if isinstance(value, Mapping):
         return {str(key): _plain(each) for key, each in value.items()}
     if isinstance(value, list | tuple):
-        return [_plain(each) for each in value]
+        return (list if isinstance(value, list) else tuple)(map(_plain, value))
     if isinstance(value, enum.Enum):
         return value.name
     if is_tensor(value) or isinstance(value, np.ndarray | np.generic):

@@ -8,7 +8,7 @@ import threading
 import time
 import weakref
 from collections import deque
-from collections.abc import Callable
+from collections.abc import Callable, Iterable
 from contextlib import suppress
 
 from recordkit._util import lifecycle
@@ -17,6 +17,20 @@ from recordkit.errors import warn
 Job = Callable[[], object]
 _IDLE_SECONDS = 2.0
 _MAX_NOTES = 20
+
+
+def run_all(jobs: Iterable[Job]) -> None:
+    """Run every job even if some fail, and then raise the first error."""
+    errors = []
+    for job in jobs:
+        try:
+            job()
+        except Exception as error:
+            errors.append(error)
+    for other in errors[1:]:
+        errors[0].add_note(f"Also failed: {other!r}")
+    if errors:
+        raise errors[0]
 
 
 class Inbox:

@@ -6,7 +6,7 @@ from collections import Counter
 from collections.abc import Sequence
 from typing import Any
 
-from recordkit.loggers.owner import run_all
+from recordkit._util.worker import run_all
 from recordkit.recorders.base import Recorder
 from recordkit.recorders.group import Group
 

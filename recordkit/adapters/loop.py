@@ -17,6 +17,7 @@ from recordkit.adapters.rendering import one_picture
 from recordkit.adapters.rollouts import RolloutFeed
 from recordkit.capture.arrays import as_value
 from recordkit.errors import InputError, whole_number
+from recordkit.loggers.foreign import LoggerOrFolder
 from recordkit.pipeline.source import Source
 from recordkit.pipeline.tape import Tape
 
@@ -42,7 +43,7 @@ class LoopRecorder(GroupControls):
 
     def __init__(
         self,
-        folder: Any,
+        folder: LoggerOrFolder,
         num_envs: int | None = None,
         autoreset: str | None = None,
         *,

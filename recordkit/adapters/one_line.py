@@ -13,9 +13,10 @@ from recordkit.adapters.gymnasium.envs import is_simulator
 from recordkit.adapters.parts import Parts, warn_of_no_pictures
 from recordkit.adapters.proxy import Adapter, proxy_for
 from recordkit.errors import InputError
+from recordkit.loggers.foreign import LoggerOrFolder
 
 
-def record(env: Any, folder: Any, *, tag: str = "train", **options: Any) -> Any:
+def record(env: Any, folder: LoggerOrFolder, *, tag: str = "train", **options: Any) -> Any:
     """Have an env record episodes, statistics and video, and return the env to train on.
 
     Every transition is stored, with pictures compressed. The first sub-env is filmed, with an
@@ -33,10 +34,14 @@ def record(env: Any, folder: Any, *, tag: str = "train", **options: Any) -> Any:
         compress: the keys to compress losslessly, or False for none. By default every picture.
         durable: flush each commit to the disk itself, so that it survives a power cut.
         max_bytes: stop storing episodes, with a warning, before they outgrow this.
+        on_full: ``"drop_oldest"`` instead holds the run's episodes and clips within ``max_bytes``.
         metadata: anything that JSON can hold, for ``episode.provenance["metadata"]``.
         names: a list of names by key, for its last axis or its values, or under ``"agents"``.
         autoreset: ``"none"``, ``"same_step"`` or ``"next_step"``, if the env doesn't say.
-        global_step: a function that returns the training step. By default, the frames so far.
+        global_step: a function that returns the training step, or ``"latest"`` for the highest that
+            the run has logged. By default the frames so far, which go on in a resumed run.
+        start_step: the frames that there were already, for a job that resumes from a checkpoint.
+        close_on_sigterm: on SIGTERM, finish every file and then end as the signal would.
         buffer_bytes, memory_bytes: the size of each ring, and the budget of all three parts.
         **options: any other is the video's alone, as for ``VideoRecorder``: ``when``, ``envs``,
             ``skip``, ``in_keys``, ``size`` and so on.

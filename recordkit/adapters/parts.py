@@ -6,12 +6,14 @@ from collections.abc import Callable, Mapping, Sequence
 from dataclasses import dataclass, fields
 from typing import Any
 
+from recordkit._util import sigterm
 from recordkit._util.dtypes import as_keys
 from recordkit.adapters.autoreset import Mode, checked_mode
 from recordkit.errors import InputError, warn
-from recordkit.loggers.access import as_client
 from recordkit.loggers.csv import logger_for
+from recordkit.loggers.foreign import LoggerOrFolder, as_client
 from recordkit.pipeline.selection import GlobalStep, Selection, info_spellings
+from recordkit.recorders.budget import OnFull, check_budget
 from recordkit.recorders.episodes.recorder import episode_recorder
 from recordkit.recorders.group import Group
 from recordkit.recorders.stats import stats_recorder
@@ -35,15 +37,19 @@ class RunOptions:
     compress: Sequence[Any] | bool = True
     durable: bool = False
     max_bytes: int | None = None
+    on_full: OnFull = "stop"
     metadata: Mapping[str, Any] | None = None
     names: Mapping[Any, Sequence[str]] | None = None
     autoreset: Mode | None = None
     global_step: GlobalStep = "frames"
+    start_step: int | None = None
+    close_on_sigterm: bool = False
     buffer_bytes: int | None = None
     memory_bytes: int | None = None
 
     def __post_init__(self) -> None:
         checked_mode(self.autoreset)
+        check_budget(self.max_bytes, self.on_full)
         for name in ("video", "episodes", "stats"):
             if getattr(self, name) not in (True, False):
                 raise InputError(f"{name} must be True or False, got {getattr(self, name)!r}.")
@@ -66,13 +72,14 @@ def with_triggers(
 class Parts:
     """The keyword arguments of each of a run's three recorders. All are checked at once."""
 
-    def __init__(self, folder: Any, tag: str, given: Mapping[str, Any]) -> None:
+    def __init__(self, folder: LoggerOrFolder, tag: str, given: Mapping[str, Any]) -> None:
         video = dict(given)
         own = {each.name: video.pop(each.name) for each in fields(RunOptions) if each.name in video}
         self.options = options = RunOptions(**own)
         self.logger, self.tag = logger_for(folder), tag
         self.info_keys = Selection(info_keys=options.info_keys).info_keys
         common: dict[str, Any] = {"global_step": options.global_step, "info_keys": self.info_keys}
+        common["start_step"] = options.start_step
         budgets: dict[str, Any] = {
             "buffer_bytes": options.buffer_bytes,
             "memory_bytes": options.memory_bytes,
@@ -80,8 +87,12 @@ class Parts:
         self.stats = common
         self.episodes = common | budgets | self._episode_options()
         self.video = common | budgets | _with_defaults(video)
+        if options.on_full == "drop_oldest":
+            self.video |= {"max_bytes": options.max_bytes, "on_full": options.on_full}
+        if options.close_on_sigterm:
+            sigterm.close_on_sigterm()
         self.wants_video = options.video
-        if video or hasattr(as_client(self.logger, "log_scalar"), "log_video"):
+        if video or as_client(self.logger, "log_scalar")._offers("log_video"):
             self._clip_factory()  # Even if there is nothing to film, so that a typo is named.
         elif options.video:
             self.wants_video = False
@@ -94,7 +105,7 @@ class Parts:
     def _episode_options(self) -> dict[str, Any]:
         options, keys = self.options, as_keys(self.options.episode_keys)
         info = [(each,) for name in self.info_keys for each in info_spellings(name)]
-        same = ("compress", "durable", "max_bytes", "metadata", "names")
+        same = ("compress", "durable", "max_bytes", "on_full", "metadata", "names")
         return {
             "tag": self.tag,
             "in_keys": [*keys, *info] if keys else None,

@@ -13,7 +13,7 @@ from typing import Any
 import typer
 
 from recordkit._util.names import printable
-from recordkit.cli import convert, demo, inspect, label
+from recordkit.cli import convert, demo, inspect, label, upkeep
 from recordkit.errors import RecordkitError, RecordkitWarning
 
 app = typer.Typer(
@@ -31,6 +31,8 @@ for command in (
     label.label,
     convert.export,
     convert.plot,
+    upkeep.prune,
+    upkeep.sync,
 ):
     app.command()(command)
 

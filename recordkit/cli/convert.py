@@ -82,6 +82,9 @@ def plot(
         bool, typer.Option("--allow-pickle", help="Read .pkl files, which can run code.")
     ] = False,
     force: Force = False,
+    latest_only: Annotated[
+        bool, typer.Option("--latest-only", help="Leave out the scalars that a restart repeated.")
+    ] = False,
 ) -> None:
     """Draw a diagnostic into a PNG or SVG file."""
     one_of("KIND", kind, ("scalars", "histogram", "returns", "actions", "rewards", "dataset"))
@@ -97,7 +100,7 @@ def plot(
                 path, samples=samples, seed=seed, allow_pickle=allow_pickle, progress=progress
             )
         elif kind == "scalars":
-            figure = plots.plot_scalars(path, name)
+            figure = plots.plot_scalars(path, name, latest_only)
         elif kind == "histogram":
             figure = plots.plot_histograms(path, name)
         elif kind == "rewards":

@@ -18,9 +18,10 @@ from recordkit.cli import shared
 from recordkit.cli.shared import Best, Json, PathArgument, Where, Worst, print_json, print_table
 from recordkit.errors import require
 from recordkit.reading import verify as checks
-from recordkit.reading.folders import find_indexed_runs, find_recordings
+from recordkit.reading.folders import find_indexed_runs, find_recordings, home_of
 from recordkit.reading.recording import Recording, open_recording, sorted_by
-from recordkit.store.writer import Folder
+from recordkit.store.files import Folder
+from recordkit.store.run_folder import DROPPED, read_lines
 
 _HEADINGS = {
     "id": "id",
@@ -97,6 +98,7 @@ def info(path: PathArgument, as_json: Json = False) -> None:
             "return": returns
             and ", ".join(f"{name} {value:.6g}" for name, value in returns.items()),
             "size": f"{each['bytes'] / 1e6:,.2f} MB in {each['shards']} shard(s)",
+            "dropped": each["dropped"] and f"{each['dropped']:,} episodes",
             "env": header.get("env"),
             "created": header.get("created")
             and f"{datetime.fromisoformat(header['created']).astimezone():%c}",
@@ -111,6 +113,12 @@ def info(path: PathArgument, as_json: Json = False) -> None:
             ["key", "dtype", "shape", "encoding"],
             ([k, *v.values()] for k, v in each["keys"].items()),
         )
+
+
+def _dropped_episodes(folder: Path) -> int:
+    home = home_of(folder)
+    own = (it for it in read_lines(home / DROPPED) if (home / str(it.get("path"))).parent == folder)
+    return sum(entry.get("episodes", 0) for entry in own)
 
 
 def _describe(folder: Path) -> dict[str, Any]:
@@ -134,6 +142,7 @@ def _describe(folder: Path) -> dict[str, Any]:
         "return": spread,
         "thinned": any(shard.header.get("skip", 1) != 1 for shard in shards),
         "shards": len(recording._places.shards),
+        "dropped": _dropped_episodes(folder.absolute()),
         "bytes": Folder(folder).size(),
         "keys": {
             key_name(key): {"dtype": it.dtype, "shape": list(it.shape), "encoding": it.encoding}

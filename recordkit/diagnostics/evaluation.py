@@ -12,7 +12,9 @@ import numpy as np
 from recordkit._util.dtypes import Key, as_key, ranked
 from recordkit._util.names import partial_path
 from recordkit.errors import InputError, one_of
-from recordkit.loggers import access
+from recordkit.loggers.any_logger import AnyLogger
+from recordkit.loggers.foreign import LoggerLike, as_client
+from recordkit.loggers.media import RAW_INTAKE
 from recordkit.plots.charts import plot_actions
 from recordkit.reading.cameras import captioned
 from recordkit.reading.episode import Episode
@@ -28,7 +30,7 @@ _SCORES = ("probs", "logits", "logit", "action_value", "q_values", "q_value")
 
 
 def log_evaluation(
-    logger: Any,
+    logger: LoggerLike,
     episodes: TensorDictBase | Episode | Sequence[TensorDictBase] | Sequence[Episode],
     step: int | None = None,
     *,
@@ -56,7 +58,7 @@ def log_evaluation(
         fps: the rate of the clips, for rollouts, which don't know theirs.
     """
     one_of("show", show, ("median", "best", "worst"))
-    logger = access.as_client(logger, "log_metrics")
+    logger = as_client(logger, "log_metrics")
     with _as_episodes(episodes) as found:
         found = [each for each in found if each.end in ("terminated", "truncated")] or found
         if not found:
@@ -113,12 +115,12 @@ def _as_episodes(given: Any) -> Iterator[list[Episode]]:
 
 
 def _log_frames(
-    logger: Any, name: str, frames: Iterator[Frame], fps: float, step: int | None
+    logger: AnyLogger, name: str, frames: Iterator[Frame], fps: float, step: int | None
 ) -> None:
-    intake = access.video_intake(logger) or access.RAW_INTAKE
+    intake = logger._video_intake() or RAW_INTAKE
     path = partial_path(intake.spool, name, RAW_SUFFIX if intake.is_raw else ".mp4")
     try:
-        access.hand_over(logger, name, write_clip(path, frames, fps, Encoding()), step, {})
+        logger.log_video(name, write_clip(path, frames, fps, Encoding()), step)
     finally:
         remove_clip(Clip(path, fps))
 

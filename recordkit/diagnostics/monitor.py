@@ -13,10 +13,10 @@ from typing import Any, Literal, Self
 
 from recordkit._util import lifecycle
 from recordkit._util.values import flatten, is_tensor, to_host
-from recordkit._util.worker import Inbox
+from recordkit._util.worker import Inbox, run_all
 from recordkit.errors import InputError, one_of, warn
-from recordkit.loggers import access
-from recordkit.loggers.owner import run_all
+from recordkit.loggers import feeders
+from recordkit.loggers.foreign import LoggerLike, as_client
 from recordkit.schedules import Every
 
 _RATE_NAMES = {"write_count": "writes", "sample_calls": "samples"}
@@ -61,7 +61,7 @@ class LoggerMonitor:
 
     def __init__(
         self,
-        logger: Any,
+        logger: LoggerLike,
         *,
         poll_interval: float = 1.0,
         background: bool = True,
@@ -70,7 +70,7 @@ class LoggerMonitor:
         one_of("on_error", on_error, ("warn", "raise", "ignore"))
         if not poll_interval > 0:
             raise InputError(f"poll_interval must be positive, got {poll_interval!r}.")
-        self._logger = access.as_client(logger, "log_metrics")
+        self._logger = as_client(logger, "log_metrics")
         self._poll_interval, self._background, self._on_error = poll_interval, background, on_error
         self._watches: dict[str, _Watch] = {}
         self._inbox = Inbox()
@@ -136,7 +136,7 @@ class LoggerMonitor:
     def start(self) -> Self:
         self._is_stopped = False
         lifecycle.register(self, lifecycle.Stage.RECORDER)
-        access.attach(self._logger, self)
+        feeders.attach(self._logger, self)
         if self._background and self._thread is None:
             self._thread = threading.Thread(target=self._run, name="recordkit-monitor", daemon=True)
             self._thread.start()

@@ -9,7 +9,7 @@ import numpy as np
 
 from recordkit._util.values import as_array, flatten, to_host
 from recordkit.errors import InputError, one_of, warn, whole_number
-from recordkit.loggers.access import as_client
+from recordkit.loggers.foreign import LoggerLike, as_client
 from recordkit.loggers.multi import Patterns, matches
 from recordkit.store.histogram import Histogram
 
@@ -30,7 +30,7 @@ class TrainingLog:
 
     def __init__(
         self,
-        logger: Any,
+        logger: LoggerLike,
         every: int = 1,
         *,
         x_axis: Literal["env_steps", "iterations", "both"] | None = None,

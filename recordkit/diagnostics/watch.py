@@ -13,7 +13,8 @@ from torch.optim.optimizer import register_optimizer_step_pre_hook
 
 from recordkit._util.values import as_array, to_host
 from recordkit.errors import InputError, whole_number
-from recordkit.loggers.access import as_client
+from recordkit.loggers.any_logger import AnyLogger
+from recordkit.loggers.foreign import LoggerLike, as_client
 from recordkit.store.histogram import Histogram
 
 
@@ -22,7 +23,7 @@ class ModelWatch:
 
     def __init__(
         self,
-        logger: Any,
+        logger: AnyLogger,
         model: Any,
         every: int,
         kinds: list[str],
@@ -83,7 +84,7 @@ class ModelWatch:
 
 
 def watch_model(
-    logger: Any,
+    logger: LoggerLike,
     model: torch.nn.Module,
     every: int = 100,
     *,

@@ -14,7 +14,7 @@ from recordkit.formats.job import Job
 from recordkit.reading.cameras import clips_by_env, clips_near, run_of
 from recordkit.reading.recording import Recording
 from recordkit.store.copying import copy_episodes
-from recordkit.store.run_folder import INDEX, RunFolder, read_lines
+from recordkit.store.run_folder import RunFolder, stored_files
 from recordkit.video.clip import shape_file
 
 
@@ -35,7 +35,7 @@ def _copy_clips(episodes: Recording, draft: Path) -> None:
         for camera in episode.cameras()
         for clip in camera.clips
     }
-    entries = {run / e["file"]: e for run in runs for e in read_lines(run / INDEX) if "file" in e}
+    entries = {run / file: entry for run in runs for file, entry in stored_files(run).items()}
     folder = RunFolder(draft)
     for path, clip in clips.items():
         if not path.exists():

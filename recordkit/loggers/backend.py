@@ -4,7 +4,6 @@ from __future__ import annotations
 
 import copy
 import functools
-import json
 import os
 import sys
 import threading
@@ -14,27 +13,36 @@ from pathlib import Path
 from typing import Any, Literal, Self
 
 from recordkit._util import lifecycle, ray_collector
+from recordkit._util.locks import locked
 from recordkit._util.names import shell_command
-from recordkit._util.worker import Inbox
+from recordkit._util.worker import Inbox, run_all
 from recordkit.errors import ClosedError
+from recordkit.loggers.home import Home
 from recordkit.loggers.metrics import Axes
-from recordkit.loggers.owner import Owner, run_all
-from recordkit.loggers.setup import Nothing, choose_run, rank
+from recordkit.loggers.owner import Owner
+from recordkit.loggers.setup import Nothing, choose_run, is_reopening, rank
+from recordkit.loggers.steps import Point as Point
 from recordkit.loggers.steps import Steps
+from recordkit.store import counts
 from recordkit.store.histogram import Histogram
-from recordkit.store.run_folder import RunFolder, recording_folder
-from recordkit.store.writer import Files, Folder
+from recordkit.store.restarts import note_restart
+from recordkit.store.run_folder import STATE, RunFolder
 from recordkit.video.encoder import checked_fps
 
-Point = tuple[str, float, int]
-_STATE = "run.json"
 _loggers: weakref.WeakValueDictionary[str, Backend] = weakref.WeakValueDictionary()
 
 
 class Backend(Owner):
+    """The half of ``Logger`` that holds its run."""
+
     service_backend = "direct"
     # Whether a copy in another process can write too. Few SDKs allow that.
     _is_portable = False
+    # Whether its values are in the run folder, so that counts can go on from one start to the next.
+    _has_folder = False
+    # A logger that joins another in its folder doesn't say how the run has ended.
+    _keeps_status = False
+    _counter: counts.Counter | None = None
 
     def __init__(
         self,
@@ -59,25 +67,60 @@ class Backend(Owner):
             exp_name = f"{exp_name}_rank{rank()}"
         self.log_dir = os.fspath("logs" if log_dir is None else log_dir)
         root = Path(self.log_dir).expanduser().absolute()
-        policy = "resume" if self._is_muted else if_exists
-        self.exp_name, self.run_dir, self._is_resumed = choose_run(root, exp_name, policy)
+        if self._is_muted:
+            self.exp_name, self.run_dir, self._is_resumed = choose_run(root, exp_name, "resume")
+        else:
+            chosen = choose_run(root, exp_name, if_exists, self._claim_folder)
+            self.exp_name, self.run_dir, self._is_resumed = chosen
         self._open_folder()
-        self._saved = self._folder.read_json(_STATE)
+        self._saved = self._folder.read_json(STATE)
         self._default_steps.load(self._saved.get("steps", {}))
         _loggers[self._token] = self
         if self._is_muted:
             self.experiment = Nothing()
             return
-        if (experiment := self._create_experiment()) is not None:
-            self.experiment = experiment
+        try:
+            is_restart = self._join_run()
+            if (experiment := self._create_experiment()) is not None:
+                self.experiment = experiment
+        except BaseException:
+            self._let_go()
+            raise
         lifecycle.register(self, lifecycle.Stage.LOGGER)
         if not quiet and not os.environ.get("RECORDKIT_QUIET"):
-            verb = "Resuming the run in" if self._is_resumed else "Logging to"
+            verb = "Resuming the run in" if is_restart else "Logging to"
             print(f"{verb} {self.run_dir}. To view it: {self.view_command()}", file=sys.stderr)
+        self._inbox.deliver()
+
+    def _claim_folder(self, folder: Path) -> bool:
+        """Whether this logger may write to a run folder."""
+        return True
 
     def _open_folder(self) -> None:
         self._folder = RunFolder(self.run_dir)
-        self._default_steps = Steps(self._folder.next_steps, self._first_step)
+        self._default_steps = Steps(self._folder.next_steps, self._first_step, self._inbox)
+
+    def _join_run(self) -> bool:
+        """Whether this is a restart: the run is not new, and no other logger has it open."""
+        self._start_counting(self._has_folder)
+        if not self._has_folder:
+            return self._is_resumed
+        assert self._counter is not None
+        is_restart = self._is_resumed and self._counter.stopped is not None and not is_reopening()
+        if is_restart:
+            logged = max(self._saved.get("steps", {}).values(), default=1) - 1
+            note_restart(self.run_dir, counts.latest(self.run_dir) or logged)
+        self._keeps_status = self._counter.stopped is not None
+        if self._keeps_status:
+            self._remember(status="running")
+        return is_restart
+
+    def _start_counting(self, in_folder: bool) -> None:
+        if in_folder:
+            self._counter = counts.join(self.run_dir, None, derive=counts.Position)
+        else:
+            self._counter = counts.Counter(self.run_dir, counts.Position())
+        self._default_steps.count_into(self._counter)
 
     # What a backend implements. These are called one at a time, with checked arguments.
 
@@ -94,8 +137,7 @@ class Backend(Owner):
         raise NotImplementedError(f"{type(self).__name__} must implement write_scalars.")
 
     def write_histogram(self, name: str, histogram: Histogram, step: int) -> None:
-        line = json.dumps({"step": step, **histogram._as_json()}).encode() + b"\n"
-        self._folder.append(f"{self._folder.stem('histograms', name)}.jsonl", line)
+        self._folder.add_histogram(name, histogram, step)
 
     def write_file(self, kind: str, name: str, path: Path, step: int) -> None:
         """Take note of a finished file. ``kind`` is ``"videos"``, ``"images"`` or ``"arrays"``."""
@@ -112,7 +154,9 @@ class Backend(Owner):
         return shell_command("recordkit", "view", self.run_dir)
 
     def _first_step(self, kind: str, name: str) -> int:
-        return 0
+        """Go on from the last row: the run may have been killed, or written by TorchRL."""
+        last = self._folder.last_step(kind, name) if self._is_resumed or self._is_copy else None
+        return 0 if last is None else last + 1
 
     def _writes(self) -> bool:
         if self._is_closed or self._is_copy:
@@ -122,6 +166,8 @@ class Backend(Owner):
                     f"{self!r} belongs to another process. Create it with "
                     'service_backend="process", and give the workers logger.client().'
                 )
+            if self._counter is None and not self._is_muted:
+                self._start_counting(self.run_dir.is_dir())
         return not self._is_muted
 
     # Lifecycle.
@@ -143,7 +189,22 @@ class Backend(Owner):
     def _finish(self, timeout: float | None) -> None:
         if not (self._is_muted or self._is_copy):
             with self._lock:
-                self.close_backend()
+                run_all([self.close_backend, self._note_outcome, self._let_go, self._inbox.deliver])
+
+    def _note_outcome(self) -> None:
+        if self._keeps_status and (self.run_dir / STATE).exists():
+            self._remember(status=self._outcome or "finished")
+
+    def _let_go(self) -> None:
+        if self._counter is not None:
+            self._counter.release()
+
+    def _rest(self) -> None:
+        """Let go of the run without ending, since a closed recorder may be used again."""
+        lifecycle.unregister(self)
+        if not (self._is_muted or self._is_closed):
+            own = [] if self._is_copy else [self._note_outcome]
+            run_all([self.flush, *own, self._let_go])
 
     def close_backend(self) -> None:
         """End the SDK's run."""
@@ -151,15 +212,25 @@ class Backend(Owner):
         getattr(experiment, "finish", getattr(experiment, "close", lambda: None))()
 
     def _save_state(self) -> None:
-        state = self._saved | {"steps": self._default_steps.save()}
-        is_kept = state["steps"] and not self._is_copy and self.run_dir.exists()
-        if is_kept and state != self._folder.read_json(_STATE):
-            self._folder.write_json(_STATE, state)
+        if self._counter is not None:
+            self._counter.save()
+        if not self._is_copy and self._default_steps.save() and self.run_dir.exists():
+            self._remember()
 
     def _remember(self, **facts: Any) -> None:
-        """Keep facts in the run folder, such as the SDK's id, for when the run is resumed."""
-        self._saved |= facts
-        self._folder.write_json(_STATE, self._saved)
+        """Keep the steps in the run folder, and facts such as the SDK's id, for a resumed run.
+
+        What another logger has put there stays.
+        """
+        self._saved = self._saved | facts
+        self.run_dir.mkdir(parents=True, exist_ok=True)
+        with locked(self.run_dir / f".{STATE}.lock"):
+            old = self._folder.read_json(STATE)
+            steps = dict(old.get("steps", {}))
+            for name, step in self._default_steps.save().items():
+                steps[name] = max(step, steps.get(name, step))
+            if (state := old | facts | {"steps": steps}) != old:
+                self._folder.write_json(STATE, state)
 
     def state_dict(self) -> dict[str, Any]:
         """The run's identity and step counters, for a checkpoint. It holds no logged values."""
@@ -180,17 +251,17 @@ class Backend(Owner):
 
     def _load_checkpoint_state(self, state_dict: Mapping[str, Any]) -> None: ...
 
-    def _recording_files(self, tag: str) -> Files:
-        return Folder(recording_folder(self.run_dir, tag))
+    def _home(self) -> Home:
+        return Home(self.run_dir, self._has_folder and not self._is_muted)
 
     def _after_fork(self) -> None:
         super()._after_fork()
-        self._is_copy = True
+        self._is_copy, self._counter = True, None
 
     def __reduce__(self) -> tuple[Any, ...]:
         ray_collector.guard()  # This may be on its way into such a worker.
         kept = ("exp_name", "log_dir", "run_dir", "video_fps", "_token", "_is_closed", "_is_muted")
-        local = ("_lock", "_inbox", "_folder", "_default_steps")
+        local = ("_lock", "_inbox", "_folder", "_default_steps", "_counter")
         state = {
             key: value
             for key, value in self.__dict__.items()

@@ -3,18 +3,16 @@
 from __future__ import annotations
 
 import os
-import re
-from contextlib import suppress
 from pathlib import Path
 from typing import Any
 
 from recordkit._util.names import publish, scratch_file
 from recordkit.errors import one_of
+from recordkit.loggers import records
 from recordkit.loggers.backend import Point
 from recordkit.loggers.base import Logger
+from recordkit.loggers.foreign import LoggerLike, LoggerOrFolder
 from recordkit.video.clip import Clip, shape_file
-
-_ROW = b"%d,%a\n"
 
 
 class CSVLogger(Logger):
@@ -29,7 +27,7 @@ class CSVLogger(Logger):
     The other arguments are those of :class:`Logger`.
     """
 
-    _is_portable = True
+    _is_portable = _has_folder = True
 
     def __init__(
         self,
@@ -50,39 +48,20 @@ class CSVLogger(Logger):
         return CSVExperiment(self)
 
     def write_scalars(self, points: list[Point]) -> None:
-        folder = self._folder
-        for name, value, step in points:
-            folder.append(f"{folder.stem('scalars', name)}.csv", _ROW % (step, value))
+        self._folder.add_points(points)
 
-    def _log_series(self, series: dict[str, list[float]], steps: list[int]) -> bool:
-        """One write for each name. A subclass is not passed over, and neither are ``x_axis``."""
-        if type(self) is not CSVLogger or self._axes.is_used:
-            return False
-        with self._lock:
-            for name, values in series.items() if self._writes() else ():
-                self._default_steps.take("scalars", name, max(steps))
-                rows = map(_ROW.__mod__, zip(steps, map(float, values), strict=True))
-                self._folder.append(f"{self._folder.stem('scalars', name)}.csv", b"".join(rows))
-        return True
-
-    def _first_step(self, kind: str, name: str) -> int:
-        """Go on from the last row: the run may have been killed, or written by TorchRL."""
-        if kind != "scalars" or not (self._is_resumed or self._is_copy):
-            return 0
-        with (
-            suppress(OSError),
-            (self.run_dir / f"{self._folder.stem(kind, name)}.csv").open("rb") as file,
-        ):
-            file.seek(max(file.seek(0, os.SEEK_END) - 256, 0))
-            return int(([b"-1"] + re.findall(rb"(?m)^(\d+),", file.read()))[-1]) + 1
-        return 0
+    def _write_series(self, series: records.Series) -> None:
+        if type(self).write_scalars is CSVLogger.write_scalars:
+            self._folder.add_series(*series)
+        else:
+            super()._write_series(series)
 
     def _store_clip(self, name: str, clip: Clip, step: int) -> Path:
         if self.video_format == "pt":
             import torch
 
             with scratch_file(self.run_dir, name, ".pt") as scratch, scratch.open("wb") as file:
-                torch.save(torch.from_numpy(clip.array()), file)
+                torch.save(torch.from_numpy(clip._as_logged()), file)
                 file.close()
                 return super()._store_clip(name, Clip(scratch, clip.fps, clip.info), step)
         path = super()._store_clip(name, clip, step)
@@ -100,7 +79,7 @@ class CSVLogger(Logger):
         return revive, (kind, state)
 
 
-def logger_for(target: Any) -> Any:
+def logger_for(target: LoggerOrFolder) -> LoggerLike:
     """A ``CSVLogger`` whose run is ``target`` if that is a folder, and else ``target`` itself."""
     if not isinstance(target, str | os.PathLike):
         return target

@@ -1,22 +1,21 @@
-"""What the loggers for tracking servers share: a run that has an id of its own there."""
+"""What the loggers for tracking servers share: the run folder gets every value first."""
 
 from __future__ import annotations
 
 import hashlib
-import os
 import re
-from collections.abc import Mapping
+from collections.abc import Callable, Mapping
 from pathlib import Path
 from typing import Any
 
-import filelock
-
-from recordkit._util.names import safe_stem
+from recordkit._util.locks import Lock
 from recordkit.errors import InputError
-from recordkit.loggers.base import Logger
-from recordkit.loggers.setup import rank
+from recordkit.loggers import records
+from recordkit.loggers.backend import Point
+from recordkit.loggers.base import Logger, points_of
+from recordkit.store.histogram import Histogram
 
-_LOCK = ".lock"
+CLAIM = ".lock"
 
 
 def restricted(name: str, forbidden: str, limit: int) -> str:
@@ -30,53 +29,79 @@ def restricted(name: str, forbidden: str, limit: int) -> str:
 
 
 class HostedLogger(Logger):
+    """Since nothing depends on the SDK alone, its errors are a warning, and training goes on."""
+
+    _has_folder = True
+
+    def _join_run(self) -> bool:
+        is_restart = super()._join_run()
+        self._remember(name=self.exp_name, ended=None)
+        return is_restart
+
+    def _note_outcome(self) -> None:
+        """Apart from the folder's status, which a later logger of another kind may change."""
+        super()._note_outcome()
+        if self.run_dir.exists():
+            self._remember(ended=self._outcome)
+
+    def _write_points(self, points: list[Point]) -> None:
+        self._folder.add_points(points)
+        self._forward(self.write_scalars, points)
+
+    def _write_series(self, series: records.Series) -> None:
+        self._folder.add_series(*series)
+        self._forward(self._send_series, series)
+
+    def _send_series(self, series: records.Series) -> None:
+        self.write_scalars(points_of(series))
+
+    def _write_distribution(self, name: str, histogram: Histogram, step: int) -> None:
+        self._folder.add_histogram(name, histogram, step)
+        self._forward(self.write_histogram, name, histogram, step)
+
+    def write_histogram(self, name: str, histogram: Histogram, step: int) -> None: ...
+
+    def _forward(self, hook: Callable[..., object], *args: Any) -> None:
+        try:
+            hook(*args)
+        except Exception as error:
+            self._inbox.warn_once(
+                type(error).__name__,
+                f"{self!r} could not pass a value on to its SDK: {error!r}. Logging goes on, and "
+                f"every value is in {self.run_dir}.",
+            )
+
+
+class LoggerWithId(HostedLogger):
     """Resumes a run by the id in its folder, unless another logger is writing to it right now.
 
     Several seeds often share a name on such servers, and must not end up in one run.
     """
 
     id: str | None = None
+    _claim: Lock | None = None
 
-    def __init__(self, exp_name: str, log_dir: str | os.PathLike[str], **options: Any) -> None:
-        self._claim: filelock.BaseFileLock | None = None
-        if (
-            options.get("if_exists", "resume") == "resume"
-            and isinstance(exp_name, str)
-            and not rank()
-        ):
-            folder = Path(log_dir).expanduser() / safe_stem(exp_name)
-            if not self._try_claim(folder):
-                options["if_exists"] = "new"
-        super().__init__(exp_name, log_dir, **options)
-        if self._claim is None and not self._is_muted:
-            self._try_claim(self.run_dir)
-
-    def _try_claim(self, folder: Path) -> bool:
+    def _claim_folder(self, folder: Path) -> bool:
         folder.mkdir(parents=True, exist_ok=True)
-        try:
-            self._claim = (
-                filelock.FileLock(folder / _LOCK, thread_local=False).acquire(timeout=0).lock
-            )
-        except filelock.Timeout:
-            return False
-        except (NotImplementedError, OSError):  # A file system without locks.
-            pass
-        return True
+        self._claim = Lock(folder / CLAIM)
+        return self._claim.take()
 
-    def _finish(self, timeout: float | None) -> None:
-        try:
-            super()._finish(timeout)
-        finally:
-            if self._claim is not None and not self._is_copy:
-                self._claim.release()
+    def _let_go(self) -> None:
+        super()._let_go()
+        if self._claim is not None:
+            self._claim.release()
 
     def _checkpoint_state(self) -> dict[str, Any]:
         return {"id": self.id}
 
     def _load_checkpoint_state(self, state_dict: Mapping[str, Any]) -> None:
         saved = state_dict.get("id")
-        if saved and self.id and saved != self.id:
+        if saved and self.id and saved not in (self.id, *self._saved.get("former_ids", ())):
             raise InputError(
                 f"The checkpoint is from run {saved!r}, but this logger writes to {self.id!r}. "
                 "Resume it with get_logger(..., state_dict=state)."
             )
+
+    def _note_replaced(self, former: str, why: str) -> None:
+        self._remember(former_ids=[*self._saved.get("former_ids", ()), former])
+        self._inbox.warn_once(former, f"The run {former} {why}, so logging goes on in a new one.")

@@ -7,7 +7,7 @@ import math
 import os
 import tempfile
 from collections.abc import Iterator
-from contextlib import contextmanager
+from contextlib import ExitStack, contextmanager
 from dataclasses import dataclass
 from pathlib import Path
 from typing import Any
@@ -48,8 +48,30 @@ class VideoIntake:
         return self.folder or Path(tempfile.gettempdir())
 
 
+RAW_INTAKE = VideoIntake(None, True, None)
+
+
+class Footage(ExitStack):
+    """A video as it was given. Each kind of file is made of it once, and lasts until the exit."""
+
+    def __init__(self, name: str, video: Any) -> None:
+        super().__init__()
+        self._name, self._video = name, video
+        self._clips: dict[tuple[bool, bool], Clip] = {}
+
+    def clip(self, intake: VideoIntake, options: dict[str, Any]) -> Clip:
+        kind = (intake.is_raw, bool(options))
+        if kind not in self._clips:
+            made = _as_clip(self._name, self._video, intake, options)
+            self._clips[kind] = self.enter_context(made)
+        return self._clips[kind]
+
+    def __reduce__(self) -> tuple[Any, ...]:
+        return Footage, (self._name, self._video)
+
+
 @contextmanager
-def as_clip(name: str, video: Any, intake: VideoIntake, options: dict[str, Any]) -> Iterator[Clip]:
+def _as_clip(name: str, video: Any, intake: VideoIntake, options: dict[str, Any]) -> Iterator[Clip]:
     """The video as a file of the kind that the logger takes, converted only if it must be."""
     options = {key: value for key, value in options.items() if key not in IGNORED_OPTIONS}
     rate, fps = options.pop("fps", None), intake.fps
@@ -79,7 +101,7 @@ def as_clip(name: str, video: Any, intake: VideoIntake, options: dict[str, Any])
         fps = rate or getattr(video, "fps", None) or fps or DEFAULT_FPS
         frames = (frame[..., :3] for frame in video.iter_frames(fps=fps, dtype="uint8"))
     else:
-        frames = _array_frames(name, as_array(name, video))
+        frames = _array_frames(name, as_array(name, video), keeps_gray=intake.is_raw)
     clip = Clip(partial_path(intake.spool, name, suffix), rate or fps or DEFAULT_FPS)
     try:
         clip.info.update(info | write_clip(clip.path, frames, clip.fps, encoding).info)
@@ -88,7 +110,7 @@ def as_clip(name: str, video: Any, intake: VideoIntake, options: dict[str, Any])
         remove_clip(clip)
 
 
-def _array_frames(name: str, video: Array) -> Iterator[Frame]:
+def _array_frames(name: str, video: Array, keeps_gray: bool) -> Iterator[Frame]:
     """``[N, T, C, H, W]`` as in TorchRL, or without N, or channels last. N becomes a grid."""
     shape = list(video.shape)
     if video.ndim == 3 and shape[-1] not in CHANNELS:
@@ -106,10 +128,11 @@ def _array_frames(name: str, video: Array) -> Iterator[Frame]:
             "[T, H, W, C], with at least one frame and 1, 3 or 4 channels."
         )
     white = _white(name, video)
-    count, _, height, width, _ = video.shape
+    count, _, height, width, channels = video.shape
+    channels = 1 if keeps_gray and channels == 1 else 3
     columns = math.ceil(math.sqrt(count))
     for frames in video.swapaxes(0, 1):
-        grid = np.zeros((-(-count // columns) * height, columns * width, 3), np.uint8)
+        grid = np.zeros((-(-count // columns) * height, columns * width, channels), np.uint8)
         for index, frame in enumerate(frames):
             top, left = index // columns * height, index % columns * width
             grid[top : top + height, left : left + width] = to_bytes(frame[..., :3], 0, white)

@@ -14,19 +14,25 @@ from recordkit.store.histogram import Histogram
 _MAX_CURVES = 1024
 
 
-def as_metrics(metrics: Any, separator: str) -> dict[str, float | Histogram]:
-    """One number or histogram per name. A vector gives one name per element."""
+def as_metrics(metrics: Any, separator: str) -> tuple[dict[str, float | Histogram], list[str]]:
+    """One number or histogram per name, and the names of what is None.
+
+    A vector gives one name per element.
+    """
     if not hasattr(metrics, "items"):
         raise InputError(f"log_metrics takes a dict or a TensorDict, got {type(metrics).__name__}.")
     if type(metrics) is dict and all(
         type(name) is str and name and type(value) is float for name, value in metrics.items()
     ):
-        return dict(metrics)
+        return dict(metrics), []
     flat: dict[str, float | Histogram] = {}
+    nones = []
     for name, value in to_host(flatten(metrics, separator)).items():
         if not name:
             raise InputError("A metric's name must not be empty.")
-        if isinstance(value, Histogram):
+        if value is None:
+            nones.append(name)
+        elif isinstance(value, Histogram):
             flat[name] = value
         elif isinstance(value, float | int) or (value := as_array(name, value)).size == 1:
             flat[name] = as_scalar(name, value)
@@ -38,7 +44,7 @@ def as_metrics(metrics: Any, separator: str) -> dict[str, float | Histogram]:
         else:
             for index, each in np.ndenumerate(value.squeeze()):
                 flat[separator.join([name, *map(str, index)])] = as_scalar(name, each)
-    return flat
+    return flat, nones
 
 
 class Axes:

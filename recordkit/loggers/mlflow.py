@@ -2,30 +2,38 @@
 
 from __future__ import annotations
 
+import io
 import os
+import re
 import tempfile
 import time
 from collections.abc import Callable
-from functools import partial
+from contextlib import nullcontext, redirect_stdout
 from pathlib import Path
 from typing import Any
 from urllib.parse import urlparse
 from urllib.request import url2pathname
 
+from recordkit._util.locks import locked
 from recordkit._util.names import publish, safe_stem, shell_command
 from recordkit._util.values import flatten
-from recordkit._util.worker import Worker
 from recordkit.errors import require
+from recordkit.loggers import outbox
 from recordkit.loggers.backend import Point
-from recordkit.loggers.hosted import HostedLogger, restricted
+from recordkit.loggers.hosted import LoggerWithId, restricted
+from recordkit.loggers.outbox import Entry, Outbox
 from recordkit.store.histogram import Histogram
 
 _BATCH = 1000
-_BATCH_SECONDS = 1.0
+_CHECK_SECONDS = 5
+# One letter before the colon is a drive.
+_SERVICE = re.compile(r"[A-Za-z][\w+.-]+:|databricks(-uc)?$")
 
 
-class MLFlowLogger(HostedLogger):
-    """Logs to a run of the experiment ``exp_name``. Writes are batched, at least once a second.
+class MLFlowLogger(LoggerWithId):
+    """Logs to a run of the experiment ``exp_name``. Values are sent once a second.
+
+    Until then, and throughout an outage, they wait in ``run_dir``.
 
     Args:
         tracking_uri: a server or a database. A folder, or a ``file:`` URI, means an SQLite database
@@ -54,7 +62,7 @@ class MLFlowLogger(HostedLogger):
         self._database_folder = None
         if uri.startswith("sqlite:///"):
             self._database_folder = Path(uri.removeprefix("sqlite:///")).absolute().parent
-        elif "://" not in uri and uri != "databricks":
+        elif not _SERVICE.match(uri):
             self._database_folder = Path(uri).expanduser().absolute()
             uri = f"sqlite:///{(self._database_folder / 'mlflow.db').as_posix()}"
         self.tracking_uri = uri
@@ -62,34 +70,99 @@ class MLFlowLogger(HostedLogger):
         self._tags = {key: str(value) for key, value in (tags or {}).items()}
         self._artifact_location = artifact_location
         self._keys: dict[str, str] = {}
-        self._points: list[tuple[str, float, int, int]] = []
+        self._client: Any = None
         log_dir = log_dir or self._database_folder or "mlflow_logs"
         super().__init__(exp_name, log_dir, video_fps=video_fps, **options)
 
-    def _create_experiment(self) -> Any:
-        location = self._artifact_location
-        if self._database_folder is not None:
-            require("alembic", "mlflow")
-            self._database_folder.mkdir(parents=True, exist_ok=True)
-            location = location or (self._database_folder / "artifacts").as_uri()
-        client = self._client = self._mlflow.MlflowClient(self.tracking_uri)
-        self._sender = Worker("mlflow", self._inbox, max_bytes=4 * _BATCH)
-        known = self._saved.get("mlflow_ids", {})
-        self.id = known.get(self._store_name())
-        if self.id is not None:
-            client.update_run(self.id, status="RUNNING")
-            run = client.get_run(self.id)
+    def _create_experiment(self) -> None:
+        options = {
+            "exp_name": self._experiment_name,
+            "tracking_uri": re.sub(r"//[^/]*@", "//", self.tracking_uri),
+            "tags": self._tags,
+            "artifact_location": self._artifact_location,
+        }
+        self._remember(backend={"type": "mlflow", "options": options})
+        self.id = self._saved.get("mlflow_ids", {}).get(self._store_name())
+        outage = None
+        try:
+            self._check_server()
+        except ConnectionError as error:
+            outage = error
         else:
-            found = client.get_experiment_by_name(self._experiment_name)
-            experiment = found.experiment_id if found else None
-            experiment = experiment or client.create_experiment(
-                self._experiment_name, location, self._tags
-            )
-            run = client.create_run(experiment, run_name=self.exp_name)
+            self._connect()
+        folder = self.run_dir / outbox.FOLDER
+        self._outbox = Outbox(folder, self._send, self._check_server, self._outage, self._inbox)
+        if outage is not None:
+            self._outbox.note_outage(outage)
+
+    def _check_server(self) -> None:
+        """MLflow's own calls would retry for minutes."""
+        if not self.tracking_uri.startswith(("http:", "https:")):
+            return
+        login = require("mlflow.utils.credentials", "mlflow").get_default_host_creds
+        request = require("mlflow.utils.rest_utils", "mlflow").http_request
+        try:
+            host = login(self.tracking_uri)
+            request(host, "/health", "GET", max_retries=0, timeout=_CHECK_SECONDS)
+        except self._mlflow.MlflowException as error:
+            raise ConnectionError("it does not answer") from error
+
+    def _outage(self, error: Exception) -> str:
+        return (
+            f"MLflow at {self._store_name()} takes no values: {str(error)[:300]}. Logging goes on. "
+            "The backlog is sent when the server is back, or afterwards by: "
+            + shell_command("recordkit", "sync", self.run_dir)
+        )
+
+    # The run on the server.
+
+    def _connect(self) -> None:
+        folder = self._database_folder
+        if folder is not None:
+            require("alembic", "mlflow")
+            folder.mkdir(parents=True, exist_ok=True)
+        # Two processes cannot create the database's tables at once.
+        with locked(folder / ".mlflow.lock") if folder else nullcontext():
+            client = self._mlflow.MlflowClient(self.tracking_uri)
+        run = self._known_run(client)
+        if run is not None:
+            client.update_run(self.id, status="RUNNING")
+        else:
+            if self.id is not None:
+                self._note_replaced(self.id, "has been deleted on MLflow")
+            run = client.create_run(self._experiment_id(client), run_name=self.exp_name)
             self.id = run.info.run_id
+            known = self._saved.get("mlflow_ids", {})
             self._remember(mlflow_ids=known | {self._store_name(): self.id})
         self._params = dict(run.data.params)
-        return run
+        self.experiment, self._client = run, client
+
+    def _known_run(self, client: Any) -> Any:
+        """None if there is none yet, or it has been deleted."""
+        try:
+            run = self.id and client.get_run(self.id)
+        except self._mlflow.MlflowException as error:
+            if error.error_code != "RESOURCE_DOES_NOT_EXIST":
+                raise
+            return None
+        return run if run and run.info.lifecycle_stage == "active" else None
+
+    def _experiment_id(self, client: Any) -> str:
+        """A deleted experiment keeps its name, so then the next numbered one is taken."""
+        location, name, count = self._artifact_location, self._experiment_name, 1
+        if location is None and self._database_folder is not None:
+            location = (self._database_folder / "artifacts").as_uri()
+        while True:
+            if (found := client.get_experiment_by_name(name)) is None:
+                try:
+                    return str(client.create_experiment(name, location, self._tags))
+                except self._mlflow.MlflowException:
+                    if (found := client.get_experiment_by_name(name)) is None:
+                        raise
+            if found.lifecycle_stage == "active":
+                return str(found.experiment_id)
+            count += 1
+            name = f"{self._experiment_name}_{count}"
 
     def _store_name(self) -> str:
         """The tracking URI without any password, and without a path that may move."""
@@ -101,65 +174,117 @@ class MLFlowLogger(HostedLogger):
         store = self.tracking_uri if self._database_folder else "<your tracking URI>"
         return shell_command("mlflow", "ui", "--backend-store-uri", store)
 
+    # Into the outbox.
+
+    def write_scalars(self, points: list[Point]) -> None:
+        self._outbox.put({"points": points, "time": time.time_ns() // 1_000_000})
+
+    def _artifact(self, kind: str, name: str, step: int, suffix: str) -> str:
+        """Padded, so that the files of a name sort by step."""
+        return f"{self._folder.stem(kind, name)}/step_{step:012d}{suffix}"
+
+    def write_file(self, kind: str, name: str, path: Path, step: int) -> None:
+        target = self._artifact(kind, name, step, path.stem.rpartition(str(step))[2] + path.suffix)
+        self._outbox.put({"file": path.relative_to(self.run_dir).as_posix(), "as": target})
+
+    def write_histogram(self, name: str, histogram: Histogram, step: int) -> None:
+        target = self._artifact("histograms", name, step, ".json")
+        self._outbox.put({"json": histogram._as_json(), "as": target})
+
+    def write_text(self, name: str, text: str, step: int) -> None:
+        self._outbox.put({"text": text, "as": self._artifact("texts", name, step, ".txt")})
+
+    def write_hparams(self, hparams: dict[str, Any]) -> None:
+        self._outbox.put({"hparams": hparams})
+
+    def write_recording(self, name: str, folder: Path) -> None:
+        target = f"episodes/{safe_stem(name)}"
+        if folder.is_relative_to(self.run_dir):
+            self._outbox.put({"file": folder.relative_to(self.run_dir).as_posix(), "as": target})
+            self._outbox.flush()
+        else:  # Another output's, in a MultiLogger.
+            self._check_server()
+            self._outbox.flush()
+            self._client.log_artifacts(self.id, str(folder), target)
+
+    def flush_backend(self) -> None:
+        self._outbox.flush()
+
+    def close_backend(self) -> None:
+        try:
+            self._outbox.put({"end": time.time_ns() // 1_000_000})
+            self._outbox.flush()
+        finally:
+            self._outbox.close()
+
+    # Out of it, on its thread. MLflow takes a point, a file or a parameter twice as once.
+
+    def _send(self, entries: list[Entry]) -> None:
+        if self._client is None:
+            self._connect()
+        metric = self._mlflow.entities.Metric
+        points = [
+            metric(self._key(name), value, entry["time"], step)
+            for entry in entries
+            for name, value, step in entry.get("points", ())
+        ]
+        for start in range(0, len(points), _BATCH):
+            self._try(self._send_points, points[start : start + _BATCH])
+        for entry in entries:
+            if "points" not in entry:
+                self._try(self._send_other, entry)
+
+    def _try(self, send: Callable[[Any], None], what: Any) -> None:
+        """Only what may succeed later is raised, since it holds up all that follows."""
+        try:
+            send(what)
+        except (self._mlflow.MlflowException, FileNotFoundError, ValueError) as error:
+            code = getattr(error, "error_code", "INVALID_PARAMETER_VALUE")
+            if code not in ("INVALID_PARAMETER_VALUE", "RESOURCE_DOES_NOT_EXIST"):
+                raise
+            if self._known_run(self._client) is None:
+                self._connect()
+                send(what)
+            else:
+                message = f"A value was not sent to MLflow: {error}. See {self.run_dir}."
+                self._inbox.warn_once("refused", message)
+
     def _key(self, name: str) -> str:
         key = self._keys.get(name)
         if key is None:
             key = self._keys[name] = restricted(name, r"[^\w .-]|^\.\.", 240)
         return key
 
-    def write_scalars(self, points: list[Point]) -> None:
-        now = int(time.time() * 1000)
-        if not self._points:
-            self._sender.later(_BATCH_SECONDS, self._send_when_late)
-        self._points += [(self._key(name), value, now, step) for name, value, step in points]
-        if len(self._points) >= _BATCH:
-            self._sender.submit(self._batch(), _BATCH)
+    def _send_points(self, points: list[Any]) -> None:
+        self._client.log_batch(self.id, points)
 
-    def _batch(self) -> Callable[[], object]:
-        points, self._points = self._points, []
-        metric = self._mlflow.entities.Metric
-        return lambda: (
-            points and self._client.log_batch(self.id, [metric(*each) for each in points])
-        )
+    def _send_other(self, entry: Entry) -> None:
+        match entry:
+            case {"file": file, "as": target}:
+                self._upload(self.run_dir / file, target)
+            case {"json": content, "as": target}:
+                self._client.log_dict(self.id, content, target)
+            case {"text": text, "as": target}:
+                self._client.log_text(self.id, text, target)
+            case {"hparams": hparams}:
+                self._send_hparams(hparams)
+            case {"end": at} if self._outcome is not None:  # Else the run has since been resumed.
+                # MLflow prints an emoji first, which a Windows console may refuse.
+                with redirect_stdout(io.StringIO()):
+                    self._client.set_terminated(self.id, self._outcome.upper(), at)
 
-    def _send_when_late(self) -> None:
-        # A caller may hold the lock while it waits for this very worker.
-        if not self._lock.acquire(blocking=False):
-            self._sender.later(0.01, self._send_when_late)
+    def _upload(self, path: Path, target: str) -> None:
+        if not path.resolve(strict=True).is_relative_to(self.run_dir.resolve()):
+            raise ValueError(f"{path} is outside the run")
+        if path.is_dir():
+            self._client.log_artifacts(self.id, str(path), target)
             return
-        try:
-            send = self._batch()
-        finally:
-            self._lock.release()
-        send()
+        folder, _, name = target.rpartition("/")
+        with tempfile.TemporaryDirectory(prefix=".upload", dir=self.run_dir) as scratch:
+            self._client.log_artifact(self.id, str(publish(path, Path(scratch, name))), folder)
 
-    def _artifact(self, kind: str, name: str, step: int, suffix: str) -> tuple[str, str]:
-        """Padded, so that the files of a name sort by step."""
-        return self._folder.stem(kind, name), f"step_{step:012d}{suffix}"
-
-    def write_file(self, kind: str, name: str, path: Path, step: int) -> None:
-        repeat = path.stem.rpartition(str(step))[2]
-        folder, file = self._artifact(kind, name, step, repeat + path.suffix)
-
-        def upload() -> None:
-            with tempfile.TemporaryDirectory(prefix=".upload", dir=self.run_dir) as scratch:
-                self._client.log_artifact(self.id, str(publish(path, Path(scratch, file))), folder)
-
-        self._sender.submit(upload, 1)
-
-    def write_histogram(self, name: str, histogram: Histogram, step: int) -> None:
-        super().write_histogram(name, histogram, step)
-        target = "/".join(self._artifact("histograms", name, step, ".json"))
-        self._sender.submit(
-            partial(self._client.log_dict, self.id, histogram._as_json(), target), 1
-        )
-
-    def write_text(self, name: str, text: str, step: int) -> None:
-        target = "/".join(self._artifact("texts", name, step, ".txt"))
-        self._sender.submit(partial(self._client.log_text, self.id, text, target), 1)
-
-    def write_hparams(self, hparams: dict[str, Any]) -> None:
-        params = []
+    def _send_hparams(self, hparams: dict[str, Any]) -> None:
+        new = {}
         for name, value in flatten(hparams, "/").items():
             # MLflow's parameters cannot change, so a new value gets a numbered name.
             key, text, count = self._key(name), str(value)[:6000], 1
@@ -167,16 +292,7 @@ class MLFlowLogger(HostedLogger):
                 count += 1
                 key = f"{self._key(name)}.{count}"
             if key not in self._params:
-                self._params[key] = text
-                params.append(self._mlflow.entities.Param(key, text))
-        self._client.log_batch(self.id, params=params)
-
-    def write_recording(self, name: str, folder: Path) -> None:
-        self._client.log_artifacts(self.id, str(folder), f"episodes/{safe_stem(name)}")
-
-    def flush_backend(self) -> None:
-        self._sender.submit(self._batch())
-        self._sender.wait()
-
-    def close_backend(self) -> None:
-        self._client.set_terminated(self.id)
+                new[key] = text
+        param = self._mlflow.entities.Param
+        self._client.log_batch(self.id, params=[param(*each) for each in new.items()])
+        self._params |= new

@@ -4,21 +4,20 @@ from __future__ import annotations
 
 import fnmatch
 from collections.abc import Callable, Iterable, Mapping, Sequence
-from contextlib import ExitStack
 from functools import partial
-from pathlib import Path
-from typing import Any, Self
+from typing import Any, NamedTuple, Self
 
-from recordkit._util import lifecycle, values
+from recordkit._util import lifecycle
+from recordkit._util.worker import run_all
 from recordkit.errors import InputError
-from recordkit.loggers import access
+from recordkit.loggers import records
+from recordkit.loggers.any_logger import AnyLogger
 from recordkit.loggers.base import Logger
-from recordkit.loggers.media import VideoIntake, as_clip, as_image
-from recordkit.loggers.metrics import as_metrics
-from recordkit.loggers.owner import Owner, ServiceSwitch, run_all
-from recordkit.store.histogram import Histogram
+from recordkit.loggers.foreign import LoggerLike, adapted, as_client, run_dir_of
+from recordkit.loggers.home import Home
+from recordkit.loggers.media import RAW_INTAKE, VideoIntake
+from recordkit.loggers.owner import Owner, ServiceSwitch
 from recordkit.store.run_folder import recording_folder
-from recordkit.store.writer import Files
 
 Patterns = str | Sequence[str] | None
 
@@ -29,6 +28,22 @@ def matches(name: str, include: Patterns, exclude: Patterns) -> bool:
         return any(name == each or fnmatch.fnmatchcase(name, each) for each in listed)
 
     return (include is None or any_of(include)) and not any_of(exclude)
+
+
+class _Output(NamedTuple):
+    """``logger`` is as it was given, and ``taker`` takes its records."""
+
+    logger: Any
+    taker: AnyLogger
+    include: Patterns
+    exclude: Patterns
+
+    def share_of(self, record: records.Record) -> records.Record | None:
+        if self.include is None and self.exclude is None:
+            return record
+        return records.renamed(
+            record, lambda name: name if matches(name, self.include, self.exclude) else None
+        )
 
 
 class MultiLogger(Owner, metaclass=ServiceSwitch):
@@ -42,119 +57,73 @@ class MultiLogger(Owner, metaclass=ServiceSwitch):
 
     def __init__(self, loggers: Iterable[Any] = ()) -> None:
         super().__init__()
-        self._outputs: list[tuple[Any, Patterns, Patterns]] = []
+        self._outputs: list[_Output] = []
         for logger in loggers:
             self.add(logger)
 
-    def add(self, logger: Any, *, include: Patterns = None, exclude: Patterns = None) -> Self:
+    def add(
+        self,
+        logger: LoggerLike | Callable[[], LoggerLike],
+        *,
+        include: Patterns = None,
+        exclude: Patterns = None,
+    ) -> Self:
         """Add an output that gets only the names matching ``include`` and not ``exclude``, as
         ``"eval/*"``.
         """
         if callable(logger) and not hasattr(logger, "log_scalar"):
             logger = logger()
-        access.as_client(logger, "log_scalar")
-        self._outputs.append((logger, include, exclude))
+        as_client(logger, "log_scalar")
+        self._outputs.append(_Output(logger, adapted(logger), include, exclude))
         lifecycle.register(self, lifecycle.Stage.CLIENT)
         return self
 
     @property
     def loggers(self) -> list[Any]:
-        return [logger for logger, _, _ in self._outputs]
+        return [output.logger for output in self._outputs]
 
     @property
-    def _main(self) -> Any:
+    def _main(self) -> _Output:
         """The first output that keeps files, which the console does only as a last resort."""
         if not self._outputs:
             raise InputError("This MultiLogger has no outputs. Give it some, or call add().")
-        return min(self.loggers, key=lambda logger: type(logger).__name__ == "ConsoleLogger")
+        return min(self._outputs, key=lambda each: type(each.logger).__name__ == "ConsoleLogger")
 
-    run_dir = property(lambda self: access.run_dir_of(self._main))
-    exp_name = property(lambda self: self._main.exp_name)
-    log_dir = property(lambda self: self._main.log_dir)
-    experiment = property(lambda self: self._main.experiment)
-    _is_muted = property(lambda self: access.is_muted(self._main))
+    run_dir = property(lambda self: run_dir_of(self._main.logger))
+    exp_name = property(lambda self: self._main.logger.exp_name)
+    log_dir = property(lambda self: self._main.logger.log_dir)
+    experiment = property(lambda self: self._main.logger.experiment)
+    _is_muted = property(lambda self: self._main.taker._is_muted)
 
-    def _takers(self, name: str) -> list[Any]:
+    def _submit(self, record: records.Record) -> Any:
         self._check_open()
         main = self._main
-        takers = [logger for logger, *patterns in self._outputs if matches(name, *patterns)]
-        return sorted(takers, key=lambda logger: logger is not main)
-
-    def _each(self, name: Any, call: Callable[[Any, str], Any]) -> Any:
-        name, results = values.as_name(name), []
-        run_all(partial(lambda it: results.append(call(it, name)), it) for it in self._takers(name))
-        return next((result for result in results if result is not None), None)
-
-    def log_scalar(self, name: str, value: float, step: int | None = None, **options: Any) -> None:
-        value, step = values.as_scalar(name, value), values.as_step(step)
-        self._each(name, lambda it, name: it.log_scalar(name, value, step=step, **options))
-
-    def log_metrics(
-        self, metrics: Any, step: int | None = None, *, keys_sep: str = "/", **options: Any
-    ) -> dict[str, Any]:
-        self._takers("")
-        flat, step = as_metrics(metrics, keys_sep), values.as_step(step)
+        if isinstance(record, records.Upload):
+            return self._upload(record)
+        if isinstance(record, records.Video):
+            if self._is_muted:
+                return None
+            record = record._replace(their_options={})
+        elif isinstance(record, records.Distribution):
+            record = record._replace(bins=len(record.histogram.counts))
+        paths = []
         run_all(
-            partial(logger.log_metrics, own, step=step, **options)
-            for logger, *patterns in self._outputs
-            if (own := {name: value for name, value in flat.items() if matches(name, *patterns)})
+            partial(lambda taker, share: paths.append(taker._submit(share)), output.taker, share)
+            for output in sorted(self._outputs, key=lambda each: each is not main)
+            if (share := output.share_of(record)) is not None
         )
-        return flat
+        return next(filter(None, paths), None)
 
-    def log_histogram(
-        self, name: str, data: Any, step: int | None = None, *, bins: Any = None, **options: Any
-    ) -> None:
-        histogram = data if isinstance(data, Histogram) else Histogram(data, bins)
-
-        def log(logger: Any, name: str) -> None:
-            if isinstance(logger, access.Endpoint):
-                logger.log_histogram(name, histogram, step=step, **options)  # type: ignore[attr-defined]
-            else:
-                logger.log_histogram(name, data, step=step, bins=len(histogram.counts), **options)
-
-        self._each(name, log)
-
-    def log_video(
-        self, name: str, video: Any, step: int | None = None, **options: Any
-    ) -> Path | None:
-        """Each kind of file that the outputs need is made once."""
-        if self._is_muted:
-            return None
-        clips: dict[bool, Any] = {}
-        with ExitStack() as stack:
-
-            def log(logger: Any, name: str) -> Path | None:
-                intake = access.video_intake(logger) or access.RAW_INTAKE
-                if intake.is_raw not in clips:
-                    clips[intake.is_raw] = stack.enter_context(
-                        as_clip(name, video, intake, options)
-                    )
-                return access.hand_over(logger, name, clips[intake.is_raw], step, {})
-
-            return self._each(name, log)  # type: ignore[no-any-return]
-
-    def log_image(self, name: str, image: Any, step: int | None = None) -> Any:
-        pixels = as_image(name, image)
-        return self._each(name, lambda it, name: it.log_image(name, pixels, step=step))
-
-    def log_array(self, name: str, array: Any, step: int | None = None) -> Any:
-        whole = values.as_array(name, array)
-        return self._each(name, lambda it, name: it.log_array(name, whole, step=step))
-
-    def log_str(self, name: str, value: str, step: int | None = None, **options: Any) -> None:
-        self._each(name, lambda it, name: it.log_str(name, value, step=step, **options))
-
-    def log_hparams(self, cfg: Any) -> None:
-        hparams = values.as_hparams(cfg)
-        run_all(partial(logger.log_hparams, hparams) for logger in self.loggers)
-
-    def log_recording(self, name: str = "episodes") -> None:
-        self._main.log_recording(name)
-        folder = recording_folder(self.run_dir, name)
-        others = [
-            it for it in self._takers(name) if it is not self._main and isinstance(it, Logger)
-        ]
-        run_all(partial(it.write_recording, name, folder) for it in others if not it._is_muted)
+    def _upload(self, record: records.Upload) -> None:
+        """The recording is in the main output's folder."""
+        self._main.taker._submit(record)
+        folder = recording_folder(self.run_dir, record.name)
+        run_all(
+            partial(each.logger._forward, each.logger.write_recording, record.name, folder)
+            for each in self._outputs
+            if each is not self._main and isinstance(each.logger, Logger)
+            if each.share_of(record) is not None and not each.logger._is_muted
+        )
 
     def client(self, *, wait: bool = True) -> Self:
         return self
@@ -166,11 +135,14 @@ class MultiLogger(Owner, metaclass=ServiceSwitch):
         self._all("flush")
 
     def _finish(self, timeout: float | None) -> None:
+        for logger in self.loggers:
+            if isinstance(logger, Owner):
+                logger._outcome = self._outcome
         self._all("close")
 
     def _at_exit(self) -> None:
         """Our own outputs close themselves, each at its right moment."""
-        others = [it for it in self.loggers if not isinstance(it, access.Endpoint)]
+        others = [it for it in self.loggers if not isinstance(it, AnyLogger)]
         run_all(logger.flush for logger in others if hasattr(logger, "flush"))
 
     def state_dict(self) -> dict[str, Any]:
@@ -188,20 +160,25 @@ class MultiLogger(Owner, metaclass=ServiceSwitch):
                 logger.load_state_dict(state)
 
     def _video_intake(self) -> VideoIntake:
-        intakes = [
-            access.video_intake(it) or access.RAW_INTAKE for it in (self._main, *self.loggers)
-        ]
+        intakes = [it.taker._video_intake() or RAW_INTAKE for it in (self._main, *self._outputs)]
         fps = next((intake.fps for intake in intakes if intake.fps), None)
         return VideoIntake(intakes[0].folder, any(intake.is_raw for intake in intakes), fps)
 
-    def _recording_files(self, tag: str) -> Files:
-        return access.recording_files(self._main, tag)
+    def _full_name(self, name: str) -> str:
+        return self._main.taker._full_name(name)
+
+    def _home(self) -> Home:
+        return self._main.taker._home()
 
     def _tokens(self) -> Iterable[str]:
-        return [self._token, *(token for logger in self.loggers for token in access.tokens(logger))]
+        return [self._token, *(token for it in self._outputs for token in it.taker._tokens())]
 
     def __reduce__(self) -> tuple[Any, ...]:
-        return MultiLogger, (), {"_outputs": self._outputs}
+        outputs = [(each.logger, each.include, each.exclude) for each in self._outputs]
+        return MultiLogger, (), {"_outputs": outputs}
+
+    def __setstate__(self, state: dict[str, Any]) -> None:
+        self._outputs = [_Output(it, adapted(it), *rest) for it, *rest in state["_outputs"]]
 
     def __repr__(self) -> str:
         return f"MultiLogger({self.loggers!r})"

@@ -4,37 +4,34 @@ from __future__ import annotations
 
 import abc
 import functools
+import inspect
 import itertools
+import sys
 import threading
 import uuid
-from collections.abc import Callable, Iterable
+from collections.abc import Iterable
 from typing import Any, Self
 
-from recordkit._util import lifecycle
+from recordkit._util import lifecycle, sigterm
+from recordkit._util.lifecycle import Outcome
 from recordkit._util.public import public
+from recordkit._util.worker import Inbox, Job, Worker, run_all
 from recordkit.errors import ClosedError, InputError, one_of
-from recordkit.loggers import access
-from recordkit.loggers.prefix import with_prefix
+from recordkit.loggers import feeders
+from recordkit.loggers.any_logger import AnyLogger
 
 
-def run_all(jobs: Iterable[Callable[[], object]]) -> None:
-    """Run every job even if some fail, and then raise the first error."""
-    errors = []
-    for job in jobs:
-        try:
-            job()
-        except Exception as error:
-            errors.append(error)
-    for other in errors[1:]:
-        errors[0].add_note(f"Also failed: {other!r}")
-    if errors:
-        raise errors[0]
+def own_arguments(kind: Any) -> set[str]:
+    """The names that a logger class's constructors take."""
+    constructors = [vars(each).get("__init__") for each in getattr(kind, "__mro__", ())]
+    found = (inspect.signature(each) for each in constructors if inspect.isfunction(each))
+    return {name for signature in found for name in signature.parameters}
 
 
 class ServiceSwitch(abc.ABCMeta):
-    """Gives every logger class ``service_backend=``.
+    """Gives every logger class ``service_backend=`` and ``close_on_sigterm=``.
 
-    It must be a metaclass, since a user's own ``__init__`` doesn't know the argument.
+    It must be a metaclass, since a user's own ``__init__`` doesn't know the arguments.
     """
 
     def __call__(
@@ -43,6 +40,7 @@ class ServiceSwitch(abc.ABCMeta):
         service_backend: str | None = None,
         service_backend_options: dict[str, Any] | None = None,
         use_ray_service: bool = False,
+        close_on_sigterm: bool = False,
         **kwargs: Any,
     ) -> Any:
         backend = service_backend or ("ray" if use_ray_service else "direct")
@@ -53,6 +51,8 @@ class ServiceSwitch(abc.ABCMeta):
                 raise InputError(
                     "service_backend_options needs service_backend='process' or 'ray'."
                 )
+            if close_on_sigterm:
+                sigterm.close_on_sigterm()
             return super().__call__(*args, **kwargs)
         for theirs, ours in (("context", "mp_context"), ("actor_options", "ray_actor_options")):
             if theirs in options:
@@ -61,7 +61,9 @@ class ServiceSwitch(abc.ABCMeta):
         known = service.__init__.__kwdefaults__ or {}
         for option in options:
             one_of("A service option", option, known)
-        return service(cls, *args, **options, **kwargs)
+        own = {name: kwargs.pop(name) for name in known.keys() & kwargs.keys() & own_arguments(cls)}
+        options |= {"close_on_sigterm": True} if close_on_sigterm else {}
+        return service(functools.partial(cls, **own), *args, **options, **kwargs)
 
     def __instancecheck__(cls, instance: Any) -> bool:
         hosted = getattr(instance, "__dict__", {}).get("_hosted_class")
@@ -70,11 +72,19 @@ class ServiceSwitch(abc.ABCMeta):
         )
 
 
-class Owner(access.Endpoint):
+class Owner(AnyLogger):
+    """A logger that can be flushed and ended."""
+
+    # How its run has ended, from the moment that it begins to close.
+    _outcome: Outcome | None = None
+    # The exception that was being handled when it was made, which is no failure of the run.
+    _earlier_error: int | None = None
+
     def __init__(self) -> None:
         self._token = uuid.uuid4().hex
         self._is_closed = False
         self._lock = threading.RLock()
+        self._earlier_error = id(sys.exception())
 
     def _sync(self, timeout: float | None) -> None:
         raise NotImplementedError
@@ -97,27 +107,58 @@ class Owner(access.Endpoint):
         self._check_open()
         return self
 
-    def with_prefix(self, prefix: str) -> Any:
-        """A view that logs ``name`` as ``prefix/name``."""
-        return with_prefix(self, prefix)
-
     def flush(self, timeout: float | None = None) -> None:
-        """Return once everything logged so far is with the backend, or raise what went wrong."""
+        """Return once everything logged so far is with the backend, or raise what went wrong.
+
+        After ``timeout`` seconds it raises ``TimeoutError``, and the flush goes on by itself.
+        """
         if not self._is_closed:
-            self._sync(timeout)
+            self._within(timeout, functools.partial(self._sync, timeout))
 
     def shutdown(self, timeout: float | None = None) -> None:
-        """Collect what this process's recorders still hold, flush, and end the run."""
-        if self._is_closed:
-            return
-        # Twice, because closing a recorder may put calls into a client's batch.
-        closers = (feeder.close for _ in range(2) for feeder in access.feeders(self._token))
+        """Collect what this process's recorders still hold, flush, and end the run.
+
+        If an exception is on its way, the run is marked as failed. ``timeout`` is as for ``flush``.
+        """
+        error = None if id(sys.exception()) == self._earlier_error else sys.exception()
+        self._end(timeout, self._outcome or lifecycle.ending or lifecycle.outcome_of(error))
+
+    def _end(self, timeout: float | None, outcome: Outcome) -> None:
+        def end() -> None:
+            if self._is_closed:
+                return
+            # Twice, because closing a recorder may put calls into a client's batch.
+            closers = (feeder.close for _ in range(2) for feeder in feeders.of(self._token))
+            ends = (self.flush, functools.partial(self._finish_as, outcome, timeout))
+            try:
+                run_all(itertools.chain(closers, ends))
+            finally:
+                self._is_closed = True
+
         try:
-            ends = (functools.partial(end, timeout) for end in (self.flush, self._finish))
-            run_all(itertools.chain(closers, ends))
+            self._within(timeout, end)
         finally:
-            self._is_closed = True
             lifecycle.unregister(self)
+
+    def _finish_as(self, outcome: Outcome, timeout: float | None) -> None:
+        self._outcome = outcome
+        self._finish(timeout)
+
+    def _within(self, timeout: float | None, job: Job) -> None:
+        if timeout is None:
+            job()
+            return
+        inbox = Inbox()
+        worker = Worker("wait", inbox)
+        worker.submit(job)
+        try:
+            worker.wait(timeout)
+        except TimeoutError:
+            raise self._too_slow(timeout) from None
+        inbox.deliver()
+
+    def _too_slow(self, timeout: float) -> Exception:
+        return TimeoutError(f"{self!r} has not finished within {timeout:g} s.")
 
     def close(self, timeout: float | None = None) -> None:
         self.shutdown(timeout)

@@ -5,11 +5,13 @@ from __future__ import annotations
 from typing import Any
 
 from recordkit.loggers.backend import Point
-from recordkit.loggers.base import Logger
+from recordkit.loggers.hosted import HostedLogger
 from recordkit.store.histogram import Histogram
 
 
-class RowLogger(Logger):
+class RowLogger(HostedLogger):
+    """Its SDK sends in the background, and keeps a backlog of its own during an outage."""
+
     _sdk: Any
 
     def _log_row(self, row: dict[str, Any], step: int) -> None:

@@ -5,6 +5,9 @@ from __future__ import annotations
 import os
 import sys
 import uuid
+from collections.abc import Callable, Iterator
+from contextlib import contextmanager
+from contextvars import ContextVar
 from datetime import datetime
 from pathlib import Path
 from typing import Any
@@ -28,32 +31,69 @@ def rank() -> int:
     return int(number) if number.isdecimal() and "WORLD_SIZE" in os.environ else 0
 
 
-def choose_run(log_dir: Path, exp_name: Any, if_exists: str) -> tuple[str, Path, bool]:
-    """The run's name, its folder, and whether it is being resumed."""
+# The name and folder of each run.
+Runs = list[tuple[str, Path]]
+_reopened: ContextVar[Runs | None] = ContextVar("reopened", default=None)
+_chosen: ContextVar[Runs | None] = ContextVar("chosen", default=None)
+
+
+@contextmanager
+def reopening(runs: Runs) -> Iterator[Runs]:
+    """The loggers made within take these runs, in turn. It gives the runs that they have taken."""
+    chosen: Runs = []
+    tokens = _reopened.set(list(runs) if runs else None), _chosen.set(chosen)
+    try:
+        yield chosen
+    finally:
+        _reopened.reset(tokens[0])
+        _chosen.reset(tokens[1])
+
+
+def is_reopening() -> bool:
+    return _reopened.get() is not None
+
+
+def choose_run(
+    log_dir: Path, exp_name: Any, if_exists: str, claim: Callable[[Path], bool] = lambda path: True
+) -> tuple[str, Path, bool]:
+    """The run's name, its folder, and whether it is being resumed.
+
+    A folder that ``claim`` refuses is in use, and then a new one is taken.
+    """
     one_of("if_exists", if_exists, ("resume", "error", "new"))
     if not isinstance(exp_name, str) or not exp_name:
         raise InputError(f"exp_name must be a non-empty string, got {exp_name!r}.")
+    if earlier := _reopened.get():
+        name, path = earlier.pop(0)
+        claim(path)
+    else:
+        name, path = _free_run(log_dir, exp_name, if_exists, claim)
+    if (chosen := _chosen.get()) is not None:
+        chosen.append((name, path))
+    return name, path, path.is_dir() and any(not e.name.startswith(".") for e in path.iterdir())
+
+
+def _free_run(
+    log_dir: Path, exp_name: str, if_exists: str, claim: Callable[[Path], bool]
+) -> tuple[str, Path]:
     name, count = exp_name, 1
+    if if_exists == "resume" and claim(path := log_dir / safe_stem(name)):
+        return name, path
     while True:
         path = log_dir / safe_stem(name)
-        if if_exists == "resume":
-            return (
-                name,
-                path,
-                path.is_dir() and any(not e.name.startswith(".") for e in path.iterdir()),
-            )
         try:
-            path.mkdir(parents=True)  # Claimed at once, in case several jobs start together.
+            path.mkdir(parents=True)  # At once, in case several jobs start together.
         except FileExistsError:
             if if_exists == "error":
                 raise FileExistsError(
                     f"The run {path} exists. Choose another name, or pass if_exists='resume' or "
                     "'new'."
                 ) from None
-            count += 1
-            name = f"{exp_name}_{count}"
         else:
-            return name, path, False
+            if claim(path):
+                return name, path
+        count += 1
+        name = f"{exp_name}_{count}"
 
 
 class Nothing:

@@ -1,16 +1,29 @@
-"""The step that each name of a run takes when a call gives none."""
+"""The step that each name of a run takes when a call gives none, and the highest of all."""
 
 from __future__ import annotations
 
 from collections.abc import Callable, Mapping
 
+from recordkit._util.worker import Inbox, Worker
+from recordkit.store.counts import Counter, Position
+
+Point = tuple[str, float, int]
+# How long another process may go without knowing of a higher step.
+_SAVE_SECONDS = 0.1
+
 
 class Steps:
     """``first`` gives the step with which a name not yet seen begins."""
 
-    def __init__(self, known: dict[tuple[str, str], int], first: Callable[[str, str], int]) -> None:
+    def __init__(
+        self, known: dict[tuple[str, str], int], first: Callable[[str, str], int], inbox: Inbox
+    ) -> None:
         self._next = known
         self._first = first
+        self._highest = 0
+        self._counter: Counter | None = None
+        self._saver = Worker("steps", inbox)
+        self._is_saving = False
 
     def take(self, kind: str, name: str, step: int | None) -> int:
         following = self._next.get((kind, name))
@@ -19,10 +32,39 @@ class Steps:
         if step is None:
             step = following
         self._next[kind, name] = following if following > step else step + 1
+        if step > self._highest:
+            self._highest = step
+            if not self._is_saving:
+                self._save_highest()
         return step
 
+    def points(self, scalars: dict[str, float], step: int | None) -> list[Point]:
+        points = []
+        for name, value in scalars.items():
+            points.append((name, float(value), self.take("scalars", name, step)))
+        return points
+
+    def count_into(self, counter: Counter) -> None:
+        self._counter, self._is_saving = counter, False
+        counter.follow(self._position)
+
+    def _position(self) -> Position:
+        return Position(self._highest)
+
+    def _save_highest(self) -> None:
+        """At once after a quiet spell, and then at intervals for as long as it rises."""
+        if self._counter is not None:
+            self._is_saving = True
+            self._saver.later(_SAVE_SECONDS, self._save_again)
+            self._counter.save()
+
+    def _save_again(self) -> None:
+        assert self._counter is not None
+        self._is_saving = False
+        self._counter.save()
+
     def save(self) -> dict[str, int]:
-        return {f"{kind}/{name}": step for (kind, name), step in self._next.items()}
+        return {f"{kind}/{name}": step for (kind, name), step in self._next.copy().items()}
 
     def load(self, saved: Mapping[str, int]) -> None:
         """No counter goes back, so nothing is logged twice at one step."""

@@ -7,7 +7,6 @@ import io
 import json
 import math
 import os
-import struct
 import time
 import uuid
 from pathlib import Path
@@ -21,6 +20,7 @@ from recordkit._util.worker import Worker
 from recordkit.errors import require
 from recordkit.loggers.backend import Point
 from recordkit.loggers.base import Logger
+from recordkit.store import events
 from recordkit.store.histogram import Histogram
 from recordkit.video.clip import Clip, probe
 
@@ -34,45 +34,62 @@ class TensorboardLogger(Logger):
     frames, 320 pixels a side and 8 MB, at the clip's own speed. The full MP4 stays in ``run_dir``.
     """
 
+    _has_folder = True
+
     def __init__(
         self, exp_name: str, log_dir: str | os.PathLike[str] = "tb_logs", **options: Any
     ) -> None:
-        self._event = require("tensorboard.compat.proto.event_pb2", "tensorboard").Event
-        # TensorBoard's own writer computes this checksum in Python, at 6 MB/s, holding the GIL.
-        self._crc = require("google_crc32c", "tensorboard").value
+        self._event = events.event_class()
         super().__init__(exp_name, log_dir, **options)
 
     def _create_experiment(self) -> None:
-        self._file = f"events.out.tfevents.{int(time.time())}.{uuid.uuid4().hex[:8]}"
+        # A live TensorBoard follows only the file whose name sorts last.
+        self._file = f"events.out.tfevents.{time.time():.6f}.{uuid.uuid4().hex[:8]}"
         self._animator = Worker("gif", self._inbox)
         self._write(self._event(file_version="brain.Event:2"))
 
     @functools.cached_property
     def experiment(self) -> Any:
-        """A ``torch.utils.tensorboard.SummaryWriter`` on the same run, made when first used."""
-        return require("torch.utils.tensorboard", "tensorboard").SummaryWriter(str(self.run_dir))
+        """A ``torch.utils.tensorboard.SummaryWriter`` that writes into this logger's own file."""
+        board = require("torch.utils.tensorboard.writer", "tensorboard")
+        file_writer = object.__new__(board.FileWriter)
+        file_writer.event_writer = _EventWriter(self)
+
+        def only_file_writer(writer: Any) -> Any:
+            if writer.all_writers is None:
+                writer.file_writer, writer.all_writers = file_writer, {writer.log_dir: file_writer}
+            return file_writer
+
+        kind = type("SummaryWriter", (board.SummaryWriter,), {"_get_file_writer": only_file_writer})
+        return kind(str(self.run_dir))
 
     def view_command(self) -> str:
         return shell_command("tensorboard", "--logdir", self.run_dir)
 
-    def _write(self, event: Any) -> None:
-        event.wall_time = time.time()
-        body = event.SerializeToString()
-        length = struct.pack("<Q", len(body))
-        record = b"".join([length, self._masked(length), body, self._masked(body)])
-        self._folder.append(self._file, record, is_text=False)
+    def _first_step(self, kind: str, name: str) -> int:
+        is_event = kind in ("scalars", "histograms") and self._is_resumed
+        return self._last_steps.get(name, -1) + 1 if is_event else 0
 
-    def _masked(self, data: bytes) -> bytes:
-        crc = self._crc(data)
-        return struct.pack("<I", ((crc >> 15 | crc << 17) + 0xA282EAD8) & 0xFFFFFFFF)
+    @functools.cached_property
+    def _last_steps(self) -> dict[str, int]:
+        """From the earlier files, since the run may have been killed."""
+        found: dict[str, int] = {}
+        for path in events.event_files(self.run_dir):
+            for name, step in events.EventFile(path).catch_up().last_steps.items():
+                found[name] = max(step, found.get(name, step))
+        return found
+
+    def _write(self, event: Any) -> None:
+        event.wall_time = event.wall_time or time.time()
+        self._folder.append(self._file, events.as_record(event.SerializeToString()), is_text=False)
 
     def write_scalars(self, points: list[Point]) -> None:
-        events: dict[int, Any] = {}
+        by_step: dict[int, Any] = {}
         for name, value, step in points:
-            if step not in events:
-                events[step] = self._event(step=step)
-            events[step].summary.value.add(tag=name, simple_value=value)
-        for event in events.values():
+            if step not in by_step:
+                by_step[step] = self._event(step=step)
+            by_step[step].summary.value.add(tag=name, simple_value=value)
+        for event in by_step.values():
             self._write(event)
 
     def write_histogram(self, name: str, histogram: Histogram, step: int) -> None:
@@ -132,5 +149,23 @@ class TensorboardLogger(Logger):
 
     def _sync(self, timeout: float | None) -> None:
         if not (self._is_muted or self._is_copy):
-            self._animator.wait(timeout)  # Before the lock is taken, since it needs it too.
+            self._animator.wait()  # Before the lock is taken, since it needs it too.
         super()._sync(timeout)
+
+
+class _EventWriter:
+    """What a ``SummaryWriter`` gives its events to. A second file would hide the first."""
+
+    def __init__(self, logger: TensorboardLogger) -> None:
+        self._logger = logger
+
+    def get_logdir(self) -> str:
+        return str(self._logger.run_dir)
+
+    def add_event(self, event: Any) -> None:
+        with self._logger._lock:
+            self._logger._write(event)
+
+    def flush(self) -> None: ...
+
+    def close(self) -> None: ...

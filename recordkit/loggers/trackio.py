@@ -49,6 +49,11 @@ class TrackioLogger(RowLogger):
 
     def _create_experiment(self) -> Any:
         self.run_dir.mkdir(parents=True, exist_ok=True)
+        given = {name: self._init_options.get(name) for name in ("space_id", "server_url")}
+        # A URL's query may hold a token.
+        known = {name: str(each).partition("?")[0] for name, each in given.items() if each}
+        known |= {"exp_name": self.exp_name, "project": self.project}
+        self._remember(backend={"type": "trackio", "options": known})
         name = restricted(self.exp_name, r'[\x00-\x1f<>:"\\|?*]', 120)
         options = {"name": name, "resume": "allow" if self._is_resumed else "never", "embed": False}
         # In a context of its own, because init() ends whichever run the current context has.
@@ -85,6 +90,10 @@ class TrackioLogger(RowLogger):
         if run._is_local:
             with run._client_lock:
                 run._flush_queues_inline()
+
+    def _has_backlog(self) -> bool:
+        storage = require("trackio.sqlite_storage", "trackio").SQLiteStorage
+        return not self.experiment._is_local and bool(storage.has_pending_data(self.project))
 
     def close_backend(self) -> None:
         with redirect_stdout(io.StringIO()):

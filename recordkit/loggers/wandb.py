@@ -13,11 +13,17 @@ from typing import Any
 from recordkit._util.names import shell_command
 from recordkit.errors import InputError, require, warn
 from recordkit.loggers.backend import take_options
-from recordkit.loggers.hosted import HostedLogger, restricted
+from recordkit.loggers.hosted import LoggerWithId, restricted
+from recordkit.loggers.records import Series
 from recordkit.loggers.rows import RowLogger
+from recordkit.loggers.thinning import Thinner
+
+# W&B asks for at most 1,000 rows a minute. Statistics leave some of them to the user.
+_BURST_ROWS, _ROWS_A_SECOND = 200, 10
+_EXIT_CODES = {"finished": 0, "failed": 1, "killed": 255}
 
 
-class WandbLogger(RowLogger, HostedLogger):
+class WandbLogger(RowLogger, LoggerWithId):
     """Logs to a W&B run. Arguments that :class:`Logger` doesn't know go to ``wandb.init``.
 
     W&B drops values whose step is below its own, so each group of names gets its own axis, as in
@@ -46,6 +52,11 @@ class WandbLogger(RowLogger, HostedLogger):
         options = take_options(kwargs)
         if "WANDB_SWEEP_ID" in os.environ:  # Every trial is a run of its own, with the agent's id.
             options.setdefault("if_exists", "new")
+        wants_new = kwargs.get("fork_from") or kwargs.get("resume") in ("never", False)
+        if wants_new:
+            options.setdefault("if_exists", "new")
+        self._wants_new = bool(wants_new)
+        self._thinner = Thinner(_BURST_ROWS, _ROWS_A_SECOND)
         if base_url is not None:
             settings = kwargs.get("settings") or {}
             if isinstance(settings, Mapping):
@@ -60,22 +71,54 @@ class WandbLogger(RowLogger, HostedLogger):
             exp_name, save_dir or log_dir or "wandb_logs", video_fps=video_fps, **options
         )
         self.save_dir = self.log_dir
+        if wants_new and not self._is_muted and self.exp_name.partition("_rank")[0] != exp_name:
+            warn(f"The run {exp_name!r} exists, so the new run is {self.exp_name!r}.")
 
     def _create_experiment(self) -> Any:
         self.run_dir.mkdir(parents=True, exist_ok=True)
-        wanted = self.id or os.environ.get("WANDB_RUN_ID") or self._saved.get("wandb_id")
-        options = {"name": self.exp_name, "dir": str(self.run_dir), "reinit": "create_new"}
-        options |= {"id": wanted, "resume": "allow"} if wanted else {}
-        run = self._sdk.init(project=self.project, **options | self._init_options)
+        saved = None if self._wants_new else self._saved.get("wandb_id")
+        wanted = self.id or os.environ.get("WANDB_RUN_ID") or saved
+        if wanted in self._saved.get("former_ids", ()):
+            wanted = saved
+        run = self._start_run(wanted, may_replace=wanted is not None and wanted == saved)
         self.id = run.id
-        self._remember(wandb_id=run.id)
+        self._log_folder = os.path.relpath(Path(run.dir).parent, self.run_dir)
+        unsent = [*self._saved.get("unsent", ()), *([] if run.disabled else [self._log_folder])]
+        self._remember(wandb_id=run.id, unsent=unsent, backend={"type": "wandb", "options": {}})
         if self._logs_packages:
             packages = {each.name: each.version for each in metadata.distributions() if each.name}
             python = {"version": sys.version, "executable": sys.executable}
-            run.config.update(
-                {"env": {"python": python, "packages": packages}}, allow_val_change=True
-            )
+            own = run.config.get("env")
+            is_free = own is None or (isinstance(own, Mapping) and "packages" in own)
+            facts = {"env" if is_free else "python_env": {"python": python, "packages": packages}}
+            run.config.update(facts, allow_val_change=True)
         return run
+
+    def _start_run(self, wanted: str | None, may_replace: bool) -> Any:
+        """To a client, a deleted run looks like an outage, so a new run is tried before offline."""
+        errors = self._sdk.errors
+        resume = {"id": wanted, "resume": "allow"} if wanted else {}
+        options = {"name": self.exp_name, "project": self.project, "dir": str(self.run_dir)}
+        options["reinit"] = "create_new"
+        for is_resumed in (True, False) if may_replace else (True,):
+            try:
+                run = self._sdk.init(
+                    **options | (resume if is_resumed else {}) | self._init_options
+                )
+            except errors.AuthenticationError:
+                raise
+            except errors.CommError as error:
+                problem = error
+                continue
+            if not is_resumed:
+                self._note_replaced(str(wanted), "cannot be resumed, and may have been deleted")
+            return run
+        self._inbox.warn_once(
+            "offline",
+            f"W&B could not start the run ({problem}), so it is logged offline. Send it with: "
+            + shell_command("recordkit", "sync", self.run_dir),
+        )
+        return self._sdk.init(**options | resume | self._init_options | {"mode": "offline"})
 
     def view_command(self) -> str:
         run = self.experiment
@@ -125,5 +168,18 @@ class WandbLogger(RowLogger, HostedLogger):
         artifact.add_dir(str(folder))
         self.experiment.log_artifact(artifact)
 
+    def _send_series(self, series: Series) -> None:
+        for each in self._thinner.add(series):
+            super()._send_series(each)
+
     def flush_backend(self) -> None:
         """W&B has no flush: its own process writes what it is sent."""
+        for each in self._thinner.rest():
+            self._forward(super()._send_series, each)
+
+    def close_backend(self) -> None:
+        is_online = not (self.experiment.offline or self.experiment.disabled)
+        self.experiment.finish(exit_code=_EXIT_CODES[self._outcome or "finished"])
+        if is_online:
+            unsent = self._saved["unsent"]
+            self._remember(unsent=[each for each in unsent if each != self._log_folder])

@@ -73,7 +73,12 @@ class Boundaries:
     """
 
     def __init__(
-        self, source: Source, count: int, gate: Gate | None = None, summed_keys: Sequence[Key] = ()
+        self,
+        source: Source,
+        count: int,
+        gate: Gate | None = None,
+        summed_keys: Sequence[Key] = (),
+        first_number: int = 0,
     ) -> None:
         self._source = source
         self._count = count
@@ -83,7 +88,7 @@ class Boundaries:
         # These three are replaced and never changed, so a shallow copy goes its own way.
         self._open = self._primed = np.zeros(count, bool)
         self._latest = Episodes.blank(count)
-        self._latest.id[:] = self._latest.number[:] = -1
+        self._latest.id[:], self._latest.number[:] = -1, first_number - 1
         self._latest.lane[:] = np.arange(count)
 
     def read(self, steps: Columns, times: Times, resets: Resets, env_id: str = "") -> Batch:

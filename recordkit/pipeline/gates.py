@@ -52,7 +52,8 @@ class Gate:
 class Turns:
     """Asks a gate at each reset, on the env's thread, so nothing is copied while none is due."""
 
-    def __init__(self, gate: Gate, count: int) -> None:
+    def __init__(self, gate: Gate, count: int, first_number: int) -> None:
+        self.first_number = first_number
         self._gate = gate
         self._begun = np.full(count, -1)
         # A reset that no step follows starts no episode, so the next one takes over its turn.
@@ -61,6 +62,11 @@ class Turns:
         # Each lane's episode number, or -1 if that episode is not due.
         self.numbers = np.full(count, -1)
         self.is_any_due = False
+
+    @property
+    def next_number(self) -> int:
+        has_stepped = self._has_stepped | self._all_have_stepped
+        return self.first_number + int((self._begun + has_stepped).max())
 
     def step(self, active: Array | None) -> None:
         if active is None:
@@ -73,7 +79,8 @@ class Turns:
             self._has_stepped[:], self._all_have_stepped = True, False
         lanes = (self._has_stepped if mask is None else self._has_stepped & mask).nonzero()[0]
         self._has_stepped[lanes] = False
-        self._begun[lanes] = numbers = self._begun[lanes] + 1
+        self._begun[lanes] += 1
+        numbers = self._begun[lanes] + self.first_number
         clocks = np.full(len(lanes), env_step), np.full(len(lanes), time.time())
         self.numbers[lanes] = np.where(self._gate.decide(lanes, numbers, *clocks), numbers, -1)
         self.is_any_due = bool(self.numbers.max() >= 0)

@@ -28,7 +28,7 @@ class Outcome:
 When = Every | Callable[[int], bool] | None
 KeepRule = Keep | Callable[[Outcome], bool] | None
 Trigger = Literal["nonfinite", "manual"] | Callable[[Any], Any] | None
-GlobalStep = Literal["frames"] | Callable[[], int] | None
+GlobalStep = Literal["frames", "latest"] | Callable[[], int] | None
 
 
 @dataclass(frozen=True)
@@ -43,6 +43,7 @@ class Selection:
     lookback: int | None = None
     trigger: Trigger = None
     global_step: GlobalStep = None
+    start_step: int | None = None
     buffer_bytes: int | None = None
     memory_bytes: int | None = None
     # The entries of the env's info that are wanted.
@@ -83,9 +84,15 @@ class Selection:
         _expect(
             "global_step",
             self.global_step,
-            self.global_step == "frames",
-            "'frames' or a function that returns the training step",
+            self.global_step in ("frames", "latest"),
+            "'frames', 'latest' or a function that returns the training step",
         )
+        if self.start_step is not None:
+            object.__setattr__(self, "start_step", whole_number("start_step", self.start_step, 0))
+            if self.asks_step:
+                raise InputError(
+                    "start_step is where the count of frames begins. Drop global_step."
+                )
         if self.trigger is not None and self.lookback is None:
             raise InputError("trigger needs lookback, the number of steps to save when it fires.")
         if self.lookback and (self.keep or self.max_frames or self.step_trigger):
@@ -108,6 +115,11 @@ class Selection:
     def is_info(self, key: Key) -> bool:
         """Whether a step's key holds one of ``info_keys``."""
         return key[0] == "next" and any(key[1] in info_spellings(name) for name in self.info_keys)
+
+    @property
+    def asks_step(self) -> bool:
+        """Whether the training step comes from outside, and is no count of this env's frames."""
+        return callable(self.global_step) or self.global_step == "latest"
 
     @property
     def in_stretches(self) -> bool:

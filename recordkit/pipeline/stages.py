@@ -4,7 +4,7 @@ from __future__ import annotations
 
 import abc
 import copy
-from collections.abc import Iterable, Sequence
+from collections.abc import Callable, Iterable, Sequence
 from typing import Any
 
 import numpy as np
@@ -64,7 +64,10 @@ class Sink(abc.ABC):
 
 
 class Stages:
-    """A ring's reader. ``rider`` is a second sink, of a neighbour that shares the ring's copy."""
+    """A ring's reader. ``rider`` is a second sink, of a neighbour that shares the ring's copy.
+
+    ``on_batch`` is given the number of the next episode, before any sink has the batch.
+    """
 
     def __init__(
         self,
@@ -78,6 +81,8 @@ class Stages:
         keeper: Keeper | None,
         rollouts: Rollouts | None,
         summed_keys: Sequence[Key],
+        first_number: int,
+        on_batch: Callable[[int], None],
     ) -> None:
         self.sink = sink
         self.rider: Sink | None = None
@@ -88,7 +93,8 @@ class Stages:
         self._selection = selection
         self._memory = memory
         self._keeper = keeper
-        self._boundaries = Boundaries(source, lanes.count, gate, summed_keys)
+        self._boundaries = Boundaries(source, lanes.count, gate, summed_keys, first_number)
+        self._on_batch = on_batch
         self._alarms = Alarms(selection, source, lanes.count)
         self._lookback = Lookback(selection.lookback, lanes.count) if selection.lookback else None
         self._rollouts = rollouts
@@ -133,6 +139,7 @@ class Stages:
             events = with_restarts(self._events(resets), columns, self._source)
         with np.errstate(all="ignore"):
             batch = self._boundaries.read(columns, times, events, self.env_id)
+            self._on_batch(int(batch.episodes.number.max()) + 1)
             if self.rider is not None:
                 self.rider.take(batch)
             if self._keeper is not None:

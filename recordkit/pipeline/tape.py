@@ -15,6 +15,7 @@ from recordkit._util.worker import Inbox, Job, Worker
 from recordkit.errors import InputError
 from recordkit.pipeline.rows import extended
 from recordkit.pipeline.source import Keys, Row, Source
+from recordkit.store.counts import Counter
 
 DEFAULT_MEMORY_BYTES = 2 << 30
 # The part of the budget that encoders may spend on smaller files. Advice leaves room for it.
@@ -83,6 +84,7 @@ class Tape:
         self.outputs_seen: set[str] = set()
         self.episode_recorders: weakref.WeakSet[Any] = weakref.WeakSet()
         self.memory = Memory()
+        self.counters: dict[Any, Counter] = {}
         self._workers: weakref.WeakSet[Worker] = weakref.WeakSet()
         self.worker = self.add_worker()
         self._env = None if env is None else weakref.ref(env)

@@ -28,7 +28,7 @@ def _names(run: Run, kind: str, patterns: Sequence[str] | None) -> list[str]:
     names = [name for name in run.names(kind) if matches(name, patterns or None, None)]
     if not names:
         present = run.names(kind)[:50]
-        hint = f"The names are: {present}" if present else "A CSVLogger would keep them there"
+        hint = f"The names are: {present}" if present else "None has been logged"
         raise InputError(f"No {kind} to plot in {run.path}. {hint}.")
     if len(names) > _MAX_PANELS:
         raise InputError(
@@ -47,12 +47,14 @@ def _panels(names: list[str]) -> tuple[Any, list[Any]]:
     return figure, panels
 
 
-def plot_scalars(path: str | os.PathLike[str], patterns: Sequence[str] | None = None) -> Any:
+def plot_scalars(
+    path: str | os.PathLike[str], patterns: Sequence[str] | None = None, latest_only: bool = False
+) -> Any:
     run = open_run(path)
     names = _names(run, "scalars", patterns)
     figure, panels = _panels(names)
     for panel, name in zip(panels, names, strict=False):
-        steps, values = run.scalars(name)
+        steps, values = run.scalars(name, latest_only=latest_only)
         order = np.argsort(steps, kind="stable")
         is_noisy = len(steps) > 2 * _POINTS
         look = {"alpha": 0.25, "linewidth": 0.7} if is_noisy else {"marker": "."}
@@ -60,6 +62,10 @@ def plot_scalars(path: str | os.PathLike[str], patterns: Sequence[str] | None = 
         if is_noisy:
             panel.plot(*binned(steps, values, _POINTS), color=COLOURS[0])
         panel.set_ylabel("value")
+        marks = [step for step, _ in run.restarts if len(steps) and step <= steps.max()]
+        lines = [panel.axvline(step, color="#777777", linestyle=":", linewidth=1) for step in marks]
+        if lines:
+            panel.legend(lines[:1], ["restart"], frameon=False)
     return figure
 
 

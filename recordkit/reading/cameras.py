@@ -19,7 +19,8 @@ import numpy as np
 
 from recordkit._util.dtypes import Array, Key, key_name
 from recordkit.errors import FormatError, InputError
-from recordkit.store.run_folder import INDEX, read_lines
+from recordkit.reading.folders import home_of
+from recordkit.store.run_folder import INDEX, stored_files
 from recordkit.video.clip import Clip, Seeker
 from recordkit.video.encoder import Frame
 from recordkit.video.layout import is_picture, likely_layout, to_channels_last
@@ -198,8 +199,8 @@ def positions_in_steps(episode: Episode) -> Array:
 
 def run_of(recording: Path) -> Path | None:
     """The folder that has a recording's clips: its run, or itself if an export put them there."""
-    runs = (each.parent for each in recording.parents if each.name == "episodes")
-    return next((run for run in (recording, *runs) if (run / INDEX).is_file()), None)
+    home = home_of(recording)
+    return home if (home / INDEX).is_file() else None
 
 
 def clips_by_env(run: Path) -> ClipsByEnv:
@@ -210,7 +211,7 @@ def clips_by_env(run: Path) -> ClipsByEnv:
 @functools.lru_cache(maxsize=4)
 def _read_clips(run: Path, size: int, modified: int) -> ClipsByEnv:
     found = defaultdict(list)
-    for entry in read_lines(run / INDEX):
+    for entry in stored_files(run).values():
         info = entry.get("info")
         if entry.get("kind") == "videos" and isinstance(info, dict) and info.get("ticks"):
             try:

@@ -8,24 +8,40 @@ from pathlib import Path
 
 from recordkit.errors import FormatError
 from recordkit.store import format as fmt
-from recordkit.store.run_folder import INDEX
+from recordkit.store.run_folder import DROPPED, INDEX, STATE
 
 
 def shard_folders(path: Path) -> list[Path]:
     """The shards of a recording, oldest first, or an error that says what ``path`` is instead."""
+    return [path / name for name in shard_names(path)]
+
+
+def shard_names(path: Path) -> list[str]:
     if not path.exists():
         raise FileNotFoundError(f"There is no recording at {path}: the folder does not exist.")
     if not path.is_dir():
         raise FormatError(f"{path} is a file, but a recording is a folder.")
-    entries = [entry for entry in sorted(path.iterdir()) if not entry.name.startswith(".")]
-    shards = [entry for entry in entries if entry.suffix == fmt.SHARD_SUFFIX and entry.is_dir()]
+    with os.scandir(path) as listing:
+        entries = [entry for entry in listing if not entry.name.startswith(".")]
+    shards = [it.name for it in entries if it.name.endswith(fmt.SHARD_SUFFIX) and it.is_dir()]
     if entries and not shards:
         inside = ", ".join(map(str, find_recordings(path)[:5]))
+        is_emptied = (path / DROPPED).exists() and not (path / "episodes").exists()
         hint = f" There are recordings inside it: {inside}" if inside else ""
-        raise FormatError(
-            f"{path} is not a recording: it has no *{fmt.SHARD_SUFFIX} folders.{hint}"
-        )
-    return shards
+        if not is_emptied:
+            raise FormatError(
+                f"{path} is not a recording: it has no *{fmt.SHARD_SUFFIX} folders.{hint}"
+            )
+    return sorted(shards)
+
+
+def home_of(recording: Path) -> Path:
+    """The run that a recording is part of, or else the recording itself."""
+    runs = (each.parent for each in recording.parents if each.name == "episodes")
+    folders = (recording, *runs)
+    return next(
+        (it for it in folders if (it / INDEX).is_file() or (it / STATE).is_file()), recording
+    )
 
 
 def find_indexed_runs(root: Path) -> list[Path]:

@@ -12,12 +12,12 @@ from typing import TYPE_CHECKING, Any, Self, overload
 import numpy as np
 
 from recordkit._util.dtypes import TRAJECTORY, Array, Key, ranked
-from recordkit.errors import FormatError, InputError, one_of, require, warn, whole_number
+from recordkit.errors import InputError, one_of, require, warn, whole_number
 from recordkit.reading import query
 from recordkit.reading.blocks import Block, block_steps, joined_schema, known_key
 from recordkit.reading.episode import Episode
-from recordkit.reading.folders import shard_folders
 from recordkit.reading.query.names import FIELDS, field, label_column, label_names
+from recordkit.reading.refreshing import Refresh
 from recordkit.store import format as fmt
 from recordkit.store.format import KeyInfo
 from recordkit.store.index import Places, StepIndex
@@ -77,35 +77,21 @@ class Recording(Sequence[Episode]):
         return cls(path, Places(listed, np.concatenate(numbers), np.concatenate(rows)))
 
     def refresh(self) -> Self:
-        """Catch up with the writers. New episodes go to the end; a selection gains none."""
-        shards, problems = list(self._places.shards), []
-        numbers, rows = [self._places.shard], [self._places.row]
-        known = {shard.path: index for index, shard in enumerate(shards)}
-        for folder in list(known) if self._is_selection else shard_folders(self.path):
-            index = known.get(folder, len(shards))
-            old = shards[index] if folder in known else None
-            try:
-                shard = old if old is not None and old.is_closed else Shard(folder)
-                shard.outcomes  # noqa: B018 - read now, so that damage shows now
-            except FormatError as error:
-                if not self._skips_damaged:
-                    raise
-                problems.append(str(error))
-                continue
-            problems += [
-                f"{problem}, so the steps from there on are lost." for problem in shard.problems
-            ]
-            seen = old.count["starts"] if old else 0
-            if shard.count["starts"] >= seen:
-                shards[index : index + 1] = [shard]
-            if not self._is_selection:
-                rows.append(np.arange(seen, shard.count["starts"]))
-                numbers.append(np.full(len(rows[-1]), index))
-        for problem in problems:
+        """Catch up with the writers. New episodes go to the end, and dropped ones leave.
+
+        A selection gains none.
+        """
+        refresh, places = Refresh(self._skips_damaged), self._places
+        if self._is_selection:
+            places = refresh.of_selection(places)
+        else:
+            places = refresh.of_recording(places, self.path)
+        for problem in refresh.problems:
             if problem not in self.problems:
                 warn(problem)
-        self.problems = problems
-        self._set_places(Places(shards, np.concatenate(numbers), np.concatenate(rows)))
+        self.problems = refresh.problems
+        if places is not self._places:
+            self._set_places(places)
         return self
 
     def _set_places(self, places: Places) -> None:

@@ -2,11 +2,10 @@
 
 from __future__ import annotations
 
-import json
+import functools
 import os
 import re
 from collections import defaultdict
-from contextlib import suppress
 from dataclasses import dataclass, field
 from pathlib import Path
 from typing import Any
@@ -18,8 +17,19 @@ from recordkit._util.names import is_partial
 from recordkit.errors import FormatError, one_of
 from recordkit.reading.folders import find_recordings
 from recordkit.reading.recording import Recording, open_recording
+from recordkit.store import events
 from recordkit.store.histogram import Histogram
-from recordkit.store.run_folder import INDEX, INDEX_VERSION, read_lines, recording_folder
+from recordkit.store.restarts import Restart, read_restarts
+from recordkit.store.run_folder import (
+    DROPPED,
+    INDEX,
+    INDEX_VERSION,
+    STATE,
+    read_json,
+    read_lines,
+    recording_folder,
+    stored_files,
+)
 from recordkit.store.scalar_file import read_scalars
 from recordkit.video.clip import Clip
 
@@ -42,7 +52,8 @@ class Entry:
 
 
 def is_run(path: Path) -> bool:
-    return (path / INDEX).is_file() or any((path / kind).is_dir() for kind in ("scalars", "videos"))
+    has_folders = any((path / kind).is_dir() for kind in ("scalars", "videos"))
+    return has_folders or (path / INDEX).is_file() or bool(events.event_files(path))
 
 
 class Run:
@@ -58,14 +69,16 @@ class Run:
             raise FormatError(f"{path} is not a run: it has no scalars or videos.{hint}")
         self._entries: dict[str, dict[str, list[Entry]]] = {}
         self._names: dict[tuple[str, str], str] = {}
-        self._files: dict[str, dict[str, Any]] = {}
+        self._files = stored_files(path)
         for entry in read_lines(path / INDEX):
             if entry.get("v") != INDEX_VERSION:
                 raise FormatError(f"{path / INDEX} is from a newer recordkit. Upgrade to open it.")
             if "stem" in entry:
                 self._names[str(entry.get("kind")), str(entry["stem"])] = str(entry.get("name"))
-            elif isinstance(entry.get("step"), int):
-                self._files[str(entry.get("file"))] = entry
+
+    @functools.cached_property
+    def _event_files(self) -> list[events.EventFile]:
+        return events.read_events(self.path)
 
     def _of(self, kind: str) -> dict[str, list[Entry]]:
         """The folder is the truth, and the index only names what is there: TorchRL keeps none."""
@@ -86,6 +99,10 @@ class Run:
                 if kind not in _SERIES and (match := re.fullmatch(pattern, stem, re.DOTALL)):
                     stem, step = match[1], int(match[2])
                 found[self._names.get((kind, stem), stem)].append(Entry(step, path))
+        for file in self._event_files if kind == "scalars" else ():
+            for name in file.scalars:  # A file of rows is more exact, if there are both.
+                if all(entry.path.suffix != ".csv" for entry in found[name]):
+                    found[name].append(Entry(len(found[name]), file.path))
         for entries in found.values():
             entries.sort(key=lambda entry: (entry.step, len(entry.path.name), entry.path.name))
         self._entries[kind] = dict(sorted(found.items()))
@@ -94,9 +111,8 @@ class Run:
     def _find(self, kind: str, name: str) -> list[Entry]:
         if name not in self._of(kind):
             present = ", ".join(list(self._of(kind))[:50]) or "none"
-            hint = " Only a CSVLogger keeps them here." * (kind == "scalars" and not self._of(kind))
             raise KeyError(
-                f"There are no {kind} called {name!r}. The names present are: {present}.{hint}"
+                f"There are no {kind} called {name!r}. The names present are: {present}."
             )
         return self._of(kind)[name]
 
@@ -114,9 +130,35 @@ class Run:
         one_of("kind", kind, [*(set(_SUFFIXES) - {"videos"}), "clips"])
         return [entry.path for entry in self._find("videos" if kind == "clips" else kind, name)]
 
-    def scalars(self, name: str) -> tuple[Array, Array]:
-        """``(steps, values)``, in the order in which they were logged."""
-        return read_scalars(self._find("scalars", name)[0].path)
+    def scalars(self, name: str, *, latest_only: bool = False) -> tuple[Array, Array]:
+        """``(steps, values)``, in the order in which they were logged.
+
+        With ``latest_only``, what a restart has gone back over is left out.
+        """
+        path = self._find("scalars", name)[0].path
+        restarts = read_restarts(self.path) if latest_only else []
+        if path.suffix == ".csv":
+            steps, values, rows = self._from_rows(name, path, restarts)
+        else:
+            parts = [file.scalars[name] for file in self._event_files if name in file.scalars]
+            steps, values, times = map(np.concatenate, zip(*parts, strict=True))
+            rows = [int((times < each.time).sum()) for each in restarts]
+        is_kept = np.ones(len(steps), bool)
+        for restart, row in zip(restarts, rows, strict=True):
+            again = [step + 1 for tag, step in restart.tags.items() if name.startswith(f"{tag}/")]
+            if repeated := again + steps[row:][steps[row:].argsort()[:1]].tolist():
+                is_kept[:row] &= steps[:row] < min(repeated)
+        return steps[is_kept], values[is_kept]
+
+    def _from_rows(
+        self, name: str, path: Path, restarts: list[Restart]
+    ) -> tuple[Array, Array, list[int]]:
+        """Also how many rows there were at each restart."""
+        is_ours = any(key[0] == "scalars" and each == name for key, each in self._names.items())
+        is_running = read_json(self.path / STATE).get("status") == "running"
+        file, data = path.relative_to(self.path).as_posix(), path.read_bytes() if restarts else b""
+        rows = [data.count(b"\n", 0, each.sizes.get(file, 0)) for each in restarts]
+        return *read_scalars(path, is_ours, is_running), rows
 
     def arrays(self, name: str) -> list[tuple[int, Array]]:
         return [(entry.step, np.load(entry.path)) for entry in self._find("arrays", name)]
@@ -148,15 +190,25 @@ class Run:
         )
 
     @property
+    def restarts(self) -> list[tuple[int, float]]:
+        """For each time that the run was resumed, the step that it went on from, and the time."""
+        return [(each.step, each.time) for each in read_restarts(self.path)]
+
+    @property
+    def dropped(self) -> list[dict[str, Any]]:
+        """What a budget or ``prune`` has deleted: its ``time``, ``path``, ``bytes`` and ``why``,
+        and ``clips``, or ``episodes`` with the ``first_step`` and ``last_step`` of their starts.
+        """
+        return list(read_lines(self.path / DROPPED))
+
+    @property
     def hparams(self) -> dict[str, Any]:
-        with suppress(FileNotFoundError):
-            return dict(json.loads((self.path / "hparams.json").read_bytes()))
-        return {}
+        return read_json(self.path / "hparams.json")
 
     def __repr__(self) -> str:
         return f"Run({str(self.path)!r})"
 
 
 def open_run(path: str | os.PathLike[str]) -> Run:
-    """Open a folder written by a logger of ours, or by TorchRL's ``CSVLogger``."""
+    """Open a folder written by a logger of ours, by TorchRL's ``CSVLogger``, or for TensorBoard."""
     return Run(Path(path).expanduser().absolute())

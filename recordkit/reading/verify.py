@@ -12,9 +12,9 @@ from zlib_ng.zlib_ng import crc32
 from recordkit.errors import FormatError
 from recordkit.reading.folders import shard_folders
 from recordkit.store import format as fmt
-from recordkit.store.run_folder import INDEX, read_lines
+from recordkit.store.files import Folder
+from recordkit.store.run_folder import stored_files
 from recordkit.store.shard import NewerFormatError, Shard
-from recordkit.store.writer import Folder
 
 _BLOCK = 4 << 20
 
@@ -44,7 +44,9 @@ def verify(path: Path, progress: Callable[[int, int], object] = lambda done, tot
             report.episodes += len(shard.outcomes["end"])
         except NewerFormatError:
             raise
-        except FormatError as error:
+        except (FormatError, FileNotFoundError) as error:
+            if not folder.is_dir():  # It has just been dropped.
+                continue
             report.damage.append(str(error).partition(" `recordkit verify`")[0])
         else:
             report.unclosed += [] if shard.is_closed else [folder.name]
@@ -53,7 +55,7 @@ def verify(path: Path, progress: Callable[[int, int], object] = lambda done, tot
 
 def missing_files(run: Path) -> list[str]:
     """The clips and other files that a run's index lists, and that are gone."""
-    listed = (run / str(entry["file"]) for entry in read_lines(run / INDEX) if "file" in entry)
+    listed = (run / file for file in stored_files(run))
     return [f"{path} was logged, but is gone" for path in listed if not os.path.lexists(path)]
 
 

@@ -33,6 +33,8 @@ class RolloutRecorder(Recorder[SinkT]):
     ) -> None:
         """Each value is ``[*batch, length, ...]``. ``for_trigger`` gives one step of them."""
         self.tape.deliver()
+        self.start_counting()
+        self.count.forget_latest()
         with self.lock:
             keys, span = self._rollout_keys(steps), range(self.steps, self.steps + length)
             marks = _mark_rows(span, is_new_call, self.paused, self._is_following, self._stretches)
@@ -75,8 +77,8 @@ class RolloutRecorder(Recorder[SinkT]):
         forms = {key: form_of(value) for key, value in values.items()}
         rows = {key: form._replace(shape=form.shape[1:]) for key, form in forms.items()}
         ring.fit(STEPS, {key: Field(form, is_tensor=False) for key, form in rows.items()})
-        global_steps = steps * self.lanes.total
-        if callable(self.selection.global_step):
+        global_steps = self.count.first_step + steps * self.lanes.total
+        if self.selection.asks_step:
             global_steps[:] = self._global_step = self._ask_global_step()
         now = [time.time()] * len(steps)
         ring.write_steps(values, list(zip(steps.tolist(), now, global_steps.tolist(), strict=True)))

@@ -13,7 +13,8 @@ from recordkit._util.dtypes import Key
 from recordkit.capture.arrays import Value, as_numpy, device_of
 from recordkit.capture.chunk import STEPS
 from recordkit.capture.copiers import MisfitError
-from recordkit.loggers.access import is_muted
+from recordkit.loggers.any_logger import AnyLogger
+from recordkit.loggers.home import Home
 from recordkit.pipeline.batch import ALARM, GAP, MASK, NUMBER, RESET
 from recordkit.pipeline.gates import Gate, Stretches, Turns
 from recordkit.pipeline.lookback import ask_trigger
@@ -21,12 +22,13 @@ from recordkit.pipeline.rows import KeyChoice, extended
 from recordkit.pipeline.selection import Selection
 from recordkit.pipeline.source import Keys, Row, Source
 from recordkit.pipeline.tape import Tape
-from recordkit.recorders.resources import Resources, SinkT
+from recordkit.recorders.counted import Counted
+from recordkit.recorders.resources import SinkT
 
 NOTHING: Row = ((), ())
 
 
-class Recorder(Resources[SinkT]):
+class Recorder(Counted[SinkT]):
     """An adapter calls ``bind``, and then a pair of methods around each of the env's calls:
     ``before_reset`` and ``reset``; ``before_step`` and either ``step`` or ``pass_step``.
 
@@ -35,16 +37,15 @@ class Recorder(Resources[SinkT]):
     the env does within a step needs no ``before_reset``. Masks are flat, over all sub-envs.
     """
 
-    def __init__(self, selection: Selection, logger: Any) -> None:
-        super().__init__(selection, logger)
-        self.paused = self.is_stopped = is_muted(logger)
+    def __init__(
+        self, selection: Selection, logger: AnyLogger | None, tag: str, home: Home | None = None
+    ) -> None:
+        super().__init__(selection, logger, tag, home)
+        self.paused = self.is_stopped = logger is not None and logger._is_muted
         self.is_bound = self.is_in_call = False
-        # The env's steps since this recorder joined it, whether recorded or not.
-        self.steps = 0
         # That count when a call was last lost, unless a reset of all has made up for it.
         self.lost_at: int | None = None
         self._step_keys = KeyChoice(self._meet_step_keys)
-        self._turns: Turns | None = None
         self._stretches: Stretches | None = None
         self._stretch_opened_at = -1
         # Whether the ring has everything since the last gap, so that the next step can go on.
@@ -56,7 +57,6 @@ class Recorder(Resources[SinkT]):
         # The tape's count at the latest step, and how many more steps this recorder has seen.
         self._tape_steps: int | None = None
         self._extra_steps = 0
-        self._global_step: int | None = None
         self._reads_masks = False
         self.has_trigger = callable(selection.trigger)
 
@@ -92,7 +92,9 @@ class Recorder(Resources[SinkT]):
             self._stretches = Stretches(selection, self.inbox)
         elif selection.when is not None and source.resets_on_host and not source.is_rollouts:
             count = self.lanes.count
-            self._turns = Turns(Gate(selection.when, count, self.inbox), count)
+            self._turns = Turns(
+                Gate(selection.when, count, self.inbox), count, self.count.next_number
+            )
             self._reads_masks = True
         self.is_bound = True
 
@@ -101,6 +103,8 @@ class Recorder(Resources[SinkT]):
         self.steps, self._fresh = other.steps, other._fresh
         self._frames, self._waited = other._frames, other._waited
         self._ranking, self._rollouts = other._ranking, other._rollouts
+        other.count.next_number = other._position().number
+        self.count.go_on_from(other.count, self._position)
 
     def _gate_for_worker(self) -> Gate | None:
         when = self.selection.when
@@ -112,6 +116,8 @@ class Recorder(Resources[SinkT]):
 
     def before_reset(self, mask: Value | None = None) -> None:
         tape = self.tape
+        if self.count.counter is None:
+            self.start_counting()
         if tape.leader in (self, None) or not tape.leader.is_in_call:
             if tape.has_news:
                 tape.deliver()
@@ -134,6 +140,9 @@ class Recorder(Resources[SinkT]):
             self.inbox.emit_warnings()
 
     def _reset(self, observe: Callable[[], Row], mask: Value | None) -> None:
+        if self.count.counter is None:
+            self.start_counting()
+        self.count.forget_latest()
         if mask is not None:
             mask = self._read(mask)
             is_on_host = isinstance(mask, np.ndarray)
@@ -179,6 +188,8 @@ class Recorder(Resources[SinkT]):
     def before_step(self, observe: Callable[[], Row]) -> bool:
         """Whether the step is wanted. ``observe`` gives the observations that it starts from."""
         tape = self.tape
+        if self.count.counter is None:
+            self.start_counting()
         leader = tape.leader
         if leader is self or leader is None or not leader.is_in_call:
             if tape.has_news:
@@ -210,7 +221,7 @@ class Recorder(Resources[SinkT]):
                 self._turns.join(self.steps)
                 if is_wanted and not self._turns.is_any_due:
                     is_wanted, self._is_following = False, True
-            asks_step = is_wanted and callable(self.selection.global_step)
+            asks_step = is_wanted and self.selection.asks_step
             self._is_wanted, self._is_steady = False, self._stretches is None and not asks_step
             if asks_step:
                 self._global_step = self._ask_global_step()
@@ -237,13 +248,6 @@ class Recorder(Resources[SinkT]):
             self.tape.steps -= 1
         self._tape_steps = self._tape_steps and self._tape_steps - 1
         self.steps, self.is_in_call = self.steps - 1, False
-
-    def _ask_global_step(self) -> int:
-        try:
-            return int(self.selection.global_step())  # type: ignore[misc,operator]
-        except Exception as error:
-            self.inbox.fail(error)
-            return self._global_step or 0
 
     def _join(self, observe: Callable[[], Row]) -> None:
         mask = np.ones(self.lanes.count, bool) if self._fresh is True else self._fresh
@@ -275,7 +279,7 @@ class Recorder(Resources[SinkT]):
                     keys, values = self._with_masks(keys, values, active, for_trigger)
                 global_step = self._global_step
                 if global_step is None:
-                    global_step = (self.steps - 1) * self.lanes.total
+                    global_step = self.count.first_step + (self.steps - 1) * self.lanes.total
                 note = (self.tape.steps + self._extra_steps - 1, time.time(), global_step)
                 ring = self._ring or self._open()
                 try:

@@ -7,10 +7,9 @@ from functools import partial
 from typing import Any
 
 from recordkit._util.dtypes import Key
-from recordkit._util.worker import Inbox
+from recordkit._util.worker import Inbox, run_all
 from recordkit.capture.arrays import Value
 from recordkit.capture.lanes import Lanes
-from recordkit.loggers.owner import run_all
 from recordkit.pipeline.source import Keys, Row, Source
 from recordkit.pipeline.tape import Tape
 from recordkit.recorders.adding import RolloutRecorder

@@ -5,6 +5,7 @@ from __future__ import annotations
 import abc
 import threading
 from collections.abc import Sequence
+from functools import partial
 from typing import Any, Generic, TypeVar
 
 from recordkit._util import lifecycle
@@ -16,7 +17,9 @@ from recordkit.capture.copiers import MisfitError
 from recordkit.capture.lanes import Lanes
 from recordkit.capture.ring import Limits, Ring
 from recordkit.errors import InputError, warn
-from recordkit.loggers.access import attach, detach
+from recordkit.loggers import feeders
+from recordkit.loggers.any_logger import AnyLogger
+from recordkit.loggers.home import Home
 from recordkit.pipeline.batch import DOUBT, MASK
 from recordkit.pipeline.gates import Gate
 from recordkit.pipeline.keep import Keeper
@@ -26,6 +29,7 @@ from recordkit.pipeline.selection import Selection, info_spellings
 from recordkit.pipeline.source import Keys, Row, Source
 from recordkit.pipeline.stages import Sink, Stages
 from recordkit.pipeline.tape import Tape
+from recordkit.recorders.counting import Count
 
 SinkT = TypeVar("SinkT", bound=Sink)
 
@@ -45,9 +49,14 @@ class Resources(abc.ABC, Generic[SinkT]):
     summed_keys: tuple[Key, ...] = ()
     encodes = False
 
-    def __init__(self, selection: Selection, logger: Any) -> None:
+    def __init__(
+        self, selection: Selection, logger: AnyLogger | None, tag: str, home: Home | None = None
+    ) -> None:
         self.selection = selection
         self.logger = logger
+        self.home = home or (Home(None) if logger is None else logger._home())
+        self.full_tag = tag if logger is None else logger._full_name(tag)
+        self.count = Count(self.home, self.full_tag, selection.start_step)
         self.lock = threading.RLock()
         self.inbox = Inbox()
         self.source = Source()
@@ -108,7 +117,8 @@ class Resources(abc.ABC, Generic[SinkT]):
     def open_sink(self) -> SinkT:
         if self._sink is None:
             lifecycle.register(self, lifecycle.Stage.RECORDER)
-            attach(self.logger, self)
+            if self.logger is not None:
+                feeders.attach(self.logger, self)
             self._sink = self._make_sink()
         return self._sink
 
@@ -124,6 +134,8 @@ class Resources(abc.ABC, Generic[SinkT]):
             self._keeper,
             self._rollouts,
             self.summed_keys,
+            self.count.next_number,
+            partial(self.count.note_batch, self.tape),
         )
         stages.env_id = self._own_env_id or self.tape.id
         if self.ride is not None:
@@ -216,10 +228,12 @@ class Resources(abc.ABC, Generic[SinkT]):
                 self._waited += ring.waited_seconds
                 self._warn_of_unseen_info()
             self._forget_open()
+            self.count.close()
             self._wait_for_logger()
             lifecycle.unregister(self)
             try:
-                detach(self.logger, self)
+                if self.logger is not None:
+                    feeders.detach(self.logger, self)
             except OSError as error:
                 self.inbox.fail(error)
         self.inbox.deliver()

@@ -41,7 +41,7 @@ class Ride:
             return False
         ours, theirs = host.selection, rider.selection
         is_selective = ours.when or ours.step_trigger or ours.keep or ours.lookback
-        counts_apart = callable(ours.global_step) or callable(theirs.global_step)
+        counts_apart = ours.asks_step or theirs.asks_step
         is_in_use = host.paused or rider.paused or rider.is_open or rider.steps or rider.ride
         is_alike = ours.envs == theirs.envs and not rider.summed_keys
         is_alike &= set(theirs.info_keys) <= set(ours.info_keys)
@@ -55,6 +55,7 @@ class Ride:
             host._catch_up()
             for name in _PLACE:
                 setattr(rider, name, getattr(host, name))
+            rider.count.next_number = host.count.next_number
             host.ride = rider.ride = None
             if host._stages is not None:
                 host._stages.rider = None

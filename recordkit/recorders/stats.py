@@ -12,7 +12,9 @@ import numpy as np
 from recordkit._util.dtypes import SUCCESS_KEYS, Array, Key, as_keys, key_name
 from recordkit._util.worker import Worker
 from recordkit.errors import InputError, whole_number
-from recordkit.loggers.access import as_client, log_series
+from recordkit.loggers import records
+from recordkit.loggers.any_logger import AnyLogger
+from recordkit.loggers.foreign import LoggerLike, as_client
 from recordkit.pipeline.batch import Batch
 from recordkit.pipeline.latest import LatestValues
 from recordkit.pipeline.selection import Selection
@@ -52,7 +54,7 @@ class StatsOptions:
 
 
 def stats_recorder(
-    logger: Any,
+    logger: LoggerLike,
     tag: str,
     selection: Selection,
     reward_keys: Sequence[Any] | None,
@@ -63,7 +65,7 @@ def stats_recorder(
 
 
 class StatsSink(Sink):
-    """Reads the ends of episodes. ``step_stride`` is what a step adds to the step logged at."""
+    """Reads the ends of episodes. ``offset`` gives what to add to a step's own to log at it."""
 
     def __init__(
         self,
@@ -72,7 +74,7 @@ class StatsSink(Sink):
         source: Source,
         latest: LatestValues,
         is_info: Callable[[Key], bool],
-        step_stride: int,
+        offset: Callable[[], int],
         log: Callable[[dict[str, list[float]], list[int]], None],
     ) -> None:
         self._options = options
@@ -80,7 +82,7 @@ class StatsSink(Sink):
         self._source = source
         self._latest = latest
         self._is_info = is_info
-        self._step_stride = step_stride
+        self._offset = offset
         self._log = log
         self._step = 0
         # The episodes that don't fill a window yet.
@@ -89,7 +91,7 @@ class StatsSink(Sink):
 
     def take(self, batch: Batch) -> None:
         episodes, ends = batch.episodes, batch.ends
-        steps = np.append(self._step, batch.global_step + self._step_stride)
+        steps = np.append(self._step, batch.global_step + self._offset())
         self._step = int(steps[-1])
         # An episode that was joined late, or that merely stopped being watched, has no true return.
         is_over = (episodes.ending[ends] != CUT) | episodes.by_reset[ends]
@@ -197,8 +199,8 @@ class StatsRecorder(RolloutRecorder[StatsSink]):
 
     advice = "The logger is what slows it: pass a larger window=."
 
-    def __init__(self, selection: Selection, logger: Any, options: StatsOptions) -> None:
-        super().__init__(selection, logger)
+    def __init__(self, selection: Selection, logger: AnyLogger, options: StatsOptions) -> None:
+        super().__init__(selection, logger, options.tag)
         self.options = options
         self.summed_keys = options.summed_keys
         # The logger has a thread of its own, so that a slow one doesn't hold up the commits.
@@ -206,17 +208,23 @@ class StatsRecorder(RolloutRecorder[StatsSink]):
 
     def _make_sink(self) -> StatsSink:
         count, sender, logger = self.lanes.count, self._sender, self.logger
+        assert logger is not None
 
         def log(series: dict[str, list[float]], steps: list[int]) -> None:
             nbytes = _BYTES_PER_POINT * len(series) * len(steps)
-            sender.submit(lambda: log_series(logger, series, steps), nbytes)
+            sender.submit(functools.partial(logger._submit, records.Series(series, steps)), nbytes)
 
         window = self.options.window or (count if count > _MANY_ENVS else 1)
-        stride = 0 if callable(self.selection.global_step) else self.lanes.total
         latest = LatestValues(self._is_followed)
         return StatsSink(
-            self.options, window, self.source, latest, self.selection.is_info, stride, log
+            self.options, window, self.source, latest, self.selection.is_info, self._offset, log
         )
+
+    def _offset(self) -> int:
+        """A point is logged at the count after its step. A host counts from its own start."""
+        host = self if self.ride is None else self.ride.host
+        apart: int = self.count.first_step - host.count.first_step
+        return 0 if self.selection.asks_step else self.lanes.total + apart
 
     def _choose_step_keys(self, step: dict[Key, Any]) -> Sequence[Key]:
         for key in self.summed_keys:

@@ -6,25 +6,22 @@ import dataclasses
 import os
 import pickle
 import threading
-from collections.abc import Callable, Iterable, Sequence
+import time
+from collections.abc import Callable, Iterable
 from pathlib import Path
 from typing import Any, Protocol
 
 from recordkit._util import lifecycle, ray_collector, values
 from recordkit._util.names import partial_path
 from recordkit._util.worker import Inbox, Worker
-from recordkit.errors import InputError
-from recordkit.loggers import access
-from recordkit.loggers.media import VideoIntake, as_clip, as_image
-from recordkit.loggers.metrics import as_metrics
-from recordkit.loggers.prefix import with_prefix
-from recordkit.service.host import Profile, dumps
-from recordkit.store.histogram import Histogram
-from recordkit.store.run_folder import recording_folder
-from recordkit.store.writer import Files, Folder
+from recordkit.loggers import feeders, records
+from recordkit.loggers.any_logger import AnyLogger
+from recordkit.loggers.home import Home
+from recordkit.loggers.media import Footage, VideoIntake
+from recordkit.service.homes import PIECE_BYTES, LocalHome, RemoteHome
+from recordkit.service.host import Profile, StartingError, dumps
 from recordkit.video.clip import Clip, shape_file
 
-_PIECE_BYTES = 4 << 20
 _MAX_QUEUED_BYTES = 32 << 20
 
 
@@ -45,11 +42,16 @@ class Connection:
         return self.send(dumps((method, args, {})), timeout)
 
     def send(self, request: bytes, timeout: float | None = None) -> Any:
-        reply = self.channel.exchange(request, self.timeout if timeout is None else timeout)
-        worked, result = pickle.loads(reply)
-        if not worked:
-            raise result
-        return result
+        """A call that overtakes a restart of the service waits for its logger."""
+        timeout = self.timeout if timeout is None else timeout
+        deadline = time.monotonic() + timeout
+        while True:
+            worked, result = pickle.loads(self.channel.exchange(request, timeout))
+            if worked:
+                return result
+            if not isinstance(result, StartingError) or time.monotonic() > deadline:
+                raise result
+            time.sleep(0.02)
 
 
 class Batcher:
@@ -63,7 +65,7 @@ class Batcher:
         self._requests: list[bytes] = []
         self._bytes = 0
         self._changed = threading.Condition()
-        access.attach_to(connection.token, self)
+        feeders.attach_to(connection.token, self)
 
     def add(self, request: bytes) -> None:
         with self._changed:
@@ -101,7 +103,7 @@ class Batcher:
         self._requests = []
 
 
-class Client(access.Endpoint):
+class Client(AnyLogger):
     """Any copy is safe in any thread or process. Values are converted here, on the caller's side.
 
     A call returns when the real method has run, with its result or its error. With ``wait=False``
@@ -125,73 +127,34 @@ class Client(access.Endpoint):
                     self._batcher = Batcher(self._connection)
         return self._batcher.add(request)
 
-    def log_scalar(self, name: str, value: float, step: int | None = None, **options: Any) -> Any:
-        value = values.as_scalar(name, value)
-        return self._call("log_scalar", name, value, step=values.as_step(step), **options)
+    def _submit(self, record: records.Record) -> Any:
+        if isinstance(record, records.Video):
+            return None if self._is_muted else self._send_video(record)
+        if isinstance(record, records.Distribution):
+            data = record.histogram if self._profile.is_ours else _on_cpu(record.data)
+            record = record._replace(data=data, bins=None if self._profile.is_ours else record.bins)
+        return self._call("submit", record)
 
-    def log_metrics(
-        self, metrics: Any, step: int | None = None, *, keys_sep: str = "/", **options: Any
-    ) -> dict[str, Any]:
-        flat = as_metrics(metrics, keys_sep)
-        self._call("metrics", flat, values.as_step(step), options)
-        return flat
-
-    def log_histogram(self, name: str, data: Any, step: int | None = None, **options: Any) -> Any:
-        if self._profile.is_ours and not isinstance(data, Histogram):
-            data = Histogram(data, options.pop("bins", None))
-        return self._call(
-            "log_histogram", name, _on_cpu(data), step=values.as_step(step), **options
-        )
-
-    def log_image(self, name: str, image: Any, step: int | None = None) -> Any:
-        return self._call("log_image", name, as_image(name, image), step=values.as_step(step))
-
-    def log_array(self, name: str, array: Any, step: int | None = None) -> Any:
-        return self._call(
-            "log_array", name, values.as_array(name, array), step=values.as_step(step)
-        )
-
-    def log_str(self, name: str, value: str, step: int | None = None, **options: Any) -> Any:
-        return self._call("log_str", name, value, step=values.as_step(step), **options)
-
-    def log_hparams(self, cfg: Any) -> Any:
-        return self._call("log_hparams", values.as_hparams(cfg))
-
-    def log_recording(self, name: str = "episodes") -> Any:
-        for commit in access.commits(self._connection.token):
-            commit()
-        return self._call("log_recording", name)
-
-    def log_video(self, name: str, video: Any, step: int | None = None, **options: Any) -> Any:
-        """Encodes here and sends the file.
-
-        It always waits, since the file must outlive the call.
-        """
-        step, connection = values.as_step(step), self._connection
-        if self._is_muted:
-            return None
+    def _send_video(self, record: records.Video) -> Any:
+        """Encodes here and sends the file. It always waits, so that the file outlives the call."""
+        connection, intake, is_ours = self._connection, self._video_intake(), self._profile.is_ours
         if self._batcher is not None and self._batcher.pid == os.getpid():
             self._batcher.commit()
-        intake = self._video_intake()
-        # A foreign logger gets the options itself, together with the tensor.
-        ours, theirs = (options, {}) if self._profile.is_ours else ({}, options)
-        with as_clip(name, video, intake, ours) as clip:
-            if connection.channel.shares_disk:
-                return connection.call("clip", name, clip, step, theirs)
+        clip = record.footage.clip(intake, record.options if is_ours else {})
+        if not connection.channel.shares_disk:
             remote = partial_path(intake.spool, "upload", clip.path.suffix)
             if clip.is_raw:
                 self._upload(shape_file(clip.path), shape_file(remote).name)
-            there = Clip(self._upload(clip.path, remote.name), clip.fps, clip.info)
-            return connection.call("uploaded_clip", name, there, step, theirs)
+            clip = Clip(self._upload(clip.path, remote.name), clip.fps, clip.info)
+        theirs = {} if is_ours else record.their_options
+        sent = records.Video(record.name, Footage(record.name, clip), record.step, {}, theirs)
+        return connection.call("video", sent, None if connection.channel.shares_disk else clip)
 
     def _upload(self, path: Path, name: str) -> Path:
         with path.open("rb") as file:
-            for offset in range(0, max(path.stat().st_size, 1), _PIECE_BYTES):
-                there: Path = self._connection.call("upload", name, offset, file.read(_PIECE_BYTES))
+            for offset in range(0, max(path.stat().st_size, 1), PIECE_BYTES):
+                there: Path = self._connection.call("upload", name, offset, file.read(PIECE_BYTES))
         return there
-
-    def with_prefix(self, prefix: str) -> Any:
-        return with_prefix(self, prefix)
 
     def __getattr__(self, name: str) -> Callable[..., Any]:
         if not name.startswith("log_"):
@@ -211,12 +174,9 @@ class Client(access.Endpoint):
             else dataclasses.replace(intake, folder=None)
         )
 
-    def _recording_files(self, tag: str) -> Files:
-        if self.run_dir is None:
-            raise InputError(f"{self!r} has no run folder to record into. Pass a folder.")
-        if self._connection.channel.shares_disk:
-            return Folder(recording_folder(self.run_dir, tag))
-        return RemoteFiles(self._connection, tag)
+    def _home(self) -> Home:
+        kind = LocalHome if self._connection.channel.shares_disk else RemoteHome
+        return kind(self.run_dir, self._profile.keeps_counts, self._connection.call)
 
     def _tokens(self) -> Iterable[str]:
         return (self._connection.token,)
@@ -230,24 +190,6 @@ class Client(access.Endpoint):
 
 
 _batcher_lock = threading.Lock()
-
-
-class RemoteFiles:
-    """Writes a recording straight into the service's run folder, in bounded pieces."""
-
-    def __init__(self, connection: Connection, tag: str) -> None:
-        self._connection, self._tag = connection, tag
-
-    def write(self, name: str, offset: int, pieces: Sequence[Any], durable: bool) -> None:
-        data = memoryview(b"".join(pieces))
-        for start in range(0, len(data), _PIECE_BYTES):
-            piece = bytes(data[start : start + _PIECE_BYTES])
-            self._connection.call(
-                "write_recording", self._tag, name, offset + start, piece, durable
-            )
-
-    def size(self) -> int:
-        return int(self._connection.call("recording_size", self._tag))
 
 
 def _on_cpu(value: Any) -> Any:

@@ -11,10 +11,17 @@ from dataclasses import dataclass
 from pathlib import Path
 from typing import Any
 
+from recordkit._util.lifecycle import Outcome
+from recordkit._util.worker import run_all
 from recordkit.errors import ServiceError
-from recordkit.loggers import access
-from recordkit.loggers.media import VideoIntake
-from recordkit.loggers.owner import run_all
+from recordkit.loggers import records
+from recordkit.loggers.any_logger import AnyLogger
+from recordkit.loggers.foreign import adapted, run_dir_of
+from recordkit.loggers.media import RAW_INTAKE, VideoIntake
+from recordkit.loggers.owner import Owner
+from recordkit.loggers.setup import Runs, reopening
+from recordkit.retention.budget import Room
+from recordkit.store.counts import Counter, Position
 from recordkit.video.clip import Clip, remove_clip
 
 
@@ -29,6 +36,12 @@ class Profile:
     intake: VideoIntake
     is_ours: bool
     is_muted: bool
+    keeps_counts: bool
+    runs: Runs
+
+
+class StartingError(ServiceError):
+    """The service listens, but has no logger yet."""
 
 
 def dumps(value: Any) -> bytes:
@@ -53,10 +66,13 @@ def failure(error: BaseException) -> bytes:
 
 
 class Host:
+    """Its methods are what a client may ask of the service."""
+
     def __init__(self) -> None:
         self.is_finished = False
         self._logger: Any = None
         self._uploads: Path | None = None
+        self._counters: list[Counter] = []
 
     def handle(self, request: bytes) -> bytes:
         """Run one pickled call, and return, pickled, whether it worked and its result or error."""
@@ -69,21 +85,26 @@ class Host:
         if self.is_finished:
             raise ServiceError("The logger service has been shut down.")
         if self._logger is None and method != "create":
-            raise ServiceError("The logger service is still starting. Try again in a moment.")
+            raise StartingError("The logger service is still starting. Try again in a moment.")
         target = self._logger if method.startswith("log_") else self
         return getattr(target, method)(*args, **kwargs)
 
-    def create(self, recipe: bytes) -> Profile:
+    def create(self, recipe: bytes, runs: Runs) -> Profile:
+        """``runs`` are those that the logger had before the service was restarted."""
         kind, args, kwargs = pickle.loads(recipe)
-        logger = self._logger = kind(*args, **kwargs)
+        with reopening(runs) as chosen:
+            logger = self._logger = kind(*args, **kwargs)
+        taker = self._taker = adapted(logger)
         return Profile(
             getattr(logger, "exp_name", None),
             getattr(logger, "log_dir", None),
-            access.run_dir_of(logger),
+            run_dir_of(logger),
             repr(logger),
-            access.video_intake(logger) or access.RAW_INTAKE,
-            isinstance(logger, access.Endpoint),
-            access.is_muted(logger),
+            taker._video_intake() or RAW_INTAKE,
+            isinstance(logger, AnyLogger),
+            taker._is_muted,
+            taker._home().keeps_counts,
+            chosen,
         )
 
     def batch(self, requests: Sequence[bytes]) -> None:
@@ -92,15 +113,16 @@ class Host:
 
         run_all(map(job, requests))
 
-    def metrics(self, flat: dict[str, Any], step: int | None, options: dict[str, Any]) -> None:
-        if hasattr(self._logger, "log_metrics"):
-            self._logger.log_metrics(flat, step=step, **options)
-        else:
-            for name, value in flat.items():
-                self._logger.log_scalar(name, value, step=step)
+    def submit(self, record: records.Record) -> Any:
+        return self._taker._submit(record)
 
-    def clip(self, name: str, clip: Clip, step: int | None, options: dict[str, Any]) -> Path | None:
-        return access.hand_over(self._logger, name, clip, step, options)
+    def video(self, record: records.Video, uploaded: Clip | None) -> Any:
+        try:
+            with record.footage:
+                return self.submit(record)
+        finally:
+            if uploaded is not None:
+                remove_clip(uploaded)
 
     def upload(self, name: str, offset: int, piece: bytes) -> Path:
         """Take a piece of a file from a client that doesn't share this disk."""
@@ -111,21 +133,29 @@ class Host:
             file.write(piece)
         return path
 
-    def uploaded_clip(
-        self, name: str, clip: Clip, step: int | None, options: dict[str, Any]
-    ) -> Path | None:
-        try:
-            return self.clip(name, clip, step, options)
-        finally:
-            remove_clip(clip)
-
     def write_recording(
         self, tag: str, name: str, offset: int, piece: bytes, durable: bool
     ) -> None:
-        access.recording_files(self._logger, tag).write(name, offset, [piece], durable)
+        self._taker._home().files(tag).write(name, offset, [piece], durable)
 
     def recording_size(self, tag: str) -> int:
-        return access.recording_files(self._logger, tag).size()
+        return self._taker._home().files(tag).size()
+
+    def make_room(self, max_bytes: int) -> Room:
+        return self._taker._home().make_room(max_bytes)
+
+    def latest(self) -> int:
+        return self._taker._home().latest()
+
+    def join(self, tag: str, start_step: int | None) -> tuple[int, Position]:
+        self._counters.append(self._taker._home().join(tag, start_step))
+        return len(self._counters) - 1, self._counters[-1].origin
+
+    def count(self, number: int, position: Position) -> None:
+        self._counters[number].save(position)
+
+    def release(self, number: int) -> None:
+        self._counters[number].release()
 
     def state_dict(self) -> Any:
         return self._logger.state_dict()
@@ -136,8 +166,10 @@ class Host:
     def flush(self) -> None:
         getattr(self._logger, "flush", lambda: None)()
 
-    def shutdown(self) -> None:
+    def shutdown(self, outcome: Outcome) -> None:
         self.is_finished = True
+        if isinstance(self._logger, Owner):
+            self._logger._outcome = outcome
         if self._uploads is not None:
             shutil.rmtree(self._uploads, ignore_errors=True)
         run_all([self.flush, getattr(self._logger, "close", lambda: None)])

@@ -16,11 +16,16 @@ def main() -> None:
     orphaned = threading.Event()
     # Ctrl-C is for the owner, which then drains this service.
     signal.signal(signal.SIGINT, signal.SIG_IGN)
-    signal.signal(signal.SIGTERM, lambda *_: orphaned.set())
-    address, owner = pickle.load(sys.stdin.buffer)
+    address, owner, owner_handles_sigterm = pickle.load(sys.stdin.buffer)
+    # A scheduler signals every process of a job, and the owner's recorders have yet to deliver.
+    signal.signal(signal.SIGTERM, lambda *_: None if owner_handles_sigterm else orphaned.set())
+    # On Windows, loading a library hangs while a thread is reading the standard input.
+    pipe = os.dup(sys.stdin.fileno())
+    with open(os.devnull) as nothing:
+        os.dup2(nothing.fileno(), sys.stdin.fileno())
 
     def watch_owner() -> None:
-        os.read(sys.stdin.fileno(), 1)
+        os.read(pipe, 1)
         orphaned.set()
 
     threading.Thread(target=watch_owner, daemon=True).start()
@@ -34,6 +39,6 @@ def main() -> None:
     finally:
         try:
             if not host.is_finished:
-                host.shutdown()
+                host.shutdown("killed")
         finally:
             address.remove()

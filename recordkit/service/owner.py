@@ -9,12 +9,17 @@ from typing import Any
 
 import cloudpickle
 
-from recordkit._util import lifecycle
+from recordkit._util import lifecycle, sigterm
+from recordkit._util.worker import run_all
 from recordkit.errors import ClosedError, InputError, whole_number
-from recordkit.loggers import access
-from recordkit.loggers.owner import Owner, run_all
-from recordkit.loggers.setup import rank
+from recordkit.loggers import feeders
+from recordkit.loggers.owner import Owner, own_arguments
+from recordkit.loggers.setup import Runs, rank
 from recordkit.service.client import Batcher, Channel, Client, Connection
+from recordkit.service.wire import too_slow
+
+# By its identity, it is told from a timeout that was given.
+DEFAULT_TIMEOUT = float(60)
 
 
 class ServiceOwner(Client, Owner):
@@ -30,13 +35,21 @@ class ServiceOwner(Client, Owner):
         kwargs: dict[str, Any],
         timeout: float,
         max_queue_size: int,
+        close_on_sigterm: bool,
     ) -> None:
         Owner.__init__(self)
         if not callable(kind):
             raise InputError(f"Pass the logger's class, then its arguments; got {kind!r}.")
+        if timeout is not DEFAULT_TIMEOUT and "timeout" in own_arguments(kind):
+            kwargs, timeout = kwargs | {"timeout": timeout}, DEFAULT_TIMEOUT
         if not (isinstance(timeout, int | float) and timeout > 0):
             raise InputError(f"timeout must be a positive number of seconds, got {timeout!r}.")
-        self._hosted_class = kind if isinstance(kind, type) else object
+        hosted = getattr(kind, "func", kind)
+        self._hosted_class = hosted if isinstance(hosted, type) else object
+        self._runs: Runs = []
+        self._handles_sigterm = close_on_sigterm
+        if close_on_sigterm:
+            sigterm.close_on_sigterm()
         self._limits = (timeout, whole_number("max_queue_size", max_queue_size))
         self._is_copy = False
         try:
@@ -50,7 +63,9 @@ class ServiceOwner(Client, Owner):
 
     def _create(self, channel: Channel, timeout: float) -> None:
         connection = Connection(channel, self._token, *self._limits)
-        Client.__init__(self, connection, connection.call("create", self._recipe, timeout=timeout))
+        profile = connection.call("create", self._recipe, self._runs, timeout=timeout)
+        Client.__init__(self, connection, profile)
+        self._runs = profile.runs
         lifecycle.register(self, lifecycle.Stage.LOGGER)
 
     def _stop(self) -> None:
@@ -73,10 +88,11 @@ class ServiceOwner(Client, Owner):
 
     def _sync(self, timeout: float | None) -> None:
         self._check_owner()
-        batchers = [
-            each.commit for each in access.feeders(self._token) if isinstance(each, Batcher)
-        ]
+        batchers = [each.commit for each in feeders.of(self._token) if isinstance(each, Batcher)]
         run_all([*batchers, lambda: self._connection.call("flush", timeout=timeout)])
+
+    def _too_slow(self, timeout: float) -> Exception:
+        return too_slow(timeout)
 
     def shutdown(self, timeout: float | None = None) -> None:
         if not self._is_copy:
@@ -84,7 +100,7 @@ class ServiceOwner(Client, Owner):
 
     def _finish(self, timeout: float | None) -> None:
         try:
-            self._connection.call("shutdown", timeout=timeout)
+            self._connection.call("shutdown", self._outcome, timeout=timeout)
         finally:
             self._stop()
 
@@ -101,6 +117,7 @@ class ServiceOwner(Client, Owner):
             return
         # Workers that are still up deliver when they end, which multiprocessing waits for before it
         # runs finalizers of negative priority.
+        self._outcome = lifecycle.ending
         multiprocessing.util.Finalize(None, self.close, exitpriority=-100)
         self.flush()
 

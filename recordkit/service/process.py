@@ -11,7 +11,7 @@ import time
 from typing import Any, Self
 
 from recordkit.errors import ServiceError
-from recordkit.service.owner import ServiceOwner
+from recordkit.service.owner import DEFAULT_TIMEOUT, ServiceOwner
 from recordkit.service.wire import Address, SocketChannel
 
 _START = (
@@ -30,7 +30,8 @@ class ProcessLogger(ServiceOwner):
             the main script nor, unless the logger does, torch.
         max_queue_size: the most calls that a ``client(wait=False)`` holds before it waits.
         startup_timeout: seconds for the logger to be made.
-        timeout: the deadline of each call, in seconds.
+        timeout: the deadline of each call, in seconds. A logger that has this argument gets it.
+        close_on_sigterm: on SIGTERM, finish every file and then end as the signal would.
     """
 
     service_backend = "process"
@@ -42,10 +43,11 @@ class ProcessLogger(ServiceOwner):
         mp_context: Any = None,
         max_queue_size: int = 1000,
         startup_timeout: float = 60.0,
-        timeout: float = 60.0,
+        timeout: float = DEFAULT_TIMEOUT,
+        close_on_sigterm: bool = False,
         **kwargs: Any,
     ) -> None:
-        super().__init__(logger_cls, args, kwargs, timeout, max_queue_size)
+        super().__init__(logger_cls, args, kwargs, timeout, max_queue_size, close_on_sigterm)
         self._startup_timeout = startup_timeout
         self._address = Address.create()
         self._process: subprocess.Popen[bytes] | None = None
@@ -70,7 +72,8 @@ class ProcessLogger(ServiceOwner):
         )
         try:
             assert process.stdin is not None
-            process.stdin.write(pickle.dumps(sys.path) + pickle.dumps((self._address, os.getpid())))
+            orders = (self._address, os.getpid(), self._handles_sigterm)
+            process.stdin.write(pickle.dumps(sys.path) + pickle.dumps(orders))
             process.stdin.flush()
             self._create_when_listening(process)
         except BaseException:

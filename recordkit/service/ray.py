@@ -9,7 +9,7 @@ from typing import Any
 
 from recordkit.errors import ServiceError, require
 from recordkit.service.host import Host, failure
-from recordkit.service.owner import ServiceOwner
+from recordkit.service.owner import DEFAULT_TIMEOUT, ServiceOwner
 from recordkit.service.wire import Address, Server, SocketChannel, too_slow
 
 _NAMESPACE = "recordkit"
@@ -80,7 +80,8 @@ class RayLogger(ServiceOwner):
         ray_init_config: arguments for ``ray.init``, if Ray is not running yet.
         max_queue_size: the most calls that a ``client(wait=False)`` holds before it waits.
         startup_timeout: seconds for the logger to be made.
-        timeout: the deadline of each call, in seconds.
+        timeout: the deadline of each call, in seconds. A logger that has this argument gets it.
+        close_on_sigterm: on SIGTERM, finish every file and then end as the signal would.
     """
 
     service_backend = "ray"
@@ -93,10 +94,11 @@ class RayLogger(ServiceOwner):
         ray_init_config: dict[str, Any] | None = None,
         max_queue_size: int = 1000,
         startup_timeout: float = 60.0,
-        timeout: float = 60.0,
+        timeout: float = DEFAULT_TIMEOUT,
+        close_on_sigterm: bool = False,
         **kwargs: Any,
     ) -> None:
-        super().__init__(logger_cls, args, kwargs, timeout, max_queue_size)
+        super().__init__(logger_cls, args, kwargs, timeout, max_queue_size, close_on_sigterm)
         ray = self._ray = require("ray", "ray")
         if not ray.is_initialized():
             ray.init(**ray_init_config or {})
@@ -113,7 +115,7 @@ class RayLogger(ServiceOwner):
 
         def relay(request: bytes) -> bytes:
             try:
-                return channel.ask_actor(request, timeout)
+                return channel.ask_actor(request, self._limits[0])
             except ServiceError as error:
                 return failure(error)
 

@@ -28,6 +28,7 @@ _PREFIX = "recordkit-service-"
 _INLINE_BYTES = 64 << 10 if sys.platform == "linux" else 4 << 10
 _INLINE, _FILE = b"i", b"f"
 _HANDSHAKE_SECONDS = 10.0
+_MAX_HANDLES = 60
 
 
 @dataclass(frozen=True)
@@ -102,12 +103,23 @@ def receive(connection: Any, address: Address) -> bytes:
 
 def _readable(connections: list[Any], seconds: float) -> list[Any]:
     if not hasattr(select, "poll"):
-        return list(ipc.wait(connections, seconds))
+        return _readable_in_groups(connections, seconds)
     # A third of the cost of ipc.wait, which builds a selector each time.
     poller, by_descriptor = select.poll(), {each.fileno(): each for each in connections}
     for descriptor in by_descriptor:
         poller.register(descriptor, select.POLLIN)
     return [by_descriptor[descriptor] for descriptor, _ in poller.poll(max(seconds, 0) * 1000)]
+
+
+def _readable_in_groups(connections: list[Any], seconds: float) -> list[Any]:
+    """Windows waits on at most 63 handles at once."""
+    groups = [
+        connections[at : at + _MAX_HANDLES] for at in range(0, len(connections), _MAX_HANDLES)
+    ]
+    if len(groups) == 1:
+        return list(ipc.wait(connections, seconds))
+    ready = [each for group in groups for each in ipc.wait(group, 0)]
+    return ready or list(ipc.wait(groups[0], min(seconds, 0.001)))
 
 
 class _Timed:
@@ -151,8 +163,15 @@ class SocketChannel:
             # Each call has a connection to itself, so threads need no lock.
             with contextlib.suppress(IndexError):
                 connection = self._idle.pop()
-            connection = connection or self._connect(deadline)
-            send(connection, self.address, request)
+            if connection is not None:
+                try:
+                    send(connection, self.address, request)
+                except ConnectionError:  # Nothing has arrived, and the service may be up again.
+                    connection.close()
+                    connection, self._idle = None, []
+            if connection is None:
+                connection = self._connect(deadline)
+                send(connection, self.address, request)
             if not _readable([connection], deadline - time.monotonic()):
                 raise TimeoutError
             reply = receive(connection, self.address)

@@ -5,6 +5,7 @@ from __future__ import annotations
 import mmap
 import os
 import re
+import stat
 from collections.abc import Iterator
 from pathlib import Path
 from typing import Any
@@ -19,13 +20,14 @@ def last_commit(shard: Path) -> tuple[dict[str, Any], list[str]]:
     """The newest valid commit whose data is all there, and what ruled out any newer one."""
     problems: dict[str, str] = {}
     sizes: dict[str, int] = {}
-    for commit in _newest_first(shard / fmt.COMMITS):
+    folder = os.fspath(shard)
+    for commit in _newest_first(f"{folder}/{fmt.COMMITS}"):
         is_held = True
         for name, (size, _) in commit["files"].items():
             if not _FILE_NAME.fullmatch(name):
                 raise FormatError(f"{shard} names the file {name!r}, which no shard can have.")
             if name not in sizes:
-                sizes[name] = _size(shard / name)
+                sizes[name] = _size(f"{folder}/{name}")
             if sizes[name] < size:
                 is_held = False
                 problems.setdefault(
@@ -36,16 +38,20 @@ def last_commit(shard: Path) -> tuple[dict[str, Any], list[str]]:
     return {"files": {}, "closed": False}, list(problems.values())
 
 
-def _size(path: Path) -> int:
-    if path.is_symlink():
+def _size(path: str) -> int:
+    try:
+        status = os.lstat(path)
+    except FileNotFoundError:
+        return 0
+    if stat.S_ISLNK(status.st_mode):
         raise FormatError(f"{path} is a link, and a shard may not point outside itself.")
-    return path.stat().st_size if path.is_file() else 0
+    return status.st_size if stat.S_ISREG(status.st_mode) else 0
 
 
-def _newest_first(log: Path) -> Iterator[dict[str, Any]]:
+def _newest_first(log: str) -> Iterator[dict[str, Any]]:
     if not _size(log):
         return
-    with log.open("rb") as file:
+    with open(log, "rb", buffering=0) as file:
         end = os.fstat(file.fileno()).st_size
         with mmap.mmap(file.fileno(), end, access=mmap.ACCESS_READ) as text:
             while end:

@@ -10,9 +10,10 @@ from pathlib import Path
 import numpy as np
 
 from recordkit._util.dtypes import Array, Key, matches
+from recordkit.store.files import Folder
 from recordkit.store.index import Places, StepIndex
 from recordkit.store.shard import Shard
-from recordkit.store.writer import Folder, ShardWriter
+from recordkit.store.writer import ShardWriter
 
 _COMMIT_BYTES = 16 << 20
 # The header lists each one's id, and has a limit.
@@ -25,6 +26,7 @@ def copy_episodes(
     keys: Collection[Key],
     compress: Sequence[Key] | None,
     progress: Callable[[int], object],
+    durable: bool = False,
 ) -> None:
     """Each source shard gives shards of its own, so that every episode keeps its provenance."""
     done, used = 0, defaultdict[str, list[Array]](list)
@@ -37,14 +39,20 @@ def copy_episodes(
         for keeps_ids, chosen in ((True, rows[is_first]), (False, rows[~is_first])):
             for start in range(0, len(chosen), _EPISODES_PER_SHARD):
                 part = chosen[start : start + _EPISODES_PER_SHARD]
-                copier = _Copier(shard, _writer(shard, folder, compress, part, keeps_ids), keys)
+                writer = _writer(shard, folder, compress, part, keeps_ids, durable)
+                copier = _Copier(shard, writer, keys)
                 for count in copier.copy(part):
                     progress(done + count)
                 done += len(part)
 
 
 def _writer(
-    shard: Shard, folder: Path, compress: Sequence[Key] | None, episodes: Array, keeps_ids: bool
+    shard: Shard,
+    folder: Path,
+    compress: Sequence[Key] | None,
+    episodes: Array,
+    keeps_ids: bool,
+    durable: bool,
 ) -> ShardWriter:
     if compress is None:
         compress = [key for (_, key), column in shard.columns.items() if column.encoding == "zstd"]
@@ -57,6 +65,7 @@ def _writer(
         Folder(folder),
         header,
         lambda key: matches(("next", *key), compress) or matches(key, compress),
+        durable=durable,
     )
     writer.describe_groups(shard.groups)
     return writer

@@ -6,6 +6,7 @@ import functools
 import json
 import math
 from dataclasses import dataclass
+from pathlib import Path
 from typing import Any
 
 import numpy as np
@@ -17,7 +18,7 @@ NAME = "recordkit.episodes"
 VERSION = 1
 SHARD_SUFFIX = ".shard"
 HEADER, KEYS, COMMITS = "header.json", "keys.jsonl", "commits.log"
-LABELS = "labels.jsonl"
+LABELS, WRITER_LOCK = "labels.jsonl", ".lock"
 
 ENDINGS = ("open", "terminated", "truncated", "cut")
 OPEN, TERMINATED, TRUNCATED, CUT = range(4)
@@ -111,6 +112,11 @@ class KeyInfo:
     shape: tuple[int, ...]
     dtype: np.dtype[Any]
     encoding: str
+
+
+def original_name(shard: Path) -> str:
+    """What is kept of a dropped shard is named after it, with ``~`` and a digest."""
+    return shard.stem.partition("~")[0]
 
 
 def json_line(entry: Any) -> bytes:

@@ -31,6 +31,8 @@ class Histogram:
     """
 
     def __init__(self, data: Any, bins: Any = None) -> None:
+        if isinstance(bins, int | np.integer) and bins > _MAX_BINS:
+            raise InputError(f"A histogram has at most {_MAX_BINS} bins, got {bins}.")
         samples = _samples(data)
         finite = samples[np.isfinite(samples)]
         self.non_finite = len(samples) - len(finite)

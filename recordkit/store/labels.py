@@ -5,12 +5,13 @@ from __future__ import annotations
 import json
 import math
 from collections.abc import Iterator, Mapping, Sequence
-from contextlib import suppress
+from contextlib import AbstractContextManager, suppress
 from pathlib import Path
 from typing import Any
 
 import numpy as np
 
+from recordkit._util.locks import locked
 from recordkit._util.names import naming
 from recordkit.errors import FormatError, InputError
 from recordkit.store import format as fmt
@@ -20,6 +21,13 @@ Label = str | bool | int | float
 Changes = Mapping[str, Label | None]
 MAX_LABEL_LENGTH = 65_536
 _EPISODES_PER_LINE = 10_000
+
+
+def dropped_error(shard: Path) -> FormatError:
+    return FormatError(
+        f"{shard} has been dropped or deleted since it was opened. refresh() gives the episodes "
+        "that are left."
+    )
 
 
 def checked_labels(labels: Mapping[str, Any]) -> dict[str, Label | None]:
@@ -101,6 +109,7 @@ class Labels:
     """The shard's writer has a log inside it. Everyone else shares one beside it, which wins."""
 
     def __init__(self, shard: Path) -> None:
+        self._shard = shard
         self._logs = _Log(shard / fmt.LABELS), _Log(shard.with_suffix(f".{fmt.LABELS}"))
 
     def _by_name(self) -> Iterator[tuple[str, dict[int, Label | None]]]:
@@ -124,6 +133,16 @@ class Labels:
         own, others = (log.catch_up().values.get(name, {}) for log in self._logs)
         return list((own | others).values())
 
+    def labelled(self) -> set[int]:
+        """The episodes that have any label."""
+        own, others = (log.catch_up().values for log in self._logs)
+        columns = (own.get(name, {}) | others.get(name, {}) for name in own.keys() | others.keys())
+        return {index for each in columns for index, value in each.items() if value is not None}
+
+    def held(self) -> AbstractContextManager[None]:
+        """Meanwhile, no reader can label any episode of the recording."""
+        return locked(self._shard.with_name(".labels.lock"))
+
     def damage(self) -> list[str]:
         return [
             f"{log.path} has no readable label on line {line}"
@@ -133,10 +152,10 @@ class Labels:
 
     def add(self, episodes: Sequence[int], labels: Changes) -> None:
         """Under a lock, since appending is not atomic on a network's file system."""
-        from filelock import FileLock
-
         log, size = self._logs[1], _EPISODES_PER_LINE
-        with FileLock(log.path.with_name(".labels.lock")), naming(log.path):
+        with self.held(), naming(log.path):
+            if not self._shard.is_dir():
+                raise dropped_error(self._shard)
             whole_lines = log.catch_up()._offset
             with log.path.open("ab") as file:
                 file.truncate(whole_lines)  # A killed process may have left part of a line.

@@ -5,14 +5,16 @@ from __future__ import annotations
 import errno
 import json
 import os
-from collections.abc import Iterator
+from collections.abc import Iterable, Iterator, Mapping, Sequence
 from contextlib import suppress
 from pathlib import Path
 from typing import Any
 
 from recordkit._util.names import naming, publish, replace, safe_stem, scratch_file
+from recordkit.store import scalar_file
+from recordkit.store.histogram import Histogram
 
-INDEX = "index.jsonl"
+INDEX, STATE, DROPPED = "index.jsonl", "run.json", "dropped.jsonl"
 INDEX_VERSION = 1
 _MAX_OPEN = 128
 _APPEND = os.O_RDWR | os.O_APPEND | os.O_CREAT | getattr(os, "O_BINARY", 0)
@@ -31,6 +33,33 @@ def read_lines(path: Path) -> Iterator[dict[str, Any]]:
                     yield entry
 
 
+def read_json(path: Path) -> dict[str, Any]:
+    with suppress(FileNotFoundError, ValueError):
+        if isinstance(content := json.loads(path.read_bytes()), dict):
+            return content
+    return {}
+
+
+def stored_files(run: Path) -> dict[str, dict[str, Any]]:
+    """The index's entry for each file that was logged, and has not been dropped since."""
+    found = {}
+    for entry in read_lines(run / INDEX):
+        if "file" in entry and isinstance(entry.get("step"), int):
+            found[str(entry["file"])] = entry
+        elif "dropped" in entry:
+            found.pop(str(entry["dropped"]), None)
+    return found
+
+
+def append_line(path: Path, entry: dict[str, Any]) -> None:
+    """Add a JSON object to a file with one per line, after any line that a crash has torn."""
+    with naming(path), path.open("a+b", buffering=0) as file:
+        if file.tell():
+            file.seek(-1, os.SEEK_END)
+        is_torn = file.read(1) not in (b"", b"\n")
+        file.write(b"\n" * is_torn + json.dumps(entry).encode() + b"\n")
+
+
 class RunFolder:
     """The caller holds the logger's lock. Several processes may share a folder."""
 
@@ -41,6 +70,8 @@ class RunFolder:
         self._taken: set[tuple[str, str]] = set()
         self._descriptors: dict[str, int] = {}
         self._lost: str | None = None
+        self._scalar_files: dict[str, str] = {}
+        self._was_running = self.read_json(STATE).get("status") == "running"
         for entry in read_lines(path / INDEX):
             key = (str(entry.get("kind")), str(entry.get("name")))
             if isinstance(entry.get("stem"), str):
@@ -61,6 +92,38 @@ class RunFolder:
             self._note({"kind": kind, "name": name, "stem": safe_stem(name, distinct=distinct)})
             stem = self._name((kind, name), distinct=distinct)
         return f"{kind}/{stem}"
+
+    def last_step(self, kind: str, name: str) -> int | None:
+        """That of the last scalar or histogram of this name."""
+        if (kind, name) not in self._stems and (kind, safe_stem(name).casefold()) in self._taken:
+            return None  # Where case doesn't count, the file would be another name's.
+        stem = f"{kind}/{self._stems.get((kind, name)) or safe_stem(name)}"
+        if kind == "scalars":
+            return scalar_file.last_step(self.path / f"{stem}.csv")
+        lines = read_lines(self.path / f"{stem}.jsonl") if kind == "histograms" else ()
+        return max((each["step"] for each in lines if type(each.get("step")) is int), default=None)
+
+    def _scalar_file(self, name: str) -> str:
+        is_ours = ("scalars", name) in self._stems
+        file = f"{self.stem('scalars', name)}.csv"
+        scalar_file.remove_cut_row(self.path / file, is_ours, self._was_running)
+        self._scalar_files[name] = file
+        return file
+
+    def add_points(self, points: Iterable[tuple[str, float, int]]) -> None:
+        for name, value, step in points:
+            file = self._scalar_files.get(name) or self._scalar_file(name)
+            self.append(file, scalar_file.ROW % (step, value))
+
+    def add_series(self, series: Mapping[str, Sequence[float]], steps: Sequence[int]) -> None:
+        """One write for each name."""
+        for name, values in series.items():
+            rows = map(scalar_file.ROW.__mod__, zip(steps, map(float, values), strict=True))
+            self.append(self._scalar_files.get(name) or self._scalar_file(name), b"".join(rows))
+
+    def add_histogram(self, name: str, histogram: Histogram, step: int) -> None:
+        line = json.dumps({"step": step, **histogram._as_json()}).encode() + b"\n"
+        self.append(f"{self.stem('histograms', name)}.jsonl", line)
 
     def _note(self, entry: dict[str, Any]) -> None:
         self.append(INDEX, json.dumps({"v": INDEX_VERSION, **entry}).encode() + b"\n")
@@ -116,15 +179,12 @@ class RunFolder:
             self._close(*self._descriptors.popitem())
         lost, self._lost = self._lost, None
         if lost is not None:
-            self._stems, self._taken = {}, set()
+            self._stems, self._taken, self._scalar_files = {}, set(), {}
             problem = "Deleted while it was being logged to, so its values are lost"
             raise FileNotFoundError(errno.ENOENT, problem, str(self.path / lost))
 
     def read_json(self, name: str) -> dict[str, Any]:
-        with suppress(FileNotFoundError, ValueError):
-            if isinstance(content := json.loads((self.path / name).read_bytes()), dict):
-                return content
-        return {}
+        return read_json(self.path / name)
 
     def write_json(self, name: str, content: dict[str, Any]) -> None:
         with scratch_file(self.path, "json", ".json") as scratch, naming(self.path / name):

@@ -4,6 +4,7 @@ from __future__ import annotations
 
 import csv
 import io
+import os
 import re
 from contextlib import suppress
 from pathlib import Path
@@ -11,17 +12,64 @@ from pathlib import Path
 import numpy as np
 
 from recordkit._util.dtypes import Array
-from recordkit.errors import FormatError
+from recordkit.errors import FormatError, warn
 
+ROW = b"%d,%a\n"
+_OUR_ROW = re.compile(rb"-?\d+,-?(\d+\.\d+(e[-+]\d\d+)?|\de[-+]\d\d+|nan|inf)")
+_TAIL_BYTES = 1 << 16
+_UTF_16 = (b"\xff\xfe", b"\xfe\xff")
 _ROW = np.dtype([("step", np.int64), ("value", np.float64)])
 _GROUPED = re.compile(r"-?[1-9]\d{0,2}([,. '\u00a0\u202f]\d{3})+")
 
 
-def read_scalars(path: Path) -> tuple[Array, Array]:
+def _cut_bytes(tail: bytes, is_ours: bool, is_running: bool) -> int:
+    """The length of a last row that a crash has cut, given the end of a file.
+
+    A file that was saved by hand may lack its last newline too. So the rows before must be as we
+    write them, and a row that could be whole counts as cut only if its logger never closed.
+    """
+    *rows, last = tail.split(b"\n")
+    rows = rows[len(tail) == _TAIL_BYTES :][-20:]
+    if b"\0" in last:
+        return len(last)
+    is_by_program = is_ours or any(row.endswith(b".0") for row in rows)
+    if not (is_by_program and all(map(_OUR_ROW.fullmatch, rows))):
+        return 0
+    return 0 if _OUR_ROW.fullmatch(last) and not (is_ours and is_running) else len(last)
+
+
+def _tail(path: Path) -> bytes:
+    with suppress(FileNotFoundError, NotADirectoryError), path.open("rb") as file:
+        if file.read(2) not in _UTF_16:
+            file.seek(max(file.seek(0, os.SEEK_END) - _TAIL_BYTES, 0))
+            return file.read()
+    return b""
+
+
+def remove_cut_row(path: Path, is_ours: bool, is_running: bool) -> None:
+    """Before more is added, which would make it look whole."""
+    if cut := _cut_bytes(_tail(path), is_ours, is_running):
+        os.truncate(path, path.stat().st_size - cut)
+
+
+def last_step(path: Path) -> int | None:
+    """The highest among the last whole rows."""
+    return max(map(int, re.findall(rb"(?m)^(-?\d{1,18}),[^\0\n]+$", _tail(path))), default=None)
+
+
+def read_scalars(
+    path: Path, is_ours: bool = False, is_running: bool = False
+) -> tuple[Array, Array]:
+    """``is_ours`` says that a logger of ours wrote it, and ``is_running`` that it never closed."""
     data = path.read_bytes()
-    text = data.decode(
-        "utf-16" if data[:2] in (b"\xff\xfe", b"\xfe\xff") else "utf-8-sig", "replace"
-    )
+    is_wide = data[:2] in _UTF_16
+    if not is_wide:
+        whole = data[: len(data) - _cut_bytes(data[-_TAIL_BYTES:], is_ours, is_running)]
+        whole = re.sub(rb"(?m)^.*\0.*\n?", b"", whole) if b"\0" in whole else whole
+        if len(whole) < len(data):
+            warn(f"{path} has a row that was cut short, as by a crash. It is left out.")
+        data = whole
+    text = data.decode("utf-16" if is_wide else "utf-8-sig", "replace")
     rows = None
     # Before 2.3, numpy would read a step of 1.5 as 1.
     if text[:1].isdigit() and not re.search(r"(?m)^-?\d*[^-\d,\r\n]", text):

@@ -4,10 +4,11 @@ from __future__ import annotations
 
 import functools
 import json
-from collections.abc import Iterator
+import os
+from collections.abc import Iterator, Mapping, Sequence
 from contextlib import contextmanager
 from pathlib import Path
-from typing import Any
+from typing import Any, NamedTuple
 
 import numpy as np
 import zstandard
@@ -18,9 +19,11 @@ from recordkit.errors import FormatError
 from recordkit.store import format as fmt
 from recordkit.store import mapping
 from recordkit.store.commits import last_commit
-from recordkit.store.labels import Labels
+from recordkit.store.labels import Labels, dropped_error
 
 Rows = range | Array
+_SMALL_BYTES = 1 << 16
+_MALFORMED = (ValueError, TypeError, KeyError, RecursionError, zstandard.ZstdError)
 
 
 class NewerFormatError(FormatError):
@@ -52,29 +55,52 @@ def _checked_ids(ids: dict[str, Any], count: int) -> tuple[str, Array]:
     return stem, numbers
 
 
+class _Declarations(NamedTuple):
+    columns: Mapping[tuple[str, Key], fmt.Column]
+    groups: Mapping[Key, dict[str, Any]]
+    layouts: Sequence[frozenset[int]]
+
+
+@functools.lru_cache(maxsize=32)
+def _declarations(text: bytes) -> _Declarations:
+    """The shards of a recording mostly have the same keys, so these are parsed once."""
+    columns, groups, layouts = {}, {}, []
+    for entry in map(json.loads, text.splitlines()):
+        if "layout" in entry:
+            layouts.append(frozenset(entry["columns"]))
+        elif "group" in entry:
+            groups[tuple(entry["group"])] = entry
+        else:
+            entry.update(key=tuple(entry["key"]), shape=tuple(entry["shape"]))
+            column = fmt.Column(**entry)
+            columns[column.table, column.key] = column
+    return _Declarations(columns, groups, layouts)
+
+
 class Shard:
     """The tables and columns of one shard. Its files are mapped when they are first read."""
 
     def __init__(self, path: Path) -> None:
         self.path = path
         self.header: dict[str, Any] = {}
-        self.columns: dict[tuple[str, Key], fmt.Column] = {}
-        self.groups: dict[Key, dict[str, Any]] = {}
-        self._layouts: list[frozenset[int]] = []
+        self.columns, self.groups, self._layouts = _declarations(b"")
+        self._folder = os.fspath(path)
+        self._tables: dict[str, Array] = {}
         self._sources: dict[Key, tuple[fmt.Column | None, ...]] = {}
-        self.labels = Labels(path)
-        self._check_version()
+        text, header = self._first_look()
+        self._log_size = self._size_of_log()
         commit, self.problems = last_commit(path)
         self.files: dict[str, list[int]] = commit["files"]
         self.is_closed = commit.get("closed") is True
         if self.files:
             with self._parsing(fmt.HEADER):
-                self.header = dict(json.loads(self._checked_text(fmt.HEADER)))
+                if header is None or self.files[fmt.HEADER] != [len(text), crc32(text)]:
+                    header = json.loads(self._checked_text(fmt.HEADER))
+                self.header = dict(header)
             with self._parsing(fmt.KEYS):
-                for line in (
-                    self._checked_text(fmt.KEYS).splitlines() if fmt.KEYS in self.files else ()
-                ):
-                    self._declare(json.loads(line))
+                keys = self._checked_text(fmt.KEYS) if fmt.KEYS in self.files else b""
+                parse = _declarations if len(keys) < _SMALL_BYTES else _declarations.__wrapped__
+                self.columns, self.groups, self._layouts = parse(keys)
         elif any(problem.startswith(str(path / fmt.HEADER)) for problem in self.problems):
             raise FormatError(f"{self.problems[0]}, so nothing in this shard can be read.")
         self.count = {name: self._rows(f"{name}.bin", t.itemsize) for name, t in fmt.TABLES.items()}
@@ -90,10 +116,31 @@ class Shard:
     def __reduce__(self) -> tuple[Any, ...]:
         return Shard, (self.path,)
 
+    @functools.cached_property
+    def labels(self) -> Labels:
+        return Labels(self.path)
+
+    def _size_of_log(self) -> int:
+        try:
+            return os.stat(f"{self._folder}/{fmt.COMMITS}").st_size
+        except OSError:
+            return -1
+
+    def is_as_it_was(self) -> bool:
+        """Whether it is sound, and has had no commit since it was opened."""
+        return not self.problems and self._size_of_log() == self._log_size
+
+    def _read_file(self, name: str, size: int) -> bytes:
+        """Not through pathlib, which costs more than reading a small file does."""
+        with open(f"{self._folder}/{name}", "rb", buffering=0) as file:
+            return file.read(min(size, os.fstat(file.fileno()).st_size))
+
     def id_numbers(self, episodes: Any) -> Any:
         return episodes if self._id_numbers is None else self._id_numbers[episodes]
 
     def damaged(self, name: str, why: str) -> FormatError:
+        if not self.path.is_dir():
+            return dropped_error(self.path)
         return FormatError(
             f"{self.path / name} is damaged: {why}. `recordkit verify` checks the whole recording, "
             "and open_recording(..., skip_damaged=True) opens its other shards."
@@ -105,16 +152,15 @@ class Shard:
             yield
         except FormatError:
             raise
-        except (ValueError, TypeError, KeyError, RecursionError, zstandard.ZstdError) as error:
+        except (FileNotFoundError, *_MALFORMED) as error:
             raise self.damaged(name, str(error)) from error
 
-    def _check_version(self) -> None:
-        """Before anything else, since a newer shard may differ in every other file."""
+    def _first_look(self) -> tuple[bytes, dict[str, Any] | None]:
+        """The header, before anything else, since a newer shard may differ in every other file."""
         try:
-            with (self.path / fmt.HEADER).open("rb") as file:
-                header = json.loads(file.read(fmt.MAX_JSON_BYTES))
+            header = json.loads(text := self._read_file(fmt.HEADER, fmt.MAX_JSON_BYTES))
         except (FileNotFoundError, ValueError, RecursionError):
-            return  # Still being created, or damaged, which its checksum will show.
+            return b"", None  # Still being created, or damaged, which its checksum will show.
         if not isinstance(header, dict) or header.get("format") != fmt.NAME:
             raise self.damaged(fmt.HEADER, "it is not a recordkit header")
         if header.get("version") != fmt.VERSION:
@@ -122,26 +168,16 @@ class Shard:
                 f"{self.path} has format version {header.get('version')!r}, but this release of "
                 f"recordkit reads version {fmt.VERSION}. Upgrade recordkit to open it."
             )
+        return text, header
 
     def _checked_text(self, name: str) -> bytes:
         size, crc = self.files[name]
         if size > fmt.MAX_JSON_BYTES:
             raise self.damaged(name, f"it is over the limit of {fmt.MAX_JSON_BYTES:,} bytes")
-        with (self.path / name).open("rb") as file:
-            text = file.read(size)
+        text = self._read_file(name, size)
         if crc32(text) != crc:
             raise self.damaged(name, "its checksum is wrong")
         return text
-
-    def _declare(self, entry: dict[str, Any]) -> None:
-        if "layout" in entry:
-            self._layouts.append(frozenset(entry["columns"]))
-        elif "group" in entry:
-            self.groups[tuple(entry["group"])] = entry
-        else:
-            entry.update(key=tuple(entry["key"]), shape=tuple(entry["shape"]))
-            column = fmt.Column(**entry)
-            self.columns[column.table, column.key] = column
 
     def _rows(self, name: str, row_bytes: int) -> int:
         rows, rest = divmod(self.files.get(name, [0])[0], row_bytes)
@@ -164,7 +200,18 @@ class Shard:
             raise self.damaged(name, "it has shrunk or gone since it was opened") from error
 
     def table(self, name: str) -> Array:
-        return self._bytes(f"{name}.bin").view(fmt.TABLES[name])
+        """Those of the episodes are held, so that listing goes on if the shard is dropped."""
+        if name == "steps":
+            return self._bytes("steps.bin").view(fmt.TABLES[name])
+        if name not in self._tables:
+            file = f"{name}.bin"
+            if 0 < (size := self.files.get(file, [0])[0]) < _SMALL_BYTES:
+                with self._parsing(file):
+                    data = np.frombuffer(self._read_file(file, size), np.uint8, size)
+            else:
+                data = self._bytes(file)
+            self._tables[name] = data.view(fmt.TABLES[name])
+        return self._tables[name]
 
     @functools.cached_property
     def end_rows(self) -> Array:
@@ -186,7 +233,9 @@ class Shard:
             found[name][ends["episode"]] = ends[name]
         if len(ends) and (ends["end"].max() > fmt.CUT or ends["length"].min() < 0):
             raise self.damaged("ends.bin", "it has an unknown end or a negative length")
-        running = (rows < 0).nonzero()[0]
+        self.table("starts")
+        if not len(running := (rows < 0).nonzero()[0]):
+            return found
         for episode, *span in np.transpose([running, *self.spans(running)]).tolist():
             steps = self.table("steps")[slice(*span)]
             # The last step is nearly always in the last row, so search backwards in blocks.

@@ -3,94 +3,33 @@
 from __future__ import annotations
 
 import dataclasses
-import itertools
 import json
-import os
 import uuid
-from collections import defaultdict, deque
+from collections import defaultdict
 from collections.abc import Callable, Mapping, Sequence
 from datetime import UTC, datetime
-from pathlib import Path
-from typing import Any, Protocol
+from typing import Any
 
 import numpy as np
 import zstandard
 from zlib_ng.zlib_ng import crc32
 
 from recordkit._util.dtypes import Array, Key, key_name, name_of
-from recordkit._util.names import naming
+from recordkit._util.locks import Lock
 from recordkit.errors import InputError
 from recordkit.store import format as fmt
+from recordkit.store.files import Files
 from recordkit.store.labels import Changes, label_line
 
 _ZEROS = bytes(1 << 20)
 _JOIN_BELOW = 1 << 16
-_WRITE = os.O_WRONLY | getattr(os, "O_BINARY", 0)
-_MAX_PIECES = 512
-
-
-class Files(Protocol):
-    """Where a recording's bytes go: a folder here, or one behind a logger service."""
-
-    def write(self, name: str, offset: int, pieces: Sequence[Any], durable: bool) -> None:
-        """Write to ``<shard>/<file>``. At offset 0 the file is created."""
-
-    def size(self) -> int: ...
-
-
-class Folder:
-    """Opens a file for each write, so many keys need no descriptors and a fork inherits none."""
-
-    def __init__(self, path: Path) -> None:
-        self.path = path
-
-    def write(self, name: str, offset: int, pieces: Sequence[Any], durable: bool) -> None:
-        path = os.path.join(self.path, name)  # Path objects would cost as much as a small write.
-        is_header = name.endswith(fmt.HEADER)
-        if is_header and not offset:
-            os.makedirs(os.path.dirname(path))
-        with naming(path):
-            # Not open(), whose extra system calls each give up the GIL and wait to get it back.
-            file = os.open(path, _WRITE if offset else _WRITE | os.O_CREAT | os.O_EXCL, 0o666)
-            try:
-                _write_at(file, offset, pieces)
-                if durable:
-                    os.fsync(file)
-            finally:
-                os.close(file)
-        if durable and not offset and os.name == "posix":
-            for folder in list(Path(path).absolute().parents)[: None if is_header else 1]:
-                if os.access(folder, os.R_OK | os.W_OK):
-                    descriptor = os.open(folder, os.O_RDONLY)
-                    try:
-                        os.fsync(descriptor)
-                    finally:
-                        os.close(descriptor)
-
-    def size(self) -> int:
-        return sum(path.stat().st_size for path in self.path.glob(f"*{fmt.SHARD_SUFFIX}/*"))
-
-
-def _write_at(file: int, offset: int, pieces: Sequence[Any]) -> None:
-    rest = deque(memoryview(piece) for piece in pieces if len(piece))
-    while rest:
-        if hasattr(os, "pwritev"):
-            count = os.pwritev(file, list(itertools.islice(rest, _MAX_PIECES)), offset)
-        else:
-            os.lseek(file, offset, os.SEEK_SET)
-            count = os.write(file, rest[0])
-        offset += count
-        while rest and count >= len(rest[0]):
-            count -= len(rest.popleft())
-        if count:
-            rest[0] = rest[0][count:]
 
 
 class ShardWriter:
     """Arrays given to ``append`` must stay unchanged until ``spill`` or ``commit``.
 
     After an ``OSError`` the shard stays valid up to its last commit, and the writer must be
-    dropped.
+    released. One that is ``live`` claims its shard, so that nobody deletes it.
     """
 
     def __init__(
@@ -100,6 +39,7 @@ class ShardWriter:
         compresses: Callable[[Key], bool] = lambda key: False,
         *,
         durable: bool = False,
+        live: bool = False,
     ) -> None:
         now = datetime.now(UTC)
         self.name = f"{now:%Y%m%d-%H%M%S-%f}-{uuid.uuid4().hex[:8]}{fmt.SHARD_SUFFIX}"
@@ -110,6 +50,8 @@ class ShardWriter:
         self._files = files
         self._compresses = compresses
         self._durable = durable
+        self._is_live = live
+        self._claim: Lock | None = None
         self._compressor = zstandard.ZstdCompressor(level=1, write_checksum=True)
         self._columns: dict[tuple[str, Key], fmt.Column] = {}
         self._column_rows: dict[int, int] = {}
@@ -298,6 +240,16 @@ class ShardWriter:
         self.pending_bytes += len(piece)
 
     @property
+    def nbytes(self) -> int:
+        """The shard's size, with what is pending."""
+        written = sum(size for size, _ in self._written.values())
+        return written + self._log_size + self.pending_bytes
+
+    def release(self) -> None:
+        if self._claim is not None:
+            self._claim.release()
+
+    @property
     def commit_bytes(self) -> int:
         """An upper bound on the size of a commit's line."""
         return 64 + 48 * len(self._written.keys() | self._pending.keys())
@@ -320,6 +272,8 @@ class ShardWriter:
             pieces = self._pending.pop(name)
             self.pending_bytes -= sum(len(each) for each in pieces if not isinstance(each, int))
             self._write(name, pieces)
+            if name == fmt.HEADER and self._is_live:
+                self._claim = self._files.claim(self.name)
         self._borrowers.clear()
         self._has_spilled = True
 

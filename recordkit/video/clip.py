@@ -3,6 +3,7 @@
 from __future__ import annotations
 
 import json
+import math
 from collections.abc import Iterable, Iterator
 from contextlib import closing, suppress
 from dataclasses import dataclass, field
@@ -35,7 +36,12 @@ class Clip:
         return self.path.suffix == RAW_SUFFIX
 
     def array(self) -> NDArray[np.uint8]:
-        """All frames as ``[1, T, 3, H, W]``: a view of the file if it is raw, else in memory."""
+        """All frames as ``[1, T, 3, H, W]``: a view of the file if it is raw and in colour."""
+        video = self._as_logged()
+        return video.repeat(3, 2) if video.ndim == 5 and video.shape[2] == 1 else video
+
+    def _as_logged(self) -> NDArray[np.uint8]:
+        """The same, but a raw clip that was logged gray has one channel."""
         if self.path.suffix == ".pt":
             import torch
 
@@ -43,10 +49,10 @@ class Clip:
         if not self.is_raw:
             return np.stack(list(self.frames())).transpose(0, 3, 1, 2)[None]
         try:
-            height, width = json.loads(shape_file(self.path).read_bytes())["shape"][-2:]
+            frame = json.loads(shape_file(self.path).read_bytes())["shape"][-3:]
             # The size gives the length, so a clip that was cut short opens too.
-            count = self.path.stat().st_size // (3 * height * width)
-            return np.memmap(self.path, np.uint8, "c", shape=(1, count, 3, height, width))
+            count = self.path.stat().st_size // math.prod(frame)
+            return np.memmap(self.path, np.uint8, "c", shape=(1, count, *frame))
         except (FileNotFoundError, ValueError, KeyError, TypeError, ZeroDivisionError) as error:
             raise FormatError(
                 f"{self.path} holds no frames of a known shape ({error}). "
@@ -56,13 +62,16 @@ class Clip:
     def frames(self) -> Iterator[Frame]:
         """The frames one by one, each ``[H, W, 3]``."""
         if self.path.suffix in (RAW_SUFFIX, ".pt"):
-            for frame in self.array()[0]:
-                yield np.broadcast_to(frame, (3, *frame.shape[1:])).transpose(1, 2, 0)
+            yield from map(_as_rgb, self._as_logged()[0])
             return
         to_rgb = converter(format="rgb24")
         with _reading(self.path) as container:
             for picture in container.decode(video=0):
                 yield to_rgb(picture).to_ndarray()
+
+
+def _as_rgb(planes: NDArray[np.uint8]) -> Frame:
+    return np.broadcast_to(planes, (3, *planes.shape[1:])).transpose(1, 2, 0)
 
 
 class UsersClip(Clip):
@@ -91,7 +100,7 @@ class Seeker:
 
     def frame(self, index: int) -> Frame:
         if self._container is None:
-            return np.asarray(self._clip.array()[0, index].transpose(1, 2, 0))
+            return _as_rgb(self._clip._as_logged()[0, index])
         import av
 
         stream = self._container.streams.video[0]
@@ -141,7 +150,7 @@ class RawWriter:
 
     def __init__(self, path: Path, shape: tuple[int, ...], fps: float) -> None:
         self.frames = 0
-        self._path, self._size, self._fps = path, shape[:2], fps
+        self._path, self._shape, self._fps = path, (shape[2], *shape[:2]), fps
         self._describe(None)
         self._file = path.open("xb")
 
@@ -157,7 +166,7 @@ class RawWriter:
             self._describe(self.frames)
 
     def _describe(self, count: int | None) -> None:
-        description = {"shape": [1, count, 3, *self._size], "dtype": "uint8", "fps": self._fps}
+        description = {"shape": [1, count, *self._shape], "dtype": "uint8", "fps": self._fps}
         shape_file(self._path).write_text(json.dumps(description))
 
 

@@ -197,10 +197,11 @@ def clips(library: Library, name: str, tag: str, page: int) -> dict[str, Any]:
     return {"names": names, "matching": len(found), "pageRows": PAGE_CLIPS, "cards": cards}
 
 
-def curve(library: Library, run_name: str, name: str) -> Array:
+def curve(library: Library, run_name: str, name: str, latest_only: bool) -> Array:
     run = library.run(run_name)
-    library.inside(run.files(name)[0])
-    steps, values = run.scalars(name)
+    for path in run.files(name):
+        library.inside(path)
+    steps, values = run.scalars(name, latest_only=latest_only)
     order = np.argsort(steps, kind="stable")
     kept = order[extremes(values[order])]
     return np.transpose([steps[kept], values[kept]])

@@ -109,7 +109,11 @@ class Api:
         return self._library.run(query.get("run", "")).names()
 
     def curve(self, query: Query) -> Any:
-        return pages.curve(self._library, query.get("run", ""), query.get("name", ""))
+        run, name = query.get("run", ""), query.get("name", "")
+        return pages.curve(self._library, run, name, latest_only=bool(query.get("latest")))
+
+    def restarts(self, query: Query) -> Any:
+        return [step for step, _ in self._library.run(query.get("run", "")).restarts]
 
 
 def _is_own_name(host: str, bound: str) -> bool:

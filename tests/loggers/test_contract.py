@@ -85,7 +85,7 @@ def test_metrics_and_axes(backend):
     flat = logger.with_prefix("p").log_metrics(TensorDict(a=TensorDict(b=2.0)), step=3)
     assert flat == {"p/a/b": 2}
     with pytest.raises(InputError, match="'x/y'"):
-        logger.log_metrics({"fine": 1, "x": {"y": None}})
+        logger.log_metrics({"fine": 1, "x": {"y": "text"}})
     logger.log_metrics({"TotalEnvSteps": 1000, "Itr": 4, "Loss": 0.5, "h": Histogram([1, 1, 2])})
     found = backend.read(logger)
     assert found.scalars == {

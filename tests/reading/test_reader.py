@@ -11,7 +11,8 @@ import torch
 from torchrl.data import LazyTensorStorage, ReplayBuffer, SliceSampler
 
 from recordkit import FormatError, InputError, open_recording, open_run
-from recordkit.store.writer import Folder, ShardWriter
+from recordkit.store.files import Folder
+from recordkit.store.writer import ShardWriter
 from tests.support.painted import total_reward
 from tests.support.processes import ROOT, cli, python
 

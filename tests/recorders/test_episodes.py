@@ -239,6 +239,7 @@ def test_every_dtype_is_bit_exact(tmp_path, compress):
         return {
             name: (bits[step] % (2 if name == "bool" else 255)).view(getattr(torch, name))
             for name in DTYPE_NAMES
+            if hasattr(torch, name)  # An old torch lacks the newest.
         }
 
     def edit(data, step):

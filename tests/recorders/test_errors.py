@@ -14,7 +14,7 @@ import pytest
 
 import recordkit
 from recordkit import CSVLogger, RecordkitWarning, TensorDictRecorder, open_run, record
-from recordkit.store.writer import Folder
+from recordkit.store.files import Folder
 from tests.support.episodes import observed
 from tests.support.gym_painted import GymPainted, vector
 from tests.support.painted import Painted, Rendered, clips, episode, total_reward, wrap

@@ -4,7 +4,7 @@ import os
 import sys
 import threading
 
-from recordkit import CSVLogger
+from recordkit import CSVLogger, Logger
 
 
 class Odd(Exception):
@@ -49,3 +49,26 @@ def count_up(client, name, count, go=None):
         go.wait()
     for value in range(count):
         client.log_scalar(name, value)
+
+
+class Hanging(CSVLogger):
+    def flush_backend(self):
+        """Returns once the named pipe beside the run has been written to."""
+        (self.run_dir.parent / "pipe").read_text()
+
+
+class Theirs(Logger):
+    """As written for TorchRL, with a timeout of its own."""
+
+    def __init__(self, folder, timeout=None):
+        super().__init__("run", folder)
+        self.calls = [timeout]
+
+    def log_scalar(self, name, value, step=None):
+        self.calls.append(value)
+
+    def log_hparams(self, cfg):
+        self.calls.append(cfg)
+
+    def log_calls(self):
+        return self.calls

@@ -17,6 +17,9 @@ def test_clients_collectors_and_the_monitor(tmp_path):
             from torchrl.collectors.distributed import RayCollector
             from torchrl.data import LazyTensorStorage, RayReplayBuffer
 
+            from recordkit import record
+            from tests.support.gym_painted import GymPainted, play
+
             config = {"include_dashboard": False, "num_cpus": 4, "object_store_memory": 200 << 20}
             owner = Custom("calls", ".", service_backend="ray", service_backend_options={"ray_init_config": config})
             client = owner.client()
@@ -62,6 +65,15 @@ def test_clients_collectors_and_the_monitor(tmp_path):
                 assert recorded["length"].sum() >= frames and "open" not in recorded["end"]
                 clips = [clip for name in found.names("clips") for _, clip in found.clips(name)]
                 assert sorted(len(list(clip.frames())) - 1 for clip in clips) == sorted(recorded["length"])
+
+            with RayLogger(CSVLogger, "rolling", ".") as logger:
+                for _ in range(2):
+                    options = {"video": False, "max_bytes": 200_000, "on_full": "drop_oldest"}
+                    play(record(GymPainted(50), logger.client(), **options), 4000)
+                play(record(GymPainted(2), logger.client(), tag="eval", global_step="latest"), 2)
+            found = open_run(logger.run_dir)
+            assert found.dropped and found.recordings("train")[-1].number == 159
+            assert found.scalars("train/return")[0][-1] == found.scalars("eval/return")[0][0] == 8000
 
             ray.kill(owner._actor)
             with pytest.raises(ServiceError):

@@ -16,7 +16,8 @@ from zlib_ng.zlib_ng import crc32
 from recordkit import FormatError, RecordkitWarning, TensorDictRecorder, open_recording
 from recordkit.reading.verify import verify
 from recordkit.store import format as fmt
-from recordkit.store.writer import Folder, ShardWriter
+from recordkit.store.files import Folder
+from recordkit.store.writer import ShardWriter
 from tests.support.painted import Painted, paint, total_reward, wrap
 from tests.support.processes import python
 

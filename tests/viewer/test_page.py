@@ -3,6 +3,7 @@
 import http.client
 import io
 import json
+import re
 import shutil
 import socket
 from urllib.parse import urlsplit
@@ -206,6 +207,23 @@ def test_clips_play_curves_overlay_and_themes_switch(page, url):
     expect(page.locator("body")).to_have_css("background-color", "rgb(245, 246, 248)")
     page.click("#theme"), page.reload()
     expect(page.locator("body")).to_have_css("background-color", "rgb(20, 22, 26)")
+
+
+def test_a_tensorboard_runs_restart_is_marked_and_its_repeats_can_be_hidden(page, tmp_path):
+    for steps in (range(6), range(3, 9)):
+        with TensorboardLogger("run", tmp_path) as logger:
+            for step in steps:
+                logger.log_scalar("loss", steps.start, step)
+    with viewer(tmp_path) as (url, _):
+        page.goto(f"{url}#/curves")
+        expect(page.locator(".restart")).to_have_text("Restarted at step 5")
+        expect(page.locator(".plot path")).to_have_attribute(
+            "d", re.compile(r"^M[^L]*(L[^L]*){11}$")
+        )
+        page.get_by_label("Hide what a restart repeated").check()
+        expect(page.locator(".plot path")).to_have_attribute(
+            "d", re.compile(r"^M[^L]*(L[^L]*){8}$")
+        )
 
 
 def test_a_live_run_and_then_damage(page, tmp_path):

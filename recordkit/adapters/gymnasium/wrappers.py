@@ -16,6 +16,7 @@ from recordkit.adapters.gymnasium.feed import GymFeed
 from recordkit.adapters.parts import Trigger, with_triggers
 from recordkit.errors import InputError
 from recordkit.loggers.csv import logger_for
+from recordkit.loggers.foreign import LoggerOrFolder
 from recordkit.pipeline.selection import Selection
 from recordkit.recorders.base import Recorder
 from recordkit.recorders.episodes.recorder import episode_recorder
@@ -119,7 +120,7 @@ class RecordVideo(_Recording):
     def __init__(
         self,
         env: Any,
-        logger: Any,
+        logger: LoggerOrFolder,
         tag: str = "video",
         *,
         episode_trigger: Trigger = None,
@@ -163,7 +164,7 @@ class RecordEpisodes(_Recording):
     def __init__(
         self,
         env: Any,
-        path_or_logger: Any,
+        path_or_logger: LoggerOrFolder,
         *,
         tag: str = "episodes",
         episode_trigger: Trigger = None,
@@ -192,7 +193,7 @@ class RecordStats(_Recording):
     def __init__(
         self,
         env: Any,
-        logger: Any,
+        logger: LoggerOrFolder,
         tag: str = "episode",
         *,
         reward_keys: Sequence[str] = (),
@@ -201,8 +202,11 @@ class RecordStats(_Recording):
         global_step: Any = None,
         info_keys: Sequence[str] = (),
         autoreset: Mode | None = None,
+        start_step: int | None = None,
     ) -> None:
-        selection = Selection(envs, global_step=global_step, info_keys=info_keys)
+        selection = Selection(
+            envs, global_step=global_step, info_keys=info_keys, start_step=start_step
+        )
         factory = stats_recorder(logger_for(logger), tag, selection, reward_keys, window)
         more = [reward_keys] if isinstance(reward_keys, str) else reward_keys
         self._start(env, factory, more_info=more, autoreset=autoreset)

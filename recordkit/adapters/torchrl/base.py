@@ -16,13 +16,13 @@ from torchrl.envs import Transform
 
 from recordkit._util import ray_collector
 from recordkit._util.dtypes import Key
+from recordkit._util.worker import run_all
 from recordkit.adapters.controls import Controls
 from recordkit.adapters.probe import Facts
 from recordkit.adapters.torchrl import envs, private
 from recordkit.adapters.torchrl.leaves import Leaves
 from recordkit.capture.arrays import Value, as_tensor, without_waiting
 from recordkit.errors import InputError
-from recordkit.loggers.owner import run_all
 from recordkit.pipeline.source import Row
 from recordkit.pipeline.tape import Tape
 from recordkit.recorders.base import NOTHING, Recorder

@@ -5,10 +5,12 @@ from __future__ import annotations
 from collections.abc import Mapping, Sequence
 from typing import Any
 
+from recordkit._util.worker import run_all
 from recordkit.adapters.torchrl.base import RecorderTransform, setting
 from recordkit.adapters.torchrl.batches import add_batch
-from recordkit.loggers.owner import run_all
+from recordkit.loggers.foreign import LoggerLike, LoggerOrFolder
 from recordkit.pipeline.selection import GlobalStep, KeepRule, Selection, Trigger, When
+from recordkit.recorders.budget import OnFull
 from recordkit.recorders.episodes.recorder import EpisodeRecorder, episode_recorder
 from recordkit.recorders.stats import StatsRecorder, stats_recorder
 
@@ -27,6 +29,8 @@ class TensorDictRecorder(RecorderTransform[EpisodeRecorder]):
         compress: keys to compress with zstd, losslessly and step by step; True for every picture.
         durable: flush each commit to the disk itself, so that it survives a power cut.
         max_bytes: stop recording, with a warning, before the folder outgrows this.
+        on_full: ``"drop_oldest"`` instead holds the run's episodes and clips within ``max_bytes``.
+        start_step: the step to count on from. By default, where this tag has stopped.
         metadata: anything that JSON can hold, for ``episode.provenance["metadata"]``.
         names: a list of names by key, for its last axis or its values, or under ``"agents"``.
         memory_bytes: the budget of all the env's recorders together. By default 2 GiB.
@@ -36,7 +40,7 @@ class TensorDictRecorder(RecorderTransform[EpisodeRecorder]):
 
     def __init__(
         self,
-        out_file_base: Any,
+        out_file_base: LoggerOrFolder,
         skip_reset: bool = True,
         skip: int = 1,
         in_keys: Sequence[Any] | None = None,
@@ -56,6 +60,8 @@ class TensorDictRecorder(RecorderTransform[EpisodeRecorder]):
         buffer_bytes: int | None = None,
         memory_bytes: int | None = None,
         names: Mapping[Any, Sequence[str]] | None = None,
+        on_full: OnFull = "stop",
+        start_step: int | None = None,
     ) -> None:
         settings = dict(  # noqa: C408
             target=out_file_base,
@@ -76,6 +82,8 @@ class TensorDictRecorder(RecorderTransform[EpisodeRecorder]):
             max_bytes=max_bytes,
             metadata=metadata,
             names=names,
+            on_full=on_full,
+            start_step=start_step,
         )
         super().__init__(episode_recorder, settings)
         self.out_file_base, self.tag, self.skip_reset = out_file_base, tag, skip_reset
@@ -102,13 +110,15 @@ class EpisodeStats(RecorderTransform[StatsRecorder]):
         reward_keys: keys of the env's output, each summed into ``<tag>/reward/<key>``.
         window: log the mean, with ``_min``, ``_max`` and ``_std``, once this many episodes have
             ended. By default each episode is logged, or above 64 sub-envs a window of that many.
-        global_step: a function that returns the step to log at. By default, the frames so far.
+        global_step: a function that returns the step to log at, or ``"latest"`` for the highest
+            that the run has logged. By default, the frames so far.
+        start_step: the step to count on from. By default, where this tag has stopped.
         info_keys: keys of the env's output, whose last value in an episode is ``<tag>/last/<key>``.
     """
 
     def __init__(
         self,
-        logger: Any,
+        logger: LoggerLike,
         tag: str = "episode",
         *,
         reward_keys: Sequence[Any] | None = None,
@@ -116,8 +126,11 @@ class EpisodeStats(RecorderTransform[StatsRecorder]):
         envs: Sequence[int] | None = None,
         global_step: GlobalStep = None,
         info_keys: Sequence[str] = (),
+        start_step: int | None = None,
     ) -> None:
-        selection = Selection(envs, global_step=global_step, info_keys=info_keys)
+        selection = Selection(
+            envs, global_step=global_step, info_keys=info_keys, start_step=start_step
+        )
         settings = {"logger": logger, "tag": tag, "reward_keys": reward_keys, "window": window}
         super().__init__(stats_recorder, settings | {"selection": selection})
 

@@ -10,11 +10,12 @@ from typing import Any
 from tensordict import TensorDict
 
 from recordkit._util.dtypes import as_key, as_keys, spelled
+from recordkit._util.worker import run_all
 from recordkit.adapters.torchrl import envs
 from recordkit.adapters.torchrl.base import Link, RecorderTransform, setting
 from recordkit.adapters.torchrl.render import PixelRenderTransform
 from recordkit.errors import InputError, require
-from recordkit.loggers.owner import run_all
+from recordkit.loggers.foreign import LoggerLike
 from recordkit.pipeline.selection import GlobalStep, KeepRule, Trigger, When
 from recordkit.pipeline.source import Source
 from recordkit.pipeline.tape import Tape
@@ -52,7 +53,7 @@ class VideoRecorder(RecorderTransform[ClipRecorder]):
 
     def __init__(
         self,
-        logger: Any,
+        logger: LoggerLike | None,
         tag: str | None,
         in_keys: Sequence[Any] | None = None,
         skip: int | None = None,

@@ -33,15 +33,17 @@ class RunningLabels:
         self._waiting: list[_Waiting] = []
         # For each lane: its latest episode's id, or -1 if it has been reset since.
         self._running = np.full(count, -1)
-        # For each lane: the id of its latest episode in the shard, and its row in the starts table.
+        # For each lane: the id of its latest stored episode, its row in a starts table, and whose.
         self._stored, self._rows = np.full(count, -2), np.zeros(count, np.int64)
+        self._writers = np.full(count, None)
 
-    def add(self, lanes: Array, env_step: int, labels: Changes, writer: ShardWriter | None) -> None:
+    def add(self, lanes: Array, env_step: int, labels: Changes) -> None:
         """``env_step`` is that of the coming step. Every row before it has been seen."""
         ids = self._running[lanes]
-        is_stored = (ids == self._stored[lanes]) & (writer is not None)
-        if writer is not None and is_stored.any():
-            writer.label(self._rows[lanes[is_stored]].tolist(), labels)
+        is_stored = ids == self._stored[lanes]
+        stored = lanes[is_stored]
+        for writer in set(self._writers[stored]):
+            writer.label(self._rows[stored[self._writers[stored] == writer]].tolist(), labels)
         if not is_stored.all():
             self._waiting.append(
                 _Waiting(labels, env_step, lanes[ids < 0], ids[~is_stored & (ids >= 0)])
@@ -78,11 +80,16 @@ class RunningLabels:
 
     def write(self, writer: ShardWriter, ids: Array, lanes: Array, rows: Array) -> None:
         """These episodes, in order, have got steps in the shard, and have these rows there."""
-        self._stored[lanes], self._rows[lanes] = ids, rows
+        self._stored[lanes], self._rows[lanes], self._writers[lanes] = ids, rows, writer
         for each in self._waiting:
             if (is_meant := np.isin(ids, each.ids)).any():
                 writer.label(rows[is_meant].tolist(), each.labels)
                 each.ids = np.setdiff1d(each.ids, ids)
 
-    def forget_shard(self) -> None:
-        self._stored[:] = -2
+    def may_label(self, writer: ShardWriter) -> bool:
+        """Whether a label that came now could be for an episode in this shard."""
+        return bool(((self._writers == writer) & (self._stored == self._running)).any())
+
+    def forget_shard(self, writer: ShardWriter) -> None:
+        is_its = self._writers == writer
+        self._stored[is_its], self._writers[is_its] = -2, None

@@ -10,7 +10,8 @@ from pathlib import Path
 from typing import Any
 
 from recordkit._util.dtypes import Key, as_key, as_keys, key_name, matches
-from recordkit.errors import InputError, whole_number
+from recordkit.errors import InputError
+from recordkit.recorders.budget import OnFull, check_budget
 from recordkit.store.format import MAX_JSON_BYTES
 
 _MAX_METADATA_BYTES = MAX_JSON_BYTES // 16
@@ -29,6 +30,7 @@ class EpisodeOptions:
     compress: Sequence[Any] | bool | None = None
     durable: bool = False
     max_bytes: int | None = None
+    on_full: OnFull = "stop"
     metadata: Mapping[str, Any] | None = None
     names: Mapping[Any, Sequence[str]] | None = None
 
@@ -43,8 +45,7 @@ class EpisodeOptions:
                 raise InputError(
                     f"Cannot record into {folder}: {nearest} is not a writable folder."
                 )
-        if self.max_bytes is not None:
-            whole_number("max_bytes", self.max_bytes)
+        check_budget(self.max_bytes, self.on_full)
         object.__setattr__(self, "in_keys", as_keys(self.in_keys))
         if self.compress is not True:
             object.__setattr__(self, "compress", as_keys(self.compress))

@@ -2,11 +2,12 @@
 
 from __future__ import annotations
 
-from dataclasses import dataclass
+from collections.abc import Callable
+from dataclasses import dataclass, replace
 
 import numpy as np
 
-from recordkit._util.dtypes import Array
+from recordkit._util.dtypes import Array, Key
 from recordkit.capture.columns import Columns
 from recordkit.pipeline.batch import Batch, Episodes
 
@@ -31,6 +32,34 @@ class Part:
     firsts_from: int
     ends: Array
     reason: str | None = None
+
+    def only(self, is_wanted: Array, is_compressed: Callable[[Key], bool]) -> Part:
+        """The rows of the episodes in a mask. Among lanes side by side, the others are padding."""
+        owner = np.where(np.append(is_wanted, False)[self.owner], self.owner, -1)
+        rows: slice | Array = (owner >= 0).nonzero()[0]
+        has, stride = is_wanted[self.stored], self.stride
+        if stride == 1:
+            stored, first_row, last_row = runs(owner[rows])
+        else:
+            stored, first_row, last_row = self.stored[has], self.first_row[has], self.last_row[has]
+            start = first_row.min() // stride * stride if len(stored) else 0
+            rows = slice(start, (last_row.max(initial=-1) // stride + 1) * stride)
+            first_row, last_row = first_row - start, last_row - start
+        owner, values = owner[rows], self.values.take(rows)
+        # A compressed value takes no room if it is absent.
+        for key in list(filter(is_compressed, values.values)) if stride > 1 and len(owner) else ():
+            values.put(key, values.values[key], (owner >= 0) & values.present.get(key, True))
+        return replace(
+            self,
+            owner=owner,
+            step=self.step[rows],
+            total=self.total[rows],
+            values=values,
+            stored=stored,
+            first_row=first_row,
+            last_row=last_row,
+            ends=self.ends[is_wanted[self.ends]],
+        )
 
 
 def wide(batch: Batch, values: Columns) -> Part:

@@ -19,7 +19,9 @@ from recordkit.capture.arrays import Value, device_of, form_of
 from recordkit.capture.copiers import SomeLanes
 from recordkit.capture.ring import Limits
 from recordkit.errors import InputError
-from recordkit.loggers.access import as_client, recording_files
+from recordkit.loggers.any_logger import AnyLogger
+from recordkit.loggers.foreign import LoggerOrFolder, as_client
+from recordkit.loggers.home import RecordingHome
 from recordkit.pipeline.batch import RESET, RESTARTED
 from recordkit.pipeline.rows import KeyChoice
 from recordkit.pipeline.selection import Selection
@@ -31,7 +33,6 @@ from recordkit.recorders.episodes.options import EpisodeOptions
 from recordkit.recorders.episodes.sink import Destination, EpisodeSink
 from recordkit.store.format import MAX_JSON_BYTES
 from recordkit.store.labels import Changes
-from recordkit.store.writer import Files, Folder
 
 # Of a reset's value this large, only the lanes that were reset are copied.
 _WORTH_PICKING = 128 << 10
@@ -39,7 +40,7 @@ _WANTED_ROWS = 32
 _MAX_NAME_LENGTH = MAX_JSON_BYTES // 256
 
 
-def episode_recorder(target: Any, **kwargs: Any) -> Callable[[], EpisodeRecorder]:
+def episode_recorder(target: LoggerOrFolder, **kwargs: Any) -> Callable[[], EpisodeRecorder]:
     """Check the arguments that the adapters share, and return a picklable factory."""
     selection = Selection.take_from(kwargs)
     if unknown := kwargs.keys() - (EpisodeOptions.__dataclass_fields__.keys() - {"folder"}):
@@ -47,10 +48,12 @@ def episode_recorder(target: Any, **kwargs: Any) -> Callable[[], EpisodeRecorder
     if selection.max_frames is not None and not selection.in_stretches:
         raise InputError("For episodes, max_frames goes with when=Every.steps(n). Drop it.")
     if isinstance(target, str | os.PathLike):
+        if selection.global_step == "latest":
+            raise InputError("global_step='latest' needs a run. Pass its logger, not a folder.")
         logger, options = None, EpisodeOptions(Path(target).expanduser().absolute(), **kwargs)
     else:
         logger, options = as_client(target, "log_scalar"), EpisodeOptions(**kwargs)
-        recording_files(logger, options.tag)
+        logger._home().files(options.tag)  # It raises if there is no run folder.
     return functools.partial(EpisodeRecorder, selection, logger, options)
 
 
@@ -68,8 +71,15 @@ def _versions() -> dict[str, str]:
 class EpisodeRecorder(RolloutRecorder[EpisodeSink]):
     """Copies everything but a step's observation, which is the previous step's output."""
 
-    def __init__(self, selection: Selection, logger: Any, options: EpisodeOptions) -> None:
-        super().__init__(selection, logger)
+    def __init__(
+        self, selection: Selection, logger: AnyLogger | None, options: EpisodeOptions
+    ) -> None:
+        super().__init__(
+            selection,
+            logger,
+            options.tag,
+            RecordingHome(options.folder) if options.folder else None,
+        )
         self.options = options
         self._reset_keys = KeyChoice(self._choose_reset_keys)
         # The form of each key that a reset has had.
@@ -94,6 +104,7 @@ class EpisodeRecorder(RolloutRecorder[EpisodeSink]):
                 )
             lanes = envs[list(self.lanes.envs)].nonzero()[0]
             if len(lanes) and not self.paused:
+                self.start_counting()
                 env_step = self.tape.steps + self._extra_steps
                 step = self.steps if self.source.is_rollouts else env_step
                 ring, sink = self._ring or self._open(), self.open_sink()
@@ -108,7 +119,8 @@ class EpisodeRecorder(RolloutRecorder[EpisodeSink]):
         if budget is None:
             return replace(limits, wanted_rows=_WANTED_ROWS)
         # A chunk is stored whole or not at all, so it must be a small part of the budget.
-        return replace(limits, chunk_bytes=min(limits.chunk_bytes, budget // 16))
+        parts = 16 if self.options.on_full == "stop" else 64
+        return replace(limits, chunk_bytes=min(limits.chunk_bytes, budget // parts))
 
     def _make_sink(self) -> EpisodeSink:
         lanes, source = self.lanes, self.source
@@ -122,22 +134,24 @@ class EpisodeRecorder(RolloutRecorder[EpisodeSink]):
             "versions": _versions(),
             "metadata": self.options.metadata,
         }
-        destination = Destination(self._files, header, self._stop_for_budget)
+        destination = Destination(self.home, self.full_tag, header, self._stop_for_budget)
         return EpisodeSink(
             self.options, self.selection, source, lanes.envs, destination, self.inbox
         )
 
-    def _files(self) -> Files:
-        folder = self.options.folder
-        return Folder(folder) if folder else recording_files(self.logger, self.options.tag)
-
     def _stop_for_budget(self) -> None:
         self.stop()
+        problem = (
+            "or record less with compress=, in_keys=, envs= or when= (under record(), "
+            "episode_keys= and episode_envs=). on_full='drop_oldest' keeps the latest instead."
+            if self.options.on_full == "stop"
+            else "since all that is left is spared: labelled episodes and flight recordings. "
+            "`recordkit prune --no-spare` deletes those."
+        )
         self.inbox.warn_once(
             "budget",
             f"The recording has reached max_bytes={self.options.max_bytes:,}, so no more steps are "
-            "recorded. Raise it, or record less with compress=, in_keys=, envs= or when= (under "
-            "record(), episode_keys= and episode_envs=).",
+            f"recorded. Raise it, {problem}",
         )
 
     def _reset_row(

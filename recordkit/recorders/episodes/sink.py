@@ -2,7 +2,6 @@
 
 from __future__ import annotations
 
-import json
 import time
 from collections.abc import Callable, Iterator
 from contextlib import contextmanager
@@ -13,21 +12,24 @@ import numpy as np
 
 from recordkit._util.dtypes import Array, Key
 from recordkit._util.worker import Inbox
-from recordkit.capture.columns import Columns
 from recordkit.capture.ring import SEAL_SECONDS, Fields
 from recordkit.errors import InputError
+from recordkit.loggers.home import Home
 from recordkit.pipeline.batch import Batch
 from recordkit.pipeline.selection import Selection
 from recordkit.pipeline.source import Source
 from recordkit.pipeline.stages import Sink
+from recordkit.recorders.budget import Budget
 from recordkit.recorders.episodes import parts, spool
 from recordkit.recorders.episodes.labels import RunningLabels
 from recordkit.recorders.episodes.meanings import Meanings
 from recordkit.recorders.episodes.observations import Observations
 from recordkit.recorders.episodes.options import EpisodeOptions
-from recordkit.store.format import MAX_JSON_BYTES, REASON, TABLES
+from recordkit.recorders.episodes.rollover import Rollover
+from recordkit.recorders.episodes.shards import OpenShard
+from recordkit.store.format import MAX_JSON_BYTES
 from recordkit.store.labels import Changes
-from recordkit.store.writer import Files, ShardWriter
+from recordkit.store.writer import ShardWriter
 
 _COMMIT_BYTES = 8 << 20
 _SLOW_COMMIT_SECONDS = 0.75
@@ -39,12 +41,15 @@ _WORKING_BYTES = 16 << 20
 class Destination:
     """Where shards go. ``on_full`` is called once ``max_bytes`` is reached."""
 
-    files: Callable[[], Files]
+    home: Home
+    tag: str
     header: dict[str, Any]
     on_full: Callable[[], None]
 
 
 class EpisodeSink(Sink):
+    """It writes to one shard, or to two while the running episodes of an old one end."""
+
     def __init__(
         self,
         options: EpisodeOptions,
@@ -65,16 +70,17 @@ class EpisodeSink(Sink):
         self._meanings = Meanings(options, source, inbox)
         self._spool = spool.Spool(count) if selection.keep is not None else None
         self._labels = RunningLabels(count, selection.lookback or 0)
-        self._writer: ShardWriter | None = None
+        self._shard: OpenShard | None = None
+        self._old_shard: OpenShard | None = None
+        self._budget = None
+        if options.max_bytes is not None and options.on_full == "drop_oldest":
+            self._budget = Budget(destination.home, options.max_bytes)
+        self._rollover = Rollover(self._budget)
         self._commit_due = 0.0
+        # The bytes that are left, if recording stops at max_bytes.
         self._room: float | None = None
         self._is_full = False
         self._misfits: set[Key] = set()
-        # For each lane: the id of the episode that the shard has open, that episode's row in the
-        # starts table, and the row after its latest in the steps table.
-        self._open_ids = np.full(count, -1)
-        self._start_rows = np.zeros(count, np.int64)
-        self._stop_rows = np.zeros(count, np.int64)
 
     def needs(self, steps: Fields, resets: Fields) -> int:
         row_bytes = sum(field.nbytes for field in resets.values())
@@ -96,6 +102,7 @@ class EpisodeSink(Sink):
             is_final = (np.arange(len(batch)) == batch.final_row)[:, None]
             wanted = wanted & ((batch.step % selection.skip == 0) | batch.done | is_final)
         with self._guarded():
+            before = self._stored_bytes
             if self._spool is not None:
                 for part in self._spool.filter(batch, values, wanted):
                     self._write(part, batch.env_id)
@@ -103,15 +110,26 @@ class EpisodeSink(Sink):
                 self._write(parts.wide(batch, values), batch.env_id)
             else:
                 self._write(parts.packed(batch, values, wanted), batch.env_id)
+            is_room_due = self._budget and self._budget.spend(self._stored_bytes - before)
+            self._roll_over()
+        if is_room_due:
+            self._make_room()
 
     def label(self, lanes: Array, env_step: int, labels: Changes) -> None:
         if not self._is_full:
-            self._labels.add(lanes, env_step, labels, self._writer)
+            self._labels.add(lanes, env_step, labels)
+
+    @property
+    def _shards(self) -> list[OpenShard]:
+        return list(filter(None, (self._old_shard, self._shard)))
+
+    @property
+    def _stored_bytes(self) -> int:
+        return sum(shard.writer.nbytes for shard in self._shards)
 
     @property
     def nbytes(self) -> int:
-        writer = self._writer
-        pending = writer.pending_bytes + writer.declared_bytes if writer else 0
+        pending = sum(it.writer.pending_bytes + it.writer.declared_bytes for it in self._shards)
         return pending + (self._spool.nbytes if self._spool else 0) + self._observations.nbytes
 
     def settle(self) -> None:
@@ -121,13 +139,23 @@ class EpisodeSink(Sink):
     def close(self) -> None:
         if self._spool is not None:
             self._spool.close()
-        self.settle()
-        self._close_shard()
+        with self._guarded():
+            for shard in self._shards:
+                self._close(shard)
+        if self._budget is not None:
+            self._budget.make_room()
 
-    def _close_shard(self) -> None:
-        writer, self._writer, self._open_ids[:] = self._writer, None, -1
-        if writer is not None:
-            writer.commit(closed=True)
+    def _close(self, shard: OpenShard) -> None:
+        self._commit()
+        shard.writer.commit(closed=True)
+        self._forget(shard)
+
+    def _forget(self, shard: OpenShard) -> None:
+        self._shard, self._old_shard = (
+            None if each is shard else each for each in (self._shard, self._old_shard)
+        )
+        self._labels.forget_shard(shard.writer)
+        shard.writer.release()
 
     @contextmanager
     def _guarded(self) -> Iterator[None]:
@@ -139,7 +167,8 @@ class EpisodeSink(Sink):
                 if isinstance(error, InputError):
                     self._commit()
             finally:
-                self._writer, self._open_ids[:] = None, -1
+                for shard in self._shards:
+                    self._forget(shard)
             error.add_note(
                 "Committed steps are safe. The steps being written (under a second's worth) are "
                 "lost, and recording goes on in a new shard."
@@ -147,133 +176,97 @@ class EpisodeSink(Sink):
             raise
 
     def _write(self, part: parts.Part, env_id: str) -> None:
-        if self._is_full or not (len(part.stored) or self._writer):
+        if self._is_full:
             return
-        writer = self._writer or self._open(env_id)
-        episodes, origin = part.episodes, writer.rows["steps"]
-        # Each episode's row in the starts table, with a last entry of -1 for padding to index.
-        is_open = self._open_ids[episodes.lane] == episodes.id
-        start_rows = np.append(np.where(is_open, self._start_rows[episodes.lane], -1), -1)
-        is_new = start_rows[part.stored] < 0
-        new = part.stored[is_new]
-        start_rows[new] = writer.rows["starts"] + np.arange(len(new))
-        stop_rows = self._stop_rows[episodes.lane]
-        stop_rows[part.stored] = origin + part.last_row + 1
+        firsts = self._observations.no_rows().only(self._options.stores)
+        if (old := self._old_shard) is not None:
+            is_old = old.has_open(part)
+            old.write(part.only(is_old, self._meanings.compresses), firsts)
+            part = part.only(~is_old, self._meanings.compresses)
+        if len(part.stored) or self._shard:
+            (self._shard or self._open(env_id)).write(part, firsts)
+        self._commit_if_due()
 
-        if len(part.stored):
-            # Declared first, so that a key that is refused starts no episode.
-            values = self._fitting("steps", part.values)
-            writer.append("steps", np.empty(0, TABLES["steps"]), values.values)
-            self._write_starts(writer, part, new, origin + part.first_row[is_new])
-            records = np.empty(len(part.owner), TABLES["steps"])
-            records["episode"] = start_rows.take(part.owner)
-            records["step"], records["total_reward"] = part.step, part.total
-            writer.append("steps", records, values.values, values.present)
-            stored = part.stored
-            self._labels.write(
-                writer, episodes.id[stored], episodes.lane[stored], start_rows[stored]
-            )
-        ends = part.ends[start_rows[part.ends] >= 0]
-        self._write_ends(writer, part, ends, start_rows[ends], stop_rows[ends])
+    def _on_misfit(self, key: Key, error: InputError) -> None:
+        if key[-1:] not in self._misfits:
+            self._misfits.add(key[-1:])
+            error.add_note("Steps are stored without that key for as long as it differs.")
+            self._inbox.fail(error)
 
-        self._open_ids[episodes.lane[ends]] = -1
-        is_running = np.ones(len(episodes.id), bool)
-        is_running[ends] = False
-        running = part.stored[is_running[part.stored]]
-        lanes = episodes.lane[running]
-        self._open_ids[lanes], self._start_rows[lanes] = episodes.id[running], start_rows[running]
-        self._stop_rows[lanes] = stop_rows[running]
-        self._commit_if_due(writer)
+    def _open(self, env_id: str) -> OpenShard:
+        options, destination, meanings = self._options, self._destination, self._meanings
+        files = destination.home.files(destination.tag)
+        if options.max_bytes is not None and self._budget is None and not self._shards:
+            self._room = options.max_bytes - files.size()
+        header = destination.header | meanings.header() | {"env_id": env_id}
+        writer = ShardWriter(files, header, meanings.compresses, durable=options.durable, live=True)
+        self._shard = OpenShard(writer, self._envs, self._labels, self._on_misfit)
+        return self._shard
 
-    def _write_starts(self, writer: ShardWriter, part: parts.Part, new: Array, rows: Array) -> None:
-        episodes = part.episodes
-        # A reader derives only the keys that have a column here, even if no first one was seen.
-        known = self._fitting("starts", self._observations.no_rows().only(self._options.stores))
-        writer.append("starts", np.empty(0, TABLES["starts"]), known.values)
-        if not len(new):
+    def _roll_over(self) -> None:
+        if self._old_shard is None and self._shard and self._rollover.retires(self._shard):
+            self._old_shard, self._shard = self._shard, None
+        if (old := self._old_shard) is None:
             return
-        # Episodes that began in an earlier batch come first, and have no first observation here.
-        has_first = new >= part.firsts_from
-        firsts = part.firsts.only(self._options.stores).take(new[has_first] - part.firsts_from)
-        firsts = self._fitting("starts", firsts)
-        records = np.empty(len(new), TABLES["starts"])
-        for name in ("number", "time", "global_step", "env_step", "whole"):
-            records[name] = getattr(episodes, name)[new]
-        records["env"], records["row"] = self._envs[episodes.lane[new]], rows
-        records["stride"] = part.stride
-        writer.append("starts", records[~has_first], {})
-        writer.append("starts", records[has_first], firsts.values, firsts.present)
-
-    def _write_ends(
-        self, writer: ShardWriter, part: parts.Part, ends: Array, starts: Array, stops: Array
-    ) -> None:
-        if not len(ends):
-            return
-        episodes = part.episodes
-        records = np.empty(len(ends), TABLES["ends"])
-        records["episode"], records["stop"] = starts, stops
-        records["length"], records["total_reward"] = episodes.length[ends], episodes.total[ends]
-        records["end"] = episodes.ending[ends]
-        values = self._fitting("ends", Columns(episodes.sums).take(ends)).values
-        if part.reason is not None:
-            values[REASON] = np.full(len(ends), json.dumps(part.reason).encode(), object)
-        writer.append("ends", records, values)
-
-    def _fitting(self, table: str, columns: Columns) -> Columns:
-        """Leave out the keys that have changed shape or dtype, so that the others are kept."""
-        assert self._writer is not None
-        misfits, columns = set(), Columns(dict(columns.values), columns.present)
-        for key, value in columns.values.items():
-            value = columns.values[key] = self._writer.widened(table, key, value)
-            if error := self._writer.misfit(table, key, value):
-                misfits.add(key)
-                if key[-1:] not in self._misfits:
-                    self._misfits.add(key[-1:])
-                    error.add_note("Steps are stored without that key for as long as it differs.")
-                    self._inbox.fail(error)
-        return columns.only(lambda key: key not in misfits) if misfits else columns
-
-    def _open(self, env_id: str) -> ShardWriter:
-        options, files = self._options, self._destination.files()
-        self._room = None if options.max_bytes is None else options.max_bytes - files.size()
-        self._labels.forget_shard()
-        meanings = self._meanings
-        header = self._destination.header | meanings.header() | {"env_id": env_id}
-        self._writer = ShardWriter(files, header, meanings.compresses, durable=options.durable)
-        return self._writer
-
-    def _commit_if_due(self, writer: ShardWriter) -> None:
-        """A commit touches every file, which is too dear for each chunk of a wide batch."""
-        if writer.declared_bytes > MAX_JSON_BYTES // 2:
-            self._commit()
-            self._close_shard()
+        if old.is_in_use and self._rollover.is_overdue(old):
             self._inbox.warn_once(
-                "layouts",
-                "The keys come and go in so many combinations that a shard's list of them is full. "
-                "Recording goes on in a new shard, where an episode that was running appears "
-                "again, as a thinned one. To avoid that, give such keys a value at every step.",
+                "split",
+                "An episode has outgrown its shard, so it goes on in a new one, where it appears "
+                "again as a thinned episode. No step is lost. A larger max_bytes, if there is one, "
+                "or fewer sub-envs allow longer episodes.",
             )
-        elif self._room is not None or time.monotonic() > self._commit_due:
+        elif old.is_in_use:
+            return
+        self._rollover.note_closed(old)
+        self._close(old)
+
+    def _make_room(self) -> None:
+        assert self._budget is not None
+        self.settle()
+        self._budget.make_room()
+        if self._budget.room.is_full and not self._is_full:
+            self._is_full = True
+            self._destination.on_full()
+
+    def _commit_if_due(self) -> None:
+        """A commit touches every file, which is too dear for each chunk of a wide batch."""
+        for shard in self._shards:
+            if shard.writer.declared_bytes > MAX_JSON_BYTES // 2:
+                self._close(shard)
+                self._inbox.warn_once(
+                    "layouts",
+                    "The keys come and go in so many combinations that a shard's list of them is "
+                    "full. Recording goes on in a new shard, where an episode that was running "
+                    "appears again, as a thinned one. To avoid that, give such keys a value at "
+                    "every step.",
+                )
+        if self._room is not None or time.monotonic() > self._commit_due:
             self._commit()
-        else:
-            writer.spill()
-            if writer.pending_bytes > _COMMIT_BYTES:
-                self._commit()
+            return
+        for shard in self._shards:
+            shard.writer.spill()
+        if sum(shard.writer.pending_bytes for shard in self._shards) > _COMMIT_BYTES:
+            self._commit()
 
     def _commit(self) -> None:
-        writer, started = self._writer, time.monotonic()
-        if writer is None or self._is_full:
+        writers, started = [shard.writer for shard in self._shards], time.monotonic()
+        if not writers or self._is_full:
             return
-        writer.describe_groups(self._groups.copy())
-        if self._room is not None and writer.pending_bytes:
-            # The allowance covers the commit's own line.
-            self._room -= writer.pending_bytes + 2 * writer.commit_bytes
+        for writer in writers:
+            writer.describe_groups(self._groups.copy())
+        if self._room is not None:
+            # The allowance covers each commit's own line.
+            self._room -= sum(
+                it.pending_bytes + 2 * it.commit_bytes for it in writers if it.pending_bytes
+            )
             if self._room < 0:
-                writer.discard()
+                for writer in writers:
+                    writer.discard()
                 self._is_full = True
                 self._destination.on_full()
                 return
-        writer.commit()
+        for writer in writers:
+            writer.commit()
         self._commit_due = time.monotonic() + SEAL_SECONDS
         if (seconds := time.monotonic() - started) > _SLOW_COMMIT_SECONDS:
             self._inbox.warn_once(

@@ -6,18 +6,23 @@ from pathlib import Path
 from typing import Any
 
 from recordkit._util.worker import Inbox, Worker
-from recordkit.loggers.access import RAW_INTAKE, hand_over, video_intake
+from recordkit.loggers.any_logger import AnyLogger
+from recordkit.loggers.media import RAW_INTAKE
+from recordkit.recorders.budget import Budget
 from recordkit.video.clip import Clip, remove_clip
 
 
 class Sender:
     """Clips wait on disk, so a slow logger holds up neither the env nor the encoder."""
 
-    def __init__(self, logger: Any, inbox: Inbox, kwargs: dict[str, Any]) -> None:
+    def __init__(
+        self, logger: AnyLogger | None, inbox: Inbox, kwargs: dict[str, Any], budget: Budget | None
+    ) -> None:
+        self._budget = budget
         self._logger = logger
         self._kwargs = kwargs
         self._worker = Worker("deliver", inbox)
-        self.intake = video_intake(logger) or RAW_INTAKE
+        self.intake = (logger and logger._video_intake()) or RAW_INTAKE
         self.latest: dict[str, Path | None] = {}
         self.count = 0
 
@@ -31,11 +36,14 @@ class Sender:
         stored = None
         try:
             if self._logger is not None:
-                stored = hand_over(self._logger, name, clip, step, self._kwargs)
+                stored = self._logger.log_video(name, clip, step, **self._kwargs)
         except BaseException as error:
             if clip.path.exists():
                 error.add_note(f"The clip was not delivered. It is kept at {clip.path}.")
             raise
+        nbytes = clip.path.stat().st_size if self._budget else 0
         remove_clip(clip)
         self.latest[track] = stored
         self.count += 1
+        if self._budget is not None and self._budget.spend(nbytes):
+            self._budget.make_room()

@@ -9,9 +9,10 @@ from typing import Any
 from recordkit._util.dtypes import Key, as_key, key_name
 from recordkit.capture.frames import Look
 from recordkit.errors import InputError, whole_number
-from recordkit.loggers.access import video_intake
+from recordkit.loggers.any_logger import AnyLogger
 from recordkit.pipeline.selection import Selection
 from recordkit.pipeline.source import Source
+from recordkit.recorders.budget import OnFull, check_budget
 from recordkit.video.encoder import Encoding, checked_fps
 from recordkit.video.layout import PIXELS
 from recordkit.video.overlay import Overlay, as_overlay
@@ -32,11 +33,16 @@ class ClipOptions:
     dump_on_reset: bool = True
     part_frames: int = 1000
     overlay: Overlay | None = None
+    max_bytes: int | None = None
+    on_full: OnFull = "stop"
     encoding: Encoding = field(default_factory=Encoding)
     log_kwargs: dict[str, Any] = field(default_factory=dict)
 
     def __post_init__(self) -> None:
         whole_number("part_frames", self.part_frames)
+        check_budget(self.max_bytes, self.on_full)
+        if self.max_bytes is not None and self.on_full == "stop":
+            raise InputError("For clips, max_bytes goes with on_full='drop_oldest'.")
         object.__setattr__(self, "overlay", as_overlay(self.overlay))
         if self.fps is not None:
             object.__setattr__(self, "fps", checked_fps("fps", self.fps))
@@ -78,7 +84,7 @@ _GIVEN_BY_NAME = {each.name for each in fields(ClipOptions)} - {
 
 
 def clip_options(
-    logger: Any,
+    logger: AnyLogger | None,
     tag: Any,
     in_keys: Sequence[Any] | None,
     selection: Selection,
@@ -95,7 +101,7 @@ def clip_options(
         own["dump_on_reset"] = False
     upstream = {name: kwargs[name] for name in ("video_codec", "options") if name in kwargs}
     encoding = Encoding.take_from(kwargs)
-    if logger is not None and video_intake(logger) is None:
+    if logger is not None and logger._video_intake() is None:
         kwargs |= upstream | ({} if own.get("fps") is None else {"fps": own["fps"]})
     else:
         kwargs.pop("format", None)

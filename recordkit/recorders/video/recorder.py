@@ -16,13 +16,15 @@ from recordkit.capture.arrays import Value, as_numpy, device_of, dtype_name
 from recordkit.capture.frames import Converter
 from recordkit.capture.ring import Limits
 from recordkit.errors import InputError
-from recordkit.loggers.access import as_client
+from recordkit.loggers.any_logger import AnyLogger
+from recordkit.loggers.foreign import LoggerLike, as_client
 from recordkit.pipeline.batch import ABSENT, FRAME, GAP, LATE_FRAME
 from recordkit.pipeline.rows import extended
 from recordkit.pipeline.selection import Selection
 from recordkit.pipeline.source import Keys, Row, Source
 from recordkit.pipeline.tape import Tape
 from recordkit.recorders.base import NOTHING, Recorder
+from recordkit.recorders.budget import Budget
 from recordkit.recorders.video.cameras import Cameras
 from recordkit.recorders.video.chooser import Rules
 from recordkit.recorders.video.delivery import Sender
@@ -43,13 +45,13 @@ _STRETCH_FRAMES = 300
 
 
 def clip_recorder(
-    logger: Any, tag: Any, in_keys: Sequence[Any] | None, **kwargs: Any
+    logger: LoggerLike | None, tag: Any, in_keys: Sequence[Any] | None, **kwargs: Any
 ) -> Callable[[], ClipRecorder]:
     """Check the arguments that the adapters share, and return a picklable factory."""
     selection = Selection.take_from(kwargs)
-    logger = as_client(logger, "log_video") if logger is not None else None
-    options = clip_options(logger, tag, in_keys, selection, kwargs)
-    return partial(ClipRecorder, selection, logger, options)
+    client = as_client(logger, "log_video") if logger is not None else None
+    options = clip_options(client, tag, in_keys, selection, kwargs)
+    return partial(ClipRecorder, selection, client, options)
 
 
 def where(paths: list[Path], recorders: Sequence[ClipRecorder]) -> Path | list[Path] | None:
@@ -67,13 +69,15 @@ class ClipRecorder(Recorder[ClipSink]):
         "when=), or pass preset='ultrafast'."
     )
 
-    def __init__(self, selection: Selection, logger: Any, options: ClipOptions) -> None:
-        super().__init__(selection, logger)
+    def __init__(
+        self, selection: Selection, logger: AnyLogger | None, options: ClipOptions
+    ) -> None:
+        super().__init__(selection, logger, options.tag)
         self.options = self.asked_options = options
         # False while the pixels are only placeholders.
         self.has_pictures: Callable[[], bool] = lambda: True
         self._asked = selection
-        self._sender = Sender(logger, self.inbox, options.log_kwargs)
+        self._sender = self._make_sender()
         # These outlast a change of env or batch, since they remember the range of float frames.
         self._converters: list[Converter] = []
         self._groups = [slice(0, 1)]
@@ -82,6 +86,11 @@ class ClipRecorder(Recorder[ClipSink]):
         self._rendered: Row | None = None
         self._checks_first_frame = False
         self._finished: list[tuple[str, Clip]] = []
+
+    def _make_sender(self) -> Sender:
+        max_bytes = self.options.max_bytes
+        budget = None if max_bytes is None else Budget(self.home, max_bytes)
+        return Sender(self.logger, self.inbox, self.options.log_kwargs, budget)
 
     def bind(self, source: Source, tape: Tape) -> None:
         self.close()
@@ -361,4 +370,4 @@ class ClipRecorder(Recorder[ClipSink]):
     def _after_fork(self) -> None:
         super()._after_fork()
         self._finished = []
-        self._sender = Sender(self.logger, self.inbox, self.options.log_kwargs)
+        self._sender = self._make_sender()

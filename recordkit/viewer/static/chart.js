@@ -34,7 +34,7 @@ function label(value) {
 }
 
 /** `lines` are {label, points, colour, isDashed}; `dots` are {x, y, title, open}. */
-export function chart({ lines = [], dots = [], marks = [], height = 150, length, onSeek }) {
+export function chart({ lines = [], dots = [], marks = [], restarts = [], height = 150, length, onSeek }) {
   const all = [...lines.flatMap((line) => line.points), ...dots.map((dot) => [dot.x, dot.y])];
   const xs = length === undefined ? extent(all.map((point) => point[0])) : [0, Math.max(length, 1)];
   const ys = extent(all.map((point) => point[1]));
@@ -79,6 +79,9 @@ export function chart({ lines = [], dots = [], marks = [], height = 150, length,
       ]),
       ticks(xs, width / 90, 1).map((at) => svg("text", { x: x(at), y: height - 6, "text-anchor": "middle" }, label(at))),
       marks.map((at) => svg("line", { class: "mark", x1: x(at), x2: x(at), y1: MARGIN.top, y2: bottom })),
+      restarts
+        .filter((at) => xs[0] <= at && at <= xs[1])
+        .map((at) => svg("line", { class: "restart", x1: x(at), x2: x(at), y1: MARGIN.top, y2: bottom }, svg("title", {}, `Restarted at step ${number(at)}`))),
       dots.map(dot),
       lines.map((line, i) =>
         svg("path", { d: path(line.points), stroke: looks[i].colour, "stroke-dasharray": looks[i].isDashed ? "4 4" : "" }),

@@ -52,28 +52,32 @@ export function curvesView(main, state, contents) {
     return el("label", {}, el("input", { type: "checkbox", checked: chosen.includes(run), onchange }), ` ${runName(run)}`);
   });
   const body = el("div");
-  fill(main, box("bar", filter, switches.length > 1 && switches), body);
+  const onchange = () => go({ ...state, latest: state.latest ? undefined : "1" });
+  const latest = el("label", { hidden: true }, el("input", { type: "checkbox", checked: !!state.latest, onchange }), " Hide what a restart repeated");
+  fill(main, box("bar", filter, switches.length > 1 && switches, latest), body);
 
   async function load() {
     const namesOf = await Promise.all(chosen.map((run) => ask("scalars", { run })));
     const names = [...new Set(namesOf.flat())].filter((name) => name.includes(state.name ?? "")).sort();
     const line = (run, name) =>
-      ask("curve", { run, name }).then(
+      ask("curve", { run, name, latest: state.latest }).then(
         (points) => ({ points, label: contents.runs.length > 1 ? runName(run) : "", colour: contents.runs.indexOf(run) }),
         (error) => ({ error: error.message }),
       );
     const lines = (name) => Promise.all(chosen.filter((_, i) => namesOf[i].includes(name)).map((run) => line(run, name)));
-    return { total: names.length, charts: await Promise.all(names.slice(0, MAX_CHARTS).map(async (name) => [name, await lines(name)])) };
+    const restarts = (await Promise.all(chosen.map((run) => ask("restarts", { run })))).flat();
+    return { total: names.length, restarts, charts: await Promise.all(names.slice(0, MAX_CHARTS).map(async (name) => [name, await lines(name)])) };
   }
 
-  function draw({ total, charts }) {
-    if (!total) return fill(body, empty("No curves to show", "Choose a run, clear the filter, or log scalars with a CSVLogger."));
+  function draw({ total, restarts, charts }) {
+    latest.hidden = !restarts.length;
+    if (!total) return fill(body, empty("No curves to show", "Choose a run, clear the filter, or log some scalars."));
     const cards = charts.map(([name, lines]) =>
       box(
         "card plot",
         el("h3", {}, name),
         lines.map((line) => line.error && problem(line.error)),
-        chart({ lines: lines.filter((line) => line.points), height: 200 }),
+        chart({ lines: lines.filter((line) => line.points), restarts, height: 200 }),
       ),
     );
     return fill(body, box("tiles", cards), total > MAX_CHARTS && el("p", { className: "muted" }, `Showing ${MAX_CHARTS} of ${total}. Use the filter for the rest.`));

@@ -1,0 +1,144 @@
+"""What every logger is. Each logging call is checked and converted here, once."""
+
+from __future__ import annotations
+
+import sys
+from collections.abc import Iterable
+from pathlib import Path
+from typing import Any
+
+from recordkit._util import values
+from recordkit.errors import InputError, warn
+from recordkit.loggers import feeders, records
+from recordkit.loggers.home import Home
+from recordkit.loggers.media import Footage, VideoIntake, as_image
+from recordkit.loggers.metrics import as_metrics
+from recordkit.store.histogram import Histogram
+
+
+class AnyLogger:
+    """The type of every logger: a backend, a ``MultiLogger``, a prefixed view, or a client.
+
+    To add a backend, subclass ``Logger``.
+    """
+
+    _is_muted = False
+    # True if it was made from a folder that a user gave to a recorder.
+    _is_for_recorders = False
+    _nones_seen: frozenset[str] = frozenset()
+
+    def _submit(self, record: records.Record) -> Any:
+        """Log a record, and return where its file is kept, if it has one."""
+        raise NotImplementedError
+
+    def log_scalar(self, name: str, value: float, step: int | None = None, **options: Any) -> None:
+        """Log one real number."""
+        if type(name) is not str or not name:
+            name = values.as_name(name)
+        if type(value) is not float:
+            value = values.as_scalar(name, value)
+        self._submit(records.Scalar(name, value, values.as_step(step), options))
+
+    def log_metrics(
+        self, metrics: Any, step: int | None = None, *, keys_sep: str = "/", **options: Any
+    ) -> dict[str, Any]:
+        """Log a nested dict or a TensorDict, and return it flat.
+
+        A value of None is left out, with one warning. If any other is bad, none is logged.
+        """
+        flat, nones = as_metrics(metrics, keys_sep)
+        self._submit(records.Metrics(flat, values.as_step(step), options))
+        if nones and (unseen := sorted(set(nones) - self._nones_seen)):
+            self._nones_seen = self._nones_seen.union(unseen)
+            warn(f"log_metrics leaves out {', '.join(map(repr, unseen))} whenever it is None.")
+        return self._as_logged(flat)
+
+    def log_histogram(
+        self, name: str, data: Any, step: int | None = None, *, bins: Any = None, **options: Any
+    ) -> None:
+        """Log samples, a ``scipy.stats`` or torch distribution, or a ``Histogram``."""
+        name, step = values.as_name(name), values.as_step(step)
+        histogram = data if isinstance(data, Histogram) else Histogram(data, bins)
+        self._submit(records.Distribution(name, histogram, step, options, data, bins))
+
+    def log_video(
+        self, name: str, video: Any, step: int | None = None, **options: Any
+    ) -> Path | None:
+        """Log a tensor, an array, a file, an episode or a moviepy clip, and return its path.
+
+        The options are ``fps``, ``codec``, ``crf``, ``preset`` and ``lossless``.
+        """
+        name, step = values.as_name(name), values.as_step(step)
+        with Footage(name, video) as footage:
+            return self._submit_file(records.Video(name, footage, step, options, options))
+
+    def log_image(self, name: str, image: Any, step: int | None = None) -> Path | None:
+        """Log an array (HW, HWC or CHW) or a matplotlib figure, and return where it is kept."""
+        name, step = values.as_name(name), values.as_step(step)
+        return self._submit_file(records.Image(name, as_image(name, image), step))
+
+    def log_array(self, name: str, array: Any, step: int | None = None) -> Path | None:
+        """Keep an array whole, as ``.npy``, and return where it is."""
+        name, step = values.as_name(name), values.as_step(step)
+        return self._submit_file(records.WholeArray(name, values.as_array(name, array), step))
+
+    def log_str(self, name: str, value: str, step: int | None = None, **options: Any) -> None:
+        """Log a text."""
+        if not isinstance(value, str):
+            raise InputError(f"The text {name!r} must be a string, got {type(value).__name__}.")
+        self._submit(records.Text(values.as_name(name), value, values.as_step(step), options))
+
+    def log_hparams(self, cfg: Any) -> None:
+        """Log a dict, a dataclass, an argparse Namespace or an OmegaConf config. Calls add up."""
+        self._submit(records.Hparams(values.as_hparams(cfg)))
+
+    def log_recording(self, name: str = "episodes") -> None:
+        """Upload the recording with this tag to W&B or MLflow. Elsewhere it stays where it is."""
+        feeders.commit(self._tokens())
+        self._submit(records.Upload(values.as_name(name)))
+
+    def with_prefix(self, prefix: str) -> Any:
+        """A view that logs ``name`` as ``prefix/name``."""
+        from recordkit.loggers.prefix import PrefixLogger
+
+        return self if prefix == "" else PrefixLogger(self, prefix)
+
+    def _submit_file(self, record: records.Record) -> Path | None:
+        path: Path | None = self._submit(record)
+        return path
+
+    # What recorders need to know of it.
+
+    def _full_name(self, name: str) -> str:
+        """What a name or a tag is called in the run."""
+        return name
+
+    def _as_logged(self, flat: dict[str, Any]) -> dict[str, Any]:
+        return flat
+
+    def _offers(self, method: str) -> bool:
+        return True
+
+    def _video_intake(self) -> VideoIntake | None:
+        """``None`` if ``log_video`` takes tensors only."""
+        raise NotImplementedError
+
+    def _home(self) -> Home:
+        raise NotImplementedError
+
+    def _tokens(self) -> Iterable[str]:
+        """Identifies the loggers whose shutdown ends this one."""
+        raise NotImplementedError
+
+    def _class_names(self) -> list[str]:
+        return [kind.__name__ for kind in type(self).__mro__]
+
+    @property
+    def _logger_cls(self) -> type | None:
+        """TorchRL's ``isinstance`` checks look here, so we pass without importing torch."""
+        loggers = sys.modules.get("torchrl.record.loggers")
+        for name in self._class_names() if loggers else ():
+            found = getattr(loggers, name, None)
+            if isinstance(found, type) and issubclass(found, loggers.Logger):  # type: ignore[union-attr]
+                return found
+        return getattr(loggers, "Logger", None)

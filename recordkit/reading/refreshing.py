@@ -1,0 +1,101 @@
+"""Catches up with a recording's folder, where shards grow, appear and are dropped."""
+
+from __future__ import annotations
+
+import os
+from pathlib import Path
+
+import numpy as np
+
+from recordkit._util.dtypes import Array
+from recordkit.errors import FormatError
+from recordkit.reading.folders import shard_names
+from recordkit.store import format as fmt
+from recordkit.store import mapping
+from recordkit.store.index import Places
+from recordkit.store.shard import Shard
+
+
+class Refresh:
+    """One look at the disk. ``problems`` names the damage that it has worked around."""
+
+    def __init__(self, skips_damaged: bool) -> None:
+        self.problems: list[str] = []
+        self._skips_damaged = skips_damaged
+
+    def of_recording(self, places: Places, path: Path) -> Places:
+        """New episodes go to the end."""
+        names = shard_names(path)
+        present, known = set(names), {shard.path.name for shard in places.shards}
+        shards = [self._again(it) if it.path.name in present else None for it in places.shards]
+        seen = [shard.count["starts"] for shard in places.shards]
+        shards += [self._open(path / name) for name in names if name not in known]
+        seen += [0] * (len(shards) - len(seen))
+        numbers, rows = [places.shard], [places.row]
+        for index, (shard, count) in enumerate(zip(shards, seen, strict=True)):
+            if shard is not None and shard.count["starts"] > count:
+                rows.append(np.arange(count, shard.count["starts"]))
+                numbers.append(np.full(len(rows[-1]), index))
+        if len(rows) == 1 and shards == list(places.shards):
+            return places
+        return _without_gone(shards, np.concatenate(numbers), np.concatenate(rows))
+
+    def of_selection(self, places: Places) -> Places:
+        """It gains no episodes. One that was spared when its shard was dropped is found again."""
+        shards = [self._again(it) if os.path.isdir(it.path) else None for it in places.shards]
+        numbers, rows = places.shard.copy(), places.row.copy()
+        for index, old in enumerate(places.shards):
+            for copy in self._copies_of(old) if shards[index] is None else ():
+                at = (numbers == index).nonzero()[0]
+                ids, theirs = (
+                    old.id_numbers(rows[at]),
+                    copy.id_numbers(np.arange(copy.count["starts"])),
+                )
+                is_copied, order = np.isin(ids, theirs), theirs.argsort()
+                numbers[at[is_copied]] = len(shards)
+                rows[at[is_copied]] = order[theirs[order].searchsorted(ids[is_copied])]
+                shards.append(copy)
+        return _without_gone(shards, numbers, rows)
+
+    def _copies_of(self, shard: Shard) -> list[Shard]:
+        folder, start = shard.path.parent, f"{fmt.original_name(shard.path)}~"
+        names = (name for name in shard_names(folder) if name.startswith(start))
+        return list(filter(None, (self._open(folder / name) for name in names)))
+
+    def _again(self, old: Shard) -> Shard | None:
+        if old.is_closed or old.is_as_it_was():
+            self._note_losses(old)
+            return old
+        new = self._open(old.path)
+        if new is None and not old.path.is_dir():
+            return None
+        return new if new is not None and new.count["starts"] >= old.count["starts"] else old
+
+    def _open(self, folder: Path) -> Shard | None:
+        try:
+            shard = Shard(folder)
+            shard.outcomes  # noqa: B018 - read now, so that damage shows now
+        except (FormatError, FileNotFoundError) as error:
+            if not folder.is_dir():  # It has just been dropped.
+                return None
+            if not self._skips_damaged:
+                raise
+            self.problems.append(str(error))
+            return None
+        if (shard.problems or not shard.files) and not folder.is_dir():
+            return None
+        self._note_losses(shard)
+        return shard
+
+    def _note_losses(self, shard: Shard) -> None:
+        for problem in shard.problems:
+            self.problems.append(f"{problem}, so the steps from there on are lost.")
+
+
+def _without_gone(shards: list[Shard | None], numbers: Array, rows: Array) -> Places:
+    is_there = np.array([shard is not None for shard in shards], bool)
+    if not is_there.all():
+        mapping.shared.cache_clear()  # A file that is mapped keeps its room on the disk.
+    is_kept = is_there[numbers]
+    renumbered = (is_there.cumsum() - 1)[numbers[is_kept]]
+    return Places(list(filter(None, shards)), renumbered, rows[is_kept])

@@ -1,0 +1,47 @@
+"""Holds a run's episodes and clips within a number of bytes, by dropping the oldest."""
+
+from __future__ import annotations
+
+from pathlib import Path
+from typing import NamedTuple
+
+from recordkit.retention.dropping import drop_clip, drop_episodes, finish_dropping, taking_turns
+from recordkit.retention.stock import (
+    open_shard,
+    spared_clips,
+    spared_episodes,
+    take_stock,
+)
+
+# The rest is for what the writers add before one of them looks again.
+_FILLED_SHARE = 0.95
+
+
+class Room(NamedTuple):
+    """``is_full`` if what cannot be dropped leaves no room."""
+
+    writers: int = 1
+    is_full: bool = False
+
+
+def make_room(home: Path, max_bytes: int) -> Room:
+    if not home.is_dir():
+        return Room()
+    with taking_turns(home):
+        finish_dropping(home)
+        items = take_stock(home)
+        live = [item for item in items if item.is_being_written]
+        total, safe_clips = sum(item.nbytes for item in items), None
+        for item in items:
+            if total <= max_bytes * _FILLED_SHARE:
+                break
+            if item.is_being_written:
+                continue
+            if not item.is_shard:
+                safe_clips = spared_clips(home, items) if safe_clips is None else safe_clips
+                total -= 0 if item.path in safe_clips else drop_clip(home, item, "max_bytes")
+            elif shard := open_shard(item.path):
+                total -= drop_episodes(home, item, shard, spared_episodes, "max_bytes")
+    lasting = total - sum(item.nbytes for item in live)
+    writers = max(sum(item.is_shard for item in live), 1)
+    return Room(writers, is_full=lasting > max_bytes * _FILLED_SHARE)

@@ -1,0 +1,145 @@
+"""Plans what ``recordkit prune`` deletes, and then deletes it."""
+
+from __future__ import annotations
+
+from collections.abc import Sequence
+from dataclasses import dataclass, field
+from functools import partial
+from pathlib import Path
+
+import numpy as np
+
+from recordkit._util.dtypes import Array
+from recordkit.reading import query
+from recordkit.retention import stock
+from recordkit.retention.dropping import drop_clip, drop_episodes, finish_dropping, taking_turns
+from recordkit.retention.stock import Item, clips_showing, spared_episodes
+from recordkit.store.format import HEADER, KEYS
+from recordkit.store.index import Places
+from recordkit.store.shard import Shard
+
+
+@dataclass(frozen=True)
+class Rule:
+    """What may go: all that is from ``before`` a time and matches ``where``.
+
+    With ``max_bytes``, only the oldest of that go, until the rest fits.
+    """
+
+    max_bytes: int | None = None
+    before: float | None = None
+    where: str = ""
+    spares: bool = True
+
+
+@dataclass
+class Plan:
+    """``shards`` has a mask of the episodes that go from each. ``nbytes`` is an estimate."""
+
+    home: Path
+    rule: Rule
+    total_bytes: int = 0
+    nbytes: int = 0
+    shards: list[tuple[Item, Shard, Array]] = field(default_factory=list)
+    clips: list[Item] = field(default_factory=list)
+    # The episodes that the rule would take, but that are spared, or in a shard being written.
+    spared: int = 0
+    in_use: int = 0
+
+    @property
+    def episodes(self) -> int:
+        return sum(int(mask.sum()) for _, _, mask in self.shards)
+
+
+def plan(home: Path, rule: Rule, only: Path | None = None, known: Sequence[Shard] = ()) -> Plan:
+    """``only`` limits it to one recording. The query may use any name of the shards ``known``."""
+    with taking_turns(home):
+        finish_dropping(home)
+        items = stock.take_stock(home)
+    shards = {
+        it.path: shard for it in items if it.is_shard and (shard := stock.open_shard(it.path))
+    }
+    chosen = {
+        path: _matching(shard, rule, [*shards.values(), *known]) & (only in (None, path.parent))
+        for path, shard in shards.items()
+    }
+    going = {
+        path: mask & ~spared_episodes(shards[path]) if rule.spares else mask.copy()
+        for path, mask in chosen.items()
+    }
+    for item in items:
+        if item.is_being_written and item.path in going:
+            going[item.path][:] = False
+    clips = _going_clips(home, rule, items, shards, going, only)
+    counted = [it for it in items if only in (None, it.path.parent) or it.path in clips]
+    result = Plan(home, rule, sum(item.nbytes for item in counted))
+    for item in counted:
+        if rule.max_bytes is not None and result.total_bytes - result.nbytes <= rule.max_bytes:
+            break
+        if item.path in clips:
+            result.clips.append(item)
+            result.nbytes += item.nbytes
+        elif item.path in shards:
+            shard, mask = shards[item.path], going[item.path]
+            left = int((chosen[item.path] & ~mask).sum())
+            result.in_use += left * item.is_being_written
+            result.spared += left * (not item.is_being_written)
+            if mask.any():
+                result.shards.append((item, shard, mask))
+                result.nbytes += _freed(item, shard, mask)
+    return result
+
+
+def _freed(item: Item, shard: Shard, going: Array) -> int:
+    """A copy of the others has a header and keys too, and about their share of the rest."""
+    if going.all():
+        return item.nbytes
+    lengths = shard.outcomes["length"]
+    data = sum(size for name, (size, _) in shard.files.items() if name not in (HEADER, KEYS))
+    return int(data * (lengths[going].sum() / max(lengths.sum(), 1)))
+
+
+def _matching(shard: Shard, rule: Rule, everyone: list[Shard]) -> Array:
+    rows = np.arange(shard.count["starts"])
+    mask = np.ones(len(rows), bool)
+    if rule.where.strip():
+        mask &= query.matching(Places([shard, *everyone], rows * 0, rows), rule.where)
+    if rule.before is not None:
+        mask &= shard.table("starts")["time"] < rule.before
+    return mask
+
+
+def _going_clips(
+    home: Path,
+    rule: Rule,
+    items: list[Item],
+    shards: dict[Path, Shard],
+    going: dict[Path, Array],
+    only: Path | None,
+) -> set[Path]:
+    """Where episodes are chosen, a clip goes if it shows some of them and no others."""
+    clips = [item for item in items if not (item.is_shard or item.is_being_written)]
+    if rule.where.strip() or only is not None:
+        paths = clips_showing(home, ((shards[path], mask) for path, mask in going.items()))
+        paths -= clips_showing(home, ((shards[path], ~mask) for path, mask in going.items()))
+        paths &= {item.path for item in clips}
+    else:
+        paths = {item.path for item in clips if rule.before is None or item.time < rule.before}
+    return paths - stock.spared_clips(home, items) if rule.spares else paths
+
+
+def carry_out(plan: Plan) -> int:
+    """Return the bytes freed. An episode that has been labelled since the plan is spared too."""
+
+    def kept(going: Array, shard: Shard) -> Array:
+        return np.asarray(~going | (spared_episodes(shard) & plan.rule.spares))
+
+    freed = 0
+    with taking_turns(plan.home):
+        finish_dropping(plan.home)
+        for item, shard, mask in plan.shards:
+            if item.path.exists():
+                freed += drop_episodes(plan.home, item, shard, partial(kept, mask), "prune")
+        return freed + sum(
+            drop_clip(plan.home, it, "prune") for it in plan.clips if it.path.exists()
+        )

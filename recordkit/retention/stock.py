@@ -1,0 +1,158 @@
+"""What a run holds on disk, and which of it is spared."""
+
+from __future__ import annotations
+
+import functools
+import os
+import time
+from collections.abc import Iterable
+from contextlib import suppress
+from dataclasses import dataclass
+from pathlib import Path
+
+import numpy as np
+
+from recordkit._util.dtypes import Array
+from recordkit._util.locks import is_held
+from recordkit._util.names import is_partial
+from recordkit.errors import FormatError
+from recordkit.reading.cameras import clips_by_env
+from recordkit.reading.folders import find_recordings, shard_folders
+from recordkit.store import format as fmt
+from recordkit.store import mapping
+from recordkit.store.commits import last_commit
+from recordkit.store.run_folder import INDEX, stored_files
+from recordkit.store.shard import Shard
+from recordkit.video.clip import RAW_SUFFIX, shape_file
+
+# A writer that holds no lock is taken to be alive for this long after its last write.
+_IDLE_SECONDS = 24 * 3600
+
+
+@dataclass(frozen=True)
+class Item:
+    """A shard or a clip. ``time`` is that of its last write."""
+
+    path: Path
+    nbytes: int
+    time: float
+    is_being_written: bool
+
+    @property
+    def is_shard(self) -> bool:
+        return self.path.suffix == fmt.SHARD_SUFFIX
+
+
+def _recordings_of(home: Path) -> list[Path]:
+    """``home`` is a run, or a folder that is one recording."""
+    is_recording = next(home.glob(f"*{fmt.SHARD_SUFFIX}"), None) is not None
+    return [home] if is_recording else find_recordings(home / "episodes")
+
+
+def take_stock(home: Path) -> list[Item]:
+    """Oldest first. Links are passed over, so nothing outside ``home`` is among them."""
+    items = []
+    for recording in _recordings_of(home):
+        for folder in shard_folders(recording):
+            with suppress(FileNotFoundError):
+                items += [] if folder.is_symlink() else [_shard_item(folder)]
+    videos = home / "videos"
+    for parent, _, names in () if videos.is_symlink() else os.walk(videos):
+        for path in (Path(parent, name) for name in names):
+            with suppress(FileNotFoundError):
+                items += [_clip_item(path)] if path.suffix in (".mp4", ".pt", RAW_SUFFIX) else []
+    return sorted(items, key=lambda item: (item.time, item.path))
+
+
+def _shard_item(folder: Path) -> Item:
+    changed = folder.stat()
+    nbytes, written, is_closed = _measured(folder, changed.st_mtime_ns, _log_size(folder))
+    if is_closed:
+        return Item(folder, nbytes, written, False)
+    nbytes, written = _sizes(folder)
+    lock = folder / fmt.WRITER_LOCK
+    is_live = is_held(lock) if lock.exists() else time.time() - written < _IDLE_SECONDS
+    return Item(folder, nbytes, written, is_live)
+
+
+def _log_size(folder: Path) -> int:
+    with suppress(FileNotFoundError):
+        return (folder / fmt.COMMITS).stat().st_size
+    return 0
+
+
+@functools.lru_cache(maxsize=1 << 14)
+def _measured(folder: Path, changed: int, log_size: int) -> tuple[int, float, bool]:
+    """A closed shard never changes, so it is looked at once."""
+    is_closed = False
+    with suppress(FormatError):
+        is_closed = last_commit(folder)[0].get("closed") is True
+    return *_sizes(folder), is_closed
+
+
+def _sizes(folder: Path) -> tuple[int, float]:
+    with os.scandir(folder) as entries:
+        files = [entry.stat() for entry in entries if entry.name != fmt.WRITER_LOCK]
+    written = max((each.st_mtime for each in files), default=folder.stat().st_mtime)
+    return sum(each.st_size for each in files), written
+
+
+def _clip_item(path: Path) -> Item:
+    status, shape = path.lstat(), shape_file(path)
+    nbytes = status.st_size
+    if path.suffix == RAW_SUFFIX and shape.exists():
+        nbytes += shape.stat().st_size
+    is_live = is_partial(path) and time.time() - status.st_mtime < _IDLE_SECONDS
+    return Item(path, nbytes, status.st_mtime, is_live)
+
+
+def spared_episodes(shard: Shard) -> Array:
+    """A mask of those that a flight recorder saved, or that have a label."""
+    is_spared = np.full(shard.count["starts"], ("ends", fmt.REASON) in shard.columns)
+    is_spared[[each for each in shard.labels.labelled() if 0 <= each < len(is_spared)]] = True
+    return is_spared
+
+
+def clips_showing(home: Path, chosen: Iterable[tuple[Shard, Array]]) -> set[Path]:
+    """The clips that show a step of any episode in these masks."""
+    found: set[Path] = set()
+    by_env = clips_by_env(home) if (home / INDEX).exists() else {}
+    for shard, mask in chosen:
+        starts, lengths = shard.table("starts")[mask], shard.outcomes["length"][mask]
+        for env in np.unique(starts["env"]).tolist() if by_env else ():
+            is_its = starts["env"] == env
+            begins = starts["env_step"][is_its]
+            ends = begins + lengths[is_its]
+            for _, clip, first, _ in by_env.get((shard.header.get("env_id"), env), ()):
+                tick, stride, count = clip.info["ticks"][-1]
+                # Two episodes meet in one tick, which makes neither clip the other's.
+                if ((begins < max(tick + stride * (count - 1), first + 1)) & (ends > first)).any():
+                    found.add(clip.path)
+    return found
+
+
+def spared_clips(home: Path, items: Iterable[Item]) -> set[Path]:
+    """Those of a flight recorder, and those that show a spared episode."""
+    entries = stored_files(home).items()
+    saved = {home / file for file, entry in entries if dict(entry.get("info", {})).get("reason")}
+    shards = filter(None, (open_shard(item.path) for item in items if item.is_shard))
+    masks = ((shard, spared_episodes(shard)) for shard in shards)
+    return saved | clips_showing(home, ((shard, mask) for shard, mask in masks if mask.any()))
+
+
+def let_go_of_shards() -> None:
+    """A file that is mapped keeps its room on the disk, and on Windows cannot be moved."""
+    _opened.cache_clear()
+    mapping.shared.cache_clear()
+
+
+def open_shard(folder: Path) -> Shard | None:
+    """None if it is damaged, or from a newer release. Such a shard is never deleted."""
+    with suppress(FormatError, FileNotFoundError):
+        return _opened(folder, _log_size(folder))
+    return None
+
+
+@functools.lru_cache(maxsize=256)
+def _opened(folder: Path, log_size: int) -> Shard:
+    return Shard(folder)

@@ -1,0 +1,71 @@
+"""A service's run folder, as its clients' recorders need it."""
+
+from __future__ import annotations
+
+from collections.abc import Callable, Sequence
+from pathlib import Path
+from typing import Any
+
+from recordkit.loggers.home import Home
+from recordkit.retention.budget import Room
+from recordkit.store.counts import Counter, Position, latest_in_process
+from recordkit.store.files import Files
+
+PIECE_BYTES = 4 << 20
+Call = Callable[..., Any]
+
+
+class LocalHome(Home):
+    """On a disk that the client shares. ``call`` runs a method of the service's ``Host``."""
+
+    def __init__(self, path: Path | None, keeps_counts: bool, call: Call) -> None:
+        super().__init__(path, keeps_counts)
+        self._call = call
+
+    def latest(self) -> int:
+        return max(int(self._call("latest")), latest_in_process(self.path))
+
+
+class RemoteHome(LocalHome):
+    """On a disk that only the service can reach."""
+
+    def files(self, tag: str) -> Files:
+        self._folder()
+        return _RemoteFiles(self._call, tag)
+
+    def join(self, tag: str, start_step: int | None) -> Counter:
+        return _RemoteCounter(self.path, self._call, *self._call("join", tag, start_step))
+
+    def make_room(self, max_bytes: int) -> Room:
+        return Room(*self._call("make_room", max_bytes))
+
+
+class _RemoteCounter(Counter):
+    def __init__(self, run: Path | None, call: Call, number: int, origin: Position) -> None:
+        super().__init__(run, origin)
+        self._call, self._number = call, number
+
+    def _write(self, position: Position) -> None:
+        self._call("count", self._number, position)
+
+    def release(self) -> None:
+        self._call("release", self._number)
+
+
+class _RemoteFiles:
+    """Writes a recording straight into the service's run folder, in bounded pieces."""
+
+    def __init__(self, call: Call, tag: str) -> None:
+        self._call, self._tag = call, tag
+
+    def write(self, name: str, offset: int, pieces: Sequence[Any], durable: bool) -> None:
+        data = memoryview(b"".join(pieces))
+        for start in range(0, len(data), PIECE_BYTES):
+            piece = bytes(data[start : start + PIECE_BYTES])
+            self._call("write_recording", self._tag, name, offset + start, piece, durable)
+
+    def size(self) -> int:
+        return int(self._call("recording_size", self._tag))
+
+    def claim(self, shard: str) -> None:
+        """The service cannot tell whether this writer lives, so only time frees its shard."""

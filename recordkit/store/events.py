@@ -1,0 +1,112 @@
+"""TensorBoard's event files: records with checksums, and the scalars in them."""
+
+from __future__ import annotations
+
+import functools
+import struct
+from array import array
+from collections import defaultdict
+from collections.abc import Iterator
+from pathlib import Path
+from typing import Any
+
+from recordkit.errors import require, warn
+
+PATTERN = "*tfevents*"
+_HEAD, _TAIL = 12, 4
+
+
+def _checksum(data: bytes) -> bytes:
+    # TensorBoard's own writer computes this in Python, at 6 MB/s, holding the GIL.
+    crc = _crc32c()(data)
+    return struct.pack("<I", ((crc >> 15 | crc << 17) + 0xA282EAD8) & 0xFFFFFFFF)
+
+
+@functools.cache
+def _crc32c() -> Any:
+    return require("google_crc32c", "tensorboard").value
+
+
+def event_class() -> Any:
+    _crc32c()
+    return require("tensorboard.compat.proto.event_pb2", "tensorboard").Event
+
+
+def as_record(body: bytes) -> bytes:
+    length = struct.pack("<Q", len(body))
+    return b"".join([length, _checksum(length), body, _checksum(body)])
+
+
+def event_files(run: Path) -> list[Path]:
+    """Oldest first."""
+    return sorted(path for path in run.glob(PATTERN) if path.is_file())
+
+
+class EventFile:
+    """By name, the ``steps``, ``values`` and ``times`` of its scalars, as far as it has read."""
+
+    def __init__(self, path: Path) -> None:
+        self.path = path
+        self._start_over()
+
+    def _start_over(self) -> None:
+        self.scalars: dict[str, tuple[array[int], array[float], array[float]]]
+        self.scalars = defaultdict(lambda: (array("q"), array("d"), array("d")))
+        # The highest step of each name, whatever its kind.
+        self.last_steps: dict[str, int] = {}
+        self._offset = 0
+        self._is_damaged = False
+        # Only a tensor's first event says which plugin it is for.
+        self._scalar_tensors: set[str] = set()
+
+    def catch_up(self) -> EventFile:
+        parse = event_class().FromString
+        to_array = require("tensorboard.util.tensor_util", "tensorboard").make_ndarray
+        for body in self._records():
+            event = parse(body)
+            for value in event.summary.value:
+                name, kind = value.tag, value.WhichOneof("value")
+                self.last_steps[name] = max(event.step, self.last_steps.get(name, event.step))
+                if kind == "tensor" and value.metadata.plugin_data.plugin_name == "scalars":
+                    self._scalar_tensors.add(name)
+                if kind == "simple_value":
+                    number = value.simple_value
+                elif kind == "tensor" and name in self._scalar_tensors:
+                    number = float(to_array(value.tensor).item())
+                else:
+                    continue
+                steps, values, times = self.scalars[name]
+                steps.append(event.step)
+                values.append(number)
+                times.append(event.wall_time)
+        return self
+
+    def _records(self) -> Iterator[bytes]:
+        """A last record that is cut short is being written, or its writer was killed."""
+        size = self.path.stat().st_size
+        if size < self._offset:
+            self._start_over()
+        with self.path.open("rb") as file:
+            file.seek(self._offset)
+            while not self._is_damaged and len(head := file.read(_HEAD)) == _HEAD:
+                (length,) = struct.unpack("<Q", head[:8])
+                is_sound = head[8:] == _checksum(head[:8])
+                if is_sound and self._offset + _HEAD + length + _TAIL > size:
+                    return
+                body = file.read(length) if is_sound else b""
+                if is_sound and file.read(_TAIL) == _checksum(body):
+                    self._offset += _HEAD + length + _TAIL
+                    yield body
+                else:
+                    self._is_damaged = True
+                    warn(f"{self.path} is damaged at byte {self._offset:,}. The rest is left out.")
+
+
+@functools.lru_cache(maxsize=64)
+def _kept(path: Path, inode: int) -> EventFile:
+    return EventFile(path)
+
+
+def read_events(run: Path) -> list[EventFile]:
+    """Recent files are remembered, so that following a live run reads each byte once."""
+    return [_kept(path, path.stat().st_ino).catch_up() for path in event_files(run)]

@@ -1,0 +1,98 @@
+"""Where a recording's bytes go."""
+
+from __future__ import annotations
+
+import itertools
+import os
+import sys
+from collections import deque
+from collections.abc import Sequence
+from contextlib import suppress
+from pathlib import Path
+from typing import Any, Protocol
+
+from recordkit._util.locks import Lock
+from recordkit._util.names import naming
+from recordkit.store import format as fmt
+
+_WRITE = os.O_WRONLY | getattr(os, "O_BINARY", 0)
+_MAX_PIECES = 512
+
+
+class Files(Protocol):
+    """A folder here, or one behind a logger service."""
+
+    def write(self, name: str, offset: int, pieces: Sequence[Any], durable: bool) -> None:
+        """Write to ``<shard>/<file>``. At offset 0 the file is created."""
+
+    def size(self) -> int: ...
+
+    def claim(self, shard: str) -> Lock | None:
+        """Mark a shard as being written, for as long as this process lives and holds the lock."""
+
+
+class Folder:
+    """Opens a file for each write, so many keys need no descriptors and a fork inherits none."""
+
+    def __init__(self, path: Path) -> None:
+        self.path = path
+
+    def write(self, name: str, offset: int, pieces: Sequence[Any], durable: bool) -> None:
+        path = os.path.join(self.path, name)  # Path objects would cost as much as a small write.
+        is_header = name.endswith(fmt.HEADER)
+        if is_header and not offset:
+            os.makedirs(os.path.dirname(path))
+        with naming(path):
+            # Not open(), whose extra system calls each give up the GIL and wait to get it back.
+            file = os.open(path, _WRITE if offset else _WRITE | os.O_CREAT | os.O_EXCL, 0o666)
+            try:
+                _write_at(file, offset, pieces)
+                if durable:
+                    _to_disk(file)
+            finally:
+                os.close(file)
+        if durable and not offset and os.name == "posix":
+            for folder in list(Path(path).absolute().parents)[: None if is_header else 1]:
+                if os.access(folder, os.R_OK | os.W_OK):
+                    descriptor = os.open(folder, os.O_RDONLY)
+                    try:
+                        os.fsync(descriptor)
+                    finally:
+                        os.close(descriptor)
+
+    def size(self) -> int:
+        total = 0
+        for path in self.path.glob(f"*{fmt.SHARD_SUFFIX}/*"):
+            with suppress(FileNotFoundError):  # It has just been dropped.
+                total += path.stat().st_size
+        return total
+
+    def claim(self, shard: str) -> Lock:
+        lock = Lock(self.path / shard / fmt.WRITER_LOCK)
+        lock.take(wait=True)
+        return lock
+
+
+def _to_disk(file: int) -> None:
+    if sys.platform == "darwin":  # There, fsync stops at the drive's cache.
+        import fcntl
+
+        with suppress(OSError):  # Network file systems lack it.
+            fcntl.fcntl(file, fcntl.F_FULLFSYNC)
+            return
+    os.fsync(file)
+
+
+def _write_at(file: int, offset: int, pieces: Sequence[Any]) -> None:
+    rest = deque(memoryview(piece) for piece in pieces if len(piece))
+    while rest:
+        if hasattr(os, "pwritev"):
+            count = os.pwritev(file, list(itertools.islice(rest, _MAX_PIECES)), offset)
+        else:
+            os.lseek(file, offset, os.SEEK_SET)
+            count = os.write(file, rest[0])
+        offset += count
+        while rest and count >= len(rest[0]):
+            count -= len(rest.popleft())
+        if count:
+            rest[0] = rest[0][count:]

@@ -1,0 +1,149 @@
+"""One type of logger, odd arguments, and files that a crash or another tool has written."""
+
+import sys
+import types
+
+import numpy as np
+import pytest
+import torch
+import torchrl.record
+from tensorboard.backend.event_processing.event_accumulator import EventAccumulator
+from tensordict import MemoryMappedTensor
+from torch.utils.tensorboard import SummaryWriter
+
+from recordkit import (
+    AnyLogger,
+    CSVLogger,
+    InputError,
+    MultiLogger,
+    RecordkitWarning,
+    TensorboardLogger,
+    TensorDictRecorder,
+    open_run,
+)
+from recordkit.loggers.records import METHODS
+from recordkit.store.files import Folder
+from tests.support.painted import Painted, wrap
+
+
+def points(run_dir, name):
+    return list(zip(*(each.tolist() for each in open_run(run_dir).scalars(name)), strict=True))
+
+
+def test_every_logger_is_one_type_whose_calls_are_written_once(tmp_path, logger):
+    with CSVLogger("hosted", tmp_path, service_backend="process") as owner:
+        for each in (logger, MultiLogger([logger]), logger.with_prefix("a"), owner, owner.client()):
+            assert isinstance(each, AnyLogger)
+            assert all(getattr(type(each), it) is getattr(AnyLogger, it) for it in METHODS.values())
+
+
+def test_a_subclasss_own_call_is_reached_through_any_wrapper(tmp_path):
+    class Doubling(CSVLogger):
+        def log_scalar(self, name, value, step=None):
+            super().log_scalar(name, 2 * value, step)
+
+    logger = Doubling("run", tmp_path)
+    MultiLogger([logger.with_prefix("a")]).with_prefix("b").log_scalar("x", 1)
+    assert points(logger.run_dir, "a/b/x") == [(0, 2)]
+
+
+def test_none_is_left_out_with_one_warning(logger):
+    with pytest.warns(RecordkitWarning, match="'bar/rate'") as caught:
+        for step in range(3):
+            assert logger.log_metrics({"bar": {"rate": None, "n": step}}) == {"bar/n": step}
+    assert len(caught) == 1 and open_run(logger.run_dir).names() == ["bar/n"]
+
+
+def test_a_prefixed_recording_and_too_many_bins(tmp_path):
+    class Uploading(CSVLogger):
+        def write_recording(self, name, folder):
+            self.uploaded = name, len(list(folder.glob("*.shard")))
+
+    logger = Uploading("run", tmp_path)
+    wrap(Painted(2), TensorDictRecorder(logger.with_prefix("a"))).rollout(2)
+    logger.with_prefix("a").log_recording()
+    assert logger.uploaded == ("a/episodes", 1)
+    with pytest.raises(InputError, match="at most 512 bins"):
+        logger.log_histogram("h", [1, 2], bins=10**9)
+
+
+@pytest.mark.parametrize("service", ["direct", "process"])
+@pytest.mark.parametrize("kind", ["pt", "memmap"])
+def test_gray_video_is_read_back_as_it_was_logged(tmp_path, kind, service):
+    video = torch.randint(255, (1, 3, 1, 8, 6), dtype=torch.uint8)
+    path = CSVLogger("run", tmp_path, kind, service_backend=service).log_video("v", video)
+    raw = {"dtype": torch.uint8, "shape": video.shape}
+    stored = torch.load(path) if kind == "pt" else MemoryMappedTensor.from_filename(path, **raw)
+    assert torch.equal(stored, video)
+    [(_, clip)] = open_run(tmp_path / "run").clips("v")
+    assert np.array_equal(clip.array(), video.expand(1, 3, 3, 8, 6))
+    assert next(clip.frames()).shape == (8, 6, 3)
+
+
+def test_a_tuple_in_the_hyperparameters_text_is_as_in_torchrl(tmp_path):
+    for kind, name in ((CSVLogger, "ours"), (torchrl.record.CSVLogger, "theirs")):
+        kind(name, str(tmp_path)).log_hparams({"betas": (1, 2)})
+    assert open_run(tmp_path / "ours").texts("hparams") == [(0, "betas: (1, 2)")]
+
+
+@pytest.mark.parametrize(
+    "tail", [b"10000,4", b"10000,475.2", b"100", b"10000,47\0\0\0", b"\0" * 4096]
+)
+def test_a_row_that_a_crash_has_cut(logger, tail):
+    logger.log_scalar("x", 0.5, 9000), logger.flush()
+    logger._let_go()  # As a kill does.
+    with (logger.run_dir / "scalars/x.csv").open("ab") as file:
+        file.write(tail)
+    with pytest.warns(RecordkitWarning, match="cut short"):
+        assert points(logger.run_dir, "x") == [(9000, 0.5)]
+    with CSVLogger("run", logger.run_dir.parent) as resumed:
+        resumed.log_scalar("x", 1, 10000)
+    assert points(logger.run_dir, "x") == [(9000, 0.5), (10000, 1)]
+
+
+@pytest.mark.parametrize("text", ["0,0.5\n1,2.0", "0,0.5\r\n1,2", "step,value\n0,0.5\n1,2"])
+def test_a_file_saved_by_hand_without_its_last_newline(logger, text):
+    logger.log_scalar("x", 0.5), logger.close()
+    (logger.run_dir / "scalars/x.csv").write_bytes(text.encode())
+    assert points(logger.run_dir, "x") == [(0, 0.5), (1, 2)]
+    CSVLogger("run", logger.run_dir.parent).log_scalar("x", 3)
+    assert points(logger.run_dir, "x") == [(0, 0.5), (1, 2), (2, 3)]
+
+
+def test_a_live_tensorboard_sees_every_point(tmp_path):
+    logger = TensorboardLogger("run", tmp_path)
+    live = EventAccumulator(str(logger.run_dir))
+    for step in range(3):
+        logger.log_scalar("ours", step), logger.experiment.add_scalar("direct", step, step)
+        logger.experiment.close() if step == 1 else live.Reload()
+    logger.close(), TensorboardLogger("run", tmp_path).log_scalar("ours", 3), live.Reload()
+    assert [[each.step for each in live.Scalars(name)] for name in ("ours", "direct")] == [
+        [0, 1, 2, 3],
+        [0, 1, 2],
+    ]
+
+
+def test_the_scalars_of_another_tools_tensorboard_run(tmp_path):
+    with SummaryWriter(tmp_path) as writer:
+        for step in range(3):
+            writer.add_scalar("old", step / 2, step), writer.add_text("note", "x", step)
+            writer.add_scalar("new", step / 4, step, new_style=True)
+    assert open_run(tmp_path).names() == ["new", "old"]
+    assert points(tmp_path, "new") == [(0, 0), (1, 0.25), (2, 0.5)]
+    [file] = tmp_path.iterdir()
+    data = file.read_bytes()
+    file.write_bytes(data[:-5])
+    assert len(points(tmp_path, "new")) == 2
+    file.write_bytes(data[:-9] + b"x" * 9)
+    with pytest.warns(RecordkitWarning, match="damaged"):
+        assert len(points(tmp_path, "old")) == 3
+
+
+def test_durable_reaches_the_disk_on_macos(tmp_path, monkeypatch):
+    """An imitation of its ``fcntl``."""
+    calls = []
+    fcntl = types.SimpleNamespace(F_FULLFSYNC=51, fcntl=lambda file, command: calls.append(command))
+    with monkeypatch.context() as patch:
+        patch.setitem(sys.modules, "fcntl", fcntl), patch.setattr(sys, "platform", "darwin")
+        Folder(tmp_path).write("a.shard/header.json", 0, [b"{}"], durable=True)
+    assert calls == [51]

@@ -1,0 +1,312 @@
+"""No backend stops training or loses a value. MLflow's server is real, and W&B's is imitated."""
+
+import json
+import shutil
+import signal
+import subprocess
+import tracemalloc
+from concurrent.futures import ThreadPoolExecutor
+from types import SimpleNamespace
+
+import numpy as np
+import pytest
+import wandb
+
+from recordkit import (
+    CSVLogger,
+    InputError,
+    MLFlowLogger,
+    RecordkitWarning,
+    WandbLogger,
+    open_run,
+    record,
+)
+from recordkit.loggers.sync import sync
+from tests.loggers.test_contract import VIDEO
+from tests.support.backends import Backend, read_csv, read_wandb, wandb_records
+from tests.support.gym_painted import play, vector
+from tests.support.mlflow_server import MlflowServer
+from tests.support.processes import cli, eventually, python
+
+
+@pytest.fixture(scope="module")
+def idle_server(tmp_path_factory):
+    server = MlflowServer(tmp_path_factory.mktemp("server"))
+    yield server
+    server.close()
+
+
+@pytest.fixture
+def server(idle_server, monkeypatch):
+    monkeypatch.setattr("recordkit.loggers.outbox.RETRY_SECONDS", 0.05)
+    idle_server.start()
+    return idle_server
+
+
+def count(logger, steps):
+    for step in steps:
+        logger.log_scalar("x", step / 2, step)
+
+
+def counted(stop):
+    return [(step, step / 2) for step in range(stop)]
+
+
+@pytest.mark.parametrize("name", ["wandb", "mlflow", "trackio", "tensorboard"])
+def test_every_value_can_be_read_from_the_run_folder(name, tmp_path, database):
+    with Backend(name, tmp_path, database).make() as logger:
+        count(logger, range(3)), logger.log_histogram("h", [1, 1, 2], 5)
+        play(record(vector("NEXT_STEP", [2]), logger, video=False), 2)
+        assert [each.tolist() for each in open_run(logger.run_dir).scalars("x")] == [
+            [0, 1, 2],
+            [0, 0.5, 1],
+        ]
+    found = read_csv(logger)
+    assert found.scalars["train/length"] == [(2, 2)]
+    assert name == "tensorboard" or found.histograms == {"h": [(5, [2, 1])]}
+
+
+def test_the_backlog_is_sent_when_the_server_is_back(server, tmp_path):
+    logger = MLFlowLogger("back", server.uri, log_dir=tmp_path)
+    count(logger, range(100)), logger.flush()
+    server.kill()
+    with pytest.warns(RecordkitWarning, match="recordkit sync") as caught:
+        (
+            count(logger, range(100, 1100)),
+            logger.log_video("v", VIDEO, 7),
+            logger.log_hparams({"a": 1}),
+        )
+        logger.flush(), logger.state_dict(), logger.flush()
+    assert len(caught) == 1
+    server.start()
+    eventually(lambda: logger._outbox.is_empty)
+    assert server.points(logger.id, "x") == counted(1100)
+    logger.close()
+    run = server.client().get_run(logger.id)
+    assert (run.info.status, run.data.params) == ("FINISHED", {"a": "1"})
+    assert list(server.artifacts.rglob(f"{logger.id}/artifacts/videos/v/step_*7.mp4"))
+    assert not (logger.run_dir / "outbox").exists()
+
+
+def test_an_outage_takes_no_memory(server, tmp_path):
+    logger = MLFlowLogger("flat", server.uri, log_dir=tmp_path)
+    server.kill()
+    with pytest.warns(RecordkitWarning):
+        count(logger, range(10)), logger.flush()
+    tracemalloc.start()
+    count(logger, range(30_000))
+    held = tracemalloc.get_traced_memory()[0]
+    tracemalloc.stop()
+    logger.close()
+    assert held < 500_000
+
+
+def test_a_run_that_starts_and_ends_in_an_outage_is_sent_by_sync(server, tmp_path):
+    server.kill()
+    with pytest.warns(RecordkitWarning, match="does not answer"):
+        logger = MLFlowLogger("late", server.uri.replace("//", "//me:secret@"), log_dir=tmp_path)
+    count(logger, range(3000))
+    with pytest.raises(InputError, match="being logged to"):
+        sync(logger.run_dir)
+    neighbour = CSVLogger("late", tmp_path)
+    neighbour.log_scalar("y", 1), logger.close(), neighbour._end(None, "failed")
+    assert "secret" not in (logger.run_dir / "run.json").read_text()
+    refused = cli("sync", logger.run_dir)
+    assert refused.returncode == 2 and "is kept" in refused.stderr
+    server.start()
+    shutil.copytree(logger.run_dir / "outbox", tmp_path / "again")
+    assert "has been sent" in cli("sync", logger.run_dir).stdout
+    # As if the sender had been killed after each request, before it could delete the file.
+    shutil.copytree(tmp_path / "again", logger.run_dir / "outbox"), sync(logger.run_dir)
+    client = server.client()
+    [run] = client.search_runs([client.get_experiment_by_name("late").experiment_id])
+    assert run.info.status == "FINISHED" and server.points(run.info.run_id, "x") == counted(3000)
+    assert not open_run(logger.run_dir).restarts
+
+
+CRASH = """
+import os, signal, sys, recordkit
+mlflow = recordkit.MLFlowLogger("crash", sys.argv[1], log_dir=".")
+wandb = recordkit.WandbLogger("wandb", True, ".", log_env_packages=False)
+recordkit.MultiLogger([mlflow, wandb]).log_metrics({"x": 0.0}, 0)
+print(mlflow.id, flush=True)
+if sys.argv[2] == "kill":
+    wandb.close(), os.kill(os.getpid(), signal.SIGKILL)
+raise LookupError
+"""
+
+
+@pytest.mark.parametrize("how", ["raise", "kill"])
+def test_a_crashed_run_is_shown_as_failed(server, tmp_path, how):
+    result = python(CRASH, tmp_path, server.uri, how, check=False)
+    assert result.returncode == (1 if how == "raise" else -signal.SIGKILL)
+    if how == "kill":
+        sync(tmp_path / "crash")
+    else:
+        assert exit_codes(tmp_path / "wandb") == [1]
+    run_id = result.stdout.split()[0]
+    assert server.client().get_run(run_id).info.status == "FAILED"
+    assert server.points(run_id, "x") == counted(1)
+
+
+def exit_codes(run_dir):
+    records = wandb_records(SimpleNamespace(run_dir=run_dir))
+    return [record["exit"].get("exit_code", 0) for _, record in records if "exit" in record]
+
+
+@pytest.mark.parametrize("service", ["direct", "process"])
+def test_an_exception_in_a_with_block_fails_the_run(server, tmp_path, service):
+    with (
+        pytest.raises(LookupError),
+        MLFlowLogger("with", server.uri, log_dir=tmp_path, service_backend=service) as logger,
+    ):
+        run_id = logger.state_dict()["local"]["id"]
+        raise LookupError
+    assert server.client().get_run(run_id).info.status == "FAILED"
+
+
+def test_a_run_or_experiment_that_was_deleted(server, tmp_path):
+    with MLFlowLogger("deleted", server.uri, log_dir=tmp_path) as first:
+        state = first.state_dict()
+    server.client().delete_run(first.id)
+    with pytest.warns(RecordkitWarning, match="has been deleted") as caught:
+        logger = MLFlowLogger("deleted", server.uri, log_dir=tmp_path)
+    logger.load_state_dict(state)
+    second = logger.id
+    server.client().delete_experiment(logger.experiment.info.experiment_id)
+    with pytest.warns(RecordkitWarning, match="has been deleted"):
+        count(logger, range(3)), logger.close()
+    assert len(caught) == 1 and len({first.id, second, logger.id}) == 3
+    assert server.points(logger.id, "x") == counted(3)
+
+
+def test_seeds_create_one_experiment_together(server, tmp_path):
+    with ThreadPoolExecutor(3) as pool:
+        loggers = list(
+            pool.map(lambda _: MLFlowLogger("seeds", server.uri, log_dir=tmp_path), range(3))
+        )
+    assert len({each.experiment.info.experiment_id for each in loggers}) == 1
+    assert len({each.id for each in loggers}) == len({each.run_dir for each in loggers}) == 3
+
+
+def test_a_file_that_is_gone_or_outside_holds_nothing_up(server, tmp_path):
+    logger = MLFlowLogger("gone", server.uri, log_dir=tmp_path)
+    (tmp_path / "private.txt").write_text("mine")
+    with pytest.warns(RecordkitWarning, match="was not sent"):
+        for file in ("videos/gone.mp4", "../private.txt"):
+            logger._outbox.put({"file": file, "as": "texts/a.txt"})
+        count(logger, range(2)), logger.close()
+    assert server.points(logger.id, "x") == counted(2)
+    assert not list(server.artifacts.rglob(f"{logger.id}/**/a.txt"))
+
+
+def test_closing_prints_nothing_that_a_windows_console_refuses(server, tmp_path):
+    script = "import sys, recordkit; logger = recordkit.MLFlowLogger('cp', sys.argv[1]); logger.close(); print(logger.id)"
+    [run_id] = python(script, tmp_path, server.uri, PYTHONIOENCODING="cp1252").stdout.split()
+    assert server.client().get_run(run_id).info.status == "FINISHED"
+
+
+def test_a_uri_without_slashes_goes_to_mlflow(tmp_path, monkeypatch):
+    monkeypatch.chdir(tmp_path)
+    with pytest.raises(Exception, match="arn:aws:sagemaker"):  # It takes a plugin that is not here.
+        MLFlowLogger("run", "arn:aws:sagemaker:eu-west-1:1:mlflow-tracking-server/a")
+    assert [path.name for path in tmp_path.iterdir()] == ["mlflow_logs"]
+
+
+def offline(folder, **options):
+    return WandbLogger("run", True, folder, log_env_packages=False, **options)
+
+
+@pytest.fixture
+def refusing(monkeypatch):
+    """Imitates W&B's server: ``init`` fails for the options that a test names, and is else offline."""
+    init = wandb.init
+
+    def refuse(is_refused):
+        def imitation(**options):
+            if options.get("mode") != "offline" and is_refused(options):
+                raise wandb.errors.CommError("timed out")
+            return init(**options | {"mode": "offline"})
+
+        monkeypatch.setattr(wandb, "init", imitation)
+
+    return refuse
+
+
+def test_wandb_with_a_deleted_run_or_no_server(tmp_path, refusing, monkeypatch):
+    offline(tmp_path, id="old").close()
+    refusing(lambda options: options.get("id") == "old")
+    with pytest.warns(RecordkitWarning, match="goes on in a new one"):
+        second = WandbLogger("run", save_dir=tmp_path)
+    second.close()
+    refusing(lambda options: True)
+    with (
+        pytest.warns(RecordkitWarning, match="logged offline"),
+        WandbLogger("run", save_dir=tmp_path) as third,
+    ):
+        count(third, range(2))
+    assert "old" != second.id == third.id and read_wandb(third).scalars == {"x": counted(2)}
+    sent = []
+    monkeypatch.setattr(
+        subprocess,
+        "run",
+        lambda command: sent.append(command[-1]) or subprocess.CompletedProcess(command, 0),
+    )
+    sync(third.run_dir), sync(third.run_dir)
+    assert len(sent) == 3 and all(list(folder.glob("*.wandb")) for folder in sent)
+
+
+@pytest.mark.parametrize("options", [{"resume": "never"}, {"fork_from": "old?_step=1"}], ids=str)
+def test_wandb_is_asked_for_a_new_run_under_a_used_name(tmp_path, options):
+    offline(tmp_path, id="old").close()
+    with pytest.warns(RecordkitWarning, match="the new run is 'run_2'"):
+        assert offline(tmp_path, **options).id != "old"
+
+
+def test_wandb_keeps_the_users_env_config(tmp_path):
+    config = WandbLogger("run", True, tmp_path, config={"env": {"name": "pole"}}).experiment.config
+    assert config["env"] == {"name": "pole"} and "numpy" in config["python_env"]["packages"]
+
+
+def test_an_sdk_that_raises_costs_one_warning_and_no_value(tmp_path):
+    logger = offline(tmp_path)
+    logger.experiment.finish()
+    with pytest.warns(RecordkitWarning, match="every value is in") as caught:
+        count(logger, range(5))
+    assert len(caught) == 1 and read_csv(logger).scalars == {"x": counted(5)}
+
+
+def test_offline_wandb_on_a_full_disk(tmp_path):
+    script = """
+        import resource, signal, recordkit
+        signal.signal(signal.SIGXFSZ, signal.SIG_IGN)
+        logger = recordkit.WandbLogger("run", True, ".", log_env_packages=False)
+        resource.setrlimit(resource.RLIMIT_FSIZE, (9000, resource.RLIM_INFINITY))
+        try:
+            for step in range(3001):
+                logger.log_scalar("x", 0.5, step)
+        except OSError as error:
+            print(step, error.filename)
+    """
+    step, file = python(script, tmp_path).stdout.split()
+    assert file.endswith("x.csv") and len(open_run(tmp_path / "run").scalars("x")[0]) == int(step)
+
+
+def test_statistics_stay_within_wandbs_guidance(tmp_path, monkeypatch):
+    now = [0.0]
+    monkeypatch.setattr(
+        "recordkit.loggers.thinning.time", type("Clock", (), {"monotonic": lambda: now[0]})
+    )
+    with offline(tmp_path) as logger:
+        env = record(vector("NEXT_STEP", [2] * 16), logger, video=False, episodes=False)
+        env.reset()
+        for _ in range(60):  # A minute, in which 9,600 episodes end.
+            for _ in range(30):
+                env.step(np.zeros(16, int))
+            env.dump()
+            now[0] += 1
+    steps, returns = open_run(logger.run_dir).scalars("train/return")
+    sent = read_wandb(logger).scalars["train/return"]
+    assert len(steps) == 9600 and 500 < len(sent) < 1000 and sent[-1][0] == steps[-1]
+    assert sent[-1][1] == pytest.approx(returns.mean(), rel=0.2)
+    assert json.loads((logger.run_dir / "run.json").read_text())["status"] == "finished"

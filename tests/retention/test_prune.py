@@ -1,0 +1,78 @@
+import os
+import time
+
+import numpy as np
+import pytest
+
+from recordkit import open_run, record
+from recordkit.reading.verify import missing_files
+from tests.retention.test_budget import size
+from tests.support.gym_painted import GymPainted, play
+from tests.support.processes import cli
+from tests.support.truth import recording
+
+
+@pytest.fixture
+def run(tmp_path):
+    """Three starts, with two filmed episodes each, of 2, 3 and 4 steps. The first has a label."""
+    for length in (2, 3, 4):
+        play(record(GymPainted(length), tmp_path / "run", when=None, overlay=False), 2 * length)
+    recording(tmp_path / "run")[0].label(verdict="bad")
+    return tmp_path / "run"
+
+
+def left(run):
+    assert not missing_files(run)
+    names = open_run(run).names("clips")
+    clips = [clip.info["number"] for name in names for _, clip in open_run(run).clips(name)]
+    episodes = recording(run) if open_run(run).names("recordings") else []
+    assert [each.number for each in episodes] == clips
+    assert all(len(list(each.frames())) == each.length + 1 for each in episodes)
+    return clips
+
+
+def test_it_only_shows_until_it_is_told_yes(run):
+    before, ids = size(run), recording(run).values("id")
+    shown = cli("prune", run, "--where", "length = 2 or number = 3").stdout
+    assert "add --yes" in shown and "1 labelled" in shown and size(run) == before
+    assert shown.splitlines()[2].split()[1:3] == ["2", "2"]
+    cli("prune", run.parent, "--where", "length = 2 or number = 3", "--yes")
+    assert left(run) == [0, 2, 4, 5] and np.array_equal(
+        recording(run).values("id"), ids[[0, 2, 4, 5]]
+    )
+    assert {each["why"] for each in open_run(run).dropped} == {"prune"}
+    cli("prune", run / "episodes/train", "--where", "verdict = bad", "--no-spare", "--yes")
+    assert left(run) == [2, 4, 5]
+
+
+def test_by_size(run):
+    limit = size(run) * 3 // 4
+    cli("prune", run, "--max-bytes", f"{limit / 1000}kB", "--yes")
+    numbers = [each.number for each in recording(run)]
+    assert size(run) <= limit and numbers[0] == 0 and 1 not in numbers and numbers[-1] == 5
+
+
+def test_by_age_and_never_what_is_being_written(run):
+    assert "Deleted 0.00" in cli("prune", run, "--older-than", "1h", "--yes").stdout
+    live = record(GymPainted(2), run, video=False)
+    live.reset(), live.step(0), live.dump()
+    stale = run / "videos/train.0123abcd.partial.mp4"
+    stale.write_bytes(b"x"), os.utime(stale, (time.time() - 2 * 86400,) * 2)
+    assert "1 episode(s) stay, because" in cli("prune", run, "--older-than", "0s", "--yes").stdout
+    live.step(0), live.close()
+    assert [(each.number, each.length) for each in recording(run)] == [(0, 2), (6, 2)]
+    assert [path.name for path in (run / "videos").iterdir()] == ["train_0.mp4"]
+
+
+def test_it_follows_no_link_and_names_mistakes(run, tmp_path):
+    (run / "videos").rename(tmp_path / "elsewhere")
+    (run / "videos").symlink_to(tmp_path / "elsewhere")
+    cli("prune", run, "--max-bytes", "0", "--yes")
+    assert len(list((tmp_path / "elsewhere").iterdir())) == 6
+    for arguments, problem in (
+        ([], "Say what"),
+        (["--older-than", "7"], "as in 7d"),
+        (["--where", "lenght>1"], "'length'"),
+    ):
+        result = cli("prune", run, *arguments, "--yes")
+        assert result.returncode == 2 and problem in result.stderr
