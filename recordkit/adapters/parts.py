@@ -76,7 +76,7 @@ class Parts:
         video = dict(given)
         own = {each.name: video.pop(each.name) for each in fields(RunOptions) if each.name in video}
         self.options = options = RunOptions(**own)
-        self.logger, self.tag = logger_for(folder), tag
+        self.logger, self.tag = logger_for(folder, options.global_step), tag
         self.info_keys = Selection(info_keys=options.info_keys).info_keys
         common: dict[str, Any] = {"global_step": options.global_step, "info_keys": self.info_keys}
         common["start_step"] = options.start_step

@@ -84,7 +84,9 @@ def _rows(table: dict[str, Array]) -> Iterator[dict[str, Any]]:
 
 def info(path: PathArgument, as_json: Json = False) -> None:
     """Describe recordings: their size, returns, keys and provenance."""
-    described = [_describe(folder) for folder in shared.recordings_in(path)]
+    emptied = [path / str(it.get("path")) for it in read_lines(path / DROPPED) if "episodes" in it]
+    folders = sorted({*find_recordings(path), *(it.parent for it in emptied if it.parent.is_dir())})
+    described = [_describe(folder) for folder in folders or [path]]
     if as_json:
         print_json(described)
         return

@@ -51,7 +51,12 @@ def prune(
     rule = pruning.Rule(size, None if age is None else time.time() - age, where, spare)
     plans = _plans(path.absolute(), rule)
     rows = [
-        [str(plan.home), plan.episodes, len(plan.clips), plan.nbytes / 1e6, plan.total_bytes / 1e6]
+        [
+            str(plan.home),
+            plan.episodes,
+            len(plan.clips),
+            *(round(each / 1e6, 2) for each in (plan.nbytes, plan.total_bytes)),
+        ]
         for plan in plans
     ]
     print_table(["in", "episodes", "clips", "MB", "of MB"], rows)

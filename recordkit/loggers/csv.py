@@ -3,6 +3,7 @@
 from __future__ import annotations
 
 import os
+from contextlib import nullcontext
 from pathlib import Path
 from typing import Any
 
@@ -12,6 +13,7 @@ from recordkit.loggers import records
 from recordkit.loggers.backend import Point
 from recordkit.loggers.base import Logger
 from recordkit.loggers.foreign import LoggerLike, LoggerOrFolder
+from recordkit.loggers.setup import reopening
 from recordkit.video.clip import Clip, shape_file
 
 
@@ -79,12 +81,16 @@ class CSVLogger(Logger):
         return revive, (kind, state)
 
 
-def logger_for(target: LoggerOrFolder) -> LoggerLike:
-    """A ``CSVLogger`` whose run is ``target`` if that is a folder, and else ``target`` itself."""
+def logger_for(target: LoggerOrFolder, global_step: object = None) -> LoggerLike:
+    """A ``CSVLogger`` whose run is ``target`` if that is a folder, and else ``target`` itself.
+
+    An evaluation at the latest step only visits its run, which is no restart.
+    """
     if not isinstance(target, str | os.PathLike):
         return target
     folder = Path(target).expanduser().absolute()
-    logger = CSVLogger(folder.name, folder.parent)
+    with reopening([(folder.name, folder)]) if global_step == "latest" else nullcontext():
+        logger = CSVLogger(folder.name, folder.parent)
     logger._is_for_recorders = True
     return logger
 

@@ -71,6 +71,7 @@ class MLFlowLogger(LoggerWithId):
         self._artifact_location = artifact_location
         self._keys: dict[str, str] = {}
         self._client: Any = None
+        self._refusals = 0
         log_dir = log_dir or self._database_folder or "mlflow_logs"
         super().__init__(exp_name, log_dir, video_fps=video_fps, **options)
 
@@ -246,7 +247,11 @@ class MLFlowLogger(LoggerWithId):
                 self._connect()
                 send(what)
             else:
-                message = f"A value was not sent to MLflow: {error}. See {self.run_dir}."
+                self._refusals += 1
+                message = (
+                    f"A value was not sent to MLflow, and others may follow: {error}. A clip that "
+                    "waits for the server can be dropped by max_bytes."
+                )
                 self._inbox.warn_once("refused", message)
 
     def _key(self, name: str) -> str:

@@ -45,6 +45,8 @@ def sync(run: Path, tracking_uri: str | None = None) -> str:
         raise ServiceError("The backlog could not be sent, and is kept. Try again later.")
     if kind == "trackio" and logger._has_backlog():
         raise ServiceError("Trackio could not send its backlog, and keeps it. Try again later.")
+    if refusals := getattr(logger, "_refusals", 0):
+        return f"{refusals:,} item(s) were deleted since, or were refused. The rest has been sent."
     return f"Everything has been sent. To view it: {logger.view_command()}"
 
 

@@ -48,7 +48,7 @@ class Block:
 
     def __init__(self, index: StepIndex, schema: Schema, positions: range | Array) -> None:
         self.episode, self._parts = index.locate(positions)
-        self._schema = schema
+        self._schema, self._positions = schema, positions
 
     def __len__(self) -> int:
         return len(self.episode)

@@ -4,17 +4,20 @@ from __future__ import annotations
 
 import functools
 import math
+import os
 from collections.abc import Iterator
+from contextlib import suppress
 from pathlib import Path
 from typing import TYPE_CHECKING, Any
 
 import numpy as np
 
 from recordkit._util.dtypes import Array, Key, as_key, key_name, key_names, spelled
-from recordkit.errors import require
+from recordkit.errors import FormatError, require
 from recordkit.reading import cameras, header
 from recordkit.reading.cameras import Camera, OverlayOption
 from recordkit.reading.query import first_steps
+from recordkit.reading.refreshing import followed
 from recordkit.store import format as fmt
 from recordkit.store.format import KeyInfo
 from recordkit.store.index import Places
@@ -43,15 +46,23 @@ class Episode:
         self._index = index
 
     def __reduce__(self) -> tuple[Any, ...]:
+        self._follow()
         return type(self), (self._shard, self._index)
+
+    def _follow(self) -> None:
+        """If it was spared when its shard was dropped, it is in a copy of that shard."""
+        if not os.path.isdir(self._shard.path):
+            places = followed(Places.within(self._shard, np.array([self._index])))
+            vars(self).clear()
+            self._shard, self._index = places.shards[places.shard[0]], int(places.row[0])
 
     def __eq__(self, other: object) -> bool:
         if not isinstance(other, Episode):
             return NotImplemented
-        return (self._index, self._shard.path) == (other._index, other._shard.path)
+        return (self.id, self.path) == (other.id, other.path)
 
     def __hash__(self) -> int:
-        return hash((self._index, self._shard.path))
+        return hash((self.id, self.path))
 
     def __repr__(self) -> str:
         return (
@@ -171,10 +182,13 @@ class Episode:
     @property
     def labels(self) -> dict[str, Label]:
         """Its labels as they are now, whichever process set them."""
+        with suppress(FormatError):  # One that was dropped had none.
+            self._follow()
         return self._shard.labels.of(self._index)
 
     def label(self, /, **labels: Label | None) -> None:
         """Set labels, each to text, a number or a bool. None removes one."""
+        self._follow()
         self._shard.labels.add([self._index], checked_labels(labels))
 
     # Its keys.
@@ -214,6 +228,7 @@ class Episode:
         return self._shard.rows_of(self._index)
 
     def _steps(self, index: slice) -> Steps:
+        self._follow()
         rows, wanted = self._rows, np.arange(*index.indices(len(self._rows)))
         return Steps(self._shard, rows[wanted], lambda: np.where(wanted, rows[wanted - 1], -1))
 
@@ -277,6 +292,7 @@ class Episode:
 
     def first_step(self, condition: str) -> int | None:
         """The first step at which a condition holds, such as ``"next/observation[2] > 0.2"``."""
+        self._follow()
         step = first_steps(Places.within(self._shard, np.array([self._index])), condition)[0]
         return None if np.isnan(step) else int(step)
 

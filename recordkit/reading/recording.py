@@ -17,7 +17,7 @@ from recordkit.reading import query
 from recordkit.reading.blocks import Block, block_steps, joined_schema, known_key
 from recordkit.reading.episode import Episode
 from recordkit.reading.query.names import FIELDS, field, label_column, label_names
-from recordkit.reading.refreshing import Refresh
+from recordkit.reading.refreshing import Refresh, followed
 from recordkit.store import format as fmt
 from recordkit.store.format import KeyInfo
 from recordkit.store.index import Places, StepIndex
@@ -230,14 +230,14 @@ class Recording(Sequence[Episode]):
     def label(self, /, **labels: Label | None) -> None:
         """Set these labels on every episode. None removes one."""
         checked = checked_labels(labels)
-        for shard, _, rows in self._places.by_shard():
+        for shard, _, rows in followed(self._places).by_shard():
             shard.labels.add(rows.tolist(), checked)
 
     # All their steps.
 
     @functools.cached_property
     def _steps(self) -> StepIndex:
-        return StepIndex(self._places)
+        return StepIndex(followed(self._places))
 
     @property
     def stored_steps(self) -> Array:

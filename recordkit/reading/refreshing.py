@@ -13,15 +13,16 @@ from recordkit.reading.folders import shard_names
 from recordkit.store import format as fmt
 from recordkit.store import mapping
 from recordkit.store.index import Places
+from recordkit.store.labels import dropped_error
 from recordkit.store.shard import Shard
 
 
 class Refresh:
     """One look at the disk. ``problems`` names the damage that it has worked around."""
 
-    def __init__(self, skips_damaged: bool) -> None:
+    def __init__(self, skips_damaged: bool, catches_up: bool = True) -> None:
         self.problems: list[str] = []
-        self._skips_damaged = skips_damaged
+        self._skips_damaged, self._catches_up = skips_damaged, catches_up
 
     def of_recording(self, places: Places, path: Path) -> Places:
         """New episodes go to the end."""
@@ -59,11 +60,13 @@ class Refresh:
 
     def _copies_of(self, shard: Shard) -> list[Shard]:
         folder, start = shard.path.parent, f"{fmt.original_name(shard.path)}~"
-        names = (name for name in shard_names(folder) if name.startswith(start))
+        names = (
+            it for it in (shard_names(folder) if folder.is_dir() else ()) if it.startswith(start)
+        )
         return list(filter(None, (self._open(folder / name) for name in names)))
 
     def _again(self, old: Shard) -> Shard | None:
-        if old.is_closed or old.is_as_it_was():
+        if old.is_closed or not self._catches_up or old.is_as_it_was():
             self._note_losses(old)
             return old
         new = self._open(old.path)
@@ -99,3 +102,14 @@ def _without_gone(shards: list[Shard | None], numbers: Array, rows: Array) -> Pl
     is_kept = is_there[numbers]
     renumbered = (is_there.cumsum() - 1)[numbers[is_kept]]
     return Places(list(filter(None, shards)), renumbered, rows[is_kept])
+
+
+def followed(places: Places) -> Places:
+    """The same episodes where they are now, if all were spared when their shards were dropped."""
+    gone = [shard for shard, _, _ in places.by_shard() if not os.path.isdir(shard.path)]
+    if not gone:
+        return places
+    found = Refresh(skips_damaged=False, catches_up=False).of_selection(places)
+    if len(found) < len(places):
+        raise dropped_error(gone[0].path)
+    return found

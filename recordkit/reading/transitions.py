@@ -10,10 +10,12 @@ import numpy as np
 import torch
 
 from recordkit._util.dtypes import TRAJECTORY, Array, Key, blanked, key_name, key_names
-from recordkit.errors import InputError
+from recordkit.errors import FormatError, InputError
 from recordkit.reading.blocks import BLOCK_STEPS, Block, Coverage, block_steps, coverage
 from recordkit.reading.header import find_group
+from recordkit.reading.refreshing import followed
 from recordkit.reading.tensordicts import mask_key, nest, to_torch
+from recordkit.store.index import StepIndex
 
 if TYPE_CHECKING:
     from tensordict import TensorDictBase
@@ -112,6 +114,24 @@ class Transitions:
 
     def leaves(self, block: Block, only: Key = ()) -> dict[Key, Array]:
         """The steps' arrays by key: all, or those of the key or group ``only``."""
+        try:
+            return self._leaves(block, only)
+        except FormatError:
+            if not self._follow():
+                raise
+        return self._leaves(self.block(block._positions), only)
+
+    def _follow(self) -> bool:
+        """Whether any of the episodes, spared by a budget, has had to be found in another shard."""
+        old, new = self.index.places, followed(self.index.places)
+        self.index = self.index if new is old else StepIndex(new)
+        return new is not old
+
+    def __getstate__(self) -> dict[str, Any]:
+        self._follow()
+        return vars(self)
+
+    def _leaves(self, block: Block, only: Key) -> dict[Key, Array]:
         found = {}
         for key in self.keys:
             if key[: len(only)] == only:

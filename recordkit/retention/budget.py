@@ -12,6 +12,8 @@ from recordkit.retention.stock import (
     spared_episodes,
     take_stock,
 )
+from recordkit.store.format import original_name
+from recordkit.store.shard import Shard
 
 # The rest is for what the writers add before one of them looks again.
 _FILLED_SHARE = 0.95
@@ -22,6 +24,11 @@ class Room(NamedTuple):
 
     writers: int = 1
     is_full: bool = False
+
+
+def _is_exported(shard: Shard) -> bool:
+    """A user has chosen those episodes, to keep them."""
+    return shard.id_stem != original_name(shard.path)
 
 
 def make_room(home: Path, max_bytes: int) -> Room:
@@ -40,7 +47,7 @@ def make_room(home: Path, max_bytes: int) -> Room:
             if not item.is_shard:
                 safe_clips = spared_clips(home, items) if safe_clips is None else safe_clips
                 total -= 0 if item.path in safe_clips else drop_clip(home, item, "max_bytes")
-            elif shard := open_shard(item.path):
+            elif (shard := open_shard(item.path)) and not _is_exported(shard):
                 total -= drop_episodes(home, item, shard, spared_episodes, "max_bytes")
     lasting = total - sum(item.nbytes for item in live)
     writers = max(sum(item.is_shard for item in live), 1)

@@ -63,7 +63,7 @@ def drop_episodes(
         copies.mkdir(parents=True)
         places = Places.within(shard, is_kept.nonzero()[0])
         copy_episodes(places, copies, shard.schema, None, lambda done: None, durable=True)
-        freed = item.nbytes - Folder(copies).size()
+        freed = max(item.nbytes - Folder(copies).size(), 0)
         for copy in list(copies.iterdir()):
             for file in copy.iterdir():
                 os.utime(file, (item.time, item.time))

@@ -50,17 +50,19 @@ def _recordings_of(home: Path) -> list[Path]:
 
 
 def take_stock(home: Path) -> list[Item]:
-    """Oldest first. Links are passed over, so nothing outside ``home`` is among them."""
+    """Oldest first. Links, and videos that no logger has put there, are passed over."""
     items = []
     for recording in _recordings_of(home):
         for folder in shard_folders(recording):
             with suppress(FileNotFoundError):
                 items += [] if folder.is_symlink() else [_shard_item(folder)]
-    videos = home / "videos"
+    videos, logged = home / "videos", {home / file for file in stored_files(home)}
     for parent, _, names in () if videos.is_symlink() else os.walk(videos):
         for path in (Path(parent, name) for name in names):
             with suppress(FileNotFoundError):
-                items += [_clip_item(path)] if path.suffix in (".mp4", ".pt", RAW_SUFFIX) else []
+                is_ours = path in logged or is_partial(path)
+                if is_ours and path.suffix in (".mp4", ".pt", RAW_SUFFIX):
+                    items.append(_clip_item(path))
     return sorted(items, key=lambda item: (item.time, item.path))
 
 

@@ -53,6 +53,10 @@ class Counter:
         live = (method() for each in self._readers if (method := each()) is not None)
         return Position(*map(max, zip(self._saved, *live, strict=True)))
 
+    @property
+    def has_moved(self) -> bool:
+        return bool(self._readers) and not self._is_released and self.position() != self.origin
+
     def save(self, told: Position | None = None) -> None:
         """``told`` is the position of a writer in another process."""
         with self._lock:
@@ -147,12 +151,18 @@ def join(
     """Start to count. ``derive`` works out from the data where a tag with no count has stopped."""
     folder = run / FOLDER
     folder.mkdir(parents=True, exist_ok=True)
+    # One of this process that has stepped already came before, even if it was never closed.
+    earlier = [it for it in list(_counters) if it.run == run and it.has_moved and tag is not None]
+    for counter in earlier:
+        counter.save()
+    passed = {it._entry.path for it in earlier if isinstance(it, FileCounter)}
     with locked(folder / "turn.lock"):
         everyone = list(_entries(run))
         own = [each for each in everyone if each.tag == tag]
         dead = [each for each in own if not is_held(each.lock_path)]
         since = 0 if tag is None else time.time() - TOGETHER_SECONDS
         peers = [each for each in own if each not in dead and each.started > since]
+        peers = [] if any(each.path in passed for each in peers) else peers
         stopped, started = None, time.time()
         if peers:
             origin, started = peers[0].origin, peers[0].started

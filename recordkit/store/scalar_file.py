@@ -16,6 +16,7 @@ from recordkit.errors import FormatError, warn
 
 ROW = b"%d,%a\n"
 _OUR_ROW = re.compile(rb"-?\d+,-?(\d+\.\d+(e[-+]\d\d+)?|\de[-+]\d\d+|nan|inf)")
+_START_OF_ROW = re.compile(rb"-?\d*(,[-+.\deinaf]*)?")
 _TAIL_BYTES = 1 << 16
 _UTF_16 = (b"\xff\xfe", b"\xfe\xff")
 _ROW = np.dtype([("step", np.int64), ("value", np.float64)])
@@ -33,7 +34,7 @@ def _cut_bytes(tail: bytes, is_ours: bool, is_running: bool) -> int:
     if b"\0" in last:
         return len(last)
     is_by_program = is_ours or any(row.endswith(b".0") for row in rows)
-    if not (is_by_program and all(map(_OUR_ROW.fullmatch, rows))):
+    if not (is_by_program and _START_OF_ROW.fullmatch(last) and all(map(_OUR_ROW.fullmatch, rows))):
         return 0
     return 0 if _OUR_ROW.fullmatch(last) and not (is_ours and is_running) else len(last)
 
@@ -54,7 +55,10 @@ def remove_cut_row(path: Path, is_ours: bool, is_running: bool) -> None:
 
 def last_step(path: Path) -> int | None:
     """The highest among the last whole rows."""
-    return max(map(int, re.findall(rb"(?m)^(-?\d{1,18}),[^\0\n]+$", _tail(path))), default=None)
+    return max(
+        map(int, re.findall(rb"(?:^|[\r\n])(-?\d{1,18}),[^\0\r\n]+(?![^\r\n])", _tail(path))),
+        default=None,
+    )
 
 
 def read_scalars(

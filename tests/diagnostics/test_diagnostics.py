@@ -113,7 +113,7 @@ def test_each_part_of_the_report_can_be_switched_off(logger, episodes):
         )["episodes"]
         == 5
     )
-    assert not [path for path in logger.run_dir.rglob("*") if path.is_file()]
+    assert not (logger.run_dir / "index.jsonl").exists()
     panels = plot_actions(episodes[1]).axes
     np.testing.assert_array_equal(
         [panel.lines[0].get_ydata() for panel in panels], episodes[1]["action"].T

@@ -101,7 +101,9 @@ def test_a_row_that_a_crash_has_cut(logger, tail):
     assert points(logger.run_dir, "x") == [(9000, 0.5), (10000, 1)]
 
 
-@pytest.mark.parametrize("text", ["0,0.5\n1,2.0", "0,0.5\r\n1,2", "step,value\n0,0.5\n1,2"])
+@pytest.mark.parametrize(
+    "text", ["0,0.5\n1,2.0", "0,0.5\r\n1,2", "0,0.5\r1,2", "step,value\n0,0.5\n1,2"]
+)
 def test_a_file_saved_by_hand_without_its_last_newline(logger, text):
     logger.log_scalar("x", 0.5), logger.close()
     (logger.run_dir / "scalars/x.csv").write_bytes(text.encode())

@@ -138,10 +138,19 @@ def test_workers_that_start_together_start_from_one_point(tmp_path, capfd, monke
     assert len(list(tmp_path.glob("run/.counts/*.json"))) <= 12
 
 
+def test_envs_that_follow_each_other_and_are_never_closed(logger):
+    for _ in range(3):
+        env = record(GymPainted(5), logger, video=False)
+        env.reset(), [env.step(0) for _ in range(5)]
+    logger.close()
+    assert sorted(steps_of(logger.run_dir)) == [5, 10, 15]
+
+
 def test_a_worker_that_comes_late_joins_where_the_others_are(logger, monkeypatch):
     monkeypatch.setattr("recordkit.store.counts.TOGETHER_SECONDS", 0)
     early = record(GymPainted(5), logger, video=False)
     early.reset(), [early.step(0) for _ in range(5)], early.dump()
+    recordkit.store.counts._counters.clear()  # As if it were in another process.
     train(logger, 5, video=False)
     assert starts(logger.run_dir) == [(0, 0), (1, 5)]
 
@@ -189,7 +198,8 @@ def test_an_evaluation_lands_at_the_latest_step(tmp_path, service):
         == [step for _, step in starts(folder, "eval")]
     )
     assert [step for step, _ in open_run(folder).clips("eval")] == [6, 12, 500]
-    assert not open_run(folder).restarts
+    logger.close(), train(folder, 5, tag="eval", global_step="latest")
+    assert steps_of(folder, "eval/return")[-1] == 500 and not open_run(folder).restarts
 
 
 def test_a_run_that_has_no_counts_goes_on_from_its_data(tmp_path):

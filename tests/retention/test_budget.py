@@ -3,6 +3,7 @@
 import multiprocessing
 import os
 import random
+import warnings
 
 import numpy as np
 import pytest
@@ -29,6 +30,8 @@ from tests.support.truth import assert_painted, recording
 
 ROLLING = {"max_bytes": 300_000, "on_full": "drop_oldest"}
 FORK = multiprocessing.get_context("fork")
+# So small a budget makes chunks of a few steps.
+pytestmark = pytest.mark.filterwarnings("ignore:The env is waiting")
 
 
 def size(run):
@@ -154,7 +157,11 @@ def test_labelled_episodes_and_flight_recordings_are_spared_and_a_reader_carries
     live = recording(run)
     live[3].label(by="reader"), live[4].label(by="nobody"), live[4].label(by=None)
     first, ids, chosen = live[0], [live[1].id, live[3].id], live[1:5]
+    held, spared = live[3], live.where("by")
+    dataset = spared.dataset(30, keys=["observation"])
     episodes_of(env, 150), env.close()
+    assert dataset[1]["observation"][-1].tolist() == held["observation"][-1].tolist() == [0, 3, 29]
+    spared.label(more=1), held.label(more=None), spared[0].label(more=None)
     assert live.summary()["length"].tolist() == [30] * 5
     for stale in (lambda: first["action"], lambda: first.label(late=True)):
         with pytest.raises(FormatError, match="has been dropped"):
@@ -219,8 +226,9 @@ def test_a_plain_folder_and_clips_alone(tmp_path):
 
 def test_recording_stops_when_all_that_is_left_is_spared(tmp_path):
     env = record(GymPainted(30), tmp_path, video=False, **ROLLING)
-    with pytest.warns(RecordkitWarning, match="all that is left is spared"):
+    with warnings.catch_warnings(record=True, action="always") as caught:
         episodes_of(env, 200, lambda number: recordkit.label(env, task="push")), env.close()
+    assert sum("all that is left is spared" in str(each.message) for each in caught) == 1
     assert size(tmp_path) < 330_000 and recording(tmp_path)[0].number == 0
 
 
@@ -239,6 +247,24 @@ def test_a_kill_in_the_middle_of_a_drop_loses_no_labelled_episode(tmp_path, monk
     assert [(each.number, each.labels) for each in assert_painted(tmp_path)] == [
         (4, {"good": True})
     ]
+
+
+def test_a_label_stays_with_an_episode_that_outgrows_its_shard(tmp_path):
+    env = record(GymPainted(2500), tmp_path, video=False, **ROLLING)
+    with warnings.catch_warnings(action="ignore"):
+        episodes_of(env, 6, lambda number: number or recordkit.label(env, good=True)), env.close()
+    parts = recording(tmp_path).where("good")
+    assert len(parts) > 1 and [step for each in parts for step in each.steps] == list(range(2500))
+
+
+def test_a_users_own_videos_and_exports_are_left_alone(tmp_path):
+    play(record(GymPainted(3), tmp_path, when=None), 9)
+    recordkit.export(recording(tmp_path)[:1], tmp_path / "episodes/keepers", "recording")
+    (tmp_path / "videos/policy.pt").write_bytes(b"mine")
+    make_room(tmp_path, 1)
+    assert [path.name for path in (tmp_path / "videos").iterdir()] == ["policy.pt"]
+    assert len(open_recording(tmp_path / "episodes/keepers")) == 1
+    assert "3 episodes" in cli("info", tmp_path).stdout.partition("dropped")[2]
 
 
 def test_mistakes(tmp_path):

@@ -132,7 +132,13 @@ class RecordVideo(_Recording):
         **options: Any,
     ) -> None:
         options = with_triggers(options, episode_trigger, step_trigger, video_length)
-        factory = clip_recorder(logger_for(logger), tag, in_keys, info_keys=info_keys, **options)
+        factory = clip_recorder(
+            logger_for(logger, options.get("global_step")),
+            tag,
+            in_keys,
+            info_keys=info_keys,
+            **options,
+        )
         self._start(env, factory, prefers_render=in_keys is None, autoreset=autoreset)
 
     def close(self, **kwargs: Any) -> None:
@@ -207,7 +213,9 @@ class RecordStats(_Recording):
         selection = Selection(
             envs, global_step=global_step, info_keys=info_keys, start_step=start_step
         )
-        factory = stats_recorder(logger_for(logger), tag, selection, reward_keys, window)
+        factory = stats_recorder(
+            logger_for(logger, global_step), tag, selection, reward_keys, window
+        )
         more = [reward_keys] if isinstance(reward_keys, str) else reward_keys
         self._start(env, factory, more_info=more, autoreset=autoreset)
 

@@ -2,7 +2,7 @@
 
 from __future__ import annotations
 
-from dataclasses import dataclass
+from dataclasses import dataclass, replace
 
 import numpy as np
 
@@ -36,6 +36,8 @@ class RunningLabels:
         # For each lane: the id of its latest stored episode, its row in a starts table, and whose.
         self._stored, self._rows = np.full(count, -2), np.zeros(count, np.int64)
         self._writers = np.full(count, None)
+        # What has been written for running episodes, in case they go on in another shard.
+        self._written: list[_Waiting] = []
 
     def add(self, lanes: Array, env_step: int, labels: Changes) -> None:
         """``env_step`` is that of the coming step. Every row before it has been seen."""
@@ -44,6 +46,7 @@ class RunningLabels:
         stored = lanes[is_stored]
         for writer in set(self._writers[stored]):
             writer.label(self._rows[stored[self._writers[stored] == writer]].tolist(), labels)
+        self._note_written(labels, ids[is_stored])
         if not is_stored.all():
             self._waiting.append(
                 _Waiting(labels, env_step, lanes[ids < 0], ids[~is_stored & (ids >= 0)])
@@ -84,7 +87,17 @@ class RunningLabels:
         for each in self._waiting:
             if (is_meant := np.isin(ids, each.ids)).any():
                 writer.label(rows[is_meant].tolist(), each.labels)
+                self._note_written(each.labels, ids[is_meant])
                 each.ids = np.setdiff1d(each.ids, ids)
+
+    def _note_written(self, labels: Changes, ids: Array) -> None:
+        """Only the latest value of a name counts, so labelling at every step takes no memory."""
+        for each in self._written:
+            is_live = np.isin(each.ids, self._running)
+            is_replaced = np.isin(each.ids, ids) & (each.labels.keys() <= labels.keys())
+            each.ids = each.ids[is_live & ~is_replaced]
+        self._written = [each for each in self._written if len(each.ids)]
+        self._written.append(_Waiting(labels, 0, ids[:0], ids))
 
     def may_label(self, writer: ShardWriter) -> bool:
         """Whether a label that came now could be for an episode in this shard."""
@@ -92,4 +105,7 @@ class RunningLabels:
 
     def forget_shard(self, writer: ShardWriter) -> None:
         is_its = self._writers == writer
+        going_on = self._stored[is_its & (self._stored == self._running)]
+        again = (replace(each, ids=np.intersect1d(each.ids, going_on)) for each in self._written)
+        self._waiting[:0] = [each for each in again if len(each.ids)]
         self._stored[is_its], self._writers[is_its] = -2, None

@@ -146,7 +146,7 @@ class EpisodeRecorder(RolloutRecorder[EpisodeSink]):
             "episode_keys= and episode_envs=). on_full='drop_oldest' keeps the latest instead."
             if self.options.on_full == "stop"
             else "since all that is left is spared: labelled episodes and flight recordings. "
-            "`recordkit prune --no-spare` deletes those."
+            "`recordkit prune --no-spare` deletes those. Then start the job again."
         )
         self.inbox.warn_once(
             "budget",

@@ -212,8 +212,8 @@ class EpisodeSink(Sink):
             self._inbox.warn_once(
                 "split",
                 "An episode has outgrown its shard, so it goes on in a new one, where it appears "
-                "again as a thinned episode. No step is lost. A larger max_bytes, if there is one, "
-                "or fewer sub-envs allow longer episodes.",
+                "again as a thinned episode. A larger max_bytes, if there is one, or fewer "
+                "sub-envs allow longer episodes.",
             )
         elif old.is_in_use:
             return
