@@ -34,10 +34,12 @@ class Lock:
             pass
         return True
 
-    def release(self) -> None:
+    def release(self, *, remove: bool = False) -> None:
         if self._pid == os.getpid():
             with suppress(OSError):  # Its folder may have been deleted.
                 self._lock.release()
+                if remove:
+                    os.unlink(self._lock.lock_file)
 
 
 @contextmanager

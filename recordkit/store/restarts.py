@@ -34,7 +34,10 @@ def read_restarts(run: Path) -> list[Restart]:
     for line in read_lines(run / RESTARTS):
         match line:
             case {"time": float(at), "step": int(step), "tag": tag, "sizes": dict(sizes)}:
-                if tag is None or not restarts or str(tag) in restarts[-1].tags:
+                is_again = (
+                    restarts and str(tag) in restarts[-1].tags and sizes != restarts[-1].sizes
+                )
+                if tag is None or not restarts or is_again:
                     counted = {name: size for name, size in sizes.items() if type(size) is int}
                     restarts.append(Restart(at, step, counted))
                 if tag is not None:

@@ -50,7 +50,7 @@ class ShardWriter:
         self._files = files
         self._compresses = compresses
         self._durable = durable
-        self._is_live = live
+        self._is_live, self._is_closed = live, False
         self._claim: Lock | None = None
         self._compressor = zstandard.ZstdCompressor(level=1, write_checksum=True)
         self._columns: dict[tuple[str, Key], fmt.Column] = {}
@@ -247,7 +247,7 @@ class ShardWriter:
 
     def release(self) -> None:
         if self._claim is not None:
-            self._claim.release()
+            self._claim.release(remove=self._is_closed)
 
     @property
     def commit_bytes(self) -> int:
@@ -290,7 +290,7 @@ class ShardWriter:
             self.pending_bytes -= len(lines)
         line = fmt.commit_line({"closed": closed, "files": self._written})
         self._files.write(f"{self.name}/{fmt.COMMITS}", self._log_size, [line], self._durable)
-        self._log_size += len(line)
+        self._log_size, self._is_closed = self._log_size + len(line), closed
 
     def _write(self, name: str, pieces: list[Any]) -> None:
         size, crc = self._written.get(name, (0, 0))

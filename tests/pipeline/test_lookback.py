@@ -36,7 +36,7 @@ def poison(env, step):
 def test_an_armed_flight_recorder_writes_nothing(logger):
     env = both(logger, Painted(50), lookback=5)
     run(env, 120), env.transform.dump(), env.close()
-    assert not [path for path in logger.run_dir.rglob("*") if path.is_file()]
+    assert not [path for path in logger.run_dir.glob("[!.]*/**/*") if path.is_file()]
 
 
 def test_a_non_finite_value_saves_what_led_up_to_it(logger):

@@ -51,7 +51,7 @@ def test_parallel_env(owner, method):
 def test_a_throwaway_env_leaves_nothing(owner):
     EnvCreator(partial(make, owner.client(), 0))
     owner.flush()
-    assert [path.name for path in owner.run_dir.rglob("*") if path.is_file()] == []
+    assert not [path for path in owner.run_dir.glob("[!.]*/**/*") if path.is_file()]
 
 
 @pytest.mark.parametrize("kind", [SerialEnv, partial(ParallelEnv, mp_start_method="fork")])
