@@ -21,6 +21,8 @@ from recordkit.store.histogram import Histogram
 from recordkit.store.run_folder import recording_folder
 from recordkit.video.clip import Clip, UsersClip
 
+_NUMBERS = frozenset((float, int))
+
 
 class Logger(Backend, metaclass=ServiceSwitch):
     """Logs one run. To add a backend, implement ``write_scalars`` and any other ``write_*``.
@@ -43,9 +45,10 @@ class Logger(Backend, metaclass=ServiceSwitch):
     _keeps_raw_video = False
 
     def _submit(self, record: records.Record) -> Any:
-        with self._lock:
-            if not self._writes():
-                return None
+        if self._is_closed or self._is_copy or self._is_muted:
+            with self._lock:
+                if not self._writes():
+                    return None
         result = _TAKERS[type(record)](self, record)
         if self._inbox.has_news:
             self._inbox.deliver()
@@ -55,13 +58,21 @@ class Logger(Backend, metaclass=ServiceSwitch):
         name, value, step, options = record
         if options:
             _refuse_unknown(options)
-        self._log_scalars({name: value}, step)
+        if self._axes.is_used:
+            self._log_scalars({name: value}, step)
+            return
+        with self._lock:
+            self._write_points(
+                [(name, float(value), self._default_steps.take("scalars", name, step))]
+            )
 
     def _take_metrics(self, record: records.Metrics) -> None:
         flat, step, options = record
         if options:
             _refuse_unknown(options)
-        scalars = {name: each for name, each in flat.items() if not isinstance(each, Histogram)}
+        scalars: Any = flat
+        if not _NUMBERS.issuperset(map(type, flat.values())):
+            scalars = {name: it for name, it in flat.items() if not isinstance(it, Histogram)}
         if self._is_written_for_torchrl:
             for name, value in scalars.items():
                 self.log_scalar(name, value, step=step)

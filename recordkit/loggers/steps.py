@@ -39,10 +39,8 @@ class Steps:
         return step
 
     def points(self, scalars: dict[str, float], step: int | None) -> list[Point]:
-        points = []
-        for name, value in scalars.items():
-            points.append((name, float(value), self.take("scalars", name, step)))
-        return points
+        take = self.take
+        return [(name, float(it), take("scalars", name, step)) for name, it in scalars.items()]
 
     def count_into(self, counter: Counter) -> None:
         self._counter, self._is_saving = counter, False

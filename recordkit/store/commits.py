@@ -14,6 +14,16 @@ from recordkit.errors import FormatError
 from recordkit.store import format as fmt
 
 _FILE_NAME = re.compile(r"header\.json|keys\.jsonl|(starts|steps|ends)\.bin|[0-9]{1,5}\.(bin|idx)")
+_SHORT_LOG_BYTES = 1 << 14
+
+
+def read_start(path: str, size: int) -> bytes:
+    """Up to ``size`` bytes. Not through ``open``, which costs more than a small read does."""
+    file = os.open(path, os.O_RDONLY | getattr(os, "O_BINARY", 0))
+    try:
+        return os.read(file, size)
+    finally:
+        os.close(file)
 
 
 def last_commit(shard: Path) -> tuple[dict[str, Any], list[str]]:
@@ -49,7 +59,11 @@ def _size(path: str) -> int:
 
 
 def _newest_first(log: str) -> Iterator[dict[str, Any]]:
-    if not _size(log):
+    if not (size := _size(log)):
+        return
+    if size < _SHORT_LOG_BYTES:  # Reading it is quicker than mapping it.
+        lines = read_start(log, size).split(b"\n")[:-1]
+        yield from filter(None, (fmt.parse_commit(line + b"\n") for line in reversed(lines)))
         return
     with open(log, "rb", buffering=0) as file:
         end = os.fstat(file.fileno()).st_size

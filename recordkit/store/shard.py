@@ -5,10 +5,10 @@ from __future__ import annotations
 import functools
 import json
 import os
-from collections.abc import Iterator, Mapping, Sequence
+from collections.abc import Iterator
 from contextlib import contextmanager
 from pathlib import Path
-from typing import Any, NamedTuple
+from typing import Any
 
 import numpy as np
 import zstandard
@@ -18,7 +18,8 @@ from recordkit._util.dtypes import FLAGS, Array, Key, key_name
 from recordkit.errors import FormatError
 from recordkit.store import format as fmt
 from recordkit.store import mapping
-from recordkit.store.commits import last_commit
+from recordkit.store.commits import last_commit, read_start
+from recordkit.store.declarations import checked_ids, declarations
 from recordkit.store.labels import Labels, dropped_error
 
 Rows = range | Array
@@ -46,44 +47,13 @@ def as_range(rows: Array) -> Rows:
     return rows
 
 
-def _checked_ids(ids: dict[str, Any], count: int) -> tuple[str, Array]:
-    stem, numbers = ids["stem"], np.array(ids["numbers"])
-    is_listed = numbers.ndim == 1 and numbers.dtype.kind == "i" and len(numbers) >= count
-    # Exports name files after ids.
-    if not (is_listed and isinstance(stem, str) and not set(stem) & set("/\\\0")):
-        raise ValueError("its ids don't name its episodes")
-    return stem, numbers
-
-
-class _Declarations(NamedTuple):
-    columns: Mapping[tuple[str, Key], fmt.Column]
-    groups: Mapping[Key, dict[str, Any]]
-    layouts: Sequence[frozenset[int]]
-
-
-@functools.lru_cache(maxsize=32)
-def _declarations(text: bytes) -> _Declarations:
-    """The shards of a recording mostly have the same keys, so these are parsed once."""
-    columns, groups, layouts = {}, {}, []
-    for entry in map(json.loads, text.splitlines()):
-        if "layout" in entry:
-            layouts.append(frozenset(entry["columns"]))
-        elif "group" in entry:
-            groups[tuple(entry["group"])] = entry
-        else:
-            entry.update(key=tuple(entry["key"]), shape=tuple(entry["shape"]))
-            column = fmt.Column(**entry)
-            columns[column.table, column.key] = column
-    return _Declarations(columns, groups, layouts)
-
-
 class Shard:
     """The tables and columns of one shard. Its files are mapped when they are first read."""
 
     def __init__(self, path: Path) -> None:
         self.path = path
         self.header: dict[str, Any] = {}
-        self.columns, self.groups, self._layouts = _declarations(b"")
+        self.columns, self.groups, self._layouts = declarations(b"")
         self._folder = os.fspath(path)
         self._tables: dict[str, Array] = {}
         self._sources: dict[Key, tuple[fmt.Column | None, ...]] = {}
@@ -99,7 +69,7 @@ class Shard:
                 self.header = dict(header)
             with self._parsing(fmt.KEYS):
                 keys = self._checked_text(fmt.KEYS) if fmt.KEYS in self.files else b""
-                parse = _declarations if len(keys) < _SMALL_BYTES else _declarations.__wrapped__
+                parse = declarations if len(keys) < _SMALL_BYTES else declarations.__wrapped__
                 self.columns, self.groups, self._layouts = parse(keys)
         elif any(problem.startswith(str(path / fmt.HEADER)) for problem in self.problems):
             raise FormatError(f"{self.problems[0]}, so nothing in this shard can be read.")
@@ -111,7 +81,7 @@ class Shard:
         self.id_stem, self._id_numbers = path.stem, None
         if (ids := self.header.pop("ids", None)) is not None:
             with self._parsing(fmt.HEADER):
-                self.id_stem, self._id_numbers = _checked_ids(ids, self.count["starts"])
+                self.id_stem, self._id_numbers = checked_ids(ids, self.count["starts"])
 
     def __reduce__(self) -> tuple[Any, ...]:
         return Shard, (self.path,)
@@ -131,9 +101,7 @@ class Shard:
         return not self.problems and self._size_of_log() == self._log_size
 
     def _read_file(self, name: str, size: int) -> bytes:
-        """Not through pathlib, which costs more than reading a small file does."""
-        with open(f"{self._folder}/{name}", "rb", buffering=0) as file:
-            return file.read(min(size, os.fstat(file.fileno()).st_size))
+        return read_start(f"{self._folder}/{name}", size)
 
     def id_numbers(self, episodes: Any) -> Any:
         return episodes if self._id_numbers is None else self._id_numbers[episodes]
@@ -158,7 +126,9 @@ class Shard:
     def _first_look(self) -> tuple[bytes, dict[str, Any] | None]:
         """The header, before anything else, since a newer shard may differ in every other file."""
         try:
-            header = json.loads(text := self._read_file(fmt.HEADER, fmt.MAX_JSON_BYTES))
+            if len(text := self._read_file(fmt.HEADER, _SMALL_BYTES)) == _SMALL_BYTES:
+                text = self._read_file(fmt.HEADER, fmt.MAX_JSON_BYTES)
+            header = json.loads(text)
         except (FileNotFoundError, ValueError, RecursionError):
             return b"", None  # Still being created, or damaged, which its checksum will show.
         if not isinstance(header, dict) or header.get("format") != fmt.NAME:
@@ -204,20 +174,24 @@ class Shard:
         if name == "steps":
             return self._bytes("steps.bin").view(fmt.TABLES[name])
         if name not in self._tables:
-            file = f"{name}.bin"
-            if 0 < (size := self.files.get(file, [0])[0]) < _SMALL_BYTES:
-                with self._parsing(file):
-                    data = np.frombuffer(self._read_file(file, size), np.uint8, size)
-            else:
-                data = self._bytes(file)
-            self._tables[name] = data.view(fmt.TABLES[name])
+            self._tables[name] = self._read_table(name)
         return self._tables[name]
+
+    def _read_table(self, name: str) -> Array:
+        """Reading a small file is quicker than mapping it."""
+        file = f"{name}.bin"
+        if not 0 < (size := self.files.get(file, [0])[0]) < _SMALL_BYTES:
+            return self._bytes(file).view(fmt.TABLES[name])
+        try:
+            return np.frombuffer(self._read_file(file, size), fmt.TABLES[name], self.count[name])
+        except (FileNotFoundError, ValueError) as error:
+            raise self.damaged(file, "it has shrunk or gone since it was opened") from error
 
     @functools.cached_property
     def end_rows(self) -> Array:
         """For each episode its row in the ends table, or -1 if it is open."""
         episodes = self.table("ends")["episode"]
-        if len(episodes) and not 0 <= episodes.min() <= episodes.max() < self.count["starts"]:
+        if len(episodes) and episodes.view("<u8").max() >= self.count["starts"]:  # Or negative.
             raise self.damaged("ends.bin", "it names an episode that never started")
         rows = np.full(self.count["starts"], -1)
         rows[episodes] = np.arange(len(episodes))
@@ -234,10 +208,12 @@ class Shard:
         if len(ends) and (ends["end"].max() > fmt.CUT or ends["length"].min() < 0):
             raise self.damaged("ends.bin", "it has an unknown end or a negative length")
         self.table("starts")
-        if not len(running := (rows < 0).nonzero()[0]):
-            return found
-        for episode, *span in np.transpose([running, *self.spans(running)]).tolist():
-            steps = self.table("steps")[slice(*span)]
+        for episode in (rows < 0).nonzero()[0].tolist():
+            start = self.table("starts")[episode]
+            first, stride = int(start["row"]), int(start["stride"])
+            if not (0 <= first <= self.count["steps"] and stride):
+                raise self.damaged("starts.bin", f"episode {episode} lies outside the steps")
+            steps = self._steps_for_a_look[first::stride]
             # The last step is nearly always in the last row, so search backwards in blocks.
             stop, block = len(steps), 16
             while stop > 0:
@@ -247,7 +223,12 @@ class Shard:
                     found["total_reward"][episode] = own["total_reward"][-1]
                     break
                 stop, block = stop - block, min(block * 8, 1 << 20)
+        vars(self).pop("_steps_for_a_look", None)
         return found
+
+    @functools.cached_property
+    def _steps_for_a_look(self) -> Array:
+        return self._read_table("steps")
 
     def spans(self, episodes: Array) -> tuple[Array, Array, Array]:
         """The first row, stop and stride of the range in which each episode's steps lie."""

@@ -1,0 +1,44 @@
+"""Parses what a shard declares: its columns, groups and layouts, and its episodes' ids."""
+
+from __future__ import annotations
+
+import functools
+import json
+from collections.abc import Mapping, Sequence
+from typing import Any, NamedTuple
+
+import numpy as np
+
+from recordkit._util.dtypes import Array, Key
+from recordkit.store import format as fmt
+
+
+def checked_ids(ids: dict[str, Any], count: int) -> tuple[str, Array]:
+    stem, numbers = ids["stem"], np.array(ids["numbers"])
+    is_listed = numbers.ndim == 1 and numbers.dtype.kind == "i" and len(numbers) >= count
+    # Exports name files after ids.
+    if not (is_listed and isinstance(stem, str) and not set(stem) & set("/\\\0")):
+        raise ValueError("its ids don't name its episodes")
+    return stem, numbers
+
+
+class Declarations(NamedTuple):
+    columns: Mapping[tuple[str, Key], fmt.Column]
+    groups: Mapping[Key, dict[str, Any]]
+    layouts: Sequence[frozenset[int]]
+
+
+@functools.lru_cache(maxsize=32)
+def declarations(text: bytes) -> Declarations:
+    """The shards of a recording mostly have the same keys, so these are parsed once."""
+    columns, groups, layouts = {}, {}, []
+    for entry in map(json.loads, text.splitlines()):
+        if "layout" in entry:
+            layouts.append(frozenset(entry["columns"]))
+        elif "group" in entry:
+            groups[tuple(entry["group"])] = entry
+        else:
+            entry.update(key=tuple(entry["key"]), shape=tuple(entry["shape"]))
+            column = fmt.Column(**entry)
+            columns[column.table, column.key] = column
+    return Declarations(columns, groups, layouts)
