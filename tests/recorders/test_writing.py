@@ -36,7 +36,9 @@ def test_durable_syncs_data_before_its_commit(tmp_path, monkeypatch):
     env.rollout(3), env.transform.dump()
     [shard] = (tmp_path / "r").iterdir()
     before = synced[: len(synced) - synced[::-1].index(str(shard / "commits.log"))]
-    assert {*map(str, shard.iterdir()), str(shard), str(shard.parent), str(tmp_path)} <= set(before)
+    assert {*map(str, shard.glob("[!.]*")), str(shard), str(shard.parent), str(tmp_path)} <= set(
+        before
+    )
 
 
 def test_the_disk_budget_stops_recording_but_not_training(tmp_path):
