@@ -232,8 +232,20 @@ class MLFlowLogger(LoggerWithId):
         for start in range(0, len(points), _BATCH):
             self._try(self._send_points, points[start : start + _BATCH])
         for entry in entries:
-            if "points" not in entry:
+            if "as" in entry:
+                self._try_artifact(entry)
+            elif "points" not in entry:
                 self._try(self._send_other, entry)
+
+    def _try_artifact(self, entry: Entry) -> None:
+        """Artifacts have a store of their own, whose failure must not hold up the curves."""
+        try:
+            self._try(self._send_other, entry)
+        except Exception as error:
+            self._check_server()
+            self._outbox.put(entry)
+            message = f"MLflow takes no files: {str(error)[:300]}. They wait in {self.run_dir}."
+            self._inbox.warn_once("artifacts", message)
 
     def _try(self, send: Callable[[Any], None], what: Any) -> None:
         """Only what may succeed later is raised, since it holds up all that follows."""

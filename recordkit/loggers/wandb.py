@@ -5,6 +5,7 @@ from __future__ import annotations
 import glob
 import os
 import sys
+import time
 from collections.abc import Mapping
 from importlib import metadata
 from pathlib import Path
@@ -80,11 +81,18 @@ class WandbLogger(RowLogger, LoggerWithId):
         wanted = self.id or os.environ.get("WANDB_RUN_ID") or saved
         if wanted in self._saved.get("former_ids", ()):
             wanted = saved
+        # W&B names a start's log by its second, and would write over one from the same second.
+        time.sleep(min(max(self._saved.get("started", 0) + 1 - time.time(), 0), 1))
         run = self._start_run(wanted, may_replace=wanted is not None and wanted == saved)
         self.id = run.id
         self._log_folder = os.path.relpath(Path(run.dir).parent, self.run_dir)
         unsent = [*self._saved.get("unsent", ()), *([] if run.disabled else [self._log_folder])]
-        self._remember(wandb_id=run.id, unsent=unsent, backend={"type": "wandb", "options": {}})
+        self._remember(
+            started=int(time.time()),
+            wandb_id=run.id,
+            unsent=unsent,
+            backend={"type": "wandb", "options": {}},
+        )
         if self._logs_packages:
             packages = {each.name: each.version for each in metadata.distributions() if each.name}
             python = {"version": sys.version, "executable": sys.executable}

@@ -39,6 +39,7 @@ def idle_server(tmp_path_factory):
 @pytest.fixture
 def server(idle_server, monkeypatch):
     monkeypatch.setattr("recordkit.loggers.outbox.RETRY_SECONDS", 0.05)
+    monkeypatch.setenv("MLFLOW_TRACKING_URI", idle_server.uri)  # MLflow 3.1 uploads by this alone.
     idle_server.start()
     return idle_server
 
@@ -198,6 +199,16 @@ def test_a_file_that_is_gone_or_outside_holds_nothing_up(server, tmp_path):
         count(logger, range(2)), logger.close()
     assert server.points(logger.id, "x") == counted(2)
     assert not list(server.artifacts.rglob(f"{logger.id}/**/a.txt"))
+
+
+def test_an_artifact_store_that_fails_holds_up_no_curve(server, tmp_path):
+    logger = MLFlowLogger("store", server.uri, log_dir=tmp_path)
+    logger._client.log_text = lambda *args: 1 / 0
+    with pytest.warns(RecordkitWarning, match="takes no files"):
+        logger.log_str("note", "a"), logger.flush(), count(logger, range(2)), logger.close()
+    assert server.points(logger.id, "x") == counted(2)
+    sync(logger.run_dir)
+    assert list(server.artifacts.rglob(f"{logger.id}/artifacts/texts/note/*.txt"))
 
 
 def test_closing_prints_nothing_that_a_windows_console_refuses(server, tmp_path):
