@@ -8,6 +8,7 @@ from typing import TYPE_CHECKING, Any
 from recordkit._util.public import public
 
 if TYPE_CHECKING:
+    from recordkit.adapters.again import run_again
     from recordkit.adapters.annotations import annotate, label
     from recordkit.adapters.loop import LoopRecorder
     from recordkit.adapters.one_line import record
@@ -25,6 +26,7 @@ if TYPE_CHECKING:
         InputError,
         RecordkitError,
         RecordkitWarning,
+        ReplayError,
         ServiceError,
     )
     from recordkit.formats.exporting import export
@@ -47,7 +49,9 @@ if TYPE_CHECKING:
     from recordkit.reading.episode import Episode
     from recordkit.reading.recording import Recording, Summary, open_recording
     from recordkit.reading.run import Run, open_run
-    from recordkit.replay.env import Divergence, ReplayEnv, find_divergence
+    from recordkit.replay.divergence import Divergence, find_divergence
+    from recordkit.replay.env import ReplayEnv
+    from recordkit.replay.film import film
     from recordkit.schedules import Every, Keep
     from recordkit.service.process import ProcessLogger
     from recordkit.service.ray import RayLogger
@@ -88,6 +92,7 @@ __all__ = [
     "RecordkitError",
     "RecordkitWarning",
     "ReplayEnv",
+    "ReplayError",
     "Run",
     "ServiceError",
     "Summary",
@@ -100,6 +105,7 @@ __all__ = [
     "annotate",
     "dump_all",
     "export",
+    "film",
     "find_divergence",
     "generate_exp_name",
     "get_logger",
@@ -110,6 +116,7 @@ __all__ = [
     "plot_dataset",
     "plot_reward_sources",
     "record",
+    "run_again",
     "watch_model",
 ]
 

@@ -20,6 +20,13 @@ class InputError(RecordkitError, ValueError):
     """An argument, or the env's data, cannot be recorded as it is."""
 
 
+class ReplayError(InputError):
+    """An episode cannot be drawn or restored. ``step`` and ``key`` are where a replay departed."""
+
+    step: int | None = None
+    key: Any = None
+
+
 class FormatError(RecordkitError, ValueError):
     """A folder or file is damaged, foreign, or from a newer release."""
 

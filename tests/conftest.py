@@ -11,6 +11,7 @@ os.environ.update(
     MPLBACKEND="agg",
     OMP_NUM_THREADS="1",
     RECORDKIT_QUIET="1",
+    RECORDKIT_CACHE=os.path.join(_scratch.name, "cache"),
     WANDB_MODE="offline",
     WANDB_SILENT="true",
     WANDB_ERROR_REPORTING="false",

@@ -3,7 +3,7 @@
 from __future__ import annotations
 
 import itertools
-from collections.abc import Iterator, Mapping
+from collections.abc import Mapping
 from typing import Any
 
 import numpy as np
@@ -15,12 +15,10 @@ from recordkit.capture.arrays import as_numpy
 from recordkit.errors import InputError
 from recordkit.pipeline.source import RESERVED
 from recordkit.pipeline.tape import Tape
+from recordkit.simulation.layers import layers
 from recordkit.store.labels import Changes, Label, checked_labels
 
-# What the libraries' wrappers call the env that they wrap, and their batches the list of sub-envs.
-_WRAPPED = frozenset(
-    ("_recordkit", "env", "_env", "venv", "_venv", "base_env", "aec_env", "_environment", "gym_env")
-)
+# What the libraries' batches call the list of their sub-envs.
 _SUB_ENVS = ("envs", "_envs")
 
 
@@ -82,10 +80,10 @@ def _mask(envs: Any, count: int) -> Array:
 
 def _reach(env: Any) -> tuple[set[Tape], list[Any]]:
     """The tapes of an env and of what it wraps, and its sub-envs if they are in this process."""
-    layers = list(_layers(env))
-    own = getattr(layers[-1], "__dict__", {})
+    chain = list(layers(env))
+    own = getattr(chain[-1], "__dict__", {})
     subs: list[Any] = next((own[name] for name in _SUB_ENVS if isinstance(own.get(name), list)), [])
-    return set(filter(None, map(Tape.find, layers))), subs
+    return set(filter(None, map(Tape.find, chain))), subs
 
 
 def _give(env: Any, leaves: Mapping[Key, Any]) -> bool:
@@ -97,19 +95,6 @@ def _give(env: Any, leaves: Mapping[Key, Any]) -> bool:
     batched = {key: for_each_env(value, (len(subs),)) for key, value in leaves.items()}
     shares = ({key: value[index] for key, value in batched.items()} for index in range(len(subs)))
     return any([_give(sub, share) for sub, share in zip(subs, shares, strict=True)])  # noqa: C419
-
-
-def _layers(env: Any) -> Iterator[Any]:
-    """By their own attributes, since a wrapper may pass any other name on, or to a worker."""
-    seen = set()
-    while env is not None and id(env) not in seen:
-        seen.add(id(env))
-        yield env
-        slots = (name for kind in type(env).__mro__ for name in vars(kind).get("__slots__", ()))
-        own: dict[str, Any] = {name: getattr(env, name, None) for name in slots if name in _WRAPPED}
-        own |= getattr(env, "__dict__", {})
-        own = own | own["_modules"] if "_modules" in own else own  # As a torch module has.
-        env = next((own[name] for name in own if name in _WRAPPED and own[name] is not None), None)
 
 
 def _checked(tape: Tape, key: Key, value: Any) -> Any:

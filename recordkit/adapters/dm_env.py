@@ -16,6 +16,7 @@ from recordkit.adapters.parts import Parts
 from recordkit.adapters.probe import LocalPeek, probe
 from recordkit.adapters.proxy import Adapter
 from recordkit.adapters.rendering import renderer
+from recordkit.adapters.tracking import tracker_for
 from recordkit.pipeline.source import Source
 
 
@@ -36,6 +37,7 @@ class DmEnv(Adapter):
             fps=facts.fps,
             render=renderer(env, _render) if hasattr(env, "physics") else None,
             prefers_render=parts.prefers_render and not has_cameras,
+            track=tracker_for(env, ()),
             description=description(env, facts, leaves[0].spaces, leaves[1].spaces),
         )
         self._feed = Feed(self._group, self._tape, source, leaves, Resetting("none"), ["discount"])

@@ -15,6 +15,7 @@ from recordkit.adapters.leaves import SpaceLeaves, ValueLeaves, as_flags, own_co
 from recordkit.adapters.parts import Parts
 from recordkit.adapters.rendering import one_picture
 from recordkit.adapters.rollouts import RolloutFeed
+from recordkit.adapters.tracking import EnvTracker
 from recordkit.capture.arrays import as_value
 from recordkit.errors import InputError, whole_number
 from recordkit.loggers.foreign import LoggerOrFolder
@@ -63,6 +64,7 @@ class LoopRecorder(GroupControls):
             may_lack_terminal=autoreset == "same_step",
             fps=options.get("fps") and options["fps"] * options.get("skip", 1),
             prefers_render=self._parts.prefers_render,
+            track=lambda state: EnvTracker((), batch, state),
             description=spaces_description(*spaces),
         )
         self._tape = Tape.of(self)

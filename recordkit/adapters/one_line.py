@@ -37,6 +37,9 @@ def record(env: Any, folder: LoggerOrFolder, *, tag: str = "train", **options: A
         on_full: ``"drop_oldest"`` instead holds the run's episodes and clips within ``max_bytes``.
         metadata: anything that JSON can hold, for ``episode.provenance["metadata"]``.
         names: a list of names by key, for its last axis or its values, or under ``"agents"``.
+        replay: False keeps no seed, random state or pose, so nothing can be drawn afterwards.
+        state: ``(get, set)``, where ``get(env)`` gives a simulator's state as arrays or tensors,
+            to keep at each step, and ``set(env, state)`` puts it back. See docs/replay.md.
         autoreset: ``"none"``, ``"same_step"`` or ``"next_step"``, if the env doesn't say.
         global_step: a function that returns the training step, or ``"latest"`` for the highest that
             the run has logged. By default the frames so far, which go on in a resumed run.

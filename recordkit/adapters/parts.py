@@ -14,11 +14,13 @@ from recordkit.loggers.csv import logger_for
 from recordkit.loggers.foreign import LoggerOrFolder, as_client
 from recordkit.pipeline.selection import GlobalStep, Selection, info_spellings
 from recordkit.recorders.budget import OnFull, check_budget
+from recordkit.recorders.episodes.options import check_replay
 from recordkit.recorders.episodes.recorder import episode_recorder
 from recordkit.recorders.group import Group
 from recordkit.recorders.stats import stats_recorder
 from recordkit.recorders.video.recorder import clip_recorder
 from recordkit.schedules import Every
+from recordkit.simulation.poses import State
 
 Trigger = Callable[[int], bool] | None
 _CLIP_SECONDS = 60
@@ -40,6 +42,8 @@ class RunOptions:
     on_full: OnFull = "stop"
     metadata: Mapping[str, Any] | None = None
     names: Mapping[Any, Sequence[str]] | None = None
+    replay: bool = True
+    state: State | None = None
     autoreset: Mode | None = None
     global_step: GlobalStep = "frames"
     start_step: int | None = None
@@ -49,6 +53,7 @@ class RunOptions:
 
     def __post_init__(self) -> None:
         checked_mode(self.autoreset)
+        check_replay(self.replay, self.state)
         check_budget(self.max_bytes, self.on_full)
         for name in ("video", "episodes", "stats"):
             if getattr(self, name) not in (True, False):
@@ -105,7 +110,8 @@ class Parts:
     def _episode_options(self) -> dict[str, Any]:
         options, keys = self.options, as_keys(self.options.episode_keys)
         info = [(each,) for name in self.info_keys for each in info_spellings(name)]
-        same = ("compress", "durable", "max_bytes", "on_full", "metadata", "names")
+        same: tuple[str, ...] = ("compress", "durable", "max_bytes", "on_full", "metadata", "names")
+        same += ("replay", "state")
         return {
             "tag": self.tag,
             "in_keys": [*keys, *info] if keys else None,

@@ -17,6 +17,7 @@ from recordkit.adapters.parts import Parts
 from recordkit.adapters.probe import LocalPeek, probe
 from recordkit.adapters.proxy import Adapter
 from recordkit.adapters.rendering import latest_picture, renderer
+from recordkit.adapters.tracking import tracker_for
 from recordkit.pipeline.rows import extended
 from recordkit.pipeline.source import RESERVED, Row, Source
 from recordkit.recorders.base import NOTHING
@@ -61,6 +62,7 @@ class _PettingZoo(Adapter):
             observation_keys=frozenset(FLAGS),
             render=None if facts.renderer == "none" else draw,
             prefers_render=parts.prefers_render,
+            track=tracker_for(env, ()),
         )
         self._source = replace(with_flags(source), reward_keys=(), action_keys=())
         self._agents: dict[Any, _Agent] = {}

@@ -127,6 +127,7 @@ class RolloutFeed:
         group, mode, keys = self._group, self._mode, frozenset(shapes)
         source = replace(
             with_flags(self._source),
+            track=None,
             observation_keys=keys,
             input_keys=keys,
             autoreset=mode or "unknown",

@@ -16,6 +16,7 @@ from recordkit.adapters.parts import Parts
 from recordkit.adapters.probe import Facts, LocalPeek, SubEnvPeek, probe
 from recordkit.adapters.proxy import Adapter
 from recordkit.adapters.rendering import latest_picture, one_picture, renderer
+from recordkit.adapters.tracking import tracker_for
 from recordkit.pipeline.source import Source
 
 _METHODS = ("get_action_meanings", "__str__")
@@ -39,6 +40,7 @@ class VecEnv(Adapter):
             render=None if facts.renderer == "none" else renderer(env.unwrapped, _render),
             prefers_render=parts.prefers_render,
             cameras=_gray_stacks(env, leaves[0]),
+            track=tracker_for(env, (env.num_envs,)),
             description=description(env, facts, leaves[0].spaces, leaves[1].spaces),
         )
         if self._group.video is not None:  # No VecEnv can be drawn before it resets.

@@ -18,7 +18,7 @@ _ALIGNMENT = 64
 # Columns below this size cross to the host together, whole. Larger ones go alone, as far as used.
 _SMALL_COLUMN = 1 << 20
 # What a Python object is taken to cost, since its size is not known in advance.
-_OBJECT_BYTES = 4096
+_OBJECT_BYTES, _SHARED_OBJECT_BYTES = 4096, 32
 
 
 class Field(NamedTuple):
@@ -27,11 +27,14 @@ class Field(NamedTuple):
     form: Form
     is_tensor: bool
     casts: bool = False
+    # Whether most rows have the very objects that the row before had.
+    is_shared: bool = False
 
     @property
     def nbytes(self) -> int:
         dtype = self.form.numpy_dtype
-        return math.prod(self.form.shape) * (_OBJECT_BYTES if dtype.hasobject else dtype.itemsize)
+        object_bytes = _SHARED_OBJECT_BYTES if self.is_shared else _OBJECT_BYTES
+        return math.prod(self.form.shape) * (object_bytes if dtype.hasobject else dtype.itemsize)
 
 
 @dataclass

@@ -13,7 +13,7 @@ from typing import Any
 import typer
 
 from recordkit._util.names import printable
-from recordkit.cli import convert, demo, inspect, label, upkeep
+from recordkit.cli import convert, demo, film, inspect, label, upkeep
 from recordkit.errors import RecordkitError, RecordkitWarning
 
 app = typer.Typer(
@@ -29,6 +29,7 @@ for command in (
     inspect.verify,
     inspect.view,
     label.label,
+    film.film,
     convert.export,
     convert.plot,
     upkeep.prune,

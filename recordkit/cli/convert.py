@@ -11,8 +11,9 @@ import typer
 
 from recordkit._util.dtypes import Array
 from recordkit._util.names import printable
+from recordkit._util.progress import progress_bar
 from recordkit.cli import shared
-from recordkit.cli.shared import Best, Ids, Where, Worst
+from recordkit.cli.shared import Best, Env, Ids, SizeOption, StateOption, Where, Worst
 from recordkit.errors import InputError, one_of
 from recordkit.formats import exporting as exports
 from recordkit.reading.recording import Recording
@@ -45,10 +46,13 @@ def export(
         list[str] | None, typer.Option(help="A key to compress. May be repeated.")
     ] = None,
     force: Force = False,
+    size: SizeOption = None,
+    env: Env = None,
+    state: StateOption = None,
 ) -> None:
     """Write chosen episodes as video, data or a new recording."""
     episodes = shared.choose(paths, where, best, worst, ids)
-    with shared.progress_bar("Exporting") as progress:
+    with progress_bar("Exporting") as progress:
         path = exports.export(
             episodes,
             output,
@@ -59,6 +63,8 @@ def export(
             keys=key or None,
             compress=compress or None,
             progress=progress,
+            size=shared.parsed_size(size),
+            **shared.drawing_options(env, state),
         )
     print(f"Wrote {len(episodes):,} episode(s) to {printable(str(path))}")
 
@@ -94,7 +100,7 @@ def plot(
     from recordkit.plots import charts as plots
     from recordkit.plots import dataset_map
 
-    with shared.progress_bar("Plotting") as progress:
+    with progress_bar("Plotting") as progress:
         if kind == "dataset":
             figure = dataset_map.plot_dataset(
                 path, samples=samples, seed=seed, allow_pickle=allow_pickle, progress=progress

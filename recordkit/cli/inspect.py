@@ -14,6 +14,7 @@ import typer
 
 from recordkit._util.dtypes import Array, key_name
 from recordkit._util.names import printable
+from recordkit._util.progress import progress_bar
 from recordkit.cli import shared
 from recordkit.cli.shared import Best, Json, PathArgument, Where, Worst, print_json, print_table
 from recordkit.errors import require
@@ -150,7 +151,7 @@ def _describe(folder: Path) -> dict[str, Any]:
             key_name(key): {"dtype": it.dtype, "shape": list(it.shape), "encoding": it.encoding}
             for shard in shards
             for (table, key), it in sorted(shard.columns.items())
-            if table != "ends"
+            if table != "ends" and key in shard.schema
         },
         "provenance": shards[0].header if shards else {},
     }
@@ -160,7 +161,7 @@ def verify(path: PathArgument, as_json: Json = False) -> None:
     """Check every committed byte, and that no clip is gone. Damage gives the exit code 1."""
     reports, runs = {}, find_indexed_runs(path)
     for folder in find_recordings(path) if runs else shared.recordings_in(path):
-        with shared.progress_bar("Verifying") as progress:
+        with progress_bar("Verifying") as progress:
             reports[folder] = checks.verify(folder, progress)
     has_recordings = bool(reports)
     for run in runs:
@@ -190,10 +191,12 @@ def view(
         str, typer.Option(help="Anyone who can reach this address can read PATH.")
     ] = "127.0.0.1",
     browser: Annotated[bool, typer.Option(help="Open the page.")] = True,
+    env: shared.Env = None,
+    state: shared.StateOption = None,
 ) -> None:
     """Browse episodes, clips and curves in a local page."""
     require("starlette", "viewer")
     require("uvicorn", "viewer")
     from recordkit.viewer.server import serve
 
-    serve(path, host, port, opens_browser=browser)
+    serve(path, host, port, opens_browser=browser, **shared.drawing_options(env, state))

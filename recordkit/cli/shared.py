@@ -4,15 +4,14 @@ from __future__ import annotations
 
 import json
 import math
-from collections.abc import Callable, Iterable, Iterator, Sequence
-from contextlib import contextmanager
+import re
+from collections.abc import Iterable, Sequence
 from pathlib import Path
 from typing import Annotated, Any
 
 import typer
 from rich import box
 from rich.console import Console
-from rich.progress import Progress
 from rich.table import Table
 from rich.text import Text
 
@@ -20,6 +19,7 @@ from recordkit._util.names import printable
 from recordkit.errors import InputError
 from recordkit.reading.folders import find_recordings
 from recordkit.reading.recording import Recording, open_recording
+from recordkit.simulation.named import Named
 
 PathArgument = Annotated[Path, typer.Argument(help="A recording, a run, or a folder of runs.")]
 Json = Annotated[bool, typer.Option("--json", help="Print JSON for scripts.")]
@@ -27,6 +27,31 @@ Where = Annotated[str, typer.Option(help="A query, such as 'return<0 and max(act
 Best = Annotated[int | None, typer.Option(min=1, help="Only the N highest returns.")]
 Worst = Annotated[int | None, typer.Option(min=1, help="Only the N lowest returns.")]
 Ids = Annotated[list[str] | None, typer.Option("--id", help="An episode's id. May be repeated.")]
+Env = Annotated[
+    str | None,
+    typer.Option("--env", help="module:function that makes the env, if the recording cannot."),
+]
+StateOption = Annotated[
+    str | None, typer.Option("--state", help="module:name of the (get, set) that was recorded.")
+]
+SizeOption = Annotated[
+    str | None, typer.Option("--size", help="HEIGHTxWIDTH of pictures that are drawn afterwards.")
+]
+
+
+def drawing_options(env: str | None, state: str | None) -> dict[str, Any]:
+    return {
+        "make_env": None if env is None else Named.of("--env", env),
+        "state": None if state is None else [Named.of("--state", state, at) for at in (0, 1)],
+    }
+
+
+def parsed_size(text: str | None) -> tuple[int, int] | None:
+    if text is None:
+        return None
+    if (found := re.fullmatch("([0-9]{1,9})(?:x([0-9]{1,9}))?", text)) is None:
+        raise InputError(f"Write --size as HEIGHTxWIDTH, such as 240x320, got {text!r}.")
+    return int(found[1]), int(found[2] or found[1])
 
 
 def recordings_in(path: Path) -> list[Path]:
@@ -93,11 +118,3 @@ def _cell(value: Any) -> Text:
     if isinstance(value, int | float):
         return Text(f"{value:,}" if isinstance(value, int) else f"{value:.6g}", justify="right")
     return Text(printable(str(value)))
-
-
-@contextmanager
-def progress_bar(description: str) -> Iterator[Callable[[float, float | None], None]]:
-    console = Console(stderr=True)
-    with Progress(console=console, transient=True, disable=not console.is_terminal) as bar:
-        task = bar.add_task(description, total=None)
-        yield lambda done, total: bar.update(task, completed=done, total=total)

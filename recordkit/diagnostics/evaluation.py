@@ -89,7 +89,11 @@ def log_evaluation(
         if actions and (key := _scores(shown, scores_key)):
             blank = ((at, np.zeros((1, 208, 3), np.uint8)) for at in range(shown.stored_steps + 1))
             frames = captioned(
-                shown, camera.pictures() if camera else blank, Overlay(probs=key), rate
+                shown,
+                camera.pictures() if camera else blank,
+                Overlay(probs=key),
+                rate,
+                bool(camera and camera.is_drawn),
             )
             _log_frames(logger, f"{tag}/actions", frames, rate, step)
         elif actions:

@@ -6,6 +6,7 @@ import os
 import shutil
 import tempfile
 from collections.abc import Iterable, Sequence
+from contextlib import closing
 from pathlib import Path
 from typing import Any
 
@@ -19,9 +20,11 @@ from recordkit.formats.npz import write_npz
 from recordkit.formats.pictures import write_pictures
 from recordkit.formats.tensordict import write_tensordict
 from recordkit.reading.cameras import OverlayOption, run_of
+from recordkit.reading.drawn import Drawing, MakeEnv, Size
 from recordkit.reading.episode import Episode
 from recordkit.reading.header import find_group
 from recordkit.reading.recording import Recording
+from recordkit.simulation.poses import State
 from recordkit.store.format import KeyInfo
 from recordkit.video.overlay import as_overlay
 
@@ -40,6 +43,9 @@ def export(
     keys: Sequence[Any] | None = None,
     compress: Sequence[Any] | None = None,
     progress: Progress | None = None,
+    make_env: MakeEnv | None = None,
+    state: State | None = None,
+    size: Size | None = None,
 ) -> Path:
     """Write episodes to ``output``, in bounded memory, and return its path.
 
@@ -52,9 +58,10 @@ def export(
             each.
         force: replace ``output`` if it exists.
         camera, overlay: for pictures.
+        make_env, state, size: for pictures that are drawn afterwards, as in ``Episode.camera``.
         keys: for data, the keys to write, each with its counterpart under ``"next"``.
         compress: for a recording, the keys to compress. By default, those that were.
-        progress: called with the episodes done and their total.
+        progress: called with the episodes done, a fraction while one is drawn, and their total.
     """
     is_one = isinstance(episodes, Episode | Recording)
     chosen = Recording.join([episodes] if is_one else episodes)  # type: ignore[list-item,arg-type]
@@ -70,7 +77,8 @@ def export(
         draft = Path(scratch, target.name)
         job = Job(chosen, schema, draft, target, progress or (lambda done, total: None))
         if format in _PICTURES:
-            write_pictures(job, format, camera, as_overlay(overlay))
+            with closing(Drawing(camera, make_env, state, size)) as drawing:
+                write_pictures(job, format, drawing, as_overlay(overlay))
         elif format == "recording":
             write_recording(job, compress and [find_group(key, schema) for key in compress])
         elif format == "minari":

@@ -6,6 +6,7 @@ import json
 from collections.abc import Callable, Iterator, Sequence
 from dataclasses import dataclass
 from pathlib import Path
+from typing import Any
 
 from recordkit._util.dtypes import Key, key_name
 from recordkit.errors import warn
@@ -14,7 +15,7 @@ from recordkit.reading.episode import Episode
 from recordkit.reading.recording import Recording
 from recordkit.store.format import KeyInfo
 
-Progress = Callable[[int, int], object]
+Progress = Callable[[Any, int], object]
 
 
 @dataclass(frozen=True)
@@ -27,7 +28,7 @@ class Job:
     target: Path
     progress: Progress
 
-    def report(self, done: int) -> None:
+    def report(self, done: float) -> None:
         self.progress(done, len(self.episodes))
 
     def one_by_one(self) -> Iterator[Episode]:

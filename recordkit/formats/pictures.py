@@ -7,12 +7,14 @@ from pathlib import Path
 
 from recordkit.errors import InputError
 from recordkit.formats.job import Job
+from recordkit.reading.cameras import Camera
+from recordkit.reading.drawn import Drawing
 from recordkit.video.clip import write_clip
 from recordkit.video.encoder import Encoding, Frame
 from recordkit.video.overlay import Overlay
 
 
-def write_pictures(job: Job, format: str, camera: str | None, overlay: Overlay | None) -> None:
+def write_pictures(job: Job, format: str, drawing: Drawing, overlay: Overlay | None) -> None:
     from PIL import Image
 
     from recordkit.video.gif import write_gif
@@ -29,14 +31,24 @@ def write_pictures(job: Job, format: str, camera: str | None, overlay: Overlay |
                 Image.fromarray(frame).save(path / f"{index:06d}.png", compress_level=1)
 
     if format != "png" and job.draft.suffix.lower() == f".{format}":
-        frames = (frame for each in job.one_by_one() for frame in each.frames(camera, overlay))
-        write(job.draft, _same_size(frames), job.episodes[0].camera(camera).fps)
+        cameras = (camera for _, camera in _cameras(job, drawing))
+        frames = (frame for camera in cameras for frame in camera.frames(overlay))
+        write(job.draft, _same_size(frames), drawing.camera(job.episodes[0]).fps)
         return
     job.draft.mkdir()
-    for number, episode in enumerate(job.one_by_one()):
-        chosen = episode.camera(camera)
-        name = f"{number:04d}_{episode.id}" + ("" if format == "png" else f".{format}")
-        write(job.draft / name, chosen.frames(overlay), chosen.fps)
+    for number, (identifier, camera) in enumerate(_cameras(job, drawing)):
+        name = f"{number:04d}_{identifier}" + "_drawn" * camera.is_drawn
+        name += "" if format == "png" else f".{format}"
+        write(job.draft / name, camera.frames(overlay), camera.fps)
+
+
+def _cameras(job: Job, drawing: Drawing) -> Iterator[tuple[str, Camera]]:
+    for done, episode in enumerate(job.one_by_one()):
+
+        def report(frames: int, total: int, done: int = done) -> None:
+            job.report(done + frames / total)
+
+        yield episode.id, drawing.camera(episode, report)
 
 
 def _same_size(frames: Iterator[Frame]) -> Iterator[Frame]:

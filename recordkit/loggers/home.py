@@ -30,11 +30,11 @@ class Home:
             raise InputError("This logger has no run folder to record into. Pass a folder.")
         return self.path
 
-    def _recording(self, tag: str) -> Path:
+    def recording(self, tag: str) -> Path:
         return recording_folder(self._folder(), tag)
 
     def files(self, tag: str) -> Files:
-        return Folder(self._recording(tag))
+        return Folder(self.recording(tag))
 
     def join(self, tag: str, start_step: int | None) -> Counter:
         if self.path is None or not self.keeps_counts:
@@ -50,7 +50,7 @@ class Home:
         if step := RunFolder(run).last_step("scalars", f"{tag}/return"):
             found.append(Position(step))
         with suppress(FileNotFoundError, FormatError):
-            for folder in shard_folders(self._recording(tag)):
+            for folder in shard_folders(self.recording(tag)):
                 found += _end_of_shard(Shard(folder))
         return Position(*map(max, zip(*found, strict=True))) if found else None
 
@@ -69,7 +69,7 @@ class RecordingHome(Home):
     def __init__(self, path: Path) -> None:
         super().__init__(path, keeps_counts=False)
 
-    def _recording(self, tag: str) -> Path:
+    def recording(self, tag: str) -> Path:
         return self._folder()
 
 

@@ -95,6 +95,7 @@ def _as_clip(name: str, video: Any, intake: VideoIntake, options: dict[str, Any]
     elif is_instance(video, "recordkit.reading.episode", "Episode"):
         camera = video.camera()
         frames, fps = camera.frames(), camera.fps
+        info = {"drawn": True} if camera.is_drawn else {}
     elif isinstance(video, Iterator):
         raise InputError(f"The video {name!r} is an iterator. Pass a list, or the episode itself.")
     elif hasattr(video, "iter_frames"):

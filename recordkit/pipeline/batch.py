@@ -76,6 +76,7 @@ class Episodes:
     length: Array
     total: Array
     ending: Array
+    start: Array  # how it began, as JSON, if a sink has filled that in
     # Its first and last step in this batch, as rows. The first is -1 if it began earlier, and the
     # last if it has none here.
     first_row: Array

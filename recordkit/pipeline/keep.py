@@ -13,7 +13,7 @@ from recordkit.pipeline.batch import Batch
 from recordkit.pipeline.gates import ask
 from recordkit.pipeline.selection import Outcome
 from recordkit.schedules import Keep
-from recordkit.store.format import ENDINGS
+from recordkit.store.format import ENDINGS, is_hidden
 
 
 class Keeper:
@@ -62,7 +62,7 @@ class Keeper:
         if row < 0:
             last = {key: value[lane : lane + 1] for key, value in self._last.items()}
         else:
-            keys = [key for key in steps.values if key[0] and steps.has(key, (row, lane))]
+            keys = [key for key in steps.values if _is_shown(key) and steps.has(key, (row, lane))]
             last = {key: steps.values[key][row, lane : lane + 1] for key in keys}
         return Outcome(
             length=int(episodes.length[index]),
@@ -79,8 +79,12 @@ class Keeper:
             return
         rows = len(batch) - 1 - batch.active[::-1, lanes].argmax(0)
         for key, value in batch.steps.values.items():
-            if key[0]:
+            if _is_shown(key):
                 known = self._last.get(key)
                 if known is None or (known.shape, known.dtype) != (value.shape[1:], value.dtype):
                     self._last[key] = np.zeros_like(value[0])
                 self._last[key][lanes] = value[rows, lanes]
+
+
+def _is_shown(key: Key) -> bool:
+    return bool(key[0]) and not is_hidden(key)

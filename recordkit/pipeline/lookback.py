@@ -18,7 +18,7 @@ from recordkit.errors import InputError
 from recordkit.pipeline.batch import ALARM, Batch
 from recordkit.pipeline.selection import Selection
 from recordkit.pipeline.source import Source
-from recordkit.store.format import CUT
+from recordkit.store.format import CUT, is_hidden
 
 
 def ask_trigger(trigger: Any, get_step: Callable[[], Any], lanes: Lanes, inbox: Inbox) -> Value:
@@ -78,7 +78,8 @@ class Alarms:
         steps, source = batch.steps, self._source
         reasons = {} if ALARM not in steps.values else {"trigger": steps.values[ALARM]}
         for key, value in steps.values.items():
-            if self._watches_numbers and key[0] and is_float(value.dtype) and value.size:
+            is_watched = self._watches_numbers and key[0] and not is_hidden(key)
+            if is_watched and is_float(value.dtype) and value.size:
                 hits = np.asarray(~np.isfinite(value).reshape(*batch.done.shape, -1).all(2))
                 hits &= steps.present.get(key, True)
                 if (

@@ -21,6 +21,7 @@ from recordkit.capture.lanes import Lanes
 from recordkit.errors import InputError
 from recordkit.pipeline.batch import ABSENT
 from recordkit.pipeline.source import Keys, Objects, Row, Source
+from recordkit.store.format import START
 
 _MAX_PLANS = 64
 
@@ -91,14 +92,14 @@ class Arrays:
         for key, value in zip(keys, values, strict=True):
             whole = value.value if type(value) is SomeLanes else value
             casts = key in self._wide and not is_tensor(whole) and whole.dtype != object
-            fields[key] = Field(form_of(whole), is_tensor(whole), casts)
+            fields[key] = Field(form_of(whole), is_tensor(whole), casts, key[-2:] == START)
         return fields
 
     def _convert(self, key: Key, value: Any) -> Value:
         lanes = self._lanes
         if not key[0] or type(value) is SomeLanes:
             return lanes.pick_flat(value) if key[:2] == ABSENT else value
-        if type(value) is not Objects and not is_tensor(value):
+        if key[-2:] != START and type(value) is not Objects and not is_tensor(value):
             value = self._as_array(key, value)
         if type(value) is Objects:
             value = self.as_json(key, [value[env] for env in lanes.envs])

@@ -4,9 +4,9 @@ from __future__ import annotations
 
 from collections.abc import Callable, Mapping, Sequence
 from dataclasses import dataclass, field
-from typing import Any, Literal
+from typing import Any, Literal, Protocol
 
-from recordkit._util.dtypes import Key
+from recordkit._util.dtypes import Array, Key
 
 # How a batched env that resets itself treats the observation of a terminal step:
 #   "native"     it holds the next episode's first observation (Isaac Lab)
@@ -41,6 +41,29 @@ ROLLOUT_WARNING = (
 
 class Objects(list[Any]):
     """A value that is one Python object per sub-env."""
+
+
+class Tracker(Protocol):
+    """Knows what is needed to make an env's episodes again. Masks are flat, over all sub-envs."""
+
+    # For the recording's header.
+    description: dict[str, Any]
+    # How each sub-env's episode began, as JSON, if that can be seen.
+    starts: Array | None
+    # Whether the key "observation" holds the pose too.
+    pose_is_observed: bool
+
+    def note_resets(self, mask: Any) -> None:
+        """The sub-envs in the mask, or all, have just begun an episode."""
+
+    def note_joining(self) -> None:
+        """Recording begins, perhaps in the middle of episodes."""
+
+    def pose(self) -> Row:
+        """The sub-envs as they are now."""
+
+    def last_pose(self, hidden: Any) -> tuple[Row, Any]:
+        """The same, but for ``hidden`` as before their reset; and those where that wasn't seen."""
 
 
 @dataclass
@@ -78,6 +101,8 @@ class Source:
     render: Callable[[Sequence[int]], Any] | None = None
     # Whether to film what ``render`` draws even if there are pictures among the observations.
     prefers_render: bool = False
+    # Given the user's ``state=``, it starts to follow the env's starts and poses.
+    track: Callable[[Any], Tracker] | None = None
     # The nested groups with batch axes of their own, such as agents. The adapter adds to it.
     groups: dict[Key, dict[str, Any]] = field(default_factory=dict)
     # What goes into a recording's header.

@@ -39,7 +39,10 @@ class Camera(abc.ABC):
     """One series of an episode's pictures, each uint8 ``[H, W, 3]``.
 
     It has a ``name``, its ``fps``, and the ``clips`` that it reads, if it isn't recorded pixels.
+    ``is_drawn`` says that they were drawn afterwards, and not seen while the episode ran.
     """
+
+    is_drawn = False
 
     def __init__(self, name: str, episode: Episode, fps: float, clips: Sequence[Clip] = ()) -> None:
         self.name, self.fps, self.clips = name, fps, clips
@@ -59,11 +62,15 @@ class Camera(abc.ABC):
         chosen = as_overlay(overlay)
         if chosen is None or any(clip.info.get("overlay") for clip in self.clips[:1]):
             return (frame for _, frame in self.pictures())
-        return captioned(self._episode, self.pictures(), chosen, self.fps)
+        return captioned(self._episode, self.pictures(), chosen, self.fps, self.is_drawn)
 
 
 def captioned(
-    episode: Episode, pictures: Iterator[tuple[int, Frame]], overlay: Overlay, fps: float
+    episode: Episode,
+    pictures: Iterator[tuple[int, Frame]],
+    overlay: Overlay,
+    fps: float,
+    is_drawn: bool = False,
 ) -> Iterator[Frame]:
     wanted = shown_keys(overlay)
     keys = [each for key in wanted for each in (key, ("next", *key)) if each in episode]
@@ -80,7 +87,7 @@ def captioned(
             caption = Caption(
                 episode.number, caption.step, float(rewards[at]), float(totals[at]), values
             )
-        frame = draw(overlay, picture[None, :, None], [caption])[0, :, 0]
+        frame = draw(overlay, picture[None, :, None], [caption], is_drawn)[0, :, 0]
         yield frame
     if frame is not None:
         yield from itertools.repeat(frame, round(overlay.hold * fps))
@@ -170,6 +177,7 @@ class ClipCamera(Camera):
         self.table = table[:, np.argsort(table[0], kind="stable")]
         shown = [part.clip for part in self.parts]
         super().__init__(name, episode, (shown or clips)[0].fps, shown)
+        self.is_drawn = any(clip.info.get("drawn") for clip in shown)
         self._seeker = functools.lru_cache(1)(lambda part: Seeker(shown[part]))
 
     def picture(self, position: int) -> tuple[Frame, int] | None:
@@ -234,9 +242,13 @@ def find(episode: Episode) -> list[Camera]:
             found.append(PixelCamera(episode, key))
     by_name = defaultdict(list)
     for name, clip in clips_near(episode):
-        by_name[clip.info.get("track", name)].append(clip)
+        track = clip.info.get("track", name)
+        if not clip.info.get("drawn"):
+            by_name[track].append(clip)
+        elif clip.info.get("episode") == episode.id:  # If it was drawn again, the latest counts.
+            by_name[track] = [clip]
     filmed = (ClipCamera(name, episode, each) for name, each in by_name.items())
-    return found + [camera for camera in filmed if camera.parts]
+    return found + sorted((it for it in filmed if it.parts), key=lambda it: it.is_drawn)
 
 
 def clips_near(episode: Episode) -> list[tuple[str, Clip]]:
@@ -247,18 +259,3 @@ def clips_near(episode: Episode) -> list[tuple[str, Clip]]:
     clips = clips_by_env(run).get((episode.provenance.get("env_id"), episode.env), ())
     start, stop = episode.env_step, episode.env_step + episode.length
     return [(name, clip) for name, clip, first, last in clips if first <= stop and last >= start]
-
-
-def choose(episode: Episode, name: str | None) -> Camera:
-    found = find(episode)
-    chosen = [camera for camera in found if name in (None, camera.name)]
-    if not found:
-        raise InputError(
-            f"Episode {episode.id} has no pictures: no pixels were recorded, and no VideoRecorder "
-            "filmed it into the same run. record() films one episode a minute; when=None films all."
-        )
-    if not chosen:
-        raise InputError(
-            f"There is no camera {name!r}. Choose from: {', '.join(c.name for c in found)}."
-        )
-    return chosen[0]

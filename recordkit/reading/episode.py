@@ -16,8 +16,11 @@ from recordkit._util.dtypes import Array, Key, as_key, key_name, key_names, spel
 from recordkit.errors import FormatError, require
 from recordkit.reading import cameras, header
 from recordkit.reading.cameras import Camera, OverlayOption
+from recordkit.reading.drawn import Drawing, MakeEnv, OnProgress, Size
 from recordkit.reading.query import first_steps
 from recordkit.reading.refreshing import followed
+from recordkit.reading.scripts import restore, start_of
+from recordkit.simulation.poses import State
 from recordkit.store import format as fmt
 from recordkit.store.format import KeyInfo
 from recordkit.store.index import Places
@@ -126,6 +129,13 @@ class Episode:
     def from_reset(self) -> bool:
         """False if recording began in mid-episode, so that length and return count from there."""
         return bool(self._start["whole"])
+
+    @property
+    def seed(self) -> int | None:
+        """The seed that its reset was given, or on TorchRL ``set_seed`` just before; else None."""
+        self._follow()
+        start = start_of(self)
+        return start.get("seed", start.get("set_seed"))
 
     @property
     def provenance(self) -> dict[str, Any]:
@@ -308,26 +318,54 @@ class Episode:
         marked = [key for key in outputs if may_lack or self.lacks_terminal(key)]
         return to_tensordict(self, slice(None), marked=marked)
 
-    # Its pictures.
+    # Its pictures, and running it again.
 
     def cameras(self) -> list[Camera]:
-        """Its recorded pixels, and then the clips that show it."""
+        """Its recorded pixels, and then the clips that show it. Nothing is drawn for this."""
         return cameras.find(self)
 
-    def camera(self, name: str | None = None) -> Camera:
-        """The camera of this name, or the first."""
-        return cameras.choose(self, name)
+    def camera(
+        self,
+        name: str | None = None,
+        *,
+        make_env: MakeEnv | None = None,
+        state: State | None = None,
+        size: Size | None = None,
+        progress: OnProgress | None = None,
+    ) -> Camera:
+        """The camera of this name, or the first. With no stored pictures, one that draws them.
 
-    def frames(self, camera: str | None = None, overlay: OverlayOption = None) -> Iterator[Frame]:
-        """Its pictures, as uint8 ``[H, W, 3]``: recorded pixels, or else from its clip."""
-        return self.camera(camera).frames(overlay)
+        Args:
+            name: of a stored camera, or the name or number of one of MuJoCo's to draw with.
+            make_env: a function that makes the env, if the recording cannot say how.
+            state: the ``(get, set)`` that the episode was recorded with, if any.
+            size: (height, width), or one number for both. It asks for drawn pictures.
+            progress: called with the pictures drawn and their total, in place of a progress bar.
+        """
+        return Drawing(name, make_env, state, size).camera(self, progress)
 
-    def to_moviepy(self, camera: str | None = None, overlay: OverlayOption = None) -> Any:
-        """A moviepy clip of its pictures, held in memory."""
-        chosen = self.camera(camera)
+    def frames(
+        self, camera: str | None = None, overlay: OverlayOption = None, **options: Any
+    ) -> Iterator[Frame]:
+        """Its pictures, as uint8 ``[H, W, 3]``. ``options`` are those of ``camera``."""
+        return self.camera(camera, **options).frames(overlay)
+
+    def to_moviepy(
+        self, camera: str | None = None, overlay: OverlayOption = None, **options: Any
+    ) -> Any:
+        """A moviepy clip of its pictures, held in memory. ``options`` are those of ``camera``."""
+        chosen = self.camera(camera, **options)
         copies = [frame.copy() for frame in chosen.frames(overlay)]
         module = require("moviepy.video.io.ImageSequenceClip", "moviepy")
         return module.ImageSequenceClip(copies, fps=chosen.fps)
+
+    def restore(self, env: Any, step: int = 0, *, state: State | None = None) -> Any:
+        """Put a live env where the episode was before ``step``, and return its observation.
+
+        That is a tensordict on TorchRL, and a ``TimeStep`` on dm_env. A negative ``step`` counts
+        from the end. ``state`` is the ``(get, set)`` that the episode was recorded with, if any.
+        """
+        return restore(self, env, step, state)
 
     def _repr_html_(self) -> str:
         from recordkit.reading.notebook import player

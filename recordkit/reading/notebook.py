@@ -9,6 +9,7 @@ import tempfile
 from pathlib import Path
 from typing import TYPE_CHECKING
 
+from recordkit.errors import ReplayError
 from recordkit.video.clip import write_clip
 from recordkit.video.encoder import Encoding
 
@@ -20,11 +21,14 @@ _MOST_FRAMES = 3000
 
 def player(episode: Episode) -> str:
     text = f"<code>{html.escape(repr(episode))}</code>"
-    if not (cameras := episode.cameras()):
-        return text
-    frames = itertools.islice(cameras[0].frames(overlay=True), _MOST_FRAMES)
-    with tempfile.TemporaryDirectory() as folder:
-        clip = write_clip(Path(folder, "clip.mp4"), frames, cameras[0].fps, Encoding())
-        source = f"data:video/mp4;base64,{base64.b64encode(clip.path.read_bytes()).decode()}"
+    try:
+        camera = episode.camera()
+        frames = itertools.islice(camera.frames(overlay=True), _MOST_FRAMES)
+        with tempfile.TemporaryDirectory() as folder:
+            clip = write_clip(Path(folder, "clip.mp4"), frames, camera.fps, Encoding())
+            source = f"data:video/mp4;base64,{base64.b64encode(clip.path.read_bytes()).decode()}"
+    except ReplayError as error:
+        return f"{text}<br>{html.escape(str(error))}"
+    text += " (drawn afterwards)" if camera.is_drawn else ""
     note = f" (the first {_MOST_FRAMES:,} frames)" if clip.info["frames"] == _MOST_FRAMES else ""
     return f'<video controls loop muted src="{source}"></video><br>{text}{note}'

@@ -1,18 +1,15 @@
-"""Plays a recorded episode back, or checks a real env against it."""
+"""Plays a recorded episode back."""
 
 from __future__ import annotations
 
-import math
-from dataclasses import dataclass
 from typing import Any
 
-import gymnasium
 import torch
 from tensordict.utils import is_non_tensor
 from torchrl.data import Categorical, Composite, NonTensor, Unbounded
-from torchrl.envs import EnvBase, GymWrapper
+from torchrl.envs import EnvBase
 
-from recordkit._util.dtypes import FLAGS, Key, as_key, key_name
+from recordkit._util.dtypes import FLAGS, Key
 from recordkit.errors import InputError
 from recordkit.reading.episode import Episode
 from recordkit.reading.tensordicts import to_tensordict
@@ -101,77 +98,3 @@ def _spec(data: Any) -> Any:
         else:
             spec[name] = Unbounded(value.shape, dtype=value.dtype)
     return spec
-
-
-@dataclass(frozen=True)
-class Divergence:
-    """``step`` is the index of the step. A key without ``"next"`` means that the reset differed."""
-
-    step: int
-    key: Any
-    recorded: Any
-    actual: Any
-
-    def __str__(self) -> str:
-        name = key_name(as_key(self.key))
-        return (
-            f"Diverges at step {self.step} in {name!r}: recorded {self.recorded}, got {self.actual}"
-        )
-
-
-def find_divergence(
-    env: Any, episode: Episode, *, seed: int | None = None, atol: float = 0.0, rtol: float = 0.0
-) -> Divergence | None:
-    """Reset a real env, step it with the recorded actions, and report the first difference.
-
-    Every tensor that both have is compared. The env must start as the episode did, so pass the
-    ``seed`` that it was reset with, or bring the env to the same point first. It may be a
-    Gymnasium env, which is the one to pass for an episode that ``recordkit.gym`` recorded.
-    """
-    if episode.thinned or not episode.from_reset:
-        raise InputError(f"Episode {episode.id} lacks some of its steps, so it cannot be replayed.")
-    is_gym = isinstance(env, gymnasium.Env)
-    if is_gym:
-        env = GymWrapper(env, categorical_action_encoding=True)
-    if not isinstance(env, EnvBase) or env.batch_size:
-        raise InputError("find_divergence needs a single TorchRL or Gymnasium env, not a batch.")
-    keys = _whole_keys(episode)
-    actions = [as_key(key) for key in env.action_keys]
-    if missing := [key_name(key) for key in actions if key not in keys]:
-        raise InputError(f"The episode has no {missing[0]!r}, which the env needs as an action.")
-    for key in actions:
-        recorded, wanted = episode.read(key, 0).shape, env.full_action_spec[key].shape
-        if math.prod(recorded) != math.prod(wanted):
-            raise InputError(
-                f"{key_name(key)!r} was recorded with shape {list(recorded)}, but the env takes "
-                f"{list(wanted)}. Pass the kind of env that was recorded, TorchRL or Gymnasium."
-            )
-    # TorchRL's set_seed does a reset of its own, so the two libraries start a seed differently.
-    if seed is not None and not is_gym:
-        env.set_seed(seed)
-    state = env.reset(seed=seed) if is_gym and seed is not None else env.reset()
-    known_at_end = [key for key in keys if not episode.lacks_terminal(key)]
-    for index in range(episode.length):
-        recorded = _step_of(episode, index, keys if index < episode.length - 1 else known_at_end)
-        if index == 0 and (found := _compare(recorded.exclude(*actions), state, 0, atol, rtol)):
-            return found
-        stepped = env.step(state.update(recorded.select(*actions).to(env.device)))
-        if found := _compare(recorded.select("next"), stepped, index, atol, rtol):
-            return found
-        state = env.step_mdp(stepped)
-    return None
-
-
-def _compare(recorded: Any, actual: Any, step: int, atol: float, rtol: float) -> Divergence | None:
-    for key, expected in recorded.items(True, True):
-        value = actual.get(key, None)
-        if isinstance(expected, torch.Tensor) and isinstance(value, torch.Tensor):
-            value = value.cpu()
-            same = value.shape == expected.shape and (
-                torch.allclose(value.double(), expected.double(), rtol, atol, equal_nan=True)
-                if expected.is_floating_point()
-                else torch.equal(value, expected)
-            )
-            if not same:
-                return Divergence(step, key, expected, value)
-    return None

@@ -11,6 +11,7 @@ import numpy as np
 
 from recordkit._util.dtypes import Array, Key, matches
 from recordkit.store.files import Folder
+from recordkit.store.format import is_hidden
 from recordkit.store.index import Places, StepIndex
 from recordkit.store.shard import Shard
 from recordkit.store.writer import ShardWriter
@@ -102,7 +103,7 @@ class _Copier:
         columns = {
             key: column
             for (name, key), column in shard.columns.items()
-            if name == table and (table == "ends" or key in self._keys)
+            if name == table and (table == "ends" or key in self._keys or is_hidden(key))
         }
         for start in range(0, len(rows), self._piece_rows):
             piece = slice(start, start + self._piece_rows)

@@ -23,6 +23,10 @@ LABELS, WRITER_LOCK = "labels.jsonl", ".lock"
 ENDINGS = ("open", "terminated", "truncated", "cut")
 OPEN, TERMINATED, TRUNCATED, CUT = range(4)
 REASON: Key = ("reason",)
+# What is kept to make an episode again. A pose may have keys of its own below POSE.
+_HIDDEN = "~replay"
+START: Key = (_HIDDEN, "start")
+POSE: Key = (_HIDDEN, "pose")
 
 MAX_JSON_BYTES = 16 << 20
 MAX_COLUMNS = 10_000
@@ -112,6 +116,11 @@ class KeyInfo:
     shape: tuple[int, ...]
     dtype: np.dtype[Any]
     encoding: str
+
+
+def is_hidden(key: Key) -> bool:
+    """Whether the key is stored like an episode's own, but is not listed among them."""
+    return key[key[0] == "next" :][:1] == (_HIDDEN,)
 
 
 def original_name(shard: Path) -> str:

@@ -251,6 +251,11 @@ class Shard:
     @functools.cached_property
     def schema(self) -> dict[Key, fmt.KeyInfo]:
         """Each key that a step may have, be it stored with the step or derived."""
+        return {key: info for key, info in self.whole_schema.items() if not fmt.is_hidden(key)}
+
+    @functools.cached_property
+    def whole_schema(self) -> dict[Key, fmt.KeyInfo]:
+        """The same, with the hidden keys."""
         found = {}
         for key in (key for table, key in self.columns if table != "ends"):
             own, output = (self.columns.get(("steps", each)) for each in (key, ("next", *key)))
@@ -272,12 +277,13 @@ class Shard:
         if key not in self._sources:
             places = (("steps", key), ("starts", key), ("steps", ("next", *key)))
             own, first, output = map(self.columns.get, places)
+            info = self.whole_schema.get(key)
 
             def fitting(column: fmt.Column | None) -> fmt.Column | None:
                 """What the env returned may not be what the next step was given."""
-                if column is None or first is None or column.shape != self.schema[key].shape:
+                if column is None or first is None or info is None or column.shape != info.shape:
                     return None
-                ours, theirs = self.schema[key].dtype, column.numpy_dtype
+                ours, theirs = info.dtype, column.numpy_dtype
                 return column if theirs == ours or (own is None and theirs <= ours) else None
 
             self._sources[key] = (own, fitting(first), fitting(output))

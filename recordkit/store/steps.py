@@ -97,13 +97,13 @@ class Steps:
     def _is_one_column(self, key: Key, sources: list[Source]) -> bool:
         if len(sources) != 1 or len(sources[0][2]) != len(self.rows):
             return False
-        return sources[0][0].numpy_dtype == self.shard.schema[key].dtype
+        return sources[0][0].numpy_dtype == self.shard.whole_schema[key].dtype
 
     def _joined(self, key: Key, sources: list[Source], entries: Array | None) -> Array:
         shard, count = self.shard, len(self.rows)
         if self._is_one_column(key, sources):
             return shard.read(sources[0][0], sources[0][2], entries)
-        info = shard.schema[key]
+        info = shard.whole_schema[key]
         values = np.zeros((count, *(info.shape if entries is None else entries.shape)), info.dtype)
         for column, positions, rows in sources:
             values[positions] = shard.read(column, rows, entries)

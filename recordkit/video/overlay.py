@@ -73,16 +73,20 @@ def _font_size(width: int) -> int:
     return min(max(width // 20, 13), 22)
 
 
-def captioned_size(overlay: Overlay, height: int, width: int) -> tuple[int, int]:
+def captioned_size(
+    overlay: Overlay, height: int, width: int, is_drawn: bool = False
+) -> tuple[int, int]:
     """The height and width of a picture once it is enlarged and has its panel."""
     zoom = math.ceil(_MIN_WIDTH / width)
-    lines = 2 + len(overlay.keys) + (3 if overlay.probs else 0)
+    lines = 2 + is_drawn + len(overlay.keys) + (3 if overlay.probs else 0)
     return zoom * height + (_font_size(zoom * width) + 4) * lines + 6, zoom * width
 
 
-def draw(overlay: Overlay, tiles: Array, captions: Sequence[Caption]) -> Array:
-    """Give each tile of ``[rows, H, columns, W, 3]`` its panel."""
-    full_height, width = captioned_size(overlay, tiles.shape[1], tiles.shape[3])
+def draw(
+    overlay: Overlay, tiles: Array, captions: Sequence[Caption], is_drawn: bool = False
+) -> Array:
+    """Give each tile of ``[rows, H, columns, W, 3]`` its panel, which says if it ``is_drawn``."""
+    full_height, width = captioned_size(overlay, tiles.shape[1], tiles.shape[3], is_drawn)
     if (zoom := width // tiles.shape[3]) > 1:
         tiles = tiles.repeat(zoom, 3).repeat(zoom, 1)
     rows, height, columns, width, _ = tiles.shape
@@ -92,7 +96,7 @@ def draw(overlay: Overlay, tiles: Array, captions: Sequence[Caption]) -> Array:
     canvas[:, :height], canvas[:, height:] = tiles, _PANEL
     for index, caption in enumerate(captions[: rows * columns]):
         area = canvas[index // columns, height + 3 : -3, index % columns, 5:-5]
-        lines = _lines(overlay, caption)
+        lines = _lines(overlay, caption) + ["drawn afterwards"] * is_drawn
         for number, text in enumerate(lines):
             _print(area[number * line :], text, size)
         if overlay.probs and (scores := caption.find(overlay.probs)) is not None:

@@ -5,9 +5,11 @@ from __future__ import annotations
 import functools
 import os
 from pathlib import Path
-from typing import Any
+from typing import Any, NamedTuple
 
+from recordkit.errors import ReplayError
 from recordkit.reading.cameras import Camera
+from recordkit.reading.drawn import Drawing
 from recordkit.reading.episode import Episode
 from recordkit.reading.folders import shard_folders
 from recordkit.reading.recording import Recording, open_recording
@@ -17,13 +19,22 @@ from recordkit.store.format import SHARD_SUFFIX
 _NO_RUNS_INSIDE = {"scalars", "videos", "texts", "images", "arrays", "histograms", "wandb"}
 
 
+class Shown(NamedTuple):
+    """An episode with its cameras. If it has none, ``obstacle`` says why none can be drawn."""
+
+    episode: Episode
+    cameras: list[Camera]
+    obstacle: str | None
+
+
 class Library:
     """Its caches are small and fixed, so memory doesn't grow with what is viewed.
 
     Not thread-safe.
     """
 
-    def __init__(self, root: Path) -> None:
+    def __init__(self, root: Path, drawing: Drawing) -> None:
+        self._drawing = drawing
         self.root = root.resolve()
         self._open = functools.lru_cache(4)(self._open_recording)
         self._episode = functools.lru_cache(4)(self._find_episode)
@@ -66,14 +77,15 @@ class Library:
     def _open_recording(self, name: str) -> Recording:
         return open_recording(self.inside(name), skip_damaged=True)
 
-    def episode(
-        self, recording: str, identifier: str, *, fresh: bool = False
-    ) -> tuple[Episode, list[Camera]]:
+    def episode(self, recording: str, identifier: str, *, fresh: bool = False) -> Shown:
         if fresh:
             self._episode.cache_clear()
         return self._episode(recording, identifier)
 
-    def _find_episode(self, recording: str, identifier: str) -> tuple[Episode, list[Camera]]:
+    def _find_episode(self, recording: str, identifier: str) -> Shown:
         episode = self.recording(recording)[identifier]
-        cameras = episode.cameras()
-        return episode, [each for each in cameras if all(self.holds(c.path) for c in each.clips)]
+        cameras = [it for it in episode.cameras() if all(self.holds(c.path) for c in it.clips)]
+        try:
+            return Shown(episode, cameras or [self._drawing.drawn(episode)], None)
+        except ReplayError as error:
+            return Shown(episode, [], str(error))

@@ -82,7 +82,7 @@ def _sizes(episode: Episode) -> dict[Key, int | None]:
     }
 
 
-def overview(episode: Episode, cameras: list[Camera]) -> dict[str, Any]:
+def overview(episode: Episode, cameras: list[Camera], obstacle: str | None) -> dict[str, Any]:
     plotted = [key for key, size in _sizes(episode).items() if size and size <= _MAX_PLOTTED]
     is_broken = np.zeros(episode.stored_steps, bool)
     broken_keys = []
@@ -103,6 +103,8 @@ def overview(episode: Episode, cameras: list[Camera]) -> dict[str, Any]:
         "name": episode.provenance.get("env"),
         "fps": episode.fps,
         "cameras": [camera.name for camera in cameras],
+        "drawn": [camera.name for camera in cameras if camera.is_drawn],
+        "obstacle": obstacle,
         "keys": [key_name(key) for key in plotted],
         "returns": {
             key_name(key if isinstance(key, tuple) else (key,)): v.ravel()
@@ -184,7 +186,7 @@ def clips(library: Library, name: str, tag: str, page: int) -> dict[str, Any]:
     cards = []
     for step, each, clip in found[page * PAGE_CLIPS : (page + 1) * PAGE_CLIPS]:
         card = {"name": each, "step": step, "file": library.name(clip.path), "problem": None}
-        card |= {key: clip.info.get(key) for key in ("total_reward", "frames", "reason")}
+        card |= {key: clip.info.get(key) for key in ("total_reward", "frames", "reason", "drawn")}
         try:
             if clip.path.suffix != ".mp4":
                 raise FormatError(

@@ -21,6 +21,7 @@ from starlette.responses import FileResponse, Response
 from starlette.routing import Route
 
 from recordkit.errors import InputError, RecordkitError, RecordkitWarning
+from recordkit.reading.drawn import Drawing, DrawnCamera
 from recordkit.viewer import pages
 from recordkit.viewer.library import Library
 
@@ -33,6 +34,10 @@ _HEADERS = {
     "Cross-Origin-Resource-Policy": "same-origin",
     "Cache-Control": "no-cache",
 }
+# The page sends this header. A browser lets no other site send it.
+_FROM_PAGE = "x-recordkit"
+# Other requests wait while one draws, so a long replay is done in turns.
+_DRAWING_SECONDS = 0.5
 Query = Mapping[str, str]
 
 
@@ -81,15 +86,21 @@ class Api:
         return pages.series(self._episode(query)[0], query.get("key", ""))
 
     def values(self, query: Query) -> Any:
-        episode, _ = self._episode(query)
+        episode = self._episode(query).episode
         return pages.values_at(episode, _number(query, "at", episode.stored_steps))
 
     def picture(self, query: Query) -> Response:
-        episode, cameras = self._episode(query)
+        episode, cameras, obstacle = self._episode(query)
         if not cameras:
-            raise InputError("This episode has no pictures.")
+            raise InputError(f"This episode has no pictures. {obstacle}")
         camera = cameras[_number(query, "camera", len(cameras) - 1)]
-        found = pages.picture(camera, _number(query, "at", episode.stored_steps))
+        position = _number(query, "at", episode.stored_steps)
+        if isinstance(camera, DrawnCamera):
+            if not query.get(_FROM_PAGE):
+                raise PermissionError("Only the viewer's own page may have pictures drawn.")
+            if (reached := camera.draw_towards(position, _DRAWING_SECONDS)) < position:
+                return _json({"reached": reached}, 202)
+        found = pages.picture(camera, position)
         if found is None:
             return Response(status_code=204)
         return Response(found[0], media_type="image/png", headers={"X-Step": str(found[1])})
@@ -128,8 +139,9 @@ def _is_own_name(host: str, bound: str) -> bool:
     return bound in ("0.0.0.0", "::") and (is_address or name == socket.gethostname().lower())
 
 
-def make_app(root: Path, host: str = "127.0.0.1") -> Starlette:
-    api, lock = Api(Library(root)), threading.Lock()
+def make_app(root: Path, host: str = "127.0.0.1", **drawing: Any) -> Starlette:
+    """``drawing`` has ``make_env`` and ``state``, for episodes that were never filmed."""
+    api, lock = Api(Library(root, Drawing(**drawing, at_once=2))), threading.Lock()
     files = {path.name: path for path in _STATIC.iterdir() if path.suffix in _TYPES}
 
     def answer(request: Request) -> Response:
@@ -145,7 +157,9 @@ def make_app(root: Path, host: str = "127.0.0.1") -> Starlette:
         method: Callable[[Query], Any] = getattr(api, name)
         try:
             with lock:
-                result = method(request.query_params)
+                result = method(
+                    {**request.query_params, _FROM_PAGE: request.headers.get(_FROM_PAGE, "")}
+                )
         except PermissionError as error:
             return _json({"error": str(error)}, 403)
         except KeyError as error:
@@ -164,7 +178,7 @@ def make_app(root: Path, host: str = "127.0.0.1") -> Starlette:
     return Starlette(routes=[Route("/", endpoint), Route("/{name}", endpoint)])
 
 
-def serve(root: Path, host: str, port: int | None, *, opens_browser: bool) -> None:
+def serve(root: Path, host: str, port: int | None, *, opens_browser: bool, **drawing: Any) -> None:
     if not root.is_dir():
         raise FileNotFoundError(
             f"{root} is not a folder. Give a recording, a run or a folder of runs."
@@ -183,4 +197,6 @@ def serve(root: Path, host: str, port: int | None, *, opens_browser: bool) -> No
     if opens_browser:
         threading.Thread(target=webbrowser.open, args=(url,), daemon=True).start()
     warnings.simplefilter("ignore", RecordkitWarning)  # Damage is shown on the page.
-    uvicorn.Server(uvicorn.Config(make_app(root, host), log_level="warning")).run([listener])
+    uvicorn.Server(uvicorn.Config(make_app(root, host, **drawing), log_level="warning")).run(
+        [listener]
+    )

@@ -2,7 +2,7 @@
 
 from __future__ import annotations
 
-from collections.abc import Iterator, Sequence
+from collections.abc import Sequence
 from typing import Any
 
 import gymnasium
@@ -11,14 +11,7 @@ from recordkit.adapters.autoreset import Mode, Resetting
 from recordkit.adapters.leaves import space_leaves
 from recordkit.adapters.probe import Facts
 from recordkit.adapters.rendering import latest_picture
-
-
-def layers(env: Any) -> Iterator[Any]:
-    """The env and what it wraps, outermost first. ManiSkill's vector env calls that ``_env``."""
-    while env is not None:
-        yield env
-        own = getattr(env, "__dict__", {})
-        env = own.get("env", own.get("_env"))
+from recordkit.simulation.layers import layers
 
 
 def is_simulator(env: Any) -> bool:

@@ -18,6 +18,7 @@ from recordkit.adapters.gymnasium import envs
 from recordkit.adapters.leaves import Leaves, SpaceLeaves, ValueLeaves, own_copy
 from recordkit.adapters.probe import LocalPeek, probe
 from recordkit.adapters.rendering import renderer
+from recordkit.adapters.tracking import tracker_for
 from recordkit.capture.arrays import as_value, device_of
 from recordkit.pipeline.source import Source
 from recordkit.pipeline.tape import Tape
@@ -60,6 +61,7 @@ class GymFeed(Feed):
             render=None if facts.renderer == "none" else renderer(env, partial(envs.render, batch)),
             prefers_render=prefers_render,
             may_lack_terminal=self._is_simulator and resetting.hides_terminal,
+            track=tracker_for(env, batch),
             description=description(env, facts, observations.spaces, actions.spaces),
         )
         leaves: tuple[Leaves, Leaves] = observations, actions

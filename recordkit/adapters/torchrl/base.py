@@ -19,7 +19,7 @@ from recordkit._util.dtypes import Key
 from recordkit._util.worker import run_all
 from recordkit.adapters.controls import Controls
 from recordkit.adapters.probe import Facts
-from recordkit.adapters.torchrl import envs, private
+from recordkit.adapters.torchrl import envs, private, simulators
 from recordkit.adapters.torchrl.leaves import Leaves
 from recordkit.capture.arrays import Value, as_tensor, without_waiting
 from recordkit.errors import InputError
@@ -220,6 +220,7 @@ class RecorderTransform(Controls, Transform, Generic[RecorderT]):
             raise InputError(f"This {type(self).__name__} is not attached to an env.")
         link.facts = envs.facts_of(env)
         base, source = envs.innermost(env), envs.describe(env, self, link.facts, data, link.render)
+        source.track = simulators.tracker(env, self, source.batch)
         link.recorder.bind(source, Tape.of(base))
         link.leaves = Leaves(source.groups)
         link.reset_keys, link.changed_later = list(env.reset_keys), envs.changed_later(env, self)

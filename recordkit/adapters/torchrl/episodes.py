@@ -6,13 +6,16 @@ from collections.abc import Mapping, Sequence
 from typing import Any
 
 from recordkit._util.worker import run_all
-from recordkit.adapters.torchrl.base import RecorderTransform, setting
+from recordkit.adapters.torchrl import simulators
+from recordkit.adapters.torchrl.base import RecorderTransform, setting, untraced
 from recordkit.adapters.torchrl.batches import add_batch
+from recordkit.adapters.torchrl.envs import env_of
 from recordkit.loggers.foreign import LoggerLike, LoggerOrFolder
 from recordkit.pipeline.selection import GlobalStep, KeepRule, Selection, Trigger, When
 from recordkit.recorders.budget import OnFull
 from recordkit.recorders.episodes.recorder import EpisodeRecorder, episode_recorder
 from recordkit.recorders.stats import StatsRecorder, stats_recorder
+from recordkit.simulation.poses import State
 
 
 class TensorDictRecorder(RecorderTransform[EpisodeRecorder]):
@@ -33,6 +36,9 @@ class TensorDictRecorder(RecorderTransform[EpisodeRecorder]):
         start_step: the step to count on from. By default, where this tag has stopped.
         metadata: anything that JSON can hold, for ``episode.provenance["metadata"]``.
         names: a list of names by key, for its last axis or its values, or under ``"agents"``.
+        replay: False keeps no seed, random state or pose, so nothing can be drawn afterwards.
+        state: ``(get, set)``, where ``get(env)`` gives a simulator's state as arrays or tensors,
+            to keep at each step, and ``set(env, state)`` puts it back. See docs/replay.md.
         memory_bytes: the budget of all the env's recorders together. By default 2 GiB.
     """
 
@@ -62,6 +68,8 @@ class TensorDictRecorder(RecorderTransform[EpisodeRecorder]):
         names: Mapping[Any, Sequence[str]] | None = None,
         on_full: OnFull = "stop",
         start_step: int | None = None,
+        replay: bool = True,
+        state: State | None = None,
     ) -> None:
         settings = dict(  # noqa: C408
             target=out_file_base,
@@ -84,9 +92,26 @@ class TensorDictRecorder(RecorderTransform[EpisodeRecorder]):
             names=names,
             on_full=on_full,
             start_step=start_step,
+            replay=replay,
+            state=state,
         )
         super().__init__(episode_recorder, settings)
         self.out_file_base, self.tag, self.skip_reset = out_file_base, tag, skip_reset
+
+    def set_container(self, container: Any) -> None:
+        super().set_container(container)
+        self._watch_resets(starts_env=False)  # Now, because set_seed passes no transform.
+
+    @untraced
+    def _reset_env_preprocess(self, tensordict: Any) -> Any:
+        if self._cached_link is None:
+            self._watch_resets(starts_env=True)
+        return super()._reset_env_preprocess(tensordict)
+
+    def _watch_resets(self, starts_env: bool) -> None:
+        """The recorder learns of its env only after the first reset."""
+        if self._settings["replay"] and (env := env_of(self)) is not None:
+            simulators.watch_resets(env, starts_env)
 
     def add(self, batch: Any) -> None:
         """Record a collector's batch, or a rollout, with time as its last batch axis.

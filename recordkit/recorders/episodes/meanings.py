@@ -10,6 +10,7 @@ from recordkit._util.worker import Inbox
 from recordkit.capture.columns import Columns
 from recordkit.pipeline.source import Source
 from recordkit.recorders.episodes.options import EpisodeOptions
+from recordkit.store.format import is_hidden
 from recordkit.video.layout import PIXELS, is_picture
 
 
@@ -34,7 +35,7 @@ class Meanings:
                 self._notice(key, value.shape[1:], value.dtype)
 
     def _notice(self, key: Key, shape: tuple[int, ...], dtype: Any) -> None:
-        if key not in self._shapes:
+        if key not in self._shapes and not is_hidden(key):
             self._shapes[key] = shape
             is_shown = key == PIXELS or is_picture(key[-1], shape, dtype)
             if is_shown and not matches(key, self._source.action_keys):

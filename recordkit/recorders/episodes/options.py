@@ -12,7 +12,8 @@ from typing import Any
 from recordkit._util.dtypes import Key, as_key, as_keys, key_name, matches
 from recordkit.errors import InputError
 from recordkit.recorders.budget import OnFull, check_budget
-from recordkit.store.format import MAX_JSON_BYTES
+from recordkit.simulation.poses import State, checked_state
+from recordkit.store.format import MAX_JSON_BYTES, is_hidden
 
 _MAX_METADATA_BYTES = MAX_JSON_BYTES // 16
 # Python's JSON reader gives up at a depth that depends on who calls it.
@@ -33,6 +34,8 @@ class EpisodeOptions:
     on_full: OnFull = "stop"
     metadata: Mapping[str, Any] | None = None
     names: Mapping[Any, Sequence[str]] | None = None
+    replay: bool = True
+    state: State | None = None
 
     def __post_init__(self) -> None:
         if not (isinstance(self.tag, str) and self.tag):
@@ -46,6 +49,7 @@ class EpisodeOptions:
                     f"Cannot record into {folder}: {nearest} is not a writable folder."
                 )
         check_budget(self.max_bytes, self.on_full)
+        check_replay(self.replay, self.state)
         object.__setattr__(self, "in_keys", as_keys(self.in_keys))
         if self.compress is not True:
             object.__setattr__(self, "compress", as_keys(self.compress))
@@ -53,12 +57,19 @@ class EpisodeOptions:
         object.__setattr__(self, "metadata", _checked_metadata(self.metadata))
 
     def stores(self, key: Key) -> bool:
-        return not self.in_keys or matches(key, self.in_keys)
+        return not self.in_keys or matches(key, self.in_keys) or is_hidden(key)
 
     @property
     def compressed_keys(self) -> Sequence[Key]:
         """Those that ``compress`` names."""
         return () if self.compress is True else self.compress or ()
+
+
+def check_replay(replay: bool, state: State | None) -> None:
+    if replay not in (True, False):
+        raise InputError(f"replay must be True or False, got {replay!r}.")
+    if checked_state(state) is not None and not replay:
+        raise InputError("With replay=False no state is kept. Drop that, or state=.")
 
 
 def _checked_names(names: Any) -> dict[str, list[str]]:

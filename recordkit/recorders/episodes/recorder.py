@@ -25,11 +25,12 @@ from recordkit.loggers.home import RecordingHome
 from recordkit.pipeline.batch import RESET, RESTARTED
 from recordkit.pipeline.rows import KeyChoice
 from recordkit.pipeline.selection import Selection
-from recordkit.pipeline.source import Row, Source
+from recordkit.pipeline.source import Keys, Row, Source
 from recordkit.pipeline.tape import Tape
 from recordkit.recorders.adding import RolloutRecorder
 from recordkit.recorders.base import NOTHING
 from recordkit.recorders.episodes.options import EpisodeOptions
+from recordkit.recorders.episodes.replay import ReplayRows, Starts
 from recordkit.recorders.episodes.sink import Destination, EpisodeSink
 from recordkit.store.format import MAX_JSON_BYTES
 from recordkit.store.labels import Changes
@@ -84,8 +85,11 @@ class EpisodeRecorder(RolloutRecorder[EpisodeSink]):
         self._reset_keys = KeyChoice(self._choose_reset_keys)
         # The form of each key that a reset has had.
         self._firsts: dict[Key, Any] = {}
-        self._has_large_firsts = self._has_checked_names = False
+        self._has_large_firsts = self._has_checked_names = self._is_restarting = False
         self._closed_at = -1
+        self._replay: ReplayRows | None = None
+        # The same, unless a step needs nothing of it.
+        self._replay_of_steps: ReplayRows | None = None
 
     def bind(self, source: Source, tape: Tape) -> None:
         self.tape.episode_recorders.discard(self)
@@ -93,6 +97,16 @@ class EpisodeRecorder(RolloutRecorder[EpisodeSink]):
         tape.episode_recorders.add(self)
         self._firsts = {}
         self._reset_keys.forget()
+        self._replay = self._replay_of_steps = None
+        if self.options.replay and source.track is not None:
+            tracker = source.track(self.options.state)
+            self._replay = ReplayRows(tracker, source, self.options.stores(("observation",)))
+            if tracker.description["pose"] and not self._replay.skips_poses:
+                self._replay_of_steps = self._replay
+        if self.options.state is not None and self._replay_of_steps is None:
+            self.inbox.warn_once(
+                "state", "state= is not kept, since the recorder sees no simulator between steps."
+            )
 
     def label(self, envs: Array, labels: Changes) -> None:
         """Label the running episodes of the sub-envs in a mask, if they are being recorded."""
@@ -123,7 +137,7 @@ class EpisodeRecorder(RolloutRecorder[EpisodeSink]):
         return replace(limits, chunk_bytes=min(limits.chunk_bytes, budget // parts))
 
     def _make_sink(self) -> EpisodeSink:
-        lanes, source = self.lanes, self.source
+        lanes, source, replay = self.lanes, self.source, self._replay
         header = {
             **source.description,
             "batch_size": source.batch,
@@ -133,10 +147,12 @@ class EpisodeRecorder(RolloutRecorder[EpisodeSink]):
             "worker": worker_name(),
             "versions": _versions(),
             "metadata": self.options.metadata,
+            "replay": replay.description if replay else self.options.replay and {},
         }
         destination = Destination(self.home, self.full_tag, header, self._stop_for_budget)
+        starts = Starts(lanes.count, replay) if replay else None
         return EpisodeSink(
-            self.options, self.selection, source, lanes.envs, destination, self.inbox
+            self.options, self.selection, source, lanes.envs, destination, self.inbox, starts
         )
 
     def _stop_for_budget(self) -> None:
@@ -154,6 +170,27 @@ class EpisodeRecorder(RolloutRecorder[EpisodeSink]):
             f"recorded. Raise it, {problem}",
         )
 
+    def _reset(self, observe: Callable[[], Row], mask: Value | None) -> None:
+        if self._replay is not None:
+            self._replay.tracker.note_resets(mask)
+        super()._reset(observe, mask)
+
+    def _step_row(self, keys: Keys, values: Sequence[Any], active: Value | None) -> Row:
+        row = self._step_keys.pick(keys, values)
+        if self._is_restarting:
+            return self._replay.of_restart(*row)  # type: ignore[union-attr]
+        replay = self._replay_of_steps
+        return row if replay is None else replay.of_step((keys, values), *row)
+
+    def step_with_restarts(self, keys: Keys, values: Sequence[Any]) -> None:
+        if self._replay is not None:
+            self._replay.tracker.note_resets(values[-1])
+        self._is_restarting = self._replay is not None
+        try:
+            super().step_with_restarts(keys, values)
+        finally:
+            self._is_restarting = False
+
     def _reset_row(
         self, observe: Callable[[], Row], mask: Value | None, kind: int, is_due: bool
     ) -> Row:
@@ -163,7 +200,11 @@ class EpisodeRecorder(RolloutRecorder[EpisodeSink]):
         if self._has_large_firsts and kind == RESET and isinstance(mask, np.ndarray):
             lanes = mask.nonzero()[0]
             values = [SomeLanes(each, lanes) if _is_large(each) else each for each in values]
-        return keys, values
+        if self._replay is None:
+            return keys, values
+        if kind != RESET:
+            self._replay.tracker.note_joining()
+        return self._replay.of_reset(keys, values)
 
     @property
     def finds_restarts(self) -> bool:

@@ -13,7 +13,7 @@ from recordkit.capture.columns import Columns
 from recordkit.errors import InputError
 from recordkit.recorders.episodes.labels import RunningLabels
 from recordkit.recorders.episodes.parts import Part
-from recordkit.store.format import REASON, TABLES
+from recordkit.store.format import REASON, START, TABLES
 from recordkit.store.writer import ShardWriter
 
 
@@ -99,8 +99,10 @@ class OpenShard:
             records[name] = getattr(episodes, name)[new]
         records["env"], records["row"] = self._envs[episodes.lane[new]], rows
         records["stride"] = part.stride
-        self.writer.append("starts", records[~has_first], {})
-        self.writer.append("starts", records[has_first], firsts.values, firsts.present)
+        starts = {START: episodes.start[new]} if episodes.start.dtype.hasobject else {}
+        earlier, later = (Columns(starts).take(rows).values for rows in (~has_first, has_first))
+        self.writer.append("starts", records[~has_first], earlier)
+        self.writer.append("starts", records[has_first], firsts.values | later, firsts.present)
 
     def _write_ends(self, part: Part, ends: Array, starts: Array, stops: Array) -> None:
         if not len(ends):

@@ -25,6 +25,7 @@ from recordkit.recorders.episodes.labels import RunningLabels
 from recordkit.recorders.episodes.meanings import Meanings
 from recordkit.recorders.episodes.observations import Observations
 from recordkit.recorders.episodes.options import EpisodeOptions
+from recordkit.recorders.episodes.replay import Starts
 from recordkit.recorders.episodes.rollover import Rollover
 from recordkit.recorders.episodes.shards import OpenShard
 from recordkit.store.format import MAX_JSON_BYTES
@@ -58,6 +59,7 @@ class EpisodeSink(Sink):
         envs: tuple[int, ...],
         destination: Destination,
         inbox: Inbox,
+        starts: Starts | None,
     ) -> None:
         count = len(envs)
         self._options = options
@@ -66,6 +68,7 @@ class EpisodeSink(Sink):
         self._envs = np.array(envs)
         self._destination = destination
         self._inbox = inbox
+        self._starts = starts
         self._observations = Observations(source, count, selection.is_thinned, inbox)
         self._meanings = Meanings(options, source, inbox)
         self._spool = spool.Spool(count) if selection.keep is not None else None
@@ -90,6 +93,8 @@ class EpisodeSink(Sink):
     def prepare(self, batch: Batch) -> list[Batch]:
         self._labels.notice(batch)
         self._observations.complete(batch)
+        if self._starts is not None:
+            self._starts.take_from(batch)
         self._meanings.notice_firsts(self._observations.no_rows())
         return [batch]
 

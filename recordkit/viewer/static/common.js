@@ -43,7 +43,7 @@ export function query(parameters) {
 
 export async function request(name, parameters = {}) {
   const offline = document.getElementById("offline");
-  const response = await fetch(`${name}?${query(parameters)}`).catch((error) => {
+  const response = await fetch(`${name}?${query(parameters)}`, { headers: { "X-Recordkit": "page" } }).catch((error) => {
     offline.hidden = false;
     throw error;
   });

@@ -6,7 +6,7 @@ import { ask, box, button, choice, el, fill, go, link, muted, number, problem, r
 class Side {
   constructor(address, episode, name) {
     Object.assign(this, { address, episode, name });
-    this.screens = episode.cameras.map((camera) => ({ camera, canvas: el("canvas"), caption: el("figcaption") }));
+    this.screens = episode.cameras.map((camera) => ({ camera, canvas: el("canvas"), caption: el("figcaption", {}, episode.drawn.includes(camera) && "Drawing…") }));
     this.values = el("tbody");
     const agents = Object.entries(episode.returns).filter(([, sums]) => sums.length > 1);
     const facts = [`return ${number(episode.total_reward)}`, `${number(episode.length)} steps`, episode.end, `env ${episode.env}`];
@@ -19,17 +19,22 @@ class Side {
       episode.markedKeys.length > 0 && box("alarm", `Non-finite values in ${episode.markedKeys.join(", ")}`),
       this.screens.length
         ? box("cameras", this.screens.map(({ canvas, caption }) => el("figure", {}, canvas, caption)))
-        : box("empty", "No pictures. Record the pixels, or add a VideoRecorder with the same logger and view the run's folder."),
+        : box("empty", `No pictures are stored, and none can be drawn. ${episode.obstacle}`),
     );
     this.table = box("card", name && el("h3", {}, `${name}values`), el("table", { className: "values" }, this.values));
   }
 
   /** Loads a position, and returns a function that shows all of it at once. */
-  async load(position) {
+  async load(position, isLeft) {
     const where = { ...this.address, at: Math.min(position, this.episode.count) };
     const picture = async (_, camera) => {
       try {
-        const response = await request("picture", { ...where, camera });
+        let response = await request("picture", { ...where, camera });
+        while (response.status === 202 && !isLeft()) {
+          const { reached } = await response.json();
+          fill(this.screens[camera].caption, `Drawing… step ${number(reached)} of ${number(where.at)}`);
+          response = await request("picture", { ...where, camera });
+        }
         if (response.status === 204) return { note: "no frame for this step" };
         return { image: await createImageBitmap(await response.blob()), step: Number(response.headers.get("X-Step")) };
       } catch (error) {
@@ -48,7 +53,8 @@ class Side {
           image.close();
         }
         const remark = note ?? (step === data.step ? "" : `the frame of step ${step}`);
-        fill(caption, camera, remark && `: ${remark}`).className = isError ? "alarm" : "";
+        const isUnmarked = this.episode.drawn.includes(camera) && camera !== "drawn afterwards";
+        fill(caption, camera, isUnmarked && " (drawn afterwards)", remark && `: ${remark}`).className = isError ? "alarm" : "";
       });
       const step = `${data.step}${where.at === this.episode.count ? " (the last observation)" : ""}`;
       const rows = [["step", step], ["return so far", number(data.total ?? 0)], ...Object.entries(data.values)];
@@ -107,7 +113,7 @@ export function playerView(main, state) {
     try {
       while (shown !== wanted && !isLeft) {
         const [at, loading] = [wanted, sides];
-        const showers = await Promise.all(loading.map((side) => side.load(at)));
+        const showers = await Promise.all(loading.map((side) => side.load(at, () => isLeft)));
         for (const show of showers) show();
         shown = loading === sides ? at : -1;
         fill(position, `${number(at)} / ${number(last)}`).dataset.at = at;
@@ -190,7 +196,9 @@ export function playerView(main, state) {
       marked.length > 0 && button("First non-finite", () => jump(Math.min(...marked)), { className: "alarm" }),
     );
     shown = -1;
-    await Promise.all([drawPlots(), seek(follows ? last : wanted)]);
+    const seeking = seek(follows ? last : wanted);
+    // The first drawn picture takes a while, and the page shows its progress.
+    await Promise.all([drawPlots(), episodes.some((episode) => episode.drawn.length) || seeking]);
     const [nodes, tables] = [sides.map((side) => side.node), sides.map((side) => side.table)];
     const alone = () => box("split", box("stack", nodes, tables), plots);
     fill(stage, sides.length > 1 ? box("stack", box("split", nodes), plots, box("split", tables)) : alone());

@@ -22,7 +22,7 @@ export function clipsView(main, state, contents) {
     const video = el("video", { controls: true, loop: true, muted: true, preload: "metadata" });
     video.onerror = () => video.replaceWith(problem(`This browser cannot play ${clip.file}. It may be damaged, or lossless.`));
     if (!clip.problem) video.src = `clip?${query({ file: clip.file })}`;
-    const facts = [`step ${number(clip.step)}`, clip.total_reward !== null && `return ${number(clip.total_reward)}`, clip.reason];
+    const facts = [`step ${number(clip.step)}`, clip.total_reward !== null && `return ${number(clip.total_reward)}`, clip.reason, clip.drawn && "drawn afterwards"];
     return box("card", box("bar", el("h3", {}, clip.name), muted(facts.filter(Boolean).join(" · "))), clip.problem ? problem(clip.problem) : video);
   }
 

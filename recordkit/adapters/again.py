@@ -1,0 +1,103 @@
+"""``run_again``."""
+
+from __future__ import annotations
+
+import itertools
+import uuid
+from collections.abc import Callable, Iterable
+from contextlib import ExitStack
+from typing import Any
+
+from recordkit.adapters.annotations import label
+from recordkit.adapters.one_line import record
+from recordkit.errors import InputError, whole_number
+from recordkit.loggers.csv import logger_for
+from recordkit.loggers.foreign import LoggerOrFolder, as_client
+from recordkit.reading.drawn import MakeEnv
+from recordkit.reading.episode import Episode
+from recordkit.reading.recording import Recording, open_recording
+from recordkit.reading.scripts import StoredScript
+from recordkit.simulation import recipes
+from recordkit.simulation.layers import is_torchrl
+from recordkit.simulation.player import Player
+from recordkit.simulation.poses import State, checked_state
+
+_MAX_STEPS = 100_000
+
+
+def run_again(
+    episodes: Episode | Iterable[Episode],
+    policy: Callable[[Any], Any],
+    folder: LoggerOrFolder,
+    *,
+    make_env: MakeEnv | None = None,
+    state: State | None = None,
+    max_steps: int = _MAX_STEPS,
+    tag: str = "again",
+    **options: Any,
+) -> Recording:
+    """Run a policy from the start of each episode, and return the new episodes in the same order.
+
+    Each has the labels ``original``, which is an id, and ``original_return``.
+
+    Args:
+        policy: given an observation, it returns an action. On dm_env it is given the ``TimeStep``,
+            and on TorchRL it takes and returns a tensordict.
+        folder: the run to record into, or a logger.
+        make_env: a function that makes one env. By default it is built as the recording says, as a
+            Gymnasium env or one of dm_control.
+        state: the ``(get, set)`` that the episodes were recorded with, if any.
+        max_steps: an episode that has not ended by then is cut.
+        tag, **options: as for ``record``. No video is recorded unless ``video=True``.
+    """
+    chosen = Recording.join([episodes] if isinstance(episodes, Episode | Recording) else episodes)
+    whole_number("max_steps", max_steps)
+    if not len(chosen):
+        raise InputError("There are no episodes to run again. Loosen the filter.")
+    if not options.get("episodes", True):
+        raise InputError("run_again returns the episodes that it stores. Drop episodes=False.")
+    for script in map(StoredScript, chosen):
+        script.require_steps(checked_state(state))
+        if script.steps[0] or not script.starts_at_reset:
+            raise InputError(f"The start of episode {script.name} was not stored.")
+    logger, call = logger_for(folder, options.get("global_step")), uuid.uuid4().hex[:16]
+    metadata = {**(options.get("metadata") or {}), "run_again": call}
+    options = {"video": False, **options, "metadata": metadata, "state": state, "tag": tag}
+    for recipe, alike in itertools.groupby(chosen, lambda it: make_env or StoredScript(it).recipe):
+        group = list(alike)
+        with ExitStack() as stack:
+            env = recipe() if callable(recipe) else _rebuilt(group[0], options["video"])
+            stack.callback(env.close)
+            env = record(env, logger, **options)
+            stack.pop_all()
+            stack.callback(env.close)
+            for episode in group:
+                _run(env, episode, policy, state, max_steps)
+    client = as_client(logger, "log_scalar")
+    return open_recording(client._home().recording(client._full_name(tag))).where(
+        f'metadata.run_again == "{call}"'
+    )
+
+
+def _rebuilt(episode: Episode, is_filmed: bool) -> Any:
+    recipe = StoredScript(episode).require_recipe()
+    spec = recipes.registered_spec(recipe)
+    return recipes.build(recipe, spec, True, "rgb_array" if is_filmed else None)
+
+
+def _run(env: Any, episode: Episode, policy: Any, state: State | None, max_steps: int) -> None:
+    player = Player(env, StoredScript(episode), state)
+    driver = player.driver
+    if driver.is_batch:
+        raise InputError("make_env must make a single env, not a batch.")
+    player.go_to(0)
+    label(env, original=episode.id, original_return=episode.total_reward)
+    with ExitStack() as stack:
+        if is_torchrl(env):
+            import torch
+
+            stack.enter_context(torch.no_grad())
+        for _ in range(max_steps):
+            driver.step(policy(driver.result))
+            if driver.is_over:
+                break

@@ -1,0 +1,163 @@
+"""The pictures of an episode that was never filmed, drawn when they are asked for."""
+
+from __future__ import annotations
+
+import hashlib
+import json
+import os
+import sys
+import time
+from collections.abc import Callable, Iterator
+from contextlib import ExitStack, suppress
+from typing import TYPE_CHECKING, Any
+
+import cloudpickle
+
+from recordkit._util.progress import progress_bar
+from recordkit.errors import InputError, ReplayError, whole_number
+from recordkit.reading.cameras import Camera, find
+from recordkit.reading.scripts import StoredScript
+from recordkit.simulation.cache import FrameCache
+from recordkit.simulation.named import Named
+from recordkit.simulation.painter import MAX_SIDE, Look
+from recordkit.simulation.poses import State, checked_state
+from recordkit.simulation.studio import Studio
+from recordkit.video.encoder import Frame
+
+if TYPE_CHECKING:
+    from recordkit.reading.episode import Episode
+
+MakeEnv = Callable[[], Any]
+Size = int | tuple[int, int]
+OnProgress = Callable[[int, int], object]
+NAME = "drawn afterwards"
+
+
+class Drawing:
+    """The user's choices of pictures, and the processes that draw those which are not stored."""
+
+    def __init__(
+        self,
+        camera: str | None = None,
+        make_env: MakeEnv | None = None,
+        state: State | None = None,
+        size: Size | None = None,
+        at_once: int = 1,
+    ) -> None:
+        if make_env is not None and not callable(make_env):
+            raise InputError(f"make_env must be a function that makes the env, got {make_env!r}.")
+        name = None if camera in (None, NAME) else str(camera)
+        self._name = camera
+        self.studio = Studio(Look(make_env, checked_state(state), _checked(size), name), at_once)
+
+    def camera(self, episode: Episode, progress: OnProgress | None = None) -> Camera:
+        """Stored pictures, unless there are none, or another size or camera is asked for."""
+        stored, name = find(episode), self._name
+        chosen = [camera for camera in stored if name in (None, camera.name)]
+        if chosen and self.studio.look.size is None:
+            return chosen[0]
+        script = StoredScript(episode)
+        has_views = script.pose_kind in ("mujoco", "dm_control")
+        if stored and not chosen and name != NAME and not has_views:
+            names = ", ".join(camera.name for camera in stored)
+            raise InputError(f"There is no camera {name!r}. Choose from: {names}.")
+        try:
+            return self.drawn(episode, progress)
+        except ReplayError as error:
+            if stored:
+                raise
+            raise ReplayError(f"Episode {episode.id} has no pictures stored. {error}") from None
+
+    def drawn(self, episode: Episode, progress: OnProgress | None = None) -> DrawnCamera:
+        return DrawnCamera(episode, self.studio, progress)
+
+    def close(self) -> None:
+        self.studio.close()
+
+
+def _checked(size: Size | None) -> tuple[int, int] | None:
+    if size is None:
+        return None
+    sides = tuple(size) if isinstance(size, tuple | list) else (size, size)
+    if len(sides) != 2 or max(whole_number("size", side) for side in sides) > MAX_SIDE:
+        raise InputError(f"size must be (height, width), each up to {MAX_SIDE:,}, got {size!r}.")
+    return int(sides[0]), int(sides[1])
+
+
+class DrawnCamera(Camera):
+    """``method`` says whether it draws from the stored ``"poses"`` or by ``"replay"``."""
+
+    is_drawn = True
+
+    def __init__(self, episode: Episode, studio: Studio, progress: OnProgress | None) -> None:
+        super().__init__(NAME, episode, episode.fps)
+        self._script, self._studio, self._progress = StoredScript(episode), studio, progress
+        spec, look = studio.check(self._script), studio.look
+        self.method = "poses" if self._script.has_poses(look.state) else "replay"
+        code = [_version(each) for each in (look.make_env, *(look.state or ()))]
+        code.append(_version(getattr(spec, "entry_point", None)))
+        about = [str(episode.path.resolve()), episode.id, self._script.recipe, self.method, code]
+        self._cache = FrameCache(json.dumps([*about, look.size, look.camera]).encode())
+        # The position up to which a replay has been drawn, and the error that it ended with.
+        self._reached = -1
+        self._departure: ReplayError | None = None
+
+    def _frame(self, position: int) -> Frame | None:
+        step = int(self._steps[position])
+        if (frame := self._cache.get(step)) is None:
+            frame = self._studio.draw(self._script, position)
+            if frame is not None:
+                self._cache.put(step, frame)
+        return frame
+
+    def draw_towards(self, position: int, seconds: float) -> int:
+        """A replay needs the steps before a picture. Returns how far it is after ``seconds``."""
+        deadline = time.monotonic() + seconds
+        while self.method == "replay" and self._reached < position:
+            if self._departure is not None:
+                raise self._departure
+            try:
+                self._frame(self._reached + 1)
+            except ReplayError as error:
+                self._departure = error if error.step is not None else None
+                raise
+            self._reached += 1
+            if time.monotonic() > deadline:
+                return self._reached
+        return position
+
+    def picture(self, position: int) -> tuple[Frame, int] | None:
+        position = range(len(self._steps))[position]
+        frame = self._cache.get(int(self._steps[position]))
+        if frame is None:
+            self.draw_towards(position, float("inf"))
+            frame = self._frame(position)
+        return None if frame is None else (frame, int(self._steps[position]))
+
+    def pictures(self) -> Iterator[tuple[int, Frame]]:
+        with ExitStack() as stack:
+            report = self._progress or stack.enter_context(progress_bar("Drawing"))
+            for position in range(len(self._steps)):
+                frame = self._frame(position)
+                report(position + 1, len(self._steps))
+                if frame is not None:
+                    yield position, frame
+
+
+def _version(code: Any) -> Any:
+    """What tells the user's function or class from another, and from itself before an edit."""
+    if code is None:
+        return None
+    if isinstance(code, Named):
+        module = os.path.join(code.folder, *code.module.split("."))
+        return [code.text, code.folder, _modified(f"{module}.py")]
+    if isinstance(code, str):
+        return [code, _modified(getattr(sys.modules.get(code.partition(":")[0]), "__file__", ""))]
+    file = getattr(sys.modules.get(getattr(code, "__module__", "")), "__file__", "")
+    with suppress(Exception):  # The studio says what cannot be pickled.
+        return [hashlib.sha256(cloudpickle.dumps(code)).hexdigest(), _modified(file)]
+    return None
+
+
+def _modified(file: str | None) -> int:
+    return os.stat(file).st_mtime_ns if file and os.path.isfile(file) else 0

@@ -1,0 +1,90 @@
+"""Adds to an episode's rows what is needed to make it again. Readers don't list those keys."""
+
+from __future__ import annotations
+
+import functools
+from collections.abc import Sequence
+from typing import Any
+
+import numpy as np
+
+from recordkit.capture.arrays import as_value
+from recordkit.pipeline.batch import ABSENT, FRAME, Batch
+from recordkit.pipeline.rows import extended
+from recordkit.pipeline.source import Keys, Row, Source, Tracker
+from recordkit.store.format import START, is_hidden
+
+_HIDDEN_FRAME = (*ABSENT, *FRAME)
+_UNKNOWN = b"{}"
+
+
+@functools.lru_cache(64)
+def _outputs(keys: Keys) -> Keys:
+    return tuple(("next", *key) for key in keys)
+
+
+class ReplayRows:
+    """The env's side. If the stored observation is the pose, only a reset's pose is stored."""
+
+    def __init__(self, tracker: Tracker, source: Source, stores_observation: bool) -> None:
+        self.tracker = tracker
+        self.skips_poses = tracker.pose_is_observed and stores_observation
+        self.description = tracker.description | {"pose_is_observation": self.skips_poses}
+        self._source = source
+        # The latest step's keys, and where among them the sub-envs are that have reset within it.
+        self._given: tuple[Keys | None, int | None] = (None, None)
+        # The latest row's keys, the keys that were added, and both together.
+        self._joined: tuple[Keys | None, Keys | None, Keys] = (None, None, ())
+
+    def of_reset(self, keys: Keys, values: Sequence[Any]) -> Row:
+        more, poses = self.tracker.pose()
+        if (starts := self.tracker.starts) is None:
+            return extended(keys, more), [*values, *poses]
+        return extended(keys, extended(more, (START,))), [*values, *poses, starts]
+
+    def of_restart(self, keys: Keys, values: Sequence[Any]) -> Row:
+        """A step in which some sub-envs do their reset, so that it has a reset's values too."""
+        return self._with(keys, values, *self.of_reset((), ()))
+
+    def of_step(self, given: Row, keys: Keys, values: Sequence[Any]) -> Row:
+        """``given`` is the whole step, of which ``keys`` were chosen."""
+        if self._given[0] is not given[0]:
+            self._given = (given[0], self._place_of_hidden(given[0]))
+        if (place := self._given[1]) is None:
+            return self._with(keys, values, *self.tracker.pose())
+        (more, poses), unseen = self.tracker.last_pose(as_value(given[1][place]).reshape(-1))
+        marks = tuple((*ABSENT, *key) for key in _outputs(more))
+        keys, values = self._with(keys, values, more, poses)
+        return extended(marks, keys), [*[unseen] * len(marks), *values]
+
+    def _place_of_hidden(self, keys: Keys) -> int | None:
+        source = self._source
+        marks = (_HIDDEN_FRAME, *(source.done_keys[:1] if source.autoreset == "same_step" else ()))
+        return next((keys.index(key) for key in marks if key in keys), None)
+
+    def _with(self, keys: Keys, values: Sequence[Any], more: Keys, poses: Sequence[Any]) -> Row:
+        known, known_more, joined = self._joined
+        if known is not keys or known_more is not more:
+            joined = extended(keys, _outputs(more))
+            self._joined = (keys, more, joined)
+        return joined, (*values, *poses)
+
+
+class Starts:
+    """The worker's side: each episode takes its start along, also into a later batch or shard."""
+
+    def __init__(self, count: int, rows: ReplayRows) -> None:
+        self._skips_poses = rows.skips_poses
+        self._latest = None if rows.tracker.starts is None else np.full(count, _UNKNOWN, object)
+
+    def take_from(self, batch: Batch) -> None:
+        batch.steps = batch.steps.only(
+            lambda key: not is_hidden(key) or not (self._skips_poses or key[-2:] == START)
+        )
+        if self._latest is None:
+            return
+        begun = len(batch.episodes.id) - len(self._latest)
+        starts = batch.firsts.values.pop(START, np.full(begun, _UNKNOWN, object))
+        starts[~batch.firsts.present.pop(START, np.ones(begun, bool))] = _UNKNOWN
+        batch.episodes.start = np.concatenate([self._latest, starts])
+        self._latest = batch.episodes.start[batch.latest_episodes()]

@@ -1,0 +1,107 @@
+"""Adds clips to a run, of episodes that are drawn afterwards."""
+
+from __future__ import annotations
+
+import itertools
+from collections.abc import Callable, Iterable, Iterator
+from contextlib import closing
+from pathlib import Path
+
+from recordkit._util.dtypes import Array
+from recordkit._util.names import scratch_file
+from recordkit.reading.cameras import OverlayOption, captioned, positions_in_steps
+from recordkit.reading.drawn import Drawing, DrawnCamera, MakeEnv, Size
+from recordkit.reading.episode import Episode
+from recordkit.reading.folders import home_of
+from recordkit.reading.recording import Recording
+from recordkit.simulation.poses import State
+from recordkit.store.run_folder import RunFolder
+from recordkit.video.clip import write_clip
+from recordkit.video.encoder import Encoding, Frame
+from recordkit.video.overlay import Overlay, as_overlay
+
+
+def film(
+    episodes: Episode | Iterable[Episode],
+    *,
+    size: Size | None = None,
+    camera: str | None = None,
+    overlay: OverlayOption = True,
+    make_env: MakeEnv | None = None,
+    state: State | None = None,
+    progress: Callable[[float, int], object] | None = None,
+) -> list[Path]:
+    """Draw episodes, add a clip of each to its run, and return the clips' paths.
+
+    A clip that was added before with the same choices is not made again.
+
+    Args:
+        size: (height, width), or one number for both. By default the env's own.
+        camera: the name or number of one of MuJoCo's cameras, or ``"free"``.
+        overlay: as for ``VideoRecorder``.
+        make_env: a function that makes the env, if the recording cannot say how.
+        state: the ``(get, set)`` that the episodes were recorded with, if any.
+        progress: called with the episodes done, which may be a fraction, and their total.
+    """
+    chosen = Recording.join([episodes] if isinstance(episodes, Episode | Recording) else episodes)
+    paths = []
+    with closing(Drawing(camera, make_env, state, size)) as drawing:
+        look = drawing.studio.look
+        view = [look.camera, look.size and "x".join(map(str, look.size))]
+        for done, episode in enumerate(chosen):
+
+            def report(frames: int, total: int, done: int = done) -> None:
+                progress(done + frames / total, len(chosen))  # type: ignore[misc]
+
+            drawn = drawing.drawn(episode, progress and report)
+            name = "_".join(filter(None, ["drawn", *view]))
+            paths.append(_add_clip(episode, drawn, name, as_overlay(overlay)))
+    return paths
+
+
+def _add_clip(episode: Episode, drawn: DrawnCamera, name: str, overlay: Overlay | None) -> Path:
+    home, steps = home_of(episode.path), positions_in_steps(episode)
+    if home != episode.path:
+        name = f"{episode.path.relative_to(home / 'episodes').as_posix()}/{name}"
+    asked = {"drawn": drawn.method, "overlay": overlay is not None, "episode": episode.id}
+    asked["steps"] = episode.length
+    for camera in episode.cameras():
+        for clip in camera.clips if camera.name == name else ():
+            if asked.items() <= clip.info.items() and clip.path.exists():
+                return clip.path
+    positions = []
+
+    def pictures() -> Iterator[tuple[int, Frame]]:
+        for position, frame in drawn.pictures():
+            positions.append(position)
+            yield position, frame
+
+    frames = (frame for _, frame in pictures())
+    shown = captioned(episode, pictures(), overlay, drawn.fps, True) if overlay else frames
+    folder = RunFolder(home)
+    with scratch_file(home, "drawn", ".mp4") as scratch:
+        first = next(shown)
+        clip = write_clip(scratch, itertools.chain([first], shown), drawn.fps, Encoding())
+        info = clip.info | asked | _link(episode, steps[positions], first) | {"fps": drawn.fps}
+        path = folder.store("videos", name, episode.global_step, scratch, info=info)
+    folder.check()
+    return path
+
+
+def _link(episode: Episode, steps: Array, frame: Frame) -> dict[str, object]:
+    """What tells readers which episode a clip shows, as docs/format.md has it."""
+    ticks: list[list[int]] = []
+    for tick in (episode.env_step + steps).tolist():
+        run = ticks[-1] if ticks else None
+        if run and (run[2] == 1 or tick == run[0] + run[1] * run[2]):
+            run[1:] = (tick - run[0]) // run[2], run[2] + 1
+        else:
+            ticks.append([tick, 0, 1])
+    return {
+        "env_id": episode.provenance.get("env_id"),
+        "envs": [episode.env],
+        "tiles": [1, frame.shape[0], 1, frame.shape[1]],
+        "ticks": ticks,
+        "from_reset": bool(steps[0] == 0),
+        "total_reward": episode.total_reward,
+    }

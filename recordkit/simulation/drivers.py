@@ -1,0 +1,177 @@
+"""Resets and steps a live env of each library, in the terms of a recording."""
+
+from __future__ import annotations
+
+import abc
+import math
+from collections.abc import Collection, Mapping
+from typing import Any
+
+import numpy as np
+
+from recordkit._util.dtypes import Array, Key, as_key, is_one_hot, key_name
+from recordkit.errors import ReplayError
+from recordkit.simulation import trees
+from recordkit.simulation.layers import base_of, is_dm_env, is_gymnasium, is_torchrl, is_vector
+from recordkit.simulation.script import Values
+from recordkit.simulation.starts import reset_arguments
+
+
+def stored_key(path: Key, stored: Collection[Key]) -> Key | None:
+    """The key under which an observation's leaf was recorded."""
+    apart = (f"observation_{path[0]}", *path[1:]) if path else ("observation",)
+    spellings = (apart, path, ("observation", *path), () if path else ("pixels",))
+    return next((key for key in spellings if key in stored), None)
+
+
+def in_form_of(shape: tuple[int, ...], stored: Array) -> Array | None:
+    """A stored value in the given shape. TorchRL has a one-hot where Gymnasium has an index."""
+    size = math.prod(shape)
+    if stored.size == size:
+        return stored.reshape(shape)
+    if stored.dtype.kind in "biu" and size == 1 and is_one_hot(stored.reshape(1, -1)):
+        return np.asarray(stored.argmax()).reshape(shape)
+    if stored.dtype.kind in "iu" and stored.size == 1 and 0 <= stored.item() < size:
+        return np.asarray(np.arange(size) == stored.item()).reshape(shape)
+    return None
+
+
+def _action(actions: Values, key: Key, shape: tuple[int, ...]) -> Array:
+    if (stored := actions.get(key, actions.get(key[1:]))) is None:
+        raise ReplayError(
+            f"The episode has no {key_name(key)!r}, which the env needs as an action."
+        )
+    if (fitted := in_form_of(shape, stored)) is None:
+        raise ReplayError(
+            f"{key_name(key)!r} was recorded with shape {list(stored.shape)}, but the env takes "
+            f"{list(shape)}. Pass the kind of env that was recorded."
+        )
+    return np.array(fitted)
+
+
+class Driver(abc.ABC):
+    """``result`` is the latest observation, as the env's own ``reset`` would return it."""
+
+    def __init__(self, env: Any) -> None:
+        self.env, self.base = env, base_of(env)
+        self.result: Any = None
+        # The latest step's reward and flags.
+        self._outcome: dict[Key, Any] = {}
+
+    @property
+    def is_batch(self) -> bool:
+        return is_vector(self.base) or hasattr(self.base, "num_envs")
+
+    @property
+    def is_over(self) -> bool:
+        return bool(np.all(trees.on_host(self._outcome.get(("done",), False))))
+
+    @abc.abstractmethod
+    def reset(self, start: Mapping[str, Any]) -> None: ...
+
+    @abc.abstractmethod
+    def action(self, actions: Values) -> Any:
+        """The stored actions, as ``step`` takes them."""
+
+    @abc.abstractmethod
+    def step(self, action: Any) -> None: ...
+
+    def _observation(self) -> Any:
+        return self.result
+
+    def seen(self, stored: Collection[Key]) -> dict[Key, Any]:
+        """The latest values, of those keys that are stored."""
+        found = {stored_key(path, stored): leaf for path, leaf in trees.leaves(self._observation())}
+        return {key: leaf for key, leaf in (found | self._outcome).items() if key in stored}  # type: ignore[misc]
+
+
+class GymnasiumDriver(Driver):
+    """For a single env, or a batched simulator that is only reset."""
+
+    def reset(self, start: Mapping[str, Any]) -> None:
+        given = {name: each for name, each in reset_arguments(start).items() if each is not None}
+        self.result, self._outcome = self.env.reset(**given)[0], {}
+
+    def action(self, actions: Values) -> Any:
+        return self._action_of(self.env.action_space, ("action",), actions)
+
+    def _action_of(self, space: Any, key: Key, actions: Values) -> Any:
+        spaces = getattr(space, "spaces", None)
+        if isinstance(spaces, Mapping):
+            return {n: self._action_of(s, (*key, str(n)), actions) for n, s in spaces.items()}
+        if spaces is not None:
+            return tuple(self._action_of(s, (*key, str(n)), actions) for n, s in enumerate(spaces))
+        stored, counts = actions.get(key), getattr(space, "nvec", None)
+        if stored is not None and counts is not None and stored.size == counts.sum() > counts.size:
+            parts = np.split(stored, counts.cumsum()[:-1])  # TorchRL's one-hots, side by side.
+            return np.array([each.argmax() for each in parts], space.dtype).reshape(space.shape)
+        action = _action(actions, key, space.shape or ())
+        return action.item() if type(space).__name__ == "Discrete" else action
+
+    def step(self, action: Any) -> None:
+        self.result, reward, terminated, truncated, _ = self.env.step(action)
+        names = (("reward",), ("terminated",), ("truncated",), ("done",))
+        values = (reward, terminated, truncated, terminated or truncated)
+        self._outcome = dict(zip(names, values, strict=True))
+
+
+class DmEnvDriver(Driver):
+    """Its ``result`` is a ``TimeStep``."""
+
+    def reset(self, start: Mapping[str, Any]) -> None:
+        self.result, self._outcome = self.env.reset(), {}
+
+    def action(self, actions: Values) -> Any:
+        return _action(actions, ("action",), self.env.action_spec().shape)
+
+    def step(self, action: Any) -> None:
+        self.result = self.env.step(action)
+        self._outcome = {("reward",): self.result.reward, ("done",): self.result.last()}
+
+    def _observation(self) -> Any:
+        return self.result.observation
+
+
+class TorchrlDriver(Driver):
+    """Its ``result`` is the tensordict that the next step is given."""
+
+    _output: Any = None
+
+    @property
+    def is_batch(self) -> bool:
+        return bool(self.env.batch_size)
+
+    def reset(self, start: Mapping[str, Any]) -> None:
+        has_arguments = is_gymnasium(self.base)
+        given = reset_arguments(start) if has_arguments else {}
+        given = {name: each for name, each in given.items() if each is not None}
+        self.result = self._output = self.env.reset(**given)
+        self._outcome = {}
+
+    def action(self, actions: Values) -> Any:
+        for key in self.env.action_keys:
+            zero = self.env.full_action_spec[key].zero()
+            self.result.set(key, zero.new_tensor(_action(actions, as_key(key), tuple(zero.shape))))
+        return self.result
+
+    def step(self, action: Any) -> None:
+        stepped = self.env.step(action)
+        self._output, self.result = stepped["next"], self.env.step_mdp(stepped)
+        self._outcome = {("done",): self._output.get("done", False)}
+
+    def seen(self, stored: Collection[Key]) -> dict[Key, Any]:
+        found = ((as_key(key), leaf) for key, leaf in self._output.items(True, True))
+        return {key: leaf for key, leaf in found if key in stored and hasattr(leaf, "dtype")}
+
+
+def driver_for(env: Any) -> Driver:
+    if is_torchrl(env):
+        return TorchrlDriver(env)
+    if is_dm_env(env):
+        return DmEnvDriver(env)
+    if is_gymnasium(env) or is_vector(env):
+        return GymnasiumDriver(env)
+    raise ReplayError(
+        f"An episode is run again in an env of Gymnasium, TorchRL or dm_env, not in a "
+        f"{type(env).__name__}."
+    )

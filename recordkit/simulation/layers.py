@@ -1,0 +1,68 @@
+"""Looks through an env's wrappers, and tells which library they are of without importing it."""
+
+from __future__ import annotations
+
+from collections.abc import Iterator
+from typing import Any
+
+from recordkit._util.values import is_instance
+
+# What the libraries' wrappers call the env that they wrap.
+_WRAPPED = frozenset(
+    ("_recordkit", "env", "_env", "venv", "_venv", "base_env", "aec_env", "_environment", "gym_env")
+)
+
+
+def layers(env: Any) -> Iterator[Any]:
+    """The env and what it wraps, outermost first.
+
+    By their own attributes, since a wrapper may pass any other name on, or to a worker.
+    """
+    seen = set()
+    while env is not None and id(env) not in seen:
+        seen.add(id(env))
+        yield env
+        slots = (name for kind in type(env).__mro__ for name in vars(kind).get("__slots__", ()))
+        own: dict[str, Any] = {name: getattr(env, name, None) for name in slots if name in _WRAPPED}
+        own |= getattr(env, "__dict__", {})
+        own = own | own["_modules"] if "_modules" in own else own  # As a torch module has.
+        env = next((own[name] for name in own if name in _WRAPPED and own[name] is not None), None)
+
+
+def is_gymnasium(env: Any) -> bool:
+    return is_instance(env, "gymnasium", "Env")
+
+
+def is_vector(env: Any) -> bool:
+    return is_instance(env, "gymnasium.vector", "VectorEnv")
+
+
+def is_dm_env(env: Any) -> bool:
+    return is_instance(env, "dm_env", "Environment")
+
+
+def is_torchrl(env: Any) -> bool:
+    return is_instance(env, "torchrl.envs", "EnvBase")
+
+
+def is_dm_control(env: Any) -> bool:
+    return is_instance(env, "dm_control.rl.control", "Environment")
+
+
+def base_of(env: Any) -> Any:
+    """The simulator itself: the env that no wrapper of its own library is around."""
+    while is_torchrl(env) and "base_env" in env._modules:
+        env = env.base_env
+    if is_torchrl(env):
+        inner = vars(env).get("_env")
+        return (
+            base_of(inner) if is_gymnasium(inner) or is_vector(inner) or is_dm_env(inner) else env
+        )
+    if is_dm_env(env):
+        return [each for each in layers(env) if is_dm_env(each)][-1]
+    return getattr(env, "unwrapped", env)
+
+
+def dm_control_in(base: Any) -> Any:
+    """dm_control's env, if the base is one or holds one, as Shimmy's does."""
+    return base if is_dm_control(base) else next(filter(is_dm_control, layers(base)), None)

@@ -1,0 +1,45 @@
+"""Functions that the user names on the command line, as ``module:name``."""
+
+from __future__ import annotations
+
+import importlib
+import os
+import sys
+from dataclasses import dataclass
+from typing import Any
+
+from recordkit.errors import InputError, ReplayError
+
+
+@dataclass(frozen=True)
+class Named:
+    """It is imported only when called, so only by the process that draws.
+
+    ``index`` picks one of a pair. The module is looked for in ``folder`` first.
+    """
+
+    text: str
+    folder: str
+    index: int | None = None
+
+    @classmethod
+    def of(cls, option: str, text: str, index: int | None = None) -> Named:
+        module, _, name = text.partition(":")
+        if not (name.isidentifier() and all(map(str.isidentifier, module.split(".")))):
+            raise InputError(
+                f"Write {option} as module:name, such as train:make_env, got {text!r}."
+            )
+        return cls(text, os.getcwd(), index)
+
+    @property
+    def module(self) -> str:
+        return self.text.partition(":")[0]
+
+    def __call__(self, *arguments: Any) -> Any:
+        if self.folder not in sys.path:
+            sys.path.insert(0, self.folder)
+        try:
+            found = getattr(importlib.import_module(self.module), self.text.partition(":")[2])
+        except (ImportError, AttributeError) as error:
+            raise ReplayError(f"{self.text} cannot be imported: {error}.") from error
+        return (found if self.index is None else found[self.index])(*arguments)

@@ -1,0 +1,50 @@
+"""Arguments and options as JSON, from which they come back as they were, and never as code."""
+
+from __future__ import annotations
+
+from typing import Any
+
+import numpy as np
+
+_MAX_ENTRIES = 10_000
+_MAX_DEPTH = 16
+_NUMBERS = "biuf"
+
+
+class NotPlainError(ValueError):
+    """Its text names the kind of value."""
+
+
+def encode(value: Any, depth: int = 0) -> Any:
+    """A value that is not plain data leaves only the name of its type."""
+    if value is None or type(value) in (bool, int, float, str):
+        return value
+    if isinstance(value, np.ndarray | np.generic):
+        if value.dtype.kind in _NUMBERS and value.size <= _MAX_ENTRIES:
+            kind = "array" if isinstance(value, np.ndarray) else "number"
+            return {kind: value.tolist(), "dtype": value.dtype.name}
+    elif isinstance(value, np.dtype) or (isinstance(value, type) and issubclass(value, np.number)):
+        return {"dtype": np.dtype(value).name}
+    elif type(value) in (list, tuple, dict) and len(value) <= _MAX_ENTRIES and depth < _MAX_DEPTH:
+        if not isinstance(value, dict):
+            items = [encode(each, depth + 1) for each in value]
+            return items if isinstance(value, list) else {"tuple": items}
+        if all(isinstance(name, str) for name in value):
+            return {"dict": {name: encode(each, depth + 1) for name, each in value.items()}}
+    return {"other": type(value).__name__}
+
+
+def decode(value: Any) -> Any:
+    if isinstance(value, list):
+        return [decode(each) for each in value]
+    if not isinstance(value, dict):
+        return value
+    if "tuple" in value:
+        return tuple(decode(value["tuple"]))
+    if "dict" in value:
+        return {name: decode(each) for name, each in value["dict"].items()}
+    if "dtype" in value and (dtype := np.dtype(str(value["dtype"]))).kind in _NUMBERS:
+        if "array" in value:
+            return np.array(value["array"], dtype)
+        return dtype.type(value["number"]) if "number" in value else dtype.type
+    raise NotPlainError(str(value.get("other", "value of no known kind"))[:100])

@@ -1,0 +1,265 @@
+"""Takes a live env through an episode, and compares what it gives with what was stored."""
+
+from __future__ import annotations
+
+import re
+from dataclasses import dataclass
+from typing import Any
+
+import numpy as np
+
+from recordkit._util.dtypes import FLAGS, Array, Key, is_float, key_name, spelled
+from recordkit.errors import ReplayError, warn
+from recordkit.simulation import plain, recipes, trees
+from recordkit.simulation.drivers import driver_for, in_form_of, stored_key
+from recordkit.simulation.layers import is_dm_env, is_torchrl, layers
+from recordkit.simulation.poses import Poses, State, UsersPoses, poses_of
+from recordkit.simulation.script import Script, Values
+from recordkit.simulation.starts import Watch
+
+# Above the rounding of another machine, and too small to see in a picture.
+_TOLERANCE = 1e-4
+_POSE: Key = ("pose",)
+# Wrappers and transforms whose statistics go on from episode to episode, and are not recorded.
+_NORMALISES = re.compile("NormalizeObservation|ObservationNorm|VecNorm")
+_CHANGES_REWARD = re.compile("Reward|VecNorm")
+
+
+class Departure(ReplayError):
+    """A replay gave ``actual`` where ``recorded`` was stored."""
+
+    recorded: Any = None
+    actual: Any = None
+
+
+@dataclass(frozen=True)
+class Exactness:
+    """For a search for differences: every key counts, and the env is never corrected."""
+
+    atol: float
+    rtol: float
+
+
+def matching_poses(script: Script, base: Any, state: State | None) -> Poses | None:
+    """How the script's poses are set in this env, if they can be."""
+    if script.pose_kind == "state":
+        return None if state is None else UsersPoses(state)
+    poses = poses_of(base)
+    if poses is None or poses.name != script.pose_kind:
+        return None
+    recorded = str((script.recipe or {}).get("class")).replace("Vector", "")
+    return poses if poses.name != "classic_control" or type(base).__name__ == recorded else None
+
+
+def put_pose(poses: Poses, base: Any, stored: Values) -> Any:
+    """Returns what ``Poses.put`` does."""
+    return poses.put(base, shaped_pose(poses, base, stored))
+
+
+def shaped_pose(poses: Poses, base: Any, stored: Values) -> Any:
+    model = poses.read(base)
+    try:
+        if {path for path, _ in trees.leaves(model)} != set(stored):
+            raise ValueError("it has other parts")
+        return trees.filled(model, stored.get)
+    except ValueError as error:
+        raise ReplayError(
+            f"The stored pose does not fit this env ({error}). Pass the env that was recorded."
+        ) from error
+
+
+class Player:
+    """Where the episode has poses, rounding is corrected after each step, so nothing drifts."""
+
+    def __init__(
+        self, env: Any, script: Script, state: State | None, exactness: Exactness | None = None
+    ) -> None:
+        self.driver, self.position = driver_for(env), -1
+        self._script, self._exactness = script, exactness
+        self._base = self.driver.base
+        self._poses = matching_poses(script, self._base, state)
+        self._was_corrected = False
+        recorded = [str(each["name"]) for each in (script.recipe or {}).get("wrappers", ())]
+        self._wrappers = [name for name in recorded if name != "TimeLimit"]
+        self._normalisers = [name for name in recorded if _NORMALISES.search(name)]
+        self._checks_reward = not any(map(_CHANGES_REWARD.search, recorded))
+
+    def go_to(self, position: int) -> None:
+        """By replaying if that can be done, since it brings the wrappers' own state along."""
+        script, is_posed = self._script, self._poses is not None
+        can_step = script.is_whole and not self.driver.is_batch and bool(script.actions(0))
+        if self.driver.is_batch and not isinstance(self._poses, UsersPoses):
+            raise ReplayError("An episode is one sub-env's. Pass a single env, not a batch.")
+        if not is_posed and not (can_step and script.has_origin):
+            script.require_steps(None)
+            raise ReplayError(
+                f"Episode {script.name} can only be restored from its poses, which don't fit a "
+                f"{type(self._base).__name__}. Pass the env that was recorded."
+            )
+        try:
+            if can_step:
+                self.begin()
+                while self.position < position:
+                    self.step()
+                return
+        except Departure:
+            if not isinstance(self._poses, UsersPoses):  # The user's state is all that counts.
+                raise
+        self._jump(position)
+
+    def begin(self) -> None:
+        """Reset the env as the episode began."""
+        may_pose = self._poses is not None and bool(self._script.pose(0))
+        if self._script.has_origin or not may_pose:
+            try:
+                self._reset(0, is_posed=False)
+                self._correct()
+                return
+            except Departure:
+                if not may_pose or self._exactness is not None:
+                    raise
+        self._reset(0, is_posed=True)
+
+    def step(self) -> None:
+        self.driver.step(self.driver.action(self._script.actions(self.position)))
+        self.position += 1
+        self.compare()
+        self._correct()
+
+    def _jump(self, position: int) -> None:
+        if not self._script.pose(position):
+            raise ReplayError(f"The pose at step {self._script.steps[position]} was not seen.")
+        self._reset(position, is_posed=True)
+        steps, names = int(self._script.steps[position]), " ".join(self._wrappers)
+        if steps and re.search("Stack|CatFrames|Delay|Sticky|TimeAware|Skip|Repeat", names):
+            warn(f"The env is at the pose of step {steps}, but its wrappers start afresh: {names}.")
+        for layer in layers(self.driver.env):
+            for counter in {"_elapsed_steps", "_step_count"} & set(vars(layer)):
+                if type(getattr(layer, counter)) is int:  # Gymnasium's or dm_control's time limit.
+                    setattr(layer, counter, steps)
+
+    def _reset(self, position: int, is_posed: bool) -> None:
+        start, self.position = dict(self._script.start), position
+        try:
+            plain.decode(start.get("options"))
+        except plain.NotPlainError as error:
+            if self._poses is None:
+                raise ReplayError(
+                    f"The reset of episode {self._script.name} had a {error} among its options, "
+                    "which a recording cannot hold. Give options as numbers, text and arrays."
+                ) from None
+            del start["options"]
+        self._was_corrected = is_posed
+        with Watch.of(self._base).imitating(start, self._posed if is_posed else lambda it: it):
+            self.driver.reset(start)
+        self.compare()
+
+    def _posed(self, result: Any) -> Any:
+        """Set the pose within the base env's reset, so that each wrapper sees its observation."""
+        assert self._poses is not None
+        base, stored = self._base, self._script.observed(self.position)
+        given = put_pose(self._poses, base, self._script.pose(self.position))
+
+        def recorded(model: Any) -> Any:
+            return trees.filled(model, lambda path: stored.get(stored_key(path, stored) or ()))
+
+        if is_torchrl(base):
+            return recorded(result) if given is None else given
+        if is_dm_env(base):
+            observation = recorded(result.observation) if given is None else given
+            return result._replace(observation=observation)
+        return recorded(result[0]) if given is None else given, result[1]
+
+    def _correct(self) -> None:
+        if self._exactness is not None or self._poses is None:
+            return
+        stored = self._script.pose(self.position)
+        self._was_corrected = any(
+            not np.array_equal(actual.astype(recorded.dtype), recorded, equal_nan=True)
+            for recorded, actual in self._pose_pairs(stored)
+        )
+        if self._was_corrected:
+            put_pose(self._poses, self._base, stored)
+
+    def _pose_pairs(self, stored: Values) -> list[tuple[Array, Array]]:
+        assert self._poses is not None
+        actual = dict(trees.leaves(self._poses.read(self._base)))
+        return [(each, trees.on_host(actual[at])) for at, each in stored.items() if at in actual]
+
+    # Comparing.
+
+    def compare(self) -> None:
+        """Raise a ``Departure`` at the first value that is not as it was."""
+        stored, is_exact = self._script.observed(self.position), self._exactness is not None
+        seen = self.driver.seen(stored)
+        pairs = [
+            (key, stored[key], trees.on_host(seen[key]))
+            for key in stored
+            if key in seen and (is_exact or self._counts(key))
+        ]
+        if self._poses is not None and not is_exact:
+            pairs += [(_POSE, *each) for each in self._pose_pairs(self._script.pose(self.position))]
+        elif not (is_exact or self.position or any(key[-1] not in FLAGS for key, _, _ in pairs)):
+            raise ReplayError(
+                f"Episode {self._script.name} has none of the env's observations, so a replay "
+                "cannot be checked. Pass the env that was recorded, and store its observations."
+            )
+        for key, recorded, actual in pairs:
+            if not self._is_same(recorded, actual):
+                raise self._departure(key, recorded, actual)
+
+    def _counts(self, key: Key) -> bool:
+        """Leave out what may differ while the simulator is just where it was."""
+        if key[-1] in FLAGS:
+            is_last = self.position == len(self._script.steps) - 1
+            return key[-1] == "done" and not is_last and self._script.is_whole
+        if "reward" in key[-1]:  # MuJoCo's first reward after a correction may differ slightly.
+            return key[-1] == "reward" and self._checks_reward and not self._was_corrected
+        if key[-1] in ("traj_count", "is_init", "step_count"):
+            return False
+        return self._poses is None or not self._normalisers
+
+    def _is_same(self, recorded: Array, actual: Array) -> bool:
+        if recorded.dtype.hasobject or actual.dtype.kind in "OSU":
+            return True
+        if self.driver.is_batch:
+            actual = actual[0]
+        if (expected := in_form_of(actual.shape, recorded)) is None:
+            return False
+        if not (is_float(recorded.dtype) or is_float(actual.dtype)):
+            return bool(np.array_equal(expected, actual))
+        exactness = self._exactness or Exactness(_TOLERANCE, _TOLERANCE)
+        if is_float(recorded.dtype):
+            actual = actual.astype(recorded.dtype)  # As the recorder rounded it.
+        wide = np.complex128 if recorded.dtype.kind == "c" else np.float64
+        pair = actual.astype(wide), expected.astype(wide)
+        return bool(np.allclose(*pair, exactness.rtol, exactness.atol, equal_nan=True))
+
+    def _departure(self, key: Key, recorded: Array, actual: Array) -> Departure:
+        key = ("next", *key) if self.position and key != _POSE else key
+        step = int(self._script.steps[self.position]) - bool(self.position)
+        shown = [np.array2string(it, precision=5, threshold=8) for it in (recorded, actual)]
+        error = Departure(
+            f"The replay of episode {self._script.name} departs at step {step}, in "
+            f"{key_name(key)!r}: recorded {shown[0]}, got {shown[1]}. {self._advice()}"
+        )
+        error.step, error.key, error.recorded, error.actual = step, spelled(key), recorded, actual
+        return error
+
+    def _advice(self) -> str:
+        if self._normalisers and self._poses is None:
+            return (
+                f"{self._normalisers[0]} keeps statistics that are not recorded. Put the recorder "
+                "inside it, or record with state=(get, set)."
+            )
+        if isinstance(self._poses, UsersPoses):
+            return "If wrappers change the observation, have set(env, state) return the env's own."
+        live = [type(each).__name__ for each in recipes.wrappers_of(self.driver.env)]
+        lacking = [name for name in self._wrappers if name not in live]
+        if lacking and not is_torchrl(self.driver.env):
+            return f"It was recorded under {', '.join(lacking)}, which this env lacks."
+        return (
+            "The env differs from the one that was recorded, or has randomness or memory besides "
+            "its np_random. Draw random numbers from self.np_random, or record with "
+            "state=(get, set)."
+        )

@@ -1,0 +1,234 @@
+"""Describes how an env was built, and builds it again from what can be trusted of that.
+
+A *recipe* comes from a recording, which may be anyone's. So it never names what is imported or
+opened: it only chooses among registered ids, known packages and Gymnasium's own wrappers.
+"""
+
+from __future__ import annotations
+
+import dataclasses
+import importlib
+import re
+from collections.abc import Mapping, Sequence
+from typing import Any
+
+from recordkit.errors import ReplayError
+from recordkit.simulation import plain
+from recordkit.simulation.layers import base_of, is_dm_control, is_gymnasium, layers
+
+Recipe = dict[str, Any]
+
+# Importing one of these registers its envs with Gymnasium.
+KNOWN_PACKAGES = ("ale_py", "gymnasium_robotics", "highway_env", "minigrid", "miniworld", "shimmy")
+# Gymnasium's wrappers that take plain arguments, and open no file or window.
+_REBUILT = (
+    *("AddRenderObservation", "AtariPreprocessing", "ClipAction", "ClipReward", "DelayObservation"),
+    *("DiscretizeAction", "DiscretizeObservation", "DtypeObservation", "FilterObservation"),
+    *("FlattenObservation", "FrameStackObservation", "GrayscaleObservation", "NormalizeReward"),
+    *("MaxAndSkipObservation", "NormalizeObservation", "RepeatAction", "RescaleAction"),
+    *("RescaleObservation", "ReshapeObservation", "ResizeObservation", "StickyAction"),
+    *("TimeAwareObservation", "TimeLimit"),
+)
+# The wrappers and transforms that change no action, observation or reward, by their library.
+_INERT = {
+    "gymnasium": "AddWhiteNoise Autoreset DictInfoToList HumanRendering NumpyToJax NumpyToTorch "
+    "ObstructView OrderEnforcing PassiveEnvChecker RecordEpisodeStatistics RecordVideo "
+    "RenderCollection",
+    "stable_baselines3": "Monitor VecCheckNan VecMonitor VecVideoRecorder",
+    "torchrl": "DoubleToFloat InitTracker RewardSum StepCounter TrajCounter VecGymEnvTransform",
+}
+_ONLY_FOR_PICTURES = ("render_mode",)
+_PLAIN_WORD = re.compile(r"[\w +-]*")
+_OWN_MODEL = re.compile(r"\w+\.xml")
+_NAMES_A_PLACE = re.compile("file|path|dir|folder|module|entry|import|class|url|xml|asset", re.I)
+_MAX_REPEAT = 10_000
+ADVICE = "Pass make_env=, a function that makes the env, or --env module:function."
+
+
+def _library(layer: Any) -> str:
+    return type(layer).__module__.partition(".")[0]
+
+
+def is_inert(layer: Any) -> bool:
+    names = _INERT.get(_library(layer), "").split()
+    return type(layer).__name__ in names or hasattr(type(layer), "_recorders")
+
+
+def _wrapper(layer: Any) -> dict[str, Any]:
+    if _library(layer) != "gymnasium":
+        return {"name": type(layer).__name__}
+    layer = vars(layer).get("wrapper", layer)  # A vector wrapper may hold its single form.
+    arguments = dict(getattr(layer, "_saved_kwargs", {}))
+    arguments.pop("env", None)
+    return {"name": type(layer).__name__, "arguments": plain.encode(arguments)}
+
+
+def wrappers_of(env: Any) -> list[Any]:
+    """Those around the base env that matter, innermost first."""
+    chain, base = list(layers(env)), base_of(env)
+    outer = chain[: next((at for at, each in enumerate(chain) if each is base), 0)]
+    return [each for each in reversed(outer) if not is_inert(each)]
+
+
+def describe(env: Any, outer: Sequence[Any] = (), repeat: int = 1) -> Recipe:
+    """``outer`` are the wrappers or transforms of a batch or of TorchRL, innermost first."""
+    base = base_of(env)
+    wrappers = [*wrappers_of(env), *(each for each in outer if not is_inert(each))]
+    recipe: Recipe = {"class": type(base).__name__, "wrappers": list(map(_wrapper, wrappers))}
+    if repeat > 1:
+        recipe["repeat"] = repeat
+    if is_dm_control(base):
+        return recipe | {"dm_control": _task(base)}
+    if (spec := getattr(base, "spec", None)) is None or not hasattr(spec, "entry_point"):
+        return recipe
+    arguments = {name: each for name, each in spec.kwargs.items() if name not in _ONLY_FOR_PICTURES}
+    if not is_gymnasium(base):  # Its sub-envs are built as the single env of that id.
+        for name in ("num_envs", "vectorization_mode", "max_episode_steps"):
+            arguments.pop(name, None)
+    package = _library(base)
+    return recipe | {"id": spec.id, "package": package, "arguments": plain.encode(arguments)}
+
+
+def _task(env: Any) -> dict[str, Any]:
+    """An env of the suite doesn't know its task's name, so this has what tells the tasks apart."""
+    task, model = env.task, env.physics.model
+    settings = {
+        name: value
+        for name, value in vars(task).items()
+        if type(value) in (bool, int, float, str) and name != "_visualize_reward"
+    }
+    return {
+        "domain": type(task).__module__.removeprefix("dm_control.suite."),
+        "task": {"class": type(task).__name__, "sizes": [model.nq, model.ngeom], **settings},
+        "visualize_reward": bool(getattr(task, "visualize_reward", False)),
+        "flat_observation": bool(env._flat_observation),
+        "n_sub_steps": int(env._n_sub_steps),
+    }
+
+
+def _arguments(owner: str, encoded: Any, defaults: Mapping[str, Any]) -> dict[str, Any]:
+    found = {}
+    for name, value in encoded["dict"].items():
+        if name in defaults and plain.encode(defaults[name]) == value:
+            continue
+        try:
+            found[name] = plain.decode(value)
+        except plain.NotPlainError as error:
+            raise ReplayError(
+                f"{owner} took a {error} as {name!r:.100}, which a recording cannot hold. {ADVICE}"
+            ) from None
+        if (text := _place_in(name, found[name])) is not None:
+            raise ReplayError(
+                f"{owner} took {text!r:.200} as {name!r:.100}. That may name a file or a module, "
+                f"and a recording is not trusted with those. {ADVICE}"
+            )
+    return found
+
+
+def _place_in(name: str, value: Any) -> str | None:
+    """The first text within an argument that could be a path, an address or a module."""
+    if isinstance(value, str):
+        if name == "xml_file" and _OWN_MODEL.fullmatch(value):  # One of Gymnasium's own.
+            return None
+        return None if _PLAIN_WORD.fullmatch(value) and not _NAMES_A_PLACE.search(name) else value
+    inner = value if isinstance(value, list | tuple) else ()
+    pairs = value.items() if isinstance(value, dict) else ((name, each) for each in inner)
+    return next((text for pair in pairs if (text := _place_in(*pair)) is not None), None)
+
+
+def registered_spec(recipe: Recipe) -> Any:
+    """The ``EnvSpec`` of the recipe's id in this process, or None for dm_control."""
+    if "dm_control" in recipe:
+        return None
+    if "id" not in recipe:
+        raise ReplayError(
+            f"The env, a {recipe.get('class')!s:.100}, was not made by gymnasium.make, so nothing "
+            f"says how to build it. {ADVICE}"
+        )
+    import gymnasium
+
+    name, package = str(recipe["id"]), recipe.get("package")
+    if name not in gymnasium.registry and package in KNOWN_PACKAGES:
+        try:
+            importlib.import_module(package)
+        except ImportError as error:
+            raise ReplayError(f"{name!r:.200} needs {package}. Install it: {error}.") from error
+    if name not in gymnasium.registry:
+        raise ReplayError(
+            f"No env is registered as {name!r:.200} here, and a recording is not trusted to import "
+            f"one. Import what registers it first. Or: {ADVICE}"
+        )
+    return gymnasium.registry[name]
+
+
+def check(recipe: Recipe, spec: Any, with_wrappers: bool) -> None:
+    """Raise what ``build`` would refuse, without building anything."""
+    if spec is not None:
+        _arguments(spec.id, recipe["arguments"], spec.kwargs)
+    if with_wrappers:
+        _wrappers(recipe)
+
+
+def _wrappers(recipe: Recipe) -> list[tuple[str, dict[str, Any]]]:
+    found = []
+    for wrapper in recipe["wrappers"]:
+        name = str(wrapper["name"])
+        if name not in _REBUILT or "arguments" not in wrapper:
+            raise ReplayError(
+                f"The env was under {name!r:.100}, and only Gymnasium's own wrappers with plain "
+                f"arguments are built from a recording. {ADVICE}"
+            )
+        found.append((name, _arguments(name, wrapper["arguments"], {})))
+    return found
+
+
+def build(recipe: Recipe, spec: Any, with_wrappers: bool, render_mode: str | None = None) -> Any:
+    wrappers = _wrappers(recipe) if with_wrappers else []
+    if spec is None:
+        return _build_task(recipe["dm_control"])
+    import gymnasium
+
+    arguments = _arguments(spec.id, recipe["arguments"], spec.kwargs)
+    arguments |= {"render_mode": render_mode} if render_mode else {}
+    bare = dataclasses.replace(
+        spec, kwargs=spec.kwargs | arguments, additional_wrappers=(), order_enforce=False
+    )
+    env = gymnasium.make(bare, max_episode_steps=-1, disable_env_checker=True)
+    for name, options in wrappers[len(wrappers_of(env)) :]:  # An entry point may add the first.
+        env = getattr(gymnasium.wrappers, name)(env, **options)
+    if with_wrappers and (repeat := min(int(recipe.get("repeat", 1)), _MAX_REPEAT)) > 1:
+        env = _repeating(env, repeat)
+    return env
+
+
+def _repeating(env: Any, count: int) -> Any:
+    """As TorchRL's ``frame_skip`` does."""
+    import gymnasium
+
+    class Repeat(gymnasium.Wrapper):  # type: ignore[misc]
+        def step(self, action: Any) -> Any:
+            total = 0.0
+            for _ in range(count):
+                observation, reward, terminated, truncated, info = self.env.step(action)
+                total += float(reward)
+                if terminated or truncated:
+                    break
+            return observation, total, terminated, truncated, info
+
+    return Repeat(env)
+
+
+def _build_task(wanted: Mapping[str, Any]) -> Any:
+    from dm_control import suite
+
+    domain = wanted["domain"]
+    options = {
+        "visualize_reward": bool(wanted["visualize_reward"]),
+        "environment_kwargs": {"flat_observation": bool(wanted["flat_observation"])},
+    }
+    for name in suite.TASKS_BY_DOMAIN.get(domain, ()):
+        env = suite.load(domain, name, **options)
+        if _task(env)["task"] == wanted["task"]:
+            env._n_sub_steps = min(int(wanted["n_sub_steps"]), _MAX_REPEAT)
+            return env
+    raise ReplayError(f"dm_control's suite has no such task in {domain!r:.100}. {ADVICE}")

@@ -1,0 +1,180 @@
+"""Starts the processes that draw, and asks them for pictures."""
+
+from __future__ import annotations
+
+import os
+import pickle
+import subprocess
+import sys
+import tempfile
+import weakref
+from collections.abc import Mapping
+from typing import Any
+
+import cloudpickle
+
+from recordkit._util.dtypes import Array
+from recordkit.errors import InputError, ReplayError
+from recordkit.simulation import recipes
+from recordkit.simulation.painter import Look
+from recordkit.simulation.script import Script
+
+_MAIN = "from recordkit.simulation.painter import main; main()"
+_GL_ADVICE = (
+    "MuJoCo needs EGL or OSMesa to draw with no display. On Debian: apt install libosmesa6. "
+    "MUJOCO_GL chooses between them."
+)
+
+
+class _FailureError(ReplayError):
+    """The env raised, or its process ended."""
+
+
+class _Process:
+    """One painter. It ends when this is closed or freed, or when this process does."""
+
+    def __init__(self, settings: Mapping[str, str]) -> None:
+        self.script: Script | None = None
+        self._log = tempfile.TemporaryFile()  # noqa: SIM115
+        variables = {name: each for name, each in os.environ.items() if name != "PYOPENGL_PLATFORM"}
+        variables |= {"SDL_VIDEODRIVER": "dummy", "SDL_AUDIODRIVER": "dummy", **settings}
+        variables["PYTHONPATH"] = os.pathsep.join(map(os.path.abspath, sys.path))
+        self._child = subprocess.Popen(
+            # -P, so that it imports nothing from the working directory that we would not.
+            [sys.executable, "-P", "-c", _MAIN],
+            stdin=subprocess.PIPE,
+            stdout=subprocess.PIPE,
+            stderr=self._log,
+            env=variables,
+        )
+        self.close = weakref.finalize(self, _end, self._child, self._log, os.getpid())
+
+    def call(self, name: str, *arguments: Any) -> Any:
+        child = self._child
+        assert child.stdin is not None and child.stdout is not None
+        try:
+            request = cloudpickle.dumps((name, arguments))
+        except (pickle.PicklingError, TypeError) as error:
+            raise InputError(
+                f"make_env and state go to another process, but cannot be pickled: {error}. "
+                "Have them make what they need, and not refer to a live env."
+            ) from error
+        try:
+            pickle.dump(request, child.stdin)
+            child.stdin.flush()
+            reply = pickle.load(child.stdout)
+        except (EOFError, OSError, pickle.UnpicklingError):
+            code = child.wait()
+            self._log.seek(0)
+            said = self._log.read()[-1000:].decode(errors="replace").strip()
+            raise _FailureError(f"The process that draws ended with code {code}. {said}") from None
+        if "refusal" in reply:
+            refusal = ReplayError(reply["refusal"])
+            refusal.step, refusal.key = reply["step"], reply["key"]
+            raise refusal
+        if "failure" in reply:
+            failure = _FailureError(f"The env could not be drawn. It raised {reply['failure']}")
+            failure.add_note(reply["trace"])
+            raise failure
+        return reply["result"]
+
+
+def _end(child: subprocess.Popen[bytes], log: Any, owner: int) -> None:
+    if os.getpid() == owner:
+        child.kill()
+        child.communicate()
+    log.close()
+
+
+def _backends() -> list[dict[str, str]]:
+    """The ways to reach OpenGL that are worth a try. MuJoCo chooses one as it is imported."""
+    is_chosen = os.environ.get("MUJOCO_GL", "") in ("egl", "osmesa", "glfw", "glx", "cgl", "wgl")
+    if is_chosen or sys.platform != "linux":
+        return [{}]
+    names = ["egl", "osmesa", *(["glfw"] if os.environ.get("DISPLAY") else [])]
+    return [{"MUJOCO_GL": name} for name in names]
+
+
+class Studio:
+    """Draws with the user's choices. Up to ``at_once`` episodes can be drawn in turn cheaply."""
+
+    def __init__(self, look: Look, at_once: int = 1) -> None:
+        self.look, self._at_once = look, at_once
+        # The one that was used last comes last.
+        self._processes: list[_Process] = []
+        self._backends = _backends()
+
+    def check(self, script: Script) -> Any:
+        """Raise what is known to stand in the way. Returns the spec to build the env from."""
+        script.require_steps(self.look.state)
+        if self.look.make_env is not None:
+            return None
+        recipe = script.require_recipe()
+        try:
+            spec = recipes.registered_spec(recipe)
+            recipes.check(recipe, spec, with_wrappers=not script.has_poses(self.look.state))
+        except (KeyError, TypeError, AttributeError, OverflowError) as error:
+            raise ReplayError(f"The recipe of the env is damaged. {recipes.ADVICE}") from error
+        return spec
+
+    def draw(self, script: Script, position: int) -> Array | None:
+        process = self._take(script)
+        try:
+            if process is None:
+                process, frame = self._start(script, position)
+            else:
+                frame = self._ask(process, script, position)
+        except BaseException:
+            if process is not None:
+                process.close()
+            raise
+        self._processes.append(process)
+        return frame
+
+    def _take(self, script: Script) -> _Process | None:
+        """The process that has the episode open, or else a spare one with the same env."""
+        for process in self._processes:
+            if process.script is not None and process.script.is_same(script):
+                self._processes.remove(process)
+                return process
+        if len(self._processes) < self._at_once:
+            return None
+        oldest = self._processes.pop(0)
+        if oldest.script is not None and oldest.script.recipe == script.recipe:
+            return oldest
+        oldest.close()
+        return None
+
+    def _ask(self, process: _Process, script: Script, position: int) -> Array | None:
+        if process.script is None or not process.script.is_same(script):
+            process.call("open", self.look, script, self.check(script))
+            process.script = script
+        frame: Array | None = process.call("draw", None, position)
+        return frame
+
+    def _start(self, script: Script, position: int) -> tuple[_Process, Array | None]:
+        self.check(script)
+        is_mujoco = script.pose_kind in ("mujoco", "dm_control")
+        failures = []
+        for settings in self._backends:
+            process = _Process(settings)
+            try:
+                frame = self._ask(process, script, position)
+            except BaseException as error:
+                process.close()
+                if not isinstance(error, _FailureError):
+                    raise
+                failures.append(error)
+                if is_mujoco or "GL" in "".join([str(error), *getattr(error, "__notes__", ())]):
+                    continue
+                break
+            if failures:
+                self._backends = [settings]
+            return process, frame
+        if is_mujoco and "gl" in "".join(getattr(failures[-1], "__notes__", ["gl"])).lower():
+            raise ReplayError(f"{failures[-1]} {_GL_ADVICE}") from failures[-1]
+        raise failures[-1]
+
+    def close(self) -> None:
+        while self._processes:
+            self._processes.pop().close()
