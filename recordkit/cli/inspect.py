@@ -191,6 +191,9 @@ def view(
         str, typer.Option(help="Anyone who can reach this address can read PATH.")
     ] = "127.0.0.1",
     browser: Annotated[bool, typer.Option(help="Open the page.")] = True,
+    camera: Annotated[
+        str | None, typer.Option(help="MuJoCo's camera for episodes that are drawn afterwards.")
+    ] = None,
     env: shared.Env = None,
     state: shared.StateOption = None,
 ) -> None:
@@ -199,4 +202,6 @@ def view(
     require("uvicorn", "viewer")
     from recordkit.viewer.server import serve
 
-    serve(path, host, port, opens_browser=browser, **shared.drawing_options(env, state))
+    serve(
+        path, host, port, opens_browser=browser, camera=camera, **shared.drawing_options(env, state)
+    )

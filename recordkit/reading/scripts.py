@@ -12,6 +12,7 @@ from recordkit.reading.cameras import positions_in_steps
 from recordkit.simulation.layers import base_of
 from recordkit.simulation.player import Player
 from recordkit.simulation.poses import State, checked_state, remembered_state
+from recordkit.simulation.recipes import is_sound
 from recordkit.simulation.script import Script, Values
 from recordkit.store.format import POSE, START
 
@@ -50,8 +51,7 @@ def _recipe(replay: Any, env: int) -> dict[str, Any] | None:
     if not isinstance(recipes, list) or not recipes:
         return None
     recipe = recipes[env if env < len(recipes) else 0]
-    is_sound = isinstance(recipe, dict) and isinstance(recipe.get("wrappers"), list)
-    return recipe if is_sound else None
+    return recipe if is_sound(recipe) else None
 
 
 class StoredScript(Script):

@@ -12,6 +12,7 @@ from dataclasses import dataclass
 from typing import Any
 
 import numpy as np
+import zstandard
 
 from recordkit._util.dtypes import Array
 from recordkit._util.values import is_instance
@@ -84,9 +85,7 @@ class Painter:
     def _set_scene(self, poses: Poses) -> None:
         """The reset comes first, since it may make what no scene holds, such as a terrain."""
         start = dict(self._script.start)
-        try:
-            plain.decode(start.get("options"))
-        except plain.NotPlainError:
+        if not plain.is_plain(start.get("options")):
             del start["options"]
         with Watch.of(self._base).imitating(start, lambda result: result):
             driver_for(self._env).reset(start)
@@ -94,7 +93,7 @@ class Painter:
         if own is not None and "scene" in start:
             try:
                 own.put_scene(self._base, start["scene"])
-            except ValueError as error:
+            except (ValueError, TypeError, zstandard.ZstdError) as error:
                 raise ReplayError(
                     f"This env is not the one that was recorded: {error}. Its version may differ."
                 ) from error

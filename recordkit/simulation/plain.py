@@ -35,14 +35,31 @@ def encode(value: Any, depth: int = 0) -> Any:
 
 
 def decode(value: Any) -> Any:
+    try:
+        return _decoded(value)
+    except NotPlainError:
+        raise
+    except (ValueError, TypeError, AttributeError, OverflowError, RecursionError) as error:
+        raise NotPlainError("malformed value") from error
+
+
+def is_plain(encoded: Any) -> bool:
+    try:
+        decode(encoded)
+    except NotPlainError:
+        return False
+    return True
+
+
+def _decoded(value: Any) -> Any:
     if isinstance(value, list):
-        return [decode(each) for each in value]
+        return [_decoded(each) for each in value]
     if not isinstance(value, dict):
         return value
     if "tuple" in value:
-        return tuple(decode(value["tuple"]))
+        return tuple(_decoded(value["tuple"]))
     if "dict" in value:
-        return {name: decode(each) for name, each in value["dict"].items()}
+        return {name: _decoded(each) for name, each in value["dict"].items()}
     if "dtype" in value and (dtype := np.dtype(str(value["dtype"]))).kind in _NUMBERS:
         if "array" in value:
             return np.array(value["array"], dtype)

@@ -79,7 +79,7 @@ class Player:
         self._base = self.driver.base
         self._poses = matching_poses(script, self._base, state)
         self._was_corrected = False
-        recorded = [str(each["name"]) for each in (script.recipe or {}).get("wrappers", ())]
+        recorded = [each["name"] for each in (script.recipe or {}).get("wrappers", ())]
         self._wrappers = [name for name in recorded if name != "TimeLimit"]
         self._normalisers = [name for name in recorded if _NORMALISES.search(name)]
         self._checks_reward = not any(map(_CHANGES_REWARD.search, recorded))

@@ -16,6 +16,7 @@ from dataclasses import dataclass
 from typing import Any
 
 import numpy as np
+import zstandard
 
 from recordkit._util.dtypes import Array
 from recordkit._util.values import is_instance
@@ -168,6 +169,7 @@ class Mujoco(Poses):
         for part in ("QPOS", "QVEL", "ACT", "MOCAP_POS", "MOCAP_QUAT"):
             self._parts |= int(getattr(mujoco.mjtState, f"mjSTATE_{part}"))
         self._read_arrays = operator.attrgetter(*_MUJOCO_SCENE)
+        self._first_aim: Array | None = None
 
     def physics(self, base: Any) -> tuple[Any, Any]:
         """MuJoCo's own model and data."""
@@ -195,24 +197,40 @@ class Mujoco(Poses):
             mujoco.mj_integratePos(model, data.qpos, data.qvel, -model.opt.timestep)
         mujoco.mj_forward(model, data)
 
+    def _aim(self, base: Any) -> Array:
+        """Where the free camera looks. Gymnasium aims it once, at the first picture."""
+        renderer = base.mujoco_renderer
+        if renderer.viewer is not None:
+            return np.array(renderer.viewer.cam.lookat)
+        if self._first_aim is None:
+            chosen = (renderer.default_cam_config or {}).get("lookat")
+            middle = np.median(base.data.geom_xpos, 0)
+            self._first_aim = middle if chosen is None else np.array(chosen, np.float64)
+        return self._first_aim
+
+    def _put_aim(self, base: Any, aim: Array) -> None:
+        renderer = base.mujoco_renderer
+        renderer.default_cam_config = {**(renderer.default_cam_config or {}), "lookat": aim}
+        if renderer.viewer is not None:
+            renderer.viewer.cam.lookat[:] = aim
+
     def read_scene(self, base: Any) -> bytes:
-        return b"".join([each.tobytes() for each in self._read_arrays(self.physics(base)[0])])
+        arrays = (*self._read_arrays(self.physics(base)[0]), self._aim(base))
+        return b"".join([each.tobytes() for each in arrays])
 
     def scene_as_json(self, scene: bytes) -> str:
-        import zstandard
-
         return base64.b64encode(zstandard.compress(scene, 1)).decode()
 
     def put_scene(self, base: Any, scene: Any) -> None:
-        import zstandard
-
-        arrays, packed = self._read_arrays(self.physics(base)[0]), base64.b64decode(scene)
+        arrays = (*self._read_arrays(self.physics(base)[0]), np.zeros(3))
+        packed = base64.b64decode(scene)
         if zstandard.frame_content_size(packed) != sum(each.nbytes for each in arrays):
             raise ValueError("the model has other bodies")
         plain, start = zstandard.decompress(packed), 0
         for each in arrays:
             each[...] = np.frombuffer(plain, each.dtype, each.size, start).reshape(each.shape)
             start += each.nbytes
+        self._put_aim(base, arrays[-1])
 
 
 class DmControl(Mujoco):
@@ -223,6 +241,12 @@ class DmControl(Mujoco):
     def physics(self, base: Any) -> tuple[Any, Any]:
         physics = dm_control_in(base).physics
         return physics.model.ptr, physics.data.ptr
+
+    def _aim(self, base: Any) -> Array:
+        return np.zeros(3)  # Its free camera is aimed anew for each picture.
+
+    def _put_aim(self, base: Any, aim: Array) -> None:
+        pass
 
     def put(self, base: Any, pose: Array) -> Any:
         from dm_control.rl.control import flatten_observation

@@ -106,6 +106,25 @@ def _task(env: Any) -> dict[str, Any]:
     }
 
 
+def is_sound(recipe: Any) -> bool:
+    """Whether it has the form that ``describe`` gives."""
+
+    def has(entries: Any, **kinds: type) -> bool:
+        return isinstance(entries, dict) and all(type(entries.get(n)) is kinds[n] for n in kinds)
+
+    def has_arguments(entries: dict[str, Any]) -> bool:
+        return "arguments" not in entries or has(entries["arguments"], dict=dict)
+
+    if not has(recipe, wrappers=list) or type(recipe.get("repeat", 1)) is not int:
+        return False
+    if not all(has(each, name=str) and has_arguments(each) for each in recipe["wrappers"]):
+        return False
+    if "dm_control" in recipe:
+        flags = {"visualize_reward": bool, "flat_observation": bool}
+        return has(recipe["dm_control"], domain=str, task=dict, n_sub_steps=int, **flags)
+    return "id" not in recipe or (has(recipe, id=str, arguments=dict) and has_arguments(recipe))
+
+
 def _arguments(owner: str, encoded: Any, defaults: Mapping[str, Any]) -> dict[str, Any]:
     found = {}
     for name, value in encoded["dict"].items():
@@ -147,7 +166,7 @@ def registered_spec(recipe: Recipe) -> Any:
         )
     import gymnasium
 
-    name, package = str(recipe["id"]), recipe.get("package")
+    name, package = recipe["id"], recipe.get("package")
     if name not in gymnasium.registry and package in KNOWN_PACKAGES:
         try:
             importlib.import_module(package)
@@ -172,7 +191,7 @@ def check(recipe: Recipe, spec: Any, with_wrappers: bool) -> None:
 def _wrappers(recipe: Recipe) -> list[tuple[str, dict[str, Any]]]:
     found = []
     for wrapper in recipe["wrappers"]:
-        name = str(wrapper["name"])
+        name = wrapper["name"]
         if name not in _REBUILT or "arguments" not in wrapper:
             raise ReplayError(
                 f"The env was under {name!r:.100}, and only Gymnasium's own wrappers with plain "
@@ -196,7 +215,7 @@ def build(recipe: Recipe, spec: Any, with_wrappers: bool, render_mode: str | Non
     env = gymnasium.make(bare, max_episode_steps=-1, disable_env_checker=True)
     for name, options in wrappers[len(wrappers_of(env)) :]:  # An entry point may add the first.
         env = getattr(gymnasium.wrappers, name)(env, **options)
-    if with_wrappers and (repeat := min(int(recipe.get("repeat", 1)), _MAX_REPEAT)) > 1:
+    if with_wrappers and (repeat := min(recipe.get("repeat", 1), _MAX_REPEAT)) > 1:
         env = _repeating(env, repeat)
     return env
 
@@ -223,12 +242,12 @@ def _build_task(wanted: Mapping[str, Any]) -> Any:
 
     domain = wanted["domain"]
     options = {
-        "visualize_reward": bool(wanted["visualize_reward"]),
-        "environment_kwargs": {"flat_observation": bool(wanted["flat_observation"])},
+        "visualize_reward": wanted["visualize_reward"],
+        "environment_kwargs": {"flat_observation": wanted["flat_observation"]},
     }
     for name in suite.TASKS_BY_DOMAIN.get(domain, ()):
         env = suite.load(domain, name, **options)
         if _task(env)["task"] == wanted["task"]:
-            env._n_sub_steps = min(int(wanted["n_sub_steps"]), _MAX_REPEAT)
+            env._n_sub_steps = min(wanted["n_sub_steps"], _MAX_REPEAT)
             return env
     raise ReplayError(f"dm_control's suite has no such task in {domain!r:.100}. {ADVICE}")

@@ -16,6 +16,7 @@ from typing import Any
 
 import numpy as np
 
+from recordkit.errors import ReplayError
 from recordkit.simulation import plain
 from recordkit.simulation.layers import is_dm_env, is_gymnasium, is_torchrl
 from recordkit.simulation.poses import Poses, poses_of
@@ -153,7 +154,11 @@ class Watch:
 
         def imitate(reset: Reset, kwargs: dict[str, Any]) -> Any:
             if start.get("random") is not None:
-                _put_random(self.base(), start["random"])
+                try:
+                    _put_random(self.base(), start["random"])
+                except (ValueError, TypeError, KeyError, OverflowError) as error:
+                    problem = f"The stored random state does not fit this env: {error}."
+                    raise ReplayError(problem) from error
             if is_gymnasium(self.base()) and ("seed" in start or "random" in start):
                 kwargs = kwargs | reset_arguments(start)
             return finish(reset(**kwargs))

@@ -110,11 +110,8 @@ class Studio:
         if self.look.make_env is not None:
             return None
         recipe = script.require_recipe()
-        try:
-            spec = recipes.registered_spec(recipe)
-            recipes.check(recipe, spec, with_wrappers=not script.has_poses(self.look.state))
-        except (KeyError, TypeError, AttributeError, OverflowError) as error:
-            raise ReplayError(f"The recipe of the env is damaged. {recipes.ADVICE}") from error
+        spec = recipes.registered_spec(recipe)
+        recipes.check(recipe, spec, with_wrappers=not script.has_poses(self.look.state))
         return spec
 
     def draw(self, script: Script, position: int) -> Array | None:

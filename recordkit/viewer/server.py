@@ -140,7 +140,7 @@ def _is_own_name(host: str, bound: str) -> bool:
 
 
 def make_app(root: Path, host: str = "127.0.0.1", **drawing: Any) -> Starlette:
-    """``drawing`` has ``make_env`` and ``state``, for episodes that were never filmed."""
+    """``drawing`` has ``camera``, ``make_env`` and ``state``, for unfilmed episodes."""
     api, lock = Api(Library(root, Drawing(**drawing, at_once=2))), threading.Lock()
     files = {path.name: path for path in _STATIC.iterdir() if path.suffix in _TYPES}
 

@@ -68,6 +68,4 @@ def test_divergence_on_plain_gymnasium(tmp_path, name):
     assert find_divergence(gymnasium.make(name), second, seed=3).key == "observation"
     with pytest.raises(InputError, match="single"):
         find_divergence(gymnasium.make_vec(name, 2), second)
-    if name == "CartPole-v1":
-        with pytest.raises(InputError, match="kind of env that was recorded"):
-            find_divergence(GymEnv(name), second, seed=4)
+    assert find_divergence(GymEnv(name), second) is None

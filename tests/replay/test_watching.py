@@ -1,0 +1,131 @@
+"""Where drawn pictures go: exports, loggers, notebooks, the run, and the cache."""
+
+import base64
+import re
+import subprocess
+import sys
+
+import gymnasium
+import numpy as np
+import psutil
+import pytest
+
+import recordkit
+from recordkit import Clip, RecordkitWarning, open_recording, open_run
+from tests.support.playing import DOT_STATE, Dot, episodes_of, play, psnr, recorded
+from tests.support.processes import environment
+
+
+def command(*words, check=True, **variables):
+    variables = {name: value for name, value in environment(**variables).items() if value}
+    result = subprocess.run(
+        [sys.executable, "-m", "recordkit", *map(str, words)],
+        env=variables,
+        capture_output=True,
+        text=True,
+    )
+    assert result.returncode == (0 if check else 2), result.stderr
+    return result.stdout + result.stderr
+
+
+@pytest.fixture
+def cache(tmp_path, monkeypatch):
+    monkeypatch.setenv("RECORDKIT_CACHE", str(tmp_path / "cache"))
+    return tmp_path / "cache"
+
+
+def place(frame):
+    return int(frame[4].sum(1).argmax())
+
+
+def places(episode):
+    seen = [episode["observation"][0], *episode["next/observation"]]
+    return [int(each[0]) for each in seen]
+
+
+def test_exports_loggers_and_notebooks_draw_and_say_so(tmp_path, logger):
+    episodes, calls = recorded(gymnasium.make("Dot-v0"), tmp_path / "dots"), []
+    before = psutil.Process().children()
+    folder = recordkit.export(
+        episodes, tmp_path / "out", "mp4", overlay=False, progress=lambda *it: calls.append(it)
+    )
+    assert psutil.Process().children() == before
+    assert calls == sorted(calls) and len(calls) > 16 and calls[-1] == (2, 2)
+    for episode, path in zip(episodes, sorted(folder.iterdir()), strict=True):
+        assert path.name.endswith("_drawn.mp4")
+        assert list(map(place, Clip(path, 10).frames())) == places(episode)
+    logger.log_video("worst", episodes[1], 5)
+    [(_, clip)] = open_run(logger.run_dir).clips("worst")
+    assert clip.info["drawn"] and list(map(place, clip.frames())) == places(episodes[1])
+    page = episodes[0]._repr_html_()
+    (tmp_path / "page.mp4").write_bytes(base64.b64decode(re.search('base64,(.*?)"', page)[1]))
+    assert "drawn afterwards" in page and len(list(Clip(tmp_path / "page.mp4", 10).frames())) == 7
+
+
+def test_film_adds_clips_with_no_display_and_no_render_mode(tmp_path):
+    episodes = recorded(gymnasium.make("HalfCheetah-v5"), tmp_path, (3, 4, 5))
+    shards = {path: path.read_bytes() for path in tmp_path.rglob("*.shard/*")}
+    bare = dict.fromkeys(["MUJOCO_GL", "DISPLAY", "SDL_VIDEODRIVER", "PYOPENGL_PLATFORM"], "")
+    words = ("film", tmp_path, "--worst", 2, "--size", "96x128", "--camera", "track")
+    said = command(*words, "--no-overlay", **bare)
+    assert command(*words, "--no-overlay", **bare) == said
+    clips = open_run(tmp_path).clips("train/drawn_track_96x128")
+    assert len(clips) == 2 and all(clip.info["drawn"] == "poses" for _, clip in clips)
+    assert sum(bool(each.cameras()) for each in episodes) == 2
+    for episode in episodes.worst(2):
+        [camera] = episode.cameras()
+        exact = list(episode.frames("track", size=(96, 128)))
+        assert camera.is_drawn and episode.id in said
+        assert min(psnr(*pair) for pair in zip(camera.frames(), exact, strict=True)) > 25
+    assert shards == {path: path.read_bytes() for path in tmp_path.rglob("*.shard/*")}
+    assert "ok" in command("verify", tmp_path)
+
+
+def test_film_with_the_users_own_env_and_a_plain_recording(tmp_path):
+    play(recordkit.gym.RecordEpisodes(Dot(shaky_from=0), tmp_path, state=DOT_STATE), (4, 5))
+    assert "Choose episodes" in command("film", tmp_path, check=False)
+    assert "--env module:function" in command("film", tmp_path, "--all", check=False)
+    assert "cannot be imported" in command("film", tmp_path, "--all", "--env", "a:b", check=False)
+    assert "HEIGHTxWIDTH" in command("film", tmp_path, "--all", "--size", "big", check=False)
+    own = "tests.support.playing"
+    options = ("--env", f"{own}:make_dot", "--state", f"{own}:DOT_STATE", "--no-overlay")
+    command("film", tmp_path, "--all", *options)
+    for episode in open_recording(tmp_path):
+        assert list(map(place, episode.frames())) == places(episode)
+
+
+def test_live_pictures_come_before_drawn_ones_and_an_overlay_marks_those(tmp_path):
+    play(recordkit.record(gymnasium.make("Dot-v0", render_mode="rgb_array"), tmp_path), (4, 5))
+    first, second = episodes_of(tmp_path)
+    recordkit.film([first, second])
+    assert [camera.is_drawn for camera in first.cameras()] == [False, True]
+    heights = [next(each.frames()).shape[0] for each in (first, second)]
+    assert heights[1] > heights[0] + 10  # The line that says so.
+
+
+def test_the_cache_spares_the_process_and_mends_itself(tmp_path, cache, monkeypatch):
+    episode = recorded(gymnasium.make("Dot-v0"), tmp_path / "run")[1]
+    files = sorted((tmp_path / "run").rglob("*"))
+    drawn = list(episode.frames())
+    assert files == sorted((tmp_path / "run").rglob("*"))
+    with monkeypatch.context() as patch:
+        patch.delattr(subprocess, "Popen")
+        assert np.array_equal(list(episode.frames()), drawn)
+    [file] = cache.iterdir()
+    whole = file.read_bytes()
+    for damaged in (whole[:-9], whole[:30] + b"\xff" * 9 + whole[39:], b"\0" * 99):
+        file.write_bytes(damaged)
+        assert np.array_equal(list(episode.frames()), drawn)
+    assert next(episode.frames(make_env=lambda: Dot(colour=9))).max() == 9
+    assert next(episode.frames(make_env=lambda: Dot(colour=8))).max() == 8
+
+
+def test_the_cache_is_bounded_and_may_be_unwritable(tmp_path, cache, monkeypatch):
+    episodes = recorded(gymnasium.make("Dot-v0"), tmp_path / "run", [8] * 5 + [20])
+    monkeypatch.setenv("RECORDKIT_CACHE_BYTES", "1000")
+    folder = recordkit.export(episodes, tmp_path / "out", "png", overlay=False)
+    assert len(list(folder.rglob("*.png"))) == 5 * 9 + 21
+    assert 500 < sum(path.stat().st_size for path in cache.iterdir()) <= 1000
+    monkeypatch.setenv("RECORDKIT_CACHE", str(next(folder.rglob("*.png"))))
+    with pytest.warns(RecordkitWarning, match="not cached"):
+        assert list(map(place, episodes[0].frames())) == places(episodes[0])
