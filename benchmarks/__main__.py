@@ -7,6 +7,7 @@ ALL = [
     "video",
     "episodes",
     "finding",
+    "replay",
     "long_runs",
     "gil",
     "selection",

@@ -77,14 +77,14 @@ class EnvTracker:
         self._is_by_lane = len(bases) == np.prod(batch) and all(map(has_start, bases))
         self._watches = [Watch.of(each) for each in bases] if self._is_by_lane else []
         self._poses = self._choose_poses(bases, state)
+        # Each sub-env has its own, since it holds views of that env's arrays.
+        self._readers: list[Any] = [self._poses if state else each.poses for each in self._watches]
+        self._is_lone_array = bool(self._poses and not state and len(bases) == 1)
         self._size: tuple[int, ...] | None = None
         # For each lane: the count of its env's resets when its episode began, and that start.
         self._counts = [-1] * len(self._watches)
         self.starts = np.full(batch, b"{}", object) if self._watches else None
         self._flat_starts: Any = None if self.starts is None else self.starts.reshape(-1)
-        if batch:
-            for watch in self._watches:
-                watch.reads_last_pose = self._poses
         is_known = self._is_by_lane or (len(bases) == 1 and (self._poses or is_vector(bases[0])))
         is_apart = any(map(_is_in_other_processes, bases))
         self._describe(simulators if is_known and not is_apart else (), is_apart)
@@ -120,10 +120,10 @@ class EnvTracker:
             watch, before = self._watches[lane], self._counts[lane]
             # A wrapper may begin an episode without a reset of the base env.
             start = watch.start if watch.count != before else b""
-            seed, earlier_seed = watch.seeds
-            is_seeded_apart = self._seeds_apart and watch.count - before > 1
-            if start and is_seeded_apart and seed is None and earlier_seed is not None:
-                start += b',"set_seed":%d' % earlier_seed
+            if self._seeds_apart and start and watch.count - before > 1:
+                seed, earlier_seed = watch.seeds
+                if seed is None and earlier_seed is not None:
+                    start += b',"set_seed":%d' % earlier_seed
             scene = watch.scene_entry()
             self._flat_starts[lane] = b"{%s,%s}" % (start, scene) if start and scene else (
                 b"{%s}" % (start or scene)
@@ -139,18 +139,32 @@ class EnvTracker:
         poses = self._poses
         if poses is None:
             return _NO_POSE
-        if not (self._batch and self._is_by_lane):
-            return self._row(poses.read(self._bases[0]() if self._bases else None))
-        return self._stacked([poses.read(base()) for base in self._bases])
+        if self._batch and self._is_by_lane:
+            return self._stacked(self._each_pose())
+        pose = poses.read(self._bases[0]() if self._bases else None)
+        if self._is_lone_array and pose.shape == self._size:
+            return _POSE_KEYS, (pose,)
+        return self._row(pose)
+
+    def _each_pose(self) -> list[Any]:
+        return [each.read(base()) for each, base in zip(self._readers, self._bases, strict=True)]
+
+    def keep_last_poses(self) -> None:
+        if self._batch and self._poses is not None:
+            for watch, reader in zip(self._watches, self._readers, strict=True):
+                watch.reads_last_pose = reader
 
     def last_pose(self, hidden: Value) -> tuple[Row, Value | None]:
         poses = self._poses
         if poses is None or not (self._batch and self._is_by_lane):
             return self.pose(), hidden
-        found, unseen = [poses.read(base()) for base in self._bases], as_numpy(hidden).copy()
+        found, unseen = self._each_pose(), as_numpy(hidden).copy()
         for lane in unseen.nonzero()[0].tolist():
             watch = self._watches[lane]
-            if watch.count == self._counts[lane] + 1 and watch.reads_last_pose is poses:
+            if (
+                watch.count == self._counts[lane] + 1
+                and watch.reads_last_pose is self._readers[lane]
+            ):
                 found[lane], unseen[lane] = watch.last_pose, False
         return self._stacked(found), unseen
 

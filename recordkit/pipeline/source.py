@@ -62,6 +62,9 @@ class Tracker(Protocol):
     def pose(self) -> Row:
         """The sub-envs as they are now."""
 
+    def keep_last_poses(self) -> None:
+        """From now on, read each sub-env's pose before it is reset, for ``last_pose``."""
+
     def last_pose(self, hidden: Any) -> tuple[Row, Any]:
         """The same, but for ``hidden`` as before their reset; and those where that wasn't seen."""
 

@@ -68,10 +68,9 @@ class StoredScript(Script):
         self._actions = episode.action_keys
         keys = episode._shard.whole_schema
         poses = [key for key in keys if key[key[0] == "next" :][: len(POSE)] == POSE]
-        self.pose_kind = (self.replay or {}).get("pose") if poses else None
         self._pose_is_observation = (self.replay or {}).get("pose_is_observation")
-        if self._pose_is_observation and ("next", "observation") not in episode:
-            self.pose_kind = None
+        has_poses = ("next", "observation") in episode if self._pose_is_observation else poses
+        self.pose_kind = (self.replay or {}).get("pose") if has_poses else None
         # What was given before a step, and what the step gave, each by its key without "next".
         own = [key for key in episode.schema if key not in self._actions]
         self._inputs = {key: key for key in own + poses if key[0] != "next"}

@@ -27,6 +27,7 @@ State = tuple[Callable[[Any], Any], Callable[[Any, Any], Any]]
 
 _STATES: dict[int, State] = {}
 _CLASSIC_PACKAGE = "gymnasium.envs.classic_control."
+_MUJOCO_POSE = ("qpos", "qvel", "act", "mocap_pos", "mocap_quat")
 _MUJOCO_SCENE = (
     *("body_pos", "body_quat", "geom_size", "geom_pos", "geom_quat", "geom_rgba", "site_size"),
     *("site_pos", "site_quat", "site_rgba", "cam_pos", "cam_quat", "light_pos"),
@@ -161,28 +162,33 @@ class Mujoco(Poses):
     """A ``MujocoEnv`` of Gymnasium's."""
 
     name = "mujoco"
-    # mjSTATE_QPOS, QVEL, ACT, MOCAP_POS and MOCAP_QUAT, whose values differ between versions.
-    _parts = 0
 
     def __init__(self) -> None:
-        self._mujoco = mujoco = sys.modules["mujoco"]
-        for part in ("QPOS", "QVEL", "ACT", "MOCAP_POS", "MOCAP_QUAT"):
-            self._parts |= int(getattr(mujoco.mjtState, f"mjSTATE_{part}"))
+        self._mujoco = sys.modules["mujoco"]
         self._read_arrays = operator.attrgetter(*_MUJOCO_SCENE)
         self._first_aim: Array | None = None
+        # An MjData, and flat views of its parts. Unlike mj_getState, copying them keeps the GIL.
+        self._data: Any = None
+        self._parts: list[Array] = []
 
     def physics(self, base: Any) -> tuple[Any, Any]:
         """MuJoCo's own model and data."""
         return base.model, base.data
 
+    def _parts_of(self, base: Any) -> list[Array]:
+        if (data := self.physics(base)[1]) is not self._data:
+            parts = (getattr(data, name).reshape(-1) for name in _MUJOCO_POSE)
+            self._data, self._parts = data, [each for each in parts if each.size] or [np.zeros(0)]
+        return self._parts
+
     def read(self, base: Any) -> Array:
-        model, data = self.physics(base)
-        pose = np.empty(self._mujoco.mj_stateSize(model, self._parts))
-        self._mujoco.mj_getState(model, data, pose, self._parts)
-        return pose
+        is_known = base.data is self._data
+        return np.concatenate(self._parts if is_known else self._parts_of(base))
 
     def _set(self, base: Any, pose: Array) -> None:
-        self._mujoco.mj_setState(*self.physics(base), np.array(pose, np.float64), self._parts)
+        start = 0
+        for part in self._parts_of(base):
+            part[:], start = pose[start : start + len(part)], start + len(part)
 
     def put(self, base: Any, pose: Array) -> Any:
         self._set(base, pose)
@@ -241,6 +247,9 @@ class DmControl(Mujoco):
     def physics(self, base: Any) -> tuple[Any, Any]:
         physics = dm_control_in(base).physics
         return physics.model.ptr, physics.data.ptr
+
+    def read(self, base: Any) -> Array:
+        return np.concatenate(self._parts_of(base))
 
     def _aim(self, base: Any) -> Array:
         return np.zeros(3)  # Its free camera is aimed anew for each picture.

@@ -25,7 +25,9 @@ from tests.support.painted import (
     total_reward,
     wrap,
 )
+from tests.support.playing import episodes_of
 from tests.support.processes import eventually
+from tests.support.simulators import Balls, put_balls
 
 pytestmark = pytest.mark.cuda
 LENGTHS = [2, 3, 7]
@@ -148,3 +150,23 @@ def test_log_metrics_waits_once(logger):
     finally:
         torch.cuda.set_sync_debug_mode("default")
     assert len(caught) == 1
+
+
+@pytest.mark.filterwarnings("ignore:The env resets within its step")
+def test_a_simulators_state_is_kept_without_synchronising(tmp_path):
+    state = (lambda env: (env.place, env.age), put_balls)
+    with torch.device("cuda"):
+        env = record(Balls(3), tmp_path, video=False, state=state)
+        env.reset()
+        action = torch.full((3, 1), 5.0)
+        env.step(action)
+        torch.cuda.set_sync_debug_mode("error")
+        try:
+            for _ in range(12):
+                env.step(action)
+        finally:
+            torch.cuda.set_sync_debug_mode("default")
+        env.close()
+        episode, other = episodes_of(tmp_path).where("env == 2")[1], Balls(2)
+        episode.restore(other, 3, state=state)
+    assert other.place.is_cuda and other.place[1].tolist() == episode["observation"][3].tolist()

@@ -19,6 +19,7 @@ from recordkit import InputError, LoopRecorder, ReplayError, TensorDictRecorder,
 from recordkit.gym import RecordEpisodes
 from tests.support.devices import NoWaiting, imitated_device
 from tests.support.playing import DOT_STATE, Dot, episodes_of, make_dot, play, recorded
+from tests.support.simulators import Balls, put_balls
 
 
 def test_no_reader_or_export_shows_it(tmp_path):
@@ -151,36 +152,6 @@ def test_bad_options(tmp_path):
     env = recordkit.record(Dot(), tmp_path, video=False, state=(lambda env: env, print))
     with pytest.raises(InputError, match="returned a Dot"):
         env.reset()
-
-
-class Balls(gymnasium.Env):
-    """An imitation of a batched simulator, which resets within its step and has no seed."""
-
-    single_observation_space = gymnasium.spaces.Box(0, 99, (1,))
-    single_action_space = gymnasium.spaces.Box(0, 9, (1,))
-
-    def __init__(self, num_envs=1):
-        self.num_envs, self.place = num_envs, torch.zeros(num_envs, 1)
-        self.observation_space = gymnasium.spaces.Box(0, 99, (num_envs, 1))
-        self.age = torch.zeros(num_envs, dtype=torch.int64)
-
-    def reset(self, *, seed=None, options=None):
-        self.place = torch.rand(self.num_envs, 1) * 9
-        return self.place.clone(), {}
-
-    def step(self, action):
-        self.age += 1
-        done = self.age > torch.arange(self.num_envs) + 2
-        self.place = torch.where(done[:, None], 0, self.place + action + torch.rand(1))
-        self.age *= ~done
-        return self.place.clone(), self.place[:, 0], done, done & False, {}
-
-    def render(self):
-        return self.place.to(torch.uint8).reshape(-1, 1, 1, 1).expand(-1, 4, 4, 3)
-
-
-def put_balls(env, state):
-    env.place, env.age = state
 
 
 @pytest.mark.filterwarnings("ignore:The env resets within its step")

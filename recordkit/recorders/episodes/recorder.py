@@ -85,8 +85,10 @@ class EpisodeRecorder(RolloutRecorder[EpisodeSink]):
         self._reset_keys = KeyChoice(self._choose_reset_keys)
         # The form of each key that a reset has had.
         self._firsts: dict[Key, Any] = {}
-        self._has_large_firsts = self._has_checked_names = self._is_restarting = False
+        self._has_large_firsts = self._has_checked_names = False
         self._closed_at = -1
+        # During step_with_restarts, the sub-envs that do a reset.
+        self._restarted: Array | None = None
         self._replay: ReplayRows | None = None
         # The same, unless a step needs nothing of it.
         self._replay_of_steps: ReplayRows | None = None
@@ -130,6 +132,8 @@ class EpisodeRecorder(RolloutRecorder[EpisodeSink]):
 
     def _limits(self) -> Limits:
         limits, budget = super()._limits(), self.options.max_bytes
+        if budget is None and self._replay is not None and self._replay.picks_lanes:
+            return replace(limits, wanted_rows=limits.chunk_rows)  # Its rows are mostly empty.
         if budget is None:
             return replace(limits, wanted_rows=_WANTED_ROWS)
         # A chunk is stored whole or not at all, so it must be a small part of the budget.
@@ -177,19 +181,19 @@ class EpisodeRecorder(RolloutRecorder[EpisodeSink]):
 
     def _step_row(self, keys: Keys, values: Sequence[Any], active: Value | None) -> Row:
         row = self._step_keys.pick(keys, values)
-        if self._is_restarting:
-            return self._replay.of_restart(*row)  # type: ignore[union-attr]
+        if self._restarted is not None and self._replay is not None:
+            return self._replay.of_restart(*row, self._restarted)
         replay = self._replay_of_steps
-        return row if replay is None else replay.of_step((keys, values), *row)
+        return row if replay is None else replay.of_step((keys, values), row)
 
     def step_with_restarts(self, keys: Keys, values: Sequence[Any]) -> None:
         if self._replay is not None:
             self._replay.tracker.note_resets(values[-1])
-        self._is_restarting = self._replay is not None
+        self._restarted = values[-1]
         try:
             super().step_with_restarts(keys, values)
         finally:
-            self._is_restarting = False
+            self._restarted = None
 
     def _reset_row(
         self, observe: Callable[[], Row], mask: Value | None, kind: int, is_due: bool

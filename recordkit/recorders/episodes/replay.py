@@ -8,13 +8,16 @@ from typing import Any
 
 import numpy as np
 
+from recordkit._util.dtypes import Array
 from recordkit.capture.arrays import as_value
+from recordkit.capture.copiers import SomeLanes
 from recordkit.pipeline.batch import ABSENT, FRAME, Batch
 from recordkit.pipeline.rows import extended
 from recordkit.pipeline.source import Keys, Row, Source, Tracker
 from recordkit.store.format import START, is_hidden
 
 _HIDDEN_FRAME = (*ABSENT, *FRAME)
+_START_KEYS = (START,)
 _UNKNOWN = b"{}"
 
 
@@ -24,34 +27,60 @@ def _outputs(keys: Keys) -> Keys:
 
 
 class ReplayRows:
-    """The env's side. If the stored observation is the pose, only a reset's pose is stored."""
+    """The env's side.
+
+    Where the stored observation is the pose, no step's pose is stored. Then a reset's is, with all
+    its digits, only if there is no start from which it follows.
+    """
 
     def __init__(self, tracker: Tracker, source: Source, stores_observation: bool) -> None:
         self.tracker = tracker
         self.skips_poses = tracker.pose_is_observed and stores_observation
         self.description = tracker.description | {"pose_is_observation": self.skips_poses}
+        # Whether a step carries the pose of just those sub-envs that it resets.
+        self.picks_lanes = self.skips_poses and tracker.starts is None
         self._source = source
+        if not self.skips_poses:
+            tracker.keep_last_poses()
         # The latest step's keys, and where among them the sub-envs are that have reset within it.
         self._given: tuple[Keys | None, int | None] = (None, None)
-        # The latest row's keys, the keys that were added, and both together.
-        self._joined: tuple[Keys | None, Keys | None, Keys] = (None, None, ())
+        # The latest step's and reset's keys, the keys that were added, and both together.
+        self._of_step: tuple[Keys | None, Keys | None, Keys] = (None, None, ())
+        self._of_reset: tuple[Keys | None, Keys | None, Keys] = (None, None, ())
+
+    def _at_reset(self) -> Row:
+        starts = self.tracker.starts
+        if starts is not None and self.skips_poses:
+            return _START_KEYS, (starts,)
+        keys, poses = self.tracker.pose()
+        return (keys, poses) if starts is None else (extended(keys, _START_KEYS), (*poses, starts))
 
     def of_reset(self, keys: Keys, values: Sequence[Any]) -> Row:
-        more, poses = self.tracker.pose()
-        if (starts := self.tracker.starts) is None:
-            return extended(keys, more), [*values, *poses]
-        return extended(keys, extended(more, (START,))), [*values, *poses, starts]
+        more, added = self._at_reset()
+        known, known_more, joined = self._of_reset
+        if known is not keys or known_more is not more:
+            joined = extended(keys, more)
+            self._of_reset = (keys, more, joined)
+        return joined, (*values, *added)
 
-    def of_restart(self, keys: Keys, values: Sequence[Any]) -> Row:
+    def of_restart(self, keys: Keys, values: Sequence[Any], restarted: Array) -> Row:
         """A step in which some sub-envs do their reset, so that it has a reset's values too."""
-        return self._with(keys, values, *self.of_reset((), ()))
+        more, added = self._at_reset()
+        if self.picks_lanes:
+            added = [SomeLanes(each, restarted.nonzero()[0]) for each in added]
+        return self._with(keys, values, more, added)
 
-    def of_step(self, given: Row, keys: Keys, values: Sequence[Any]) -> Row:
-        """``given`` is the whole step, of which ``keys`` were chosen."""
+    def of_step(self, given: Row, row: Row) -> Row:
+        """``given`` is the whole step, of which ``row`` was chosen."""
+        keys, values = row
         if self._given[0] is not given[0]:
             self._given = (given[0], self._place_of_hidden(given[0]))
         if (place := self._given[1]) is None:
-            return self._with(keys, values, *self.tracker.pose())
+            more, poses = self.tracker.pose()
+            known, known_more, joined = self._of_step
+            if known is keys and known_more is more:  # As at nearly every step.
+                return joined, (*values, *poses)
+            return self._with(keys, values, more, poses)
         (more, poses), unseen = self.tracker.last_pose(as_value(given[1][place]).reshape(-1))
         marks = tuple((*ABSENT, *key) for key in _outputs(more))
         keys, values = self._with(keys, values, more, poses)
@@ -63,10 +92,10 @@ class ReplayRows:
         return next((keys.index(key) for key in marks if key in keys), None)
 
     def _with(self, keys: Keys, values: Sequence[Any], more: Keys, poses: Sequence[Any]) -> Row:
-        known, known_more, joined = self._joined
+        known, known_more, joined = self._of_step
         if known is not keys or known_more is not more:
             joined = extended(keys, _outputs(more))
-            self._joined = (keys, more, joined)
+            self._of_step = (keys, more, joined)
         return joined, (*values, *poses)
 
 
