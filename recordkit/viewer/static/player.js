@@ -196,9 +196,10 @@ export function playerView(main, state) {
       marked.length > 0 && button("First non-finite", () => jump(Math.min(...marked)), { className: "alarm" }),
     );
     shown = -1;
-    const seeking = seek(follows ? last : wanted);
-    // The first drawn picture takes a while, and the page shows its progress.
-    await Promise.all([drawPlots(), episodes.some((episode) => episode.drawn.length) || seeking]);
+    // The first drawn picture takes a while, so the rest of the page comes before it.
+    const isDrawn = episodes.some((episode) => episode.drawn.length);
+    await Promise.all([drawPlots(), isDrawn || seek(follows ? last : wanted)]);
+    if (isDrawn) seek(follows ? last : wanted);
     const [nodes, tables] = [sides.map((side) => side.node), sides.map((side) => side.table)];
     const alone = () => box("split", box("stack", nodes, tables), plots);
     fill(stage, sides.length > 1 ? box("stack", box("split", nodes), plots, box("split", tables)) : alone());
