@@ -10,10 +10,10 @@ from typing import Any
 
 from recordkit.adapters.annotations import label
 from recordkit.adapters.one_line import record
-from recordkit.errors import InputError, whole_number
+from recordkit.errors import InputError, warn, whole_number
 from recordkit.loggers.csv import logger_for
 from recordkit.loggers.foreign import LoggerOrFolder, as_client
-from recordkit.reading.drawn import MakeEnv
+from recordkit.reading.drawn import MakeEnv, check_make_env
 from recordkit.reading.episode import Episode
 from recordkit.reading.recording import Recording, open_recording
 from recordkit.reading.scripts import StoredScript
@@ -52,6 +52,9 @@ def run_again(
     """
     chosen = Recording.join([episodes] if isinstance(episodes, Episode | Recording) else episodes)
     whole_number("max_steps", max_steps)
+    check_make_env(make_env)
+    if not callable(policy):
+        raise InputError(f"policy must be a function of the observation, got {policy!r:.100}.")
     if not len(chosen):
         raise InputError("There are no episodes to run again. Loosen the filter.")
     if not options.get("episodes", True):
@@ -60,13 +63,16 @@ def run_again(
         script.require_steps(checked_state(state))
         if script.steps[0] or not script.starts_at_reset:
             raise InputError(f"The start of episode {script.name} was not stored.")
+        if make_env is None:
+            recipe = script.require_recipe()
+            recipes.check(recipe, recipes.registered_spec(recipe), True, script.start)
     logger, call = logger_for(folder, options.get("global_step")), uuid.uuid4().hex[:16]
     metadata = {**(options.get("metadata") or {}), "run_again": call}
     options = {"video": False, **options, "metadata": metadata, "state": state, "tag": tag}
-    for recipe, alike in itertools.groupby(chosen, lambda it: make_env or StoredScript(it).recipe):
+    for maker, alike in itertools.groupby(chosen, lambda it: make_env or StoredScript(it).recipe):
         group = list(alike)
         with ExitStack() as stack:
-            env = recipe() if callable(recipe) else _rebuilt(group[0], options["video"])
+            env = maker() if callable(maker) else _rebuilt(group[0], options["video"])
             stack.callback(env.close)
             env = record(env, logger, **options)
             stack.pop_all()
@@ -82,6 +88,11 @@ def run_again(
 def _rebuilt(episode: Episode, is_filmed: bool) -> Any:
     recipe = StoredScript(episode).require_recipe()
     spec = recipes.registered_spec(recipe)
+    if names := [each["name"] for each in recipe["wrappers"] if "Normalize" in each["name"]]:
+        warn(
+            f"{' and '.join(names)} will start with no statistics, so the policy or the returns "
+            "may not be as in training. Pass make_env=, and load the statistics there."
+        )
     return recipes.build(recipe, spec, True, "rgb_array" if is_filmed else None)
 
 

@@ -38,7 +38,9 @@ class Simulator:
 
 def simulators_of(env: Any, outer: Sequence[Any] = (), repeat: int = 1) -> list[Simulator]:
     """The sub-envs of a Gymnasium or Stable-Baselines3 batch in this process, or else the env."""
-    subs = getattr(base_of(env), "__dict__", {}).get("envs")
+    base = base_of(env)
+    is_batch = is_vector(base) or is_instance(base, "stable_baselines3.common.vec_env", "VecEnv")
+    subs = vars(base).get("envs") if is_batch else None
     if not isinstance(subs, list | tuple):
         return [Simulator(env, outer, repeat)]
     around = [*recipes.wrappers_of(env), *outer]

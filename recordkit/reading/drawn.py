@@ -3,6 +3,7 @@
 from __future__ import annotations
 
 import hashlib
+import importlib.util
 import json
 import os
 import sys
@@ -18,6 +19,7 @@ from recordkit.errors import InputError, ReplayError, whole_number
 from recordkit.reading.cameras import Camera, find
 from recordkit.reading.scripts import StoredScript
 from recordkit.simulation.cache import FrameCache
+from recordkit.simulation.layers import is_torchrl
 from recordkit.simulation.named import Named
 from recordkit.simulation.painter import MAX_SIDE, Look
 from recordkit.simulation.poses import State, checked_state
@@ -44,8 +46,7 @@ class Drawing:
         size: Size | None = None,
         at_once: int = 1,
     ) -> None:
-        if make_env is not None and not callable(make_env):
-            raise InputError(f"make_env must be a function that makes the env, got {make_env!r}.")
+        check_make_env(make_env)
         name = None if camera in (None, NAME) else str(camera)
         self._name = camera
         self.studio = Studio(Look(make_env, checked_state(state), _checked(size), name), at_once)
@@ -53,8 +54,11 @@ class Drawing:
     def camera(self, episode: Episode, progress: OnProgress | None = None) -> Camera:
         """Stored pictures, unless there are none, or another size or camera is asked for."""
         stored, name = find(episode), self._name
-        chosen = [camera for camera in stored if name in (None, camera.name)]
-        if chosen and self.studio.look.size is None:
+        look = self.studio.look
+        is_own = look.make_env is not None or look.state is not None
+        chosen = [it for it in stored if name in (None, it.name) and not (is_own and it.is_drawn)]
+        stored = [camera for camera in stored if not (is_own and camera.is_drawn)]
+        if chosen and look.size is None:
             return chosen[0]
         script = StoredScript(episode)
         has_views = script.pose_kind in ("mujoco", "dm_control")
@@ -73,6 +77,11 @@ class Drawing:
 
     def close(self) -> None:
         self.studio.close()
+
+
+def check_make_env(make_env: Any) -> None:
+    if make_env is not None and (not callable(make_env) or is_torchrl(make_env)):
+        raise InputError(f"make_env must be a function that makes the env, got {make_env!r:.100}.")
 
 
 def _checked(size: Size | None) -> tuple[int, int] | None:
@@ -97,7 +106,11 @@ class DrawnCamera(Camera):
         code = [_version(each) for each in (look.make_env, *(look.state or ()))]
         code.append(_version(getattr(spec, "entry_point", None)))
         about = [str(episode.path.resolve()), episode.id, self._script.recipe, self.method, code]
-        self._cache = FrameCache(json.dumps([*about, look.size, look.camera]).encode())
+        # It differs whenever the pictures may.
+        self.version = hashlib.sha256(
+            json.dumps([about, look.size, look.camera]).encode()
+        ).hexdigest()
+        self._cache = FrameCache(self.version[:32])
         # The position up to which a replay has been drawn, and the error that it ended with.
         self._reached = -1
         self._departure: ReplayError | None = None
@@ -127,7 +140,9 @@ class DrawnCamera(Camera):
         return position
 
     def picture(self, position: int) -> tuple[Frame, int] | None:
-        position = range(len(self._steps))[position]
+        if not -len(self._steps) <= position < len(self._steps):
+            raise IndexError(f"There is no picture {position}: the last is {len(self._steps) - 1}.")
+        position %= len(self._steps)
         frame = self._cache.get(int(self._steps[position]))
         if frame is None:
             self.draw_towards(position, float("inf"))
@@ -152,12 +167,16 @@ def _version(code: Any) -> Any:
         module = os.path.join(code.folder, *code.module.split("."))
         return [code.text, code.folder, _modified(f"{module}.py")]
     if isinstance(code, str):
-        return [code, _modified(getattr(sys.modules.get(code.partition(":")[0]), "__file__", ""))]
-    file = getattr(sys.modules.get(getattr(code, "__module__", "")), "__file__", "")
+        with suppress(ImportError, ValueError):
+            found = importlib.util.find_spec(code.partition(":")[0])
+            return [code, _modified(found and found.origin)]
+        return code
+    inner = getattr(code, "func", code)  # As a functools.partial has.
+    file = getattr(sys.modules.get(getattr(inner, "__module__", "")), "__file__", "")
     with suppress(Exception):  # The studio says what cannot be pickled.
         return [hashlib.sha256(cloudpickle.dumps(code)).hexdigest(), _modified(file)]
     return None
 
 
-def _modified(file: str | None) -> int:
+def _modified(file: Any) -> int:
     return os.stat(file).st_mtime_ns if file and os.path.isfile(file) else 0

@@ -132,9 +132,9 @@ class Episode:
 
     @property
     def seed(self) -> int | None:
-        """The seed that its reset was given, or on TorchRL ``set_seed`` just before; else None."""
+        """The seed given to its reset, or to a ``GymEnv``'s ``set_seed`` just before, if any."""
         self._follow()
-        start = start_of(self)
+        start = start_of(self) if self.from_reset else {}
         return start.get("seed", start.get("set_seed"))
 
     @property

@@ -21,7 +21,6 @@ if TYPE_CHECKING:
 
 
 def start_of(episode: Episode) -> dict[str, Any]:
-    """If recording joined it late, its reset tells nothing of the steps that are stored."""
     shard, rows = episode._shard, np.array([episode._index])
     column = shard.columns.get(("starts", START))
     if column is None or not shard.present(column, rows)[0]:
@@ -29,7 +28,7 @@ def start_of(episode: Episode) -> dict[str, Any]:
     start = shard.read(column, rows)[0]
     if not isinstance(start, dict) or not isinstance(start.get("seed", 0), int):
         raise shard.damaged(column.data_file, "an episode's start is malformed")
-    return start if episode.from_reset else {name: start[name] for name in {"scene"} & set(start)}
+    return start
 
 
 def restore(episode: Episode, env: Any, step: int, state: State | None) -> Any:

@@ -33,7 +33,7 @@ def film(
 ) -> list[Path]:
     """Draw episodes, add a clip of each to its run, and return the clips' paths.
 
-    A clip that was added before with the same choices is not made again.
+    A clip that was added before with the same choices and code is not made again.
 
     Args:
         size: (height, width), or one number for both. By default the env's own.
@@ -64,7 +64,7 @@ def _add_clip(episode: Episode, drawn: DrawnCamera, name: str, overlay: Overlay 
     if home != episode.path:
         name = f"{episode.path.relative_to(home / 'episodes').as_posix()}/{name}"
     asked = {"drawn": drawn.method, "overlay": overlay is not None, "episode": episode.id}
-    asked["steps"] = episode.length
+    asked |= {"steps": episode.length, "version": drawn.version[:16]}
     for camera in episode.cameras():
         for clip in camera.clips if camera.name == name else ():
             if asked.items() <= clip.info.items() and clip.path.exists():

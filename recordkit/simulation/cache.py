@@ -2,7 +2,6 @@
 
 from __future__ import annotations
 
-import hashlib
 import os
 import struct
 from contextlib import suppress
@@ -35,8 +34,8 @@ def _bound() -> int:
 class FrameCache:
     """One episode's pictures, in a file to which any process may append. ``key`` names them."""
 
-    def __init__(self, key: bytes) -> None:
-        self._path = _folder() / f"{hashlib.sha256(key).hexdigest()[:32]}{_SUFFIX}"
+    def __init__(self, key: str) -> None:
+        self._path = _folder() / f"{key}{_SUFFIX}"
         self._bound = _bound()
         # By step: where its picture is in the file.
         self._places: dict[int, int] = {}

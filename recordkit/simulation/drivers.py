@@ -106,7 +106,7 @@ class GymnasiumDriver(Driver):
             parts = np.split(stored, counts.cumsum()[:-1])  # TorchRL's one-hots, side by side.
             return np.array([each.argmax() for each in parts], space.dtype).reshape(space.shape)
         action = _action(actions, key, space.shape or ())
-        return action.item() if type(space).__name__ == "Discrete" else action
+        return action.item() if type(space).__name__ in ("Discrete", "Text") else action
 
     def step(self, action: Any) -> None:
         self.result, reward, terminated, truncated, _ = self.env.step(action)

@@ -46,7 +46,9 @@ def is_torchrl(env: Any) -> bool:
 
 
 def is_dm_control(env: Any) -> bool:
-    return is_instance(env, "dm_control.rl.control", "Environment")
+    """Whether it is an env of dm_control's, on MuJoCo."""
+    is_task = is_instance(env, "dm_control.rl.control", "Environment")
+    return is_task and is_instance(env.physics, "dm_control.mujoco", "Physics")
 
 
 def base_of(env: Any) -> Any:

@@ -8,11 +8,11 @@ from __future__ import annotations
 import os
 import pickle
 import traceback
+from contextlib import suppress
 from dataclasses import dataclass
 from typing import Any
 
 import numpy as np
-import zstandard
 
 from recordkit._util.dtypes import Array
 from recordkit._util.values import is_instance
@@ -21,12 +21,14 @@ from recordkit.simulation import plain, recipes, trees
 from recordkit.simulation.drivers import driver_for
 from recordkit.simulation.layers import base_of, dm_control_in, is_dm_env, is_torchrl, layers
 from recordkit.simulation.player import Player, matching_poses, shaped_pose
-from recordkit.simulation.poses import Mujoco, Poses, State, UsersPoses
+from recordkit.simulation.poses import DmControl, Mujoco, Poses, State, UsersPoses
 from recordkit.simulation.script import Script
 from recordkit.simulation.starts import Watch
 
 _DM_CONTROL_SIZE = (240, 320)
 MAX_SIDE = 4096
+# A graphics card may shade the same scene a little differently.
+_SAME_PICTURE = 16
 
 
 @dataclass(frozen=True)
@@ -66,8 +68,7 @@ class Painter:
         self._set_scene(self._poses)
 
     def _build(self, with_wrappers: bool) -> None:
-        if self._env is not None:
-            self._env.close()
+        self.close()
         if self._look.make_env is not None:
             self._env = self._look.make_env()
         else:
@@ -89,14 +90,13 @@ class Painter:
             del start["options"]
         with Watch.of(self._base).imitating(start, lambda result: result):
             driver_for(self._env).reset(start)
-        own = Watch.of(self._base).poses
-        if own is not None and "scene" in start:
-            try:
-                own.put_scene(self._base, start["scene"])
-            except (ValueError, TypeError, zstandard.ZstdError) as error:
-                raise ReplayError(
-                    f"This env is not the one that was recorded: {error}. Its version may differ."
-                ) from error
+        Watch.of(self._base).put_scene(start, aims=True)
+        has_terrain = isinstance(poses, DmControl) and poses.physics(self._base)[0].nhfield
+        if has_terrain and not {"seed", "random"} & set(start):
+            raise ReplayError(
+                f"The reset before episode {self._script.name} was not seen, and its terrain "
+                "follows from that. Call record() before the env's first reset."
+            )
 
     def draw(self, position: int) -> Array | None:
         """None if the pose there was not seen."""
@@ -125,15 +125,29 @@ class Painter:
         """Every step is drawn, since drawing may move things too, such as a lander's sparks."""
         player, self._player = self._player, None
         if player is None or player.position > position:
-            self._build(with_wrappers=True)
-            player = Player(self._env, self._script, None)
-            player.go_to(0)
-            self._frame = self._render()
+            first, _ = self._begin()
+            self._frame, player = self._begin()
+            if np.abs(self._frame.astype(int) - first).max() > _SAME_PICTURE:
+                raise ReplayError(
+                    f"Two replays of episode {self._script.name} begin with different pictures, so "
+                    "the env has randomness that no observation shows, such as a random map. Draw "
+                    "it from self.np_random within reset, or record with state=(get, set)."
+                )
         while player.position < position:
             player.step()
             self._frame = self._render()
         self._player = player
         return self._frame
+
+    def _begin(self) -> tuple[Array, Player]:
+        self._build(with_wrappers=True)
+        player = Player(self._env, self._script, None)
+        player.go_to(0)
+        return self._render(), player
+
+    def close(self) -> None:
+        if self._env is not None:
+            self._env.close()
 
     # The camera.
 
@@ -189,6 +203,8 @@ def main() -> None:
     """Each request is a method's name and arguments. A reply is a result, or an error's parts."""
     requests, replies = os.fdopen(0, "rb"), os.fdopen(os.dup(1), "wb")
     os.dup2(2, 1)  # Envs print.
+    if hasattr(os, "register_at_fork"):  # Or the env's own workers would hide this process's end.
+        os.register_at_fork(after_in_child=replies.close)
     painter = None
     while requests.peek(1):
         body = pickle.load(requests)
@@ -204,4 +220,7 @@ def main() -> None:
             reply = {"failure": f"{type(error).__name__}: {error}", "trace": traceback.format_exc()}
         pickle.dump(reply, replies)
         replies.flush()
+    if painter is not None:
+        with suppress(Exception):
+            painter.close()
     os._exit(0)  # Renderers may hang or complain when they are freed.

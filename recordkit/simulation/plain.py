@@ -15,23 +15,33 @@ class NotPlainError(ValueError):
     """Its text names the kind of value."""
 
 
-def encode(value: Any, depth: int = 0) -> Any:
-    """A value that is not plain data leaves only the name of its type."""
-    if value is None or type(value) in (bool, int, float, str):
-        return value
-    if isinstance(value, np.ndarray | np.generic):
-        if value.dtype.kind in _NUMBERS and value.size <= _MAX_ENTRIES:
+def encode(value: Any) -> Any:
+    """A value that is not plain data, or is too large, leaves only the name of its type."""
+    room = _MAX_ENTRIES
+
+    def encoded(value: Any, depth: int) -> Any:
+        nonlocal room
+        is_sized = isinstance(value, str | list | tuple | dict)
+        room -= len(value) if is_sized else value.size if isinstance(value, np.ndarray) else 0
+        if room < 0 or depth > _MAX_DEPTH:
+            return {"other": f"large {type(value).__name__}"}
+        if value is None or type(value) in (bool, int, float, str):
+            return value
+        if isinstance(value, np.ndarray | np.generic) and value.dtype.kind in _NUMBERS:
             kind = "array" if isinstance(value, np.ndarray) else "number"
             return {kind: value.tolist(), "dtype": value.dtype.name}
-    elif isinstance(value, np.dtype) or (isinstance(value, type) and issubclass(value, np.number)):
-        return {"dtype": np.dtype(value).name}
-    elif type(value) in (list, tuple, dict) and len(value) <= _MAX_ENTRIES and depth < _MAX_DEPTH:
-        if not isinstance(value, dict):
-            items = [encode(each, depth + 1) for each in value]
+        if isinstance(value, np.dtype) or (
+            isinstance(value, type) and issubclass(value, np.number)
+        ):
+            return {"dtype": np.dtype(value).name}
+        if type(value) in (list, tuple):
+            items = [encoded(each, depth + 1) for each in value]
             return items if isinstance(value, list) else {"tuple": items}
-        if all(isinstance(name, str) for name in value):
-            return {"dict": {name: encode(each, depth + 1) for name, each in value.items()}}
-    return {"other": type(value).__name__}
+        if type(value) is dict and all(isinstance(name, str) for name in value):
+            return {"dict": {name: encoded(each, depth + 1) for name, each in value.items()}}
+        return {"other": type(value).__name__}
+
+    return encoded(value, 0)
 
 
 def decode(value: Any) -> Any:

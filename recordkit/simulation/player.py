@@ -78,7 +78,7 @@ class Player:
         self._script, self._exactness = script, exactness
         self._base = self.driver.base
         self._poses = matching_poses(script, self._base, state)
-        self._was_corrected = False
+        self._was_corrected = self._has_stepped = False
         recorded = [each["name"] for each in (script.recipe or {}).get("wrappers", ())]
         self._wrappers = [name for name in recorded if name != "TimeLimit"]
         self._normalisers = [name for name in recorded if _NORMALISES.search(name)]
@@ -122,7 +122,7 @@ class Player:
 
     def step(self) -> None:
         self.driver.step(self.driver.action(self._script.actions(self.position)))
-        self.position += 1
+        self.position, self._has_stepped = self.position + 1, True
         self.compare()
         self._correct()
 
@@ -149,9 +149,19 @@ class Player:
                     "which a recording cannot hold. Give options as numbers, text and arrays."
                 ) from None
             del start["options"]
-        self._was_corrected = is_posed
-        with Watch.of(self._base).imitating(start, self._posed if is_posed else lambda it: it):
+        self._was_corrected, self._has_stepped = is_posed, False
+        watch = Watch.of(self._base)
+        sets_scene = self._exactness is None and self._poses is not None
+
+        def finish(result: Any) -> Any:
+            if sets_scene:
+                watch.put_scene(start, aims=False)
+            return self._posed(result) if is_posed else result
+
+        with watch.imitating(start, finish):
             self.driver.reset(start)
+        if sets_scene:  # A wrapper may have changed it since.
+            watch.put_scene(start, aims=False)
         self.compare()
 
     def _posed(self, result: Any) -> Any:
@@ -212,7 +222,8 @@ class Player:
         """Leave out what may differ while the simulator is just where it was."""
         if key[-1] in FLAGS:
             is_last = self.position == len(self._script.steps) - 1
-            return key[-1] == "done" and not is_last and self._script.is_whole
+            counts = key[-1] == "terminated" or (key[-1] == "done" and not is_last)
+            return counts and self._has_stepped
         if "reward" in key[-1]:  # MuJoCo's first reward after a correction may differ slightly.
             return key[-1] == "reward" and self._checks_reward and not self._was_corrected
         if key[-1] in ("traj_count", "is_init", "step_count"):
@@ -238,7 +249,9 @@ class Player:
     def _departure(self, key: Key, recorded: Array, actual: Array) -> Departure:
         key = ("next", *key) if self.position and key != _POSE else key
         step = int(self._script.steps[self.position]) - bool(self.position)
-        shown = [np.array2string(it, precision=5, threshold=8) for it in (recorded, actual)]
+        shown = [
+            np.array2string(it.reshape(-1), precision=5, threshold=8) for it in (recorded, actual)
+        ]
         error = Departure(
             f"The replay of episode {self._script.name} departs at step {step}, in "
             f"{key_name(key)!r}: recorded {shown[0]}, got {shown[1]}. {self._advice()}"
@@ -260,6 +273,6 @@ class Player:
             return f"It was recorded under {', '.join(lacking)}, which this env lacks."
         return (
             "The env differs from the one that was recorded, or has randomness or memory besides "
-            "its np_random. Draw random numbers from self.np_random, or record with "
-            "state=(get, set)."
+            "its np_random. Draw random numbers from self.np_random in the env itself, not in a "
+            "wrapper before its reset, or record with state=(get, set)."
         )

@@ -30,7 +30,7 @@ _CLASSIC_PACKAGE = "gymnasium.envs.classic_control."
 _MUJOCO_POSE = ("qpos", "qvel", "act", "mocap_pos", "mocap_quat")
 _MUJOCO_SCENE = (
     *("body_pos", "body_quat", "geom_size", "geom_pos", "geom_quat", "geom_rgba", "site_size"),
-    *("site_pos", "site_quat", "site_rgba", "cam_pos", "cam_quat", "light_pos"),
+    *("site_pos", "site_quat", "site_rgba", "cam_pos", "cam_quat", "light_pos", "mat_rgba"),
 )
 
 
@@ -58,8 +58,8 @@ class Poses(abc.ABC):
     def scene_as_json(self, scene: Any) -> Any:
         return scene
 
-    def put_scene(self, base: Any, scene: Any) -> None:  # noqa: B027 - optional
-        """``scene`` is what ``scene_as_json`` gave."""
+    def put_scene(self, base: Any, scene: Any, aims: bool) -> None:  # noqa: B027 - optional
+        """``scene`` is what ``scene_as_json`` gave. With ``aims``, the camera is set too."""
 
 
 @dataclass(frozen=True)
@@ -120,11 +120,12 @@ class _Classic(Poses):
         return self._read_sizes(base)
 
     def scene_as_json(self, scene: Any) -> list[float]:
-        return [float(each) for each in scene]
+        return [float(np.ravel(each)[0]) for each in scene]
 
-    def put_scene(self, base: Any, scene: Any) -> None:
+    def put_scene(self, base: Any, scene: Any, aims: bool) -> None:
         for name, size in zip(self._sizes, scene, strict=True):
-            setattr(base, name, float(size))
+            if getattr(base, name) != float(size):
+                setattr(base, name, float(size))
 
 
 class _Pendulum(_Classic):
@@ -205,7 +206,9 @@ class Mujoco(Poses):
 
     def _aim(self, base: Any) -> Array:
         """Where the free camera looks. Gymnasium aims it once, at the first picture."""
-        renderer = base.mujoco_renderer
+        renderer = getattr(base, "mujoco_renderer", None)
+        if renderer is None:
+            return np.zeros(3)
         if renderer.viewer is not None:
             return np.array(renderer.viewer.cam.lookat)
         if self._first_aim is None:
@@ -227,7 +230,7 @@ class Mujoco(Poses):
     def scene_as_json(self, scene: bytes) -> str:
         return base64.b64encode(zstandard.compress(scene, 1)).decode()
 
-    def put_scene(self, base: Any, scene: Any) -> None:
+    def put_scene(self, base: Any, scene: Any, aims: bool) -> None:
         arrays = (*self._read_arrays(self.physics(base)[0]), np.zeros(3))
         packed = base64.b64decode(scene)
         if zstandard.frame_content_size(packed) != sum(each.nbytes for each in arrays):
@@ -236,7 +239,8 @@ class Mujoco(Poses):
         for each in arrays:
             each[...] = np.frombuffer(plain, each.dtype, each.size, start).reshape(each.shape)
             start += each.nbytes
-        self._put_aim(base, arrays[-1])
+        if aims:
+            self._put_aim(base, arrays[-1])
 
 
 class DmControl(Mujoco):

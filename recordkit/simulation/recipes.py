@@ -8,13 +8,16 @@ from __future__ import annotations
 
 import dataclasses
 import importlib
+import inspect
+import math
 import re
+import sys
 from collections.abc import Mapping, Sequence
 from typing import Any
 
 from recordkit.errors import ReplayError
 from recordkit.simulation import plain
-from recordkit.simulation.layers import base_of, is_dm_control, is_gymnasium, layers
+from recordkit.simulation.layers import base_of, is_dm_control, is_gymnasium, is_vector, layers
 
 Recipe = dict[str, Any]
 
@@ -37,10 +40,11 @@ _INERT = {
     "stable_baselines3": "Monitor VecCheckNan VecMonitor VecVideoRecorder",
     "torchrl": "DoubleToFloat InitTracker RewardSum StepCounter TrajCounter VecGymEnvTransform",
 }
-_ONLY_FOR_PICTURES = ("render_mode",)
 _PLAIN_WORD = re.compile(r"[\w +-]*")
 _OWN_MODEL = re.compile(r"\w+\.xml")
-_NAMES_A_PLACE = re.compile("file|path|dir|folder|module|entry|import|class|url|xml|asset", re.I)
+_NAMES_A_PLACE = re.compile(
+    "file|path|dir(?!ection)|folder|module|entry|import|class|url|xml|asset", re.I
+)
 _MAX_REPEAT = 10_000
 ADVICE = "Pass make_env=, a function that makes the env, or --env module:function."
 
@@ -77,16 +81,38 @@ def describe(env: Any, outer: Sequence[Any] = (), repeat: int = 1) -> Recipe:
     recipe: Recipe = {"class": type(base).__name__, "wrappers": list(map(_wrapper, wrappers))}
     if repeat > 1:
         recipe["repeat"] = repeat
+    # TorchRL's StepCounter counts the steps outside a frame skip, and a batch in numpy has its own.
+    limits = [vars(each).get("max_steps") for each in outer if type(each).__name__ == "StepCounter"]
+    limits.append(vars(base).get("max_episode_steps") if is_vector(base) else None)
+    if limits := [each for each in limits if type(each) is int]:
+        recipe["limit"] = min(limits)
     if is_dm_control(base):
         return recipe | {"dm_control": _task(base)}
     if (spec := getattr(base, "spec", None)) is None or not hasattr(spec, "entry_point"):
         return recipe
-    arguments = {name: each for name, each in spec.kwargs.items() if name not in _ONLY_FOR_PICTURES}
+    registered = getattr(sys.modules.get("gymnasium"), "registry", {}).get(spec.id)
+    defaults = getattr(registered, "kwargs", {})
+    arguments = {
+        name: each
+        for name, each in spec.kwargs.items()
+        if name != "render_mode" and not (name in defaults and _is_default(each, defaults[name]))
+    }
     if not is_gymnasium(base):  # Its sub-envs are built as the single env of that id.
         for name in ("num_envs", "vectorization_mode", "max_episode_steps"):
             arguments.pop(name, None)
     package = _library(base)
     return recipe | {"id": spec.id, "package": package, "arguments": plain.encode(arguments)}
+
+
+def _is_default(value: Any, default: Any) -> bool:
+    """For what a recording cannot hold. Gymnasium has copied it, so it is compared by its text."""
+    if plain.is_plain(plain.encode(value)):
+        return False
+    texts = (
+        re.sub(" at 0x[0-9a-f]+", "", repr([it, getattr(it, "__dict__", None)]))
+        for it in (value, default)
+    )
+    return value is default or (not inspect.isroutine(value) and len(set(texts)) == 1)
 
 
 def _task(env: Any) -> dict[str, Any]:
@@ -103,6 +129,7 @@ def _task(env: Any) -> dict[str, Any]:
         "visualize_reward": bool(getattr(task, "visualize_reward", False)),
         "flat_observation": bool(env._flat_observation),
         "n_sub_steps": int(env._n_sub_steps),
+        "step_limit": math.ceil(min(env._step_limit, 2**62)),
     }
 
 
@@ -115,20 +142,26 @@ def is_sound(recipe: Any) -> bool:
     def has_arguments(entries: dict[str, Any]) -> bool:
         return "arguments" not in entries or has(entries["arguments"], dict=dict)
 
-    if not has(recipe, wrappers=list) or type(recipe.get("repeat", 1)) is not int:
+    if not has(recipe, wrappers=list) or any(
+        type(recipe.get(n, 1)) is not int for n in ("repeat", "limit")
+    ):
         return False
     if not all(has(each, name=str) and has_arguments(each) for each in recipe["wrappers"]):
         return False
     if "dm_control" in recipe:
         flags = {"visualize_reward": bool, "flat_observation": bool}
-        return has(recipe["dm_control"], domain=str, task=dict, n_sub_steps=int, **flags)
+        return has(
+            recipe["dm_control"], domain=str, task=dict, n_sub_steps=int, step_limit=int, **flags
+        )
     return "id" not in recipe or (has(recipe, id=str, arguments=dict) and has_arguments(recipe))
 
 
-def _arguments(owner: str, encoded: Any, defaults: Mapping[str, Any]) -> dict[str, Any]:
-    found = {}
+def _arguments(owner: str, encoded: Any, spec: Any = None) -> dict[str, Any]:
+    found, defaults = {}, getattr(spec, "kwargs", {})
+    # These envs look for a bare file name among Gymnasium's own.
+    has_models = str(getattr(spec, "entry_point", "")).startswith("gymnasium.envs.mujoco.")
     for name, value in encoded["dict"].items():
-        if name in defaults and plain.encode(defaults[name]) == value:
+        if name in defaults and plain.is_plain(value) and plain.encode(defaults[name]) == value:
             continue
         try:
             found[name] = plain.decode(value)
@@ -136,7 +169,8 @@ def _arguments(owner: str, encoded: Any, defaults: Mapping[str, Any]) -> dict[st
             raise ReplayError(
                 f"{owner} took a {error} as {name!r:.100}, which a recording cannot hold. {ADVICE}"
             ) from None
-        if (text := _place_in(name, found[name])) is not None:
+        is_own_model = name == "xml_file" and has_models and _OWN_MODEL.fullmatch(str(value))
+        if not is_own_model and (text := _place_in(name, found[name])) is not None:
             raise ReplayError(
                 f"{owner} took {text!r:.200} as {name!r:.100}. That may name a file or a module, "
                 f"and a recording is not trusted with those. {ADVICE}"
@@ -147,11 +181,9 @@ def _arguments(owner: str, encoded: Any, defaults: Mapping[str, Any]) -> dict[st
 def _place_in(name: str, value: Any) -> str | None:
     """The first text within an argument that could be a path, an address or a module."""
     if isinstance(value, str):
-        if name == "xml_file" and _OWN_MODEL.fullmatch(value):  # One of Gymnasium's own.
-            return None
         return None if _PLAIN_WORD.fullmatch(value) and not _NAMES_A_PLACE.search(name) else value
-    inner = value if isinstance(value, list | tuple) else ()
-    pairs = value.items() if isinstance(value, dict) else ((name, each) for each in inner)
+    pairs = [(name, each) for each in value] if isinstance(value, list | tuple | dict) else []
+    pairs += [(f"{name} {key}", it) for key, it in value.items()] if isinstance(value, dict) else []
     return next((text for pair in pairs if (text := _place_in(*pair)) is not None), None)
 
 
@@ -180,10 +212,12 @@ def registered_spec(recipe: Recipe) -> Any:
     return gymnasium.registry[name]
 
 
-def check(recipe: Recipe, spec: Any, with_wrappers: bool) -> None:
-    """Raise what ``build`` would refuse, without building anything."""
+def check(recipe: Recipe, spec: Any, with_wrappers: bool, start: Mapping[str, Any]) -> None:
+    """Raise what ``build`` would refuse, or what the env that it builds must not be reset with."""
+    if plain.is_plain(options := start.get("options")):
+        _arguments("The reset", {"dict": {"options": options}})
     if spec is not None:
-        _arguments(spec.id, recipe["arguments"], spec.kwargs)
+        _arguments(spec.id, recipe["arguments"], spec)
     if with_wrappers:
         _wrappers(recipe)
 
@@ -197,17 +231,21 @@ def _wrappers(recipe: Recipe) -> list[tuple[str, dict[str, Any]]]:
                 f"The env was under {name!r:.100}, and only Gymnasium's own wrappers with plain "
                 f"arguments are built from a recording. {ADVICE}"
             )
-        found.append((name, _arguments(name, wrapper["arguments"], {})))
+        found.append((name, _arguments(name, wrapper["arguments"])))
     return found
 
 
 def build(recipe: Recipe, spec: Any, with_wrappers: bool, render_mode: str | None = None) -> Any:
     wrappers = _wrappers(recipe) if with_wrappers else []
     if spec is None:
-        return _build_task(recipe["dm_control"])
+        env = _build_task(recipe["dm_control"])
+        env._step_limit = min(recipe["dm_control"]["step_limit"], recipe.get("limit", math.inf))
+        return env
     import gymnasium
 
-    arguments = _arguments(spec.id, recipe["arguments"], spec.kwargs)
+    arguments = _arguments(spec.id, recipe["arguments"], spec)
+    if any(name == "AddRenderObservation" for name, _ in wrappers):
+        render_mode = "rgb_array"
     arguments |= {"render_mode": render_mode} if render_mode else {}
     bare = dataclasses.replace(
         spec, kwargs=spec.kwargs | arguments, additional_wrappers=(), order_enforce=False
@@ -217,6 +255,8 @@ def build(recipe: Recipe, spec: Any, with_wrappers: bool, render_mode: str | Non
         env = getattr(gymnasium.wrappers, name)(env, **options)
     if with_wrappers and (repeat := min(recipe.get("repeat", 1), _MAX_REPEAT)) > 1:
         env = _repeating(env, repeat)
+    if with_wrappers and recipe.get("limit", 0) > 0:
+        env = gymnasium.wrappers.TimeLimit(env, recipe["limit"])
     return env
 
 

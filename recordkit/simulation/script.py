@@ -24,6 +24,7 @@ class Script(abc.ABC):
     # The header's entry: None in an earlier release, False if switched off, empty for batches.
     replay: Any
     recipe: Recipe | None
+    # That of its env's latest reset, even if recording joined the episode later.
     start: Mapping[str, Any]
     # The name of the kind of its poses, if it has any.
     pose_kind: str | None
@@ -51,7 +52,7 @@ class Script(abc.ABC):
     @property
     def has_origin(self) -> bool:
         """Whether its reset can be repeated."""
-        return "seed" in self.start or "random" in self.start
+        return self.starts_at_reset and ("seed" in self.start or "random" in self.start)
 
     def has_poses(self, state: State | None) -> bool:
         """Whether it has poses that can be set. The user's own take the user's function."""

@@ -6,15 +6,16 @@ A *start* is a JSON object with the reset's ``seed`` or else the ``random`` stat
 
 from __future__ import annotations
 
-import functools
 import inspect
 import json
+import operator
 import weakref
 from collections.abc import Callable, Iterator, Mapping
 from contextlib import contextmanager
 from typing import Any
 
 import numpy as np
+import zstandard
 
 from recordkit.errors import ReplayError
 from recordkit.simulation import plain
@@ -22,7 +23,9 @@ from recordkit.simulation.layers import is_dm_env, is_gymnasium, is_torchrl
 from recordkit.simulation.poses import Poses, poses_of
 
 _BIT_GENERATORS = ("PCG64", "PCG64DXSM", "MT19937", "Philox", "SFC64")
-Reset = Callable[..., Any]
+Finish = Callable[[Any], Any]
+# By the id of the env.
+_WATCHES: dict[int, Watch] = {}
 
 
 def _generator(base: Any) -> Any:
@@ -70,17 +73,37 @@ def _entry(name: str, value: Any) -> bytes:
 
 def has_start(base: Any) -> bool:
     """Whether it is one env, whose reset is known here."""
-    is_one = not hasattr(base, "num_envs") and hasattr(base, "__dict__")
+    is_one = not hasattr(base, "num_envs")
     return is_one and (is_gymnasium(base) or is_dm_env(base))
+
+
+class _Hook:
+    """Takes the place of ``reset`` in an env's class, and is that same method for all other envs.
+
+    An attribute of the env itself would be shared with its copies, which would then reset it.
+    """
+
+    def __init__(self, kind: type, name: str) -> None:
+        self._kind, self.method = kind, inspect.getattr_static(kind, name)
+        while isinstance(self.method, _Hook):
+            self.method = self.method.method
+
+    def __get__(self, env: Any, kind: type | None = None) -> Any:
+        watch = _WATCHES.get(id(env)) if type(env) is self._kind else None
+        return self.method.__get__(env, kind) if watch is None else watch
+
+    def __reduce__(self) -> tuple[Any, ...]:
+        """A class that is pickled whole, as one of the main script is, gets its method back."""
+        return operator.getitem, ((self.method,), 0)
 
 
 class Watch:
     """Stands in for a base env's ``reset``, which vector envs and TorchRL call out of our sight.
 
-    It changes nothing, unless it is ``imitating``. A copy of the env has its own ``reset`` again.
+    It changes nothing, unless it is ``imitating``.
     """
 
-    def __init__(self, base: Any, name: str) -> None:
+    def __init__(self, base: Any, method: Any) -> None:
         self.base, self.poses = weakref.ref(base), poses_of(base)
         self.count = 0
         # The latest reset's entries, as JSON without its braces.
@@ -90,54 +113,64 @@ class Watch:
         # If set, it reads `last_pose` before each reset.
         self.reads_last_pose: Poses | None = None
         self.last_pose: Any = None
-        self._name, self._own = name, vars(base).get(name)
+        self._method, self._takes_seed = method, is_gymnasium(base)
+        self._is_in_reset = False
         self._scene: tuple[Any, bytes] = (None, b"")
-        self._imitation: Callable[[Reset, dict[str, Any]], Any] | None = None
+        self._imitation: Callable[[dict[str, Any]], tuple[dict[str, Any], Finish]] | None = None
 
     @classmethod
     def of(cls, base: Any) -> Watch:
-        name = "_reset" if is_torchrl(base) else "reset"
-        if not isinstance(vars(base).get(name), Watch):
-            vars(base)[name] = cls(base, name)
-        watch: Watch = vars(base)[name]
-        return watch
-
-    def _original(self) -> Reset:
-        base = self.base()
-        return self._own or functools.partial(getattr(type(base), self._name), base)
-
-    def __reduce__(self) -> tuple[Any, ...]:
-        return functools.partial, (self._own,) if self._own else self._method_and_base()
-
-    def _method_and_base(self) -> tuple[Reset, Any]:
-        return getattr(type(self.base()), self._name), self.base()
+        if id(base) not in _WATCHES:
+            kind, name = type(base), "_reset" if is_torchrl(base) else "reset"
+            if not isinstance(hook := vars(kind).get(name), _Hook):
+                setattr(kind, name, hook := _Hook(kind, name))
+            _WATCHES[id(base)] = cls(base, hook.method)
+            weakref.finalize(base, _WATCHES.pop, id(base), None).atexit = False
+        return _WATCHES[id(base)]
 
     @property
     def __signature__(self) -> inspect.Signature:
         """Gymnasium's checks look at it."""
-        return inspect.signature(self._original())
+        return inspect.signature(self._method.__get__(self.base()))
+
+    def __reduce__(self) -> tuple[Any, ...]:
+        return getattr, (self.base(), self._method.__name__)
 
     def __call__(self, *args: Any, **kwargs: Any) -> Any:
+        base, finish = self.base(), None
+        reset = self._method.__get__(base)
+        if self._is_in_reset:  # It is trying again, which follows from how it began.
+            return reset(*args, **kwargs)
         if self._imitation is not None:
-            return self._imitation(functools.partial(self._reset, *args), kwargs)
-        return self._reset(*args, **kwargs)
-
-    def _reset(self, *args: Any, **kwargs: Any) -> Any:
-        base, seed, options = self.base(), kwargs.get("seed"), kwargs.get("options")
+            kwargs, finish = self._imitation(kwargs)
+            args = () if "seed" in kwargs else args
+        given = dict(zip(("seed", "options"), args, strict=False)) | kwargs if args else kwargs
+        seed, options = (
+            (given.get("seed"), given.get("options")) if self._takes_seed else (None,) * 2
+        )
         if self.reads_last_pose is not None and self.count:
             self.last_pose = self.reads_last_pose.read(base)
         is_seeded = isinstance(seed, int | np.integer)
         start = b'"seed":%d' % int(seed) if is_seeded else _random_entry(base)  # type: ignore[arg-type]
         if options is not None:
             start += b"," + _entry("options", plain.encode(options))
-        self.start, self.count = b"", self.count + 1
-        self.seeds = (seed, self.seeds[0])
-        if self._own is None:
-            result = getattr(type(base), self._name)(base, *args, **kwargs)
-        else:
-            result = self._own(*args, **kwargs)
+        self.start, self.count, self.seeds = b"", self.count + 1, (seed, self.seeds[0])
+        self._is_in_reset = True
+        try:
+            result = reset(*args, **kwargs)
+        finally:
+            self._is_in_reset = False
         self.start = start
-        return result
+        return result if finish is None else finish(result)
+
+    def put_scene(self, start: Mapping[str, Any], aims: bool) -> None:
+        if self.poses is not None and "scene" in start:
+            try:
+                self.poses.put_scene(self.base(), start["scene"], aims)
+            except (ValueError, TypeError, zstandard.ZstdError) as error:
+                raise ReplayError(
+                    f"This env is not the one that was recorded: {error}. Its version may differ."
+                ) from error
 
     def scene_entry(self) -> bytes:
         """The scene as it is now, or nothing if the env has none."""
@@ -149,10 +182,10 @@ class Watch:
         return self._scene[1]
 
     @contextmanager
-    def imitating(self, start: Mapping[str, Any], finish: Callable[[Any], Any]) -> Iterator[None]:
+    def imitating(self, start: Mapping[str, Any], finish: Finish) -> Iterator[None]:
         """Each reset in this context begins as ``start`` did, and ``finish`` mends its result."""
 
-        def imitate(reset: Reset, kwargs: dict[str, Any]) -> Any:
+        def imitate(kwargs: dict[str, Any]) -> tuple[dict[str, Any], Finish]:
             if start.get("random") is not None:
                 try:
                     _put_random(self.base(), start["random"])
@@ -161,7 +194,7 @@ class Watch:
                     raise ReplayError(problem) from error
             if is_gymnasium(self.base()) and ("seed" in start or "random" in start):
                 kwargs = kwargs | reset_arguments(start)
-            return finish(reset(**kwargs))
+            return kwargs, finish
 
         self._imitation = imitate
         try:

@@ -4,11 +4,13 @@ from __future__ import annotations
 
 import os
 import pickle
+import signal
 import subprocess
 import sys
 import tempfile
 import weakref
 from collections.abc import Mapping
+from contextlib import suppress
 from typing import Any
 
 import cloudpickle
@@ -20,6 +22,7 @@ from recordkit.simulation.painter import Look
 from recordkit.simulation.script import Script
 
 _MAIN = "from recordkit.simulation.painter import main; main()"
+_CLOSING_SECONDS = 2
 _GL_ADVICE = (
     "MuJoCo needs EGL or OSMesa to draw with no display. On Debian: apt install libosmesa6. "
     "MUJOCO_GL chooses between them."
@@ -46,6 +49,7 @@ class _Process:
             stdout=subprocess.PIPE,
             stderr=self._log,
             env=variables,
+            start_new_session=True,  # So that what the env starts can be ended with it.
         )
         self.close = weakref.finalize(self, _end, self._child, self._log, os.getpid())
 
@@ -81,8 +85,14 @@ class _Process:
 
 def _end(child: subprocess.Popen[bytes], log: Any, owner: int) -> None:
     if os.getpid() == owner:
-        child.kill()
-        child.communicate()
+        assert child.stdin is not None and child.stdout is not None
+        with suppress(OSError, subprocess.TimeoutExpired):
+            child.stdin.close()  # At this, it closes its env.
+            child.wait(_CLOSING_SECONDS)
+        with suppress(OSError):
+            os.killpg(child.pid, signal.SIGKILL) if hasattr(os, "killpg") else child.kill()
+        child.wait()
+        child.stdout.close()
     log.close()
 
 
@@ -111,7 +121,7 @@ class Studio:
             return None
         recipe = script.require_recipe()
         spec = recipes.registered_spec(recipe)
-        recipes.check(recipe, spec, with_wrappers=not script.has_poses(self.look.state))
+        recipes.check(recipe, spec, not script.has_poses(self.look.state), script.start)
         return spec
 
     def draw(self, script: Script, position: int) -> Array | None:

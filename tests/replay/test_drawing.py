@@ -124,12 +124,13 @@ def test_in_a_vector_env(tmp_path, name, mode):
     check(name)(own[1].frames(), batch.envs[1].films[1])
 
 
-def test_in_the_vector_env_that_is_written_in_numpy(tmp_path):
-    batch = gymnasium.make_vec("CartPole-v1", 3)
+@pytest.mark.parametrize("count", [3, 600])
+def test_in_the_vector_env_that_is_written_in_numpy(tmp_path, count):
+    batch = gymnasium.make_vec("CartPole-v1", count)
     env = recordkit.record(batch, tmp_path, video=False)
     env.reset(seed=0)
     for _ in range(25):
-        env.step(np.ones(3, int))
+        env.step(np.ones(count, int))
     env.close()
     episode = episodes_of(tmp_path).where("env == 2 and number == 1")[0]
     single = gymnasium.make("CartPole-v1", render_mode="rgb_array")
@@ -306,6 +307,20 @@ def test_state_draws_what_no_replay_can(tmp_path):
         episode.frames(state=DOT_STATE)
     with pytest.raises(ReplayError, match=r"get\(env\) does not give.*place"):
         list(episode.frames(make_env=make_dot, state=(DOT_STATE[0], lambda env, state: None)))
+
+
+def test_a_random_map_and_another_ending_are_caught(tmp_path):
+    episode = recorded(gymnasium.make("FrozenLake-v1", map_name=None), tmp_path / "a")[0]
+    with pytest.raises(ReplayError, match="begin with different pictures"):
+        next(episode.frames())
+    lakes = [
+        partial(gymnasium.make, "FrozenLake-v1", desc=[row], is_slippery=False)
+        for row in ("SHG", "SFG")
+    ]
+    env = recordkit.record(lakes[0](), tmp_path, video=False)
+    env.reset(), env.step(2), env.close()
+    with pytest.raises(ReplayError, match="step 0, in 'next/terminated'"):
+        list(episodes_of(tmp_path)[0].frames(make_env=lakes[1]))
 
 
 def test_a_normaliser_is_named_as_the_cause(tmp_path):

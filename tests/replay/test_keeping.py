@@ -7,6 +7,7 @@ import shutil
 import weakref
 from pathlib import Path
 
+import cloudpickle
 import gymnasium
 import numpy as np
 import pytest
@@ -56,7 +57,7 @@ def test_the_env_is_still_copied_checked_and_freed(tmp_path):
     env.reset(seed=1)
     data = pickle.dumps(env.unwrapped)
     assert b"recordkit" not in data
-    for twin in (pickle.loads(data), copy.deepcopy(env.unwrapped)):
+    for twin in (pickle.loads(data), copy.deepcopy(env.unwrapped), copy.copy(env.unwrapped)):
         before = env.unwrapped.place
         assert twin.reset(seed=2)[0] == twin.place != before == env.unwrapped.place
     check_env(env.unwrapped, skip_render_check=True)
@@ -143,6 +144,39 @@ def test_the_reason_is_the_true_one(tmp_path):
     ):
         with pytest.raises(ReplayError, match=words):
             list(episode.frames(make_env=make_env))
+
+
+def test_a_class_that_is_pickled_whole_has_its_own_reset(tmp_path):
+    class Local(Dot):
+        def reset(self, seed=None, options=None):
+            return super().reset(seed=seed, options=options)
+
+    recorded(Local(), tmp_path)
+    assert b"recordkit.simulation" not in cloudpickle.dumps(Local())
+
+
+def test_odd_envs_are_recorded_all_the_same(tmp_path):
+    listing, hilly, blind = Dot(), gymnasium.make("MountainCar-v0"), gymnasium.make("Hopper-v5")
+    listing.envs, hilly.unwrapped.goal_position = ["forest", "desert"], np.array([0.4])
+    blind.unwrapped.mujoco_renderer = None
+    for number, env in enumerate((listing, hilly, blind)):
+        episode = recorded(env, tmp_path / str(number))[1]
+        assert recordkit.find_divergence(env, episode) is None
+
+
+def test_a_reset_that_tries_again_or_takes_its_seed_by_position(tmp_path):
+    class Picky(Dot):
+        def reset(self, seed=None, options=None):
+            result = super().reset(seed=seed)
+            return result if self.place > 18 else self.reset()
+
+    class Positional(gymnasium.Wrapper):
+        def reset(self, *, seed=None, options=None):
+            return self.env.reset(seed, options)
+
+    episodes = recorded(Positional(Picky()), tmp_path, [2] * 4)
+    assert episodes[0].seed == 3
+    assert all(recordkit.find_divergence(Positional(Picky()), it) is None for it in episodes)
 
 
 def test_bad_options(tmp_path):

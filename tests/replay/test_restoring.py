@@ -89,6 +89,60 @@ def test_a_start_that_was_set_by_hand(tmp_path):
     assert_goes_on_as_recorded(env, episode, 2)
 
 
+def test_sizes_that_a_wrapper_drew_are_set_again(tmp_path):
+    class Randomised(gymnasium.Wrapper):
+        def reset(self, **kwargs):
+            self.unwrapped.length = self.np_random.uniform(0.3, 1.5)
+            return self.env.reset(**kwargs)
+
+    inner, env = (Randomised(gymnasium.make("CartPole-v1")) for _ in range(2))
+    episode = recorded(inner, tmp_path)[1]
+    episode.restore(env, 2)
+    assert env.unwrapped.length == inner.unwrapped.length
+    assert_goes_on_as_recorded(env, episode, 2)
+
+
+def test_an_episode_that_was_joined_late_gets_its_target_back(tmp_path):
+    from dm_control import suite
+
+    env = recordkit.record(suite.load("reacher", "hard"), tmp_path, video=False)
+    env.pause(), env.reset(), env.step(np.ones(2)), env.resume()
+    env.step(np.ones(2)), env.step(np.ones(2)), env.close()
+    episode = episodes_of(tmp_path)[0]
+    seen = episode.restore(suite.load("reacher", "hard"), 1).observation
+    assert not episode.from_reset and np.allclose(seen["to_target"], episode["to_target"][1])
+
+
+def test_run_again_keeps_each_kind_of_time_limit(tmp_path):
+    from dm_control import suite
+
+    counted = TransformedEnv(GymEnv("Pendulum-v1", frame_skip=2), StepCounter(12))
+    counted = recordkit.record(counted, tmp_path / "a", video=False)
+    counted.rollout(99), counted.close()
+    task = suite.load("pendulum", "swingup", {"time_limit": 0.1})
+    task = recordkit.record(task, tmp_path / "b", video=False)
+    task.reset(), task.step(np.zeros(1)), task.close()
+    batch = gymnasium.make_vec("CartPole-v1", 2, max_episode_steps=7)
+    batch = recordkit.record(batch, tmp_path / "c", video=False)
+    batch.reset(), batch.step(np.ones(2, int)), batch.close()
+    policies = [lambda _: np.zeros(1, "f4"), lambda _: np.zeros(1), balance]
+    lengths = [
+        run_again(episodes_of(tmp_path / name)[0], policy, tmp_path / name)[0].length
+        for name, policy in zip("abc", policies, strict=True)
+    ]
+    assert lengths[0] == episodes_of(tmp_path / "a")[0].length
+    assert lengths[1:] == [5, 7]
+
+
+def test_run_again_refuses_or_warns_before_it_runs(tmp_path):
+    episodes = recorded(wrappers.NormalizeObservation(gymnasium.make("CartPole-v1")), tmp_path)
+    for policy, make_env in ((None, None), (balance, "CartPole-v1")):
+        with pytest.raises(InputError, match="must be a function"):
+            run_again(episodes, policy, tmp_path, make_env=make_env)
+    with pytest.warns(recordkit.RecordkitWarning, match="no statistics"):
+        run_again(episodes, balance, tmp_path, max_steps=2)
+
+
 def test_options_are_given_again(tmp_path):
     env = recordkit.record(gymnasium.make("Dot-v0"), tmp_path, video=False)
     play(env, (2, 4), options={"shift": np.float32(50), "unused": (1, np.arange(2))})

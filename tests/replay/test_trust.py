@@ -1,16 +1,19 @@
 """A recording is data: whatever its header says, nothing is imported, opened or written for it."""
 
+from fractions import Fraction
+
 import gymnasium
 import numpy as np
 import pytest
+from gymnasium.envs.registration import EnvSpec
 
 import recordkit
 from recordkit import ReplayError, open_recording
 from recordkit.simulation import plain
 from recordkit.store.copying import copy_episodes
-from tests.support.playing import Dot, recorded
+from tests.support.playing import Dot, episodes_of, play, recorded
 
-TASK = {"domain": "planted", "task": {}, "n_sub_steps": 1}
+TASK = {"domain": "planted", "task": {}, "n_sub_steps": 1, "step_limit": 9}
 TASK |= dict.fromkeys(["visualize_reward", "flat_observation"], False)
 
 
@@ -49,6 +52,9 @@ def wrapper(name, **values):
         ({"arguments": arguments(module="planted")}, "a file or a module"),
         ({"arguments": arguments(more=[{"a": "../planted.py"}])}, "a file or a module"),
         ({"arguments": {"dict": {"x": {"dtype": "O", "array": []}}}}, "cannot hold"),
+        ({"arguments": arguments(maps={"/planted.py": 1})}, "a file or a module"),
+        ({"arguments": arguments(files={"a": "planted"})}, "a file or a module"),
+        ({"arguments": arguments(xml_file="planted.xml")}, "a file or a module"),
         ({"arguments": 3}, "Nothing says"),
         ({"wrappers": [3]}, "Nothing says"),
         ({"dm_control": {"domain": "planted"}}, "Nothing says"),
@@ -86,6 +92,30 @@ def test_a_function_among_the_arguments_is_named(tmp_path):
     with pytest.raises(ReplayError, match="as 'notes', which a recording cannot hold"):
         episode.frames()
     assert len(list(episode.frames(make_env=Dot))) == 7
+
+
+def test_options_that_name_a_file_are_refused(tmp_path):
+    env = recordkit.record(gymnasium.make("Dot-v0", notes="left"), tmp_path, video=False)
+    play(env, [2], options={"direction": "left"}), play(env, [2], options={"map": "/etc/hosts"})
+    plain_word, path = episodes_of(tmp_path)
+    assert len(list(plain_word.frames())) == 3
+    with pytest.raises(ReplayError, match="The reset took '/etc/hosts'"):
+        path.frames()
+    with pytest.raises(ReplayError, match="The reset took"):
+        recordkit.run_again(path, lambda observation: 0, tmp_path)
+
+
+def test_only_the_registered_default_stands_in_for_an_object(tmp_path, monkeypatch):
+    spec = EnvSpec("Noted-v0", Dot, kwargs={"notes": Fraction(1, 2)})
+    monkeypatch.setitem(gymnasium.registry, spec.id, spec)
+    assert len(list(recorded(gymnasium.make(spec.id), tmp_path / "a")[0].frames())) == 7
+    other = recorded(gymnasium.make(spec.id, notes=Fraction(1, 3)), tmp_path / "b")[0]
+    with pytest.raises(ReplayError, match="took a Fraction"):
+        other.frames()
+
+
+def test_large_values_are_left_out_as_a_whole():
+    assert len(str(plain.encode([np.zeros((100, 99))] * 100))) < 60_000
 
 
 def test_plain_values_come_back_as_they_were():

@@ -1,14 +1,20 @@
 """Where drawn pictures go: exports, loggers, notebooks, the run, and the cache."""
 
 import base64
+import importlib
+import multiprocessing
+import os
 import re
+import signal
 import subprocess
 import sys
+from contextlib import suppress
 
 import gymnasium
 import numpy as np
 import psutil
 import pytest
+from gymnasium.envs.registration import EnvSpec
 
 import recordkit
 from recordkit import Clip, RecordkitWarning, open_recording, open_run
@@ -129,3 +135,35 @@ def test_the_cache_is_bounded_and_may_be_unwritable(tmp_path, cache, monkeypatch
     monkeypatch.setenv("RECORDKIT_CACHE", str(next(folder.rglob("*.png"))))
     with pytest.warns(RecordkitWarning, match="not cached"):
         assert list(map(place, episodes[0].frames())) == places(episodes[0])
+
+
+def test_an_edit_to_a_registered_env_is_noticed(tmp_path, monkeypatch):
+    module = tmp_path / "edited_env.py"
+    source = (
+        "from tests.support.playing import Dot\ndef make(**more): return Dot(colour={}, **more)"
+    )
+    episode = recorded(gymnasium.make("Dot-v0"), tmp_path / "run")[0]
+    monkeypatch.setitem(gymnasium.registry, "Dot-v0", EnvSpec("Dot-v0", "edited_env:make"))
+    monkeypatch.syspath_prepend(tmp_path)
+    clips = []
+    for colour in (99, 200):
+        module.write_text(source.format(colour))
+        importlib.invalidate_caches()
+        assert next(episode.frames("drawn afterwards")).max() == colour
+        clips += recordkit.film(episode)
+    assert clips[0] != clips[1] and episode.cameras()[0].clips[0].path == clips[1]
+
+
+def test_what_the_env_starts_ends_with_the_drawing(tmp_path):
+    def make_env():
+        worker = multiprocessing.get_context("fork").Process(target=signal.pause)
+        worker.start()
+        (tmp_path / "pid").write_text(str(worker.pid))
+        return Dot()
+
+    recordkit.film(recorded(Dot(), tmp_path / "run")[0], make_env=make_env)
+    with suppress(psutil.NoSuchProcess):
+        worker = psutil.Process(int((tmp_path / "pid").read_text()))
+        while worker.status() != psutil.STATUS_ZOMBIE:  # The test's own time limit ends this.
+            os.sched_yield()
+    assert open_run(tmp_path / "run").names("clips") == ["train/drawn"]

@@ -3,6 +3,7 @@
 from __future__ import annotations
 
 import functools
+import math
 from collections.abc import Sequence
 from typing import Any
 
@@ -18,6 +19,7 @@ from recordkit.store.format import START, is_hidden
 
 _HIDDEN_FRAME = (*ABSENT, *FRAME)
 _START_KEYS = (START,)
+_WORTH_PICKING = 512
 _UNKNOWN = b"{}"
 
 
@@ -38,7 +40,8 @@ class ReplayRows:
         self.skips_poses = tracker.pose_is_observed and stores_observation
         self.description = tracker.description | {"pose_is_observation": self.skips_poses}
         # Whether a step carries the pose of just those sub-envs that it resets.
-        self.picks_lanes = self.skips_poses and tracker.starts is None
+        is_wide = math.prod(source.batch) >= _WORTH_PICKING
+        self.picks_lanes = self.skips_poses and tracker.starts is None and is_wide
         self._source = source
         if not self.skips_poses:
             tracker.keep_last_poses()
