@@ -8,6 +8,7 @@ ALL = [
     "episodes",
     "finding",
     "replay",
+    "datasets",
     "long_runs",
     "gil",
     "selection",

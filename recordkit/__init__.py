@@ -30,6 +30,7 @@ if TYPE_CHECKING:
         ServiceError,
     )
     from recordkit.formats.exporting import export
+    from recordkit.formats.importing import import_dataset
     from recordkit.loggers.any_logger import AnyLogger
     from recordkit.loggers.base import Logger
     from recordkit.loggers.choose import get_logger
@@ -109,6 +110,7 @@ __all__ = [
     "find_divergence",
     "generate_exp_name",
     "get_logger",
+    "import_dataset",
     "label",
     "log_evaluation",
     "open_recording",

@@ -50,6 +50,7 @@ _HOMES = {
     "annotate": "adapters.annotations",
     "dump_all": "adapters.torchrl.workers",
     "export": "formats.exporting",
+    "import_dataset": "formats.importing",
     "film": "replay.film",
     "find_divergence": "replay.divergence",
     "run_again": "adapters.again",

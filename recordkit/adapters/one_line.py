@@ -32,6 +32,8 @@ def record(env: Any, folder: LoggerOrFolder, *, tag: str = "train", **options: A
         episode_envs: the sub-envs to store. By default all.
         info_keys: entries of ``info`` to store. Statistics log each one's last value in an episode.
         compress: the keys to compress losslessly, or False for none. By default every picture.
+            ``{"pixels": "video"}`` stores that key as video instead, which is lossy.
+        compress_crf: that video's quality, from 1 (best) to 51. By default 24, or 18 if small.
         durable: flush each commit to the disk itself, so that it survives a power cut.
         max_bytes: stop storing episodes, with a warning, before they outgrow this.
         on_full: ``"drop_oldest"`` instead holds the run's episodes and clips within ``max_bytes``.

@@ -21,6 +21,7 @@ from recordkit.recorders.stats import stats_recorder
 from recordkit.recorders.video.recorder import clip_recorder
 from recordkit.schedules import Every
 from recordkit.simulation.poses import State
+from recordkit.store.compression import Compress
 
 Trigger = Callable[[int], bool] | None
 _CLIP_SECONDS = 60
@@ -36,7 +37,8 @@ class RunOptions:
     episode_keys: Sequence[Any] | None = None
     episode_envs: Sequence[int] | None = None
     info_keys: Sequence[str] = ()
-    compress: Sequence[Any] | bool = True
+    compress: Compress = True
+    compress_crf: float | None = None
     durable: bool = False
     max_bytes: int | None = None
     on_full: OnFull = "stop"
@@ -111,7 +113,7 @@ class Parts:
         options, keys = self.options, as_keys(self.options.episode_keys)
         info = [(each,) for name in self.info_keys for each in info_spellings(name)]
         same: tuple[str, ...] = ("compress", "durable", "max_bytes", "on_full", "metadata", "names")
-        same += ("replay", "state")
+        same += ("replay", "state", "compress_crf")
         return {
             "tag": self.tag,
             "in_keys": [*keys, *info] if keys else None,

@@ -31,11 +31,12 @@ for command in (
     label.label,
     film.film,
     convert.export,
+    convert.import_,
     convert.plot,
     upkeep.prune,
     upkeep.sync,
 ):
-    app.command()(command)
+    app.command(command.__name__.rstrip("_"))(command)
 
 
 def main() -> None:

@@ -1,10 +1,13 @@
-"""``export`` and ``plot``."""
+"""``export``, ``import`` and ``plot``."""
 
 from __future__ import annotations
 
+import itertools
+import re
 from collections import defaultdict
+from collections.abc import Iterable
 from pathlib import Path
-from typing import Annotated
+from typing import Annotated, Any
 
 import numpy as np
 import typer
@@ -16,10 +19,38 @@ from recordkit.cli import shared
 from recordkit.cli.shared import Best, Env, Ids, SizeOption, StateOption, Where, Worst
 from recordkit.errors import InputError, one_of
 from recordkit.formats import exporting as exports
+from recordkit.formats.importing import import_dataset
 from recordkit.reading.recording import Recording
 
 Output = Annotated[Path, typer.Option("--output", "-o", help="The file or folder to write.")]
 Force = Annotated[bool, typer.Option("--force", help="Replace the output if it exists.")]
+Compress = Annotated[
+    list[str] | None,
+    typer.Option(help="A key to compress, or KEY=video, which is lossy. May be repeated."),
+]
+Crf = Annotated[float | None, typer.Option(help="That video's quality, from 1 (best) to 51.")]
+AllowPickle = Annotated[
+    bool, typer.Option("--allow-pickle", help="Read .pkl files, which can run code.")
+]
+
+
+def _compress(given: list[str] | None) -> Any:
+    if not any(each.endswith("=video") for each in given or ()):
+        return given or None
+    return {
+        each.removesuffix("=video"): "video" if each.endswith("=video") else "zstd"
+        for each in given or ()
+    }
+
+
+def _features(given: list[str] | None) -> dict[str, list[str]]:
+    found = defaultdict(list)
+    for each in given or ():
+        name, sign, key = each.partition("=")
+        if not sign:
+            raise InputError(f"Write --feature as NAME=KEY, got {each!r}.")
+        found[name].append(key)
+    return found
 
 
 def export(
@@ -42,13 +73,19 @@ def export(
     key: Annotated[
         list[str] | None, typer.Option(help="A key to keep, as a/b. May be repeated.")
     ] = None,
-    compress: Annotated[
-        list[str] | None, typer.Option(help="A key to compress. May be repeated.")
-    ] = None,
+    compress: Compress = None,
     force: Force = False,
     size: SizeOption = None,
     env: Env = None,
     state: StateOption = None,
+    crf: Crf = None,
+    feature: Annotated[
+        list[str] | None,
+        typer.Option(help="For LeRobot, NAME=KEY. The keys of one NAME are joined, in order."),
+    ] = None,
+    task: Annotated[
+        str | None, typer.Option(help="For LeRobot, the task where no label 'task' gives it.")
+    ] = None,
 ) -> None:
     """Write chosen episodes as video, data or a new recording."""
     episodes = shared.choose(paths, where, best, worst, ids)
@@ -61,12 +98,49 @@ def export(
             camera=camera,
             overlay=overlay,
             keys=key or None,
-            compress=compress or None,
+            compress=_compress(compress),
+            compress_crf=crf,
+            features=_features(feature),
+            task=task,
             progress=progress,
             size=shared.parsed_size(size),
             **shared.drawing_options(env, state),
         )
     print(f"Wrote {len(episodes):,} episode(s) to {printable(str(path))}")
+
+
+def _positions(text: str) -> Iterable[int]:
+    spans = [re.fullmatch(r"\s*([0-9]{1,12})(?:-([0-9]{1,12}))?\s*", it) for it in text.split(",")]
+    if not all(spans):
+        raise InputError(f"Write --episodes as positions from 0, such as 0-9,20, got {text!r}.")
+    ranges = (range(int(it[1]), int(it[2] or it[1]) + 1) for it in spans if it)
+    return itertools.chain.from_iterable(ranges)
+
+
+def import_(
+    source: Annotated[Path, typer.Argument(help="A LeRobot or Minari folder, HDF5 or npz.")],
+    output: Output,
+    episodes: Annotated[
+        str | None, typer.Option(help="Their positions from 0, such as 0-9,20. By default all.")
+    ] = None,
+    compress: Compress = None,
+    crf: Crf = None,
+    allow_pickle: AllowPickle = False,
+    force: Force = False,
+) -> None:
+    """Make a recording of a dataset in another tool's format."""
+    with progress_bar("Importing") as progress:
+        recording = import_dataset(
+            source,
+            output,
+            episodes=None if episodes is None else _positions(episodes),
+            compress=_compress(compress) or True,
+            compress_crf=crf,
+            force=force,
+            allow_pickle=allow_pickle,
+            progress=progress,
+        )
+    print(f"Wrote {len(recording):,} episode(s) to {printable(str(recording.path))}")
 
 
 def plot(
@@ -84,9 +158,7 @@ def plot(
     ids: Ids = None,
     samples: Annotated[int, typer.Option(min=2, help="Transitions in a dataset map.")] = 2000,
     seed: int = 0,
-    allow_pickle: Annotated[
-        bool, typer.Option("--allow-pickle", help="Read .pkl files, which can run code.")
-    ] = False,
+    allow_pickle: AllowPickle = False,
     force: Force = False,
     latest_only: Annotated[
         bool, typer.Option("--latest-only", help="Leave out the scalars that a restart repeated.")

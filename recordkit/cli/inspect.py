@@ -114,7 +114,10 @@ def info(path: PathArgument, as_json: Json = False) -> None:
         print()
         print_table(
             ["key", "dtype", "shape", "encoding"],
-            ([k, *v.values()] for k, v in each["keys"].items()),
+            (
+                [name, it["dtype"], it["shape"], it["encoding"] + " (lossy)" * it["lossy"]]
+                for name, it in each["keys"].items()
+            ),
         )
 
 
@@ -148,7 +151,12 @@ def _describe(folder: Path) -> dict[str, Any]:
         "dropped": _dropped_episodes(folder.absolute()),
         "bytes": Folder(folder).size(),
         "keys": {
-            key_name(key): {"dtype": it.dtype, "shape": list(it.shape), "encoding": it.encoding}
+            key_name(key): {
+                "dtype": it.dtype,
+                "shape": list(it.shape),
+                "encoding": it.encoding,
+                "lossy": it.encoding == "video",
+            }
             for shard in shards
             for (table, key), it in sorted(shard.columns.items())
             if table != "ends" and key in shard.schema

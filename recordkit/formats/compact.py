@@ -3,22 +3,21 @@
 from __future__ import annotations
 
 import shutil
-from collections.abc import Sequence
 from pathlib import Path
 
 import numpy as np
 
-from recordkit._util.dtypes import Key
 from recordkit.errors import warn
 from recordkit.formats.job import Job
 from recordkit.reading.cameras import clips_by_env, clips_near, run_of
 from recordkit.reading.recording import Recording
+from recordkit.store.compression import Compression
 from recordkit.store.copying import copy_episodes
 from recordkit.store.run_folder import RunFolder, stored_files
 from recordkit.video.clip import shape_file
 
 
-def write_recording(job: Job, compress: Sequence[Key] | None) -> None:
+def write_recording(job: Job, compress: Compression | None) -> None:
     copy_episodes(job.episodes._places, job.draft, job.schema, compress, job.report)
     _copy_clips(job.episodes, job.draft)
 

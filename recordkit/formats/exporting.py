@@ -3,19 +3,20 @@
 from __future__ import annotations
 
 import os
-import shutil
 import tempfile
-from collections.abc import Iterable, Sequence
+from collections.abc import Iterable, Mapping, Sequence
 from contextlib import closing
 from pathlib import Path
 from typing import Any
 
 from recordkit._util.dtypes import Key, key_name, key_names, matches
-from recordkit._util.names import replace
-from recordkit.errors import InputError, one_of
+from recordkit.errors import InputError, one_of, warn
 from recordkit.formats.compact import write_recording
 from recordkit.formats.csv import write_csv
-from recordkit.formats.job import Job, Progress
+from recordkit.formats.hdf5 import write_hdf5
+from recordkit.formats.job import Job, Progress, publish
+from recordkit.formats.lerobot_out import write_lerobot
+from recordkit.formats.minari import write_minari
 from recordkit.formats.npz import write_npz
 from recordkit.formats.pictures import write_pictures
 from recordkit.formats.tensordict import write_tensordict
@@ -25,11 +26,19 @@ from recordkit.reading.episode import Episode
 from recordkit.reading.header import find_group
 from recordkit.reading.recording import Recording
 from recordkit.simulation.poses import State
+from recordkit.store.compression import Compression, checked_crf
 from recordkit.store.format import KeyInfo
 from recordkit.video.overlay import as_overlay
 
 _PICTURES = ("mp4", "gif", "png")
-FORMATS = (*_PICTURES, "npz", "csv", "tensordict", "minari", "recording")
+FORMATS = (*_PICTURES, "npz", "csv", "tensordict", "minari", "recording", "lerobot", "hdf5")
+_WRITERS = {
+    "npz": write_npz,
+    "csv": write_csv,
+    "tensordict": write_tensordict,
+    "minari": write_minari,
+    "hdf5": write_hdf5,
+}
 
 
 def export(
@@ -41,11 +50,14 @@ def export(
     camera: str | None = None,
     overlay: OverlayOption = True,
     keys: Sequence[Any] | None = None,
-    compress: Sequence[Any] | None = None,
+    compress: Sequence[Any] | Mapping[Any, str] | None = None,
     progress: Progress | None = None,
     make_env: MakeEnv | None = None,
     state: State | None = None,
     size: Size | None = None,
+    compress_crf: float | None = None,
+    features: Mapping[str, Any] | None = None,
+    task: str | None = None,
 ) -> Path:
     """Write episodes to ``output``, in bounded memory, and return its path.
 
@@ -53,7 +65,8 @@ def export(
 
     Args:
         format: ``"mp4"``, ``"gif"``, ``"png"``, ``"npz"``, ``"csv"``, ``"tensordict"``,
-            ``"minari"`` or ``"recording"``. By default the suffix of ``output``. With that suffix,
+            ``"minari"``, ``"lerobot"``, ``"hdf5"`` or ``"recording"``.
+            By default the suffix of ``output``. With that suffix,
             the episodes go into one file; without it, MP4 and GIF give a folder with a file for
             each.
         force: replace ``output`` if it exists.
@@ -61,13 +74,22 @@ def export(
         make_env, state, size: for pictures that are drawn afterwards, as in ``Episode.camera``.
         keys: for data, the keys to write, each with its counterpart under ``"next"``.
         compress: for a recording, the keys to compress. By default, those that were.
+            ``{"pixels": "video"}`` stores that key as video, which is lossy.
+        compress_crf: the quality of that video, or of LeRobot's, from 1 (best) to 51.
+        features: for LeRobot, a key, or a list of keys to join, by the name of a feature.
+        task: for LeRobot, the task of the episodes that have no label ``task``.
         progress: called with the episodes done, a fraction while one is drawn, and their total.
     """
     is_one = isinstance(episodes, Episode | Recording)
     chosen = Recording.join([episodes] if is_one else episodes)  # type: ignore[list-item,arg-type]
     target = Path(output).expanduser().absolute()
     format = format or target.suffix[1:].lower() or None
+    format = "hdf5" if format == "h5" else format
     one_of("format", format, FORMATS)
+    if format != "lerobot" and (features or task):
+        raise InputError("features and task are for the format 'lerobot'. Drop them.")
+    if format != "recording" and isinstance(compress, Mapping):
+        raise InputError("Only the format 'recording' stores keys as video. Drop compress.")
     if not len(chosen):
         raise InputError("There are no episodes to export. Loosen the filter.")
     _check_target(chosen, target, force)
@@ -80,18 +102,28 @@ def export(
             with closing(Drawing(camera, make_env, state, size)) as drawing:
                 write_pictures(job, format, drawing, as_overlay(overlay))
         elif format == "recording":
-            write_recording(job, compress and [find_group(key, schema) for key in compress])
-        elif format == "minari":
-            from recordkit.formats.minari import write_minari
-
-            write_minari(job)
+            write_recording(job, _compression(compress, compress_crf, schema))
+        elif format == "lerobot":
+            with closing(Drawing(camera, make_env, state, size)) as drawing:
+                crf = None if compress_crf is None else checked_crf(compress_crf)
+                write_lerobot(job, features, task, drawing if camera or size else None, crf)
         else:
-            {"npz": write_npz, "csv": write_csv, "tensordict": write_tensordict}[str(format)](job)
+            _WRITERS[str(format)](job)
         job.report(len(chosen))
-        if target.is_dir() or (target.exists() and draft.is_dir()):
-            shutil.move(target, Path(scratch, ".replaced"))
-        replace(draft, target)
+        publish(draft, target)
     return target
+
+
+def _compression(
+    compress: Any, crf: float | None, schema: dict[Key, KeyInfo]
+) -> Compression | None:
+    found = Compression.of(compress, crf).resolved(lambda key: find_group(key, schema))
+    for pattern in found.video:
+        _selected(schema, [pattern])  # It raises for a key that there isn't.
+    for key, info in schema.items():
+        if refusal := found.refusal(key, info.shape, info.dtype):
+            warn(refusal)
+    return None if compress is None else found
 
 
 def _check_target(episodes: Recording, target: Path, force: bool) -> None:

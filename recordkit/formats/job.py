@@ -3,12 +3,14 @@
 from __future__ import annotations
 
 import json
+import shutil
 from collections.abc import Callable, Iterator, Sequence
 from dataclasses import dataclass
 from pathlib import Path
 from typing import Any
 
 from recordkit._util.dtypes import Key, key_name
+from recordkit._util.names import replace
 from recordkit.errors import warn
 from recordkit.reading.blocks import Block
 from recordkit.reading.episode import Episode
@@ -61,3 +63,10 @@ def own_name(name: str, taken: set[str]) -> str:
         name = f"_{name}"
     taken.add(name)
     return name
+
+
+def publish(draft: Path, target: Path) -> None:
+    """Move a finished file or folder into place. What was there goes beside the draft."""
+    if target.is_dir() or (target.exists() and draft.is_dir()):
+        shutil.move(target, draft.with_name(f".replaced-{draft.name}"))
+    replace(draft, target)

@@ -1,74 +1,64 @@
-"""Writes episodes as a Minari dataset, through Minari's own storage."""
+"""Writes and reads Minari datasets, through Minari's own storage, an episode at a time."""
 
 from __future__ import annotations
 
 import json
 import re
+from pathlib import Path
 from typing import Any
 
-import gymnasium
 import numpy as np
 
-from recordkit._util.dtypes import FLAGS, Array, Key, blanked, key_name, standard
-from recordkit.errors import InputError, require, warn
+from recordkit._util.dtypes import FLAGS, Array, Key, blanked, key_name
+from recordkit.errors import FormatError, InputError, require, warn
+from recordkit.formats import layouts, objects, roles
+from recordkit.formats.dataset import Dataset, Trajectory
 from recordkit.formats.job import Job
 from recordkit.reading.episode import Episode
+from recordkit.reading.scripts import StoredScript
+from recordkit.simulation import plain, recipes
+
+_PRESENT = "observation_present"
+
+
+# Writing.
 
 
 def write_minari(job: Job) -> None:
-    """It holds one episode in memory at a time."""
-    minari = require("minari", "minari")
-    columns, draft, target = job.schema, job.draft, job.target
-    numeric = [key for key, column in columns.items() if column.encoding != "json"]
-    observed = [
-        k[1:]
-        for k in numeric
-        if k[0] == "next" and k[-1] not in (*FLAGS, "reward") and k[1:] in columns
-    ]
-    actions = [
-        key for key in numeric if key[0] == "action" or (key[0] != "next" and key[-1] == "action")
-    ]
+    minari, first = require("minari", "minari"), job.episodes[0]
+    keys, actions = job.numeric_keys("Minari"), roles.action_keys(job)
+    observed = roles.observation_keys(first, keys)
     if not observed or not actions:
         raise InputError(
             "A Minari dataset needs observations and actions, and these episodes lack one."
         )
+    names = dict.fromkeys(key[key[0] == "next" :] for key in keys)
+    others = [key for key in names if key not in (*observed, *actions, ("reward",))]
+    others = [key for key in others if key[-1] not in FLAGS]
     storage, incomplete = None, 0
     for number, episode in enumerate(job.one_by_one()):
-        if episode.thinned:
-            raise InputError(f"Episode {episode.id} is thinned, and Minari needs every step.")
+        roles.require_every_step(episode, "Minari")
         observations = {
             key: np.concatenate([episode.read(key, slice(1)), _whole(episode, ("next", *key))])
             for key in observed
         }
-        lacking = [key for key in observed if episode.lacks_terminal(("next", *key))]
-        is_present = np.arange(episode.length + 1) < episode.length + (not lacking)
-        is_marked = lacking or episode.provenance.get("may_lack_terminal")
-        incomplete += bool(lacking)
         chosen = {key: _whole(episode, key) for key in actions}
-        specs = episode.provenance.get("specs", {}).get("action", {})
-        for key, values in chosen.items():
-            if specs.get(key_name(key), {}).get("type") == "OneHot":
-                chosen[key] = values.argmax(-1)
-        if storage is None:
-            draft.mkdir()
-            storage = minari.dataset.minari_storage.MinariStorage.new(
-                draft / "data",
-                observation_space=_space(observations, {}),
-                action_space=_space(chosen, specs),
-                data_format="hdf5",
-                jpeg_encoding=False,
-            )
-            name = target.name if re.search(r"-v\d+$", target.name) else f"{target.name}-v0"
-            storage.update_metadata({"dataset_id": name, "minari_version": minari.__version__})
+        infos = _infos(episode, others)
+        is_lacking = any(episode.lacks_terminal(("next", *key)) for key in observed)
+        if is_lacking or episode.provenance.get("may_lack_terminal"):
+            infos[_PRESENT] = np.arange(episode.length + 1) < episode.length + (not is_lacking)
+        incomplete += is_lacking
+        storage = storage or _new_storage(minari, job, observations, chosen)
         is_last = np.arange(episode.length) == episode.length - 1
         buffer = minari.data_collector.EpisodeBuffer(
             id=number,
-            observations=_nested(observations),
-            actions=_nested(chosen),
+            seed=episode.seed if abs(episode.seed or 0) < 2**63 else None,
+            observations=_nested(first, "observation", observations),
+            actions=_nested(first, "action", chosen),
             rewards=episode.rewards,
             terminations=is_last & (episode.end == "terminated"),
             truncations=is_last & (episode.end != "terminated"),
-            infos={"observation_present": is_present} if is_marked else {},
+            infos=infos,
         )
         storage.update_episodes([buffer])
         if labels := episode.labels:
@@ -76,7 +66,7 @@ def write_minari(job: Job) -> None:
     if incomplete:
         warn(
             f"{incomplete} episode(s) have no terminal observation, which Minari requires. It is "
-            "NaN there, or 0 for integers, and infos['observation_present'] is false."
+            f"NaN there, or 0 for integers, and infos[{_PRESENT!r}] is false."
         )
 
 
@@ -85,36 +75,178 @@ def _whole(episode: Episode, key: Key) -> Array:
         raise InputError(
             f"Some steps of {episode.id} lack {key_name(key)!r}. Leave it out with keys."
         )
-    values = blanked(episode[key])
-    return values.astype(standard(values.dtype), copy=False)
+    return roles.plain_values(episode, key, blanked(episode[key]))
 
 
-def _nested(values: dict[Key, Any]) -> Any:
-    return (
-        next(iter(values.values()))
-        if len(values) == 1
-        else {".".join(k): v for k, v in values.items()}
+def _infos(episode: Episode, keys: list[Key]) -> dict[str, Any]:
+    """Each has a row for the reset and one after each step, and a mask if it lacks any."""
+    infos: dict[str, Any] = {}
+    for key in keys:
+        places = [(key, np.s_[:-1]), (("next", *key), np.s_[1:])]
+        values, present = None, np.zeros(episode.length + 1, bool)
+        for source, at in [place for place in places if place[0] in episode]:
+            given = roles.plain_values(episode, source, blanked(episode[source]))
+            has = episode.present(source)
+            if values is None:
+                values = np.zeros((len(present), *given.shape[1:]), given.dtype)
+                values = blanked(np.ma.MaskedArray(values, True))
+            values[at][has], present[at] = given[has], present[at] | has
+        if values is not None:
+            name = ".".join(key).replace("/", ".")
+            infos[name] = values
+            if not present.all():
+                infos.setdefault("present", {})[name] = present
+    return infos
+
+
+def _is_gymnasiums(episode: Episode) -> bool:
+    """Whether its keys came from Gymnasium's spaces, so that these can be nested again."""
+    specs = (episode.provenance.get("specs") or {}).get("action", {})
+    return "spaces" in episode.provenance and any("space" in each for each in specs.values())
+
+
+def _nested(first: Episode, kind: str, values: dict[Key, Any]) -> Any:
+    is_plain = list(values) in ([(kind,)], [("pixels",)])
+    if is_plain or (len(values) == 1 and not _is_gymnasiums(first)):
+        return next(iter(values.values()))
+    if not _is_gymnasiums(first):
+        return {".".join(key): value for key, value in values.items()}
+    is_below = all(key[0] == kind and len(key) > 1 for key in values)
+    return _tree({key[is_below:]: value for key, value in values.items()})
+
+
+def _tree(values: dict[Key, Any]) -> Any:
+    if () in values:
+        return values[()]
+    names = dict.fromkeys(key[0] for key in values)
+    tree = {n: _tree({k[1:]: v for k, v in values.items() if k[0] == n}) for n in names}
+    return tuple(tree.values()) if list(tree) == list(map(str, range(len(tree)))) else tree
+
+
+def _space(described: dict[str, Any], values: Array) -> Any:
+    from gymnasium import spaces
+
+    shape, dtype = values.shape[1:], values.dtype
+    match = re.fullmatch(r"Discrete\((\d+)\)", described.get("space", ""))
+    count = described.get("n") or (match and int(match[1]))
+    if described.get("type") == "MultiBinary":
+        return spaces.MultiBinary(shape[0] if len(shape) == 1 else shape)
+    if "nvec" in described and np.shape(described["nvec"]) == shape:
+        return spaces.MultiDiscrete(described["nvec"], dtype, start=described.get("start"))
+    if count and not shape:
+        return spaces.Discrete(count, start=described.get("start", 0))
+    limits: Any = (-np.inf, np.inf) if dtype.kind == "f" else (0, 1)
+    if dtype.kind in "iu":
+        limits = np.iinfo(dtype).min, np.iinfo(dtype).max
+    if "low" in described and np.shape(described["low"]) in ((), shape):
+        sides = (np.array(described[side], np.float64) for side in ("low", "high"))
+        limits = [np.broadcast_to(side.clip(*limits).astype(dtype), shape) for side in sides]
+    return spaces.Box(limits[0], limits[1], shape, dtype.type)
+
+
+def _composed(tree: Any) -> Any:
+    from gymnasium import spaces
+
+    if isinstance(tree, dict):
+        return spaces.Dict({name: _composed(each) for name, each in tree.items()})
+    return spaces.Tuple(map(_composed, tree)) if isinstance(tree, tuple) else tree
+
+
+def _env_spec(episode: Episode) -> Any:
+    """None unless JSON holds all of its arguments, since the header has only the others' text."""
+    from gymnasium.envs.registration import EnvSpec
+
+    spec, recipe = episode.provenance.get("env_spec"), StoredScript(episode).recipe
+    if not spec:
+        return None
+    arguments = [each.get("arguments") for each in [recipe, *recipe["wrappers"]]] if recipe else []
+    try:
+        json.dumps(plain.decode(arguments))
+        if not re.fullmatch(r"[\w.]+:[\w.]+", str(spec.get("entry_point"))) or None in arguments:
+            raise ValueError("it has a wrapper or an entry point that cannot be named")
+        own = {"num_envs", "vectorization_mode"}
+        kwargs = {name: each for name, each in spec["kwargs"].items() if name not in own}
+        return EnvSpec.from_json(json.dumps(spec | {"kwargs": kwargs}))
+    except (TypeError, ValueError, KeyError) as error:
+        warn(f"The Minari dataset has no env spec, so recover_environment() won't work: {error}.")
+        return None
+
+
+def _new_storage(
+    minari: Any, job: Job, observations: dict[Key, Array], actions: dict[Key, Array]
+) -> Any:
+    first, spaces = job.episodes[0], []
+    for kind, values in (("observation", observations), ("action", actions)):
+        found = {key: _space(roles.space_of(first, kind, key), it) for key, it in values.items()}
+        spaces.append(_composed(_nested(first, kind, found)))
+    job.draft.mkdir()
+    storage = minari.dataset.minari_storage.MinariStorage.new(
+        job.draft / "data", *spaces, _env_spec(first), data_format="hdf5", jpeg_encoding=False
     )
+    name = job.target.name if re.search(r"-v\d+$", job.target.name) else f"{job.target.name}-v0"
+    storage.update_metadata({"dataset_id": name, "minari_version": minari.__version__})
+    return storage
 
 
-def _space(values: dict[Key, Array], specs: dict[str, Any]) -> Any:
-    spaces: dict[Key, Any] = {}
-    for key, array in values.items():
-        spec = specs.get(key_name(key), {})
-        match = re.fullmatch(r"Discrete\((\d+)\)", spec.get("space", ""))
-        count = spec.get("n") or (match and int(match[1]))
-        if count and array.ndim == 1:
-            spaces[key] = gymnasium.spaces.Discrete(count)
-            continue
-        low: Any
-        high: Any
-        low, high = (-np.inf, np.inf) if array.dtype.kind == "f" else (0, 1)
-        if array.dtype.kind in "iu":
-            low, high = np.iinfo(array.dtype).min, np.iinfo(array.dtype).max
-        if array.shape[1:] == (len(spec.get("low", ())),):
-            low, high = (
-                np.array(spec[side], np.float64).astype(array.dtype) for side in ("low", "high")
-            )
-        spaces[key] = gymnasium.spaces.Box(low, high, array.shape[1:], array.dtype.type)
-    nested = _nested(spaces)
-    return gymnasium.spaces.Dict(nested) if isinstance(nested, dict) else nested
+# Reading.
+
+
+def read_minari(path: Path) -> Dataset:
+    minari = require("minari", "minari")
+    try:
+        # Without its spaces, Minari would import and run whatever the dataset names as its env.
+        about = json.loads((path / "data/metadata.json").read_bytes())
+        if not (about.get("observation_space") and about.get("action_space")):
+            raise ValueError("it doesn't give its spaces")
+        return of_dataset(minari.MinariDataset(path / "data"))
+    except (OSError, ValueError, KeyError, TypeError, AttributeError, AssertionError) as error:
+        raise FormatError(f"{path} is damaged, or no Minari dataset: {error}.") from error
+
+
+def of_dataset(source: Any) -> Dataset:
+    notes = list(source.storage.get_episode_metadata(list(source.episode_indices)))
+
+    def one(index: int) -> Trajectory:
+        try:
+            data = vars(source[index])
+        except (OSError, KeyError, AssertionError) as error:
+            raise FormatError(
+                f"Episode {index} of the Minari dataset is damaged: {error}."
+            ) from error
+        names = ("observations", "actions", "rewards", "terminations", "truncations")
+        arrays = objects.arrays_of({name: data[name] for name in names})
+        infos = layouts.with_masks(objects.arrays_of(data["infos"] or {}))
+        if (present := infos.pop((_PRESENT,), None)) is not None:
+            arrays |= {("present", *key): present for key in arrays if key[0] == "observations"}
+        found = layouts.trajectory(layouts.with_masks(arrays), f"episode {index}")
+        for key, rows in infos.items():
+            is_taken = layouts.has_meaning(key[0]) or key in found.inputs
+            own = (f"info_{key[0]}", *key[1:]) if is_taken else key
+            if rows.shape[:1] == (found.length + 1,):
+                found.observe(own, rows)
+            else:
+                found.left_out.append(key_name(("infos", *key)))
+        seed = notes[index].get("seed")
+        found.seed = int(seed) if isinstance(seed, int | np.integer) else None
+        found.labels = json.loads(notes[index].get("labels", "{}"))
+        return found
+
+    return Dataset("Minari", [int(each["total_steps"]) for each in notes], one, _header(source))
+
+
+def _header(source: Any) -> dict[str, Any]:
+    """With a recipe, so that episodes with seeds can be drawn."""
+    if (spec := source.env_spec) is None:
+        return {}
+    limit = {"name": "TimeLimit", "kwargs": {"max_episode_steps": spec.max_episode_steps}}
+    listed = [limit] * bool(spec.max_episode_steps) + list(map(vars, spec.additional_wrappers))
+    wrappers = [
+        {"name": each["name"], "arguments": plain.encode(each["kwargs"] or {})}
+        for each in listed
+        if not recipes.is_inert_name("gymnasium", each["name"])
+    ]
+    arguments = {name: each for name, each in spec.kwargs.items() if name != "render_mode"}
+    recipe = {"id": spec.id, "package": str(spec.entry_point).partition(".")[0]}
+    recipe |= {"arguments": plain.encode(arguments), "wrappers": wrappers}
+    replay = {"imported": True, "recipes": [recipe]}
+    return {"env": spec.id, "env_spec": json.loads(spec.to_json()), "replay": replay}

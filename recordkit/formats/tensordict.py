@@ -2,6 +2,13 @@
 
 from __future__ import annotations
 
+import json
+from dataclasses import replace
+from pathlib import Path
+
+from recordkit.errors import FormatError, InputError
+from recordkit.formats import objects
+from recordkit.formats.dataset import Dataset
 from recordkit.formats.job import Job
 
 
@@ -16,3 +23,22 @@ def write_tensordict(job: Job) -> None:
         whole[positions.start : positions.stop] = piece
     if labels := job.labels_json():
         (job.draft / "labels.json").write_text(labels)
+
+
+def read_tensordict(path: Path) -> Dataset:
+    from tensordict import TensorDict
+
+    # TensorDict keeps whatever is no tensor in a pickle, and loading one runs code.
+    if (pickled := next(path.rglob("*.pickle"), None)) is not None:
+        raise InputError(f"{pickled} is a pickle. If you trust it, load the folder and pass that.")
+    try:
+        dataset = objects.read_object(TensorDict.load_memmap(path))
+        file = path / "labels.json"
+        listed = json.loads(file.read_bytes()) if file.exists() else []
+    except (ValueError, KeyError, TypeError, RuntimeError) as error:
+        raise FormatError(f"{path} is damaged, or no TensorDict's folder: {error}.") from error
+    if len(listed) != len(dataset.lengths):
+        return dataset
+    return replace(
+        dataset, trajectory=lambda at: replace(dataset.trajectory(at), labels=listed[at])
+    )

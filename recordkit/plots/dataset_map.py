@@ -28,17 +28,19 @@ def plot_dataset(
 
     Args:
         dataset: a recording, a TensorDict, a replay buffer, a Minari dataset, a dict of arrays, a
-            list of trajectories, or the path of any of them as a folder, .h5, .hdf5, .npz or .pkl.
+            list of trajectories, or the path of a recording or of what ``import_dataset`` takes.
         samples: how many transitions to draw, with ``seed``.
         allow_pickle: needed for .pkl files, because loading one runs code.
     """
     require("sklearn", "plots")
     progress(0, 3)
     drawn = sample(dataset, whole_number("samples", samples, least=2), seed, allow_pickle)
-    finite = np.isfinite(np.column_stack([drawn.states, drawn.actions, drawn.rewards])).all(1)
+    # Demonstrations may have no rewards. Then the map shows how far into its episode a step is.
+    shade, shades = ("step", drawn.steps) if drawn.rewards is None else ("reward", drawn.rewards)
+    finite = np.isfinite(np.column_stack([drawn.states, drawn.actions, shades])).all(1)
     if finite.sum() < 2:
         raise InputError(f"A map needs two transitions without NaN, and there are {finite.sum()}.")
-    actions, rewards = drawn.actions[finite], drawn.rewards[finite]
+    actions, shades = drawn.actions[finite], shades[finite]
     states, classes = _features(drawn.states[finite], seed), _classes(actions)
     progress(1, 3)
     of_states = _embed(states, seed)
@@ -49,8 +51,8 @@ def plot_dataset(
 
     figure, panels = new_figure(1, 3, (5, 4.6))
     dots = {"s": 7 if len(states) > 200 else 25, "linewidths": 0}
-    _by_value(figure, panels[0], of_states, rewards, "reward", dots)
-    _by_value(figure, panels[2], of_pairs, rewards, "reward", dots)
+    _by_value(figure, panels[0], of_states, shades, shade, dots)
+    _by_value(figure, panels[2], of_pairs, shades, shade, dots)
     if classes is not None:
         for index, value in enumerate(np.unique(classes)):
             look = {
@@ -67,7 +69,7 @@ def plot_dataset(
         centred = actions - actions.mean(0)
         main = centred @ np.linalg.svd(centred, full_matrices=False)[2][0]
         _by_value(figure, panels[1], of_states, main, "action (first principal component)", dots)
-    titles = ("States by reward", "States by action", "State-action pairs by reward")
+    titles = (f"States by {shade}", "States by action", f"State-action pairs by {shade}")
     for panel, title in zip(panels, titles, strict=True):
         panel.set(title=title, xlabel="t-SNE 1", ylabel="t-SNE 2", xticks=[], yticks=[])
     left_out = f", leaving out {(~finite).sum():,} with NaN" if not finite.all() else ""

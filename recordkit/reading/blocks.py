@@ -28,6 +28,8 @@ def joined_schema(shards: Collection[Shard]) -> dict[Key, KeyInfo]:
     for shard in shards:
         for key, info in shard.schema.items():
             first = found.setdefault(key, info)
+            if info.is_lossy and not first.is_lossy:
+                first = found[key] = KeyInfo(first.shape, first.dtype, info.encoding)
             if info.dtype != first.dtype and {info.dtype.kind, first.dtype.kind} <= set("biuf"):
                 dtype = np.result_type(first.dtype, info.dtype)
                 found[key] = KeyInfo(first.shape, dtype, first.encoding)

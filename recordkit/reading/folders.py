@@ -3,12 +3,21 @@
 from __future__ import annotations
 
 import os
+import shlex
 from collections.abc import Iterator
 from pathlib import Path
 
 from recordkit.errors import FormatError
 from recordkit.store import format as fmt
 from recordkit.store.run_folder import DROPPED, INDEX, STATE
+
+_FOREIGN_SUFFIXES = {".h5": "HDF5", ".hdf5": "HDF5", ".npz": "npz"}
+_FOREIGN_SUFFIXES |= {".pkl": "pickle", ".pickle": "pickle"}
+_FOREIGN_FILES = {
+    "LeRobot": "meta/info.json",
+    "Minari": "data/metadata.json",
+    "tensordict": "meta.json",
+}
 
 
 def shard_folders(path: Path) -> list[Path]:
@@ -20,11 +29,13 @@ def shard_names(path: Path) -> list[str]:
     if not path.exists():
         raise FileNotFoundError(f"There is no recording at {path}: the folder does not exist.")
     if not path.is_dir():
+        refuse_foreign(path)
         raise FormatError(f"{path} is a file, but a recording is a folder.")
     with os.scandir(path) as listing:
         entries = [entry for entry in listing if not entry.name.startswith(".")]
     shards = [it.name for it in entries if it.name.endswith(fmt.SHARD_SUFFIX) and it.is_dir()]
     if entries and not shards:
+        refuse_foreign(path)
         inside = ", ".join(map(str, find_recordings(path)[:5]))
         is_emptied = (path / DROPPED).exists() and not (path / "episodes").exists()
         hint = f" There are recordings inside it: {inside}" if inside else ""
@@ -33,6 +44,28 @@ def shard_names(path: Path) -> list[str]:
                 f"{path} is not a recording: it has no *{fmt.SHARD_SUFFIX} folders.{hint}"
             )
     return sorted(shards)
+
+
+def foreign_format(path: Path) -> str | None:
+    """The name of the format, if it looks like a dataset that can be imported."""
+    if not path.is_dir():
+        return _FOREIGN_SUFFIXES.get(path.suffix.lower())
+    return next((name for name, file in _FOREIGN_FILES.items() if (path / file).is_file()), None)
+
+
+def refuse_foreign(path: Path) -> None:
+    if path.exists() and (format := foreign_format(path)) and not find_recordings(path):
+        words = [
+            "recordkit",
+            "import",
+            str(path),
+            "-o",
+            f"{path.absolute().with_suffix('')}-recording",
+        ]
+        raise FormatError(
+            f"{path} is no recording, but looks like a dataset ({format}). To make one of it, run: "
+            f"{shlex.join(words)}"
+        )
 
 
 def home_of(recording: Path) -> Path:

@@ -71,7 +71,8 @@ class StoredScript(Script):
         has_poses = ("next", "observation") in episode if self._pose_is_observation else poses
         self.pose_kind = (self.replay or {}).get("pose") if has_poses else None
         # What was given before a step, and what the step gave, each by its key without "next".
-        own = [key for key in episode.schema if key not in self._actions]
+        exact = (key for key, info in episode.schema.items() if not info.is_lossy)
+        own = [key for key in exact if key not in self._actions]
         self._inputs = {key: key for key in own + poses if key[0] != "next"}
         self._outputs = {key[1:]: key for key in own + poses if key[0] == "next"}
         self._piece_steps = (

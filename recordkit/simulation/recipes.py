@@ -53,9 +53,14 @@ def _library(layer: Any) -> str:
     return type(layer).__module__.partition(".")[0]
 
 
+def is_inert_name(library: str, name: str) -> bool:
+    return name in _INERT.get(library, "").split()
+
+
 def is_inert(layer: Any) -> bool:
-    names = _INERT.get(_library(layer), "").split()
-    return type(layer).__name__ in names or hasattr(type(layer), "_recorders")
+    return is_inert_name(_library(layer), type(layer).__name__) or hasattr(
+        type(layer), "_recorders"
+    )
 
 
 def _wrapper(layer: Any) -> dict[str, Any]:

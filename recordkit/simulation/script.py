@@ -79,6 +79,8 @@ class Script(abc.ABC):
             return "it was added in batches, which show nothing of how the env was reset."
         if self.has_origin and self.is_whole:
             return None if self.actions(0) else "its actions were not stored."
+        if self.replay.get("imported"):
+            return "it was imported from a dataset that gives no seed for it."
         if self.pose_kind == "state":
             return (
                 "its states were kept with state=(get, set), and only those functions can put them "

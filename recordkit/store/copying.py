@@ -4,15 +4,18 @@ from __future__ import annotations
 
 import json
 from collections import defaultdict
-from collections.abc import Callable, Collection, Iterator, Sequence
+from collections.abc import Callable, Collection, Iterator
+from dataclasses import replace
 from pathlib import Path
 
 import numpy as np
 
-from recordkit._util.dtypes import Array, Key, matches
+from recordkit._util.dtypes import Array, Key
+from recordkit.store.compression import Compression
 from recordkit.store.files import Folder
-from recordkit.store.format import is_hidden
+from recordkit.store.format import Column, is_hidden
 from recordkit.store.index import Places, StepIndex
+from recordkit.store.pictures import relinked
 from recordkit.store.shard import Shard
 from recordkit.store.writer import ShardWriter
 
@@ -25,7 +28,7 @@ def copy_episodes(
     places: Places,
     folder: Path,
     keys: Collection[Key],
-    compress: Sequence[Key] | None,
+    compress: Compression | None,
     progress: Callable[[int], object],
     durable: bool = False,
 ) -> None:
@@ -50,13 +53,19 @@ def copy_episodes(
 def _writer(
     shard: Shard,
     folder: Path,
-    compress: Sequence[Key] | None,
+    compress: Compression | None,
     episodes: Array,
     keeps_ids: bool,
     durable: bool,
 ) -> ShardWriter:
-    if compress is None:
-        compress = [key for (_, key), column in shard.columns.items() if column.encoding == "zstd"]
+    """Video stays as it is. So do the other keys, unless ``compress`` is a plain list."""
+
+    def encoded(encoding: str) -> tuple[Key, ...]:
+        return tuple(key for (_, key), it in shard.columns.items() if it.encoding == encoding)
+
+    compress = compress or Compression(pictures=True)
+    packed = encoded("zstd") if compress.pictures else ()
+    compress = replace(compress, video=compress.video + encoded("video"))
     header = {
         name: each for name, each in shard.header.items() if name not in ("format", "version")
     }
@@ -65,8 +74,9 @@ def _writer(
     writer = ShardWriter(
         Folder(folder),
         header,
-        lambda key: matches(("next", *key), compress) or matches(key, compress),
+        lambda key: compress.names(key) or key in packed or ("next", *key) in packed,
         durable=durable,
+        video=compress,
     )
     writer.describe_groups(shard.groups)
     return writer
@@ -78,6 +88,8 @@ class _Copier:
     def __init__(self, shard: Shard, writer: ShardWriter, keys: Collection[Key]) -> None:
         self._shard, self._writer, self._keys = shard, writer, keys
         row_bytes = sum(column.value_bytes for column in shard.columns.values())
+        # For each column of video, the new row of its latest frame.
+        self._latest: dict[Column, int] = {}
         self._piece_rows = max(_COMMIT_BYTES // (row_bytes + 64), 1)
 
     def copy(self, episodes: Array) -> Iterator[int]:
@@ -107,18 +119,35 @@ class _Copier:
         }
         for start in range(0, len(rows), self._piece_rows):
             piece = slice(start, start + self._piece_rows)
-            records, values, present = shard.table(table)[rows[piece]], {}, {}
+            records, values = shard.table(table)[rows[piece]], {}
+            present: dict[Key, Array] = {}
             for name, value in fields.items():
                 records[name] = value[piece]
+            packets = {}
             for key, column in columns.items():
                 has = shard.present(column, rows[piece])
+                if column.encoding == "video":
+                    packets[key] = self._packets(column, rows[piece], has)
+                    values[key] = np.broadcast_to(np.uint8(0), (len(has), *column.shape))
+                    present |= {} if has.all() else {key: has}
+                    continue
                 values[key] = _encoded(shard.read(column, rows[piece][has]))
                 if not has.all():
                     whole = np.zeros((len(has), *column.shape), column.numpy_dtype)
                     whole[has] = values[key]
                     values[key], present[key] = whole, has
-            self._writer.append(table, records, values, present)
+            self._writer.append(table, records, values, present, packets)
             self._writer.commit()
+
+    def _packets(self, column: Column, rows: Array, has: Array) -> list[bytes]:
+        """Encoding them again would lose more each time."""
+        packets = []
+        blobs = self._shard.read_packed(column, rows[has])
+        places = has.nonzero()[0] + self._writer.rows[column.table]
+        for blob, row in zip(blobs, places.tolist(), strict=True):
+            packets.append(relinked(blob, row - self._latest.get(column, row)))
+            self._latest[column] = row
+        return packets
 
 
 def _encoded(values: Array) -> Array:

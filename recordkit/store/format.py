@@ -1,4 +1,4 @@
-"""Version 1 of the episode format. docs/format.md is the specification."""
+"""The episode format. docs/format.md is the specification."""
 
 from __future__ import annotations
 
@@ -15,7 +15,8 @@ from zlib_ng.zlib_ng import crc32
 from recordkit._util.dtypes import DTYPE_NAMES, Key, key_name, numpy_dtype
 
 NAME = "recordkit.episodes"
-VERSION = 1
+# Only a shard that may hold video is marked 2, so that earlier releases read all others.
+VERSION, VIDEO_VERSION = 1, 2
 SHARD_SUFFIX = ".shard"
 HEADER, KEYS, COMMITS = "header.json", "keys.jsonl", "commits.log"
 LABELS, WRITER_LOCK = "labels.jsonl", ".lock"
@@ -82,7 +83,7 @@ class Column:
         if not self.key or not all(isinstance(part, str) for part in self.key):
             raise ValueError("a key must be a list of strings")
         name = key_name(self.key)
-        dtypes = {"raw": DTYPE_NAMES, "zstd": DTYPE_NAMES, "json": {"object"}}
+        dtypes = {"raw": DTYPE_NAMES, "zstd": DTYPE_NAMES, "json": {"object"}, "video": {"uint8"}}
         if self.table not in TABLES or self.dtype not in dtypes.get(self.encoding, ()):
             raise ValueError(f"{name!r} has an unknown table, dtype or encoding")
         if self.column >= MAX_COLUMNS:
@@ -111,11 +112,16 @@ class Column:
 
 @dataclass(frozen=True)
 class KeyInfo:
-    """One step's value under a key. ``encoding`` is ``"raw"``, ``"zstd"`` or ``"json"``."""
+    """One step's value under a key. Its ``encoding`` is raw, zstd, video or json."""
 
     shape: tuple[int, ...]
     dtype: np.dtype[Any]
     encoding: str
+
+    @property
+    def is_lossy(self) -> bool:
+        """Whether it is stored as video, so that it reads back only nearly as it was."""
+        return self.encoding == "video"
 
 
 def is_hidden(key: Key) -> bool:

@@ -5,7 +5,7 @@ from __future__ import annotations
 import functools
 import json
 import os
-from collections.abc import Iterator
+from collections.abc import Callable, Iterator
 from contextlib import contextmanager
 from pathlib import Path
 from typing import Any
@@ -20,6 +20,7 @@ from recordkit.store import format as fmt
 from recordkit.store import mapping
 from recordkit.store.commits import last_commit, read_start
 from recordkit.store.declarations import checked_ids, declarations
+from recordkit.store.decoding import decode
 from recordkit.store.labels import Labels, dropped_error
 
 Rows = range | Array
@@ -133,10 +134,10 @@ class Shard:
             return b"", None  # Still being created, or damaged, which its checksum will show.
         if not isinstance(header, dict) or header.get("format") != fmt.NAME:
             raise self.damaged(fmt.HEADER, "it is not a recordkit header")
-        if header.get("version") != fmt.VERSION:
+        if header.get("version") not in (fmt.VERSION, fmt.VIDEO_VERSION):
             raise NewerFormatError(
                 f"{self.path} has format version {header.get('version')!r}, but this release of "
-                f"recordkit reads version {fmt.VERSION}. Upgrade recordkit to open it."
+                f"recordkit reads up to version {fmt.VIDEO_VERSION}. Upgrade recordkit to open it."
             )
         return text, header
 
@@ -348,10 +349,7 @@ class Shard:
         dtype, shape, size = column.numpy_dtype, column.shape, column.value_bytes
         if not len(rows) or not size:
             return np.zeros((len(rows), *(shape if entries is None else entries.shape)), dtype)
-        ends = (rows[0], rows[-1]) if isinstance(rows, range) else (rows.min(), rows.max())
-        first, last = int(ends[0]) - column.from_row, int(ends[1]) - column.from_row
-        if first < 0 or last >= self._column_rows(column):
-            raise self.damaged(column.data_file, f"{key_name(column.key)!r} lacks promised rows")
+        first, last = self._check_rows(column, rows)
         if column.encoding != "raw":
             values = self._decode(column, np.asarray(rows) - column.from_row)
             return values if entries is None else values.reshape(len(rows), -1)[:, entries]
@@ -370,18 +368,25 @@ class Shard:
         view: Array = whole.reshape(-1, *shape)[as_index(rows, column.from_row)]
         return view.copy() if writable else view
 
-    def _decode(self, column: fmt.Column, rows: Array) -> Array:
+    def _check_rows(self, column: fmt.Column, rows: Rows) -> tuple[int, int]:
+        """Returns the column's first and last entry among the rows."""
+        ends = (rows[0], rows[-1]) if isinstance(rows, range) else (rows.min(), rows.max())
+        first, last = int(ends[0]) - column.from_row, int(ends[1]) - column.from_row
+        if first < 0 or last >= self._column_rows(column):
+            raise self.damaged(column.data_file, f"{key_name(column.key)!r} lacks promised rows")
+        return first, last
+
+    def read_packed(self, column: fmt.Column, rows: Array) -> list[bytes]:
+        """The entries of rows that all have one, without decoding them."""
+        if len(rows):
+            self._check_rows(column, rows)
+        return list(map(self._packed(column), (rows - column.from_row).tolist()))
+
+    def _packed(self, column: fmt.Column) -> Callable[[int], bytes]:
+        """Gives the bytes of an entry of a column that isn't raw."""
         ends, payload = self._bytes(column.index_file).view("<u8"), self._bytes(column.data_file)
-        decompressor = zstandard.ZstdDecompressor()
-        values = np.empty((len(rows), *column.shape), column.numpy_dtype)
+        return lambda at: payload[int(ends[at - 1]) if at else 0 : int(ends[at])].tobytes()
+
+    def _decode(self, column: fmt.Column, rows: Array) -> Array:
         with self._parsing(column.data_file):
-            for index, row in enumerate(rows.tolist()):
-                blob = payload[int(ends[row - 1]) if row else 0 : int(ends[row])].tobytes()
-                if column.encoding == "json":
-                    values[index] = json.loads(blob)
-                elif zstandard.frame_content_size(blob) != column.value_bytes:
-                    raise ValueError("a compressed value has the wrong size")
-                else:
-                    plain = np.frombuffer(decompressor.decompress(blob), column.numpy_dtype)
-                    values[index] = plain.reshape(column.shape)
-        return values
+            return decode(column, f"{self._folder}/{column.data_file}", rows, self._packed(column))

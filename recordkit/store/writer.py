@@ -18,8 +18,10 @@ from recordkit._util.dtypes import Array, Key, key_name, name_of
 from recordkit._util.locks import Lock
 from recordkit.errors import InputError
 from recordkit.store import format as fmt
+from recordkit.store.compression import Compression
 from recordkit.store.files import Files
 from recordkit.store.labels import Changes, label_line
+from recordkit.store.pictures import Encoder
 
 _ZEROS = bytes(1 << 20)
 _JOIN_BELOW = 1 << 16
@@ -29,7 +31,8 @@ class ShardWriter:
     """Arrays given to ``append`` must stay unchanged until ``spill`` or ``commit``.
 
     After an ``OSError`` the shard stays valid up to its last commit, and the writer must be
-    released. One that is ``live`` claims its shard, so that nobody deletes it.
+    released. One that is ``live`` claims its shard, so that nobody deletes it. ``video`` says which
+    pictures are stored as video.
     """
 
     def __init__(
@@ -40,6 +43,7 @@ class ShardWriter:
         *,
         durable: bool = False,
         live: bool = False,
+        video: Compression | None = None,
     ) -> None:
         now = datetime.now(UTC)
         self.name = f"{now:%Y%m%d-%H%M%S-%f}-{uuid.uuid4().hex[:8]}{fmt.SHARD_SUFFIX}"
@@ -49,6 +53,8 @@ class ShardWriter:
         self.declared_bytes = 0
         self._files = files
         self._compresses = compresses
+        self._video = video if video is not None and video.video else None
+        self._encoders: dict[int, Encoder] = {}
         self._durable = durable
         self._is_live, self._is_closed = live, False
         self._claim: Lock | None = None
@@ -65,7 +71,8 @@ class ShardWriter:
         self._written: dict[str, tuple[int, int]] = {}
         self._log_size = self._labels_size = 0
         self._labels: list[bytes] = []
-        whole = {"format": fmt.NAME, "version": fmt.VERSION, "created": now.isoformat(), **header}
+        version = fmt.VERSION if self._video is None else fmt.VIDEO_VERSION
+        whole = {"format": fmt.NAME, "version": version, "created": now.isoformat(), **header}
         text = json.dumps(whole, indent=1).encode()
         if len(text) > fmt.MAX_JSON_BYTES:
             raise InputError(
@@ -113,13 +120,17 @@ class ShardWriter:
         records: Array,
         values: Mapping[Key, Array],
         present: Mapping[Key, Array] | None = None,
+        packets: Mapping[Key, Sequence[bytes]] | None = None,
     ) -> None:
         """Add rows to a table. Each value is ``[rows, ...]``; an object array holds JSON bytes.
 
-        ``present`` has a mask of the rows for each key that some of them lack.
+        ``present`` has a mask of the rows for each key that some of them lack. ``packets``
+        has video that is encoded already, and then the key's value gives only its form.
         """
-        present = present or {}
-        columns = {key: self._column(table, key, value) for key, value in values.items()}
+        present, packets = present or {}, packets or {}
+        columns = {
+            key: self._column(table, key, value, key in packets) for key, value in values.items()
+        }
         if not len(records):
             return
         records["layout"] = self._layouts_of(columns, present)
@@ -127,10 +138,24 @@ class ShardWriter:
         start = self.rows[table]
         self.rows[table] = start + len(records)
         for key, column in columns.items():
-            self._append_column(column, start, values[key], present.get(key))
+            value, has, blobs = values[key], present.get(key), packets.get(key)
+            if column.encoding == "video" and blobs is None:
+                blobs = self._as_video(column, records, start, value, has)
+            self._append_column(column, start, value, has, blobs)
+
+    def _as_video(
+        self, column: fmt.Column, records: Array, start: int, value: Array, has: Array | None
+    ) -> list[bytes]:
+        assert self._video is not None
+        if column.column not in self._encoders:
+            self._encoders[column.column] = Encoder(column.shape, self._video.crf)
+        rows = np.arange(len(value))
+        episodes = records["episode"] if column.table == "steps" else start + rows
+        wanted = rows if has is None else rows[has]
+        return self._encoders[column.column].encode(value, wanted, start, episodes)
 
     def _append_column(
-        self, column: fmt.Column, start: int, value: Array, has: Array | None
+        self, column: fmt.Column, start: int, value: Array, has: Array | None, blobs: Any
     ) -> None:
         if has is not None:
             rows = has.nonzero()[0]
@@ -141,7 +166,7 @@ class ShardWriter:
         absent = start - self._column_rows[column.column]
         self._column_rows[column.column] = start + len(value)
         if column.encoding != "raw":
-            self._append_encoded(column, value, has, absent)
+            self._append_encoded(column, value, has, absent, blobs)
             return
         if absent and column.value_bytes:
             self._add(column.data_file, b"\0")  # A file is created only by a write at its start.
@@ -152,12 +177,12 @@ class ShardWriter:
         self._add(column.data_file, value)
 
     def _append_encoded(
-        self, column: fmt.Column, value: Array, has: Array | None, absent: int
+        self, column: fmt.Column, value: Array, has: Array | None, absent: int, blobs: Any
     ) -> None:
         rows = np.arange(len(value)) if has is None else has.nonzero()[0]
         if column.encoding == "json":
             blobs = value[rows].tolist()
-        else:
+        elif column.encoding == "zstd":
             plain = _as_bytes(value).reshape(len(value), column.value_bytes)
             blobs = self._compress([plain[row].data for row in rows.tolist()])
         sizes = np.zeros(absent + len(value), "<u8")
@@ -208,7 +233,7 @@ class ShardWriter:
         self.declared_bytes += len(line)
         self._add(fmt.KEYS, line)
 
-    def _column(self, table: str, key: Key, value: Array) -> fmt.Column:
+    def _column(self, table: str, key: Key, value: Array, is_video: bool) -> fmt.Column:
         if error := self.misfit(table, key, value):
             raise error
         column = self._columns.get((table, key))
@@ -216,6 +241,9 @@ class ShardWriter:
             dtype, shape = name_of(value.dtype), value.shape[1:]
             squeezed = table != "ends" and self._compresses(key)
             encoding = "json" if dtype == "object" else "zstd" if squeezed else "raw"
+            video = self._video if table != "ends" else None
+            if is_video or (video and video.is_video(key, shape, value.dtype)):
+                encoding = "video"
             try:
                 column = fmt.Column(
                     len(self._columns), table, key, dtype, shape, encoding, self.rows[table]
@@ -246,6 +274,7 @@ class ShardWriter:
         return written + self._log_size + self.pending_bytes
 
     def release(self) -> None:
+        self._encoders.clear()
         if self._claim is not None:
             self._claim.release(remove=self._is_closed)
 

@@ -191,6 +191,7 @@ class Mp4Writer:
         codec, self._format, options = encoding._resolved(height, width, threads)
         subsampled = self._format.startswith(("yuv420", "yuv422"))
         self._padding = (height % 2, width % 2) if subsampled else (0, 0)
+        self._key_frame = av.video.frame.PictureType.I
         self._wrap = av.VideoFrame.from_numpy_buffer
         self._file = _File(target, "w") if isinstance(target, Path) else target
         self._container = av.open(
@@ -229,8 +230,8 @@ class Mp4Writer:
         if isinstance(self._file, _File) and self._file.error is not None:
             raise self._file.error
 
-    def write(self, frame: Frame) -> None:
-        """Encode one ``[H, W, 3]`` frame. The array may be reused afterwards."""
+    def write(self, frame: Frame, is_key: bool = False) -> None:
+        """Encode one ``[H, W, 3]`` frame, perhaps as a key frame. The array may then be reused."""
         if any(self._padding):
             rows, columns = self._padding
             frame = np.pad(frame, ((0, rows), (0, columns), (0, 0)), mode="edge")
@@ -238,6 +239,8 @@ class Mp4Writer:
         frame = frame.copy() if self._format == "rgb24" else np.ascontiguousarray(frame)
         picture = self._convert(self._wrap(frame, "rgb24"))
         picture.pts = self.frames
+        if is_key:
+            picture.pict_type = self._key_frame
         self._container.mux(self._stream.encode(picture))
         self._check()
         self.frames += 1

@@ -22,6 +22,7 @@ from starlette.routing import Route
 
 from recordkit.errors import InputError, RecordkitError, RecordkitWarning
 from recordkit.reading.drawn import Drawing, DrawnCamera
+from recordkit.reading.folders import refuse_foreign
 from recordkit.viewer import pages
 from recordkit.viewer.library import Library
 
@@ -179,6 +180,7 @@ def make_app(root: Path, host: str = "127.0.0.1", **drawing: Any) -> Starlette:
 
 
 def serve(root: Path, host: str, port: int | None, *, opens_browser: bool, **drawing: Any) -> None:
+    refuse_foreign(root)
     if not root.is_dir():
         raise FileNotFoundError(
             f"{root} is not a folder. Give a recording, a run or a folder of runs."

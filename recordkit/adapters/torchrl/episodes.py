@@ -16,6 +16,7 @@ from recordkit.recorders.budget import OnFull
 from recordkit.recorders.episodes.recorder import EpisodeRecorder, episode_recorder
 from recordkit.recorders.stats import StatsRecorder, stats_recorder
 from recordkit.simulation.poses import State
+from recordkit.store.compression import Compress
 
 
 class TensorDictRecorder(RecorderTransform[EpisodeRecorder]):
@@ -30,6 +31,8 @@ class TensorDictRecorder(RecorderTransform[EpisodeRecorder]):
         skip: store every ``skip``-th step and the terminal one. Lengths and returns stay exact.
         in_keys: the keys to store, each with its counterpart under ``"next"``. By default all.
         compress: keys to compress with zstd, losslessly and step by step; True for every picture.
+            ``{"pixels": "video"}`` stores that key as video instead, which is lossy.
+        compress_crf: that video's quality, from 1 (best) to 51. By default 24, or 18 if small.
         durable: flush each commit to the disk itself, so that it survives a power cut.
         max_bytes: stop recording, with a warning, before the folder outgrows this.
         on_full: ``"drop_oldest"`` instead holds the run's episodes and clips within ``max_bytes``.
@@ -59,7 +62,7 @@ class TensorDictRecorder(RecorderTransform[EpisodeRecorder]):
         lookback: int | None = None,
         trigger: Trigger = None,
         global_step: GlobalStep = None,
-        compress: Sequence[Any] | bool | None = None,
+        compress: Compress = None,
         durable: bool = False,
         max_bytes: int | None = None,
         metadata: Mapping[str, Any] | None = None,
@@ -70,6 +73,7 @@ class TensorDictRecorder(RecorderTransform[EpisodeRecorder]):
         start_step: int | None = None,
         replay: bool = True,
         state: State | None = None,
+        compress_crf: float | None = None,
     ) -> None:
         settings = dict(  # noqa: C408
             target=out_file_base,
@@ -94,6 +98,7 @@ class TensorDictRecorder(RecorderTransform[EpisodeRecorder]):
             start_step=start_step,
             replay=replay,
             state=state,
+            compress_crf=compress_crf,
         )
         super().__init__(episode_recorder, settings)
         self.out_file_base, self.tag, self.skip_reset = out_file_base, tag, skip_reset

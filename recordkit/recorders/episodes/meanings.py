@@ -37,15 +37,16 @@ class Meanings:
     def _notice(self, key: Key, shape: tuple[int, ...], dtype: Any) -> None:
         if key not in self._shapes and not is_hidden(key):
             self._shapes[key] = shape
+            if refusal := self._options.compression.refusal(key, shape, dtype):
+                self._inbox.warn_once(f"video {key}", refusal)
             is_shown = key == PIXELS or is_picture(key[-1], shape, dtype)
             if is_shown and not matches(key, self._source.action_keys):
                 self._pictures.append(key)
 
     def compresses(self, key: Key) -> bool:
-        if self._options.compress is True:
-            return key[key[0] == "next" :] in self._pictures
-        named = self._options.compressed_keys
-        return matches(key, named) or matches(("next", *key), named)
+        compression = self._options.compression
+        is_picture = key[key[0] == "next" :] in self._pictures
+        return compression.names(key) or (compression.pictures and is_picture)
 
     def header(self) -> dict[str, Any]:
         source = self._source

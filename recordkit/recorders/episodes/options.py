@@ -5,7 +5,7 @@ from __future__ import annotations
 import json
 import os
 from collections.abc import Iterable, Mapping, Sequence
-from dataclasses import dataclass
+from dataclasses import dataclass, field
 from pathlib import Path
 from typing import Any
 
@@ -13,6 +13,7 @@ from recordkit._util.dtypes import Key, as_key, as_keys, key_name, matches
 from recordkit.errors import InputError
 from recordkit.recorders.budget import OnFull, check_budget
 from recordkit.simulation.poses import State, checked_state
+from recordkit.store.compression import Compress, Compression
 from recordkit.store.format import MAX_JSON_BYTES, is_hidden
 
 _MAX_METADATA_BYTES = MAX_JSON_BYTES // 16
@@ -27,8 +28,8 @@ class EpisodeOptions:
     folder: Path | None = None
     tag: str = "episodes"
     in_keys: Sequence[Any] | None = None
-    # True stands for every picture among the observations.
-    compress: Sequence[Any] | bool | None = None
+    compress: Compress = None
+    compress_crf: float | None = None
     durable: bool = False
     max_bytes: int | None = None
     on_full: OnFull = "stop"
@@ -36,6 +37,7 @@ class EpisodeOptions:
     names: Mapping[Any, Sequence[str]] | None = None
     replay: bool = True
     state: State | None = None
+    compression: Compression = field(init=False)
 
     def __post_init__(self) -> None:
         if not (isinstance(self.tag, str) and self.tag):
@@ -51,18 +53,12 @@ class EpisodeOptions:
         check_budget(self.max_bytes, self.on_full)
         check_replay(self.replay, self.state)
         object.__setattr__(self, "in_keys", as_keys(self.in_keys))
-        if self.compress is not True:
-            object.__setattr__(self, "compress", as_keys(self.compress))
+        object.__setattr__(self, "compression", Compression.of(self.compress, self.compress_crf))
         object.__setattr__(self, "names", _checked_names(self.names))
         object.__setattr__(self, "metadata", _checked_metadata(self.metadata))
 
     def stores(self, key: Key) -> bool:
         return not self.in_keys or matches(key, self.in_keys) or is_hidden(key)
-
-    @property
-    def compressed_keys(self) -> Sequence[Key]:
-        """Those that ``compress`` names."""
-        return () if self.compress is True else self.compress or ()
 
 
 def check_replay(replay: bool, state: State | None) -> None:

@@ -38,13 +38,14 @@ from recordkit.store.labels import Changes
 # Of a reset's value this large, only the lanes that were reset are copied.
 _WORTH_PICKING = 128 << 10
 _WANTED_ROWS = 32
+_NOT_ARGUMENTS = {"folder", "compression"}
 _MAX_NAME_LENGTH = MAX_JSON_BYTES // 256
 
 
 def episode_recorder(target: LoggerOrFolder, **kwargs: Any) -> Callable[[], EpisodeRecorder]:
     """Check the arguments that the adapters share, and return a picklable factory."""
     selection = Selection.take_from(kwargs)
-    if unknown := kwargs.keys() - (EpisodeOptions.__dataclass_fields__.keys() - {"folder"}):
+    if unknown := kwargs.keys() - (EpisodeOptions.__dataclass_fields__.keys() - _NOT_ARGUMENTS):
         raise TypeError(f"Unknown argument(s): {', '.join(sorted(unknown))}.")
     if selection.max_frames is not None and not selection.in_stretches:
         raise InputError("For episodes, max_frames goes with when=Every.steps(n). Drop it.")
@@ -259,7 +260,7 @@ class EpisodeRecorder(RolloutRecorder[EpisodeSink]):
                 f"{present}."
             )
         self._has_checked_names = True
-        named = {"in_keys": self.options.in_keys or (), "compress": self.options.compressed_keys}
+        named = {"in_keys": self.options.in_keys or (), "compress": self.options.compression.named}
         for option, patterns in named.items():
             for pattern in patterns:
                 is_there = any(matches(key, [pattern]) for key in (*step, *self._firsts))

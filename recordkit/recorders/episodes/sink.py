@@ -10,7 +10,7 @@ from typing import Any
 
 import numpy as np
 
-from recordkit._util.dtypes import Array, Key
+from recordkit._util.dtypes import Array, Key, matches
 from recordkit._util.worker import Inbox
 from recordkit.capture.ring import SEAL_SECONDS, Fields
 from recordkit.errors import InputError
@@ -31,6 +31,7 @@ from recordkit.recorders.episodes.shards import OpenShard
 from recordkit.store.format import MAX_JSON_BYTES
 from recordkit.store.labels import Changes
 from recordkit.store.writer import ShardWriter
+from recordkit.video.encoder import encoder_bytes
 
 _COMMIT_BYTES = 8 << 20
 _SLOW_COMMIT_SECONDS = 0.75
@@ -88,7 +89,12 @@ class EpisodeSink(Sink):
     def needs(self, steps: Fields, resets: Fields) -> int:
         row_bytes = sum(field.nbytes for field in resets.values())
         spooled = 2 * spool.IN_MEMORY + row_bytes if self._spool else 0
-        return _COMMIT_BYTES + _WORKING_BYTES + 2 * row_bytes + spooled
+        # A column of video has an encoder for its first observations too.
+        filmed = [
+            it.nbytes for key, it in steps.items() if matches(key, self._options.compression.video)
+        ]
+        encoders = sum(2 * encoder_bytes(size // len(self._envs) // 3, 1, False) for size in filmed)
+        return _COMMIT_BYTES + _WORKING_BYTES + 2 * row_bytes + spooled + encoders
 
     def prepare(self, batch: Batch) -> list[Batch]:
         self._labels.notice(batch)
@@ -204,7 +210,14 @@ class EpisodeSink(Sink):
         if options.max_bytes is not None and self._budget is None and not self._shards:
             self._room = options.max_bytes - files.size()
         header = destination.header | meanings.header() | {"env_id": env_id}
-        writer = ShardWriter(files, header, meanings.compresses, durable=options.durable, live=True)
+        writer = ShardWriter(
+            files,
+            header,
+            meanings.compresses,
+            durable=options.durable,
+            live=True,
+            video=options.compression,
+        )
         self._shard = OpenShard(writer, self._envs, self._labels, self._on_misfit)
         return self._shard
 

@@ -1,0 +1,90 @@
+"""What each format's reader gives: trajectories, whose rows are read when they are asked for."""
+
+from __future__ import annotations
+
+import abc
+from collections.abc import Callable, Sequence
+from dataclasses import dataclass, field
+from typing import Any
+
+import numpy as np
+
+from recordkit._util.dtypes import Array, Key
+from recordkit.store.labels import Label
+
+
+class Rows(abc.ABC):
+    """Like an array of which only slices of the first axis are taken. It may be masked."""
+
+    shape: tuple[int, ...]
+    dtype: np.dtype[Any]
+
+    def __len__(self) -> int:
+        return self.shape[0]
+
+    @abc.abstractmethod
+    def read(self, start: int, stop: int) -> Array: ...
+
+    def part(self, start: int, stop: int) -> Rows:
+        return _Part(self, start, stop)
+
+
+class ArrayRows(Rows):
+    """Of anything that numpy's slices work on, such as an HDF5 dataset."""
+
+    def __init__(self, values: Any) -> None:
+        self._values, self.shape, self.dtype = values, tuple(values.shape), values.dtype
+
+    def read(self, start: int, stop: int) -> Array:
+        values: Array = np.asanyarray(self._values[start:stop])
+        return values
+
+
+class _Part(Rows):
+    def __init__(self, whole: Rows, start: int, stop: int) -> None:
+        self._whole, self._start = whole, start
+        self.shape, self.dtype = (stop - start, *whole.shape[1:]), whole.dtype
+
+    def read(self, start: int, stop: int) -> Array:
+        return self._whole.read(self._start + start, self._start + min(stop, len(self)))
+
+
+@dataclass
+class Trajectory:
+    """One episode of ``length`` steps, under a recording's keys.
+
+    ``inputs`` has what each step began with, and ``outputs`` what it gave, without ``"next"``. A
+    key in both is an observation. Its output is a row short if the terminal one is missing.
+    """
+
+    length: int
+    inputs: dict[Key, Rows] = field(default_factory=dict)
+    outputs: dict[Key, Rows] = field(default_factory=dict)
+    # The keys of the env's own observation, as against its state or info.
+    observation_keys: list[Key] = field(default_factory=list)
+    # The observations whose inputs after the first are known to be the outputs before them.
+    chained: set[Key] = field(default_factory=set)
+    is_terminated: bool = False
+    labels: dict[str, Label] = field(default_factory=dict)
+    seed: int | None = None
+    # The keys of the source that are not rows of steps.
+    left_out: list[str] = field(default_factory=list)
+
+    def observe(self, key: Key, rows: Rows) -> None:
+        """Add an observation that has a row before each step, and perhaps one after the last."""
+        self.inputs[key], self.outputs[key] = rows.part(0, self.length), rows.part(1, len(rows))
+        self.chained.add(key)
+
+
+@dataclass
+class Dataset:
+    """``lengths`` has each trajectory's steps. ``header`` is for the recording's."""
+
+    format: str
+    lengths: Sequence[int] | Array
+    trajectory: Callable[[int], Trajectory]
+    header: dict[str, Any] = field(default_factory=dict)
+    # The keys that the source has as video.
+    videos: tuple[Key, ...] = ()
+    # It warns of what matters only when whole episodes are read.
+    before_import: Callable[[], None] = lambda: None

@@ -1,0 +1,131 @@
+"""Makes a recording of a dataset in another tool's format."""
+
+from __future__ import annotations
+
+import os
+import tempfile
+from collections.abc import Iterable
+from contextlib import ExitStack
+from dataclasses import replace
+from pathlib import Path
+from typing import Any
+
+from recordkit._util.values import is_instance
+from recordkit.errors import InputError, warn, whole_number
+from recordkit.formats import hdf5, lerobot_in, minari, npz, objects
+from recordkit.formats.dataset import Dataset
+from recordkit.formats.job import Progress, publish
+from recordkit.formats.storing import Storer
+from recordkit.formats.tensordict import read_tensordict
+from recordkit.reading.folders import foreign_format
+from recordkit.reading.header import find_group
+from recordkit.reading.recording import Recording, open_recording
+from recordkit.store.compression import Compress, Compression
+
+_IMPORT_CRF = 18.0  # The pictures have been through one encoder already.
+
+
+def open_dataset(source: Any, stack: ExitStack, allow_pickle: bool) -> Dataset:
+    """Its files stay open until ``stack`` is closed."""
+    if is_instance(source, "minari", "MinariDataset"):
+        return minari.of_dataset(source)
+    if not isinstance(source, str | os.PathLike):
+        return objects.read_object(source)
+    path = Path(source).expanduser()
+    if not path.exists():
+        raise FileNotFoundError(f"There is no dataset at {path}.")
+    readers = {
+        "LeRobot": lambda: lerobot_in.read_lerobot(path, stack),
+        "Minari": lambda: minari.read_minari(path),
+        "HDF5": lambda: hdf5.read_hdf5(path, stack),
+        "npz": lambda: npz.read_npz(path, stack),
+        "tensordict": lambda: read_tensordict(path),
+        "pickle": lambda: open_dataset(objects.unpickled(path, allow_pickle), stack, False),
+    }
+    if (format := foreign_format(path)) is None:
+        raise InputError(
+            f"Cannot read {path}. Datasets are folders of LeRobot, Minari or a TensorDict, and "
+            ".h5, .hdf5, .npz or .pkl files."
+        )
+    return readers[format]()
+
+
+def import_dataset(
+    source: Any,
+    output: str | os.PathLike[str],
+    *,
+    episodes: Iterable[int] | None = None,
+    compress: Compress = True,
+    compress_crf: float | None = None,
+    force: bool = False,
+    allow_pickle: bool = False,
+    progress: Progress | None = None,
+) -> Recording:
+    """Make a recording at ``output``, in bounded memory, and return it. It appears only when whole.
+
+    Args:
+        source: the folder of a LeRobot or Minari dataset, an HDF5 or npz file, or anything else
+            that ``plot_dataset`` takes. docs/datasets.md has the layouts.
+        episodes: the positions of those to import, from 0. By default all.
+        compress, compress_crf: as for ``record``. What the source has as video stays video.
+        force: replace ``output`` if it exists.
+        allow_pickle: needed for .pkl files, because loading one runs code.
+        progress: called with the episodes done and their total.
+    """
+    target, report = Path(output).expanduser().absolute(), progress or (lambda done, total: None)
+    _check_target(source, target, force)
+    with ExitStack() as stack:
+        dataset = open_dataset(source, stack, allow_pickle)
+        chosen = _chosen(dataset, episodes)
+        compression = _compression(dataset, chosen[0], compress, compress_crf)
+        dataset.before_import()
+        target.parent.mkdir(parents=True, exist_ok=True)
+        scratch = stack.enter_context(
+            tempfile.TemporaryDirectory(prefix=".import-", dir=target.parent)
+        )
+        name = Path(source).name if isinstance(source, str | os.PathLike) else None
+        storer = Storer(dataset, Path(scratch, target.name), compression, name)
+        for done, index in enumerate(chosen):
+            report(done, len(chosen))
+            storer.add(index)
+        storer.close()
+        report(len(chosen), len(chosen))
+        if storer.left_out:
+            warn(f"Left out, as they are no values of steps: {', '.join(storer.left_out)[:500]}.")
+        publish(Path(scratch, target.name), target)
+    return open_recording(target)
+
+
+def _check_target(source: Any, target: Path, force: bool) -> None:
+    real = target.resolve()
+    if isinstance(source, str | os.PathLike):
+        origin = Path(source).expanduser().resolve()
+        if origin.is_relative_to(real) or real.is_relative_to(origin):
+            raise InputError(f"{target} overlaps the source, which an import never changes.")
+    if Path.cwd().resolve().is_relative_to(real):
+        raise InputError(f"{target} holds the working directory. Name a new folder.")
+    if os.path.lexists(target) and not force:
+        raise FileExistsError(f"{target} exists. Choose another name, or replace it with --force.")
+
+
+def _chosen(dataset: Dataset, episodes: Iterable[int] | None) -> list[int]:
+    count, chosen = len(dataset.lengths), []
+    for index in range(count) if episodes is None else episodes:
+        if whole_number("Each of episodes", index, least=0) >= count:
+            raise InputError(f"There is no episode {index}: the dataset has {count:,}, from 0.")
+        chosen.append(int(index))
+    if empty := [index for index in chosen if not dataset.lengths[index]]:
+        warn(f"Left out, as they have no steps: the episodes {str(empty)[:200]}.")
+    if len(empty) == len(chosen):
+        raise InputError("There are no episodes with steps to import.")
+    return [index for index in chosen if dataset.lengths[index]]
+
+
+def _compression(dataset: Dataset, first: int, compress: Any, crf: float | None) -> Compression:
+    found = dataset.trajectory(first)
+    keys = [*found.inputs, *found.outputs]
+    asked = Compression.of(compress).resolved(lambda key: find_group(key, keys))
+    videos = tuple(key for key in dataset.videos if not asked.names(key))
+    return replace(asked, video=asked.video + videos).with_crf(
+        crf or (_IMPORT_CRF if videos else None)
+    )

@@ -1,0 +1,233 @@
+"""Lines up arrays with customary names, as HDF5, npz, Minari and Python's own objects have them."""
+
+from __future__ import annotations
+
+from collections.abc import Iterator, Mapping
+from dataclasses import replace
+
+import numpy as np
+
+from recordkit._util.dtypes import FLAGS, TRAJECTORY, Array, Key, key_name
+from recordkit.errors import InputError, warn
+from recordkit.formats.dataset import Dataset, Rows, Trajectory
+from recordkit.video.layout import PIXELS, is_rgb
+
+Arrays = Mapping[Key, Rows]
+
+_NAMES = {
+    "observation": ("observation", "observations", "obs"),
+    "action": ("action", "actions", "act", "acts"),
+    "reward": ("reward", "rewards", "rew", "rews"),
+    "terminated": ("terminated", "terminations", "terminals", "terminal"),
+    "truncated": ("truncated", "truncations", "timeouts"),
+    "done": ("done", "dones"),
+}
+_ROLES = {name: role for role, names in _NAMES.items() for name in names}
+# What a dataset with no observations may have in their place.
+_STATES = ("state", "states", "pixels", "images", "env_states")
+_OUTPUTS = ("success", "is_success", "fail", "infos", "info")
+_BOOKKEEPING = (*FLAGS, "step_count", "is_init", "episode_reward")
+_EPISODE_IDS = (("_episode",), ("episode",), TRAJECTORY)
+_PIECE_ROWS = 1 << 18
+
+
+class _Masked(Rows):
+    def __init__(self, values: Rows, present: Rows) -> None:
+        self._values, self._present = values, present
+        self.shape, self.dtype = values.shape, values.dtype
+
+    def read(self, start: int, stop: int) -> Array:
+        values, present = self._values.read(start, stop), self._present.read(start, stop)
+        if present.all():
+            return values
+        absent = ~present.astype(bool).reshape(-1, *[1] * (values.ndim - 1))
+        return np.ma.MaskedArray(values, np.broadcast_to(absent, values.shape))
+
+
+def with_masks(arrays: Arrays) -> dict[Key, Rows]:
+    """recordkit's own exports mark missing values under ``present``."""
+    masks = {
+        key[1:]: rows
+        for key, rows in arrays.items()
+        if key[0] == "present" and key[1:] in arrays and rows.shape[:1] == arrays[key[1:]].shape[:1]
+    }
+    return {
+        key: _Masked(rows, masks[key]) if key in masks else rows
+        for key, rows in arrays.items()
+        if not (key[0] == "present" and key[1:] in masks)
+    }
+
+
+def _place(key: Key, rows: Rows) -> tuple[bool, str | None, Key]:
+    """Whether the array is a step's output, its role if it has one, and its key in a recording."""
+    is_output = key[0] == "next" and len(key) > 1
+    head, *rest = key[is_output:]
+    if head.startswith("next_") and (head[5:] in _ROLES or head[5:] in _STATES):
+        is_output, head = True, head[5:]
+    role = _ROLES.get(head)
+    if role == "observation" and rest:
+        name = f"observation_{rest[0]}" if _ROLES.get(rest[0]) not in (None, role) else rest[0]
+        return is_output, role, (f"observation_{name}" if name == "next" else name, *rest[1:])
+    if role == "observation" and is_rgb(rows.shape[1:], rows.dtype):
+        return is_output, role, PIXELS
+    if role is None and rest and rest[-1] in ("action", "reward"):  # One of several agents'.
+        return is_output or rest[-1] == "reward", rest[-1], (head, *rest)
+    is_output |= role == "reward" or head in _OUTPUTS
+    return is_output, role, (role or head, *rest)
+
+
+def _lengths(arrays: Arrays) -> str:
+    shown = (f"{key_name(key)} {len(rows):,}" for key, rows in arrays.items() if rows.shape)
+    return ", ".join(list(shown)[:40])
+
+
+def steps_of(arrays: Arrays, name: str) -> int:
+    """The actions say how many steps there are."""
+    for key, rows in arrays.items():
+        if rows.shape and _place(key, rows)[:2] == (False, "action"):
+            return len(rows)
+    raise InputError(
+        f"{name} has no actions: looked for {', '.join(_NAMES['action'])} among "
+        f"{', '.join(map(key_name, list(arrays)[:40]))}."
+    )
+
+
+def _misfit(name: str, key: Key, arrays: Arrays, count: int, fitting: str) -> InputError:
+    return InputError(
+        f"In {name}, {key_name(key)!r} has {len(arrays[key]):,} rows for {count:,} actions, which "
+        f"fits no known layout: it must have {fitting}. The lengths are: {_lengths(arrays)}."
+    )
+
+
+def trajectory(arrays: Arrays, name: str) -> Trajectory:
+    """Of one episode's arrays. Observations may have one row more than the actions."""
+    found = Trajectory(count := steps_of(arrays, name))
+    has_next_flags = any(("next", flag) in arrays for flag in FLAGS)
+    flags: dict[str, Array] = {}
+    for source, rows in arrays.items():
+        is_output, role, key = _place(source, rows)
+        is_observed = not is_output and (role == "observation" or key[0] in _STATES)
+        may_be_longer = is_observed or (role is None and source[0] != "next")
+        if not rows.shape or len(rows) not in (count, count + may_be_longer):
+            if rows.shape and (role or is_observed):
+                raise _misfit(
+                    name, source, arrays, count, "as many" + ", or one more" * is_observed
+                )
+            found.left_out.append(key_name(source))
+        elif role in FLAGS and len(key) == 1:
+            if is_output or not has_next_flags:
+                values = np.ma.filled(rows.read(0, count), 0)
+                flags[role] = np.asarray(values.reshape(count, -1).all(1))
+                if flags[role][:-1].any():  # A demonstration may go on after its success.
+                    found.outputs[(f"source_{role}",)] = rows
+        elif len(rows) > count:
+            found.observe(key, rows)
+        else:
+            (found.outputs if is_output else found.inputs)[key] = rows
+        if role == "observation" and not is_output:
+            found.observation_keys.append(key)
+    ends = {role: bool(values[-1]) for role, values in flags.items() if count}
+    is_done = ends.get("done", False) and not ends.get("truncated")
+    found.is_terminated = ends.get("terminated", is_done)
+    _pair_observations(found)
+    return found
+
+
+def _pair_observations(found: Trajectory) -> None:
+    inputs = found.inputs
+    paired = [key for key in inputs if key in found.outputs and key[-1] not in _BOOKKEEPING]
+    named = [key for key in inputs if key[0] in _STATES]
+    within = [key for key in inputs if "observation" in key]
+    found.observation_keys = found.observation_keys or named or within or paired
+    for key in (*found.observation_keys, *named):
+        if key in inputs and key not in found.outputs:
+            found.observe(key, inputs[key])
+
+
+def _pieces(rows: Rows) -> Iterator[tuple[int, Array]]:
+    for start in range(0, len(rows), _PIECE_ROWS):
+        values = np.ma.filled(rows.read(start, start + _PIECE_ROWS), 0)
+        yield start, values.reshape(len(values), -1)
+
+
+def _episode_ends(arrays: Arrays, count: int) -> Array | None:
+    """The row after each episode, by its id or else its flags; None if nothing says."""
+    ids = next((arrays[key] for key in _EPISODE_IDS if key in arrays), None)
+    has_next_flags = any(("next", flag) in arrays for flag in FLAGS)
+    flags = [
+        rows
+        for key, rows in arrays.items()
+        if (place := _place(key, rows))[1] in FLAGS and len(place[2]) == 1
+        if place[0] or not has_next_flags
+    ]
+    ends = [np.array([count])]
+    if ids is not None and ids.shape[:1] == (count,):
+        before = None
+        for start, values in _pieces(ids):
+            joined = np.concatenate([values[:1] if before is None else before, values])
+            ends.append(start + (joined[1:] != joined[:-1]).any(1).nonzero()[0])
+            before = values[-1:]
+    elif not flags:
+        return None
+    else:
+        for rows in flags:
+            ends += [start + 1 + np.flatnonzero(values.all(1)) for start, values in _pieces(rows)]
+    return np.unique(np.concatenate(ends))
+
+
+def flat_dataset(format: str, given: Arrays, name: str, row_length: int | None = None) -> Dataset:
+    """Of arrays with all episodes end to end. None goes on past a multiple of ``row_length``."""
+    arrays = with_masks(given)
+    count = steps_of(arrays, name)
+    for key, rows in arrays.items():
+        if _place(key, rows)[1] in FLAGS and rows.shape and len(rows) != count:
+            raise _misfit(name, key, arrays, count, "as many")
+    ends = _episode_ends(arrays, count)
+    if row_length:
+        limits = np.arange(row_length, count + 1, row_length)
+        ends = limits if ends is None else np.union1d(ends, limits)
+    if ends is None or len(ends) == 1:
+        whole = Dataset(format, [count], lambda _: trajectory(arrays, name))
+        return whole if ends is not None else _warning_of_no_ends(whole, name)
+    for key, rows in arrays.items():
+        _, role, place = _place(key, rows)
+        if (role or place[0] in _STATES) and rows.shape and len(rows) != count:
+            raise _misfit(name, key, arrays, count, "as many, since there are several episodes")
+    stepwise = {key: rows for key, rows in arrays.items() if rows.shape[:1] == (count,)}
+    others = [key_name(key) for key in arrays if key not in stepwise]
+    starts = np.append(0, ends[:-1])
+
+    def one(index: int) -> Trajectory:
+        parts = {key: it.part(int(starts[index]), int(ends[index])) for key, it in stepwise.items()}
+        return replace(trajectory(parts, name), left_out=others)
+
+    return Dataset(format, ends - starts, one)
+
+
+def _warning_of_no_ends(dataset: Dataset, name: str) -> Dataset:
+    def announce() -> None:
+        warn(f"{name} has no terminals, timeouts or dones, so it is taken to be one episode.")
+
+    return replace(dataset, before_import=announce)
+
+
+def is_transition(arrays: Arrays) -> bool:
+    """Whether they are the values of one step: its reward, or else its action, has no axis."""
+    for wanted in ("reward", "done", "terminated", "action"):
+        for key, rows in arrays.items():
+            if _place(key, rows)[1] == wanted:
+                return not rows.shape
+    return False
+
+
+def is_action(name: str) -> bool:
+    return _ROLES.get(name) == "action"
+
+
+def has_meaning(name: str) -> bool:
+    """Whether a reader would take an array of this name for more than one of its own."""
+    return name.removeprefix("next_") in _ROLES or name in ("next", "present", "initial_state")
+
+
+def is_flag(key: Key) -> bool:
+    return key[-1] in FLAGS

@@ -1,0 +1,168 @@
+"""Maps a recording's keys to LeRobot's features."""
+
+from __future__ import annotations
+
+import math
+from collections.abc import Iterator, Mapping
+from typing import Any
+
+import numpy as np
+
+from recordkit._util.dtypes import FLAGS, Array, Key, distinct, is_float, key_name
+from recordkit.errors import InputError
+from recordkit.formats import roles
+from recordkit.formats.job import Job
+from recordkit.formats.lerobot_in import OWN_COLUMNS
+from recordkit.reading.drawn import Drawing
+from recordkit.reading.episode import Episode
+from recordkit.reading.header import find_key
+from recordkit.store.compression import is_measurement
+from recordkit.video.encoder import Frame
+from recordkit.video.layout import camera_layout, is_picture, to_channels_last
+
+Mapped = Mapping[str, Any]
+_STATE, _CAMERAS = "observation.state", "observation.images."
+_BOOKKEEPING = ("step_count", "is_init", "episode_reward", "traj_count", "success", "is_success")
+_OWN = (*OWN_COLUMNS, "next.done", "next.truncated")
+
+
+def _dotted(key: Key) -> str:
+    return ".".join(key).replace("/", ".").replace("\\", ".").replace("\0", ".")
+
+
+class Features:
+    """``notes`` says what the dataset will not hold. ``mapped`` has the user's keys by feature."""
+
+    def __init__(self, job: Job, mapped: Mapped | None, drawing: Drawing | None) -> None:
+        self.notes = ["there is no place for each episode's terminal observation"]
+        self._job, self._drawing, first = job, drawing, job.episodes[0]
+        self.fps = int(first.fps) if first.fps.is_integer() else first.fps
+        # By feature: the keys that are joined into it, and the key of a camera, or None if drawn.
+        self._columns: dict[str, list[Key]] = {}
+        self.cameras: dict[str, Key | None] = {}
+        self._observed = roles.observation_keys(first, job.schema)
+        for name, keys in (mapped or {}).items():
+            self._map(name, keys)
+        self._map_the_rest(first)
+        if drawing is not None:
+            self.cameras[distinct(f"{_CAMERAS}drawn", set(self.cameras))] = None
+        if "action" not in self._columns:
+            raise InputError("A LeRobot dataset needs actions. Pass features={'action': KEY}.")
+
+    def _layout(self, key: Key) -> str | None:
+        info = self._job.schema[key]
+        return None if is_measurement(key) else camera_layout(key[-1], info.shape, info.dtype)
+
+    def _map(self, name: str, given: Any) -> None:
+        schema = self._job.schema
+        keys = [find_key(key, schema) for key in (given if isinstance(given, list) else [given])]
+        if not name or name != _dotted((name,)) or name in _OWN:
+            raise InputError(f"{name!r} cannot name a feature: it has a '/', or is LeRobot's own.")
+        for key in keys:
+            if key not in schema or schema[key].encoding == "json":
+                known = ", ".join(map(key_name, schema))
+                raise InputError(
+                    f"{name} needs numbers, and {key_name(key)!r} is none of: {known}."
+                )
+        if not name.startswith(_CAMERAS):
+            self._columns[name] = keys
+        elif len(keys) == 1 and self._layout(keys[0]):
+            self.cameras[name] = keys[0]
+        else:
+            raise InputError(
+                f"{name} takes one key of uint8 pictures, and no depth or segmentation."
+            )
+
+    def _map_the_rest(self, first: Episode) -> None:
+        schema, actions, left_out = self._job.schema, roles.action_keys(self._job), []
+        chosen = {*self._columns, *self.cameras}
+        used = {key for keys in self._columns.values() for key in keys} | {*self.cameras.values()}
+        taken = {*chosen, *_OWN, _STATE, "action", "next.reward", "next.success"}
+        success = roles.success_key(first)
+        for key, info in schema.items():
+            is_repeated = key[0] == "next" and key[1:] in schema and key != success
+            is_repeated |= success is not None and key == success[1:]
+            if key in used or is_repeated or key[-1] in FLAGS or key in first.reward_keys:
+                continue
+            if key in self._observed and (layout := self._layout(key)):
+                self.cameras[distinct(_CAMERAS + _dotted(key), taken)] = key
+                if "S" in layout:
+                    self.notes.append(f"of the stack {key_name(key)!r} there is the newest frame")
+                continue
+            is_odd = info.encoding == "json" or info.dtype.kind == "c" or 0 in info.shape
+            if is_odd or is_picture(key[-1], info.shape, info.dtype):
+                left_out.append(key_name(key))
+                continue
+            name = self._customary_name(key, actions, success)
+            if name is None or name in chosen:
+                prefix = "observation." * (key in self._observed)
+                name = distinct(prefix + _dotted(key), taken)
+            self._columns.setdefault(name, []).append(key)
+        if left_out:
+            self.notes.append(f"text, depth and the like are left out: {', '.join(left_out)}")
+
+    def _customary_name(self, key: Key, actions: list[Key], success: Key | None) -> str | None:
+        if key in self._observed and key[-1] not in _BOOKKEEPING:
+            return "observation.environment_state" if key == ("environment_state",) else _STATE
+        return "action" if key in actions else "next.success" if key == success else None
+
+    def values(self, episode: Episode) -> dict[str, Array]:
+        if episode.fps != self.fps:
+            raise InputError(
+                f"The episodes differ in speed: {self.fps} and {episode.fps} a second."
+            )
+        count, found = episode.length, {}
+        for name, keys in self._columns.items():
+            parts = [self._whole(episode, key, name).reshape(count, -1) for key in keys]
+            values = np.concatenate(parts, 1)
+            is_real = is_float(values.dtype) or name == _STATE
+            is_flag = values.dtype == bool or name == "next.success"
+            found[name] = values.astype(bool if is_flag else np.float32 if is_real else np.int64)
+            if name == _STATE:
+                found[name] = found[name].astype(np.float32)
+        is_last = np.arange(count) == count - 1
+        if self._job.episodes[0].reward_keys and "next.reward" not in found:
+            found["next.reward"] = episode.rewards.astype(np.float32)
+        return found | {
+            "next.done": is_last,
+            "next.truncated": is_last & (episode.end != "terminated"),
+        }
+
+    def _whole(self, episode: Episode, key: Key, name: str) -> Array:
+        if name == "next.success":  # An env may tell only at the end.
+            return np.ma.filled(episode[key], 0) if key in episode else np.zeros(episode.length)
+        if key not in episode or not episode.present(key).all():
+            raise InputError(
+                f"Some steps of {episode.id} lack {key_name(key)!r}, and LeRobot cannot mark that. "
+                "Leave it out with keys= or --key."
+            )
+        return roles.plain_values(episode, key, episode[key])
+
+    def names(self, name: str, episode: Episode) -> list[str] | None:
+        """Those of a feature's dimensions."""
+        found, keys = [], self._columns.get(name, [])
+        for key in keys:
+            size = math.prod(self._whole(episode, key, name).shape[1:])
+            own = episode.names(key) or []
+            numbered = (
+                [f"{_dotted(key)}_{at}" for at in range(size)] if size > 1 else [_dotted(key)]
+            )
+            found += own if len(own) == size else numbered
+        return found if name in (_STATE, "action") or len(found) > 1 else None
+
+    def frames(self, name: str, episode: Episode) -> Iterator[Frame]:
+        """The picture before each step."""
+        if (key := self.cameras[name]) is None:
+            assert self._drawing is not None
+            camera = self._drawing.drawn(episode, lambda done, total: None)
+            pictures = (camera.picture(step) for step in range(episode.length))
+            for found in pictures:
+                if found is None:
+                    raise InputError(f"Some steps of {episode.id} have no pose to draw.")
+                yield found[0]
+            return
+        if key not in episode or not episode.present(key).all():
+            raise InputError(f"Some steps of {episode.id} lack the picture {key_name(key)!r}.")
+        for piece in episode.pieces():
+            values = to_channels_last(episode.read(key, piece), str(self._layout(key)), name)
+            yield from np.broadcast_to(values, (*values.shape[:3], 3))

@@ -1,0 +1,240 @@
+"""Writes a LeRobotDataset of version 3, with pyarrow and PyAV alone."""
+
+from __future__ import annotations
+
+import json
+from collections.abc import Iterator
+from contextlib import ExitStack
+from pathlib import Path
+from typing import Any
+
+import numpy as np
+
+from recordkit._util.dtypes import Array
+from recordkit.errors import InputError, require, warn
+from recordkit.formats import roles
+from recordkit.formats.job import Job
+from recordkit.formats.lerobot_features import Features, Mapped
+from recordkit.formats.lerobot_stats import PictureStats, ValueStats
+from recordkit.reading.drawn import Drawing
+from recordkit.reading.episode import Episode
+from recordkit.video.encoder import Encoding, Frame, Mp4Writer, open_mp4
+
+_DATA_PATH = "data/chunk-{chunk_index:03d}/file-{file_index:03d}.parquet"
+_VIDEO_PATH = "videos/{video_key}/chunk-{chunk_index:03d}/file-{file_index:03d}.mp4"
+_EPISODES_PATH = "meta/episodes/chunk-{chunk_index:03d}/file-{file_index:03d}.parquet"
+_FILES_PER_CHUNK, _DATA_MB, _VIDEO_MB = 1000, 100, 200
+# A parquet writer holds something of each row group until it is closed.
+_EPISODES_PER_FILE = 1000
+_EPISODES_PER_GROUP = 100
+# LeRobot finds a frame by its time in float32, to within 0.0001 s.
+_VIDEO_SECONDS = 400
+_KEY_FRAME_INTERVAL = 10
+
+
+class _Series:
+    """Files that are filled one after another. ``file`` is the writer of the latest."""
+
+    def __init__(self, root: Path, template: str, most_megabytes: int, **fields: str) -> None:
+        self.file: Any = None
+        self.episodes, self._number = 0, -1
+        self._root, self._template, self._fields = root, template, fields
+        self._most_bytes = most_megabytes << 20
+
+    @property
+    def place(self) -> dict[str, int]:
+        chunk, file = divmod(self._number, _FILES_PER_CHUNK)
+        return {"chunk_index": chunk, "file_index": file}
+
+    @property
+    def path(self) -> Path:
+        return self._root / self._template.format(**self.place, **self._fields)
+
+    def begin_episode(self, is_full: bool = False) -> None:
+        """Afterwards ``file`` is None if a new one must be opened at ``path``."""
+        is_full |= self.episodes >= _EPISODES_PER_FILE
+        if not self.episodes or is_full or self._is_large():
+            self.close()
+            self._number, self.episodes = self._number + 1, 0
+            self.path.parent.mkdir(parents=True, exist_ok=True)
+        self.episodes += 1
+
+    def _is_large(self) -> bool:
+        return self.file is not None and self.path.stat().st_size > self._most_bytes
+
+    def close(self) -> None:
+        file, self.file = self.file, None
+        if file is not None:
+            file.close()
+
+
+class _Writer:
+    def __init__(self, root: Path, features: Features, crf: float | None, stack: ExitStack) -> None:
+        self._arrow, self._parquet = (
+            require(it, "lerobot") for it in ("pyarrow", "pyarrow.parquet")
+        )
+        self._root, self._features, self._fps = root, features, features.fps
+        options = (("g", str(_KEY_FRAME_INTERVAL)), ("forced-idr", "1"))
+        self._encoding = Encoding(crf=crf, options=options, looks_ahead=False)
+        self._data = _Series(root, _DATA_PATH, _DATA_MB)
+        self._meta = _Series(root, _EPISODES_PATH, _DATA_MB)
+        self._videos = {
+            name: _Series(root, _VIDEO_PATH, _VIDEO_MB, video_key=name) for name in features.cameras
+        }
+        for series in (self._data, self._meta, *self._videos.values()):
+            stack.callback(series.close)
+        self._described: dict[str, dict[str, Any]] = {}
+        self._stats: dict[str, ValueStats | PictureStats] = {}
+        self._tasks: dict[str, int] = {}
+        self._waiting: list[dict[str, Any]] = []
+        self._episodes = self._frames = 0
+
+    def add(self, episode: Episode, task: str) -> None:
+        count, steps = episode.length, np.arange(episode.length)
+        columns: dict[str, Any] = self._features.values(episode) | {
+            "timestamp": (steps / self._fps).astype(np.float32),
+            "frame_index": steps,
+            "episode_index": np.full(count, self._episodes),
+            "index": self._frames + steps,
+            "task_index": np.full(count, self._tasks.setdefault(task, len(self._tasks))),
+        }
+        row: dict[str, Any] = {"episode_index": self._episodes, "tasks": [task], "length": count}
+        row |= {"dataset_from_index": self._frames, "dataset_to_index": self._frames + count}
+        self._write_values(episode, {k: v.reshape(count, -1) for k, v in columns.items()}, row)
+        for name, series in self._videos.items():
+            self._write_video(name, series, self._features.frames(name, episode), row)
+        if self._meta.episodes >= _EPISODES_PER_FILE:
+            self._write_waiting()
+        self._meta.begin_episode()
+        row |= {f"meta/episodes/{name}": at for name, at in self._meta.place.items()}
+        self._waiting.append(row | {"labels": json.dumps(episode.labels)})
+        if len(self._waiting) >= _EPISODES_PER_GROUP:
+            self._write_waiting()
+        self._episodes, self._frames = self._episodes + 1, self._frames + count
+
+    def _describe(self, name: str, feature: dict[str, Any]) -> None:
+        known = self._described.setdefault(name, feature)
+        if (known["shape"], known["dtype"]) != (feature["shape"], feature["dtype"]):
+            raise InputError(
+                f"{name} is {known['dtype']} {known['shape']} in one episode, and "
+                f"{feature['dtype']} {feature['shape']} in another. Choose episodes of one kind."
+            )
+
+    def _write_values(
+        self, episode: Episode, columns: dict[str, Array], row: dict[str, Any]
+    ) -> None:
+        arrow, arrays = self._arrow, {}
+        for name, values in columns.items():
+            width = values.shape[1]
+            names = None if name in self._described else self._features.names(name, episode)
+            self._describe(name, {"dtype": values.dtype.name, "shape": [width], "names": names})
+            flat = arrow.array(values.reshape(-1))
+            arrays[name] = flat if width == 1 else arrow.FixedSizeListArray.from_arrays(flat, width)
+            stats = self._stats.setdefault(name, ValueStats())
+            assert isinstance(stats, ValueStats)
+            row |= {f"stats/{name}/{each}": it for each, it in stats.add(values).items()}
+        self._data.begin_episode()
+        self._write_table(self._data, arrow.table(arrays))
+        row |= {f"data/{name}": at for name, at in self._data.place.items()}
+
+    def _write_table(self, series: _Series, table: Any) -> None:
+        series.file = series.file or self._parquet.ParquetWriter(series.path, table.schema)
+        series.file.write_table(table, row_group_size=len(table))
+
+    def _write_waiting(self) -> None:
+        if self._waiting:
+            self._write_table(self._meta, self._arrow.Table.from_pylist(self._waiting))
+        self._waiting = []
+
+    def _write_video(
+        self, name: str, series: _Series, frames: Iterator[Frame], row: dict[str, Any]
+    ) -> None:
+        written = series.file.frames if series.file else 0
+        series.begin_episode(is_full=(written + row["length"]) / self._fps > _VIDEO_SECONDS)
+        first, own = series.file.frames if series.file else 0, PictureStats()
+        for index, frame in enumerate(frames):
+            if not index:
+                self._describe(name, self._video_feature(frame))
+                shape = frame.shape
+                series.file = series.file or open_mp4(series.path, shape, self._fps, self._encoding)
+            writer: Mp4Writer = series.file
+            writer.write(frame, is_key=not index)
+            if index % max(row["length"] // 50, 1) == 0:
+                own.add(frame)
+        stats = self._stats.setdefault(name, PictureStats())
+        assert isinstance(stats, PictureStats)
+        stats.join(own)
+        times = {"from_timestamp": first, "to_timestamp": first + row["length"]}
+        row |= {f"videos/{name}/{each}": at for each, at in series.place.items()}
+        row |= {f"videos/{name}/{each}": at / self._fps for each, at in times.items()}
+        row |= {f"stats/{name}/{each}": it for each, it in own.result().items()}
+
+    def _video_feature(self, frame: Frame) -> dict[str, Any]:
+        height, width = (side + side % 2 for side in frame.shape[:2])
+        video = {"height": height, "width": width, "codec": "h264", "pix_fmt": "yuv420p"}
+        video |= {"fps": self._fps, "channels": 3}
+        info = {f"video.{name}": value for name, value in video.items()}
+        return {
+            "dtype": "video",
+            "shape": [height, width, 3],
+            "names": ["height", "width", "channels"],
+            "info": info | {"has_audio": False, "is_depth_map": False},
+        }
+
+    def finish(self, robot: str | None) -> None:
+        self._write_waiting()
+        info = {
+            "codebase_version": "v3.0",
+            "robot_type": robot,
+            "total_episodes": self._episodes,
+            "total_frames": self._frames,
+            "total_tasks": len(self._tasks),
+            "chunks_size": _FILES_PER_CHUNK,
+            "data_files_size_in_mb": _DATA_MB,
+            "video_files_size_in_mb": _VIDEO_MB,
+            "fps": self._fps,
+            "splits": {"train": f"0:{self._episodes}"},
+            "data_path": _DATA_PATH,
+            "video_path": _VIDEO_PATH if self._videos else None,
+            "features": self._described,
+        }
+        stats = {name: each.result() for name, each in self._stats.items()}
+        for name, content in (("info", info), ("stats", stats)):
+            (self._root / f"meta/{name}.json").write_text(json.dumps(content, indent=4))
+        self._parquet.write_table(self._task_table(), self._root / "meta/tasks.parquet")
+
+    def _task_table(self) -> Any:
+        """LeRobot takes a task's sentence from the index of a pandas frame."""
+        table = self._arrow.table(
+            {"task_index": list(self._tasks.values()), "task": [*self._tasks]}
+        )
+        kinds = {"task_index": ("int64", "int64"), "task": ("unicode", "object")}
+        columns = [
+            {"name": name, "field_name": name, "pandas_type": kind, "numpy_type": dtype}
+            | {"metadata": None}
+            for name, (kind, dtype) in kinds.items()
+        ]
+        frame = {"index_columns": ["task"], "column_indexes": [], "columns": columns}
+        return table.replace_schema_metadata({"pandas": json.dumps(frame)})
+
+
+def write_lerobot(
+    job: Job, mapped: Mapped | None, task: str | None, drawing: Drawing | None, crf: float | None
+) -> None:
+    """It holds one episode's values in memory at a time, but only a few of its pictures."""
+    features, unnamed = Features(job, mapped, drawing), 0
+    env = job.episodes[0].provenance.get("env")
+    with ExitStack() as stack:
+        writer = _Writer(job.draft, features, crf, stack)
+        for episode in job.one_by_one():
+            roles.require_every_step(episode, "LeRobot")
+            own = episode.labels.get("task", task)
+            unnamed += own is None
+            writer.add(episode, str(env or "unknown") if own is None else str(own))
+        writer.finish(env)
+    if unnamed:
+        features.notes.append(
+            f"{unnamed:,} episode(s) have no label 'task', so their task is {env or 'unknown'!r}: "
+            "pass task= or --task"
+        )
+    warn(f"In the LeRobot dataset: {'; '.join(features.notes)}.")

@@ -1,0 +1,92 @@
+"""The statistics that LeRobot normalises with, of each episode and of all, in flat memory."""
+
+from __future__ import annotations
+
+from typing import Any
+
+import numpy as np
+
+from recordkit._util.dtypes import Array
+
+_QUANTILES = {"q01": 0.01, "q10": 0.1, "q50": 0.5, "q90": 0.9, "q99": 0.99}
+_SAMPLED_VALUES = 1 << 19
+_LEVELS = np.arange(256) / 255
+
+
+class ValueStats:
+    """The quantiles of all are those of an evenly spaced sample of rows. The rest is exact."""
+
+    def __init__(self) -> None:
+        self._count, self._stride = 0, 1
+        self._sample: list[Array] = []
+        self._sampled = 0
+        self._low: Any = np.inf
+        self._high: Any = -np.inf
+        # The mean, and the sum of squared distances from it.
+        self._mean: Any = 0.0
+        self._squares: Any = 0.0
+
+    def add(self, rows: Array) -> dict[str, list[Any]]:
+        """Returns the statistics of these rows alone."""
+        values, count = rows.astype(np.float64), len(rows)
+        with np.errstate(all="ignore"):
+            low, high, mean, spread = values.min(0), values.max(0), values.mean(0), values.var(0)
+            self._low, self._high = np.minimum(self._low, low), np.maximum(self._high, high)
+            shift, total = mean - self._mean, self._count + count
+            self._squares += spread * count + shift**2 * self._count * count / total
+            self._mean += shift * count / total
+        self._keep(values[-self._count % self._stride :: self._stride].copy())
+        self._count = total
+        return _listed(low, high, mean, spread, values, count)
+
+    def _keep(self, rows: Array) -> None:
+        self._sample.append(rows)
+        self._sampled += rows.size + 16
+        if self._sampled > _SAMPLED_VALUES:
+            joined = np.concatenate(self._sample)
+            if joined.size > _SAMPLED_VALUES // 2:
+                joined, self._stride = joined[::2].copy(), self._stride * 2
+            self._sample, self._sampled = [joined], joined.size
+
+    def result(self) -> dict[str, list[Any]]:
+        spread, sample = self._squares / self._count, np.concatenate(self._sample)
+        return _listed(self._low, self._high, self._mean, spread, sample, self._count)
+
+
+def _listed(
+    low: Array, high: Array, mean: Array, variance: Array, sample: Array, count: int
+) -> dict[str, list[Any]]:
+    with np.errstate(all="ignore"):
+        quantiles = np.quantile(sample, list(_QUANTILES.values()), 0)
+    found = {"min": low, "max": high, "mean": mean, "std": np.sqrt(variance)}
+    found |= dict(zip(_QUANTILES, quantiles, strict=True))
+    return {name: each.tolist() for name, each in found.items()} | {"count": [count]}
+
+
+class PictureStats:
+    """For each colour, in 0..1, from a histogram of some pixels of the frames that it is given."""
+
+    def __init__(self) -> None:
+        self._counts, self._frames = np.zeros((3, 256), np.int64), 0
+
+    def add(self, frame: Array) -> None:
+        stride = max(max(frame.shape[:2]) // 64, 1)
+        for colour, counts in enumerate(self._counts):
+            counts += np.bincount(frame[::stride, ::stride, colour].reshape(-1), minlength=256)
+        self._frames += 1
+
+    def join(self, other: PictureStats) -> None:
+        self._counts, self._frames = self._counts + other._counts, self._frames + other._frames
+
+    def result(self) -> dict[str, list[Any]]:
+        shares = self._counts / self._counts.sum(1, keepdims=True)
+        mean, below = shares @ _LEVELS, shares.cumsum(1)
+        found = {
+            "min": _LEVELS[(shares > 0).argmax(1)],
+            "max": _LEVELS[::-1][(shares[:, ::-1] > 0).argmax(1)],
+            "mean": mean,
+            "std": np.sqrt(((_LEVELS - mean[:, None]) ** 2 * shares).sum(1)),
+            **{name: _LEVELS[(below >= share).argmax(1)] for name, share in _QUANTILES.items()},
+        }
+        listed = {name: each.reshape(3, 1, 1).tolist() for name, each in found.items()}
+        return listed | {"count": [self._frames]}

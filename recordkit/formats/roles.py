@@ -1,0 +1,57 @@
+"""What the formats that have observations, actions and infos need to know of a recording's keys."""
+
+from __future__ import annotations
+
+from collections.abc import Collection
+from typing import Any
+
+import numpy as np
+
+from recordkit._util.dtypes import FLAGS, SUCCESS_KEYS, Array, Key, key_name, standard
+from recordkit.errors import InputError
+from recordkit.formats.job import Job
+from recordkit.reading.episode import Episode
+
+
+def space_of(episode: Episode, kind: str, key: Key) -> dict[str, Any]:
+    """What the header says of an ``"observation"`` or ``"action"``, for one sub-env."""
+    for section in ("spaces", "specs"):
+        if space := (episode.provenance.get(section) or {}).get(kind, {}).get(key_name(key)):
+            return dict(space)
+    return {}
+
+
+def observation_keys(episode: Episode, keys: Collection[Key]) -> list[Key]:
+    """Those of the env's observation. An entry of its info is none, even if resets have it too."""
+    found = [key for key in keys if ("next", *key) in keys and key[-1] not in (*FLAGS, "reward")]
+    return [key for key in found if space_of(episode, "observation", key)] or found
+
+
+def action_keys(job: Job) -> list[Key]:
+    return [key for key in job.episodes[0].action_keys if key in job.schema]
+
+
+def require_every_step(episode: Episode, format: str) -> None:
+    if episode.thinned:
+        raise InputError(f"Episode {episode.id} is thinned, and {format} needs every step.")
+    if not episode.stored_steps:
+        raise InputError(f"Episode {episode.id} has no stored steps. Leave it out with a filter.")
+
+
+def plain_values(episode: Episode, key: Key, values: Array) -> Array:
+    """In a dtype that other programs read, and with TorchRL's one-hot actions as indices."""
+    if space_of(episode, "action", key).get("type") == "OneHot":
+        return np.asarray(values.argmax(-1))
+    return values.astype(standard(values.dtype), copy=False)
+
+
+def success_key(episode: Episode) -> Key | None:
+    return next((key for key in SUCCESS_KEYS if key in episode), None)
+
+
+def success_of(episode: Episode) -> bool | None:
+    """As at its last step that says, or else by its label."""
+    if (key := success_key(episode)) is not None:
+        return bool(np.ma.getdata(episode[key])[episode.present(key)][-1].all())
+    label = episode.labels.get("success")
+    return label if isinstance(label, bool) else None

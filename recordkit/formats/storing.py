@@ -1,0 +1,226 @@
+"""Writes a dataset's trajectories into a shard, a few steps at a time."""
+
+from __future__ import annotations
+
+import json
+import math
+import time
+from pathlib import Path
+from typing import Any
+
+import numpy as np
+
+from recordkit._util.dtypes import DTYPE_NAMES, FLAGS, Array, Key, key_name, name_of
+from recordkit.errors import InputError, warn
+from recordkit.formats.dataset import Dataset, Rows, Trajectory
+from recordkit.store import format as fmt
+from recordkit.store.compression import Compression, is_measurement
+from recordkit.store.files import Folder
+from recordkit.store.labels import checked_labels
+from recordkit.store.writer import ShardWriter
+from recordkit.video.layout import PIXELS, is_picture
+
+_PIECE_BYTES = 8 << 20
+Values = tuple[dict[Key, Array], dict[Key, Array]]
+
+
+def _is_storable(rows: Rows) -> bool:
+    is_text = rows.dtype.kind in "SU" or "vlen" in (rows.dtype.metadata or ())
+    return is_text or name_of(rows.dtype) in DTYPE_NAMES
+
+
+def _is_depth(key: Key, rows: Rows) -> bool:
+    return len(rows.shape) > 2 and is_measurement(key)
+
+
+def _stored(values: Array) -> Array:
+    """Little-endian numbers, or JSON for text."""
+    if values.dtype.kind not in "SUO":
+        return values.astype(values.dtype.newbyteorder("<"), copy=False)
+
+    def text(value: Any) -> Any:
+        return value.decode(errors="replace") if isinstance(value, bytes) else value.tolist()
+
+    return np.array([json.dumps(each, default=text).encode() for each in values.tolist()], object)
+
+
+def _add(found: Values, key: Key, values: Array, count: int) -> None:
+    """Of ``count`` rows, ``values`` are the first. Those that are masked are absent."""
+    has = np.arange(count) < len(values)
+    if np.ma.is_masked(values):
+        has[: len(values)] = ~np.ma.getmaskarray(values).reshape(len(values), -1).all(1)
+    plain = _stored(np.asarray(np.ma.getdata(values)))
+    if len(plain) < count:
+        plain = np.concatenate(
+            [plain, np.zeros((count - len(plain), *plain.shape[1:]), plain.dtype)]
+        )
+    found[0][key] = plain
+    if not has.all():
+        found[1][key] = has
+
+
+class Storer:
+    """``left_out`` collects the names of what could not be stored."""
+
+    def __init__(
+        self, dataset: Dataset, folder: Path, compression: Compression, source: str | None
+    ) -> None:
+        self.left_out: dict[str, None] = {}
+        self._dataset, self._folder, self._compression = dataset, folder, compression
+        self._source = source
+        self._writer: ShardWriter | None = None
+        self._steps, self._time = 0, time.time()
+
+    def _open(self, first: Trajectory) -> ShardWriter:
+        compression, observed = self._compression, first.observation_keys
+        everything = first.inputs | first.outputs
+        pictures = [
+            key
+            for key, rows in everything.items()
+            if key == PIXELS or is_picture(key[-1], rows.shape[1:], rows.dtype)
+        ]
+        for key, rows in everything.items():
+            if refusal := compression.refusal(key, rows.shape[1:], rows.dtype):
+                warn(refusal)
+        actions = [key for key in first.inputs if "action" in (key[0], key[-1])]
+        rewards = [("next", *key) for key in first.outputs if key[-1] == "reward"]
+        spaces = {
+            kind: {key_name(key): {"shape": first.inputs[key].shape[1:]} for key in keys}
+            for kind, keys in (("observation", observed), ("action", actions))
+        }
+        header = {
+            "keys": {"rewards": rewards, "actions": actions, "pictures": pictures},
+            "spaces": spaces,
+            "replay": {"imported": True},
+            **self._dataset.header,
+            "imported": {"format": self._dataset.format, "source": self._source},
+            "may_lack_terminal": any(len(it) < first.length for it in first.outputs.values()),
+        }
+
+        def compresses(key: Key) -> bool:
+            is_shown = key[key[0] == "next" :] in pictures
+            return compression.names(key) or (compression.pictures and is_shown)
+
+        return ShardWriter(Folder(self._folder), header, compresses, video=compression)
+
+    def add(self, index: int) -> None:
+        found = self._dataset.trajectory(index)
+        for group in (found.inputs, found.outputs):
+            for key in [key for key, rows in group.items() if not _is_storable(rows)]:
+                found.left_out.append(key_name(key))
+                del group[key]
+        found.observation_keys = [key for key in found.observation_keys if key in found.inputs]
+        # Readers show the first picture by default, and that should not be a depth map.
+        found.inputs = dict(sorted(found.inputs.items(), key=lambda it: _is_depth(*it)))
+        self.left_out |= dict.fromkeys(found.left_out)
+        writer = self._writer = self._writer or self._open(found)
+        number, first_row = writer.rows["starts"], writer.rows["steps"]
+        self._append("starts", index, self._start_record(index, first_row), self._firsts(found))
+        sums, total = self._write_steps(index, found, number)
+        end = np.zeros(1, fmt.TABLES["ends"])
+        end["episode"], end["stop"], end["length"] = number, writer.rows["steps"], found.length
+        end["end"] = fmt.TERMINATED if found.is_terminated else fmt.TRUNCATED
+        end["total_reward"] = total
+        self._append("ends", index, end, (sums, {}))
+        if found.labels:
+            writer.label([number], checked_labels(found.labels))
+        self._steps += found.length
+
+    def _append(self, table: str, index: int, records: Array, found: Values) -> None:
+        writer = self._writer
+        assert writer is not None
+        values = {key: writer.widened(table, key, each) for key, each in found[0].items()}
+        for key, each in values.items():
+            if (error := writer.misfit(table, key, each)) is not None:
+                problem = str(error).partition(" Pad or cast")[0]
+                raise InputError(
+                    f"The episodes differ: in episode {index}, {problem} Import those of one kind, "
+                    "with episodes= or --episodes."
+                )
+        writer.append(table, records, values, found[1])
+        if writer.pending_bytes > _PIECE_BYTES:
+            writer.commit()
+
+    def _start_record(self, index: int, row: int) -> Array:
+        start = np.zeros(1, fmt.TABLES["starts"])
+        start["number"], start["time"], start["row"] = index, self._time, row
+        start["global_step"] = start["env_step"] = self._steps
+        start["stride"] = start["whole"] = 1
+        return start
+
+    def _firsts(self, found: Trajectory) -> Values:
+        firsts: Values = ({(flag,): np.zeros((1, 1), bool) for flag in FLAGS}, {})
+        for key, rows in found.inputs.items():
+            if key in found.outputs:
+                _add(firsts, key, rows.read(0, 1), 1)
+        if found.seed is not None:
+            firsts[0][fmt.START] = np.array([b'{"seed":%d}' % found.seed], object)
+        return firsts
+
+    def _write_steps(self, index: int, found: Trajectory, number: int) -> tuple[Any, float]:
+        everything = [*found.inputs.values(), *found.outputs.values()]
+        row_bytes = sum(math.prod(rows.shape[1:]) * rows.dtype.itemsize for rows in everything)
+        size, total = max(_PIECE_BYTES // (row_bytes + 64), 1), 0.0
+        sums: dict[Key, Array] = {}
+        # Each observation's latest output, which the next input should equal.
+        latest: dict[Key, Array] = {}
+        for start in range(0, found.length, size):
+            steps = np.arange(start, min(start + size, found.length))
+            piece = _piece(found, steps, latest)
+            rewards = np.zeros(len(steps))
+            for key in [key for key in piece[0] if key[0] == "next" and key[-1] == "reward"]:
+                values = piece[0][key].astype(np.float64)
+                values[~piece[1].get(key, np.ones(len(steps), bool))] = 0
+                sums[key] = sums.get(key, 0) + values.sum(0, keepdims=True)
+                rewards += values.reshape(len(steps), -1).sum(1)
+            records = np.zeros(len(steps), fmt.TABLES["steps"])
+            records["episode"], records["step"] = number, steps
+            records["total_reward"] = total + rewards.cumsum()
+            total = float(records["total_reward"][-1])
+            self._append("steps", index, records, piece)
+        return sums, total
+
+    def close(self) -> None:
+        assert self._writer is not None
+        self._writer.commit(closed=True)
+        self._writer.release()
+
+
+def _piece(found: Trajectory, steps: Array, latest: dict[Key, Array]) -> Values:
+    start, stop, count = int(steps[0]), int(steps[-1]) + 1, len(steps)
+    is_last = (steps == found.length - 1)[:, None]
+    flags = (is_last, is_last & found.is_terminated, is_last & (not found.is_terminated))
+    piece: Values = ({("next", name): each for name, each in zip(FLAGS, flags, strict=True)}, {})
+    for key, rows in found.outputs.items():
+        values = rows.read(start, stop)
+        is_number = key[-1] == "reward" and values.ndim == 1
+        _add(piece, ("next", *key), values[:, None] if is_number else values, count)
+    for key, rows in found.inputs.items():
+        if key not in found.chained:
+            _add(piece, key, rows.read(start, stop), count)
+        if key not in found.chained and key in found.outputs:
+            _drop_repeated(piece, key, latest.get(key), is_first=not start)
+            outputs, has = piece[0]["next", *key], piece[1].get(("next", *key), [True])
+            latest[key] = outputs[-1:].copy() if has[-1] else outputs[:0]
+    return piece
+
+
+def _drop_repeated(piece: Values, key: Key, earlier: Array | None, is_first: bool) -> None:
+    """An observation is stored once, unless it differs from what the step before gave."""
+    values, present = piece
+    inputs, outputs = values[key], values["next", *key]
+    if (inputs.shape, inputs.dtype) != (outputs.shape, outputs.dtype) or inputs.dtype.hasobject:
+        return
+
+    def same(first: Array, second: Array) -> Array:
+        pair = (np.ascontiguousarray(each).view(np.uint8) for each in (first, second))
+        return np.asarray(np.equal(*pair).reshape(len(first), inputs[:1].nbytes).all(1))
+
+    is_known = np.zeros(len(inputs), bool)
+    is_known[1:] = same(inputs[1:], outputs[:-1]) & present.get(("next", *key), ~is_known)[:-1]
+    is_known[0] = is_first or (
+        earlier is not None and len(earlier) and same(inputs[:1], earlier)[0]
+    )
+    present[key] = present.get(key, True) & ~is_known
+    if not present[key].any():
+        del values[key], present[key]

@@ -1,0 +1,166 @@
+"""Stores a column of pictures as H.264, one packet for each row. docs/format.md has the layout."""
+
+from __future__ import annotations
+
+import struct
+import threading
+from collections import OrderedDict
+from collections.abc import Callable
+from fractions import Fraction
+from typing import Any
+
+import numpy as np
+
+from recordkit._util.dtypes import Array
+from recordkit.video.colours import converter
+
+# Before each packet: how many rows back the one that it follows is, or 0 for a key frame.
+_LINK = struct.Struct("<I")
+# A read decodes half as many frames as this, on average, before the one that it wants.
+_RUN_FRAMES = 12
+_MAX_RUN_FRAMES = 256
+_MAX_SIDE = 16_384
+# A packet for each frame at once, so that a commit has all its rows. CAVLC decodes faster.
+_X264 = "bframes=0:aq-mode=0:psy=0:scenecut=0:weightp=0:me=dia:ref=1:cabac=0:info=0:keyint=infinite"
+_COLOURS = {"colorspace": "itu601", "color_range": "MPEG"}
+_OPEN_DECODERS = 4
+
+
+def _colour_axis(shape: tuple[int, ...]) -> int | None:
+    if len(shape) < 3:
+        return None
+    return -1 if shape[-1] == 3 else -3 if shape[-3] == 3 else None
+
+
+def is_colour(shape: tuple[int, ...]) -> bool:
+    return _colour_axis(shape) is not None
+
+
+def frame_size(shape: tuple[int, ...]) -> tuple[int, int] | None:
+    """The height and width of the frame that holds one value, in which a stack lies top down."""
+    sides = list(shape)
+    if (axis := _colour_axis(shape)) is not None:
+        del sides[axis]
+    elif len(sides) > 2 and sides[-1] == 1:
+        del sides[-1]
+    if len(sides) < 2 or min(sides[-2:]) < 8 or 0 in sides:
+        return None
+    size = int(np.prod(sides[:-1])), sides[-1]
+    return size if max(size) <= _MAX_SIDE else None
+
+
+def relinked(blob: bytes, distance: int) -> bytes:
+    """The same packet, for a table in which the row that it follows is ``distance`` back."""
+    return _LINK.pack(distance) + blob[_LINK.size :] if blob[: _LINK.size].strip(b"\0") else blob
+
+
+class Encoder:
+    """One for a whole column, so its memory doesn't grow with the sub-envs.
+
+    A frame is predicted only from the one before it in its episode, and only if it is encoded next.
+    """
+
+    def __init__(self, shape: tuple[int, ...], crf: float | None) -> None:
+        import av
+
+        size = frame_size(shape)
+        assert size is not None
+        # Small pictures cost little, and each of their pixels counts for more.
+        crf = crf or (18 if size[0] * size[1] <= 256 * 256 else 24)
+        self._av, self._size, self._axis = av, size, _colour_axis(shape)
+        self._context: Any = av.CodecContext.create("libx264", "w")
+        context = self._context
+        context.height, context.width = (side + side % 2 for side in size)
+        context.pix_fmt, context.time_base, context.thread_count = "yuv420p", Fraction(1, 30), 1
+        context.options = {"preset": "veryfast", "tune": "zerolatency", "crf": str(crf)}
+        context.options |= {"forced-idr": "1", "x264-params": _X264}
+        colours = {f"dst_{name}": value for name, value in _COLOURS.items()}
+        self._convert = converter(format="yuv420p", interpolation="AREA", **colours)
+        # The episode and row of the latest frame, the frames in its run, and all frames so far.
+        self._episode = self._row = -1
+        self._run = self._frames = 0
+
+    def encode(self, values: Array, indices: Array, first_row: int, episodes: Array) -> list[bytes]:
+        """For ``values[indices]``. ``episodes`` has each value's episode, or -1 for padding."""
+        blobs = dict.fromkeys(indices.tolist(), b"")
+        for index in indices[episodes[indices].argsort(kind="stable")].tolist():
+            episode, row = int(episodes[index]), first_row + index
+            if episode < 0:
+                continue
+            follows = episode == self._episode and self._run < _RUN_FRAMES
+            packet = self._packet(values[index], is_key=not follows)
+            blobs[index] = _LINK.pack(row - self._row if follows else 0) + packet
+            self._episode, self._row, self._run = episode, row, self._run * follows + 1
+        return list(blobs.values())
+
+    def _packet(self, value: Array, is_key: bool) -> bytes:
+        height, width = self._size
+        planes = value[..., None] if self._axis is None else np.moveaxis(value, self._axis, -1)
+        frame = np.broadcast_to(planes.reshape(height, width, -1), (height, width, 3))
+        if height % 2 or width % 2:
+            frame = np.pad(frame, ((0, height % 2), (0, width % 2), (0, 0)), mode="edge")
+        given = self._av.VideoFrame.from_numpy_buffer(np.ascontiguousarray(frame), "rgb24")
+        picture = self._convert(given)
+        kinds = self._av.video.frame.PictureType
+        picture.pts, picture.pict_type = self._frames, kinds.I if is_key else kinds.P
+        self._frames += 1
+        [packet] = self._context.encode(picture)
+        return bytes(packet)
+
+
+class Decoder:
+    """It remembers its latest frame, so that the next of an episode costs one decode."""
+
+    _held = threading.local()
+
+    def __init__(self, shape: tuple[int, ...]) -> None:
+        import av
+
+        size = frame_size(shape)
+        if size is None:
+            raise ValueError("a video's values are not pictures")
+        self._av, self._shape, self._size = av, shape, size
+        self._context: Any = av.CodecContext.create("h264", "r")
+        self._context.thread_count = 1
+        self._context.options = {"flags": "low_delay", "err_detect": "explode"}
+        self._context.options |= {"max_pixels": str((size[0] + 128) * (size[1] + 128))}
+        colours = {f"src_{name}": value for name, value in _COLOURS.items()}
+        self._convert = converter(format="rgb24", **colours)
+        self._row, self._picture = -1, None
+
+    @classmethod
+    def of(cls, file: str, shape: tuple[int, ...]) -> Decoder:
+        """This thread's decoder for a column's file."""
+        held = vars(cls._held).setdefault("decoders", OrderedDict())
+        decoder: Decoder = held.pop((file, shape), None) or cls(shape)
+        held[file, shape] = decoder
+        if len(held) > _OPEN_DECODERS:
+            held.popitem(last=False)
+        return decoder
+
+    def read(self, row: int, blob_at: Callable[[int], bytes]) -> Array:
+        blobs, at = [], row
+        try:
+            while at != self._row:
+                blobs.append(blob_at(at))
+                if not (distance := _LINK.unpack_from(blobs[-1])[0]):
+                    break
+                at -= distance
+                if at < 0 or len(blobs) > _MAX_RUN_FRAMES:
+                    raise ValueError("a frame has no key frame before it")
+            self._row = -1
+            for blob in reversed(blobs):
+                [self._picture] = self._context.decode(self._av.Packet(blob[_LINK.size :]))
+        except (self._av.FFmpegError, struct.error) as error:
+            raise ValueError(f"a frame cannot be decoded: {error}") from error
+        self._row = row
+        return self._as_value(self._convert(self._picture).to_ndarray())
+
+    def _as_value(self, frame: Array) -> Array:
+        (height, width), shape = self._size, self._shape
+        if frame.shape != (height + height % 2, width + width % 2, 3):
+            raise ValueError("a frame has the wrong size")
+        frame, axis = frame[:height, :width], _colour_axis(shape)
+        if axis != -3:
+            return (frame[..., 1] if axis is None else frame).reshape(shape)
+        return np.moveaxis(frame.reshape(*shape[:-3], *shape[-2:], 3), -1, -3)
