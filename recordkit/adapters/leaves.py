@@ -14,13 +14,13 @@ from recordkit.capture.arrays import as_numpy, as_tensor, form_of, without_waiti
 from recordkit.errors import InputError
 from recordkit.pipeline.rows import as_numbers, extended
 from recordkit.pipeline.source import RESERVED, Keys, Objects, Row
+from recordkit.simulation.spaces import space_leaves
 from recordkit.video.layout import PIXELS, camera_layout, is_rgb
 
 _IMMUTABLE = (np.generic, int, float)
 # Gymnasium's spaces whose values differ in size or kind from step to step.
 _SHAPELESS = ("Sequence", "Graph", "OneOf")
 
-Path = tuple[Any, ...]
 Shapes = dict[Key, tuple[tuple[int, ...], Any]]
 
 
@@ -33,17 +33,6 @@ def _root(kind: str, is_mapping: bool, is_picture: bool) -> Key:
 
 def _apart(key: Key, taken: Set[str], prefix: str) -> Key:
     return (f"{prefix}_{key[0]}", *key[1:]) if key[0] in taken else key
-
-
-def space_leaves(space: Any, path: Path = ()) -> Iterator[tuple[Path, Any]]:
-    """The spaces within a space of Gymnasium's or mjlab's, or a spec of dm_env's."""
-    if isinstance(getattr(space, "spaces", None), Mapping):
-        space = space.spaces
-    if isinstance(space, Mapping | Sequence):
-        for name in space if isinstance(space, Mapping) else range(len(space)):
-            yield from space_leaves(space[name], (*path, name))
-    else:
-        yield path, space
 
 
 class SpaceLeaves:

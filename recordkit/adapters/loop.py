@@ -9,7 +9,6 @@ from typing import Any, Self
 
 from recordkit.adapters.autoreset import Resetting
 from recordkit.adapters.controls import GroupControls
-from recordkit.adapters.describe import spaces_description
 from recordkit.adapters.feed import NO_INFO, Feed
 from recordkit.adapters.leaves import SpaceLeaves, ValueLeaves, as_flags, own_copy
 from recordkit.adapters.parts import Parts
@@ -21,6 +20,7 @@ from recordkit.errors import InputError, whole_number
 from recordkit.loggers.foreign import LoggerOrFolder
 from recordkit.pipeline.source import Source
 from recordkit.pipeline.tape import Tape
+from recordkit.simulation.spaces import spaces_description
 
 
 class LoopRecorder(GroupControls):

@@ -5,7 +5,9 @@ from __future__ import annotations
 import json
 import re
 from collections import defaultdict
-from contextlib import ExitStack, suppress
+from collections.abc import Iterator
+from contextlib import ExitStack, contextmanager, suppress
+from dataclasses import replace
 from pathlib import Path
 from typing import Any
 
@@ -21,6 +23,7 @@ from recordkit.store.labels import Label
 
 _GYM_ENV = 2  # robomimic's EnvType
 _COMPRESS_FROM_BYTES = 4096
+_ATTRIBUTES = ("num_samples", "seed", "success", "labels")
 
 
 # Writing.
@@ -32,10 +35,10 @@ def _part(name: str) -> str:
 
 def _paths(job: Job) -> dict[Key, str]:
     """Each key's place within a demo. robomimic's observations are not nested."""
-    keys, first, taken = job.numeric_keys("hdf5"), job.episodes[0], {"rewards", "dones", "present"}
+    keys, taken = job.numeric_keys("hdf5"), {"rewards", "dones", "present"}
     paths: dict[Key, str] = {}
     actions = roles.action_keys(job)
-    for key in roles.observation_keys(first, keys):
+    for key in roles.observation_keys(job, keys):
         name = distinct(_part(".".join(key)), taken)
         paths |= {key: f"obs/{name}", ("next", *key): f"next_obs/{name}"}
     for key in keys:
@@ -53,6 +56,14 @@ def _own_part(key: Key) -> str:
     return f"_{name}" if layouts.has_meaning(name) else name
 
 
+def _mask_names(labels: dict[str, Label]) -> list[str]:
+    return [
+        _part(name if value is True else f"{name}_{value}")
+        for name, value in labels.items()
+        if value is not False and not isinstance(value, float)
+    ]
+
+
 def write_hdf5(job: Job) -> None:
     h5py, paths = require("h5py", "hdf5"), _paths(job)
     masks, incomplete, total = defaultdict(list), 0, 0
@@ -63,16 +74,17 @@ def write_hdf5(job: Job) -> None:
             demo = data.create_group(f"demo_{number}")
             incomplete += _write_demo(demo, episode, paths)
             total += episode.length
-            for name, value in episode.labels.items():
-                if value is not False and not isinstance(value, float):
-                    masks[name if value is True else f"{name}_{value}"].append(f"demo_{number}")
+            for name in _mask_names(episode.labels):
+                masks[name].append(f"demo_{number}")
         header = job.episodes[0].provenance
         arguments = (header.get("env_spec") or {}).get("kwargs", {})
         env = {"env_name": header.get("env") or "", "type": _GYM_ENV, "env_kwargs": arguments}
+        own = (header.get("metadata") or {}).get("env_args") if "imported" in header else None
+        env = own if own and "env_name" in own else env
         data.attrs.update(total=total, env_args=json.dumps(env))
         data.attrs["recordkit"] = json.dumps({name: header.get(name) for name in ("fps", "names")})
         for name, demos in masks.items():
-            file[f"mask/{_part(name)}"] = np.array(demos, "S")
+            file[f"mask/{name}"] = np.array(demos, "S")
     if incomplete:
         warn(
             f"{incomplete} episode(s) lack some values, such as the terminal observation, and HDF5 "
@@ -133,10 +145,28 @@ class _Stored(ArrayRows):
 
 
 def _members(group: Any) -> dict[str, Any]:
-    """Links may lead to other files, or round in circles, so they are passed over."""
-    h5py = require("h5py", "hdf5")
-    links = ((name, group.get(name, getlink=True)) for name in group)
-    return {name: group[name] for name, link in links if isinstance(link, h5py.HardLink)}
+    return {name: _member(group, name) for name in group}
+
+
+def _member(group: Any, name: str, depth: int = 0) -> Any:
+    """It follows links itself, since HDF5 would follow them into other files."""
+    h5py, link = require("h5py", "hdf5"), group.get(name, getlink=True)
+    if isinstance(link, h5py.HardLink):
+        return group[name]
+    if not isinstance(link, h5py.SoftLink) or depth > 8:
+        raise FormatError(f"{group.name}/{name} leads to another file, or nowhere. Copy it in.")
+    found = group.file if link.path.startswith("/") else group
+    for part in filter(None, link.path.split("/")):
+        found = _member(found, part, depth + 1)
+    return found
+
+
+@contextmanager
+def _reading(path: Path) -> Iterator[None]:
+    try:
+        yield
+    except (RuntimeError, KeyError, OSError) as error:
+        raise FormatError(f"{path} is cut short, damaged, or no HDF5 file: {error}.") from error
 
 
 def _arrays(group: Any, path: Key = ()) -> dict[Key, Rows]:
@@ -165,18 +195,20 @@ def _in_natural_order(name: str) -> list[Any]:
 
 
 def read_hdf5(path: Path, stack: ExitStack) -> Dataset:
-    try:
-        file = stack.enter_context(require("h5py", "hdf5").File(path, "r"))
-    except OSError as error:
-        raise FormatError(f"{path} is cut short, or is no HDF5 file: {error}.") from error
-    members = _members(file)
+    with _reading(path):
+        dataset = _read(path, stack.enter_context(require("h5py", "hdf5").File(path, "r")))
+    return replace(dataset, trajectory=_reading(path)(dataset.trajectory))
+
+
+def _read(path: Path, file: Any) -> Dataset:
+    members = {name: _member(file, name) for name in ("data", "mask") if name in list(file)}
     root = members["data"] if hasattr(members.get("data"), "keys") else file
     if any(map(layouts.is_action, root)):
         return layouts.flat_dataset("HDF5", _arrays(root), str(path))
     names = [
         name
         for name in sorted(root, key=_in_natural_order)
-        if name not in ("mask", "metadata") and _is_group(root, name)
+        if name not in ("mask", "metadata") and hasattr(_member(root, name), "keys")
     ]
     if not names:
         raise InputError(
@@ -199,12 +231,6 @@ def read_hdf5(path: Path, stack: ExitStack) -> Dataset:
     header = {name: header[name] for name in ("fps", "names") if header.get(name)}
     header |= {"env": env.get("env_name") or env.get("env_id"), "metadata": {"env_args": env}}
     return Dataset("HDF5", list(map(length, names)), one, header)
-
-
-def _is_group(root: Any, name: str) -> bool:
-    h5py = require("h5py", "hdf5")
-    is_own = isinstance(root.get(name, getlink=True), h5py.HardLink)
-    return is_own and root.get(name, getclass=True) is h5py.Group
 
 
 class _Beside:
@@ -237,7 +263,9 @@ def _demo(group: Any, name: str, about: _Beside) -> Trajectory:
     if (count := notes.get("num_samples", found.length)) != found.length:
         raise InputError(f"{name} says that it has {count} steps, but has {found.length} actions.")
     labels: dict[str, Label] = _json_object(notes.get("labels"))
-    found.labels = labels if "labels" in notes else dict.fromkeys(about.masks.get(own, ()), True)
+    added = [mask for mask in about.masks.get(own, ()) if mask not in _mask_names(labels)]
+    found.labels = dict.fromkeys(added, True) | labels
+    found.left_out += [f"the attribute {each}" for each in group.attrs if each not in _ATTRIBUTES]
     if isinstance(success := notes.get("success"), bool | np.bool_ | int | np.integer):
         found.is_terminated |= bool(success) and "terminated" not in group
         if not {("success",), ("is_success",)} & set(found.outputs):

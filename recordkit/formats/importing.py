@@ -10,6 +10,7 @@ from dataclasses import replace
 from pathlib import Path
 from typing import Any
 
+from recordkit._util.dtypes import key_name, matches
 from recordkit._util.values import is_instance
 from recordkit.errors import InputError, warn, whole_number
 from recordkit.formats import hdf5, lerobot_in, minari, npz, objects
@@ -125,7 +126,10 @@ def _compression(dataset: Dataset, first: int, compress: Any, crf: float | None)
     found = dataset.trajectory(first)
     keys = [*found.inputs, *found.outputs]
     asked = Compression.of(compress).resolved(lambda key: find_group(key, keys))
+    for pattern in asked.named:
+        if not any(matches(key, [pattern]) for key in keys):
+            present = ", ".join(dict.fromkeys(map(key_name, keys)))
+            raise InputError(f"compress names {key_name(pattern)!r}. The keys are: {present}.")
     videos = tuple(key for key in dataset.videos if not asked.names(key))
-    return replace(asked, video=asked.video + videos).with_crf(
-        crf or (_IMPORT_CRF if videos else None)
-    )
+    crf = _IMPORT_CRF if crf is None and dataset.videos and (videos or asked.video) else crf
+    return replace(asked, video=asked.video + videos).with_crf(crf)

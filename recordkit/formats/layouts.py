@@ -2,8 +2,10 @@
 
 from __future__ import annotations
 
-from collections.abc import Iterator, Mapping
+import math
+from collections.abc import Collection, Iterator, Mapping
 from dataclasses import replace
+from typing import NamedTuple
 
 import numpy as np
 
@@ -29,6 +31,18 @@ _OUTPUTS = ("success", "is_success", "fail", "infos", "info")
 _BOOKKEEPING = (*FLAGS, "step_count", "is_init", "episode_reward")
 _EPISODE_IDS = (("_episode",), ("episode",), TRAJECTORY)
 _PIECE_ROWS = 1 << 18
+
+
+class Place(NamedTuple):
+    """Whether an array is a step's output, its role if it has one, and its key in a recording."""
+
+    is_output: bool
+    role: str | None
+    key: Key
+
+    @property
+    def is_flag(self) -> bool:
+        return self.role in FLAGS and len(self.key) == 1
 
 
 class _Masked(Rows):
@@ -58,22 +72,42 @@ def with_masks(arrays: Arrays) -> dict[Key, Rows]:
     }
 
 
-def _place(key: Key, rows: Rows) -> tuple[bool, str | None, Key]:
-    """Whether the array is a step's output, its role if it has one, and its key in a recording."""
+def _place(key: Key, rows: Rows, at_root: Collection[str | None]) -> Place:
+    """``at_root`` has the roles that arrays at the root have, which no agent's then take."""
     is_output = key[0] == "next" and len(key) > 1
     head, *rest = key[is_output:]
     if head.startswith("next_") and (head[5:] in _ROLES or head[5:] in _STATES):
         is_output, head = True, head[5:]
-    role = _ROLES.get(head)
+    role, inner = _ROLES.get(head), _ROLES.get(rest[-1]) if rest else None
+    if inner in ("action", "reward") and role != inner:
+        if (
+            role is None and head not in _OUTPUTS and inner not in at_root
+        ):  # One of several agents'.
+            return Place(is_output or inner == "reward", inner, (head, *rest[:-1], inner))
+        # Readers take any key that ends so for an action or a reward.
+        rest[-1] = f"{role or 'source'}_{inner}" if rest[-1] == inner else rest[-1]
     if role == "observation" and rest:
-        name = f"observation_{rest[0]}" if _ROLES.get(rest[0]) not in (None, role) else rest[0]
-        return is_output, role, (f"observation_{name}" if name == "next" else name, *rest[1:])
+        is_taken = rest[0] in (*FLAGS, "action", "next")
+        return Place(
+            is_output, role, (f"observation_{rest[0]}" if is_taken else rest[0], *rest[1:])
+        )
     if role == "observation" and is_rgb(rows.shape[1:], rows.dtype):
-        return is_output, role, PIXELS
-    if role is None and rest and rest[-1] in ("action", "reward"):  # One of several agents'.
-        return is_output or rest[-1] == "reward", rest[-1], (head, *rest)
-    is_output |= role == "reward" or head in _OUTPUTS
-    return is_output, role, (role or head, *rest)
+        return Place(is_output, role, PIXELS)
+    return Place(is_output or role == "reward" or head in _OUTPUTS, role, (role or head, *rest))
+
+
+def places(arrays: Arrays) -> dict[Key, Place]:
+    """By each array's own key. No two get the same place, and observations keep their names."""
+    at_root = {_ROLES.get(key[key[0] == "next" and len(key) > 1]) for key in arrays}
+    found = {key: _place(key, rows, at_root) for key, rows in arrays.items()}
+    observed, taken = {it.key for it in found.values() if it.role == "observation"}, set()
+    for source, place in found.items():
+        is_clash = place.role != "observation" and place.key in observed
+        if is_clash or (place.is_output, place.key) in taken:
+            name = key_name(source[source[0] == "next" :]).removeprefix("next_").replace("/", "_")
+            place = found[source] = Place(place.is_output, None, (f"source_{name}",))
+        taken.add((place.is_output, place.key))
+    return found
 
 
 def _lengths(arrays: Arrays) -> str:
@@ -83,9 +117,9 @@ def _lengths(arrays: Arrays) -> str:
 
 def steps_of(arrays: Arrays, name: str) -> int:
     """The actions say how many steps there are."""
-    for key, rows in arrays.items():
-        if rows.shape and _place(key, rows)[:2] == (False, "action"):
-            return len(rows)
+    for key, place in places(arrays).items():
+        if arrays[key].shape and place[:2] == (False, "action"):
+            return len(arrays[key])
     raise InputError(
         f"{name} has no actions: looked for {', '.join(_NAMES['action'])} among "
         f"{', '.join(map(key_name, list(arrays)[:40]))}."
@@ -99,13 +133,24 @@ def _misfit(name: str, key: Key, arrays: Arrays, count: int, fitting: str) -> In
     )
 
 
+def _check_form(place: Place, key: Key, rows: Rows, name: str) -> None:
+    if (place.is_flag or place.role == "reward") and rows.dtype.kind in "OSU":
+        raise InputError(f"In {name}, {key_name(key)!r} must be numbers, but is {rows.dtype}.")
+    if place.is_flag and math.prod(rows.shape[1:]) != 1:
+        raise InputError(
+            f"In {name}, {key_name(key)!r} has shape {list(rows.shape)}, and nothing says "
+            "which axis is time. Put the episodes end to end, with one flag a step."
+        )
+
+
 def trajectory(arrays: Arrays, name: str) -> Trajectory:
     """Of one episode's arrays. Observations may have one row more than the actions."""
     found = Trajectory(count := steps_of(arrays, name))
     has_next_flags = any(("next", flag) in arrays for flag in FLAGS)
-    flags: dict[str, Array] = {}
-    for source, rows in arrays.items():
-        is_output, role, key = _place(source, rows)
+    flags: dict[str | None, Array] = {}
+    for source, place in places(arrays).items():
+        (is_output, role, key), rows = place, arrays[source]
+        _check_form(place, source, rows, name)
         is_observed = not is_output and (role == "observation" or key[0] in _STATES)
         may_be_longer = is_observed or (role is None and source[0] != "next")
         if not rows.shape or len(rows) not in (count, count + may_be_longer):
@@ -114,7 +159,7 @@ def trajectory(arrays: Arrays, name: str) -> Trajectory:
                     name, source, arrays, count, "as many" + ", or one more" * is_observed
                 )
             found.left_out.append(key_name(source))
-        elif role in FLAGS and len(key) == 1:
+        elif place.is_flag:
             if is_output or not has_next_flags:
                 values = np.ma.filled(rows.read(0, count), 0)
                 flags[role] = np.asarray(values.reshape(count, -1).all(1))
@@ -136,10 +181,11 @@ def trajectory(arrays: Arrays, name: str) -> Trajectory:
 def _pair_observations(found: Trajectory) -> None:
     inputs = found.inputs
     paired = [key for key in inputs if key in found.outputs and key[-1] not in _BOOKKEEPING]
-    named = [key for key in inputs if key[0] in _STATES]
-    within = [key for key in inputs if "observation" in key]
-    found.observation_keys = found.observation_keys or named or within or paired
-    for key in (*found.observation_keys, *named):
+    states = [key for key in inputs if key[0].removeprefix("source_") in _STATES]
+    within = [key for key in inputs if "observation" in map(_ROLES.get, key)]
+    groups = ([key for key in states if key[0] == name] for name in _STATES)
+    found.observation_keys = found.observation_keys or within or next(filter(None, groups), paired)
+    for key in (*found.observation_keys, *states):
         if key in inputs and key not in found.outputs:
             found.observe(key, inputs[key])
 
@@ -155,10 +201,9 @@ def _episode_ends(arrays: Arrays, count: int) -> Array | None:
     ids = next((arrays[key] for key in _EPISODE_IDS if key in arrays), None)
     has_next_flags = any(("next", flag) in arrays for flag in FLAGS)
     flags = [
-        rows
-        for key, rows in arrays.items()
-        if (place := _place(key, rows))[1] in FLAGS and len(place[2]) == 1
-        if place[0] or not has_next_flags
+        arrays[key]
+        for key, place in places(arrays).items()
+        if place.is_flag and arrays[key].shape and (place.is_output or not has_next_flags)
     ]
     ends = [np.array([count])]
     if ids is not None and ids.shape[:1] == (count,):
@@ -178,9 +223,10 @@ def _episode_ends(arrays: Arrays, count: int) -> Array | None:
 def flat_dataset(format: str, given: Arrays, name: str, row_length: int | None = None) -> Dataset:
     """Of arrays with all episodes end to end. None goes on past a multiple of ``row_length``."""
     arrays = with_masks(given)
-    count = steps_of(arrays, name)
+    count, found = steps_of(arrays, name), places(arrays)
     for key, rows in arrays.items():
-        if _place(key, rows)[1] in FLAGS and rows.shape and len(rows) != count:
+        _check_form(found[key], key, rows, name)
+        if found[key].role in FLAGS and rows.shape and len(rows) != count:
             raise _misfit(name, key, arrays, count, "as many")
     ends = _episode_ends(arrays, count)
     if row_length:
@@ -190,7 +236,7 @@ def flat_dataset(format: str, given: Arrays, name: str, row_length: int | None =
         whole = Dataset(format, [count], lambda _: trajectory(arrays, name))
         return whole if ends is not None else _warning_of_no_ends(whole, name)
     for key, rows in arrays.items():
-        _, role, place = _place(key, rows)
+        _, role, place = found[key]
         if (role or place[0] in _STATES) and rows.shape and len(rows) != count:
             raise _misfit(name, key, arrays, count, "as many, since there are several episodes")
     stepwise = {key: rows for key, rows in arrays.items() if rows.shape[:1] == (count,)}
@@ -214,10 +260,14 @@ def _warning_of_no_ends(dataset: Dataset, name: str) -> Dataset:
 def is_transition(arrays: Arrays) -> bool:
     """Whether they are the values of one step: its reward, or else its action, has no axis."""
     for wanted in ("reward", "done", "terminated", "action"):
-        for key, rows in arrays.items():
-            if _place(key, rows)[1] == wanted:
-                return not rows.shape
+        for key, place in places(arrays).items():
+            if place.role == wanted:
+                return not arrays[key].shape
     return False
+
+
+def has_role(name: str) -> bool:
+    return name in _ROLES
 
 
 def is_action(name: str) -> bool:

@@ -30,6 +30,15 @@ def _dotted(key: Key) -> str:
     return ".".join(key).replace("/", ".").replace("\\", ".").replace("\0", ".")
 
 
+def _dtype(feature: str, dtype: np.dtype[Any]) -> Any:
+    """Policies take float32. What they don't take keeps its digits."""
+    if feature == _STATE or (is_float(dtype) and feature.startswith(("observation.", "action"))):
+        return np.float32
+    if feature == "next.success" or dtype.kind == "b":
+        return bool
+    return np.result_type(dtype, np.float32) if is_float(dtype) else np.int64
+
+
 class Features:
     """``notes`` says what the dataset will not hold. ``mapped`` has the user's keys by feature."""
 
@@ -40,7 +49,7 @@ class Features:
         # By feature: the keys that are joined into it, and the key of a camera, or None if drawn.
         self._columns: dict[str, list[Key]] = {}
         self.cameras: dict[str, Key | None] = {}
-        self._observed = roles.observation_keys(first, job.schema)
+        self._observed = roles.observation_keys(job, job.schema)
         for name, keys in (mapped or {}).items():
             self._map(name, keys)
         self._map_the_rest(first)
@@ -81,8 +90,9 @@ class Features:
         success = roles.success_key(first)
         for key, info in schema.items():
             is_repeated = key[0] == "next" and key[1:] in schema and key != success
+            is_whole_reward = first.reward_keys == [key] and math.prod(info.shape) == 1
             is_repeated |= success is not None and key == success[1:]
-            if key in used or is_repeated or key[-1] in FLAGS or key in first.reward_keys:
+            if key in used or is_repeated or key[-1] in FLAGS or is_whole_reward:
                 continue
             if key in self._observed and (layout := self._layout(key)):
                 self.cameras[distinct(_CAMERAS + _dotted(key), taken)] = key
@@ -115,11 +125,7 @@ class Features:
         for name, keys in self._columns.items():
             parts = [self._whole(episode, key, name).reshape(count, -1) for key in keys]
             values = np.concatenate(parts, 1)
-            is_real = is_float(values.dtype) or name == _STATE
-            is_flag = values.dtype == bool or name == "next.success"
-            found[name] = values.astype(bool if is_flag else np.float32 if is_real else np.int64)
-            if name == _STATE:
-                found[name] = found[name].astype(np.float32)
+            found[name] = values.astype(_dtype(name, values.dtype))
         is_last = np.arange(count) == count - 1
         if self._job.episodes[0].reward_keys and "next.reward" not in found:
             found["next.reward"] = episode.rewards.astype(np.float32)

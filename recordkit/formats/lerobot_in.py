@@ -6,7 +6,7 @@ import io
 import json
 import math
 import re
-from collections.abc import Iterator
+from collections.abc import Iterable, Iterator
 from contextlib import ExitStack, contextmanager
 from pathlib import Path
 from typing import Any
@@ -38,8 +38,22 @@ def _key(feature: str) -> Key:
     """A feature's key in a recording, without any ``next``."""
     if feature == "observation.state":
         return ("observation",)
+    if feature.startswith("action."):
+        return ("action", feature.removeprefix("action."))
     name = re.sub(r"^(observation\.images?\.|observation\.|next\.)", "", feature)
     return (f"observation_{name}",) if feature.startswith("obs") and name in _TAKEN else (name,)
+
+
+def _keys(features: Iterable[str]) -> dict[str, Key]:
+    """Where two would get the same key, the later is named after its feature."""
+    found: dict[str, Key] = {}
+    for name in sorted(features, key=lambda name: not name.startswith("observation")):
+        is_taken = any(
+            key == _key(name) and other.startswith("next.") == name.startswith("next.")
+            for other, key in found.items()
+        )
+        found[name] = (f"source_{name}",) if is_taken else _key(name)
+    return found
 
 
 class _Video:
@@ -103,6 +117,11 @@ class _Reader:
         self.version = str(info["codebase_version"])
         if self.version[:2] not in ("v2", "v3") or not 0 < self.fps < math.inf:
             raise FormatError(f"{root} is LeRobot {self.version} at {self.fps} fps: not v2 or v3.")
+        if "action" not in self.features and not any(
+            n.startswith("action.") for n in self.features
+        ):
+            raise FormatError(f"{root} has no actions. Its features are: {list(self.features)}.")
+        self.keys = _keys(self.features)
         self.episodes = self._list_episodes()
         self._file: tuple[Path | None, Any, Array] = (None, None, np.zeros(0))
         self._groups: tuple[Any, Any] = (None, None)
@@ -170,8 +189,10 @@ class _Reader:
         found, table = Trajectory(int(episode["length"])), self._table(episode)
         ends = {}
         with _reading(self._root):
+            if (np.diff(table["timestamp"].to_numpy()) <= 0).any():
+                raise FormatError(f"The rows of episode {index} of {self._root} are out of order.")
             for name in [name for name in self.features if name not in OWN_COLUMNS]:
-                rows, key = self._rows(name, episode, table), _key(name)
+                rows, key = self._rows(name, episode, table), self.keys[name]
                 if rows is None:
                     found.left_out.append(name)
                 elif name in _FLAGS:
@@ -192,9 +213,11 @@ class _Reader:
         shape = tuple(map(int, feature["shape"]))
         if feature["dtype"] == "video":
             times = table["timestamp"].to_numpy().astype(np.float64)
-            times += episode.get(f"videos/{name}/from_timestamp", 0)
+            if self.version.startswith("v3"):
+                times += episode[f"videos/{name}/from_timestamp"]
             path = self._path(self.info["video_path"], episode, f"videos/{name}", video_key=name)
-            if (feature.get("info") or {}).get("is_depth_map"):
+            about = (feature.get("info") or {}) | (feature.get("video_info") or {})
+            if about.get("is_depth_map") or about.get("video.is_depth_map"):
                 return None
             size = shape[1:] if shape[0] in (1, 3) and shape[2] > 3 else shape[:2]
             return _Frames(name, count, (*size, 3), lambda row: self._at(name, path, times[row]))
@@ -248,15 +271,14 @@ def read_lerobot(root: Path, stack: ExitStack) -> Dataset:
     with _reading(root / "meta"):
         reader = _Reader(root, stack)
         features = reader.features
-        places = [(name.startswith("next."), _key(name)) for name in features]
-        if len(set(places)) < len(places):
-            raise FormatError(f"Two features of {root} would get the same key: {list(features)}.")
-        names = {key_name(_key(name)): _names(feature) for name, feature in features.items()}
+        names = {key_name(reader.keys[name]): _names(feature) for name, feature in features.items()}
         header = {
             "env": reader.info.get("robot_type"),
             "fps": reader.fps,
             "names": {name: listed for name, listed in names.items() if listed},
         }
-        videos = tuple(_key(name) for name, each in features.items() if each["dtype"] == "video")
+        videos = tuple(
+            reader.keys[name] for name, each in features.items() if each["dtype"] == "video"
+        )
         lengths = [int(each["length"]) for each in reader.episodes]
     return Dataset(f"LeRobot {reader.version}", lengths, reader.trajectory, header, videos)

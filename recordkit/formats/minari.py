@@ -12,11 +12,12 @@ import numpy as np
 from recordkit._util.dtypes import FLAGS, Array, Key, blanked, key_name
 from recordkit.errors import FormatError, InputError, require, warn
 from recordkit.formats import layouts, objects, roles
-from recordkit.formats.dataset import Dataset, Trajectory
+from recordkit.formats.dataset import ArrayRows, Dataset, Trajectory
 from recordkit.formats.job import Job
 from recordkit.reading.episode import Episode
 from recordkit.reading.scripts import StoredScript
 from recordkit.simulation import plain, recipes
+from recordkit.simulation.spaces import space_leaves, spaces_description
 
 _PRESENT = "observation_present"
 
@@ -27,10 +28,20 @@ _PRESENT = "observation_present"
 def write_minari(job: Job) -> None:
     minari, first = require("minari", "minari"), job.episodes[0]
     keys, actions = job.numeric_keys("Minari"), roles.action_keys(job)
-    observed = roles.observation_keys(first, keys)
+    observed = roles.observation_keys(job, keys)
     if not observed or not actions:
         raise InputError(
             "A Minari dataset needs observations and actions, and these episodes lack one."
+        )
+    if (
+        len(
+            {json.dumps(it.provenance.get("spaces")) for it in roles.one_of_each_kind(job)}
+            - {"null"}
+        )
+        > 1
+    ):
+        raise InputError(
+            "The episodes differ in their spaces, and a Minari dataset has one of each."
         )
     names = dict.fromkeys(key[key[0] == "next" :] for key in keys)
     others = [key for key in names if key not in (*observed, *actions, ("reward",))]
@@ -139,8 +150,15 @@ def _space(described: dict[str, Any], values: Array) -> Any:
     if dtype.kind in "iu":
         limits = np.iinfo(dtype).min, np.iinfo(dtype).max
     if "low" in described and np.shape(described["low"]) in ((), shape):
-        sides = (np.array(described[side], np.float64) for side in ("low", "high"))
-        limits = [np.broadcast_to(side.clip(*limits).astype(dtype), shape) for side in sides]
+        least, most = limits
+
+        def bound(value: Any) -> Any:  # A float cannot hold the ends of int64.
+            return (
+                least if float(value) <= least else most if float(value) >= most else float(value)
+            )
+
+        sides = (np.array(described[side], object) for side in ("low", "high"))
+        limits = [np.broadcast_to(np.vectorize(bound, [dtype])(side), shape) for side in sides]
     return spaces.Box(limits[0], limits[1], shape, dtype.type)
 
 
@@ -235,9 +253,19 @@ def of_dataset(source: Any) -> Dataset:
 
 
 def _header(source: Any) -> dict[str, Any]:
-    """With a recipe, so that episodes with seeds can be drawn."""
+    """With the spaces, and a recipe so that episodes with seeds can be drawn."""
+    spaces = []
+    for kind in ("observation", "action"):
+        leaves = {
+            (kind, *map(str, at)): it for at, it in space_leaves(getattr(source, f"{kind}_space"))
+        }
+        forms = {
+            key: ArrayRows(np.empty((0, *(it.shape or ())), it.dtype)) for key, it in leaves.items()
+        }
+        spaces.append({place.key: leaves[key] for key, place in layouts.places(forms).items()})
+    described = spaces_description(*spaces)
     if (spec := source.env_spec) is None:
-        return {}
+        return described
     limit = {"name": "TimeLimit", "kwargs": {"max_episode_steps": spec.max_episode_steps}}
     listed = [limit] * bool(spec.max_episode_steps) + list(map(vars, spec.additional_wrappers))
     wrappers = [
@@ -249,4 +277,4 @@ def _header(source: Any) -> dict[str, Any]:
     recipe = {"id": spec.id, "package": str(spec.entry_point).partition(".")[0]}
     recipe |= {"arguments": plain.encode(arguments), "wrappers": wrappers}
     replay = {"imported": True, "recipes": [recipe]}
-    return {"env": spec.id, "env_spec": json.loads(spec.to_json()), "replay": replay}
+    return described | {"env": spec.id, "env_spec": json.loads(spec.to_json()), "replay": replay}

@@ -22,6 +22,7 @@ from recordkit.formats.job import Job, own_name
 
 # Parts of a name that would take an unpacked member out of its folder.
 _UNSAFE_PARTS = {"": "%", ".": "%2E", "..": "%2E%2E"}
+_OWN = {("episode",), ("step",)}
 _READ_HEADER = np.lib.format.read_array_header_2_0
 
 
@@ -124,7 +125,9 @@ def read_npz(path: Path, stack: ExitStack) -> Dataset:
     arrays = {tuple(name[:-4].split("/")): _Member(archive, name, stack) for name in names}
     if {("indices",), ("acts",), ("obs",)} <= arrays.keys():
         return _read_imitation(path, arrays)
-    is_ours = {("episode",), ("step",)} <= arrays.keys()
+    forms = {(arrays[key].shape, arrays[key].dtype) for key in _OWN if key in arrays}
+    is_ours = arrays.keys() >= _OWN and ("next", "done") in arrays
+    is_ours = is_ours and forms == {(arrays["next", "done"].shape[:1], np.dtype("i8"))}
     labels = arrays.pop(("labels",), None) if is_ours else None
     dataset = layouts.flat_dataset("npz", arrays, str(path))
 

@@ -32,10 +32,14 @@ def arrays_of(tree: Any) -> dict[Key, Rows]:
         if is_tensor(value):
             found[key] = _TensorRows(key, value, value.shape[:1]) if value.ndim else _NO_ROWS
             continue
+        if isinstance(value, list):
+            value = [as_array(key_name(key), it) if is_tensor(it) else it for it in value]
         try:
             found[key] = ArrayRows(value if isinstance(value, np.ndarray) else np.asarray(value))
         except ValueError as error:
-            raise InputError(f"The rows of {key_name(key)!r} differ in shape: {error}") from error
+            if layouts.has_role(key[0]):
+                raise InputError(f"The rows of {key_name(key)!r} differ in shape.") from error
+            found[key] = _NO_ROWS  # So that it is left out, and named.
     return found
 
 

@@ -21,10 +21,17 @@ def space_of(episode: Episode, kind: str, key: Key) -> dict[str, Any]:
     return {}
 
 
-def observation_keys(episode: Episode, keys: Collection[Key]) -> list[Key]:
+def one_of_each_kind(job: Job) -> list[Episode]:
+    """An episode for each header, since only episodes of different shards may differ in kind."""
+    return list({id(each.provenance): each for each in job.episodes}.values())
+
+
+def observation_keys(job: Job, keys: Collection[Key]) -> list[Key]:
     """Those of the env's observation. An entry of its info is none, even if resets have it too."""
     found = [key for key in keys if ("next", *key) in keys and key[-1] not in (*FLAGS, "reward")]
-    return [key for key in found if space_of(episode, "observation", key)] or found
+    kinds = one_of_each_kind(job)
+    declared = [key for key in found if any(space_of(it, "observation", key) for it in kinds)]
+    return [key for key in declared if "info" not in key[:-1]] or declared or found
 
 
 def action_keys(job: Job) -> list[Key]:

@@ -10,7 +10,7 @@ from typing import Any
 
 import numpy as np
 
-from recordkit._util.dtypes import DTYPE_NAMES, FLAGS, Array, Key, key_name, name_of
+from recordkit._util.dtypes import DTYPE_NAMES, FLAGS, Array, Key, is_float, key_name, name_of
 from recordkit.errors import InputError, warn
 from recordkit.formats.dataset import Dataset, Rows, Trajectory
 from recordkit.store import format as fmt
@@ -20,7 +20,7 @@ from recordkit.store.labels import checked_labels
 from recordkit.store.writer import ShardWriter
 from recordkit.video.layout import PIXELS, is_picture
 
-_PIECE_BYTES = 8 << 20
+_PIECE_BYTES, _COMMIT_BYTES = 8 << 20, 1 << 20
 Values = tuple[dict[Key, Array], dict[Key, Array]]
 
 
@@ -138,7 +138,7 @@ class Storer:
                     "with episodes= or --episodes."
                 )
         writer.append(table, records, values, found[1])
-        if writer.pending_bytes > _PIECE_BYTES:
+        if writer.pending_bytes > _COMMIT_BYTES:
             writer.commit()
 
     def _start_record(self, index: int, row: int) -> Array:
@@ -193,8 +193,10 @@ def _piece(found: Trajectory, steps: Array, latest: dict[Key, Array]) -> Values:
     piece: Values = ({("next", name): each for name, each in zip(FLAGS, flags, strict=True)}, {})
     for key, rows in found.outputs.items():
         values = rows.read(start, stop)
-        is_number = key[-1] == "reward" and values.ndim == 1
-        _add(piece, ("next", *key), values[:, None] if is_number else values, count)
+        if key[-1] == "reward":  # A list of rewards may happen to hold whole numbers only.
+            values = values if is_float(values.dtype) else values.astype(np.float64)
+            values = values[:, None] if values.ndim == 1 else values
+        _add(piece, ("next", *key), values, count)
     for key, rows in found.inputs.items():
         if key not in found.chained:
             _add(piece, key, rows.read(start, stop), count)

@@ -15,12 +15,13 @@ from recordkit.errors import InputError, one_of
 from recordkit.store.pictures import frame_size, is_colour
 
 Compress = Sequence[Any] | Mapping[Any, str] | bool | None
-_MEASUREMENT = re.compile("depth|seg|mask|label|instance|semantic|normal|position", re.I)
+# Words anywhere in a key, and those that count only in its last part.
+_MEASUREMENT = re.compile("depth|seg|mask|instance|semantic|(label|normal|position)[^/]*$", re.I)
 
 
 def is_measurement(key: Key) -> bool:
     """Whether a picture's name says that its values count, and not its look."""
-    return bool(_MEASUREMENT.search(key[-1]))
+    return bool(_MEASUREMENT.search(key_name(key)))
 
 
 def checked_crf(crf: Any) -> float:

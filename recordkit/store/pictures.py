@@ -20,8 +20,12 @@ _LINK = struct.Struct("<I")
 _RUN_FRAMES = 12
 _MAX_RUN_FRAMES = 256
 _MAX_SIDE = 16_384
-# A packet for each frame at once, so that a commit has all its rows. CAVLC decodes faster.
-_X264 = "bframes=0:aq-mode=0:psy=0:scenecut=0:weightp=0:me=dia:ref=1:cabac=0:info=0:keyint=infinite"
+# A packet for each frame at once, so that a commit has all its rows. Without CABAC and
+# deblocking it decodes much faster.
+_X264 = (
+    "bframes=0:keyint=infinite:scenecut=0:ref=1:cabac=0:no-deblock=1:"
+    "aq-mode=0:psy=0:weightp=0:me=dia:subme=4"
+)
 _COLOURS = {"colorspace": "itu601", "color_range": "MPEG"}
 _OPEN_DECODERS = 4
 

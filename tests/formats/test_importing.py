@@ -202,6 +202,12 @@ def cut(path):
     return path
 
 
+def without(path, signature):
+    before, _, after = path.read_bytes().rpartition(signature)
+    path.write_bytes(before + bytes(len(signature)) + after)
+    return path
+
+
 def text(path):
     path.write_text("hello")
     return path
@@ -230,6 +236,10 @@ def external(path):
         (lambda at: demos(at / "a.h5", rewards=np.ones(4)), "4 rows for 3 actions"),
         (lambda at: demos(at / "a.h5", actions=np.ones((3, 2))), "in episode 1, 'action' was"),
         (lambda at: write(at / "a.h5", {"temperature": np.ones(3)}), "no actions"),
+        (lambda at: write(at / "a.h5", D4RL | {"timeouts": np.ones((9, 2))}), "which axis is time"),
+        (lambda at: demos(at / "a.h5", rewards=np.array(list("abc"), "S")), "must be numbers"),
+        (lambda at: demos(at / "a.h5", more=h5py.ExternalLink("b.h5", "/")), "to another file"),
+        (lambda at: without(demos(at / "a.h5"), b"SNOD"), "damaged"),
         (lambda at: external(at / "a.h5"), "from another file"),
         (lambda at: cut(demos(at / "a.h5")), "cut short"),
         (lambda at: cut(imitation(at / "a.npz")), "cut short"),
@@ -243,6 +253,65 @@ def test_what_fits_no_layout_is_refused_and_leaves_no_output(tmp_path, make, wor
     with pytest.raises((InputError, FormatError), match=words):
         import_dataset(source, tmp_path / "new/r")
     assert not list(tmp_path.glob("new/*"))
+
+
+def test_no_array_takes_anothers_place_or_role(tmp_path):
+    given = {"actions": counting(3), "action": counting(3, 7), "rewards": [1, 1, 1]}
+    given |= {
+        "obs": {"states": counting(4), "hand": {"reward": counting(4)}},
+        "states": counting(3, 9),
+    }
+    given["infos"] = {"reward": np.full(3, 10.0), "action": counting(3), "ragged": [[1], [], [2]]}
+    with pytest.warns(RecordkitWarning, match="Left out.*infos/ragged"):
+        first, second = import_dataset([given, given | {"rewards": [0, 0, 0.5]}], tmp_path / "r")
+    assert (first.rewards.tolist(), second.total_reward) == ([1] * 3, 0.5)
+    assert first.action_keys == [("action",)] and first["next/infos/source_reward"][0] == 10
+    firsts = [first[key][0, 0] for key in ("action", "source_action", "states", "source_states")]
+    assert firsts == [0, 7, 0, 9] and first["next/hand/observation_reward"][-1] == 3
+
+
+def test_agents_links_and_a_foreign_npz(tmp_path):
+    agents = {"obs": counting(4), "actions": counting(4), "rewards": counting(4)}
+    linked = write(
+        tmp_path / "a.h5", {"x": counting(4), "obs": h5py.SoftLink("/x"), "acts": counting(4)}
+    )
+    np.savez(tmp_path / "b.npz", **agents, episode=3, step=5, labels=np.arange(4))
+    for source in ({"agents": agents}, linked, tmp_path / "b.npz"):
+        drawn = sample(source, 4, 0, allow_pickle=False)
+        assert drawn.states.tolist() == drawn.actions.tolist() == counting(4).tolist()
+    with pytest.raises(InputError, match="compress names 'pixels'"):
+        import_dataset(linked, tmp_path / "r", compress={"pixels": "video"})
+
+
+def test_what_robomimic_says_of_its_env_and_splits_goes_through(tmp_path):
+    path = export(robot_episodes(tmp_path / "run"), tmp_path / "a.hdf5")
+    env = {"env_name": "Lift", "type": 1, "env_kwargs": {"robots": ["Panda"]}}
+    with h5py.File(path, "a") as file:
+        file["mask/train"] = np.array(["demo_0", "demo_1"], "S")
+        file["data"].attrs["env_args"] = json.dumps(env)
+    back = import_dataset(path, tmp_path / "r")
+    assert back[1].labels == {"train": True, "good": True, "task": "open the drawer"}
+    with h5py.File(export(back, tmp_path / "b.hdf5")) as file:
+        assert json.loads(file["data"].attrs["env_args"]) == env
+
+
+def test_minari_keeps_spaces_both_ways_and_refuses_a_mix(tmp_path):
+    from torchrl.envs import GymEnv, StepCounter, TransformedEnv
+
+    cards = recorded(gymnasium.make("Blackjack-v1"), tmp_path / "cards")
+    back = import_dataset(export(cards, tmp_path / "a-v0", "minari"), tmp_path / "r")
+    again = minari.MinariDataset(export(back, tmp_path / "b-v0", "minari") / "data")
+    assert again.observation_space == gymnasium.make("Blackjack-v1").observation_space
+    env = recordkit.record(
+        TransformedEnv(GymEnv("CartPole-v1"), StepCounter()), tmp_path, video=False
+    )
+    env.rollout(3), env.close()
+    counted = minari.MinariDataset(
+        export(episodes_of(tmp_path), tmp_path / "c-v0", "minari") / "data"
+    )
+    assert counted.observation_space["step_count"].high == np.iinfo("i8").max
+    with pytest.raises(InputError, match="differ in their spaces"):
+        export([cards[0], episodes_of(tmp_path)[0]], tmp_path / "d-v0", "minari")
 
 
 def test_the_commands_say_how_to_import(tmp_path):

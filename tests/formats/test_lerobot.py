@@ -13,6 +13,7 @@ import pyarrow.parquet as parquet
 import pytest
 from PIL import Image
 
+import recordkit
 from recordkit import (
     FormatError,
     InputError,
@@ -150,6 +151,21 @@ def test_an_env_that_was_never_filmed_is_drawn(tmp_path):
     assert np.array_equal(back["action"], episodes[1]["action"])
 
 
+def test_other_keys_keep_their_digits_and_their_names(tmp_path):
+    with LoopRecorder(tmp_path, video=False) as recorder:
+        recorder.reset({"observation": np.zeros(2), "arm": np.ones(2)})
+        recordkit.annotate(recorder, clock=1.7e9 + 1)
+        recorder.step(
+            0, {"observation": np.zeros(2), "arm": np.ones(2)}, np.array([1.0, 2.0]), True
+        )
+    root = export(
+        episodes_of(tmp_path), tmp_path / "a", "lerobot", features={"observation.state": "arm"}
+    )
+    [episode] = import_dataset(root, tmp_path / "b")
+    assert (episode["clock"][0], episode["observation"][0, 0]) == (1.7e9 + 1, 1)
+    assert episode["source_observation.observation"][0, 0] == 0 and episode.total_reward == 3
+
+
 def test_the_statistics_of_many_rows(tmp_path):
     values = np.random.default_rng(0).normal(5, 2, (40, 9000, 3))
     with LoopRecorder(tmp_path, video=False, stats=False) as recorder:
@@ -233,9 +249,21 @@ def shorten_video(root):
     write_clip(path, decode(path)[:20], 20, Encoding())
 
 
+def rewrite(path, change):
+    parquet.write_table(change(parquet.read_table(path)), path)
+
+
+def drop_times(root):
+    name = "videos/observation.images.front/from_timestamp"
+    rewrite(next(root.glob("meta/episodes/*/*")), lambda table: table.drop_columns(name))
+
+
+def swap_rows(root):
+    rewrite(next(root.glob("data/*/*")), lambda table: table.take([1, 0, *range(2, len(table))]))
+
+
 def drop_row(root):
-    path = next(root.glob("data/*/*"))
-    parquet.write_table(parquet.read_table(path)[:-1], path)
+    rewrite(next(root.glob("data/*/*")), lambda table: table[:-1])
 
 
 @pytest.mark.parametrize(
@@ -249,6 +277,8 @@ def drop_row(root):
         (lambda root: change_info(root, codebase_version="v9.0"), "not v2 or v3"),
         (lambda root: change_info(root, data_path="../x.parquet"), "outside itself"),
         (shorten_video, "no frame at 1.000 s"),
+        (drop_times, "from_timestamp"),
+        (swap_rows, "out of order"),
         (drop_row, "should have 4 rows.*has 3"),
     ],
 )

@@ -100,6 +100,7 @@ def cameras(step):
             "stack": np.stack([scene(step - 9), rgb]),
             "depth": rgb[..., :1].astype(np.float32),
             "segmentation": rgb // 40,
+            "depths": {"left": rgb},
             "unnamed": rgb[..., 0],
             "rgbd": np.concatenate([rgb, rgb[..., :1]], -1),
         },
@@ -120,9 +121,10 @@ def test_layouts_and_what_stays_exact(tmp_path):
     lossy = {key[-1] for key, info in episode.schema.items() if info.is_lossy}
     assert lossy == {"rgb", "planes", "stack", "gray"}
     truth = cameras(15)
+    truth["eyes"]["depths/left"] = truth["eyes"].pop("depths")["left"]
     for name, value in [*truth["eyes"].items(), ("gray", truth["gray"])]:
         key = name if name == "gray" else f"eyes/{name}"
-        assert psnr(episode.read(key, 15), value) >= (32 if name in lossy else np.inf), name
+        assert psnr(episode.read(key, 15), value) >= (29 if name in lossy else np.inf), name
         assert episode.schema[tuple(key.split("/"))].encoding in ("video", "zstd")
 
 

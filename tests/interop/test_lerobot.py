@@ -55,7 +55,14 @@ def test_we_import_its_own(tmp_path):
     np.savez(tmp_path / "given.npz", frames=frames, lengths=LENGTHS)
     lerobot(tmp_path, "write", tmp_path / "theirs", tmp_path / "given.npz")
     episodes = import_dataset(tmp_path / "theirs", tmp_path / "ours")
-    assert [read(frame)[1:] for each in episodes for frame in each["front"]] == STEPS
+    # Its AV1 encoder loses some painted cells, so the video is compared with what it reads itself.
+    lerobot(tmp_path, "read", tmp_path / "theirs", tmp_path / "seen.npz")
+    seen = np.load(tmp_path / "seen.npz")["observation.images.front"][:, 1].transpose(0, 2, 3, 1)
+    ours = [read(frame) for each in episodes for frame in each["front"]]
+    assert ours == [read(frame * 255) for frame in seen] and len(set(ours)) > 15
+    lerobot(tmp_path, "write", tmp_path / "h264", tmp_path / "given.npz", "h264")
+    painted = import_dataset(tmp_path / "h264", tmp_path / "painted")
+    assert [read(frame)[1:] for each in painted for frame in each["front"]] == STEPS
     assert np.array_equal(np.concatenate([each["wrist"] for each in episodes]), frames)
     assert [tuple(row) for each in episodes for row in each["observation"]] == STEPS
     assert episodes[2].labels == {"task": "task 2"} and episodes[0].names("action") == ["a", "b"]

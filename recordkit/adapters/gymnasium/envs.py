@@ -8,10 +8,10 @@ from typing import Any
 import gymnasium
 
 from recordkit.adapters.autoreset import Mode, Resetting
-from recordkit.adapters.leaves import space_leaves
 from recordkit.adapters.probe import Facts
 from recordkit.adapters.rendering import latest_picture
 from recordkit.simulation.layers import layers
+from recordkit.simulation.spaces import space_leaves
 
 
 def is_simulator(env: Any) -> bool:

@@ -18,13 +18,14 @@ from torchrl.envs import (
 from torchrl.envs.transforms import VecGymEnvTransform
 
 from recordkit._util.dtypes import Key, as_key, key_name
-from recordkit.adapters.describe import bounds, env_spec
+from recordkit.adapters.describe import env_spec
 from recordkit.adapters.probe import Facts, LocalPeek, Path, probe
 from recordkit.adapters.rendering import latest_picture, one_picture
 from recordkit.adapters.torchrl import private
 from recordkit.adapters.torchrl.private import call_workers
 from recordkit.capture import arrays
 from recordkit.pipeline.source import Source, flag_keys
+from recordkit.simulation.spaces import bounds
 
 
 class WorkerPeek:
