@@ -29,6 +29,7 @@ soak: .venv/.dev
 fuzz: .venv/.dev
 	$(BIN)/python -m pip install -q atheris
 	$(BIN)/python -m faults.fuzz files $(FUZZ_SECONDS)
+	$(BIN)/python -m faults.fuzz video $(FUZZ_SECONDS)
 	$(BIN)/python -m faults.fuzz queries $(FUZZ_SECONDS)
 
 lowest: system .venv/.dev

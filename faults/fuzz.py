@@ -1,6 +1,6 @@
 """Fuzzes the recording reader or the queries under a memory cap: each must give data or its own error.
 
-python -m faults.fuzz files|queries [SECONDS]
+python -m faults.fuzz files|video|queries [SECONDS]
 """
 
 import shutil
@@ -20,7 +20,8 @@ with atheris.instrument_imports(include=["recordkit"]):
     from recordkit.store import format as fmt
     from recordkit.store import mapping
 
-[GOLDEN] = (Path(__file__).parent.parent / "tests/golden/v1/episodes/episodes").iterdir()
+RECORDING = "v2" if sys.argv[1] == "video" else "v1/episodes/episodes"
+[GOLDEN] = (Path(__file__).parent.parent / "tests/golden" / RECORDING).iterdir()
 FILES = {path.name: path.read_bytes() for path in sorted(GOLDEN.iterdir())}
 # The structure is in these, so they are chosen more often.
 NAMES = [*FILES, *[fmt.KEYS, fmt.HEADER, "starts.bin", "steps.bin", "ends.bin"] * 6]
@@ -135,7 +136,7 @@ if __name__ == "__main__":
     shutil.rmtree(SHARD, ignore_errors=True), SHARD.mkdir(parents=True)
     EPISODES = open_recording(GOLDEN.parent)
     WORDS += ["/".join(key) for key in EPISODES.schema]
-    target = {"files": one_shard, "queries": one_query}[sys.argv[1]]
+    target = {"files": one_shard, "video": one_shard, "queries": one_query}[sys.argv[1]]
     seconds = sys.argv[2] if sys.argv[2:] else 600
     limits = [
         f"-max_total_time={seconds}",

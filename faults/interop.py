@@ -15,6 +15,8 @@ from pathlib import Path
 
 ROOT = Path(__file__).parent.parent
 FOLDER = ROOT / ".venv/interop"
+# Their readers and writers of files run without the old simulators that they ask for.
+WITHOUT_NEEDS = ["imitation==0.3.2", "robomimic==0.3.0"]
 LEROBOT_NEEDS = [
     *("datasets<5", "av<16", "draccus<0.12", "pandas<3", "huggingface-hub<2", "jsonlines"),
     *("termcolor", "einops", "safetensors", "gymnasium", "opencv-python-headless"),
@@ -51,6 +53,7 @@ if __name__ == "__main__":
     venv.create(FOLDER, with_pip=True)
     python = [str(FOLDER / "bin/python"), "-m"]
     subprocess.run([*python, "pip", "install", "-q", "-e", ROOT, torch, *wanted], check=True)
+    subprocess.run([*python, "pip", "install", "-q", "--no-deps", *WITHOUT_NEEDS], check=True)
     variables = os.environ | {
         "VK_ICD_FILENAMES": os.environ.get("VK_ICD_FILENAMES") or vulkan_driver(),
         "PYTHON_WITH_LEROBOT": lerobot_python(),

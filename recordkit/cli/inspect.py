@@ -115,7 +115,7 @@ def info(path: PathArgument, as_json: Json = False) -> None:
         print_table(
             ["key", "dtype", "shape", "encoding"],
             (
-                [name, it["dtype"], it["shape"], it["encoding"] + " (lossy)" * it["lossy"]]
+                [name, it["dtype"], it["shape"], it["encoding"] + " (lossy)" * ("lossy" in it)]
                 for name, it in each["keys"].items()
             ),
         )
@@ -151,12 +151,8 @@ def _describe(folder: Path) -> dict[str, Any]:
         "dropped": _dropped_episodes(folder.absolute()),
         "bytes": Folder(folder).size(),
         "keys": {
-            key_name(key): {
-                "dtype": it.dtype,
-                "shape": list(it.shape),
-                "encoding": it.encoding,
-                "lossy": it.encoding == "video",
-            }
+            key_name(key): {"dtype": it.dtype, "shape": list(it.shape), "encoding": it.encoding}
+            | ({"lossy": True} if it.encoding == "video" else {})
             for shard in shards
             for (table, key), it in sorted(shard.columns.items())
             if table != "ends" and key in shard.schema

@@ -137,7 +137,9 @@ class _Copier:
                     whole[has] = values[key]
                     values[key], present[key] = whole, has
             self._writer.append(table, records, values, present, packets)
-            self._writer.commit()
+            self._writer.spill()
+            if self._writer.pending_bytes > _COMMIT_BYTES:  # Each commit lists every file.
+                self._writer.commit()
 
     def _packets(self, column: Column, rows: Array, has: Array) -> list[bytes]:
         """Encoding them again would lose more each time."""

@@ -78,7 +78,7 @@ def test_minari(found, tmp_path):
         )
     assert dataset[0].infos["observation_present"].tolist() == [True, True, True, False]
     assert (
-        np.isnan(dataset[0].observations[-1]).all()
+        np.isnan(dataset[0].observations["policy"][-1]).all()
         and dataset[5].infos["observation_present"].all()
     )
 

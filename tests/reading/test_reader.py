@@ -122,8 +122,8 @@ def test_what_is_not_a_recording(tmp_path, folder):
 
 def test_a_newer_format_is_refused(folder):
     header = next(folder.glob("*/header.json"))
-    header.write_text(json.dumps(json.loads(header.read_text()) | {"version": 2}))
-    with pytest.raises(FormatError, match=r"version 2.*Upgrade"):
+    header.write_text(json.dumps(json.loads(header.read_text()) | {"version": 3}))
+    with pytest.raises(FormatError, match=r"version 3.*Upgrade"):
         open_recording(folder)
 
 
