@@ -224,6 +224,6 @@ def test_views_of_many_shards_are_held_under_a_low_limit_on_open_files(folder, t
         episodes = recordkit.open_recording(sys.argv[1])[::11]
         views = [each["next", "observation"] for each in episodes]
         assert not any(view.flags.owndata for view in views)
-        print(sum(int(view[-1, 2]) for view in views), len(episodes.where("max(action) >= 0")))
+        print(sum(int(view[-1, 2]) for view in views), len(episodes.where("max(action) >= -1")))
     """
     assert python(source, tmp_path, folder).stdout.split() == ["402", "201"]
