@@ -14,6 +14,7 @@ from recordkit.reading.drawn import Drawing, DrawnCamera, MakeEnv, Size
 from recordkit.reading.episode import Episode
 from recordkit.reading.folders import home_of
 from recordkit.reading.recording import Recording
+from recordkit.recorders.video.film import add_tick
 from recordkit.simulation.poses import State
 from recordkit.store.run_folder import RunFolder
 from recordkit.video.clip import write_clip
@@ -92,11 +93,7 @@ def _link(episode: Episode, steps: Array, frame: Frame) -> dict[str, object]:
     """What tells readers which episode a clip shows, as docs/format.md has it."""
     ticks: list[list[int]] = []
     for tick in (episode.env_step + steps).tolist():
-        run = ticks[-1] if ticks else None
-        if run and (run[2] == 1 or tick == run[0] + run[1] * run[2]):
-            run[1:] = (tick - run[0]) // run[2], run[2] + 1
-        else:
-            ticks.append([tick, 0, 1])
+        add_tick(ticks, tick)
     return {
         "env_id": episode.provenance.get("env_id"),
         "envs": [episode.env],

@@ -107,10 +107,10 @@ class Painter:
         pose = shaped_pose(self._poses, self._base, stored)
         self._poses.put_for_picture(self._base, pose, bool(self._script.steps[position]))
         if isinstance(self._poses, UsersPoses):
-            self._check_state(self._poses, pose, position)
+            self._check_state(self._poses, position)
         return self._render()
 
-    def _check_state(self, poses: Poses, pose: Any, position: int) -> None:
+    def _check_state(self, poses: Poses, position: int) -> None:
         actual = dict(trees.leaves(poses.read(self._base)))
         for path, leaf in trees.leaves(shaped_pose(poses, self._base, self._script.pose(position))):
             values = trees.on_host(leaf), trees.on_host(actual[path])

@@ -13,13 +13,13 @@ import numpy as np
 
 from recordkit._util.dtypes import Array
 from recordkit.video.colours import converter
+from recordkit.video.encoder import MAX_SIDE
 
 # Before each packet: how many rows back the one that it follows is, or 0 for a key frame.
 _LINK = struct.Struct("<I")
 # A read decodes half as many frames as this, on average, before the one that it wants.
 _RUN_FRAMES = 12
 _MAX_RUN_FRAMES = 256
-_MAX_SIDE = 16_384
 # A packet for each frame at once, so that a commit has all its rows. Without CABAC and
 # deblocking it decodes much faster.
 _X264 = (
@@ -50,7 +50,7 @@ def frame_size(shape: tuple[int, ...]) -> tuple[int, int] | None:
     if len(sides) < 2 or min(sides[-2:]) < 8 or 0 in sides:
         return None
     size = int(np.prod(sides[:-1])), sides[-1]
-    return size if max(size) <= _MAX_SIDE else None
+    return size if max(size) <= MAX_SIDE else None
 
 
 def relinked(blob: bytes, distance: int) -> bytes:

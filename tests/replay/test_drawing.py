@@ -20,6 +20,7 @@ from torchrl.envs import (
 )
 
 import recordkit
+import recordkit.gym
 from recordkit import ReplayError
 from tests.support.playing import (
     DOT_STATE,

@@ -17,6 +17,7 @@ import pytest
 from gymnasium.envs.registration import EnvSpec
 
 import recordkit
+import recordkit.gym
 from recordkit import Clip, RecordkitWarning, open_recording, open_run
 from tests.support.playing import DOT_STATE, Dot, episodes_of, play, psnr, recorded
 from tests.support.processes import environment

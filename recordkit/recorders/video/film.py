@@ -55,6 +55,15 @@ def tiled(pictures: Array) -> Array:
     return tiles
 
 
+def add_tick(ticks: list[list[int]], env_step: int) -> None:
+    """Add a frame's env step to runs of ``[first, stride, count]``."""
+    run = ticks[-1] if ticks else None
+    if run and (run[2] == 1 or env_step == run[0] + run[1] * run[2]):
+        run[1:] = (env_step - run[0]) // run[2], run[2] + 1
+    else:
+        ticks.append([env_step, 0, 1])
+
+
 class Film:
     """``info`` describes the open clip. It is filled in by the track, and delivered with it."""
 
@@ -83,11 +92,7 @@ class Film:
         self._write(tiles.reshape(rows * height, columns * width, 3))
         self._is_black = self._is_black and pictures.max() < _BLACK
         self.info["tiles"] = [rows, height, columns, width]
-        run = self._ticks[-1] if self._ticks else None
-        if run and (run[2] == 1 or env_step == run[0] + run[1] * run[2]):
-            run[1:] = (env_step - run[0]) // run[2], run[2] + 1
-        else:
-            self._ticks.append([env_step, 0, 1])
+        add_tick(self._ticks, env_step)
 
     def _write(self, frame: Frame) -> None:
         output = self._output
