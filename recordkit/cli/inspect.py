@@ -190,7 +190,9 @@ def verify(path: PathArgument, as_json: Json = False) -> None:
 
 def view(
     path: PathArgument,
-    port: Annotated[int | None, typer.Option(help="By default 8765, or a free one.")] = None,
+    port: Annotated[
+        int | None, typer.Option(min=0, max=65535, help="By default 8765, or a free one.")
+    ] = None,
     host: Annotated[
         str, typer.Option(help="Anyone who can reach this address can read PATH.")
     ] = "127.0.0.1",
@@ -200,6 +202,7 @@ def view(
     ] = None,
     env: shared.Env = None,
     state: shared.StateOption = None,
+    edit: Annotated[bool, typer.Option("--edit", help="Let the page label episodes.")] = False,
 ) -> None:
     """Browse episodes, clips and curves in a local page."""
     require("starlette", "viewer")
@@ -207,5 +210,11 @@ def view(
     from recordkit.viewer.server import serve
 
     serve(
-        path, host, port, opens_browser=browser, camera=camera, **shared.drawing_options(env, state)
+        path,
+        host,
+        port,
+        opens_browser=browser,
+        may_edit=edit,
+        camera=camera,
+        **shared.drawing_options(env, state),
     )

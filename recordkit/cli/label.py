@@ -2,14 +2,14 @@
 
 from __future__ import annotations
 
-from typing import Annotated, Any
+from typing import Annotated
 
 import typer
 
 from recordkit.cli import shared
 from recordkit.cli.shared import Best, Ids, PathArgument, Where, Worst
 from recordkit.errors import InputError
-from recordkit.reading.query.syntax import literal
+from recordkit.reading.query.syntax import named_literal
 
 
 def label(
@@ -28,16 +28,9 @@ def label(
     ] = None,
 ) -> None:
     """Label chosen episodes. Their shards don't change."""
-    changes = dict.fromkeys(remove or ()) | dict(map(_parsed, labels or ()))
+    changes = dict.fromkeys(remove or ()) | dict(map(named_literal, labels or ()))
     if not (where.strip() or best or worst or ids or every):
         raise InputError("Choose episodes with --id, --where, --best or --worst, or pass --all.")
     episodes = shared.choose([path], where, best, worst, ids)
     episodes.label(**changes)
     print(f"Labelled {len(episodes):,} episode(s)")
-
-
-def _parsed(argument: str) -> tuple[str, Any]:
-    name, sign, text = argument.partition("=")
-    if not sign:
-        raise InputError(f"Write a label as NAME=VALUE, got {argument!r}.")
-    return name, literal(text)

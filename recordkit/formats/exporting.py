@@ -14,6 +14,7 @@ from recordkit.errors import InputError, one_of, warn
 from recordkit.formats.compact import write_recording
 from recordkit.formats.csv import write_csv
 from recordkit.formats.hdf5 import write_hdf5
+from recordkit.formats.html import write_html
 from recordkit.formats.job import Job, Progress, publish
 from recordkit.formats.lerobot_out import write_lerobot
 from recordkit.formats.minari import write_minari
@@ -31,7 +32,7 @@ from recordkit.store.format import KeyInfo
 from recordkit.video.overlay import as_overlay
 
 _PICTURES = ("mp4", "gif", "png")
-FORMATS = (*_PICTURES, "npz", "csv", "tensordict", "minari", "recording", "lerobot", "hdf5")
+FORMATS = (*_PICTURES, "npz", "csv", "tensordict", "minari", "recording", "lerobot", "hdf5", "html")
 _WRITERS = {
     "npz": write_npz,
     "csv": write_csv,
@@ -65,10 +66,9 @@ def export(
 
     Args:
         format: ``"mp4"``, ``"gif"``, ``"png"``, ``"npz"``, ``"csv"``, ``"tensordict"``,
-            ``"minari"``, ``"lerobot"``, ``"hdf5"`` or ``"recording"``.
-            By default the suffix of ``output``. With that suffix,
-            the episodes go into one file; without it, MP4 and GIF give a folder with a file for
-            each.
+            ``"minari"``, ``"lerobot"``, ``"hdf5"``, ``"html"`` or ``"recording"``.
+            By default the suffix of ``output``. With that suffix, the episodes go into one file;
+            without it, MP4 and GIF give a folder with a file for each.
         force: replace ``output`` if it exists.
         camera, overlay: for pictures.
         make_env, state, size: for pictures that are drawn afterwards, as in ``Episode.camera``.
@@ -101,6 +101,9 @@ def export(
         if format in _PICTURES:
             with closing(Drawing(camera, make_env, state, size)) as drawing:
                 write_pictures(job, format, drawing, as_overlay(overlay))
+        elif format == "html":
+            with closing(Drawing(camera, make_env, state, size)) as drawing:
+                write_html(job, drawing, may_use_stored=camera is None and size is None)
         elif format == "recording":
             write_recording(job, _compression(compress, compress_crf, schema))
         elif format == "lerobot":

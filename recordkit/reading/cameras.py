@@ -1,7 +1,9 @@
 """The pictures of an episode: its recorded pixels, or the clips that were made of it.
 
 Position 0 is the observation before the first stored step, and position ``i`` the one after the
-``i``-th, so an episode of N steps has N + 1 positions.
+``i``-th, so an episode of N steps has N + 1 positions. In a thinned episode, the observation after
+one stored step is not the one before the next. A camera that is given ``steps_and_end`` as its
+``steps`` shows the one before.
 """
 
 from __future__ import annotations
@@ -10,7 +12,7 @@ import abc
 import functools
 import itertools
 from collections import defaultdict
-from collections.abc import Iterator, Sequence
+from collections.abc import Iterable, Iterator, Sequence
 from dataclasses import dataclass
 from pathlib import Path
 from typing import TYPE_CHECKING, Any
@@ -18,10 +20,11 @@ from typing import TYPE_CHECKING, Any
 import numpy as np
 
 from recordkit._util.dtypes import Array, Key, key_name
+from recordkit._util.names import is_partial
 from recordkit.errors import FormatError, InputError
 from recordkit.reading.folders import home_of
 from recordkit.store.run_folder import INDEX, stored_files
-from recordkit.video.clip import Clip, Seeker
+from recordkit.video.clip import RAW_SUFFIX, Clip, Seeker
 from recordkit.video.encoder import Frame
 from recordkit.video.layout import is_picture, likely_layout, to_channels_last
 from recordkit.video.overlay import Caption, Overlay, as_overlay, draw, shown_keys
@@ -44,10 +47,11 @@ class Camera(abc.ABC):
 
     is_drawn = False
 
-    def __init__(self, name: str, episode: Episode, fps: float, clips: Sequence[Clip] = ()) -> None:
+    def __init__(
+        self, name: str, episode: Episode, steps: Array, fps: float, clips: Sequence[Clip] = ()
+    ) -> None:
         self.name, self.fps, self.clips = name, fps, clips
-        self._episode = episode
-        self._steps = positions_in_steps(episode)
+        self._episode, self._steps = episode, steps
 
     @abc.abstractmethod
     def picture(self, position: int) -> tuple[Frame, int] | None:
@@ -96,14 +100,14 @@ def captioned(
 class PixelCamera(Camera):
     """The pictures that are stored under a key."""
 
-    def __init__(self, episode: Episode, key: Key) -> None:
-        super().__init__(key_name(key), episode, episode.fps)
-        self._key = key
+    def __init__(self, episode: Episode, steps: Array, key: Key) -> None:
+        super().__init__(key_name(key), episode, steps, episode.fps)
+        self._key, self._follows_step = key, follows_step(episode, steps)
 
     def _raw(self, position: int) -> Array | None:
         episode, key = self._episode, self._key
         choices = [(("next", *key), position - 1), (key, position)]
-        for each, index in choices:
+        for each, index in choices[not self._follows_step[position] :]:
             if 0 <= index < episode.stored_steps and each in episode:
                 value = episode.read(each, index)
                 if not np.ma.is_masked(value):
@@ -152,7 +156,7 @@ class ClipPart:
 class ClipCamera(Camera):
     """An episode may span several clips, and share each with other sub-envs and episodes."""
 
-    def __init__(self, name: str, episode: Episode, clips: list[Clip]) -> None:
+    def __init__(self, name: str, episode: Episode, steps: Array, clips: list[Clip]) -> None:
         self.parts: list[ClipPart] = []
         start = episode.env_step
         found = []
@@ -176,7 +180,7 @@ class ClipCamera(Camera):
         # For each frame, in order: the steps that the episode had taken, its part, and its index.
         self.table = table[:, np.argsort(table[0], kind="stable")]
         shown = [part.clip for part in self.parts]
-        super().__init__(name, episode, (shown or clips)[0].fps, shown)
+        super().__init__(name, episode, steps, (shown or clips)[0].fps, shown)
         self.is_drawn = any(clip.info.get("drawn") for clip in shown)
         self._seeker = functools.lru_cache(1)(lambda part: Seeker(shown[part]))
 
@@ -205,6 +209,17 @@ def positions_in_steps(episode: Episode) -> Array:
     return np.concatenate([steps[:1], steps + 1]) if len(steps) else np.zeros(1, np.int64)
 
 
+def steps_and_end(episode: Episode) -> Array:
+    """The number of each stored step, and then that of the end, which is one more than the last."""
+    steps = episode.steps
+    return np.append(steps, steps[-1] + 1) if len(steps) else np.zeros(1, np.int64)
+
+
+def follows_step(episode: Episode, steps: Array) -> Array:
+    """For each position, whether it shows the result of the stored step before it."""
+    return np.append(False, steps[1:] == episode.steps + 1)
+
+
 def run_of(recording: Path) -> Path | None:
     """The folder that has a recording's clips: its run, or itself if an export put them there."""
     home = home_of(recording)
@@ -218,44 +233,59 @@ def clips_by_env(run: Path) -> ClipsByEnv:
 
 @functools.lru_cache(maxsize=4)
 def _read_clips(run: Path, size: int, modified: int) -> ClipsByEnv:
+    named = []
+    try:
+        for entry in stored_files(run).values():
+            info = entry.get("info")
+            if entry.get("kind") == "videos" and isinstance(info, dict) and info.get("ticks"):
+                named.append((entry["name"], Clip(run / entry["file"], float(info["fps"]), info)))
+        return _by_env(named)
+    except (KeyError, TypeError, ValueError) as error:
+        raise FormatError(f"{run / INDEX} has a damaged entry: {error!r}") from error
+
+
+def _by_env(named: Iterable[tuple[str, Clip]]) -> ClipsByEnv:
     found = defaultdict(list)
-    for entry in stored_files(run).values():
-        info = entry.get("info")
-        if entry.get("kind") == "videos" and isinstance(info, dict) and info.get("ticks"):
-            try:
-                clip = Clip(run / entry["file"], float(info["fps"]), info)
-                first, (last, stride, count) = info["ticks"][0][0], info["ticks"][-1]
-                for env in info["envs"]:
-                    found[info["env_id"], env].append(
-                        (entry["name"], clip, first, last + stride * count)
-                    )
-            except (KeyError, TypeError, ValueError) as error:
-                raise FormatError(f"{run / INDEX} has a damaged entry: {error!r}") from error
+    for name, clip in named:
+        ticks = clip.info["ticks"]
+        first, (last, stride, count) = ticks[0][0], ticks[-1]
+        for env in clip.info["envs"]:
+            found[clip.info["env_id"], env].append((name, clip, first, last + stride * count))
     return found
 
 
-def find(episode: Episode) -> list[Camera]:
+def unfinished_clips(run: Path) -> list[Path]:
+    """Those that are being written, or whose writer was killed."""
+    found = (run / "videos").glob("*.partial.*")
+    return sorted(it for it in found if is_partial(it) and it.suffix in (".mp4", RAW_SUFFIX))
+
+
+def find(episode: Episode, steps: Array, unfinished: Sequence[Clip] = ()) -> list[Camera]:
+    """Its recorded pixels, and then the clips that show it, among which may be ``unfinished``."""
     found: list[Camera] = []
     for key in dict.fromkeys(key[1:] if key[0] == "next" else key for key in episode.schema):
         info = episode.schema.get(("next", *key)) or episode.schema[key]
         if key and is_picture(key[-1], info.shape, info.dtype):
-            found.append(PixelCamera(episode, key))
-    by_name = defaultdict(list)
-    for name, clip in clips_near(episode):
+            found.append(PixelCamera(episode, steps, key))
+    open_ones = _by_env((it.info["track"], it) for it in unfinished if it.info.get("ticks"))
+    by_name: dict[str, dict[str, Clip]] = defaultdict(dict)
+    for name, clip in clips_near(episode) + _near(episode, open_ones):
         track = clip.info.get("track", name)
-        if not clip.info.get("drawn"):
-            by_name[track].append(clip)
+        if not clip.info.get("drawn"):  # Two outputs of a logger may each have stored it.
+            by_name[track].setdefault(str([clip.info["ticks"], clip.info.get("from_reset")]), clip)
         elif clip.info.get("episode") == episode.id:  # If it was drawn again, the latest counts.
-            by_name[track] = [clip]
-    filmed = (ClipCamera(name, episode, each) for name, each in by_name.items())
+            by_name[track] = {"": clip}
+    filmed = (ClipCamera(name, episode, steps, [*it.values()]) for name, it in by_name.items())
     return found + sorted((it for it in filmed if it.parts), key=lambda it: it.is_drawn)
 
 
 def clips_near(episode: Episode) -> list[tuple[str, Clip]]:
     """The clips of its sub-env that touch its steps, each with the name it was logged under."""
     run = run_of(episode.path)
-    if run is None:
-        return []
-    clips = clips_by_env(run).get((episode.provenance.get("env_id"), episode.env), ())
+    return [] if run is None else _near(episode, clips_by_env(run))
+
+
+def _near(episode: Episode, by_env: ClipsByEnv) -> list[tuple[str, Clip]]:
+    clips = by_env.get((episode.provenance.get("env_id"), episode.env), ())
     start, stop = episode.env_step, episode.env_step + episode.length
     return [(name, clip) for name, clip, first, last in clips if first <= stop and last >= start]

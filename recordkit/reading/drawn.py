@@ -14,9 +14,10 @@ from typing import TYPE_CHECKING, Any
 
 import cloudpickle
 
+from recordkit._util.dtypes import Array
 from recordkit._util.progress import progress_bar
 from recordkit.errors import InputError, ReplayError, whole_number
-from recordkit.reading.cameras import Camera, find
+from recordkit.reading.cameras import Camera, positions_in_steps
 from recordkit.reading.scripts import StoredScript
 from recordkit.simulation.cache import FrameCache
 from recordkit.simulation.layers import is_torchrl
@@ -53,7 +54,7 @@ class Drawing:
 
     def camera(self, episode: Episode, progress: OnProgress | None = None) -> Camera:
         """Stored pictures, unless there are none, or another size or camera is asked for."""
-        stored, name = find(episode), self._name
+        stored, name = episode.cameras(), self._name
         look = self.studio.look
         is_own = look.make_env is not None or look.state is not None
         chosen = [it for it in stored if name in (None, it.name) and not (is_own and it.is_drawn)]
@@ -72,8 +73,11 @@ class Drawing:
                 raise
             raise ReplayError(f"Episode {episode.id} has no pictures stored. {error}") from None
 
-    def drawn(self, episode: Episode, progress: OnProgress | None = None) -> DrawnCamera:
-        return DrawnCamera(episode, self.studio, progress)
+    def drawn(
+        self, episode: Episode, progress: OnProgress | None = None, steps: Array | None = None
+    ) -> DrawnCamera:
+        steps = positions_in_steps(episode) if steps is None else steps
+        return DrawnCamera(episode, steps, self.studio, progress)
 
     def close(self) -> None:
         self.studio.close()
@@ -98,9 +102,11 @@ class DrawnCamera(Camera):
 
     is_drawn = True
 
-    def __init__(self, episode: Episode, studio: Studio, progress: OnProgress | None) -> None:
-        super().__init__(NAME, episode, episode.fps)
-        self._script, self._studio, self._progress = StoredScript(episode), studio, progress
+    def __init__(
+        self, episode: Episode, steps: Array, studio: Studio, progress: OnProgress | None
+    ) -> None:
+        super().__init__(NAME, episode, steps, episode.fps)
+        self._script, self._studio, self._progress = StoredScript(episode, steps), studio, progress
         spec, look = studio.check(self._script), studio.look
         self.method = "poses" if self._script.has_poses(look.state) else "replay"
         code = [_version(each) for each in (look.make_env, *(look.state or ()))]

@@ -231,6 +231,11 @@ class Episode:
         """The names of a key's last axis or of its discrete values, if it has any."""
         return header.names_of(self._key(key), self.provenance)
 
+    def _group_shape(self, group: Key) -> tuple[int, ...]:
+        """The batch axes of a nested tensordict, such as one for the agents."""
+        groups = self._shard.groups
+        return tuple((groups.get(group) or groups.get(("next", *group), {})).get("shape", ()))
+
     # Its steps.
 
     @functools.cached_property
@@ -322,7 +327,7 @@ class Episode:
 
     def cameras(self) -> list[Camera]:
         """Its recorded pixels, and then the clips that show it. Nothing is drawn for this."""
-        return cameras.find(self)
+        return cameras.find(self, cameras.positions_in_steps(self))
 
     def camera(
         self,

@@ -46,3 +46,13 @@ def names_of(key: Key, header: Mapping[str, Any]) -> list[str] | None:
         if isinstance(names := _entry(header, "names", key_name(each)), list):
             return names
     return None
+
+
+def space_of(key: Key, header: Mapping[str, Any]) -> dict[str, Any]:
+    """What the header says of the space of an action or observation, which may be nothing."""
+    for section in ("action", "observation"):
+        spaces = _entry(header, "spaces", section)
+        space = spaces.get(key_name(key[key[0] == "next" :])) if isinstance(spaces, dict) else None
+        if isinstance(space, dict):
+            return space
+    return {}

@@ -314,6 +314,10 @@ def sorted_by(episodes: Recording, text: str) -> Recording:
     return episodes.sort(text.removeprefix("-"), reverse=text.startswith("-"))
 
 
+def position_of(episodes: Recording, identifier: str) -> int | None:
+    return episodes._places.find(identifier)
+
+
 def _smallest(values: Array, among: Array, k: int) -> Array:
     if k < len(among):
         among = among[values[among] <= np.partition(values[among], k - 1)[k - 1]]

@@ -99,9 +99,10 @@ class Run:
                 if kind not in _SERIES and (match := re.fullmatch(pattern, stem, re.DOTALL)):
                     stem, step = match[1], int(match[2])
                 found[self._names.get((kind, stem), stem)].append(Entry(step, path))
-        for file in self._event_files if kind == "scalars" else ():
-            for name in file.scalars:  # A file of rows is more exact, if there are both.
-                if all(entry.path.suffix != ".csv" for entry in found[name]):
+        if kind in _SERIES:
+            own = set(found)  # A file of our own is more exact, if there are both.
+            for file in self._event_files:
+                for name in set(file.scalars if kind == "scalars" else file.histograms) - own:
                     found[name].append(Entry(len(found[name]), file.path))
         for entries in found.values():
             entries.sort(key=lambda entry: (entry.step, len(entry.path.name), entry.path.name))
@@ -140,7 +141,7 @@ class Run:
         if path.suffix == ".csv":
             steps, values, rows = self._from_rows(name, path, restarts)
         else:
-            parts = [file.scalars[name] for file in self._event_files if name in file.scalars]
+            parts = [file.series(name) for file in self._event_files if name in file.scalars]
             steps, values, times = map(np.concatenate, zip(*parts, strict=True))
             rows = [int((times < each.time).sum()) for each in restarts]
         is_kept = np.ones(len(steps), bool)
@@ -164,8 +165,11 @@ class Run:
         return [(entry.step, np.load(entry.path)) for entry in self._find("arrays", name)]
 
     def histograms(self, name: str) -> list[tuple[int, Histogram]]:
-        lines = read_lines(self._find("histograms", name)[0].path)
-        pairs = [(line.pop("step"), Histogram.from_counts(**line)) for line in lines]
+        path = self._find("histograms", name)[0].path
+        if path.suffix == ".jsonl":
+            pairs = [(line.pop("step"), Histogram.from_counts(**line)) for line in read_lines(path)]
+        else:
+            pairs = [pair for file in self._event_files for pair in file.histograms.get(name, ())]
         return sorted(pairs, key=lambda pair: pair[0])
 
     def texts(self, name: str) -> list[tuple[int, str]]:

@@ -8,7 +8,7 @@ import numpy as np
 
 from recordkit._util.dtypes import Array, Key
 from recordkit.errors import InputError, whole_number
-from recordkit.reading.cameras import positions_in_steps
+from recordkit.reading.cameras import follows_step, positions_in_steps
 from recordkit.simulation.layers import base_of
 from recordkit.simulation.player import Player
 from recordkit.simulation.poses import State, checked_state, remembered_state
@@ -54,14 +54,15 @@ def _recipe(replay: Any, env: int) -> dict[str, Any] | None:
 
 
 class StoredScript(Script):
-    """It holds a few steps at a time."""
+    """A script read from a recording, a few steps at a time. ``steps`` is as for a camera."""
 
-    def __init__(self, episode: Episode) -> None:
+    def __init__(self, episode: Episode, steps: Array | None = None) -> None:
         self._episode, self.name = episode, episode.id
         replay = episode.provenance.get("replay")
         self.replay = replay if isinstance(replay, dict) or replay is False else None
         self.recipe, self.start = _recipe(self.replay, episode.env), start_of(episode)
-        self.steps = positions_in_steps(episode)
+        self.steps = positions_in_steps(episode) if steps is None else steps
+        self._follows_step = follows_step(episode, self.steps)
         self.starts_at_reset = episode.from_reset
         self.is_whole = episode.from_reset and not episode.thinned
         self._actions = episode.action_keys
@@ -81,7 +82,7 @@ class StoredScript(Script):
         self._piece: tuple[int, dict[Key, Array]] = (-1, {})
 
     def __reduce__(self) -> tuple[Any, ...]:
-        return StoredScript, (self._episode,)
+        return StoredScript, (self._episode, self.steps)
 
     def _value(self, key: Key, index: int) -> Array | None:
         number, row = divmod(index, self._piece_steps)
@@ -94,9 +95,10 @@ class StoredScript(Script):
         return None if np.ma.is_masked(value) else np.ma.getdata(value)[0, ...]
 
     def _at(self, position: int, is_pose: bool) -> dict[Key, Array]:
-        keys = self._outputs if position else self._inputs
+        is_result = bool(self._follows_step[position])
+        keys = self._outputs if is_result else self._inputs
         found = {
-            name: self._value(key, max(position - 1, 0))
+            name: self._value(key, position - is_result)
             for name, key in keys.items()
             if (name[: len(POSE)] == POSE) == is_pose
         }

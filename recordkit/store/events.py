@@ -1,19 +1,25 @@
-"""TensorBoard's event files: records with checksums, and the scalars in them."""
+"""TensorBoard's event files: records with checksums, and the scalars and histograms in them."""
 
 from __future__ import annotations
 
 import functools
 import struct
+import threading
 from array import array
 from collections import defaultdict
 from collections.abc import Iterator
 from pathlib import Path
 from typing import Any
 
+import numpy as np
+
+from recordkit._util.dtypes import Array
 from recordkit.errors import require, warn
+from recordkit.store.histogram import Histogram
 
 PATTERN = "*tfevents*"
 _HEAD, _TAIL = 12, 4
+_reading = threading.Lock()
 
 
 def _checksum(data: bytes) -> bytes:
@@ -52,6 +58,7 @@ class EventFile:
     def _start_over(self) -> None:
         self.scalars: dict[str, tuple[array[int], array[float], array[float]]]
         self.scalars = defaultdict(lambda: (array("q"), array("d"), array("d")))
+        self.histograms: dict[str, list[tuple[int, Histogram]]] = defaultdict(list)
         # The highest step of each name, whatever its kind.
         self.last_steps: dict[str, int] = {}
         self._offset = 0
@@ -69,6 +76,8 @@ class EventFile:
                 self.last_steps[name] = max(event.step, self.last_steps.get(name, event.step))
                 if kind == "tensor" and value.metadata.plugin_data.plugin_name == "scalars":
                     self._scalar_tensors.add(name)
+                if kind == "histo" and value.histo.bucket:
+                    self.histograms[name].append((event.step, _histogram(value.histo)))
                 if kind == "simple_value":
                     number = value.simple_value
                 elif kind == "tensor" and name in self._scalar_tensors:
@@ -80,6 +89,11 @@ class EventFile:
                 values.append(number)
                 times.append(event.wall_time)
         return self
+
+    def series(self, name: str) -> list[Array]:
+        """A scalar's steps, values and times, as copies, since another thread may read on."""
+        with _reading:
+            return [np.array(column) for column in self.scalars[name]]
 
     def _records(self) -> Iterator[bytes]:
         """A last record that is cut short is being written, or its writer was killed."""
@@ -102,6 +116,12 @@ class EventFile:
                     warn(f"{self.path} is damaged at byte {self._offset:,}. The rest is left out.")
 
 
+def _histogram(summary: Any) -> Histogram:
+    """TensorFlow's last bucket reaches to the largest float, so the edges stop at the extremes."""
+    edges = np.clip([summary.min, *summary.bucket_limit], summary.min, summary.max)
+    return Histogram.from_counts(np.array(summary.bucket).round().astype(np.int64), edges)
+
+
 @functools.lru_cache(maxsize=64)
 def _kept(path: Path, inode: int) -> EventFile:
     return EventFile(path)
@@ -109,4 +129,5 @@ def _kept(path: Path, inode: int) -> EventFile:
 
 def read_events(run: Path) -> list[EventFile]:
     """Recent files are remembered, so that following a live run reads each byte once."""
-    return [_kept(path, path.stat().st_ino).catch_up() for path in event_files(run)]
+    with _reading:
+        return [_kept(path, path.stat().st_ino).catch_up() for path in event_files(run)]

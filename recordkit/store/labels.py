@@ -4,6 +4,7 @@ from __future__ import annotations
 
 import json
 import math
+import threading
 from collections.abc import Iterator, Mapping, Sequence
 from contextlib import AbstractContextManager, suppress
 from pathlib import Path
@@ -70,6 +71,7 @@ class _Log:
 
     def __init__(self, path: Path) -> None:
         self.path = path
+        self._reading = threading.Lock()
         self._start_over(None)
 
     def _start_over(self, inode: int | None) -> None:
@@ -79,6 +81,10 @@ class _Log:
         self._inode, self._offset, self._lines = inode, 0, 0
 
     def catch_up(self) -> _Log:
+        with self._reading:
+            return self._read_on()
+
+    def _read_on(self) -> _Log:
         if self.path.is_symlink():
             raise FormatError(f"{self.path} is a link, and labels may not point elsewhere.")
         try:
@@ -114,7 +120,7 @@ class Labels:
 
     def _by_name(self) -> Iterator[tuple[str, dict[int, Label | None]]]:
         for log in self._logs:
-            yield from log.catch_up().values.items()
+            yield from list(log.catch_up().values.items())
 
     def names(self) -> list[str]:
         return list(dict(self._by_name()))

@@ -20,6 +20,8 @@ _START_OF_ROW = re.compile(rb"-?\d*(,[-+.\deinaf]*)?")
 _TAIL_BYTES = 1 << 16
 _UTF_16 = (b"\xff\xfe", b"\xfe\xff")
 _ROW = np.dtype([("step", np.int64), ("value", np.float64)])
+# Before 2.3, numpy would read a step of 1.5 as 1.
+_READS_FRACTIONS = np.lib.NumpyVersion(np.__version__) < "2.3.0"
 _GROUPED = re.compile(r"-?[1-9]\d{0,2}([,. '\u00a0\u202f]\d{3})+")
 
 
@@ -74,13 +76,17 @@ def read_scalars(
             warn(f"{path} has a row that was cut short, as by a crash. It is left out.")
         data = whole
     text = data.decode("utf-16" if is_wide else "utf-8-sig", "replace")
-    rows = None
-    # Before 2.3, numpy would read a step of 1.5 as 1.
-    if text[:1].isdigit() and not re.search(r"(?m)^-?\d*[^-\d,\r\n]", text):
-        with suppress(ValueError):
-            rows = np.loadtxt(io.StringIO(text), _ROW, delimiter=",", comments=None, ndmin=1)
-    if rows is None:
-        rows = np.array(_read_leniently(path, text), _ROW)
+    with suppress(ValueError):
+        return parse_rows(text.encode())
+    rows = np.array(_read_leniently(path, text), _ROW)
+    return rows["step"].copy(), rows["value"].copy()
+
+
+def parse_rows(data: bytes) -> tuple[Array, Array]:
+    """Steps and values, quickly, from rows as a logger writes them. Others give a ValueError."""
+    if not data[:1].isdigit() or (_READS_FRACTIONS and re.search(rb"(?m)^-?\d*[^-\d,\r\n]", data)):
+        raise ValueError("these are not plain rows")
+    rows = np.loadtxt(io.BytesIO(data), _ROW, delimiter=",", comments=None, ndmin=1)
     return rows["step"].copy(), rows["value"].copy()
 
 

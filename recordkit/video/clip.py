@@ -81,6 +81,7 @@ class UsersClip(Clip):
 def remove_clip(clip: Clip) -> None:
     with suppress(PermissionError):  # On Windows, while someone still maps it.
         clip.path.unlink(missing_ok=True)
+        progress_file(clip.path).unlink(missing_ok=True)
         if clip.is_raw:
             shape_file(clip.path).unlink(missing_ok=True)
 
@@ -141,8 +142,26 @@ def probe(path: Path) -> tuple[float, int]:
         return float(stream.average_rate or stream.guessed_rate or 30), stream.frames
 
 
+def count_frames(path: Path) -> int:
+    """The whole frames that a file has, also if it was cut short. None is decoded."""
+    if path.suffix != ".mp4":
+        return int(Clip(path, DEFAULT_FPS)._as_logged().shape[1])
+    import av
+
+    count = 0
+    with _reading(path) as container, suppress(av.FFmpegError):
+        for packet in container.demux(video=0):
+            count += packet.size > 0 and not packet.is_corrupt
+    return count
+
+
 def shape_file(path: Path) -> Path:
     return path.with_suffix(".json")
+
+
+def progress_file(path: Path) -> Path:
+    """Where an unfinished clip says which steps it shows."""
+    return path.with_suffix(".progress")
 
 
 class RawWriter:

@@ -1,1 +1,1 @@
-"""The web page. It reads only through the readers, and writes nothing."""
+"""The server behind the web page. It reads through the readers, and writes only labels."""

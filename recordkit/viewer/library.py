@@ -2,42 +2,54 @@
 
 from __future__ import annotations
 
+import copy
 import functools
 import os
+import threading
+from dataclasses import dataclass, field
 from pathlib import Path
-from typing import Any, NamedTuple
+from typing import Any
 
-from recordkit.errors import ReplayError
-from recordkit.reading.cameras import Camera
-from recordkit.reading.drawn import Drawing
-from recordkit.reading.episode import Episode
 from recordkit.reading.folders import shard_folders
 from recordkit.reading.recording import Recording, open_recording
 from recordkit.reading.run import Run, is_run
+from recordkit.store import mapping
 from recordkit.store.format import SHARD_SUFFIX
+from recordkit.viewer import stamps
 
 _NO_RUNS_INSIDE = {"scalars", "videos", "texts", "images", "arrays", "histograms", "wandb"}
+# A file or folder by which another tool's logs are known.
+_OTHER_TOOLS = {
+    "wandb": "Weights & Biases",
+    "mlruns": "MLflow",
+    "mlflow.db": "MLflow",
+    "progress.csv": "a progress.csv",
+    "monitor.csv": "a monitor.csv",
+}
+_MOST_NOTES = 10
 
 
-class Shown(NamedTuple):
-    """An episode with its cameras. If it has none, ``obstacle`` says why none can be drawn."""
+@dataclass(frozen=True, eq=False)
+class Snapshot:
+    """A recording that no refresh will change. While the files stay as they are, it is reused."""
 
-    episode: Episode
-    cameras: list[Camera]
-    obstacle: str | None
+    episodes: Recording
+    stamp: stamps.Stamp
+
+
+@dataclass
+class _Followed:
+    recording: Recording | None = None
+    snapshot: Snapshot | None = None
+    lock: threading.Lock = field(default_factory=threading.Lock)
 
 
 class Library:
-    """Its caches are small and fixed, so memory doesn't grow with what is viewed.
+    """The runs and recordings in a folder. Any thread may ask, and its caches are small."""
 
-    Not thread-safe.
-    """
-
-    def __init__(self, root: Path, drawing: Drawing) -> None:
-        self._drawing = drawing
+    def __init__(self, root: Path) -> None:
         self.root = root.resolve()
-        self._open = functools.lru_cache(4)(self._open_recording)
-        self._episode = functools.lru_cache(4)(self._find_episode)
+        self._followed = functools.lru_cache(8)(lambda name: _Followed())
 
     def holds(self, path: Path) -> bool:
         return path.resolve().is_relative_to(self.root)
@@ -51,41 +63,72 @@ class Library:
         return path.relative_to(self.root).as_posix()
 
     def contents(self) -> dict[str, Any]:
-        runs, recordings = [], []
-        for found, names, _ in os.walk(self.root):
-            folder = Path(found)
+        """``notes`` says what is there but cannot be shown."""
+        runs, recordings, notes = [], [], []
+        for found, names, files in os.walk(self.root):
+            folder, hidden = Path(found), set()
             if any(name.endswith(SHARD_SUFFIX) for name in names):
                 recordings.append(self.name(folder))
-            hidden = set()
             if is_run(folder):
                 runs.append(self.name(folder))
                 hidden = _NO_RUNS_INSIDE
+            else:
+                others = _OTHER_TOOLS.keys() & {*names, *files}
+                notes += [self._note_other_tool(folder / name) for name in sorted(others)]
             names[:] = [
                 n for n in names if n not in hidden and n[0] != "." and not n.endswith(SHARD_SUFFIX)
             ]
-        return {"root": str(self.root), "runs": sorted(runs), "recordings": sorted(recordings)}
+            links = (folder / name for name in sorted(names) if (folder / name).is_symlink())
+            notes += [self._note_link(link) for link in links if not self.holds(link)]
+        return {
+            "root": str(self.root),
+            "runs": sorted(runs),
+            "recordings": sorted(recordings),
+            "notes": sorted(notes)[:_MOST_NOTES],
+        }
+
+    def _note_other_tool(self, path: Path) -> str:
+        return (
+            f"{self.name(path)} is another tool's log ({_OTHER_TOOLS[path.name]}), which the "
+            "viewer does not read. It reads recordkit's runs, TorchRL's CSV logs and TensorBoard's."
+        )
+
+    def _note_link(self, link: Path) -> str:
+        return (
+            f"{self.name(link)} is a link to {link.resolve()}. The viewer reads only inside the "
+            "folder that it was given, so view that folder, or one that holds both."
+        )
 
     def run(self, name: str) -> Run:
         return Run(self.inside(name))
 
-    def recording(self, name: str) -> Recording:
-        """As of now."""
-        for shard in shard_folders(self.inside(name)):
+    def recording_path(self, name: str) -> Path:
+        path = self.inside(name)
+        for shard in filter(Path.is_symlink, shard_folders(path)):
             self.inside(shard)
-        return self._open(name).refresh()
+        return path
 
-    def _open_recording(self, name: str) -> Recording:
-        return open_recording(self.inside(name), skip_damaged=True)
+    def snapshot(self, name: str) -> Snapshot:
+        """A recording as it is now."""
+        path, followed = self.recording_path(name), self._followed(name)
+        with followed.lock:
+            stamp = stamps.of_folder(path)
+            for shard in shard_folders(path):
+                stamp |= stamps.of_folder(shard)
+            before = followed.snapshot
+            if before is not None and before.stamp == stamp:
+                return before
+            if (
+                before
+                and followed.recording is not None
+                and stamps.has_only_grown(before.stamp, stamp)
+            ):
+                followed.recording.refresh()
+            else:
+                mapping.shared.cache_clear()  # Reading the map of a file that was cut would crash.
+                followed.recording = open_recording(path, skip_damaged=True)
+            followed.snapshot = Snapshot(copy.copy(followed.recording), stamp)
+            return followed.snapshot
 
-    def episode(self, recording: str, identifier: str, *, fresh: bool = False) -> Shown:
-        if fresh:
-            self._episode.cache_clear()
-        return self._episode(recording, identifier)
-
-    def _find_episode(self, recording: str, identifier: str) -> Shown:
-        episode = self.recording(recording)[identifier]
-        cameras = [it for it in episode.cameras() if all(self.holds(c.path) for c in it.clips)]
-        try:
-            return Shown(episode, cameras or [self._drawing.drawn(episode)], None)
-        except ReplayError as error:
-            return Shown(episode, [], str(error))
+    def recording(self, name: str) -> Recording:
+        return self.snapshot(name).episodes

@@ -10,6 +10,7 @@ from recordkit._util.dtypes import Array
 from recordkit.errors import InputError
 from recordkit.reading.query.scopes import EpisodeScope
 from recordkit.reading.query.syntax import Call, Node, QueryError, parse
+from recordkit.reading.query.telling import telling_step
 from recordkit.reading.query.values import Value, truth
 from recordkit.store.index import Places
 
@@ -34,6 +35,12 @@ def matching(places: Places, query: str) -> Array:
 def first_steps(places: Places, condition: str) -> Array:
     """For each episode the first step at which a condition holds, or NaN."""
     return evaluate(places, condition, lambda tree: Call(0, "first_step", tree))
+
+
+def step_in_question(places: Places, query: str) -> int | None:
+    """The step of one episode that a query is about, such as where ``max(x) > 3`` first holds."""
+    evaluate(places, query)  # It raises for a mistake, and names its place.
+    return telling_step(EpisodeScope(places), parse(query))
 
 
 def successes(places: Places) -> Array | None:

@@ -80,13 +80,19 @@ class Names:
         metadata = {name: _METADATA + name for each in self._metadata for name in each}
         return metadata | {name: _LABEL + name for name in label_names(self._shards)}
 
+    @property
+    def own_names(self) -> list[str]:
+        """The full name of each label and entry of the metadata."""
+        return list(self._own.values())
+
     def full(self, text: str) -> str | None:
         """The name of what each episode has one of, or None if the text is no such name."""
         if text in (*FIELDS, "id", *_SHORT):
             return _SHORT.get(text, text)
         if text.startswith(_LABEL) or text in self._own.values():
             return text
-        return self._own.get(text)
+        is_field = text not in self.keys and text.lower() in (*FIELDS, "id", *_SHORT)
+        return self._own.get(text) or (self.full(text.lower()) if is_field else None)
 
     def read(self, places: Places, name: str) -> Value:
         """The value of a name that ``full`` has given, for each episode."""

@@ -190,7 +190,10 @@ class EpisodeScope(_Scope):
 
     def _name(self, name: Name) -> Value:
         if name.text not in self._found:
-            if name.text == "success" and (success := self.success()) is not None:
+            is_success = name.text == "success" or (
+                name.text.lower() == "success" and not self.names.is_known(name.text)
+            )
+            if is_success and (success := self.success()) is not None:
                 self._found[name.text] = success
             elif full := self.names.full(name.text):
                 self._found[name.text] = self.names.read(self._places, full)
@@ -207,7 +210,7 @@ class EpisodeScope(_Scope):
         return self._found[name.text]
 
     def _holds(self, sign: str, left: Value, right: Value, left_node: Node, node: Node) -> Array:
-        field = left_node.text if isinstance(left_node, Name) else None
+        field = self.names.full(left_node.text) if isinstance(left_node, Name) else None
         if field not in ("end", "worker") or not isinstance(node, Constant):
             return super()._holds(sign, left, right, left_node, node)
         text = str(node.value)

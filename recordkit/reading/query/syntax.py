@@ -173,7 +173,9 @@ class _Parser:
         operands, operators = [self._sum()], []
         while sign := self._take(_COMPARISON):
             left = operands[-1]
-            takes_text = isinstance(left, Name) and left.text in _TEXT_FIELDS and not self._calls
+            takes_text = (
+                isinstance(left, Name) and left.text.lower() in _TEXT_FIELDS and not self._calls
+            )
             position, bare = self.skip(), _BARE_TEXT_INSIDE if self._brackets else _BARE_TEXT
             word = self._take(bare) if takes_text and not self._sees(_TEXT) else ""
             operators.append("=" if sign == "==" else sign)
@@ -252,6 +254,14 @@ def _number(text: str) -> float:
     """A whole number that a float cannot hold, such as a seed, stays one."""
     digits = text.replace(",", "").replace("_", "")
     return int(digits) if digits.isdecimal() and 2**53 < float(digits) < 2**64 else float(digits)
+
+
+def named_literal(text: str) -> tuple[str, float | bool | str]:
+    """A label as a user types it, ``NAME=VALUE``."""
+    name, sign, value = text.partition("=")
+    if not sign:
+        raise InputError(f"Write a label as NAME=VALUE, got {text!r}.")
+    return name, literal(value)
 
 
 def literal(text: str) -> float | bool | str:

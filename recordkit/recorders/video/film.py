@@ -16,6 +16,7 @@ from recordkit._util.worker import Inbox
 from recordkit.video.clip import Clip, remove_clip
 from recordkit.video.encoder import Frame
 from recordkit.video.overlay import Caption, Overlay, draw
+from recordkit.video.unfinished import ProgressLog
 
 # Even a lossy codec cannot show anything darker.
 _BLACK = 8
@@ -79,6 +80,7 @@ class Film:
         self._last: Frame | None = None
         # The env step of each frame, as runs of [first, stride, count].
         self._ticks: list[list[int]] = []
+        self._log: ProgressLog | None = None
         self._is_black = True
         self._is_broken = False
 
@@ -93,6 +95,9 @@ class Film:
         self._is_black = self._is_black and pictures.max() < _BLACK
         self.info["tiles"] = [rows, height, columns, width]
         add_tick(self._ticks, env_step)
+        if self._writer is not None:
+            self._log = self._log or ProgressLog(self._path, self.info | {"fps": self._output.fps})
+            self._log.note(self._ticks)
 
     def _write(self, frame: Frame) -> None:
         output = self._output
@@ -139,6 +144,7 @@ class Film:
         writer, info, ticks, is_black = self._writer, self.info, self._ticks, self._is_black
         self._writer, self.info, self._ticks, self._is_black = None, {}, [], True
         self._last, self.pixels, self._is_broken = None, 0, False
+        log, self._log = self._log, None
         if writer is None:
             return
         try:
@@ -147,6 +153,8 @@ class Film:
             error.add_note(f"The frames written so far are in {self._path}.")
             output.inbox.fail(error)
             return
+        if log is not None:
+            log.remove()
         clip = Clip(self._path, output.fps, info | {"frames": writer.frames, "ticks": ticks})
         if not is_kept:
             remove_clip(clip)

@@ -1,0 +1,66 @@
+"""How values travel to the page: as JSON, or as the bytes of typed arrays."""
+
+from __future__ import annotations
+
+import json
+import math
+from collections.abc import Iterator
+from typing import Any
+
+import numpy as np
+
+from recordkit._util.dtypes import Array, Key, is_float
+from recordkit.reading.episode import Episode
+
+_ALIGNMENT = 8
+
+
+def as_json(value: Any) -> str:
+    """JSON has no NaN or infinity, so those travel as text."""
+    return json.dumps(_plain(value), separators=(",", ":"))
+
+
+def _plain(value: Any) -> Any:
+    if isinstance(value, np.ndarray) and value.dtype.kind in "biuf" and np.isfinite(value).all():
+        return value.tolist()
+    if isinstance(value, np.ndarray | np.generic):
+        value = value.tolist()
+    if isinstance(value, dict):
+        return {key: _plain(each) for key, each in value.items()}
+    if isinstance(value, list | tuple):
+        return [_plain(each) for each in value]
+    return str(value) if isinstance(value, float) and not math.isfinite(value) else value
+
+
+def array_type(dtype: np.dtype[Any]) -> str:
+    """The narrowest of the page's three types of array that holds such values."""
+    if dtype.name in ("bool", "uint8"):
+        return "uint8"
+    return "float32" if dtype.itemsize <= (4 if is_float(dtype) else 2) else "float64"
+
+
+def flat_values(episode: Episode, key: Key, rows: slice) -> Array:
+    """``[steps, entries]``, masked where a step lacks the key. A complex number is its size."""
+    values = episode.read(key, rows)
+    values = values.reshape(len(values), math.prod(values.shape[1:]))
+    return abs(values) if values.dtype.kind == "c" else values  # type: ignore[no-any-return]
+
+
+def rectangle(episode: Episode, key: Key, rows: range, entries: range) -> Iterator[bytes]:
+    """Some entries of some steps, then a byte for each step that says whether it has the key.
+
+    Zeros follow up to a multiple of 8 bytes, so that another rectangle can come next.
+    """
+    dtype, size = np.dtype(array_type(episode.schema[key].dtype)), episode.pieces()[0].stop
+    for start in range(rows.start, rows.stop, size):
+        values = flat_values(episode, key, slice(start, min(start + size, rows.stop)))
+        yield np.ma.getdata(values)[:, entries.start : entries.stop].astype(dtype).tobytes()
+    yield episode.present(key)[rows.start : rows.stop].tobytes()
+    yield bytes(-len(rows) * (len(entries) * dtype.itemsize + 1) % _ALIGNMENT)
+
+
+def texts(episode: Episode, key: Key, rows: range) -> list[str | None]:
+    """A key that isn't numbers. None stands for a step that lacks it."""
+    values = np.ma.getdata(episode.read(key, slice(rows.start, rows.stop)))
+    present = episode.present(key)[rows.start : rows.stop]
+    return [str(value) if has else None for value, has in zip(values, present, strict=True)]

@@ -1,0 +1,102 @@
+"""What the page is told of an episode when it opens."""
+
+from __future__ import annotations
+
+from collections.abc import Sequence
+from pathlib import Path
+from typing import Any
+
+import numpy as np
+
+from recordkit._util.dtypes import Array, Key, is_float, key_name, key_names, ranked
+from recordkit.page.encoding import flat_values
+from recordkit.page.keys import describe_keys, size_of
+from recordkit.reading.cameras import Camera, find, run_of, steps_and_end, unfinished_clips
+from recordkit.reading.episode import Episode
+from recordkit.reading.folders import home_of
+from recordkit.video.unfinished import read_unfinished
+
+_FACTS = ("id", "total_reward", "length", "end", "env", "number", "worker", "global_step", "reason")
+_MOST_MARKS = 300
+
+
+def facts(episode: Episode) -> dict[str, Any]:
+    return {name: getattr(episode, name) for name in _FACTS}
+
+
+def stored_cameras(episode: Episode) -> list[Camera]:
+    """With a picture for each stored step and one for the end, from unfinished clips too."""
+    run = run_of(episode.path) or home_of(episode.path)
+    return find(episode, steps_and_end(episode), [*map(read_unfinished, unfinished_clips(run))])
+
+
+def title_of(recording: Path) -> str:
+    """Its run's name, and its tag unless that is a default."""
+    home = home_of(recording)
+    is_plain = home == recording or recording.name in ("train", "episodes")
+    return home.name if is_plain else f"{home.name} · {recording.name}"
+
+
+def overview(episode: Episode, cameras: Sequence[Camera], obstacle: str | None) -> dict[str, Any]:
+    """``obstacle`` says why there are no cameras."""
+    keys, steps, rewards = describe_keys(episode), steps_and_end(episode), episode.rewards
+    kinds = dict(zip(episode.schema, (each["kind"] for each in keys), strict=True))
+    marks, faults = _non_finite(episode, [key for key in kinds if kinds[key] != "picture"])
+    is_even = steps[-1] - steps[0] == episode.stored_steps
+    return facts(episode) | {
+        "run": title_of(episode.path),
+        "name": episode.provenance.get("env"),
+        "labels": episode.labels,
+        "count": episode.stored_steps,
+        "thinned": episode.thinned,
+        "firstStep": steps[0],
+        "steps": None if is_even else steps,
+        "fps": episode.fps,
+        "stepsPerSecond": episode.fps * (episode.provenance.get("skip") or 1),
+        "cameras": [camera.name for camera in cameras],
+        "drawn": [camera.name for camera in cameras if camera.is_drawn],
+        "unfinished": [it.name for it in cameras if any("unfinished" in c.info for c in it.clips)],
+        "obstacle": obstacle,
+        "keys": [each["name"] for each in keys if each["kind"] not in ("text", "picture")],
+        "described": keys,
+        "returns": {
+            key_name(key if isinstance(key, tuple) else (key,)): sums.ravel()
+            for key, sums in episode.returns.items()
+        },
+        "marks": marks[:: max(len(marks) // _MOST_MARKS, 1)],
+        "markedKeys": [fault["key"] for fault in faults],
+        "faults": faults,
+        "lowest": ranked(rewards).argmin() if len(rewards) else 0,
+    }
+
+
+def totals(episode: Episode, rows: range) -> bytes:
+    """For each step its reward over all agents, and the return after it, as float64."""
+    both = np.stack([episode.rewards, episode.running_return], 1)[rows.start : rows.stop]
+    return both.astype(np.float64).tobytes()
+
+
+def _non_finite(episode: Episode, keys: Sequence[Key]) -> tuple[Array, list[dict[str, Any]]]:
+    """The stored steps that have such a value, and each key's first, with its entry."""
+    is_marked, names = np.zeros(episode.stored_steps, bool), key_names(episode.schema)
+    faults = []
+    for key in keys:
+        if not (is_float(episode.schema[key].dtype) and size_of(episode, key)):
+            continue
+        is_new = np.ones(episode.stored_steps, bool)
+        if ("next", *key) in episode:  # What the step before gave has been counted there.
+            is_new[1:] = (np.diff(episode.steps) != 1) | ~episode.present(("next", *key))[:-1]
+        first = None
+        for piece in episode.pieces():
+            rows = np.flatnonzero(is_new[piece]) + piece.start
+            if not len(rows):
+                continue
+            values = flat_values(episode, key, slice(rows[0], rows[-1] + 1))
+            is_bad = ~np.isfinite(np.ma.filled(values, 0))
+            hits = np.intersect1d(np.flatnonzero(is_bad.any(1)) + rows[0], rows)
+            is_marked[hits] = True
+            if first is None and len(hits):
+                first = {"at": hits[0], "entry": is_bad[hits[0] - rows[0]].argmax()}
+        if first is not None:
+            faults.append({"key": names[key], **first})
+    return np.flatnonzero(is_marked), sorted(faults, key=lambda fault: fault["at"])

@@ -1,0 +1,111 @@
+// The clips of runs, in a grid of runs by steps that play together.
+import { arrange, box, button, checkbox, choice, el, empty, fill, muted, pager, problem, styled, swatch, whenChanged } from "./common.js";
+import { change, joined, link } from "./navigation.js";
+import { number } from "./numbers.js";
+import { RunChooser, runName } from "./runs.js";
+import { ask, request, whenSeen } from "./server.js";
+
+const REST_MILLISECONDS = 600;
+
+/** A clip is fetched whole: a video that streams holds a connection, and a browser has only six. */
+function clipCard(clip, run, recordings, onReady) {
+  const video = el("video", { muted: true, playsInline: true, tabIndex: 0, oncanplay: onReady });
+  // The controls would cover a small picture, so they are there only while they are wanted.
+  video.onpointerenter = video.onfocus = () => (video.controls = true);
+  video.onpointerleave = video.onblur = () => (video.controls = false);
+  const screen = box("screen", clip.problem ? problem(clip.problem) : video);
+  const fail = (error) => fill(screen, problem(error.message));
+
+  async function load(convert) {
+    const response = await request("clip", { file: clip.file, convert: convert ? 1 : undefined, fps: convert ? clip.fps : undefined });
+    URL.revokeObjectURL(video.src);
+    video.src = URL.createObjectURL(await response.blob());
+    video.onerror = () => (convert ? fail(new Error(`This browser cannot play ${clip.file}, even as H.264.`)) : whenSeen(screen, () => load(true), fail));
+  }
+
+  if (!clip.problem) whenSeen(screen, () => load(!clip.file.endsWith(".mp4")), fail);
+  const rec = recordings.find((each) => each.startsWith(run === "." ? "episodes/" : `${run}/episodes/`));
+  const episode = rec && clip.number !== null && el("a", { href: link({ view: "episodes", rec, where: `env=${clip.envs[0]} number=${clip.number}` }) }, `#${clip.number}`);
+  const facts = [!clip.unfinished && `step ${number(clip.step)}`, clip.total_reward !== null && `return ${number(clip.total_reward, 4)}`, clip.reason, clip.drawn && "drawn afterwards"];
+  const caption = box("bar", el("h3", { title: clip.name }, clip.name), episode, clip.unfinished && el("span", { className: "chip alarm" }, "unfinished"));
+  return Object.assign(box("card clip", caption, screen, muted(facts.filter(Boolean).join(" · "))), { video });
+}
+
+export function clipsView() {
+  let [state, recordings, cards, isPlaying, resting] = [{}, [], new Map(), false, null];
+  const play = button("Play all", () => setPlaying(!isPlaying), { className: "primary", title: "Space" });
+  const newest = checkbox("Newest first", false, (isOn) => change({ newest: isOn ? 1 : undefined, page: undefined }));
+  const [tags, above, messages, grid] = [el("span"), el("div", { className: "push" }), el("div"), el("div")];
+  const chooser = new RunChooser(box("bar toolbar", play, tags, newest, above), messages, box("scroll", grid));
+  // By name: the headings and cells of the grid. They are kept, so that a new clip interrupts none that is playing.
+  let parts = new Map();
+  const ready = () => [...cards.values()].map((card) => card.video).filter((video) => video.isConnected && video.readyState > 0);
+
+  function start(video, time) {
+    video.currentTime = time;
+    video.play().catch(() => {}); // It has been paused again before it began.
+  }
+
+  /** All start together, and again once the longest has ended. */
+  function setPlaying(isOn) {
+    isPlaying = isOn;
+    clearTimeout(resting);
+    fill(play, isOn ? "Pause all" : "Play all");
+    for (const video of ready()) isOn ? start(video, 0) : video.pause();
+  }
+
+  function join({ target }) {
+    if (!isPlaying || target.played.length || !target.paused) return;
+    const time = Math.max(0, ...ready().map((video) => video.currentTime));
+    if (time < target.duration) start(target, time);
+  }
+
+  grid.addEventListener("ended", () => {
+    clearTimeout(resting);
+    if (isPlaying && ready().every((video) => video.paused)) resting = setTimeout(() => setPlaying(true), REST_MILLISECONDS);
+  }, true);
+
+  function draw(data) {
+    fill(tags, data.names.length > 1 && choice("Name", [["", "All names"], ...data.names], state.tag ?? "", (tag) => change({ tag, page: undefined })));
+    fill(above, pager(data, (page) => change({ page })));
+    const advice = chooser.chosen.length
+      ? "These runs have logged no video. A VideoRecorder's clip appears when its episode ends, and an episode that was never filmed is drawn when you open it."
+      : "Choose a run.";
+    fill(messages, data.problems.map(problem), !data.matching && empty("No clips", advice));
+    const [cardsBefore, partsBefore] = [cards, parts];
+    [cards, parts] = [new Map(), new Map()];
+    const part = (name, make) => parts.set(name, partsBefore.get(name) ?? make()).get(name);
+    const card = (clip, run) => {
+      const name = JSON.stringify([clip.file, clip.unfinished && !clip.problem ? clip.frames >> 8 : clip.version]);
+      return cards.set(name, cardsBefore.get(name) ?? clipCard(clip, run, recordings, join)).get(name);
+    };
+    const isGrid = data.rows.length > 1;
+    const row = ({ run, cells }) => [
+      part(`run ${run}`, () => el("div", { className: "run-name", title: run }, swatch(chooser.colourOf(run)), runName(run))),
+      ...cells.map((clips, index) => arrange(part(`${data.steps[index]} ${run}`, () => box("stack")), clips.map((clip) => card(clip, run)))),
+    ];
+    const headings = [part("corner", () => el("div")), ...data.steps.map((step) => part(`step ${step}`, () => box("muted step-name", `step ${number(step)}`)))];
+    const alone = () => data.rows.flatMap(({ run, cells }) => cells.flat().map((clip) => card(clip, run)));
+    grid.className = isGrid ? "clip-grid" : "tiles";
+    styled(grid, { gridTemplateColumns: isGrid ? `110px repeat(${data.steps.length}, minmax(170px, 420px))` : "" });
+    arrange(grid, isGrid ? [...headings, ...data.rows.flatMap(row)] : alone());
+    cardsBefore.forEach((old, name) => cards.has(name) || URL.revokeObjectURL(old.video.src));
+  }
+
+  const load = () => ask("grid", { runs: joined(chooser.chosen), tag: state.tag, newest: state.newest, page: Math.max(Math.trunc(state.page) || 0, 0) });
+  const refresh = whenChanged(load, draw);
+  return {
+    node: chooser.node,
+    async update(given, contents) {
+      [state, recordings] = [given, contents.recordings];
+      newest.input.checked = Boolean(state.newest);
+      if (chooser.update(state, contents)) await refresh();
+    },
+    onKey(event) {
+      if (event.key !== " " || event.target.matches("button, input, video")) return;
+      event.preventDefault();
+      setPlaying(!isPlaying);
+    },
+    leave: () => setPlaying(false),
+  };
+}

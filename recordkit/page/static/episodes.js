@@ -1,0 +1,219 @@
+// Finding episodes: a selection as a table or a gallery, beside return over training.
+import { Axis, Chart } from "./chart.js";
+import { colour } from "./colours.js";
+import { arrange, box, button, choice, el, empty, fill, muted, note, pager, problem, whenChanged } from "./common.js";
+import { queryField } from "./completion.js";
+import { galleryTile } from "./gallery.js";
+import { Labeller } from "./labels.js";
+import { Lines } from "./lines.js";
+import { change, currentState, go, lines, link } from "./navigation.js";
+import { asNumber, number, plural } from "./numbers.js";
+import { ask, isAborted } from "./server.js";
+
+const COLUMNS = [["number", "Episode"], ["total_reward", "Return"], ["length", "Length"], ["end", "End"], ["env", "Env"], ["global_step", "Step"]];
+const SAME_FIELDS = { return: "total_reward", step: "global_step" };
+
+export function episodesView() {
+  let [state, recordings, labeller, known, focused] = [{}, null, null, null, null];
+  // By episode: its row or tile, which is kept while it stays on the page.
+  let items = new Map();
+
+  const names = () => (known ??= ask("completions", { rec: state.rec }).finally(() => setTimeout(() => (known = null), 5000)));
+  const applying = (name) => (input) => (input.value.trim() || undefined) !== currentState()[name] && change({ [name]: input.value.trim(), page: undefined });
+  const filter = queryField("Filter", "Filter: return < 0 and max(abs(action)) > 0.9", names, applying("where"));
+  const order = queryField("Sort by", "Sort: -max(action)", names, applying("sort"));
+  const column = queryField("Add a column", "Add a column: min(next/reward)", names, (input, isEntered) => {
+    if (isEntered && input.value.trim()) change({ columns: [...new Set([...(lines(state.columns) ?? []), input.value.trim()])].join("\n") });
+    if (isEntered) input.value = "";
+  });
+  filter.classList.add("wide");
+  const shortcuts = [["Open worst", "worst", "primary"], ["Open best", "best", ""]].map(([label, which, className]) => button(label, () => openExtreme(which), { className }));
+  const modes = [["Table", undefined], ["Gallery", "gallery"]].map(([label, show]) => Object.assign(button(label, () => change({ show })), { show }));
+  const [picking, chooser, labelling, messages, count, below, command] = [el("div"), el("span"), el("div"), el("div"), el("h3", { id: "count" }), el("div"), el("code")];
+  const [head, body, tiles] = [el("thead"), el("tbody"), box("gallery")];
+  const table = box("card scroll", el("table", { className: "episodes" }, head, body));
+  const axis = new Axis();
+  const chart = new Chart(axis, { label: "Return by step", onPick: (...place) => openDot(chart.layer.dotAt(...place)) });
+  const copy = button("Copy", () => navigator.clipboard?.writeText(command.textContent).catch(() => {}), { className: "quiet push", onpointerdown: () => getSelection().selectAllChildren(command) });
+  const hint = el("p", { className: "muted" });
+  const aside = box("card aside", el("h3", {}, "Return by training step"), chart.node, hint);
+  const exporting = el("div", { className: "card toolbar", hidden: true }, box("bar", command, copy), muted("That gives one page to share. End the name in .mp4 for a video, or add -f lerobot, hdf5, npz or recording for the data."));
+  const exporter = button("Export…", () => (exporter.ariaExpanded = !(exporting.hidden = !exporting.hidden)), { className: "push", ariaExpanded: false });
+  const results = box("results", box("stack", table, tiles, below), aside);
+  const controls = el("div", {}, box("bar toolbar", chooser, filter, order, shortcuts), box("bar toolbar", count, box("segments", modes), column, labelling, exporter), exporting);
+  const node = el("div", {}, picking, controls, messages, results);
+
+  /** When an episode is waiting for another to be compared with, it goes first. */
+  function target(id) {
+    const { rec2, id2, ...selection } = { ...currentState(), view: "episode", rec: state.rec };
+    return id2 ? { view: "episode", rec: rec2, id: id2, rec2: state.rec, id2: id } : { ...selection, id };
+  }
+
+  const openDot = (dot) => dot && go(target(dot.line.ids[dot.index]));
+
+  // It is asked for anew, since the filter may have been typed just before this click.
+  async function openExtreme(which) {
+    const found = await load().catch(() => ({}));
+    if (found[which] && node.isConnected) go(target(found[which]));
+  }
+
+  function heading([field, title]) {
+    const [, sign, by] = (state.sort ?? "").match(/^(-?)(.*)$/s);
+    const direction = (SAME_FIELDS[by] ?? by) === field ? (sign ? "descending" : "ascending") : null;
+    const resort = () => change({ sort: direction === "ascending" ? `-${field}` : field, page: undefined });
+    const own = lines(state.columns) ?? [];
+    const remove = () => change({ columns: own.filter((each) => each !== field).join("\n") });
+    return el(
+      "th",
+      { className: field === "end" ? "text" : "", ariaSort: direction },
+      button(title + ({ ascending: " ↑", descending: " ↓" }[direction] ?? ""), resort, { className: "quiet", title }),
+      own.includes(field) && button("✕", remove, { className: "quiet", ariaLabel: `Remove the column ${title}` }),
+    );
+  }
+
+  function tableRow(id) {
+    const [anchor, pictures] = [el("a"), el("td", { className: "text muted" })];
+    const row = el("tr", { onclick: (event) => event.target.closest("a") || go(target(id)) });
+    const first = el("td", {}, anchor);
+    row.describe = (episode, columns) => {
+      const cell = ([field]) => {
+        const value = episode[field] ?? "";
+        const isUnset = value === "nan" && (field === "success" || field.startsWith("`label."));
+        const text = isUnset ? "" : field === "success" && value !== "" ? ["no", "yes"][value] ?? number(value) : number(value);
+        const full = text + (field === "end" && episode.reason ? ` · ${episode.reason}` : "");
+        return el("td", { className: field === "end" ? "text" : "", title: full }, full);
+      };
+      fill(anchor, `#${episode.number}`).title = `${episode.id}\n${episode.worker}`;
+      return arrange(row, [first, ...COLUMNS.slice(1).map(cell), pictures, ...columns.map(cell)]);
+    };
+    return Object.assign(row, { anchor, pictures });
+  }
+
+  function drawItems(data) {
+    const isGallery = state.show === "gallery";
+    const before = items;
+    const columns = new Set(data.rows.map((row) => row.worker)).size > 1 && !isGallery ? [...data.columns, ["worker", "Worker"]] : data.columns;
+    items = new Map();
+    for (const episode of data.rows) {
+      const name = JSON.stringify([state.rec, episode.id, isGallery && episode.length]);
+      const item = before.get(name) ?? (isGallery ? galleryTile(state.rec, episode.id) : tableRow(episode.id));
+      item.anchor ??= item;
+      item.anchor.href = link(target(episode.id));
+      item.anchor.onclick = () => (item.anchor.href = link(target(episode.id)));
+      item.anchor.onfocus = () => focusOn(item);
+      items.set(name, Object.assign(item, { episode }).describe(episode, columns));
+    }
+    [table.hidden, tiles.hidden, aside.hidden] = [isGallery, !isGallery, isGallery];
+    fill(head, el("tr", {}, COLUMNS.map(heading), el("th", { className: "text muted" }, "Pictures"), columns.map(heading)));
+    arrange(isGallery ? body : tiles, []);
+    arrange(isGallery ? tiles : body, [...items.values()]);
+  }
+
+  function focusOn(item) {
+    focused?.classList.remove("focused");
+    focused = item;
+    focused.classList.add("focused");
+  }
+
+  /** Finding out takes longer than the table does, and a clip can come after its episode. */
+  async function drawPictureSources() {
+    const rows = [...items.values()].filter((item) => item.pictures && item.pictures.textContent !== "stored");
+    const found = rows.length ? await ask("filmed", { rec: state.rec, ids: rows.map((row) => row.episode.id).join("\n") }) : {};
+    for (const { pictures, episode } of rows) {
+      const { source, why } = found[episode.id] ?? {};
+      Object.assign(fill(pictures, source), { title: why ?? "", className: source === "stored" ? "text" : "text muted" });
+    }
+  }
+
+  function drawChart({ points, trend, matching }) {
+    const [x, y] = [0, 1].map((index) => points.map((point) => asNumber(point[index])));
+    const dots = { x, y, ids: points.map((point) => point[2]), label: "return", colour: colour(0), isDots: true };
+    const mean = { x: trend.map(([step]) => step), y: trend.map(([, value]) => asNumber(value)), label: "mean", colour: colour(1) };
+    const marks = points.filter((_, index) => !Number.isFinite(y[index])).map(([step, value]) => ({ step, className: "mark", title: `A return of ${number(value)}` }));
+    const margin = (x.at(-1) - x[0]) / 50;
+    axis.whole = [x[0] - margin, x.at(-1) + margin];
+    chart.show(new Lines([dots, mean], { height: 260 }), marks);
+    fill(hint, points.length < matching && "The highest and lowest of each stretch. ", "Click a point to open it.");
+  }
+
+  function draw(data) {
+    fill(count, data.matching < data.total ? `${number(data.matching)} of ${plural(data.total, "episode")}` : plural(data.total, "episode"));
+    for (const each of shortcuts) each.disabled = !data.total;
+    const advice = data.total ? "Loosen or clear the filter." : "They appear here within a second or two of being recorded.";
+    fill(messages, [...data.problems, ...data.mistakes].map(problem), !data.matching && empty(data.total ? "No episode matches" : "No episodes yet", advice));
+    results.hidden = !data.matching;
+    drawItems(data);
+    fill(below, pager(data, (page) => change({ page })));
+    fill(command, data.command);
+    if (data.matching) drawChart(data);
+  }
+
+  function load() {
+    const { where, sort, page, columns } = currentState();
+    return ask("episodes", { rec: state.rec, where, sort, columns, page: Math.max(Math.trunc(page) || 0, 0) });
+  }
+
+  const refresh = whenChanged(async () => ({ ...(await load()), state }), draw);
+
+  function drawControls(contents, before) {
+    const listed = JSON.stringify([state.rec, contents.recordings]);
+    if (listed !== recordings) {
+      const title = (name) => (name === "." ? "This recording" : name.replace(/(^|\/)episodes\//, " · ").replace(/^ · /, ""));
+      const options = [...new Set([...contents.recordings, state.rec])].map((name) => [name, title(name)]);
+      const hadFocus = chooser.contains(document.activeElement);
+      fill(chooser, choice("Recording", options, state.rec, (rec) => change({ rec, page: undefined })));
+      if (hadFocus) chooser.firstChild.focus();
+      [recordings, known] = [listed, null];
+    }
+    for (const [{ input }, name] of [[filter, "where"], [order, "sort"]]) if (state[name] !== before[name]) input.value = state[name] ?? "";
+    for (const each of modes) each.ariaPressed = each.show === state.show;
+    if (state.id2 !== before.id2) {
+      const cancel = button("Cancel", () => change({ rec2: undefined, id2: undefined }), { className: "link" });
+      fill(picking, state.id2 && note(["Choose the episode to compare with, from any recording. ", cancel]));
+    }
+    if (contents.mayEdit && !labeller) {
+      const onLabelled = (labels, id) => {
+        for (const item of items.values()) if (item.episode.id === id) item.episode.labels = labels;
+        refresh().catch(() => {});
+      };
+      labeller = new Labeller(contents.root, () => focused?.isConnected && { rec: state.rec, ...focused.episode }, onLabelled);
+      fill(labelling, labeller.node);
+    }
+  }
+
+  return {
+    node,
+    async update(given, contents) {
+      controls.hidden = !contents.recordings.length && !given.rec;
+      if (controls.hidden) {
+        results.hidden = true;
+        const advice = contents.runs.length
+          ? 'These runs have logged values but stored no episodes. env = recordkit.record(env, "runs/name") stores them.'
+          : 'Record some with env = recordkit.record(env, "runs/name"). This page will notice.';
+        return fill(messages, empty("No episodes here yet", advice));
+      }
+      const before = state;
+      state = { ...given, rec: given.rec ?? (contents.recordings.includes(before.rec) ? before.rec : contents.recordings[0]) };
+      if (state.rec !== before.rec) axis.zoom = null;
+      drawControls(contents, before);
+      if (link(state) !== link(before)) labeller?.drawQuick();
+      try {
+        await refresh();
+      } catch (error) {
+        // What is on the page is not of this selection, or no longer on the disk.
+        if (!isAborted(error) && !(error instanceof TypeError)) [results.hidden, count.textContent] = [true, ""];
+        if (results.hidden) refresh.forget();
+        throw error;
+      }
+      await drawPictureSources();
+    },
+    onKey(event) {
+      const [all, stride] = [[...items.values()], { j: 1, n: 1, k: -1, p: -1 }[event.key]];
+      if (stride) (all[all.indexOf(focused) + stride] ?? (all.includes(focused) ? focused : all[0]))?.anchor.focus();
+      else if (event.key === "/") {
+        event.preventDefault();
+        filter.input.focus();
+      } else labeller?.onKey(event);
+    },
+  };
+}

@@ -1,0 +1,49 @@
+// The last frame of each episode on a page of the selection.
+import { box, el, fill, muted } from "./common.js";
+import { number, plural } from "./numbers.js";
+import { fetchFrames } from "./served.js";
+import { whenSeen } from "./server.js";
+
+const [SIDE, THE_END] = [320, 2 ** 40];
+
+/** A link whose picture is loaded, or drawn, when it comes into view. Its `describe` fills in the rest. */
+export function galleryTile(rec, id) {
+  const [picture, facts] = [box("thumbnail"), el("div")];
+  const node = el("a", { className: "card tile" }, picture, facts);
+  const tell = (...words) => fill(picture, muted(...words));
+
+  async function load() {
+    const slow = setTimeout(() => tell(el("progress"), " Drawing…"), 500);
+    try {
+      for (;;) {
+        const [frame] = await fetchFrames({ rec, id, side: SIDE }, [THE_END]);
+        clearTimeout(slow);
+        if (frame.reached === undefined) return await paint(frame.file);
+        tell(el("progress", { value: frame.reached, max: node.episode.length }), " Drawing…");
+      }
+    } finally {
+      clearTimeout(slow);
+    }
+  }
+
+  async function paint(file) {
+    if (!file) return tell("No frame");
+    const image = await createImageBitmap(file);
+    const canvas = el("canvas", { width: image.width, height: image.height, className: image.width < 160 ? "small" : "" });
+    canvas.getContext("2d").drawImage(image, 0, 0);
+    fill(picture, canvas);
+  }
+
+  whenSeen(node, load, (error) => (tell(error.message).title = error.message));
+  node.describe = (episode, columns) => {
+    const own = columns.filter(([field]) => episode[field] !== null && episode[field] !== undefined && episode[field] !== "nan");
+    fill(
+      facts,
+      box("bar", el("b", {}, `#${episode.number}`), muted(`env ${episode.env}`), el("span", { className: "push" }, `return ${number(episode.total_reward, 4)}`)),
+      box("muted one-line", `${plural(episode.length, "step")} · ${episode.end}`),
+      box("chips", own.map(([field, title]) => el("span", { className: "chip" }, el("span", {}, `${title}: ${number(episode[field], 4)}`)))),
+    );
+    return node;
+  };
+  return node;
+}

@@ -1,0 +1,109 @@
+// A chart's layer with a row for each series: a heat map, lanes of flags, or strips of choices.
+//
+// A row has `label`, `kind`, rising `x`, and `values`, of which its own are those from `offset` on,
+// `stride` apart. It may have `present`, a shared `range`, and `text(index)` for the tooltip.
+import { HEAT, NON_FINITE, channels, colour } from "./colours.js";
+import { clamp, upTo } from "./common.js";
+import { indexAt, number } from "./numbers.js";
+
+const FLAG = channels(colour(0));
+const CHOICES = upTo(256).map((index) => channels(colour(index)));
+const [TALLEST_ROW, LABEL_PIXELS] = [16, 11];
+
+export class Heat {
+  hasNames = true;
+
+  constructor(rows, room = 210) {
+    this.rows = rows;
+    this.rowHeight = clamp(Math.floor(room / rows.length), 1, TALLEST_ROW);
+    this.height = this.rowHeight * rows.length;
+  }
+
+  draw(context, view) {
+    const width = Math.ceil(view.width);
+    const image = new ImageData(width, this.rows.length);
+    const spans = new Map();
+    this.rows.forEach((row, index) => {
+      if (!spans.has(row.x)) spans.set(row.x, pixelSpans(row.x, view, width));
+      paintRow(row, spans.get(row.x), image.data.subarray(index * width * 4, (index + 1) * width * 4));
+    });
+    const small = new OffscreenCanvas(width, this.rows.length);
+    small.getContext("2d").putImageData(image, 0, 0);
+    context.imageSmoothingEnabled = false;
+    context.drawImage(small, 0, 0, width, this.height);
+    const isRoomy = this.rowHeight >= LABEL_PIXELS;
+    for (const index of isRoomy ? this.rows.keys() : []) context.clearRect(0, (index + 1) * this.rowHeight - 1, width, 1);
+    const stride = isRoomy ? 1 : Math.ceil((2 * LABEL_PIXELS) / this.rowHeight / 5) * 5;
+    return this.rows.map((row, index) => [(index + 0.5) * this.rowHeight, row.label]).filter((_, index) => index % stride === 0);
+  }
+
+  /** Rows for which `group` gives the same get one scale. */
+  shareScales(group) {
+    for (const rows of Map.groupBy(this.rows, group).values()) {
+      const found = rows.map(statistics);
+      const range = { low: Math.min(...found.map((each) => each.low)), high: Math.max(...found.map((each) => each.high)) };
+      rows.forEach((row, index) => (row.statistics = { ...found[index], ...range, ...row.range }));
+    }
+  }
+
+  rowAt(down) {
+    return this.rows[clamp(Math.floor(down / this.rowHeight), 0, this.rows.length - 1)];
+  }
+
+  tip(step, down) {
+    const row = this.rowAt(down);
+    const index = indexAt(row.x, step + 0.5);
+    if (!row.x.length || step > row.x.at(-1) + 1) return null;
+    const text = row.present?.[index] === 0 ? "missing" : (row.text?.(index) ?? number(row.values[row.offset + index * row.stride]));
+    return { step: row.x[index], rows: [{ label: row.title ?? row.label, text }] };
+  }
+}
+
+/** For each pixel, the first step on it and the one after the last. Each step reaches halfway to the next. */
+function pixelSpans(x, view, width) {
+  const stepAt = (pixel) => view.low + (pixel / view.width) * (view.high - view.low) + 0.5;
+  return upTo(width).map((pixel) => {
+    const [from, to] = [stepAt(pixel), stepAt(pixel + 1)];
+    return !x.length || to < x[0] || from > x.at(-1) + 1 ? [0, 0] : [indexAt(x, from), indexAt(x, to) + 1];
+  });
+}
+
+function statistics({ values, offset, stride, present, x }) {
+  let [low, high, sum, count] = [Infinity, -Infinity, 0, 0];
+  for (let index = 0; index < x.length; index++) {
+    const value = values[offset + index * stride];
+    if (value - value !== 0 || present?.[index] === 0) continue;
+    if (value < low) low = value;
+    if (value > high) high = value;
+    sum += value;
+    count++;
+  }
+  return { low, high, mean: sum / count };
+}
+
+/** Of the values on one pixel, a non-finite one is shown, or else the one furthest from the mean. */
+function paintRow(row, spans, pixels) {
+  const { values, offset, stride, present, kind } = row;
+  const { low, high, mean } = (row.statistics ??= { ...statistics(row), ...row.range });
+  const usual = kind === "flag" ? 0 : mean;
+  for (let pixel = 0; pixel < spans.length; pixel++) {
+    let shown = 0;
+    let distance = -1;
+    for (let index = spans[pixel][0]; index < spans[pixel][1]; index++) {
+      if (present?.[index] === 0) continue;
+      const value = values[offset + index * stride];
+      const away = value - value !== 0 ? Infinity : kind === "choice" ? 0 : Math.abs(value - usual);
+      if (away > distance) {
+        shown = value;
+        distance = away;
+      }
+    }
+    if (distance < 0) continue;
+    const level = high > low ? Math.floor(((shown - low) / (high - low)) * 255) || 0 : 128;
+    const found = !Number.isFinite(shown) ? NON_FINITE : kind === "flag" ? FLAG : kind === "choice" ? CHOICES[shown & 255] : HEAT[clamp(level, 0, 255)];
+    pixels[pixel * 4] = found[0];
+    pixels[pixel * 4 + 1] = found[1];
+    pixels[pixel * 4 + 2] = found[2];
+    pixels[pixel * 4 + 3] = kind === "flag" && !shown ? 28 : 255;
+  }
+}

@@ -1,0 +1,43 @@
+// Names the entries of a key, and reads them, from the description that the server gives of it.
+import { number } from "./numbers.js";
+
+export const sizeOf = (key) => key.shape.reduce((product, side) => product * side, 1);
+export const isChoice = (key) => key.kind === "choice" || key.kind === "one-hot";
+
+/** The stored numbers behind one entry: several for a one-hot choice. */
+export const widthOf = (key) => (key.kind === "one-hot" ? key.shape.at(-1) : 1);
+
+/** The shape of its entries, in which a one-hot choice counts as one. */
+export const entryShape = (key) => (key.kind === "one-hot" ? key.shape.slice(0, -1) : key.shape);
+export const entryCount = (key) => sizeOf(key) / widthOf(key);
+
+/** An agent's or a dimension's name where there is one, and else the index. Empty for a lone entry. */
+export function entryName(key, entry, { withAgent = true } = {}) {
+  const [shape, parts] = [entryShape(key), []];
+  for (let axis = shape.length - 1; axis >= 0; entry = Math.floor(entry / shape[axis--])) {
+    const index = entry % shape[axis];
+    if (axis === 0 && key.rows) parts.unshift(withAgent ? key.rows[index] : "");
+    else if (axis === shape.length - 1 && key.names && !isChoice(key)) parts.unshift(String(key.names[index]));
+    else if (shape[axis] > 1) parts.unshift(String(index));
+  }
+  return parts.filter(Boolean).join(", ");
+}
+
+export function fullName(key, entry) {
+  const name = entryName(key, entry);
+  return name ? `${key.name}[${name}]` : key.name;
+}
+
+/** An entry, from the stored numbers that begin at `offset`. A one-hot that is not one gives NaN. */
+export function entryValue(key, values, offset) {
+  if (key.kind !== "one-hot") return values[offset];
+  const own = values.subarray(offset, offset + widthOf(key));
+  return own.indexOf(1) >= 0 && own.indexOf(1) === own.lastIndexOf(1) ? own.indexOf(1) : NaN;
+}
+
+export function entryText(key, value, digits) {
+  if (key.kind === "flag") return value ? "true" : "false";
+  if (key.kind === "one-hot" && Number.isNaN(value)) return "not one-hot";
+  const meaning = isChoice(key) ? key.names?.[value - (key.kind === "choice" && Number.isInteger(key.start) ? key.start : 0)] : undefined;
+  return meaning === undefined ? number(value, digits) : `${value} ${meaning}`;
+}

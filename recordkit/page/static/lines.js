@@ -1,0 +1,158 @@
+// A chart's layer of lines, bands and dots, and their legend.
+//
+// A line has `label`, `colour`, and rising `x` with its `y`. It may have a band from `low` to `high`,
+// `faint` values to draw behind it, `isDashed`, `isDots`, and `text(index)` for the tooltip.
+import { box, button, fill, swatch } from "./common.js";
+import { indexAt, logTicks, nearestIndex, number, ticks } from "./numbers.js";
+
+const MOST_TIP_ROWS = 14;
+
+export class Lines {
+  constructor(lines, { height = 110, isLog = false, hidden = new Set() } = {}) {
+    Object.assign(this, { all: lines, height, isLog, hidden });
+  }
+
+  get lines() {
+    return this.all.filter((line) => !this.hidden.has(line.label) && line.x.length);
+  }
+
+  isDrawable(value) {
+    return Number.isFinite(value) && (value > 0 || !this.isLog);
+  }
+
+  /** The values in view decide the y axis. */
+  bounds(view) {
+    let [low, high] = [Infinity, -Infinity];
+    for (const line of this.lines) {
+      const [first, last] = inView(line, view);
+      for (const values of [line.y, line.low, line.high].filter(Boolean)) {
+        for (let index = first; index <= last; index++) {
+          if (this.isDrawable(values[index])) [low, high] = [Math.min(low, values[index]), Math.max(high, values[index])];
+        }
+      }
+    }
+    if (low > high) return this.isLog ? [1, 10] : [0, 1];
+    if (high - low > 1e-13 * Math.abs(high)) return [low, high];
+    return this.isLog ? [low / 2, high * 2] : [low - (Math.abs(low) / 10 || 1), high + (Math.abs(low) / 10 || 1)];
+  }
+
+  draw(context, view) {
+    const [low, high] = this.bounds(view);
+    // Halved, so that the distance between the largest floats is finite.
+    const scale = this.isLog ? Math.log : (value) => value / 2;
+    const [bottom, span] = [scale(low), scale(high) - scale(low)];
+    this.y = (value) => (this.isDrawable(value) ? view.height - 5 - ((scale(value) - bottom) / span) * (view.height - 10) : NaN);
+    context.lineJoin = "round";
+    const lines = this.lines;
+    for (const line of lines) {
+      context.strokeStyle = context.fillStyle = line.colour;
+      context.globalAlpha = 0.16;
+      if (line.low) this.band(context, view, line);
+      if (line.faint) this.stroke(context, view, line, line.faint);
+    }
+    for (const line of lines) {
+      context.strokeStyle = context.fillStyle = line.colour;
+      context.globalAlpha = line.isDots ? 0.8 : 1;
+      context.setLineDash(line.isDashed ? [5, 3] : []);
+      if (line.isDots) line.x.forEach((step, index) => dot(context, view.x(step), this.y(line.y[index])));
+      else this.stroke(context, view, line, line.y);
+    }
+    const count = Math.max(view.height / 36, 4);
+    const isWhole = lines.length > 0 && lines.every((line) => line.isWhole);
+    return (this.isLog ? logTicks(low, high, count) : ticks(low, high, count, isWhole)).map(([value, text]) => [this.y(value), text]);
+  }
+
+  /** Many points on one pixel are drawn as their lowest and highest, so that no spike is lost. */
+  stroke(context, view, line, values) {
+    const [first, last] = inView(line, view);
+    const isDense = last - first > 2 * view.width;
+    const [path, lone] = [new Path2D(), []];
+    let isJoined = false;
+    for (let index = first; index <= last; index++) {
+      const x = view.x(line.x[index]);
+      let [top, bottom] = [this.y(values[index]), this.y(values[index])];
+      if (Number.isNaN(top)) {
+        isJoined = false;
+        continue;
+      }
+      while (isDense && index < last && view.x(line.x[index + 1]) < Math.floor(x) + 1 && this.isDrawable(values[index + 1])) {
+        const y = this.y(values[++index]);
+        [top, bottom] = [Math.min(top, y), Math.max(bottom, y)];
+      }
+      if (last - first < 12 || (!isJoined && !this.isDrawable(values[index + 1]))) lone.push([x, top]);
+      path[isJoined ? "lineTo" : "moveTo"](x, top);
+      if (bottom > top) path.lineTo(x, bottom);
+      isJoined = true;
+    }
+    context.lineWidth = isDense ? 1 : 1.6;
+    context.stroke(path);
+    for (const [x, y] of lone) dot(context, x, y);
+  }
+
+  band(context, view, line) {
+    const [first, last] = inView(line, view);
+    const [upper, lower] = [[], []];
+    for (let index = first; index <= last; index++) {
+      const [x, top, bottom] = [view.x(line.x[index]), this.y(line.high[index]), this.y(line.low[index])];
+      if (Number.isNaN(top)) continue;
+      upper.push([x, top]);
+      lower.push([x, Number.isNaN(bottom) ? view.height : bottom]);
+    }
+    context.beginPath();
+    for (const [x, y] of [...upper, ...lower.reverse()]) context.lineTo(x, y);
+    context.fill();
+  }
+
+  /** The index of the dot that is under the pointer, if any. */
+  dotAt(step, down, view) {
+    const line = this.lines.find((each) => each.isDots);
+    const distances = line?.x.map((x, index) => Math.hypot(view.x(x) - view.x(step), this.y(line.y[index]) - down) || Infinity) ?? [];
+    const least = Math.min(...distances);
+    return least < 14 ? { line, index: distances.indexOf(least) } : null;
+  }
+
+  tip(step, down, view) {
+    const text = (line, index) => line.text?.(index) ?? number(line.y[index]);
+    if (this.all.some((line) => line.isDots)) {
+      const found = this.dotAt(step, down, view);
+      return found && { step: found.line.x[found.index], rows: [{ ...found.line, text: text(found.line, found.index) }] };
+    }
+    const slack = (8 / view.width) * (view.high - view.low);
+    const rows = this.lines
+      .filter((line) => step >= line.x[0] - slack - 0.5 && step <= line.x.at(-1) + slack + 1)
+      .map((line) => ({ line, index: nearestIndex(line.x, step) }))
+      .map(({ line, index }) => ({ ...line, at: line.x[index], text: text(line, index), away: Math.abs(this.y(line.y[index]) - down) || 0 }));
+    const nearest = new Set(rows.toSorted((a, b) => a.away - b.away).slice(0, MOST_TIP_ROWS));
+    const at = rows.map((row) => row.at).sort((a, b) => Math.abs(a - step) - Math.abs(b - step))[0];
+    return rows.length ? { step: at, rows: rows.filter((row) => nearest.has(row)) } : null;
+  }
+}
+
+/** The first and last point in view, with one more at each side. */
+function inView(line, view) {
+  return [indexAt(line.x, view.low - 1e-9), Math.min(indexAt(line.x, view.high) + 1, line.x.length - 1)];
+}
+
+function dot(context, x, y) {
+  context.beginPath();
+  context.arc(x, y, 3, 0, 2 * Math.PI);
+  context.fill();
+}
+
+/** A click hides a line or shows it again, and a double click shows it alone. */
+export function legend(layer, chart) {
+  const [node, { all, hidden }] = [box("legend"), layer];
+  const change = (labels) => {
+    hidden.clear();
+    for (const label of labels) hidden.add(label);
+    all.forEach((line, index) => (node.children[index].ariaPressed = !hidden.has(line.label)));
+    chart.redraw();
+  };
+  const entry = ({ label, colour, isDashed }) => {
+    const toggle = () => change(hidden.has(label) ? [...hidden].filter((each) => each !== label) : [...hidden, label]);
+    const ondblclick = () => change(all.map((line) => line.label).filter((each) => each !== label));
+    const mark = swatch(isDashed ? `repeating-linear-gradient(to right, ${colour} 0 4px, transparent 4px 6px)` : colour);
+    return button([mark, label], toggle, { ariaPressed: !hidden.has(label), ondblclick, title: `${label}: click to hide, double-click to see it alone` });
+  };
+  return fill(node, all.map(entry));
+}

@@ -1,0 +1,196 @@
+// One or two episodes on one timeline: their pictures, values and plots, always of the same step.
+import { box, button, checkbox, choice, clamp, el, fill, problem, sleep, upTo } from "./common.js";
+import { currentState, remember } from "./navigation.js";
+import { indexAt, nearestIndex, number } from "./numbers.js";
+import { Plots } from "./plots.js";
+import { Side } from "./side.js";
+
+const SPEEDS = [0.1, 0.25, 0.5, 1, 2, 4, 16].map((each) => [each, `${each}×`]);
+const [MOST_FPS, LEAST_FPS, AHEAD_SECONDS] = [60, 5, 2];
+// In milliseconds: a wait that stops the clock, the rest before a loop, and the rest after which the picture is sharpened.
+const [STALL, LOOP_REST, SETTLE] = [150, 400, 250];
+// These stay as they are from one episode to the next.
+const settings = { speed: 1, loops: true };
+
+export class Player {
+  /** Whoever makes it fills `tools`. */
+  constructor(state) {
+    // `timeline` has every step that an episode has stored. `wanted` and `shown` are indices into it.
+    Object.assign(this, { sides: [], timeline: [0], wanted: 0, shown: -1, playing: null, loading: null, isLeft: false });
+    this.startStep = Math.max(Number(state.step) || 0, 0);
+    this.plots = new Plots(state, (step) => this.jump(this.timeline[nearestIndex(this.timeline, step)]));
+    this.scrubber = el("input", { type: "range", min: 0, value: 0, ariaLabel: "Step", oninput: () => this.move(Number(this.scrubber.value)) });
+    this.play = button("Play", () => this.toggle(), { className: "primary", title: "Space" });
+    [this.tools, this.trouble, this.stage] = [box("bar tools"), el("div"), box("sides")];
+    [this.position, this.jumps] = [el("span", { id: "position" }), box("bar")];
+    const transport = box(
+      "bar card transport",
+      this.play,
+      button("‹", () => this.move(this.wanted - 1), { ariaLabel: "Previous step", title: "←, or with Shift 10 steps" }),
+      button("›", () => this.move(this.wanted + 1), { ariaLabel: "Next step", title: "→, or with Shift 10 steps" }),
+      this.scrubber,
+      this.position,
+      choice("Speed", SPEEDS, settings.speed, (value) => (settings.speed = Number(value))),
+      checkbox("Loop", settings.loops, (loops) => (settings.loops = loops)),
+      this.jumps,
+    );
+    this.node = box("player", this.tools, transport, this.trouble, box("panes", this.stage, this.plots.node));
+  }
+
+  get step() {
+    return this.timeline[this.wanted];
+  }
+
+  get last() {
+    return this.timeline.length - 1;
+  }
+
+  /** Shows these episodes, at the step that is open. At the end of a live one, it follows the end. */
+  async show(sources) {
+    const step = !this.sides.length ? this.startStep : this.wanted === this.last && this.last ? Infinity : this.step;
+    this.sides = sources.map((source, index) => new Side(source, sources.length > 1 ? "AB"[index] : "", this));
+    const [first, second] = this.sides.map((side) => side.steps.withEnd);
+    this.timeline = second ? Float64Array.from(new Set([...first, ...second])).sort() : first;
+    this.scrubber.max = this.last;
+    const { about, steps } = this.sides[0];
+    const faulty = this.sides.filter((side) => side.about.faults.length);
+    const toFault = () => {
+      const at = (side) => side.steps.withEnd[side.about.faults[0].at];
+      const side = faulty.toSorted((a, b) => at(a) - at(b))[0];
+      side.goTo(side.about.faults[0].key, side.about.faults[0].entry, at(side));
+    };
+    fill(this.jumps, button("Lowest reward", () => this.jump(steps.withEnd[about.lowest])), faulty.length > 0 && button("First non-finite", toFault, { className: "alarm" }));
+    this.node.classList.toggle("comparing", sources.length > 1);
+    fill(this.stage, this.sides.map((side) => side.node));
+    this.shown = -1;
+    this.seek(indexAt(this.timeline, step));
+    await this.plots.show(this.sides, [this.timeline[0], this.timeline[this.last]]);
+  }
+
+  /** Shows the step that is wanted. While one loads, those that are passed over are never loaded. */
+  seek(index, later = []) {
+    this.wanted = this.scrubber.value = clamp(index, 0, this.last);
+    this.later = later;
+    this.loading ??= this.catchUp().finally(() => (this.loading = null));
+    return this.loading;
+  }
+
+  async catchUp() {
+    try {
+      await null;
+      while (this.shown !== this.wanted && !this.isLeft) await this.loadWanted();
+      fill(this.trouble);
+      this.settleSoon();
+    } catch (error) {
+      if (!this.isLeft) fill(this.trouble, problem(error.message));
+      this.pause();
+    }
+  }
+
+  async loadWanted() {
+    const [index, step, sides, reloads] = [this.wanted, this.step, this.sides, this.reloads];
+    const isCurrent = () => !this.isLeft && sides === this.sides;
+    const isWanted = () => isCurrent() && index === this.wanted;
+    const loads = sides.map((side) => side.load(step, this.later.map((each) => this.timeline[each]), isWanted));
+    const pictures = Promise.all(loads.flatMap((each) => each.pictures));
+    const values = await Promise.all(loads.map((each) => each.values));
+    // No picture is on the screen yet that the values could be out of step with, and the first may take long.
+    if (sides.some((side) => side.screens.some((screen) => screen.position === null))) for (const show of values) show();
+    const showers = [...values, ...(await pictures)];
+    if (!isCurrent() || showers.includes(undefined)) return;
+    for (const show of showers) show();
+    this.shown = reloads === this.reloads ? index : -1;
+    this.plots.axis.moveCursor(step);
+    fill(this.position, `${number(step)} / ${number(this.timeline[this.last])}`).dataset.at = step;
+  }
+
+  /** Once the user rests on a step, the URL notes it and the pictures become exact. */
+  settleSoon() {
+    clearTimeout(this.settling);
+    this.settling = setTimeout(() => {
+      if (this.isLeft || this.playing || this.loading) return;
+      this.noteStep();
+      for (const side of this.sides) for (const screen of side.screens) screen.sharpen();
+    }, SETTLE);
+  }
+
+  noteStep() {
+    if (currentState().step !== String(this.step)) remember({ view: "episode", step: this.step });
+  }
+
+  reload() {
+    this.shown = -1;
+    this.reloads = {};
+    this.seek(this.wanted, this.later);
+  }
+
+  move(index) {
+    this.pause();
+    this.seek(index);
+  }
+
+  jump(step) {
+    this.move(indexAt(this.timeline, step));
+  }
+
+  pause() {
+    this.playing = null;
+    fill(this.play, "Play");
+    this.settleSoon();
+  }
+
+  toggle() {
+    if (this.playing || !this.sides.length) return this.pause();
+    fill(this.play, "Pause");
+    this.run((this.playing = {}));
+  }
+
+  /** The clock keeps real time, and steps that cannot be shown in time are passed over. It waits only for pictures that are not there. */
+  async run(own) {
+    const fps = Math.max(...this.sides.map((side) => side.about.fps));
+    const isDrawn = this.sides.some((side) => side.screens.some((screen) => screen.isDrawn));
+    let [clock, before, stalls] = [this.wanted < this.last ? this.wanted : 0, performance.now(), 0];
+    while (this.playing === own) {
+      const rate = fps * settings.speed;
+      // Where pictures keep coming late, fewer are asked for. Those that are being drawn are all waited for.
+      const stride = Math.ceil(clamp(rate / MOST_FPS + (isDrawn ? 0 : Math.max(stalls - 1, 0)), 1, Math.max(rate / LEAST_FPS, 1)));
+      const index = clock >= this.last ? this.last : Math.floor(clock / stride) * stride;
+      if (index !== this.shown) await this.seek(index, this.coming(index, stride, Math.ceil((rate * AHEAD_SECONDS) / stride)));
+      const hasStalled = performance.now() - before > STALL;
+      stalls += hasStalled && !document.hidden;
+      if (hasStalled) before = performance.now();
+      if (index === this.last) {
+        if (!settings.loops) return this.playing === own && this.pause();
+        await sleep(LOOP_REST);
+        [clock, before] = [0, performance.now()];
+        continue;
+      }
+      await new Promise(requestAnimationFrame);
+      const now = performance.now();
+      clock += (Math.min(now - before, 1000) / 1000) * rate;
+      before = now;
+    }
+  }
+
+  /** The indices that playback will show next. */
+  coming(index, stride, count) {
+    const lap = Math.ceil(this.last / stride) + 1;
+    const turns = upTo(Math.min(count, lap)).map((each) => Math.ceil(index / stride) + each + 1);
+    return turns.filter((turn) => settings.loops || turn < lap).map((turn) => Math.min((turn % lap) * stride, this.last));
+  }
+
+  onKey(event) {
+    const stride = event.shiftKey ? 10 : 1;
+    const to = { ArrowLeft: this.wanted - stride, ArrowRight: this.wanted + stride, Home: 0, End: this.last }[event.key];
+    if (to === undefined && (event.key !== " " || event.target.matches("[type=checkbox], summary"))) return;
+    event.preventDefault();
+    if (to === undefined) this.toggle();
+    else this.move(to);
+  }
+
+  leave() {
+    this.isLeft = true;
+    this.pause();
+    this.plots.close();
+  }
+}

@@ -1,0 +1,107 @@
+// An episode's values and pictures, from the server. See steps.js for what a source is.
+import { ask, request } from "./server.js";
+import { readRectangle } from "./steps.js";
+
+const [PARTS_AT_ONCE, LONG_VALUES] = [40, 1 << 18];
+const [FRAMES_AT_ONCE, KEPT_BYTES] = [96, 1 << 27];
+
+export class ServedEpisode {
+  constructor(address, about) {
+    Object.assign(this, { address, about, waiting: [] });
+  }
+
+  /** Small rectangles that are wanted at the same moment share a request. */
+  numbers(key, start, stop, first, last) {
+    const part = { key, start, stop, first, last, ...Promise.withResolvers() };
+    if ((stop - start) * (last - first) > LONG_VALUES) this.send([part]);
+    else if (this.waiting.push(part) === 1) {
+      queueMicrotask(() => {
+        while (this.waiting.length) this.send(this.waiting.splice(0, PARTS_AT_ONCE));
+      });
+    }
+    return part.promise;
+  }
+
+  async send(parts) {
+    try {
+      const listed = parts.map(({ key, start, stop, first, last }) => [key.name, start, stop, first, last]);
+      const buffer = await (await request("numbers", { ...this.address, parts: JSON.stringify(listed) })).arrayBuffer();
+      let offset = 0;
+      for (const { key, start, stop, first, last, resolve } of parts) {
+        const found = readRectangle(buffer, offset, key, stop - start, last - first);
+        offset = found.end;
+        resolve(found);
+      }
+    } catch (error) {
+      for (const { reject } of parts) reject(error);
+    }
+  }
+
+  texts(key, start, stop) {
+    return ask("texts", { ...this.address, key: key.name, start, stop });
+  }
+
+  film(camera) {
+    return new ServedFilm({ ...this.address, camera });
+  }
+}
+
+/** The pictures of as many positions as the server manages in one turn. One may say how far a drawing has `reached`. */
+export async function fetchFrames(address, positions) {
+  const buffer = await (await request("frames", { ...address, at: positions.join("\n") })).arrayBuffer();
+  let offset = 4 + new DataView(buffer).getUint32(0, true);
+  const listed = JSON.parse(new TextDecoder().decode(buffer.slice(4, offset)));
+  return listed.map((frame) => ({ ...frame, file: frame.bytes ? new Blob([buffer.slice(offset, (offset += frame.bytes))]) : null }));
+}
+
+/** One camera. While it plays, one request after another fetches the pictures that are coming. */
+class ServedFilm {
+  constructor(address) {
+    Object.assign(this, { address, frames: new Map(), bytes: 0, fetching: null, later: [], reached: null });
+  }
+
+  /** `watcher` has `onProgress(reached)`, and `isWanted()`, which ends the wait when it is false. */
+  async get(position, later, watcher) {
+    this.later = later;
+    while (!this.frames.has(position)) {
+      if (!watcher.isWanted()) return undefined;
+      await (this.fetching ?? this.fetch([position, ...later]));
+      if (this.reached !== null) watcher.onProgress(this.reached);
+    }
+    const { file, step, isExact } = this.frames.get(position);
+    this.fetchAhead();
+    return file && { image: await createImageBitmap(file), step, isExact };
+  }
+
+  fetchAhead() {
+    const missing = this.later.filter((each) => !this.frames.has(each));
+    // If this fails, the error comes again when that picture is wanted.
+    if (!this.fetching && missing.length > this.later.length / 4) this.fetch(missing).catch(() => (this.later = []));
+  }
+
+  fetch(positions) {
+    const missing = [...new Set(positions)].filter((each) => !this.frames.has(each)).slice(0, FRAMES_AT_ONCE);
+    this.fetching = fetchFrames(this.address, missing)
+      .then((frames) => frames.forEach((frame) => this.keep(frame)))
+      .finally(() => (this.fetching = null));
+    return this.fetching;
+  }
+
+  keep(frame) {
+    this.reached = frame.reached ?? null;
+    if (this.reached !== null) return;
+    this.frames.set(frame.at, frame);
+    this.bytes += frame.bytes;
+    for (const [position, old] of this.bytes > KEPT_BYTES ? this.frames : []) {
+      if (this.bytes <= KEPT_BYTES * 0.9) break;
+      this.frames.delete(position);
+      this.bytes -= old.bytes;
+    }
+  }
+
+  /** Large pictures play as JPEG. This one has every pixel as it was recorded. */
+  async exact(position) {
+    const response = await request("picture", { ...this.address, at: position });
+    return response.status === 200 ? createImageBitmap(await response.blob()) : null;
+  }
+}

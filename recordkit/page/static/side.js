@@ -1,0 +1,135 @@
+// One episode in the player: what is known of it, its pictures and its values.
+import { box, button, el, fill, muted } from "./common.js";
+import { fullName, widthOf } from "./keys.js";
+import { number, plural } from "./numbers.js";
+import { Steps } from "./steps.js";
+import { Values } from "./values.js";
+
+const [DRAWN, MOST_FAULTS] = ["drawn afterwards", 3];
+
+/** One camera's picture, with a caption that says where it is from. */
+class Screen {
+  constructor(source, index, steps) {
+    const { cameras, drawn, unfinished } = source.about;
+    const name = cameras[index];
+    Object.assign(this, { steps, film: source.film(index), isDrawn: drawn.includes(name), position: null });
+    this.name = name + (this.isDrawn && name !== DRAWN ? ` (${DRAWN})` : "") + (unfinished.includes(name) ? " (unfinished clip)" : "");
+    this.canvas = el("canvas", { role: "img", ariaLabel: name });
+    this.caption = el("figcaption");
+    this.node = el("figure", {}, this.canvas, this.caption);
+    this.showProgress();
+  }
+
+  showProgress(reached, position) {
+    if (!this.isDrawn) return;
+    const bar = el("progress", reached === undefined ? {} : { value: reached, max: position });
+    const { withEnd } = this.steps;
+    fill(this.caption, bar, " Drawing…", reached !== undefined && ` step ${number(withEnd[Math.max(reached, 0)])} of ${number(withEnd[position])}`);
+  }
+
+  /** Returns a function that shows what it has loaded, or nothing if the picture was given up. */
+  async load(position, later, isWanted) {
+    const slow = setTimeout(() => this.showProgress(), 400);
+    const onProgress = (reached) => {
+      clearTimeout(slow);
+      this.showProgress(reached, position);
+    };
+    try {
+      const found = await this.film.get(position, later, { isWanted, onProgress });
+      return found === undefined ? undefined : () => this.show(position, found);
+    } catch (error) {
+      return () => this.show(position, null, error.message);
+    } finally {
+      clearTimeout(slow);
+    }
+  }
+
+  show(position, found, error) {
+    Object.assign(this, { position, isExact: found?.isExact ?? true });
+    this.paint(found?.image);
+    const remark = error ?? (!found ? "no frame for this step" : found.step === this.steps.withEnd[position] ? "" : `the frame of step ${number(found.step)}`);
+    fill(this.caption, this.name, remark && `: ${remark}`).className = error ? "alarm" : "";
+  }
+
+  paint(image) {
+    const { canvas } = this;
+    canvas.dataset.isExact = this.isExact;
+    if (!image) return canvas.getContext("2d").clearRect(0, 0, canvas.width, canvas.height);
+    if (canvas.width !== image.width || canvas.height !== image.height) Object.assign(canvas, { width: image.width, height: image.height });
+    canvas.classList.toggle("small", Math.max(image.width, image.height) < 256);
+    canvas.getContext("2d").drawImage(image, 0, 0);
+    image.close();
+  }
+
+  async sharpen() {
+    const { position } = this;
+    const image = this.isExact === false && (await this.film.exact(position).catch(() => null));
+    if (!image || position !== this.position) return;
+    this.isExact = true;
+    this.paint(image);
+  }
+}
+
+export class Side {
+  /** `letter` tells it from the other in a comparison. `player` has `jump`, `reload` and `plots`. */
+  constructor(source, letter, player) {
+    const { about } = source;
+    Object.assign(this, { about, letter, player, steps: new Steps(source) });
+    this.screens = about.cameras.map((_, index) => new Screen(source, index, this.steps));
+    this.values = new Values(this.steps, (key, entry) => player.plots.add(key, entry), () => player.reload());
+    this.labels = box("chips");
+    this.showLabels(about.labels);
+    const facts = [about.name, `return ${number(about.total_reward)}`, plural(about.length, "step"), about.end, `env ${about.env}`];
+    const title = el("h2", { title: about.run }, letter && el("span", { className: "letter" }, letter), `${about.run} #${about.number}`);
+    const pictures = this.screens.length
+      ? box("cameras", this.screens.map((screen) => screen.node))
+      : box("empty", `No pictures are stored, and none can be drawn. ${about.obstacle}`);
+    this.node = box(
+      "card side",
+      box("about", box("bar", title, muted(`at training step ${number(about.global_step)}`), this.labels), box("muted", facts.filter(Boolean).join(" · ")), this.remarks()),
+      box("scene", pictures, this.values.node),
+    );
+  }
+
+  remarks() {
+    const { about } = this;
+    const agents = Object.entries(about.returns).filter(([, sums]) => sums.length > 1);
+    const sums = ([key, values]) => `${key} per agent: ${values.slice(0, 64).map((value) => number(value, 3)).join(", ")}`;
+    return [
+      agents.map((each) => el("div", { className: "muted one-line", title: sums(each) }, sums(each))),
+      about.thinned && box("muted", `${number(about.count)} of its steps are stored, and only those are shown.`),
+      about.reason && box("alarm", `Saved because of: ${about.reason}`),
+      about.faults.length > 0 && box("faults alarm", "Non-finite: ", about.faults.slice(0, MOST_FAULTS).map((fault) => this.faultButton(fault)),
+        about.faults.length > MOST_FAULTS && ` and in ${about.faults.slice(MOST_FAULTS).map((fault) => fault.key).join(", ")}`),
+    ];
+  }
+
+  faultButton(fault) {
+    const key = this.steps.keys.get(fault.key);
+    const name = key ? fullName(key, Math.floor(fault.entry / widthOf(key))) : fault.key;
+    return button(`${name} at step ${number(this.steps.withEnd[fault.at])}`, () => this.goTo(fault.key, fault.entry, this.steps.withEnd[fault.at]), { className: "link" });
+  }
+
+  /** Goes to a step, and shows one entry there. */
+  goTo(name, entry, step) {
+    const key = this.steps.keys.get(name);
+    for (const side of key ? this.player.sides : []) side.values.reveal(name, Math.floor(entry / widthOf(key)));
+    this.player.jump(step);
+  }
+
+  /** With `onRemove`, each label has a button that removes it. */
+  showLabels(labels, onRemove) {
+    const chip = ([name, value]) => {
+      const remove = onRemove && button("✕", () => onRemove(name), { className: "quiet", ariaLabel: `Remove the label ${name}` });
+      return el("span", { className: "chip", title: `${name}=${value}` }, el("span", {}, `${name}=${value}`), remove);
+    };
+    fill(this.labels, Object.entries(labels).map(chip));
+  }
+
+  /** Returns a function for the values, and one for the pictures, each in a promise. */
+  load(step, laterSteps, isWanted) {
+    const position = this.steps.positionOf(step);
+    const later = laterSteps.map((each) => this.steps.positionOf(each));
+    return { values: this.values.load(position, later), pictures: this.screens.map((screen) => screen.load(position, later, isWanted)) };
+  }
+}

@@ -1,0 +1,116 @@
+"""Finds episodes that start alike, and where two episodes part."""
+
+from __future__ import annotations
+
+import itertools
+import math
+from collections.abc import Iterator
+from typing import NamedTuple
+
+import numpy as np
+
+from recordkit._util.dtypes import FLAGS, TRAJECTORY, Array, Key
+from recordkit.reading.episode import Episode
+from recordkit.reading.recording import Recording
+from recordkit.reading.scripts import start_of
+from recordkit.store.format import START, Column
+from recordkit.store.shard import Shard
+
+# How many episodes of a recording are looked at one by one, after the quick test has passed them.
+_MOST_CANDIDATES = 200
+_VALUES_AT_ONCE = 1 << 20
+
+
+class Difference(NamedTuple):
+    """``entry`` is an index into the key's flattened value."""
+
+    step: int
+    key: Key
+    entry: int
+
+
+def same_start(episode: Episode, among: Recording) -> list[Episode]:
+    """Others with the same first observation. Those with its seed come first, then the newest."""
+    if not episode.from_reset:
+        return []
+    start = start_of(episode)
+    candidates = itertools.islice(_candidates(episode, among), _MOST_CANDIDATES)
+    found = [each for each in candidates if each != episode and _starts_alike(episode, each)]
+    return sorted(found, key=lambda each: start_of(each) != start)
+
+
+def _shared_columns(own: Shard, other: Shard) -> list[tuple[Column, Column]]:
+    """The columns of the first observation that both store exactly, and in one shape."""
+    pairs = [(column, other.columns.get(place)) for place, column in own.columns.items()]
+    return [
+        (ours, theirs)
+        for ours, theirs in pairs
+        if theirs and ours.table == "starts" and ours.key != START and ours.key[-1] not in FLAGS
+        if ours.shape == theirs.shape and {ours.encoding, theirs.encoding} <= {"raw", "zstd"}
+    ]
+
+
+def _candidates(episode: Episode, among: Recording) -> Iterator[Episode]:
+    """Those whose uncompressed values agree, which is found for a whole shard at once."""
+    own, own_row = episode._shard, np.array([episode._index])
+    for shard, _, rows in reversed(list(among._places.by_shard())):
+        columns = _shared_columns(own, shard)
+        for ours, theirs in columns:
+            if theirs.encoding == "raw" and own.present(ours, own_row)[0] and len(rows):
+                rows, value = rows[shard.present(theirs, rows)], own.read(ours, own_row)
+                parts = np.array_split(rows, len(rows) * value.size // _VALUES_AT_ONCE + 1)
+                differs = [_differs(shard.read(theirs, part), value).any(1) for part in parts]
+                rows = rows[~np.concatenate(differs)]
+        if columns:
+            yield from (Episode(shard, row) for row in reversed(rows.tolist()))
+
+
+def _starts_alike(episode: Episode, other: Episode) -> bool:
+    own, theirs = episode._shard, other._shard
+    own_row, their_row = np.array([episode._index]), np.array([other._index])
+    differences = [
+        _differs(own.read(ours, own_row), theirs.read(column, their_row)).any()
+        for ours, column in _shared_columns(own, theirs)
+        if own.present(ours, own_row)[0] and theirs.present(column, their_row)[0]
+    ]
+    return other.from_reset and bool(differences) and not any(differences)
+
+
+def _differs(first: Array, second: Array) -> Array:
+    """``[rows, entries]``. NaN equals NaN, and what is missing differs from nothing."""
+    differs = (first != second) & ((first == first) | (second == second))
+    return np.asarray(np.ma.filled(differs, False)).reshape(len(first), math.prod(first.shape[1:]))
+
+
+def comparable_keys(first: Episode, second: Episode) -> list[Key]:
+    """In the order of a step: what was seen, then what was done, then what followed."""
+    actions = first.action_keys
+    keys = [
+        key
+        for key, info in first.schema.items()
+        if (other := second.schema.get(key)) and other.shape == info.shape and key != TRAJECTORY
+        if not (info.is_lossy or other.is_lossy)
+    ]
+    seen = [key for key in keys if ("next", *key) in first.schema and key not in actions]
+    done = [key for key in keys if key in actions]
+    return seen + done + [key for key in keys if key[0] == "next"]
+
+
+def first_difference(first: Episode, second: Episode) -> Difference | None:
+    """Among the steps that both have stored."""
+    keys, size = comparable_keys(first, second), min(first.pieces()[0].stop, 256)
+    steps, ours, theirs = np.intersect1d(first.steps, second.steps, return_indices=True)
+    for start in range(0, len(steps), size):
+        part, found = slice(start, start + size), []
+        for key in keys:
+            differs = _differs(_rows(first, key, ours[part]), _rows(second, key, theirs[part]))
+            if differs.any():
+                row, entry = np.unravel_index(differs.argmax(), differs.shape)
+                found.append(Difference(int(steps[part][row]), key, int(entry)))
+        if found:
+            return min(found, key=lambda each: each.step)
+    return None
+
+
+def _rows(episode: Episode, key: Key, rows: Array) -> Array:
+    return episode.read(key, slice(rows[0], rows[-1] + 1))[rows - rows[0]]  # type: ignore[no-any-return]

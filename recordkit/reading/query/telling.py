@@ -1,0 +1,61 @@
+"""Finds the step of an episode that a query is about."""
+
+from __future__ import annotations
+
+import math
+
+from recordkit.reading.query.scopes import EpisodeScope
+from recordkit.reading.query.syntax import Call, Chain, Constant, Name, Node
+from recordkit.reading.query.values import COMPARISONS, Value, truth
+
+# The comparisons in which an extreme passes a limit, when the extreme is on the left.
+_PASSES = {"max": (">", ">="), "min": ("<", "<=")}
+_MIRRORED = {"<": ">", "<=": ">=", ">": "<", ">=": "<="}
+
+
+def telling_step(scope: EpisodeScope, node: Node) -> int | None:
+    """``scope`` has one episode. Where several parts name a step, the first part counts."""
+    if isinstance(node, Call):
+        return _of_call(scope, node)
+    if not isinstance(node, Chain):
+        return None
+    operands = list(node.operands)
+    if node.operators[0] == "or":
+        operands = [each for each in operands if truth(Value(scope.column(each)))[0]]
+    steps = [_crossing(scope, node)] if node.operators[0] in COMPARISONS else []
+    steps += [telling_step(scope, each) for each in operands]
+    return next((step for step in steps if step is not None), None)
+
+
+def _of_call(scope: EpisodeScope, call: Call) -> int | None:
+    function, inner = call.function, call.argument
+    if function in ("any", "first_step"):
+        return _first(scope, inner)
+    if function == "nonfinite":
+        return _first(scope, call)
+    if function in _PASSES:
+        return _first_beyond(scope, inner, _PASSES[function][1], call)
+    if function == "last":
+        return int(scope.column(Name(0, "length", (), False))[0]) - 1
+    if function == "not" and isinstance(inner, Call) and inner.function == "all":
+        return _first(scope, Call(0, "not", inner.argument))
+    return telling_step(scope, inner) if function in ("not", "-", "abs") else None
+
+
+def _crossing(scope: EpisodeScope, chain: Chain) -> int | None:
+    """For ``max(x) > 3``, the first step at which ``x > 3``."""
+    (left, right), sign = chain.operands[:2], chain.operators[0]
+    for extreme, passing, limit in ((left, sign, right), (right, _MIRRORED.get(sign, ""), left)):
+        if isinstance(extreme, Call) and passing in _PASSES.get(extreme.function, ()):
+            return _first_beyond(scope, extreme.argument, passing, limit)
+    return None
+
+
+def _first_beyond(scope: EpisodeScope, inner: Node, sign: str, limit: Node) -> int | None:
+    bound = Constant(0, float(scope.column(limit)[0]))
+    return _first(scope, Chain(0, (inner, bound), (sign,)))
+
+
+def _first(scope: EpisodeScope, condition: Node) -> int | None:
+    step = scope.column(Call(0, "first_step", condition))[0]
+    return None if math.isnan(step) else int(step)

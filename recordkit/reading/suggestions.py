@@ -1,0 +1,49 @@
+"""Helps with a query that is being typed, or that has found an episode."""
+
+from __future__ import annotations
+
+import re
+
+import numpy as np
+
+from recordkit.reading import query
+from recordkit.reading.episode import Episode
+from recordkit.reading.query.names import Names
+from recordkit.reading.query.syntax import FUNCTIONS
+from recordkit.reading.recording import Recording
+from recordkit.store.index import Places
+
+_FIELDS = ("return", "length", "end", "env", "number", "step", "time", "worker", "id")
+_WORD = re.compile(r"[^\W\d][\w./~]*")
+
+
+def completions(episodes: Recording) -> list[tuple[str, str]]:
+    """What a query on these episodes can name, as it must be written, each with its kind."""
+    shards = episodes._places.shards
+    names = Names(shards)
+    found = [(name, "field") for name in _FIELDS]
+    if query.successes(episodes[:1]._places) is not None:
+        found.append(("success", "field"))
+    for full in names.own_names:
+        kind, _, name = full.partition(".")
+        found.append((f"{kind}.{_quoted(name, '`')}", kind))
+    found += [(f"{function}(", "function") for function in FUNCTIONS]
+    entries = []
+    for name, key in names.keys.items():
+        shard = next(each for each in shards if key in each.schema)
+        shape, written = list(shard.schema[key].shape), _quoted(name, "`")
+        found.append((written, f"key {shape}" if shape else "key"))
+        if shape[-1:] == [len(dimensions := names.dimension_names(key, shard))]:
+            quoted = (_quoted(str(each), '"') for each in dimensions)
+            entries += [(f"{written}[{each}]", "entry") for each in quoted]
+    return found + entries
+
+
+def _quoted(name: str, quote: str) -> str:
+    return name if _WORD.fullmatch(name) else f"{quote}{name}{quote}"
+
+
+def step_in_question(episode: Episode, text: str) -> int | None:
+    """The step that a query is about, such as where ``max(x) > 3`` first holds."""
+    places = Places.within(episode._shard, np.array([episode._index]))
+    return query.step_in_question(places, text) if text.strip() else None

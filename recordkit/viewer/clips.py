@@ -1,0 +1,127 @@
+"""The clips of runs, in a grid of runs by steps."""
+
+from __future__ import annotations
+
+import os
+import tempfile
+from collections.abc import Sequence
+from contextlib import suppress
+from pathlib import Path
+from typing import Any, NamedTuple
+
+import numpy as np
+
+from recordkit.errors import FormatError, RecordkitError
+from recordkit.reading.cameras import unfinished_clips
+from recordkit.reading.run import Run
+from recordkit.video.clip import DEFAULT_FPS, Clip, probe, write_clip
+from recordkit.video.encoder import Encoding
+from recordkit.video.unfinished import read_unfinished
+from recordkit.viewer import stamps
+from recordkit.viewer.library import Library
+from recordkit.viewer.table import page_within
+
+PAGE_CLIPS = 24
+_FEWEST_COLUMNS = 4
+
+
+class Listed(NamedTuple):
+    step: int
+    name: str
+    clip: Clip
+
+
+def listed_clips(run: Run) -> list[Listed]:
+    """In step order. A clip that two outputs of a logger have stored is there once."""
+    found: dict[Any, Listed] = {}
+    for name in run.names("clips"):
+        for step, clip in run.clips(name):
+            known = repr(clip.info) if "ticks" in clip.info else _digest(clip.path)
+            identity = step, known, None if "ticks" in clip.info else name
+            found.setdefault(identity, Listed(step, name, clip))
+    last = max((each.step for each in found.values()), default=-1)
+    for path in unfinished_clips(run.path):
+        clip = read_unfinished(path)
+        name = clip.info.get("track", path.name.rsplit(".", 3)[0])
+        found[path] = Listed(max(last + 1, clip.info.get("global_step", 0)), name, clip)
+    return sorted(found.values(), key=lambda each: each[:2])
+
+
+def _digest(path: Path) -> Any:
+    """Its size and some bytes from its middle, which tell it from another clip of its step."""
+    with suppress(OSError), path.open("rb") as file:
+        size = file.seek(0, os.SEEK_END)
+        file.seek(size // 2)
+        return size, file.read(1024)
+    return path
+
+
+def card(library: Library, listed: Listed) -> dict[str, Any]:
+    step, name, clip = listed
+    known = ("total_reward", "frames", "reason", "drawn", "unfinished", "number", "envs")
+    found = {"name": name, "step": step, "file": library.name(clip.path), "problem": None}
+    found |= {key: clip.info.get(key) for key in known}
+    found |= {"fps": clip.fps, "version": str(hash(tuple(stamps.of_files([clip.path]).items())))}
+    try:
+        if library.inside(clip.path).suffix == ".mp4":
+            probe(clip.path)
+    except (FormatError, OSError) as error:
+        is_early = clip.info.get("unfinished") and isinstance(error, FormatError)
+        found["problem"] = f"{clip.path.name} has no whole frame yet." if is_early else str(error)
+    return found
+
+
+def page_of_run(library: Library, run: str, tag: str, page: int) -> dict[str, Any]:
+    everything = listed_clips(library.run(run))
+    found = [each for each in everything if tag in ("", each.name)]
+    page = page_within(page, len(found), PAGE_CLIPS)
+    cards = [card(library, each) for each in found[page * PAGE_CLIPS : (page + 1) * PAGE_CLIPS]]
+    names = sorted({each.name for each in everything})
+    return {"names": names, "matching": len(found), "pageRows": PAGE_CLIPS, "cards": cards}
+
+
+def grid(
+    library: Library, runs: Sequence[str], tag: str, page: int, newest_first: bool
+) -> dict[str, Any]:
+    """The columns are the steps of the run with the most. Others' clips go to the nearest."""
+    by_run, problems, names = {}, [], set()
+    for run in runs:
+        try:
+            everything = listed_clips(library.run(run))
+        except (RecordkitError, OSError) as error:
+            problems.append(str(error))
+            continue
+        names |= {each.name for each in everything}
+        if found := [each for each in everything if tag in ("", each.name)]:
+            by_run[run] = found
+    steps = max(
+        (np.unique([it.step for it in found]) for found in by_run.values()),
+        key=len,
+        default=np.zeros(0),
+    )
+    width = max(PAGE_CLIPS // max(len(by_run), 1), _FEWEST_COLUMNS)
+    page = page_within(page, len(steps), width)
+    order = range(len(steps))[:: -1 if newest_first else 1][page * width : (page + 1) * width]
+    rows = []
+    for run, found in by_run.items():
+        columns = np.searchsorted((steps[1:] + steps[:-1]) / 2, [each.step for each in found])
+        cells = [[card(library, found[at]) for at in np.flatnonzero(columns == it)] for it in order]
+        rows.append({"run": run, "cells": [it[:: -1 if newest_first else 1] for it in cells]})
+    return {
+        "names": sorted(names),
+        "steps": [steps[each] for each in order],
+        "rows": rows,
+        "matching": len(steps),
+        "page": page,
+        "pageRows": width,
+        "problems": problems,
+    }
+
+
+def converted(path: Path, fps: float | None) -> bytes:
+    """A clip of raw frames, or in a codec that the browser lacks, as an ordinary MP4."""
+    clip = Clip(path, fps or DEFAULT_FPS)
+    with tempfile.TemporaryDirectory() as folder:
+        return write_clip(
+            Path(folder, "clip.mp4"), clip.frames(), clip.fps, Encoding()
+        ).path.read_bytes()

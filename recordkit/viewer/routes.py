@@ -1,0 +1,249 @@
+"""The routes. Each is a method of ``Routes`` that turns a request's parameters into an answer."""
+
+from __future__ import annotations
+
+import json
+import math
+from collections.abc import Mapping
+from dataclasses import dataclass
+from pathlib import Path
+from typing import Any
+
+from starlette.responses import FileResponse, Response
+
+from recordkit._util.dtypes import Key, key_names
+from recordkit.errors import InputError
+from recordkit.page import encoding
+from recordkit.page.episode import totals
+from recordkit.page.keys import size_of
+from recordkit.reading.drawn import Drawing
+from recordkit.reading.episode import Episode
+from recordkit.reading.query.syntax import named_literal
+from recordkit.reading.suggestions import completions, step_in_question
+from recordkit.video.clip import RAW_SUFFIX
+from recordkit.viewer import as_text, clips, compare, curves, logged, pictures, table
+from recordkit.viewer.library import Library
+from recordkit.viewer.opened import Opened, OpenEpisodes
+
+_BINARY = "application/octet-stream"
+_MOST_VALUES = 1 << 25
+
+
+@dataclass(frozen=True)
+class Query:
+    """A request's parameters. ``is_from_page`` if it has the header that only our page can send."""
+
+    given: Mapping[str, str]
+    is_from_page: bool
+
+    def text(self, name: str) -> str:
+        return self.given.get(name, "")
+
+    def lines(self, name: str) -> list[str]:
+        return [line for line in self.text(name).split("\n") if line]
+
+    def number(self, name: str, most: int = 2**40) -> int:
+        return min(_whole(name, self.text(name) or "0"), most)
+
+    def real(self, name: str, default: float) -> float:
+        try:
+            return float(self.text(name) or default)
+        except ValueError:
+            raise InputError(f"{name} must be a number, got {self.text(name)!r}.") from None
+
+    @property
+    def selection(self) -> tuple[str, str]:
+        return self.text("where"), self.text("sort").strip() or "-time"
+
+
+def _whole(name: str, text: Any) -> int:
+    if not str(text).isdecimal() or len(str(text)) > 15:
+        raise InputError(f"{name} must be a whole number, got {text!r}.")
+    return int(text)
+
+
+def _key(episode: Episode, name: Any) -> Key:
+    for key, each in key_names(episode.schema).items():
+        if each == name:
+            return key
+    raise InputError(f"This episode has no key {name!r}.")
+
+
+class Routes:
+    """Any number of threads may be in it at once."""
+
+    def __init__(self, library: Library, drawing: Drawing, may_edit: bool) -> None:
+        self._library, self._may_edit = library, may_edit
+        self._episodes = OpenEpisodes(library, drawing)
+
+    def contents(self, query: Query) -> Any:
+        return self._library.contents() | {"mayEdit": self._may_edit}
+
+    # Finding episodes.
+
+    def episodes(self, query: Query) -> Any:
+        snapshot, columns = self._library.snapshot(query.text("rec")), query.lines("columns")
+        return table.table(snapshot, *query.selection, query.number("page"), tuple(columns))
+
+    def completions(self, query: Query) -> Any:
+        return completions(self._library.recording(query.text("rec")))
+
+    def filmed(self, query: Query) -> Any:
+        """For each of some episodes, where its pictures come from, or why it has none."""
+        recording, found = self._library.recording(query.text("rec")), {}
+        for identifier in query.lines("ids")[: table.PAGE_ROWS]:
+            if identifier in recording:
+                opened = self._episodes.look_at(recording[identifier])
+                source = "stored" if opened.stored else "on demand" if opened.cameras else "none"
+                count = opened.episode.stored_steps
+                found[identifier] = {"source": source, "why": opened.obstacle, "count": count}
+        return found
+
+    def neighbours(self, query: Query) -> Any:
+        snapshot = self._library.snapshot(query.text("rec"))
+        return table.neighbours(snapshot, *query.selection, query.text("id"))
+
+    def telling(self, query: Query) -> Any:
+        """The step that the filter, or else the order, is about."""
+        episode, (where, sort) = self._open(query).episode, query.selection
+        for text in (where, sort.removeprefix("-")):
+            try:
+                if (step := step_in_question(episode, text)) is not None:
+                    return {"step": step, "query": text}
+            except InputError:  # It names what this episode's shard lacks.
+                continue
+        return {}
+
+    def label(self, query: Query) -> Any:
+        if not self._may_edit:
+            raise PermissionError("The viewer is read-only. To label, start it with --edit.")
+        if not query.is_from_page:
+            raise PermissionError("Only the viewer's own page may set labels.")
+        episode = self._open(query).episode
+        changes: dict[str, Any] = dict.fromkeys(query.lines("remove"))
+        episode.label(**changes | dict(map(named_literal, query.lines("set"))))
+        return episode.labels
+
+    # One episode.
+
+    def _open(self, query: Query, *, fresh: bool = False) -> Opened:
+        return self._episodes.get(query.text("rec"), query.text("id"), fresh=fresh)
+
+    def episode(self, query: Query) -> Any:
+        return self._open(query, fresh=True).overview()
+
+    def numbers(self, query: Query) -> Response:
+        """``parts`` lists rectangles: a key or null for the totals, then two ranges."""
+        episode, chunks, count = self._open(query).episode, [], 0
+        try:
+            parts = [(name, a, b, c, d) for name, a, b, c, d in json.loads(query.text("parts"))]
+        except (ValueError, TypeError) as error:
+            raise InputError(f"parts is malformed: {error}.") from None
+        for name, *bounds in parts:
+            start, stop, first, last = (_whole("A bound", each) for each in bounds)
+            if stop > episode.stored_steps:
+                raise InputError(f"The episode has only {episode.stored_steps:,} steps now.")
+            if name is None:
+                chunks.append(totals(episode, range(start, stop)))
+                continue
+            key = _key(episode, name)
+            rows, entries = range(start, stop), range(first, min(last, size_of(episode, key)))
+            count += len(rows) * len(entries)
+            if count > _MOST_VALUES or episode.schema[key].encoding == "json":
+                raise InputError(f"Ask for numbers only, and for at most {_MOST_VALUES:,} at once.")
+            chunks += encoding.rectangle(episode, key, rows, entries)
+        return Response(b"".join(chunks), media_type=_BINARY)
+
+    def texts(self, query: Query) -> Any:
+        episode = self._open(query).episode
+        rows = range(query.number("start"), query.number("stop", episode.stored_steps))
+        return encoding.texts(episode, _key(episode, query.text("key")), rows)
+
+    def frames(self, query: Query) -> Response:
+        opened = self._open(query)
+        positions = [min(_whole("at", it), opened.episode.stored_steps) for it in query.lines("at")]
+        with pictures.camera_of(opened, query.number("camera"), query.is_from_page) as camera:
+            found = pictures.batch(camera, positions, query.number("side"))
+        return Response(found, media_type=_BINARY)
+
+    def picture(self, query: Query) -> Any:
+        """One picture, exactly."""
+        opened = self._open(query)
+        position = query.number("at", opened.episode.stored_steps)
+        with pictures.camera_of(opened, query.number("camera"), query.is_from_page) as camera:
+            if (reached := pictures.reach(camera, position)) < position:
+                return Response(encoding.as_json({"reached": reached}), 202)
+            found = camera.picture(position)
+        if found is None:
+            return Response(status_code=204)
+        headers = {"X-Step": str(found[1])}
+        return Response(pictures.as_png(found[0]), media_type="image/png", headers=headers)
+
+    def series(self, query: Query) -> Any:
+        return as_text.series(self._open(query).episode, query.text("key"))
+
+    def values(self, query: Query) -> Any:
+        episode = self._open(query).episode
+        return as_text.values_at(episode, query.number("at", episode.stored_steps))
+
+    # Two episodes.
+
+    def offers(self, query: Query) -> Any:
+        return compare.offers(self._library, self._open(query).episode)
+
+    def difference(self, query: Query) -> Any:
+        other = self._episodes.get(query.text("rec2"), query.text("id2"))
+        return compare.difference(self._open(query).episode, other.episode)
+
+    # Runs.
+
+    def runs(self, query: Query) -> Any:
+        return {name: curves.describe_run(self._library, name) for name in query.lines("runs")}
+
+    def trends(self, query: Query) -> Any:
+        span = query.real("start", -math.inf), query.real("stop", math.inf)
+        options = span, bool(query.text("latest")), bool(query.text("sample"))
+        name = query.text("name")
+        return [curves.trend(self._library, run, name, *options) for run in query.lines("runs")]
+
+    def scalars(self, query: Query) -> Any:
+        return self._library.run(query.text("run")).names()
+
+    def curve(self, query: Query) -> Any:
+        run, name = query.text("run"), query.text("name")
+        return as_text.curve(self._library, run, name, latest_only=bool(query.text("latest")))
+
+    def restarts(self, query: Query) -> Any:
+        return [step for step, _ in self._library.run(query.text("run")).restarts]
+
+    def grid(self, query: Query) -> Any:
+        runs, tag, page = query.lines("runs"), query.text("tag"), query.number("page")
+        return clips.grid(self._library, runs, tag, page, bool(query.text("newest")))
+
+    def clips(self, query: Query) -> Any:
+        run, tag = query.text("run"), query.text("tag")
+        return clips.page_of_run(self._library, run, tag, query.number("page"))
+
+    def clip(self, query: Query) -> Response:
+        if not query.text("convert"):
+            return FileResponse(self._file(query, ".mp4"), media_type="video/mp4")
+        if not query.is_from_page:
+            raise PermissionError("Only the viewer's own page may have clips converted.")
+        path = self._file(query, ".mp4", ".pt", RAW_SUFFIX)
+        return Response(clips.converted(path, query.real("fps", 0)), media_type="video/mp4")
+
+    def media(self, query: Query) -> Any:
+        return logged.listing(self._library, query.lines("runs"))
+
+    def logged(self, query: Query) -> Any:
+        run, kind, name = query.text("run"), query.text("kind"), query.text("name")
+        return logged.one(self._library, run, kind, name, query.number("at"))
+
+    def image(self, query: Query) -> Response:
+        return FileResponse(self._file(query, ".png"), media_type="image/png")
+
+    def _file(self, query: Query, *suffixes: str) -> Path:
+        path = self._library.inside(query.text("file"))
+        if path.suffix not in suffixes or not path.is_file():
+            raise FileNotFoundError(f"There is no such file at {path}.")
+        return path

@@ -1,0 +1,102 @@
+"""A selection of episodes: its table, its order, and the command that exports it."""
+
+from __future__ import annotations
+
+import functools
+from collections.abc import Sequence
+from typing import Any
+
+import numpy as np
+
+from recordkit._util.names import shell_command
+from recordkit.errors import InputError
+from recordkit.page.episode import facts
+from recordkit.plots.figures import binned
+from recordkit.reading.query.names import FIELDS
+from recordkit.reading.recording import Recording, position_of, sorted_by
+from recordkit.viewer.library import Snapshot
+from recordkit.viewer.thinning import extremes
+
+PAGE_ROWS = 50
+
+
+def page_within(page: int, count: int, per_page: int) -> int:
+    return min(page, max(count - 1, 0) // per_page)
+
+
+# A page asks again and again, so nothing is worked out twice while the files stay as they are.
+@functools.lru_cache(4)
+def _matching(snapshot: Snapshot, where: str) -> Recording:
+    return snapshot.episodes.where(where)
+
+
+@functools.lru_cache(4)
+def _ordered(snapshot: Snapshot, where: str, sort: str) -> Recording:
+    return sorted_by(_matching(snapshot, where), sort)
+
+
+@functools.lru_cache(4)
+def _about_all(snapshot: Snapshot, where: str) -> dict[str, Any]:
+    chosen = _matching(snapshot, where)
+    by_step = chosen.sort("global_step")
+    steps, returns = by_step.values("global_step"), by_step.values("total_reward")
+    kept = extremes(returns, 300)
+    ids = by_step[kept].values("id")
+    trend = binned(steps, returns, min(40, len(steps) // 5)) if len(steps) >= 20 else []
+    filter_words = [f"--where={where}"] if where.strip() else []
+    path = snapshot.episodes.path
+    return {
+        "total": len(snapshot.episodes),
+        "matching": len(chosen),
+        "points": list(zip(steps[kept].tolist(), returns[kept].tolist(), ids, strict=True)),
+        "trend": np.transpose(trend),
+        "worst": chosen.worst().id if len(chosen) else None,
+        "best": chosen.best().id if len(chosen) else None,
+        "problems": snapshot.episodes.problems,
+        "command": shell_command("recordkit", "export", path, *filter_words, "-o", "episodes.html"),
+    }
+
+
+@functools.lru_cache(4)
+def table(
+    snapshot: Snapshot, where: str, sort: str, page: int, own_columns: Sequence[str]
+) -> dict[str, Any]:
+    ordered = _ordered(snapshot, where, sort)
+    page = page_within(page, len(ordered), PAGE_ROWS)
+    shown = ordered[page * PAGE_ROWS : (page + 1) * PAGE_ROWS]
+    # What the rows have besides the fixed fields: each the query that gives it, and its title.
+    columns = {"success": "Success"} if "success" in shown.summary() else {}
+    labels = {f"`label.{name}`": name for name in shown.labels if "`" not in name}
+    columns |= {query: name for query, name in labels.items() if name != "success"}
+    columns |= {query: query for query in own_columns if query not in columns}
+    if (by := sort.removeprefix("-")) not in (*columns, *FIELDS, "time", "return", "step"):
+        columns[by] = by
+    values, mistakes = {}, []
+    for query in columns:
+        try:
+            values[query] = shown.values(query)
+        except InputError as error:
+            mistakes.append(f"The column {query} is left empty. {error}")
+    rows = [
+        facts(each) | {"labels": each.labels} | {query: it[at] for query, it in values.items()}
+        for at, each in enumerate(shown)
+    ]
+    return _about_all(snapshot, where) | {
+        "page": page,
+        "pageRows": PAGE_ROWS,
+        "rows": rows,
+        "columns": list(columns.items()),
+        "mistakes": mistakes,
+    }
+
+
+def neighbours(snapshot: Snapshot, where: str, sort: str, identifier: str) -> dict[str, Any]:
+    """An episode's place in a selection, or None if it is not in it."""
+    ordered = _ordered(snapshot, where, sort)
+    at = position_of(ordered, identifier)
+    return {
+        "at": at,
+        "matching": len(ordered),
+        "previous": ordered[at - 1].id if at else None,
+        "next": ordered[at + 1].id if at is not None and at + 1 < len(ordered) else None,
+    }
