@@ -144,12 +144,12 @@ def check(run_dir, journals, samples):
         assert shown == list(range(shown[0], shown[0] + len(shown))), clip.path
     # What a killed worker or service could not deliver is kept on purpose. Nothing else may be.
     partial = list(run_dir.rglob("*.partial.*"))
-    assert all(path.suffix == ".mp4" for path in partial), partial
+    assert all(path.suffix in (".mp4", ".progress") for path in partial), partial
     print(
         f"{sum(steps.values()):,} steps in {len(recording):,} episodes, {counts['value']:,} acknowledged values"
     )
     print(
-        f"{len(clips)} clips, {len(partial)} marked as partial, {counts['error']} errors reported"
+        f"{len(clips)} clips, {len(partial)} files marked as partial, {counts['error']} errors reported"
     )
     names = [
         f"{who} {what}" for who in ("worker", "service") for what in ("MB", "threads", "files")

@@ -7,6 +7,7 @@ has_library() { PATH="$PATH:/sbin" ldconfig -p 2>/dev/null | grep -q "$1"; }
 
 missing=""
 has chromium || has chromium-browser || has google-chrome || missing="$missing chromium"
+has firefox-esr || has firefox || missing="$missing firefox-esr"
 has xvfb-run || missing="$missing xvfb"
 has xauth || missing="$missing xauth"
 has unshare || missing="$missing util-linux"

@@ -31,7 +31,6 @@ from recordkit import (
     open_run,
 )
 from recordkit.video import encoder
-from tests.loggers.test_contract import VIDEO
 from tests.support.backends import (
     Backend,
     read_csv,
@@ -40,7 +39,7 @@ from tests.support.backends import (
     read_wandb,
     wandb_records,
 )
-from tests.support.painted import Painted, episode, wrap
+from tests.support.painted import VIDEO, Painted, episode, wrap
 from tests.support.processes import eventually, python
 
 

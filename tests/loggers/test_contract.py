@@ -20,10 +20,8 @@ from tensordict import TensorDict
 
 from recordkit import ClosedError, Histogram, InputError, ServiceError, VideoRecorder, open_run
 from recordkit._util.values import flatten
-from tests.support.painted import Painted, episode, paint, wrap
+from tests.support.painted import FRAMES, VIDEO, Painted, episode, wrap
 
-FRAMES = torch.stack([paint(0, 0, step) for step in range(4)])
-VIDEO = FRAMES.permute(0, 3, 1, 2)[None]
 HARD_NAMES = [
     "a/b",
     "../x",

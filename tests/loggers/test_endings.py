@@ -8,7 +8,7 @@ import pytest
 
 from recordkit import CSVLogger, MultiLogger, ProcessLogger, ServiceError, open_run
 from recordkit.reading.verify import verify
-from tests.service.hosted import Hanging
+from tests.support.hosted import Hanging
 from tests.support.painted import decode
 from tests.support.processes import eventually, started
 from tests.support.truth import assert_painted
@@ -43,7 +43,7 @@ def test_exit_says_what_it_waits_for(tmp_path):
     os.mkfifo(tmp_path / "pipe")
     script = """
         from recordkit._util import lifecycle
-        from tests.service.hosted import Hanging
+        from tests.support.hosted import Hanging
         lifecycle.PATIENCE_SECONDS = 0.01
         Hanging("run", ".")
     """
@@ -97,7 +97,7 @@ def test_sigterm_ends_a_process_whose_logger_hangs(tmp_path):
     os.mkfifo(tmp_path / "pipe")
     script = """
         from recordkit._util import sigterm
-        from tests.service.hosted import Hanging
+        from tests.support.hosted import Hanging
         sigterm.GRACE_SECONDS = 0.1
         logger = Hanging("run", ".", close_on_sigterm=True)
         print(flush=True)

@@ -22,10 +22,10 @@ from recordkit import (
     record,
 )
 from recordkit.loggers.sync import sync
-from tests.loggers.test_contract import VIDEO
 from tests.support.backends import Backend, read_csv, read_wandb, wandb_records
 from tests.support.gym_painted import play, vector
 from tests.support.mlflow_server import MlflowServer
+from tests.support.painted import VIDEO
 from tests.support.processes import cli, eventually, python
 
 

@@ -96,7 +96,7 @@ def test_the_demo_needs_only_the_core_and_the_viewer_finds_its_files(sources, ki
                 ) as response:
                     assert (
                         response.read()
-                        == (ROOT / "recordkit/viewer/static" / (name or "index.html")).read_bytes()
+                        == (ROOT / "recordkit/page/static" / (name or "index.html")).read_bytes()
                     )
         finally:
             server.kill()

@@ -10,6 +10,7 @@ import torch
 import torchrl.record
 
 from recordkit import CSVLogger, VideoRecorder, open_run
+from recordkit.video.unfinished import read_unfinished
 from tests.support.painted import Painted, clips, decode, episode, paint, read, run, wrap
 from tests.support.processes import eventually, python, started
 
@@ -49,12 +50,13 @@ def test_a_killed_process_leaves_a_playable_partial_clip(tmp_path):
     script = f"{SET_UP}\nenv = start(300)\nprint(flush=True)\nsys.stdin.read()"
     with started(script, tmp_path) as process:
         process.stdout.readline()
-        [path] = eventually(lambda: list((tmp_path / "run/videos").iterdir()))
+        [path] = eventually(lambda: list((tmp_path / "run/videos").glob("*.mp4")))
         eventually(lambda: path.read_bytes().count(b"moof") >= 10)
     frames = [read(frame) for frame in decode(path)]
     assert ".partial." in path.name and len(frames) >= 225
     assert frames == episode(0, 0, len(frames) - 1)
     assert not clips(tmp_path / "run")
+    assert read_unfinished(path).info["ticks"] == [[0, 1, len(frames)]]
 
 
 @pytest.mark.slow

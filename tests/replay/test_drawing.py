@@ -24,38 +24,22 @@ import recordkit.gym
 from recordkit import ReplayError
 from tests.support.playing import (
     DOT_STATE,
+    NAMES,
+    SMALL,
     Dot,
     assert_close_pictures,
     assert_equal_pictures,
     episodes_of,
+    make,
     make_dot,
     play,
     psnr,
     recorded,
 )
 
-SMALL = {"width": 200, "height": 160}
-
-
-def wrapped(env):
-    """An action, an observation and a frame-skip wrapper."""
-    if isinstance(env.action_space, gymnasium.spaces.Box):
-        env = wrappers.RescaleAction(env, np.float32(0), np.float32(1))
-    else:
-        env = wrappers.StickyAction(env, 0.3)
-    return wrappers.FrameStackObservation(wrappers.MaxAndSkipObservation(env, 2), 2)
-
-
-def make(name, wrap=wrapped, **arguments):
-    size = SMALL if name in ("HalfCheetah-v5", "Ant-v5") else {}
-    return wrap(gymnasium.make(name, **size, **arguments))
-
 
 def check(name):
     return assert_close_pictures if name in ("HalfCheetah-v5", "Ant-v5") else assert_equal_pictures
-
-
-NAMES = ["CartPole-v1", "Pendulum-v1", "LunarLander-v3", "HalfCheetah-v5", "Ant-v5"]
 
 
 @pytest.mark.parametrize("name", NAMES)

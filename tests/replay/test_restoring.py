@@ -9,8 +9,7 @@ from torchrl.envs import GymEnv, RewardSum, StepCounter, TransformedEnv
 
 import recordkit
 from recordkit import InputError, ReplayError, find_divergence, run_again
-from tests.replay.test_drawing import NAMES, make
-from tests.support.playing import DOT_STATE, Dot, episodes_of, make_dot, play, recorded
+from tests.support.playing import DOT_STATE, NAMES, Dot, episodes_of, make, make_dot, play, recorded
 
 
 def assert_goes_on_as_recorded(env, episode, step):

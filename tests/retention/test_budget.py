@@ -23,6 +23,7 @@ from recordkit.gym import RecordEpisodes, RecordVideo
 from recordkit.reading.verify import missing_files, verify
 from recordkit.retention import dropping
 from recordkit.retention.budget import make_room
+from tests.support.episodes import size
 from tests.support.gym_painted import GymPainted, play, vector
 from tests.support.painted import read
 from tests.support.processes import cli
@@ -32,15 +33,6 @@ ROLLING = {"max_bytes": 300_000, "on_full": "drop_oldest"}
 FORK = multiprocessing.get_context("fork")
 # So small a budget makes chunks of a few steps.
 pytestmark = pytest.mark.filterwarnings("ignore:The env is waiting")
-
-
-def size(run):
-    return sum(
-        path.stat().st_size
-        for part in ("episodes", "videos")
-        for path in (run / part).rglob("*")
-        if path.is_file()
-    )
 
 
 def described(episodes):

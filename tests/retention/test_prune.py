@@ -6,7 +6,7 @@ import pytest
 
 from recordkit import open_run, record
 from recordkit.reading.verify import missing_files
-from tests.retention.test_budget import size
+from tests.support.episodes import size
 from tests.support.gym_painted import GymPainted, play
 from tests.support.processes import cli
 from tests.support.truth import recording
@@ -56,8 +56,10 @@ def test_by_age_and_never_what_is_being_written(run):
     assert "Deleted 0.00" in cli("prune", run, "--older-than", "1h", "--yes").stdout
     live = record(GymPainted(2), run, video=False)
     live.reset(), live.step(0), live.dump()
-    stale = run / "videos/train.0123abcd.partial.mp4"
-    stale.write_bytes(b"x"), os.utime(stale, (time.time() - 2 * 86400,) * 2)
+    for suffix in ("mp4", "progress"):
+        stale = run / f"videos/train.0123abcd.partial.{suffix}"
+        stale.write_bytes(b"x")
+        os.utime(stale, (time.time() - 2 * 86400,) * 2)
     assert "1 episode(s) stay, because" in cli("prune", run, "--older-than", "0s", "--yes").stdout
     live.step(0), live.close()
     assert [(each.number, each.length) for each in recording(run)] == [(0, 2), (6, 2)]

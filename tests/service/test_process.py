@@ -21,7 +21,7 @@ from recordkit import (
     open_run,
 )
 from recordkit.service.host import Host
-from tests.service.hosted import Custom, Plain, count_up
+from tests.support.hosted import Custom, Plain, count_up
 from tests.support.processes import eventually, python, started
 
 

@@ -8,7 +8,7 @@ def test_clients_collectors_and_the_monitor(tmp_path):
         """
         from tests.service.isolated import enter
         from tests.service.test_workers import *
-        from tests.service.hosted import Custom, count_up
+        from tests.support.hosted import Custom, count_up
 
         if __name__ == "__main__":
             enter()

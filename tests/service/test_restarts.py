@@ -10,7 +10,7 @@ import torch
 
 from recordkit import CSVLogger, MultiLogger, ProcessLogger, open_run
 from recordkit.service import wire
-from tests.service.hosted import Theirs
+from tests.support.hosted import Theirs
 
 
 def kill(owner):

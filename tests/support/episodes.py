@@ -56,3 +56,13 @@ def observed(logger):
         [tuple(map(int, row)) for row in (each["observation"][0], *each["next", "observation"])]
         for each in stored(logger)
     ]
+
+
+def size(run):
+    """The bytes that count against a disk budget."""
+    return sum(
+        path.stat().st_size
+        for part in ("episodes", "videos")
+        for path in (run / part).rglob("*")
+        if path.is_file()
+    )

@@ -160,3 +160,8 @@ def run(env, steps, policy=None):
 
 def total_reward(env, length):
     return sum(step / 2 + env for step in range(1, length + 1))
+
+
+# Four steps as pictures, and as the video that `log_video` takes.
+FRAMES = torch.stack([paint(0, 0, step) for step in range(4)])
+VIDEO = FRAMES.permute(0, 3, 1, 2)[None]

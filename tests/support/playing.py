@@ -4,8 +4,26 @@ import random
 
 import gymnasium
 import numpy as np
+from gymnasium import wrappers
 
 import recordkit
+
+NAMES = ["CartPole-v1", "Pendulum-v1", "LunarLander-v3", "HalfCheetah-v5", "Ant-v5"]
+SMALL = {"width": 200, "height": 160}
+
+
+def wrapped(env):
+    """An action, an observation and a frame-skip wrapper."""
+    if isinstance(env.action_space, gymnasium.spaces.Box):
+        env = wrappers.RescaleAction(env, np.float32(0), np.float32(1))
+    else:
+        env = wrappers.StickyAction(env, 0.3)
+    return wrappers.FrameStackObservation(wrappers.MaxAndSkipObservation(env, 2), 2)
+
+
+def make(name, wrap=wrapped, **arguments):
+    size = SMALL if name in ("HalfCheetah-v5", "Ant-v5") else {}
+    return wrap(gymnasium.make(name, **size, **arguments))
 
 
 def psnr(first, second):

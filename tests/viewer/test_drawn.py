@@ -1,30 +1,62 @@
 """Episodes that were never filmed, in headless Chromium."""
 
-import urllib.error
-import urllib.request
+import socket
 
 import gymnasium
-import pytest
+import numpy as np
 from playwright.sync_api import expect
 
-from tests.support.browser import chromium, viewer
+from tests.support.browser import fetch, viewer
+from tests.support.page import address, open_episode, pixels
 from tests.support.playing import Dot, recorded
+from tests.support.processes import ROOT
 
-PIXELS = "c => [...c.getContext('2d').getImageData(0, 0, c.width, c.height).data.filter((_, i) => i % 4 == 0)].reduce((a, b) => a + b)"
+# Notes every caption that is shown.
+WATCH = """window.captions = new Set();
+new MutationObserver(() => document.querySelectorAll("figcaption:has(progress)").forEach((it) => captions.add(it.textContent))).observe(document, { subtree: true, childList: true });"""
 
 
-def test_an_unfilmed_episode_is_drawn_or_the_page_says_why_not(tmp_path):
+def test_an_unfilmed_episode_is_drawn_with_progress_or_the_page_says_why_not(
+    page, served, tmp_path
+):
     lander = recorded(gymnasium.make("LunarLander-v3"), tmp_path / "a", [50])[0]
     dot = recorded(Dot(), tmp_path / "b")[0]
-    with viewer(tmp_path) as (url, _), chromium() as browser:
-        page = browser.new_page()
-        page.goto(f"{url}#/episode?rec=a/episodes/train&id={lander.id}&step=40")
-        expect(page.locator("#position")).to_have_text("40 / 50", timeout=60_000)
-        expect(page.locator("figcaption")).to_have_text("drawn afterwards")
-        expected = lander.camera().picture(40)[0][..., 0].sum(dtype=int)
-        assert page.locator("figure canvas").evaluate(PIXELS) == expected
-        page.goto(f"{url}#/episode?rec=b/episodes/train&id={dot.id}")
-        expect(page.locator(".side .empty")).to_contain_text("--env module:function")
-        # As an <img> on another site would ask.
-        with pytest.raises(urllib.error.HTTPError, match="403"):
-            urllib.request.urlopen(f"{url}picture?rec=a/episodes/train&id={lander.id}")
+    page.add_init_script(WATCH)
+    open_episode(page, served, tmp_path, lander, step=40)
+    expect(page.locator("figure canvas")).to_have_attribute("data-is-exact", "true", timeout=60_000)
+    expect(page.locator("#position")).to_have_text("40 / 50")
+    expect(page.locator("figcaption")).to_have_text("drawn afterwards")
+    assert any(each.endswith(" of 40") for each in page.evaluate("[...captions]"))
+    assert np.array_equal(
+        pixels(page.locator("figure canvas"))[..., :3], lander.camera().picture(40)[0]
+    )
+
+    page.goto(address(served, "episodes", rec="a/episodes/train"))
+    expect(page.locator("tbody tr")).to_contain_text("on demand")
+    page.click("text=Gallery")
+    expect(page.locator(".tile canvas")).to_have_count(1)
+    page.goto(address(served, "episodes", rec="b/episodes/train"))
+    expect(page.locator("tbody tr").first).to_contain_text("none")
+    open_episode(page, served, tmp_path, dot)
+    expect(page.locator(".side .empty")).to_contain_text("--env module:function")
+
+
+def test_a_drawing_that_hangs_blocks_no_other_request(page, tmp_path, monkeypatch):
+    episode = recorded(gymnasium.make("Dot-v0"), tmp_path / "runs/a")[0]
+    with socket.create_server(("127.0.0.1", 0)) as gate:
+        (tmp_path / "held.py").write_text(
+            "import contextlib, socket\nfrom tests.support.playing import Dot\n\n"
+            "def make():\n    with contextlib.suppress(ConnectionError):\n"
+            f"        socket.create_connection({gate.getsockname()}).recv(1)\n"
+            "    return Dot('rgb_array')\n"
+        )
+        monkeypatch.setenv("PYTHONPATH", str(ROOT))
+        monkeypatch.chdir(tmp_path)
+        with viewer(tmp_path / "runs", "--env", "held:make") as (url, _):
+            open_episode(page, url, tmp_path / "runs", episode, step=2)
+            with gate.accept()[0], gate:  # The env is being made, until these close.
+                expect(page.locator("figcaption")).to_contain_text("Drawing…")
+                expect(page.locator(".headline b")).to_have_text("Step 2")
+                assert fetch(url, "/episodes?rec=a/episodes/train")[0] == 200
+                assert fetch(url, f"/values?rec=a/episodes/train&id={episode.id}")[0] == 200
+            expect(page.locator("figcaption")).to_have_text("drawn afterwards")

@@ -37,7 +37,7 @@ function enter(name, state) {
 
 /** The tabs of runs share their choice of runs. */
 function tabState(view) {
-  const left = tabs.get(view) === open ? currentState() : tabs.get(view)?.state;
+  const left = tabs.get(view)?.state;
   if (view === "episodes") return left ?? { view, rec: currentState().rec };
   return { ...left, view, run: undefined, runs: chosenRuns };
 }
@@ -87,4 +87,5 @@ startThemes();
 history.scrollRestoration = "manual";
 addEventListener("keydown", (event) => isTyping(event) || open?.view.onKey?.(event));
 addEventListener("popstate", follow);
+addEventListener("remembered", () => (open.state = currentState()));
 follow();

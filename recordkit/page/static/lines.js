@@ -106,8 +106,8 @@ export class Lines {
   /** The index of the dot that is under the pointer, if any. */
   dotAt(step, down, view) {
     const line = this.lines.find((each) => each.isDots);
-    const distances = line?.x.map((x, index) => Math.hypot(view.x(x) - view.x(step), this.y(line.y[index]) - down) || Infinity) ?? [];
-    const least = Math.min(...distances);
+    const distances = line?.x.map((x, index) => Math.hypot(view.x(x) - view.x(step), this.y(line.y[index]) - down)) ?? [];
+    const least = Math.min(...distances.filter(Number.isFinite));
     return least < 14 ? { line, index: distances.indexOf(least) } : null;
   }
 

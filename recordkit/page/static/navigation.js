@@ -23,7 +23,10 @@ export function go(state) {
 export const change = (changes) => go({ ...currentState(), ...changes });
 
 /** Notes a change in the URL alone, for a view that has made it already. */
-export const remember = (changes) => history.replaceState(null, "", link({ ...currentState(), ...changes }));
+export function remember(changes) {
+  history.replaceState(null, "", link({ ...currentState(), ...changes }));
+  dispatchEvent(new Event("remembered"));
+}
 
 export const lines = (text) => text?.split("\n").filter(Boolean);
 
