@@ -19,13 +19,14 @@ from tests.support.browser import chromium, fetch, viewer
 
 ROUNDS, FPS, ROUND_TRIP_MS = 3, 30, 100
 # Each gives the seconds since the page was asked for, once all that it waits for is on the screen.
-WHEN = """(condition) => new Promise((done) => {
+WHEN = """(condition) => new Promise((done, fail) => {
+  setTimeout(() => fail(new Error(`Never: ${condition}`)), 60_000);
   const look = () => (condition() ? requestAnimationFrame(() => done(performance.now() / 1000)) : setTimeout(look, 10));
   look();
 })"""
 TABLE = "document.querySelector('tbody tr') && document.querySelector('.chart[data-range]')"
 EPISODE = "document.querySelector('#position[data-at]') && document.querySelectorAll('.plot .labels .y').length > 6"
-SAMPLED = "document.querySelectorAll('.plot .legend button').length == 20"
+SAMPLED = "document.querySelector('.plot[data-is-whole]')"
 WHOLE = "document.querySelector('.plot[data-is-whole=true]')"
 SEEK = """async (at) => {
   const [started, scrubber] = [performance.now(), document.querySelector("input[type=range]")];
@@ -121,8 +122,8 @@ def main():
 
         write_curves(f"{folder}/sweep")
         sampled, whole = opening(browser, f"{folder}/sweep", "#/curves", SAMPLED, WHOLE)
-        figures = f"a sample of each in {sampled:.2f} s, and every point in {whole:.1f} s"
-        report("20 runs of a million points", figures, "under 2 s", sampled < 2)
+        report("20 runs of a million points, sampled", f"{sampled:.2f} s", "under 2 s", sampled < 2)
+        report("The same with every point", f"{whole:.1f} s", "under 2 s", whole < 2)
 
         record_episodes(f"{folder}/more", 1_000_000)
         with viewer(folder) as (url, pid):
