@@ -63,7 +63,7 @@ export function episodeView(state) {
     const [telling, ...episodes] = await Promise.all([isAsked ? ask("telling", { rec, id, where, sort }) : {}, ...addresses.map((each) => ask("episode", each))]);
     if (telling.query) {
       player.startStep = telling.step;
-      fill(reason, button(`Step ${number(telling.step)} is the one that ${telling.query} is about`, () => player.jump(telling.step), { className: "link" }));
+      fill(reason, button(`${telling.query} points to step ${number(telling.step)}`, () => player.jump(telling.step), { className: "link" }));
     }
     return episodes;
   }
