@@ -209,12 +209,14 @@ def view(
     require("uvicorn", "viewer")
     from recordkit.viewer.server import serve
 
+    drawing = {"camera": camera, "env": env, "state": state}
     serve(
         path,
         host,
         port,
         opens_browser=browser,
         may_edit=edit,
+        flags=[f"--{name}={value}" for name, value in drawing.items() if value],
         camera=camera,
         **shared.drawing_options(env, state),
     )

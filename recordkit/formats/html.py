@@ -11,7 +11,7 @@ from typing import IO, Any
 
 import numpy as np
 
-from recordkit._util.dtypes import key_names
+from recordkit._util.dtypes import key_name, key_names
 from recordkit.errors import ReplayError, warn
 from recordkit.formats.job import Job
 from recordkit.page import STATIC, encoding
@@ -56,12 +56,12 @@ def write_html(job: Job, drawing: Drawing, may_use_stored: bool) -> None:
         style = (STATIC / "style.css").read_text("utf-8")
         file.write(_START.format(policy=_POLICY, style=style, modules=_import_map()).encode())
         for number, episode in enumerate(job.one_by_one()):
-            cameras, obstacle = _cameras(episode, drawing, may_use_stored)
+            cameras, obstacle = _cameras(job, episode, drawing, may_use_stored)
             films = []
             for index, camera in enumerate(cameras):
                 films.append(_write_film(job, number, camera, episode.stored_steps + 1, scratch))
                 _embed(file, f"{number}-film-{index}", scratch)
-            about = overview(episode, cameras, obstacle)
+            about = overview(episode, cameras, obstacle, job.schema)
             about |= {"films": films, "worker": None}  # A worker's name has the host's in it.
             about["described"] = list(_embed_keys(file, job, number, about["described"], scratch))
             _embed_packed(file, f"{number}-totals", [totals(episode, range(2**62))], scratch)
@@ -81,13 +81,15 @@ def _import_map() -> str:
 
 
 def _cameras(
-    episode: Episode, drawing: Drawing, may_use_stored: bool
+    job: Job, episode: Episode, drawing: Drawing, may_use_stored: bool
 ) -> tuple[list[Camera], str | None]:
     stored, steps = stored_cameras(episode), steps_and_end(episode)
     if not may_use_stored:
         chosen = drawing.camera(episode)
         stored = [it for it in stored if it.name == chosen.name and not chosen.is_drawn]
         return stored or [drawing.drawn(episode, steps=steps)], None
+    kept = {key_name(key[key[0] == "next" :]) for key in job.schema}
+    stored = [camera for camera in stored if camera.clips or camera.name in kept]
     try:
         return stored or [drawing.drawn(episode, steps=steps)], None
     except ReplayError as error:
@@ -127,7 +129,7 @@ def _embed_keys(
     rows = range(episode.stored_steps)
     for index, about in enumerate(described):
         key = keys[about["name"]]
-        if key not in job.schema or about["kind"] == "picture":
+        if about["kind"] == "picture":
             continue
         if about["kind"] == "text":
             parts: Iterable[bytes] = [json.dumps(encoding.texts(episode, key, rows)).encode()]

@@ -33,8 +33,10 @@ def _plain(value: Any) -> Any:
 
 
 def array_type(dtype: np.dtype[Any]) -> str:
-    """The narrowest of the page's three types of array that holds such values."""
-    if dtype.name in ("bool", "uint8"):
+    """The narrowest of the page's types of array that holds such values."""
+    if dtype.name in ("uint8", "int64", "uint64"):
+        return dtype.name
+    if dtype.name == "bool":
         return "uint8"
     return "float32" if dtype.itemsize <= (4 if is_float(dtype) else 2) else "float64"
 

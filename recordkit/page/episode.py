@@ -2,7 +2,7 @@
 
 from __future__ import annotations
 
-from collections.abc import Sequence
+from collections.abc import Container, Sequence
 from pathlib import Path
 from typing import Any
 
@@ -37,11 +37,14 @@ def title_of(recording: Path) -> str:
     return home.name if is_plain else f"{home.name} · {recording.name}"
 
 
-def overview(episode: Episode, cameras: Sequence[Camera], obstacle: str | None) -> dict[str, Any]:
-    """``obstacle`` says why there are no cameras."""
-    keys, steps, rewards = describe_keys(episode), steps_and_end(episode), episode.rewards
-    kinds = dict(zip(episode.schema, (each["kind"] for each in keys), strict=True))
-    marks, faults = _non_finite(episode, [key for key in kinds if kinds[key] != "picture"])
+def overview(
+    episode: Episode, cameras: Sequence[Camera], obstacle: str | None, shown: Container[Key]
+) -> dict[str, Any]:
+    """``obstacle`` says why there are no cameras. It tells only of the keys in ``shown``."""
+    described = zip(episode.schema, describe_keys(episode), strict=True)
+    by_key = {key: about for key, about in described if key in shown}
+    keys, steps, rewards = [*by_key.values()], steps_and_end(episode), episode.rewards
+    marks, faults = _non_finite(episode, [it for it in by_key if by_key[it]["kind"] != "picture"])
     is_even = steps[-1] - steps[0] == episode.stored_steps
     return facts(episode) | {
         "run": title_of(episode.path),
@@ -52,7 +55,6 @@ def overview(episode: Episode, cameras: Sequence[Camera], obstacle: str | None) 
         "firstStep": steps[0],
         "steps": None if is_even else steps,
         "fps": episode.fps,
-        "stepsPerSecond": episode.fps * (episode.provenance.get("skip") or 1),
         "cameras": [camera.name for camera in cameras],
         "drawn": [camera.name for camera in cameras if camera.is_drawn],
         "unfinished": [it.name for it in cameras if any("unfinished" in c.info for c in it.clips)],

@@ -36,7 +36,6 @@ def describe_keys(episode: Episode) -> list[dict[str, Any]]:
                 "names": names if is_per_entry or kind == "choice" else None,
                 "rows": _row_names(episode, key, kind),
                 "start": header.space_of(key, episode.provenance).get("start", 0),
-                "isLossy": info.is_lossy,
             }
         )
     return described

@@ -1,11 +1,11 @@
-"""Finds episodes that start alike, and where two episodes part."""
+"""Finds episodes that start alike or that a clip shows, and where two episodes part."""
 
 from __future__ import annotations
 
 import itertools
 import math
 from collections.abc import Iterator
-from typing import NamedTuple
+from typing import Any, NamedTuple
 
 import numpy as np
 
@@ -37,6 +37,18 @@ def same_start(episode: Episode, among: Recording) -> list[Episode]:
     candidates = itertools.islice(_candidates(episode, among), _MOST_CANDIDATES)
     found = [each for each in candidates if each != episode and _starts_alike(episode, each)]
     return sorted(found, key=lambda each: start_of(each) != start)
+
+
+def first_shown(among: Recording, info: dict[str, Any]) -> Episode | None:
+    """The episode in which a clip with this ``info`` begins."""
+    for shard, _, rows in among._places.by_shard():
+        if shard.header.get("env_id") == info["env_id"]:
+            starts = shard.table("starts")[rows]
+            steps = info["ticks"][0][0] - starts["env_step"]
+            is_running = (steps >= 0) & (steps < shard.outcomes["length"][rows])
+            for row in rows[is_running & (starts["env"] == info["envs"][0])].tolist():
+                return Episode(shard, row)
+    return None
 
 
 def _shared_columns(own: Shard, other: Shard) -> list[tuple[Column, Column]]:

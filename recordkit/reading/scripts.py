@@ -56,13 +56,15 @@ def _recipe(replay: Any, env: int) -> dict[str, Any] | None:
 class StoredScript(Script):
     """A script read from a recording, a few steps at a time. ``steps`` is as for a camera."""
 
-    def __init__(self, episode: Episode, steps: Array | None = None) -> None:
+    def __init__(
+        self, episode: Episode, steps: Array | None = None, follows: Array | None = None
+    ) -> None:
         self._episode, self.name = episode, episode.id
         replay = episode.provenance.get("replay")
         self.replay = replay if isinstance(replay, dict) or replay is False else None
         self.recipe, self.start = _recipe(self.replay, episode.env), start_of(episode)
         self.steps = positions_in_steps(episode) if steps is None else steps
-        self._follows_step = follows_step(episode, self.steps)
+        self._follows_step = follows_step(episode, self.steps) if follows is None else follows
         self.starts_at_reset = episode.from_reset
         self.is_whole = episode.from_reset and not episode.thinned
         self._actions = episode.action_keys
@@ -82,7 +84,8 @@ class StoredScript(Script):
         self._piece: tuple[int, dict[Key, Array]] = (-1, {})
 
     def __reduce__(self) -> tuple[Any, ...]:
-        return StoredScript, (self._episode, self.steps)
+        # An episode that is running may have more steps by the time that it is unpickled.
+        return StoredScript, (self._episode, self.steps, self._follows_step)
 
     def _value(self, key: Key, index: int) -> Array | None:
         number, row = divmod(index, self._piece_steps)

@@ -2,6 +2,7 @@
 
 from __future__ import annotations
 
+import itertools
 import os
 import tempfile
 from collections.abc import Sequence
@@ -11,8 +12,10 @@ from typing import Any, NamedTuple
 
 import numpy as np
 
+from recordkit._util.dtypes import Array
 from recordkit.errors import FormatError, RecordkitError
 from recordkit.reading.cameras import unfinished_clips
+from recordkit.reading.likeness import first_shown
 from recordkit.reading.run import Run
 from recordkit.video.clip import DEFAULT_FPS, Clip, probe, write_clip
 from recordkit.video.encoder import Encoding
@@ -83,7 +86,7 @@ def page_of_run(library: Library, run: str, tag: str, page: int) -> dict[str, An
 def grid(
     library: Library, runs: Sequence[str], tag: str, page: int, newest_first: bool
 ) -> dict[str, Any]:
-    """The columns are the steps of the run with the most. Others' clips go to the nearest."""
+    """Each clip goes to the column with the nearest step."""
     by_run, problems, names = {}, [], set()
     for run in runs:
         try:
@@ -94,11 +97,7 @@ def grid(
         names |= {each.name for each in everything}
         if found := [each for each in everything if tag in ("", each.name)]:
             by_run[run] = found
-    steps = max(
-        (np.unique([it.step for it in found]) for found in by_run.values()),
-        key=len,
-        default=np.zeros(0),
-    )
+    steps = _columns([np.unique([it.step for it in found]) for found in by_run.values()])
     width = max(PAGE_CLIPS // max(len(by_run), 1), _FEWEST_COLUMNS)
     page = page_within(page, len(steps), width)
     order = range(len(steps))[:: -1 if newest_first else 1][page * width : (page + 1) * width]
@@ -116,6 +115,31 @@ def grid(
         "pageRows": width,
         "problems": problems,
     }
+
+
+def _columns(steps_by_run: Sequence[Array]) -> Array:
+    """The steps of the run with the most, and those of the others that are near to none of them."""
+    columns, *others = sorted(steps_by_run, key=len, reverse=True) or [np.zeros(0)]
+    reach = np.median(np.diff(columns)) / 2 if len(columns) > 1 else 0
+    for steps in others:
+        near = columns.searchsorted(steps + reach, "right") - columns.searchsorted(steps - reach)
+        columns = np.union1d(columns, steps[near == 0])
+    return columns
+
+
+def episode_of(library: Library, run_name: str, file: str) -> dict[str, str]:
+    """The first stored episode that a clip shows."""
+    run, path = library.run(run_name), library.inside(file)
+    infos = [
+        each.clip.info
+        for each in listed_clips(run)
+        if each.clip.path == path and each.clip.info.get("ticks")
+    ]
+    for info, folder in itertools.product(infos, sorted(run.path.glob("episodes/*"))):
+        episodes = library.recording(library.name(folder))
+        if (found := first_shown(episodes, info)) is not None:
+            return {"rec": library.name(folder), "id": found.id}
+    raise KeyError("This clip's episode is not stored in its run.")
 
 
 def converted(path: Path, fps: float | None) -> bytes:

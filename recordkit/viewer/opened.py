@@ -62,7 +62,9 @@ class Opened:
 
     def overview(self) -> dict[str, Any]:
         if "_overview" not in vars(self):
-            self._overview = overview(self.episode, self.cameras, self.obstacle)
+            self._overview = overview(
+                self.episode, self.cameras, self.obstacle, self.episode.schema
+            )
         return self._overview | {"labels": self.episode.labels, "version": self.version}
 
 

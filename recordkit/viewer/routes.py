@@ -4,7 +4,7 @@ from __future__ import annotations
 
 import json
 import math
-from collections.abc import Mapping
+from collections.abc import Mapping, Sequence
 from dataclasses import dataclass
 from pathlib import Path
 from typing import Any
@@ -12,6 +12,7 @@ from typing import Any
 from starlette.responses import FileResponse, Response
 
 from recordkit._util.dtypes import Key, key_names
+from recordkit._util.names import shell_command
 from recordkit.errors import InputError
 from recordkit.page import encoding
 from recordkit.page.episode import totals
@@ -72,8 +73,11 @@ def _key(episode: Episode, name: Any) -> Key:
 class Routes:
     """Any number of threads may be in it at once."""
 
-    def __init__(self, library: Library, drawing: Drawing, may_edit: bool) -> None:
-        self._library, self._may_edit = library, may_edit
+    def __init__(
+        self, library: Library, drawing: Drawing, may_edit: bool, flags: Sequence[str]
+    ) -> None:
+        """``flags`` are the command line's own for ``drawing``."""
+        self._library, self._may_edit, self._flags = library, may_edit, flags
         self._episodes = OpenEpisodes(library, drawing)
 
     def contents(self, query: Query) -> Any:
@@ -83,7 +87,10 @@ class Routes:
 
     def episodes(self, query: Query) -> Any:
         snapshot, columns = self._library.snapshot(query.text("rec")), query.lines("columns")
-        return table.table(snapshot, *query.selection, query.number("page"), tuple(columns))
+        found = table.table(snapshot, *query.selection, query.number("page"), tuple(columns))
+        where = [f"--where={query.text('where')}"] if query.text("where").strip() else []
+        words = [str(snapshot.episodes.path), *where, *self._flags, "-o", "episodes.html"]
+        return found | {"command": shell_command("recordkit", "export", *words)}
 
     def completions(self, query: Query) -> Any:
         return completions(self._library.recording(query.text("rec")))
@@ -160,7 +167,7 @@ class Routes:
         return encoding.texts(episode, _key(episode, query.text("key")), rows)
 
     def frames(self, query: Query) -> Response:
-        opened = self._open(query)
+        opened = self._open(query, fresh=bool(query.text("fresh")))
         positions = [min(_whole("at", it), opened.episode.stored_steps) for it in query.lines("at")]
         with pictures.camera_of(opened, query.number("camera"), query.is_from_page) as camera:
             found = pictures.batch(camera, positions, query.number("side"))
@@ -231,6 +238,9 @@ class Routes:
             raise PermissionError("Only the viewer's own page may have clips converted.")
         path = self._file(query, ".mp4", ".pt", RAW_SUFFIX)
         return Response(clips.converted(path, query.real("fps", 0)), media_type="video/mp4")
+
+    def origin(self, query: Query) -> Any:
+        return clips.episode_of(self._library, query.text("run"), query.text("file"))
 
     def media(self, query: Query) -> Any:
         return logged.listing(self._library, query.lines("runs"))

@@ -6,6 +6,7 @@ import socket
 import threading
 import warnings
 import webbrowser
+from collections.abc import Sequence
 from pathlib import Path
 from typing import Any
 from urllib.parse import urlsplit
@@ -57,10 +58,17 @@ def _is_own_name(host: str, bound: str) -> bool:
 
 
 def make_app(
-    root: Path, host: str = "127.0.0.1", may_edit: bool = False, **drawing: Any
+    root: Path,
+    host: str = "127.0.0.1",
+    may_edit: bool = False,
+    flags: Sequence[str] = (),
+    **drawing: Any,
 ) -> Starlette:
-    """``drawing`` has ``camera``, ``make_env`` and ``state``, for unfilmed episodes."""
-    routes = Routes(Library(root), Drawing(**drawing, at_once=2), may_edit)
+    """``drawing`` has ``camera``, ``make_env`` and ``state``, for unfilmed episodes.
+
+    ``flags`` say the same on a command line.
+    """
+    routes = Routes(Library(root), Drawing(**drawing, at_once=2), may_edit, flags)
     files = {path.name: path for path in STATIC.iterdir() if path.suffix in _TYPES}
 
     def answer(request: Request) -> Response:

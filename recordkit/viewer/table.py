@@ -1,14 +1,14 @@
-"""A selection of episodes: its table, its order, and the command that exports it."""
+"""A selection of episodes: its table and its order."""
 
 from __future__ import annotations
 
 import functools
+import re
 from collections.abc import Sequence
 from typing import Any
 
 import numpy as np
 
-from recordkit._util.names import shell_command
 from recordkit.errors import InputError
 from recordkit.page.episode import facts
 from recordkit.plots.figures import binned
@@ -43,8 +43,6 @@ def _about_all(snapshot: Snapshot, where: str) -> dict[str, Any]:
     kept = extremes(returns, 300)
     ids = by_step[kept].values("id")
     trend = binned(steps, returns, min(40, len(steps) // 5)) if len(steps) >= 20 else []
-    filter_words = [f"--where={where}"] if where.strip() else []
-    path = snapshot.episodes.path
     return {
         "total": len(snapshot.episodes),
         "matching": len(chosen),
@@ -53,7 +51,6 @@ def _about_all(snapshot: Snapshot, where: str) -> dict[str, Any]:
         "worst": chosen.worst().id if len(chosen) else None,
         "best": chosen.best().id if len(chosen) else None,
         "problems": snapshot.episodes.problems,
-        "command": shell_command("recordkit", "export", path, *filter_words, "-o", "episodes.html"),
     }
 
 
@@ -74,11 +71,12 @@ def table(
     values, mistakes = {}, []
     for query in columns:
         try:
-            values[query] = shown.values(query)
+            values[query] = _column(shown, query)
         except InputError as error:
             mistakes.append(f"The column {query} is left empty. {error}")
     rows = [
-        facts(each) | {"labels": each.labels} | {query: it[at] for query, it in values.items()}
+        facts(each)
+        | {"labels": each.labels, "cells": {query: it[at] for query, it in values.items()}}
         for at, each in enumerate(shown)
     ]
     return _about_all(snapshot, where) | {
@@ -88,6 +86,14 @@ def table(
         "columns": list(columns.items()),
         "mistakes": mistakes,
     }
+
+
+def _column(episodes: Recording, query: str) -> Any:
+    """A query gives numbers for flags, and NaN for what is not set. A table tells those apart."""
+    values, label = episodes.values(query), re.fullmatch(r"label\.(\w+)|`label\.([^`]+)`", query)
+    if query == "success":
+        return [{0: "no", 1: "yes"}.get(each, each if each == each else None) for each in values]
+    return [each.labels.get(label[1] or label[2]) for each in episodes] if label else values
 
 
 def neighbours(snapshot: Snapshot, where: str, sort: str, identifier: str) -> dict[str, Any]:

@@ -1,14 +1,17 @@
 """The page while the folder changes under it: live runs, kills, damage, and what it cannot read."""
 
 import os
+import re
 import shutil
 
+import gymnasium
 from playwright.sync_api import expect
 
+import recordkit
 from recordkit import CSVLogger, TensorDictRecorder, VideoRecorder
 from recordkit.video.clip import count_frames
 from tests.support.browser import viewer
-from tests.support.page import address, at, open_episode, played, plot, values, write_curve
+from tests.support.page import address, at, block, open_episode, played, plot, values, write_curve
 from tests.support.painted import Rendered, run, wrap
 from tests.support.playing import episodes_of
 from tests.support.processes import eventually, started
@@ -157,3 +160,36 @@ def test_what_cannot_be_shown_has_its_true_reason(page, tmp_path):
     with viewer(episode.path) as (url, _):
         open_episode(page, url, episode.path, episode)
         expect(page.locator(".side .empty")).to_contain_text("view its run, and not the recording")
+
+
+def test_a_running_episode_is_drawn_and_keeps_its_place_while_it_grows(page, served, tmp_path):
+    env = gymnasium.wrappers.FrameStackObservation(gymnasium.make("Pendulum-v1"), 60)
+    env = recordkit.record(env, tmp_path / "run", video=False)
+
+    def take(steps):
+        for _ in range(steps):
+            env.step(env.action_space.sample())
+        env.dump()
+
+    env.reset(seed=0)
+    take(5)
+    [early] = episodes_of(tmp_path / "run")
+    camera = early.camera()
+    open_episode(page, served, tmp_path, early, step=2)
+    block(page, "observation").locator("summary").click()
+    expect(page.locator("figure canvas")).to_have_attribute("data-is-exact", "true", timeout=60_000)
+    page.locator(".values").evaluate("it => it.scrollTop = 200")
+    take(4)
+    expect(page.locator(".side")).to_contain_text("9 steps")
+    assert page.locator(".values").evaluate("it => it.scrollTop") == 200
+    assert len(list(camera.frames())) == 6, "a drawing that began before the episode grew"
+
+    page.goto(address(served, "episodes", show="gallery"))
+    expect(page.locator(".tile")).to_contain_text("9 steps")
+    with page.expect_response(re.compile("/frames")) as answer:
+        page.reload()
+    assert b'"step":9,' in answer.value.body()
+    with page.expect_response(re.compile("/frames")) as answer:
+        take(3)
+    assert b'"step":12,' in answer.value.body()
+    env.close()

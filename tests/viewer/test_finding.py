@@ -28,6 +28,7 @@ from tests.support.processes import cli
 
 
 def column(page, title):
+    expect(page.locator("thead")).to_contain_text(title)
     titles = [
         each.split(" ↑")[0].split(" ↓")[0].rstrip("✕")
         for each in page.locator("thead th").all_text_contents()
@@ -280,3 +281,38 @@ def test_themes_switch_and_stay(page, url):
     page.click("#theme")
     page.reload()
     expect(page.locator("body")).to_have_css("background-color", "rgb(20, 22, 26)")
+
+
+def test_a_label_that_takes_an_episode_out_of_the_table_keeps_the_place(page, tmp_path):
+    episodes = record_painted_run(tmp_path)
+    episodes.where("env=1 number=0").label(seen=False, why="constructor")
+    with viewer(tmp_path, "--edit", "--camera", "each_env0") as (url, _):
+        state = {"where": "not label.seen", "sort": "number", "columns": "label.seen"}
+        page.goto(address(url, "episodes", **state))
+        expect(column(page, "why")).to_contain_text(["constructor"])
+        expect(column(page, "label.seen")).to_have_text(["", "false", *[""] * 6])
+        assert "--camera=each_env0" in page.locator("main code").text_content()
+        page.keyboard.type("jjjjjlseen\n")
+        expect(page.locator("#count")).to_have_text("7 of 8 episodes")
+        page.keyboard.type("j1")
+        expect(page.locator("#count")).to_have_text("6 of 8 episodes")
+    assert [each.number for each in episodes.where("label.seen")] == [2, 3]
+
+
+def test_quick_presses_all_count_and_comparing_keeps_the_selection(page, url):
+    page.goto(address(url, "episodes", where="env=0", sort="number"))
+    held = []
+    page.route("**/neighbours?*", lambda route: held.append(route), times=1)
+    with page.expect_request(re.compile("/neighbours")):
+        page.click("tbody tr")
+    at(page, 0)
+    page.keyboard.type("jjjjk")
+    held[0].continue_()
+    expect(page.locator("h2")).to_have_text("a #3")
+    page.click("text=Compare…")
+    page.click("tbody tr")
+    page.click("text=Stop comparing")
+    expect(page.locator(".tools")).to_contain_text("4 of 6")
+    page.click("nav >> text=Episodes")
+    expect(page.get_by_label("Filter")).to_have_value("env=0")
+    expect(page.locator(".note")).to_have_count(0)

@@ -305,3 +305,24 @@ def test_a_thinned_episode_is_drawn_at_the_step_of_its_values(page, served, tmp_
     assert np.array_equal(
         pixels(page.locator("figure canvas"))[..., :3], whole.camera().picture(step)[0]
     )
+
+
+def test_large_integers_are_exact_and_a_plot_reaches_the_last_observation(page, served, tmp_path):
+    observations = {
+        "clock": 2**53 + np.arange(5)[:, None],
+        "height": np.array([[0.0], [1], [2], [3], [-7]]),
+    }
+    open_episode(page, served, tmp_path, record_arrays(tmp_path / "run", observations), step=3)
+    expect(values(page, "clock")).to_have_text("9,007,199,254,740,995")
+    expect(hover(plot(page, "height"), 0.99).locator("b")).to_have_text("-7")
+
+
+def test_the_keys_still_work_after_a_speed_is_chosen_with_the_mouse(page, url, root, painted):
+    open_episode(page, url, root, painted.worst())
+    at(page, 0)
+    speed = page.get_by_label("Speed", exact=True)
+    speed.focus()
+    speed.dispatch_event("pointerdown")
+    speed.select_option("2")
+    page.keyboard.press("ArrowRight")
+    wait_for_step(page, 1)

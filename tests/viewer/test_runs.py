@@ -9,11 +9,19 @@ import pytest
 from PIL import Image
 from playwright.sync_api import expect
 
-from recordkit import CSVLogger, MultiLogger, TensorboardLogger, VideoRecorder, open_run
+from recordkit import (
+    CSVLogger,
+    MultiLogger,
+    TensorboardLogger,
+    TensorDictRecorder,
+    VideoRecorder,
+    open_run,
+)
 from tests.support.browser import serving
 from tests.support.page import (
     TEXT,
     address,
+    at,
     drag,
     hover,
     pixels,
@@ -213,7 +221,7 @@ def test_clips_are_a_grid_of_runs_by_steps_that_play_together(page, served, tmp_
     ]
     assert len({y for y, _ in places}) == 2 and len({x for _, x in places}) == 3
     assert [played(each)[:2] for each in videos] == [
-        (run, 2 - at) for run in (0, 1) for at in range(3)
+        (run, number) for run in (0, 1) for number in (2, 1, 0)
     ]
     page.evaluate(
         "window.starts = []; addEventListener('seeking', (event) => starts.push([...document.querySelectorAll('video')].every(it => !it.paused)), true)"
@@ -289,3 +297,30 @@ def test_the_animation_plays_in_tensorboard(page, tmp_path):
                 break
     assert len(seen - {None}) > 2 and seen - {None} <= {(0, 0, step) for step in range(4)}
     assert open_run(logger.run_dir).clips("clip")
+
+
+def test_a_clip_opens_its_own_episode_and_a_distant_step_has_its_own_column(page, served, tmp_path):
+    with CSVLogger("one", tmp_path) as logger:
+        for first, tag in enumerate(("eval", "train")):
+            recorders = VideoRecorder(logger, tag), TensorDictRecorder(logger, tag=tag)
+            env = wrap(Painted(5, first=first), *recorders)
+            run(env, 10)
+            env.close()
+    with CSVLogger("two", tmp_path) as logger:
+        logger.log_video("train", VIDEO, step=1000, fps=5)
+    page.goto(address(served, "clips", tag="train"))
+    expect(page.locator(".step-name")).to_have_text(["step 0", "step 1", "step 1,000"])
+    page.get_by_role("button", name="#1").click()
+    assert at(page, 0) == [(1, 1, 0)] * 2
+
+
+def test_algorithms_are_not_grouped_as_seeds(page, served, tmp_path):
+    for name in ("ppo", "sac", "td3"):
+        with CSVLogger(name, tmp_path) as logger:
+            logger.log_hparams({"algo": name, "run_name": f"{name}-1"})
+            logger.log_scalar("return", 1)
+    page.goto(served)
+    page.get_by_label("Group seeds").check()
+    expect(page.locator(".legend button")).to_have_text(
+        [f"algo={name} (1 run)" for name in ("ppo", "sac", "td3")]
+    )

@@ -1,5 +1,8 @@
 """The HTML export, and the pages in Firefox."""
 
+import json
+import re
+
 import gymnasium
 import numpy as np
 import pytest
@@ -89,3 +92,10 @@ def test_clips_the_player_and_the_export_work_in_firefox(root, painted, tmp_path
         "(1, 0, 77)",
         "(1, 0, 77)",
     ]
+
+
+def test_a_key_that_is_left_out_leaves_no_trace(painted, tmp_path):
+    text = recordkit.export(painted.worst(), tmp_path / "one.html", keys=["action"]).read_text()
+    [about] = json.loads(re.search('id="episodes">(.*)</script>', text)[1])
+    assert "speed" not in json.dumps(about) and "pixels" not in about["cameras"]
+    assert about["keys"] == ["action"] and about["cameras"]

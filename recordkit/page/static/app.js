@@ -38,7 +38,7 @@ function enter(name, state) {
 /** The tabs of runs share their choice of runs. */
 function tabState(view) {
   const left = tabs.get(view)?.state;
-  if (view === "episodes") return left ?? { view, rec: currentState().rec };
+  if (view === "episodes") return { view, rec: currentState().rec, ...left, rec2: undefined, id2: undefined };
   return { ...left, view, run: undefined, runs: chosenRuns };
 }
 

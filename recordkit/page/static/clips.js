@@ -1,6 +1,6 @@
 // The clips of runs, in a grid of runs by steps that play together.
 import { arrange, box, button, checkbox, choice, el, empty, fill, muted, pager, problem, styled, swatch, whenChanged } from "./common.js";
-import { change, joined, link } from "./navigation.js";
+import { change, go, joined } from "./navigation.js";
 import { number } from "./numbers.js";
 import { RunChooser, runName } from "./runs.js";
 import { ask, request, whenSeen } from "./server.js";
@@ -24,8 +24,9 @@ function clipCard(clip, run, recordings, onReady) {
   }
 
   if (!clip.problem) whenSeen(screen, () => load(!clip.file.endsWith(".mp4")), fail);
-  const rec = recordings.find((each) => each.startsWith(run === "." ? "episodes/" : `${run}/episodes/`));
-  const episode = rec && clip.number !== null && el("a", { href: link({ view: "episodes", rec, where: `env=${clip.envs[0]} number=${clip.number}` }) }, `#${clip.number}`);
+  const openEpisode = async () => go({ view: "episode", ...(await ask("origin", { run, file: clip.file })) });
+  const hasEpisodes = recordings.some((each) => each.startsWith(run === "." ? "episodes/" : `${run}/episodes/`));
+  const episode = hasEpisodes && clip.number !== null && button(`#${clip.number}`, () => openEpisode().catch((error) => caption.after(problem(error.message))), { className: "link", title: "Open its episode" });
   const facts = [!clip.unfinished && `step ${number(clip.step)}`, clip.total_reward !== null && `return ${number(clip.total_reward, 4)}`, clip.reason, clip.drawn && "drawn afterwards"];
   const caption = box("bar", el("h3", { title: clip.name }, clip.name), episode, clip.unfinished && el("span", { className: "chip alarm" }, "unfinished"));
   return Object.assign(box("card clip", caption, screen, muted(facts.filter(Boolean).join(" · "))), { video });

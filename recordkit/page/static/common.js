@@ -36,7 +36,13 @@ export const sleep = (milliseconds) => new Promise((resolve) => setTimeout(resol
 
 export function choice(label, options, value, onchange) {
   const items = options.map((each) => (Array.isArray(each) ? each : [each, each]));
-  const select = el("select", { ariaLabel: label, onchange: () => onchange(select.value) });
+  const select = el("select", { ariaLabel: label });
+  let isByMouse = false;
+  for (const name of ["pointerdown", "keydown"]) select.addEventListener(name, () => (isByMouse = name === "pointerdown"));
+  select.onchange = () => {
+    if (isByMouse) select.blur(); // Or it would take the page's keys.
+    onchange(select.value);
+  };
   fill(select, items.map(([value, text]) => el("option", { value }, text)));
   select.value = value;
   return select;

@@ -8,6 +8,9 @@ import { Player } from "./player.js";
 import { ServedEpisode } from "./served.js";
 import { ask, isAborted } from "./server.js";
 
+// The presses of Next, less those of Previous, that have yet to be followed.
+let turnsDue = 0;
+
 export function episodeView(state) {
   const { rec, id, rec2, id2, where, sort } = state;
   const addresses = [{ rec, id }, ...(id2 ? [{ rec: rec2, id: id2 }] : [])];
@@ -24,15 +27,22 @@ export function episodeView(state) {
   /** What is beside the episode may fail without it. */
   const aside = (promise, node) => promise.catch((error) => isAborted(error) || fill(node, muted(error.message)));
 
-  async function turn(side) {
-    const other = (await neighbours)?.[side];
-    if (other && !player.isLeft) open({ id: other, rec2, id2 });
+  async function turn(stride) {
+    turnsDue += stride;
+    const found = await neighbours?.catch(() => null);
+    if (player.isLeft || !turnsDue) return;
+    const other = found?.[turnsDue > 0 ? "next" : "previous"];
+    turnsDue = other ? turnsDue - Math.sign(turnsDue) : 0;
+    if (other) open({ id: other, rec2, id2 });
   }
 
   // They are found once, so that Next still works after a label has taken the episode out of the selection.
   async function drawNeighbours() {
-    const { at, matching, previous, next } = await (neighbours = ask("neighbours", { rec, id, where, sort }));
-    const arrow = (label, side, other) => button(label, () => turn(side), { disabled: !other, title: `${side[0].toUpperCase()}: the ${side} episode of the selection` });
+    neighbours = ask("neighbours", { rec, id, where, sort });
+    neighbours.catch(() => (neighbours = null));
+    turn(0);
+    const { at, matching, previous, next } = await neighbours;
+    const arrow = (label, side, other) => button(label, () => turn(side === "next" ? 1 : -1), { disabled: !other, title: `${side[0].toUpperCase()}: the ${side} episode of the selection` });
     fill(turning, at !== null && [arrow("Previous", "previous", previous), muted(`${number(at + 1)} of ${number(matching)}`), arrow("Next", "next", next)]);
   }
 
@@ -76,7 +86,6 @@ export function episodeView(state) {
     showLabels(episodes[0].labels);
     await showing;
     if (player.isLeft || !showing) return;
-    if (isFirst) aside(drawNeighbours(), turning);
     if (id2) {
       fill(comparing, button("Stop comparing", () => open({ id, step: player.step })));
       aside(drawParting(), parting);
@@ -98,16 +107,18 @@ export function episodeView(state) {
         labeller = new Labeller(contents.root, () => ({ rec, id, labels }), showLabels);
         fill(labelling, labeller.node);
       }
+      if (!neighbours) aside(drawNeighbours(), turning);
       return refresh();
     },
     onKey(event) {
-      const side = { n: "next", j: "next", p: "previous", k: "previous" }[event.key];
-      if (side) turn(side);
+      const stride = { n: 1, j: 1, p: -1, k: -1 }[event.key];
+      if (stride) turn(stride);
       else if (event.key === "Escape") go(table);
       else if (!labeller?.onKey(event)) player.onKey(event);
     },
     leave() {
       removeEventListener("popstate", onAddress);
+      if (currentState().view !== "episode") turnsDue = 0;
       player.leave();
     },
   };

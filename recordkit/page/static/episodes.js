@@ -1,7 +1,7 @@
 // Finding episodes: a selection as a table or a gallery, beside return over training.
 import { Axis, Chart } from "./chart.js";
 import { colour } from "./colours.js";
-import { arrange, box, button, choice, el, empty, fill, muted, note, pager, problem, whenChanged } from "./common.js";
+import { arrange, box, button, choice, clamp, el, empty, fill, muted, note, pager, problem, whenChanged } from "./common.js";
 import { queryField } from "./completion.js";
 import { galleryTile } from "./gallery.js";
 import { Labeller } from "./labels.js";
@@ -17,6 +17,8 @@ export function episodesView() {
   let [state, recordings, labeller, known, focused] = [{}, null, null, null, null];
   // By episode: its row or tile, which is kept while it stays on the page.
   let items = new Map();
+  // Where the episode was that had the focus, if it has left the page.
+  let gap = 0;
 
   const names = () => (known ??= ask("completions", { rec: state.rec }).finally(() => setTimeout(() => (known = null), 5000)));
   const applying = (name) => (input) => (input.value.trim() || undefined) !== currentState()[name] && change({ [name]: input.value.trim(), page: undefined });
@@ -46,7 +48,7 @@ export function episodesView() {
   /** When an episode is waiting for another to be compared with, it goes first. */
   function target(id) {
     const { rec2, id2, ...selection } = { ...currentState(), view: "episode", rec: state.rec };
-    return id2 ? { view: "episode", rec: rec2, id: id2, rec2: state.rec, id2: id } : { ...selection, id };
+    return id2 ? { ...(state.rec === rec2 && selection), view: "episode", rec: rec2, id: id2, rec2: state.rec, id2: id } : { ...selection, id };
   }
 
   const openDot = (dot) => dot && go(target(dot.line.ids[dot.index]));
@@ -76,15 +78,11 @@ export function episodesView() {
     const row = el("tr", { onclick: (event) => event.target.closest("a") || go(target(id)) });
     const first = el("td", {}, anchor);
     row.describe = (episode, columns) => {
-      const cell = ([field]) => {
-        const value = episode[field] ?? "";
-        const isUnset = value === "nan" && (field === "success" || field.startsWith("`label."));
-        const text = isUnset ? "" : field === "success" && value !== "" ? ["no", "yes"][value] ?? number(value) : number(value);
-        const full = text + (field === "end" && episode.reason ? ` · ${episode.reason}` : "");
-        return el("td", { className: field === "end" ? "text" : "", title: full }, full);
-      };
+      const cell = (value, className = "") => el("td", { className, title: number(value ?? "") }, number(value ?? ""));
+      const fixed = ([field]) => (field === "end" ? cell([episode.end, episode.reason].filter(Boolean).join(" · "), "text") : cell(episode[field]));
+      const own = ([field]) => cell(field === "worker" ? episode.worker : episode.cells[field]);
       fill(anchor, `#${episode.number}`).title = `${episode.id}\n${episode.worker}`;
-      return arrange(row, [first, ...COLUMNS.slice(1).map(cell), pictures, ...columns.map(cell)]);
+      return arrange(row, [first, ...COLUMNS.slice(1).map(fixed), pictures, ...columns.map(own)]);
     };
     return Object.assign(row, { anchor, pictures });
   }
@@ -92,6 +90,8 @@ export function episodesView() {
   function drawItems(data) {
     const isGallery = state.show === "gallery";
     const before = items;
+    // When a label takes an episode out of the selection, the one that moves into its place comes next.
+    const [place, hadFocus] = [[...before.values()].indexOf(focused), focused?.contains(document.activeElement)];
     const columns = new Set(data.rows.map((row) => row.worker)).size > 1 && !isGallery ? [...data.columns, ["worker", "Worker"]] : data.columns;
     items = new Map();
     for (const episode of data.rows) {
@@ -107,6 +107,7 @@ export function episodesView() {
     fill(head, el("tr", {}, COLUMNS.map(heading), el("th", { className: "text muted" }, "Pictures"), columns.map(heading)));
     arrange(isGallery ? body : tiles, []);
     arrange(isGallery ? tiles : body, [...items.values()]);
+    if (place >= 0 && !focused.isConnected) gap = hadFocus ? place : 0;
   }
 
   function focusOn(item) {
@@ -209,7 +210,8 @@ export function episodesView() {
     },
     onKey(event) {
       const [all, stride] = [[...items.values()], { j: 1, n: 1, k: -1, p: -1 }[event.key]];
-      if (stride) (all[all.indexOf(focused) + stride] ?? (all.includes(focused) ? focused : all[0]))?.anchor.focus();
+      const to = all.includes(focused) ? all.indexOf(focused) + stride : gap + Math.min(stride, 0);
+      if (stride) all[clamp(to, 0, all.length - 1)]?.anchor.focus();
       else if (event.key === "/") {
         event.preventDefault();
         filter.input.focus();

@@ -16,7 +16,7 @@ export function galleryTile(rec, id) {
     const slow = setTimeout(() => tell(el("progress"), " Drawing…"), 500);
     try {
       for (;;) {
-        const [frame] = await fetchFrames({ rec, id, side: SIDE }, [THE_END]);
+        const [frame] = await fetchFrames({ rec, id, side: SIDE, fresh: 1 }, [THE_END]);
         clearTimeout(slow);
         if (frame.reached === undefined) return await paint(frame.file);
         tell(el("progress", { value: frame.reached, max: node.episode.length }), " Drawing…");
@@ -36,12 +36,12 @@ export function galleryTile(rec, id) {
 
   whenSeen(node, load, (error) => (tell(error.message).title = error.message));
   node.describe = (episode, columns) => {
-    const own = columns.filter(([field]) => episode[field] !== null && episode[field] !== undefined && episode[field] !== "nan");
+    const own = columns.filter(([field]) => (episode.cells[field] ?? null) !== null);
     fill(
       facts,
       box("bar", el("b", {}, `#${episode.number}`), muted(`env ${episode.env}`), el("span", { className: "push" }, `return ${number(episode.total_reward, 4)}`)),
       box("muted one-line", `${plural(episode.length, "step")} · ${episode.end}`),
-      box("chips", own.map(([field, title]) => el("span", { className: "chip" }, el("span", {}, `${title}: ${number(episode[field], 4)}`)))),
+      box("chips", own.map(([field, title]) => el("span", { className: "chip" }, el("span", {}, `${title}: ${number(episode.cells[field], 4)}`)))),
     );
     return node;
   };

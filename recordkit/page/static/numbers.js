@@ -1,7 +1,8 @@
 // Writes numbers, and chooses the ticks of an axis.
 
-/** The server sends what JSON lacks as text. */
-export const asNumber = (value) => ({ nan: NaN, inf: Infinity, "-inf": -Infinity })[value] ?? value;
+// The server sends what JSON lacks as text.
+const NOT_FINITE = new Map([["nan", NaN], ["inf", Infinity], ["-inf", -Infinity]]);
+export const asNumber = (value) => NOT_FINITE.get(value) ?? value;
 
 export function number(value, digits = 5) {
   value = asNumber(value);

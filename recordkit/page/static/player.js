@@ -48,7 +48,8 @@ export class Player {
   /** Shows these episodes, at the step that is open. At the end of a live one, it follows the end. */
   async show(sources) {
     const step = !this.sides.length ? this.startStep : this.wanted === this.last && this.last ? Infinity : this.step;
-    this.sides = sources.map((source, index) => new Side(source, sources.length > 1 ? "AB"[index] : "", this));
+    const scrolled = this.sides.map(({ values }) => [values.node, values.node.scrollTop]);
+    this.sides = sources.map((source, index) => new Side(source, sources.length > 1 ? "AB"[index] : "", this, this.sides[index]));
     const [first, second] = this.sides.map((side) => side.steps.withEnd);
     this.timeline = second ? Float64Array.from(new Set([...first, ...second])).sort() : first;
     this.scrubber.max = this.last;
@@ -62,6 +63,7 @@ export class Player {
     fill(this.jumps, button("Lowest reward", () => this.jump(steps.withEnd[about.lowest])), faulty.length > 0 && button("First non-finite", toFault, { className: "alarm" }));
     this.node.classList.toggle("comparing", sources.length > 1);
     fill(this.stage, this.sides.map((side) => side.node));
+    for (const [node, top] of scrolled) node.scrollTop = top;
     this.shown = -1;
     this.seek(indexAt(this.timeline, step));
     await this.plots.show(this.sides, [this.timeline[0], this.timeline[this.last]]);

@@ -22,13 +22,13 @@ async function loadRows(steps, key, entries) {
   if ((last - first) * width * steps.count > 2 * PAGE_VALUES && entries.length > 1) {
     return (await Promise.all(entries.map((entry) => loadRows(steps, key, [entry])))).flat();
   }
-  const { values, present, width: stride } = await steps.track(key, first * width, last * width);
+  const { values, present, x, width: stride } = await steps.track(key, first * width, last * width);
   return entries.map((entry) => {
     const offset = (entry - first) * width;
     const at = (index) => entryValue(key, values, offset + index * stride);
-    const source = width > 1 ? { values: steps.numbers.map((_, index) => at(index)), offset: 0, stride: 1 } : { values, offset, stride };
+    const source = width > 1 ? { values: x.map((_, index) => at(index)), offset: 0, stride: 1 } : { values, offset, stride };
     const text = (index) => (present[index] ? entryText(key, at(index)) : "missing");
-    return { ...source, key, entry, present, at, text, x: steps.numbers, title: fullName(key, entry), kind: isChoice(key) ? "choice" : key.kind };
+    return { ...source, key, entry, present, at, text, x, title: fullName(key, entry), kind: isChoice(key) ? "choice" : key.kind };
   });
 }
 

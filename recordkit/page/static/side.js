@@ -9,15 +9,16 @@ const [DRAWN, MOST_FAULTS] = ["drawn afterwards", 3];
 
 /** One camera's picture, with a caption that says where it is from. */
 class Screen {
-  constructor(source, index, steps) {
+  constructor(source, index, steps, before) {
     const { cameras, drawn, unfinished } = source.about;
     const name = cameras[index];
     Object.assign(this, { steps, film: source.film(index), isDrawn: drawn.includes(name), position: null });
     this.name = name + (this.isDrawn && name !== DRAWN ? ` (${DRAWN})` : "") + (unfinished.includes(name) ? " (unfinished clip)" : "");
-    this.canvas = el("canvas", { role: "img", ariaLabel: name });
-    this.caption = el("figcaption");
-    this.node = el("figure", {}, this.canvas, this.caption);
+    [this.canvas, this.caption] = [el("canvas", { role: "img", ariaLabel: name }), el("figcaption")];
     this.showProgress();
+    // While a live episode loads again, its picture stays.
+    if (before?.name === this.name) Object.assign(this, { canvas: before.canvas, caption: before.caption, position: before.position });
+    this.node = el("figure", {}, this.canvas, this.caption);
   }
 
   showProgress(reached, position) {
@@ -71,12 +72,13 @@ class Screen {
 }
 
 export class Side {
-  /** `letter` tells it from the other in a comparison. `player` has `jump`, `reload` and `plots`. */
-  constructor(source, letter, player) {
+  /** `letter` tells it from the other in a comparison. `player` has `jump`, `reload` and `plots`. `before` is this episode before it grew. */
+  constructor(source, letter, player, before) {
     const { about } = source;
     Object.assign(this, { about, letter, player, steps: new Steps(source) });
-    this.screens = about.cameras.map((_, index) => new Screen(source, index, this.steps));
-    this.values = new Values(this.steps, (key, entry) => player.plots.add(key, entry), () => player.reload());
+    this.screens = about.cameras.map((_, index) => new Screen(source, index, this.steps, before?.screens[index]));
+    const hasSameKeys = JSON.stringify(before?.about.described) === JSON.stringify(about.described);
+    this.values = hasSameKeys ? Object.assign(before.values, { steps: this.steps }) : new Values(this.steps, (key, entry) => player.plots.add(key, entry), () => player.reload());
     this.labels = box("chips");
     this.showLabels(about.labels);
     const facts = [about.name, `return ${number(about.total_reward)}`, plural(about.length, "step"), about.end, `env ${about.env}`];

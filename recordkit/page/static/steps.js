@@ -4,7 +4,7 @@
 // entries, `texts(key, start, stop)` and `film(camera)`. It reads from the server or from an export.
 import { indexAt } from "./numbers.js";
 
-const TYPES = { uint8: Uint8Array, float32: Float32Array, float64: Float64Array };
+const TYPES = { uint8: Uint8Array, float32: Float32Array, float64: Float64Array, int64: BigInt64Array, uint64: BigUint64Array };
 const [BLOCK_VALUES, BLOCK_TEXTS, KEPT_BYTES] = [1 << 17, 1024, 1 << 28];
 // Each step's reward over all agents, and the return after it. It has no name, and no step lacks it.
 export const TOTALS = { name: null, type: "float64", shape: [2] };
@@ -14,6 +14,13 @@ export function readRectangle(buffer, offset, key, count, width) {
   const values = new TYPES[key.type](buffer, offset, count * width);
   const present = key === TOTALS ? null : new Uint8Array(buffer, offset + values.byteLength, count);
   return { values, present, width, end: offset + Math.ceil((values.byteLength + (present?.length ?? 0)) / 8) * 8 };
+}
+
+function joined(first, second) {
+  const both = new first.constructor(first.length + second.length);
+  both.set(first);
+  both.set(second, first.length);
+  return both;
 }
 
 export class Steps {
@@ -52,12 +59,18 @@ export class Steps {
     this.loaded.delete(name);
   }
 
-  /** Some entries of every step. */
-  track(key, first, last) {
-    return this.rectangle(key, 0, this.count, first, last);
+  /** Some entries of every step, with the steps as `x`. An observation goes on to the one that ended the episode. */
+  async track(key, first, last) {
+    const result = this.keys.get(`next/${key.name}`);
+    const hasEnd = key.role === "observation" && this.count > 0 && result?.type === key.type && `${result.shape}` === `${key.shape}`;
+    const [own, end] = await Promise.all([this.rectangle(key, 0, this.count, first, last), hasEnd && this.rectangle(result, this.count - 1, this.count, first, last)]);
+    const values = hasEnd ? joined(own.values, end.values) : own.values;
+    const plain = typeof values[0] === "bigint" ? Float64Array.from(values, Number) : values;
+    if (!hasEnd) return { ...own, values: plain, x: this.numbers };
+    return { values: plain, present: joined(own.present, end.present), width: own.width, x: this.withEnd };
   }
 
-  /** Some entries of one step, or null if it lacks the key. `later` steps are loaded ahead. */
+  /** Some entries of one step, or null if it lacks the key. Those of 64-bit integers are BigInts. `later` steps are loaded ahead. */
   async at(key, row, first, last, later = []) {
     const size = key.kind === "text" ? BLOCK_TEXTS : Math.max(Math.floor(BLOCK_VALUES / Math.max(last - first, 1)), 1);
     const block = (number) => this.rectangle(key, number * size, Math.min((number + 1) * size, this.count), first, last);

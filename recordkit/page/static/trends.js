@@ -46,8 +46,9 @@ export function differing(hparams) {
   return names.filter((name) => new Set(hparams.map((each) => JSON.stringify(each[name]))).size > 1);
 }
 
-/** Those that set runs apart, without the seeds, and without texts that are another in each run, such as its name. */
+/** Those that set runs apart, without the seeds, and without what only names or places each run. */
 export function settings(hparams) {
-  const isOwnText = (name) => hparams.every((each) => typeof each[name] === "string") && new Set(hparams.map((each) => each[name])).size === hparams.length;
-  return differing(hparams).filter((name) => !/seed/i.test(name) && !(hparams.length > 2 && isOwnText(name)));
+  const isOwn = (name) => new Set(hparams.map((each) => JSON.stringify(each[name]))).size === hparams.length;
+  const isOfRun = (name) => /(^|\.)name$|(^|[._-])(run|exp|experiment|job|title|dir|path|folder|time|timestamp|date|comment)($|[._-])/i.test(name) && !/^(env|algo|model|policy|task)/i.test(name);
+  return differing(hparams).filter((name) => !/seed/i.test(name) && !(isOwn(name) && isOfRun(name) && typeof hparams[0][name] === "string"));
 }

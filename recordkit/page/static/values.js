@@ -25,7 +25,7 @@ class Block {
     this.slots.push([key, entry, (value) => {
       latest = value;
       node.textContent = value === null ? "missing" : entryText(key, value, entryCount(key) > 1 || this.keys.length > 1 ? 4 : 6);
-      node.className = `value ${value === null ? "muted" : !Number.isFinite(value) ? "alarm" : key.kind === "flag" ? (value ? "on" : "muted") : ""}`;
+      node.className = `value ${value === null ? "muted" : !Number.isFinite(Number(value)) ? "alarm" : key.kind === "flag" ? (value ? "on" : "muted") : ""}`;
     }]);
     return node;
   }
