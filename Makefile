@@ -11,6 +11,7 @@ quick: .venv/.dev
 	SEEDS=2 $(BIN)/pytest -q -n 2 --dist worksteal $(QUICK)
 
 test: system lint
+	$(BIN)/python -m compileall -q recordkit tests/support  # For the processes that the tests start.
 	$(BIN)/pytest -n 2 --dist worksteal
 
 lint: .venv/.dev

@@ -1,13 +1,13 @@
 """The examples, the demo, and the code in the manual."""
 
 import re
-import shlex
 from types import SimpleNamespace
 
 import pytest
 
 from recordkit import open_run
 from tests.support.backends import read_tensorboard
+from tests.support.manual import run_page
 from tests.support.painted import decode
 from tests.support.processes import ROOT, cli, python
 
@@ -70,16 +70,7 @@ PAGES = [
 
 @pytest.mark.parametrize("page", PAGES, ids=lambda path: path.name)
 def test_the_code_in_the_manual_runs(page, tmp_path):
-    """A page's blocks run in order as one script, and then its ``recordkit`` commands."""
-    text = page.read_text()
-    python("\n".join(re.findall(r"```python\n(.*?)```", text, re.DOTALL)), tmp_path)
-    for line in re.findall(
-        r"^recordkit (?!view|demo)(.*)",
-        "".join(re.findall(r"```sh\n(.*?)```", text, re.DOTALL)),
-        re.MULTILINE,
-    ):
-        result = cli(*shlex.split(line, comments=True), cwd=tmp_path)
-        assert result.returncode == 0, (line, result.stderr)
+    run_page(page, tmp_path)
 
 
 def test_every_public_name_is_in_the_api_page():

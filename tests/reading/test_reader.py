@@ -1,7 +1,6 @@
 import json
 import os
 import pickle
-import re
 import shutil
 from pathlib import Path
 
@@ -147,22 +146,6 @@ def test_the_golden_run_opens():
     assert run.scalars("a:b")[1].tolist() == [0.25] and run.arrays("array")[0][1].tolist() == [1, 2]
     assert run.histograms("h")[0][1].counts.tolist() == [1, 2] and run.texts("note") == [(3, "é")]
     assert cli("verify", GOLDEN).returncode == 0
-
-
-def test_the_reader_in_the_format_page_reads_the_golden_recording():
-    [source] = re.findall(r"```python\n(.*?)```", (ROOT / "docs/format.md").read_text(), re.DOTALL)
-    scope = {}
-    exec(source, scope)
-    [shard] = GOLDEN.glob("episodes/episodes/*.shard")
-    episodes = open_recording(shard.parent)
-    found = list(scope["read_shard"](shard))
-    assert len(found) == len(episodes)
-    for values, episode in zip(found, episodes, strict=True):
-        assert values.keys() >= {("action",), ("next", "observation"), ("next", "word")}
-        for key in (("action",), ("next", "observation"), ("next", "word"), ("next", "late")):
-            np.testing.assert_array_equal(
-                values.get(key, []), episode[key][episode.present(key)] if key in episode else []
-            )
 
 
 def test_commands(folder, tmp_path):

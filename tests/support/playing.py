@@ -93,7 +93,7 @@ class Dot(gymnasium.Env):
     def step(self, action):
         self.place += 2 * action - 1 + self.np_random.uniform(0, 3)
         if self.shaky_from is not None and self.steps >= self.shaky_from:
-            self.place += 1 + random.SystemRandom().random()
+            self.place += 1 + 500 * random.SystemRandom().random()
         self.steps += 1
         return np.array([self.place]), self.place, self.steps == 20, False, {}
 
