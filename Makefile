@@ -6,6 +6,7 @@ QUICK := tests/util tests/capture tests/pipeline tests/recorders tests/adapters 
 
 demo: .venv/.core
 	@$(BIN)/recordkit demo
+	@$(BIN)/recordkit view runs/demo
 
 quick: .venv/.dev
 	SEEDS=2 $(BIN)/pytest -q -n 2 --dist worksteal $(QUICK)
@@ -28,6 +29,7 @@ soak: .venv/.dev
 	$(BIN)/python -m faults.preemption
 
 fuzz: .venv/.dev
+	$(BIN)/python -m faults.limits
 	$(BIN)/python -m pip install -q atheris
 	$(BIN)/python -m faults.fuzz files $(FUZZ_SECONDS)
 	$(BIN)/python -m faults.fuzz video $(FUZZ_SECONDS)
@@ -44,7 +46,7 @@ system:
 
 .venv/.core: pyproject.toml requirements-dev.lock
 	test -x $(BIN)/python || $(PYTHON) -m venv .venv
-	$(BIN)/python -m pip install -q -c requirements-dev.lock -e .
+	$(BIN)/python -m pip install -q -c requirements-dev.lock -e ".[viewer]"
 	@touch $@
 
 # The lock is complete for the tests. gymnax asks for an older Gymnasium than it needs, and for much

@@ -30,7 +30,9 @@ with (
         loss = torch.nn.functional.cross_entropy(
             network(batch["observation"]), batch["action"].argmax(-1)
         )
-        optimizer.zero_grad(), loss.backward(), optimizer.step()
+        optimizer.zero_grad()
+        loss.backward()
+        optimizer.step()
         log({"loss": loss})
 
     def policy(observation):

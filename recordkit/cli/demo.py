@@ -37,7 +37,8 @@ def demo(
 
     with CSVLogger("demo", folder, if_exists="new", quiet=True) as logger:
         env = GymEnv("CartPole-v1", render_mode="rgb_array", categorical_action_encoding=True)
-        env = record(env, logger, tag="cartpole", when=None)
+        names = {"observation": ["x", "speed", "angle", "spin"], "action": ["left", "right"]}
+        env = record(env, logger, tag="cartpole", when=None, names=names)
         env.set_seed(0)
         torch.manual_seed(0)
         for number in range(episodes):
@@ -52,4 +53,5 @@ def demo(
     ls(logger.run_dir)
     program = Path(sys.argv[0])
     command = "recordkit" if shutil.which("recordkit") or program.stem != "recordkit" else program
-    print(f"\nTo see it all in a browser:\n  {shell_command(command, 'view', logger.run_dir)}")
+    view = shell_command(command, "view", logger.run_dir)
+    print(f"\nTo see why a pole fell, click Open worst on this page:\n  {view}")

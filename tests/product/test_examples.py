@@ -3,9 +3,11 @@
 import re
 from types import SimpleNamespace
 
+import numpy as np
 import pytest
 
 from recordkit import open_run
+from recordkit.reading.likeness import first_difference
 from tests.support.backends import read_tensorboard
 from tests.support.manual import run_page
 from tests.support.painted import decode
@@ -49,6 +51,24 @@ def test_ppo_learns_the_same_with_and_without_recording_and_can_be_cloned(tmp_pa
 )
 def test_example(tmp_path, name, expected):
     assert expected in example(name, tmp_path)
+
+
+@pytest.mark.timeout(600)
+def test_the_story(tmp_path):
+    output = example("story.py", tmp_path, "--steps", 32_768)
+    run = open_run(tmp_path / "runs/story")
+    assert [step for step, _ in run.restarts] == [int(figure(output, "Killed at step"))] == [16_384]
+    assert run.dropped and 30_000 < run.scalars("train/return")[0][-1] <= 32_768
+    trained, crash = run.recordings("train"), decode(run.path / "crash.mp4")
+    assert not run.names("clips") and len(crash) > 60 and (crash[0] != crash[-1]).any()
+    retried = run.recordings("retried")
+    assert len(retried) == 20
+    for each in retried:
+        original = trained[each.labels["original"]]
+        assert first_difference(original, each).step >= original.length - 60
+    good = trained.where("good")
+    assert np.load(run.path / "good.npz")["action"].size == good.values("length").sum()
+    assert len(run.recordings("cloned")) == 10
 
 
 def test_the_demo(tmp_path):

@@ -19,10 +19,10 @@ read = runpy.run_path(RUNS / "make.py")["read"]
 
 def is_run_already(path):
     """Whether today's manual or examples have the very same code, which test_examples.py runs."""
-    today = next(ROOT.glob(f"[de]*/{path.name}"), ROOT / path.name)
-    if path.suffix == ".py" or not today.exists():
-        return today.exists() and today.read_text() == path.read_text()
-    then, now = path.read_text(), today.read_text()
+    places = (ROOT / folder / path.name for folder in ("", "docs", "examples"))
+    then, now = path.read_text(), "".join(each.read_text() for each in places if each.exists())
+    if path.suffix == ".py":
+        return then == now
     return all(blocks(then, each) == blocks(now, each) for each in ("python", "sh"))
 
 

@@ -7,9 +7,9 @@ import numpy as np
 from playwright.sync_api import expect
 
 from tests.support.browser import fetch, viewer
-from tests.support.page import address, open_episode, pixels
+from tests.support.page import address, block, open_episode, pixels, wait_for_step
 from tests.support.playing import Dot, recorded
-from tests.support.processes import ROOT
+from tests.support.processes import ROOT, cli
 
 # Notes every caption that is shown.
 WATCH = """window.captions = new Set();
@@ -60,3 +60,18 @@ def test_a_drawing_that_hangs_blocks_no_other_request(page, tmp_path, monkeypatc
                 assert fetch(url, "/episodes?rec=a/episodes/train")[0] == 200
                 assert fetch(url, f"/values?rec=a/episodes/train&id={episode.id}")[0] == 200
             expect(page.locator("figcaption")).to_have_text("drawn afterwards")
+
+
+def test_open_worst_in_the_demo_shows_a_pole_that_falls(page, tmp_path):
+    assert cli("demo", cwd=tmp_path).returncode == 0
+    with viewer(tmp_path / "runs/demo") as (url, _):
+        page.goto(url)
+        page.click("text=Open worst")
+        expect(page.locator(".side")).to_contain_text("terminated")
+        wait_for_step(page, 0)
+        upright = pixels(page.locator("figure canvas"))
+        page.keyboard.press("End")
+        angle = block(page, "next/observation").locator(".pair", has_text="angle").locator(".value")
+        expect(page.get_by_text("Seen at the end")).to_be_visible()
+        assert abs(float(angle.text_content())) > 0.2
+        assert (pixels(page.locator("figure canvas")) != upright).mean() > 0.005

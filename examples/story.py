@@ -1,0 +1,117 @@
+"""From a training job that is killed, to why its lander crashed, to a policy cloned from its best.
+
+python examples/story.py [--steps 819200] [--folder runs/story]
+
+It needs Stable-Baselines3 and Box2D. Nothing is rendered while it trains.
+"""
+
+import argparse
+import subprocess
+import sys
+from pathlib import Path
+
+import torch
+from stable_baselines3 import PPO
+from stable_baselines3.common.env_util import make_vec_env
+from torch.utils.data import DataLoader, RandomSampler
+
+import recordkit
+
+NAMES = {
+    "observation": ["x", "y", "x_speed", "y_speed", "angle", "spin", "left_leg", "right_leg"],
+    "action": ["nothing", "left", "main", "right"],
+}
+CHECKPOINTS = 8
+CRASHED = "last(next/reward) = -100"
+
+
+def latest_checkpoint(run, env=None):
+    paths = sorted(run.glob("checkpoints/*.zip"))
+    return PPO.load(paths[-1], env) if paths else None
+
+
+def train(run, steps):
+    """The job. It goes on from its latest checkpoint, if it has one."""
+    (run / "checkpoints").mkdir(parents=True, exist_ok=True)
+    model = latest_checkpoint(run)
+    env = recordkit.record(
+        make_vec_env("LunarLander-v3", 4),
+        run,
+        video=False,
+        names=NAMES,
+        start_step=model.num_timesteps if model else 0,
+        max_bytes=64 * steps,  # Too little for all the steps, so the oldest will go.
+        on_full="drop_oldest",
+    )
+    settings = {"n_steps": 1024, "n_epochs": 4, "gamma": 0.999, "ent_coef": 0.01}
+    model = latest_checkpoint(run, env) or PPO(
+        "MlpPolicy", env, gae_lambda=0.98, seed=0, **settings
+    )
+    while model.num_timesteps < steps:
+        model.learn(steps // CHECKPOINTS, reset_num_timesteps=False)
+        model.save(run / f"checkpoints/{model.num_timesteps:09}.zip")
+        print(model.num_timesteps, flush=True)
+    env.close()
+
+
+def train_kill_and_resume(run, steps):
+    command = [sys.executable, __file__, "--train", f"--steps={steps}", f"--folder={run}"]
+    with subprocess.Popen(command, stdout=subprocess.PIPE, text=True) as job:
+        reached = next(line for line in job.stdout if int(line) >= steps // 2)
+        job.kill()
+    print(f"Killed at step: {int(reached)}", flush=True)
+    subprocess.run(command, stdout=subprocess.DEVNULL, check=True)
+
+
+def clone(episodes, updates):
+    """The batches are read straight from the recording's files."""
+    steps = episodes.dataset(length=1, keys=["observation", "action"])
+    sampler = RandomSampler(steps, replacement=True, num_samples=256 * updates)
+    layers = torch.nn.Linear(8, 128), torch.nn.Tanh(), torch.nn.Linear(128, 4)
+    network = torch.nn.Sequential(*layers)
+    optimizer = torch.optim.Adam(network.parameters(), 3e-3)
+    for batch in DataLoader(steps, batch_size=256, sampler=sampler):
+        logits = network(batch["observation"][:, 0])
+        optimizer.zero_grad()
+        torch.nn.functional.cross_entropy(logits, batch["action"].reshape(-1)).backward()
+        optimizer.step()
+    return lambda observation: int(network(torch.as_tensor(observation)).argmax())
+
+
+def main(run, steps):
+    train_kill_and_resume(run, steps)
+
+    # Find the failures, and watch one. It was never filmed, so it is drawn now.
+    episodes = recordkit.open_recording(run / "episodes/train")
+    crashes = episodes.where(f"{CRASHED} and length > 60")
+    print(f"Crashes: {len(crashes)} of the {len(episodes)} episodes that the budget kept")
+    recordkit.export(crashes.worst(), run / "crash.mp4")
+
+    # The last checkpoint takes over 60 steps before each crash.
+    model = latest_checkpoint(run)
+
+    def trained(observation):
+        return model.predict(observation, deterministic=True)[0]
+
+    retried = recordkit.run_again(crashes[:20], trained, run, step=-60, tag="retried")
+    print(f"Crashes avoided: {len(retried.where(f'not {CRASHED}'))} of {len(retried)}")
+    recordkit.export([crashes[0], retried[0]], run / "before_and_after.html")
+
+    # Label the good episodes, which also keeps them from the budget. Then learn from them.
+    episodes.best(max(len(episodes) // 20, 5)).label(good=True)
+    good = episodes.where("good")
+    print(f"Good episodes: {len(good)}, with a mean return of {good.values('return').mean():.0f}")
+    cloned = recordkit.run_again(good[:10], clone(good, steps // 400), run, tag="cloned")
+    print(f"The clone's mean return: {cloned.values('return').mean():.0f}")
+    print("Exported:", recordkit.export(good, run / "good.npz"))
+
+
+if __name__ == "__main__":
+    parser = argparse.ArgumentParser(description=__doc__)
+    parser.add_argument("--steps", type=int, default=819_200)
+    parser.add_argument("--folder", type=Path, default="runs/story")
+    parser.add_argument("--train", action="store_true", help="Only run the training job.")
+    args = parser.parse_args()
+    torch.set_num_threads(1)
+    torch.manual_seed(0)
+    (train if args.train else main)(args.folder, args.steps)
