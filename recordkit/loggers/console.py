@@ -47,8 +47,10 @@ class ConsoleLogger(Logger):
         print(heading, *lines, sep="\n", file=self._console.file, flush=True)
 
     def write_scalars(self, points: list[Point]) -> None:
-        for step in dict.fromkeys(at for _, _, at in points):
-            rows = [(name, _number(value)) for name, value, at in points if at == step]
+        by_step: dict[int, list[tuple[str, str]]] = {}
+        for name, value, step in points:
+            by_step.setdefault(step, []).append((name, _number(value)))
+        for step, rows in by_step.items():
             self._table(f"step {step}", rows)
 
     def write_histogram(self, name: str, histogram: Histogram, step: int) -> None:

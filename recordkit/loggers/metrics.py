@@ -27,7 +27,8 @@ def as_metrics(metrics: Any, separator: str) -> tuple[dict[str, float | Histogra
         return dict(metrics), []
     flat: dict[str, float | Histogram] = {}
     nones = []
-    for name, value in to_host(flatten(metrics, separator)).items():
+    leaves = to_host(flatten(metrics, separator))
+    for name, value in leaves.items():
         if not name:
             raise InputError("A metric's name must not be empty.")
         if value is None:
@@ -43,7 +44,12 @@ def as_metrics(metrics: Any, separator: str) -> tuple[dict[str, float | Histogra
             )
         else:
             for index, each in np.ndenumerate(value.squeeze()):
-                flat[separator.join([name, *map(str, index)])] = as_scalar(name, each)
+                element = separator.join([name, *map(str, index)])
+                if element in leaves or element in flat:
+                    raise InputError(
+                        f"{element!r} names a metric, and also an element of {name!r}. Rename one."
+                    )
+                flat[element] = as_scalar(name, each)
     return flat, nones
 
 

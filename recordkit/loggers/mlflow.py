@@ -185,7 +185,8 @@ class MLFlowLogger(LoggerWithId):
         return f"{self._folder.stem(kind, name)}/step_{step:012d}{suffix}"
 
     def write_file(self, kind: str, name: str, path: Path, step: int) -> None:
-        target = self._artifact(kind, name, step, path.stem.rpartition(str(step))[2] + path.suffix)
+        repeat = re.search(r"~\d+$", path.stem)  # A second file of this name and step has "~2".
+        target = self._artifact(kind, name, step, (repeat[0] if repeat else "") + path.suffix)
         self._outbox.put({"file": path.relative_to(self.run_dir).as_posix(), "as": target})
 
     def write_histogram(self, name: str, histogram: Histogram, step: int) -> None:

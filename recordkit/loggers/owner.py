@@ -20,6 +20,11 @@ from recordkit.errors import ClosedError, InputError, one_of
 from recordkit.loggers import feeders
 from recordkit.loggers.any_logger import AnyLogger
 
+# An exception that was being handled when a logger was made is no failure of that logger's run. It
+# lists such loggers' tokens in this attribute: a reference to it would keep its frames' tensors
+# alive, and its id may be given to a later exception.
+_MADE_WHILE_HANDLED = "_recordkit_loggers"
+
 
 def own_arguments(kind: Any) -> set[str]:
     """The names that a logger class's constructors take."""
@@ -77,14 +82,13 @@ class Owner(AnyLogger):
 
     # How its run has ended, from the moment that it begins to close.
     _outcome: Outcome | None = None
-    # The exception that was being handled when it was made, which is no failure of the run.
-    _earlier_error: int | None = None
 
     def __init__(self) -> None:
         self._token = uuid.uuid4().hex
         self._is_closed = False
         self._lock = threading.RLock()
-        self._earlier_error = id(sys.exception())
+        if (error := sys.exception()) is not None:
+            vars(error).setdefault(_MADE_WHILE_HANDLED, []).append(self._token)
 
     def _sync(self, timeout: float | None) -> None:
         raise NotImplementedError
@@ -120,7 +124,9 @@ class Owner(AnyLogger):
 
         If an exception is on its way, the run is marked as failed. ``timeout`` is as for ``flush``.
         """
-        error = None if id(sys.exception()) == self._earlier_error else sys.exception()
+        error = sys.exception()
+        if self._token in getattr(error, _MADE_WHILE_HANDLED, ()):
+            error = None
         self._end(timeout, self._outcome or lifecycle.ending or lifecycle.outcome_of(error))
 
     def _end(self, timeout: float | None, outcome: Outcome) -> None:

@@ -18,10 +18,15 @@ class RowLogger(HostedLogger):
         raise NotImplementedError
 
     def write_scalars(self, points: list[Point]) -> None:
-        rows: dict[int, dict[str, Any]] = {}
+        # Episodes that end at one step repeat their names, so each of them gets a row.
+        rows: list[tuple[dict[str, Any], int]] = []
+        latest: dict[int, dict[str, Any]] = {}
         for name, value, step in points:
-            rows.setdefault(step, {})[name] = value
-        for step, row in rows.items():
+            if step not in latest or name in latest[step]:
+                latest[step] = {}
+                rows.append((latest[step], step))
+            latest[step][name] = value
+        for row, step in rows:
             self._log_row(row, step)
 
     def write_histogram(self, name: str, histogram: Histogram, step: int) -> None:

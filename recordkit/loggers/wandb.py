@@ -17,6 +17,7 @@ from recordkit.loggers.backend import take_options
 from recordkit.loggers.hosted import LoggerWithId, restricted
 from recordkit.loggers.records import Series
 from recordkit.loggers.rows import RowLogger
+from recordkit.loggers.setup import rank
 from recordkit.loggers.thinning import Thinner
 
 # W&B asks for at most 1,000 rows a minute. Statistics leave some of them to the user.
@@ -72,7 +73,8 @@ class WandbLogger(RowLogger, LoggerWithId):
             exp_name, save_dir or log_dir or "wandb_logs", video_fps=video_fps, **options
         )
         self.save_dir = self.log_dir
-        if wants_new and not self._is_muted and self.exp_name.partition("_rank")[0] != exp_name:
+        is_renamed = self.exp_name not in (exp_name, f"{exp_name}_rank{rank()}")
+        if wants_new and is_renamed and not self._is_muted:
             warn(f"The run {exp_name!r} exists, so the new run is {self.exp_name!r}.")
 
     def _create_experiment(self) -> Any:

@@ -207,16 +207,20 @@ def _action_keys(episode: Episode) -> list[Key]:
 
 
 def plot_actions(episode: Episode) -> Any:
-    """Each dimension of the action over time; for discrete actions, which was chosen."""
+    """Each dimension of the action over time; for discrete actions, which was chosen.
+
+    A step without the action, such as another agent's turn, is a gap.
+    """
     lines = {}
     for key in _action_keys(episode):
-        values = np.ma.filled(episode[key], 0)
+        values, is_present = np.ma.filled(episode[key], 0), episode.present(key)
         is_discrete = not is_float(values.dtype)
-        if is_discrete and is_one_hot(values):
+        if is_discrete and is_one_hot(values[is_present]):
             values = values.argmax(-1)
         for index in np.ndindex(values.shape[1:]):
             name = key_name(key) + "".join(f"[{i}]" for i in index)
-            lines[name] = (values[(slice(None), *index)].astype(float), is_discrete)
+            line = values[(slice(None), *index)].astype(float)
+            lines[name] = (np.where(is_present, line, np.nan), is_discrete)
     shown = dict(list(lines.items())[:_MAX_DIMENSIONS])
     columns = 1 + (len(shown) > 8)
     rows = -(-len(shown) // columns)
@@ -228,7 +232,7 @@ def plot_actions(episode: Episode) -> Any:
             values,
             color=COLOURS[0],
             linewidth=1,
-            marker="." * (len(values) < 30),
+            marker="." if len(values) < 30 or np.isnan(values).any() else "",
             **look,
         )
         panel.set_ylabel(plain(name))

@@ -39,6 +39,7 @@ from tests.support.backends import (
     read_wandb,
     wandb_records,
 )
+from tests.support.gym_painted import play, vector
 from tests.support.painted import VIDEO, Painted, episode, wrap
 from tests.support.processes import eventually, python
 
@@ -344,3 +345,26 @@ def test_a_real_process_group(tmp_path):
     )
     assert (tmp_path / "run/scalars/rank.csv").read_text() == "0,0.0\n"
     assert os.listdir(tmp_path / "run/scalars") == ["rank.csv"]
+
+
+@pytest.mark.parametrize("name", ["wandb", "trackio"])
+def test_episodes_that_end_at_one_step_are_all_sent(name, tmp_path, database):
+    backend = Backend(name, tmp_path, database)
+    logger = backend.make()
+    play(recordkit.record(vector("NEXT_STEP", [2] * 3), logger, video=False, episodes=False), 2)
+    sent, kept = backend.read(logger).scalars, read_csv(logger).scalars
+    assert len(kept["train/return"]) == 3
+    assert sorted(sent["train/return"]) == sorted(kept["train/return"])
+
+
+def test_mlflow_keeps_two_files_of_one_step_apart(tmp_path, database):
+    with Backend("mlflow", tmp_path, database).make() as logger:
+        for value in (5, 6):
+            logger.log_array("a", [value], 2)
+    root = Path(logger.experiment.info.artifact_uri.removeprefix("file://"))
+    assert sorted(np.load(path).item() for path in (root / "arrays/a").iterdir()) == [5, 6]
+
+
+def test_a_new_wandb_run_with_rank_in_its_name_gives_no_warning(tmp_path):
+    logger = WandbLogger("low_rank", True, tmp_path, resume="never", log_env_packages=False)
+    assert logger.exp_name == "low_rank"

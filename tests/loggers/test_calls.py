@@ -1,5 +1,6 @@
 """One type of logger, odd arguments, and files that a crash or another tool has written."""
 
+import json
 import sys
 import types
 
@@ -149,3 +150,26 @@ def test_durable_reaches_the_disk_on_macos(tmp_path, monkeypatch):
         patch.setitem(sys.modules, "fcntl", fcntl), patch.setattr(sys, "platform", "darwin")
         Folder(tmp_path).write("a.shard/header.json", 0, [b"{}"], durable=True)
     assert calls == [51]
+
+
+def test_an_element_of_a_vector_replaces_no_other_metric(logger):
+    for metrics in ({"a": [1, 2], "a/0": 3}, {"a/0": 3, "a": [1, 2]}):
+        with pytest.raises(InputError, match="'a/0'"):
+            logger.log_metrics(metrics)
+
+
+def test_only_an_exception_from_after_its_start_fails_a_run(tmp_path):
+    def status(logger):
+        return json.loads((logger.run_dir / "run.json").read_text())["status"]
+
+    try:
+        raise LookupError
+    except LookupError:
+        ended, later = CSVLogger("ended", tmp_path), CSVLogger("later", tmp_path)
+        ended.close()
+        address = id(sys.exception())
+    # Python gives the address of a freed exception to a new one.
+    errors = [LookupError() for _ in range(1000)]
+    with pytest.raises(LookupError), later:
+        raise next((each for each in errors if id(each) == address), errors[0])
+    assert (status(ended), status(later)) == ("finished", "failed")

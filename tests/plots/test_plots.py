@@ -230,3 +230,13 @@ def test_plots_leave_no_matplotlib_state(sourced, tmp_path):
         assert "matplotlib.pyplot" not in sys.modules and before == dict(dict.items(matplotlib.rcParams))
     """
     python(script, tmp_path, sourced, MPLBACKEND="")
+
+
+def test_a_step_without_an_action_is_a_gap_in_its_plot(tmp_path):
+    with LoopRecorder(tmp_path / "run", video=False) as recorder:
+        recorder.reset(np.zeros(1))
+        for step, action in enumerate([{"a": 1, "b": 2}, {"a": 1}, {"a": 1, "b": 3}]):
+            recorder.step(action, np.zeros(1), 0.0, step == 2, False)
+    [episode] = open_run(tmp_path / "run").recordings("train")
+    [_, line] = [panel.lines[0].get_ydata() for panel in plots.plot_actions(episode).axes]
+    np.testing.assert_array_equal(line, [2, np.nan, 3])
