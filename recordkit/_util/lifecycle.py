@@ -26,6 +26,8 @@ class Stage(enum.IntEnum):
 
 
 class Resource(Protocol):
+    """Something to close at exit and to disown after a fork, such as a recorder or a logger."""
+
     def _at_exit(self) -> None: ...
 
     def _after_fork(self) -> None: ...

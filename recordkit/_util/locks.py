@@ -14,7 +14,7 @@ _locks: weakref.WeakSet[Lock] = weakref.WeakSet()
 
 
 class Lock:
-    """On a file system without locks, it can always be taken."""
+    """A lock on a file, between processes. On a file system without locks it is always free."""
 
     def __init__(self, path: Path) -> None:
         from filelock import FileLock

@@ -17,7 +17,7 @@ _TIMEOUT = 120.0
 
 
 def guard() -> None:
-    """Wrap the method, once, if TorchRL's module is loaded."""
+    """Wrap ``RayCollector.stop_remote_collectors``, once, if TorchRL has loaded it."""
     kind: Any = getattr(sys.modules.get("torchrl.collectors.distributed.ray"), "RayCollector", None)
     if kind is None or hasattr(stop := kind.stop_remote_collectors, "closes_recorders"):
         return

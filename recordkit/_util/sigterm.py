@@ -20,7 +20,7 @@ _ADAPTERS = os.path.join(_PACKAGE, "adapters", "")
 
 
 def close_on_sigterm() -> None:
-    """It does nothing if the program has a handler of its own, or ignores the signal."""
+    """Install the handler, unless the program has one of its own or ignores the signal."""
     if signal.getsignal(signal.SIGTERM) is not signal.SIG_DFL:
         return
     if threading.current_thread() is threading.main_thread():
@@ -30,7 +30,10 @@ def close_on_sigterm() -> None:
 
 
 class _Handler:
-    """A signal that lands within recordkit's own code is sent again until it lands outside."""
+    """The SIGTERM handler, which closes everything and then ends the process.
+
+    A signal that lands within recordkit's own code is sent again until it lands outside.
+    """
 
     def __init__(self) -> None:
         self._deadline: float | None = None

@@ -34,7 +34,7 @@ def run_all(jobs: Iterable[Job]) -> None:
 
 
 class Inbox:
-    """Carries errors and warnings from background threads to the caller's thread."""
+    """The errors and warnings of background threads, waiting to reach the caller's thread."""
 
     def __init__(self) -> None:
         self.on_news: Job = lambda: None
@@ -92,7 +92,7 @@ class Inbox:
 
 
 class Worker:
-    """Runs jobs in order on one thread, which exists only while there is work.
+    """A thread that runs jobs in order, and exists only while there is work.
 
     A job that fails reports to its inbox, and the jobs after it still run. Callers touch only a
     queue and plain locks, each in one C call, so a Ctrl-C cannot leave the worker half changed.
@@ -157,7 +157,7 @@ class Worker:
             self._run(lingers=False)
 
     def _run(self, lingers: bool = True) -> None:
-        # A job may arrive just as the thread gives up, hence the second look at the queue.
+        # A job may arrive just as the thread gives up, so the queue is checked again.
         while not self._jobs.empty() and self._running.acquire(blocking=False):
             self._thread_id = threading.get_ident()
             try:

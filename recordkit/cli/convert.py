@@ -110,10 +110,13 @@ def export(
 
 
 def _positions(text: str) -> Iterable[int]:
-    spans = [re.fullmatch(r"\s*([0-9]{1,12})(?:-([0-9]{1,12}))?\s*", it) for it in text.split(",")]
-    if not all(spans):
-        raise InputError(f"Write --episodes as positions from 0, such as 0-9,20, got {text!r}.")
-    ranges = (range(int(it[1]), int(it[2] or it[1]) + 1) for it in spans if it)
+    ranges = []
+    for part in text.split(","):
+        found = re.fullmatch(r"\s*([0-9]{1,12})(?:-([0-9]{1,12}))?\s*", part)
+        positions = range(int(found[1]), int(found[2] or found[1]) + 1) if found else None
+        if not positions:  # A range that runs backwards is empty.
+            raise InputError(f"Write --episodes as positions from 0, such as 0-9,20, got {text!r}.")
+        ranges.append(positions)
     return itertools.chain.from_iterable(ranges)
 
 

@@ -30,8 +30,7 @@ def film(
     state: StateOption = None,
 ) -> None:
     """Draw chosen episodes afterwards, and add their clips to the run."""
-    if not (where.strip() or best or worst or ids or every):
-        raise InputError("Choose episodes with --worst, --best, --where or --id, or pass --all.")
+    shared.require_choice(where, best, worst, ids, every)
     options = shared.drawing_options(env, state)
     options["size"] = shared.parsed_size(size)
     episodes = shared.choose([path], where, best, worst, ids)

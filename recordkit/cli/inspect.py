@@ -19,8 +19,9 @@ from recordkit.cli import shared
 from recordkit.cli.shared import Best, Json, PathArgument, Where, Worst, print_json, print_table
 from recordkit.errors import require
 from recordkit.reading import verify as checks
-from recordkit.reading.folders import find_indexed_runs, find_recordings, home_of
+from recordkit.reading.folders import find_indexed_runs, find_recordings, home_of, shard_folders
 from recordkit.reading.recording import Recording, open_recording, sorted_by
+from recordkit.retention.stock import open_shard
 from recordkit.store.files import Folder
 from recordkit.store.run_folder import DROPPED, read_lines
 
@@ -94,7 +95,7 @@ def info(path: PathArgument, as_json: Json = False) -> None:
     for each in described:
         header, returns = each["provenance"], each["return"]
         print(printable(each["recording"]))
-        facts = {
+        lines = {
             "episodes": f"{each['episodes']:,}"
             + "".join(f", {n:,} {end}" for end, n in each["ends"].items()),
             "steps": f"{each['steps']:,}" + (" (thinned)" if each["thinned"] else ""),
@@ -110,7 +111,7 @@ def info(path: PathArgument, as_json: Json = False) -> None:
             ),
             "metadata": header.get("metadata"),
         }
-        print_table(None, ([name, value] for name, value in facts.items() if value))
+        print_table(None, ([name, value] for name, value in lines.items() if value))
         print()
         print_table(
             ["key", "dtype", "shape", "encoding"],
@@ -129,10 +130,9 @@ def _dropped_episodes(folder: Path) -> int:
 
 def _describe(folder: Path) -> dict[str, Any]:
     recording = open_recording(folder)
-    summary, shards = (
-        recording.summary(),
-        [shard for shard in recording._places.shards if shard.header],
-    )
+    summary = recording.summary()
+    every_shard = list(filter(None, map(open_shard, shard_folders(recording.path))))
+    shards = [shard for shard in every_shard if shard.header]
     returns = summary["total_reward"]
     with np.errstate(all="ignore"):
         spread = (
@@ -147,7 +147,7 @@ def _describe(folder: Path) -> dict[str, Any]:
         "ends": dict(Counter(summary["end"].tolist())),
         "return": spread,
         "thinned": any(shard.header.get("skip", 1) != 1 for shard in shards),
-        "shards": len(recording._places.shards),
+        "shards": len(every_shard),
         "dropped": _dropped_episodes(folder.absolute()),
         "bytes": Folder(folder).size(),
         "keys": {
@@ -175,17 +175,22 @@ def verify(path: PathArgument, as_json: Json = False) -> None:
         print_json(
             [dataclasses.asdict(report) | {"ok": not report.damage} for report in reports.values()]
         )
-    for report in () if as_json else reports.values():
-        verdict = "DAMAGED" if report.damage else "ok"
-        print(
-            f"{printable(report.path)}: {verdict}, {report.episodes:,} episodes, "
-            f"{report.checked_bytes:,} bytes"
-        )
-        for line in report.damage:
-            print(f"  {printable(line)}")
-        for name in report.unclosed:
-            print(f"  {printable(name)} is still being written, or its writer was killed")
+    else:
+        for report in reports.values():
+            _print_report(report)
     raise typer.Exit(int(any(report.damage for report in reports.values())))
+
+
+def _print_report(report: checks.Report) -> None:
+    verdict = "DAMAGED" if report.damage else "ok"
+    print(
+        f"{printable(report.path)}: {verdict}, {report.episodes:,} episodes, "
+        f"{report.checked_bytes:,} bytes"
+    )
+    for line in report.damage:
+        print(f"  {printable(line)}")
+    for name in report.unclosed:
+        print(f"  {printable(name)} is still being written, or its writer was killed")
 
 
 def view(

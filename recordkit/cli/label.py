@@ -8,7 +8,6 @@ import typer
 
 from recordkit.cli import shared
 from recordkit.cli.shared import Best, Ids, PathArgument, Where, Worst
-from recordkit.errors import InputError
 from recordkit.reading.query.syntax import named_literal
 
 
@@ -29,8 +28,7 @@ def label(
 ) -> None:
     """Label chosen episodes. Their shards don't change."""
     changes = dict.fromkeys(remove or ()) | dict(map(named_literal, labels or ()))
-    if not (where.strip() or best or worst or ids or every):
-        raise InputError("Choose episodes with --id, --where, --best or --worst, or pass --all.")
+    shared.require_choice(where, best, worst, ids, every)
     episodes = shared.choose([path], where, best, worst, ids)
     episodes.label(**changes)
     print(f"Labelled {len(episodes):,} episode(s)")

@@ -88,6 +88,14 @@ def choose(
     return Recording.join(episodes[each] for each in ids)
 
 
+def require_choice(
+    where: str, best: int | None, worst: int | None, ids: list[str] | None, every: bool
+) -> None:
+    """A command that changes a run takes all its episodes only when it is told to."""
+    if not (where.strip() or best or worst or ids or every):
+        raise InputError("Choose episodes with --worst, --best, --where or --id, or pass --all.")
+
+
 def print_json(value: Any) -> None:
     def strict(each: Any) -> Any:
         if isinstance(each, dict):

@@ -48,13 +48,18 @@ def log_evaluation(
     Episodes that have not finished are left out, unless there are no others.
 
     Args:
+        logger: where the report goes.
         episodes: a rollout, a list of rollouts, a recording, or recorded episodes.
+        step: the step of everything logged. By default each name's next.
+        tag: what the names begin with.
         stats: ``<tag>/return_mean``, ``_min``, ``_max``, ``_std``, and the counts.
         distribution: a histogram, ``<tag>/returns``.
         clip: ``<tag>/replay``, of the episode that ``show`` picks, if it has pictures.
         actions: ``<tag>/actions``: an animation of the probabilities or Q-values in step with the
             clip, if the policy gave any, or else a plot of each dimension over time.
-        scores_key: where those are. By default ``probs``, ``logits`` or ``action_value``.
+        show: which episode the clip and the actions are of, by its return.
+        scores_key: the key of those probabilities or Q-values. By default one such as ``probs``,
+            ``logits`` or ``action_value``.
         fps: the rate of the clips, for rollouts, which don't know theirs.
     """
     one_of("show", show, ("median", "best", "worst"))

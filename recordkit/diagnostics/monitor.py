@@ -33,6 +33,8 @@ _JOIN_SECONDS = 10.0
 
 @dataclass
 class _Watch:
+    """One watched object: how to read and when to log it, and what was last seen."""
+
     name: str
     read: Callable[[], Mapping[str, Any]]
     schedule: Every | None
@@ -50,9 +52,12 @@ class _Watch:
 
 
 class LoggerMonitor:
-    """Polls what it watches from a background thread, so it adds nothing to their hot paths.
+    """A thread that polls the ``stats()`` of collectors, buffers and recorders, and logs them.
+
+    It adds nothing to their hot paths. Use it in a ``with`` block, or call ``start`` and ``stop``.
 
     Args:
+        logger: where the values go.
         poll_interval: seconds between polls. A shorter ``Every.seconds`` is honoured.
         background: if false, nothing is polled until you call ``step()``.
         on_error: ``"warn"`` once per failing watch, ``"ignore"``, or ``"raise"``. An error in the
@@ -91,12 +96,18 @@ class LoggerMonitor:
         log_on_start: bool = True,
         log_on_close: bool = True,
     ) -> str:
-        """Log ``target.stats()`` as ``<name>/<stat>``, and return the name.
+        """Log the finite numbers in ``target.stats()`` as ``<name>/<stat>``, and return the name.
 
         Args:
+            target: what to poll.
+            name: what its names begin with. By default its class's name, in lower case.
             schedule: ``Every.seconds`` or ``Every.counter``. By default, at every poll.
             step: the stat to use as the step. By default the schedule's counter.
+            stats_fn: a function to call in place of ``target.stats``.
+            stats_kwargs: keyword arguments for that call.
             rate_keys: the counters to log per second. By default TorchRL's usual ones.
+            log_on_start: log at the first poll, whatever the schedule says.
+            log_on_close: log once more when the monitor stops.
         """
         read = stats_fn or getattr(target, "stats", None)
         if not callable(read):
@@ -124,6 +135,7 @@ class LoggerMonitor:
         return name
 
     def unwatch(self, name: str) -> None:
+        """Stop polling what is watched as ``name``."""
         if self._watches.pop(name, None) is None:
             raise KeyError(f"Nothing is watched as {name!r}. The names are: {list(self._watches)}.")
 
@@ -134,6 +146,7 @@ class LoggerMonitor:
         return {name: metrics for name, metrics in polled.items() if metrics is not None}
 
     def start(self) -> Self:
+        """Start polling, unless ``background`` is false, and return the monitor."""
         self._is_stopped = False
         lifecycle.register(self, lifecycle.Stage.RECORDER)
         feeders.attach(self._logger, self)
@@ -143,7 +156,10 @@ class LoggerMonitor:
         return self
 
     def stop(self, *, log_final: bool | None = None) -> None:
-        """Stop polling, and log once more whatever has changed."""
+        """Stop polling, and log once more whatever has changed.
+
+        ``log_final``, if given, overrides the ``log_on_close`` of every watch.
+        """
         if self._is_stopped:
             return
         self._is_stopped = True
@@ -171,6 +187,7 @@ class LoggerMonitor:
         self.stop()
 
     def close(self) -> None:
+        """The same as ``stop()``."""
         self.stop()
 
     _at_exit = close
@@ -231,9 +248,9 @@ class LoggerMonitor:
         if not is_due:
             return None
         metrics = dict(stats)
-        for key in watch.rate_keys if now > since else ():
+        for key in watch.rate_keys:
             gain = stats.get(key, math.nan) - before.get(key, math.nan)
-            if gain > 0 or (gain == 0 and not is_final):
+            if now > since and (gain > 0 or (gain == 0 and not is_final)):
                 metrics[f"{_RATE_NAMES.get(key, key)}_per_second"] = gain / (now - since)
         metrics = {f"{watch.name}/{key}": value for key, value in metrics.items()}
         self._logger.log_metrics(

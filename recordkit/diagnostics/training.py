@@ -17,15 +17,18 @@ _HISTOGRAM, _SCALARS = "[histogram]", "[scalars]"
 
 
 class TrainingLog:
-    """Call it with each update's output. It logs every ``every`` iterations, and else does nothing.
+    """A callable that takes the output of each update, and logs one in every few.
 
     A tensor is logged as its mean. A key marked ``[histogram]`` becomes a histogram, and one marked
-    ``[scalars]`` a group of curves, one per element or entry.
+    ``[scalars]`` a group of curves, one per element or entry. A call that is not due reads nothing.
 
     Args:
+        logger: where the values go.
+        every: log once in this many iterations.
         x_axis: ``"env_steps"``, ``"iterations"``, or ``"both"``, which adds ``<name>/iterations``.
             By default env steps if they are given, and otherwise iterations, as offline RL needs.
         include, exclude: names or patterns, without the prefix and the marks.
+        prefix: what the names begin with. It may be empty.
     """
 
     def __init__(
@@ -50,9 +53,12 @@ class TrainingLog:
     def __call__(
         self, output: Any, *, env_steps: int | None = None, iteration: int | None = None
     ) -> bool:
-        """Log a dict, a TensorDict, or a list of them to average, if it is due.
+        """Log an update's output if it is due, and return whether it was.
 
-        It returns whether it was. ``iteration`` counts the calls if it isn't given.
+        Args:
+            output: a dict, a TensorDict, or a list of them to average.
+            env_steps: the env steps taken so far.
+            iteration: the update's number. By default, one more than the last call's.
         """
         iteration = self._iteration = self._iteration + 1 if iteration is None else iteration
         if self._due_at - self._every <= iteration < self._due_at:
@@ -96,10 +102,8 @@ class TrainingLog:
                     )
         metrics: dict[str, Any] = {}
         for key, arrays in series.items():
-            name, joined = (
-                self._prefix + _unmarked(key),
-                np.concatenate([a.reshape(-1) for a in arrays]),
-            )
+            name = self._prefix + _unmarked(key)
+            joined = np.concatenate([each.reshape(-1) for each in arrays])
             if not joined.size:
                 continue
             if _HISTOGRAM in key:

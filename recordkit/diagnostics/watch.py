@@ -19,7 +19,10 @@ from recordkit.store.histogram import Histogram
 
 
 class ModelWatch:
-    """It hooks optimizers and not the model, so the model still pickles and copies."""
+    """A running ``watch_model``, which ``remove()`` or the end of a ``with`` block stops.
+
+    It hooks optimizers and not the model, so the model still pickles and copies.
+    """
 
     def __init__(
         self,
@@ -44,16 +47,14 @@ class ModelWatch:
             self._log(self._step() if self._step else count, owned)
 
     def log(self, step: int | None = None) -> None:
-        """Log now, for a loop that updates its parameters without a torch optimizer."""
+        """Log now, at ``step``, for a loop that updates its parameters without an optimizer."""
         self._log(step, None)
 
     def _log(self, step: int | None, owned: Collection[int] | None) -> None:
         model = self._model()
-        named = (
-            [(n, p) for n, p in model.named_parameters() if owned is None or id(p) in owned]
-            if model
-            else []
-        )
+        if model is None:
+            return
+        named = [(n, p) for n, p in model.named_parameters() if owned is None or id(p) in owned]
         metrics: dict[str, Any] = {}
         for kind in self._kinds:
             tensors = {name: each.grad if kind == "gradients" else each for name, each in named}
@@ -62,9 +63,8 @@ class ModelWatch:
             }
             norms = []
             for name, tensor in to_host(dense).items():
-                values = as_array(name, tensor.abs() if tensor.is_complex() else tensor).astype(
-                    np.float64
-                )
+                real = tensor.abs() if tensor.is_complex() else tensor
+                values = as_array(name, real).astype(np.float64)
                 norms.append(float(np.linalg.norm(values.reshape(-1))))
                 metrics[f"{self._tag}/{kind}/{name}"] = Histogram(values)
                 metrics[f"{self._tag}/{kind}_norm/{name}"] = norms[-1]
@@ -74,6 +74,7 @@ class ModelWatch:
             self._logger.log_metrics(metrics, step=step)
 
     def remove(self) -> None:
+        """Stop logging at the optimizers' steps."""
         self._hook.remove()
 
     def __enter__(self) -> Self:
@@ -93,10 +94,18 @@ def watch_model(
     tag: str = "model",
     global_step: Callable[[], int] | None = None,
 ) -> ModelWatch:
-    """Log histograms and norms just before every ``every``-th step of the model's optimizers.
+    """Log histograms and norms of a model's gradients and parameters as it is trained.
 
-    Call ``remove()`` on the result to stop. The step is the optimizer's count, or
-    ``global_step()``.
+    Call ``remove()`` on the result to stop.
+
+    Args:
+        logger: where the values go.
+        model: the module to watch.
+        every: log once in this many steps of each of its torch optimizers, just before the step.
+        gradients: log ``<tag>/gradients/<name>``, and the norms under ``<tag>/gradients_norm``.
+        parameters: the same for the parameters' own values.
+        tag: what the names begin with.
+        global_step: a function that gives the step. By default it is the optimizer's count.
     """
     if not isinstance(model, torch.nn.Module) or next(model.parameters(), None) is None:
         raise InputError("watch_model needs a torch module that has parameters.")

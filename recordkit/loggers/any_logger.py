@@ -22,6 +22,7 @@ class AnyLogger:
     To add a backend, subclass ``Logger``.
     """
 
+    # True on the ranks of a distributed job that write nothing.
     _is_muted = False
     # True if it was made from a folder that a user gave to a recorder.
     _is_for_recorders = False
@@ -32,7 +33,15 @@ class AnyLogger:
         raise NotImplementedError
 
     def log_scalar(self, name: str, value: float, step: int | None = None, **options: Any) -> None:
-        """Log one real number."""
+        """Log one real number.
+
+        Args:
+            name: the curve's name. ``/`` makes groups.
+            value: a number, or a tensor or array of one element. It may be NaN or infinite.
+            step: by default the one after the highest so far under this name.
+            options: for another library's logger. Ours ignore ``commit``, ``format``,
+                ``override_global_step`` and ``walltime``, and refuse any other.
+        """
         if type(name) is not str or not name:
             name = values.as_name(name)
         if type(value) is not float:
@@ -43,9 +52,14 @@ class AnyLogger:
     def log_metrics(
         self, metrics: Any, step: int | None = None, *, keys_sep: str = "/", **options: Any
     ) -> dict[str, Any]:
-        """Log a nested dict or a TensorDict, and return it flat.
+        """Log several values, and return them as a flat dict. If one is bad, none is logged.
 
-        A value of None is left out, with one warning. If any other is bad, none is logged.
+        Args:
+            metrics: a nested dict or a TensorDict. A vector of up to 1,024 numbers gives a curve
+                for each, and a ``Histogram`` a histogram. None is left out, with one warning.
+            step: by default, for each name, the one after its highest so far.
+            keys_sep: what joins nested names.
+            options: as for ``log_scalar``.
         """
         flat, nones = as_metrics(metrics, keys_sep)
         self._submit(records.Metrics(flat, values.as_step(step), options))
@@ -57,7 +71,15 @@ class AnyLogger:
     def log_histogram(
         self, name: str, data: Any, step: int | None = None, *, bins: Any = None, **options: Any
     ) -> None:
-        """Log samples, a ``scipy.stats`` or torch distribution, or a ``Histogram``."""
+        """Log a histogram.
+
+        Args:
+            name: the histogram's name.
+            data: samples, a ``scipy.stats`` or torch distribution, or a ``Histogram``.
+            step: by default the one after the highest so far under this name.
+            bins: a number of bins, up to 512, or their edges. A ``Histogram`` keeps its own.
+            options: as for ``log_scalar``.
+        """
         name, step = values.as_name(name), values.as_step(step)
         histogram = data if isinstance(data, Histogram) else Histogram(data, bins)
         self._submit(records.Distribution(name, histogram, step, options, data, bins))
@@ -65,36 +87,67 @@ class AnyLogger:
     def log_video(
         self, name: str, video: Any, step: int | None = None, **options: Any
     ) -> Path | None:
-        """Log a tensor, an array, a file, an episode or a moviepy clip, and return its path.
+        """Log a clip, and return where it is kept, or None if the logger does not say.
 
-        The options are ``fps``, ``codec``, ``crf``, ``preset`` and ``lossless``.
+        Args:
+            name: the clip's name.
+            video: a tensor or array (``[N, T, C, H, W]``, ``[T, C, H, W]`` or ``[T, H, W, C]``,
+                where N becomes a grid), a file's path, an ``Episode`` or a moviepy clip.
+            step: by default the one after the highest so far under this name.
+            options: ``fps``, ``codec``, ``crf``, ``preset`` and ``lossless``. They don't apply to
+                an MP4 file, which a logger that keeps MP4 copies as it is.
         """
         name, step = values.as_name(name), values.as_step(step)
         with Footage(name, video) as footage:
             return self._submit_file(records.Video(name, footage, step, options, options))
 
     def log_image(self, name: str, image: Any, step: int | None = None) -> Path | None:
-        """Log an array (HW, HWC or CHW) or a matplotlib figure, and return where it is kept."""
+        """Log a picture as a PNG file, and return where it is kept.
+
+        Args:
+            name: the picture's name.
+            image: a tensor or array (HW, HWC or CHW), a Pillow image or a matplotlib figure.
+            step: by default the one after the highest so far under this name.
+        """
         name, step = values.as_name(name), values.as_step(step)
         return self._submit_file(records.Image(name, as_image(name, image), step))
 
     def log_array(self, name: str, array: Any, step: int | None = None) -> Path | None:
-        """Keep an array whole, as ``.npy``, and return where it is."""
+        """Keep an array whole, as a ``.npy`` file, and return where it is.
+
+        Args:
+            name: the array's name.
+            array: a numeric tensor, array or list. bfloat16 and float8 become float32.
+            step: by default the one after the highest so far under this name.
+        """
         name, step = values.as_name(name), values.as_step(step)
         return self._submit_file(records.WholeArray(name, values.as_array(name, array), step))
 
     def log_str(self, name: str, value: str, step: int | None = None, **options: Any) -> None:
-        """Log a text."""
+        """Log a text.
+
+        Args:
+            name: the text's name.
+            value: the text.
+            step: by default the one after the highest so far under this name.
+            options: as for ``log_scalar``.
+        """
         if not isinstance(value, str):
             raise InputError(f"The text {name!r} must be a string, got {type(value).__name__}.")
         self._submit(records.Text(values.as_name(name), value, values.as_step(step), options))
 
     def log_hparams(self, cfg: Any) -> None:
-        """Log a dict, a dataclass, an argparse Namespace or an OmegaConf config. Calls add up."""
+        """Log hyperparameters, and merge them with those of earlier calls.
+
+        ``cfg`` is a dict, a dataclass, an argparse Namespace or an OmegaConf config.
+        """
         self._submit(records.Hparams(values.as_hparams(cfg)))
 
     def log_recording(self, name: str = "episodes") -> None:
-        """Upload the recording with this tag to W&B or MLflow. Elsewhere it stays where it is."""
+        """Upload the recording whose tag is ``name`` to W&B or MLflow, as an artifact.
+
+        On other backends it stays where it is. This process's recorders commit their steps first.
+        """
         feeders.commit(self._tokens())
         self._submit(records.Upload(values.as_name(name)))
 
@@ -108,23 +161,26 @@ class AnyLogger:
         path: Path | None = self._submit(record)
         return path
 
-    # What recorders need to know of it.
+    # What recorders need to know of a logger.
 
     def _full_name(self, name: str) -> str:
         """What a name or a tag is called in the run."""
         return name
 
     def _as_logged(self, flat: dict[str, Any]) -> dict[str, Any]:
+        """The metrics under the names that they have in the run."""
         return flat
 
     def _offers(self, method: str) -> bool:
+        """Whether the logger has this ``log_*`` method, which another library's may lack."""
         return True
 
     def _video_intake(self) -> VideoIntake | None:
-        """``None`` if ``log_video`` takes tensors only."""
+        """How the logger wants its clips, or ``None`` if ``log_video`` takes tensors only."""
         raise NotImplementedError
 
     def _home(self) -> Home:
+        """The folder that recorders write into."""
         raise NotImplementedError
 
     def _tokens(self) -> Iterable[str]:

@@ -33,7 +33,7 @@ _loggers: weakref.WeakValueDictionary[str, Backend] = weakref.WeakValueDictionar
 
 
 class Backend(Owner):
-    """The half of ``Logger`` that holds its run."""
+    """The half of ``Logger`` that opens, resumes and ends its run, and declares the hooks."""
 
     service_backend = "direct"
     # Whether a copy in another process can write too. Few SDKs allow that.
@@ -133,24 +133,46 @@ class Backend(Owner):
         return None
 
     def write_scalars(self, points: list[Point]) -> None:
-        """Write ``(name, value, step)`` points."""
+        """Write ``points``, each ``(name, value, step)``. Every backend must implement this."""
         raise NotImplementedError(f"{type(self).__name__} must implement write_scalars.")
 
     def write_histogram(self, name: str, histogram: Histogram, step: int) -> None:
+        """Write a histogram. By default it goes into the run folder.
+
+        Args:
+            name: the histogram's name.
+            histogram: its ``counts`` and ``edges``.
+            step: the step that it is logged at.
+        """
         self._folder.add_histogram(name, histogram, step)
 
     def write_file(self, kind: str, name: str, path: Path, step: int) -> None:
-        """Take note of a finished file. ``kind`` is ``"videos"``, ``"images"`` or ``"arrays"``."""
+        """Pass on a finished file that the run folder has already. By default, do nothing.
 
-    def write_text(self, name: str, text: str, step: int) -> None: ...
+        Args:
+            kind: ``"videos"``, ``"images"`` or ``"arrays"``.
+            name: the name that it was logged under.
+            path: the file.
+            step: the step that it is logged at.
+        """
+
+    def write_text(self, name: str, text: str, step: int) -> None:
+        """Pass on a text that the run folder has already. By default, do nothing.
+
+        Args:
+            name: the text's name.
+            text: the text.
+            step: the step that it is logged at.
+        """
 
     def write_hparams(self, hparams: dict[str, Any]) -> None:
-        """Write all hyperparameters so far, as nested dicts."""
+        """Pass on ``hparams``: all the hyperparameters so far, as nested dicts."""
 
     def write_recording(self, name: str, folder: Path) -> None:
-        """Upload a recording, if the backend has anywhere to put one."""
+        """Upload the recording in ``folder``, whose tag is ``name``, if the backend can."""
 
     def view_command(self) -> str:
+        """The shell command, or the address, that shows this run."""
         return shell_command("recordkit", "view", self.run_dir)
 
     def _first_step(self, kind: str, name: str) -> int:
@@ -159,6 +181,7 @@ class Backend(Owner):
         return 0 if last is None else last + 1
 
     def _writes(self) -> bool:
+        """Whether this process writes the run. A closed logger or an unusable copy raises."""
         if self._is_closed or self._is_copy:
             self._check_open()
             if not self._is_portable:
@@ -173,7 +196,10 @@ class Backend(Owner):
     # Lifecycle.
 
     def client(self, *, wait: bool = True) -> Self:
-        """What to give to recorders and workers. For a direct logger, that is itself."""
+        """What to give to recorders and workers. For a direct logger, that is itself.
+
+        ``wait`` matters only to a logger that runs in a service.
+        """
         return self
 
     def _sync(self, timeout: float | None) -> None:
@@ -189,9 +215,9 @@ class Backend(Owner):
     def _finish(self, timeout: float | None) -> None:
         if not (self._is_muted or self._is_copy):
             with self._lock:
-                run_all([self.close_backend, self._note_outcome, self._let_go, self._inbox.deliver])
+                run_all([self.close_backend, self._save_outcome, self._let_go, self._inbox.deliver])
 
-    def _note_outcome(self) -> None:
+    def _save_outcome(self) -> None:
         if self._keeps_status and (self.run_dir / STATE).exists():
             self._remember(status=self._outcome or "finished")
 
@@ -199,11 +225,11 @@ class Backend(Owner):
         if self._counter is not None:
             self._counter.release()
 
-    def _rest(self) -> None:
-        """Let go of the run without ending, since a closed recorder may be used again."""
+    def _release_until_reused(self) -> None:
+        """Release the run without ending it, since a closed recorder may be used again."""
         lifecycle.unregister(self)
         if not (self._is_muted or self._is_closed):
-            own = [] if self._is_copy else [self._note_outcome]
+            own = [] if self._is_copy else [self._save_outcome]
             run_all([self.flush, *own, self._let_go])
 
     def close_backend(self) -> None:
@@ -217,19 +243,19 @@ class Backend(Owner):
         if not self._is_copy and self._default_steps.save() and self.run_dir.exists():
             self._remember()
 
-    def _remember(self, **facts: Any) -> None:
-        """Keep the steps in the run folder, and facts such as the SDK's id, for a resumed run.
+    def _remember(self, **entries: Any) -> None:
+        """Save the default steps in the run folder, with entries such as the SDK's id.
 
-        What another logger has put there stays.
+        A resumed run reads them. What another logger has put there stays.
         """
-        self._saved = self._saved | facts
+        self._saved = self._saved | entries
         self.run_dir.mkdir(parents=True, exist_ok=True)
         with locked(self.run_dir / f".{STATE}.lock"):
             old = self._folder.read_json(STATE)
             steps = dict(old.get("steps", {}))
             for name, step in self._default_steps.save().items():
                 steps[name] = max(step, steps.get(name, step))
-            if (state := old | facts | {"steps": steps}) != old:
+            if (state := old | entries | {"steps": steps}) != old:
                 self._folder.write_json(STATE, state)
 
     def state_dict(self) -> dict[str, Any]:
@@ -241,6 +267,7 @@ class Backend(Owner):
         return {"exp_name": self.exp_name, "log_dir": root, "local": local}
 
     def load_state_dict(self, state_dict: Mapping[str, Any]) -> None:
+        """Go on from the step counters in a checkpoint's ``state_dict``. No counter goes back."""
         local = dict(state_dict.get("local", {}))
         with self._lock:
             self._default_steps.load(local.pop("steps", {}))
@@ -259,7 +286,8 @@ class Backend(Owner):
         self._is_copy, self._counter = True, None
 
     def __reduce__(self) -> tuple[Any, ...]:
-        ray_collector.guard()  # This may be on its way into such a worker.
+        # The copy may be for a RayCollector's worker, which TorchRL kills with no clean-up.
+        ray_collector.guard()
         kept = ("exp_name", "log_dir", "run_dir", "video_fps", "_token", "_is_closed", "_is_muted")
         local = ("_lock", "_inbox", "_folder", "_default_steps", "_counter")
         state = {

@@ -25,7 +25,9 @@ _NUMBERS = frozenset((float, int))
 
 
 class Logger(Backend, metaclass=ServiceSwitch):
-    """Logs one run. To add a backend, implement ``write_scalars`` and any other ``write_*``.
+    """The base class of the backends, each of which logs one run.
+
+    To add a backend, implement ``write_scalars`` and any other ``write_*``.
 
     Videos, images, arrays, texts and hyperparameters are always kept in ``run_dir`` as well. A
     call without ``step`` takes the one after the highest so far under its name.
@@ -49,7 +51,7 @@ class Logger(Backend, metaclass=ServiceSwitch):
             with self._lock:
                 if not self._writes():
                     return None
-        result = _TAKERS[type(record)](self, record)
+        result = _HANDLERS[type(record)](self, record)
         if self._inbox.has_news:
             self._inbox.deliver()
         return result
@@ -85,6 +87,7 @@ class Logger(Backend, metaclass=ServiceSwitch):
 
     @property
     def _is_written_for_torchrl(self) -> bool:
+        """Whether a subclass implements ``log_scalar``, as for TorchRL, and not our hook."""
         return type(self).write_scalars is Logger.write_scalars
 
     def _log_scalars(self, scalars: dict[str, float], step: int | None) -> None:
@@ -198,7 +201,7 @@ class Logger(Backend, metaclass=ServiceSwitch):
         return VideoIntake(self.run_dir / "videos", self._keeps_raw_video, self.video_fps)
 
 
-_TAKERS: dict[type, Callable[[Logger, Any], Any]] = {
+_HANDLERS: dict[type, Callable[[Logger, Any], Any]] = {
     records.Scalar: Logger._take_scalar,
     records.Metrics: Logger._take_metrics,
     records.Series: Logger._take_series,

@@ -31,10 +31,20 @@ def get_logger(
     ray_actor_options: dict[str, Any] | None = None,
     **kwargs: Any,
 ) -> Any:
-    """A logger for the run ``experiment_name`` in the folder ``logger_name``; ``None`` for no type.
+    """Make a logger from the name of its backend, as configuration files give it.
 
-    ``wandb_kwargs``, ``mlflow_kwargs`` and so on go to that backend and are ignored by the others.
-    Other keywords go to whichever is chosen. With ``state_dict``, the saved run is resumed.
+    Args:
+        logger_type: ``"csv"``, ``"tensorboard"``, ``"wandb"``, ``"mlflow"``, ``"trackio"`` or
+            ``"console"``. If it is None or empty, None is returned.
+        logger_name: the folder that holds the run's folder.
+        experiment_name: the run's name.
+        state_dict: a logger's ``state_dict()``. Its run is resumed, whatever the two names say.
+        service_backend: where the logger runs: ``"direct"``, ``"process"`` or ``"ray"``.
+        service_backend_options: options of ``ProcessLogger`` or ``RayLogger``.
+        use_ray_service: the same as ``service_backend="ray"``.
+        ray_actor_options: options for ``ray.remote``, if the logger runs on Ray.
+        kwargs: arguments for the backend. Those in ``wandb_kwargs``, ``mlflow_kwargs`` and so on go
+            only to that backend, and are ignored by the others.
     """
     if not logger_type:
         return None

@@ -19,7 +19,16 @@ from recordkit.store.histogram import Histogram
 
 
 class ConsoleLogger(Logger):
-    """Prints an aligned table for each call, plain when piped. Files go to ``run_dir`` as usual."""
+    """A logger that prints an aligned table for each call, plain when piped.
+
+    Files go to ``run_dir`` as usual, but scalars and histograms are only printed.
+
+    Args:
+        exp_name: the run's name.
+        log_dir: the folder that holds the run's folder.
+        file: where to print. By default the standard output.
+        options: the other arguments of :class:`Logger`.
+    """
 
     def __init__(
         self,

@@ -18,15 +18,17 @@ from recordkit.video.clip import Clip, shape_file
 
 
 class CSVLogger(Logger):
-    """Writes ``scalars/<name>.csv`` with ``step,value`` rows, and a file for each clip.
+    """A logger of plain files: ``scalars/<name>.csv`` with ``step,value`` rows, and one per clip.
 
     A value is in its file when the call returns. ``open_run`` reads the folder back.
 
     Args:
+        exp_name: the run's name.
+        log_dir: the folder that holds the run's folder. By default ``csv_logs``.
         video_format: ``"mp4"``; ``"memmap"`` for exact frames, with their shape in a JSON file
             beside them; or ``"pt"`` for a tensor that ``torch.load`` reads.
-
-    The other arguments are those of :class:`Logger`.
+        video_fps: the rate of clips that don't state one. By default the env's real speed.
+        options: the other arguments of :class:`Logger`.
     """
 
     _is_portable = _has_folder = True
@@ -72,6 +74,7 @@ class CSVLogger(Logger):
         return path
 
     def print_log_dir(self) -> None:
+        """Print the path of everything in the run folder."""
         for path in sorted(self.run_dir.rglob("*")):
             print(path.relative_to(self.run_dir))
 
@@ -96,7 +99,7 @@ def logger_for(target: LoggerOrFolder, global_step: object = None) -> LoggerLike
 
 
 class CSVExperiment:
-    """What scripts written for TorchRL expect of ``logger.experiment``."""
+    """A ``CSVLogger``'s ``experiment``, with the methods that scripts written for TorchRL call."""
 
     def __init__(self, logger: CSVLogger) -> None:
         self.log_dir = str(logger.run_dir)

@@ -16,7 +16,7 @@ if TYPE_CHECKING:
 
 
 class Feeder(Protocol):
-    """What feeds a logger. One that buffers also has ``commit``."""
+    """Something that logs to a logger, such as a recorder. One that buffers also has ``commit``."""
 
     def close(self) -> None: ...
 
@@ -38,7 +38,7 @@ def detach(logger: AnyLogger, feeder: Feeder) -> None:
         if not _feeders[token]:
             del _feeders[token]
             if logger._is_for_recorders:
-                cast("Backend", logger)._rest()
+                cast("Backend", logger)._release_until_reused()
 
 
 def attach_to(token: str, feeder: Feeder) -> None:

@@ -19,10 +19,14 @@ from recordkit.loggers.media import RAW_INTAKE, VideoIntake
 
 
 class _LogsScalars(Protocol):
+    """Another library's logger that takes scalars."""
+
     def log_scalar(self, name: str, value: float, step: Any) -> Any: ...
 
 
 class _LogsVideo(Protocol):
+    """Another library's logger that takes clips."""
+
     def log_video(self, name: str, video: Any, step: Any) -> Any: ...
 
 
@@ -57,7 +61,7 @@ def _overridden(logger: AnyLogger) -> set[str]:
 
 
 class Foreign(AnyLogger):
-    """Turns each record back into the call that TorchRL's loggers take."""
+    """An adapter that turns each record back into the call that TorchRL's loggers take."""
 
     def __init__(self, logger: object) -> None:
         self._logger: Any = logger

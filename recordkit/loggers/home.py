@@ -19,7 +19,10 @@ from recordkit.store.shard import Shard
 
 
 class Home:
-    """A run's folder. Unless it ``keeps_counts``, every recorder starts from 0."""
+    """The run folder that recorders write into. ``path`` is None if a logger has none.
+
+    Unless it ``keeps_counts``, every recorder counts its steps and episodes from 0.
+    """
 
     def __init__(self, path: Path | None, keeps_counts: bool = True) -> None:
         self.path = path

@@ -29,7 +29,10 @@ def restricted(name: str, forbidden: str, limit: int) -> str:
 
 
 class HostedLogger(Logger):
-    """Since nothing depends on the SDK alone, its errors are a warning, and training goes on."""
+    """A logger for a tracking server, which writes each value to the run folder first.
+
+    Since nothing depends on the SDK alone, its errors are a warning, and training goes on.
+    """
 
     _has_folder = True
 
@@ -38,9 +41,9 @@ class HostedLogger(Logger):
         self._remember(name=self.exp_name, ended=None)
         return is_restart
 
-    def _note_outcome(self) -> None:
-        """Apart from the folder's status, which a later logger of another kind may change."""
-        super()._note_outcome()
+    def _save_outcome(self) -> None:
+        """``ended`` is saved apart from ``status``, which a later logger may change."""
+        super()._save_outcome()
         if self.run_dir.exists():
             self._remember(ended=self._outcome)
 
@@ -73,9 +76,10 @@ class HostedLogger(Logger):
 
 
 class LoggerWithId(HostedLogger):
-    """Resumes a run by the id in its folder, unless another logger is writing to it right now.
+    """A hosted logger that resumes its run by the id in its folder.
 
-    Several seeds often share a name on such servers, and must not end up in one run.
+    If another logger is writing to that run right now, it starts a new one: several seeds often
+    share a name on such servers, and must not end up in one run.
     """
 
     id: str | None = None
@@ -102,6 +106,6 @@ class LoggerWithId(HostedLogger):
                 "Resume it with get_logger(..., state_dict=state)."
             )
 
-    def _note_replaced(self, former: str, why: str) -> None:
+    def _report_replaced(self, former: str, why: str) -> None:
         self._remember(former_ids=[*self._saved.get("former_ids", ()), former])
         self._inbox.warn_once(former, f"The run {former} {why}, so logging goes on in a new one.")

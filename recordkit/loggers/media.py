@@ -45,6 +45,7 @@ class VideoIntake:
 
     @property
     def spool(self) -> Path:
+        """The folder for clips that are still being written."""
         return self.folder or Path(tempfile.gettempdir())
 
 
@@ -52,7 +53,10 @@ RAW_INTAKE = VideoIntake(None, True, None)
 
 
 class Footage(ExitStack):
-    """A video as it was given. Each kind of file is made of it once, and lasts until the exit."""
+    """The video of one ``log_video`` call, with the files that have been made of it.
+
+    Each kind of file is made once, however many outputs want it, and is removed on exit.
+    """
 
     def __init__(self, name: str, video: Any) -> None:
         super().__init__()

@@ -31,15 +31,20 @@ _SERVICE = re.compile(r"[A-Za-z][\w+.-]+:|databricks(-uc)?$")
 
 
 class MLFlowLogger(LoggerWithId):
-    """Logs to a run of the experiment ``exp_name``. Values are sent once a second.
+    """A logger for one run of an MLflow experiment. Values are sent once a second.
 
     Until then, and throughout an outage, they wait in ``run_dir``.
 
     Args:
+        exp_name: the name of the experiment, and of the run.
         tracking_uri: a server or a database. A folder, or a ``file:`` URI, means an SQLite database
             in that folder. The default is ``MLFLOW_TRACKING_URI``, or else one in ``log_dir``.
-        tags: tags for the experiment.
+        tags: tags for a new experiment.
         artifact_location: where a new experiment keeps its files.
+        video_fps: the rate of clips that don't state one. By default the env's real speed.
+        log_dir: the folder that holds the run's folder. By default that of a local database, or
+            else ``mlflow_logs``.
+        options: the other arguments of :class:`Logger`.
     """
 
     def __init__(
@@ -94,7 +99,7 @@ class MLFlowLogger(LoggerWithId):
         folder = self.run_dir / outbox.FOLDER
         self._outbox = Outbox(folder, self._send, self._check_server, self._outage, self._inbox)
         if outage is not None:
-            self._outbox.note_outage(outage)
+            self._outbox.report_outage(outage)
 
     def _check_server(self) -> None:
         """MLflow's own calls would retry for minutes."""
@@ -130,7 +135,7 @@ class MLFlowLogger(LoggerWithId):
             client.update_run(self.id, status="RUNNING")
         else:
             if self.id is not None:
-                self._note_replaced(self.id, "has been deleted on MLflow")
+                self._report_replaced(self.id, "has been deleted on MLflow")
             run = client.create_run(self._experiment_id(client), run_name=self.exp_name)
             self.id = run.info.run_id
             known = self._saved.get("mlflow_ids", {})
@@ -219,7 +224,7 @@ class MLFlowLogger(LoggerWithId):
         finally:
             self._outbox.close()
 
-    # Out of it, on its thread. MLflow takes a point, a file or a parameter twice as once.
+    # Out of the outbox, on its thread. Sending a point, file or parameter twice does no harm.
 
     def _send(self, entries: list[Entry]) -> None:
         if self._client is None:

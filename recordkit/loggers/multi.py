@@ -31,10 +31,13 @@ def matches(name: str, include: Patterns, exclude: Patterns) -> bool:
 
 
 class _Output(NamedTuple):
-    """``logger`` is as it was given, and ``taker`` takes its records."""
+    """One output of a ``MultiLogger``, with its filters.
+
+    ``logger`` is as it was given, and ``target`` is what takes records for it.
+    """
 
     logger: Any
-    taker: AnyLogger
+    target: AnyLogger
     include: Patterns
     exclude: Patterns
 
@@ -47,10 +50,15 @@ class _Output(NamedTuple):
 
 
 class MultiLogger(Owner, metaclass=ServiceSwitch):
-    """Sends every call to each of its outputs. One's failure is raised after the rest are served.
+    """A logger that sends every call to each of its outputs.
 
-    An output is a logger, or a function that makes one, such as ``lambda: CSVLogger("run")``. With
-    ``service_backend="process"`` use functions, so that the outputs are made in the service.
+    The failure of one output is raised after the rest are served. Recordings go to the folder of
+    the main output: the first that is not a ``ConsoleLogger``.
+
+    Args:
+        loggers: the outputs. Each is a logger, or a function that makes one, such as
+            ``lambda: CSVLogger("run")``. With ``service_backend="process"`` use functions, so that
+            the outputs are made in the service.
     """
 
     service_backend = "direct"
@@ -68,8 +76,12 @@ class MultiLogger(Owner, metaclass=ServiceSwitch):
         include: Patterns = None,
         exclude: Patterns = None,
     ) -> Self:
-        """Add an output that gets only the names matching ``include`` and not ``exclude``, as
-        ``"eval/*"``.
+        """Add an output, and return this ``MultiLogger``.
+
+        Args:
+            logger: a logger, or a function that makes one.
+            include: the names that it gets, or patterns such as ``"eval/*"``. By default all.
+            exclude: names or patterns that it does not get. Hyperparameters are never filtered.
         """
         if callable(logger) and not hasattr(logger, "log_scalar"):
             logger = logger()
@@ -80,6 +92,7 @@ class MultiLogger(Owner, metaclass=ServiceSwitch):
 
     @property
     def loggers(self) -> list[Any]:
+        """The outputs, in the order in which they were added."""
         return [output.logger for output in self._outputs]
 
     @property
@@ -89,11 +102,11 @@ class MultiLogger(Owner, metaclass=ServiceSwitch):
             raise InputError("This MultiLogger has no outputs. Give it some, or call add().")
         return min(self._outputs, key=lambda each: type(each.logger).__name__ == "ConsoleLogger")
 
-    run_dir = property(lambda self: run_dir_of(self._main.logger))
-    exp_name = property(lambda self: self._main.logger.exp_name)
-    log_dir = property(lambda self: self._main.logger.log_dir)
-    experiment = property(lambda self: self._main.logger.experiment)
-    _is_muted = property(lambda self: self._main.taker._is_muted)
+    run_dir = property(lambda self: run_dir_of(self._main.logger), doc="The main output's folder.")
+    exp_name = property(lambda self: self._main.logger.exp_name, doc="The main output's run name.")
+    log_dir = property(lambda self: self._main.logger.log_dir, doc="The main output's ``log_dir``.")
+    experiment = property(lambda self: self._main.logger.experiment, doc="The main output's run.")
+    _is_muted = property(lambda self: self._main.target._is_muted)
 
     def _submit(self, record: records.Record) -> Any:
         self._check_open()
@@ -107,16 +120,18 @@ class MultiLogger(Owner, metaclass=ServiceSwitch):
         elif isinstance(record, records.Distribution):
             record = record._replace(bins=len(record.histogram.counts))
         paths = []
-        run_all(
-            partial(lambda taker, share: paths.append(taker._submit(share)), output.taker, share)
-            for output in sorted(self._outputs, key=lambda each: each is not main)
-            if (share := output.share_of(record)) is not None
-        )
+
+        def send(output: _Output) -> None:
+            if (share := output.share_of(record)) is not None:
+                paths.append(output.target._submit(share))
+
+        main_first = sorted(self._outputs, key=lambda each: each is not main)
+        run_all(partial(send, output) for output in main_first)
         return next(filter(None, paths), None)
 
     def _upload(self, record: records.Upload) -> None:
         """The recording is in the main output's folder."""
-        self._main.taker._submit(record)
+        self._main.target._submit(record)
         folder = recording_folder(self.run_dir, record.name)
         run_all(
             partial(each.logger._forward, each.logger.write_recording, record.name, folder)
@@ -126,6 +141,7 @@ class MultiLogger(Owner, metaclass=ServiceSwitch):
         )
 
     def client(self, *, wait: bool = True) -> Self:
+        """What to give to recorders, which is this logger itself. ``wait`` has no effect."""
         return self
 
     def _all(self, method: str) -> None:
@@ -146,10 +162,12 @@ class MultiLogger(Owner, metaclass=ServiceSwitch):
         run_all(logger.flush for logger in others if hasattr(logger, "flush"))
 
     def state_dict(self) -> dict[str, Any]:
+        """The state of each output, for a checkpoint. It holds no logged values."""
         states: list[Any] = [getattr(logger, "state_dict", dict)() for logger in self.loggers]
         return {"exp_name": self.exp_name, "log_dir": self.log_dir, "local": {"outputs": states}}
 
     def load_state_dict(self, state_dict: Mapping[str, Any]) -> None:
+        """Give each output its part of ``state_dict``, which must have as many outputs."""
         states = state_dict.get("local", {}).get("outputs", [])
         if len(states) != len(self._outputs):
             raise InputError(
@@ -160,18 +178,18 @@ class MultiLogger(Owner, metaclass=ServiceSwitch):
                 logger.load_state_dict(state)
 
     def _video_intake(self) -> VideoIntake:
-        intakes = [it.taker._video_intake() or RAW_INTAKE for it in (self._main, *self._outputs)]
+        intakes = [it.target._video_intake() or RAW_INTAKE for it in (self._main, *self._outputs)]
         fps = next((intake.fps for intake in intakes if intake.fps), None)
         return VideoIntake(intakes[0].folder, any(intake.is_raw for intake in intakes), fps)
 
     def _full_name(self, name: str) -> str:
-        return self._main.taker._full_name(name)
+        return self._main.target._full_name(name)
 
     def _home(self) -> Home:
-        return self._main.taker._home()
+        return self._main.target._home()
 
     def _tokens(self) -> Iterable[str]:
-        return [self._token, *(token for it in self._outputs for token in it.taker._tokens())]
+        return [self._token, *(token for it in self._outputs for token in it.target._tokens())]
 
     def __reduce__(self) -> tuple[Any, ...]:
         outputs = [(each.logger, each.include, each.exclude) for each in self._outputs]

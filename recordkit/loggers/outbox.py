@@ -25,13 +25,16 @@ Entry = dict[str, Any]
 
 
 class Outbox:
-    """Entries are lines in numbered files, and a file is deleted once it has been sent.
+    """A queue on disk of what a server has yet to receive, with a thread that sends it.
 
-    A file that was sent in part is sent again whole, so ``send`` must be safe to repeat.
+    Entries are lines in numbered files, and a file is deleted once it has been sent.
 
     Args:
+        folder: where the files wait.
+        send: sends entries. It must be safe to repeat: a file sent in part is sent again whole.
         check: raises, quickly, if the server cannot be reached.
         describe: the warning for an outage, given its error.
+        inbox: where that warning goes.
     """
 
     def __init__(
@@ -102,11 +105,11 @@ class Outbox:
                 path.unlink(missing_ok=True)
                 self._oldest, self._is_down = self._oldest + 1, False
         except Exception as error:
-            self.note_outage(error)
+            self.report_outage(error)
         if not self.is_empty:
             self._worker.later(RETRY_SECONDS if self._is_down else BATCH_SECONDS, self._send_all)
 
-    def note_outage(self, error: Exception) -> None:
+    def report_outage(self, error: Exception) -> None:
         if not self._is_down:
             self._is_down, self._outages = True, self._outages + 1
             self._inbox.warn_once(f"outage {self._outages}", self._describe(error))
@@ -120,7 +123,7 @@ class Outbox:
             try:
                 self._check()
             except Exception as error:
-                return self.note_outage(error)
+                return self.report_outage(error)
 
     def close(self) -> None:
         """What has not been sent stays for whoever opens the folder next."""

@@ -34,7 +34,7 @@ def own_arguments(kind: Any) -> set[str]:
 
 
 class ServiceSwitch(abc.ABCMeta):
-    """Gives every logger class ``service_backend=`` and ``close_on_sigterm=``.
+    """The metaclass that gives every logger ``service_backend=`` and ``close_on_sigterm=``.
 
     It must be a metaclass, since a user's own ``__init__`` doesn't know the arguments.
     """
@@ -105,9 +105,11 @@ class Owner(AnyLogger):
 
     @property
     def is_alive(self) -> bool:
+        """Whether it can still log: it has not been shut down."""
         return not self._is_closed
 
     def start(self) -> Self:
+        """Return the logger, which started when it was made. Raises if it has been shut down."""
         self._check_open()
         return self
 
@@ -167,6 +169,7 @@ class Owner(AnyLogger):
         return TimeoutError(f"{self!r} has not finished within {timeout:g} s.")
 
     def close(self, timeout: float | None = None) -> None:
+        """The same as ``shutdown(timeout)``."""
         self.shutdown(timeout)
 
     def __enter__(self) -> Self:

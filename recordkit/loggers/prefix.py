@@ -14,7 +14,10 @@ from recordkit.loggers.media import VideoIntake
 
 
 class PrefixLogger(AnyLogger):
-    """Whatever is not a logging call, such as ``flush`` or ``run_dir``, is the logger's own."""
+    """A view of a logger that logs ``name`` as ``prefix/name``.
+
+    Whatever is not a logging call, such as ``flush`` or ``run_dir``, is the logger's own.
+    """
 
     def __init__(self, logger: AnyLogger, prefix: str) -> None:
         if not isinstance(prefix, str) or not prefix.strip("/"):

@@ -14,6 +14,8 @@ Options = dict[str, Any]
 
 
 class Scalar(NamedTuple):
+    """A ``log_scalar`` call."""
+
     name: str
     value: float
     step: int | None
@@ -21,13 +23,15 @@ class Scalar(NamedTuple):
 
 
 class Metrics(NamedTuple):
+    """A ``log_metrics`` call, with its names flattened."""
+
     values: dict[str, float | Histogram]
     step: int | None
     options: Options
 
 
 class Series(NamedTuple):
-    """Statistics of episodes: a point of each name at each step."""
+    """Statistics of episodes: a point of each name at each step. Steps may repeat."""
 
     values: dict[str, list[float]]
     steps: list[int]
@@ -38,7 +42,7 @@ class Series(NamedTuple):
 
 
 class Distribution(NamedTuple):
-    """``data`` and ``bins`` are as they were given, for another library's logger."""
+    """A ``log_histogram`` call. ``data`` and ``bins`` are as given, for another library."""
 
     name: str
     histogram: Histogram
@@ -49,7 +53,10 @@ class Distribution(NamedTuple):
 
 
 class Video(NamedTuple):
-    """``options`` say how to encode it. Another library's logger gets ``their_options``."""
+    """A ``log_video`` call.
+
+    ``options`` say how to encode the clip. Another library's logger gets ``their_options``.
+    """
 
     name: str
     footage: Footage
@@ -59,18 +66,24 @@ class Video(NamedTuple):
 
 
 class Image(NamedTuple):
+    """A ``log_image`` call, with uint8 pixels of ``[H, W, 3 or 4]``."""
+
     name: str
     pixels: Array
     step: int | None
 
 
 class WholeArray(NamedTuple):
+    """A ``log_array`` call."""
+
     name: str
     array: Array
     step: int | None
 
 
 class Text(NamedTuple):
+    """A ``log_str`` call."""
+
     name: str
     text: str
     step: int | None
@@ -78,12 +91,14 @@ class Text(NamedTuple):
 
 
 class Upload(NamedTuple):
-    """Of the recording with this tag."""
+    """A ``log_recording`` call. ``name`` is the recording's tag."""
 
     name: str
 
 
 class Hparams(NamedTuple):
+    """A ``log_hparams`` call, as nested dicts of plain values."""
+
     values: dict[str, Any]
 
 

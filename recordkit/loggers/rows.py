@@ -10,7 +10,10 @@ from recordkit.store.histogram import Histogram
 
 
 class RowLogger(HostedLogger):
-    """Its SDK sends in the background, and keeps a backlog of its own during an outage."""
+    """A hosted logger whose SDK takes a dict of values at a step.
+
+    The SDK sends in the background, and keeps a backlog of its own during an outage.
+    """
 
     _sdk: Any
 

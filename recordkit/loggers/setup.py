@@ -17,12 +17,16 @@ from recordkit.errors import InputError, one_of
 
 
 def generate_exp_name(model_name: str, experiment_name: str) -> str:
-    """A unique name that sorts by time and is valid on every system."""
+    """A unique run name: ``<model_name>_<experiment_name>_<date>_<time>_<random digits>``.
+
+    Such names sort by time, and are valid file names on every system.
+    """
     stem = safe_stem(f"{model_name}_{experiment_name}".replace("/", "-")).partition("~")[0]
     return f"{stem[:80]}_{datetime.now():%Y-%m-%d_%H-%M-%S}_{uuid.uuid4().hex[:6]}"
 
 
 def rank() -> int:
+    """This process's rank in a ``torch.distributed`` job, or 0."""
     distributed = sys.modules.get("torch.distributed")
     if distributed is not None and distributed.is_available() and distributed.is_initialized():
         return int(distributed.get_rank())
@@ -97,7 +101,7 @@ def _free_run(
 
 
 class Nothing:
-    """Stands in for the SDK's run on ranks that don't write. It accepts any call."""
+    """A stand-in for the SDK's run on ranks that don't write. It accepts any call."""
 
     def __getattr__(self, name: str) -> Nothing:
         if name.startswith("__"):

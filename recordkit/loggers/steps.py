@@ -13,7 +13,10 @@ _SAVE_SECONDS = 0.1
 
 
 class Steps:
-    """``first`` gives the step with which a name not yet seen begins."""
+    """The default step of each name of a run, and the highest step of all.
+
+    ``known`` has the next step by kind and name, and ``first`` gives it for a name not yet seen.
+    """
 
     def __init__(
         self, known: dict[tuple[str, str], int], first: Callable[[str, str], int], inbox: Inbox

@@ -21,7 +21,7 @@ _OPTIONS = {
 
 
 def sync(run: Path, tracking_uri: str | None = None) -> str:
-    """Return a line that says what was done."""
+    """Send the backlog of the run in this folder, and return a line that says what was done."""
     saved = RunFolder(run).read_json(STATE)
     match saved.get("backend"):
         case {"type": "mlflow" | "trackio" | "wandb" as kind, "options": dict(options)}:

@@ -28,10 +28,15 @@ _GIF_FRAMES, _GIF_SIDE, _GIF_BYTES = 240, 320, 8 << 20
 
 
 class TensorboardLogger(Logger):
-    """Writes an event file in the run folder.
+    """A logger that writes a TensorBoard event file in the run folder.
 
     TensorBoard cannot play MP4, so a background thread makes a GIF of each clip: at most 240
     frames, 320 pixels a side and 8 MB, at the clip's own speed. The full MP4 stays in ``run_dir``.
+
+    Args:
+        exp_name: the run's name.
+        log_dir: the folder that holds the run's folder.
+        options: the other arguments of :class:`Logger`.
     """
 
     _has_folder = True
@@ -154,7 +159,10 @@ class TensorboardLogger(Logger):
 
 
 class _EventWriter:
-    """What a ``SummaryWriter`` gives its events to. A second file would hide the first."""
+    """A ``SummaryWriter``'s output, which puts its events in the logger's own file.
+
+    A second file would hide the first from a live TensorBoard.
+    """
 
     def __init__(self, logger: TensorboardLogger) -> None:
         self._logger = logger

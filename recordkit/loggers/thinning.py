@@ -12,7 +12,10 @@ _REDUCERS = {"_min": np.minimum, "_max": np.maximum}
 
 
 class Thinner:
-    """Lets ``burst`` rows through at once, and ``rate`` a second from then on."""
+    """A rate limit on rows of statistics, which merges those that exceed it.
+
+    It lets ``burst`` rows through at once, and ``rate`` a second from then on.
+    """
 
     def __init__(self, burst: float, rate: float) -> None:
         self._burst, self._rate = burst, rate
@@ -37,6 +40,7 @@ class Thinner:
         return due
 
     def rest(self) -> list[Series]:
+        """All that waits, merged into one row for each set of names."""
         held, self._held = self._held, {}
         self._allowance -= len(held)
         return [_merged(series, 1) for series in held.values()]

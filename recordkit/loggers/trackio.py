@@ -24,10 +24,16 @@ def _key(name: str) -> str:
 
 
 class TrackioLogger(RowLogger):
-    """Logs to Trackio's local database, unless a Space or a server is named.
+    """A logger for Trackio: its local database, unless a Space or a server is named.
 
-    Arguments that :class:`Logger` doesn't know go to ``trackio.init``. Trackio keeps its database
-    in ``TRACKIO_DIR``; ``run_dir`` holds the files.
+    Trackio keeps its database in ``TRACKIO_DIR``; ``run_dir`` holds a copy of every value.
+
+    Args:
+        exp_name: the run's name.
+        project: the Trackio project.
+        video_fps: the rate of clips that don't state one. By default the env's real speed.
+        log_dir: the folder that holds the run's folder. By default ``trackio_logs/<project>``.
+        kwargs: the other arguments of :class:`Logger`. Any that it lacks go to ``trackio.init``.
     """
 
     def __init__(

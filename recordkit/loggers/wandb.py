@@ -26,10 +26,22 @@ _EXIT_CODES = {"finished": 0, "failed": 1, "killed": 255}
 
 
 class WandbLogger(RowLogger, LoggerWithId):
-    """Logs to a W&B run. Arguments that :class:`Logger` doesn't know go to ``wandb.init``.
+    """A logger for one Weights & Biases run.
 
     W&B drops values whose step is below its own, so each group of names gets its own axis, as in
     TorchRL: ``train/loss`` is plotted against ``train/step``.
+
+    Args:
+        exp_name: the run's name.
+        offline: send nothing, and so need no account. ``recordkit sync`` can send the run later.
+        save_dir: the folder that holds the run's folder. By default ``wandb_logs``.
+        id: the W&B run to resume. By default ``WANDB_RUN_ID``, or else the id in the run folder.
+        project: the W&B project.
+        base_url: the address of a W&B server of your own.
+        video_fps: the rate of clips that don't state one. By default the env's real speed.
+        log_env_packages: put the versions of Python and of its packages in the run's config.
+        kwargs: the other arguments of :class:`Logger`, whose ``log_dir`` means ``save_dir``. Any
+            that it lacks go to ``wandb.init``.
     """
 
     def __init__(
@@ -100,8 +112,9 @@ class WandbLogger(RowLogger, LoggerWithId):
             python = {"version": sys.version, "executable": sys.executable}
             own = run.config.get("env")
             is_free = own is None or (isinstance(own, Mapping) and "packages" in own)
-            facts = {"env" if is_free else "python_env": {"python": python, "packages": packages}}
-            run.config.update(facts, allow_val_change=True)
+            name = "env" if is_free else "python_env"
+            versions = {"python": python, "packages": packages}
+            run.config.update({name: versions}, allow_val_change=True)
         return run
 
     def _start_run(self, wanted: str | None, may_replace: bool) -> Any:
@@ -121,7 +134,7 @@ class WandbLogger(RowLogger, LoggerWithId):
                 problem = error
                 continue
             if not is_resumed:
-                self._note_replaced(str(wanted), "cannot be resumed, and may have been deleted")
+                self._report_replaced(str(wanted), "cannot be resumed, and may have been deleted")
             return run
         self._inbox.warn_once(
             "offline",

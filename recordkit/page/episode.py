@@ -16,12 +16,13 @@ from recordkit.reading.episode import Episode
 from recordkit.reading.folders import home_of
 from recordkit.video.unfinished import read_unfinished
 
-_FACTS = ("id", "total_reward", "length", "end", "env", "number", "worker", "global_step", "reason")
+_BASIC = ("id", "total_reward", "length", "end", "env", "number", "worker", "global_step", "reason")
 _MOST_MARKS = 300
 
 
-def facts(episode: Episode) -> dict[str, Any]:
-    return {name: getattr(episode, name) for name in _FACTS}
+def basic_fields(episode: Episode) -> dict[str, Any]:
+    """What the page shows of an episode in any list."""
+    return {name: getattr(episode, name) for name in _BASIC}
 
 
 def stored_cameras(episode: Episode) -> list[Camera]:
@@ -40,13 +41,16 @@ def title_of(recording: Path) -> str:
 def overview(
     episode: Episode, cameras: Sequence[Camera], obstacle: str | None, shown: Container[Key]
 ) -> dict[str, Any]:
-    """``obstacle`` says why there are no cameras. It tells only of the keys in ``shown``."""
+    """All that the page needs to open an episode, for the keys in ``shown``.
+
+    ``obstacle`` says why there are no cameras, if there are none.
+    """
     described = zip(episode.schema, describe_keys(episode), strict=True)
     by_key = {key: about for key, about in described if key in shown}
     keys, steps, rewards = [*by_key.values()], steps_and_end(episode), episode.rewards
     marks, faults = _non_finite(episode, [it for it in by_key if by_key[it]["kind"] != "picture"])
     is_even = steps[-1] - steps[0] == episode.stored_steps
-    return facts(episode) | {
+    return basic_fields(episode) | {
         "run": title_of(episode.path),
         "name": episode.provenance.get("env"),
         "labels": episode.labels,

@@ -57,8 +57,8 @@ def plot_scalars(
         steps, values = run.scalars(name, latest_only=latest_only)
         order = np.argsort(steps, kind="stable")
         is_noisy = len(steps) > 2 * _POINTS
-        look = {"alpha": 0.25, "linewidth": 0.7} if is_noisy else {"marker": "."}
-        panel.plot(steps[order], values[order], color=COLOURS[0], **look)
+        line_style = {"alpha": 0.25, "linewidth": 0.7} if is_noisy else {"marker": "."}
+        panel.plot(steps[order], values[order], color=COLOURS[0], **line_style)
         if is_noisy:
             panel.plot(*binned(steps, values, _POINTS), color=COLOURS[0])
         panel.set_ylabel("value")
@@ -115,7 +115,7 @@ def plot_returns(returns: Mapping[str, Array]) -> Any:
 
 
 def plot_reward_sources(source: Any, keys: Sequence[str] | None = None) -> Any:
-    """What each reward source contributes to the return over training.
+    """A matplotlib figure of what each reward source contributes to the return over training.
 
     Args:
         source: a run in which ``EpisodeStats(reward_keys=...)`` logged; or a recording.
@@ -226,14 +226,14 @@ def plot_actions(episode: Episode) -> Any:
     rows = -(-len(shown) // columns)
     figure, panels = new_figure(rows, columns, (7, max(3 / rows, 1.1)), sharex=True)
     for panel, (name, (values, is_discrete)) in zip(panels, shown.items(), strict=False):
-        look = {"drawstyle": "steps-post"} if is_discrete else {}
+        line_style = {"drawstyle": "steps-post"} if is_discrete else {}
         panel.plot(
             episode.steps,
             values,
             color=COLOURS[0],
             linewidth=1,
             marker="." if len(values) < 30 or np.isnan(values).any() else "",
-            **look,
+            **line_style,
         )
         panel.set_ylabel(plain(name))
         panel.yaxis.get_major_locator().set_params(integer=is_discrete)

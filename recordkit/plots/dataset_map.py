@@ -24,13 +24,15 @@ def plot_dataset(
     allow_pickle: bool = False,
     progress: Callable[[int, int], object] = lambda done, total: None,
 ) -> Any:
-    """A t-SNE map in three panels: states by reward, states by action, and both by reward.
+    """A matplotlib figure of t-SNE maps: states by reward, states by action, and both by reward.
 
     Args:
         dataset: a recording, a TensorDict, a replay buffer, a Minari dataset, a dict of arrays, a
             list of trajectories, or the path of a recording or of what ``import_dataset`` takes.
-        samples: how many transitions to draw, with ``seed``.
+        samples: how many transitions to draw.
+        seed: of that sample and of the map.
         allow_pickle: needed for .pkl files, because loading one runs code.
+        progress: called with the stages that are done and their total.
     """
     require("sklearn", "plots")
     progress(0, 3)
@@ -55,11 +57,11 @@ def plot_dataset(
     _by_value(figure, panels[2], of_pairs, shades, shade, dots)
     if classes is not None:
         for index, value in enumerate(np.unique(classes)):
-            look = {
+            marker = {
                 "color": COLOURS[index % len(COLOURS)],
                 "marker": _MARKERS[index % len(_MARKERS)],
             }
-            panels[1].scatter(*of_states[classes == value].T, label=str(value), **look, **dots)
+            panels[1].scatter(*of_states[classes == value].T, label=str(value), **marker, **dots)
         panels[1].legend(
             title="action", frameon=False, markerscale=2, loc="upper left", bbox_to_anchor=(1, 1)
         )

@@ -26,7 +26,10 @@ _PICTURE_SIDE = 32
 
 @dataclass(frozen=True)
 class Sample:
-    """``rewards`` is None if the dataset has none. ``steps`` count within each episode."""
+    """Some transitions of a dataset that has ``total``.
+
+    ``rewards`` is None if the dataset has none. ``steps`` count within each episode.
+    """
 
     states: Array
     actions: Array
@@ -80,7 +83,7 @@ def _flat(rows: Rows, steps: list[int]) -> Array:
 
 
 class _EpisodeRows(Rows):
-    """A thinned episode's stored steps stand in for those between."""
+    """One key of a recorded episode. If it is thinned, stored steps stand in for the others."""
 
     def __init__(self, episode: Episode, key: Key) -> None:
         self._episode, self._key, info = episode, key, episode.schema[key]

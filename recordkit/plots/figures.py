@@ -1,4 +1,4 @@
-"""The look of all plots.
+"""The style of all plots.
 
 Figures are made without pyplot, so they need no display and leave no state.
 """
@@ -35,16 +35,15 @@ def style(index: int) -> dict[str, str]:
 
 
 def plain(text: object) -> str:
-    """Matplotlib would read dollars as mathematics, and hide a label that starts with an
-    underscore.
+    """Text that matplotlib shows as it is.
+
+    It would read dollars as mathematics, and hide a label that starts with an underscore.
     """
     return str(text).replace("$", r"\$").replace("_", " _", int(str(text).startswith("_")))
 
 
 def binned(x: Array, y: Array, bins: int) -> tuple[Array, Array]:
-    """The means of up to ``bins`` runs of consecutive points, in order of x, leaving out non-finite
-    y.
-    """
+    """The means of up to ``bins`` runs of points, in order of x. Non-finite y is left out."""
     order = np.argsort(x, kind="stable")
     x, y = x[order].astype(float), y[order].astype(float)
     if not len(x):

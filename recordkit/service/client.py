@@ -26,6 +26,11 @@ _MAX_QUEUED_BYTES = 32 << 20
 
 
 class Channel(Protocol):
+    """A way to send a request to a service and get its reply.
+
+    ``shares_disk`` says whether the service can read this process's files.
+    """
+
     shares_disk: bool
 
     def exchange(self, request: bytes, timeout: float) -> bytes: ...
@@ -33,6 +38,8 @@ class Channel(Protocol):
 
 @dataclasses.dataclass(frozen=True)
 class Connection:
+    """A channel to one service, with its owner's token and its limits. It can be pickled."""
+
     channel: Channel
     token: str
     timeout: float
@@ -55,7 +62,7 @@ class Connection:
 
 
 class Batcher:
-    """Sends calls in the background, as many at a time as have piled up."""
+    """The queue of a ``client(wait=False)``. A thread sends all the calls that have piled up."""
 
     def __init__(self, connection: Connection) -> None:
         self.pid = os.getpid()
@@ -104,10 +111,11 @@ class Batcher:
 
 
 class Client(AnyLogger):
-    """Any copy is safe in any thread or process. Values are converted here, on the caller's side.
+    """A handle on a logger that runs in a service. Any copy is safe in any thread or process.
 
-    A call returns when the real method has run, with its result or its error. With ``wait=False``
-    it returns at once, and an error is raised by a later call.
+    Values are converted on the caller's side. A call returns when the real method has run, with its
+    result or its error. With ``wait=False`` it returns at once, and an error is raised by a later
+    call.
     """
 
     def __init__(self, connection: Connection, profile: Profile, wait: bool = True) -> None:
@@ -182,7 +190,8 @@ class Client(AnyLogger):
         return (self._connection.token,)
 
     def __reduce__(self) -> tuple[Any, ...]:
-        ray_collector.guard()  # This may be on its way into such a worker.
+        # The copy may be for a RayCollector's worker, which TorchRL kills with no clean-up.
+        ray_collector.guard()
         return Client, (self._connection, self._profile, self._waits)
 
     def __repr__(self) -> str:

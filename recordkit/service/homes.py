@@ -16,7 +16,10 @@ Call = Callable[..., Any]
 
 
 class LocalHome(Home):
-    """On a disk that the client shares. ``call`` runs a method of the service's ``Host``."""
+    """A service's run folder, on a disk that the client shares.
+
+    ``call`` runs a method of the service's ``Host``.
+    """
 
     def __init__(self, path: Path | None, keeps_counts: bool, call: Call) -> None:
         super().__init__(path, keeps_counts)
@@ -27,7 +30,7 @@ class LocalHome(Home):
 
 
 class RemoteHome(LocalHome):
-    """On a disk that only the service can reach."""
+    """A service's run folder, on a disk that only the service can reach."""
 
     def files(self, tag: str) -> Files:
         self._folder()
@@ -41,6 +44,8 @@ class RemoteHome(LocalHome):
 
 
 class _RemoteCounter(Counter):
+    """A recorder's counter, whose file the service writes."""
+
     def __init__(self, run: Path | None, call: Call, number: int, origin: Position) -> None:
         super().__init__(run, origin)
         self._call, self._number = call, number
@@ -53,7 +58,7 @@ class _RemoteCounter(Counter):
 
 
 class _RemoteFiles:
-    """Writes a recording straight into the service's run folder, in bounded pieces."""
+    """A recording in the service's run folder, written in bounded pieces."""
 
     def __init__(self, call: Call, tag: str) -> None:
         self._call, self._tag = call, tag

@@ -41,7 +41,7 @@ class Profile:
 
 
 class StartingError(ServiceError):
-    """The service listens, but has no logger yet."""
+    """The reply of a service that listens, but has no logger yet."""
 
 
 def dumps(value: Any) -> bytes:
@@ -66,7 +66,7 @@ def failure(error: BaseException) -> bytes:
 
 
 class Host:
-    """Its methods are what a client may ask of the service."""
+    """The service's end, which holds the real logger. Its methods are what a client may call."""
 
     def __init__(self) -> None:
         self.is_finished = False
@@ -86,24 +86,24 @@ class Host:
             raise ServiceError("The logger service has been shut down.")
         if self._logger is None and method != "create":
             raise StartingError("The logger service is still starting. Try again in a moment.")
-        target = self._logger if method.startswith("log_") else self
-        return getattr(target, method)(*args, **kwargs)
+        callee = self._logger if method.startswith("log_") else self
+        return getattr(callee, method)(*args, **kwargs)
 
     def create(self, recipe: bytes, runs: Runs) -> Profile:
         """``runs`` are those that the logger had before the service was restarted."""
         kind, args, kwargs = pickle.loads(recipe)
         with reopening(runs) as chosen:
             logger = self._logger = kind(*args, **kwargs)
-        taker = self._taker = adapted(logger)
+        target = self._target = adapted(logger)
         return Profile(
             getattr(logger, "exp_name", None),
             getattr(logger, "log_dir", None),
             run_dir_of(logger),
             repr(logger),
-            taker._video_intake() or RAW_INTAKE,
+            target._video_intake() or RAW_INTAKE,
             isinstance(logger, AnyLogger),
-            taker._is_muted,
-            taker._home().keeps_counts,
+            target._is_muted,
+            target._home().keeps_counts,
             chosen,
         )
 
@@ -114,7 +114,7 @@ class Host:
         run_all(map(job, requests))
 
     def submit(self, record: records.Record) -> Any:
-        return self._taker._submit(record)
+        return self._target._submit(record)
 
     def video(self, record: records.Video, uploaded: Clip | None) -> Any:
         try:
@@ -136,19 +136,19 @@ class Host:
     def write_recording(
         self, tag: str, name: str, offset: int, piece: bytes, durable: bool
     ) -> None:
-        self._taker._home().files(tag).write(name, offset, [piece], durable)
+        self._target._home().files(tag).write(name, offset, [piece], durable)
 
     def recording_size(self, tag: str) -> int:
-        return self._taker._home().files(tag).size()
+        return self._target._home().files(tag).size()
 
     def make_room(self, max_bytes: int) -> Room:
-        return self._taker._home().make_room(max_bytes)
+        return self._target._home().make_room(max_bytes)
 
     def latest(self) -> int:
-        return self._taker._home().latest()
+        return self._target._home().latest()
 
     def join(self, tag: str, start_step: int | None) -> tuple[int, Position]:
-        self._counters.append(self._taker._home().join(tag, start_step))
+        self._counters.append(self._target._home().join(tag, start_step))
         return len(self._counters) - 1, self._counters[-1].origin
 
     def count(self, number: int, position: Position) -> None:

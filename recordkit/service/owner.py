@@ -18,7 +18,7 @@ from recordkit.loggers.setup import Runs, rank
 from recordkit.service.client import Batcher, Channel, Client, Connection
 from recordkit.service.wire import too_slow
 
-# By its identity, it is told from a timeout that was given.
+# One float object, so that `is` tells the default from a timeout=60.0 that the user gave.
 DEFAULT_TIMEOUT = float(60)
 
 
@@ -105,10 +105,12 @@ class ServiceOwner(Client, Owner):
             self._stop()
 
     def state_dict(self) -> Any:
+        """Flush, and return the hosted logger's ``state_dict()``, for a checkpoint."""
         self.flush()
         return self._connection.call("state_dict")
 
     def load_state_dict(self, state_dict: Mapping[str, Any]) -> None:
+        """Give a checkpoint's ``state_dict`` to the hosted logger."""
         self._connection.call("load_state_dict", dict(state_dict))
 
     def _at_exit(self) -> None:

@@ -21,11 +21,13 @@ _START = (
 
 
 class ProcessLogger(ServiceOwner):
-    """Runs ``logger_cls(*args, **kwargs)`` in a new process, for any number of local clients.
+    """A logger that runs in a new process, for any number of clients on this machine.
 
     The service ends, having finished its files, when this object is shut down or its process dies.
 
     Args:
+        logger_cls: the logger's class, or a function that makes it.
+        args, kwargs: its arguments, which must be picklable.
         mp_context: has no effect. The service is always a fresh interpreter, which imports neither
             the main script nor, unless the logger does, torch.
         max_queue_size: the most calls that a ``client(wait=False)`` holds before it waits.
@@ -55,6 +57,7 @@ class ProcessLogger(ServiceOwner):
 
     @property
     def is_alive(self) -> bool:
+        """Whether the service's process is running, and has not been shut down."""
         return not self._is_closed and self._process is not None and self._process.poll() is None
 
     def start(self) -> Self:

@@ -16,7 +16,7 @@ _NAMESPACE = "recordkit"
 _was_forked = False
 
 
-def _note_fork() -> None:
+def _after_fork() -> None:
     global _was_forked
     _was_forked = _was_forked or _is_connected()
 
@@ -26,17 +26,19 @@ def _is_connected() -> bool:
 
 
 if hasattr(os, "register_at_fork"):
-    os.register_at_fork(after_in_child=_note_fork)
+    os.register_at_fork(after_in_child=_after_fork)
 
 
 class RayHost(Host):
+    """The actor: a ``Host`` that first sets the environment variables that give its rank."""
+
     def __init__(self, variables: dict[str, str]) -> None:
         super().__init__()
         os.environ.update(variables)
 
 
 class RayChannel:
-    """Finds the actor by name, because a handle cannot be unpickled outside Ray.
+    """A client's channel to the actor, found by name: a handle cannot be unpickled outside Ray.
 
     A process that is not part of Ray, such as a ParallelEnv worker, goes through the owner's relay
     if that is on this machine, and otherwise joins the cluster.
@@ -73,9 +75,11 @@ class RayChannel:
 
 
 class RayLogger(ServiceOwner):
-    """Runs ``logger_cls(*args, **kwargs)`` in a Ray actor. Clients need not share its disk.
+    """A logger that runs in a Ray actor, for clients on any node. They need not share its disk.
 
     Args:
+        logger_cls: the logger's class, or a function that makes it.
+        args, kwargs: its arguments, which must be picklable.
         ray_actor_options: options for ``ray.remote``, such as the node to run on.
         ray_init_config: arguments for ``ray.init``, if Ray is not running yet.
         max_queue_size: the most calls that a ``client(wait=False)`` holds before it waits.
@@ -132,6 +136,7 @@ class RayLogger(ServiceOwner):
 
     @property
     def ray(self) -> Any:
+        """The ``ray`` module."""
         return self._ray
 
     def _stop(self) -> None:

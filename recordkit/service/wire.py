@@ -33,6 +33,8 @@ _MAX_HANDLES = 60
 
 @dataclass(frozen=True)
 class Address:
+    """Where a service listens: a private folder on one machine, and the key to connect with."""
+
     folder: Path
     key: bytes = field(repr=False)
     machine: str = field(default_factory=socket.gethostname)
@@ -63,7 +65,9 @@ class Address:
 
 def _sweep(root: Path) -> None:
     """Remove what is left of services that were killed together with their owners."""
-    for folder in root.glob(f"{_PREFIX}*") if os.name == "posix" else ():
+    if os.name != "posix":
+        return
+    for folder in root.glob(f"{_PREFIX}*"):
         try:
             os.kill(int(folder.name.split("-")[2]), 0)
         except ProcessLookupError:
@@ -205,7 +209,10 @@ class SocketChannel:
 
 
 class Server:
-    """Answers one request at a time, so each client has at most one waiting: that is the bound."""
+    """The service's end of the channel.
+
+    It answers one request at a time, and a connection has at most one waiting, which bounds memory.
+    """
 
     def __init__(self, address: Address) -> None:
         self._address = address
@@ -213,7 +220,8 @@ class Server:
         (address.folder / "socket").unlink(missing_ok=True)
         self._listener = ipc.Listener(address.name, backlog=1024)
         self._admitted: queue.SimpleQueue[Any] = queue.SimpleQueue()
-        self._bell, self._ring = ipc.Pipe(duplex=False)
+        # A message on this pipe wakes serve() to take a connection that has been admitted.
+        self._wake_reader, self._wake_writer = ipc.Pipe(duplex=False)
         self._is_closed = False
         threading.Thread(target=self._accept, name="recordkit-accept", daemon=True).start()
 
@@ -232,17 +240,17 @@ class Server:
             ipc.deliver_challenge(timed, self._address.key)
             ipc.answer_challenge(timed, self._address.key)
             self._admitted.put(connection)
-            self._ring.send_bytes(b"")
+            self._wake_writer.send_bytes(b"")
         except Exception:
             connection.close()
 
     def serve(self, handle: Callable[[bytes], bytes], is_over: Callable[[], bool]) -> None:
-        connections: list[Any] = [self._bell]
+        connections: list[Any] = [self._wake_reader]
         try:
             while not is_over():
                 for connection in _readable(connections, 0.2):
-                    if connection is self._bell:
-                        self._bell.recv_bytes()
+                    if connection is self._wake_reader:
+                        self._wake_reader.recv_bytes()
                         connections.append(self._admitted.get())
                         continue
                     try:
@@ -254,6 +262,6 @@ class Server:
             self._is_closed = True
             with contextlib.suppress(OSError):  # Wakes the thread that is waiting in accept().
                 ipc.Client(self._address.name).close()
-            for each in (*connections, self._ring, self._listener):
+            for each in (*connections, self._wake_writer, self._listener):
                 with contextlib.suppress(OSError):
                     each.close()

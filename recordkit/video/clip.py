@@ -33,6 +33,7 @@ class Clip:
 
     @property
     def is_raw(self) -> bool:
+        """Whether the file is a ``.memmap`` of exact frames."""
         return self.path.suffix == RAW_SUFFIX
 
     def array(self) -> NDArray[np.uint8]:
@@ -87,7 +88,7 @@ def remove_clip(clip: Clip) -> None:
 
 
 class Seeker:
-    """Reads frames of a clip in any order. The next frame costs one decode."""
+    """A reader of a clip's frames in any order. The next frame costs one decode."""
 
     def __init__(self, clip: Clip) -> None:
         self._clip = clip
@@ -139,7 +140,7 @@ def probe(path: Path) -> tuple[float, int]:
     """The frame rate of an encoded file, and its number of frames (0 if it doesn't say)."""
     with _reading(path) as container:
         stream = container.streams.video[0]
-        return float(stream.average_rate or stream.guessed_rate or 30), stream.frames
+        return float(stream.average_rate or stream.guessed_rate or DEFAULT_FPS), stream.frames
 
 
 def count_frames(path: Path) -> int:
@@ -165,7 +166,7 @@ def progress_file(path: Path) -> Path:
 
 
 class RawWriter:
-    """Appends exact frames to a file in TorchRL's video layout, with its shape beside it."""
+    """A writer of exact frames, in TorchRL's video layout, with their shape in a file beside."""
 
     def __init__(self, path: Path, shape: tuple[int, ...], fps: float) -> None:
         self.frames = 0

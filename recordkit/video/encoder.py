@@ -157,7 +157,10 @@ def open_mp4(
 
 
 class _File(io.FileIO):
-    """Keeps a write's error from PyAV, which would leak its own file or disguise the error."""
+    """A file that keeps a write's error in ``error``, and does not raise it.
+
+    Given the error, PyAV would leak its own file or disguise it.
+    """
 
     error: OSError | None = None
 
@@ -172,7 +175,7 @@ class _File(io.FileIO):
 
 
 class Mp4Writer:
-    """Writes fragments as it goes, and turns them into an ordinary MP4 on ``close``."""
+    """An MP4 encoder that writes fragments as it goes, and makes an ordinary MP4 on ``close``."""
 
     def __init__(
         self,

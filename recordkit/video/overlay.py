@@ -21,7 +21,7 @@ _PANEL, _TEXT, _BAR, _CHOSEN = (24, 26, 32), (240, 240, 240), (86, 180, 233), (2
 
 @dataclass(frozen=True)
 class Caption:
-    """What is known at one frame. The first frame of an episode has no reward yet."""
+    """The values to print under one frame. The first frame of an episode has no reward yet."""
 
     episode: int
     step: int
@@ -148,8 +148,8 @@ def _bars(area: Array, heights: Array, action: Array | None) -> None:
     pitch = max(area.shape[1] // len(heights), 1)
     for index, height in enumerate(heights):
         top = len(area) - max(round(height * len(area)), 1)
-        span = slice(index * pitch, index * pitch + max(pitch * 4 // 5, 1))
-        area[top:, span] = _CHOSEN if index == chosen else _BAR
+        bar = slice(index * pitch, index * pitch + max(pitch * 4 // 5, 1))
+        area[top:, bar] = _CHOSEN if index == chosen else _BAR
 
 
 def _print(area: Array, text: str, size: int) -> None:

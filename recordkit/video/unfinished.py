@@ -16,7 +16,10 @@ from recordkit.video.clip import DEFAULT_FPS, Clip, count_frames, progress_file
 
 
 class ProgressLog:
-    """If the disk refuses a line, the log is removed: a wrong one would be worse than none."""
+    """The file beside an unfinished clip that says which steps it shows.
+
+    If the disk refuses a line, the log is removed: a wrong one would be worse than none.
+    """
 
     def __init__(self, clip: Path, info: dict[str, Any]) -> None:
         self._path: Path | None = progress_file(clip)

@@ -29,6 +29,8 @@ _FEWEST_COLUMNS = 4
 
 
 class Listed(NamedTuple):
+    """A clip of a run, with the step and name that it was logged under."""
+
     step: int
     name: str
     clip: Clip

@@ -7,7 +7,7 @@ from typing import Any
 
 from recordkit._util.dtypes import key_names
 from recordkit.errors import RecordkitError
-from recordkit.page.episode import facts, title_of
+from recordkit.page.episode import basic_fields, title_of
 from recordkit.reading.episode import Episode
 from recordkit.reading.likeness import comparable_keys, first_difference, same_start
 from recordkit.reading.recording import open_recording
@@ -24,7 +24,7 @@ def offers(library: Library, episode: Episode) -> list[dict[str, Any]]:
             path = library.recording_path(name)
             alike = same_start(episode, open_recording(path, skip_damaged=True))
             about = {"rec": name, "run": title_of(path), "isOwn": path == episode.path}
-            found += [facts(each) | about for each in alike[:_PER_RECORDING]]
+            found += [basic_fields(each) | about for each in alike[:_PER_RECORDING]]
     return sorted(found, key=lambda each: each["isOwn"])[:_MOST_OFFERED]
 
 

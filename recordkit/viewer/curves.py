@@ -27,7 +27,8 @@ _LONG_BYTES = 1 << 19
 _PIECE_BYTES = 1 << 17
 _STRETCH_ROWS = 128
 _SAMPLES, _SAMPLE_BYTES = 400, 512
-Span = tuple[float, float]
+# The first and the last step to show.
+StepRange = tuple[float, float]
 
 
 class _LongFile:
@@ -67,10 +68,10 @@ class _LongFile:
         self.stretches, self._offsets = np.concatenate(stretches), np.concatenate(offsets)
         self._tail = tail
 
-    def within(self, span: Span) -> Array:
-        """Where few stretches touch the span, their own points are read again."""
+    def within(self, bounds: StepRange) -> Array:
+        """Where few stretches touch the range, their own points are read again."""
         all_of = self.stretches
-        touching = np.flatnonzero((all_of["last"] >= span[0]) & (all_of["first"] <= span[1]))
+        touching = np.flatnonzero((all_of["last"] >= bounds[0]) & (all_of["first"] <= bounds[1]))
         if len(touching) > _POINTS or not len(touching):
             return all_of[touching]
         with self.path.open("rb") as file:
@@ -111,40 +112,47 @@ def describe_run(library: Library, name: str) -> dict[str, Any]:
 
 
 def trend(
-    library: Library, run_name: str, name: str, span: Span, latest_only: bool, may_sample: bool
+    library: Library,
+    run_name: str,
+    name: str,
+    bounds: StepRange,
+    latest_only: bool,
+    may_sample: bool,
 ) -> dict[str, Any]:
-    """A run's curve within a span of steps, or the ``problem`` with it."""
+    """A run's curve within a range of steps, or the ``problem`` with it."""
     try:
         run = library.run(run_name)
         files = [library.inside(path) for path in run.files(name)]
         latest_only = latest_only and bool(run.restarts)
         if files[0].suffix == ".csv" and files[0].stat().st_size > _LONG_BYTES and not latest_only:
             with suppress(ValueError):  # It is not as a logger wrote it, so the reader must see.
-                return _of_long_file(_long_file(files[0]), span, may_sample)
-        return _of_run(run.path, name, span, latest_only, tuple(stamps.of_files(files).items()))
+                return _of_long_file(_long_file(files[0]), bounds, may_sample)
+        return _of_run(run.path, name, bounds, latest_only, tuple(stamps.of_files(files).items()))
     except (RecordkitError, OSError, KeyError) as error:
         return {"problem": error.args[0] if isinstance(error, KeyError) else str(error)}
 
 
-def _of_long_file(file: _LongFile, span: Span, may_sample: bool) -> dict[str, Any]:
+def _of_long_file(file: _LongFile, bounds: StepRange, may_sample: bool) -> dict[str, Any]:
     if may_sample and file.unread_bytes > _LONG_BYTES:
-        return _summed_up(file.sample(), span) | {"isSample": True}
+        return _summed_up(file.sample(), bounds) | {"isSample": True}
     with file.lock:
         file.catch_up()
-        return _summed_up(file.within(span), span)
+        return _summed_up(file.within(bounds), bounds)
 
 
 @functools.lru_cache(1024)
-def _of_run(path: Path, name: str, span: Span, latest_only: bool, stamp: Any) -> dict[str, Any]:
-    return _summed_up(as_stretches(*Run(path).scalars(name, latest_only=latest_only)), span)
+def _of_run(
+    path: Path, name: str, bounds: StepRange, latest_only: bool, stamp: Any
+) -> dict[str, Any]:
+    return _summed_up(as_stretches(*Run(path).scalars(name, latest_only=latest_only)), bounds)
 
 
-def _summed_up(stretches: Array, span: Span) -> dict[str, Any]:
-    """With one point more at each side of the span, so that the line reaches the edges."""
+def _summed_up(stretches: Array, bounds: StepRange) -> dict[str, Any]:
+    """With one point more at each side of the range, so that the line reaches the edges."""
     stretches = stretches[np.argsort(stretches["step"], kind="stable")]
     start, stop = (
-        stretches["step"].searchsorted(span[0]),
-        stretches["step"].searchsorted(span[1], "right"),
+        stretches["step"].searchsorted(bounds[0]),
+        stretches["step"].searchsorted(bounds[1], "right"),
     )
     stretches = stretches[max(start - 1, 0) : stop + 1]
     found = merged(stretches, max(math.ceil(len(stretches) / _POINTS), 1))

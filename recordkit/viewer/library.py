@@ -39,6 +39,8 @@ class Snapshot:
 
 @dataclass
 class _Followed:
+    """A recording that is kept open, with its latest snapshot."""
+
     recording: Recording | None = None
     snapshot: Snapshot | None = None
     lock: threading.Lock = field(default_factory=threading.Lock)
@@ -74,12 +76,12 @@ class Library:
                 hidden = _NO_RUNS_INSIDE
             else:
                 others = _OTHER_TOOLS.keys() & {*names, *files}
-                notes += [self._note_other_tool(folder / name) for name in sorted(others)]
+                notes += [self._explain_other_tool(folder / name) for name in sorted(others)]
             names[:] = [
                 n for n in names if n not in hidden and n[0] != "." and not n.endswith(SHARD_SUFFIX)
             ]
             links = (folder / name for name in sorted(names) if (folder / name).is_symlink())
-            notes += [self._note_link(link) for link in links if not self.holds(link)]
+            notes += [self._explain_link(link) for link in links if not self.holds(link)]
         return {
             "root": str(self.root),
             "runs": sorted(runs),
@@ -87,13 +89,13 @@ class Library:
             "notes": sorted(notes)[:_MOST_NOTES],
         }
 
-    def _note_other_tool(self, path: Path) -> str:
+    def _explain_other_tool(self, path: Path) -> str:
         return (
             f"{self.name(path)} is another tool's log ({_OTHER_TOOLS[path.name]}), which the "
             "viewer does not read. It reads recordkit's runs, TorchRL's CSV logs and TensorBoard's."
         )
 
-    def _note_link(self, link: Path) -> str:
+    def _explain_link(self, link: Path) -> str:
         return (
             f"{self.name(link)} is a link to {link.resolve()}. The viewer reads only inside the "
             "folder that it was given, so view that folder, or one that holds both."

@@ -69,7 +69,7 @@ class Opened:
 
 
 class OpenEpisodes:
-    """Keeps the latest few, so that their decoders and drawing go on where they were."""
+    """The latest few opened episodes, kept so that decoding and drawing go on where they were."""
 
     def __init__(self, library: Library, drawing: Drawing) -> None:
         self._library, self._drawing = library, drawing
@@ -83,7 +83,7 @@ class OpenEpisodes:
         if found is not None and not found.is_intact:
             found = None
         if found is None or fresh:
-            latest = self.look_at(self._find(recording, identifier))
+            latest = self.open_once(self._find(recording, identifier))
             found = found if found is not None and found.version == latest.version else latest
         with self._lock:
             self._kept[address] = found
@@ -92,8 +92,8 @@ class OpenEpisodes:
                 self._kept.popitem(last=False)
         return found
 
-    def look_at(self, episode: Episode) -> Opened:
-        """One that is not kept."""
+    def open_once(self, episode: Episode) -> Opened:
+        """Open an episode without keeping it."""
         return Opened(episode, self._library, self._drawing)
 
     def _find(self, recording: str, identifier: str) -> Episode:

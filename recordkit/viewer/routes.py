@@ -71,7 +71,7 @@ def _key(episode: Episode, name: Any) -> Key:
 
 
 class Routes:
-    """Any number of threads may be in it at once."""
+    """The viewer's routes, a public method each. Any number of threads may call them at once."""
 
     def __init__(
         self, library: Library, drawing: Drawing, may_edit: bool, flags: Sequence[str]
@@ -100,7 +100,7 @@ class Routes:
         recording, found = self._library.recording(query.text("rec")), {}
         for identifier in query.lines("ids")[: table.PAGE_ROWS]:
             if identifier in recording:
-                opened = self._episodes.look_at(recording[identifier])
+                opened = self._episodes.open_once(recording[identifier])
                 source = "stored" if opened.stored else "on demand" if opened.cameras else "none"
                 count = opened.episode.stored_steps
                 found[identifier] = {"source": source, "why": opened.obstacle, "count": count}
@@ -208,8 +208,8 @@ class Routes:
         return {name: curves.describe_run(self._library, name) for name in query.lines("runs")}
 
     def trends(self, query: Query) -> Any:
-        span = query.real("start", -math.inf), query.real("stop", math.inf)
-        options = span, bool(query.text("latest")), bool(query.text("sample"))
+        bounds = query.real("start", -math.inf), query.real("stop", math.inf)
+        options = bounds, bool(query.text("latest")), bool(query.text("sample"))
         name = query.text("name")
         return [curves.trend(self._library, run, name, *options) for run in query.lines("runs")]
 

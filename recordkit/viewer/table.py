@@ -10,7 +10,7 @@ from typing import Any
 import numpy as np
 
 from recordkit.errors import InputError
-from recordkit.page.episode import facts
+from recordkit.page.episode import basic_fields
 from recordkit.plots.figures import binned
 from recordkit.reading.query.names import FIELDS
 from recordkit.reading.recording import Recording, position_of, sorted_by
@@ -75,7 +75,7 @@ def table(
         except InputError as error:
             mistakes.append(f"The column {query} is left empty. {error}")
     rows = [
-        facts(each)
+        basic_fields(each)
         | {"labels": each.labels, "cells": {query: it[at] for query, it in values.items()}}
         for at, each in enumerate(shown)
     ]
