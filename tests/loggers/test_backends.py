@@ -6,6 +6,7 @@ import re
 import shlex
 import sys
 from pathlib import Path
+from types import SimpleNamespace
 
 import numpy as np
 import pytest
@@ -110,12 +111,11 @@ def test_open_run_names_what_is_there(logger):
 
 
 def test_many_tags_and_a_full_disk(tmp_path):
-    python(
+    result = python(
         """
         import errno, resource, signal, sys
         import numpy as np
         import recordkit
-        from tests.support.backends import read_tensorboard
         resource.setrlimit(resource.RLIMIT_NOFILE, (1024, 1024))
         signal.signal(signal.SIGXFSZ, signal.SIG_IGN)
         noise = np.random.default_rng(0).integers(0, 255, (30, 128, 128, 3), np.uint8)
@@ -141,16 +141,15 @@ def test_many_tags_and_a_full_disk(tmp_path):
             for _ in range(2):
                 logger.log_metrics({f"t/{index}": index for index in range(2000)})
             logger.close()
-            if kind == "csv":
-                run = recordkit.open_run(kind)
-                found = {name: list(zip(*run.scalars(name))) for name in run.names()}
-            else:
-                found = read_tensorboard(logger).scalars
-            assert found["x"] == [(step, 0.125) for step in range(count + 1)]
-            assert len(found) == 2001 and found["t/1999"] == [(0, 1999), (1, 1999)]
+            print(count)
         """,
         tmp_path,
     )
+    for kind, count in zip(("csv", "tensorboard"), map(int, result.stdout.split()), strict=True):
+        run = SimpleNamespace(run_dir=tmp_path / kind)
+        found = (read_csv if kind == "csv" else read_tensorboard)(run).scalars
+        assert found["x"] == [(step, 0.125) for step in range(count + 1)]
+        assert len(found) == 2001 and found["t/1999"] == [(0, 1999), (1, 1999)]
 
 
 def test_the_view_command_is_quoted(tmp_path):
@@ -253,7 +252,8 @@ def test_a_clip_is_encoded_once_and_recordings_are_uploaded(tmp_path, database, 
     assert read_mlflow(mlflow).videos["v"] == [(0, episode(0, 0, 3))]
 
 
-def test_mlflow_sends_in_the_background_and_ends_its_run(tmp_path, database):
+def test_mlflow_sends_in_the_background_and_ends_its_run(tmp_path, database, monkeypatch):
+    monkeypatch.setattr("recordkit.loggers.outbox.BATCH_SECONDS", 0.01)
     logger = MLFlowLogger("tagged", database.as_uri(), {"team": "a"}, log_dir=tmp_path)
     logger.log_scalar("x", 1), logger.log_hparams({"lr": 1}), logger.log_hparams({"lr": 2})
     assert eventually(lambda: read_mlflow(logger).scalars) == {"x": [(0, 1)]}

@@ -4,7 +4,9 @@ import json
 import shutil
 import signal
 import subprocess
+import sys
 import tracemalloc
+import warnings
 from concurrent.futures import ThreadPoolExecutor
 from types import SimpleNamespace
 
@@ -21,12 +23,13 @@ from recordkit import (
     open_run,
     record,
 )
+from recordkit.cli import main
 from recordkit.loggers.sync import sync
 from tests.support.backends import Backend, read_csv, read_wandb, wandb_records
 from tests.support.gym_painted import play, vector
 from tests.support.mlflow_server import MlflowServer
 from tests.support.painted import VIDEO
-from tests.support.processes import cli, eventually, python
+from tests.support.processes import eventually, python
 
 
 @pytest.fixture(scope="module")
@@ -67,7 +70,8 @@ def test_every_value_can_be_read_from_the_run_folder(name, tmp_path, database):
     assert name == "tensorboard" or found.histograms == {"h": [(5, [2, 1])]}
 
 
-def test_the_backlog_is_sent_when_the_server_is_back(server, tmp_path):
+def test_the_backlog_is_sent_when_the_server_is_back(server, tmp_path, monkeypatch):
+    monkeypatch.setattr("recordkit.loggers.outbox.BATCH_SECONDS", 0.05)
     logger = MLFlowLogger("back", server.uri, log_dir=tmp_path)
     count(logger, range(100)), logger.flush()
     server.kill()
@@ -102,7 +106,21 @@ def test_an_outage_takes_no_memory(server, tmp_path):
     assert held < 500_000
 
 
-def test_a_run_that_starts_and_ends_in_an_outage_is_sent_by_sync(server, tmp_path):
+@pytest.fixture
+def command(monkeypatch, capsys):
+    """Runs the command line in this process, which has MLflow imported already."""
+
+    def run(*words):
+        monkeypatch.setattr(sys, "argv", ["recordkit", *map(str, words)])
+        with warnings.catch_warnings(), pytest.raises(SystemExit) as ended:
+            warnings.simplefilter("default", RecordkitWarning)
+            main()
+        return subprocess.CompletedProcess(words, ended.value.code, *capsys.readouterr())
+
+    return run
+
+
+def test_a_run_that_starts_and_ends_in_an_outage_is_sent_by_sync(server, tmp_path, command):
     server.kill()
     with pytest.warns(RecordkitWarning, match="does not answer"):
         logger = MLFlowLogger("late", server.uri.replace("//", "//me:secret@"), log_dir=tmp_path)
@@ -112,11 +130,11 @@ def test_a_run_that_starts_and_ends_in_an_outage_is_sent_by_sync(server, tmp_pat
     neighbour = CSVLogger("late", tmp_path)
     neighbour.log_scalar("y", 1), logger.close(), neighbour._end(None, "failed")
     assert "secret" not in (logger.run_dir / "run.json").read_text()
-    refused = cli("sync", logger.run_dir)
+    refused = command("sync", logger.run_dir)
     assert refused.returncode == 2 and "is kept" in refused.stderr
     server.start()
     shutil.copytree(logger.run_dir / "outbox", tmp_path / "again")
-    assert "has been sent" in cli("sync", logger.run_dir).stdout
+    assert "has been sent" in command("sync", logger.run_dir).stdout
     # As if the sender had been killed after each request, before it could delete the file.
     shutil.copytree(tmp_path / "again", logger.run_dir / "outbox"), sync(logger.run_dir)
     client = server.client()

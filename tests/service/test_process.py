@@ -1,3 +1,4 @@
+import dataclasses
 import multiprocessing
 import multiprocessing.connection
 import os
@@ -146,11 +147,15 @@ def test_batching_is_bounded_and_reports_errors_later(owner, tmp_path):
 
 @pytest.mark.parametrize("blow", [signal.SIGKILL, signal.SIGSTOP])
 def test_a_killed_or_frozen_service(tmp_path, blow):
-    owner = ProcessLogger(Custom, "run", tmp_path, timeout=1)
+    owner = ProcessLogger(Custom, "run", tmp_path)
     used, fresh = owner.client(), pickle.loads(pickle.dumps(owner.client()))
     count_up(used, "x", 5)
     os.kill(owner._process.pid, blow)
     os.waitid(os.P_PID, owner._process.pid, os.WEXITED | os.WSTOPPED | os.WNOWAIT)
+    if blow == signal.SIGSTOP:  # Only now, so that the calls before had time enough.
+        owner._limits = (0.02, owner._limits[1])
+        for each in (owner, used, fresh):
+            each._connection = dataclasses.replace(each._connection, timeout=0.02)
     for client in (used, fresh):
         with pytest.raises(ServiceError):
             client.log_echo(b"x" * 3_000_000)

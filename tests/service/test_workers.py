@@ -1,5 +1,6 @@
 """Recorders inside workers, which share one client."""
 
+import multiprocessing
 from functools import partial
 
 import pytest
@@ -66,8 +67,17 @@ def test_dump_all(owner, kind):
     env.close()
 
 
-@pytest.mark.parametrize("dumps", [False, True])
-def test_a_multi_process_collector_that_never_closes_its_envs(owner, dumps):
+@pytest.fixture
+def start_method():
+    """Sets how collectors start their workers. A spawned one takes seconds to import TorchRL."""
+    before = multiprocessing.get_start_method(allow_none=True)
+    yield partial(multiprocessing.set_start_method, force=True)
+    multiprocessing.set_start_method(before, force=True)
+
+
+@pytest.mark.parametrize(("dumps", "method"), [(False, "spawn"), (True, "fork")])
+def test_a_multi_process_collector_that_never_closes_its_envs(owner, start_method, dumps, method):
+    start_method(method)
     makers = [partial(make, owner.client(), index) for index in range(2)]
     collector = MultiSyncCollector(makers, frames_per_batch=14, total_frames=-1)
     next(iter(collector))
@@ -78,7 +88,8 @@ def test_a_multi_process_collector_that_never_closes_its_envs(owner, dumps):
     assert_complete(owner.run_dir)
 
 
-def test_an_async_collector_loses_nothing_at_shutdown(owner):
+def test_an_async_collector_loses_nothing_at_shutdown(owner, start_method):
+    start_method("fork")
     makers = [partial(make, owner.client(), index) for index in range(2)]
     collector = MultiAsyncCollector(makers, frames_per_batch=7, total_frames=-1)
     next(iter(collector))
