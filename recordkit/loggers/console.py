@@ -19,7 +19,16 @@ from recordkit.store.histogram import Histogram
 
 
 class ConsoleLogger(Logger):
-    """Prints an aligned table for each call, plain when piped. Files go to ``run_dir`` as usual."""
+    """A logger that prints an aligned table for each call, plain when piped.
+
+    Files go to ``run_dir`` as usual, but scalars and histograms are only printed.
+
+    Args:
+        exp_name: the run's name.
+        log_dir: the folder that holds the run's folder.
+        file: where to print. By default the standard output.
+        options: the other arguments of :class:`Logger`.
+    """
 
     def __init__(
         self,
@@ -47,8 +56,10 @@ class ConsoleLogger(Logger):
         print(heading, *lines, sep="\n", file=self._console.file, flush=True)
 
     def write_scalars(self, points: list[Point]) -> None:
-        for step in dict.fromkeys(at for _, _, at in points):
-            rows = [(name, _number(value)) for name, value, at in points if at == step]
+        by_step: dict[int, list[tuple[str, str]]] = {}
+        for name, value, step in points:
+            by_step.setdefault(step, []).append((name, _number(value)))
+        for step, rows in by_step.items():
             self._table(f"step {step}", rows)
 
     def write_histogram(self, name: str, histogram: Histogram, step: int) -> None:

@@ -57,8 +57,8 @@ def plot_scalars(
         steps, values = run.scalars(name, latest_only=latest_only)
         order = np.argsort(steps, kind="stable")
         is_noisy = len(steps) > 2 * _POINTS
-        look = {"alpha": 0.25, "linewidth": 0.7} if is_noisy else {"marker": "."}
-        panel.plot(steps[order], values[order], color=COLOURS[0], **look)
+        line_style = {"alpha": 0.25, "linewidth": 0.7} if is_noisy else {"marker": "."}
+        panel.plot(steps[order], values[order], color=COLOURS[0], **line_style)
         if is_noisy:
             panel.plot(*binned(steps, values, _POINTS), color=COLOURS[0])
         panel.set_ylabel("value")
@@ -115,7 +115,7 @@ def plot_returns(returns: Mapping[str, Array]) -> Any:
 
 
 def plot_reward_sources(source: Any, keys: Sequence[str] | None = None) -> Any:
-    """What each reward source contributes to the return over training.
+    """A matplotlib figure of what each reward source contributes to the return over training.
 
     Args:
         source: a run in which ``EpisodeStats(reward_keys=...)`` logged; or a recording.
@@ -207,29 +207,33 @@ def _action_keys(episode: Episode) -> list[Key]:
 
 
 def plot_actions(episode: Episode) -> Any:
-    """Each dimension of the action over time; for discrete actions, which was chosen."""
+    """Each dimension of the action over time; for discrete actions, which was chosen.
+
+    A step without the action, such as another agent's turn, is a gap.
+    """
     lines = {}
     for key in _action_keys(episode):
-        values = np.ma.filled(episode[key], 0)
+        values, is_present = np.ma.filled(episode[key], 0), episode.present(key)
         is_discrete = not is_float(values.dtype)
-        if is_discrete and is_one_hot(values):
+        if is_discrete and is_one_hot(values[is_present]):
             values = values.argmax(-1)
         for index in np.ndindex(values.shape[1:]):
             name = key_name(key) + "".join(f"[{i}]" for i in index)
-            lines[name] = (values[(slice(None), *index)].astype(float), is_discrete)
+            line = values[(slice(None), *index)].astype(float)
+            lines[name] = (np.where(is_present, line, np.nan), is_discrete)
     shown = dict(list(lines.items())[:_MAX_DIMENSIONS])
     columns = 1 + (len(shown) > 8)
     rows = -(-len(shown) // columns)
     figure, panels = new_figure(rows, columns, (7, max(3 / rows, 1.1)), sharex=True)
     for panel, (name, (values, is_discrete)) in zip(panels, shown.items(), strict=False):
-        look = {"drawstyle": "steps-post"} if is_discrete else {}
+        line_style = {"drawstyle": "steps-post"} if is_discrete else {}
         panel.plot(
             episode.steps,
             values,
             color=COLOURS[0],
             linewidth=1,
-            marker="." * (len(values) < 30),
-            **look,
+            marker="." if len(values) < 30 or np.isnan(values).any() else "",
+            **line_style,
         )
         panel.set_ylabel(plain(name))
         panel.yaxis.get_major_locator().set_params(integer=is_discrete)

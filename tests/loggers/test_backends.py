@@ -6,6 +6,7 @@ import re
 import shlex
 import sys
 from pathlib import Path
+from types import SimpleNamespace
 
 import numpy as np
 import pytest
@@ -39,6 +40,7 @@ from tests.support.backends import (
     read_wandb,
     wandb_records,
 )
+from tests.support.gym_painted import play, vector
 from tests.support.painted import VIDEO, Painted, episode, wrap
 from tests.support.processes import eventually, python
 
@@ -109,12 +111,11 @@ def test_open_run_names_what_is_there(logger):
 
 
 def test_many_tags_and_a_full_disk(tmp_path):
-    python(
+    result = python(
         """
         import errno, resource, signal, sys
         import numpy as np
         import recordkit
-        from tests.support.backends import read_tensorboard
         resource.setrlimit(resource.RLIMIT_NOFILE, (1024, 1024))
         signal.signal(signal.SIGXFSZ, signal.SIG_IGN)
         noise = np.random.default_rng(0).integers(0, 255, (30, 128, 128, 3), np.uint8)
@@ -140,16 +141,15 @@ def test_many_tags_and_a_full_disk(tmp_path):
             for _ in range(2):
                 logger.log_metrics({f"t/{index}": index for index in range(2000)})
             logger.close()
-            if kind == "csv":
-                run = recordkit.open_run(kind)
-                found = {name: list(zip(*run.scalars(name))) for name in run.names()}
-            else:
-                found = read_tensorboard(logger).scalars
-            assert found["x"] == [(step, 0.125) for step in range(count + 1)]
-            assert len(found) == 2001 and found["t/1999"] == [(0, 1999), (1, 1999)]
+            print(count)
         """,
         tmp_path,
     )
+    for kind, count in zip(("csv", "tensorboard"), map(int, result.stdout.split()), strict=True):
+        run = SimpleNamespace(run_dir=tmp_path / kind)
+        found = (read_csv if kind == "csv" else read_tensorboard)(run).scalars
+        assert found["x"] == [(step, 0.125) for step in range(count + 1)]
+        assert len(found) == 2001 and found["t/1999"] == [(0, 1999), (1, 1999)]
 
 
 def test_the_view_command_is_quoted(tmp_path):
@@ -252,7 +252,8 @@ def test_a_clip_is_encoded_once_and_recordings_are_uploaded(tmp_path, database, 
     assert read_mlflow(mlflow).videos["v"] == [(0, episode(0, 0, 3))]
 
 
-def test_mlflow_sends_in_the_background_and_ends_its_run(tmp_path, database):
+def test_mlflow_sends_in_the_background_and_ends_its_run(tmp_path, database, monkeypatch):
+    monkeypatch.setattr("recordkit.loggers.outbox.BATCH_SECONDS", 0.01)
     logger = MLFlowLogger("tagged", database.as_uri(), {"team": "a"}, log_dir=tmp_path)
     logger.log_scalar("x", 1), logger.log_hparams({"lr": 1}), logger.log_hparams({"lr": 2})
     assert eventually(lambda: read_mlflow(logger).scalars) == {"x": [(0, 1)]}
@@ -344,3 +345,26 @@ def test_a_real_process_group(tmp_path):
     )
     assert (tmp_path / "run/scalars/rank.csv").read_text() == "0,0.0\n"
     assert os.listdir(tmp_path / "run/scalars") == ["rank.csv"]
+
+
+@pytest.mark.parametrize("name", ["wandb", "trackio"])
+def test_episodes_that_end_at_one_step_are_all_sent(name, tmp_path, database):
+    backend = Backend(name, tmp_path, database)
+    logger = backend.make()
+    play(recordkit.record(vector("NEXT_STEP", [2] * 3), logger, video=False, episodes=False), 2)
+    sent, kept = backend.read(logger).scalars, read_csv(logger).scalars
+    assert len(kept["train/return"]) == 3
+    assert sorted(sent["train/return"]) == sorted(kept["train/return"])
+
+
+def test_mlflow_keeps_two_files_of_one_step_apart(tmp_path, database):
+    with Backend("mlflow", tmp_path, database).make() as logger:
+        for value in (5, 6):
+            logger.log_array("a", [value], 2)
+    root = Path(logger.experiment.info.artifact_uri.removeprefix("file://"))
+    assert sorted(np.load(path).item() for path in (root / "arrays/a").iterdir()) == [5, 6]
+
+
+def test_a_new_wandb_run_with_rank_in_its_name_gives_no_warning(tmp_path):
+    logger = WandbLogger("low_rank", True, tmp_path, resume="never", log_env_packages=False)
+    assert logger.exp_name == "low_rank"
