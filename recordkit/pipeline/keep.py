@@ -9,6 +9,7 @@ import numpy as np
 
 from recordkit._util.dtypes import Array, Key, ranked, spelled
 from recordkit._util.worker import Inbox
+from recordkit.capture.columns import Columns
 from recordkit.pipeline.batch import Batch
 from recordkit.pipeline.gates import ask
 from recordkit.pipeline.selection import Outcome
@@ -31,7 +32,7 @@ class Keeper:
         self._inbox = inbox
         self._scores = ranking
         # Each lane's latest step, for an episode that a reset ends in a later batch.
-        self._last: dict[Key, Array] = {}
+        self._last = Columns()
 
     def apply(self, batch: Batch) -> None:
         episodes, ends = batch.episodes, batch.ends
@@ -57,13 +58,11 @@ class Keeper:
         return kept
 
     def _outcome(self, batch: Batch, index: int) -> Outcome:
-        episodes, steps = batch.episodes, batch.steps
+        episodes = batch.episodes
         row, lane = int(episodes.last_row[index]), int(episodes.lane[index])
-        if row < 0:
-            last = {key: value[lane : lane + 1] for key, value in self._last.items()}
-        else:
-            keys = [key for key in steps.values if _is_shown(key) and steps.has(key, (row, lane))]
-            last = {key: steps.values[key][row, lane : lane + 1] for key in keys}
+        columns, cell = (self._last, (lane,)) if row < 0 else (batch.steps, (row, lane))
+        keys = [key for key in columns.values if _is_shown(key) and columns.has(key, cell)]
+        last = {key: columns.values[key][*cell[:-1], lane : lane + 1] for key in keys}
         return Outcome(
             length=int(episodes.length[index]),
             total_reward=float(episodes.total[index]),
@@ -78,12 +77,16 @@ class Keeper:
         if not len(lanes):
             return
         rows = len(batch) - 1 - batch.active[::-1, lanes].argmax(0)
-        for key, value in batch.steps.values.items():
-            if _is_shown(key):
-                known = self._last.get(key)
-                if known is None or (known.shape, known.dtype) != (value.shape[1:], value.dtype):
-                    self._last[key] = np.zeros_like(value[0])
-                self._last[key][lanes] = value[rows, lanes]
+        last, newest = self._last, batch.steps.only(_is_shown).take((rows, lanes))
+        for present in last.present.values():
+            present[lanes] = False
+        count, forms = len(self._envs), last.forms
+        for key, value in newest.values.items():
+            if forms.get(key) != (value.shape[1:], value.dtype):
+                last.values[key] = np.zeros((count, *value.shape[1:]), value.dtype)
+                last.present[key] = np.zeros(count, bool)
+            last.values[key][lanes] = value
+            last.present[key][lanes] = newest.present.get(key, True)
 
 
 def _is_shown(key: Key) -> bool:

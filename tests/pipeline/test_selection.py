@@ -21,9 +21,11 @@ from recordkit import (
     VideoRecorder,
     open_run,
 )
+from recordkit.gym import RecordEpisodes
 from recordkit.recorders.base import Recorder
 from recordkit.video.overlay import bar_heights
 from tests.support.episodes import assert_same, observed, split, stored
+from tests.support.gym_painted import GymPainted
 from tests.support.painted import (
     Painted,
     Rendered,
@@ -295,6 +297,29 @@ def test_rendered_stretches_with_skip_are_whole(logger):
     )
     run(env, 80), env.close()
     assert clips(logger)[3] == episode(0, 2, [11, 13, 16, 19])
+
+
+@pytest.mark.parametrize("commits", [False, True])
+def test_keep_is_shown_only_what_the_last_step_had(tmp_path, commits):
+    """The reset that ends the episode may reach the worker with its last step, or after it."""
+
+    class EarlyBonus(GymPainted):
+        def step(self, action):
+            *outputs, info = super().step(action)
+            return *outputs, info if self.steps == 1 else {}
+
+    lasts = []
+    env = RecordEpisodes(
+        EarlyBonus(9), tmp_path, info_keys=["bonus"], keep=lambda each: lasts.append(each.last)
+    )
+    for length in (1, 2, 1):
+        env.reset()
+        for _ in range(length):
+            env.step(0)
+            if commits:
+                env.dump()
+    env.close()
+    assert [last.get(("next", "bonus")) for last in lasts] == [1.5, None, 1.5]
 
 
 def test_keep_may_pause_its_recorder_but_not_wait_for_it(logger):
