@@ -121,7 +121,7 @@ def test_an_error_in_one_chain_silences_no_other(logger, monkeypatch):
 
 
 @pytest.mark.parametrize("slow", ["encoder", "keep"])
-def test_a_slow_neighbour_holds_up_no_commit(logger, tmp_path, monkeypatch, slow):
+def test_a_slow_neighbour_holds_up_no_commit(logger, tmp_path, monkeypatch, quick_seal, slow):
     started, released, write = threading.Event(), threading.Event(), Mp4Writer.write
 
     def block(*args):

@@ -5,6 +5,7 @@ import gc
 import pickle
 import threading
 from functools import partial
+from types import SimpleNamespace
 
 import pytest
 import torch
@@ -14,6 +15,7 @@ from torchrl.data import LazyTensorStorage, ReplayBuffer
 from torchrl.envs import ParallelEnv, SerialEnv, StepCounter, TransformedEnv, check_env_specs
 
 from recordkit import CSVLogger, InputError, RecordkitWarning, VideoRecorder, open_run
+from recordkit.capture.ring import Ring
 from recordkit.video import encoder
 from tests.support.painted import (
     Painted,
@@ -105,7 +107,7 @@ def test_without_dump_on_reset_there_is_one_clip_per_dump(logger):
     assert clips(logger) == [episode(0, n, 2) + episode(0, n + 1, 2) for n in (0, 2)]
 
 
-def test_dump_on_done_delivers_without_a_reset(logger):
+def test_dump_on_done_delivers_without_a_reset(logger, quick_seal):
     env = wrap(Painted(3), VideoRecorder(logger, "eval", dump_on_done=True, dump_on_reset=False))
     env.rollout(9)
     assert eventually(lambda: clips(logger)) == [episode(0, 0, 3)]
@@ -249,13 +251,26 @@ def test_a_reused_buffer_still_gives_each_frame(logger):
 
 
 def test_a_slow_encoder_and_the_smallest_buffer_drop_nothing(logger, monkeypatch):
-    write = encoder.Mp4Writer.write
+    write, wait = encoder.Mp4Writer.write, Ring._wait_until
     recorder = VideoRecorder(logger, "eval", buffer_bytes=32 * 48 * 3 + 6)
+    env_waits, clock = threading.Event(), [0.0]
+
+    def waiting(ring, is_ready):
+        env_waits.set()
+        wait(ring, is_ready)
+        env_waits.clear()
 
     def slowly(self, frame):
-        threading.Event().wait(0.03)
+        """Each of the first frames takes a second by the ring's clock, while the env waits."""
+        if clock[0] < 40:
+            assert env_waits.wait(60)
+            clock[0] += 1
         write(self, frame)
 
+    monkeypatch.setattr(
+        "recordkit.capture.ring.time", SimpleNamespace(perf_counter=lambda: clock[0])
+    )
+    monkeypatch.setattr(Ring, "_wait_until", waiting)
     monkeypatch.setattr(encoder.Mp4Writer, "write", slowly)
     env = wrap(Painted(49), recorder)
     with pytest.warns(RecordkitWarning, match="encoder.*skip=") as caught:

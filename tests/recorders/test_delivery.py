@@ -26,6 +26,7 @@ def start(steps):
 
 from torchrl.envs import step_mdp
 """
+QUICK_SEAL = "from recordkit.capture import ring\nring.SEAL_SECONDS = 0.01"
 EXPECTED = torch.stack([paint(0, 0, step) for step in range(4)]).permute(0, 3, 1, 2)[None]
 
 
@@ -47,7 +48,7 @@ def test_the_clip_is_delivered_at_exit(tmp_path, ending, code, last_words):
 
 
 def test_a_killed_process_leaves_a_playable_partial_clip(tmp_path):
-    script = f"{SET_UP}\nenv = start(300)\nprint(flush=True)\nsys.stdin.read()"
+    script = f"{SET_UP}{QUICK_SEAL}\nenv = start(300)\nprint(flush=True)\nsys.stdin.read()"
     with started(script, tmp_path) as process:
         process.stdout.readline()
         [path] = eventually(lambda: list((tmp_path / "run/videos").glob("*.mp4")))
@@ -150,7 +151,7 @@ def test_a_loggers_error_comes_back_and_the_clip_stays(tmp_path, monkeypatch):
     )
 
 
-def test_recording_goes_on_after_the_folder_was_deleted(logger):
+def test_recording_goes_on_after_the_folder_was_deleted(logger, quick_seal):
     recorder = VideoRecorder(logger, "eval")
     env = wrap(Painted(3), recorder)
     env.rollout(9)

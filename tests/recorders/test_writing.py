@@ -13,7 +13,7 @@ from tests.support.painted import Painted, run, wide, wrap
 from tests.support.processes import eventually
 
 
-def test_steps_are_committed_in_the_background(tmp_path):
+def test_steps_are_committed_in_the_background(tmp_path, quick_seal):
     env = wrap(Painted(99), TensorDictRecorder(tmp_path))
     env.rollout(4)
     recording = open_recording(tmp_path)
@@ -62,7 +62,7 @@ def test_recording_goes_on_in_a_new_shard_after_a_failure(tmp_path):
     assert_same(open_recording(tmp_path)[-1].tensordict(), rollout)
 
 
-def test_a_stall_just_as_a_chunk_fills_still_commits(tmp_path):
+def test_a_stall_just_as_a_chunk_fills_still_commits(tmp_path, quick_seal):
     env = wrap(wide([99] * 5), TensorDictRecorder(tmp_path))
     state = env.reset()
     for steps in range(1, 9):  # One of these ends a chunk, so that nothing is left to seal.
@@ -86,7 +86,7 @@ def test_a_system_that_writes_a_part_at_a_time(tmp_path, monkeypatch, has_pwrite
     assert_holds(tmp_path, rollout)
 
 
-def test_a_closed_shard_is_never_touched_again(tmp_path):
+def test_a_closed_shard_is_never_touched_again(tmp_path, quick_seal):
     recorder, rollout = TensorDictRecorder(tmp_path), Painted(5).rollout(5)
     recorder.add(rollout), recorder.close()
     before = {path: path.read_bytes() for path in tmp_path.glob("*/*")}
