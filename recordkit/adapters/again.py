@@ -4,6 +4,7 @@ from __future__ import annotations
 
 import itertools
 import uuid
+from collections import deque
 from collections.abc import Callable, Iterable
 from contextlib import ExitStack
 from typing import Any
@@ -59,7 +60,8 @@ def run_again(
         raise InputError("There are no episodes to run again. Loosen the filter.")
     if not options.get("episodes", True):
         raise InputError("run_again returns the episodes that it stores. Drop episodes=False.")
-    for script in map(StoredScript, chosen):
+    scripts = deque(map(StoredScript, chosen))
+    for script in scripts:
         script.require_steps(checked_state(state))
         if script.steps[0] or not script.starts_at_reset:
             raise InputError(f"The start of episode {script.name} was not stored.")
@@ -69,24 +71,23 @@ def run_again(
     logger, call = logger_for(folder, options.get("global_step")), uuid.uuid4().hex[:16]
     metadata = {**(options.get("metadata") or {}), "run_again": call}
     options = {"video": False, **options, "metadata": metadata, "state": state, "tag": tag}
-    for maker, alike in itertools.groupby(chosen, lambda it: make_env or StoredScript(it).recipe):
-        group = list(alike)
-        with ExitStack() as stack:
-            env = maker() if callable(maker) else _rebuilt(group[0], options["video"])
-            stack.callback(env.close)
+    # A script holds the steps that were last read from it, so each is let go once it has run.
+    pairs = ((episode, scripts.popleft()) for episode in chosen)
+    for recipe, alike in itertools.groupby(pairs, lambda it: None if make_env else it[1].recipe):
+        env = make_env() if make_env else _rebuilt(recipe, options["video"])
+        try:
             env = record(env, logger, **options)
-            stack.pop_all()
-            stack.callback(env.close)
-            for episode in group:
-                _run(env, episode, policy, state, max_steps)
+            for episode, script in alike:
+                _run(env, episode, Player(env, script, state), policy, max_steps)
+        finally:
+            env.close()
     client = as_client(logger, "log_scalar")
     return open_recording(client._home().recording(client._full_name(tag))).where(
         f'metadata.run_again == "{call}"'
     )
 
 
-def _rebuilt(episode: Episode, is_filmed: bool) -> Any:
-    recipe = StoredScript(episode).require_recipe()
+def _rebuilt(recipe: Any, is_filmed: bool) -> Any:
     spec = recipes.registered_spec(recipe)
     if names := [each["name"] for each in recipe["wrappers"] if "Normalize" in each["name"]]:
         warn(
@@ -96,8 +97,7 @@ def _rebuilt(episode: Episode, is_filmed: bool) -> Any:
     return recipes.build(recipe, spec, True, "rgb_array" if is_filmed else None)
 
 
-def _run(env: Any, episode: Episode, policy: Any, state: State | None, max_steps: int) -> None:
-    player = Player(env, StoredScript(episode), state)
+def _run(env: Any, episode: Episode, player: Player, policy: Any, max_steps: int) -> None:
     driver = player.driver
     if driver.is_batch:
         raise InputError("make_env must make a single env, not a batch.")
