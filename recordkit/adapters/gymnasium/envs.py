@@ -2,7 +2,7 @@
 
 from __future__ import annotations
 
-from collections.abc import Sequence
+from collections.abc import Callable, Sequence
 from typing import Any
 
 import gymnasium
@@ -63,20 +63,24 @@ def trusts_final(env: Any) -> bool:
     return is_outside or not is_wrapped
 
 
-def render(batch: tuple[int, ...], env: Any, envs: Sequence[int]) -> Any:
-    """A list with a picture for each of ``envs``, or one array from the whole batch."""
+def draw_for(env: Any, batch: tuple[int, ...]) -> Callable[[Any, Sequence[int]], Any]:
+    """How to render an env, chosen once because looking through its wrappers is slow.
+
+    Given the env and some sub-envs, the result gives a list with a picture for each of these, or
+    one array from the whole batch. It holds no reference to the env.
+    """
     base = env.unwrapped
     if not batch:
-        return [latest_picture(env)]
+        return lambda env, envs: [latest_picture(env)]
     if hasattr(base, "all_env_ids"):  # EnvPool draws only the sub-envs that it is asked for.
-        return list(base.render(env_ids=list(envs)))
+        return lambda env, envs: list(env.unwrapped.render(env_ids=list(envs)))
     if not isinstance(env, gymnasium.vector.VectorEnv) or is_simulator(env):
-        return env.render()
+        return lambda env, envs: env.render()
     is_plain = all(
         type(each).render is gymnasium.vector.VectorWrapper.render
         for each in layers(env)
         if isinstance(each, gymnasium.vector.VectorWrapper)
     )
-    if is_plain and (subs := getattr(base, "envs", None)) is not None:
-        return [latest_picture(subs[index]) for index in envs]
-    return latest_picture(env, envs)
+    if is_plain and getattr(base, "envs", None) is not None:
+        return lambda env, envs: [latest_picture(env.unwrapped.envs[index]) for index in envs]
+    return latest_picture

@@ -5,7 +5,6 @@ from __future__ import annotations
 import copy
 from collections.abc import Callable, Mapping, Sequence
 from dataclasses import replace
-from functools import partial
 from typing import Any
 
 import numpy as np
@@ -58,7 +57,7 @@ class GymFeed(Feed):
         source = Source(
             batch,
             fps=facts.fps,
-            render=None if facts.renderer == "none" else renderer(env, partial(envs.render, batch)),
+            render=None if facts.renderer == "none" else renderer(env, envs.draw_for(env, batch)),
             prefers_render=prefers_render,
             may_lack_terminal=self._is_simulator and resetting.hides_terminal,
             track=tracker_for(env, batch),
