@@ -10,7 +10,7 @@ from recordkit._util.values import is_instance
 from recordkit.adapters import dm_env, envpool, pettingzoo, sb3, simulators
 from recordkit.adapters.gymnasium import wrappers
 from recordkit.adapters.gymnasium.envs import is_simulator
-from recordkit.adapters.parts import Parts, warn_of_no_pictures
+from recordkit.adapters.parts import Parts
 from recordkit.adapters.proxy import Adapter, proxy_for
 from recordkit.errors import InputError
 from recordkit.loggers.foreign import LoggerOrFolder
@@ -94,7 +94,7 @@ def _wrap_gymnasium(env: Any, parts: Parts) -> Any:
         if filmed._can_film():
             env = filmed
         else:
-            warn_of_no_pictures()
+            parts.warn_of_no_pictures(filmed._feed.source.track)
     if options.stats:
         env = wrappers.RecordStats(env, logger, tag, autoreset=mode, **parts.stats)
     if options.episodes:

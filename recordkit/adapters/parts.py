@@ -13,6 +13,7 @@ from recordkit.errors import InputError, warn
 from recordkit.loggers.csv import logger_for
 from recordkit.loggers.foreign import LoggerOrFolder, as_client
 from recordkit.pipeline.selection import GlobalStep, Selection, info_spellings
+from recordkit.pipeline.source import MakeTracker
 from recordkit.recorders.budget import OnFull, check_budget
 from recordkit.recorders.episodes.options import check_replay
 from recordkit.recorders.episodes.recorder import episode_recorder
@@ -99,6 +100,7 @@ class Parts:
         if options.close_on_sigterm:
             sigterm.close_on_sigterm()
         self.wants_video = options.video
+        self._has_video_options = bool(video) or "video" in own
         if video or as_client(self.logger, "log_scalar")._offers("log_video"):
             self._clip_factory()  # Even if there is nothing to film, so that a typo is named.
         elif options.video:
@@ -124,6 +126,18 @@ class Parts:
     def _clip_factory(self) -> Any:
         return clip_recorder(self.logger, self.tag, **{"in_keys": None, **self.video})
 
+    def warn_of_no_pictures(self, track: MakeTracker | None) -> None:
+        """Say that no video is recorded, unless none was asked for and it can be drawn later."""
+        options, keys = self.options, as_keys(self.options.episode_keys)
+        if not self._has_video_options and options.episodes and options.replay and track:
+            has_actions = not keys or ("action",) in keys
+            if track(options.state).can_be_drawn(has_actions):
+                return
+        warn(
+            "This env gives no pictures, so no video is recorded. Try render_mode='rgb_array', or "
+            "pass video=False."
+        )
+
     def group(self, warns_of_no_pictures: bool = True) -> Group:
         options, logger = self.options, self.logger
         episodes = episode_recorder(logger, **self.episodes)() if options.episodes else None
@@ -132,7 +146,7 @@ class Parts:
             episodes,
             stats() if options.stats else None,
             self._clip_factory()() if self.wants_video else None,
-            warn_of_no_pictures if warns_of_no_pictures else lambda: None,
+            self.warn_of_no_pictures if warns_of_no_pictures else lambda track: None,
         )
 
 
@@ -142,10 +156,3 @@ def _with_defaults(video: dict[str, Any]) -> dict[str, Any]:
     when = None if any(triggers) else Every.seconds(_CLIP_SECONDS)
     defaults = {"envs": [0], "when": when, "overlay": True}
     return with_triggers(defaults | video, triggers[0], triggers[1], length)
-
-
-def warn_of_no_pictures() -> None:
-    warn(
-        "This env gives no pictures, so no video is recorded. Try render_mode='rgb_array', or pass "
-        "video=False."
-    )

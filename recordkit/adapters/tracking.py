@@ -16,7 +16,7 @@ from recordkit.errors import InputError
 from recordkit.pipeline.rows import extended
 from recordkit.pipeline.source import Row
 from recordkit.simulation import recipes, trees
-from recordkit.simulation.layers import base_of, is_vector
+from recordkit.simulation.layers import base_of, is_gymnasium, is_vector
 from recordkit.simulation.poses import Poses, State, UsersPoses, poses_of, remember_state
 from recordkit.simulation.starts import Watch, has_start
 from recordkit.store.format import POSE
@@ -61,6 +61,13 @@ def tracker_for(
 def _is_in_other_processes(base: Any) -> bool:
     is_pool = not {"parent_pipes", "remotes"}.isdisjoint(getattr(base, "__dict__", ()))
     return is_pool or is_instance(base, "torchrl.envs", "ParallelEnv")
+
+
+def _renders(base: Any) -> bool:
+    """Whether a Gymnasium env gives pictures once it is made with ``render_mode="rgb_array"``."""
+    if not (is_gymnasium(base) or is_vector(base)):
+        return False
+    return "rgb_array" in (base.metadata.get("render_modes") or ())
 
 
 class EnvTracker:
@@ -111,6 +118,11 @@ class EnvTracker:
             "pose": self._poses and self._poses.name,
             "in_other_processes": is_apart,
         }
+
+    def can_be_drawn(self, has_actions: bool) -> bool:
+        can_be_made_again = self._poses is not None or (self.starts is not None and has_actions)
+        is_described = bool(self.description["recipes"])
+        return can_be_made_again and is_described and all(_renders(it()) for it in self._bases)
 
     # Starts.
 

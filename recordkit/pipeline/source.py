@@ -53,6 +53,9 @@ class Tracker(Protocol):
     # Whether the key "observation" holds the pose too.
     pose_is_observed: bool
 
+    def can_be_drawn(self, has_actions: bool) -> bool:
+        """Whether the env has pictures, and these starts and poses are enough to draw them."""
+
     def note_resets(self, mask: Any) -> None:
         """The sub-envs in the mask, or all, have just begun an episode."""
 
@@ -67,6 +70,10 @@ class Tracker(Protocol):
 
     def last_pose(self, hidden: Any) -> tuple[Row, Any]:
         """The same, but for ``hidden`` as before their reset; and those where that wasn't seen."""
+
+
+# Given the user's ``state=``, it starts to follow an env's starts and poses.
+MakeTracker = Callable[[Any], Tracker]
 
 
 @dataclass
@@ -104,8 +111,7 @@ class Source:
     render: Callable[[Sequence[int]], Any] | None = None
     # Whether to film what ``render`` draws even if there are pictures among the observations.
     prefers_render: bool = False
-    # Given the user's ``state=``, it starts to follow the env's starts and poses.
-    track: Callable[[Any], Tracker] | None = None
+    track: MakeTracker | None = None
     # The nested groups with batch axes of their own, such as agents. The adapter adds to it.
     groups: dict[Key, dict[str, Any]] = field(default_factory=dict)
     # What goes into a recording's header.

@@ -10,7 +10,7 @@ from recordkit._util.dtypes import Key
 from recordkit._util.worker import Inbox, run_all
 from recordkit.capture.arrays import Value
 from recordkit.capture.lanes import Lanes
-from recordkit.pipeline.source import Keys, Row, Source
+from recordkit.pipeline.source import Keys, MakeTracker, Row, Source
 from recordkit.pipeline.tape import Tape
 from recordkit.recorders.adding import RolloutRecorder
 from recordkit.recorders.base import Recorder
@@ -28,7 +28,7 @@ class Group:
         episodes: EpisodeRecorder | None,
         stats: StatsRecorder | None,
         video: ClipRecorder | None,
-        on_no_pictures: Callable[[], None],
+        on_no_pictures: Callable[[MakeTracker | None], None],
     ) -> None:
         self.episodes, self.stats, self.video = episodes, stats, video
         self.members: list[Recorder[Any]] = [each for each in (episodes, stats, video) if each]
@@ -71,7 +71,7 @@ class Group:
                 tape.listen(self.video.inbox)
         self._choose_called()
         if self.video is not None and not self.is_filming:
-            self._on_no_pictures()
+            self._on_no_pictures(source.track)
 
     def _choose_called(self) -> None:
         is_riding = self.stats is not None and self.stats.ride is not None

@@ -211,9 +211,17 @@ def test_one_line_on_torchrl(tmp_path, make):
 
 def test_one_line_without_pictures(tmp_path):
     with pytest.warns(RecordkitWarning, match="render_mode"):
-        env = record(GymEnv("CartPole-v1"), tmp_path / "run")
+        env = record(GymEnv("CartPole-v1"), tmp_path / "run", video=True)
     rollout = env.rollout(3)
     env.close()
     assert torch.equal(
         open_run(tmp_path / "run").recordings("train")[0].tensordict()["action"], rollout["action"]
     )
+
+
+def test_no_reward_keys_may_be_spelled_as_on_torchrl(tmp_path):
+    env = RecordStats(GymPainted(1), tmp_path, reward_keys=None)
+    env.reset()
+    env.step(0)
+    env.close()
+    assert list(open_run(tmp_path).scalars("episode/length")[1]) == [1]

@@ -1,13 +1,15 @@
 """The options of ``record()``, on Gymnasium and TorchRL."""
 
+import warnings
 import weakref
 
 import gymnasium
 import pytest
+from stable_baselines3.common.vec_env import DummyVecEnv
 from torchrl.envs import GymEnv, StepCounter
 
 from recordkit import InputError, RecordkitWarning, open_run, record
-from tests.support.gym_painted import GymPainted, play, vector
+from tests.support.gym_painted import Giving, GymPainted, play, vector
 from tests.support.painted import Painted, clips, episode, run, wrap
 from tests.support.truth import recording
 
@@ -92,6 +94,48 @@ def test_any_part_can_be_left_out(tmp_path, part, make):
         env.close()
     kinds = {"video": "clips", "episodes": "recordings", "stats": "scalars"}
     assert {name for name, kind in kinds.items() if not open_run(tmp_path).names(kind)} == {part}
+
+
+def pole():
+    return gymnasium.make("CartPole-v1")
+
+
+def lake():
+    """It has no pose, so it is drawn by replaying its actions."""
+    return gymnasium.make("FrozenLake-v1")
+
+
+@pytest.mark.parametrize(
+    ("make", "options", "warns"),
+    [
+        (pole, {}, False),
+        (pole, {"episode_keys": ["reward"]}, False),
+        (lake, {}, False),
+        (lambda: GymEnv("CartPole-v1"), {}, False),
+        (lambda: DummyVecEnv([pole] * 2), {}, False),
+        (lambda: gymnasium.make_vec("CartPole-v1", 2), {}, False),
+        (lambda: gymnasium.make_vec("CartPole-v1", 2, "sync"), {}, False),
+        (pole, {"video": True}, True),
+        (pole, {"size": 64}, True),
+        (pole, {"replay": False}, True),
+        (pole, {"episodes": False}, True),
+        (lake, {"episode_keys": ["reward"]}, True),
+        (lambda: GymEnv("CartPole-v1"), {"replay": False}, True),
+        (lambda: DummyVecEnv([pole] * 2), {"replay": False}, True),
+        (lambda: gymnasium.make_vec("CartPole-v1", 2, "async"), {}, True),
+        (lambda: Giving(gymnasium.spaces.Discrete(2), [0, 1]), {}, True),
+    ],
+)
+def test_no_pictures_are_no_warning_if_they_can_be_drawn_later(tmp_path, make, options, warns):
+    with warnings.catch_warnings(record=True) as caught:
+        warnings.simplefilter("always")
+        record(make(), tmp_path, **options).close()
+    assert sum("no pictures" in str(each.message) for each in caught) == warns
+
+
+def test_one_camera_may_be_named_without_a_list(tmp_path):
+    play(record(GymPainted(has_pixels=True), tmp_path, in_keys="pixels", overlay=False), 3)
+    assert clips(tmp_path, "train") == [episode(0, 0, 3)]
 
 
 def test_max_bytes(tmp_path):

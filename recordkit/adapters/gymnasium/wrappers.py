@@ -216,7 +216,7 @@ class RecordStats(_Recording):
         factory = stats_recorder(
             logger_for(logger, global_step), tag, selection, reward_keys, window
         )
-        more = [reward_keys] if isinstance(reward_keys, str) else reward_keys
+        more = [reward_keys] if isinstance(reward_keys, str) else reward_keys or ()
         self._start(env, factory, more_info=more, autoreset=autoreset)
 
     def dump(self, suffix: str | None = None, step: int | None = None) -> None:

@@ -8,8 +8,8 @@ from torchrl.envs import ParallelEnv, SerialEnv
 
 from recordkit._util.dtypes import DTYPE_NAMES, as_key, as_keys, numpy_dtype
 from recordkit.adapters.leaves import cameras_among
-from recordkit.adapters.parts import Parts, warn_of_no_pictures
-from recordkit.adapters.torchrl import envs
+from recordkit.adapters.parts import Parts
+from recordkit.adapters.torchrl import envs, simulators
 from recordkit.adapters.torchrl.episodes import EpisodeStats, TensorDictRecorder
 from recordkit.adapters.torchrl.video import VideoRecorder
 from recordkit.errors import InputError
@@ -30,8 +30,11 @@ def append_recorders(env: Any, parts: Parts) -> Any:
     if options.episode_keys:
         episodes["in_keys"] = [*as_keys(options.episode_keys), *parts.info_keys]
     recorders = []
-    if parts.wants_video and (chosen := _with_cameras(env, video)) is not None:
-        recorders.append(VideoRecorder(logger, tag, **chosen))
+    if parts.wants_video:
+        if (chosen := _with_cameras(env, video)) is not None:
+            recorders.append(VideoRecorder(logger, tag, **chosen))
+        else:
+            parts.warn_of_no_pictures(simulators.tracker(env, None, tuple(env.batch_size)))
     if options.stats:
         recorders.append(EpisodeStats(logger, tag, **parts.stats))
     if options.episodes:
@@ -42,6 +45,7 @@ def append_recorders(env: Any, parts: Parts) -> Any:
 
 
 def _with_cameras(env: Any, video: dict[str, Any]) -> dict[str, Any] | None:
+    """The video's options, with the cameras that were found, or None if there are no pictures."""
     specs = env.observation_spec
     has_pixels = "pixels" in specs.keys()  # noqa: SIM118
     if has_pixels or video.get("in_keys") is not None or envs.facts_of(env).renderer != "none":
@@ -53,5 +57,4 @@ def _with_cameras(env: Any, video: dict[str, Any]) -> dict[str, Any] | None:
     }
     if cameras := cameras_among(shapes):
         return {"layout": cameras, **video, "in_keys": list(cameras)}
-    warn_of_no_pictures()
     return None

@@ -34,7 +34,8 @@ def _within(env: Any, upto: Any = None, outer: Sequence[Any] = ()) -> list[Simul
 def tracker(
     env: Any, recorder: Any, batch: tuple[int, ...]
 ) -> Callable[[State | None], EnvTracker]:
-    upto = weakref.ref(recorder)
+    """A ``Source.track`` for the env as ``recorder`` sees it, or with None for the whole chain."""
+    upto = (lambda: None) if recorder is None else weakref.ref(recorder)
     return tracker_for(env, batch, lambda each: _within(each, upto()), seeds_apart=True)
 
 

@@ -92,7 +92,8 @@ def clip_options(
 ) -> ClipOptions:
     if not (isinstance(tag, str) and tag) and not (tag is None and logger is None):
         raise InputError(f"tag must be a non-empty string that names the clips, got {tag!r}.")
-    keys = [PIXELS] if in_keys is None else [as_key(key) for key in in_keys]
+    listed = [in_keys] if isinstance(in_keys, str) else in_keys
+    keys = [PIXELS] if listed is None else [as_key(key) for key in listed]
     if not keys:
         raise InputError("in_keys is empty. Name the pixel keys, or leave it out.")
     looks = _looks(keys, {name: kwargs.pop(name, None) for name in Look.__dataclass_fields__})
