@@ -12,7 +12,15 @@ from recordkit.errors import InputError, one_of, whole_number
 
 @dataclass(frozen=True)
 class Every:
-    """A schedule, for a recorder's ``when=`` and for :class:`LoggerMonitor`."""
+    """A schedule, for a recorder's ``when=`` and for ``LoggerMonitor``.
+
+    Make one with ``Every.seconds``, ``Every.steps``, ``Every.episodes`` or ``Every.counter``.
+
+    Args:
+        kind: what is counted, which is the name of one of those four.
+        interval: how many of them there are from one turn to the next.
+        key: for ``"counter"``, the counter's name.
+    """
 
     kind: Literal["seconds", "counter", "steps", "episodes"]
     interval: float
@@ -50,9 +58,14 @@ class Every:
 
 @dataclass(frozen=True)
 class Keep:
-    """For ``keep=``: keep an episode if its return is among the best or worst ``k`` so far.
+    """A rule for ``keep=``: an episode is kept if its return is among the best or worst so far.
 
-    Each episode is judged when it ends, and one that was kept is never deleted later.
+    Make one with ``Keep.best`` or ``Keep.worst``. It is applied as each episode ends, and one that
+    was kept is never deleted later, so more than ``k`` accumulate.
+
+    Args:
+        kind: ``"best"`` or ``"worst"``.
+        k: how many of the episodes so far count as the best or worst.
     """
 
     kind: Literal["best", "worst"]
@@ -64,8 +77,10 @@ class Keep:
 
     @classmethod
     def best(cls, k: int) -> Keep:
+        """Keep an episode if its return is among the ``k`` highest so far."""
         return cls("best", k)
 
     @classmethod
     def worst(cls, k: int) -> Keep:
+        """Keep an episode if its return is among the ``k`` lowest so far."""
         return cls("worst", k)

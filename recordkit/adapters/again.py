@@ -1,4 +1,4 @@
-"""``run_again``."""
+"""``run_again``, which runs a policy from the starts of recorded episodes."""
 
 from __future__ import annotations
 
@@ -42,6 +42,7 @@ def run_again(
     Each has the labels ``original``, which is an id, and ``original_return``.
 
     Args:
+        episodes: one episode, a ``Recording``, or any episodes that were stored from their reset.
         policy: given an observation, it returns an action. On dm_env it is given the ``TimeStep``,
             and on TorchRL it takes and returns a tensordict.
         folder: the run to record into, or a logger.
@@ -66,8 +67,8 @@ def run_again(
         if script.steps[0] or not script.starts_at_reset:
             raise InputError(f"The start of episode {script.name} was not stored.")
         if make_env is None:
-            recipe = script.require_recipe()
-            recipes.check(recipe, recipes.registered_spec(recipe), True, script.start)
+            needed = script.require_recipe()
+            recipes.check(needed, recipes.registered_spec(needed), True, script.start)
     logger, call = logger_for(folder, options.get("global_step")), uuid.uuid4().hex[:16]
     metadata = {**(options.get("metadata") or {}), "run_again": call}
     options = {"video": False, **options, "metadata": metadata, "state": state, "tag": tag}

@@ -38,7 +38,7 @@ class Resetting:
         self.mode, self.is_sure, self.hides_terminal = "same_step", True, True
 
     def revise(self, ended: Array, reward: Any, done: Array) -> bool:
-        """Judge a step of sub-envs that had ``ended`` and were not reset. Say if it was a surprise.
+        """Learn from a step of sub-envs that had ``ended`` and were not reset. Say if it surprised.
 
         A reset in place of a step has no reward and ends nothing. But neither may a real step, so
         after such a step the terminal observations stay in doubt.

@@ -12,6 +12,8 @@ from recordkit.recorders.group import Group
 
 
 class Controls:
+    """The methods that every public recorder has. A subclass lists what they act on."""
+
     def _recorders(self) -> Sequence[Recorder[Any]]:
         raise NotImplementedError
 
@@ -24,13 +26,20 @@ class Controls:
         run_all(recorder.resume for recorder in self._recorders())
 
     def trigger(self, reason: str = "manual") -> None:
-        """Save the last ``lookback`` steps of every sub-env, and return once they are written."""
+        """Save the last ``lookback`` steps of every sub-env, and return once they are written.
+
+        ``reason`` is stored with them, as ``episode.reason`` or in a clip's ``info``. It is an
+        error if the recorder has no ``lookback``.
+        """
         for recorder in self._recorders():
             recorder.trigger(reason)
 
     def stats(self) -> dict[str, float]:
-        """``frames`` taken, the ring's ``queued_bytes`` and ``buffer_bytes``, ``memory_bytes`` held
-        in all, and the env's ``waited_seconds``.
+        """Return the recorder's counts.
+
+        They are the ``frames`` taken, the ring's ``queued_bytes`` and ``buffer_bytes``, the
+        ``memory_bytes`` held in all, the env's ``waited_seconds``, and for video the ``clips``
+        delivered.
         """
         names = ("frames", "queued_bytes", "buffer_bytes", "memory_bytes", "waited_seconds")
         total = Counter(dict.fromkeys(names, 0))
@@ -48,14 +57,26 @@ class GroupControls(Controls):
         return self._group.members
 
     def trigger(self, reason: str = "manual") -> None:
-        """Save the video's last ``lookback`` frames, and return once they are written."""
+        """Save the video's last ``lookback`` frames, and return once they are written.
+
+        ``reason`` is stored in the clip's ``info``. It is an error if no ``lookback`` was given.
+        """
         (self._group.video or self._group.members[0]).trigger(reason)
 
     def stats(self) -> dict[str, float]:
-        """As for any recorder. ``frames`` is the most that one of the three has taken."""
+        """Return the counts of the episodes, statistics and video together.
+
+        ``frames`` is the most that one of them has taken. The rings' ``queued_bytes`` and
+        ``buffer_bytes``, the ``memory_bytes`` held in all, the env's ``waited_seconds`` and the
+        ``clips`` delivered are sums.
+        """
         frames = max(recorder.stats()["frames"] for recorder in self._recorders())
         return super().stats() | {"frames": frames}
 
     def dump(self, suffix: str | None = None, step: int | None = None) -> None:
-        """Return once every step so far is committed, and every episode and clip logged."""
+        """Return once every step so far is committed, and every finished episode and clip logged.
+
+        It ends the clip in progress. That is logged at ``step``, and with ``_<suffix>`` after its
+        name, if these are given.
+        """
         self._group.dump(suffix, step)

@@ -13,7 +13,7 @@ from recordkit.adapters.describe import description
 from recordkit.adapters.feed import Feed
 from recordkit.adapters.leaves import SpaceLeaves, cameras_among
 from recordkit.adapters.parts import Parts
-from recordkit.adapters.probe import LocalPeek, probe
+from recordkit.adapters.probe import LocalInspector, probe
 from recordkit.adapters.proxy import Adapter
 from recordkit.adapters.rendering import renderer
 from recordkit.adapters.tracking import tracker_for
@@ -21,24 +21,27 @@ from recordkit.pipeline.source import Source
 
 
 class DmEnv(Adapter):
-    """A step after an episode's last is a reset. Each step's discount is stored with it."""
+    """The adapter for a ``dm_env.Environment``.
+
+    A step after an episode's last is a reset. Each step's discount is stored with it.
+    """
 
     def __init__(self, env: Any, parts: Parts) -> None:
         super().__init__(env, parts)
-        facts = probe(LocalPeek(env))
-        if facts.fps is None and hasattr(env, "control_timestep"):  # A wrapper passes it on.
-            facts = replace(facts, fps=1 / env.control_timestep())
+        traits = probe(LocalInspector(env))
+        if traits.fps is None and hasattr(env, "control_timestep"):  # A wrapper passes it on.
+            traits = replace(traits, fps=1 / env.control_timestep())
         leaves = (
             SpaceLeaves("observation", env.observation_spec()),
             SpaceLeaves("action", env.action_spec()),
         )
         has_cameras = bool(cameras_among(leaves[0].shapes()))  # They spare a second render.
         source = Source(
-            fps=facts.fps,
+            fps=traits.fps,
             render=renderer(env, _render) if hasattr(env, "physics") else None,
             prefers_render=parts.prefers_render and not has_cameras,
             track=tracker_for(env, ()),
-            description=description(env, facts, leaves[0].spaces, leaves[1].spaces),
+            description=description(env, traits, leaves[0].spaces, leaves[1].spaces),
         )
         self._feed = Feed(self._group, self._tape, source, leaves, Resetting("none"), ["discount"])
         self._is_over = False

@@ -19,7 +19,7 @@ _ADVICE = (
 
 
 class EnvPool(Simulator):
-    """It is a Gymnasium vector env, except that a partial reset returns only its own rows."""
+    """The adapter for EnvPool: a Gymnasium vector env whose partial reset gives only its rows."""
 
     CALLS = ("reset", "step", "send", "recv", "async_reset", "xla")
 

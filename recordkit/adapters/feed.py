@@ -57,8 +57,10 @@ def _step_keys(actions: Keys, observations: Keys) -> Keys:
 
 
 class Feed:
-    """An adapter calls ``before_reset`` and ``reset``, or ``before_step`` and ``step``, around each
-    of the env's calls. It gives the values as the env does, nested and on any device.
+    """The translator of an env's nested values and own resets into a recorder's rows and calls.
+
+    An adapter calls ``before_reset`` and ``reset``, or ``before_step`` and ``step``, around each of
+    the env's calls. It gives the values as the env does, nested and on any device.
 
     ``source`` needs only what the values cannot tell: the batch, the speed and how to render.
     """
@@ -274,7 +276,7 @@ class Feed:
             if (fresh := ended if resetting.mode == "same_step" else restarting) is not None:
                 info = info if reset_info is None else reset_info
                 recorder.reset(functools.partial(self.observe, info, fresh), fresh)
-        self._note_end(ended)
+        self._remember_end(ended)
         self._is_unfinished = self._is_blind = False
 
     def cancel_step(self) -> None:
@@ -282,7 +284,7 @@ class Feed:
         self.recorder.cancel_step()
         self._is_unfinished = False
 
-    def _note_end(self, ended: Value | None) -> None:
+    def _remember_end(self, ended: Value | None) -> None:
         resetting = self._resetting
         self._ended = ended if resetting.mode == "next_step" or not resetting.is_sure else None
         if ended is not None and not resetting.is_sure:

@@ -36,7 +36,10 @@ def _apart(key: Key, taken: Set[str], prefix: str) -> Key:
 
 
 class SpaceLeaves:
-    """Splits values as their space says. ``kind`` is "observation" or "action"."""
+    """A splitter of values into keys, as their space says.
+
+    ``kind`` is "observation" or "action".
+    """
 
     def __init__(self, kind: str, space: Any) -> None:
         leaves = dict(space_leaves(space))
@@ -78,7 +81,7 @@ def _dtype_of(space: Any) -> Any:
 
 
 class ValueLeaves:
-    """Splits values by their own nesting, where there is no space or it cannot be trusted."""
+    """A splitter of values into keys by their own nesting, where no space can be trusted."""
 
     is_one_value = False
 
@@ -111,7 +114,11 @@ Leaves = SpaceLeaves | ValueLeaves
 
 
 def value_leaves(value: Any, key: Key, is_batched: bool) -> Iterator[tuple[Key, Any]]:
-    """The values within dicts and tuples. In a batch, a tuple may also list the sub-envs' own."""
+    """The values within dicts and tuples, each with its key.
+
+    Unlike ``trees.leaves``, it uses a named tuple's field names, and in a batch it takes a tuple of
+    single values as one value with an entry for each sub-env.
+    """
     if isinstance(value, Mapping):
         items = value.items()
     elif isinstance(value, tuple) and (not is_batched or all(map(_is_batch, value))):

@@ -1,4 +1,4 @@
-"""``LoopRecorder``."""
+"""``LoopRecorder``, which records any env from the user's own loop."""
 
 from __future__ import annotations
 
@@ -24,7 +24,7 @@ from recordkit.simulation.spaces import spaces_description
 
 
 class LoopRecorder(GroupControls):
-    """Records any env from your own loop, into the same run folder as ``record`` does.
+    """A recorder for any env that your own loop calls. It writes the run folder of ``record``.
 
     Call it after the env, with what the env returned: numpy arrays, torch tensors on any device,
     JAX arrays, or dicts of them. Each call copies its values, so the env may reuse them. An error
@@ -80,13 +80,13 @@ class LoopRecorder(GroupControls):
         info: Mapping[str, Any] | None = None,
         frame: Any = None,
     ) -> None:
-        """The env has been reset. There is no need to tell of a reset that it does by itself.
+        """Record a reset, after the env has done it. One that it does by itself needs no call.
 
         Args:
             observation: of all sub-envs, also those that were not reset.
             mask: a flag for each sub-env, if only some were reset.
-            info: for ``info_keys``.
-            frame: see ``step``.
+            info: the env's info, of which the entries in ``info_keys`` are stored.
+            frame: a picture to film, one for each sub-env, or a function that gives them.
         """
         if mask is not None:
             mask = as_flags("mask", mask, self._source.batch, may_be_numbers=False)
@@ -106,14 +106,17 @@ class LoopRecorder(GroupControls):
         *,
         info: Mapping[str, Any] | None = None,
     ) -> None:
-        """The env has taken ``action``, and has returned the rest.
+        """Record one step, after the env has taken it.
 
         Args:
+            action: what the env was given.
+            observation, reward: what it returned.
+            terminated, truncated: a flag for each sub-env, or one for all.
             final_observation: in same-step mode, the observations from before the reset. Only those
                 of the sub-envs that are done count. Without it, these are marked missing.
             frame: a picture to film, or one for each sub-env. It is not stored with the episode.
                 Pass a function, such as ``env.render``, and it is called only when a clip is due.
-            info: for ``info_keys``.
+            info: the env's info, of which the entries in ``info_keys`` are stored.
         """
         batch, info = self._source.batch, info or NO_INFO
         flags = as_flags("terminated", terminated, batch)

@@ -1,4 +1,4 @@
-"""``record(env, folder)``."""
+"""``record(env, folder)``, which chooses the adapter for an env's stack."""
 
 from __future__ import annotations
 
@@ -20,7 +20,10 @@ def record(env: Any, folder: LoggerOrFolder, *, tag: str = "train", **options: A
     """Have an env record episodes, statistics and video, and return the env to train on.
 
     Every transition is stored, with pictures compressed. The first sub-env is filmed, with an
-    overlay, for its first episode and then for one a minute. docs/stacks.md has each stack's lines.
+    overlay, for its first episode and then for one a minute.
+
+    An env that gives no pictures, as without a ``render_mode``, is not filmed. That is a warning
+    if a video option was given, or if its episodes cannot be drawn later by ``episode.frames()``.
 
     Args:
         env: of TorchRL, Gymnasium, Isaac Lab, mjlab, ManiSkill, Stable-Baselines3, PettingZoo,
@@ -41,15 +44,17 @@ def record(env: Any, folder: LoggerOrFolder, *, tag: str = "train", **options: A
         names: a list of names by key, for its last axis or its values, or under ``"agents"``.
         replay: False keeps no seed, random state or pose, so nothing can be drawn afterwards.
         state: ``(get, set)``, where ``get(env)`` gives a simulator's state as arrays or tensors,
-            to keep at each step, and ``set(env, state)`` puts it back. See docs/replay.md.
+            to keep at each step, and ``set(env, state)`` puts it back.
         autoreset: ``"none"``, ``"same_step"`` or ``"next_step"``, if the env doesn't say.
         global_step: a function that returns the training step, or ``"latest"`` for the highest that
             the run has logged. By default the frames so far, which go on in a resumed run.
         start_step: the frames that there were already, for a job that resumes from a checkpoint.
         close_on_sigterm: on SIGTERM, finish every file and then end as the signal would.
-        buffer_bytes, memory_bytes: the size of each ring, and the budget of all three parts.
+        buffer_bytes, memory_bytes: the size of the episodes' buffer and of the video's, and the
+            memory budget of all three parts.
         **options: any other is the video's alone, as for ``VideoRecorder``: ``when``, ``envs``,
-            ``skip``, ``in_keys``, ``size`` and so on.
+            ``skip``, ``in_keys``, ``size`` and so on. ``keep`` and ``lookback`` see only the
+            episodes that ``when`` lets through, so pass ``when=None`` with them to see all.
     """
     if is_instance(env, "torchrl.envs", "EnvBase"):
         from recordkit.adapters.torchrl.one_line import append_recorders

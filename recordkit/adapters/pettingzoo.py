@@ -14,7 +14,7 @@ from recordkit.adapters.describe import description
 from recordkit.adapters.feed import FLAGS, as_tensordict, under_next, with_flags
 from recordkit.adapters.leaves import SpaceLeaves, info_leaves, own_copy
 from recordkit.adapters.parts import Parts
-from recordkit.adapters.probe import LocalPeek, probe
+from recordkit.adapters.probe import LocalInspector, probe
 from recordkit.adapters.proxy import Adapter
 from recordkit.adapters.rendering import latest_picture, renderer
 from recordkit.adapters.tracking import tracker_for
@@ -50,17 +50,20 @@ class _Agent:
 
 
 class _PettingZoo(Adapter):
-    """An episode lasts until no agent is left. An agent's keys are missing while it is away."""
+    """The base of PettingZoo's adapters.
+
+    An episode lasts until no agent is left. An agent's keys are missing while it is away.
+    """
 
     def __init__(self, env: Any, parts: Parts) -> None:
         super().__init__(env, parts)
-        facts = probe(LocalPeek(env))
-        self._facts = replace(facts, name=getattr(env, "metadata", {}).get("name", facts.name))
+        traits = probe(LocalInspector(env))
+        self._traits = replace(traits, name=getattr(env, "metadata", {}).get("name", traits.name))
         draw = renderer(env, lambda env, _: [latest_picture(env)])
         source = Source(
-            fps=facts.fps,
+            fps=traits.fps,
             observation_keys=frozenset(FLAGS),
-            render=None if facts.renderer == "none" else draw,
+            render=None if traits.renderer == "none" else draw,
             prefers_render=parts.prefers_render,
             track=tracker_for(env, ()),
         )
@@ -74,7 +77,7 @@ class _PettingZoo(Adapter):
     def _describe(self, agents: list[_Agent]) -> None:
         observations = {k: v for a in agents for k, v in a.under(a.observations.spaces).items()}
         actions = {k: v for a in agents for k, v in a.under(a.actions.spaces).items()}
-        header = description(self.env, self._facts, observations, actions)
+        header = description(self.env, self._traits, observations, actions)
         names = {"agents": [agent.name for agent in agents]} if agents else {}
         self._source.description = header | {"names": names}
 
@@ -120,7 +123,9 @@ class _PettingZoo(Adapter):
             found |= agent.under(entries)
         return found
 
-    def _tell(self, inputs: Values, outputs: Values, is_over: bool, is_terminated: bool) -> None:
+    def _record_step(
+        self, inputs: Values, outputs: Values, is_over: bool, is_terminated: bool
+    ) -> None:
         flags = (is_over and is_terminated, is_over and not is_terminated, is_over)
         outputs |= dict(zip(FLAGS, flags, strict=True))
         step = inputs | {("next", *key): value for key, value in outputs.items()}
@@ -137,7 +142,7 @@ def _merged(parts: Iterable[Values]) -> Values:
 
 
 class Parallel(_PettingZoo):
-    """All agents act in each step."""
+    """The adapter for a ``ParallelEnv``, where all agents act in each step."""
 
     def _see(self, observations: Mapping[Any, Any]) -> Values:
         known = self._agents.keys() | self.env.agents  # An env may add entries for no agent.
@@ -165,12 +170,12 @@ class Parallel(_PettingZoo):
             observations, rewards, terminated, truncated, infos = result = self.env.step(actions)
             outputs = self._outcome(rewards, terminated, truncated, infos) | self._see(observations)
             is_over = all(terminated.get(each) or truncated.get(each) for each in self.env.agents)
-            self._tell(inputs, outputs, is_over, any(terminated.values()))
+            self._record_step(inputs, outputs, is_over, any(terminated.values()))
         return result
 
 
 class TurnBased(_PettingZoo):
-    """Each turn is a step, the one in which a finished agent leaves included.
+    """The adapter for an ``AECEnv``. Each turn is a step, even that in which an agent leaves.
 
     Observing may cost time or draw random numbers, so the recorder never does it. A step has the
     observation that its agent was last handed, and that of its last turn is its terminal one.
@@ -213,5 +218,5 @@ class TurnBased(_PettingZoo):
             was_terminated, self._handed = env.terminations[label], {}
             result = env.step(action)
             outputs = self._outcome(env.rewards, env.terminations, env.truncations, env.infos)
-            self._tell(inputs, outputs, not env.agents, bool(was_terminated))
+            self._record_step(inputs, outputs, not env.agents, bool(was_terminated))
         return result

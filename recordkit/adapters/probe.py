@@ -22,8 +22,8 @@ _REPEATS = (
 )
 
 
-class Peek(Protocol):
-    """Looks at an env that may be in another process, where a failed look-up is fatal."""
+class Inspector(Protocol):
+    """A reader of an env's attributes. In another process, asking for a missing one is fatal."""
 
     def names(self, path: Path) -> list[str]: ...
 
@@ -31,7 +31,9 @@ class Peek(Protocol):
         """The attribute at ``path``, or the result of calling it."""
 
 
-class LocalPeek:
+class LocalInspector:
+    """An inspector of an env in this process."""
+
     def __init__(self, env: Any) -> None:
         self._env = env
 
@@ -50,8 +52,8 @@ class LocalPeek:
         return found() if inspect.isroutine(found) else found
 
 
-class SubEnvPeek:
-    """Looks at a Gymnasium env in a worker, which shows the attributes of all its wrappers as one.
+class SubEnvInspector:
+    """An inspector of a Gymnasium env in a worker, which shows all its wrappers' attributes as one.
 
     ``get`` calls the attribute if it is a method. A value that cannot be pickled would end the
     worker, so only those that are known to be harmless are listed.
@@ -76,8 +78,11 @@ class SubEnvPeek:
 
 
 @dataclass(frozen=True)
-class Facts:
-    """``spec`` is Gymnasium's. ``action_names`` name a vector's entries, or an index's values."""
+class EnvTraits:
+    """What ``probe`` finds out about an env: its name, its speed, and how it resets and renders.
+
+    ``spec`` is Gymnasium's. ``action_names`` name a vector's entries, or an index's values.
+    """
 
     name: str | None = None
     fps: float | None = None
@@ -91,12 +96,12 @@ class Facts:
 class _Layers:
     """An env and what it wraps, outermost first."""
 
-    def __init__(self, peek: Peek) -> None:
-        self._peek = peek
+    def __init__(self, inspector: Inspector) -> None:
+        self._inspector = inspector
         self._layers: list[tuple[Path, list[str]]] = []
         path: Path | None = ()
         while path is not None and len(self._layers) < _MAX_WRAPPERS:
-            names = peek.names(path)
+            names = inspector.names(path)
             self._layers.append((path, names))
             inner = next((name for name in ("base_env", "_env", "env") if name in names), None)
             path = None if inner is None else (*path, inner)
@@ -107,18 +112,18 @@ class _Layers:
     def values(self, *attribute: str) -> list[Any]:
         """The attribute of every layer that has it, innermost first."""
         return [
-            self._peek.value(path + attribute)
+            self._inspector.value(path + attribute)
             for path, names in reversed(self._layers)
             if attribute[0] in names
-            and (len(attribute) == 1 or attribute[1] in self._peek.names(path + attribute[:1]))
+            and (len(attribute) == 1 or attribute[1] in self._inspector.names(path + attribute[:1]))
         ]
 
     def repeats(self) -> float:
         """How many steps of the innermost env the wrappers make of one."""
-        is_flat = isinstance(self._peek, SubEnvPeek)
+        is_flat = isinstance(self._inspector, SubEnvInspector)
         counts = []
         for path, names in self._layers if is_flat else self._layers[:-1]:
-            found = (self._peek.value((*path, name)) for name in _REPEATS if name in names)
+            found = (self._inspector.value((*path, name)) for name in _REPEATS if name in names)
             counts.append(next((each for each in found if _is_positive(each)), 1))
         return float(math.prod(counts))
 
@@ -130,40 +135,44 @@ def _is_positive(value: Any) -> bool:
     return isinstance(value, numbers.Real) and float(value) > 0
 
 
-def probe(peek: Peek) -> Facts:
-    layers, is_local = _Layers(peek), isinstance(peek, LocalPeek)
+def probe(inspector: Inspector) -> EnvTraits:
+    layers, is_local = _Layers(inspector), isinstance(inspector, LocalInspector)
     metadata = next((each for each in layers.values("metadata") if isinstance(each, dict)), {})
     names = [
         *layers.values("spec", "id"),
         *layers.values("env_name"),
         *layers.values("scenario_name"),
     ]
-    if isinstance(peek, SubEnvPeek):  # Gymnasium prints an env as <Wrapper<Env<id>>>.
-        names += re.findall(r"<([^<> ]+)>>+$", peek.value(("__str__",)))
+    if isinstance(inspector, SubEnvInspector):  # Gymnasium prints an env as <Wrapper<Env<id>>>.
+        names += re.findall(r"<([^<> ]+)>>+$", inspector.value(("__str__",)))
     specs = [each for each in layers.values("spec") if each is not None] if is_local else []
     mode = _declared_autoreset(layers, metadata)
-    facts = Facts(
+    traits = EnvTraits(
         name=next((each for each in names if isinstance(each, str)), None),
         fps=_fps(layers, metadata),
         autoreset=mode or "none",
         renderer=_renderer(layers),
         declares_autoreset=mode is not None,
         spec=specs[-1] if specs else None,
-        action_names=_action_names(layers, can_fetch=is_local or isinstance(peek, SubEnvPeek)),
+        action_names=_action_names(
+            layers, can_fetch=is_local or isinstance(inspector, SubEnvInspector)
+        ),
     )
     first = _first_sub_env(layers) if is_local and layers.has("num_envs") else None
     if first is None:
-        return facts
+        return traits
     known = {name: getattr(first, name) for name in ("name", "fps", "spec", "action_names")}
-    return replace(facts, **{name: value for name, value in known.items() if value})
+    return replace(traits, **{name: value for name, value in known.items() if value})
 
 
-def _first_sub_env(layers: _Layers) -> Facts | None:
+def _first_sub_env(layers: _Layers) -> EnvTraits | None:
     if subs := layers.values("envs"):
-        return probe(LocalPeek(subs[0][0]))
+        return probe(LocalInspector(subs[0][0]))
     if layers.has("parent_pipes") and (pools := layers.values("unwrapped")):
         call = pools[0].call  # An AsyncVectorEnv's.
-        return probe(SubEnvPeek(lambda n: all(call("has_wrapper_attr", n)), lambda n: call(n)[0]))
+        return probe(
+            SubEnvInspector(lambda n: all(call("has_wrapper_attr", n)), lambda n: call(n)[0])
+        )
     return None
 
 

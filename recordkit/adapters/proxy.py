@@ -28,7 +28,7 @@ class _Call:
 
 
 class Adapter(GroupControls):
-    """Records an env. ``CALLS`` are the env's methods that it makes in the env's place."""
+    """The recording side of a ``Proxy``. ``CALLS`` are the env's methods that it takes over."""
 
     CALLS: Sequence[str] = ("reset", "step")
 

@@ -35,7 +35,7 @@ _LAYOUT = (
 
 
 class RolloutFeed:
-    """Episodes and statistics take a rollout whole. Video takes its cameras step by step."""
+    """A feed of whole rollouts. Episodes and statistics take each whole, and video step by step."""
 
     def __init__(self, group: Group, tape: Tape, source: Source, parts: Parts) -> None:
         self._group, self._tape, self._source = group, tape, source
@@ -140,7 +140,10 @@ class RolloutFeed:
             if group.episodes is not None:  # Their warning says more.
                 group.video.inbox.mute("terminal")
             named = group.video.asked_options
-            self._cameras = [*cameras_among(shapes), *(key for key in named.looks if key in keys)]
+            self._cameras = [
+                *cameras_among(shapes),
+                *(key for key in named.conversions if key in keys),
+            ]
             if self._cameras:
                 self._film = self._video_feed()
         self._is_bound = True

@@ -13,7 +13,7 @@ from recordkit.adapters.describe import description
 from recordkit.adapters.feed import Feed
 from recordkit.adapters.leaves import SpaceLeaves, cameras_among
 from recordkit.adapters.parts import Parts
-from recordkit.adapters.probe import Facts, LocalPeek, SubEnvPeek, probe
+from recordkit.adapters.probe import EnvTraits, LocalInspector, SubEnvInspector, probe
 from recordkit.adapters.proxy import Adapter
 from recordkit.adapters.rendering import latest_picture, one_picture, renderer
 from recordkit.adapters.tracking import tracker_for
@@ -23,25 +23,28 @@ _METHODS = ("get_action_meanings", "__str__")
 
 
 class VecEnv(Adapter):
-    """It resets within its step, and gives a list of infos with the terminal observations."""
+    """The adapter for a ``VecEnv``.
+
+    Such an env resets within its step, and gives a list of infos with the terminal observations.
+    """
 
     CALLS = ("reset", "step", "step_async", "step_wait", "env_method")
 
     def __init__(self, env: Any, parts: Parts) -> None:
         super().__init__(env, parts)
-        facts = _facts(env.unwrapped)
+        traits = _traits(env.unwrapped)
         leaves = (
             SpaceLeaves("observation", env.observation_space),
             SpaceLeaves("action", env.action_space),
         )
         source = Source(
             (env.num_envs,),
-            fps=facts.fps,
-            render=None if facts.renderer == "none" else renderer(env.unwrapped, _render),
+            fps=traits.fps,
+            render=None if traits.renderer == "none" else renderer(env.unwrapped, _render),
             prefers_render=parts.prefers_render,
             cameras=_gray_stacks(env, leaves[0]),
             track=tracker_for(env, (env.num_envs,)),
-            description=description(env, facts, leaves[0].spaces, leaves[1].spaces),
+            description=description(env, traits, leaves[0].spaces, leaves[1].spaces),
         )
         if self._group.video is not None:  # No VecEnv can be drawn before it resets.
             self._group.video.inbox.mute("terminal")
@@ -59,7 +62,7 @@ class VecEnv(Adapter):
     def step(self, actions: Any) -> Any:
         with self._call:
             self._feed.before_step(actions)
-            return self._tell(self.env.step(actions))
+            return self._record_step(self.env.step(actions))
 
     def step_async(self, actions: Any) -> None:
         with self._call:
@@ -68,7 +71,7 @@ class VecEnv(Adapter):
 
     def step_wait(self) -> Any:
         with self._call:
-            return self._tell(self.env.step_wait())
+            return self._record_step(self.env.step_wait())
 
     def env_method(self, method_name: str, *args: Any, **kwargs: Any) -> Any:
         """A reset or step of a sub-env by this way is not seen, so the episodes are cut there."""
@@ -77,7 +80,7 @@ class VecEnv(Adapter):
             self._group.lose_call()
         return self.env.env_method(method_name, *args, **kwargs)
 
-    def _tell(self, result: Any) -> Any:
+    def _record_step(self, result: Any) -> Any:
         observation, reward, dones, infos = result
         terminated, truncated, finals = np.asarray(dones, bool), self._not_truncated, None
         if ended := terminated.nonzero()[0].tolist():
@@ -114,16 +117,16 @@ def _render(base: Any, envs: Sequence[int]) -> list[Any]:
     return [one_picture(each) for each in base.env_method("render", indices=list(envs))]
 
 
-def _facts(base: Any) -> Facts:
+def _traits(base: Any) -> EnvTraits:
     if hasattr(base, "envs"):
-        return probe(LocalPeek(base.envs[0]))
+        return probe(LocalInspector(base.envs[0]))
     if not (hasattr(base, "remotes") and hasattr(base, "has_attr")):
-        return Facts()  # A simulator's own VecEnv.
+        return EnvTraits()  # A simulator's own VecEnv.
 
     def get(name: str) -> Any:
         return (base.env_method if name in _METHODS else base.get_attr)(name, indices=0)[0]
 
-    return probe(SubEnvPeek(base.has_attr, get))
+    return probe(SubEnvInspector(base.has_attr, get))
 
 
 def _by_name(infos: Sequence[Mapping[str, Any]], names: Sequence[str]) -> dict[str, Any]:

@@ -10,7 +10,10 @@ from recordkit.adapters.proxy import Adapter
 
 
 class Simulator(Adapter):
-    """Its calls are Gymnasium's. Its tensors stay on their device, and are never waited for."""
+    """The adapter for a batched simulator with Gymnasium's calls.
+
+    Its tensors stay on their device, and are never waited for.
+    """
 
     def __init__(self, env: Any, parts: Parts) -> None:
         super().__init__(env, parts)

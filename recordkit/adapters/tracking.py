@@ -28,7 +28,7 @@ _KEEP_OBSERVATIONS = ("TimeLimit", "ClipAction", "RescaleAction", "ClipReward", 
 
 
 @dataclass(frozen=True)
-class Simulator:
+class WrappedSimulator:
     """One sub-env, or a whole batch that cannot be taken apart, with what is around it."""
 
     env: Any
@@ -36,21 +36,21 @@ class Simulator:
     repeat: int = 1
 
 
-def simulators_of(env: Any, outer: Sequence[Any] = (), repeat: int = 1) -> list[Simulator]:
+def simulators_of(env: Any, outer: Sequence[Any] = (), repeat: int = 1) -> list[WrappedSimulator]:
     """The sub-envs of a Gymnasium or Stable-Baselines3 batch in this process, or else the env."""
     base = base_of(env)
     is_batch = is_vector(base) or is_instance(base, "stable_baselines3.common.vec_env", "VecEnv")
     subs = vars(base).get("envs") if is_batch else None
     if not isinstance(subs, list | tuple):
-        return [Simulator(env, outer, repeat)]
+        return [WrappedSimulator(env, outer, repeat)]
     around = [*recipes.wrappers_of(env), *outer]
-    return [Simulator(each, around, repeat) for each in subs]
+    return [WrappedSimulator(each, around, repeat) for each in subs]
 
 
 def tracker_for(
     env: Any,
     batch: tuple[int, ...],
-    find: Callable[[Any], list[Simulator]] = simulators_of,
+    find: Callable[[Any], list[WrappedSimulator]] = simulators_of,
     seeds_apart: bool = False,
 ) -> Callable[[State | None], EnvTracker]:
     """A ``Source.track`` that doesn't keep the env alive."""
@@ -71,11 +71,14 @@ def _renders(base: Any) -> bool:
 
 
 class EnvTracker:
-    """A ``Tracker``. ``seeds_apart`` is for TorchRL, whose ``set_seed`` is a reset of its own."""
+    """A ``Tracker`` of the simulators that are in this process.
+
+    ``seeds_apart`` is for TorchRL, whose ``set_seed`` is a reset of its own.
+    """
 
     def __init__(
         self,
-        simulators: Sequence[Simulator],
+        simulators: Sequence[WrappedSimulator],
         batch: tuple[int, ...],
         state: State | None,
         seeds_apart: bool = False,
@@ -108,7 +111,7 @@ class EnvTracker:
         is_alike = len(set(map(type, bases))) == 1
         return poses_of(bases[0]) if is_alike else None
 
-    def _describe(self, simulators: Sequence[Simulator], is_apart: bool) -> None:
+    def _describe(self, simulators: Sequence[WrappedSimulator], is_apart: bool) -> None:
         found = [recipes.describe(each.env, each.outer, each.repeat) for each in simulators]
         names = [wrapper["name"] for each in found for wrapper in each["wrappers"]]
         is_plain = not self._seeds_apart and all(name in _KEEP_OBSERVATIONS for name in names)
@@ -126,7 +129,7 @@ class EnvTracker:
 
     # Starts.
 
-    def note_resets(self, mask: Value | None) -> None:
+    def on_resets(self, mask: Value | None) -> None:
         if not self._watches:
             return
         lanes = range(len(self._watches)) if mask is None else as_numpy(mask).nonzero()[0].tolist()
@@ -144,8 +147,8 @@ class EnvTracker:
             )  # fmt: skip
             self._counts[lane] = watch.count
 
-    def note_joining(self) -> None:
-        self.note_resets(np.array(self._counts) < 0)
+    def on_joining(self) -> None:
+        self.on_resets(np.array(self._counts) < 0)
 
     # Poses.
 

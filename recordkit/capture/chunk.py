@@ -22,7 +22,10 @@ _OBJECT_BYTES, _SHARED_OBJECT_BYTES = 4096, 32
 
 
 class Field(NamedTuple):
-    """What a column is made for. With ``casts``, it takes numpy values of narrower dtypes too."""
+    """The kind of value that a column is made for.
+
+    With ``casts``, it takes numpy values of narrower dtypes too.
+    """
 
     form: Form
     is_tensor: bool
@@ -42,22 +45,23 @@ class Rows:
     """The filled part of a table, on the host. It is valid until its chunk is used again."""
 
     columns: Columns
-    # Each note's items, as one tuple per item.
-    notes: list[tuple[Any, ...]]
+    # The rows' infos, transposed: for each of their items, its value in every row.
+    row_infos: list[tuple[Any, ...]]
 
     def __len__(self) -> int:
-        return len(self.notes[0]) if self.notes else 0
+        return len(self.row_infos[0]) if self.row_infos else 0
 
 
 class Table:
-    """The steps of a chunk, or its resets.
+    """The steps of a chunk, or its resets: a column for each key, and a tuple for each row.
 
-    A row exists once its note is appended, so a write that is interrupted leaves nothing behind.
+    That tuple, the row's info, holds the recorder's own numbers, such as the time of a step. A row
+    exists once its info is appended, so a write that is interrupted leaves nothing behind.
     """
 
     def __init__(self, fields: Mapping[Key, Field], capacity: int, transfers: Mapping[Any, Any]):
         self.capacity = capacity
-        self.notes: list[tuple[Any, ...]] = []
+        self.row_infos: list[tuple[Any, ...]] = []
         self._fields = fields
         self._host: dict[Key, Array] = {}
         self._on_device: dict[Key, Value] = {}
@@ -101,9 +105,9 @@ class Table:
                 self._host[key] = mirror.numpy()[extent].view(form.numpy_dtype).reshape(shape)
                 self._copiers[key] = transfer.copier(self._on_device[key])
 
-    def write(self, keys: Sequence[Key], values: Sequence[Any], note: tuple[Any, ...]) -> bool:
+    def write(self, keys: Sequence[Key], values: Sequence[Any], row_info: tuple[Any, ...]) -> bool:
         """Copy one row, and return whether the table is now full."""
-        row = len(self.notes)
+        row = len(self.row_infos)
         if row == self.capacity:  # A Ctrl-C came before the chunk could be handed over.
             raise MisfitError
         try:
@@ -116,17 +120,17 @@ class Table:
                     copy(row, value)
         except Exception as error:
             raise MisfitError from error
-        self.notes.append(note)
+        self.row_infos.append(row_info)
         return row + 1 == self.capacity
 
     def _plan_for(self, keys: Sequence[Key]) -> None:
         self._planned = None
         self._plan = [self._copiers[key] for key in keys]
-        self._present_from[len(self.notes)] = bytes(map(set(keys).__contains__, self._fields))
+        self._present_from[len(self.row_infos)] = bytes(map(set(keys).__contains__, self._fields))
         self._planned = keys
 
     def clear(self) -> None:
-        self.notes, self._present_from, self._planned = [], {}, None
+        self.row_infos, self._present_from, self._planned = [], {}, None
 
     def _write_with_devices(self, copiers: list[Copier], row: int, values: Sequence[Any]) -> None:
         for transfer in self._buffers:
@@ -136,9 +140,9 @@ class Table:
         for transfer in self._buffers:
             transfer.write()
 
-    def write_rows(self, values: Mapping[Key, Value], notes: Sequence[tuple[Any, ...]]) -> None:
-        """Copy as many rows as there are notes. The caller has checked the forms and the room."""
-        rows = slice(len(self.notes), len(self.notes) + len(notes))
+    def write_rows(self, values: Mapping[Key, Value], row_infos: Sequence[tuple[Any, ...]]) -> None:
+        """Copy as many rows as there are infos. The caller has checked the forms and the room."""
+        rows = slice(len(self.row_infos), len(self.row_infos) + len(row_infos))
         for transfer in self._buffers:
             transfer.queued.clear()
             for key, value in values.items():
@@ -151,12 +155,12 @@ class Table:
             if key not in self._on_device:
                 self._host[key][rows] = as_numpy(value)
         self._plan_for(tuple(values))
-        self.notes += notes
+        self.row_infos += row_infos
 
     def send(self) -> None:
         """Start the copy to the host."""
         arrivals = []
-        for transfer, (buffer, mirror) in self._buffers.items() if self.notes else ():
+        for transfer, (buffer, mirror) in self._buffers.items() if self.row_infos else ():
             parts, small_end = [], 0
             for key, extent in self._extents.items():
                 field = self._fields[key]
@@ -165,7 +169,9 @@ class Table:
                 if extent.stop - extent.start < _SMALL_COLUMN:
                     small_end = max(small_end, extent.stop)
                 else:
-                    parts.append(slice(extent.start, extent.start + len(self.notes) * field.nbytes))
+                    parts.append(
+                        slice(extent.start, extent.start + len(self.row_infos) * field.nbytes)
+                    )
             if small_end:
                 parts.append(slice(0, small_end))
             arrivals.append(transfer.start(buffer, mirror, parts))
@@ -175,7 +181,7 @@ class Table:
         """Wait for the copy to the host."""
         for arrived in self._arrivals:
             arrived()
-        count, columns = len(self.notes), Columns()
+        count, columns = len(self.row_infos), Columns()
         if not count:
             return Rows(columns, [])
         starts = [row for row in self._present_from if row < count]
@@ -187,11 +193,11 @@ class Table:
                 columns.values[key] = self._host[key][:count]
             else:
                 columns.put(key, self._host[key][:count], mask.repeat(lengths))
-        return Rows(columns, list(zip(*self.notes, strict=True)))
+        return Rows(columns, list(zip(*self.row_infos, strict=True)))
 
 
 class Chunk(NamedTuple):
-    """Resets have a table of their own, so that the steps are one block."""
+    """Room for some steps and resets. Each has its own table, so the steps are one block."""
 
     steps: Table
     resets: Table

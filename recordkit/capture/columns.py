@@ -14,10 +14,10 @@ from recordkit._util.dtypes import Array, Key
 
 @dataclass
 class Columns:
-    """Each value is ``[rows, ...]`` or ``[rows, lanes, ...]``.
+    """Rows of many keys, as an array ``[rows, ...]`` or ``[rows, lanes, ...]`` for each.
 
     ``present`` has a mask over those first axes for each key that is absent somewhere. What the
-    value holds there means nothing.
+    array holds there means nothing.
     """
 
     values: dict[Key, Array] = field(default_factory=dict)

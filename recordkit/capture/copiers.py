@@ -27,7 +27,7 @@ _memmove = ctypes.PYFUNCTYPE(None, ctypes.c_void_p, ctypes.c_void_p, ctypes.c_si
 
 
 class MisfitError(Exception):
-    """A row has a key that the chunk has no column for, or a value of another form."""
+    """The signal that a row has a key which the chunk lacks, or a value of another form."""
 
 
 class SomeLanes:

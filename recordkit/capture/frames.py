@@ -20,8 +20,8 @@ from recordkit.video.pixels import UNIT_LIMIT
 
 
 @dataclass(frozen=True)
-class Look:
-    """How one camera's values become a picture."""
+class Conversion:
+    """The options by which one camera's values become a picture."""
 
     layout: str | None = None
     value_range: tuple[float, float] | None = None
@@ -76,55 +76,57 @@ def _colours(colormap: Any) -> Array:
 
 
 class Converter:
-    """Converts one camera, with numpy or on the tensor's device. It never waits for a device.
+    """The converter of one camera's frames, with numpy or on the tensor's own device.
 
-    So for anything but plain uint8 it also returns a summary of the values, which the worker
-    checks: the lowest and highest, whether any was NaN, whether any had a fraction, and the scale
-    that was applied.
+    It never waits for a device. So for anything but plain uint8 it also returns a summary of the
+    values, which the worker checks: the lowest and highest, whether any was NaN, whether any had a
+    fraction, and the scale that was applied.
     """
 
-    def __init__(self, name: str, look: Look) -> None:
+    def __init__(self, name: str, conversion: Conversion) -> None:
         self.name = name
-        self.look = look
+        self.conversion = conversion
         self._layouts: dict[tuple[int, ...], str] = {}
         self._peak: Value | None = None
         self._table: Value | None = None
 
     def __call__(self, frames: Value) -> tuple[Value, Value | None]:
         """``[N, ...]`` to uint8 ``[N, H, W, 1 or 3]``, perhaps as a view."""
-        look = self.look
+        conversion = self.conversion
         layout = self._layouts.get(frames.shape)
         if layout is None:
-            layout = look.layout or guess_layout(tuple(frames.shape[1:]), self.name)
+            layout = conversion.layout or guess_layout(tuple(frames.shape[1:]), self.name)
             self._check(to_channels_last(frames, layout, self.name))
             self._layouts[frames.shape] = layout
         frames = to_channels_last(frames, layout, self.name)
-        if look.center_crop:
-            frames = _crop(frames, look.center_crop)
+        if conversion.center_crop:
+            frames = _crop(frames, conversion.center_crop)
         summary = None
-        if look.colormap is not None and look.value_range is None:
+        if conversion.colormap is not None and conversion.value_range is None:
             frames = self._look_up(frames)
         else:
-            if dtype_name(frames) != "uint8" or look.value_range is not None:
+            if dtype_name(frames) != "uint8" or conversion.value_range is not None:
                 with np.errstate(all="ignore"):
                     frames, summary = self._to_bytes(frames)
-            if look.colormap is not None:
+            if conversion.colormap is not None:
                 frames = self._look_up(frames, stretch=True)
-        if look.size is not None:
-            frames = _resize(frames, look.size)
+        if conversion.size is not None:
+            frames = _resize(frames, conversion.size)
         return frames, summary
 
     def _check(self, frames: Value) -> None:
-        look, single, dtype = self.look, frames.shape[-1] == 1, dtype_name(frames)
+        conversion, single, dtype = self.conversion, frames.shape[-1] == 1, dtype_name(frames)
         ids = "float" not in dtype
         if ids and "int" not in dtype and dtype != "bool":
             raise InputError(f"{self.name!r} is {dtype}, so it is not a picture.")
-        if look.colormap is not None and not single:
+        if conversion.colormap is not None and not single:
             raise InputError(f"colormap needs one channel, but {self.name!r} has colours.")
-        if look.value_range is not None:
+        if conversion.value_range is not None:
             return
-        if look.colormap is not None:
-            if ids and (not isinstance(look.colormap, str) or look.colormap == "palette"):
+        if conversion.colormap is not None:
+            if ids and (
+                not isinstance(conversion.colormap, str) or conversion.colormap == "palette"
+            ):
                 return
             raise InputError(f"To show {self.name!r} through colormap, also pass value_range.")
         wide_integers = ids and dtype not in ("uint8", "bool")
@@ -142,8 +144,8 @@ class Converter:
         values = library.nan_to_num(values)
         low, high = library.amin(values), library.amax(values)
         fraction = scale = library.zeros_like(low)
-        if self.look.value_range is not None:
-            bottom, top = self.look.value_range
+        if self.conversion.value_range is not None:
+            bottom, top = self.conversion.value_range
             values -= bottom
             values *= 255 / (top - bottom)
         else:
@@ -160,7 +162,7 @@ class Converter:
 
     def _look_up(self, indices: Value, *, stretch: bool = False) -> Value:
         if self._table is None or not _is_beside(self._table, indices):
-            table: Value = _colours(self.look.colormap)
+            table: Value = _colours(self.conversion.colormap)
             if stretch:
                 table = table[np.linspace(0, len(table) - 1, 256).round().astype(int)]
             if is_tensor(indices):

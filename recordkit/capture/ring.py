@@ -98,31 +98,35 @@ class Ring:
         self._progress = threading.Lock()
         self._started = time.perf_counter()
 
-    def write_step(self, keys: Sequence[Key], values: Sequence[Any], note: tuple[Any, ...]) -> None:
+    def write_step(
+        self, keys: Sequence[Key], values: Sequence[Any], row_info: tuple[Any, ...]
+    ) -> None:
         """Copy a row, or raise ``MisfitError`` if the ring must first be made to ``fit`` it."""
-        if (self._open or self._acquire())[STEPS].write(keys, values, note):
+        if (self._open or self._acquire())[STEPS].write(keys, values, row_info):
             self._seal()
 
     def write_reset(
-        self, keys: Sequence[Key], values: Sequence[Any], note: tuple[Any, ...]
+        self, keys: Sequence[Key], values: Sequence[Any], row_info: tuple[Any, ...]
     ) -> None:
-        """The same for a reset. Its note begins with the number of steps before it in the chunk."""
+        """The same for a reset. Its info begins with the number of steps before it in the chunk."""
         steps, resets = self._open or self._acquire()
-        if resets.write(keys, values, (len(steps.notes), *note)):
+        if resets.write(keys, values, (len(steps.row_infos), *row_info)):
             self._seal()
 
-    def write_steps(self, values: Mapping[Key, Value], notes: Sequence[tuple[Any, ...]]) -> None:
+    def write_steps(
+        self, values: Mapping[Key, Value], row_infos: Sequence[tuple[Any, ...]]
+    ) -> None:
         """Copy values ``[rows, ...]`` that the ring has been made to fit."""
         start = 0
-        while start < len(notes):
+        while start < len(row_infos):
             table = self._acquire().steps
-            rows = slice(start, start + table.capacity - len(table.notes))
-            table.write_rows({key: value[rows] for key, value in values.items()}, notes[rows])
+            rows = slice(start, start + table.capacity - len(table.row_infos))
+            table.write_rows({key: value[rows] for key, value in values.items()}, row_infos[rows])
             start = rows.stop
 
     def fit(self, table: int, fields: Fields) -> None:
         """Make sure that a table has these columns. New chunks wait for the old ones to drain."""
-        self._open = None  # So that the next write looks whether the chunk is full.
+        self._open = None  # So that the next write checks whether the chunk is full.
         if self._chunks and fields.items() <= self.fields[table].items():
             return
         for key, field in fields.items():
@@ -174,7 +178,7 @@ class Ring:
         chunks = self._chunks
         waiting = [chunks[n % len(chunks)] for n in range(self._drained, self._sealed) if chunks]
         return sum(
-            len(chunk[table].notes) * self._row_bytes[table]
+            len(chunk[table].row_infos) * self._row_bytes[table]
             for chunk in waiting
             for table in (STEPS, RESETS)
         )
@@ -214,7 +218,7 @@ class Ring:
         if not self._chunks:
             raise MisfitError
         chunk = self._current()
-        if chunk is not None and any(len(table.notes) == table.capacity for table in chunk):
+        if chunk is not None and any(len(table.row_infos) == table.capacity for table in chunk):
             self._seal()
         while (chunk := self._current()) is None:
             self._wait_for_room()
@@ -225,7 +229,7 @@ class Ring:
 
     def _seal(self) -> None:
         self._open, chunk = None, self._current()
-        if chunk is not None and (chunk.steps.notes or chunk.resets.notes):
+        if chunk is not None and (chunk.steps.row_infos or chunk.resets.row_infos):
             for table in chunk:
                 table.send()
             self._sealed += 1

@@ -22,7 +22,7 @@ _POLL_LIMIT_SECONDS = 10
 
 
 class Transfer:
-    """Any device, such as MPS: one blocking copy per chunk."""
+    """The way to the host from any device, such as MPS: one blocking copy per chunk."""
 
     def __init__(self, device: torch.device) -> None:
         self.device = device
@@ -59,7 +59,7 @@ class Transfer:
 
 
 class CudaTransfer(Transfer):
-    """Copies into pinned memory on a side stream.
+    """The way to the host from a CUDA device: a copy into pinned memory, on a side stream.
 
     The worker makes no CUDA call to wait, since that would break a graph that the user is
     capturing. It watches a stamp in pinned memory, which the side stream writes after the data.

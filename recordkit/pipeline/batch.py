@@ -109,7 +109,10 @@ class Episodes:
 
 @dataclass
 class Batch:
-    """``steps`` and ``resets`` are views of the chunk, so a batch to keep needs ``copy``."""
+    """A chunk as the worker has read it, with each lane's episode, step and return at each row.
+
+    ``steps`` and ``resets`` are views of the chunk, so a batch to keep needs ``copy``.
+    """
 
     steps: Columns
     resets: Resets

@@ -63,10 +63,11 @@ def _sum_within(values: Array, episode: Array, longest: int) -> None:
 
 
 class Boundaries:
-    """Makes a batch of a chunk, with numpy calls whose number doesn't depend on its resets.
+    """The stage that makes a batch of a chunk, by finding where its episodes begin and end.
 
-    An episode opens with its first step, so a reset that no step follows leaves no trace. It ends
-    when all its done flags are set, or else at its lane's next reset or gap.
+    The number of its numpy calls doesn't depend on the resets. An episode opens with its first
+    step, so a reset that no step follows leaves no trace. It ends when all its done flags are set,
+    or else at its lane's next reset or gap.
 
     The work is done on a grid with a line per lane: one cell for the episode that is carried in,
     one per step, and one past the end. Flattened, each episode is one run of cells.
@@ -125,7 +126,7 @@ class Boundaries:
         episodes.last_row[owners] = np.where(last >= edges[:-1], last % width - 1, -1)
 
         step, total = self._count_up(episodes, episode, active, reward)
-        self._judge_endings(episodes, flags, steps, shape)
+        self._set_endings(episodes, flags, steps, shape)
         self._sum(episodes, steps, active, owners, edges[:-1], is_total=rewards.shape[2] == 1)
         ends = self._end(episodes, owner[before[ending]], stops, ending, resets)
 
@@ -195,9 +196,9 @@ class Boundaries:
     ) -> tuple[Array, Array]:
         """Each cell's step and return so far, which also give each episode's length and return."""
         count, moved = self._count, (episodes.last_row >= 0).nonzero()[0]
-        spans = (episodes.last_row - np.maximum(episodes.first_row, 0))[moved] + 1
+        row_counts = (episodes.last_row - np.maximum(episodes.first_row, 0))[moved] + 1
         # Unless a lane sat out a step within an episode, its rows count its steps.
-        is_dense = spans.sum() == np.count_nonzero(active)
+        is_dense = row_counts.sum() == np.count_nonzero(active)
         taken = np.arange(len(active))[:, None] if is_dense else active.cumsum(0) - 1
         offsets = episodes.length.copy()
         first = episodes.first_row[count:], episodes.lane[count:]
@@ -207,13 +208,13 @@ class Boundaries:
 
         total = reward.copy() if is_dense else np.where(active, reward, 0.0)
         total[:1] += np.where(episode[:1] < count, self._latest.total, 0.0)
-        _sum_within(total, episode, spans.max(initial=0))
+        _sum_within(total, episode, row_counts.max(initial=0))
 
         last = episodes.last_row[moved], episodes.lane[moved]
         episodes.length[moved], episodes.total[moved] = step[last] + 1, total[last]
         return step, total
 
-    def _judge_endings(
+    def _set_endings(
         self, episodes: Episodes, flags: Array, steps: Columns, shape: tuple[int, int]
     ) -> None:
         """By the last step's flags. With several agents, a reset may come with only some set."""

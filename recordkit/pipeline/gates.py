@@ -25,7 +25,7 @@ def ask(function: Callable[[Any], Any], argument: Any, inbox: Inbox) -> bool:
 
 
 class Gate:
-    """Decides whether new episodes are due."""
+    """The ``when`` option at work: it decides whether each new episode is due to be recorded."""
 
     def __init__(self, when: Every | Callable[[int], bool], count: int, inbox: Inbox) -> None:
         self._when = when
@@ -50,7 +50,10 @@ class Gate:
 
 
 class Turns:
-    """Asks a gate at each reset, on the env's thread, so nothing is copied while none is due."""
+    """The number of each lane's running episode, and whether that episode is due.
+
+    It asks a gate at each reset, on the env's thread, so nothing is copied while none is due.
+    """
 
     def __init__(self, gate: Gate, count: int, first_number: int) -> None:
         self.first_number = first_number
@@ -92,7 +95,7 @@ class Turns:
 
 
 class Stretches:
-    """Opens and closes stretches of steps, which run across resets."""
+    """The schedule of a recorder that records stretches of steps, which run across resets."""
 
     def __init__(self, selection: Selection, inbox: Inbox) -> None:
         self._selection = selection

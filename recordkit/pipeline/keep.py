@@ -18,7 +18,10 @@ from recordkit.store.format import ENDINGS, is_hidden
 
 
 class Keeper:
-    """Sets ``kept`` on the episodes that end in a batch. ``ranking`` is a heap of scores."""
+    """The ``keep`` option at work: it sets ``kept`` on the episodes that end in a batch.
+
+    ``ranking`` is a heap of the best scores so far, which outlasts the keeper.
+    """
 
     def __init__(
         self,

@@ -12,7 +12,10 @@ from recordkit.pipeline.batch import Batch
 
 
 class LatestValues:
-    """For the keys that ``is_followed`` accepts and that hold one number for each sub-env."""
+    """The last value that some keys have had in each episode.
+
+    It follows the keys that ``is_followed`` accepts and that hold one number for each sub-env.
+    """
 
     def __init__(self, is_followed: Callable[[Key], bool]) -> None:
         self._is_followed = is_followed

@@ -42,7 +42,7 @@ def ask_trigger(trigger: Any, get_step: Callable[[], Any], lanes: Lanes, inbox: 
 
 
 class Alarms:
-    """Finds where a trigger fires: at most once in an episode."""
+    """The finder of the steps at which a trigger fires, which is at most once in an episode."""
 
     def __init__(self, selection: Selection, source: Source, count: int) -> None:
         self._watches_numbers = selection.watches_numbers
@@ -94,7 +94,10 @@ class Alarms:
 
 
 class Lookback:
-    """Rows are counted from the first batch on. No row of a lane is let through twice."""
+    """A flight recorder's memory: the batches that hold the latest ``steps`` rows.
+
+    Rows are counted from the first batch on. No row of a lane is let through twice.
+    """
 
     def __init__(self, steps: int, count: int) -> None:
         self.nbytes = 0

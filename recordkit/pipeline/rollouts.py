@@ -19,7 +19,10 @@ VALID: Key = ("collector", "mask")
 
 
 class Rollouts:
-    """It runs on the worker, so that ``add()`` never has to read a value from a device."""
+    """The stage that finds the resets in rollouts, from their flags, ids and observations.
+
+    It runs on the worker, so that ``add()`` never has to read a value from a device.
+    """
 
     def __init__(self, source: Source, count: int) -> None:
         self.batch = source.batch

@@ -33,7 +33,7 @@ def extended(keys: Keys, more: Keys) -> Keys:
 
 
 class KeyChoice:
-    """Picks keys out of rows. ``choose`` is asked once for each set of keys.
+    """A cached choice of keys out of rows. ``choose`` is asked once for each set of keys.
 
     The mark of where a key is absent comes along with that key, at the front of the row.
     """
@@ -70,7 +70,7 @@ class KeyChoice:
 
 
 class Arrays:
-    """Converts the values that are not arrays already, and picks the lanes.
+    """The converter of a row's values into arrays of the recorded lanes.
 
     A number keeps all its bits in the ring. The worker casts it to the dtype that the env declares,
     so that checking the cast costs the env nothing.

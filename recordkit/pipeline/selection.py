@@ -15,7 +15,16 @@ from recordkit.schedules import Every, Keep
 
 @dataclass(frozen=True)
 class Outcome:
-    """A finished episode, as ``keep`` sees it. ``last`` holds the values of its last step."""
+    """A finished episode, as a ``keep`` function is given it.
+
+    Attributes:
+        length: its number of steps.
+        total_reward: its return.
+        end: ``"terminated"``, ``"truncated"`` or ``"cut"``.
+        env: the index of its sub-env.
+        number: its place among that sub-env's episodes.
+        last: the values of its last step by key, such as ``last["next", "reward"]``.
+    """
 
     length: int
     total_reward: float
@@ -33,7 +42,10 @@ GlobalStep = Literal["frames", "latest"] | Callable[[], int] | None
 
 @dataclass(frozen=True)
 class Selection:
-    """What is recorded, and in how much memory. docs/selecting.md describes each option."""
+    """The options that say what is recorded, and in how much memory.
+
+    ``TensorDictRecorder`` describes each.
+    """
 
     envs: Sequence[int] | None = None
     skip: int = 1

@@ -44,7 +44,10 @@ class Objects(list[Any]):
 
 
 class Tracker(Protocol):
-    """Knows what is needed to make an env's episodes again. Masks are flat, over all sub-envs."""
+    """The source of what is needed to make an env's episodes again: their starts and poses.
+
+    Masks are flat, over all sub-envs.
+    """
 
     # For the recording's header.
     description: dict[str, Any]
@@ -56,10 +59,10 @@ class Tracker(Protocol):
     def can_be_drawn(self, has_actions: bool) -> bool:
         """Whether the env has pictures, and these starts and poses are enough to draw them."""
 
-    def note_resets(self, mask: Any) -> None:
+    def on_resets(self, mask: Any) -> None:
         """The sub-envs in the mask, or all, have just begun an episode."""
 
-    def note_joining(self) -> None:
+    def on_joining(self) -> None:
         """Recording begins, perhaps in the middle of episodes."""
 
     def pose(self) -> Row:

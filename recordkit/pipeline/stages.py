@@ -64,9 +64,10 @@ class Sink(abc.ABC):
 
 
 class Stages:
-    """A ring's reader. ``rider`` is a second sink, of a neighbour that shares the ring's copy.
+    """A ring's reader, which makes a batch of each chunk, masks it and gives it to the sink.
 
-    ``on_batch`` is given the number of the next episode, before any sink has the batch.
+    ``guest_sink`` is a second sink, of a neighbour that shares the ring's copy. ``on_batch`` is
+    given the number of the next episode, before any sink has the batch.
     """
 
     def __init__(
@@ -85,7 +86,7 @@ class Stages:
         on_batch: Callable[[int], None],
     ) -> None:
         self.sink = sink
-        self.rider: Sink | None = None
+        self.guest_sink: Sink | None = None
         self.env_id = ""
         self._source = source
         self._lanes = lanes
@@ -131,7 +132,7 @@ class Stages:
 
     def read(self, steps: Rows, resets: Rows) -> None:
         none = np.zeros(0, np.int64)
-        times = Times(*map(np.array, steps.notes)) if len(steps) else Times(none, none, none)
+        times = Times(*map(np.array, steps.row_infos)) if len(steps) else Times(none, none, none)
         columns = self._by_lane(steps.columns)
         if self._rollouts is not None and len(steps):
             events = self._rollouts.read(columns, keeps_inputs=self._selection.is_thinned)
@@ -140,14 +141,14 @@ class Stages:
         with np.errstate(all="ignore"):
             batch = self._boundaries.read(columns, times, events, self.env_id)
             self._on_batch(int(batch.episodes.number.max()) + 1)
-            if self.rider is not None:
-                self.rider.take(batch)
+            if self.guest_sink is not None:
+                self.guest_sink.take(batch)
             if self._keeper is not None:
                 self._keeper.apply(batch)
             self._pass_on(self.sink.prepare(batch))
 
     def _events(self, rows: Rows) -> Resets:
-        position, kind = (np.array(each, np.int64) for each in rows.notes or ((), ()))
+        position, kind = (np.array(each, np.int64) for each in rows.row_infos or ((), ()))
         values = self._by_lane(rows.columns)
         has_mask: Any = (
             values.present[MASK][:, 0] if MASK in values.present else MASK in values.values

@@ -36,9 +36,11 @@ class RolloutRecorder(Recorder[SinkT]):
         self.start_counting()
         self.count.forget_latest()
         with self.lock:
-            keys, span = self._rollout_keys(steps), range(self.steps, self.steps + length)
-            marks = _mark_rows(span, is_new_call, self.paused, self._is_following, self._stretches)
-            self.steps, self._is_following = span.stop, False
+            keys, env_steps = self._rollout_keys(steps), range(self.steps, self.steps + length)
+            marks = _mark_rows(
+                env_steps, is_new_call, self.paused, self._is_following, self._stretches
+            )
+            self.steps, self._is_following = env_steps.stop, False
             if self.is_stopped:
                 return
             values = {key: self._by_row(key, steps[key], length) for key in keys}
@@ -47,10 +49,10 @@ class RolloutRecorder(Recorder[SinkT]):
                 fired = [ask_trigger(trigger, get, self.lanes, self.inbox) for get in getters]
                 is_mixed = len(set(map(type, fired))) > 1
                 values[ALARM] = stack([as_numpy(each) for each in fired] if is_mixed else fired)
-            values[MARKS], rows = marks, _telling_rows(marks)
+            values[MARKS], rows = marks, _rows_to_copy(marks)
             if len(rows) < length:
                 values = {key: value[rows.tolist()] for key, value in values.items()}
-            self._write_rows(values, span.start + rows)
+            self._write_rows(values, env_steps.start + rows)
             self._is_following = not marks[-1] & SKIPPED
             self._frames += self.lanes.count * int((marks & SKIPPED == 0).sum())
         self.inbox.emit_warnings()
@@ -105,7 +107,7 @@ def _mark_rows(
     return np.asarray(marks, np.uint8)
 
 
-def _telling_rows(marks: Array) -> Array:
+def _rows_to_copy(marks: Array) -> Array:
     """The rows worth copying: those to record, their neighbours, and the last."""
     is_recorded = marks & SKIPPED == 0
     return np.flatnonzero(is_recorded | (marks & AFTER_GAP > 0) | np.append(is_recorded[1:], True))

@@ -29,12 +29,13 @@ NOTHING: Row = ((), ())
 
 
 class Recorder(Counted[SinkT]):
-    """An adapter calls ``bind``, and then a pair of methods around each of the env's calls:
-    ``before_reset`` and ``reset``; ``before_step`` and either ``step`` or ``pass_step``.
+    """The env's side of a recorder: it follows the env's calls, and copies what is due.
 
-    Errors are raised by the first of a pair, so that the env doesn't move. If the second never
-    comes, because of Ctrl-C or an error in the env, the open episodes are cut there. A reset that
-    the env does within a step needs no ``before_reset``. Masks are flat, over all sub-envs.
+    An adapter calls ``bind``, and then a pair of methods around each of the env's calls:
+    ``before_reset`` and ``reset``; ``before_step`` and either ``step`` or ``pass_step``. Errors are
+    raised by the first of a pair, so that the env doesn't move. If the second never comes, because
+    of Ctrl-C or an error in the env, the open episodes are cut there. A reset that the env does
+    within a step needs no ``before_reset``. Masks are flat, over all sub-envs.
     """
 
     def __init__(
@@ -43,14 +44,14 @@ class Recorder(Counted[SinkT]):
         super().__init__(selection, logger, tag, home)
         self.paused = self.is_stopped = logger is not None and logger._is_muted
         self.is_bound = self.is_in_call = False
-        # That count when a call was last lost, unless a reset of all has made up for it.
+        # The count of steps when a call was last lost, unless a reset of all has made up for it.
         self.lost_at: int | None = None
         self._step_keys = KeyChoice(self._meet_step_keys)
         self._stretches: Stretches | None = None
         self._stretch_opened_at = -1
         # Whether the ring has everything since the last gap, so that the next step can go on.
         self._is_following = False
-        # Whether the coming step is to be recorded, and whether that needs no new look.
+        # Whether the coming step is to be recorded, and whether that holds without _prepare.
         self._is_wanted = self._is_steady = False
         # The lanes reset since the last step: None, True for all, or a mask.
         self._fresh: Any = None
@@ -152,7 +153,7 @@ class Recorder(Counted[SinkT]):
                 mask = self.lanes.pick_flat(mask)
                 if is_on_host and not np.count_nonzero(mask):
                     return
-        self._note_fresh(mask)
+        self._mark_fresh(mask)
         was_due = is_due = True
         if self._turns is not None:
             was_due = self._turns.is_any_due and self.is_open
@@ -169,7 +170,7 @@ class Recorder(Counted[SinkT]):
         self._write_event(RESET, self._reset_row(observe, mask, RESET, is_due), mask)
         self._is_following = True
 
-    def _note_fresh(self, mask: Value | None) -> None:
+    def _mark_fresh(self, mask: Value | None) -> None:
         fresh = self._fresh
         if mask is None:
             self._fresh, self.lost_at = True, None
@@ -280,14 +281,14 @@ class Recorder(Counted[SinkT]):
                 global_step = self._global_step
                 if global_step is None:
                     global_step = self.count.first_step + (self.steps - 1) * self.lanes.total
-                note = (self.tape.steps + self._extra_steps - 1, time.time(), global_step)
+                row_info = (self.tape.steps + self._extra_steps - 1, time.time(), global_step)
                 ring = self._ring or self._open()
                 try:
                     if self._needs_converting:
                         values = self._arrays.convert(keys, values)
-                    ring.write_step(keys, values, note)
+                    ring.write_step(keys, values, row_info)
                 except MisfitError:
-                    ring.write_step(keys, self._fit(STEPS, keys, values), note)
+                    ring.write_step(keys, self._fit(STEPS, keys, values), row_info)
             except Exception as error:
                 self._fail(error)
             is_first, self._fresh, self.is_in_call = not self._frames, None, False
@@ -372,8 +373,8 @@ class Recorder(Counted[SinkT]):
             self.tape.request(self.pause)
             return
         with self.lock:
-            if self.ride is not None:
-                self.ride.end()
+            if self.shared_copy is not None:
+                self.shared_copy.end()
             self.paused = True
             self._interrupt(may_render=not self.is_in_call)
 

@@ -9,8 +9,8 @@ from recordkit.loggers.home import Home
 from recordkit.retention.budget import Room
 
 OnFull = Literal["stop", "drop_oldest"]
-# All the writers together add this share of the budget between two looks.
-_LOOK_SHARE = 1 / 50
+# All the writers together add this share of the budget between two checks of its size.
+_CHECK_SHARE = 1 / 50
 
 
 def check_budget(max_bytes: int | None, on_full: OnFull) -> None:
@@ -22,7 +22,7 @@ def check_budget(max_bytes: int | None, on_full: OnFull) -> None:
 
 
 class Budget:
-    """``room`` is what the latest look at the run has found."""
+    """One writer's watch on ``max_bytes``. ``room`` is what it last found in the run."""
 
     def __init__(self, home: Home, max_bytes: int) -> None:
         self.max_bytes = max_bytes
@@ -33,7 +33,7 @@ class Budget:
     def spend(self, nbytes: int) -> bool:
         """Count what was written, and say whether it is time to make room."""
         self._unseen += nbytes
-        return self._unseen * self.room.writers >= self.max_bytes * _LOOK_SHARE
+        return self._unseen * self.room.writers >= self.max_bytes * _CHECK_SHARE
 
     def make_room(self) -> None:
         self._unseen = 0

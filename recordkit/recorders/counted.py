@@ -24,11 +24,11 @@ class Counted(Resources[SinkT]):
             self.count.join(self.tape, self._position)
             if self._turns is not None:
                 self._turns.first_number = self.count.next_number
-        if self.ride is not None and self.ride.host is self:
-            self.ride.rider.start_counting()
+        if self.shared_copy is not None and self.shared_copy.host is self:
+            self.shared_copy.guest.start_counting()
 
     def _position(self) -> Position:
-        host: Counted[Any] = self if self.ride is None else self.ride.host
+        host: Counted[Any] = self if self.shared_copy is None else self.shared_copy.host
         step = self.count.first_step + host.steps * self.lanes.total
         if self.selection.asks_step:
             step = (self._global_step or 0) if callable(self.selection.global_step) else 0

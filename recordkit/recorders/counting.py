@@ -16,7 +16,10 @@ _LATEST_SECONDS = 0.05
 
 
 class Count:
-    """The recorders of one env that have one tag share a counter, and so start alike."""
+    """The step and the episode number from which a recorder counts on in its run.
+
+    The recorders of one env that have one tag share a counter, and so start alike.
+    """
 
     def __init__(self, home: Home, tag: str, start_step: int | None) -> None:
         self.first_step = self.next_number = 0
@@ -42,7 +45,7 @@ class Count:
             self.first_step, self.next_number = other.first_step, other.next_number
             self.counter.follow(position)
 
-    def note_batch(self, tape: Tape, next_number: int) -> None:
+    def save_before_batch(self, tape: Tape, next_number: int) -> None:
         """Before the batch is written, so that after a kill no count is behind the data."""
         self.next_number = max(self.next_number, next_number)
         for counter in {self.counter, *list(tape.counters.values())}:

@@ -15,13 +15,16 @@ from recordkit.pipeline.tape import Tape
 from recordkit.recorders.adding import RolloutRecorder
 from recordkit.recorders.base import Recorder
 from recordkit.recorders.episodes.recorder import EpisodeRecorder
-from recordkit.recorders.ride import Ride
+from recordkit.recorders.shared_copy import SharedCopy
 from recordkit.recorders.stats import StatsRecorder
 from recordkit.recorders.video.recorder import ClipRecorder
 
 
 class Group:
-    """It takes a ``Recorder``'s calls. ``on_no_pictures`` is called if there is nothing to film."""
+    """A run's recorders of episodes, statistics and video, which take calls as one ``Recorder``.
+
+    ``on_no_pictures`` is called, with the env's ``Source.track``, if there is nothing to film.
+    """
 
     def __init__(
         self,
@@ -57,8 +60,8 @@ class Group:
         for recorder in self.members:
             if recorder is not self.video:
                 recorder.bind(source, tape)
-        if episodes and stats and Ride.suits(episodes, stats):
-            Ride(episodes, stats, self._choose_called)
+        if episodes and stats and SharedCopy.suits(episodes, stats):
+            SharedCopy(episodes, stats, self._choose_called)
         self._choose_called()
 
     def bind_video(self, source: Source, tape: Tape) -> None:
@@ -74,8 +77,8 @@ class Group:
             self._on_no_pictures(source.track)
 
     def _choose_called(self) -> None:
-        is_riding = self.stats is not None and self.stats.ride is not None
-        idle = (self.stats if is_riding else None, None if self.is_filming else self.video)
+        is_guest = self.stats is not None and self.stats.shared_copy is not None
+        idle = (self.stats if is_guest else None, None if self.is_filming else self.video)
         self._called = [each for each in self.members if each not in idle]
 
     def before_reset(self, mask: Value | None = None) -> None:

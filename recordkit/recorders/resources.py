@@ -72,8 +72,8 @@ class Resources(abc.ABC, Generic[SinkT]):
         self._rollouts: Rollouts | None = None
         self._own_env_id: str | None = None
         self._frames = 0
-        # Set while this recorder shares its copy with a neighbour: see ride.py.
-        self.ride: Any = None
+        # Set while this recorder shares its copy with a neighbour, to a SharedCopy.
+        self.shared_copy: Any = None
         self._waited = 0.0
         self._needs_converting = False
 
@@ -135,11 +135,11 @@ class Resources(abc.ABC, Generic[SinkT]):
             self._rollouts,
             self.summed_keys,
             self.count.next_number,
-            partial(self.count.note_batch, self.tape),
+            partial(self.count.save_before_batch, self.tape),
         )
         stages.env_id = self._own_env_id or self.tape.id
-        if self.ride is not None:
-            stages.rider = self.ride.rider.open_sink()
+        if self.shared_copy is not None:
+            stages.guest_sink = self.shared_copy.guest.open_sink()
         self._ring = Ring(stages, self._limits(), self._worker, self.inbox, self.lock)
         return self._ring
 
@@ -184,9 +184,9 @@ class Resources(abc.ABC, Generic[SinkT]):
 
     def _catch_up(self, *jobs: Job) -> None:
         """Run ``jobs`` on the worker once it has seen every row, and wait for that."""
-        if self.ride is not None and self.ride.rider is self:
-            with self.ride.host.lock:
-                self.ride.host._catch_up(*jobs)
+        if self.shared_copy is not None and self.shared_copy.guest is self:
+            with self.shared_copy.host.lock:
+                self.shared_copy.host._catch_up(*jobs)
         elif self._ring is not None:
             self._ring.flush()
             for job in jobs:
@@ -219,8 +219,8 @@ class Resources(abc.ABC, Generic[SinkT]):
     def close(self) -> None:
         """Deliver everything and free the buffers. Recording starts afresh with the next step."""
         with self._exclusive():
-            if self.ride is not None:
-                self.ride.end()
+            if self.shared_copy is not None:
+                self.shared_copy.end()
             ring, stages = self._ring, self._stages
             if ring is not None and stages is not None:
                 self._catch_up(stages.cut, stages.close)
@@ -254,7 +254,7 @@ class Resources(abc.ABC, Generic[SinkT]):
     def stats(self) -> dict[str, float]:
         ring, stages = self._ring, self._stages
         return {
-            "frames": (self if self.ride is None else self.ride.host)._frames,
+            "frames": (self if self.shared_copy is None else self.shared_copy.host)._frames,
             "queued_bytes": ring.queued_bytes if ring else 0,
             "buffer_bytes": ring.nbytes if ring else 0,
             "memory_bytes": ring.nbytes + stages.nbytes if ring and stages else 0,

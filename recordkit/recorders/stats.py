@@ -65,7 +65,10 @@ def stats_recorder(
 
 
 class StatsSink(Sink):
-    """Reads the ends of episodes. ``offset`` gives what to add to a step's own to log at it."""
+    """The sink that logs the episodes which end in each batch, singly or by windows.
+
+    ``offset`` gives what to add to a row's global step to get the step that is logged at.
+    """
 
     def __init__(
         self,
@@ -195,7 +198,7 @@ def _spreads(series: Series, edges: list[int]) -> Series:
 
 
 class StatsRecorder(RolloutRecorder[StatsSink]):
-    """Copies the flags and rewards, unless it rides on a neighbour that copies them anyway."""
+    """The recorder of statistics. It copies flags and rewards, unless it shares a copy."""
 
     advice = "The logger is what slows it: pass a larger window=."
 
@@ -222,7 +225,7 @@ class StatsRecorder(RolloutRecorder[StatsSink]):
 
     def _offset(self) -> int:
         """A point is logged at the count after its step. A host counts from its own start."""
-        host = self if self.ride is None else self.ride.host
+        host = self if self.shared_copy is None else self.shared_copy.host
         apart: int = self.count.first_step - host.count.first_step
         return 0 if self.selection.asks_step else self.lanes.total + apart
 

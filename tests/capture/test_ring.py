@@ -29,27 +29,34 @@ class Bench:
 
     def read(self, steps, resets):
         assert self.may_read.wait(60)
-        found = [(at, 0, at, note, resets, row) for row, (at, note) in enumerate(notes(resets))]
-        found += [(row, 1, row, note, steps, row) for row, (note,) in enumerate(notes(steps))]
-        for *_, note, table, row in sorted(found, key=lambda each: each[:2]):
+        found = [
+            (at, 0, at, row_info, resets, row)
+            for row, (at, row_info) in enumerate(row_infos(resets))
+        ]
+        found += [
+            (row, 1, row, row_info, steps, row) for row, (row_info,) in enumerate(row_infos(steps))
+        ]
+        for *_, row_info, table, row in sorted(found, key=lambda each: each[:2]):
             columns = table.columns
             keys = [key for key in columns.values if columns.has(key, row)]
-            self.rows.append((note, {key[0]: columns.values[key][row].tolist() for key in keys}))
+            self.rows.append(
+                (row_info, {key[0]: columns.values[key][row].tolist() for key in keys})
+            )
         self.sizes.append(len(steps))
 
     def settle(self):
         self.settled.set()
 
-    def write(self, note, table=STEPS, **values):
+    def write(self, row_info, table=STEPS, **values):
         keys, row = tuple((name,) for name in values), list(values.values())
         write = self.ring.write_step if table == STEPS else self.ring.write_reset
         with self.lock:
             try:
-                write(keys, row, (note,))
+                write(keys, row, (row_info,))
             except MisfitError:
                 fields = [Field(form_of(each), torch.is_tensor(each)) for each in row]
                 self.ring.fit(table, dict(zip(keys, fields, strict=True)))
-                write(keys, row, (note,))
+                write(keys, row, (row_info,))
 
     def finish(self):
         with self.lock:
@@ -60,8 +67,8 @@ class Bench:
         return self.rows
 
 
-def notes(rows):
-    return zip(*rows.notes, strict=True)
+def row_infos(rows):
+    return zip(*rows.row_infos, strict=True)
 
 
 @pytest.mark.parametrize("make", [np.zeros, torch.zeros])
@@ -121,12 +128,12 @@ def test_a_chunk_that_never_fills_leaves_by_itself(monkeypatch):
 def test_a_reader_that_fails_costs_only_that_chunk():
     bench = Bench(rows=1)
     read = bench.read
-    bench.read = lambda steps, resets: 1 / steps.notes[0][0] and read(steps, resets)
+    bench.read = lambda steps, resets: 1 / steps.row_infos[0][0] and read(steps, resets)
     for number in range(9):
         bench.write(number, x=np.array(number))
     with pytest.raises(ZeroDivisionError):
         bench.finish()
-    assert [note for note, _ in bench.rows] == list(range(1, 9))
+    assert [row_info for row_info, _ in bench.rows] == list(range(1, 9))
 
 
 @pytest.mark.parametrize("budget", [800, 1000, 5000, 10**6])

@@ -8,7 +8,7 @@ from typing import Any
 import gymnasium
 
 from recordkit.adapters.autoreset import Mode, Resetting
-from recordkit.adapters.probe import Facts
+from recordkit.adapters.probe import EnvTraits
 from recordkit.adapters.rendering import latest_picture
 from recordkit.simulation.layers import layers
 from recordkit.simulation.spaces import space_leaves
@@ -34,13 +34,13 @@ def batch_of(env: Any) -> tuple[int, ...]:
     return (int(env.num_envs),) if isinstance(env, gymnasium.vector.VectorEnv) else ()
 
 
-def resetting_of(env: Any, facts: Facts, asked: Mode | None) -> Resetting:
+def resetting_of(env: Any, traits: EnvTraits, asked: Mode | None) -> Resetting:
     if asked is not None:
         return Resetting(asked)
     if is_simulator(env):
         return Resetting(_simulators_mode(env))
     if isinstance(env, gymnasium.vector.VectorEnv):
-        declared: Any = facts.autoreset if facts.declares_autoreset else None
+        declared: Any = traits.autoreset if traits.declares_autoreset else None
         return Resetting(declared, assumed="next_step")  # As Gymnasium itself assumes.
     is_wrapped = any(isinstance(each, gymnasium.wrappers.Autoreset) for each in layers(env))
     return Resetting("next_step" if is_wrapped else None)

@@ -15,7 +15,7 @@ from recordkit.adapters.describe import description
 from recordkit.adapters.feed import Feed
 from recordkit.adapters.gymnasium import envs
 from recordkit.adapters.leaves import Leaves, SpaceLeaves, ValueLeaves, own_copy
-from recordkit.adapters.probe import LocalPeek, probe
+from recordkit.adapters.probe import LocalInspector, probe
 from recordkit.adapters.rendering import renderer
 from recordkit.adapters.tracking import tracker_for
 from recordkit.capture.arrays import as_value, device_of
@@ -32,7 +32,10 @@ def _nothing() -> None:
 
 
 class GymFeed(Feed):
-    """For a single env, a vector env, or a batched simulator that looks like one env."""
+    """A feed that makes Gymnasium's calls itself.
+
+    The env may be single, a vector env, or a batched simulator that looks like one env.
+    """
 
     def __init__(
         self,
@@ -42,10 +45,10 @@ class GymFeed(Feed):
         prefers_render: bool = False,
         autoreset: Mode | None = None,
     ) -> None:
-        facts, batch = probe(LocalPeek(env)), envs.batch_of(env)
+        traits, batch = probe(LocalInspector(env)), envs.batch_of(env)
         self._is_simulator = envs.is_simulator(env)
-        # A weak reference to the wrapper inside this one, while its recorder rides on ours.
-        self.carried: Callable[[], Any] = _nothing
+        # A weak reference to the wrapper inside this one, while its recorder shares our copy.
+        self.bypassed: Callable[[], Any] = _nothing
         self._trusts_final = envs.trusts_final(env)
         holder, prefix = env.unwrapped if self._is_simulator else env, "single_" if batch else ""
         observations = SpaceLeaves("observation", getattr(holder, f"{prefix}observation_space"))
@@ -53,15 +56,15 @@ class GymFeed(Feed):
         # ManiSkill takes the action of a batch of one without that batch's axis.
         is_one = self._is_simulator and batch == (1,) and actions.is_one_value
         self._lone_action_shape = holder.single_action_space.shape if is_one else None
-        resetting = envs.resetting_of(env, facts, autoreset)
+        resetting = envs.resetting_of(env, traits, autoreset)
         source = Source(
             batch,
-            fps=facts.fps,
-            render=None if facts.renderer == "none" else renderer(env, envs.draw_for(env, batch)),
+            fps=traits.fps,
+            render=None if traits.renderer == "none" else renderer(env, envs.draw_for(env, batch)),
             prefers_render=prefers_render,
             may_lack_terminal=self._is_simulator and resetting.hides_terminal,
             track=tracker_for(env, batch),
-            description=description(env, facts, observations.spaces, actions.spaces),
+            description=description(env, traits, observations.spaces, actions.spaces),
         )
         leaves: tuple[Leaves, Leaves] = observations, actions
         if self._is_simulator:  # Its spaces are the unwrapped env's, and say float32 of everything.
@@ -79,7 +82,7 @@ class GymFeed(Feed):
     def reset_env(self, env: Any, *args: Any, **kwargs: Any) -> Any:
         mask = self._reset_mask(kwargs)
         self.before_reset(mask)
-        observation, info = result = (env.env if env is self.carried() else env).reset(
+        observation, info = result = (env.env if env is self.bypassed() else env).reset(
             *args, **kwargs
         )
         self.reset(observation, info, mask)
@@ -106,18 +109,18 @@ class GymFeed(Feed):
         is_quick = keys and not self._batch and self._resetting.mode == "none"
         if not is_quick or self._ended is not None or self._is_unfinished:
             self.before_step(self._with_batch_axis(action))
-            result = (env.env if env is self.carried() else env).step(action)
-            self._tell(*result)
+            result = (env.env if env is self.bypassed() else env).step(action)
+            self._record_step(*result)
             return result
         # The commonest case by far, and so short that each call saved here shows in its speed.
         is_wanted = recorder.before_step(self.observe)
         given, self.observation = own_copy(action), None
-        result = (env.env if env is self.carried() else env).step(action)
+        result = (env.env if env is self.bypassed() else env).step(action)
         observation, reward, terminated, truncated, info = result
         done = terminated | truncated
         if done and ("final_obs" in info or "final_observation" in info):
             self._is_wanted, self._is_reset, self._inputs = is_wanted, False, (given, None)
-            self._tell(*result)
+            self._record_step(*result)
             return result
         self.observation, self._is_unfinished = observation, done
         if is_wanted:
@@ -125,7 +128,7 @@ class GymFeed(Feed):
         else:
             recorder.pass_step()
         if done:
-            self._note_end(_ENDED)
+            self._remember_end(_ENDED)
             self._is_unfinished = False
         return result
 
@@ -134,7 +137,7 @@ class GymFeed(Feed):
         is_lone = shape is not None and getattr(action, "shape", None) == shape
         return as_value(action)[None] if is_lone else action
 
-    def _tell(
+    def _record_step(
         self, observation: Any, reward: Any, terminated: Any, truncated: Any, info: Any
     ) -> None:
         final = final_info = None
@@ -147,6 +150,6 @@ class GymFeed(Feed):
         self.step(observation, reward, terminated, truncated, info, final, final_info)
 
     def hand_back(self, inner: GymFeed) -> None:
-        """The wrapper that was carried is called again from now on."""
+        """Give the bypassed wrapper's feed the state of this one, and call that wrapper again."""
         vars(inner).update({name: getattr(self, name) for name in self._STATE})
-        inner._resetting, self.carried = copy.copy(self._resetting), _nothing
+        inner._resetting, self.bypassed = copy.copy(self._resetting), _nothing

@@ -20,13 +20,13 @@ from recordkit.loggers.foreign import LoggerOrFolder
 from recordkit.pipeline.selection import Selection
 from recordkit.recorders.base import Recorder
 from recordkit.recorders.episodes.recorder import episode_recorder
-from recordkit.recorders.ride import Ride
+from recordkit.recorders.shared_copy import SharedCopy
 from recordkit.recorders.stats import StatsRecorder, stats_recorder
-from recordkit.recorders.video.recorder import ClipRecorder, clip_recorder, where
+from recordkit.recorders.video.recorder import ClipRecorder, clip_recorder, dump_result
 
 
 class _Recording(Controls):
-    """Works as either kind of wrapper. ``__new__`` mixes in the one that suits the env."""
+    """The base of the three wrappers. ``__new__`` mixes in ``Wrapper`` or ``VectorWrapper``."""
 
     env: Any
     _variants: dict[tuple[type, type], type] = {}  # noqa: RUF012
@@ -51,9 +51,9 @@ class _Recording(Controls):
         self._feed = GymFeed(inner, recorder, info_keys, **options)
         is_stats = type(inner).__bases__[0] is RecordStats and recorder.is_bound
         is_alike = is_stats and inner._options["autoreset"] == options["autoreset"]
-        if is_alike and Ride.suits(recorder, inner._recorder):
-            self._feed.carried = weakref.ref(inner)
-            Ride(recorder, inner._recorder, partial(self._feed.hand_back, inner._feed))
+        if is_alike and SharedCopy.suits(recorder, inner._recorder):
+            self._feed.bypassed = weakref.ref(inner)
+            SharedCopy(recorder, inner._recorder, partial(self._feed.hand_back, inner._feed))
 
     def _recorders(self) -> Sequence[Recorder[Any]]:
         return [self._recorder]
@@ -65,8 +65,8 @@ class _Recording(Controls):
 
     def reset(self, *, seed: Any = None, options: dict[str, Any] | None = None) -> Any:
         try:
-            if self._recorder.ride is not None and self.env is not self._feed.carried():
-                self._recorder.ride.end()
+            if self._recorder.shared_copy is not None and self.env is not self._feed.bypassed():
+                self._recorder.shared_copy.end()
             return self._feed.reset_env(self.env, seed=seed, options=options)
         except BaseException:
             self._recorder.give_up_lead()
@@ -74,14 +74,16 @@ class _Recording(Controls):
 
     def step(self, action: Any) -> Any:
         try:
-            if self._recorder.ride is not None and self.env is not self._feed.carried():
-                self._recorder.ride.end()  # The rider is called directly, or the chain has changed.
+            if self._recorder.shared_copy is not None and self.env is not self._feed.bypassed():
+                # The guest's wrapper is called directly, or the chain of wrappers has changed.
+                self._recorder.shared_copy.end()
             return self._feed.step_env(self.env, action)
         except BaseException:
             self._recorder.give_up_lead()
             raise
 
     def close(self, **kwargs: Any) -> None:
+        """Deliver everything, and close the env, which is given ``kwargs``."""
         try:
             self._recorder.close()
         finally:
@@ -109,12 +111,23 @@ def _blank(kind: type, is_vector: bool) -> Any:
 
 
 class RecordVideo(_Recording):
-    """Records a clip per episode. It takes ``VideoRecorder``'s options, and Gymnasium's triggers.
+    """A Gymnasium wrapper that records a clip per episode.
 
     Args:
+        env: a single or vector env.
         logger: a logger, or a folder for a ``CSVLogger``.
+        tag: the clips' name.
+        episode_trigger: a function of the episode's number that says whether to record it.
+        step_trigger: a function of the step count that says whether a recording starts there. It
+            lasts until the episode ends, or for ``video_length`` steps across resets.
+        video_length: the most frames in a clip, or 0 for no limit.
+        in_keys: the observations to film. By default the env is rendered, or if it cannot be, the
+            pictures among its observations are filmed.
         info_keys: entries of ``info`` for ``overlay``, ``keep`` or ``trigger`` to use.
-        autoreset: how the env resets by itself, if it doesn't say: see ``LoopRecorder``.
+        autoreset: how the env resets by itself, if it doesn't say: ``"none"``, ``"same_step"`` for
+            within an episode's last step, or ``"next_step"`` for in place of the step after it.
+        **options: those of ``VideoRecorder``, such as ``when``, ``keep``, ``skip`` and ``size``,
+            but for ``out_keys``.
     """
 
     def __init__(
@@ -142,6 +155,7 @@ class RecordVideo(_Recording):
         self._start(env, factory, prefers_render=in_keys is None, autoreset=autoreset)
 
     def close(self, **kwargs: Any) -> None:
+        """Deliver the clip in progress, and close the env, which is given ``kwargs``."""
         try:
             self._clips().render_last_frame()
         finally:
@@ -155,16 +169,36 @@ class RecordVideo(_Recording):
         return self._recorder
 
     def dump(self, suffix: str | None = None, step: int | None = None) -> Path | list[Path] | None:
-        """Deliver the clip so far, and return where it is."""
-        return where(self._clips().dump(suffix, step), [self._clips()])
+        """Deliver the clip so far, and return once the logger has it.
+
+        Args:
+            suffix: added, after ``_``, to the name of the clip that this call ends.
+            step: the step at which that clip is logged.
+
+        Returns:
+            The file of the latest clip since the last ``dump()``; a list if several are recorded
+            at once; ``None`` if there is none, or the logger doesn't say.
+        """
+        return dump_result(self._clips().dump(suffix, step), [self._clips()])
 
 
 class RecordEpisodes(_Recording):
-    """Records every transition, under TorchRL's keys. It takes ``TensorDictRecorder``'s options.
+    """A Gymnasium wrapper that records every transition, under TorchRL's keys.
 
     Args:
-        info_keys: entries of ``info`` to store, each as a key of that name.
-        autoreset: how the env resets by itself, if it doesn't say: see ``LoopRecorder``.
+        env: a single or vector env.
+        path_or_logger: a folder, or a logger, which means ``<run_dir>/episodes/<tag>``.
+        tag: the recording's name within a logger's run.
+        episode_trigger: a function of the episode's number that says whether to record it.
+        step_trigger: a function of the step count that says whether a recording starts there. It
+            lasts until the episode ends, or for ``video_length`` steps across resets.
+        video_length: the steps that ``step_trigger`` records each time, or 0 for no limit.
+        in_keys: the keys to store, each with its counterpart under ``"next"``. By default all.
+        info_keys: entries of ``info`` to store, each as a key of that name under ``"next"``.
+        autoreset: how the env resets by itself, if it doesn't say: ``"none"``, ``"same_step"`` for
+            within an episode's last step, or ``"next_step"`` for in place of the step after it.
+        **options: those of ``TensorDictRecorder``, such as ``when``, ``keep``, ``compress`` and
+            ``max_bytes``, but for ``skip_reset``.
     """
 
     def __init__(
@@ -186,14 +220,27 @@ class RecordEpisodes(_Recording):
         self._start(env, episode_recorder(path_or_logger, **options), autoreset=autoreset)
 
     def dump(self, suffix: str | None = None, step: int | None = None) -> None:
-        """Return once every step so far is committed."""
+        """Return once every step so far is committed. ``suffix`` and ``step`` have no effect."""
         self._recorder.commit()
 
 
 class RecordStats(_Recording):
-    """Logs each episode's return and length, as ``EpisodeStats`` does.
+    """A Gymnasium wrapper that logs ``<tag>/return`` and ``<tag>/length`` for each episode.
 
-    ``reward_keys`` and ``info_keys`` are in ``info``.
+    Args:
+        env: a single or vector env.
+        logger: a logger, or a folder for a ``CSVLogger``.
+        tag: the prefix of the names.
+        reward_keys: entries of ``info``, each summed into ``<tag>/reward/<key>``.
+        window: log the mean, with ``_min``, ``_max`` and ``_std``, once this many episodes have
+            ended. By default each episode is logged, or above 64 sub-envs a window of that many.
+        envs: the indices of the sub-envs to record. By default all.
+        global_step: the step to log at: a function that returns the training step, or ``"latest"``
+            for the highest that the run has logged. By default the frames so far.
+        info_keys: entries of ``info``, whose last value in an episode is ``<tag>/last/<key>``.
+        autoreset: how the env resets by itself, if it doesn't say: ``"none"``, ``"same_step"`` for
+            within an episode's last step, or ``"next_step"`` for in place of the step after it.
+        start_step: the step to count on from. By default, where this tag has stopped.
     """
 
     def __init__(
@@ -220,7 +267,7 @@ class RecordStats(_Recording):
         self._start(env, factory, more_info=more, autoreset=autoreset)
 
     def dump(self, suffix: str | None = None, step: int | None = None) -> None:
-        """Return once every finished episode is logged."""
+        """Return once every finished episode is logged. ``suffix`` and ``step`` have no effect."""
         recorder = self._recorder
         assert isinstance(recorder, StatsRecorder)
         recorder.dump()

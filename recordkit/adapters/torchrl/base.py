@@ -18,9 +18,9 @@ from recordkit._util import ray_collector
 from recordkit._util.dtypes import Key
 from recordkit._util.worker import run_all
 from recordkit.adapters.controls import Controls
-from recordkit.adapters.probe import Facts
+from recordkit.adapters.probe import EnvTraits
 from recordkit.adapters.torchrl import envs, private, simulators
-from recordkit.adapters.torchrl.leaves import Leaves
+from recordkit.adapters.torchrl.leaves import TensorDictLeaves
 from recordkit.capture.arrays import Value, as_tensor, without_waiting
 from recordkit.errors import InputError
 from recordkit.pipeline.source import Row
@@ -46,8 +46,8 @@ class Link(Generic[RecorderT]):
         self.base = None if base is None else weakref.ref(base)
         self.batch: torch.Size | None = None
         self.device: torch.device | None = None
-        self.facts = Facts()
-        self.leaves = Leaves({})
+        self.traits = EnvTraits()
+        self.leaves = TensorDictLeaves({})
         self.reset_keys: list[Any] = []
         self.changed_later: frozenset[Key] = frozenset()
         self.drops_finished_rows = self.may_be_captured = self.may_skip_steps = False
@@ -58,7 +58,7 @@ class Link(Generic[RecorderT]):
 
     def render(self, chosen: Sequence[int]) -> Any:
         base = self.base and self.base()
-        return None if base is None else envs.render(base, self.facts, chosen)
+        return None if base is None else envs.render(base, self.traits, chosen)
 
     def observe(self) -> Row:
         """The observations that the coming step is given, as far as they are the recorder's own."""
@@ -153,11 +153,15 @@ def setting(name: str) -> Any:
         self._settings[name] = value
         self._shared.renew(factory)
 
-    return property(lambda self: self._settings[name], change)
+    about = f"The option ``{name}``. Setting it ends what is being recorded, and goes on anew."
+    return property(lambda self: self._settings[name], change, doc=about)
 
 
 class RecorderTransform(Controls, Transform, Generic[RecorderT]):
-    """TorchRL calls ``_inv_call`` before a step and ``_reset_env_preprocess`` before a reset."""
+    """The base of the recorders that are TorchRL transforms.
+
+    TorchRL calls ``_inv_call`` before a step and ``_reset_env_preprocess`` before a reset.
+    """
 
     def __init__(
         self,
@@ -189,6 +193,7 @@ class RecorderTransform(Controls, Transform, Generic[RecorderT]):
         super().trigger(reason)
 
     def close(self) -> None:
+        """Deliver everything and free the buffers. Recording starts afresh with the next step."""
         run_all(recorder.close for recorder in self._recorders())
 
     def clone(self) -> Any:
@@ -218,11 +223,11 @@ class RecorderTransform(Controls, Transform, Generic[RecorderT]):
         env = envs.env_of(self)
         if env is None:
             raise InputError(f"This {type(self).__name__} is not attached to an env.")
-        link.facts = envs.facts_of(env)
-        base, source = envs.innermost(env), envs.describe(env, self, link.facts, data, link.render)
+        link.traits = envs.traits_of(env)
+        base, source = envs.innermost(env), envs.describe(env, self, link.traits, data, link.render)
         source.track = simulators.tracker(env, self, source.batch)
         link.recorder.bind(source, Tape.of(base))
-        link.leaves = Leaves(source.groups)
+        link.leaves = TensorDictLeaves(source.groups)
         link.reset_keys, link.changed_later = list(env.reset_keys), envs.changed_later(env, self)
         link.may_skip_steps = envs.may_skip_steps(env, self)
         link.drops_finished_rows = not env.batch_locked and data.batch_size.numel() > 1

@@ -9,7 +9,7 @@ from tensordict import LazyStackedTensorDict, TensorDictBase
 from tensordict.utils import is_non_tensor
 
 from recordkit._util.dtypes import Key
-from recordkit.adapters.torchrl.leaves import Leaves
+from recordkit.adapters.torchrl.leaves import TensorDictLeaves
 from recordkit.errors import InputError
 from recordkit.pipeline.source import Objects, Source, flag_keys
 from recordkit.pipeline.tape import Tape
@@ -57,7 +57,7 @@ def _step_at(batch: Any, start: int, row: int) -> Any:
 
 
 def _leaves(batch: Any, groups: dict[Key, dict[str, Any]]) -> dict[Key, Any]:
-    return dict(zip(*Leaves(groups).of_step(batch, batch.get("next")), strict=True))
+    return dict(zip(*TensorDictLeaves(groups).of_step(batch, batch.get("next")), strict=True))
 
 
 def _bind(recorder: EpisodeRecorder, shape: tuple[int, ...], step: list[Key]) -> None:

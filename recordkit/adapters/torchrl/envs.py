@@ -19,7 +19,7 @@ from torchrl.envs.transforms import VecGymEnvTransform
 
 from recordkit._util.dtypes import Key, as_key, key_name
 from recordkit.adapters.describe import env_spec
-from recordkit.adapters.probe import Facts, LocalPeek, Path, probe
+from recordkit.adapters.probe import EnvTraits, LocalInspector, Path, probe
 from recordkit.adapters.rendering import latest_picture, one_picture
 from recordkit.adapters.torchrl import private
 from recordkit.adapters.torchrl.private import call_workers
@@ -28,8 +28,8 @@ from recordkit.pipeline.source import Source, flag_keys
 from recordkit.simulation.spaces import bounds
 
 
-class WorkerPeek:
-    """Asks a ParallelEnv's workers, and takes the first one's answer."""
+class WorkerInspector:
+    """An inspector of a ``ParallelEnv``. It asks all the workers, and takes the first's answer."""
 
     def __init__(self, env: Any) -> None:
         self._env = env
@@ -67,22 +67,22 @@ def chain(env: Any) -> Iterator[Any]:
         yield env
 
 
-def facts_of(env: Any) -> Facts:
+def traits_of(env: Any) -> EnvTraits:
     base = innermost(env)
     if isinstance(base, SerialEnv):
         inner = private.sub_envs(base)[0]
-        return replace(facts_of(inner), fps=steps_per_second(inner, facts_of(inner), None))
+        return replace(traits_of(inner), fps=steps_per_second(inner, traits_of(inner), None))
     if not isinstance(base, ParallelEnv):
-        return probe(LocalPeek(base))
+        return probe(LocalInspector(base))
     if private.shares_buffers(base):
-        return probe(WorkerPeek(base))
+        return probe(WorkerInspector(base))
     # Without shared buffers a worker takes no nested names, so only render() can be asked about.
-    names = set(WorkerPeek(base).names(()))
-    return Facts(renderer="plain" if names & {"render", "_env", "base_env"} else "none")
+    names = set(WorkerInspector(base).names(()))
+    return EnvTraits(renderer="plain" if names & {"render", "_env", "base_env"} else "none")
 
 
-def steps_per_second(env: Any, facts: Facts, upto: Any) -> float | None:
-    fps = facts.fps
+def steps_per_second(env: Any, traits: EnvTraits, upto: Any) -> float | None:
+    fps = traits.fps
     for transform in chain(env):
         if transform is upto:
             break
@@ -91,12 +91,12 @@ def steps_per_second(env: Any, facts: Facts, upto: Any) -> float | None:
     return fps
 
 
-def render(base: Any, facts: Facts, envs: Sequence[int]) -> Any:
+def render(base: Any, traits: EnvTraits, envs: Sequence[int]) -> Any:
     """A list with a picture for each of ``envs``, or whatever single value the env returns."""
     if isinstance(base, SerialEnv):
         subs = private.sub_envs(base)
-        return [one_picture(render(innermost(subs[index]), facts, [0])) for index in envs]
-    if facts.renderer == "physics":
+        return [one_picture(render(innermost(subs[index]), traits, [0])) for index in envs]
+    if traits.renderer == "physics":
         pictures = (
             call_workers(base, ("_env", "physics", "render"))
             if isinstance(base, ParallelEnv)
@@ -107,14 +107,14 @@ def render(base: Any, facts: Facts, envs: Sequence[int]) -> Any:
             if pictures
             else private.wrapped_env(base).physics.render()
         )
-    if facts.renderer == "vmas" and not isinstance(base, ParallelEnv):
+    if traits.renderer == "vmas" and not isinstance(base, ParallelEnv):
         return [
             private.wrapped_env(base).render(mode="rgb_array", env_index=index) for index in envs
         ]
     inner = private.wrapped_env(base)
     if str(getattr(inner, "render_mode", "")).endswith(("_list", "_tuple")):
         return latest_picture(inner, envs if base.batch_size else None)
-    pictures = base.render(mode="rgb_array") if facts.renderer == "vmas" else base.render()
+    pictures = base.render(mode="rgb_array") if traits.renderer == "vmas" else base.render()
     if not isinstance(pictures, list | tuple):
         return pictures
     if not base.batch_size:
@@ -123,7 +123,7 @@ def render(base: Any, facts: Facts, envs: Sequence[int]) -> Any:
 
 
 def describe(
-    env: Any, transform: Any, facts: Facts, data: Any, draw: Callable[[Sequence[int]], Any]
+    env: Any, transform: Any, traits: EnvTraits, data: Any, draw: Callable[[Sequence[int]], Any]
 ) -> Source:
     """Describe ``env``, in which ``transform`` sits, given a tensordict that it produced."""
     base = innermost(env)
@@ -133,7 +133,7 @@ def describe(
             dict.fromkeys(as_key(key) for each in (env, base) for key in getattr(each, name))
         )
 
-    autoreset = facts.autoreset
+    autoreset = traits.autoreset
     if private.resets_itself(env):
         autoreset = "native"
     elif autoreset == "none" and any(isinstance(each, VecGymEnvTransform) for each in chain(env)):
@@ -155,16 +155,16 @@ def describe(
         action_keys=tuple(keys("action_keys")),
         autoreset=autoreset,
         may_lack_terminal=autoreset == "native",
-        fps=steps_per_second(env, facts, transform),
+        fps=steps_per_second(env, traits, transform),
         observation_keys=frozenset(observed + keys("done_keys")),
         resets_on_host=not (autoreset == "native" and is_on_device),
-        render=None if facts.renderer == "none" else draw,
+        render=None if traits.renderer == "none" else draw,
         description={
-            "env": facts.name or type(base).__name__,
-            "env_spec": env_spec(facts),
+            "env": traits.name or type(base).__name__,
+            "env_spec": env_spec(traits),
             "specs": specs,
             "spaces": {kind: _spaces(env, kind) for kind in ("observation", "action")},
-            "names": _names(base, facts),
+            "names": _names(base, traits),
         },
         **flags,
     )
@@ -192,11 +192,11 @@ def may_skip_steps(env: Any, transform: Any) -> bool:
     )
 
 
-def _names(base: Any, facts: Facts) -> dict[str, list[str]]:
+def _names(base: Any, traits: EnvTraits) -> dict[str, list[str]]:
     """A multi-agent wrapper lists the agents of each group."""
     own = vars(base).get("group_map")
     names = {str(group): list(map(str, agents)) for group, agents in (own or {}).items()}
-    return names | ({"action": list(facts.action_names)} if facts.action_names else {})
+    return names | ({"action": list(traits.action_names)} if traits.action_names else {})
 
 
 def _spaces(env: Any, kind: str) -> dict[str, dict[str, Any]]:

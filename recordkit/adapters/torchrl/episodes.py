@@ -1,4 +1,4 @@
-"""``TensorDictRecorder`` and ``EpisodeStats``."""
+"""``TensorDictRecorder`` and ``EpisodeStats``: episodes and statistics as TorchRL transforms."""
 
 from __future__ import annotations
 
@@ -20,16 +20,30 @@ from recordkit.store.compression import Compress
 
 
 class TensorDictRecorder(RecorderTransform[EpisodeRecorder]):
-    """Records every transition into a folder that ``open_recording`` reads.
+    """A transform that records every transition into a folder that ``open_recording`` reads.
 
     Steps are committed in the background within about a second, and at ``dump()``, close and exit.
-    A kill loses only what is not yet committed. docs/episodes.md describes every option.
+    A kill loses only what is not yet committed.
 
     Args:
         out_file_base: a folder, or a logger, which means ``<run_dir>/episodes/<tag>``.
         skip_reset: has no effect. A reset is never a step of its own, and its observation is kept.
         skip: store every ``skip``-th step and the terminal one. Lengths and returns stay exact.
         in_keys: the keys to store, each with its counterpart under ``"next"``. By default all.
+        tag: the recording's name within a logger's run.
+        envs: the indices of the sub-envs to record. By default all.
+        when: which episodes to record: an ``Every``, or a function of the episode's number. By
+            default all.
+        max_frames: with ``when=Every.steps(n)``, record stretches of this many stored steps, across
+            resets, instead of episodes.
+        keep: which finished episodes to keep: a ``Keep``, or a function of an ``Outcome``, which
+            runs on a background thread.
+        lookback: hold this many steps in memory, and save them only when a trigger fires.
+        trigger: when it fires, besides on ``trigger()``: ``"nonfinite"`` (the default) on NaN or
+            infinity, a function of the step's tensordict where it returns true, and ``"manual"``
+            never.
+        global_step: for each episode's ``global_step``: a function that returns the training step,
+            or ``"latest"`` for the highest that the run has logged. By default the frames so far.
         compress: keys to compress with zstd, losslessly and step by step; True for every picture.
             ``{"pixels": "video"}`` stores that key as video instead, which is lossy.
         compress_crf: that video's quality, from 1 (best) to 51. By default 24, or 18 if small.
@@ -40,8 +54,10 @@ class TensorDictRecorder(RecorderTransform[EpisodeRecorder]):
         metadata: anything that JSON can hold, for ``episode.provenance["metadata"]``.
         names: a list of names by key, for its last axis or its values, or under ``"agents"``.
         replay: False keeps no seed, random state or pose, so nothing can be drawn afterwards.
-        state: ``(get, set)``, where ``get(env)`` gives a simulator's state as arrays or tensors,
-            to keep at each step, and ``set(env, state)`` puts it back. See docs/replay.md.
+        state: ``(get, set)``, where ``get(env)`` gives a simulator's state as arrays or tensors, to
+            keep at each step, and ``set(env, state)`` puts it back.
+        buffer_bytes: the size of the buffer in which steps wait to be written. When it is full the
+            env waits.
         memory_bytes: the budget of all the env's recorders together. By default 2 GiB.
     """
 
@@ -127,23 +143,27 @@ class TensorDictRecorder(RecorderTransform[EpisodeRecorder]):
         add_batch(self._shared.link(None).recorder, batch)
 
     def dump(self, suffix: str | None = None, step: int | None = None) -> None:
-        """Return once every step so far is committed. The arguments have no effect."""
+        """Return once every step so far is committed. ``suffix`` and ``step`` have no effect."""
         run_all(recorder.commit for recorder in self._recorders())
 
 
 class EpisodeStats(RecorderTransform[StatsRecorder]):
-    """Logs ``<tag>/return`` and ``<tag>/length`` for each finished episode, in the background.
+    """A transform that logs ``<tag>/return`` and ``<tag>/length`` for each finished episode.
 
-    With several agents it also logs ``<tag>/return/<group>/<agent>``.
+    It logs in the background. With several agents it also logs ``<tag>/return/<group>/<agent>``,
+    and where the steps have a ``success`` or ``is_success``, ``<tag>/success_rate``.
 
     Args:
+        logger: one of recordkit's, or any object with ``log_scalar(name, value, step)``.
+        tag: the prefix of the names.
         reward_keys: keys of the env's output, each summed into ``<tag>/reward/<key>``.
         window: log the mean, with ``_min``, ``_max`` and ``_std``, once this many episodes have
             ended. By default each episode is logged, or above 64 sub-envs a window of that many.
-        global_step: a function that returns the step to log at, or ``"latest"`` for the highest
-            that the run has logged. By default, the frames so far.
-        start_step: the step to count on from. By default, where this tag has stopped.
+        envs: the indices of the sub-envs to record. By default all.
+        global_step: the step to log at: a function that returns the training step, or ``"latest"``
+            for the highest that the run has logged. By default the frames so far.
         info_keys: keys of the env's output, whose last value in an episode is ``<tag>/last/<key>``.
+        start_step: the step to count on from. By default, where this tag has stopped.
     """
 
     def __init__(
@@ -165,5 +185,5 @@ class EpisodeStats(RecorderTransform[StatsRecorder]):
         super().__init__(stats_recorder, settings | {"selection": selection})
 
     def dump(self, suffix: str | None = None, step: int | None = None) -> None:
-        """Return once every finished episode is logged. The arguments have no effect."""
+        """Return once every finished episode is logged. ``suffix`` and ``step`` have no effect."""
         run_all(recorder.dump for recorder in self._recorders())

@@ -19,8 +19,11 @@ _INTERNAL = frozenset(("_reset", "_step"))
 _ONLY_TENSORS = {Tensor}
 
 
-class Leaves:
-    """Nested groups with batch axes of their own are noted in ``groups`` as they are met."""
+class TensorDictLeaves:
+    """A splitter of tensordicts into keys and values.
+
+    It adds each nested group that has batch axes of its own to ``groups``.
+    """
 
     def __init__(self, groups: dict[Key, dict[str, Any]]) -> None:
         self._groups = groups

@@ -48,7 +48,7 @@ def _with_cameras(env: Any, video: dict[str, Any]) -> dict[str, Any] | None:
     """The video's options, with the cameras that were found, or None if there are no pictures."""
     specs = env.observation_spec
     has_pixels = "pixels" in specs.keys()  # noqa: SIM118
-    if has_pixels or video.get("in_keys") is not None or envs.facts_of(env).renderer != "none":
+    if has_pixels or video.get("in_keys") is not None or envs.traits_of(env).renderer != "none":
         return video
     shapes = {
         as_key(key): (tuple(spec.shape[len(env.batch_size) :]), numpy_dtype(name))

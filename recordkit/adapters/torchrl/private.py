@@ -1,4 +1,4 @@
-"""Every look into TorchRL's and tensordict's private parts. Each has a test of what it assumes."""
+"""Every use of TorchRL's and tensordict's private parts. Each has a test of what it assumes."""
 
 from __future__ import annotations
 

@@ -1,4 +1,4 @@
-"""``PixelRenderTransform``."""
+"""``PixelRenderTransform``, which puts an env's rendered pictures into its data."""
 
 from __future__ import annotations
 
@@ -23,7 +23,7 @@ from recordkit.errors import InputError, one_of, warn, whole_number
 
 @dataclass
 class RenderState:
-    """Shared with the transform's clones."""
+    """The switch and the latest picture of a ``PixelRenderTransform``, shared with its clones."""
 
     enabled: bool = True
     ages: Any = 0
@@ -36,7 +36,7 @@ class RenderState:
 
 
 class PixelRenderTransform(Transform):
-    """Calls the env's ``render()`` and writes the picture into the tensordict.
+    """A transform that calls the env's ``render()`` and writes the picture into the tensordict.
 
     ``VideoRecorder`` renders by itself, so this is needed only when the pixels belong in the data,
     or when ``render`` takes arguments.
@@ -77,10 +77,11 @@ class PixelRenderTransform(Transform):
 
     @property
     def enabled(self) -> bool:
+        """Whether it renders. ``switch`` changes that."""
         return self.state.enabled
 
     def switch(self, mode: str | bool | None = None) -> None:
-        """Turn rendering ``"on"`` or ``"off"``, or by default flip it.
+        """Turn rendering on or off. ``mode`` is ``"on"``, ``"off"`` or a bool; by default it flips.
 
         While it is off the key holds a black placeholder, which a ``VideoRecorder`` on the same env
         ignores: a collector cannot cope with a key that comes and goes.
@@ -236,6 +237,8 @@ class PixelRenderTransform(Transform):
 
 
 class _Stub:
+    """A stand-in for an env, whose method ``name`` returns ``result``."""
+
     def __init__(self, name: str, result: Any) -> None:
         setattr(self, name, lambda *args, **kwargs: result)
 

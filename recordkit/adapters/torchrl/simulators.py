@@ -12,20 +12,20 @@ from torchrl.envs import FrameSkipTransform, SerialEnv
 
 from recordkit.adapters.torchrl import private
 from recordkit.adapters.torchrl.envs import chain, innermost
-from recordkit.adapters.tracking import EnvTracker, Simulator, simulators_of, tracker_for
+from recordkit.adapters.tracking import EnvTracker, WrappedSimulator, simulators_of, tracker_for
 from recordkit.simulation.layers import base_of
 from recordkit.simulation.poses import State
 from recordkit.simulation.starts import Watch, has_start
 
 
-def _within(env: Any, upto: Any = None, outer: Sequence[Any] = ()) -> list[Simulator]:
+def _within(env: Any, upto: Any = None, outer: Sequence[Any] = ()) -> list[WrappedSimulator]:
     """``upto`` is the recorder: the transforms after it change nothing that it sees."""
     base = innermost(env)
     around = [*itertools.takewhile(lambda each: each is not upto, chain(env)), *outer]
     if isinstance(base, SerialEnv):
         return [each for sub in private.sub_envs(base) for each in _within(sub, None, around)]
     if base_of(base) is base:
-        return [Simulator(base)]
+        return [WrappedSimulator(base)]
     skips = [each for each in around if isinstance(each, FrameSkipTransform)]
     repeat = vars(base).get("wrapper_frame_skip", 1) * math.prod(it.frame_skip for it in skips)
     return simulators_of(private.wrapped_env(base), [e for e in around if e not in skips], repeat)

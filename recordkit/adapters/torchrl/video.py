@@ -1,4 +1,4 @@
-"""``VideoRecorder``."""
+"""``VideoRecorder``, the recorder of clips as a TorchRL transform."""
 
 from __future__ import annotations
 
@@ -20,31 +20,65 @@ from recordkit.pipeline.selection import GlobalStep, KeepRule, Trigger, When
 from recordkit.pipeline.source import Source
 from recordkit.pipeline.tape import Tape
 from recordkit.recorders.base import NOTHING
-from recordkit.recorders.video.recorder import ClipRecorder, clip_recorder, where
+from recordkit.recorders.video.recorder import ClipRecorder, clip_recorder, dump_result
 from recordkit.video.overlay import Overlay
 
 
 class VideoRecorder(RecorderTransform[ClipRecorder]):
-    """Records an env's pixels, or renders it, into one clip per episode.
+    """A transform that records an env's pixels, or renders it, into one clip per episode.
 
     A step only copies the frame, and waits only if the buffer is full. A clip is delivered on
-    reset, on ``dump()``, on close and at exit. docs/video.md describes every option.
+    reset, on ``dump()``, on close and at exit.
 
     Args:
-        logger: one of ours, or any object with ``log_video(name, video, step)``.
+        logger: one of recordkit's, or any object with ``log_video(name, video, step)``. With None,
+            the frames are only kept for ``to_animation``.
         tag: the clips' name.
         in_keys: the cameras. By default ``"pixels"``, or ``env.render()`` if there is no such key.
         skip: keep every ``skip``-th frame, and the first and last.
         center_crop: the side of a square to cut from the middle.
-        make_grid: whether sub-envs share one clip (the default) or each have their own.
+        make_grid: whether sub-envs share one clip or each have their own. By default they share
+            one, unless ``when``, ``keep`` or ``lookback`` chooses among their episodes.
         out_keys: keys to which the frames are also written, unchanged.
         fps: the clip's frame rate. By default the logger's, or else the env's real speed.
-        max_frames: the most frames in a clip. Later ones are left out.
+        max_frames: the most frames in a clip. Later ones are left out. With
+            ``when=Every.steps(n)``, a clip is a stretch of this many frames, across resets.
         dump_on_done: deliver as soon as the env is done, without waiting for the reset.
         dump_on_reset: if false, a clip goes on across episodes until ``dump()``.
-        **kwargs: ``codec``, ``crf``, ``preset``, ``lossless``, ``size``, ``layout``,
-            ``value_range``, ``colormap``, ``part_frames`` and ``memory_bytes``. Others go to a
-            foreign logger.
+        envs: the indices of the sub-envs to record. By default all.
+        when: which episodes to record: an ``Every``, or a function of the episode's number. By
+            default all.
+        keep: which finished episodes to keep: a ``Keep``, or a function of an ``Outcome``, which
+            runs on a background thread.
+        lookback: hold this many steps in memory, and save them only when a trigger fires.
+        trigger: when it fires, besides on ``trigger()``: ``"nonfinite"`` (the default) on NaN or
+            infinity, a function of the step's tensordict where it returns true, and ``"manual"``
+            never.
+        overlay: True draws the episode, step, reward and return under each picture. A list of keys,
+            or an ``Overlay``, adds more.
+        global_step: the step to log each clip at: ``"frames"`` for the env's frames before it, a
+            function that returns the training step, or ``"latest"`` for the highest that the run
+            has logged. By default 0, 1, 2 and so on.
+        buffer_bytes: the size of the buffer in which steps wait to be written. When it is full the
+            env waits.
+        **kwargs: the options below. Any other goes to the ``log_video`` of another library's
+            logger.
+
+    Keyword Args:
+        codec, crf, preset: an encoder of PyAV's, its quality (lower is better) and its speed. By
+            default H.264.
+        lossless: store the exact pixels, as RGB H.264, which browsers don't play.
+        size: scale the frames to this longer side, or to ``(height, width)``.
+        layout: the frames' axes where they are ambiguous, such as ``"CHW"``, or ``"SHW"`` for a
+            stack of gray frames.
+        value_range: the ``(low, high)`` of values that are in neither [0, 1] nor [0, 255].
+        colormap: for one channel: a matplotlib name, rows of RGB, or ``"palette"`` for ids. Like
+            ``center_crop``, ``size``, ``layout`` and ``value_range``, it may be a dict by key.
+        part_frames: a grid's clip ends after this many frames. By default 1,000.
+        max_bytes, on_full: with ``on_full="drop_oldest"``, hold the run's episodes and clips within
+            ``max_bytes``.
+        start_step: the step to count on from. By default, where this tag has stopped.
+        memory_bytes: the budget of all the env's recorders together. By default 2 GiB.
     """
 
     logger, tag, skip, fps = (setting(name) for name in ("logger", "tag", "skip", "fps"))
@@ -120,7 +154,10 @@ class VideoRecorder(RecorderTransform[ClipRecorder]):
         return observation_spec
 
     def forward(self, tensordict: Any) -> Any:
-        """Record a batch, as from a replay buffer: in order, or with ``make_grid`` as one frame."""
+        """Record the frames in ``tensordict``, as from a replay buffer, and return it.
+
+        They are recorded in order, or with ``make_grid`` as one frame.
+        """
         keys = [as_key(key) for key in self.in_keys]
         found = {key: tensordict.get(key, None) for key in keys}
         if missing := [spelled(key) for key, value in found.items() if value is None]:
@@ -157,6 +194,10 @@ class VideoRecorder(RecorderTransform[ClipRecorder]):
     def dump(self, suffix: str | None = None, step: int | None = None) -> Path | list[Path] | None:
         """Deliver the clip so far, and return once the logger has it.
 
+        Args:
+            suffix: added, after ``_``, to the name of the clip that this call ends.
+            step: the step at which that clip is logged.
+
         Returns:
             The file of the latest clip since the last ``dump()``; a list if several are recorded
             at once; ``None`` if there is none, or the logger doesn't say.
@@ -167,7 +208,7 @@ class VideoRecorder(RecorderTransform[ClipRecorder]):
             paths.extend(link.recorder.dump(suffix, step))
 
         run_all(partial(deliver, link) for link in self._shared.links)
-        return where(paths, self._recorders())
+        return dump_result(paths, self._recorders())
 
     def to_animation(
         self,
@@ -179,8 +220,13 @@ class VideoRecorder(RecorderTransform[ClipRecorder]):
     ) -> Any:
         """The current clip, or else the last one, as a matplotlib animation, held in memory.
 
-        An MP4 has to be ended to be read, so later steps go into a new clip. ``clear`` discards the
-        current clip instead of delivering it.
+        An MP4 has to be ended to be read, so later steps go into a new clip.
+
+        Args:
+            title: the figure's title.
+            interval: the milliseconds between frames.
+            repeat_delay: the milliseconds before it plays again.
+            clear: discard the current clip instead of delivering it.
         """
         pyplot = require("matplotlib.pyplot", "plots")
         frames = [

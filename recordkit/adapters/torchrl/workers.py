@@ -7,12 +7,18 @@ from typing import Any
 from torchrl.envs import EnvBase, ParallelEnv, SerialEnv, TransformedEnv
 
 from recordkit.adapters.torchrl import private
-from recordkit.adapters.torchrl.envs import WorkerPeek
+from recordkit.adapters.torchrl.envs import WorkerInspector
 from recordkit.errors import InputError
 
 
 def dump_all(target: Any, *, suffix: str | None = None, step: int | None = None) -> None:
-    """Call ``dump()`` on every recorder of an env or collector, in its workers too, and wait."""
+    """Call ``dump()`` on every recorder of an env or collector, in its workers too, and wait.
+
+    Args:
+        target: a TorchRL env or collector.
+        suffix: added, after ``_``, to the names of the clips that this call ends.
+        step: the step at which those clips are logged.
+    """
     options = {"suffix": suffix, "step": step}
     if isinstance(target, TransformedEnv):
         target.transform.dump(**options)
@@ -22,7 +28,7 @@ def dump_all(target: Any, *, suffix: str | None = None, step: int | None = None)
             dump_all(env, suffix=suffix, step=step)
     elif isinstance(target, ParallelEnv):
         # Asking a worker for something that it lacks would end it.
-        if not target.is_closed and "base_env" in WorkerPeek(target).names(()):
+        if not target.is_closed and "base_env" in WorkerInspector(target).names(()):
             if not private.shares_buffers(target):
                 raise InputError("A ParallelEnv with use_buffers=False cannot be dumped. Close it.")
             private.call_workers(target, ("transform", "dump"), **options)

@@ -23,9 +23,10 @@ class _Waiting:
 
 
 class RunningLabels:
-    """A label is for a lane's latest episode, or for its next if the lane has been reset since.
+    """The labels given while recording, each held until its episode is in a shard.
 
-    It waits until that episode is in the shard, which under ``keep`` or ``lookback`` may be never.
+    A label is for a lane's latest episode, or for its next if the lane has been reset since. Under
+    ``keep`` or ``lookback`` that episode may never be stored.
     """
 
     def __init__(self, count: int, lookback: int) -> None:
@@ -46,7 +47,7 @@ class RunningLabels:
         stored = lanes[is_stored]
         for writer in set(self._writers[stored]):
             writer.label(self._rows[stored[self._writers[stored] == writer]].tolist(), labels)
-        self._note_written(labels, ids[is_stored])
+        self._remember_written(labels, ids[is_stored])
         if not is_stored.all():
             self._waiting.append(
                 _Waiting(labels, env_step, lanes[ids < 0], ids[~is_stored & (ids >= 0)])
@@ -87,10 +88,10 @@ class RunningLabels:
         for each in self._waiting:
             if (is_meant := np.isin(ids, each.ids)).any():
                 writer.label(rows[is_meant].tolist(), each.labels)
-                self._note_written(each.labels, ids[is_meant])
+                self._remember_written(each.labels, ids[is_meant])
                 each.ids = np.setdiff1d(each.ids, ids)
 
-    def _note_written(self, labels: Changes, ids: Array) -> None:
+    def _remember_written(self, labels: Changes, ids: Array) -> None:
         """Only the latest value of a name counts, so labelling at every step takes no memory."""
         for each in self._written:
             is_live = np.isin(each.ids, self._running)

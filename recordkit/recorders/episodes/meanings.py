@@ -15,7 +15,10 @@ from recordkit.video.layout import PIXELS, is_picture
 
 
 class Meanings:
-    """Learns the shapes of the keys on the worker, and writes the header's part about them."""
+    """The part of a header that says which keys are rewards, actions and pictures, and their names.
+
+    It learns the shapes of the keys on the worker.
+    """
 
     def __init__(self, options: EpisodeOptions, source: Source, inbox: Inbox) -> None:
         self._options = options

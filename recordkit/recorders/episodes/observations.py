@@ -12,7 +12,10 @@ from recordkit.pipeline.source import ROLLOUT_WARNING, TERMINAL_WARNING, Source
 
 
 class Observations:
-    """It is the lane's latest reset or step's output. If that wasn't seen, it is absent."""
+    """The worker's record of what each lane observed before each step.
+
+    That is the output of the lane's latest reset or step. If it wasn't seen, it is absent.
+    """
 
     def __init__(self, source: Source, count: int, on_every_step: bool, inbox: Inbox) -> None:
         self._inbox = inbox

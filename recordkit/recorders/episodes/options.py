@@ -23,7 +23,7 @@ _MAX_METADATA_DEPTH = 100
 
 @dataclass(frozen=True)
 class EpisodeOptions:
-    """They check themselves. ``folder`` is ``None`` if the recording goes to a logger."""
+    """The checked options of a recording. ``folder`` is ``None`` if it goes to a logger."""
 
     folder: Path | None = None
     tag: str = "episodes"

@@ -14,7 +14,7 @@ from recordkit.pipeline.batch import Batch, Episodes
 
 @dataclass
 class Part:
-    """Rows of steps. Those of one episode are ``stride`` apart."""
+    """The steps of a batch that go to a shard, as rows. One episode's are ``stride`` apart."""
 
     episodes: Episodes
     # [rows]: an index into `episodes`, or -1 in a row that is only padding.

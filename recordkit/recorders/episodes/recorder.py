@@ -71,7 +71,10 @@ def _versions() -> dict[str, str]:
 
 
 class EpisodeRecorder(RolloutRecorder[EpisodeSink]):
-    """Copies everything but a step's observation, which is the previous step's output."""
+    """The recorder of episodes.
+
+    It copies everything but a step's observation, which is the previous step's output.
+    """
 
     def __init__(
         self, selection: Selection, logger: AnyLogger | None, options: EpisodeOptions
@@ -177,7 +180,7 @@ class EpisodeRecorder(RolloutRecorder[EpisodeSink]):
 
     def _reset(self, observe: Callable[[], Row], mask: Value | None) -> None:
         if self._replay is not None:
-            self._replay.tracker.note_resets(mask)
+            self._replay.tracker.on_resets(mask)
         super()._reset(observe, mask)
 
     def _step_row(self, keys: Keys, values: Sequence[Any], active: Value | None) -> Row:
@@ -189,7 +192,7 @@ class EpisodeRecorder(RolloutRecorder[EpisodeSink]):
 
     def step_with_restarts(self, keys: Keys, values: Sequence[Any]) -> None:
         if self._replay is not None:
-            self._replay.tracker.note_resets(values[-1])
+            self._replay.tracker.on_resets(values[-1])
         self._restarted = values[-1]
         try:
             super().step_with_restarts(keys, values)
@@ -208,7 +211,7 @@ class EpisodeRecorder(RolloutRecorder[EpisodeSink]):
         if self._replay is None:
             return keys, values
         if kind != RESET:
-            self._replay.tracker.note_joining()
+            self._replay.tracker.on_joining()
         return self._replay.of_reset(keys, values)
 
     @property

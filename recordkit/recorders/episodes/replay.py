@@ -29,7 +29,7 @@ def _outputs(keys: Keys) -> Keys:
 
 
 class ReplayRows:
-    """The env's side.
+    """The starts and poses that the env's thread adds to each reset and step.
 
     Where the stored observation is the pose, no step's pose is stored. Then a reset's is, with all
     its digits, only if there is no start from which it follows.
@@ -103,7 +103,7 @@ class ReplayRows:
 
 
 class Starts:
-    """The worker's side: each episode takes its start along, also into a later batch or shard."""
+    """Each lane's latest start, which its episode takes along into a later batch or shard."""
 
     def __init__(self, count: int, rows: ReplayRows) -> None:
         self._skips_poses = rows.skips_poses

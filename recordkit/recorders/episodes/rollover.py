@@ -21,6 +21,8 @@ _OVERLAPS = 8
 
 
 class Rollover:
+    """The rule for when a shard takes no new episodes, and when it must be closed."""
+
     def __init__(self, budget: Budget | None) -> None:
         self._budget = budget
         self._overlap = self._retired_at = 0.0
@@ -45,7 +47,7 @@ class Rollover:
         self._retired_at = fullness
         return True
 
-    def note_closed(self, shard: OpenShard) -> None:
+    def on_closed(self, shard: OpenShard) -> None:
         self._overlap = self._fullness(shard) - self._retired_at
 
     def is_overdue(self, shard: OpenShard) -> bool:

@@ -18,7 +18,10 @@ from recordkit.store.writer import ShardWriter
 
 
 class OpenShard:
-    """``on_misfit`` is told of a key that has changed its shape or dtype, and is left out."""
+    """A shard that is being written, with the episode that each lane has open in it.
+
+    ``on_misfit`` is told of a key that has changed its shape or dtype, and is left out.
+    """
 
     def __init__(
         self,

@@ -50,7 +50,7 @@ class Destination:
 
 
 class EpisodeSink(Sink):
-    """It writes to one shard, or to two while the running episodes of an old one end."""
+    """The sink that stores episodes: in one shard, or in two while an old one's episodes end."""
 
     def __init__(
         self,
@@ -235,7 +235,7 @@ class EpisodeSink(Sink):
             )
         elif old.is_in_use:
             return
-        self._rollover.note_closed(old)
+        self._rollover.on_closed(old)
         self._close(old)
 
     def _make_room(self) -> None:

@@ -1,4 +1,4 @@
-"""Holds the steps of unfinished episodes until ``keep`` has judged them."""
+"""Holds the steps of unfinished episodes until ``keep`` has decided on them."""
 
 from __future__ import annotations
 
@@ -30,7 +30,10 @@ class _Piece(NamedTuple):
 
 
 class Spool:
-    """Spills into anonymous temporary files, which vanish with the process however it ends."""
+    """The steps of unfinished episodes, held until ``keep`` has decided on them.
+
+    It spills into anonymous temporary files, which vanish with the process however it ends.
+    """
 
     def __init__(self, count: int) -> None:
         self.nbytes = 0
@@ -59,8 +62,8 @@ class Spool:
 
     def _all_firsts(self, batch: Batch) -> Columns:
         forms, earlier = batch.firsts.forms, self._firsts.forms
-        carried = self._firsts.only(lambda key: forms.get(key, earlier[key]) == earlier[key])
-        return join([carried, batch.firsts], [self._count, len(batch.episodes.id) - self._count])
+        bypassed = self._firsts.only(lambda key: forms.get(key, earlier[key]) == earlier[key])
+        return join([bypassed, batch.firsts], [self._count, len(batch.episodes.id) - self._count])
 
     def _hold(self, piece: _Piece) -> None:
         if self.nbytes + piece.memory_bytes > IN_MEMORY:

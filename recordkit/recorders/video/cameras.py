@@ -26,7 +26,7 @@ class Cameras:
         lanes: Lanes,
         is_grid: bool,
     ) -> None:
-        self.keys = list(options.looks)
+        self.keys = list(options.conversions)
         self._converters = converters
         self._may_render = options.may_render and source.render is not None
         self.are_found = self.renders = self._may_render and source.prefers_render

@@ -12,7 +12,7 @@ FrameT = TypeVar("FrameT")
 
 @dataclass(frozen=True)
 class Rules:
-    """What the options come to, for one recorder on one env."""
+    """The options that decide a clip's frames and its end, for one recorder on one env."""
 
     skip: int = 1
     max_frames: float = math.inf
@@ -29,10 +29,11 @@ class Rules:
 
 
 class FrameChooser(Generic[FrameT]):
-    """Follows one sub-env, or one grid. A frame is ``None`` where there is no picture.
+    """The chooser of the frames for the clips of one sub-env, or of one grid.
 
-    The worker runs one for each track. A recorder that renders runs another on the env's thread, if
-    the masks are on the host, and asks it what is worth rendering.
+    A frame is ``None`` where there is no picture. The worker runs a chooser for each track. A
+    recorder that renders runs another on the env's thread, if the masks are on the host, and asks
+    it what is worth rendering.
     """
 
     def __init__(

@@ -13,7 +13,10 @@ from recordkit.video.clip import Clip, remove_clip
 
 
 class Sender:
-    """Clips wait on disk, so a slow logger holds up neither the env nor the encoder."""
+    """The thread that hands finished clips to the logger.
+
+    Clips wait on disk, so a slow logger holds up neither the env nor the encoder.
+    """
 
     def __init__(
         self, logger: AnyLogger | None, inbox: Inbox, kwargs: dict[str, Any], budget: Budget | None

@@ -24,6 +24,8 @@ Deliver = Callable[[str, Clip], None]
 
 
 class Writer(Protocol):
+    """An open clip's file, encoded or raw. ``frames`` is how many have been written."""
+
     frames: int
 
     def write(self, frame: Frame) -> None: ...
@@ -66,7 +68,10 @@ def add_tick(ticks: list[list[int]], env_step: int) -> None:
 
 
 class Film:
-    """``info`` describes the open clip. It is filled in by the track, and delivered with it."""
+    """The writer of one track's clips, one after another.
+
+    ``info`` describes the open clip. It is filled in by the track, and delivered with it.
+    """
 
     def __init__(self, name: str, output: Output) -> None:
         self.name = name
@@ -129,7 +134,7 @@ class Film:
                 writer.close()
         self._output.inbox.fail(error)
 
-    def peek(self) -> Clip | None:
+    def clip_so_far(self) -> Clip | None:
         """The clip so far, which can be read if it is raw."""
         return Clip(self._path, self._output.fps) if self._writer else None
 

@@ -7,7 +7,7 @@ from dataclasses import dataclass, field, fields, replace
 from typing import Any
 
 from recordkit._util.dtypes import Key, as_key, key_name
-from recordkit.capture.frames import Look
+from recordkit.capture.frames import Conversion
 from recordkit.errors import InputError, whole_number
 from recordkit.loggers.any_logger import AnyLogger
 from recordkit.pipeline.selection import Selection
@@ -20,10 +20,10 @@ from recordkit.video.overlay import Overlay, as_overlay
 
 @dataclass(frozen=True)
 class ClipOptions:
-    """What is filmed and how. ``clip_options`` makes them of a user's arguments."""
+    """The options that say what is filmed and how. ``clip_options`` makes them of arguments."""
 
     tag: str
-    looks: dict[Key, Look]
+    conversions: dict[Key, Conversion]
     may_render: bool = True
     # Whether to film the cameras that the env has, if it has no "pixels".
     finds_cameras: bool = False
@@ -49,20 +49,24 @@ class ClipOptions:
 
     def for_env(self, source: Source) -> ClipOptions:
         """The same, with the env's own cameras if none was named and it is not to be rendered."""
-        if source.cameras.get(PIXELS) in ("HWS", "SHW") and PIXELS in self.looks:
-            look = self.looks[PIXELS]  # Three gray frames would pass for one in colour.
-            stacked = replace(look, layout=look.layout or source.cameras[PIXELS])
+        if source.cameras.get(PIXELS) in ("HWS", "SHW") and PIXELS in self.conversions:
+            conversion = self.conversions[PIXELS]  # Three gray frames would pass for one in colour.
+            stacked = replace(conversion, layout=conversion.layout or source.cameras[PIXELS])
             is_filmed = not (source.render and source.prefers_render)
-            return replace(self, looks=self.looks | {PIXELS: stacked}) if is_filmed else self
+            return (
+                replace(self, conversions=self.conversions | {PIXELS: stacked})
+                if is_filmed
+                else self
+            )
         has_other = PIXELS in source.observation_keys or (source.render and source.prefers_render)
         if has_other or not (self.finds_cameras and source.cameras):
             return self
-        look = self.looks[PIXELS]
-        looks = {
-            key: replace(look, layout=look.layout or layout)
+        conversion = self.conversions[PIXELS]
+        conversions = {
+            key: replace(conversion, layout=conversion.layout or layout)
             for key, layout in source.cameras.items()
         }
-        return replace(self, looks=looks, may_render=False)
+        return replace(self, conversions=conversions, may_render=False)
 
     def can_film(self, source: Source) -> bool:
         has_pixels = PIXELS in source.observation_keys
@@ -75,7 +79,7 @@ class ClipOptions:
 
 _GIVEN_BY_NAME = {each.name for each in fields(ClipOptions)} - {
     "tag",
-    "looks",
+    "conversions",
     "may_render",
     "finds_cameras",
     "encoding",
@@ -96,7 +100,9 @@ def clip_options(
     keys = [PIXELS] if listed is None else [as_key(key) for key in listed]
     if not keys:
         raise InputError("in_keys is empty. Name the pixel keys, or leave it out.")
-    looks = _looks(keys, {name: kwargs.pop(name, None) for name in Look.__dataclass_fields__})
+    conversions = _conversions(
+        keys, {name: kwargs.pop(name, None) for name in Conversion.__dataclass_fields__}
+    )
     own = {name: kwargs.pop(name) for name in _GIVEN_BY_NAME & kwargs.keys()}
     if logger is None:  # The frames are there for to_animation(), so a reset must not drop them.
         own["dump_on_reset"] = False
@@ -109,7 +115,7 @@ def clip_options(
         if kwargs:
             raise TypeError(f"Unknown recorder argument(s): {', '.join(sorted(kwargs))}.")
     own |= {"may_render": keys == [PIXELS], "finds_cameras": in_keys is None}
-    options = ClipOptions(tag or "video", looks, encoding=encoding, log_kwargs=kwargs, **own)
+    options = ClipOptions(tag or "video", conversions, encoding=encoding, log_kwargs=kwargs, **own)
     if selection.by_episode and options.make_grid:
         raise InputError(
             "when, keep and lookback choose episodes, but a grid shows many at once. Drop "
@@ -120,7 +126,7 @@ def clip_options(
     return options
 
 
-def _looks(keys: list[Key], options: dict[str, Any]) -> dict[Key, Look]:
+def _conversions(keys: list[Key], options: dict[str, Any]) -> dict[Key, Conversion]:
     """Each option is one value for all cameras, or a dict by key."""
     by_key = {}
     for name, value in options.items():
@@ -132,4 +138,4 @@ def _looks(keys: list[Key], options: dict[str, Any]) -> dict[Key, Look]:
                 )
         else:
             by_key[name] = dict.fromkeys(keys, value)
-    return {key: Look(**{name: by_key[name].get(key) for name in options}) for key in keys}
+    return {key: Conversion(**{name: by_key[name].get(key) for name in options}) for key in keys}

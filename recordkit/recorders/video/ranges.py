@@ -18,7 +18,7 @@ _HOLD_BYTES = 32 << 20
 
 
 class RangeCheck:
-    """Settles, once per camera, whether floats are in [0, 1] or in [0, 255].
+    """The check that settles, once per camera, whether floats are in [0, 1] or in [0, 255].
 
     The converter assumes [0, 1] until it sees a larger value. A dark start to a [0, 255] stream
     looks just the same, so the first frames are held back here, where they can still be corrected.
@@ -51,10 +51,12 @@ class RangeCheck:
 
 
 class _Camera:
+    """What is known so far of the range of one camera's values."""
+
     def __init__(self, converter: Converter, inbox: Inbox) -> None:
         self.unsure_frames = 0
         self._name = converter.name
-        self._has_range = converter.look.value_range is not None
+        self._has_range = converter.conversion.value_range is not None
         self._inbox = inbox
         self._scale: float | None = None
         self._peak = 0.0

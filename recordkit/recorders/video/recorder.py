@@ -54,14 +54,14 @@ def clip_recorder(
     return partial(ClipRecorder, selection, client, options)
 
 
-def where(paths: list[Path], recorders: Sequence[ClipRecorder]) -> Path | list[Path] | None:
+def dump_result(paths: list[Path], recorders: Sequence[ClipRecorder]) -> Path | list[Path] | None:
     """What ``dump()`` returns. Its type follows from the options, not from what was recorded."""
     several = any(each.track_count > 1 for each in recorders)
     return paths if several else paths[-1] if paths else None
 
 
 class ClipRecorder(Recorder[ClipSink]):
-    """Copies the frames that the env gives, or renders those that a clip will keep."""
+    """The recorder of video. It copies the env's frames, or renders those that a clip will keep."""
 
     encodes = True
     advice = (
@@ -95,9 +95,13 @@ class ClipRecorder(Recorder[ClipSink]):
     def bind(self, source: Source, tape: Tape) -> None:
         self.close()
         self.options = self.asked_options.for_env(source)
-        looks = {key_name(key): look for key, look in self.options.looks.items()}
-        if looks != {converter.name: converter.look for converter in self._converters}:
-            self._converters = [Converter(name, look) for name, look in looks.items()]
+        conversions = {
+            key_name(key): conversion for key, conversion in self.options.conversions.items()
+        }
+        if conversions != {converter.name: converter.conversion for converter in self._converters}:
+            self._converters = [
+                Converter(name, conversion) for name, conversion in conversions.items()
+            ]
         self.selection = self._selection_for(source)
         super().bind(source, tape)
         count, is_grid = self.lanes.count, self.options.is_grid(self.selection)
@@ -125,7 +129,7 @@ class ClipRecorder(Recorder[ClipSink]):
     @property
     def track_count(self) -> int:
         """How many clips are open at once."""
-        return len(self.options.looks) * len(self._groups)
+        return len(self.options.conversions) * len(self._groups)
 
     def _limits(self) -> Limits:
         # Few rows, since whatever the ring holds at the end of a clip has yet to be encoded.
@@ -350,7 +354,7 @@ class ClipRecorder(Recorder[ClipSink]):
                 self.render_last_frame()
                 self._catch_up(self._stages.release_held)
                 if self._sender.intake.is_raw and not discard:
-                    self._catch_up(lambda: clips.extend(filter(None, [track.peek()])))
+                    self._catch_up(lambda: clips.extend(filter(None, [track.clip_so_far()])))
                 else:  # An encoder gives up its last frames only by ending the clip.
                     self._catch_up(lambda: track.dump(lambda *done: self._finished.append(done)))
                     clips = [clip for _, clip in self._finished]

@@ -12,7 +12,10 @@ from recordkit.recorders.video.chooser import FrameChooser, Rules
 
 
 class RenderPlan:
-    """Runs the tracks' choosers ahead of them on the env's thread, with ``True`` for a frame."""
+    """The env's thread's forecast of which frames the clips will keep.
+
+    It runs the tracks' choosers ahead of them, with ``True`` for a frame.
+    """
 
     def __init__(self, rules: Rules, groups: Sequence[slice]) -> None:
         self._groups = groups

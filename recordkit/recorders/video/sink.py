@@ -33,7 +33,10 @@ _MAX_THREADS = 4
 
 
 class ClipSink(Sink):
-    """``groups`` has the lanes of each clip: all of them for a grid, and else one each."""
+    """The sink that makes clips, with a track for each camera and group of lanes.
+
+    ``groups`` has the lanes of each clip: all of them for a grid, and else one each.
+    """
 
     def __init__(
         self,
@@ -58,7 +61,7 @@ class ClipSink(Sink):
         output = Output(self._open_writer, self.deliver, inbox, self._fps, options.overlay)
         is_apart = lanes.total > 1 and not options.is_grid(selection)
         self.tracks = []
-        for camera, converter in zip(options.looks, converters, strict=True):
+        for camera, converter in zip(options.conversions, converters, strict=True):
             for group in groups:
                 name, envs = options.tag, lanes.envs[group]
                 if len(converters) > 1:

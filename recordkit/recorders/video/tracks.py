@@ -46,6 +46,8 @@ class _Frame:
 
 
 class Track:
+    """The clips of one camera for one lane, or for the whole grid, cut out of each batch."""
+
     def __init__(
         self,
         name: str,
@@ -88,7 +90,7 @@ class Track:
         own_ends = batch.ends[batch.episodes.lane[batch.ends] == lanes.start]
         ends = dict(zip(batch.episodes.id[own_ends].tolist(), own_ends.tolist(), strict=True))
         is_done = np.asarray(batch.done[:, lanes].all(1)).tolist()
-        self._note_outcome(batch, ends)
+        self._read_outcome(batch, ends)
         for _, is_step, index in sorted(timeline):
             if is_step:
                 self._on_step(batch, index, is_done[index], ends)
@@ -180,10 +182,10 @@ class Track:
     def _begin_episode(self, batch: Batch, index: int, ends: dict[int, int]) -> None:
         self._episode, self._is_kept, self._outcome = int(batch.episodes.id[index]), True, {}
         self._about = f" (episode {batch.episodes.number[index]} of sub-env {self._envs[0]})"
-        self._note_outcome(batch, ends)
+        self._read_outcome(batch, ends)
 
-    def _note_outcome(self, batch: Batch, ends: dict[int, int]) -> None:
-        """An episode's end is noted as its last batch begins. No dump can come between."""
+    def _read_outcome(self, batch: Batch, ends: dict[int, int]) -> None:
+        """An episode's end is read as its last batch begins. No dump can come between."""
         index, episodes = ends.get(self._episode), batch.episodes
         if index is None:
             return
@@ -260,7 +262,7 @@ class Track:
         finally:
             self._deliver = None
 
-    def peek(self) -> Clip | None:
+    def clip_so_far(self) -> Clip | None:
         self._chooser.keep_last()
         self._write_held()
-        return self.film.peek()
+        return self.film.clip_so_far()
