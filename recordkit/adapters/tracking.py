@@ -16,7 +16,7 @@ from recordkit.errors import InputError
 from recordkit.pipeline.rows import extended
 from recordkit.pipeline.source import Row
 from recordkit.simulation import recipes, trees
-from recordkit.simulation.layers import base_of, is_vector
+from recordkit.simulation.layers import base_of, is_gymnasium, is_vector
 from recordkit.simulation.poses import Poses, State, UsersPoses, poses_of, remember_state
 from recordkit.simulation.starts import Watch, has_start
 from recordkit.store.format import POSE
@@ -28,7 +28,7 @@ _KEEP_OBSERVATIONS = ("TimeLimit", "ClipAction", "RescaleAction", "ClipReward", 
 
 
 @dataclass(frozen=True)
-class Simulator:
+class WrappedSimulator:
     """One sub-env, or a whole batch that cannot be taken apart, with what is around it."""
 
     env: Any
@@ -36,21 +36,21 @@ class Simulator:
     repeat: int = 1
 
 
-def simulators_of(env: Any, outer: Sequence[Any] = (), repeat: int = 1) -> list[Simulator]:
+def simulators_of(env: Any, outer: Sequence[Any] = (), repeat: int = 1) -> list[WrappedSimulator]:
     """The sub-envs of a Gymnasium or Stable-Baselines3 batch in this process, or else the env."""
     base = base_of(env)
     is_batch = is_vector(base) or is_instance(base, "stable_baselines3.common.vec_env", "VecEnv")
     subs = vars(base).get("envs") if is_batch else None
     if not isinstance(subs, list | tuple):
-        return [Simulator(env, outer, repeat)]
+        return [WrappedSimulator(env, outer, repeat)]
     around = [*recipes.wrappers_of(env), *outer]
-    return [Simulator(each, around, repeat) for each in subs]
+    return [WrappedSimulator(each, around, repeat) for each in subs]
 
 
 def tracker_for(
     env: Any,
     batch: tuple[int, ...],
-    find: Callable[[Any], list[Simulator]] = simulators_of,
+    find: Callable[[Any], list[WrappedSimulator]] = simulators_of,
     seeds_apart: bool = False,
 ) -> Callable[[State | None], EnvTracker]:
     """A ``Source.track`` that doesn't keep the env alive."""
@@ -63,12 +63,22 @@ def _is_in_other_processes(base: Any) -> bool:
     return is_pool or is_instance(base, "torchrl.envs", "ParallelEnv")
 
 
+def _renders(base: Any) -> bool:
+    """Whether a Gymnasium env gives pictures once it is made with ``render_mode="rgb_array"``."""
+    if not (is_gymnasium(base) or is_vector(base)):
+        return False
+    return "rgb_array" in (base.metadata.get("render_modes") or ())
+
+
 class EnvTracker:
-    """A ``Tracker``. ``seeds_apart`` is for TorchRL, whose ``set_seed`` is a reset of its own."""
+    """A ``Tracker`` of the simulators that are in this process.
+
+    ``seeds_apart`` is for TorchRL, whose ``set_seed`` is a reset of its own.
+    """
 
     def __init__(
         self,
-        simulators: Sequence[Simulator],
+        simulators: Sequence[WrappedSimulator],
         batch: tuple[int, ...],
         state: State | None,
         seeds_apart: bool = False,
@@ -101,7 +111,7 @@ class EnvTracker:
         is_alike = len(set(map(type, bases))) == 1
         return poses_of(bases[0]) if is_alike else None
 
-    def _describe(self, simulators: Sequence[Simulator], is_apart: bool) -> None:
+    def _describe(self, simulators: Sequence[WrappedSimulator], is_apart: bool) -> None:
         found = [recipes.describe(each.env, each.outer, each.repeat) for each in simulators]
         names = [wrapper["name"] for each in found for wrapper in each["wrappers"]]
         is_plain = not self._seeds_apart and all(name in _KEEP_OBSERVATIONS for name in names)
@@ -112,9 +122,14 @@ class EnvTracker:
             "in_other_processes": is_apart,
         }
 
+    def can_be_drawn(self, has_actions: bool) -> bool:
+        can_be_made_again = self._poses is not None or (self.starts is not None and has_actions)
+        is_described = bool(self.description["recipes"])
+        return can_be_made_again and is_described and all(_renders(it()) for it in self._bases)
+
     # Starts.
 
-    def note_resets(self, mask: Value | None) -> None:
+    def on_resets(self, mask: Value | None) -> None:
         if not self._watches:
             return
         lanes = range(len(self._watches)) if mask is None else as_numpy(mask).nonzero()[0].tolist()
@@ -132,8 +147,8 @@ class EnvTracker:
             )  # fmt: skip
             self._counts[lane] = watch.count
 
-    def note_joining(self) -> None:
-        self.note_resets(np.array(self._counts) < 0)
+    def on_joining(self) -> None:
+        self.on_resets(np.array(self._counts) < 0)
 
     # Poses.
 

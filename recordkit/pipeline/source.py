@@ -44,7 +44,10 @@ class Objects(list[Any]):
 
 
 class Tracker(Protocol):
-    """Knows what is needed to make an env's episodes again. Masks are flat, over all sub-envs."""
+    """The source of what is needed to make an env's episodes again: their starts and poses.
+
+    Masks are flat, over all sub-envs.
+    """
 
     # For the recording's header.
     description: dict[str, Any]
@@ -53,10 +56,13 @@ class Tracker(Protocol):
     # Whether the key "observation" holds the pose too.
     pose_is_observed: bool
 
-    def note_resets(self, mask: Any) -> None:
+    def can_be_drawn(self, has_actions: bool) -> bool:
+        """Whether the env has pictures, and these starts and poses are enough to draw them."""
+
+    def on_resets(self, mask: Any) -> None:
         """The sub-envs in the mask, or all, have just begun an episode."""
 
-    def note_joining(self) -> None:
+    def on_joining(self) -> None:
         """Recording begins, perhaps in the middle of episodes."""
 
     def pose(self) -> Row:
@@ -67,6 +73,10 @@ class Tracker(Protocol):
 
     def last_pose(self, hidden: Any) -> tuple[Row, Any]:
         """The same, but for ``hidden`` as before their reset; and those where that wasn't seen."""
+
+
+# Given the user's ``state=``, it starts to follow an env's starts and poses.
+MakeTracker = Callable[[Any], Tracker]
 
 
 @dataclass
@@ -104,8 +114,7 @@ class Source:
     render: Callable[[Sequence[int]], Any] | None = None
     # Whether to film what ``render`` draws even if there are pictures among the observations.
     prefers_render: bool = False
-    # Given the user's ``state=``, it starts to follow the env's starts and poses.
-    track: Callable[[Any], Tracker] | None = None
+    track: MakeTracker | None = None
     # The nested groups with batch axes of their own, such as agents. The adapter adds to it.
     groups: dict[Key, dict[str, Any]] = field(default_factory=dict)
     # What goes into a recording's header.

@@ -10,25 +10,28 @@ from recordkit._util.dtypes import Key
 from recordkit._util.worker import Inbox, run_all
 from recordkit.capture.arrays import Value
 from recordkit.capture.lanes import Lanes
-from recordkit.pipeline.source import Keys, Row, Source
+from recordkit.pipeline.source import Keys, MakeTracker, Row, Source
 from recordkit.pipeline.tape import Tape
 from recordkit.recorders.adding import RolloutRecorder
 from recordkit.recorders.base import Recorder
 from recordkit.recorders.episodes.recorder import EpisodeRecorder
-from recordkit.recorders.ride import Ride
+from recordkit.recorders.shared_copy import SharedCopy
 from recordkit.recorders.stats import StatsRecorder
 from recordkit.recorders.video.recorder import ClipRecorder
 
 
 class Group:
-    """It takes a ``Recorder``'s calls. ``on_no_pictures`` is called if there is nothing to film."""
+    """A run's recorders of episodes, statistics and video, which take calls as one ``Recorder``.
+
+    ``on_no_pictures`` is called, with the env's ``Source.track``, if there is nothing to film.
+    """
 
     def __init__(
         self,
         episodes: EpisodeRecorder | None,
         stats: StatsRecorder | None,
         video: ClipRecorder | None,
-        on_no_pictures: Callable[[], None],
+        on_no_pictures: Callable[[MakeTracker | None], None],
     ) -> None:
         self.episodes, self.stats, self.video = episodes, stats, video
         self.members: list[Recorder[Any]] = [each for each in (episodes, stats, video) if each]
@@ -57,8 +60,8 @@ class Group:
         for recorder in self.members:
             if recorder is not self.video:
                 recorder.bind(source, tape)
-        if episodes and stats and Ride.suits(episodes, stats):
-            Ride(episodes, stats, self._choose_called)
+        if episodes and stats and SharedCopy.suits(episodes, stats):
+            SharedCopy(episodes, stats, self._choose_called)
         self._choose_called()
 
     def bind_video(self, source: Source, tape: Tape) -> None:
@@ -71,11 +74,11 @@ class Group:
                 tape.listen(self.video.inbox)
         self._choose_called()
         if self.video is not None and not self.is_filming:
-            self._on_no_pictures()
+            self._on_no_pictures(source.track)
 
     def _choose_called(self) -> None:
-        is_riding = self.stats is not None and self.stats.ride is not None
-        idle = (self.stats if is_riding else None, None if self.is_filming else self.video)
+        is_guest = self.stats is not None and self.stats.shared_copy is not None
+        idle = (self.stats if is_guest else None, None if self.is_filming else self.video)
         self._called = [each for each in self.members if each not in idle]
 
     def before_reset(self, mask: Value | None = None) -> None:
