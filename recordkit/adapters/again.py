@@ -19,6 +19,7 @@ from recordkit.reading.episode import Episode
 from recordkit.reading.recording import Recording, open_recording
 from recordkit.reading.scripts import StoredScript
 from recordkit.simulation import recipes
+from recordkit.simulation.drivers import Driver
 from recordkit.simulation.layers import is_torchrl
 from recordkit.simulation.player import Player
 from recordkit.simulation.poses import State, checked_state
@@ -35,6 +36,7 @@ def run_again(
     state: State | None = None,
     max_steps: int = _MAX_STEPS,
     tag: str = "again",
+    step: int = 0,
     **options: Any,
 ) -> Recording:
     """Run a policy from the start of each episode, and return the new episodes in the same order.
@@ -49,11 +51,14 @@ def run_again(
         make_env: a function that makes one env. By default it is built as the recording says, as a
             Gymnasium env or one of dm_control.
         state: the ``(get, set)`` that the episodes were recorded with, if any.
-        max_steps: an episode that has not ended by then is cut.
+        max_steps: an episode is cut once the policy has taken this many steps.
+        step: where the policy takes over. The steps before it repeat the recorded actions. A
+            negative one counts from the end, and in a shorter episode means the start.
         tag, **options: as for ``record``. No video is recorded unless ``video=True``.
     """
     chosen = Recording.join([episodes] if isinstance(episodes, Episode | Recording) else episodes)
     whole_number("max_steps", max_steps)
+    whole_number("step", step, least=-(2**32))
     check_make_env(make_env)
     if not callable(policy):
         raise InputError(f"policy must be a function of the observation, got {policy!r:.100}.")
@@ -66,10 +71,15 @@ def run_again(
         script.require_steps(checked_state(state))
         if script.steps[0] or not script.starts_at_reset:
             raise InputError(f"The start of episode {script.name} was not stored.")
+        if step and not (script.is_whole and script.actions(0) and step < script.steps[-1]):
+            raise InputError(
+                f"step={step} needs every action of an episode that is longer than that, and "
+                f"{script.name} is shorter, thinned, or stored without actions. Leave it out."
+            )
         if make_env is None:
             needed = script.require_recipe()
             recipes.check(needed, recipes.registered_spec(needed), True, script.start)
-    logger, call = logger_for(folder, options.get("global_step")), uuid.uuid4().hex[:16]
+    logger, call = logger_for(folder, is_visit=True), uuid.uuid4().hex[:16]
     metadata = {**(options.get("metadata") or {}), "run_again": call}
     options = {"video": False, **options, "metadata": metadata, "state": state, "tag": tag}
     # A script holds the steps that were last read from it, so each is let go once it has run.
@@ -79,7 +89,9 @@ def run_again(
         try:
             env = record(env, logger, **options)
             for episode, script in alike:
-                _run(env, episode, Player(env, script, state), policy, max_steps)
+                player = Player(env, script, state)
+                _take_to(env, episode, player, step)
+                _hand_over(env, player.driver, policy, max_steps)
         finally:
             env.close()
     client = as_client(logger, "log_scalar")
@@ -98,12 +110,16 @@ def _rebuilt(recipe: Any, is_filmed: bool) -> Any:
     return recipes.build(recipe, spec, True, "rgb_array" if is_filmed else None)
 
 
-def _run(env: Any, episode: Episode, player: Player, policy: Any, max_steps: int) -> None:
-    driver = player.driver
-    if driver.is_batch:
+def _take_to(env: Any, episode: Episode, player: Player, step: int) -> None:
+    if player.driver.is_batch:
         raise InputError("make_env must make a single env, not a batch.")
     player.go_to(0)
     label(env, original=episode.id, original_return=episode.total_reward)
+    for _ in range(step if step >= 0 else episode.length + step):
+        player.step()
+
+
+def _hand_over(env: Any, driver: Driver, policy: Any, max_steps: int) -> None:
     with ExitStack() as stack:
         if is_torchrl(env):
             import torch

@@ -15,6 +15,7 @@ from recordkit.errors import InputError
 from recordkit.pipeline.rows import as_numbers, extended
 from recordkit.pipeline.source import RESERVED, Keys, Objects, Row
 from recordkit.simulation.spaces import space_leaves
+from recordkit.store.format import MAX_DEPTH
 from recordkit.video.layout import PIXELS, camera_layout, is_rgb
 
 _IMMUTABLE = (np.generic, int, float)
@@ -126,6 +127,8 @@ def value_leaves(value: Any, key: Key, is_batched: bool) -> Iterator[tuple[Key, 
     else:
         yield key or ("observation",), value
         return
+    if len(key) > MAX_DEPTH:
+        raise InputError(f"{key[0]!r} has more than {MAX_DEPTH} levels. Flatten it.")
     for name, inner in items:
         yield from value_leaves(inner, (*key, str(name)), is_batched)
 

@@ -53,8 +53,8 @@ def record(env: Any, folder: LoggerOrFolder, *, tag: str = "train", **options: A
         buffer_bytes, memory_bytes: the size of the episodes' buffer and of the video's, and the
             memory budget of all three parts.
         **options: any other is the video's alone, as for ``VideoRecorder``: ``when``, ``envs``,
-            ``skip``, ``in_keys``, ``size`` and so on. ``keep`` and ``lookback`` see only the
-            episodes that ``when`` lets through, so pass ``when=None`` with them to see all.
+            ``skip``, ``in_keys``, ``size`` and so on. With ``keep`` or ``lookback``, ``when``
+            is by default None, so that they see every episode.
     """
     if is_instance(env, "torchrl.envs", "EnvBase"):
         from recordkit.adapters.torchrl.one_line import append_recorders

@@ -153,6 +153,8 @@ class Parts:
 def _with_defaults(video: dict[str, Any]) -> dict[str, Any]:
     triggers = [video.pop(name, None) for name in ("episode_trigger", "step_trigger")]
     length = video.pop("video_length", 0)
-    when = None if any(triggers) else Every.seconds(_CLIP_SECONDS)
+    # A choice by outcome, or a flight recorder, would miss the episodes that `when` passes over.
+    sees_all = any(triggers) or any(video.get(name) is not None for name in ("keep", "lookback"))
+    when = None if sees_all else Every.seconds(_CLIP_SECONDS)
     defaults = {"envs": [0], "when": when, "overlay": True}
     return with_triggers(defaults | video, triggers[0], triggers[1], length)

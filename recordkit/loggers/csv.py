@@ -84,15 +84,18 @@ class CSVLogger(Logger):
         return revive, (kind, state)
 
 
-def logger_for(target: LoggerOrFolder, global_step: object = None) -> LoggerLike:
+def logger_for(
+    target: LoggerOrFolder, global_step: object = None, is_visit: bool = False
+) -> LoggerLike:
     """A ``CSVLogger`` whose run is ``target`` if that is a folder, and else ``target`` itself.
 
-    An evaluation at the latest step only visits its run, which is no restart.
+    A visit to a run is no restart of it. An evaluation at the latest step is always one.
     """
     if not isinstance(target, str | os.PathLike):
         return target
     folder = Path(target).expanduser().absolute()
-    with reopening([(folder.name, folder)]) if global_step == "latest" else nullcontext():
+    is_visit = is_visit or global_step == "latest"
+    with reopening([(folder.name, folder)]) if is_visit else nullcontext():
         logger = CSVLogger(folder.name, folder.parent)
     logger._is_for_recorders = True
     return logger

@@ -27,7 +27,7 @@ from recordkit.video.clip import (
     remove_clip,
     write_clip,
 )
-from recordkit.video.encoder import Encoding, Frame, checked_fps
+from recordkit.video.encoder import Encoding, Frame, check_sides, checked_fps
 from recordkit.video.layout import CHANNELS, colour_layout
 from recordkit.video.pixels import to_bytes, white_of
 
@@ -106,7 +106,7 @@ def _as_clip(name: str, video: Any, intake: VideoIntake, options: dict[str, Any]
         fps = rate or getattr(video, "fps", None) or fps or DEFAULT_FPS
         frames = (frame[..., :3] for frame in video.iter_frames(fps=fps, dtype="uint8"))
     else:
-        frames = _array_frames(name, as_array(name, video), keeps_gray=intake.is_raw)
+        frames = _array_frames(name, as_array(name, video), intake.is_raw)
     clip = Clip(partial_path(intake.spool, name, suffix), rate or fps or DEFAULT_FPS)
     try:
         clip.info.update(info | write_clip(clip.path, frames, clip.fps, encoding).info)
@@ -115,7 +115,7 @@ def _as_clip(name: str, video: Any, intake: VideoIntake, options: dict[str, Any]
         remove_clip(clip)
 
 
-def _array_frames(name: str, video: Array, keeps_gray: bool) -> Iterator[Frame]:
+def _array_frames(name: str, video: Array, is_raw: bool) -> Iterator[Frame]:
     """``[N, T, C, H, W]`` as in TorchRL, or without N, or channels last. N becomes a grid."""
     shape = list(video.shape)
     if video.ndim == 3 and shape[-1] not in CHANNELS:
@@ -132,12 +132,15 @@ def _array_frames(name: str, video: Array, keeps_gray: bool) -> Iterator[Frame]:
             f"The video {name!r} has shape {shape}. It must be [N, T, C, H, W], [T, C, H, W] or "
             "[T, H, W, C], with at least one frame and 1, 3 or 4 channels."
         )
-    white = _white(name, video)
     count, _, height, width, channels = video.shape
-    channels = 1 if keeps_gray and channels == 1 else 3
+    channels = 1 if is_raw and channels == 1 else 3
     columns = math.ceil(math.sqrt(count))
+    sides = math.ceil(count / columns) * height, columns * width
+    if not is_raw:
+        check_sides(*sides)
+    white = _white(name, video)
     for frames in video.swapaxes(0, 1):
-        grid = np.zeros((-(-count // columns) * height, columns * width, channels), np.uint8)
+        grid = np.zeros((*sides, channels), np.uint8)
         for index, frame in enumerate(frames):
             top, left = index // columns * height, index % columns * width
             grid[top : top + height, left : left + width] = to_bytes(frame[..., :3], 0, white)

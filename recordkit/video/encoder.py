@@ -147,13 +147,16 @@ def _opens(encoding: Encoding) -> bool:
 def open_mp4(
     path: Path, shape: tuple[int, ...], fps: float, encoding: Encoding, *, threads: int = 0
 ) -> Mp4Writer:
-    height, width = shape[:2]
+    check_sides(*shape[:2])
+    return Mp4Writer(path, shape[0], shape[1], fps, encoding, threads)
+
+
+def check_sides(height: int, width: int) -> None:
     if max(height, width) > MAX_SIDE:
         raise InputError(
             f"A frame of {height} by {width} is too large: a video has at most {MAX_SIDE:,} "
             "pixels a side. Shrink it with size=, or tile fewer sub-envs with envs=."
         )
-    return Mp4Writer(path, height, width, fps, encoding, threads)
 
 
 class _File(io.FileIO):

@@ -159,3 +159,10 @@ def test_an_env_that_is_dropped_is_freed_at_once(tmp_path):
     env.step(0)
     del env
     assert base() is None
+
+
+def test_a_choice_by_outcome_sees_every_episode(tmp_path):
+    env = record(Painted(3), tmp_path, keep=lambda outcome: outcome.number == 2)
+    env.rollout(12, break_when_any_done=False)
+    env.close()
+    assert [clip.info["number"] for _, clip in open_run(tmp_path).clips("train")] == [2]

@@ -232,3 +232,17 @@ def test_run_again_on_torchrl_and_with_own_envs(tmp_path):
         run_again(dots, lambda observation: 1, tmp_path / "c")
     again = run_again(dots[::-1], lambda observation: 1, tmp_path / "c", make_env=make_dot)
     assert again[0]["observation"][0] == dots[1]["observation"][0]
+
+
+@pytest.mark.parametrize(("step", "repeated"), [(3, 3), (-2, 4), (-50, 0)])
+def test_run_again_hands_over_at_a_step_and_is_no_restart(tmp_path, step, repeated):
+    [episode] = recorded(gymnasium.make("LunarLander-v3"), tmp_path, [6])
+    [again] = run_again(episode, lambda observation: 2, tmp_path, step=step, max_steps=5)
+    assert again["action"].tolist() == [*episode["action"][:repeated], *[2] * 5]
+    assert np.array_equal(
+        again["observation"][: repeated + 1], episode["observation"][: repeated + 1]
+    )
+    assert find_divergence(gymnasium.make("LunarLander-v3"), again) is None
+    assert not recordkit.open_run(tmp_path).restarts
+    with pytest.raises(InputError, match="shorter"):
+        run_again(episode, balance, tmp_path, step=6)

@@ -32,7 +32,7 @@ from recordkit.recorders.base import NOTHING
 from recordkit.recorders.episodes.options import EpisodeOptions
 from recordkit.recorders.episodes.replay import ReplayRows, Starts
 from recordkit.recorders.episodes.sink import Destination, EpisodeSink
-from recordkit.store.format import MAX_JSON_BYTES
+from recordkit.store.format import MAX_COLUMNS, MAX_JSON_BYTES, MAX_VALUE_BYTES
 from recordkit.store.labels import Changes
 
 # Of a reset's value this large, only the lanes that were reset are copied.
@@ -221,7 +221,7 @@ class EpisodeRecorder(RolloutRecorder[EpisodeSink]):
     def _choose_reset_keys(self, reset: dict[Key, Any]) -> Sequence[Key]:
         rewards = self.source.reward_keys
         keys = [key for key in reset if self._stores(key) and ("next", *key) not in rewards]
-        _check_lengths(keys)
+        _check_limits(keys, reset, self.lanes.total)
         firsts = self._firsts | {key: _form(reset[key]) for key in keys}
         if firsts != self._firsts:
             self._firsts = firsts
@@ -241,7 +241,7 @@ class EpisodeRecorder(RolloutRecorder[EpisodeSink]):
             if (self._stores(key) or key in self.source.flag_keys or key == RESTARTED)
             and not self._is_derived(key, step)
         ]
-        _check_lengths(keys)
+        _check_limits(keys, step, self.lanes.total)
         return keys
 
     def _is_derived(self, key: Key, step: dict[Key, Any]) -> bool:
@@ -284,8 +284,16 @@ def _is_large(value: Any) -> bool:
     return getattr(value, "nbytes", 0) >= _WORTH_PICKING and device_of(value) is None
 
 
-def _check_lengths(keys: Sequence[Key]) -> None:
-    for name in map(key_name, keys):
+def _check_limits(keys: Sequence[Key], values: dict[Key, Any], envs: int) -> None:
+    """The writer would refuse these too, but only once a ring had been made for them."""
+    if len(keys) > MAX_COLUMNS:
+        raise InputError(f"There are more than {MAX_COLUMNS:,} keys. Choose some with in_keys=.")
+    for key, name in zip(keys, map(key_name, keys), strict=True):
+        if getattr(values[key], "nbytes", 0) > MAX_VALUE_BYTES * envs:
+            raise InputError(
+                f"One value of {name[:200]!r} is over {MAX_VALUE_BYTES:,} bytes, which no "
+                "recording can hold. Leave it out with in_keys=."
+            )
         if len(name) > _MAX_NAME_LENGTH:
             raise InputError(
                 f"The key {name[:40]!r}... has a name of {len(name):,} characters, and a recording "
