@@ -10,7 +10,7 @@ import numpy as np
 from recordkit.errors import warn
 from recordkit.formats.job import Job
 from recordkit.reading.cameras import clips_by_env, clips_near, run_of
-from recordkit.reading.recording import Recording
+from recordkit.reading.recording import Recording, places_of
 from recordkit.store.compression import Compression
 from recordkit.store.copying import copy_episodes
 from recordkit.store.run_folder import RunFolder, stored_files
@@ -18,7 +18,7 @@ from recordkit.video.clip import shape_file
 
 
 def write_recording(job: Job, compress: Compression | None) -> None:
-    copy_episodes(job.episodes._places, job.draft, job.schema, compress, job.report)
+    copy_episodes(places_of(job.episodes), job.draft, job.schema, compress, job.report)
     _copy_clips(job.episodes, job.draft)
 
 

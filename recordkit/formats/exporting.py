@@ -15,7 +15,7 @@ from recordkit.formats.compact import write_recording
 from recordkit.formats.csv import write_csv
 from recordkit.formats.hdf5 import write_hdf5
 from recordkit.formats.html import write_html
-from recordkit.formats.job import Job, Progress, publish
+from recordkit.formats.job import Job, Progress, check_target, overlap, publish
 from recordkit.formats.lerobot_out import write_lerobot
 from recordkit.formats.minari import write_minari
 from recordkit.formats.npz import write_npz
@@ -80,8 +80,7 @@ def export(
         task: for LeRobot, the task of the episodes that have no label ``task``.
         progress: called with the episodes done, a fraction while one is drawn, and their total.
     """
-    is_one = isinstance(episodes, Episode | Recording)
-    chosen = Recording.join([episodes] if is_one else episodes)  # type: ignore[list-item,arg-type]
+    chosen = Recording.join(episodes)
     target = Path(output).expanduser().absolute()
     format = format or target.suffix[1:].lower() or None
     format = "hdf5" if format == "h5" else format
@@ -92,7 +91,8 @@ def export(
         raise InputError("Only the format 'recording' stores keys as video. Drop compress.")
     if not len(chosen):
         raise InputError("There are no episodes to export. Loosen the filter.")
-    _check_target(chosen, target, force)
+    _refuse_overlap(chosen, target)
+    check_target(target, force)
     schema = _selected(chosen.schema, None if format in _PICTURES else keys)
     target.parent.mkdir(parents=True, exist_ok=True)
     with tempfile.TemporaryDirectory(prefix=".export-", dir=target.parent) as scratch:
@@ -105,7 +105,7 @@ def export(
             with closing(Drawing(camera, make_env, state, size)) as drawing:
                 write_html(job, drawing, may_use_stored=camera is None and size is None)
         elif format == "recording":
-            write_recording(job, _compression(compress, compress_crf, schema))
+            write_recording(job, _compression(job, compress, compress_crf))
         elif format == "lerobot":
             with closing(Drawing(camera, make_env, state, size)) as drawing:
                 crf = None if compress_crf is None else checked_crf(compress_crf)
@@ -117,39 +117,33 @@ def export(
     return target
 
 
-def _compression(
-    compress: Any, crf: float | None, schema: dict[Key, KeyInfo]
-) -> Compression | None:
-    found = Compression.of(compress, crf).resolved(lambda key: find_group(key, schema))
-    for pattern in found.video:
-        _selected(schema, [pattern])  # It raises for a key that there isn't.
-    for key, info in schema.items():
+def _compression(job: Job, compress: Any, crf: float | None) -> Compression | None:
+    stored = job.episodes.schema
+    found = Compression.of(compress, crf).resolved(lambda key: find_group(key, stored))
+    # Each of these raises for a key that there isn't.
+    _selected(stored, found.exact)
+    _selected(job.schema, found.video)
+    for key, info in job.schema.items():
         if refusal := found.refusal(key, info.shape, info.dtype):
             warn(refusal)
     return None if compress is None else found
 
 
-def _check_target(episodes: Recording, target: Path, force: bool) -> None:
+def _refuse_overlap(episodes: Recording, target: Path) -> None:
     real = target.resolve()
     for folder in episodes.folders:
-        source, run = folder.resolve(), run_of(folder)
-        holds_clips = (
-            run is not None and real.is_relative_to(run.resolve() / "videos") and real.exists()
-        )
-        if real.is_relative_to(source) or source.is_relative_to(real) or holds_clips:
+        run = run_of(folder)
+        is_in_clips = run is not None and real.is_relative_to(run.resolve() / "videos")
+        if overlap(folder, target) or (is_in_clips and real.exists()):
             raise InputError(
                 f"{target} overlaps the source, {folder}, which an export never changes."
             )
-    if Path.cwd().resolve().is_relative_to(real):
-        raise InputError(f"{target} holds the working directory. Name a new file or folder.")
-    if os.path.lexists(target) and not force:
-        raise FileExistsError(f"{target} exists. Choose another name, or replace it with --force.")
 
 
 def _selected(schema: dict[Key, KeyInfo], keys: Sequence[Any] | None) -> dict[Key, KeyInfo]:
     if keys is None:
         return schema
-    patterns = [find_group(key, schema) for key in keys]
+    patterns = [find_group(key, schema) for key in ([keys] if isinstance(keys, str) else keys)]
     for pattern in patterns:
         if not any(matches(key, [pattern]) for key in schema):
             present = ", ".join(key_names(schema).values())

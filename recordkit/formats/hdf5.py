@@ -42,7 +42,7 @@ def _paths(job: Job) -> dict[Key, str]:
         name = distinct(_part(".".join(key)), taken)
         paths |= {key: f"obs/{name}", ("next", *key): f"next_obs/{name}"}
     for key in keys:
-        is_own = key[-1] not in FLAGS and key != ("next", "reward")
+        is_own = key[-1] not in FLAGS and not roles.is_single_reward(job, key)
         if key in actions:
             paths[key] = "actions" if len(actions) == 1 else f"actions/{_part('.'.join(key))}"
         elif key not in paths and is_own:
@@ -78,7 +78,8 @@ def write_hdf5(job: Job) -> None:
                 masks[name].append(f"demo_{number}")
         header = job.episodes[0].provenance
         arguments = (header.get("env_spec") or {}).get("kwargs", {})
-        env = {"env_name": header.get("env") or "", "type": _GYM_ENV, "env_kwargs": arguments}
+        env_name = roles.env_name(job.episodes[0]) or ""
+        env = {"env_name": env_name, "type": _GYM_ENV, "env_kwargs": arguments}
         own = (header.get("metadata") or {}).get("env_args") if "imported" in header else None
         env = own if own and "env_name" in own else env
         data.attrs.update(total=total, env_args=json.dumps(env))

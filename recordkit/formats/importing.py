@@ -15,7 +15,7 @@ from recordkit._util.values import is_instance
 from recordkit.errors import InputError, warn, whole_number
 from recordkit.formats import hdf5, lerobot_in, minari, npz, objects
 from recordkit.formats.dataset import Dataset
-from recordkit.formats.job import Progress, publish
+from recordkit.formats.job import Progress, check_target, overlap, publish
 from recordkit.formats.storing import Storer
 from recordkit.formats.tensordict import read_tensordict
 from recordkit.reading.folders import foreign_format
@@ -74,7 +74,8 @@ def import_dataset(
         progress: called with the episodes done and their total.
     """
     target, report = Path(output).expanduser().absolute(), progress or (lambda done, total: None)
-    _check_target(source, target, force)
+    _refuse_overlap(source, target)
+    check_target(target, force)
     with ExitStack() as stack:
         dataset = open_dataset(source, stack, allow_pickle)
         chosen = _chosen(dataset, episodes)
@@ -97,16 +98,11 @@ def import_dataset(
     return open_recording(target)
 
 
-def _check_target(source: Any, target: Path, force: bool) -> None:
-    real = target.resolve()
-    if isinstance(source, str | os.PathLike):
-        origin = Path(source).expanduser().resolve()
-        if origin.is_relative_to(real) or real.is_relative_to(origin):
-            raise InputError(f"{target} overlaps the source, which an import never changes.")
-    if Path.cwd().resolve().is_relative_to(real):
-        raise InputError(f"{target} holds the working directory. Name a new folder.")
-    if os.path.lexists(target) and not force:
-        raise FileExistsError(f"{target} exists. Choose another name, or replace it with --force.")
+def _refuse_overlap(source: Any, target: Path) -> None:
+    if is_instance(source, "minari", "MinariDataset"):
+        source = source.storage.data_path
+    if isinstance(source, str | os.PathLike) and overlap(Path(source).expanduser(), target):
+        raise InputError(f"{target} overlaps the source, which an import never changes.")
 
 
 def _chosen(dataset: Dataset, episodes: Iterable[int] | None) -> list[int]:

@@ -12,6 +12,7 @@ import numpy as np
 from recordkit._util.dtypes import FLAGS, TRAJECTORY, Array, Key, key_name
 from recordkit.errors import InputError, warn
 from recordkit.formats.dataset import Dataset, Rows, Trajectory
+from recordkit.store.steps import masked
 from recordkit.video.layout import PIXELS, is_rgb
 
 Arrays = Mapping[Key, Rows]
@@ -27,8 +28,10 @@ _NAMES = {
 _ROLES = {name: role for role, names in _NAMES.items() for name in names}
 # What a dataset with no observations may have in their place.
 _STATES = ("state", "states", "pixels", "images", "env_states")
-_OUTPUTS = ("success", "is_success", "fail", "infos", "info")
-_BOOKKEEPING = (*FLAGS, "step_count", "is_init", "episode_reward")
+_SUCCESS = ("success", "is_success")
+_OUTPUTS = (*_SUCCESS, "fail", "infos", "info")
+# What a reset and a step may both give, though it is no observation.
+BOOKKEEPING = (*FLAGS, "step_count", "is_init", "episode_reward", "traj_count", *_SUCCESS)
 _EPISODE_IDS = (("_episode",), ("episode",), TRAJECTORY)
 _PIECE_ROWS = 1 << 18
 
@@ -51,11 +54,7 @@ class _Masked(Rows):
         self.shape, self.dtype = values.shape, values.dtype
 
     def read(self, start: int, stop: int) -> Array:
-        values, present = self._values.read(start, stop), self._present.read(start, stop)
-        if present.all():
-            return values
-        absent = ~present.astype(bool).reshape(-1, *[1] * (values.ndim - 1))
-        return np.ma.MaskedArray(values, np.broadcast_to(absent, values.shape))
+        return masked(self._values.read(start, stop), self._present.read(start, stop).astype(bool))
 
 
 def with_masks(arrays: Arrays) -> dict[Key, Rows]:
@@ -80,9 +79,8 @@ def _place(key: Key, rows: Rows, at_root: Collection[str | None]) -> Place:
         is_output, head = True, head[5:]
     role, inner = _ROLES.get(head), _ROLES.get(rest[-1]) if rest else None
     if inner in ("action", "reward") and role != inner:
-        if (
-            role is None and head not in _OUTPUTS and inner not in at_root
-        ):  # One of several agents'.
+        is_an_agents = role is None and head not in _OUTPUTS and inner not in at_root
+        if is_an_agents:
             return Place(is_output or inner == "reward", inner, (head, *rest[:-1], inner))
         # Readers take any key that ends so for an action or a reward.
         rest[-1] = f"{role or 'source'}_{inner}" if rest[-1] == inner else rest[-1]
@@ -180,7 +178,7 @@ def trajectory(arrays: Arrays, name: str) -> Trajectory:
 
 def _pair_observations(found: Trajectory) -> None:
     inputs = found.inputs
-    paired = [key for key in inputs if key in found.outputs and key[-1] not in _BOOKKEEPING]
+    paired = [key for key in inputs if key in found.outputs and key[-1] not in BOOKKEEPING]
     states = [key for key in inputs if key[0].removeprefix("source_") in _STATES]
     within = [key for key in inputs if "observation" in map(_ROLES.get, key)]
     groups = ([key for key in states if key[0] == name] for name in _STATES)

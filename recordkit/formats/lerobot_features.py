@@ -12,6 +12,7 @@ from recordkit._util.dtypes import FLAGS, Array, Key, distinct, is_float, key_na
 from recordkit.errors import InputError
 from recordkit.formats import roles
 from recordkit.formats.job import Job
+from recordkit.formats.layouts import BOOKKEEPING
 from recordkit.formats.lerobot_in import OWN_COLUMNS
 from recordkit.reading.drawn import Drawing
 from recordkit.reading.episode import Episode
@@ -22,7 +23,6 @@ from recordkit.video.layout import camera_layout, is_picture, to_channels_last
 
 Mapped = Mapping[str, Any]
 _STATE, _CAMERAS = "observation.state", "observation.images."
-_BOOKKEEPING = ("step_count", "is_init", "episode_reward", "traj_count", "success", "is_success")
 _OWN = (*OWN_COLUMNS, "next.done", "next.truncated")
 
 
@@ -112,7 +112,7 @@ class Features:
             self.notes.append(f"text, depth and the like are left out: {', '.join(left_out)}")
 
     def _customary_name(self, key: Key, actions: list[Key], success: Key | None) -> str | None:
-        if key in self._observed and key[-1] not in _BOOKKEEPING:
+        if key in self._observed and key[-1] not in BOOKKEEPING:
             return "observation.environment_state" if key == ("environment_state",) else _STATE
         return "action" if key in actions else "next.success" if key == success else None
 

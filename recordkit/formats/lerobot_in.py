@@ -196,7 +196,10 @@ class _Reader:
                 if rows is None:
                     found.left_out.append(name)
                 elif name in _FLAGS:
-                    ends[name] = bool(rows.read(len(rows) - 1, len(rows)).any())
+                    flags = rows.read(0, len(rows))
+                    ends[name] = bool(flags[-1].any())
+                    if flags[:-1].any():  # A demonstration may go on after its success.
+                        found.outputs[(f"source_{key[0]}",)] = rows
                 elif name.startswith("observation"):
                     found.observe(key, rows)
                     found.observation_keys.append(key)

@@ -3,6 +3,7 @@
 from __future__ import annotations
 
 import json
+from collections import Counter
 from collections.abc import Iterator
 from contextlib import ExitStack
 from pathlib import Path
@@ -222,19 +223,19 @@ def write_lerobot(
     job: Job, mapped: Mapped | None, task: str | None, drawing: Drawing | None, crf: float | None
 ) -> None:
     """It holds one episode's values in memory at a time, but only a few of its pictures."""
-    features, unnamed = Features(job, mapped, drawing), 0
-    env = job.episodes[0].provenance.get("env")
+    features, unnamed = Features(job, mapped, drawing), Counter[str]()
     with ExitStack() as stack:
         writer = _Writer(job.draft, features, crf, stack)
         for episode in job.one_by_one():
             roles.require_every_step(episode, "LeRobot")
-            own = episode.labels.get("task", task)
-            unnamed += own is None
-            writer.add(episode, str(env or "unknown") if own is None else str(own))
-        writer.finish(env)
+            if (own := episode.labels.get("task", task)) is None:
+                own = str(roles.env_name(episode) or "unknown")
+                unnamed[own] += 1
+            writer.add(episode, str(own))
+        writer.finish(roles.env_name(job.episodes[0]))
     if unnamed:
         features.notes.append(
-            f"{unnamed:,} episode(s) have no label 'task', so their task is {env or 'unknown'!r}: "
-            "pass task= or --task"
+            f"{unnamed.total():,} episode(s) have no label 'task', so their task is "
+            f"{' or '.join(map(repr, unnamed))}: pass task= or --task"
         )
     warn(f"In the LeRobot dataset: {'; '.join(features.notes)}.")

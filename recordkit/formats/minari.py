@@ -15,7 +15,7 @@ from recordkit.formats import layouts, objects, roles
 from recordkit.formats.dataset import ArrayRows, Dataset, Trajectory
 from recordkit.formats.job import Job
 from recordkit.reading.episode import Episode
-from recordkit.reading.scripts import StoredScript
+from recordkit.reading.scripts import recipe_of
 from recordkit.simulation import plain, recipes
 from recordkit.simulation.spaces import space_leaves, spaces_description
 
@@ -33,19 +33,15 @@ def write_minari(job: Job) -> None:
         raise InputError(
             "A Minari dataset needs observations and actions, and these episodes lack one."
         )
-    if (
-        len(
-            {json.dumps(it.provenance.get("spaces")) for it in roles.one_of_each_kind(job)}
-            - {"null"}
-        )
-        > 1
-    ):
+    spaces = {json.dumps(each.provenance.get("spaces")) for each in roles.one_of_each_kind(job)}
+    if len(spaces - {"null"}) > 1:
         raise InputError(
             "The episodes differ in their spaces, and a Minari dataset has one of each."
         )
-    names = dict.fromkeys(key[key[0] == "next" :] for key in keys)
-    others = [key for key in names if key not in (*observed, *actions, ("reward",))]
-    others = [key for key in others if key[-1] not in FLAGS]
+    names = dict.fromkeys(
+        key[key[0] == "next" :] for key in keys if not roles.is_single_reward(job, key)
+    )
+    others = [key for key in names if key not in (*observed, *actions) and key[-1] not in FLAGS]
     storage, incomplete = None, 0
     for number, episode in enumerate(job.one_by_one()):
         roles.require_every_step(episode, "Minari")
@@ -174,7 +170,7 @@ def _env_spec(episode: Episode) -> Any:
     """None unless JSON holds all of its arguments, since the header has only the others' text."""
     from gymnasium.envs.registration import EnvSpec
 
-    spec, recipe = episode.provenance.get("env_spec"), StoredScript(episode).recipe
+    spec, recipe = episode.provenance.get("env_spec"), recipe_of(episode)
     if not spec:
         return None
     arguments = [each.get("arguments") for each in [recipe, *recipe["wrappers"]]] if recipe else []

@@ -4,7 +4,7 @@ from __future__ import annotations
 
 import math
 import pickle
-from collections.abc import Iterator, Mapping, Sequence
+from collections.abc import Mapping, Sequence
 from pathlib import Path
 from typing import Any
 
@@ -15,20 +15,21 @@ from recordkit._util.values import as_array, is_instance, is_tensor
 from recordkit.errors import FormatError, InputError
 from recordkit.formats import layouts
 from recordkit.formats.dataset import ArrayRows, Dataset, Rows
+from recordkit.simulation import trees
+from recordkit.store.steps import masked
+
+# Stands for a value that is no rows of steps, so that it is left out, and named in a warning.
+_NO_ROWS = ArrayRows(np.zeros(()))
 
 
-def leaves(tree: Any, path: Key = ()) -> Iterator[tuple[Key, Any]]:
-    for name, value in tree.items() if isinstance(tree, Mapping) else enumerate(tree):
-        key = path + (name if isinstance(name, tuple) else (str(name),))
-        if isinstance(value, Mapping | tuple):
-            yield from leaves(value, key)
-        elif value is not None:
-            yield key, value
+def _leaves(tree: Any) -> dict[Key, Any]:
+    found = trees.leaves(tree, has_nested_keys=True)
+    return {key: value for key, value in found if value is not None}
 
 
 def arrays_of(tree: Any) -> dict[Key, Rows]:
     found: dict[Key, Rows] = {}
-    for key, value in leaves(tree):
+    for key, value in _leaves(tree).items():
         if is_tensor(value):
             found[key] = _TensorRows(key, value, value.shape[:1]) if value.ndim else _NO_ROWS
             continue
@@ -39,11 +40,8 @@ def arrays_of(tree: Any) -> dict[Key, Rows]:
         except ValueError as error:
             if layouts.has_role(key[0]):
                 raise InputError(f"The rows of {key_name(key)!r} differ in shape.") from error
-            found[key] = _NO_ROWS  # So that it is left out, and named.
+            found[key] = _NO_ROWS
     return found
-
-
-_NO_ROWS = ArrayRows(np.zeros(()))
 
 
 class _TensorRows(Rows):
@@ -63,8 +61,12 @@ def _of_tensordict(data: Any) -> Dataset:
     batch = tuple(data.batch_size)
     if not batch or 0 in batch:
         return of_list([])
-    found = ((as_key(key), value) for key, value in data.items(True, True))
-    arrays = {key: _TensorRows(key, value, batch) for key, value in found if is_tensor(value)}
+    from tensordict import is_leaf_nontensor
+
+    arrays: dict[Key, Rows] = {}
+    for name, value in data.items(True, True, is_leaf=is_leaf_nontensor):
+        key = as_key(name)
+        arrays[key] = _TensorRows(key, value, batch) if is_tensor(value) else _NO_ROWS
     return layouts.flat_dataset("tensordict", arrays, "The dataset", batch[-1])
 
 
@@ -74,16 +76,30 @@ def _columns(given: Any) -> Mapping[Any, Any]:
         return given
     if not (isinstance(given, Sequence) and given and all(isinstance(it, Mapping) for it in given)):
         raise InputError("Each trajectory must be a dict of arrays, or a list of transition dicts.")
-    steps = [dict(leaves(step)) for step in given]
-    return {key: [step.get(key) for step in steps] for key in steps[0]}
+    steps = list(map(_leaves, given))
+    keys = dict.fromkeys(key for step in steps for key in step)
+    return {key: _column(key, [step.get(key) for step in steps]) for key in keys}
+
+
+def _column(key: Key, values: list[Any]) -> Any:
+    """One key of all transitions, masked where a transition lacks it."""
+    present = np.array([each is not None for each in values])
+    if present.all():
+        return values
+    seen = arrays_of({key: [each for each in values if each is not None]})[key]
+    if not seen.shape:  # They differ in shape.
+        return np.zeros(())
+    whole = np.zeros((len(values), *seen.shape[1:]), seen.dtype)
+    whole[present] = seen.read(0, len(seen))
+    return masked(whole, present)
 
 
 def of_list(given: Sequence[Any]) -> Dataset:
     if given and isinstance(given[0], Mapping) and layouts.is_transition(arrays_of(given[0])):
         return layouts.flat_dataset("Python", arrays_of(_columns(given)), "The dataset")
-    trees = [arrays_of(_columns(each)) for each in given]
-    lengths = [layouts.steps_of(tree, f"Trajectory {at}") for at, tree in enumerate(trees)]
-    return Dataset("Python", lengths, lambda at: layouts.trajectory(trees[at], f"trajectory {at}"))
+    arrays = [arrays_of(_columns(each)) for each in given]
+    lengths = [layouts.steps_of(each, f"Trajectory {at}") for at, each in enumerate(arrays)]
+    return Dataset("Python", lengths, lambda at: layouts.trajectory(arrays[at], f"trajectory {at}"))
 
 
 def read_object(source: Any) -> Dataset:

@@ -2,6 +2,7 @@
 
 from __future__ import annotations
 
+import math
 from collections.abc import Collection
 from typing import Any
 
@@ -11,6 +12,7 @@ from recordkit._util.dtypes import FLAGS, SUCCESS_KEYS, Array, Key, key_name, st
 from recordkit.errors import InputError
 from recordkit.formats.job import Job
 from recordkit.reading.episode import Episode
+from recordkit.reading.scripts import recipe_of
 
 
 def space_of(episode: Episode, kind: str, key: Key) -> dict[str, Any]:
@@ -38,6 +40,18 @@ def action_keys(job: Job) -> list[Key]:
     return [key for key in job.episodes[0].action_keys if key in job.schema]
 
 
+def is_single_reward(job: Job, key: Key) -> bool:
+    """Whether a format's one reward a step holds all of this key, and not just its sum."""
+    return key == ("next", "reward") and math.prod(job.schema[key].shape) == 1
+
+
+def env_name(episode: Episode) -> str | None:
+    """The name in the header, unless that is only the class that all dm_control's tasks share."""
+    name: str | None = episode.provenance.get("env")
+    task = (recipe_of(episode) or {}).get("dm_control")
+    return f"dm_control/{task['domain']}" if task and name == "Environment" else name
+
+
 def require_every_step(episode: Episode, format: str) -> None:
     if episode.thinned:
         raise InputError(f"Episode {episode.id} is thinned, and {format} needs every step.")
@@ -58,7 +72,7 @@ def success_key(episode: Episode) -> Key | None:
 
 def success_of(episode: Episode) -> bool | None:
     """As at its last step that says, or else by its label."""
-    if (key := success_key(episode)) is not None:
-        return bool(np.ma.getdata(episode[key])[episode.present(key)][-1].all())
+    if (key := success_key(episode)) is not None and (present := episode.present(key)).any():
+        return bool(np.ma.getdata(episode[key])[present][-1].all())
     label = episode.labels.get("success")
     return label if isinstance(label, bool) else None

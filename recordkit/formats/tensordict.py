@@ -6,7 +6,7 @@ import json
 from dataclasses import replace
 from pathlib import Path
 
-from recordkit.errors import FormatError, InputError
+from recordkit.errors import FormatError, InputError, warn
 from recordkit.formats import objects
 from recordkit.formats.dataset import Dataset
 from recordkit.formats.job import Job
@@ -32,12 +32,14 @@ def read_tensordict(path: Path) -> Dataset:
     if (pickled := next(path.rglob("*.pickle"), None)) is not None:
         raise InputError(f"{pickled} is a pickle. If you trust it, load the folder and pass that.")
     try:
-        dataset = objects.read_object(TensorDict.load_memmap(path))
-        file = path / "labels.json"
+        data, file = TensorDict.load_memmap(path), path / "labels.json"
         listed = json.loads(file.read_bytes()) if file.exists() else []
     except (ValueError, KeyError, TypeError, RuntimeError) as error:
         raise FormatError(f"{path} is damaged, or no TensorDict's folder: {error}.") from error
-    if len(listed) != len(dataset.lengths):
+    dataset = objects.read_object(data)
+    if len(listed) != (count := len(dataset.lengths)):
+        if listed:
+            warn(f"{file} is left out: it has {len(listed):,} episodes, not {count:,}.")
         return dataset
     return replace(
         dataset, trajectory=lambda at: replace(dataset.trajectory(at), labels=listed[at])

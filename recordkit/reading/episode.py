@@ -59,6 +59,11 @@ class Episode:
             vars(self).clear()
             self._shard, self._index = places.shards[places.shard[0]], int(places.row[0])
 
+    def _follow_if_spared(self) -> None:
+        """The same, for what may still be known of an episode that was dropped."""
+        with suppress(FormatError):
+            self._follow()
+
     def __eq__(self, other: object) -> bool:
         if not isinstance(other, Episode):
             return NotImplemented
@@ -181,6 +186,7 @@ class Episode:
         return self._shard.table("starts")[self._index]
 
     def _at_end(self) -> dict[Key, Any]:
+        self._follow_if_spared()
         shard, row = self._shard, int(self._shard.end_rows[self._index])
         rows = range(row, row + 1)
         return {
@@ -192,8 +198,7 @@ class Episode:
     @property
     def labels(self) -> dict[str, Label]:
         """Its labels as they are now, whichever process set them."""
-        with suppress(FormatError):  # One that was dropped had none.
-            self._follow()
+        self._follow_if_spared()
         return self._shard.labels.of(self._index)
 
     def label(self, /, **labels: Label | None) -> None:
@@ -240,6 +245,7 @@ class Episode:
 
     @functools.cached_property
     def _rows(self) -> Array:
+        self._follow_if_spared()
         return self._shard.rows_of(self._index)
 
     def _steps(self, index: slice) -> Steps:

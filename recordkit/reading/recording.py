@@ -17,7 +17,7 @@ from recordkit.reading import query
 from recordkit.reading.blocks import Block, block_steps, joined_schema, known_key
 from recordkit.reading.episode import Episode
 from recordkit.reading.query.names import FIELDS, field, label_column, label_names
-from recordkit.reading.refreshing import Refresh, followed
+from recordkit.reading.refreshing import Refresh, followed, followed_if_spared
 from recordkit.store import format as fmt
 from recordkit.store.format import KeyInfo
 from recordkit.store.index import Places, StepIndex
@@ -51,7 +51,7 @@ class Recording(Sequence[Episode]):
         self._places = places
 
     @classmethod
-    def join(cls, parts: Iterable[Episode | Recording]) -> Recording:
+    def join(cls, parts: Episode | Iterable[Episode | Recording]) -> Recording:
         """A selection of these episodes and selections, which may be of different recordings."""
         shards: dict[Path, tuple[int, Shard]] = {}
 
@@ -62,7 +62,7 @@ class Recording(Sequence[Episode]):
 
         numbers: list[Any] = [np.zeros(0, np.int64)]
         rows = list(numbers)
-        for part in parts:
+        for part in [parts] if isinstance(parts, Episode | Recording) else parts:
             if isinstance(part, Episode):
                 numbers.append([number_of(part._shard)])
                 rows.append([part._index])
@@ -150,16 +150,16 @@ class Recording(Sequence[Episode]):
 
     def where(self, condition: str) -> Self:
         """Those for which a query holds, such as ``"max(next/observation[2]) > 0.2"``."""
-        return self[query.matching(self._places, condition)]
+        return self[query.matching(followed_if_spared(self._places), condition)]
 
     def values(self, expression: str) -> Array:
         """A query's value for each episode. Where it is missing, it is NaN, or None among text."""
-        return query.evaluate(self._places, expression)
+        return query.evaluate(followed_if_spared(self._places), expression)
 
     def summary(self, *columns: str, **named: str) -> Summary:
         """A row for each episode, with the fixed fields, any ``success``, and these queries."""
         table = Summary({name: field(self._places, name) for name in FIELDS})
-        if (successes := query.successes(self._places)) is not None:
+        if (successes := query.successes(followed_if_spared(self._places))) is not None:
             table["success"] = successes
         for name, expression in (dict(zip(columns, columns, strict=True)) | named).items():
             table[name] = self.values(expression)
@@ -223,21 +223,21 @@ class Recording(Sequence[Episode]):
     @property
     def labels(self) -> dict[str, Array]:
         """Each label that any of the episodes has, with its value or None for each."""
-        places = self._places
+        places = followed_if_spared(self._places)
         columns = {name: label_column(places, name) for name in label_names(places.shards)}
         return {name: each for name, each in columns.items() if any(v is not None for v in each)}
 
     def label(self, /, **labels: Label | None) -> None:
         """Set these labels on every episode. None removes one."""
         checked = checked_labels(labels)
-        for shard, _, rows in followed(self._places).by_shard():
+        for shard, _, rows in places_of(self).by_shard():
             shard.labels.add(rows.tolist(), checked)
 
     # All their steps.
 
     @functools.cached_property
     def _steps(self) -> StepIndex:
-        return StepIndex(followed(self._places))
+        return StepIndex(places_of(self))
 
     @property
     def stored_steps(self) -> Array:
@@ -312,6 +312,11 @@ class Recording(Sequence[Episode]):
 def sorted_by(episodes: Recording, text: str) -> Recording:
     """By a query that a user has typed, in which a leading "-" means descending."""
     return episodes.sort(text.removeprefix("-"), reverse=text.startswith("-"))
+
+
+def places_of(episodes: Recording) -> Places:
+    """Where the episodes are stored now. It raises if any has been dropped."""
+    return followed(episodes._places)
 
 
 def position_of(episodes: Recording, identifier: str) -> int | None:

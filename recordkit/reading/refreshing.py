@@ -43,20 +43,22 @@ class Refresh:
 
     def of_selection(self, places: Places) -> Places:
         """It gains no episodes. One that was spared when its shard was dropped is found again."""
+        return _without_gone(*self.relocated(places))
+
+    def relocated(self, places: Places) -> tuple[list[Shard | None], Array, Array]:
+        """The parts of ``places``, with None for each dropped shard, and its copies at the end."""
         shards = [self._again(it) if os.path.isdir(it.path) else None for it in places.shards]
         numbers, rows = places.shard.copy(), places.row.copy()
         for index, old in enumerate(places.shards):
             for copy in self._copies_of(old) if shards[index] is None else ():
                 at = (numbers == index).nonzero()[0]
-                ids, theirs = (
-                    old.id_numbers(rows[at]),
-                    copy.id_numbers(np.arange(copy.count["starts"])),
-                )
+                ids = old.id_numbers(rows[at])
+                theirs = copy.id_numbers(np.arange(copy.count["starts"]))
                 is_copied, order = np.isin(ids, theirs), theirs.argsort()
                 numbers[at[is_copied]] = len(shards)
                 rows[at[is_copied]] = order[theirs[order].searchsorted(ids[is_copied])]
                 shards.append(copy)
-        return _without_gone(shards, numbers, rows)
+        return shards, numbers, rows
 
     def _copies_of(self, shard: Shard) -> list[Shard]:
         folder, start = shard.path.parent, f"{fmt.original_name(shard.path)}~"
@@ -102,6 +104,15 @@ def _without_gone(shards: list[Shard | None], numbers: Array, rows: Array) -> Pl
     is_kept = is_there[numbers]
     renumbered = (is_there.cumsum() - 1)[numbers[is_kept]]
     return Places(list(filter(None, shards)), renumbered, rows[is_kept])
+
+
+def followed_if_spared(places: Places) -> Places:
+    """The same episodes, with those that were spared where they are now. Dropped ones stay."""
+    if all(os.path.isdir(shard.path) for shard in places.shards):
+        return places
+    shards, numbers, rows = Refresh(skips_damaged=True, catches_up=False).relocated(places)
+    copies = filter(None, shards[len(places.shards) :])
+    return Places([*places.shards, *copies], numbers, rows)
 
 
 def followed(places: Places) -> Places:

@@ -21,6 +21,8 @@ if TYPE_CHECKING:
 
 
 def start_of(episode: Episode) -> dict[str, Any]:
+    """How the latest reset of the episode's env began. Empty if that was not stored."""
+    episode._follow_if_spared()
     shard, rows = episode._shard, np.array([episode._index])
     column = shard.columns.get(("starts", START))
     if column is None or not shard.present(column, rows)[0]:
@@ -45,7 +47,9 @@ def restore(episode: Episode, env: Any, step: int, state: State | None) -> Any:
     return player.driver.result
 
 
-def _recipe(replay: Any, env: int) -> dict[str, Any] | None:
+def recipe_of(episode: Episode) -> dict[str, Any] | None:
+    """How the episode's env was built, if its header says so in a sound form."""
+    replay, env = episode.provenance.get("replay"), episode.env
     recipes = replay.get("recipes") if isinstance(replay, dict) else None
     if not isinstance(recipes, list) or not recipes:
         return None
@@ -62,7 +66,7 @@ class StoredScript(Script):
         self._episode, self.name = episode, episode.id
         replay = episode.provenance.get("replay")
         self.replay = replay if isinstance(replay, dict) or replay is False else None
-        self.recipe, self.start = _recipe(self.replay, episode.env), start_of(episode)
+        self.recipe, self.start = recipe_of(episode), start_of(episode)
         self.steps = positions_in_steps(episode) if steps is None else steps
         self._follows_step = follows_step(episode, self.steps) if follows is None else follows
         self.starts_at_reset = episode.from_reset

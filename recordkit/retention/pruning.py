@@ -129,7 +129,7 @@ def _going_clips(
 
 
 def carry_out(plan: Plan) -> int:
-    """Return the bytes freed. An episode that has been labelled since the plan is spared too."""
+    """Return the bytes freed. An episode labelled since the plan is spared, and its clips."""
 
     def kept(going: Array, shard: Shard) -> Array:
         return np.asarray(~going | (spared_episodes(shard) & plan.rule.spares))
@@ -140,6 +140,10 @@ def carry_out(plan: Plan) -> int:
         for item, shard, mask in plan.shards:
             if item.path.exists():
                 freed += drop_episodes(plan.home, item, shard, partial(kept, mask), "prune")
-        return freed + sum(
-            drop_clip(plan.home, it, "prune") for it in plan.clips if it.path.exists()
-        )
+        spared: set[Path] = set()
+        if plan.clips and plan.rule.spares:
+            spared = stock.spared_clips(plan.home, stock.take_stock(plan.home))
+        for item in plan.clips:
+            if item.path.exists() and item.path not in spared:
+                freed += drop_clip(plan.home, item, "prune")
+    return freed

@@ -151,7 +151,8 @@ class TorchrlDriver(Driver):
     def action(self, actions: Values) -> Any:
         for key in self.env.action_keys:
             zero = self.env.full_action_spec[key].zero()
-            self.result.set(key, zero.new_tensor(_action(actions, as_key(key), tuple(zero.shape))))
+            stored = _action(actions, as_key(key), tuple(zero.shape))
+            self.result.set(key, trees.new_tensor(zero, stored))
         return self.result
 
     def step(self, action: Any) -> None:

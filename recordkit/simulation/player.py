@@ -8,7 +8,7 @@ from typing import Any
 
 import numpy as np
 
-from recordkit._util.dtypes import FLAGS, Array, Key, is_float, key_name, spelled
+from recordkit._util.dtypes import FLAGS, Array, Key, is_float, key_name, spelled, standard
 from recordkit.errors import ReplayError, warn
 from recordkit.simulation import plain, recipes, trees
 from recordkit.simulation.drivers import driver_for, in_form_of, stored_key
@@ -249,6 +249,7 @@ class Player:
     def _departure(self, key: Key, recorded: Array, actual: Array) -> Departure:
         key = ("next", *key) if self.position and key != _POSE else key
         step = int(self._script.steps[self.position]) - bool(self.position)
+        recorded = recorded.astype(standard(recorded.dtype), copy=False)
         shown = [
             np.array2string(it.reshape(-1), precision=5, threshold=8) for it in (recorded, actual)
         ]

@@ -8,8 +8,8 @@ from typing import Any
 
 import numpy as np
 
-from recordkit._util.dtypes import Array, Key
-from recordkit._util.values import is_tensor
+from recordkit._util.dtypes import Array, Key, standard
+from recordkit._util.values import as_array, is_tensor
 
 
 def _branches(value: Any) -> list[tuple[Any, Any]] | None:
@@ -18,13 +18,17 @@ def _branches(value: Any) -> list[tuple[Any, Any]] | None:
     return list(enumerate(value)) if isinstance(value, tuple) else None
 
 
-def leaves(value: Any, path: Key = ()) -> Iterator[tuple[Key, Any]]:
-    """The values within dicts and tuples, each with its path."""
+def leaves(value: Any, path: Key = (), has_nested_keys: bool = False) -> Iterator[tuple[Key, Any]]:
+    """The values within dicts and tuples, each with its path.
+
+    With ``has_nested_keys``, a dict's key that is a tuple is a path itself, as in a tensordict.
+    """
     if (branches := _branches(value)) is None:
         yield path, value
         return
     for name, inner in branches:
-        yield from leaves(inner, (*path, str(name)))
+        parts = name if has_nested_keys and isinstance(name, tuple) else (str(name),)
+        yield from leaves(inner, path + parts, has_nested_keys)
 
 
 def filled(model: Any, find: Callable[[Key], Array | None], path: Key = ()) -> Any:
@@ -46,9 +50,15 @@ def _like(model: Any, stored: Array) -> Any:
     whole = stored.reshape(shape) if stored.size == np.prod(shape) else stored
     whole = np.array(np.broadcast_to(whole, shape))
     if is_tensor(model):
-        return model.new_tensor(whole)
+        return new_tensor(model, whole)
     return whole.astype(getattr(model, "dtype", whole.dtype))[()]
 
 
 def on_host(value: Any) -> Array:
-    return np.asarray(value.detach().cpu() if is_tensor(value) else value)
+    """Any value as an array. A tensor of bfloat16 or float8 becomes float32."""
+    return as_array("A tensor", value) if is_tensor(value) else np.asarray(value)
+
+
+def new_tensor(model: Any, values: Array) -> Any:
+    """A tensor with the dtype and device of ``model``. Torch takes no array of bfloat16."""
+    return model.new_tensor(values.astype(standard(values.dtype), copy=False))

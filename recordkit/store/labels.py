@@ -98,8 +98,9 @@ class _Log:
             with self.path.open("rb") as file:
                 file.seek(self._offset)
                 for line in file:
-                    if line.endswith(b"\n"):  # Else it is still being written, or was torn.
-                        self._take(line)
+                    if not line.endswith(b"\n"):
+                        break  # Its writer may add the rest, which must not be read as a line.
+                    self._take(line)
         return self
 
     def _take(self, line: bytes) -> None:

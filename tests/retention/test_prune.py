@@ -4,8 +4,10 @@ import time
 import numpy as np
 import pytest
 
-from recordkit import open_run, record
+from recordkit import export, open_recording, open_run, record
+from recordkit.reading.scripts import start_of
 from recordkit.reading.verify import missing_files
+from recordkit.retention import pruning
 from tests.support.episodes import size
 from tests.support.gym_painted import GymPainted, play
 from tests.support.processes import cli
@@ -78,3 +80,22 @@ def test_it_follows_no_link_and_names_mistakes(run, tmp_path):
     ):
         result = cli("prune", run, *arguments, "--yes")
         assert result.returncode == 2 and problem in result.stderr
+
+
+def test_a_label_set_after_the_plan_spares_the_clip_too(run):
+    plan = pruning.plan(run, pruning.Rule(where="length = 3"))
+    recording(run)[2].label(verdict="odd")
+    pruning.carry_out(plan)
+    assert left(run) == [0, 1, 2, 4, 5]
+
+
+def test_a_spared_episode_reads_the_same_through_what_was_opened_before(run, tmp_path):
+    episodes = recording(run)
+    spared, untouched = episodes[:1], [episodes[0] for _ in range(3)]
+    pruning.carry_out(pruning.plan(run, pruning.Rule(where="length = 2")))
+    assert episodes.labels["verdict"].tolist() == ["bad", *[None] * 5]
+    assert episodes.where("label.verdict = bad").values("number").tolist() == [0]
+    assert untouched[0].stored_steps == 2 and untouched[1].returns
+    assert start_of(untouched[2])
+    copy = open_recording(export(spared, tmp_path / "copy", "recording"))
+    assert copy[0].labels == {"verdict": "bad"}

@@ -1,0 +1,124 @@
+"""What a format cannot hold is kept another way or named, and a failure destroys nothing."""
+
+import json
+
+import h5py
+import minari
+import numpy as np
+import pyarrow
+import pyarrow.parquet as parquet
+import pytest
+import torch
+from dm_control import suite
+from tensordict import TensorDict
+
+import recordkit
+from recordkit import InputError, LoopRecorder, RecordkitWarning, export, import_dataset
+from recordkit.formats import job
+from tests.support.playing import episodes_of
+
+pytestmark = pytest.mark.filterwarnings("ignore:In the LeRobot dataset")
+
+
+def three_steps(folder, reward=1.0):
+    steps = {"observations": np.arange(8.0).reshape(4, 2), "actions": np.arange(3)}
+    steps |= {"rewards": np.array([reward] * 3), "terminals": np.arange(3) == 2}
+    return import_dataset([steps], folder)
+
+
+@pytest.mark.parametrize(("format", "key"), [("hdf5", "_reward"), ("minari", "info_reward")])
+def test_the_entries_of_a_vector_reward_are_kept(tmp_path, format, key):
+    path = export(three_steps(tmp_path / "r", [1.0, 2.0]), tmp_path / f"out.{format}", format)
+    [back] = import_dataset(path, tmp_path / "back")
+    assert back.total_reward == 9 and back["next", key].tolist() == [[1, 2]] * 3
+
+
+def test_keys_that_only_some_transitions_have(tmp_path):
+    steps = [{"obs": np.zeros(2), "action": 1, "reward": 1.0} for _ in range(5)]
+    steps[1] |= {"truncated": True, "success": True}
+    steps[4] |= {"terminated": True}
+    episodes = import_dataset(steps, tmp_path / "r")
+    assert [(each.length, each.end) for each in episodes] == [(2, "truncated"), (3, "terminated")]
+    assert episodes[0]["next", "success"].tolist() == [None, True]
+
+
+def test_text_in_a_tensordict_is_named_as_left_out(tmp_path):
+    data = TensorDict({"observation": torch.zeros(3, 2), "action": torch.zeros(3)}, [3])
+    data["about", "mission"] = "go left"
+    with pytest.warns(RecordkitWarning, match="Left out.*about/mission"):
+        import_dataset(data, tmp_path / "r")
+
+
+def test_a_tensordict_without_actions_is_not_called_damaged(tmp_path):
+    TensorDict({"observation": torch.zeros(3, 2)}, [3]).memmap(tmp_path / "td")
+    with pytest.raises(InputError, match=r"^The dataset has no actions"):
+        import_dataset(tmp_path / "td", tmp_path / "r")
+
+
+def test_lerobots_flags_before_the_end_are_kept(tmp_path):
+    root = export(three_steps(tmp_path / "r"), tmp_path / "out", "lerobot")
+    [file] = root.glob("data/*/*.parquet")
+    table, done = parquet.read_table(file), pyarrow.array([False, True, True])
+    at = table.column_names.index("next.done")
+    parquet.write_table(table.set_column(at, "next.done", done), file)
+    [back] = import_dataset(root, tmp_path / "back")
+    assert back["next", "source_done"].tolist() == [False, True, True]
+
+
+def test_each_episode_is_named_after_its_own_env(tmp_path):
+    for domain, task in (("cartpole", "balance"), ("pendulum", "swingup")):
+        env = suite.load(domain, task, {"random": 0}, {"control_timestep": 0.02})
+        env = recordkit.record(env, tmp_path / domain, video=False)
+        env.reset()
+        env.step(np.zeros(1))
+        env.close()
+    both = [episodes_of(tmp_path / domain) for domain in ("cartpole", "pendulum")]
+    root = export(both, tmp_path / "out", "lerobot", keys=["action"])
+    tasks = parquet.read_table(root / "meta/tasks.parquet")["task"].to_pylist()
+    assert tasks == ["dm_control/cartpole", "dm_control/pendulum"]
+    with h5py.File(export(both[0], tmp_path / "out.h5")) as file:
+        assert json.loads(file["data"].attrs["env_args"])["env_name"] == tasks[0]
+
+
+@pytest.mark.filterwarnings("ignore:.*terminal observation", "ignore:The env resets within")
+def test_a_success_that_no_step_gives(tmp_path):
+    with LoopRecorder(tmp_path, autoreset="same_step", video=False) as recorder:
+        recorder.reset({"x": np.zeros(2), "success": False})
+        for is_done in (False, True, True):
+            recorder.step(0, {"x": np.zeros(2), "success": False}, 1.0, is_done)
+    with h5py.File(export(episodes_of(tmp_path), tmp_path / "out.h5")) as file:
+        assert "success" not in file["data/demo_1"].attrs
+
+
+def test_one_key_by_itself_and_a_mistyped_one(tmp_path):
+    episodes = three_steps(tmp_path / "r")
+    with np.load(export(episodes, tmp_path / "out.npz", keys="action")) as arrays:
+        assert sorted(arrays) == ["action", "episode", "step"]
+    with pytest.raises(InputError, match="no key 'obs'"):
+        export(episodes, tmp_path / "copy", "recording", compress=["obs"])
+
+
+def test_a_failed_move_keeps_what_was_to_be_replaced(tmp_path, monkeypatch):
+    episodes = three_steps(tmp_path / "r")
+    (tmp_path / "out").mkdir()
+    (tmp_path / "out/precious").touch()
+
+    def refuse(draft, target):
+        raise PermissionError("in use")
+
+    monkeypatch.setattr(job, "replace", refuse)
+    with pytest.raises(PermissionError):
+        export(episodes, tmp_path / "out", "recording", force=True)
+    assert (tmp_path / "out/precious").exists()
+
+
+def test_a_folder_replaces_a_dangling_link(tmp_path):
+    (tmp_path / "out").symlink_to(tmp_path / "nowhere")
+    export(three_steps(tmp_path / "r"), tmp_path / "out", "recording", force=True)
+    assert len(recordkit.open_recording(tmp_path / "out")) == 1
+
+
+def test_an_open_minari_dataset_is_not_replaced_by_its_import(tmp_path):
+    path = export(three_steps(tmp_path / "r"), tmp_path / "out", "minari")
+    with pytest.raises(InputError, match="overlaps the source"):
+        import_dataset(minari.MinariDataset(path / "data"), path, force=True)
