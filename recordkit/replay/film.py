@@ -2,6 +2,7 @@
 
 from __future__ import annotations
 
+import hashlib
 import itertools
 from collections.abc import Callable, Iterable, Iterator
 from contextlib import closing
@@ -44,7 +45,7 @@ def film(
         state: the ``(get, set)`` that the episodes were recorded with, if any.
         progress: called with the episodes done, which may be a fraction, and their total.
     """
-    chosen = Recording.join([episodes] if isinstance(episodes, Episode | Recording) else episodes)
+    chosen = Recording.join(episodes)
     paths = []
     with closing(Drawing(camera, make_env, state, size)) as drawing:
         look = drawing.studio.look
@@ -65,7 +66,7 @@ def _add_clip(episode: Episode, drawn: DrawnCamera, name: str, overlay: Overlay 
     if home != episode.path:
         name = f"{episode.path.relative_to(home / 'episodes').as_posix()}/{name}"
     asked = {"drawn": drawn.method, "overlay": overlay is not None, "episode": episode.id}
-    asked |= {"steps": episode.length, "version": drawn.version[:16]}
+    asked |= {"steps": episode.length, "version": _version(drawn, overlay)}
     for camera in episode.cameras():
         for clip in camera.clips if camera.name == name else ():
             if asked.items() <= clip.info.items() and clip.path.exists():
@@ -87,6 +88,13 @@ def _add_clip(episode: Episode, drawn: DrawnCamera, name: str, overlay: Overlay 
         path = folder.store("videos", name, episode.global_step, scratch, info=info)
     folder.check()
     return path
+
+
+def _version(drawn: DrawnCamera, overlay: Overlay | None) -> str:
+    """A digest that differs whenever the clip may, the overlay's own options included."""
+    if overlay in (None, Overlay()):
+        return drawn.version[:16]
+    return hashlib.sha256(f"{drawn.version} {overlay}".encode()).hexdigest()[:16]
 
 
 def _link(episode: Episode, steps: Array, frame: Frame) -> dict[str, object]:

@@ -18,6 +18,7 @@ from typing import Any
 from recordkit.errors import ReplayError
 from recordkit.simulation import plain
 from recordkit.simulation.layers import base_of, is_dm_control, is_gymnasium, is_vector, layers
+from recordkit.simulation.repeating import repeating_dm_env, repeating_gymnasium
 
 Recipe = dict[str, Any]
 
@@ -242,10 +243,12 @@ def _wrappers(recipe: Recipe) -> list[tuple[str, dict[str, Any]]]:
 
 def build(recipe: Recipe, spec: Any, with_wrappers: bool, render_mode: str | None = None) -> Any:
     wrappers = _wrappers(recipe) if with_wrappers else []
+    repeat = min(max(recipe.get("repeat", 1), 1), _MAX_REPEAT) if with_wrappers else 1
     if spec is None:
         env = _build_task(recipe["dm_control"])
-        env._step_limit = min(recipe["dm_control"]["step_limit"], recipe.get("limit", math.inf))
-        return env
+        limit = recipe.get("limit", math.inf) * repeat
+        env._step_limit = min(recipe["dm_control"]["step_limit"], limit)
+        return repeating_dm_env(env, repeat) if repeat > 1 else env
     import gymnasium
 
     arguments = _arguments(spec.id, recipe["arguments"], spec)
@@ -258,28 +261,11 @@ def build(recipe: Recipe, spec: Any, with_wrappers: bool, render_mode: str | Non
     env = gymnasium.make(bare, max_episode_steps=-1, disable_env_checker=True)
     for name, options in wrappers[len(wrappers_of(env)) :]:  # An entry point may add the first.
         env = getattr(gymnasium.wrappers, name)(env, **options)
-    if with_wrappers and (repeat := min(recipe.get("repeat", 1), _MAX_REPEAT)) > 1:
-        env = _repeating(env, repeat)
+    if repeat > 1:
+        env = repeating_gymnasium(env, repeat)
     if with_wrappers and recipe.get("limit", 0) > 0:
         env = gymnasium.wrappers.TimeLimit(env, recipe["limit"])
     return env
-
-
-def _repeating(env: Any, count: int) -> Any:
-    """As TorchRL's ``frame_skip`` does."""
-    import gymnasium
-
-    class Repeat(gymnasium.Wrapper):  # type: ignore[misc]
-        def step(self, action: Any) -> Any:
-            total = 0.0
-            for _ in range(count):
-                observation, reward, terminated, truncated, info = self.env.step(action)
-                total += float(reward)
-                if terminated or truncated:
-                    break
-            return observation, total, terminated, truncated, info
-
-    return Repeat(env)
 
 
 def _build_task(wanted: Mapping[str, Any]) -> Any:

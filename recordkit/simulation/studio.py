@@ -4,6 +4,7 @@ from __future__ import annotations
 
 import os
 import pickle
+import re
 import signal
 import subprocess
 import sys
@@ -27,6 +28,7 @@ _GL_ADVICE = (
     "MuJoCo needs EGL or OSMesa to draw with no display. On Debian: apt install libosmesa6. "
     "MUJOCO_GL chooses between them."
 )
+_ABOUT_GL = re.compile(r"GL|(?<![a-z])(egl|osmesa|glfw|glx|gl_context)")
 
 
 class _FailureError(ReplayError):
@@ -68,6 +70,8 @@ class _Process:
             child.stdin.flush()
             reply = pickle.load(child.stdout)
         except (EOFError, OSError, pickle.UnpicklingError):
+            with suppress(OSError):
+                child.stdin.close()  # If only its reply was garbled, it is waiting for a request.
             code = child.wait()
             self._log.seek(0)
             said = self._log.read()[-1000:].decode(errors="replace").strip()
@@ -112,7 +116,7 @@ class Studio:
         self.look, self._at_once = look, at_once
         # The one that was used last comes last.
         self._processes: list[_Process] = []
-        self._backends = _backends()
+        self._backends, self._pid = _backends(), os.getpid()
 
     def check(self, script: Script) -> Any:
         """Raise what is known to stand in the way. Returns the spec to build the env from."""
@@ -140,6 +144,8 @@ class Studio:
 
     def _take(self, script: Script) -> _Process | None:
         """The process that has the episode open, or else a spare one with the same env."""
+        if self._pid != os.getpid():  # A forked child would mix its requests with its parent's.
+            self._processes, self._pid = [], os.getpid()
         for process in self._processes:
             if process.script is not None and process.script.is_same(script):
                 self._processes.remove(process)
@@ -178,7 +184,9 @@ class Studio:
             if failures:
                 self._backends = [settings]
             return process, frame
-        if is_mujoco and "gl" in "".join(getattr(failures[-1], "__notes__", ["gl"])).lower():
+        # A process that crashed has left no traceback, and OpenGL is the likeliest cause.
+        trace = "".join(getattr(failures[-1], "__notes__", ()))
+        if is_mujoco and (not trace or _ABOUT_GL.search(trace)):
             raise ReplayError(f"{failures[-1]} {_GL_ADVICE}") from failures[-1]
         raise failures[-1]
 
