@@ -137,7 +137,7 @@ def test_late_appends_write_no_more_than_early_ones(tmp_path):
 
 
 KILLER = """
-import os, random, signal, sys, threading, torch
+import os, random, signal, sys, torch
 from recordkit import TensorDictRecorder
 from tests.support.painted import Painted, wrap
 
@@ -149,8 +149,7 @@ def write(pipe):
         _, state = env.step_and_maybe_reset(env.rand_action(state))
         if step % 7 == 0:
             recorder.dump()
-        if step % 7 == 0 or step == 1:
-            os.write(pipe, b"%d " % (step - step % 7))
+        os.write(pipe, b"%d " % (step - step % 7))
 
 random.seed(0)
 for pair in range(50):
@@ -162,8 +161,10 @@ for pair in range(50):
         os.close(writing)
         writers.append((run, pid, reading))
     for run, pid, reading in writers:
-        heard = os.read(reading, 99)
-        threading.Event().wait(random.uniform(0, 0.05))  # The moment of the kill.
+        # A writer reports each step. After a step before a dump, the kill races with the commit.
+        heard, steps = b"", random.choice([6, 13, 20, random.randint(1, 30)])
+        while heard.count(b" ") < steps and (more := os.read(reading, 999)):
+            heard += more
         os.kill(pid, signal.SIGKILL)
         os.waitpid(pid, 0)
         with open(reading, "rb") as rest:
