@@ -14,7 +14,7 @@ from recordkit.store.labels import Label
 
 
 class Rows(abc.ABC):
-    """Like an array of which only slices of the first axis are taken. It may be masked."""
+    """An array that is read lazily, by slices of its first axis. What is read may be masked."""
 
     shape: tuple[int, ...]
     dtype: np.dtype[Any]
@@ -30,7 +30,7 @@ class Rows(abc.ABC):
 
 
 class ArrayRows(Rows):
-    """Of anything that numpy's slices work on, such as an HDF5 dataset."""
+    """The rows of anything that numpy's slices work on, such as an HDF5 dataset."""
 
     def __init__(self, values: Any) -> None:
         self._values, self.shape, self.dtype = values, tuple(values.shape), values.dtype
@@ -41,6 +41,8 @@ class ArrayRows(Rows):
 
 
 class _Part(Rows):
+    """A range of other rows."""
+
     def __init__(self, whole: Rows, start: int, stop: int) -> None:
         self._whole, self._start = whole, start
         self.shape, self.dtype = (stop - start, *whole.shape[1:]), whole.dtype
@@ -78,7 +80,10 @@ class Trajectory:
 
 @dataclass
 class Dataset:
-    """``lengths`` has each trajectory's steps. ``header`` is for the recording's."""
+    """A dataset in another format, opened for reading one trajectory at a time.
+
+    ``lengths`` has each trajectory's steps, and ``header`` entries for the recording's header.
+    """
 
     format: str
     lengths: Sequence[int] | Array
@@ -86,5 +91,5 @@ class Dataset:
     header: dict[str, Any] = field(default_factory=dict)
     # The keys that the source has as video.
     videos: tuple[Key, ...] = ()
-    # It warns of what matters only when whole episodes are read.
+    # Called by an import but not by a plot, to warn of what matters only for whole episodes.
     before_import: Callable[[], None] = lambda: None

@@ -65,13 +65,18 @@ def export(
     It appears only when whole. Every format of data keeps the labels.
 
     Args:
+        episodes: one episode, a recording, or a list of either.
+        output: the file or folder to write. It must not overlap the episodes' own folders.
         format: ``"mp4"``, ``"gif"``, ``"png"``, ``"npz"``, ``"csv"``, ``"tensordict"``,
             ``"minari"``, ``"lerobot"``, ``"hdf5"``, ``"html"`` or ``"recording"``.
             By default the suffix of ``output``. With that suffix, the episodes go into one file;
             without it, MP4 and GIF give a folder with a file for each.
         force: replace ``output`` if it exists.
-        camera, overlay: for pictures.
-        make_env, state, size: for pictures that are drawn afterwards, as in ``Episode.camera``.
+        camera: for pictures, the name of a stored camera, or one of MuJoCo's to draw with.
+        overlay: for MP4, GIF and PNG, the caption: a bool, a list of keys, or an ``Overlay``.
+        make_env: for drawing, a function that makes the env, if the recording cannot say how.
+        state: for drawing, the ``(get, set)`` that the episodes were recorded with, if any.
+        size: (height, width), or one number for both. It asks for drawn pictures.
         keys: for data, the keys to write, each with its counterpart under ``"next"``.
         compress: for a recording, the keys to compress. By default, those that were.
             ``{"pixels": "video"}`` stores that key as video, which is lossy.

@@ -134,6 +134,8 @@ def _create(demo: Any, path: str, count: int, values: Array) -> Any:
 
 
 class _Stored(ArrayRows):
+    """The rows of an HDF5 dataset, which raise a ``FormatError`` where they are damaged."""
+
     def __init__(self, dataset: Any) -> None:
         super().__init__(dataset)
         self.shape, self._name = dataset.shape or (), dataset.name
@@ -215,7 +217,7 @@ def _read(path: Path, file: Any) -> Dataset:
         raise InputError(
             f"{path} has no actions, and no group for each episode: {list(root)[:20]}."
         )
-    about = _Beside(path, members.get("mask"))
+    about = _Annotations(path, members.get("mask"))
 
     def one(index: int) -> Trajectory:
         return _demo(root[names[index]], f"{names[index]} of {path}", about)
@@ -234,7 +236,7 @@ def _read(path: Path, file: Any) -> Dataset:
     return Dataset("HDF5", list(map(length, names)), one, header)
 
 
-class _Beside:
+class _Annotations:
     """What is said of the episodes outside their groups: masks, and ManiSkill's JSON file."""
 
     def __init__(self, path: Path, masks: Any) -> None:
@@ -243,13 +245,15 @@ class _Beside:
             for demo in rows.read(0, len(rows)).reshape(-1).tolist() if rows.shape else ():
                 self.masks[demo.decode() if isinstance(demo, bytes) else str(demo)].append(name)
         file = path.with_suffix(".json")
-        notes = _json_object(file.read_bytes()) if file.is_file() else {}
-        self.env = notes["env_info"] if isinstance(notes.get("env_info"), dict) else {}
-        listed = notes["episodes"] if isinstance(notes.get("episodes"), list) else []
-        self.notes = {f"traj_{it.get('episode_id')}": it for it in listed if isinstance(it, dict)}
+        described = _json_object(file.read_bytes()) if file.is_file() else {}
+        self.env = described["env_info"] if isinstance(described.get("env_info"), dict) else {}
+        listed = described["episodes"] if isinstance(described.get("episodes"), list) else []
+        self.episodes = {
+            f"traj_{it.get('episode_id')}": it for it in listed if isinstance(it, dict)
+        }
 
 
-def _demo(group: Any, name: str, about: _Beside) -> Trajectory:
+def _demo(group: Any, name: str, about: _Annotations) -> Trajectory:
     arrays, own = layouts.with_masks(_arrays(group)), group.name.rpartition("/")[2]
     # Isaac Lab stores the states after each step, and those before the first by themselves.
     firsts = {key: arrays.pop(key) for key in list(arrays) if key[0] == "initial_state"}
@@ -260,24 +264,24 @@ def _demo(group: Any, name: str, about: _Beside) -> Trajectory:
         arrays[key if fits else ("next", *key)] = _Joined(first, rows) if fits and first else rows
     found = layouts.trajectory(arrays, name)
     found.left_out += map(key_name, firsts)
-    notes = about.notes.get(own, {}) | dict(group.attrs)
-    if (count := notes.get("num_samples", found.length)) != found.length:
+    attributes = about.episodes.get(own, {}) | dict(group.attrs)
+    if (count := attributes.get("num_samples", found.length)) != found.length:
         raise InputError(f"{name} says that it has {count} steps, but has {found.length} actions.")
-    labels: dict[str, Label] = _json_object(notes.get("labels"))
+    labels: dict[str, Label] = _json_object(attributes.get("labels"))
     added = [mask for mask in about.masks.get(own, ()) if mask not in _mask_names(labels)]
     found.labels = dict.fromkeys(added, True) | labels
     found.left_out += [f"the attribute {each}" for each in group.attrs if each not in _ATTRIBUTES]
-    if isinstance(success := notes.get("success"), bool | np.bool_ | int | np.integer):
+    if isinstance(success := attributes.get("success"), bool | np.bool_ | int | np.integer):
         found.is_terminated |= bool(success) and "terminated" not in group
         if not {("success",), ("is_success",)} & set(found.outputs):
             found.labels.setdefault("success", bool(success))
-    seed = notes.get("seed", notes.get("episode_seed"))
+    seed = attributes.get("seed", attributes.get("episode_seed"))
     found.seed = int(seed) if isinstance(seed, int | np.integer) else None
     return found
 
 
 class _Joined(Rows):
-    """One row, and then the others."""
+    """The rows of one array, with the single row of another before them."""
 
     def __init__(self, first: Rows, others: Rows) -> None:
         self._first, self._others = first, others

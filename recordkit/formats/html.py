@@ -25,7 +25,7 @@ from recordkit.video.encoder import Encoding, Frame
 
 # The page seeks to every frame that it shows, so key frames are close together.
 _ENCODING, _FPS = Encoding(options=(("g", "15"),)), 25
-# It may load nothing from anywhere.
+# The page may load nothing from anywhere.
 _POLICY = (
     "default-src 'none'; script-src 'unsafe-inline' data:; style-src 'unsafe-inline'; "
     "img-src data:; media-src blob:; connect-src data:"
@@ -66,7 +66,7 @@ def write_html(job: Job, drawing: Drawing, may_use_stored: bool) -> None:
             about["described"] = list(_embed_keys(file, job, number, about["described"], scratch))
             _embed_packed(file, f"{number}-totals", [totals(episode, range(2**62))], scratch)
             described.append(about)
-        # No "<" is left in it, so that no recorded text can end the element.
+        # No "<" is left in the JSON, so that no recorded text can end the element.
         episodes = encoding.as_json(described).replace("<", "\\u003c")
         file.write(_END.format(episodes=episodes).encode())
 

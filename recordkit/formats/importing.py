@@ -65,10 +65,15 @@ def import_dataset(
     """Make a recording at ``output``, in bounded memory, and return it. It appears only when whole.
 
     Args:
-        source: the folder of a LeRobot or Minari dataset, an HDF5 or npz file, or anything else
-            that ``plot_dataset`` takes. docs/datasets.md has the layouts.
+        source: the folder of a LeRobot or Minari dataset or of a TensorDict; an HDF5, npz or .pkl
+            file; or a ``MinariDataset``, a TensorDict, a replay buffer, a dict of arrays, or a list
+            of trajectories or transitions. Arrays are known by their usual names, such as ``obs``,
+            ``actions``, ``rewards``, ``terminals`` and ``timeouts``. Only actions are required.
+        output: the folder of the new recording. It must not overlap the source.
         episodes: the positions of those to import, from 0. By default all.
-        compress, compress_crf: as for ``record``. What the source has as video stays video.
+        compress: True for zstd on all pictures, a list of keys for zstd, or a dict such as
+            ``{"pixels": "video"}``, which is lossy. What the source has as video stays video.
+        compress_crf: the quality of that video, from 1 (best) to 51.
         force: replace ``output`` if it exists.
         allow_pickle: needed for .pkl files, because loading one runs code.
         progress: called with the episodes done and their total.

@@ -22,7 +22,10 @@ Progress = Callable[[Any, int], object]
 
 @dataclass(frozen=True)
 class Job:
-    """The writer makes ``draft``, which is then moved to ``target``."""
+    """One export: the episodes, the keys to write, and where to write them.
+
+    The writer makes ``draft``, which is then moved to ``target``.
+    """
 
     episodes: Recording
     schema: dict[Key, KeyInfo]

@@ -37,7 +37,10 @@ _PIECE_ROWS = 1 << 18
 
 
 class Place(NamedTuple):
-    """Whether an array is a step's output, its role if it has one, and its key in a recording."""
+    """Where an array of a dataset belongs in a recording.
+
+    That is whether it is a step's output, its role if it has one, and its key.
+    """
 
     is_output: bool
     role: str | None
@@ -49,6 +52,8 @@ class Place(NamedTuple):
 
 
 class _Masked(Rows):
+    """Rows that are masked wherever ``present`` is false."""
+
     def __init__(self, values: Rows, present: Rows) -> None:
         self._values, self._present = values, present
         self.shape, self.dtype = values.shape, values.dtype

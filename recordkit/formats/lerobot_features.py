@@ -40,10 +40,14 @@ def _dtype(feature: str, dtype: np.dtype[Any]) -> Any:
 
 
 class Features:
-    """``notes`` says what the dataset will not hold. ``mapped`` has the user's keys by feature."""
+    """The features of a LeRobot export, and the keys from which each takes its values.
+
+    ``mapped`` has the user's own choice of keys, by feature. ``losses`` says what the dataset will
+    not hold.
+    """
 
     def __init__(self, job: Job, mapped: Mapped | None, drawing: Drawing | None) -> None:
-        self.notes = ["there is no place for each episode's terminal observation"]
+        self.losses = ["there is no place for each episode's terminal observation"]
         self._job, self._drawing, first = job, drawing, job.episodes[0]
         self.fps = int(first.fps) if first.fps.is_integer() else first.fps
         # By feature: the keys that are joined into it, and the key of a camera, or None if drawn.
@@ -97,7 +101,7 @@ class Features:
             if key in self._observed and (layout := self._layout(key)):
                 self.cameras[distinct(_CAMERAS + _dotted(key), taken)] = key
                 if "S" in layout:
-                    self.notes.append(f"of the stack {key_name(key)!r} there is the newest frame")
+                    self.losses.append(f"of the stack {key_name(key)!r} there is the newest frame")
                 continue
             is_odd = info.encoding == "json" or info.dtype.kind == "c" or 0 in info.shape
             if is_odd or is_picture(key[-1], info.shape, info.dtype):
@@ -109,7 +113,7 @@ class Features:
                 name = distinct(prefix + _dotted(key), taken)
             self._columns.setdefault(name, []).append(key)
         if left_out:
-            self.notes.append(f"text, depth and the like are left out: {', '.join(left_out)}")
+            self.losses.append(f"text, depth and the like are left out: {', '.join(left_out)}")
 
     def _customary_name(self, key: Key, actions: list[Key], success: Key | None) -> str | None:
         if key in self._observed and key[-1] not in BOOKKEEPING:

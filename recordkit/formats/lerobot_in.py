@@ -57,7 +57,7 @@ def _keys(features: Iterable[str]) -> dict[str, Key]:
 
 
 class _Video:
-    """One file's frames by their time. Reading on from where it stopped needs no seek."""
+    """A video file whose frames are read by time. Reading on from the latest needs no seek."""
 
     def __init__(self, path: Path, fps: float) -> None:
         import av
@@ -90,7 +90,7 @@ class _Video:
 
 
 class _Frames(Rows):
-    """Pictures that ``decode`` makes one at a time."""
+    """Rows of pictures, which ``decode`` makes one at a time."""
 
     def __init__(self, name: str, count: int, shape: tuple[int, ...], decode: Any) -> None:
         self.shape, self.dtype = (count, *shape), np.dtype(np.uint8)
@@ -107,7 +107,10 @@ class _Frames(Rows):
 
 
 class _Reader:
-    """It holds one parquet file with the row groups of one episode, and one video a camera."""
+    """The reader of a LeRobot folder.
+
+    It holds one parquet file open, with the row groups of one episode, and one video a camera.
+    """
 
     def __init__(self, root: Path, stack: ExitStack) -> None:
         self._parquet = require("pyarrow.parquet", "lerobot")

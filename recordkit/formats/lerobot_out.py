@@ -70,6 +70,8 @@ class _Series:
 
 
 class _Writer:
+    """The writer of a LeRobot folder: ``add`` each episode, and then ``finish``."""
+
     def __init__(self, root: Path, features: Features, crf: float | None, stack: ExitStack) -> None:
         self._arrow, self._parquet = (
             require(it, "lerobot") for it in ("pyarrow", "pyarrow.parquet")
@@ -234,8 +236,8 @@ def write_lerobot(
             writer.add(episode, str(own))
         writer.finish(roles.env_name(job.episodes[0]))
     if unnamed:
-        features.notes.append(
+        features.losses.append(
             f"{unnamed.total():,} episode(s) have no label 'task', so their task is "
             f"{' or '.join(map(repr, unnamed))}: pass task= or --task"
         )
-    warn(f"In the LeRobot dataset: {'; '.join(features.notes)}.")
+    warn(f"In the LeRobot dataset: {'; '.join(features.losses)}.")

@@ -14,7 +14,10 @@ _LEVELS = np.arange(256) / 255
 
 
 class ValueStats:
-    """The quantiles of all are those of an evenly spaced sample of rows. The rest is exact."""
+    """The running statistics of a feature of numbers.
+
+    The quantiles over all episodes are those of an evenly spaced sample of rows. The rest is exact.
+    """
 
     def __init__(self) -> None:
         self._count, self._stride = 0, 1
@@ -64,7 +67,10 @@ def _listed(
 
 
 class PictureStats:
-    """For each colour, in 0..1, from a histogram of some pixels of the frames that it is given."""
+    """The running statistics of a camera, for each colour, in 0..1.
+
+    They come from a histogram of some pixels of the frames that it is given.
+    """
 
     def __init__(self) -> None:
         self._counts, self._frames = np.zeros((3, 256), np.int64), 0

@@ -218,7 +218,7 @@ def read_minari(path: Path) -> Dataset:
 
 
 def of_dataset(source: Any) -> Dataset:
-    notes = list(source.storage.get_episode_metadata(list(source.episode_indices)))
+    metadata = list(source.storage.get_episode_metadata(list(source.episode_indices)))
 
     def one(index: int) -> Trajectory:
         try:
@@ -240,12 +240,12 @@ def of_dataset(source: Any) -> Dataset:
                 found.observe(own, rows)
             else:
                 found.left_out.append(key_name(("infos", *key)))
-        seed = notes[index].get("seed")
+        seed = metadata[index].get("seed")
         found.seed = int(seed) if isinstance(seed, int | np.integer) else None
-        found.labels = json.loads(notes[index].get("labels", "{}"))
+        found.labels = json.loads(metadata[index].get("labels", "{}"))
         return found
 
-    return Dataset("Minari", [int(each["total_steps"]) for each in notes], one, _header(source))
+    return Dataset("Minari", [int(each["total_steps"]) for each in metadata], one, _header(source))
 
 
 def _header(source: Any) -> dict[str, Any]:

@@ -45,7 +45,7 @@ def arrays_of(tree: Any) -> dict[Key, Rows]:
 
 
 class _TensorRows(Rows):
-    """A tensor, with its first axes, those of ``batch``, read as one."""
+    """The rows of a tensor, whose first axes, those of ``batch``, are read as one."""
 
     def __init__(self, key: Key, tensor: Any, batch: Sequence[int]) -> None:
         self._name, self._tensor, self._batch = key_name(key), tensor, tuple(batch)

@@ -60,7 +60,10 @@ def _add(found: Values, key: Key, values: Array, count: int) -> None:
 
 
 class Storer:
-    """``left_out`` collects the names of what could not be stored."""
+    """Writes a dataset's trajectories into one new shard.
+
+    ``left_out`` collects the names of what could not be stored.
+    """
 
     def __init__(
         self, dataset: Dataset, folder: Path, compression: Compression, source: str | None

@@ -24,7 +24,10 @@ def _refuse_writing(*args: Any, **kwargs: Any) -> NoReturn:
 
 
 class FileStorage(TensorStorage):
-    """Reads each batch from the files. A ``ReplayBuffer`` takes a batch as it is from this base."""
+    """A read-only TorchRL storage that reads each batch from a recording's files.
+
+    It derives from ``TensorStorage`` because a ``ReplayBuffer`` takes such a batch as it is.
+    """
 
     set = _empty = _max_size_along_dim0 = _refuse_writing
     # In a storage that is full, samplers let a trajectory wrap around the end.
@@ -51,7 +54,7 @@ class FileStorage(TensorStorage):
     def __getitem__(self, index: Any) -> Any:
         if isinstance(index, tuple) and len(index) == 1 and getattr(index[0], "ndim", 0) == 1:
             # As ``SliceSampler`` asks for a batch's done flags.
-            return _Unread(self._transitions, checked_positions(index[0], len(self)))
+            return _LazySteps(self._transitions, checked_positions(index[0], len(self)))
         return self.get(index)
 
     def get(self, index: Any) -> Any:
@@ -87,8 +90,8 @@ class FileStorage(TensorStorage):
         return []
 
 
-class _Unread:
-    """Steps that a sampler looks at for each batch. Only the key that it asks for is read.
+class _LazySteps:
+    """Steps of a storage, of which only the key that a sampler asks for is read.
 
     For anything else all keys are read, and this acts as their tensordict.
     """
@@ -128,8 +131,8 @@ class _Unread:
         return getattr(self._transitions.tensordict(self._positions), name)
 
 
-class _AllSteps(_Unread):
-    """``storage[:]``. It keeps the ids or flags by which a sampler slices."""
+class _AllSteps(_LazySteps):
+    """What ``storage[:]`` gives. It keeps the ids or flags by which a sampler slices."""
 
     def __init__(self, transitions: Transitions) -> None:
         super().__init__(transitions, range(len(transitions.index)))

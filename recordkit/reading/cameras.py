@@ -55,7 +55,10 @@ class Camera(abc.ABC):
 
     @abc.abstractmethod
     def picture(self, position: int) -> tuple[Frame, int] | None:
-        """The latest picture after this many stored steps, and the step that it shows, if any."""
+        """The latest picture after ``position`` stored steps, and the step that it shows.
+
+        None if there is no such picture.
+        """
 
     @abc.abstractmethod
     def pictures(self) -> Iterator[tuple[int, Frame]]:
@@ -98,7 +101,7 @@ def captioned(
 
 
 class PixelCamera(Camera):
-    """The pictures that are stored under a key."""
+    """A camera of the pictures that are stored under a key."""
 
     def __init__(self, episode: Episode, steps: Array, key: Key) -> None:
         super().__init__(key_name(key), episode, steps, episode.fps)
@@ -116,7 +119,7 @@ class PixelCamera(Camera):
 
     @functools.cached_property
     def _range(self) -> tuple[float, float]:
-        """One range for the whole episode, judged from a few of its pictures."""
+        """One range for the whole episode, estimated from a few of its pictures."""
         positions = np.linspace(0, self._episode.stored_steps, 8).astype(int).tolist()
         seen = [
             raw.astype(np.float32).ravel() for at in positions if (raw := self._raw(at)) is not None
@@ -154,7 +157,10 @@ class ClipPart:
 
 
 class ClipCamera(Camera):
-    """An episode may span several clips, and share each with other sub-envs and episodes."""
+    """A camera that cuts an episode's pictures out of the clips that show it.
+
+    An episode may span several clips, and share each with other sub-envs and episodes.
+    """
 
     def __init__(self, name: str, episode: Episode, steps: Array, clips: list[Clip]) -> None:
         self.parts: list[ClipPart] = []

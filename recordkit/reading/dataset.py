@@ -14,7 +14,10 @@ from recordkit.reading.transitions import Transitions, checked_positions
 
 
 class Sequences(Dataset[dict[str, Any]]):
-    """It pickles as the places of its episodes, so each worker maps the files for itself."""
+    """A torch dataset of sequences of ``length`` steps, each within one episode.
+
+    It pickles as the places of its episodes, so each worker maps the files for itself.
+    """
 
     def __init__(self, steps: Transitions, length: int, stride: int) -> None:
         self._steps = steps

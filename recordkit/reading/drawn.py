@@ -22,7 +22,7 @@ from recordkit.reading.scripts import StoredScript
 from recordkit.simulation.cache import FrameCache
 from recordkit.simulation.layers import is_torchrl
 from recordkit.simulation.named import Named
-from recordkit.simulation.painter import MAX_SIDE, Look
+from recordkit.simulation.painter import MAX_SIDE, DrawOptions
 from recordkit.simulation.poses import State, checked_state
 from recordkit.simulation.studio import Studio
 from recordkit.video.encoder import Frame
@@ -50,16 +50,18 @@ class Drawing:
         check_make_env(make_env)
         name = None if camera in (None, NAME) else str(camera)
         self._name = camera
-        self.studio = Studio(Look(make_env, checked_state(state), _checked(size), name), at_once)
+        self.studio = Studio(
+            DrawOptions(make_env, checked_state(state), _checked(size), name), at_once
+        )
 
     def camera(self, episode: Episode, progress: OnProgress | None = None) -> Camera:
         """Stored pictures, unless there are none, or another size or camera is asked for."""
         stored, name = episode.cameras(), self._name
-        look = self.studio.look
-        is_own = look.make_env is not None or look.state is not None
+        options = self.studio.options
+        is_own = options.make_env is not None or options.state is not None
         chosen = [it for it in stored if name in (None, it.name) and not (is_own and it.is_drawn)]
         stored = [camera for camera in stored if not (is_own and camera.is_drawn)]
-        if chosen and look.size is None:
+        if chosen and options.size is None:
             return chosen[0]
         script = StoredScript(episode)
         has_views = script.pose_kind in ("mujoco", "dm_control")
@@ -98,7 +100,10 @@ def _checked(size: Size | None) -> tuple[int, int] | None:
 
 
 class DrawnCamera(Camera):
-    """``method`` says whether it draws from the stored ``"poses"`` or by ``"replay"``."""
+    """A camera whose pictures are drawn when they are asked for, and then cached.
+
+    ``method`` says whether it draws from the stored ``"poses"`` or by ``"replay"``.
+    """
 
     is_drawn = True
 
@@ -107,14 +112,14 @@ class DrawnCamera(Camera):
     ) -> None:
         super().__init__(NAME, episode, steps, episode.fps)
         self._script, self._studio, self._progress = StoredScript(episode, steps), studio, progress
-        spec, look = studio.check(self._script), studio.look
-        self.method = "poses" if self._script.has_poses(look.state) else "replay"
-        code = [_version(each) for each in (look.make_env, *(look.state or ()))]
+        spec, options = studio.check(self._script), studio.options
+        self.method = "poses" if self._script.has_poses(options.state) else "replay"
+        code = [_version(each) for each in (options.make_env, *(options.state or ()))]
         code.append(_version(getattr(spec, "entry_point", None)))
         about = [str(episode.path.resolve()), episode.id, self._script.recipe, self.method, code]
-        # It differs whenever the pictures may.
+        # The version differs whenever the pictures may.
         self.version = hashlib.sha256(
-            json.dumps([about, look.size, look.camera]).encode()
+            json.dumps([about, options.size, options.camera]).encode()
         ).hexdigest()
         self._cache = FrameCache(self.version[:32])
         # The position up to which a replay has been drawn, and the error that it ended with.

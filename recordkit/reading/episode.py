@@ -176,8 +176,8 @@ class Episode:
             rewards = {key: np.ma.filled(self[key], 0) for key in self.reward_keys}
             sums = {key: value.astype(np.float64).sum(0) for key, value in rewards.items()}
         # An agent that took no part has no return, though others of the recording may have.
-        is_judged = not self.thinned and len(sums) > 1
-        absent = {key for key in sums if is_judged and ("steps", key) in self._shard.columns}
+        can_tell = not self.thinned and len(sums) > 1
+        absent = {key for key in sums if can_tell and ("steps", key) in self._shard.columns}
         absent -= set(self.schema) if absent else set()
         return {spelled(key[1:]): value for key, value in sums.items() if key not in absent}
 
@@ -226,10 +226,12 @@ class Episode:
 
     @property
     def reward_keys(self) -> list[Key]:
+        """The keys that hold its rewards, such as ``("next", "reward")``."""
         return header.keys_of("rewards", self.provenance, self.schema)
 
     @property
     def action_keys(self) -> list[Key]:
+        """The keys that hold its actions, such as ``("action",)``."""
         return header.keys_of("actions", self.provenance, self.schema)
 
     def names(self, key: Any) -> list[str] | None:
@@ -358,23 +360,31 @@ class Episode:
     def frames(
         self, camera: str | None = None, overlay: OverlayOption = None, **options: Any
     ) -> Iterator[Frame]:
-        """Its pictures, as uint8 ``[H, W, 3]``. ``options`` are those of ``camera``."""
+        """Its pictures, as uint8 ``[H, W, 3]``. They are drawn now if none are stored.
+
+        ``camera`` is a camera's name, and ``options`` are the other arguments of
+        ``Episode.camera``. ``overlay`` adds a caption: True, a list of keys to print, or an
+        ``Overlay``.
+        """
         return self.camera(camera, **options).frames(overlay)
 
     def to_moviepy(
         self, camera: str | None = None, overlay: OverlayOption = None, **options: Any
     ) -> Any:
-        """A moviepy clip of its pictures, held in memory. ``options`` are those of ``camera``."""
+        """A moviepy clip of ``frames(camera, overlay, **options)``, held in memory."""
         chosen = self.camera(camera, **options)
         copies = [frame.copy() for frame in chosen.frames(overlay)]
         module = require("moviepy.video.io.ImageSequenceClip", "moviepy")
         return module.ImageSequenceClip(copies, fps=chosen.fps)
 
     def restore(self, env: Any, step: int = 0, *, state: State | None = None) -> Any:
-        """Put a live env where the episode was before ``step``, and return its observation.
+        """Put a live env where the episode was, and return its observation there.
 
-        That is a tensordict on TorchRL, and a ``TimeStep`` on dm_env. A negative ``step`` counts
-        from the end. ``state`` is the ``(get, set)`` that the episode was recorded with, if any.
+        Args:
+            env: an env like the recorded one. TorchRL's gives a tensordict, and a dm_env a
+                ``TimeStep``.
+            step: the step that comes next. A negative one counts from the end.
+            state: the ``(get, set)`` that the episode was recorded with, if any.
         """
         return restore(self, env, step, state)
 

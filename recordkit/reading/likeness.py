@@ -22,7 +22,7 @@ _VALUES_AT_ONCE = 1 << 20
 
 
 class Difference(NamedTuple):
-    """``entry`` is an index into the key's flattened value."""
+    """Where two episodes first differ. ``entry`` is an index into the key's flattened value."""
 
     step: int
     key: Key

@@ -30,5 +30,5 @@ def player(episode: Episode) -> str:
     except ReplayError as error:
         return f"{text}<br>{html.escape(str(error))}"
     text += " (drawn afterwards)" if camera.is_drawn else ""
-    note = f" (the first {_MOST_FRAMES:,} frames)" if clip.info["frames"] == _MOST_FRAMES else ""
-    return f'<video controls loop muted src="{source}"></video><br>{text}{note}'
+    suffix = f" (the first {_MOST_FRAMES:,} frames)" if clip.info["frames"] == _MOST_FRAMES else ""
+    return f'<video controls loop muted src="{source}"></video><br>{text}{suffix}'

@@ -30,9 +30,10 @@ if TYPE_CHECKING:
 
 
 class Summary(dict[str, Array]):
-    """One array per field, with an entry for each episode."""
+    """A table of episodes: a dict with an array for each column, and an entry for each episode."""
 
     def to_pandas(self) -> Any:
+        """The table as a pandas ``DataFrame``."""
         return require("pandas", "plots").DataFrame(dict(self))
 
 
@@ -52,7 +53,11 @@ class Recording(Sequence[Episode]):
 
     @classmethod
     def join(cls, parts: Episode | Iterable[Episode | Recording]) -> Recording:
-        """A selection of these episodes and selections, which may be of different recordings."""
+        """A selection of all the episodes of ``parts``, in order.
+
+        ``parts`` are episodes and selections, which may be of different recordings, or one by
+        itself.
+        """
         shards: dict[Path, tuple[int, Shard]] = {}
 
         def number_of(shard: Shard) -> int:
@@ -149,15 +154,29 @@ class Recording(Sequence[Episode]):
     # Finding episodes.
 
     def where(self, condition: str) -> Self:
-        """Those for which a query holds, such as ``"max(next/observation[2]) > 0.2"``."""
+        """The episodes for which the query ``condition`` holds.
+
+        An example is ``"max(next/observation[2]) > 0.2 and end = terminated"``. A key's values at
+        the steps go inside ``min``, ``max``, ``mean``, ``sum``, ``any``, ``all``, ``nonfinite``,
+        ``first``, ``last`` or ``first_step``. Fields such as ``length``, and labels, stand by
+        themselves.
+        """
         return self[query.matching(followed_if_spared(self._places), condition)]
 
     def values(self, expression: str) -> Array:
-        """A query's value for each episode. Where it is missing, it is NaN, or None among text."""
+        """The value of the query ``expression``, such as ``"max(action)"``, for each episode.
+
+        Where it is missing, it is NaN, or None among text.
+        """
         return query.evaluate(followed_if_spared(self._places), expression)
 
     def summary(self, *columns: str, **named: str) -> Summary:
-        """A row for each episode, with the fixed fields, any ``success``, and these queries."""
+        """A table with a row for each episode: the fixed fields, any ``success``, and queries.
+
+        Args:
+            *columns: queries, each of which adds a column that is named by its own text.
+            **named: queries by the name of their column.
+        """
         table = Summary({name: field(self._places, name) for name in FIELDS})
         if (successes := query.successes(followed_if_spared(self._places))) is not None:
             table["success"] = successes
@@ -179,7 +198,10 @@ class Recording(Sequence[Episode]):
     def sort(
         self, by: str | Callable[[Episode], Any] = "total_reward", *, reverse: bool = False
     ) -> Self:
-        """A selection sorted by a query or a function. NaN and what is missing count as lowest."""
+        """A selection in rising order, or with ``reverse`` in falling order. Ties keep theirs.
+
+        ``by`` is a query, or a function of an episode. NaN and what is missing count as lowest.
+        """
         values = np.array([by(episode) for episode in self]) if callable(by) else self.values(by)
         values = _text_ranks(values) if values.dtype == object and not callable(by) else values
         if reverse:  # Reversed twice, so that ties stay in their order.
@@ -228,7 +250,7 @@ class Recording(Sequence[Episode]):
         return {name: each for name, each in columns.items() if any(v is not None for v in each)}
 
     def label(self, /, **labels: Label | None) -> None:
-        """Set these labels on every episode. None removes one."""
+        """Set ``labels`` on every episode, each to text, a number or a bool. None removes one."""
         checked = checked_labels(labels)
         for shard, _, rows in places_of(self).by_shard():
             shard.labels.add(rows.tolist(), checked)
@@ -253,7 +275,13 @@ class Recording(Sequence[Episode]):
     def blocks(
         self, keys: Iterable[Any] | None = None, steps: int | None = None
     ) -> Iterator[Block]:
-        """All stored steps in order, in blocks of which ``keys`` fit in memory, or of ``steps``."""
+        """All stored steps in order, a block at a time. ``block[key]`` is an array of its steps.
+
+        Args:
+            keys: the keys that will be read, which decide how many steps fit in memory. By default
+                all.
+            steps: the steps in a block, in place of that choice.
+        """
         index, schema = self._steps, self.schema
         wanted = schema if keys is None else [known_key(key, schema) for key in keys]
         size = block_steps(schema, wanted) if steps is None else whole_number("steps", steps)
@@ -297,11 +325,15 @@ class Recording(Sequence[Episode]):
         keys: Sequence[Any] | None = None,
         trajectory_key: Any = TRAJECTORY,
     ) -> ReplayBuffer:
-        """Copy every stored step into a TorchRL ``ReplayBuffer``, by default a new one on disk.
+        """Copy every stored step into a TorchRL ``ReplayBuffer``, and return it.
 
-        Each episode gets its own number under ``trajectory_key``, for ``SliceSampler``. A buffer's
-        rows all have the same keys, so by default those that some steps lack are left out, with a
-        warning. A missing terminal observation is marked as in ``Episode.tensordict``.
+        A missing terminal observation is marked as in ``Episode.tensordict``.
+
+        Args:
+            buffer: the buffer to extend. By default a new one on disk.
+            keys: the keys or groups to copy. A buffer's rows all have the same keys, so by default
+                those that some steps lack are left out, with a warning.
+            trajectory_key: where each episode gets its own number, for ``SliceSampler``.
         """
         from recordkit.reading.buffers import fill_buffer
         from recordkit.reading.transitions import Transitions
@@ -343,6 +375,7 @@ def open_recording(path: str | os.PathLike[str], *, skip_damaged: bool = False) 
     """Open a live, finished or crashed recording, as a sequence of episodes. It needs no torch.
 
     Args:
+        path: the recording's folder, such as ``runs/a/episodes/train``.
         skip_damaged: leave out shards that cannot be read, with a warning, instead of raising.
     """
     none = Places([], *np.zeros((2, 0), np.int64))

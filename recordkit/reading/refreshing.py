@@ -18,7 +18,10 @@ from recordkit.store.shard import Shard
 
 
 class Refresh:
-    """One look at the disk. ``problems`` names the damage that it has worked around."""
+    """One pass over a recording's shards, which reopens those that have changed.
+
+    ``problems`` names the damage that it has worked around.
+    """
 
     def __init__(self, skips_damaged: bool, catches_up: bool = True) -> None:
         self.problems: list[str] = []
@@ -28,7 +31,7 @@ class Refresh:
         """New episodes go to the end."""
         names = shard_names(path)
         present, known = set(names), {shard.path.name for shard in places.shards}
-        shards = [self._again(it) if it.path.name in present else None for it in places.shards]
+        shards = [self._reopened(it) if it.path.name in present else None for it in places.shards]
         seen = [shard.count["starts"] for shard in places.shards]
         shards += [self._open(path / name) for name in names if name not in known]
         seen += [0] * (len(shards) - len(seen))
@@ -47,7 +50,7 @@ class Refresh:
 
     def relocated(self, places: Places) -> tuple[list[Shard | None], Array, Array]:
         """The parts of ``places``, with None for each dropped shard, and its copies at the end."""
-        shards = [self._again(it) if os.path.isdir(it.path) else None for it in places.shards]
+        shards = [self._reopened(it) if os.path.isdir(it.path) else None for it in places.shards]
         numbers, rows = places.shard.copy(), places.row.copy()
         for index, old in enumerate(places.shards):
             for copy in self._copies_of(old) if shards[index] is None else ():
@@ -67,9 +70,9 @@ class Refresh:
         )
         return list(filter(None, (self._open(folder / name) for name in names)))
 
-    def _again(self, old: Shard) -> Shard | None:
+    def _reopened(self, old: Shard) -> Shard | None:
         if old.is_closed or not self._catches_up or old.is_as_it_was():
-            self._note_losses(old)
+            self._report_losses(old)
             return old
         new = self._open(old.path)
         if new is None and not old.path.is_dir():
@@ -89,10 +92,10 @@ class Refresh:
             return None
         if (shard.problems or not shard.files) and not folder.is_dir():
             return None
-        self._note_losses(shard)
+        self._report_losses(shard)
         return shard
 
-    def _note_losses(self, shard: Shard) -> None:
+    def _report_losses(self, shard: Shard) -> None:
         for problem in shard.problems:
             self.problems.append(f"{problem}, so the steps from there on are lost.")
 

@@ -46,6 +46,8 @@ _SERIES = ("scalars", "histograms")
 
 @dataclass(frozen=True)
 class Entry:
+    """One file that was logged under a name, with its step and what the index says of it."""
+
     step: int
     path: Path
     info: dict[str, Any] = field(default_factory=dict)
@@ -57,7 +59,10 @@ def is_run(path: Path) -> bool:
 
 
 class Run:
-    """What a logger wrote, by name. Lists are in step order. Open it again to see newer names."""
+    """A run's folder, read back: what a logger wrote, by name.
+
+    Lists are in step order. Open it again to see newer names.
+    """
 
     def __init__(self, path: Path) -> None:
         self.path = path
@@ -118,8 +123,11 @@ class Run:
         return self._of(kind)[name]
 
     def names(self, kind: str = "scalars") -> list[str]:
-        """The names under ``"scalars"``, ``"arrays"``, ``"histograms"``, ``"texts"``, ``"images"``,
-        ``"clips"`` or ``"recordings"``."""
+        """The names that were logged, of one ``kind``.
+
+        That is ``"scalars"``, ``"arrays"``, ``"histograms"``, ``"texts"``, ``"images"``,
+        ``"clips"`` or ``"recordings"``.
+        """
         one_of("kind", kind, [*(set(_SUFFIXES) - {"videos"}), "clips", "recordings"])
         if kind == "recordings":
             root = self.path / "episodes"
@@ -127,12 +135,12 @@ class Run:
         return list(self._of("videos" if kind == "clips" else kind))
 
     def files(self, name: str, kind: str = "scalars") -> list[Path]:
-        """Where a name's values are, for any of the kinds of ``names`` but recordings."""
+        """The files with the values of ``name``. ``kind`` is as for ``names``, but recordings."""
         one_of("kind", kind, [*(set(_SUFFIXES) - {"videos"}), "clips"])
         return [entry.path for entry in self._find("videos" if kind == "clips" else kind, name)]
 
     def scalars(self, name: str, *, latest_only: bool = False) -> tuple[Array, Array]:
-        """``(steps, values)``, in the order in which they were logged.
+        """The ``(steps, values)`` of the scalar ``name``, in the order in which they were logged.
 
         With ``latest_only``, what a restart has gone back over is left out.
         """
@@ -162,9 +170,11 @@ class Run:
         return *read_scalars(path, is_ours, is_running), rows
 
     def arrays(self, name: str) -> list[tuple[int, Array]]:
+        """A ``(step, array)`` for each array that was logged under ``name``."""
         return [(entry.step, np.load(entry.path)) for entry in self._find("arrays", name)]
 
     def histograms(self, name: str) -> list[tuple[int, Histogram]]:
+        """A ``(step, Histogram)`` for each histogram that was logged under ``name``."""
         path = self._find("histograms", name)[0].path
         if path.suffix == ".jsonl":
             pairs = [(line.pop("step"), Histogram.from_counts(**line)) for line in read_lines(path)]
@@ -173,21 +183,26 @@ class Run:
         return sorted(pairs, key=lambda pair: pair[0])
 
     def texts(self, name: str) -> list[tuple[int, str]]:
+        """A ``(step, text)`` for each text that was logged under ``name``."""
         entries = self._find("texts", name)
         return [(entry.step, entry.path.read_bytes().decode(errors="replace")) for entry in entries]
 
     def images(self, name: str) -> list[tuple[int, Path]]:
+        """A ``(step, path)`` for each image that was logged under ``name``, as a PNG file."""
         return [(entry.step, entry.path) for entry in self._find("images", name)]
 
     def clips(self, name: str) -> list[tuple[int, Clip]]:
-        """Each clip has ``path``, ``fps``, ``info``, ``frames()`` and ``array()``."""
+        """A ``(step, Clip)`` for each clip that was logged under ``name``.
+
+        Each clip has ``path``, ``fps``, ``info``, ``frames()`` and ``array()``.
+        """
         entries = self._find("videos", name)
         return [
             (each.step, Clip(each.path, each.info.get("fps", 30.0), each.info)) for each in entries
         ]
 
     def recordings(self, name: str) -> Recording:
-        """The recording that a ``TensorDictRecorder`` made under this tag."""
+        """The episodes that were recorded under the tag ``name``, such as ``"train"``."""
         listed = name in self.names("recordings")
         return open_recording(
             self.path / "episodes" / name if listed else recording_folder(self.path, name)
@@ -200,13 +215,16 @@ class Run:
 
     @property
     def dropped(self) -> list[dict[str, Any]]:
-        """What a budget or ``prune`` has deleted: its ``time``, ``path``, ``bytes`` and ``why``,
-        and ``clips``, or ``episodes`` with the ``first_step`` and ``last_step`` of their starts.
+        """What a budget or ``prune`` has deleted, as a dict for each shard or clip.
+
+        Each has its ``time``, ``path``, ``bytes`` and ``why``, and ``clips``, or ``episodes`` with
+        the ``first_step`` and ``last_step`` of their starts.
         """
         return list(read_lines(self.path / DROPPED))
 
     @property
     def hparams(self) -> dict[str, Any]:
+        """What was given to ``log_hparams``, or an empty dict."""
         return read_json(self.path / "hparams.json")
 
     def __repr__(self) -> str:
@@ -214,5 +232,8 @@ class Run:
 
 
 def open_run(path: str | os.PathLike[str]) -> Run:
-    """Open a folder written by a logger of ours, by TorchRL's ``CSVLogger``, or for TensorBoard."""
+    """Open the run at ``path``, to read back what was logged.
+
+    The folder may be written by a logger of ours, by TorchRL's ``CSVLogger``, or for TensorBoard.
+    """
     return Run(Path(path).expanduser().absolute())

@@ -58,7 +58,10 @@ def recipe_of(episode: Episode) -> dict[str, Any] | None:
 
 
 class StoredScript(Script):
-    """A script read from a recording, a few steps at a time. ``steps`` is as for a camera."""
+    """A script read from a recording, a few steps at a time.
+
+    ``steps`` has the steps that the episode had taken at each position, as a camera's does.
+    """
 
     def __init__(
         self, episode: Episode, steps: Array | None = None, follows: Array | None = None

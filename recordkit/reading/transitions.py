@@ -37,7 +37,9 @@ def checked_positions(index: Any, count: int) -> Array:
 
 
 class Transitions:
-    """A value that is missing is blanked, and each of the ``marked`` keys gets a mask.
+    """The steps of some episodes, for reading as tensordicts whose rows all have the same keys.
+
+    A value that is missing is blanked, and each of the ``marked`` keys gets a mask.
 
     ``wanted`` has keys or groups, or is None for all. ``keys`` has those of them that any step has.
     """

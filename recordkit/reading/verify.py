@@ -21,6 +21,8 @@ _BLOCK = 4 << 20
 
 @dataclass
 class Report:
+    """What ``verify`` checked in one recording, and the damage that it found."""
+
     path: str
     shards: int = 0
     episodes: int = 0

@@ -16,7 +16,13 @@ from recordkit.simulation.player import Departure, Exactness, Player
 
 @dataclass(frozen=True)
 class Divergence:
-    """``step`` is the index of the step. A key without ``"next"`` means that the reset differed."""
+    """The first difference that ``find_divergence`` found between an env and an episode.
+
+    Attributes:
+        step: the index of the step.
+        key: the key that differs. One without ``"next"`` means that the reset differed.
+        recorded, actual: the stored value and the env's, as tensors.
+    """
 
     step: int
     key: Any
@@ -35,10 +41,12 @@ def find_divergence(
 ) -> Divergence | None:
     """Reset a real env, step it with the recorded actions, and report the first difference.
 
-    Every number that both have is compared, and the env is never corrected.
+    Every number that both have is compared, and the env is never corrected. It returns None if
+    nothing differs.
 
     Args:
         env: a single env of TorchRL, Gymnasium or dm_env.
+        episode: one that is stored whole, from its reset.
         seed: to reset with. By default the env starts as the episode did, if the recording says
             how; if not, bring the env to the same point first.
         atol, rtol: the difference that is allowed, as for ``numpy.allclose``.

@@ -32,6 +32,9 @@ class ReplayEnv(EnvBase):
 
     Transforms and policies can be run over it. Without a policy, a rollout takes the recorded
     actions. An episode that was cut short ends as truncated.
+
+    Args:
+        episode: the episode to play. Keys that only some of its steps have are left out.
     """
 
     def __init__(self, episode: Episode) -> None:
@@ -76,7 +79,7 @@ class ReplayEnv(EnvBase):
         return output
 
     def rand_action(self, tensordict: Any = None) -> Any:
-        """The recorded action."""
+        """The recorded action of the coming step, written into ``tensordict`` if one is given."""
         action = _step_of(
             self.episode, min(self._position, self.episode.stored_steps - 1), self._actions
         )

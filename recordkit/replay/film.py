@@ -38,9 +38,10 @@ def film(
     A clip that was added before with the same choices and code is not made again.
 
     Args:
+        episodes: one episode, a recording, or a list of either.
         size: (height, width), or one number for both. By default the env's own.
         camera: the name or number of one of MuJoCo's cameras, or ``"free"``.
-        overlay: as for ``VideoRecorder``.
+        overlay: the caption: a bool, a list of keys to print, or an ``Overlay``.
         make_env: a function that makes the env, if the recording cannot say how.
         state: the ``(get, set)`` that the episodes were recorded with, if any.
         progress: called with the episodes done, which may be a fraction, and their total.
@@ -48,8 +49,8 @@ def film(
     chosen = Recording.join(episodes)
     paths = []
     with closing(Drawing(camera, make_env, state, size)) as drawing:
-        look = drawing.studio.look
-        view = [look.camera, look.size and "x".join(map(str, look.size))]
+        options = drawing.studio.options
+        view = [options.camera, options.size and "x".join(map(str, options.size))]
         for done, episode in enumerate(chosen):
 
             def report(frames: int, total: int, done: int = done) -> None:

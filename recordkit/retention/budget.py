@@ -20,7 +20,11 @@ _FILLED_SHARE = 0.95
 
 
 class Room(NamedTuple):
-    """``is_full`` if what cannot be dropped leaves no room."""
+    """The state of a run's budget after making room.
+
+    ``writers`` counts the shards being written, and is at least 1. ``is_full`` if what cannot be
+    dropped leaves no room.
+    """
 
     writers: int = 1
     is_full: bool = False

@@ -31,14 +31,14 @@ def taking_turns(home: Path) -> AbstractContextManager[None]:
     return locked(home / ".dropping.lock")
 
 
-def _note(home: Path, item: Item, why: str, **facts: Any) -> None:
+def _log_drop(home: Path, item: Item, why: str, **details: Any) -> None:
     path = item.path.relative_to(home).as_posix()
-    append_line(home / DROPPED, {"time": time.time(), "path": path, "why": why, **facts})
+    append_line(home / DROPPED, {"time": time.time(), "path": path, "why": why, **details})
 
 
 def drop_clip(home: Path, item: Item, why: str) -> int:
     """Return the bytes that are freed."""
-    _note(home, item, why, bytes=item.nbytes, clips=1)
+    _log_drop(home, item, why, bytes=item.nbytes, clips=1)
     file = item.path.relative_to(home).as_posix()
     append_line(home / INDEX, {"v": INDEX_VERSION, "kind": "videos", "dropped": file})
     remove_clip(Clip(item.path, 1.0))
@@ -70,7 +70,7 @@ def drop_episodes(
             name = f"{fmt.original_name(item.path)}~{uuid.uuid4().hex[:8]}{fmt.SHARD_SUFFIX}"
             copy.rename(copies / name)
         steps = shard.table("starts")["global_step"][~is_kept].tolist()
-        span = {"first_step": min(steps), "last_step": max(steps)} if steps else {}
+        step_range = {"first_step": min(steps), "last_step": max(steps)} if steps else {}
         let_go_of_shards()
         try:
             item.path.rename(work / "gone")
@@ -78,7 +78,7 @@ def drop_episodes(
             finish_dropping(home)
             return 0
         try:
-            _note(home, item, why, bytes=freed, episodes=len(steps), **span)
+            _log_drop(home, item, why, bytes=freed, episodes=len(steps), **step_range)
         finally:
             finish_dropping(home)
     return freed

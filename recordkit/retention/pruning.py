@@ -21,9 +21,10 @@ from recordkit.store.shard import Shard
 
 @dataclass(frozen=True)
 class Rule:
-    """What may go: all that is from ``before`` a time and matches ``where``.
+    """What ``prune`` may delete: all that is from ``before`` a time and matches ``where``.
 
-    With ``max_bytes``, only the oldest of that go, until the rest fits.
+    With ``max_bytes``, only the oldest of that go, until the rest fits. With ``spares``, what has a
+    label or was saved by a flight recorder stays.
     """
 
     max_bytes: int | None = None
@@ -34,7 +35,10 @@ class Rule:
 
 @dataclass
 class Plan:
-    """``shards`` has a mask of the episodes that go from each. ``nbytes`` is an estimate."""
+    """What a rule would delete from one run.
+
+    ``shards`` has a mask of the episodes that go from each. ``nbytes`` is an estimate.
+    """
 
     home: Path
     rule: Rule

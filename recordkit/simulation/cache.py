@@ -32,7 +32,10 @@ def _bound() -> int:
 
 
 class FrameCache:
-    """One episode's pictures, in a file to which any process may append. ``key`` names them."""
+    """The cache of one episode's drawn pictures: a file to which any process may append.
+
+    ``key`` names the file, and must differ whenever the pictures may.
+    """
 
     def __init__(self, key: str) -> None:
         self._path = _folder() / f"{key}{_SUFFIX}"

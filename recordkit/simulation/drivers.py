@@ -50,7 +50,10 @@ def _action(actions: Values, key: Key, shape: tuple[int, ...]) -> Array:
 
 
 class Driver(abc.ABC):
-    """``result`` is the latest observation, as the env's own ``reset`` would return it."""
+    """Resets and steps a live env, with one subclass for each library.
+
+    ``result`` is the latest observation, as the env's own ``reset`` would return it.
+    """
 
     def __init__(self, env: Any) -> None:
         self.env, self.base = env, base_of(env)
@@ -86,7 +89,7 @@ class Driver(abc.ABC):
 
 
 class GymnasiumDriver(Driver):
-    """For a single env, or a batched simulator that is only reset."""
+    """The driver of a single Gymnasium env, or of a batched simulator that is only reset."""
 
     def reset(self, start: Mapping[str, Any]) -> None:
         given = {name: each for name, each in reset_arguments(start).items() if each is not None}
@@ -116,7 +119,7 @@ class GymnasiumDriver(Driver):
 
 
 class DmEnvDriver(Driver):
-    """Its ``result`` is a ``TimeStep``."""
+    """The driver of a dm_env. Its ``result`` is a ``TimeStep``."""
 
     def reset(self, start: Mapping[str, Any]) -> None:
         self.result, self._outcome = self.env.reset(), {}
@@ -133,7 +136,7 @@ class DmEnvDriver(Driver):
 
 
 class TorchrlDriver(Driver):
-    """Its ``result`` is the tensordict that the next step is given."""
+    """The driver of a TorchRL env. Its ``result`` is the tensordict for the next step."""
 
     _output: Any = None
 

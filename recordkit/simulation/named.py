@@ -13,9 +13,10 @@ from recordkit.errors import InputError, ReplayError
 
 @dataclass(frozen=True)
 class Named:
-    """It is imported only when called, so only by the process that draws.
+    """A function given as ``module:name``, which is imported only when it is called.
 
-    ``index`` picks one of a pair. The module is looked for in ``folder`` first.
+    So only the process that draws imports it. The module is looked for in ``folder`` first.
+    ``index`` picks one of a pair of functions.
     """
 
     text: str

@@ -32,8 +32,11 @@ _SAME_PICTURE = 16
 
 
 @dataclass(frozen=True)
-class Look:
-    """The user's choices. ``size`` is (height, width), and ``camera`` one of MuJoCo's."""
+class DrawOptions:
+    """The user's choices of how episodes are drawn.
+
+    ``size`` is (height, width), and ``camera`` the name or number of one of MuJoCo's.
+    """
 
     make_env: Any = None
     state: State | None = None
@@ -42,10 +45,13 @@ class Look:
 
 
 class Painter:
-    """Holds one env. To draw from poses, it keeps that env from one episode to the next."""
+    """Draws an episode's pictures in an env of its own, from poses or by replaying it.
 
-    def __init__(self, look: Look) -> None:
-        self._look = look
+    To draw from poses, it keeps that env from one episode to the next.
+    """
+
+    def __init__(self, options: DrawOptions) -> None:
+        self._options = options
         self._env: Any = None
         self._player: Player | None = None
         self._poses: Poses | None = None
@@ -53,13 +59,13 @@ class Painter:
 
     def open(self, script: Script, spec: Any) -> None:
         self._script, self._spec, self._player = script, spec, None
-        if not script.has_poses(self._look.state):
+        if not script.has_poses(self._options.state):
             self._poses = None
             return
         if self._poses is None or script.pose_kind == "state":
             self._build(with_wrappers=False)
         base = self._base
-        self._poses = matching_poses(script, base, self._look.state)
+        self._poses = matching_poses(script, base, self._options.state)
         if self._poses is None:
             raise ReplayError(
                 f"The poses of episode {script.name} are not those of a {type(base).__name__}. "
@@ -69,8 +75,8 @@ class Painter:
 
     def _build(self, with_wrappers: bool) -> None:
         self.close()
-        if self._look.make_env is not None:
-            self._env = self._look.make_env()
+        if self._options.make_env is not None:
+            self._env = self._options.make_env()
         else:
             recipe = self._script.require_recipe()
             self._env = recipes.build(recipe, self._spec, with_wrappers, "rgb_array")
@@ -152,33 +158,38 @@ class Painter:
     # The camera.
 
     def _aim(self) -> None:
-        look, base = self._look, self._base
+        options, base = self._options, self._base
         task = dm_control_in(base)
         if task is None and not is_instance(base, "gymnasium.envs.mujoco.mujoco_env", "MujocoEnv"):
-            if look.camera is not None:
+            if options.camera is not None:
                 raise ReplayError(f"A {type(base).__name__} has one view, so drop the camera.")
             return
         model = Mujoco().physics(base)[0] if task is None else task.physics.model.ptr
         names = [model.camera(index).name for index in range(model.ncam)]
         numbers = {str(index): index for index in range(model.ncam)}
         cameras = {"free": -1} | {name: names.index(name) for name in names if name} | numbers
-        if look.camera is not None and look.camera not in cameras:
-            raise ReplayError(f"There is no camera {look.camera!r}. Choose from: {list(cameras)}.")
+        if options.camera is not None and options.camera not in cameras:
+            raise ReplayError(
+                f"There is no camera {options.camera!r}. Choose from: {list(cameras)}."
+            )
         if task is None:
             renderer = base.mujoco_renderer
-            renderer.height, renderer.width = size = look.size or (renderer.height, renderer.width)
-            renderer.camera_id = cameras.get(look.camera or "", renderer.camera_id)
+            renderer.height, renderer.width = size = options.size or (
+                renderer.height,
+                renderer.width,
+            )
+            renderer.camera_id = cameras.get(options.camera or "", renderer.camera_id)
         else:
-            self._size = size = look.size or _DM_CONTROL_SIZE
-            self._camera = cameras.get(look.camera or "0", -1)
+            self._size = size = options.size or _DM_CONTROL_SIZE
+            self._camera = cameras.get(options.camera or "0", -1)
         if max(size) > MAX_SIDE:
             raise ReplayError(f"The env asks for pictures of {size}. Pass a size up to {MAX_SIDE}.")
         room = model.vis.global_
         room.offheight, room.offwidth = max(room.offheight, size[0]), max(room.offwidth, size[1])
 
     def _render(self) -> Array:
-        look, base = self._look, self._base
-        is_chosen = look.size or look.camera or is_dm_env(base)
+        options, base = self._options, self._base
+        is_chosen = options.size or options.camera or is_dm_env(base)
         if is_chosen and (task := dm_control_in(base)) is not None:
             drawn = task.physics.render(*self._size, camera_id=self._camera)
         else:
@@ -192,11 +203,13 @@ class Painter:
                 "render() must return uint8 [height, width, 3]."
             )
         frame = np.ascontiguousarray(np.broadcast_to(frame[..., :3], (*frame.shape[:2], 3)))
-        if look.size is None or frame.shape[:2] == look.size:
+        if options.size is None or frame.shape[:2] == options.size:
             return frame
         from PIL import Image
 
-        return np.asarray(Image.fromarray(frame).resize(look.size[::-1], Image.Resampling.LANCZOS))
+        return np.asarray(
+            Image.fromarray(frame).resize(options.size[::-1], Image.Resampling.LANCZOS)
+        )
 
 
 def main() -> None:

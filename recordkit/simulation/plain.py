@@ -12,7 +12,7 @@ _NUMBERS = "biuf"
 
 
 class NotPlainError(ValueError):
-    """Its text names the kind of value."""
+    """A value that a recording could not hold. The error's text names the kind of value."""
 
 
 def encode(value: Any) -> Any:

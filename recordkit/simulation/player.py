@@ -26,7 +26,7 @@ _CHANGES_REWARD = re.compile("Reward|VecNorm")
 
 
 class Departure(ReplayError):
-    """A replay gave ``actual`` where ``recorded`` was stored."""
+    """The error for a replay that gave ``actual`` where ``recorded`` was stored."""
 
     recorded: Any = None
     actual: Any = None
@@ -34,7 +34,10 @@ class Departure(ReplayError):
 
 @dataclass(frozen=True)
 class Exactness:
-    """For a search for differences: every key counts, and the env is never corrected."""
+    """The tolerances of a search for differences.
+
+    A player that has them compares every key, and never corrects the env.
+    """
 
     atol: float
     rtol: float
@@ -69,7 +72,10 @@ def shaped_pose(poses: Poses, base: Any, stored: Values) -> Any:
 
 
 class Player:
-    """Where the episode has poses, rounding is corrected after each step, so nothing drifts."""
+    """Takes a live env through a script, and raises a ``Departure`` where the two differ.
+
+    Where the episode has poses, rounding is corrected after each step, so nothing drifts.
+    """
 
     def __init__(
         self, env: Any, script: Script, state: State | None, exactness: Exactness | None = None

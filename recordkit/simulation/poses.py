@@ -64,7 +64,7 @@ class Poses(abc.ABC):
 
 @dataclass(frozen=True)
 class UsersPoses(Poses):
-    """Those of ``state=(get, set)``."""
+    """The poses that the user's own ``state=(get, set)`` reads and sets."""
 
     state: State
     name = "state"
@@ -98,7 +98,11 @@ def checked_state(state: Any) -> State | None:
 
 
 class _Classic(Poses):
-    """Gymnasium's classic control. ``sizes`` are the attributes that its picture also shows."""
+    """The poses of Gymnasium's classic control envs.
+
+    ``sizes`` are the attributes that the picture also shows. ``observe`` names the method that
+    gives the observation, where that is not the pose itself.
+    """
 
     name = "classic_control"
 
@@ -129,7 +133,7 @@ class _Classic(Poses):
 
 
 class _Pendulum(_Classic):
-    """Its picture has an arrow for the latest torque, and none before the first."""
+    """Pendulum's poses. They include the latest torque, which its picture shows as an arrow."""
 
     def read(self, base: Any) -> Array:
         has_torque = base.last_u is not None
@@ -141,7 +145,7 @@ class _Pendulum(_Classic):
 
 
 class _CartPoles(_Classic):
-    """The vector env that is written in numpy. A ``CartPoleEnv`` is set to one of its poses."""
+    """The poses of CartPole's vector env in numpy. A ``CartPoleEnv`` is set to one of them."""
 
     def read(self, base: Any) -> Array:
         return np.asarray(base.state.T)
@@ -160,7 +164,7 @@ _CLASSICS = {
 
 
 class Mujoco(Poses):
-    """A ``MujocoEnv`` of Gymnasium's."""
+    """The poses of a Gymnasium ``MujocoEnv``."""
 
     name = "mujoco"
 
@@ -244,7 +248,7 @@ class Mujoco(Poses):
 
 
 class DmControl(Mujoco):
-    """An env of dm_control's suite."""
+    """The poses of an env of dm_control's suite."""
 
     name = "dm_control"
 

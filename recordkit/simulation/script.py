@@ -17,7 +17,10 @@ Values = Mapping[Key, Array]
 
 
 class Script(abc.ABC):
-    """Position 0 is before the first stored step, and position ``i`` after the ``i``-th."""
+    """All that a recording knows for making one episode again.
+
+    Position 0 is before the first stored step, and position ``i`` after the ``i``-th.
+    """
 
     # The episode's id.
     name: str

@@ -78,9 +78,10 @@ def has_start(base: Any) -> bool:
 
 
 class _Hook:
-    """Takes the place of ``reset`` in an env's class, and is that same method for all other envs.
+    """A descriptor that takes the place of ``reset`` in an env's class.
 
-    An attribute of the env itself would be shared with its copies, which would then reset it.
+    It gives a watched env its ``Watch``, and any other env the original method. An attribute of the
+    env itself would be shared with its copies, which would then reset it.
     """
 
     def __init__(self, kind: type, name: str) -> None:
@@ -98,9 +99,10 @@ class _Hook:
 
 
 class Watch:
-    """Stands in for a base env's ``reset``, which vector envs and TorchRL call out of our sight.
+    """A stand-in for a base env's ``reset``, which keeps how the latest reset started.
 
-    It changes nothing, unless it is ``imitating``.
+    Vector envs and TorchRL reset the base env where no wrapper of ours can see it. A watch changes
+    nothing, unless it is ``imitating``.
     """
 
     def __init__(self, base: Any, method: Any) -> None:

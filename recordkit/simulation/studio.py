@@ -19,7 +19,7 @@ import cloudpickle
 from recordkit._util.dtypes import Array
 from recordkit.errors import InputError, ReplayError
 from recordkit.simulation import recipes
-from recordkit.simulation.painter import Look
+from recordkit.simulation.painter import DrawOptions
 from recordkit.simulation.script import Script
 
 _MAIN = "from recordkit.simulation.painter import main; main()"
@@ -32,11 +32,11 @@ _ABOUT_GL = re.compile(r"GL|(?<![a-z])(egl|osmesa|glfw|glx|gl_context)")
 
 
 class _FailureError(ReplayError):
-    """The env raised, or its process ended."""
+    """The error for an env that raised while it was drawn, or whose process ended."""
 
 
 class _Process:
-    """One painter. It ends when this is closed or freed, or when this process does."""
+    """The process of one painter. It ends when this is closed or freed, or with its parent."""
 
     def __init__(self, settings: Mapping[str, str]) -> None:
         self.script: Script | None = None
@@ -110,22 +110,25 @@ def _backends() -> list[dict[str, str]]:
 
 
 class Studio:
-    """Draws with the user's choices. Up to ``at_once`` episodes can be drawn in turn cheaply."""
+    """A pool of processes that draw episodes with the user's options.
 
-    def __init__(self, look: Look, at_once: int = 1) -> None:
-        self.look, self._at_once = look, at_once
+    It keeps up to ``at_once`` processes, so that many episodes can be drawn in turn cheaply.
+    """
+
+    def __init__(self, options: DrawOptions, at_once: int = 1) -> None:
+        self.options, self._at_once = options, at_once
         # The one that was used last comes last.
         self._processes: list[_Process] = []
         self._backends, self._pid = _backends(), os.getpid()
 
     def check(self, script: Script) -> Any:
         """Raise what is known to stand in the way. Returns the spec to build the env from."""
-        script.require_steps(self.look.state)
-        if self.look.make_env is not None:
+        script.require_steps(self.options.state)
+        if self.options.make_env is not None:
             return None
         recipe = script.require_recipe()
         spec = recipes.registered_spec(recipe)
-        recipes.check(recipe, spec, not script.has_poses(self.look.state), script.start)
+        recipes.check(recipe, spec, not script.has_poses(self.options.state), script.start)
         return spec
 
     def draw(self, script: Script, position: int) -> Array | None:
@@ -160,7 +163,7 @@ class Studio:
 
     def _ask(self, process: _Process, script: Script, position: int) -> Array | None:
         if process.script is None or not process.script.is_same(script):
-            process.call("open", self.look, script, self.check(script))
+            process.call("open", self.options, script, self.check(script))
             process.script = script
         frame: Array | None = process.call("draw", None, position)
         return frame

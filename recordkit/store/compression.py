@@ -32,7 +32,11 @@ def checked_crf(crf: Any) -> float:
 
 @dataclass(frozen=True)
 class Compression:
-    """Each of ``exact`` and ``video`` has patterns. With ``pictures``, all of those get zstd."""
+    """The option ``compress``, checked: how each key is to be stored.
+
+    ``exact`` has the patterns of the keys that get zstd, and ``video`` of those that become video.
+    With ``pictures``, every other picture gets zstd too.
+    """
 
     exact: tuple[Key, ...] = ()
     video: tuple[Key, ...] = ()

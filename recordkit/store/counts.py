@@ -25,14 +25,14 @@ _WRITE = os.O_WRONLY | getattr(os, "O_BINARY", 0)
 
 
 class Position(NamedTuple):
-    """A step, and the number of the next episode."""
+    """How far a tag has counted: a step, and the number of the next episode."""
 
     step: int = 0
     number: int = 0
 
 
 class Counter:
-    """One writer's count. As it is, it keeps nothing on disk.
+    """One writer's count. This base class keeps it in memory only.
 
     ``run`` identifies the run within this process, and ``stopped`` is where the tag had got to, if
     this writer is the first to take it up again.
@@ -98,6 +98,8 @@ class _Entry(NamedTuple):
 
 
 class FileCounter(Counter):
+    """A count that is saved in a file of its own, whose lock shows that its writer lives."""
+
     def __init__(self, run: Path, entry: _Entry, stopped: Position | None) -> None:
         super().__init__(run, entry.origin, stopped)
         self._entry, self._alive = entry, Lock(entry.lock_path)

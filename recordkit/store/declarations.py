@@ -23,6 +23,8 @@ def checked_ids(ids: dict[str, Any], count: int) -> tuple[str, Array]:
 
 
 class Declarations(NamedTuple):
+    """What a shard's ``keys.jsonl`` declares. A layout is the set of columns that a row has."""
+
     columns: Mapping[tuple[str, Key], fmt.Column]
     groups: Mapping[Key, dict[str, Any]]
     layouts: Sequence[frozenset[int]]

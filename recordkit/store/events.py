@@ -49,7 +49,10 @@ def event_files(run: Path) -> list[Path]:
 
 
 class EventFile:
-    """By name, the ``steps``, ``values`` and ``times`` of its scalars, as far as it has read."""
+    """One of TensorBoard's event files, as far as ``catch_up`` has read it.
+
+    ``scalars`` has the steps, values and times of each name.
+    """
 
     def __init__(self, path: Path) -> None:
         self.path = path

@@ -20,7 +20,7 @@ _MAX_PIECES = 512
 
 
 class Files(Protocol):
-    """A folder here, or one behind a logger service."""
+    """Where a shard's writer puts its bytes: a local folder, or one behind a logger service."""
 
     def write(self, name: str, offset: int, pieces: Sequence[Any], durable: bool) -> None:
         """Write to ``<shard>/<file>``. At offset 0 the file is created."""
@@ -32,7 +32,10 @@ class Files(Protocol):
 
 
 class Folder:
-    """Opens a file for each write, so many keys need no descriptors and a fork inherits none."""
+    """A recording's folder on this machine.
+
+    It opens a file for each write, so many keys need no descriptors and a fork inherits none.
+    """
 
     def __init__(self, path: Path) -> None:
         self.path = path

@@ -112,7 +112,10 @@ class Column:
 
 @dataclass(frozen=True)
 class KeyInfo:
-    """One step's value under a key. Its ``encoding`` is raw, zstd, video or json."""
+    """The shape and dtype of a key's value at one step, and how it is stored.
+
+    ``encoding`` is ``"raw"``, ``"zstd"``, ``"video"`` or ``"json"``.
+    """
 
     shape: tuple[int, ...]
     dtype: np.dtype[Any]

@@ -45,6 +45,13 @@ class Histogram:
 
     @classmethod
     def from_counts(cls, counts: Any, edges: Any, non_finite: int = 0) -> Histogram:
+        """A histogram of values that are binned already.
+
+        Args:
+            counts: how many values each bin has.
+            edges: the edges of the bins, one more than there are counts.
+            non_finite: how many values were NaN or infinite, and so are in no bin.
+        """
         histogram = cls.__new__(cls)
         histogram.counts, histogram.edges = np.asarray(counts), np.asarray(edges, np.float64)
         histogram.non_finite = non_finite

@@ -20,7 +20,7 @@ _ROWS_AT_ONCE = 1 << 16
 
 @dataclass(frozen=True)
 class Places:
-    """Some episodes, in order: for each, its index in ``shards`` and its row in that shard."""
+    """Where some episodes are stored: each one's index in ``shards``, and its row there."""
 
     shards: Sequence[Shard]
     shard: Array
@@ -71,7 +71,10 @@ def ranges(firsts: Array, counts: Array, strides: Array | int = 1) -> Array:
 
 
 class _Runs(NamedTuple):
-    """Evenly spaced rows of one episode each. ``owner`` is its position among those asked for."""
+    """Runs of evenly spaced rows of the steps table, each within one episode.
+
+    ``owner`` is the position of a run's episode among those that were asked for.
+    """
 
     owner: Array
     row: Array
@@ -89,27 +92,27 @@ class _Runs(NamedTuple):
         return _Runs(*(each[index] for each in self))
 
 
-def _checked(shard: Shard, episodes: Array, spans: _Runs) -> Iterator[_Runs]:
-    """The parts of each episode's span that are its own."""
-    owners, ends = shard.table("steps")["episode"], spans.size.cumsum()
+def _own_parts(shard: Shard, episodes: Array, candidates: _Runs) -> Iterator[_Runs]:
+    """The parts of each episode's range of rows that are its own."""
+    owners, ends = shard.table("steps")["episode"], candidates.size.cumsum()
     edges = np.flatnonzero(np.diff(ends // _ROWS_AT_ONCE, prepend=-1, append=-1)).tolist()
     for start, stop in itertools.pairwise(edges):
-        part = spans.take(np.arange(start, stop))
+        part = candidates.take(np.arange(start, stop))
         rows = ranges(part.row, part.size, part.stride)
         is_own = owners[rows] == episodes[part.owner].repeat(part.size)
         if is_own.all():
             yield part
             continue
         own = is_own.nonzero()[0]
-        span = np.arange(stop - start).repeat(part.size)[own]
-        # Within one span and with no row between, this sum rises by 1.
-        firsts = np.flatnonzero(np.diff(own + span, prepend=-2) != 1)
-        span, sizes = span[firsts], np.diff(firsts, append=len(own))
-        yield _Runs(part.owner[span], rows[own[firsts]], part.stride[span], sizes)
+        source = np.arange(stop - start).repeat(part.size)[own]
+        # Within one range and with no row between, this sum rises by 1.
+        firsts = np.flatnonzero(np.diff(own + source, prepend=-2) != 1)
+        source, sizes = source[firsts], np.diff(firsts, append=len(own))
+        yield _Runs(part.owner[source], rows[own[firsts]], part.stride[source], sizes)
 
 
 def _scanned(shard: Shard, episodes: Array, start: int, stop: int) -> Iterator[_Runs]:
-    """The same by one pass over the table, for packed episodes whose spans overlap."""
+    """The same by one pass over the table, for packed episodes whose ranges overlap."""
     for low in range(start, stop, _ROWS_AT_ONCE):
         owners = shard.table("steps")["episode"][low : min(low + _ROWS_AT_ONCE, stop)]
         firsts = np.flatnonzero(np.append(True, owners[1:] != owners[:-1]))
@@ -120,7 +123,7 @@ def _scanned(shard: Shard, episodes: Array, start: int, stop: int) -> Iterator[_
 
 def _runs_in(shard: Shard, wanted: Array, only_ends: bool) -> _Runs:
     episodes, position = np.unique(wanted, return_inverse=True)
-    first, stop, stride = shard.spans(episodes)
+    first, stop, stride = shard.row_ranges(episodes)
     sizes = -((first - stop) // stride)
     if only_ends:  # The last two steps, where they are sure to be in the last two rows.
         long = np.flatnonzero(sizes > 2)
@@ -132,8 +135,8 @@ def _runs_in(shard: Shard, wanted: Array, only_ends: bool) -> _Runs:
     if sizes.sum() > 2 * (high - low):
         found = _scanned(shard, episodes, low, high)
     else:
-        spans = _Runs(np.arange(len(episodes)), first, stride, sizes)
-        found = _checked(shard, episodes, spans.take(sizes > 0))
+        candidates = _Runs(np.arange(len(episodes)), first, stride, sizes)
+        found = _own_parts(shard, episodes, candidates.take(sizes > 0))
     runs = _Runs.joined(list(found))
     edges = runs.owner.searchsorted(np.arange(len(episodes) + 1))
     counts = np.diff(edges)[position]
@@ -146,7 +149,9 @@ Part = tuple[Steps, slice | Array]
 
 
 class StepIndex:
-    """It holds a few numbers for each episode, and none for each step.
+    """A numbering of some episodes' stored steps, end to end, that finds each step's row.
+
+    It holds a few numbers for each episode, and none for each step.
 
     With ``only_ends`` it may leave out all but the last two steps of an episode, which is quicker.
     """

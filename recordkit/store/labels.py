@@ -113,7 +113,10 @@ class _Log:
 
 
 class Labels:
-    """The shard's writer has a log inside it. Everyone else shares one beside it, which wins."""
+    """The labels of one shard's episodes.
+
+    The shard's writer has a log inside the shard. Everyone else shares one beside it, which wins.
+    """
 
     def __init__(self, shard: Path) -> None:
         self._shard = shard

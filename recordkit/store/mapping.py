@@ -21,10 +21,10 @@ _private: weakref.WeakValueDictionary[int, Array] = weakref.WeakValueDictionary(
 
 @functools.cache
 def _libc() -> ctypes.CDLL:
-    libc, span = ctypes.CDLL(None, use_errno=True), (ctypes.c_void_p, ctypes.c_size_t)
-    libc.mmap.argtypes = (*span, ctypes.c_int, ctypes.c_int, ctypes.c_int, ctypes.c_int64)
+    libc, region = ctypes.CDLL(None, use_errno=True), (ctypes.c_void_p, ctypes.c_size_t)
+    libc.mmap.argtypes = (*region, ctypes.c_int, ctypes.c_int, ctypes.c_int, ctypes.c_int64)
     libc.mmap.restype = ctypes.c_ssize_t
-    libc.munmap.argtypes, libc.madvise.argtypes = span, (*span, ctypes.c_int)
+    libc.munmap.argtypes, libc.madvise.argtypes = region, (*region, ctypes.c_int)
     return libc
 
 

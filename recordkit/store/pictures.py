@@ -59,7 +59,7 @@ def relinked(blob: bytes, distance: int) -> bytes:
 
 
 class Encoder:
-    """One for a whole column, so its memory doesn't grow with the sub-envs.
+    """The H.264 encoder of a whole column, so that memory doesn't grow with the sub-envs.
 
     A frame is predicted only from the one before it in its episode, and only if it is encoded next.
     """
@@ -113,7 +113,10 @@ class Encoder:
 
 
 class Decoder:
-    """It remembers its latest frame, so that the next of an episode costs one decode."""
+    """The H.264 decoder of a column.
+
+    It remembers its latest frame, so that the next of an episode costs one decode.
+    """
 
     _held = threading.local()
 

@@ -13,7 +13,10 @@ RESTARTS = "restarts.jsonl"
 
 @dataclass
 class Restart:
-    """``sizes`` has each scalar file's bytes at that time, and ``tags`` each ``start_step``."""
+    """One time that a run was resumed, and the step that it went on from.
+
+    ``sizes`` has each scalar file's bytes at that time, and ``tags`` each ``start_step``.
+    """
 
     time: float
     step: int

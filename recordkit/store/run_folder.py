@@ -61,7 +61,10 @@ def append_line(path: Path, entry: dict[str, Any]) -> None:
 
 
 class RunFolder:
-    """The caller holds the logger's lock. Several processes may share a folder."""
+    """The writer of a run's folder: its scalars, histograms, logged files and their index.
+
+    The caller holds the logger's lock. Several processes may share a folder.
+    """
 
     def __init__(self, path: Path) -> None:
         self.path = path
@@ -89,7 +92,9 @@ class RunFolder:
         stem = self._stems.get((kind, name))
         if stem is None:
             distinct = (kind, safe_stem(name).casefold()) in self._taken
-            self._note({"kind": kind, "name": name, "stem": safe_stem(name, distinct=distinct)})
+            self._add_to_index(
+                {"kind": kind, "name": name, "stem": safe_stem(name, distinct=distinct)}
+            )
             stem = self._name((kind, name), distinct=distinct)
         return f"{kind}/{stem}"
 
@@ -125,7 +130,7 @@ class RunFolder:
         line = json.dumps({"step": step, **histogram._as_json()}).encode() + b"\n"
         self.append(f"{self.stem('histograms', name)}.jsonl", line)
 
-    def _note(self, entry: dict[str, Any]) -> None:
+    def _add_to_index(self, entry: dict[str, Any]) -> None:
         self.append(INDEX, json.dumps({"v": INDEX_VERSION, **entry}).encode() + b"\n")
 
     def store(
@@ -136,7 +141,7 @@ class RunFolder:
         target = self.path / f"{self.stem(kind, name)}{joint}{step}{source.suffix}"
         final = publish(source, target, may_link=may_link)
         file = final.relative_to(self.path).as_posix()
-        self._note({"kind": kind, "name": name, "step": step, "file": file, **info})
+        self._add_to_index({"kind": kind, "name": name, "step": step, "file": file, **info})
         return final
 
     def append(self, name: str, data: bytes, *, is_text: bool = True) -> None:

@@ -29,7 +29,7 @@ _MALFORMED = (ValueError, TypeError, KeyError, RecursionError, zstandard.ZstdErr
 
 
 class NewerFormatError(FormatError):
-    pass
+    """The error for a shard that a newer release wrote, which is not damage."""
 
 
 def as_index(rows: Rows, origin: int = 0) -> slice | Array:
@@ -58,7 +58,7 @@ class Shard:
         self._folder = os.fspath(path)
         self._tables: dict[str, Array] = {}
         self._sources: dict[Key, tuple[fmt.Column | None, ...]] = {}
-        text, header = self._first_look()
+        text, header = self._read_header()
         self._log_size = self._size_of_log()
         commit, self.problems = last_commit(path)
         self.files: dict[str, list[int]] = commit["files"]
@@ -124,7 +124,7 @@ class Shard:
         except (FileNotFoundError, *_MALFORMED) as error:
             raise self.damaged(name, str(error)) from error
 
-    def _first_look(self) -> tuple[bytes, dict[str, Any] | None]:
+    def _read_header(self) -> tuple[bytes, dict[str, Any] | None]:
         """The header, before anything else, since a newer shard may differ in every other file."""
         try:
             if len(text := self._read_file(fmt.HEADER, _SMALL_BYTES)) == _SMALL_BYTES:
@@ -208,13 +208,14 @@ class Shard:
             found[name][ends["episode"]] = ends[name]
         if len(ends) and (ends["end"].max() > fmt.CUT or ends["length"].min() < 0):
             raise self.damaged("ends.bin", "it has an unknown end or a negative length")
-        self.table("starts")
-        for episode in (rows < 0).nonzero()[0].tolist():
-            start = self.table("starts")[episode]
+        starts, unended = self.table("starts"), (rows < 0).nonzero()[0].tolist()
+        all_steps: Array = self._read_table("steps") if unended else np.zeros(0)
+        for episode in unended:
+            start = starts[episode]
             first, stride = int(start["row"]), int(start["stride"])
             if not (0 <= first <= self.count["steps"] and stride):
                 raise self.damaged("starts.bin", f"episode {episode} lies outside the steps")
-            steps = self._steps_for_a_look[first::stride]
+            steps = all_steps[first::stride]
             # The last step is nearly always in the last row, so search backwards in blocks.
             stop, block = len(steps), 16
             while stop > 0:
@@ -224,14 +225,9 @@ class Shard:
                     found["total_reward"][episode] = own["total_reward"][-1]
                     break
                 stop, block = stop - block, min(block * 8, 1 << 20)
-        vars(self).pop("_steps_for_a_look", None)
         return found
 
-    @functools.cached_property
-    def _steps_for_a_look(self) -> Array:
-        return self._read_table("steps")
-
-    def spans(self, episodes: Array) -> tuple[Array, Array, Array]:
+    def row_ranges(self, episodes: Array) -> tuple[Array, Array, Array]:
         """The first row, stop and stride of the range in which each episode's steps lie."""
         starts, ends = self.table("starts"), self.end_rows[episodes]
         first, stride = starts["row"][episodes], starts["stride"][episodes].astype(np.int64)
@@ -245,7 +241,7 @@ class Shard:
 
     def rows_of(self, episode: int) -> Array:
         """The rows of the steps table that belong to an episode."""
-        first, stop, stride = (int(each[0]) for each in self.spans(np.array([episode])))
+        first, stop, stride = (int(each[0]) for each in self.row_ranges(np.array([episode])))
         own = self.table("steps")["episode"][first:stop:stride] == episode
         return np.asarray(own.nonzero()[0] * stride + first)
 
@@ -307,7 +303,7 @@ class Shard:
         return found
 
     def always_has(self, column: fmt.Column) -> bool:
-        """Whether it is sure, without a look at the rows, that each has a value for the column."""
+        """Whether it is sure, without reading the rows, that each has a value for the column."""
         return column.column in self._in_all_layouts[column.table]
 
     @functools.cached_property

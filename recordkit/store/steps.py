@@ -25,7 +25,10 @@ def masked(values: Array, present: Array) -> Array:
 
 
 class Steps:
-    """``rows`` are in any order. ``before`` gives the row of each one's previous step, or -1."""
+    """Some steps of one shard, whose values are read by key.
+
+    ``rows`` are in any order. ``before`` gives the row of each one's previous step, or -1.
+    """
 
     def __init__(self, shard: Shard, rows: Array, before: Callable[[], Array]) -> None:
         self.shard, self.rows, self._before = shard, rows, before

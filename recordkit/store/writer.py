@@ -28,7 +28,9 @@ _JOIN_BELOW = 1 << 16
 
 
 class ShardWriter:
-    """Arrays given to ``append`` must stay unchanged until ``spill`` or ``commit``.
+    """The writer of one new shard. Readers see what it appends after the next ``commit``.
+
+    Arrays given to ``append`` must stay unchanged until ``spill`` or ``commit``.
 
     After an ``OSError`` the shard stays valid up to its last commit, and the writer must be
     released. One that is ``live`` claims its shard, so that nobody deletes it. ``video`` says which

@@ -8,9 +8,9 @@ import numpy as np
 
 from recordkit._util.dtypes import Array
 from recordkit.errors import InputError
+from recordkit.reading.query.relevance import relevant_step
 from recordkit.reading.query.scopes import EpisodeScope
 from recordkit.reading.query.syntax import Call, Node, QueryError, parse
-from recordkit.reading.query.telling import telling_step
 from recordkit.reading.query.values import Value, truth
 from recordkit.store.index import Places
 
@@ -40,7 +40,7 @@ def first_steps(places: Places, condition: str) -> Array:
 def step_in_question(places: Places, query: str) -> int | None:
     """The step of one episode that a query is about, such as where ``max(x) > 3`` first holds."""
     evaluate(places, query)  # It raises for a mistake, and names its place.
-    return telling_step(EpisodeScope(places), parse(query))
+    return relevant_step(EpisodeScope(places), parse(query))
 
 
 def successes(places: Places) -> Array | None:

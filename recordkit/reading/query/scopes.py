@@ -46,7 +46,7 @@ _MERGES: dict[str, tuple[np.ufunc, Any]] = {
 
 
 class _Scope(abc.ABC):
-    """Evaluates what means the same for episodes and for steps."""
+    """The evaluator of a query's tree, as far as that is the same for episodes and steps."""
 
     names: Names
 
@@ -166,7 +166,7 @@ def _is_written_out(node: Node) -> bool:
 
 
 class EpisodeScope(_Scope):
-    """Gives a row for each episode."""
+    """The evaluator outside any function over steps. It gives a row for each episode."""
 
     def __init__(self, places: Places) -> None:
         self.names, self._places = Names(places.shards), places
@@ -310,7 +310,10 @@ def _within_steps(call: Call, value: Value) -> Array:
 
 
 class StepScope(_Scope):
-    """Gives a row for each of some steps. ``episodes`` has their positions in the outer scope."""
+    """The evaluator inside a function such as ``max``. It gives a row for each of some steps.
+
+    ``episodes`` has the position of each step's episode in the outer scope.
+    """
 
     def __init__(self, outer: EpisodeScope, steps: Steps, episodes: Array) -> None:
         self.names, self.steps, self.episodes = outer.names, steps, episodes

@@ -52,11 +52,15 @@ def nearest(name: str, known: Iterable[str]) -> str:
 
 @dataclass(frozen=True, eq=False)
 class Node:
+    """A part of a query's tree. ``position`` is where it begins in the query's text."""
+
     position: int
 
 
 @dataclass(frozen=True, eq=False)
 class Constant(Node):
+    """A number or a text that is written out in the query."""
+
     value: float | str
 
 
@@ -71,7 +75,7 @@ class Name(Node):
 
 @dataclass(frozen=True, eq=False)
 class Call(Node):
-    """One of ``FUNCTIONS``, or ``not``, or ``-``."""
+    """A call of one of ``FUNCTIONS``, or of the operator ``not`` or ``-``."""
 
     function: str
     argument: Node
@@ -106,7 +110,7 @@ def names_in(node: Node) -> Iterator[Name]:
 
 
 class _Parser:
-    """A method for each rank of operator, from the loosest to the tightest."""
+    """A recursive-descent parser, with a method for each rank of operator, loosest first."""
 
     def __init__(self, text: str) -> None:
         self._text = text

@@ -23,9 +23,10 @@ ARITHMETIC = {"+": np.add, "-": np.subtract, "*": np.multiply, "/": np.divide}
 
 
 class Value(NamedTuple):
-    """``data`` is ``[rows, entries]``, with a row for each episode or step, or one for all.
+    """The value of a part of a query, with a row for each episode or step, or one for all.
 
-    A missing value is NaN, or None among text. ``present`` tells it from a NaN that was recorded.
+    ``data`` is ``[rows, entries]``. A missing value is NaN, or None among text. ``present`` tells
+    it from a NaN that was recorded.
     """
 
     data: Array

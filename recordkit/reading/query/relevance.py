@@ -13,7 +13,7 @@ _PASSES = {"max": (">", ">="), "min": ("<", "<=")}
 _MIRRORED = {"<": ">", "<=": ">=", ">": "<", ">=": "<="}
 
 
-def telling_step(scope: EpisodeScope, node: Node) -> int | None:
+def relevant_step(scope: EpisodeScope, node: Node) -> int | None:
     """``scope`` has one episode. Where several parts name a step, the first part counts."""
     if isinstance(node, Call):
         return _of_call(scope, node)
@@ -23,7 +23,7 @@ def telling_step(scope: EpisodeScope, node: Node) -> int | None:
     if node.operators[0] == "or":
         operands = [each for each in operands if truth(Value(scope.column(each)))[0]]
     steps = [_crossing(scope, node)] if node.operators[0] in COMPARISONS else []
-    steps += [telling_step(scope, each) for each in operands]
+    steps += [relevant_step(scope, each) for each in operands]
     return next((step for step in steps if step is not None), None)
 
 
@@ -39,7 +39,7 @@ def _of_call(scope: EpisodeScope, call: Call) -> int | None:
         return int(scope.column(Name(0, "length", (), False))[0]) - 1
     if function == "not" and isinstance(inner, Call) and inner.function == "all":
         return _first(scope, Call(0, "not", inner.argument))
-    return telling_step(scope, inner) if function in ("not", "-", "abs") else None
+    return relevant_step(scope, inner) if function in ("not", "-", "abs") else None
 
 
 def _crossing(scope: EpisodeScope, chain: Chain) -> int | None:
