@@ -161,8 +161,8 @@ for pair in range(50):
         os.close(writing)
         writers.append((run, pid, reading))
     for run, pid, reading in writers:
-        # A writer reports each step. After a step before a dump, the kill races with the commit.
-        heard, steps = b"", random.choice([6, 13, 20, random.randint(1, 30)])
+        # A writer reports each step. A kill after the sixth races with the first dump's commit.
+        heard, steps = b"", random.choice([1, 6, random.randint(1, 13)])
         while heard.count(b" ") < steps and (more := os.read(reading, 999)):
             heard += more
         os.kill(pid, signal.SIGKILL)
