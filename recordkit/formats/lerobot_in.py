@@ -57,7 +57,7 @@ def _keys(features: Iterable[str]) -> dict[str, Key]:
 
 
 class _Video:
-    """One file's frames by their time. Reading on from where it stopped needs no seek."""
+    """A video file whose frames are read by time. Reading on from the latest needs no seek."""
 
     def __init__(self, path: Path, fps: float) -> None:
         import av
@@ -90,7 +90,7 @@ class _Video:
 
 
 class _Frames(Rows):
-    """Pictures that ``decode`` makes one at a time."""
+    """Rows of pictures, which ``decode`` makes one at a time."""
 
     def __init__(self, name: str, count: int, shape: tuple[int, ...], decode: Any) -> None:
         self.shape, self.dtype = (count, *shape), np.dtype(np.uint8)
@@ -107,7 +107,10 @@ class _Frames(Rows):
 
 
 class _Reader:
-    """It holds one parquet file with the row groups of one episode, and one video a camera."""
+    """The reader of a LeRobot folder.
+
+    It holds one parquet file open, with the row groups of one episode, and one video a camera.
+    """
 
     def __init__(self, root: Path, stack: ExitStack) -> None:
         self._parquet = require("pyarrow.parquet", "lerobot")
@@ -196,7 +199,10 @@ class _Reader:
                 if rows is None:
                     found.left_out.append(name)
                 elif name in _FLAGS:
-                    ends[name] = bool(rows.read(len(rows) - 1, len(rows)).any())
+                    flags = rows.read(0, len(rows))
+                    ends[name] = bool(flags[-1].any())
+                    if flags[:-1].any():  # A demonstration may go on after its success.
+                        found.outputs[(f"source_{key[0]}",)] = rows
                 elif name.startswith("observation"):
                     found.observe(key, rows)
                     found.observation_keys.append(key)

@@ -15,7 +15,7 @@ from recordkit.formats import layouts, objects, roles
 from recordkit.formats.dataset import ArrayRows, Dataset, Trajectory
 from recordkit.formats.job import Job
 from recordkit.reading.episode import Episode
-from recordkit.reading.scripts import StoredScript
+from recordkit.reading.scripts import recipe_of
 from recordkit.simulation import plain, recipes
 from recordkit.simulation.spaces import space_leaves, spaces_description
 
@@ -33,19 +33,15 @@ def write_minari(job: Job) -> None:
         raise InputError(
             "A Minari dataset needs observations and actions, and these episodes lack one."
         )
-    if (
-        len(
-            {json.dumps(it.provenance.get("spaces")) for it in roles.one_of_each_kind(job)}
-            - {"null"}
-        )
-        > 1
-    ):
+    spaces = {json.dumps(each.provenance.get("spaces")) for each in roles.one_of_each_kind(job)}
+    if len(spaces - {"null"}) > 1:
         raise InputError(
             "The episodes differ in their spaces, and a Minari dataset has one of each."
         )
-    names = dict.fromkeys(key[key[0] == "next" :] for key in keys)
-    others = [key for key in names if key not in (*observed, *actions, ("reward",))]
-    others = [key for key in others if key[-1] not in FLAGS]
+    names = dict.fromkeys(
+        key[key[0] == "next" :] for key in keys if not roles.is_single_reward(job, key)
+    )
+    others = [key for key in names if key not in (*observed, *actions) and key[-1] not in FLAGS]
     storage, incomplete = None, 0
     for number, episode in enumerate(job.one_by_one()):
         roles.require_every_step(episode, "Minari")
@@ -174,7 +170,7 @@ def _env_spec(episode: Episode) -> Any:
     """None unless JSON holds all of its arguments, since the header has only the others' text."""
     from gymnasium.envs.registration import EnvSpec
 
-    spec, recipe = episode.provenance.get("env_spec"), StoredScript(episode).recipe
+    spec, recipe = episode.provenance.get("env_spec"), recipe_of(episode)
     if not spec:
         return None
     arguments = [each.get("arguments") for each in [recipe, *recipe["wrappers"]]] if recipe else []
@@ -222,7 +218,7 @@ def read_minari(path: Path) -> Dataset:
 
 
 def of_dataset(source: Any) -> Dataset:
-    notes = list(source.storage.get_episode_metadata(list(source.episode_indices)))
+    metadata = list(source.storage.get_episode_metadata(list(source.episode_indices)))
 
     def one(index: int) -> Trajectory:
         try:
@@ -244,12 +240,12 @@ def of_dataset(source: Any) -> Dataset:
                 found.observe(own, rows)
             else:
                 found.left_out.append(key_name(("infos", *key)))
-        seed = notes[index].get("seed")
+        seed = metadata[index].get("seed")
         found.seed = int(seed) if isinstance(seed, int | np.integer) else None
-        found.labels = json.loads(notes[index].get("labels", "{}"))
+        found.labels = json.loads(metadata[index].get("labels", "{}"))
         return found
 
-    return Dataset("Minari", [int(each["total_steps"]) for each in notes], one, _header(source))
+    return Dataset("Minari", [int(each["total_steps"]) for each in metadata], one, _header(source))
 
 
 def _header(source: Any) -> dict[str, Any]:

@@ -17,7 +17,7 @@ from recordkit.reading import query
 from recordkit.reading.blocks import Block, block_steps, joined_schema, known_key
 from recordkit.reading.episode import Episode
 from recordkit.reading.query.names import FIELDS, field, label_column, label_names
-from recordkit.reading.refreshing import Refresh, followed
+from recordkit.reading.refreshing import Refresh, followed, followed_if_spared
 from recordkit.store import format as fmt
 from recordkit.store.format import KeyInfo
 from recordkit.store.index import Places, StepIndex
@@ -30,9 +30,10 @@ if TYPE_CHECKING:
 
 
 class Summary(dict[str, Array]):
-    """One array per field, with an entry for each episode."""
+    """A table of episodes: a dict with an array for each column, and an entry for each episode."""
 
     def to_pandas(self) -> Any:
+        """The table as a pandas ``DataFrame``."""
         return require("pandas", "plots").DataFrame(dict(self))
 
 
@@ -51,8 +52,12 @@ class Recording(Sequence[Episode]):
         self._places = places
 
     @classmethod
-    def join(cls, parts: Iterable[Episode | Recording]) -> Recording:
-        """A selection of these episodes and selections, which may be of different recordings."""
+    def join(cls, parts: Episode | Iterable[Episode | Recording]) -> Recording:
+        """A selection of all the episodes of ``parts``, in order.
+
+        ``parts`` are episodes and selections, which may be of different recordings, or one by
+        itself.
+        """
         shards: dict[Path, tuple[int, Shard]] = {}
 
         def number_of(shard: Shard) -> int:
@@ -62,7 +67,7 @@ class Recording(Sequence[Episode]):
 
         numbers: list[Any] = [np.zeros(0, np.int64)]
         rows = list(numbers)
-        for part in parts:
+        for part in [parts] if isinstance(parts, Episode | Recording) else parts:
             if isinstance(part, Episode):
                 numbers.append([number_of(part._shard)])
                 rows.append([part._index])
@@ -149,17 +154,31 @@ class Recording(Sequence[Episode]):
     # Finding episodes.
 
     def where(self, condition: str) -> Self:
-        """Those for which a query holds, such as ``"max(next/observation[2]) > 0.2"``."""
-        return self[query.matching(self._places, condition)]
+        """The episodes for which the query ``condition`` holds.
+
+        An example is ``"max(next/observation[2]) > 0.2 and end = terminated"``. A key's values at
+        the steps go inside ``min``, ``max``, ``mean``, ``sum``, ``any``, ``all``, ``nonfinite``,
+        ``first``, ``last`` or ``first_step``. Fields such as ``length``, and labels, stand by
+        themselves.
+        """
+        return self[query.matching(followed_if_spared(self._places), condition)]
 
     def values(self, expression: str) -> Array:
-        """A query's value for each episode. Where it is missing, it is NaN, or None among text."""
-        return query.evaluate(self._places, expression)
+        """The value of the query ``expression``, such as ``"max(action)"``, for each episode.
+
+        Where it is missing, it is NaN, or None among text.
+        """
+        return query.evaluate(followed_if_spared(self._places), expression)
 
     def summary(self, *columns: str, **named: str) -> Summary:
-        """A row for each episode, with the fixed fields, any ``success``, and these queries."""
+        """A table with a row for each episode: the fixed fields, any ``success``, and queries.
+
+        Args:
+            *columns: queries, each of which adds a column that is named by its own text.
+            **named: queries by the name of their column.
+        """
         table = Summary({name: field(self._places, name) for name in FIELDS})
-        if (successes := query.successes(self._places)) is not None:
+        if (successes := query.successes(followed_if_spared(self._places))) is not None:
             table["success"] = successes
         for name, expression in (dict(zip(columns, columns, strict=True)) | named).items():
             table[name] = self.values(expression)
@@ -179,7 +198,10 @@ class Recording(Sequence[Episode]):
     def sort(
         self, by: str | Callable[[Episode], Any] = "total_reward", *, reverse: bool = False
     ) -> Self:
-        """A selection sorted by a query or a function. NaN and what is missing count as lowest."""
+        """A selection in rising order, or with ``reverse`` in falling order. Ties keep theirs.
+
+        ``by`` is a query, or a function of an episode. NaN and what is missing count as lowest.
+        """
         values = np.array([by(episode) for episode in self]) if callable(by) else self.values(by)
         values = _text_ranks(values) if values.dtype == object and not callable(by) else values
         if reverse:  # Reversed twice, so that ties stay in their order.
@@ -223,21 +245,21 @@ class Recording(Sequence[Episode]):
     @property
     def labels(self) -> dict[str, Array]:
         """Each label that any of the episodes has, with its value or None for each."""
-        places = self._places
+        places = followed_if_spared(self._places)
         columns = {name: label_column(places, name) for name in label_names(places.shards)}
         return {name: each for name, each in columns.items() if any(v is not None for v in each)}
 
     def label(self, /, **labels: Label | None) -> None:
-        """Set these labels on every episode. None removes one."""
+        """Set ``labels`` on every episode, each to text, a number or a bool. None removes one."""
         checked = checked_labels(labels)
-        for shard, _, rows in followed(self._places).by_shard():
+        for shard, _, rows in places_of(self).by_shard():
             shard.labels.add(rows.tolist(), checked)
 
     # All their steps.
 
     @functools.cached_property
     def _steps(self) -> StepIndex:
-        return StepIndex(followed(self._places))
+        return StepIndex(places_of(self))
 
     @property
     def stored_steps(self) -> Array:
@@ -253,7 +275,13 @@ class Recording(Sequence[Episode]):
     def blocks(
         self, keys: Iterable[Any] | None = None, steps: int | None = None
     ) -> Iterator[Block]:
-        """All stored steps in order, in blocks of which ``keys`` fit in memory, or of ``steps``."""
+        """All stored steps in order, a block at a time. ``block[key]`` is an array of its steps.
+
+        Args:
+            keys: the keys that will be read, which decide how many steps fit in memory. By default
+                all.
+            steps: the steps in a block, in place of that choice.
+        """
         index, schema = self._steps, self.schema
         wanted = schema if keys is None else [known_key(key, schema) for key in keys]
         size = block_steps(schema, wanted) if steps is None else whole_number("steps", steps)
@@ -297,11 +325,15 @@ class Recording(Sequence[Episode]):
         keys: Sequence[Any] | None = None,
         trajectory_key: Any = TRAJECTORY,
     ) -> ReplayBuffer:
-        """Copy every stored step into a TorchRL ``ReplayBuffer``, by default a new one on disk.
+        """Copy every stored step into a TorchRL ``ReplayBuffer``, and return it.
 
-        Each episode gets its own number under ``trajectory_key``, for ``SliceSampler``. A buffer's
-        rows all have the same keys, so by default those that some steps lack are left out, with a
-        warning. A missing terminal observation is marked as in ``Episode.tensordict``.
+        A missing terminal observation is marked as in ``Episode.tensordict``.
+
+        Args:
+            buffer: the buffer to extend. By default a new one on disk.
+            keys: the keys or groups to copy. A buffer's rows all have the same keys, so by default
+                those that some steps lack are left out, with a warning.
+            trajectory_key: where each episode gets its own number, for ``SliceSampler``.
         """
         from recordkit.reading.buffers import fill_buffer
         from recordkit.reading.transitions import Transitions
@@ -312,6 +344,11 @@ class Recording(Sequence[Episode]):
 def sorted_by(episodes: Recording, text: str) -> Recording:
     """By a query that a user has typed, in which a leading "-" means descending."""
     return episodes.sort(text.removeprefix("-"), reverse=text.startswith("-"))
+
+
+def places_of(episodes: Recording) -> Places:
+    """Where the episodes are stored now. It raises if any has been dropped."""
+    return followed(episodes._places)
 
 
 def position_of(episodes: Recording, identifier: str) -> int | None:
@@ -338,6 +375,7 @@ def open_recording(path: str | os.PathLike[str], *, skip_damaged: bool = False) 
     """Open a live, finished or crashed recording, as a sequence of episodes. It needs no torch.
 
     Args:
+        path: the recording's folder, such as ``runs/a/episodes/train``.
         skip_damaged: leave out shards that cannot be read, with a warning, instead of raising.
     """
     none = Places([], *np.zeros((2, 0), np.int64))

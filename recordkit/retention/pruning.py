@@ -21,9 +21,10 @@ from recordkit.store.shard import Shard
 
 @dataclass(frozen=True)
 class Rule:
-    """What may go: all that is from ``before`` a time and matches ``where``.
+    """What ``prune`` may delete: all that is from ``before`` a time and matches ``where``.
 
-    With ``max_bytes``, only the oldest of that go, until the rest fits.
+    With ``max_bytes``, only the oldest of that go, until the rest fits. With ``spares``, what has a
+    label or was saved by a flight recorder stays.
     """
 
     max_bytes: int | None = None
@@ -34,7 +35,10 @@ class Rule:
 
 @dataclass
 class Plan:
-    """``shards`` has a mask of the episodes that go from each. ``nbytes`` is an estimate."""
+    """What a rule would delete from one run.
+
+    ``shards`` has a mask of the episodes that go from each. ``nbytes`` is an estimate.
+    """
 
     home: Path
     rule: Rule
@@ -129,7 +133,7 @@ def _going_clips(
 
 
 def carry_out(plan: Plan) -> int:
-    """Return the bytes freed. An episode that has been labelled since the plan is spared too."""
+    """Return the bytes freed. An episode labelled since the plan is spared, and its clips."""
 
     def kept(going: Array, shard: Shard) -> Array:
         return np.asarray(~going | (spared_episodes(shard) & plan.rule.spares))
@@ -140,6 +144,10 @@ def carry_out(plan: Plan) -> int:
         for item, shard, mask in plan.shards:
             if item.path.exists():
                 freed += drop_episodes(plan.home, item, shard, partial(kept, mask), "prune")
-        return freed + sum(
-            drop_clip(plan.home, it, "prune") for it in plan.clips if it.path.exists()
-        )
+        spared: set[Path] = set()
+        if plan.clips and plan.rule.spares:
+            spared = stock.spared_clips(plan.home, stock.take_stock(plan.home))
+        for item in plan.clips:
+            if item.path.exists() and item.path not in spared:
+                freed += drop_clip(plan.home, item, "prune")
+    return freed

@@ -8,7 +8,7 @@ from typing import Any
 
 import numpy as np
 
-from recordkit._util.dtypes import FLAGS, Array, Key, is_float, key_name, spelled
+from recordkit._util.dtypes import FLAGS, Array, Key, is_float, key_name, spelled, standard
 from recordkit.errors import ReplayError, warn
 from recordkit.simulation import plain, recipes, trees
 from recordkit.simulation.drivers import driver_for, in_form_of, stored_key
@@ -26,7 +26,7 @@ _CHANGES_REWARD = re.compile("Reward|VecNorm")
 
 
 class Departure(ReplayError):
-    """A replay gave ``actual`` where ``recorded`` was stored."""
+    """The error for a replay that gave ``actual`` where ``recorded`` was stored."""
 
     recorded: Any = None
     actual: Any = None
@@ -34,7 +34,10 @@ class Departure(ReplayError):
 
 @dataclass(frozen=True)
 class Exactness:
-    """For a search for differences: every key counts, and the env is never corrected."""
+    """The tolerances of a search for differences.
+
+    A player that has them compares every key, and never corrects the env.
+    """
 
     atol: float
     rtol: float
@@ -69,7 +72,10 @@ def shaped_pose(poses: Poses, base: Any, stored: Values) -> Any:
 
 
 class Player:
-    """Where the episode has poses, rounding is corrected after each step, so nothing drifts."""
+    """Takes a live env through a script, and raises a ``Departure`` where the two differ.
+
+    Where the episode has poses, rounding is corrected after each step, so nothing drifts.
+    """
 
     def __init__(
         self, env: Any, script: Script, state: State | None, exactness: Exactness | None = None
@@ -249,6 +255,7 @@ class Player:
     def _departure(self, key: Key, recorded: Array, actual: Array) -> Departure:
         key = ("next", *key) if self.position and key != _POSE else key
         step = int(self._script.steps[self.position]) - bool(self.position)
+        recorded = recorded.astype(standard(recorded.dtype), copy=False)
         shown = [
             np.array2string(it.reshape(-1), precision=5, threshold=8) for it in (recorded, actual)
         ]

@@ -4,6 +4,7 @@ from __future__ import annotations
 
 import os
 import pickle
+import re
 import signal
 import subprocess
 import sys
@@ -18,7 +19,7 @@ import cloudpickle
 from recordkit._util.dtypes import Array
 from recordkit.errors import InputError, ReplayError
 from recordkit.simulation import recipes
-from recordkit.simulation.painter import Look
+from recordkit.simulation.painter import DrawOptions
 from recordkit.simulation.script import Script
 
 _MAIN = "from recordkit.simulation.painter import main; main()"
@@ -27,14 +28,15 @@ _GL_ADVICE = (
     "MuJoCo needs EGL or OSMesa to draw with no display. On Debian: apt install libosmesa6. "
     "MUJOCO_GL chooses between them."
 )
+_ABOUT_GL = re.compile(r"GL|(?<![a-z])(egl|osmesa|glfw|glx|gl_context)")
 
 
 class _FailureError(ReplayError):
-    """The env raised, or its process ended."""
+    """The error for an env that raised while it was drawn, or whose process ended."""
 
 
 class _Process:
-    """One painter. It ends when this is closed or freed, or when this process does."""
+    """The process of one painter. It ends when this is closed or freed, or with its parent."""
 
     def __init__(self, settings: Mapping[str, str]) -> None:
         self.script: Script | None = None
@@ -68,6 +70,8 @@ class _Process:
             child.stdin.flush()
             reply = pickle.load(child.stdout)
         except (EOFError, OSError, pickle.UnpicklingError):
+            with suppress(OSError):
+                child.stdin.close()  # If only its reply was garbled, it is waiting for a request.
             code = child.wait()
             self._log.seek(0)
             said = self._log.read()[-1000:].decode(errors="replace").strip()
@@ -106,22 +110,25 @@ def _backends() -> list[dict[str, str]]:
 
 
 class Studio:
-    """Draws with the user's choices. Up to ``at_once`` episodes can be drawn in turn cheaply."""
+    """A pool of processes that draw episodes with the user's options.
 
-    def __init__(self, look: Look, at_once: int = 1) -> None:
-        self.look, self._at_once = look, at_once
+    It keeps up to ``at_once`` processes, so that many episodes can be drawn in turn cheaply.
+    """
+
+    def __init__(self, options: DrawOptions, at_once: int = 1) -> None:
+        self.options, self._at_once = options, at_once
         # The one that was used last comes last.
         self._processes: list[_Process] = []
-        self._backends = _backends()
+        self._backends, self._pid = _backends(), os.getpid()
 
     def check(self, script: Script) -> Any:
         """Raise what is known to stand in the way. Returns the spec to build the env from."""
-        script.require_steps(self.look.state)
-        if self.look.make_env is not None:
+        script.require_steps(self.options.state)
+        if self.options.make_env is not None:
             return None
         recipe = script.require_recipe()
         spec = recipes.registered_spec(recipe)
-        recipes.check(recipe, spec, not script.has_poses(self.look.state), script.start)
+        recipes.check(recipe, spec, not script.has_poses(self.options.state), script.start)
         return spec
 
     def draw(self, script: Script, position: int) -> Array | None:
@@ -140,6 +147,8 @@ class Studio:
 
     def _take(self, script: Script) -> _Process | None:
         """The process that has the episode open, or else a spare one with the same env."""
+        if self._pid != os.getpid():  # A forked child would mix its requests with its parent's.
+            self._processes, self._pid = [], os.getpid()
         for process in self._processes:
             if process.script is not None and process.script.is_same(script):
                 self._processes.remove(process)
@@ -154,7 +163,7 @@ class Studio:
 
     def _ask(self, process: _Process, script: Script, position: int) -> Array | None:
         if process.script is None or not process.script.is_same(script):
-            process.call("open", self.look, script, self.check(script))
+            process.call("open", self.options, script, self.check(script))
             process.script = script
         frame: Array | None = process.call("draw", None, position)
         return frame
@@ -178,7 +187,9 @@ class Studio:
             if failures:
                 self._backends = [settings]
             return process, frame
-        if is_mujoco and "gl" in "".join(getattr(failures[-1], "__notes__", ["gl"])).lower():
+        # A process that crashed has left no traceback, and OpenGL is the likeliest cause.
+        trace = "".join(getattr(failures[-1], "__notes__", ()))
+        if is_mujoco and (not trace or _ABOUT_GL.search(trace)):
             raise ReplayError(f"{failures[-1]} {_GL_ADVICE}") from failures[-1]
         raise failures[-1]
 

@@ -98,8 +98,9 @@ class _Log:
             with self.path.open("rb") as file:
                 file.seek(self._offset)
                 for line in file:
-                    if line.endswith(b"\n"):  # Else it is still being written, or was torn.
-                        self._take(line)
+                    if not line.endswith(b"\n"):
+                        break  # Its writer may add the rest, which must not be read as a line.
+                    self._take(line)
         return self
 
     def _take(self, line: bytes) -> None:
@@ -112,7 +113,10 @@ class _Log:
 
 
 class Labels:
-    """The shard's writer has a log inside it. Everyone else shares one beside it, which wins."""
+    """The labels of one shard's episodes.
+
+    The shard's writer has a log inside the shard. Everyone else shares one beside it, which wins.
+    """
 
     def __init__(self, shard: Path) -> None:
         self._shard = shard
