@@ -56,7 +56,7 @@ def run_again(
             negative one counts from the end, and in a shorter episode means the start.
         tag, **options: as for ``record``. No video is recorded unless ``video=True``.
     """
-    chosen = Recording.join([episodes] if isinstance(episodes, Episode | Recording) else episodes)
+    chosen = Recording.join(episodes)
     whole_number("max_steps", max_steps)
     whole_number("step", step, least=-(2**32))
     check_make_env(make_env)
