@@ -40,7 +40,7 @@ def collect(make, frames=20_000):
 
 
 def armed_and_plain(kind):
-    """The µs that each adds to a step, and the bytes that the armed one writes."""
+    """The µs that each adds to a step, and the bytes of steps and clips that the armed one writes."""
     with scratch() as folder:
         hooks = {
             "none": Hook(),
@@ -50,7 +50,8 @@ def armed_and_plain(kind):
         envs = {who: with_transforms(pictures(), hook) for who, hook in hooks.items()}
         times = added({who: partial(turn, env, driver(env), 800) for who, env in envs.items()}, 15)
         envs["armed"].close()
-        written = sum(path.stat().st_size for path in Path(folder, "armed").rglob("*.*"))
+        stored = [*Path(folder).glob("armed/episodes/**/*.*"), *Path(folder).glob("armed/videos/*")]
+        written = sum(path.stat().st_size for path in stored)
         return times["armed"], times["plain"], written
 
 

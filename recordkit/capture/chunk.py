@@ -3,6 +3,7 @@
 from __future__ import annotations
 
 import math
+import operator
 from collections.abc import Mapping, Sequence
 from dataclasses import dataclass
 from typing import Any, NamedTuple
@@ -193,7 +194,9 @@ class Table:
                 columns.values[key] = self._host[key][:count]
             else:
                 columns.put(key, self._host[key][:count], mask.repeat(lengths))
-        return Rows(columns, list(zip(*self.row_infos, strict=True)))
+        # Not zip(), whose iterator for each row would set off the garbage collector.
+        items = map(operator.itemgetter, range(len(self.row_infos[0])))
+        return Rows(columns, [tuple(map(item, self.row_infos)) for item in items])
 
 
 class Chunk(NamedTuple):

@@ -62,6 +62,8 @@ class Columns:
         )
 
     def take(self, index: Any) -> Columns:
+        if isinstance(index, np.ndarray) and index.dtype.kind == "i":
+            return self.map(lambda array: array.take(index, 0))  # Several times faster for rows.
         return self.map(lambda array: array[index])
 
     def copy(self) -> Columns:

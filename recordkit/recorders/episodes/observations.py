@@ -2,6 +2,8 @@
 
 from __future__ import annotations
 
+import math
+
 import numpy as np
 
 from recordkit._util.dtypes import FLAGS, Array, Key
@@ -72,30 +74,33 @@ class Observations:
         elif not batch.active.all():
             taken = np.where(batch.active, np.arange(len(batch))[:, None], -1)
             step = np.where(rows > 0, np.maximum.accumulate(taken)[rows - 1, lanes], -1)
-        event_lanes, events = resets.cuts.T.nonzero()
+        event_lanes, events = np.divmod(np.flatnonzero(resets.cuts.T), max(len(resets.kind), 1))
         places = np.append(-1, event_lanes * width + resets.position[events])
         latest = places.searchsorted(lanes * width + rows, "right") - 1
         is_reset = places[latest] > lanes * width + step
         from_reset = is_reset.nonzero()[0]
         from_step = (~is_reset & (step >= 0)).nonzero()[0]
         from_before = (~is_reset & (step < 0)).nonzero()[0]
-        in_resets = resets.slot[events[latest[from_reset] - 1]], lanes[from_reset]
-        in_steps = step[from_step], lanes[from_step]
+        # Flat indices, since `take` is several times faster than indexing by rows and lanes.
+        in_resets = resets.slot[events[latest[from_reset] - 1]] * self._count + lanes[from_reset]
+        in_steps = step[from_step] * self._count + lanes[from_step]
 
         found = Columns()
         for key, (shape, dtype) in self._forms.items():
             value, present = np.zeros((len(rows), *shape), dtype), np.zeros(len(rows), bool)
-            for targets, columns, name, index in (
-                (from_reset, resets.values, key, in_resets),
-                (from_step, steps, ("next", *key), in_steps),
-                (from_before, self._latest, key, (lanes[from_before],)),
+            for targets, columns, name, index, axes in (
+                (from_reset, resets.values, key, in_resets, 2),
+                (from_step, steps, ("next", *key), in_steps, 2),
+                (from_before, self._latest, key, lanes[from_before], 1),
             ):
                 source = columns.values.get(name)
                 if source is None or not len(targets):
                     continue
-                if (source.shape[len(index) :], source.dtype) == (shape, dtype):
-                    value[targets] = source[index]
-                    present[targets] = name not in columns.present or columns.present[name][index]
+                if (source.shape[axes:], source.dtype) == (shape, dtype):
+                    cells = math.prod(source.shape[:axes])
+                    value[targets] = source.reshape(cells, *shape).take(index, 0)
+                    has = columns.present.get(name)
+                    present[targets] = True if has is None else has.flat[index]
             if self._source.autoreset == "native" and key[-1] in FLAGS:
                 value[from_reset] = 0  # TorchRL clears the flags only after the recorder's hook.
             found.put(key, value, present)
