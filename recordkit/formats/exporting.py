@@ -125,9 +125,10 @@ def export(
 def _compression(job: Job, compress: Any, crf: float | None) -> Compression | None:
     stored = job.episodes.schema
     found = Compression.of(compress, crf).resolved(lambda key: find_group(key, stored))
-    # Each of these raises for a key that there isn't.
-    _selected(stored, found.exact)
-    _selected(job.schema, found.video)
+    _selected(job.schema, found.video)  # It raises for a key that there isn't.
+    for pattern in found.exact or ():
+        if not any(matches(key, [pattern]) for key in stored):
+            warn(f"compress names {key_name(pattern)!r}, which these episodes don't have.")
     for key, info in job.schema.items():
         if refusal := found.refusal(key, info.shape, info.dtype):
             warn(refusal)

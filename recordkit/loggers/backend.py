@@ -31,6 +31,9 @@ from recordkit.video.encoder import checked_fps
 
 _loggers: weakref.WeakValueDictionary[str, Backend] = weakref.WeakValueDictionary()
 
+# What a run has that was written without a run.json, as by TorchRL or before a kill.
+_LOGGED = ("scalars/*", "videos/*", "episodes/*", "*tfevents*")
+
 
 class Backend(Owner):
     """The half of ``Logger`` that opens, resumes and ends its run, and declares the hooks."""
@@ -106,7 +109,10 @@ class Backend(Owner):
         if not self._has_folder:
             return self._is_resumed
         assert self._counter is not None
-        is_restart = self._is_resumed and self._counter.stopped is not None and not is_reopening()
+        # The folder may be there only for the user's own files, such as a config.
+        data = (any(self.run_dir.glob(each)) for each in _LOGGED)
+        is_old = self._is_resumed and (bool(self._saved) or any(data))
+        is_restart = is_old and self._counter.stopped is not None and not is_reopening()
         if is_restart:
             logged = max(self._saved.get("steps", {}).values(), default=1) - 1
             note_restart(self.run_dir, counts.latest(self.run_dir) or logged)

@@ -94,7 +94,7 @@ def test_one_key_by_itself_and_a_mistyped_one(tmp_path):
     episodes = three_steps(tmp_path / "r")
     with np.load(export(episodes, tmp_path / "out.npz", keys="action")) as arrays:
         assert sorted(arrays) == ["action", "episode", "step"]
-    with pytest.raises(InputError, match="no key 'obs'"):
+    with pytest.warns(RecordkitWarning, match="compress names 'obs'"):
         export(episodes, tmp_path / "copy", "recording", compress=["obs"])
 
 

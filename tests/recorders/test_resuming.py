@@ -227,3 +227,10 @@ def test_what_keeps_no_counts_and_mistakes(tmp_path):
         train(tmp_path / "a", start_step=3, global_step="latest")
     with pytest.raises(InputError, match="needs a run"):
         TensorDictRecorder(tmp_path, global_step="latest")
+
+
+def test_a_folder_with_only_the_users_own_files_is_no_restart(tmp_path):
+    (tmp_path / "config.yaml").touch()
+    for _ in range(2):
+        train(tmp_path, 5, video=False)
+    assert [step for step, _ in open_run(tmp_path).restarts] == [5]

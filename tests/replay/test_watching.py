@@ -47,7 +47,7 @@ def place(frame):
 
 def places(episode):
     seen = [episode["observation"][0], *episode["next/observation"]]
-    return [int(each[0]) for each in seen]
+    return [int(each[0]) % 128 for each in seen]
 
 
 def test_exports_loggers_and_notebooks_draw_and_say_so(tmp_path, logger):
