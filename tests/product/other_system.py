@@ -7,6 +7,8 @@ import sys
 from contextlib import suppress
 from pathlib import Path
 
+import platformdirs  # noqa: F401 - on Linux, its older releases import os.getuid
+
 
 def _in_use():
     links = list(Path("/proc/self/fd").iterdir())

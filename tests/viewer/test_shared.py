@@ -33,7 +33,7 @@ def test_one_file_has_the_video_plots_and_values_with_no_network(page, painted, 
     page.evaluate(WATCH)
     page.click("text=Play")
     until(page, "seen.some(([step]) => step < 100)")
-    assert all(step == picture == value for step, picture, value in page.evaluate("seen"))
+    assert [each for each in page.evaluate("seen") if len(set(each)) > 1] == []
     page.keyboard.press("n")
     expect(page.locator(".about")).to_contain_text("40 steps")
     assert at(page, 0)[0][0] == 0 and page.title() == "recordkit"

@@ -1,11 +1,12 @@
 // The page of an HTML export: the player, on episodes that are inside the file.
-import { button, choice, fill, isTyping, muted, problem, startThemes } from "./common.js";
+import { button, choice, fill, isTyping, muted, problem, sleep, startThemes } from "./common.js";
 import { change, currentState } from "./navigation.js";
 import { number } from "./numbers.js";
 import { Player } from "./player.js";
 import { sizeOf } from "./keys.js";
 import { TOTALS, readRectangle } from "./steps.js";
 
+const MOST_TRIES = 1000;
 const embedded = (id, type = "application/octet-stream") => fetch(`data:${type};base64,${document.getElementById(id).textContent}`);
 const unpacked = async (id) => new Response((await embedded(id)).body.pipeThrough(new DecompressionStream("gzip")));
 
@@ -56,11 +57,24 @@ class EmbeddedFilm {
     });
   }
 
+  /** On a busy machine, Chromium may still hold the frame from before a seek. The test works only there. */
+  isBehind(position) {
+    if (!navigator.userAgent.includes("Chrome")) return false;
+    const frame = new VideoFrame(this.video);
+    const held = Math.round((frame.timestamp * this.about.fps) / 1e6);
+    frame.close();
+    return held !== position;
+  }
+
   async get(position) {
     const { steps, fps, size } = this.about;
     if (steps[position] === null) return null;
     await this.ready;
     await this.until("seeked", () => (this.video.currentTime = (position + 0.5) / fps));
+    for (let tries = 0; this.isBehind(position); tries++) {
+      if (tries === MOST_TRIES) throw new Error("This browser did not reach that frame.");
+      await sleep(5);
+    }
     return { image: await createImageBitmap(this.video, 0, 0, size[1], size[0]), step: steps[position], isExact: true };
   }
 }
