@@ -128,8 +128,9 @@ def attempt(case):
 
 def main():
     warnings.simplefilter("ignore")
-    _, error = attempt(lambda at: record(at, ONE, PICTURE))  # For the imports.
-    assert error is None, error
+    for warm_up in (lambda at: record(at, ONE, PICTURE), lambda at: old(at).where("length > 1")):
+        _, error = attempt(warm_up)  # For the imports.
+        assert error is None, error
     cap = psutil.Process().memory_info().data + ROOM_BYTES
     resource.setrlimit(resource.RLIMIT_DATA, (cap, cap))
     failed = []

@@ -45,19 +45,24 @@ def arrays_of(tree: Any) -> dict[Key, Rows]:
 
 
 class _TensorRows(Rows):
-    """The rows of a tensor, whose first axes, those of ``batch``, are read as one."""
+    """The rows of a tensor, whose first axes, those of ``batch``, are read as one.
 
-    def __init__(self, key: Key, tensor: Any, batch: Sequence[int]) -> None:
+    The last of those axes is time. It begins at ``first``, and wraps around.
+    """
+
+    def __init__(self, key: Key, tensor: Any, batch: Sequence[int], first: int = 0) -> None:
         self._name, self._tensor, self._batch = key_name(key), tensor, tuple(batch)
+        self._first = first
         self.shape = (math.prod(batch), *tensor.shape[len(batch) :])
         self.dtype = as_array(self._name, tensor.new_zeros(1)).dtype
 
     def read(self, start: int, stop: int) -> Array:
-        index = np.unravel_index(np.arange(start, min(stop, len(self))), self._batch)
+        *envs, time = np.unravel_index(np.arange(start, min(stop, len(self))), self._batch)
+        index = (*envs, (time + self._first) % self._batch[-1])
         return as_array(self._name, self._tensor[tuple(each.tolist() for each in index)])
 
 
-def _of_tensordict(data: Any) -> Dataset:
+def _of_tensordict(data: Any, first: int = 0) -> Dataset:
     batch = tuple(data.batch_size)
     if not batch or 0 in batch:
         return of_list([])
@@ -66,7 +71,7 @@ def _of_tensordict(data: Any) -> Dataset:
     arrays: dict[Key, Rows] = {}
     for name, value in data.items(True, True, is_leaf=is_leaf_nontensor):
         key = as_key(name)
-        arrays[key] = _TensorRows(key, value, batch) if is_tensor(value) else _NO_ROWS
+        arrays[key] = _TensorRows(key, value, batch, first) if is_tensor(value) else _NO_ROWS
     return layouts.flat_dataset("tensordict", arrays, "The dataset", batch[-1])
 
 
@@ -102,9 +107,26 @@ def of_list(given: Sequence[Any]) -> Dataset:
     return Dataset("Python", lengths, lambda at: layouts.trajectory(arrays[at], f"trajectory {at}"))
 
 
+def _of_replay_buffer(buffer: Any) -> Dataset:
+    """A storage has time as its first axis. Once it is full, its oldest step is at the cursor."""
+    from tensordict import TensorDict, is_tensor_collection
+
+    stored = buffer.storage[:] if len(buffer) else []
+    first = getattr(buffer.writer, "_cursor", 0)
+    if isinstance(stored, list):
+        return of_list(stored[first:] + stored[:first])
+    if isinstance(stored, dict):
+        stored = TensorDict(stored).auto_batch_size_(buffer.storage.ndim)
+    if not is_tensor_collection(stored):
+        raise InputError("The replay buffer's values have no names. Store tensordicts or dicts.")
+    if stored.ndim > buffer.storage.ndim:  # Each entry is a whole rollout.
+        return _of_tensordict(stored)
+    return _of_tensordict(stored.permute(*range(1, stored.ndim), 0), first)
+
+
 def read_object(source: Any) -> Dataset:
     if is_instance(source, "torchrl.data", "ReplayBuffer"):
-        source = source.storage[:] if len(source) else []
+        return _of_replay_buffer(source)
     if is_instance(source, "tensordict", "TensorDictBase"):
         return _of_tensordict(source)
     if isinstance(source, Mapping):

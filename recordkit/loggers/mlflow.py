@@ -75,6 +75,8 @@ class MLFlowLogger(LoggerWithId):
         self._tags = {key: str(value) for key, value in (tags or {}).items()}
         self._artifact_location = artifact_location
         self._keys: dict[str, str] = {}
+        # By kind and name: the latest step of a text or histogram, and how many it has had.
+        self._repeats: dict[tuple[str, str], tuple[int, int]] = {}
         self._client: Any = None
         self._refusals = 0
         log_dir = log_dir or self._database_folder or "mlflow_logs"
@@ -189,17 +191,24 @@ class MLFlowLogger(LoggerWithId):
         """Padded, so that the files of a name sort by step."""
         return f"{self._folder.stem(kind, name)}/step_{step:012d}{suffix}"
 
+    def _new_artifact(self, kind: str, name: str, step: int, suffix: str) -> str:
+        """For a value with no file of its own. A second one of a name and step gets "~2" too."""
+        latest, count = self._repeats.get((kind, name), (step, 0))
+        count = count + 1 if latest == step else 1
+        self._repeats[kind, name] = step, count
+        return self._artifact(kind, name, step, f"~{count}{suffix}" if count > 1 else suffix)
+
     def write_file(self, kind: str, name: str, path: Path, step: int) -> None:
         repeat = re.search(r"~\d+$", path.stem)  # A second file of this name and step has "~2".
         target = self._artifact(kind, name, step, (repeat[0] if repeat else "") + path.suffix)
         self._outbox.put({"file": path.relative_to(self.run_dir).as_posix(), "as": target})
 
     def write_histogram(self, name: str, histogram: Histogram, step: int) -> None:
-        target = self._artifact("histograms", name, step, ".json")
+        target = self._new_artifact("histograms", name, step, ".json")
         self._outbox.put({"json": histogram._as_json(), "as": target})
 
     def write_text(self, name: str, text: str, step: int) -> None:
-        self._outbox.put({"text": text, "as": self._artifact("texts", name, step, ".txt")})
+        self._outbox.put({"text": text, "as": self._new_artifact("texts", name, step, ".txt")})
 
     def write_hparams(self, hparams: dict[str, Any]) -> None:
         self._outbox.put({"hparams": hparams})

@@ -154,6 +154,24 @@ class Batch:
         np.maximum.at(latest, self.episodes.lane, np.arange(len(self.episodes.id)))
         return latest
 
+    def false_terminals(self, resets_natively: bool) -> Array | None:
+        """The terminal steps whose observation is really the next episode's first, if any may be.
+
+        Unless the env is known to reset so, those are the ones just before a doubt that no reset
+        followed.
+        """
+        if resets_natively:
+            return self.done
+        resets = self.resets
+        positions = resets.position[(resets.kind == DOUBT) & (resets.position > 0)]
+        if not len(positions):
+            return None
+        doubted = np.zeros_like(self.done)
+        for position in positions.tolist():
+            is_earlier = (resets.position == position) & ((resets.kind == DOUBT).cumsum() == 0)
+            doubted[position - 1] = self.done[position - 1] & ~resets.mask[is_earlier].any(0)
+        return doubted
+
     def copy(self) -> Batch:
         resets = self.resets
         own = replace(

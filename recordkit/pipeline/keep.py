@@ -7,12 +7,13 @@ from collections.abc import Callable, Sequence
 
 import numpy as np
 
-from recordkit._util.dtypes import Array, Key, ranked, spelled
+from recordkit._util.dtypes import FLAGS, Array, ranked, spelled
 from recordkit._util.worker import Inbox
 from recordkit.capture.columns import Columns
 from recordkit.pipeline.batch import Batch
 from recordkit.pipeline.gates import ask
 from recordkit.pipeline.selection import Outcome
+from recordkit.pipeline.source import Source
 from recordkit.schedules import Keep
 from recordkit.store.format import ENDINGS, is_hidden
 
@@ -26,11 +27,13 @@ class Keeper:
     def __init__(
         self,
         keep: Keep | Callable[[Outcome], bool],
+        source: Source,
         envs: Sequence[int],
         ranking: list[float],
         inbox: Inbox,
     ) -> None:
         self._keep = keep
+        self._source = source
         self._envs = envs
         self._inbox = inbox
         self._scores = ranking
@@ -43,9 +46,21 @@ class Keeper:
             if len(ends):
                 episodes.kept[ends] = self._rank(self._keep, episodes.total[ends])
             return
+        shown = self._shown(batch)
         for index in ends.tolist():
-            episodes.kept[index] = ask(self._keep, self._outcome(batch, index), self._inbox)
-        self._remember_last(batch)
+            outcome = self._outcome(batch, shown, index)
+            episodes.kept[index] = ask(self._keep, outcome, self._inbox)
+        self._remember_last(batch, shown)
+
+    def _shown(self, batch: Batch) -> Columns:
+        """The steps, less the recorder's own keys and any observation of the next episode."""
+        shown = batch.steps.only(lambda key: key[0] and not is_hidden(key))
+        false = batch.false_terminals(self._source.autoreset == "native")
+        if false is not None:
+            for name in self._source.observation_keys:
+                if name[-1] not in FLAGS and (key := ("next", *name)) in shown.values:
+                    shown.put(key, shown.values[key], ~false & shown.present.get(key, True))
+        return shown
 
     def _rank(self, keep: Keep, totals: Array) -> Array:
         scores = ranked(totals) if keep.kind == "best" else -ranked(totals)
@@ -60,11 +75,11 @@ class Keeper:
                 kept[index] = True
         return kept
 
-    def _outcome(self, batch: Batch, index: int) -> Outcome:
+    def _outcome(self, batch: Batch, shown: Columns, index: int) -> Outcome:
         episodes = batch.episodes
         row, lane = int(episodes.last_row[index]), int(episodes.lane[index])
-        columns, cell = (self._last, (lane,)) if row < 0 else (batch.steps, (row, lane))
-        keys = [key for key in columns.values if _is_shown(key) and columns.has(key, cell)]
+        columns, cell = (self._last, (lane,)) if row < 0 else (shown, (row, lane))
+        keys = [key for key in columns.values if columns.has(key, cell)]
         last = {key: columns.values[key][*cell[:-1], lane : lane + 1] for key in keys}
         return Outcome(
             length=int(episodes.length[index]),
@@ -75,12 +90,12 @@ class Keeper:
             last={spelled(key): value.copy()[0] for key, value in last.items()},
         )
 
-    def _remember_last(self, batch: Batch) -> None:
+    def _remember_last(self, batch: Batch, shown: Columns) -> None:
         lanes = np.flatnonzero(batch.active.any(0))
         if not len(lanes):
             return
         rows = len(batch) - 1 - batch.active[::-1, lanes].argmax(0)
-        last, newest = self._last, batch.steps.only(_is_shown).take((rows, lanes))
+        last, newest = self._last, shown.take((rows, lanes))
         for present in last.present.values():
             present[lanes] = False
         count, forms = len(self._envs), last.forms
@@ -90,7 +105,3 @@ class Keeper:
                 last.present[key] = np.zeros(count, bool)
             last.values[key][lanes] = value
             last.present[key][lanes] = newest.present.get(key, True)
-
-
-def _is_shown(key: Key) -> bool:
-    return bool(key[0]) and not is_hidden(key)

@@ -99,7 +99,9 @@ class Resources(abc.ABC, Generic[SinkT]):
         tape.listen(self.inbox)
         tape.source = source
         if self.selection.keep is not None:
-            self._keeper = Keeper(self.selection.keep, self.lanes.envs, self._ranking, self.inbox)
+            self._keeper = Keeper(
+                self.selection.keep, source, self.lanes.envs, self._ranking, self.inbox
+            )
         if not source.is_rollouts:
             self._rollouts = None
         elif self._rollouts is None or self._rollouts.batch != source.batch:

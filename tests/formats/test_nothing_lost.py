@@ -1,6 +1,7 @@
 """What a format cannot hold is kept another way or named, and a failure destroys nothing."""
 
 import json
+from functools import partial
 
 import h5py
 import minari
@@ -11,6 +12,8 @@ import pytest
 import torch
 from dm_control import suite
 from tensordict import TensorDict
+from torchrl.data import LazyTensorStorage, ListStorage, ReplayBuffer, TensorDictReplayBuffer
+from torchrl.envs import GymEnv, SerialEnv
 
 import recordkit
 from recordkit import InputError, LoopRecorder, RecordkitWarning, export, import_dataset
@@ -47,6 +50,43 @@ def test_text_in_a_tensordict_is_named_as_left_out(tmp_path):
     data["about", "mission"] = "go left"
     with pytest.warns(RecordkitWarning, match="Left out.*about/mission"):
         import_dataset(data, tmp_path / "r")
+
+
+@pytest.mark.parametrize(
+    ("written", "expected"),
+    [(6, [[0, 1, 2, 3], [4, 5]]), (11, [[3], [4, 5, 6, 7], [8, 9, 10]])],
+    ids=["not full", "wrapped"],
+)
+@pytest.mark.parametrize("kind", ["tensordict", "two envs", "dict", "list"])
+def test_a_replay_buffer_is_read_from_its_oldest_step(tmp_path, kind, written, expected):
+    envs = 2 if kind == "two envs" else 1
+    storage = ListStorage(8) if kind == "list" else LazyTensorStorage(8 * envs, ndim=envs)
+    buffer = ReplayBuffer(storage=storage)
+    for step in torch.arange(written):
+        data = {"observation": step.float(), "action": step, "terminated": step % 4 == 3}
+        if kind in ("dict", "list"):
+            buffer.add(data)
+        else:
+            buffer.extend(TensorDict(data).expand(*[2] * (envs - 1), 1))
+    episodes = import_dataset(buffer, tmp_path / "r")
+    assert [each["action"].tolist() for each in episodes] == expected * envs
+
+
+@pytest.mark.parametrize("layout", ["steps", "rollouts"])
+def test_a_replay_buffer_of_a_real_batched_env(tmp_path, layout):
+    rollout = SerialEnv(2, partial(GymEnv, "Pendulum-v1")).rollout(5)
+    storage = LazyTensorStorage(20, ndim=2) if layout == "steps" else LazyTensorStorage(3)
+    buffer = TensorDictReplayBuffer(storage=storage)
+    buffer.extend(rollout)
+    episodes = import_dataset(buffer, tmp_path / "r")
+    assert [each["action"].tolist() for each in episodes] == rollout["action"].tolist()
+
+
+def test_a_replay_buffer_of_bare_tensors_is_refused(tmp_path):
+    buffer = ReplayBuffer(storage=LazyTensorStorage(8))
+    buffer.extend(torch.zeros(3, 2))
+    with pytest.raises(InputError, match="have no names"):
+        import_dataset(buffer, tmp_path / "r")
 
 
 def test_a_tensordict_without_actions_is_not_called_damaged(tmp_path):

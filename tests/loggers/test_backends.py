@@ -1,6 +1,7 @@
 """What is particular to each backend."""
 
 import io
+import json
 import os
 import re
 import shlex
@@ -361,8 +362,13 @@ def test_mlflow_keeps_two_files_of_one_step_apart(tmp_path, database):
     with Backend("mlflow", tmp_path, database).make() as logger:
         for value in (5, 6):
             logger.log_array("a", [value], 2)
+            logger.log_str("t", f"text {value}", 2)
+            logger.log_histogram("h", [value] * value, step=2)
     root = Path(logger.experiment.info.artifact_uri.removeprefix("file://"))
     assert sorted(np.load(path).item() for path in (root / "arrays/a").iterdir()) == [5, 6]
+    assert sorted(path.read_text() for path in (root / "texts/t").iterdir()) == ["text 5", "text 6"]
+    histograms = [json.loads(path.read_text()) for path in (root / "histograms/h").iterdir()]
+    assert sorted(sum(each["counts"]) for each in histograms) == [5, 6]
 
 
 def test_a_new_wandb_run_with_rank_in_its_name_gives_no_warning(tmp_path):

@@ -3,6 +3,7 @@
 import tempfile
 import traceback
 from dataclasses import replace
+from functools import partial
 from types import SimpleNamespace
 
 import numpy as np
@@ -320,6 +321,20 @@ def test_keep_is_shown_only_what_the_last_step_had(tmp_path, commits):
                 env.dump()
     env.close()
     assert [last.get(("next", "bonus")) for last in lasts] == [1.5, None, 1.5]
+
+
+@pytest.mark.parametrize("make", [TensorDictRecorder, partial(VideoRecorder, tag="eval")])
+@pytest.mark.parametrize("native", [False, True])
+@pytest.mark.filterwarnings("ignore:The env resets within its step")
+def test_keep_is_never_shown_the_next_episodes_observation(logger, make, native):
+    ended = []
+    env = wrap(Painted([2, 3], native=native), make(logger, keep=ended.append))
+    run(env, 4), env.close()
+    seen = [each.last.get(("next", "observation")) for each in ended]
+    assert [each.end for each in ended] == ["terminated"] * 3 + ["cut"]
+    terminal = [None] * 3 if native else [[0, 0, 2], [1, 0, 3], [0, 1, 2]]
+    assert [None if each is None else each.tolist() for each in seen] == [*terminal, [1, 1, 1]]
+    assert all(("next", "reward") in each.last for each in ended)
 
 
 def test_keep_may_pause_its_recorder_but_not_wait_for_it(logger):

@@ -7,8 +7,13 @@ def test_clients_collectors_and_the_monitor(tmp_path):
     run_isolated(
         """
         from tests.service.isolated import enter
-        from tests.service.test_workers import *
+        from functools import partial
+        import pytest
+        from torchrl.envs import ParallelEnv
+        from recordkit import CSVLogger, dump_all, open_run
         from tests.support.hosted import Custom, count_up
+        from tests.support.painted import run
+        from tests.support.workers import assert_complete, make
 
         if __name__ == "__main__":
             enter()

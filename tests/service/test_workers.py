@@ -7,31 +7,10 @@ import pytest
 from torchrl.collectors import MultiAsyncCollector, MultiSyncCollector
 from torchrl.envs import EnvCreator, ParallelEnv, SerialEnv
 
-from recordkit import CSVLogger, EpisodeStats, TensorDictRecorder, VideoRecorder, dump_all, open_run
-from tests.support.painted import Painted, clips, episode, run, wrap
+from recordkit import CSVLogger, dump_all, open_run
+from tests.support.painted import clips, episode, run, wrap
 from tests.support.processes import python
-
-
-def make(client, index):
-    recorders = VideoRecorder(client, "eval"), TensorDictRecorder(client), EpisodeStats(client)
-    return wrap(Painted(2 + index, first=index), *recorders)
-
-
-def assert_complete(folder, steps=7):
-    """Each of two workers has taken this many steps, in episodes of 2 and of 3."""
-    found = open_run(folder)
-    shown = sorted(clips(folder))
-    assert [(clip[0][0], len(clip) - 1) for clip in shown] == [
-        (index, min(length, steps - start))
-        for index, length in enumerate((2, 3))
-        for start in range(0, steps, length)
-    ]
-    recording = found.recordings("episodes")
-    workers = {episode.worker for episode in recording}
-    assert recording.summary()["length"].sum() == 2 * steps and len(workers) == 2
-    assert {clip.info["worker"] for _, clip in found.clips("eval")} == workers
-    assert sorted(found.scalars("episode/length")[1]) == [2] * (steps // 2) + [3] * (steps // 3)
-    assert not list(folder.rglob("*.partial.*")) and len(list(recording.path.iterdir())) == 2
+from tests.support.workers import assert_complete, make
 
 
 @pytest.fixture
@@ -103,7 +82,9 @@ def test_the_service_outlasts_workers_that_are_still_up_at_exit(tmp_path):
     python(
         """
         import atexit, multiprocessing
-        from tests.service.test_workers import *
+        from recordkit import CSVLogger
+        from tests.support.painted import run
+        from tests.support.workers import make
 
         def work(client, index):
             exiting.wait()

@@ -9,7 +9,7 @@ import numpy as np
 from recordkit._util.dtypes import FLAGS, Array, Key
 from recordkit._util.worker import Inbox
 from recordkit.capture.columns import Columns
-from recordkit.pipeline.batch import ABSENT, DOUBT, Batch
+from recordkit.pipeline.batch import ABSENT, Batch
 from recordkit.pipeline.source import ROLLOUT_WARNING, TERMINAL_WARNING, Source
 
 
@@ -110,7 +110,7 @@ class Observations:
         """Mark the terminal observations that are really the next episode's first, and say so."""
         steps = batch.steps
         outputs = [("next", *key) for key in self._forms if key[-1] not in FLAGS]
-        false = batch.done if self._source.autoreset == "native" else _doubted(batch)
+        false = batch.false_terminals(self._source.autoreset == "native")
         is_lacking = false is not None and false.any()
         for key in outputs:
             if false is not None and key in steps.values:
@@ -122,16 +122,3 @@ class Observations:
             is_undeclared = self._source.autoreset == "unknown"
             warning = ROLLOUT_WARNING if is_undeclared else TERMINAL_WARNING
             self._inbox.warn_once_for_env("terminal", warning)
-
-
-def _doubted(batch: Batch) -> Array | None:
-    """The terminal steps that no reset followed, just before a doubt."""
-    resets = batch.resets
-    positions = resets.position[(resets.kind == DOUBT) & (resets.position > 0)]
-    if not len(positions):
-        return None
-    doubted = np.zeros_like(batch.done)
-    for position in positions.tolist():
-        is_earlier = (resets.position == position) & ((resets.kind == DOUBT).cumsum() == 0)
-        doubted[position - 1] = batch.done[position - 1] & ~resets.mask[is_earlier].any(0)
-    return doubted

@@ -77,6 +77,8 @@ def _checked_names(names: Any) -> dict[str, list[str]]:
         if not texts or not all(isinstance(each, str) for each in texts):
             raise InputError(f"names[{key!r}] must be a list of strings, got {listed!r}.")
         checked[key_name(as_key(key)).removeprefix("next/")] = texts
+    if sum(len(text) for texts in checked.values() for text in texts) > MAX_JSON_BYTES:
+        raise InputError(f"names is limited to {MAX_JSON_BYTES:,} characters. Shorten them.")
     return checked
 
 
@@ -84,12 +86,13 @@ def _checked_metadata(metadata: Mapping[str, Any] | None) -> dict[str, Any]:
     too_deep = InputError(f"metadata is limited to {_MAX_METADATA_DEPTH} levels. Flatten it.")
     try:
         text = json.dumps(dict(metadata or {}))
-        plain: dict[str, Any] = json.loads(text)
+        is_long = len(text) > _MAX_METADATA_BYTES
+        plain: dict[str, Any] = {} if is_long else json.loads(text)
     except RecursionError:
         raise too_deep from None
     except (TypeError, ValueError) as error:
         raise InputError(f"metadata must be a dict that JSON can hold: {error}.") from error
-    if len(text) > _MAX_METADATA_BYTES:
+    if is_long:
         raise InputError(f"metadata is limited to {_MAX_METADATA_BYTES:,} bytes of JSON.")
     level: list[Any] = [plain]
     for _ in range(_MAX_METADATA_DEPTH):
