@@ -18,6 +18,9 @@ from recordkit.errors import InputError
 
 # A chunk that is not full leaves after this long, so a slow or stalled env is still recorded.
 SEAL_SECONDS = 0.4
+# The env's thread goes on in Python after it fills a chunk, and a worker that began at once would
+# take the GIL from it. A little later that thread may well be in a renderer or a simulator.
+_HEAD_START_SECONDS = 0.001
 _CHUNKS = 4
 _DEFAULT_BYTES = 32 << 20
 _ROOMY_BYTES = 256 << 20
@@ -103,7 +106,7 @@ class Ring:
     ) -> None:
         """Copy a row, or raise ``MisfitError`` if the ring must first be made to ``fit`` it."""
         if (self._open or self._acquire())[STEPS].write(keys, values, row_info):
-            self._seal()
+            self._seal(can_wait=True)
 
     def write_reset(
         self, keys: Sequence[Key], values: Sequence[Any], row_info: tuple[Any, ...]
@@ -111,7 +114,7 @@ class Ring:
         """The same for a reset. Its info begins with the number of steps before it in the chunk."""
         steps, resets = self._open or self._acquire()
         if resets.write(keys, values, (len(steps.row_infos), *row_info)):
-            self._seal()
+            self._seal(can_wait=True)
 
     def write_steps(
         self, values: Mapping[Key, Value], row_infos: Sequence[tuple[Any, ...]]
@@ -227,13 +230,16 @@ class Ring:
             self._open = chunk
         return chunk
 
-    def _seal(self) -> None:
+    def _seal(self, *, can_wait: bool = False) -> None:
         self._open, chunk = None, self._current()
         if chunk is not None and (chunk.steps.row_infos or chunk.resets.row_infos):
             for table in chunk:
                 table.send()
             self._sealed += 1
-        self._ask_worker()
+        if can_wait and self._sealed - self._drained == 1:
+            self._worker.later(_HEAD_START_SECONDS, self._drain, self._inbox)
+        else:
+            self._ask_worker()
 
     def _ask_worker(self) -> None:
         for _ in range(self._sealed - self._drained):
