@@ -17,7 +17,8 @@ FOLDER = ROOT / ".venv/lowest"
 NOT_THERE = "not (torch_compile or real_collectors or and_the_monitor or monitored_collector or ppo_learns or parallel.md)"
 # The first release asked for newer versions than these, and two of its programs need them.
 NOT_THERE += " and not (run_unchanged and (cloning.py or inspecting.md))"
-# With Gymnasium 1.2, one picture of this case is 28 dB from the live one, and the test asks for 30.
+# Ant's live picture shows RK4's last trial pose, which is not the state. With Gymnasium 1.2's camera
+# that puts one picture of this case at 28 dB, and the test asks for 30.
 NOT_THERE += " and not (in_a_vector_env and Ant-v5-NextStep)"
 
 if __name__ == "__main__":
