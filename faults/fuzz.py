@@ -12,7 +12,9 @@ from pathlib import Path
 import atheris
 from zlib_ng.zlib_ng import crc32
 
-with atheris.instrument_imports(include=["recordkit"]):
+# Atheris never frees the result of a comparison that it traces. In the module left out, such results
+# are whole arrays, which would fill the memory cap. Its code still runs, but guides no mutation.
+with atheris.instrument_imports(include=["recordkit"], exclude=["recordkit.reading.query.values"]):
     from recordkit.errors import FormatError, InputError
     from recordkit.reading.query import names, syntax
     from recordkit.reading.recording import open_recording
