@@ -3,6 +3,7 @@
 python -m faults.fuzz files|video|queries [SECONDS]
 """
 
+import operator
 import shutil
 import sys
 import tempfile
@@ -10,11 +11,10 @@ import warnings
 from pathlib import Path
 
 import atheris
+import numpy as np
 from zlib_ng.zlib_ng import crc32
 
-# Atheris never frees the result of a comparison that it traces. In the module left out, such results
-# are whole arrays, which would fill the memory cap. Its code still runs, but guides no mutation.
-with atheris.instrument_imports(include=["recordkit"], exclude=["recordkit.reading.query.values"]):
+with atheris.instrument_imports(include=["recordkit"]):
     from recordkit.errors import FormatError, InputError
     from recordkit.reading.query import names, syntax
     from recordkit.reading.recording import open_recording
@@ -132,8 +132,22 @@ def one_query(data):
             assert 0 <= error.position <= len(query)
 
 
+def stop_tracing_arrays():
+    """Atheris never frees the result of a comparison that it traces, so arrays would fill the cap."""
+    traced = atheris._trace_cmp
+    comparisons = (operator.lt, operator.le, operator.eq, operator.ne, operator.gt, operator.ge)
+
+    def compare(left, right, which, *rest):
+        if isinstance(left, np.ndarray) or isinstance(right, np.ndarray):
+            return comparisons[which](left, right)
+        return traced(left, right, which, *rest)
+
+    atheris._trace_cmp = compare
+
+
 if __name__ == "__main__":
     warnings.simplefilter("ignore")
+    stop_tracing_arrays()
     SHARD = Path(tempfile.gettempdir(), "recordkit-fuzz", "0.shard")
     shutil.rmtree(SHARD, ignore_errors=True), SHARD.mkdir(parents=True)
     EPISODES = open_recording(GOLDEN.parent)
