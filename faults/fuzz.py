@@ -3,6 +3,7 @@
 python -m faults.fuzz files|video|queries [SECONDS]
 """
 
+import functools
 import operator
 import shutil
 import sys
@@ -132,6 +133,7 @@ def one_query(data):
             assert 0 <= error.position <= len(query)
 
 
+@functools.cache
 def stop_tracing_arrays():
     """Atheris never frees the result of a comparison that it traces, so arrays would fill the cap."""
     traced = atheris._trace_cmp
@@ -145,14 +147,18 @@ def stop_tracing_arrays():
     atheris._trace_cmp = compare
 
 
+def one_input(data):
+    stop_tracing_arrays()  # Not sooner, since atheris.Fuzz() puts its own tracer in place.
+    TARGET(data)
+
+
 if __name__ == "__main__":
     warnings.simplefilter("ignore")
-    stop_tracing_arrays()
     SHARD = Path(tempfile.gettempdir(), "recordkit-fuzz", "0.shard")
     shutil.rmtree(SHARD, ignore_errors=True), SHARD.mkdir(parents=True)
     EPISODES = open_recording(GOLDEN.parent)
     WORDS += ["/".join(key) for key in EPISODES.schema]
-    target = {"files": one_shard, "video": one_shard, "queries": one_query}[sys.argv[1]]
+    TARGET = {"files": one_shard, "video": one_shard, "queries": one_query}[sys.argv[1]]
     seconds = sys.argv[2] if sys.argv[2:] else 600
     limits = [
         f"-max_total_time={seconds}",
@@ -161,5 +167,5 @@ if __name__ == "__main__":
         "-max_len=96",
         "-len_control=0",
     ]
-    atheris.Setup([sys.argv[0], *limits, f"-artifact_prefix={SHARD.parent}-"], target)
+    atheris.Setup([sys.argv[0], *limits, f"-artifact_prefix={SHARD.parent}-"], one_input)
     atheris.Fuzz()
