@@ -1,6 +1,6 @@
 PYTHON ?= python3
 BIN := .venv/bin
-QUICK := tests/util tests/capture tests/pipeline tests/recorders tests/adapters -m "not slow"
+QUICK := tests/base tests/tape tests/sinks tests/envs -m "not slow"
 
 .PHONY: demo quick test lint bench soak fuzz lowest interop system
 

@@ -13,7 +13,7 @@ from contextlib import contextmanager
 
 import psutil
 
-from recordkit._util import lifecycle
+from recordkit._base import lifecycle
 
 os.environ.update(
     RECORDKIT_QUIET="1",

@@ -14,8 +14,8 @@ import torchrl.record
 import recordkit
 import recordkit.gym
 from benchmarks.envs import GymPlayback, Hook, Playback, drive, driver, turn, with_transforms
-from recordkit.video.clip import Clip, write_clip
-from recordkit.video.encoder import Encoding
+from recordkit.pictures.clip import Clip, write_clip
+from recordkit.pictures.encoder import Encoding
 
 SOURCES = {"mujoco": "HalfCheetah-v5", "atari": "ale_py:ALE/Breakout-v5"}
 # What the time added to a step is held against. For small frames the peer is near a bare copy.

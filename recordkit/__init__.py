@@ -5,21 +5,20 @@ Names are imported on first use, so ``import recordkit`` loads neither torch nor
 
 from typing import TYPE_CHECKING, Any
 
-from recordkit._util.public import public
+from recordkit._base.public import public
 
 if TYPE_CHECKING:
-    from recordkit.adapters.again import run_again
-    from recordkit.adapters.annotations import annotate, label
-    from recordkit.adapters.loop import LoopRecorder
-    from recordkit.adapters.one_line import record
-    from recordkit.adapters.torchrl.episodes import EpisodeStats, TensorDictRecorder
-    from recordkit.adapters.torchrl.render import PixelRenderTransform
-    from recordkit.adapters.torchrl.video import VideoRecorder
-    from recordkit.adapters.torchrl.workers import dump_all
     from recordkit.diagnostics.evaluation import log_evaluation
     from recordkit.diagnostics.monitor import LoggerMonitor
     from recordkit.diagnostics.training import TrainingLog
     from recordkit.diagnostics.watch import ModelWatch, watch_model
+    from recordkit.envs.annotations import annotate, label
+    from recordkit.envs.loop import LoopRecorder
+    from recordkit.envs.one_line import record
+    from recordkit.envs.torchrl.episodes import EpisodeStats, TensorDictRecorder
+    from recordkit.envs.torchrl.render import PixelRenderTransform
+    from recordkit.envs.torchrl.video import VideoRecorder
+    from recordkit.envs.torchrl.workers import dump_all
     from recordkit.errors import (
         ClosedError,
         FormatError,
@@ -42,7 +41,8 @@ if TYPE_CHECKING:
     from recordkit.loggers.tensorboard import TensorboardLogger
     from recordkit.loggers.trackio import TrackioLogger
     from recordkit.loggers.wandb import WandbLogger
-    from recordkit.pipeline.selection import Outcome
+    from recordkit.pictures.clip import Clip
+    from recordkit.pictures.overlay import Overlay
     from recordkit.plots.charts import plot_reward_sources
     from recordkit.plots.dataset_map import plot_dataset
     from recordkit.reading.blocks import Block
@@ -50,6 +50,7 @@ if TYPE_CHECKING:
     from recordkit.reading.episode import Episode
     from recordkit.reading.recording import Recording, Summary, open_recording
     from recordkit.reading.run import Run, open_run
+    from recordkit.replay.again import run_again
     from recordkit.replay.divergence import Divergence, find_divergence
     from recordkit.replay.env import ReplayEnv
     from recordkit.replay.film import film
@@ -58,8 +59,7 @@ if TYPE_CHECKING:
     from recordkit.service.ray import RayLogger
     from recordkit.store.format import KeyInfo
     from recordkit.store.histogram import Histogram
-    from recordkit.video.clip import Clip
-    from recordkit.video.overlay import Overlay
+    from recordkit.tape.selection import Outcome
 
 __all__ = [
     "AnyLogger",

@@ -35,7 +35,7 @@ import pytest  # noqa: E402
 from hypothesis import HealthCheck, settings  # noqa: E402
 
 import recordkit  # noqa: E402
-from recordkit._util import lifecycle  # noqa: E402
+from recordkit._base import lifecycle  # noqa: E402
 
 pytest_plugins = ["tests.support.fixtures"]
 

@@ -12,7 +12,7 @@ from typing import Any
 
 import typer
 
-from recordkit._util.names import printable
+from recordkit._base.names import printable
 from recordkit.cli import convert, demo, film, inspect, label, upkeep
 from recordkit.errors import RecordkitError, RecordkitWarning
 

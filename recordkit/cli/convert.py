@@ -12,9 +12,9 @@ from typing import Annotated, Any
 import numpy as np
 import typer
 
-from recordkit._util.dtypes import Array
-from recordkit._util.names import printable
-from recordkit._util.progress import progress_bar
+from recordkit._base.dtypes import Array
+from recordkit._base.names import printable
+from recordkit._base.progress import progress_bar
 from recordkit.cli import shared
 from recordkit.cli.shared import Best, Env, Ids, SizeOption, StateOption, Where, Worst
 from recordkit.errors import InputError, one_of

@@ -10,7 +10,7 @@ from typing import Annotated
 
 import typer
 
-from recordkit._util.names import shell_command
+from recordkit._base.names import shell_command
 from recordkit.cli.inspect import ls
 from recordkit.loggers.csv import CSVLogger
 from recordkit.reading.run import open_run
@@ -28,7 +28,7 @@ def demo(
     import torch
     from torchrl.envs import GymEnv
 
-    from recordkit.adapters.one_line import record
+    from recordkit.envs.one_line import record
 
     def wobbly(observation: torch.Tensor) -> torch.Tensor:
         """Pushes toward the pole's lean, with noise that differs from episode to episode."""

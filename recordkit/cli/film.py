@@ -6,8 +6,8 @@ from typing import Annotated
 
 import typer
 
-from recordkit._util.names import printable
-from recordkit._util.progress import progress_bar
+from recordkit._base.names import printable
+from recordkit._base.progress import progress_bar
 from recordkit.cli import shared
 from recordkit.cli.shared import Best, Env, Ids, PathArgument, SizeOption, StateOption, Where, Worst
 from recordkit.errors import InputError

@@ -12,9 +12,9 @@ from typing import Annotated, Any
 import numpy as np
 import typer
 
-from recordkit._util.dtypes import Array, key_name
-from recordkit._util.names import printable
-from recordkit._util.progress import progress_bar
+from recordkit._base.dtypes import Array, key_name
+from recordkit._base.names import printable
+from recordkit._base.progress import progress_bar
 from recordkit.cli import shared
 from recordkit.cli.shared import Best, Json, PathArgument, Where, Worst, print_json, print_table
 from recordkit.errors import require

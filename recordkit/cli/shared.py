@@ -15,7 +15,7 @@ from rich.console import Console
 from rich.table import Table
 from rich.text import Text
 
-from recordkit._util.names import printable
+from recordkit._base.names import printable
 from recordkit.errors import InputError
 from recordkit.reading.folders import find_recordings
 from recordkit.reading.recording import Recording, open_recording

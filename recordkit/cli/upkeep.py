@@ -9,7 +9,7 @@ from typing import Annotated
 
 import typer
 
-from recordkit._util.names import printable
+from recordkit._base.names import printable
 from recordkit.cli.shared import PathArgument, Where, print_table
 from recordkit.errors import InputError
 from recordkit.reading.folders import find_indexed_runs, find_recordings, home_of, shard_folders

@@ -9,19 +9,19 @@ from typing import TYPE_CHECKING, Any, Literal
 
 import numpy as np
 
-from recordkit._util.dtypes import Key, as_key, ranked
-from recordkit._util.names import partial_path
+from recordkit._base.dtypes import Key, as_key, ranked
+from recordkit._base.names import partial_path
 from recordkit.errors import InputError, one_of
 from recordkit.loggers.any_logger import AnyLogger
 from recordkit.loggers.foreign import LoggerLike, as_client
 from recordkit.loggers.media import RAW_INTAKE
+from recordkit.pictures.clip import DEFAULT_FPS, RAW_SUFFIX, Clip, remove_clip, write_clip
+from recordkit.pictures.encoder import Encoding, Frame
+from recordkit.pictures.overlay import Overlay
 from recordkit.plots.charts import plot_actions
 from recordkit.reading.cameras import captioned
 from recordkit.reading.episode import Episode
 from recordkit.reading.recording import open_recording
-from recordkit.video.clip import DEFAULT_FPS, RAW_SUFFIX, Clip, remove_clip, write_clip
-from recordkit.video.encoder import Encoding, Frame
-from recordkit.video.overlay import Overlay
 
 if TYPE_CHECKING:
     from tensordict import TensorDictBase
@@ -113,8 +113,8 @@ def _as_episodes(given: Any) -> Iterator[list[Episode]]:
     if all(isinstance(each, Episode) for each in listed):
         yield listed
         return
-    from recordkit.adapters.torchrl.batches import add_batch
-    from recordkit.recorders.episodes.recorder import episode_recorder
+    from recordkit.envs.torchrl.batches import add_batch
+    from recordkit.sinks.episodes.recorder import episode_recorder
 
     with tempfile.TemporaryDirectory(ignore_cleanup_errors=True) as folder:
         for rollout in listed:

@@ -11,9 +11,9 @@ from dataclasses import dataclass, field
 from functools import partial
 from typing import Any, Literal, Self
 
-from recordkit._util import lifecycle
-from recordkit._util.values import flatten, is_tensor, to_host
-from recordkit._util.worker import Inbox, run_all
+from recordkit._base import lifecycle
+from recordkit._base.values import flatten, is_tensor, to_host
+from recordkit._base.worker import Inbox, run_all
 from recordkit.errors import InputError, one_of, warn
 from recordkit.loggers import feeders
 from recordkit.loggers.foreign import LoggerLike, as_client

@@ -7,7 +7,7 @@ from typing import Any, Literal
 
 import numpy as np
 
-from recordkit._util.values import as_array, flatten, to_host
+from recordkit._base.values import as_array, flatten, to_host
 from recordkit.errors import InputError, one_of, warn, whole_number
 from recordkit.loggers.foreign import LoggerLike, as_client
 from recordkit.loggers.multi import Patterns, matches

@@ -11,7 +11,7 @@ import numpy as np
 import torch
 from torch.optim.optimizer import register_optimizer_step_pre_hook
 
-from recordkit._util.values import as_array, to_host
+from recordkit._base.values import as_array, to_host
 from recordkit.errors import InputError, whole_number
 from recordkit.loggers.any_logger import AnyLogger
 from recordkit.loggers.foreign import LoggerLike, as_client

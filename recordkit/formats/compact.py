@@ -9,12 +9,12 @@ import numpy as np
 
 from recordkit.errors import warn
 from recordkit.formats.job import Job
+from recordkit.pictures.clip import shape_file
 from recordkit.reading.cameras import clips_by_env, clips_near, run_of
 from recordkit.reading.recording import Recording, places_of
 from recordkit.store.compression import Compression
 from recordkit.store.copying import copy_episodes
 from recordkit.store.run_folder import RunFolder, stored_files
-from recordkit.video.clip import shape_file
 
 
 def write_recording(job: Job, compress: Compression | None) -> None:

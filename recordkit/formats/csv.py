@@ -10,7 +10,7 @@ from typing import Any
 
 import numpy as np
 
-from recordkit._util.dtypes import Array, distinct, key_name, standard
+from recordkit._base.dtypes import Array, distinct, key_name, standard
 from recordkit.errors import warn
 from recordkit.formats.job import Job, own_name
 

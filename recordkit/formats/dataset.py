@@ -9,7 +9,7 @@ from typing import Any
 
 import numpy as np
 
-from recordkit._util.dtypes import Array, Key
+from recordkit._base.dtypes import Array, Key
 from recordkit.store.labels import Label
 
 

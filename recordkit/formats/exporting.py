@@ -9,7 +9,7 @@ from contextlib import closing
 from pathlib import Path
 from typing import Any
 
-from recordkit._util.dtypes import Key, key_name, key_names, matches
+from recordkit._base.dtypes import Key, key_name, key_names, matches
 from recordkit.errors import InputError, one_of, warn
 from recordkit.formats.compact import write_recording
 from recordkit.formats.csv import write_csv
@@ -21,6 +21,7 @@ from recordkit.formats.minari import write_minari
 from recordkit.formats.npz import write_npz
 from recordkit.formats.pictures import write_pictures
 from recordkit.formats.tensordict import write_tensordict
+from recordkit.pictures.overlay import as_overlay
 from recordkit.reading.cameras import OverlayOption, run_of
 from recordkit.reading.drawn import Drawing, MakeEnv, Size
 from recordkit.reading.episode import Episode
@@ -29,7 +30,6 @@ from recordkit.reading.recording import Recording
 from recordkit.simulation.poses import State
 from recordkit.store.compression import Compression, checked_crf
 from recordkit.store.format import KeyInfo
-from recordkit.video.overlay import as_overlay
 
 _PICTURES = ("mp4", "gif", "png")
 FORMATS = (*_PICTURES, "npz", "csv", "tensordict", "minari", "recording", "lerobot", "hdf5", "html")

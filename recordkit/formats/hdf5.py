@@ -13,7 +13,7 @@ from typing import Any
 
 import numpy as np
 
-from recordkit._util.dtypes import FLAGS, Array, Key, distinct, key_name, standard
+from recordkit._base.dtypes import FLAGS, Array, Key, distinct, key_name, standard
 from recordkit.errors import FormatError, InputError, require, warn
 from recordkit.formats import layouts, roles
 from recordkit.formats.dataset import ArrayRows, Dataset, Rows, Trajectory

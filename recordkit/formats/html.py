@@ -11,17 +11,17 @@ from typing import IO, Any
 
 import numpy as np
 
-from recordkit._util.dtypes import key_name, key_names
+from recordkit._base.dtypes import key_name, key_names
 from recordkit.errors import ReplayError, warn
 from recordkit.formats.job import Job
 from recordkit.page import STATIC, encoding
 from recordkit.page.episode import overview, stored_cameras, totals
 from recordkit.page.keys import size_of
+from recordkit.pictures.clip import write_clip
+from recordkit.pictures.encoder import Encoding, Frame
 from recordkit.reading.cameras import Camera, steps_and_end
 from recordkit.reading.drawn import Drawing
 from recordkit.reading.episode import Episode
-from recordkit.video.clip import write_clip
-from recordkit.video.encoder import Encoding, Frame
 
 # The page seeks to every frame that it shows, so key frames are close together.
 _ENCODING, _FPS = Encoding(options=(("g", "15"),)), 25

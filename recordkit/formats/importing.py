@@ -10,8 +10,8 @@ from dataclasses import replace
 from pathlib import Path
 from typing import Any
 
-from recordkit._util.dtypes import key_name, matches
-from recordkit._util.values import is_instance
+from recordkit._base.dtypes import key_name, matches
+from recordkit._base.values import is_instance
 from recordkit.errors import InputError, warn, whole_number
 from recordkit.formats import hdf5, lerobot_in, minari, npz, objects
 from recordkit.formats.dataset import Dataset

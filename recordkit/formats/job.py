@@ -9,8 +9,8 @@ from dataclasses import dataclass
 from pathlib import Path
 from typing import Any
 
-from recordkit._util.dtypes import Key, key_name
-from recordkit._util.names import replace
+from recordkit._base.dtypes import Key, key_name
+from recordkit._base.names import replace
 from recordkit.errors import InputError, warn
 from recordkit.reading.blocks import Block
 from recordkit.reading.episode import Episode

@@ -9,11 +9,11 @@ from typing import NamedTuple
 
 import numpy as np
 
-from recordkit._util.dtypes import FLAGS, TRAJECTORY, Array, Key, key_name
+from recordkit._base.dtypes import FLAGS, TRAJECTORY, Array, Key, key_name
 from recordkit.errors import InputError, warn
 from recordkit.formats.dataset import Dataset, Rows, Trajectory
+from recordkit.pictures.layout import PIXELS, is_rgb
 from recordkit.store.steps import masked
-from recordkit.video.layout import PIXELS, is_rgb
 
 Arrays = Mapping[Key, Rows]
 

@@ -8,18 +8,18 @@ from typing import Any
 
 import numpy as np
 
-from recordkit._util.dtypes import FLAGS, Array, Key, distinct, is_float, key_name
+from recordkit._base.dtypes import FLAGS, Array, Key, distinct, is_float, key_name
 from recordkit.errors import InputError
 from recordkit.formats import roles
 from recordkit.formats.job import Job
 from recordkit.formats.layouts import BOOKKEEPING
 from recordkit.formats.lerobot_in import OWN_COLUMNS
+from recordkit.pictures.encoder import Frame
+from recordkit.pictures.layout import camera_layout, is_picture, to_channels_last
 from recordkit.reading.drawn import Drawing
 from recordkit.reading.episode import Episode
 from recordkit.reading.header import find_key
 from recordkit.store.compression import is_measurement
-from recordkit.video.encoder import Frame
-from recordkit.video.layout import camera_layout, is_picture, to_channels_last
 
 Mapped = Mapping[str, Any]
 _STATE, _CAMERAS = "observation.state", "observation.images."

@@ -13,10 +13,10 @@ from typing import Any
 
 import numpy as np
 
-from recordkit._util.dtypes import Array, Key, key_name
+from recordkit._base.dtypes import Array, Key, key_name
 from recordkit.errors import FormatError, RecordkitError, require
 from recordkit.formats.dataset import ArrayRows, Dataset, Rows, Trajectory
-from recordkit.video.colours import converter
+from recordkit.pictures.colours import converter
 
 OWN_COLUMNS = ("timestamp", "frame_index", "episode_index", "index", "task_index")
 _FLAGS = ("next.done", "next.truncated")

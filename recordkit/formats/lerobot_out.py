@@ -11,15 +11,15 @@ from typing import Any
 
 import numpy as np
 
-from recordkit._util.dtypes import Array
+from recordkit._base.dtypes import Array
 from recordkit.errors import InputError, require, warn
 from recordkit.formats import roles
 from recordkit.formats.job import Job
 from recordkit.formats.lerobot_features import Features, Mapped
 from recordkit.formats.lerobot_stats import PictureStats, ValueStats
+from recordkit.pictures.encoder import Encoding, Frame, Mp4Writer, open_mp4
 from recordkit.reading.drawn import Drawing
 from recordkit.reading.episode import Episode
-from recordkit.video.encoder import Encoding, Frame, Mp4Writer, open_mp4
 
 _DATA_PATH = "data/chunk-{chunk_index:03d}/file-{file_index:03d}.parquet"
 _VIDEO_PATH = "videos/{video_key}/chunk-{chunk_index:03d}/file-{file_index:03d}.mp4"

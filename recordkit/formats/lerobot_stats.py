@@ -6,7 +6,7 @@ from typing import Any
 
 import numpy as np
 
-from recordkit._util.dtypes import Array
+from recordkit._base.dtypes import Array
 
 _QUANTILES = {"q01": 0.01, "q10": 0.1, "q50": 0.5, "q90": 0.9, "q99": 0.99}
 _SAMPLED_VALUES = 1 << 19

@@ -9,7 +9,7 @@ from typing import Any
 
 import numpy as np
 
-from recordkit._util.dtypes import FLAGS, Array, Key, blanked, key_name
+from recordkit._base.dtypes import FLAGS, Array, Key, blanked, key_name
 from recordkit.errors import FormatError, InputError, require, warn
 from recordkit.formats import layouts, objects, roles
 from recordkit.formats.dataset import ArrayRows, Dataset, Trajectory

@@ -14,7 +14,7 @@ from typing import IO, Any
 
 import numpy as np
 
-from recordkit._util.dtypes import Array, Key, distinct, key_name, standard
+from recordkit._base.dtypes import Array, Key, distinct, key_name, standard
 from recordkit.errors import FormatError, InputError
 from recordkit.formats import layouts
 from recordkit.formats.dataset import Dataset, Rows, Trajectory

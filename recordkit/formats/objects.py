@@ -10,8 +10,8 @@ from typing import Any
 
 import numpy as np
 
-from recordkit._util.dtypes import Array, Key, as_key, key_name
-from recordkit._util.values import as_array, is_instance, is_tensor
+from recordkit._base.dtypes import Array, Key, as_key, key_name
+from recordkit._base.values import as_array, is_instance, is_tensor
 from recordkit.errors import FormatError, InputError
 from recordkit.formats import layouts
 from recordkit.formats.dataset import ArrayRows, Dataset, Rows

@@ -7,17 +7,17 @@ from pathlib import Path
 
 from recordkit.errors import InputError
 from recordkit.formats.job import Job
+from recordkit.pictures.clip import write_clip
+from recordkit.pictures.encoder import Encoding, Frame
+from recordkit.pictures.overlay import Overlay
 from recordkit.reading.cameras import Camera
 from recordkit.reading.drawn import Drawing
-from recordkit.video.clip import write_clip
-from recordkit.video.encoder import Encoding, Frame
-from recordkit.video.overlay import Overlay
 
 
 def write_pictures(job: Job, format: str, drawing: Drawing, overlay: Overlay | None) -> None:
     from PIL import Image
 
-    from recordkit.video.gif import write_gif
+    from recordkit.pictures.gif import write_gif
 
     def write(path: Path, frames: Iterator[Frame], fps: float) -> None:
         if format == "mp4":

@@ -8,7 +8,7 @@ from typing import Any
 
 import numpy as np
 
-from recordkit._util.dtypes import FLAGS, SUCCESS_KEYS, Array, Key, key_name, standard
+from recordkit._base.dtypes import FLAGS, SUCCESS_KEYS, Array, Key, key_name, standard
 from recordkit.errors import InputError
 from recordkit.formats.job import Job
 from recordkit.reading.episode import Episode

@@ -10,15 +10,15 @@ from typing import Any
 
 import numpy as np
 
-from recordkit._util.dtypes import DTYPE_NAMES, FLAGS, Array, Key, is_float, key_name, name_of
+from recordkit._base.dtypes import DTYPE_NAMES, FLAGS, Array, Key, is_float, key_name, name_of
 from recordkit.errors import InputError, warn
 from recordkit.formats.dataset import Dataset, Rows, Trajectory
+from recordkit.pictures.layout import PIXELS, is_picture
 from recordkit.store import format as fmt
 from recordkit.store.compression import Compression, is_measurement
 from recordkit.store.files import Folder
 from recordkit.store.labels import checked_labels
 from recordkit.store.writer import ShardWriter
-from recordkit.video.layout import PIXELS, is_picture
 
 _PIECE_BYTES, _COMMIT_BYTES = 8 << 20, 1 << 20
 Values = tuple[dict[Key, Array], dict[Key, Array]]

@@ -2,7 +2,7 @@
 
 from typing import Any
 
-from recordkit._util.public import public
+from recordkit._base.public import public
 
 
 def __getattr__(name: str) -> Any:

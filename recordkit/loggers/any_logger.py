@@ -7,7 +7,7 @@ from collections.abc import Iterable
 from pathlib import Path
 from typing import Any
 
-from recordkit._util import values
+from recordkit._base import values
 from recordkit.errors import InputError, warn
 from recordkit.loggers import feeders, records
 from recordkit.loggers.home import Home

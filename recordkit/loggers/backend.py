@@ -12,10 +12,10 @@ from collections.abc import Mapping, Sequence
 from pathlib import Path
 from typing import Any, Literal, Self
 
-from recordkit._util import lifecycle, ray_collector
-from recordkit._util.locks import locked
-from recordkit._util.names import shell_command
-from recordkit._util.worker import Inbox, run_all
+from recordkit._base import lifecycle, ray_collector
+from recordkit._base.locks import locked
+from recordkit._base.names import shell_command
+from recordkit._base.worker import Inbox, run_all
 from recordkit.errors import ClosedError
 from recordkit.loggers.home import Home
 from recordkit.loggers.metrics import Axes
@@ -23,11 +23,11 @@ from recordkit.loggers.owner import Owner
 from recordkit.loggers.setup import Nothing, choose_run, is_reopening, rank
 from recordkit.loggers.steps import Point as Point
 from recordkit.loggers.steps import Steps
+from recordkit.pictures.encoder import checked_fps
 from recordkit.store import counts
 from recordkit.store.histogram import Histogram
 from recordkit.store.restarts import note_restart
 from recordkit.store.run_folder import STATE, RunFolder
-from recordkit.video.encoder import checked_fps
 
 _loggers: weakref.WeakValueDictionary[str, Backend] = weakref.WeakValueDictionary()
 

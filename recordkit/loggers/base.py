@@ -9,17 +9,17 @@ from typing import Any
 
 import numpy as np
 
-from recordkit._util import values
-from recordkit._util.names import scratch_file
+from recordkit._base import values
+from recordkit._base.names import scratch_file
 from recordkit.errors import InputError
 from recordkit.loggers import records
 from recordkit.loggers.backend import Backend, Point
 from recordkit.loggers.backend import _revive as _revive  # Pickles may name it here.
 from recordkit.loggers.media import IGNORED_OPTIONS, VideoIntake
 from recordkit.loggers.owner import ServiceSwitch
+from recordkit.pictures.clip import Clip, UsersClip
 from recordkit.store.histogram import Histogram
 from recordkit.store.run_folder import recording_folder
-from recordkit.video.clip import Clip, UsersClip
 
 _NUMBERS = frozenset((float, int))
 

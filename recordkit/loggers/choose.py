@@ -6,7 +6,7 @@ import os
 from collections.abc import Mapping
 from typing import Any
 
-from recordkit._util.public import public
+from recordkit._base.public import public
 from recordkit.errors import one_of
 
 _CLASSES = {

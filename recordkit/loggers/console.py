@@ -11,8 +11,8 @@ from rich.console import Console
 from rich.table import Table
 from rich.text import Text
 
-from recordkit._util.names import printable
-from recordkit._util.values import flatten
+from recordkit._base.names import printable
+from recordkit._base.values import flatten
 from recordkit.loggers.backend import Point
 from recordkit.loggers.base import Logger
 from recordkit.store.histogram import Histogram

@@ -7,14 +7,14 @@ from contextlib import nullcontext
 from pathlib import Path
 from typing import Any
 
-from recordkit._util.names import publish, scratch_file
+from recordkit._base.names import publish, scratch_file
 from recordkit.errors import one_of
 from recordkit.loggers import records
 from recordkit.loggers.backend import Point
 from recordkit.loggers.base import Logger
 from recordkit.loggers.foreign import LoggerLike, LoggerOrFolder
 from recordkit.loggers.setup import reopening
-from recordkit.video.clip import Clip, shape_file
+from recordkit.pictures.clip import Clip, shape_file
 
 
 class CSVLogger(Logger):

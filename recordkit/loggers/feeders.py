@@ -7,8 +7,8 @@ from collections import defaultdict
 from collections.abc import Iterable
 from typing import TYPE_CHECKING, Protocol, cast
 
-from recordkit._util import lifecycle
-from recordkit._util.worker import run_all
+from recordkit._base import lifecycle
+from recordkit._base.worker import run_all
 
 if TYPE_CHECKING:
     from recordkit.loggers.any_logger import AnyLogger

@@ -8,7 +8,7 @@ from collections.abc import Callable, Mapping
 from pathlib import Path
 from typing import Any
 
-from recordkit._util.locks import Lock
+from recordkit._base.locks import Lock
 from recordkit.errors import InputError
 from recordkit.loggers import records
 from recordkit.loggers.backend import Point

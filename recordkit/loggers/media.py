@@ -14,11 +14,11 @@ from typing import Any
 
 import numpy as np
 
-from recordkit._util.dtypes import Array
-from recordkit._util.names import partial_path
-from recordkit._util.values import as_array, is_instance
+from recordkit._base.dtypes import Array
+from recordkit._base.names import partial_path
+from recordkit._base.values import as_array, is_instance
 from recordkit.errors import InputError
-from recordkit.video.clip import (
+from recordkit.pictures.clip import (
     DEFAULT_FPS,
     RAW_SUFFIX,
     Clip,
@@ -27,9 +27,9 @@ from recordkit.video.clip import (
     remove_clip,
     write_clip,
 )
-from recordkit.video.encoder import Encoding, Frame, check_sides, checked_fps
-from recordkit.video.layout import CHANNELS, colour_layout
-from recordkit.video.pixels import to_bytes, white_of
+from recordkit.pictures.encoder import Encoding, Frame, check_sides, checked_fps
+from recordkit.pictures.layout import CHANNELS, colour_layout
+from recordkit.pictures.pixels import to_bytes, white_of
 
 # TorchRL's backends each take some of these. Here they would change nothing.
 IGNORED_OPTIONS = frozenset({"commit", "override_global_step", "format", "walltime"})

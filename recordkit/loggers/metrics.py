@@ -7,7 +7,7 @@ from typing import Any
 
 import numpy as np
 
-from recordkit._util.values import as_array, as_scalar, as_step, flatten, to_host
+from recordkit._base.values import as_array, as_scalar, as_step, flatten, to_host
 from recordkit.errors import InputError
 from recordkit.store.histogram import Histogram
 

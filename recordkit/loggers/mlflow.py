@@ -14,9 +14,9 @@ from typing import Any
 from urllib.parse import urlparse
 from urllib.request import url2pathname
 
-from recordkit._util.locks import locked
-from recordkit._util.names import publish, safe_stem, shell_command
-from recordkit._util.values import flatten
+from recordkit._base.locks import locked
+from recordkit._base.names import publish, safe_stem, shell_command
+from recordkit._base.values import flatten
 from recordkit.errors import require
 from recordkit.loggers import outbox
 from recordkit.loggers.backend import Point

@@ -7,8 +7,8 @@ from collections.abc import Callable, Iterable, Mapping, Sequence
 from functools import partial
 from typing import Any, NamedTuple, Self
 
-from recordkit._util import lifecycle
-from recordkit._util.worker import run_all
+from recordkit._base import lifecycle
+from recordkit._base.worker import run_all
 from recordkit.errors import InputError
 from recordkit.loggers import records
 from recordkit.loggers.any_logger import AnyLogger

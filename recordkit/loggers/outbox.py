@@ -10,8 +10,8 @@ from contextlib import suppress
 from pathlib import Path
 from typing import Any
 
-from recordkit._util.names import naming
-from recordkit._util.worker import Inbox, Worker
+from recordkit._base.names import naming
+from recordkit._base.worker import Inbox, Worker
 from recordkit.store.run_folder import read_lines
 
 FOLDER = "outbox"

@@ -12,10 +12,10 @@ import uuid
 from collections.abc import Iterable
 from typing import Any, Self
 
-from recordkit._util import lifecycle, sigterm
-from recordkit._util.lifecycle import Outcome
-from recordkit._util.public import public
-from recordkit._util.worker import Inbox, Job, Worker, run_all
+from recordkit._base import lifecycle, sigterm
+from recordkit._base.lifecycle import Outcome
+from recordkit._base.public import public
+from recordkit._base.worker import Inbox, Job, Worker, run_all
 from recordkit.errors import ClosedError, InputError, one_of
 from recordkit.loggers import feeders
 from recordkit.loggers.any_logger import AnyLogger

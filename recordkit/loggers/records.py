@@ -5,7 +5,7 @@ from __future__ import annotations
 from collections.abc import Callable, Iterator
 from typing import Any, NamedTuple
 
-from recordkit._util.dtypes import Array
+from recordkit._base.dtypes import Array
 from recordkit.loggers.media import Footage
 from recordkit.store.histogram import Histogram
 

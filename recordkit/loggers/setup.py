@@ -12,7 +12,7 @@ from datetime import datetime
 from pathlib import Path
 from typing import Any
 
-from recordkit._util.names import safe_stem
+from recordkit._base.names import safe_stem
 from recordkit.errors import InputError, one_of
 
 

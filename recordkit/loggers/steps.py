@@ -4,7 +4,7 @@ from __future__ import annotations
 
 from collections.abc import Callable, Mapping
 
-from recordkit._util.worker import Inbox, Worker
+from recordkit._base.worker import Inbox, Worker
 from recordkit.store.counts import Counter, Position
 
 Point = tuple[str, float, int]

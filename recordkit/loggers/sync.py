@@ -6,7 +6,7 @@ import subprocess
 import sys
 from pathlib import Path
 
-from recordkit._util.locks import is_held
+from recordkit._base.locks import is_held
 from recordkit.errors import InputError, ServiceError, require
 from recordkit.loggers import outbox
 from recordkit.loggers.choose import get_logger

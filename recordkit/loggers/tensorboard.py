@@ -14,15 +14,15 @@ from typing import Any
 
 import numpy as np
 
-from recordkit._util.names import shell_command
-from recordkit._util.values import flatten
-from recordkit._util.worker import Worker
+from recordkit._base.names import shell_command
+from recordkit._base.values import flatten
+from recordkit._base.worker import Worker
 from recordkit.errors import require
 from recordkit.loggers.backend import Point
 from recordkit.loggers.base import Logger
+from recordkit.pictures.clip import Clip, probe
 from recordkit.store import events
 from recordkit.store.histogram import Histogram
-from recordkit.video.clip import Clip, probe
 
 _GIF_FRAMES, _GIF_SIDE, _GIF_BYTES = 240, 320, 8 << 20
 
@@ -131,7 +131,7 @@ class TensorboardLogger(Logger):
                 self._write_image(name, path.read_bytes(), image.size[::-1], step)
 
     def _animate(self, name: str, path: Path, step: int) -> None:
-        from recordkit.video.gif import write_gif
+        from recordkit.pictures.gif import write_gif
 
         fps, count = probe(path)
         count = count or sum(1 for _ in Clip(path, fps).frames())

@@ -9,7 +9,7 @@ from contextlib import redirect_stdout
 from pathlib import Path
 from typing import Any
 
-from recordkit._util.names import shell_command
+from recordkit._base.names import shell_command
 from recordkit.errors import require
 from recordkit.loggers.backend import take_options
 from recordkit.loggers.hosted import restricted

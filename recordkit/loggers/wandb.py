@@ -11,7 +11,7 @@ from importlib import metadata
 from pathlib import Path
 from typing import Any
 
-from recordkit._util.names import shell_command
+from recordkit._base.names import shell_command
 from recordkit.errors import InputError, require, warn
 from recordkit.loggers.backend import take_options
 from recordkit.loggers.hosted import LoggerWithId, restricted

@@ -9,7 +9,7 @@ from typing import Any
 
 import numpy as np
 
-from recordkit._util.dtypes import Array, Key, is_float
+from recordkit._base.dtypes import Array, Key, is_float
 from recordkit.reading.episode import Episode
 
 _ALIGNMENT = 8

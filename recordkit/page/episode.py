@@ -8,13 +8,13 @@ from typing import Any
 
 import numpy as np
 
-from recordkit._util.dtypes import Array, Key, is_float, key_name, key_names, ranked
+from recordkit._base.dtypes import Array, Key, is_float, key_name, key_names, ranked
 from recordkit.page.encoding import flat_values
 from recordkit.page.keys import describe_keys, size_of
+from recordkit.pictures.unfinished import read_unfinished
 from recordkit.reading.cameras import Camera, find, run_of, steps_and_end, unfinished_clips
 from recordkit.reading.episode import Episode
 from recordkit.reading.folders import home_of
-from recordkit.video.unfinished import read_unfinished
 
 _BASIC = ("id", "total_reward", "length", "end", "env", "number", "worker", "global_step", "reason")
 _MOST_MARKS = 300

@@ -7,11 +7,11 @@ from typing import Any
 
 import numpy as np
 
-from recordkit._util.dtypes import Array, Key, is_float, is_one_hot, key_name, key_names
+from recordkit._base.dtypes import Array, Key, is_float, is_one_hot, key_name, key_names
 from recordkit.page.encoding import array_type
+from recordkit.pictures.layout import is_picture
 from recordkit.reading import header
 from recordkit.reading.episode import Episode
-from recordkit.video.layout import is_picture
 
 _MOST_CHOICES = 256
 

@@ -10,7 +10,7 @@ from typing import Any
 
 import numpy as np
 
-from recordkit._util.dtypes import Array, Key, is_float, is_one_hot, key_name
+from recordkit._base.dtypes import Array, Key, is_float, is_one_hot, key_name
 from recordkit.errors import InputError
 from recordkit.loggers.multi import matches
 from recordkit.plots.figures import COLOURS, binned, new_figure, plain, style

@@ -7,7 +7,7 @@ from typing import Any
 
 import numpy as np
 
-from recordkit._util.dtypes import Array, is_one_hot
+from recordkit._base.dtypes import Array, is_one_hot
 from recordkit.errors import InputError, require, whole_number
 from recordkit.plots.datasets import sample
 from recordkit.plots.figures import COLOURS, new_figure

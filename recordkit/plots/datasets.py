@@ -12,7 +12,7 @@ from typing import Any
 
 import numpy as np
 
-from recordkit._util.dtypes import Array, Key
+from recordkit._base.dtypes import Array, Key
 from recordkit.errors import InputError
 from recordkit.formats import layouts
 from recordkit.formats.dataset import Dataset, Rows, Trajectory

@@ -9,7 +9,7 @@ from typing import Any
 
 import numpy as np
 
-from recordkit._util.dtypes import Array
+from recordkit._base.dtypes import Array
 from recordkit.errors import require
 
 # The Okabe-Ito palette, which stays distinct under colour blindness. Dashes tell the rest apart.

@@ -9,7 +9,7 @@ from typing import Any
 
 import numpy as np
 
-from recordkit._util.dtypes import Array, Key, key_name, key_names
+from recordkit._base.dtypes import Array, Key, key_name, key_names
 from recordkit.errors import InputError
 from recordkit.reading.header import find_key
 from recordkit.store.format import KeyInfo

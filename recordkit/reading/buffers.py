@@ -10,7 +10,7 @@ import numpy as np
 import torch
 from torchrl.data import LazyMemmapStorage, ReplayBuffer, TensorStorage
 
-from recordkit._util.dtypes import FLAGS, Array, Key, as_key, key_name
+from recordkit._base.dtypes import FLAGS, Array, Key, as_key, key_name
 from recordkit.errors import InputError, warn
 from recordkit.reading.blocks import Block
 from recordkit.reading.transitions import Transitions, checked_positions

@@ -19,16 +19,16 @@ from typing import TYPE_CHECKING, Any
 
 import numpy as np
 
-from recordkit._util.dtypes import Array, Key, key_name
-from recordkit._util.names import is_partial
+from recordkit._base.dtypes import Array, Key, key_name
+from recordkit._base.names import is_partial
 from recordkit.errors import FormatError, InputError
+from recordkit.pictures.clip import RAW_SUFFIX, Clip, Seeker
+from recordkit.pictures.encoder import Frame
+from recordkit.pictures.layout import is_picture, likely_layout, to_channels_last
+from recordkit.pictures.overlay import Caption, Overlay, as_overlay, draw, shown_keys
+from recordkit.pictures.pixels import DEPTH_LIMIT, to_bytes, white_of
 from recordkit.reading.folders import home_of
 from recordkit.store.run_folder import INDEX, stored_files
-from recordkit.video.clip import RAW_SUFFIX, Clip, Seeker
-from recordkit.video.encoder import Frame
-from recordkit.video.layout import is_picture, likely_layout, to_channels_last
-from recordkit.video.overlay import Caption, Overlay, as_overlay, draw, shown_keys
-from recordkit.video.pixels import DEPTH_LIMIT, to_bytes, white_of
 
 if TYPE_CHECKING:
     from recordkit.reading.episode import Episode

@@ -14,9 +14,10 @@ from typing import TYPE_CHECKING, Any
 
 import cloudpickle
 
-from recordkit._util.dtypes import Array
-from recordkit._util.progress import progress_bar
+from recordkit._base.dtypes import Array
+from recordkit._base.progress import progress_bar
 from recordkit.errors import InputError, ReplayError, whole_number
+from recordkit.pictures.encoder import Frame
 from recordkit.reading.cameras import Camera, positions_in_steps
 from recordkit.reading.scripts import StoredScript
 from recordkit.simulation.cache import FrameCache
@@ -25,7 +26,6 @@ from recordkit.simulation.named import Named
 from recordkit.simulation.painter import MAX_SIDE, DrawOptions
 from recordkit.simulation.poses import State, checked_state
 from recordkit.simulation.studio import Studio
-from recordkit.video.encoder import Frame
 
 if TYPE_CHECKING:
     from recordkit.reading.episode import Episode

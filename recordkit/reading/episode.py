@@ -12,8 +12,10 @@ from typing import TYPE_CHECKING, Any
 
 import numpy as np
 
-from recordkit._util.dtypes import Array, Key, as_key, key_name, key_names, spelled
+from recordkit._base.dtypes import Array, Key, as_key, key_name, key_names, spelled
 from recordkit.errors import FormatError, require
+from recordkit.pictures.clip import DEFAULT_FPS
+from recordkit.pictures.encoder import Frame
 from recordkit.reading import cameras, header
 from recordkit.reading.cameras import Camera, OverlayOption
 from recordkit.reading.drawn import Drawing, MakeEnv, OnProgress, Size
@@ -27,8 +29,6 @@ from recordkit.store.index import Places
 from recordkit.store.labels import Label, checked_labels
 from recordkit.store.shard import Shard
 from recordkit.store.steps import Steps
-from recordkit.video.clip import DEFAULT_FPS
-from recordkit.video.encoder import Frame
 
 if TYPE_CHECKING:
     from tensordict import TensorDictBase

@@ -5,7 +5,7 @@ from __future__ import annotations
 from collections.abc import Collection, Mapping
 from typing import Any
 
-from recordkit._util.dtypes import Key, as_key, key_name, key_names
+from recordkit._base.dtypes import Key, as_key, key_name, key_names
 
 
 def find_key(key: Any, keys: Collection[Key]) -> Key:

@@ -9,7 +9,7 @@ from typing import Any, NamedTuple
 
 import numpy as np
 
-from recordkit._util.dtypes import FLAGS, TRAJECTORY, Array, Key
+from recordkit._base.dtypes import FLAGS, TRAJECTORY, Array, Key
 from recordkit.reading.episode import Episode
 from recordkit.reading.recording import Recording
 from recordkit.reading.scripts import start_of

@@ -10,8 +10,8 @@ from pathlib import Path
 from typing import TYPE_CHECKING
 
 from recordkit.errors import ReplayError
-from recordkit.video.clip import write_clip
-from recordkit.video.encoder import Encoding
+from recordkit.pictures.clip import write_clip
+from recordkit.pictures.encoder import Encoding
 
 if TYPE_CHECKING:
     from recordkit.reading.episode import Episode

@@ -11,7 +11,7 @@ from typing import TYPE_CHECKING, Any, Self, overload
 
 import numpy as np
 
-from recordkit._util.dtypes import TRAJECTORY, Array, Key, ranked
+from recordkit._base.dtypes import TRAJECTORY, Array, Key, ranked
 from recordkit.errors import InputError, one_of, require, warn, whole_number
 from recordkit.reading import query
 from recordkit.reading.blocks import Block, block_steps, joined_schema, known_key

@@ -7,7 +7,7 @@ from pathlib import Path
 
 import numpy as np
 
-from recordkit._util.dtypes import Array
+from recordkit._base.dtypes import Array
 from recordkit.errors import FormatError
 from recordkit.reading.folders import shard_names
 from recordkit.store import format as fmt

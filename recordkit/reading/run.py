@@ -12,9 +12,10 @@ from typing import Any
 
 import numpy as np
 
-from recordkit._util.dtypes import Array
-from recordkit._util.names import is_partial
+from recordkit._base.dtypes import Array
+from recordkit._base.names import is_partial
 from recordkit.errors import FormatError, one_of
+from recordkit.pictures.clip import Clip
 from recordkit.reading.folders import find_recordings
 from recordkit.reading.recording import Recording, open_recording
 from recordkit.store import events
@@ -31,7 +32,6 @@ from recordkit.store.run_folder import (
     stored_files,
 )
 from recordkit.store.scalar_file import read_scalars
-from recordkit.video.clip import Clip
 
 _SUFFIXES = {
     "scalars": (".csv",),

@@ -6,7 +6,7 @@ from typing import TYPE_CHECKING, Any
 
 import numpy as np
 
-from recordkit._util.dtypes import Array, Key
+from recordkit._base.dtypes import Array, Key
 from recordkit.errors import InputError, whole_number
 from recordkit.reading.cameras import follows_step, positions_in_steps
 from recordkit.simulation.layers import base_of

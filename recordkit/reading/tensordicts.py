@@ -9,7 +9,7 @@ import numpy as np
 import torch
 from tensordict import LazyStackedTensorDict, NonTensorData, NonTensorStack, TensorDict
 
-from recordkit._util.dtypes import Array, Key, blanked, name_of
+from recordkit._base.dtypes import Array, Key, blanked, name_of
 
 if TYPE_CHECKING:
     from recordkit.reading.episode import Episode

@@ -9,7 +9,7 @@ from typing import TYPE_CHECKING, Any
 import numpy as np
 import torch
 
-from recordkit._util.dtypes import TRAJECTORY, Array, Key, blanked, key_name, key_names
+from recordkit._base.dtypes import TRAJECTORY, Array, Key, blanked, key_name, key_names
 from recordkit.errors import FormatError, InputError
 from recordkit.reading.blocks import BLOCK_STEPS, Block, Coverage, block_steps, coverage
 from recordkit.reading.header import find_group

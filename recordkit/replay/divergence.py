@@ -5,8 +5,8 @@ from __future__ import annotations
 from dataclasses import dataclass
 from typing import Any
 
-from recordkit._util.dtypes import as_key, key_name
-from recordkit.capture.arrays import as_tensor
+from recordkit._base.arrays import as_tensor
+from recordkit._base.dtypes import as_key, key_name
 from recordkit.errors import InputError
 from recordkit.reading.episode import Episode
 from recordkit.reading.scripts import StoredScript

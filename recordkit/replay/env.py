@@ -9,7 +9,7 @@ from tensordict.utils import is_non_tensor
 from torchrl.data import Categorical, Composite, NonTensor, Unbounded
 from torchrl.envs import EnvBase
 
-from recordkit._util.dtypes import FLAGS, Key
+from recordkit._base.dtypes import FLAGS, Key
 from recordkit.errors import InputError
 from recordkit.reading.episode import Episode
 from recordkit.reading.tensordicts import to_tensordict

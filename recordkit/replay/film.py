@@ -8,19 +8,19 @@ from collections.abc import Callable, Iterable, Iterator
 from contextlib import closing
 from pathlib import Path
 
-from recordkit._util.dtypes import Array
-from recordkit._util.names import scratch_file
+from recordkit._base.dtypes import Array
+from recordkit._base.names import scratch_file
+from recordkit.pictures.clip import write_clip
+from recordkit.pictures.encoder import Encoding, Frame
+from recordkit.pictures.overlay import Overlay, as_overlay
 from recordkit.reading.cameras import OverlayOption, captioned, positions_in_steps
 from recordkit.reading.drawn import Drawing, DrawnCamera, MakeEnv, Size
 from recordkit.reading.episode import Episode
 from recordkit.reading.folders import home_of
 from recordkit.reading.recording import Recording
-from recordkit.recorders.video.film import add_tick
 from recordkit.simulation.poses import State
+from recordkit.sinks.video.film import add_tick
 from recordkit.store.run_folder import RunFolder
-from recordkit.video.clip import write_clip
-from recordkit.video.encoder import Encoding, Frame
-from recordkit.video.overlay import Overlay, as_overlay
 
 
 def film(

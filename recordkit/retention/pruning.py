@@ -9,7 +9,7 @@ from pathlib import Path
 
 import numpy as np
 
-from recordkit._util.dtypes import Array
+from recordkit._base.dtypes import Array
 from recordkit.reading import query
 from recordkit.retention import stock
 from recordkit.retention.dropping import drop_clip, drop_episodes, finish_dropping, taking_turns

@@ -12,10 +12,11 @@ from pathlib import Path
 
 import numpy as np
 
-from recordkit._util.dtypes import Array
-from recordkit._util.locks import is_held
-from recordkit._util.names import is_partial
+from recordkit._base.dtypes import Array
+from recordkit._base.locks import is_held
+from recordkit._base.names import is_partial
 from recordkit.errors import FormatError
+from recordkit.pictures.clip import RAW_SUFFIX, shape_file
 from recordkit.reading.cameras import clips_by_env
 from recordkit.reading.folders import find_recordings, shard_folders
 from recordkit.store import format as fmt
@@ -23,7 +24,6 @@ from recordkit.store import mapping
 from recordkit.store.commits import last_commit
 from recordkit.store.run_folder import INDEX, stored_files
 from recordkit.store.shard import Shard
-from recordkit.video.clip import RAW_SUFFIX, shape_file
 
 # A writer that holds no lock is taken to be alive for this long after its last write.
 _IDLE_SECONDS = 24 * 3600

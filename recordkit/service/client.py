@@ -11,16 +11,16 @@ from collections.abc import Callable, Iterable
 from pathlib import Path
 from typing import Any, Protocol
 
-from recordkit._util import lifecycle, ray_collector, values
-from recordkit._util.names import partial_path
-from recordkit._util.worker import Inbox, Worker
+from recordkit._base import lifecycle, ray_collector, values
+from recordkit._base.names import partial_path
+from recordkit._base.worker import Inbox, Worker
 from recordkit.loggers import feeders, records
 from recordkit.loggers.any_logger import AnyLogger
 from recordkit.loggers.home import Home
 from recordkit.loggers.media import Footage, VideoIntake
+from recordkit.pictures.clip import Clip, shape_file
 from recordkit.service.homes import PIECE_BYTES, LocalHome, RemoteHome
 from recordkit.service.host import Profile, StartingError, dumps
-from recordkit.video.clip import Clip, shape_file
 
 _MAX_QUEUED_BYTES = 32 << 20
 

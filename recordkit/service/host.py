@@ -11,8 +11,8 @@ from dataclasses import dataclass
 from pathlib import Path
 from typing import Any
 
-from recordkit._util.lifecycle import Outcome
-from recordkit._util.worker import run_all
+from recordkit._base.lifecycle import Outcome
+from recordkit._base.worker import run_all
 from recordkit.errors import ServiceError
 from recordkit.loggers import records
 from recordkit.loggers.any_logger import AnyLogger
@@ -20,9 +20,9 @@ from recordkit.loggers.foreign import adapted, run_dir_of
 from recordkit.loggers.media import RAW_INTAKE, VideoIntake
 from recordkit.loggers.owner import Owner
 from recordkit.loggers.setup import Runs, reopening
+from recordkit.pictures.clip import Clip, remove_clip
 from recordkit.retention.budget import Room
 from recordkit.store.counts import Counter, Position
-from recordkit.video.clip import Clip, remove_clip
 
 
 @dataclass(frozen=True)

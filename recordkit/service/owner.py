@@ -9,8 +9,8 @@ from typing import Any
 
 import cloudpickle
 
-from recordkit._util import lifecycle, sigterm
-from recordkit._util.worker import run_all
+from recordkit._base import lifecycle, sigterm
+from recordkit._base.worker import run_all
 from recordkit.errors import ClosedError, InputError, whole_number
 from recordkit.loggers import feeders
 from recordkit.loggers.owner import Owner, own_arguments

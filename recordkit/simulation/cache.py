@@ -11,7 +11,7 @@ import numpy as np
 import platformdirs
 import zstandard
 
-from recordkit._util.dtypes import Array
+from recordkit._base.dtypes import Array
 from recordkit.errors import InputError, warn
 
 _DEFAULT_BYTES = 2 << 30

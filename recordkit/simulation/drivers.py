@@ -9,7 +9,7 @@ from typing import Any
 
 import numpy as np
 
-from recordkit._util.dtypes import Array, Key, as_key, is_one_hot, key_name
+from recordkit._base.dtypes import Array, Key, as_key, is_one_hot, key_name
 from recordkit.errors import ReplayError
 from recordkit.simulation import trees
 from recordkit.simulation.layers import base_of, is_dm_env, is_gymnasium, is_torchrl, is_vector

@@ -5,7 +5,7 @@ from __future__ import annotations
 from collections.abc import Iterator
 from typing import Any
 
-from recordkit._util.values import is_instance
+from recordkit._base.values import is_instance
 
 # What the libraries' wrappers call the env that they wrap.
 _WRAPPED = frozenset(

@@ -14,8 +14,8 @@ from typing import Any
 
 import numpy as np
 
-from recordkit._util.dtypes import Array
-from recordkit._util.values import is_instance
+from recordkit._base.dtypes import Array
+from recordkit._base.values import is_instance
 from recordkit.errors import RecordkitError, ReplayError
 from recordkit.simulation import plain, recipes, trees
 from recordkit.simulation.drivers import driver_for

@@ -8,7 +8,7 @@ from typing import Any
 
 import numpy as np
 
-from recordkit._util.dtypes import FLAGS, Array, Key, is_float, key_name, spelled, standard
+from recordkit._base.dtypes import FLAGS, Array, Key, is_float, key_name, spelled, standard
 from recordkit.errors import ReplayError, warn
 from recordkit.simulation import plain, recipes, trees
 from recordkit.simulation.drivers import driver_for, in_form_of, stored_key

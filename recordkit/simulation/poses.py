@@ -18,8 +18,8 @@ from typing import Any
 import numpy as np
 import zstandard
 
-from recordkit._util.dtypes import Array
-from recordkit._util.values import is_instance
+from recordkit._base.dtypes import Array
+from recordkit._base.values import is_instance
 from recordkit.errors import InputError
 from recordkit.simulation.layers import dm_control_in, is_gymnasium
 

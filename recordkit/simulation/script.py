@@ -8,7 +8,7 @@ from typing import Any
 
 import numpy as np
 
-from recordkit._util.dtypes import Array, Key
+from recordkit._base.dtypes import Array, Key
 from recordkit.errors import ReplayError
 from recordkit.simulation.poses import State
 from recordkit.simulation.recipes import ADVICE, Recipe

@@ -8,7 +8,7 @@ from typing import Any
 
 import numpy as np
 
-from recordkit._util.dtypes import Key, key_name
+from recordkit._base.dtypes import Key, key_name
 
 Path = tuple[Any, ...]
 # Bounds that differ among more entries than this are given by their extremes.

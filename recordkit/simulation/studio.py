@@ -16,7 +16,7 @@ from typing import Any
 
 import cloudpickle
 
-from recordkit._util.dtypes import Array
+from recordkit._base.dtypes import Array
 from recordkit.errors import InputError, ReplayError
 from recordkit.simulation import recipes
 from recordkit.simulation.painter import DrawOptions

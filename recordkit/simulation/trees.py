@@ -8,8 +8,8 @@ from typing import Any
 
 import numpy as np
 
-from recordkit._util.dtypes import Array, Key, standard
-from recordkit._util.values import as_array, is_tensor
+from recordkit._base.dtypes import Array, Key, standard
+from recordkit._base.values import as_array, is_tensor
 
 
 def _branches(value: Any) -> list[tuple[Any, Any]] | None:

@@ -10,7 +10,7 @@ from typing import Any
 
 import numpy as np
 
-from recordkit._util.dtypes import Key, as_key, as_keys, key_name, matches
+from recordkit._base.dtypes import Key, as_key, as_keys, key_name, matches
 from recordkit.errors import InputError, one_of
 from recordkit.store.pictures import frame_size, is_colour
 

@@ -10,7 +10,7 @@ from pathlib import Path
 
 import numpy as np
 
-from recordkit._util.dtypes import Array, Key
+from recordkit._base.dtypes import Array, Key
 from recordkit.store.compression import Compression
 from recordkit.store.files import Folder
 from recordkit.store.format import Column, is_hidden

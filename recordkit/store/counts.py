@@ -16,7 +16,7 @@ from contextlib import suppress
 from pathlib import Path
 from typing import NamedTuple
 
-from recordkit._util.locks import Lock, is_held, locked
+from recordkit._base.locks import Lock, is_held, locked
 
 FOLDER = ".counts"
 # A recorder that starts within this time of a live one with its tag starts where that one did.

@@ -8,7 +8,7 @@ from collections.abc import Callable
 import numpy as np
 import zstandard
 
-from recordkit._util.dtypes import Array
+from recordkit._base.dtypes import Array
 from recordkit.store.format import Column
 from recordkit.store.pictures import Decoder
 

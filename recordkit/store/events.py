@@ -13,7 +13,7 @@ from typing import Any
 
 import numpy as np
 
-from recordkit._util.dtypes import Array
+from recordkit._base.dtypes import Array
 from recordkit.errors import require, warn
 from recordkit.store.histogram import Histogram
 

@@ -11,8 +11,8 @@ from contextlib import suppress
 from pathlib import Path
 from typing import Any, Protocol
 
-from recordkit._util.locks import Lock
-from recordkit._util.names import naming
+from recordkit._base.locks import Lock
+from recordkit._base.names import naming
 from recordkit.store import format as fmt
 
 _WRITE = os.O_WRONLY | getattr(os, "O_BINARY", 0)

@@ -12,7 +12,7 @@ from typing import Any
 import numpy as np
 from zlib_ng.zlib_ng import crc32
 
-from recordkit._util.dtypes import DTYPE_NAMES, Key, key_name, numpy_dtype
+from recordkit._base.dtypes import DTYPE_NAMES, Key, key_name, numpy_dtype
 
 NAME = "recordkit.episodes"
 # Only a shard that may hold video is marked 2, so that earlier releases read all others.

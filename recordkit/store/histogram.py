@@ -7,8 +7,8 @@ from typing import Any
 
 import numpy as np
 
-from recordkit._util.dtypes import Array
-from recordkit._util.values import as_array, is_instance
+from recordkit._base.dtypes import Array
+from recordkit._base.values import as_array, is_instance
 from recordkit.errors import InputError
 
 _DEFAULT_BINS = 64

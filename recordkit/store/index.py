@@ -10,7 +10,7 @@ from typing import NamedTuple
 
 import numpy as np
 
-from recordkit._util.dtypes import Array
+from recordkit._base.dtypes import Array
 from recordkit.store.shard import Shard
 from recordkit.store.steps import Steps
 

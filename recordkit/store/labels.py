@@ -12,8 +12,8 @@ from typing import Any
 
 import numpy as np
 
-from recordkit._util.locks import locked
-from recordkit._util.names import naming
+from recordkit._base.locks import locked
+from recordkit._base.names import naming
 from recordkit.errors import FormatError, InputError
 from recordkit.store import format as fmt
 

@@ -12,7 +12,7 @@ from pathlib import Path
 
 import numpy as np
 
-from recordkit._util.dtypes import Array
+from recordkit._base.dtypes import Array
 
 # Linux allows a process 65,530 maps by default, so most are left to the rest of the program.
 _MOST_PRIVATE = 16_384

@@ -11,9 +11,9 @@ from typing import Any
 
 import numpy as np
 
-from recordkit._util.dtypes import Array
-from recordkit.video.colours import converter
-from recordkit.video.encoder import MAX_SIDE
+from recordkit._base.dtypes import Array
+from recordkit.pictures.colours import converter
+from recordkit.pictures.encoder import MAX_SIDE
 
 # Before each packet: how many rows back the one that it follows is, or 0 for a key frame.
 _LINK = struct.Struct("<I")

@@ -10,7 +10,7 @@ from contextlib import suppress
 from pathlib import Path
 from typing import Any
 
-from recordkit._util.names import naming, publish, replace, safe_stem, scratch_file
+from recordkit._base.names import naming, publish, replace, safe_stem, scratch_file
 from recordkit.store import scalar_file
 from recordkit.store.histogram import Histogram
 

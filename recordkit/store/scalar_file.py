@@ -11,7 +11,7 @@ from pathlib import Path
 
 import numpy as np
 
-from recordkit._util.dtypes import Array
+from recordkit._base.dtypes import Array
 from recordkit.errors import FormatError, warn
 
 ROW = b"%d,%a\n"

@@ -14,7 +14,7 @@ import numpy as np
 import zstandard
 from zlib_ng.zlib_ng import crc32
 
-from recordkit._util.dtypes import FLAGS, Array, Key, key_name
+from recordkit._base.dtypes import FLAGS, Array, Key, key_name
 from recordkit.errors import FormatError
 from recordkit.store import format as fmt
 from recordkit.store import mapping

@@ -7,7 +7,7 @@ from collections.abc import Callable
 
 import numpy as np
 
-from recordkit._util.dtypes import Array, Key
+from recordkit._base.dtypes import Array, Key
 from recordkit.store import format as fmt
 from recordkit.store.shard import Shard, as_range
 

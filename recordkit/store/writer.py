@@ -14,8 +14,8 @@ import numpy as np
 import zstandard
 from zlib_ng.zlib_ng import crc32
 
-from recordkit._util.dtypes import Array, Key, key_name, name_of
-from recordkit._util.locks import Lock
+from recordkit._base.dtypes import Array, Key, key_name, name_of
+from recordkit._base.locks import Lock
 from recordkit.errors import InputError
 from recordkit.store import format as fmt
 from recordkit.store.compression import Compression

@@ -7,7 +7,7 @@ from typing import Any
 
 import numpy as np
 
-from recordkit._util.dtypes import FLAGS, Array, Key, is_float, is_one_hot, key_name
+from recordkit._base.dtypes import FLAGS, Array, Key, is_float, is_one_hot, key_name
 from recordkit.errors import InputError
 from recordkit.reading.cameras import steps_and_end
 from recordkit.reading.episode import Episode

@@ -12,14 +12,14 @@ from typing import Any, NamedTuple
 
 import numpy as np
 
-from recordkit._util.dtypes import Array
+from recordkit._base.dtypes import Array
 from recordkit.errors import FormatError, RecordkitError
+from recordkit.pictures.clip import DEFAULT_FPS, Clip, probe, write_clip
+from recordkit.pictures.encoder import Encoding
+from recordkit.pictures.unfinished import read_unfinished
 from recordkit.reading.cameras import unfinished_clips
 from recordkit.reading.likeness import first_shown
 from recordkit.reading.run import Run
-from recordkit.video.clip import DEFAULT_FPS, Clip, probe, write_clip
-from recordkit.video.encoder import Encoding
-from recordkit.video.unfinished import read_unfinished
 from recordkit.viewer import stamps
 from recordkit.viewer.library import Library
 from recordkit.viewer.table import page_within

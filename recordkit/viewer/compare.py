@@ -5,7 +5,7 @@ from __future__ import annotations
 from contextlib import suppress
 from typing import Any
 
-from recordkit._util.dtypes import key_names
+from recordkit._base.dtypes import key_names
 from recordkit.errors import RecordkitError
 from recordkit.page.episode import basic_fields, title_of
 from recordkit.reading.episode import Episode

@@ -11,8 +11,8 @@ from typing import Any
 
 import numpy as np
 
-from recordkit._util.dtypes import Array
-from recordkit._util.values import flatten
+from recordkit._base.dtypes import Array
+from recordkit._base.values import flatten
 from recordkit.errors import RecordkitError
 from recordkit.reading.run import Run
 from recordkit.store.scalar_file import parse_rows

@@ -11,17 +11,17 @@ from typing import Any
 
 from starlette.responses import FileResponse, Response
 
-from recordkit._util.dtypes import Key, key_names
-from recordkit._util.names import shell_command
+from recordkit._base.dtypes import Key, key_names
+from recordkit._base.names import shell_command
 from recordkit.errors import InputError
 from recordkit.page import encoding
 from recordkit.page.episode import totals
 from recordkit.page.keys import size_of
+from recordkit.pictures.clip import RAW_SUFFIX
 from recordkit.reading.drawn import Drawing
 from recordkit.reading.episode import Episode
 from recordkit.reading.query.syntax import named_literal
 from recordkit.reading.suggestions import completions, step_in_question
-from recordkit.video.clip import RAW_SUFFIX
 from recordkit.viewer import as_text, clips, compare, curves, logged, pictures, table
 from recordkit.viewer.library import Library
 from recordkit.viewer.opened import Opened, OpenEpisodes

@@ -7,7 +7,7 @@ from typing import Any
 
 import numpy as np
 
-from recordkit._util.dtypes import Array
+from recordkit._base.dtypes import Array
 
 # Consecutive points of a curve, summed up. ``count`` has those that are finite, ``bad_step`` is the
 # step of the first that is not, or NaN, and ``step`` is the mean step of them all.

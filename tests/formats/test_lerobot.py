@@ -24,8 +24,8 @@ from recordkit import (
     open_recording,
 )
 from recordkit.formats import lerobot_out
-from recordkit.video.clip import write_clip
-from recordkit.video.encoder import Encoding
+from recordkit.pictures.clip import write_clip
+from recordkit.pictures.encoder import Encoding
 from tests.support.painted import decode, paint, read
 from tests.support.playing import episodes_of, recorded
 from tests.support.processes import cli

@@ -172,8 +172,8 @@ def test_a_kill_loses_nothing_that_was_committed(tmp_path):
     script = """
         import sys, recordkit
         from tests.support.painted import paint
-        from recordkit.capture import ring
-        from recordkit.recorders.episodes import sink
+        from recordkit.tape import ring
+        from recordkit.sinks.episodes import sink
         ring.SEAL_SECONDS = sink.SEAL_SECONDS = 0.001
         recorder = recordkit.LoopRecorder("run", video=False, compress={"pixels": "video"})
         recorder.reset(paint(0, 0, 0).numpy())

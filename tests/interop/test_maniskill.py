@@ -8,7 +8,7 @@ from mani_skill.utils.wrappers import CPUGymWrapper, FlattenRGBDObservationWrapp
 from mani_skill.vector.wrappers.gymnasium import ManiSkillVectorEnv
 
 from recordkit import RecordkitWarning, annotate, open_run, record
-from recordkit._util.values import flatten
+from recordkit._base.values import flatten
 from tests.support.truth import Truth, recording
 
 

@@ -32,7 +32,7 @@ from recordkit import (
     open_recording,
     open_run,
 )
-from recordkit.video import encoder
+from recordkit.pictures import encoder
 from tests.support.backends import (
     Backend,
     read_csv,

@@ -19,7 +19,7 @@ from omegaconf import OmegaConf
 from tensordict import TensorDict
 
 from recordkit import ClosedError, Histogram, InputError, ServiceError, VideoRecorder, open_run
-from recordkit._util.values import flatten
+from recordkit._base.values import flatten
 from tests.support.painted import FRAMES, VIDEO, Painted, episode, wrap
 
 HARD_NAMES = [

@@ -42,7 +42,7 @@ def test_a_service_obeys_it_too(tmp_path):
 def test_exit_says_what_it_waits_for(tmp_path):
     os.mkfifo(tmp_path / "pipe")
     script = """
-        from recordkit._util import lifecycle
+        from recordkit._base import lifecycle
         from tests.support.hosted import Hanging
         lifecycle.PATIENCE_SECONDS = 0.01
         Hanging("run", ".")
@@ -96,7 +96,7 @@ def test_sigterm_finishes_the_files_and_then_ends_the_process(tmp_path, setup):
 def test_sigterm_ends_a_process_whose_logger_hangs(tmp_path):
     os.mkfifo(tmp_path / "pipe")
     script = """
-        from recordkit._util import sigterm
+        from recordkit._base import sigterm
         from tests.support.hosted import Hanging
         sigterm.GRACE_SECONDS = 0.1
         logger = Hanging("run", ".", close_on_sigterm=True)

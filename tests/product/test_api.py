@@ -12,8 +12,8 @@ import typer.main
 
 import recordkit
 import recordkit.gym
-from recordkit.adapters.parts import RunOptions
 from recordkit.cli import app
+from recordkit.envs.parts import RunOptions
 from tests.support.processes import ROOT
 
 NAMES = {name: getattr(recordkit, name) for name in recordkit.__all__}

@@ -109,8 +109,8 @@ def test_a_running_episode_is_labelled_from_both_sides(tmp_path):
 def test_the_recording_sides_labels_survive_a_kill(tmp_path):
     source = """
         import recordkit
-        from recordkit.capture import ring
-        from recordkit.recorders.episodes import sink
+        from recordkit.tape import ring
+        from recordkit.sinks.episodes import sink
         ring.SEAL_SECONDS = sink.SEAL_SECONDS = 0.001
         recorder = recordkit.LoopRecorder("run")
         recorder.reset(0.0), recorder.step(0, 1.0, 1, False), recorder.dump()

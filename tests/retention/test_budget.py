@@ -73,8 +73,8 @@ def test_rolling_over_changes_no_episode(tmp_path, monkeypatch, options, mode):
         return described(open_recording(folder))
 
     whole = recorded(tmp_path / "one")
-    monkeypatch.setattr("recordkit.recorders.episodes.rollover.SHARD_BYTES", 4000)
-    monkeypatch.setattr("recordkit.recorders.episodes.rollover._OVERLAPS", 0)
+    monkeypatch.setattr("recordkit.sinks.episodes.rollover.SHARD_BYTES", 4000)
+    monkeypatch.setattr("recordkit.sinks.episodes.rollover._OVERLAPS", 0)
     assert recorded(tmp_path / "many") == whole
     report = verify(tmp_path / "many")
     assert report.shards > 1 and not report.damage + report.unclosed
@@ -84,7 +84,7 @@ def test_a_shard_rolls_over_by_age_and_an_endless_episode_loses_no_step(tmp_path
     now = [0.0]
     for module in ("rollover", "shards"):
         monkeypatch.setattr(
-            f"recordkit.recorders.episodes.{module}.time",
+            f"recordkit.sinks.episodes.{module}.time",
             type("Clock", (), {"monotonic": lambda: now[0]}),
         )
     env = RecordEpisodes(GymPainted(2), tmp_path / "short")

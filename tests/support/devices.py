@@ -8,7 +8,8 @@ from unittest import mock
 import torch
 from torch.utils._python_dispatch import TorchDispatchMode
 
-from recordkit.capture import arrays, transfer
+from recordkit._base import arrays
+from recordkit.tape import transfer
 
 SYNCHRONISING = (
     "_local_scalar_dense",

@@ -8,7 +8,7 @@ from torchrl.data import Bounded, Categorical, Composite, Unbounded
 from torchrl.envs import Compose, EnvBase, TransformedEnv
 
 import recordkit
-from recordkit.video.colours import converter
+from recordkit.pictures.colours import converter
 
 HEIGHT, WIDTH = 32, 48
 

@@ -9,7 +9,7 @@ from playwright.sync_api import expect
 
 import recordkit
 from recordkit import CSVLogger, TensorDictRecorder, VideoRecorder
-from recordkit.video.clip import count_frames
+from recordkit.pictures.clip import count_frames
 from tests.support.browser import viewer
 from tests.support.page import address, at, block, open_episode, played, plot, values, write_curve
 from tests.support.painted import Rendered, run, wrap

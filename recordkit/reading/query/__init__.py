@@ -6,7 +6,7 @@ from collections.abc import Callable
 
 import numpy as np
 
-from recordkit._util.dtypes import Array
+from recordkit._base.dtypes import Array
 from recordkit.errors import InputError
 from recordkit.reading.query.relevance import relevant_step
 from recordkit.reading.query.scopes import EpisodeScope

@@ -9,8 +9,8 @@ from typing import Any
 
 import numpy as np
 
-from recordkit._util.dtypes import Array, Key, is_float, key_names
-from recordkit._util.values import flatten
+from recordkit._base.dtypes import Array, Key, is_float, key_names
+from recordkit._base.values import flatten
 from recordkit.reading.header import names_of
 from recordkit.reading.query.syntax import Name, QueryError, nearest
 from recordkit.reading.query.values import Value, of_objects

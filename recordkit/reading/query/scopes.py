@@ -11,7 +11,7 @@ from typing import Any
 
 import numpy as np
 
-from recordkit._util.dtypes import SUCCESS_KEYS, Array, Key, is_float, key_name
+from recordkit._base.dtypes import SUCCESS_KEYS, Array, Key, is_float, key_name
 from recordkit.reading.query import values
 from recordkit.reading.query.names import Names
 from recordkit.reading.query.syntax import (

@@ -8,7 +8,7 @@ from typing import Any, NamedTuple
 
 import numpy as np
 
-from recordkit._util.dtypes import Array
+from recordkit._base.dtypes import Array
 from recordkit.reading.query.syntax import QueryError
 
 COMPARISONS = {

@@ -1,0 +1,112 @@
+"""``annotate(env, ...)`` and ``label(env, ...)``, which find the recorders under any wrappers."""
+
+from __future__ import annotations
+
+import itertools
+from collections.abc import Mapping
+from typing import Any
+
+import numpy as np
+
+from recordkit._base.arrays import as_numpy
+from recordkit._base.dtypes import Array, Key
+from recordkit._base.values import is_tensor
+from recordkit.envs.leaves import for_each_env, own_copy, value_leaves
+from recordkit.errors import InputError
+from recordkit.simulation.layers import layers
+from recordkit.store.labels import Changes, Label, checked_labels
+from recordkit.tape.source import RESERVED
+from recordkit.tape.tape import Tape
+
+# What the libraries' batches call the list of their sub-envs.
+_SUB_ENVS = ("envs", "_envs")
+
+
+def annotate(env: Any, /, **values: Any) -> None:
+    """Store the policy's own values with the next step, beside its action.
+
+    Args:
+        env: a recorded env under any wrappers, or a ``LoopRecorder``.
+        **values: numbers, arrays or tensors on any device, or dicts of them. Each is copied now,
+            and becomes a key of that name. For a batch, the first axis is the sub-envs'.
+    """
+    leaves = dict(value_leaves(values, (), is_batched=True))
+    if not _give(env, leaves):
+        raise InputError(
+            f"This {type(env).__name__} has no recorder in this process that annotate() can reach. "
+            "Pass the env that record() returned, or a wrapper of it, after its first reset. If "
+            "its sub-envs run in other processes, call record() on the whole batch."
+        )
+
+
+def label(env: Any, /, envs: Any = None, **labels: Label | None) -> None:
+    """Label the running episode. One that has just ended still counts, until the env is reset.
+
+    Args:
+        env: a recorded env under any wrappers, or a ``LoopRecorder``.
+        envs: the sub-envs whose episodes are meant, as indices or a mask. By default all.
+        **labels: each is text, a number or a bool, as for ``Episode.label``.
+    """
+    if not _label(env, envs, checked_labels(labels)):
+        raise InputError(
+            f"This {type(env).__name__} has no recorder of episodes in this process that label() "
+            "can reach. Pass the env that record() returned, or a wrapper of it, after its first "
+            "reset. If its sub-envs run in other processes, call record() on the whole batch."
+        )
+
+
+def _label(env: Any, envs: Any, labels: Changes) -> bool:
+    tapes, subs = _reach(env)
+    recorders = [recorder for tape in tapes for recorder in tape.episode_recorders]
+    for recorder in recorders:
+        recorder.label(_mask(envs, recorder.lanes.total), labels)
+    if recorders or not subs:
+        return bool(recorders)
+    chosen = _mask(envs, len(subs))
+    return all([_label(sub, None, labels) for sub in itertools.compress(subs, chosen)])  # noqa: C419
+
+
+def _mask(envs: Any, count: int) -> Array:
+    mask = np.full(count, envs is None)
+    given = as_numpy(envs) if is_tensor(envs) else np.asarray([] if envs is None else envs)
+    try:
+        mask[given.reshape(-1) if given.size else []] = True
+    except IndexError:
+        raise InputError(
+            f"envs must be indices or a mask of {count} sub-envs, got {envs!r}."
+        ) from None
+    return mask
+
+
+def _reach(env: Any) -> tuple[set[Tape], list[Any]]:
+    """The tapes of an env and of what it wraps, and its sub-envs if they are in this process."""
+    chain = list(layers(env))
+    own = getattr(chain[-1], "__dict__", {})
+    subs: list[Any] = next((own[name] for name in _SUB_ENVS if isinstance(own.get(name), list)), [])
+    return set(filter(None, map(Tape.find, chain))), subs
+
+
+def _give(env: Any, leaves: Mapping[Key, Any]) -> bool:
+    tapes, subs = _reach(env)
+    for tape in tapes:
+        tape.annotate({key: _checked(tape, key, value) for key, value in leaves.items()})
+    if tapes or not subs:
+        return bool(tapes)
+    batched = {key: for_each_env(value, (len(subs),)) for key, value in leaves.items()}
+    shares = ({key: value[index] for key, value in batched.items()} for index in range(len(subs)))
+    return any([_give(sub, share) for sub, share in zip(subs, shares, strict=True)])  # noqa: C419
+
+
+def _checked(tape: Tape, key: Key, value: Any) -> Any:
+    batch, name = tape.source.batch, key[0]
+    is_observed = any(each[0] == name for each in tape.source.observation_keys)
+    if name in RESERVED or name in tape.outputs_seen or is_observed:
+        raise InputError(f"The env's steps have a key {name!r} already. Annotate under another.")
+    shape = tuple(getattr(value, "shape", ()))
+    if shape and shape[: len(batch)] != batch:
+        raise InputError(
+            f"{name!r} has shape {list(shape)}, but it must have a value for each sub-env: a shape "
+            f"that begins with {list(batch)}."
+        )
+    # Python's numbers have no dtype of their own, and one often starts as the int 0.
+    return for_each_env(float(value) if type(value) is int else own_copy(value), batch)

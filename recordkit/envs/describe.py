@@ -1,0 +1,37 @@
+"""Describes an env for a recording's header, in what JSON can hold."""
+
+from __future__ import annotations
+
+import dataclasses
+import json
+from collections.abc import Mapping
+from typing import Any
+
+from recordkit._base.dtypes import Key
+from recordkit.envs.probe import EnvTraits
+from recordkit.simulation.spaces import spaces_description
+
+_MAX_REPR = 1000
+
+
+def description(
+    env: Any, traits: EnvTraits, observations: Mapping[Key, Any], actions: Mapping[Key, Any]
+) -> dict[str, Any]:
+    """``observations`` and ``actions`` have the space of each key, for one sub-env."""
+    return {
+        "env": traits.name or type(getattr(env, "unwrapped", env)).__name__,
+        "env_spec": env_spec(traits),
+        "names": {"action": list(traits.action_names)} if traits.action_names else {},
+        **spaces_description(observations, actions),
+    }
+
+
+def env_spec(traits: EnvTraits) -> dict[str, Any] | None:
+    """Gymnasium's ``EnvSpec``, with the ``repr`` of whatever JSON cannot hold."""
+    if not (dataclasses.is_dataclass(traits.spec) and hasattr(traits.spec, "entry_point")):
+        return None
+    names = [each.name for each in dataclasses.fields(traits.spec) if each.init]
+    spec = {name: getattr(traits.spec, name) for name in names}
+    spec["additional_wrappers"] = [vars(each) for each in spec.get("additional_wrappers", ())]
+    text = json.dumps(spec, default=lambda value: repr(value)[:_MAX_REPR], skipkeys=True)
+    return json.loads(text, parse_constant=lambda name: str(float(name)))  # type: ignore[no-any-return]

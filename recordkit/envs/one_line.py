@@ -1,0 +1,107 @@
+"""``record(env, folder)``, which chooses the adapter for an env's stack."""
+
+from __future__ import annotations
+
+from typing import Any
+
+import gymnasium
+
+from recordkit._base.values import is_instance
+from recordkit.envs import dm_env, envpool, pettingzoo, sb3, simulators
+from recordkit.envs.gymnasium import wrappers
+from recordkit.envs.gymnasium.envs import is_simulator
+from recordkit.envs.parts import Parts
+from recordkit.envs.proxy import Adapter, proxy_for
+from recordkit.errors import InputError
+from recordkit.loggers.foreign import LoggerOrFolder
+
+
+def record(env: Any, folder: LoggerOrFolder, *, tag: str = "train", **options: Any) -> Any:
+    """Have an env record episodes, statistics and video, and return the env to train on.
+
+    Every transition is stored, with pictures compressed. The first sub-env is filmed, with an
+    overlay, for its first episode and then for one a minute.
+
+    An env that gives no pictures, as without a ``render_mode``, is not filmed. That is a warning
+    if a video option was given, or if its episodes cannot be drawn later by ``episode.frames()``.
+
+    Args:
+        env: of TorchRL, Gymnasium, Isaac Lab, mjlab, ManiSkill, Stable-Baselines3, PettingZoo,
+            dm_env or EnvPool. For any other, there is ``LoopRecorder``.
+        folder: the run's folder, or a logger.
+        tag: the name of the recording and the clips, and the prefix of the statistics.
+        video, episodes, stats: False leaves that part out.
+        episode_keys: the keys to store, each with its counterpart under ``"next"``. By default all.
+        episode_envs: the sub-envs to store. By default all.
+        info_keys: entries of ``info`` to store. Statistics log each one's last value in an episode.
+        compress: the keys to compress losslessly, or False for none. By default every picture.
+            ``{"pixels": "video"}`` stores that key as video instead, which is lossy.
+        compress_crf: that video's quality, from 1 (best) to 51. By default 24, or 18 if small.
+        durable: flush each commit to the disk itself, so that it survives a power cut.
+        max_bytes: stop storing episodes, with a warning, before they outgrow this.
+        on_full: ``"drop_oldest"`` instead holds the run's episodes and clips within ``max_bytes``.
+        metadata: anything that JSON can hold, for ``episode.provenance["metadata"]``.
+        names: a list of names by key, for its last axis or its values, or under ``"agents"``.
+        replay: False keeps no seed, random state or pose, so nothing can be drawn afterwards.
+        state: ``(get, set)``, where ``get(env)`` gives a simulator's state as arrays or tensors,
+            to keep at each step, and ``set(env, state)`` puts it back.
+        autoreset: ``"none"``, ``"same_step"`` or ``"next_step"``, if the env doesn't say.
+        global_step: a function that returns the training step, or ``"latest"`` for the highest that
+            the run has logged. By default the frames so far, which go on in a resumed run.
+        start_step: the frames that there were already, for a job that resumes from a checkpoint.
+        close_on_sigterm: on SIGTERM, finish every file and then end as the signal would.
+        buffer_bytes, memory_bytes: the size of the episodes' buffer and of the video's, and the
+            memory budget of all three parts.
+        **options: any other is the video's alone, as for ``VideoRecorder``: ``when``, ``envs``,
+            ``skip``, ``in_keys``, ``size`` and so on. With ``keep`` or ``lookback``, ``when``
+            is by default None, so that they see every episode.
+    """
+    if is_instance(env, "torchrl.envs", "EnvBase"):
+        from recordkit.envs.torchrl.one_line import append_recorders
+
+        return append_recorders(env, Parts(folder, tag, options))
+    if (adapter := _adapter_for(env)) is not None:
+        return proxy_for(adapter(env, Parts(folder, tag, options)))
+    if isinstance(env, gymnasium.Env | gymnasium.vector.VectorEnv):
+        return _wrap_gymnasium(env, Parts(folder, tag, options))
+    raise InputError(
+        "record() takes an env of TorchRL, Gymnasium, Isaac Lab, mjlab, ManiSkill, "
+        f"Stable-Baselines3, PettingZoo, dm_env or EnvPool, but got {type(env).__name__}. With any "
+        "other, give your loop's resets and steps to a recordkit.LoopRecorder."
+    )
+
+
+def _adapter_for(env: Any) -> type[Adapter] | None:
+    """No stack is imported: one that isn't loaded cannot have made the env."""
+    if is_instance(env, "stable_baselines3.common.vec_env", "VecEnv"):
+        return sb3.VecEnv
+    if is_instance(env, "pettingzoo", "ParallelEnv"):
+        return pettingzoo.Parallel
+    if is_instance(env, "pettingzoo", "AECEnv"):
+        return pettingzoo.TurnBased
+    if hasattr(type(env), "all_env_ids") and hasattr(type(env), "is_async"):
+        return envpool.EnvPool
+    if is_instance(env, "dm_env", "Environment"):
+        return dm_env.DmEnv
+    if hasattr(type(env), "get_observations") and is_simulator(env):
+        raise InputError(
+            f"{type(env).__name__} is a trainer's own wrapper, which must be the outermost. Call "
+            "record() on the env that it wraps, or give the steps to a recordkit.LoopRecorder."
+        )
+    return simulators.Simulator if is_simulator(env) else None
+
+
+def _wrap_gymnasium(env: Any, parts: Parts) -> Any:
+    logger, tag, options = parts.logger, parts.tag, parts.options
+    mode = options.autoreset
+    if parts.wants_video:
+        filmed = wrappers.RecordVideo(env, logger, tag, autoreset=mode, **parts.video)
+        if filmed._can_film():
+            env = filmed
+        else:
+            parts.warn_of_no_pictures(filmed._feed.source.track)
+    if options.stats:
+        env = wrappers.RecordStats(env, logger, tag, autoreset=mode, **parts.stats)
+    if options.episodes:
+        env = wrappers.RecordEpisodes(env, logger, autoreset=mode, **parts.episodes)
+    return env

@@ -1,0 +1,143 @@
+"""Records a ``VecEnv`` of Stable-Baselines3."""
+
+from __future__ import annotations
+
+from collections.abc import Mapping, Sequence
+from typing import Any
+
+import numpy as np
+
+from recordkit._base.dtypes import Key
+from recordkit.envs.autoreset import Resetting
+from recordkit.envs.describe import description
+from recordkit.envs.feed import Feed
+from recordkit.envs.leaves import SpaceLeaves, cameras_among
+from recordkit.envs.parts import Parts
+from recordkit.envs.probe import EnvTraits, LocalInspector, SubEnvInspector, probe
+from recordkit.envs.proxy import Adapter
+from recordkit.envs.rendering import latest_picture, one_picture, renderer
+from recordkit.envs.tracking import tracker_for
+from recordkit.tape.source import Source
+
+_METHODS = ("get_action_meanings", "__str__")
+
+
+class VecEnv(Adapter):
+    """The adapter for a ``VecEnv``.
+
+    Such an env resets within its step, and gives a list of infos with the terminal observations.
+    """
+
+    CALLS = ("reset", "step", "step_async", "step_wait", "env_method")
+
+    def __init__(self, env: Any, parts: Parts) -> None:
+        super().__init__(env, parts)
+        traits = _traits(env.unwrapped)
+        leaves = (
+            SpaceLeaves("observation", env.observation_space),
+            SpaceLeaves("action", env.action_space),
+        )
+        source = Source(
+            (env.num_envs,),
+            fps=traits.fps,
+            render=None if traits.renderer == "none" else renderer(env.unwrapped, _render),
+            prefers_render=parts.prefers_render,
+            cameras=_gray_stacks(env, leaves[0]),
+            track=tracker_for(env, (env.num_envs,)),
+            description=description(env, traits, leaves[0].spaces, leaves[1].spaces),
+        )
+        if self._group.video is not None:  # No VecEnv can be drawn before it resets.
+            self._group.video.inbox.mute("terminal")
+        resetting = Resetting("same_step")
+        self._feed = Feed(self._group, self._tape, source, leaves, resetting, parts.info_keys)
+        self._not_truncated = np.zeros(env.num_envs, bool)
+
+    def reset(self) -> Any:
+        with self._call:
+            self._feed.before_reset()
+            observation = self.env.reset()
+            self._feed.reset(observation)
+        return observation
+
+    def step(self, actions: Any) -> Any:
+        with self._call:
+            self._feed.before_step(actions)
+            return self._record_step(self.env.step(actions))
+
+    def step_async(self, actions: Any) -> None:
+        with self._call:
+            self._feed.before_step(actions)
+            self.env.step_async(actions)
+
+    def step_wait(self) -> Any:
+        with self._call:
+            return self._record_step(self.env.step_wait())
+
+    def env_method(self, method_name: str, *args: Any, **kwargs: Any) -> Any:
+        """A reset or step of a sub-env by this way is not seen, so the episodes are cut there."""
+        if method_name in ("reset", "step"):
+            self._feed.observation = None
+            self._group.lose_call()
+        return self.env.env_method(method_name, *args, **kwargs)
+
+    def _record_step(self, result: Any) -> Any:
+        observation, reward, dones, infos = result
+        terminated, truncated, finals = np.asarray(dones, bool), self._not_truncated, None
+        if ended := terminated.nonzero()[0].tolist():
+            truncated, finals = truncated.copy(), [None] * len(infos)
+            for index in ended:
+                truncated[index] = infos[index].get("TimeLimit.truncated", False)
+                finals[index] = infos[index].get("terminal_observation")
+            terminated = terminated & ~truncated
+        info = _by_name(infos, self.parts.info_keys)
+        self._feed.step(observation, reward, terminated, truncated, info, finals, reset_info={})
+        return result
+
+
+def _gray_stacks(env: Any, observations: SpaceLeaves) -> dict[Key, str]:
+    """The layouts of gray frames that ``VecFrameStack`` has stacked, which look like colours."""
+    while env is not None and "stacked_obs" not in vars(env):
+        env = vars(env).get("venv")
+    count = getattr(vars(env)["stacked_obs"], "n_stack", None) if env is not None else None
+    shapes = observations.shapes()
+    cameras = {key: shapes[key][0] for key in cameras_among(shapes)}
+    return {
+        key: "HWS" if shape[-1] == count else "SHW"
+        for key, shape in cameras.items()
+        if len(shape) == 3 and min(shape) == count
+    }
+
+
+def _render(base: Any, envs: Sequence[int]) -> list[Any]:
+    """Not ``get_images()``, which draws every sub-env."""
+    if hasattr(base, "envs"):
+        return [latest_picture(base.envs[index]) for index in envs]
+    if str(base.render_mode).endswith("_list") and base.has_attr("frame_list"):
+        return [one_picture(each) for each in base.get_attr("frame_list", list(envs))]
+    return [one_picture(each) for each in base.env_method("render", indices=list(envs))]
+
+
+def _traits(base: Any) -> EnvTraits:
+    if hasattr(base, "envs"):
+        return probe(LocalInspector(base.envs[0]))
+    if not (hasattr(base, "remotes") and hasattr(base, "has_attr")):
+        return EnvTraits()  # A simulator's own VecEnv.
+
+    def get(name: str) -> Any:
+        return (base.env_method if name in _METHODS else base.get_attr)(name, indices=0)[0]
+
+    return probe(SubEnvInspector(base.has_attr, get))
+
+
+def _by_name(infos: Sequence[Mapping[str, Any]], names: Sequence[str]) -> dict[str, Any]:
+    """The named entries of each sub-env's info, as a Gymnasium vector env would give them."""
+    joined: dict[str, Any] = {}
+    for name in names:
+        given = [info[name] for info in infos if name in info]
+        if given and isinstance(given[0], Mapping):
+            inner = list(dict.fromkeys(key for each in given for key in each))
+            joined[name] = _by_name([info.get(name, {}) for info in infos], inner)
+        elif given:
+            joined[name] = [info.get(name, given[0]) for info in infos]
+            joined[f"_{name}"] = np.array([name in info for info in infos])
+    return joined

@@ -1,0 +1,189 @@
+"""``TensorDictRecorder`` and ``EpisodeStats``: episodes and statistics as TorchRL transforms."""
+
+from __future__ import annotations
+
+from collections.abc import Mapping, Sequence
+from typing import Any
+
+from recordkit._base.worker import run_all
+from recordkit.envs.torchrl import simulators
+from recordkit.envs.torchrl.base import RecorderTransform, setting, untraced
+from recordkit.envs.torchrl.batches import add_batch
+from recordkit.envs.torchrl.envs import env_of
+from recordkit.loggers.foreign import LoggerLike, LoggerOrFolder
+from recordkit.simulation.poses import State
+from recordkit.sinks.budget import OnFull
+from recordkit.sinks.episodes.recorder import EpisodeRecorder, episode_recorder
+from recordkit.sinks.stats import StatsRecorder, stats_recorder
+from recordkit.store.compression import Compress
+from recordkit.tape.selection import GlobalStep, KeepRule, Selection, Trigger, When
+
+
+class TensorDictRecorder(RecorderTransform[EpisodeRecorder]):
+    """A transform that records every transition into a folder that ``open_recording`` reads.
+
+    Steps are committed in the background within about a second, and at ``dump()``, close and exit.
+    A kill loses only what is not yet committed.
+
+    Args:
+        out_file_base: a folder, or a logger, which means ``<run_dir>/episodes/<tag>``.
+        skip_reset: has no effect. A reset is never a step of its own, and its observation is kept.
+        skip: store every ``skip``-th step and the terminal one. Lengths and returns stay exact.
+        in_keys: the keys to store, each with its counterpart under ``"next"``. By default all.
+        tag: the recording's name within a logger's run.
+        envs: the indices of the sub-envs to record. By default all.
+        when: which episodes to record: an ``Every``, or a function of the episode's number. By
+            default all.
+        max_frames: with ``when=Every.steps(n)``, record stretches of this many stored steps, across
+            resets, instead of episodes.
+        keep: which finished episodes to keep: a ``Keep``, or a function of an ``Outcome``, which
+            runs on a background thread.
+        lookback: hold this many steps in memory, and save them only when a trigger fires.
+        trigger: when it fires, besides on ``trigger()``: ``"nonfinite"`` (the default) on NaN or
+            infinity, a function of the step's tensordict where it returns true, and ``"manual"``
+            never.
+        global_step: for each episode's ``global_step``: a function that returns the training step,
+            or ``"latest"`` for the highest that the run has logged. By default the frames so far.
+        compress: keys to compress with zstd, losslessly and step by step; True for every picture.
+            ``{"pixels": "video"}`` stores that key as video instead, which is lossy.
+        compress_crf: that video's quality, from 1 (best) to 51. By default 24, or 18 if small.
+        durable: flush each commit to the disk itself, so that it survives a power cut.
+        max_bytes: stop recording, with a warning, before the folder outgrows this.
+        on_full: ``"drop_oldest"`` instead holds the run's episodes and clips within ``max_bytes``.
+        start_step: the step to count on from. By default, where this tag has stopped.
+        metadata: anything that JSON can hold, for ``episode.provenance["metadata"]``.
+        names: a list of names by key, for its last axis or its values, or under ``"agents"``.
+        replay: False keeps no seed, random state or pose, so nothing can be drawn afterwards.
+        state: ``(get, set)``, where ``get(env)`` gives a simulator's state as arrays or tensors, to
+            keep at each step, and ``set(env, state)`` puts it back.
+        buffer_bytes: the size of the buffer in which steps wait to be written. When it is full the
+            env waits.
+        memory_bytes: the budget of all the env's recorders together. By default 2 GiB.
+    """
+
+    skip = setting("skip")
+
+    def __init__(
+        self,
+        out_file_base: LoggerOrFolder,
+        skip_reset: bool = True,
+        skip: int = 1,
+        in_keys: Sequence[Any] | None = None,
+        *,
+        tag: str = "episodes",
+        envs: Sequence[int] | None = None,
+        when: When = None,
+        max_frames: int | None = None,
+        keep: KeepRule = None,
+        lookback: int | None = None,
+        trigger: Trigger = None,
+        global_step: GlobalStep = None,
+        compress: Compress = None,
+        durable: bool = False,
+        max_bytes: int | None = None,
+        metadata: Mapping[str, Any] | None = None,
+        buffer_bytes: int | None = None,
+        memory_bytes: int | None = None,
+        names: Mapping[Any, Sequence[str]] | None = None,
+        on_full: OnFull = "stop",
+        start_step: int | None = None,
+        replay: bool = True,
+        state: State | None = None,
+        compress_crf: float | None = None,
+    ) -> None:
+        settings = dict(  # noqa: C408
+            target=out_file_base,
+            envs=envs,
+            skip=skip,
+            when=when,
+            max_frames=max_frames,
+            keep=keep,
+            lookback=lookback,
+            trigger=trigger,
+            global_step=global_step,
+            buffer_bytes=buffer_bytes,
+            memory_bytes=memory_bytes,
+            tag=tag,
+            in_keys=in_keys,
+            compress=compress,
+            durable=durable,
+            max_bytes=max_bytes,
+            metadata=metadata,
+            names=names,
+            on_full=on_full,
+            start_step=start_step,
+            replay=replay,
+            state=state,
+            compress_crf=compress_crf,
+        )
+        super().__init__(episode_recorder, settings)
+        self.out_file_base, self.tag, self.skip_reset = out_file_base, tag, skip_reset
+
+    def set_container(self, container: Any) -> None:
+        super().set_container(container)
+        self._watch_resets(starts_env=False)  # Now, because set_seed passes no transform.
+
+    @untraced
+    def _reset_env_preprocess(self, tensordict: Any) -> Any:
+        if self._cached_link is None:
+            self._watch_resets(starts_env=True)
+        return super()._reset_env_preprocess(tensordict)
+
+    def _watch_resets(self, starts_env: bool) -> None:
+        """The recorder learns of its env only after the first reset."""
+        if self._settings["replay"] and (env := env_of(self)) is not None:
+            simulators.watch_resets(env, starts_env)
+
+    def add(self, batch: Any) -> None:
+        """Record a collector's batch, or a rollout, with time as its last batch axis.
+
+        Episodes carry on from one batch to the next, unless they are done or their trajectory id
+        changes.
+        """
+        add_batch(self._shared.link(None).recorder, batch)
+
+    def dump(self, suffix: str | None = None, step: int | None = None) -> None:
+        """Return once every step so far is committed. ``suffix`` and ``step`` have no effect."""
+        run_all(recorder.commit for recorder in self._recorders())
+
+
+class EpisodeStats(RecorderTransform[StatsRecorder]):
+    """A transform that logs ``<tag>/return`` and ``<tag>/length`` for each finished episode.
+
+    It logs in the background. With several agents it also logs ``<tag>/return/<group>/<agent>``,
+    and where the steps have a ``success`` or ``is_success``, ``<tag>/success_rate``.
+
+    Args:
+        logger: one of recordkit's, or any object with ``log_scalar(name, value, step)``.
+        tag: the prefix of the names.
+        reward_keys: keys of the env's output, each summed into ``<tag>/reward/<key>``.
+        window: log the mean, with ``_min``, ``_max`` and ``_std``, once this many episodes have
+            ended. By default each episode is logged, or above 64 sub-envs a window of that many.
+        envs: the indices of the sub-envs to record. By default all.
+        global_step: the step to log at: a function that returns the training step, or ``"latest"``
+            for the highest that the run has logged. By default the frames so far.
+        info_keys: keys of the env's output, whose last value in an episode is ``<tag>/last/<key>``.
+        start_step: the step to count on from. By default, where this tag has stopped.
+    """
+
+    def __init__(
+        self,
+        logger: LoggerLike,
+        tag: str = "episode",
+        *,
+        reward_keys: Sequence[Any] | None = None,
+        window: int | None = None,
+        envs: Sequence[int] | None = None,
+        global_step: GlobalStep = None,
+        info_keys: Sequence[str] = (),
+        start_step: int | None = None,
+    ) -> None:
+        selection = Selection(
+            envs, global_step=global_step, info_keys=info_keys, start_step=start_step
+        )
+        settings = {"logger": logger, "tag": tag, "reward_keys": reward_keys, "window": window}
+        super().__init__(stats_recorder, settings | {"selection": selection})
+
+    def dump(self, suffix: str | None = None, step: int | None = None) -> None:
+        """Return once every finished episode is logged. ``suffix`` and ``step`` have no effect."""
+        run_all(recorder.dump for recorder in self._recorders())

@@ -1,0 +1,207 @@
+"""A clip on disk, as an MP4 or as raw frames, and the writer for raw frames."""
+
+from __future__ import annotations
+
+import json
+import math
+from collections.abc import Iterable, Iterator
+from contextlib import closing, suppress
+from dataclasses import dataclass, field
+from fractions import Fraction
+from pathlib import Path
+from typing import Any
+
+import numpy as np
+from numpy.typing import NDArray
+
+from recordkit._base.names import naming
+from recordkit.errors import FormatError, InputError
+from recordkit.pictures.colours import converter
+from recordkit.pictures.encoder import Encoding, Frame, open_mp4
+
+DEFAULT_FPS = 30.0
+RAW_SUFFIX = ".memmap"
+
+
+@dataclass(frozen=True)
+class Clip:
+    """A video file. ``info`` holds what is known about the episode that it shows."""
+
+    path: Path
+    fps: float
+    info: dict[str, Any] = field(default_factory=dict)
+
+    @property
+    def is_raw(self) -> bool:
+        """Whether the file is a ``.memmap`` of exact frames."""
+        return self.path.suffix == RAW_SUFFIX
+
+    def array(self) -> NDArray[np.uint8]:
+        """All frames as ``[1, T, 3, H, W]``: a view of the file if it is raw and in colour."""
+        video = self._as_logged()
+        return video.repeat(3, 2) if video.ndim == 5 and video.shape[2] == 1 else video
+
+    def _as_logged(self) -> NDArray[np.uint8]:
+        """The same, but a raw clip that was logged gray has one channel."""
+        if self.path.suffix == ".pt":
+            import torch
+
+            return np.asarray(torch.load(self.path, mmap=True, weights_only=True))
+        if not self.is_raw:
+            return np.stack(list(self.frames())).transpose(0, 3, 1, 2)[None]
+        try:
+            frame = json.loads(shape_file(self.path).read_bytes())["shape"][-3:]
+            # The size gives the length, so a clip that was cut short opens too.
+            count = self.path.stat().st_size // math.prod(frame)
+            return np.memmap(self.path, np.uint8, "c", shape=(1, count, *frame))
+        except (FileNotFoundError, ValueError, KeyError, TypeError, ZeroDivisionError) as error:
+            raise FormatError(
+                f"{self.path} holds no frames of a known shape ({error}). "
+                f"It needs {shape_file(self.path).name} beside it."
+            ) from error
+
+    def frames(self) -> Iterator[Frame]:
+        """The frames one by one, each ``[H, W, 3]``."""
+        if self.path.suffix in (RAW_SUFFIX, ".pt"):
+            yield from map(_as_rgb, self._as_logged()[0])
+            return
+        to_rgb = converter(format="rgb24")
+        with _reading(self.path) as container:
+            for picture in container.decode(video=0):
+                yield to_rgb(picture).to_ndarray()
+
+
+def _as_rgb(planes: NDArray[np.uint8]) -> Frame:
+    return np.broadcast_to(planes, (3, *planes.shape[1:])).transpose(1, 2, 0)
+
+
+class UsersClip(Clip):
+    """A user's own file. It may be written to again, so it is copied and never linked."""
+
+
+def remove_clip(clip: Clip) -> None:
+    with suppress(PermissionError):  # On Windows, while someone still maps it.
+        clip.path.unlink(missing_ok=True)
+        progress_file(clip.path).unlink(missing_ok=True)
+        if clip.is_raw:
+            shape_file(clip.path).unlink(missing_ok=True)
+
+
+class Seeker:
+    """A reader of a clip's frames in any order. The next frame costs one decode."""
+
+    def __init__(self, clip: Clip) -> None:
+        self._clip = clip
+        self._index = -1
+        self._pictures: Iterator[Any] = iter(())
+        self._picture: Any = None
+        self._container = _reading(clip.path) if clip.path.suffix == ".mp4" else None
+        if self._container is not None:
+            self._container.streams.video[0].thread_type = "AUTO"
+            self._to_rgb = converter(format="rgb24")
+
+    def frame(self, index: int) -> Frame:
+        if self._container is None:
+            return _as_rgb(self._clip._as_logged()[0, index])
+        import av
+
+        stream = self._container.streams.video[0]
+        period = 1 / (Fraction(self._clip.fps).limit_denominator(1001) * stream.time_base)
+        start = stream.start_time or 0  # A killed clip with B-frames starts late.
+        try:
+            if self._picture is None or not 0 <= index - self._index <= 30:
+                self._container.seek(start + int(index * period), stream=stream)
+                self._pictures, self._index = self._container.decode(stream), -1
+            while self._index < index:
+                self._picture = next(self._pictures)
+                self._index = round((self._picture.pts - start) / period)
+        except (StopIteration, av.FFmpegError) as error:
+            self._picture = None
+            raise FormatError(
+                f"{self._clip.path} is damaged: frame {index} cannot be decoded."
+            ) from error
+        return np.asarray(self._to_rgb(self._picture).to_ndarray())
+
+
+def _reading(path: Path) -> Any:
+    import av
+
+    try:
+        container = av.open(f"file:{path}")
+    except (av.error.InvalidDataError, av.error.EOFError) as error:
+        raise FormatError(f"{path} is not a video that FFmpeg can read.") from error
+    if not container.streams.video:
+        container.close()
+        raise FormatError(f"{path} holds no video stream.")
+    return container
+
+
+def probe(path: Path) -> tuple[float, int]:
+    """The frame rate of an encoded file, and its number of frames (0 if it doesn't say)."""
+    with _reading(path) as container:
+        stream = container.streams.video[0]
+        return float(stream.average_rate or stream.guessed_rate or DEFAULT_FPS), stream.frames
+
+
+def count_frames(path: Path) -> int:
+    """The whole frames that a file has, also if it was cut short. None is decoded."""
+    if path.suffix != ".mp4":
+        return int(Clip(path, DEFAULT_FPS)._as_logged().shape[1])
+    import av
+
+    count = 0
+    with _reading(path) as container, suppress(av.FFmpegError):
+        for packet in container.demux(video=0):
+            count += packet.size > 0 and not packet.is_corrupt
+    return count
+
+
+def shape_file(path: Path) -> Path:
+    return path.with_suffix(".json")
+
+
+def progress_file(path: Path) -> Path:
+    """Where an unfinished clip says which steps it shows."""
+    return path.with_suffix(".progress")
+
+
+class RawWriter:
+    """A writer of exact frames, in TorchRL's video layout, with their shape in a file beside."""
+
+    def __init__(self, path: Path, shape: tuple[int, ...], fps: float) -> None:
+        self.frames = 0
+        self._path, self._shape, self._fps = path, (shape[2], *shape[:2]), fps
+        self._describe(None)
+        self._file = path.open("xb")
+
+    def write(self, frame: Frame) -> None:
+        with naming(self._path):
+            self._file.write(np.ascontiguousarray(frame.transpose(2, 0, 1)).data)
+            self._file.flush()
+        self.frames += 1
+
+    def close(self) -> None:
+        with naming(self._path):
+            self._file.close()
+            self._describe(self.frames)
+
+    def _describe(self, count: int | None) -> None:
+        description = {"shape": [1, count, *self._shape], "dtype": "uint8", "fps": self._fps}
+        shape_file(self._path).write_text(json.dumps(description))
+
+
+def write_clip(path: Path, frames: Iterable[Frame], fps: float, encoding: Encoding) -> Clip:
+    """Write at least one frame to ``path``, raw or encoded as its suffix says."""
+    frames = iter(frames)
+    first = next(frames, None)
+    if first is None:
+        raise InputError("A video needs at least one frame.")
+    raw = path.suffix == RAW_SUFFIX
+    writer = (
+        RawWriter(path, first.shape, fps) if raw else open_mp4(path, first.shape, fps, encoding)
+    )
+    with closing(writer):
+        writer.write(first)
+        for frame in frames:
+            writer.write(frame)
+    return Clip(path, fps, {"frames": writer.frames})

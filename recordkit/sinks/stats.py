@@ -1,0 +1,259 @@
+"""Logs the return and length of finished episodes."""
+
+from __future__ import annotations
+
+import functools
+from collections.abc import Callable, Sequence
+from dataclasses import dataclass
+from typing import Any
+
+import numpy as np
+
+from recordkit._base.dtypes import SUCCESS_KEYS, Array, Key, as_keys, key_name
+from recordkit._base.worker import Worker
+from recordkit.errors import InputError, whole_number
+from recordkit.loggers import records
+from recordkit.loggers.any_logger import AnyLogger
+from recordkit.loggers.foreign import LoggerLike, as_client
+from recordkit.store.format import CUT
+from recordkit.tape.adding import RolloutRecorder
+from recordkit.tape.batch import Batch
+from recordkit.tape.latest import LatestValues
+from recordkit.tape.selection import Selection
+from recordkit.tape.source import Source
+from recordkit.tape.stages import Sink
+
+# With more sub-envs than this, one point per episode would swamp any logger.
+_MANY_ENVS = 64
+_MAX_QUEUED_BYTES = 4 << 20
+_BYTES_PER_POINT = 32
+_RATE, _RATE_EPISODES = "success_rate", 100
+
+Series = dict[str, Array]
+
+
+@dataclass(frozen=True)
+class StatsOptions:
+    """``EpisodeStats``'s own options, which check themselves."""
+
+    tag: str
+    reward_keys: tuple[Key, ...]
+    window: int | None
+
+    def __post_init__(self) -> None:
+        if not (isinstance(self.tag, str) and self.tag):
+            raise InputError(
+                f"tag must be a non-empty string that prefixes the names, got {self.tag!r}."
+            )
+        if self.window is not None:
+            whole_number("window", self.window)
+
+    @property
+    def summed_keys(self) -> tuple[Key, ...]:
+        return tuple(key if key[0] == "next" else ("next", *key) for key in self.reward_keys)
+
+
+def stats_recorder(
+    logger: LoggerLike,
+    tag: str,
+    selection: Selection,
+    reward_keys: Sequence[Any] | None,
+    window: int | None,
+) -> Callable[[], StatsRecorder]:
+    options = StatsOptions(tag, as_keys(reward_keys), window)
+    return functools.partial(StatsRecorder, selection, as_client(logger, "log_scalar"), options)
+
+
+class StatsSink(Sink):
+    """The sink that logs the episodes which end in each batch, singly or by windows.
+
+    ``offset`` gives what to add to a row's global step to get the step that is logged at.
+    """
+
+    def __init__(
+        self,
+        options: StatsOptions,
+        window: int,
+        source: Source,
+        latest: LatestValues,
+        is_info: Callable[[Key], bool],
+        offset: Callable[[], int],
+        log: Callable[[dict[str, list[float]], list[int]], None],
+    ) -> None:
+        self._options = options
+        self._window = window
+        self._source = source
+        self._latest = latest
+        self._is_info = is_info
+        self._offset = offset
+        self._log = log
+        self._step = 0
+        # The episodes that don't fill a window yet.
+        self._pending: Series = {}
+        self._successes = np.zeros(0)
+
+    def take(self, batch: Batch) -> None:
+        episodes, ends = batch.episodes, batch.ends
+        steps = np.append(self._step, batch.global_step + self._offset())
+        self._step = int(steps[-1])
+        # An episode that was joined late, or that merely stopped being watched, has no true return.
+        is_over = (episodes.ending[ends] != CUT) | episodes.by_reset[ends]
+        ends = ends[episodes.whole[ends] & is_over]
+        latest = self._latest.of_episodes(batch)
+        if not len(ends):
+            return
+        series, position = self._series(batch, ends, latest), episodes.end_position[ends]
+        if self._window == 1:
+            self._send(series, steps[position])
+            return
+        if self._pending.keys() != series.keys():
+            self.flush()
+        held = len(self._pending.get("return", ()))
+        if held:
+            series = {name: _joined(self._pending[name], each) for name, each in series.items()}
+        # Episodes that end at one step share a window.
+        cuts = held + 1 + np.append((position[1:] != position[:-1]).nonzero()[0], len(ends) - 1)
+        edges = [0]
+        while (index := cuts.searchsorted(edges[-1] + self._window)) < len(cuts):
+            edges.append(int(cuts[index]))
+        self._pending = {name: values[edges[-1] :] for name, values in series.items()}
+        if len(edges) > 1:
+            self._send(_spreads(series, edges), steps[position[np.array(edges[1:]) - held - 1]])
+
+    def _series(self, batch: Batch, ends: Array, latest: dict[Key, Any]) -> Series:
+        episodes, options = batch.episodes, self._options
+        names = dict(zip(options.summed_keys, options.reward_keys, strict=True))
+        rewards = self._source.reward_keys
+        series = {"return": episodes.total[ends], "length": episodes.length[ends]}
+        for key, sums in episodes.sums.items():
+            sums = sums[ends].reshape(len(ends), -1)
+            if key in names:
+                series[f"reward/{key_name(names[key])}"] = sums.sum(1)
+            group = key_name(key[1:-1] or key[1:])
+            if key in rewards and key in latest:  # One agent's own, who may not have taken part.
+                series[f"return/{group}"] = np.ma.array(sums.sum(1), mask=latest[key].mask[ends])
+            elif key in rewards and (sums.shape[1] > 1 or len(rewards) > 1):
+                series |= {f"return/{group}/{i}": sums[:, i] for i in range(sums.shape[1])}
+        for key, values in latest.items():
+            if self._is_info(key):
+                series[f"last/{key_name(key[1:])}"] = values[ends]
+        if key := next((key for key in SUCCESS_KEYS if key in latest), ()):
+            series[_RATE] = (latest[key][ends] != 0).astype(np.float64)
+            if self._window == 1:
+                is_known = ~np.ma.getmaskarray(series[_RATE])
+                series[_RATE][is_known] = self._recent_rates(series[_RATE][is_known])
+        return series
+
+    def _recent_rates(self, successes: Array) -> Array:
+        """After each of these episodes, the share of the latest ones that succeeded."""
+        recent = np.append(self._successes, np.asarray(successes))
+        stops = np.arange(len(self._successes), len(recent)) + 1
+        starts, sums = np.maximum(stops - _RATE_EPISODES, 0), np.append(0, recent.cumsum())
+        self._successes = recent[-_RATE_EPISODES:]
+        return np.asarray((sums[stops] - sums[starts]) / (stops - starts))
+
+    def flush(self) -> None:
+        pending, self._pending = self._pending, {}
+        if count := len(pending.get("return", ())):
+            self._send(_spreads(pending, [0, count]), np.array([self._step]))
+
+    def _send(self, series: Series, steps: Array) -> None:
+        whole = {}
+        for name, values in series.items():
+            name = f"{self._options.tag}/{name}"
+            if not np.ma.is_masked(values):
+                whole[name] = values.tolist()
+            elif (is_known := ~np.ma.getmaskarray(values)).any():
+                self._log({name: values[is_known].tolist()}, steps[is_known].tolist())
+        self._log(whole, steps.tolist())
+
+    def close(self) -> None:
+        self.flush()
+
+
+def _joined(first: Array, second: Array) -> Array:
+    has_mask = np.ma.isMaskedArray(first) or np.ma.isMaskedArray(second)
+    return np.ma.concatenate([first, second]) if has_mask else np.append(first, second)  # type: ignore[no-untyped-call]
+
+
+def _spreads(series: Series, edges: list[int]) -> Series:
+    """The mean and spread of each series between each edge and the next, masked values aside."""
+    starts, lengths, spreads = edges[:-1], np.diff(edges), {}
+    with np.errstate(all="ignore"):
+        for name, values in series.items():
+            values = values[: edges[-1]].astype(np.float64)
+            is_masked = np.ma.is_masked(values)
+            counts = np.add.reduceat(1 - np.ma.getmask(values), starts) if is_masked else lengths
+            mean = np.add.reduceat(np.ma.filled(values, 0), starts) / counts
+            squares = np.ma.filled((values - mean.repeat(lengths)) ** 2, 0)
+            found = {
+                name: mean,
+                f"{name}_min": np.minimum.reduceat(np.ma.filled(values, np.inf), starts),
+                f"{name}_max": np.maximum.reduceat(np.ma.filled(values, -np.inf), starts),
+                f"{name}_std": np.sqrt(np.add.reduceat(squares, starts) / counts),
+            }
+            for label, each in [(name, mean)] if name == _RATE else found.items():
+                spreads[label] = np.ma.array(each, mask=counts == 0) if is_masked else each
+    return spreads | {"episodes": lengths}
+
+
+class StatsRecorder(RolloutRecorder[StatsSink]):
+    """The recorder of statistics. It copies flags and rewards, unless it shares a copy."""
+
+    advice = "The logger is what slows it: pass a larger window=."
+
+    def __init__(self, selection: Selection, logger: AnyLogger, options: StatsOptions) -> None:
+        super().__init__(selection, logger, options.tag)
+        self.options = options
+        self.summed_keys = options.summed_keys
+        # The logger has a thread of its own, so that a slow one doesn't hold up the commits.
+        self._sender = Worker("stats", self.inbox, _MAX_QUEUED_BYTES)
+
+    def _make_sink(self) -> StatsSink:
+        count, sender, logger = self.lanes.count, self._sender, self.logger
+        assert logger is not None
+
+        def log(series: dict[str, list[float]], steps: list[int]) -> None:
+            nbytes = _BYTES_PER_POINT * len(series) * len(steps)
+            sender.submit(functools.partial(logger._submit, records.Series(series, steps)), nbytes)
+
+        window = self.options.window or (count if count > _MANY_ENVS else 1)
+        latest = LatestValues(self._is_followed)
+        return StatsSink(
+            self.options, window, self.source, latest, self.selection.is_info, self._offset, log
+        )
+
+    def _offset(self) -> int:
+        """A point is logged at the count after its step. A host counts from its own start."""
+        host = self if self.shared_copy is None else self.shared_copy.host
+        apart: int = self.count.first_step - host.count.first_step
+        return 0 if self.selection.asks_step else self.lanes.total + apart
+
+    def _choose_step_keys(self, step: dict[Key, Any]) -> Sequence[Key]:
+        for key in self.summed_keys:
+            if key not in step and not self._frames:
+                present = ", ".join(key_name(k[1:]) for k in step if k[0] == "next")
+                self.inbox.warn_once(
+                    str(key),
+                    f"reward_keys names {key_name(key[1:])!r}, which the first step doesn't have. "
+                    f"The keys present are: {present}. For a GymEnv's info, call "
+                    "auto_register_info_dict() on it.",
+                )
+        needed = {*self.source.flag_keys, *self.summed_keys, *SUCCESS_KEYS}
+        return [key for key in step if key in needed or self.selection.is_info(key)]
+
+    def _is_followed(self, key: Key) -> bool:
+        """Whether its last value in an episode matters, or whether the episode had one at all."""
+        source = self.source
+        is_agents = len(key) > 2 and key in source.scalar_keys and key in source.reward_keys
+        return is_agents or key in SUCCESS_KEYS or self.selection.is_info(key)
+
+    def _wait_for_logger(self) -> None:
+        self._sender.wait()
+
+    def dump(self) -> None:
+        """Log every episode that has finished, even if the window is not full."""
+        with self._exclusive():
+            if self._sink is not None:
+                self._catch_up(self._sink.flush)
+        self.commit()

@@ -1,0 +1,142 @@
+"""The worker's side of video: gives each batch to the tracks, on a bounded pool of threads."""
+
+from __future__ import annotations
+
+import math
+import os
+from collections.abc import Callable, Sequence
+from dataclasses import replace
+from functools import partial
+from pathlib import Path
+
+from recordkit._base.names import partial_path, worker_name
+from recordkit._base.worker import Inbox, Worker
+from recordkit.pictures.clip import DEFAULT_FPS, RAW_SUFFIX, Clip, RawWriter
+from recordkit.pictures.conversion import Converter
+from recordkit.pictures.encoder import encoder_bytes, lookahead_bytes, open_mp4
+from recordkit.pictures.overlay import captioned_size
+from recordkit.sinks.video.chooser import Rules
+from recordkit.sinks.video.delivery import Sender
+from recordkit.sinks.video.film import Output, Writer
+from recordkit.sinks.video.options import ClipOptions
+from recordkit.sinks.video.ranges import RangeCheck
+from recordkit.sinks.video.tracks import Track
+from recordkit.tape.batch import FRAME, Batch
+from recordkit.tape.lanes import Lanes
+from recordkit.tape.ring import Fields
+from recordkit.tape.selection import Selection
+from recordkit.tape.source import Source
+from recordkit.tape.stages import Sink
+from recordkit.tape.tape import DEFAULT_MEMORY_BYTES, SPARE_SHARE
+
+_MAX_THREADS = 4
+
+
+class ClipSink(Sink):
+    """The sink that makes clips, with a track for each camera and group of lanes.
+
+    ``groups`` has the lanes of each clip: all of them for a grid, and else one each.
+    """
+
+    def __init__(
+        self,
+        options: ClipOptions,
+        selection: Selection,
+        source: Source,
+        lanes: Lanes,
+        groups: Sequence[slice],
+        rules: Rules,
+        converters: Sequence[Converter],
+        sender: Sender,
+        inbox: Inbox,
+    ) -> None:
+        self._options = options
+        self._logs_at_step = selection.global_step is not None
+        self._sender = sender
+        self._clips_per_camera = len(groups)
+        self._ranges = RangeCheck(converters, inbox)
+        # Only the env's own rate is per step. The other two are the rate of the clip itself.
+        env_fps = (source.fps or DEFAULT_FPS) / selection.skip
+        self._fps = options.fps or sender.intake.fps or env_fps
+        output = Output(self._open_writer, self.deliver, inbox, self._fps, options.overlay)
+        is_apart = lanes.total > 1 and not options.is_grid(selection)
+        self.tracks = []
+        for camera, converter in zip(options.conversions, converters, strict=True):
+            for group in groups:
+                name, envs = options.tag, lanes.envs[group]
+                if len(converters) > 1:
+                    name += f"_{converter.name.replace('/', '_')}"
+                if is_apart:
+                    name += f"_env{envs[0]}"
+                self.tracks.append(
+                    Track(name, camera, group, envs, rules, source.autoreset, output)
+                )
+        threads = min(len(self.tracks), os.cpu_count() or 1, _MAX_THREADS)
+        self._pool = [Worker("encode", inbox) for _ in range(threads)] if threads > 1 else []
+        # With several clips at once the pool is the parallelism.
+        self._encoder_threads = (
+            1 if len(self.tracks) > 1 else min(os.cpu_count() or 1, _MAX_THREADS)
+        )
+        self._spare_bytes = (selection.memory_bytes or DEFAULT_MEMORY_BYTES) * SPARE_SHARE
+
+    def needs(self, steps: Fields, resets: Fields) -> int:
+        total = 0
+        for key, field in (resets | steps).items():
+            if key[:2] == FRAME:
+                *count, height, width, _ = field.form.shape
+                if self._options.overlay is not None:
+                    height, width = captioned_size(self._options.overlay, height, width)
+                pixels = math.prod(count) * height * width // self._clips_per_camera
+                total += self._clips_per_camera * self._clip_bytes(pixels)
+        return total
+
+    def _looks_ahead(self, pixels: int) -> bool:
+        return len(self.tracks) * lookahead_bytes(pixels) <= self._spare_bytes
+
+    def _clip_bytes(self, pixels: int) -> int:
+        """An open clip's encoder, and the frame that its track holds."""
+        encoder = encoder_bytes(pixels, self._encoder_threads, self._looks_ahead(pixels))
+        return 3 * pixels + (0 if self._sender.intake.is_raw else encoder)
+
+    def prepare(self, batch: Batch) -> list[Batch]:
+        return self._ranges.filter([batch])
+
+    def held_back(self) -> list[Batch]:
+        return self._ranges.filter([], final=True)
+
+    def take(self, batch: Batch) -> None:
+        self.on_tracks(lambda track: track.take(batch))
+
+    def close(self) -> None:
+        self.on_tracks(Track.dump)
+
+    def on_tracks(self, job: Callable[[Track], object]) -> None:
+        for index, track in enumerate(self.tracks):
+            if self._pool:
+                self._pool[index % len(self._pool)].submit(partial(job, track))
+            else:
+                job(track)
+        for worker in self._pool:
+            worker.wait()
+
+    @property
+    def nbytes(self) -> int:
+        sizes = [track.film.pixels for track in self.tracks if track.film.pixels]
+        return self._ranges.nbytes + sum(map(self._clip_bytes, sizes))
+
+    def deliver(
+        self, track: str, clip: Clip, suffix: str | None = None, step: int | None = None
+    ) -> None:
+        if step is None and self._logs_at_step:
+            step = clip.info.get("global_step")
+        clip.info["worker"] = worker_name()
+        self._sender.send(track, track if suffix is None else f"{track}_{suffix}", clip, step)
+
+    def _open_writer(self, name: str, shape: tuple[int, ...]) -> tuple[Writer, Path]:
+        intake = self._sender.intake
+        path = partial_path(intake.spool, name, RAW_SUFFIX if intake.is_raw else ".mp4")
+        if intake.is_raw:
+            return RawWriter(path, shape, self._fps), path
+        looks_ahead = self._looks_ahead(shape[0] * shape[1])
+        encoding = replace(self._options.encoding, looks_ahead=looks_ahead)
+        return open_mp4(path, shape, self._fps, encoding, threads=self._encoder_threads), path

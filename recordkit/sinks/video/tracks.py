@@ -1,0 +1,268 @@
+"""A track cuts one camera of one lane, or of the whole grid, out of each batch."""
+
+from __future__ import annotations
+
+from collections.abc import Sequence
+from dataclasses import dataclass
+from typing import Any
+
+import numpy as np
+
+from recordkit._base.dtypes import Array, Key, key_name
+from recordkit.pictures.clip import Clip
+from recordkit.pictures.overlay import Caption
+from recordkit.sinks.video.chooser import FrameChooser, Rules
+from recordkit.sinks.video.film import Deliver, Film, Output
+from recordkit.store.format import ENDINGS
+from recordkit.tape.batch import ABSENT, FRAME, GAP, LATE_FRAME, Batch
+from recordkit.tape.columns import Columns
+from recordkit.tape.source import TERMINAL_WARNING, Autoreset
+
+
+@dataclass
+class _Frame:
+    """Each lane's picture, ``[N, H, W, C]``, with what a clip that begins here would be told."""
+
+    pictures: Array | None
+    env_step: int = 0
+    captions: list[Caption] | None = None
+    info: dict[str, Any] | None = None
+    is_owned: bool = False
+    # Whether its pictures are blanks, for which the next reset should bring the real ones.
+    is_blank: bool = False
+
+    def own(self) -> None:
+        if self.pictures is not None and not self.is_owned:
+            self.pictures, self.is_owned = self.pictures.copy(), True
+
+    def mend(self, other: Array | None, lanes: Array) -> None:
+        """Take the pictures of ``lanes`` from ``other``."""
+        if self.pictures is None or other is None or other.shape != self.pictures.shape:
+            return
+        self.own()
+        chosen = lanes if len(other) == len(lanes) else slice(None)
+        self.pictures[chosen] = other[chosen]
+        self.is_blank = False
+
+
+class Track:
+    """The clips of one camera for one lane, or for the whole grid, cut out of each batch."""
+
+    def __init__(
+        self,
+        name: str,
+        camera: Key,
+        lanes: slice,
+        envs: Sequence[int],
+        rules: Rules,
+        autoreset: Autoreset,
+        output: Output,
+    ) -> None:
+        self.film = Film(name, output)
+        self._key = (*FRAME, key_name(camera))
+        # The column with the lanes whose picture of a terminal step shows the next episode.
+        self._stale_key = (*ABSENT, *FRAME) if rules.is_rendered else (*ABSENT, "next", *camera)
+        self._lanes = lanes
+        self._envs = list(envs)
+        self._rules = rules
+        self._output = output
+        self._chooser: FrameChooser[_Frame] = FrameChooser(rules, self._hold, self._end_clip)
+        # Such an env gives a terminal picture only with the reset that follows.
+        self._mends_on_reset = autoreset == "next_step" and not rules.is_rendered
+        self._resets_as_steps = autoreset == "next_step"
+        self._latest: _Frame | None = None
+        # The latest frame that was kept. It is written one step late, so that it can be mended.
+        self._held: _Frame | None = None
+        # The id of the episode that is being filmed, its name, and whether it is to be kept.
+        self._episode, self._about, self._is_kept = -1, "", True
+        self._outcome: dict[str, Any] = {}
+        self._deliver: Deliver | None = None
+
+    def take(self, batch: Batch) -> None:
+        lanes, resets = self._lanes, batch.resets
+        rows = np.flatnonzero(batch.chosen[:, lanes].any(1)).tolist()
+        concerns = resets.mask[:, lanes].any(1) | (resets.kind == GAP) | (resets.kind == LATE_FRAME)
+        events = concerns.nonzero()[0]
+        timeline = [(row, True, row) for row in rows]
+        timeline += zip(
+            resets.position[events].tolist(), [False] * len(events), events.tolist(), strict=True
+        )
+        own_ends = batch.ends[batch.episodes.lane[batch.ends] == lanes.start]
+        ends = dict(zip(batch.episodes.id[own_ends].tolist(), own_ends.tolist(), strict=True))
+        is_done = np.asarray(batch.done[:, lanes].all(1)).tolist()
+        self._read_outcome(batch, ends)
+        for _, is_step, index in sorted(timeline):
+            if is_step:
+                self._on_step(batch, index, is_done[index], ends)
+            else:
+                self._on_event(batch, index)
+        if batch.closes is not None and batch.closes[lanes].any():
+            self._outcome = {"reason": batch.reason}
+            self._chooser.gap(ends_clip=True)
+            self._outcome = {}
+        if not self._mends_on_reset:
+            self._write_held()
+        # The chunk is about to be reused.
+        for frame in (
+            self._chooser.first,
+            self._held,
+            self._latest if self._may_need_latest() else None,
+        ):
+            if frame is not None:
+                frame.own()
+
+    def _may_need_latest(self) -> bool:
+        return self._rules.skip > 1 or len(self._envs) > 1
+
+    def _pictures(self, columns: Columns, row: int) -> Array | None:
+        if not columns.has(self._key, row):
+            return None
+        pictures = columns.values[self._key][row]
+        if pictures.ndim == 3:  # A lone env's frame, copied as it came.
+            return np.asarray(pictures[None])
+        return np.asarray(pictures[self._lanes] if len(self._envs) == 1 else pictures)
+
+    def _on_event(self, batch: Batch, event: int) -> None:
+        resets, chooser = batch.resets, self._chooser
+        kind, mask = resets.kind[event], resets.mask[event, self._lanes]
+        pictures = self._pictures(resets.values, resets.slot[event])
+        if kind == LATE_FRAME:
+            if self._latest is not None and self._latest.pictures is None and pictures is not None:
+                self._latest.pictures = pictures
+                chooser.late_frame(self._latest)
+            return
+        if kind == GAP:
+            chooser.gap()
+            self._latest = None
+        elif self._resets_as_steps and not resets.is_total[event]:
+            if self._mends_on_reset and self._latest is not None:
+                self._latest.mend(pictures, mask)
+            pictures = None
+        first = None if pictures is None else _Frame(pictures)
+        if mask.all() and kind == GAP:
+            chooser.first = first
+        elif mask.all():
+            chooser.reset(first)
+            self._latest = None
+        elif chooser.first is not None:
+            chooser.first.mend(pictures, mask)
+
+    def _on_step(self, batch: Batch, row: int, is_done: bool, ends: dict[int, int]) -> None:
+        chooser, lane, rules = self._chooser, self._lanes.start, self._rules
+        index, step = int(batch.episode[row, lane]), int(batch.step[row, lane])
+        env_step = int(batch.env_step[row])
+        if len(self._envs) == 1:
+            chooser.steps, env_step = step, int(batch.episodes.env_step[index]) + step
+            if batch.episodes.id[index] != self._episode:
+                if rules.is_whole_episodes:  # A lane may step on after it was done, with no reset.
+                    chooser.dump()
+                self._begin_episode(batch, index, ends)
+        pictures = self._pictures(batch.steps, row)
+        if pictures is None and not rules.is_rendered:  # Its source is switched off.
+            chooser.steps += 1
+            return
+        frame = _Frame(pictures, env_step + 1, self._captions(batch, row, is_first=False))
+        if chooser.first is not None:
+            chooser.first.env_step = env_step
+            chooser.first.captions = self._captions(batch, row, is_first=True)
+            chooser.first.info = self._describe(batch, row, from_reset=True)
+        if not chooser.count or chooser.count >= rules.part_frames:
+            frame.info = self._describe(batch, row, from_reset=False)
+        is_stale = rules.lacks_terminal or bool(
+            batch.steps.has(self._stale_key, row)
+            and batch.steps.values[self._stale_key][row, self._lanes].any()
+        )
+        if (is_stale or self._mends_on_reset) and batch.done[row, self._lanes].any():
+            self._hide_foreign_pictures(frame, batch.done[row, self._lanes])
+            if is_stale:
+                self._warn_of_missing_frame()
+        self._latest = frame
+        chooser.step(None if pictures is None else frame, is_done, is_stale)
+
+    def _begin_episode(self, batch: Batch, index: int, ends: dict[int, int]) -> None:
+        self._episode, self._is_kept, self._outcome = int(batch.episodes.id[index]), True, {}
+        self._about = f" (episode {batch.episodes.number[index]} of sub-env {self._envs[0]})"
+        self._read_outcome(batch, ends)
+
+    def _read_outcome(self, batch: Batch, ends: dict[int, int]) -> None:
+        """An episode's end is read as its last batch begins. No dump can come between."""
+        index, episodes = ends.get(self._episode), batch.episodes
+        if index is None:
+            return
+        self._is_kept = bool(episodes.kept[index])
+        if self._rules.ends_on_reset:
+            self._outcome = {
+                "length": int(episodes.length[index]),
+                "total_reward": float(episodes.total[index]),
+                "end": ENDINGS[episodes.ending[index]],
+            }
+
+    def _hide_foreign_pictures(self, frame: _Frame, done: Array) -> None:
+        """A lane that reset itself shows a blank or its next episode: repeat its last picture."""
+        before = self._chooser.first or self._latest
+        if before is not None and not done.all() and len(done) > 1:
+            frame.mend(before.pictures, done)
+        frame.is_blank = bool(done.all())
+
+    def _warn_of_missing_frame(self) -> None:
+        self._output.inbox.warn_once_for_env("terminal", TERMINAL_WARNING)
+
+    def _describe(self, batch: Batch, row: int, from_reset: bool) -> dict[str, Any]:
+        """What links a clip to its episode, and a frame to its step."""
+        info: dict[str, Any] = {"envs": self._envs, "env_id": batch.env_id, "track": self.film.name}
+        info["global_step"] = int(batch.global_step[row])
+        info |= {"overlay": self._output.overlay is not None, "from_reset": from_reset}
+        if len(self._envs) == 1 and self._rules.ends_on_reset:
+            index = batch.episode[row, self._lanes.start]
+            info["number"] = int(batch.episodes.number[index])
+            info["global_step"] = int(batch.episodes.global_step[index])
+        return info
+
+    def _captions(self, batch: Batch, row: int, is_first: bool) -> list[Caption] | None:
+        if self._output.overlay is None:
+            return None
+        captions, steps = [], batch.steps
+        for lane in range(self._lanes.start, self._lanes.stop):
+            number = int(batch.episodes.number[batch.episode[row, lane]])
+            step = int(batch.step[row, lane]) + 1
+            if is_first:
+                captions.append(Caption(number, step - int(batch.active[row, lane])))
+                continue
+            keys = [key for key in steps.values if key[0] and steps.has(key, (row, lane))]
+            values = {key: np.array(steps.values[key][row, lane]) for key in keys}
+            reward, total = float(batch.reward[row, lane]), float(batch.total[row, lane])
+            captions.append(Caption(number, step, reward, total, values))
+        return captions
+
+    def _hold(self, frame: _Frame) -> None:
+        self._write_held()
+        self._held = frame
+        self.film.info = self.film.info or dict(frame.info or {})
+
+    def _write_held(self) -> None:
+        frame, self._held = self._held, None
+        if frame is not None and frame.is_blank:
+            self._warn_of_missing_frame()
+        elif frame is not None and frame.pictures is not None:
+            self.film.add(frame.pictures, frame.env_step, frame.captions)
+
+    def _end_clip(self) -> None:
+        self._write_held()
+        film = self.film
+        if film.info:
+            film.info |= self._outcome
+        about = self._about or f" (from step {film.info.get('global_step')})"
+        film.finish(self._deliver, is_kept=self._is_kept, about=about)
+
+    def dump(self, deliver: Deliver | None = None) -> None:
+        """End the clip and hand it over. With ``keep``, an unfinished episode goes on instead."""
+        self._deliver = deliver
+        try:
+            self._chooser.dump()
+        finally:
+            self._deliver = None
+
+    def clip_so_far(self) -> Clip | None:
+        self._chooser.keep_last()
+        self._write_held()
+        return self.film.clip_so_far()

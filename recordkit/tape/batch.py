@@ -1,0 +1,180 @@
+"""A batch: one chunk's steps and resets, with the episode that each belongs to."""
+
+from __future__ import annotations
+
+from dataclasses import dataclass, field, replace
+
+import numpy as np
+
+from recordkit._base.dtypes import Array, Key
+from recordkit.tape.columns import Columns
+
+# The recorders' own columns start with an empty string, which no key of an env does.
+MASK: Key = ("", "mask")  # the lanes that stepped, or were reset; absent if all did
+NUMBER: Key = ("", "number")  # each lane's episode number, or -1 if `when` passes over it
+ALARM: Key = ("", "alarm")  # the lanes for which `trigger` held
+RESTARTED: Key = ("", "restarted")  # see restarts.py
+MARKS: Key = ("", "marks")  # see rollouts.py
+FRAME: Key = ("", "frame")
+SUMMARY: Key = ("", "summary")
+# Followed by a key: the lanes whose value under that key is only a stand-in, and is not to be kept.
+ABSENT: Key = ("", "absent")
+
+# What a row of the resets table is.
+RESET = 0
+# Steps were missed. The values are the observations now, and the mask has the lanes that are at
+# the start of an episode.
+GAP = 1
+# A picture of the latest step, which was skipped and then turned out to be the last.
+LATE_FRAME = 2
+# The env turned out to reset by itself, so the latest step's terminal observations may be false.
+DOUBT = 3
+
+
+@dataclass
+class Resets:
+    """What happened between the steps, in order. Each array has one entry per event."""
+
+    kind: Array
+    # How many of the batch's steps came before it.
+    position: Array
+    # [events, lanes]
+    mask: Array
+    # Whether the whole batch was reset, sub-envs that are not recorded included.
+    is_total: Array
+    # Its row in `values`.
+    slot: Array
+    values: Columns
+
+    @property
+    def cuts(self) -> Array:
+        """[events, lanes]: whose episode cannot go on across the event."""
+        return np.asarray(self.mask | (self.kind == GAP)[:, None])
+
+    def take(self, index: Array) -> Resets:
+        arrays = {name: each[index] for name, each in vars(self).items() if name != "values"}
+        return replace(self, **arrays)
+
+
+@dataclass
+class Episodes:
+    """The episodes that a batch touches. Each array has one entry per episode.
+
+    The first entries are each lane's latest episode before the batch, which may be over. Those that
+    begin in the batch follow, in order. Lengths, returns and endings are as of the batch's end.
+    """
+
+    id: Array  # unique until the recorder is closed
+    lane: Array
+    number: Array  # counts the episodes of one lane
+    time: Array
+    global_step: Array
+    env_step: Array
+    whole: Array  # false if the recorder joined after the episode had begun
+    due: Array  # by `when`
+    kept: Array  # by `keep`, once it has ended
+    length: Array
+    total: Array
+    ending: Array
+    start: Array  # how it began, as JSON, if a sink has filled that in
+    # Its first and last step in this batch, as rows. The first is -1 if it began earlier, and the
+    # last if it has none here.
+    first_row: Array
+    last_row: Array
+    # If it ended in this batch: how many steps came before that, and the event that ended it, or
+    # -1 for its done flags.
+    end_position: Array
+    end_event: Array
+    by_reset: Array
+    # The sums of the reward keys, each with its own shape, after the batch and before it.
+    sums: dict[Key, Array]
+    sums_before: dict[Key, Array]
+
+    @classmethod
+    def blank(cls, count: int) -> Episodes:
+        dtypes = dict.fromkeys(("whole", "due", "kept", "by_reset"), "bool")
+        dtypes |= dict.fromkeys(("time", "total"), "float64")
+        names = [name for name in cls.__dataclass_fields__ if "sums" not in name]
+        arrays = {name: np.zeros(count, dtypes.get(name, "int64")) for name in names}
+        return cls(**arrays, sums={}, sums_before={})
+
+    def take(self, index: Array) -> Episodes:
+        arrays = {name: value[index] for name, value in vars(self).items() if "sums" not in name}
+        sums, before = (
+            {key: value[index] for key, value in each.items()}
+            for each in (self.sums, self.sums_before)
+        )
+        return Episodes(**arrays, sums=sums, sums_before=before)
+
+
+@dataclass
+class Batch:
+    """A chunk as the worker has read it, with each lane's episode, step and return at each row.
+
+    ``steps`` and ``resets`` are views of the chunk, so a batch to keep needs ``copy``.
+    """
+
+    steps: Columns
+    resets: Resets
+    episodes: Episodes
+    # The episodes that ended, as indices into `episodes`, in the order in which they did.
+    ends: Array
+    env_id: str
+    # [rows]
+    env_step: Array
+    global_step: Array
+    # [rows, lanes]. The others mean nothing where a lane was not `active`.
+    active: Array
+    chosen: Array  # active, and to be recorded
+    episode: Array  # an index into `episodes`
+    step: Array  # within the episode, from 0
+    reward: Array
+    total: Array  # the return so far
+    done: Array
+    # Each episode's first observation, if a sink has added them.
+    firsts: Columns = field(default_factory=Columns)
+    # Set by a flight recorder: why it saves the batch, and the row that fired. On the last batch
+    # of what it saves, `closes` has the lanes for which that is all.
+    reason: str | None = None
+    final_row: int | None = None
+    closes: Array | None = None
+
+    def __len__(self) -> int:
+        return len(self.env_step)
+
+    @property
+    def nbytes(self) -> int:
+        arrays = [*vars(self).values(), *vars(self.episodes).values()]
+        own = sum(each.nbytes for each in arrays if isinstance(each, np.ndarray | Columns))
+        return own + self.resets.values.nbytes
+
+    def latest_episodes(self) -> Array:
+        """Each lane's latest episode, as an index into ``episodes``."""
+        latest = np.arange(self.active.shape[1])
+        np.maximum.at(latest, self.episodes.lane, np.arange(len(self.episodes.id)))
+        return latest
+
+    def false_terminals(self, resets_natively: bool) -> Array | None:
+        """The terminal steps whose observation is really the next episode's first, if any may be.
+
+        Unless the env is known to reset so, those are the ones just before a doubt that no reset
+        followed.
+        """
+        if resets_natively:
+            return self.done
+        resets = self.resets
+        positions = resets.position[(resets.kind == DOUBT) & (resets.position > 0)]
+        if not len(positions):
+            return None
+        doubted = np.zeros_like(self.done)
+        for position in positions.tolist():
+            is_earlier = (resets.position == position) & ((resets.kind == DOUBT).cumsum() == 0)
+            doubted[position - 1] = self.done[position - 1] & ~resets.mask[is_earlier].any(0)
+        return doubted
+
+    def copy(self) -> Batch:
+        resets = self.resets
+        own = replace(
+            resets, slot=np.arange(len(resets.slot)), values=resets.values.take(resets.slot)
+        )
+        return replace(self, steps=self.steps.copy(), resets=own)

@@ -1,0 +1,263 @@
+"""The one place that works out where episodes begin and end. It runs on the worker."""
+
+from __future__ import annotations
+
+import math
+from collections.abc import Sequence
+from typing import NamedTuple
+
+import numpy as np
+
+from recordkit._base.dtypes import Array, Key
+from recordkit.store.format import CUT, TERMINATED, TRUNCATED
+from recordkit.tape.batch import MASK, NUMBER, RESET, Batch, Episodes, Resets
+from recordkit.tape.columns import Columns
+from recordkit.tape.gates import Gate
+from recordkit.tape.source import Source
+
+# What stops an episode besides an event, whose own index is 0 or more.
+_WAS_OVER, _DONE = -2, -1
+
+
+class Times(NamedTuple):
+    """When each row of steps was taken."""
+
+    env_step: Array
+    time: Array
+    global_step: Array
+
+
+class _Stops(NamedTuple):
+    """Each place in a lane that no episode can go on across, in order of lane and then of time."""
+
+    lane: Array
+    position: Array
+    event: Array
+    # Whether an episode that follows it directly is seen from its start.
+    primes: Array
+
+
+def joined(keys: Sequence[Key], steps: Columns, shape: tuple[int, int], dtype: type) -> Array:
+    """The values of several keys side by side, as ``[rows, lanes, n]``. With none, zeros."""
+    found = [value for key in keys if (value := steps.filled(key)) is not None]
+    flat: list[Array] = [
+        value.reshape(*shape, -1).astype(dtype, copy=False) for value in found if value.size
+    ]
+    if len(flat) == 1:
+        return flat[0]
+    return np.concatenate(flat, 2) if flat else np.zeros((*shape, 1), dtype)
+
+
+def _sum_within(values: Array, episode: Array, longest: int) -> None:
+    """Replace each value by the sum of its episode's so far.
+
+    Each pass doubles the stretch that a cell has summed. Subtracting cumulative sums instead would
+    let one NaN or huge reward spoil the later episodes.
+    """
+    bits, earlier, shift = values.view(np.int64), np.empty(values.shape, np.int64), 1
+    while shift < longest:
+        # Multiplying the bits zeroes even a NaN, and is several times faster than np.where.
+        np.multiply(bits[:-shift], episode[shift:] == episode[:-shift], out=earlier[shift:])
+        values[shift:] += earlier[shift:].view(np.float64)
+        shift *= 2
+
+
+class Boundaries:
+    """The stage that makes a batch of a chunk, by finding where its episodes begin and end.
+
+    The number of its numpy calls doesn't depend on the resets. An episode opens with its first
+    step, so a reset that no step follows leaves no trace. It ends when all its done flags are set,
+    or else at its lane's next reset or gap.
+
+    The work is done on a grid with a line per lane: one cell for the episode that is carried in,
+    one per step, and one past the end. Flattened, each episode is one run of cells.
+    """
+
+    def __init__(
+        self,
+        source: Source,
+        count: int,
+        gate: Gate | None = None,
+        summed_keys: Sequence[Key] = (),
+        first_number: int = 0,
+    ) -> None:
+        self._source = source
+        self._count = count
+        self._gate = gate
+        self._summed_keys = summed_keys
+        self._next_id = 0
+        # These three are replaced and never changed, so a shallow copy goes its own way.
+        self._open = self._primed = np.zeros(count, bool)
+        self._latest = Episodes.blank(count)
+        self._latest.id[:], self._latest.number[:] = -1, first_number - 1
+        self._latest.lane[:] = np.arange(count)
+
+    def read(self, steps: Columns, times: Times, resets: Resets, env_id: str = "") -> Batch:
+        shape = rows, count = len(times.time), self._count
+        active = self._active(steps, shape)
+        flags = joined(self._source.done_keys, steps, shape, bool)
+        done = active & (flags[..., 0] if flags.shape[2] == 1 else flags.all(2))
+        rewards = joined(self._source.reward_keys, steps, shape, np.float64)
+        reward = rewards[..., 0] if rewards.shape[2] == 1 else rewards.sum(2)
+
+        width = rows + 2
+        grid = np.zeros((count, width), bool)
+        grid[:, 0], grid[:, 1:-1] = self._open, active.T
+        cells = np.concatenate([[-1], grid.reshape(-1).nonzero()[0], [grid.size]])
+        stops = self._stops(done, resets)
+        following = cells.searchsorted(stops.lane * width + stops.position + 1)
+        after, before = cells[following], cells[following - 1]
+        # Of several stops with no step between, the first ends an episode and the last begins one.
+        differs = np.ones(len(following) + 1, bool)
+        differs[1:-1] = (following[1:] != following[:-1]) | (stops.lane[1:] != stops.lane[:-1])
+        has_step_after = after // width == stops.lane
+        ending = (differs[:-1] & (before // width == stops.lane)).nonzero()[0]
+        beginning = (differs[1:] & has_step_after).nonzero()[0]
+        trailing = (differs[1:] & ~has_step_after).nonzero()[0]
+
+        episodes, new = self._begin(after[beginning], width, stops.primes[beginning], steps, times)
+        starts = np.concatenate([np.arange(count) * width, after[beginning]])
+        order = starts.argsort(kind="stable")
+        edges = np.append(starts[order], grid.size)
+        owners = np.concatenate([np.arange(count), new])[order]
+        owner = owners.repeat(edges[1:] - edges[:-1])
+        episode = np.ascontiguousarray(owner.reshape(grid.shape)[:, 1:-1].T)
+        last = cells[cells.searchsorted(edges[1:]) - 1]
+        episodes.last_row[owners] = np.where(last >= edges[:-1], last % width - 1, -1)
+
+        step, total = self._count_up(episodes, episode, active, reward)
+        self._set_endings(episodes, flags, steps, shape)
+        self._sum(episodes, steps, active, owners, edges[:-1], is_total=rewards.shape[2] == 1)
+        ends = self._end(episodes, owner[before[ending]], stops, ending, resets)
+
+        self._open, self._primed = np.ones(count, bool), np.zeros(count, bool)
+        self._open[stops.lane[trailing]] = False
+        self._primed[stops.lane[trailing]] = stops.primes[trailing]
+        self._latest = episodes.take(owner[width - 1 :: width])
+        chosen = active if self._gate is None else active & episodes.due[episode]
+        cell_arrays = (active, chosen, episode, step, reward, total, done)
+        return Batch(
+            steps, resets, episodes, ends, env_id, times.env_step, times.global_step, *cell_arrays
+        )
+
+    def _active(self, steps: Columns, shape: tuple[int, int]) -> Array:
+        active = np.ones(shape, bool)
+        if MASK in steps.values:
+            np.copyto(active, steps.values[MASK], where=steps.present.get(MASK, True))
+        if NUMBER in steps.values:
+            active &= steps.values[NUMBER] >= 0
+        return active
+
+    def _stops(self, done: Array, resets: Resets) -> _Stops:
+        over = (~self._open).nonzero()[0]
+        done_rows, done_lanes = np.divmod(done.reshape(-1).nonzero()[0], self._count)
+        events, event_lanes = np.divmod(resets.cuts.reshape(-1).nonzero()[0], self._count)
+        lane = np.concatenate([over, done_lanes, event_lanes])
+        position = np.concatenate([over * 0, done_rows + 1, resets.position[events]])
+        event = np.concatenate([over * 0 + _WAS_OVER, done_rows * 0 + _DONE, events])
+        primes = np.concatenate(
+            [self._primed[over], done_rows >= 0, resets.mask[events, event_lanes]]
+        )
+        # A stable sort keeps the order above among stops in one place.
+        order = (lane * (len(done) + 1) + position).argsort(kind="stable")
+        return _Stops(lane[order], position[order], event[order], primes[order])
+
+    def _begin(
+        self, cells: Array, width: int, whole: Array, steps: Columns, times: Times
+    ) -> tuple[Episodes, Array]:
+        """The batch's episodes, and the index among them of the one that begins at each cell."""
+        count, latest = self._count, self._latest
+        lanes, rows = np.divmod(cells - 1, width)
+        if NUMBER in steps.values:
+            numbers = steps.values[NUMBER][rows, lanes]
+        else:
+            numbers = latest.number[lanes] + 1 + np.arange(len(lanes)) - lanes.searchsorted(lanes)
+        order = rows.argsort(kind="stable")
+        rows, lanes, new = rows[order], lanes[order], slice(count, None)
+        episodes = latest.take(np.concatenate([latest.lane, lanes]))
+        episodes.id[new] = np.arange(self._next_id, self._next_id + len(lanes))
+        self._next_id += len(lanes)
+        episodes.number[new], episodes.whole[new] = numbers[order], whole[order]
+        episodes.env_step[new], episodes.time[new], episodes.global_step[new] = (
+            each[rows] for each in times
+        )
+        episodes.first_row[:count], episodes.first_row[new] = -1, rows
+        episodes.kept[:] = episodes.due[new] = True
+        if self._gate is not None:
+            episodes.due[new] = self._gate.decide(
+                lanes, episodes.number[new], episodes.env_step[new], episodes.time[new]
+            )
+        indices = np.empty(len(order), np.int64)
+        indices[order] = np.arange(count, count + len(order))
+        return episodes, indices
+
+    def _count_up(
+        self, episodes: Episodes, episode: Array, active: Array, reward: Array
+    ) -> tuple[Array, Array]:
+        """Each cell's step and return so far, which also give each episode's length and return."""
+        count, moved = self._count, (episodes.last_row >= 0).nonzero()[0]
+        row_counts = (episodes.last_row - np.maximum(episodes.first_row, 0))[moved] + 1
+        # Unless a lane sat out a step within an episode, its rows count its steps.
+        is_dense = row_counts.sum() == np.count_nonzero(active)
+        taken = np.arange(len(active))[:, None] if is_dense else active.cumsum(0) - 1
+        offsets = episodes.length.copy()
+        first = episodes.first_row[count:], episodes.lane[count:]
+        offsets[count:] = -(first[0] if is_dense else taken[first])
+        step = offsets.take(episode)
+        step += taken
+
+        total = reward.copy() if is_dense else np.where(active, reward, 0.0)
+        total[:1] += np.where(episode[:1] < count, self._latest.total, 0.0)
+        _sum_within(total, episode, row_counts.max(initial=0))
+
+        last = episodes.last_row[moved], episodes.lane[moved]
+        episodes.length[moved], episodes.total[moved] = step[last] + 1, total[last]
+        return step, total
+
+    def _set_endings(
+        self, episodes: Episodes, flags: Array, steps: Columns, shape: tuple[int, int]
+    ) -> None:
+        """By the last step's flags. With several agents, a reset may come with only some set."""
+        moved = (episodes.last_row >= 0).nonzero()[0]
+        last = episodes.last_row[moved], episodes.lane[moved]
+        terminated = joined(self._source.terminated_keys, steps, shape, bool)[last].any(1)
+        not_terminated = np.where(flags[last].any(1), TRUNCATED, CUT)
+        episodes.ending[moved] = np.where(terminated, TERMINATED, not_terminated)
+
+    def _sum(
+        self,
+        episodes: Episodes,
+        steps: Columns,
+        active: Array,
+        owners: Array,
+        starts: Array,
+        is_total: bool,
+    ) -> None:
+        for sums in episodes.sums.values():
+            sums[self._count :] = 0
+        for key in dict.fromkeys((*self._source.reward_keys, *self._summed_keys)):
+            values = steps.filled(key)
+            if values is None or values.dtype == object:
+                continue
+            shape, before = values.shape[2:], episodes.sums.get(key)
+            if before is None or before.shape[1:] != shape:
+                before = np.zeros((len(owners), *shape))
+            episodes.sums_before[key] = before
+            if is_total and self._source.reward_keys == (key,) and math.prod(shape) == 1:
+                episodes.sums[key] = episodes.total.reshape(-1, *shape).copy()
+                continue
+            grid = np.zeros((self._count, len(active) + 2, *shape))
+            grid[:, 0] = before[: self._count]
+            grid[:, 1:-1][active.T] = values.swapaxes(0, 1)[active.T]
+            episodes.sums[key] = np.empty((len(owners), *shape))
+            cells = grid.reshape(self._count * grid.shape[1], *shape)
+            episodes.sums[key][owners] = np.add.reduceat(cells, starts)
+
+    def _end(
+        self, episodes: Episodes, ended: Array, stops: _Stops, which: Array, resets: Resets
+    ) -> Array:
+        position, event = stops.position[which], stops.event[which]
+        episodes.end_position[ended], episodes.end_event[ended] = position, event
+        episodes.by_reset[ended] = np.append(resets.kind, -1)[event] == RESET
+        ends = ended[(position * (len(resets.kind) + 1) + event).argsort(kind="stable")]
+        return np.asarray(ends[episodes.due[ends]])

@@ -1,0 +1,88 @@
+"""Rows of many keys on the host, where a key may be absent from some rows."""
+
+from __future__ import annotations
+
+import sys
+from collections.abc import Callable, Sequence
+from dataclasses import dataclass, field
+from typing import Any
+
+import numpy as np
+
+from recordkit._base.dtypes import Array, Key
+
+
+@dataclass
+class Columns:
+    """Rows of many keys, as an array ``[rows, ...]`` or ``[rows, lanes, ...]`` for each.
+
+    ``present`` has a mask over those first axes for each key that is absent somewhere. What the
+    array holds there means nothing.
+    """
+
+    values: dict[Key, Array] = field(default_factory=dict)
+    present: dict[Key, Array] = field(default_factory=dict)
+
+    @property
+    def nbytes(self) -> int:
+        arrays = list(self.values.values())
+        texts = sum(sum(map(sys.getsizeof, each.flat)) for each in arrays if each.dtype.hasobject)
+        return texts + sum(each.nbytes for each in arrays)
+
+    def put(self, key: Key, value: Array, present: Array) -> None:
+        """Set a key, or remove it if it is present nowhere."""
+        self.values[key], self.present[key] = value, present
+        if present.all():
+            del self.present[key]
+        elif not present.any():
+            del self.values[key], self.present[key]
+
+    def has(self, key: Key, index: Any) -> bool:
+        return key in self.values and (key not in self.present or self.present[key][index].all())
+
+    def filled(self, key: Key) -> Array | None:
+        """The key's values, with zeros where it is absent."""
+        value = self.values.get(key)
+        if value is not None and key in self.present:
+            value = value.copy()
+            value[~self.present[key]] = 0
+        return value
+
+    def only(self, wanted: Callable[[Key], object]) -> Columns:
+        return Columns(
+            {key: value for key, value in self.values.items() if wanted(key)},
+            {key: mask for key, mask in self.present.items() if wanted(key)},
+        )
+
+    def map(self, change: Callable[[Array], Array]) -> Columns:
+        """Index, reshape or copy the first axes of every key alike."""
+        return Columns(
+            {key: change(value) for key, value in self.values.items()},
+            {key: change(mask) for key, mask in self.present.items()},
+        )
+
+    def take(self, index: Any) -> Columns:
+        if isinstance(index, np.ndarray) and index.dtype.kind == "i":
+            return self.map(lambda array: array.take(index, 0))  # Several times faster for rows.
+        return self.map(lambda array: array[index])
+
+    def copy(self) -> Columns:
+        return self.map(np.array)
+
+    @property
+    def forms(self) -> dict[Key, Any]:
+        return {key: (value.shape[1:], value.dtype) for key, value in self.values.items()}
+
+
+def join(parts: Sequence[Columns], lengths: Sequence[int], axes: int = 1) -> Columns:
+    """Put rows one after another. A key has one form in all parts, and masks ``axes`` axes."""
+    joined = Columns()
+    for key, model in {k: value for part in parts for k, value in part.values.items()}.items():
+        values, masks = [], []
+        for part, length in zip(parts, lengths, strict=True):
+            has_key = key in part.values
+            shape = (length, *model.shape[1:])
+            values.append(part.values[key] if has_key else np.zeros(shape, model.dtype))
+            masks.append(part.present.get(key, np.full(shape[:axes], has_key)))
+        joined.put(key, np.concatenate(values), np.concatenate(masks))
+    return joined

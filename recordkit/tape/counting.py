@@ -1,0 +1,73 @@
+"""Where a recorder's steps and episode numbers start, and how far they have got."""
+
+from __future__ import annotations
+
+import math
+import time
+from collections.abc import Callable
+from contextlib import suppress
+
+from recordkit.loggers.home import Home
+from recordkit.store.counts import Counter, Position
+from recordkit.tape.tape import Tape
+
+# Asking for the run's latest step reads its files, which is too dear for every step.
+_LATEST_SECONDS = 0.05
+
+
+class Count:
+    """The step and the episode number from which a recorder counts on in its run.
+
+    The recorders of one env that have one tag share a counter, and so start alike.
+    """
+
+    def __init__(self, home: Home, tag: str, start_step: int | None) -> None:
+        self.first_step = self.next_number = 0
+        self.counter: Counter | None = None
+        self._home, self._tag, self._start_step = home, tag, start_step
+        self._latest, self._asked_at = 0, -math.inf
+
+    def join(self, tape: Tape, position: Callable[[], Position]) -> None:
+        key = (self._home.path, self._tag, self._start_step)
+        if key not in tape.counters:
+            tape.counters[key] = self._home.join(self._tag, self._start_step)
+        counter = self.counter = tape.counters[key]
+        self.first_step, self.next_number = counter.origin
+        counter.follow(position)
+
+    def go_on_from(self, other: Count, position: Callable[[], Position]) -> None:
+        if (
+            other.counter is not None
+            and other._tag == self._tag
+            and other._home.path == self._home.path
+        ):
+            self.counter = other.counter
+            self.first_step, self.next_number = other.first_step, other.next_number
+            self.counter.follow(position)
+
+    def save_before_batch(self, tape: Tape, next_number: int) -> None:
+        """Before the batch is written, so that after a kill no count is behind the data."""
+        self.next_number = max(self.next_number, next_number)
+        for counter in {self.counter, *list(tape.counters.values())}:
+            _save(counter)
+
+    def close(self) -> None:
+        _save(self.counter)
+        with suppress(OSError):
+            if self.counter is not None:
+                self.counter.release()
+
+    def latest_step(self) -> int:
+        if time.monotonic() - self._asked_at > _LATEST_SECONDS:
+            self._latest, self._asked_at = self._home.latest(), time.monotonic()
+        return self._latest
+
+    def forget_latest(self) -> None:
+        self._asked_at = -math.inf
+
+
+def _save(counter: Counter | None) -> None:
+    """Where the disk or the service has failed, the write of the data says so."""
+    with suppress(OSError):
+        if counter is not None:
+            counter.save()

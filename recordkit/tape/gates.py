@@ -1,0 +1,135 @@
+"""Applies ``when``: which episodes, or which stretches of steps, are due."""
+
+from __future__ import annotations
+
+import math
+import time
+from collections.abc import Callable
+from typing import Any
+
+import numpy as np
+
+from recordkit._base.dtypes import Array
+from recordkit._base.worker import Inbox
+from recordkit.schedules import Every
+from recordkit.tape.selection import Selection
+
+
+def ask(function: Callable[[Any], Any], argument: Any, inbox: Inbox) -> bool:
+    """Call a user's predicate. If it raises, report that and say yes, so that nothing is lost."""
+    try:
+        return bool(function(argument))
+    except Exception as error:
+        inbox.fail(error)
+        return True
+
+
+class Gate:
+    """The ``when`` option at work: it decides whether each new episode is due to be recorded."""
+
+    def __init__(self, when: Every | Callable[[int], bool], count: int, inbox: Inbox) -> None:
+        self._when = when
+        self._inbox = inbox
+        self._next_turn = np.full(count, -np.inf)
+
+    def decide(self, lanes: Array, numbers: Array, env_steps: Array, times: Array) -> Array:
+        """The episodes come in order of time, and a lane may have several."""
+        when = self._when
+        if not isinstance(when, Every):
+            return np.array([ask(when, number, self._inbox) for number in numbers.tolist()], bool)
+        if when.kind == "episodes":
+            return np.asarray(numbers % when.interval == 0)
+        clock = env_steps if when.kind == "steps" else times
+        due = np.zeros(len(lanes), bool)
+        while len(late := ((clock >= self._next_turn[lanes]) & ~due).nonzero()[0]):
+            first = late[np.unique(lanes[late], return_index=True)[1]]
+            due[first] = True
+            overshoot = clock[first] % when.interval if when.kind == "steps" else 0
+            self._next_turn[lanes[first]] = clock[first] - overshoot + when.interval
+        return due
+
+
+class Turns:
+    """The number of each lane's running episode, and whether that episode is due.
+
+    It asks a gate at each reset, on the env's thread, so nothing is copied while none is due.
+    """
+
+    def __init__(self, gate: Gate, count: int, first_number: int) -> None:
+        self.first_number = first_number
+        self._gate = gate
+        self._begun = np.full(count, -1)
+        # A reset that no step follows starts no episode, so the next one takes over its turn.
+        self._has_stepped = np.ones(count, bool)
+        self._all_have_stepped = False
+        # Each lane's episode number, or -1 if that episode is not due.
+        self.numbers = np.full(count, -1)
+        self.is_any_due = False
+
+    @property
+    def next_number(self) -> int:
+        has_stepped = self._has_stepped | self._all_have_stepped
+        return self.first_number + int((self._begun + has_stepped).max())
+
+    def step(self, active: Array | None) -> None:
+        if active is None:
+            self._all_have_stepped = True
+        else:
+            self._has_stepped |= active
+
+    def reset(self, mask: Array | None, env_step: int) -> None:
+        if self._all_have_stepped:
+            self._has_stepped[:], self._all_have_stepped = True, False
+        lanes = (self._has_stepped if mask is None else self._has_stepped & mask).nonzero()[0]
+        self._has_stepped[lanes] = False
+        self._begun[lanes] += 1
+        numbers = self._begun[lanes] + self.first_number
+        clocks = np.full(len(lanes), env_step), np.full(len(lanes), time.time())
+        self.numbers[lanes] = np.where(self._gate.decide(lanes, numbers, *clocks), numbers, -1)
+        self.is_any_due = bool(self.numbers.max() >= 0)
+
+    def join(self, env_step: int) -> None:
+        """Give a turn to the lanes whose reset came before the recorder did."""
+        if self._begun.min() < 0:
+            self.reset(self._begun < 0, env_step)
+
+
+class Stretches:
+    """The schedule of a recorder that records stretches of steps, which run across resets."""
+
+    def __init__(self, selection: Selection, inbox: Inbox) -> None:
+        self._selection = selection
+        self._inbox = inbox
+        self._end = 0
+        self._next_time = -math.inf
+        self._asked: tuple[int, bool] = (-1, False)
+
+    def opens(self, step: int) -> bool:
+        """Whether a stretch begins with this step. It may be asked about one step many times."""
+        if self._asked[0] != step:
+            selection = self._selection
+            is_new, frames = self._is_due(step), selection.max_frames
+            if is_new:
+                self._end = step + (frames * selection.skip if frames else 2**62)
+            self._asked = (step, is_new)
+        return self._asked[1]
+
+    def covers(self, step: int) -> bool:
+        return self.opens(step) or step < self._end
+
+    def reset(self, step: int) -> None:
+        """With no length, a stretch lasts until its episode is over."""
+        if self._selection.max_frames is None and self._asked[0] != step:
+            self._end = 0
+
+    def _is_due(self, step: int) -> bool:
+        when = self._selection.when
+        if self._selection.step_trigger is not None:
+            return ask(self._selection.step_trigger, step, self._inbox)
+        assert isinstance(when, Every)
+        if when.kind == "steps":
+            return step % when.interval == 0
+        if step < self._end or time.time() < self._next_time:
+            return False
+        self._next_time = time.time() + when.interval
+        return True

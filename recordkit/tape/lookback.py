@@ -1,0 +1,174 @@
+"""The flight recorder: holds recent batches back, and lets parts through when a trigger fires."""
+
+from __future__ import annotations
+
+from collections import deque
+from collections.abc import Callable, Iterator
+from dataclasses import replace
+from typing import Any
+
+import numpy as np
+
+from recordkit._base.arrays import Value, as_numpy, device_of
+from recordkit._base.dtypes import Array, is_float, key_name
+from recordkit._base.values import is_tensor
+from recordkit._base.worker import Inbox
+from recordkit.errors import InputError
+from recordkit.store.format import CUT, is_hidden
+from recordkit.tape.batch import ALARM, Batch
+from recordkit.tape.lanes import Lanes
+from recordkit.tape.selection import Selection
+from recordkit.tape.source import Source
+
+
+def ask_trigger(trigger: Any, get_step: Callable[[], Any], lanes: Lanes, inbox: Inbox) -> Value:
+    """The lanes for which the user's ``trigger`` function holds, on its own device."""
+    try:
+        hits = trigger(get_step())
+        hits = hits.bool() if is_tensor(hits) else np.asarray(hits, bool)
+        if hits.shape[: len(lanes.batch)] == lanes.batch:
+            hits = lanes.pick_flat(hits.reshape(lanes.total, -1).any(1))
+        elif all(side == 1 for side in hits.shape):
+            hits = hits.reshape(1).repeat(lanes.count)
+        else:
+            raise InputError(
+                f"trigger returned shape {list(hits.shape)}. It must return one bool, or one "
+                f"per sub-env: shape {list(lanes.batch)}."
+            )
+        return as_numpy(hits) if device_of(hits) is None else hits
+    except Exception as error:  # Fire, so that the steps that broke the function are kept.
+        inbox.fail(error)
+        return np.ones(lanes.count, bool)
+
+
+class Alarms:
+    """The finder of the steps at which a trigger fires, which is at most once in an episode."""
+
+    def __init__(self, selection: Selection, source: Source, count: int) -> None:
+        self._watches_numbers = selection.watches_numbers
+        self._source = source
+        # For each lane, the id of the latest episode that fired.
+        self._fired = np.full(count, -1)
+
+    def find(self, batch: Batch) -> list[tuple[int, str, Array]]:
+        """Each row that fires, in order, with the reason and a mask of the lanes."""
+        reasons = self._reasons(batch)
+        if not reasons:
+            return []
+        hits = np.stack(list(reasons.values())) & batch.chosen
+        rows, lanes = hits.any(0).nonzero()
+        ids = batch.episodes.id[batch.episode[rows, lanes]]
+        first = np.unique(ids, return_index=True)[1]
+        first = first[ids[first] != self._fired[lanes[first]]]
+        rows, lanes = rows[first], lanes[first]
+        np.maximum.at(self._fired, lanes, ids[first])
+        groups = rows * len(reasons) + hits[:, rows, lanes].argmax(0)
+        names, everyone = list(reasons), np.arange(len(self._fired))
+        return [
+            (
+                group // len(names),
+                names[group % len(names)],
+                np.isin(everyone, lanes[groups == group]),
+            )
+            for group in np.unique(groups).tolist()
+        ]
+
+    def _reasons(self, batch: Batch) -> dict[str, Array]:
+        """For each reason to fire, the rows and lanes where it holds."""
+        steps, source = batch.steps, self._source
+        reasons = {} if ALARM not in steps.values else {"trigger": steps.values[ALARM]}
+        for key, value in steps.values.items():
+            is_watched = self._watches_numbers and key[0] and not is_hidden(key)
+            if is_watched and is_float(value.dtype) and value.size:
+                hits = np.asarray(~np.isfinite(value).reshape(*batch.done.shape, -1).all(2))
+                hits &= steps.present.get(key, True)
+                if (
+                    key[0] == "next"
+                    and key not in source.reward_keys
+                    and source.autoreset != "none"
+                ):
+                    hits &= ~batch.done  # NaN stands for a missing terminal observation.
+                if hits.any():
+                    reasons[f"non-finite value in {key_name(key)}"] = hits
+        return reasons
+
+
+class Lookback:
+    """A flight recorder's memory: the batches that hold the latest ``steps`` rows.
+
+    Rows are counted from the first batch on. No row of a lane is let through twice.
+    """
+
+    def __init__(self, steps: int, count: int) -> None:
+        self.nbytes = 0
+        self._steps = steps
+        # Each batch, with the number of rows before it.
+        self._held: deque[tuple[int, Batch]] = deque()
+        self._rows = 0
+        self._saved_until = np.zeros(count, np.int64)
+
+    def filter(self, batch: Batch, alarms: list[tuple[int, str, Array]]) -> Iterator[Batch]:
+        origin, own = self._rows, batch.copy()
+        self._held.append((origin, own))
+        self._rows += len(batch)
+        self.nbytes += own.nbytes
+        for row, reason, lanes in alarms:
+            yield from self._release(lanes, reason, origin + row + 1, is_manual=False)
+        # A batch that ends just where the last `steps` begin may hold the first one's reset.
+        while self._held[0][0] + len(self._held[0][1]) < self._rows - self._steps:
+            self.nbytes -= self._held.popleft()[1].nbytes
+
+    def release_all(self, reason: str) -> Iterator[Batch]:
+        everyone = np.ones(len(self._saved_until), bool)
+        return self._release(everyone, reason, self._rows, is_manual=True)
+
+    def _release(self, lanes: Array, reason: str, stop: int, is_manual: bool) -> Iterator[Batch]:
+        starts = np.where(lanes, np.maximum(self._saved_until, stop - self._steps), stop + 1)
+        self._saved_until[lanes] = stop
+        held = [
+            (origin, batch) for origin, batch in self._held if origin + len(batch) >= starts.min()
+        ]
+        for origin, batch in held:
+            part = _part(batch, starts - origin, stop - origin, with_later_events=is_manual)
+            part.reason = reason
+            if origin < stop <= origin + len(batch):
+                part.final_row = stop - origin - 1
+            if batch is held[-1][1]:
+                _cut_open_episodes(part, lanes, None if is_manual else part.final_row)
+            yield part
+
+
+def _part(batch: Batch, starts: Array, stop: int, with_later_events: bool) -> Batch:
+    """Each lane's rows from its start up to ``stop``, and what happened among them."""
+    rows, resets, episodes = np.arange(len(batch))[:, None], batch.resets, batch.episodes
+    events_stop = stop + with_later_events
+    mask = resets.mask & (resets.position[:, None] >= starts)
+    position, event = episodes.end_position[batch.ends], episodes.end_event[batch.ends]
+    has_ended = np.where(event < 0, position <= stop, position < events_stop)
+    return replace(
+        batch,
+        chosen=batch.chosen & (rows >= starts) & (rows < stop),
+        resets=replace(resets, mask=mask).take(resets.position < events_stop),
+        ends=batch.ends[has_ended & (position >= starts[episodes.lane[batch.ends]])],
+    )
+
+
+def _cut_open_episodes(part: Batch, lanes: Array, row: int | None) -> None:
+    """End the episodes of ``lanes`` as they are after ``row``, or after the whole batch."""
+    episodes = part.episodes = part.episodes.take(np.arange(len(part.episodes.id)))
+    if row is None:
+        latest = part.latest_episodes()
+        running = latest[lanes & ~np.isin(latest, part.ends)]
+    else:
+        going_on = lanes & ~part.done[row]
+        running = part.episode[row, going_on]
+        episodes.length[running] = part.step[row, going_on] + 1
+        episodes.total[running] = part.total[row, going_on]
+        own = (part.active & (part.episode == part.episode[row]))[: row + 1, going_on]
+        for key, sums in episodes.sums.items():
+            if (values := part.steps.filled(key)) is not None:
+                added = values[: row + 1, going_on].astype(np.float64)
+                added[~own] = 0
+                sums[running] = part.episodes.sums_before[key][running] + added.sum(0)
+    episodes.ending[running] = CUT
+    part.ends, part.closes = np.concatenate([part.ends, running]), lanes

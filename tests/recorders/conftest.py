@@ -1,8 +1,0 @@
-import pytest
-
-
-@pytest.fixture
-def quick_seal(monkeypatch):
-    """A chunk that is not full goes to the worker, and is committed, almost at once."""
-    for module in ("capture.ring", "recorders.episodes.sink"):
-        monkeypatch.setattr(f"recordkit.{module}.SEAL_SECONDS", 0.01)
