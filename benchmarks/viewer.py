@@ -105,7 +105,7 @@ def wait_beside(url, name, slow_path):
     waits = []
     slow.start()
     while slow.is_alive():
-        waits.append(timed(lambda: fetch(url, "/restarts?run=long")))
+        waits.append(timed(lambda: fetch(url, "/runs?runs=long")))
     figures = f"median {np.median(waits) * 1e3:.0f} ms, worst {max(waits) * 1e3:.0f} ms"
     report(f"A request during {name} of {sum(waits):.1f} s", figures, "0.5 s", max(waits) < 0.5)
 

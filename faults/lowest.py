@@ -15,8 +15,6 @@ ROOT = Path(__file__).parent.parent
 FOLDER = ROOT / ".venv/lowest"
 # On these floors torch cannot compile a tensordict's `set`, and TorchRL's collectors have no stats().
 NOT_THERE = "not (torch_compile or real_collectors or and_the_monitor or monitored_collector or ppo_learns or parallel.md)"
-# The first release asked for newer versions than these, and two of its programs need them.
-NOT_THERE += " and not (run_unchanged and (cloning.py or inspecting.md))"
 # Ant's live picture shows RK4's last trial pose, which is not the state. With Gymnasium 1.2's camera
 # that puts one picture of this case at 28 dB, and the test asks for 30.
 NOT_THERE += " and not (in_a_vector_env and Ant-v5-NextStep)"

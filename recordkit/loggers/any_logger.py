@@ -190,6 +190,7 @@ class AnyLogger:
     def _class_names(self) -> list[str]:
         return [kind.__name__ for kind in type(self).__mro__]
 
+    # For users of torchrl.record.
     @property
     def _logger_cls(self) -> type | None:
         """TorchRL's ``isinstance`` checks look here, so we pass without importing torch."""

@@ -27,8 +27,8 @@ def get_logger(
     state_dict: Mapping[str, Any] | None = None,
     service_backend: str = "direct",
     service_backend_options: dict[str, Any] | None = None,
-    use_ray_service: bool = False,
-    ray_actor_options: dict[str, Any] | None = None,
+    use_ray_service: bool = False,  # For users of torchrl.record.
+    ray_actor_options: dict[str, Any] | None = None,  # For users of torchrl.record.
     **kwargs: Any,
 ) -> Any:
     """Make a logger from the name of its backend, as configuration files give it.

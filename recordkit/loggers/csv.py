@@ -73,6 +73,7 @@ class CSVLogger(Logger):
             publish(shape_file(clip.path), shape_file(path))
         return path
 
+    # For users of torchrl.record.
     def print_log_dir(self) -> None:
         """Print the path of everything in the run folder."""
         for path in sorted(self.run_dir.rglob("*")):
@@ -101,6 +102,7 @@ def logger_for(
     return logger
 
 
+# For users of torchrl.record.
 class CSVExperiment:
     """A ``CSVLogger``'s ``experiment``, with the methods that scripts written for TorchRL call."""
 

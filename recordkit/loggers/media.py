@@ -31,7 +31,8 @@ from recordkit.pictures.encoder import Encoding, Frame, check_sides, checked_fps
 from recordkit.pictures.layout import CHANNELS, colour_layout
 from recordkit.pictures.pixels import to_bytes, white_of
 
-# TorchRL's backends each take some of these. Here they would change nothing.
+# For users of torchrl.record.
+# Its backends each take some of these options. Here they would change nothing.
 IGNORED_OPTIONS = frozenset({"commit", "override_global_step", "format", "walltime"})
 
 

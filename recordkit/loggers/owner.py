@@ -44,7 +44,7 @@ class ServiceSwitch(abc.ABCMeta):
         *args: Any,
         service_backend: str | None = None,
         service_backend_options: dict[str, Any] | None = None,
-        use_ray_service: bool = False,
+        use_ray_service: bool = False,  # For users of torchrl.record.
         close_on_sigterm: bool = False,
         **kwargs: Any,
     ) -> Any:
@@ -59,6 +59,7 @@ class ServiceSwitch(abc.ABCMeta):
             if close_on_sigterm:
                 sigterm.close_on_sigterm()
             return super().__call__(*args, **kwargs)
+        # For users of torchrl.record.
         for theirs, ours in (("context", "mp_context"), ("actor_options", "ray_actor_options")):
             if theirs in options:
                 options[ours] = options.pop(theirs)

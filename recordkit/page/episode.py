@@ -63,14 +63,12 @@ def overview(
         "drawn": [camera.name for camera in cameras if camera.is_drawn],
         "unfinished": [it.name for it in cameras if any("unfinished" in c.info for c in it.clips)],
         "obstacle": obstacle,
-        "keys": [each["name"] for each in keys if each["kind"] not in ("text", "picture")],
         "described": keys,
         "returns": {
             key_name(key if isinstance(key, tuple) else (key,)): sums.ravel()
             for key, sums in episode.returns.items()
         },
         "marks": marks[:: max(len(marks) // _MOST_MARKS, 1)],
-        "markedKeys": [fault["key"] for fault in faults],
         "faults": faults,
         "lowest": ranked(rewards).argmin() if len(rewards) else 0,
     }

@@ -51,9 +51,9 @@ class Encoding:
     @classmethod
     def take_from(cls, kwargs: dict[str, Any]) -> Encoding:
         """Pop the encoding arguments, in our spelling or TorchRL's, and check that they work."""
-        options = dict(kwargs.pop("options", None) or {})
+        options = dict(kwargs.pop("options", None) or {})  # For users of torchrl.record.
         codec, crf, preset = (kwargs.pop(name, None) for name in ("codec", "crf", "preset"))
-        codec = kwargs.pop("video_codec", None) or codec
+        codec = kwargs.pop("video_codec", None) or codec  # For users of torchrl.record.
         crf, preset = options.pop("crf", crf), options.pop("preset", preset)
         extra = tuple((str(name), str(value)) for name, value in options.items())
         encoding = cls(codec, crf, preset, bool(kwargs.pop("lossless", False)), extra)

@@ -42,7 +42,7 @@ class ProcessLogger(ServiceOwner):
         self,
         logger_cls: type,
         *args: Any,
-        mp_context: Any = None,
+        mp_context: Any = None,  # For users of torchrl.record.
         max_queue_size: int = 1000,
         startup_timeout: float = 60.0,
         timeout: float = DEFAULT_TIMEOUT,

@@ -76,15 +76,6 @@ def card(library: Library, listed: Listed) -> dict[str, Any]:
     return found
 
 
-def page_of_run(library: Library, run: str, tag: str, page: int) -> dict[str, Any]:
-    everything = listed_clips(library.run(run))
-    found = [each for each in everything if tag in ("", each.name)]
-    page = page_within(page, len(found), PAGE_CLIPS)
-    cards = [card(library, each) for each in found[page * PAGE_CLIPS : (page + 1) * PAGE_CLIPS]]
-    names = sorted({each.name for each in everything})
-    return {"names": names, "matching": len(found), "pageRows": PAGE_CLIPS, "cards": cards}
-
-
 def grid(
     library: Library, runs: Sequence[str], tag: str, page: int, newest_first: bool
 ) -> dict[str, Any]:

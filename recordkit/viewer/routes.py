@@ -22,7 +22,7 @@ from recordkit.reading.drawn import Drawing
 from recordkit.reading.episode import Episode
 from recordkit.reading.query.syntax import named_literal
 from recordkit.reading.suggestions import completions, step_in_question
-from recordkit.viewer import as_text, clips, compare, curves, logged, pictures, table
+from recordkit.viewer import clips, compare, curves, logged, pictures, table
 from recordkit.viewer.library import Library
 from recordkit.viewer.opened import Opened, OpenEpisodes
 
@@ -186,13 +186,6 @@ class Routes:
         headers = {"X-Step": str(found[1])}
         return Response(pictures.as_png(found[0]), media_type="image/png", headers=headers)
 
-    def series(self, query: Query) -> Any:
-        return as_text.series(self._open(query).episode, query.text("key"))
-
-    def values(self, query: Query) -> Any:
-        episode = self._open(query).episode
-        return as_text.values_at(episode, query.number("at", episode.stored_steps))
-
     # Two episodes.
 
     def offers(self, query: Query) -> Any:
@@ -213,23 +206,9 @@ class Routes:
         name = query.text("name")
         return [curves.trend(self._library, run, name, *options) for run in query.lines("runs")]
 
-    def scalars(self, query: Query) -> Any:
-        return self._library.run(query.text("run")).names()
-
-    def curve(self, query: Query) -> Any:
-        run, name = query.text("run"), query.text("name")
-        return as_text.curve(self._library, run, name, latest_only=bool(query.text("latest")))
-
-    def restarts(self, query: Query) -> Any:
-        return [step for step, _ in self._library.run(query.text("run")).restarts]
-
     def grid(self, query: Query) -> Any:
         runs, tag, page = query.lines("runs"), query.text("tag"), query.number("page")
         return clips.grid(self._library, runs, tag, page, bool(query.text("newest")))
-
-    def clips(self, query: Query) -> Any:
-        run, tag = query.text("run"), query.text("tag")
-        return clips.page_of_run(self._library, run, tag, query.number("page"))
 
     def clip(self, query: Query) -> Response:
         if not query.text("convert"):

@@ -1,4 +1,7 @@
-"""The public surface. Every line of api.txt is a promise: add to it, but take nothing away."""
+"""The public surface, which api.txt lists so that every change to it shows in a diff.
+
+``python -m tests.product.test_api`` rewrites the list. A break also needs a line in CHANGELOG.md.
+"""
 
 import dataclasses
 import inspect
@@ -16,6 +19,7 @@ from recordkit.cli import app
 from recordkit.envs.parts import RunOptions
 from tests.support.processes import ROOT
 
+LISTED = Path(__file__).with_name("api.txt")
 NAMES = {name: getattr(recordkit, name) for name in recordkit.__all__}
 NAMES |= {f"gym.{name}": getattr(recordkit.gym, name) for name in recordkit.gym.__all__}
 # Users are handed these, and never make them.
@@ -62,38 +66,8 @@ def surface():
         yield " ".join(["recordkit", name, *words])
 
 
-def test_the_surface_is_the_one_promised():
-    """A call that has gained arguments has a line for each form that it was released in."""
-    now, promised = list(surface()), Path(__file__).with_name("api.txt").read_text().splitlines()
-    assert [line for line in now if line not in promised] == []
-    by_name = {line.partition("(")[0]: line for line in now}
-    for line in promised:
-        if line.startswith("recordkit "):  # A command may gain options.
-            assert any(f"{each} ".startswith(f"{line} ") for each in now), line
-        else:
-            assert line in now or still_takes(by_name[line.partition("(")[0]], line), line
-
-
-def still_takes(new, old):
-    """Whether every call of the old form means the same in the new one."""
-    (new_front, new_rest), (old_front, old_rest) = (arguments(line) for line in (new, old))
-    added = [*new_front[len(old_front) :], *(set(new_rest) - set(old_rest))]
-    keeps = new_front[: len(old_front)] == old_front and set(old_rest) <= set(new_rest)
-    return keeps and all("=" in each or each.startswith("*") for each in added)
-
-
-def arguments(line):
-    """Those that may be given by position, and the others. What ``**`` is called doesn't matter."""
-    listed = re.sub(r"\*\*\w+", "**", line.partition("(")[2][:-1])
-    words = re.split(r", (?=[\w*/]+(?:=|,|$))", listed) if listed else []
-    split = next((i for i, word in enumerate(words) if word.startswith("*")), len(words))
-    return words[:split], [word for word in words[split:] if word != "*"]
-
-
-def test_a_changed_call_is_noticed():
-    assert still_takes("f(a, b=1, c=2, *, e=1, d=(), **kwargs)", "f(a, b=1, *, d=(), **options)")
-    for new in ("f(a, b=2, *, d=())", "f(b=1, *, d=())", "f(a, b=1)", "f(a, b=1, *, d=(), e)"):
-        assert not still_takes(new, "f(a, b=1, *, d=())")
+def test_the_surface_is_the_one_listed():
+    assert list(surface()) == LISTED.read_text().splitlines()
 
 
 def test_everything_public_is_in_the_manual():
@@ -106,3 +80,7 @@ def test_everything_public_is_in_the_manual():
     for kind in filter(inspect.isclass, (NAMES | RETURNED).values()):
         public.update(members(kind))
     assert not public - known
+
+
+if __name__ == "__main__":
+    LISTED.write_text("".join(f"{line}\n" for line in surface()))

@@ -1,4 +1,4 @@
-"""What was written for the first release, and what it stored."""
+"""What the first release stored still opens, and can be added to."""
 
 import json
 import runpy
@@ -9,33 +9,12 @@ import pytest
 
 import recordkit
 from tests.support import painted
-from tests.support.manual import blocks, read_with_numpy, run_page
-from tests.support.processes import ROOT, cli, python
+from tests.support.manual import read_with_numpy
+from tests.support.processes import ROOT, cli
 
-PROGRAMS, RUNS = ROOT / "tests/golden/programs", ROOT / "tests/golden/v1-kinds"
+RUNS = ROOT / "tests/golden/v1-kinds"
 READ_THEN = json.loads((RUNS / "read.json").read_text())
 read = runpy.run_path(RUNS / "make.py")["read"]
-
-
-def is_run_already(path):
-    """Whether today's manual or examples have the very same code, which test_examples.py runs."""
-    places = (ROOT / folder / path.name for folder in ("", "docs", "examples"))
-    then, now = path.read_text(), "".join(each.read_text() for each in places if each.exists())
-    if path.suffix == ".py":
-        return then == now
-    return all(blocks(then, each) == blocks(now, each) for each in ("python", "sh"))
-
-
-CHANGED = [path for path in sorted(PROGRAMS.iterdir()) if not is_run_already(path)]
-
-
-@pytest.mark.parametrize("path", CHANGED, ids=lambda path: path.name)
-def test_its_manual_and_examples_run_unchanged(path, tmp_path):
-    if path.suffix == ".md":
-        return run_page(path, tmp_path)
-    if path.name == "cloning.py":  # It learns from what PPO has recorded.
-        python((PROGRAMS / "ppo.py").read_text(), tmp_path, "--frames", 2000)
-    python(path.read_text(), tmp_path, *["--frames", 2000] * (path.name == "ppo.py"))
 
 
 @pytest.mark.parametrize("kind", READ_THEN)

@@ -58,7 +58,10 @@ def test_a_drawing_that_hangs_blocks_no_other_request(page, tmp_path, monkeypatc
                 expect(page.locator("figcaption")).to_contain_text("Drawing…")
                 expect(page.locator(".headline b")).to_have_text("Step 2")
                 assert fetch(url, "/episodes?rec=a/episodes/train")[0] == 200
-                assert fetch(url, f"/values?rec=a/episodes/train&id={episode.id}")[0] == 200
+                numbers = (
+                    f'/numbers?rec=a/episodes/train&id={episode.id}&parts=[["action",0,1,0,1]]'
+                )
+                assert fetch(url, numbers)[0] == 200
             expect(page.locator("figcaption")).to_have_text("drawn afterwards")
 
 

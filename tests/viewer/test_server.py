@@ -22,7 +22,7 @@ from tests.support.playing import recorded
 EVERYTHING = (-np.inf, np.inf)
 
 
-def test_the_first_releases_routes_and_urls_still_answer(page, url, painted):
+def test_the_routes_and_the_pages_urls_answer(page, url, painted):
     def get(path):
         status, body = fetch(url, path)
         assert status == 200, body
@@ -39,22 +39,22 @@ def test_the_first_releases_routes_and_urls_still_answer(page, url, painted):
     ] == painted.worst().id
     assert table.keys() >= {"total", "matching", "pageRows", "points", "trend", "best", "problems"}
     about = get(f"/episode?{episode}")
-    assert (about["count"], about["marks"], about["markedKeys"], about["lowest"]) == (
-        200,
-        [169],
-        ["next/speed"],
-        169,
-    )
-    assert about.keys() >= {"thinned", "name", "fps", "cameras", "keys", "returns"}
-    assert get(f"/series?{episode}&key=observation")["lines"][2]["points"][7] == [7, 7]
-    assert get(f"/values?{episode}&at=7")["values"]["observation"] == "1.0, 0.0, 7.0"
+    assert (about["count"], about["marks"], about["lowest"]) == (200, [169], 169)
+    assert [(fault["key"], fault["at"]) for fault in about["faults"]] == [("next/speed", 169)]
+    assert about.keys() >= {"thinned", "name", "fps", "cameras", "described", "returns"}
+    numbers = fetch(url, f'/numbers?{episode}&parts=[["observation",0,200,0,3]]')[1]
+    observations = np.frombuffer(numbers, np.float32, 600).reshape(200, 3)
+    assert observations.tolist() == [[1, 0, step] for step in range(200)]
     assert read(
         np.array(Image.open(io.BytesIO(fetch(url, f"/picture?{episode}&at=7&camera=0")[1])))
     ) == (1, 0, 7)
-    cards = get("/clips?run=a&tag=each_env1")["cards"]
+    [row] = get("/grid?runs=a&tag=each_env1")["rows"]
+    cards = [card for cell in row["cells"] for card in cell]
     assert [card["step"] for card in cards] == [0, 1]
     assert fetch(url, f"/clip?file={cards[0]['file']}", Range="bytes=4-7") == (206, b"ftyp")
-    assert "loss" in get("/scalars?run=a") and get("/curve?run=a&name=loss") == [[0, 1], [1, 2]]
+    assert "loss" in get("/runs?runs=a")["a"]["names"]
+    [trend] = get("/trends?runs=a&name=loss")
+    assert (trend["x"], trend["mean"]) == ([0, 1], [1, 2])
 
     page.goto(f"{url}#/episode?{episode}&step=7&keys=next/speed%0Aaction")
     assert at(page, 7)[0] == (1, 0, 7)
@@ -81,13 +81,16 @@ def test_it_serves_only_what_is_inside(root, tmp_path):
         "image?file=../outside.png",
         "logged?run=.&kind=texts&name=link",
         "episodes?rec=link",
-        "curve?run=.&name=link",
-        "scalars?run=..",
     ]
     with viewer(served) as (url, _):
         for path in outside:
             assert fetch(url, f"/{path}")[0] == 403, path
-        assert b"outside" in fetch(url, "/trends?runs=.&name=link")[1]
+        # These routes take several runs, so each run's refusal is in its own part of the answer.
+        for path in ("/trends?runs=.&name=link", "/trends?runs=..&name=loss"):
+            [trend] = json.loads(fetch(url, path)[1])
+            assert trend.keys() == {"problem"} and "outside" in trend["problem"], path
+        parent = json.loads(fetch(url, "/runs?runs=..")[1])[".."]
+        assert parent["names"] == [] and "outside" in parent["problem"]
         assert fetch(url, "/clip?file=index.jsonl")[0] == fetch(url, "/../server.py")[0] == 404
         assert fetch(url, "/contents", Host="elsewhere.example")[0] == 403
         assert fetch(url, "/contents", "POST")[0] == 405
