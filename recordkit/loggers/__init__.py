@@ -2,8 +2,11 @@
 
 from typing import Any
 
-from recordkit._base.public import public
+import recordkit
 
 
+# For users of torchrl.record.
 def __getattr__(name: str) -> Any:
-    return public(name, __name__)
+    if name not in dir(recordkit):
+        raise AttributeError(f"module {__name__!r} has no attribute {name!r}")
+    return getattr(recordkit, name)

@@ -6,7 +6,7 @@ import os
 from collections.abc import Mapping
 from typing import Any
 
-from recordkit._base.public import public
+import recordkit
 from recordkit.errors import one_of
 
 _CLASSES = {
@@ -58,7 +58,7 @@ def get_logger(
             options["id"] = state_dict.get("local", {}).get("id")
     service_options = dict(service_backend_options or {})
     service_options |= {"ray_actor_options": ray_actor_options} if ray_actor_options else {}
-    logger = public(_CLASSES[logger_type])(
+    logger = getattr(recordkit, _CLASSES[logger_type])(
         experiment_name,
         log_dir=logger_name,
         service_backend="ray" if use_ray_service else service_backend,

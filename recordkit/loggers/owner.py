@@ -12,9 +12,9 @@ import uuid
 from collections.abc import Iterable
 from typing import Any, Self
 
+import recordkit
 from recordkit._base import lifecycle, sigterm
 from recordkit._base.lifecycle import Outcome
-from recordkit._base.public import public
 from recordkit._base.worker import Inbox, Job, Worker, run_all
 from recordkit.errors import ClosedError, InputError, one_of
 from recordkit.loggers import feeders
@@ -63,7 +63,7 @@ class ServiceSwitch(abc.ABCMeta):
         for theirs, ours in (("context", "mp_context"), ("actor_options", "ray_actor_options")):
             if theirs in options:
                 options[ours] = options.pop(theirs)
-        service = public("ProcessLogger" if backend == "process" else "RayLogger")
+        service: Any = recordkit.ProcessLogger if backend == "process" else recordkit.RayLogger
         known = service.__init__.__kwdefaults__ or {}
         for option in options:
             one_of("A service option", option, known)

@@ -70,6 +70,13 @@ def test_the_surface_is_the_one_listed():
     assert list(surface()) == LISTED.read_text().splitlines()
 
 
+def test_a_name_that_is_not_public_is_an_attribute_error():
+    for package in (recordkit, recordkit.loggers):
+        assert not hasattr(package, "NoSuchLogger")
+    assert not hasattr(recordkit.loggers, "errors")
+    assert dir(recordkit) == sorted(recordkit.__all__)
+
+
 def test_everything_public_is_in_the_manual():
     manual = "\n".join(page.read_text() for page in (ROOT / "docs").glob("*.md"))
     known = set(

@@ -5,8 +5,10 @@ import shutil
 import subprocess
 import sys
 import sysconfig
+import tarfile
 import urllib.request
 import venv
+import zipfile
 from pathlib import Path
 
 import pytest
@@ -27,7 +29,7 @@ def sources(tmp_path_factory):
     shutil.copytree(
         ROOT / "recordkit", folder / "repo/recordkit", ignore=shutil.ignore_patterns("__pycache__")
     )
-    for name in ("pyproject.toml", "README.md", "LICENSE"):
+    for name in ("pyproject.toml", "README.md", "CHANGELOG.md", "LICENSE"):
         shutil.copy(ROOT / name, folder / "repo")
     for command in (
         ["init"],
@@ -41,6 +43,13 @@ def sources(tmp_path_factory):
         "sdist": next(folder.glob("*.tar.gz")),
         "git": f"git+{(folder / 'repo').as_uri()}",
     }
+
+
+def test_the_wheel_and_the_sdist_ship_the_stub_and_the_sdist_the_changelog(sources):
+    with zipfile.ZipFile(sources["wheel"]) as wheel, tarfile.open(sources["sdist"]) as sdist:
+        assert {"recordkit/__init__.pyi", "recordkit/py.typed"} <= set(wheel.namelist())
+        paths = {name.partition("/")[2] for name in sdist.getnames()}
+        assert {"recordkit/__init__.pyi", "CHANGELOG.md"} <= paths
 
 
 def link_requirements(requirements, extra, target, seen):
