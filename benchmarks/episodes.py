@@ -29,20 +29,27 @@ def buffer_hook(folder, size):
     return Hook(write)
 
 
-def bare_hook(folder, size):
-    file = open(Path(folder, "bare"), "wb")  # noqa: SIM115
-    return Hook(
-        lambda given, output: [
-            file.write(v.clone().numpy()) for v in (given["action"], *output.values())
-        ]
-    )
+class BareHook(Hook):
+    """Copies and writes the action before the env steps, and the env's results after."""
+
+    def __init__(self, folder, size):
+        super().__init__(lambda given, output: self.write(output.values()))
+        self.file = open(Path(folder, "bare"), "wb")  # noqa: SIM115
+
+    def _inv_call(self, tensordict):
+        self.write([tensordict["action"]])
+        return tensordict
+
+    def write(self, tensors):
+        for tensor in tensors:
+            self.file.write(tensor.clone().numpy())
 
 
 MAKERS = {
     "none": lambda folder, size: Hook(),
     "ours": lambda folder, size: recordkit.TensorDictRecorder(folder),
     "buffer": buffer_hook,
-    "bare": bare_hook,
+    "bare": BareHook,
 }
 
 
@@ -111,7 +118,7 @@ def main():
             "ours {ours:.0f} µs, ReplayBuffer {buffer:.0f} µs, a bare copy and write {bare:.0f} µs"
         )
         report(
-            f"Time added per step, {np.prod(batch):.0f} env(s), torch on {own_threads} thread(s)",
+            f"Time added per step, {np.prod(batch):.0f} env(s) with resets, torch on {own_threads} thread(s)",
             f"{share:.2f} of the peer's: {figures.format(**times)}",
             f"at most {target}",
             share <= target,

@@ -12,7 +12,7 @@ import gymnasium
 import numpy as np
 
 import recordkit
-from benchmarks.one_line import ENVS, play
+from benchmarks.one_line import ENVS, play, take_turn
 
 FIRST_PICTURE = "import recordkit, sys; next(recordkit.open_recording(sys.argv[1])[-1].frames())"
 
@@ -32,7 +32,7 @@ def speed(name):
         envs = [recordkit.record(make(), folder, video=False, replay=on) for on in (False, True)]
         actions = [envs[0].action_space.sample() for _ in range(steps)]
         is_vector = hasattr(envs[0].unwrapped, "num_envs")
-        turns = [partial(play, env, actions, is_vector) for env in envs]
+        turns = [partial(take_turn, env, actions, is_vector) for env in envs]
         for env in envs:
             env.reset(seed=0)
         off, on = np.transpose([[timed(turn) for turn in turns] for _ in range(30)])

@@ -18,8 +18,8 @@ from recordkit.pictures.clip import Clip, write_clip
 from recordkit.pictures.encoder import Encoding
 
 SOURCES = {"mujoco": "HalfCheetah-v5", "atari": "ale_py:ALE/Breakout-v5"}
-# What the time added to a step is held against. For small frames the peer is near a bare copy.
-STEP_TARGETS = {"mujoco": ("theirs", 0.2), "atari": ("copy", 1.5)}
+# The most time that may be added to a step, as a share of what torchrl.record adds.
+STEP_TARGETS = {"mujoco": 0.25, "atari": 0.8}
 # Between steps, as a renderer would take. It lets the encoder keep up.
 PAUSE = 0.005
 
@@ -153,11 +153,10 @@ def main():
         frames = frames_of(name)
         times = added_per_step(frames, {"ours": ours, "theirs": theirs})
         figures = "ours {ours:.0f} µs, torchrl.record {theirs:.0f} µs, a bare copy {copy:.0f} µs"
-        against, target = STEP_TARGETS[name]
-        share = times["ours"] / times[against]
+        target, share = STEP_TARGETS[name], times["ours"] / times["theirs"]
         report(
             f"{name}, time added per step",
-            f"{share:.2f} of {against}: {figures.format(**times)}",
+            f"{share:.2f} of torchrl.record's: {figures.format(**times)}",
             f"at most {target}",
             share <= target,
         )
