@@ -2,7 +2,7 @@ PYTHON ?= python3
 BIN := .venv/bin
 QUICK := tests/base tests/tape tests/sinks tests/envs -m "not slow"
 
-.PHONY: demo quick test lint bench soak fuzz lowest interop system
+.PHONY: demo quick test lint bench gpu soak fuzz lowest interop system
 
 demo: .venv/.core
 	@$(BIN)/recordkit demo
@@ -23,6 +23,13 @@ lint: .venv/.dev
 
 bench: system .venv/.dev
 	$(BIN)/python -m benchmarks $(ONLY)
+
+# This uses the machine's own Python and torch, and installs nothing. Only the files with CUDA tests
+# are collected, since the others import every stack. The benchmark runs even if a test fails.
+gpu:
+	@$(PYTHON) scripts/check_gpu.py
+	$(PYTHON) -m pytest -m cuda $$(grep -rl --include='test_*.py' 'mark\.cuda' tests); \
+	tests=$$?; $(PYTHON) -m benchmarks gpu && exit $$tests
 
 soak: .venv/.dev
 	$(BIN)/python -m faults.soak

@@ -1,20 +1,29 @@
-"""4,096 envs of state and 16 cameras of 128x128, on a step of about 5 ms. Without a GPU, on the CPU."""
+"""4,096 envs on a step of about 5 ms. Without a GPU it runs on the CPU, and gives no verdicts.
+
+A TorchRL env has state and 16 cameras of 128x128. A simulator with Isaac Lab's calls has state.
+"""
 
 from benchmarks.harness import medians, report, scratch, timed  # isort: skip
 
 import warnings
+from contextlib import contextmanager
 from functools import partial
 
+import numpy as np
 import torch
 import torchrl.record
+from gymnasium import spaces
+from gymnasium.vector.utils import batch_space
 
 import recordkit
 from benchmarks.envs import Hook, with_transforms
 from examples.gpu_env import Balls
+from tests.support.simulators import IsaacLab2
 
 HAS_GPU = torch.cuda.is_available()
 DEVICE = "cuda" if HAS_GPU else "cpu"
 finish = torch.cuda.synchronize if HAS_GPU else lambda: None
+STEP_MS, TIMED_STEPS, WATCHED_STEPS = 5, 400, 200
 
 
 class Filmed(Balls):
@@ -42,6 +51,29 @@ class LongKernels(Filmed):
         for _ in range(self.products):
             self.ballast @ self.ballast
         return super()._step(tensordict)
+
+
+class Simulator(IsaacLab2):
+    """Isaac Lab's calls, with the state, actions and episode lengths of ``Balls``."""
+
+    def __init__(self, substeps, device):
+        super().__init__([100 + index % 100 for index in range(4096)], device)
+        self.substeps = substeps
+        self.state = torch.randn(self.num_envs, 48, device=device)
+        self.mixing = torch.randn(48, 48, device=device) / 7
+        self.single_observation_space = spaces.Dict(policy=spaces.Box(-np.inf, np.inf, (48,)))
+        self.single_action_space = spaces.Box(-1, 1, (8,))
+        self.observation_space = batch_space(self.single_observation_space, self.num_envs)
+        self.action_space = batch_space(self.single_action_space, self.num_envs)
+
+    def observe(self):
+        return {"policy": self.state}
+
+    def step(self, action):
+        for _ in range(self.substeps):
+            self.state.lerp_((self.state @ self.mixing).tanh(), 0.05 / self.substeps)
+        self.state[:, :8] += 0.05 * action
+        return super().step(action)
 
 
 def nothing(env, folder):
@@ -72,29 +104,77 @@ def theirs(env, folder):
     return [hook]
 
 
-def step_time(kind, make, substeps, steps=400):
+def start_torchrl(kind, make_transforms, substeps, folder):
+    """A TorchRL env that has been reset, and a function that takes one step of it."""
+    base = kind(substeps=substeps, device=DEVICE)
+    env = with_transforms(base, *make_transforms(base, folder))
+    state = env.reset()
+
+    def step():
+        nonlocal state
+        _, state = env.step_and_maybe_reset(env.rand_action(state))
+
+    return env, step
+
+
+def start_simulator(record, substeps, folder):
+    """A simulator that has been reset, and a function that takes one step of it."""
+    env = record(Simulator(substeps, DEVICE), folder)
+    env.reset()
+    return env, lambda: env.step(torch.rand(4096, 8, device=DEVICE))
+
+
+def on_torchrl(kind):
+    return {make.__name__: partial(start_torchrl, kind, make) for make in (nothing, ours, theirs)}
+
+
+# For each workload, how to start it without a recorder, with ours, and with the peer if it has one.
+WORKLOADS = {
+    "TorchRL, many short kernels": on_torchrl(Filmed),
+    "TorchRL, a few long kernels": on_torchrl(LongKernels),
+    "record() on Isaac Lab's calls": {
+        "nothing": partial(start_simulator, lambda env, folder: env),
+        "ours": partial(start_simulator, recordkit.record),
+    },
+}
+
+
+@contextmanager
+def warmed_up(start, substeps):
     with scratch() as folder:
-        base = kind(substeps=substeps, device=DEVICE)
-        env = with_transforms(base, *make(base, folder))
-        state = env.reset()
+        env, step = start(substeps, folder)
+        for _ in range(20):
+            step()
+        finish()
+        yield env, step
 
-        def run(count):
-            nonlocal state
-            for _ in range(count):
-                _, state = env.step_and_maybe_reset(env.rand_action(state))
+
+def step_time(start, substeps, steps=TIMED_STEPS):
+    """The ms that a step takes, with its share of ``close()``."""
+    with warmed_up(start, substeps) as (env, step):
+
+        def run():
+            for _ in range(steps):
+                step()
             finish()
+            env.close()
 
-        run(20)
-        return (timed(partial(run, steps)) + timed(env.close)) / steps * 1e3
+        return timed(run) / steps * 1e3
 
 
-def waits(make):
-    torch.cuda.set_sync_debug_mode("warn")
-    with warnings.catch_warnings(record=True) as caught:
-        warnings.simplefilter("always")
-        step_time(Filmed, make, 1, 100)
-    torch.cuda.set_sync_debug_mode("default")
-    return sum("synchroniz" in str(each.message) for each in caught)
+def waits(start, substeps):
+    """How often torch waits for the device during steps that include resets and full chunks."""
+    with warmed_up(start, substeps) as (env, step):
+        torch.cuda.set_sync_debug_mode("warn")
+        try:
+            with warnings.catch_warnings(record=True) as caught:
+                warnings.simplefilter("always")
+                for _ in range(WATCHED_STEPS):
+                    step()
+        finally:
+            torch.cuda.set_sync_debug_mode("default")
+        env.close()
+    return sum("synchroniz" in str(warning.message) for warning in caught)
 
 
 def yuv_on_device():
@@ -129,38 +209,40 @@ def yuv_on_device():
     )
 
 
-def compare(kind, name):
-    one, many = (step_time(kind, nothing, substeps, 50) for substeps in (1, 21))
-    substeps = max(round(1 + (5 - one) / ((many - one) / 20)), 1)
-    times = medians(
-        {
-            make.__name__: partial(step_time, kind, make, substeps)
-            for make in (nothing, ours, theirs)
-        }
-    )
-    own, peer = (times[who] - times["nothing"] for who in ("ours", "theirs"))
+def substeps_for(start):
+    """The number of substeps that makes a step take about ``STEP_MS``."""
+    one, many = (step_time(start, substeps, 50) for substeps in (1, 21))
+    substep = max((many - one) / 20, 0.01)  # Noise must not make the benchmark run for hours.
+    return max(round(1 + (STEP_MS - one) / substep), 1)
+
+
+def report_on_gpu(measure, figures, target, is_met):
+    """The targets are for a GPU, so a run on the CPU gets no verdict."""
+    report(measure, figures, target if HAS_GPU else None, is_met)
+
+
+def compare(name, starts):
+    substeps = substeps_for(starts["nothing"])
+    times = medians({who: partial(step_time, start, substeps) for who, start in starts.items()})
+    own = times["ours"] - times["nothing"]
     loss = own / times["ours"]
-    report(
-        f"Steps per second, {name}",
-        f"{loss:.1%} fewer, on a step of {times['nothing']:.1f} ms",
-        "at most 3% on a GPU",
-        loss <= 0.03,
-    )
-    report(
-        f"Time added per step, {name}",
-        f"ours {own:.2f} ms, torchrl.record {peer:.2f} ms",
-        "5x less on a GPU",
-        own <= peer / 5,
-    )
+    figures = f"{loss:.1%} fewer, on a step of {times['nothing']:.1f} ms"
+    report_on_gpu(f"Steps per second, {name}", figures, "at most 3% fewer", loss <= 0.03)
+    if "theirs" in times:
+        peer = times["theirs"] - times["nothing"]
+        figures = f"ours {own:.2f} ms, torchrl.record {peer:.2f} ms"
+        report_on_gpu(f"Time added per step, {name}", figures, "5x less", own <= peer / 5)
+    if HAS_GPU:
+        extra = waits(starts["ours"], substeps) - waits(starts["nothing"], substeps)
+        measure = f"Waits added in {WATCHED_STEPS} steps, {name}"
+        report(measure, extra, "no wait on the step", extra <= 0)
 
 
 def main():
     print("On", torch.cuda.get_device_name() if HAS_GPU else "the CPU: there is no GPU here")
-    compare(Filmed, "many short kernels")
-    compare(LongKernels, "a few long kernels")
+    for name, starts in WORKLOADS.items():
+        compare(name, starts)
     if HAS_GPU:
-        extra = waits(ours) - waits(nothing)
-        report("Synchronisations added in 120 steps", extra, "none", extra <= 0)
         yuv_on_device()
 
 

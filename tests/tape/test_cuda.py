@@ -1,13 +1,17 @@
-"""Run with ``pytest -m cuda``."""
+"""Run with ``make gpu``, or ``pytest -m cuda``."""
 
 from contextlib import contextmanager, nullcontext
 
+import numpy as np
 import pytest
 import torch
 from tensordict import TensorDict
+from torchrl.envs import step_mdp
 
 from recordkit import (
     EpisodeStats,
+    LoopRecorder,
+    RecordkitWarning,
     TensorDictRecorder,
     VideoRecorder,
     open_recording,
@@ -27,7 +31,7 @@ from tests.support.painted import (
 )
 from tests.support.playing import episodes_of
 from tests.support.processes import eventually
-from tests.support.simulators import Balls, put_balls
+from tests.support.simulators import Balls, IsaacLab2, make, put_balls
 
 pytestmark = pytest.mark.cuda
 LENGTHS = [2, 3, 7]
@@ -170,3 +174,115 @@ def test_a_simulators_state_is_kept_without_synchronising(tmp_path):
         episode, other = episodes_of(tmp_path).where("env == 2")[1], Balls(2)
         episode.restore(other, 3, state=state)
     assert other.place.is_cuda and other.place[1].tolist() == episode["observation"][3].tolist()
+
+
+UNSIGNED = ["uint16", "uint32", "uint64"]
+
+
+def unsigned_rows(dtype):
+    """Eight rows for three envs, on the host and on the GPU, which no signed type or float holds.
+
+    They are made in numpy, because torch has few CUDA kernels for these types.
+    """
+    below_top = np.arange(8 * 3 * 2, dtype=dtype).reshape(8, 3, 2)
+    rows = np.iinfo(dtype).max - below_top
+    rows[..., 0] = below_top[..., 0]
+    return rows, torch.from_numpy(rows).to("cuda")
+
+
+def assert_stored(episodes, key, rows):
+    """Each env's episodes, end to end, must have its column of ``rows``, in the same dtype."""
+    for index in range(rows.shape[1]):
+        parts = [episode[key] for episode in episodes.filter(env=index).sort("number")]
+        assert {part.dtype for part in parts} == {rows.dtype}
+        assert np.concatenate(parts).tolist() == rows[:, index].tolist()
+
+
+@pytest.mark.parametrize("dtype", UNSIGNED)
+def test_unsigned_integers_are_exact_in_a_torchrl_env(tmp_path, dtype):
+    rows, on_device = unsigned_rows(dtype)
+    remaining = iter(on_device)
+
+    def policy(tensordict):
+        return env.rand_action(tensordict).set("code", next(remaining))
+
+    env = wrap(Painted([8] * 3, device="cuda"), TensorDictRecorder(tmp_path))
+    state = env.reset()
+    for _ in rows:
+        state = step_mdp(env.step(policy(state)), keep_other=False)
+    env.close()
+    assert_stored(open_recording(tmp_path), "code", rows)
+
+
+@pytest.mark.parametrize("dtype", UNSIGNED)
+def test_unsigned_integers_are_exact_in_a_loop_that_resets_within_its_step(tmp_path, dtype):
+    rows, on_device = unsigned_rows(dtype)
+    finals, finals_on_device = rows[::-1], torch.from_numpy(rows[::-1].copy()).to("cuda")
+    ends = np.arange(8)[:, None] % np.array(LENGTHS) == 0
+    ends_on_device, reward = torch.from_numpy(ends).to("cuda"), torch.ones(3, device="cuda")
+    with LoopRecorder(tmp_path, 3, "same_step") as recorder:
+        recorder.reset(on_device[0])
+        for step in range(1, 8):
+            row, final = on_device[step], finals_on_device[step]
+            recorder.step(row, row, reward, ends_on_device[step], final_observation=final)
+    episodes = episodes_of(tmp_path)
+    assert_stored(episodes, "observation", rows[:-1])
+    assert_stored(episodes, "action", rows[1:])
+    assert_stored(episodes, ("next", "observation"), np.where(ends[..., None], finals, rows)[1:])
+
+
+@pytest.mark.parametrize("dtype", UNSIGNED)
+@pytest.mark.filterwarnings("ignore:The env resets within its step")
+def test_unsigned_integers_are_exact_in_a_simulator(tmp_path, dtype):
+    rows, on_device = unsigned_rows(dtype)
+    remaining = iter(on_device)
+
+    class Unsigned(IsaacLab2):
+        def observe(self):
+            return {"policy": next(remaining)}
+
+    env = record(Unsigned(LENGTHS, "cuda"), tmp_path, video=False)
+    env.reset()
+    for action in on_device[1:]:
+        env.step(action)
+    env.close()
+    assert_stored(episodes_of(tmp_path), "policy", rows[:-1])
+    assert_stored(episodes_of(tmp_path), "action", rows[1:])
+
+
+def capture_and_replay(step):
+    """Take three steps in Python, and replay a fourth twice from a CUDA graph."""
+    for _ in range(3):
+        step()
+    graph = torch.cuda.CUDAGraph()
+    with pytest.warns(RecordkitWarning, match="CUDA graph"), torch.cuda.graph(graph):
+        step()
+    graph.replay(), graph.replay()
+    torch.cuda.synchronize()
+
+
+def assert_only_the_steps_in_python_are_stored(folder, key):
+    observed = [episode["next", key].tolist() for episode in episodes_of(folder).sort("env")]
+    assert observed == [[[index, 0, step] for step in (1, 2, 3)] for index in range(3)]
+
+
+def test_a_simulators_step_warns_when_it_is_captured(tmp_path):
+    env = record(make(IsaacLab2, [50] * 3, device="cuda"), tmp_path, video=False)
+    action = torch.zeros(3, 2, device="cuda")
+    env.reset()
+    capture_and_replay(lambda: env.step(action))
+    env.close()
+    assert_only_the_steps_in_python_are_stored(tmp_path, "policy")
+
+
+def test_a_loop_recorders_step_warns_when_it_is_captured(tmp_path):
+    env, action = IsaacLab2([50] * 3, "cuda"), torch.zeros(3, 2, device="cuda")
+
+    def step():
+        observation, reward, terminated, truncated, _ = env.step(action)
+        recorder.step(action, observation["policy"], reward, terminated, truncated)
+
+    with LoopRecorder(tmp_path, 3, "none") as recorder:
+        recorder.reset(env.reset()[0]["policy"])
+        capture_and_replay(step)
+    assert_only_the_steps_in_python_are_stored(tmp_path, "observation")
