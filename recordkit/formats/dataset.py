@@ -3,13 +3,14 @@
 from __future__ import annotations
 
 import abc
-from collections.abc import Callable, Sequence
+from collections.abc import Callable, Mapping, Sequence
 from dataclasses import dataclass, field
 from typing import Any
 
 import numpy as np
 
 from recordkit._base.dtypes import Array, Key
+from recordkit.reading.meanings import KeyMeanings, is_named_action, is_named_reward
 from recordkit.store.labels import Label
 
 
@@ -77,6 +78,19 @@ class Trajectory:
         self.inputs[key], self.outputs[key] = rows.part(0, self.length), rows.part(1, len(rows))
         self.chained.add(key)
 
+    def meanings(self, layouts: Mapping[str, str]) -> KeyMeanings:
+        """What its keys mean, given the layouts of the pictures that its dataset declares."""
+        arrays = self.inputs | {("next", *key): rows for key, rows in self.outputs.items()}
+        dotted = {key: ".".join(key) for key in self.inputs | self.outputs}
+        return KeyMeanings.decide(
+            {key: (rows.shape[1:], rows.dtype) for key, rows in arrays.items()},
+            actions=list(filter(is_named_action, arrays)),
+            rewards=list(filter(is_named_reward, arrays)),
+            observations=self.observation_keys,
+            layouts={key: str(layouts[name]) for key, name in dotted.items() if name in layouts},
+            groups={},
+        )
+
 
 @dataclass
 class Dataset:
@@ -91,5 +105,7 @@ class Dataset:
     header: dict[str, Any] = field(default_factory=dict)
     # The keys that the source has as video.
     videos: tuple[Key, ...] = ()
+    # The layout of each picture that the source declares, by its key's parts joined with dots.
+    layouts: Mapping[str, str] = field(default_factory=dict)
     # Called by an import but not by a plot, to warn of what matters only for whole episodes.
     before_import: Callable[[], None] = lambda: None

@@ -83,7 +83,9 @@ def write_hdf5(job: Job) -> None:
         own = (header.get("metadata") or {}).get("env_args") if "imported" in header else None
         env = own if own and "env_name" in own else env
         data.attrs.update(total=total, env_args=json.dumps(env))
-        data.attrs["recordkit"] = json.dumps({name: header.get(name) for name in ("fps", "names")})
+        about = {name: header.get(name) for name in ("fps", "names")}
+        about["picture_layouts"] = roles.picture_layouts(job)
+        data.attrs["recordkit"] = json.dumps(about)
         for name, demos in masks.items():
             file[f"mask/{name}"] = np.array(demos, "S")
     if incomplete:
@@ -230,10 +232,11 @@ def _read(path: Path, file: Any) -> Dataset:
         return layouts.steps_of(arrays, f"{name} of {path}")
 
     env = _json_object(root.attrs.get("env_args")) or about.env
-    header = _json_object(root.attrs.get("recordkit"))
-    header = {name: header[name] for name in ("fps", "names") if header.get(name)}
+    ours = _json_object(root.attrs.get("recordkit"))
+    header = {name: ours[name] for name in ("fps", "names") if ours.get(name)}
     header |= {"env": env.get("env_name") or env.get("env_id"), "metadata": {"env_args": env}}
-    return Dataset("HDF5", list(map(length, names)), one, header)
+    lengths = list(map(length, names))
+    return Dataset("HDF5", lengths, one, header, layouts=roles.declared_layouts(ours))
 
 
 class _Annotations:

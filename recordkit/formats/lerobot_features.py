@@ -15,7 +15,7 @@ from recordkit.formats.job import Job
 from recordkit.formats.layouts import BOOKKEEPING
 from recordkit.formats.lerobot_in import OWN_COLUMNS
 from recordkit.pictures.encoder import Frame
-from recordkit.pictures.layout import camera_layout, is_picture, to_channels_last
+from recordkit.reading.cameras import as_frames
 from recordkit.reading.drawn import Drawing
 from recordkit.reading.episode import Episode
 from recordkit.reading.header import find_key
@@ -53,6 +53,7 @@ class Features:
         # By feature: the keys that are joined into it, and the key of a camera, or None if drawn.
         self._columns: dict[str, list[Key]] = {}
         self.cameras: dict[str, Key | None] = {}
+        self._meanings = first._meanings_of(job.schema)
         self._observed = roles.observation_keys(job, job.schema)
         for name, keys in (mapped or {}).items():
             self._map(name, keys)
@@ -63,8 +64,9 @@ class Features:
             raise InputError("A LeRobot dataset needs actions. Pass features={'action': KEY}.")
 
     def _layout(self, key: Key) -> str | None:
-        info = self._job.schema[key]
-        return None if is_measurement(key) else camera_layout(key[-1], info.shape, info.dtype)
+        """The layout of a picture that can be a LeRobot camera, which depth cannot."""
+        is_fit = self._job.schema[key].dtype == np.uint8 and not is_measurement(key)
+        return self._meanings.layout(key) if is_fit else None
 
     def _map(self, name: str, given: Any) -> None:
         schema = self._job.schema
@@ -104,7 +106,7 @@ class Features:
                     self.losses.append(f"of the stack {key_name(key)!r} there is the newest frame")
                 continue
             is_odd = info.encoding == "json" or info.dtype.kind == "c" or 0 in info.shape
-            if is_odd or is_picture(key[-1], info.shape, info.dtype):
+            if is_odd or self._meanings.layout(key):
                 left_out.append(key_name(key))
                 continue
             name = self._customary_name(key, actions, success)
@@ -173,6 +175,6 @@ class Features:
             return
         if key not in episode or not episode.present(key).all():
             raise InputError(f"Some steps of {episode.id} lack the picture {key_name(key)!r}.")
+        layout = episode._meanings.layout(key) or str(self._layout(key))
         for piece in episode.pieces():
-            values = to_channels_last(episode.read(key, piece), str(self._layout(key)), name)
-            yield from np.broadcast_to(values, (*values.shape[:3], 3))
+            yield from as_frames(episode.read(key, piece), layout, key)

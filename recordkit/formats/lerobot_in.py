@@ -286,5 +286,10 @@ def read_lerobot(root: Path, stack: ExitStack) -> Dataset:
         videos = tuple(
             reader.keys[name] for name, each in features.items() if each["dtype"] == "video"
         )
+        layouts = {
+            ".".join(reader.keys[name]): "HWC"
+            for name, feature in features.items()
+            if feature["dtype"] in ("video", "image")
+        }
         lengths = [int(each["length"]) for each in reader.episodes]
-    return Dataset(f"LeRobot {reader.version}", lengths, reader.trajectory, header, videos)
+    return Dataset(f"LeRobot {reader.version}", lengths, reader.trajectory, header, videos, layouts)

@@ -199,6 +199,8 @@ def _new_storage(
     )
     name = job.target.name if re.search(r"-v\d+$", job.target.name) else f"{job.target.name}-v0"
     storage.update_metadata({"dataset_id": name, "minari_version": minari.__version__})
+    if pictures := roles.picture_layouts(job):
+        storage.update_metadata({"picture_layouts": pictures})
     return storage
 
 
@@ -245,7 +247,9 @@ def of_dataset(source: Any) -> Dataset:
         found.labels = json.loads(metadata[index].get("labels", "{}"))
         return found
 
-    return Dataset("Minari", [int(each["total_steps"]) for each in metadata], one, _header(source))
+    lengths = [int(each["total_steps"]) for each in metadata]
+    pictures = roles.declared_layouts(source.storage.metadata)
+    return Dataset("Minari", lengths, one, _header(source), layouts=pictures)
 
 
 def _header(source: Any) -> dict[str, Any]:

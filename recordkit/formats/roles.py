@@ -3,7 +3,7 @@
 from __future__ import annotations
 
 import math
-from collections.abc import Collection
+from collections.abc import Collection, Mapping
 from typing import Any
 
 import numpy as np
@@ -31,13 +31,26 @@ def one_of_each_kind(job: Job) -> list[Episode]:
 def observation_keys(job: Job, keys: Collection[Key]) -> list[Key]:
     """Those of the env's observation. An entry of its info is none, even if resets have it too."""
     found = [key for key in keys if ("next", *key) in keys and key[-1] not in (*FLAGS, "reward")]
-    kinds = one_of_each_kind(job)
-    declared = [key for key in found if any(space_of(it, "observation", key) for it in kinds)]
+    meanings = (episode._meanings_of(job.schema) for episode in one_of_each_kind(job))
+    observed = {key for meaning in meanings for key in meaning.observations}
+    declared = [key for key in found if key in observed]
     return [key for key in declared if "info" not in key[:-1]] or declared or found
 
 
 def action_keys(job: Job) -> list[Key]:
     return [key for key in job.episodes[0].action_keys if key in job.schema]
+
+
+def picture_layouts(job: Job) -> dict[str, str]:
+    """The layouts for an export's metadata, from which an import takes ``Dataset.layouts``."""
+    pictures = job.episodes[0]._meanings_of(job.schema).pictures
+    return {".".join(key): layout for key, layout in pictures.items()}
+
+
+def declared_layouts(metadata: Mapping[str, Any]) -> dict[str, str]:
+    """The layouts that one of our exports put into its metadata, if it is one."""
+    layouts = metadata.get("picture_layouts")
+    return layouts if isinstance(layouts, dict) else {}
 
 
 def is_single_reward(job: Job, key: Key) -> bool:

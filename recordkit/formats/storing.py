@@ -13,9 +13,9 @@ import numpy as np
 from recordkit._base.dtypes import DTYPE_NAMES, FLAGS, Array, Key, is_float, key_name, name_of
 from recordkit.errors import InputError, warn
 from recordkit.formats.dataset import Dataset, Rows, Trajectory
-from recordkit.pictures.layout import PIXELS, is_picture
+from recordkit.reading.meanings import is_named_reward
 from recordkit.store import format as fmt
-from recordkit.store.compression import Compression, is_measurement
+from recordkit.store.compression import Compression
 from recordkit.store.files import Folder
 from recordkit.store.labels import checked_labels
 from recordkit.store.writer import ShardWriter
@@ -27,10 +27,6 @@ Values = tuple[dict[Key, Array], dict[Key, Array]]
 def _is_storable(rows: Rows) -> bool:
     is_text = rows.dtype.kind in "SU" or "vlen" in (rows.dtype.metadata or ())
     return is_text or name_of(rows.dtype) in DTYPE_NAMES
-
-
-def _is_depth(key: Key, rows: Rows) -> bool:
-    return len(rows.shape) > 2 and is_measurement(key)
 
 
 def _stored(values: Array) -> Array:
@@ -76,23 +72,16 @@ class Storer:
 
     def _open(self, first: Trajectory) -> ShardWriter:
         compression, observed = self._compression, first.observation_keys
-        everything = first.inputs | first.outputs
-        pictures = [
-            key
-            for key, rows in everything.items()
-            if key == PIXELS or is_picture(key[-1], rows.shape[1:], rows.dtype)
-        ]
-        for key, rows in everything.items():
+        meanings = first.meanings(self._dataset.layouts)
+        for key, rows in (first.inputs | first.outputs).items():
             if refusal := compression.refusal(key, rows.shape[1:], rows.dtype):
                 warn(refusal)
-        actions = [key for key in first.inputs if "action" in (key[0], key[-1])]
-        rewards = [("next", *key) for key in first.outputs if key[-1] == "reward"]
         spaces = {
             kind: {key_name(key): {"shape": first.inputs[key].shape[1:]} for key in keys}
-            for kind, keys in (("observation", observed), ("action", actions))
+            for kind, keys in (("observation", observed), ("action", meanings.actions))
         }
         header = {
-            "keys": {"rewards": rewards, "actions": actions, "pictures": pictures},
+            "keys": meanings.to_header(),
             "spaces": spaces,
             "replay": {"imported": True},
             **self._dataset.header,
@@ -101,8 +90,7 @@ class Storer:
         }
 
         def compresses(key: Key) -> bool:
-            is_shown = key[key[0] == "next" :] in pictures
-            return compression.names(key) or (compression.pictures and is_shown)
+            return meanings.is_compressed(key, compression)
 
         return ShardWriter(Folder(self._folder), header, compresses, video=compression)
 
@@ -113,8 +101,6 @@ class Storer:
                 found.left_out.append(key_name(key))
                 del group[key]
         found.observation_keys = [key for key in found.observation_keys if key in found.inputs]
-        # Readers show the first picture by default, and that should not be a depth map.
-        found.inputs = dict(sorted(found.inputs.items(), key=lambda it: _is_depth(*it)))
         self.left_out |= dict.fromkeys(found.left_out)
         writer = self._writer = self._writer or self._open(found)
         number, first_row = writer.rows["starts"], writer.rows["steps"]
@@ -171,7 +157,7 @@ class Storer:
             steps = np.arange(start, min(start + size, found.length))
             piece = _piece(found, steps, latest)
             rewards = np.zeros(len(steps))
-            for key in [key for key in piece[0] if key[0] == "next" and key[-1] == "reward"]:
+            for key in filter(is_named_reward, piece[0]):
                 values = piece[0][key].astype(np.float64)
                 values[~piece[1].get(key, np.ones(len(steps), bool))] = 0
                 sums[key] = sums.get(key, 0) + values.sum(0, keepdims=True)
@@ -196,7 +182,7 @@ def _piece(found: Trajectory, steps: Array, latest: dict[Key, Array]) -> Values:
     piece: Values = ({("next", name): each for name, each in zip(FLAGS, flags, strict=True)}, {})
     for key, rows in found.outputs.items():
         values = rows.read(start, stop)
-        if key[-1] == "reward":  # A list of rewards may happen to hold whole numbers only.
+        if is_named_reward(("next", *key)):  # A list of them may happen to hold whole numbers only.
             values = values if is_float(values.dtype) else values.astype(np.float64)
             values = values[:, None] if values.ndim == 1 else values
         _add(piece, ("next", *key), values, count)

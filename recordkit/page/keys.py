@@ -7,9 +7,8 @@ from typing import Any
 
 import numpy as np
 
-from recordkit._base.dtypes import Array, Key, is_float, is_one_hot, key_name, key_names
+from recordkit._base.dtypes import Array, Key, is_float, is_one_hot, key_names
 from recordkit.page.encoding import array_type
-from recordkit.pictures.layout import is_picture
 from recordkit.reading import header
 from recordkit.reading.episode import Episode
 
@@ -46,7 +45,7 @@ def _kind(episode: Episode, key: Key, is_action: bool) -> str:
     info = episode.schema[key]
     if info.encoding == "json":
         return "text"
-    if not is_action and is_picture(key[-1], info.shape, info.dtype):
+    if episode._meanings.layout(key):
         return "picture"
     is_wide = bool(info.shape) and 1 < info.shape[-1] <= _MOST_CHOICES
     space = header.space_of(key, episode.provenance).get("type")
@@ -85,8 +84,7 @@ def _role(episode: Episode, key: Key, actions: list[Key]) -> str:
         return "action"
     if key in episode.reward_keys:
         return "reward"
-    is_sum = key[-1] == "episode_reward"
-    if key[0] == "next" and "rew" in key_name(key).lower() and not is_sum:
+    if key in episode._meanings.reward_terms:
         return "term"
     return "observation" if key[0] == "next" or ("next", *key) in episode else "other"
 

@@ -14,6 +14,7 @@ from recordkit.errors import InputError
 # S is a stack of frames, of which the newest is shown. SC is a stack of RGB frames on one axis.
 # N is several views, such as one per agent, which are shown side by side.
 LAYOUTS = ("HW", "HWC", "CHW", "SHW", "HWS", "SCHW", "SHWC", "HWSC", "NHWC", "NCHW")
+_ONE_VIEW = tuple(layout for layout in LAYOUTS if "N" not in layout)
 CHANNELS = (1, 3, 4)
 PIXELS: Key = ("pixels",)
 _MIN_SIDE = 8
@@ -25,13 +26,48 @@ def is_rgb(shape: tuple[int, ...], dtype: Any) -> bool:
     return len(shape) == 3 and shape[-1] == 3 and dtype == np.uint8
 
 
-def is_picture(name: str, shape: tuple[int, ...], dtype: np.dtype[Any]) -> bool:
-    """A guess, for values that nobody has called a camera."""
+def picture_layout(
+    name: str, shape: tuple[int, ...], dtype: np.dtype[Any], has_agents: bool = False
+) -> str | None:
+    """The layout of values that nobody has described, or None if they don't look like a picture.
+
+    With ``has_agents``, the first axis is known to have an entry for each agent.
+    """
+    if has_agents:
+        own = picture_layout(name, shape[1:], dtype)
+        return None if own is None or "N" in own else f"N{own}"
     sides = [side for side in shape if side >= _MIN_SIDE]
-    if len(shape) > 4 or len(sides) < 2 or math.prod(shape) < 256 or dtype.kind == "c":
-        return False
+    if len(shape) > 4 or len(sides) < 2 or math.prod(shape) < 256 or not _is_real(dtype):
+        return None
     is_named = any(word in name.lower() for word in _CAMERA_WORDS)
-    return is_named or not is_float(dtype) or len(shape) == 3
+    if is_float(dtype) and not is_named and len(shape) != 3:
+        return None
+    if len(shape) < 4:
+        return _likely_layout(shape)
+    inner = _likely_layout(shape[1:])
+    return f"N{inner}" if "S" in inner else f"S{inner}"
+
+
+def fits_layout(layout: str, shape: tuple[int, ...], dtype: np.dtype[Any]) -> bool:
+    """Whether such values can be shown in this layout, which may have N before one of LAYOUTS."""
+    if layout not in LAYOUTS and layout.removeprefix("N") not in _ONE_VIEW:
+        return False
+    return _is_real(dtype) and _axes(layout, shape) is not None
+
+
+def _is_real(dtype: np.dtype[Any]) -> bool:
+    return dtype.kind in "biu" or (is_float(dtype) and dtype.kind != "c")
+
+
+def _axes(layout: str, shape: tuple[int, ...]) -> tuple[int, ...] | None:
+    """The size of each of the layout's axes, or None if the shape doesn't fit it."""
+    if layout == "SCHW" and len(shape) == 3 and shape[0] % 3 == 0:
+        shape = (shape[0] // 3, 3, *shape[1:])
+    elif layout == "HWSC" and len(shape) == 3 and shape[-1] % 3 == 0:
+        shape = (*shape[:2], shape[2] // 3, 3)
+    if len(shape) != len(layout) or 0 in shape:
+        return None
+    return shape if "C" not in layout or shape[layout.index("C")] in CHANNELS else None
 
 
 def colour_layout(shape: tuple[int, ...]) -> str | None:
@@ -42,12 +78,8 @@ def colour_layout(shape: tuple[int, ...]) -> str | None:
 
 def camera_layout(name: str, shape: tuple[int, ...], dtype: np.dtype[Any]) -> str | None:
     """The layout of an observation that can be filmed without a word from the user."""
-    if dtype != np.uint8 or not is_picture(name, shape, dtype):
-        return None
-    if len(shape) < 4:
-        return likely_layout(shape)
-    inner = colour_layout(shape[1:])
-    return None if inner is None else f"S{inner}"
+    layout = picture_layout(name, shape, dtype) if dtype == np.uint8 else None
+    return layout if layout in LAYOUTS else None
 
 
 def _clear_layout(shape: tuple[int, ...]) -> str | None:
@@ -61,7 +93,7 @@ def _clear_layout(shape: tuple[int, ...]) -> str | None:
     return None if shape[0] == 4 else colour_layout(shape)
 
 
-def likely_layout(shape: tuple[int, ...]) -> str:
+def _likely_layout(shape: tuple[int, ...]) -> str:
     """The best guess for two or three axes, where there is nobody to ask."""
     if shape[0] < shape[-1]:
         return _clear_layout(shape) or ("CHW" if shape[0] == 3 else "SHW")
@@ -89,25 +121,23 @@ def guess_layout(shape: tuple[int, ...], name: str) -> str:
 def to_channels_last(frames: Any, layout: str, name: str) -> Any:
     """View ``[N, *layout]`` as ``[N, H, W, 1 or 3]``. Alpha is dropped."""
     count, *shape = frames.shape
-    if layout == "SCHW" and len(shape) == 3 and shape[0] % 3 == 0:
-        frames = frames.reshape(count, shape[0] // 3, 3, *shape[1:])
-    elif layout == "HWSC" and len(shape) == 3 and shape[-1] % 3 == 0:
-        frames = frames.reshape(count, *shape[:2], shape[2] // 3, 3)
-    channels = frames.shape[layout.index("C") + 1 :][:1] if "C" in layout else (1,)
-    if frames.ndim - 1 != len(layout) or channels[0] not in CHANNELS or 0 in shape:
+    axes = _axes(layout, tuple(shape))
+    if axes is None:
         raise InputError(
             f"{name!r} has shape {shape} per env, which doesn't fit layout={layout!r} "
             "with 1, 3 or 4 channels."
         )
+    if len(axes) != len(shape):
+        frames = frames.reshape(count, *axes)
+    if "S" in layout:
+        frames = frames[(slice(None),) * (layout.index("S") + 1) + (-1,)]
+        layout = layout.replace("S", "")
+    if "C" not in layout:
+        frames, layout = frames[..., None], layout + "C"
     if "N" in layout:
         frames = _permute(frames, 0, *(layout.index(axis) + 1 for axis in "HNWC"))
         frames = frames.reshape(count, frames.shape[1], -1, frames.shape[4])
     elif layout != "HWC":
-        if "S" in layout:
-            frames = frames[(slice(None),) * (layout.index("S") + 1) + (-1,)]
-            layout = layout.replace("S", "")
-        if "C" not in layout:
-            frames, layout = frames[..., None], layout + "C"
         frames = _permute(frames, 0, *(layout.index(axis) + 1 for axis in "HWC"))
     return frames[..., :3] if frames.shape[-1] == 4 else frames
 

@@ -119,7 +119,7 @@ def plot_reward_sources(source: Any, keys: Sequence[str] | None = None) -> Any:
 
     Args:
         source: a run in which ``EpisodeStats(reward_keys=...)`` logged; or a recording.
-        keys: the sources' names. For a recording, by default every key with "reward" in its name.
+        keys: the sources' names. For a recording, by default its reward terms.
     """
     if isinstance(source, str | os.PathLike):
         source = open_run(source) if is_run(Path(source)) else open_recording(source)
@@ -176,9 +176,7 @@ def _recorded_sources(
     # Enough for the curve's resolution, however long the recording is.
     episodes = recording.sort("global_step")[:: max(len(recording) // (50 * _POINTS), 1)]
     present = {key_name(key[1:]): key for key in episodes[0].schema if key[0] == "next"}
-    names = list(
-        keys or (n for n in present if "reward" in n and n not in ("reward", "episode_reward"))
-    )
+    names = list(keys or (key_name(key[1:]) for key in episodes[0]._meanings.reward_terms))
     if not names or not set(names) <= set(present):
         raise InputError(
             f"Name the reward sources among the recording's keys: {', '.join(present)}."

@@ -4,19 +4,19 @@ from __future__ import annotations
 
 import math
 import os
-from collections.abc import Sequence
+from collections.abc import Callable, Sequence
 from contextlib import ExitStack
 from dataclasses import dataclass
 from pathlib import Path
-from typing import Any
+from typing import Any, NamedTuple
 
 import numpy as np
 
 from recordkit._base.dtypes import Array, Key
 from recordkit.errors import InputError
-from recordkit.formats import layouts
-from recordkit.formats.dataset import Dataset, Rows, Trajectory
+from recordkit.formats.dataset import Rows, Trajectory
 from recordkit.formats.importing import open_dataset
+from recordkit.formats.layouts import BOOKKEEPING
 from recordkit.reading.episode import Episode
 from recordkit.reading.folders import find_recordings, foreign_format
 from recordkit.reading.recording import Recording, open_recording
@@ -38,18 +38,26 @@ class Sample:
     total: int
 
 
+class _Arrays(NamedTuple):
+    """The arrays of one episode that a sample draws from."""
+
+    states: list[Rows]
+    actions: list[Rows]
+    rewards: list[Rows]
+
+
 def sample(source: Any, count: int, seed: int, allow_pickle: bool) -> Sample:
     with ExitStack() as stack:
-        dataset = _of_recording(source) or open_dataset(source, stack, allow_pickle)
-        ends = np.cumsum(dataset.lengths, dtype=np.int64)
+        lengths, arrays_of = _opened(source, stack, allow_pickle)
+        ends = np.cumsum(lengths, dtype=np.int64)
         total = int(ends[-1]) if len(ends) else 0
         if not total:
             raise InputError("The dataset has no transitions.")
         chosen = np.sort(np.random.default_rng(seed).choice(total, min(count, total), False))
         owners = np.searchsorted(ends, chosen, "right")
-        steps = chosen - (ends - np.asarray(dataset.lengths))[owners]
+        steps = chosen - (ends - lengths)[owners]
         parts = [
-            _transitions(dataset.trajectory(owner), steps[owners == owner].tolist())
+            _transitions(arrays_of(owner), steps[owners == owner].tolist())
             for owner in np.unique(owners).tolist()
         ]
     try:
@@ -59,18 +67,50 @@ def sample(source: Any, count: int, seed: int, allow_pickle: bool) -> Sample:
     return Sample(states, actions, rewards.sum(1) if rewards.shape[1] else None, steps, total)
 
 
-def _transitions(found: Trajectory, steps: list[int]) -> list[Array]:
-    if not found.observation_keys:
-        raise InputError(f"The dataset has no states: looked for obs among {list(found.inputs)}.")
-    groups = (
-        [found.inputs[key] for key in found.observation_keys],
-        [rows for key, rows in found.inputs.items() if "action" in (key[0], key[-1])],
-        [rows for key, rows in found.outputs.items() if key[-1] == "reward"],
+def _opened(
+    source: Any, stack: ExitStack, allow_pickle: bool
+) -> tuple[Array, Callable[[int], _Arrays]]:
+    """The length of each episode, and a function that gives an episode's arrays."""
+    if (episodes := _as_recording(source)) is not None:
+        lengths = episodes.values("length").astype(np.int64)
+        return lengths, lambda index: _of_episode(episodes[index])
+    dataset = open_dataset(source, stack, allow_pickle)
+    return np.asarray(dataset.lengths), lambda index: _of_trajectory(dataset.trajectory(index))
+
+
+def _of_trajectory(trajectory: Trajectory) -> _Arrays:
+    inputs, meanings = trajectory.inputs, trajectory.meanings({})
+    if not trajectory.observation_keys:
+        raise InputError(f"The dataset has no states: looked for obs among {list(inputs)}.")
+    return _Arrays(
+        [inputs[key] for key in trajectory.observation_keys],
+        [inputs[key] for key in meanings.actions],
+        [trajectory.outputs[key[1:]] for key in meanings.rewards],
     )
+
+
+def _of_episode(episode: Episode) -> _Arrays:
+    """The state is what is called "observation", if anything is, and else all that is observed."""
+    meanings = episode._meanings
+    observed = [
+        key for key in meanings.observations if key in episode and key[-1] not in BOOKKEEPING
+    ]
+    states = [key for key in observed if "observation" in key] or observed
+    if not (states and meanings.actions):
+        lacking = "actions" if states else "states"
+        raise InputError(f"Episode {episode.id} has no {lacking}. Its keys are: {episode.keys()}.")
+
+    def rows(keys: list[Key]) -> list[Rows]:
+        return [_EpisodeRows(episode, key) for key in keys]
+
+    return _Arrays(rows(states), rows(meanings.actions), rows(meanings.rewards))
+
+
+def _transitions(arrays: _Arrays, steps: list[int]) -> list[Array]:
     none = np.zeros((len(steps), 0), np.float32)
     return [
         np.hstack([none, *(_flat(rows, steps) for rows in group if rows.dtype.kind not in "OSU")])
-        for group in groups
+        for group in arrays
     ]
 
 
@@ -96,7 +136,7 @@ class _EpisodeRows(Rows):
         return values
 
 
-def _of_recording(source: Any) -> Dataset | None:
+def _as_recording(source: Any) -> Recording | None:
     if isinstance(source, str | os.PathLike):
         path = Path(source).expanduser()
         if not path.is_dir() or foreign_format(path):
@@ -105,11 +145,4 @@ def _of_recording(source: Any) -> Dataset | None:
     listed = [source] if isinstance(source, Episode) else source
     if not (isinstance(listed, Sequence) and len(listed) and isinstance(listed[0], Episode)):
         return None
-    episodes = listed if isinstance(listed, Recording) else Recording.join(listed)
-
-    def one(index: int) -> Trajectory:
-        episode = episodes[index]
-        keys = [key for key in episode.schema if not layouts.is_flag(key)]
-        return layouts.trajectory({key: _EpisodeRows(episode, key) for key in keys}, episode.id)
-
-    return Dataset("recording", episodes.values("length").astype(np.int64), one)
+    return listed if isinstance(listed, Recording) else Recording.join(listed)

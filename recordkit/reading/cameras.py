@@ -24,7 +24,7 @@ from recordkit._base.names import is_partial
 from recordkit.errors import FormatError, InputError
 from recordkit.pictures.clip import RAW_SUFFIX, Clip, Seeker
 from recordkit.pictures.encoder import Frame
-from recordkit.pictures.layout import is_picture, likely_layout, to_channels_last
+from recordkit.pictures.layout import fits_layout, picture_layout, to_channels_last
 from recordkit.pictures.overlay import Caption, Overlay, as_overlay, draw, shown_keys
 from recordkit.pictures.pixels import DEPTH_LIMIT, to_bytes, white_of
 from recordkit.reading.folders import home_of
@@ -83,14 +83,17 @@ def captioned(
     keys = [each for key in wanted for each in (key, ("next", *key)) if each in episode]
     if missing := [key for key in wanted if not {key, ("next", *key)} & set(keys)]:
         raise InputError(f"overlay names {missing[0]}, but the keys are: {episode.keys()}.")
-    keys += [("action",)] if "action" in episode else []
+    # The bars mark the chosen action only if the episode has one, and not one for each agent.
+    sources: dict[Key, Key] = {key: key for key in keys}
+    if len(actions := episode.action_keys) == 1 and len(actions[0]) == 1:
+        sources[("action",)] = actions[0]
     steps, totals, rewards = positions_in_steps(episode), episode.running_return, episode.rewards
     frame = None
     for position, picture in pictures:
         caption = Caption(episode.number, int(steps[position]))
         if position:
             at = position - 1
-            values = {key: np.asarray(episode.read(key, at)) for key in keys}
+            values = {name: np.asarray(episode.read(key, at)) for name, key in sources.items()}
             caption = Caption(
                 episode.number, caption.step, float(rewards[at]), float(totals[at]), values
             )
@@ -103,9 +106,10 @@ def captioned(
 class PixelCamera(Camera):
     """A camera of the pictures that are stored under a key."""
 
-    def __init__(self, episode: Episode, steps: Array, key: Key) -> None:
+    def __init__(self, episode: Episode, steps: Array, key: Key, layout: str) -> None:
         super().__init__(key_name(key), episode, steps, episode.fps)
-        self._key, self._follows_step = key, follows_step(episode, steps)
+        self._key, self._layout = key, layout
+        self._follows_step = follows_step(episode, steps)
 
     def _raw(self, position: int) -> Array | None:
         episode, key = self._episode, self._key
@@ -137,15 +141,22 @@ class PixelCamera(Camera):
             return None
         if raw.dtype != np.uint8:
             raw = to_bytes(raw, *self._range)
-        views = raw if raw.ndim == 4 else raw[None]
-        views = to_channels_last(views, likely_layout(views.shape[1:]), self.name)
-        side_by_side = np.concatenate(np.broadcast_to(views, (*views.shape[:3], 3)), 1)
-        return np.ascontiguousarray(side_by_side), int(self._steps[position])
+        frame = as_frames(raw[None], self._layout, self._key)[0]
+        return np.array(frame, order="C"), int(self._steps[position])
 
     def pictures(self) -> Iterator[tuple[int, Frame]]:
         for position in range(self._episode.stored_steps + 1):
             if (found := self.picture(position)) is not None:
                 yield position, found[0]
+
+
+def as_frames(values: Array, layout: str, key: Key) -> Array:
+    """View a key's uint8 pictures ``[N, *layout]`` as ``[N, H, W, 3]``."""
+    shape = values.shape[1:]
+    if not fits_layout(layout, shape, values.dtype):  # A transform changed a step's input.
+        layout = picture_layout(key[-1], shape, values.dtype) or layout
+    frames = to_channels_last(values, layout, key_name(key))
+    return np.broadcast_to(frames, (*frames.shape[:3], 3))
 
 
 @dataclass(frozen=True)
@@ -267,12 +278,15 @@ def unfinished_clips(run: Path) -> list[Path]:
 
 
 def find(episode: Episode, steps: Array, unfinished: Sequence[Clip] = ()) -> list[Camera]:
-    """Its recorded pixels, and then the clips that show it, among which may be ``unfinished``."""
-    found: list[Camera] = []
-    for key in dict.fromkeys(key[1:] if key[0] == "next" else key for key in episode.schema):
-        info = episode.schema.get(("next", *key)) or episode.schema[key]
-        if key and is_picture(key[-1], info.shape, info.dtype):
-            found.append(PixelCamera(episode, steps, key))
+    """Its observed pictures, the clips that show it, and then pictures such as annotations.
+
+    The clips may include ``unfinished`` ones.
+    """
+    observed: list[Camera] = []
+    others: list[Camera] = []
+    for key, layout in episode._meanings.pictures.items():
+        is_observed = key in episode._meanings.observations
+        (observed if is_observed else others).append(PixelCamera(episode, steps, key, layout))
     open_ones = _by_env((it.info["track"], it) for it in unfinished if it.info.get("ticks"))
     by_name: dict[str, dict[str, Clip]] = defaultdict(dict)
     for name, clip in clips_near(episode) + _near(episode, open_ones):
@@ -282,7 +296,7 @@ def find(episode: Episode, steps: Array, unfinished: Sequence[Clip] = ()) -> lis
         elif clip.info.get("episode") == episode.id:  # If it was drawn again, the latest counts.
             by_name[track] = {"": clip}
     filmed = (ClipCamera(name, episode, steps, [*it.values()]) for name, it in by_name.items())
-    return found + sorted((it for it in filmed if it.parts), key=lambda it: it.is_drawn)
+    return observed + sorted((it for it in filmed if it.parts), key=lambda it: it.is_drawn) + others
 
 
 def clips_near(episode: Episode) -> list[tuple[str, Clip]]:

@@ -5,7 +5,7 @@ from __future__ import annotations
 import functools
 import math
 import os
-from collections.abc import Iterator
+from collections.abc import Iterator, Mapping
 from contextlib import suppress
 from pathlib import Path
 from typing import TYPE_CHECKING, Any
@@ -19,6 +19,7 @@ from recordkit.pictures.encoder import Frame
 from recordkit.reading import cameras, header
 from recordkit.reading.cameras import Camera, OverlayOption
 from recordkit.reading.drawn import Drawing, MakeEnv, OnProgress, Size
+from recordkit.reading.meanings import KeyMeanings
 from recordkit.reading.query import first_steps
 from recordkit.reading.refreshing import followed
 from recordkit.reading.scripts import restore, start_of
@@ -224,15 +225,25 @@ class Episode:
     def _key(self, key: Any) -> Key:
         return header.find_key(key, self._shard.schema)
 
+    @functools.cached_property
+    def _meanings(self) -> KeyMeanings:
+        """What its keys mean. Every reader asks this, and none decides for itself."""
+        return self._meanings_of(self.schema)
+
+    def _meanings_of(self, schema: Mapping[Key, KeyInfo]) -> KeyMeanings:
+        """What its header says of the keys of a schema, which may be that of many episodes."""
+        forms = {key: (info.shape, info.dtype) for key, info in schema.items()}
+        return KeyMeanings.from_header(self.provenance, forms, self._shard.groups)
+
     @property
     def reward_keys(self) -> list[Key]:
         """The keys that hold its rewards, such as ``("next", "reward")``."""
-        return header.keys_of("rewards", self.provenance, self.schema)
+        return list(self._meanings.rewards)
 
     @property
     def action_keys(self) -> list[Key]:
         """The keys that hold its actions, such as ``("action",)``."""
-        return header.keys_of("actions", self.provenance, self.schema)
+        return list(self._meanings.actions)
 
     def names(self, key: Any) -> list[str] | None:
         """The names of a key's last axis or of its discrete values, if it has any."""
@@ -334,7 +345,7 @@ class Episode:
     # Its pictures, and running it again.
 
     def cameras(self) -> list[Camera]:
-        """Its recorded pixels, and then the clips that show it. Nothing is drawn for this."""
+        """Its observed pictures, the clips that show it, then other pictures. Nothing is drawn."""
         return cameras.find(self, cameras.positions_in_steps(self))
 
     def camera(

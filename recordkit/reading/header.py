@@ -1,4 +1,4 @@
-"""What a shard's header says of its keys, and the one place where older files are guessed at."""
+"""Finds a key by its spelling, and the names and the space that a shard's header gives it."""
 
 from __future__ import annotations
 
@@ -22,28 +22,16 @@ def find_group(key: Any, keys: Collection[Key]) -> Key:
     return find_key(key, groups | {each[1:] for each in groups if each[0] == "next"} - {()})
 
 
-def _entry(header: Mapping[str, Any], section: str, name: str) -> Any:
+def header_entry(header: Mapping[str, Any], section: str, name: str) -> Any:
+    """``header[section][name]``, or None if an older or damaged header lacks it."""
     entries = header.get(section)
     return entries.get(name) if isinstance(entries, dict) else None
-
-
-def keys_of(role: str, header: Mapping[str, Any], keys: Collection[Key]) -> list[Key]:
-    """The ``"rewards"`` or ``"actions"`` among the keys."""
-    if role == "rewards":  # An agent may have joined after the header was written.
-        guessed = [key for key in keys if key[0] == "next" and key[-1] == "reward"]
-    elif named := _entry(header, "specs", "action"):
-        guessed = [key for key in keys if key_name(key) in named]
-    else:
-        guessed = [key for key in keys if key[0] != "next" and "action" in (key[0], key[-1])]
-    listed = _entry(header, "keys", role)
-    listed = listed if isinstance(listed, list) else []
-    return [key for key in keys if key in guessed or list(key) in listed]
 
 
 def names_of(key: Key, header: Mapping[str, Any]) -> list[str] | None:
     """A key and its counterpart under "next" share their names."""
     for each in (key, key[1:] if key[0] == "next" else ("next", *key)):
-        if isinstance(names := _entry(header, "names", key_name(each)), list):
+        if isinstance(names := header_entry(header, "names", key_name(each)), list):
             return names
     return None
 
@@ -51,7 +39,7 @@ def names_of(key: Key, header: Mapping[str, Any]) -> list[str] | None:
 def space_of(key: Key, header: Mapping[str, Any]) -> dict[str, Any]:
     """What the header says of the space of an action or observation, which may be nothing."""
     for section in ("action", "observation"):
-        spaces = _entry(header, "spaces", section)
+        spaces = header_entry(header, "spaces", section)
         space = spaces.get(key_name(key[key[0] == "next" :])) if isinstance(spaces, dict) else None
         if isinstance(space, dict):
             return space

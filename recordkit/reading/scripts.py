@@ -9,6 +9,7 @@ import numpy as np
 from recordkit._base.dtypes import Array, Key
 from recordkit.errors import InputError, whole_number
 from recordkit.reading.cameras import follows_step, positions_in_steps
+from recordkit.reading.meanings import mentions_reward
 from recordkit.simulation.layers import base_of
 from recordkit.simulation.player import Player
 from recordkit.simulation.poses import State, checked_state, remembered_state
@@ -75,6 +76,9 @@ class StoredScript(Script):
         self.starts_at_reset = episode.from_reset
         self.is_whole = episode.from_reset and not episode.thinned
         self._actions = episode.action_keys
+        self.rewards = {key[1:] for key in episode.reward_keys}
+        outputs = {key[1:] for key in episode.schema if key[0] == "next"}
+        self.reward_details = set(filter(mentions_reward, outputs - self.rewards))
         keys = episode._shard.whole_schema
         poses = [key for key in keys if key[key[0] == "next" :][: len(POSE)] == POSE]
         self._pose_is_observation = (self.replay or {}).get("pose_is_observation")

@@ -43,7 +43,7 @@ class ReplayEnv(EnvBase):
         self.episode = episode
         self._actions = [key for key in episode.action_keys if key in keys]
         outputs = [key[1:] for key in keys if key[0] == "next"]
-        self._rewards = [key for key in outputs if key[-1] == "reward"]
+        self._rewards = [key for key in outputs if ("next", *key) in episode.reward_keys]
         self._observed = [key for key in outputs if key in keys and key not in self._actions]
         self._outputs = [("next", *key) for key in (*self._observed, *self._rewards)]
         self._position = 0

@@ -230,8 +230,11 @@ class Player:
             is_last = self.position == len(self._script.steps) - 1
             counts = key[-1] == "terminated" or (key[-1] == "done" and not is_last)
             return counts and self._has_stepped
-        if "reward" in key[-1]:  # MuJoCo's first reward after a correction may differ slightly.
-            return key[-1] == "reward" and self._checks_reward and not self._was_corrected
+        # MuJoCo's first reward after a correction may differ slightly.
+        if key in self._script.rewards:
+            return self._checks_reward and not self._was_corrected
+        if key in self._script.reward_details:
+            return False
         if key[-1] in ("traj_count", "is_init", "step_count"):
             return False
         return self._poses is None or not self._normalisers

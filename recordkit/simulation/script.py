@@ -3,7 +3,7 @@
 from __future__ import annotations
 
 import abc
-from collections.abc import Mapping
+from collections.abc import Collection, Mapping
 from typing import Any
 
 import numpy as np
@@ -36,6 +36,9 @@ class Script(abc.ABC):
     # Whether it was seen from its reset, and whether every step since is stored.
     starts_at_reset: bool
     is_whole: bool
+    # The keys of its rewards, and those of their terms and sums, each without "next".
+    rewards: Collection[Key]
+    reward_details: Collection[Key]
 
     @abc.abstractmethod
     def observed(self, position: int) -> Values:

@@ -5,9 +5,11 @@ from __future__ import annotations
 import math
 from typing import Any
 
-from recordkit._base.dtypes import Key, key_name, matches
+import numpy as np
+
+from recordkit._base.dtypes import Key, key_name
 from recordkit._base.worker import Inbox
-from recordkit.pictures.layout import PIXELS, is_picture
+from recordkit.reading.meanings import KeyMeanings
 from recordkit.sinks.episodes.options import EpisodeOptions
 from recordkit.store.format import is_hidden
 from recordkit.tape.columns import Columns
@@ -15,7 +17,7 @@ from recordkit.tape.source import Source
 
 
 class Meanings:
-    """The part of a header that says which keys are rewards, actions and pictures, and their names.
+    """The part of a header that says what the keys mean, and what their entries are called.
 
     It learns the shapes of the keys on the worker.
     """
@@ -24,45 +26,50 @@ class Meanings:
         self._options = options
         self._source = source
         self._inbox = inbox
+        self._forms: dict[Key, tuple[tuple[int, ...], np.dtype[Any]]] = {}
         # By key, without its "next".
         self._shapes: dict[Key, tuple[int, ...]] = {}
-        self._pictures: list[Key] = []
+        self._decided: KeyMeanings | None = None
 
     def notice(self, steps: Columns) -> None:
         for key, value in steps.values.items():
-            self._notice(key[key[0] == "next" :], value.shape[2:], value.dtype)
+            self._notice(key, value.shape[2:], value.dtype)
 
     def notice_firsts(self, firsts: Columns) -> None:
         for key, value in firsts.values.items():
             if self._options.stores(key):
                 self._notice(key, value.shape[1:], value.dtype)
 
-    def _notice(self, key: Key, shape: tuple[int, ...], dtype: Any) -> None:
-        if key not in self._shapes and not is_hidden(key):
-            self._shapes[key] = shape
-            if refusal := self._options.compression.refusal(key, shape, dtype):
-                self._inbox.warn_once(f"video {key}", refusal)
-            is_shown = key == PIXELS or is_picture(key[-1], shape, dtype)
-            if is_shown and not matches(key, self._source.action_keys):
-                self._pictures.append(key)
+    def _notice(self, key: Key, shape: tuple[int, ...], dtype: np.dtype[Any]) -> None:
+        if key in self._forms or is_hidden(key):
+            return
+        self._forms[key], self._decided = (shape, dtype), None
+        plain = key[key[0] == "next" :]
+        if plain not in self._shapes:
+            self._shapes[plain] = shape
+            if refusal := self._options.compression.refusal(plain, shape, dtype):
+                self._inbox.warn_once(f"video {plain}", refusal)
+
+    def _decide(self) -> KeyMeanings:
+        source = self._source
+        return KeyMeanings.decide(
+            self._forms,
+            actions=source.action_keys,
+            rewards=source.reward_keys,
+            observations=source.observation_keys,
+            layouts=source.cameras,
+            groups=source.groups,
+        )
 
     def compresses(self, key: Key) -> bool:
-        compression = self._options.compression
-        is_picture = key[key[0] == "next" :] in self._pictures
-        return compression.names(key) or (compression.pictures and is_picture)
+        self._decided = self._decided or self._decide()
+        return self._decided.is_compressed(key, self._options.compression)
 
     def header(self) -> dict[str, Any]:
-        source = self._source
-        actions = [key for key in self._shapes if matches(key, source.action_keys)]
-        roles = {
-            "rewards": source.reward_keys,
-            "actions": actions or source.action_keys,
-            "pictures": self._pictures,
-        }
         return {
-            "keys": roles,
+            "keys": self._decide().to_header(),
             "names": self._names(),
-            "may_lack_terminal": source.may_lack_terminal,
+            "may_lack_terminal": self._source.may_lack_terminal,
         }
 
     def _names(self) -> dict[str, list[str]]:
