@@ -54,10 +54,10 @@ def work(client, run, journal):
 
 
 def check_episode(episode):
-    """After a full disk an episode goes on in a new shard, so it may lack its first steps."""
+    """After a full disk an episode goes on in a new shard, so it may lack some steps."""
     seen, steps = episode["next", "observation"].astype(int).tolist(), episode.steps.tolist()
     env, number, last = seen[-1]
-    assert steps == list(range(steps[0], episode.length)), episode
+    assert steps == sorted(set(steps)) and steps[-1] == episode.length - 1, episode
     assert seen == [[episode.env, number, step + 1] for step in steps], episode
     assert read(episode.read(("next", "pixels"), -1)) == (env, number % 128, last)
     assert episode.total_reward == total_reward(env, last)

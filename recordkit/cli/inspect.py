@@ -116,7 +116,12 @@ def info(path: PathArgument, as_json: Json = False) -> None:
         print_table(
             ["key", "dtype", "shape", "encoding"],
             (
-                [name, it["dtype"], it["shape"], it["encoding"] + " (lossy)" * ("lossy" in it)]
+                [
+                    name,
+                    it["dtype"] + " (changes)" * ("changes" in it),
+                    it["shape"],
+                    it["encoding"] + " (lossy)" * ("lossy" in it),
+                ]
                 for name, it in each["keys"].items()
             ),
         )
@@ -153,6 +158,7 @@ def _describe(folder: Path) -> dict[str, Any]:
         "keys": {
             key_name(key): {"dtype": it.dtype, "shape": list(it.shape), "encoding": it.encoding}
             | ({"lossy": True} if it.encoding == "video" else {})
+            | ({"changes": True} if key in shard.changing_keys else {})
             for shard in shards
             for (table, key), it in sorted(shard.columns.items())
             if table != "ends" and key in shard.schema

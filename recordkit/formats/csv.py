@@ -38,6 +38,7 @@ def _cells(values: Array) -> Array:
 
 
 def write_csv(job: Job) -> None:
+    job.require_one_form(job.schema)
     sizes = {key: math.prod(info.shape) for key, info in job.schema.items()}
     if large := ", ".join(key_name(key) for key, size in sizes.items() if size > _MOST_VALUES):
         warn(f"Left out of the CSV, having over {_MOST_VALUES} values a step: {large}.")

@@ -4,7 +4,7 @@ from __future__ import annotations
 
 import json
 import os
-from collections.abc import Callable, Iterator, Sequence
+from collections.abc import Callable, Collection, Iterator, Sequence
 from dataclasses import dataclass
 from pathlib import Path
 from typing import Any
@@ -12,9 +12,9 @@ from typing import Any
 from recordkit._base.dtypes import Key, key_name
 from recordkit._base.names import replace
 from recordkit.errors import InputError, warn
-from recordkit.reading.blocks import Block
+from recordkit.reading.blocks import Block, require_one_form
 from recordkit.reading.episode import Episode
-from recordkit.reading.recording import Recording
+from recordkit.reading.recording import Recording, places_of
 from recordkit.store.format import KeyInfo
 
 Progress = Callable[[Any, int], object]
@@ -45,6 +45,10 @@ class Job:
         for block in self.episodes.blocks(keys, steps):
             self.report(int(block.episode[0]))
             yield block
+
+    def require_one_form(self, keys: Collection[Key]) -> None:
+        """Raise for a key whose values, over all the episodes, fit no one array."""
+        require_one_form(places_of(self.episodes), self.schema, keys)
 
     def numeric_keys(self, format: str) -> list[Key]:
         texts = [key for key, info in self.schema.items() if info.encoding == "json"]

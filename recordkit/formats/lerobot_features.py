@@ -16,6 +16,7 @@ from recordkit.formats.layouts import BOOKKEEPING
 from recordkit.formats.lerobot_in import OWN_COLUMNS
 from recordkit.pictures.encoder import Frame
 from recordkit.pictures.layout import camera_layout, is_picture, to_channels_last
+from recordkit.reading.declared import rounded
 from recordkit.reading.drawn import Drawing
 from recordkit.reading.episode import Episode
 from recordkit.reading.header import find_key
@@ -56,6 +57,7 @@ class Features:
         self._observed = roles.observation_keys(job, job.schema)
         for name, keys in (mapped or {}).items():
             self._map(name, keys)
+        job.require_one_form([*self._observed, *roles.action_keys(job)])
         self._map_the_rest(first)
         if drawing is not None:
             self.cameras[distinct(f"{_CAMERAS}drawn", set(self.cameras))] = None
@@ -77,6 +79,7 @@ class Features:
                 raise InputError(
                     f"{name} needs numbers, and {key_name(key)!r} is none of: {known}."
                 )
+        self._job.require_one_form(keys)
         if not name.startswith(_CAMERAS):
             self._columns[name] = keys
         elif len(keys) == 1 and self._layout(keys[0]):
@@ -103,7 +106,7 @@ class Features:
                 if "S" in layout:
                     self.losses.append(f"of the stack {key_name(key)!r} there is the newest frame")
                 continue
-            is_odd = info.encoding == "json" or info.dtype.kind == "c" or 0 in info.shape
+            is_odd = info.dtype.hasobject or info.dtype.kind == "c" or 0 in info.shape
             if is_odd or is_picture(key[-1], info.shape, info.dtype):
                 left_out.append(key_name(key))
                 continue
@@ -129,10 +132,12 @@ class Features:
         for name, keys in self._columns.items():
             parts = [self._whole(episode, key, name).reshape(count, -1) for key in keys]
             values = np.concatenate(parts, 1)
-            found[name] = values.astype(_dtype(name, values.dtype))
+            found[name] = rounded((name,), values, np.dtype(_dtype(name, values.dtype)))
         is_last = np.arange(count) == count - 1
         if self._job.episodes[0].reward_keys and "next.reward" not in found:
-            found["next.reward"] = episode.rewards.astype(np.float32)
+            found["next.reward"] = rounded(
+                ("next", "reward"), episode.rewards, np.dtype(np.float32)
+            )
         return found | {
             "next.done": is_last,
             "next.truncated": is_last & (episode.end != "terminated"),
@@ -146,7 +151,8 @@ class Features:
                 f"Some steps of {episode.id} lack {key_name(key)!r}, and LeRobot cannot mark that. "
                 "Leave it out with keys= or --key."
             )
-        return roles.plain_values(episode, key, episode[key])
+        # A feature has one dtype, though an episode by itself may have a narrower one.
+        return roles.plain_values(episode, key, episode[key].astype(self._job.schema[key].dtype))
 
     def names(self, name: str, episode: Episode) -> list[str] | None:
         """Those of a feature's dimensions."""

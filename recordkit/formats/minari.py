@@ -9,15 +9,18 @@ from typing import Any
 
 import numpy as np
 
-from recordkit._base.dtypes import FLAGS, Array, Key, blanked, key_name
+from recordkit._base.dtypes import FLAGS, Array, Key, blanked, key_name, standard
 from recordkit.errors import FormatError, InputError, require, warn
 from recordkit.formats import layouts, objects, roles
 from recordkit.formats.dataset import ArrayRows, Dataset, Trajectory
 from recordkit.formats.job import Job
+from recordkit.reading.blocks import varying_error
 from recordkit.reading.episode import Episode
+from recordkit.reading.recording import places_of
 from recordkit.reading.scripts import recipe_of
 from recordkit.simulation import plain, recipes
 from recordkit.simulation.spaces import space_leaves, spaces_description
+from recordkit.store.forms import common_info
 
 _PRESENT = "observation_present"
 
@@ -42,14 +45,18 @@ def write_minari(job: Job) -> None:
         key[key[0] == "next" :] for key in keys if not roles.is_single_reward(job, key)
     )
     others = [key for key in names if key not in (*observed, *actions) and key[-1] not in FLAGS]
+    dtypes = {key: _one_dtype(job, key) for key in (*observed, *actions)}
     storage, incomplete = None, 0
     for number, episode in enumerate(job.one_by_one()):
         roles.require_every_step(episode, "Minari")
         observations = {
-            key: np.concatenate([episode.read(key, slice(1)), _whole(episode, ("next", *key))])
+            key: np.concatenate(
+                [episode.read(key, slice(1)), _whole(episode, ("next", *key), dtypes[key])],
+                dtype=dtypes[key],
+            )
             for key in observed
         }
-        chosen = {key: _whole(episode, key) for key in actions}
+        chosen = {key: _whole(episode, key, dtypes[key]) for key in actions}
         infos = _infos(episode, others)
         is_lacking = any(episode.lacks_terminal(("next", *key)) for key in observed)
         if is_lacking or episode.provenance.get("may_lack_terminal"):
@@ -77,12 +84,25 @@ def write_minari(job: Job) -> None:
         )
 
 
-def _whole(episode: Episode, key: Key) -> Array:
+def _with_output(job: Job, key: Key) -> list[Key]:
+    return [own for own in (key, ("next", *key)) if own in job.schema]
+
+
+def _one_dtype(job: Job, key: Key) -> np.dtype[Any]:
+    """The dtype of a key's space, which holds its values and those under "next" in all episodes."""
+    keys = _with_output(job, key)
+    info = common_info([job.schema[own] for own in keys])
+    if info.varies:
+        raise varying_error(places_of(job.episodes), *keys)
+    return standard(info.dtype)
+
+
+def _whole(episode: Episode, key: Key, dtype: np.dtype[Any]) -> Array:
     if not (episode.present(key).all() or episode.lacks_terminal(key)):
         raise InputError(
             f"Some steps of {episode.id} lack {key_name(key)!r}. Leave it out with keys."
         )
-    return roles.plain_values(episode, key, blanked(episode[key]))
+    return roles.plain_values(episode, key, blanked(episode[key].astype(dtype)))
 
 
 def _infos(episode: Episode, keys: list[Key]) -> dict[str, Any]:
@@ -90,15 +110,17 @@ def _infos(episode: Episode, keys: list[Key]) -> dict[str, Any]:
     infos: dict[str, Any] = {}
     for key in keys:
         places = [(key, np.s_[:-1]), (("next", *key), np.s_[1:])]
-        values, present = None, np.zeros(episode.length + 1, bool)
-        for source, at in [place for place in places if place[0] in episode]:
-            given = roles.plain_values(episode, source, blanked(episode[source]))
-            has = episode.present(source)
-            if values is None:
-                values = np.zeros((len(present), *given.shape[1:]), given.dtype)
-                values = blanked(np.ma.MaskedArray(values, True))
-            values[at][has], present[at] = given[has], present[at] | has
-        if values is not None:
+        places = [place for place in places if place[0] in episode]
+        if places:
+            info = common_info([episode.schema[source] for source, _ in places])
+            if info.dtype.hasobject:
+                raise varying_error(episode._places, *(source for source, _ in places))
+            present = np.zeros(episode.length + 1, bool)
+            values = np.zeros((len(present), *info.shape), standard(info.dtype))
+            values = blanked(np.ma.MaskedArray(values, True))
+            for source, at in places:
+                has = episode.present(source)
+                values[at][has], present[at] = episode[source][has], present[at] | has
             name = ".".join(key).replace("/", ".")
             infos[name] = values
             if not present.all():
@@ -130,10 +152,29 @@ def _tree(values: dict[Key, Any]) -> Any:
     return tuple(tree.values()) if list(tree) == list(map(str, range(len(tree)))) else tree
 
 
+def _holding_space(job: Job, kind: str, key: Key, values: Array) -> Any:
+    """The declared space in the stored dtype, widened where values of another dtype leave it."""
+    from gymnasium import spaces
+
+    described = roles.space_of(job.episodes[0], kind, key)
+    space = _space(described, values)
+    if described.get("dtype") in (None, values.dtype.name) or not isinstance(space, spaces.Box):
+        return space
+    low, high = space.low, space.high
+    for own in _with_output(job, key):
+        for block in job.episodes.blocks([own]):
+            stored = np.ma.getdata(block[own])[block.present(own)].astype(values.dtype)
+            low = np.fmin.reduce(np.concatenate([low[None], stored]))
+            high = np.fmax.reduce(np.concatenate([high[None], stored]))
+    return spaces.Box(np.asarray(low), np.asarray(high), space.shape, values.dtype.type)
+
+
 def _space(described: dict[str, Any], values: Array) -> Any:
     from gymnasium import spaces
 
     shape, dtype = values.shape[1:], values.dtype
+    if dtype.kind == "f":  # No discrete space holds floats.
+        described = {side: described[side] for side in ("low", "high") if side in described}
     match = re.fullmatch(r"Discrete\((\d+)\)", described.get("space", ""))
     count = described.get("n") or (match and int(match[1]))
     if described.get("type") == "MultiBinary":
@@ -191,7 +232,7 @@ def _new_storage(
 ) -> Any:
     first, spaces = job.episodes[0], []
     for kind, values in (("observation", observations), ("action", actions)):
-        found = {key: _space(roles.space_of(first, kind, key), it) for key, it in values.items()}
+        found = {key: _holding_space(job, kind, key, it) for key, it in values.items()}
         spaces.append(_composed(_nested(first, kind, found)))
     job.draft.mkdir()
     storage = minari.dataset.minari_storage.MinariStorage.new(

@@ -33,6 +33,7 @@ def _member(key: Key) -> str:
 
 def write_npz(job: Job) -> None:
     episodes, keys, taken = job.episodes, job.numeric_keys("npz"), set[str]()
+    job.require_one_form(keys)
     names = {key: distinct(_member(key), taken) for key in sorted(keys, key=len)}
     total, partial = int(episodes.stored_steps.sum()), set()
 

@@ -11,6 +11,7 @@ import numpy as np
 from recordkit._base.dtypes import FLAGS, SUCCESS_KEYS, Array, Key, key_name, standard
 from recordkit.errors import InputError
 from recordkit.formats.job import Job
+from recordkit.reading.blocks import varying_error
 from recordkit.reading.episode import Episode
 from recordkit.reading.scripts import recipe_of
 
@@ -42,7 +43,8 @@ def action_keys(job: Job) -> list[Key]:
 
 def is_single_reward(job: Job, key: Key) -> bool:
     """Whether a format's one reward a step holds all of this key, and not just its sum."""
-    return key == ("next", "reward") and math.prod(job.schema[key].shape) == 1
+    info = job.schema[key]
+    return key == ("next", "reward") and math.prod(info.shape) == 1 and not info.varies
 
 
 def env_name(episode: Episode) -> str | None:
@@ -61,6 +63,8 @@ def require_every_step(episode: Episode, format: str) -> None:
 
 def plain_values(episode: Episode, key: Key, values: Array) -> Array:
     """In a dtype that other programs read, and with TorchRL's one-hot actions as indices."""
+    if values.dtype.hasobject:
+        raise varying_error(episode._places, key)
     if space_of(episode, "action", key).get("type") == "OneHot":
         return np.asarray(values.argmax(-1))
     return values.astype(standard(values.dtype), copy=False)
@@ -73,6 +77,6 @@ def success_key(episode: Episode) -> Key | None:
 def success_of(episode: Episode) -> bool | None:
     """As at its last step that says, or else by its label."""
     if (key := success_key(episode)) is not None and (present := episode.present(key)).any():
-        return bool(np.ma.getdata(episode[key])[present][-1].all())
+        return bool(np.all(episode.read(key, int(present.nonzero()[0][-1]))))
     label = episode.labels.get("success")
     return label if isinstance(label, bool) else None

@@ -11,7 +11,7 @@ from typing import Any
 import numpy as np
 
 from recordkit._base.dtypes import DTYPE_NAMES, FLAGS, Array, Key, is_float, key_name, name_of
-from recordkit.errors import InputError, warn
+from recordkit.errors import warn
 from recordkit.formats.dataset import Dataset, Rows, Trajectory
 from recordkit.pictures.layout import PIXELS, is_picture
 from recordkit.store import format as fmt
@@ -118,29 +118,21 @@ class Storer:
         self.left_out |= dict.fromkeys(found.left_out)
         writer = self._writer = self._writer or self._open(found)
         number, first_row = writer.rows["starts"], writer.rows["steps"]
-        self._append("starts", index, self._start_record(index, first_row), self._firsts(found))
-        sums, total = self._write_steps(index, found, number)
+        self._append("starts", self._start_record(index, first_row), self._firsts(found))
+        sums, total = self._write_steps(found, number)
         end = np.zeros(1, fmt.TABLES["ends"])
         end["episode"], end["stop"], end["length"] = number, writer.rows["steps"], found.length
         end["end"] = fmt.TERMINATED if found.is_terminated else fmt.TRUNCATED
         end["total_reward"] = total
-        self._append("ends", index, end, (sums, {}))
+        self._append("ends", end, (sums, {}))
         if found.labels:
             writer.label([number], checked_labels(found.labels))
         self._steps += found.length
 
-    def _append(self, table: str, index: int, records: Array, found: Values) -> None:
+    def _append(self, table: str, records: Array, found: Values) -> None:
         writer = self._writer
         assert writer is not None
-        values = {key: writer.widened(table, key, each) for key, each in found[0].items()}
-        for key, each in values.items():
-            if (error := writer.misfit(table, key, each)) is not None:
-                problem = str(error).partition(" Pad or cast")[0]
-                raise InputError(
-                    f"The episodes differ: in episode {index}, {problem} Import those of one kind, "
-                    "with episodes= or --episodes."
-                )
-        writer.append(table, records, values, found[1])
+        writer.append(table, records, *found)
         if writer.pending_bytes > _COMMIT_BYTES:
             writer.commit()
 
@@ -160,7 +152,7 @@ class Storer:
             firsts[0][fmt.START] = np.array([b'{"seed":%d}' % found.seed], object)
         return firsts
 
-    def _write_steps(self, index: int, found: Trajectory, number: int) -> tuple[Any, float]:
+    def _write_steps(self, found: Trajectory, number: int) -> tuple[Any, float]:
         everything = [*found.inputs.values(), *found.outputs.values()]
         row_bytes = sum(math.prod(rows.shape[1:]) * rows.dtype.itemsize for rows in everything)
         size, total = max(_PIECE_BYTES // (row_bytes + 64), 1), 0.0
@@ -180,7 +172,7 @@ class Storer:
             records["episode"], records["step"] = number, steps
             records["total_reward"] = total + rewards.cumsum()
             total = float(records["total_reward"][-1])
-            self._append("steps", index, records, piece)
+            self._append("steps", records, piece)
         return sums, total
 
     def close(self) -> None:

@@ -9,7 +9,8 @@ from typing import Any
 
 import numpy as np
 
-from recordkit._base.dtypes import Array, Key, is_float
+from recordkit._base.dtypes import Array, Key, is_float, key_name
+from recordkit.errors import InputError
 from recordkit.reading.episode import Episode
 
 _ALIGNMENT = 8
@@ -53,6 +54,8 @@ def rectangle(episode: Episode, key: Key, rows: range, entries: range) -> Iterat
 
     Zeros follow up to a multiple of 8 bytes, so that another rectangle can come next.
     """
+    if episode.schema[key].dtype.hasobject:
+        raise InputError(f"{key_name(key)!r} is no table of numbers. Ask for it as text.")
     dtype, size = np.dtype(array_type(episode.schema[key].dtype)), episode.pieces()[0].stop
     for start in range(rows.start, rows.stop, size):
         values = flat_values(episode, key, slice(start, min(start + size, rows.stop)))
@@ -62,7 +65,7 @@ def rectangle(episode: Episode, key: Key, rows: range, entries: range) -> Iterat
 
 
 def texts(episode: Episode, key: Key, rows: range) -> list[str | None]:
-    """A key that isn't numbers. None stands for a step that lacks it."""
+    """A key that isn't numbers of one shape. None stands for a step that lacks it."""
     values = np.ma.getdata(episode.read(key, slice(rows.start, rows.stop)))
     present = episode.present(key)[rows.start : rows.stop]
     return [str(value) if has else None for value, has in zip(values, present, strict=True)]

@@ -44,7 +44,7 @@ def describe_keys(episode: Episode) -> list[dict[str, Any]]:
 def _kind(episode: Episode, key: Key, is_action: bool) -> str:
     """One of text, picture, one-hot, flag, choice, probabilities and number."""
     info = episode.schema[key]
-    if info.encoding == "json":
+    if info.dtype.hasobject:
         return "text"
     if not is_action and is_picture(key[-1], info.shape, info.dtype):
         return "picture"

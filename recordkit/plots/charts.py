@@ -187,9 +187,7 @@ def _recorded_sources(
         raise InputError("This recording is thinned, so its reward sources cannot be summed.")
     summary = episodes.summary()
     sums = {
-        name: np.array(
-            [np.ma.filled(e[key], 0).sum(dtype=float) if key in e else 0.0 for e in episodes]
-        )
+        name: np.array([e._reward_values(key).sum() if key in e else 0.0 for e in episodes])
         for name, key in ((name, present[name]) for name in names)
     }
     steps = summary["global_step"]

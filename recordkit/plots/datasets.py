@@ -17,6 +17,7 @@ from recordkit.errors import InputError
 from recordkit.formats import layouts
 from recordkit.formats.dataset import Dataset, Rows, Trajectory
 from recordkit.formats.importing import open_dataset
+from recordkit.reading.blocks import require_one_form
 from recordkit.reading.episode import Episode
 from recordkit.reading.folders import find_recordings, foreign_format
 from recordkit.reading.recording import Recording, open_recording
@@ -110,6 +111,7 @@ def _of_recording(source: Any) -> Dataset | None:
     def one(index: int) -> Trajectory:
         episode = episodes[index]
         keys = [key for key in episode.schema if not layouts.is_flag(key)]
+        require_one_form(episode._places, episode.schema, keys)
         return layouts.trajectory({key: _EpisodeRows(episode, key) for key in keys}, episode.id)
 
     return Dataset("recording", episodes.values("length").astype(np.int64), one)

@@ -13,33 +13,86 @@ from recordkit._base.dtypes import Array, Key, key_name, key_names
 from recordkit.errors import InputError
 from recordkit.reading.header import find_key
 from recordkit.store.format import KeyInfo
+from recordkit.store.forms import common_info
 from recordkit.store.index import Places, StepIndex
 from recordkit.store.shard import Shard
-from recordkit.store.steps import masked
+from recordkit.store.steps import Steps, exact_info, masked
 
 _BLOCK_BYTES = 16 << 20
 BLOCK_STEPS = 1 << 16
 Schema = Mapping[Key, KeyInfo]
 
 
-def joined_schema(shards: Collection[Shard]) -> dict[Key, KeyInfo]:
-    """Each key of any shard, with a dtype that holds its values in all."""
-    found: dict[Key, KeyInfo] = {}
+def joined_schema(places: Places) -> dict[Key, KeyInfo]:
+    """Describe each key of the episodes' shards by the one array that holds all its values.
+
+    Steps are looked at only for a key that has several forms.
+    """
+    shards = [places.shards[number] for number in np.unique(places.shard).tolist()]
+    forms: dict[Key, dict[KeyInfo, None]] = {}
     for shard in shards:
         for key, info in shard.schema.items():
-            first = found.setdefault(key, info)
-            if info.is_lossy and not first.is_lossy:
-                first = found[key] = KeyInfo(first.shape, first.dtype, info.encoding)
-            if info.dtype != first.dtype and {info.dtype.kind, first.dtype.kind} <= set("biuf"):
-                dtype = np.result_type(first.dtype, info.dtype)
-                found[key] = KeyInfo(first.shape, dtype, first.encoding)
-    return found
+            forms.setdefault(key, {})[info] = None
+    changing = {key for shard in shards for key in shard.changing_keys}
+    schema = {}
+    for key, declared in forms.items():
+        stored = _stored_forms(places, key) if key in changing else list(declared)
+        schema[key] = exact_info(key, stored or list(declared), _steps_of(places))
+    return schema
 
 
-def block_steps(schema: Schema, keys: Collection[Key]) -> int:
+def _steps_of(places: Places) -> Iterator[Steps]:
+    """Yield all the episodes' steps, a block of one shard at a time."""
+    for shard, _, rows in places.by_shard():
+        index = StepIndex(Places.within(shard, rows))
+        for positions in index.slices(BLOCK_STEPS):
+            [(steps, _)] = index.locate(positions)[1]
+            yield steps
+
+
+def _stored_forms(places: Places, key: Key) -> list[KeyInfo]:
+    """List the forms that the key has, as far as is needed to tell that they fit no one array."""
+    forms: dict[KeyInfo, None] = {}
+    for steps in _steps_of(places):
+        forms |= dict.fromkeys(form for form, _ in steps.forms(key))
+        if forms and common_info(list(forms)).varies:
+            break
+    return list(forms)
+
+
+def varying_error(places: Places, *keys: Key) -> InputError:
+    """The error for a key that must have one form, but has several, or differs from its others."""
+    forms = [form for key in keys for form in _stored_forms(places, key)]
+    aspect, kinds = "shape", {str(list(form.shape)) for form in forms if not form.dtype.hasobject}
+    if len(kinds) < 2:
+        aspect, kinds = "dtype", {form.dtype.name for form in forms}
+    listed = " and ".join(sorted(kinds)[:3]) + (" and more" if len(kinds) > 3 else "")
+    return InputError(
+        f"{key_name(keys[0])!r} differs in {aspect}: {listed}, at different steps, and no one "
+        "array holds them all. Leave it out with keys=, or choose episodes of one kind."
+    )
+
+
+def require_one_form(places: Places, schema: Schema, keys: Collection[Key]) -> None:
+    for key in keys:
+        if schema[key].varies:
+            raise varying_error(places, key)
+
+
+def step_bytes(shards: Collection[Shard], schema: Schema, keys: Collection[Key]) -> int:
+    """About how much memory one step of these keys takes."""
+    return sum(
+        max(shard.step_bytes(key) for shard in shards)
+        if schema[key].varies
+        else math.prod(schema[key].shape) * schema[key].dtype.itemsize
+        for key in keys
+    )
+
+
+def block_steps(index: StepIndex, schema: Schema, keys: Collection[Key]) -> int:
     """How many steps of these keys to hold in memory at once."""
-    step_bytes = sum(math.prod(schema[key].shape) * schema[key].dtype.itemsize for key in keys)
-    return min(max(_BLOCK_BYTES // (step_bytes + 1), 1), BLOCK_STEPS)
+    size = step_bytes(index.places.shards, schema, keys)
+    return min(max(_BLOCK_BYTES // (size + 1), 1), BLOCK_STEPS)
 
 
 class Block:
@@ -74,20 +127,15 @@ class Block:
         if key not in self._schema:
             key = known_key(key, self._schema)
         info = self._schema[key]
-        if len(self._parts) == 1 and self._parts[0][0].shard.schema.get(key) is info:
-            return self._parts[0][0].read(key)
+        if len(self._parts) == 1 and key in self._parts[0][0].shard.schema:
+            return self._parts[0][0].read(key, info)
         parts = [(steps, at) for steps, at in self._parts if key in steps.shard.schema]
         values, is_whole = (
             np.zeros((len(self), *info.shape), info.dtype),
             len(parts) == len(self._parts),
         )
         for steps, at in parts:
-            own = steps.read(key)
-            if own.shape[1:] != info.shape or not own.dtype <= info.dtype:
-                raise InputError(
-                    f"{key_name(key)!r} differs in shape or dtype between the episodes. Choose "
-                    "episodes of one kind, or leave it out with keys."
-                )
+            own = steps.read(key, info)
             values[at], is_whole = own, is_whole and type(own) is np.ndarray
         return values if is_whole else masked(values, self.present(key))
 
@@ -130,14 +178,12 @@ def coverage(index: StepIndex, keys: Collection[Key]) -> dict[Key, Coverage]:
 
 
 def _is_surely_whole(shard: Shard, key: Key, is_thinned: bool) -> bool:
-    own, first, output = (each and shard.always_has(each) for each in shard.sources(key))
+    own, first, output = map(shard.always_has, shard.sources(key))
     return bool(own or (first and output and not is_thinned))
 
 
 def _tallies(shard: Shard, rows: Array, keys: list[Key]) -> Iterator[tuple[Key, list[int]]]:
     if keys := [key for key in keys if key in shard.schema]:
-        index = StepIndex(Places.within(shard, rows))
-        for positions in index.slices(BLOCK_STEPS):
-            [(steps, _)] = index.locate(positions)[1]
+        for steps in _steps_of(Places.within(shard, rows)):
             for key in keys:
                 yield key, [steps.present(key).sum(), steps.lacks_terminal(key).sum()]

@@ -3,8 +3,6 @@
 from __future__ import annotations
 
 import functools
-import math
-import os
 from collections.abc import Iterator
 from contextlib import suppress
 from pathlib import Path
@@ -17,7 +15,9 @@ from recordkit.errors import FormatError, require
 from recordkit.pictures.clip import DEFAULT_FPS
 from recordkit.pictures.encoder import Frame
 from recordkit.reading import cameras, header
+from recordkit.reading.blocks import step_bytes
 from recordkit.reading.cameras import Camera, OverlayOption
+from recordkit.reading.declared import declared_dtypes
 from recordkit.reading.drawn import Drawing, MakeEnv, OnProgress, Size
 from recordkit.reading.query import first_steps
 from recordkit.reading.refreshing import followed
@@ -25,7 +25,7 @@ from recordkit.reading.scripts import restore, start_of
 from recordkit.simulation.poses import State
 from recordkit.store import format as fmt
 from recordkit.store.format import KeyInfo
-from recordkit.store.index import Places
+from recordkit.store.index import Places, StepIndex
 from recordkit.store.labels import Label, checked_labels
 from recordkit.store.shard import Shard
 from recordkit.store.steps import Steps
@@ -41,7 +41,9 @@ class Episode:
 
     ``episode["next", "observation"]``, or ``episode["next/observation"]``, is a read-only view of
     the file. ``episode["observation"]`` is put together from the first observation and the next
-    ones, so it is a copy. A key that only some steps have comes as a masked array.
+    ones, so it is a copy. A key that only some steps have comes as a masked array. One whose
+    dtype or shape changes comes in a dtype that holds every value, or else as an object array of
+    each step's own array.
     """
 
     def __init__(self, shard: Shard, index: int) -> None:
@@ -52,10 +54,14 @@ class Episode:
         self._follow()
         return type(self), (self._shard, self._index)
 
+    @property
+    def _places(self) -> Places:
+        return Places.within(self._shard, np.array([self._index]))
+
     def _follow(self) -> None:
         """If it was spared when its shard was dropped, it is in a copy of that shard."""
-        if not os.path.isdir(self._shard.path):
-            places = followed(Places.within(self._shard, np.array([self._index])))
+        if not self._shard.exists():
+            places = followed(self._places)
             vars(self).clear()
             self._shard, self._index = places.shards[places.shard[0]], int(places.row[0])
 
@@ -173,8 +179,7 @@ class Episode:
         """The sum of each reward key, with its own shape: one entry per agent, if it has agents."""
         sums = {key: value for key, value in self._at_end().items() if key[0] == "next"}
         if self.end == "open":
-            rewards = {key: np.ma.filled(self[key], 0) for key in self.reward_keys}
-            sums = {key: value.astype(np.float64).sum(0) for key, value in rewards.items()}
+            sums = {key: self._reward_values(key).sum(0) for key in self.reward_keys}
         # An agent that took no part has no return, though others of the recording may have.
         can_tell = not self.thinned and len(sums) > 1
         absent = {key for key in sums if can_tell and ("steps", key) in self._shard.columns}
@@ -188,12 +193,7 @@ class Episode:
     def _at_end(self) -> dict[Key, Any]:
         self._follow_if_spared()
         shard, row = self._shard, int(self._shard.end_rows[self._index])
-        rows = range(row, row + 1)
-        return {
-            key: shard.read(column, rows)[0]
-            for (table, key), column in shard.columns.items()
-            if table == "ends" and row >= 0 and shard.present(column, rows)[0]
-        }
+        return shard.values_at("ends", row) if row >= 0 else {}
 
     @property
     def labels(self) -> dict[str, Label]:
@@ -211,8 +211,28 @@ class Episode:
     @functools.cached_property
     def schema(self) -> dict[Key, KeyInfo]:
         """The shape, dtype and encoding of each key that it has. Every key is a tuple."""
-        steps, keys = self._steps(slice(None)), self._shard.schema.items()
-        return {k: info for k, info in keys if steps.present(k).any() or self.lacks_terminal(k)}
+        steps = self._steps(slice(None))
+        keys = (k for k in self._shard.schema if steps.present(k).any() or self.lacks_terminal(k))
+        return {key: self._info(key) for key in keys}
+
+    @functools.cached_property
+    def _infos(self) -> dict[Key, KeyInfo]:
+        return {}
+
+    def _info(self, key: Key) -> KeyInfo:
+        """Describe the one array that holds the key's values at all its steps."""
+        if key not in self._shard.changing_keys:
+            return self._shard.whole_schema[key]
+        if key not in self._infos:
+            info = self._steps(slice(None)).info(key)
+            self._infos[key] = info
+        return self._infos[key]
+
+    @functools.cached_property
+    def _declared_dtypes(self) -> dict[Key, np.dtype[Any]]:
+        """The dtypes that its tensordicts have in place of the stored ones."""
+        schema = self.schema
+        return declared_dtypes([self._shard], lambda: StepIndex(self._places), schema, schema)
 
     def keys(self) -> list[str | Key]:
         """Its keys, as tensordict spells them."""
@@ -270,9 +290,17 @@ class Episode:
         """The reward of each stored step, over all agents."""
         if not (keys := self.reward_keys):
             return np.diff(self.running_return, prepend=0)
-        values = (np.ma.filled(self[key], 0).astype(np.float64) for key in keys)
-        sums = [each.reshape(self.stored_steps, -1).sum(1) for each in values]
+        sums = [self._reward_values(key).reshape(self.stored_steps, -1).sum(1) for key in keys]
         return np.asarray(np.sum(sums, 0))
+
+    def _reward_values(self, key: Key) -> Array:
+        """A reward key as float64, with 0 where it is missing. If it varies, each step's sum."""
+        values = np.ma.filled(self[key], 0)
+        if self._info(key).varies:
+            is_number = [isinstance(value, np.ndarray) for value in values]
+            values = np.where(is_number, values, 0)
+            return np.array([np.sum(value, dtype=np.float64) for value in values])
+        return np.asarray(values, np.float64)
 
     @property
     def running_return(self) -> Array:
@@ -292,37 +320,42 @@ class Episode:
         return self._read(key, slice(None))
 
     def read(self, key: Any, index: int | slice) -> Any:
-        """``episode[key][index]``, without reading or decompressing the other steps."""
+        """``episode[key][index]``, without reading or decompressing the other steps.
+
+        The value of one step has the dtype and shape that it came in, whatever the others have.
+        """
         if isinstance(index, slice):
             return self._read(key, index)
         position = range(self.stored_steps)[index]
-        return self._read(key, slice(position, position + 1))[0]
+        return self._read(key, slice(position, position + 1), as_stored=True)[0]
 
-    def _read(self, key: Any, index: slice, *, writable: bool = False) -> Array:
+    def _read(
+        self, key: Any, index: slice, *, writable: bool = False, as_stored: bool = False
+    ) -> Array:
         steps, found = self._steps(index), self._key(key)
         if not steps.present(found).any() and found not in self.schema:
             present = ", ".join(key_names(self.schema).values())
             name = key_name(as_key(key))
             raise KeyError(f"This episode has no {name!r}. Its keys are: {present}.")
-        return steps.view(found, writable)
+        return steps.view(found, steps.info(found) if as_stored else self._info(found), writable)
 
     def pieces(self) -> list[slice]:
         """Its stored steps, in slices for ``read`` that are small enough to hold in memory."""
-        infos = self._shard.schema.values()
-        step_bytes = sum(math.prod(info.shape) * info.dtype.itemsize for info in infos)
-        size = max(_PIECE_BYTES // (step_bytes + 1), 1)
+        schema = self._shard.schema
+        size = max(_PIECE_BYTES // (step_bytes([self._shard], schema, schema) + 1), 1)
         return [slice(start, start + size) for start in range(0, self.stored_steps, size)]
 
     def first_step(self, condition: str) -> int | None:
         """The first step at which a condition holds, such as ``"next/observation[2] > 0.2"``."""
         self._follow()
-        step = first_steps(Places.within(self._shard, np.array([self._index])), condition)[0]
+        step = first_steps(self._places, condition)[0]
         return None if np.isnan(step) else int(step)
 
     def tensordict(self) -> TensorDictBase:
         """What ``env.rollout()`` returned for this episode. Writing to it leaves the file alone.
 
         A missing terminal observation is NaN (0 for integers), and ``("present", *key)`` false.
+        A key has the dtype that the env declared for it, where that only rounds its values.
         """
         from recordkit.reading.tensordicts import to_tensordict
 

@@ -5,7 +5,9 @@ from __future__ import annotations
 from collections.abc import Collection, Mapping
 from typing import Any
 
-from recordkit._base.dtypes import Key, as_key, key_name, key_names
+import numpy as np
+
+from recordkit._base.dtypes import DTYPE_NAMES, Key, as_key, key_name, key_names, numpy_dtype
 
 
 def find_key(key: Any, keys: Collection[Key]) -> Key:
@@ -56,3 +58,9 @@ def space_of(key: Key, header: Mapping[str, Any]) -> dict[str, Any]:
         if isinstance(space, dict):
             return space
     return {}
+
+
+def declared_dtype(key: Key, header: Mapping[str, Any]) -> np.dtype[Any] | None:
+    """The dtype that the env declared for a key and its counterpart under "next", if it did."""
+    name = _entry(header, "dtypes", key_name(key[key[0] == "next" :]))
+    return numpy_dtype(name) if isinstance(name, str) and name in DTYPE_NAMES else None

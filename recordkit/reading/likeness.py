@@ -52,13 +52,27 @@ def first_shown(among: Recording, info: dict[str, Any]) -> Episode | None:
 
 
 def _shared_columns(own: Shard, other: Shard) -> list[tuple[Column, Column]]:
-    """The columns of the first observation that both store exactly, and in one shape."""
-    pairs = [(column, other.columns.get(place)) for place, column in own.columns.items()]
+    """The columns of the first observation that both store exactly, in one shape for all."""
+    pairs = [
+        (columns[0], other.columns[place])
+        for place, columns in own.forms.items()
+        if len(columns) == len(other.forms.get(place, ())) == 1
+    ]
     return [
         (ours, theirs)
         for ours, theirs in pairs
-        if theirs and ours.table == "starts" and ours.key != START and ours.key[-1] not in FLAGS
+        if ours.table == "starts" and ours.key != START and ours.key[-1] not in FLAGS
         if ours.shape == theirs.shape and {ours.encoding, theirs.encoding} <= {"raw", "zstd"}
+    ]
+
+
+def _changing_firsts(own: Shard, other: Shard) -> list[Key]:
+    """The keys of the first observation that both have, and either has in several forms."""
+    return [
+        key
+        for (table, key), columns in own.forms.items()
+        if table == "starts" and (table, key) in other.forms and key[-1] not in FLAGS
+        if len(columns) > 1 or len(other.forms[table, key]) > 1
     ]
 
 
@@ -73,7 +87,7 @@ def _candidates(episode: Episode, among: Recording) -> Iterator[Episode]:
                 parts = np.array_split(rows, len(rows) * value.size // _VALUES_AT_ONCE + 1)
                 differs = [_differs(shard.read(theirs, part), value).any(1) for part in parts]
                 rows = rows[~np.concatenate(differs)]
-        if columns:
+        if columns or _changing_firsts(own, shard):
             yield from (Episode(shard, row) for row in reversed(rows.tolist()))
 
 
@@ -85,7 +99,20 @@ def _starts_alike(episode: Episode, other: Episode) -> bool:
         for ours, column in _shared_columns(own, theirs)
         if own.present(ours, own_row)[0] and theirs.present(column, their_row)[0]
     ]
+    if changing := _changing_firsts(own, theirs):
+        first = own.values_at("starts", episode._index)
+        second = theirs.values_at("starts", other._index)
+        shared = [key for key in changing if key in first and key in second]
+        differences += [_value_differs(first[key], second[key]) for key in shared]
     return other.from_reset and bool(differences) and not any(differences)
+
+
+def _value_differs(first: Any, second: Any) -> Any:
+    """Whether two values of any forms differ. Each is an array, or an object read from JSON."""
+    are_arrays = [isinstance(value, np.ndarray | np.generic) for value in (first, second)]
+    if not all(are_arrays):
+        return any(are_arrays) or first != second
+    return first.shape != second.shape or _differs(first[None], second[None]).any()
 
 
 def _differs(first: Array, second: Array) -> Array:
@@ -100,7 +127,8 @@ def comparable_keys(first: Episode, second: Episode) -> list[Key]:
     keys = [
         key
         for key, info in first.schema.items()
-        if (other := second.schema.get(key)) and other.shape == info.shape and key != TRAJECTORY
+        if (other := second.schema.get(key)) and key != TRAJECTORY
+        if other.shape == info.shape or info.varies or other.varies
         if not (info.is_lossy or other.is_lossy)
     ]
     seen = [key for key in keys if ("next", *key) in first.schema and key not in actions]
@@ -115,7 +143,13 @@ def first_difference(first: Episode, second: Episode) -> Difference | None:
     for start in range(0, len(steps), size):
         part, found = slice(start, start + size), []
         for key in keys:
-            differs = _differs(_rows(first, key, ours[part]), _rows(second, key, theirs[part]))
+            pair = _rows(first, key, ours[part]), _rows(second, key, theirs[part])
+            if first.schema[key].varies or second.schema[key].varies:
+                has_both = first.present(key)[ours[part]] & second.present(key)[theirs[part]]
+                unequal = np.fromiter(map(_value_differs, *map(np.ma.getdata, pair)), bool)
+                differs = (unequal & has_both)[:, None]
+            else:
+                differs = _differs(*pair)
             if differs.any():
                 row, entry = np.unravel_index(differs.argmax(), differs.shape)
                 found.append(Difference(int(steps[part][row]), key, int(entry)))

@@ -58,11 +58,11 @@ class Recording(Sequence[Episode]):
         ``parts`` are episodes and selections, which may be of different recordings, or one by
         itself.
         """
-        shards: dict[Path, tuple[int, Shard]] = {}
+        shards: dict[Any, tuple[int, Shard]] = {}
 
         def number_of(shard: Shard) -> int:
-            number, known = shards.get(shard.path, (len(shards), shard))
-            shards[shard.path] = number, max(known, shard, key=lambda each: each.count["steps"])
+            number, known = shards.get(shard.identity, (len(shards), shard))
+            shards[shard.identity] = number, max(known, shard, key=lambda each: each.count["steps"])
             return number
 
         numbers: list[Any] = [np.zeros(0, np.int64)]
@@ -148,7 +148,8 @@ class Recording(Sequence[Episode]):
         places = self._places
         if not isinstance(episode, Episode):
             return isinstance(episode, str) and places.find(episode) is not None
-        is_its = np.array([each.path == episode._shard.path for each in places.shards], bool)
+        identity = episode._shard.identity
+        is_its = np.array([shard.identity == identity for shard in places.shards], bool)
         return bool((is_its[places.shard] & (places.row == episode._index)).any())
 
     # Finding episodes.
@@ -269,8 +270,7 @@ class Recording(Sequence[Episode]):
     @functools.cached_property
     def schema(self) -> dict[Key, KeyInfo]:
         """The shape, dtype and encoding of each key that the episodes may have."""
-        places = self._places
-        return joined_schema([places.shards[each] for each in np.unique(places.shard).tolist()])
+        return joined_schema(followed_if_spared(self._places))
 
     def blocks(
         self, keys: Iterable[Any] | None = None, steps: int | None = None
@@ -284,7 +284,7 @@ class Recording(Sequence[Episode]):
         """
         index, schema = self._steps, self.schema
         wanted = schema if keys is None else [known_key(key, schema) for key in keys]
-        size = block_steps(schema, wanted) if steps is None else whole_number("steps", steps)
+        size = block_steps(index, schema, wanted) if steps is None else whole_number("steps", steps)
         return (Block(index, schema, positions) for positions in index.slices(size))
 
     def storage(self, *, keys: Sequence[Any] | None = None) -> Storage:
@@ -299,7 +299,7 @@ class Recording(Sequence[Episode]):
         from recordkit.reading.buffers import FileStorage
         from recordkit.reading.transitions import Transitions
 
-        return FileStorage(Transitions(self, keys))
+        return FileStorage(Transitions(self, keys, is_lazy=True))
 
     def dataset(
         self, length: int = 1, *, keys: Sequence[Any] | None = None, stride: int = 1
@@ -316,7 +316,7 @@ class Recording(Sequence[Episode]):
         from recordkit.reading.dataset import Sequences
         from recordkit.reading.transitions import Transitions
 
-        return Sequences(Transitions(self, keys), length, stride)
+        return Sequences(Transitions(self, keys, is_lazy=True), length, stride)
 
     def to_replay_buffer(
         self,

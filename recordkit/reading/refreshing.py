@@ -2,7 +2,6 @@
 
 from __future__ import annotations
 
-import os
 from pathlib import Path
 
 import numpy as np
@@ -13,6 +12,7 @@ from recordkit.reading.folders import shard_names
 from recordkit.store import format as fmt
 from recordkit.store import mapping
 from recordkit.store.index import Places
+from recordkit.store.joining import JoinedShard, Piece, joined, unjoined
 from recordkit.store.labels import dropped_error
 from recordkit.store.shard import Shard
 
@@ -28,7 +28,12 @@ class Refresh:
         self._skips_damaged, self._catches_up = skips_damaged, catches_up
 
     def of_recording(self, places: Places, path: Path) -> Places:
-        """New episodes go to the end."""
+        """New episodes go to the end. One that lies in several shards is listed once."""
+        pieces = unjoined(places)
+        refreshed = self._of_pieces(pieces, path)
+        return places if refreshed is pieces else joined(refreshed)
+
+    def _of_pieces(self, places: Places, path: Path) -> Places:
         names = shard_names(path)
         present, known = set(names), {shard.path.name for shard in places.shards}
         shards = [self._reopened(it) if it.path.name in present else None for it in places.shards]
@@ -50,10 +55,11 @@ class Refresh:
 
     def relocated(self, places: Places) -> tuple[list[Shard | None], Array, Array]:
         """The parts of ``places``, with None for each dropped shard, and its copies at the end."""
-        shards = [self._reopened(it) if os.path.isdir(it.path) else None for it in places.shards]
+        shards = list(map(self._current, places.shards))
         numbers, rows = places.shard.copy(), places.row.copy()
         for index, old in enumerate(places.shards):
-            for copy in self._copies_of(old) if shards[index] is None else ():
+            is_dropped = shards[index] is None and not isinstance(old, JoinedShard)
+            for copy in self._copies_of(old) if is_dropped else ():
                 at = (numbers == index).nonzero()[0]
                 ids = old.id_numbers(rows[at])
                 theirs = copy.id_numbers(np.arange(copy.count["starts"]))
@@ -62,6 +68,18 @@ class Refresh:
                 rows[at[is_copied]] = order[theirs[order].searchsorted(ids[is_copied])]
                 shards.append(copy)
         return shards, numbers, rows
+
+    def _current(self, old: Shard) -> Shard | None:
+        """Return the shard as it is now, or None if it has been dropped."""
+        if not isinstance(old, JoinedShard):
+            return self._reopened(old) if old.exists() else None
+        shards, rows = zip(*old.pieces, strict=True)
+        now = self.of_selection(Places(shards, np.arange(len(rows)), np.array(rows)))
+        pieces = list(map(Piece, (now.shards[number] for number in now.shard), now.row.tolist()))
+        # Without catching up, the episode must keep all the steps that it had.
+        if not pieces or (len(pieces) < len(rows) and not self._catches_up):
+            return None
+        return old if pieces == old.pieces else JoinedShard(pieces)
 
     def _copies_of(self, shard: Shard) -> list[Shard]:
         folder, start = shard.path.parent, f"{fmt.original_name(shard.path)}~"
@@ -111,16 +129,16 @@ def _without_gone(shards: list[Shard | None], numbers: Array, rows: Array) -> Pl
 
 def followed_if_spared(places: Places) -> Places:
     """The same episodes, with those that were spared where they are now. Dropped ones stay."""
-    if all(os.path.isdir(shard.path) for shard in places.shards):
+    if all(shard.exists() for shard in places.shards):
         return places
     shards, numbers, rows = Refresh(skips_damaged=True, catches_up=False).relocated(places)
-    copies = filter(None, shards[len(places.shards) :])
-    return Places([*places.shards, *copies], numbers, rows)
+    current = [new or old for new, old in zip(shards, places.shards, strict=False)]
+    return Places([*current, *filter(None, shards[len(current) :])], numbers, rows)
 
 
 def followed(places: Places) -> Places:
     """The same episodes where they are now, if all were spared when their shards were dropped."""
-    gone = [shard for shard, _, _ in places.by_shard() if not os.path.isdir(shard.path)]
+    gone = [shard for shard, _, _ in places.by_shard() if not shard.exists()]
     if not gone:
         return places
     found = Refresh(skips_damaged=False, catches_up=False).of_selection(places)

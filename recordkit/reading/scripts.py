@@ -95,14 +95,24 @@ class StoredScript(Script):
         return StoredScript, (self._episode, self.steps, self._follows_step)
 
     def _value(self, key: Key, index: int) -> Array | None:
+        if key in self._episode._shard.changing_keys:  # Each step's value keeps its own form.
+            value = self._view(key, slice(index, index + 1))
+        else:
+            value = self._from_piece(key, index)
+        return None if np.ma.is_masked(value) else np.ma.getdata(value)[0, ...]
+
+    def _view(self, key: Key, rows: slice) -> Array:
+        steps = self._episode._steps(rows)
+        return steps.view(key, steps.info(key))
+
+    def _from_piece(self, key: Key, index: int) -> Array:
         number, row = divmod(index, self._piece_steps)
         if self._piece[0] != number:
             self._piece = (number, {})
         if key not in (held := self._piece[1]):
             rows = slice(number * self._piece_steps, (number + 1) * self._piece_steps)
-            held[key] = self._episode._steps(rows).view(key)
-        value = held[key][row : row + 1]
-        return None if np.ma.is_masked(value) else np.ma.getdata(value)[0, ...]
+            held[key] = self._view(key, rows)
+        return held[key][row : row + 1]
 
     def _at(self, position: int, is_pose: bool) -> dict[Key, Array]:
         is_result = bool(self._follows_step[position])

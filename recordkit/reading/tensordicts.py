@@ -10,6 +10,7 @@ import torch
 from tensordict import LazyStackedTensorDict, NonTensorData, NonTensorStack, TensorDict
 
 from recordkit._base.dtypes import Array, Key, blanked, name_of
+from recordkit.reading.declared import rounded
 
 if TYPE_CHECKING:
     from recordkit.reading.episode import Episode
@@ -34,7 +35,11 @@ def to_tensordict(
     whole, partly = {}, {}
     for key in episode.schema if keys is None else keys:
         values = episode._read(key, index, writable=True)
-        if not isinstance(values, np.ma.MaskedArray):
+        if (dtype := episode._declared_dtypes.get(key)) is not None:
+            values = rounded(key, values, dtype)
+        if episode.schema[key].varies:
+            partly[key] = (np.ma.getdata(values), episode.present(key)[index])
+        elif not isinstance(values, np.ma.MaskedArray):
             whole[key] = values
         elif episode.lacks_terminal(key):
             whole[key] = blanked(values)
@@ -44,13 +49,18 @@ def to_tensordict(
     groups = episode._shard.groups
     if not partly:
         return nest(whole, (count,), groups).refine_names("time")
-    # Steps with different keys cannot share one tensor, so they are stacked lazily, as in a
-    # rollout.
+    # Steps with different keys or shapes cannot share one tensor, so they are stacked lazily, as in
+    # a rollout.
     steps = []
     for step in range(count):
         own = whole | {key: values for key, (values, has) in partly.items() if has[step]}
-        steps.append(nest({key: value[step, ...] for key, value in own.items()}, (), groups))
+        steps.append(nest({key: _at(value, step) for key, value in own.items()}, (), groups))
     return LazyStackedTensorDict(*steps, stack_dim=0, stack_dim_name="time")
+
+
+def _at(values: Array, step: int) -> Array:
+    value = values[step]
+    return value if isinstance(value, np.ndarray) else values[step, ...]
 
 
 def mask_key(key: Key, keys: Collection[Key]) -> Key:

@@ -11,7 +11,15 @@ import torch
 
 from recordkit._base.dtypes import TRAJECTORY, Array, Key, blanked, key_name, key_names
 from recordkit.errors import FormatError, InputError
-from recordkit.reading.blocks import BLOCK_STEPS, Block, Coverage, block_steps, coverage
+from recordkit.reading.blocks import (
+    BLOCK_STEPS,
+    Block,
+    Coverage,
+    block_steps,
+    coverage,
+    require_one_form,
+)
+from recordkit.reading.declared import declared_dtypes, rounded
 from recordkit.reading.header import find_group
 from recordkit.reading.refreshing import followed
 from recordkit.reading.tensordicts import mask_key, nest, to_torch
@@ -42,9 +50,12 @@ class Transitions:
     A value that is missing is blanked, and each of the ``marked`` keys gets a mask.
 
     ``wanted`` has keys or groups, or is None for all. ``keys`` has those of them that any step has.
+    A view that ``is_lazy`` reads as little as it can when it is opened.
     """
 
-    def __init__(self, episodes: Recording, wanted: Sequence[Any] | None) -> None:
+    def __init__(
+        self, episodes: Recording, wanted: Sequence[Any] | None, is_lazy: bool = False
+    ) -> None:
         self.index, self.schema = episodes._steps, episodes.schema
         if not len(self.index):
             raise InputError(f"There are no episodes with steps in {episodes.path}.")
@@ -53,13 +64,8 @@ class Transitions:
         self.coverage = coverage(self.index, self._named(wanted))
         self.keys = [key for key, has in self.coverage.items() if has != Coverage.NONE]
         shards = [shard for shard, _, _ in self.index.places.by_shard()]
-        for key in self.keys:
-            shapes = {str(list(each.schema[key].shape)) for each in shards if key in each.schema}
-            if len(shapes) > 1:
-                raise InputError(
-                    f"{key_name(key)!r} differs in shape: {' and '.join(sorted(shapes))}, in other "
-                    "episodes. Leave it out with keys=, or choose episodes of one env."
-                )
+        require_one_form(self.index.places, self.schema, self.keys)
+        self._dtypes = declared_dtypes(shards, lambda: self.index, self.schema, self.keys, is_lazy)
         self._groups = {key: group for shard in shards for key, group in shard.groups.items()}
         # These keep their masks in a selection that happens to lack no terminal observation.
         doubted = [shard for shard in shards if shard.header.get("may_lack_terminal")]
@@ -138,6 +144,8 @@ class Transitions:
         for key in self.keys:
             if key[: len(only)] == only:
                 values = block[key]
+                if key in self._dtypes:
+                    values = rounded(key, values, self._dtypes[key])
                 found[key] = values if type(values) is np.ndarray else blanked(values)
         for key in self.marked:
             if self.mask_of(key)[: len(only)] == only:
@@ -166,5 +174,5 @@ class Transitions:
 
     def pieces(self, most_steps: int | None = None) -> Iterator[tuple[range, Any]]:
         """All the steps, in tensordicts that are small enough to hold in memory."""
-        size = min(block_steps(self.schema, self.keys), most_steps or len(self.index))
+        size = min(block_steps(self.index, self.schema, self.keys), most_steps or len(self.index))
         return ((positions, self.tensordict(positions)) for positions in self.index.slices(size))

@@ -4,6 +4,7 @@ from __future__ import annotations
 
 import os
 from collections.abc import Callable
+from contextlib import suppress
 from dataclasses import dataclass, field
 from pathlib import Path
 
@@ -13,6 +14,7 @@ from recordkit.errors import FormatError
 from recordkit.reading.folders import shard_folders
 from recordkit.store import format as fmt
 from recordkit.store.files import Folder
+from recordkit.store.joining import split_episodes
 from recordkit.store.run_folder import stored_files
 from recordkit.store.shard import NewerFormatError, Shard
 
@@ -34,7 +36,7 @@ class Report:
 
 def verify(path: Path, progress: Callable[[int, int], object] = lambda done, total: None) -> Report:
     report = Report(str(path))
-    total = Folder(path).size()
+    total, readable = Folder(path).size(), []
     for folder in shard_folders(path):
         report.shards += 1
         try:
@@ -52,6 +54,9 @@ def verify(path: Path, progress: Callable[[int, int], object] = lambda done, tot
             report.damage.append(str(error).partition(" `recordkit verify`")[0])
         else:
             report.unclosed += [] if shard.is_closed else [folder.name]
+            readable.append(shard)
+    with suppress(FormatError):  # The damage has been named above.
+        report.episodes -= sum(len(pieces) - 1 for pieces in split_episodes(readable))
     return report
 
 

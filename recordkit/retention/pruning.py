@@ -16,6 +16,7 @@ from recordkit.retention.dropping import drop_clip, drop_episodes, finish_droppi
 from recordkit.retention.stock import Item, clips_showing, spared_episodes
 from recordkit.store.format import HEADER, KEYS
 from recordkit.store.index import Places
+from recordkit.store.joining import JoinedShard, split_episodes
 from recordkit.store.shard import Shard
 
 
@@ -44,15 +45,12 @@ class Plan:
     rule: Rule
     total_bytes: int = 0
     nbytes: int = 0
+    episodes: int = 0
     shards: list[tuple[Item, Shard, Array]] = field(default_factory=list)
     clips: list[Item] = field(default_factory=list)
     # The episodes that the rule would take, but that are spared, or in a shard being written.
     spared: int = 0
     in_use: int = 0
-
-    @property
-    def episodes(self) -> int:
-        return sum(int(mask.sum()) for _, _, mask in self.shards)
 
 
 def plan(home: Path, rule: Rule, only: Path | None = None, known: Sequence[Shard] = ()) -> Plan:
@@ -67,6 +65,13 @@ def plan(home: Path, rule: Rule, only: Path | None = None, known: Sequence[Shard
         path: _matching(shard, rule, [*shards.values(), *known]) & (only in (None, path.parent))
         for path, shard in shards.items()
     }
+    # A rule is about whole episodes, and one in several shards counts where it begins.
+    begins_here = {path: np.ones(len(mask), bool) for path, mask in chosen.items()}
+    for pieces in split_episodes(list(shards.values())):
+        [matches] = _matching(JoinedShard(pieces), rule, [*shards.values(), *known])
+        for shard, row in pieces:
+            chosen[shard.path][row] = matches and only in (None, shard.path.parent)
+            begins_here[shard.path][row] = shard is pieces[0].shard
     going = {
         path: mask & ~spared_episodes(shards[path]) if rule.spares else mask.copy()
         for path, mask in chosen.items()
@@ -85,7 +90,8 @@ def plan(home: Path, rule: Rule, only: Path | None = None, known: Sequence[Shard
             result.nbytes += item.nbytes
         elif item.path in shards:
             shard, mask = shards[item.path], going[item.path]
-            left = int((chosen[item.path] & ~mask).sum())
+            left = int((chosen[item.path] & ~mask & begins_here[item.path]).sum())
+            result.episodes += int((mask & begins_here[item.path]).sum())
             result.in_use += left * item.is_being_written
             result.spared += left * (not item.is_being_written)
             if mask.any():

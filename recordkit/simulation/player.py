@@ -246,8 +246,15 @@ class Player:
         if not (is_float(recorded.dtype) or is_float(actual.dtype)):
             return bool(np.array_equal(expected, actual))
         exactness = self._exactness or Exactness(_TOLERANCE, _TOLERANCE)
-        if is_float(recorded.dtype):
-            actual = actual.astype(recorded.dtype)  # As the recorder rounded it.
+        # Only as many digits count as both have: TorchRL and earlier releases round to the spec.
+        if (
+            is_float(actual.dtype)
+            and is_float(recorded.dtype)
+            and actual.itemsize < recorded.itemsize
+        ):
+            expected = expected.astype(actual.dtype)
+        elif is_float(recorded.dtype):
+            actual = actual.astype(recorded.dtype)
         wide = np.complex128 if recorded.dtype.kind == "c" else np.float64
         pair = actual.astype(wide), expected.astype(wide)
         return bool(np.allclose(*pair, exactness.rtol, exactness.atol, equal_nan=True))

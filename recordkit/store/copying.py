@@ -17,7 +17,7 @@ from recordkit.store.format import Column, is_hidden
 from recordkit.store.index import Places, StepIndex
 from recordkit.store.pictures import relinked
 from recordkit.store.shard import Shard
-from recordkit.store.writer import ShardWriter
+from recordkit.store.writer import Cells, ShardWriter
 
 _COMMIT_BYTES = 16 << 20
 # The header lists each one's id, and has a limit.
@@ -61,7 +61,7 @@ def _writer(
     """Video stays as it is. So do the other keys, unless ``compress`` is a plain list."""
 
     def encoded(encoding: str) -> tuple[Key, ...]:
-        return tuple(key for (_, key), it in shard.columns.items() if it.encoding == encoding)
+        return tuple(column.key for column in shard.all_columns if column.encoding == encoding)
 
     compress = compress or Compression(pictures=True)
     packed = encoded("zstd") if compress.pictures else ()
@@ -87,7 +87,7 @@ class _Copier:
 
     def __init__(self, shard: Shard, writer: ShardWriter, keys: Collection[Key]) -> None:
         self._shard, self._writer, self._keys = shard, writer, keys
-        row_bytes = sum(column.value_bytes for column in shard.columns.values())
+        row_bytes = sum(map(shard.largest_value, shard.all_columns))
         # For each column of video, the new row of its latest frame.
         self._latest: dict[Column, int] = {}
         self._piece_rows = max(_COMMIT_BYTES // (row_bytes + 64), 1)
@@ -112,34 +112,36 @@ class _Copier:
 
     def _append(self, table: str, rows: Array, **fields: Array) -> None:
         shard = self._shard
-        columns = {
-            key: column
-            for (name, key), column in shard.columns.items()
-            if name == table and (table == "ends" or key in self._keys or is_hidden(key))
-        }
+        columns = [
+            column
+            for column in shard.all_columns
+            if column.table == table
+            and (table == "ends" or column.key in self._keys or is_hidden(column.key))
+        ]
         for start in range(0, len(rows), self._piece_rows):
             piece = slice(start, start + self._piece_rows)
-            records, values = shard.table(table)[rows[piece]], {}
-            present: dict[Key, Array] = {}
+            records = shard.table(table)[rows[piece]]
             for name, value in fields.items():
                 records[name] = value[piece]
-            packets = {}
-            for key, column in columns.items():
-                has = shard.present(column, rows[piece])
-                if column.encoding == "video":
-                    packets[key] = self._packets(column, rows[piece], has)
-                    values[key] = np.broadcast_to(np.uint8(0), (len(has), *column.shape))
-                    present |= {} if has.all() else {key: has}
-                    continue
-                values[key] = _encoded(shard.read(column, rows[piece][has]))
-                if not has.all():
-                    whole = np.zeros((len(has), *column.shape), column.numpy_dtype)
-                    whole[has] = values[key]
-                    values[key], present[key] = whole, has
-            self._writer.append(table, records, values, present, packets)
+            cells = [self._cells(column, rows[piece]) for column in columns]
+            self._writer.append_cells(table, records, cells)
             self._writer.spill()
             if self._writer.pending_bytes > _COMMIT_BYTES:  # Each commit lists every file.
                 self._writer.commit()
+
+    def _cells(self, column: Column, rows: Array) -> Cells:
+        has = self._shard.present(column, rows)
+        present = None if has.all() else has
+        if column.encoding == "video":
+            form = np.broadcast_to(np.uint8(0), (len(rows), *column.shape))
+            return Cells(column.key, form, present, "video", self._packets(column, rows, has))
+        values = self._shard.read(column, rows[has])
+        if column.encoding == "json":
+            values = np.array([json.dumps(value).encode() for value in values], object)
+        if present is not None:
+            stored, values = values, np.zeros((len(rows), *column.shape), column.numpy_dtype)
+            values[has] = stored
+        return Cells(column.key, values, present, column.encoding)
 
     def _packets(self, column: Column, rows: Array, has: Array) -> list[bytes]:
         """Encoding them again would lose more each time."""
@@ -150,9 +152,3 @@ class _Copier:
             packets.append(relinked(blob, row - self._latest.get(column, row)))
             self._latest[column] = row
         return packets
-
-
-def _encoded(values: Array) -> Array:
-    if values.dtype != object:
-        return values
-    return np.array([json.dumps(each).encode() for each in values], object)

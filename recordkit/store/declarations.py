@@ -4,7 +4,7 @@ from __future__ import annotations
 
 import functools
 import json
-from collections.abc import Mapping, Sequence
+from collections.abc import Iterable, Mapping, Sequence
 from typing import Any, NamedTuple
 
 import numpy as np
@@ -23,17 +23,33 @@ def checked_ids(ids: dict[str, Any], count: int) -> tuple[str, Array]:
 
 
 class Declarations(NamedTuple):
-    """What a shard's ``keys.jsonl`` declares. A layout is the set of columns that a row has."""
+    """What a shard's ``keys.jsonl`` declares. A layout is the set of columns that a row has.
+
+    By table and key, ``forms`` has a column for each form, and ``columns`` the first of those.
+    """
 
     columns: Mapping[tuple[str, Key], fmt.Column]
+    forms: Mapping[tuple[str, Key], Sequence[fmt.Column]]
     groups: Mapping[Key, dict[str, Any]]
     layouts: Sequence[frozenset[int]]
+
+    @classmethod
+    def of(
+        cls,
+        columns: Iterable[fmt.Column],
+        groups: Mapping[Key, dict[str, Any]],
+        layouts: Sequence[frozenset[int]],
+    ) -> Declarations:
+        forms: dict[tuple[str, Key], list[fmt.Column]] = {}
+        for column in columns:
+            forms.setdefault((column.table, column.key), []).append(column)
+        return cls({place: listed[0] for place, listed in forms.items()}, forms, groups, layouts)
 
 
 @functools.lru_cache(maxsize=32)
 def declarations(text: bytes) -> Declarations:
     """The shards of a recording mostly have the same keys, so these are parsed once."""
-    columns, groups, layouts = {}, {}, []
+    columns, groups, layouts = [], {}, []
     for entry in map(json.loads, text.splitlines()):
         if "layout" in entry:
             layouts.append(frozenset(entry["columns"]))
@@ -41,6 +57,5 @@ def declarations(text: bytes) -> Declarations:
             groups[tuple(entry["group"])] = entry
         else:
             entry.update(key=tuple(entry["key"]), shape=tuple(entry["shape"]))
-            column = fmt.Column(**entry)
-            columns[column.table, column.key] = column
-    return Declarations(columns, groups, layouts)
+            columns.append(fmt.Column(**entry))
+    return Declarations.of(columns, groups, layouts)

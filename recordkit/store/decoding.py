@@ -3,13 +3,15 @@
 from __future__ import annotations
 
 import json
+import math
 from collections.abc import Callable
 
 import numpy as np
 import zstandard
 
 from recordkit._base.dtypes import Array
-from recordkit.store.format import Column
+from recordkit.store.format import Column, KeyInfo
+from recordkit.store.forms import packed_form
 from recordkit.store.pictures import Decoder
 
 
@@ -25,9 +27,17 @@ def decode(column: Column, file: str, entries: Array, blob_at: Callable[[int], b
     for index, blob in enumerate(map(blob_at, entries.tolist())):
         if column.encoding == "json":
             values[index] = json.loads(blob)
-        elif zstandard.frame_content_size(blob) != column.value_bytes:
-            raise ValueError("a compressed value has the wrong size")
+        elif column.encoding == "array":
+            line, _, payload = blob.partition(b"\n")
+            values[index] = _array(payload, packed_form(line), decompressor).copy()
         else:
-            plain = np.frombuffer(decompressor.decompress(blob), column.numpy_dtype)
-            values[index] = plain.reshape(column.shape)
+            values[index] = _array(blob, column.info, decompressor)
     return values
+
+
+def _array(payload: bytes, form: KeyInfo, decompressor: zstandard.ZstdDecompressor) -> Array:
+    if form.encoding == "zstd":
+        if zstandard.frame_content_size(payload) != math.prod(form.shape) * form.dtype.itemsize:
+            raise ValueError("a compressed value has the wrong size")
+        payload = decompressor.decompress(payload)
+    return np.frombuffer(payload, form.dtype).reshape(form.shape)

@@ -15,8 +15,7 @@ from zlib_ng.zlib_ng import crc32
 from recordkit._base.dtypes import DTYPE_NAMES, Key, key_name, numpy_dtype
 
 NAME = "recordkit.episodes"
-# Only a shard that may hold video is marked 2, so that earlier releases read all others.
-VERSION, VIDEO_VERSION = 1, 2
+VERSION = 3
 SHARD_SUFFIX = ".shard"
 HEADER, KEYS, COMMITS = "header.json", "keys.jsonl", "commits.log"
 LABELS, WRITER_LOCK = "labels.jsonl", ".lock"
@@ -31,8 +30,18 @@ POSE: Key = (_HIDDEN, "pose")
 
 MAX_JSON_BYTES = 16 << 20
 MAX_COLUMNS = 10_000
+# The forms of one key in one table that get a column each. All others share an "array" column.
+MAX_FORMS = 4
 MAX_DEPTH = 32
 MAX_VALUE_BYTES = 1 << 30
+
+_DTYPES = {
+    "raw": DTYPE_NAMES,
+    "zstd": DTYPE_NAMES,
+    "video": {"uint8"},
+    "json": {"object"},
+    "array": {"object"},
+}
 
 TABLES: dict[str, np.dtype[Any]] = {
     "starts": np.dtype(
@@ -66,7 +75,10 @@ TABLES: dict[str, np.dtype[Any]] = {
 
 @dataclass(frozen=True)
 class Column:
-    """One key of one table. Its files are named by its number, never by anything a user wrote."""
+    """One form of one key in one table.
+
+    Its files are named by its number, never by anything a user wrote.
+    """
 
     column: int
     table: str
@@ -83,8 +95,7 @@ class Column:
         if not self.key or not all(isinstance(part, str) for part in self.key):
             raise ValueError("a key must be a list of strings")
         name = key_name(self.key)
-        dtypes = {"raw": DTYPE_NAMES, "zstd": DTYPE_NAMES, "json": {"object"}, "video": {"uint8"}}
-        if self.table not in TABLES or self.dtype not in dtypes.get(self.encoding, ()):
+        if self.table not in TABLES or self.dtype not in _DTYPES.get(self.encoding, ()):
             raise ValueError(f"{name!r} has an unknown table, dtype or encoding")
         if self.column >= MAX_COLUMNS:
             raise ValueError(f"there are more than {MAX_COLUMNS:,} keys")
@@ -95,7 +106,11 @@ class Column:
 
     @functools.cached_property
     def numpy_dtype(self) -> np.dtype[Any]:
-        return np.dtype(object) if self.encoding == "json" else numpy_dtype(self.dtype)
+        return np.dtype(object) if self.dtype == "object" else numpy_dtype(self.dtype)
+
+    @functools.cached_property
+    def info(self) -> KeyInfo:
+        return KeyInfo(self.shape, self.numpy_dtype, self.encoding)
 
     @functools.cached_property
     def value_bytes(self) -> int:
@@ -114,7 +129,8 @@ class Column:
 class KeyInfo:
     """The shape and dtype of a key's value at one step, and how it is stored.
 
-    ``encoding`` is ``"raw"``, ``"zstd"``, ``"video"`` or ``"json"``.
+    ``encoding`` is ``"raw"``, ``"zstd"``, ``"video"``, ``"json"``, or ``"array"`` for a key that
+    ``varies``.
     """
 
     shape: tuple[int, ...]
@@ -125,6 +141,11 @@ class KeyInfo:
     def is_lossy(self) -> bool:
         """Whether it is stored as video, so that it reads back only nearly as it was."""
         return self.encoding == "video"
+
+    @property
+    def varies(self) -> bool:
+        """Whether no one shape and dtype holds its values, so that each step has its own array."""
+        return self.dtype.hasobject and self.encoding != "json"
 
 
 def is_hidden(key: Key) -> bool:

@@ -5,7 +5,7 @@ from __future__ import annotations
 import functools
 import json
 import os
-from collections.abc import Callable, Iterator
+from collections.abc import Callable, Iterator, Mapping, Sequence
 from contextlib import contextmanager
 from pathlib import Path
 from typing import Any
@@ -19,12 +19,13 @@ from recordkit.errors import FormatError
 from recordkit.store import format as fmt
 from recordkit.store import mapping
 from recordkit.store.commits import last_commit, read_start
-from recordkit.store.declarations import checked_ids, declarations
+from recordkit.store.declarations import Declarations, checked_ids, declarations
 from recordkit.store.decoding import decode
+from recordkit.store.forms import common_info, packed_form
 from recordkit.store.labels import Labels, dropped_error
 
 Rows = range | Array
-_SMALL_BYTES = 1 << 16
+_SMALL_BYTES, _BATCH_BYTES = 1 << 16, 16 << 20
 _MALFORMED = (ValueError, TypeError, KeyError, RecursionError, zstandard.ZstdError)
 
 
@@ -54,10 +55,11 @@ class Shard:
     def __init__(self, path: Path) -> None:
         self.path = path
         self.header: dict[str, Any] = {}
-        self.columns, self.groups, self._layouts = declarations(b"")
+        self._declared = declarations(b"")
         self._folder = os.fspath(path)
         self._tables: dict[str, Array] = {}
-        self._sources: dict[Key, tuple[fmt.Column | None, ...]] = {}
+        self._sources: dict[Key, tuple[Sequence[fmt.Column], ...]] = {}
+        self._largest_entries: dict[int, int] = {}
         text, header = self._read_header()
         self._log_size = self._size_of_log()
         commit, self.problems = last_commit(path)
@@ -71,11 +73,11 @@ class Shard:
             with self._parsing(fmt.KEYS):
                 keys = self._checked_text(fmt.KEYS) if fmt.KEYS in self.files else b""
                 parse = declarations if len(keys) < _SMALL_BYTES else declarations.__wrapped__
-                self.columns, self.groups, self._layouts = parse(keys)
+                self._declared = parse(keys)
         elif any(problem.startswith(str(path / fmt.HEADER)) for problem in self.problems):
             raise FormatError(f"{self.problems[0]}, so nothing in this shard can be read.")
         self.count = {name: self._rows(f"{name}.bin", t.itemsize) for name, t in fmt.TABLES.items()}
-        for column in self.columns.values():
+        for column in self.all_columns:
             if self._column_rows(column) + column.from_row > self.count[column.table]:
                 raise self.damaged(column.data_file, "it has more rows than its table")
         # An episode's id is a stem and a number. A copy keeps those of its original.
@@ -86,6 +88,37 @@ class Shard:
 
     def __reduce__(self) -> tuple[Any, ...]:
         return Shard, (self.path,)
+
+    @property
+    def identity(self) -> Any:
+        """What stays the same when it is opened again."""
+        return self.path
+
+    def exists(self) -> bool:
+        """False once it has been dropped."""
+        return os.path.isdir(self.path)
+
+    @functools.cached_property
+    def declared(self) -> Declarations:
+        return self._declared
+
+    @property
+    def columns(self) -> Mapping[tuple[str, Key], fmt.Column]:
+        """The first column of each table and key. Values are read through ``forms``."""
+        return self.declared.columns
+
+    @property
+    def forms(self) -> Mapping[tuple[str, Key], Sequence[fmt.Column]]:
+        """All the columns of each table and key. A row has a value in one of them at most."""
+        return self.declared.forms
+
+    @property
+    def all_columns(self) -> list[fmt.Column]:
+        return [column for columns in self.forms.values() for column in columns]
+
+    @property
+    def groups(self) -> Mapping[Key, dict[str, Any]]:
+        return self.declared.groups
 
     @functools.cached_property
     def labels(self) -> Labels:
@@ -134,10 +167,10 @@ class Shard:
             return b"", None  # Still being created, or damaged, which its checksum will show.
         if not isinstance(header, dict) or header.get("format") != fmt.NAME:
             raise self.damaged(fmt.HEADER, "it is not a recordkit header")
-        if header.get("version") not in (fmt.VERSION, fmt.VIDEO_VERSION):
+        if header.get("version") not in range(1, fmt.VERSION + 1):
             raise NewerFormatError(
                 f"{self.path} has format version {header.get('version')!r}, but this release of "
-                f"recordkit reads up to version {fmt.VIDEO_VERSION}. Upgrade recordkit to open it."
+                f"recordkit reads up to version {fmt.VERSION}. Upgrade recordkit to open it."
             )
         return text, header
 
@@ -252,59 +285,77 @@ class Shard:
 
     @functools.cached_property
     def whole_schema(self) -> dict[Key, fmt.KeyInfo]:
-        """The same, with the hidden keys."""
-        found = {}
-        for key in (key for table, key in self.columns if table != "ends"):
-            own, output = (self.columns.get(("steps", each)) for each in (key, ("next", *key)))
-            model = own or self.columns["starts", key]
-            dtype = model.numpy_dtype
-            if (
-                own is None
-                and output
-                and output.shape == model.shape
-                and output.dtype != model.dtype
-            ):
-                kinds = {dtype.kind, output.numpy_dtype.kind}  # A reset may give another dtype.
-                dtype = np.result_type(dtype, output.numpy_dtype) if kinds <= set("biuf") else dtype
-            found[key] = fmt.KeyInfo(model.shape, dtype, model.encoding)
-        return found
+        """The same, with the hidden keys. For the ``changing_keys``, it covers every form."""
+        keys = dict.fromkeys(key for table, key in self.forms if table != "ends")
+        return {key: common_info([column.info for column in self._feeding(key)]) for key in keys}
 
-    def sources(self, key: Key) -> tuple[fmt.Column | None, ...]:
+    @functools.cached_property
+    def changing_keys(self) -> frozenset[Key]:
+        """The keys whose steps may differ in dtype or shape."""
+        return frozenset(
+            key
+            for key, info in self.whole_schema.items()
+            if info.varies
+            or any((c.shape, c.numpy_dtype) != (info.shape, info.dtype) for c in self._feeding(key))
+        )
+
+    def sources(self, key: Key) -> tuple[Sequence[fmt.Column], ...]:
         """A key's columns: the step's own, the first observation's, and the previous output's."""
         if key not in self._sources:
             places = (("steps", key), ("starts", key), ("steps", ("next", *key)))
-            own, first, output = map(self.columns.get, places)
-            info = self.whole_schema.get(key)
-
-            def fitting(column: fmt.Column | None) -> fmt.Column | None:
-                """What the env returned may not be what the next step was given."""
-                if column is None or first is None or info is None or column.shape != info.shape:
-                    return None
-                ours, theirs = info.dtype, column.numpy_dtype
-                return column if theirs == ours or (own is None and theirs <= ours) else None
-
-            self._sources[key] = (own, fitting(first), fitting(output))
+            own, first, output = (self.forms.get(place, ()) for place in places)
+            is_derived = bool(first) and not self.always_has(own)
+            self._sources[key] = (own, first, output) if is_derived else (own, (), ())
         return self._sources[key]
+
+    def _feeding(self, key: Key) -> list[fmt.Column]:
+        return [column for columns in self.sources(key) for column in columns]
+
+    def may_be_json(self, key: Key) -> bool:
+        return any(column.encoding == "json" for column in self._feeding(key))
+
+    def step_bytes(self, key: Key) -> int:
+        """About how large the key's value at one step can be."""
+        return max(map(self.largest_value, self._feeding(key)), default=0)
+
+    def largest_value(self, column: fmt.Column) -> int:
+        """The bytes of one value. For an "array" column, those of its largest entry as stored."""
+        if column.encoding != "array":
+            return column.value_bytes
+        if column.column not in self._largest_entries:
+            ends = self._bytes(column.index_file).view("<i8")
+            self._largest_entries[column.column] = int(np.diff(ends, prepend=0).max(initial=0))
+        return self._largest_entries[column.column]
 
     def is_observed_output(self, key: Key) -> bool:
         """Whether a step gives it and a reset does too, as is so for an observation."""
         is_pair = ("steps", key) in self.columns and ("starts", key[1:]) in self.columns
         is_output = key[0] == "next" and key[-1] not in FLAGS
-        return is_pair and is_output and self.columns["steps", key].encoding != "json"
+        return is_pair and is_output and self.whole_schema[key].encoding != "json"
+
+    @functools.cached_property
+    def _table_layouts(self) -> dict[str, list[frozenset[int]]]:
+        """By table. A layout names no table, so one with no columns counts for each."""
+        by_table = {}
+        for name in fmt.TABLES:
+            own = {column.column for column in self.all_columns if column.table == name}
+            layouts = self.declared.layouts
+            by_table[name] = [layout for layout in layouts if not layout or own & layout]
+        return by_table
 
     @functools.cached_property
     def _in_all_layouts(self) -> dict[str, frozenset[int]]:
-        """By table. A layout names no table, so one with no columns counts for each."""
-        found = {}
-        for name in fmt.TABLES:
-            own = {each.column for each in self.columns.values() if each.table == name}
-            layouts = [each for each in self._layouts if not each or not own.isdisjoint(each)]
-            found[name] = frozenset.intersection(*layouts) if layouts else frozenset()
-        return found
+        return {
+            name: frozenset.intersection(*layouts) if layouts else frozenset()
+            for name, layouts in self._table_layouts.items()
+        }
 
-    def always_has(self, column: fmt.Column) -> bool:
-        """Whether it is sure, without reading the rows, that each has a value for the column."""
-        return column.column in self._in_all_layouts[column.table]
+    def always_has(self, columns: Sequence[fmt.Column]) -> bool:
+        """Whether it is sure, without reading the rows, that each has one of a key's columns."""
+        if len(columns) < 2:
+            return bool(columns) and columns[0].column in self._in_all_layouts[columns[0].table]
+        numbers = {column.column for column in columns}
+        return all(numbers & layout for layout in self._table_layouts[columns[0].table])
 
     @functools.cached_property
     def plain_columns(self) -> dict[Key, fmt.Column]:
@@ -313,7 +364,7 @@ class Shard:
             key: column
             for (table, key), column in self.columns.items()
             if (table, column.encoding, column.from_row) == ("steps", "raw", 0)
-            and self.always_has(column)
+            and self.always_has([column])
             and column.value_bytes
             and self._column_rows(column) == self.count["steps"]
         }
@@ -326,9 +377,34 @@ class Shard:
     def present(self, column: fmt.Column, rows: Rows) -> Array:
         """Whether each of the rows has a value for the column."""
         layouts = self.table(column.table)["layout"][as_index(rows)]
-        if len(layouts) and layouts.max() >= len(self._layouts):
+        if len(layouts) and layouts.max() >= len(self.declared.layouts):
             raise self.damaged(f"{column.table}.bin", "a row has an unknown layout")
-        return np.take([column.column in layout for layout in self._layouts], layouts).astype(bool)
+        in_layouts = [column.column in layout for layout in self.declared.layouts]
+        return np.take(in_layouts, layouts).astype(bool)
+
+    def values_at(self, table: str, row: int) -> dict[Key, Any]:
+        """The values that one row has, each in its own form. Video is passed over."""
+        rows = range(row, row + 1)
+        return {
+            column.key: self.read(column, rows)[0]
+            for column in self.all_columns
+            if column.table == table
+            and column.encoding != "video"
+            and self.present(column, rows)[0]
+        }
+
+    def forms_in(self, column: fmt.Column, rows: Array) -> list[tuple[fmt.KeyInfo, slice | Array]]:
+        """Each form that the column has in these rows, with the positions among them."""
+        if column.encoding != "array":
+            return [(column.info, slice(None))]
+        positions: dict[bytes, list[int]] = {}
+        size = max(_BATCH_BYTES // (self.largest_value(column) + 1), 1)
+        for start in range(0, len(rows), size):
+            blobs = self.read_packed(column, rows[start : start + size])
+            for position, blob in enumerate(blobs, start):
+                positions.setdefault(blob.partition(b"\n")[0], []).append(position)
+        with self._parsing(column.data_file):
+            return [(packed_form(line), np.array(listed)) for line, listed in positions.items()]
 
     def read(
         self,

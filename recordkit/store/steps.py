@@ -3,12 +3,13 @@
 from __future__ import annotations
 
 import functools
-from collections.abc import Callable
+from collections.abc import Callable, Iterable, Sequence
 
 import numpy as np
 
 from recordkit._base.dtypes import Array, Key
 from recordkit.store import format as fmt
+from recordkit.store.forms import as_objects, common_info, fits_exactly, varying_info
 from recordkit.store.shard import Shard, as_range
 
 _ALL = slice(None)
@@ -31,7 +32,14 @@ class Steps:
     """
 
     def __init__(self, shard: Shard, rows: Array, before: Callable[[], Array]) -> None:
-        self.shard, self.rows, self._before = shard, rows, before
+        self.shard, self.rows, self._find_before = shard, rows, before
+
+    @functools.cached_property
+    def _before(self) -> Array:
+        return self._find_before()
+
+    def take(self, positions: Array) -> Steps:
+        return Steps(self.shard, self.rows[positions], lambda: self._before[positions])
 
     @functools.cached_property
     def numbers(self) -> Array:
@@ -44,7 +52,7 @@ class Steps:
     @functools.cached_property
     def _origins(self) -> tuple[tuple[Array, Array], tuple[Array, Array]]:
         """The positions and rows of the observations that are a reset's, and a step's output."""
-        table, before, numbers = self.shard.table("steps"), self._before(), self.numbers
+        table, before, numbers = self.shard.table("steps"), self._before, self.numbers
         firsts = (numbers == 0).nonzero()[0]
         later = ((before >= 0) & (table["step"][before] == numbers - 1)).nonzero()[0]
         return (firsts, table["episode"][self.rows[firsts]]), (later, before[later])
@@ -52,21 +60,39 @@ class Steps:
     def _sources(self, key: Key) -> list[Source]:
         shard = self.shard
         own, first, output = shard.sources(key)
-        if own is not None and shard.always_has(own):
-            return [(own, _ALL, self.rows)]
+        if len(own) == 1 and shard.always_has(own):
+            return [(own[0], _ALL, self.rows)]
         sources: list[Source] = []
-        if own is not None:
-            has_own = shard.present(own, self.rows)
-            sources.append((own, has_own.nonzero()[0], self.rows[has_own]))
-        if first is not None or output is not None:
-            for column, (positions, rows) in zip((first, output), self._origins, strict=True):
-                if column is not None and (own is not None or not shard.always_has(column)):
-                    has = shard.present(column, rows)
-                    has &= True if own is None else ~has_own[positions]
-                    positions, rows = positions[has], rows[has]
-                if column is not None:
-                    sources.append((column, positions, rows))
+        has_own = np.zeros(len(self.rows), bool)
+        for column in own:
+            has = shard.present(column, self.rows)
+            sources.append((column, has.nonzero()[0], self.rows[has]))
+            has_own |= has
+        if first:
+            for columns, (positions, rows) in zip((first, output), self._origins, strict=True):
+                if not own and len(columns) == 1 and shard.always_has(columns):
+                    sources.append((columns[0], positions, rows))
+                    continue
+                for column in columns:
+                    has = shard.present(column, rows) & ~has_own[positions]
+                    sources.append((column, positions[has], rows[has]))
         return [source for source in sources if len(source[2])]
+
+    def forms(self, key: Key) -> list[tuple[fmt.KeyInfo, Array]]:
+        """Each form in which the steps have the key, with their positions. A form may recur."""
+        everywhere = np.arange(len(self.rows))
+        return [
+            (form, everywhere[positions][among])
+            for column, positions, rows in self._sources(key)
+            for form, among in self.shard.forms_in(column, rows)
+        ]
+
+    def info(self, key: Key) -> fmt.KeyInfo:
+        """Describe the one array that holds these steps' values of the key exactly."""
+        if key not in self.shard.changing_keys:
+            return self.shard.whole_schema[key]
+        forms = [form for form, _ in self.forms(key)]
+        return exact_info(key, forms, [self]) if forms else self.shard.whole_schema[key]
 
     def present(self, key: Key) -> Array:
         """Whether each step has the key."""
@@ -84,31 +110,58 @@ class Steps:
             lacks &= (self.numbers == outcomes["length"][episodes] - 1) & self.present(key[1:])
         return np.asarray(lacks)
 
-    def read(self, key: Key, entries: Array | None = None) -> Array:
-        """A copy, masked where a step lacks the key. ``entries`` picks from each flat value."""
-        if entries is None and (column := self.shard.plain_columns.get(key)):
-            return self.shard.take(column, self.rows)
-        return self._joined(key, self._sources(key), entries)
+    def read(self, key: Key, info: fmt.KeyInfo, entries: Array | None = None) -> Array:
+        """A copy, masked where a step lacks the key. ``entries`` picks from each flat value.
 
-    def view(self, key: Key, writable: bool = False) -> Array:
+        ``info`` describes the result. It is that of these steps, or of any that include them.
+        """
+        column = self.shard.plain_columns.get(key)
+        if entries is None and column and column.numpy_dtype == info.dtype:
+            return self.shard.take(column, self.rows)
+        return self._joined(key, info, self._sources(key), entries)
+
+    def view(self, key: Key, info: fmt.KeyInfo, writable: bool = False) -> Array:
         """The same, but a view of the file where the steps are evenly spaced in one column."""
         sources = self._sources(key)
-        if self._is_one_column(key, sources):
+        if self._is_one_column(info, sources):
             return self.shard.read(sources[0][0], as_range(sources[0][2]), writable=writable)
-        return self._joined(key, sources, None)
+        return self._joined(key, info, sources, None)
 
-    def _is_one_column(self, key: Key, sources: list[Source]) -> bool:
+    def _is_one_column(self, info: fmt.KeyInfo, sources: list[Source]) -> bool:
         if len(sources) != 1 or len(sources[0][2]) != len(self.rows):
             return False
-        return sources[0][0].numpy_dtype == self.shard.whole_schema[key].dtype
+        return sources[0][0].numpy_dtype == info.dtype
 
-    def _joined(self, key: Key, sources: list[Source], entries: Array | None) -> Array:
+    def _joined(
+        self, key: Key, info: fmt.KeyInfo, sources: list[Source], entries: Array | None
+    ) -> Array:
         shard, count = self.shard, len(self.rows)
-        if self._is_one_column(key, sources):
+        if self._is_one_column(info, sources):
             return shard.read(sources[0][0], sources[0][2], entries)
-        info = shard.whole_schema[key]
         values = np.zeros((count, *(info.shape if entries is None else entries.shape)), info.dtype)
         for column, positions, rows in sources:
-            values[positions] = shard.read(column, rows, entries)
+            if info.varies:
+                values[positions] = as_objects(shard.read(column, rows))
+            elif column.encoding == "array":
+                arrays = np.array(shard.read(column, rows).tolist(), info.dtype)
+                picked = arrays if entries is None else arrays.reshape(len(rows), -1)[:, entries]
+                values[positions] = picked
+            else:
+                values[positions] = shard.read(column, rows, entries)
         is_whole = sum(len(rows) for _, _, rows in sources) == count
         return values if is_whole else masked(values, self.present(key))
+
+
+def exact_info(key: Key, forms: Sequence[fmt.KeyInfo], blocks: Iterable[Steps]) -> fmt.KeyInfo:
+    """Describe the one array that holds all values of a key in some blocks of steps exactly.
+
+    ``forms`` are the forms that it has there. Only 64-bit integers beside floats must be read.
+    """
+    info = common_info(forms)
+    doubtful = [form for form in forms if form.dtype.kind in "iu" and form.dtype.itemsize == 8]
+    for steps in blocks if doubtful and info.dtype.kind in "fc" else ():
+        for form, positions in steps.forms(key):
+            integers = steps.take(positions).read(key, form) if form in doubtful else None
+            if integers is not None and not fits_exactly(integers, np.dtype(np.float64)):
+                return varying_info(info.is_lossy)
+    return info

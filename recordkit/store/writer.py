@@ -6,25 +6,41 @@ import dataclasses
 import json
 import uuid
 from collections import defaultdict
-from collections.abc import Callable, Mapping, Sequence
+from collections.abc import Callable, Iterator, Mapping, Sequence
 from datetime import UTC, datetime
-from typing import Any
+from typing import Any, NamedTuple
 
 import numpy as np
 import zstandard
 from zlib_ng.zlib_ng import crc32
 
-from recordkit._base.dtypes import Array, Key, key_name, name_of
+from recordkit._base.dtypes import Array, Key, name_of, numpy_dtype
 from recordkit._base.locks import Lock
 from recordkit.errors import InputError
 from recordkit.store import format as fmt
 from recordkit.store.compression import Compression
 from recordkit.store.files import Files
+from recordkit.store.forms import as_objects, pack_array, split_by_form
 from recordkit.store.labels import Changes, label_line
 from recordkit.store.pictures import Encoder
 
 _ZEROS = bytes(1 << 20)
 _JOIN_BELOW = 1 << 16
+
+
+class Cells(NamedTuple):
+    """The values ``[rows, ...]`` of one key that go into one column.
+
+    ``present`` masks the rows that have one. ``encoding`` is ``"array"`` for an object array of
+    arrays, and ``"video"`` if there are ``packets``, when ``values`` gives only their form. With any
+    other encoding, the form gets a column of its own, which is compressed as the writer is told.
+    """
+
+    key: Key
+    values: Array
+    present: Array | None = None
+    encoding: str | None = None
+    packets: Sequence[bytes] | None = None
 
 
 class ShardWriter:
@@ -61,7 +77,7 @@ class ShardWriter:
         self._is_live, self._is_closed = live, False
         self._claim: Lock | None = None
         self._compressor = zstandard.ZstdCompressor(level=1, write_checksum=True)
-        self._columns: dict[tuple[str, Key], fmt.Column] = {}
+        self._columns: dict[tuple[str, Key], list[fmt.Column]] = defaultdict(list)
         self._column_rows: dict[int, int] = {}
         self._payload_bytes: dict[int, int] = defaultdict(int)
         self._layouts: dict[bytes, int] = {}
@@ -73,8 +89,7 @@ class ShardWriter:
         self._written: dict[str, tuple[int, int]] = {}
         self._log_size = self._labels_size = 0
         self._labels: list[bytes] = []
-        version = fmt.VERSION if self._video is None else fmt.VIDEO_VERSION
-        whole = {"format": fmt.NAME, "version": version, "created": now.isoformat(), **header}
+        whole = {"format": fmt.NAME, "version": fmt.VERSION, "created": now.isoformat(), **header}
         text = json.dumps(whole, indent=1).encode()
         if len(text) > fmt.MAX_JSON_BYTES:
             raise InputError(
@@ -94,53 +109,56 @@ class ShardWriter:
         self._labels.append(label_line(episodes, labels))
         self.pending_bytes += len(self._labels[-1])
 
-    def widened(self, table: str, key: Key, value: Array) -> Array:
-        """The rows in the dtype of the key's column, if that holds every value of theirs."""
-        column = self._columns.get((table, key))
-        if column is None or column.numpy_dtype == value.dtype:
-            return value
-        is_plain = {column.numpy_dtype.kind, value.dtype.kind} <= set("biuf")
-        if is_plain and np.can_cast(value.dtype, column.numpy_dtype):
-            wide = value.astype(column.numpy_dtype)
-            return wide if value.dtype.kind == "f" or (abs(wide) < 2**53).all() else value
-        return value
-
-    def misfit(self, table: str, key: Key, value: Array) -> InputError | None:
-        """Why the rows ``value`` cannot go into the key's column, if they cannot."""
-        column = self._columns.get((table, key))
-        if column is None or (column.numpy_dtype, column.shape) == (value.dtype, value.shape[1:]):
-            return None
-        return InputError(
-            f"{key_name(key)!r} was {column.dtype} {list(column.shape)} and is now "
-            f"{name_of(value.dtype)} {list(value.shape[1:])}. Pad or cast the value, or leave it "
-            "out with in_keys= (under record(), episode_keys=)."
-        )
-
     def append(
         self,
         table: str,
         records: Array,
         values: Mapping[Key, Array],
         present: Mapping[Key, Array] | None = None,
-        packets: Mapping[Key, Sequence[bytes]] | None = None,
     ) -> None:
-        """Add rows to a table. Each value is ``[rows, ...]``; an object array holds JSON bytes.
+        """Add rows to a table. Each value is ``[rows, ...]``, in any dtype and shape.
 
-        ``present`` has a mask of the rows for each key that some of them lack. ``packets``
-        has video that is encoded already, and then the key's value gives only its form.
+        An object array has, for each row, either JSON as bytes or an array of any form. ``present``
+        has a mask of the rows for each key that some of them lack.
         """
-        present, packets = present or {}, packets or {}
-        columns = {
-            key: self._column(table, key, value, key in packets) for key, value in values.items()
-        }
+        cells: list[Cells] = []
+        for key, value in values.items():
+            has = present.get(key) if present else None
+            if not len(value) and self._columns.get((table, key)):
+                continue  # A key is declared once, and a further form only by a value.
+            if value.dtype.hasobject and not _is_json(value if has is None else value[has]):
+                cells += self._by_form(table, key, value, has)
+            else:
+                cells.append(Cells(key, value, has))
+        self.append_cells(table, records, cells)
+
+    def _by_form(self, table: str, key: Key, entries: Array, has: Array | None) -> Iterator[Cells]:
+        """Split an object array among the key's columns."""
+        is_left_over = np.zeros(len(entries), bool)
+        for mask, alike in split_by_form(entries, has):
+            if isinstance(alike[0], bytes):
+                yield Cells(key, entries, mask)
+                continue
+            model = np.asarray(alike[0], numpy_dtype(name_of(alike[0].dtype)))[None]
+            if self._column(table, Cells(key, model)).encoding == "array":
+                is_left_over |= mask
+                continue
+            stacked = np.zeros((len(entries), *model.shape[1:]), model.dtype)
+            stacked[mask] = np.stack(alike)
+            yield Cells(key, stacked, mask)
+        if is_left_over.any():
+            yield Cells(key, entries, is_left_over, "array")
+
+    def append_cells(self, table: str, records: Array, cells: Sequence[Cells]) -> None:
+        """Add rows whose values are split by form already. A row has one value of a key at most."""
+        columns = [(self._column(table, given), given) for given in cells]
         if not len(records):
             return
-        records["layout"] = self._layouts_of(columns, present)
+        records["layout"] = self._layouts_of([(column, given.present) for column, given in columns])
         self._add(f"{table}.bin", records)
         start = self.rows[table]
         self.rows[table] = start + len(records)
-        for key, column in columns.items():
-            value, has, blobs = values[key], present.get(key), packets.get(key)
+        for column, (_, value, has, _, blobs) in columns:
             if column.encoding == "video" and blobs is None:
                 blobs = self._as_video(column, records, start, value, has)
             self._append_column(column, start, value, has, blobs)
@@ -184,6 +202,9 @@ class ShardWriter:
         rows = np.arange(len(value)) if has is None else has.nonzero()[0]
         if column.encoding == "json":
             blobs = value[rows].tolist()
+        elif column.encoding == "array":
+            compressor = self._compressor if self._is_compressed(column.table, column.key) else None
+            blobs = [pack_array(entry, compressor) for entry in as_objects(value[rows])]
         elif column.encoding == "zstd":
             plain = _as_bytes(value).reshape(len(value), column.value_bytes)
             blobs = self._compress([plain[row].data for row in rows.tolist()])
@@ -201,19 +222,20 @@ class ShardWriter:
         frames = self._compressor.multi_compress_to_buffer(values)
         return [frames[index].tobytes() for index in range(len(values))]
 
-    def _layouts_of(self, columns: dict[Key, fmt.Column], present: Mapping[Key, Array]) -> Any:
+    def _layouts_of(self, columns: list[tuple[fmt.Column, Array | None]]) -> Any:
         """Each row's layout: the number of the set of columns that it has."""
-        always = [column.column for key, column in columns.items() if key not in present]
-        if not present:
+        always = [column.column for column, mask in columns if mask is None]
+        masks = [(column.column, mask) for column, mask in columns if mask is not None]
+        if not masks:
             return self._layout(always)
         # Each mask splits the rows further. Counting the patterns is far quicker than sorting them.
         pattern_of, patterns = np.zeros(1, np.intp), [always]
-        for key, mask in present.items():
+        for number, mask in masks:
             split = 2 * pattern_of + mask
             is_used = np.bincount(split) > 0
             pattern_of = (is_used.cumsum() - 1)[split]
             patterns = [
-                patterns[each // 2] + [columns[key].column] * (each % 2)
+                patterns[each // 2] + [number] * (each % 2)
                 for each in is_used.nonzero()[0].tolist()
             ]
         return np.take([self._layout(each) for each in patterns], pattern_of)
@@ -235,29 +257,49 @@ class ShardWriter:
         self.declared_bytes += len(line)
         self._add(fmt.KEYS, line)
 
-    def _column(self, table: str, key: Key, value: Array, is_video: bool) -> fmt.Column:
-        if error := self.misfit(table, key, value):
-            raise error
-        column = self._columns.get((table, key))
-        if column is None:
-            dtype, shape = name_of(value.dtype), value.shape[1:]
-            squeezed = table != "ends" and self._compresses(key)
-            encoding = "json" if dtype == "object" else "zstd" if squeezed else "raw"
-            video = self._video if table != "ends" else None
-            if is_video or (video and video.is_video(key, shape, value.dtype)):
-                encoding = "video"
-            try:
-                column = fmt.Column(
-                    len(self._columns), table, key, dtype, shape, encoding, self.rows[table]
-                )
-            except ValueError as error:
-                raise InputError(
-                    f"Cannot record this: {error}. Choose keys with in_keys=."
-                ) from None
-            self._declare(dataclasses.asdict(column))
-            self._columns[table, key] = column
-            self._column_rows[column.column] = column.from_row
+    def _is_compressed(self, table: str, key: Key) -> bool:
+        return table != "ends" and self._compresses(key)
+
+    def _column(self, table: str, cells: Cells) -> fmt.Column:
+        """Return the column for these values, and declare it if it is new."""
+        key, dtype, shape = cells.key, cells.values.dtype, cells.values.shape[1:]
+        columns = self._columns[table, key]
+        if cells.encoding != "array":
+            for column in columns:
+                is_same = column.shape == shape and column.numpy_dtype == dtype
+                if is_same and column.encoding != "array":
+                    return column
+        encoding = self._encoding(table, cells)
+        name = name_of(dtype)
+        try:
+            number, row = len(self._column_rows), self.rows[table]
+            if encoding == "array":
+                if not dtype.hasobject:  # The limits on one value hold there too.
+                    fmt.Column(0, table, key, name, shape, "raw", 0)
+                name, shape = "object", ()
+                if shared := [column for column in columns if column.encoding == "array"]:
+                    return shared[0]
+            column = fmt.Column(number, table, key, name, shape, encoding, row)
+        except ValueError as error:
+            raise InputError(f"Cannot record this: {error}. Choose keys with in_keys=.") from None
+        self._declare(dataclasses.asdict(column))
+        columns.append(column)
+        self._column_rows[column.column] = column.from_row
         return column
+
+    def _encoding(self, table: str, cells: Cells) -> str:
+        """Choose how to store a form that the key has not had before."""
+        key, dtype, shape = cells.key, cells.values.dtype, cells.values.shape[1:]
+        if cells.encoding in ("array", "video"):
+            return cells.encoding
+        if dtype.hasobject:
+            return "json"
+        own_columns = sum(column.dtype != "object" for column in self._columns[table, key])
+        if cells.encoding is None and own_columns >= fmt.MAX_FORMS:
+            return "array"
+        if table != "ends" and self._video and self._video.is_video(key, shape, dtype):
+            return "video"
+        return "zstd" if self._is_compressed(table, key) else "raw"
 
     def _add(self, name: str, piece: Array | bytes) -> None:
         if not isinstance(piece, bytes):
@@ -341,6 +383,10 @@ class ShardWriter:
             size, run = size + length + piece, []
         if size:
             self._written[name] = (size, crc)
+
+
+def _is_json(entries: Array) -> bool:
+    return all(issubclass(kind, bytes) for kind in set(map(type, entries.flat)))
 
 
 def _as_bytes(value: Array) -> Array:

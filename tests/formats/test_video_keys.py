@@ -74,7 +74,7 @@ def test_compacting_and_the_commands_and_samplers(folder, tmp_path):
     assert episodes[0].schema["action",].encoding == "zstd"
     assert "video (lossy)" in cli("info", small).stdout and cli("verify", small).returncode == 0
     versions = [json.loads(next(it.rglob("header.json")).read_text()) for it in (folder, small)]
-    assert [each["version"] for each in versions] == [1, 2]
+    assert [each["version"] for each in versions] == [3, 3]
     sampler = SliceSampler(slice_len=2, traj_key=("collector", "traj_ids"))
     batch = ReplayBuffer(storage=episodes.storage(), sampler=sampler).sample(20)
     assert [list(read(it)) for it in batch["pixels"]] == batch["observation"].tolist()

@@ -76,4 +76,6 @@ def test_the_reader_on_the_format_page_reads_every_golden_shard(shard):
     for values, episode in zip(read_with_numpy(shard), episodes, strict=True):
         assert ("next", "done") in values
         for key in values.keys() & episode.schema.keys():
-            np.testing.assert_array_equal(values[key], episode[key][episode.present(key)])
+            for value, step in zip(values[key], episode.present(key).nonzero()[0], strict=True):
+                if value is not None:
+                    np.testing.assert_array_equal(value, episode.read(key, step))

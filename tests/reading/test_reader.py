@@ -121,8 +121,8 @@ def test_what_is_not_a_recording(tmp_path, folder):
 
 def test_a_newer_format_is_refused(folder):
     header = next(folder.glob("*/header.json"))
-    header.write_text(json.dumps(json.loads(header.read_text()) | {"version": 3}))
-    with pytest.raises(FormatError, match=r"version 3.*Upgrade"):
+    header.write_text(json.dumps(json.loads(header.read_text()) | {"version": 4}))
+    with pytest.raises(FormatError, match=r"version 4.*Upgrade"):
         open_recording(folder)
 
 

@@ -14,7 +14,6 @@ from recordkit import (
     FormatError,
     InputError,
     Keep,
-    RecordkitWarning,
     open_recording,
     open_run,
     record,
@@ -95,16 +94,14 @@ def test_a_shard_rolls_over_by_age_and_an_endless_episode_loses_no_step(tmp_path
     env.close()
     assert verify(tmp_path / "short").shards == len(open_recording(tmp_path / "short")) == 3
     env = RecordEpisodes(GymPainted(99), tmp_path / "endless")
-    with pytest.warns(RecordkitWarning, match="outgrown its shard"):
-        env.reset()
-        for _ in range(9):
-            env.step(0), env.dump()
-            now[0] += 12 * 3600
-        env.close()
-    assert [each.steps.tolist() for each in open_recording(tmp_path / "endless")] == [
-        [0, 1, 2, 3, 4],
-        [5, 6, 7, 8],
-    ]
+    env.reset()
+    for _ in range(9):
+        env.step(0), env.dump()
+        now[0] += 12 * 3600
+    env.close()
+    [episode] = open_recording(tmp_path / "endless")
+    assert verify(tmp_path / "endless").shards == 2
+    assert episode["observation"][:, 2].tolist() == episode.steps.tolist() == list(range(9))
 
 
 def episodes_of(env, count, each_time=lambda number: None):
@@ -245,8 +242,8 @@ def test_a_label_stays_with_an_episode_that_outgrows_its_shard(tmp_path):
     env = record(GymPainted(2500), tmp_path, video=False, **ROLLING)
     with warnings.catch_warnings(action="ignore"):
         episodes_of(env, 6, lambda number: number or recordkit.label(env, good=True)), env.close()
-    parts = recording(tmp_path).where("good")
-    assert len(parts) > 1 and [step for each in parts for step in each.steps] == list(range(2500))
+    [episode] = recording(tmp_path).where("good")
+    assert episode.steps.tolist() == list(range(2500))
 
 
 def test_a_users_own_videos_and_exports_are_left_alone(tmp_path):

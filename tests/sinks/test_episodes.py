@@ -279,11 +279,11 @@ def test_mistyped_keys(tmp_path):
 def test_a_change_of_shape_or_dtype(tmp_path, changed):
     edit = Edit(lambda data, step: data.set("x", changed if step == 4 else torch.ones(2)))
     env = wrap(Painted(9), edit, TensorDictRecorder(tmp_path))
-    with pytest.raises(InputError, match=r"'next/x' was float32 \[2\] and is now"):
-        env.rollout(4)
-        env.close()
+    env.rollout(4, return_contiguous=False)
+    env.close()
     [episode] = open_recording(tmp_path)
-    assert episode["next", "x"].tolist() == [[1, 1]] * 3 + [[None, None]]
+    assert [value.tolist() for value in episode["next", "x"]] == [[1, 1]] * 3 + [changed.tolist()]
+    assert episode.read(("next", "x"), 3).dtype == changed.numpy().dtype
     assert episode["next", "observation"][:, 2].tolist() == [1, 2, 3, 4]
 
 

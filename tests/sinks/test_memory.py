@@ -11,7 +11,6 @@ import torch
 
 from recordkit import (
     InputError,
-    RecordkitWarning,
     TensorDictRecorder,
     VideoRecorder,
     open_recording,
@@ -53,16 +52,15 @@ def test_keys_that_come_and_go_in_ever_new_ways(tmp_path, monkeypatch):
     monkeypatch.setattr("recordkit.tape.resources._CHUNK_ROWS", 100)
     base, held = Talkative(200, 20), []
     env = RecordEpisodes(base, tmp_path, info_keys=base.names)
-    with pytest.warns(RecordkitWarning, match="come and go") as caught:
-        for _ in range(4):
-            play(env, 500)
-            env.dump()
-            held.append(env.stats()["memory_bytes"])
-        env.close()
-    assert sum("come and go" in str(each.message) for each in caught) == 1
+    for _ in range(4):
+        play(env, 500)
+        env.dump()
+        held.append(env.stats()["memory_bytes"])
+    env.close()
     assert max(held) < 3e6
     recording = open_recording(tmp_path)
     assert len(list(tmp_path.iterdir())) > 2
+    assert [each.length for each in recording] == [100] * 20
     has_last = [
         each.present(("next", "key219")) if ("next", "key219") in each else each.steps < 0
         for each in recording

@@ -138,12 +138,16 @@ class Names:
         found = (names_of(key, each.header) for each in (shard, *self._shards))
         return next(filter(None, found), [])
 
-    def entries(self, name: Name, key: Key, shard: Shard) -> Array | None:
+    def entries(self, name: Name, key: Key, shard: Shard, shape: tuple[int, ...]) -> Array | None:
         """What the name's index picks from the key's flattened value, or None for all of it."""
         if not name.index:
             return None
-        shape = shard.schema[key].shape
         problem = f"{name.text!r} has shape {list(shape)} at each step, which lacks this index."
+        if shard.schema[key].varies:
+            problem = (
+                f"{name.text!r} has shape {list(shape)} at some steps, which lacks this index. "
+                f"Reduce over all its entries, as with max({name.text})."
+            )
         if len(name.index) > len(shape):
             raise QueryError(problem, name.position)
         index: list[Any] = [*name.index, *[slice(None)] * (len(shape) - len(name.index))]
@@ -151,7 +155,7 @@ class Names:
         for axis, _ in named:
             index[axis] = slice(None)
         for _, text in named:
-            axis, entry = self._named_entry(text, name, key, shard)
+            axis, entry = self._named_entry(text, name, key, shard, shape)
             if index[axis] != slice(None):
                 raise QueryError(
                     f"{text!r} is on an axis that has an index already.", name.position
@@ -165,9 +169,10 @@ class Names:
             raise QueryError(problem, name.position)
         return np.asarray(entries)
 
-    def _named_entry(self, text: str, name: Name, key: Key, shard: Shard) -> tuple[int, int]:
+    def _named_entry(
+        self, text: str, name: Name, key: Key, shard: Shard, shape: tuple[int, ...]
+    ) -> tuple[int, int]:
         """A dimension's name is for the last axis, and an agent's for the first."""
-        shape = shard.schema[key].shape
         known: list[str] = []
         for axis, of in ((-1, key), (0, ("agents",))):
             if len(texts := self.dimension_names(of, shard)) == shape[axis]:

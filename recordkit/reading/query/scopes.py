@@ -27,7 +27,7 @@ from recordkit.reading.query.syntax import (
 )
 from recordkit.reading.query.values import Value, numbers, truth
 from recordkit.store.format import ENDINGS
-from recordkit.store.index import Places, StepIndex
+from recordkit.store.index import Places, StepIndex, groups
 from recordkit.store.shard import Shard
 from recordkit.store.steps import Steps
 
@@ -241,17 +241,37 @@ class EpisodeScope(_Scope):
                 wanted = (starts if call.function == "first" else stops - 1)[stops > starts]
             for start in range(0, len(wanted), size):
                 episodes, [(steps, _)] = index.locate(wanted[start : start + size])
-                scope, is_empty = StepScope(self, steps, positions.take(episodes)), False
-                yield scope.episodes, scope, scope.value(call.argument)
+                for alike, owners in self._by_form(names, steps, positions.take(episodes)):
+                    scope, is_empty = StepScope(self, alike, owners), False
+                    yield scope.episodes, scope, scope.value(call.argument)
         if is_empty and self._places.shards:  # So that a mistake is named all the same.
             none = np.zeros(0, np.int64)
             steps = Steps(self._places.shards[-1], none, lambda: none)
             StepScope(self, steps, none).value(call.argument)
 
+    def _by_form(
+        self, names: list[Name], steps: Steps, episodes: Array
+    ) -> Iterator[tuple[Steps, Array]]:
+        """Split the steps, with their episodes, so that each named key has one form in a part."""
+        keys = steps.shard.changing_keys & {self.names.keys.get(name.text) for name in names}
+        if not keys:
+            yield steps, episodes
+            return
+        kinds = np.zeros((len(episodes), len(keys)), np.int64)
+        for axis, key in enumerate(keys):
+            for number, (_, positions) in enumerate(steps.forms(key), 1):
+                kinds[positions, axis] = number
+        combined = np.unique(kinds, axis=0, return_inverse=True)[1].reshape(-1)
+        for _, positions in groups(combined):
+            yield steps.take(positions), episodes[positions]
+
     def _block_steps(self, names: list[Name], shard: Shard) -> int:
         width = 1
         for name in names:
-            if info := shard.schema.get(self.names.keys.get(name.text, ())):
+            key = self.names.keys.get(name.text, ())
+            if (info := shard.schema.get(key)) and info.varies:
+                width = max(width, shard.step_bytes(key))
+            elif info:
                 is_one = info.encoding == "raw" and len(name.index) == len(info.shape)
                 is_one &= not any(isinstance(each, slice) for each in name.index)
                 width = max(width, 1 if is_one else math.prod(info.shape))
@@ -259,9 +279,9 @@ class EpisodeScope(_Scope):
 
     def _at_one_step(self, call: Call) -> Value:
         data, present = np.full(len(self._places), np.nan), np.zeros(len(self._places), bool)
-        precision = None
+        precisions = set()
         for episodes, _, value in self._blocks(call):
-            precision = value.precision
+            precisions |= {value.precision} if np.any(value.present) else set()
             if (size := value.data.shape[1]) != 1:
                 raise QueryError(
                     f"this has {size} values a step. Pick one, as with [0], or reduce them, as "
@@ -271,14 +291,15 @@ class EpisodeScope(_Scope):
             data = data.astype(object) if value.is_text else data
             data[episodes], present[episodes] = value.data[:, 0], value.present
         data[~present] = None if data.dtype == object else np.nan
-        return Value(data[:, None], present, precision)
+        return Value(data[:, None], present, _shared(precisions))
 
     def _over_steps(self, call: Call) -> Value:
         merge, blank = _MERGES[call.function]
         totals, counts = np.full(len(self._places), blank), np.zeros(len(self._places), np.int64)
-        precision = None
+        precisions = set()
         for episodes, scope, value in self._blocks(call):
-            precision = value.precision if call.function in ("min", "max") else None
+            if call.function in ("min", "max") and np.any(value.present):
+                precisions.add(value.precision)
             each = np.broadcast_to(_within_steps(call, value), len(episodes))
             if call.function == "first_step":
                 each = np.where(each, scope.steps.numbers, np.nan)
@@ -293,7 +314,12 @@ class EpisodeScope(_Scope):
             counts[at] += found * value.data.shape[1]
         totals = totals / counts if call.function == "mean" else totals
         totals[counts == 0] = False if totals.dtype == bool else np.nan
-        return Value(totals[:, None], counts > 0, precision)
+        return Value(totals[:, None], counts > 0, _shared(precisions))
+
+
+def _shared(precisions: set[np.dtype[Any] | None]) -> np.dtype[Any] | None:
+    """A constant is rounded only beside values that were all stored as one kind of float."""
+    return next(iter(precisions)) if len(precisions) == 1 else None
 
 
 def _within_steps(call: Call, value: Value) -> Array:
@@ -331,14 +357,18 @@ class StepScope(_Scope):
         if key is None:
             raise self.names.unknown(name, is_in_step=True)
         count = len(self.episodes)
-        if key not in shard.schema:
+        is_absent = key in shard.changing_keys and not self.steps.present(key).any()
+        if is_absent or key not in shard.schema:
             is_text = self.names.is_text(key)
             return Value(np.full((count, 1), None if is_text else np.nan), np.zeros(count, bool))
-        found = self.steps.read(key, self.names.entries(name, key, shard))
+        info = self.steps.info(key)
+        found = self.steps.read(key, info, self.names.entries(name, key, shard, info.shape))
         data = np.ma.getdata(found).reshape(count, math.prod(found.shape[1:]))
         precision = data.dtype if is_float(data.dtype) and data.dtype.kind != "c" else None
         if data.dtype != object:
             data = (abs(data) if data.dtype.kind == "c" else data).astype(np.float64)
+            if not info.shape and shard.may_be_json(key):  # It can be compared with text too.
+                data = data.astype(object)
         if not isinstance(found, np.ma.MaskedArray):
             return Value(data, True, precision)
         present = self.steps.present(key)

@@ -47,7 +47,8 @@ def constant(value: float | str) -> Value:
 
 
 def _number(item: Any) -> float:
-    return float(item) if isinstance(item, int | float) and abs(item) < 1e308 else np.nan
+    fits = isinstance(item, float) or (isinstance(item, int) and abs(item) < 1e308)
+    return float(item) if fits else np.nan
 
 
 def of_objects(items: Array, everything: Collection[Any]) -> Value:

@@ -4,12 +4,10 @@ from __future__ import annotations
 
 import json
 import time
-from collections.abc import Callable
 
 import numpy as np
 
-from recordkit._base.dtypes import Array, Key
-from recordkit.errors import InputError
+from recordkit._base.dtypes import Array
 from recordkit.sinks.episodes.labels import RunningLabels
 from recordkit.sinks.episodes.parts import Part
 from recordkit.store.format import REASON, START, TABLES
@@ -18,21 +16,12 @@ from recordkit.tape.columns import Columns
 
 
 class OpenShard:
-    """A shard that is being written, with the episode that each lane has open in it.
+    """A shard that is being written, with the episode that each lane has open in it."""
 
-    ``on_misfit`` is told of a key that has changed its shape or dtype, and is left out.
-    """
-
-    def __init__(
-        self,
-        writer: ShardWriter,
-        envs: Array,
-        labels: RunningLabels,
-        on_misfit: Callable[[Key, InputError], None],
-    ) -> None:
+    def __init__(self, writer: ShardWriter, envs: Array, labels: RunningLabels) -> None:
         self.writer = writer
         self.opened = time.monotonic()
-        self._envs, self._labels, self._on_misfit = envs, labels, on_misfit
+        self._envs, self._labels = envs, labels
         # For each lane: the id of the episode that the shard has open, that episode's row in the
         # starts table, and the row after its latest in the steps table.
         self._open_ids = np.full(len(envs), -1)
@@ -64,11 +53,10 @@ class OpenShard:
 
         if len(part.stored):
             # Declared first, so that a key that is refused starts no episode.
-            values = self._fitting("steps", part.values)
+            values = part.values
             writer.append("steps", np.empty(0, TABLES["steps"]), values.values)
             # A reader derives only the keys that have a column here, even if no first one was seen.
-            known = self._fitting("starts", firsts)
-            writer.append("starts", np.empty(0, TABLES["starts"]), known.values)
+            writer.append("starts", np.empty(0, TABLES["starts"]), firsts.values)
             self._write_starts(part, firsts, new, origin + part.first_row[is_new])
             records = np.empty(len(part.owner), TABLES["steps"])
             records["episode"] = start_rows.take(part.owner)
@@ -96,7 +84,7 @@ class OpenShard:
         # Episodes that began in an earlier batch come first, and have no first observation here.
         has_first = new >= part.firsts_from
         firsts = part.firsts.only(known.values.__contains__)
-        firsts = self._fitting("starts", firsts.take(new[has_first] - part.firsts_from))
+        firsts = firsts.take(new[has_first] - part.firsts_from)
         records = np.empty(len(new), TABLES["starts"])
         for name in ("number", "time", "global_step", "env_step", "whole"):
             records[name] = getattr(episodes, name)[new]
@@ -115,18 +103,7 @@ class OpenShard:
         records["episode"], records["stop"] = starts, stops
         records["length"], records["total_reward"] = episodes.length[ends], episodes.total[ends]
         records["end"] = episodes.ending[ends]
-        values = self._fitting("ends", Columns(episodes.sums).take(ends)).values
+        values = Columns(episodes.sums).take(ends).values
         if part.reason is not None:
             values[REASON] = np.full(len(ends), json.dumps(part.reason).encode(), object)
         self.writer.append("ends", records, values)
-
-    def _fitting(self, table: str, columns: Columns) -> Columns:
-        """Leave out the keys that have changed shape or dtype, so that the others are kept."""
-        values = {}
-        for key, given in columns.values.items():
-            value = self.writer.widened(table, key, given)
-            if error := self.writer.misfit(table, key, value):
-                self._on_misfit(key, error)
-            else:
-                values[key] = value
-        return Columns(values, {key: has for key, has in columns.present.items() if key in values})

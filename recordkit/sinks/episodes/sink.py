@@ -10,7 +10,7 @@ from typing import Any
 
 import numpy as np
 
-from recordkit._base.dtypes import Array, Key, matches
+from recordkit._base.dtypes import Array, matches
 from recordkit._base.worker import Inbox
 from recordkit.errors import InputError
 from recordkit.loggers.home import Home
@@ -84,7 +84,6 @@ class EpisodeSink(Sink):
         # The bytes that are left, if recording stops at max_bytes.
         self._room: float | None = None
         self._is_full = False
-        self._misfits: set[Key] = set()
 
     def needs(self, steps: Fields, resets: Fields) -> int:
         row_bytes = sum(field.nbytes for field in resets.values())
@@ -198,12 +197,6 @@ class EpisodeSink(Sink):
             (self._shard or self._open(env_id)).write(part, firsts)
         self._commit_if_due()
 
-    def _on_misfit(self, key: Key, error: InputError) -> None:
-        if key[-1:] not in self._misfits:
-            self._misfits.add(key[-1:])
-            error.add_note("Steps are stored without that key for as long as it differs.")
-            self._inbox.fail(error)
-
     def _open(self, env_id: str) -> OpenShard:
         options, destination, meanings = self._options, self._destination, self._meanings
         files = destination.home.files(destination.tag)
@@ -218,25 +211,16 @@ class EpisodeSink(Sink):
             live=True,
             video=options.compression,
         )
-        self._shard = OpenShard(writer, self._envs, self._labels, self._on_misfit)
+        self._shard = OpenShard(writer, self._envs, self._labels)
         return self._shard
 
     def _roll_over(self) -> None:
         if self._old_shard is None and self._shard and self._rollover.retires(self._shard):
             self._old_shard, self._shard = self._shard, None
-        if (old := self._old_shard) is None:
-            return
-        if old.is_in_use and self._rollover.is_overdue(old):
-            self._inbox.warn_once(
-                "split",
-                "An episode has outgrown its shard, so it goes on in a new one, where it appears "
-                "again as a thinned episode. A larger max_bytes, if there is one, or fewer "
-                "sub-envs allow longer episodes.",
-            )
-        elif old.is_in_use:
-            return
-        self._rollover.on_closed(old)
-        self._close(old)
+        old = self._old_shard
+        if old is not None and (not old.is_in_use or self._rollover.is_overdue(old)):
+            self._rollover.on_closed(old)
+            self._close(old)
 
     def _make_room(self) -> None:
         assert self._budget is not None
@@ -251,13 +235,6 @@ class EpisodeSink(Sink):
         for shard in self._shards:
             if shard.writer.declared_bytes > MAX_JSON_BYTES // 2:
                 self._close(shard)
-                self._inbox.warn_once(
-                    "layouts",
-                    "The keys come and go in so many combinations that a shard's list of them is "
-                    "full. Recording goes on in a new shard, where an episode that was running "
-                    "appears again, as a thinned one. To avoid that, give such keys a value at "
-                    "every step.",
-                )
         if self._room is not None or time.monotonic() > self._commit_due:
             self._commit()
             return

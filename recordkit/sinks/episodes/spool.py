@@ -12,6 +12,7 @@ import numpy as np
 
 from recordkit._base.dtypes import Array
 from recordkit.sinks.episodes.parts import Part, runs
+from recordkit.store.forms import as_objects
 from recordkit.tape.batch import Batch, Episodes
 from recordkit.tape.columns import Columns, join
 
@@ -61,9 +62,17 @@ class Spool:
         self._forget(episodes.id[batch.ends])
 
     def _all_firsts(self, batch: Batch) -> Columns:
-        forms, earlier = batch.firsts.forms, self._firsts.forms
-        bypassed = self._firsts.only(lambda key: forms.get(key, earlier[key]) == earlier[key])
-        return join([bypassed, batch.firsts], [self._count, len(batch.episodes.id) - self._count])
+        """The first observations of the batch's episodes, as objects where their forms differ."""
+        earlier, later = self._firsts, batch.firsts
+        forms = later.forms
+        changed = [key for key, form in earlier.forms.items() if forms.get(key, form) != form]
+        both = [
+            Columns(
+                part.values | {key: as_objects(part.values[key]) for key in changed}, part.present
+            )
+            for part in (earlier, later)
+        ]
+        return join(both, [self._count, len(batch.episodes.id) - self._count])
 
     def _hold(self, piece: _Piece) -> None:
         if self.nbytes + piece.memory_bytes > IN_MEMORY:
