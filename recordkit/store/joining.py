@@ -229,9 +229,11 @@ def split_episodes(shards: Sequence[Shard]) -> list[list[Piece]]:
 
 
 def _follows(later: Piece, earlier: Piece) -> bool:
-    [first_row], _, _ = later.shard.row_ranges(np.array([later.row]))
-    first_step = later.shard.table("steps")["step"][first_row : first_row + 1]
-    return bool((first_step >= earlier.shard.outcomes["length"][earlier.row]).any())
+    [first_row], [stop], _ = later.shard.row_ranges(np.array([later.row]))
+    if first_row == stop:  # The piece holds only the episode's end.
+        return True
+    first_step = later.shard.table("steps")["step"][first_row]
+    return bool(first_step >= earlier.shard.outcomes["length"][earlier.row])
 
 
 def joined(places: Places) -> Places:

@@ -32,8 +32,8 @@ class Cells(NamedTuple):
     """The values ``[rows, ...]`` of one key that go into one column.
 
     ``present`` masks the rows that have one. ``encoding`` is ``"array"`` for an object array of
-    arrays, and ``"video"`` if there are ``packets``, when ``values`` gives only their form. With any
-    other encoding, the form gets a column of its own, which is compressed as the writer is told.
+    arrays, and ``"video"`` if there are ``packets``, when ``values`` gives only their form. With
+    any other encoding, the form gets a column of its own, compressed as the writer is told.
     """
 
     key: Key

@@ -37,12 +37,12 @@ def contents(episode):
 
 
 def test_under_a_budget(tmp_path):
-    env = RecordEpisodes(GymPainted(1500), tmp_path, **BUDGET)
-    env.reset(), advance(env, 1500), env.close()
+    env = RecordEpisodes(GymPainted(2500), tmp_path, **BUDGET)
+    env.reset(), advance(env, 2500), env.close()
     [episode] = open_recording(tmp_path)
     assert len(shards(tmp_path)) > 1 and verify(tmp_path).episodes == 1
-    assert (episode.length, episode.end, episode.thinned) == (1500, "terminated", False)
-    assert episode["observation"][:, 2].tolist() == list(range(1500))
+    assert (episode.length, episode.end, episode.thinned) == (2500, "terminated", False)
+    assert episode["observation"][:, 2].tolist() == list(range(2500))
 
 
 def test_the_budget_holds_for_one_that_is_larger_than_it(tmp_path):

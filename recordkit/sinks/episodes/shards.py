@@ -24,19 +24,28 @@ class OpenShard:
         self._envs, self._labels = envs, labels
         # For each lane: the id of the episode that the shard has open, that episode's row in the
         # starts table, and the row after its latest in the steps table.
-        self._open_ids = np.full(len(envs), -1)
+        self.open_ids = np.full(len(envs), -1)
         self._start_rows = np.zeros(len(envs), np.int64)
         self._stop_rows = np.zeros(len(envs), np.int64)
 
     def has_open(self, part: Part) -> Array:
         """A mask of the part's episodes."""
         ids = part.episodes.id
-        return np.asarray((self._open_ids[part.episodes.lane] == ids) & (ids >= 0))
+        return np.asarray((self.open_ids[part.episodes.lane] == ids) & (ids >= 0))
 
     @property
     def is_in_use(self) -> bool:
         """Whether an episode in it is running, or may still get a label."""
-        return bool((self._open_ids >= 0).any()) or self._labels.may_label(self.writer)
+        return bool((self.open_ids >= 0).any()) or self._labels.may_label(self.writer)
+
+    def take_over(self, part: Part, ending: Array) -> None:
+        """Open episodes of a closed shard that end with no further step, to store their ends."""
+        writer, lanes = self.writer, part.episodes.lane[ending]
+        ids, rows = part.episodes.id[ending], writer.rows["starts"] + np.arange(len(ending))
+        self._write_starts(part, Columns(), ending, np.full(len(ending), writer.rows["steps"]))
+        self.open_ids[lanes], self._start_rows[lanes] = ids, rows
+        self._stop_rows[lanes] = writer.rows["steps"]
+        self._labels.write(writer, ids, lanes, rows)
 
     def write(self, part: Part, firsts: Columns) -> None:
         """``firsts`` has no rows, but every key that a first observation can have."""
@@ -69,12 +78,12 @@ class OpenShard:
         ends = part.ends[start_rows[part.ends] >= 0]
         self._write_ends(part, ends, start_rows[ends], stop_rows[ends])
 
-        self._open_ids[episodes.lane[ends]] = -1
+        self.open_ids[episodes.lane[ends]] = -1
         is_running = np.ones(len(episodes.id), bool)
         is_running[ends] = False
         running = part.stored[is_running[part.stored]]
         lanes = episodes.lane[running]
-        self._open_ids[lanes], self._start_rows[lanes] = episodes.id[running], start_rows[running]
+        self.open_ids[lanes], self._start_rows[lanes] = episodes.id[running], start_rows[running]
         self._stop_rows[lanes] = stop_rows[running]
 
     def _write_starts(self, part: Part, known: Columns, new: Array, rows: Array) -> None:

@@ -76,6 +76,8 @@ class EpisodeSink(Sink):
         self._labels = RunningLabels(count, selection.lookback or 0)
         self._shard: OpenShard | None = None
         self._old_shard: OpenShard | None = None
+        # The ids of the episodes that were running in a shard when it was closed, by lane.
+        self._left_open = np.full(count, -1)
         self._budget = None
         if options.max_bytes is not None and options.on_full == "drop_oldest":
             self._budget = Budget(destination.home, options.max_bytes)
@@ -158,6 +160,7 @@ class EpisodeSink(Sink):
     def _close(self, shard: OpenShard) -> None:
         self._commit()
         shard.writer.commit(closed=True)
+        self._left_open = np.maximum(self._left_open, shard.open_ids)
         self._forget(shard)
 
     def _forget(self, shard: OpenShard) -> None:
@@ -193,9 +196,19 @@ class EpisodeSink(Sink):
             is_old = old.has_open(part)
             old.write(part.only(is_old, self._meanings.compresses), firsts)
             part = part.only(~is_old, self._meanings.compresses)
+        if len(ending := self._ending_elsewhere(part)):
+            (self._shard or self._open(env_id)).take_over(part, ending)
         if len(part.stored) or self._shard:
             (self._shard or self._open(env_id)).write(part, firsts)
         self._commit_if_due()
+
+    def _ending_elsewhere(self, part: parts.Part) -> Array:
+        """Return the episodes that end in this part, but whose steps are all in closed shards."""
+        episodes, ends = part.episodes, part.ends
+        ends = ends[self._left_open[episodes.lane[ends]] == episodes.id[ends]]
+        if len(ends) and self._shard is not None:
+            ends = ends[~self._shard.has_open(part)[ends]]
+        return np.setdiff1d(ends, part.stored) if len(ends) else ends
 
     def _open(self, env_id: str) -> OpenShard:
         options, destination, meanings = self._options, self._destination, self._meanings
