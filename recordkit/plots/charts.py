@@ -14,6 +14,7 @@ from recordkit._base.dtypes import Array, Key, is_float, is_one_hot, key_name
 from recordkit.errors import InputError
 from recordkit.loggers.multi import matches
 from recordkit.plots.figures import COLOURS, binned, new_figure, plain, style
+from recordkit.reading.blocks import require_one_form
 from recordkit.reading.episode import Episode
 from recordkit.reading.recording import Recording, open_recording
 from recordkit.reading.run import Run, is_run, open_run
@@ -211,6 +212,7 @@ def plot_actions(episode: Episode) -> Any:
     """
     lines = {}
     for key in _action_keys(episode):
+        require_one_form(episode._places, episode.schema, [key])
         values, is_present = np.ma.filled(episode[key], 0), episode.present(key)
         is_discrete = not is_float(values.dtype)
         if is_discrete and is_one_hot(values[is_present]):

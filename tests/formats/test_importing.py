@@ -234,7 +234,6 @@ def external(path):
         (lambda at: write(at / "a.h5", D4RL | {"timeouts": np.ones(4)}), "timeouts 4"),
         (lambda at: demos(at / "a.h5", obs=counting(5)), "demo_1.*5 rows for 3 actions"),
         (lambda at: demos(at / "a.h5", rewards=np.ones(4)), "4 rows for 3 actions"),
-        (lambda at: demos(at / "a.h5", actions=np.ones((3, 2))), "in episode 1, 'action' was"),
         (lambda at: write(at / "a.h5", {"temperature": np.ones(3)}), "no actions"),
         (lambda at: write(at / "a.h5", D4RL | {"timeouts": np.ones((9, 2))}), "which axis is time"),
         (lambda at: demos(at / "a.h5", rewards=np.array(list("abc"), "S")), "must be numbers"),
@@ -398,3 +397,9 @@ def test_minaris_own_dataset_is_imported_and_can_be_drawn(tmp_path, monkeypatch)
     about.write_text(json.dumps(json.loads(about.read_text()) | {"action_space": None}))
     with pytest.raises(FormatError, match="doesn't give its spaces"):
         import_dataset(tmp_path / "lander-v0", tmp_path / "s")
+
+
+def test_episodes_whose_actions_differ_in_shape_are_kept_as_they_are(tmp_path):
+    recordkit.import_dataset(demos(tmp_path / "a.h5", actions=np.ones((3, 2))), tmp_path / "b")
+    first, second = recordkit.open_recording(tmp_path / "b")
+    assert second["action"].tolist() == [[1, 1]] * 3 and first["action"].shape[1:] != (2,)

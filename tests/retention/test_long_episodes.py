@@ -14,6 +14,7 @@ from recordkit.retention import pruning
 from recordkit.store.files import Folder
 from tests.support.episodes import size
 from tests.support.gym_painted import GymPainted, vector
+from tests.support.painted import read
 from tests.support.processes import cli
 
 pytestmark = pytest.mark.filterwarnings("ignore:The env is waiting")
@@ -79,7 +80,8 @@ def test_splitting_changes_no_episode(tmp_path, split, options):
     for episodes in (pieces, copy.sort("env * 100 + number"), pickle.loads(pickle.dumps(pieces))):
         assert list(map(contents, episodes)) == list(map(contents, whole))
     assert sorted(copy.values("id")) == sorted(pieces.values("id"))
-    for query in ("sum(observation)", "last(next/reward)", "first_step(next/reward > 5)"):
+    observed = "pixels" if options.get("compress") else "observation"
+    for query in (f"sum({observed})", "last(next/reward)", "first_step(next/reward > 5)"):
         np.testing.assert_array_equal(pieces.values(query), whole.values(query))
     assert (pieces.to_replay_buffer()[:] == whole.to_replay_buffer()[:]).all()
     assert len(Recording.join(list(pieces))) == len(whole) and all(e in pieces for e in pieces)
@@ -137,3 +139,15 @@ def test_after_a_disk_error_it_lacks_only_the_lost_steps(tmp_path, monkeypatch):
     [episode] = open_recording(tmp_path)
     assert (episode.length, episode.steps.tolist()) == (12, [0, 1, 2, 3, 8, 9, 10, 11])
     assert episode["observation"][:, 2].tolist() == [0, 1, 2, 3, None, 9, 10, 11]
+
+
+def test_its_video_is_copied_across_the_joints(tmp_path, split):
+    split()
+    env = RecordEpisodes(
+        GymPainted(12, has_pixels=True), tmp_path / "a", compress={"pixels": "video"}
+    )
+    env.reset(), advance(env, 12, every=5), env.close()
+    [episode] = open_recording(tmp_path / "a")
+    [copy] = open_recording(recordkit.export(episode, tmp_path / "b", "recording"))
+    assert [read(frame) for frame in copy.frames()] == [(0, 0, step) for step in range(13)]
+    np.testing.assert_array_equal(copy["pixels"], episode["pixels"])

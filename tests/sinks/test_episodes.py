@@ -371,12 +371,12 @@ def test_large_values_under_staggered_resets(tmp_path, options):
 def test_a_tensor_that_turns_into_text_keeps_every_step(tmp_path, length):
     env = wrap(wide([length] * 4), TensorDictRecorder(tmp_path))
     state = env.reset()
-    with pytest.raises(InputError, match="'note' was float32"):
-        for note in [*[torch.zeros(4)] * 30, "text"]:
-            state = env.rand_action(state).exclude("note")
-            state["note"] = note
-            _, state = env.step_and_maybe_reset(state)
-        env.close()
+    for note in [*[torch.zeros(4)] * 30, "text"]:
+        state = env.rand_action(state).exclude("note")
+        state["note"] = note
+        _, state = env.step_and_maybe_reset(state)
+    env.close()
     recording = open_recording(tmp_path)
     assert sum(len(each.steps) for each in recording) == 31 * 4
-    assert sum(each.present("note").sum() for each in recording if "note" in each) == 30 * 4
+    notes = [note for each in recording.where("env = 0") for note in each["note"]]
+    assert notes == [0] * 30 + ["text"]

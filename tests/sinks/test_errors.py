@@ -127,11 +127,10 @@ def test_a_disk_that_fails_once(exact, make, monkeypatch):
     stored = open_run(exact.run_dir).recordings("episodes")
     assert [(each.number, each.steps.tolist()) for each in stored] == [
         (0, list(range(30))),
-        (1, list(range(10))),
-        (1, list(range(15, 30))),
+        (1, [*range(10), *range(15, 30)]),
         (2, list(range(30))),
     ]
-    assert stored[2].thinned and stored[2].total_reward == total_reward(0, 30)
+    assert stored[1].thinned and stored[1].total_reward == total_reward(0, 30)
     assert_true(stored)
     assert open_run(exact.run_dir).scalars("episodes/length")[1].tolist() == [30] * 3
 

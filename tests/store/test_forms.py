@@ -132,6 +132,23 @@ def test_through_a_recorder(tmp_path, options, steps):
     assert [value.tolist() for value in episode["next", "x"]] == [[s + 1] * (s + 2) for s in steps]
 
 
+def test_keep_holds_a_first_observation_while_later_ones_have_another_form(tmp_path):
+    width = [1]
+    edit = Edit(lambda data, step: data.set("x", torch.ones(2, width[0])))
+    recorder = TensorDictRecorder(tmp_path, keep=Keep.best(9))
+    env = wrap(Painted([2, 5]), edit, recorder)
+    state = env.reset()
+    for step in range(5):
+        stepped = env.rand_step(state)
+        recorder.dump()
+        width[0] = 1 if step < 1 else 3
+        state = env.maybe_reset(env.step_mdp(stepped).exclude("x"))
+    env.close()
+    [episode] = open_recording(tmp_path).where("env = 1 and number = 0")
+    assert episode.read("x", 0).tolist() == [1]
+    assert episode.read("next/x", 4).tolist() == [1, 1, 1]
+
+
 def test_queries_take_each_step_as_it_is(tmp_path):
     episodes = write(tmp_path, RESHAPING + WIDENING)
     assert episodes.values("max(observation)").tolist() == [9, 11, 0, 0]
@@ -148,6 +165,12 @@ def test_a_tensordict_is_stacked_lazily(tmp_path):
     steps = write(tmp_path, RESHAPING)[0].tensordict()
     assert [step["observation"].tolist() for step in steps] == [v.tolist() for v in GROWING[:-1]]
     assert steps[2]["action"] == "wait" and steps[5]["action"].dtype == torch.float32
+
+
+def test_a_replay_env_gives_each_step_its_own_value(tmp_path):
+    env = recordkit.ReplayEnv(write(tmp_path, RESHAPING[1:])[0])
+    steps = env.rollout(9, return_contiguous=False)
+    assert [len(step["next", "observation"]) for step in steps] == [5, 4, 3, 2, 1, 0]
 
 
 def test_rewards_that_change_shape(tmp_path):
