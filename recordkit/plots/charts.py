@@ -14,6 +14,7 @@ from recordkit._base.dtypes import Array, Key, is_float, is_one_hot, key_name
 from recordkit.errors import InputError
 from recordkit.loggers.multi import matches
 from recordkit.plots.figures import COLOURS, binned, new_figure, plain, style
+from recordkit.reading.blocks import require_one_form
 from recordkit.reading.episode import Episode
 from recordkit.reading.recording import Recording, open_recording
 from recordkit.reading.run import Run, is_run, open_run
@@ -185,9 +186,7 @@ def _recorded_sources(
         raise InputError("This recording is thinned, so its reward sources cannot be summed.")
     summary = episodes.summary()
     sums = {
-        name: np.array(
-            [np.ma.filled(e[key], 0).sum(dtype=float) if key in e else 0.0 for e in episodes]
-        )
+        name: np.array([e._reward_values(key).sum() if key in e else 0.0 for e in episodes])
         for name, key in ((name, present[name]) for name in names)
     }
     steps = summary["global_step"]
@@ -211,6 +210,7 @@ def plot_actions(episode: Episode) -> Any:
     """
     lines = {}
     for key in _action_keys(episode):
+        require_one_form(episode._places, episode.schema, [key])
         values, is_present = np.ma.filled(episode[key], 0), episode.present(key)
         is_discrete = not is_float(values.dtype)
         if is_discrete and is_one_hot(values[is_present]):

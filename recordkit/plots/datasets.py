@@ -17,6 +17,7 @@ from recordkit.errors import InputError
 from recordkit.formats.dataset import Rows, Trajectory
 from recordkit.formats.importing import open_dataset
 from recordkit.formats.layouts import BOOKKEEPING
+from recordkit.reading.blocks import require_one_form
 from recordkit.reading.episode import Episode
 from recordkit.reading.folders import find_recordings, foreign_format
 from recordkit.reading.recording import Recording, open_recording
@@ -101,6 +102,7 @@ def _of_episode(episode: Episode) -> _Arrays:
         raise InputError(f"Episode {episode.id} has no {lacking}. Its keys are: {episode.keys()}.")
 
     def rows(keys: list[Key]) -> list[Rows]:
+        require_one_form(episode._places, episode.schema, keys)
         return [_EpisodeRows(episode, key) for key in keys]
 
     return _Arrays(rows(states), rows(meanings.actions), rows(meanings.rewards))

@@ -279,11 +279,11 @@ def test_mistyped_keys(tmp_path):
 def test_a_change_of_shape_or_dtype(tmp_path, changed):
     edit = Edit(lambda data, step: data.set("x", changed if step == 4 else torch.ones(2)))
     env = wrap(Painted(9), edit, TensorDictRecorder(tmp_path))
-    with pytest.raises(InputError, match=r"'next/x' was float32 \[2\] and is now"):
-        env.rollout(4)
-        env.close()
+    env.rollout(4, return_contiguous=False)
+    env.close()
     [episode] = open_recording(tmp_path)
-    assert episode["next", "x"].tolist() == [[1, 1]] * 3 + [[None, None]]
+    assert [value.tolist() for value in episode["next", "x"]] == [[1, 1]] * 3 + [changed.tolist()]
+    assert episode.read(("next", "x"), 3).dtype == changed.numpy().dtype
     assert episode["next", "observation"][:, 2].tolist() == [1, 2, 3, 4]
 
 
@@ -371,12 +371,12 @@ def test_large_values_under_staggered_resets(tmp_path, options):
 def test_a_tensor_that_turns_into_text_keeps_every_step(tmp_path, length):
     env = wrap(wide([length] * 4), TensorDictRecorder(tmp_path))
     state = env.reset()
-    with pytest.raises(InputError, match="'note' was float32"):
-        for note in [*[torch.zeros(4)] * 30, "text"]:
-            state = env.rand_action(state).exclude("note")
-            state["note"] = note
-            _, state = env.step_and_maybe_reset(state)
-        env.close()
+    for note in [*[torch.zeros(4)] * 30, "text"]:
+        state = env.rand_action(state).exclude("note")
+        state["note"] = note
+        _, state = env.step_and_maybe_reset(state)
+    env.close()
     recording = open_recording(tmp_path)
     assert sum(len(each.steps) for each in recording) == 31 * 4
-    assert sum(each.present("note").sum() for each in recording if "note" in each) == 30 * 4
+    notes = [note for each in recording.where("env = 0") for note in each["note"]]
+    assert notes == [0] * 30 + ["text"]

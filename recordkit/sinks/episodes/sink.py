@@ -10,7 +10,7 @@ from typing import Any
 
 import numpy as np
 
-from recordkit._base.dtypes import Array, Key, matches
+from recordkit._base.dtypes import Array, matches
 from recordkit._base.worker import Inbox
 from recordkit.errors import InputError
 from recordkit.loggers.home import Home
@@ -76,6 +76,8 @@ class EpisodeSink(Sink):
         self._labels = RunningLabels(count, selection.lookback or 0)
         self._shard: OpenShard | None = None
         self._old_shard: OpenShard | None = None
+        # The ids of the episodes that were running in a shard when it was closed, by lane.
+        self._left_open = np.full(count, -1)
         self._budget = None
         if options.max_bytes is not None and options.on_full == "drop_oldest":
             self._budget = Budget(destination.home, options.max_bytes)
@@ -84,7 +86,6 @@ class EpisodeSink(Sink):
         # The bytes that are left, if recording stops at max_bytes.
         self._room: float | None = None
         self._is_full = False
-        self._misfits: set[Key] = set()
 
     def needs(self, steps: Fields, resets: Fields) -> int:
         row_bytes = sum(field.nbytes for field in resets.values())
@@ -159,6 +160,7 @@ class EpisodeSink(Sink):
     def _close(self, shard: OpenShard) -> None:
         self._commit()
         shard.writer.commit(closed=True)
+        self._left_open = np.maximum(self._left_open, shard.open_ids)
         self._forget(shard)
 
     def _forget(self, shard: OpenShard) -> None:
@@ -194,15 +196,19 @@ class EpisodeSink(Sink):
             is_old = old.has_open(part)
             old.write(part.only(is_old, self._meanings.compresses), firsts)
             part = part.only(~is_old, self._meanings.compresses)
+        if len(ending := self._ending_elsewhere(part)):
+            (self._shard or self._open(env_id)).take_over(part, ending)
         if len(part.stored) or self._shard:
             (self._shard or self._open(env_id)).write(part, firsts)
         self._commit_if_due()
 
-    def _on_misfit(self, key: Key, error: InputError) -> None:
-        if key[-1:] not in self._misfits:
-            self._misfits.add(key[-1:])
-            error.add_note("Steps are stored without that key for as long as it differs.")
-            self._inbox.fail(error)
+    def _ending_elsewhere(self, part: parts.Part) -> Array:
+        """Return the episodes that end in this part, but whose steps are all in closed shards."""
+        episodes, ends = part.episodes, part.ends
+        ends = ends[self._left_open[episodes.lane[ends]] == episodes.id[ends]]
+        if len(ends) and self._shard is not None:
+            ends = ends[~self._shard.has_open(part)[ends]]
+        return np.setdiff1d(ends, part.stored) if len(ends) else ends
 
     def _open(self, env_id: str) -> OpenShard:
         options, destination, meanings = self._options, self._destination, self._meanings
@@ -218,25 +224,16 @@ class EpisodeSink(Sink):
             live=True,
             video=options.compression,
         )
-        self._shard = OpenShard(writer, self._envs, self._labels, self._on_misfit)
+        self._shard = OpenShard(writer, self._envs, self._labels)
         return self._shard
 
     def _roll_over(self) -> None:
         if self._old_shard is None and self._shard and self._rollover.retires(self._shard):
             self._old_shard, self._shard = self._shard, None
-        if (old := self._old_shard) is None:
-            return
-        if old.is_in_use and self._rollover.is_overdue(old):
-            self._inbox.warn_once(
-                "split",
-                "An episode has outgrown its shard, so it goes on in a new one, where it appears "
-                "again as a thinned episode. A larger max_bytes, if there is one, or fewer "
-                "sub-envs allow longer episodes.",
-            )
-        elif old.is_in_use:
-            return
-        self._rollover.on_closed(old)
-        self._close(old)
+        old = self._old_shard
+        if old is not None and (not old.is_in_use or self._rollover.is_overdue(old)):
+            self._rollover.on_closed(old)
+            self._close(old)
 
     def _make_room(self) -> None:
         assert self._budget is not None
@@ -251,13 +248,6 @@ class EpisodeSink(Sink):
         for shard in self._shards:
             if shard.writer.declared_bytes > MAX_JSON_BYTES // 2:
                 self._close(shard)
-                self._inbox.warn_once(
-                    "layouts",
-                    "The keys come and go in so many combinations that a shard's list of them is "
-                    "full. Recording goes on in a new shard, where an episode that was running "
-                    "appears again, as a thinned one. To avoid that, give such keys a value at "
-                    "every step.",
-                )
         if self._room is not None or time.monotonic() > self._commit_due:
             self._commit()
             return
