@@ -2,7 +2,8 @@
 
 from __future__ import annotations
 
-from collections.abc import Sequence
+import copy
+from collections.abc import Mapping, Sequence
 from typing import Any, NamedTuple
 
 import numpy as np
@@ -72,6 +73,19 @@ def as_tensor(value: Any) -> Any:
 def without_waiting(value: Value) -> Value:
     """A numpy array if the value is on the host, and else the tensor itself."""
     return as_numpy(value) if device_of(value) is None else value
+
+
+def own_copy(value: Any) -> Any:
+    """A value that the env can no longer change."""
+    if type(value) is np.ndarray:
+        return value.copy()
+    if isinstance(value, np.generic | int | float):
+        return value
+    if isinstance(value, Mapping):
+        return {name: own_copy(inner) for name, inner in value.items()}
+    if type(value) is tuple:
+        return tuple(map(own_copy, value))
+    return value.detach().clone() if is_tensor(value) else copy.deepcopy(value)
 
 
 def stack(values: Sequence[Value]) -> Value:

@@ -3,7 +3,7 @@
 from __future__ import annotations
 
 import functools
-from collections.abc import Iterable, Sequence
+from collections.abc import Collection, Iterable, Sequence
 from typing import Any
 
 import numpy as np
@@ -81,10 +81,35 @@ def key_names(keys: Iterable[Key]) -> dict[Key, str]:
     return names | {key: distinct(key_name(key), taken) for key in sorted(names, key=len)}
 
 
-def as_keys(keys: Any) -> tuple[Key, ...]:
-    """A list of keys, or one key by itself."""
+def as_keys(keys: Any, existing: Collection[Key] = ()) -> tuple[Key, ...]:
+    """The keys that an option names: a list of them, or one by itself.
+
+    A tuple is one nested key, unless ``existing`` shows that it lists several. Text with a ``/`` is
+    a nested key too, if that is how it exists.
+    """
+    known = {key[start:stop] for key in existing for start, stop in _prefixes(key)}
+    if isinstance(keys, tuple) and keys and _lists_several(keys, known, existing):
+        keys = list(keys)
     listed = [keys] if isinstance(keys, str | tuple) and keys else keys or ()
-    return tuple(as_key(key) for key in listed)
+    by_name = {key_name(key): key for key in known}
+    named = map(as_key, listed)
+    return tuple(key if key in known else by_name.get(key_name(key), key) for key in named)
+
+
+def _prefixes(key: Key) -> list[tuple[int, int]]:
+    """The slices of a key that name it or a group around it, with and without its "next"."""
+    starts = (0, 1) if key[0] == "next" else (0,)
+    return [(start, stop) for start in starts for stop in range(start + 1, len(key) + 1)]
+
+
+def _lists_several(keys: tuple[Any, ...], known: set[Key], existing: Collection[Key]) -> bool:
+    if keys[0] == "next" or as_key(keys) in known:
+        return False
+    first, *others = parts = [as_key(key) for key in keys]
+    is_leaf = first in existing or ("next", *first) in existing
+    if first in known and not is_leaf:
+        return all(part in known for part in parts)
+    return is_leaf or any(part in known for part in others)
 
 
 def spelled(key: Key) -> str | Key:

@@ -113,12 +113,12 @@ def _as_episodes(given: Any) -> Iterator[list[Episode]]:
     if all(isinstance(each, Episode) for each in listed):
         yield listed
         return
+    from recordkit.envs.options import episodes_setup
     from recordkit.envs.torchrl.batches import add_batch
-    from recordkit.sinks.episodes.recorder import episode_recorder
 
     with tempfile.TemporaryDirectory(ignore_cleanup_errors=True) as folder:
         for rollout in listed:
-            with closing(episode_recorder(folder)()) as recorder:
+            with closing(episodes_setup(folder, "episodes", {}).make_recorder()) as recorder:
                 add_batch(recorder, rollout)
         yield list(open_recording(folder))
 

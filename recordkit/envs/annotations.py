@@ -3,20 +3,22 @@
 from __future__ import annotations
 
 import itertools
+import operator
 from collections.abc import Mapping
 from typing import Any
 
 import numpy as np
 
-from recordkit._base.arrays import as_numpy
+from recordkit._base.arrays import as_numpy, own_copy
 from recordkit._base.dtypes import Array, Key
 from recordkit._base.values import is_tensor
-from recordkit.envs.leaves import for_each_env, own_copy, value_leaves
+from recordkit.envs.leaves import for_each_env, value_leaves
 from recordkit.errors import InputError
 from recordkit.simulation.layers import layers
+from recordkit.sinks.episodes.tape import EpisodeTape
 from recordkit.store.labels import Changes, Label, checked_labels
+from recordkit.tape.context import EnvContext
 from recordkit.tape.source import RESERVED
-from recordkit.tape.tape import Tape
 
 # What the libraries' batches call the list of their sub-envs.
 _SUB_ENVS = ("envs", "_envs")
@@ -30,7 +32,7 @@ def annotate(env: Any, /, **values: Any) -> None:
         **values: numbers, arrays or tensors on any device, or dicts of them. Each is copied now,
             and becomes a key of that name. For a batch, the first axis is the sub-envs'.
     """
-    leaves = dict(value_leaves(values, (), is_batched=True))
+    leaves = dict(value_leaves(values))
     if not _give(env, leaves):
         raise InputError(
             f"This {type(env).__name__} has no recorder in this process that annotate() can reach. "
@@ -56,12 +58,13 @@ def label(env: Any, /, envs: Any = None, **labels: Label | None) -> None:
 
 
 def _label(env: Any, envs: Any, labels: Changes) -> bool:
-    tapes, subs = _reach(env)
-    recorders = [recorder for tape in tapes for recorder in tape.episode_recorders]
-    for recorder in recorders:
-        recorder.label(_mask(envs, recorder.lanes.total), labels)
-    if recorders or not subs:
-        return bool(recorders)
+    contexts, subs = _reach(env)
+    recorders = [recorder for context in contexts for recorder in context.recorders]
+    tapes = [it for recorder in recorders for it in recorder.tapes if isinstance(it, EpisodeTape)]
+    for tape in tapes:
+        tape.label(_mask(envs, tape.lanes.total), labels)
+    if tapes or not subs:
+        return bool(tapes)
     chosen = _mask(envs, len(subs))
     return all([_label(sub, None, labels) for sub in itertools.compress(subs, chosen)])  # noqa: C419
 
@@ -78,29 +81,29 @@ def _mask(envs: Any, count: int) -> Array:
     return mask
 
 
-def _reach(env: Any) -> tuple[set[Tape], list[Any]]:
-    """The tapes of an env and of what it wraps, and its sub-envs if they are in this process."""
+def _reach(env: Any) -> tuple[set[EnvContext], list[Any]]:
+    """The contexts of an env and of what it wraps, and its sub-envs if they are in this process."""
     chain = list(layers(env))
     own = getattr(chain[-1], "__dict__", {})
     subs: list[Any] = next((own[name] for name in _SUB_ENVS if isinstance(own.get(name), list)), [])
-    return set(filter(None, map(Tape.find, chain))), subs
+    return set(filter(None, map(EnvContext.find, chain))), subs
 
 
 def _give(env: Any, leaves: Mapping[Key, Any]) -> bool:
-    tapes, subs = _reach(env)
-    for tape in tapes:
-        tape.annotate({key: _checked(tape, key, value) for key, value in leaves.items()})
-    if tapes or not subs:
-        return bool(tapes)
+    contexts, subs = _reach(env)
+    for context in contexts:
+        context.annotate({key: _checked(context, key, value) for key, value in leaves.items()})
+    if contexts or not subs:
+        return bool(contexts)
     batched = {key: for_each_env(value, (len(subs),)) for key, value in leaves.items()}
     shares = ({key: value[index] for key, value in batched.items()} for index in range(len(subs)))
     return any([_give(sub, share) for sub, share in zip(subs, shares, strict=True)])  # noqa: C419
 
 
-def _checked(tape: Tape, key: Key, value: Any) -> Any:
-    batch, name = tape.source.batch, key[0]
-    is_observed = any(each[0] == name for each in tape.source.observation_keys)
-    if name in RESERVED or name in tape.outputs_seen or is_observed:
+def _checked(context: EnvContext, key: Key, value: Any) -> Any:
+    batch, name = context.source.batch, key[0]
+    outputs = (*context.source.observation_keys, *context.outputs_seen)
+    if name in RESERVED or name in map(operator.itemgetter(0), outputs):
         raise InputError(f"The env's steps have a key {name!r} already. Annotate under another.")
     shape = tuple(getattr(value, "shape", ()))
     if shape and shape[: len(batch)] != batch:
@@ -108,5 +111,4 @@ def _checked(tape: Tape, key: Key, value: Any) -> Any:
             f"{name!r} has shape {list(shape)}, but it must have a value for each sub-env: a shape "
             f"that begins with {list(batch)}."
         )
-    # Python's numbers have no dtype of their own, and one often starts as the int 0.
-    return for_each_env(float(value) if type(value) is int else own_copy(value), batch)
+    return for_each_env(own_copy(value), batch)

@@ -1,21 +1,29 @@
-"""The methods that users call on any recorder, whichever framework it is attached to."""
+"""The methods that users call on any recorder, whichever library it is attached to."""
 
 from __future__ import annotations
 
 from collections import Counter
 from collections.abc import Sequence
-from typing import Any
+from functools import partial
+from pathlib import Path
 
 from recordkit._base.worker import run_all
-from recordkit.sinks.group import Group
+from recordkit.sinks.video.tape import ClipTape
 from recordkit.tape.recorder import Recorder
+
+CONTROLS = ("pause", "resume", "trigger", "stats", "dump")
 
 
 class Controls:
-    """The methods that every public recorder has. A subclass lists what they act on."""
+    """The methods that every public recorder has. Each reaches all that it records."""
 
-    def _recorders(self) -> Sequence[Recorder[Any]]:
+    def _recorders(self) -> Sequence[Recorder]:
+        """There is one, unless a transform has been cloned onto several envs."""
         raise NotImplementedError
+
+    def _clip_tapes(self) -> list[ClipTape]:
+        tapes = (tape for recorder in self._recorders() for tape in recorder.all_tapes)
+        return [tape for tape in tapes if isinstance(tape, ClipTape)]
 
     def pause(self) -> None:
         """Stop recording. Episodes and clips in progress end here."""
@@ -37,7 +45,7 @@ class Controls:
     def stats(self) -> dict[str, float]:
         """Return the recorder's counts.
 
-        They are the ``frames`` taken, the ring's ``queued_bytes`` and ``buffer_bytes``, the
+        They are the ``frames`` taken, the rings' ``queued_bytes`` and ``buffer_bytes``, the
         ``memory_bytes`` held in all, the env's ``waited_seconds``, and for video the ``clips``
         delivered.
         """
@@ -47,36 +55,36 @@ class Controls:
             total.update(recorder.stats())
         return dict(total)
 
-
-class GroupControls(Controls):
-    """The controls of a whole run: each acts on its episodes, statistics and video together."""
-
-    _group: Group
-
-    def _recorders(self) -> Sequence[Recorder[Any]]:
-        return self._group.members
-
-    def trigger(self, reason: str = "manual") -> None:
-        """Save the video's last ``lookback`` frames, and return once they are written.
-
-        ``reason`` is stored in the clip's ``info``. It is an error if no ``lookback`` was given.
-        """
-        (self._group.video or self._group.members[0]).trigger(reason)
-
-    def stats(self) -> dict[str, float]:
-        """Return the counts of the episodes, statistics and video together.
-
-        ``frames`` is the most that one of them has taken. The rings' ``queued_bytes`` and
-        ``buffer_bytes``, the ``memory_bytes`` held in all, the env's ``waited_seconds`` and the
-        ``clips`` delivered are sums.
-        """
-        frames = max(recorder.stats()["frames"] for recorder in self._recorders())
-        return super().stats() | {"frames": frames}
-
-    def dump(self, suffix: str | None = None, step: int | None = None) -> None:
+    def dump(self, suffix: str | None = None, step: int | None = None) -> Path | list[Path] | None:
         """Return once every step so far is committed, and every finished episode and clip logged.
 
-        It ends the clip in progress. That is logged at ``step``, and with ``_<suffix>`` after its
-        name, if these are given.
+        It ends the clip in progress.
+
+        Args:
+            suffix: added, after ``_``, to the name of the clip that this call ends.
+            step: the step at which that clip is logged.
+
+        Returns:
+            The file of the latest clip since the last ``dump()``; a list if several are recorded
+            at once; ``None`` if there is none, or the logger doesn't say.
         """
-        self._group.dump(suffix, step)
+        tapes = self._clip_tapes()
+        try:
+            run_all(partial(recorder.dump, suffix, step) for recorder in self._recorders())
+        finally:
+            paths = [path for tape in tapes for path in tape.take_paths()]
+        if any(tape.track_count > 1 for tape in tapes):
+            return paths
+        return paths[-1] if paths else None
+
+
+class EnvControls(Controls):
+    """The controls of one recorder, which is closed while its env can still draw."""
+
+    _recorder: Recorder
+
+    def _recorders(self) -> Sequence[Recorder]:
+        return [self._recorder]
+
+    def _close_recorder(self) -> None:
+        run_all([*(tape.render_last_frame for tape in self._clip_tapes()), self._recorder.close])

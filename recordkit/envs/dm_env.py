@@ -8,15 +8,16 @@ from typing import Any
 
 import numpy as np
 
-from recordkit.envs.autoreset import Resetting
+from recordkit._base.arrays import own_copy
 from recordkit.envs.describe import description
 from recordkit.envs.feed import Feed
-from recordkit.envs.leaves import SpaceLeaves, cameras_among
-from recordkit.envs.parts import Parts
+from recordkit.envs.leaves import Splitter, cameras_among
+from recordkit.envs.options import Setup
 from recordkit.envs.probe import LocalInspector, probe
 from recordkit.envs.proxy import Adapter
 from recordkit.envs.rendering import renderer
-from recordkit.envs.tracking import tracker_for
+from recordkit.simulation.tracking import tracker_for
+from recordkit.tape.context import EnvContext
 from recordkit.tape.source import Source
 
 
@@ -26,28 +27,30 @@ class DmEnv(Adapter):
     A step after an episode's last is a reset. Each step's discount is stored with it.
     """
 
-    def __init__(self, env: Any, parts: Parts) -> None:
-        super().__init__(env, parts)
+    def __init__(self, env: Any, setup: Setup) -> None:
+        super().__init__(env, setup)
         traits = probe(LocalInspector(env))
         if traits.fps is None and hasattr(env, "control_timestep"):  # A wrapper passes it on.
             traits = replace(traits, fps=1 / env.control_timestep())
-        leaves = (
-            SpaceLeaves("observation", env.observation_spec()),
-            SpaceLeaves("action", env.action_spec()),
+        splitters = (
+            Splitter("observation", (), env.observation_spec()),
+            Splitter("action", (), env.action_spec()),
         )
-        has_cameras = bool(cameras_among(leaves[0].shapes()))  # They spare a second render.
+        has_cameras = bool(cameras_among(splitters[0].shapes()))  # They spare a second render.
         source = Source(
             fps=traits.fps,
             render=renderer(env, _render) if hasattr(env, "physics") else None,
-            prefers_render=parts.prefers_render and not has_cameras,
+            prefers_render=setup.prefers_render and not has_cameras,
             track=tracker_for(env, ()),
-            description=description(env, traits, leaves[0].spaces, leaves[1].spaces),
+            description=description(env, traits, splitters[0].spaces, splitters[1].spaces),
         )
-        self._feed = Feed(self._group, self._tape, source, leaves, Resetting("none"), ["discount"])
+        self._recorder, context = setup.make_recorder(), EnvContext.of(env)
+        self._feed = Feed(self._recorder, setup, context, source, splitters, [("discount",)])
+        self._feed.bind()
         self._is_over = False
 
     def reset(self) -> Any:
-        with self._call:
+        with self._calling():
             self._feed.before_reset()
             return self._begin(self.env.reset())
 
@@ -57,19 +60,20 @@ class DmEnv(Adapter):
         return first
 
     def step(self, action: Any) -> Any:
-        with self._call:
+        with self._calling():
             if self._is_over:
                 self._feed.before_reset()
                 return self._begin(self.env.step(action))
-            self._feed.before_step(action)
+            self._feed.before_step()
+            given = own_copy(action)
             result = self.env.step(action)
             if result.first():  # It had never been reset.
-                self._feed.cancel_step()
+                self._recorder.cancel_step()
                 return self._begin(result)
             self._is_over = is_last = bool(result.last())
             terminated = is_last and not np.any(result.discount)
             flags, info = (terminated, is_last and not terminated), {"discount": result.discount}
-            self._feed.step(result.observation, result.reward, *flags, info)
+            self._feed.step(given, result.observation, result.reward, *flags, info, None)
         return result
 
 

@@ -3,12 +3,13 @@
 from __future__ import annotations
 
 from collections.abc import Mapping
+from dataclasses import replace
 from typing import Any, NoReturn
 
 import numpy as np
 
 from recordkit._base.dtypes import Array
-from recordkit.envs.parts import Parts
+from recordkit.envs.options import Setup
 from recordkit.envs.simulators import Simulator
 from recordkit.errors import InputError
 
@@ -23,12 +24,12 @@ class EnvPool(Simulator):
 
     CALLS = ("reset", "step", "send", "recv", "async_reset", "xla")
 
-    def __init__(self, env: Any, parts: Parts) -> None:
+    def __init__(self, env: Any, setup: Setup) -> None:
         base = getattr(env, "unwrapped", env)
         is_gymnasium = hasattr(base, "single_observation_space")
         if base.is_async or base.config.get("max_num_players", 1) > 1 or not is_gymnasium:
             raise InputError(_ADVICE)
-        super().__init__(env, parts)
+        super().__init__(env, replace(setup, autoreset=setup.autoreset or "next_step"))
 
     def reset(self, *args: Any, **kwargs: Any) -> Any:
         count = self.env.num_envs
@@ -38,13 +39,14 @@ class EnvPool(Simulator):
         if ids is None:
             return super().reset(*args, **kwargs)
         mask = np.isin(np.arange(count), ids)
-        with self._call:
-            earlier = self._feed.observation
+        with self._calling():
             self._feed.before_reset(mask)
+            earlier = self._recorder.observation
             observation, info = result = self.env.reset(*args, **kwargs)
             rows = info["env_id"]
             whole = _scattered(observation, rows, count, earlier)
-            entries = {name: info[name] for name in self.parts.info_keys if name in info}
+            names = {entry[0] for entry in self.setup.info_entries}
+            entries = {name: info[name] for name in names if name in info}
             self._feed.reset(whole, _scattered(entries, rows, count, None), mask)
         return result
 

@@ -1,4 +1,4 @@
-"""Tells a recorder of a loop's resets and steps, however the env resets itself."""
+"""Tells a recorder of resets and steps that have Gymnasium's values, nested and on any device."""
 
 from __future__ import annotations
 
@@ -9,345 +9,252 @@ from typing import Any
 
 import numpy as np
 
-from recordkit._base.arrays import Value, as_numpy, as_tensor, as_value, device_of
-from recordkit._base.dtypes import Key, key_name, spelled
+from recordkit._base.arrays import as_numpy, as_tensor, device_of, own_copy
+from recordkit._base.dtypes import FLAGS, Key, key_name, spelled
 from recordkit._base.values import is_tensor
 from recordkit.envs import terminal
-from recordkit.envs.autoreset import UNDECLARED_WARNING, Resetting
-from recordkit.envs.leaves import (
-    Leaves,
-    SpaceLeaves,
-    cameras_among,
-    info_leaves,
-    own_copy,
+from recordkit.envs.leaves import Splitter, cameras_among, info_call
+from recordkit.envs.options import Setup
+from recordkit.sinks.video.tape import ClipTape
+from recordkit.tape.batch import GIVEN
+from recordkit.tape.context import EnvContext
+from recordkit.tape.maker import Call, Leaf
+from recordkit.tape.recorder import Recorder
+from recordkit.tape.rows import as_numbers, for_all_envs
+from recordkit.tape.source import (
+    DONE,
+    FLAG_KEYS,
+    RESERVED,
+    REWARD,
+    TERMINATED,
+    TRUNCATED,
+    Objects,
+    Row,
+    Source,
 )
-from recordkit.sinks.group import Group
-from recordkit.tape.batch import ABSENT, FRAME, RESTARTED
-from recordkit.tape.recorder import NOTHING, Recorder
-from recordkit.tape.rows import as_numbers, extended
-from recordkit.tape.source import RESERVED, Keys, Objects, Row, Source
-from recordkit.tape.tape import Tape
 
-FLAGS: Keys = (("terminated",), ("truncated",), ("done",))
-REWARD: Key = ("next", "reward")
 NO_INFO: Mapping[str, Any] = {}
+# The arguments of a made step, and of a made reset.
+_ACTION, _OBSERVATION, _REWARD, _TERMINATED, _TRUNCATED, _INFO, _FINAL = map(Leaf, range(7))
+_RESET_OBSERVATION, _RESET_INFO = map(Leaf, range(2))
+_FINAL_NAMES = ("final_obs", "final_observation")
 
 
-def under_next(keys: Sequence[Key]) -> Keys:
-    return tuple(("next", *key) for key in keys)
+def with_flags(source: Source, dtypes: Mapping[str, str]) -> Source:
+    """The same env, with one reward and one set of done flags, under TorchRL's keys.
 
-
-def with_flags(source: Source) -> Source:
-    """The same env, with one reward and one set of done flags, under TorchRL's keys."""
-    scalars = dict.fromkeys(FLAGS + under_next(FLAGS), np.dtype(bool)) | {REWARD: np.dtype("f4")}
+    ``dtypes`` are those that its spaces declare, by the name of the key.
+    """
     return replace(
         source,
-        done_keys=(("next", "done"),),
-        terminated_keys=(("next", "terminated"),),
+        done_keys=(DONE,),
+        terminated_keys=(TERMINATED,),
         reward_keys=(REWARD,),
         action_keys=(("action",),),
-        dtypes={**source.dtypes, **scalars},
-        scalar_keys=frozenset(scalars),
+        scalar_keys=frozenset((DONE, TERMINATED, TRUNCATED, REWARD, *FLAG_KEYS)),
+        lacks_done=True,
+        description=source.description | {"dtypes": {"reward": "float32", **dtypes}},
     )
 
 
-@functools.lru_cache(64)
-def _step_keys(actions: Keys, observations: Keys) -> Keys:
-    return (*actions, *under_next(observations + FLAGS), REWARD)
-
-
 class Feed:
-    """The translator of an env's nested values and own resets into a recorder's rows and calls.
+    """The translator of an env's nested values into a recorder's rows.
 
     An adapter calls ``before_reset`` and ``reset``, or ``before_step`` and ``step``, around each of
-    the env's calls. It gives the values as the env does, nested and on any device.
-
-    ``source`` needs only what the values cannot tell: the batch, the speed and how to render.
+    the env's calls. ``source`` needs only what the values cannot tell: the batch, the speed, and
+    how to render and reset. ``info_entries`` are those to take of the info, by default the setup's.
     """
-
-    # What a feed knows of its env's latest call.
-    _STATE = ("observation", "_ended", "_at_end", "_is_unfinished", "_is_blind", "_resetting")
 
     def __init__(
         self,
-        recorder: Recorder[Any] | Group,
-        tape: Tape,
+        recorder: Recorder,
+        setup: Setup,
+        context: EnvContext,
         source: Source,
-        leaves: tuple[Leaves, Leaves],
-        resetting: Resetting,
-        info_keys: Sequence[str],
+        splitters: tuple[Splitter, Splitter],
+        info_entries: Sequence[Key] | None = None,
     ) -> None:
-        self.recorder, self.tape = recorder, tape
-        self.source = tape.source = source
-        # The env's latest observation, unless a call did not finish.
-        self.observation: Any = None
-        self._observations, self._actions = leaves
-        self._resetting = resetting
-        self._info_keys = info_keys
-        self._batch = source.batch
-        self._not_done = (np.zeros(source.batch, bool),) * len(FLAGS)
-        self._has_trigger = recorder.has_trigger
-        self._is_bound = self._is_wanted = self._is_reset = False
+        self.recorder = recorder
+        self.source = context.source = source
+        self.is_bound = False
+        # Whether to warn if there is nothing to film, and whether a final observation is believed.
+        self.warns_if_unfilmed = self.trusts_final = True
+        # False if the env has moved on by the next call, and so may have written over its arrays.
+        self.may_hold_observation = True
+        self._setup = setup
+        self._context = context
+        self._observations, self._actions = splitters
+        self._info_entries = setup.info_entries if info_entries is None else info_entries
         # Where the masks are kept, if reading them would make the env wait.
         self._device: Any = None
-        # The sub-envs whose episode has ended, and that have not been reset since.
-        self._ended: Value | None = None
-        # A copy of the observation at that end, while it may turn out to begin the next episode.
-        self._at_end: Any = None
-        self._is_unfinished = False
-        # After a step that did not finish, nothing says which sub-envs the next one resets.
-        self._is_blind = False
-        self._inputs: tuple[Any, Any] = (None, None)
-        # With one plain array for each, the keys of every step are the same.
-        self._plain_keys: Keys | None = None
-        if isinstance(self._observations, SpaceLeaves):
-            self._bind(None)
 
-    def _bind(self, observation: Any) -> None:
+    def bind(self, observation: Any = None) -> None:
         """Without a space, this has to wait for the first observation."""
-        observations, actions = self._observations, self._actions
-        shapes, observed = observations.shapes(observation), observations.dtypes
-        if self._batch and observation is not None:
-            devices = map(device_of, observations.split(observation)[1])
+        source, observations, actions = self.source, self._observations, self._actions
+        shapes = observations.shapes(observation)
+        if source.batch and observation is not None:
+            devices = (device_of(value) for _, value, _ in observations.split(observation))
             self._device = next(filter(None, devices), None)
-        if self._device is not None and not self._resetting.is_sure:
-            self._resetting.settle_on_same_step()  # The one guess that invents no transition.
-        self._taken_names = RESERVED | {key[0] for key in shapes}
-        is_rendered = self.source.prefers_render and self.source.render is not None
-        source = replace(
-            with_flags(self.source),
-            observation_keys=frozenset((*shapes, *FLAGS)),
-            cameras={**cameras_among(shapes), **self.source.cameras},
-            # Only a render is always spoilt by the env resetting itself: observations are mended.
-            autoreset="same_step" if self._resetting.hides_terminal and is_rendered else "none",
+        self.source = replace(
+            with_flags(source, observations.dtypes | actions.dtypes),
+            observation_keys=frozenset((*shapes, *FLAG_KEYS)),
+            object_keys=observations.object_keys | actions.object_keys,
+            cameras={**cameras_among(shapes), **source.cameras},
             resets_on_host=self._device is None,
         )
-        source.dtypes = {
-            **dict(zip(under_next(list(observed)), observed.values(), strict=True)),
-            **observed,
-            **actions.dtypes,
-            **source.dtypes,
-        }
-        self.recorder.bind(source, self.tape)
-        self.source, self._is_bound = source, True
-        is_plain = observations.is_one_value and actions.is_one_value
-        if is_plain and not (self._info_keys or self._has_trigger):
-            self._plain_keys = _step_keys(actions.keys, observations.keys)  # type: ignore[union-attr]
-            self._restart_keys = (*self._plain_keys, RESTARTED)
-        has_one_form = self._plain_keys and all(each.kind != "O" for each in observed.values())
-        finds_restarts = isinstance(self.recorder, Recorder) and self.recorder.finds_restarts
-        self._passes_restarts = bool(has_one_form and observed and self._batch and finds_restarts)
+        self.recorder.bind(self.source, self._context)
+        self.is_bound = True
+        if self.warns_if_unfilmed:
+            self._setup.warn_if_unfilmed(self.source)
 
     def start_rendering(self, render: Callable[[Sequence[int]], Any]) -> None:
         """Film what this draws from now on, in place of any cameras."""
-        self.source = replace(self.source, render=render)
-        if self._is_bound and isinstance(self.recorder, Group):
-            self.recorder.bind_video(self.source, self.tape)
+        self.source.render = render
+        for tape in self.recorder.all_tapes if self.is_bound else ():
+            if isinstance(tape, ClipTape):
+                self.recorder.rebind(tape)
 
-    def _as_mask(self, flags: Any) -> Value:
+    def _as_mask(self, flags: Any) -> Any:
         """One flag for each sub-env, on the device if the env is."""
         if self._device is not None:
             return as_tensor(flags).to(self._device, non_blocking=True).reshape(-1) != 0
         return np.array(as_numpy(flags) if is_tensor(flags) else flags, bool).reshape(-1)
 
-    def _info(self, info: Mapping[str, Any]) -> terminal.Values:
-        return info_leaves(info, self._info_keys, self._batch, self._taken_names)
+    def hold(self, observation: Any) -> None:
+        """Keep the env's latest observation, for a tape that joins before the next step."""
+        recorder = self.recorder
+        recorder.observation = observation if self.may_hold_observation else None
+        if recorder.keeps_observation:
+            recorder.observation = own_copy(observation)
+
+    def _add_observation(self, call: Call, prefix: Key, observation: Any, leaf: Leaf) -> Row:
+        observed = {}
+        for key, value, place in self._observations.split(observation, leaf):
+            observed[key] = value
+            call.put((*prefix, *key), value, place)
+        if not observed.keys() <= self.source.observation_keys:
+            self.source.observation_keys |= observed.keys()
+        return observed
+
+    def _info(self, info: Any, leaf: Leaf) -> Call:
+        taken = RESERVED | {key[0] for key in self.source.observation_keys}
+        return info_call(info, leaf, self._info_entries, self.source.batch, taken)
+
+    def _add_info(self, call: Call, prefix: Key, info: Any, leaf: Leaf) -> Row:
+        if not self._info_entries:
+            return {}
+        entries = self._info(info, leaf)
+        call.lacking |= entries.lacking
+        for key, value in entries.row.items():
+            mark = GIVEN if key[:2] == GIVEN else ()
+            call.put((*mark, *prefix, *key[len(mark) :]), value, entries.leaves[key])
+        return entries.row
 
     # Resets.
 
-    def observe(self, info: Mapping[str, Any] = NO_INFO, mask: Value | None = None) -> Row:
-        """The observations now, and the entries of ``info`` that the sub-envs in ``mask`` gave."""
-        if self.observation is None:
-            return NOTHING
-        keys, values = self._observations.split(self.observation)
-        keys, values = extended(keys, FLAGS), [*values, *self._not_done]
-        if not (info and self._info_keys):
-            return keys, values
-        more, absent = self._info(info)
-        for key, lacks in absent.items():
-            if isinstance(mask, np.ndarray) and lacks[mask].all():
-                del more[key]
-            else:
-                more[(*ABSENT, *key)] = lacks
-        return extended(keys, tuple(more)), [*values, *more.values()]
+    def observe(self) -> Call:
+        """The observations that the coming step starts from, if they are known."""
+        observation = self.recorder.observation
+        return Call() if observation is None else self._reset_call(observation, None)
+
+    def _reset_call(self, observation: Any, info: Any) -> Call:
+        call = Call(arguments=(observation, info))
+        self._add_observation(call, (), observation, _RESET_OBSERVATION)
+        self._add_info(call, (), info, _RESET_INFO)
+        return call
 
     def before_reset(self, mask: Any = None) -> None:
         """``mask`` has the sub-envs that will be reset, if not all will."""
-        self.observation = None
-        if self._is_unfinished:
-            self._recover(warns=mask is not None)
-        if self._is_bound:
+        if self.is_bound:
             self.recorder.before_reset(None if mask is None else self._as_mask(mask))
 
-    def reset(self, observation: Any, info: Mapping[str, Any] = NO_INFO, mask: Any = None) -> None:
-        if not self._is_bound:
-            self._bind(observation)
+    def reset(self, observation: Any, info: Any = NO_INFO, mask: Any = None) -> None:
+        if not self.is_bound:
+            self.bind(observation)
             self.before_reset(mask)
-        self.observation, mask = observation, None if mask is None else self._as_mask(mask)
-        if mask is None or (self._device is None and mask.all()):
-            self._ended, self._is_blind = None, False
-        elif self._ended is not None:
-            self._ended = self._some(self._ended & ~mask)
-        self.recorder.reset(functools.partial(self.observe, info, mask), mask)
-
-    def _some(self, mask: Value) -> Value | None:
-        """``None`` if it is known, without waiting, that no sub-env is in the mask."""
-        return mask if self._device is not None or np.count_nonzero(mask) else None
-
-    def _recover(self, warns: bool) -> None:
-        """A step was interrupted, perhaps after the recorder heard of it but not of its resets."""
-        self.recorder.lose_call(warns)
-        self._is_blind = self._resetting.mode == "next_step"
-        self._is_unfinished, self._ended = False, None
+        recorder, mask = self.recorder, None if mask is None else self._as_mask(mask)
+        self.hold(observation)
+        observe = functools.partial(self._reset_call, observation, info)
+        recorder.reset(observe, mask, observation, info)
 
     # Steps.
 
-    def before_step(self, action: Any) -> None:
-        if self._is_unfinished:
-            self._recover(warns=True)
-        ended, resetting = self._ended, self._resetting
-        self._is_reset = (
-            ended is not None
-            and resetting.is_sure
-            and self._device is None
-            and np.count_nonzero(ended) == len(ended)
-        )
-        if self._is_reset:
-            self.recorder.before_reset()
-            self._is_wanted, self.tape.annotation = False, None
-        else:
-            self._is_wanted = not self._is_bound or self.recorder.before_step(self.observe)
-        if self._is_wanted or (ended is not None and not resetting.is_sure):
-            # Copies, since the env may change its action, or reuse its observation's array.
-            seen = own_copy(self.observation) if self._has_trigger else None
-            self._inputs = (own_copy(action), seen)
-        self.observation, self._is_unfinished = None, True
+    def before_step(self) -> None:
+        if self.is_bound:
+            self.recorder.before_step(self.observe)
 
-    def step(
+    def step(self, *arguments: Any) -> None:
+        """Takes the arguments of ``general_step``. The action is a copy from before the step."""
+        if self.recorder.made_step(*arguments):
+            self.hold(arguments[1])
+        else:
+            self.general_step(*arguments)
+
+    def general_step(
         self,
+        action: Any,
         observation: Any,
         reward: Any,
         terminated: Any,
         truncated: Any,
-        info: Mapping[str, Any] = NO_INFO,
+        info: Any,
         final: Any = None,
-        final_info: Mapping[str, Any] | None = None,
-        reset_info: Mapping[str, Any] | None = None,
     ) -> None:
-        """``final`` and ``final_info`` are the terminal values of an env that has reset since.
-
-        ``reset_info`` is that reset's info, if ``info`` is not.
-        """
-        recorder, resetting = self.recorder, self._resetting
-        final_info = final_info if isinstance(final_info, Mapping) else None
-        if not self._is_bound:
-            self._bind(observation)
-            self._is_wanted = recorder.before_step(self.observe)
-        flags = terminated | truncated
-        is_mask = type(flags) is np.ndarray and flags.ndim == 1 and flags.dtype == bool
-        done = flags if is_mask and self._device is None else self._as_mask(flags)
-        ended = self._some(done)
-        if not resetting.is_sure:
-            self._watch(reward, done, has_final=ended is not None and final is not None)
-        restarting = self._ended if resetting.mode == "next_step" else None
-        self.observation = observation
-        if self._is_blind:
-            recorder.lose_call()
-        elif self._is_reset:
-            recorder.reset(functools.partial(self.observe, info))
-        elif (
-            self._is_wanted
-            and self._passes_restarts
-            and resetting.mode == "next_step"
-            and not resetting.hides_terminal
-            and type(observation) is np.ndarray
-        ):
-            restarted = self._not_done[0] if restarting is None else restarting
-            values = (self._inputs[0], observation, terminated, truncated, done, reward, restarted)
-            recorder.step_with_restarts(self._restart_keys, values)  # type: ignore[union-attr]
-        else:
-            active = None if restarting is None else ~restarting
-            if self._is_wanted:
-                hidden = ended if resetting.hides_terminal else None
-                outputs = (terminated, truncated, flags, reward)
-                self._record(outputs, info, active, hidden, final, final_info)
-            else:
-                recorder.pass_step(active)
-            if (fresh := ended if resetting.mode == "same_step" else restarting) is not None:
-                info = info if reset_info is None else reset_info
-                recorder.reset(functools.partial(self.observe, info, fresh), fresh)
-        self._remember_end(ended)
-        self._is_unfinished = self._is_blind = False
-
-    def cancel_step(self) -> None:
-        """The step that ``before_step`` announced turned out to be a reset."""
-        self.recorder.cancel_step()
-        self._is_unfinished = False
-
-    def _remember_end(self, ended: Value | None) -> None:
-        resetting = self._resetting
-        self._ended = ended if resetting.mode == "next_step" or not resetting.is_sure else None
-        if ended is not None and not resetting.is_sure:
-            self._at_end = own_copy(self.observation)
-
-    def _watch(self, reward: Any, done: Value, has_final: bool) -> None:
-        """Learn from this step how the env resets."""
-        recorder, resetting, ended = self.recorder, self._resetting, self._ended
-        if has_final:
-            resetting.settle_on_same_step()
-        if resetting.is_sure or ended is None or not resetting.revise(ended, reward, done):
-            return
-        with self.tape.holding_news():
-            recorder.inbox.warn_once_for_env("terminal", UNDECLARED_WARNING)
-            recorder.doubt_terminal()
-            if resetting.mode == "same_step":  # So the reset came before this step.
-                self.observation = self._at_end
-                recorder.cancel_step()
-                recorder.reset(self.observe, ended)
-                self._is_wanted = recorder.before_step(self.observe)
-
-    def _record(
-        self,
-        outputs: tuple[Any, ...],
-        info: Mapping[str, Any],
-        active: Value | None,
-        hidden: Value | None,
-        final: Any,
-        final_info: Mapping[str, Any] | None,
-    ) -> None:
-        """``hidden`` has the sub-envs whose observation is already of their next episode."""
-        action, seen = self._inputs
-        if self._plain_keys is not None and hidden is None:
-            self.recorder.step(self._plain_keys, (action, self.observation, *outputs), active)
-            return
-        action_keys, actions = self._actions.split(action)
-        keys, observed = self._observations.split(self.observation)
-        extra, absent = self._info(info) if self._info_keys else ({}, {})
-        more: dict[Key, Any] = {}
-        if hidden is not None:
-            if final_info is not None:
-                finals = self._info(final_info)
-                extra, absent = terminal.final_info((extra, absent), finals, hidden, self._batch)
-            mended, unseen = terminal.final_observations(
-                dict(zip(keys, observed, strict=True)),
-                final,
-                hidden,
-                self._observations,
-                self._batch,
-                self._warn_of_misfit,
-            )
-            observed, absent = list(mended.values()), absent | unseen
-            more[(*ABSENT, *FRAME)] = hidden
-        more |= {("next", *key): value for key, value in extra.items()}
-        more |= {(*ABSENT, "next", *key): mask for key, mask in absent.items()}
-        keys = extended(_step_keys(action_keys, keys), tuple(more))
-        row = [*actions, *observed, *outputs, *more.values()]
+        """``final`` is the terminal observation of an env that has reset, unless in ``info``."""
+        recorder = self.recorder
+        if not self.is_bound:
+            self.bind(observation)
+            self.before_step()
+        call = Call(arguments=(action, observation, reward, terminated, truncated, info, final))
+        for key, value, leaf in self._actions.split(action, _ACTION):
+            call.put(key, value, leaf)
+        observed = self._add_observation(call, ("next",), observation, _OBSERVATION)
+        call.put(TERMINATED, terminated, _TERMINATED)
+        call.put(TRUNCATED, truncated, _TRUNCATED)
+        call.put(REWARD, reward, _REWARD)
+        entries = self._add_info(call, ("next",), info, _INFO)
+        has_finals = self._add_finals(call, observed, entries)
         for_trigger = None
-        if self._has_trigger:
-            inputs = NOTHING if seen is None else self._observations.split(seen)
-            step = dict(zip((*inputs[0], *keys), (*inputs[1], *row), strict=True))
-            for_trigger = functools.partial(as_tensordict, step, self.source)
-        self.recorder.step(keys, row, active, for_trigger)
+        if recorder.has_trigger:
+            for_trigger = functools.partial(
+                as_tensordict, self.observe().row | call.row, self.source
+            )
+        # After a reset within the step, the info is that reset's only if there is a final one.
+        is_of_reset = has_finals or self.source.autoreset == "next_step"
+        observe = functools.partial(self._reset_call, observation, info if is_of_reset else None)
+        recorder.observation = None
+        recorder.step(call, observe, None, for_trigger)
+        self.hold(observation)
+
+    def _add_finals(self, call: Call, observed: Row, entries: Row) -> bool:
+        """Returns whether the env gave a final info."""
+        *_, terminated, truncated, info, final = call.arguments
+        source, leaf = self.source, _FINAL
+        if final is None:
+            call.lacking[_FINAL] = []
+        if source.autoreset not in ("same_step", None):
+            return False
+        lacking = call.lacking.setdefault(_INFO, [])
+        for name in _FINAL_NAMES if final is None else ():
+            if info is None or name not in info:
+                lacking.append(name)
+            elif final is None:
+                final, leaf = info[name], _INFO.at(name)
+        if final is not None and source.autoreset is None:
+            self.recorder.declare("same_step")
+        if final is not None and self.trusts_final:
+            terminal.add_final_observation(
+                call, observed, final, leaf, self._observations, source.batch, self._warn_of_misfit
+            )
+        if not self._info_entries:
+            return False
+        if info is None or not isinstance(final_info := info.get("final_info"), Mapping):
+            lacking.append("final_info")
+            return False
+        finals = self._info(final_info, _INFO.at("final_info")).row
+        terminal.add_final_info(call, entries, finals, (terminated, truncated))
+        call.leaves.clear()  # Which entries a final info has differs from step to step.
+        return True
 
     def _warn_of_misfit(self, key: Key) -> None:
         self.recorder.inbox.warn_once_for_env(
@@ -358,17 +265,20 @@ class Feed:
         )
 
 
-def as_tensordict(step: dict[Key, Any], source: Source) -> Any:
+def as_tensordict(step: Row, source: Source) -> Any:
     """The step as a ``trigger`` function gets it, which is as on TorchRL."""
     from tensordict import TensorDict
 
     tensors = {}
     for key, value in step.items():
-        dtype = source.dtypes.get(key)
-        if not is_tensor(value) and type(value) is not Objects:
-            value = as_numbers(value, dtype, source.batch)
+        if key[0] and not is_tensor(value) and type(value) is not Objects:
+            is_object = key[key[0] == "next" :] in source.object_keys
+            value = as_numbers(False if value is None else value, source.batch, is_object)
         if key[0] and type(value) is not Objects:
-            value = value if is_tensor(value) else as_value(value).astype(dtype or value.dtype)
-            value = value.reshape(*source.batch, -1) if key in source.scalar_keys else value
-            tensors[spelled(key)] = as_tensor(value)
-    return TensorDict(tensors, batch_size=source.batch)
+            value = as_tensor(value)
+            if key in source.scalar_keys:
+                value = value if value.ndim else for_all_envs(value, source.batch)
+                value = (value.bool() if key[-1] in FLAGS else value).reshape(*source.batch, -1)
+            tensors[key] = value
+    tensors[DONE] = tensors[TERMINATED] | tensors[TRUNCATED].to(tensors[TERMINATED].device)
+    return TensorDict({spelled(key): it for key, it in tensors.items()}, batch_size=source.batch)

@@ -2,28 +2,29 @@
 
 from __future__ import annotations
 
-from collections.abc import Iterator, Mapping, Sequence
-from contextlib import contextmanager
+from collections.abc import Mapping, Sequence
 from dataclasses import replace
-from typing import Any, Self
+from typing import Any, Self, Unpack
 
-from recordkit._base.arrays import as_value
-from recordkit.envs.autoreset import Resetting
-from recordkit.envs.controls import GroupControls
-from recordkit.envs.feed import NO_INFO, Feed
-from recordkit.envs.leaves import SpaceLeaves, ValueLeaves, as_flags, own_copy
-from recordkit.envs.parts import Parts
+import numpy as np
+
+from recordkit._base.arrays import as_numpy, as_value, device_of
+from recordkit.envs.controls import EnvControls
+from recordkit.envs.feed import Feed
+from recordkit.envs.keywords import RunOptions
+from recordkit.envs.leaves import Splitter, as_flags, check_flags
+from recordkit.envs.options import run_setup
 from recordkit.envs.rendering import one_picture
 from recordkit.envs.rollouts import RolloutFeed
-from recordkit.envs.tracking import EnvTracker
 from recordkit.errors import InputError, whole_number
 from recordkit.loggers.foreign import LoggerOrFolder
 from recordkit.simulation.spaces import spaces_description
-from recordkit.tape.source import Source
-from recordkit.tape.tape import Tape
+from recordkit.simulation.tracking import Tracker
+from recordkit.tape.context import EnvContext
+from recordkit.tape.source import AUTORESET_ADVICE, Autoreset, Source
 
 
-class LoopRecorder(GroupControls):
+class LoopRecorder(EnvControls):
     """A recorder for any env that your own loop calls. It writes the run folder of ``record``.
 
     Call it after the env, with what the env returned: numpy arrays, torch tensors on any device,
@@ -36,8 +37,8 @@ class LoopRecorder(GroupControls):
             axis.
         autoreset: what the env does when an episode ends. ``"none"``: it waits for a reset.
             ``"same_step"``: it resets within that step, and returns the next episode's first
-            observation. ``"next_step"``: its next step is the reset. By default it is taken to
-            wait, with a warning if the steps show otherwise.
+            observation. ``"next_step"``: its next step is the reset. Without it, the first
+            step that could mean two things is refused: one after an end with no ``reset()``.
         observation_space, action_space: Gymnasium's, of one sub-env, for the recording's header.
         tag, **options: as for ``record``. ``fps`` is also stored as the env's speed.
     """
@@ -46,31 +47,38 @@ class LoopRecorder(GroupControls):
         self,
         folder: LoggerOrFolder,
         num_envs: int | None = None,
-        autoreset: str | None = None,
+        autoreset: Autoreset | None = None,
         *,
         tag: str = "train",
         observation_space: Any = None,
         action_space: Any = None,
-        **options: Any,
+        **options: Unpack[RunOptions],
     ) -> None:
         batch = () if num_envs is None else (whole_number("num_envs", num_envs),)
-        self._parts = Parts(folder, tag, options | {"autoreset": autoreset})
-        self._group = self._parts.group(warns_of_no_pictures=False)
-        self._group.check_envs(batch)
-        given = {"observation": observation_space, "action": action_space}
-        spaces = [{} if v is None else SpaceLeaves(k, v).spaces for k, v in given.items()]
+        self._setup = setup = run_setup(folder, tag, autoreset, options)
+        self._recorder = setup.make_recorder()
+        self._recorder.check_envs(batch)
+        self._recorder.holds_news = True
+        self._spaces = {"observation": observation_space, "action": action_space}
+        spaces = [splitter.spaces for splitter in self._splitters(batch)]
+        fps = options.get("fps")
         self._source = Source(
             batch,
-            may_lack_terminal=autoreset == "same_step",
-            fps=options.get("fps") and options["fps"] * options.get("skip", 1),
-            prefers_render=self._parts.prefers_render,
-            track=lambda state: EnvTracker((), batch, state),
+            autoreset=autoreset,
+            fps=fps and fps * options.get("skip", 1),
+            prefers_render=setup.prefers_render,
+            track=lambda state: Tracker((), batch, state),
             description=spaces_description(*spaces),
         )
-        self._tape = Tape.of(self)
-        self._tape.source = self._source
+        self._context = EnvContext.of(self)
+        self._context.source = self._source
         self._feed: Feed | RolloutFeed | None = None
+        # The frame of the call that is being recorded. It shows the env after that call.
         self._frame: Any = None
+
+    def _splitters(self, batch: tuple[int, ...]) -> tuple[Splitter, Splitter]:
+        observations, actions = (Splitter(kind, batch, it) for kind, it in self._spaces.items())
+        return observations, actions
 
     def reset(
         self,
@@ -90,9 +98,15 @@ class LoopRecorder(GroupControls):
         """
         if mask is not None:
             mask = as_flags("mask", mask, self._source.batch, may_be_numbers=False)
-        with self._call(frame) as feed:
+        feed = self._feed if frame is None and type(self._feed) is Feed else self._feed_for(frame)
+        try:
             feed.before_reset(mask)
-            feed.reset(observation, info or NO_INFO, mask)
+            self._frame = frame
+            feed.reset(observation, info, mask)
+        finally:
+            self._frame = None
+        if self._context.has_news:
+            self._context.deliver()
 
     def step(
         self,
@@ -118,17 +132,61 @@ class LoopRecorder(GroupControls):
                 Pass a function, such as ``env.render``, and it is called only when a clip is due.
             info: the env's info, of which the entries in ``info_keys`` are stored.
         """
-        batch, info = self._source.batch, info or NO_INFO
-        flags = as_flags("terminated", terminated, batch)
-        flags = (flags, as_flags("truncated", truncated, batch, beside=flags))
-        if final_observation is not None and self._parts.options.autoreset in ("none", "next_step"):
+        recorder = self._recorder
+        is_plain = (
+            recorder.ready_at == recorder.clock.steps
+            and (frame is None or self._source.render is not None)
+            and (recorder.done is False or recorder.source.autoreset or self._has_no_end())
+            and recorder.made_step(
+                action, observation, reward, terminated, truncated, info, final_observation
+            )
+        )
+        if not is_plain:
+            step = (action, observation, reward, terminated, truncated, info, final_observation)
+            self._general_step(step, frame)
+        elif recorder.keeps_observation:
+            self._feed.hold(observation)  # type: ignore[union-attr]
+
+    def _has_no_end(self) -> bool:
+        return not np.count_nonzero(as_numpy(as_value(self._recorder.done)))
+
+    def _general_step(self, step: tuple[Any, ...], frame: Any) -> None:
+        *_, terminated, truncated, _, final_observation = step
+        recorder, batch = self._recorder, self._source.batch
+        check_flags("terminated", terminated, batch)
+        check_flags("truncated", truncated, batch)
+        if final_observation is not None and self._setup.autoreset in ("none", "next_step"):
             raise InputError(
                 "final_observation is for an env that resets within its step. Drop it, or pass "
                 "autoreset='same_step'."
             )
-        with self._call(frame) as feed:
-            feed.before_step(action)
-            feed.step(observation, reward, *flags, info, final_observation, info.get("final_info"))
+        try:
+            feed = self._feed_for(frame)
+            if feed.source.autoreset is None and final_observation is None:
+                self._refuse_if_unclear(terminated)
+            feed.before_step()
+            self._frame = frame
+            feed.step(*step)
+        except BaseException:
+            recorder.has_raised = True
+            raise
+        finally:
+            self._frame = None
+        if self._context.has_news:
+            self._context.deliver()
+
+    def _refuse_if_unclear(self, terminated: Any) -> None:
+        """Nothing has said how the env resets, so each end must be followed by ``reset()``."""
+        if self._source.batch and device_of(terminated) is not None:
+            raise InputError(
+                "These flags are on a device, where the recorder cannot see an episode end "
+                f"without making the env wait. {AUTORESET_ADVICE}"
+            )
+        if self._recorder.done is not False and not self._has_no_end():
+            raise InputError(
+                "This step follows the end of an episode with no reset() between, so it may be a "
+                f"reset or a step of either episode. It is not recorded. {AUTORESET_ADVICE}"
+            )
 
     def add(self, rollout: Mapping[str, Any]) -> None:
         """Record many steps at once, as ``jax.lax.scan`` or a rollout buffer has them.
@@ -137,43 +195,25 @@ class LoopRecorder(GroupControls):
             rollout: values of shape ``[T, N, ...]``, or ``[T, ...]`` for one env: ``observation``,
                 ``action`` and any of the policy's own, and under ``"next"`` the ``observation``,
                 ``reward``, and ``done`` or ``terminated`` and ``truncated``. An episode goes on
-                from one rollout into the next if its observation does.
+                from one rollout into the next if its observation does. If any episode ends in it,
+                the recorder must have been given ``autoreset``.
         """
         if not isinstance(self._feed, RolloutFeed):
-            self._feed = RolloutFeed(self._group, self._tape, self._source, self._parts)
-        with self._tape.holding_news():
-            self._feed.add(rollout)
-        self._tape.deliver()
+            self._recorder.call_attention()
+            self._feed = RolloutFeed(self._recorder, self._setup, self._context, self._source)
+        self._feed.add(rollout)
+        self._context.deliver()
 
-    @contextmanager
-    def _call(self, frame: Any) -> Iterator[Feed]:
-        feed = self._feed_for(has_frame=frame is not None)
-        self._frame = frame
-        try:
-            with self._tape.holding_news():
-                yield feed
-        except BaseException:
-            self._group.give_up_lead()
-            raise
-        finally:
-            self._frame = None
-        # The next call comes after the env's, which may have written over this observation.
-        is_needed = self._group.has_trigger or self._group.members[0].paused
-        feed.observation = own_copy(feed.observation) if is_needed else None
-        if self._tape.has_news:
-            self._tape.deliver()
-
-    def _feed_for(self, has_frame: bool) -> Feed:
-        feed, parts, batch = self._feed, self._parts, self._source.batch
-        if has_frame and self._source.render is None:
-            self._source = replace(self._source, render=self._render)
-            if isinstance(feed, Feed):
-                feed.start_rendering(self._render)
+    def _feed_for(self, frame: Any) -> Feed:
+        """The feed of single steps, which renders from the first call that has a ``frame``."""
+        feed = self._feed
         if not isinstance(feed, Feed):
-            leaves = ValueLeaves("observation", batch), ValueLeaves("action", batch)
-            resetting = Resetting(parts.options.autoreset)
-            feed = Feed(self._group, self._tape, self._source, leaves, resetting, parts.info_keys)
-            self._feed = feed
+            splitters, source = self._splitters(self._source.batch), replace(self._source)
+            feed = self._feed = Feed(self._recorder, self._setup, self._context, source, splitters)
+            feed.warns_if_unfilmed = feed.may_hold_observation = False
+        if frame is not None and self._source.render is None:
+            self._source.render = self._render
+            feed.start_rendering(self._render)
         return feed
 
     def _render(self, envs: Sequence[int]) -> Any:
@@ -187,7 +227,7 @@ class LoopRecorder(GroupControls):
 
     def close(self) -> None:
         """Deliver everything. It is also done at exit."""
-        self._group.close()
+        self._close_recorder()
 
     def __enter__(self) -> Self:
         return self

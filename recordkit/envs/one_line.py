@@ -2,7 +2,8 @@
 
 from __future__ import annotations
 
-from typing import Any
+from functools import partial
+from typing import Any, TypeVar, Unpack, cast
 
 import gymnasium
 
@@ -10,17 +11,29 @@ from recordkit._base.values import is_instance
 from recordkit.envs import dm_env, envpool, pettingzoo, sb3, simulators
 from recordkit.envs.gymnasium import wrappers
 from recordkit.envs.gymnasium.envs import is_simulator
-from recordkit.envs.parts import Parts
+from recordkit.envs.keywords import RunOptions
+from recordkit.envs.options import run_setup
 from recordkit.envs.proxy import Adapter, proxy_for
 from recordkit.errors import InputError
 from recordkit.loggers.foreign import LoggerOrFolder
+from recordkit.tape.source import Autoreset
+
+EnvT = TypeVar("EnvT")
 
 
-def record(env: Any, folder: LoggerOrFolder, *, tag: str = "train", **options: Any) -> Any:
+def record(
+    env: EnvT,
+    folder: LoggerOrFolder,
+    *,
+    tag: str = "train",
+    autoreset: Autoreset | None = None,
+    **options: Unpack[RunOptions],
+) -> EnvT:
     """Have an env record episodes, statistics and video, and return the env to train on.
 
     Every transition is stored, with pictures compressed. The first sub-env is filmed, with an
-    overlay, for its first episode and then for one a minute.
+    overlay, for its first episode and then for one a minute. The env gains ``pause``, ``resume``,
+    ``trigger``, ``stats`` and ``dump``, each of which reaches all that is recorded.
 
     An env that gives no pictures, as without a ``render_mode``, is not filmed. That is a warning
     if a video option was given, or if its episodes cannot be drawn later by ``episode.frames()``.
@@ -56,14 +69,15 @@ def record(env: Any, folder: LoggerOrFolder, *, tag: str = "train", **options: A
             ``skip``, ``in_keys``, ``size`` and so on. With ``keep`` or ``lookback``, ``when``
             is by default None, so that they see every episode.
     """
+    setup = partial(run_setup, folder, tag, autoreset, options)
     if is_instance(env, "torchrl.envs", "EnvBase"):
-        from recordkit.envs.torchrl.one_line import append_recorders
+        from recordkit.envs.torchrl.one_line import append_recorder
 
-        return append_recorders(env, Parts(folder, tag, options))
+        return cast(EnvT, append_recorder(env, setup()))
     if (adapter := _adapter_for(env)) is not None:
-        return proxy_for(adapter(env, Parts(folder, tag, options)))
+        return cast(EnvT, proxy_for(adapter(env, setup())))
     if isinstance(env, gymnasium.Env | gymnasium.vector.VectorEnv):
-        return _wrap_gymnasium(env, Parts(folder, tag, options))
+        return cast(EnvT, wrappers.Recorded(env, setup()))
     raise InputError(
         "record() takes an env of TorchRL, Gymnasium, Isaac Lab, mjlab, ManiSkill, "
         f"Stable-Baselines3, PettingZoo, dm_env or EnvPool, but got {type(env).__name__}. With any "
@@ -89,19 +103,3 @@ def _adapter_for(env: Any) -> type[Adapter] | None:
             "record() on the env that it wraps, or give the steps to a recordkit.LoopRecorder."
         )
     return simulators.Simulator if is_simulator(env) else None
-
-
-def _wrap_gymnasium(env: Any, parts: Parts) -> Any:
-    logger, tag, options = parts.logger, parts.tag, parts.options
-    mode = options.autoreset
-    if parts.wants_video:
-        filmed = wrappers.RecordVideo(env, logger, tag, autoreset=mode, **parts.video)
-        if filmed._can_film():
-            env = filmed
-        else:
-            parts.warn_of_no_pictures(filmed._feed.source.track)
-    if options.stats:
-        env = wrappers.RecordStats(env, logger, tag, autoreset=mode, **parts.stats)
-    if options.episodes:
-        env = wrappers.RecordEpisodes(env, logger, autoreset=mode, **parts.episodes)
-    return env

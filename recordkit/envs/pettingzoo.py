@@ -7,22 +7,20 @@ from collections.abc import Iterable, Mapping
 from dataclasses import replace
 from typing import Any
 
-import numpy as np
-
+from recordkit._base.arrays import own_copy
 from recordkit._base.dtypes import Key
 from recordkit.envs.describe import description
-from recordkit.envs.feed import FLAGS, as_tensordict, under_next, with_flags
-from recordkit.envs.leaves import SpaceLeaves, info_leaves, own_copy
-from recordkit.envs.parts import Parts
+from recordkit.envs.feed import as_tensordict, with_flags
+from recordkit.envs.leaves import Splitter, info_call
+from recordkit.envs.options import Setup
 from recordkit.envs.probe import LocalInspector, probe
 from recordkit.envs.proxy import Adapter
 from recordkit.envs.rendering import latest_picture, renderer
-from recordkit.envs.tracking import tracker_for
-from recordkit.tape.recorder import NOTHING
-from recordkit.tape.rows import extended
-from recordkit.tape.source import RESERVED, Row, Source
+from recordkit.simulation.tracking import tracker_for
+from recordkit.tape.context import EnvContext
+from recordkit.tape.maker import Call, Leaf
+from recordkit.tape.source import FLAG_KEYS, RESERVED, TERMINATED, TRUNCATED, Row, Source
 
-Values = dict[Key, Any]
 _TURN: Key = ("turn",)
 
 
@@ -32,21 +30,21 @@ class _Agent:
     def __init__(self, env: Any, agent: Any) -> None:
         is_taken = str(agent) in RESERVED | {*_TURN, ""}
         self.name = f"agent_{agent}" if is_taken else str(agent)
-        self.observations = SpaceLeaves("observation", env.observation_space(agent))
-        self.actions = SpaceLeaves("action", env.action_space(agent))
+        self.observations = Splitter("observation", (), env.observation_space(agent))
+        self.actions = Splitter("action", (), env.action_space(agent))
 
-    def under(self, values: Mapping[Key, Any]) -> Values:
+    def under(self, values: Mapping[Key, Any]) -> Row:
         return {(self.name, *key): value for key, value in values.items()}
 
-    def observed(self, observation: Any) -> Values:
+    def observed(self, observation: Any) -> Row:
         if observation is None:
             return {}
-        return self.under(dict(zip(*self.observations.split(observation), strict=True)))
+        return self.under({key: value for key, value, _ in self.observations.split(observation)})
 
-    def acted(self, action: Any) -> Values:
+    def acted(self, action: Any) -> Row:
         if action is None:
             return {}
-        return self.under(dict(zip(*self.actions.split(own_copy(action)), strict=True)))
+        return self.under({key: value for key, value, _ in self.actions.split(own_copy(action))})
 
 
 class _PettingZoo(Adapter):
@@ -55,118 +53,102 @@ class _PettingZoo(Adapter):
     An episode lasts until no agent is left. An agent's keys are missing while it is away.
     """
 
-    def __init__(self, env: Any, parts: Parts) -> None:
-        super().__init__(env, parts)
+    def __init__(self, env: Any, setup: Setup) -> None:
+        super().__init__(env, setup)
         traits = probe(LocalInspector(env))
         self._traits = replace(traits, name=getattr(env, "metadata", {}).get("name", traits.name))
         draw = renderer(env, lambda env, _: [latest_picture(env)])
         source = Source(
             fps=traits.fps,
-            observation_keys=frozenset(FLAGS),
+            observation_keys=frozenset(FLAG_KEYS),
             render=None if traits.renderer == "none" else draw,
-            prefers_render=parts.prefers_render,
+            prefers_render=setup.prefers_render,
             track=tracker_for(env, ()),
         )
-        self._source = replace(with_flags(source), reward_keys=(), action_keys=())
+        self._source = replace(with_flags(source, {}), reward_keys=(), action_keys=())
         self._agents: dict[Any, _Agent] = {}
         self._describe([self._agent(each) for each in getattr(env, "possible_agents", ())])
-        # What the agents see now, if known.
-        self._observed: Values | None = None
-        self._group.bind(self._source, self._tape)
+        self._recorder, self._context = setup.make_recorder(), EnvContext.of(env.unwrapped)
+        self._recorder.bind(self._source, self._context)
+        setup.warn_if_unfilmed(self._source)
 
     def _describe(self, agents: list[_Agent]) -> None:
         observations = {k: v for a in agents for k, v in a.under(a.observations.spaces).items()}
         actions = {k: v for a in agents for k, v in a.under(a.actions.spaces).items()}
         header = description(self.env, self._traits, observations, actions)
         names = {"agents": [agent.name for agent in agents]} if agents else {}
-        self._source.description = header | {"names": names}
+        self._source.description = self._source.description | header | {"names": names}
 
     def _agent(self, label: Any) -> _Agent:
         """An agent that is met for the first time adds its keys to the source."""
         if label not in self._agents:
             agent, source = _Agent(self.env, label), self._source
-            observed, reward = (
-                agent.under(agent.observations.dtypes),
-                ("next", agent.name, "reward"),
-            )
-            scalars: Values = dict.fromkeys(
-                under_next([(agent.name, *key) for key in FLAGS]), np.dtype(bool)
-            )
-            scalars[reward] = np.dtype("f4")
-            outputs = {("next", *key): dtype for key, dtype in observed.items()}
-            acted = agent.under(agent.actions.dtypes)
-            source.dtypes = {**source.dtypes, **observed, **outputs, **acted, **scalars}
-            source.scalar_keys |= scalars.keys()
+            reward, splitters = ("next", agent.name, "reward"), (agent.observations, agent.actions)
+            dtypes = {"reward": "float32"} | agent.observations.dtypes | agent.actions.dtypes
+            source.description["dtypes"] |= {f"{agent.name}/{k}": it for k, it in dtypes.items()}
+            source.object_keys |= {(agent.name, *key) for it in splitters for key in it.object_keys}
+            source.scalar_keys |= {reward, *(("next", agent.name, *key) for key in FLAG_KEYS)}
             source.observation_keys |= agent.under(agent.observations.spaces).keys()
             source.action_keys += ((agent.name, "action"),)
             source.reward_keys += (reward,)
             self._agents[label] = agent
         return self._agents[label]
 
-    def _observe(self) -> Row:
-        if self._observed is None:
-            return NOTHING
-        return _row(self._observed | dict.fromkeys(FLAGS, False))
+    def _observe(self) -> Call:
+        """What the agents see now, if that is known."""
+        return Call(dict(self._recorder.observation or {}))
 
-    def _outcome(self, rewards: Any, terminations: Any, truncations: Any, infos: Any) -> Values:
-        found: Values = {}
+    def _outcome(self, rewards: Any, terminations: Any, truncations: Any, infos: Any) -> Row:
+        found: Row = {}
         for label in rewards:
             agent = self._agent(label)
             flags = bool(terminations.get(label)), bool(truncations.get(label))
-            found |= agent.under(dict(zip(FLAGS, (*flags, any(flags)), strict=True)))
+            found |= agent.under(dict(zip(FLAG_KEYS, (any(flags), *flags), strict=True)))
             found[agent.name, "reward"] = rewards[label]
-        for label in infos.keys() & self._agents.keys() if self.parts.info_keys else ():
+        for label in infos.keys() & self._agents.keys() if self.setup.info_entries else ():
             agent = self._agents[label]
-            taken = RESERVED | {key[0] for key in agent.observations.keys}
-            entries, _ = info_leaves(infos[label], self.parts.info_keys, (), taken)
-            self._tape.outputs_seen.update(key[0] for key in entries)
+            taken = RESERVED | {key[0] for key in agent.observations.spaces}
+            entries = info_call(infos[label], Leaf(0), self.setup.info_entries, (), taken).row
+            self._context.outputs_seen.update(entries)
             found |= agent.under(entries)
         return found
 
-    def _record_step(
-        self, inputs: Values, outputs: Values, is_over: bool, is_terminated: bool
-    ) -> None:
-        flags = (is_over and is_terminated, is_over and not is_terminated, is_over)
-        outputs |= dict(zip(FLAGS, flags, strict=True))
+    def _record_step(self, inputs: Row, outputs: Row, is_over: bool, is_terminated: bool) -> None:
         step = inputs | {("next", *key): value for key, value in outputs.items()}
+        step |= {TERMINATED: is_over and is_terminated, TRUNCATED: is_over and not is_terminated}
         for_trigger = functools.partial(as_tensordict, step, self._source)
-        self._group.step(*_row(step), None, for_trigger if self._group.has_trigger else None)
+        self._recorder.step(Call(step), self._observe, None, for_trigger)
 
 
-def _row(values: Values) -> Row:
-    return extended((), tuple(values)), list(values.values())
-
-
-def _merged(parts: Iterable[Values]) -> Values:
+def _merged(parts: Iterable[Row]) -> Row:
     return {key: value for part in parts for key, value in part.items()}
 
 
 class Parallel(_PettingZoo):
     """The adapter for a ``ParallelEnv``, where all agents act in each step."""
 
-    def _see(self, observations: Mapping[Any, Any]) -> Values:
+    def _see(self, observations: Mapping[Any, Any]) -> Row:
         known = self._agents.keys() | self.env.agents  # An env may add entries for no agent.
         labels = [label for label in observations if label in known]
-        self._observed = _merged(self._agent(each).observed(observations[each]) for each in labels)
-        return self._observed
+        observed = _merged(self._agent(label).observed(observations[label]) for label in labels)
+        self._recorder.observation = own_copy(observed) if self._recorder.is_paused else observed
+        return observed
 
     def reset(self, *args: Any, **kwargs: Any) -> Any:
-        with self._call:
-            self._group.before_reset()
-            self._observed = None
+        with self._calling():
+            self._recorder.before_reset()
             result = self.env.reset(*args, **kwargs)
             self._see(result[0])
-            self._group.reset(self._observe)
+            self._recorder.reset(self._observe)
         return result
 
     def step(self, actions: Mapping[Any, Any]) -> Any:
         if not getattr(self.env, "agents", None):  # It will refuse the step, or ignore it.
             return self.env.step(actions)
-        with self._call:
-            self._group.before_step(self._observe)
+        with self._calling():
+            self._recorder.before_step(self._observe)
             acting = [label for label in self.env.agents if label in actions]
             inputs = _merged(self._agent(label).acted(actions[label]) for label in acting)
-            self._observed = None
             observations, rewards, terminated, truncated, infos = result = self.env.step(actions)
             outputs = self._outcome(rewards, terminated, truncated, infos) | self._see(observations)
             is_over = all(terminated.get(each) or truncated.get(each) for each in self.env.agents)
@@ -183,8 +165,8 @@ class TurnBased(_PettingZoo):
 
     CALLS = ("reset", "step", "last", "observe")
 
-    def __init__(self, env: Any, parts: Parts) -> None:
-        super().__init__(env, parts)
+    def __init__(self, env: Any, setup: Setup) -> None:
+        super().__init__(env, setup)
         self._handed: dict[Any, Any] = {}
 
     def observe(self, agent: Any) -> Any:
@@ -199,19 +181,19 @@ class TurnBased(_PettingZoo):
         return result
 
     def reset(self, *args: Any, **kwargs: Any) -> Any:
-        with self._call:
-            self._group.before_reset()
-            self._observed, self._handed = {}, {}
+        with self._calling():
+            self._recorder.before_reset()
+            self._handed = {}
             result = self.env.reset(*args, **kwargs)
-            self._group.reset(self._observe)
+            self._recorder.reset(self._observe)
         return result
 
     def step(self, action: Any) -> Any:
         env = self.env
         if not getattr(env, "agents", None):  # It will refuse the step, or ignore it.
             return env.step(action)
-        with self._call:
-            self._group.before_step(self._observe)
+        with self._calling():
+            self._recorder.before_step(self._observe)
             label, agent = env.agent_selection, self._agent(env.agent_selection)
             inputs = {_TURN: agent.name} | agent.observed(self._handed.get(label))
             inputs |= agent.acted(action)

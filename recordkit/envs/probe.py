@@ -86,9 +86,8 @@ class EnvTraits:
 
     name: str | None = None
     fps: float | None = None
-    autoreset: Autoreset = "none"
+    autoreset: Autoreset | None = None
     renderer: Literal["none", "plain", "vmas", "physics"] = "none"
-    declares_autoreset: bool = False
     spec: Any = None
     action_names: tuple[str, ...] = ()
 
@@ -146,13 +145,11 @@ def probe(inspector: Inspector) -> EnvTraits:
     if isinstance(inspector, SubEnvInspector):  # Gymnasium prints an env as <Wrapper<Env<id>>>.
         names += re.findall(r"<([^<> ]+)>>+$", inspector.value(("__str__",)))
     specs = [each for each in layers.values("spec") if each is not None] if is_local else []
-    mode = _declared_autoreset(layers, metadata)
     traits = EnvTraits(
         name=next((each for each in names if isinstance(each, str)), None),
         fps=_fps(layers, metadata),
-        autoreset=mode or "none",
+        autoreset=_declared_autoreset(layers, metadata),
         renderer=_renderer(layers),
-        declares_autoreset=mode is not None,
         spec=specs[-1] if specs else None,
         action_names=_action_names(
             layers, can_fetch=is_local or isinstance(inspector, SubEnvInspector)
@@ -196,8 +193,19 @@ def _action_names(layers: _Layers, can_fetch: bool) -> tuple[str, ...]:
     models = [*layers.values("model"), *layers.values("physics", "model")] if can_fetch else []
     for model in (getattr(each, "ptr", each) for each in models):  # dm_control wraps MuJoCo's.
         if hasattr(model, "actuator_trnid"):
-            return tuple(_actuator_name(model, index) for index in range(model.nu))
+            return _control_names(model)
     return ()
+
+
+def _control_names(model: Any) -> tuple[str, ...]:
+    """An actuator may take several controls, which are then numbered after its name."""
+    actuators = range(len(model.actuator_trnid))
+    counts = getattr(model, "actuator_ctrlnum", [1] * len(actuators))
+    return tuple(
+        _actuator_name(model, index) + (f"_{control}" if counts[index] > 1 else "")
+        for index in actuators
+        for control in range(counts[index])
+    )
 
 
 def _actuator_name(model: Any, index: int) -> str:

@@ -2,45 +2,34 @@
 
 from __future__ import annotations
 
-from collections.abc import Sequence
+from collections.abc import Iterator, Sequence
+from contextlib import contextmanager
 from typing import Any
 
-from recordkit.envs.controls import GroupControls
-from recordkit.envs.parts import Parts
-from recordkit.sinks.group import Group
-from recordkit.tape.tape import Tape
-
-_CONTROLS = ("pause", "resume", "trigger", "stats", "dump", "close")
+from recordkit.envs.controls import CONTROLS, EnvControls
+from recordkit.envs.options import Setup
 
 
-class _Call:
-    """A context around a reset or a step, which may raise. ``contextmanager`` is much slower."""
-
-    def __init__(self, group: Group) -> None:
-        self._group = group
-
-    def __enter__(self) -> None:
-        pass
-
-    def __exit__(self, kind: object, *error: object) -> None:
-        if kind is not None:
-            self._group.give_up_lead()
-
-
-class Adapter(GroupControls):
+class Adapter(EnvControls):
     """The recording side of a ``Proxy``. ``CALLS`` are the env's methods that it takes over."""
 
     CALLS: Sequence[str] = ("reset", "step")
 
-    def __init__(self, env: Any, parts: Parts) -> None:
-        self.env, self.parts = env, parts
-        self._group = parts.group()
-        self._tape = Tape.of(getattr(env, "unwrapped", env))
-        self._call = _Call(self._group)
+    def __init__(self, env: Any, setup: Setup) -> None:
+        self.env, self.setup = env, setup
+
+    @contextmanager
+    def _calling(self) -> Iterator[None]:
+        """A context around a reset or a step, which may raise."""
+        try:
+            yield
+        except BaseException:
+            self._recorder.has_raised = True
+            raise
 
     def close(self, *args: Any, **kwargs: Any) -> None:
         try:
-            self._group.close()
+            self._close_recorder()
         finally:
             self.env.close(*args, **kwargs)
 
@@ -54,7 +43,7 @@ class Proxy:
     """
 
     def __init__(self, adapter: Adapter) -> None:
-        own = {name: getattr(adapter, name) for name in (*adapter.CALLS, *_CONTROLS)}
+        own = {name: getattr(adapter, name) for name in (*adapter.CALLS, *CONTROLS, "close")}
         vars(self).update(own, _recordkit=adapter)
 
     @property  # type: ignore[misc]
@@ -92,7 +81,7 @@ class Proxy:
 
     def __reduce_ex__(self, protocol: Any) -> tuple[Any, ...]:
         adapter = self._recordkit
-        return _rebuilt, (type(self), type(adapter), adapter.env, adapter.parts)
+        return _rebuilt, (type(self), type(adapter), adapter.env, adapter.setup)
 
 
 class SizedProxy(Proxy):
@@ -106,5 +95,5 @@ def proxy_for(adapter: Adapter) -> Any:
     return (SizedProxy if hasattr(adapter.env, "__len__") else Proxy)(adapter)
 
 
-def _rebuilt(kind: type[Proxy], adapter: type[Adapter], env: Any, parts: Parts) -> Proxy:
-    return kind(adapter(env, parts))
+def _rebuilt(kind: type[Proxy], adapter: type[Adapter], env: Any, setup: Setup) -> Proxy:
+    return kind(adapter(env, setup))

@@ -4,29 +4,31 @@ from __future__ import annotations
 
 from collections.abc import Mapping
 from dataclasses import replace
+from functools import partial
 from typing import Any
 
 import numpy as np
 
 from recordkit._base.arrays import Value, as_numpy
-from recordkit._base.dtypes import Key, key_name
+from recordkit._base.dtypes import FLAGS, Key, key_name
 from recordkit._base.values import is_tensor
-from recordkit.envs.autoreset import Resetting
-from recordkit.envs.feed import FLAGS, REWARD, Feed, under_next, with_flags
-from recordkit.envs.leaves import (
-    Shapes,
-    ValueLeaves,
-    as_flags,
-    cameras_among,
-    own_copy,
-    value_leaves,
-)
-from recordkit.envs.parts import Parts
+from recordkit.envs.feed import as_tensordict, with_flags
+from recordkit.envs.leaves import Shapes, Splitter, as_flags, cameras_among, value_leaves
+from recordkit.envs.options import Setup
 from recordkit.errors import InputError
-from recordkit.sinks.group import Group
+from recordkit.tape.context import EnvContext
+from recordkit.tape.recorder import Recorder
 from recordkit.tape.rows import as_numbers
-from recordkit.tape.source import RESERVED, Objects, Source
-from recordkit.tape.tape import Tape
+from recordkit.tape.source import (
+    AUTORESET_ADVICE,
+    DONE,
+    RESERVED,
+    TERMINATED,
+    TRUNCATED,
+    Objects,
+    Row,
+    Source,
+)
 
 _LAYOUT = (
     "A rollout is a dict such as {'observation': o, 'action': a, 'next': {'observation': n, "
@@ -35,19 +37,13 @@ _LAYOUT = (
 
 
 class RolloutFeed:
-    """A feed of whole rollouts. Episodes and statistics take each whole, and video step by step."""
+    """The translator of rollouts into a recorder's blocks of rows."""
 
-    def __init__(self, group: Group, tape: Tape, source: Source, parts: Parts) -> None:
-        self._group, self._tape, self._source = group, tape, source
-        self._mode = parts.options.autoreset
-        self._info_keys = parts.info_keys
-        self._resetting = Resetting("next_step" if self._mode == "next_step" else "none")
-        self._resetting.hides_terminal = self._mode == "same_step"
+    def __init__(
+        self, recorder: Recorder, setup: Setup, context: EnvContext, source: Source
+    ) -> None:
+        self._recorder, self._setup, self._context, self._source = recorder, setup, context, source
         self._is_bound = False
-        self._film: Feed | None = None
-        self._cameras: list[Key] = []
-        # The sub-envs that were done at the latest step, or None before the first.
-        self._done: Value | None = None
 
     def add(self, rollout: Mapping[str, Any]) -> None:
         outputs = rollout.get("next", None) if isinstance(rollout, Mapping) else None
@@ -60,35 +56,38 @@ class RolloutFeed:
         shape = tuple(flags["next", "done"].shape)
         if not shape[0]:
             return
-        observations = ValueLeaves("observation", shape)
+        observations = Splitter("observation", shape)
         steps = self._leaves(rollout, observations, shape)
         steps |= {("next", *k): v for k, v in self._leaves(outputs, observations, shape).items()}
         steps |= flags
+        if self._setup.autoreset is None and as_numpy(flags[DONE]).any():
+            raise InputError(
+                "An episode ends in this rollout, and its rows don't say what follows, so it is "
+                f"not recorded. {AUTORESET_ADVICE} With 'none', 'next' has the true terminal "
+                "observation and the following row begins an episode."
+            )
+        recorder = self._recorder
         if not self._is_bound:
-            self._bind(_observed_shapes(rollout, outputs, observations, steps, shape))
-        if self._tape.annotation is not None and self._tape.annotation[0] == self._tape.steps:
-            self._group.inbox.warn_once(
+            self._bind(_observed_shapes(rollout, outputs, observations, steps, shape), steps)
+        if recorder.env_step in recorder.clock.annotations:
+            recorder.inbox.warn_once(
                 "annotate", "annotate() is for step(). Put a rollout's values into the rollout."
             )
-        first_step = self._tape.steps
-        self._group.add({key: _time_last(each, shape) for key, each in steps.items()}, shape[0])
-        if self._film is not None:
-            self._film_steps(self._film, steps, shape[0])
-        self._tape.steps = first_step + shape[0]
+        recorder.add(steps, shape[0], True, partial(_step_at, steps, recorder.source))
 
     def _with_info(self, outputs: Mapping[str, Any]) -> Mapping[str, Any]:
         """The entries of ``info`` that ``info_keys`` names go where ``step`` would put them."""
         info = outputs.get("info", None)
-        if not (self._info_keys and isinstance(info, Mapping)):
+        if not (self._setup.info_entries and isinstance(info, Mapping)):
             return outputs
         others = {name: each for name, each in outputs.items() if name != "info"}
         taken = RESERVED | others.keys()
-        named = (name for name in self._info_keys if name in info.keys())  # noqa: SIM118
+        named = (entry[0] for entry in self._setup.info_entries if entry[0] in info.keys())  # noqa: SIM118
         return others | {f"info_{name}" if name in taken else name: info[name] for name in named}
 
     def _flags(self, outputs: Mapping[str, Any]) -> dict[Key, Value]:
         """All three, from whichever are given. ``done`` alone means terminated, as in TorchRL."""
-        given = {name: outputs[name] for (name,) in FLAGS if name in outputs.keys()}  # noqa: SIM118
+        given = {name: outputs[name] for name in FLAGS if name in outputs.keys()}  # noqa: SIM118
         if not given:
             raise InputError(f"The rollout has no 'done' under 'next' to end episodes. {_LAYOUT}")
         flags: dict[str, Value] = {}
@@ -104,18 +103,18 @@ class RolloutFeed:
         if terminated is None:
             terminated = done & ~flags.get("truncated", never)
         truncated = flags.get("truncated", done & ~terminated)
-        return dict(zip(under_next(FLAGS), (terminated, truncated, done), strict=True))
+        return {TERMINATED: terminated, TRUNCATED: truncated, DONE: done}
 
     def _leaves(
-        self, entries: Mapping[str, Any], observations: ValueLeaves, shape: tuple[int, ...]
+        self, entries: Mapping[str, Any], observations: Splitter, shape: tuple[int, ...]
     ) -> dict[Key, Any]:
         """The observation gets the keys that ``step`` would give it."""
         others = {
             name: each for name, each in entries.items() if name not in ("observation", "next")
         }
-        leaves = dict(value_leaves(others, (), is_batched=True))
+        leaves = dict(value_leaves(others))
         if _observes(entries):
-            observed = dict(zip(*observations.split(entries["observation"]), strict=True))
+            observed = {key: value for key, value, _ in observations.split(entries["observation"])}
             if twice := observed.keys() & leaves.keys():
                 raise InputError(
                     f"{key_name(twice.pop())!r} is also in the observation. Rename one."
@@ -123,76 +122,36 @@ class RolloutFeed:
             leaves = observed | leaves
         return {key: _checked(key, value, shape) for key, value in leaves.items()}
 
-    def _bind(self, shapes: dict[Key, Any]) -> None:
-        group, mode, keys = self._group, self._mode, frozenset(shapes)
+    def _bind(self, shapes: Shapes, steps: Row) -> None:
+        cameras = cameras_among(shapes)
+        filmed = {key: layout for key, layout in cameras.items() if ("next", *key) in steps}
+        if cameras and not filmed and self._setup.video is not None:
+            self._recorder.inbox.warn_once(
+                "no next", "The rollout has no observation under 'next', so it is not filmed."
+            )
         source = replace(
-            with_flags(self._source),
-            track=None,
-            observation_keys=keys,
-            input_keys=keys,
-            autoreset=mode or "unknown",
+            with_flags(self._source, {}),
+            lacks_done=False,
+            observation_keys=frozenset(shapes),
+            input_keys=frozenset(shapes),
+            cameras=filmed,
+            autoreset=self._setup.autoreset or "none",
             is_rollouts=True,
             render=None,
+            track=None,
         )
-        group.bind_values(source, self._tape)
-        if group.video is not None:
-            group.video.close()
-            if group.episodes is not None:  # Their warning says more.
-                group.video.inbox.mute("terminal")
-            named = group.video.asked_options
-            self._cameras = [
-                *cameras_among(shapes),
-                *(key for key in named.conversions if key in keys),
-            ]
-            if self._cameras:
-                self._film = self._video_feed()
+        self._recorder.bind(source, self._context)
         self._is_bound = True
 
-    def _video_feed(self) -> Feed:
-        """A rollout has each episode's first observation, as if the env were reset from outside."""
-        video, batch = self._group.video, self._source.batch
-        assert video is not None
-        video.steps = self._tape.steps
-        leaves = ValueLeaves("observation", batch), ValueLeaves("action", batch)
-        source = replace(self._source, render=None)
-        return Feed(video, self._tape, source, leaves, self._resetting, ())
 
-    def _notice_resets(self, steps: dict[Key, Any]) -> None:
-        """A terminal picture that the next episode begins with was never the terminal one."""
-        key, done = self._cameras[0], as_numpy(steps["next", "done"][:-1])
-        if done.any() and key in steps and ("next", *key) in steps:
-            row, *lane = np.argwhere(done)[0].tolist()
-            last, first = steps["next", *key][row, *lane], steps[key][row + 1, *lane]
-            self._resetting.hides_terminal = bool((last == first).all())
-
-    def _film_steps(self, film: Feed, steps: dict[Key, Any], length: int) -> None:
-        if self._mode is None:
-            self._notice_resets(steps)
-        for row in range(length):
-            before, after = (
-                _cameras_at(steps, each, self._cameras, row) for each in ((), ("next",))
-            )
-            if before and (self._done is None or self._mode != "next_step"):
-                film.before_reset(self._done)
-                film.reset(before, mask=self._done)
-            terminated, truncated, self._done = (steps[key][row] for key in under_next(FLAGS))
-            action = steps.get(("action",))
-            film.before_step({} if action is None else action[row])
-            reward = steps[REWARD][row] if REWARD in steps else 0.0
-            if not after:
-                self._group.inbox.warn_once(
-                    "no next", "The rollout has no observation under 'next', so it is not filmed."
-                )
-                film.cancel_step()
-                break
-            film.step(after, reward, terminated, truncated | (self._done & ~terminated))
-        self._done, film.observation = own_copy(self._done), None  # The rollout may be reused.
+def _step_at(steps: Row, source: Source, row: int) -> Any:
+    return as_tensordict({key: value[row] for key, value in steps.items()}, source)
 
 
 def _observed_shapes(
     rollout: Mapping[str, Any],
     outputs: Mapping[str, Any],
-    observations: ValueLeaves,
+    observations: Splitter,
     steps: dict[Key, Any],
     shape: tuple[int, ...],
 ) -> Shapes:
@@ -207,19 +166,8 @@ def _observes(entries: Mapping[str, Any]) -> bool:
     return entries.get("observation", None) is not None
 
 
-def _cameras_at(steps: dict[Key, Any], prefix: Key, cameras: list[Key], row: int) -> Any:
-    nested: dict[str, Any] = {}
-    for key in cameras:
-        if (value := steps.get((*prefix, *key))) is not None:
-            group = nested
-            for name in key[:-1]:
-                group = group.setdefault(name, {})
-            group[key[-1]] = value[row]
-    return nested
-
-
 def _checked(key: Key, value: Any, shape: tuple[int, ...]) -> Value:
-    array = value if is_tensor(value) else as_numbers(value, None, ())
+    array = value if is_tensor(value) else as_numbers(value, ())
     array = np.asarray(value, object) if isinstance(array, Objects) else array
     if array.shape[: len(shape)] != shape:
         raise InputError(
@@ -227,11 +175,3 @@ def _checked(key: Key, value: Any, shape: tuple[int, ...]) -> Value:
             f"begin with {list(shape)}: the steps, and then any sub-envs."
         )
     return array
-
-
-def _time_last(value: Value, shape: tuple[int, ...]) -> Any:
-    """``[T, *batch, ...]`` as a view ``[*batch, T, ...]``, which is how a recorder takes it."""
-    value = value.swapaxes(0, len(shape) - 1)
-    if is_tensor(value) or value.dtype != object:
-        return value
-    return Objects(value.reshape(-1, *value.shape[len(shape) :]).tolist())

@@ -7,16 +7,16 @@ from typing import Any
 
 import numpy as np
 
-from recordkit._base.dtypes import Key
-from recordkit.envs.autoreset import Resetting
+from recordkit._base.arrays import own_copy
 from recordkit.envs.describe import description
 from recordkit.envs.feed import Feed
-from recordkit.envs.leaves import SpaceLeaves, cameras_among
-from recordkit.envs.parts import Parts
+from recordkit.envs.leaves import Splitter, stack_layouts
+from recordkit.envs.options import Setup
 from recordkit.envs.probe import EnvTraits, LocalInspector, SubEnvInspector, probe
 from recordkit.envs.proxy import Adapter
 from recordkit.envs.rendering import latest_picture, one_picture, renderer
-from recordkit.envs.tracking import tracker_for
+from recordkit.simulation.tracking import tracker_for
+from recordkit.tape.context import EnvContext
 from recordkit.tape.source import Source
 
 _METHODS = ("get_action_meanings", "__str__")
@@ -30,55 +30,59 @@ class VecEnv(Adapter):
 
     CALLS = ("reset", "step", "step_async", "step_wait", "env_method")
 
-    def __init__(self, env: Any, parts: Parts) -> None:
-        super().__init__(env, parts)
-        traits = _traits(env.unwrapped)
-        leaves = (
-            SpaceLeaves("observation", env.observation_space),
-            SpaceLeaves("action", env.action_space),
-        )
+    def __init__(self, env: Any, setup: Setup) -> None:
+        super().__init__(env, setup)
+        traits, batch = _traits(env.unwrapped), (env.num_envs,)
+        observations = Splitter("observation", batch, env.observation_space)
+        actions = Splitter("action", batch, env.action_space)
         source = Source(
-            (env.num_envs,),
+            batch,
+            autoreset="same_step",
+            warns_of_terminal_frames=False,  # No VecEnv can be drawn before it resets.
             fps=traits.fps,
             render=None if traits.renderer == "none" else renderer(env.unwrapped, _render),
-            prefers_render=parts.prefers_render,
-            cameras=_gray_stacks(env, leaves[0]),
-            track=tracker_for(env, (env.num_envs,)),
-            description=description(env, traits, leaves[0].spaces, leaves[1].spaces),
+            prefers_render=setup.prefers_render,
+            cameras=stack_layouts(observations.shapes(), _stacked_frames(env)),
+            track=tracker_for(env, batch),
+            description=description(env, traits, observations.spaces, actions.spaces),
         )
-        if self._group.video is not None:  # No VecEnv can be drawn before it resets.
-            self._group.video.inbox.mute("terminal")
-        resetting = Resetting("same_step")
-        self._feed = Feed(self._group, self._tape, source, leaves, resetting, parts.info_keys)
-        self._not_truncated = np.zeros(env.num_envs, bool)
+        self._recorder, context = setup.make_recorder(), EnvContext.of(env.unwrapped)
+        self._feed = Feed(self._recorder, setup, context, source, (observations, actions))
+        self._feed.bind()
+        self._not_truncated = np.zeros(batch, bool)
+        self._info_names = list(dict.fromkeys(entry[0] for entry in setup.info_entries))
+        self._actions: Any = None
 
     def reset(self) -> Any:
-        with self._call:
+        with self._calling():
             self._feed.before_reset()
             observation = self.env.reset()
             self._feed.reset(observation)
         return observation
 
     def step(self, actions: Any) -> Any:
-        with self._call:
-            self._feed.before_step(actions)
+        with self._calling():
+            self._before_step(actions)
             return self._record_step(self.env.step(actions))
 
     def step_async(self, actions: Any) -> None:
-        with self._call:
-            self._feed.before_step(actions)
+        with self._calling():
+            self._before_step(actions)
             self.env.step_async(actions)
 
     def step_wait(self) -> Any:
-        with self._call:
+        with self._calling():
             return self._record_step(self.env.step_wait())
 
     def env_method(self, method_name: str, *args: Any, **kwargs: Any) -> Any:
         """A reset or step of a sub-env by this way is not seen, so the episodes are cut there."""
         if method_name in ("reset", "step"):
-            self._feed.observation = None
-            self._group.lose_call()
+            self._recorder.lose_call()
         return self.env.env_method(method_name, *args, **kwargs)
+
+    def _before_step(self, actions: Any) -> None:
+        self._feed.before_step()
+        self._actions = own_copy(actions)
 
     def _record_step(self, result: Any) -> Any:
         observation, reward, dones, infos = result
@@ -89,23 +93,16 @@ class VecEnv(Adapter):
                 truncated[index] = infos[index].get("TimeLimit.truncated", False)
                 finals[index] = infos[index].get("terminal_observation")
             terminated = terminated & ~truncated
-        info = _by_name(infos, self.parts.info_keys)
-        self._feed.step(observation, reward, terminated, truncated, info, finals, reset_info={})
+        info = _by_name(infos, self._info_names)
+        self._feed.step(self._actions, observation, reward, terminated, truncated, info, finals)
         return result
 
 
-def _gray_stacks(env: Any, observations: SpaceLeaves) -> dict[Key, str]:
-    """The layouts of gray frames that ``VecFrameStack`` has stacked, which look like colours."""
+def _stacked_frames(env: Any) -> int:
+    """How many observations a ``VecFrameStack`` makes one of, or else 1."""
     while env is not None and "stacked_obs" not in vars(env):
         env = vars(env).get("venv")
-    count = getattr(vars(env)["stacked_obs"], "n_stack", None) if env is not None else None
-    shapes = observations.shapes()
-    cameras = {key: shapes[key][0] for key in cameras_among(shapes)}
-    return {
-        key: "HWS" if shape[-1] == count else "SHW"
-        for key, shape in cameras.items()
-        if len(shape) == 3 and min(shape) == count
-    }
+    return 1 if env is None else int(getattr(vars(env)["stacked_obs"], "n_stack", 1))
 
 
 def _render(base: Any, envs: Sequence[int]) -> list[Any]:

@@ -27,7 +27,7 @@ from recordkit.pictures.clip import (
     remove_clip,
     write_clip,
 )
-from recordkit.pictures.encoder import Encoding, Frame, check_sides, checked_fps
+from recordkit.pictures.encoder import ENCODING_OPTIONS, Encoding, Frame, check_sides, checked_fps
 from recordkit.pictures.layout import CHANNELS, colour_layout
 from recordkit.pictures.pixels import to_bytes, white_of
 
@@ -81,9 +81,9 @@ def _as_clip(name: str, video: Any, intake: VideoIntake, options: dict[str, Any]
     options = {key: value for key, value in options.items() if key not in IGNORED_OPTIONS}
     rate, fps = options.pop("fps", None), intake.fps
     rate = None if rate is None else checked_fps("fps", rate)
-    encoding = Encoding.take_from(options)
-    if options:
-        raise TypeError(f"Unknown log_video argument(s): {', '.join(sorted(options))}.")
+    encoding = Encoding.of(options)
+    if unknown := options.keys() - ENCODING_OPTIONS:
+        raise TypeError(f"Unknown log_video argument(s): {', '.join(sorted(unknown))}.")
     if isinstance(video, str | os.PathLike):
         path = Path(video).absolute()
         if not path.is_file():

@@ -7,6 +7,7 @@ import io
 import math
 import numbers
 import os
+from collections.abc import Mapping
 from contextlib import suppress
 from dataclasses import dataclass
 from fractions import Fraction
@@ -26,6 +27,7 @@ _FRAGMENT_FRAMES = 25
 # Negative offsets start a clip with B-frames at time 0. So would delay_moov, but before FFmpeg 8.1
 # it gives files that don't decode.
 _MOVFLAGS = "hybrid_fragmented+empty_moov+default_base_moof+negative_cts_offsets"
+ENCODING_OPTIONS = frozenset(("codec", "crf", "preset", "lossless", "video_codec", "options"))
 MAX_SIDE = 16_384  # x264 takes no more.
 # Rendered frames have no grain to preserve and few cuts or fades, so these only cost time.
 _X264_TUNING = "bframes=0:aq-mode=0:psy=0:scenecut=0:weightp=0:me=dia"
@@ -49,14 +51,13 @@ class Encoding:
     looks_ahead: bool = True
 
     @classmethod
-    def take_from(cls, kwargs: dict[str, Any]) -> Encoding:
-        """Pop the encoding arguments, in our spelling or TorchRL's, and check that they work."""
-        options = dict(kwargs.pop("options", None) or {})  # For users of torchrl.record.
-        codec, crf, preset = (kwargs.pop(name, None) for name in ("codec", "crf", "preset"))
-        codec = kwargs.pop("video_codec", None) or codec  # For users of torchrl.record.
-        crf, preset = options.pop("crf", crf), options.pop("preset", preset)
+    def of(cls, given: Mapping[str, Any]) -> Encoding:
+        """The encoding that these keyword arguments ask for, checked to work."""
+        options = dict(given.get("options") or {})  # For users of torchrl.record.
+        codec = given.get("video_codec") or given.get("codec")  # For users of torchrl.record.
+        crf, preset = (options.pop(name, given.get(name)) for name in ("crf", "preset"))
         extra = tuple((str(name), str(value)) for name, value in options.items())
-        encoding = cls(codec, crf, preset, bool(kwargs.pop("lossless", False)), extra)
+        encoding = cls(codec, crf, preset, bool(given.get("lossless")), extra)
         if encoding != cls():
             encoding._check()
         return encoding

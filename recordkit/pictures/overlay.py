@@ -4,13 +4,13 @@ from __future__ import annotations
 
 import functools
 import math
-from collections.abc import Sequence
-from dataclasses import dataclass, field
+from collections.abc import Collection, Sequence
+from dataclasses import dataclass, field, replace
 from typing import Any
 
 import numpy as np
 
-from recordkit._base.dtypes import Array, Key, as_key, key_name
+from recordkit._base.dtypes import Array, Key, as_key, as_keys, key_name
 from recordkit.errors import InputError
 
 # Smaller pictures are enlarged, by a whole factor, so that text fits under them.
@@ -50,11 +50,17 @@ class Overlay:
     hold: float = 0.0
 
     def __post_init__(self) -> None:
-        keys = [self.keys] if isinstance(self.keys, str) else self.keys
-        object.__setattr__(self, "keys", tuple(as_key(key) for key in keys))
+        is_several = isinstance(self.keys, tuple) and self.keys[:1] != ("next",)
+        object.__setattr__(self, "keys", as_keys(list(self.keys) if is_several else self.keys))
         object.__setattr__(self, "probs", None if self.probs is None else as_key(self.probs))
         if not (isinstance(self.hold, int | float) and 0 <= self.hold <= 60):
             raise InputError(f"hold must be between 0 and 60 seconds, got {self.hold!r}.")
+
+    def _among(self, known: Collection[Key]) -> Overlay:
+        """The same, with a tuple in ``keys`` read as one nested key if the env has that key."""
+        nested = tuple(name for key in self.keys for name in key)
+        is_nested = nested in known or ("next", *nested) in known
+        return replace(self, keys=[nested] if is_nested else list(as_keys([*self.keys], known)))
 
 
 def as_overlay(option: Overlay | Sequence[Any] | bool | None) -> Overlay | None:

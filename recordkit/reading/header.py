@@ -50,5 +50,5 @@ def space_of(key: Key, header: Mapping[str, Any]) -> dict[str, Any]:
 
 def declared_dtype(key: Key, header: Mapping[str, Any]) -> np.dtype[Any] | None:
     """The dtype that the env declared for a key and its counterpart under "next", if it did."""
-    name = _entry(header, "dtypes", key_name(key[key[0] == "next" :]))
+    name = header_entry(header, "dtypes", key_name(key[key[0] == "next" :]))
     return numpy_dtype(name) if isinstance(name, str) and name in DTYPE_NAMES else None

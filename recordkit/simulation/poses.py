@@ -26,6 +26,7 @@ from recordkit.simulation.layers import dm_control_in, is_gymnasium
 State = tuple[Callable[[Any], Any], Callable[[Any, Any], Any]]
 
 _STATES: dict[int, State] = {}
+_STATE, _DATA = operator.attrgetter("state"), operator.attrgetter("data")
 _CLASSIC_PACKAGE = "gymnasium.envs.classic_control."
 _MUJOCO_POSE = ("qpos", "qvel", "act", "mocap_pos", "mocap_quat")
 _MUJOCO_SCENE = (
@@ -42,7 +43,8 @@ class Poses(abc.ABC):
     is_observed = False
 
     @abc.abstractmethod
-    def read(self, base: Any) -> Any: ...
+    def read(self, *bases: Any) -> Any:
+        """An env's pose. The built-in kinds take several envs too, and join theirs end to end."""
 
     @abc.abstractmethod
     def put(self, base: Any, pose: Any) -> Any:
@@ -69,8 +71,8 @@ class UsersPoses(Poses):
     state: State
     name = "state"
 
-    def read(self, base: Any) -> Any:
-        return self.state[0](base)
+    def read(self, *bases: Any) -> Any:
+        return self.state[0](*bases)
 
     def put(self, base: Any, pose: Any) -> Any:
         return self.state[1](base, pose)
@@ -111,8 +113,8 @@ class _Classic(Poses):
         self._observe = observe
         self.is_observed = observe is None
 
-    def read(self, base: Any) -> Array:
-        return np.asarray(base.state, np.float64)
+    def read(self, *bases: Any) -> Array:
+        return np.array([*map(_STATE, bases)], np.float64).reshape(-1)
 
     def put(self, base: Any, pose: Array) -> Array:
         base.state = np.array(pose, np.float64)
@@ -135,9 +137,12 @@ class _Classic(Poses):
 class _Pendulum(_Classic):
     """Pendulum's poses. They include the latest torque, which its picture shows as an arrow."""
 
-    def read(self, base: Any) -> Array:
-        has_torque = base.last_u is not None
-        return np.array([*base.state, base.last_u if has_torque else 0, has_torque], np.float64)
+    def read(self, *bases: Any) -> Array:
+        numbers: list[Any] = []
+        for base in bases:
+            has_torque = base.last_u is not None
+            numbers += (*base.state, base.last_u if has_torque else 0, has_torque)
+        return np.array(numbers, np.float64)
 
     def put(self, base: Any, pose: Array) -> Array:
         base.last_u = np.float32(pose[2]) if pose[3] else None
@@ -147,8 +152,8 @@ class _Pendulum(_Classic):
 class _CartPoles(_Classic):
     """The poses of CartPole's vector env in numpy. A ``CartPoleEnv`` is set to one of them."""
 
-    def read(self, base: Any) -> Array:
-        return np.asarray(base.state.T)
+    def read(self, *bases: Any) -> Array:
+        return np.asarray(bases[0].state.T)
 
 
 _HILL = ("min_position", "max_position", "goal_position")
@@ -172,23 +177,23 @@ class Mujoco(Poses):
         self._mujoco = sys.modules["mujoco"]
         self._read_arrays = operator.attrgetter(*_MUJOCO_SCENE)
         self._first_aim: Array | None = None
-        # An MjData, and flat views of its parts. Unlike mj_getState, copying them keeps the GIL.
-        self._data: Any = None
-        self._parts: list[Array] = []
+        # Each env's MjData, and flat views of their parts, which are copied with the GIL held.
+        self._datas: list[Any] = []
+        self._parts: list[Any] = []
 
     def physics(self, base: Any) -> tuple[Any, Any]:
         """MuJoCo's own model and data."""
         return base.model, base.data
 
-    def _parts_of(self, base: Any) -> list[Array]:
-        if (data := self.physics(base)[1]) is not self._data:
-            parts = (getattr(data, name).reshape(-1) for name in _MUJOCO_POSE)
-            self._data, self._parts = data, [each for each in parts if each.size] or [np.zeros(0)]
+    def _parts_of(self, *bases: Any) -> list[Any]:
+        if (datas := [self.physics(base)[1] for base in bases]) != self._datas:
+            parts = (getattr(data, name).reshape(-1) for data in datas for name in _MUJOCO_POSE)
+            self._datas, self._parts = datas, [part for part in parts if part.size]
         return self._parts
 
-    def read(self, base: Any) -> Array:
-        is_known = base.data is self._data
-        return np.concatenate(self._parts if is_known else self._parts_of(base))
+    def read(self, *bases: Any) -> Array:
+        is_known = [*map(_DATA, bases)] == self._datas
+        return np.frombuffer(bytearray().join(self._parts if is_known else self._parts_of(*bases)))
 
     def _set(self, base: Any, pose: Array) -> None:
         start = 0
@@ -256,8 +261,8 @@ class DmControl(Mujoco):
         physics = dm_control_in(base).physics
         return physics.model.ptr, physics.data.ptr
 
-    def read(self, base: Any) -> Array:
-        return np.concatenate(self._parts_of(base))
+    def read(self, *bases: Any) -> Array:
+        return np.frombuffer(bytearray().join(self._parts_of(*bases)))
 
     def _aim(self, base: Any) -> Array:
         return np.zeros(3)  # Its free camera is aimed anew for each picture.

@@ -12,7 +12,8 @@ import operator
 import weakref
 from collections.abc import Callable, Iterator, Mapping
 from contextlib import contextmanager
-from typing import Any
+from dataclasses import dataclass
+from typing import Any, NamedTuple
 
 import numpy as np
 import zstandard
@@ -36,13 +37,47 @@ def _generator(base: Any) -> Any:
     return getattr(task, "random", None) or getattr(base, "random_state", None)
 
 
-def _random_entry(base: Any) -> bytes:
-    generator = _generator(base)
-    if isinstance(generator, np.random.RandomState):
-        state: Mapping[str, Any] = generator.get_state(legacy=False)
-    elif isinstance(generator, np.random.Generator):
-        state = generator.bit_generator.state
-    else:
+class Beginning(NamedTuple):
+    """How a reset began: its seed, or else the random state before it, and its options as JSON."""
+
+    seed: int | None
+    random: Mapping[str, Any] | None
+    options: bytes
+
+    @classmethod
+    def of(cls, base: Any, seed: Any = None, options: Any = None) -> Beginning:
+        """Call it just before the reset."""
+        text = b"" if options is None else _entry("options", plain.encode(options))
+        if isinstance(seed, (int, np.integer)):
+            return cls(int(seed), None, text)
+        generator = _generator(base)
+        if isinstance(generator, np.random.Generator):
+            return cls(None, generator.bit_generator.state, text)
+        is_legacy = isinstance(generator, np.random.RandomState)
+        return cls(None, generator.get_state(legacy=False) if is_legacy else None, text)
+
+
+@dataclass(slots=True)
+class Start:
+    """An episode's start, as the env's thread took it down. The worker makes the JSON."""
+
+    beginning: Beginning | None = None
+    scene: bytes = b""
+    # The seed of TorchRL's set_seed, which is a reset of its own just before.
+    set_seed: int | None = None
+
+    def json(self) -> bytes:
+        entries = []
+        if self.beginning is not None:
+            seed, random, options = self.beginning
+            entries = [_random_entry(random) if seed is None else b'"seed":%d' % seed, options]
+        if self.set_seed is not None:
+            entries.append(b'"set_seed":%d' % self.set_seed)
+        return b"{%s}" % b",".join(filter(None, [*entries, self.scene]))
+
+
+def _random_entry(state: Mapping[str, Any] | None) -> bytes:
+    if state is None:
         return b'"random":null'
     if state["bit_generator"] == "PCG64" and len(state) == 4:  # Gymnasium's, kept short and quick.
         inner = state["state"]
@@ -78,44 +113,70 @@ def has_start(base: Any) -> bool:
 
 
 class _Hook:
-    """A descriptor that takes the place of ``reset`` in an env's class.
+    """A descriptor that takes the place of ``reset`` in an env's class, while any env is watched.
 
-    It gives a watched env its ``Watch``, and any other env the original method. An attribute of the
-    env itself would be shared with its copies, which would then reset it.
+    It gives a watched env its ``Watch``, and any other env the method that it would have had. An
+    attribute of the env itself would be shared with its copies, which would then reset it.
     """
 
     def __init__(self, kind: type, name: str) -> None:
-        self._kind, self.method = kind, inspect.getattr_static(kind, name)
-        while isinstance(self.method, _Hook):
-            self.method = self.method.method
+        self._kind, self._name = kind, name
+        self._own_method = vars(kind).get(name)
+        # By the id of the env.
+        self.watches: dict[int, Watch] = {}
+
+    @classmethod
+    def add(cls, kind: type, name: str, env_id: int, watch: Watch) -> _Hook:
+        if not isinstance(hook := vars(kind).get(name), _Hook):
+            setattr(kind, name, hook := cls(kind, name))
+        hook.watches[env_id] = watch
+        return hook
+
+    def remove(self, env_id: int) -> None:
+        """With its last env, the class is put back as it was."""
+        self.watches.pop(env_id, None)
+        if self.watches or vars(self._kind).get(self._name) is not self:
+            return
+        if self._own_method is None:
+            delattr(self._kind, self._name)
+        else:
+            setattr(self._kind, self._name, self._own_method)
+
+    def original(self, env: Any, kind: type | None = None) -> Any:
+        if self._own_method is not None:
+            return self._own_method.__get__(env, kind)
+        return getattr(super(self._kind, kind if env is None else env), self._name)
 
     def __get__(self, env: Any, kind: type | None = None) -> Any:
-        watch = _WATCHES.get(id(env)) if type(env) is self._kind else None
-        return self.method.__get__(env, kind) if watch is None else watch
+        return self.watches.get(id(env)) or self.original(env, kind)
 
     def __reduce__(self) -> tuple[Any, ...]:
         """A class that is pickled whole, as one of the main script is, gets its method back."""
-        return operator.getitem, ((self.method,), 0)
+        return operator.getitem, ((self.original(None, self._kind),), 0)
 
 
 class Watch:
-    """A stand-in for a base env's ``reset``, which keeps how the latest reset started.
+    """What is known of a base env's resets. While it is held, it stands in for the env's ``reset``.
 
-    Vector envs and TorchRL reset the base env where no wrapper of ours can see it. A watch changes
-    nothing, unless it is ``imitating``.
+    That is needed only where no wrapper of ours can see the reset, as within a vector env or
+    TorchRL. A watch changes nothing, unless it is ``imitating``.
     """
 
-    def __init__(self, base: Any, method: Any) -> None:
+    def __init__(self, base: Any) -> None:
         self.base, self.poses = weakref.ref(base), poses_of(base)
         self.count = 0
-        # The latest reset's entries, as JSON without its braces.
-        self.start = b""
+        # How the latest reset began, unless it failed.
+        self.beginning: Beginning | None = None
         # The seeds of the latest reset and of the one before.
         self.seeds: tuple[Any, Any] = (None, None)
         # If set, it reads `last_pose` before each reset.
         self.reads_last_pose: Poses | None = None
         self.last_pose: Any = None
-        self._method, self._takes_seed = method, is_gymnasium(base)
+        self._id, self._takes_seed = id(base), is_gymnasium(base)
+        self._name = "_reset" if is_torchrl(base) else "reset"
+        # By the id of its holder, a function to call after each reset.
+        self._holders: dict[int, Callable[[], object]] = {}
+        self._hook: _Hook | None = None
         self._is_in_reset = False
         self._scene: tuple[Any, bytes] = (None, b"")
         self._imitation: Callable[[dict[str, Any]], tuple[dict[str, Any], Finish]] | None = None
@@ -123,24 +184,40 @@ class Watch:
     @classmethod
     def of(cls, base: Any) -> Watch:
         if id(base) not in _WATCHES:
-            kind, name = type(base), "_reset" if is_torchrl(base) else "reset"
-            if not isinstance(hook := vars(kind).get(name), _Hook):
-                setattr(kind, name, hook := _Hook(kind, name))
-            _WATCHES[id(base)] = cls(base, hook.method)
-            weakref.finalize(base, _WATCHES.pop, id(base), None).atexit = False
+            watch = _WATCHES[id(base)] = cls(base)
+            weakref.finalize(base, watch._forget).atexit = False
         return _WATCHES[id(base)]
+
+    def _forget(self) -> None:
+        _WATCHES.pop(self._id, None)
+        if self._hook is not None:
+            self._hook.remove(self._id)
+
+    def hold(self, holder: object, on_reset: Callable[[], object] = tuple) -> None:
+        """Stand in for the env's ``reset`` until ``holder`` lets go."""
+        if (base := self.base()) is not None:
+            self._holders[id(holder)] = on_reset
+            self._hook = _Hook.add(type(base), self._name, self._id, self)
+
+    def let_go(self, holder: object) -> None:
+        self._holders.pop(id(holder), None)
+        if self._hook is not None and not self._holders:
+            self._hook.remove(self._id)
+
+    def _original(self) -> Any:
+        assert self._hook is not None
+        return self._hook.original(self.base())
 
     @property
     def __signature__(self) -> inspect.Signature:
         """Gymnasium's checks look at it."""
-        return inspect.signature(self._method.__get__(self.base()))
+        return inspect.signature(self._original())
 
     def __reduce__(self) -> tuple[Any, ...]:
-        return getattr, (self.base(), self._method.__name__)
+        return getattr, (self.base(), self._name)
 
     def __call__(self, *args: Any, **kwargs: Any) -> Any:
-        base, finish = self.base(), None
-        reset = self._method.__get__(base)
+        base, reset, finish = self.base(), self._original(), None
         if self._is_in_reset:  # It is trying again, which follows from how it began.
             return reset(*args, **kwargs)
         if self._imitation is not None:
@@ -152,17 +229,16 @@ class Watch:
         )
         if self.reads_last_pose is not None and self.count:
             self.last_pose = self.reads_last_pose.read(base)
-        is_seeded = isinstance(seed, int | np.integer)
-        start = b'"seed":%d' % int(seed) if is_seeded else _random_entry(base)  # type: ignore[arg-type]
-        if options is not None:
-            start += b"," + _entry("options", plain.encode(options))
-        self.start, self.count, self.seeds = b"", self.count + 1, (seed, self.seeds[0])
+        beginning = Beginning.of(base, seed, options)
+        self.beginning, self.count, self.seeds = None, self.count + 1, (seed, self.seeds[0])
         self._is_in_reset = True
         try:
             result = reset(*args, **kwargs)
         finally:
             self._is_in_reset = False
-        self.start = start
+        self.beginning = beginning
+        for on_reset in self._holders.values():
+            on_reset()
         return result if finish is None else finish(result)
 
     def put_scene(self, start: Mapping[str, Any], aims: bool) -> None:
@@ -199,10 +275,12 @@ class Watch:
             return kwargs, finish
 
         self._imitation = imitate
+        self.hold(imitate)
         try:
             yield
         finally:
             self._imitation = None
+            self.let_go(imitate)
 
 
 def reset_arguments(start: Mapping[str, Any]) -> dict[str, Any]:

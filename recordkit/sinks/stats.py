@@ -13,15 +13,14 @@ from recordkit._base.dtypes import SUCCESS_KEYS, Array, Key, as_keys, key_name
 from recordkit._base.worker import Worker
 from recordkit.errors import InputError, whole_number
 from recordkit.loggers import records
-from recordkit.loggers.any_logger import AnyLogger
-from recordkit.loggers.foreign import LoggerLike, as_client
 from recordkit.store.format import CUT
-from recordkit.tape.adding import RolloutRecorder
 from recordkit.tape.batch import Batch
 from recordkit.tape.latest import LatestValues
-from recordkit.tape.selection import Selection
-from recordkit.tape.source import Source
+from recordkit.tape.recorder import Recorder
+from recordkit.tape.selection import Selection, as_info_keys
+from recordkit.tape.source import Keys, Row, Source
 from recordkit.tape.stages import Sink
+from recordkit.tape.tape import Tape
 
 # With more sub-envs than this, one point per episode would swamp any logger.
 _MANY_ENVS = 64
@@ -37,8 +36,8 @@ class StatsOptions:
     """``EpisodeStats``'s own options, which check themselves."""
 
     tag: str
-    reward_keys: tuple[Key, ...]
-    window: int | None
+    reward_keys: Any = None
+    window: int | None = None
 
     def __post_init__(self) -> None:
         if not (isinstance(self.tag, str) and self.tag):
@@ -47,40 +46,29 @@ class StatsOptions:
             )
         if self.window is not None:
             whole_number("window", self.window)
-
-    @property
-    def summed_keys(self) -> tuple[Key, ...]:
-        return tuple(key if key[0] == "next" else ("next", *key) for key in self.reward_keys)
-
-
-def stats_recorder(
-    logger: LoggerLike,
-    tag: str,
-    selection: Selection,
-    reward_keys: Sequence[Any] | None,
-    window: int | None,
-) -> Callable[[], StatsRecorder]:
-    options = StatsOptions(tag, as_keys(reward_keys), window)
-    return functools.partial(StatsRecorder, selection, as_client(logger, "log_scalar"), options)
+        as_keys(self.reward_keys)
 
 
 class StatsSink(Sink):
     """The sink that logs the episodes which end in each batch, singly or by windows.
 
-    ``offset`` gives what to add to a row's global step to get the step that is logged at.
+    ``summed`` has the name of each key whose sum is logged. ``offset`` is added to a row's global
+    step to get the step that is logged at.
     """
 
     def __init__(
         self,
-        options: StatsOptions,
+        tag: str,
+        summed: dict[Key, str],
         window: int,
         source: Source,
         latest: LatestValues,
         is_info: Callable[[Key], bool],
-        offset: Callable[[], int],
+        offset: int,
         log: Callable[[dict[str, list[float]], list[int]], None],
     ) -> None:
-        self._options = options
+        self._tag = tag
+        self._summed = summed
         self._window = window
         self._source = source
         self._latest = latest
@@ -94,7 +82,7 @@ class StatsSink(Sink):
 
     def take(self, batch: Batch) -> None:
         episodes, ends = batch.episodes, batch.ends
-        steps = np.append(self._step, batch.global_step + self._offset())
+        steps = np.append(self._step, batch.global_step + self._offset)
         self._step = int(steps[-1])
         # An episode that was joined late, or that merely stopped being watched, has no true return.
         is_over = (episodes.ending[ends] != CUT) | episodes.by_reset[ends]
@@ -121,14 +109,13 @@ class StatsSink(Sink):
             self._send(_spreads(series, edges), steps[position[np.array(edges[1:]) - held - 1]])
 
     def _series(self, batch: Batch, ends: Array, latest: dict[Key, Any]) -> Series:
-        episodes, options = batch.episodes, self._options
-        names = dict(zip(options.summed_keys, options.reward_keys, strict=True))
+        episodes, names = batch.episodes, self._summed
         rewards = self._source.reward_keys
         series = {"return": episodes.total[ends], "length": episodes.length[ends]}
         for key, sums in episodes.sums.items():
             sums = sums[ends].reshape(len(ends), -1)
             if key in names:
-                series[f"reward/{key_name(names[key])}"] = sums.sum(1)
+                series[f"reward/{names[key]}"] = sums.sum(1)
             group = key_name(key[1:-1] or key[1:])
             if key in rewards and key in latest:  # One agent's own, who may not have taken part.
                 series[f"return/{group}"] = np.ma.array(sums.sum(1), mask=latest[key].mask[ends])
@@ -160,7 +147,7 @@ class StatsSink(Sink):
     def _send(self, series: Series, steps: Array) -> None:
         whole = {}
         for name, values in series.items():
-            name = f"{self._options.tag}/{name}"
+            name = f"{self._tag}/{name}"
             if not np.ma.is_masked(values):
                 whole[name] = values.tolist()
             elif (is_known := ~np.ma.getmaskarray(values)).any():
@@ -197,63 +184,95 @@ def _spreads(series: Series, edges: list[int]) -> Series:
     return spreads | {"episodes": lengths}
 
 
-class StatsRecorder(RolloutRecorder[StatsSink]):
-    """The recorder of statistics. It copies flags and rewards, unless it shares a copy."""
+class Statistics:
+    """The statistics' part of a tape: the keys that they need, and their sink."""
 
-    advice = "The logger is what slows it: pass a larger window=."
-
-    def __init__(self, selection: Selection, logger: AnyLogger, options: StatsOptions) -> None:
-        super().__init__(selection, logger, options.tag)
-        self.options = options
-        self.summed_keys = options.summed_keys
+    def __init__(self, tape: Tape, options: StatsOptions) -> None:
+        self._tape = tape
+        self._options = options
+        self._sink: StatsSink | None = None
         # The logger has a thread of its own, so that a slow one doesn't hold up the commits.
-        self._sender = Worker("stats", self.inbox, _MAX_QUEUED_BYTES)
+        self._sender = Worker("stats", tape.inbox, _MAX_QUEUED_BYTES)
 
-    def _make_sink(self) -> StatsSink:
-        count, sender, logger = self.lanes.count, self._sender, self.logger
+    @property
+    def summed(self) -> dict[Key, str]:
+        """The keys of ``reward_keys`` in a step, with their names."""
+        source, spelled = self._tape.source, self._options.reward_keys
+        # Outside TorchRL they are entries of the info.
+        keys = as_info_keys(spelled) if source.lacks_done else as_keys(spelled, source.known_keys)
+        return {key if key[0] == "next" else ("next", *key): key_name(key) for key in keys}
+
+    def make_sink(self) -> StatsSink:
+        tape, sender, logger = self._tape, self._sender, self._tape.recorder.logger
+        count, selection = tape.lanes.count, tape.recorder.selection
         assert logger is not None
 
         def log(series: dict[str, list[float]], steps: list[int]) -> None:
             nbytes = _BYTES_PER_POINT * len(series) * len(steps)
             sender.submit(functools.partial(logger._submit, records.Series(series, steps)), nbytes)
 
-        window = self.options.window or (count if count > _MANY_ENVS else 1)
-        latest = LatestValues(self._is_followed)
-        return StatsSink(
-            self.options, window, self.source, latest, self.selection.is_info, self._offset, log
+        self._sink = StatsSink(
+            self._options.tag,
+            self.summed,
+            self._options.window or (count if count > _MANY_ENVS else 1),
+            tape.source,
+            LatestValues(self._is_followed),
+            selection.is_info,
+            0 if selection.asks_step else tape.lanes.total,  # A point is logged after its step.
+            log,
         )
+        return self._sink
 
-    def _offset(self) -> int:
-        """A point is logged at the count after its step. A host counts from its own start."""
-        host = self if self.shared_copy is None else self.shared_copy.host
-        apart: int = self.count.first_step - host.count.first_step
-        return 0 if self.selection.asks_step else self.lanes.total + apart
-
-    def _choose_step_keys(self, step: dict[Key, Any]) -> Sequence[Key]:
-        for key in self.summed_keys:
-            if key not in step and not self._frames:
+    def choose_keys(self, step: Row) -> list[Key]:
+        tape = self._tape
+        for key in self.summed:
+            if key not in step and not tape.frames:
                 present = ", ".join(key_name(k[1:]) for k in step if k[0] == "next")
-                self.inbox.warn_once(
+                tape.inbox.warn_once(
                     str(key),
                     f"reward_keys names {key_name(key[1:])!r}, which the first step doesn't have. "
                     f"The keys present are: {present}. For a GymEnv's info, call "
                     "auto_register_info_dict() on it.",
                 )
-        needed = {*self.source.flag_keys, *self.summed_keys, *SUCCESS_KEYS}
-        return [key for key in step if key in needed or self.selection.is_info(key)]
+        needed = {*tape.source.flag_keys, *self.summed, *SUCCESS_KEYS}
+        return [key for key in step if key in needed or tape.recorder.selection.is_info(key)]
 
     def _is_followed(self, key: Key) -> bool:
         """Whether its last value in an episode matters, or whether the episode had one at all."""
-        source = self.source
+        source = self._tape.source
         is_agents = len(key) > 2 and key in source.scalar_keys and key in source.reward_keys
-        return is_agents or key in SUCCESS_KEYS or self.selection.is_info(key)
+        return is_agents or key in SUCCESS_KEYS or self._tape.recorder.selection.is_info(key)
 
-    def _wait_for_logger(self) -> None:
+    def flush(self) -> None:
+        """On the worker: log every episode that has finished, even if the window is not full."""
+        if self._sink is not None:
+            self._sink.flush()
+
+    def wait(self) -> None:
         self._sender.wait()
 
-    def dump(self) -> None:
-        """Log every episode that has finished, even if the window is not full."""
-        with self._exclusive():
-            if self._sink is not None:
-                self._catch_up(self._sink.flush)
-        self.commit()
+
+class StatsTape(Tape):
+    """A tape of flags and rewards, for statistics that cannot share the episodes' tape."""
+
+    advice = "The logger is what slows it: pass a larger window=."
+
+    def __init__(self, recorder: Recorder, selection: Selection, options: StatsOptions) -> None:
+        super().__init__(recorder, selection)
+        self._statistics = Statistics(self, options)
+
+    @property
+    def summed_keys(self) -> Keys:
+        return tuple(self._statistics.summed)
+
+    def _make_sinks(self) -> Sequence[Sink]:
+        return [self._statistics.make_sink()]
+
+    def _choose_step_keys(self, step: Row) -> Sequence[Key]:
+        return self._statistics.choose_keys(step)
+
+    def dump(self, suffix: str | None, step: int | None) -> None:
+        self.catch_up(self._statistics.flush)
+
+    def wait_for_logger(self) -> None:
+        self._statistics.wait()

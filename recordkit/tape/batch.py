@@ -9,47 +9,57 @@ import numpy as np
 from recordkit._base.dtypes import Array, Key
 from recordkit.tape.columns import Columns
 
-# The recorders' own columns start with an empty string, which no key of an env does.
+# The recorder's own columns start with an empty string, which no key of an env does.
+TIME: Key = ("", "time")
 MASK: Key = ("", "mask")  # the lanes that stepped, or were reset; absent if all did
 NUMBER: Key = ("", "number")  # each lane's episode number, or -1 if `when` passes over it
 ALARM: Key = ("", "alarm")  # the lanes for which `trigger` held
-RESTARTED: Key = ("", "restarted")  # see restarts.py
+RESET_COUNT: Key = ("", "reset count")  # how often each lane's simulator has been reset
 MARKS: Key = ("", "marks")  # see rollouts.py
+KIND: Key = ("", "kind")  # of an event
+POSITION: Key = ("", "position")  # how many of the chunk's steps came before an event
+ENDED: Key = ("", "ended")  # at a gap, the lanes whose latest step ended an episode
+# These are followed by a camera's name.
 FRAME: Key = ("", "frame")
+FIRST_FRAME: Key = ("", "first frame")  # in a rollout, the frame before the step
 SUMMARY: Key = ("", "summary")
-# Followed by a key: the lanes whose value under that key is only a stand-in, and is not to be kept.
-ABSENT: Key = ("", "absent")
+# These are followed by a key.
+GIVEN: Key = ("", "given")  # the lanes that have a value under the key, where not all do
+FINAL: Key = ("", "final")  # the key's value before the env reset itself within the step
+HIDDEN: Key = ("", "hidden")  # the lanes whose terminal value under the key was never shown
 
-# What a row of the resets table is.
+# The kinds of event, which is what a row of the resets table is.
 RESET = 0
 # Steps were missed. The values are the observations now, and the mask has the lanes that are at
 # the start of an episode.
 GAP = 1
+# The same, but no step was missed, so the observations are still those of the latest row.
+PAUSE = 2
 # A picture of the latest step, which was skipped and then turned out to be the last.
-LATE_FRAME = 2
-# The env turned out to reset by itself, so the latest step's terminal observations may be false.
-DOUBT = 3
+LATE_FRAME = 3
 
 
 @dataclass
 class Resets:
-    """What happened between the steps, in order. Each array has one entry per event."""
+    """The events between the steps, in order. Each array has one entry per event."""
 
     kind: Array
     # How many of the batch's steps came before it.
     position: Array
-    # [events, lanes]
+    # [events, lanes]: the lanes that are at the start of an episode after it.
     mask: Array
-    # Whether the whole batch was reset, sub-envs that are not recorded included.
-    is_total: Array
+    # [events, lanes]: the lanes whose episode cannot go on across it.
+    cuts: Array
     # Its row in `values`.
     slot: Array
     values: Columns
 
-    @property
-    def cuts(self) -> Array:
-        """[events, lanes]: whose episode cannot go on across the event."""
-        return np.asarray(self.mask | (self.kind == GAP)[:, None])
+    @classmethod
+    def of(cls, kind: Array, position: Array, mask: Array, slot: Array, values: Columns) -> Resets:
+        """Events that cut the lanes which they reset, or all lanes if they are gaps."""
+        is_gap = (kind == GAP) | (kind == PAUSE)
+        cuts = mask | is_gap[:, None] if is_gap.any() else mask
+        return cls(kind, position, mask, cuts, slot, values)
 
     def take(self, index: Array) -> Resets:
         arrays = {name: each[index] for name, each in vars(self).items() if name != "values"}
@@ -153,24 +163,6 @@ class Batch:
         latest = np.arange(self.active.shape[1])
         np.maximum.at(latest, self.episodes.lane, np.arange(len(self.episodes.id)))
         return latest
-
-    def false_terminals(self, resets_natively: bool) -> Array | None:
-        """The terminal steps whose observation is really the next episode's first, if any may be.
-
-        Unless the env is known to reset so, those are the ones just before a doubt that no reset
-        followed.
-        """
-        if resets_natively:
-            return self.done
-        resets = self.resets
-        positions = resets.position[(resets.kind == DOUBT) & (resets.position > 0)]
-        if not len(positions):
-            return None
-        doubted = np.zeros_like(self.done)
-        for position in positions.tolist():
-            is_earlier = (resets.position == position) & ((resets.kind == DOUBT).cumsum() == 0)
-            doubted[position - 1] = self.done[position - 1] & ~resets.mask[is_earlier].any(0)
-        return doubted
 
     def copy(self) -> Batch:
         resets = self.resets

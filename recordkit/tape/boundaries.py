@@ -10,13 +10,23 @@ import numpy as np
 
 from recordkit._base.dtypes import Array, Key
 from recordkit.store.format import CUT, TERMINATED, TRUNCATED
-from recordkit.tape.batch import MASK, NUMBER, RESET, Batch, Episodes, Resets
+from recordkit.tape.batch import NUMBER, RESET, Batch, Episodes, Resets
 from recordkit.tape.columns import Columns
 from recordkit.tape.gates import Gate
 from recordkit.tape.source import Source
 
 # What stops an episode besides an event, whose own index is 0 or more.
 _WAS_OVER, _DONE = -2, -1
+
+
+class Moves(NamedTuple):
+    """A chunk as steps and resets, whichever way its env resets. The masks are [rows, lanes]."""
+
+    steps: Columns
+    resets: Resets
+    # The lanes that took a step of an episode, and those for which it was the last.
+    active: Array
+    done: Array
 
 
 class Times(NamedTuple):
@@ -37,7 +47,7 @@ class _Stops(NamedTuple):
     primes: Array
 
 
-def joined(keys: Sequence[Key], steps: Columns, shape: tuple[int, int], dtype: type) -> Array:
+def joined(keys: Sequence[Key], steps: Columns, shape: tuple[int, ...], dtype: type) -> Array:
     """The values of several keys side by side, as ``[rows, lanes, n]``. With none, zeros."""
     found = [value for key in keys if (value := steps.filled(key)) is not None]
     flat: list[Array] = [
@@ -66,8 +76,8 @@ class Boundaries:
     """The stage that makes a batch of a chunk, by finding where its episodes begin and end.
 
     The number of its numpy calls doesn't depend on the resets. An episode opens with its first
-    step, so a reset that no step follows leaves no trace. It ends when all its done flags are set,
-    or else at its lane's next reset or gap.
+    step, so a reset that no step follows leaves no trace. It ends where the resets stage says it is
+    done, or else at its lane's next reset or gap. It is whole only if a reset came just before it.
 
     The work is done on a grid with a line per lane: one cell for the episode that is carried in,
     one per step, and one past the end. Flattened, each episode is one run of cells.
@@ -92,11 +102,9 @@ class Boundaries:
         self._latest.id[:], self._latest.number[:] = -1, first_number - 1
         self._latest.lane[:] = np.arange(count)
 
-    def read(self, steps: Columns, times: Times, resets: Resets, env_id: str = "") -> Batch:
-        shape = rows, count = len(times.time), self._count
-        active = self._active(steps, shape)
-        flags = joined(self._source.done_keys, steps, shape, bool)
-        done = active & (flags[..., 0] if flags.shape[2] == 1 else flags.all(2))
+    def read(self, moves: Moves, times: Times, env_id: str = "") -> Batch:
+        steps, resets, active, done = moves
+        shape = rows, count = active.shape
         rewards = joined(self._source.reward_keys, steps, shape, np.float64)
         reward = rewards[..., 0] if rewards.shape[2] == 1 else rewards.sum(2)
 
@@ -126,7 +134,7 @@ class Boundaries:
         episodes.last_row[owners] = np.where(last >= edges[:-1], last % width - 1, -1)
 
         step, total = self._count_up(episodes, episode, active, reward)
-        self._set_endings(episodes, flags, steps, shape)
+        self._set_endings(episodes, steps, done)
         self._sum(episodes, steps, active, owners, edges[:-1], is_total=rewards.shape[2] == 1)
         ends = self._end(episodes, owner[before[ending]], stops, ending, resets)
 
@@ -140,14 +148,6 @@ class Boundaries:
             steps, resets, episodes, ends, env_id, times.env_step, times.global_step, *cell_arrays
         )
 
-    def _active(self, steps: Columns, shape: tuple[int, int]) -> Array:
-        active = np.ones(shape, bool)
-        if MASK in steps.values:
-            np.copyto(active, steps.values[MASK], where=steps.present.get(MASK, True))
-        if NUMBER in steps.values:
-            active &= steps.values[NUMBER] >= 0
-        return active
-
     def _stops(self, done: Array, resets: Resets) -> _Stops:
         over = (~self._open).nonzero()[0]
         done_rows, done_lanes = np.divmod(done.reshape(-1).nonzero()[0], self._count)
@@ -156,7 +156,7 @@ class Boundaries:
         position = np.concatenate([over * 0, done_rows + 1, resets.position[events]])
         event = np.concatenate([over * 0 + _WAS_OVER, done_rows * 0 + _DONE, events])
         primes = np.concatenate(
-            [self._primed[over], done_rows >= 0, resets.mask[events, event_lanes]]
+            [self._primed[over], done_rows < 0, resets.mask[events, event_lanes]]
         )
         # A stable sort keeps the order above among stops in one place.
         order = (lane * (len(done) + 1) + position).argsort(kind="stable")
@@ -214,13 +214,12 @@ class Boundaries:
         episodes.length[moved], episodes.total[moved] = step[last] + 1, total[last]
         return step, total
 
-    def _set_endings(
-        self, episodes: Episodes, flags: Array, steps: Columns, shape: tuple[int, int]
-    ) -> None:
+    def _set_endings(self, episodes: Episodes, steps: Columns, done: Array) -> None:
         """By the last step's flags. With several agents, a reset may come with only some set."""
-        moved = (episodes.last_row >= 0).nonzero()[0]
+        moved, source = (episodes.last_row >= 0).nonzero()[0], self._source
         last = episodes.last_row[moved], episodes.lane[moved]
-        terminated = joined(self._source.terminated_keys, steps, shape, bool)[last].any(1)
+        flags = joined(source.done_keys, steps, done.shape, bool)
+        terminated = joined(source.terminated_keys, steps, done.shape, bool)[last].any(1)
         not_terminated = np.where(flags[last].any(1), TRUNCATED, CUT)
         episodes.ending[moved] = np.where(terminated, TERMINATED, not_terminated)
 

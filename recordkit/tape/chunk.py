@@ -2,96 +2,104 @@
 
 from __future__ import annotations
 
+import bisect
 import math
 import operator
-from collections.abc import Mapping, Sequence
-from dataclasses import dataclass
-from typing import Any, NamedTuple
+from collections import defaultdict
+from collections.abc import Mapping
+from typing import TYPE_CHECKING, Any, NamedTuple
 
 import numpy as np
 
-from recordkit._base.arrays import Form, Value, as_numpy
+from recordkit._base.arrays import Form, Value
 from recordkit._base.dtypes import Array, Key
+from recordkit.store.format import START
 from recordkit.tape.columns import Columns
-from recordkit.tape.copiers import Copier, MisfitError, host_copier
+from recordkit.tape.source import Keys, Row
 
+if TYPE_CHECKING:
+    from recordkit.tape.transfer import Transfer
+
+# numpy lets go of the GIL to copy more elements than this. That hands it to the worker, and the env
+# then waits far longer to get it back than the copy takes. A memoryview keeps it.
+NUMPY_KEEPS_GIL = 500
 _ALIGNMENT = 64
 # Columns below this size cross to the host together, whole. Larger ones go alone, as far as used.
 _SMALL_COLUMN = 1 << 20
-# What a Python object is taken to cost, since its size is not known in advance.
-_OBJECT_BYTES, _SHARED_OBJECT_BYTES = 4096, 32
+# Of a reset's value this large, only the lanes that were reset are copied.
+_WORTH_PICKING = 128 << 10
+# What a Python object is taken to cost, since its size is not known in advance. Most rows have the
+# very starts that the row before had.
+_OBJECT_BYTES, _START_BYTES = 4096, 32
+
+Forms = dict[Key, Form]
 
 
-class Field(NamedTuple):
-    """The kind of value that a column is made for.
-
-    With ``casts``, it takes numpy values of narrower dtypes too.
-    """
-
-    form: Form
-    is_tensor: bool
-    casts: bool = False
-    # Whether most rows have the very objects that the row before had.
-    is_shared: bool = False
-
-    @property
-    def nbytes(self) -> int:
-        dtype = self.form.numpy_dtype
-        object_bytes = _SHARED_OBJECT_BYTES if self.is_shared else _OBJECT_BYTES
-        return math.prod(self.form.shape) * (object_bytes if dtype.hasobject else dtype.itemsize)
+def value_bytes(key: Key, form: Form) -> int:
+    """The room that one row of a key takes."""
+    dtype = form.numpy_dtype
+    object_bytes = _START_BYTES if key[-2:] == START else _OBJECT_BYTES
+    return math.prod(form.shape) * (object_bytes if dtype.hasobject else dtype.itemsize)
 
 
-@dataclass
-class Rows:
-    """The filled part of a table, on the host. It is valid until its chunk is used again."""
+def row_bytes(forms: Forms) -> int:
+    return sum(value_bytes(key, form) for key, form in forms.items())
+
+
+class Count(NamedTuple):
+    """Where a step stands on the env's clock and in the run, and what each step adds to the run."""
+
+    env_step: int = 0
+    global_step: int = 0
+    frames: int = 0
+
+    def after(self, steps: int) -> Count:
+        return Count(self.env_step + steps, self.global_step + steps * self.frames, self.frames)
+
+
+class Rows(NamedTuple):
+    """Some rows of a table, on the host. They are valid until their chunk is used again."""
 
     columns: Columns
-    # The rows' infos, transposed: for each of their items, its value in every row.
-    row_infos: list[tuple[Any, ...]]
-
-    def __len__(self) -> int:
-        return len(self.row_infos[0]) if self.row_infos else 0
+    env_step: Array
+    global_step: Array
 
 
 class Table:
-    """The steps of a chunk, or its resets: a column for each key, and a tuple for each row.
+    """The steps of a chunk, or its resets: a column for each key.
 
-    That tuple, the row's info, holds the recorder's own numbers, such as the time of a step. A row
-    exists once its info is appended, so a write that is interrupted leaves nothing behind.
+    A row exists once ``rows`` counts it, so a write that is interrupted leaves nothing behind. Only
+    the env's thread changes ``rows``, and the worker may read the rows below it at any time.
+
+    Rows come in runs, which have the same keys and follow each other with no step between. So
+    nothing but its values is written for a row.
     """
 
-    def __init__(self, fields: Mapping[Key, Field], capacity: int, transfers: Mapping[Any, Any]):
+    def __init__(self, forms: Forms, capacity: int, transfers: Mapping[Any, Transfer]) -> None:
+        self.forms = forms
         self.capacity = capacity
-        self.row_infos: list[tuple[Any, ...]] = []
-        self._fields = fields
+        self.transfers = transfers
+        # The columns that the env's thread writes, on the host or on a device.
+        self.columns: dict[Key, Value] = {}
         self._host: dict[Key, Array] = {}
-        self._on_device: dict[Key, Value] = {}
-        self._copiers: dict[Key, Copier] = {}
         self._extents: dict[Key, slice] = {}
-        self._buffers: dict[Any, tuple[Value, Value]] = {}
-        self._arrivals: list[Any] = []
-        # The latest row's keys, and its copy plan: their copiers.
-        self._planned: Sequence[Key] | None = None
-        self._plan: list[Copier] = []
-        # For each row at which the keys changed, whether each field is among them.
-        self._present_from: dict[int, bytes] = {}
-        for key, field in fields.items():
-            if field.form.device is None:
-                # numpy's zeros take no memory until they are written to.
-                self._host[key] = np.zeros((capacity, *field.form.shape), field.form.numpy_dtype)
-                tensor_dtype = field.form.dtype if field.is_tensor else None
-                self._copiers[key] = host_copier(self._host[key], tensor_dtype, field.casts)
-        for device in {field.form.device for field in fields.values()} - {None}:
+        self._buffers: dict[Transfer, tuple[Value, Value]] = {}
+        self.clear()
+        for key, form in forms.items():
+            if form.device is None:  # numpy's zeros take no memory until they are written to.
+                zeros = np.zeros((capacity, *form.shape), form.numpy_dtype)
+                self.columns[key] = self._host[key] = zeros
+        for device in {form.device for form in forms.values()} - {None}:
             self._allocate(transfers[device])
 
-    def _allocate(self, transfer: Any) -> None:
+    def _allocate(self, transfer: Transfer) -> None:
         import torch
 
-        fields = {k: f for k, f in self._fields.items() if f.form.device == transfer.device}
+        forms = {key: form for key, form in self.forms.items() if form.device == transfer.device}
         end = 0
-        for key in sorted(fields, key=lambda key: fields[key].nbytes):
+        for size, key in sorted((value_bytes(key, form), key) for key, form in forms.items()):
             start = end + -end % _ALIGNMENT
-            end = start + fields[key].nbytes * self.capacity
+            end = start + size * self.capacity
             self._extents[key] = slice(start, end)
         # Ordinary tensors, even under inference_mode: they outlive it.
         with torch.inference_mode(False):
@@ -99,104 +107,117 @@ class Table:
                 buffer, mirror = self._buffers[transfer] = transfer.allocate(end)
             except torch.OutOfMemoryError as error:
                 raise MemoryError(str(error)) from error
-            for key, field in fields.items():
-                form, extent = field.form, self._extents[key]
-                shape = (self.capacity, *form.shape)
-                self._on_device[key] = buffer[extent].view(getattr(torch, form.dtype)).view(shape)
+            for key, form in forms.items():
+                extent, shape = self._extents[key], (self.capacity, *form.shape)
+                self.columns[key] = buffer[extent].view(getattr(torch, form.dtype)).view(shape)
                 self._host[key] = mirror.numpy()[extent].view(form.numpy_dtype).reshape(shape)
-                self._copiers[key] = transfer.copier(self._on_device[key])
-
-    def write(self, keys: Sequence[Key], values: Sequence[Any], row_info: tuple[Any, ...]) -> bool:
-        """Copy one row, and return whether the table is now full."""
-        row = len(self.row_infos)
-        if row == self.capacity:  # A Ctrl-C came before the chunk could be handed over.
-            raise MisfitError
-        try:
-            if self._planned is not keys:
-                self._plan_for(keys)
-            if self._buffers:
-                self._write_with_devices(self._plan, row, values)
-            else:
-                for copy, value in zip(self._plan, values):  # noqa: B905 - strict= is slower
-                    copy(row, value)
-        except Exception as error:
-            raise MisfitError from error
-        self.row_infos.append(row_info)
-        return row + 1 == self.capacity
-
-    def _plan_for(self, keys: Sequence[Key]) -> None:
-        self._planned = None
-        self._plan = [self._copiers[key] for key in keys]
-        self._present_from[len(self.row_infos)] = bytes(map(set(keys).__contains__, self._fields))
-        self._planned = keys
 
     def clear(self) -> None:
-        self.row_infos, self._present_from, self._planned = [], {}, None
+        self.rows = 0
+        # The keys of the latest run, and for each run its first row, keys and count.
+        self.keys: Keys | None = None
+        self._runs: list[tuple[int, Keys, Count]] = []
 
-    def _write_with_devices(self, copiers: list[Copier], row: int, values: Sequence[Any]) -> None:
-        for transfer in self._buffers:
-            transfer.queued.clear()  # A row that failed halfway may have left some.
-        for copy, value in zip(copiers, values, strict=True):
-            copy(row, value)
-        for transfer in self._buffers:
-            transfer.write()
+    def begin_run(self, keys: Keys, count: Count | None = None) -> None:
+        """The rows from here on have these keys, and if they are steps, the first this count."""
+        if self._runs:
+            first_row, latest_keys, latest_count = self._runs[-1]
+            is_next = count is None or latest_count.after(self.rows - first_row) == count
+            if latest_keys == keys and is_next:
+                self.keys = keys
+                return
+        self.keys = None
+        self._runs.append((self.rows, keys, count or Count()))
+        self.keys = keys
 
-    def write_rows(self, values: Mapping[Key, Value], row_infos: Sequence[tuple[Any, ...]]) -> None:
-        """Copy as many rows as there are infos. The caller has checked the forms and the room."""
-        rows = slice(len(self.row_infos), len(self.row_infos) + len(row_infos))
-        for transfer in self._buffers:
-            transfer.queued.clear()
-            for key, value in values.items():
-                if self._fields[key].form.device == transfer.device:
-                    transfer.queued[value.dtype].append(
-                        (self._on_device[key][rows], value.detach())
-                    )
-            transfer.write()
-        for key, value in values.items():
-            if key not in self._on_device:
-                self._host[key][rows] = as_numpy(value)
-        self._plan_for(tuple(values))
-        self.row_infos += row_infos
+    def fits(self, row: Row) -> bool:
+        """Whether each of the arrays, or tensors on a device, has a column of its form."""
+        for key, value in row.items():
+            column = self.columns.get(key)
+            if column is None or value.shape != column.shape[1:] or value.dtype != column.dtype:
+                return False
+            if key in self._extents and value.device != column.device:
+                return False
+        return True
 
-    def send(self) -> None:
-        """Start the copy to the host."""
+    def write(self, row: Row, lanes: Array | None = None) -> None:
+        """Copy a row that ``fits``. Of its large values, only ``lanes`` may be copied."""
+        index, queued = self.rows, defaultdict(list)
+        for key, value in row.items():
+            column = self.columns[key]
+            if key in self._extents:
+                queued[self.forms[key].device].append((column[index], value))
+            elif lanes is not None and key[0] and value.nbytes >= _WORTH_PICKING:
+                column[index, lanes] = value[lanes]
+            elif value.size > NUMPY_KEEPS_GIL and is_plain_memory(value):
+                column[index].data.cast("B")[:] = value.data.cast("B")
+            else:
+                column[index, ...] = (
+                    value  # A bare index would store a 0-d array of objects as one.
+                )
+        for device, copies in queued.items():
+            self.transfers[device].write(copies)
+        self.rows = index + 1
+
+    def write_block(self, block: Row, length: int) -> None:
+        """Copy values ``[length, ...]``. The caller has checked the forms and the room."""
+        rows, queued = slice(self.rows, self.rows + length), defaultdict(list)
+        for key, value in block.items():
+            if key in self._extents:
+                queued[self.forms[key].device].append((self.columns[key][rows], value))
+            else:
+                self.columns[key][rows] = value
+        for device, copies in queued.items():
+            self.transfers[device].write(copies)
+        self.rows = rows.stop
+
+    def read(self, start: int, stop: int) -> Rows:
+        """On the worker: these rows, once they have come to the host."""
+        if start == stop:
+            return Rows(Columns(), np.zeros(0, np.int64), np.zeros(0, np.int64))
+        self._bring_to_host(start, stop)
+        first_row = operator.itemgetter(0)
+        first = bisect.bisect_right(self._runs, start, key=first_row) - 1
+        last = bisect.bisect_left(self._runs, stop, key=first_row)
+        first_rows, keys_of_runs, counts = zip(*self._runs[first:last], strict=True)
+        lengths = np.diff([start, *first_rows[1:], stop])
+        offsets = np.arange(start, stop) - np.repeat(first_rows, lengths)
+        env_step, global_step, frames = np.array(counts, np.int64).repeat(lengths, 0).T
+
+        numbers = {keys: number for number, keys in enumerate(dict.fromkeys(keys_of_runs))}
+        run_numbers, key_sets = [numbers[keys] for keys in keys_of_runs], list(map(set, numbers))
+        columns = Columns()
+        for key in self.forms:
+            has_key = [key in keys for keys in key_sets]
+            if all(has_key):
+                columns.values[key] = self._host[key][start:stop]
+            elif any(has_key):
+                present = np.take(has_key, run_numbers).repeat(lengths)
+                columns.put(key, self._host[key][start:stop], present)
+        return Rows(columns, env_step + offsets, global_step + offsets * frames)
+
+    def _bring_to_host(self, start: int, stop: int) -> None:
         arrivals = []
-        for transfer, (buffer, mirror) in self._buffers.items() if self.row_infos else ():
+        for transfer, (buffer, mirror) in self._buffers.items():
             parts, small_end = [], 0
             for key, extent in self._extents.items():
-                field = self._fields[key]
-                if field.form.device != transfer.device:
+                if self.forms[key].device != transfer.device:
                     continue
                 if extent.stop - extent.start < _SMALL_COLUMN:
                     small_end = max(small_end, extent.stop)
                 else:
-                    parts.append(
-                        slice(extent.start, extent.start + len(self.row_infos) * field.nbytes)
-                    )
+                    size = value_bytes(key, self.forms[key])
+                    parts.append(slice(extent.start + start * size, extent.start + stop * size))
             if small_end:
                 parts.append(slice(0, small_end))
             arrivals.append(transfer.start(buffer, mirror, parts))
-        self._arrivals = arrivals
+        for wait in arrivals:
+            wait()
 
-    def receive(self) -> Rows:
-        """Wait for the copy to the host."""
-        for arrived in self._arrivals:
-            arrived()
-        count, columns = len(self.row_infos), Columns()
-        if not count:
-            return Rows(columns, [])
-        starts = [row for row in self._present_from if row < count]
-        patterns = b"".join(self._present_from[row] for row in starts)
-        masks = np.frombuffer(patterns, bool).reshape(len(starts), -1)
-        always, lengths = np.asarray(masks.all(0)).tolist(), np.diff([*starts, count])
-        for key, is_always, mask in zip(self._fields, always, masks.T, strict=True):
-            if is_always:
-                columns.values[key] = self._host[key][:count]
-            else:
-                columns.put(key, self._host[key][:count], mask.repeat(lengths))
-        # Not zip(), whose iterator for each row would set off the garbage collector.
-        items = map(operator.itemgetter, range(len(self.row_infos[0])))
-        return Rows(columns, [tuple(map(item, self.row_infos)) for item in items])
+
+def is_plain_memory(array: Array) -> bool:
+    """Whether a memoryview can copy the array as bytes."""
+    return array.dtype.kind in "biuf" and array.dtype.isnative and array.flags.c_contiguous
 
 
 class Chunk(NamedTuple):

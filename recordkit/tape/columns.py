@@ -75,14 +75,34 @@ class Columns:
 
 
 def join(parts: Sequence[Columns], lengths: Sequence[int], axes: int = 1) -> Columns:
-    """Put rows one after another. A key has one form in all parts, and masks ``axes`` axes."""
+    """Put rows one after another. The masks have ``axes`` axes."""
     joined = Columns()
-    for key, model in {k: value for part in parts for k, value in part.values.items()}.items():
-        values, masks = [], []
+    for key in {key: None for part in parts for key in part.values}:
+        given = alike([part.values[key] for part in parts if key in part.values], axes)
+        model, values, masks = given[0], [], []
         for part, length in zip(parts, lengths, strict=True):
             has_key = key in part.values
             shape = (length, *model.shape[1:])
-            values.append(part.values[key] if has_key else np.zeros(shape, model.dtype))
+            values.append(given.pop(0) if has_key else np.zeros(shape, model.dtype))
             masks.append(part.present.get(key, np.full(shape[:axes], has_key)))
         joined.put(key, np.concatenate(values), np.concatenate(masks))
     return joined
+
+
+def alike(arrays: list[Array], axes: int) -> list[Array]:
+    """The arrays with one dtype and shape past their first ``axes`` axes, and no value changed.
+
+    If they differ, each becomes an array of objects, with an array of its own in each cell.
+    """
+    if len({(array.shape[axes:], array.dtype) for array in arrays}) == 1:
+        return arrays
+    return [_boxed(array, axes) for array in arrays]
+
+
+def _boxed(array: Array, axes: int) -> Array:
+    if array.dtype.hasobject:
+        return array
+    boxed = np.empty(array.shape[:axes], object)
+    for cell in np.ndindex(boxed.shape):
+        boxed[cell] = np.array(array[cell])
+    return boxed

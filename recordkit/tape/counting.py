@@ -9,46 +9,45 @@ from contextlib import suppress
 
 from recordkit.loggers.home import Home
 from recordkit.store.counts import Counter, Position
-from recordkit.tape.tape import Tape
+from recordkit.tape.context import EnvContext
 
 # Asking for the run's latest step reads its files, which is too dear for every step.
 _LATEST_SECONDS = 0.05
 
 
-class Count:
+class RunCount:
     """The step and the episode number from which a recorder counts on in its run.
 
     The recorders of one env that have one tag share a counter, and so start alike.
     """
 
     def __init__(self, home: Home, tag: str, start_step: int | None) -> None:
-        self.first_step = self.next_number = 0
+        self.first_step = self.first_number = 0
         self.counter: Counter | None = None
         self._home, self._tag, self._start_step = home, tag, start_step
         self._latest, self._asked_at = 0, -math.inf
 
-    def join(self, tape: Tape, position: Callable[[], Position]) -> None:
+    def join(self, context: EnvContext, position: Callable[[], Position]) -> None:
         key = (self._home.path, self._tag, self._start_step)
-        if key not in tape.counters:
-            tape.counters[key] = self._home.join(self._tag, self._start_step)
-        counter = self.counter = tape.counters[key]
-        self.first_step, self.next_number = counter.origin
+        if key not in context.counters:
+            context.counters[key] = self._home.join(self._tag, self._start_step)
+        counter = self.counter = context.counters[key]
+        self.first_step, self.first_number = counter.origin
         counter.follow(position)
 
-    def go_on_from(self, other: Count, position: Callable[[], Position]) -> None:
+    def go_on_from(self, other: RunCount, position: Callable[[], Position]) -> None:
         if (
             other.counter is not None
             and other._tag == self._tag
             and other._home.path == self._home.path
         ):
             self.counter = other.counter
-            self.first_step, self.next_number = other.first_step, other.next_number
+            self.first_step, self.first_number = other.first_step, other.first_number
             self.counter.follow(position)
 
-    def save_before_batch(self, tape: Tape, next_number: int) -> None:
+    def save_before_batch(self, context: EnvContext) -> None:
         """Before the batch is written, so that after a kill no count is behind the data."""
-        self.next_number = max(self.next_number, next_number)
-        for counter in {self.counter, *list(tape.counters.values())}:
+        for counter in {self.counter, *list(context.counters.values())}:
             _save(counter)
 
     def close(self) -> None:

@@ -52,46 +52,49 @@ class Gate:
 class Turns:
     """The number of each lane's running episode, and whether that episode is due.
 
-    It asks a gate at each reset, on the env's thread, so nothing is copied while none is due.
+    It asks a gate at each reset, on the env's thread, so nothing is copied while none is due. Its
+    methods take the count of the env's steps, so a step of all lanes needs no call.
     """
 
     def __init__(self, gate: Gate, count: int, first_number: int) -> None:
         self.first_number = first_number
         self._gate = gate
         self._begun = np.full(count, -1)
-        # A reset that no step follows starts no episode, so the next one takes over its turn.
-        self._has_stepped = np.ones(count, bool)
-        self._all_have_stepped = False
+        # The count of steps at which each lane's episode had no step yet. A reset that no step
+        # follows starts no episode, so the next one takes over its turn.
+        self._unstepped_at = np.full(count, -1)
         # Each lane's episode number, or -1 if that episode is not due.
         self.numbers = np.full(count, -1)
         self.is_any_due = False
+        self._has_joined = False
 
-    @property
-    def next_number(self) -> int:
-        has_stepped = self._has_stepped | self._all_have_stepped
-        return self.first_number + int((self._begun + has_stepped).max())
+    def next_number(self, steps: int) -> int:
+        return self.first_number + int((self._begun + (self._unstepped_at != steps)).max())
 
-    def step(self, active: Array | None) -> None:
-        if active is None:
-            self._all_have_stepped = True
-        else:
-            self._has_stepped |= active
+    def sit_out(self, lanes: Array, steps: int) -> None:
+        """These lanes take no part in the step that follows the first ``steps``."""
+        self._unstepped_at[lanes & (self._unstepped_at == steps)] += 1
 
-    def reset(self, mask: Array | None, env_step: int) -> None:
-        if self._all_have_stepped:
-            self._has_stepped[:], self._all_have_stepped = True, False
-        lanes = (self._has_stepped if mask is None else self._has_stepped & mask).nonzero()[0]
-        self._has_stepped[lanes] = False
+    def reset(self, mask: Array | None, steps: int) -> None:
+        has_stepped = self._unstepped_at != steps
+        lanes = (has_stepped if mask is None else has_stepped & mask).nonzero()[0]
+        self._unstepped_at[lanes] = steps
         self._begun[lanes] += 1
         numbers = self._begun[lanes] + self.first_number
-        clocks = np.full(len(lanes), env_step), np.full(len(lanes), time.time())
+        clocks = np.full(len(lanes), steps), np.full(len(lanes), time.time())
         self.numbers[lanes] = np.where(self._gate.decide(lanes, numbers, *clocks), numbers, -1)
         self.is_any_due = bool(self.numbers.max() >= 0)
 
-    def join(self, env_step: int) -> None:
+    def end(self, lanes: Array) -> None:
+        """Nothing more of these lanes is due until they are reset."""
+        self.numbers[lanes] = -1
+        self.is_any_due = bool(self.numbers.max() >= 0)
+
+    def join(self, steps: int) -> None:
         """Give a turn to the lanes whose reset came before the recorder did."""
-        if self._begun.min() < 0:
-            self.reset(self._begun < 0, env_step)
+        if not self._has_joined:
+            self.reset(self._begun < 0, steps)
+            self._has_joined = True
 
 
 class Stretches:

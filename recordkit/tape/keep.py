@@ -7,7 +7,7 @@ from collections.abc import Callable, Sequence
 
 import numpy as np
 
-from recordkit._base.dtypes import FLAGS, Array, ranked, spelled
+from recordkit._base.dtypes import Array, ranked, spelled
 from recordkit._base.worker import Inbox
 from recordkit.schedules import Keep
 from recordkit.store.format import ENDINGS, is_hidden
@@ -15,7 +15,6 @@ from recordkit.tape.batch import Batch
 from recordkit.tape.columns import Columns
 from recordkit.tape.gates import ask
 from recordkit.tape.selection import Outcome
-from recordkit.tape.source import Source
 
 
 class Keeper:
@@ -27,13 +26,11 @@ class Keeper:
     def __init__(
         self,
         keep: Keep | Callable[[Outcome], bool],
-        source: Source,
         envs: Sequence[int],
         ranking: list[float],
         inbox: Inbox,
     ) -> None:
         self._keep = keep
-        self._source = source
         self._envs = envs
         self._inbox = inbox
         self._scores = ranking
@@ -46,21 +43,11 @@ class Keeper:
             if len(ends):
                 episodes.kept[ends] = self._rank(self._keep, episodes.total[ends])
             return
-        shown = self._shown(batch)
+        shown = batch.steps.only(lambda key: key[0] and not is_hidden(key))
         for index in ends.tolist():
             outcome = self._outcome(batch, shown, index)
             episodes.kept[index] = ask(self._keep, outcome, self._inbox)
         self._remember_last(batch, shown)
-
-    def _shown(self, batch: Batch) -> Columns:
-        """The steps, less the recorder's own keys and any observation of the next episode."""
-        shown = batch.steps.only(lambda key: key[0] and not is_hidden(key))
-        false = batch.false_terminals(self._source.autoreset == "native")
-        if false is not None:
-            for name in self._source.observation_keys:
-                if name[-1] not in FLAGS and (key := ("next", *name)) in shown.values:
-                    shown.put(key, shown.values[key], ~false & shown.present.get(key, True))
-        return shown
 
     def _rank(self, keep: Keep, totals: Array) -> Array:
         scores = ranked(totals) if keep.kind == "best" else -ranked(totals)

@@ -36,7 +36,9 @@ class Lanes:
         self.envs = tuple(range(self.total) if envs is None else envs)
         self.count = len(self.envs)
         self.is_everything = self.envs == tuple(range(self.total))
-        self._is_range = self.envs == tuple(range(self.envs[0], self.envs[0] + self.count))
+        first, stop = self.envs[0], self.envs[0] + self.count
+        # Neighbouring sub-envs are picked as a view, which launches nothing on a device.
+        self.span = slice(first, stop) if self.envs == tuple(range(first, stop)) else None
         self._indices: dict[Any, Value] = {}
 
     def pick(self, value: Value) -> Value:
@@ -49,8 +51,8 @@ class Lanes:
         """``[total, ...]`` to ``[count, ...]``."""
         if self.is_everything:
             return value
-        if self._is_range:
-            return value[self.envs[0] : self.envs[0] + self.count]
+        if self.span is not None:
+            return value[self.span]
         if not is_tensor(value):
             return value[list(self.envs)]
         if value.device not in self._indices:

@@ -18,7 +18,6 @@ from recordkit.store.format import CUT, is_hidden
 from recordkit.tape.batch import ALARM, Batch
 from recordkit.tape.lanes import Lanes
 from recordkit.tape.selection import Selection
-from recordkit.tape.source import Source
 
 
 def ask_trigger(trigger: Any, get_step: Callable[[], Any], lanes: Lanes, inbox: Inbox) -> Value:
@@ -44,9 +43,8 @@ def ask_trigger(trigger: Any, get_step: Callable[[], Any], lanes: Lanes, inbox: 
 class Alarms:
     """The finder of the steps at which a trigger fires, which is at most once in an episode."""
 
-    def __init__(self, selection: Selection, source: Source, count: int) -> None:
+    def __init__(self, selection: Selection, count: int) -> None:
         self._watches_numbers = selection.watches_numbers
-        self._source = source
         # For each lane, the id of the latest episode that fired.
         self._fired = np.full(count, -1)
 
@@ -75,19 +73,13 @@ class Alarms:
 
     def _reasons(self, batch: Batch) -> dict[str, Array]:
         """For each reason to fire, the rows and lanes where it holds."""
-        steps, source = batch.steps, self._source
+        steps = batch.steps
         reasons = {} if ALARM not in steps.values else {"trigger": steps.values[ALARM]}
         for key, value in steps.values.items():
             is_watched = self._watches_numbers and key[0] and not is_hidden(key)
             if is_watched and is_float(value.dtype) and value.size:
                 hits = np.asarray(~np.isfinite(value).reshape(*batch.done.shape, -1).all(2))
                 hits &= steps.present.get(key, True)
-                if (
-                    key[0] == "next"
-                    and key not in source.reward_keys
-                    and source.autoreset != "none"
-                ):
-                    hits &= ~batch.done  # NaN stands for a missing terminal observation.
                 if hits.any():
                     reasons[f"non-finite value in {key_name(key)}"] = hits
         return reasons

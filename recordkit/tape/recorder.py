@@ -1,397 +1,661 @@
-"""The env's side of any recorder: follows the env's calls, and copies what is due into a ring."""
+"""The recorder: it follows an env's calls, and gives them to its tapes."""
 
 from __future__ import annotations
 
-import abc
-import time
-from collections.abc import Callable, Sequence
-from typing import Any
+import threading
+from collections.abc import Callable, Iterator, Sequence
+from contextlib import contextmanager
+from functools import partial
+from typing import Any, Literal
 
 import numpy as np
 
-from recordkit._base.arrays import Value, as_numpy, device_of
-from recordkit._base.dtypes import Key
+from recordkit._base import lifecycle
+from recordkit._base.arrays import Value, as_numpy, as_tensor, device_of, without_waiting
+from recordkit._base.values import is_tensor
+from recordkit._base.worker import Inbox, Job, run_all
+from recordkit.errors import InputError, warn
+from recordkit.loggers import feeders
 from recordkit.loggers.any_logger import AnyLogger
 from recordkit.loggers.home import Home
-from recordkit.tape.batch import ALARM, GAP, MASK, NUMBER, RESET
-from recordkit.tape.chunk import STEPS
-from recordkit.tape.copiers import MisfitError
-from recordkit.tape.counted import Counted
-from recordkit.tape.gates import Gate, Stretches, Turns
-from recordkit.tape.lookback import ask_trigger
-from recordkit.tape.resources import SinkT
-from recordkit.tape.rows import KeyChoice, extended
-from recordkit.tape.selection import Selection
-from recordkit.tape.source import Keys, Row, Source
+from recordkit.simulation.poses import State
+from recordkit.simulation.tracking import Tracker
+from recordkit.store.counts import Position
+from recordkit.tape.batch import RESET_COUNT
+from recordkit.tape.chunk import Count
+from recordkit.tape.context import EnvContext
+from recordkit.tape.counting import RunCount
+from recordkit.tape.lanes import Lanes
+from recordkit.tape.maker import Call, Leaf, Observe, is_capturing, never
+from recordkit.tape.plans import Plans
+from recordkit.tape.resets import self_resets
+from recordkit.tape.selection import Selection, info_spellings
+from recordkit.tape.source import TERMINATED, TRUNCATED, Autoreset, Row, Source
 from recordkit.tape.tape import Tape
 
-NOTHING: Row = ((), ())
+# What `ready_at` and `limit` are while the next call must take the general path.
+ATTENTION = -1
 
 
-class Recorder(Counted[SinkT]):
-    """The env's side of a recorder: it follows the env's calls, and copies what is due.
+class Recorder:
+    """The one recorder, on every stack. Its tapes, and so its sinks, are fixed when it is made.
 
     An adapter calls ``bind``, and then a pair of methods around each of the env's calls:
-    ``before_reset`` and ``reset``; ``before_step`` and either ``step`` or ``pass_step``. Errors are
-    raised by the first of a pair, so that the env doesn't move. If the second never comes, because
-    of Ctrl-C or an error in the env, the open episodes are cut there. A reset that the env does
-    within a step needs no ``before_reset``. Masks are flat, over all sub-envs.
+    ``before_reset`` and ``reset``, or ``before_step`` and ``made_step``. If that returns False, the
+    adapter translates the step for ``step``, the general path. ``add`` takes a block of rows.
+
+    Errors are raised by the first of a pair, so that the env doesn't move. If the second never
+    comes, because of Ctrl-C or an error in the env, the open episodes are cut there.
+
+    ``selection`` has the options that all its tapes share: how steps are counted, and the entries
+    of the info. With ``replay``, the env's starts and poses are followed.
     """
 
     def __init__(
-        self, selection: Selection, logger: AnyLogger | None, tag: str, home: Home | None = None
+        self,
+        make_tapes: Callable[[Recorder], Sequence[Tape]],
+        selection: Selection,
+        logger: AnyLogger | None,
+        tag: str,
+        home: Home | None = None,
+        replay: bool = False,
+        state: State | None = None,
     ) -> None:
-        super().__init__(selection, logger, tag, home)
-        self.paused = self.is_stopped = logger is not None and logger._is_muted
-        self.is_bound = self.is_in_call = False
-        # The count of steps when a call was last lost, unless a reset of all has made up for it.
+        self.selection = selection
+        self.logger = logger
+        self.home = home or (Home(None) if logger is None else logger._home())
+        self.full_tag = tag if logger is None else logger._full_name(tag)
+        self.count = RunCount(self.home, self.full_tag, selection.start_step)
+        self.lock = threading.RLock()
+        self.inbox = Inbox()
+        self.source = Source()
+        self.context = EnvContext()
+        self.clock = self.context.clock
+        self.tracker: Tracker | None = None
+        self._replay, self._state = replay, state
+        self.is_bound = self.is_paused = False
+        # Set by an adapter that hears of a call only after the env, and raises errors after it.
+        self.holds_news = False
+
+        # The env's steps on its clock, and how many of those came before this recorder's first.
+        self.env_step = self._unseen_steps = 0
+        # The clock's count at which the next call needs no preparing.
+        self.ready_at = ATTENTION
+        # The env step before which the made functions may be used.
+        self.limit = ATTENTION
+        self.made_step: Callable[..., bool] = never
+        self.made_reset: Callable[..., bool] = never
+        # The call that has begun and not ended, and whether it is known to have raised.
+        self.call: Literal["step", "reset"] | None = None
+        self.has_raised = False
+        # The env step at which a call was last lost, unless a reset of all has made up for it.
         self.lost_at: int | None = None
-        self._step_keys = KeyChoice(self._meet_step_keys)
-        self._stretches: Stretches | None = None
-        self._stretch_opened_at = -1
-        # Whether the ring has everything since the last gap, so that the next step can go on.
-        self._is_following = False
-        # Whether the coming step is to be recorded, and whether that holds without _prepare.
-        self._is_wanted = self._is_steady = False
-        # The lanes reset since the last step: None, True for all, or a mask.
-        self._fresh: Any = None
-        # The tape's count at the latest step, and how many more steps this recorder has seen.
-        self._tape_steps: int | None = None
-        self._extra_steps = 0
-        self._reads_masks = False
-        self.has_trigger = callable(selection.trigger)
+        # The env's latest observation, kept by its adapter for a tape that joins in mid-episode.
+        self.observation: Any = None
+        # Whether a tape may join after the next step, so that the observation is worth a copy.
+        self.keeps_observation = False
+        # The sub-envs that the latest step, and the one before, ended an episode of. They are False
+        # for none, or if the env never resets itself.
+        self.done: Any = False
+        self.done_before: Any = False
+        # The sub-envs that were reset from outside at an env step: True for all, or a mask.
+        self._reset_at: tuple[int, Any] = (-1, False)
+        # After a lost step in next-step mode, nothing says which sub-envs the next one resets.
+        self._is_blind = False
+        self._asked_step: int | None = None
+        self._is_awake = False
+        self.closed_at = -1
 
-    @abc.abstractmethod
-    def _choose_step_keys(self, step: dict[Key, Any]) -> Sequence[Key]: ...
+        self.all_tapes = tuple(make_tapes(self))
+        # Those that follow this env. Video does only if the env has pictures.
+        self.tapes: Sequence[Tape] = ()
+        self._plans = Plans(self)
+        self.has_trigger = any(callable(tape.selection.trigger) for tape in self.all_tapes)
+        for tape in self.all_tapes:
+            tape.is_stopped = logger is not None and logger._is_muted
 
-    def _meet_step_keys(self, step: dict[Key, Any]) -> Sequence[Key]:
-        self.tape.outputs_seen.update(key[1] for key in step if key[0] == "next")
-        return self._choose_step_keys(step)
+    # Following an env.
 
-    def _step_row(self, keys: Keys, values: Sequence[Any], active: Value | None) -> Row:
-        return self._step_keys.pick(keys, values)
+    def check_envs(self, batch: tuple[int, ...]) -> None:
+        """Raise now if an option names a sub-env that there isn't."""
+        for tape in self.all_tapes:
+            Lanes(batch, tape.selection.envs)
 
-    def _reset_row(
-        self, observe: Callable[[], Row], mask: Value | None, kind: int, is_due: bool
-    ) -> Row:
-        """What to copy of a reset, or of the env after a gap. One not due only ends episodes."""
-        return NOTHING
-
-    def _before_gap(self, may_render: bool) -> None:
-        """What is being recorded is about to end."""
-
-    def bind(self, source: Source, tape: Tape) -> None:
+    def bind(self, source: Source, context: EnvContext) -> None:
         """Start to follow an env. What was recorded of another is delivered first."""
         self.close()
-        selection = self.selection
-        self._attach(source, tape)
-        self._step_keys.forget()
-        self._turns = self._stretches = self._tape_steps = None
-        self._fresh = None if self.is_bound else self._fresh
-        self._reads_masks = source.autoreset == "next_step"
-        if selection.in_stretches or selection.step_trigger is not None:
-            self._stretches = Stretches(selection, self.inbox)
-        elif selection.when is not None and source.resets_on_host and not source.is_rollouts:
-            count = self.lanes.count
-            self._turns = Turns(
-                Gate(selection.when, count, self.inbox), count, self.count.next_number
-            )
-            self._reads_masks = True
+        steps, fresh = self.steps, False if self.is_bound else self.fresh_envs()
+        self.is_bound, self.tapes = False, ()
+        self.context.recorders.discard(self)
+        self.source, self.context, self.clock = source, context, context.clock
+        self.env_step, self._unseen_steps = self.clock.steps, self.clock.steps - steps
+        self._reset_at, self.done, self.done_before = (self.env_step, fresh), False, False
+        context.source = source
+        context.add(self)
+        self.tracker = None
+        if source.track is not None and (self._replay or self.follows_self_resets):
+            self.tracker = source.track(self._state)
+        for tape in self.all_tapes:
+            tape.bind(source)
+        self._choose_tapes()
         self.is_bound = True
 
-    def go_on_from(self, other: Recorder[Any]) -> None:
-        """Take the place of a recorder with other options, on the same env."""
-        self.steps, self._fresh = other.steps, other._fresh
-        self._frames, self._waited = other._frames, other._waited
-        self._ranking, self._rollouts = other._ranking, other._rollouts
-        other.count.next_number = other._position().number
+    def rebind(self, tape: Tape) -> None:
+        """Have one tape start afresh, because the source has changed for it."""
+        with self.exclusive():
+            tape.close()
+            tape.bind(self.source)
+            self._choose_tapes()
+
+    def _choose_tapes(self) -> None:
+        self.tapes = [tape for tape in self.all_tapes if tape.is_bound]
+        self.forget_plans()
+        self._choose_to_keep_observation()
+
+    def forget_plans(self) -> None:
+        """What a tape takes of a step has changed."""
+        self.call_attention()
+        self._plans = Plans(self)
+        self.made_step = self.made_reset = never
+
+    def _choose_to_keep_observation(self) -> None:
+        joins = any(tape.stretches for tape in self.tapes) and self.source.resets_on_host
+        self.keeps_observation = self.is_paused or self.has_trigger or joins
+
+    def declare(self, autoreset: Autoreset) -> None:
+        """The env has shown how it resets. Its earlier steps are read as they were."""
+        with self.exclusive():
+            for tape in self.tapes:
+                tape.catch_up()
+            self.source.autoreset = autoreset
+            self.forget_plans()
+
+    def go_on_from(self, other: Recorder) -> None:
+        """Take the place of a closed recorder with other options, on the same env."""
+        self.env_step, self._unseen_steps = other.env_step, other._unseen_steps
+        self._reset_at = (self.env_step, other.fresh_envs())
+        other.context.recorders.discard(other)
+        for ours, theirs in zip(self.all_tapes, other.all_tapes, strict=True):
+            ours.go_on_from(theirs)
         self.count.go_on_from(other.count, self._position)
 
-    def _gate_for_worker(self) -> Gate | None:
-        when = self.selection.when
-        if when is None or self._turns is not None or self._stretches is not None:
-            return None
-        return Gate(when, self.lanes.count, self.inbox)
+    @property
+    def steps(self) -> int:
+        """The env's steps since this recorder joined it, whether recorded or not."""
+        return self.env_step - self._unseen_steps
+
+    @property
+    def follows_self_resets(self) -> bool:
+        source = self.source
+        is_told = source.announces_resets or source.is_rollouts
+        return source.autoreset in ("same_step", "next_step") and not is_told
+
+    @property
+    def follows_ends(self) -> bool:
+        """Whether ``done`` is kept."""
+        return self.follows_self_resets or self.source.autoreset is None
+
+    def ended_envs(self) -> Any:
+        """A mask of the sub-envs that have ended an episode and not been reset, or False."""
+        return self._as_mask(self.done) if self.source.autoreset != "same_step" else False
+
+    def fresh_envs(self) -> Any:
+        """A mask of the sub-envs that have been reset since their last step, or False."""
+        own = self_resets(self.source.autoreset, self.done, self.done_before)[1]
+        env_step, seen = self._reset_at
+        own, seen = self._as_mask(own), self._as_mask(seen if env_step == self.env_step else False)
+        return seen if own is False else own if seen is False else _beside(own, seen) | seen
+
+    def _as_mask(self, flags: Any) -> Any:
+        return np.ones(self.source.batch or 1, bool).reshape(-1) if flags is True else flags
+
+    # The run's count of steps.
+
+    def start_counting(self) -> None:
+        """At the env's first call, so that a copy that is only sent to a worker counts nothing."""
+        if self.count.counter is None:
+            self.count.join(self.context, self._position)
+            for tape in self.all_tapes:
+                tape.count_from(self.count.first_number)
+
+    def _position(self) -> Position:
+        step = self._counted_step()
+        if self.selection.asks_step:
+            step = (self._asked_step or 0) if callable(self.selection.global_step) else 0
+        return Position(step, max(tape.next_number for tape in self.all_tapes))
+
+    def _counted_step(self) -> int:
+        return self.count.first_step + self.steps * self.source.env_count
+
+    def next_count(self) -> Count:
+        """Where the coming step stands."""
+        if self.selection.asks_step:
+            return Count(self.env_step, self._asked_step or 0, 0)
+        return Count(self.env_step, self._counted_step(), self.source.env_count)
+
+    def _ask_global_step(self) -> None:
+        try:
+            ask = self.selection.global_step
+            self._asked_step = int(ask()) if callable(ask) else self.count.latest_step()
+        except Exception as error:
+            self.inbox.fail(error)
 
     # The env's calls.
 
-    def before_reset(self, mask: Value | None = None) -> None:
-        tape = self.tape
-        if self.count.counter is None:
+    def call_attention(self) -> None:
+        """Send the next call, or the end of this one, down the general path. Any thread may."""
+        self.ready_at = self.limit = ATTENTION
+
+    def _prepare_call(self, warns: bool) -> None:
+        context, clock = self.context, self.clock
+        self.call_attention()
+        if not self._is_awake:
             self.start_counting()
-        if tape.leader in (self, None) or not tape.leader.is_in_call:
-            if tape.has_news:
-                tape.deliver()
-            tape.lead(self)
-        if self.is_in_call or self._has_missed_steps(tape.steps):
-            self.lose_call(warns=self.is_in_call and mask is not None)
-            self._tape_steps = tape.steps
-        self.is_in_call = True
-
-    def reset(self, observe: Callable[[], Row], mask: Value | None = None) -> None:
-        """The sub-envs in ``mask``, or all, were reset. ``observe`` gives the reset's output."""
-        with self.lock:
-            self.is_in_call = True
-            try:
-                self._reset(observe, mask)
-            except Exception as error:
-                self._fail(error)
-            self.is_in_call = False
-        if not self._frames:
-            self.inbox.emit_warnings()
-
-    def _reset(self, observe: Callable[[], Row], mask: Value | None) -> None:
-        if self.count.counter is None:
-            self.start_counting()
-        self.count.forget_latest()
-        if mask is not None:
-            mask = self._read(mask)
-            is_on_host = isinstance(mask, np.ndarray)
-            if is_on_host and np.count_nonzero(mask) == len(mask):
-                mask = None
-            else:
-                mask = self.lanes.pick_flat(mask)
-                if is_on_host and not np.count_nonzero(mask):
-                    return
-        self._mark_fresh(mask)
-        was_due = is_due = True
-        if self._turns is not None:
-            was_due = self._turns.is_any_due and self.is_open
-            self._turns.reset(mask, self.steps)
-            is_due, self._is_steady = self._turns.is_any_due, False
-        elif self._stretches is not None:
-            self._stretches.reset(self.steps)
-            was_due = is_due = self._is_in_stretch(self._stretches)
-        # After a gap, a partial reset waits for the next step, which brings every observation.
-        if self.paused or not (is_due or was_due) or not (self._is_following or mask is None):
+            if self.tracker is not None:
+                self.tracker.watch()
+            self._is_awake = True
+        if self.call is not None:
+            self.lose_call(warns)
+        if context.has_news and not self.holds_news:
+            callers = [other for other in list(context.recorders) if other.call is not None]
+            if all(other.has_raised for other in callers):  # Else an outer one is in its call.
+                context.deliver()
+        if clock.steps == self.env_step:
             return
-        if not self._is_following:
-            self._write_gap()
-        self._write_event(RESET, self._reset_row(observe, mask, RESET, is_due), mask)
-        self._is_following = True
-
-    def _mark_fresh(self, mask: Value | None) -> None:
-        fresh = self._fresh
-        if mask is None:
-            self._fresh, self.lost_at = True, None
-        elif fresh is True:
-            return
-        elif fresh is None:
-            self._fresh = mask.copy() if isinstance(mask, np.ndarray) else mask
+        if clock.set_by is not None and clock.set_by.call and not clock.set_by.has_raised:
+            # A wrapper between that recorder and this one has dropped steps.
+            self._leave_clock(self.env_step)
         else:
-            self._fresh = fresh | mask
+            self.lose_call(missed=clock.steps - self.env_step)
 
-    def _read(self, mask: Value) -> Value:
-        """A mask as numpy, unless that means waiting for a device without need."""
-        may_wait = self._reads_masks and self.source.resets_on_host
-        return as_numpy(mask) if may_wait or device_of(mask) is None else mask
+    def _leave_clock(self, steps: int) -> None:
+        self.clock = self.context.side_clock(self.clock, steps)
+        self.forget_plans()
 
-    def before_step(self, observe: Callable[[], Row]) -> bool:
-        """Whether the step is wanted. ``observe`` gives the observations that it starts from."""
-        tape = self.tape
-        if self.count.counter is None:
-            self.start_counting()
-        leader = tape.leader
-        if leader is self or leader is None or not leader.is_in_call:
-            if tape.has_news:
-                tape.deliver()
-            if leader is not self:
-                tape.lead(self)
-            tape.steps += 1
-        if self.is_in_call or not self._is_steady or self._tape_steps != tape.steps - 1:
-            self._prepare(observe)
-        self._tape_steps = tape.steps
-        self.steps += 1
-        self.is_in_call = True
-        return self._is_wanted
+    def before_reset(self, mask: Value | None = None) -> None:
+        if self.ready_at != self.clock.steps or self._plans.watches_resets:
+            self._prepare_call(warns=mask is not None)
+            for tape in self.tapes:
+                tape.before_reset(mask)
+        self.ready_at, self.call, self.has_raised = ATTENTION, "reset", False
 
-    def _prepare(self, observe: Callable[[], Row]) -> None:
+    def reset(self, observe: Observe, mask: Value | None = None, *arguments: Any) -> None:
+        """The sub-envs in ``mask``, or all, were reset.
+
+        ``observe`` gives the reset's output, which a made reset finds in ``arguments``.
+        """
+        self.call = "reset"
+        if mask is not None and device_of(mask) is None:
+            mask = as_numpy(mask)
+            mask = None if np.count_nonzero(mask) == len(mask) else mask
+        if self.tracker is not None:
+            self.tracker.on_resets(mask)
+        is_plain = mask is None and self.limit > self.env_step == self.clock.steps
+        if is_plain and self.made_reset(*arguments):
+            self._note_reset(None)
+        else:
+            self._general_reset(observe, mask, len(arguments))
+        self.call = None
+        self.ready_at = self.env_step if self.env_step < self.limit else ATTENTION
+        if not is_plain:
+            self._report_first_errors()
+
+    def _general_reset(self, observe: Observe, mask: Value | None, arguments: int) -> None:
         with self.lock:
-            before = self.tape.steps - 1
-            if self.is_in_call or self._has_missed_steps(before):
-                self.lose_call(warns=self.is_in_call)
-            elif self._tape_steps is not None and self._tape_steps != before:
-                # A wrapper outside this recorder repeats or drops steps, so its counts are its own.
-                self._extra_steps += self._tape_steps - before
-                if self._own_env_id is None:  # Its neighbours arrive at the same name.
-                    self._rename(f"{self.tape.id}-{self._tape_steps}-{before}")
-            is_wanted = not self.paused
-            if self._stretches is not None:
-                is_wanted &= self._is_in_stretch(self._stretches)
-            elif self._turns is not None:
-                self._turns.join(self.steps)
-                if is_wanted and not self._turns.is_any_due:
-                    is_wanted, self._is_following = False, True
-            asks_step = is_wanted and self.selection.asks_step
-            self._is_wanted, self._is_steady = False, self._stretches is None and not asks_step
-            if asks_step:
-                self._global_step = self._ask_global_step()
-            try:
-                if is_wanted and not self._is_following:
-                    self._join(observe)
-                self._is_wanted = is_wanted
-            except Exception as error:
-                self._fail(error)
+            if not self._is_awake:  # An adapter may learn of its env only from the first reset.
+                self.call = None
+                self._prepare_call(warns=False)
+                self.call = "reset"
+            if self._is_being_captured():
+                return
+            self._skip_to(self.clock.steps)  # A wrapper within may step the env as it resets.
+            self.count.forget_latest()
+            if self._plans.watches_resets:
+                self.call_attention()
+            self._on_tapes(self.tapes, lambda tape: tape.reset(observe, mask))
+            self._note_reset(mask)
+            if mask is None and arguments:
+                self._plans.learn_reset(observe, arguments)
 
-    def _has_missed_steps(self, count: int) -> bool:
-        """Whether the env took some of its first ``count`` steps behind this recorder's back."""
-        seen, tape = self._tape_steps, self.tape
-        return seen is not None and seen < count and (seen <= tape.broken_at or tape.leader is self)
+    def _note_reset(self, mask: Value | None) -> None:
+        if mask is None:
+            self._reset_at, self.lost_at, self._is_blind = (self.env_step, True), None, False
+            self.done = self.done_before = False
+            return
+        env_step, fresh = self._reset_at
+        if env_step != self.env_step or fresh is False:
+            fresh = mask.copy() if isinstance(mask, np.ndarray) else mask
+        elif fresh is not True:
+            fresh = fresh | mask
+        self._reset_at = (self.env_step, fresh)
+        if self.done is not False and self.source.autoreset != "same_step":
+            self.done = _beside(self._as_mask(self.done), mask) & ~mask
 
-    def give_up_lead(self) -> None:
-        """The call has raised, so the next one may begin at another recorder of the env."""
-        if self.tape.leader is self:
-            self.tape.leader = None
+    def before_step(self, observe: Observe) -> None:
+        """``observe`` gives the observations that the step starts from."""
+        if self.ready_at != self.clock.steps:
+            self._prepare_step(observe)
+        self.ready_at, self.call = ATTENTION, "step"
+
+    def _prepare_step(self, observe: Observe) -> None:
+        self._prepare_call(warns=True)
+        with self.lock:
+            self.has_raised = False
+            if self._is_being_captured():
+                return
+            self._on_tapes(self.tapes, lambda tape: tape.before_step(observe))
+            if self.selection.asks_step and any(tape.is_wanted for tape in self.tapes):
+                self._ask_global_step()
+            if not self._is_blind:
+                self._plans.arm()
+            if self.context.has_news:
+                self.call_attention()
+        self._report_first_errors()
 
     def cancel_step(self) -> None:
         """The step that ``before_step`` announced was not taken."""
-        if self.tape.leader is self:
-            self.tape.steps -= 1
-        self._tape_steps = self._tape_steps and self._tape_steps - 1
-        self.steps, self.is_in_call = self.steps - 1, False
-
-    def _join(self, observe: Callable[[], Row]) -> None:
-        mask = np.ones(self.lanes.count, bool) if self._fresh is True else self._fresh
-        self._write_event(GAP, self._reset_row(observe, mask, GAP, True), mask)
-        self._is_following = True
+        self.call = None
 
     def step(
         self,
-        keys: Keys,
-        values: Sequence[Any],
+        call: Call,
+        observe: Observe,
         active: Value | None = None,
         for_trigger: Callable[[], Any] | None = None,
     ) -> None:
-        """The sub-envs in ``active``, or all, have stepped.
+        """The sub-envs in ``active``, or all, have stepped. ``observe`` gives what they see now.
 
         ``for_trigger`` gives the step as the user's ``trigger`` function is to see it.
         """
         with self.lock:
-            if not self._is_wanted:
-                self.pass_step(active)
+            had_plan = self.limit > self.env_step
+            self.call_attention()
+            self.source.is_on_cuda |= any(getattr(it, "is_cuda", False) for it in call.row.values())
+            if self._is_being_captured():
                 return
-            try:
-                if active is not None:
-                    active = self.lanes.pick_flat(self._read(active))
-                if self.tape.annotation is not None:
-                    keys, values = self.tape.annotated(keys, values)
-                keys, values = self._step_row(keys, values, active)
-                if active is not None or for_trigger is not None or self._turns is not None:
-                    keys, values = self._with_masks(keys, values, active, for_trigger)
-                global_step = self._global_step
-                if global_step is None:
-                    global_step = self.count.first_step + (self.steps - 1) * self.lanes.total
-                row_info = (self.tape.steps + self._extra_steps - 1, time.time(), global_step)
-                ring = self._ring or self._open()
-                try:
-                    if self._needs_converting:
-                        values = self._arrays.convert(keys, values)
-                    ring.write_step(keys, values, row_info)
-                except MisfitError:
-                    ring.write_step(keys, self._fit(STEPS, keys, values), row_info)
-            except Exception as error:
-                self._fail(error)
-            is_first, self._fresh, self.is_in_call = not self._frames, None, False
-            self._frames += self.lanes.count
+            if self.clock.steps > self.env_step + 1:  # A wrapper within has repeated the step.
+                self._leave_clock(self.env_step)
+            is_first = not self.steps or self.closed_at == self.env_step
+            done = self._done_in(call.row) if self.follows_ends else False
+            if self._is_blind:
+                self.lose_call()
+                self.done, self._is_blind = done, False
+                return
+            self._complete(call)
+            restarts, begins = self_resets(self.source.autoreset, done, self.ended_envs())
+            is_on_host = self.follows_self_resets and isinstance(begins, np.ndarray)
+            self._step_tapes(
+                call.row, active, for_trigger, restarts, begins if is_on_host else None
+            )
+            if active is None:
+                self._plans.learn_step(call, had_plan)
+            self.env_step += 1
+            self.clock.steps, self.clock.set_by = self.env_step, self
+            self.done_before, self.done, self.call = self.ended_envs(), done, "reset"
+            forecasting = [tape for tape in self.tapes if tape.forecasts]
+            if is_on_host and begins.any():
+                mask = None if begins.all() else begins
+                self._on_tapes(forecasting, lambda tape: tape.reset(observe, mask))
+            elif self.source.autoreset is None and isinstance(done, np.ndarray) and done.any():
+                self._on_tapes(forecasting, lambda tape: tape.end_turns(done))
+            self.call = None
         if is_first:
             self.inbox.emit_warnings()
+        self._report_first_errors()
 
-    @property
-    def finds_restarts(self) -> bool:
-        """Whether ``step_with_restarts`` may be called."""
-        return False
+    def _complete(self, call: Call) -> None:
+        """Add the values that no adapter has: annotations, and the counts of resets."""
+        row, index = call.row, len(call.arguments)
+        self.context.outputs_seen.update(key[1:] for key in row if key[0] == "next")
+        annotations = self.clock.annotations.get(self.env_step)
+        call.arguments = (*call.arguments, annotations)
+        if annotations is None:
+            call.lacking[Leaf(index)] = []
+        for key, value in (annotations or {}).items():
+            call.put(key, value, Leaf(index, (key,)))
+        counts = self.tracker.reset_counts if self.tracker is not None else None
+        if counts is not None and self.follows_self_resets:
+            call.put(RESET_COUNT, counts, Leaf(counts.view))
 
-    def step_with_restarts(self, keys: Keys, values: Sequence[Any]) -> None:
-        """A ``step`` and a ``reset`` in one. The last value has the sub-envs that did the reset."""
-        self.step(keys, values)
-        self._fresh = values[-1]
+    def _step_tapes(
+        self, row: Row, active: Any, for_trigger: Any, restarts: Any, begins: Value | None
+    ) -> None:
+        if self.tracker is not None:
+            self.tracker.on_step(self.env_step, begins)
+        count, stepped = self.next_count(), active
+        if isinstance(restarts, np.ndarray) and restarts.any():
+            stepped = ~restarts if active is None else as_numpy(active) & ~restarts
+        self._on_tapes(
+            self.tapes,
+            lambda tape: tape.step(row, stepped if tape.forecasts else active, for_trigger, count),
+        )
 
-    def pass_step(self, active: Value | None = None) -> None:
-        """The step that was not wanted has been taken."""
-        if self._turns is not None:
-            self._turns.step(None if active is None else self.lanes.pick_flat(as_numpy(active)))
-        self._fresh, self.is_in_call = None, False
+    def _done_in(self, row: Row) -> Value:
+        """A flat mask, which stays on the flags' device unless reading it means no wait."""
+        count, source = self.source.env_count, self.source
+        keys = (TERMINATED, TRUNCATED) if source.lacks_done else source.done_keys
+        flags = [row[key] for key in keys if row.get(key) is not None]
+        masks = [without_waiting(it) if is_tensor(it) else np.asarray(it) for it in flags]
+        done: Any = np.zeros(count, bool)
+        for mask in masks:
+            mask = (as_numpy(mask) if source.resets_on_host else mask).reshape(-1) != 0
+            done = _beside(done, mask) | _beside(mask, done)
+        return done
 
-    def _with_masks(
-        self, keys: Keys, values: Sequence[Any], active: Value | None, for_trigger: Any
-    ) -> Row:
-        masks = {} if active is None else {MASK: active}
-        if self._turns is not None:
-            self._turns.step(active)
-            masks[NUMBER] = self._turns.numbers
-        if for_trigger is not None:
-            masks[ALARM] = ask_trigger(self.selection.trigger, for_trigger, self.lanes, self.inbox)
-        return extended(keys, tuple(masks)), [*values, *masks.values()]
+    def add(self, block: Row, length: int, is_new_call: bool, at_row: Callable[[int], Any]) -> None:
+        """Take a rollout, whose values are ``[length, *batch, ...]``.
+
+        ``at_row`` gives one step of it as the user's ``trigger`` function is to see it.
+        """
+        self._prepare_call(warns=False)
+        self.count.forget_latest()
+        with self.lock:
+            self.context.outputs_seen.update(key[1:] for key in block if key[0] == "next")
+            if self.selection.asks_step:
+                self._ask_global_step()
+            count = self.next_count()
+            try:
+                run_all(
+                    partial(tape.add, block, length, is_new_call, at_row, count)
+                    for tape in self.tapes
+                )
+            finally:
+                self.env_step = self.clock.steps = self.env_step + length
+        self.inbox.emit_warnings()
 
     # Gaps.
 
-    def _fail(self, error: Exception) -> None:
-        """A row could not be copied. Until one has been, the options are probably at fault."""
-        self._before_gap(may_render=False)
-        self._is_following = self._is_steady = False
-        if not self._frames:
-            self._fresh, self.is_in_call = None, False
-            raise error
-        self.inbox.fail(error)
+    def _on_tapes(self, tapes: Sequence[Tape], job: Callable[[Tape], object]) -> None:
+        """A row that one tape cannot copy costs the others nothing."""
+        for tape in tapes:
+            try:
+                job(tape)
+            except Exception as error:
+                self.call_attention()
+                tape.lose_row()
+                tape.reports_now = not tape.frames
+                self.inbox.fail(error)
 
-    def lose_call(self, warns: bool = False) -> None:
-        """The env may have stepped or reset unseen."""
+    def _report_first_errors(self) -> None:
+        """Until a tape has copied a step, its options are probably at fault: say so at once."""
+        for tape in self.tapes:
+            if tape.reports_now:
+                tape.reports_now = False
+                self.inbox.deliver()
+        if not self.steps:
+            self.inbox.emit_warnings()
+
+    def _is_being_captured(self) -> bool:
+        if not (self.source.is_on_cuda and is_capturing()):
+            return False
+        self.lose_call()
+        self.inbox.warn_once(
+            "lost",
+            "The env's step is being captured in a CUDA graph. Steps that are replayed from it are "
+            "not recorded: give their results to the add() of a TensorDictRecorder or "
+            "LoopRecorder.",
+        )
+        self.inbox.emit_warnings()
+        return True
+
+    def lose_call(self, warns: bool = False, missed: int = 0) -> None:
+        """The env may have stepped or reset unseen. It is known to have taken ``missed`` steps."""
         with self.lock:
-            if warns and self._is_following and self.is_open:
+            self.call_attention()
+            if warns and any(tape.is_recording for tape in self.tapes):
                 self.inbox.warn_once(
                     "lost",
                     "A step or reset did not finish, so the episodes that were being recorded were "
                     "cut there. Recording goes on from the next step.",
                 )
-            self.lost_at, self.tape.broken_at = self.steps, self.tape.steps
-            self._interrupt(may_render=False)
-            self.pass_step()
+            for tape in self.tapes:
+                tape.lose_row()
+            self._is_blind = self.source.autoreset == "next_step" and not self._is_blind
+            self.observation, self.done, self.done_before = None, False, False
+            self._reset_at = (-1, False)
+            self._skip_to(self.env_step + missed)
+            self.env_step, self.call = self.env_step + (self.call == "step"), None
+            self.lost_at = self.env_step
+            if self.clock.steps < self.env_step:
+                self.clock.steps, self.clock.set_by = self.env_step, None
 
-    def _is_in_stretch(self, stretches: Stretches) -> bool:
-        step = self.steps
-        is_new = stretches.opens(step) and self._stretch_opened_at != step
-        if is_new or not stretches.covers(step):
-            self._stretch_opened_at = step
-            self._interrupt(may_render=True)
-        return stretches.covers(step)
+    def _skip_to(self, env_step: int) -> None:
+        if env_step != self.env_step:
+            self.call_attention()
+            self._unseen_steps, self.env_step = env_step - self.steps, env_step
 
-    def _interrupt(self, may_render: bool) -> None:
-        self._is_steady = self._is_wanted = False
-        if self._is_following:
-            self._before_gap(may_render)
-            self._is_following = False
-            self._write_gap()
-
-    def _write_gap(self) -> None:
-        if self.is_open:
-            self._write_event(GAP, NOTHING)
-
-    # The controls. A keep= function runs on the worker, so there they wait for the env's thread.
+    # The controls. A keep= function runs on a worker, so there they wait for the env's thread.
 
     def pause(self) -> None:
-        if self.tape.is_on_worker:
-            self.tape.request(self.pause)
+        if self.context.is_on_worker:
+            self.context.request(self.pause)
             return
         with self.lock:
-            if self.shared_copy is not None:
-                self.shared_copy.end()
-            self.paused = True
-            self._interrupt(may_render=not self.is_in_call)
+            self.call_attention()
+            self.is_paused = self.keeps_observation = True
+            for tape in self.tapes:
+                tape.interrupt(may_render=self.call is None)
 
     def resume(self) -> None:
-        if self.tape.is_on_worker:
-            self.tape.request(self.resume)
+        if self.context.is_on_worker:
+            self.context.request(self.resume)
             return
-        self.tape.run_requests()
-        self.paused, self._is_steady = self.is_stopped, False
+        self.context.run_requests()
+        self.is_paused = False
+        self.call_attention()
+        self._choose_to_keep_observation()
 
-    def stop(self) -> None:
-        """Pause for good."""
-        self.is_stopped = True
-        self.pause()
+    def trigger(self, reason: str) -> None:
+        flight = [tape for tape in self.all_tapes if tape.selection.lookback]
+        if not flight:
+            raise InputError("trigger() needs a flight recorder: pass lookback=n to the recorder.")
+        if self.context.is_on_worker:
+            self.context.request(lambda: self.trigger(reason))
+            return
+        with self.lock:
+            for tape in flight:
+                if tape.stages is not None:
+                    tape.catch_up(partial(tape.stages.save_lookback, str(reason)))
+                elif tape.frames:
+                    warn(
+                        "trigger() saved nothing, because closing discarded the steps. Call it "
+                        "first."
+                    )
+        self.commit()
 
-    def _forget_open(self) -> None:
-        super()._forget_open()
-        self._is_following = self._is_steady = self._is_wanted = False
-        if self.is_in_call:
-            self.pass_step()
+    @contextmanager
+    def exclusive(self) -> Iterator[None]:
+        """Hold the lock, for a call that will wait for a worker."""
+        if any(tape.worker.is_current for tape in self.tapes):
+            raise InputError(
+                "keep= runs on the recorder's own thread, where only pause(), resume() and "
+                "trigger() can be called. Set a flag there, and call the recorder from your loop."
+            )
+        self.context.run_requests()
+        with self.lock:
+            yield
+
+    def _finish(self, jobs: Sequence[Job]) -> None:
+        with self.exclusive():
+            run_all(jobs)
+        for tape in self.all_tapes:
+            tape.wait_for_logger()
+        self.inbox.deliver()
+
+    def commit(self) -> None:
+        """Return once the workers have dealt with every step so far. Open episodes stay open."""
+        self._finish([tape.catch_up for tape in self.all_tapes])
+
+    def dump(self, suffix: str | None = None, step: int | None = None) -> None:
+        """The same, and end the open clips, and log every finished episode."""
+        self._finish([partial(tape.dump, suffix, step) for tape in self.all_tapes])
+
+    def register(self) -> None:
+        """A tape has opened, so the recorder must be closed at exit and before its logger."""
+        lifecycle.register(self, lifecycle.Stage.RECORDER)
+        if self.logger is not None:
+            feeders.attach(self.logger, self)
+
+    @property
+    def is_open(self) -> bool:
+        return any(tape.ring is not None for tape in self.all_tapes)
+
+    def close(self) -> None:
+        """Deliver everything and free the buffers. Recording starts afresh with the next step."""
+        with self.exclusive():
+            was_open = self.is_open
+            self.forget_plans()
+            run_all(tape.close for tape in self.all_tapes)
+            if was_open:
+                self._warn_of_unseen_info()
+            self._fall_asleep()
+            self.count.close()
+            lifecycle.unregister(self)
+            try:
+                if self.logger is not None:
+                    feeders.detach(self.logger, self)
+            except OSError as error:
+                self.inbox.fail(error)
+        self.inbox.deliver()
+
+    def _fall_asleep(self) -> None:
+        self.closed_at, self._is_awake = self.env_step, False
+        if self.tracker is not None:
+            self.tracker.stop_watching()
+
+    def _warn_of_unseen_info(self) -> None:
+        """Only now, since an entry may come as rarely as a success does."""
+        seen = self.context.outputs_seen
+        for entry in self.selection.info_keys if seen else ():
+            if not any(key[: len(name)] == name for key in seen for name in info_spellings(entry)):
+                self.inbox.warn_once_for_env(
+                    f"info {entry}",
+                    f"info_keys names {'/'.join(entry)!r}, but no recorded step had it. Check its "
+                    "spelling against the env's info.",
+                )
+
+    def stats(self) -> dict[str, float]:
+        """``frames`` is the most that a tape has taken. The others are sums."""
+        counts = [tape.stats() for tape in self.all_tapes]
+        names = dict.fromkeys(name for count in counts for name in count)
+        sums = {name: sum(count.get(name, 0) for count in counts) for name in names}
+        return sums | {"frames": max(count["frames"] for count in counts)}
+
+    def _at_exit(self) -> None:
+        self.close()
+
+    def _after_fork(self) -> None:
+        lifecycle.abandon([self._plans, *((tape.ring, tape.stages) for tape in self.all_tapes)])
+        self.forget_plans()
+        for tape in self.all_tapes:
+            tape.after_fork()
+        self.closed_at = self.env_step
+        self.lock = threading.RLock()
+        self.inbox.clear()
+
+
+def _beside(mask: Value, other: Value) -> Value:
+    """The mask on the other's device, if it is on the host and the other is not."""
+    if is_tensor(other) and not is_tensor(mask):
+        return as_tensor(mask).to(other.device, non_blocking=True)
+    return mask

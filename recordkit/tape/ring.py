@@ -1,22 +1,24 @@
-"""The ring: the env's thread copies rows in, and the worker takes whole chunks out."""
+"""The ring: the env's thread copies rows in, and the worker reads them a chunk at a time."""
 
 from __future__ import annotations
 
 import threading
 import time
 from collections import deque
-from collections.abc import Callable, Mapping, Sequence
 from dataclasses import dataclass
-from typing import Any, Protocol
+from typing import Any, NamedTuple, Protocol
 
-from recordkit._base.arrays import Value
-from recordkit._base.dtypes import DTYPE_NAMES, Key, key_name
-from recordkit._base.worker import Inbox, Worker
+import numpy as np
+
+from recordkit._base.arrays import form_of
+from recordkit._base.dtypes import DTYPE_NAMES, key_name
+from recordkit._base.worker import Inbox, Job, Worker
 from recordkit.errors import InputError
-from recordkit.tape.chunk import RESETS, STEPS, Chunk, Field, Rows, Table
-from recordkit.tape.copiers import MisfitError
+from recordkit.tape.batch import KIND, POSITION
+from recordkit.tape.chunk import RESETS, STEPS, Chunk, Count, Forms, Rows, Table, row_bytes
+from recordkit.tape.source import Row
 
-# A chunk that is not full leaves after this long, so a slow or stalled env is still recorded.
+# The rows of a chunk that is not full are read after this long, so a slow env is recorded too.
 SEAL_SECONDS = 0.4
 # The env's thread goes on in Python after it fills a chunk, and a worker that began at once would
 # take the GIL from it. A little later that thread may well be in a renderer or a simulator.
@@ -24,8 +26,6 @@ _HEAD_START_SECONDS = 0.001
 _CHUNKS = 4
 _DEFAULT_BYTES = 32 << 20
 _ROOMY_BYTES = 256 << 20
-
-Fields = dict[Key, Field]
 
 
 @dataclass(frozen=True)
@@ -63,7 +63,7 @@ class Limits:
 class Reader(Protocol):
     """The worker's side of a ring."""
 
-    def reserve(self, steps: Fields, resets: Fields, ring_bytes: int) -> None:
+    def reserve(self, steps: Forms, resets: Forms, ring_bytes: int) -> None:
         """Raise if a ring for these keys, and what follows from it, is too large."""
 
     def read(self, steps: Rows, resets: Rows) -> None: ...
@@ -72,94 +72,119 @@ class Reader(Protocol):
         """Finish what ``read`` put off. It follows every row within about ``SEAL_SECONDS``."""
 
 
+class _Place(NamedTuple):
+    """A point in a ring's rows: the chunks before it, and the next chunk's steps and resets."""
+
+    chunks: int
+    steps: int
+    resets: int
+
+
 class Ring:
     """A few chunks, used in turn. When all are waiting for the worker, a write waits too.
 
-    Handing a chunk over is one assignment, to ``_sealed``, and whatever follows it may be repeated
-    or left to the next call. So a Ctrl-C loses no row. The caller holds ``lock``.
+    The env's thread owns the counts of rows written and chunks handed over, and the worker those of
+    what it has read. So neither takes a lock, and a Ctrl-C loses no row.
+
+    ``on_change`` is called when whoever writes straight into the open chunk must ask for it again.
     """
 
     def __init__(
-        self, reader: Reader, limits: Limits, worker: Worker, inbox: Inbox, lock: threading.RLock
+        self, reader: Reader, limits: Limits, worker: Worker, inbox: Inbox, on_change: Job
     ) -> None:
         self.waited_seconds = 0.0
         self.nbytes = 0
-        self.fields: tuple[Fields, Fields] = ({}, {})
+        self.forms: tuple[Forms, Forms] = ({}, {})
         self._reader = reader
         self._limits = limits
         self._worker = worker
         self._inbox = inbox
-        self._lock = lock
+        self._on_change = on_change
         self._transfers: dict[Any, Any] = {}
         self._chunks: list[Chunk] = []
-        self._row_bytes = [0, 0]
-        self._open: Chunk | None = None
-        # How many chunks have ever been handed over, and how many the worker has finished.
-        self._sealed = self._drained = 0
-        # Each job for the worker, with the number of chunks that come before it.
-        self._jobs: deque[tuple[int, Callable[[], object]]] = deque()
+        # How many chunks have ever been handed over, and the steps in them.
+        self._sealed = self._sealed_steps = 0
+        # How far the worker has read.
+        self._read = _Place(0, 0, 0)
+        self._jobs: deque[tuple[_Place, Job]] = deque()
+        self._was_used = False
         self._progress = threading.Lock()
         self._started = time.perf_counter()
 
-    def write_step(
-        self, keys: Sequence[Key], values: Sequence[Any], row_info: tuple[Any, ...]
-    ) -> None:
-        """Copy a row, or raise ``MisfitError`` if the ring must first be made to ``fit`` it."""
-        if (self._open or self._acquire())[STEPS].write(keys, values, row_info):
+    # The env's side.
+
+    def open_chunk(self) -> Chunk:
+        """The chunk to write into, which has room for a step and a reset."""
+        chunk = self._current()
+        if chunk is not None and (
+            chunk.steps.rows == chunk.steps.capacity or chunk.resets.rows == chunk.resets.capacity
+        ):
             self._seal(can_wait=True)
+        while (chunk := self._current()) is None:
+            self._wait_for_room()
+        self._read_soon()
+        return chunk
 
-    def write_reset(
-        self, keys: Sequence[Key], values: Sequence[Any], row_info: tuple[Any, ...]
-    ) -> None:
-        """The same for a reset. Its info begins with the number of steps before it in the chunk."""
-        steps, resets = self._open or self._acquire()
-        if resets.write(keys, values, (len(steps.row_infos), *row_info)):
-            self._seal(can_wait=True)
+    def write_step(self, row: Row, count: Count) -> None:
+        """Copy a row of arrays, and of tensors on a device."""
+        table = self._chunk_for(STEPS, row).steps
+        table.begin_run(tuple(row), count)
+        table.write(row)
 
-    def write_steps(
-        self, values: Mapping[Key, Value], row_infos: Sequence[tuple[Any, ...]]
-    ) -> None:
-        """Copy values ``[rows, ...]`` that the ring has been made to fit."""
-        start = 0
-        while start < len(row_infos):
-            table = self._acquire().steps
-            rows = slice(start, start + table.capacity - len(table.row_infos))
-            table.write_rows({key: value[rows] for key, value in values.items()}, row_infos[rows])
-            start = rows.stop
+    def write_event(self, kind: int, row: Row, lanes: Any = None) -> None:
+        """The same for a reset or a gap. Of large values only ``lanes``, if given, are needed."""
+        position = np.array(0)
+        row = row | {KIND: np.array(kind), POSITION: position}
+        steps, resets = self._chunk_for(RESETS, row)
+        position[()] = steps.rows
+        resets.begin_run(tuple(row))
+        resets.write(row, lanes)
 
-    def fit(self, table: int, fields: Fields) -> None:
-        """Make sure that a table has these columns. New chunks wait for the old ones to drain."""
-        self._open = None  # So that the next write checks whether the chunk is full.
-        if self._chunks and fields.items() <= self.fields[table].items():
-            return
-        for key, field in fields.items():
-            form = field.form
+    def write_block(self, block: Row, length: int, count: Count) -> None:
+        """Copy steps that follow each other, as values ``[length, ...]``."""
+        start, first = 0, {key: value[0, ...] for key, value in block.items()}
+        while start < length:
+            table = self._chunk_for(STEPS, first).steps
+            stop = min(start + table.capacity - table.rows, length)
+            table.begin_run(tuple(block), count.after(start))
+            table.write_block(
+                {key: value[start:stop] for key, value in block.items()}, stop - start
+            )
+            start = stop
+
+    def _chunk_for(self, table: int, row: Row) -> Chunk:
+        if not (self._chunks and self._chunks[0][table].fits(row)):
+            self._add_columns(table, {key: form_of(value) for key, value in row.items()})
+        return self.open_chunk()
+
+    def _add_columns(self, table: int, forms: Forms) -> None:
+        for key, form in forms.items():
             if form.dtype not in DTYPE_NAMES and form.dtype != "object":
                 raise InputError(f"{key_name(key)!r} is {form.dtype}, which cannot be recorded.")
             if form.device is not None and form.device not in self._transfers:
                 from recordkit.tape import transfer
 
                 self._transfers[form.device] = transfer.transfer_for(form.device)
-        tables = list(self.fields)
-        tables[table] = tables[table] | fields
+        tables = list(self.forms)
+        tables[table] = tables[table] | forms
         self._lay_out(*tables)
 
-    def _lay_out(self, steps: Fields, resets: Fields) -> None:
-        limits = self._limits
-        step_bytes, reset_bytes = (sum(f.nbytes for f in each.values()) for each in (steps, resets))
+    def _lay_out(self, steps: Forms, resets: Forms) -> None:
+        """Make new chunks, once the worker has finished with the old ones."""
+        limits, step_bytes, reset_bytes = self._limits, row_bytes(steps), row_bytes(resets)
         budget = limits.budget(max(step_bytes, reset_bytes))
         # Until there is a step, one is taken to be as large as a reset.
-        row_bytes = max(step_bytes, reset_bytes, 1) + reset_bytes // limits.steps_per_reset
-        rows = max(limits.chunk_bytes // row_bytes, limits.wanted_rows)
-        rows = max(min(rows, budget // _CHUNKS // row_bytes, limits.chunk_rows), 1)
+        pair_bytes = max(step_bytes, reset_bytes, 1) + reset_bytes // limits.steps_per_reset
+        rows = max(limits.chunk_bytes // pair_bytes, limits.wanted_rows)
+        rows = max(min(rows, budget // _CHUNKS // pair_bytes, limits.chunk_rows), 1)
         reset_rows = max(rows // limits.steps_per_reset, 1)
         chunk_bytes = max(rows * step_bytes + reset_rows * reset_bytes, 1)
         count = max(min(_CHUNKS, budget // chunk_bytes), 1)
         ring_bytes = count * chunk_bytes
-        self._reader.reserve(steps, resets, ring_bytes if steps else count * rows * row_bytes)
+        self._reader.reserve(steps, resets, ring_bytes if steps else count * rows * pair_bytes)
         self._seal()
-        self._wait_until(lambda: self._drained == self._sealed)
-        self._open, self._chunks, self.nbytes = None, [], 0
+        self._wait_until(lambda: self._read.chunks == self._sealed)
+        self._chunks, self.nbytes, self.forms = [], 0, (dict(steps), dict(resets))
         try:
             chunks = [
                 Chunk(
@@ -172,80 +197,30 @@ class Ring:
                 f"Out of memory while reserving the recorder's buffer of {budget:,} bytes. "
                 "Record fewer sub-envs (envs=) or smaller frames (size=), or lower buffer_bytes."
             ) from error
-        self.fields, self._row_bytes = (steps, resets), [step_bytes, reset_bytes]
         self._chunks, self.nbytes = chunks, ring_bytes
-
-    @property
-    def queued_bytes(self) -> int:
-        """The size of the rows that wait for the worker."""
-        chunks = self._chunks
-        waiting = [chunks[n % len(chunks)] for n in range(self._drained, self._sealed) if chunks]
-        return sum(
-            len(chunk[table].row_infos) * self._row_bytes[table]
-            for chunk in waiting
-            for table in (STEPS, RESETS)
-        )
-
-    def flush(self) -> None:
-        """Hand over what there is, and have the worker ``settle`` after it. Never waits."""
-        self._seal()
-        self._worker.submit(self._reader.settle, inbox=self._inbox)
-
-    def after_rows(self, job: Callable[[], object]) -> None:
-        """The worker runs ``job`` once it has read the rows so far, and ``settle`` soon after."""
-        self._seal()
-        self._jobs.append((self._sealed, job))
-        self._worker.submit(self._run_jobs, inbox=self._inbox)
-        self._worker.later(SEAL_SECONDS, self._flush_when_late, self._inbox)
-
-    def _run_jobs(self) -> None:
-        while self._jobs and self._jobs[0][0] <= self._drained:
-            try:
-                self._jobs.popleft()[1]()
-            except Exception as error:
-                self._inbox.fail(error)
-
-    def close(self) -> None:
-        """Give the memory back. Call it when the worker has finished."""
-        self._worker.cancel(self._flush_when_late)
-        self._open, self._chunks, self.nbytes = None, [], 0
 
     def _current(self) -> Chunk | None:
         """The chunk whose turn it is, unless the worker still has it."""
-        if self._sealed - self._drained >= len(self._chunks):
-            return None
-        return self._chunks[self._sealed % len(self._chunks)]
-
-    def _acquire(self) -> Chunk:
-        """A chunk with room for a step and a reset."""
-        if not self._chunks:
-            raise MisfitError
-        chunk = self._current()
-        if chunk is not None and any(len(table.row_infos) == table.capacity for table in chunk):
-            self._seal()
-        while (chunk := self._current()) is None:
-            self._wait_for_room()
-        if self._open is not chunk:
-            self._worker.later(SEAL_SECONDS, self._flush_when_late, self._inbox)
-            self._open = chunk
-        return chunk
+        chunks, sealed = self._chunks, self._sealed
+        return None if sealed - self._read.chunks >= len(chunks) else chunks[sealed % len(chunks)]
 
     def _seal(self, *, can_wait: bool = False) -> None:
-        self._open, chunk = None, self._current()
-        if chunk is not None and (chunk.steps.row_infos or chunk.resets.row_infos):
-            for table in chunk:
-                table.send()
+        """Hand the open chunk over, if it has any row."""
+        self._on_change()
+        chunk = self._current()
+        if chunk is not None and (chunk.steps.rows or chunk.resets.rows):
+            self._sealed_steps += chunk.steps.rows
             self._sealed += 1
-        if can_wait and self._sealed - self._drained == 1:
-            self._worker.later(_HEAD_START_SECONDS, self._drain, self._inbox)
+        if can_wait and self._sealed - self._read.chunks == 1:
+            self._worker.later(_HEAD_START_SECONDS, self._read_chunk, self._inbox)
         else:
             self._ask_worker()
 
     def _ask_worker(self) -> None:
-        for _ in range(self._sealed - self._drained):
-            self._worker.submit(self._drain, inbox=self._inbox)
+        for _ in range(self._sealed - self._read.chunks):
+            self._worker.submit(self._read_chunk, inbox=self._inbox)
 
-    def _wait_until(self, is_ready: Callable[[], object]) -> None:
+    def _wait_until(self, is_ready: Job) -> None:
         self._ask_worker()
         while not is_ready():
             self._progress.acquire()
@@ -260,27 +235,96 @@ class Ring:
             problem = "The env is waiting for the recorder, which drops nothing."
             self._inbox.warn_once("slow", f"{problem} {self._limits.advice}")
 
-    def _drain(self) -> None:
-        if self._drained == self._sealed:
-            return
-        self._run_jobs()
-        chunk = self._chunks[self._drained % len(self._chunks)]
-        try:
-            self._reader.read(chunk.steps.receive(), chunk.resets.receive())
-        except BaseException as error:
-            self._inbox.fail(error)  # Now, so that whoever waits for this chunk hears of it.
-        for table in chunk:
-            table.clear()
-        self._drained += 1
-        if self._progress.locked():
-            self._progress.release()
+    # These may be called on any thread.
 
-    def _flush_when_late(self) -> None:
-        # The env's thread may hold the lock while it waits for this very worker.
-        if not self._lock.acquire(blocking=False):
-            self._worker.later(0.01, self._flush_when_late, self._inbox)
-            return
-        try:
-            self.flush()
-        finally:
-            self._lock.release()
+    @property
+    def has_columns(self) -> bool:
+        return bool(self._chunks)
+
+    @property
+    def step_count(self) -> int:
+        """How many steps have ever been written."""
+        return self._sealed_steps + self._written().steps
+
+    @property
+    def queued_bytes(self) -> int:
+        """The size of the full chunks that wait for the worker."""
+        return (self._sealed - self._read.chunks) * self.nbytes // max(len(self._chunks), 1)
+
+    def _written(self) -> _Place:
+        while True:
+            sealed, chunk = self._sealed, self._current()
+            if chunk is None:
+                return _Place(sealed, 0, 0)
+            steps, resets = chunk.steps.rows, chunk.resets.rows
+            if (sealed, steps) == (self._sealed, chunk.steps.rows):  # Else the env has moved on.
+                return _Place(sealed, steps, resets)
+
+    def flush(self) -> None:
+        """Have the worker read the rows so far, and then ``settle``. Never waits."""
+        self.after_rows(self._reader.settle)
+
+    def after_rows(self, job: Job) -> None:
+        """The worker runs ``job`` once it has read the rows so far, and ``settle`` soon after."""
+        place = self._written()
+        self._jobs.append((place, job))
+        self._worker.submit(lambda: self._read_until(place), inbox=self._inbox)
+        self._read_soon()
+
+    def _read_soon(self) -> None:
+        self._was_used = True
+        self._worker.later(SEAL_SECONDS, self._read_when_late, self._inbox)
+
+    def close(self) -> None:
+        """Give the memory back. Call it when the worker has finished."""
+        self._worker.cancel(self._read_when_late)
+        self._sealed_steps = self.step_count
+        self._chunks, self.nbytes, self._was_used = [], 0, False
+
+    # The worker's side.
+
+    def _read_when_late(self) -> None:
+        self._on_change()  # So that the next write starts this timer again.
+        if self._was_used:  # Once more, for a row that is being written at this very moment.
+            self._was_used = False
+            self._worker.later(SEAL_SECONDS, self._read_when_late, self._inbox)
+        self._read_until(self._written())
+        self._reader.settle()
+
+    def _read_chunk(self) -> None:
+        self._read_until(_Place(min(self._read.chunks + 1, self._sealed), 0, 0))
+
+    def _read_until(self, place: _Place) -> None:
+        """Read the rows before ``place``, and run each job among them where it belongs."""
+        while self._jobs and self._jobs[0][0] <= place:
+            before_job, job = self._jobs.popleft()
+            self._read_rows(before_job)
+            try:
+                job()
+            except Exception as error:
+                self._inbox.fail(error)
+        self._read_rows(place)
+
+    def _read_rows(self, place: _Place) -> None:
+        while self._read < place and (chunks := self._chunks):
+            start = self._read
+            chunk = chunks[start.chunks % len(chunks)]
+            is_to_end = start.chunks < place.chunks
+            stop = _Place(start.chunks, chunk.steps.rows, chunk.resets.rows) if is_to_end else place
+            try:
+                if stop > start:
+                    self._hand_over(chunk, start, stop)
+            except BaseException as error:
+                self._inbox.fail(error)  # Now, so that whoever waits for this chunk hears of it.
+            if is_to_end:
+                for table in chunk:
+                    table.clear()
+            self._read = _Place(start.chunks + 1, 0, 0) if is_to_end else stop
+            if self._progress.locked():
+                self._progress.release()
+
+    def _hand_over(self, chunk: Chunk, start: _Place, stop: _Place) -> None:
+        resets = chunk.resets.read(start.resets, stop.resets)
+        if POSITION in resets.columns.values:
+            resets.columns.values[POSITION] = resets.columns.values[POSITION] - start.steps
+        self._reader.read(chunk.steps.read(start.steps, stop.steps), resets)

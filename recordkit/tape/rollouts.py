@@ -7,7 +7,8 @@ import math
 import numpy as np
 
 from recordkit._base.dtypes import TRAJECTORY, Array, Key, is_float
-from recordkit.tape.batch import ABSENT, GAP, MARKS, MASK, RESET, Resets
+from recordkit._base.worker import Inbox
+from recordkit.tape.batch import FIRST_FRAME, FRAME, GAP, MARKS, RESET, Resets
 from recordkit.tape.boundaries import joined
 from recordkit.tape.columns import Columns
 from recordkit.tape.source import Source
@@ -17,97 +18,96 @@ from recordkit.tape.source import Source
 NEW_CALL, SKIPPED, AFTER_GAP = 1, 2, 4
 VALID: Key = ("collector", "mask")
 
+_APART = (
+    "A rollout does not begin with the observation that the one before it ended with, so they do "
+    "not join. Only episodes that lie whole within one rollout count in the statistics. Give each "
+    "env, or seed, a recorder of its own."
+)
+
 
 class Rollouts:
-    """The stage that finds the resets in rollouts, from their flags, ids and observations.
+    """The part of the resets stage for rollouts, in which the row after an end begins an episode.
 
-    It runs on the worker, so that ``add()`` never has to read a value from a device.
+    With ``keeps_inputs`` every step keeps its observation, since the one before may not be stored.
     """
 
-    def __init__(self, source: Source, count: int) -> None:
+    def __init__(self, source: Source, count: int, keeps_inputs: bool, inbox: Inbox) -> None:
         self.batch = source.batch
+        self.keeps_inputs = keeps_inputs
+        self.inbox = inbox
         self._source = source
         self._count = count
         # The row before the chunk, and what was worked out about it.
         self._previous = Columns()
-        self._was_done = np.ones(count, bool)
+        self._is_first = True
+        self._was_done = self._was_restart = np.zeros(count, bool)
         self._was_active = self._was_long = np.zeros(count, bool)
-        self._had_ended = self._was_restart = np.zeros(count, bool)
-        # Whether a terminal step's observation is its own, once the data has shown it.
-        self._shows_terminal: bool | None = None
+        # Whether any rollout has failed to go on from the one before it.
+        self._are_apart = False
 
-    def read(self, steps: Columns, keeps_inputs: bool) -> Resets:
-        """Add the mask of real steps, drop inputs that can be derived, and return the resets."""
-        marks = steps.values[MARKS]
-        shape = (len(marks), self._count)
+    def read(self, steps: Columns, active: Array, done: Array) -> Resets:
+        """Return the resets, update ``active``, and drop the inputs that can be derived."""
+        source, marks = self._source, steps.values[MARKS]
         is_new_call, is_skipped, is_after_gap = (
             (marks & bit != 0)[:, None] for bit in (NEW_CALL, SKIPPED, AFTER_GAP)
         )
         inputs = [key for key in steps.values if ("next", *key) in steps.values]
-        inputs = [key for key in inputs if ("next", *key) not in self._source.reward_keys]
+        inputs = [key for key in inputs if ("next", *key) not in source.reward_keys]
         jumps = {key: self._differs(steps, key, ("next", *key)) for key in inputs}
+        if VALID in steps.values:
+            active &= joined([VALID], steps, done.shape, bool)[..., 0]
 
-        done = np.asarray(joined(self._source.done_keys, steps, shape, bool).all(2))
-        starts = _shifted(done, self._was_done)
+        follows_end = starts = _shifted(done, self._was_done)
+        if source.autoreset == "next_step":  # The row after an end is a reset, and the next begins.
+            starts = _shifted(follows_end, self._was_restart)
+            active &= ~follows_end
+        starts = starts.copy()
         if TRAJECTORY in steps.values:
             starts |= self._differs(steps, TRAJECTORY, TRAJECTORY)
+            cuts = np.zeros_like(starts)
         else:
-            # Without ids, only the data can tell a new rollout from the rest of the last one.
-            for key in inputs:
-                if steps.values[key].dtype != object:
-                    starts |= jumps[key] & is_new_call
-        active = joined([VALID], steps, shape, bool)[..., 0] | (VALID not in steps.values)
-        follows_end = _shifted(done, self._had_ended)
-        if self._source.autoreset == "next_step":  # Such a row is a reset, and the next begins.
-            starts |= _shifted(follows_end, self._was_restart)
-            active &= ~follows_end
-        elif TRAJECTORY not in steps.values and self._source.may_be_padded:
-            active &= ~self._padding(steps, inputs, starts, done & ~is_new_call, active)
+            cuts = self._breaks(steps, jumps, is_new_call, follows_end)
+        if self._is_first:
+            starts[0], cuts[0] = True, False
+        if self._are_apart or cuts.any():
+            are_apart = self._are_apart | np.logical_or.accumulate(cuts.any(1))[:, None]
+            cuts |= starts & is_new_call & are_apart
+            starts &= ~cuts
+            self._are_apart = True
+            if not source.may_be_padded:  # Each of TorchRL's rollouts may well begin anew.
+                self.inbox.warn_once("apart", _APART)
+        if TRAJECTORY not in steps.values and source.may_be_padded:
+            active &= ~self._padding(steps, inputs, starts | cuts, done & ~is_new_call, active)
         active &= ~is_skipped
         follows = _shifted(active, self._was_active)
 
-        self._previous = steps.take(slice(-1, None)).copy()
-        self._was_done, self._was_active = done[-1], active[-1]
-        self._had_ended, self._was_restart = done[-1], follows_end[-1]
-        if self._source.autoreset in ("same_step", "unknown"):
-            self._mark_terminal(steps, jumps, done, follows_end, is_new_call)
-        events = (starts.any(1) | is_after_gap[:, 0]).nonzero()[0]
-        kind = np.where(is_after_gap[events, 0], GAP, RESET)
+        self._previous, self._is_first = steps.take(slice(-1, None)).copy(), False
+        self._was_done, self._was_restart = done[-1].copy(), follows_end[-1]
+        self._was_active = active[-1].copy()
+        cuts |= starts | is_after_gap
         firsts = steps.only(set(inputs).__contains__)
-        for key in inputs:
-            if not keeps_inputs:
-                # A batch may have been edited or shuffled, and then the input must be stored.
-                is_needed = (jumps[key] | ~follows) & active & ~starts
-                steps.put(key, steps.values[key], is_needed & steps.present.get(key, True))
-        steps.values[MASK] = active
-        return Resets(kind, events, starts[events], np.zeros(len(events), bool), events, firsts)
+        for key in [key for key in steps.values if key[:2] == FIRST_FRAME]:
+            firsts.values[(*FRAME, *key[2:])] = steps.values.pop(key)
+        for key in inputs if not self.keeps_inputs else ():
+            # A batch may have been edited or shuffled, and then the input must be stored.
+            is_needed = (jumps[key] | ~follows) & active & ~starts
+            steps.put(key, steps.values[key], is_needed & steps.present.get(key, True))
+        events = np.flatnonzero(cuts.any(1))
+        is_gap = (cuts & ~starts)[events].any(1) | is_after_gap[events, 0]
+        return Resets(
+            np.where(is_gap, GAP, RESET), events, starts[events], cuts[events], events, firsts
+        )
 
-    def _mark_terminal(
-        self,
-        steps: Columns,
-        jumps: dict[Key, Array],
-        done: Array,
-        follows_end: Array,
-        is_new: Array,
-    ) -> None:
-        """If an episode begins with the observation that the last one ended with, that was false.
-
-        A jump between two rollouts shows nothing, since the env may have been reset there.
-        """
-        keys = [key for key in jumps if key in self._source.observation_keys]
-        if keys and not self._shows_terminal:
-            jumped = np.logical_or.reduce([jumps[key] for key in keys])
-            if (jumped & follows_end & ~is_new).any():
-                self._shows_terminal = True
-            elif (follows_end & ~jumped).any():
-                self._shows_terminal = False
-        is_expected = self._source.autoreset != "same_step"
-        if is_expected if self._shows_terminal is None else self._shows_terminal:
-            return
-        for key in (("next", *key) for key in self._source.observation_keys):
-            if key in steps.values:
-                steps.put(key, steps.values[key], ~done & steps.present.get(key, True))
-                steps.values[(*ABSENT, *key)] = done
+    def _breaks(
+        self, steps: Columns, jumps: dict[Key, Array], is_new_call: Array, follows_end: Array
+    ) -> Array:
+        """Where a rollout does not begin with the observation that the one before it ended with."""
+        breaks = np.zeros_like(follows_end)
+        for key, jumped in jumps.items():
+            if steps.values[key].dtype != object:
+                breaks |= jumped & is_new_call
+        # After an end, an env that was reset from outside gives another observation.
+        return breaks & ~follows_end if self._source.autoreset != "next_step" else breaks
 
     def _differs(self, steps: Columns, key: Key, earlier_key: Key) -> Array:
         """Where a key's value is not what ``earlier_key`` held one row before."""

@@ -3,10 +3,10 @@
 from __future__ import annotations
 
 from collections.abc import Callable, Sequence
-from dataclasses import dataclass, field, fields
+from dataclasses import dataclass, field
 from typing import Any, Literal
 
-from recordkit._base.dtypes import Key
+from recordkit._base.dtypes import Key, as_keys, matches
 from recordkit.errors import InputError, whole_number
 from recordkit.schedules import Every, Keep
 from recordkit.tape.lanes import checked_envs
@@ -59,7 +59,7 @@ class Selection:
     buffer_bytes: int | None = None
     memory_bytes: int | None = None
     # The entries of the env's info that are wanted.
-    info_keys: Sequence[str] = ()
+    info_keys: tuple[Key, ...] = ()
     # A function of the step count that starts a recording, as Gymnasium's wrapper takes.
     step_trigger: Callable[[int], bool] | None = None
     # Set by a recorder that cannot know where episodes begin, so that seconds start stretches too.
@@ -67,8 +67,7 @@ class Selection:
 
     def __post_init__(self) -> None:
         object.__setattr__(self, "envs", checked_envs(self.envs))
-        names = [self.info_keys] if isinstance(self.info_keys, str) else self.info_keys or ()
-        object.__setattr__(self, "info_keys", tuple(names))
+        object.__setattr__(self, "info_keys", as_info_keys(self.info_keys))
         whole_number("skip", self.skip)
         for name in ("max_frames", "lookback", "buffer_bytes", "memory_bytes"):
             if getattr(self, name) is not None:
@@ -118,15 +117,10 @@ class Selection:
                 "Drop max_frames, or use when=Every.episodes(n)."
             )
 
-    @classmethod
-    def take_from(cls, options: dict[str, Any]) -> Selection:
-        """Pop its fields from an adapter's keyword arguments."""
-        names = [each.name for each in fields(cls) if each.repr and each.name in options]
-        return cls(**{name: options.pop(name) for name in names})
-
     def is_info(self, key: Key) -> bool:
         """Whether a step's key holds one of ``info_keys``."""
-        return key[0] == "next" and any(key[1] in info_spellings(name) for name in self.info_keys)
+        names = [name for entry in self.info_keys for name in info_spellings(entry)]
+        return key[0] == "next" and matches(key, names)
 
     @property
     def asks_step(self) -> bool:
@@ -156,9 +150,15 @@ class Selection:
         return self.lookback is not None and self.trigger in (None, "nonfinite")
 
 
-def info_spellings(name: str) -> tuple[str, ...]:
+def as_info_keys(keys: Any) -> tuple[Key, ...]:
+    """An info's entries come and go, so a tuple by itself is taken to list several of them."""
+    return as_keys(list(keys) if isinstance(keys, tuple) else keys)
+
+
+def info_spellings(entry: Key) -> tuple[Key, ...]:
     """An entry of the info is stored under its own name, or with a prefix if that is taken."""
-    return (f"info_{name}",) if name in RESERVED else (str(name), f"info_{name}")
+    prefixed = (f"info_{entry[0]}", *entry[1:])
+    return (prefixed,) if entry[0] in RESERVED else (entry, prefixed)
 
 
 def _expect(name: str, value: Any, is_known: bool, choices: str) -> None:

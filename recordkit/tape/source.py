@@ -2,28 +2,34 @@
 
 from __future__ import annotations
 
+import math
 from collections.abc import Callable, Mapping, Sequence
 from dataclasses import dataclass, field
-from typing import Any, Literal, Protocol
+from typing import Any, Literal
 
-from recordkit._base.dtypes import Array, Key
+from recordkit._base.dtypes import FLAGS, Key
+from recordkit.simulation.poses import State
+from recordkit.simulation.tracking import Tracker
+from recordkit.store.format import POSE
 
-# How a batched env that resets itself treats the observation of a terminal step:
-#   "native"     it holds the next episode's first observation (Isaac Lab)
-#   "same_step"  it is blanked, and render() already shows the next episode
-#   "next_step"  it is blanked and comes with the reset instead; the real first one comes as a step
-# For rollouts the last two mean what they do in Gymnasium, and "unknown" leaves it to the data.
-Autoreset = Literal["none", "native", "same_step", "next_step", "unknown"]
+# What an env does once an episode has ended:
+#   "none"       it waits for a reset
+#   "same_step"  it resets within that step, and returns the next episode's first observation
+#   "next_step"  its next step is the reset
+Autoreset = Literal["none", "same_step", "next_step"]
+AUTORESETS = ("none", "same_step", "next_step")
 
-# One reset or step, as keys and their values. In a step, the env's outputs are under "next". A
-# value is an array or a tensor [*batch, ...], or Objects. Passing the same tuple of keys each time
-# saves working out the copy plan again.
 Keys = tuple[Key, ...]
-Row = tuple[Keys, Sequence[Any]]
-
+# One reset or step. In a step, the env's outputs are under "next". A value is anything that numpy
+# takes for an array [*batch, ...], a tensor of that shape, or Objects.
+Row = dict[Key, Any]
 
 # The names of a step's own values. An entry of the same name gets a prefix.
 RESERVED = frozenset(("action", "reward", "done", "terminated", "truncated", "next"))
+
+FLAG_KEYS: Keys = tuple((name,) for name in FLAGS)
+DONE, TERMINATED, TRUNCATED = (("next", name) for name in FLAGS)
+REWARD: Key = ("next", "reward")
 
 TERMINAL_WARNING = (
     "The env resets within its step, before it shows how an episode ended. So rendered clips lack "
@@ -31,52 +37,14 @@ TERMINAL_WARNING = (
     "as Stable-Baselines3's do. With a Gymnasium vector env, use autoreset_mode=DISABLED; on Isaac "
     "Lab 3, set compute_final_obs; to a LoopRecorder, pass final_observation=."
 )
-ROLLOUT_WARNING = (
-    "In these rollouts an episode begins with the observation that the last one ended with, so "
-    "terminal observations are marked missing. Say what the env does: autoreset='same_step' if it "
-    "resets within its step, or 'next_step' if its next step is the reset, as in a Gymnasium "
-    "vector env. Until then such a reset is stored as a step."
+AUTORESET_ADVICE = (
+    "Say what the env does when an episode ends: autoreset='same_step' if it resets within that "
+    "step, 'next_step' if its next step is the reset, or 'none' if it waits for a reset."
 )
 
 
 class Objects(list[Any]):
     """A value that is one Python object per sub-env."""
-
-
-class Tracker(Protocol):
-    """The source of what is needed to make an env's episodes again: their starts and poses.
-
-    Masks are flat, over all sub-envs.
-    """
-
-    # For the recording's header.
-    description: dict[str, Any]
-    # How each sub-env's episode began, as JSON, if that can be seen.
-    starts: Array | None
-    # Whether the key "observation" holds the pose too.
-    pose_is_observed: bool
-
-    def can_be_drawn(self, has_actions: bool) -> bool:
-        """Whether the env has pictures, and these starts and poses are enough to draw them."""
-
-    def on_resets(self, mask: Any) -> None:
-        """The sub-envs in the mask, or all, have just begun an episode."""
-
-    def on_joining(self) -> None:
-        """Recording begins, perhaps in the middle of episodes."""
-
-    def pose(self) -> Row:
-        """The sub-envs as they are now."""
-
-    def keep_last_poses(self) -> None:
-        """From now on, read each sub-env's pose before it is reset, for ``last_pose``."""
-
-    def last_pose(self, hidden: Any) -> tuple[Row, Any]:
-        """The same, but for ``hidden`` as before their reset; and those where that wasn't seen."""
-
-
-# Given the user's ``state=``, it starts to follow an env's starts and poses.
-MakeTracker = Callable[[Any], Tracker]
 
 
 @dataclass
@@ -96,16 +64,27 @@ class Source:
     cameras: Mapping[Key, str] = field(default_factory=dict)
     # Keys that the policy may write even though the env also returns them.
     input_keys: frozenset[Key] = frozenset()
-    # The dtypes that values are converted to, so that 1 and then 0.5 are one column.
-    dtypes: Mapping[Key, Any] = field(default_factory=dict)
-    # Keys that usually come as one number per sub-env, which is stored with a last axis of 1.
+    # Keys whose values have no fixed shape, and are stored as JSON.
+    object_keys: frozenset[Key] = frozenset()
+    # Flags and rewards that come as one number per sub-env, which is stored with a last axis of 1.
     scalar_keys: frozenset[Key] = frozenset()
-    autoreset: Autoreset = "none"
-    # Whether an episode's last observation may never be shown.
-    may_lack_terminal: bool = False
+    # True if a step has only "terminated" and "truncated", and a reset no flags. The worker then
+    # adds the others, as TorchRL has them.
+    lacks_done: bool = False
+    # None if neither the env nor its user has said.
+    autoreset: Autoreset | None = "none"
+    # True if the adapter also tells of the env's own resets, as TorchRL's hooks do.
+    announces_resets: bool = False
+    # Observations that a terminal step has only a stand-in for, although the env waits for a reset.
+    blanked_keys: frozenset[Key] = frozenset()
+    # True if the simulator has been reset by the end of a terminal step, whatever `autoreset` says.
+    resets_early: bool = False
+    # False where a clip's missing terminal frame is no news, since the user cannot help it.
+    warns_of_terminal_frames: bool = True
     fps: float | None = None
     # False if reading a reset's mask would make the env wait for a device.
     resets_on_host: bool = True
+    is_on_cuda: bool = False
     # True if the steps are a collector's batches or rollouts, which have no resets of their own.
     is_rollouts: bool = False
     # True if rollouts may fill a finished sub-env's rows by repeating its last step.
@@ -114,16 +93,43 @@ class Source:
     render: Callable[[Sequence[int]], Any] | None = None
     # Whether to film what ``render`` draws even if there are pictures among the observations.
     prefers_render: bool = False
-    track: MakeTracker | None = None
+    # Given the user's ``state=``, it starts to follow the env's starts and poses.
+    track: Callable[[State | None], Tracker] | None = None
     # The nested groups with batch axes of their own, such as agents. The adapter adds to it.
     groups: dict[Key, dict[str, Any]] = field(default_factory=dict)
     # What goes into a recording's header.
     description: dict[str, Any] = field(default_factory=dict)
 
     @property
+    def env_count(self) -> int:
+        return math.prod(self.batch)
+
+    @property
     def flag_keys(self) -> Keys:
         """The keys from which episodes and their returns are worked out."""
-        return (*self.done_keys, *self.terminated_keys, *self.reward_keys)
+        given = (TRUNCATED,) if self.lacks_done else ()
+        return (*self.done_keys, *self.terminated_keys, *given, *self.reward_keys)
+
+    @property
+    def known_keys(self) -> Keys:
+        """The keys that a step is known to have before there has been one."""
+        return (*self.observation_keys, *self.action_keys, *self.flag_keys)
+
+    @property
+    def hides_terminal_pose(self) -> bool:
+        """Whether the simulator is in its next episode by the end of a terminal step."""
+        return self.resets_early or self.autoreset == "same_step"
+
+    @property
+    def may_lack_terminal(self) -> bool:
+        return self.autoreset == "same_step" or bool(self.blanked_keys)
+
+    def hides_terminal(self, key: Key) -> bool:
+        """Whether a terminal step's output under this key is not the terminal value."""
+        if key[: len(POSE)] == POSE:
+            return self.hides_terminal_pose
+        is_observed = key in self.observation_keys and key[-1] not in FLAGS
+        return key in self.blanked_keys or (is_observed and self.autoreset == "same_step")
 
 
 def _named(keys: Sequence[Key], name: str) -> Keys:

@@ -1,31 +1,26 @@
-"""The worker's side of a recorder: a chunk becomes a batch, is masked, and goes to the sinks."""
+"""The worker's side of a tape: a chunk becomes a batch, is masked, and goes to the sinks."""
 
 from __future__ import annotations
 
 import abc
-import copy
 from collections.abc import Callable, Iterable, Sequence
-from typing import Any
+from dataclasses import dataclass
+from functools import partial
 
 import numpy as np
 
-from recordkit._base.dtypes import Array, Key
+from recordkit._base.worker import run_all
 from recordkit.errors import InputError
-from recordkit.tape.batch import GAP, MASK, RESET, Batch, Resets
+from recordkit.tape.batch import KIND, PAUSE, POSITION, TIME, Batch
 from recordkit.tape.boundaries import Boundaries, Times
-from recordkit.tape.chunk import Rows
+from recordkit.tape.chunk import Forms, Rows, row_bytes
 from recordkit.tape.columns import Columns
-from recordkit.tape.gates import Gate
+from recordkit.tape.context import Memory
 from recordkit.tape.keep import Keeper
-from recordkit.tape.lanes import Lanes
 from recordkit.tape.lookback import Alarms, Lookback
-from recordkit.tape.restarts import with_restarts
-from recordkit.tape.ring import Fields
-from recordkit.tape.rollouts import Rollouts
+from recordkit.tape.resets import ResetStage
 from recordkit.tape.rows import Arrays
 from recordkit.tape.selection import Selection
-from recordkit.tape.source import Source
-from recordkit.tape.tape import Memory
 
 _MAX_LOOKBACK_BYTES = 1 << 30
 # What a batch adds to each lane's step: its episode, step, reward, return and masks.
@@ -40,7 +35,7 @@ class Sink(abc.ABC):
         """What it holds in memory now. This alone is read from other threads."""
         return 0
 
-    def needs(self, steps: Fields, resets: Fields) -> int:
+    def needs(self, steps: Forms, resets: Forms) -> int:
         """The most memory that it will hold, for rows of these keys."""
         return 0
 
@@ -63,52 +58,38 @@ class Sink(abc.ABC):
     def close(self) -> None: ...
 
 
+@dataclass(eq=False)
 class Stages:
-    """A ring's reader, which makes a batch of each chunk, masks it and gives it to the sink.
+    """A ring's reader, which makes a batch of each chunk, masks it and gives it to the sinks.
 
-    ``guest_sink`` is a second sink, of a neighbour that shares the ring's copy. ``on_batch`` is
-    given the number of the next episode, before any sink has the batch.
+    ``on_batch`` is given the number of the next episode, before any sink has the batch.
     """
 
-    def __init__(
-        self,
-        sink: Sink,
-        source: Source,
-        lanes: Lanes,
-        arrays: Arrays,
-        selection: Selection,
-        memory: Memory,
-        gate: Gate | None,
-        keeper: Keeper | None,
-        rollouts: Rollouts | None,
-        summed_keys: Sequence[Key],
-        first_number: int,
-        on_batch: Callable[[int], None],
-    ) -> None:
-        self.sink = sink
-        self.guest_sink: Sink | None = None
-        self.env_id = ""
-        self._source = source
-        self._lanes = lanes
-        self._by_lane = arrays.by_lane
-        self._selection = selection
-        self._memory = memory
-        self._keeper = keeper
-        self._boundaries = Boundaries(source, lanes.count, gate, summed_keys, first_number)
-        self._on_batch = on_batch
-        self._alarms = Alarms(selection, source, lanes.count)
-        self._lookback = Lookback(selection.lookback, lanes.count) if selection.lookback else None
-        self._rollouts = rollouts
+    sinks: Sequence[Sink]
+    selection: Selection
+    count: int
+    arrays: Arrays
+    resets: ResetStage
+    boundaries: Boundaries
+    keeper: Keeper | None
+    memory: Memory
+    env_id: Callable[[], str]
+    on_batch: Callable[[int], None]
+
+    def __post_init__(self) -> None:
+        lookback = self.selection.lookback
+        self._alarms = Alarms(self.selection, self.count)
+        self._lookback = Lookback(lookback, self.count) if lookback else None
 
     @property
     def nbytes(self) -> int:
-        return self.sink.nbytes + (self._lookback.nbytes if self._lookback else 0)
+        held = self._lookback.nbytes if self._lookback else 0
+        return held + sum(sink.nbytes for sink in self.sinks)
 
-    def reserve(self, steps: Fields, resets: Fields, ring_bytes: int) -> None:
-        selection, held = self._selection, 0
+    def reserve(self, steps: Forms, resets: Forms, ring_bytes: int) -> None:
+        selection, held = self.selection, 0
         if selection.lookback:
-            step_bytes, reset_bytes = (sum(f.nbytes for f in t.values()) for t in (steps, resets))
-            held = selection.lookback * max(step_bytes, reset_bytes)
+            held = selection.lookback * max(row_bytes(steps), row_bytes(resets))
             limit = selection.memory_bytes or selection.buffer_bytes or _MAX_LOOKBACK_BYTES
             if held > limit:
                 raise InputError(
@@ -116,79 +97,64 @@ class Stages:
                     f"{limit:,}. Lower lookback, record less (envs=, size=, in_keys=), or raise "
                     "buffer_bytes."
                 )
-            held += selection.lookback * self._lanes.count * _CELL_BYTES + ring_bytes // 2
-        needed = ring_bytes + held + self.sink.needs(steps, resets)
+            held += selection.lookback * self.count * _CELL_BYTES + ring_bytes // 2
+        needed = ring_bytes + held + sum(sink.needs(steps, resets) for sink in self.sinks)
         asked = (selection.memory_bytes, selection.buffer_bytes)
-        self._memory.reserve(
+        self.memory.reserve(
             self, needed, asked, lambda share: self._advice(share, ring_bytes / needed)
         )
 
     def _advice(self, share: float, ring_share: float) -> str:
         # The ring may stay as large with fewer lanes, so only the rest is counted on to shrink.
-        fitting = int(self._lanes.count * (share - ring_share) / max(1 - ring_share, 1e-9))
+        fitting = int(self.count * (share - ring_share) / max(1 - ring_share, 1e-9))
         if fitting < 1:
             return "Record less (size=, in_keys=, lookback=), lower buffer_bytes"
         return f"Record fewer sub-envs (envs=range({fitting})) or smaller frames (size=)"
 
-    def read(self, steps: Rows, resets: Rows) -> None:
-        none = np.zeros(0, np.int64)
-        times = Times(*map(np.array, steps.row_infos)) if len(steps) else Times(none, none, none)
-        columns = self._by_lane(steps.columns)
-        if self._rollouts is not None and len(steps):
-            events = self._rollouts.read(columns, keeps_inputs=self._selection.is_thinned)
-        else:
-            events = with_restarts(self._events(resets), columns, self._source)
+    def read(self, steps: Rows, events: Rows) -> None:
+        columns, length = self.arrays.by_lane(steps.columns), len(steps.env_step)
+        times = Times(steps.env_step, np.array(columns.values.pop(TIME, ())), steps.global_step)
         with np.errstate(all="ignore"):
-            batch = self._boundaries.read(columns, times, events, self.env_id)
-            self._on_batch(int(batch.episodes.number.max()) + 1)
-            if self.guest_sink is not None:
-                self.guest_sink.take(batch)
-            if self._keeper is not None:
-                self._keeper.apply(batch)
-            self._pass_on(self.sink.prepare(batch))
+            moves = self.resets.read(columns, length, self.arrays.by_lane(events.columns))
+            batch = self.boundaries.read(moves, times, self.env_id())
+            self.on_batch(int(batch.episodes.number.max()) + 1)
+            if self.keeper is not None:
+                self.keeper.apply(batch)
+            run_all(partial(self._give, sink, batch) for sink in self.sinks)
 
-    def _events(self, rows: Rows) -> Resets:
-        position, kind = (np.array(each, np.int64) for each in rows.row_infos or ((), ()))
-        values = self._by_lane(rows.columns)
-        has_mask: Any = (
-            values.present[MASK][:, 0] if MASK in values.present else MASK in values.values
-        )
-        is_total: Array = (kind == RESET) & ~np.asarray(has_mask)
-        given = values.filled(MASK)
-        mask = np.zeros((len(kind), self._lanes.count), bool) if given is None else given.copy()
-        mask[is_total] = True
-        return Resets(kind, position, mask, is_total, np.arange(len(kind)), values)
+    def _give(self, sink: Sink, batch: Batch) -> None:
+        self._pass_on(sink, sink.prepare(batch))
 
-    def _pass_on(self, batches: Iterable[Batch]) -> None:
+    def _pass_on(self, sink: Sink, batches: Iterable[Batch]) -> None:
+        """A flight recorder has only one sink."""
         for batch in batches:
             if self._lookback is None:
-                self.sink.take(batch)
+                sink.take(batch)
                 continue
             for part in self._lookback.filter(batch, self._alarms.find(batch)):
-                self.sink.take(part)
+                sink.take(part)
 
     def settle(self) -> None:
-        self.sink.settle()
+        run_all(sink.settle for sink in self.sinks)
 
     def release_held(self) -> None:
-        self._pass_on(self.sink.held_back())
+        for sink in self.sinks:
+            self._pass_on(sink, sink.held_back())
 
     def save_lookback(self, reason: str) -> None:
         self.release_held()
         assert self._lookback is not None
         for part in self._lookback.release_all(reason):
-            self.sink.take(part)
-        self.sink.settle()
-
-    def go_on_from(self, other: Stages) -> None:
-        """Take up the episodes that ``other`` has open."""
-        self._boundaries = copy.copy(other._boundaries)
+            self.sinks[0].take(part)
+        self.settle()
 
     def cut(self) -> None:
         """End the open episodes."""
-        self.read(Rows(Columns(), []), Rows(Columns(), [(0,), (GAP,)]))
+        none = np.zeros(0, np.int64)
+        event = Columns({KIND: np.array([PAUSE]), POSITION: np.array([0])})
+        self.read(Rows(Columns(), none, none), Rows(event, none, none))
         self.release_held()
 
     def close(self) -> None:
-        self._memory.release(self)
-        self.sink.close()
+        self.memory.release(self)
+        run_all(sink.close for sink in self.sinks)

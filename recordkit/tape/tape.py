@@ -1,182 +1,463 @@
-"""The tape: what all the recorders of one env share."""
+"""A tape: one ring, with the choice of what goes into it and the sinks that read it."""
 
 from __future__ import annotations
 
-import os
-import uuid
-import weakref
-from collections import deque
-from collections.abc import Callable, Iterator, Sequence
-from contextlib import contextmanager
-from typing import Any, ClassVar
+import abc
+import time
+from collections.abc import Callable, Sequence
+from functools import partial
+from typing import TYPE_CHECKING, Any
 
-from recordkit._base.dtypes import Key
-from recordkit._base.worker import Inbox, Job, Worker
-from recordkit.errors import InputError
-from recordkit.store.counts import Counter
-from recordkit.tape.rows import extended
+import numpy as np
+
+from recordkit._base.arrays import Value, as_numpy, stack, without_waiting
+from recordkit._base.dtypes import TRAJECTORY, Array, Key
+from recordkit._base.worker import Job
+from recordkit.tape import blocks
+from recordkit.tape.batch import (
+    ALARM,
+    ENDED,
+    FINAL,
+    GAP,
+    GIVEN,
+    MARKS,
+    MASK,
+    NUMBER,
+    PAUSE,
+    RESET,
+    RESET_COUNT,
+    TIME,
+)
+from recordkit.tape.boundaries import Boundaries
+from recordkit.tape.chunk import RESETS, STEPS, Count
+from recordkit.tape.gates import Gate, Stretches, Turns
+from recordkit.tape.keep import Keeper
+from recordkit.tape.lanes import Lanes
+from recordkit.tape.lookback import ask_trigger
+from recordkit.tape.maker import Call, Leaf, Observe
+from recordkit.tape.resets import ResetStage
+from recordkit.tape.ring import Limits, Ring
+from recordkit.tape.rollouts import SKIPPED, VALID, Rollouts
+from recordkit.tape.rows import Arrays
+from recordkit.tape.selection import Selection
 from recordkit.tape.source import Keys, Row, Source
+from recordkit.tape.stages import Sink, Stages
 
-DEFAULT_MEMORY_BYTES = 2 << 30
-# The part of the budget that encoders may spend on smaller files. Advice leaves room for it.
-SPARE_SHARE = 1 / 16
+if TYPE_CHECKING:
+    from recordkit.tape.recorder import Recorder
 
-
-def _new_env_id() -> str:
-    return uuid.uuid4().hex[:16]
-
-
-class Memory:
-    """One budget for all that an env's recorders hold: rings, encoders, lookback and writers."""
-
-    def __init__(self) -> None:
-        # For each recorder: what it has reserved, its memory_bytes and its buffer_bytes.
-        self._claims: weakref.WeakKeyDictionary[Any, tuple[int, int, int]]
-        self._claims = weakref.WeakKeyDictionary()
-
-    def reserve(
-        self,
-        owner: Any,
-        nbytes: int,
-        asked: tuple[int | None, int | None],
-        advise: Callable[[float], str],
-    ) -> None:
-        """Set what ``owner`` may hold. ``advise`` is given the share of that which would fit."""
-        claim = (nbytes, asked[0] or 0, asked[1] or 0)
-        reserved, budgets, buffers = zip(
-            *(dict(self._claims) | {owner: claim}).values(), strict=True
-        )
-        needed, budget = sum(reserved), max(budgets) or DEFAULT_MEMORY_BYTES + 2 * sum(buffers)
-        if needed > budget:
-            share = max(budget * (1 - SPARE_SHARE) - (needed - nbytes), 0) / nbytes
-            raise InputError(
-                f"This env's recorders would need {needed:,} bytes of memory, over their budget of "
-                f"{budget:,}. {advise(share)}, or pass memory_bytes={needed + needed // 4:_}."
-            )
-        self._claims[owner] = claim
-
-    def release(self, owner: Any) -> None:
-        self._claims.pop(owner, None)
+# A batch's arrays are worked on whole, and beyond this many steps of lanes they leave the cache.
+_CHUNK_CELLS = 1 << 17
+_CHUNK_ROWS = 4096
+_MAX_CHOICES = 64
 
 
-class Tape:
-    """An env's step count, worker and memory budget, and its recorders' way back to the caller.
+class KeyChoice:
+    """A choice of keys out of rows. ``choose`` is asked once for each set of keys.
 
-    A recorder copies values as they are at its own place in a chain, so each has a ring of its
-    own on the tape. The first recorder to hear that a step or reset is coming leads that call: it
-    raises every recorder's errors before the env moves, and counts the step for all.
+    A key's final value, and the marks of the lanes that have either, come along with that key.
     """
 
-    _of_env: ClassVar[weakref.WeakValueDictionary[int, Tape]] = weakref.WeakValueDictionary()
+    def __init__(self, choose: Callable[[Row], Sequence[Key]]) -> None:
+        self._choose = choose
+        self._choices: dict[Keys, Keys] = {}
 
-    def __init__(self, env: object = None) -> None:
-        self.id = _new_env_id()
-        self.steps = 0
-        self.leader: Any = None
-        # The count when the lead last changed hands, or a call was lost.
-        self.broken_at = -1
-        self.has_news = False
-        self._holds_news = False
+    def forget(self) -> None:
+        self._choices = {}
+
+    def pick(self, row: Row) -> Row:
+        if (chosen := self._choices.get(keys := tuple(row))) is None:
+            subjects = {key: _subject(key) for key in keys}
+            own = {subjects[key]: row.get(subjects[key], row[key]) for key in keys}
+            wanted = set(self._choose({key: value for key, value in own.items() if key[0]}))
+            wanted.add(RESET_COUNT)
+            if len(self._choices) >= _MAX_CHOICES:
+                self.forget()
+            chosen = self._choices[keys] = tuple(key for key in keys if subjects[key] in wanted)
+        return {key: row[key] for key in chosen}
+
+
+def _subject(key: Key) -> Key:
+    return _subject(key[2:]) if key[:2] in (GIVEN, FINAL) else key
+
+
+class Tape(abc.ABC):
+    """One of a recorder's rings, with what is chosen for it. It opens at its first row.
+
+    Sinks share a tape where they want the same steps of the same sub-envs. Video has its own, since
+    few steps are filmed, and an encoder must not hold up the commits.
+    """
+
+    advice = (
+        "Record less (envs=, in_keys=, when=; under record(), episode_envs= and episode_keys=), or "
+        "write to a faster disk."
+    )
+    # Whether its sinks may take seconds over a chunk.
+    is_slow = False
+
+    def __init__(self, recorder: Recorder, selection: Selection) -> None:
+        self.recorder = recorder
+        self.selection = selection
+        self.inbox = recorder.inbox
         self.source = Source()
-        # The policy's own values, and the step count at which it gave them.
-        self.annotation: tuple[int, dict[Key, Any]] | None = None
-        # The names under "next" that any recorded step has had.
-        self.outputs_seen: set[str] = set()
-        self.episode_recorders: weakref.WeakSet[Any] = weakref.WeakSet()
-        self.memory = Memory()
-        self.counters: dict[Any, Counter] = {}
-        self._workers: weakref.WeakSet[Worker] = weakref.WeakSet()
-        self.worker = self.add_worker()
-        self._env = None if env is None else weakref.ref(env)
-        self._inboxes: list[weakref.ref[Inbox]] = []
-        self._requests: deque[Job] = deque()
-        self._said: set[str] = set()
+        self.lanes = Lanes((), None)
+        self.worker = recorder.context.worker
+        self.is_bound = False
+        # Set once it records nothing more, whatever the controls say.
+        self.is_stopped = False
+        # Whether the coming step is to be copied.
+        self.is_wanted = False
+        # Set by a row whose error the caller should have at once, since the options are at fault.
+        self.reports_now = False
+        self.ring: Ring | None = None
+        self.stages: Stages | None = None
+        self.turns: Turns | None = None
+        self.stretches: Stretches | None = None
+        self._step_keys = KeyChoice(self._choose_step_keys)
+        self._stretch_opened_at = -1
+        # Whether the ring has everything since the last gap, so that the next step can go on.
+        self._is_following = False
+        # The env's step count when it stopped following, unless it has missed a reset since.
+        self._followed_until = -1
+        # These outlast a close().
+        self._next_number = self._earlier_frames = 0
+        self._waited = 0.0
+        self._ranking: list[float] = []
+        self._keeper: Keeper | None = None
+        self._rollouts: Rollouts | None = None
 
-    @classmethod
-    def find(cls, env: object) -> Tape | None:
-        tape = cls._of_env.get(id(env))
-        return tape if tape is not None and tape._env and tape._env() is env else None
+    # What a subclass chooses.
 
-    @classmethod
-    def of(cls, env: object) -> Tape:
-        tape = cls.find(env)
-        if tape is None:
-            tape = cls._of_env[id(env)] = cls(env)
-        return tape
+    @abc.abstractmethod
+    def _make_sinks(self) -> Sequence[Sink]: ...
 
-    def annotate(self, values: dict[Key, Any]) -> None:
-        """Add values to the coming step."""
-        steps, earlier = self.annotation or (-1, {})
-        self.annotation = (self.steps, earlier | values if steps == self.steps else values)
+    @abc.abstractmethod
+    def _choose_step_keys(self, step: Row) -> Sequence[Key]: ...
 
-    def annotated(self, keys: Keys, values: Sequence[Any]) -> Row:
-        """The latest step, with the values that were given for it."""
-        steps, given = self.annotation or (-1, {})
-        if steps != self.steps - 1:
-            return keys, values
-        return extended(keys, tuple(given)), [*values, *given.values()]
+    def _step_row(self, row: Row, active: Value | None) -> Row:
+        return self._step_keys.pick(row)
 
-    def add_worker(self) -> Worker:
-        """Another worker, for a recorder that may be slow: the others' commits must not wait."""
-        worker = Worker("record", Inbox())
-        self._workers.add(worker)
-        return worker
+    def _reset_row(self, observe: Observe, mask: Value | None, kind: int, is_due: bool) -> Row:
+        """What to copy of a reset, or of the env after a gap. One not due only ends episodes."""
+        return {}
+
+    def _block(self, block: Row, length: int) -> Row:
+        """What to copy of a rollout. The worker also needs the keys that show where it joins."""
+        inputs = [] if TRAJECTORY in block else [key for key in block if ("next", *key) in block]
+        outputs = [("next", *key) for key in inputs]
+        needed = {*self._choose_step_keys(block), TRAJECTORY, VALID, *inputs, *outputs}
+        return {
+            key: blocks.of_lanes(key, value, self.lanes, self._arrays)
+            for key, value in block.items()
+            if key in needed
+        }
+
+    def step_leaves(self, call: Call) -> dict[Key, Leaf] | None:
+        """Where a made step finds each value that ``step`` would copy, if it can find them all."""
+        if callable(self.selection.trigger):
+            return None
+        leaves = call.find(self._step_keys.pick(call.row))
+        if leaves is not None and self.turns is not None:
+            leaves[NUMBER] = Leaf(self.turns.numbers.view)
+        return leaves
+
+    def reset_leaves(self, call: Call) -> dict[Key, Leaf] | None:
+        """The same for a reset of all sub-envs."""
+        return {}
+
+    def _hides_terminal(self, key: Key) -> bool:
+        return key[0] == "next" and self.source.hides_terminal(key[1:])
+
+    def _before_gap(self, may_render: bool) -> None:  # noqa: B027 - optional
+        """What is being recorded is about to end."""
+
+    def before_reset(self, mask: Value | None) -> None:  # noqa: B027 - optional
+        """The env is about to be reset."""
+
+    def wait_for_logger(self) -> None:  # noqa: B027 - optional
+        """Return once the logger has what the sinks have sent it."""
 
     @property
-    def is_on_worker(self) -> bool:
-        return any(worker.is_current for worker in list(self._workers))
+    def summed_keys(self) -> Keys:
+        """The keys besides the rewards whose sum over each episode a sink wants."""
+        return ()
 
-    def lead(self, recorder: Any) -> None:
-        if recorder is not self.leader:
-            self.leader, self.broken_at = recorder, self.steps
+    def _limits(self) -> Limits:
+        rows = min(max(_CHUNK_CELLS // self.lanes.count, 1), _CHUNK_ROWS)
+        steps_per_reset = 4 if self.lanes.total == 1 or self.recorder.follows_self_resets else 1
+        asked = self.selection.buffer_bytes
+        return Limits(rows, self.advice, asked, steps_per_reset=steps_per_reset)
 
-    def listen(self, inbox: Inbox) -> None:
-        self._inboxes = [each for each in self._inboxes if each() not in (None, inbox)]
-        self._inboxes.append(weakref.ref(inbox))
-        inbox.on_news, inbox.said_of_env = self._announce, self._said
-        self.has_news |= inbox.has_news
+    # Opening and closing.
 
-    def _announce(self) -> None:
-        self.has_news = True
+    def bind(self, source: Source) -> None:
+        """Start to follow an env. The tape is closed."""
+        selection, context = self.selection, self.recorder.context
+        self.is_bound, self.source = False, source
+        self.lanes = lanes = Lanes(source.batch, selection.envs)
+        self._arrays = Arrays(source, lanes, self.inbox)
+        self._step_keys.forget()
+        may_be_slow = self.is_slow or callable(selection.keep)
+        self.worker = context.add_worker() if may_be_slow else context.worker
+        if selection.keep is not None:
+            self._keeper = Keeper(selection.keep, lanes.envs, self._ranking, self.inbox)
+        if not source.is_rollouts:
+            self._rollouts = None
+        elif self._rollouts is None or self._rollouts.batch != source.batch:
+            self._rollouts = Rollouts(source, lanes.count, selection.is_thinned, self.inbox)
+        else:
+            self._rollouts.keeps_inputs, self._rollouts.inbox = selection.is_thinned, self.inbox
+        self._next_number, self.turns, self.stretches = self.next_number, None, None
+        if selection.in_stretches or selection.step_trigger is not None:
+            self.stretches = Stretches(selection, self.inbox)
+        elif selection.when is not None and source.resets_on_host and not source.is_rollouts:
+            gate = Gate(selection.when, lanes.count, self.inbox)
+            self.turns = Turns(gate, lanes.count, self._next_number)
+        self.is_bound = True
 
-    def request(self, job: Job) -> None:
-        """Have the env's thread run ``job`` before its next step or reset."""
-        self._requests.append(job)
-        self.has_news = True
+    def count_from(self, number: int) -> None:
+        """Number the episodes from here, where the run had stopped."""
+        self._next_number = number
+        if self.turns is not None:
+            self.turns.first_number = number
 
-    def run_requests(self) -> None:
-        while self._requests and not self.is_on_worker:
-            self._requests.popleft()()
+    @property
+    def next_number(self) -> int:
+        turns = self.turns
+        return self._next_number if turns is None else turns.next_number(self.recorder.steps)
 
-    @contextmanager
-    def holding_news(self) -> Iterator[None]:
-        """For calls that are made after the env has moved, where an error would lose the step."""
-        held, self._holds_news = self._holds_news, True
-        try:
-            yield
-        finally:
-            self._holds_news = held
+    def go_on_from(self, other: Tape) -> None:
+        """Take the place of a closed tape with other options, on the same env."""
+        self._next_number, self._earlier_frames = other.next_number, other.frames
+        self._waited, self._ranking, self._rollouts = other._waited, other._ranking, other._rollouts
 
-    def deliver(self) -> None:
-        """Run what was requested, emit the warnings, and raise the first error."""
-        if self._holds_news:
+    def open(self) -> Ring:
+        if self.ring is not None:
+            return self.ring
+        recorder, source, count, when = self.recorder, self.source, self.lanes.count, None
+        recorder.register()
+        if self.turns is None and self.stretches is None:  # Else the env's thread has decided.
+            when = self.selection.when
+        gate = None if when is None else Gate(when, count, self.inbox)
+        self.stages = Stages(
+            self._make_sinks(),
+            self.selection,
+            count,
+            self._arrays,
+            ResetStage(source, count, self._hides_terminal, self._rollouts, self.inbox),
+            Boundaries(source, count, gate, self.summed_keys, self._next_number),
+            self._keeper,
+            recorder.context.memory,
+            lambda: recorder.clock.env_id,
+            self._on_batch,
+        )
+        self.ring = Ring(
+            self.stages, self._limits(), self.worker, self.inbox, recorder.call_attention
+        )
+        return self.ring
+
+    def _on_batch(self, next_number: int) -> None:
+        self._next_number = max(self._next_number, next_number)
+        self.recorder.count.save_before_batch(self.recorder.context)
+
+    def catch_up(self, *jobs: Job) -> None:
+        """Run ``jobs`` on the worker once it has seen every row, and wait for that."""
+        if self.ring is not None:
+            self.ring.flush()
+            for job in jobs:
+                self.worker.submit(job, inbox=self.inbox)
+            self.worker.wait()
+
+    def dump(self, suffix: str | None, step: int | None) -> None:
+        """Have the sinks pass on all that they can. The arguments are for a clip that this ends."""
+        self.catch_up()
+
+    def close(self) -> None:
+        if self.ring is not None and self.stages is not None:
+            self.catch_up(self.stages.cut, self.stages.close)
+            self.ring.close()
+        self.forget_open()
+        self.wait_for_logger()
+
+    def forget_open(self) -> None:
+        counts = self.stats()
+        self._earlier_frames, self._waited = int(counts["frames"]), counts["waited_seconds"]
+        self.ring = self.stages = None
+        self._is_following, self._followed_until, self.is_wanted = False, -1, False
+
+    def after_fork(self) -> None:
+        if self.stages is not None:
+            self.recorder.context.memory.release(self.stages)
+        self.forget_open()
+
+    @property
+    def frames(self) -> int:
+        ring = self.ring
+        return self._earlier_frames + (ring.step_count * self.lanes.count if ring else 0)
+
+    def stats(self) -> dict[str, float]:
+        ring, stages = self.ring, self.stages
+        return {
+            "frames": self.frames,
+            "queued_bytes": ring.queued_bytes if ring else 0,
+            "buffer_bytes": ring.nbytes if ring else 0,
+            "memory_bytes": ring.nbytes + stages.nbytes if ring and stages else 0,
+            "waited_seconds": self._waited + (ring.waited_seconds if ring else 0.0),
+        }
+
+    # The env's calls, on the general path. Masks are flat, over all sub-envs.
+
+    @property
+    def is_on(self) -> bool:
+        return not (self.recorder.is_paused or self.is_stopped)
+
+    @property
+    def forecasts(self) -> bool:
+        """Whether what it copies depends on where episodes begin, so that it must hear of each."""
+        return self.source.resets_on_host and (self.turns or self.stretches) is not None
+
+    @property
+    def takes_every_reset(self) -> bool:
+        return self.is_on and self._is_following and not self.forecasts and not self.stretches
+
+    def read_mask(self, mask: Value) -> Value:
+        """The lanes' part of a mask, as numpy unless that means waiting for a device needlessly."""
+        return self.lanes.pick_flat(as_numpy(mask) if self.forecasts else without_waiting(mask))
+
+    def reset(self, observe: Observe, mask: Value | None) -> None:
+        """The sub-envs in ``mask``, or all, have been reset."""
+        if mask is not None:
+            mask = self.read_mask(mask)
+            if isinstance(mask, np.ndarray) and not np.count_nonzero(mask):
+                return
+        steps, was_due, is_due = self.recorder.steps, True, True
+        if self.turns is not None:
+            was_due = self.turns.is_any_due and self.ring is not None
+            self.turns.reset(mask, steps)
+            is_due = self.turns.is_any_due
+        elif self.stretches is not None:
+            self.stretches.reset(steps)
+            was_due = is_due = self._is_in_stretch(self.stretches)
+        # After a gap, a partial reset waits for the next step, which brings every observation.
+        if self.is_on and (is_due or was_due) and (self._is_following or mask is None):
+            self.write_event(RESET, self._reset_row(observe, mask, RESET, is_due), mask)
+            self._is_following = True
+        else:
+            self._followed_until = -1
+
+    def before_step(self, observe: Observe) -> None:
+        """Decide whether the coming step is wanted. ``observe`` gives what it starts from."""
+        self.is_wanted, is_wanted = False, self.is_on
+        if self.stretches is not None:
+            is_wanted &= self._is_in_stretch(self.stretches)
+        elif self.turns is not None:
+            self.turns.join(self.recorder.steps)
+            if is_wanted and not self.turns.is_any_due:
+                is_wanted, self._is_following = False, True
+        if not self.is_on:
+            self.interrupt(may_render=False)
+        if is_wanted and not self._is_following:
+            self._join(observe)
+        self.is_wanted = is_wanted
+
+    def _join(self, observe: Observe) -> None:
+        recorder = self.recorder
+        kind = PAUSE if self._followed_until == recorder.env_step else GAP
+        fresh, ended = (
+            None if mask is False else self.read_mask(mask)
+            for mask in (recorder.fresh_envs(), recorder.ended_envs())
+        )
+        row = self._reset_row(observe, fresh, GAP, True)
+        self.write_event(kind, row if ended is None else row | {ENDED: ended}, fresh)
+        self._is_following = True
+
+    def step(
+        self, row: Row, active: Value | None, for_trigger: Callable[[], Any] | None, count: Count
+    ) -> None:
+        """The sub-envs in ``active``, or all, have stepped.
+
+        ``for_trigger`` gives the step as the user's ``trigger`` function is to see it.
+        """
+        if active is not None and (self.is_wanted or self.turns is not None):
+            active = self.read_mask(active)
+            if self.turns is not None:
+                self.turns.sit_out(~active, self.recorder.steps)
+        if not self.is_wanted:
             return
-        self.has_news = False
-        try:
-            self.run_requests()
-            for reference in self._inboxes:
-                if (inbox := reference()) is not None and inbox.has_news:
-                    inbox.deliver()
-        except BaseException:
-            self.has_news = True  # Other recorders may have news too.
-            raise
+        chosen = self._step_row(row, active)
+        chosen[TIME] = time.time()
+        if active is not None:
+            chosen[MASK] = active
+        if self.turns is not None:
+            chosen[NUMBER] = self.turns.numbers
+        if callable(trigger := self.selection.trigger) and for_trigger is not None:
+            chosen[ALARM] = ask_trigger(trigger, for_trigger, self.lanes, self.inbox)
+        ring = self.open()
+        ring.write_step(self._arrays.convert(chosen, ring.forms[STEPS]), count)
 
+    def write_event(self, kind: int, row: Row, mask: Value | None = None) -> None:
+        ring, lanes = self.open(), None
+        if mask is not None:
+            row = row | {MASK: mask}
+            is_flat = len(self.lanes.batch) == 1 or not self.lanes.is_everything
+            if kind == RESET and is_flat and isinstance(mask, np.ndarray):
+                lanes = mask.nonzero()[0]
+        ring.write_event(kind, self._arrays.convert(row, ring.forms[RESETS]), lanes)
 
-def _rename_all() -> None:
-    """A forked child's env is another env, whose clips must not be linked to the parent's."""
-    for tape in list(Tape._of_env.values()):
-        tape.id = _new_env_id()
+    def add(
+        self, block: Row, length: int, is_new_call: bool, at_row: Callable[[int], Any], count: Count
+    ) -> None:
+        """Take a rollout. ``at_row`` gives one step of it, for a ``trigger`` function."""
+        steps = range(self.recorder.steps, self.recorder.steps + length)
+        is_paused = self.recorder.is_paused
+        marks = blocks.marks_of(steps, is_new_call, is_paused, self._is_following, self.stretches)
+        self._is_following = False
+        if self.is_stopped:
+            return
+        chosen = self._block(block, length)
+        chosen[MARKS], chosen[TIME] = marks, np.full(length, time.time())
+        if callable(trigger := self.selection.trigger):
+            getters = (partial(at_row, row) for row in range(length))
+            fired = [ask_trigger(trigger, get, self.lanes, self.inbox) for get in getters]
+            is_mixed = len(set(map(type, fired))) > 1
+            chosen[ALARM] = stack([as_numpy(hits) for hits in fired] if is_mixed else fired)
+        ring = self.open()
+        for rows in blocks.worth_copying(marks):
+            part = {key: value[rows] for key, value in chosen.items()}
+            ring.write_block(part, rows.stop - rows.start, count.after(rows.start))
+            self._earlier_frames -= self.lanes.count * int(np.count_nonzero(marks[rows] & SKIPPED))
+        self._is_following = not marks[-1] & SKIPPED
 
+    # Gaps.
 
-if hasattr(os, "register_at_fork"):
-    os.register_at_fork(after_in_child=_rename_all)
+    def _is_in_stretch(self, stretches: Stretches) -> bool:
+        step = self.recorder.steps
+        is_new = stretches.opens(step) and self._stretch_opened_at != step
+        if is_new or not stretches.covers(step):
+            self._stretch_opened_at = step
+            self.interrupt(may_render=True)
+        return stretches.covers(step)
+
+    def interrupt(self, may_render: bool) -> None:
+        """End the episodes and clips that are being recorded."""
+        self.is_wanted = False
+        if self._is_following:
+            self._before_gap(may_render)
+            if self.ring is not None and self.stages is not None:
+                self.ring.after_rows(self.stages.cut)
+                self._followed_until = self.recorder.env_step
+            self._is_following = False
+
+    def lose_row(self) -> None:
+        """A step or reset of the env is not in the ring."""
+        self.interrupt(may_render=False)
+        self._followed_until = -1
+
+    @property
+    def is_recording(self) -> bool:
+        return self._is_following and self.ring is not None
+
+    def end_turns(self, done: Array) -> None:
+        """These sub-envs have ended an episode, and nobody knows where their next begins."""
+        if self.turns is not None:
+            self.turns.end(self.lanes.pick_flat(done))

@@ -8,14 +8,13 @@ from __future__ import annotations
 import time
 from collections import defaultdict
 from collections.abc import Callable, Sequence
-from typing import Any
 
 import torch
 from torch import Tensor
 
-from recordkit.tape.copiers import Copier, MisfitError
-
 Arrival = Callable[[], None]
+# In all but the newest torch, _foreach_copy_ has no kernel for these, so their bits are copied.
+_SIGNED = {torch.uint16: torch.int16, torch.uint32: torch.int32, torch.uint64: torch.int64}
 _POLL_SECONDS = 0.001
 # A copy that takes this long has failed, or is behind very long kernels.
 _POLL_LIMIT_SECONDS = 10
@@ -26,29 +25,23 @@ class Transfer:
 
     def __init__(self, device: torch.device) -> None:
         self.device = device
-        # By dtype, since _foreach_copy_ makes one kernel only of tensors that share it.
-        self.queued: dict[torch.dtype, list[tuple[Tensor, Tensor]]] = defaultdict(list)
 
     def allocate(self, nbytes: int) -> tuple[Tensor, Tensor]:
         """A zeroed buffer on the device, and its mirror on the host."""
         buffer = torch.zeros(nbytes, dtype=torch.uint8, device=self.device)
         return buffer, torch.empty(nbytes, dtype=torch.uint8, device="cpu")
 
-    def copier(self, column: Tensor) -> Copier:
-        """Queues the copy of a value into ``column``, for ``write``."""
-        shape, dtype, device, queued = column.shape[1:], column.dtype, self.device, self.queued
-
-        def copy(row: int, value: Any) -> None:
-            if value.shape != shape or value.dtype is not dtype or value.device != device:
-                raise MisfitError
-            queued[dtype].append((column[row], value.detach() if value.requires_grad else value))
-
-        return copy
-
-    def write(self) -> None:
-        """Make the queued copies, on the device."""
-        while self.queued:
-            targets, values = zip(*self.queued.popitem()[1], strict=True)
+    def write(self, copies: Sequence[tuple[Tensor, Tensor]]) -> None:
+        """Copy each value into its target, on the device, with one operation for each dtype."""
+        by_dtype: dict[torch.dtype, list[tuple[Tensor, Tensor]]] = defaultdict(list)
+        for target, value in copies:
+            if value.requires_grad:
+                value = value.detach()
+            if (signed := _SIGNED.get(value.dtype)) is not None:
+                target, value = target.view(signed), value.view(signed)
+            by_dtype[value.dtype].append((target, value))
+        for pairs in by_dtype.values():
+            targets, values = zip(*pairs, strict=True)
             torch._foreach_copy_(targets, values)
 
     def start(self, buffer: Tensor, mirror: Tensor, parts: Sequence[slice]) -> Arrival:
@@ -84,9 +77,9 @@ class CudaTransfer(Transfer):
         with torch.cuda.device(self.device):
             return buffer, torch.empty(nbytes, dtype=torch.uint8, device="cpu", pin_memory=True)
 
-    def write(self) -> None:
+    def write(self, copies: Sequence[tuple[Tensor, Tensor]]) -> None:
         self._follow_stream()
-        super().write()
+        super().write(copies)
         # Recorded now, because a chunk may be sent later, while this stream is being captured.
         self._written.record(self._writer)
 

@@ -36,7 +36,10 @@ def step(carry, key):
 
 carry = jax.vmap(env.reset, (0, None))(jax.random.split(jax.random.key(0), COUNT), params)
 truth = Truth()
-with LoopRecorder("add", COUNT) as whole, LoopRecorder("step", COUNT, "same_step") as single:
+with (
+    LoopRecorder("add", COUNT, "none") as whole,
+    LoopRecorder("step", COUNT, "same_step") as single,
+):
     single.reset(carry[0])
     for seed in (1, 2):
         carry, (rollout, afters) = jax.lax.scan(

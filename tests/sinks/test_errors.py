@@ -219,7 +219,7 @@ def interrupted(make, folder, target):
 @pytest.mark.parametrize("kind", ENVS)
 @pytest.mark.slow
 def test_ctrl_c_anywhere(tmp_path, monkeypatch, kind):
-    monkeypatch.setattr("recordkit.tape.resources._CHUNK_ROWS", 2)
+    monkeypatch.setattr("recordkit.tape.tape._CHUNK_ROWS", 2)
     visits = interrupted(ENVS[kind], tmp_path / "count", None)[1].visits
     # Each place the first time, which sets things up, and once more in full flow.
     targets = [(place, at) for place, count in visits.items() for at in {1, count // 2 + 1}]

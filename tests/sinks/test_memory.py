@@ -49,7 +49,7 @@ def play(env, steps):
 def test_keys_that_come_and_go_in_ever_new_ways(tmp_path, monkeypatch):
     # With the real limit, the list of layouts is full after about 9,000 such steps.
     monkeypatch.setattr("recordkit.sinks.episodes.sink.MAX_JSON_BYTES", 1 << 20)
-    monkeypatch.setattr("recordkit.tape.resources._CHUNK_ROWS", 100)
+    monkeypatch.setattr("recordkit.tape.tape._CHUNK_ROWS", 100)
     base, held = Talkative(200, 20), []
     env = RecordEpisodes(base, tmp_path, info_keys=base.names)
     for _ in range(4):

@@ -22,7 +22,8 @@ class Edit(Transform):
 
 
 def assert_same(actual, expected):
-    assert set(actual.keys(True, True)) == set(expected.keys(True, True))
+    ours, theirs = set(actual.keys(True, True)), set(expected.keys(True, True))
+    assert ours == theirs, ours ^ theirs
     assert actual.batch_size == expected.batch_size
     for key, value in expected.items(True, True):
         torch.testing.assert_close(actual[key], value, rtol=0, atol=0, equal_nan=True, msg=str(key))

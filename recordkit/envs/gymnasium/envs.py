@@ -7,11 +7,11 @@ from typing import Any
 
 import gymnasium
 
-from recordkit.envs.autoreset import Mode, Resetting
 from recordkit.envs.probe import EnvTraits
 from recordkit.envs.rendering import latest_picture
 from recordkit.simulation.layers import layers
 from recordkit.simulation.spaces import space_leaves
+from recordkit.tape.source import Autoreset
 
 
 def is_simulator(env: Any) -> bool:
@@ -34,19 +34,25 @@ def batch_of(env: Any) -> tuple[int, ...]:
     return (int(env.num_envs),) if isinstance(env, gymnasium.vector.VectorEnv) else ()
 
 
-def resetting_of(env: Any, traits: EnvTraits, asked: Mode | None) -> Resetting:
-    if asked is not None:
-        return Resetting(asked)
+def autoreset_of(env: Any, traits: EnvTraits) -> Autoreset | None:
+    """How the env says that it resets, if it does say."""
     if is_simulator(env):
-        return Resetting(_simulators_mode(env))
+        return _simulators_mode(env)
     if isinstance(env, gymnasium.vector.VectorEnv):
-        declared: Any = traits.autoreset if traits.declares_autoreset else None
-        return Resetting(declared, assumed="next_step")  # As Gymnasium itself assumes.
+        return traits.autoreset
     is_wrapped = any(isinstance(each, gymnasium.wrappers.Autoreset) for each in layers(env))
-    return Resetting("next_step" if is_wrapped else None)
+    return "next_step" if is_wrapped else None
 
 
-def _simulators_mode(env: Any) -> Mode:
+def stacked_frames(env: Any) -> int:
+    """How many observations a ``FrameStackObservation`` makes one of, or else 1."""
+    sub_envs = getattr(env.unwrapped, "envs", None)
+    chain = layers(sub_envs[0] if isinstance(sub_envs, list) else env)
+    stacks = (it for it in chain if isinstance(it, gymnasium.wrappers.FrameStackObservation))
+    return next((int(stack.stack_size) for stack in stacks), 1)
+
+
+def _simulators_mode(env: Any) -> Autoreset:
     """Their metadata is no guide: ManiSkill's vector env writes into that of the whole class."""
     base = env.unwrapped
     for holder in (*layers(env), getattr(base, "cfg", None)):

@@ -2,34 +2,30 @@
 
 from __future__ import annotations
 
-import weakref
-from collections.abc import Callable, Sequence
-from functools import partial
-from pathlib import Path
-from typing import Any
+from collections.abc import Sequence
+from dataclasses import replace
+from typing import Any, Unpack
 
 import gymnasium
 
-from recordkit.envs.autoreset import Mode, checked_mode
-from recordkit.envs.controls import Controls
-from recordkit.envs.gymnasium.feed import GymFeed
-from recordkit.envs.parts import Trigger, with_triggers
+from recordkit._base.arrays import own_copy
+from recordkit.envs.gymnasium.calls import GymCalls
+from recordkit.envs.keywords import EpisodesOptions, KeysOption, VideoOptions
+from recordkit.envs.options import Setup, episodes_setup, stats_setup, video_setup
 from recordkit.errors import InputError
 from recordkit.loggers.csv import logger_for
 from recordkit.loggers.foreign import LoggerOrFolder
-from recordkit.sinks.episodes.recorder import episode_recorder
-from recordkit.sinks.shared_copy import SharedCopy
-from recordkit.sinks.stats import StatsRecorder, stats_recorder
-from recordkit.sinks.video.recorder import ClipRecorder, clip_recorder, dump_result
-from recordkit.tape.recorder import Recorder
-from recordkit.tape.selection import Selection
+from recordkit.tape.selection import GlobalStep
+from recordkit.tape.source import Autoreset
 
 
-class _Recording(Controls):
-    """The base of the three wrappers. ``__new__`` mixes in ``Wrapper`` or ``VectorWrapper``."""
+class _Recording(GymCalls):
+    """The base of the wrappers. ``__new__`` mixes in ``Wrapper`` or ``VectorWrapper``.
 
-    env: Any
-    _variants: dict[tuple[type, type], type] = {}  # noqa: RUF012
+    Unlike Gymnasium's own wrappers it passes every other attribute on, so the env loses none.
+    """
+
+    _variants: dict[tuple[type, bool], type] = {}  # noqa: RUF012
 
     def __new__(cls, env: Any = None, *args: Any, **kwargs: Any) -> Any:
         if issubclass(cls, gymnasium.Wrapper | gymnasium.vector.VectorWrapper):
@@ -38,25 +34,23 @@ class _Recording(Controls):
             raise InputError(f"{cls.__name__} wraps a Gymnasium env, got {type(env).__name__}.")
         return _blank(cls, isinstance(env, gymnasium.vector.VectorEnv))
 
-    def _start(self, env: Any, factory: Callable[[], Recorder[Any]], **options: Any) -> None:
+    def _start(self, env: Any, setup: Setup) -> None:
         super().__init__(env)  # type: ignore[call-arg]
-        checked_mode(options["autoreset"])
-        self._factory, self._options = factory, options
-        self._connect()
+        self._setup = setup
+        self._follow(setup)
 
-    def _connect(self) -> None:
-        recorder = self._recorder = self._factory()
-        options, inner = dict(self._options), self.env
-        info_keys = [*recorder.selection.info_keys, *options.pop("more_info", ())]
-        self._feed = GymFeed(inner, recorder, info_keys, **options)
-        is_stats = type(inner).__bases__[0] is RecordStats and recorder.is_bound
-        is_alike = is_stats and inner._options["autoreset"] == options["autoreset"]
-        if is_alike and SharedCopy.suits(recorder, inner._recorder):
-            self._feed.bypassed = weakref.ref(inner)
-            SharedCopy(recorder, inner._recorder, partial(self._feed.hand_back, inner._feed))
+    def __getattr__(self, name: str) -> Any:
+        if name.startswith("_") or name == "env":
+            raise AttributeError(f"{type(self).__name__!r} object has no attribute {name!r}")
+        attribute = getattr(self.env, name)
+        return getattr(self, f"_recorded_{name}", attribute)
 
-    def _recorders(self) -> Sequence[Recorder[Any]]:
-        return [self._recorder]
+    def __setattr__(self, name: str, value: Any) -> None:
+        is_own = name.startswith("_") or name == "env" or hasattr(type(self), name)
+        if is_own or name in vars(self) or not hasattr(self.env, name):
+            object.__setattr__(self, name, value)
+        else:
+            setattr(self.env, name, value)
 
     @property
     def spec(self) -> Any:
@@ -64,50 +58,70 @@ class _Recording(Controls):
         return self.env.spec
 
     def reset(self, *, seed: Any = None, options: dict[str, Any] | None = None) -> Any:
-        try:
-            if self._recorder.shared_copy is not None and self.env is not self._feed.bypassed():
-                self._recorder.shared_copy.end()
-            return self._feed.reset_env(self.env, seed=seed, options=options)
-        except BaseException:
-            self._recorder.give_up_lead()
-            raise
+        return GymCalls.reset(self, seed=seed, options=options)
 
-    def step(self, action: Any) -> Any:
-        try:
-            if self._recorder.shared_copy is not None and self.env is not self._feed.bypassed():
-                # The guest's wrapper is called directly, or the chain of wrappers has changed.
-                self._recorder.shared_copy.end()
-            return self._feed.step_env(self.env, action)
-        except BaseException:
-            self._recorder.give_up_lead()
-            raise
+    # A vector env's other ways to reset and step. They exist only if the env has them.
+
+    def _recorded_reset_async(self, *args: Any, **kwargs: Any) -> None:
+        self._waiting = self._reset_mask(
+            dict(zip(("seed", "options"), args, strict=False)) | kwargs
+        )
+        self._feed.before_reset(self._waiting)
+        self.env.reset_async(*args, **kwargs)
+
+    def _recorded_reset_wait(self, *args: Any, **kwargs: Any) -> Any:
+        observation, info = result = self.env.reset_wait(*args, **kwargs)
+        self._feed.reset(observation, info, self._waiting)
+        return result
+
+    def _recorded_step_async(self, actions: Any) -> None:
+        self._feed.before_step()
+        self._waiting = own_copy(actions)
+        self.env.step_async(actions)
+
+    def _recorded_step_wait(self, *args: Any, **kwargs: Any) -> Any:
+        result = self.env.step_wait(*args, **kwargs)
+        self._feed.step(self._waiting, *result, None)
+        return result
+
+    def _recorded_call(self, name: str, *args: Any, **kwargs: Any) -> Any:
+        """A reset or step by this way is not seen, so the episodes are cut there."""
+        if name in ("reset", "step"):
+            self._recorder.lose_call()
+        return self.env.call(name, *args, **kwargs)
 
     def close(self, **kwargs: Any) -> None:
         """Deliver everything, and close the env, which is given ``kwargs``."""
         try:
-            self._recorder.close()
+            self._close_recorder()
         finally:
             self.env.close(**kwargs)
 
     def __reduce__(self) -> tuple[Any, ...]:
-        live = ("_feed", "_recorder")
-        state = {name: value for name, value in self.__dict__.items() if name not in live}
-        state["_was_paused"] = self._recorder.paused and not self._recorder.is_stopped
+        state = {name: it for name, it in vars(self).items() if name not in ("_feed", "_recorder")}
+        state["_was_paused"] = self._recorder.is_paused
         is_vector = isinstance(self, gymnasium.vector.VectorWrapper)
         return _blank, (type(self).__bases__[0], is_vector), state
 
     def __setstate__(self, state: dict[str, Any]) -> None:
-        self.__dict__.update(state)
-        self._connect()
+        vars(self).update(state)
+        self._follow(self._setup)
         if state.get("_was_paused"):
             self.pause()
 
 
 def _blank(kind: type, is_vector: bool) -> Any:
     wrapper = gymnasium.vector.VectorWrapper if is_vector else gymnasium.Wrapper
-    if (kind, wrapper) not in _Recording._variants:
-        _Recording._variants[kind, wrapper] = type(kind.__name__, (kind, wrapper), {})
-    return object.__new__(_Recording._variants[kind, wrapper])
+    if (kind, is_vector) not in _Recording._variants:
+        _Recording._variants[kind, is_vector] = type(kind.__name__, (kind, wrapper), {})
+    return object.__new__(_Recording._variants[kind, is_vector])
+
+
+class Recorded(_Recording):
+    """The wrapper that ``record`` puts around a Gymnasium env."""
+
+    def __init__(self, env: Any, setup: Setup) -> None:
+        self._start(env, setup)
 
 
 class RecordVideo(_Recording):
@@ -136,50 +150,11 @@ class RecordVideo(_Recording):
         logger: LoggerOrFolder,
         tag: str = "video",
         *,
-        episode_trigger: Trigger = None,
-        step_trigger: Trigger = None,
-        video_length: int = 0,
-        in_keys: Sequence[Any] | None = None,
-        info_keys: Sequence[str] = (),
-        autoreset: Mode | None = None,
-        **options: Any,
+        autoreset: Autoreset | None = None,
+        **options: Unpack[VideoOptions],
     ) -> None:
-        options = with_triggers(options, episode_trigger, step_trigger, video_length)
-        factory = clip_recorder(
-            logger_for(logger, options.get("global_step")),
-            tag,
-            in_keys,
-            info_keys=info_keys,
-            **options,
-        )
-        self._start(env, factory, prefers_render=in_keys is None, autoreset=autoreset)
-
-    def close(self, **kwargs: Any) -> None:
-        """Deliver the clip in progress, and close the env, which is given ``kwargs``."""
-        try:
-            self._clips().render_last_frame()
-        finally:
-            super().close(**kwargs)
-
-    def _can_film(self) -> bool:
-        return self._clips().asked_options.can_film(self._feed.source)
-
-    def _clips(self) -> ClipRecorder:
-        assert isinstance(self._recorder, ClipRecorder)
-        return self._recorder
-
-    def dump(self, suffix: str | None = None, step: int | None = None) -> Path | list[Path] | None:
-        """Deliver the clip so far, and return once the logger has it.
-
-        Args:
-            suffix: added, after ``_``, to the name of the clip that this call ends.
-            step: the step at which that clip is logged.
-
-        Returns:
-            The file of the latest clip since the last ``dump()``; a list if several are recorded
-            at once; ``None`` if there is none, or the logger doesn't say.
-        """
-        return dump_result(self._clips().dump(suffix, step), [self._clips()])
+        setup = video_setup(logger_for(logger, options.get("global_step")), tag, options)
+        self._start(env, replace(setup, autoreset=autoreset))
 
 
 class RecordEpisodes(_Recording):
@@ -207,21 +182,10 @@ class RecordEpisodes(_Recording):
         path_or_logger: LoggerOrFolder,
         *,
         tag: str = "episodes",
-        episode_trigger: Trigger = None,
-        step_trigger: Trigger = None,
-        video_length: int = 0,
-        in_keys: Sequence[Any] | None = None,
-        info_keys: Sequence[str] = (),
-        autoreset: Mode | None = None,
-        **options: Any,
+        autoreset: Autoreset | None = None,
+        **options: Unpack[EpisodesOptions],
     ) -> None:
-        options = with_triggers(options, episode_trigger, step_trigger, video_length)
-        options |= {"tag": tag, "in_keys": in_keys, "info_keys": info_keys}
-        self._start(env, episode_recorder(path_or_logger, **options), autoreset=autoreset)
-
-    def dump(self, suffix: str | None = None, step: int | None = None) -> None:
-        """Return once every step so far is committed. ``suffix`` and ``step`` have no effect."""
-        self._recorder.commit()
+        self._start(env, replace(episodes_setup(path_or_logger, tag, options), autoreset=autoreset))
 
 
 class RecordStats(_Recording):
@@ -249,25 +213,15 @@ class RecordStats(_Recording):
         logger: LoggerOrFolder,
         tag: str = "episode",
         *,
-        reward_keys: Sequence[str] = (),
+        reward_keys: KeysOption = (),
         window: int | None = None,
         envs: Sequence[int] | None = None,
-        global_step: Any = None,
-        info_keys: Sequence[str] = (),
-        autoreset: Mode | None = None,
+        global_step: GlobalStep = None,
+        info_keys: KeysOption = (),
+        autoreset: Autoreset | None = None,
         start_step: int | None = None,
     ) -> None:
-        selection = Selection(
-            envs, global_step=global_step, info_keys=info_keys, start_step=start_step
-        )
-        factory = stats_recorder(
-            logger_for(logger, global_step), tag, selection, reward_keys, window
-        )
-        more = [reward_keys] if isinstance(reward_keys, str) else reward_keys or ()
-        self._start(env, factory, more_info=more, autoreset=autoreset)
-
-    def dump(self, suffix: str | None = None, step: int | None = None) -> None:
-        """Return once every finished episode is logged. ``suffix`` and ``step`` have no effect."""
-        recorder = self._recorder
-        assert isinstance(recorder, StatsRecorder)
-        recorder.dump()
+        given: dict[str, Any] = {"reward_keys": reward_keys, "window": window, "envs": envs}
+        given |= {"info_keys": info_keys, "global_step": global_step, "start_step": start_step}
+        setup = stats_setup(logger_for(logger, global_step), tag, given)
+        self._start(env, replace(setup, autoreset=autoreset))

@@ -6,28 +6,31 @@ import contextlib
 import functools
 import threading
 import weakref
-from collections.abc import Callable, Sequence
-from typing import Any, Generic, TypeVar
+from collections.abc import Callable, Mapping, Sequence
+from typing import Any, TypeVar
 
 import torch
 import torchrl.collectors.distributed.ray  # noqa: F401 - so that the guard below finds it
 from tensordict import TensorDict
 from torchrl.envs import Transform
 
-from recordkit._base import ray_collector
+from recordkit._base import arrays, ray_collector
 from recordkit._base.arrays import Value, as_tensor, without_waiting
 from recordkit._base.dtypes import Key
 from recordkit._base.worker import run_all
 from recordkit.envs.controls import Controls
+from recordkit.envs.options import Setup
 from recordkit.envs.probe import EnvTraits
 from recordkit.envs.torchrl import envs, private, simulators
-from recordkit.envs.torchrl.leaves import TensorDictLeaves
+from recordkit.envs.torchrl.leaves import reset_call, step_call
+from recordkit.envs.torchrl.vector import Swap, follow_swap
 from recordkit.errors import InputError
-from recordkit.tape.recorder import NOTHING, Recorder
-from recordkit.tape.source import Row
-from recordkit.tape.tape import Tape
+from recordkit.simulation.starts import Watch
+from recordkit.tape.context import EnvContext
+from recordkit.tape.maker import Call
+from recordkit.tape.recorder import ATTENTION, Recorder
+from recordkit.tape.source import Source
 
-RecorderT = TypeVar("RecorderT", bound=Recorder[Any])
 HookT = TypeVar("HookT", bound=Callable[..., Any])
 
 ray_collector.guard()
@@ -38,69 +41,90 @@ def untraced(hook: HookT) -> HookT:
     return torch.compiler.disable(hook)  # type: ignore[no-untyped-call,no-any-return]
 
 
-class Link(Generic[RecorderT]):
+class Link:
     """A recorder and the env that it follows."""
 
-    def __init__(self, recorder: RecorderT, base: Any) -> None:
+    def __init__(self, recorder: Recorder, base: Any) -> None:
         self.recorder = recorder
         self.base = None if base is None else weakref.ref(base)
         self.batch: torch.Size | None = None
         self.device: torch.device | None = None
         self.traits = EnvTraits()
-        self.leaves = TensorDictLeaves({})
+        self.swap: Swap | None = None
         self.reset_keys: list[Any] = []
         self.changed_later: frozenset[Key] = frozenset()
-        self.drops_finished_rows = self.may_be_captured = self.may_skip_steps = False
+        self.drops_finished_rows = self.may_skip_steps = self.awaits_step = False
         self.finished: torch.Tensor | None = None
-        # What the coming step is given, and whether the recorder wants that step.
+        # What the coming step is given.
         self.given: Any = None
-        self.is_wanted = self.awaits_step = False
 
     def render(self, chosen: Sequence[int]) -> Any:
         base = self.base and self.base()
         return None if base is None else envs.render(base, self.traits, chosen)
 
-    def observe(self) -> Row:
+    def observe(self) -> Call:
         """The observations that the coming step is given, as far as they are the recorder's own."""
-        if self.recorder.lost_at == self.recorder.steps:
-            return NOTHING  # The caller never got the lost call's result, so `given` may be stale.
-        known = self.recorder.source.observation_keys - self.changed_later
-        row = {k: v for k, v in zip(*self.leaves.of_reset(self.given), strict=True) if k in known}
-        return tuple(row), [*row.values()]
+        recorder = self.recorder
+        if recorder.lost_at == recorder.env_step:
+            return Call()  # The caller never got the lost call's result, so `given` may be stale.
+        known = recorder.source.observation_keys - self.changed_later
+        row = reset_call(self.given, recorder.source.groups).row
+        return Call({key: value for key, value in row.items() if key in known})
+
+    def before_step(self, given: Any) -> None:
+        self.given = given
+        self.recorder.before_step(self.observe)
+        self.given = None
 
     def notice_skipped_step(self) -> None:
         """TorchRL calls no hook for a step that an earlier transform has masked out."""
-        if self.awaits_step and self.recorder.is_in_call:
+        if self.awaits_step and self.recorder.call == "step":
             self.recorder.cancel_step()
         self.awaits_step = False
 
-    def is_being_captured(self) -> bool:
-        """A CUDA graph would replay the copies into one row for ever, and run no Python."""
-        if not torch.cuda.is_current_stream_capturing():
-            return False
-        self.recorder.inbox.warn_once(
-            "lost",
-            "The env's step is being captured in a CUDA graph. Steps that are replayed from it are "
-            "not recorded: record their results with TensorDictRecorder.add() instead.",
-        )
-        self.recorder.inbox.emit_warnings()
-        self.recorder.is_in_call = True  # So the next step that runs in Python begins with a gap.
-        return True
+    def is_false_reset(self, mask: Value | None) -> bool:
+        """Whether TorchRL only plays at a reset, which the env will do in its next step."""
+        is_next_step = self.recorder.source.autoreset == "next_step"
+        return is_next_step and mask is not None and not mask.all()
+
+    def general_step(self, given: Any, output: Any) -> None:
+        recorder, active = self.recorder, None
+        if recorder.source.env_count > 1:
+            active = given.get("_step", None)
+            if self.drops_finished_rows:
+                given, output, active = _restore_rows(self, given, output, active)
+            active = None if active is None else active.reshape(-1)
+        call = step_call(given, output, recorder.source.groups)
+        if self.swap is not None:
+            self.swap.restore(call.row)
+        observe = functools.partial(reset_call, output, recorder.source.groups)
+        recorder.step(call, observe, active, lambda: given.copy().set("next", output))
 
 
-class Shared(Generic[RecorderT]):
+class Shared:
     """What a transform and its clones have in common: TorchRL clones transforms silently.
 
     Clones on one env share a recorder. A pickled or deep-copied transform has the settings only.
     """
 
-    def __init__(self, factory: Callable[[], RecorderT]) -> None:
-        self.factory = factory
+    def __init__(self, setup: Setup) -> None:
+        self.setup = setup
         self.is_paused = False
-        self.links: list[Link[RecorderT]] = []
-        weakref.finalize(self, _close_dropped, self.links).atexit = False
+        self.links: list[Link] = []
+        # Held from before the recorder learns of its env, since set_seed passes no transform.
+        self._watches: list[Watch] = []
+        weakref.finalize(self, _close_dropped, self.links, self._watches).atexit = False
 
-    def link(self, base: Any) -> Link[RecorderT]:
+    def watch_resets(self, env: Any, starts_env: bool) -> None:
+        if env is not None and self.setup.episodes and self.setup.episodes[1].replay:
+            for watch in simulators.watches(env, starts_env):
+                watch.hold(self._watches)
+                self._watches.append(watch)
+
+    def stop_watching(self) -> None:
+        _let_go(self._watches)
+
+    def link(self, base: Any) -> Link:
         for link in self.links:
             if (link.base is None and base is None) or (
                 link.base and base is link.base() is not None
@@ -110,31 +134,37 @@ class Shared(Generic[RecorderT]):
         self.links.append(link)
         return link
 
-    def _recorder(self) -> RecorderT:
-        recorder = self.factory()
+    def _recorder(self) -> Recorder:
+        recorder = self.setup.make_recorder()
         if self.is_paused:
             recorder.pause()
         return recorder
 
-    def renew(self, factory: Callable[[], RecorderT]) -> None:
+    def renew(self, setup: Setup) -> None:
         """Go on with other options, in place of recorders that have been closed."""
-        self.factory = factory
+        self.setup = setup
         for link in self.links:
             recorder = self._recorder()
             recorder.go_on_from(link.recorder)
             link.recorder, link.batch = recorder, None
 
     def __reduce__(self) -> tuple[Any, ...]:
-        return Shared, (self.factory,), {"is_paused": self.is_paused}
+        return Shared, (self.setup,), {"is_paused": self.is_paused}
 
-    def __deepcopy__(self, memo: dict[int, Any]) -> Shared[RecorderT]:
-        twin = Shared(self.factory)
+    def __deepcopy__(self, memo: dict[int, Any]) -> Shared:
+        twin = Shared(self.setup)
         twin.is_paused = self.is_paused
         return twin
 
 
-def _close_dropped(links: list[Link[Any]]) -> None:
+def _let_go(watches: list[Watch]) -> None:
+    while watches:
+        watches.pop().let_go(watches)
+
+
+def _close_dropped(links: list[Link], watches: list[Watch]) -> None:
     """An env that was never closed has been collected, perhaps on one of its own workers."""
+    _let_go(watches)
     for link in links:
         if link.recorder.is_open:
             # If no thread can start, the process is ending, and closes the recorder itself.
@@ -145,38 +175,36 @@ def _close_dropped(links: list[Link[Any]]) -> None:
 def setting(name: str) -> Any:
     """An option that can be changed while recording. What is in progress ends there."""
 
-    def change(self: RecorderTransform[Any], value: Any) -> None:
-        factory = self._make_factory(**self._settings | {name: value})
+    def change(self: RecorderTransform, value: Any) -> None:
+        setup = self._setup_for(self._settings | {name: value})
         for recorder in self._recorders():
             recorder.pause()  # Unlike closing, this can still render a last frame.
         self.close()
         self._settings[name] = value
-        self._shared.renew(factory)
+        self._shared.renew(setup)
 
     about = f"The option ``{name}``. Setting it ends what is being recorded, and goes on anew."
     return property(lambda self: self._settings[name], change, doc=about)
 
 
-class RecorderTransform(Controls, Transform, Generic[RecorderT]):
+class RecorderTransform(Controls, Transform):
     """The base of the recorders that are TorchRL transforms.
 
     TorchRL calls ``_inv_call`` before a step and ``_reset_env_preprocess`` before a reset.
     """
 
-    def __init__(
-        self,
-        make_factory: Callable[..., Callable[[], RecorderT]],
-        settings: dict[str, Any],
-        **keys: Any,
-    ) -> None:
-        shared = Shared(make_factory(**settings))
+    def __init__(self, settings: dict[str, Any], **keys: Any) -> None:
+        shared = Shared(self._setup_for(settings))
         Transform.__init__(self, **keys)
-        self.__dict__.update(_make_factory=make_factory, _settings=settings)
+        self.__dict__.update(_settings=settings)
         self.__dict__.update(_shared=shared, _cached_link=None)
         pairs = zip(self.in_keys, self.out_keys, strict=True)
         self.__dict__.update(_copies=[pair for pair in pairs if pair[0] != pair[1]])
 
-    def _recorders(self) -> list[RecorderT]:
+    def _setup_for(self, settings: Mapping[str, Any]) -> Setup:
+        raise NotImplementedError
+
+    def _recorders(self) -> list[Recorder]:
         return [link.recorder for link in self._shared.links]
 
     def pause(self) -> None:
@@ -189,12 +217,17 @@ class RecorderTransform(Controls, Transform, Generic[RecorderT]):
 
     def trigger(self, reason: str = "manual") -> None:
         if not self._shared.links:  # Nothing to save yet, but a missing lookback is still an error.
-            self._shared.factory().trigger(reason)
+            self._shared.setup.make_recorder().trigger(reason)
         super().trigger(reason)
 
     def close(self) -> None:
         """Deliver everything and free the buffers. Recording starts afresh with the next step."""
+        self._shared.stop_watching()
         run_all(recorder.close for recorder in self._recorders())
+
+    def set_container(self, container: Any) -> None:
+        super().set_container(container)
+        self._shared.watch_resets(envs.env_of(self), starts_env=False)
 
     def clone(self) -> Any:
         twin = super().clone()
@@ -208,8 +241,8 @@ class RecorderTransform(Controls, Transform, Generic[RecorderT]):
     def __getstate__(self) -> dict[str, Any]:
         return {**super().__getstate__(), "_cached_link": None}
 
-    def _link(self, data: Any) -> Link[RecorderT] | None:
-        link: Link[RecorderT] | None = self._cached_link
+    def _link(self, data: Any) -> Link | None:
+        link: Link | None = self._cached_link
         if link is None:
             link = self._shared.link(envs.innermost(envs.env_of(self)))
             self.__dict__["_cached_link"] = link
@@ -219,20 +252,27 @@ class RecorderTransform(Controls, Transform, Generic[RecorderT]):
             self._bind(link, data)
         return link
 
-    def _bind(self, link: Link[RecorderT], data: Any) -> None:
+    def _bind(self, link: Link, data: Any) -> None:
         env = envs.env_of(self)
         if env is None:
             raise InputError(f"This {type(self).__name__} is not attached to an env.")
         link.traits = envs.traits_of(env)
-        base, source = envs.innermost(env), envs.describe(env, self, link.traits, data, link.render)
+        base, values = envs.innermost(env), reset_call(data, {}).row.values()
+        is_on_device = any(arrays.device_of(value) is not None for value in values)
+        source = envs.describe(env, self, link.traits, tuple(data.batch_size), is_on_device)
+        source.is_on_cuda = any(getattr(value, "is_cuda", False) for value in values)
+        source.render = None if link.traits.renderer == "none" else link.render
         source.track = simulators.tracker(env, self, source.batch)
-        link.recorder.bind(source, Tape.of(base))
-        link.leaves = TensorDictLeaves(source.groups)
+        link.swap = follow_swap(env, self, link.traits, source)
+        self._complete(source, env)
+        link.recorder.bind(source, EnvContext.of(base))
         link.reset_keys, link.changed_later = list(env.reset_keys), envs.changed_later(env, self)
         link.may_skip_steps = envs.may_skip_steps(env, self)
         link.drops_finished_rows = not env.batch_locked and data.batch_size.numel() > 1
-        link.may_be_captured = any(getattr(v, "is_cuda", False) for v in data.values(True, True))
         link.batch, link.device = data.batch_size, base.device
+
+    def _complete(self, source: Source, env: Any) -> None:
+        """Add what this kind of recorder wants to know of its env."""
 
     def empty_cache(self) -> None:
         """TorchRL calls this when the chain of transforms changes."""
@@ -246,16 +286,16 @@ class RecorderTransform(Controls, Transform, Generic[RecorderT]):
     def _reset_env_preprocess(self, tensordict: Any) -> Any:
         link = self._cached_link
         if link is None and (env := envs.env_of(self)) is not None:
+            self._shared.watch_resets(env, starts_env=True)
             link = self._shared.link(envs.innermost(env))
-        if (
-            link is None
-            or link.batch is None
-            or (link.may_be_captured and link.is_being_captured())
-        ):
+        if link is None or link.batch is None:
             return tensordict
-        link.notice_skipped_step()
+        if link.awaits_step:
+            link.notice_skipped_step()
         has_batch = tensordict is not None and tensordict.batch_size == link.batch
-        link.recorder.before_reset(_reset_mask(tensordict, link) if has_batch else None)
+        mask = _reset_mask(tensordict, link) if has_batch else None
+        if not link.is_false_reset(mask):
+            link.recorder.before_reset(mask)
         return tensordict
 
     @untraced
@@ -263,16 +303,16 @@ class RecorderTransform(Controls, Transform, Generic[RecorderT]):
         self._copy_keys(tensordict_reset)
         if (link := self._link(tensordict_reset)) is None:
             return tensordict_reset
-        if link.may_be_captured and link.is_being_captured():
-            return tensordict_reset
         base = link.base() if link.base else None
         has_moved = base is not None and base.device != link.device
         if has_moved or tensordict_reset.batch_size != link.batch:
             self._bind(link, tensordict_reset)
-        mask = _reset_mask(tensordict, link)
+        mask, recorder = _reset_mask(tensordict, link), link.recorder
         if link.finished is not None:
             link.finished = None if mask is None else link.finished & ~as_tensor(mask)
-        link.recorder.reset(functools.partial(link.leaves.of_reset, tensordict_reset), mask)
+        if not link.is_false_reset(mask):
+            observe = functools.partial(reset_call, tensordict_reset, recorder.source.groups)
+            recorder.reset(observe, mask, tensordict_reset)
         return tensordict_reset
 
     @untraced
@@ -286,13 +326,16 @@ class RecorderTransform(Controls, Transform, Generic[RecorderT]):
             link = None if envs.env_of(self) is None else self._link(tensordict)
         if link is None:  # It is in a replay buffer, or in an env that is only probed.
             return tensordict
-        if link.may_be_captured and link.is_being_captured():
-            return tensordict
-        active = _step_mask(tensordict)
+        given = private.entries(tensordict) if type(tensordict) is TensorDict else tensordict
+        active = given.get("_step", None)
         if active is None or link.drops_finished_rows or active.any():  # Else TorchRL won't step.
             if link.awaits_step:
                 link.notice_skipped_step()
-            _before_step(link, tensordict)
+            recorder = link.recorder
+            if recorder.ready_at == recorder.clock.steps:  # As Recorder.before_step, with no call.
+                recorder.ready_at, recorder.call = ATTENTION, "step"
+            else:
+                link.before_step(tensordict)
             link.awaits_step = link.may_skip_steps
         return tensordict
 
@@ -303,24 +346,16 @@ class RecorderTransform(Controls, Transform, Generic[RecorderT]):
             self._copy_keys(next_tensordict)
         if (link is None or link.batch is None) and (link := self._link(next_tensordict)) is None:
             return next_tensordict
-        if link.may_be_captured and link.is_being_captured():
-            return next_tensordict
-        recorder, given, output, active = link.recorder, tensordict, next_tensordict, None
-        link.awaits_step = False
-        if not recorder.is_in_call:
-            _before_step(link, given)
-        if recorder.lanes.total > 1:
-            active = _step_mask(given)
-            if link.drops_finished_rows:
-                given, output, active = _restore_rows(link, given, output, active)
-            active = None if active is None else active.reshape(-1)
-        if not link.is_wanted:
-            recorder.pass_step(active)
-        elif callable(recorder.selection.trigger):
-            keys, values = link.leaves.of_step(given, output)
-            recorder.step(keys, values, active, lambda: given.copy().set("next", output))
-        else:
-            recorder.step(*link.leaves.of_step(given, output), active)
+        recorder, link.awaits_step = link.recorder, False
+        if recorder.call != "step":
+            link.before_step(tensordict)
+        is_plain = (
+            type(tensordict) is TensorDict
+            and "_step" not in private.entries(tensordict)
+            and not (link.drops_finished_rows or (link.swap and link.swap.has_swapped))
+        )
+        if not (is_plain and recorder.made_step(tensordict, next_tensordict)):
+            link.general_step(tensordict, next_tensordict)
         return next_tensordict
 
     def _copy_keys(self, data: Any) -> Any:
@@ -336,23 +371,13 @@ class RecorderTransform(Controls, Transform, Generic[RecorderT]):
         return tensordict
 
 
-def _before_step(link: Link[Any], given: Any) -> None:
-    link.given = given
-    link.is_wanted = link.recorder.before_step(link.observe)
-    link.given = None
-
-
-def _step_mask(given: Any) -> Any:
-    return (private.entries(given) if type(given) is TensorDict else given).get("_step", None)
-
-
-def _reset_mask(tensordict: Any, link: Link[Any]) -> Value | None:
+def _reset_mask(tensordict: Any, link: Link) -> Value | None:
     mask, recorder = None, link.recorder
-    if recorder.lanes.total == 1 and recorder.source.autoreset != "native":
+    if recorder.source.env_count == 1 and not recorder.source.announces_resets:
         return None  # If a lone env is reset at all, its mask is true: no need to ask its device.
     for key in link.reset_keys if tensordict is not None else ():
         if (flags := tensordict.get(key, None)) is not None:
-            flags = without_waiting(flags).reshape(recorder.lanes.total, -1)
+            flags = without_waiting(flags).reshape(recorder.source.env_count, -1)
             flags = flags[:, 0] if flags.shape[1] == 1 else flags.any(1)
             if key == "_reset":
                 return flags
@@ -360,9 +385,9 @@ def _reset_mask(tensordict: Any, link: Link[Any]) -> Value | None:
     return mask
 
 
-def _restore_rows(link: Link[Any], given: Any, output: Any, active: Any) -> tuple[Any, Any, Any]:
+def _restore_rows(link: Link, given: Any, output: Any, active: Any) -> tuple[Any, Any, Any]:
     """An env that isn't batch-locked passes only the rows that step, and doesn't say which."""
-    total = link.recorder.lanes.total
+    total = link.recorder.source.env_count
     if output.batch_size != link.batch:
         active = None if link.finished is None else ~link.finished
         if active is None or int(active.sum()) != output.batch_size.numel():

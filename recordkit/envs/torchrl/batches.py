@@ -5,18 +5,20 @@ from __future__ import annotations
 import functools
 from typing import Any
 
+import numpy as np
 from tensordict import LazyStackedTensorDict, TensorDictBase
 from tensordict.utils import is_non_tensor
 
 from recordkit._base.dtypes import Key
-from recordkit.envs.torchrl.leaves import TensorDictLeaves
+from recordkit.envs.torchrl.leaves import Groups, step_call
 from recordkit.errors import InputError
-from recordkit.sinks.episodes.recorder import EpisodeRecorder
-from recordkit.tape.source import Objects, Source, flag_keys
-from recordkit.tape.tape import Tape
+from recordkit.reading.meanings import is_named_action, is_named_reward
+from recordkit.tape.context import EnvContext
+from recordkit.tape.recorder import Recorder
+from recordkit.tape.source import Objects, Row, Source, flag_keys
 
 
-def add_batch(recorder: EpisodeRecorder, batch: Any) -> None:
+def add_batch(recorder: Recorder, batch: Any) -> None:
     if not getattr(batch, "batch_size", None) or "next" not in batch.keys():  # noqa: SIM118
         raise InputError(
             "Expected a tensordict of transitions, with a 'next' entry and time as its last "
@@ -24,19 +26,19 @@ def add_batch(recorder: EpisodeRecorder, batch: Any) -> None:
         )
     if not batch.batch_size.numel():
         return
-    groups: dict[Key, dict[str, Any]] = {}
+    groups: Groups = {}
     shape, length = tuple(batch.batch_size[:-1]), batch.batch_size[-1]
     # The steps of a lazy stack may differ in their keys and shapes, so they go one at a time.
     is_lazy = _has_lazy_stack(batch)
     if is_lazy:
-        blocks = [_with_time_axis(_leaves(step, groups), len(shape)) for step in batch.unbind(-1)]
+        blocks = [_block(step, shape, None, groups) for step in batch.unbind(-1)]
     else:
-        blocks = [_leaves(batch, groups)]
+        blocks = [_block(batch, shape, length, groups)]
     _bind(recorder, shape, list(blocks[0]))
     recorder.source.groups.update(groups)
-    for start, leaves in enumerate(blocks):
+    for start, block in enumerate(blocks):
         for_trigger = functools.partial(_step_at, batch, start)
-        recorder.add(leaves, 1 if is_lazy else length, not start, for_trigger)
+        recorder.add(block, 1 if is_lazy else length, not start, for_trigger)
 
 
 def _has_lazy_stack(data: Any) -> bool:
@@ -45,29 +47,30 @@ def _has_lazy_stack(data: Any) -> bool:
     return isinstance(data, TensorDictBase) and any(map(_has_lazy_stack, data.values()))
 
 
-def _with_time_axis(leaves: dict[Key, Any], axis: int) -> dict[Key, Any]:
-    return {
-        key: value if type(value) is Objects else value.unsqueeze(axis)
-        for key, value in leaves.items()
-    }
-
-
 def _step_at(batch: Any, start: int, row: int) -> Any:
     return batch[..., start + row]
 
 
-def _leaves(batch: Any, groups: dict[Key, dict[str, Any]]) -> dict[Key, Any]:
-    return dict(zip(*TensorDictLeaves(groups).of_step(batch, batch.get("next")), strict=True))
+def _block(data: Any, shape: tuple[int, ...], length: int | None, groups: Groups) -> Row:
+    """The values with time as their first axis. With no ``length``, the data is one step."""
+    block = {}
+    for key, value in step_call(data, data.get("next"), groups).row.items():
+        if type(value) is Objects:
+            objects = np.fromiter(value, object, len(value)).reshape(*shape, length or 1)
+            block[key] = np.moveaxis(objects, -1, 0)
+        else:
+            block[key] = value[None] if length is None else value.movedim(len(shape), 0)
+    return block
 
 
-def _bind(recorder: EpisodeRecorder, shape: tuple[int, ...], step: list[Key]) -> None:
+def _bind(recorder: Recorder, shape: tuple[int, ...], step: list[Key]) -> None:
     if recorder.is_bound and recorder.source.batch == shape:
         return
     outputs = [key[1:] for key in step if key[0] == "next"]
-    actions = tuple(key for key in step if key[0] != "next" and "action" in (key[0], key[-1]))
-    keys = flag_keys(outputs, [key for key in outputs if key[-1] == "reward"])
+    actions = tuple(filter(is_named_action, step))
+    keys = flag_keys(outputs, [key[1:] for key in step if is_named_reward(key)])
     if not keys["done_keys"]:
         raise InputError("The batch needs ('next', 'done'), which says where its episodes end.")
-    recorder.bind(
-        Source(shape, action_keys=actions, is_rollouts=True, may_be_padded=True, **keys), Tape()
-    )
+    source = Source(shape, action_keys=actions, is_rollouts=True, may_be_padded=True, **keys)
+    source.observation_keys = source.input_keys = frozenset(key for key in outputs if key in step)
+    recorder.bind(source, EnvContext())

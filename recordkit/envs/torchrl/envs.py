@@ -3,11 +3,12 @@
 from __future__ import annotations
 
 import itertools
-from collections.abc import Callable, Iterator, Sequence
+from collections.abc import Iterator, Sequence
 from dataclasses import replace
 from typing import Any
 
 from torchrl.envs import (
+    CatFrames,
     Compose,
     ConditionalSkip,
     FrameSkipTransform,
@@ -15,11 +16,11 @@ from torchrl.envs import (
     SerialEnv,
     TransformedEnv,
 )
-from torchrl.envs.transforms import VecGymEnvTransform
 
 from recordkit._base import arrays
-from recordkit._base.dtypes import Key, as_key, key_name
+from recordkit._base.dtypes import DTYPE_NAMES, Key, as_key, key_name, numpy_dtype
 from recordkit.envs.describe import env_spec
+from recordkit.envs.leaves import Shapes, stack_layouts
 from recordkit.envs.probe import EnvTraits, LocalInspector, Path, probe
 from recordkit.envs.rendering import latest_picture, one_picture
 from recordkit.envs.torchrl import private
@@ -123,9 +124,9 @@ def render(base: Any, traits: EnvTraits, envs: Sequence[int]) -> Any:
 
 
 def describe(
-    env: Any, transform: Any, traits: EnvTraits, data: Any, draw: Callable[[Sequence[int]], Any]
+    env: Any, transform: Any, traits: EnvTraits, batch: tuple[int, ...], is_on_device: bool
 ) -> Source:
-    """Describe ``env``, in which ``transform`` sits, given a tensordict that it produced."""
+    """Describe ``env``, in which ``transform`` sits, as if it waited for each reset."""
     base = innermost(env)
 
     def keys(name: str) -> list[Key]:
@@ -133,14 +134,8 @@ def describe(
             dict.fromkeys(as_key(key) for each in (env, base) for key in getattr(each, name))
         )
 
-    autoreset = traits.autoreset
-    if private.resets_itself(env):
-        autoreset = "native"
-    elif autoreset == "none" and any(isinstance(each, VecGymEnvTransform) for each in chain(env)):
-        autoreset = "same_step"
+    is_native = private.resets_itself(env)
     flags = flag_keys(keys("done_keys"), keys("reward_keys"))
-    # Unless the env resets itself, TorchRL reads the masks on the host at every step anyway.
-    is_on_device = any(arrays.device_of(each) is not None for each in data.values(True, True))
     specs = {
         kind: {key_name(as_key(key)): _spec(spec) for key, spec in specs.items(True, True)}
         for kind in ("observation", "action", "reward", "done")
@@ -150,15 +145,16 @@ def describe(
         as_key(key) for each in (env, base) for key in each.observation_spec.keys(True, True)
     ]
     return Source(
-        batch=tuple(data.batch_size),
+        batch=batch,
         input_keys=frozenset(keys("action_keys") + keys("state_keys")),
         action_keys=tuple(keys("action_keys")),
-        autoreset=autoreset,
-        may_lack_terminal=autoreset == "native",
+        autoreset="same_step" if is_native else "none",
+        announces_resets=is_native,
+        cameras=_stacks(env, transform),
         fps=steps_per_second(env, traits, transform),
         observation_keys=frozenset(observed + keys("done_keys")),
-        resets_on_host=not (autoreset == "native" and is_on_device),
-        render=None if traits.renderer == "none" else draw,
+        # Unless the env resets itself, TorchRL reads the masks on the host at every step anyway.
+        resets_on_host=not (is_native and is_on_device),
         description={
             "env": traits.name or type(base).__name__,
             "env_spec": env_spec(traits),
@@ -168,6 +164,30 @@ def describe(
         },
         **flags,
     )
+
+
+def observation_shapes(env: Any) -> Shapes:
+    """The shape and dtype of each observation of one sub-env, as its spec has them."""
+    return {
+        as_key(key): (tuple(spec.shape[len(env.batch_size) :]), numpy_dtype(name))
+        for key, spec in env.observation_spec.items(True, True)
+        if (name := str(spec.dtype).removeprefix("torch.")) in DTYPE_NAMES
+    }
+
+
+def _stacks(env: Any, transform: Any) -> dict[Key, str]:
+    """The layouts of the pictures that a ``CatFrames`` before the transform has stacked."""
+    layouts: dict[Key, str] = {}
+    for earlier in before(env, transform):
+        if isinstance(earlier, CatFrames):
+            stacks = stack_layouts(observation_shapes(env), earlier.N)
+            layouts |= {key: stacks[key] for key in map(as_key, earlier.out_keys) if key in stacks}
+    return layouts
+
+
+def before(env: Any, transform: Any) -> list[Any]:
+    """The transforms that see a step before this one does."""
+    return list(itertools.takewhile(lambda each: each is not transform, chain(env)))
 
 
 def changed_later(env: Any, transform: Any) -> frozenset[Key]:
@@ -184,11 +204,10 @@ def changed_later(env: Any, transform: Any) -> frozenset[Key]:
 
 def may_skip_steps(env: Any, transform: Any) -> bool:
     """Whether a transform before this one can mask a step out. A user's own is taken to."""
-    earlier = itertools.takewhile(lambda each: each is not transform, chain(env))
     return any(
         isinstance(each, ConditionalSkip)
         or not each._inv_call.__module__.startswith(("torchrl.", "recordkit."))
-        for each in earlier
+        for each in before(env, transform)
     )
 
 

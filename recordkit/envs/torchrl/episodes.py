@@ -3,23 +3,17 @@
 from __future__ import annotations
 
 from collections.abc import Mapping, Sequence
-from typing import Any
+from typing import Any, Unpack
 
-from recordkit._base.worker import run_all
-from recordkit.envs.torchrl import simulators
-from recordkit.envs.torchrl.base import RecorderTransform, setting, untraced
+from recordkit.envs.keywords import KeysOption, TransformOptions
+from recordkit.envs.options import Setup, episodes_setup, refuse_unknown, stats_setup
+from recordkit.envs.torchrl.base import RecorderTransform, setting
 from recordkit.envs.torchrl.batches import add_batch
-from recordkit.envs.torchrl.envs import env_of
 from recordkit.loggers.foreign import LoggerLike, LoggerOrFolder
-from recordkit.simulation.poses import State
-from recordkit.sinks.budget import OnFull
-from recordkit.sinks.episodes.recorder import EpisodeRecorder, episode_recorder
-from recordkit.sinks.stats import StatsRecorder, stats_recorder
-from recordkit.store.compression import Compress
-from recordkit.tape.selection import GlobalStep, KeepRule, Selection, Trigger, When
+from recordkit.tape.selection import GlobalStep
 
 
-class TensorDictRecorder(RecorderTransform[EpisodeRecorder]):
+class TensorDictRecorder(RecorderTransform):
     """A transform that records every transition into a folder that ``open_recording`` reads.
 
     Steps are committed in the background within about a second, and at ``dump()``, close and exit.
@@ -66,73 +60,21 @@ class TensorDictRecorder(RecorderTransform[EpisodeRecorder]):
     def __init__(
         self,
         out_file_base: LoggerOrFolder,
-        skip_reset: bool = True,
+        skip_reset: bool = True,  # For users of torchrl.record.
         skip: int = 1,
-        in_keys: Sequence[Any] | None = None,
+        in_keys: KeysOption = None,
         *,
         tag: str = "episodes",
-        envs: Sequence[int] | None = None,
-        when: When = None,
-        max_frames: int | None = None,
-        keep: KeepRule = None,
-        lookback: int | None = None,
-        trigger: Trigger = None,
-        global_step: GlobalStep = None,
-        compress: Compress = None,
-        durable: bool = False,
-        max_bytes: int | None = None,
-        metadata: Mapping[str, Any] | None = None,
-        buffer_bytes: int | None = None,
-        memory_bytes: int | None = None,
-        names: Mapping[Any, Sequence[str]] | None = None,
-        on_full: OnFull = "stop",
-        start_step: int | None = None,
-        replay: bool = True,
-        state: State | None = None,
-        compress_crf: float | None = None,
+        **options: Unpack[TransformOptions],
     ) -> None:
-        settings = dict(  # noqa: C408
-            target=out_file_base,
-            envs=envs,
-            skip=skip,
-            when=when,
-            max_frames=max_frames,
-            keep=keep,
-            lookback=lookback,
-            trigger=trigger,
-            global_step=global_step,
-            buffer_bytes=buffer_bytes,
-            memory_bytes=memory_bytes,
-            tag=tag,
-            in_keys=in_keys,
-            compress=compress,
-            durable=durable,
-            max_bytes=max_bytes,
-            metadata=metadata,
-            names=names,
-            on_full=on_full,
-            start_step=start_step,
-            replay=replay,
-            state=state,
-            compress_crf=compress_crf,
-        )
-        super().__init__(episode_recorder, settings)
+        refuse_unknown(options.keys() - TransformOptions.__annotations__.keys())
+        settings = {**options, "skip": skip, "in_keys": in_keys}
+        super().__init__(settings | {"target": out_file_base, "tag": tag})
         self.out_file_base, self.tag, self.skip_reset = out_file_base, tag, skip_reset
 
-    def set_container(self, container: Any) -> None:
-        super().set_container(container)
-        self._watch_resets(starts_env=False)  # Now, because set_seed passes no transform.
-
-    @untraced
-    def _reset_env_preprocess(self, tensordict: Any) -> Any:
-        if self._cached_link is None:
-            self._watch_resets(starts_env=True)
-        return super()._reset_env_preprocess(tensordict)
-
-    def _watch_resets(self, starts_env: bool) -> None:
-        """The recorder learns of its env only after the first reset."""
-        if self._settings["replay"] and (env := env_of(self)) is not None:
-            simulators.watch_resets(env, starts_env)
+    def _setup_for(self, settings: Mapping[str, Any]) -> Setup:
+        given = dict(settings)
+        return episodes_setup(given.pop("target"), given.pop("tag"), given)
 
     def add(self, batch: Any) -> None:
         """Record a collector's batch, or a rollout, with time as its last batch axis.
@@ -142,12 +84,8 @@ class TensorDictRecorder(RecorderTransform[EpisodeRecorder]):
         """
         add_batch(self._shared.link(None).recorder, batch)
 
-    def dump(self, suffix: str | None = None, step: int | None = None) -> None:
-        """Return once every step so far is committed. ``suffix`` and ``step`` have no effect."""
-        run_all(recorder.commit for recorder in self._recorders())
 
-
-class EpisodeStats(RecorderTransform[StatsRecorder]):
+class EpisodeStats(RecorderTransform):
     """A transform that logs ``<tag>/return`` and ``<tag>/length`` for each finished episode.
 
     It logs in the background. With several agents it also logs ``<tag>/return/<group>/<agent>``,
@@ -171,19 +109,17 @@ class EpisodeStats(RecorderTransform[StatsRecorder]):
         logger: LoggerLike,
         tag: str = "episode",
         *,
-        reward_keys: Sequence[Any] | None = None,
+        reward_keys: KeysOption = None,
         window: int | None = None,
         envs: Sequence[int] | None = None,
         global_step: GlobalStep = None,
-        info_keys: Sequence[str] = (),
+        info_keys: KeysOption = (),
         start_step: int | None = None,
     ) -> None:
-        selection = Selection(
-            envs, global_step=global_step, info_keys=info_keys, start_step=start_step
-        )
-        settings = {"logger": logger, "tag": tag, "reward_keys": reward_keys, "window": window}
-        super().__init__(stats_recorder, settings | {"selection": selection})
+        settings: dict[str, Any] = {"logger": logger, "tag": tag, "reward_keys": reward_keys}
+        settings |= {"window": window, "envs": envs, "global_step": global_step}
+        super().__init__(settings | {"info_keys": info_keys, "start_step": start_step})
 
-    def dump(self, suffix: str | None = None, step: int | None = None) -> None:
-        """Return once every finished episode is logged. ``suffix`` and ``step`` have no effect."""
-        run_all(recorder.dump for recorder in self._recorders())
+    def _setup_for(self, settings: Mapping[str, Any]) -> Setup:
+        given = dict(settings)
+        return stats_setup(given.pop("logger"), given.pop("tag"), given)

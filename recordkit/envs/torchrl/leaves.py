@@ -13,77 +13,51 @@ from torch import Tensor
 from recordkit._base.dtypes import Key
 from recordkit.envs.torchrl.private import entries
 from recordkit.errors import InputError
-from recordkit.tape.source import Keys, Objects, Row
+from recordkit.tape.maker import Call, Leaf
+from recordkit.tape.source import Objects
 
 _INTERNAL = frozenset(("_reset", "_step"))
-_ONLY_TENSORS = {Tensor}
+
+Groups = dict[Key, dict[str, Any]]
 
 
-class TensorDictLeaves:
-    """A splitter of tensordicts into keys and values.
+def reset_call(output: Any, groups: Groups) -> Call:
+    """Each nested group that has batch axes of its own is added to ``groups``."""
+    call = Call(arguments=(output,))
+    _flatten(output, (), Leaf(0), output.batch_size, call, groups)
+    return call
 
-    It adds each nested group that has batch axes of its own to ``groups``.
-    """
 
-    def __init__(self, groups: dict[Key, dict[str, Any]]) -> None:
-        self._groups = groups
-        # The names in the latest flat step and reset, and their keys.
-        self._step: tuple[Any, Keys] = (None, ())
-        self._reset: tuple[Any, Keys] = (None, ())
-
-    def of_reset(self, output: Any) -> Row:
-        is_flat = (
-            type(output) is TensorDict and {*map(type, entries(output).values())} == _ONLY_TENSORS
-        )
-        if is_flat and [*entries(output)] == self._reset[0]:
-            return self._reset[1], [*entries(output).values()]
-        leaves: dict[Key, Any] = {}
-        _flatten(output, (), output.batch_size, leaves, self._groups)
-        if is_flat and len(leaves) == len(entries(output)):
-            self._reset = ([*entries(output)], tuple(leaves))
-        return tuple(leaves), [*leaves.values()]
-
-    def of_step(self, given: Any, output: Any) -> Row:
-        """The env's ``output`` goes under ``"next"``."""
-        names = None
-        if type(given) is TensorDict and type(output) is TensorDict:
-            inputs, outputs = entries(given), entries(output)
-            values = [*inputs.values(), *outputs.values()]
-            if {*map(type, values)} == _ONLY_TENSORS:
-                names = [*inputs, None, *outputs]
-                if names == self._step[0]:
-                    return self._step[1], values
-        leaves: dict[Key, Any] = {}
-        _flatten(given, (), output.batch_size, leaves, self._groups)
-        _flatten(output, ("next",), output.batch_size, leaves, self._groups)
-        if names is not None and len(leaves) == len(names) - 1:
-            self._step = (names, tuple(leaves))
-        return tuple(leaves), [*leaves.values()]
+def step_call(given: Any, output: Any, groups: Groups) -> Call:
+    """The same for a step. The env's ``output`` goes under ``"next"``."""
+    call = Call(arguments=(given, output))
+    _flatten(given, (), Leaf(0), output.batch_size, call, groups)
+    _flatten(output, ("next",), Leaf(1), output.batch_size, call, groups)
+    return call
 
 
 def _flatten(
-    data: Any,
-    path: Key,
-    batch: Sequence[int],
-    leaves: dict[Key, Any],
-    groups: dict[Key, dict[str, Any]],
+    data: Any, path: Key, leaf: Leaf | None, batch: Sequence[int], call: Call, groups: Groups
 ) -> None:
+    """A made function can look only into plain tensordicts, so no other's values have a leaf."""
     is_plain = type(data) is TensorDict
+    own = (*leaf.path, entries) if is_plain and leaf is not None else None
     for name, value in entries(data).items() if is_plain else _items(data, path, batch, groups):
         if name in _INTERNAL or (name == "next" and not path):
             continue
         key = (*path, name)
+        place = None if own is None or leaf is None else Leaf(leaf.root, (*own, name))
         if isinstance(value, Tensor):
-            leaves[key] = value
+            call.put(key, value, place)
         elif is_non_tensor(value):
-            leaves[key] = _objects(value, batch)
+            call.put(key, _objects(value, batch))
         elif is_tensor_collection(value):
             if len(value.batch_size) > len(batch):
                 groups[key] = {"shape": list(value.batch_size[len(batch) :])}
-            _flatten(value, key, batch, leaves, groups)
+            _flatten(value, key, place, batch, call, groups)
 
 
-def _items(data: Any, path: Key, batch: Sequence[int], groups: dict[Key, dict[str, Any]]) -> Any:
+def _items(data: Any, path: Key, batch: Sequence[int], groups: Groups) -> Any:
     if not isinstance(data, LazyStackedTensorDict):
         return data.items()
     members = data.tensordicts

@@ -2,18 +2,23 @@
 
 from __future__ import annotations
 
+import operator
 import sys
 import traceback
+from collections.abc import Callable
 from typing import Any
 
 from torchrl.envs import EnvCreator, get_env_metadata
 
 from recordkit.envs.probe import Path
 
+# Gives a plain TensorDict's own entries, several times faster than items().
+entries: Callable[[Any], dict[str, Any]] = operator.attrgetter("_tensordict")
 
-def entries(data: Any) -> dict[str, Any]:
-    """A plain ``TensorDict``'s own entries, several times faster than ``items()``."""
-    return data._tensordict  # type: ignore[no-any-return]
+
+def swapped_out(transform: Any) -> Any:
+    """What a ``VecGymEnvTransform`` has replaced with stand-ins in the latest step, if anything."""
+    return transform._memo.get("saved_next")
 
 
 def resets_itself(env: Any) -> bool:

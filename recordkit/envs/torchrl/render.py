@@ -80,6 +80,7 @@ class PixelRenderTransform(Transform):
         """Whether it renders. ``switch`` changes that."""
         return self.state.enabled
 
+    # For users of torchrl.record.
     def switch(self, mode: str | bool | None = None) -> None:
         """Turn rendering on or off. ``mode`` is ``"on"``, ``"off"`` or a bool; by default it flips.
 

@@ -12,10 +12,10 @@ from torchrl.envs import FrameSkipTransform, SerialEnv
 
 from recordkit.envs.torchrl import private
 from recordkit.envs.torchrl.envs import chain, innermost
-from recordkit.envs.tracking import EnvTracker, WrappedSimulator, simulators_of, tracker_for
 from recordkit.simulation.layers import base_of
 from recordkit.simulation.poses import State
 from recordkit.simulation.starts import Watch, has_start
+from recordkit.simulation.tracking import Tracker, WrappedSimulator, simulators_of, tracker_for
 
 
 def _within(env: Any, upto: Any = None, outer: Sequence[Any] = ()) -> list[WrappedSimulator]:
@@ -31,17 +31,16 @@ def _within(env: Any, upto: Any = None, outer: Sequence[Any] = ()) -> list[Wrapp
     return simulators_of(private.wrapped_env(base), [e for e in around if e not in skips], repeat)
 
 
-def tracker(
-    env: Any, recorder: Any, batch: tuple[int, ...]
-) -> Callable[[State | None], EnvTracker]:
+def tracker(env: Any, recorder: Any, batch: tuple[int, ...]) -> Callable[[State | None], Tracker]:
     """A ``Source.track`` for the env as ``recorder`` sees it, or with None for the whole chain."""
     upto = (lambda: None) if recorder is None else weakref.ref(recorder)
     return tracker_for(env, batch, lambda each: _within(each, upto()), seeds_apart=True)
 
 
-def watch_resets(env: Any, starts_env: bool) -> None:
+def watches(env: Any, starts_env: bool) -> list[Watch]:
+    """Those of the env's simulators. A ``SerialEnv`` has none until it has started."""
     base = innermost(env)
     if starts_env and isinstance(base, SerialEnv) and base.is_closed:
         base.start()
-    for each in filter(has_start, (base_of(simulator.env) for simulator in _within(env))):
-        Watch.of(each)
+    bases = (base_of(simulator.env) for simulator in _within(env))
+    return [Watch.of(base) for base in bases if has_start(base)]

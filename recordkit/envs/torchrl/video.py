@@ -2,29 +2,48 @@
 
 from __future__ import annotations
 
-from collections.abc import Sequence
+from collections.abc import Mapping, Sequence
 from functools import partial
-from pathlib import Path
 from typing import Any
 
 from tensordict import TensorDict
 
 from recordkit._base.dtypes import as_key, as_keys, spelled
-from recordkit._base.worker import run_all
+from recordkit.envs.keywords import KeysOption
+from recordkit.envs.options import Setup, video_setup
 from recordkit.envs.torchrl import envs
 from recordkit.envs.torchrl.base import Link, RecorderTransform, setting
-from recordkit.envs.torchrl.render import PixelRenderTransform
+from recordkit.envs.torchrl.leaves import step_call
+from recordkit.envs.torchrl.render import PixelRenderTransform, RenderState
 from recordkit.errors import InputError, require
 from recordkit.loggers.foreign import LoggerLike
 from recordkit.pictures.overlay import Overlay
-from recordkit.sinks.video.recorder import ClipRecorder, clip_recorder, dump_result
-from recordkit.tape.recorder import NOTHING
+from recordkit.sinks.video.tape import ClipTape
+from recordkit.tape.context import EnvContext
+from recordkit.tape.maker import Call
 from recordkit.tape.selection import GlobalStep, KeepRule, Trigger, When
 from recordkit.tape.source import Source
-from recordkit.tape.tape import Tape
 
 
-class VideoRecorder(RecorderTransform[ClipRecorder]):
+def follow_switches(link: Link, env: Any) -> None:
+    """A ``PixelRenderTransform`` that is switched off writes placeholders, not to be filmed."""
+    for tape in link.recorder.tapes:
+        if isinstance(tape, ClipTape):
+            switches = [
+                each.state
+                for each in envs.chain(env)
+                if isinstance(each, PixelRenderTransform)
+                if as_key(each.out_keys[0]) in tape.options.conversions
+            ]
+            if switches:
+                tape.has_pictures = partial(_are_on, switches)
+
+
+def _are_on(switches: Sequence[RenderState]) -> bool:
+    return all(switch.enabled for switch in switches)
+
+
+class VideoRecorder(RecorderTransform):
     """A transform that records an env's pixels, or renders it, into one clip per episode.
 
     A step only copies the frame, and waits only if the buffer is full. A clip is delivered on
@@ -89,11 +108,11 @@ class VideoRecorder(RecorderTransform[ClipRecorder]):
         self,
         logger: LoggerLike | None,
         tag: str | None,
-        in_keys: Sequence[Any] | None = None,
+        in_keys: KeysOption = None,
         skip: int | None = None,
         center_crop: int | None = None,
         make_grid: bool | None = None,
-        out_keys: Sequence[Any] | None = None,
+        out_keys: KeysOption = None,
         fps: float | None = None,
         max_frames: int | None = None,
         dump_on_done: bool = False,
@@ -117,7 +136,7 @@ class VideoRecorder(RecorderTransform[ClipRecorder]):
             kwargs,
             logger=logger,
             tag=tag,
-            in_keys=sources,
+            in_keys="pixels" if in_keys is None else in_keys,
             skip=1 if skip is None else skip,
             center_crop=center_crop,
             make_grid=make_grid,
@@ -134,17 +153,15 @@ class VideoRecorder(RecorderTransform[ClipRecorder]):
             global_step=global_step,
             buffer_bytes=buffer_bytes,
         )
-        super().__init__(clip_recorder, settings, in_keys=sources, out_keys=targets)
+        super().__init__(settings, in_keys=sources, out_keys=targets)
 
-    def _bind(self, link: Link[ClipRecorder], data: Any) -> None:
+    def _setup_for(self, settings: Mapping[str, Any]) -> Setup:
+        given = dict(settings)
+        return video_setup(given.pop("logger"), given.pop("tag"), given)
+
+    def _bind(self, link: Link, data: Any) -> None:
         super()._bind(link, data)
-        switches = [
-            each.state
-            for each in envs.chain(envs.env_of(self))
-            if isinstance(each, PixelRenderTransform) and each.out_keys[0] in self.in_keys
-        ]
-        if switches:  # A renderer that is switched off writes only placeholders.
-            link.recorder.has_pictures = lambda: all(switch.enabled for switch in switches)
+        follow_switches(link, envs.env_of(self))
 
     def transform_observation_spec(self, observation_spec: Any) -> Any:
         for source, target in self._copies:
@@ -158,7 +175,7 @@ class VideoRecorder(RecorderTransform[ClipRecorder]):
 
         They are recorded in order, or with ``make_grid`` as one frame.
         """
-        keys = [as_key(key) for key in self.in_keys]
+        keys = as_keys(self._settings["in_keys"], list(map(as_key, tensordict.keys(True, True))))
         found = {key: tensordict.get(key, None) for key in keys}
         if missing := [spelled(key) for key, value in found.items() if value is None]:
             present = list(tensordict.keys(True, True))
@@ -177,11 +194,11 @@ class VideoRecorder(RecorderTransform[ClipRecorder]):
         link = self._shared.link(None)
         batch = lead if self.make_grid else ()
         if link.batch != batch:
-            link.recorder.bind(Source(batch, observation_keys=frozenset(keys)), Tape())
+            link.recorder.bind(Source(batch, observation_keys=frozenset(keys)), EnvContext())
             link.batch = batch
         for each in [frames] if self.make_grid or not lead else frames.reshape(-1).unbind(0):
-            link.recorder.before_step(lambda: NOTHING)
-            link.recorder.step(*link.leaves.of_step(each.empty(), each))
+            link.recorder.before_step(Call)
+            link.recorder.step(Call(step_call(each.empty(), each, {}).row), Call)
         return self._copy_keys(tensordict)
 
     def _call(self, next_tensordict: Any) -> Any:
@@ -191,25 +208,7 @@ class VideoRecorder(RecorderTransform[ClipRecorder]):
         self.forward(TensorDict({self.in_keys[0]: observation}))
         return observation
 
-    def dump(self, suffix: str | None = None, step: int | None = None) -> Path | list[Path] | None:
-        """Deliver the clip so far, and return once the logger has it.
-
-        Args:
-            suffix: added, after ``_``, to the name of the clip that this call ends.
-            step: the step at which that clip is logged.
-
-        Returns:
-            The file of the latest clip since the last ``dump()``; a list if several are recorded
-            at once; ``None`` if there is none, or the logger doesn't say.
-        """
-        paths: list[Path] = []
-
-        def deliver(link: Link[ClipRecorder]) -> None:
-            paths.extend(link.recorder.dump(suffix, step))
-
-        run_all(partial(deliver, link) for link in self._shared.links)
-        return dump_result(paths, self._recorders())
-
+    # For users of torchrl.record.
     def to_animation(
         self,
         *,
@@ -231,8 +230,8 @@ class VideoRecorder(RecorderTransform[ClipRecorder]):
         pyplot = require("matplotlib.pyplot", "plots")
         frames = [
             frame.copy()
-            for each in self._recorders()
-            for frame in each.frames_so_far(discard=clear)
+            for tape in self._clip_tapes()
+            for frame in tape.frames_so_far(discard=clear)
         ]
         if not frames:
             raise RuntimeError("to_animation() needs a recorded frame. Run the env first.")

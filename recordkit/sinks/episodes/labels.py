@@ -9,7 +9,7 @@ import numpy as np
 from recordkit._base.dtypes import Array
 from recordkit.store.labels import Changes
 from recordkit.store.writer import ShardWriter
-from recordkit.tape.batch import DOUBT, Batch, Episodes
+from recordkit.tape.batch import Batch, Episodes
 
 
 @dataclass
@@ -61,7 +61,7 @@ class RunningLabels:
         last_rows = episodes.last_row[latest]
         self._running = np.where(last_rows >= 0, episodes.id[latest], self._running)
         events, lanes = np.divmod(resets.cuts.reshape(-1).nonzero()[0], count)
-        is_after = (resets.position[events] > last_rows[lanes]) & (resets.kind[events] != DOUBT)
+        is_after = resets.position[events] > last_rows[lanes]
         self._running[lanes[is_after]] = -1
 
     def _follow(self, episodes: Episodes, first_step: int, last_step: int) -> None:

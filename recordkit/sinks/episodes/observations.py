@@ -6,11 +6,11 @@ import math
 
 import numpy as np
 
-from recordkit._base.dtypes import FLAGS, Array, Key
+from recordkit._base.dtypes import Array, Key
 from recordkit._base.worker import Inbox
-from recordkit.tape.batch import ABSENT, Batch
-from recordkit.tape.columns import Columns
-from recordkit.tape.source import ROLLOUT_WARNING, TERMINAL_WARNING, Source
+from recordkit.tape.batch import HIDDEN, PAUSE, Batch
+from recordkit.tape.columns import Columns, alike
+from recordkit.tape.source import TERMINAL_WARNING, Source
 
 
 class Observations:
@@ -48,22 +48,17 @@ class Observations:
         for key in self._source.observation_keys - self._forms.keys() - steps.keys():
             if (output := steps.get(("next", *key))) is not None:  # The recorder joined late.
                 self._forms[key] = (output.shape[2:], output.dtype)
+        firsts = episodes.first_row[count:], episodes.lane[count:]
+        batch.firsts = self._before(batch, *firsts)
         if self._on_every_step:
-            rows, lanes = np.divmod(np.arange((len(batch) + 1) * count), count)
-        else:
-            rows = np.append(episodes.first_row[count:], everyone * 0 + len(batch))
-            lanes = np.append(episodes.lane[count:], everyone)
-        found = self._before(batch, rows, lanes)
-        self._latest = found.take(slice(-count, None)).copy()
-        if self._on_every_step:
-            batch.firsts = found.take(episodes.first_row[count:] * count + episodes.lane[count:])
+            found = self._before(batch, *np.divmod(np.arange(len(batch) * count), count))
             inputs = found.only(lambda key: ("next", *key) in batch.steps.values)
-            inputs = inputs.map(lambda each: each[:-count].reshape(-1, count, *each.shape[1:]))
+            inputs = inputs.map(lambda each: each.reshape(len(batch), count, *each.shape[1:]))
             for key in [key for key in inputs.values if key not in batch.steps.values]:
                 batch.steps.put(key, inputs.values[key], inputs.present.get(key, np.ones(1, bool)))
-        else:
-            batch.firsts = found.take(slice(0, -count))
-        self._mark_terminal(batch)
+        self._latest = self._before(batch, everyone * 0 + len(batch), everyone)
+        if any((*HIDDEN, "next", *key) in steps for key in self._source.observation_keys):
+            self._inbox.warn_once_for_env("terminal", TERMINAL_WARNING)
 
     def _before(self, batch: Batch, rows: Array, lanes: Array) -> Columns:
         """The observations before the given steps, which may be one past the last."""
@@ -74,7 +69,8 @@ class Observations:
         elif not batch.active.all():
             taken = np.where(batch.active, np.arange(len(batch))[:, None], -1)
             step = np.where(rows > 0, np.maximum.accumulate(taken)[rows - 1, lanes], -1)
-        event_lanes, events = np.divmod(np.flatnonzero(resets.cuts.T), max(len(resets.kind), 1))
+        shows = resets.cuts & (resets.kind != PAUSE)[:, None]
+        event_lanes, events = np.divmod(np.flatnonzero(shows.T), max(len(resets.kind), 1))
         places = np.append(-1, event_lanes * width + resets.position[events])
         latest = places.searchsorted(lanes * width + rows, "right") - 1
         is_reset = places[latest] > lanes * width + step
@@ -87,38 +83,21 @@ class Observations:
 
         found = Columns()
         for key, (shape, dtype) in self._forms.items():
-            value, present = np.zeros((len(rows), *shape), dtype), np.zeros(len(rows), bool)
+            present, pieces = np.zeros(len(rows), bool), []
             for targets, columns, name, index, axes in (
                 (from_reset, resets.values, key, in_resets, 2),
                 (from_step, steps, ("next", *key), in_steps, 2),
                 (from_before, self._latest, key, lanes[from_before], 1),
             ):
-                source = columns.values.get(name)
-                if source is None or not len(targets):
-                    continue
-                if (source.shape[axes:], source.dtype) == (shape, dtype):
-                    cells = math.prod(source.shape[:axes])
-                    value[targets] = source.reshape(cells, *shape).take(index, 0)
+                if (source := columns.values.get(name)) is not None and len(targets):
+                    cells = source.reshape(math.prod(source.shape[:axes]), *source.shape[axes:])
                     has = columns.present.get(name)
                     present[targets] = True if has is None else has.flat[index]
-            if self._source.autoreset == "native" and key[-1] in FLAGS:
-                value[from_reset] = 0  # TorchRL clears the flags only after the recorder's hook.
+                    pieces.append((targets, cells.take(index, 0)))
+            # A reset may give another dtype or shape than a step does.
+            arrays = alike([array for _, array in pieces] or [np.zeros((0, *shape), dtype)], 1)
+            value = np.zeros((len(rows), *arrays[0].shape[1:]), arrays[0].dtype)
+            for (targets, _), array in zip(pieces, arrays, strict=False):
+                value[targets] = array
             found.put(key, value, present)
         return found
-
-    def _mark_terminal(self, batch: Batch) -> None:
-        """Mark the terminal observations that are really the next episode's first, and say so."""
-        steps = batch.steps
-        outputs = [("next", *key) for key in self._forms if key[-1] not in FLAGS]
-        false = batch.false_terminals(self._source.autoreset == "native")
-        is_lacking = false is not None and false.any()
-        for key in outputs:
-            if false is not None and key in steps.values:
-                steps.put(key, steps.values[key], ~false & steps.present.get(key, True))
-            if key[1:] in self._source.observation_keys and not is_lacking:
-                absent = steps.filled((*ABSENT, *key))
-                is_lacking = absent is not None and absent.any()
-        if is_lacking:
-            is_undeclared = self._source.autoreset == "unknown"
-            warning = ROLLOUT_WARNING if is_undeclared else TERMINAL_WARNING
-            self._inbox.warn_once_for_env("terminal", warning)

@@ -27,7 +27,7 @@ class EpisodeOptions:
 
     folder: Path | None = None
     tag: str = "episodes"
-    in_keys: Sequence[Any] | None = None
+    in_keys: Any = None
     compress: Compress = None
     compress_crf: float | None = None
     durable: bool = False
@@ -37,6 +37,11 @@ class EpisodeOptions:
     names: Mapping[Any, Sequence[str]] | None = None
     replay: bool = True
     state: State | None = None
+    # The keys that the env is known to have, by which a tuple in an option is read.
+    known_keys: tuple[Key, ...] = ()
+    # The entries of an info that are stored whatever ``in_keys`` says.
+    also_stored: tuple[Key, ...] = ()
+    stored_keys: tuple[Key, ...] = field(init=False)
     compression: Compression = field(init=False)
 
     def __post_init__(self) -> None:
@@ -52,13 +57,17 @@ class EpisodeOptions:
                 )
         check_budget(self.max_bytes, self.on_full)
         check_replay(self.replay, self.state)
-        object.__setattr__(self, "in_keys", as_keys(self.in_keys))
-        object.__setattr__(self, "compression", Compression.of(self.compress, self.compress_crf))
+        compress = self.compress
+        if isinstance(compress, str | tuple | list):
+            compress = list(as_keys(compress, self.known_keys))
+        object.__setattr__(self, "stored_keys", as_keys(self.in_keys, self.known_keys))
+        object.__setattr__(self, "compression", Compression.of(compress, self.compress_crf))
         object.__setattr__(self, "names", _checked_names(self.names))
         object.__setattr__(self, "metadata", _checked_metadata(self.metadata))
 
     def stores(self, key: Key) -> bool:
-        return not self.in_keys or matches(key, self.in_keys) or is_hidden(key)
+        named = self.stored_keys
+        return not named or matches(key, named + self.also_stored) or is_hidden(key)
 
 
 def check_replay(replay: bool, state: State | None) -> None:

@@ -28,7 +28,8 @@ from recordkit.store.format import MAX_JSON_BYTES
 from recordkit.store.labels import Changes
 from recordkit.store.writer import ShardWriter
 from recordkit.tape.batch import Batch
-from recordkit.tape.ring import SEAL_SECONDS, Fields
+from recordkit.tape.chunk import Forms, row_bytes, value_bytes
+from recordkit.tape.ring import SEAL_SECONDS
 from recordkit.tape.selection import Selection
 from recordkit.tape.source import Source
 from recordkit.tape.stages import Sink
@@ -87,15 +88,14 @@ class EpisodeSink(Sink):
         self._room: float | None = None
         self._is_full = False
 
-    def needs(self, steps: Fields, resets: Fields) -> int:
-        row_bytes = sum(field.nbytes for field in resets.values())
-        spooled = 2 * spool.IN_MEMORY + row_bytes if self._spool else 0
+    def needs(self, steps: Forms, resets: Forms) -> int:
+        first_bytes = row_bytes(resets)
+        spooled = 2 * spool.IN_MEMORY + first_bytes if self._spool else 0
         # A column of video has an encoder for its first observations too.
-        filmed = [
-            it.nbytes for key, it in steps.items() if matches(key, self._options.compression.video)
-        ]
+        video = self._options.compression.video
+        filmed = [value_bytes(key, form) for key, form in steps.items() if matches(key, video)]
         encoders = sum(2 * encoder_bytes(size // len(self._envs) // 3, 1, False) for size in filmed)
-        return _COMMIT_BYTES + _WORKING_BYTES + 2 * row_bytes + spooled + encoders
+        return _COMMIT_BYTES + _WORKING_BYTES + 2 * first_bytes + spooled + encoders
 
     def prepare(self, batch: Batch) -> list[Batch]:
         self._labels.notice(batch)

@@ -2,6 +2,7 @@
 
 from __future__ import annotations
 
+import operator
 from collections.abc import Iterable
 from typing import Any
 
@@ -12,7 +13,7 @@ from recordkit.pictures.conversion import Converter
 from recordkit.sinks.video.options import ClipOptions
 from recordkit.tape.batch import FRAME, SUMMARY
 from recordkit.tape.lanes import Lanes
-from recordkit.tape.source import Keys, Objects, Row, Source
+from recordkit.tape.source import Objects, Row, Source
 
 
 class Cameras:
@@ -34,11 +35,12 @@ class Cameras:
         self._lanes = lanes
         self._is_grid = is_grid
         self._present = list(source.observation_keys)
-        # The shape and dtype of a frame that needs nothing done to it.
-        self._plain: tuple[Any, Any] | None = None
-        self._plain_keys: Keys = ((*FRAME, converters[0].name),)
+        # The column of each camera's frames.
+        self.frame_keys = [(*FRAME, converter.name) for converter in converters]
+        # The shapes and dtypes of the latest frames, if nothing needed doing to them.
+        self._plain: list[tuple[Any, Any]] | None = None
 
-    def find(self, row: dict[Key, Any], prefix: Key) -> list[Any]:
+    def find(self, row: Row, prefix: Key) -> list[Any]:
         """Decide whether to read the frames or to render them, and return those that are there."""
         values, self._present = [row.get((*prefix, *key)) for key in self.keys], list(row)
         # TorchRL puts the state under "pixels" for a vector env made with from_pixels=True.
@@ -50,11 +52,18 @@ class Cameras:
         self.are_found = True
         return [] if self.renders else values
 
-    def read(self, values: Any) -> Row:
+    @property
+    def are_plain(self) -> bool:
+        """Whether the latest frames that were read could be copied as they came."""
+        return self._plain is not None
+
+    def read(self, values: list[Any]) -> Row:
         """Convert one value for each camera."""
-        lanes, first = self._lanes, values[0]
-        if type(first) is not Objects and (first.shape, first.dtype) == self._plain:
-            return self._plain_keys, values
+        lanes = self._lanes
+        values = [value if type(value) is Objects else as_value(value) for value in values]
+        forms = [(getattr(it, "shape", None), getattr(it, "dtype", None)) for it in values]
+        if forms == self._plain:
+            return dict(zip(self.frame_keys, values, strict=True))
         cameras = []
         for value in values:
             if type(value) is not Objects:
@@ -63,12 +72,12 @@ class Cameras:
                 cameras.append(self._one_for_all(as_value(value[0])))
             else:
                 cameras.append(stack([as_value(value[env]) for env in lanes.envs]))
-        keys, frames = self._convert(cameras)
-        is_stack = lanes.is_everything and len(lanes.batch) < 2 and type(first) is not Objects
-        if is_stack and len(frames) == 1 and frames[0] is cameras[0]:
-            self._plain = (first.shape, first.dtype)
-            return self._plain_keys, values
-        return keys, frames
+        row, self._plain = self._convert(cameras), None
+        is_stack = lanes.is_everything and len(lanes.batch) < 2 and Objects not in map(type, values)
+        if is_stack and len(row) == len(cameras) and all(map(operator.is_, row.values(), cameras)):
+            self._plain = forms
+            return self.read(values)
+        return row
 
     def render(self) -> Row:
         assert self._source.render is not None
@@ -76,7 +85,7 @@ class Cameras:
         if picture is None or (isinstance(picture, list) and any(each is None for each in picture)):
             raise _no_pixels(self._present, "There is no 'pixels' key, and render() returned None")
         if isinstance(picture, list) and not picture:  # There is none of this step.
-            return (), ()
+            return {}
         if not isinstance(picture, list):
             return self._convert([self._one_for_all(as_value(picture))])
         frames = [as_value(each) for each in picture]
@@ -100,12 +109,12 @@ class Cameras:
         return picture[None]
 
     def _convert(self, cameras: list[Value]) -> Row:
-        row = {}
+        row: Row = {}
         for converter, frames in zip(self._converters, cameras, strict=True):
             row[(*FRAME, converter.name)], summary = converter(frames)
             if summary is not None:
                 row[(*SUMMARY, converter.name)] = summary
-        return tuple(row), list(row.values())
+        return row
 
 
 def _no_pixels(keys: Iterable[Key], problem: str) -> InputError:

@@ -24,8 +24,6 @@ class Rules:
     # With keep=, a clip is one whole episode.
     is_whole_episodes: bool = False
     is_rendered: bool = False
-    # Whether a terminal step's picture is not of that step, because the env has reset itself.
-    lacks_terminal: bool = False
 
 
 class FrameChooser(Generic[FrameT]):
@@ -78,7 +76,7 @@ class FrameChooser(Generic[FrameT]):
         self.first = frame
 
     def step(self, frame: FrameT | None, is_done: bool, is_stale: bool = False) -> None:
-        """``is_stale`` says of this one step what ``lacks_terminal`` says of all."""
+        """With ``is_stale``, the picture is not of this step, because the env has reset itself."""
         rules, is_wanted = self._rules, self.wants(is_done)
         if self._is_due_to_end():
             self._has_skipped = False
@@ -86,7 +84,7 @@ class FrameChooser(Generic[FrameT]):
         self._keep(self.first)
         self.first, self._is_in_episode = None, not is_done
         self.steps = 0 if is_done else self.steps + 1
-        if is_done and (is_stale or rules.lacks_terminal):
+        if is_done and is_stale:
             # The step before stands in, unless only luck would have had it rendered.
             self._has_skipped &= not rules.is_rendered
             self.keep_last()

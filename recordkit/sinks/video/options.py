@@ -1,14 +1,13 @@
-"""Checks the video arguments that the adapters share."""
+"""The options of video."""
 
 from __future__ import annotations
 
-from collections.abc import Mapping, Sequence
-from dataclasses import dataclass, field, fields, replace
+from collections.abc import Collection, Mapping
+from dataclasses import dataclass, field, replace
 from typing import Any
 
-from recordkit._base.dtypes import Key, as_key, key_name
+from recordkit._base.dtypes import Key, as_key, as_keys, key_name
 from recordkit.errors import InputError, whole_number
-from recordkit.loggers.any_logger import AnyLogger
 from recordkit.pictures.conversion import Conversion
 from recordkit.pictures.encoder import Encoding, checked_fps
 from recordkit.pictures.layout import PIXELS
@@ -20,13 +19,21 @@ from recordkit.tape.source import Source
 
 @dataclass(frozen=True)
 class ClipOptions:
-    """The options that say what is filmed and how. ``clip_options`` makes them of arguments."""
+    """The checked options that say what is filmed and how.
+
+    ``converting`` has the options of a ``Conversion``, each one value for all cameras or a dict by
+    key. ``conversions`` is what they come to for each camera, once ``for_env`` knows the keys.
+    """
 
     tag: str
-    conversions: dict[Key, Conversion]
+    in_keys: Any = None
+    converting: Mapping[str, Any] = field(default_factory=dict)
+    conversions: dict[Key, Conversion] = field(default_factory=dict)
     may_render: bool = True
     # Whether to film the cameras that the env has, if it has no "pixels".
     finds_cameras: bool = False
+    # Whether to leave an env unfilmed that has no pictures, instead of raising an error.
+    is_optional: bool = False
     make_grid: bool | None = None
     fps: float | None = None
     dump_on_done: bool = False
@@ -47,17 +54,28 @@ class ClipOptions:
         if self.fps is not None:
             object.__setattr__(self, "fps", checked_fps("fps", self.fps))
 
+    def with_keys(self, known: Collection[Key] | None) -> ClipOptions:
+        """The same, with a conversion for each camera. ``known`` are the env's keys, if known."""
+        keys = [PIXELS] if self.in_keys is None else list(as_keys(self.in_keys, known or ()))
+        if not keys:
+            raise InputError("in_keys is empty. Name the pixel keys, or leave it out.")
+        if known is None and isinstance(self.in_keys, tuple):  # It may yet turn out to be several.
+            keys += map(as_key, self.in_keys)
+        conversions = _conversions(keys, self.converting)
+        overlay = self.overlay._among(known) if self.overlay and known else self.overlay
+        return replace(self, conversions=conversions, may_render=keys == [PIXELS], overlay=overlay)
+
     def for_env(self, source: Source) -> ClipOptions:
         """The same, with the env's own cameras if none was named and it is not to be rendered."""
-        if source.cameras.get(PIXELS) in ("HWS", "SHW") and PIXELS in self.conversions:
-            conversion = self.conversions[PIXELS]  # Three gray frames would pass for one in colour.
-            stacked = replace(conversion, layout=conversion.layout or source.cameras[PIXELS])
-            is_filmed = not (source.render and source.prefers_render)
-            return (
-                replace(self, conversions=self.conversions | {PIXELS: stacked})
-                if is_filmed
-                else self
-            )
+        return self.with_keys(source.known_keys)._with_cameras(source)
+
+    def _with_cameras(self, source: Source) -> ClipOptions:
+        if not (self.may_render and source.render and source.prefers_render):
+            # The env knows what its shapes cannot say, such as that three planes are gray frames.
+            layout, conversion = source.cameras.get(PIXELS, ""), self.conversions.get(PIXELS)
+            if "S" in layout and conversion is not None:
+                stacked = replace(conversion, layout=conversion.layout or layout)
+                return replace(self, conversions=self.conversions | {PIXELS: stacked})
         has_other = PIXELS in source.observation_keys or (source.render and source.prefers_render)
         if has_other or not (self.finds_cameras and source.cameras):
             return self
@@ -69,7 +87,7 @@ class ClipOptions:
         return replace(self, conversions=conversions, may_render=False)
 
     def can_film(self, source: Source) -> bool:
-        has_pixels = PIXELS in source.observation_keys
+        has_pixels = PIXELS in source.observation_keys and not source.is_rollouts
         return bool(has_pixels or source.cameras or source.render or not self.finds_cameras)
 
     def is_grid(self, selection: Selection) -> bool:
@@ -77,56 +95,7 @@ class ClipOptions:
         return not selection.by_episode if self.make_grid is None else self.make_grid
 
 
-_GIVEN_BY_NAME = {each.name for each in fields(ClipOptions)} - {
-    "tag",
-    "conversions",
-    "may_render",
-    "finds_cameras",
-    "encoding",
-    "log_kwargs",
-}
-
-
-def clip_options(
-    logger: AnyLogger | None,
-    tag: Any,
-    in_keys: Sequence[Any] | None,
-    selection: Selection,
-    kwargs: dict[str, Any],
-) -> ClipOptions:
-    if not (isinstance(tag, str) and tag) and not (tag is None and logger is None):
-        raise InputError(f"tag must be a non-empty string that names the clips, got {tag!r}.")
-    listed = [in_keys] if isinstance(in_keys, str) else in_keys
-    keys = [PIXELS] if listed is None else [as_key(key) for key in listed]
-    if not keys:
-        raise InputError("in_keys is empty. Name the pixel keys, or leave it out.")
-    conversions = _conversions(
-        keys, {name: kwargs.pop(name, None) for name in Conversion.__dataclass_fields__}
-    )
-    own = {name: kwargs.pop(name) for name in _GIVEN_BY_NAME & kwargs.keys()}
-    if logger is None:  # The frames are there for to_animation(), so a reset must not drop them.
-        own["dump_on_reset"] = False
-    upstream = {name: kwargs[name] for name in ("video_codec", "options") if name in kwargs}
-    encoding = Encoding.take_from(kwargs)
-    if logger is not None and logger._video_intake() is None:
-        kwargs |= upstream | ({} if own.get("fps") is None else {"fps": own["fps"]})
-    else:
-        kwargs.pop("format", None)
-        if kwargs:
-            raise TypeError(f"Unknown recorder argument(s): {', '.join(sorted(kwargs))}.")
-    own |= {"may_render": keys == [PIXELS], "finds_cameras": in_keys is None}
-    options = ClipOptions(tag or "video", conversions, encoding=encoding, log_kwargs=kwargs, **own)
-    if selection.by_episode and options.make_grid:
-        raise InputError(
-            "when, keep and lookback choose episodes, but a grid shows many at once. Drop "
-            "make_grid=True, or use when=Every.steps(n) with max_frames."
-        )
-    if logger is not None and not options.dump_on_reset and (selection.keep or selection.lookback):
-        raise InputError("keep and lookback deliver clips by themselves: drop dump_on_reset=False.")
-    return options
-
-
-def _conversions(keys: list[Key], options: dict[str, Any]) -> dict[Key, Conversion]:
+def _conversions(keys: list[Key], options: Mapping[str, Any]) -> dict[Key, Conversion]:
     """Each option is one value for all cameras, or a dict by key."""
     by_key = {}
     for name, value in options.items():

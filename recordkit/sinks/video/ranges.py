@@ -11,7 +11,7 @@ from recordkit._base.worker import Inbox
 from recordkit.errors import InputError
 from recordkit.pictures.conversion import Converter
 from recordkit.pictures.pixels import DEPTH_LIMIT, UNIT_LIMIT, is_in_range
-from recordkit.tape.batch import FRAME, GAP, SUMMARY, Batch
+from recordkit.tape.batch import FRAME, GAP, PAUSE, SUMMARY, Batch
 
 _HOLD_FRAMES = 64
 _HOLD_BYTES = 32 << 20
@@ -39,7 +39,7 @@ class RangeCheck:
         unsure = [camera for camera in self._cameras if camera.unsure_frames]
         if not unsure:
             return batches
-        ended = any(len(batch.ends) or GAP in batch.resets.kind for batch in batches)
+        ended = any(len(it.ends) or np.isin(it.resets.kind, (GAP, PAUSE)).any() for it in batches)
         patient = not (final or ended or self.nbytes > _HOLD_BYTES)
         if patient and any(camera.needs_more for camera in unsure):
             self._held += [batch.copy() for batch in batches]

@@ -40,15 +40,15 @@ class RenderPlan:
             is_wanted |= has_some and chooser.first is not None
         return is_wanted
 
-    def step(self, active: Array | None, done: Array) -> bool:
-        """Whether the step is worth rendering."""
+    def step(self, active: Array | None, done: Array, is_stale: bool) -> bool:
+        """Whether the step is worth rendering. ``is_stale`` is as for a chooser."""
         self._thread = threading.get_ident()
         is_done = self._where(done if active is None else done & active, np.logical_and)
         moved = zip(self._choosers, is_done, self._where(active, np.logical_or), strict=True)
         stepping = [(chooser, ends) for chooser, ends, has_moved in moved if has_moved]
         is_wanted = any(chooser.wants(ends) for chooser, ends in stepping)
         for chooser, ends in stepping:
-            chooser.step(is_wanted or None, ends)
+            chooser.step(is_wanted or None, ends, is_stale)
         return is_wanted
 
     def takes_late_frame(self, mask: Array | None) -> bool:

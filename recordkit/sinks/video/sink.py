@@ -22,12 +22,12 @@ from recordkit.sinks.video.options import ClipOptions
 from recordkit.sinks.video.ranges import RangeCheck
 from recordkit.sinks.video.tracks import Track
 from recordkit.tape.batch import FRAME, Batch
+from recordkit.tape.chunk import Forms
+from recordkit.tape.context import DEFAULT_MEMORY_BYTES, SPARE_SHARE
 from recordkit.tape.lanes import Lanes
-from recordkit.tape.ring import Fields
 from recordkit.tape.selection import Selection
 from recordkit.tape.source import Source
 from recordkit.tape.stages import Sink
-from recordkit.tape.tape import DEFAULT_MEMORY_BYTES, SPARE_SHARE
 
 _MAX_THREADS = 4
 
@@ -69,7 +69,7 @@ class ClipSink(Sink):
                 if is_apart:
                     name += f"_env{envs[0]}"
                 self.tracks.append(
-                    Track(name, camera, group, envs, rules, source.autoreset, output)
+                    Track(name, camera, group, envs, rules, output, source.warns_of_terminal_frames)
                 )
         threads = min(len(self.tracks), os.cpu_count() or 1, _MAX_THREADS)
         self._pool = [Worker("encode", inbox) for _ in range(threads)] if threads > 1 else []
@@ -79,11 +79,11 @@ class ClipSink(Sink):
         )
         self._spare_bytes = (selection.memory_bytes or DEFAULT_MEMORY_BYTES) * SPARE_SHARE
 
-    def needs(self, steps: Fields, resets: Fields) -> int:
+    def needs(self, steps: Forms, resets: Forms) -> int:
         total = 0
-        for key, field in (resets | steps).items():
+        for key, form in (resets | steps).items():
             if key[:2] == FRAME:
-                *count, height, width, _ = field.form.shape
+                *count, height, width, _ = form.shape
                 if self._options.overlay is not None:
                     height, width = captioned_size(self._options.overlay, height, width)
                 pixels = math.prod(count) * height * width // self._clips_per_camera

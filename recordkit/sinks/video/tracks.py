@@ -14,9 +14,9 @@ from recordkit.pictures.overlay import Caption
 from recordkit.sinks.video.chooser import FrameChooser, Rules
 from recordkit.sinks.video.film import Deliver, Film, Output
 from recordkit.store.format import ENDINGS
-from recordkit.tape.batch import ABSENT, FRAME, GAP, LATE_FRAME, Batch
+from recordkit.tape.batch import FRAME, GAP, HIDDEN, LATE_FRAME, PAUSE, Batch
 from recordkit.tape.columns import Columns
-from recordkit.tape.source import TERMINAL_WARNING, Autoreset
+from recordkit.tape.source import TERMINAL_WARNING
 
 
 @dataclass
@@ -28,8 +28,6 @@ class _Frame:
     captions: list[Caption] | None = None
     info: dict[str, Any] | None = None
     is_owned: bool = False
-    # Whether its pictures are blanks, for which the next reset should bring the real ones.
-    is_blank: bool = False
 
     def own(self) -> None:
         if self.pictures is not None and not self.is_owned:
@@ -42,7 +40,6 @@ class _Frame:
         self.own()
         chosen = lanes if len(other) == len(lanes) else slice(None)
         self.pictures[chosen] = other[chosen]
-        self.is_blank = False
 
 
 class Track:
@@ -55,24 +52,20 @@ class Track:
         lanes: slice,
         envs: Sequence[int],
         rules: Rules,
-        autoreset: Autoreset,
         output: Output,
+        warns_of_missing_frames: bool,
     ) -> None:
         self.film = Film(name, output)
         self._key = (*FRAME, key_name(camera))
         # The column with the lanes whose picture of a terminal step shows the next episode.
-        self._stale_key = (*ABSENT, *FRAME) if rules.is_rendered else (*ABSENT, "next", *camera)
+        self._stale_key = (*HIDDEN, *self._key)
         self._lanes = lanes
         self._envs = list(envs)
         self._rules = rules
         self._output = output
-        self._chooser: FrameChooser[_Frame] = FrameChooser(rules, self._hold, self._end_clip)
-        # Such an env gives a terminal picture only with the reset that follows.
-        self._mends_on_reset = autoreset == "next_step" and not rules.is_rendered
-        self._resets_as_steps = autoreset == "next_step"
+        self._warns_of_missing_frames = warns_of_missing_frames
+        self._chooser: FrameChooser[_Frame] = FrameChooser(rules, self._write, self._end_clip)
         self._latest: _Frame | None = None
-        # The latest frame that was kept. It is written one step late, so that it can be mended.
-        self._held: _Frame | None = None
         # The id of the episode that is being filmed, its name, and whether it is to be kept.
         self._episode, self._about, self._is_kept = -1, "", True
         self._outcome: dict[str, Any] = {}
@@ -81,7 +74,8 @@ class Track:
     def take(self, batch: Batch) -> None:
         lanes, resets = self._lanes, batch.resets
         rows = np.flatnonzero(batch.chosen[:, lanes].any(1)).tolist()
-        concerns = resets.mask[:, lanes].any(1) | (resets.kind == GAP) | (resets.kind == LATE_FRAME)
+        is_gap = ((resets.kind == GAP) | (resets.kind == PAUSE)) & resets.cuts[:, lanes].all(1)
+        concerns = resets.mask[:, lanes].any(1) | is_gap | (resets.kind == LATE_FRAME)
         events = concerns.nonzero()[0]
         timeline = [(row, True, row) for row in rows]
         timeline += zip(
@@ -95,19 +89,13 @@ class Track:
             if is_step:
                 self._on_step(batch, index, is_done[index], ends)
             else:
-                self._on_event(batch, index)
+                self._on_event(batch, index, is_gap[index])
         if batch.closes is not None and batch.closes[lanes].any():
             self._outcome = {"reason": batch.reason}
             self._chooser.gap(ends_clip=True)
             self._outcome = {}
-        if not self._mends_on_reset:
-            self._write_held()
         # The chunk is about to be reused.
-        for frame in (
-            self._chooser.first,
-            self._held,
-            self._latest if self._may_need_latest() else None,
-        ):
+        for frame in (self._chooser.first, self._latest if self._may_need_latest() else None):
             if frame is not None:
                 frame.own()
 
@@ -118,11 +106,9 @@ class Track:
         if not columns.has(self._key, row):
             return None
         pictures = columns.values[self._key][row]
-        if pictures.ndim == 3:  # A lone env's frame, copied as it came.
-            return np.asarray(pictures[None])
         return np.asarray(pictures[self._lanes] if len(self._envs) == 1 else pictures)
 
-    def _on_event(self, batch: Batch, event: int) -> None:
+    def _on_event(self, batch: Batch, event: int, is_gap: bool) -> None:
         resets, chooser = batch.resets, self._chooser
         kind, mask = resets.kind[event], resets.mask[event, self._lanes]
         pictures = self._pictures(resets.values, resets.slot[event])
@@ -131,15 +117,11 @@ class Track:
                 self._latest.pictures = pictures
                 chooser.late_frame(self._latest)
             return
-        if kind == GAP:
+        if is_gap:
             chooser.gap()
             self._latest = None
-        elif self._resets_as_steps and not resets.is_total[event]:
-            if self._mends_on_reset and self._latest is not None:
-                self._latest.mend(pictures, mask)
-            pictures = None
         first = None if pictures is None else _Frame(pictures)
-        if mask.all() and kind == GAP:
+        if mask.all() and is_gap:
             chooser.first = first
         elif mask.all():
             chooser.reset(first)
@@ -168,14 +150,9 @@ class Track:
             chooser.first.info = self._describe(batch, row, from_reset=True)
         if not chooser.count or chooser.count >= rules.part_frames:
             frame.info = self._describe(batch, row, from_reset=False)
-        is_stale = rules.lacks_terminal or bool(
-            batch.steps.has(self._stale_key, row)
-            and batch.steps.values[self._stale_key][row, self._lanes].any()
-        )
-        if (is_stale or self._mends_on_reset) and batch.done[row, self._lanes].any():
-            self._hide_foreign_pictures(frame, batch.done[row, self._lanes])
-            if is_stale:
-                self._warn_of_missing_frame()
+        stale = batch.steps.values.get(self._stale_key)
+        if is_stale := stale is not None and bool(stale[row, self._lanes].any()):
+            self._hide_foreign_pictures(frame, stale[row, self._lanes])
         self._latest = frame
         chooser.step(None if pictures is None else frame, is_done, is_stale)
 
@@ -202,10 +179,8 @@ class Track:
         before = self._chooser.first or self._latest
         if before is not None and not done.all() and len(done) > 1:
             frame.mend(before.pictures, done)
-        frame.is_blank = bool(done.all())
-
-    def _warn_of_missing_frame(self) -> None:
-        self._output.inbox.warn_once_for_env("terminal", TERMINAL_WARNING)
+        if self._warns_of_missing_frames:
+            self._output.inbox.warn_once_for_env("terminal", TERMINAL_WARNING)
 
     def _describe(self, batch: Batch, row: int, from_reset: bool) -> dict[str, Any]:
         """What links a clip to its episode, and a frame to its step."""
@@ -234,20 +209,12 @@ class Track:
             captions.append(Caption(number, step, reward, total, values))
         return captions
 
-    def _hold(self, frame: _Frame) -> None:
-        self._write_held()
-        self._held = frame
+    def _write(self, frame: _Frame) -> None:
         self.film.info = self.film.info or dict(frame.info or {})
-
-    def _write_held(self) -> None:
-        frame, self._held = self._held, None
-        if frame is not None and frame.is_blank:
-            self._warn_of_missing_frame()
-        elif frame is not None and frame.pictures is not None:
+        if frame.pictures is not None:
             self.film.add(frame.pictures, frame.env_step, frame.captions)
 
     def _end_clip(self) -> None:
-        self._write_held()
         film = self.film
         if film.info:
             film.info |= self._outcome
@@ -264,5 +231,4 @@ class Track:
 
     def clip_so_far(self) -> Clip | None:
         self._chooser.keep_last()
-        self._write_held()
         return self.film.clip_so_far()

@@ -1,4 +1,4 @@
-"""The env's side of video: takes the frames, and ends clips on request."""
+"""The tape of video: takes the frames, and ends clips on request."""
 
 from __future__ import annotations
 
@@ -7,15 +7,20 @@ from collections.abc import Callable, Iterator, Sequence
 from dataclasses import replace
 from functools import partial
 from pathlib import Path
-from typing import Any
 
 import numpy as np
 
-from recordkit._base.arrays import Value, as_numpy, device_of, dtype_name
+from recordkit._base.arrays import (
+    Value,
+    as_numpy,
+    as_value,
+    device_of,
+    dtype_name,
+    stack,
+    without_waiting,
+)
 from recordkit._base.dtypes import Array, Key, key_name
 from recordkit.errors import InputError
-from recordkit.loggers.any_logger import AnyLogger
-from recordkit.loggers.foreign import LoggerLike, as_client
 from recordkit.pictures.clip import Clip, remove_clip
 from recordkit.pictures.conversion import Converter
 from recordkit.pictures.encoder import Frame
@@ -26,15 +31,16 @@ from recordkit.sinks.budget import Budget
 from recordkit.sinks.video.cameras import Cameras
 from recordkit.sinks.video.chooser import Rules
 from recordkit.sinks.video.delivery import Sender
-from recordkit.sinks.video.options import ClipOptions, clip_options
+from recordkit.sinks.video.options import ClipOptions
 from recordkit.sinks.video.rendering import RenderPlan
 from recordkit.sinks.video.sink import ClipSink
-from recordkit.tape.batch import ABSENT, FRAME, GAP, LATE_FRAME
-from recordkit.tape.recorder import NOTHING, Recorder
+from recordkit.tape.batch import FINAL, FIRST_FRAME, FRAME, GAP, GIVEN, LATE_FRAME
+from recordkit.tape.maker import Call, Leaf, Observe
+from recordkit.tape.recorder import Recorder
 from recordkit.tape.ring import Limits
-from recordkit.tape.rows import extended
 from recordkit.tape.selection import Selection
-from recordkit.tape.source import Keys, Row, Source
+from recordkit.tape.source import TERMINATED, TRUNCATED, Row, Source
+from recordkit.tape.stages import Sink
 from recordkit.tape.tape import Tape
 
 # Each open clip holds a file and an encoder.
@@ -44,38 +50,21 @@ _SMALL_VALUE = 4096
 _STRETCH_FRAMES = 300
 
 
-def clip_recorder(
-    logger: LoggerLike | None, tag: Any, in_keys: Sequence[Any] | None, **kwargs: Any
-) -> Callable[[], ClipRecorder]:
-    """Check the arguments that the adapters share, and return a picklable factory."""
-    selection = Selection.take_from(kwargs)
-    client = as_client(logger, "log_video") if logger is not None else None
-    options = clip_options(client, tag, in_keys, selection, kwargs)
-    return partial(ClipRecorder, selection, client, options)
+class ClipTape(Tape):
+    """The tape of video. It copies the env's frames, or renders those that a clip will keep."""
 
-
-def dump_result(paths: list[Path], recorders: Sequence[ClipRecorder]) -> Path | list[Path] | None:
-    """What ``dump()`` returns. Its type follows from the options, not from what was recorded."""
-    several = any(each.track_count > 1 for each in recorders)
-    return paths if several else paths[-1] if paths else None
-
-
-class ClipRecorder(Recorder[ClipSink]):
-    """The recorder of video. It copies the env's frames, or renders those that a clip will keep."""
-
-    encodes = True
+    is_slow = True
     advice = (
         "The encoder is what slows it. Record fewer or smaller frames (skip=, size=, envs=, "
         "when=), or pass preset='ultrafast'."
     )
 
-    def __init__(
-        self, selection: Selection, logger: AnyLogger | None, options: ClipOptions
-    ) -> None:
-        super().__init__(selection, logger, options.tag)
+    def __init__(self, recorder: Recorder, selection: Selection, options: ClipOptions) -> None:
+        super().__init__(recorder, selection)
         self.options = self.asked_options = options
-        # False while the pixels are only placeholders.
-        self.has_pictures: Callable[[], bool] = lambda: True
+        # If set, it says whether the pixels are more than placeholders.
+        self.has_pictures: Callable[[], bool] | None = None
+        self._sink: ClipSink | None = None
         self._asked = selection
         self._sender = self._make_sender()
         # These outlast a change of env or batch, since they remember the range of float frames.
@@ -89,11 +78,13 @@ class ClipRecorder(Recorder[ClipSink]):
 
     def _make_sender(self) -> Sender:
         max_bytes = self.options.max_bytes
-        budget = None if max_bytes is None else Budget(self.home, max_bytes)
-        return Sender(self.logger, self.inbox, self.options.log_kwargs, budget)
+        budget = None if max_bytes is None else Budget(self.recorder.home, max_bytes)
+        return Sender(self.recorder.logger, self.inbox, self.options.log_kwargs, budget)
 
-    def bind(self, source: Source, tape: Tape) -> None:
-        self.close()
+    def bind(self, source: Source) -> None:
+        self.is_bound = False
+        if self.asked_options.is_optional and not self.asked_options.can_film(source):
+            return
         self.options = self.asked_options.for_env(source)
         conversions = {
             key_name(key): conversion for key, conversion in self.options.conversions.items()
@@ -103,7 +94,7 @@ class ClipRecorder(Recorder[ClipSink]):
                 Converter(name, conversion) for name, conversion in conversions.items()
             ]
         self.selection = self._selection_for(source)
-        super().bind(source, tape)
+        super().bind(source)
         count, is_grid = self.lanes.count, self.options.is_grid(self.selection)
         self._groups = [slice(0, count)] if is_grid else [slice(i, i + 1) for i in range(count)]
         if self.track_count > _MAX_CLIPS and not is_grid:
@@ -136,7 +127,7 @@ class ClipRecorder(Recorder[ClipSink]):
         return replace(super()._limits(), chunk_rows=64, max_default_bytes=128 << 20)
 
     def _rules(self) -> Rules:
-        options, selection, autoreset = self.options, self.selection, self.source.autoreset
+        options, selection = self.options, self.selection
         has_parts = self.lanes.count > len(self._groups) and options.dump_on_reset
         spans_resets = selection.in_stretches or selection.lookback is not None
         return Rules(
@@ -148,16 +139,24 @@ class ClipRecorder(Recorder[ClipSink]):
             ends_on_gap=options.dump_on_reset and selection.lookback is None,
             is_whole_episodes=selection.keep is not None,
             is_rendered=self._cameras.renders,
-            lacks_terminal=autoreset in ("native", "same_step"),
         )
 
-    def _make_sink(self) -> ClipSink:
+    def _make_sinks(self) -> Sequence[Sink]:
         where_from = (self.source, self.lanes, self._groups, self._rules(), self._converters)
-        return ClipSink(self.options, self.selection, *where_from, self._sender, self.inbox)
+        self._sink = ClipSink(self.options, self.selection, *where_from, self._sender, self.inbox)
+        return [self._sink]
+
+    def _hides_terminal(self, key: Key) -> bool:
+        cameras = self._cameras
+        if key not in cameras.frame_keys:
+            return super()._hides_terminal(key)
+        if cameras.renders:
+            return self.source.hides_terminal_pose
+        return self.source.hides_terminal(cameras.keys[cameras.frame_keys.index(key)])
 
     # Taking frames.
 
-    def _find_cameras(self, row: dict[Key, Any], prefix: Key) -> None:
+    def _find_cameras(self, row: Row, prefix: Key) -> None:
         self._checks_first_frame = any(
             hasattr(value, "dtype") and device_of(value) is None and dtype_name(value) != "uint8"
             for value in self._cameras.find(row, prefix)
@@ -165,60 +164,84 @@ class ClipRecorder(Recorder[ClipSink]):
 
     def _render_plan(self) -> RenderPlan | None:
         """There is none if every step is rendered. Any step may be the one that fires a trigger."""
-        selection = self.selection
-        is_sparing = (
-            selection.skip > 1 or selection.max_frames or len(self._groups) < self.lanes.count
-        )
-        if (
-            self._plan is None
-            and is_sparing
-            and self.source.resets_on_host
-            and not selection.lookback
-        ):
-            self._plan, self._reads_masks = RenderPlan(self._rules(), self._groups), True
+        if self._plan is None and self._spares_renders:
+            self._plan = RenderPlan(self._rules(), self._groups)
         return self._plan
 
-    def before_reset(self, mask: Value | None = None) -> None:
-        was_in_call = self.is_in_call
-        super().before_reset(mask)
-        if self._plan is not None and not was_in_call:
+    @property
+    def _spares_renders(self) -> bool:
+        selection = self.selection
+        if not (self._cameras.renders and self.source.resets_on_host) or selection.lookback:
+            return False
+        is_grid = len(self._groups) < self.lanes.count
+        return bool(selection.skip > 1 or selection.max_frames or is_grid)
+
+    @property
+    def forecasts(self) -> bool:
+        return super().forecasts or self._spares_renders
+
+    def before_reset(self, mask: Value | None) -> None:
+        if self._plan is not None:
             # A later transform may have ended the episode on a step that `skip` left unrendered.
             self._render_late(None if mask is None else self.lanes.pick_flat(as_numpy(mask)))
         self._rendered = None
 
-    def reset(self, observe: Callable[[], Row], mask: Value | None = None) -> None:
+    @property
+    def takes_every_reset(self) -> bool:
+        return super().takes_every_reset and not self._cameras.renders
+
+    def reset(self, observe: Observe, mask: Value | None) -> None:
         super().reset(observe, mask)
-        if self._checks_first_frame and not self._frames:
+        if self._checks_first_frame and not self.frames:
             # Costs nothing on the CPU, and a wrong range is then reported at the first frame.
             self._checks_first_frame = False
-            self.commit()
+            self.catch_up()
+            self.reports_now = True
 
-    def _reset_row(
-        self, observe: Callable[[], Row], mask: Value | None, kind: int, is_due: bool
-    ) -> Row:
+    def _is_showing(self) -> bool:
+        return self.has_pictures is None or self.has_pictures()
+
+    def _reset_row(self, observe: Observe, mask: Value | None, kind: int, is_due: bool) -> Row:
         cameras, row = self._cameras, {}
         if is_due and not cameras.renders:
-            row = dict(zip(*observe(), strict=True))
+            row = observe().row
             # After a gap, a camera that a later transform changes is known only from the next step.
             is_hidden = kind == GAP and any(
                 key in self.source.observation_keys and key not in row for key in cameras.keys
             )
-            if not cameras.are_found and not is_hidden:
+            if not cameras.are_found and not is_hidden and (row or kind != GAP):
                 self._find_cameras(row, ())
         if kind == GAP and mask is None:
-            return NOTHING
+            return {}
         if not cameras.renders:
             values = [row.get(key) for key in cameras.keys]
-            is_there = all(value is not None for value in values) and self.has_pictures()
-            return cameras.read(values) if is_there else NOTHING
+            is_there = all(value is not None for value in values) and self._is_showing()
+            return cameras.read(values) if is_there else {}
         if (plan := self._render_plan()) is not None:
             is_due &= plan.reset(None if mask is None else as_numpy(mask), is_gap=kind == GAP)
-        if self._turns is not None and mask is not None:
-            is_due &= bool(self._turns.numbers[mask].max() >= 0)
-        return (self._rendered or cameras.render()) if is_due else NOTHING
+        if self.turns is not None and mask is not None:
+            is_due &= bool(self.turns.numbers[mask].max() >= 0)
+        return (self._rendered or cameras.render()) if is_due else {}
 
-    def _choose_step_keys(self, step: dict[Key, Any]) -> Sequence[Key]:
-        """The done flags first, and the cameras last."""
+    def reset_leaves(self, call: Call) -> dict[Key, Leaf] | None:
+        return self._frame_leaves(call.find(self._cameras.keys), ())
+
+    def step_leaves(self, call: Call) -> dict[Key, Leaf] | None:
+        return self._frame_leaves(super().step_leaves(call), ("next",))
+
+    def _frame_leaves(self, leaves: dict[Key, Leaf] | None, prefix: Key) -> dict[Key, Leaf] | None:
+        """A made function can copy only frames that need neither rendering nor converting."""
+        cameras = self._cameras
+        if leaves is None or cameras.renders or not cameras.are_plain or self.has_pictures:
+            return None
+        names = {
+            (*mark, *prefix, *camera): (*mark, *frame_key)
+            for camera, frame_key in zip(cameras.keys, cameras.frame_keys, strict=True)
+            for mark in ((), FINAL)
+        }
+        return {names.get(key, key): leaf for key, leaf in leaves.items()}
+
+    def _choose_step_keys(self, step: Row) -> Sequence[Key]:
         source, cameras = self.source, self._cameras
         if not cameras.are_found:
             self._find_cameras(step, ("next",))
@@ -226,16 +249,14 @@ class ClipRecorder(Recorder[ClipSink]):
         if missing := [key for key in pictures if key not in step]:
             name = key_name(missing[0][1:])
             raise InputError(f"{name!r} was there before, but is missing from this step.")
-        stale = [(*ABSENT, *FRAME)] if cameras.renders else []
-        keys = dict.fromkeys((*source.flag_keys, *self._shown_keys(step), *stale))
-        return [*(key for key in keys if key in step), *pictures]
+        return [*source.flag_keys, *self._shown_keys(step), *pictures]
 
-    def _shown_keys(self, step: dict[Key, Any]) -> list[Key]:
+    def _shown_keys(self, step: Row) -> list[Key]:
         """The values besides frames that the overlay, ``keep`` or the trigger will look at."""
         keys: list[Key] = []
         if overlay := self.options.overlay:
             for key in shown_keys(overlay):
-                if key not in step and ("next", *key) not in step and not self._frames:
+                if key not in step and ("next", *key) not in step and not self.frames:
                     present = ", ".join(sorted(map(key_name, step)))
                     raise InputError(
                         f"overlay names {key_name(key)!r}, but the keys are: {present}."
@@ -248,55 +269,76 @@ class ClipRecorder(Recorder[ClipSink]):
                 key
                 for key, value in step.items()
                 if not isinstance(value, list) and math.prod(getattr(value, "shape", ())) <= limit
-                if key[0] == "next" or (key[0] and ("next", *key) not in step)
+                if key[0] == "next" or ("next", *key) not in step
             ]
         return keys
 
-    def _step_row(self, keys: Keys, values: Sequence[Any], active: Value | None) -> Row:
-        keys, values = self._step_keys.pick(keys, values)
-        cameras = self._cameras
+    def _step_row(self, row: Row, active: Value | None) -> Row:
+        chosen, cameras = self._step_keys.pick(row), self._cameras
         if cameras.renders:
-            plan = self._render_plan()
-            is_wanted = plan is None or plan.step(self._filmed(active), self._done(keys, values))
+            plan, is_stale = self._render_plan(), self.source.hides_terminal_pose
+            is_wanted = plan is None or plan.step(self._filmed(active), self._done(row), is_stale)
             self._rendered = cameras.render() if is_wanted else None
-            others, (frame_keys, frames) = len(keys), self._rendered or NOTHING
-        else:
-            others = len(keys) - len(cameras.keys)
-            frame_keys, frames = cameras.read(values[others:]) if self.has_pictures() else NOTHING
-        return extended(keys[:others], frame_keys), [*values[:others], *frames]
+            return chosen | (self._rendered or {})
+        keys = [("next", *key) for key in cameras.keys]
+        values = [chosen.pop(key) for key in keys]
+        finals = [chosen.pop((*FINAL, *key), None) for key in keys]
+        marks = [chosen.pop((*GIVEN, *FINAL, *key), None) for key in keys]
+        if not self._is_showing():
+            return chosen
+        if all(final is not None for final in finals):
+            frames = cameras.read(finals)
+            for key, mark in zip(cameras.frame_keys, marks, strict=True):
+                chosen[(*FINAL, *key)] = frames[key]
+                if mark is not None:
+                    chosen[(*GIVEN, *FINAL, *key)] = mark
+        return chosen | cameras.read(values)
+
+    def _block(self, block: Row, length: int) -> Row:
+        chosen, cameras = super()._block(block, length), self._cameras
+        for prefix, name in ((("next",), FRAME), ((), FIRST_FRAME)):
+            if any((*prefix, *key) not in block for key in cameras.keys):
+                continue
+            values = [block[(*prefix, *key)] for key in cameras.keys]
+            rows = [cameras.read([value[row] for value in values]) for row in range(length)]
+            for key in rows[0] if name == FRAME else cameras.frame_keys:
+                column = (*name, *key[2:]) if key[:2] == FRAME else key
+                chosen[column] = without_waiting(stack([row[key] for row in rows]))
+        return chosen
 
     def _filmed(self, active: Value | None) -> Array | None:
         stepped = None if active is None else as_numpy(active)
-        if self._turns is None:
+        if self.turns is None:
             return stepped
-        due = self._turns.numbers >= 0
+        due = self.turns.numbers >= 0
         return due if stepped is None else due & stepped
 
-    def _done(self, keys: Keys, values: Sequence[Any]) -> Array:
-        lanes, done_keys = self.lanes, self.source.done_keys
-        flags = [value for key, value in zip(keys, values, strict=True) if key in done_keys]
-        done = np.full(lanes.total, bool(flags))
-        for flag in flags:
-            host = as_numpy(flag) if hasattr(flag, "numpy") else np.asarray(flag)
-            done &= host.reshape(lanes.total, -1).all(1)
+    def _done(self, row: Row) -> Array:
+        source, lanes = self.source, self.lanes
+        keys = (TERMINATED, TRUNCATED) if source.lacks_done else source.done_keys
+        flags = [as_numpy(as_value(row[key])) for key in keys if row.get(key) is not None]
+        masks = np.zeros((max(len(flags), 1), lanes.total), bool)
+        for mask, flag in zip(masks, flags, strict=False):
+            mask[:] = flag.reshape(min(flag.size, lanes.total), -1).all(1)
+        done = masks.any(0) if source.lacks_done else masks.all(0)
         return np.asarray(lanes.pick_flat(done))
 
-    def pass_step(self, active: Value | None = None) -> None:
+    def before_step(self, observe: Observe) -> None:
+        super().before_step(observe)
         self._rendered = None
-        super().pass_step(active)
 
     def _render_late(self, mask: Array | None = None) -> None:
-        with self.lock:
-            if self._plan is not None and self.is_open and self._plan.takes_late_frame(mask):
-                try:
-                    self._write_event(LATE_FRAME, self._cameras.render())
-                except Exception as error:
-                    self.inbox.fail(error)
+        if self._plan is not None and self.ring is not None and self._plan.takes_late_frame(mask):
+            try:
+                self.write_event(LATE_FRAME, self._cameras.render())
+            except Exception as error:
+                self.inbox.fail(error)
 
     def render_last_frame(self) -> None:
         """Render the latest step if it was skipped, while the env still can."""
-        if not self.is_in_call:
-            self._render_late()
+        with self.recorder.lock:
+            if self.recorder.call is None:
+                self._render_late()
 
     def _before_gap(self, may_render: bool) -> None:
         if may_render:
@@ -306,61 +348,54 @@ class ClipRecorder(Recorder[ClipSink]):
 
     # Ending clips.
 
-    def dump(self, suffix: str | None = None, step: int | None = None) -> list[Path]:
-        """Deliver the open clips, and return where the latest clip of each track is."""
-        with self._exclusive():
-            if (sink := self._sink) is not None:
-                deliver = partial(sink.deliver, suffix=suffix, step=step)
-                self._end_clips(deliver, first=self._finished)
-        self._wait_for_logger()
-        latest, self._sender.latest = self._sender.latest, {}
-        self.inbox.deliver()
-        order = sorted(latest, key=lambda name: (len(name), name))
-        return [path for name in order if (path := latest[name]) is not None]
-
-    def _end_clips(
-        self, deliver: Callable[[str, Clip], None], first: list[tuple[str, Clip]]
-    ) -> None:
-        sink, stages = self._sink, self._stages
-        assert sink is not None and stages is not None
+    def dump(self, suffix: str | None, step: int | None) -> None:
+        """Deliver the open clips."""
+        if (sink := self._sink) is None or self.stages is None:
+            return
+        deliver = partial(sink.deliver, suffix=suffix, step=step)
         self.render_last_frame()
         if self._plan is not None:
             self._plan.dump()
-        while first:
-            deliver(*first.pop(0))
-        self._catch_up(
-            stages.release_held, lambda: sink.on_tracks(lambda track: track.dump(deliver))
+        while self._finished:
+            deliver(*self._finished.pop(0))
+        self.catch_up(
+            self.stages.release_held, lambda: sink.on_tracks(lambda track: track.dump(deliver))
         )
 
-    def _wait_for_logger(self) -> None:
+    def take_paths(self) -> list[Path]:
+        """Where each track's latest clip is, of those delivered since this was last asked."""
+        latest, self._sender.latest = self._sender.latest, {}
+        order = sorted(latest, key=lambda name: (len(name), name))
+        return [path for name in order if (path := latest[name]) is not None]
+
+    def wait_for_logger(self) -> None:
         self._sender.wait()
 
     def close(self) -> None:
-        with self._exclusive():
-            while self._finished and self._sink is not None:
-                self._sink.deliver(*self._finished.pop(0))
-            super().close()
+        while self._finished and self._sink is not None:
+            self._sink.deliver(*self._finished.pop(0))
+        super().close()
 
-    def _forget_open(self) -> None:
-        super()._forget_open()
-        self._plan = self._rendered = None
+    def forget_open(self) -> None:
+        super().forget_open()
+        self._plan = self._rendered = self._sink = None
 
     def frames_so_far(self, *, discard: bool) -> Iterator[Frame]:
         """The frames of the current clip, or else of the last one delivered."""
         clips: list[Clip] = []
-        with self._exclusive():
-            if self._sink is not None and self._stages is not None:
+        with self.recorder.exclusive():
+            if self._sink is not None and self.stages is not None:
                 track = self._sink.tracks[0]
                 self.render_last_frame()
-                self._catch_up(self._stages.release_held)
+                self.catch_up(self.stages.release_held)
                 if self._sender.intake.is_raw and not discard:
-                    self._catch_up(lambda: clips.extend(filter(None, [track.clip_so_far()])))
+                    self.catch_up(lambda: clips.extend(filter(None, [track.clip_so_far()])))
                 else:  # An encoder gives up its last frames only by ending the clip.
-                    self._catch_up(lambda: track.dump(lambda *done: self._finished.append(done)))
+                    self.catch_up(lambda: track.dump(lambda *done: self._finished.append(done)))
                     clips = [clip for _, clip in self._finished]
                     if self._plan is not None:
                         self._plan.dump()
-            self._wait_for_logger()
+            self.wait_for_logger()
             self.inbox.deliver()
             latest = [Clip(path, 1.0) for path in self._sender.latest.values() if path]
             for clip in clips or latest[:1]:
@@ -371,7 +406,7 @@ class ClipRecorder(Recorder[ClipSink]):
     def stats(self) -> dict[str, float]:
         return super().stats() | {"clips": self._sender.count}
 
-    def _after_fork(self) -> None:
-        super()._after_fork()
+    def after_fork(self) -> None:
+        super().after_fork()
         self._finished = []
         self._sender = self._make_sender()

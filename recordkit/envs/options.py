@@ -1,0 +1,232 @@
+"""Checks a public call's keywords, once, and makes a frozen ``Setup`` of them."""
+
+from __future__ import annotations
+
+import os
+from collections.abc import Collection, Mapping
+from dataclasses import dataclass, fields, replace
+from pathlib import Path
+from typing import Any
+
+from recordkit._base import sigterm
+from recordkit._base.dtypes import Key, as_keys
+from recordkit.envs.keywords import EpisodesOptions, RunOptions, Storing, VideoOptions
+from recordkit.errors import InputError, one_of, warn
+from recordkit.loggers.any_logger import AnyLogger
+from recordkit.loggers.csv import logger_for
+from recordkit.loggers.foreign import LoggerLike, LoggerOrFolder, as_client
+from recordkit.loggers.home import RecordingHome
+from recordkit.pictures.conversion import Conversion
+from recordkit.pictures.encoder import Encoding
+from recordkit.schedules import Every
+from recordkit.sinks.episodes.options import EpisodeOptions
+from recordkit.sinks.episodes.tape import EpisodeTape
+from recordkit.sinks.stats import StatsOptions, StatsTape
+from recordkit.sinks.video.options import ClipOptions
+from recordkit.sinks.video.tape import ClipTape
+from recordkit.tape.recorder import Recorder
+from recordkit.tape.selection import Selection, as_info_keys, info_spellings
+from recordkit.tape.source import AUTORESETS, Autoreset, Source
+from recordkit.tape.tape import Tape
+
+Given = Mapping[str, Any]
+_CLIP_SECONDS = 60
+_VIDEO, _EPISODES = VideoOptions.__annotations__.keys(), EpisodesOptions.__annotations__.keys()
+# Under record(), these apply to all that is recorded. The other choices are the video's alone.
+_OF_ALL = ("global_step", "start_step", "info_keys")
+_ROOM = ("buffer_bytes", "memory_bytes", "max_bytes", "on_full")
+# For users of torchrl.record.
+_UPSTREAM = ("video_codec", "options", "format")
+
+
+@dataclass(frozen=True)
+class Setup:
+    """All that makes a recorder. It can be pickled, and made into any number of them."""
+
+    logger: AnyLogger | None
+    tag: str
+    # The options that all its parts share.
+    selection: Selection
+    episodes: tuple[Selection, EpisodeOptions] | None = None
+    statistics: tuple[Selection, StatsOptions] | None = None
+    video: tuple[Selection, ClipOptions] | None = None
+    autoreset: Autoreset | None = None
+    # Whether the user gave any option of video.
+    asks_for_video: bool = False
+
+    def __post_init__(self) -> None:
+        one_of("autoreset", self.autoreset, (None, *AUTORESETS))
+
+    def make_recorder(self) -> Recorder:
+        shared = (self._make_tapes, self.selection, self.logger, self.tag)
+        if self.episodes is None:
+            return Recorder(*shared)
+        options = self.episodes[1]
+        home = RecordingHome(options.folder) if options.folder else None
+        return Recorder(*shared, home, options.replay, options.state)
+
+    def _make_tapes(self, recorder: Recorder) -> list[Tape]:
+        tapes: list[Tape] = []
+        statistics = self.statistics
+        if self.episodes is not None:
+            selection, options = self.episodes
+            shares = statistics is not None and selection.envs == statistics[0].envs
+            shared = statistics[1] if statistics is not None and shares else None
+            tapes.append(EpisodeTape(recorder, selection, options, shared))
+            statistics = None if shares else statistics
+        if statistics is not None:
+            tapes.append(StatsTape(recorder, *statistics))
+        if self.video is not None:
+            tapes.append(ClipTape(recorder, *self.video))
+        return tapes
+
+    @property
+    def info_entries(self) -> tuple[Key, ...]:
+        """The entries of an env's info that any part wants."""
+        terms = as_info_keys(self.statistics[1].reward_keys) if self.statistics else ()
+        return tuple(dict.fromkeys((*self.selection.info_keys, *terms)))
+
+    @property
+    def prefers_render(self) -> bool:
+        return self.video is not None and self.video[1].in_keys is None
+
+    def warn_if_unfilmed(self, source: Source) -> None:
+        """Say that an env gives no video, unless none was asked for and it can be drawn later."""
+        if self.video is None or not self.video[1].is_optional or self.video[1].can_film(source):
+            return
+        if not self.asks_for_video and self.episodes and self.episodes[1].replay and source.track:
+            options = replace(self.episodes[1], known_keys=source.known_keys)
+            if source.track(options.state).can_be_drawn(options.stores(("action",))):
+                return
+        warn(
+            "This env gives no pictures, so no video is recorded. Try render_mode='rgb_array', or "
+            "pass video=False."
+        )
+
+
+def _only(given: Given, names: Collection[str]) -> dict[str, Any]:
+    return {name: value for name, value in given.items() if name in names}
+
+
+def _fields_of(kind: Any, given: Given) -> dict[str, Any]:
+    return _only(given, {field.name for field in fields(kind) if field.init})
+
+
+def refuse_unknown(names: Collection[str]) -> None:
+    if names:
+        raise TypeError(f"Unknown recorder argument(s): {', '.join(sorted(names))}.")
+
+
+def _selection(given: Given) -> Selection:
+    """Gymnasium's arguments are translated into our own."""
+    triggers = [given.get(name) for name in ("when", "episode_trigger", "step_trigger")]
+    if sum(trigger is not None for trigger in triggers) > 1:
+        raise InputError("Pass only one of when, episode_trigger and step_trigger.")
+    if given.get("video_length") and given.get("max_frames"):
+        raise InputError("video_length and max_frames mean the same. Pass one of them.")
+    ours = {"when": given.get("episode_trigger"), "max_frames": given.get("video_length")}
+    return Selection(**_fields_of(Selection, given) | {k: v for k, v in ours.items() if v})
+
+
+def video_setup(logger: LoggerLike | None, tag: str | None, given: Given) -> Setup:
+    client = None if logger is None else as_client(logger, "log_video")
+    if not (isinstance(tag, str) and tag) and not (tag is None and client is None):
+        raise InputError(f"tag must be a non-empty string that names the clips, got {tag!r}.")
+    selection, own = _selection(given), _fields_of(ClipOptions, _only(given, _VIDEO))
+    for_logger = _only(given, given.keys() - _VIDEO)
+    if client is None or client._video_intake() is not None:
+        refuse_unknown(for_logger.keys() - set(_UPSTREAM))
+        for_logger = {}
+    elif own.get("fps") is not None:  # Another library's logger encodes for itself.
+        for_logger["fps"] = own["fps"]
+    if client is None:  # The frames are there for to_animation(), so a reset must not drop them.
+        own["dump_on_reset"] = False
+    options = ClipOptions(
+        tag or "video",
+        converting=_fields_of(Conversion, given),
+        finds_cameras=given.get("in_keys") is None,
+        encoding=Encoding.of(given),
+        log_kwargs=for_logger,
+        **own,
+    ).with_keys(None)
+    if selection.by_episode and options.make_grid:
+        raise InputError(
+            "when, keep and lookback choose episodes, but a grid shows many at once. Drop "
+            "make_grid=True, or use when=Every.steps(n) with max_frames."
+        )
+    if client is not None and not options.dump_on_reset and (selection.keep or selection.lookback):
+        raise InputError("keep and lookback deliver clips by themselves: drop dump_on_reset=False.")
+    return Setup(client, options.tag, selection, video=(selection, options))
+
+
+def episodes_setup(target: LoggerOrFolder, tag: str, given: Given) -> Setup:
+    refuse_unknown(given.keys() - _EPISODES)
+    selection, own = _selection(given), _fields_of(EpisodeOptions, given)
+    if selection.max_frames is not None and not selection.in_stretches:
+        raise InputError("For episodes, max_frames goes with when=Every.steps(n). Drop it.")
+    if isinstance(target, str | os.PathLike):
+        if selection.global_step == "latest":
+            raise InputError("global_step='latest' needs a run. Pass its logger, not a folder.")
+        logger, options = None, EpisodeOptions(Path(target).expanduser().absolute(), tag, **own)
+    else:
+        logger, options = as_client(target, "log_scalar"), EpisodeOptions(None, tag, **own)
+        logger._home().files(tag)  # It raises if there is no run folder.
+    return Setup(logger, tag, selection, episodes=(selection, options))
+
+
+def stats_setup(logger: LoggerLike, tag: str, given: Given) -> Setup:
+    selection, options = _selection(given), StatsOptions(tag, **_fields_of(StatsOptions, given))
+    return Setup(as_client(logger, "log_scalar"), tag, selection, statistics=(selection, options))
+
+
+def run_setup(folder: LoggerOrFolder, tag: str, autoreset: Autoreset | None, given: Given) -> Setup:
+    """For ``record``. Even a part that is left out has its options checked, so a typo is named."""
+    wants = {name: given.get(name, True) for name in ("video", "episodes", "stats")}
+    for name, is_wanted in wants.items():
+        if is_wanted not in (True, False):
+            raise InputError(f"{name} must be True or False, got {is_wanted!r}.")
+    if not any(wants.values()):
+        raise InputError("video, episodes and stats are all False, so nothing is recorded.")
+    given = {"global_step": "frames", "compress": True, **given}
+    logger = logger_for(folder, given["global_step"])
+    setup = replace(stats_setup(logger, tag, _only(given, _OF_ALL)), autoreset=autoreset)
+    assert setup.logger is not None
+
+    stored = _only(given, {*_OF_ALL, *_ROOM, *Storing.__annotations__})
+    stored |= {"in_keys": given.get("episode_keys"), "envs": given.get("episode_envs")}
+    as_keys(stored["in_keys"])
+    if wants["episodes"]:
+        episodes = episodes_setup(logger, tag, stored).episodes
+        assert episodes is not None
+        entries = [name for entry in setup.selection.info_keys for name in info_spellings(entry)]
+        setup = replace(
+            setup, episodes=(episodes[0], replace(episodes[1], also_stored=(*entries,)))
+        )
+    else:
+        EpisodeOptions(None, tag, **_fields_of(EpisodeOptions, stored))
+
+    filming = _only(given, given.keys() - (RunOptions.__annotations__.keys() - _VIDEO))
+    has_video_options = bool(filming.keys() - {*_OF_ALL, *_ROOM})
+    if has_video_options or setup.logger._offers("log_video"):  # type: ignore[union-attr]
+        video = video_setup(logger, tag, _with_video_defaults(filming)).video
+        if wants["video"] and video is not None:
+            setup = replace(setup, video=(video[0], replace(video[1], is_optional=True)))
+    elif wants["video"]:
+        warn("This logger has no log_video, so no video is recorded. Pass video=False.")
+    if given.get("close_on_sigterm"):
+        sigterm.close_on_sigterm()
+    return replace(
+        setup,
+        statistics=setup.statistics if wants["stats"] else None,
+        asks_for_video=has_video_options or "video" in given,
+    )
+
+
+def _with_video_defaults(given: Given) -> Given:
+    # A choice by outcome, or a flight recorder, would miss the episodes that `when` passes over.
+    choices = ("keep", "lookback", "episode_trigger", "step_trigger")
+    sees_all = any(given.get(name) is not None for name in choices)
+    defaults = {"envs": [0], "when": None if sees_all else Every.seconds(_CLIP_SECONDS)}
+    # Unless the oldest are dropped, max_bytes is the episodes' alone.
+    budget = {} if given.get("on_full") == "drop_oldest" else {"max_bytes": None}
+    return {**defaults, "overlay": True, **given, **budget}

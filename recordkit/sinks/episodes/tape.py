@@ -1,0 +1,267 @@
+"""The tape of episodes: chooses the keys of each reset and step that are stored."""
+
+from __future__ import annotations
+
+import functools
+import platform
+from collections.abc import Sequence
+from dataclasses import replace
+from importlib import metadata as packages
+from typing import Any
+
+from recordkit._base.arrays import Value, form_of
+from recordkit._base.dtypes import Array, Key, key_name, matches
+from recordkit._base.names import worker_name
+from recordkit.errors import InputError
+from recordkit.sinks.episodes.options import EpisodeOptions
+from recordkit.sinks.episodes.replay import ReplayRows, Starts
+from recordkit.sinks.episodes.sink import Destination, EpisodeSink
+from recordkit.sinks.stats import Statistics, StatsOptions
+from recordkit.store.format import MAX_COLUMNS, MAX_JSON_BYTES, MAX_VALUE_BYTES
+from recordkit.store.labels import Changes
+from recordkit.tape.batch import RESET
+from recordkit.tape.maker import Call, Leaf, Observe
+from recordkit.tape.recorder import Recorder
+from recordkit.tape.ring import Limits
+from recordkit.tape.selection import Selection
+from recordkit.tape.source import Keys, Row, Source
+from recordkit.tape.stages import Sink
+from recordkit.tape.tape import KeyChoice, Tape
+
+_WANTED_ROWS = 32
+_MAX_NAME_LENGTH = MAX_JSON_BYTES // 256
+
+
+@functools.cache
+def _versions() -> dict[str, str]:
+    found = {"python": platform.python_version()}
+    for name in ("recordkit", "torch", "tensordict", "torchrl", "gymnasium", "numpy"):
+        try:
+            found[name] = packages.version(name)
+        except packages.PackageNotFoundError:
+            continue
+    return found
+
+
+class EpisodeTape(Tape):
+    """The tape of episodes, and with ``statistics`` of those too.
+
+    It copies everything but a step's observation, which is the previous step's output.
+    """
+
+    def __init__(
+        self,
+        recorder: Recorder,
+        selection: Selection,
+        options: EpisodeOptions,
+        statistics: StatsOptions | None = None,
+    ) -> None:
+        super().__init__(recorder, selection)
+        self.options = options
+        self._statistics = None if statistics is None else Statistics(self, statistics)
+        self._reset_keys = KeyChoice(self._choose_reset_keys)
+        # The form of each key that a reset has had.
+        self._firsts: dict[Key, Any] = {}
+        self._has_checked_names = self._is_full = False
+        self._replay: ReplayRows | None = None
+        self._sink: EpisodeSink | None = None
+
+    def bind(self, source: Source) -> None:
+        super().bind(source)
+        self.options = options = replace(self.options, known_keys=source.known_keys)
+        self._firsts, self._replay, tracker = {}, None, self.recorder.tracker
+        self._reset_keys.forget()
+        if options.replay and tracker is not None:
+            self._replay = ReplayRows(tracker, source, options.stores(("observation",)))
+        if options.state is not None and not (self._replay and self._replay.description["pose"]):
+            self.inbox.warn_once(
+                "state", "state= is not kept, since the recorder sees no simulator between steps."
+            )
+
+    def label(self, envs: Array, labels: Changes) -> None:
+        """Label the running episodes of the sub-envs in a mask, if they are being recorded."""
+        recorder = self.recorder
+        with recorder.exclusive():
+            if self.frames and self.ring is None and recorder.closed_at == recorder.env_step:
+                raise InputError(
+                    "The env has been closed, so no episode is running. Label its episodes "
+                    "through open_recording()."
+                )
+            lanes = envs[list(self.lanes.envs)].nonzero()[0]
+            if len(lanes) and self.is_on:
+                recorder.start_counting()
+                ring = self.open()
+                assert self._sink is not None
+                ring.after_rows(
+                    functools.partial(self._sink.label, lanes, recorder.env_step, labels)
+                )
+
+    def _limits(self) -> Limits:
+        limits, budget = super()._limits(), self.options.max_bytes
+        if budget is None:
+            return replace(limits, wanted_rows=_WANTED_ROWS)
+        # A chunk is stored whole or not at all, so it must be a small part of the budget.
+        parts = 16 if self.options.on_full == "stop" else 64
+        return replace(limits, chunk_bytes=min(limits.chunk_bytes, budget // parts))
+
+    @property
+    def summed_keys(self) -> Keys:
+        return tuple(self._statistics.summed) if self._statistics else ()
+
+    def _make_sinks(self) -> Sequence[Sink]:
+        lanes, source, replay, recorder = self.lanes, self.source, self._replay, self.recorder
+        header = {
+            **source.description,
+            "batch_size": source.batch,
+            "envs": None if lanes.is_everything else lanes.envs,
+            "fps": source.fps,
+            "skip": self.selection.skip,
+            "worker": worker_name(),
+            "versions": _versions(),
+            "metadata": self.options.metadata,
+            "replay": replay.description if replay else self.options.replay and {},
+        }
+        destination = Destination(recorder.home, recorder.full_tag, header, self._stop_for_budget)
+        starts = Starts(lanes.count, replay) if replay else None
+        self._sink = EpisodeSink(
+            self.options, self.selection, source, lanes.envs, destination, self.inbox, starts
+        )
+        sinks: list[Sink] = [self._statistics.make_sink()] if self._statistics else []
+        return sinks if self._is_full and sinks else [*sinks, self._sink]
+
+    def forget_open(self) -> None:
+        super().forget_open()
+        self._sink = None
+
+    def dump(self, suffix: str | None, step: int | None) -> None:
+        self.catch_up(*([self._statistics.flush] if self._statistics else []))
+
+    def wait_for_logger(self) -> None:
+        if self._statistics is not None:
+            self._statistics.wait()
+
+    def _stop_for_budget(self) -> None:
+        """On the worker. Statistics go on, and then only their keys are copied."""
+        self._is_full, self.is_stopped = True, self._statistics is None
+        self.recorder.context.request(self._forget_choices)
+        problem = (
+            "or record less with compress=, in_keys=, envs= or when= (under record(), "
+            "episode_keys= and episode_envs=). on_full='drop_oldest' keeps the latest instead."
+            if self.options.on_full == "stop"
+            else "since all that is left is spared: labelled episodes and flight recordings. "
+            "`recordkit prune --no-spare` deletes those. Then start the job again."
+        )
+        self.inbox.warn_once(
+            "budget",
+            f"The recording has reached max_bytes={self.options.max_bytes:,}, so no more steps are "
+            f"recorded. Raise it, {problem}",
+        )
+
+    def _forget_choices(self) -> None:
+        self._step_keys.forget()
+        self._reset_keys.forget()
+        self.recorder.forget_plans()
+
+    def _step_row(self, row: Row, active: Value | None) -> Row:
+        chosen = self._step_keys.pick(row)
+        return chosen if self._replay is None else chosen | self._replay.values(is_reset=False)
+
+    def step_leaves(self, call: Call) -> dict[Key, Leaf] | None:
+        leaves = super().step_leaves(call)
+        if leaves is None or self._replay is None:
+            return leaves
+        return leaves | self._replay.leaves(is_reset=False)
+
+    def _reset_row(self, observe: Observe, mask: Value | None, kind: int, is_due: bool) -> Row:
+        if not is_due:
+            return {}
+        chosen = self._reset_keys.pick(observe().row)
+        if self._replay is None:
+            return chosen
+        if kind != RESET:
+            self._replay.tracker.on_joining()
+        return chosen | self._replay.values(is_reset=True)
+
+    def reset_leaves(self, call: Call) -> dict[Key, Leaf] | None:
+        leaves = call.find(self._reset_keys.pick(call.row))
+        if leaves is None or self._replay is None:
+            return leaves
+        return leaves | self._replay.leaves(is_reset=True)
+
+    def _choose_reset_keys(self, reset: Row) -> Sequence[Key]:
+        rewards = self.source.reward_keys
+        keys = [key for key in reset if self._stores(key) and ("next", *key) not in rewards]
+        _check_limits(keys, reset, self.lanes.total)
+        firsts = self._firsts | {key: _form(reset[key]) for key in keys}
+        if firsts != self._firsts:
+            self._firsts = firsts
+            self._step_keys.forget()
+            self.recorder.forget_plans()
+        return keys
+
+    def _stores(self, key: Key) -> bool:
+        return self.options.stores(key) and not self._is_full
+
+    def _choose_step_keys(self, step: Row) -> Sequence[Key]:
+        self._check_names(step)
+        keys = [
+            key
+            for key in step
+            if (self._stores(key) or key in self.source.flag_keys)
+            and not self._is_derived(key, step)
+        ]
+        _check_limits(keys, step, self.lanes.total)
+        return [*keys, *(self._statistics.choose_keys(step) if self._statistics else ())]
+
+    def _is_derived(self, key: Key, step: Row) -> bool:
+        """Whether the value is the previous step's output, which is stored already."""
+        output = step.get(("next", *key))
+        if output is None or key in self.source.input_keys:
+            return False
+        if key in self._firsts:
+            return bool(self._firsts[key] == _form(output))
+        return key in self.source.observation_keys
+
+    def _check_names(self, step: Row) -> None:
+        if self._has_checked_names:
+            return
+        present = ", ".join(sorted(key_name(key)[:200] for key in step if key[0]))
+        known = (*step, *self._firsts, *self.source.flag_keys, *self.source.observation_keys)
+        if not any(map(self.options.stores, known)):
+            raise InputError(
+                f"in_keys matches nothing (under record(), episode_keys). The keys present are: "
+                f"{present}."
+            )
+        self._has_checked_names = True
+        named = {"in_keys": self.options.stored_keys, "compress": self.options.compression.named}
+        for option, patterns in named.items():
+            for pattern in patterns:
+                is_there = any(matches(key, [pattern]) for key in known)
+                # An entry of the info may come late, and is missed only when the recorder closes.
+                if not (is_there or self.selection.is_info(("next", *pattern))):
+                    self.inbox.warn_once(
+                        f"{option} {pattern}",
+                        f"{option} names {key_name(pattern)!r}, which the first step doesn't have. "
+                        f"The keys present are: {present}.",
+                    )
+
+
+def _form(value: Any) -> Any:
+    return form_of(value)[:2] if hasattr(value, "dtype") else None
+
+
+def _check_limits(keys: Sequence[Key], values: Row, envs: int) -> None:
+    """The writer would refuse these too, but only once a ring had been made for them."""
+    if len(keys) > MAX_COLUMNS:
+        raise InputError(f"There are more than {MAX_COLUMNS:,} keys. Choose some with in_keys=.")
+    for key, name in zip(keys, map(key_name, keys), strict=True):
+        if getattr(values[key], "nbytes", 0) > MAX_VALUE_BYTES * envs:
+            raise InputError(
+                f"One value of {name[:200]!r} is over {MAX_VALUE_BYTES:,} bytes, which no "
+                "recording can hold. Leave it out with in_keys=."
+            )
+        if len(name) > _MAX_NAME_LENGTH:
+            raise InputError(
+                f"The key {name[:40]!r}... has a name of {len(name):,} characters, and a recording "
+                f"takes at most {_MAX_NAME_LENGTH:,}. Rename it, or leave it out with in_keys=."
+            )

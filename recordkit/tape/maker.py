@@ -1,0 +1,370 @@
+"""Makes a function that copies exactly one env's step, or reset, as dataclasses makes __init__.
+
+The general path asks of each value what it is and where it goes. A made function knows both. It
+checks that a call is as the one that it was made from, and copies each value into its column. If
+anything differs it returns False, having changed nothing, and the general path takes the call.
+
+Keys never become source text: every key, column and dtype is bound to a variable.
+"""
+
+from __future__ import annotations
+
+import ctypes
+import hashlib
+import linecache
+import sys
+import time
+from collections import defaultdict
+from collections.abc import Callable, Iterable, Mapping, Sequence
+from dataclasses import dataclass, field
+from typing import Any, NamedTuple
+
+import numpy as np
+
+from recordkit._base.arrays import Form, form_of
+from recordkit._base.dtypes import FLAGS, Key
+from recordkit._base.values import is_tensor
+from recordkit.store.format import START
+from recordkit.tape.batch import KIND, POSITION, RESET, TIME
+from recordkit.tape.chunk import NUMPY_KEEPS_GIL, Chunk, Forms, is_plain_memory
+from recordkit.tape.lanes import Lanes
+from recordkit.tape.rows import EXACT_IN_FLOAT, has_all_envs
+from recordkit.tape.source import Keys, Row
+
+# The names or indices that lead to a value. An entry that is a function is applied instead.
+Path = tuple[Any, ...]
+_PYTHON_TYPES = {"bool": bool, "int64": int, "float64": float}
+# A tensor has no memoryview, and ctypes.memmove itself would let go of the GIL.
+_memmove = ctypes.PYFUNCTYPE(None, ctypes.c_void_p, ctypes.c_void_p, ctypes.c_size_t)(
+    ctypes.cast(ctypes.memmove, ctypes.c_void_p).value or 0
+)
+
+
+class Leaf(NamedTuple):
+    """Where a value is: within an argument, by its index, or within what a function returns."""
+
+    root: int | Callable[[], Any]
+    path: Path = ()
+
+    def at(self, name: Any) -> Leaf:
+        return Leaf(self.root, (*self.path, name))
+
+
+@dataclass
+class Call:
+    """A reset or step as an adapter has translated it: its row, and where each value came from.
+
+    A value that the adapter worked out has no leaf, and then such calls take the general path.
+    """
+
+    row: Row = field(default_factory=dict)
+    arguments: Sequence[Any] = ()
+    leaves: dict[Key, Leaf] = field(default_factory=dict)
+    # For each dict of which only some entries matter, such as an info: those that it lacked.
+    lacking: dict[Leaf, list[Any]] = field(default_factory=dict)
+
+    def put(self, key: Key, value: Any, leaf: Leaf | None = None) -> None:
+        self.row[key] = value
+        if leaf is not None:
+            self.leaves[key] = leaf
+
+    def find(self, keys: Iterable[Key]) -> dict[Key, Leaf] | None:
+        leaves = {key: self.leaves.get(key) for key in keys}
+        return None if None in leaves.values() else leaves  # type: ignore[return-value]
+
+
+# Gives the env's observations, for a reset or for a recorder that joins in mid-episode.
+Observe = Callable[[], Call]
+
+
+class CannotMakeError(Exception):
+    """The signal that a call has a value which only the general path can copy."""
+
+
+class Target(NamedTuple):
+    """A table to copy into: its forms and lanes, and where each of its values is."""
+
+    forms: Forms
+    lanes: Lanes
+    leaves: Mapping[Key, Leaf]
+
+
+def never(*arguments: Any) -> bool:
+    """Stands in for a made function while there is none."""
+    return False
+
+
+class Made:
+    """A made function. ``aim`` points it at the chunks that are open now, one for each target."""
+
+    def __init__(
+        self,
+        function: Callable[..., bool],
+        keys: list[Keys],
+        aims: dict[str, tuple[int, Callable[[Chunk], Any]]],
+    ) -> None:
+        self.function = function
+        # For each target, the keys of a row.
+        self.keys = keys
+        self._aims = aims
+        self._chunks: Sequence[Chunk] = ()
+
+    def aim(self, chunks: Sequence[Chunk]) -> None:
+        if chunks != self._chunks:
+            self._chunks = ()
+            for name, (target, find) in self._aims.items():
+                self.function.__globals__[name] = find(chunks[target])
+            self._chunks = chunks
+
+
+class Maker:
+    """The writer of one made function, which takes the arguments of ``call``.
+
+    ``table`` is STEPS or RESETS. ``variables`` are there for the lines that a recorder adds.
+    """
+
+    def __init__(self, call: Call, table: int, **variables: Any) -> None:
+        self._call = call
+        self._table = table
+        self._variables = variables
+        self._aims: dict[str, tuple[int, Callable[[Chunk], Any]]] = {}
+        self._keys: list[Keys] = []
+        # The name and the example of each value that the function has fetched.
+        self._fetched: dict[Leaf, tuple[str, Any]] = {}
+        self._checked: set[str] = set()
+        self._lines: list[str] = []
+        self._commits: list[str] = []
+
+    def bind(self, value: Any, name: str = "constant") -> str:
+        name = f"{name}_{len(self._variables)}"
+        self._variables[name] = value
+        return name
+
+    def _aimed(self, name: str, find: Callable[[Chunk], Any]) -> str:
+        name = f"{name}_{len(self._aims)}"
+        self._aims[name] = (len(self._keys), find)
+        return name
+
+    def run(self, line: str) -> None:
+        self._lines.append(line)
+
+    def refuse_if(self, condition: str) -> None:
+        if condition not in self._checked:
+            self._checked.add(condition)
+            self.run(f"if {condition}: return False")
+
+    def on_success(self, line: str) -> None:
+        """These lines make no call, so nothing can interrupt them, and they count as one."""
+        self._commits.append(line)
+
+    # Fetching and checking.
+
+    def fetch(self, leaf: Leaf) -> tuple[str, Any]:
+        """The variable that holds a value, and what it was in the example."""
+        if leaf in self._fetched:
+            return self._fetched[leaf]
+        name = f"value_{len(self._fetched)}"
+        if leaf.path:
+            parent, container = self.fetch(Leaf(leaf.root, leaf.path[:-1]))
+            name, step = f"value_{len(self._fetched)}", leaf.path[-1]
+            if callable(step):
+                self.refuse_if(f"type({parent}) is not {self._type(container)}")
+                expression, example = f"{self.bind(step, 'get')}({parent})", step(container)
+            else:
+                self._check_container(Leaf(leaf.root, leaf.path[:-1]))
+                expression, example = f"{parent}[{self.bind(step, 'name')}]", container[step]
+            self.run(f"{name} = {expression}")
+        elif callable(leaf.root):
+            self.run(f"{name} = {self.bind(leaf.root, 'get')}()")
+            example = leaf.root()
+        else:
+            name, example = f"argument_{leaf.root}", self._call.arguments[leaf.root]
+        self._fetched[leaf] = (name, example)
+        return name, example
+
+    def _type(self, example: Any) -> str:
+        kind = type(example)
+        self._variables[name := f"type_{id(kind):x}"] = kind
+        return name
+
+    def _check_container(self, leaf: Leaf) -> None:
+        name, example = self.fetch(leaf)
+        if name in self._checked:
+            return
+        self._checked.add(name)
+        if leaf in self._call.lacking and isinstance(example, dict):
+            for entry in self._call.lacking[leaf]:
+                self.refuse_if(f"{self.bind(entry, 'name')} in {name}")
+        elif example is None:
+            self.refuse_if(f"{name} is not None")
+        elif isinstance(example, dict):
+            self.refuse_if(f"{name}.keys() != {self.bind(frozenset(example), 'names')}")
+        elif isinstance(example, tuple | list):
+            kind = self._type(example)
+            self.refuse_if(f"type({name}) is not {kind} or len({name}) != {len(example)}")
+        else:
+            raise CannotMakeError
+
+    def check_structure(self) -> None:
+        """Refuse a call that has other keys than the example, since those may be wanted."""
+        for leaf in self._call.lacking:
+            self._check_container(leaf)
+        for leaf in self._call.leaves.values():
+            if leaf.path and not callable(leaf.path[-1]):
+                self._check_container(Leaf(leaf.root, leaf.path[:-1]))
+
+    def checked(self, leaf: Leaf, is_flag: bool = False) -> tuple[str, Any]:
+        """Like ``fetch``, but sure to be a number, array or tensor of the example's form."""
+        name, example = self.fetch(leaf)
+        if isinstance(example, int | float | np.generic):
+            dtype = np.asarray(example).dtype
+            kinds = {type(example), dtype.type, _PYTHON_TYPES.get(dtype.name, type(example))}
+            kinds |= {bool, np.bool_} if is_flag else set()
+            self.refuse_if(f"type({name}) not in {self.bind(frozenset(kinds), 'types')}")
+        elif type(example) is np.ndarray or is_tensor(example):
+            if f"form of {name}" not in self._checked:
+                self._checked.add(f"form of {name}")
+                shape = self.bind(example.shape, "shape")
+                kind = self._type(example)
+                self.refuse_if(
+                    f"type({name}) is not {kind} or {name}.shape != {shape} "
+                    f"or {name}.dtype != {self.bind(example.dtype, 'dtype')}"
+                )
+                if is_tensor(example) and form_of(example).device is None:
+                    self.refuse_if(f"not {name}.is_cpu")
+                elif is_tensor(example):
+                    self.refuse_if(f"{name}.device != {self.bind(example.device, 'device')}")
+        elif type(example) is list or hasattr(example, "__array__"):  # As JAX's arrays have.
+            return self.checked(leaf.at(np.asarray), is_flag)
+        else:
+            raise CannotMakeError
+        return name, example
+
+    # Copying.
+
+    def copy_into(self, target: Target) -> None:
+        table, number = self._table, len(self._keys)
+        rows, row = self._aimed("table", lambda chunk: chunk[table]), f"row_{number}"
+        own = (KIND, POSITION) if table else (TIME,)
+        keys = (*target.leaves, *own)
+        if not target.forms.keys() >= set(keys):
+            raise CannotMakeError
+        self.run(f"{row} = {rows}.rows")
+        if table:
+            steps = self._aimed("steps", lambda chunk: chunk.steps)
+            bound_keys = self.bind(keys, "keys")
+            self.refuse_if(f"{row} == {rows}.capacity")
+            self.run(f"if {rows}.keys is not {bound_keys}: {rows}.begin_run({bound_keys})")
+            self.run(f"{self._view(KIND)}[{row}] = {RESET}")
+            self.run(f"{self._view(POSITION)}[{row}] = {steps}.rows")
+        else:
+            self.run(f"{self._view(TIME)}[{row}] = {self.bind(time.time, 'now')}()")
+        on_devices: dict[Any, list[str]] = defaultdict(list)
+        for key, leaf in target.leaves.items():
+            form = target.forms[key]
+            name, example = self._value_for(key, leaf, form, target.lanes)
+            if form.device is None:
+                self._copy(key, row, name, example, form)
+            else:
+                on_devices[form.device].append(f"({self._column(key)}[{row}], {name})")
+        for device, copies in on_devices.items():
+            write = self._aimed("write", lambda chunk, on=device: chunk[table].transfers[on].write)  # type: ignore[misc]
+            self.run(f"{write}([{', '.join(copies)}])")
+        self.on_success(f"{rows}.rows = {row} + 1")
+        self._keys.append(keys)
+
+    def _value_for(self, key: Key, leaf: Leaf, form: Form, lanes: Lanes) -> tuple[str, Any]:
+        """A variable with the lanes' part of a value, which its column holds with no change."""
+        is_flag = key[-1] in FLAGS and form.dtype == "bool" and form.device is None
+        name, example = self.checked(leaf, is_flag)
+        if type(example) is int and form.dtype == "float64":
+            self.refuse_if(f"not -{EXACT_IN_FLOAT} < {name} < {EXACT_IN_FLOAT}")
+            example = float(example)
+        if has_all_envs(key) and not lanes.is_everything and _has_axes(example):
+            if len(lanes.batch) != 1:
+                raise CannotMakeError
+            if lanes.span is None:
+                expression = f"{self.bind(lanes.pick_flat, 'pick')}({name})"
+            else:
+                expression = f"{name}[{self.bind(lanes.span, 'lanes')}]"
+            name, example = f"lanes_of_{name}_{len(self._lines)}", lanes.pick_flat(example)
+            self.run(f"{name} = {expression}")
+        given = form_of(example if hasattr(example, "shape") else np.asarray(example))
+        is_for_all = not given.shape and given.device is None
+        has_dtype = given.dtype == form.dtype or is_flag
+        if not (has_dtype and given.device == form.device):
+            raise CannotMakeError
+        if given.shape != form.shape and not (is_for_all and len(form.shape) <= 1):
+            raise CannotMakeError
+        return name, example
+
+    def _column(self, key: Key) -> str:
+        table = self._table
+        return self._aimed("column", lambda chunk: chunk[table].columns[key])
+
+    def _view(self, key: Key, as_bytes: bool = False) -> str:
+        """A memoryview of a column, which takes a number faster than numpy does."""
+        table = self._table
+
+        def find(chunk: Chunk) -> memoryview:
+            view: memoryview = chunk[table].columns[key].data
+            return view.cast("B") if as_bytes else view
+
+        return self._aimed("column", find)
+
+    def _copy(self, key: Key, row: str, name: str, example: Any, form: Form) -> None:
+        table = self._table
+        if is_tensor(example):
+            is_plain = example.is_contiguous() and not (example.is_complex() or example.is_neg())
+            if is_plain and form_of(example) == form:
+                size = example.numel() * example.element_size()
+                start = self._aimed("address", lambda chunk: chunk[table].columns[key].ctypes.data)
+                self.refuse_if(f"not {name}.is_contiguous() or {name}.is_neg()")
+                move = self.bind(_memmove, "move")
+                self.run(f"{move}({start} + {row} * {size}, {name}.data_ptr(), {size})")
+            elif form.dtype in np.sctypeDict:  # Not copy_(): torch's pool queues behind x264.
+                self.run(f"{self._column(key)}[{row}] = {name}.numpy(force=True)")
+            else:
+                raise CannotMakeError
+        elif not isinstance(example, np.ndarray):
+            is_one_number = not form.shape and form.dtype in _PYTHON_TYPES
+            self.run(f"{self._view(key) if is_one_number else self._column(key)}[{row}] = {name}")
+        elif (
+            example.size > NUMPY_KEEPS_GIL and is_plain_memory(example) and form_of(example) == form
+        ):
+            size, column = example.nbytes, self._view(key, as_bytes=True)
+            self.run(f'{column}[{row} * {size} : {row} * {size} + {size}] = {name}.data.cast("B")')
+        elif example.dtype.hasobject and key[-2:] != START:
+            raise CannotMakeError
+        else:
+            index = f"{row}, ..." if example.dtype.hasobject else row
+            self.run(f"{self._column(key)}[{index}] = {name}")
+
+    def make(self, name: str, arguments: int, guard: Sequence[str] = ()) -> Made:
+        """``guard`` are the first lines, and the function takes so many of the call's arguments."""
+        parameters = ", ".join(f"argument_{index}" for index in range(arguments))
+        lines = [
+            f"def {name}({parameters}):",
+            *(f"    {line}" for line in guard),
+            "    try:",
+            *(f"        {line}" for line in self._lines or ["pass"]),
+            "    except Exception:",
+            "        return False",
+            *(f"    {line}" for line in self._commits),
+            "    return True\n",
+        ]
+        text = "\n".join(lines)
+        # Within the package, so that it counts as recordkit's code. Tracebacks read linecache.
+        path = f"{__file__.removesuffix('.py')}<{hashlib.sha256(text.encode()).hexdigest()[:8]}>"
+        linecache.cache[path] = (len(text), None, text.splitlines(keepends=True), path)
+        exec(compile(text, path, "exec"), self._variables)
+        return Made(self._variables.pop(name), self._keys, self._aims)
+
+
+def _has_axes(value: Any) -> bool:
+    return bool(getattr(value, "shape", ()))
+
+
+def is_capturing() -> bool:
+    """Whether a CUDA graph is being captured, which would replay a copy into one row for ever."""
+    return bool(sys.modules["torch"].cuda.is_current_stream_capturing())
