@@ -65,6 +65,7 @@ class LoopRecorder(EnvControls):
         self._source = Source(
             batch,
             autoreset=autoreset,
+            may_lack_final=True,
             fps=fps and fps * options.get("skip", 1),
             prefers_render=setup.prefers_render,
             track=lambda state: Tracker((), batch, state),

@@ -29,6 +29,7 @@ from recordkit.tape.lanes import Lanes
 from recordkit.tape.maker import Call, Leaf, Observe, is_capturing, never
 from recordkit.tape.plans import Plans
 from recordkit.tape.resets import self_resets
+from recordkit.tape.rows import env_key
 from recordkit.tape.selection import Selection, info_spellings
 from recordkit.tape.source import TERMINATED, TRUNCATED, Autoreset, Row, Source
 from recordkit.tape.tape import Tape
@@ -344,6 +345,7 @@ class Recorder:
             if self._is_being_captured():
                 return
             self._on_tapes(self.tapes, lambda tape: tape.before_step(observe))
+            self._choose_to_keep_observation()
             if self.selection.asks_step and any(tape.is_wanted for tape in self.tapes):
                 self._ask_global_step()
             if not self._is_blind:
@@ -406,7 +408,8 @@ class Recorder:
     def _complete(self, call: Call) -> None:
         """Add the values that no adapter has: annotations, and the counts of resets."""
         row, index = call.row, len(call.arguments)
-        self.context.outputs_seen.update(key[1:] for key in row if key[0] == "next")
+        outputs = (key[1:] for key in map(env_key, row) if key[0] == "next")
+        self.context.outputs_seen.update(outputs)
         annotations = self.clock.annotations.get(self.env_step)
         call.arguments = (*call.arguments, annotations)
         if annotations is None:
@@ -543,7 +546,6 @@ class Recorder:
         self.context.run_requests()
         self.is_paused = False
         self.call_attention()
-        self._choose_to_keep_observation()
 
     def trigger(self, reason: str) -> None:
         flight = [tape for tape in self.all_tapes if tape.selection.lookback]

@@ -46,7 +46,7 @@ from recordkit.tape.source import (
 _UNDECLARED = (
     "The env was stepped after an episode had ended, with no reset between, and it does not say "
     "how it resets. Until the next reset, its steps are stored as episodes that are not from a "
-    f"reset, are not filmed, and are in no statistic. {AUTORESET_ADVICE}"
+    f"reset, and are in no statistic. {AUTORESET_ADVICE}"
 )
 
 
@@ -84,6 +84,8 @@ class ResetStage:
         # that step was followed by a reset that never reached its simulator.
         self._was_done = self._was_not_reset = np.zeros(count, bool)
         self._reset_counts = np.full(count, -1)
+        # Whether the env, which declares nothing, has gone on from an end with its flags cleared.
+        self._resets_unseen = False
 
     def read(self, steps: Columns, length: int, events: Columns) -> Moves:
         source, shape = self._source, (length, self._count)
@@ -124,6 +126,8 @@ class ResetStage:
             # Flags that stay set end nothing more, so what follows an end is not many episodes.
             if autoreset is None and done_before.any():
                 self._inbox.warn_once_for_env("undeclared", _UNDECLARED)
+                self._resets_unseen |= bool((done_before & ~done & active).any())
+            if self._resets_unseen and autoreset is None and len(done):
                 self._doubt_observations(steps, done, done_before)
             return seen, done & ~done_before
         restarts, begins = self_resets(autoreset, done & active, done_before & active)
@@ -136,10 +140,10 @@ class ResetStage:
     def _doubt_observations(self, steps: Columns, done: Array, done_before: Array) -> None:
         """An env that goes on from an end with its flags cleared has been reset at some point.
 
-        Nobody saw when, so the observation at that end may be either episode's.
+        Nobody saw when, so the observation at such an end may be either episode's.
         """
-        is_doubtful = np.zeros_like(done)
-        is_doubtful[:-1] = (done_before & ~done)[1:]
+        is_doubtful = done.copy()
+        is_doubtful[:-1] &= done_before[1:]
         for name in self._source.observation_keys if is_doubtful.any() else ():
             if name[-1] not in FLAGS and (key := ("next", *name)) in steps.values:
                 steps.put(key, steps.values[key], ~is_doubtful & steps.present.get(key, True))
@@ -171,6 +175,8 @@ class ResetStage:
             elif key[0] == "next" and self._shows_reset(key, steps):
                 name = key[1:]
             else:
+                continue
+            if key in steps.present and not (steps.present[key] & begins).any():
                 continue
             values.values[name] = value
             if key in steps.present:

@@ -69,15 +69,16 @@ class Rollouts:
             cuts = self._breaks(steps, jumps, is_new_call, follows_end)
         if self._is_first:
             starts[0], cuts[0] = True, False
-        if self._are_apart or cuts.any():
+        if source.is_torchrl_rollouts:
+            starts, cuts = starts | cuts, np.zeros_like(cuts)
+        elif self._are_apart or cuts.any():
             are_apart = self._are_apart | np.logical_or.accumulate(cuts.any(1))[:, None]
             cuts |= starts & is_new_call & are_apart
             starts &= ~cuts
             self._are_apart = True
-            if not source.may_be_padded:  # Each of TorchRL's rollouts may well begin anew.
-                self.inbox.warn_once("apart", _APART)
-        if TRAJECTORY not in steps.values and source.may_be_padded:
-            active &= ~self._padding(steps, inputs, starts | cuts, done & ~is_new_call, active)
+            self.inbox.warn_once("apart", _APART)
+        if TRAJECTORY not in steps.values and source.is_torchrl_rollouts:
+            active &= ~self._padding(steps, inputs, starts, done & ~is_new_call, active)
         active &= ~is_skipped
         follows = _shifted(active, self._was_active)
 

@@ -75,6 +75,8 @@ class Source:
     autoreset: Autoreset | None = "none"
     # True if the adapter also tells of the env's own resets, as TorchRL's hooks do.
     announces_resets: bool = False
+    # True if nothing obliges an env that resets within its step to give the final observation.
+    may_lack_final: bool = False
     # Observations that a terminal step has only a stand-in for, although the env waits for a reset.
     blanked_keys: frozenset[Key] = frozenset()
     # True if the simulator has been reset by the end of a terminal step, whatever `autoreset` says.
@@ -87,8 +89,9 @@ class Source:
     is_on_cuda: bool = False
     # True if the steps are a collector's batches or rollouts, which have no resets of their own.
     is_rollouts: bool = False
-    # True if rollouts may fill a finished sub-env's rows by repeating its last step.
-    may_be_padded: bool = False
+    # True for TorchRL's rollouts. One that doesn't go on from the one before begins at a reset, as
+    # `rollout()` does, and a finished sub-env's rows may be filled by repeating its last step.
+    is_torchrl_rollouts: bool = False
     # Draws the given sub-envs as they are now.
     render: Callable[[Sequence[int]], Any] | None = None
     # Whether to film what ``render`` draws even if there are pictures among the observations.
@@ -122,7 +125,8 @@ class Source:
 
     @property
     def may_lack_terminal(self) -> bool:
-        return self.autoreset == "same_step" or bool(self.blanked_keys)
+        is_unsure = self.may_lack_final or self.announces_resets
+        return (self.autoreset == "same_step" and is_unsure) or bool(self.blanked_keys)
 
     def hides_terminal(self, key: Key) -> bool:
         """Whether a terminal step's output under this key is not the terminal value."""

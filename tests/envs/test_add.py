@@ -49,3 +49,12 @@ def test_add_tells_a_new_rollout_from_the_rest_of_one(tmp_path):
         recorder.add(batch)
     recorder.close()
     assert [each.length for each in open_recording(tmp_path)] == [6, 4]
+
+
+def test_each_of_torchrls_rollouts_begins_at_a_reset(tmp_path):
+    env, recorder = Painted(5), TensorDictRecorder(tmp_path)
+    for steps in (3, 9, 2, 9):
+        recorder.add(env.rollout(steps))
+    recorder.close()
+    found = [(each.length, each.from_reset) for each in open_recording(tmp_path)]
+    assert found == [(3, True), (5, True), (2, True), (5, True)]

@@ -120,14 +120,15 @@ def test_frames_that_come_only_with_steps(tmp_path, convert):
     assert clips(tmp_path, "train_env1") == [episode(1, 0, [1, 2, 3])]
 
 
-def test_a_loop_that_never_resets_and_does_not_say_why(tmp_path, monkeypatch):
-    monkeypatch.setattr("recordkit.tape.ring.SEAL_SECONDS", 600)
+def test_a_loop_that_never_resets_and_does_not_say_why(tmp_path):
     env = vector("SAME_STEP", [2, 3])
-    with pytest.warns(RecordkitWarning, match="autoreset="), LoopRecorder(tmp_path, 2) as recorder:
+    with LoopRecorder(tmp_path, 2) as recorder:
         recorder.reset(env.reset()[0])
-        for _ in range(7):
+        for _ in range(2):
             recorder.step([0, 0], *env.step(np.zeros(2, int))[:4])
-    assert_painted(tmp_path, lacks_terminal=True, at_least=5)
+        with pytest.raises(InputError, match="autoreset="):
+            recorder.step([0, 0], *env.step(np.zeros(2, int))[:4])
+    assert [each.length for each in recording(tmp_path)] == [2, 2]
 
 
 def test_an_error_from_the_background_costs_no_step(tmp_path):
@@ -196,18 +197,11 @@ def add_in_parts(recorder, columns, convert=np.array, edges=(0, 4, 5, 12)):
 
 
 @pytest.mark.parametrize(
-    ("mode", "said", "gives_terminal"),
-    [
-        ("same_step", "none", True),
-        ("same_step", "same_step", True),
-        ("same_step", None, True),
-        ("same_step", "same_step", False),
-        ("same_step", None, False),
-        ("next_step", "next_step", True),
-    ],
+    ("mode", "said"),
+    [("same_step", "none"), ("same_step", "same_step"), ("next_step", "next_step")],
 )
-def test_rollouts(tmp_path, convert, mode, said, gives_terminal, monkeypatch):
-    monkeypatch.setattr("recordkit.tape.ring.SEAL_SECONDS", 600)
+def test_rollouts(tmp_path, convert, mode, said):
+    gives_terminal = said != "same_step"
     warns = (
         contextlib.nullcontext()
         if gives_terminal
@@ -223,17 +217,16 @@ def test_rollouts(tmp_path, convert, mode, said, gives_terminal, monkeypatch):
     assert sorted(zip(steps, returns, strict=True)) == sorted(
         (each.global_step + 3 * each.length, each.total_reward) for each in ended
     )
-    assert (
-        found[0]["next", "reward"].shape == (2, 1)
-        and found[0]["next", "reward"].dtype == np.float32
-    )
+    rewards = found[0]["next", "reward"], found[0].tensordict()["next", "reward"]
+    assert [each.dtype for each in rewards] == [np.float64, torch.float32]
+    assert rewards[0].shape == (2, 1)
 
 
 @pytest.mark.parametrize(
     "options", [{"episodes": False}, {"episode_envs": [1]}, {"global_step": lambda: 5}]
 )
 def test_statistics_of_rollouts_need_no_episodes(tmp_path, options):
-    with LoopRecorder(tmp_path, 3, **options) as recorder:
+    with LoopRecorder(tmp_path, 3, "none", **options) as recorder:
         add_in_parts(recorder, collect("same_step", 12))
     assert sorted(open_run(tmp_path).scalars("train/length")[1]) == [2] * 6 + [3] * 4 + [4] * 3
 

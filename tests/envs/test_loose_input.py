@@ -45,7 +45,7 @@ def test_an_observation_of_another_name(tmp_path):
     assert recording(tmp_path)[0]["next", "obs"].tolist() == [1, 2, None]
 
 
-def test_an_undeclared_reset_is_not_filmed_and_the_warning_names_both_modes(tmp_path):
+def test_the_reset_in_a_rollout_is_not_filmed_as_its_terminal_frame(tmp_path):
     pictures = (
         np.array([20, 40, 60, 120, 140], np.uint8)
         .reshape(5, 1, 1, 1)
@@ -55,8 +55,8 @@ def test_an_undeclared_reset_is_not_filmed_and_the_warning_names_both_modes(tmp_
     )
     logger = CSVLogger("run", tmp_path, "memmap")
     with (
-        pytest.warns(RecordkitWarning, match="'next_step'"),
-        LoopRecorder(logger, overlay=False) as recorder,
+        pytest.warns(RecordkitWarning, match="lack their terminal frames"),
+        LoopRecorder(logger, autoreset="same_step", overlay=False) as recorder,
     ):
         recorder.add(rollout(seen=pictures))
     assert brightness(logger.run_dir) == [20, 40, 60]

@@ -1,5 +1,7 @@
 """Envs that reset by themselves, whether or not they say so."""
 
+import warnings
+
 import gymnasium
 import numpy as np
 import pytest
@@ -61,32 +63,47 @@ def test_one_that_says_so_loses_nothing(tmp_path, wrap, autoreset):
     assert set(open_run(tmp_path).scalars("train/length")[1]) == {3}
 
 
+def assert_only_true_transitions(folder):
+    for each in recording(folder):
+        if "observation" in each:
+            known = each.present("observation") & each.present(("next", "observation"))
+            moves = each["next", "observation"][known] - each["observation"][known]
+            assert (moves == [0, 0, 1]).all()
+
+
+@pytest.mark.parametrize("has_rewards", [True, False])
 @pytest.mark.parametrize("wrap", [SameStep, NextStep])
-def test_one_that_does_not_say_so_leaves_no_false_transition(tmp_path, wrap):
+def test_one_that_does_not_say_so_leaves_no_false_transition(tmp_path, wrap, has_rewards):
+    env = gymnasium.wrappers.TransformReward(wrap(GymPainted(3)), lambda it: it * has_rewards)
     with pytest.warns(RecordkitWarning, match="autoreset=") as caught:
-        play(record(wrap(GymPainted(3)), tmp_path, when=None, overlay=False))
+        play(record(env, tmp_path, when=None, overlay=False))
     assert len(caught) == 1
-    assert_painted(tmp_path, lacks_terminal=True, at_least=3)
-    assert set(open_run(tmp_path).scalars("train/length")[1]) == {3}
-    assert clips(tmp_path, "train")[2] == episode(0, 2, 2)
+    assert_only_true_transitions(tmp_path)
+    found = recording(tmp_path)
+    assert sum(each.length for each in found) == 13
+    assert [each.from_reset for each in found] == [True] + [False] * (len(found) - 1)
+    assert open_run(tmp_path).scalars("train/length")[1].tolist() == [3]
+    assert [clip[:3] for clip in clips(tmp_path, "train")] == [episode(0, 0, 2)]
 
 
-def test_without_rewards_a_reset_within_the_step_cannot_be_told_but_is_still_not_believed(tmp_path):
-    env = gymnasium.wrappers.TransformReward(SameStep(GymPainted(4)), lambda reward: 0.0)
+def test_later_ends_are_doubted_wherever_a_chunk_stops(tmp_path):
+    env = record(SameStep(GymPainted(3)), tmp_path, video=False)
     with pytest.warns(RecordkitWarning, match="autoreset="):
-        play(record(env, tmp_path, video=False))
-    for each in recording(tmp_path):
-        known = each.present(("next", "observation"))
-        assert (each["next", "observation"][known] - each["observation"][known] == [0, 0, 1]).all()
+        env.reset()
+        for step in range(13):
+            env.step(0)
+            if step > 3:
+                env.dump()
+        env.close()
+    assert_only_true_transitions(tmp_path)
 
 
-def test_one_that_merely_goes_on_is_believed(tmp_path):
-    play(record(GymPainted(2), tmp_path, video=False), 4)
-    assert [each["next", "observation"][:, 2].tolist() for each in recording(tmp_path)] == [
-        [1, 2],
-        [3],
-        [4],
-    ]
+def test_what_follows_an_end_with_the_flags_still_set_is_one_fragment(tmp_path):
+    with pytest.warns(RecordkitWarning, match="autoreset="):
+        play(record(GymPainted(2), tmp_path, video=False), 4)
+    found = recording(tmp_path)
+    assert [each["next", "observation"][:, 2].tolist() for each in found] == [[1, 2], [3, 4]]
+    assert open_run(tmp_path).scalars("train/length")[1].tolist() == [2]
 
 
 def undeclared(mode, lengths):
@@ -104,15 +121,16 @@ def undeclared(mode, lengths):
     return hidden
 
 
-def test_a_vector_env_that_says_nothing_resets_in_its_next_step(tmp_path):
-    play(record(undeclared("NEXT_STEP", [2, 2, 5]), tmp_path, video=False))
-    assert_painted(tmp_path, at_least=9)
-
-
-def test_unless_its_steps_show_otherwise(tmp_path):
+@pytest.mark.parametrize("mode", ["NEXT_STEP", "SAME_STEP"])
+def test_a_vector_env_that_says_nothing_has_only_its_first_episodes_counted(tmp_path, mode):
     with pytest.warns(RecordkitWarning, match="autoreset="):
-        play(record(undeclared("SAME_STEP", [2, 2, 5]), tmp_path, video=False))
-    assert_painted(tmp_path, lacks_terminal=True, at_least=14)
+        play(record(undeclared(mode, [2, 2, 5]), tmp_path / "unsaid", video=False))
+    assert_only_true_transitions(tmp_path / "unsaid")
+    assert open_run(tmp_path / "unsaid").scalars("train/length")[1].tolist() == [2, 2, 5]
+    with warnings.catch_warnings():
+        warnings.filterwarnings("ignore", ".*marked missing")
+        play(record(undeclared(mode, [2, 2, 5]), tmp_path, video=False, autoreset=mode.lower()))
+    assert_painted(tmp_path, lacks_terminal=mode == "SAME_STEP", at_least=9)
 
 
 def test_a_vector_envs_own_mode_outranks_metadata_that_it_shares(tmp_path):

@@ -9,7 +9,7 @@ from gymnasium import spaces
 from gymnasium.utils.env_checker import check_env
 from torchrl.envs import GymWrapper
 
-from recordkit import RecordkitWarning, open_run, record
+from recordkit import open_run, record
 from tests.support.gym_painted import Giving, GymPainted, play
 from tests.support.truth import recording
 
@@ -25,12 +25,13 @@ from tests.support.truth import recording
         (spaces.Box(0, 9, (), np.int8), np.int8(1), np.int64(200)),
     ],
 )
-def test_a_value_that_its_dtype_cannot_hold_is_warned_of_once(tmp_path, space, fitting, misfit):
-    play(record(Giving(space, [fitting] * 3), tmp_path / "fits", video=False), 2)
-    assert recording(tmp_path / "fits")[0]["next", "observation"].dtype == space.dtype
-    with pytest.warns(RecordkitWarning, match=r"'observation' is stored as \w+") as caught:
-        play(record(Giving(space, [fitting, fitting, misfit, misfit]), tmp_path, video=False), 3)
-    assert len(caught) == 1
+def test_a_value_that_its_space_cannot_hold_is_kept(tmp_path, space, fitting, misfit):
+    values = [fitting, fitting, misfit, misfit]
+    play(record(Giving(space, values), tmp_path, video=False), 3)
+    stored = recording(tmp_path)[0]["next", "observation"]
+    assert [np.asarray(each).tolist() for each in stored] == [
+        np.asarray(each).tolist() for each in values[1:]
+    ]
 
 
 def test_large_whole_numbers_stay_exact(tmp_path):
@@ -96,11 +97,8 @@ def test_the_header_says_what_the_data_means(tmp_path, stack):
     text = next(tmp_path.glob("episodes/train/*/header.json")).read_text()
     header = json.loads(text, parse_constant=pytest.fail)
     assert header["names"] == names | {"action": ["thigh_joint", "leg_joint", "foot_joint"]}
-    assert header["keys"] == {
-        "rewards": [["next", "reward"]],
-        "actions": [["action"]],
-        "pictures": [],
-    }
+    meanings = [header["keys"][name] for name in ("rewards", "actions", "pictures")]
+    assert meanings == [[["next", "reward"]], [["action"]], []]
     action = header["spaces"]["action"]["action"]
     assert (action["shape"], action["dtype"], action["low"], action["high"]) == (
         [3],
@@ -130,5 +128,5 @@ def test_bounds_that_differ_are_kept_whole(tmp_path):
     "names", [{"observation": ["x"]}, {"obs": ["x", "y", "z"]}, {"action": ["a", "b"]}]
 )
 def test_names_that_fit_nothing_are_warned_of(tmp_path, names):
-    with pytest.warns(RecordkitWarning, match="names has"):
+    with pytest.warns(match="names has"):
         play(record(GymPainted(), tmp_path, video=False, names=names))

@@ -150,15 +150,16 @@ def test_gymnasium_vector_envs(logger, mode, source):
         list({"pixels", "observation"} & set(env.observation_keys)) if source == "pixels" else None
     )
     env = env.append_transform(VideoRecorder(logger, "eval", keys, make_grid=False, envs=[0]))
-    # TorchRL restores a plain "observation" key, but the recorder cannot count on that.
-    if mode == "SAME_STEP":
+    # TorchRL restores the terminal value of a plain "observation" key.
+    lacks_terminal = mode == "SAME_STEP" and source == "render"
+    if lacks_terminal:
         with pytest.warns(RecordkitWarning, match="lack their terminal frames"):
             run(env, 8), env.close()
     else:
         run(env, 8), env.close()
     shown = clips(logger, "eval_env0")
     first = shown[0][0][1]
-    assert shown[:2] == [episode(0, first + n, 2 if mode == "SAME_STEP" else 3) for n in (0, 1)]
+    assert shown[:2] == [episode(0, first + n, 3 - lacks_terminal) for n in (0, 1)]
 
 
 @pytest.mark.slow

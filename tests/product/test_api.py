@@ -3,9 +3,9 @@
 ``python -m tests.product.test_api`` rewrites the list. A break also needs a line in CHANGELOG.md.
 """
 
-import dataclasses
 import inspect
 import re
+import typing
 from pathlib import Path
 
 import gymnasium
@@ -16,7 +16,7 @@ import typer.main
 import recordkit
 import recordkit.gym
 from recordkit.cli import app
-from recordkit.envs.parts import RunOptions
+from recordkit.envs import keywords
 from tests.support.processes import ROOT
 
 LISTED = Path(__file__).with_name("api.txt")
@@ -38,11 +38,17 @@ def members(kind):
     return sorted({name for each in ours for name in vars(each) if not name.startswith("_")})
 
 
+def options_of(parameter):
+    """The name of the ``TypedDict`` that declares a function's ``**options``."""
+    found = re.fullmatch(r"Unpack\[(?:\w+\.)?(\w+)\]", str(parameter.annotation))
+    return found and found[1]
+
+
 def spelled(name, thing):
     if not (inspect.isfunction(thing) or inspect.ismethod(thing)):
         return name
     parameters = [
-        each.replace(annotation=each.empty)
+        each.replace(annotation=each.empty, name=options_of(each) or each.name)
         for each in inspect.signature(thing).parameters.values()
         if each.name != "self"
     ]
@@ -59,8 +65,9 @@ def surface():
         for member in members(thing):
             if not (is_backend and hasattr(recordkit.Logger, member)):
                 yield spelled(f"{name}.{member}", getattr(thing, member))
-    for option in dataclasses.fields(RunOptions):
-        yield f"record option {option.name}={option.default!r}"
+    for name, options in sorted(vars(keywords).items()):
+        if typing.is_typeddict(options) and name.endswith("Options"):
+            yield from (f"{name} {option}" for option in sorted(options.__annotations__))
     for name, command in sorted(typer.main.get_command(app).commands.items()):
         words = ("|".join(each.opts + each.secondary_opts) for each in command.params)
         yield " ".join(["recordkit", name, *words])

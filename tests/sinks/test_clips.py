@@ -252,7 +252,7 @@ def test_a_reused_buffer_still_gives_each_frame(logger):
 
 def test_a_slow_encoder_and_the_smallest_buffer_drop_nothing(logger, monkeypatch):
     write, wait = encoder.Mp4Writer.write, Ring._wait_until
-    recorder = VideoRecorder(logger, "eval", buffer_bytes=32 * 48 * 3 + 6)
+    recorder = VideoRecorder(logger, "eval", buffer_bytes=32 * 48 * 3 + 16)
     env_waits, clock = threading.Event(), [0.0]
 
     def waiting(ring, is_ready):

@@ -86,10 +86,7 @@ def test_an_error_in_one_recorder_costs_no_other_a_step(exact, make, culprit):
     loop = Loop(record(make(30), exact, tag="episodes", **options), LookupError)
     for _ in range(8):
         loop.run(15)
-        for recorder in recorders_of(loop.env):  # So that the error comes in the loop, not after.
-            if recorder.is_open:
-                recorder._catch_up()
-                recorder._wait_for_logger()
+        catch_up(loop.env)  # So that the error comes in the loop, not after.
     assert len(loop.raised) == 1
     loop.env.close()
     expected = [episode(0, number, 30) for number in range(4)]
@@ -98,15 +95,12 @@ def test_an_error_in_one_recorder_costs_no_other_a_step(exact, make, culprit):
     assert clips(exact, "episodes") == expected[culprit == "upload" :]
 
 
-def wrappers_of(env):
-    """What ``record`` has added, from the outside in."""
-    if hasattr(env, "rollout"):
-        return list(env.transform)[::-1]
-    return [env, *wrappers_of(env.env)] if hasattr(env, "_recorders") else []
-
-
-def recorders_of(env):
-    return [each for wrapper in wrappers_of(env) for each in wrapper._recorders()]
+def catch_up(env):
+    """Let the workers finish, and leave their errors for the env's next call."""
+    [recorder] = env.dump.__self__._recorders()
+    for tape in recorder.tapes:
+        tape.catch_up()
+        tape.wait_for_logger()
 
 
 @pytest.mark.parametrize("make", [GymPainted, Rendered])
@@ -115,10 +109,10 @@ def test_a_disk_that_fails_once(exact, make, monkeypatch):
     full = OSError(errno.ENOSPC, "No space left on device")
     loop = Loop(record(make(30), exact, tag="episodes", **EVERY_EPISODE), OSError)
     loop.run(40)
-    recorders_of(loop.env)[0].commit()
+    catch_up(loop.env)
     monkeypatch.setattr(Folder, "write", failing_once(Folder.write, full, 1))
     loop.run(5)
-    recorders_of(loop.env)[0]._catch_up()
+    catch_up(loop.env)
     loop.run(45)
     loop.env.close()
     [error] = loop.raised
@@ -206,11 +200,9 @@ def interrupted(make, folder, target):
     with CSVLogger("run", folder, "memmap") as logger, warnings.catch_warnings():
         warnings.filterwarnings("ignore", "A step or reset did not finish|.*terminal frames")
         loop = Loop(record(make(), logger, skip=2, **EVERY_EPISODE), KeyboardInterrupt)
-        recorders = wrappers_of(loop.env)
         with Interrupter(target) as interrupter:
             loop.run(7)
-            for recorder in recorders:
-                loop.attempt(recorder.dump)
+            loop.attempt(loop.env.dump)
             loop.run(7)
             loop.attempt(loop.env.close)
         return loop, interrupter, open_run(logger.run_dir)

@@ -98,7 +98,7 @@ for step in range(12):
     if env.step(0)[2]:
         env.reset()
 logger.log_scalar("loss", 1), logger.log_histogram("h", [1])
-env.dump(), env.env.dump()
+env.dump()
 os.kill(os.getpid(), signal.SIGKILL)
 """
 

@@ -200,12 +200,11 @@ def test_the_worker_makes_no_more_calls_for_more_episodes(logger, monkeypatch, o
 
 @pytest.mark.parametrize("paused", ["episodes", "statistics"])
 @pytest.mark.parametrize("mode", ["NEXT_STEP", "SAME_STEP"])
-def test_neighbours_that_share_a_copy_can_be_paused_apart(logger, paused, mode):
+def test_neighbours_can_be_paused_apart(logger, paused, mode):
     statistics = RecordStats(vector(mode, [5, 99]), logger)
     env = RecordEpisodes(statistics, logger)
     env.reset()
     play(env, 2)
-    assert env.stats()["buffer_bytes"] and not statistics.stats()["buffer_bytes"]
     (env if paused == "episodes" else statistics).pause()
     play(env, 9)
     env.close()

@@ -3,7 +3,8 @@
 import os
 import random
 import tempfile
-from contextlib import contextmanager, nullcontext
+from contextlib import contextmanager, nullcontext, suppress
+from types import SimpleNamespace
 
 import gymnasium
 import numpy as np
@@ -16,9 +17,11 @@ from recordkit import (
     EpisodeStats,
     Every,
     Keep,
+    LoopRecorder,
     TensorDictRecorder,
     VideoRecorder,
     open_run,
+    record,
 )
 from recordkit.gym import RecordEpisodes, RecordStats, RecordVideo
 from tests.support.devices import imitated_device
@@ -58,7 +61,7 @@ class Truth:
         self.shown = self.shown | moved
         shown = self.shown | {env: (env, self.shown[env][1] + 1, 0) for env in restarted}
         results = {e: (o, o[2] / 2 + e, o[2] >= self.lengths[e]) for e, o in moved.items()}
-        for naive in self.naives if is_seen and envs else ():
+        for naive in self.naives if is_seen else ():
             naive.step(results, shown)
         self.reset(restarted, is_seen)
         return [env for env in envs if results[env][2]]
@@ -93,20 +96,31 @@ class Trap(Transform):
         return output
 
 
+def for_one_line(options, count):
+    """The options of three recorders, as ``record`` takes them."""
+    video = {"when": None, "overlay": False, "envs": list(range(count))} | options[0]
+    return video | {"tag": "eval", "episode_envs": options[1].get("envs")}
+
+
 class TorchRLLoop:
+    is_one_recorder = False
+
     def __init__(self, mode, truth, is_rendered, logger, options):
         self.truth, self.is_native = truth, mode == "native"
         lengths = truth.lengths[0] if mode == "single" else truth.lengths
         base = (Rendered if is_rendered else Painted)(lengths, native=self.is_native)
+        self.trap, self.lost_at = Trap(), None
+        self.attach(base, logger, options)
+        self.state = retried(self.env.reset)
+        truth.reset(truth.envs)
+
+    def attach(self, base, logger, options):
         self.recorders = [
             VideoRecorder(logger, "eval", **options[0]),
-            TensorDictRecorder(logger, **options[1]),
-            EpisodeStats(logger, **options[2]),
+            TensorDictRecorder(logger, tag="eval", **options[1]),
+            EpisodeStats(logger, "eval", **options[2]),
         ]
-        self.trap, self.lost_at = Trap(), None
         self.env = wrap(base, self.trap, *self.recorders)
-        self.state = self.env.reset()
-        truth.reset(truth.envs)
 
     def mask(self, envs):
         return torch.tensor([env in envs for env in self.truth.envs]).reshape(self.env.batch_size)
@@ -154,20 +168,34 @@ class TorchRLLoop:
             self.reset(done)
 
 
+class TorchRLOneLine(TorchRLLoop):
+    is_one_recorder = True
+
+    def attach(self, base, logger, options):
+        given = for_one_line(options, len(self.truth.envs))
+        self.env = record(wrap(base, self.trap), logger, **given)
+        self.recorders = [self.env] * 3
+
+
 class GymLoop:
+    is_one_recorder = False
+
     def __init__(self, mode, truth, is_rendered, logger, options):
         self.truth, self.mode, self.restarting = truth, mode, []
         if mode == "single":
             self.base = GymPainted(truth.lengths[0], has_pixels=not is_rendered)
         else:
             self.base = vector(mode, truth.lengths, has_pixels=not is_rendered)
-        video = RecordVideo(self.base, logger, "eval", **options[0])
-        stats = RecordStats(video, logger, **options[2])
-        self.env = RecordEpisodes(stats, logger, **options[1])
-        self.recorders = [video, self.env, stats]
+        self.attach(logger, options)
         self.action = 0 if mode == "single" else np.zeros(len(truth.envs), np.int64)
         self.is_blind = False
         self.reset(truth.envs)
+
+    def attach(self, logger, options):
+        video = RecordVideo(self.base, logger, "eval", **options[0])
+        stats = RecordStats(video, logger, "eval", **options[2])
+        self.env = RecordEpisodes(stats, logger, tag="eval", **options[1])
+        self.recorders = [video, self.env, stats]
 
     def reset(self, envs):
         if not envs:
@@ -211,6 +239,46 @@ class GymLoop:
         with pytest.raises(KeyboardInterrupt):
             retried(self.env.step, self.action)
         self.follow(is_seen=False, returned=False)
+
+
+class GymOneLine(GymLoop):
+    is_one_recorder = True
+
+    def attach(self, logger, options):
+        self.env = record(self.base, logger, **for_one_line(options, len(self.truth.envs)))
+        self.recorders = [self.env] * 3
+
+
+class OwnLoop(GymLoop):
+    """It tells a ``LoopRecorder`` of each call, which raises only once it has the values."""
+
+    is_one_recorder = True
+
+    def attach(self, logger, options):
+        count = len(self.truth.envs)
+        autoreset = {"single": None, "DISABLED": "none"}.get(self.mode, self.mode.lower())
+        given = for_one_line(options, count)
+        recorder = LoopRecorder(
+            logger, None if self.mode == "single" else count, autoreset, **given
+        )
+        self.recorders = [recorder] * 3
+
+        def reset(options):
+            mask = options and options["reset_mask"]
+            observation, _ = self.base.reset(options=options)
+            with suppress(BackgroundError):
+                recorder.reset(observation, mask)
+
+        def step(action):
+            observation, reward, terminated, truncated, info = self.base.step(action)
+            final = info.get("final_obs")
+            with suppress(BackgroundError):
+                recorder.step(action, observation, reward, terminated, truncated, final)
+
+        self.env = SimpleNamespace(reset=reset, step=step, close=recorder.close)
+
+    def lose(self):
+        """A recorder that the loop calls cannot know of a step that it was not told of."""
 
 
 def choose_options(draw, count, is_video):
@@ -282,7 +350,7 @@ def described(episode):
 
 
 def assert_episodes(run, naive, is_native):
-    stored = run.recordings("episodes") if run.names("recordings") else []
+    stored = run.recordings("eval") if run.names("recordings") else []
     for env in range(naive.count):
         found, expected = [described(each) for each in stored if each.env == env], naive.stored(env)
         for one, other in zip(found, expected, strict=False):
@@ -321,6 +389,8 @@ def compare(seed, loop_kind, mode, is_rendered, on_device):
     count, sees_resets = len(lengths), not (on_device and mode == "native")
     options = [choose_options(draw, count, is_video) for is_video in (True, False)]
     options.append({"envs": options[1].get("envs")})
+    if loop_kind.is_one_recorder:  # Only the video is thinned, and statistics are of all.
+        options[1:] = [options[2], {}]
     if is_rendered and not sees_resets and getattr(options[0].get("when"), "kind", "") == "steps":
         options[0] = {"when": options[0]["when"], "max_frames": 2}
     lacks_terminal = mode == "native" or (mode == "SAME_STEP" and is_rendered)
@@ -353,9 +423,13 @@ def compare(seed, loop_kind, mode, is_rendered, on_device):
                     loop.lose()
             elif move == "fail" and failures is not None:
                 failures.append(BackgroundError())
-            elif move != "fail" and (move != "trigger" or naives[which].lookback):
-                retried(getattr(loop.recorders[which], move))
-                getattr(naives[which], move)()
+            elif move != "fail":
+                reached = naives if loop.is_one_recorder else [naives[which]]
+                reached = [each for each in reached if move != "trigger" or each.lookback]
+                if reached:
+                    retried(getattr(loop.recorders[which], move))
+                for naive in reached:
+                    getattr(naive, move)()
         retried(loop.recorders[0].dump)  # TorchRL closes its env before the last frame is drawn.
         naives[0].dump()
         retried(loop.recorders[0].pause)
@@ -365,22 +439,33 @@ def compare(seed, loop_kind, mode, is_rendered, on_device):
         run = open_run(logger.run_dir)
         assert_episodes(run, naives[1], mode == "native")
         assert_clips(logger, naives[0])
-        names = ["episode/length", "episode/return"] if run.names() else []
+        names = ["eval/length", "eval/return"] if run.names() else []
         logged = zip(*(run.scalars(name)[1].tolist() for name in names), strict=True)
         assert sorted(logged) == naives[2].logged()
+
+
+GYM_MODES = ["single", *gymnasium.vector.AutoresetMode.__members__]
 
 
 @pytest.mark.parametrize("on_device", [False, True])
 @pytest.mark.parametrize("is_rendered", [False, True])
 @pytest.mark.parametrize("mode", ["single", "batch", "native"])
-def test_torchrl(mode, is_rendered, on_device):
+@pytest.mark.parametrize("loop_kind", [TorchRLLoop, TorchRLOneLine])
+def test_torchrl(loop_kind, mode, is_rendered, on_device):
     with imitated_device() if on_device else nullcontext():
         for seed in range(SEEDS):
-            compare(seed, TorchRLLoop, mode, is_rendered, on_device)
+            compare(seed, loop_kind, mode, is_rendered, on_device)
 
 
 @pytest.mark.parametrize("is_rendered", [False, True])
-@pytest.mark.parametrize("mode", ["single", *gymnasium.vector.AutoresetMode.__members__])
-def test_gymnasium(mode, is_rendered):
+@pytest.mark.parametrize("mode", GYM_MODES)
+@pytest.mark.parametrize("loop_kind", [GymLoop, GymOneLine])
+def test_gymnasium(loop_kind, mode, is_rendered):
     for seed in range(2 * SEEDS):
-        compare(seed, GymLoop, mode, is_rendered, on_device=False)
+        compare(seed, loop_kind, mode, is_rendered, on_device=False)
+
+
+@pytest.mark.parametrize("mode", GYM_MODES)
+def test_loop_recorder(mode):
+    for seed in range(2 * SEEDS):
+        compare(seed, OwnLoop, mode, is_rendered=False, on_device=False)

@@ -8,8 +8,8 @@ import numpy as np
 import pytest
 
 from recordkit.store.format import CUT, TERMINATED
-from recordkit.tape.batch import GAP, MASK, RESET, Resets
-from recordkit.tape.boundaries import Boundaries, Times
+from recordkit.tape.batch import GAP, RESET, Resets
+from recordkit.tape.boundaries import Boundaries, Moves, Times
 from recordkit.tape.columns import Columns
 from recordkit.tape.source import Source
 
@@ -29,11 +29,12 @@ def read(finder, count, script):
     def column(rows, index, dtype):
         return np.array([row[index] for row in rows], dtype).reshape(len(rows), count)
 
-    columns = Columns({MASK: column(steps, 0, bool), DONE: column(steps, 1, bool)[..., None]})
-    columns.values[REWARD] = column(steps, 2, float)[..., None]
+    active, done = column(steps, 0, bool), column(steps, 1, bool)
+    columns = Columns({DONE: done[..., None], REWARD: column(steps, 2, float)[..., None]})
     kind, position = (np.array([each[index] for each in events], int) for index in (0, 2))
-    resets = Resets(kind, position, column(events, 1, bool), kind < 0, kind * 0, Columns())
-    return finder.read(columns, Times(*[np.arange(len(steps))] * 3), resets)
+    resets = Resets.of(kind, position, column(events, 1, bool), kind * 0, Columns())
+    moves = Moves(columns, resets, active, done & active)
+    return finder.read(moves, Times(*[np.arange(len(steps))] * 3))
 
 
 def by_loop(script, lane):
@@ -49,7 +50,7 @@ def by_loop(script, lane):
         if is_done or (not is_step and (entry[0] == GAP or entry[1][lane])):
             if length:
                 ends.append((number, length, total, TERMINATED if is_done else CUT, is_whole))
-            length, total, is_whole = 0, 0.0, is_done or entry[1][lane]
+            length, total, is_whole = 0, 0.0, not is_done and entry[1][lane]
     return cells, ends
 
 

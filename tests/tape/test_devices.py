@@ -244,7 +244,10 @@ def test_steps_in_a_cuda_graph_leave_a_gap_and_a_warning(logger, monkeypatch):
     env, is_capturing = wrap(Painted(9), TensorDictRecorder(logger)), []
     monkeypatch.setattr(torch.cuda, "is_current_stream_capturing", lambda: bool(is_capturing))
     state = step_mdp(env.rollout(2)[-1])
-    env.transform[0]._cached_link.may_be_captured = True
+    [recorder] = env.transform[0]._recorders()
+    recorder.source.is_on_cuda = True
+    recorder.forget_plans()
+    state = step_mdp(env.rand_step(step_mdp(env.rand_step(state))))
     is_capturing.append(True)
     with pytest.warns(RecordkitWarning, match=r"CUDA graph.*add\(\)"):
         state = step_mdp(env.rand_step(state))
@@ -252,7 +255,7 @@ def test_steps_in_a_cuda_graph_leave_a_gap_and_a_warning(logger, monkeypatch):
     env.rand_step(state)
     env.close()
     steps = [each["next", "observation"][:, 2].tolist() for each in stored(logger)]
-    assert steps == [[1, 2], [4]]
+    assert steps == [[1, 2, 3, 4], [6]]
 
 
 COMPILED = """

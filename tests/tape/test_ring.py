@@ -4,77 +4,63 @@ import threading
 
 import numpy as np
 import pytest
-import torch
 
 from recordkit import InputError
-from recordkit._base.arrays import form_of
 from recordkit._base.worker import Inbox, Worker
-from recordkit.tape.chunk import RESETS, STEPS, Field
-from recordkit.tape.copiers import MisfitError
+from recordkit.tape.batch import KIND, POSITION
+from recordkit.tape.chunk import RESETS, STEPS, Count
 from recordkit.tape.ring import Limits, Ring
+from tests.support.processes import eventually
 
 
 class Bench:
-    """A ring and its reader. ``rows`` gets each row as ``(note, {name: list})``, in order."""
+    """A ring and its reader. ``rows`` gets each row as ``(number, {name: list})``, in order."""
 
     def __init__(self, rows=4, **limits):
         self.rows, self.sizes, self.inbox = [], [], Inbox()
         self.may_read, self.settled = threading.Event(), threading.Event()
         self.may_read.set()
-        self.worker, self.lock = Worker("test", self.inbox), threading.RLock()
-        self.ring = Ring(self, Limits(rows, **limits), self.worker, self.inbox, self.lock)
+        self.worker = Worker("test", self.inbox)
+        self.ring = Ring(self, Limits(rows, **limits), self.worker, self.inbox, lambda: None)
 
     def reserve(self, steps, resets, ring_bytes):
         pass
 
     def read(self, steps, resets):
         assert self.may_read.wait(60)
+        events = resets.columns.values
         found = [
-            (at, 0, at, row_info, resets, row)
-            for row, (at, row_info) in enumerate(row_infos(resets))
+            (at, STEPS - 1, row, events[KIND][row], resets)
+            for row, at in enumerate(events.get(POSITION, ()))
         ]
-        found += [
-            (row, 1, row, row_info, steps, row) for row, (row_info,) in enumerate(row_infos(steps))
-        ]
-        for *_, row_info, table, row in sorted(found, key=lambda each: each[:2]):
+        found += [(row, STEPS, row, number, steps) for row, number in enumerate(steps.env_step)]
+        for _, _, row, number, table in sorted(found, key=lambda each: each[:3]):
             columns = table.columns
-            keys = [key for key in columns.values if columns.has(key, row)]
-            self.rows.append(
-                (row_info, {key[0]: columns.values[key][row].tolist() for key in keys})
-            )
-        self.sizes.append(len(steps))
+            keys = [key for key in columns.values if key[0] and columns.has(key, row)]
+            self.rows.append((number, {key[0]: columns.values[key][row].tolist() for key in keys}))
+        self.sizes.append(len(steps.env_step))
 
     def settle(self):
         self.settled.set()
 
-    def write(self, row_info, table=STEPS, **values):
-        keys, row = tuple((name,) for name in values), list(values.values())
-        write = self.ring.write_step if table == STEPS else self.ring.write_reset
-        with self.lock:
-            try:
-                write(keys, row, (row_info,))
-            except MisfitError:
-                fields = [Field(form_of(each), torch.is_tensor(each)) for each in row]
-                self.ring.fit(table, dict(zip(keys, fields, strict=True)))
-                write(keys, row, (row_info,))
+    def write(self, number, table=STEPS, **values):
+        row = {(name,): value for name, value in values.items()}
+        if table == STEPS:
+            self.ring.write_step(row, Count(number))
+        else:
+            self.ring.write_event(number, row)
 
     def finish(self):
-        with self.lock:
-            self.ring.flush()
+        self.ring.flush()
         self.worker.wait()
         self.ring.close()
         self.inbox.deliver()
         return self.rows
 
 
-def row_infos(rows):
-    return zip(*rows.row_infos, strict=True)
-
-
-@pytest.mark.parametrize("make", [np.zeros, torch.zeros])
 @pytest.mark.parametrize("size", [2, 600])
-def test_rows_come_out_in_order_as_they_were_when_written(make, size):
-    bench, reused, expected = Bench(), make(size), []
+def test_rows_come_out_in_order_as_they_were_when_written(size):
+    bench, reused, expected = Bench(), np.zeros(size), []
     for number in range(100):
         reused[:] = number
         bench.write(number, RESETS if number % 7 in (0, 1) else STEPS, x=reused)
@@ -83,14 +69,8 @@ def test_rows_come_out_in_order_as_they_were_when_written(make, size):
 
 
 def test_values_whose_bytes_are_not_in_order():
-    grid, complex_one = torch.arange(900.0).reshape(30, 30), torch.tensor([1 + 2j])
-    values = {
-        "turned": grid.T,
-        "flipped": grid.numpy()[::-1],
-        "conjugate": complex_one.conj(),
-        "negated": complex_one.conj().imag,
-        "spread": torch.ones(1).expand(5),
-    }
+    grid = np.arange(900.0).reshape(30, 30)
+    values = {"turned": grid.T, "flipped": grid[::-1], "spread": np.broadcast_to(1.0, 900)}
     bench = Bench()
     bench.write(0, **values)
     assert bench.finish() == [(0, {name: value.tolist() for name, value in values.items()})]
@@ -122,18 +102,19 @@ def test_a_chunk_that_never_fills_leaves_by_itself(monkeypatch):
     monkeypatch.setattr("recordkit.tape.ring.SEAL_SECONDS", 0.001)
     bench = Bench()
     bench.write(0, x=np.array(1))
-    assert bench.settled.wait(60) and bench.rows == [(0, {"x": 1})]
+    eventually(lambda: bench.rows == [(0, {"x": 1})])
+    assert bench.settled.wait(60)
 
 
 def test_a_reader_that_fails_costs_only_that_chunk():
     bench = Bench(rows=1)
     read = bench.read
-    bench.read = lambda steps, resets: 1 / steps.row_infos[0][0] and read(steps, resets)
+    bench.read = lambda steps, resets: 1 / int(steps.env_step[0]) and read(steps, resets)
     for number in range(9):
         bench.write(number, x=np.array(number))
     with pytest.raises(ZeroDivisionError):
         bench.finish()
-    assert [row_info for row_info, _ in bench.rows] == list(range(1, 9))
+    assert [number for number, _ in bench.rows] == list(range(1, 9))
 
 
 @pytest.mark.parametrize("budget", [800, 1000, 5000, 10**6])

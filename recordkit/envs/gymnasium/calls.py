@@ -65,6 +65,7 @@ class GymCalls(EnvControls):
         source = Source(
             batch,
             autoreset=autoreset,
+            may_lack_final=self._is_simulator,
             fps=traits.fps,
             cameras=stack_layouts(observations.shapes(), envs.stacked_frames(env)),
             render=None if traits.renderer == "none" else renderer(env, envs.draw_for(env, batch)),

@@ -71,6 +71,6 @@ def _bind(recorder: Recorder, shape: tuple[int, ...], step: list[Key]) -> None:
     keys = flag_keys(outputs, [key[1:] for key in step if is_named_reward(key)])
     if not keys["done_keys"]:
         raise InputError("The batch needs ('next', 'done'), which says where its episodes end.")
-    source = Source(shape, action_keys=actions, is_rollouts=True, may_be_padded=True, **keys)
+    source = Source(shape, action_keys=actions, is_rollouts=True, is_torchrl_rollouts=True, **keys)
     source.observation_keys = source.input_keys = frozenset(key for key in outputs if key in step)
     recorder.bind(source, EnvContext())

@@ -80,7 +80,8 @@ class TensorDictRecorder(RecorderTransform):
         """Record a collector's batch, or a rollout, with time as its last batch axis.
 
         Episodes carry on from one batch to the next, unless they are done or their trajectory id
-        changes.
+        changes. A rollout has no ids: it goes on from the one before if its observation does, and
+        else begins at a reset, as ``env.rollout()`` does.
         """
         add_batch(self._shared.link(None).recorder, batch)
 

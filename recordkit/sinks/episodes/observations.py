@@ -52,7 +52,9 @@ class Observations:
         batch.firsts = self._before(batch, *firsts)
         if self._on_every_step:
             found = self._before(batch, *np.divmod(np.arange(len(batch) * count), count))
-            inputs = found.only(lambda key: ("next", *key) in batch.steps.values)
+            inputs = found.only(
+                lambda key: ("next", *key) in steps or (*HIDDEN, "next", *key) in steps
+            )
             inputs = inputs.map(lambda each: each.reshape(len(batch), count, *each.shape[1:]))
             for key in [key for key in inputs.values if key not in batch.steps.values]:
                 batch.steps.put(key, inputs.values[key], inputs.present.get(key, np.ones(1, bool)))

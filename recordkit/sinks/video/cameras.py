@@ -54,7 +54,7 @@ class Cameras:
 
     @property
     def are_plain(self) -> bool:
-        """Whether the latest frames that were read could be copied as they came."""
+        """Whether the latest frames that were read could be copied as they came, lanes aside."""
         return self._plain is not None
 
     def read(self, values: list[Any]) -> Row:
@@ -63,7 +63,7 @@ class Cameras:
         values = [value if type(value) is Objects else as_value(value) for value in values]
         forms = [(getattr(it, "shape", None), getattr(it, "dtype", None)) for it in values]
         if forms == self._plain:
-            return dict(zip(self.frame_keys, values, strict=True))
+            return dict(zip(self.frame_keys, map(lanes.pick_flat, values), strict=True))
         cameras = []
         for value in values:
             if type(value) is not Objects:
@@ -73,7 +73,7 @@ class Cameras:
             else:
                 cameras.append(stack([as_value(value[env]) for env in lanes.envs]))
         row, self._plain = self._convert(cameras), None
-        is_stack = lanes.is_everything and len(lanes.batch) < 2 and Objects not in map(type, values)
+        is_stack = lanes.span and len(lanes.batch) < 2 and Objects not in map(type, values)
         if is_stack and len(row) == len(cameras) and all(map(operator.is_, row.values(), cameras)):
             self._plain = forms
             return self.read(values)

@@ -6,6 +6,7 @@ import math
 from collections.abc import Callable, Iterator, Sequence
 from dataclasses import replace
 from functools import partial
+from operator import itemgetter
 from pathlib import Path
 
 import numpy as np
@@ -103,6 +104,7 @@ class ClipTape(Tape):
                 f"A clip for each of {count} sub-envs is too many at once (at most {_MAX_CLIPS}). "
                 "Pick some with envs=[0, 1, 2, 3], or tile them with make_grid=True and size=."
             )
+        self._pick = None if self.lanes.is_everything else itemgetter(self.lanes.span)
         self._cameras = Cameras(self.options, self._converters, source, self.lanes, is_grid)
 
     def _selection_for(self, source: Source) -> Selection:
@@ -220,7 +222,7 @@ class ClipTape(Tape):
         if (plan := self._render_plan()) is not None:
             is_due &= plan.reset(None if mask is None else as_numpy(mask), is_gap=kind == GAP)
         if self.turns is not None and mask is not None:
-            is_due &= bool(self.turns.numbers[mask].max() >= 0)
+            is_due &= bool(self.turns.numbers[mask].max(initial=-1) >= 0)
         return (self._rendered or cameras.render()) if is_due else {}
 
     def reset_leaves(self, call: Call) -> dict[Key, Leaf] | None:
@@ -239,7 +241,10 @@ class ClipTape(Tape):
             for camera, frame_key in zip(cameras.keys, cameras.frame_keys, strict=True)
             for mark in ((), FINAL)
         }
-        return {names.get(key, key): leaf for key, leaf in leaves.items()}
+        return {
+            names.get(key, key): leaf.at(self._pick) if key in names and self._pick else leaf
+            for key, leaf in leaves.items()
+        }
 
     def _choose_step_keys(self, step: Row) -> Sequence[Key]:
         source, cameras = self.source, self._cameras
