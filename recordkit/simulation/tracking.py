@@ -120,8 +120,12 @@ class Tracker:
         self._flat_starts: Any = None if self.starts is None else self.starts.reshape(-1)
         # For each lane, the count of its simulator's resets when its start was taken.
         self._counts = np.full(len(self._watches), -1)
+        # For each lane, a count that goes up when a step resets its simulator. Resets from outside
+        # are left out, since one would be taken for that of the step after it.
+        self._self_resets = np.full(len(self._watches), -1)
         # The same, where a wrapper may keep a reset from the simulator.
-        self.reset_counts = self._counts.reshape(batch) if self._watches and not are_plain else None
+        may_hide_resets = bool(self._watches) and not are_plain
+        self.reset_counts = self._self_resets.reshape(batch) if may_hide_resets else None
         # The lanes whose simulator has been reset since.
         self.pending: set[int] = set()
         # The poses that the simulators had before they were reset within the latest step.
@@ -183,7 +187,7 @@ class Tracker:
             every = range(len(self._watches))
             self._take_starts(every if mask is None else as_numpy(mask).nonzero()[0].tolist())
 
-    def _take_starts(self, lanes: Sequence[int]) -> None:
+    def _take_starts(self, lanes: Sequence[int], is_in_step: bool = False) -> None:
         for lane in lanes:
             watch, beginning, set_seed = self._watches[lane], None, None
             resets = watch.count - self._counts.item(lane)
@@ -192,6 +196,8 @@ class Tracker:
                 resets = watch.count - count
             if resets:  # Else a wrapper has begun an episode without a reset of the simulator.
                 beginning = watch.beginning
+                if is_in_step and self.reset_counts is not None:
+                    self._self_resets[lane] += 1
             if (
                 self._seeds_apart
                 and beginning is not None
@@ -215,12 +221,13 @@ class Tracker:
         }
         if begins is not None:
             taken = self._taken[1] if self._taken[0] == env_step else ()
-            self._take_starts([lane for lane in begins.nonzero()[0].tolist() if lane not in taken])
+            lanes = [lane for lane in begins.nonzero()[0].tolist() if lane not in taken]
+            self._take_starts(lanes, is_in_step=True)
 
     def on_made_step(self, env_step: int) -> None:
         """The same for a made step, which may yet leave the step to the general path."""
         self._taken = env_step, [*self.pending]
-        self._take_starts(self._taken[1])
+        self._take_starts(self._taken[1], is_in_step=True)
 
     def on_joining(self) -> None:
         """Recording begins, perhaps in the middle of episodes."""
