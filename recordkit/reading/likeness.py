@@ -116,7 +116,14 @@ def _value_differs(first: Any, second: Any) -> Any:
 
 
 def _differs(first: Array, second: Array) -> Array:
-    """``[rows, entries]``. NaN equals NaN, and what is missing differs from nothing."""
+    """``[rows, entries]``. NaN equals NaN, and what is missing differs from nothing.
+
+    Floats are compared at the lower of their precisions, since a vector env may round them.
+    """
+    if first.dtype.kind == second.dtype.kind == "f":
+        lower = min(first.dtype, second.dtype, key=lambda dtype: dtype.itemsize)
+        with np.errstate(over="ignore"):
+            first, second = first.astype(lower, copy=False), second.astype(lower, copy=False)
     differs = (first != second) & ((first == first) | (second == second))
     return np.asarray(np.ma.filled(differs, False)).reshape(len(first), math.prod(first.shape[1:]))
 

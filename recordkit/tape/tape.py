@@ -332,7 +332,7 @@ class Tape(abc.ABC):
                 return
         steps, was_due, is_due = self.recorder.steps, True, True
         if self.turns is not None:
-            was_due = self.turns.is_any_due and self.ring is not None
+            was_due = (self.turns.is_any_due or self.is_wanted) and self.ring is not None
             self.turns.reset(mask, steps)
             is_due = self.turns.is_any_due
         elif self.stretches is not None:

@@ -168,7 +168,7 @@ def test_other_keys_keep_their_digits_and_their_names(tmp_path):
 
 def test_the_statistics_of_many_rows(tmp_path):
     values = np.random.default_rng(0).normal(5, 2, (40, 9000, 3))
-    with LoopRecorder(tmp_path, video=False, stats=False) as recorder:
+    with LoopRecorder(tmp_path, None, "none", video=False, stats=False) as recorder:
         for rows in values:
             done = np.arange(8999) == 8998
             outputs = {"observation": rows[1:], "reward": done * 1.0, "done": done}

@@ -76,3 +76,15 @@ def test_every_completion_can_be_used_as_it_is_written(climbing):
         is_of_a_step = kind.startswith(("key", "entry"))
         if kind != "function":
             assert len(climbing.values(f"max({text})" if is_of_a_step else text)) == 1
+
+
+def test_floats_are_compared_at_the_lower_precision(tmp_path):
+    found = []
+    for dtype, last in ((np.float32, 0.3), (np.float64, 0.3), (np.float64, 0.31)):
+        with LoopRecorder(tmp_path / str(len(found)), video=False) as recorder:
+            recorder.reset(dtype(0.1))
+            recorder.step(0, dtype(0.2), dtype(0.1), False)
+            recorder.step(0, dtype(0.2), dtype(last), True)
+        found += open_recording(tmp_path / str(len(found)) / "episodes/train")
+    assert first_difference(found[0], found[1]) is None
+    assert first_difference(found[0], found[2]) == (1, ("next", "reward"), 0)

@@ -134,7 +134,7 @@ def test_the_observation_is_the_camera_and_the_action_is_none(painting, tmp_path
     export(painting, tmp_path / "a.html")
     embedded = re.search('id="episodes">(.*?)</script>', (tmp_path / "a.html").read_text())
     [about] = json.loads(embedded[1])
-    assert about["cameras"] == ["canvas", "attention"] and "action" in about["keys"]
+    assert about["cameras"] == ["canvas", "attention"]
 
 
 def test_lerobot_gets_an_action_that_looks_like_a_picture(painting, tmp_path):

@@ -122,7 +122,7 @@ def test_the_latest_are_kept_and_what_is_dropped_is_recorded(tmp_path, service):
         [],
     )
     for _ in range(20):
-        episodes_of(env, 10), env.env.env.dump(), sizes.append(size(run))
+        episodes_of(env, 10), env.dump(), sizes.append(size(run))
     env.close()
     assert 0.7 * 300_000 < size(run) <= 300_000 and max(sizes) <= 1.1 * 300_000
     kept, dropped = assert_painted(run), open_run(run).dropped
