@@ -17,16 +17,17 @@ import zstandard
 
 import recordkit
 
-TURNS = 30
+# A turn lasts about as long as a recorder goes between commits, so its flush stands for one.
+TURNS = 25
 # Each env, the steps of one turn, and the share of its speed that it should keep.
 ENVS = {
-    "CartPole": (partial(gymnasium.make, "CartPole-v1"), 8000, 0.65),
-    "HalfCheetah": (partial(gymnasium.make, "HalfCheetah-v5"), 2000, 0.87),
-    "8 CartPoles": (partial(gymnasium.make_vec, "CartPole-v1", 8, "sync"), 1200, 0.82),
-    "1,024 CartPoles": (partial(gymnasium.make_vec, "CartPole-v1", 1024), 1000, 0.58),
+    "CartPole": (partial(gymnasium.make, "CartPole-v1"), 32_000, 0.65),
+    "HalfCheetah": (partial(gymnasium.make, "HalfCheetah-v5"), 6000, 0.87),
+    "8 CartPoles": (partial(gymnasium.make_vec, "CartPole-v1", 8, "sync"), 3000, 0.82),
+    "1,024 CartPoles": (partial(gymnasium.make_vec, "CartPole-v1", 1024), 3000, 0.58),
 }
 # Breakout is filmed, so each round has a fresh recorder, which pays for its first clip.
-BREAKOUT_STEPS, BREAKOUT_ROUNDS, BREAKOUT_TARGET = 4000, 3, 0.75
+BREAKOUT_STEPS, BREAKOUT_ROUNDS, BREAKOUT_TARGET = 4000, 5, 0.75
 # The most time that LoopRecorder may add to a step, as a multiple of what the floor adds.
 LOOP_TARGET = 2
 
@@ -162,16 +163,22 @@ def seconds_from_fresh(make, steps, record):
 
 
 def report_speed(name, times, steps, target):
-    bare, ours, floor = np.sum(times, 0)
-    step = f"{bare / steps * 1e6:.0f} µs step"
-    figures = f"keeps {bare / ours:.0%} of the speed of a {step}, the floor {bare / floor:.0%}"
-    report(name, figures, f"at least {target:.0%}", bare / ours >= target)
+    """The machine's speed drifts, so each row of times is compared within itself."""
+    ours, floor = np.median(times[:, :1] / times[:, 1:], 0)
+    step = f"{np.median(times[:, 0]) / steps * 1e6:.0f} µs step"
+    figures = f"keeps {ours:.0%} of the speed of a {step}, the floor {floor:.0%}"
+    report(name, figures, f"at least {target:.0%}", ours >= target)
+
+
+def by_turn(times):
+    """The turns, each with its share of the first reset and of ``close()``."""
+    return times[1:-1] + (times[0] + times[-1]) / TURNS
 
 
 def measure_env(name):
     make, steps, target = ENVS[name]
-    seconds(make, steps, 1)  # For the imports.
-    report_speed(name, seconds(make, steps, TURNS), steps * TURNS, target)
+    seconds(make, steps // 10, 1)  # For the imports.
+    report_speed(name, by_turn(seconds(make, steps, TURNS)), steps, target)
 
 
 def measure_breakout():
@@ -183,16 +190,14 @@ def measure_breakout():
         for _ in range(BREAKOUT_ROUNDS)
     ]
     name = f"Breakout, {BREAKOUT_STEPS:,} steps from a fresh recorder"
-    report_speed(name, times, BREAKOUT_STEPS * BREAKOUT_ROUNDS, BREAKOUT_TARGET)
+    report_speed(name, np.array(times), BREAKOUT_STEPS, BREAKOUT_TARGET)
 
 
 def measure_loop():
     make, steps, _ = ENVS["CartPole"]
-    seconds(make, steps, 1, OwnLoop)  # For the imports.
-    times = seconds(make, steps, TURNS, OwnLoop)
-    reset, *turns, close = times[:, 1:] - times[:, :1]
-    # The floor adds so little that one disturbed turn would swamp a sum, so the median turn counts.
-    ours, floor = (np.median(turns, 0) + (reset + close) / TURNS) / steps * 1e6
+    seconds(make, steps // 10, 1, OwnLoop)  # For the imports.
+    times = by_turn(seconds(make, steps, TURNS, OwnLoop))
+    ours, floor = np.median(times[:, 1:] - times[:, :1], 0) / steps * 1e6
     report(
         "LoopRecorder.step for one numpy env (CartPole), added time against the floor's added time",
         f"{ours / floor:.1f}x: ours {ours:.2f} µs, the floor {floor:.2f} µs",

@@ -16,7 +16,7 @@ from recordkit._base.values import is_tensor
 from recordkit.envs.leaves import Splitter
 from recordkit.tape.batch import FINAL, GIVEN
 from recordkit.tape.maker import Call, Leaf
-from recordkit.tape.rows import as_numbers
+from recordkit.tape.rows import as_numbers, for_all_envs
 from recordkit.tape.source import Objects, Row
 
 
@@ -34,8 +34,8 @@ def add_final_observation(
         _add_lane_by_lane(call, observed, final, splitter, batch, on_misfit)
         return
     finals = {key: (value, place) for key, value, place in splitter.split(final, leaf)}
-    for key, value in observed.items():
-        if key in finals and _fits(finals[key][0], getattr(value, "shape", None)):
+    for key in observed | finals:
+        if key in finals and _fits(finals[key][0], getattr(observed.get(key), "shape", None)):
             call.put((*FINAL, "next", *key), *finals[key])
         else:
             on_misfit(key)
@@ -55,7 +55,13 @@ def _add_lane_by_lane(
         for lane, own in enumerate(final)
         if own is not None
     }
-    for key, value in observed.items() if by_lane else ():
+    own_keys = {
+        key: for_all_envs(as_value(value), batch)
+        for finals in by_lane.values()
+        for key, value in finals.items()
+        if key not in observed
+    }
+    for key, value in (observed | own_keys).items() if by_lane else ():
         if not is_tensor(value):
             value = as_numbers(value, batch, is_object=key in splitter.object_keys)
         is_objects, given = type(value) is Objects, np.zeros(batch, bool)
@@ -64,7 +70,7 @@ def _add_lane_by_lane(
             if key in finals and _fits(finals[key], None if is_objects else value.shape[1:]):
                 whole[lane] = as_tensor(finals[key]) if is_tensor(value) else finals[key]
                 given[lane] = True
-            else:
+            elif key in observed:
                 on_misfit(key)
         call.put((*FINAL, "next", *key), whole)
         call.put((*GIVEN, *FINAL, "next", *key), given)

@@ -180,6 +180,7 @@ class Mujoco(Poses):
         # Each env's MjData, and flat views of their parts, which are copied with the GIL held.
         self._datas: list[Any] = []
         self._parts: list[Any] = []
+        self._views: list[memoryview] = []
 
     def physics(self, base: Any) -> tuple[Any, Any]:
         """MuJoCo's own model and data."""
@@ -189,11 +190,17 @@ class Mujoco(Poses):
         if (datas := [self.physics(base)[1] for base in bases]) != self._datas:
             parts = (getattr(data, name).reshape(-1) for data in datas for name in _MUJOCO_POSE)
             self._datas, self._parts = datas, [part for part in parts if part.size]
+            self._views = [part.data for part in self._parts]
         return self._parts
 
     def read(self, *bases: Any) -> Array:
-        is_known = [*map(_DATA, bases)] == self._datas
-        return np.frombuffer(bytearray().join(self._parts if is_known else self._parts_of(*bases)))
+        return np.frombuffer(bytearray().join(self._parts_of(*bases)))
+
+    def read_bytes(self, *bases: Any) -> bytes:
+        """The same in less time, for Gymnasium's envs."""
+        if [*map(_DATA, bases)] != self._datas:
+            self._parts_of(*bases)
+        return b"".join(self._views)
 
     def _set(self, base: Any, pose: Array) -> None:
         start = 0
@@ -260,9 +267,6 @@ class DmControl(Mujoco):
     def physics(self, base: Any) -> tuple[Any, Any]:
         physics = dm_control_in(base).physics
         return physics.model.ptr, physics.data.ptr
-
-    def read(self, *bases: Any) -> Array:
-        return np.frombuffer(bytearray().join(self._parts_of(*bases)))
 
     def _aim(self, base: Any) -> Array:
         return np.zeros(3)  # Its free camera is aimed anew for each picture.

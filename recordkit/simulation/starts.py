@@ -12,8 +12,7 @@ import operator
 import weakref
 from collections.abc import Callable, Iterator, Mapping
 from contextlib import contextmanager
-from dataclasses import dataclass
-from typing import Any, NamedTuple
+from typing import Any
 
 import numpy as np
 import zstandard
@@ -24,6 +23,8 @@ from recordkit.simulation.layers import is_dm_env, is_gymnasium, is_torchrl
 from recordkit.simulation.poses import Poses, poses_of
 
 _BIT_GENERATORS = ("PCG64", "PCG64DXSM", "MT19937", "Philox", "SFC64")
+# The start of an episode of which nothing is known.
+UNKNOWN_START = b"{}"
 Finish = Callable[[Any], Any]
 # By the id of the env.
 _WATCHES: dict[int, Watch] = {}
@@ -31,54 +32,28 @@ _WATCHES: dict[int, Watch] = {}
 
 def _generator(base: Any) -> Any:
     """Reading ``np_random`` makes it if the env was never seeded, as its reset would."""
-    if not is_dm_env(base):
-        return getattr(base, "np_random", None)
+    if (generator := getattr(base, "np_random", None)) is not None or not is_dm_env(base):
+        return generator
     task = getattr(base, "task", None)
     return getattr(task, "random", None) or getattr(base, "random_state", None)
 
 
-class Beginning(NamedTuple):
-    """How a reset began: its seed, or else the random state before it, and its options as JSON."""
-
-    seed: int | None
-    random: Mapping[str, Any] | None
-    options: bytes
-
-    @classmethod
-    def of(cls, base: Any, seed: Any = None, options: Any = None) -> Beginning:
-        """Call it just before the reset."""
-        text = b"" if options is None else _entry("options", plain.encode(options))
-        if isinstance(seed, (int, np.integer)):
-            return cls(int(seed), None, text)
-        generator = _generator(base)
-        if isinstance(generator, np.random.Generator):
-            return cls(None, generator.bit_generator.state, text)
-        is_legacy = isinstance(generator, np.random.RandomState)
-        return cls(None, generator.get_state(legacy=False) if is_legacy else None, text)
+def beginning_of(base: Any, seed: Any, options: Any) -> bytes:
+    """Just before a reset: its seed, or else the random state, and its options, as JSON entries."""
+    if seed is not None and isinstance(seed, (int, np.integer)):
+        chance = b'"seed":%d' % int(seed)
+    elif isinstance(generator := _generator(base), np.random.Generator):
+        chance = _random_entry(generator.bit_generator.state)
+    elif isinstance(generator, np.random.RandomState):
+        chance = _random_entry(generator.get_state(legacy=False))
+    else:
+        chance = b'"random":null'
+    return (
+        chance if options is None else b"%s,%s" % (chance, _entry("options", plain.encode(options)))
+    )
 
 
-@dataclass(slots=True)
-class Start:
-    """An episode's start, as the env's thread took it down. The worker makes the JSON."""
-
-    beginning: Beginning | None = None
-    scene: bytes = b""
-    # The seed of TorchRL's set_seed, which is a reset of its own just before.
-    set_seed: int | None = None
-
-    def json(self) -> bytes:
-        entries = []
-        if self.beginning is not None:
-            seed, random, options = self.beginning
-            entries = [_random_entry(random) if seed is None else b'"seed":%d' % seed, options]
-        if self.set_seed is not None:
-            entries.append(b'"set_seed":%d' % self.set_seed)
-        return b"{%s}" % b",".join(filter(None, [*entries, self.scene]))
-
-
-def _random_entry(state: Mapping[str, Any] | None) -> bytes:
-    if state is None:
-        return b'"random":null'
+def _random_entry(state: Mapping[str, Any]) -> bytes:
     if state["bit_generator"] == "PCG64" and len(state) == 4:  # Gymnasium's, kept short and quick.
         inner = state["state"]
         words = (inner["state"], inner["inc"], state["has_uint32"], state["uinteger"])
@@ -166,7 +141,7 @@ class Watch:
         self.base, self.poses = weakref.ref(base), poses_of(base)
         self.count = 0
         # How the latest reset began, unless it failed.
-        self.beginning: Beginning | None = None
+        self.beginning = b""
         # The seeds of the latest reset and of the one before.
         self.seeds: tuple[Any, Any] = (None, None)
         # If set, it reads `last_pose` before each reset.
@@ -223,14 +198,14 @@ class Watch:
         if self._imitation is not None:
             kwargs, finish = self._imitation(kwargs)
             args = () if "seed" in kwargs else args
-        given = dict(zip(("seed", "options"), args, strict=False)) | kwargs if args else kwargs
-        seed, options = (
-            (given.get("seed"), given.get("options")) if self._takes_seed else (None,) * 2
-        )
+        seed = options = None
+        if self._takes_seed:
+            given = dict(zip(("seed", "options"), args, strict=False)) | kwargs if args else kwargs
+            seed, options = given.get("seed"), given.get("options")
         if self.reads_last_pose is not None and self.count:
             self.last_pose = self.reads_last_pose.read(base)
-        beginning = Beginning.of(base, seed, options)
-        self.beginning, self.count, self.seeds = None, self.count + 1, (seed, self.seeds[0])
+        beginning = beginning_of(base, seed, options)
+        self.beginning, self.count, self.seeds = b"", self.count + 1, (seed, self.seeds[0])
         self._is_in_reset = True
         try:
             result = reset(*args, **kwargs)

@@ -18,8 +18,16 @@ from recordkit._base.values import is_instance, is_tensor
 from recordkit.errors import InputError
 from recordkit.simulation import recipes, trees
 from recordkit.simulation.layers import base_of, is_gymnasium, is_vector, layers
-from recordkit.simulation.poses import DmControl, Poses, State, UsersPoses, poses_of, remember_state
-from recordkit.simulation.starts import Beginning, Start, Watch, has_start
+from recordkit.simulation.poses import (
+    DmControl,
+    Mujoco,
+    Poses,
+    State,
+    UsersPoses,
+    poses_of,
+    remember_state,
+)
+from recordkit.simulation.starts import UNKNOWN_START, Watch, beginning_of, has_start
 from recordkit.store.format import POSE
 
 Pose = dict[Key, Value]
@@ -115,8 +123,8 @@ class Tracker:
         self._poses = self._choose_poses(bases, state)
         # Each sub-env has its own, since it holds views of that env's arrays.
         self._readers: list[Any] = [self._poses if state else each.poses for each in self._watches]
-        # How each sub-env's episode began, if that can be seen.
-        self.starts: Array | None = np.full(batch, Start(), object) if self._watches else None
+        # How each sub-env's episode began, as JSON, if that can be seen.
+        self.starts: Array | None = np.full(batch, UNKNOWN_START, object) if self._watches else None
         self._flat_starts: Any = None if self.starts is None else self.starts.reshape(-1)
         # For each lane, the count of its simulator's resets when its start was taken.
         self._counts = np.full(len(self._watches), -1)
@@ -131,7 +139,7 @@ class Tracker:
         # The poses that the simulators had before they were reset within the latest step.
         self._last_poses: dict[int, Any] = {}
         self._taken: tuple[int, list[int]] = (-1, [])
-        self._seen_beginning: tuple[int, Beginning] | None = None
+        self._seen_beginning: tuple[int, bytes] | None = None
         is_known = self._is_by_lane or (len(bases) == 1 and (self._poses or is_vector(bases[0])))
         is_apart = any(map(_is_in_other_processes, bases))
         self._describe(simulators if is_known and not is_apart else (), is_apart)
@@ -179,7 +187,7 @@ class Tracker:
     def before_reset(self, seed: Any, options: Any) -> None:
         if self._watches and not self._needs_hooks:
             watch = self._watches[0]
-            self._seen_beginning = watch.count, Beginning.of(watch.base(), seed, options)
+            self._seen_beginning = watch.count, beginning_of(watch.base(), seed, options)
 
     def on_resets(self, mask: Value | None) -> None:
         """The sub-envs in the mask, or all, have just begun an episode."""
@@ -189,7 +197,7 @@ class Tracker:
 
     def _take_starts(self, lanes: Sequence[int], is_in_step: bool = False) -> None:
         for lane in lanes:
-            watch, beginning, set_seed = self._watches[lane], None, None
+            watch, beginning = self._watches[lane], b""
             resets = watch.count - self._counts.item(lane)
             if self._seen_beginning is not None:
                 (count, beginning), self._seen_beginning = self._seen_beginning, None
@@ -198,14 +206,13 @@ class Tracker:
                 beginning = watch.beginning
                 if is_in_step and self.reset_counts is not None:
                     self._self_resets[lane] += 1
-            if (
-                self._seeds_apart
-                and beginning is not None
-                and resets > 1
-                and watch.seeds[0] is None
-            ):
-                set_seed = watch.seeds[1]
-            self._flat_starts[lane] = Start(beginning, watch.scene_entry(), set_seed)
+            if self._seeds_apart and beginning and resets > 1:
+                seed, set_seed = watch.seeds  # TorchRL's set_seed is a reset of its own.
+                if seed is None and set_seed is not None:
+                    beginning += b',"set_seed":%d' % set_seed
+            scene = watch.scene_entry()
+            comma = b"," if beginning and scene else b""
+            self._flat_starts[lane] = b"{%s%s%s}" % (beginning, comma, scene)
             self._counts[lane] = watch.count
             self.pending.discard(lane)
 
@@ -245,13 +252,18 @@ class Tracker:
         pose = poses.read(self._bases[0]() if self._bases else None)
         return self._leaves(pose) if isinstance(poses, UsersPoses) else {POSE: pose}
 
-    def pose_reader(self) -> tuple[Callable[[], Any], dict[Key, tuple[Any, ...]]]:
+    def pose_reader(
+        self, may_be_bytes: bool
+    ) -> tuple[Callable[[], Any], dict[Key, tuple[Any, ...]]]:
         """A quick function that does as ``pose``, and the path to each key within its result."""
         pose = self.pose()
         if not pose or isinstance(self._poses, UsersPoses | DmControl):
             return self.pose, {key: (key,) for key in pose}
         assert self._poses is not None
-        read = partial(self._poses.read, *(weakref.proxy(base()) for base in self._bases))
+        bases = [weakref.proxy(base()) for base in self._bases]
+        if may_be_bytes and isinstance(self._poses, Mujoco):
+            return partial(self._poses.read_bytes, *bases), {POSE: ()}
+        read = partial(self._poses.read, *bases)
         by_lane = operator.methodcaller("reshape", pose[POSE].shape)
         return read, {POSE: (by_lane,) if self._batch and self._is_by_lane else ()}
 

@@ -22,7 +22,7 @@ from typing import Any, NamedTuple
 import numpy as np
 
 from recordkit._base.arrays import Form, form_of
-from recordkit._base.dtypes import FLAGS, Key
+from recordkit._base.dtypes import FLAGS, Array, Key
 from recordkit._base.values import is_tensor
 from recordkit.store.format import START
 from recordkit.tape.batch import KIND, POSITION, RESET, TIME
@@ -33,6 +33,8 @@ from recordkit.tape.source import Keys, Row
 
 # The names or indices that lead to a value. An entry that is a function is applied instead.
 Path = tuple[Any, ...]
+# The dtypes that a memoryview knows. It checks that a vector which it is given has its own.
+_VIEWED = frozenset(np.dtype(code).name for code in "?bBhHiIlLfd")
 _PYTHON_TYPES = {"bool": bool, "int64": int, "float64": float}
 # A tensor has no memoryview, and ctypes.memmove itself would let go of the GIL.
 _memmove = ctypes.PYFUNCTYPE(None, ctypes.c_void_p, ctypes.c_void_p, ctypes.c_size_t)(
@@ -40,10 +42,17 @@ _memmove = ctypes.PYFUNCTYPE(None, ctypes.c_void_p, ctypes.c_void_p, ctypes.c_si
 )
 
 
+class Own:
+    """An array of the recorder's own. It changes only in place, so it needs no check."""
+
+    def __init__(self, array: Array) -> None:
+        self.array = array
+
+
 class Leaf(NamedTuple):
     """Where a value is: within an argument, by its index, or within what a function returns."""
 
-    root: int | Callable[[], Any]
+    root: int | Callable[[], Any] | Own
     path: Path = ()
 
     def at(self, name: Any) -> Leaf:
@@ -174,6 +183,9 @@ class Maker:
                 self._check_container(Leaf(leaf.root, leaf.path[:-1]))
                 expression, example = f"{parent}[{self.bind(step, 'name')}]", container[step]
             self.run(f"{name} = {expression}")
+        elif isinstance(leaf.root, Own):
+            name, example = self.bind(leaf.root.array, "own"), leaf.root.array
+            self._checked.add(f"form of {name}")
         elif callable(leaf.root):
             self.run(f"{name} = {self.bind(leaf.root, 'get')}()")
             example = leaf.root()
@@ -219,8 +231,9 @@ class Maker:
         if isinstance(example, int | float | np.generic):
             dtype = np.asarray(example).dtype
             kinds = {type(example), dtype.type, _PYTHON_TYPES.get(dtype.name, type(example))}
-            kinds |= {bool, np.bool_} if is_flag else set()
-            self.refuse_if(f"type({name}) not in {self.bind(frozenset(kinds), 'types')}")
+            if not is_flag:  # Only a flag's truth is kept.
+                others = f"type({name}) not in {self.bind(frozenset(kinds), 'types')}"
+                self.refuse_if(f"type({name}) is not {self._type(example)} and {others}")
         elif type(example) is np.ndarray or is_tensor(example):
             if f"form of {name}" not in self._checked:
                 self._checked.add(f"form of {name}")
@@ -262,6 +275,8 @@ class Maker:
         on_devices: dict[Any, list[str]] = defaultdict(list)
         for key, leaf in target.leaves.items():
             form = target.forms[key]
+            if self._copies_as_buffer(key, row, leaf, form, target.lanes):
+                continue
             name, example = self._value_for(key, leaf, form, target.lanes)
             if form.device is None:
                 self._copy(key, row, name, example, form)
@@ -272,6 +287,22 @@ class Maker:
             self.run(f"{write}([{', '.join(copies)}])")
         self.on_success(f"{rows}.rows = {row} + 1")
         self._keys.append(keys)
+
+    def _copies_as_buffer(self, key: Key, row: str, leaf: Leaf, form: Form, lanes: Lanes) -> bool:
+        """Copy a vector, or bytes, through a memoryview. That is the check too, and is quickest."""
+        name, example = self.fetch(leaf)
+        if type(example) is bytes:  # From a function of ours, which knows the form.
+            code, is_alike = "B", not leaf.path and callable(leaf.root)
+        elif type(example) is np.ndarray and example.ndim == 1 and example.dtype.name in _VIEWED:
+            code = example.dtype.char
+            is_alike = form_of(example) == form and example.data.format == code
+        else:
+            return False
+        if not (is_alike and len(example) and (lanes.is_everything or not has_all_envs(key))):
+            return False
+        column, size = self._view(key, code), len(example)
+        self.run(f"{column}[{row} * {size} : {row} * {size} + {size}] = {name}")
+        return True
 
     def _value_for(self, key: Key, leaf: Leaf, form: Form, lanes: Lanes) -> tuple[str, Any]:
         """A variable with the lanes' part of a value, which its column holds with no change."""
@@ -302,13 +333,13 @@ class Maker:
         table = self._table
         return self._aimed("column", lambda chunk: chunk[table].columns[key])
 
-    def _view(self, key: Key, as_bytes: bool = False) -> str:
-        """A memoryview of a column, which takes a number faster than numpy does."""
+    def _view(self, key: Key, flat_format: Any = None) -> str:
+        """A memoryview of a column, which takes a value faster than numpy does."""
         table = self._table
 
         def find(chunk: Chunk) -> memoryview:
             view: memoryview = chunk[table].columns[key].data
-            return view.cast("B") if as_bytes else view
+            return view.cast("B").cast(flat_format) if flat_format else view
 
         return self._aimed("column", find)
 
@@ -332,7 +363,7 @@ class Maker:
         elif (
             example.size > NUMPY_KEEPS_GIL and is_plain_memory(example) and form_of(example) == form
         ):
-            size, column = example.nbytes, self._view(key, as_bytes=True)
+            size, column = example.nbytes, self._view(key, "B")
             self.run(f'{column}[{row} * {size} : {row} * {size} + {size}] = {name}.data.cast("B")')
         elif example.dtype.hasobject and key[-2:] != START:
             raise CannotMakeError

@@ -26,7 +26,7 @@ from recordkit.tape.chunk import Count
 from recordkit.tape.context import EnvContext
 from recordkit.tape.counting import RunCount
 from recordkit.tape.lanes import Lanes
-from recordkit.tape.maker import Call, Leaf, Observe, is_capturing, never
+from recordkit.tape.maker import Call, Leaf, Observe, Own, is_capturing, never
 from recordkit.tape.plans import Plans
 from recordkit.tape.resets import self_resets
 from recordkit.tape.rows import env_key
@@ -135,7 +135,8 @@ class Recorder:
         context.add(self)
         self.tracker = None
         if source.track is not None and (self._replay or self.follows_self_resets):
-            self.tracker = source.track(self._state)
+            tracker = source.track(self._state)
+            self.tracker = tracker if self._replay or tracker.reset_counts is not None else None
         for tape in self.all_tapes:
             tape.bind(source)
         self._choose_tapes()
@@ -418,7 +419,7 @@ class Recorder:
             call.put(key, value, Leaf(index, (key,)))
         counts = self.tracker.reset_counts if self.tracker is not None else None
         if counts is not None and self.follows_self_resets:
-            call.put(RESET_COUNT, counts, Leaf(counts.view))
+            call.put(RESET_COUNT, counts, Leaf(Own(counts)))
 
     def _step_tapes(
         self, row: Row, active: Any, for_trigger: Any, restarts: Any, begins: Value | None

@@ -207,6 +207,7 @@ class ResetStage:
                 has_final = done & steps.present.get(finals[key], True)
                 lacks = done & ~has_final
                 _put_final(steps, key, steps.values[finals[key]], has_final)
+            lacks = lacks & steps.present.get(key, True) if key[0] else lacks
             if lacks.any() and key in steps.values:
                 steps.values[(*HIDDEN, *key)] = lacks
                 if key[0]:

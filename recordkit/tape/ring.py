@@ -24,7 +24,7 @@ SEAL_SECONDS = 0.4
 # take the GIL from it. A little later that thread may well be in a renderer or a simulator.
 _HEAD_START_SECONDS = 0.001
 _CHUNKS = 4
-_DEFAULT_BYTES = 32 << 20
+_LEAST_DEFAULT_BYTES = 32 << 20
 _ROOMY_BYTES = 256 << 20
 
 
@@ -47,7 +47,8 @@ class Limits:
     def budget(self, row_bytes: int) -> int:
         """The bytes that a ring of such rows may take, or an error if they cannot fit."""
         roomy = min(_CHUNKS * self.wanted_rows * 2 * row_bytes, _ROOMY_BYTES)  # With a reset each.
-        default = min(max(_DEFAULT_BYTES, 4 * row_bytes, roomy), self.max_default_bytes)
+        usual = max(_CHUNKS * self.chunk_bytes, _LEAST_DEFAULT_BYTES, 4 * row_bytes)
+        default = min(max(usual, roomy), self.max_default_bytes)
         budget = self.asked_bytes or default
         # By default, insist on room for one row to be written while another is read.
         if row_bytes * (1 if self.asked_bytes else 2) > budget:

@@ -58,15 +58,15 @@ class Rollouts:
             active &= joined([VALID], steps, done.shape, bool)[..., 0]
 
         follows_end = starts = _shifted(done, self._was_done)
+        has_ids = TRAJECTORY in steps.values
+        cuts = np.zeros_like(done) if has_ids else self._breaks(steps, jumps, is_new_call, starts)
         if source.autoreset == "next_step":  # The row after an end is a reset, and the next begins.
+            follows_end = follows_end & ~cuts  # An end in another env's rollout resets nothing.
             starts = _shifted(follows_end, self._was_restart)
             active &= ~follows_end
         starts = starts.copy()
-        if TRAJECTORY in steps.values:
+        if has_ids:
             starts |= self._differs(steps, TRAJECTORY, TRAJECTORY)
-            cuts = np.zeros_like(starts)
-        else:
-            cuts = self._breaks(steps, jumps, is_new_call, follows_end)
         if self._is_first:
             starts[0], cuts[0] = True, False
         if source.is_torchrl_rollouts:
@@ -77,7 +77,7 @@ class Rollouts:
             starts &= ~cuts
             self._are_apart = True
             self.inbox.warn_once("apart", _APART)
-        if TRAJECTORY not in steps.values and source.is_torchrl_rollouts:
+        if not has_ids and source.is_torchrl_rollouts:
             active &= ~self._padding(steps, inputs, starts, done & ~is_new_call, active)
         active &= ~is_skipped
         follows = _shifted(active, self._was_active)

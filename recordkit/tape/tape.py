@@ -34,7 +34,7 @@ from recordkit.tape.gates import Gate, Stretches, Turns
 from recordkit.tape.keep import Keeper
 from recordkit.tape.lanes import Lanes
 from recordkit.tape.lookback import ask_trigger
-from recordkit.tape.maker import Call, Leaf, Observe
+from recordkit.tape.maker import Call, Leaf, Observe, Own
 from recordkit.tape.resets import ResetStage
 from recordkit.tape.ring import Limits, Ring
 from recordkit.tape.rollouts import SKIPPED, VALID, Rollouts
@@ -46,8 +46,8 @@ from recordkit.tape.stages import Sink, Stages
 if TYPE_CHECKING:
     from recordkit.tape.recorder import Recorder
 
-# A batch's arrays are worked on whole, and beyond this many steps of lanes they leave the cache.
-_CHUNK_CELLS = 1 << 17
+# A batch's arrays are worked on whole, so this many steps of lanes bound the worker's memory.
+_CHUNK_CELLS = 1 << 18
 _CHUNK_ROWS = 4096
 _MAX_CHOICES = 64
 
@@ -158,7 +158,7 @@ class Tape(abc.ABC):
             return None
         leaves = call.find(self._step_keys.pick(call.row))
         if leaves is not None and self.turns is not None:
-            leaves[NUMBER] = Leaf(self.turns.numbers.view)
+            leaves[NUMBER] = Leaf(Own(self.turns.numbers))
         return leaves
 
     def reset_leaves(self, call: Call) -> dict[Key, Leaf] | None:

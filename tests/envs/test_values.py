@@ -73,7 +73,13 @@ def test_values_that_float32_would_round(tmp_path, stack, when):
     precise = odd_at(WHEN[when], lambda tick: np.float64([1_700_000_001 + tick, 0.1]))
     reward = odd_at(WHEN[when], lambda tick: np.float64(100_000_001 + tick), np.float32)
     script = Script(precise, precise, reward, precise, precise)
-    assert_as_scripted(play(stack, tmp_path, script))
+    form = exactly
+    if stack in SAME_STEP and when in ("at a reset", "at an end"):
+        # A final observation joins the batch that came with it: widened, or rounded as the env
+        # has rounded that batch.
+        is_rounded = when == "at an end" and not issubclass(stack, Loop)
+        form = lambda it: np.asarray(it, "f4" if is_rounded else "f8").tolist()  # noqa: E731
+    assert_as_scripted(play(stack, tmp_path, script), form)
 
 
 @pytest.mark.parametrize("when", ["always", "late"])
@@ -121,8 +127,9 @@ def test_values_are_copied_before_the_user_writes_over_them(tmp_path, stack):
     assert_as_scripted(play(stack, tmp_path, Script(annotation=vector_of, user_spoils=True)))
 
 
-@pytest.mark.parametrize("stack", [stack for stack in STACKS if not issubclass(stack, Loop)])
+@pytest.mark.parametrize("stack", [it for it in STACKS if not issubclass(it, Loop | TorchRL)])
 def test_the_action_is_copied_before_the_env_writes_over_it(tmp_path, stack):
+    """A loop tells of a step afterwards, and on TorchRL the recording equals the rollout."""
     assert_as_scripted(play(stack, tmp_path, Script(env_spoils=True)))
 
 

@@ -93,8 +93,8 @@ class GymCalls(EnvControls):
         mask = self._reset_mask(kwargs) if feed.source.batch else None
         feed.before_reset(mask)
         try:
-            if recorder.tracker is not None:
-                recorder.tracker.before_reset(kwargs.get("seed"), kwargs.get("options"))
+            if (tracker := recorder.tracker) is not None:
+                tracker.before_reset(kwargs.get("seed"), kwargs.get("options"))
             observation, info = result = self.env.reset(*args, **kwargs)
             feed.reset(observation, info, mask)
         except BaseException:

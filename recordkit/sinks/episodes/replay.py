@@ -5,11 +5,11 @@ from __future__ import annotations
 import numpy as np
 
 from recordkit._base.dtypes import Key
-from recordkit.simulation.starts import Start
+from recordkit.simulation.starts import UNKNOWN_START
 from recordkit.simulation.tracking import Tracker
 from recordkit.store.format import START, is_hidden
 from recordkit.tape.batch import FINAL, GIVEN, Batch
-from recordkit.tape.maker import Leaf
+from recordkit.tape.maker import Leaf, Own
 from recordkit.tape.source import Row, Source
 
 
@@ -17,14 +17,18 @@ class ReplayRows:
     """The starts and poses that the env's thread adds to each reset and step.
 
     Where the stored observation is the pose, no step's pose is stored. Then a reset's is, with all
-    its digits, only if there is no start from which it follows.
+    its digits, only if there is no start from which it follows. ``takes_all`` says whether
+    every sub-env is recorded.
     """
 
-    def __init__(self, tracker: Tracker, source: Source, stores_observation: bool) -> None:
+    def __init__(
+        self, tracker: Tracker, source: Source, stores_observation: bool, takes_all: bool
+    ) -> None:
         self.tracker = tracker
         self.skips_poses = tracker.pose_is_observed and stores_observation
         self.description = tracker.description | {"pose_is_observation": self.skips_poses}
         self._source = source
+        self._takes_all = takes_all
         if not self.skips_poses:
             tracker.keep_last_poses()
 
@@ -50,10 +54,10 @@ class ReplayRows:
         (has_starts, has_poses), prefix = self._parts(is_reset), () if is_reset else ("next",)
         leaves = {}
         if has_poses:
-            read, paths = self.tracker.pose_reader()
+            read, paths = self.tracker.pose_reader(may_be_bytes=self._takes_all)
             leaves = {key: Leaf(read, path) for key, path in paths.items()}
         if has_starts and self.tracker.starts is not None:
-            leaves[START] = Leaf(self.tracker.starts.view)
+            leaves[START] = Leaf(Own(self.tracker.starts))
         return {(*prefix, *key): leaf for key, leaf in leaves.items()}
 
 
@@ -62,7 +66,9 @@ class Starts:
 
     def __init__(self, count: int, rows: ReplayRows) -> None:
         self._skips_poses = rows.skips_poses
-        self._latest = None if rows.tracker.starts is None else np.full(count, b"{}", object)
+        self._latest = (
+            None if rows.tracker.starts is None else np.full(count, UNKNOWN_START, object)
+        )
 
     def take_from(self, batch: Batch) -> None:
         batch.steps = batch.steps.only(
@@ -71,8 +77,7 @@ class Starts:
         if self._latest is None:
             return
         begun = len(batch.episodes.id) - len(self._latest)
-        starts = batch.firsts.values.pop(START, np.full(begun, Start(), object))
-        starts[~batch.firsts.present.pop(START, np.ones(begun, bool))] = Start()
-        texts = np.array([start.json() for start in starts.tolist()], object)
-        batch.episodes.start = np.concatenate([self._latest, texts])
+        starts = batch.firsts.values.pop(START, np.full(begun, UNKNOWN_START, object))
+        starts[~batch.firsts.present.pop(START, np.ones(begun, bool))] = UNKNOWN_START
+        batch.episodes.start = np.concatenate([self._latest, starts])
         self._latest = batch.episodes.start[batch.latest_episodes()]

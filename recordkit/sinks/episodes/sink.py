@@ -37,7 +37,7 @@ from recordkit.tape.stages import Sink
 _COMMIT_BYTES = 8 << 20
 _SLOW_COMMIT_SECONDS = 0.75
 # The arrays with which one chunk is turned into a batch and written.
-_WORKING_BYTES = 16 << 20
+_WORKING_BYTES = 32 << 20
 
 
 @dataclass(frozen=True)

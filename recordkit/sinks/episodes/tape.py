@@ -28,7 +28,8 @@ from recordkit.tape.source import Keys, Row, Source
 from recordkit.tape.stages import Sink
 from recordkit.tape.tape import KeyChoice, Tape
 
-_WANTED_ROWS = 32
+# Each of the worker's numpy calls takes turns with the env for the GIL, so large chunks cost less.
+_WANTED_ROWS, _CHUNK_BYTES = 32, 20 << 20
 _MAX_NAME_LENGTH = MAX_JSON_BYTES // 256
 
 
@@ -72,7 +73,8 @@ class EpisodeTape(Tape):
         self._firsts, self._replay, tracker = {}, None, self.recorder.tracker
         self._reset_keys.forget()
         if options.replay and tracker is not None:
-            self._replay = ReplayRows(tracker, source, options.stores(("observation",)))
+            is_observed, takes_all = options.stores(("observation",)), self.lanes.is_everything
+            self._replay = ReplayRows(tracker, source, is_observed, takes_all)
         if options.state is not None and not (self._replay and self._replay.description["pose"]):
             self.inbox.warn_once(
                 "state", "state= is not kept, since the recorder sees no simulator between steps."
@@ -99,7 +101,7 @@ class EpisodeTape(Tape):
     def _limits(self) -> Limits:
         limits, budget = super()._limits(), self.options.max_bytes
         if budget is None:
-            return replace(limits, wanted_rows=_WANTED_ROWS)
+            return replace(limits, wanted_rows=_WANTED_ROWS, chunk_bytes=_CHUNK_BYTES)
         # A chunk is stored whole or not at all, so it must be a small part of the budget.
         parts = 16 if self.options.on_full == "stop" else 64
         return replace(limits, chunk_bytes=min(limits.chunk_bytes, budget // parts))
