@@ -129,7 +129,7 @@ class Feed:
 
     def _add_observation(self, call: Call, prefix: Key, observation: Any, leaf: Leaf) -> Row:
         observed = {}
-        for key, value, place in self._observations.split(observation, leaf):
+        for key, value, place in self._observations.split(observation, leaf, empty=call.empty):
             observed[key] = value
             call.put((*prefix, *key), value, place)
         if not observed.keys() <= self.source.observation_keys:
@@ -145,6 +145,7 @@ class Feed:
             return {}
         entries = self._info(info, leaf)
         call.lacking |= entries.lacking
+        call.empty += entries.empty
         for key, value in entries.row.items():
             mark = GIVEN if key[:2] == GIVEN else ()
             call.put((*mark, *prefix, *key[len(mark) :]), value, entries.leaves[key])
@@ -206,7 +207,7 @@ class Feed:
             self.bind(observation)
             self.before_step()
         call = Call(arguments=(action, observation, reward, terminated, truncated, info, final))
-        for key, value, leaf in self._actions.split(action, _ACTION):
+        for key, value, leaf in self._actions.split(action, _ACTION, empty=call.empty):
             call.put(key, value, leaf)
         observed = self._add_observation(call, ("next",), observation, _OBSERVATION)
         call.put(TERMINATED, terminated, _TERMINATED)

@@ -22,6 +22,7 @@ from recordkit.tape.source import RESERVED, Objects
 
 # Gymnasium's spaces whose values differ in size or kind from step to step.
 _SHAPELESS = ("Sequence", "Graph", "OneOf")
+_WHOLE = Leaf(0)
 
 Shapes = dict[Key, tuple[tuple[int, ...], Any]]
 # Each value within a nested one, with its key and where it was found.
@@ -83,13 +84,25 @@ class Splitter:
         dtype = form_of(value).numpy_dtype if is_tensor(value) else value.dtype
         return tuple(value.shape[len(self._batch) :]), dtype
 
-    def split(self, value: Any, leaf: Leaf = Leaf(0), is_one_env: bool = False) -> Split:  # noqa: B008
-        """With ``is_one_env``, the value is that of one sub-env of the batch."""
+    def split(
+        self,
+        value: Any,
+        leaf: Leaf = _WHOLE,
+        is_one_env: bool = False,
+        empty: list[Leaf] | None = None,
+    ) -> Split:
+        """With ``is_one_env``, the value is that of one sub-env of the batch.
+
+        Where a dict or tuple has nothing in it, its place is added to ``empty``.
+        """
         if self._root is None:
             self._choose_root(isinstance(value, Mapping), is_rgb(*self.shape_of(value)))
-        return self._split(value, (), leaf, bool(self._batch) and not is_one_env)
+        is_batched = bool(self._batch) and not is_one_env
+        return self._split(value, (), leaf, is_batched, [] if empty is None else empty)
 
-    def _split(self, value: Any, names: Key, leaf: Leaf, is_batched: bool) -> Split:
+    def _split(
+        self, value: Any, names: Key, leaf: Leaf, is_batched: bool, empty: list[Leaf]
+    ) -> Split:
         key = self._key(names)
         if not isinstance(value, Mapping | tuple | list) or key in self.object_keys:
             branches = None
@@ -101,8 +114,11 @@ class Splitter:
             yield key, value, leaf
             return
         _check_depth(key)
+        if not branches:
+            empty.append(leaf)
         for name, index in branches:
-            yield from self._split(value[index], (*names, name), leaf.at(index), is_batched)
+            inner = (value[index], (*names, name), leaf.at(index))
+            yield from self._split(*inner, is_batched, empty)
 
 
 def _shape_of(space: Any) -> tuple[tuple[int, ...], Any]:
@@ -227,6 +243,8 @@ def _add_entry(
     if isinstance(value, Mapping):
         names = list(value.keys())
         call.lacking.pop(leaf, None)
+        if not names:
+            call.empty.append(leaf)
         for inner in names:
             if not (str(inner)[:1] == "_" and str(inner)[1:] in names):
                 _add_entry(call, (*key, str(inner)), value, inner, leaf, batch)

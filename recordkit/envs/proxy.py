@@ -45,6 +45,7 @@ class Proxy:
     def __init__(self, adapter: Adapter) -> None:
         own = {name: getattr(adapter, name) for name in (*adapter.CALLS, *CONTROLS, "close")}
         vars(self).update(own, _recordkit=adapter)
+        adapter._recorder.close_when_dropped(adapter)
 
     @property  # type: ignore[misc]
     def __class__(self) -> type:
@@ -81,7 +82,8 @@ class Proxy:
 
     def __reduce_ex__(self, protocol: Any) -> tuple[Any, ...]:
         adapter = self._recordkit
-        return _rebuilt, (type(self), type(adapter), adapter.env, adapter.setup)
+        is_paused = adapter._recorder.is_paused
+        return _rebuilt, (type(self), type(adapter), adapter.env, adapter.setup, is_paused)
 
 
 class SizedProxy(Proxy):
@@ -95,5 +97,10 @@ def proxy_for(adapter: Adapter) -> Any:
     return (SizedProxy if hasattr(adapter.env, "__len__") else Proxy)(adapter)
 
 
-def _rebuilt(kind: type[Proxy], adapter: type[Adapter], env: Any, setup: Setup) -> Proxy:
-    return kind(adapter(env, setup))
+def _rebuilt(
+    kind: type[Proxy], adapter_kind: type[Adapter], env: Any, setup: Setup, is_paused: bool
+) -> Proxy:
+    adapter = adapter_kind(env, setup)
+    if is_paused:
+        adapter.pause()
+    return kind(adapter)

@@ -33,7 +33,8 @@ def add_final_observation(
     if batch and (isinstance(final, list) or getattr(final, "dtype", None) == np.dtype(object)):
         _add_lane_by_lane(call, observed, final, splitter, batch, on_misfit)
         return
-    finals = {key: (value, place) for key, value, place in splitter.split(final, leaf)}
+    found = splitter.split(final, leaf, empty=call.empty)
+    finals = {key: (value, place) for key, value, place in found}
     for key in observed | finals:
         if key in finals and _fits(finals[key][0], getattr(observed.get(key), "shape", None)):
             call.put((*FINAL, "next", *key), *finals[key])

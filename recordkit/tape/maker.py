@@ -22,14 +22,14 @@ from typing import Any, NamedTuple
 import numpy as np
 
 from recordkit._base.arrays import Form, form_of
-from recordkit._base.dtypes import FLAGS, Array, Key
+from recordkit._base.dtypes import Array, Key
 from recordkit._base.values import is_tensor
 from recordkit.store.format import START
 from recordkit.tape.batch import KIND, POSITION, RESET, TIME
 from recordkit.tape.chunk import NUMPY_KEEPS_GIL, Chunk, Forms, is_plain_memory
 from recordkit.tape.lanes import Lanes
 from recordkit.tape.rows import EXACT_IN_FLOAT, has_all_envs
-from recordkit.tape.source import Keys, Row
+from recordkit.tape.source import TERMINATED, TRUNCATED, Keys, Row
 
 # The names or indices that lead to a value. An entry that is a function is applied instead.
 Path = tuple[Any, ...]
@@ -71,6 +71,8 @@ class Call:
     leaves: dict[Key, Leaf] = field(default_factory=dict)
     # For each dict of which only some entries matter, such as an info: those that it lacked.
     lacking: dict[Leaf, list[Any]] = field(default_factory=dict)
+    # The dicts and tuples that had nothing in them, and so have no leaf to be checked through.
+    empty: list[Leaf] = field(default_factory=list)
 
     def put(self, key: Key, value: Any, leaf: Leaf | None = None) -> None:
         self.row[key] = value
@@ -219,7 +221,7 @@ class Maker:
 
     def check_structure(self) -> None:
         """Refuse a call that has other keys than the example, since those may be wanted."""
-        for leaf in self._call.lacking:
+        for leaf in (*self._call.lacking, *self._call.empty):
             self._check_container(leaf)
         for leaf in self._call.leaves.values():
             if leaf.path and not callable(leaf.path[-1]):
@@ -231,7 +233,9 @@ class Maker:
         if isinstance(example, int | float | np.generic):
             dtype = np.asarray(example).dtype
             kinds = {type(example), dtype.type, _PYTHON_TYPES.get(dtype.name, type(example))}
-            if not is_flag:  # Only a flag's truth is kept.
+            kinds |= {bool, np.bool_} if is_flag else set()
+            if f"type of {name}" not in self._checked:
+                self._checked.add(f"type of {name}")
                 others = f"type({name}) not in {self.bind(frozenset(kinds), 'types')}"
                 self.refuse_if(f"type({name}) is not {self._type(example)} and {others}")
         elif type(example) is np.ndarray or is_tensor(example):
@@ -300,16 +304,18 @@ class Maker:
             return False
         if not (is_alike and len(example) and (lanes.is_everything or not has_all_envs(key))):
             return False
+        if code == "B" and type(example) is not bytes:  # Else bytes would pass for such a vector.
+            self.checked(leaf)
         column, size = self._view(key, code), len(example)
         self.run(f"{column}[{row} * {size} : {row} * {size} + {size}] = {name}")
         return True
 
     def _value_for(self, key: Key, leaf: Leaf, form: Form, lanes: Lanes) -> tuple[str, Any]:
         """A variable with the lanes' part of a value, which its column holds with no change."""
-        is_flag = key[-1] in FLAGS and form.dtype == "bool" and form.device is None
+        is_flag = key in (TERMINATED, TRUNCATED) and form.dtype == "bool" and form.device is None
         name, example = self.checked(leaf, is_flag)
         if type(example) is int and form.dtype == "float64":
-            self.refuse_if(f"not -{EXACT_IN_FLOAT} < {name} < {EXACT_IN_FLOAT}")
+            self.refuse_if(f"type({name}) is not int or abs({name}) >= {EXACT_IN_FLOAT}")
             example = float(example)
         if has_all_envs(key) and not lanes.is_everything and _has_axes(example):
             if len(lanes.batch) != 1:

@@ -3,8 +3,9 @@
 from __future__ import annotations
 
 import threading
+import weakref
 from collections.abc import Callable, Iterator, Sequence
-from contextlib import contextmanager
+from contextlib import contextmanager, suppress
 from functools import partial
 from typing import Any, Literal
 
@@ -514,7 +515,7 @@ class Recorder:
                 )
             for tape in self.tapes:
                 tape.lose_row()
-            self._is_blind = self.source.autoreset == "next_step" and not self._is_blind
+            self._is_blind = self.source.autoreset == "next_step"
             self.observation, self.done, self.done_before = None, False, False
             self._reset_at = (-1, False)
             self._skip_to(self.env_step + missed)
@@ -621,6 +622,17 @@ class Recorder:
                 self.inbox.fail(error)
         self.inbox.deliver()
 
+    def close_when_dropped(self, owner: object) -> None:
+        """Close once ``owner``, which stands for the env, has been collected without a close."""
+        weakref.finalize(owner, _close_if_alive, weakref.ref(self)).atexit = False
+
+    def close_in_background(self) -> None:
+        """For a finalizer, which may run on any thread, even one of the recorder's workers."""
+        if self.is_open:
+            # If no thread can start, the process is ending, and closes the recorder itself.
+            with suppress(RuntimeError):
+                threading.Thread(target=self.close, name="recordkit-close").start()
+
     def _fall_asleep(self) -> None:
         self.closed_at, self._is_awake = self.env_step, False
         if self.tracker is not None:
@@ -655,6 +667,11 @@ class Recorder:
         self.closed_at = self.env_step
         self.lock = threading.RLock()
         self.inbox.clear()
+
+
+def _close_if_alive(reference: weakref.ref[Recorder]) -> None:
+    if (recorder := reference()) is not None:
+        recorder.close_in_background()
 
 
 def _beside(mask: Value, other: Value) -> Value:

@@ -24,7 +24,8 @@ SEAL_SECONDS = 0.4
 # take the GIL from it. A little later that thread may well be in a renderer or a simulator.
 _HEAD_START_SECONDS = 0.001
 _CHUNKS = 4
-_LEAST_DEFAULT_BYTES = 32 << 20
+_DEFAULT_BYTES = 32 << 20
+_FEW_ROWS, _MANY_ROWS, _LARGE_CHUNK_BYTES = 32, 256, 20 << 20
 _ROOMY_BYTES = 256 << 20
 
 
@@ -38,17 +39,21 @@ class Limits:
     asked_bytes: int | None = None
     chunk_bytes: int = 8 << 20
     max_default_bytes: int = 512 << 20
-    # A chunk costs the worker much the same however few its rows. To have this many, it may
-    # outgrow chunk_bytes, and the ring its default size, up to _ROOMY_BYTES.
-    wanted_rows: int = 0
+    # A chunk costs the worker much the same however few its rows. To have enough, it may outgrow
+    # chunk_bytes, and the ring its default size, up to _ROOMY_BYTES.
+    prefers_many_rows: bool = False
     # A lone env resets now and then. A batch may have a reset at every step.
     steps_per_reset: int = 1
 
+    def wanted_rows(self, row_bytes: int) -> int:
+        enough = min(_MANY_ROWS, _LARGE_CHUNK_BYTES // max(row_bytes, 1))
+        return max(enough, _FEW_ROWS) if self.prefers_many_rows else 0
+
     def budget(self, row_bytes: int) -> int:
         """The bytes that a ring of such rows may take, or an error if they cannot fit."""
-        roomy = min(_CHUNKS * self.wanted_rows * 2 * row_bytes, _ROOMY_BYTES)  # With a reset each.
-        usual = max(_CHUNKS * self.chunk_bytes, _LEAST_DEFAULT_BYTES, 4 * row_bytes)
-        default = min(max(usual, roomy), self.max_default_bytes)
+        roomy = _CHUNKS * self.wanted_rows(row_bytes) * 2 * row_bytes  # With a reset each.
+        default = max(_DEFAULT_BYTES, 4 * row_bytes, min(roomy, _ROOMY_BYTES))
+        default = min(default, self.max_default_bytes)
         budget = self.asked_bytes or default
         # By default, insist on room for one row to be written while another is read.
         if row_bytes * (1 if self.asked_bytes else 2) > budget:
@@ -176,7 +181,7 @@ class Ring:
         budget = limits.budget(max(step_bytes, reset_bytes))
         # Until there is a step, one is taken to be as large as a reset.
         pair_bytes = max(step_bytes, reset_bytes, 1) + reset_bytes // limits.steps_per_reset
-        rows = max(limits.chunk_bytes // pair_bytes, limits.wanted_rows)
+        rows = max(limits.chunk_bytes // pair_bytes, limits.wanted_rows(pair_bytes))
         rows = max(min(rows, budget // _CHUNKS // pair_bytes, limits.chunk_rows), 1)
         reset_rows = max(rows // limits.steps_per_reset, 1)
         chunk_bytes = max(rows * step_bytes + reset_rows * reset_bytes, 1)

@@ -11,7 +11,7 @@ import numpy as np
 
 from recordkit._base.worker import run_all
 from recordkit.errors import InputError
-from recordkit.tape.batch import KIND, PAUSE, POSITION, TIME, Batch
+from recordkit.tape.batch import FINAL, GIVEN, KIND, PAUSE, POSITION, TIME, Batch
 from recordkit.tape.boundaries import Boundaries, Times
 from recordkit.tape.chunk import Forms, Rows, row_bytes
 from recordkit.tape.columns import Columns
@@ -89,7 +89,8 @@ class Stages:
     def reserve(self, steps: Forms, resets: Forms, ring_bytes: int) -> None:
         selection, held = self.selection, 0
         if selection.lookback:
-            held = selection.lookback * max(row_bytes(steps), row_bytes(resets))
+            kept = {key: form for key, form in steps.items() if key[:2] not in (FINAL, GIVEN)}
+            held = selection.lookback * max(row_bytes(kept), row_bytes(resets))
             limit = selection.memory_bytes or selection.buffer_bytes or _MAX_LOOKBACK_BYTES
             if held > limit:
                 raise InputError(

@@ -1,3 +1,5 @@
+import copy
+
 import gymnasium
 import numpy as np
 import pytest
@@ -146,3 +148,12 @@ def test_annotations_reach_sub_envs_that_are_recorded_each_by_itself(tmp_path):
     assert sorted(
         (each["observation"][0, 0], each["value"][0]) for each in recording(tmp_path)
     ) == [(0, 5), (1, 6)]
+
+
+def test_a_copy_of_a_paused_env_is_paused(tmp_path):
+    env = record(DummyVecEnv([GymPainted]), tmp_path, video=False)
+    env.pause()
+    twin = copy.deepcopy(env)
+    twin.reset(), twin.step(np.zeros(1, int))
+    assert twin.stats()["frames"] == 0
+    twin.close(), env.close()

@@ -9,7 +9,8 @@ import pytest
 import torch
 from gymnasium import spaces
 
-from recordkit import LoopRecorder, RecordkitWarning, open_run
+from recordkit import LoopRecorder, RecordkitWarning, open_run, record
+from tests.support import gym_painted
 from tests.support.stacks import (
     LENGTH,
     SAME_STEP,
@@ -215,3 +216,29 @@ def test_rollouts_keep_their_dtypes_and_are_copied(tmp_path):
         assert exactly(episode["next", "observation"]) == exactly(state[1:])
         assert exactly(episode["action"]) == exactly(action)
         assert episode.total_reward == 1
+
+
+class Logging(gym_painted.GymPainted):
+    def step(self, action):
+        *result, _ = super().step(action)
+        return *result, {"log": {"score": 7.0} if result[2] else {}}
+
+
+def test_a_dict_that_was_empty_when_the_step_was_made(tmp_path):
+    gym_painted.play(record(Logging(9), tmp_path / "info", video=False, info_keys=["log"]), 27)
+    assert open_run(tmp_path / "info").scalars("train/last/log/score")[1].tolist() == [7] * 3
+    with LoopRecorder(tmp_path) as recorder:
+        recorder.reset({"x": 0.0, "seen": {}})
+        for step in range(9):
+            recorder.step(0, {"x": 0.0, "seen": {"y": 5.0} if step == 8 else {}}, 1.0, step == 8)
+    assert recording(tmp_path)[0]["next", "seen", "y"].tolist() == [None] * 8 + [5]
+
+
+def test_a_list_of_false_flags_ends_nothing_and_only_the_envs_flags_are_bools(tmp_path):
+    with LoopRecorder(tmp_path, info_keys=["task"]) as recorder:
+        recorder.reset(0.0)
+        for step in range(9):
+            info = {"task": {"done": 7 if step == 8 else False}}
+            recorder.step(0, 0.0, 1.0, step == 8, [False] if step == 6 else False, info=info)
+    [episode] = recording(tmp_path)
+    assert episode.length == 9 and episode["next", "task", "done"][8] == 7

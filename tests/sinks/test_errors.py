@@ -199,6 +199,8 @@ ENVS = {
 def interrupted(make, folder, target):
     with CSVLogger("run", folder, "memmap") as logger, warnings.catch_warnings():
         warnings.filterwarnings("ignore", "A step or reset did not finish|.*terminal frames")
+        # The loop tries an interrupted step again, even one that has ended its episode.
+        warnings.filterwarnings("ignore", "The env was stepped after an episode had ended")
         loop = Loop(record(make(), logger, skip=2, **EVERY_EPISODE), KeyboardInterrupt)
         with Interrupter(target) as interrupter:
             loop.run(7)
@@ -215,6 +217,7 @@ def test_ctrl_c_anywhere(tmp_path, monkeypatch, kind):
     visits = interrupted(ENVS[kind], tmp_path / "count", None)[1].visits
     # Each place the first time, which sets things up, and once more in full flow.
     targets = [(place, at) for place, count in visits.items() for at in {1, count // 2 + 1}]
+    print(len(targets), "places")
     targets = random.Random(0).sample(targets, min(INTERRUPTS, len(targets)))
     fired, problems = 0, []
     for number, target in enumerate(targets):

@@ -1,5 +1,7 @@
 """Memory stays within its budget, ``stats()`` tells the truth of it, and closing gives it back."""
 
+import copy
+import gc
 import json
 import re
 import tracemalloc
@@ -14,13 +16,14 @@ from recordkit import (
     TensorDictRecorder,
     VideoRecorder,
     open_recording,
+    open_run,
     record,
 )
 from recordkit.gym import RecordEpisodes
 from tests.support.episodes import Edit
 from tests.support.gym_painted import GymPainted
 from tests.support.painted import Painted, clips, episode, run, wrap
-from tests.support.processes import python
+from tests.support.processes import eventually, python
 
 
 class Talkative(GymPainted):
@@ -202,3 +205,15 @@ def test_deleting_a_closed_run_prints_no_loss(tmp_path):
     """
     result = python(source, tmp_path, PYGAME_HIDE_SUPPORT_PROMPT="1", PYTHONWARNINGS="ignore")
     assert (result.stdout.split(), result.stderr) == (["1", "1", "1", "False"], "")
+
+
+def test_a_copy_that_is_dropped_without_a_close_is_delivered(tmp_path):
+    env = record(GymPainted(9), tmp_path, video=False)
+    twin = copy.deepcopy(env)
+    twin.reset(), twin.step(0)
+    [recorder] = twin._recorders()
+    del twin
+    gc.collect()
+    eventually(lambda: not recorder.is_open)
+    assert [each.end for each in open_run(tmp_path).recordings("train")] == ["cut"]
+    env.close()

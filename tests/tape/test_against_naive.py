@@ -430,6 +430,8 @@ def compare(seed, loop_kind, mode, is_rendered, on_device):
                     retried(getattr(loop.recorders[which], move))
                 for naive in reached:
                     getattr(naive, move)()
+                if move == "pause" and loop_kind is OwnLoop:
+                    loop.step(truth.envs)  # Only from here on has it a frame to resume a clip from.
         retried(loop.recorders[0].dump)  # TorchRL closes its env before the last frame is drawn.
         naives[0].dump()
         retried(loop.recorders[0].pause)

@@ -9,9 +9,12 @@ from recordkit import (
     InputError,
     RecordkitWarning,
     VideoRecorder,
+    open_recording,
     open_run,
 )
+from recordkit.gym import RecordEpisodes
 from tests.support.episodes import Edit, observed, stored
+from tests.support.gym_painted import GymPainted
 from tests.support.painted import (
     Painted,
     Rendered,
@@ -102,3 +105,13 @@ def test_a_flight_clip_is_logged_at_the_step_of_its_first_frame(logger):
     recorder = VideoRecorder(logger, "eval", lookback=5, trigger="manual", global_step="frames")
     run(wrap(Painted(99), recorder), 60), recorder.trigger()
     assert [step for step, _ in open_run(logger.run_dir).clips("eval")] == [55]
+
+
+def test_a_trigger_before_the_first_step_stores_no_episode(tmp_path):
+    env = RecordEpisodes(GymPainted(3), tmp_path, lookback=8)
+    env.reset()
+    env.trigger()
+    env.step(0)
+    env.trigger()
+    env.close()
+    assert [(each.number, each.length) for each in open_recording(tmp_path)] == [(0, 1)]

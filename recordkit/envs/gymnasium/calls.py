@@ -75,6 +75,7 @@ class GymCalls(EnvControls):
         )
         self._recorder = recorder = setup.make_recorder()
         recorder.check_envs(batch)
+        recorder.close_when_dropped(self)
         where = (recorder, setup, EnvContext.of(env.unwrapped), source)
         if self._is_simulator:
             feed = _SimulatorFeed(

@@ -2,9 +2,7 @@
 
 from __future__ import annotations
 
-import contextlib
 import functools
-import threading
 import weakref
 from collections.abc import Callable, Mapping, Sequence
 from typing import Any, TypeVar
@@ -163,13 +161,10 @@ def _let_go(watches: list[Watch]) -> None:
 
 
 def _close_dropped(links: list[Link], watches: list[Watch]) -> None:
-    """An env that was never closed has been collected, perhaps on one of its own workers."""
+    """An env that was never closed has been collected."""
     _let_go(watches)
     for link in links:
-        if link.recorder.is_open:
-            # If no thread can start, the process is ending, and closes the recorder itself.
-            with contextlib.suppress(RuntimeError):
-                threading.Thread(target=link.recorder.close, name="recordkit-close").start()
+        link.recorder.close_in_background()
 
 
 def setting(name: str) -> Any:

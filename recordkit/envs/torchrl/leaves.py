@@ -42,6 +42,8 @@ def _flatten(
     """A made function can look only into plain tensordicts, so no other's values have a leaf."""
     is_plain = type(data) is TensorDict
     own = (*leaf.path, entries) if is_plain and leaf is not None else None
+    if own is not None and leaf is not None and not entries(data):
+        call.empty.append(Leaf(leaf.root, own))
     for name, value in entries(data).items() if is_plain else _items(data, path, batch, groups):
         if name in _INTERNAL or (name == "next" and not path):
             continue

@@ -36,8 +36,8 @@ from recordkit.tape.stages import Sink
 
 _COMMIT_BYTES = 8 << 20
 _SLOW_COMMIT_SECONDS = 0.75
-# The arrays with which one chunk is turned into a batch and written.
-_WORKING_BYTES = 32 << 20
+# The arrays with which one chunk is turned into a batch and written: for a few lanes, and for many.
+_WORKING_BYTES = (16 << 20, 32 << 20)
 
 
 @dataclass(frozen=True)
@@ -95,7 +95,8 @@ class EpisodeSink(Sink):
         video = self._options.compression.video
         filmed = [value_bytes(key, form) for key, form in steps.items() if matches(key, video)]
         encoders = sum(2 * encoder_bytes(size // len(self._envs) // 3, 1, False) for size in filmed)
-        return _COMMIT_BYTES + _WORKING_BYTES + 2 * first_bytes + spooled + encoders
+        working = _WORKING_BYTES[len(self._envs) > 32]
+        return _COMMIT_BYTES + working + 2 * first_bytes + spooled + encoders
 
     def prepare(self, batch: Batch) -> list[Batch]:
         self._labels.notice(batch)
@@ -205,7 +206,8 @@ class EpisodeSink(Sink):
     def _ending_elsewhere(self, part: parts.Part) -> Array:
         """Return the episodes that end in this part, but whose steps are all in closed shards."""
         episodes, ends = part.episodes, part.ends
-        ends = ends[self._left_open[episodes.lane[ends]] == episodes.id[ends]]
+        ids = episodes.id[ends]
+        ends = ends[(self._left_open[episodes.lane[ends]] == ids) & (ids >= 0)]
         if len(ends) and self._shard is not None:
             ends = ends[~self._shard.has_open(part)[ends]]
         return np.setdiff1d(ends, part.stored) if len(ends) else ends

@@ -28,8 +28,6 @@ from recordkit.tape.source import Keys, Row, Source
 from recordkit.tape.stages import Sink
 from recordkit.tape.tape import KeyChoice, Tape
 
-# Each of the worker's numpy calls takes turns with the env for the GIL, so large chunks cost less.
-_WANTED_ROWS, _CHUNK_BYTES = 32, 20 << 20
 _MAX_NAME_LENGTH = MAX_JSON_BYTES // 256
 
 
@@ -101,7 +99,7 @@ class EpisodeTape(Tape):
     def _limits(self) -> Limits:
         limits, budget = super()._limits(), self.options.max_bytes
         if budget is None:
-            return replace(limits, wanted_rows=_WANTED_ROWS, chunk_bytes=_CHUNK_BYTES)
+            return replace(limits, prefers_many_rows=True)
         # A chunk is stored whole or not at all, so it must be a small part of the budget.
         parts = 16 if self.options.on_full == "stop" else 64
         return replace(limits, chunk_bytes=min(limits.chunk_bytes, budget // parts))
