@@ -45,10 +45,11 @@ class Lock:
 @contextmanager
 def locked(path: Path) -> Iterator[None]:
     lock = Lock(path)
-    lock.take(wait=True)
     try:
+        lock.take(wait=True)
         yield
-    finally:
+        lock.release()
+    finally:  # Also after a Ctrl-C within that release, whose traceback would keep the lock alive.
         lock.release()
 
 

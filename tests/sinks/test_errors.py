@@ -217,7 +217,6 @@ def test_ctrl_c_anywhere(tmp_path, monkeypatch, kind):
     visits = interrupted(ENVS[kind], tmp_path / "count", None)[1].visits
     # Each place the first time, which sets things up, and once more in full flow.
     targets = [(place, at) for place, count in visits.items() for at in {1, count // 2 + 1}]
-    print(len(targets), "places")
     targets = random.Random(0).sample(targets, min(INTERRUPTS, len(targets)))
     fired, problems = 0, []
     for number, target in enumerate(targets):
