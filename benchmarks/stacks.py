@@ -71,7 +71,7 @@ def add():
     arrays = [given["observation"], given["action"], *given["next"].values()]
     with (
         scratch() as folder,
-        recordkit.LoopRecorder(folder, ENVS) as recorder,
+        recordkit.LoopRecorder(folder, ENVS, "none") as recorder,
         open(f"{folder}/bare", "wb") as file,
     ):
 

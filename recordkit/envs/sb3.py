@@ -19,6 +19,8 @@ from recordkit.simulation.tracking import tracker_for
 from recordkit.tape.context import EnvContext
 from recordkit.tape.source import Source
 
+# Up to this size, copying a batch twice at every step costs less than the general path at its ends.
+_SMALL_BATCH_BYTES = 16 << 10
 _METHODS = ("get_action_meanings", "__str__")
 
 
@@ -93,9 +95,23 @@ class VecEnv(Adapter):
                 truncated[index] = infos[index].get("TimeLimit.truncated", False)
                 finals[index] = infos[index].get("terminal_observation")
             terminated = terminated & ~truncated
+        if type(observation) is np.ndarray and observation.nbytes <= _SMALL_BATCH_BYTES:
+            finals = _as_batch(observation, finals, ended)
         info = _by_name(infos, self._info_names)
         self._feed.step(self._actions, observation, reward, terminated, truncated, info, finals)
         return result
+
+
+def _as_batch(observation: Any, finals: Any, ended: Sequence[int]) -> Any:
+    """The final observations in the form that every step can have, so that a made step takes it."""
+    if not ended:
+        return observation
+    batch = observation.copy()
+    for index in ended:
+        if getattr(finals[index], "shape", None) != batch.shape[1:]:
+            return finals
+        batch[index] = finals[index]
+    return batch
 
 
 def _stacked_frames(env: Any) -> int:

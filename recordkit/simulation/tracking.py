@@ -270,6 +270,10 @@ class Tracker:
     def _each_pose(self) -> list[Any]:
         return [each.read(base()) for each, base in zip(self._readers, self._bases, strict=True)]
 
+    @property
+    def keeps_last_poses(self) -> bool:
+        return any(watch.reads_last_pose is not None for watch in self._watches)
+
     def keep_last_poses(self) -> None:
         """From now on, read each sub-env's pose before it is reset, for ``last_pose``."""
         if self._batch and self._poses is not None:

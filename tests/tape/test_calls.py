@@ -8,6 +8,7 @@ import gymnasium
 import numpy as np
 import pytest
 import torch
+from stable_baselines3.common.vec_env import DummyVecEnv
 from torch.utils._python_dispatch import TorchDispatchMode
 from torchrl.envs import Transform, step_mdp
 
@@ -17,6 +18,7 @@ from recordkit.tape import transfer
 from tests.support.devices import Blind, imitated_device
 from tests.support.gym_painted import GymPainted, vector
 from tests.support.painted import Painted, wrap
+from tests.support.truth import assert_painted
 
 PACKAGE = str(Path(recordkit.__file__).parent)
 
@@ -66,6 +68,15 @@ def test_a_step_on_gymnasium(tmp_path, kind):
     env = record(GYM_ENVS[kind](), tmp_path)
     assert_adds(3, stepper(env), stepper(GYM_ENVS[kind]()))
     env.close()
+
+
+def test_stable_baselines3_keeps_to_the_made_step_where_episodes_end(tmp_path):
+    env = record(DummyVecEnv([lambda: GymPainted(1), lambda: GymPainted(2)]), tmp_path, video=False)
+    env.reset()
+    calls = calls_of(lambda: env.step(np.zeros(2, int)))
+    env.close()
+    assert not [name for name in calls if name.endswith("general_step")]
+    assert_painted(tmp_path, at_least=9)
 
 
 @pytest.mark.parametrize(
