@@ -71,7 +71,8 @@ def test_a_step_on_gymnasium(tmp_path, kind):
 
 
 def test_stable_baselines3_keeps_to_the_made_step_where_episodes_end(tmp_path):
-    env = record(DummyVecEnv([lambda: GymPainted(1), lambda: GymPainted(2)]), tmp_path, video=False)
+    makers = [lambda: GymPainted(1, index=0), lambda: GymPainted(2, index=1)]
+    env = record(DummyVecEnv(makers), tmp_path, video=False)
     env.reset()
     calls = calls_of(lambda: env.step(np.zeros(2, int)))
     env.close()
