@@ -58,6 +58,10 @@ class Leaf(NamedTuple):
     def at(self, name: Any) -> Leaf:
         return Leaf(self.root, (*self.path, name))
 
+    @property
+    def parent(self) -> Leaf:
+        return Leaf(self.root, self.path[:-1])
+
 
 @dataclass
 class Call:
@@ -174,21 +178,21 @@ class Maker:
         """The variable that holds a value, and what it was in the example."""
         if leaf in self._fetched:
             return self._fetched[leaf]
-        name = f"value_{len(self._fetched)}"
         if leaf.path:
-            parent, container = self.fetch(Leaf(leaf.root, leaf.path[:-1]))
+            parent, container = self.fetch(leaf.parent)
             name, step = f"value_{len(self._fetched)}", leaf.path[-1]
             if callable(step):
                 self.refuse_if(f"type({parent}) is not {self._type(container)}")
                 expression, example = f"{self.bind(step, 'get')}({parent})", step(container)
             else:
-                self._check_container(Leaf(leaf.root, leaf.path[:-1]))
+                self._check_container(leaf.parent)
                 expression, example = f"{parent}[{self.bind(step, 'name')}]", container[step]
             self.run(f"{name} = {expression}")
         elif isinstance(leaf.root, Own):
             name, example = self.bind(leaf.root.array, "own"), leaf.root.array
             self._checked.add(f"form of {name}")
         elif callable(leaf.root):
+            name = f"value_{len(self._fetched)}"
             self.run(f"{name} = {self.bind(leaf.root, 'get')}()")
             example = leaf.root()
         else:
@@ -225,36 +229,34 @@ class Maker:
             self._check_container(leaf)
         for leaf in self._call.leaves.values():
             if leaf.path and not callable(leaf.path[-1]):
-                self._check_container(Leaf(leaf.root, leaf.path[:-1]))
+                self._check_container(leaf.parent)
 
     def checked(self, leaf: Leaf, is_flag: bool = False) -> tuple[str, Any]:
         """Like ``fetch``, but sure to be a number, array or tensor of the example's form."""
         name, example = self.fetch(leaf)
+        if f"form of {name}" in self._checked:
+            return name, example
         if isinstance(example, int | float | np.generic):
             dtype = np.asarray(example).dtype
             kinds = {type(example), dtype.type, _PYTHON_TYPES.get(dtype.name, type(example))}
             kinds |= {bool, np.bool_} if is_flag else set()
-            if f"type of {name}" not in self._checked:
-                self._checked.add(f"type of {name}")
-                others = f"type({name}) not in {self.bind(frozenset(kinds), 'types')}"
-                self.refuse_if(f"type({name}) is not {self._type(example)} and {others}")
+            others = f"type({name}) not in {self.bind(frozenset(kinds), 'types')}"
+            self.refuse_if(f"type({name}) is not {self._type(example)} and {others}")
         elif type(example) is np.ndarray or is_tensor(example):
-            if f"form of {name}" not in self._checked:
-                self._checked.add(f"form of {name}")
-                shape = self.bind(example.shape, "shape")
-                kind = self._type(example)
-                self.refuse_if(
-                    f"type({name}) is not {kind} or {name}.shape != {shape} "
-                    f"or {name}.dtype != {self.bind(example.dtype, 'dtype')}"
-                )
-                if is_tensor(example) and form_of(example).device is None:
-                    self.refuse_if(f"not {name}.is_cpu")
-                elif is_tensor(example):
-                    self.refuse_if(f"{name}.device != {self.bind(example.device, 'device')}")
+            kind, shape = self._type(example), self.bind(example.shape, "shape")
+            self.refuse_if(
+                f"type({name}) is not {kind} or {name}.shape != {shape} "
+                f"or {name}.dtype != {self.bind(example.dtype, 'dtype')}"
+            )
+            if is_tensor(example) and form_of(example).device is None:
+                self.refuse_if(f"not {name}.is_cpu")
+            elif is_tensor(example):
+                self.refuse_if(f"{name}.device != {self.bind(example.device, 'device')}")
         elif type(example) is list or hasattr(example, "__array__"):  # As JAX's arrays have.
             return self.checked(leaf.at(np.asarray), is_flag)
         else:
             raise CannotMakeError
+        self._checked.add(f"form of {name}")
         return name, example
 
     # Copying.
@@ -317,7 +319,7 @@ class Maker:
         if type(example) is int and form.dtype == "float64":
             self.refuse_if(f"type({name}) is not int or abs({name}) >= {EXACT_IN_FLOAT}")
             example = float(example)
-        if has_all_envs(key) and not lanes.is_everything and _has_axes(example):
+        if has_all_envs(key) and not lanes.is_everything and np.ndim(example):
             if len(lanes.batch) != 1:
                 raise CannotMakeError
             if lanes.span is None:
@@ -396,10 +398,6 @@ class Maker:
         linecache.cache[path] = (len(text), None, text.splitlines(keepends=True), path)
         exec(compile(text, path, "exec"), self._variables)
         return Made(self._variables.pop(name), self._keys, self._aims)
-
-
-def _has_axes(value: Any) -> bool:
-    return bool(getattr(value, "shape", ()))
 
 
 def is_capturing() -> bool:
