@@ -3,6 +3,7 @@
 import gc
 
 import gymnasium
+import mujoco
 import numpy as np
 import pytest
 from gymnasium.envs.mujoco import MujocoEnv
@@ -145,7 +146,6 @@ class Arm(MujocoEnv):
     ids=["pid", "orientation"],
 )
 def test_an_actuator_with_several_controls(tmp_path, actuator):
-    mujoco = pytest.importorskip("mujoco", "4.2")
     (path := tmp_path / "arm.xml").write_text(MODEL.format(actuator))
     controls = mujoco.MjModel.from_xml_path(str(path)).nu
     assert controls > 2
