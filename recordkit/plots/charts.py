@@ -153,6 +153,7 @@ def _logged_sources(run: Run, keys: Sequence[str] | None) -> tuple[dict[str, Cur
     names = run.names()
     spreads = {name + end for name in names for end in ("_min", "_max", "_std")}
     found = [name for name in names if "/reward/" in name and name not in spreads]
+    found = [name for name in found if "/cut/reward/" not in name]
     chosen = [
         n
         for n in found

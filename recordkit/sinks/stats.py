@@ -29,6 +29,7 @@ _BYTES_PER_POINT = 32
 _RATE, _RATE_EPISODES = "success_rate", 100
 
 Series = dict[str, Array]
+Log = Callable[[dict[str, list[float]], list[int]], None]
 
 
 @dataclass(frozen=True)
@@ -49,11 +50,57 @@ class StatsOptions:
         as_keys(self.reward_keys)
 
 
-class StatsSink(Sink):
-    """The sink that logs the episodes which end in each batch, singly or by windows.
+class _Curves:
+    """The curves under one prefix, with a point for each episode or for each window of them."""
 
-    ``summed`` has the name of each key whose sum is logged. ``offset`` is added to a row's global
-    step to get the step that is logged at.
+    def __init__(self, prefix: str, window: int, log: Log) -> None:
+        self._prefix = prefix
+        self._window = window
+        self._log = log
+        # The episodes that don't fill a window yet.
+        self._pending: Series = {}
+
+    def add(self, series: Series, position: Array, steps: Array) -> None:
+        """``position`` is where each episode ended, as an index into ``steps``."""
+        if self._window == 1:
+            self._send(series, steps[position])
+            return
+        if self._pending.keys() != series.keys():
+            self.flush(int(steps[-1]))
+        held = len(self._pending.get("return", ()))
+        if held:
+            series = {name: _joined(self._pending[name], each) for name, each in series.items()}
+        # Episodes that end at one step share a window.
+        last_of_step = np.append((position[1:] != position[:-1]).nonzero()[0], len(position) - 1)
+        cuts, edges = held + 1 + last_of_step, [0]
+        while (index := cuts.searchsorted(edges[-1] + self._window)) < len(cuts):
+            edges.append(int(cuts[index]))
+        self._pending = {name: values[edges[-1] :] for name, values in series.items()}
+        if len(edges) > 1:
+            self._send(_spreads(series, edges), steps[position[np.array(edges[1:]) - held - 1]])
+
+    def flush(self, step: int) -> None:
+        pending, self._pending = self._pending, {}
+        if count := len(pending.get("return", ())):
+            self._send(_spreads(pending, [0, count]), np.array([step]))
+
+    def _send(self, series: Series, steps: Array) -> None:
+        whole = {}
+        for name, values in series.items():
+            name = f"{self._prefix}/{name}"
+            if not np.ma.is_masked(values):
+                whole[name] = values.tolist()
+            elif (is_known := ~np.ma.getmaskarray(values)).any():
+                self._log({name: values[is_known].tolist()}, steps[is_known].tolist())
+        self._log(whole, steps.tolist())
+
+
+class StatsSink(Sink):
+    """The sink that logs the episodes which end in each batch.
+
+    One that a reset has cut short has no true return, so it goes under ``<tag>/cut``. ``summed``
+    has the name of each key whose sum is logged. ``offset`` is added to a row's global step to get
+    the step that is logged at.
     """
 
     def __init__(
@@ -65,48 +112,31 @@ class StatsSink(Sink):
         latest: LatestValues,
         is_info: Callable[[Key], bool],
         offset: int,
-        log: Callable[[dict[str, list[float]], list[int]], None],
+        log: Log,
     ) -> None:
-        self._tag = tag
+        self._finished, self._cut = _Curves(tag, window, log), _Curves(f"{tag}/cut", window, log)
         self._summed = summed
         self._window = window
         self._source = source
         self._latest = latest
         self._is_info = is_info
         self._offset = offset
-        self._log = log
         self._step = 0
-        # The episodes that don't fill a window yet.
-        self._pending: Series = {}
         self._successes = np.zeros(0)
 
     def take(self, batch: Batch) -> None:
-        episodes, ends = batch.episodes, batch.ends
+        episodes, latest = batch.episodes, self._latest.of_episodes(batch)
         steps = np.append(self._step, batch.global_step + self._offset)
         self._step = int(steps[-1])
-        # An episode that was joined late, or that merely stopped being watched, has no true return.
-        is_over = (episodes.ending[ends] != CUT) | episodes.by_reset[ends]
-        ends = ends[episodes.whole[ends] & is_over]
-        latest = self._latest.of_episodes(batch)
-        if not len(ends):
-            return
-        series, position = self._series(batch, ends, latest), episodes.end_position[ends]
-        if self._window == 1:
-            self._send(series, steps[position])
-            return
-        if self._pending.keys() != series.keys():
-            self.flush()
-        held = len(self._pending.get("return", ()))
-        if held:
-            series = {name: _joined(self._pending[name], each) for name, each in series.items()}
-        # Episodes that end at one step share a window.
-        cuts = held + 1 + np.append((position[1:] != position[:-1]).nonzero()[0], len(ends) - 1)
-        edges = [0]
-        while (index := cuts.searchsorted(edges[-1] + self._window)) < len(cuts):
-            edges.append(int(cuts[index]))
-        self._pending = {name: values[edges[-1] :] for name, values in series.items()}
-        if len(edges) > 1:
-            self._send(_spreads(series, edges), steps[position[np.array(edges[1:]) - held - 1]])
+        # An episode that was joined late, or that merely stopped being watched, is in neither.
+        ends = batch.ends[episodes.whole[batch.ends]]
+        is_cut = episodes.ending[ends] == CUT
+        finished, cut = ends[~is_cut], ends[is_cut & episodes.by_reset[ends]]
+        for curves, ends in ((self._finished, finished), (self._cut, cut)):
+            if len(ends):
+                series = self._series(batch, ends, latest)
+                series |= self._success_rate(ends, latest) if curves is self._finished else {}
+                curves.add(series, episodes.end_position[ends], steps)
 
     def _series(self, batch: Batch, ends: Array, latest: dict[Key, Any]) -> Series:
         episodes, names = batch.episodes, self._summed
@@ -124,12 +154,16 @@ class StatsSink(Sink):
         for key, values in latest.items():
             if self._is_info(key):
                 series[f"last/{key_name(key[1:])}"] = values[ends]
-        if key := next((key for key in SUCCESS_KEYS if key in latest), ()):
-            series[_RATE] = (latest[key][ends] != 0).astype(np.float64)
-            if self._window == 1:
-                is_known = ~np.ma.getmaskarray(series[_RATE])
-                series[_RATE][is_known] = self._recent_rates(series[_RATE][is_known])
         return series
+
+    def _success_rate(self, ends: Array, latest: dict[Key, Any]) -> Series:
+        if not (key := next((key for key in SUCCESS_KEYS if key in latest), ())):
+            return {}
+        rates = (latest[key][ends] != 0).astype(np.float64)
+        if self._window == 1:
+            is_known = ~np.ma.getmaskarray(rates)
+            rates[is_known] = self._recent_rates(rates[is_known])
+        return {_RATE: rates}
 
     def _recent_rates(self, successes: Array) -> Array:
         """After each of these episodes, the share of the latest ones that succeeded."""
@@ -140,19 +174,8 @@ class StatsSink(Sink):
         return np.asarray((sums[stops] - sums[starts]) / (stops - starts))
 
     def flush(self) -> None:
-        pending, self._pending = self._pending, {}
-        if count := len(pending.get("return", ())):
-            self._send(_spreads(pending, [0, count]), np.array([self._step]))
-
-    def _send(self, series: Series, steps: Array) -> None:
-        whole = {}
-        for name, values in series.items():
-            name = f"{self._tag}/{name}"
-            if not np.ma.is_masked(values):
-                whole[name] = values.tolist()
-            elif (is_known := ~np.ma.getmaskarray(values)).any():
-                self._log({name: values[is_known].tolist()}, steps[is_known].tolist())
-        self._log(whole, steps.tolist())
+        self._finished.flush(self._step)
+        self._cut.flush(self._step)
 
     def close(self) -> None:
         self.flush()

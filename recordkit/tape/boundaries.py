@@ -58,6 +58,11 @@ def joined(keys: Sequence[Key], steps: Columns, shape: tuple[int, ...], dtype: t
     return np.concatenate(flat, 2) if flat else np.zeros((*shape, 1), dtype)
 
 
+def _stable_order(numbers: Array) -> Array:
+    """Sort numbers that are not negative. numpy has a radix sort for those of 16 bits."""
+    return numbers.astype(np.min_scalar_type(numbers.max(initial=0))).argsort(kind="stable")
+
+
 def _sum_within(values: Array, episode: Array, longest: int) -> None:
     """Replace each value by the sum of its episode's so far.
 
@@ -172,7 +177,7 @@ class Boundaries:
             numbers = steps.values[NUMBER][rows, lanes]
         else:
             numbers = latest.number[lanes] + 1 + np.arange(len(lanes)) - lanes.searchsorted(lanes)
-        order = rows.argsort(kind="stable")
+        order = _stable_order(rows)
         rows, lanes, new = rows[order], lanes[order], slice(count, None)
         episodes = latest.take(np.concatenate([latest.lane, lanes]))
         episodes.id[new] = np.arange(self._next_id, self._next_id + len(lanes))
@@ -258,5 +263,5 @@ class Boundaries:
         position, event = stops.position[which], stops.event[which]
         episodes.end_position[ended], episodes.end_event[ended] = position, event
         episodes.by_reset[ended] = np.append(resets.kind, -1)[event] == RESET
-        ends = ended[(position * (len(resets.kind) + 1) + event).argsort(kind="stable")]
+        ends = ended[_stable_order(position * (len(resets.kind) + 1) + event - _WAS_OVER)]
         return np.asarray(ends[episodes.due[ends]])

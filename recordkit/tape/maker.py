@@ -368,11 +368,10 @@ class Maker:
         elif not isinstance(example, np.ndarray):
             is_one_number = not form.shape and form.dtype in _PYTHON_TYPES
             self.run(f"{self._view(key) if is_one_number else self._column(key)}[{row}] = {name}")
-        elif (
-            example.size > NUMPY_KEEPS_GIL and is_plain_memory(example) and form_of(example) == form
-        ):
+        elif example.size and is_plain_memory(example) and form_of(example) == form:
             size, column = example.nbytes, self._view(key, "B")
-            self.run(f'{column}[{row} * {size} : {row} * {size} + {size}] = {name}.data.cast("B")')
+            as_bytes = 'data.cast("B")' if example.size > NUMPY_KEEPS_GIL else "tobytes()"
+            self.run(f"{column}[{row} * {size} : {row} * {size} + {size}] = {name}.{as_bytes}")
         elif example.dtype.hasobject and key[-2:] != START:
             raise CannotMakeError
         else:

@@ -48,7 +48,7 @@ if TYPE_CHECKING:
 
 # A batch's arrays are worked on whole, so this many steps of lanes bound the worker's memory.
 _CHUNK_CELLS = 1 << 18
-_CHUNK_ROWS = 4096
+_CHUNK_ROWS = 1 << 14
 _MAX_CHOICES = 64
 
 

@@ -32,9 +32,13 @@ def test_episode_stats(logger):
         StepCounter(3),
     )
     run(env, 7), env.close()
-    assert curve(logger, "train/length") == [[4, 6, 8, 12, 12], [2, 3, 2, 2, 3]]
-    assert curve(logger, "train/return")[1] == [1.5, 6, 1.5, 1.5, 6]
-    assert curve(logger, "train/reward/info/bonus")[1] == [4, 6, 4, 4, 6]
+    assert curve(logger, "train/length") == [[4, 8, 12], [2, 2, 2]]
+    assert curve(logger, "train/return")[1] == [1.5] * 3
+    assert curve(logger, "train/reward/info/bonus")[1] == [4] * 3
+    # The recorder comes before the StepCounter, so it sees only that the other env is reset.
+    assert curve(logger, "train/cut/length") == [[6, 12], [3, 3]]
+    assert curve(logger, "train/cut/return")[1] == [6, 6]
+    assert curve(logger, "train/cut/reward/info/bonus")[1] == [6, 6]
     with pytest.warns(RecordkitWarning, match="reward_keys names 'bonus'"):
         wrap(Painted(), EpisodeStats(logger, reward_keys=["bonus"])).rollout(1)
 

@@ -200,11 +200,11 @@ class Watcher:
 
 
 class NaiveStats(Watcher):
-    def logged(self):
+    def logged(self, cut):
         return sorted(
             (each.length, each.total_reward)
             for each in self.episodes
-            if each.from_reset and (each.end != "cut" or each.by_reset)
+            if each.from_reset and cut == (each.end == "cut") and (each.by_reset or not cut)
         )
 
 

@@ -441,9 +441,10 @@ def compare(seed, loop_kind, mode, is_rendered, on_device):
         run = open_run(logger.run_dir)
         assert_episodes(run, naives[1], mode == "native")
         assert_clips(logger, naives[0])
-        names = ["eval/length", "eval/return"] if run.names() else []
-        logged = zip(*(run.scalars(name)[1].tolist() for name in names), strict=True)
-        assert sorted(logged) == naives[2].logged()
+        for prefix, cut in (("eval", False), ("eval/cut", True)):
+            names = [f"{prefix}/{name}" for name in ("length", "return")]
+            curves = (run.scalars(name)[1].tolist() for name in names if name in run.names())
+            assert sorted(zip(*curves, strict=True)) == naives[2].logged(cut)
 
 
 GYM_MODES = ["single", *gymnasium.vector.AutoresetMode.__members__]
