@@ -4,7 +4,6 @@ from __future__ import annotations
 
 import atexit
 import contextlib
-import ctypes
 import enum
 import multiprocessing.util
 import os
@@ -12,6 +11,8 @@ import sys
 import threading
 import traceback
 from typing import Literal, Protocol
+
+from recordkit._base import forks
 
 Outcome = Literal["finished", "failed", "killed"]
 PATIENCE_SECONDS = 3.0
@@ -109,21 +110,9 @@ def _at_exit() -> None:
             exec("raise KeyboardInterrupt")
 
 
-def abandon(inherited: object) -> None:
-    """Make sure that an object inherited through a fork is never finalised.
-
-    Freeing an inherited x264 encoder hangs, and closing an inherited file would write into the
-    parent's. A list of survivors is not enough, because the interpreter frees it on exit.
-    """
-    ctypes.pythonapi.Py_IncRef(ctypes.py_object(inherited))
-
-
+@forks.in_child
 def _disown_all() -> None:
     inherited = list(_open.values())
     _open.clear()
     for _, resource in inherited:
         resource._after_fork()
-
-
-if hasattr(os, "register_at_fork"):
-    os.register_at_fork(after_in_child=_disown_all)

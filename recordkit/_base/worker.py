@@ -2,7 +2,6 @@
 
 from __future__ import annotations
 
-import os
 import queue
 import threading
 import time
@@ -11,7 +10,7 @@ from collections import deque
 from collections.abc import Callable, Iterable
 from contextlib import suppress
 
-from recordkit._base import lifecycle
+from recordkit._base import forks
 from recordkit.errors import warn
 
 Job = Callable[[], object]
@@ -191,12 +190,9 @@ def _run_job(job: Job, inbox: Inbox) -> None:
 _workers: weakref.WeakSet[Worker] = weakref.WeakSet()
 
 
+@forks.in_child
 def _clear_all() -> None:
     """A forked child has none of the threads, and the jobs are the parent's to run."""
     for worker in list(_workers):
-        lifecycle.abandon((worker._jobs, worker._deadlines))
+        forks.abandon((worker._jobs, worker._deadlines))
         worker._clear()
-
-
-if hasattr(os, "register_at_fork"):
-    os.register_at_fork(after_in_child=_clear_all)

@@ -13,7 +13,7 @@ import typer
 from recordkit._base.names import shell_command
 from recordkit.cli.inspect import ls
 from recordkit.loggers.csv import CSVLogger
-from recordkit.reading.run import open_run
+from recordkit.runs.run import open_run
 
 
 def demo(

@@ -13,6 +13,7 @@ import numpy as np
 import typer
 
 from recordkit._base.dtypes import Array, key_name
+from recordkit._base.journal import read_lines
 from recordkit._base.names import printable
 from recordkit._base.progress import progress_bar
 from recordkit.cli import shared
@@ -20,10 +21,10 @@ from recordkit.cli.shared import Best, Json, PathArgument, Where, Worst, print_j
 from recordkit.errors import require
 from recordkit.reading import verify as checks
 from recordkit.reading.folders import find_indexed_runs, find_recordings, home_of, shard_folders
+from recordkit.reading.logged import DROPPED
 from recordkit.reading.recording import Recording, open_recording, sorted_by
-from recordkit.retention.stock import open_shard
+from recordkit.runs.stock import open_shard
 from recordkit.store.files import Folder
-from recordkit.store.run_folder import DROPPED, read_lines
 
 _HEADINGS = {
     "id": "id",

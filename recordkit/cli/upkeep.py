@@ -13,8 +13,8 @@ from recordkit._base.names import printable
 from recordkit.cli.shared import PathArgument, Where, print_table
 from recordkit.errors import InputError
 from recordkit.reading.folders import find_indexed_runs, find_recordings, home_of, shard_folders
-from recordkit.retention import pruning
-from recordkit.retention.stock import open_shard
+from recordkit.runs import pruning
+from recordkit.runs.stock import open_shard
 
 _BYTES = {"": 1, "b": 1} | {
     f"{prefix}{end}": (1024 if "i" in end else 1000) ** power

@@ -11,7 +11,7 @@ from recordkit._base.values import as_array, flatten, to_host
 from recordkit.errors import InputError, one_of, warn, whole_number
 from recordkit.loggers.foreign import LoggerLike, as_client
 from recordkit.loggers.multi import Patterns, matches
-from recordkit.store.histogram import Histogram
+from recordkit.runs.histogram import Histogram
 
 _HISTOGRAM, _SCALARS = "[histogram]", "[scalars]"
 

@@ -15,7 +15,7 @@ from recordkit._base.values import as_array, to_host
 from recordkit.errors import InputError, whole_number
 from recordkit.loggers.any_logger import AnyLogger
 from recordkit.loggers.foreign import LoggerLike, as_client
-from recordkit.store.histogram import Histogram
+from recordkit.runs.histogram import Histogram
 
 
 class ModelWatch:

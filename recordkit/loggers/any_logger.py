@@ -13,7 +13,7 @@ from recordkit.loggers import feeders, records
 from recordkit.loggers.home import Home
 from recordkit.loggers.media import Footage, VideoIntake, as_image
 from recordkit.loggers.metrics import as_metrics
-from recordkit.store.histogram import Histogram
+from recordkit.runs.histogram import Histogram
 
 
 class AnyLogger:

@@ -13,7 +13,7 @@ from pathlib import Path
 from typing import Any, Literal, Self
 
 from recordkit._base import lifecycle, ray_collector
-from recordkit._base.locks import locked
+from recordkit._base.leases import locked
 from recordkit._base.names import shell_command
 from recordkit._base.worker import Inbox, run_all
 from recordkit.errors import ClosedError
@@ -24,10 +24,11 @@ from recordkit.loggers.setup import Nothing, choose_run, is_reopening, rank
 from recordkit.loggers.steps import Point as Point
 from recordkit.loggers.steps import Steps
 from recordkit.pictures.encoder import checked_fps
-from recordkit.store import counts
-from recordkit.store.histogram import Histogram
-from recordkit.store.restarts import note_restart
-from recordkit.store.run_folder import STATE, RunFolder
+from recordkit.reading.logged import STATE
+from recordkit.runs import counts
+from recordkit.runs.folder import RunFolder
+from recordkit.runs.histogram import Histogram
+from recordkit.runs.restarts import note_restart
 
 _loggers: weakref.WeakValueDictionary[str, Backend] = weakref.WeakValueDictionary()
 

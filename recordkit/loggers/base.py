@@ -18,8 +18,8 @@ from recordkit.loggers.backend import _revive as _revive  # Pickles may name it 
 from recordkit.loggers.media import IGNORED_OPTIONS, VideoIntake
 from recordkit.loggers.owner import ServiceSwitch
 from recordkit.pictures.clip import Clip, UsersClip
-from recordkit.store.histogram import Histogram
-from recordkit.store.run_folder import recording_folder
+from recordkit.runs.folder import recording_folder
+from recordkit.runs.histogram import Histogram
 
 _NUMBERS = frozenset((float, int))
 

@@ -15,7 +15,7 @@ from recordkit._base.names import printable
 from recordkit._base.values import flatten
 from recordkit.loggers.backend import Point
 from recordkit.loggers.base import Logger
-from recordkit.store.histogram import Histogram
+from recordkit.runs.histogram import Histogram
 
 
 class ConsoleLogger(Logger):

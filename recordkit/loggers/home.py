@@ -9,12 +9,12 @@ from pathlib import Path
 
 from recordkit.errors import FormatError, InputError
 from recordkit.reading.folders import shard_folders
-from recordkit.retention.budget import Room, make_room
-from recordkit.store import counts
-from recordkit.store.counts import Counter, Position
+from recordkit.runs import counts
+from recordkit.runs.budget import Room, make_room
+from recordkit.runs.counts import Counter, Position
+from recordkit.runs.folder import RunFolder, recording_folder
+from recordkit.runs.restarts import note_restart
 from recordkit.store.files import Files, Folder
-from recordkit.store.restarts import note_restart
-from recordkit.store.run_folder import RunFolder, recording_folder
 from recordkit.store.shard import Shard
 
 

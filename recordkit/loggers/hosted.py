@@ -8,12 +8,12 @@ from collections.abc import Callable, Mapping
 from pathlib import Path
 from typing import Any
 
-from recordkit._base.locks import Lock
+from recordkit._base.leases import Lease
 from recordkit.errors import InputError
 from recordkit.loggers import records
 from recordkit.loggers.backend import Point
 from recordkit.loggers.base import Logger, points_of
-from recordkit.store.histogram import Histogram
+from recordkit.runs.histogram import Histogram
 
 CLAIM = ".lock"
 
@@ -83,12 +83,12 @@ class LoggerWithId(HostedLogger):
     """
 
     id: str | None = None
-    _claim: Lock | None = None
+    _claim: Lease | None = None
 
     def _claim_folder(self, folder: Path) -> bool:
         folder.mkdir(parents=True, exist_ok=True)
-        self._claim = Lock(folder / CLAIM)
-        return self._claim.take()
+        self._claim = Lease(folder / CLAIM)
+        return self._claim.take_alone()
 
     def _let_go(self) -> None:
         super()._let_go()

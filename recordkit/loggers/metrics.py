@@ -9,7 +9,7 @@ import numpy as np
 
 from recordkit._base.values import as_array, as_scalar, as_step, flatten, to_host
 from recordkit.errors import InputError
-from recordkit.store.histogram import Histogram
+from recordkit.runs.histogram import Histogram
 
 _MAX_CURVES = 1024
 

@@ -14,7 +14,7 @@ from typing import Any
 from urllib.parse import urlparse
 from urllib.request import url2pathname
 
-from recordkit._base.locks import locked
+from recordkit._base.leases import locked
 from recordkit._base.names import publish, safe_stem, shell_command
 from recordkit._base.values import flatten
 from recordkit.errors import require
@@ -22,7 +22,7 @@ from recordkit.loggers import outbox
 from recordkit.loggers.backend import Point
 from recordkit.loggers.hosted import LoggerWithId, restricted
 from recordkit.loggers.outbox import Entry, Outbox
-from recordkit.store.histogram import Histogram
+from recordkit.runs.histogram import Histogram
 
 _BATCH = 1000
 _CHECK_SECONDS = 5

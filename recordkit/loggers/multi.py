@@ -17,7 +17,7 @@ from recordkit.loggers.foreign import LoggerLike, adapted, as_client, run_dir_of
 from recordkit.loggers.home import Home
 from recordkit.loggers.media import RAW_INTAKE, VideoIntake
 from recordkit.loggers.owner import Owner, ServiceSwitch
-from recordkit.store.run_folder import recording_folder
+from recordkit.runs.folder import recording_folder
 
 Patterns = str | Sequence[str] | None
 

@@ -10,9 +10,9 @@ from contextlib import suppress
 from pathlib import Path
 from typing import Any
 
+from recordkit._base.journal import read_lines
 from recordkit._base.names import naming
 from recordkit._base.worker import Inbox, Worker
-from recordkit.store.run_folder import read_lines
 
 FOLDER = "outbox"
 BATCH_SECONDS = 1.0

@@ -7,7 +7,7 @@ from typing import Any, NamedTuple
 
 from recordkit._base.dtypes import Array
 from recordkit.loggers.media import Footage
-from recordkit.store.histogram import Histogram
+from recordkit.runs.histogram import Histogram
 
 # A call's other keyword arguments, which only another library's logger has a use for.
 Options = dict[str, Any]

@@ -6,7 +6,7 @@ from typing import Any
 
 from recordkit.loggers.backend import Point
 from recordkit.loggers.hosted import HostedLogger
-from recordkit.store.histogram import Histogram
+from recordkit.runs.histogram import Histogram
 
 
 class RowLogger(HostedLogger):

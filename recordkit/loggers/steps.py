@@ -5,7 +5,7 @@ from __future__ import annotations
 from collections.abc import Callable, Mapping
 
 from recordkit._base.worker import Inbox, Worker
-from recordkit.store.counts import Counter, Position
+from recordkit.runs.counts import Counter, Position
 
 Point = tuple[str, float, int]
 # How long another process may go without knowing of a higher step.

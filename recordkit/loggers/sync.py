@@ -6,13 +6,14 @@ import subprocess
 import sys
 from pathlib import Path
 
-from recordkit._base.locks import is_held
+from recordkit._base.leases import is_held
 from recordkit.errors import InputError, ServiceError, require
 from recordkit.loggers import outbox
 from recordkit.loggers.choose import get_logger
 from recordkit.loggers.hosted import CLAIM
 from recordkit.loggers.setup import reopening
-from recordkit.store.run_folder import STATE, RunFolder
+from recordkit.reading.logged import STATE
+from recordkit.runs.folder import RunFolder
 
 _OPTIONS = {
     "mlflow": ("tracking_uri", "tags", "artifact_location"),

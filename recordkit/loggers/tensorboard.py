@@ -21,8 +21,8 @@ from recordkit.errors import require
 from recordkit.loggers.backend import Point
 from recordkit.loggers.base import Logger
 from recordkit.pictures.clip import Clip, probe
-from recordkit.store import events
-from recordkit.store.histogram import Histogram
+from recordkit.runs import events
+from recordkit.runs.histogram import Histogram
 
 _GIF_FRAMES, _GIF_SIDE, _GIF_BYTES = 240, 320, 8 << 20
 

@@ -17,8 +17,8 @@ from recordkit.plots.figures import COLOURS, binned, new_figure, plain, style
 from recordkit.reading.blocks import require_one_form
 from recordkit.reading.episode import Episode
 from recordkit.reading.recording import Recording, open_recording
-from recordkit.reading.run import Run, is_run, open_run
-from recordkit.store.histogram import Histogram
+from recordkit.runs.histogram import Histogram
+from recordkit.runs.run import Run, is_run, open_run
 
 _MAX_PANELS = 12
 _POINTS = 60

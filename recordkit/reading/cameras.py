@@ -28,7 +28,7 @@ from recordkit.pictures.layout import fits_layout, picture_layout, to_channels_l
 from recordkit.pictures.overlay import Caption, Overlay, as_overlay, draw, shown_keys
 from recordkit.pictures.pixels import DEPTH_LIMIT, to_bytes, white_of
 from recordkit.reading.folders import home_of
-from recordkit.store.run_folder import INDEX, stored_files
+from recordkit.reading.logged import INDEX, stored_files
 
 if TYPE_CHECKING:
     from recordkit.reading.episode import Episode

@@ -8,8 +8,8 @@ from collections.abc import Iterator
 from pathlib import Path
 
 from recordkit.errors import FormatError
+from recordkit.reading.logged import DROPPED, INDEX, STATE
 from recordkit.store import format as fmt
-from recordkit.store.run_folder import DROPPED, INDEX, STATE
 
 _FOREIGN_SUFFIXES = {".h5": "HDF5", ".hdf5": "HDF5", ".npz": "npz"}
 _FOREIGN_SUFFIXES |= {".pkl": "pickle", ".pickle": "pickle"}

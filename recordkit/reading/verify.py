@@ -12,10 +12,10 @@ from zlib_ng.zlib_ng import crc32
 
 from recordkit.errors import FormatError
 from recordkit.reading.folders import shard_folders
+from recordkit.reading.logged import stored_files
 from recordkit.store import format as fmt
 from recordkit.store.files import Folder
 from recordkit.store.joining import split_episodes
-from recordkit.store.run_folder import stored_files
 from recordkit.store.shard import NewerFormatError, Shard
 
 _BLOCK = 4 << 20

@@ -18,9 +18,9 @@ from recordkit.reading.drawn import Drawing, DrawnCamera, MakeEnv, Size
 from recordkit.reading.episode import Episode
 from recordkit.reading.folders import home_of
 from recordkit.reading.recording import Recording
+from recordkit.runs.folder import RunFolder
 from recordkit.simulation.poses import State
 from recordkit.sinks.video.film import add_tick
-from recordkit.store.run_folder import RunFolder
 
 
 def film(

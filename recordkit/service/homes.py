@@ -7,8 +7,8 @@ from pathlib import Path
 from typing import Any
 
 from recordkit.loggers.home import Home
-from recordkit.retention.budget import Room
-from recordkit.store.counts import Counter, Position, latest_in_process
+from recordkit.runs.budget import Room
+from recordkit.runs.counts import Counter, Position, latest_in_process
 from recordkit.store.files import Files
 
 PIECE_BYTES = 4 << 20

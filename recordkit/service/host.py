@@ -21,8 +21,8 @@ from recordkit.loggers.media import RAW_INTAKE, VideoIntake
 from recordkit.loggers.owner import Owner
 from recordkit.loggers.setup import Runs, reopening
 from recordkit.pictures.clip import Clip, remove_clip
-from recordkit.retention.budget import Room
-from recordkit.store.counts import Counter, Position
+from recordkit.runs.budget import Room
+from recordkit.runs.counts import Counter, Position
 
 
 @dataclass(frozen=True)

@@ -7,6 +7,7 @@ import sys
 import threading
 from typing import Any
 
+from recordkit._base import forks
 from recordkit.errors import ServiceError, require
 from recordkit.service.host import Host, failure
 from recordkit.service.owner import DEFAULT_TIMEOUT, ServiceOwner
@@ -16,6 +17,7 @@ _NAMESPACE = "recordkit"
 _was_forked = False
 
 
+@forks.in_child
 def _after_fork() -> None:
     global _was_forked
     _was_forked = _was_forked or _is_connected()
@@ -23,10 +25,6 @@ def _after_fork() -> None:
 
 def _is_connected() -> bool:
     return "ray" in sys.modules and bool(sys.modules["ray"].is_initialized())
-
-
-if hasattr(os, "register_at_fork"):
-    os.register_at_fork(after_in_child=_after_fork)
 
 
 class RayHost(Host):

@@ -14,6 +14,7 @@ from typing import Any
 
 import numpy as np
 
+from recordkit._base import forks
 from recordkit._base.dtypes import Array
 from recordkit._base.values import is_instance
 from recordkit.errors import RecordkitError, ReplayError
@@ -216,8 +217,8 @@ def main() -> None:
     """Each request is a method's name and arguments. A reply is a result, or an error's parts."""
     requests, replies = os.fdopen(0, "rb"), os.fdopen(os.dup(1), "wb")
     os.dup2(2, 1)  # Envs print.
-    if hasattr(os, "register_at_fork"):  # Or the env's own workers would hide this process's end.
-        os.register_at_fork(after_in_child=replies.close)
+    # Or the env's own workers would hide this process's end.
+    forks.in_child(replies.close)
     painter = None
     while requests.peek(1):
         body = pickle.load(requests)

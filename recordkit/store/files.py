@@ -11,7 +11,7 @@ from contextlib import suppress
 from pathlib import Path
 from typing import Any, Protocol
 
-from recordkit._base.locks import Lock
+from recordkit._base.leases import Lease
 from recordkit._base.names import naming
 from recordkit.store import format as fmt
 
@@ -27,8 +27,8 @@ class Files(Protocol):
 
     def size(self) -> int: ...
 
-    def claim(self, shard: str) -> Lock | None:
-        """Mark a shard as being written, for as long as this process lives and holds the lock."""
+    def claim(self, shard: str) -> Lease | None:
+        """Mark a shard as being written, for as long as this process lives and holds the lease."""
 
 
 class Folder:
@@ -70,10 +70,8 @@ class Folder:
                 total += path.stat().st_size
         return total
 
-    def claim(self, shard: str) -> Lock:
-        lock = Lock(self.path / shard / fmt.WRITER_LOCK)
-        lock.take(wait=True)
-        return lock
+    def claim(self, shard: str) -> Lease:
+        return Lease(self.path / shard / fmt.WRITER_LOCK).take()
 
 
 def _to_disk(file: int) -> None:

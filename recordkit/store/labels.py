@@ -12,7 +12,7 @@ from typing import Any
 
 import numpy as np
 
-from recordkit._base.locks import locked
+from recordkit._base.leases import locked
 from recordkit._base.names import naming
 from recordkit.errors import FormatError, InputError
 from recordkit.store import format as fmt

@@ -15,7 +15,7 @@ import zstandard
 from zlib_ng.zlib_ng import crc32
 
 from recordkit._base.dtypes import Array, Key, name_of, numpy_dtype
-from recordkit._base.locks import Lock
+from recordkit._base.leases import Lease
 from recordkit.errors import InputError
 from recordkit.store import format as fmt
 from recordkit.store.compression import Compression
@@ -74,8 +74,8 @@ class ShardWriter:
         self._video = video if video is not None and video.video else None
         self._encoders: dict[int, Encoder] = {}
         self._durable = durable
-        self._is_live, self._is_closed = live, False
-        self._claim: Lock | None = None
+        self._is_live = live
+        self._claim: Lease | None = None
         self._compressor = zstandard.ZstdCompressor(level=1, write_checksum=True)
         self._columns: dict[tuple[str, Key], list[fmt.Column]] = defaultdict(list)
         self._column_rows: dict[int, int] = {}
@@ -320,7 +320,7 @@ class ShardWriter:
     def release(self) -> None:
         self._encoders.clear()
         if self._claim is not None:
-            self._claim.release(remove=self._is_closed)
+            self._claim.release()
 
     @property
     def commit_bytes(self) -> int:
@@ -363,7 +363,7 @@ class ShardWriter:
             self.pending_bytes -= len(lines)
         line = fmt.commit_line({"closed": closed, "files": self._written})
         self._files.write(f"{self.name}/{fmt.COMMITS}", self._log_size, [line], self._durable)
-        self._log_size, self._is_closed = self._log_size + len(line), closed
+        self._log_size += len(line)
 
     def _write(self, name: str, pieces: list[Any]) -> None:
         size, crc = self._written.get(name, (0, 0))

@@ -2,17 +2,17 @@
 
 from __future__ import annotations
 
-import os
 import uuid
 import weakref
 from collections import deque
 from collections.abc import Callable
 from typing import TYPE_CHECKING, Any, ClassVar
 
+from recordkit._base import forks
 from recordkit._base.dtypes import Key
 from recordkit._base.worker import Inbox, Job, Worker
 from recordkit.errors import InputError
-from recordkit.store.counts import Counter
+from recordkit.runs.counts import Counter
 from recordkit.tape.source import Row, Source
 
 if TYPE_CHECKING:
@@ -169,12 +169,9 @@ class EnvContext:
             raise
 
 
+@forks.in_child
 def _rename_all() -> None:
     """A forked child's env is another env, whose clips must not be linked to the parent's."""
     for context in list(EnvContext._of_env.values()):
         for clock in (context.clock, *context.side_clocks.values()):
             clock.env_id = _new_env_id()
-
-
-if hasattr(os, "register_at_fork"):
-    os.register_at_fork(after_in_child=_rename_all)

@@ -8,7 +8,7 @@ from collections.abc import Callable
 from contextlib import suppress
 
 from recordkit.loggers.home import Home
-from recordkit.store.counts import Counter, Position
+from recordkit.runs.counts import Counter, Position
 from recordkit.tape.context import EnvContext
 
 # Asking for the run's latest step reads its files, which is too dear for every step.

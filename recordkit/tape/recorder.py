@@ -11,7 +11,7 @@ from typing import Any, Literal
 
 import numpy as np
 
-from recordkit._base import lifecycle
+from recordkit._base import forks, lifecycle
 from recordkit._base.arrays import Value, as_numpy, as_tensor, device_of, without_waiting
 from recordkit._base.values import is_tensor
 from recordkit._base.worker import Inbox, Job, run_all
@@ -19,9 +19,9 @@ from recordkit.errors import InputError, warn
 from recordkit.loggers import feeders
 from recordkit.loggers.any_logger import AnyLogger
 from recordkit.loggers.home import Home
+from recordkit.runs.counts import Position
 from recordkit.simulation.poses import State
 from recordkit.simulation.tracking import Tracker
-from recordkit.store.counts import Position
 from recordkit.tape.batch import RESET_COUNT
 from recordkit.tape.chunk import Count
 from recordkit.tape.context import EnvContext
@@ -660,7 +660,7 @@ class Recorder:
         self.close()
 
     def _after_fork(self) -> None:
-        lifecycle.abandon([self._plans, *((tape.ring, tape.stages) for tape in self.all_tapes)])
+        forks.abandon([self._plans, *((tape.ring, tape.stages) for tape in self.all_tapes)])
         self.forget_plans()
         for tape in self.all_tapes:
             tape.after_fork()

@@ -19,7 +19,7 @@ from recordkit.pictures.encoder import Encoding
 from recordkit.pictures.unfinished import read_unfinished
 from recordkit.reading.cameras import unfinished_clips
 from recordkit.reading.likeness import first_shown
-from recordkit.reading.run import Run
+from recordkit.runs.run import Run
 from recordkit.viewer import stamps
 from recordkit.viewer.library import Library
 from recordkit.viewer.table import page_within

@@ -14,8 +14,8 @@ import numpy as np
 from recordkit._base.dtypes import Array
 from recordkit._base.values import flatten
 from recordkit.errors import RecordkitError
-from recordkit.reading.run import Run
-from recordkit.store.scalar_file import parse_rows
+from recordkit.runs.run import Run
+from recordkit.runs.scalar_file import parse_rows
 from recordkit.viewer import stamps
 from recordkit.viewer.library import Library
 from recordkit.viewer.thinning import STRETCH, as_stretches, merged

@@ -12,7 +12,7 @@ from typing import Any
 
 from recordkit.reading.folders import shard_folders
 from recordkit.reading.recording import Recording, open_recording
-from recordkit.reading.run import Run, is_run
+from recordkit.runs.run import Run, is_run
 from recordkit.store import mapping
 from recordkit.store.format import SHARD_SUFFIX
 from recordkit.viewer import stamps

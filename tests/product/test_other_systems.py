@@ -13,7 +13,7 @@ def test_without_fork_and_with_open_files_locked(tmp_path, has_links):
     result = python(
         f"""
         import os, pytest, torch._dynamo, torchrl.collectors.distributed, torchrl.envs
-        import concurrent.futures.thread, filelock, minari
+        import concurrent.futures.thread, psutil, minari
         from tests.product.other_system import enter
         enter(has_links={has_links})
         with open("held", "w"), pytest.raises(PermissionError):

@@ -147,10 +147,10 @@ def test_envs_that_follow_each_other_and_are_never_closed(logger):
 
 
 def test_a_worker_that_comes_late_joins_where_the_others_are(logger, monkeypatch):
-    monkeypatch.setattr("recordkit.store.counts.TOGETHER_SECONDS", 0)
+    monkeypatch.setattr("recordkit.runs.counts.TOGETHER_SECONDS", 0)
     early = record(GymPainted(5), logger, video=False)
     early.reset(), [early.step(0) for _ in range(5)], early.dump()
-    recordkit.store.counts._counters.clear()  # As if it were in another process.
+    recordkit.runs.counts._counters.clear()  # As if it were in another process.
     train(logger, 5, video=False)
     assert starts(logger.run_dir) == [(0, 0), (1, 5)]
 

@@ -13,25 +13,18 @@ from typing import Any
 import numpy as np
 
 from recordkit._base.dtypes import Array
+from recordkit._base.journal import read_lines
 from recordkit._base.names import is_partial
 from recordkit.errors import FormatError, one_of
 from recordkit.pictures.clip import Clip
 from recordkit.reading.folders import find_recordings
+from recordkit.reading.logged import DROPPED, INDEX, INDEX_VERSION, STATE, stored_files
 from recordkit.reading.recording import Recording, open_recording
-from recordkit.store import events
-from recordkit.store.histogram import Histogram
-from recordkit.store.restarts import Restart, read_restarts
-from recordkit.store.run_folder import (
-    DROPPED,
-    INDEX,
-    INDEX_VERSION,
-    STATE,
-    read_json,
-    read_lines,
-    recording_folder,
-    stored_files,
-)
-from recordkit.store.scalar_file import read_scalars
+from recordkit.runs import events
+from recordkit.runs.folder import read_json, recording_folder
+from recordkit.runs.histogram import Histogram
+from recordkit.runs.restarts import Restart, read_restarts
+from recordkit.runs.scalar_file import read_scalars
 
 _SUFFIXES = {
     "scalars": (".csv",),

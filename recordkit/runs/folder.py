@@ -5,17 +5,17 @@ from __future__ import annotations
 import errno
 import json
 import os
-from collections.abc import Iterable, Iterator, Mapping, Sequence
+from collections.abc import Iterable, Mapping, Sequence
 from contextlib import suppress
 from pathlib import Path
 from typing import Any
 
+from recordkit._base.journal import read_lines
 from recordkit._base.names import naming, publish, replace, safe_stem, scratch_file
-from recordkit.store import scalar_file
-from recordkit.store.histogram import Histogram
+from recordkit.reading.logged import INDEX, INDEX_VERSION, STATE
+from recordkit.runs import scalar_file
+from recordkit.runs.histogram import Histogram
 
-INDEX, STATE, DROPPED = "index.jsonl", "run.json", "dropped.jsonl"
-INDEX_VERSION = 1
 _MAX_OPEN = 128
 _APPEND = os.O_RDWR | os.O_APPEND | os.O_CREAT | getattr(os, "O_BINARY", 0)
 
@@ -24,40 +24,11 @@ def recording_folder(run_dir: Path, tag: str) -> Path:
     return run_dir / "episodes" / safe_stem(tag)
 
 
-def read_lines(path: Path) -> Iterator[dict[str, Any]]:
-    """The JSON objects of a file with one per line. A line torn by a crash is passed over."""
-    with suppress(FileNotFoundError), path.open("rb") as file:
-        for line in file:
-            with suppress(ValueError):
-                if isinstance(entry := json.loads(line), dict):
-                    yield entry
-
-
 def read_json(path: Path) -> dict[str, Any]:
     with suppress(FileNotFoundError, ValueError):
         if isinstance(content := json.loads(path.read_bytes()), dict):
             return content
     return {}
-
-
-def stored_files(run: Path) -> dict[str, dict[str, Any]]:
-    """The index's entry for each file that was logged, and has not been dropped since."""
-    found = {}
-    for entry in read_lines(run / INDEX):
-        if "file" in entry and isinstance(entry.get("step"), int):
-            found[str(entry["file"])] = entry
-        elif "dropped" in entry:
-            found.pop(str(entry["dropped"]), None)
-    return found
-
-
-def append_line(path: Path, entry: dict[str, Any]) -> None:
-    """Add a JSON object to a file with one per line, after any line that a crash has torn."""
-    with naming(path), path.open("a+b", buffering=0) as file:
-        if file.tell():
-            file.seek(-1, os.SEEK_END)
-        is_torn = file.read(1) not in (b"", b"\n")
-        file.write(b"\n" * is_torn + json.dumps(entry).encode() + b"\n")
 
 
 class RunFolder:

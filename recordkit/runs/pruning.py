@@ -11,9 +11,9 @@ import numpy as np
 
 from recordkit._base.dtypes import Array
 from recordkit.reading import query
-from recordkit.retention import stock
-from recordkit.retention.dropping import drop_clip, drop_episodes, finish_dropping, taking_turns
-from recordkit.retention.stock import Item, clips_showing, spared_episodes
+from recordkit.runs import stock
+from recordkit.runs.dropping import drop_clip, drop_episodes, finish_dropping, taking_turns
+from recordkit.runs.stock import Item, clips_showing, spared_episodes
 from recordkit.store.format import HEADER, KEYS
 from recordkit.store.index import Places
 from recordkit.store.joining import JoinedShard, split_episodes

@@ -10,7 +10,7 @@ import recordkit
 from recordkit import FormatError, Recording, open_recording
 from recordkit.gym import RecordEpisodes
 from recordkit.reading.verify import verify
-from recordkit.retention import pruning
+from recordkit.runs import pruning
 from recordkit.store.files import Folder
 from tests.support.episodes import size
 from tests.support.gym_painted import GymPainted, vector

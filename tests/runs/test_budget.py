@@ -20,8 +20,8 @@ from recordkit import (
 )
 from recordkit.gym import RecordEpisodes, RecordVideo
 from recordkit.reading.verify import missing_files, verify
-from recordkit.retention import dropping
-from recordkit.retention.budget import make_room
+from recordkit.runs import dropping
+from recordkit.runs.budget import make_room
 from tests.support.episodes import size
 from tests.support.gym_painted import GymPainted, play, vector
 from tests.support.painted import read

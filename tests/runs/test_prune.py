@@ -7,7 +7,7 @@ import pytest
 from recordkit import export, open_recording, open_run, record
 from recordkit.reading.scripts import start_of
 from recordkit.reading.verify import missing_files
-from recordkit.retention import pruning
+from recordkit.runs import pruning
 from tests.support.episodes import size
 from tests.support.gym_painted import GymPainted, play
 from tests.support.processes import cli

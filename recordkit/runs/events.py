@@ -15,7 +15,7 @@ import numpy as np
 
 from recordkit._base.dtypes import Array
 from recordkit.errors import require, warn
-from recordkit.store.histogram import Histogram
+from recordkit.runs.histogram import Histogram
 
 PATTERN = "*tfevents*"
 _HEAD, _TAIL = 12, 4

@@ -13,16 +13,16 @@ from pathlib import Path
 import numpy as np
 
 from recordkit._base.dtypes import Array
-from recordkit._base.locks import is_held
+from recordkit._base.leases import is_held, leases_on
 from recordkit._base.names import is_partial
 from recordkit.errors import FormatError
 from recordkit.pictures.clip import RAW_SUFFIX, shape_file
 from recordkit.reading.cameras import clips_by_env
 from recordkit.reading.folders import find_recordings, shard_folders
+from recordkit.reading.logged import INDEX, stored_files
 from recordkit.store import format as fmt
 from recordkit.store import mapping
 from recordkit.store.commits import last_commit
-from recordkit.store.run_folder import INDEX, stored_files
 from recordkit.store.shard import Shard
 
 # A writer that holds no lock is taken to be alive for this long after its last write.
@@ -73,7 +73,7 @@ def _shard_item(folder: Path) -> Item:
         return Item(folder, nbytes, written, False)
     nbytes, written = _sizes(folder)
     lock = folder / fmt.WRITER_LOCK
-    is_live = is_held(lock) if lock.exists() else time.time() - written < _IDLE_SECONDS
+    is_live = is_held(lock) if leases_on(lock) else time.time() - written < _IDLE_SECONDS
     return Item(folder, nbytes, written, is_live)
 
 
@@ -94,7 +94,7 @@ def _measured(folder: Path, changed: int, log_size: int) -> tuple[int, float, bo
 
 def _sizes(folder: Path) -> tuple[int, float]:
     with os.scandir(folder) as entries:
-        files = [entry.stat() for entry in entries if entry.name != fmt.WRITER_LOCK]
+        files = [entry.stat() for entry in entries if not entry.name.startswith(".")]
     written = max((each.st_mtime for each in files), default=folder.stat().st_mtime)
     return sum(each.st_size for each in files), written
 

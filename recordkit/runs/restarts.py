@@ -6,7 +6,7 @@ import time
 from dataclasses import dataclass, field
 from pathlib import Path
 
-from recordkit.store.run_folder import append_line, read_lines
+from recordkit._base.journal import append_line, read_lines
 
 RESTARTS = "restarts.jsonl"
 

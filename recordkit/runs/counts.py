@@ -16,7 +16,8 @@ from contextlib import suppress
 from pathlib import Path
 from typing import NamedTuple
 
-from recordkit._base.locks import Lock, is_held, locked
+from recordkit._base import forks
+from recordkit._base.leases import Lease, is_held, locked
 
 FOLDER = ".counts"
 # A recorder that starts within this time of a live one with its tag starts where that one did.
@@ -102,7 +103,7 @@ class FileCounter(Counter):
 
     def __init__(self, run: Path, entry: _Entry, stopped: Position | None) -> None:
         super().__init__(run, entry.origin, stopped)
-        self._entry, self._alive = entry, Lock(entry.lock_path)
+        self._entry, self._alive = entry, Lease(entry.lock_path)
         self._alive.take()
         entry.path.write_bytes(entry.text())
         self._pid = os.getpid()
@@ -111,7 +112,7 @@ class FileCounter(Counter):
         with suppress(FileNotFoundError):  # The run has been deleted.
             if self._pid != os.getpid():  # A forked worker counts apart from its parent.
                 self._entry = self._entry._replace(path=_new_path(self._entry.path.parent))
-                self._alive, self._pid = Lock(self._entry.lock_path), os.getpid()
+                self._alive, self._pid = Lease(self._entry.lock_path), os.getpid()
                 self._is_released = True
             if self._is_released and self._entry.path.parent.is_dir():
                 self._is_released = not self._alive.take()
@@ -191,12 +192,9 @@ def join(
     return counter
 
 
+@forks.in_child
 def _disown_all() -> None:
     """Another thread may have held a counter's lock at the fork."""
     for counter in list(_counters):
         counter._lock = threading.Lock()
     _counters.clear()
-
-
-if hasattr(os, "register_at_fork"):
-    os.register_at_fork(after_in_child=_disown_all)

@@ -5,8 +5,8 @@ from __future__ import annotations
 from pathlib import Path
 from typing import NamedTuple
 
-from recordkit.retention.dropping import drop_clip, drop_episodes, finish_dropping, taking_turns
-from recordkit.retention.stock import (
+from recordkit.runs.dropping import drop_clip, drop_episodes, finish_dropping, taking_turns
+from recordkit.runs.stock import (
     open_shard,
     spared_clips,
     spared_episodes,

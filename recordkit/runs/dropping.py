@@ -12,14 +12,15 @@ from pathlib import Path
 from typing import Any
 
 from recordkit._base.dtypes import Array
-from recordkit._base.locks import locked
+from recordkit._base.journal import append_line, read_lines
+from recordkit._base.leases import locked
 from recordkit.pictures.clip import Clip, remove_clip
-from recordkit.retention.stock import Item, let_go_of_shards
+from recordkit.reading.logged import DROPPED, INDEX, INDEX_VERSION
+from recordkit.runs.stock import Item, let_go_of_shards
 from recordkit.store import format as fmt
 from recordkit.store.copying import copy_episodes
 from recordkit.store.files import Folder
 from recordkit.store.index import Places
-from recordkit.store.run_folder import DROPPED, INDEX, INDEX_VERSION, append_line, read_lines
 from recordkit.store.shard import Shard
 
 # A folder beside the shard that is being dropped, and a file in the run that names that shard.

@@ -1,1 +1,0 @@
-"""Deletes episodes and clips: to hold a run within its budget, or when asked to prune."""

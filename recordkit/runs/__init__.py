@@ -1,0 +1,1 @@
+"""The run folder: its scalars, writers, restarts and budget, written and read back."""
