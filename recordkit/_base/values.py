@@ -14,6 +14,7 @@ from typing import Any
 import numpy as np
 
 from recordkit._base.dtypes import Array, key_name, standard
+from recordkit._base.secrets import without_secrets
 from recordkit.errors import InputError
 
 
@@ -127,8 +128,11 @@ def to_host(values: dict[str, Any]) -> dict[str, Any]:
 
 
 def as_hparams(config: Any) -> dict[str, Any]:
-    """Nested dicts of tuples and what JSON holds, from a dict, dataclass, argparse or OmegaConf."""
-    plain = _plain(config)
+    """Nested dicts of tuples and what JSON holds, from a dict, dataclass, argparse or OmegaConf.
+
+    Passwords and keys are hidden.
+    """
+    plain = without_secrets(_plain(config))
     if not isinstance(plain, dict):
         raise InputError(
             "log_hparams takes a dict, a dataclass, an argparse Namespace or an OmegaConf config; "
