@@ -129,7 +129,7 @@ class Episode:
 
     @property
     def global_step(self) -> int:
-        """The training step at which it began."""
+        """The training step at which it began, which counts the frames of all its tag's writers."""
         return int(self._start["global_step"])
 
     @property
@@ -158,6 +158,20 @@ class Episode:
     def worker(self) -> str:
         """The process that recorded it."""
         return str(self.provenance.get("worker", ""))
+
+    @property
+    def writer(self) -> int | None:
+        """Its recorder's number among those of its tag, from 0, in the order that they joined.
+
+        With ``env`` it tells the envs of a run apart. It is None for an episode that was recorded
+        outside a run, or by a release that did not number recorders.
+        """
+        return header.writer_of(self.provenance)
+
+    @property
+    def rank(self) -> int:
+        """The ``torch.distributed`` rank of the process that recorded it, or else 0."""
+        return header.rank_of(self.provenance)
 
     @property
     def fps(self) -> float:

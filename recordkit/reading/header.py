@@ -30,6 +30,16 @@ def header_entry(header: Mapping[str, Any], section: str, name: str) -> Any:
     return entries.get(name) if isinstance(entries, dict) else None
 
 
+def writer_of(header: Mapping[str, Any]) -> int | None:
+    """The number that a run gave the shard's recorder, or None if no run gave it one."""
+    return writer if type(writer := header.get("writer")) is int else None
+
+
+def rank_of(header: Mapping[str, Any]) -> int:
+    """The ``torch.distributed`` rank of the process that wrote the shard."""
+    return rank if type(rank := header.get("rank")) is int else 0
+
+
 def names_of(key: Key, header: Mapping[str, Any]) -> list[str] | None:
     """A key and its counterpart under "next" share their names."""
     for each in (key, key[1:] if key[0] == "next" else ("next", *key)):

@@ -8,12 +8,11 @@ import numpy as np
 
 from recordkit.reading import query
 from recordkit.reading.episode import Episode
-from recordkit.reading.query.names import Names
+from recordkit.reading.query.names import SHORT_FIELDS, Names
 from recordkit.reading.query.syntax import FUNCTIONS
 from recordkit.reading.recording import Recording
 from recordkit.store.index import Places
 
-_FIELDS = ("return", "length", "end", "env", "number", "step", "time", "worker", "id")
 _WORD = re.compile(r"[^\W\d][\w./~]*")
 
 
@@ -21,7 +20,7 @@ def completions(episodes: Recording) -> list[tuple[str, str]]:
     """What a query on these episodes can name, as it must be written, each with its kind."""
     shards = episodes._places.shards
     names = Names(shards)
-    found = [(name, "field") for name in _FIELDS]
+    found = [(name, "field") for name in SHORT_FIELDS]
     if query.successes(episodes[:1]._places) is not None:
         found.append(("success", "field"))
     for full in names.own_names:

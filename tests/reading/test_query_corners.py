@@ -10,6 +10,7 @@ from torchrl.envs import GymEnv
 
 import recordkit
 from recordkit import InputError, LoopRecorder, Recording, export, open_recording
+from recordkit.store.copying import copy_episodes
 from tests.support.processes import cli
 from tests.support.scripted import record_random
 
@@ -129,3 +130,19 @@ def test_labels_from_the_recording_side_by_keyword_and_after_close(tmp_path):
     ]
     with pytest.raises(InputError, match="closed"):
         recordkit.label(recorder, late=1)
+
+
+def test_writers_and_ranks_are_read_from_the_header(tmp_path):
+    source = recorded(tmp_path / "run")
+    shard = source._places.shards[0]
+    for header in ({}, {"writer": 0, "rank": 0}, {"writer": 1, "rank": 3}):
+        shard.header = {k: v for k, v in shard.header.items() if k not in ("writer", "rank")}
+        shard.header |= header
+        copy_episodes(source[:1]._places, tmp_path / "all", shard.schema, None, lambda done: None)
+    episodes = open_recording(tmp_path / "all")
+    assert [(each.writer, each.rank) for each in episodes] == [(None, 0), (0, 0), (1, 3)]
+    assert episodes.summary()["writer"].tolist() == [None, 0, 1]
+    assert episodes.where("writer >= 0").values("writer + rank").tolist() == [0, 4]
+    assert len(episodes.filter(writer=1, rank=3)) == 1
+    episodes[0].label(rank=7)
+    assert episodes.values("rank")[0] == 7 and episodes.values("Rank").tolist() == [0, 0, 3]

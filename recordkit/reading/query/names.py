@@ -11,7 +11,7 @@ import numpy as np
 
 from recordkit._base.dtypes import Array, Key, is_float, key_names
 from recordkit._base.values import flatten
-from recordkit.reading.header import names_of
+from recordkit.reading.header import names_of, rank_of, writer_of
 from recordkit.reading.query.syntax import Name, QueryError, nearest
 from recordkit.reading.query.values import Value, of_objects
 from recordkit.store import format as fmt
@@ -19,8 +19,12 @@ from recordkit.store.index import Places
 from recordkit.store.shard import Shard
 
 _STARTS = {"env": "env", "number": "number", "start_time": "time", "global_step": "global_step"}
-FIELDS = ("length", "total_reward", "end", *_STARTS, "worker")
+# Users often give a label or an entry of the metadata one of these names, and then theirs is meant.
+_OF_WRITER = ("writer", "rank")
+FIELDS = ("length", "total_reward", "end", *_STARTS, "worker", *_OF_WRITER)
 _SHORT = {"return": "total_reward", "step": "global_step", "time": "start_time"}
+# The fields as a user would write them.
+SHORT_FIELDS = (*_SHORT, *(name for name in FIELDS if name not in _SHORT.values()), "id")
 _LABEL, _METADATA = "label.", "metadata."
 
 
@@ -31,6 +35,9 @@ def field(places: Places, name: str) -> Array:
     if name == "worker":
         workers = [str(shard.header.get("worker", "")) for shard in places.shards]
         return np.asarray(np.array(workers, object)[places.shard])
+    if name in _OF_WRITER:
+        numbers = [(writer_of if name == "writer" else rank_of)(s.header) for s in places.shards]
+        return np.asarray(np.array(numbers, object if None in numbers else np.int64)[places.shard])
     if name == "id":
         ids = np.empty(len(places), object)
         for shard, at, rows in places.by_shard():
@@ -87,12 +94,13 @@ class Names:
 
     def full(self, text: str) -> str | None:
         """The name of what each episode has one of, or None if the text is no such name."""
-        if text in (*FIELDS, "id", *_SHORT):
+        if text in (*FIELDS, "id", *_SHORT) and text not in _OF_WRITER:
             return _SHORT.get(text, text)
         if text.startswith(_LABEL) or text in self._own.values():
             return text
-        is_field = text not in self.keys and text.lower() in (*FIELDS, "id", *_SHORT)
-        return self._own.get(text) or (self.full(text.lower()) if is_field else None)
+        lower = text.lower()
+        is_field = text not in self.keys and lower in (*FIELDS, "id", *_SHORT)
+        return self._own.get(text) or (_SHORT.get(lower, lower) if is_field else None)
 
     def read(self, places: Places, name: str) -> Value:
         """The value of a name that ``full`` has given, for each episode."""
@@ -103,7 +111,8 @@ class Names:
         if name.startswith(_METADATA):
             found = [each.get(name.removeprefix(_METADATA)) for each in self._metadata]
             return of_objects(np.fromiter(found, object)[places.shard], found)
-        return Value(field(places, name)[:, None])
+        column = field(places, name)
+        return of_objects(column, [0]) if name == "writer" else Value(column[:, None])
 
     def unknown(self, name: Name, is_in_step: bool) -> QueryError:
         known = [*self.keys, *_SHORT, *FIELDS, "id", *self._own, *self._own.values()]
