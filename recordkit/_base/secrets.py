@@ -7,26 +7,29 @@ as a repr or an error message.
 
 from __future__ import annotations
 
+import functools
 import re
-from collections.abc import Mapping
+import socket
+from collections.abc import Collection, Mapping
 from typing import Any
 
 HIDDEN = "***"
 
 _WORD = re.compile(r"[A-Z]+(?![a-z])|[A-Z]?[a-z]+")
-# These three are matched against a name's words, in lower case and joined by spaces.
+# These four are matched against a name's words, in lower case and joined by spaces.
 _PASSWORD_NAME = re.compile(r"(pass ?(word|wd|phrase|code)|\bpwd?)$")
 _SECRET_NAME = re.compile(
-    r"pass ?(word|wd|phrase|code)|secret|credential|authorization"
-    r"|(api|access|private|auth|account|license|licence|encryption|signing|subscription) ?key"
+    r"pass ?(word|wd|phrase|code)|credential|authorization"
+    r"|(api|secret|access|private|auth|account|license|licence|encryption|signing|subscription) ?key"
     r"|(api|access|auth|bearer|refresh) ?token"
-    r"|(token|\b(pwd?|pass|auth|bearer|cookies?|creds|netrc|webhook( url)?))$"
+    r"|(token|secrets?| pass|\b(pwd?|auth|bearer|cookies?|creds|webhook( url)?))$"
 )
 _HARMLESS_NAME = re.compile(
     r"\b(pad|padding|eos|bos|eot|unk|sep|cls|mask|stop|start|end|special|image|action|next|per)"
     r" token$|\b(forward|backward|single|first|second|multi|render|low|high|band) pass$"
 )
-# Most names that end in "key" say where a value is, as reward_key does. So the value decides.
+# Under a name such as reward_key or secret_word, only a value that looks random is a secret.
+_DOUBTFUL_NAME = re.compile(r"\b(key|secret|token)\b")
 _RANDOM_TEXT = re.compile(r"(?=.*\d.*\d)(?=.*[A-Za-z0-9]{16})[\w+/=-]{16,512}")
 
 _ISSUED_KEY = re.compile(
@@ -44,17 +47,30 @@ _IN_ADDRESS = re.compile(
     r"""|(?P<bare>(?<![^\s='"(])(?!mailto:)[\w.-]{1,64}:)[^\s/'"]{1,512}(?=@(?!sha256:)[A-Za-z\d])"""
     r"""|(?P<query>[?&](?i:key|sig|[\w-]{0,32}signature)=)[^\s&#'"]+"""
 )
-# The name of `name=value`, `'name': value` or `--name value`, and then the value.
+# What comes before a value: `--name `, `name=`, `'name': `, `name: ` as YAML and HTTP have it, or
+# `|name|` as a table in Markdown has it. A colon in the middle of a sentence names nothing.
 _NAME_IN_TEXT = re.compile(
-    r"""(?<![\w.-])(?:--(?P<flag>[\w.-]+) +(?!-)|(?P<name>[\w.-]+)\\?['"]? *(?:=(?!=)|:(?!//)) *)"""
+    r"(?<![\w.-])(?:--(?P<flag>[\w.-]+) +(?!-)|(?P<keyword>[\w.-]+) {0,8}=(?!=) *)"
+    r"""|['"](?P<quoted>[\w .-]+)\\?['"] {0,8}: *"""
+    r"""|(?:^|[{,'"])[ \t-]{0,40}(?P<heading>\w[\w.-]*): +"""
+    r"|^\| ?(?P<cell>[\w.-]+) *\| *",
+    re.MULTILINE,
 )
 _VALUE_IN_TEXT = re.compile(
     r"""b?(?P<quote>\\?['"])(?P<quoted>(?:\\.|[^\\\n])*?)(?P=quote)"""
     r"""|[(\[{](?P<bracketed>[^()\[\]{}\n]*)[)\]}]"""
-    r"""|(?P<bare>(?:(?:Basic|Bearer|Token) )?[^\s,;&'"()\[\]{}]+)(?P<call>\([^()\n]*\))?"""
+    r"""|(?P<bare>(?:(?:Basic|Bearer|Token) )?[^\s,;&|'"()\[\]{}]+)(?P<call>\([^()\n]*\))?"""
 )
 _NUMBER = re.compile(r"[-+]?[\d.]+(e[-+]?\d+)?")
 _FLAG = re.compile(r"--?[A-Za-z][\w.-]*")
+
+_HOST_NAME = re.compile(r"\b(host|(host|node) ?name|node ?list|master addr)$")
+_ROOT = r"(?:/|[A-Za-z]:[\\/]|\\\\)(?=[\\/]?[\w.])"
+# A path may have spaces only where something shows its end: it is the whole text, or in quotes.
+_ABSOLUTE_PATH = re.compile(
+    rf"""(?:^|(?<=['"])){_ROOT}(?:(?! [/-])[^'"\n:,;]){{1,4096}}(?=['"]|\Z)"""
+    rf"""|(?:(?<![^\s=(\[{{,;'"`])|(?<=:)(?!//)|(?<=://)(?=/)){_ROOT}[^\s'"`,;:)\]}}]+"""
+)
 
 
 def without_secrets(value: Any) -> Any:
@@ -64,6 +80,41 @@ def without_secrets(value: Any) -> Any:
     nothing more.
     """
     return _cleaned(value, "")
+
+
+def without_places(value: Any, hosts: Collection[str] = ()) -> Any:
+    """The same for what is shared, which also names no machine and no absolute path.
+
+    A path keeps its last part. ``hosts`` are the machines to hide besides this one.
+    """
+    full_names = {socket.gethostname(), *hosts}
+    names = sorted({*full_names, *(name.partition(".")[0] for name in full_names)} - {""})
+    host = re.compile(
+        rf"(?<![^\W_])({'|'.join(map(re.escape, reversed(names)))})(\.[a-z][a-z\d.-]*)?(?![^\W_])",
+        re.IGNORECASE,
+    )
+
+    def cleaned(item: Any, name: str) -> Any:
+        if isinstance(item, Mapping):
+            return {
+                _without_paths(key) if isinstance(key, str) else key: cleaned(inner, str(key))
+                for key, inner in item.items()
+            }
+        if isinstance(item, list | tuple):
+            return (list if isinstance(item, list) else tuple)(cleaned(it, name) for it in item)
+        if not isinstance(item, str) or not item:
+            return item
+        return HIDDEN if _HOST_NAME.search(_words(name)) else host.sub(HIDDEN, _without_paths(item))
+
+    return cleaned(without_secrets(value), "")
+
+
+def _without_paths(text: str) -> str:
+    def shortened(path: re.Match[str]) -> str:
+        parts = re.findall(r"[^/\\]+", re.sub("^[A-Za-z]:", "", path[0]))
+        return f"{HIDDEN}/{parts[-1]}" if len(parts) > 2 else HIDDEN  # /home/bob is all private.
+
+    return _ABSOLUTE_PATH.sub(shortened, text)
 
 
 def _cleaned(value: Any, name: str) -> Any:
@@ -88,10 +139,12 @@ def _cleaned(value: Any, name: str) -> Any:
     return value
 
 
+@functools.lru_cache(4096)
 def _words(name: str) -> str:
     return " ".join(_WORD.findall(name)).lower()
 
 
+@functools.lru_cache(4096)
 def _names_secret(name: str) -> bool:
     words = _words(name)
     return bool(_SECRET_NAME.search(words)) and not _HARMLESS_NAME.search(words)
@@ -100,18 +153,19 @@ def _names_secret(name: str) -> bool:
 def _is_secret(name: str, text: str) -> bool:
     if not name or not text:
         return False
-    return _names_secret(name) or bool(
-        _words(name).endswith("key") and _RANDOM_TEXT.fullmatch(text)
-    )
+    is_random = _DOUBTFUL_NAME.search(_words(name)) and _RANDOM_TEXT.fullmatch(text)
+    return _names_secret(name) or bool(is_random)
 
 
 def _cleaned_text(text: str) -> str:
+    if len(text) < 20 and text.isidentifier():
+        return text
     text = _ISSUED_KEY.sub(HIDDEN, text)
     text = _IN_ADDRESS.sub(lambda match: match[match.lastgroup or 0] + HIDDEN, text)
     pieces, copied = [], 0
     for named in _NAME_IN_TEXT.finditer(text):
-        name = named["flag"] or named["name"]
-        may_be_secret = _names_secret(name) or _words(name).endswith("key")
+        name = named[named.lastgroup or 0]
+        may_be_secret = _names_secret(name) or _DOUBTFUL_NAME.search(_words(name))
         if named.start() < copied or not may_be_secret:
             continue
         if not (value := _VALUE_IN_TEXT.match(text, named.end())):

@@ -2,7 +2,7 @@
 
 import pytest
 
-from recordkit._base.secrets import without_secrets
+from recordkit._base.secrets import without_places, without_secrets
 
 RANDOM = "0123456789abcdef0123456789abcdef01234567"
 
@@ -34,6 +34,9 @@ RANDOM = "0123456789abcdef0123456789abcdef01234567"
         ("a.py --api-key pw --lr 1 db.password=12", "a.py --api-key *** --lr 1 db.password=***"),
         ("Authorization: Basic cHc=", "Authorization: ***"),
         ("Server=a;Pwd=pw;Port=1", "Server=a;Pwd=***;Port=1"),
+        ("llm:\n  api_key: pw\n  top_k: 5", "llm:\n  api_key: ***\n  top_k: 5"),
+        ("|lr|0.1|\n|hf_token|pw|", "|lr|0.1|\n|hf_token|***|"),
+        ("curl -H 'X-Api-Key: pw'", "curl -H 'X-Api-Key: ***'"),
         (f"401 for sk-{RANDOM}.", "401 for ***."),
     ],
 )
@@ -49,6 +52,8 @@ def test_a_secret_is_hidden_and_the_rest_stays(given, written):
         {"reward_key": "reward", "key": "observation_of_camera_12", "keys": ["a", "b"]},
         {"api_key": None, "password": "", "use_auth_token": True, "secret_length": 4},
         {"commit": RANDOM, "author": "bob", "forward_pass": "fused", "id": "MiniGrid-DoorKey-v0"},
+        {"secret_word": "apple", "pass": "yes", "entry_point": "my.secret:Env"},
+        "I have guessed the secret: apple",
         ["--use-auth", "--lr", "1"],
         "https://host:8080/@bob ssh://git@host git@host:a/b bob@example.org",
         "gymnasium.envs.classic_control:CartPoleEnv image:1@sha256:00",
@@ -57,3 +62,27 @@ def test_a_secret_is_hidden_and_the_rest_stays(given, written):
 )
 def test_what_is_no_secret_stays(value):
     assert without_secrets(value) == value
+
+
+@pytest.mark.parametrize(
+    ("given", "shared"),
+    [
+        ("/home/bob/models/ant.xml", "***/ant.xml"),
+        ("/home/bob", "***"),
+        ("/Users/Bob Smith/My Runs/a.pt", "***/a.pt"),
+        ("C:\\Users\\bob\\a.pt", "***/a.pt"),
+        ("Env(path=PosixPath('/home/b b/a.xml'))", "Env(path=PosixPath('***/a.xml'))"),
+        ("/usr/bin/python /home/bob/a.py --out=/data/b/c", "***/python ***/a.py --out=***/c"),
+        ("sqlite:////home/bob/a.db file:///home/bob/b", "sqlite://***/a.db file://***/b"),
+        ("/a/b/c:/d/e/f", "***/c:***/f"),
+        ("node7.lab.org:12:Main Dec30_node7 node70", "***:12:Main Dec30_*** node70"),
+        (
+            {"hostname": "other", "/a/b/c": ["https://b:pw@a"]},
+            {"hostname": "***", "***/c": ["https://b:***@a"]},
+        ),
+        ("next/reward 1 / 2 ./a https://example.org/a/b/c </s>", None),
+    ],
+)
+def test_what_is_shared_names_no_place(given, shared):
+    assert without_places(given, ["node7.lab.org"]) == (shared or given)
+    assert without_places(shared) == shared
