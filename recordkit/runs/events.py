@@ -3,6 +3,8 @@
 from __future__ import annotations
 
 import functools
+import itertools
+import math
 import struct
 import threading
 from array import array
@@ -19,6 +21,7 @@ from recordkit.runs.histogram import Histogram
 
 PATTERN = "*tfevents*"
 _HEAD, _TAIL = 12, 4
+_SESSION_START = 1
 _reading = threading.Lock()
 
 
@@ -51,19 +54,23 @@ def event_files(run: Path) -> list[Path]:
 class EventFile:
     """One of TensorBoard's event files, as far as ``catch_up`` has read it.
 
-    ``scalars`` has the steps, values and times of each name.
+    ``scalars`` has the steps, values and times of each name. A writer that resumes with
+    ``purge_step`` abandons what was logged before from that step on, also in earlier files.
     """
 
     def __init__(self, path: Path) -> None:
         self.path = path
+        # The lowest step from which a later file abandons this one's values.
+        self.abandoned_from = math.inf
         self._start_over()
 
     def _start_over(self) -> None:
         self.scalars: dict[str, tuple[array[int], array[float], array[float]]]
         self.scalars = defaultdict(lambda: (array("q"), array("d"), array("d")))
-        self.histograms: dict[str, list[tuple[int, Histogram]]] = defaultdict(list)
+        self._histograms: dict[str, list[tuple[int, Histogram]]] = defaultdict(list)
         # The highest step of each name, whatever its kind.
         self.last_steps: dict[str, int] = {}
+        self.purge_step = math.inf
         self._offset = 0
         self._is_damaged = False
         # Only a tensor's first event says which plugin it is for.
@@ -74,13 +81,15 @@ class EventFile:
         to_array = require("tensorboard.util.tensor_util", "tensorboard").make_ndarray
         for body in self._records():
             event = parse(body)
+            if event.HasField("session_log") and event.session_log.status == _SESSION_START:
+                self._purge(event.step)
             for value in event.summary.value:
                 name, kind = value.tag, value.WhichOneof("value")
                 self.last_steps[name] = max(event.step, self.last_steps.get(name, event.step))
                 if kind == "tensor" and value.metadata.plugin_data.plugin_name == "scalars":
                     self._scalar_tensors.add(name)
                 if kind == "histo" and value.histo.bucket:
-                    self.histograms[name].append((event.step, _histogram(value.histo)))
+                    self._histograms[name].append((event.step, _histogram(value.histo)))
                 if kind == "simple_value":
                     number = value.simple_value
                 elif kind == "tensor" and name in self._scalar_tensors:
@@ -93,10 +102,29 @@ class EventFile:
                 times.append(event.wall_time)
         return self
 
+    def _purge(self, step: int) -> None:
+        self.purge_step = min(self.purge_step, step)
+        for columns in self.scalars.values():
+            is_kept = [logged < step for logged in columns[0]]
+            for column in columns:
+                column[:] = array(column.typecode, itertools.compress(column, is_kept))
+        for pairs in self._histograms.values():
+            pairs[:] = [pair for pair in pairs if pair[0] < step]
+
+    @property
+    def histograms(self) -> dict[str, list[tuple[int, Histogram]]]:
+        """The step and histogram of each entry, by name."""
+        with _reading:
+            return {
+                name: [pair for pair in pairs if pair[0] < self.abandoned_from]
+                for name, pairs in self._histograms.items()
+            }
+
     def series(self, name: str) -> list[Array]:
         """A scalar's steps, values and times, as copies, since another thread may read on."""
         with _reading:
-            return [np.array(column) for column in self.scalars[name]]
+            columns = [np.array(column) for column in self.scalars[name]]
+            return [column[columns[0] < self.abandoned_from] for column in columns]
 
     def _records(self) -> Iterator[bytes]:
         """A last record that is cut short is being written, or its writer was killed."""
@@ -133,4 +161,8 @@ def _kept(path: Path, inode: int) -> EventFile:
 def read_events(run: Path) -> list[EventFile]:
     """Recent files are remembered, so that following a live run reads each byte once."""
     with _reading:
-        return [_kept(path, path.stat().st_ino).catch_up() for path in event_files(run)]
+        files = [_kept(path, path.stat().st_ino).catch_up() for path in event_files(run)]
+        purge_step = math.inf
+        for file in reversed(files):
+            file.abandoned_from, purge_step = purge_step, min(purge_step, file.purge_step)
+        return files

@@ -8,6 +8,7 @@ import os
 import re
 from contextlib import suppress
 from pathlib import Path
+from typing import NamedTuple
 
 import numpy as np
 
@@ -15,70 +16,97 @@ from recordkit._base.dtypes import Array
 from recordkit.errors import FormatError, warn
 
 ROW = b"%d,%a\n"
-_OUR_ROW = re.compile(rb"-?\d+,-?(\d+\.\d+(e[-+]\d\d+)?|\de[-+]\d\d+|nan|inf)")
+_LOGGED_ROW = re.compile(rb"-?\d+,-?(\d+\.\d+(e[-+]\d\d+)?|\de[-+]\d\d+|nan|inf)")
 _START_OF_ROW = re.compile(rb"-?\d*(,[-+.\deinaf]*)?")
+# A file system fills with zeros what it had not yet written at a crash.
+_ZEROED_ROW = re.compile(rb"(?m)^.*\0\0.*\n?")
 _TAIL_BYTES = 1 << 16
-_UTF_16 = (b"\xff\xfe", b"\xfe\xff")
 _ROW = np.dtype([("step", np.int64), ("value", np.float64)])
 # Before 2.3, numpy would read a step of 1.5 as 1.
 _READS_FRACTIONS = np.lib.NumpyVersion(np.__version__) < "2.3.0"
 _GROUPED = re.compile(r"-?[1-9]\d{0,2}([,. '\u00a0\u202f]\d{3})+")
+_STEP_HEADING = re.compile(r"(global)?[_ ]?steps?")
 
 
-def _cut_bytes(tail: bytes, is_ours: bool, is_running: bool) -> int:
-    """The length of a last row that a crash has cut, given the end of a file.
+class _Header(NamedTuple):
+    """Which of a file's columns have the steps and the values, and how many columns it has."""
 
-    A file that was saved by hand may lack its last newline too. So the rows before must be as we
-    write them, and a row that could be whole counts as cut only if its logger never closed.
+    step: int
+    value: int
+    width: int
+    delimiter: str
+
+
+def _cut_bytes(tail: bytes) -> int:
+    """The length of a last row that has been cut, given the end of a file.
+
+    A logger ends every row with a newline. Without it, even ``8.5`` may be the start of
+    ``8.5e-05``. A spreadsheet may leave it out, but then the other rows are not a logger's either.
     """
     *rows, last = tail.split(b"\n")
-    rows = rows[len(tail) == _TAIL_BYTES :][-20:]
-    if b"\0" in last:
-        return len(last)
-    is_by_program = is_ours or any(row.endswith(b".0") for row in rows)
-    if not (is_by_program and _START_OF_ROW.fullmatch(last) and all(map(_OUR_ROW.fullmatch, rows))):
-        return 0
-    return 0 if _OUR_ROW.fullmatch(last) and not (is_ours and is_running) else len(last)
+    is_logged = all(map(_LOGGED_ROW.fullmatch, rows[len(tail) == _TAIL_BYTES :][-20:]))
+    is_cut = b"\0\0" in last or (is_logged and _START_OF_ROW.fullmatch(last.rstrip(b"\0")))
+    return len(last) if is_cut else 0
 
 
-def _tail(path: Path) -> bytes:
+def _ends(path: Path) -> tuple[bytes, bytes]:
+    """A file's first line and its last bytes."""
     with suppress(FileNotFoundError, NotADirectoryError), path.open("rb") as file:
-        if file.read(2) not in _UTF_16:
-            file.seek(max(file.seek(0, os.SEEK_END) - _TAIL_BYTES, 0))
-            return file.read()
-    return b""
+        first = file.readline(_TAIL_BYTES)
+        file.seek(max(file.seek(0, os.SEEK_END) - _TAIL_BYTES, 0))
+        return first, file.read()
+    return b"", b""
 
 
-def remove_cut_row(path: Path, is_ours: bool, is_running: bool) -> None:
-    """Before more is added, which would make it look whole."""
-    if cut := _cut_bytes(_tail(path), is_ours, is_running):
+def _is_plain(first_line: bytes) -> bool:
+    """Whether a file has no header: it is empty, or begins as a logger's does."""
+    return not first_line or bool(re.fullmatch(rb"-?\d+,[-+.\deinaf]*\s*", first_line))
+
+
+def prepare_for_rows(path: Path) -> None:
+    """Make a file fit to be appended to, whatever a crash or a spreadsheet has done to it."""
+    first_line, tail = _ends(path)
+    if cut := _cut_bytes(tail):  # More rows would make it look whole.
         os.truncate(path, path.stat().st_size - cut)
+    if not _is_plain(first_line):
+        with suppress(FormatError):
+            if _read_leniently(path, _whole_rows(path.read_bytes()))[1] is not None:
+                with path.open("ab") as file:
+                    file.write(b"\nstep,value\n")
+
+
+def remove_cut_row(path: Path, *_: bool) -> None:
+    prepare_for_rows(path)
 
 
 def last_step(path: Path) -> int | None:
-    """The highest among the last whole rows."""
-    return max(
-        map(int, re.findall(rb"(?:^|[\r\n])(-?\d{1,18}),[^\0\r\n]+(?![^\r\n])", _tail(path))),
-        default=None,
-    )
+    """The highest among the last rows."""
+    first_line, tail = _ends(path)
+    if not _is_plain(first_line):
+        with suppress(FormatError):
+            rows, _ = _read_leniently(path, _whole_rows(path.read_bytes()))
+            return max((step for step, _ in rows), default=None)
+    steps = re.findall(rb"(?:^|[\r\n])(-?\d{1,18}),[^\0\r\n]+(?![^\r\n])", tail)
+    return max(map(int, steps), default=None)
 
 
-def read_scalars(
-    path: Path, is_ours: bool = False, is_running: bool = False
-) -> tuple[Array, Array]:
-    """``is_ours`` says that a logger of ours wrote it, and ``is_running`` that it never closed."""
+def _whole_rows(data: bytes) -> bytes:
+    data = data[: len(data) - _cut_bytes(data[-_TAIL_BYTES:])]
+    return _ZEROED_ROW.sub(b"", data) if b"\0\0" in data else data
+
+
+def read_scalars(path: Path, *_: bool) -> tuple[Array, Array]:
+    """A file's steps and values. A damaged row is left out, with a warning."""
     data = path.read_bytes()
-    is_wide = data[:2] in _UTF_16
-    if not is_wide:
-        whole = data[: len(data) - _cut_bytes(data[-_TAIL_BYTES:], is_ours, is_running)]
-        whole = re.sub(rb"(?m)^.*\0.*\n?", b"", whole) if b"\0" in whole else whole
-        if len(whole) < len(data):
-            warn(f"{path} has a row that was cut short, as by a crash. It is left out.")
-        data = whole
-    text = data.decode("utf-16" if is_wide else "utf-8-sig", "replace")
+    whole = _whole_rows(data)
+    if len(whole) < len(data):
+        warn(
+            f"{path} is damaged: a row was cut short, as by a crash or an unfinished copy, and is "
+            "left out. If you edited the file and its last row is whole, end it with a newline."
+        )
     with suppress(ValueError):
-        return parse_rows(text.encode())
-    rows = np.array(_read_leniently(path, text), _ROW)
+        return parse_rows(whole)
+    rows = np.array(_read_leniently(path, whole)[0], _ROW)
     return rows["step"].copy(), rows["value"].copy()
 
 
@@ -90,26 +118,60 @@ def parse_rows(data: bytes) -> tuple[Array, Array]:
     return rows["step"].copy(), rows["value"].copy()
 
 
-def _read_leniently(path: Path, text: str) -> list[tuple[int, float]]:
+def _read_leniently(path: Path, data: bytes) -> tuple[list[tuple[int, float]], _Header | None]:
+    """The rows, and the header that holds at the end, unless that is simply step and value."""
+    text = data.decode("utf-8-sig", "replace")
+    if "\0" in text:
+        raise FormatError(f"{path} is not UTF-8 text. Save it as CSV in UTF-8.")
     rows: list[tuple[int, float]] = []
+    header = None
     for number, line in enumerate(text.splitlines(), 1):
         # Chosen per line, because a resumed run appends commas to whatever the file has become.
-        delimiter = next((each for each in ";\t|" if each in line), ",")
-        cells = next(csv.reader([line], delimiter=delimiter, skipinitialspace=True), [])
-        cells = [cell.strip().replace("\u2212", "-") for cell in cells if cell.strip()]
-        if not cells or not (rows or any(re.match(r"[-+]?\d", cell) for cell in cells[:2])):
-            continue  # An empty row, a title or a header.
+        delimiter = next((mark for mark in ";\t|" if mark in line), ",")
+        if header is not None and line != "step,value":
+            delimiter = header.delimiter
         try:
-            step, value = cells
+            cells = next(csv.reader([line], delimiter=delimiter, skipinitialspace=True), [])
+            cells = [cell.strip().replace("\u2212", "-") for cell in cells]
+            filled = [cell for cell in cells if cell]
+            if not any(re.match(r"[-+]?\d", cell) for cell in filled):
+                headings = [cell.casefold() for cell in cells]
+                if "value" in headings or any(map(_STEP_HEADING.fullmatch, headings)):
+                    header = _as_header(f"Line {number} of {path}", headings, delimiter)
+                    continue
+                if not (filled and rows):
+                    continue  # An empty row, a title, or a header with other names.
+            if header is not None and not any(cells[header.width :]):
+                filled = [cells[header.step], cells[header.value]]
+            step, value = filled
             rows.append((_step(step), _value(value, decimal_comma=delimiter != ",")))
-        except (ValueError, OverflowError):
+        except FormatError:
+            raise
+        except (ValueError, OverflowError, IndexError, csv.Error):
             raise FormatError(
                 f"Line {number} of {path} is {line[:60]!r}. Each row must be a whole step and a "
-                "number without thousands separators, such as 1000,0.25."
+                "number without thousands separators, such as 1000,0.25. Further columns need a "
+                "header that names step and value."
             ) from None
-    if not rows and any(each.isdigit() for each in text):
+    if not rows and any(character.isdigit() for character in text):
         raise FormatError(f"{path} has no rows of a step and a number, such as 1000,0.25.")
-    return rows
+    return rows, header
+
+
+def _as_header(place: str, headings: list[str], delimiter: str) -> _Header | None:
+    """None if the columns are the usual ones. Of two columns, it is enough that one is named."""
+    named = [index for index, heading in enumerate(headings) if heading]
+    steps = [index for index in named if _STEP_HEADING.fullmatch(headings[index])]
+    values = [index for index in named if headings[index] == "value"]
+    steps = steps or [index for index in named if index not in values]
+    values = values or [index for index in named if index not in steps]
+    if len(named) == 1:  # A title.
+        return None
+    if len(steps) != 1 or len(values) != 1:
+        raise FormatError(f"{place} must name one column step and one value, but has {headings}.")
+    if [*steps, *values] == named == [0, 1]:
+        return None
+    return _Header(steps[0], values[0], len(headings), delimiter)
 
 
 def _step(cell: str) -> int:

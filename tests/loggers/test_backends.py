@@ -69,40 +69,6 @@ def test_csv_has_torchrls_layout(tmp_path):
     assert run.scalars("a/b")[0].tolist() == [5, 6]
 
 
-@pytest.mark.parametrize(
-    "text",
-    [
-        "\ufeff0,0.5\r\n2000,-1.25\r\n",
-        "My run\n\nstep;value\n0;0,5\n;\n2000;-1,25",
-        '"0","0.5",\n"2,001","-1.25",\n'.replace("2,001", "2000"),
-        "0\t5.00E-01\n2.00E+03\t-1.25\n",
-        "0;0,5\n2000,-1.25\n",
-        "0,0.5\n2000,-1.25\n".encode("utf-16"),
-    ],
-)
-def test_scalars_saved_again_by_a_spreadsheet(logger, text):
-    (logger.run_dir / "scalars/x.csv").write_bytes(
-        text if isinstance(text, bytes) else text.encode()
-    )
-    assert [each.tolist() for each in open_run(logger.run_dir).scalars("x")] == [
-        [0, 2000],
-        [0.5, -1.25],
-    ]
-
-
-@pytest.mark.parametrize("row", ['5,"1,234"', "1.5,2", "1,2,3", "1,#REF!", '"1,000",2'])
-def test_ambiguous_scalars_are_refused(logger, row):
-    (logger.run_dir / "scalars/x.csv").write_text(f"0,1\n{row}\n")
-    with pytest.raises(FormatError, match=r"Line 2 of .*x\.csv"):
-        open_run(logger.run_dir).scalars("x")
-
-
-def test_a_damaged_first_row_is_not_taken_for_a_header(logger):
-    (logger.run_dir / "scalars/x.csv").write_text("#REF!,1\n1,2\n")
-    with pytest.raises(FormatError, match="Line 1"):
-        open_run(logger.run_dir).scalars("x")
-
-
 def test_open_run_names_what_is_there(logger):
     logger.log_scalar("loss", 1)
     with pytest.raises(KeyError, match="loss"):

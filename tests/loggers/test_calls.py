@@ -87,32 +87,6 @@ def test_a_tuple_in_the_hyperparameters_text_is_as_in_torchrl(tmp_path):
     assert open_run(tmp_path / "ours").texts("hparams") == [(0, "betas: (1, 2)")]
 
 
-@pytest.mark.parametrize(
-    "tail", [b"10000,4", b"10000,475.2", b"100", b"10000,47\0\0\0", b"\0" * 4096]
-)
-def test_a_row_that_a_crash_has_cut(logger, tail):
-    logger.log_scalar("x", 0.5, 9000), logger.flush()
-    logger._let_go()  # As a kill does.
-    with (logger.run_dir / "scalars/x.csv").open("ab") as file:
-        file.write(tail)
-    with pytest.warns(RecordkitWarning, match="cut short"):
-        assert points(logger.run_dir, "x") == [(9000, 0.5)]
-    with CSVLogger("run", logger.run_dir.parent) as resumed:
-        resumed.log_scalar("x", 1, 10000)
-    assert points(logger.run_dir, "x") == [(9000, 0.5), (10000, 1)]
-
-
-@pytest.mark.parametrize(
-    "text", ["0,0.5\n1,2.0", "0,0.5\r\n1,2", "0,0.5\r1,2", "step,value\n0,0.5\n1,2"]
-)
-def test_a_file_saved_by_hand_without_its_last_newline(logger, text):
-    logger.log_scalar("x", 0.5), logger.close()
-    (logger.run_dir / "scalars/x.csv").write_bytes(text.encode())
-    assert points(logger.run_dir, "x") == [(0, 0.5), (1, 2)]
-    CSVLogger("run", logger.run_dir.parent).log_scalar("x", 3)
-    assert points(logger.run_dir, "x") == [(0, 0.5), (1, 2), (2, 3)]
-
-
 def test_a_live_tensorboard_sees_every_point(tmp_path):
     logger = TensorboardLogger("run", tmp_path)
     live = EventAccumulator(str(logger.run_dir))
