@@ -16,10 +16,13 @@ from recordkit.reading.recording import Recording, places_of
 from recordkit.runs.folder import RunFolder
 from recordkit.store.compression import Compression
 from recordkit.store.copying import copy_episodes
+from recordkit.store.privacy import cleaned_header, for_sharing
 
 
 def write_recording(job: Job, compress: Compression | None) -> None:
-    copy_episodes(places_of(job.episodes), job.draft, job.schema, compress, job.report)
+    copy_episodes(
+        places_of(job.episodes), job.draft, job.schema, compress, job.report, is_shared=True
+    )
     _copy_clips(job.episodes, job.draft)
 
 
@@ -42,7 +45,8 @@ def _copy_clips(episodes: Recording, draft: Path) -> None:
             warn(f"The clip {path} is gone, so the copy has no such pictures.")
             continue
         name, step = entries[path]["name"], entries[path]["step"]
-        stored = folder.store("videos", name, step, path, may_link=False, info=clip.info)
+        info = cleaned_header(clip.info, for_sharing(clip.info))
+        stored = folder.store("videos", name, step, path, may_link=False, info=info)
         if clip.is_raw:
             shutil.copy(shape_file(path), shape_file(stored))
     folder.check()

@@ -5,7 +5,7 @@ from __future__ import annotations
 import json
 import math
 from collections.abc import Iterable, Iterator
-from contextlib import closing, suppress
+from contextlib import closing, contextmanager, suppress
 from dataclasses import dataclass, field
 from fractions import Fraction
 from pathlib import Path
@@ -14,7 +14,8 @@ from typing import Any
 import numpy as np
 from numpy.typing import NDArray
 
-from recordkit._base.names import naming
+from recordkit._base.leases import Lease
+from recordkit._base.names import naming, partial_path
 from recordkit.errors import FormatError, InputError
 from recordkit.pictures.colours import converter
 from recordkit.pictures.encoder import Encoding, Frame, open_mp4
@@ -85,6 +86,18 @@ def remove_clip(clip: Clip) -> None:
         progress_file(clip.path).unlink(missing_ok=True)
         if clip.is_raw:
             shape_file(clip.path).unlink(missing_ok=True)
+
+
+@contextmanager
+def scratch_clip(folder: Path, name: str, suffix: str) -> Iterator[Path]:
+    """A partial path for a clip, which no budget drops meanwhile. It is removed afterwards."""
+    path = partial_path(folder, name, suffix)
+    lease = Lease(path).take()
+    try:
+        yield path
+    finally:
+        remove_clip(Clip(path, DEFAULT_FPS))
+        lease.release()
 
 
 class Seeker:

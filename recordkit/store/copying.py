@@ -11,11 +11,13 @@ from pathlib import Path
 import numpy as np
 
 from recordkit._base.dtypes import Array, Key
+from recordkit._base.secrets import without_secrets
 from recordkit.store.compression import Compression
 from recordkit.store.files import Folder
-from recordkit.store.format import Column, is_hidden
+from recordkit.store.format import START, Column, is_hidden
 from recordkit.store.index import Places, StepIndex
 from recordkit.store.pictures import relinked
+from recordkit.store.privacy import Clean, cleaned_header, cleaned_start, for_sharing
 from recordkit.store.shard import Shard
 from recordkit.store.writer import Cells, ShardWriter
 
@@ -31,10 +33,15 @@ def copy_episodes(
     compress: Compression | None,
     progress: Callable[[int], object],
     durable: bool = False,
+    is_shared: bool = False,
 ) -> None:
-    """Each source shard gives shards of its own, so that every episode keeps its provenance."""
+    """Each source shard gives shards of its own, so that every episode keeps its provenance.
+
+    No copy has a secret, and one that ``is_shared`` has no host name or absolute path either.
+    """
     done, used = 0, defaultdict[str, list[Array]](list)
     for shard, _, rows in places.by_shard():
+        clean = for_sharing(shard.header) if is_shared else without_secrets
         # Ids are unique, so an episode that comes a second time gets a new one.
         numbers, is_first = shard.id_numbers(rows), np.zeros(len(rows), bool)
         is_first[np.unique(numbers, return_index=True)[1]] = True
@@ -43,8 +50,8 @@ def copy_episodes(
         for keeps_ids, chosen in ((True, rows[is_first]), (False, rows[~is_first])):
             for start in range(0, len(chosen), _EPISODES_PER_SHARD):
                 part = chosen[start : start + _EPISODES_PER_SHARD]
-                writer = _writer(shard, folder, compress, part, keeps_ids, durable)
-                copier = _Copier(shard, writer, keys)
+                writer = _writer(shard, folder, compress, part, keeps_ids, durable, clean)
+                copier = _Copier(shard, writer, keys, clean)
                 for count in copier.copy(part):
                     progress(done + count)
                 done += len(part)
@@ -57,6 +64,7 @@ def _writer(
     episodes: Array,
     keeps_ids: bool,
     durable: bool,
+    clean: Clean,
 ) -> ShardWriter:
     """Video stays as it is. So do the other keys, unless ``compress`` is a plain list."""
 
@@ -73,7 +81,7 @@ def _writer(
         header["ids"] = {"stem": shard.id_stem, "numbers": shard.id_numbers(episodes).tolist()}
     writer = ShardWriter(
         Folder(folder),
-        header,
+        cleaned_header(header, clean),
         lambda key: compress.names(key) or key in packed or ("next", *key) in packed,
         durable=durable,
         video=compress,
@@ -85,8 +93,10 @@ def _writer(
 class _Copier:
     """Moves rows from one shard's tables to another's, in pieces of bounded size."""
 
-    def __init__(self, shard: Shard, writer: ShardWriter, keys: Collection[Key]) -> None:
-        self._shard, self._writer, self._keys = shard, writer, keys
+    def __init__(
+        self, shard: Shard, writer: ShardWriter, keys: Collection[Key], clean: Clean
+    ) -> None:
+        self._shard, self._writer, self._keys, self._clean = shard, writer, keys, clean
         row_bytes = sum(map(shard.largest_value, shard.all_columns))
         # For each column of video, the new row of its latest frame.
         self._latest: dict[Column, int] = {}
@@ -107,7 +117,7 @@ class _Copier:
         for name in shard.labels.names():
             for number, value in enumerate(shard.labels.column(name, episodes.tolist())):
                 if value is not None:
-                    self._writer.label([number], {name: value})
+                    self._writer.label([number], {name: self._clean(value)})
         self._writer.commit(closed=True)
 
     def _append(self, table: str, rows: Array, **fields: Array) -> None:
@@ -137,7 +147,9 @@ class _Copier:
             return Cells(column.key, form, present, "video", self._packets(column, rows, has))
         values = self._shard.read(column, rows[has])
         if column.encoding == "json":
-            values = np.array([json.dumps(value).encode() for value in values], object)
+            is_start = column.key == START
+            entries = (cleaned_start(it, self._clean) if is_start else it for it in values)
+            values = np.array([json.dumps(entry).encode() for entry in entries], object)
         if present is not None:
             stored, values = values, np.zeros((len(rows), *column.shape), column.numpy_dtype)
             values[has] = stored

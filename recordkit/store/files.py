@@ -11,6 +11,7 @@ from contextlib import suppress
 from pathlib import Path
 from typing import Any, Protocol
 
+from recordkit._base.disk import spare_bytes
 from recordkit._base.leases import Lease
 from recordkit._base.names import naming
 from recordkit.store import format as fmt
@@ -27,8 +28,11 @@ class Files(Protocol):
 
     def size(self) -> int: ...
 
+    def spare_bytes(self) -> int:
+        """What recording may still take of the disk."""
+
     def claim(self, shard: str) -> Lease | None:
-        """Mark a shard as being written, for as long as this process lives and holds the lease."""
+        """Make a shard's folder, with a lease in it that marks the shard as being written."""
 
 
 class Folder:
@@ -44,7 +48,7 @@ class Folder:
         path = os.path.join(self.path, name)  # Path objects would cost as much as a small write.
         is_header = name.endswith(fmt.HEADER)
         if is_header and not offset:
-            os.makedirs(os.path.dirname(path))
+            os.makedirs(os.path.dirname(path), exist_ok=True)
         with naming(path):
             # Not open(), whose extra system calls each give up the GIL and wait to get it back.
             file = os.open(path, _WRITE if offset else _WRITE | os.O_CREAT | os.O_EXCL, 0o666)
@@ -70,7 +74,11 @@ class Folder:
                 total += path.stat().st_size
         return total
 
+    def spare_bytes(self) -> int:
+        return spare_bytes(self.path)
+
     def claim(self, shard: str) -> Lease:
+        (self.path / shard).mkdir(parents=True)
         return Lease(self.path / shard / fmt.WRITER_LOCK).take()
 
 

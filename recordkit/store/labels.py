@@ -16,6 +16,7 @@ from recordkit._base.leases import locked
 from recordkit._base.names import naming
 from recordkit.errors import FormatError, InputError
 from recordkit.store import format as fmt
+from recordkit.store.privacy import cleaned_labels
 
 Label = str | bool | int | float
 # None removes a label.
@@ -54,7 +55,7 @@ def _is_label(value: Any) -> bool:
 
 
 def label_line(episodes: Sequence[int], labels: Changes) -> bytes:
-    return fmt.json_line({"episodes": episodes, "labels": labels})
+    return fmt.json_line({"episodes": episodes, "labels": cleaned_labels(labels)})
 
 
 def _parsed(line: bytes) -> tuple[list[int], Changes] | None:

@@ -23,6 +23,7 @@ from recordkit.store.declarations import Declarations, checked_ids, declarations
 from recordkit.store.decoding import decode
 from recordkit.store.forms import common_info, packed_form
 from recordkit.store.labels import Labels, dropped_error
+from recordkit.store.privacy import cleaned_header
 
 Rows = range | Array
 _SMALL_BYTES, _BATCH_BYTES = 1 << 16, 16 << 20
@@ -69,7 +70,7 @@ class Shard:
             with self._parsing(fmt.HEADER):
                 if header is None or self.files[fmt.HEADER] != [len(text), crc32(text)]:
                     header = json.loads(self._checked_text(fmt.HEADER))
-                self.header = dict(header)
+                self.header = cleaned_header(dict(header))  # An earlier release kept secrets.
             with self._parsing(fmt.KEYS):
                 keys = self._checked_text(fmt.KEYS) if fmt.KEYS in self.files else b""
                 parse = declarations if len(keys) < _SMALL_BYTES else declarations.__wrapped__

@@ -23,6 +23,7 @@ from recordkit.store.files import Files
 from recordkit.store.forms import as_objects, pack_array, split_by_form
 from recordkit.store.labels import Changes, label_line
 from recordkit.store.pictures import Encoder
+from recordkit.store.privacy import cleaned_header
 
 _ZEROS = bytes(1 << 20)
 _JOIN_BELOW = 1 << 16
@@ -90,7 +91,7 @@ class ShardWriter:
         self._log_size = self._labels_size = 0
         self._labels: list[bytes] = []
         whole = {"format": fmt.NAME, "version": fmt.VERSION, "created": now.isoformat(), **header}
-        text = json.dumps(whole, indent=1).encode()
+        text = json.dumps(cleaned_header(whole), indent=1).encode()
         if len(text) > fmt.MAX_JSON_BYTES:
             raise InputError(
                 f"The env's specs and the metadata take over {fmt.MAX_JSON_BYTES:,} bytes, which "
@@ -344,9 +345,9 @@ class ShardWriter:
         for name in names:
             pieces = self._pending.pop(name)
             self.pending_bytes -= sum(len(each) for each in pieces if not isinstance(each, int))
-            self._write(name, pieces)
             if name == fmt.HEADER and self._is_live:
                 self._claim = self._files.claim(self.name)
+            self._write(name, pieces)
         self._borrowers.clear()
         self._has_spilled = True
 
