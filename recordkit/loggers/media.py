@@ -5,7 +5,6 @@ from __future__ import annotations
 import io
 import math
 import os
-import tempfile
 from collections.abc import Iterator
 from contextlib import ExitStack, contextmanager
 from dataclasses import dataclass
@@ -16,6 +15,7 @@ import numpy as np
 
 from recordkit._base.dtypes import Array
 from recordkit._base.names import partial_path
+from recordkit._base.private import temporary_folder
 from recordkit._base.values import as_array, is_instance
 from recordkit.errors import InputError
 from recordkit.pictures.clip import (
@@ -47,7 +47,7 @@ class VideoIntake:
     @property
     def spool(self) -> Path:
         """The folder for clips that are still being written."""
-        return self.folder or Path(tempfile.gettempdir())
+        return self.folder or temporary_folder()
 
 
 RAW_INTAKE = VideoIntake(None, True, None)

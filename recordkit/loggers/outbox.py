@@ -2,16 +2,13 @@
 
 from __future__ import annotations
 
-import io
-import json
 import threading
 from collections.abc import Callable
 from contextlib import suppress
 from pathlib import Path
-from typing import Any
 
-from recordkit._base.journal import read_lines
-from recordkit._base.names import naming
+from recordkit._base.journal import Entry as Entry
+from recordkit._base.journal import append_unshared, read_lines
 from recordkit._base.worker import Inbox, Worker
 
 FOLDER = "outbox"
@@ -20,14 +17,27 @@ RETRY_SECONDS = 5.0
 # How long a flush waits before it asks whether the server is still there.
 _PATIENCE_SECONDS = 2.0
 _FILE_BYTES = 128 << 10
+_REFUSED = "refused.jsonl"
 
-Entry = dict[str, Any]
+
+def _waiting(folder: Path) -> list[int]:
+    return [int(path.stem) for path in folder.glob("*.jsonl") if path.stem.isdecimal()]
+
+
+def has_backlog(run: Path) -> bool:
+    return bool(_waiting(run / FOLDER))
+
+
+def refused(run: Path) -> list[Entry]:
+    """The entries that have been given up, each with its ``reason``."""
+    return list(read_lines(run / FOLDER / _REFUSED))
 
 
 class Outbox:
     """A queue on disk of what a server has yet to receive, with a thread that sends it.
 
-    Entries are lines in numbered files, and a file is deleted once it has been sent.
+    Entries are lines in numbered files, and a file is deleted once it has been sent. An entry that
+    the server refuses is given up, and whoever opens the folder next tries it once more.
 
     Args:
         folder: where the files wait.
@@ -49,14 +59,17 @@ class Outbox:
         self._inbox = inbox
         self._worker = Worker("outbox", inbox)
         self._lock = threading.Lock()
-        self._file: io.FileIO | None = None
-        self._size = 0
+        # The file that new entries go to.
+        self._file: Path | None = None
         self._is_down = self._is_closed = False
         self._outages = 0
-        left = [int(path.stem) for path in folder.glob("*.jsonl") if path.stem.isdecimal()]
+        left = _waiting(folder)
         # The files from the first number up to the second are waiting.
         self._oldest, self._next = min(left, default=0), max(left, default=-1) + 1
-        if left:
+        with suppress(FileNotFoundError):
+            (folder / _REFUSED).rename(self._path(self._next))
+            self._next += 1
+        if not self.is_empty:
             self._worker.later(BATCH_SECONDS, self._send_all)
 
     @property
@@ -67,29 +80,19 @@ class Outbox:
         return self._folder / f"{number:012d}.jsonl"
 
     def put(self, entry: Entry) -> None:
-        line = json.dumps(entry).encode() + b"\n"
         with self._lock:
             if self._file is None:
                 self._folder.mkdir(parents=True, exist_ok=True)
-                self._file, self._size = io.FileIO(self._path(self._next), "a"), 0
+                self._file = self._path(self._next)
                 self._next += 1
                 self._worker.later(BATCH_SECONDS, self._send_all)
-            try:
-                written = self._file.write(line)
-                while written < len(line):
-                    written += self._file.write(line[written:])
-            except OSError:
-                self._end_file()  # Nothing may follow a torn line.
-                with naming(self._path(self._next - 1)):
-                    raise
-            self._size += written
-            if self._size > _FILE_BYTES:
-                self._end_file()
+            append_unshared(self._file, entry)
+            if self._file.stat().st_size > _FILE_BYTES:
+                self._file = None
 
-    def _end_file(self) -> None:
-        file, self._file = self._file, None
-        if file is not None:
-            file.close()
+    def give_up(self, entry: Entry, reason: str) -> None:
+        """For ``send`` to call with an entry that must not hold up those after it."""
+        append_unshared(self._folder / _REFUSED, entry | {"reason": reason})
 
     def _send_all(self) -> None:
         if self.is_empty or self._is_closed:
@@ -97,8 +100,7 @@ class Outbox:
         try:
             self._check()
             with self._lock:
-                self._end_file()
-                stop = self._next
+                self._file, stop = None, self._next
             while self._oldest < stop and not self._is_closed:
                 path = self._path(self._oldest)
                 self._send(list(read_lines(path)))
@@ -129,7 +131,5 @@ class Outbox:
         """What has not been sent stays for whoever opens the folder next."""
         self._is_closed = True
         self._worker.cancel(self._send_all)
-        with self._lock:
-            self._end_file()
         with suppress(OSError):
             self._folder.rmdir()
