@@ -10,12 +10,11 @@ from typing import TYPE_CHECKING, Any, Literal
 import numpy as np
 
 from recordkit._base.dtypes import Key, as_key, ranked
-from recordkit._base.names import partial_path
 from recordkit.errors import InputError, one_of
 from recordkit.loggers.any_logger import AnyLogger
 from recordkit.loggers.foreign import LoggerLike, as_client
 from recordkit.loggers.media import RAW_INTAKE
-from recordkit.pictures.clip import DEFAULT_FPS, RAW_SUFFIX, Clip, remove_clip, write_clip
+from recordkit.pictures.clip import DEFAULT_FPS, RAW_SUFFIX, scratch_clip, write_clip
 from recordkit.pictures.encoder import Encoding, Frame
 from recordkit.pictures.overlay import Overlay
 from recordkit.plots.charts import plot_actions
@@ -127,11 +126,8 @@ def _log_frames(
     logger: AnyLogger, name: str, frames: Iterator[Frame], fps: float, step: int | None
 ) -> None:
     intake = logger._video_intake() or RAW_INTAKE
-    path = partial_path(intake.spool, name, RAW_SUFFIX if intake.is_raw else ".mp4")
-    try:
+    with scratch_clip(intake.spool, name, RAW_SUFFIX if intake.is_raw else ".mp4") as path:
         logger.log_video(name, write_clip(path, frames, fps, Encoding()), step)
-    finally:
-        remove_clip(Clip(path, fps))
 
 
 def _scores(episode: Episode, wanted: Any) -> Key | None:

@@ -16,10 +16,10 @@ from recordkit._base.dtypes import Array, Key
 from recordkit.errors import InputError
 from recordkit.formats.dataset import Rows, Trajectory
 from recordkit.formats.importing import open_dataset
-from recordkit.formats.layouts import BOOKKEEPING
 from recordkit.reading.blocks import require_one_form
 from recordkit.reading.episode import Episode
 from recordkit.reading.folders import find_recordings, foreign_format
+from recordkit.reading.meanings import BOOKKEEPING
 from recordkit.reading.recording import Recording, open_recording
 
 _PICTURE_SIDE = 32

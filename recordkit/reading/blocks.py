@@ -2,7 +2,6 @@
 
 from __future__ import annotations
 
-import enum
 import math
 from collections.abc import Collection, Iterator, Mapping
 from typing import Any
@@ -145,45 +144,3 @@ def known_key(key: Any, schema: Schema) -> Key:
         present = ", ".join(key_names(schema).values())
         raise KeyError(f"These episodes have no {key_name(found)!r}. Their keys are: {present}.")
     return found
-
-
-class Coverage(enum.Enum):
-    """Which of some episodes' steps have a key."""
-
-    NONE = enum.auto()
-    SOME = enum.auto()
-    ALL_BUT_TERMINAL = enum.auto()
-    ALL = enum.auto()
-
-
-def coverage(index: StepIndex, keys: Collection[Key]) -> dict[Key, Coverage]:
-    """The steps are looked at only where a shard's layouts leave a doubt."""
-    # For each key, the steps that have it, and the terminal steps that lack it.
-    tallies = {key: np.zeros(2, np.int64) for key in keys}
-    stored = np.diff(index.edges)
-    for shard, positions, rows in index.places.by_shard():
-        is_thinned = (stored[positions] != shard.outcomes["length"][rows]).any()
-        doubtful = [key for key in keys if not _is_surely_whole(shard, key, is_thinned)]
-        for key in set(keys) - set(doubtful):
-            tallies[key][0] += stored[positions].sum()
-        for key, tally in _tallies(shard, rows, doubtful):
-            tallies[key] += tally
-    found = {}
-    for key, (present, terminal) in tallies.items():
-        if present + terminal == len(index):
-            found[key] = Coverage.ALL_BUT_TERMINAL if terminal else Coverage.ALL
-        else:
-            found[key] = Coverage.SOME if present + terminal else Coverage.NONE
-    return found
-
-
-def _is_surely_whole(shard: Shard, key: Key, is_thinned: bool) -> bool:
-    own, first, output = map(shard.always_has, shard.sources(key))
-    return bool(own or (first and output and not is_thinned))
-
-
-def _tallies(shard: Shard, rows: Array, keys: list[Key]) -> Iterator[tuple[Key, list[int]]]:
-    if keys := [key for key in keys if key in shard.schema]:
-        for steps in _steps_of(Places.within(shard, rows)):
-            for key in keys:
-                yield key, [steps.present(key).sum(), steps.lacks_terminal(key).sum()]

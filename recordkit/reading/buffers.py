@@ -3,7 +3,6 @@
 from __future__ import annotations
 
 import functools
-from collections.abc import Sequence
 from typing import Any, NoReturn
 
 import numpy as np
@@ -12,8 +11,7 @@ from torchrl.data import LazyMemmapStorage, ReplayBuffer, TensorStorage
 
 from recordkit._base.dtypes import FLAGS, Array, Key, as_key, key_name
 from recordkit.errors import InputError, warn
-from recordkit.reading.blocks import Block
-from recordkit.reading.transitions import Transitions, checked_positions
+from recordkit.reading.transitions import Batch, Transitions, checked_positions
 
 
 def _refuse_writing(*args: Any, **kwargs: Any) -> NoReturn:
@@ -105,14 +103,14 @@ class _LazySteps:
         return len(self._positions)
 
     def __contains__(self, key: Any) -> bool:
-        return self._transitions.value(self._transitions.block(range(1)), as_key(key)) is not None
+        return self._transitions.value(self._transitions.batch(range(1)), as_key(key)) is not None
 
     @functools.cached_property
-    def _block(self) -> Block:
-        return self._transitions.block(self._positions)
+    def _batch(self) -> Batch:
+        return self._transitions.batch(self._positions)
 
     def _read(self, key: Key) -> Any:
-        return self._transitions.value(self._block, key)
+        return self._transitions.value(self._batch, key)
 
     def get(self, key: Any, default: Any = None) -> Any:
         return default if (value := self._read(as_key(key))) is None else value
@@ -145,34 +143,47 @@ class _AllSteps(_LazySteps):
         return value
 
 
-def fill_buffer(
-    steps: Transitions, buffer: Any, keys: Sequence[Any] | None, trajectory_key: Any
-) -> Any:
+def fill_buffer(steps: Transitions, buffer: Any, needs_all_keys: bool, trajectory_key: Any) -> Any:
     """Block by block, so that the steps needn't fit in memory."""
-    if partial := steps.leave_out(steps.partial_keys + ([] if keys is None else steps.absent_keys)):
-        if keys is not None:
-            raise InputError(f"Not every step has {partial}. Leave it out of keys.")
-        warn(f"Left out of the replay buffer, because some steps lack them: {partial}.")
+    if needs_all_keys and (absent := ", ".join(map(key_name, steps.absent_keys))):
+        raise InputError(f"None of these episodes has {absent}. Leave it out of keys.")
     count, steps.trajectory_key = len(steps.index), as_key(trajectory_key)
     if buffer is None:
         buffer = ReplayBuffer(storage=LazyMemmapStorage(count))
     elif count > buffer.storage.max_size:
         warn(f"The buffer holds {buffer.storage.max_size:,} of the {count:,} steps: the last.")
-    if len(buffer):
-        _go_on_from(buffer.storage[:], steps)
+    left_out = _fit_to(buffer.storage[:], steps) if len(buffer) else []
     for _, piece in steps.pieces(buffer.storage.max_size):
-        buffer.extend(piece)
+        buffer.extend(piece.exclude(*left_out))
     return buffer
 
 
-def _go_on_from(held: Any, steps: Transitions) -> None:
-    """New rows must have the keys of those that a buffer holds, and other trajectory ids."""
-    ids = held.get(steps.trajectory_key, None)
-    steps.first_trajectory = 0 if ids is None else int(ids.max()) + 1
-    has_mask = [key for key in steps.keys if held.get(steps.mask_of(key), None) is not None]
-    if unmarked := ", ".join(key_name(key) for key in steps.marked if key not in has_mask):
-        warn(
-            f"This buffer has no mask under 'present' for {unmarked}, so a missing terminal "
-            "value is told only by being NaN, or 0 for integers. An empty buffer gets one."
+def _fit_to(held: Any, steps: Transitions) -> list[Key]:
+    """Give the steps the masks of the rows that a buffer holds, and other trajectory ids.
+
+    Returns the keys that must not be added: flags, which would be false in the earlier rows, and
+    values that some steps lack. Zeros need no mask at a terminated step, but anywhere else they
+    would pass for a value.
+    """
+
+    def holds(key: Key) -> bool:
+        return held.get(key, None) is not None
+
+    if holds(steps.trajectory_key):
+        steps.ids = steps.ids + int(held[steps.trajectory_key].max()) + 1
+    steps.marked = [key for key in steps.keys if holds(steps.mask_of(key))]
+    lacking = steps.trajectories.lacking - steps.trajectories.lacking_terminal
+    unmarked = [key for key in steps.keys if lacking[key] and key not in steps.marked]
+    if names := ", ".join(map(key_name, filter(holds, unmarked))):
+        raise InputError(
+            f"Some steps lack {names}, and this buffer has no mask under 'present' to say which. "
+            "Fill an empty buffer, which gets one, or choose episodes that have it at every step."
         )
-    steps.marked = has_mask
+    lacks_terminated = holds(("next", "done")) and not holds(("next", "terminated"))
+    if lacks_terminated and not steps.trajectories.is_terminated.all():
+        raise InputError(
+            "This buffer has next/done but no next/terminated, so a loss would take a truncated "
+            "episode for a terminated one. Add that key to its rows, or fill an empty buffer."
+        )
+    flags = [(*group, name) for group in steps.flag_shapes for name in FLAGS]
+    return unmarked + [key for key in flags if not holds(key)]

@@ -8,29 +8,53 @@ from typing import Any
 import numpy as np
 from torch.utils.data import Dataset
 
+from recordkit._base.dtypes import Array
 from recordkit.errors import InputError, warn, whole_number
 from recordkit.reading.tensordicts import to_torch
 from recordkit.reading.transitions import Transitions, checked_positions
 
+# TorchRL's losses pass over the rows where this is false.
+PADDING_MASK = ("collector", "mask")
+
 
 class Sequences(Dataset[dict[str, Any]]):
-    """A torch dataset of sequences of ``length`` steps, each within one episode.
+    """A torch dataset of sequences of ``length`` consecutive steps, each within one trajectory.
+
+    With ``pad``, a sequence may reach past its trajectory's end. It then repeats the last step with
+    no reward, so that every row is a valid input for a network. ``PADDING_MASK`` is false there.
 
     It pickles as the places of its episodes, so each worker maps the files for itself.
     """
 
-    def __init__(self, steps: Transitions, length: int, stride: int) -> None:
-        self._steps = steps
+    def __init__(self, steps: Transitions, length: int, stride: int, pad: bool) -> None:
+        self._steps, self._pad = steps, pad
         self._length, self._stride = whole_number("length", length), whole_number("stride", stride)
         if texts := steps.leave_out(steps.text_keys):
             warn(f"Left out of the dataset, which holds numbers only: {texts}.")
-        stored = np.diff(steps.index.edges)
-        if length > stored.max():
+        sizes = np.diff(steps.index.edges)
+        if pad:  # As many as it takes to reach the last step, each of which begins at a step.
+            counts = 1 + np.clip(-((length - sizes) // stride), 0, (sizes - 1) // stride)
+        else:
+            counts = np.maximum((sizes - length) // stride + 1, 0)
+            self._report_short_episodes(sizes)
+        # The number of each trajectory's first sequence, and then the number of sequences.
+        self._edges = np.append(0, counts.cumsum())
+
+    def _report_short_episodes(self, sizes: Array) -> None:
+        """Short episodes are often the failures, so a dataset without them is biased."""
+        episodes, length = self._steps.trajectories.episode, self._length
+        advice = "pad=True keeps them, with the padding masked."
+        if length > sizes.max():
             raise InputError(
-                f"length={length}, but the longest episode has {stored.max()} stored steps."
+                f"length={length}, but the longest episode has {sizes.max():,} consecutive stored "
+                f"steps, and shorter ones are left out. {advice}"
             )
-        # The number of each episode's first sequence, and then the number of sequences.
-        self._edges = np.append(0, np.maximum((stored - length) // stride + 1, 0).cumsum())
+        count = len(np.unique(episodes))
+        if short := count - len(np.unique(episodes[sizes >= length])):
+            warn(
+                f"{short:,} of {count:,} episodes have fewer than {length:,} consecutive stored "
+                f"steps, and are left out of the dataset. {advice}"
+            )
 
     def __len__(self) -> int:
         return int(self._edges[-1])
@@ -41,14 +65,17 @@ class Sequences(Dataset[dict[str, Any]]):
     def __getitems__(self, indices: Sequence[int]) -> list[dict[str, Any]]:
         """A ``DataLoader`` asks for a whole batch through this."""
         numbers = checked_positions(indices, len(self))
-        episodes = self._edges.searchsorted(numbers, "right") - 1
-        firsts = (
-            self._steps.index.edges[episodes] + (numbers - self._edges[episodes]) * self._stride
-        )
+        steps, owners = self._steps, self._edges.searchsorted(numbers, "right") - 1
+        firsts = steps.index.edges[owners] + (numbers - self._edges[owners]) * self._stride
         positions = firsts[:, None] + np.arange(self._length)
+        lasts = steps.index.edges[owners + 1, None] - 1
+        leaves = steps.leaves(steps.batch(np.minimum(positions, lasts).reshape(-1)))
+        if self._pad:
+            leaves[PADDING_MASK] = is_real = (positions <= lasts).reshape(-1)
+            for key in steps.trajectories.rewards & leaves.keys():
+                leaves[key][~is_real] = 0
         items: list[dict[str, Any]] = [{} for _ in numbers]
-        block = self._steps.block(positions.reshape(-1))
-        for key, values in self._steps.leaves(block).items():
+        for key, values in leaves.items():
             sequences = to_torch(values.reshape(*positions.shape, *values.shape[1:]))
             for group, sequence in zip(items, sequences.unbind(), strict=True):
                 for name in key[:-1]:

@@ -20,6 +20,10 @@ Forms = Mapping[Key, tuple[tuple[int, ...], np.dtype[Any]]]
 # The nested groups that have batch axes of their own, as ``keys.jsonl`` declares them.
 Groups = Mapping[Key, Mapping[str, Any]]
 
+_SUCCESS = ("success", "is_success")
+# What a reset and a step may both give, though it is no observation.
+BOOKKEEPING = (*FLAGS, "step_count", "is_init", "episode_reward", "traj_count", *_SUCCESS)
+
 _WORD = re.compile("[A-Z]?[a-z]+|[A-Z]+(?![a-z])")
 _REWARD_WORDS = {"reward", "rewards", "rew"}
 # With one of these words, a name stands for the rewards of other steps, as "episode_reward" does.

@@ -290,11 +290,14 @@ class Recording(Sequence[Episode]):
     def storage(self, *, keys: Sequence[Any] | None = None) -> Storage:
         """A read-only TorchRL storage over the files, for a ``ReplayBuffer``. Nothing is copied.
 
-        ``("collector", "traj_ids")`` numbers the episodes. A key that some steps lack is NaN there
-        (0 for integers), and has a mask under ``("present", *key)``.
+        Its steps are ready for TorchRL's losses and samplers. A step that lacks an observation is
+        left out, unless it is terminated and lacks only the next one. Each run of consecutive steps
+        has its own ``("collector", "traj_ids")`` and ends done: truncated, if it was not done. Any
+        value that is missing is zeros, with a mask under ``("present", *key)``.
 
         Args:
-            keys: the keys or groups to give. By default all.
+            keys: the keys or groups to give. By default all. The three done flags come with any
+                one of them, and with a next observation.
         """
         from recordkit.reading.buffers import FileStorage
         from recordkit.reading.transitions import Transitions
@@ -302,21 +305,29 @@ class Recording(Sequence[Episode]):
         return FileStorage(Transitions(self, keys, is_lazy=True))
 
     def dataset(
-        self, length: int = 1, *, keys: Sequence[Any] | None = None, stride: int = 1
+        self,
+        length: int = 1,
+        *,
+        keys: Sequence[Any] | None = None,
+        stride: int = 1,
+        pad: bool = False,
     ) -> Dataset[dict[str, Any]]:
-        """A torch ``Dataset`` of sequences from the files, each within one episode.
+        """A torch ``Dataset`` of sequences of consecutive steps from the files.
 
-        An item is a nested dict of tensors ``[length, ...]``, with the keys that ``storage`` has.
+        An item is a nested dict of tensors ``[length, ...]``, with what ``storage`` has.
 
         Args:
-            length: the stored steps in a sequence. A shorter episode gives none.
+            length: the steps in a sequence. A shorter episode gives none, with a warning.
             keys: the keys or groups to give. By default all that hold numbers.
             stride: the steps from the start of one sequence to that of the next.
+            pad: keep shorter episodes, and the last steps that ``stride`` would pass over. Their
+                sequences repeat the last step with no reward, and ``("collector", "mask")`` is
+                false there, which TorchRL's losses heed.
         """
         from recordkit.reading.dataset import Sequences
         from recordkit.reading.transitions import Transitions
 
-        return Sequences(Transitions(self, keys, is_lazy=True), length, stride)
+        return Sequences(Transitions(self, keys, is_lazy=True), length, stride, pad)
 
     def to_replay_buffer(
         self,
@@ -325,20 +336,17 @@ class Recording(Sequence[Episode]):
         keys: Sequence[Any] | None = None,
         trajectory_key: Any = TRAJECTORY,
     ) -> ReplayBuffer:
-        """Copy every stored step into a TorchRL ``ReplayBuffer``, and return it.
-
-        A missing terminal observation is marked as in ``Episode.tensordict``.
+        """Copy the steps that ``storage`` has into a TorchRL ``ReplayBuffer``, and return it.
 
         Args:
             buffer: the buffer to extend. By default a new one on disk.
-            keys: the keys or groups to copy. A buffer's rows all have the same keys, so by default
-                those that some steps lack are left out, with a warning.
-            trajectory_key: where each episode gets its own number, for ``SliceSampler``.
+            keys: the keys or groups to copy. By default all.
+            trajectory_key: where each trajectory gets its own number, for ``SliceSampler``.
         """
         from recordkit.reading.buffers import fill_buffer
         from recordkit.reading.transitions import Transitions
 
-        return fill_buffer(Transitions(self, keys), buffer, keys, trajectory_key)
+        return fill_buffer(Transitions(self, keys), buffer, keys is not None, trajectory_key)
 
 
 def sorted_by(episodes: Recording, text: str) -> Recording:

@@ -1,4 +1,4 @@
-"""Any steps of some episodes as one tensordict, in which every row has the same keys."""
+"""The steps of some episodes for training, as tensordicts in which every row has the same keys."""
 
 from __future__ import annotations
 
@@ -9,20 +9,13 @@ from typing import TYPE_CHECKING, Any
 import numpy as np
 import torch
 
-from recordkit._base.dtypes import TRAJECTORY, Array, Key, blanked, key_name, key_names
+from recordkit._base.dtypes import FLAGS, TRAJECTORY, Array, Key, key_name, key_names
 from recordkit.errors import FormatError, InputError
-from recordkit.reading.blocks import (
-    BLOCK_STEPS,
-    Block,
-    Coverage,
-    block_steps,
-    coverage,
-    require_one_form,
-)
+from recordkit.reading.blocks import BLOCK_STEPS, Block, Schema, block_steps, require_one_form
 from recordkit.reading.declared import declared_dtypes, rounded
 from recordkit.reading.header import find_group
-from recordkit.reading.refreshing import followed
 from recordkit.reading.tensordicts import mask_key, nest, to_torch
+from recordkit.reading.trajectories import Trajectories
 from recordkit.store.index import StepIndex
 
 if TYPE_CHECKING:
@@ -44,27 +37,91 @@ def checked_positions(index: Any, count: int) -> Array:
     return positions.astype(np.int64, copy=False) if low >= 0 else positions % np.int64(count)
 
 
+class Batch(Block):
+    """Some steps of a ``Transitions``. ``episode`` has the position of each one's trajectory."""
+
+    def __init__(
+        self, trajectories: Trajectories, schema: Schema, positions: range | Array
+    ) -> None:
+        super().__init__(trajectories.index, schema, positions)
+        self._trajectories = trajectories
+        self._flags: dict[Key, dict[Key, Array]] = {}
+
+    @functools.cached_property
+    def _is_last(self) -> Array:
+        """Whether each step ends its trajectory."""
+        positions = self._positions
+        if isinstance(positions, range):
+            positions = np.arange(positions.start, positions.stop)
+        return np.asarray(self._trajectories.index.edges[1:].take(self.episode) == positions + 1)
+
+    def flags(self, group: Key, shape: tuple[int, ...]) -> dict[Key, Array]:
+        """A group's three done flags. A trajectory's last step is done, if only by truncation.
+
+        A flag that is not stored follows from the others, and from how the episode ended.
+        """
+        if group not in self._flags:
+            keys, column = [(*group, name) for name in FLAGS], (-1, *[1] * len(shape))
+            done, terminated, truncated = (self._stored_flag(key, shape) for key in keys)
+            is_last = self._is_last.reshape(column)
+            truncated = np.ma.filled(truncated, False)
+            if type(done) is not np.ndarray:
+                implied = np.ma.filled(terminated, False) | truncated
+                done = np.where(np.ma.getmaskarray(done), implied, done)
+            done = done | is_last
+            if type(terminated) is not np.ndarray:
+                ends_so = self._trajectories.is_terminated.take(self.episode).reshape(column)
+                implied = done & ~truncated & (ends_so | ~is_last)
+                terminated = np.where(np.ma.getmaskarray(terminated), implied, terminated)
+            flags = done, terminated, truncated | (done & ~terminated)
+            self._flags[group] = dict(zip(keys, flags, strict=True))
+        return self._flags[group]
+
+    def _stored_flag(self, key: Key, shape: tuple[int, ...]) -> Array:
+        """Masked where a step lacks it."""
+        if key not in self._schema:
+            return np.ma.masked_all((len(self), *shape), bool)
+        values = self[key].astype(bool, copy=False)
+        if values.shape[1:] != shape:
+            raise InputError(
+                f"{key_name(key)!r} has shape {list(values.shape[1:])}, and the done flag beside "
+                f"it {list(shape)}. Record them in one shape, or leave them out with keys=."
+            )
+        return values
+
+
 class Transitions:
-    """The steps of some episodes, for reading as tensordicts whose rows all have the same keys.
+    """The steps of some episodes as a learner needs them, in rows that all have the same keys.
 
-    A value that is missing is blanked, and each of the ``marked`` keys gets a mask.
+    The rows are those of ``trajectories``, each of which ends done. A value that is missing is
+    zeros, and each of the ``marked`` keys gets a mask.
 
-    ``wanted`` has keys or groups, or is None for all. ``keys`` has those of them that any step has.
-    A view that ``is_lazy`` reads as little as it can when it is opened.
+    ``wanted`` has keys or groups, or is None for all. ``keys`` has those of them that any step has,
+    but for the done flags. ``flag_shapes`` has each group that gets those. A view that ``is_lazy``
+    reads as little as it can when it is opened.
     """
 
     def __init__(
         self, episodes: Recording, wanted: Sequence[Any] | None, is_lazy: bool = False
     ) -> None:
-        self.index, self.schema = episodes._steps, episodes.schema
-        if not len(self.index):
+        self.schema = episodes.schema
+        if not len(episodes._steps):
             raise InputError(f"There are no episodes with steps in {episodes.path}.")
+        named = self._named(wanted)
+        self.trajectories = found = Trajectories(episodes._steps, named)
         self.trajectory_key: Key = TRAJECTORY
-        self.first_trajectory = 0
-        self.coverage = coverage(self.index, self._named(wanted))
-        self.keys = [key for key, has in self.coverage.items() if has != Coverage.NONE]
+        self.ids = found.ids
+        self.flag_shapes = self._flag_shapes(named, wanted is None)
+        flags = {(*group, name) for group in self.flag_shapes for name in FLAGS}
+        self.keys = [
+            key
+            for key in named
+            if key not in flags
+            and (found.lacking[key] < len(self.index) or found.lacking_terminal[key])
+        ]
+        self.absent_keys = [key for key in named if key not in flags and key not in self.keys]
         shards = [shard for shard, _, _ in self.index.places.by_shard()]
-        require_one_form(self.index.places, self.schema, self.keys)
+        require_one_form(self.index.places, self.schema, [*self.keys, *flags & self.schema.keys()])
         self._dtypes = declared_dtypes(shards, lambda: self.index, self.schema, self.keys, is_lazy)
         self._groups = {key: group for shard in shards for key, group in shard.groups.items()}
         # These keep their masks in a selection that happens to lack no terminal observation.
@@ -72,8 +129,25 @@ class Transitions:
         self.marked = [
             key
             for key in self.keys
-            if self.coverage[key] != Coverage.ALL or any(s.is_observed_output(key) for s in doubted)
+            if found.lacking[key] or any(shard.is_observed_output(key) for shard in doubted)
         ]
+
+    @property
+    def index(self) -> StepIndex:
+        return self.trajectories.index
+
+    def _flag_shapes(self, named: list[Key], wants_all: bool) -> dict[Key, tuple[int, ...]]:
+        """One flag brings the other two, since TorchRL takes ``done`` alone for a termination.
+
+        A next observation brings them as well, since nothing else says when it has no value.
+        """
+        shapes: dict[Key, tuple[int, ...]] = {}
+        bootstraps = wants_all or any(key[0] == "next" for key in self.trajectories.observations)
+        for key in [*named, *(key for key in self.schema if bootstraps and key[:-1] == ("next",))]:
+            is_flag = key[0] == "next" and key[-1] in FLAGS and "info" not in key
+            if is_flag and (len(key) == 2 or self.schema[key].dtype == bool):
+                shapes.setdefault(key[:-1], self.schema[key].shape)
+        return {("next",): (1,)} | shapes if bootstraps else shapes
 
     def _named(self, wanted: Sequence[Any] | None) -> list[Key]:
         if wanted is None:
@@ -97,16 +171,6 @@ class Transitions:
         return ", ".join(map(key_name, keys))
 
     @property
-    def partial_keys(self) -> list[Key]:
-        """Those that some steps lack, a terminal observation aside."""
-        return [key for key in self.keys if self.coverage[key] == Coverage.SOME]
-
-    @property
-    def absent_keys(self) -> list[Key]:
-        """Those that only other episodes of the recording have."""
-        return [key for key, has in self.coverage.items() if has == Coverage.NONE]
-
-    @property
     def text_keys(self) -> list[Key]:
         return [key for key in self.keys if self.schema[key].encoding == "json"]
 
@@ -117,59 +181,59 @@ class Transitions:
     def mask_of(self, key: Key) -> Key:
         return (*self._mask_group, *key)
 
-    def block(self, positions: range | Array) -> Block:
-        return Block(self.index, self.schema, positions)
+    def batch(self, positions: range | Array) -> Batch:
+        return Batch(self.trajectories, self.schema, positions)
 
-    def leaves(self, block: Block, only: Key = ()) -> dict[Key, Array]:
+    def leaves(self, batch: Batch, only: Key = ()) -> dict[Key, Array]:
         """The steps' arrays by key: all, or those of the key or group ``only``."""
         try:
-            return self._leaves(block, only)
+            return self._leaves(batch, only)
         except FormatError:
-            if not self._follow():
+            if not self.trajectories.follow():
                 raise
-        return self._leaves(self.block(block._positions), only)
-
-    def _follow(self) -> bool:
-        """Whether any of the episodes, spared by a budget, has had to be found in another shard."""
-        old, new = self.index.places, followed(self.index.places)
-        self.index = self.index if new is old else StepIndex(new)
-        return new is not old
+        return self._leaves(self.batch(batch._positions), only)
 
     def __getstate__(self) -> dict[str, Any]:
-        self._follow()
+        self.trajectories.follow()
         return vars(self)
 
-    def _leaves(self, block: Block, only: Key) -> dict[Key, Array]:
-        found = {}
+    def _leaves(self, batch: Batch, only: Key) -> dict[Key, Array]:
+        found, depth = {}, len(only)
         for key in self.keys:
-            if key[: len(only)] == only:
-                values = block[key]
+            if key[:depth] == only:
+                values = batch[key]
+                if type(values) is not np.ndarray:
+                    values = np.ma.getdata(values)  # The reader leaves zeros under the mask.
                 if key in self._dtypes:
                     values = rounded(key, values, self._dtypes[key])
-                found[key] = values if type(values) is np.ndarray else blanked(values)
+                found[key] = values
+        for group, shape in self.flag_shapes.items():
+            if group[:depth] == only:
+                found |= batch.flags(group, shape)
+            elif only[:-1] == group and only[-1] in FLAGS:
+                found[only] = batch.flags(group, shape)[only]
         for key in self.marked:
-            if self.mask_of(key)[: len(only)] == only:
-                found[self.mask_of(key)] = block.present(key)
-        if self.trajectory_key[: len(only)] == only:
-            found[self.trajectory_key] = block.episode + self.first_trajectory
+            if self.mask_of(key)[:depth] == only:
+                found[self.mask_of(key)] = batch.present(key)
+        if self.trajectory_key[:depth] == only:
+            found[self.trajectory_key] = self.ids.take(batch.episode)
         return found
 
     def tensordict(self, positions: range | Array) -> TensorDictBase:
-        return nest(self.leaves(self.block(positions)), (len(positions),), self._groups)
+        return nest(self.leaves(self.batch(positions)), (len(positions),), self._groups)
 
-    def value(self, block: Block, key: Key) -> Any:
+    def value(self, batch: Batch, key: Key) -> Any:
         """One key or group of the tensordict, or None if there is none."""
-        leaves = self.leaves(block, key)
+        leaves = self.leaves(batch, key)
         if key in leaves and leaves[key].dtype != object:
             return to_torch(leaves[key])
-        return nest(leaves, (len(block),), self._groups).get(key) if leaves else None
+        return nest(leaves, (len(batch),), self._groups).get(key) if leaves else None
 
     def column(self, key: Key) -> Any:
         """The same for all the steps."""
         if key == self.trajectory_key:
-            ids = np.arange(len(self.index.places)) + self.first_trajectory
-            return torch.from_numpy(ids.repeat(np.diff(self.index.edges)))
-        values = [self.value(self.block(each), key) for each in self.index.slices(BLOCK_STEPS)]
+            return torch.from_numpy(self.ids.repeat(np.diff(self.index.edges)))
+        values = [self.value(self.batch(each), key) for each in self.index.slices(BLOCK_STEPS)]
         return None if values[0] is None else torch.cat(values)
 
     def pieces(self, most_steps: int | None = None) -> Iterator[tuple[range, Any]]:

@@ -2,6 +2,7 @@
 
 from __future__ import annotations
 
+import copy
 import functools
 import itertools
 from collections.abc import Iterator, Sequence
@@ -157,21 +158,45 @@ class StepIndex:
     """
 
     def __init__(self, places: Places, only_ends: bool = False) -> None:
-        self.places = places
-        parts = []
+        found = []
         for shard, positions, rows in places.by_shard():
             runs = _runs_in(shard, rows, only_ends)
-            parts.append(runs._replace(owner=positions[runs.owner]))
-        self._runs = runs = _Runs.joined(parts)
+            found.append(runs._replace(owner=positions[runs.owner]))
+        runs = _Runs.joined(found)
+        before = np.full(len(runs.row), -1)
+        follows = np.flatnonzero(runs.owner[1:] == runs.owner[:-1])
+        before[follows + 1] = (runs.row + (runs.size - 1) * runs.stride)[follows]
+        self._is_one_shard = len(found) == 1
+        self._set_runs(places, runs, before)
+
+    def _set_runs(self, places: Places, runs: _Runs, before: Array) -> None:
+        """``before`` has the row of the stored step before each run, or -1."""
+        self.places, self._runs, self._before = places, runs, before
         self._starts = np.append(0, runs.size.cumsum())
         # The position of each episode's first step, and then the number of steps.
         self.edges = self._starts[runs.owner.searchsorted(np.arange(len(places) + 1))]
         self._shards = places.shard[runs.owner]
-        self._is_one_shard = len(parts) == 1
-        # The row of the stored step before each run, or -1.
-        self._before = np.full(len(runs.row), -1)
-        follows = np.flatnonzero(runs.owner[1:] == runs.owner[:-1])
-        self._before[follows + 1] = (runs.row + (runs.size - 1) * runs.stride)[follows]
+
+    def parts(self, episodes: Array, offsets: Array, sizes: Array) -> StepIndex:
+        """An index of parts of these episodes, in which each part stands for an episode.
+
+        A part has ``size`` stored steps, at least one, from the one at ``offset`` in its episode.
+        """
+        starts = self.edges[episodes] + offsets
+        first_runs = self._starts.searchsorted(starts, "right") - 1
+        counts = self._starts.searchsorted(starts + sizes) - first_runs
+        run, owner = ranges(first_runs, counts), np.arange(len(starts)).repeat(counts)
+        skipped = np.maximum(starts[owner] - self._starts[run], 0)
+        size = np.minimum((starts + sizes)[owner] - self._starts[run], self._runs.size[run])
+        stride = self._runs.stride[run]
+        rows = self._runs.row[run] + skipped * stride
+        index = copy.copy(self)
+        index._set_runs(
+            self.places.take(episodes),
+            _Runs(owner, rows, stride, size - skipped),
+            self._rows_before(run, skipped, rows, stride),
+        )
+        return index
 
     def __len__(self) -> int:
         return int(self._starts[-1])

@@ -101,13 +101,17 @@ class Steps:
             found[positions] = True
         return found
 
+    def ends(self, ending: int) -> Array:
+        """Whether each step is the last of an episode that ended in this way."""
+        episodes, outcomes = self.field("episode"), self.shard.outcomes
+        is_last = self.numbers == outcomes["length"][episodes] - 1
+        return np.asarray(is_last & (outcomes["end"][episodes] == ending))
+
     def lacks_terminal(self, key: Key) -> Array:
         """Whether each step ended its episode, and has this observation as an input only."""
         lacks = ~self.present(key) & self.shard.is_observed_output(key)
         if lacks.any():
-            episodes, outcomes = self.field("episode"), self.shard.outcomes
-            lacks &= np.isin(outcomes["end"][episodes], (fmt.TERMINATED, fmt.TRUNCATED))
-            lacks &= (self.numbers == outcomes["length"][episodes] - 1) & self.present(key[1:])
+            lacks &= (self.ends(fmt.TERMINATED) | self.ends(fmt.TRUNCATED)) & self.present(key[1:])
         return np.asarray(lacks)
 
     def read(self, key: Key, info: fmt.KeyInfo, entries: Array | None = None) -> Array:

@@ -46,21 +46,31 @@ def test_the_reader(found):
     assert_marked(torch.cat([each.tensordict() for each in found]))
 
 
+def assert_fit_for_training(steps):
+    """The terminated step stays, and the four timed-out ones are left out."""
+    assert steps[MASK].tolist() == steps["present", *PICTURE].tolist() == [1, 1, 0, 1]
+    assert steps[STATE].tolist() == [[0, 0, 1], [0, 0, 2], [0, 0, 0], [0, 1, 1]]
+    assert steps[PICTURE].flatten(1).any(1).tolist() == [1, 1, 0, 1]
+    assert steps["next", "terminated"][:, 0].tolist() == [0, 0, 1, 0]
+    assert steps["next", "truncated"][:, 0].tolist() == [0, 0, 0, 1]
+
+
 def test_the_replay_buffer(found):
-    assert_marked(found.to_replay_buffer()[:])
+    assert_fit_for_training(found.to_replay_buffer()[:])
     buffer = found[-1:].to_replay_buffer(ReplayBuffer(storage=LazyTensorStorage(99)))
-    assert_marked(found.to_replay_buffer(buffer)[1:9])
+    assert_fit_for_training(found.to_replay_buffer(buffer)[1:5])
 
 
-def test_a_buffer_with_no_room_for_the_mask_is_warned_of(found):
+def test_a_buffer_needs_no_mask_for_terminated_steps(found):
     buffer = ReplayBuffer(storage=LazyTensorStorage(99))
     buffer.extend(found.to_replay_buffer()[:].exclude("present", "index"))
-    with pytest.warns(RecordkitWarning, match="no mask"):
-        assert len(found.to_replay_buffer(buffer)) == 16
+    steps = found.to_replay_buffer(buffer)[:]
+    assert "present" not in steps and torch.equal(steps[STATE][4:], steps[STATE][:4])
 
 
 def test_the_exports(found, tmp_path):
-    assert_marked(TensorDict.load_memmap(export(found, tmp_path / "memmap", "tensordict")))
+    exported = export(found, tmp_path / "memmap", "tensordict")
+    assert_fit_for_training(TensorDict.load_memmap(exported))
     copied = open_recording(export(found, tmp_path / "copy", "recording"))
     assert_marked(torch.cat([each.tensordict() for each in copied]))
     assert np.load(export(found, tmp_path / "a.npz"))["present/next/policy"].tolist() == PRESENT

@@ -4,7 +4,6 @@ import json
 
 import numpy as np
 import pytest
-import torch
 from tensordict import TensorDict
 from torchrl.envs import GymEnv
 
@@ -114,9 +113,10 @@ def test_the_tensordict_export_keeps_keys_that_come_and_go(tmp_path):
     episodes, truth = record_random(tmp_path / "run", 0)
     export(episodes, tmp_path / "out", "tensordict")
     steps = TensorDict.load_memmap(tmp_path / "out")
-    expected = [step.get("next/extra", [np.nan])[0] for each in truth for step in each]
+    expected = [step.get("next/extra", [0])[0] for each in truth for step in each]
     np.testing.assert_array_equal(steps["next", "extra"], expected)
-    assert torch.equal(steps["present", "next", "extra"], ~steps["next", "extra"].isnan())
+    has = ["next/extra" in step for each in truth for step in each]
+    assert steps["present", "next", "extra"].tolist() == has
 
 
 def test_labels_from_the_recording_side_by_keyword_and_after_close(tmp_path):

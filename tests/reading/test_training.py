@@ -34,6 +34,9 @@ def painted(tmp_path_factory):
 
 def end_to_end(episodes):
     steps = [each.tensordict().rename(None) for each in episodes]
+    for episode, own in zip(episodes, steps, strict=True):
+        own["next", "done"][-1] = True
+        own["next", "truncated"] = own["next", "done"] & (episode.end == "cut")
     return torch.cat([each.set(IDS, torch.full(each.shape, n)) for n, each in enumerate(steps)])
 
 
@@ -59,7 +62,7 @@ def test_random_batches(painted, kind, sampler):
 
 
 @pytest.mark.parametrize(
-    "options", [{"traj_key": IDS}, {"traj_key": IDS, "cache_values": True}, {}]
+    "options", [{"traj_key": IDS, "cache_values": True}, {"end_key": ("next", "done")}, {}]
 )
 @pytest.mark.parametrize("where", ["", "env = 2 and number = 0"])
 def test_slices_stay_within_an_episode(painted, options, where):
@@ -94,14 +97,14 @@ def test_missing_values_are_marked_in_both(tmp_path):
         assert not all(has) and stored["present", "next", name].tolist() == has
         assert loaded["present"]["next"][name][:, 0].tolist() == has
         size = len(next(step[f"next/{name}"] for step in steps if f"next/{name}" in step))
-        expected = [step.get(f"next/{name}", [np.nan] * size) for step in steps]
+        expected = [step.get(f"next/{name}", [0] * size) for step in steps]
         for found in (stored["next", name], loaded["next"][name]):
             np.testing.assert_array_equal(found.reshape(len(steps), -1), expected)
 
 
 @pytest.mark.parametrize("context", [None, "fork", pytest.param("spawn", marks=pytest.mark.slow)])
 def test_a_loader_gives_every_sequence_once(painted, context):
-    chosen = painted.where("number < 2")
+    chosen = painted.where("number < 2 and length >= 4")
     dataset = chosen.dataset(4, keys=["observation", "next/pixels"], stride=2)
     workers = {None: 0, "fork": 2, "spawn": 1}[context]
     batches = list(DataLoader(dataset, 3, num_workers=workers, multiprocessing_context=context))
@@ -144,4 +147,6 @@ def test_mistakes_are_named(painted, tmp_path):
     wide.rollout(2), wide.close()
     mixed = Recording.join([other, open_recording(tmp_path / "wide")])
     with pytest.raises(InputError, match="differs in shape"):
-        mixed.storage(keys=["next/reward", "action"])[:999]
+        mixed.storage(keys=["action"])
+    with pytest.raises(InputError, match="Only some of these episodes have next/reward"):
+        mixed.storage(keys=["next/reward"])
