@@ -125,6 +125,13 @@ def is_local(lease: Path) -> bool:
     return (holder := _HOLDER.fullmatch(lease.name)) is not None and holder[1] == machine()
 
 
+def as_dead(lease: Path) -> Path:
+    """The name of a lease on the same subject that no process holds."""
+    return lease.with_name(
+        f"{lease.name.rsplit('.', 2)[0]}.{machine()}-0-{lease.stem[-8:]}{SUFFIX}"
+    )
+
+
 def touched(lease: Path) -> float | None:
     """When it was last touched, or None if it is gone. Opening it makes NFS ask its server."""
     with suppress(FileNotFoundError), lease.open("rb", buffering=0) as file:
@@ -138,7 +145,7 @@ def is_alive(lease: Path) -> bool:
     is_fresh, pid = time.time() - last < EXPIRY_SECONDS, int(holder[2])
     if holder[1] != machine():
         return is_fresh
-    if pid == os.getpid():
+    if pid in (os.getpid(), 0):
         return lease.name in _held
     import psutil
 

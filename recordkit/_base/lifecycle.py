@@ -5,14 +5,15 @@ from __future__ import annotations
 import atexit
 import contextlib
 import enum
+import functools
 import multiprocessing.util
 import os
 import sys
 import threading
 import traceback
-from typing import Literal, Protocol
+from typing import Any, Literal, NoReturn, Protocol
 
-from recordkit._base import forks
+from recordkit._base import forks, sigterm
 
 Outcome = Literal["finished", "failed", "killed"]
 PATIENCE_SECONDS = 3.0
@@ -38,18 +39,50 @@ _open: dict[int, tuple[Stage, Resource]] = {}
 _finalizer_pid: int | None = None
 # How the process is ending, once it is.
 ending: Outcome | None = None
+_exit: SystemExit | None = None
 
 
 def outcome_of(error: BaseException | None) -> Outcome:
+    error = error or _exit
     if error is None or (isinstance(error, SystemExit) and not error.code):
         return "finished"
     return "killed" if isinstance(error, KeyboardInterrupt) else "failed"
+
+
+class _ExitWitness:
+    """It rides on a ``SystemExit``. If that is freed with no frame left, nothing has caught it."""
+
+    def __init__(self, code: object) -> None:
+        self._code = code
+
+    def __del__(self) -> None:
+        global _exit
+        if sys._getframe().f_back is None and threading.current_thread() is threading.main_thread():
+            _exit = SystemExit(self._code)
+
+
+def _watch_exit_codes() -> None:
+    """Exit hooks are not told of ``sys.exit(1)``, which is how Hydra and others report an error."""
+    real_exit = sys.exit
+
+    @functools.wraps(real_exit)
+    def watched_exit(status: Any = None, /) -> NoReturn:
+        try:
+            real_exit(status)
+        except SystemExit as error:
+            vars(error)["_recordkit_witness"] = _ExitWitness(error.code)
+            raise
+
+    sys.exit = watched_exit
 
 
 def register(resource: Resource, stage: Stage) -> None:
     """Keep ``resource`` alive until it is unregistered, and close it at exit."""
     global _finalizer_pid
     _open[id(resource)] = (stage, resource)
+    sigterm.handle(functools.partial(close_all, "killed"))
+    if _finalizer_pid is None:
+        _watch_exit_codes()
     # Exit hooks run newest first, and this one must precede those of the SDKs that it feeds.
     atexit.unregister(_at_exit)
     atexit.register(_at_exit)

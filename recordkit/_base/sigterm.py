@@ -1,67 +1,162 @@
-"""Finishes the files on SIGTERM, and then lets the signal end the process."""
+"""Finishes the files on SIGTERM, and then lets the signal end the process.
+
+Python runs a handler only when the main thread returns from native code, so there are three ways
+to the end. Usually the main thread closes everything. If it hangs, another thread does. And if it
+hangs while holding the GIL, so that no Python can run, a shell that has been waiting kills it.
+"""
 
 from __future__ import annotations
 
+import ctypes
+import faulthandler
 import os
 import signal
+import subprocess
 import sys
 import threading
 import time
+from collections.abc import Callable
+from contextlib import suppress
 from types import FrameType
 
-from recordkit._base import lifecycle
-from recordkit.errors import warn
+from recordkit._base import forks
 
 # Slurm and Kubernetes send SIGKILL 30 seconds after SIGTERM.
 GRACE_SECONDS = 25.0
+# How long the main thread has to begin closing, before it is taken to hang.
+HANG_SECONDS = 3.0
 _PACKAGE = os.path.dirname(os.path.dirname(__file__)) + os.sep
 # The env's own step runs within these, with no lock held and no row half written.
 _ADAPTERS = os.path.join(_PACKAGE, "envs", "")
+# Its input gets a line at the signal, and ends with the process. It passes that line on.
+_WATCHDOG = """
+trap '' TERM INT HUP
+exec 3<&0
+(
+    read -r line || exit
+    echo
+    (sleep "$2"; kill -KILL "$1") >/dev/null &
+    cat >/dev/null
+    kill -KILL $!
+) <&3 &
+"""
+
+_is_wanted = True
+_handler: _Handler | None = None
 
 
-def close_on_sigterm() -> None:
-    """Install the handler, unless the program has one of its own or ignores the signal."""
+def choose(is_wanted: bool | None) -> None:
+    """A user's ``close_on_sigterm``, which holds for the whole process."""
+    global _is_wanted
+    if is_wanted is not None:
+        _is_wanted = is_wanted
+    if not _is_wanted and threading.current_thread() is threading.main_thread():
+        _remove()
+
+
+def handle(close: Callable[[], object]) -> None:
+    """Have SIGTERM call ``close``, unless the program has a handler of its own or ignores it."""
+    global _handler
+    is_main = threading.current_thread() is threading.main_thread()
+    if _is_wanted and is_main and _handler is None and _is_free():
+        _handler = _Handler(close)
+
+
+def _is_free() -> bool:
+    """Python doesn't know of a native library's handler. That of pygame's SDL only swallows it."""
     if signal.getsignal(signal.SIGTERM) is not signal.SIG_DFL:
-        return
-    if threading.current_thread() is threading.main_thread():
-        signal.signal(signal.SIGTERM, _Handler())
-    else:
-        warn("close_on_sigterm has no effect here: only the main thread can handle a signal.")
+        return False
+    return "pygame" in sys.modules or not ctypes.pythonapi.PyOS_getsig(int(signal.SIGTERM))
+
+
+@forks.in_child
+def _remove() -> None:
+    global _handler
+    if (handler := _handler) is not None:
+        _handler = None
+        handler.remove()
 
 
 class _Handler:
-    """The SIGTERM handler, which closes everything and then ends the process.
+    """The handler. A signal that lands in recordkit's code is sent again until it is out."""
 
-    A signal that lands within recordkit's own code is sent again until it lands outside.
-    """
+    def __init__(self, close: Callable[[], object]) -> None:
+        self._close = close
+        self._closing, self._is_signalled = threading.Lock(), threading.Lock()
+        self._main_has_stopped = False
+        self._pipe: int | None = None
+        signal.signal(signal.SIGTERM, self)
+        if os.name == "posix":
+            with suppress(OSError, RuntimeError):  # There may be no shell, or no more threads.
+                self._start_watchdog()
 
-    def __init__(self) -> None:
-        self._deadline: float | None = None
-        self._is_closing = False
+    def _start_watchdog(self) -> None:
+        """``faulthandler`` writes at the very signal, and needs neither the GIL nor Python."""
+        (its_input, self._pipe), (alarm, its_output) = os.pipe(), os.pipe()
+        try:
+            command = ["/bin/sh", "-c", _WATCHDOG, "recordkit-sigterm"]
+            command += [str(os.getpid()), f"{GRACE_SECONDS + 2:.0f}"]
+            subprocess.run(
+                command,
+                stdin=its_input,
+                stdout=its_output,
+                stderr=subprocess.DEVNULL,
+                cwd="/",
+                start_new_session=True,
+            )
+        finally:
+            os.close(its_input)
+            os.close(its_output)
+        listen = threading.Thread(target=self._listen, args=(alarm,), name="sigterm", daemon=True)
+        listen.start()
+        faulthandler.register(signal.SIGTERM, self._pipe, all_threads=False, chain=True)
+
+    def remove(self) -> None:
+        """A handler that the program has set since stays."""
+        current = signal.getsignal(signal.SIGTERM)
+        if self._pipe is not None:
+            faulthandler.unregister(signal.SIGTERM)
+            os.close(self._pipe)
+        if current is not None:
+            signal.signal(signal.SIGTERM, signal.SIG_DFL if current is self else current)
+
+    def _listen(self, alarm: int) -> None:
+        with open(alarm, "rb", buffering=0) as pipe:
+            if pipe.read(1):
+                self._see_to_the_end()
 
     def __call__(self, number: int, frame: FrameType | None) -> None:
-        if id(signal.getsignal(signal.SIGTERM)) != id(self):
+        if signal.getsignal(signal.SIGTERM) is not self:
             return  # The program has since set a handler of its own, which calls the one before.
-        if self._deadline is None:
-            self._deadline = time.monotonic() + GRACE_SECONDS
-            threading.Thread(target=self._repeat, args=(self._deadline,), daemon=True).start()
-        if time.monotonic() >= self._deadline:
-            late = f"recordkit: the files were not finished {GRACE_SECONDS:g} s after SIGTERM.\n"
-            os.write(2, late.encode())
-            _end_by_signal()
-        elif not (self._is_closing or _is_within_recordkit(frame)):
-            self._is_closing = True
+        if not self._is_signalled.locked():
+            threading.Thread(target=self._see_to_the_end, daemon=True).start()
+        if not (self._main_has_stopped or _is_within_recordkit(frame)):
+            self._main_has_stopped = True
+            self._close_and_end()
+
+    def _see_to_the_end(self) -> None:
+        if not self._is_signalled.acquire(blocking=False):
+            return
+        started = time.monotonic()
+        stand_in = threading.Thread(target=self._close_and_end, daemon=True)
+        while (waited := time.monotonic() - started) < GRACE_SECONDS:
+            time.sleep(0.002 if waited < 1 else 0.05)
+            if not self._main_has_stopped:
+                _signal_main_thread()
+            if waited > HANG_SECONDS and not self._main_has_stopped and stand_in.ident is None:
+                stand_in.start()
+        late = f"recordkit: the files were not finished {GRACE_SECONDS:g} s after SIGTERM.\n"
+        os.write(2, late.encode())
+        _end_by_signal()
+
+    def _close_and_end(self) -> None:
+        """A main thread that comes second waits here, so that it takes no further step."""
+        with self._closing:
             try:
-                lifecycle.close_all("killed")
+                self._close()
                 sys.stderr.flush()
             finally:
                 _end_by_signal()
-
-    def _repeat(self, deadline: float) -> None:
-        while True:
-            time.sleep(0.002)
-            if not self._is_closing or time.monotonic() >= deadline:
-                _signal_main_thread()
 
 
 def _signal_main_thread() -> None:
@@ -81,6 +176,7 @@ def _is_within_recordkit(frame: FrameType | None) -> bool:
 
 
 def _end_by_signal() -> None:
-    signal.signal(signal.SIGTERM, signal.SIG_DFL)
+    """Any thread may call it, which ``signal.signal`` would not allow."""
+    ctypes.pythonapi.PyOS_setsig(int(signal.SIGTERM), ctypes.c_void_p(int(signal.SIG_DFL)))
     signal.raise_signal(signal.SIGTERM)
     os._exit(128 + signal.SIGTERM)  # A container's first process outlives its own signal.

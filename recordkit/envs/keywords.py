@@ -8,6 +8,7 @@ from __future__ import annotations
 from collections.abc import Callable, Mapping, Sequence
 from typing import Any, TypedDict
 
+from recordkit.loggers.setup import IfExists
 from recordkit.pictures.overlay import Overlay
 from recordkit.simulation.poses import State
 from recordkit.sinks.budget import OnFull
@@ -101,4 +102,7 @@ class RunOptions(Choosing, Storing, Filming, Thinning, total=False):
     stats: bool
     episode_keys: KeysOption
     episode_envs: Sequence[int] | None
+    reward_keys: KeysOption
+    hparams: Any
+    if_exists: IfExists
     close_on_sigterm: bool

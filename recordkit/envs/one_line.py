@@ -47,6 +47,7 @@ def record(
         episode_keys: the keys to store, each with its counterpart under ``"next"``. By default all.
         episode_envs: the sub-envs to store. By default all.
         info_keys: entries of ``info`` to store. Statistics log each one's last value in an episode.
+        reward_keys: entries of ``info`` to store, and to sum into ``<tag>/reward/<key>``.
         compress: the keys to compress losslessly, or False for none. By default every picture.
             ``{"pixels": "video"}`` stores that key as video instead, which is lossy.
         compress_crf: that video's quality, from 1 (best) to 51. By default 24, or 18 if small.
@@ -62,7 +63,11 @@ def record(
         global_step: a function that returns the training step, or ``"latest"`` for the highest that
             the run has logged. By default the frames so far, which go on in a resumed run.
         start_step: the frames that there were already, for a job that resumes from a checkpoint.
-        close_on_sigterm: on SIGTERM, finish every file and then end as the signal would.
+        hparams: a dict, dataclass, Namespace or OmegaConf config, as for ``log_hparams``.
+        if_exists: by default a run that exists is resumed, unless its env, hyperparameters or
+            metadata differ. ``"resume"`` goes on whatever has changed, as ``start_step`` does.
+            ``"new"`` takes a numbered folder, and ``"error"`` refuses.
+        close_on_sigterm: False leaves SIGTERM alone. By default every file is finished first.
         buffer_bytes, memory_bytes: the size of the episodes' buffer and of the video's, and the
             memory budget of all three parts.
         **options: any other is the video's alone, as for ``VideoRecorder``: ``when``, ``envs``,

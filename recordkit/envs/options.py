@@ -10,14 +10,17 @@ from typing import Any
 
 from recordkit._base import sigterm
 from recordkit._base.dtypes import Key, as_keys
+from recordkit._base.jobs import rank
+from recordkit._base.values import as_hparams
 from recordkit.envs.keywords import EpisodesOptions, RunOptions, Storing, VideoOptions
 from recordkit.errors import InputError, one_of, warn
 from recordkit.loggers.any_logger import AnyLogger
 from recordkit.loggers.csv import logger_for
 from recordkit.loggers.foreign import LoggerLike, LoggerOrFolder, as_client
-from recordkit.loggers.home import RecordingHome
+from recordkit.loggers.home import Home, RecordingHome
 from recordkit.pictures.conversion import Conversion
 from recordkit.pictures.encoder import Encoding
+from recordkit.runs.experiments import Claim, as_facts, env_facts
 from recordkit.schedules import Every
 from recordkit.sinks.episodes.options import EpisodeOptions
 from recordkit.sinks.episodes.tape import EpisodeTape
@@ -53,17 +56,39 @@ class Setup:
     autoreset: Autoreset | None = None
     # Whether the user gave any option of video.
     asks_for_video: bool = False
+    hparams: dict[str, Any] | None = None
+    # Whether the user has said that the run goes on, whatever has changed.
+    is_resume: bool = False
+    close_on_sigterm: bool | None = None
 
     def __post_init__(self) -> None:
         one_of("autoreset", self.autoreset, (None, *AUTORESETS))
 
     def make_recorder(self) -> Recorder:
-        shared = (self._make_tapes, self.selection, self.logger, self.tag)
+        sigterm.choose(self.close_on_sigterm)
+        shared = (self._make_tapes, self.selection, self.logger, self.tag, self._admit)
         if self.episodes is None:
             return Recorder(*shared)
         options = self.episodes[1]
         home = RecordingHome(options.folder) if options.folder else None
         return Recorder(*shared, home, options.replay, options.state)
+
+    def _admit(self, home: Home, source: Source, is_final: bool) -> None:
+        """Refuse another experiment than the run's. Once that is final, log the hyperparameters."""
+        if self.logger is None:
+            return
+        is_resume = self.is_resume or self.selection.start_step is not None
+        # An evaluation may well say which checkpoint it is of, and clips alone make no curve.
+        has_metadata = self.episodes and self.selection.global_step != "latest"
+        metadata = self.episodes[1].metadata if self.episodes and has_metadata else None
+        facts = env_facts(source.description, metadata) if self.episodes or self.statistics else {}
+        claims = [Claim(facts, self.logger._full_name(self.tag), is_resume)]
+        claims += [Claim(as_facts(self.hparams), None, is_resume)] if self.hparams else []
+        for is_noted in (False, True) if is_final else (False,):
+            for claim in claims if home.admit else ():
+                home.admit(claim, is_noted)  # type: ignore[misc]
+        if is_final and self.hparams and not rank():
+            self.logger.log_hparams(self.hparams)
 
     def _make_tapes(self, recorder: Recorder) -> list[Tape]:
         tapes: list[Tape] = []
@@ -117,6 +142,10 @@ def refuse_unknown(names: Collection[str]) -> None:
         raise TypeError(f"Unknown recorder argument(s): {', '.join(sorted(names))}.")
 
 
+def _client(logger: LoggerLike, method: str) -> AnyLogger:
+    return as_client(logger_for(as_client(logger, method)), method)
+
+
 def _selection(given: Given) -> Selection:
     """Gymnasium's arguments are translated into our own."""
     triggers = [given.get(name) for name in ("when", "episode_trigger", "step_trigger")]
@@ -129,7 +158,7 @@ def _selection(given: Given) -> Selection:
 
 
 def video_setup(logger: LoggerLike | None, tag: str | None, given: Given) -> Setup:
-    client = None if logger is None else as_client(logger, "log_video")
+    client = None if logger is None else _client(logger, "log_video")
     if not (isinstance(tag, str) and tag) and not (tag is None and client is None):
         raise InputError(f"tag must be a non-empty string that names the clips, got {tag!r}.")
     selection, own = _selection(given), _fields_of(ClipOptions, _only(given, _VIDEO))
@@ -169,14 +198,14 @@ def episodes_setup(target: LoggerOrFolder, tag: str, given: Given) -> Setup:
             raise InputError("global_step='latest' needs a run. Pass its logger, not a folder.")
         logger, options = None, EpisodeOptions(Path(target).expanduser().absolute(), tag, **own)
     else:
-        logger, options = as_client(target, "log_scalar"), EpisodeOptions(None, tag, **own)
+        logger, options = _client(target, "log_scalar"), EpisodeOptions(None, tag, **own)
         logger._home().files(tag)  # It raises if there is no run folder.
     return Setup(logger, tag, selection, episodes=(selection, options))
 
 
 def stats_setup(logger: LoggerLike, tag: str, given: Given) -> Setup:
     selection, options = _selection(given), StatsOptions(tag, **_fields_of(StatsOptions, given))
-    return Setup(as_client(logger, "log_scalar"), tag, selection, statistics=(selection, options))
+    return Setup(_client(logger, "log_scalar"), tag, selection, statistics=(selection, options))
 
 
 def run_setup(folder: LoggerOrFolder, tag: str, autoreset: Autoreset | None, given: Given) -> Setup:
@@ -188,9 +217,20 @@ def run_setup(folder: LoggerOrFolder, tag: str, autoreset: Autoreset | None, giv
     if not any(wants.values()):
         raise InputError("video, episodes and stats are all False, so nothing is recorded.")
     given = {"global_step": "frames", "compress": True, **given}
-    logger = logger_for(folder, given["global_step"])
-    setup = replace(stats_setup(logger, tag, _only(given, _OF_ALL)), autoreset=autoreset)
+    if_exists, hparams = given.get("if_exists"), given.get("hparams")
+    one_of("if_exists", if_exists, (None, "resume", "error", "new"))
+    sigterm.choose(given.get("close_on_sigterm"))
+    logger = logger_for(folder, if_exists, is_visit=given["global_step"] == "latest")
+    setup = replace(
+        stats_setup(logger, tag, _only(given, {*_OF_ALL, "reward_keys"})),
+        autoreset=autoreset,
+        hparams=None if hparams is None else as_hparams(hparams),
+        is_resume=if_exists == "resume",
+        close_on_sigterm=given.get("close_on_sigterm"),
+    )
     assert setup.logger is not None
+    if hparams is not None and not setup.logger._offers("log_hparams"):
+        raise InputError("This logger has no log_hparams. Drop hparams=, or pass another logger.")
 
     stored = _only(given, {*_OF_ALL, *_ROOM, *Storing.__annotations__})
     stored |= {"in_keys": given.get("episode_keys"), "envs": given.get("episode_envs")}
@@ -198,7 +238,7 @@ def run_setup(folder: LoggerOrFolder, tag: str, autoreset: Autoreset | None, giv
     if wants["episodes"]:
         episodes = episodes_setup(logger, tag, stored).episodes
         assert episodes is not None
-        entries = [name for entry in setup.selection.info_keys for name in info_spellings(entry)]
+        entries = [name for entry in setup.info_entries for name in info_spellings(entry)]
         setup = replace(
             setup, episodes=(episodes[0], replace(episodes[1], also_stored=(*entries,)))
         )
@@ -213,8 +253,6 @@ def run_setup(folder: LoggerOrFolder, tag: str, autoreset: Autoreset | None, giv
             setup = replace(setup, video=(video[0], replace(video[1], is_optional=True)))
     elif wants["video"]:
         warn("This logger has no log_video, so no video is recorded. Pass video=False.")
-    if given.get("close_on_sigterm"):
-        sigterm.close_on_sigterm()
     return replace(
         setup,
         statistics=setup.statistics if wants["stats"] else None,

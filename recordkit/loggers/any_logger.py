@@ -2,18 +2,32 @@
 
 from __future__ import annotations
 
+import functools
+import itertools
 import sys
+import uuid
 from collections.abc import Iterable
 from pathlib import Path
-from typing import Any
+from typing import TYPE_CHECKING, Any, Self
 
-from recordkit._base import values
-from recordkit.errors import InputError, warn
+from recordkit._base import lifecycle, values
+from recordkit._base.lifecycle import Outcome
+from recordkit._base.secrets import without_secrets
+from recordkit._base.worker import Inbox, Job, Worker, run_all
+from recordkit.errors import ClosedError, InputError, warn
 from recordkit.loggers import feeders, records
 from recordkit.loggers.home import Home
 from recordkit.loggers.media import Footage, VideoIntake, as_image
 from recordkit.loggers.metrics import as_metrics
 from recordkit.runs.histogram import Histogram
+
+if TYPE_CHECKING:
+    from recordkit.loggers.base import Logger
+
+# An exception that was being handled when a logger was made is no failure of that logger's run. It
+# lists such loggers' tokens in this attribute: a reference to it would keep its frames' tensors
+# alive, and its id may be given to a later exception.
+_MADE_WHILE_HANDLED = "_recordkit_loggers"
 
 
 class AnyLogger:
@@ -24,9 +38,15 @@ class AnyLogger:
 
     # True on the ranks of a distributed job that write nothing.
     _is_muted = False
-    # True if it was made from a folder that a user gave to a recorder.
-    _is_for_recorders = False
     _nones_seen: frozenset[str] = frozenset()
+    _is_closed = False
+    # How its run has ended, from the moment that it begins to close.
+    _outcome: Outcome | None = None
+
+    def __init__(self) -> None:
+        self._token = uuid.uuid4().hex
+        if (error := sys.exception()) is not None:
+            vars(error).setdefault(_MADE_WHILE_HANDLED, []).append(self._token)
 
     def _submit(self, record: records.Record) -> Any:
         """Log a record, and return where its file is kept, if it has one."""
@@ -134,7 +154,8 @@ class AnyLogger:
         """
         if not isinstance(value, str):
             raise InputError(f"The text {name!r} must be a string, got {type(value).__name__}.")
-        self._submit(records.Text(values.as_name(name), value, values.as_step(step), options))
+        text = without_secrets(value)
+        self._submit(records.Text(values.as_name(name), text, values.as_step(step), options))
 
     def log_hparams(self, cfg: Any) -> None:
         """Log hyperparameters, and merge them with those of earlier calls.
@@ -161,6 +182,104 @@ class AnyLogger:
         path: Path | None = self._submit(record)
         return path
 
+    # Flushing and ending.
+
+    def _sync(self, timeout: float | None) -> None:
+        raise NotImplementedError
+
+    def _finish(self, timeout: float | None) -> None:
+        raise NotImplementedError
+
+    def _check_open(self) -> None:
+        if self._is_closed:
+            raise ClosedError(f"{self!r} has been shut down. Make a new logger to log more.")
+
+    @property
+    def is_alive(self) -> bool:
+        """Whether it can still log: it has not been shut down."""
+        return not self._is_closed
+
+    def start(self) -> Self:
+        """Return the logger, which started when it was made. Raises if it has been shut down."""
+        self._check_open()
+        return self
+
+    def flush(self, timeout: float | None = None) -> None:
+        """Return once everything logged so far is with the backend, or raise what went wrong.
+
+        After ``timeout`` seconds it raises ``TimeoutError``, and the flush goes on by itself.
+        """
+        if not self._is_closed:
+            self._within(timeout, functools.partial(self._sync, timeout))
+
+    def shutdown(self, timeout: float | None = None) -> None:
+        """Collect what this process's recorders still hold, flush, and end the run.
+
+        If an exception is on its way, the run is marked as failed. ``timeout`` is as for ``flush``.
+        """
+        self._end(timeout, self._outcome or self._outcome_now())
+
+    def _outcome_now(self) -> Outcome:
+        error = sys.exception()
+        if self._token in getattr(error, _MADE_WHILE_HANDLED, ()):
+            error = None
+        return lifecycle.ending or lifecycle.outcome_of(error)
+
+    def _end(self, timeout: float | None, outcome: Outcome) -> None:
+        def end() -> None:
+            if self._is_closed:
+                return
+            # Twice, because closing a recorder may put calls into a client's batch.
+            closers = (feeder.close for _ in range(2) for feeder in feeders.of(self._token))
+            ends = (self.flush, functools.partial(self._finish_as, outcome, timeout))
+            try:
+                run_all(itertools.chain(closers, ends))
+            finally:
+                self._is_closed = True
+
+        try:
+            self._within(timeout, end)
+        finally:
+            lifecycle.unregister(self)
+
+    def _finish_as(self, outcome: Outcome, timeout: float | None) -> None:
+        self._outcome = outcome
+        self._finish(timeout)
+
+    def _within(self, timeout: float | None, job: Job) -> None:
+        if timeout is None:
+            job()
+            return
+        inbox = Inbox()
+        worker = Worker("wait", inbox)
+        worker.submit(job)
+        try:
+            worker.wait(timeout)
+        except TimeoutError:
+            raise self._too_slow(timeout) from None
+        inbox.deliver()
+
+    def _too_slow(self, timeout: float) -> Exception:
+        return TimeoutError(f"{self!r} has not finished within {timeout:g} s.")
+
+    def close(self, timeout: float | None = None) -> None:
+        """The same as ``shutdown(timeout)``."""
+        self.shutdown(timeout)
+
+    def __enter__(self) -> Self:
+        return self
+
+    def __exit__(self, *exception: object) -> None:
+        self.close()
+
+    def __deepcopy__(self, memo: dict[int, Any]) -> Self:
+        return self
+
+    def _at_exit(self) -> None:
+        self.close()
+
+    def _after_fork(self) -> None: ...
+
     # What recorders need to know of a logger.
 
     def _full_name(self, name: str) -> str:
@@ -179,13 +298,17 @@ class AnyLogger:
         """How the logger wants its clips, or ``None`` if ``log_video`` takes tensors only."""
         raise NotImplementedError
 
+    def _made_for_recorders(self) -> Logger | None:
+        """The logger behind this one, if recorders made it of a folder and no user has it."""
+        return None
+
     def _home(self) -> Home:
         """The folder that recorders write into."""
         raise NotImplementedError
 
     def _tokens(self) -> Iterable[str]:
         """Identifies the loggers whose shutdown ends this one."""
-        raise NotImplementedError
+        return (self._token,)
 
     def _class_names(self) -> list[str]:
         return [kind.__name__ for kind in type(self).__mro__]

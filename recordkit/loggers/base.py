@@ -1,36 +1,56 @@
-"""The base of all backends: gives each record its step, keeps its files, and calls the hooks."""
+"""The base of all backends: keeps every value in the run folder, and then calls the hooks."""
 
 from __future__ import annotations
 
+import copy
+import functools
 import json
-from collections.abc import Callable, Mapping
+import os
+import sys
+import threading
+import weakref
+from collections.abc import Callable, Collection, Iterator, Mapping, Sequence
+from contextlib import contextmanager, nullcontext
+from dataclasses import replace
 from pathlib import Path
-from typing import Any
+from typing import Any, Self
 
 import numpy as np
 
-from recordkit._base import values
-from recordkit._base.names import scratch_file
-from recordkit.errors import InputError
+from recordkit._base import lifecycle, ray_collector, values
+from recordkit._base.jobs import rank
+from recordkit._base.lifecycle import Outcome
+from recordkit._base.names import scratch_file, shell_command
+from recordkit._base.worker import Inbox, run_all
+from recordkit.errors import ClosedError, InputError
 from recordkit.loggers import records
-from recordkit.loggers.backend import Backend, Point
-from recordkit.loggers.backend import _revive as _revive  # Pickles may name it here.
+from recordkit.loggers.any_logger import AnyLogger
+from recordkit.loggers.home import Home
 from recordkit.loggers.media import IGNORED_OPTIONS, VideoIntake
-from recordkit.loggers.owner import ServiceSwitch
+from recordkit.loggers.metrics import Axes
+from recordkit.loggers.setup import IfExists, Nothing, choose_run, is_reopening
+from recordkit.loggers.steps import Point, Steps
+from recordkit.loggers.switch import ServiceSwitch
 from recordkit.pictures.clip import Clip, UsersClip
-from recordkit.runs.folder import recording_folder
+from recordkit.pictures.encoder import checked_fps
+from recordkit.reading.logged import HPARAMS, STATE
+from recordkit.runs import status
+from recordkit.runs.experiments import Claim, Experiment, as_facts
+from recordkit.runs.folder import RunFolder, recording_folder, update_state
 from recordkit.runs.histogram import Histogram
+from recordkit.runs.writers import Entry, Writer
 
 _NUMBERS = frozenset((float, int))
+_loggers: weakref.WeakValueDictionary[str, Logger] = weakref.WeakValueDictionary()
 
 
-class Logger(Backend, metaclass=ServiceSwitch):
+class Logger(AnyLogger, metaclass=ServiceSwitch):
     """The base class of the backends, each of which logs one run.
 
     To add a backend, implement ``write_scalars`` and any other ``write_*``.
 
-    Videos, images, arrays, texts and hyperparameters are always kept in ``run_dir`` as well. A
-    call without ``step`` takes the one after the highest so far under its name.
+    Every value is kept in ``run_dir`` before a hook is given it.
+    A call without ``step`` takes the one after the highest so far under its name.
 
     Args:
         exp_name: the run's name.
@@ -38,19 +58,147 @@ class Logger(Backend, metaclass=ServiceSwitch):
         video_fps: the rate of clips that don't state one. By default the env's real speed.
         x_axis: a metric whose latest value is the step of the others.
         additional_x_axes: more such metrics. ``Loss`` is logged against ``Itr`` as ``Loss/Itr``.
-        if_exists: what to do if the run exists: ``"resume"``, ``"error"`` or ``"new"``.
-        all_ranks: in a distributed job, give every rank a run instead of silencing all but rank 0.
+        if_exists: what to do if the run exists. By default it is resumed, unless it holds another
+            experiment. ``"resume"`` does so whatever has changed, ``"new"`` takes a numbered
+            folder, and ``"error"`` refuses.
+        all_ranks: in a distributed job, give every rank a run. By default the ranks above 0 write
+            only what their recorders give them.
         quiet: don't print where the run is. The variable ``RECORDKIT_QUIET`` does the same.
-        close_on_sigterm: on SIGTERM, finish every file and then end as the signal would.
+        close_on_sigterm: False leaves SIGTERM alone. By default every file is finished first.
     """
 
+    service_backend = "direct"
     _keeps_raw_video = False
+    # Whether a copy in another process can write too. Few SDKs allow that.
+    _is_portable = False
+    # Whether it takes a numbered folder while another such logger has the run open.
+    _is_exclusive = False
+    # Its lease on the run, and whether it has begun to write under that.
+    _writer: Writer | None = None
+    _has_begun = False
+
+    def __init__(
+        self,
+        exp_name: str,
+        log_dir: str | os.PathLike[str] | None = None,
+        *,
+        video_fps: float | None = None,
+        x_axis: str | None = None,
+        additional_x_axes: Sequence[str] | None = None,
+        if_exists: IfExists = None,
+        all_ranks: bool = False,
+        quiet: bool = False,
+    ) -> None:
+        super().__init__()
+        if video_fps is not None or not hasattr(self, "video_fps"):
+            self.video_fps = None if video_fps is None else checked_fps("video_fps", video_fps)
+        self._axes = Axes(x_axis, additional_x_axes)
+        self._lock, self._inbox = threading.RLock(), Inbox()
+        self._is_copy, self._may_restart = False, not is_reopening()
+        self._is_told_to_resume = if_exists == "resume"
+        is_follower = rank() > 0 and not all_ranks
+        self._is_muted = is_follower and self._made_for_recorders() is None
+        if rank() > 0 and all_ranks:
+            exp_name = f"{exp_name}_rank{rank()}"
+        self.log_dir = os.fspath("logs" if log_dir is None else log_dir)
+        root = Path(self.log_dir).expanduser().absolute()
+        self._entry = Entry(is_exclusive=self._is_exclusive, is_muted=is_follower)
+        self.exp_name, writer, self._is_resumed = choose_run(root, exp_name, if_exists, self._entry)
+        self.run_dir, self._entry = writer.run, writer.entry
+        self._open_folder()
+        self._hold(writer)
+        self._saved = self._folder.read_json(STATE)
+        self._default_steps.load(self._saved.get("steps", {}))
+        _loggers[self._token] = self
+        is_restart = status.next_start(self.run_dir)[1] and self._may_restart
+        try:
+            # A restart waits for its first value, so that one which is refused leaves no trace.
+            if not is_restart or self._is_told_to_resume:
+                self._begin()
+            if self._is_muted:
+                self.experiment = Nothing()
+            elif (experiment := self._create_experiment()) is not None:
+                self.experiment = experiment
+        except BaseException:
+            self._leave("failed")
+            raise
+        lifecycle.register(self, lifecycle.Stage.LOGGER)
+        if not (quiet or is_follower or os.environ.get("RECORDKIT_QUIET")):
+            verb = "Resuming the run in" if is_restart else "Logging to"
+            print(f"{verb} {self.run_dir}. To view it: {self.view_command()}", file=sys.stderr)
+        self._inbox.deliver()
+
+    # What a backend implements. These are called one at a time, with checked arguments.
+
+    def _create_experiment(self) -> Any:
+        """Start the SDK's run, and return what ``experiment`` should be."""
+
+    @functools.cached_property
+    def experiment(self) -> Any:
+        """The SDK's own object for this run."""
+        return None
+
+    def write_scalars(self, points: list[Point]) -> None:
+        """Write ``points``, each ``(name, value, step)``. Every backend must implement this."""
+        raise NotImplementedError(f"{type(self).__name__} must implement write_scalars.")
+
+    def write_histogram(self, name: str, histogram: Histogram, step: int) -> None:
+        """Pass on a histogram that the run folder has already. By default, do nothing.
+
+        Args:
+            name: the histogram's name.
+            histogram: its ``counts`` and ``edges``.
+            step: the step that it is logged at.
+        """
+
+    def write_file(self, kind: str, name: str, path: Path, step: int) -> None:
+        """Pass on a finished file that the run folder has already. By default, do nothing.
+
+        Args:
+            kind: ``"videos"``, ``"images"`` or ``"arrays"``.
+            name: the name that it was logged under.
+            path: the file.
+            step: the step that it is logged at.
+        """
+
+    def write_text(self, name: str, text: str, step: int) -> None:
+        """Pass on a text that the run folder has already. By default, do nothing.
+
+        Args:
+            name: the text's name.
+            text: the text.
+            step: the step that it is logged at.
+        """
+
+    def write_hparams(self, hparams: dict[str, Any]) -> None:
+        """Pass on ``hparams``: all the hyperparameters so far, as nested dicts."""
+
+    def write_recording(self, name: str, folder: Path) -> None:
+        """Upload the recording in ``folder``, whose tag is ``name``, if the backend can."""
+
+    def view_command(self) -> str:
+        """The shell command, or the address, that shows this run."""
+        return shell_command("recordkit", "view", self.run_dir)
+
+    def flush_backend(self) -> None:
+        """Write out whatever the backend buffers."""
+        getattr(self.__dict__.get("experiment"), "flush", lambda: None)()
+
+    def close_backend(self) -> None:
+        """End the SDK's run."""
+        experiment = self.__dict__.get("experiment")
+        getattr(experiment, "finish", getattr(experiment, "close", lambda: None))()
+
+    # Taking records.
 
     def _submit(self, record: records.Record) -> Any:
-        if self._is_closed or self._is_copy or self._is_muted:
+        if self._is_closed or self._is_muted or not self._has_begun:
             with self._lock:
-                if not self._writes():
+                self._check_writable()
+                if self._is_muted:
                     return None
+                if not isinstance(record, records.Hparams):  # Those may yet be refused.
+                    self._begin()
         result = _HANDLERS[type(record)](self, record)
         if self._inbox.has_news:
             self._inbox.deliver()
@@ -99,7 +247,8 @@ class Logger(Backend, metaclass=ServiceSwitch):
             self._write_points(points + extra if extra else points)
 
     def _write_points(self, points: list[Point]) -> None:
-        self.write_scalars(points)
+        self._folder.add_points(points)
+        self._forward(self.write_scalars, points)
 
     def _take_series(self, record: records.Series) -> None:
         if self._axes.is_used or self._is_written_for_torchrl:
@@ -109,19 +258,18 @@ class Logger(Backend, metaclass=ServiceSwitch):
         with self._lock:
             for name in record.values:
                 self._default_steps.take("scalars", name, max(record.steps))
-            self._write_series(record)
+            self._folder.add_series(*record)
+            self._forward(self._send_series, record)
 
-    def _write_series(self, series: records.Series) -> None:
+    def _send_series(self, series: records.Series) -> None:
         self.write_scalars(points_of(series))
 
     def _take_distribution(self, record: records.Distribution) -> None:
         _refuse_unknown(record.options)
         with self._lock:
             step = self._step_of("histograms", record.name, record.step)
-            self._write_distribution(record.name, record.histogram, step)
-
-    def _write_distribution(self, name: str, histogram: Histogram, step: int) -> None:
-        self.write_histogram(name, histogram, step)
+            self._folder.add_histogram(record.name, record.histogram, step)
+            self._forward(self.write_histogram, record.name, record.histogram, step)
 
     def _take_video(self, record: records.Video) -> Path:
         clip = record.footage.clip(self._video_intake(), record.options)
@@ -173,8 +321,9 @@ class Logger(Backend, metaclass=ServiceSwitch):
     def _take_hparams(self, record: records.Hparams) -> None:
         as_json = json.loads(json.dumps(record.values))
         with self._lock:
-            merged = values.merged(self._folder.read_json("hparams.json"), as_json)
-            self._folder.write_json("hparams.json", merged)
+            self._admit(Claim(as_facts(as_json), is_resume=self._is_copy), is_final=True)
+            merged = values.merged(self._folder.read_json(HPARAMS), as_json)
+            self._folder.write_json(HPARAMS, merged)
             lines = (f"{key}: {value}" for key, value in sorted(record.values.items()))
             self._store_text("hparams", "\n".join(lines), None)
             self._forward(self.write_hparams, merged)
@@ -188,6 +337,16 @@ class Logger(Backend, metaclass=ServiceSwitch):
         with self._lock:
             self._forward(self.write_recording, record.name, folder)
 
+    @contextmanager
+    def _leaving_out(self, names: Collection[str]) -> Iterator[None]:
+        """Meanwhile, the scalars and histograms of these names are in the run folder already."""
+        with self._lock if names else nullcontext():
+            self._folder.written_already = names
+            try:
+                yield
+            finally:
+                self._folder.written_already = ()
+
     def _forward(self, hook: Callable[..., object], *args: Any) -> None:
         """Give the backend what the run folder has already."""
         hook(*args)
@@ -197,8 +356,154 @@ class Logger(Backend, metaclass=ServiceSwitch):
 
     def _video_intake(self) -> VideoIntake:
         if self._is_copy:
-            self._writes()
+            self._check_writable()
         return VideoIntake(self.run_dir / "videos", self._keeps_raw_video, self.video_fps)
+
+    # Its part in the run.
+
+    def _open_folder(self) -> None:
+        self._folder = RunFolder(self.run_dir)
+        self._default_steps = Steps(self._folder.next_steps, self._first_step, self._inbox)
+
+    def _first_step(self, kind: str, name: str) -> int:
+        """Go on from the last row: the run may have been killed, or written by TorchRL."""
+        last = self._folder.last_step(kind, name) if self._is_resumed or self._is_copy else None
+        return 0 if last is None else last + 1
+
+    def _check_writable(self) -> None:
+        self._check_open()
+        if self._is_copy and not self._is_portable:
+            raise ClosedError(
+                f"{self!r} belongs to another process. Create it with "
+                'service_backend="process", and give the workers logger.client().'
+            )
+
+    def _hold(self, writer: Writer | None) -> None:
+        self._writer = self._folder.writer = self._default_steps.writer = writer
+        self._has_begun = False
+
+    def _begin(self) -> None:
+        """It is about to write, for the first time or after it has left the run."""
+        with self._lock:
+            if not self._has_begun:
+                if self._writer is None:
+                    entry = Entry(role="copy", is_muted=self._entry.is_muted)
+                    self._hold(Writer(self.run_dir, entry if self._is_copy else self._entry))
+                assert self._writer is not None
+                status.begin(self._writer, self._may_restart)
+                self._has_begun, self._may_restart = True, False
+
+    def _admit(self, claim: Claim, is_final: bool) -> None:
+        """Refuse another experiment than the run's. A final claim is noted, and begins to write."""
+        with self._lock:
+            self._is_told_to_resume |= claim.is_resume and claim.tag is not None
+            claim = claim._replace(is_resume=claim.is_resume or self._is_told_to_resume)
+            experiment = Experiment(self.run_dir, self._token)
+            experiment.check(claim, status.next_start(self.run_dir)[0])
+            if is_final:
+                self._begin()
+                assert self._writer is not None
+                experiment.note(claim, self._writer.entry.start or 0)
+
+    def _leave(self, outcome: Outcome) -> None:
+        if (writer := self._writer) is not None:
+            # Its copies in other processes may have begun a start, of which it is the owner.
+            if self._may_restart and not self._is_copy and status.is_orphaned(self.run_dir):
+                self._may_restart = False
+                self._begin()
+            self._entry = self._entry if self._is_copy else replace(writer.entry, start=None)
+            self._hold(None)
+            status.leave(writer, outcome)
+
+    def _release_until_reused(self) -> None:
+        """Leave the run without closing, since a closed recorder may be used again."""
+        lifecycle.unregister(self)
+        if not self._is_closed:
+            run_all([self.flush, functools.partial(self._leave, self._outcome_now())])
+
+    def client(self, *, wait: bool = True) -> Self:
+        """What to give to recorders and workers. For a direct logger, that is itself.
+
+        ``wait`` matters only to a logger that runs in a service.
+        """
+        return self
+
+    def _sync(self, timeout: float | None) -> None:
+        with self._lock:
+            if self._is_muted or (self._is_copy and not self._is_portable):
+                return
+            run_all([self.flush_backend, self._folder.check, self._save_state, self._inbox.deliver])
+
+    def _finish(self, timeout: float | None) -> None:
+        own = [] if self._is_muted or self._is_copy else [self.close_backend]
+        with self._lock:
+            leave = functools.partial(self._leave, self._outcome or "finished")
+            run_all([*own, leave, self._inbox.deliver])
+
+    def _save_state(self) -> None:
+        self._default_steps.tell()
+        if self._has_begun and not self._is_copy and self.run_dir.exists():
+            self._remember()
+
+    def _remember(self, **entries: Any) -> None:
+        """Save the default steps in the run folder, with entries such as the SDK's id."""
+
+        def changes(state: dict[str, Any]) -> dict[str, Any]:
+            steps = dict(state.get("steps", {}))
+            for name, step in self._default_steps.save().items():
+                steps[name] = max(step, steps.get(name, step))
+            return entries | {"steps": steps}
+
+        self._saved = self._saved | entries
+        self.run_dir.mkdir(parents=True, exist_ok=True)
+        update_state(self.run_dir, changes)
+
+    def state_dict(self) -> dict[str, Any]:
+        """The run's identity and step counters, for a checkpoint. It holds no logged values."""
+        self.flush()
+        with self._lock:
+            local = copy.deepcopy(self._checkpoint_state()) | {"steps": self._default_steps.save()}
+        root = str(Path(self.log_dir).expanduser().absolute())
+        return {"exp_name": self.exp_name, "log_dir": root, "local": local}
+
+    def load_state_dict(self, state_dict: Mapping[str, Any]) -> None:
+        """Go on from the step counters in a checkpoint's ``state_dict``. No counter goes back.
+
+        From then on the run is resumed whatever has changed, as with ``if_exists="resume"``.
+        """
+        local = dict(state_dict.get("local", {}))
+        with self._lock:
+            self._default_steps.load(local.pop("steps", {}))
+            self._load_checkpoint_state(local)
+            self._is_told_to_resume = True
+
+    def _checkpoint_state(self) -> dict[str, Any]:
+        return {}
+
+    def _load_checkpoint_state(self, state_dict: Mapping[str, Any]) -> None: ...
+
+    def _home(self) -> Home:
+        return Home(self.run_dir, self._admit)
+
+    def _after_fork(self) -> None:
+        self._lock, self._is_copy = threading.RLock(), True
+        self._hold(None)
+
+    def __reduce__(self) -> tuple[Any, ...]:
+        # The copy may be for a RayCollector's worker, which TorchRL kills with no clean-up.
+        ray_collector.guard()
+        kept = ["exp_name", "log_dir", "run_dir", "video_fps", "_token", "_is_closed", "_is_muted"]
+        kept += ["_entry", "_may_restart", "_is_told_to_resume"]
+        local = ("_lock", "_inbox", "_folder", "_default_steps", "_writer", "_has_begun")
+        state = {
+            key: value
+            for key, value in self.__dict__.items()
+            if key in kept or (self._is_portable and key not in local)
+        }
+        return _revive, (type(self), state)
+
+    def __repr__(self) -> str:
+        return f"{type(self).__name__}({self.exp_name!r}, log_dir={self.log_dir!r})"
 
 
 _HANDLERS: dict[type, Callable[[Logger, Any], Any]] = {
@@ -226,3 +531,21 @@ def points_of(series: records.Series) -> list[Point]:
 def _refuse_unknown(options: Mapping[str, Any]) -> None:
     if unknown := options.keys() - IGNORED_OPTIONS:
         raise TypeError(f"Unknown argument(s): {', '.join(sorted(unknown))}.")
+
+
+def take_options(kwargs: dict[str, Any]) -> dict[str, Any]:
+    """Pop the keyword arguments of ``Logger``, leaving those that are meant for an SDK."""
+    return {
+        name: kwargs.pop(name) for name in Logger.__init__.__kwdefaults__ or () if name in kwargs
+    }
+
+
+def _revive(kind: type[Logger], state: dict[str, Any]) -> Logger:
+    """In one process there is one logger, however often it is pickled."""
+    logger = _loggers.get(state["_token"])
+    if logger is None:
+        logger = _loggers[state["_token"]] = object.__new__(kind)
+        logger.__dict__.update(state, _lock=threading.RLock(), _inbox=Inbox(), _is_copy=True)
+        logger._open_folder()
+        lifecycle.register(logger, lifecycle.Stage.LOGGER)
+    return logger

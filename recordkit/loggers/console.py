@@ -13,8 +13,8 @@ from rich.text import Text
 
 from recordkit._base.names import printable
 from recordkit._base.values import flatten
-from recordkit.loggers.backend import Point
 from recordkit.loggers.base import Logger
+from recordkit.loggers.steps import Point
 from recordkit.runs.histogram import Histogram
 
 

@@ -3,18 +3,23 @@
 from __future__ import annotations
 
 import os
+from collections.abc import Iterable
 from contextlib import nullcontext
 from pathlib import Path
 from typing import Any
 
 from recordkit._base.names import publish, scratch_file
-from recordkit.errors import one_of
+from recordkit.errors import InputError, one_of
 from recordkit.loggers import records
-from recordkit.loggers.backend import Point
+from recordkit.loggers.any_logger import AnyLogger
 from recordkit.loggers.base import Logger
 from recordkit.loggers.foreign import LoggerLike, LoggerOrFolder
-from recordkit.loggers.setup import reopening
+from recordkit.loggers.media import RAW_INTAKE
+from recordkit.loggers.setup import IfExists, reopening
+from recordkit.loggers.steps import Point
 from recordkit.pictures.clip import Clip, shape_file
+from recordkit.reading.logged import STATE
+from recordkit.runs.experiments import Claim
 
 
 class CSVLogger(Logger):
@@ -31,7 +36,7 @@ class CSVLogger(Logger):
         options: the other arguments of :class:`Logger`.
     """
 
-    _is_portable = _has_folder = True
+    _is_portable = True
 
     def __init__(
         self,
@@ -52,13 +57,11 @@ class CSVLogger(Logger):
         return CSVExperiment(self)
 
     def write_scalars(self, points: list[Point]) -> None:
-        self._folder.add_points(points)
+        """The run folder has them already."""
 
-    def _write_series(self, series: records.Series) -> None:
-        if type(self).write_scalars is CSVLogger.write_scalars:
-            self._folder.add_series(*series)
-        else:
-            super()._write_series(series)
+    def _send_series(self, series: records.Series) -> None:
+        if type(self).write_scalars is not CSVLogger.write_scalars:
+            super()._send_series(series)
 
     def _store_clip(self, name: str, clip: Clip, step: int) -> Path:
         if self.video_format == "pt":
@@ -85,21 +88,56 @@ class CSVLogger(Logger):
         return revive, (kind, state)
 
 
-def logger_for(
-    target: LoggerOrFolder, global_step: object = None, is_visit: bool = False
-) -> LoggerLike:
-    """A ``CSVLogger`` whose run is ``target`` if that is a folder, and else ``target`` itself.
+class FolderLogger(CSVLogger):
+    """The logger that recorders make of a folder. It leaves the run with the last of them.
 
-    A visit to a run is no restart of it. An evaluation at the latest step is always one.
+    It writes on every rank, since only recorders have it.
     """
-    if not isinstance(target, str | os.PathLike):
-        return target
-    folder = Path(target).expanduser().absolute()
-    is_visit = is_visit or global_step == "latest"
-    with reopening([(folder.name, folder)]) if is_visit else nullcontext():
-        logger = CSVLogger(folder.name, folder.parent)
-    logger._is_for_recorders = True
-    return logger
+
+    # The muted logger that it writes for, if any. That one admits its recorders, and ends them.
+    _muted: AnyLogger | None = None
+
+    def _made_for_recorders(self) -> Logger:
+        return self
+
+    def _tokens(self) -> Iterable[str]:
+        return (self._token, *(self._muted._tokens() if self._muted else ()))
+
+    def _admit(self, claim: Claim, is_final: bool) -> None:
+        if self._muted is None or (admit := self._muted._home().admit) is None:
+            super()._admit(claim, is_final)
+        else:
+            admit(claim, is_final)
+
+
+def logger_for(
+    target: LoggerOrFolder, if_exists: IfExists = None, is_visit: bool = False
+) -> LoggerLike:
+    """What recorders write to: a logger of the folder ``target``, or else ``target`` itself.
+
+    A visit to a run, as for an evaluation, is no restart of it and doesn't change its status.
+    """
+    if isinstance(target, str | os.PathLike):
+        folder = Path(target).expanduser().absolute()
+        is_visit = is_visit and if_exists in (None, "resume") and (folder / STATE).exists()
+        with reopening([(folder.name, folder)]) if is_visit else nullcontext():
+            return FolderLogger(folder.name, folder.parent, if_exists=if_exists)
+    if if_exists in ("new", "error"):
+        raise InputError(f"The logger has chosen its run already. Give it if_exists={if_exists!r}.")
+    if isinstance(target, AnyLogger) and target._is_muted and (home := target._home()).path:
+        return _stand_in(target, home.path)
+    return target
+
+
+def _stand_in(muted: AnyLogger, folder: Path) -> AnyLogger:
+    """Above rank 0, recorders write into the run folder, whatever the logger's backend."""
+    intake = muted._video_intake() or RAW_INTAKE
+    video_format = getattr(muted, "video_format", "memmap" if intake.is_raw else "mp4")
+    with reopening([(folder.name, folder)]):
+        logger = FolderLogger(folder.name, folder.parent, video_format, intake.fps)
+    logger._muted = muted
+    prefixed: AnyLogger = logger.with_prefix(muted._full_name("x")[:-1])
+    return prefixed
 
 
 # For users of torchrl.record.

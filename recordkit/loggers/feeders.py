@@ -5,14 +5,13 @@ from __future__ import annotations
 import weakref
 from collections import defaultdict
 from collections.abc import Iterable
-from typing import TYPE_CHECKING, Protocol, cast
+from typing import TYPE_CHECKING, Protocol
 
 from recordkit._base import lifecycle
 from recordkit._base.worker import run_all
 
 if TYPE_CHECKING:
     from recordkit.loggers.any_logger import AnyLogger
-    from recordkit.loggers.backend import Backend
 
 
 class Feeder(Protocol):
@@ -27,8 +26,8 @@ _feeders: dict[str, weakref.WeakSet[Feeder]] = defaultdict(weakref.WeakSet)
 def attach(logger: AnyLogger, feeder: Feeder) -> None:
     for token in logger._tokens():
         attach_to(token, feeder)
-    if logger._is_for_recorders:
-        lifecycle.register(cast("Backend", logger), lifecycle.Stage.LOGGER)
+    if (own := logger._made_for_recorders()) is not None:
+        lifecycle.register(own, lifecycle.Stage.LOGGER)
 
 
 def detach(logger: AnyLogger, feeder: Feeder) -> None:
@@ -37,8 +36,8 @@ def detach(logger: AnyLogger, feeder: Feeder) -> None:
         _feeders[token].discard(feeder)
         if not _feeders[token]:
             del _feeders[token]
-            if logger._is_for_recorders:
-                cast("Backend", logger)._release_until_reused()
+            if (own := logger._made_for_recorders()) is not None and own._token == token:
+                own._release_until_reused()
 
 
 def attach_to(token: str, feeder: Feeder) -> None:

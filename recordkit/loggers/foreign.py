@@ -118,7 +118,7 @@ class Foreign(AnyLogger):
     def _home(self) -> Home:
         if self._ours is not None:
             return self._ours._home()
-        return Home(run_dir_of(self._logger), keeps_counts=False)
+        return Home(run_dir_of(self._logger))
 
     def _tokens(self) -> Iterable[str]:
         return self._ours._tokens() if self._ours else ()

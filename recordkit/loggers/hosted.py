@@ -5,17 +5,10 @@ from __future__ import annotations
 import hashlib
 import re
 from collections.abc import Callable, Mapping
-from pathlib import Path
 from typing import Any
 
-from recordkit._base.leases import Lease
 from recordkit.errors import InputError
-from recordkit.loggers import records
-from recordkit.loggers.backend import Point
-from recordkit.loggers.base import Logger, points_of
-from recordkit.runs.histogram import Histogram
-
-CLAIM = ".lock"
+from recordkit.loggers.base import Logger
 
 
 def restricted(name: str, forbidden: str, limit: int) -> str:
@@ -34,35 +27,19 @@ class HostedLogger(Logger):
     Since nothing depends on the SDK alone, its errors are a warning, and training goes on.
     """
 
-    _has_folder = True
+    def _begin(self) -> None:
+        is_new = not (self._has_begun or self._is_muted or self._is_copy)
+        super()._begin()
+        if is_new:
+            self._remember(name=self.exp_name, ended=None)
 
-    def _join_run(self) -> bool:
-        is_restart = super()._join_run()
-        self._remember(name=self.exp_name, ended=None)
-        return is_restart
-
-    def _save_outcome(self) -> None:
+    def _finish(self, timeout: float | None) -> None:
         """``ended`` is saved apart from ``status``, which a later logger may change."""
-        super()._save_outcome()
-        if self.run_dir.exists():
-            self._remember(ended=self._outcome)
-
-    def _write_points(self, points: list[Point]) -> None:
-        self._folder.add_points(points)
-        self._forward(self.write_scalars, points)
-
-    def _write_series(self, series: records.Series) -> None:
-        self._folder.add_series(*series)
-        self._forward(self._send_series, series)
-
-    def _send_series(self, series: records.Series) -> None:
-        self.write_scalars(points_of(series))
-
-    def _write_distribution(self, name: str, histogram: Histogram, step: int) -> None:
-        self._folder.add_histogram(name, histogram, step)
-        self._forward(self.write_histogram, name, histogram, step)
-
-    def write_histogram(self, name: str, histogram: Histogram, step: int) -> None: ...
+        try:
+            super()._finish(timeout)
+        finally:
+            if self.run_dir.exists() and not (self._is_muted or self._is_copy):
+                self._remember(name=self.exp_name, ended=self._outcome)
 
     def _forward(self, hook: Callable[..., object], *args: Any) -> None:
         try:
@@ -83,17 +60,7 @@ class LoggerWithId(HostedLogger):
     """
 
     id: str | None = None
-    _claim: Lease | None = None
-
-    def _claim_folder(self, folder: Path) -> bool:
-        folder.mkdir(parents=True, exist_ok=True)
-        self._claim = Lease(folder / CLAIM)
-        return self._claim.take_alone()
-
-    def _let_go(self) -> None:
-        super()._let_go()
-        if self._claim is not None:
-            self._claim.release()
+    _is_exclusive = True
 
     def _checkpoint_state(self) -> dict[str, Any]:
         return {"id": self.id}

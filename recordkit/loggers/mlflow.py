@@ -19,9 +19,9 @@ from recordkit._base.names import publish, safe_stem, shell_command
 from recordkit._base.values import flatten
 from recordkit.errors import require
 from recordkit.loggers import outbox
-from recordkit.loggers.backend import Point
 from recordkit.loggers.hosted import LoggerWithId, restricted
 from recordkit.loggers.outbox import Entry, Outbox
+from recordkit.loggers.steps import Point
 from recordkit.runs.histogram import Histogram
 
 _BATCH = 1000

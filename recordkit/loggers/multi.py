@@ -3,8 +3,10 @@
 from __future__ import annotations
 
 import fnmatch
+from collections import defaultdict
 from collections.abc import Callable, Iterable, Mapping, Sequence
 from functools import partial
+from pathlib import Path
 from typing import Any, NamedTuple, Self
 
 from recordkit._base import lifecycle
@@ -14,9 +16,10 @@ from recordkit.loggers import records
 from recordkit.loggers.any_logger import AnyLogger
 from recordkit.loggers.base import Logger
 from recordkit.loggers.foreign import LoggerLike, adapted, as_client, run_dir_of
-from recordkit.loggers.home import Home
+from recordkit.loggers.home import Admit, Home
 from recordkit.loggers.media import RAW_INTAKE, VideoIntake
-from recordkit.loggers.owner import Owner, ServiceSwitch
+from recordkit.loggers.switch import ServiceSwitch
+from recordkit.runs.experiments import Claim
 from recordkit.runs.folder import recording_folder
 
 Patterns = str | Sequence[str] | None
@@ -49,7 +52,7 @@ class _Output(NamedTuple):
         )
 
 
-class MultiLogger(Owner, metaclass=ServiceSwitch):
+class MultiLogger(AnyLogger, metaclass=ServiceSwitch):
     """A logger that sends every call to each of its outputs.
 
     The failure of one output is raised after the rest are served. Recordings go to the folder of
@@ -120,10 +123,18 @@ class MultiLogger(Owner, metaclass=ServiceSwitch):
         elif isinstance(record, records.Distribution):
             record = record._replace(bins=len(record.histogram.counts))
         paths = []
+        # Outputs may share a run folder, which must get each value once.
+        written: dict[Path, set[str]] = defaultdict(set)
 
         def send(output: _Output) -> None:
-            if (share := output.share_of(record)) is not None:
+            if (share := output.share_of(record)) is None:
+                return
+            if not isinstance(logger := output.logger, Logger):
                 paths.append(output.target._submit(share))
+                return
+            with logger._leaving_out(written[logger.run_dir]):
+                paths.append(output.target._submit(share))
+            written[logger.run_dir].update(records.names_of(share))
 
         main_first = sorted(self._outputs, key=lambda each: each is not main)
         run_all(partial(send, output) for output in main_first)
@@ -152,7 +163,7 @@ class MultiLogger(Owner, metaclass=ServiceSwitch):
 
     def _finish(self, timeout: float | None) -> None:
         for logger in self.loggers:
-            if isinstance(logger, Owner):
+            if isinstance(logger, AnyLogger):
                 logger._outcome = self._outcome
         self._all("close")
 
@@ -186,7 +197,17 @@ class MultiLogger(Owner, metaclass=ServiceSwitch):
         return self._main.target._full_name(name)
 
     def _home(self) -> Home:
-        return self._main.target._home()
+        home = self._main.target._home()
+        if home.admit is not None:
+            home.admit = partial(self._admit, home.admit)
+        return home
+
+    def _admit(self, admit: Admit, claim: Claim, is_final: bool) -> None:
+        """Every output hears that this is a resume."""
+        admit(claim, is_final)
+        for output in self._outputs if claim.is_resume else ():
+            if (tell := output.target._home().admit) is not None:
+                tell(claim._replace(facts={}), False)
 
     def _tokens(self) -> Iterable[str]:
         return [self._token, *(token for it in self._outputs for token in it.target._tokens())]

@@ -42,16 +42,20 @@ class PrefixLogger(AnyLogger):
         self._logger.start()
         return self
 
+    def flush(self, timeout: float | None = None) -> None:
+        self._logger.flush(timeout)
+
+    def shutdown(self, timeout: float | None = None) -> None:
+        self._logger.shutdown(timeout)
+
+    @property
+    def is_alive(self) -> bool:
+        return bool(self._logger.is_alive)
+
     def __getattr__(self, attribute: str) -> Any:
         if attribute.startswith("_"):
             raise AttributeError(attribute)
         return getattr(self._logger, attribute)
-
-    def __enter__(self) -> PrefixLogger:
-        return self
-
-    def __exit__(self, *exception: object) -> None:
-        self._logger.close()
 
     def _full_name(self, name: str) -> str:
         return self._output._full_name(self._prefixed(name))
@@ -61,6 +65,9 @@ class PrefixLogger(AnyLogger):
 
     def _video_intake(self) -> VideoIntake | None:
         return self._output._video_intake()
+
+    def _made_for_recorders(self) -> Any:
+        return self._output._made_for_recorders()
 
     def _home(self) -> Home:
         return self._output._home()

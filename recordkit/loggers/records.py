@@ -2,7 +2,7 @@
 
 from __future__ import annotations
 
-from collections.abc import Callable, Iterator
+from collections.abc import Callable, Iterable, Iterator
 from typing import Any, NamedTuple
 
 from recordkit._base.dtypes import Array
@@ -118,6 +118,13 @@ METHODS: dict[type, str] = {
     Upload: "log_recording",
     Hparams: "log_hparams",
 }
+
+
+def names_of(record: Record) -> Iterable[str]:
+    """The names of the scalars and histograms in a record."""
+    if isinstance(record, Metrics | Series):
+        return record.values
+    return [record.name] if isinstance(record, Scalar | Distribution) else []
 
 
 def renamed(record: Record, rename: Callable[[str], str | None]) -> Record | None:

@@ -4,8 +4,8 @@ from __future__ import annotations
 
 from typing import Any
 
-from recordkit.loggers.backend import Point
 from recordkit.loggers.hosted import HostedLogger
+from recordkit.loggers.steps import Point
 from recordkit.runs.histogram import Histogram
 
 

@@ -3,17 +3,20 @@
 from __future__ import annotations
 
 import os
-import sys
 import uuid
-from collections.abc import Callable, Iterator
+from collections.abc import Iterator
 from contextlib import contextmanager
 from contextvars import ContextVar
+from dataclasses import replace
 from datetime import datetime
 from pathlib import Path
-from typing import Any
+from typing import Any, Literal
 
+from recordkit._base.leases import SUFFIX
 from recordkit._base.names import safe_stem
 from recordkit.errors import InputError, one_of
+from recordkit.runs.status import take_over
+from recordkit.runs.writers import Entry, Roll, Writer, taking_turns
 
 
 def generate_exp_name(model_name: str, experiment_name: str) -> str:
@@ -25,27 +28,21 @@ def generate_exp_name(model_name: str, experiment_name: str) -> str:
     return f"{stem[:80]}_{datetime.now():%Y-%m-%d_%H-%M-%S}_{uuid.uuid4().hex[:6]}"
 
 
-def rank() -> int:
-    """This process's rank in a ``torch.distributed`` job, or 0."""
-    distributed = sys.modules.get("torch.distributed")
-    if distributed is not None and distributed.is_available() and distributed.is_initialized():
-        return int(distributed.get_rank())
-    # torchrun sets these before the process group exists.
-    number = os.environ.get("RANK", "")
-    return int(number) if number.isdecimal() and "WORLD_SIZE" in os.environ else 0
-
-
+IfExists = Literal["resume", "error", "new"] | None
 # The name and folder of each run.
 Runs = list[tuple[str, Path]]
-_reopened: ContextVar[Runs | None] = ContextVar("reopened", default=None)
+_reopened: ContextVar[tuple[Runs, bool] | None] = ContextVar("reopened", default=None)
 _chosen: ContextVar[Runs | None] = ContextVar("chosen", default=None)
 
 
 @contextmanager
-def reopening(runs: Runs) -> Iterator[Runs]:
-    """The loggers made within take these runs, in turn. It gives the runs that they have taken."""
+def reopening(runs: Runs, is_visit: bool = True) -> Iterator[Runs]:
+    """The loggers made within take these runs, in turn. It gives the runs that they have taken.
+
+    They make no restart. Unless they are visitors, they take the place of loggers that were killed.
+    """
     chosen: Runs = []
-    tokens = _reopened.set(list(runs) if runs else None), _chosen.set(chosen)
+    tokens = _reopened.set((list(runs), is_visit) if runs else None), _chosen.set(chosen)
     try:
         yield chosen
     finally:
@@ -58,44 +55,48 @@ def is_reopening() -> bool:
 
 
 def choose_run(
-    log_dir: Path, exp_name: Any, if_exists: str, claim: Callable[[Path], bool] = lambda path: True
-) -> tuple[str, Path, bool]:
-    """The run's name, its folder, and whether it is being resumed.
-
-    A folder that ``claim`` refuses is in use, and then a new one is taken.
-    """
-    one_of("if_exists", if_exists, ("resume", "error", "new"))
+    log_dir: Path, exp_name: Any, if_exists: IfExists, entry: Entry
+) -> tuple[str, Writer, bool]:
+    """The run's name, the logger's lease on it, and whether it has anything in it already."""
+    one_of("if_exists", if_exists, (None, "resume", "error", "new"))
     if not isinstance(exp_name, str) or not exp_name:
         raise InputError(f"exp_name must be a non-empty string, got {exp_name!r}.")
-    if earlier := _reopened.get():
+    earlier, is_visit = _reopened.get() or ([], False)
+    if earlier:
         name, path = earlier.pop(0)
-        claim(path)
+        writer = Writer(path, replace(entry, role="visitor" if is_visit else "owner"))
+        if not is_visit:
+            take_over(writer)
     else:
-        name, path = _free_run(log_dir, exp_name, if_exists, claim)
+        name, writer = _free_run(log_dir, exp_name, if_exists, entry)
     if (chosen := _chosen.get()) is not None:
-        chosen.append((name, path))
-    return name, path, path.is_dir() and any(not e.name.startswith(".") for e in path.iterdir())
+        chosen.append((name, writer.run))
+    return name, writer, any(not name.startswith(".") for name in os.listdir(writer.run))
 
 
 def _free_run(
-    log_dir: Path, exp_name: str, if_exists: str, claim: Callable[[Path], bool]
-) -> tuple[str, Path]:
+    log_dir: Path, exp_name: str, if_exists: IfExists, entry: Entry
+) -> tuple[str, Writer]:
+    """The ranks of a job agree: each joins the first folder in which it finds another of them."""
     name, count = exp_name, 1
-    if if_exists == "resume" and claim(path := log_dir / safe_stem(name)):
-        return name, path
     while True:
         path = log_dir / safe_stem(name)
-        try:
-            path.mkdir(parents=True)  # At once, in case several jobs start together.
-        except FileExistsError:
-            if if_exists == "error":
-                raise FileExistsError(
-                    f"The run {path} exists. Choose another name, or pass if_exists='resume' or "
-                    "'new'."
-                ) from None
-        else:
-            if claim(path):
-                return name, path
+        path.mkdir(parents=True, exist_ok=True)
+        with taking_turns(path):
+            roll = Roll(path, ("logger",)).look()
+            if entry.is_exclusive:
+                roll.bury(roll.watch_other_machines())
+            loggers = roll.live(None)
+            ranks = {it.rank for it in loggers if it.job == entry.job}
+            is_in_use = entry.is_exclusive and any(it.is_exclusive for it in loggers)
+            is_new = all(name.endswith(SUFFIX) for name in os.listdir(path))
+            may_resume = if_exists in (None, "resume") and not is_in_use
+            if is_new or may_resume or (ranks and entry.rank not in ranks):
+                return name, Writer(path, entry)
+        if if_exists == "error":
+            raise FileExistsError(
+                f"The run {path} exists. Choose another name, or pass if_exists='resume' or 'new'."
+            )
         count += 1
         name = f"{exp_name}_{count}"
 

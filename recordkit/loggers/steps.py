@@ -2,14 +2,24 @@
 
 from __future__ import annotations
 
+import weakref
 from collections.abc import Callable, Mapping
 
 from recordkit._base.worker import Inbox, Worker
-from recordkit.runs.counts import Counter, Position
+from recordkit.runs.writers import Writer
 
 Point = tuple[str, float, int]
 # How long another process may go without knowing of a higher step.
 _SAVE_SECONDS = 0.1
+
+
+_all: weakref.WeakSet[Steps] = weakref.WeakSet()
+
+
+def highest_in_process(run: object) -> int:
+    """The highest step of the run's loggers in this process, which their leases may lag behind."""
+    own = (it for it in list(_all) if (writer := it.writer) is not None and writer.run == run)
+    return max((steps._highest for steps in own), default=0)
 
 
 class Steps:
@@ -24,9 +34,11 @@ class Steps:
         self._next = known
         self._first = first
         self._highest = 0
-        self._counter: Counter | None = None
+        # The lease in which other processes find the highest step.
+        self.writer: Writer | None = None
         self._saver = Worker("steps", inbox)
         self._is_saving = False
+        _all.add(self)
 
     def take(self, kind: str, name: str, step: int | None) -> int:
         following = self._next.get((kind, name))
@@ -45,24 +57,20 @@ class Steps:
         take = self.take
         return [(name, float(it), take("scalars", name, step)) for name, it in scalars.items()]
 
-    def count_into(self, counter: Counter) -> None:
-        self._counter, self._is_saving = counter, False
-        counter.follow(self._position)
-
-    def _position(self) -> Position:
-        return Position(self._highest)
+    def tell(self) -> None:
+        """Put the highest step into the lease."""
+        if (writer := self.writer) is not None and self._highest > writer.entry.step:
+            writer.update(step=self._highest)
 
     def _save_highest(self) -> None:
         """At once after a quiet spell, and then at intervals for as long as it rises."""
-        if self._counter is not None:
-            self._is_saving = True
-            self._saver.later(_SAVE_SECONDS, self._save_again)
-            self._counter.save()
+        self._is_saving = True
+        self._saver.later(_SAVE_SECONDS, self._save_again)
+        self.tell()
 
     def _save_again(self) -> None:
-        assert self._counter is not None
         self._is_saving = False
-        self._counter.save()
+        self.tell()
 
     def save(self) -> dict[str, int]:
         return {f"{kind}/{name}": step for (kind, name), step in self._next.copy().items()}

@@ -6,14 +6,13 @@ import subprocess
 import sys
 from pathlib import Path
 
-from recordkit._base.leases import is_held
 from recordkit.errors import InputError, ServiceError, require
 from recordkit.loggers import outbox
 from recordkit.loggers.choose import get_logger
-from recordkit.loggers.hosted import CLAIM
 from recordkit.loggers.setup import reopening
 from recordkit.reading.logged import STATE
 from recordkit.runs.folder import RunFolder
+from recordkit.runs.status import is_being_logged_to
 
 _OPTIONS = {
     "mlflow": ("tracking_uri", "tags", "artifact_location"),
@@ -31,7 +30,7 @@ def sync(run: Path, tracking_uri: str | None = None) -> str:
             raise InputError(
                 f"{run} is not a run of W&B, MLflow or Trackio: nothing is to be sent."
             )
-    if is_held(run / CLAIM):
+    if is_being_logged_to(run):
         raise InputError(f"{run} is being logged to, and its logger sends the backlog by itself.")
     if kind == "wandb":
         return _sync_wandb(run)

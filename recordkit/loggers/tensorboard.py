@@ -18,8 +18,8 @@ from recordkit._base.names import shell_command
 from recordkit._base.values import flatten
 from recordkit._base.worker import Worker
 from recordkit.errors import require
-from recordkit.loggers.backend import Point
 from recordkit.loggers.base import Logger
+from recordkit.loggers.steps import Point
 from recordkit.pictures.clip import Clip, probe
 from recordkit.runs import events
 from recordkit.runs.histogram import Histogram
@@ -38,8 +38,6 @@ class TensorboardLogger(Logger):
         log_dir: the folder that holds the run's folder.
         options: the other arguments of :class:`Logger`.
     """
-
-    _has_folder = True
 
     def __init__(
         self, exp_name: str, log_dir: str | os.PathLike[str] = "tb_logs", **options: Any
@@ -73,7 +71,9 @@ class TensorboardLogger(Logger):
 
     def _first_step(self, kind: str, name: str) -> int:
         is_event = kind in ("scalars", "histograms") and self._is_resumed
-        return self._last_steps.get(name, -1) + 1 if is_event else 0
+        return max(
+            self._last_steps.get(name, -1) + 1 if is_event else 0, super()._first_step(kind, name)
+        )
 
     @functools.cached_property
     def _last_steps(self) -> dict[str, int]:

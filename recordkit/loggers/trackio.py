@@ -11,7 +11,7 @@ from typing import Any
 
 from recordkit._base.names import shell_command
 from recordkit.errors import require
-from recordkit.loggers.backend import take_options
+from recordkit.loggers.base import take_options
 from recordkit.loggers.hosted import restricted
 from recordkit.loggers.rows import RowLogger
 

@@ -11,13 +11,13 @@ from importlib import metadata
 from pathlib import Path
 from typing import Any
 
+from recordkit._base.jobs import rank
 from recordkit._base.names import shell_command
 from recordkit.errors import InputError, require, warn
-from recordkit.loggers.backend import take_options
+from recordkit.loggers.base import take_options
 from recordkit.loggers.hosted import LoggerWithId, restricted
 from recordkit.loggers.records import Series
 from recordkit.loggers.rows import RowLogger
-from recordkit.loggers.setup import rank
 from recordkit.loggers.thinning import Thinner
 
 # W&B asks for at most 1,000 rows a minute. Statistics leave some of them to the user.

@@ -8,6 +8,7 @@ from typing import Any
 from recordkit._base.journal import read_lines
 
 INDEX, STATE, DROPPED = "index.jsonl", "run.json", "dropped.jsonl"
+HPARAMS = "hparams.json"
 INDEX_VERSION = 1
 
 

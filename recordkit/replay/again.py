@@ -82,6 +82,7 @@ def run_again(
     logger, call = logger_for(folder, is_visit=True), uuid.uuid4().hex[:16]
     metadata = {**(options.get("metadata") or {}), "run_again": call}
     options = {"video": False, **options, "metadata": metadata, "state": state, "tag": tag}
+    options["if_exists"] = "resume"  # Each call has metadata of its own, and may have another env.
     # A script holds the steps that were last read from it, so each is let go once it has run.
     pairs = ((episode, scripts.popleft()) for episode in chosen)
     for recipe, alike in itertools.groupby(pairs, lambda it: None if make_env else it[1].recipe):

@@ -5,16 +5,18 @@ from __future__ import annotations
 import errno
 import json
 import os
-from collections.abc import Iterable, Mapping, Sequence
-from contextlib import suppress
+from collections.abc import Callable, Collection, Iterable, Iterator, Mapping, Sequence
+from contextlib import contextmanager, suppress
 from pathlib import Path
 from typing import Any
 
-from recordkit._base.journal import read_lines
+from recordkit._base.journal import append_line, read_lines
+from recordkit._base.leases import locked
 from recordkit._base.names import naming, publish, replace, safe_stem, scratch_file
 from recordkit.reading.logged import INDEX, INDEX_VERSION, STATE
 from recordkit.runs import scalar_file
 from recordkit.runs.histogram import Histogram
+from recordkit.runs.writers import Writer
 
 _MAX_OPEN = 128
 _APPEND = os.O_RDWR | os.O_APPEND | os.O_CREAT | getattr(os, "O_BINARY", 0)
@@ -31,21 +33,38 @@ def read_json(path: Path) -> dict[str, Any]:
     return {}
 
 
+def write_json(path: Path, content: dict[str, Any]) -> None:
+    with scratch_file(path.parent, "json", ".json") as scratch, naming(path):
+        scratch.write_text(json.dumps(content, indent=1))
+        replace(scratch, path)
+
+
+def update_state(run: Path, changes: Callable[[dict[str, Any]], dict[str, Any]]) -> None:
+    """Change some entries of ``run.json``, given all of them. Other writers' entries stay."""
+    with locked(run / STATE):
+        old = read_json(run / STATE)
+        if (state := old | changes(old)) != old:
+            write_json(run / STATE, state)
+
+
 class RunFolder:
     """The writer of a run's folder: its scalars, histograms, logged files and their index.
 
-    The caller holds the logger's lock. Several processes may share a folder.
+    The caller holds the logger's lock. Several processes may share a folder. On one machine their
+    appends are atomic. When ``writer`` has neighbours on another, each append takes a lock.
     """
 
     def __init__(self, path: Path) -> None:
         self.path = path
+        self.writer: Writer | None = None
+        # The names whose current values another logger has just written into this folder.
+        self.written_already: Collection[str] = ()
         self.next_steps: dict[tuple[str, str], int] = {}
         self._stems: dict[tuple[str, str], str] = {}
         self._taken: set[tuple[str, str]] = set()
         self._descriptors: dict[str, int] = {}
         self._lost: str | None = None
         self._scalar_files: dict[str, str] = {}
-        self._was_running = self.read_json(STATE).get("status") == "running"
         for entry in read_lines(path / INDEX):
             key = (str(entry.get("kind")), str(entry.get("name")))
             if isinstance(entry.get("stem"), str):
@@ -80,29 +99,61 @@ class RunFolder:
         return max((each["step"] for each in lines if type(each.get("step")) is int), default=None)
 
     def _scalar_file(self, name: str) -> str:
-        is_ours = ("scalars", name) in self._stems
         file = f"{self.stem('scalars', name)}.csv"
-        scalar_file.remove_cut_row(self.path / file, is_ours, self._was_running)
+        scalar_file.prepare_for_rows(self.path / file)
         self._scalar_files[name] = file
         return file
 
     def add_points(self, points: Iterable[tuple[str, float, int]]) -> None:
+        if self.written_already:
+            points = [point for point in points if point[0] not in self.written_already]
+        if self.writer is not None and self.writer.neighbours:
+            with self._sharing(with_muted=False):
+                self._add_points(points)
+        else:
+            self._add_points(points)
+
+    def _add_points(self, points: Iterable[tuple[str, float, int]]) -> None:
         for name, value, step in points:
             file = self._scalar_files.get(name) or self._scalar_file(name)
             self.append(file, scalar_file.ROW % (step, value))
 
+    @contextmanager
+    def _sharing(self, with_muted: bool) -> Iterator[None]:
+        """On NFS an append is safe under a lock, if its file is opened and closed within that.
+
+        Muted loggers, of the ranks above 0, write only the statistics of episodes.
+        """
+        neighbours = self.writer.neighbours if self.writer is not None else ()
+        if not any(with_muted or not each.is_muted for each in neighbours):
+            yield
+            return
+        with locked(self.path / "scalars"):
+            self._close_all()
+            try:
+                yield
+            finally:
+                self._close_all()
+
     def add_series(self, series: Mapping[str, Sequence[float]], steps: Sequence[int]) -> None:
         """One write for each name."""
-        for name, values in series.items():
-            rows = map(scalar_file.ROW.__mod__, zip(steps, map(float, values), strict=True))
-            self.append(self._scalar_files.get(name) or self._scalar_file(name), b"".join(rows))
+        with self._sharing(with_muted=True):
+            for name, values in series.items():
+                if name in self.written_already:
+                    continue
+                rows = map(scalar_file.ROW.__mod__, zip(steps, map(float, values), strict=True))
+                self.append(self._scalar_files.get(name) or self._scalar_file(name), b"".join(rows))
 
     def add_histogram(self, name: str, histogram: Histogram, step: int) -> None:
-        line = json.dumps({"step": step, **histogram._as_json()}).encode() + b"\n"
-        self.append(f"{self.stem('histograms', name)}.jsonl", line)
+        if name in self.written_already:
+            return
+        path = self.path / f"{self.stem('histograms', name)}.jsonl"
+        path.parent.mkdir(parents=True, exist_ok=True)
+        append_line(path, {"step": step, **histogram._as_json()})
 
     def _add_to_index(self, entry: dict[str, Any]) -> None:
-        self.append(INDEX, json.dumps({"v": INDEX_VERSION, **entry}).encode() + b"\n")
+        self.path.mkdir(parents=True, exist_ok=True)
+        append_line(self.path / INDEX, {"v": INDEX_VERSION, **entry})
 
     def store(
         self, kind: str, name: str, step: int, source: Path, *, may_link: bool = True, **info: Any
@@ -145,14 +196,17 @@ class RunFolder:
         return descriptor
 
     def _close(self, name: str, descriptor: int) -> None:
-        if not os.fstat(descriptor).st_nlink and (self._lost is None or name != INDEX):
+        if not os.fstat(descriptor).st_nlink:
             self._lost = name
         os.close(descriptor)
 
-    def check(self) -> None:
-        """Close every file, and raise if one was deleted while it was being written."""
+    def _close_all(self) -> None:
         while self._descriptors:
             self._close(*self._descriptors.popitem())
+
+    def check(self) -> None:
+        """Close every file, and raise if one was deleted while it was being written."""
+        self._close_all()
         lost, self._lost = self._lost, None
         if lost is not None:
             self._stems, self._taken, self._scalar_files = {}, set(), {}
@@ -163,6 +217,4 @@ class RunFolder:
         return read_json(self.path / name)
 
     def write_json(self, name: str, content: dict[str, Any]) -> None:
-        with scratch_file(self.path, "json", ".json") as scratch, naming(self.path / name):
-            scratch.write_text(json.dumps(content, indent=1))
-            replace(scratch, self.path / name)
+        write_json(self.path / name, content)

@@ -3,8 +3,10 @@
 from __future__ import annotations
 
 import time
+from collections.abc import Collection
 from dataclasses import dataclass, field
 from pathlib import Path
+from typing import Any
 
 from recordkit._base.journal import append_line, read_lines
 
@@ -15,20 +17,34 @@ RESTARTS = "restarts.jsonl"
 class Restart:
     """One time that a run was resumed, and the step that it went on from.
 
-    ``sizes`` has each scalar file's bytes at that time, and ``tags`` each ``start_step``.
+    ``sizes`` has each scalar file's bytes at that time, and ``tags`` each ``start_step``. The tags
+    in ``apart`` count frames of their own.
     """
 
     time: float
     step: int
     sizes: dict[str, int]
     tags: dict[str, int] = field(default_factory=dict)
+    apart: set[str] = field(default_factory=set)
+
+    def last_step_kept(self, name: str) -> int | None:
+        """Earlier points of this name past that step are of an attempt that was abandoned."""
+        if own := [tag for tag in (*self.tags, *self.apart) if name.startswith(f"{tag}/")]:
+            return self.tags.get(max(own, key=len))
+        return max(self.tags.values(), default=None)
 
 
-def note_restart(run: Path, step: int, tag: str | None = None) -> None:
-    """A logger has resumed the run at ``step``, or a recorder was told to start there."""
+def note_restart(run: Path, step: int, **details: Any) -> None:
+    """A logger has resumed the run at ``step``."""
     files = (run / "scalars").rglob("*.csv")
     sizes = {path.relative_to(run).as_posix(): path.stat().st_size for path in files}
-    append_line(run / RESTARTS, {"time": time.time(), "step": step, "tag": tag, "sizes": sizes})
+    line = {"time": time.time(), "step": step, "tag": None, "sizes": sizes}
+    append_line(run / RESTARTS, line | details)
+
+
+def note_start_step(run: Path, step: int, tag: str, other_tags: Collection[str]) -> None:
+    """A recorder was told to count from ``step``."""
+    note_restart(run, step, tag=tag, apart=sorted(other_tags))
 
 
 def read_restarts(run: Path) -> list[Restart]:
@@ -45,4 +61,5 @@ def read_restarts(run: Path) -> list[Restart]:
                     restarts.append(Restart(at, step, counted))
                 if tag is not None:
                     restarts[-1].step = restarts[-1].tags[str(tag)] = step
+                    restarts[-1].apart |= set(map(str, line.get("apart", ())))
     return restarts

@@ -18,13 +18,15 @@ from recordkit._base.names import is_partial
 from recordkit.errors import FormatError, one_of
 from recordkit.pictures.clip import Clip
 from recordkit.reading.folders import find_recordings
-from recordkit.reading.logged import DROPPED, INDEX, INDEX_VERSION, STATE, stored_files
+from recordkit.reading.logged import DROPPED, HPARAMS, INDEX, INDEX_VERSION, stored_files
 from recordkit.reading.recording import Recording, open_recording
 from recordkit.runs import events
+from recordkit.runs.experiments import hparams_by_start
 from recordkit.runs.folder import read_json, recording_folder
 from recordkit.runs.histogram import Histogram
 from recordkit.runs.restarts import Restart, read_restarts
 from recordkit.runs.scalar_file import read_scalars
+from recordkit.runs.status import Status, status_of
 
 _SUFFIXES = {
     "scalars": (".csv",),
@@ -147,7 +149,8 @@ class Run:
             rows = [int((times < each.time).sum()) for each in restarts]
         is_kept = np.ones(len(steps), bool)
         for restart, row in zip(restarts, rows, strict=True):
-            again = [step + 1 for tag, step in restart.tags.items() if name.startswith(f"{tag}/")]
+            kept = restart.last_step_kept(name)
+            again = [] if kept is None else [kept + 1]
             if repeated := again + steps[row:][steps[row:].argsort()[:1]].tolist():
                 is_kept[:row] &= steps[:row] < min(repeated)
         return steps[is_kept], values[is_kept]
@@ -156,11 +159,9 @@ class Run:
         self, name: str, path: Path, restarts: list[Restart]
     ) -> tuple[Array, Array, list[int]]:
         """Also how many rows there were at each restart."""
-        is_ours = any(key[0] == "scalars" and each == name for key, each in self._names.items())
-        is_running = read_json(self.path / STATE).get("status") == "running"
         file, data = path.relative_to(self.path).as_posix(), path.read_bytes() if restarts else b""
         rows = [data.count(b"\n", 0, each.sizes.get(file, 0)) for each in restarts]
-        return *read_scalars(path, is_ours, is_running), rows
+        return *read_scalars(path), rows
 
     def arrays(self, name: str) -> list[tuple[int, Array]]:
         """A ``(step, array)`` for each array that was logged under ``name``."""
@@ -207,6 +208,14 @@ class Run:
         return [(each.step, each.time) for each in read_restarts(self.path)]
 
     @property
+    def status(self) -> Status | None:
+        """``"running"``, ``"finished"``, ``"failed"`` or ``"killed"``, as it is now.
+
+        It is None for a folder that no logger of ours has written.
+        """
+        return status_of(self.path)
+
+    @property
     def dropped(self) -> list[dict[str, Any]]:
         """What a budget or ``prune`` has deleted, as a dict for each shard or clip.
 
@@ -218,7 +227,12 @@ class Run:
     @property
     def hparams(self) -> dict[str, Any]:
         """What was given to ``log_hparams``, or an empty dict."""
-        return read_json(self.path / "hparams.json")
+        return read_json(self.path / HPARAMS)
+
+    @property
+    def hparams_by_start(self) -> dict[int, dict[str, Any]]:
+        """The hyperparameters that each start logged, by dotted name. The first start is 0."""
+        return hparams_by_start(self.path)
 
     def __repr__(self) -> str:
         return f"Run({str(self.path)!r})"

@@ -146,8 +146,7 @@ class Client(AnyLogger):
     def _send_video(self, record: records.Video) -> Any:
         """Encodes here and sends the file. It always waits, so that the file outlives the call."""
         connection, intake, is_ours = self._connection, self._video_intake(), self._profile.is_ours
-        if self._batcher is not None and self._batcher.pid == os.getpid():
-            self._batcher.commit()
+        Client._sync(self, None)
         clip = record.footage.clip(intake, record.options if is_ours else {})
         if not connection.channel.shares_disk:
             remote = partial_path(intake.spool, "upload", clip.path.suffix)
@@ -164,11 +163,19 @@ class Client(AnyLogger):
                 there: Path = self._connection.call("upload", name, offset, file.read(PIECE_BYTES))
         return there
 
+    def _sync(self, timeout: float | None) -> None:
+        if self._batcher is not None and self._batcher.pid == os.getpid():
+            self._batcher.commit()
+
+    def shutdown(self, timeout: float | None = None) -> None:
+        """Send the calls that this client still holds. Only its owner ends the run."""
+        self.flush(timeout)
+
     def __getattr__(self, name: str) -> Callable[..., Any]:
         if not name.startswith("log_"):
             raise AttributeError(
                 f"{name!r} is not available here: the logger runs in its service, and a client has "
-                "logging calls only. flush() and shutdown() stay with the owner."
+                "logging calls only. The rest stays with the owner."
             )
         return lambda *args, **kwargs: self._call(
             name, *map(_on_cpu, args), **{key: _on_cpu(value) for key, value in kwargs.items()}

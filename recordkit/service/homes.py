@@ -3,12 +3,13 @@
 from __future__ import annotations
 
 from collections.abc import Callable, Sequence
+from functools import partial
 from pathlib import Path
 from typing import Any
 
 from recordkit.loggers.home import Home
 from recordkit.runs.budget import Room
-from recordkit.runs.counts import Counter, Position, latest_in_process
+from recordkit.runs.counts import Counter, Origin, Position, latest_in_process
 from recordkit.store.files import Files
 
 PIECE_BYTES = 4 << 20
@@ -22,7 +23,7 @@ class LocalHome(Home):
     """
 
     def __init__(self, path: Path | None, keeps_counts: bool, call: Call) -> None:
-        super().__init__(path, keeps_counts)
+        super().__init__(path, partial(call, "admit") if keeps_counts else None)
         self._call = call
 
     def latest(self) -> int:
@@ -46,12 +47,12 @@ class RemoteHome(LocalHome):
 class _RemoteCounter(Counter):
     """A recorder's counter, whose file the service writes."""
 
-    def __init__(self, run: Path | None, call: Call, number: int, origin: Position) -> None:
+    def __init__(self, run: Path | None, call: Call, number: int, origin: Origin) -> None:
         super().__init__(run, origin)
         self._call, self._number = call, number
 
-    def _write(self, position: Position) -> None:
-        self._call("count", self._number, position)
+    def _exchange(self, position: Position) -> int:
+        return int(self._call("count", self._number, position))
 
     def release(self) -> None:
         self._call("release", self._number)

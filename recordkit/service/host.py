@@ -5,6 +5,7 @@ from __future__ import annotations
 import pickle
 import shutil
 import tempfile
+import time
 import traceback
 from collections.abc import Callable, Sequence
 from dataclasses import dataclass
@@ -18,11 +19,11 @@ from recordkit.loggers import records
 from recordkit.loggers.any_logger import AnyLogger
 from recordkit.loggers.foreign import adapted, run_dir_of
 from recordkit.loggers.media import RAW_INTAKE, VideoIntake
-from recordkit.loggers.owner import Owner
 from recordkit.loggers.setup import Runs, reopening
 from recordkit.pictures.clip import Clip, remove_clip
 from recordkit.runs.budget import Room
-from recordkit.runs.counts import Counter, Position
+from recordkit.runs.counts import Counter, Origin, Position
+from recordkit.runs.experiments import Claim
 
 
 @dataclass(frozen=True)
@@ -70,12 +71,14 @@ class Host:
 
     def __init__(self) -> None:
         self.is_finished = False
+        self.called_at = 0.0
         self._logger: Any = None
         self._uploads: Path | None = None
         self._counters: list[Counter] = []
 
     def handle(self, request: bytes) -> bytes:
         """Run one pickled call, and return, pickled, whether it worked and its result or error."""
+        self.called_at = time.monotonic()
         try:
             return dumps((True, self._run(*pickle.loads(request))))
         except Exception as error:
@@ -92,7 +95,7 @@ class Host:
     def create(self, recipe: bytes, runs: Runs) -> Profile:
         """``runs`` are those that the logger had before the service was restarted."""
         kind, args, kwargs = pickle.loads(recipe)
-        with reopening(runs) as chosen:
+        with reopening(runs, is_visit=False) as chosen:
             logger = self._logger = kind(*args, **kwargs)
         target = self._target = adapted(logger)
         return Profile(
@@ -103,7 +106,7 @@ class Host:
             target._video_intake() or RAW_INTAKE,
             isinstance(logger, AnyLogger),
             target._is_muted,
-            target._home().keeps_counts,
+            target._home().admit is not None,
             chosen,
         )
 
@@ -147,12 +150,16 @@ class Host:
     def latest(self) -> int:
         return self._target._home().latest()
 
-    def join(self, tag: str, start_step: int | None) -> tuple[int, Position]:
+    def admit(self, claim: Claim, is_final: bool) -> None:
+        if (admit := self._target._home().admit) is not None:
+            admit(claim, is_final)
+
+    def join(self, tag: str, start_step: int | None) -> tuple[int, Origin]:
         self._counters.append(self._target._home().join(tag, start_step))
         return len(self._counters) - 1, self._counters[-1].origin
 
-    def count(self, number: int, position: Position) -> None:
-        self._counters[number].save(position)
+    def count(self, number: int, position: Position) -> int:
+        return self._counters[number].save(position)
 
     def release(self, number: int) -> None:
         self._counters[number].release()
@@ -168,7 +175,7 @@ class Host:
 
     def shutdown(self, outcome: Outcome) -> None:
         self.is_finished = True
-        if isinstance(self._logger, Owner):
+        if isinstance(self._logger, AnyLogger):
             self._logger._outcome = outcome
         if self._uploads is not None:
             shutil.rmtree(self._uploads, ignore_errors=True)

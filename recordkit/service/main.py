@@ -7,18 +7,22 @@ import pickle
 import signal
 import sys
 import threading
+import time
 
 from recordkit.service.host import Host
 from recordkit.service.wire import Server
 
+# After SIGTERM to a whole job, its workers may outlive the owner while they finish their files.
+_LINGER_SECONDS = 5.0
+
 
 def main() -> None:
-    orphaned = threading.Event()
+    orphaned, signalled = threading.Event(), threading.Event()
     # Ctrl-C is for the owner, which then drains this service.
     signal.signal(signal.SIGINT, signal.SIG_IGN)
-    address, owner, owner_handles_sigterm = pickle.load(sys.stdin.buffer)
+    address, owner = pickle.load(sys.stdin.buffer)
     # A scheduler signals every process of a job, and the owner's recorders have yet to deliver.
-    signal.signal(signal.SIGTERM, lambda *_: None if owner_handles_sigterm else orphaned.set())
+    signal.signal(signal.SIGTERM, lambda *_: signalled.set())
     # On Windows, loading a library hangs while a thread is reading the standard input.
     pipe = os.dup(sys.stdin.fileno())
     with open(os.devnull) as nothing:
@@ -30,12 +34,15 @@ def main() -> None:
 
     threading.Thread(target=watch_owner, daemon=True).start()
     parent, host = os.getppid(), Host()
-    try:
+
+    def is_over() -> bool:
         # A process that the owner forked may hold the pipe open, so the parent is watched too.
-        Server(address).serve(
-            host.handle,
-            lambda: host.is_finished or orphaned.is_set() or (parent == owner != os.getppid()),
-        )
+        is_alone = orphaned.is_set() or parent == owner != os.getppid()
+        is_awaited = signalled.is_set() and time.monotonic() - host.called_at < _LINGER_SECONDS
+        return host.is_finished or (is_alone and not is_awaited)
+
+    try:
+        Server(address).serve(host.handle, is_over)
     finally:
         try:
             if not host.is_finished:

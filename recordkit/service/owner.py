@@ -9,12 +9,13 @@ from typing import Any
 
 import cloudpickle
 
-from recordkit._base import lifecycle, sigterm
+from recordkit._base import jobs, lifecycle, sigterm
 from recordkit._base.worker import run_all
 from recordkit.errors import ClosedError, InputError, whole_number
 from recordkit.loggers import feeders
-from recordkit.loggers.owner import Owner, own_arguments
-from recordkit.loggers.setup import Runs, rank
+from recordkit.loggers.any_logger import AnyLogger
+from recordkit.loggers.setup import Runs
+from recordkit.loggers.switch import own_arguments
 from recordkit.service.client import Batcher, Channel, Client, Connection
 from recordkit.service.wire import too_slow
 
@@ -22,7 +23,7 @@ from recordkit.service.wire import too_slow
 DEFAULT_TIMEOUT = float(60)
 
 
-class ServiceOwner(Client, Owner):
+class ServiceOwner(Client):
     """A client that can also flush and end the service.
 
     A pickled or forked copy is only a client.
@@ -35,9 +36,9 @@ class ServiceOwner(Client, Owner):
         kwargs: dict[str, Any],
         timeout: float,
         max_queue_size: int,
-        close_on_sigterm: bool,
+        close_on_sigterm: bool | None,
     ) -> None:
-        Owner.__init__(self)
+        AnyLogger.__init__(self)
         if not callable(kind):
             raise InputError(f"Pass the logger's class, then its arguments; got {kind!r}.")
         if timeout is not DEFAULT_TIMEOUT and "timeout" in own_arguments(kind):
@@ -47,9 +48,7 @@ class ServiceOwner(Client, Owner):
         hosted = getattr(kind, "func", kind)
         self._hosted_class = hosted if isinstance(hosted, type) else object
         self._runs: Runs = []
-        self._handles_sigterm = close_on_sigterm
-        if close_on_sigterm:
-            sigterm.close_on_sigterm()
+        sigterm.choose(close_on_sigterm)
         self._limits = (timeout, whole_number("max_queue_size", max_queue_size))
         self._is_copy = False
         try:
@@ -58,8 +57,7 @@ class ServiceOwner(Client, Owner):
             raise InputError(
                 f"The logger's class and arguments must be picklable: {error}"
             ) from error
-        # The service is outside the process group, so it is told the rank as torchrun would.
-        self._variables = {"RANK": str(rank()), "WORLD_SIZE": str(rank() + 1)} if rank() else {}
+        self._variables = jobs.variables()  # The service is outside the process group.
 
     def _create(self, channel: Channel, timeout: float) -> None:
         connection = Connection(channel, self._token, *self._limits)
@@ -96,7 +94,7 @@ class ServiceOwner(Client, Owner):
 
     def shutdown(self, timeout: float | None = None) -> None:
         if not self._is_copy:
-            super().shutdown(timeout)
+            AnyLogger.shutdown(self, timeout)
 
     def _finish(self, timeout: float | None) -> None:
         try:
@@ -124,7 +122,6 @@ class ServiceOwner(Client, Owner):
         self.flush()
 
     def _after_fork(self) -> None:
-        super()._after_fork()
         self._is_copy = True
 
     def __repr__(self) -> str:

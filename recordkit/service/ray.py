@@ -83,7 +83,7 @@ class RayLogger(ServiceOwner):
         max_queue_size: the most calls that a ``client(wait=False)`` holds before it waits.
         startup_timeout: seconds for the logger to be made.
         timeout: the deadline of each call, in seconds. A logger that has this argument gets it.
-        close_on_sigterm: on SIGTERM, finish every file and then end as the signal would.
+        close_on_sigterm: False leaves SIGTERM alone. By default every file is finished first.
     """
 
     service_backend = "ray"
@@ -97,7 +97,7 @@ class RayLogger(ServiceOwner):
         max_queue_size: int = 1000,
         startup_timeout: float = 60.0,
         timeout: float = DEFAULT_TIMEOUT,
-        close_on_sigterm: bool = False,
+        close_on_sigterm: bool | None = None,
         **kwargs: Any,
     ) -> None:
         super().__init__(logger_cls, args, kwargs, timeout, max_queue_size, close_on_sigterm)

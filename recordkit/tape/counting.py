@@ -7,8 +7,9 @@ import time
 from collections.abc import Callable
 from contextlib import suppress
 
+from recordkit._base.dtypes import Array
 from recordkit.loggers.home import Home
-from recordkit.runs.counts import Counter, Position
+from recordkit.runs.counts import Counter, Origin, Position
 from recordkit.tape.context import EnvContext
 
 # Asking for the run's latest step reads its files, which is too dear for every step.
@@ -22,7 +23,7 @@ class RunCount:
     """
 
     def __init__(self, home: Home, tag: str, start_step: int | None) -> None:
-        self.first_step = self.first_number = 0
+        self.origin = Origin()
         self.counter: Counter | None = None
         self._home, self._tag, self._start_step = home, tag, start_step
         self._latest, self._asked_at = 0, -math.inf
@@ -32,7 +33,7 @@ class RunCount:
         if key not in context.counters:
             context.counters[key] = self._home.join(self._tag, self._start_step)
         counter = self.counter = context.counters[key]
-        self.first_step, self.first_number = counter.origin
+        self.origin = counter.origin
         counter.follow(position)
 
     def go_on_from(self, other: RunCount, position: Callable[[], Position]) -> None:
@@ -42,8 +43,13 @@ class RunCount:
             and other._home.path == self._home.path
         ):
             self.counter = other.counter
-            self.first_step, self.first_number = other.first_step, other.first_number
+            self.origin = other.origin
             self.counter.follow(position)
+
+    def in_run(self, steps: Array) -> Array:
+        """On the worker: add the frames of the tag's other writers to this recorder's steps."""
+        _save(self.counter)
+        return steps if self.counter is None else self.counter.in_run(steps)
 
     def save_before_batch(self, context: EnvContext) -> None:
         """Before the batch is written, so that after a kill no count is behind the data."""

@@ -50,7 +50,8 @@ class Recorder:
     comes, because of Ctrl-C or an error in the env, the open episodes are cut there.
 
     ``selection`` has the options that all its tapes share: how steps are counted, and the entries
-    of the info. With ``replay``, the env's starts and poses are followed.
+    of the info. With ``replay``, the env's starts and poses are followed. ``admit`` raises
+    if the env is not the run's. It is called at ``bind``, and finally at the env's first call.
     """
 
     def __init__(
@@ -59,12 +60,14 @@ class Recorder:
         selection: Selection,
         logger: AnyLogger | None,
         tag: str,
+        admit: Callable[[Home, Source, bool], None],
         home: Home | None = None,
         replay: bool = False,
         state: State | None = None,
     ) -> None:
         self.selection = selection
         self.logger = logger
+        self._admit = admit
         self.home = home or (Home(None) if logger is None else logger._home())
         self.full_tag = tag if logger is None else logger._full_name(tag)
         self.count = RunCount(self.home, self.full_tag, selection.start_step)
@@ -125,6 +128,7 @@ class Recorder:
 
     def bind(self, source: Source, context: EnvContext) -> None:
         """Start to follow an env. What was recorded of another is delivered first."""
+        self._admit(self.home, source, False)
         self.close()
         steps, fresh = self.steps, False if self.is_bound else self.fresh_envs()
         self.is_bound, self.tapes = False, ()
@@ -217,24 +221,25 @@ class Recorder:
     def start_counting(self) -> None:
         """At the env's first call, so that a copy that is only sent to a worker counts nothing."""
         if self.count.counter is None:
+            self._admit(self.home, self.source, True)
             self.count.join(self.context, self._position)
             for tape in self.all_tapes:
-                tape.count_from(self.count.first_number)
+                tape.count_from(self.count.origin.number)
 
     def _position(self) -> Position:
-        step = self._counted_step()
-        if self.selection.asks_step:
-            step = (self._asked_step or 0) if callable(self.selection.global_step) else 0
-        return Position(step, max(tape.next_number for tape in self.all_tapes))
-
-    def _counted_step(self) -> int:
-        return self.count.first_step + self.steps * self.source.env_count
+        number, selection = max(tape.next_number for tape in self.all_tapes), self.selection
+        if not selection.asks_step:
+            return Position(self.steps * self.source.env_count, number)
+        return Position(
+            0, number, (self._asked_step or 0) if callable(selection.global_step) else 0
+        )
 
     def next_count(self) -> Count:
         """Where the coming step stands."""
         if self.selection.asks_step:
             return Count(self.env_step, self._asked_step or 0, 0)
-        return Count(self.env_step, self._counted_step(), self.source.env_count)
+        frames = self.source.env_count
+        return Count(self.env_step, self.count.origin.step + self.steps * frames, frames)
 
     def _ask_global_step(self) -> None:
         try:

@@ -9,6 +9,7 @@ from functools import partial
 
 import numpy as np
 
+from recordkit._base.dtypes import Array
 from recordkit._base.worker import run_all
 from recordkit.errors import InputError
 from recordkit.tape.batch import FINAL, GIVEN, KIND, PAUSE, POSITION, TIME, Batch
@@ -63,6 +64,7 @@ class Stages:
     """A ring's reader, which makes a batch of each chunk, masks it and gives it to the sinks.
 
     ``on_batch`` is given the number of the next episode, before any sink has the batch.
+    ``in_run`` makes the run's steps of those that count this recorder's frames alone.
     """
 
     sinks: Sequence[Sink]
@@ -75,6 +77,7 @@ class Stages:
     memory: Memory
     env_id: Callable[[], str]
     on_batch: Callable[[int], None]
+    in_run: Callable[[Array], Array]
 
     def __post_init__(self) -> None:
         lookback = self.selection.lookback
@@ -114,7 +117,9 @@ class Stages:
 
     def read(self, steps: Rows, events: Rows) -> None:
         columns, length = self.arrays.by_lane(steps.columns), len(steps.env_step)
-        times = Times(steps.env_step, np.array(columns.values.pop(TIME, ())), steps.global_step)
+        is_counted = length and not self.selection.asks_step
+        global_step = self.in_run(steps.global_step) if is_counted else steps.global_step
+        times = Times(steps.env_step, np.array(columns.values.pop(TIME, ())), global_step)
         with np.errstate(all="ignore"):
             moves = self.resets.read(columns, length, self.arrays.by_lane(events.columns))
             batch = self.boundaries.read(moves, times, self.env_id())

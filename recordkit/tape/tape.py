@@ -250,6 +250,7 @@ class Tape(abc.ABC):
             recorder.context.memory,
             lambda: recorder.clock.env_id,
             self._on_batch,
+            recorder.count.in_run,
         )
         self.ring = Ring(
             self.stages, self._limits(), self.worker, self.inbox, recorder.call_attention

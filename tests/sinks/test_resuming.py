@@ -20,7 +20,6 @@ from recordkit import (
     record,
 )
 from recordkit.plots.charts import plot_scalars
-from tests.support.backends import Backend
 from tests.support.gym_painted import GymPainted, play, vector
 from tests.support.painted import Painted, run, wrap
 from tests.support.processes import python
@@ -124,7 +123,7 @@ def work(folder, opened, first_is_done, is_first):
     first_is_done.set(), opened.wait(), logger.close()
 
 
-def test_workers_that_start_together_start_from_one_point(tmp_path, capfd, monkeypatch):
+def test_workers_count_their_frames_together(tmp_path, capfd, monkeypatch):
     monkeypatch.delenv("RECORDKIT_QUIET")
     for resumes in (0, 1):
         events = FORK.Barrier(4), FORK.Event()
@@ -132,10 +131,11 @@ def test_workers_that_start_together_start_from_one_point(tmp_path, capfd, monke
             FORK.Process(target=work, args=(tmp_path / "run", *events, not i)) for i in range(4)
         ]
         [each.start() for each in workers], [each.join() for each in workers]
-        assert capfd.readouterr().err.count("Resuming") == resumes
-    assert steps_of(tmp_path / "run") == [5] * 4 + [10] * 4
+        assert capfd.readouterr().err.count("Resuming") == 4 * resumes
+    assert sorted(steps_of(tmp_path / "run")) == list(range(5, 45, 5))
     assert len(open_run(tmp_path / "run").restarts) == 1
-    assert len(list(tmp_path.glob("run/.counts/*.json"))) <= 12
+    assert sorted(it.writer for it in open_run(tmp_path / "run").recordings("train")) == [*range(8)]
+    assert not list(tmp_path.rglob("*.lease"))
 
 
 def test_envs_that_follow_each_other_and_are_never_closed(logger):
@@ -146,13 +146,19 @@ def test_envs_that_follow_each_other_and_are_never_closed(logger):
     assert sorted(steps_of(logger.run_dir)) == [5, 10, 15]
 
 
-def test_a_worker_that_comes_late_joins_where_the_others_are(logger, monkeypatch):
-    monkeypatch.setattr("recordkit.runs.counts.TOGETHER_SECONDS", 0)
-    early = record(GymPainted(5), logger, video=False)
-    early.reset(), [early.step(0) for _ in range(5)], early.dump()
-    recordkit.runs.counts._counters.clear()  # As if it were in another process.
-    train(logger, 5, video=False)
-    assert starts(logger.run_dir) == [(0, 0), (1, 5)]
+def test_recorders_that_take_turns_share_one_count(logger):
+    envs = [record(GymPainted(5), logger, when=None, overlay=False) for _ in range(2)]
+    for env in envs * 2:
+        env.reset(), [env.step(0) for _ in range(5)], env.dump()
+    episodes = open_run(logger.run_dir).recordings("train")
+    assert steps_of(logger.run_dir) == [5, 10, 15, 20]
+    assert sorted((it.global_step, it.writer) for it in episodes) == [
+        (0, 0),
+        (5, 1),
+        (10, 0),
+        (15, 1),
+    ]
+    assert [step for step, _ in open_run(logger.run_dir).clips("train")] == [0, 5, 10, 15]
 
 
 @pytest.mark.parametrize("kind", ["csv", "tensorboard"])
@@ -204,7 +210,7 @@ def test_an_evaluation_lands_at_the_latest_step(tmp_path, service):
 
 def test_a_run_that_has_no_counts_goes_on_from_its_data(tmp_path):
     play(record(vector("NEXT_STEP", [3, 9]), tmp_path / "copied", video=False), 5)
-    shutil.rmtree(tmp_path / "copied/.counts")
+    shutil.rmtree(tmp_path / "copied/.writers")
     train(tmp_path / "copied", 5, video=False)
     assert starts(tmp_path / "copied")[-1] == (2, 10)
 
@@ -219,10 +225,7 @@ def test_a_run_of_the_first_release_can_be_added_to(tmp_path):
     assert same == old and number > max(old)[0] and step > max(at for _, at in old)
 
 
-def test_what_keeps_no_counts_and_mistakes(tmp_path):
-    for _ in range(2):
-        train(Backend("console", tmp_path, None).make(), 5, video=False)
-    assert [step for _, step in starts(next(tmp_path.iterdir()))] == [0]
+def test_mistakes(tmp_path):
     with pytest.raises(InputError, match="Drop global_step"):
         train(tmp_path / "a", start_step=3, global_step="latest")
     with pytest.raises(InputError, match="needs a run"):

@@ -153,7 +153,8 @@ class RecordVideo(_Recording):
         autoreset: Autoreset | None = None,
         **options: Unpack[VideoOptions],
     ) -> None:
-        setup = video_setup(logger_for(logger, options.get("global_step")), tag, options)
+        is_visit = options.get("global_step") == "latest"
+        setup = video_setup(logger_for(logger, is_visit=is_visit), tag, options)
         self._start(env, replace(setup, autoreset=autoreset))
 
 
@@ -223,5 +224,5 @@ class RecordStats(_Recording):
     ) -> None:
         given: dict[str, Any] = {"reward_keys": reward_keys, "window": window, "envs": envs}
         given |= {"info_keys": info_keys, "global_step": global_step, "start_step": start_step}
-        setup = stats_setup(logger_for(logger, global_step), tag, given)
+        setup = stats_setup(logger_for(logger, is_visit=global_step == "latest"), tag, given)
         self._start(env, replace(setup, autoreset=autoreset))

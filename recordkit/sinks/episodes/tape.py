@@ -11,6 +11,7 @@ from typing import Any
 
 from recordkit._base.arrays import Value, form_of
 from recordkit._base.dtypes import Array, Key, key_name, matches
+from recordkit._base.jobs import rank
 from recordkit._base.names import worker_name
 from recordkit.errors import InputError
 from recordkit.sinks.episodes.options import EpisodeOptions
@@ -117,6 +118,8 @@ class EpisodeTape(Tape):
             "fps": source.fps,
             "skip": self.selection.skip,
             "worker": worker_name(),
+            "writer": recorder.count.origin.writer,
+            "rank": rank(),
             "versions": _versions(),
             "metadata": self.options.metadata,
             "replay": replay.description if replay else self.options.replay and {},

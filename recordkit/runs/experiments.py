@@ -1,0 +1,162 @@
+"""One experiment in a run: what each start was given, and the refusal of another.
+
+A *fact* is a hyperparameter, a piece of metadata, or something that tells one env from another.
+Facts belong to a *subject*: the run's hyperparameters, or a tag.
+"""
+
+from __future__ import annotations
+
+import json
+import os
+import re
+from collections.abc import Iterator, Mapping
+from pathlib import Path
+from typing import Any, NamedTuple
+
+from recordkit._base import jobs, journal
+from recordkit._base.leases import locked
+from recordkit._base.secrets import without_secrets
+from recordkit.errors import InputError
+from recordkit.reading.logged import HPARAMS
+from recordkit.runs.folder import read_json, recording_folder
+from recordkit.store import format as fmt
+
+EXPERIMENTS = "experiments.jsonl"
+Facts = dict[str, Any]
+# These say how an env is shown or where it runs, and not what it does.
+_INCIDENTAL = re.compile(r"render.*|camera_.*|default_camera_config|width|height|device")
+_ADDRESS = re.compile(r" at 0x[0-9a-fA-F]+")
+_MAX_NAMED = 5
+
+
+class Claim(NamedTuple):
+    """What a writer says of its experiment. Without a ``tag``, the facts are hyperparameters."""
+
+    facts: Facts
+    tag: str | None = None
+    # Whether the user has said that this is a resume, whatever has changed.
+    is_resume: bool = False
+
+
+def _leaves(tree: Mapping[str, Any], prefix: str) -> Iterator[tuple[str, Any]]:
+    for name, value in tree.items():
+        if isinstance(value, dict):
+            yield from _leaves(value, f"{prefix}{name}.")
+        else:
+            yield f"{prefix}{name}", value
+
+
+def as_facts(tree: Mapping[str, Any]) -> Facts:
+    """The leaves of nested dicts, without what differs from one process to the next."""
+    return dict(_leaves(_steady(tree), ""))
+
+
+def _steady(value: Any) -> Any:
+    return json.loads(_ADDRESS.sub("", json.dumps(without_secrets(value), default=repr)))
+
+
+def env_facts(description: Mapping[str, Any], metadata: Any) -> Facts:
+    """``description`` is an env's part of a shard's header."""
+    facts = as_facts({"metadata": metadata or {}})
+    if description.get("env"):
+        facts["the env"] = description["env"]
+    if isinstance(spec := description.get("env_spec"), dict):
+        given = (spec.get("kwargs") or {}).items()
+        kwargs = {name: value for name, value in given if not _INCIDENTAL.fullmatch(name)}
+        facts["the env's arguments"] = _steady(kwargs)
+        facts["the env's max_episode_steps"] = spec.get("max_episode_steps")
+    for kind, spaces in (description.get("spaces") or {}).items():
+        for name, space in spaces.items():
+            if (size := space.get("n", space.get("shape"))) is not None:
+                facts[f"the size of the {kind} space {name!r}"] = size
+    return facts
+
+
+def _unlogged_facts(run: Path, tag: str | None) -> Facts:
+    """What a run says of itself that is older than its log of experiments."""
+    if tag is None:
+        return as_facts(read_json(run / HPARAMS))
+    headers = recording_folder(run, tag).glob(f"*{fmt.SHARD_SUFFIX}/{fmt.HEADER}")
+    header = read_json(newest) if (newest := max(headers, default=None)) else {}
+    return env_facts(header | {"spaces": None}, header.get("metadata"))
+
+
+def _is_same(first: Any, second: Any) -> bool:
+    return bool(first == second or json.dumps(first) == json.dumps(second))  # NaN is itself.
+
+
+class Experiment:
+    """One logger's view of its run's log of experiments. ``token`` identifies that logger."""
+
+    def __init__(self, run: Path, token: str) -> None:
+        self._run, self._token = run, token
+
+    def _lines(self, tag: str | None) -> list[dict[str, Any]]:
+        lines = journal.read_lines(self._run / EXPERIMENTS)
+        # Each rank has hyperparameters of its own, since its seed or its device may differ.
+        rank = jobs.rank()
+        return [it for it in lines if it.get("tag") == tag and (tag or it.get("rank") == rank)]
+
+    def _changes(self, claim: Claim, start: int) -> list[tuple[str, Any]]:
+        """The facts of a claim, made in this start, that differ from the run's, with old values.
+
+        A fact may have any value that it has had since it was last allowed to change. A logger may
+        change what it has said itself, and the workers of one job may have different envs.
+        """
+        lines = self._lines(claim.tag)
+        if not lines and (claim.tag or not jobs.rank()):
+            lines = [{"facts": _unlogged_facts(self._run, claim.tag)}]
+        changes = []
+        for name, value in claim.facts.items():
+            said = [line for line in lines if name in line.get("facts", ())]
+            if any(line.get("logger") == self._token for line in said):
+                continue
+            since = max((it["start"] for it in said if name in it.get("changed", ())), default=0)
+            said = [it for it in said if it.get("start", 0) >= since]
+            known = [line["facts"][name] for line in said]
+            are_peers = claim.tag and all(self._is_peer(line, start) for line in said)
+            if not (are_peers or not known or any(_is_same(it, value) for it in known)):
+                changes.append((name, known[-1]))
+        return changes
+
+    def _is_peer(self, line: Mapping[str, Any], start: int) -> bool:
+        is_same_job = (line.get("start"), line.get("job")) == (start, jobs.job())
+        return is_same_job and (line.get("pid"), line.get("rank")) != (os.getpid(), jobs.rank())
+
+    def check(self, claim: Claim, start: int) -> list[str]:
+        """Refuse a claim that differs, unless it is a resume. Returns the facts that it changes."""
+        changes = self._changes(claim, start)
+        if changes and not claim.is_resume:
+            named = [
+                f"{name} was {old!r:.200} and is now {claim.facts[name]!r:.200}"
+                for name, old in changes[:_MAX_NAMED]
+            ]
+            more = f"; and {len(changes) - _MAX_NAMED} more" if changes[_MAX_NAMED:] else ""
+            where = f" under the tag {claim.tag!r}" if claim.tag else ""
+            raise InputError(
+                f"The run {self._run} holds another experiment{where}: {'; '.join(named)}{more}. "
+                "For a run of its own, choose another folder or name, or pass if_exists='new'. If "
+                "this does go on from that one, pass if_exists='resume'. Both are options of "
+                "record() and of every logger."
+            )
+        return [name for name, _ in changes]
+
+    def note(self, claim: Claim, start: int) -> None:
+        """Check a claim, and add it to the log."""
+        path = self._run / EXPERIMENTS
+        with locked(path):
+            line = {"start": start, "tag": claim.tag, "facts": claim.facts}
+            line |= {"changed": self.check(claim, start), "logger": self._token}
+            line |= {"job": jobs.job(), "rank": jobs.rank(), "pid": os.getpid()}
+            if claim.facts and line not in self._lines(claim.tag):
+                journal.append_unshared(path, line)
+
+
+def hparams_by_start(run: Path) -> dict[int, Facts]:
+    """The hyperparameters that rank 0 logged in each start, by their dotted names."""
+    found: dict[int, Facts] = {}
+    for line in journal.read_lines(run / EXPERIMENTS):
+        match line:
+            case {"tag": None, "rank": 0, "start": int(start), "facts": dict(facts)}:
+                found[start] = found.get(start, {}) | facts
+    return found

@@ -1,0 +1,105 @@
+"""A run's starts and its status, which follow from the loggers that come and go."""
+
+from __future__ import annotations
+
+from contextlib import suppress
+from dataclasses import replace
+from pathlib import Path
+from typing import Literal
+
+from recordkit._base import leases
+from recordkit._base.lifecycle import Outcome
+from recordkit.reading.logged import STATE
+from recordkit.runs import counts
+from recordkit.runs.folder import read_json, update_state
+from recordkit.runs.restarts import note_restart
+from recordkit.runs.writers import Entry, Roll, Writer, taking_turns
+
+Status = Literal["running", "finished", "failed", "killed"]
+# What a run has that was written without a run.json, as by TorchRL.
+_LOGGED = ("scalars/*", "videos/*", "episodes/*", "*tfevents*")
+
+
+def _at_work(roll: Roll) -> list[Entry]:
+    return [it for it in roll.live(None) if it.start is not None and it.role != "visitor"]
+
+
+def next_start(run: Path) -> tuple[int, bool]:
+    """The start that a logger would be part of if it began now, and whether that is a restart."""
+    return _next_start(run, Roll(run).look())
+
+
+def _next_start(run: Path, roll: Roll) -> tuple[int, bool]:
+    # The folder may be there only for the user's own files, such as a config.
+    has_data = any(any(run.glob(pattern)) for pattern in (STATE, *_LOGGED))
+    is_restart = has_data and not _at_work(roll)
+    return roll.start + is_restart, is_restart
+
+
+def begin(writer: Writer, may_restart: bool) -> None:
+    """A logger is about to write. If no other is at work in a run with data, that is a restart."""
+    run, own = writer.run, writer.entry
+    roll = Roll(run).look()
+    local = (it for it in _at_work(roll) if leases.is_local(roll.leases[it.id]))
+    is_known_elsewhere = any(it.is_muted <= own.is_muted for it in local)
+    silent = set() if is_known_elsewhere else roll.watch_other_machines()
+    with taking_turns(run):
+        roll.look().bury(silent)
+        start, is_restart = _next_start(run, roll)
+        if is_restart and may_restart:
+            logged = max(read_json(run / STATE).get("steps", {}).values(), default=1) - 1
+            note_restart(run, counts.latest(run) or logged)
+        writer.update(start=start if may_restart else roll.start, outcome=None)
+        roll.note(writer.entry)
+        if own.role == "owner":
+            update_state(run, lambda state: {"status": "running"})
+    writer.look_for_neighbours()
+
+
+def take_over(writer: Writer) -> None:
+    """A logger service was started again, so the death of its job's logger is no outcome."""
+    with taking_turns(writer.run):
+        roll = Roll(writer.run, ("logger",)).look()
+        roll.bury(set())
+        own = (it for it in roll.of(None) if it.job == writer.entry.job)
+        killed = (it for it in own if it.id not in roll.leases and it.outcome is None)
+        roll.note(*(replace(entry, role="copy") for entry in killed))
+
+
+def is_being_logged_to(run: Path) -> bool:
+    """Whether a logger that would not share the run has it open."""
+    roll = Roll(run, ("logger",)).look()
+    silent = roll.watch_other_machines()
+    return any(it.is_exclusive and roll.leases[it.id] not in silent for it in roll.live(None))
+
+
+def is_orphaned(run: Path) -> bool:
+    """Whether the latest start has had copies of a logger, but no owner."""
+    roll = Roll(run, ("logger",)).look()
+    roles = {it.role for it in roll.of(None) if it.start == roll.start}
+    return "copy" in roles and "owner" not in roles
+
+
+def leave(writer: Writer, outcome: Outcome) -> None:
+    """The last owner to leave writes the run's status."""
+    run = writer.run
+    with suppress(FileNotFoundError), taking_turns(run):  # The run may have been deleted.
+        writer.update(outcome=outcome)
+        writer.leave()
+        if writer.entry.start is not None and writer.entry.role == "owner":
+            update_state(run, lambda state: {"status": status_of(run)})
+    writer.release()
+
+
+def status_of(run: Path) -> Status | None:
+    """The worst outcome among the owners of the latest start, unless one is still at work."""
+    roll = Roll(run, ("logger",)).look()
+    owners = [it for it in roll.of(None) if it.role == "owner"]
+    if not owners:
+        saved: Status | None = read_json(run / STATE).get("status")
+        return "killed" if saved == "running" else saved
+    if any(it.role == "owner" for it in _at_work(roll)):
+        return "running"
+    start = max(it.start or 0 for it in owners)
+    outcomes = {it.outcome or "killed" for it in owners if it.start == start}
+    return "failed" if "failed" in outcomes else "killed" if "killed" in outcomes else "finished"
