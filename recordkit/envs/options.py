@@ -9,6 +9,7 @@ from pathlib import Path
 from typing import Any
 
 from recordkit._base import sigterm
+from recordkit._base.disk import if_there_is_room
 from recordkit._base.dtypes import Key, as_keys
 from recordkit._base.jobs import rank
 from recordkit._base.values import as_hparams
@@ -88,7 +89,8 @@ class Setup:
             for claim in claims if home.admit else ():
                 home.admit(claim, is_noted)  # type: ignore[misc]
         if is_final and self.hparams and not rank():
-            self.logger.log_hparams(self.hparams)
+            with if_there_is_room():
+                self.logger.log_hparams(self.hparams)
 
     def _make_tapes(self, recorder: Recorder) -> list[Tape]:
         tapes: list[Tape] = []

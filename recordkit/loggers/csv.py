@@ -8,6 +8,7 @@ from contextlib import nullcontext
 from pathlib import Path
 from typing import Any
 
+from recordkit._base.disk import if_there_is_room
 from recordkit._base.names import publish, scratch_file
 from recordkit.errors import InputError, one_of
 from recordkit.loggers import records
@@ -99,6 +100,10 @@ class FolderLogger(CSVLogger):
 
     def _made_for_recorders(self) -> Logger:
         return self
+
+    def _save_state(self) -> None:
+        with if_there_is_room():
+            super()._save_state()
 
     def _tokens(self) -> Iterable[str]:
         return (self._token, *(self._muted._tokens() if self._muted else ()))

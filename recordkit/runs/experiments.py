@@ -14,6 +14,7 @@ from pathlib import Path
 from typing import Any, NamedTuple
 
 from recordkit._base import jobs, journal
+from recordkit._base.disk import if_there_is_room
 from recordkit._base.leases import locked
 from recordkit._base.secrets import without_secrets
 from recordkit.errors import InputError
@@ -144,7 +145,7 @@ class Experiment:
     def note(self, claim: Claim, start: int) -> None:
         """Check a claim, and add it to the log."""
         path = self._run / EXPERIMENTS
-        with locked(path):
+        with if_there_is_room(), locked(path):
             line = {"start": start, "tag": claim.tag, "facts": claim.facts}
             line |= {"changed": self.check(claim, start), "logger": self._token}
             line |= {"job": jobs.job(), "rank": jobs.rank(), "pid": os.getpid()}

@@ -8,6 +8,7 @@ from dataclasses import dataclass, field
 from pathlib import Path
 from typing import Any
 
+from recordkit._base.disk import if_there_is_room
 from recordkit._base.journal import append_line, read_lines
 
 RESTARTS = "restarts.jsonl"
@@ -39,7 +40,8 @@ def note_restart(run: Path, step: int, **details: Any) -> None:
     files = (run / "scalars").rglob("*.csv")
     sizes = {path.relative_to(run).as_posix(): path.stat().st_size for path in files}
     line = {"time": time.time(), "step": step, "tag": None, "sizes": sizes}
-    append_line(run / RESTARTS, line | details)
+    with if_there_is_room():
+        append_line(run / RESTARTS, line | details)
 
 
 def note_start_step(run: Path, step: int, tag: str, other_tags: Collection[str]) -> None:

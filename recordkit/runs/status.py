@@ -8,6 +8,7 @@ from pathlib import Path
 from typing import Literal
 
 from recordkit._base import leases
+from recordkit._base.disk import if_there_is_room
 from recordkit._base.lifecycle import Outcome
 from recordkit.reading.logged import STATE
 from recordkit.runs import counts
@@ -52,7 +53,7 @@ def begin(writer: Writer, may_restart: bool) -> None:
         writer.update(start=start if may_restart else roll.start, outcome=None)
         roll.note(writer.entry)
         if own.role == "owner":
-            update_state(run, lambda state: {"status": "running"})
+            _save_status(run)
     writer.look_for_neighbours()
 
 
@@ -87,8 +88,13 @@ def leave(writer: Writer, outcome: Outcome) -> None:
         writer.update(outcome=outcome)
         writer.leave()
         if writer.entry.start is not None and writer.entry.role == "owner":
-            update_state(run, lambda state: {"status": status_of(run)})
+            _save_status(run)
     writer.release()
+
+
+def _save_status(run: Path) -> None:
+    with if_there_is_room():
+        update_state(run, lambda state: {"status": status_of(run)})
 
 
 def status_of(run: Path) -> Status | None:

@@ -17,6 +17,7 @@ from pathlib import Path
 from typing import Any, Literal
 
 from recordkit._base import jobs, journal, leases
+from recordkit._base.disk import if_there_is_room
 from recordkit._base.leases import Lease
 from recordkit._base.lifecycle import Outcome
 
@@ -109,18 +110,21 @@ class Roll:
         """The run's latest start."""
         return max((entry.start or 0 for entry in self.entries.values()), default=0)
 
-    def note(self, *entries: Entry) -> None:
-        """Add to the log, while taking turns."""
-        journal.append_unshared(self._log.path, *map(vars, entries))
+    def note(self, *entries: Entry) -> bool:
+        """Add to the log, while taking turns. Returns whether the disk had room for that."""
         self.entries |= {entry.id: entry for entry in entries}
+        with if_there_is_room():
+            journal.append_unshared(self._log.path, *map(vars, entries))
+            return True
+        return False
 
     def bury(self, silent: set[Path]) -> None:
         """While taking turns: move the entries of dead writers, and of ``silent``, to the log."""
         for name, path in list(self.leases.items()):
             if path in silent or not leases.is_alive(path):
-                if self.entries[name].start is not None and path.exists():
-                    self.note(self.entries[name])
-                path.unlink(missing_ok=True)
+                entry = self.entries[name]
+                if entry.start is None or not path.exists() or self.note(entry):
+                    path.unlink(missing_ok=True)
                 del self.leases[name]
 
     def watch_other_machines(self) -> set[Path]:
@@ -154,7 +158,7 @@ class Writer(Lease):
         self.update()
 
     def update(self, **changes: Any) -> None:
-        with self._lock, suppress(FileNotFoundError):  # The run may have been deleted.
+        with self._lock, if_there_is_room(), suppress(FileNotFoundError):  # The run may be gone.
             self.entry = replace(self.entry, **changes)
             if self.is_taken:
                 text = json.dumps(vars(self.entry)).encode()
@@ -186,9 +190,6 @@ class Writer(Lease):
 
     def leave(self) -> None:
         """While taking turns. On a full disk the entry stays in the lease, for the next writer."""
-        if self.entry.start is not None:
-            try:
-                Roll(self.run).note(self.entry)
-            except OSError:
-                self.path.rename(leases.as_dead(self.path))
+        if self.entry.start is not None and not Roll(self.run).note(self.entry):
+            self.path.rename(leases.as_dead(self.path))
         self.release()

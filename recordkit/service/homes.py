@@ -3,10 +3,14 @@
 from __future__ import annotations
 
 from collections.abc import Callable, Sequence
+from contextlib import suppress
 from functools import partial
 from pathlib import Path
 from typing import Any
 
+from recordkit._base.leases import EXPIRY_SECONDS
+from recordkit._base.worker import Inbox, Worker
+from recordkit.errors import ServiceError
 from recordkit.loggers.home import Home
 from recordkit.runs.budget import Room
 from recordkit.runs.counts import Counter, Origin, Position, latest_in_process
@@ -73,5 +77,31 @@ class _RemoteFiles:
     def size(self) -> int:
         return int(self._call("recording_size", self._tag))
 
-    def claim(self, shard: str) -> None:
-        """The service cannot tell whether this writer lives, so only time frees its shard."""
+    def spare_bytes(self) -> int:
+        return int(self._call("spare_bytes", self._tag))
+
+    def claim(self, shard: str) -> Any:
+        return _BorrowedLease(self._call, self._call("claim", self._tag, shard))
+
+
+class _BorrowedLease:
+    """A shard's lease that the service holds, for as long as this writer renews it."""
+
+    def __init__(self, call: Call, name: str) -> None:
+        self._call, self._name, self._is_released = call, name, False
+        self._heart = Worker("lease", Inbox())
+        self._renew_later()
+
+    def _renew_later(self) -> None:
+        self._heart.later(EXPIRY_SECONDS / 6, self._renew)
+
+    def _renew(self) -> None:
+        if not self._is_released:
+            self._renew_later()
+            self._call("renew", self._name)
+
+    def release(self) -> None:
+        self._is_released = True
+        self._heart.cancel(self._renew)
+        with suppress(ServiceError):  # The lease has ended with the service.
+            self._call("give_back", self._name)

@@ -12,6 +12,7 @@ from dataclasses import dataclass
 from pathlib import Path
 from typing import Any
 
+from recordkit._base import leases
 from recordkit._base.lifecycle import Outcome
 from recordkit._base.worker import run_all
 from recordkit.errors import ServiceError
@@ -75,6 +76,8 @@ class Host:
         self._logger: Any = None
         self._uploads: Path | None = None
         self._counters: list[Counter] = []
+        # The lease on each shard of a writer elsewhere, and when that writer last renewed it.
+        self._lent: dict[str, tuple[Any, float]] = {}
 
     def handle(self, request: bytes) -> bytes:
         """Run one pickled call, and return, pickled, whether it worked and its result or error."""
@@ -144,7 +147,23 @@ class Host:
     def recording_size(self, tag: str) -> int:
         return self._target._home().files(tag).size()
 
+    def spare_bytes(self, tag: str) -> int:
+        return self._target._home().files(tag).spare_bytes()
+
+    def claim(self, tag: str, shard: str) -> str:
+        self._lent[shard] = self._target._home().files(tag).claim(shard), time.monotonic()
+        return shard
+
+    def renew(self, shard: str) -> None:
+        self._lent[shard] = self._lent[shard][0].take(), time.monotonic()
+
+    def give_back(self, shard: str) -> None:
+        self._lent.pop(shard)[0].release()
+
     def make_room(self, max_bytes: int) -> Room:
+        for lease, renewed in self._lent.values():
+            if time.monotonic() - renewed > leases.EXPIRY_SECONDS:
+                lease.release()
         return self._target._home().make_room(max_bytes)
 
     def latest(self) -> int:
@@ -179,4 +198,11 @@ class Host:
             self._logger._outcome = outcome
         if self._uploads is not None:
             shutil.rmtree(self._uploads, ignore_errors=True)
-        run_all([self.flush, getattr(self._logger, "close", lambda: None)])
+        held = [*self._counters, *(lease for lease, _ in self._lent.values())]
+        run_all(
+            [
+                *(each.release for each in held),
+                self.flush,
+                getattr(self._logger, "close", lambda: None),
+            ]
+        )

@@ -13,8 +13,9 @@ import numpy as np
 
 from recordkit._base import forks, lifecycle
 from recordkit._base.arrays import Value, as_numpy, as_tensor, device_of, without_waiting
+from recordkit._base.disk import RecorderInbox
 from recordkit._base.values import is_tensor
-from recordkit._base.worker import Inbox, Job, run_all
+from recordkit._base.worker import Job, run_all
 from recordkit.errors import InputError, warn
 from recordkit.loggers import feeders
 from recordkit.loggers.any_logger import AnyLogger
@@ -72,7 +73,7 @@ class Recorder:
         self.full_tag = tag if logger is None else logger._full_name(tag)
         self.count = RunCount(self.home, self.full_tag, selection.start_step)
         self.lock = threading.RLock()
-        self.inbox = Inbox()
+        self.inbox = RecorderInbox()
         self.source = Source()
         self.context = EnvContext()
         self.clock = self.context.clock

@@ -202,12 +202,14 @@ def test_resuming(backend, capfd, monkeypatch):
     assert "To view it" not in capfd.readouterr().err
 
 
-def test_only_rank_zero_writes(backend, monkeypatch):
+def test_other_ranks_write_only_what_their_recorders_give(backend, monkeypatch):
     monkeypatch.setenv("RANK", "1"), monkeypatch.setenv("WORLD_SIZE", "2")
     with backend.make() as logger:
         logger.log_scalar("x", 1), logger.log_hparams({"a": 1}), logger.log_video("v", VIDEO)
-        wrap(Painted(), VideoRecorder(logger, "v")).rollout(3)
-    assert not list(backend.folder.iterdir())
+        env = wrap(Painted(), VideoRecorder(logger, "v"))
+        env.rollout(3)
+    run = open_run(logger.run_dir)
+    assert (run.names(), run.hparams, len(run.clips("v"))) == ([], {}, 1)
     logger = backend.make(all_ranks=True)
     logger.log_scalar("x", 1)
     assert backend.read(logger).scalars == {"x": [(0, 1)]} and logger.run_dir.name.endswith(

@@ -1,5 +1,6 @@
 """Loggers that hang, and jobs that are told to end."""
 
+import json
 import os
 import signal
 import threading
@@ -10,7 +11,7 @@ from recordkit import CSVLogger, MultiLogger, ProcessLogger, ServiceError, open_
 from recordkit.reading.verify import verify
 from tests.support.hosted import Hanging
 from tests.support.painted import decode
-from tests.support.processes import eventually, started
+from tests.support.processes import eventually, python, started
 from tests.support.truth import assert_painted
 
 
@@ -54,17 +55,23 @@ def test_exit_says_what_it_waits_for(tmp_path):
 
 
 JOB = """
-import signal, sys, recordkit
+import ctypes, signal, sys, recordkit
+from recordkit._base import sigterm
 from tests.support.gym_painted import GymPainted
 
 if sys.argv[1] == "own handler":
     signal.signal(signal.SIGTERM, lambda *_: sys.exit(7))
+if sys.argv[1] == "pygame":  # SDL takes the signal when it starts.
+    import pygame
+    pygame.init()
+if sys.argv[1] == "hanging":
+    sigterm.HANG_SECONDS = 0.1
 if sys.argv[1] == "service":
-    logger = recordkit.CSVLogger("run", ".", service_backend="process", close_on_sigterm=True)
+    logger = recordkit.CSVLogger("run", ".", service_backend="process")
     print(logger._process.pid, flush=True)
     env = recordkit.record(GymPainted(10**6), logger, overlay=False)
 else:
-    env = recordkit.record(GymPainted(10**6), "run", overlay=False, close_on_sigterm=True)
+    env = recordkit.record(GymPainted(10**6), "run", overlay=False)
 env.reset()
 try:
     for step in range(1, 10**6):
@@ -72,16 +79,21 @@ try:
         if step == 20:
             print("running", flush=True)
         open("steps", "w").write(str(step))
+        if step == 20 and sys.argv[1] == "hanging":  # No signal ends this wait, as with NCCL.
+            mutex = ctypes.create_string_buffer(64)
+            ctypes.CDLL(None).pthread_mutex_lock(mutex), print(flush=True)
+            ctypes.CDLL(None).pthread_mutex_lock(mutex)
 finally:
     open("unwound", "w")
 """
 
 
-@pytest.mark.parametrize("setup", ["plain", "service", "own handler"])
+@pytest.mark.parametrize("setup", ["plain", "service", "own handler", "pygame", "hanging"])
 def test_sigterm_finishes_the_files_and_then_ends_the_process(tmp_path, setup):
     with started(JOB, tmp_path, setup) as process:
         others = [int(process.stdout.readline())] if setup == "service" else []
-        assert process.stdout.readline() == "running\n"
+        assert "running\n" in process.stdout
+        setup == "hanging" and process.stdout.readline()
         for pid in [*others, process.pid]:  # As a scheduler does.
             os.kill(pid, signal.SIGTERM)
         assert process.wait(60) == (7 if setup == "own handler" else -signal.SIGTERM)
@@ -91,6 +103,83 @@ def test_sigterm_finishes_the_files_and_then_ends_the_process(tmp_path, setup):
     assert not verify(episode.path).unclosed and not list(tmp_path.rglob("*.partial.*"))
     clips = open_run(tmp_path / "run").clips("train")
     assert sum(len(decode(clip.path)) for _, clip in clips) >= episode.length
+    assert open_run(tmp_path / "run").status == ("failed" if setup == "own handler" else "killed")
+
+
+def test_sigterm_after_a_pygame_env_has_been_filmed(tmp_path):
+    script = """
+        import gymnasium, recordkit, signal
+        env = recordkit.record(gymnasium.make("Pendulum-v1", render_mode="rgb_array"), "run")
+        env.reset(), [env.step([0.0]) for _ in range(20)]
+        signal.raise_signal(signal.SIGTERM)
+    """
+    assert python(script, tmp_path, check=False).returncode == -signal.SIGTERM
+    assert [it.length for it in open_run(tmp_path / "run").recordings("train")] == [20]
+
+
+def test_a_process_that_hangs_with_the_gil_still_ends(tmp_path):
+    script = """
+        import ctypes, operator, recordkit
+        from recordkit._base import sigterm
+        sigterm.GRACE_SECONDS = -2
+        recordkit.CSVLogger("run", ".").log_scalar("x", 1)
+        libc, mutex = ctypes.PyDLL(None), ctypes.create_string_buffer(64)
+        libc.pthread_mutex_lock(mutex)
+        # One expression of C calls, so that no handler of Python's runs between them.
+        [*map(operator.call, [libc["raise"], libc.pthread_mutex_lock], [15, mutex])]
+    """
+    assert python(script, tmp_path, check=False).returncode == -signal.SIGKILL
+    assert open_run(tmp_path / "run").status == "killed"
+
+
+def test_sigterm_stays_the_programs_own(tmp_path):
+    script = """
+        import multiprocessing, signal, time, recordkit
+        from recordkit._base import sigterm
+        sigterm.GRACE_SECONDS = -2
+        logger = recordkit.CSVLogger("run", ".")
+        for _ in range(20):  # A child inherits the handler, and is ended before it can drop it.
+            child = multiprocessing.get_context("fork").Process(target=time.sleep, args=[60])
+            child.start(), child.terminate(), child.join()
+            assert child.exitcode == -signal.SIGTERM
+        seen, earlier = [], signal.getsignal(signal.SIGTERM)
+        signal.signal(signal.SIGTERM, lambda *args: seen.append(earlier(*args)))
+        signal.raise_signal(signal.SIGTERM)
+        assert seen and logger.is_alive
+        signal.signal(signal.SIGTERM, earlier)
+        recordkit.CSVLogger("other", ".", close_on_sigterm=False)
+        assert signal.getsignal(signal.SIGTERM) is signal.SIG_DFL
+    """
+    python(script, tmp_path)
+
+
+@pytest.mark.parametrize(
+    ("ending", "status"),
+    [
+        ("env.close()", "finished"),
+        ("pass", "finished"),
+        ("1 / 0", "failed"),
+        ("try: 1 / 0\nfinally: env.close()", "failed"),
+        ("sys.exit(3)", "failed"),
+        ("try: sys.exit(3)\nexcept SystemExit: pass", "finished"),
+        ("raise KeyboardInterrupt", "killed"),
+        ("os.kill(os.getpid(), 9)", "killed"),
+    ],
+)
+def test_a_runs_status_is_true(tmp_path, ending, status):
+    script = f"""
+import json, os, sys, recordkit
+from tests.support.gym_painted import Giving, spaces
+env = recordkit.record(Giving(spaces.Discrete(9), range(9)), "run", video=False)
+for _ in range(2):  # A closed env that is used again is running again.
+    env.close(), env.reset(), env.step(0)
+    print(json.load(open("run/run.json"))["status"], recordkit.open_run("run").status, flush=True)
+{ending}
+"""
+    assert python(script, tmp_path, check=False).stdout.split() == ["running"] * 4
+    assert open_run(tmp_path / "run").status == status
+    saved = json.loads((tmp_path / "run/run.json").read_text())["status"]
+    assert saved == ("running" if "os.kill" in ending else status)
 
 
 def test_sigterm_ends_a_process_whose_logger_hangs(tmp_path):
@@ -99,7 +188,7 @@ def test_sigterm_ends_a_process_whose_logger_hangs(tmp_path):
         from recordkit._base import sigterm
         from tests.support.hosted import Hanging
         sigterm.GRACE_SECONDS = 0.1
-        logger = Hanging("run", ".", close_on_sigterm=True)
+        logger = Hanging("run", ".")
         print(flush=True)
         logger.flush()
     """

@@ -106,7 +106,7 @@ def catch_up(env):
 @pytest.mark.parametrize("make", [GymPainted, Rendered])
 def test_a_disk_that_fails_once(exact, make, monkeypatch):
     monkeypatch.setattr("recordkit.tape.ring.SEAL_SECONDS", 600)  # Only the test flushes.
-    full = OSError(errno.ENOSPC, "No space left on device")
+    full = OSError(errno.EIO, "Input/output error")
     loop = Loop(record(make(30), exact, tag="episodes", **EVERY_EPISODE), OSError)
     loop.run(40)
     catch_up(loop.env)

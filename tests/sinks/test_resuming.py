@@ -168,10 +168,14 @@ def test_resuming_from_an_older_checkpoint(tmp_path, kind):
             train(logger, count, start_step=start_step, video=False)
             for step in range(first, first + count, 4):
                 logger.log_scalar("loss", first, step)
+            for step in () if first else (5, 15):  # Names that no later start logs.
+                logger.log_scalar("rare", 1, step), train(logger, 5, tag="eval", video=False)
     folder = logger.run_dir
     assert steps_of(folder) == [5, 10, 15, 20, 12, 17]
     assert steps_of(folder, latest_only=True) == [5, 12, 17]
     assert steps_of(folder, "loss", latest_only=True) == [0, 4, 7, 11, 12, 16]
+    assert steps_of(folder, "rare", latest_only=True) == [5]
+    assert steps_of(folder, "eval/return", latest_only=True) == [5, 10]  # Frames of its own.
     assert [step for step, _ in open_run(folder).restarts] == [7, 12]
     lines = plot_scalars(folder, ["train/return"], latest_only=True).axes[0].lines
     assert [list(line.get_xdata()) for line in lines] == [[5, 12, 17], [7, 7], [12, 12]]
@@ -211,7 +215,7 @@ def test_an_evaluation_lands_at_the_latest_step(tmp_path, service):
 def test_a_run_that_has_no_counts_goes_on_from_its_data(tmp_path):
     play(record(vector("NEXT_STEP", [3, 9]), tmp_path / "copied", video=False), 5)
     shutil.rmtree(tmp_path / "copied/.writers")
-    train(tmp_path / "copied", 5, video=False)
+    train(tmp_path / "copied", 5, video=False, if_exists="resume")
     assert starts(tmp_path / "copied")[-1] == (2, 10)
 
 
@@ -220,7 +224,9 @@ def test_a_run_of_the_first_release_can_be_added_to(tmp_path):
     folder = shutil.copytree(golden, tmp_path / "run")
     [tag] = open_run(folder).names("recordings")
     old = starts(folder, tag)
-    train(folder, 5, tag=tag)
+    with pytest.raises(InputError, match="the env was 'Painted' and is now 'GymPainted'"):
+        train(folder, 5, tag=tag)
+    train(folder, 5, tag=tag, if_exists="resume")
     *same, (number, step) = starts(folder, tag)
     assert same == old and number > max(old)[0] and step > max(at for _, at in old)
 
