@@ -79,13 +79,13 @@ class Headroom:
         self._is_stopped = False
         self._allowance, self._look_due, self._wait = 0, 0.0, _LOOK_SECONDS
 
-    def admits(self, nbytes: int) -> bool:
-        """Whether this much may be written now."""
+    def admits(self, nbytes: int, unwritten_bytes: int = 0) -> bool:
+        """Whether ``nbytes`` may follow what was admitted, of which some is still unwritten."""
         self._allowance -= nbytes
         if time.monotonic() >= self._look_due or (self._allowance < 0 and not self._is_stopped):
             self._look_due = time.monotonic() + _LOOK_SECONDS
             with suppress(OSError):  # If the disk or the service has failed, the write says so.
-                self._look(nbytes)
+                self._look(nbytes + unwritten_bytes)
         return not self._is_stopped
 
     def _look(self, nbytes: int) -> None:
@@ -99,7 +99,7 @@ class Headroom:
                 f"The disk is nearly full, so no more {self._what} are stored until there is room "
                 "again. What is free is left for your checkpoints. Nothing has been deleted, and "
                 "training and its statistics go on. `recordkit prune` frees room, max_bytes= with "
-                f"on_full='drop_oldest' keeps the latest, and {_VARIABLE} sets how much stays free.",
+                f"on_full='drop_oldest' keeps the latest, and {_VARIABLE} sets what stays free.",
             )
 
     def on_refusal(self) -> None:

@@ -17,6 +17,8 @@ from collections.abc import Callable, Iterator
 from contextlib import contextmanager, suppress
 from pathlib import Path
 
+from recordkit._base.leases import locked
+
 _FORBIDDEN = re.compile(r'[\x00-\x1f\x7f<>:"\\|?*~\ud800-\udfff]|^[.\s=+@-]|[.\s]$')
 _DEVICE = re.compile(r"(con|prn|aux|nul|com[0-9¹²³]|lpt[0-9¹²³])\s*(\..*)?", re.IGNORECASE)
 _OUR_SUFFIX = re.compile(r"\.(csv|mp4|pt|memmap|jsonl?|npy|png|txt)$", re.IGNORECASE)
@@ -62,13 +64,18 @@ def publish(source: Path, target: Path, *, may_link: bool = True) -> Path:
     if may_link:
         with suppress(OSError):  # Perhaps another file system: copy, and fail there if it is worse.
             return _claim(target, lambda final: os.link(source, final))
-    with scratch_file(target.parent, "copy", target.suffix) as copy:
+    with scratch_file(target.parent, "copy", target.suffix) as copy, locked(copy):
         shutil.copyfile(source, copy)
         with suppress(OSError):
             return _claim(target, lambda final: os.link(copy, final))
-        final = _claim(target, lambda final: final.touch(exist_ok=False))
-        replace(copy, final)
-        return final
+        with locked(target):  # This file system has no hard links.
+            return _claim(target, lambda final: _move_if_free(copy, final))
+
+
+def _move_if_free(source: Path, target: Path) -> None:
+    if os.path.lexists(target):
+        raise FileExistsError(target)
+    replace(source, target)
 
 
 def replace(source: Path, target: Path) -> None:

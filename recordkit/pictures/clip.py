@@ -14,6 +14,7 @@ from typing import Any
 import numpy as np
 from numpy.typing import NDArray
 
+from recordkit._base.disk import is_safe_to_map
 from recordkit._base.leases import Lease
 from recordkit._base.names import naming, partial_path
 from recordkit.errors import FormatError, InputError
@@ -44,16 +45,20 @@ class Clip:
 
     def _as_logged(self) -> NDArray[np.uint8]:
         """The same, but a raw clip that was logged gray has one channel."""
+        is_mapped = is_safe_to_map(self.path)
         if self.path.suffix == ".pt":
             import torch
 
-            return np.asarray(torch.load(self.path, mmap=True, weights_only=True))
+            return np.asarray(torch.load(self.path, mmap=is_mapped, weights_only=True))
         if not self.is_raw:
             return np.stack(list(self.frames())).transpose(0, 3, 1, 2)[None]
         try:
             frame = json.loads(shape_file(self.path).read_bytes())["shape"][-3:]
             # The size gives the length, so a clip that was cut short opens too.
             count = self.path.stat().st_size // math.prod(frame)
+            if not is_mapped:
+                values = np.fromfile(self.path, np.uint8, count * math.prod(frame))
+                return values.reshape(1, count, *frame)
             return np.memmap(self.path, np.uint8, "c", shape=(1, count, *frame))
         except (FileNotFoundError, ValueError, KeyError, TypeError, ZeroDivisionError) as error:
             raise FormatError(
@@ -108,6 +113,7 @@ class Seeker:
         self._index = -1
         self._pictures: Iterator[Any] = iter(())
         self._picture: Any = None
+        self._raw: Any = ()
         self._container = _reading(clip.path) if clip.path.suffix == ".mp4" else None
         if self._container is not None:
             self._container.streams.video[0].thread_type = "AUTO"
@@ -115,7 +121,9 @@ class Seeker:
 
     def frame(self, index: int) -> Frame:
         if self._container is None:
-            return _as_rgb(self._clip._as_logged()[0, index])
+            if index >= len(self._raw):  # An unfinished clip grows.
+                self._raw = self._clip._as_logged()[0]
+            return _as_rgb(self._raw[index])
         import av
 
         stream = self._container.streams.video[0]

@@ -6,11 +6,11 @@ clip: first that ``info``, and then a line whenever the spacing of the frames' e
 
 from __future__ import annotations
 
-import json
 from contextlib import suppress
 from pathlib import Path
 from typing import Any
 
+from recordkit._base.journal import append_unshared, read_lines
 from recordkit.errors import FormatError
 from recordkit.pictures.clip import DEFAULT_FPS, Clip, count_frames, progress_file
 
@@ -37,8 +37,7 @@ class ProgressLog:
     def _append(self, entry: dict[str, Any]) -> None:
         if self._path is not None:
             try:
-                with self._path.open("a") as file:
-                    file.write(f"{json.dumps(entry)}\n")
+                append_unshared(self._path, entry)
             except OSError:
                 self.remove()
 
@@ -53,7 +52,7 @@ def read_unfinished(path: Path) -> Clip:
     """The clip so far. Its ``info`` has ``unfinished``, and whatever its log says."""
     info: dict[str, Any] = {}
     with suppress(OSError, ValueError, KeyError, TypeError, FormatError):
-        described, *lines = map(json.loads, progress_file(path).read_text().split("\n")[:-1])
+        described, *lines = read_lines(progress_file(path))
         count = count_frames(path)
         runs = {line["frame"]: line for line in lines if line["frame"] < count}
         ticks = [

@@ -31,10 +31,12 @@ def shard_names(path: Path) -> list[str]:
     if not path.is_dir():
         refuse_foreign(path)
         raise FormatError(f"{path} is a file, but a recording is a folder.")
-    with os.scandir(path) as listing:
-        entries = [entry for entry in listing if not entry.name.startswith(".")]
-    shards = [it.name for it in entries if it.name.endswith(fmt.SHARD_SUFFIX) and it.is_dir()]
-    if entries and not shards:
+    # A listing that a replacement overtakes may have neither the shard nor its copy.
+    entries, again = _listed(path), _listed(path)
+    while not entries.keys() <= again.keys() or any("~" in it for it in again.keys() - entries):
+        entries, again = again, _listed(path)
+    shards = {name for name, is_shard in again.items() if is_shard}
+    if again and not shards:
         refuse_foreign(path)
         inside = ", ".join(map(str, find_recordings(path)[:5]))
         is_emptied = (path / DROPPED).exists() and not (path / "episodes").exists()
@@ -43,7 +45,24 @@ def shard_names(path: Path) -> list[str]:
             raise FormatError(
                 f"{path} is not a recording: it has no *{fmt.SHARD_SUFFIX} folders.{hint}"
             )
-    return sorted(shards)
+    return sorted(shards - fmt.waiting_copies(shards))
+
+
+def _listed(path: Path) -> dict[str, bool]:
+    """Whether each entry is a shard. Labels are left out, since they may outlast their shard."""
+    with os.scandir(path) as listing:
+        return {
+            it.name: it.name.endswith(fmt.SHARD_SUFFIX) and (it.is_symlink() or it.is_dir())
+            for it in listing
+            if not it.name.startswith(".") and not it.name.endswith(f".{fmt.LABELS}")
+        }
+
+
+def copies_of(shard: Path) -> list[Path]:
+    """The shards that have taken the place of one that was dropped."""
+    folder, start = shard.parent, f"{fmt.original_name(shard)}~"
+    names = shard_names(folder) if folder.is_dir() else ()
+    return [folder / name for name in names if name.startswith(start)]
 
 
 def foreign_format(path: Path) -> str | None:

@@ -8,12 +8,11 @@ import numpy as np
 
 from recordkit._base.dtypes import Array
 from recordkit.errors import FormatError
-from recordkit.reading.folders import shard_names
-from recordkit.store import format as fmt
+from recordkit.reading.folders import copies_of, shard_names
 from recordkit.store import mapping
+from recordkit.store.dropped import DroppedError, dropped_error, repeated_after_drops
 from recordkit.store.index import Places
 from recordkit.store.joining import JoinedShard, Piece, joined, unjoined
-from recordkit.store.labels import dropped_error
 from recordkit.store.shard import Shard
 
 
@@ -27,6 +26,7 @@ class Refresh:
         self.problems: list[str] = []
         self._skips_damaged, self._catches_up = skips_damaged, catches_up
 
+    @repeated_after_drops
     def of_recording(self, places: Places, path: Path) -> Places:
         """New episodes go to the end. One that lies in several shards is listed once."""
         pieces = unjoined(places)
@@ -53,6 +53,7 @@ class Refresh:
         """It gains no episodes. One that was spared when its shard was dropped is found again."""
         return _without_gone(*self.relocated(places))
 
+    @repeated_after_drops
     def relocated(self, places: Places) -> tuple[list[Shard | None], Array, Array]:
         """The parts of ``places``, with None for each dropped shard, and its copies at the end."""
         shards = list(map(self._current, places.shards))
@@ -82,33 +83,23 @@ class Refresh:
         return old if pieces == old.pieces else JoinedShard(pieces)
 
     def _copies_of(self, shard: Shard) -> list[Shard]:
-        folder, start = shard.path.parent, f"{fmt.original_name(shard.path)}~"
-        names = (
-            it for it in (shard_names(folder) if folder.is_dir() else ()) if it.startswith(start)
-        )
-        return list(filter(None, (self._open(folder / name) for name in names)))
+        return list(filter(None, map(self._open, copies_of(shard.path))))
 
     def _reopened(self, old: Shard) -> Shard | None:
         if old.is_closed or not self._catches_up or old.is_as_it_was():
             self._report_losses(old)
             return old
         new = self._open(old.path)
-        if new is None and not old.path.is_dir():
-            return None
         return new if new is not None and new.count["starts"] >= old.count["starts"] else old
 
     def _open(self, folder: Path) -> Shard | None:
         try:
             shard = Shard(folder)
             shard.outcomes  # noqa: B018 - read now, so that damage shows now
-        except (FormatError, FileNotFoundError) as error:
-            if not folder.is_dir():  # It has just been dropped.
-                return None
-            if not self._skips_damaged:
+        except FormatError as error:
+            if isinstance(error, DroppedError) or not self._skips_damaged:
                 raise
             self.problems.append(str(error))
-            return None
-        if (shard.problems or not shard.files) and not folder.is_dir():
             return None
         self._report_losses(shard)
         return shard

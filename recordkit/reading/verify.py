@@ -11,7 +11,7 @@ from pathlib import Path
 from zlib_ng.zlib_ng import crc32
 
 from recordkit.errors import FormatError
-from recordkit.reading.folders import shard_folders
+from recordkit.reading.folders import copies_of, shard_folders
 from recordkit.reading.logged import stored_files
 from recordkit.store import format as fmt
 from recordkit.store.files import Folder
@@ -37,8 +37,8 @@ class Report:
 def verify(path: Path, progress: Callable[[int, int], object] = lambda done, total: None) -> Report:
     report = Report(str(path))
     total, readable = Folder(path).size(), []
-    for folder in shard_folders(path):
-        report.shards += 1
+    folders = shard_folders(path)
+    for folder in folders:
         try:
             shard = Shard(folder)
             report.damage += shard.problems
@@ -49,12 +49,14 @@ def verify(path: Path, progress: Callable[[int, int], object] = lambda done, tot
         except NewerFormatError:
             raise
         except (FormatError, FileNotFoundError) as error:
-            if not folder.is_dir():  # It has just been dropped.
+            if not os.path.lexists(folder):  # It has just been dropped.
+                folders += [copy for copy in copies_of(folder) if copy not in folders]
                 continue
             report.damage.append(str(error).partition(" `recordkit verify`")[0])
         else:
             report.unclosed += [] if shard.is_closed else [folder.name]
             readable.append(shard)
+        report.shards += 1
     with suppress(FormatError):  # The damage has been named above.
         report.episodes -= sum(len(pieces) - 1 for pieces in split_episodes(readable))
     return report
@@ -62,8 +64,9 @@ def verify(path: Path, progress: Callable[[int, int], object] = lambda done, tot
 
 def missing_files(run: Path) -> list[str]:
     """The clips and other files that a run's index lists, and that are gone."""
-    listed = (run / file for file in stored_files(run))
-    return [f"{path} was logged, but is gone" for path in listed if not os.path.lexists(path)]
+    gone = [file for file in stored_files(run) if not os.path.lexists(run / file)]
+    listed = stored_files(run) if gone else {}  # Some may have been dropped meanwhile.
+    return [f"{run / file} was logged, but is gone" for file in gone if file in listed]
 
 
 def _check_files(shard: Shard, report: Report, progress: Callable[[], object]) -> None:

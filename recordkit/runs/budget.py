@@ -5,7 +5,7 @@ from __future__ import annotations
 from pathlib import Path
 from typing import NamedTuple
 
-from recordkit.runs.dropping import drop_clip, drop_episodes, finish_dropping, taking_turns
+from recordkit.runs.dropping import drop_clip, drop_episodes, taking_turns
 from recordkit.runs.stock import (
     open_shard,
     spared_clips,
@@ -39,7 +39,6 @@ def make_room(home: Path, max_bytes: int) -> Room:
     if not home.is_dir():
         return Room()
     with taking_turns(home):
-        finish_dropping(home)
         items = take_stock(home)
         live = [item for item in items if item.is_being_written]
         total, safe_clips = sum(item.nbytes for item in items), None
@@ -49,7 +48,7 @@ def make_room(home: Path, max_bytes: int) -> Room:
             if item.is_being_written:
                 continue
             if not item.is_shard:
-                safe_clips = spared_clips(home, items) if safe_clips is None else safe_clips
+                safe_clips = spared_clips(home) if safe_clips is None else safe_clips
                 total -= 0 if item.path in safe_clips else drop_clip(home, item, "max_bytes")
             elif (shard := open_shard(item.path)) and not _is_exported(shard):
                 total -= drop_episodes(home, item, shard, spared_episodes, "max_bytes")

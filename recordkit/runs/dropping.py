@@ -1,49 +1,106 @@
-"""Deletes one clip, or some episodes of one shard, and records that it did."""
+"""Deletes one clip, or some episodes of one shard, and records that it did.
+
+A drop takes effect at one moment: a shard's when it is renamed, and a clip's when the index says
+so. Readers need no repair after a kill. Whoever drops next clears what the kill has left.
+"""
 
 from __future__ import annotations
 
 import os
 import shutil
+import tempfile
 import time
-import uuid
-from collections.abc import Callable
-from contextlib import AbstractContextManager
+from collections.abc import Callable, Iterator
+from contextlib import contextmanager, suppress
 from pathlib import Path
 from typing import Any
 
+import numpy as np
+
+from recordkit._base.disk import if_there_is_room, is_disk_full
 from recordkit._base.dtypes import Array
-from recordkit._base.journal import append_line, read_lines
-from recordkit._base.leases import locked
+from recordkit._base.journal import Entry, append_line, append_unshared, read_lines
+from recordkit._base.leases import leases_on, locked
+from recordkit._base.names import is_partial
 from recordkit.pictures.clip import Clip, remove_clip
-from recordkit.reading.logged import DROPPED, INDEX, INDEX_VERSION
-from recordkit.runs.stock import Item, let_go_of_shards
+from recordkit.reading.logged import DROPPED, INDEX, INDEX_VERSION, stored_files
+from recordkit.runs import stock
+from recordkit.runs.stock import Item
 from recordkit.store import format as fmt
 from recordkit.store.copying import copy_episodes
 from recordkit.store.files import Folder
 from recordkit.store.index import Places
+from recordkit.store.labels import labels_beside, labels_locked
 from recordkit.store.shard import Shard
 
-# A folder beside the shard that is being dropped, and a file in the run that names that shard.
-_WORK, _UNDER_WAY = ".dropping", ".dropping.json"
+# In the run: the line that the drop under way will add to the log.
+_UNDER_WAY = ".dropping.jsonl"
+# In a recording: the folder in which copies are written, and the ending of a shard that has gone.
+_COPIES, _GONE = ".copies", f".dropped{fmt.SHARD_SUFFIX}"
+# In the temporary folder: where copies wait while a full disk has no room for them.
+_REFUGE = "recordkit-spared-"
 
 
-def taking_turns(home: Path) -> AbstractContextManager[None]:
+@contextmanager
+def taking_turns(home: Path) -> Iterator[None]:
     """Only one process at a time deletes from a run."""
-    return locked(home / ".dropping.lock")
+    with locked(home / ".dropping.lock"):
+        for recording in stock.recordings_of(home):
+            _clear_leftovers(recording)
+        _finish_interrupted(home)
+        yield
+        for folder in stock.shards_of(home):
+            if _refuge_of(folder):
+                _bring_back(folder)
 
 
-def _log_drop(home: Path, item: Item, why: str, **details: Any) -> None:
+def _announce(home: Path, item: Item, why: str, **details: Any) -> Entry:
     path = item.path.relative_to(home).as_posix()
-    append_line(home / DROPPED, {"time": time.time(), "path": path, "why": why, **details})
+    entry = {"time": time.time(), "path": path, "why": why, **details}
+    with if_there_is_room():
+        (home / DROPPED).touch()  # It shows that a folder without shards was a recording.
+        append_unshared(home / _UNDER_WAY, entry)
+    return entry
+
+
+def _log(home: Path, entry: Entry | None) -> None:
+    if entry is not None:
+        with if_there_is_room():  # A reader that maps the deleted files holds on to their room.
+            append_unshared(home / DROPPED, entry)
+    (home / _UNDER_WAY).unlink(missing_ok=True)
+
+
+def _finish_interrupted(home: Path) -> None:
+    for entry in list(read_lines(home / _UNDER_WAY)):
+        name = str(entry.get("path"))
+        path = home / name
+        is_clip = path.resolve().is_relative_to(home.resolve() / "videos") and "clips" in entry
+        if is_clip and name not in stored_files(home):
+            _delete_clip(path)
+        is_news = not path.exists() and entry not in read_lines(home / DROPPED)
+        _log(home, entry if is_news else None)
 
 
 def drop_clip(home: Path, item: Item, why: str) -> int:
     """Return the bytes that are freed."""
-    _log_drop(home, item, why, bytes=item.nbytes, clips=1)
-    file = item.path.relative_to(home).as_posix()
-    append_line(home / INDEX, {"v": INDEX_VERSION, "kind": "videos", "dropped": file})
-    remove_clip(Clip(item.path, 1.0))
+    entry = _announce(home, item, why, bytes=item.nbytes, clips=1)
+    line = {"v": INDEX_VERSION, "kind": "videos", "dropped": entry["path"]}
+    try:
+        append_line(home / INDEX, line)
+    except OSError as error:
+        if not is_disk_full(error):
+            raise
+        _delete_clip(item.path)
+        append_line(home / INDEX, line)
+    _delete_clip(item.path)
+    _log(home, entry)
     return item.nbytes
+
+
+def _delete_clip(path: Path) -> None:
+    remove_clip(Clip(path, 1.0))
+    for lease in leases_on(path) if is_partial(path) else ():
+        lease.unlink(missing_ok=True)
 
 
 def drop_episodes(
@@ -53,50 +110,126 @@ def drop_episodes(
 
     The mask is asked for while nobody can label, so a label is never lost to a race.
     """
-    work = item.path.parent / _WORK
-    with shard.labels.held():
+    with _replacing(item.path):
         is_kept = kept(shard)
         if len(is_kept) and is_kept.all():
             return 0
-        shutil.rmtree(work, ignore_errors=True)
-        append_line(home / _UNDER_WAY, {"shard": item.path.relative_to(home).as_posix()})
-        copies = work / "kept"
-        copies.mkdir(parents=True)
-        places = Places.within(shard, is_kept.nonzero()[0])
-        copy_episodes(places, copies, shard.schema, None, lambda done: None, durable=True)
-        freed = max(item.nbytes - Folder(copies).size(), 0)
-        for copy in list(copies.iterdir()):
-            for file in copy.iterdir():
-                os.utime(file, (item.time, item.time))
-            name = f"{fmt.original_name(item.path)}~{uuid.uuid4().hex[:8]}{fmt.SHARD_SUFFIX}"
-            copy.rename(copies / name)
+        copied_bytes = _copy_somewhere(item, shard, is_kept.nonzero()[0]) if is_kept.any() else 0
+        freed = max(item.nbytes - copied_bytes, 0)
         steps = shard.table("starts")["global_step"][~is_kept].tolist()
         step_range = {"first_step": min(steps), "last_step": max(steps)} if steps else {}
-        let_go_of_shards()
+        entry = _announce(home, item, why, bytes=freed, episodes=len(steps), **step_range)
+        is_gone = _take_away(item.path)
+    _log(home, entry if is_gone else None)
+    return freed if is_gone else 0
+
+
+@contextmanager
+def _replacing(shard: Path) -> Iterator[None]:
+    with labels_locked(shard.parent):
         try:
-            item.path.rename(work / "gone")
-        except PermissionError:  # On Windows, while a reader maps it.
-            finish_dropping(home)
-            return 0
-        try:
-            _log_drop(home, item, why, bytes=freed, episodes=len(steps), **step_range)
+            yield
         finally:
-            finish_dropping(home)
-    return freed
+            _clear_leftovers(shard.parent)
 
 
-def finish_dropping(home: Path) -> None:
-    """Also after a kill: the copies count once their original has been moved away."""
-    for entry in read_lines(home / _UNDER_WAY):
-        shard = home / str(entry.get("shard"))
-        work = shard.parent / _WORK
-        if not (
-            work.exists() and os.path.normpath(work).startswith(os.path.normpath(home) + os.sep)
-        ):
-            continue
-        if (work / "gone").exists():
-            for copy in (work / "kept").glob(f"*{fmt.SHARD_SUFFIX}"):
-                copy.rename(shard.parent / copy.name)
-            shard.with_suffix(f".{fmt.LABELS}").unlink(missing_ok=True)
-        shutil.rmtree(work)
-    (home / _UNDER_WAY).unlink(missing_ok=True)
+def _take_away(shard: Path) -> bool:
+    """From this rename on, readers have the shard's copies in its place."""
+    stock.let_go_of_shards()
+    with suppress(PermissionError):  # On Windows, while a reader maps it.
+        shard.rename(shard.with_name(f".{shard.stem}{_GONE}"))
+        return True
+    return False
+
+
+def _copy_somewhere(item: Item, shard: Shard, episodes: Array) -> int:
+    """On a full disk the copies are links into the temporary folder, until their turn ends."""
+    work = item.path.with_name(_COPIES)
+    with if_there_is_room():
+        work.mkdir()
+        return _copy(item, shard, episodes, work)
+    _clear_leftovers(item.path.parent)
+    refuge = Path(tempfile.mkdtemp(prefix=_REFUGE))
+    try:
+        work.symlink_to(refuge)
+        return _copy(item, shard, episodes, work)
+    except OSError as error:
+        shutil.rmtree(refuge)
+        if not is_disk_full(error):
+            raise
+        raise OSError(
+            error.errno,
+            f"The episodes of {item.path} that are to stay must be copied first, and there is no "
+            f"room beside it or in {refuge.parent}. Set TMPDIR to a folder on another disk",
+        ) from error
+
+
+def _copy(item: Item, shard: Shard, episodes: Array, work: Path) -> int:
+    """Put copies beside the shard, where they don't count while it is there. Return their size."""
+    places = Places.within(shard, episodes)
+    copy_episodes(places, work, shard.schema, None, lambda done: None, durable=True)
+    nbytes = Folder(work).size()
+    for number, copy in enumerate(list(work.iterdir())):
+        for file in copy.iterdir():
+            os.utime(file, (item.time, item.time))
+        name = item.path.with_name(fmt.copy_name(item.path))
+        if work.is_symlink():  # A short link needs no block of the disk.
+            name.symlink_to(copy.rename(work.readlink() / str(number)))
+        else:
+            copy.rename(name)
+    if work.is_symlink():
+        work.unlink()
+    else:
+        work.rmdir()
+    return nbytes
+
+
+def _refuge_of(link: Path) -> Path | None:
+    """The temporary folder that a link of ours leads to, or into."""
+    target = link.readlink() if link.is_symlink() else Path()
+    return next((it for it in (target, target.parent) if it.name.startswith(_REFUGE)), None)
+
+
+def _bring_back(link: Path) -> None:
+    """Replace the link by a real copy, unless it leads to another machine's folder."""
+    if (shard := stock.open_shard(link)) is None:
+        return
+    work = link.with_name(_COPIES)
+    with _replacing(link):
+        try:
+            work.mkdir()
+            _copy(stock.shard_item(link), shard, np.arange(shard.count["starts"]), work)
+        except OSError as error:
+            error.add_note(
+                f"The episodes that were spared are in {link.readlink()}, and readable on this "
+                "machine. Free some room, close any viewer, and run `recordkit prune` again, "
+                "which moves them back."
+            )
+            raise
+        _take_away(link)
+
+
+def _clear_leftovers(recording: Path) -> None:
+    """Delete the shards that were taken away, and the copies that never came to count."""
+    names = os.listdir(recording)
+    for name in names:
+        if name.startswith(".") and name.endswith(_GONE):
+            shard = recording / f"{name[1:].removesuffix(_GONE)}{fmt.SHARD_SUFFIX}"
+            labels_beside(shard).unlink(missing_ok=True)
+            _delete(recording / name)
+    for name in fmt.waiting_copies([name for name in names if name.endswith(fmt.SHARD_SUFFIX)]):
+        _delete(recording / name)
+    if _COPIES in names:
+        _delete(recording / _COPIES)
+
+
+def _delete(folder: Path) -> None:
+    """On NFS, a file that this machine has open stays for now, and is deleted at a later turn."""
+    if not folder.is_symlink():
+        shutil.rmtree(folder, ignore_errors=True)
+        return
+    if (refuge := _refuge_of(folder)) is not None:
+        shutil.rmtree(folder.readlink(), ignore_errors=True)
+        with suppress(OSError):  # It may hold another copy.
+            refuge.rmdir()
+    folder.unlink()

@@ -12,8 +12,9 @@ import numpy as np
 from recordkit._base.dtypes import Array
 from recordkit.reading import query
 from recordkit.runs import stock
-from recordkit.runs.dropping import drop_clip, drop_episodes, finish_dropping, taking_turns
+from recordkit.runs.dropping import drop_clip, drop_episodes, taking_turns
 from recordkit.runs.stock import Item, clips_showing, spared_episodes
+from recordkit.store.dropped import repeated_after_drops
 from recordkit.store.format import HEADER, KEYS
 from recordkit.store.index import Places
 from recordkit.store.joining import JoinedShard, split_episodes
@@ -53,11 +54,10 @@ class Plan:
     in_use: int = 0
 
 
+@repeated_after_drops
 def plan(home: Path, rule: Rule, only: Path | None = None, known: Sequence[Shard] = ()) -> Plan:
     """``only`` limits it to one recording. The query may use any name of the shards ``known``."""
-    with taking_turns(home):
-        finish_dropping(home)
-        items = stock.take_stock(home)
+    items, known = stock.take_stock(home), [shard for shard in known if shard.exists()]
     shards = {
         it.path: shard for it in items if it.is_shard and (shard := stock.open_shard(it.path))
     }
@@ -94,10 +94,16 @@ def plan(home: Path, rule: Rule, only: Path | None = None, known: Sequence[Shard
             result.episodes += int((mask & begins_here[item.path]).sum())
             result.in_use += left * item.is_being_written
             result.spared += left * (not item.is_being_written)
-            if mask.any():
+            if mask.any() or _is_litter(item, shard, rule):
                 result.shards.append((item, shard, mask))
                 result.nbytes += _freed(item, shard, mask)
     return result
+
+
+def _is_litter(item: Item, shard: Shard, rule: Rule) -> bool:
+    """Whether its writer died before its first episode was committed, so that no query finds it."""
+    is_empty = not (shard.count["starts"] or shard.problems or item.is_being_written)
+    return is_empty and (rule.before is None or item.time < rule.before)
 
 
 def _freed(item: Item, shard: Shard, going: Array) -> int:
@@ -135,7 +141,7 @@ def _going_clips(
         paths &= {item.path for item in clips}
     else:
         paths = {item.path for item in clips if rule.before is None or item.time < rule.before}
-    return paths - stock.spared_clips(home, items) if rule.spares else paths
+    return paths - stock.spared_clips(home) if rule.spares else paths
 
 
 def carry_out(plan: Plan) -> int:
@@ -146,14 +152,12 @@ def carry_out(plan: Plan) -> int:
 
     freed = 0
     with taking_turns(plan.home):
-        finish_dropping(plan.home)
-        for item, shard, mask in plan.shards:
-            if item.path.exists():
-                freed += drop_episodes(plan.home, item, shard, partial(kept, mask), "prune")
-        spared: set[Path] = set()
-        if plan.clips and plan.rule.spares:
-            spared = stock.spared_clips(plan.home, stock.take_stock(plan.home))
+        # What needs no copy goes first, which makes room for the copies.
+        spared = stock.spared_clips(plan.home) if plan.clips and plan.rule.spares else set()
         for item in plan.clips:
             if item.path.exists() and item.path not in spared:
                 freed += drop_clip(plan.home, item, "prune")
+        for item, shard, mask in sorted(plan.shards, key=lambda entry: not entry[2].all()):
+            if item.path.exists():
+                freed += drop_episodes(plan.home, item, shard, partial(kept, mask), "prune")
     return freed

@@ -13,7 +13,7 @@ from pathlib import Path
 import numpy as np
 
 from recordkit._base.dtypes import Array
-from recordkit._base.leases import is_held, leases_on
+from recordkit._base.leases import EXPIRY_SECONDS, is_held
 from recordkit._base.names import is_partial
 from recordkit.errors import FormatError
 from recordkit.pictures.clip import RAW_SUFFIX, shape_file
@@ -24,9 +24,6 @@ from recordkit.store import format as fmt
 from recordkit.store import mapping
 from recordkit.store.commits import last_commit
 from recordkit.store.shard import Shard
-
-# A writer that holds no lock is taken to be alive for this long after its last write.
-_IDLE_SECONDS = 24 * 3600
 
 
 @dataclass(frozen=True)
@@ -43,19 +40,22 @@ class Item:
         return self.path.suffix == fmt.SHARD_SUFFIX
 
 
-def _recordings_of(home: Path) -> list[Path]:
+def recordings_of(home: Path) -> list[Path]:
     """``home`` is a run, or a folder that is one recording."""
     is_recording = next(home.glob(f"*{fmt.SHARD_SUFFIX}"), None) is not None
     return [home] if is_recording else find_recordings(home / "episodes")
 
 
+def shards_of(home: Path) -> list[Path]:
+    return [folder for recording in recordings_of(home) for folder in shard_folders(recording)]
+
+
 def take_stock(home: Path) -> list[Item]:
     """Oldest first. Links, and videos that no logger has put there, are passed over."""
     items = []
-    for recording in _recordings_of(home):
-        for folder in shard_folders(recording):
-            with suppress(FileNotFoundError):
-                items += [] if folder.is_symlink() else [_shard_item(folder)]
+    for folder in shards_of(home):
+        with suppress(FileNotFoundError):
+            items += [] if folder.is_symlink() else [shard_item(folder)]
     videos, logged = home / "videos", {home / file for file in stored_files(home)}
     for parent, _, names in () if videos.is_symlink() else os.walk(videos):
         for path in (Path(parent, name) for name in names):
@@ -66,15 +66,15 @@ def take_stock(home: Path) -> list[Item]:
     return sorted(items, key=lambda item: (item.time, item.path))
 
 
-def _shard_item(folder: Path) -> Item:
+def shard_item(folder: Path) -> Item:
     changed = folder.stat()
     nbytes, written, is_closed = _measured(folder, changed.st_mtime_ns, _log_size(folder))
     if is_closed:
         return Item(folder, nbytes, written, False)
     nbytes, written = _sizes(folder)
-    lock = folder / fmt.WRITER_LOCK
-    is_live = is_held(lock) if leases_on(lock) else time.time() - written < _IDLE_SECONDS
-    return Item(folder, nbytes, written, is_live)
+    # A writer makes the folder, then takes its lease in it, and then writes.
+    is_new = not nbytes and time.time() - written < EXPIRY_SECONDS
+    return Item(folder, nbytes, written, is_new or is_held(folder / fmt.WRITER_LOCK))
 
 
 def _log_size(folder: Path) -> int:
@@ -104,8 +104,7 @@ def _clip_item(path: Path) -> Item:
     nbytes = status.st_size
     if path.suffix == RAW_SUFFIX and shape.exists():
         nbytes += shape.stat().st_size
-    is_live = is_partial(path) and time.time() - status.st_mtime < _IDLE_SECONDS
-    return Item(path, nbytes, status.st_mtime, is_live)
+    return Item(path, nbytes, status.st_mtime, is_partial(path) and is_held(path))
 
 
 def spared_episodes(shard: Shard) -> Array:
@@ -133,11 +132,11 @@ def clips_showing(home: Path, chosen: Iterable[tuple[Shard, Array]]) -> set[Path
     return found
 
 
-def spared_clips(home: Path, items: Iterable[Item]) -> set[Path]:
+def spared_clips(home: Path) -> set[Path]:
     """Those of a flight recorder, and those that show a spared episode."""
     entries = stored_files(home).items()
     saved = {home / file for file, entry in entries if dict(entry.get("info", {})).get("reason")}
-    shards = filter(None, (open_shard(item.path) for item in items if item.is_shard))
+    shards = filter(None, map(open_shard, shards_of(home)))
     masks = ((shard, spared_episodes(shard)) for shard in shards)
     return saved | clips_showing(home, ((shard, mask) for shard, mask in masks if mask.any()))
 

@@ -2,7 +2,6 @@
 
 from __future__ import annotations
 
-import mmap
 import os
 import re
 import stat
@@ -14,13 +13,15 @@ from recordkit.errors import FormatError
 from recordkit.store import format as fmt
 
 _FILE_NAME = re.compile(r"header\.json|keys\.jsonl|(starts|steps|ends)\.bin|[0-9]{1,5}\.(bin|idx)")
-_SHORT_LOG_BYTES = 1 << 14
+_TAIL_BYTES = 1 << 14
 
 
-def read_start(path: str, size: int) -> bytes:
+def read_part(path: str, size: int, offset: int = 0) -> bytes:
     """Up to ``size`` bytes. Not through ``open``, which costs more than a small read does."""
     file = os.open(path, os.O_RDONLY | getattr(os, "O_BINARY", 0))
     try:
+        if offset:
+            os.lseek(file, offset, os.SEEK_SET)
         return os.read(file, size)
     finally:
         os.close(file)
@@ -59,19 +60,12 @@ def _size(path: str) -> int:
 
 
 def _newest_first(log: str) -> Iterator[dict[str, Any]]:
-    if not (size := _size(log)):
-        return
-    if size < _SHORT_LOG_BYTES:  # Reading it is quicker than mapping it.
-        lines = read_start(log, size).split(b"\n")[:-1]
-        yield from filter(None, (fmt.parse_commit(line + b"\n") for line in reversed(lines)))
-        return
-    with open(log, "rb", buffering=0) as file:
-        end = os.fstat(file.fileno()).st_size
-        with mmap.mmap(file.fileno(), end, access=mmap.ACCESS_READ) as text:
-            while end:
-                start = text.rfind(b"\n", 0, end - 1) + 1
-                if end - start <= fmt.MAX_JSON_BYTES and (
-                    commit := fmt.parse_commit(text[start:end])
-                ):
-                    yield commit
-                end = start
+    """It reads backwards, in growing blocks. ``rest`` is the end of a line that began earlier."""
+    end, size, rest = _size(log), _TAIL_BYTES, b""
+    while end:
+        start = max(end - size, 0)
+        lines = (read_part(log, end - start, start) + rest).split(b"\n")[:-1]
+        rest = lines.pop(0)[: fmt.MAX_JSON_BYTES] + b"\n" if start and lines else b""
+        sound = (line for line in reversed(lines) if len(line) < fmt.MAX_JSON_BYTES)
+        yield from filter(None, (fmt.parse_commit(line + b"\n") for line in sound))
+        end, size = start, min(4 * size, fmt.MAX_JSON_BYTES)

@@ -5,6 +5,8 @@ from __future__ import annotations
 import functools
 import json
 import math
+import os
+from collections.abc import Collection
 from dataclasses import dataclass
 from pathlib import Path
 from typing import Any
@@ -156,6 +158,25 @@ def is_hidden(key: Key) -> bool:
 def original_name(shard: Path) -> str:
     """What is kept of a dropped shard is named after it, with ``~`` and a digest."""
     return shard.stem.partition("~")[0]
+
+
+def copy_name(shard: Path) -> str:
+    """A new name for a copy of some of a shard's episodes, which says what it replaces."""
+    return f"{_copy_prefix(shard.name)}-{os.urandom(4).hex()}{SHARD_SUFFIX}"
+
+
+def waiting_copies(names: Collection[str]) -> set[str]:
+    """The copies among these shards that don't count yet, since what they replace is still there.
+
+    So the one rename that takes a shard away also brings in all its copies.
+    """
+    copies = [name for name in names if "~" in name]
+    present = set(map(_copy_prefix, names)) if copies else set()
+    return {name for name in copies if name.rpartition("-")[0] in present}
+
+
+def _copy_prefix(name: str) -> str:
+    return f"{name.removesuffix(SHARD_SUFFIX).partition('~')[0]}~{crc32(os.fsencode(name)):08x}"
 
 
 def json_line(entry: Any) -> bytes:

@@ -52,7 +52,7 @@ class JoinedShard(Shard):
         return self.pieces[0].shard.path, self.pieces[0].row
 
     def exists(self) -> bool:
-        return all(piece.shard.exists() for piece in self.pieces)
+        return not [piece for piece in self.pieces if not piece.shard.exists()]
 
     @functools.cached_property
     def labels(self) -> Labels:

@@ -2,8 +2,8 @@
 
 from __future__ import annotations
 
-import json
 import math
+import os
 import threading
 from collections.abc import Iterator, Mapping, Sequence
 from contextlib import AbstractContextManager, suppress
@@ -12,10 +12,11 @@ from typing import Any
 
 import numpy as np
 
+from recordkit._base.journal import Entry, Follower, append_unshared
 from recordkit._base.leases import locked
-from recordkit._base.names import naming
 from recordkit.errors import FormatError, InputError
 from recordkit.store import format as fmt
+from recordkit.store.dropped import dropped_error
 from recordkit.store.privacy import cleaned_labels
 
 Label = str | bool | int | float
@@ -23,13 +24,6 @@ Label = str | bool | int | float
 Changes = Mapping[str, Label | None]
 MAX_LABEL_LENGTH = 65_536
 _EPISODES_PER_LINE = 10_000
-
-
-def dropped_error(shard: Path) -> FormatError:
-    return FormatError(
-        f"{shard} has been dropped or deleted since it was opened. refresh() gives the episodes "
-        "that are left."
-    )
 
 
 def checked_labels(labels: Mapping[str, Any]) -> dict[str, Label | None]:
@@ -54,15 +48,24 @@ def _is_label(value: Any) -> bool:
     return value is None or isinstance(value, str)
 
 
-def label_line(episodes: Sequence[int], labels: Changes) -> bytes:
-    return fmt.json_line({"episodes": episodes, "labels": cleaned_labels(labels)})
+def label_entry(episodes: Sequence[int], labels: Changes) -> Entry:
+    return {"episodes": episodes, "labels": cleaned_labels(labels)}
 
 
-def _parsed(line: bytes) -> tuple[list[int], Changes] | None:
-    with suppress(ValueError, TypeError, KeyError, AttributeError, RecursionError):
-        entry = json.loads(line)
+def labels_beside(shard: Path) -> Path:
+    """The log that a shard's readers share."""
+    return shard.with_suffix(f".{fmt.LABELS}")
+
+
+def labels_locked(recording: Path) -> AbstractContextManager[None]:
+    """Meanwhile, no reader can label any episode of the recording."""
+    return locked(recording / ".labels.lock")
+
+
+def _parsed(entry: Any) -> tuple[list[int], Changes] | None:
+    with suppress(TypeError, KeyError, AttributeError):
         episodes, labels = list(entry["episodes"]), entry["labels"]
-        if all(type(each) is int for each in episodes) and all(map(_is_label, labels.values())):
+        if all(type(row) is int for row in episodes) and all(map(_is_label, labels.values())):
             return episodes, labels
     return None
 
@@ -72,45 +75,26 @@ class _Log:
 
     def __init__(self, path: Path) -> None:
         self.path = path
-        self._reading = threading.Lock()
-        self._start_over(None)
-
-    def _start_over(self, inode: int | None) -> None:
         # By name, and then by episode.
         self.values: dict[str, dict[int, Label | None]] = {}
         self.damaged_lines: list[int] = []
-        self._inode, self._offset, self._lines = inode, 0, 0
+        self._lines = 0
+        self._follower, self._reading = Follower(path), threading.Lock()
 
-    def catch_up(self) -> _Log:
-        with self._reading:
-            return self._read_on()
-
-    def _read_on(self) -> _Log:
-        if self.path.is_symlink():
+    def catch_up(self) -> None:
+        if os.path.islink(self.path):
             raise FormatError(f"{self.path} is a link, and labels may not point elsewhere.")
-        try:
-            status = self.path.stat()
-        except FileNotFoundError:
-            self._start_over(None)
-            return self
-        if status.st_ino != self._inode or status.st_size < self._offset:
-            self._start_over(status.st_ino)
-        if status.st_size > self._offset:
-            with self.path.open("rb") as file:
-                file.seek(self._offset)
-                for line in file:
-                    if not line.endswith(b"\n"):
-                        break  # Its writer may add the rest, which must not be read as a line.
-                    self._take(line)
-        return self
-
-    def _take(self, line: bytes) -> None:
-        self._offset, self._lines = self._offset + len(line), self._lines + 1
-        if (parsed := _parsed(line)) is None:
-            self.damaged_lines.append(self._lines)
-            return
-        for name, value in parsed[1].items():
-            self.values.setdefault(name, {}).update(dict.fromkeys(parsed[0], value))
+        with self._reading:
+            is_another, entries = self._follower.read_on()
+            if is_another:
+                self.values, self.damaged_lines, self._lines = {}, [], 0
+            for parsed in map(_parsed, entries):
+                self._lines += 1
+                if parsed is None:
+                    self.damaged_lines.append(self._lines)
+                    continue
+                for name, value in parsed[1].items():
+                    self.values.setdefault(name, {}).update(dict.fromkeys(parsed[0], value))
 
 
 class Labels:
@@ -119,13 +103,23 @@ class Labels:
     The shard's writer has a log inside the shard. Everyone else shares one beside it, which wins.
     """
 
+    # Until a reader knows that, finding no logs must not pass for finding no labels.
+    is_known_dropped = False
+
     def __init__(self, shard: Path) -> None:
         self._shard = shard
-        self._logs = _Log(shard / fmt.LABELS), _Log(shard.with_suffix(f".{fmt.LABELS}"))
+        self._logs = _Log(shard / fmt.LABELS), _Log(labels_beside(shard))
+
+    def _current(self) -> tuple[_Log, _Log]:
+        for log in self._logs:
+            log.catch_up()
+        if not (self.is_known_dropped or os.path.isdir(self._shard)):
+            raise dropped_error(self._shard)
+        return self._logs
 
     def _by_name(self) -> Iterator[tuple[str, dict[int, Label | None]]]:
-        for log in self._logs:
-            yield from list(log.catch_up().values.items())
+        for log in self._current():
+            yield from list(log.values.items())
 
     def names(self) -> list[str]:
         return list(dict(self._by_name()))
@@ -136,39 +130,33 @@ class Labels:
 
     def column(self, name: str, episodes: Sequence[int]) -> np.ndarray[Any, Any]:
         """One label of each episode, or None."""
-        own, others = (log.catch_up().values.get(name, {}) for log in self._logs)
+        own, others = (log.values.get(name, {}) for log in self._current())
         return np.fromiter(map((own | others).get, episodes), object, len(episodes))
 
     def values(self, name: str) -> list[Label | None]:
         """Every value that a label has."""
-        own, others = (log.catch_up().values.get(name, {}) for log in self._logs)
+        own, others = (log.values.get(name, {}) for log in self._current())
         return list((own | others).values())
 
     def labelled(self) -> set[int]:
         """The episodes that have any label."""
-        own, others = (log.catch_up().values for log in self._logs)
+        own, others = (log.values for log in self._current())
         columns = (own.get(name, {}) | others.get(name, {}) for name in own.keys() | others.keys())
         return {index for each in columns for index, value in each.items() if value is not None}
-
-    def held(self) -> AbstractContextManager[None]:
-        """Meanwhile, no reader can label any episode of the recording."""
-        return locked(self._shard.with_name(".labels.lock"))
 
     def damage(self) -> list[str]:
         return [
             f"{log.path} has no readable label on line {line}"
-            for log in self._logs
-            for line in log.catch_up().damaged_lines[:1]
+            for log in self._current()
+            for line in log.damaged_lines[:1]
         ]
 
     def add(self, episodes: Sequence[int], labels: Changes) -> None:
-        """Under a lock, since appending is not atomic on a network's file system."""
+        """Under a lock, so that neither a drop nor another machine's line can come between."""
         log, size = self._logs[1], _EPISODES_PER_LINE
-        with self.held(), naming(log.path):
+        parts = (episodes[start : start + size] for start in range(0, len(episodes), size))
+        with labels_locked(self._shard.parent):
             if not self._shard.is_dir():
                 raise dropped_error(self._shard)
-            whole_lines = log.catch_up()._offset
-            with log.path.open("ab") as file:
-                file.truncate(whole_lines)  # A killed process may have left part of a line.
-                for start in range(0, len(episodes), size):
-                    file.write(label_line(episodes[start : start + size], labels))
+            log.catch_up()  # It refuses a link.
+            append_unshared(log.path, *(label_entry(part, labels) for part in parts))

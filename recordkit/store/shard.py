@@ -4,26 +4,30 @@ from __future__ import annotations
 
 import functools
 import json
+import math
 import os
 from collections.abc import Callable, Iterator, Mapping, Sequence
 from contextlib import contextmanager
 from pathlib import Path
-from typing import Any
+from typing import Any, cast
 
 import numpy as np
 import zstandard
 from zlib_ng.zlib_ng import crc32
 
+from recordkit._base.disk import is_safe_to_map
 from recordkit._base.dtypes import FLAGS, Array, Key, key_name
 from recordkit.errors import FormatError
 from recordkit.store import format as fmt
 from recordkit.store import mapping
-from recordkit.store.commits import last_commit, read_start
+from recordkit.store.commits import last_commit, read_part
 from recordkit.store.declarations import Declarations, checked_ids, declarations
 from recordkit.store.decoding import decode
+from recordkit.store.dropped import dropped_error
 from recordkit.store.forms import common_info, packed_form
-from recordkit.store.labels import Labels, dropped_error
+from recordkit.store.labels import Labels
 from recordkit.store.privacy import cleaned_header
+from recordkit.store.unmapped import UnmappedArray
 
 Rows = range | Array
 _SMALL_BYTES, _BATCH_BYTES = 1 << 16, 16 << 20
@@ -63,8 +67,11 @@ class Shard:
         self._largest_entries: dict[int, int] = {}
         text, header = self._read_header()
         self._log_size = self._size_of_log()
-        commit, self.problems = last_commit(path)
+        with self._parsing(fmt.COMMITS):
+            commit, self.problems = last_commit(path)
         self.files: dict[str, list[int]] = commit["files"]
+        if (self.problems or not self.files) and not os.path.isdir(path):
+            raise self.damaged(fmt.COMMITS, "it is gone")
         self.is_closed = commit.get("closed") is True
         if self.files:
             with self._parsing(fmt.HEADER):
@@ -97,7 +104,10 @@ class Shard:
 
     def exists(self) -> bool:
         """False once it has been dropped."""
-        return os.path.isdir(self.path)
+        if os.path.isdir(self.path):
+            return True
+        self.labels.is_known_dropped = True
+        return False
 
     @functools.cached_property
     def declared(self) -> Declarations:
@@ -136,12 +146,17 @@ class Shard:
         return not self.problems and self._size_of_log() == self._log_size
 
     def _read_file(self, name: str, size: int) -> bytes:
-        return read_start(f"{self._folder}/{name}", size)
+        return read_part(f"{self._folder}/{name}", size)
 
     def id_numbers(self, episodes: Any) -> Any:
         return episodes if self._id_numbers is None else self._id_numbers[episodes]
 
     def damaged(self, name: str, why: str) -> FormatError:
+        if self.path.is_symlink() and not self.path.is_dir():
+            return FormatError(
+                f"{self.path} is a link to {self.path.readlink()}, which is not on this machine. "
+                "If `recordkit prune` made it on a full disk, run that again where it ran."
+            )
         if not self.path.is_dir():
             return dropped_error(self.path)
         return FormatError(
@@ -197,30 +212,46 @@ class Shard:
             return max(self.count[column.table] - column.from_row, 0)
         return self._rows(column.data_file, column.value_bytes)
 
-    def _bytes(self, name: str, *, scattered: bool = False) -> Array:
+    @functools.cached_property
+    def _is_mapped(self) -> bool:
+        return is_safe_to_map(self.path)
+
+    def _lost(self, name: str) -> FormatError:
+        return self.damaged(name, "it has shrunk or gone since it was opened")
+
+    def _array(
+        self, name: str, dtype: Any, shape: tuple[int, ...] = (), *, scattered: bool = False
+    ) -> Array:
+        """A file as rows of this form. It is only to be indexed, since it may not be mapped."""
         size, crc = self.files.get(name, (0, 0))
+        if size and not self._is_mapped:
+            dtype, lost = np.dtype(dtype), functools.partial(self._lost, name)
+            row_bytes = dtype.itemsize * math.prod(shape)
+            rows = UnmappedArray(self.path / name, dtype, shape, row_bytes, size // row_bytes, lost)
+            return cast(Array, rows)
         try:
-            return mapping.shared(self.path, name, size, scattered, crc)
+            pages = mapping.shared(self.path, name, size, scattered, crc)
         except (FileNotFoundError, ValueError) as error:
-            raise self.damaged(name, "it has shrunk or gone since it was opened") from error
+            raise self._lost(name) from error
+        return pages.view(dtype).reshape(-1, *shape)
 
     def table(self, name: str) -> Array:
         """Those of the episodes are held, so that listing goes on if the shard is dropped."""
         if name == "steps":
-            return self._bytes("steps.bin").view(fmt.TABLES[name])
+            return self._array("steps.bin", fmt.TABLES[name])
         if name not in self._tables:
-            self._tables[name] = self._read_table(name)
+            self._tables[name] = self._read_table(name)[:]
         return self._tables[name]
 
     def _read_table(self, name: str) -> Array:
         """Reading a small file is quicker than mapping it."""
         file = f"{name}.bin"
         if not 0 < (size := self.files.get(file, [0])[0]) < _SMALL_BYTES:
-            return self._bytes(file).view(fmt.TABLES[name])
+            return self._array(file, fmt.TABLES[name])
         try:
             return np.frombuffer(self._read_file(file, size), fmt.TABLES[name], self.count[name])
         except (FileNotFoundError, ValueError) as error:
-            raise self.damaged(file, "it has shrunk or gone since it was opened") from error
+            raise self._lost(file) from error
 
     @functools.cached_property
     def end_rows(self) -> Array:
@@ -249,11 +280,11 @@ class Shard:
             first, stride = int(start["row"]), int(start["stride"])
             if not (0 <= first <= self.count["steps"] and stride):
                 raise self.damaged("starts.bin", f"episode {episode} lies outside the steps")
-            steps = all_steps[first::stride]
+            steps = range(first, len(all_steps), stride)
             # The last step is nearly always in the last row, so search backwards in blocks.
             stop, block = len(steps), 16
             while stop > 0:
-                recent = steps[max(stop - block, 0) : stop]
+                recent = all_steps[as_index(steps[max(stop - block, 0) : stop])]
                 if len(own := recent[recent["episode"] == episode]):
                     found["length"][episode] = int(own["step"][-1]) + 1
                     found["total_reward"][episode] = own["total_reward"][-1]
@@ -324,7 +355,7 @@ class Shard:
         if column.encoding != "array":
             return column.value_bytes
         if column.column not in self._largest_entries:
-            ends = self._bytes(column.index_file).view("<i8")
+            ends = self._array(column.index_file, "<i8")[:]
             self._largest_entries[column.column] = int(np.diff(ends, prepend=0).max(initial=0))
         return self._largest_entries[column.column]
 
@@ -372,8 +403,7 @@ class Shard:
 
     def take(self, column: fmt.Column, rows: Array) -> Array:
         """``read`` without its checks, which cost more than a small batch does."""
-        values = self._bytes(column.data_file).view(column.numpy_dtype)
-        return values.reshape(-1, *column.shape).take(rows, 0)
+        return self._array(column.data_file, column.numpy_dtype, column.shape).take(rows, 0)
 
     def present(self, column: fmt.Column, rows: Rows) -> Array:
         """Whether each of the rows has a value for the column."""
@@ -427,18 +457,18 @@ class Shard:
             values = self._decode(column, np.asarray(rows) - column.from_row)
             return values if entries is None else values.reshape(len(rows), -1)[:, entries]
         if not isinstance(rows, range):
-            flat: Array = self._bytes(column.data_file).view(dtype)
             rows = rows - column.from_row
             if entries is None:
-                return flat.reshape(-1, *shape).take(rows, 0)
+                return self.take(column, rows)
+            flat = self._array(column.data_file, dtype)
             return np.asarray(flat.take(rows[:, None] * (size // dtype.itemsize) + entries))
-        if writable:
+        if writable and self._is_mapped:
             with self._parsing(column.data_file):
                 own = mapping.private(self.path / column.data_file, first * size, (last + 1) * size)
             if own is not None:
                 return own.view(dtype).reshape(-1, *shape)[:: rows.step]
-        whole = self._bytes(column.data_file, scattered=rows.step > 16).view(dtype)
-        view: Array = whole.reshape(-1, *shape)[as_index(rows, column.from_row)]
+        whole = self._array(column.data_file, dtype, shape, scattered=rows.step > 16)
+        view: Array = whole[as_index(rows, column.from_row)]
         return view.copy() if writable else view
 
     def _check_rows(self, column: fmt.Column, rows: Rows) -> tuple[int, int]:
@@ -457,7 +487,7 @@ class Shard:
 
     def _packed(self, column: fmt.Column) -> Callable[[int], bytes]:
         """Gives the bytes of an entry of a column that isn't raw."""
-        ends, payload = self._bytes(column.index_file).view("<u8"), self._bytes(column.data_file)
+        ends, payload = self._array(column.index_file, "<u8"), self._array(column.data_file, "u1")
         return lambda at: payload[int(ends[at - 1]) if at else 0 : int(ends[at])].tobytes()
 
     def _decode(self, column: fmt.Column, rows: Array) -> Array:

@@ -21,7 +21,7 @@ from recordkit.store import format as fmt
 from recordkit.store.compression import Compression
 from recordkit.store.files import Files
 from recordkit.store.forms import as_objects, pack_array, split_by_form
-from recordkit.store.labels import Changes, label_line
+from recordkit.store.labels import Changes, label_entry
 from recordkit.store.pictures import Encoder
 from recordkit.store.privacy import cleaned_header
 
@@ -107,7 +107,7 @@ class ShardWriter:
 
     def label(self, episodes: Sequence[int], labels: Changes) -> None:
         """Label rows of the starts table, with the next commit."""
-        self._labels.append(label_line(episodes, labels))
+        self._labels.append(fmt.json_line(label_entry(episodes, labels)))
         self.pending_bytes += len(self._labels[-1])
 
     def append(

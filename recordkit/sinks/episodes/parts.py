@@ -8,6 +8,7 @@ from dataclasses import dataclass, replace
 import numpy as np
 
 from recordkit._base.dtypes import Array, Key
+from recordkit.store.format import TABLES
 from recordkit.tape.batch import Batch, Episodes
 from recordkit.tape.columns import Columns
 
@@ -32,6 +33,12 @@ class Part:
     firsts_from: int
     ends: Array
     reason: str | None = None
+
+    @property
+    def nbytes(self) -> int:
+        """About what it adds to a shard, before any compression."""
+        arrays = [*self.values.values.values(), *self.firsts.values.values()]
+        return sum(array.nbytes for array in arrays) + len(self.owner) * TABLES["steps"].itemsize
 
     def only(self, is_wanted: Array, is_compressed: Callable[[Key], bool]) -> Part:
         """The rows of the episodes in a mask. Among lanes side by side, the others are padding."""

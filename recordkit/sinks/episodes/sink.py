@@ -10,6 +10,7 @@ from typing import Any
 
 import numpy as np
 
+from recordkit._base.disk import Headroom, is_disk_full
 from recordkit._base.dtypes import Array, matches
 from recordkit._base.worker import Inbox
 from recordkit.errors import InputError
@@ -87,6 +88,9 @@ class EpisodeSink(Sink):
         # The bytes that are left, if recording stops at max_bytes.
         self._room: float | None = None
         self._is_full = False
+        self._headroom = Headroom(
+            lambda: destination.home.files(destination.tag).spare_bytes(), "episodes", inbox
+        )
 
     def needs(self, steps: Forms, resets: Forms) -> int:
         first_bytes = row_bytes(resets)
@@ -176,6 +180,8 @@ class EpisodeSink(Sink):
         try:
             yield
         except BaseException as error:
+            if is_disk_full(error):
+                self._headroom.on_refusal()
             try:
                 # Data that was refused leaves the writer sound, so what came before can be kept.
                 if isinstance(error, InputError):
@@ -191,6 +197,11 @@ class EpisodeSink(Sink):
 
     def _write(self, part: parts.Part, env_id: str) -> None:
         if self._is_full:
+            return
+        pending_bytes = sum(shard.writer.pending_bytes for shard in self._shards)
+        if not self._headroom.admits(part.nbytes, pending_bytes):
+            for shard in self._shards:
+                self._close(shard)
             return
         firsts = self._observations.no_rows().only(self._options.stores)
         if (old := self._old_shard) is not None:

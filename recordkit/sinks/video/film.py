@@ -11,6 +11,7 @@ from typing import Any, Protocol
 
 import numpy as np
 
+from recordkit._base.disk import Headroom, is_disk_full
 from recordkit._base.dtypes import Array
 from recordkit._base.worker import Inbox
 from recordkit.pictures.clip import Clip, remove_clip
@@ -39,6 +40,9 @@ class Output:
 
     open_writer: Callable[[str, tuple[int, ...]], tuple[Writer, Path]]
     deliver: Deliver
+    # Called for a clip that will never be delivered.
+    abandon: Callable[[Path], None]
+    headroom: Headroom
     inbox: Inbox
     fps: float
     overlay: Overlay | None
@@ -90,6 +94,8 @@ class Film:
         self._is_broken = False
 
     def add(self, pictures: Array, env_step: int, captions: list[Caption] | None) -> None:
+        # A clip that has had to stop takes no more frames, and ends with those that it has.
+        self._is_broken = self._is_broken or not self._output.headroom.admits(pictures.nbytes)
         if self._is_broken:
             return
         tiles = tiled(pictures)
@@ -129,9 +135,18 @@ class Film:
         """Stop this clip, leave what was written where it is, and try again with the next."""
         writer, self._writer, self._is_broken = self._writer, None, True
         if writer is not None:
-            error.add_note(f"The frames written so far are in {self._path}.")
             with suppress(Exception):
                 writer.close()
+            self._leave(error)
+        self._report(error)
+
+    def _leave(self, error: Exception) -> None:
+        error.add_note(f"The frames written so far are in {self._path}.")
+        self._output.abandon(self._path)
+
+    def _report(self, error: Exception) -> None:
+        if is_disk_full(error):
+            self._output.headroom.on_refusal()
         self._output.inbox.fail(error)
 
     def clip_so_far(self) -> Clip | None:
@@ -155,14 +170,15 @@ class Film:
         try:
             writer.close()
         except Exception as error:
-            error.add_note(f"The frames written so far are in {self._path}.")
-            output.inbox.fail(error)
+            self._leave(error)
+            self._report(error)
             return
         if log is not None:
             log.remove()
         clip = Clip(self._path, output.fps, info | {"frames": writer.frames, "ticks": ticks})
         if not is_kept:
             remove_clip(clip)
+            output.abandon(clip.path)
             return
         if is_black:
             output.inbox.warn_once(

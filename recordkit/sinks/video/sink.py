@@ -9,9 +9,10 @@ from dataclasses import replace
 from functools import partial
 from pathlib import Path
 
-from recordkit._base.names import partial_path, worker_name
+from recordkit._base.disk import Headroom
+from recordkit._base.names import worker_name
 from recordkit._base.worker import Inbox, Worker
-from recordkit.pictures.clip import DEFAULT_FPS, RAW_SUFFIX, Clip, RawWriter
+from recordkit.pictures.clip import DEFAULT_FPS, Clip, RawWriter, remove_clip
 from recordkit.pictures.conversion import Converter
 from recordkit.pictures.encoder import encoder_bytes, lookahead_bytes, open_mp4
 from recordkit.pictures.overlay import captioned_size
@@ -58,7 +59,16 @@ class ClipSink(Sink):
         # Only the env's own rate is per step. The other two are the rate of the clip itself.
         env_fps = (source.fps or DEFAULT_FPS) / selection.skip
         self._fps = options.fps or sender.intake.fps or env_fps
-        output = Output(self._open_writer, self.deliver, inbox, self._fps, options.overlay)
+        headroom = Headroom(sender.spare_bytes, "clips", inbox)
+        output = Output(
+            self._open_writer,
+            self.deliver,
+            sender.let_go,
+            headroom,
+            inbox,
+            self._fps,
+            options.overlay,
+        )
         is_apart = lanes.total > 1 and not options.is_grid(selection)
         self.tracks = []
         for camera, converter in zip(options.conversions, converters, strict=True):
@@ -133,10 +143,14 @@ class ClipSink(Sink):
         self._sender.send(track, track if suffix is None else f"{track}_{suffix}", clip, step)
 
     def _open_writer(self, name: str, shape: tuple[int, ...]) -> tuple[Writer, Path]:
-        intake = self._sender.intake
-        path = partial_path(intake.spool, name, RAW_SUFFIX if intake.is_raw else ".mp4")
-        if intake.is_raw:
-            return RawWriter(path, shape, self._fps), path
-        looks_ahead = self._looks_ahead(shape[0] * shape[1])
-        encoding = replace(self._options.encoding, looks_ahead=looks_ahead)
-        return open_mp4(path, shape, self._fps, encoding, threads=self._encoder_threads), path
+        path = self._sender.new_clip(name)
+        try:
+            if self._sender.intake.is_raw:
+                return RawWriter(path, shape, self._fps), path
+            looks_ahead = self._looks_ahead(shape[0] * shape[1])
+            encoding = replace(self._options.encoding, looks_ahead=looks_ahead)
+            return open_mp4(path, shape, self._fps, encoding, threads=self._encoder_threads), path
+        except BaseException:
+            remove_clip(Clip(path, self._fps))
+            self._sender.let_go(path)
+            raise

@@ -406,7 +406,9 @@ class ClipTape(Tape):
             for clip in clips or latest[:1]:
                 yield from clip.frames()
             while discard and self._finished:
-                remove_clip(self._finished.pop()[1])
+                _, clip = self._finished.pop()
+                remove_clip(clip)
+                self._sender.let_go(clip.path)
 
     def stats(self) -> dict[str, float]:
         return super().stats() | {"clips": self._sender.count}
