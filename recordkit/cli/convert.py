@@ -170,11 +170,13 @@ def plot(
     """Draw a diagnostic into a PNG or SVG file."""
     one_of("KIND", kind, ("scalars", "histogram", "returns", "actions", "rewards", "dataset"))
     one_of("The output's suffix", output.suffix.lower(), (".png", ".svg"))
-    if output.exists() and not force:
-        raise FileExistsError(f"{output} exists. Choose another name, or replace it with --force.")
+    from recordkit.formats.drafts import check_target, drafting
     from recordkit.plots import charts as plots
     from recordkit.plots import dataset_map
 
+    check_target(output.absolute(), force)
+    if output.is_dir():
+        raise InputError(f"{output} is a folder. Name a file.")
     with progress_bar("Plotting") as progress:
         if kind == "dataset":
             figure = dataset_map.plot_dataset(
@@ -194,8 +196,8 @@ def plot(
                 figure = plots.plot_returns(_returns_by_recording(episodes, path))
             else:
                 figure = plots.plot_actions(episodes[0])
-    output.parent.mkdir(parents=True, exist_ok=True)
-    figure.savefig(output)
+    with drafting(output.absolute(), force) as draft:
+        figure.savefig(draft)
     print(f"Wrote {printable(str(output))}")
 
 

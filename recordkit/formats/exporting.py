@@ -3,7 +3,6 @@
 from __future__ import annotations
 
 import os
-import tempfile
 from collections.abc import Iterable, Mapping, Sequence
 from contextlib import closing
 from pathlib import Path
@@ -13,9 +12,10 @@ from recordkit._base.dtypes import Key, key_name, key_names, matches
 from recordkit.errors import InputError, one_of, warn
 from recordkit.formats.compact import write_recording
 from recordkit.formats.csv import write_csv
+from recordkit.formats.drafts import check_target, drafting
 from recordkit.formats.hdf5 import write_hdf5
 from recordkit.formats.html import write_html
-from recordkit.formats.job import Job, Progress, check_target, overlap, publish
+from recordkit.formats.job import Job, Progress, overlap
 from recordkit.formats.lerobot_out import write_lerobot
 from recordkit.formats.minari import write_minari
 from recordkit.formats.npz import write_npz
@@ -26,9 +26,10 @@ from recordkit.reading.cameras import OverlayOption, run_of
 from recordkit.reading.drawn import Drawing, MakeEnv, Size
 from recordkit.reading.episode import Episode
 from recordkit.reading.header import find_group
-from recordkit.reading.recording import Recording
+from recordkit.reading.recording import Recording, places_of
 from recordkit.simulation.poses import State
 from recordkit.store.compression import Compression, checked_crf
+from recordkit.store.dropped import repeated_after_drops
 from recordkit.store.format import KeyInfo
 
 _PICTURES = ("mp4", "gif", "png")
@@ -99,10 +100,8 @@ def export(
     _refuse_overlap(chosen, target)
     check_target(target, force)
     schema = _selected(chosen.schema, None if format in _PICTURES else keys)
-    target.parent.mkdir(parents=True, exist_ok=True)
-    with tempfile.TemporaryDirectory(prefix=".export-", dir=target.parent) as scratch:
-        draft = Path(scratch, target.name)
-        job = Job(chosen, schema, draft, target, progress or (lambda done, total: None))
+
+    def write(job: Job) -> None:
         if format in _PICTURES:
             with closing(Drawing(camera, make_env, state, size)) as drawing:
                 write_pictures(job, format, drawing, as_overlay(overlay))
@@ -118,7 +117,15 @@ def export(
         else:
             _WRITERS[str(format)](job)
         job.report(len(chosen))
-        publish(draft, target)
+
+    @repeated_after_drops
+    def attempt() -> None:
+        """It starts again if ``prune`` or a budget moves any of the episodes meanwhile."""
+        current = Recording(chosen.path, places_of(chosen))
+        with drafting(target, force) as draft:
+            write(Job(current, schema, draft, target, progress or (lambda done, total: None)))
+
+    attempt()
     return target
 
 

@@ -3,7 +3,6 @@
 from __future__ import annotations
 
 import os
-import tempfile
 from collections.abc import Iterable
 from contextlib import ExitStack
 from dataclasses import replace
@@ -15,7 +14,8 @@ from recordkit._base.values import is_instance
 from recordkit.errors import InputError, warn, whole_number
 from recordkit.formats import hdf5, lerobot_in, minari, npz, objects
 from recordkit.formats.dataset import Dataset
-from recordkit.formats.job import Progress, check_target, overlap, publish
+from recordkit.formats.drafts import check_target, drafting
+from recordkit.formats.job import Progress, overlap
 from recordkit.formats.storing import Storer
 from recordkit.formats.tensordict import read_tensordict
 from recordkit.reading.folders import foreign_format
@@ -86,12 +86,9 @@ def import_dataset(
         chosen = _chosen(dataset, episodes)
         compression = _compression(dataset, chosen[0], compress, compress_crf)
         dataset.before_import()
-        target.parent.mkdir(parents=True, exist_ok=True)
-        scratch = stack.enter_context(
-            tempfile.TemporaryDirectory(prefix=".import-", dir=target.parent)
-        )
+        draft = stack.enter_context(drafting(target, force))
         name = Path(source).name if isinstance(source, str | os.PathLike) else None
-        storer = Storer(dataset, Path(scratch, target.name), compression, name)
+        storer = Storer(dataset, draft, compression, name)
         for done, index in enumerate(chosen):
             report(done, len(chosen))
             storer.add(index)
@@ -99,7 +96,6 @@ def import_dataset(
         report(len(chosen), len(chosen))
         if storer.left_out:
             warn(f"Left out, as they are no values of steps: {', '.join(storer.left_out)[:500]}.")
-        publish(Path(scratch, target.name), target)
     return open_recording(target)
 
 

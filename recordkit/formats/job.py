@@ -3,15 +3,13 @@
 from __future__ import annotations
 
 import json
-import os
 from collections.abc import Callable, Collection, Iterator, Sequence
 from dataclasses import dataclass
 from pathlib import Path
 from typing import Any
 
 from recordkit._base.dtypes import Key, key_name
-from recordkit._base.names import replace
-from recordkit.errors import InputError, warn
+from recordkit.errors import warn
 from recordkit.reading.blocks import Block, require_one_form
 from recordkit.reading.episode import Episode
 from recordkit.reading.recording import Recording, places_of
@@ -72,29 +70,7 @@ def own_name(name: str, taken: set[str]) -> str:
     return name
 
 
-def check_target(target: Path, force: bool) -> None:
-    """Raise unless an export or an import may be written at ``target``."""
-    if Path.cwd().resolve().is_relative_to(target.resolve()):
-        raise InputError(f"{target} holds the working directory. Name a new file or folder.")
-    if os.path.lexists(target) and not force:
-        raise FileExistsError(f"{target} exists. Choose another name, or replace it with --force.")
-
-
 def overlap(first: Path, second: Path) -> bool:
     """Whether the two are the same place, or one is inside the other."""
     first, second = first.resolve(), second.resolve()
     return first.is_relative_to(second) or second.is_relative_to(first)
-
-
-def publish(draft: Path, target: Path) -> None:
-    """Move a finished file or folder into place. If that fails, what was there stays."""
-    # A rename replaces only a file by a file, so anything else is moved beside the draft first.
-    aside = draft.with_name(f".replaced-{draft.name}")
-    try:
-        if target.is_dir() or (os.path.lexists(target) and draft.is_dir()):
-            target.rename(aside)
-        replace(draft, target)
-    except BaseException:
-        if os.path.lexists(aside) and not os.path.lexists(target):
-            aside.rename(target)
-        raise

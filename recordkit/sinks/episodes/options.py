@@ -10,6 +10,7 @@ from pathlib import Path
 from typing import Any
 
 from recordkit._base.dtypes import Key, as_key, as_keys, key_name, matches
+from recordkit._base.secrets import without_secrets
 from recordkit.errors import InputError
 from recordkit.simulation.poses import State, checked_state
 from recordkit.sinks.budget import OnFull, check_budget
@@ -94,7 +95,7 @@ def _checked_names(names: Any) -> dict[str, list[str]]:
 def _checked_metadata(metadata: Mapping[str, Any] | None) -> dict[str, Any]:
     too_deep = InputError(f"metadata is limited to {_MAX_METADATA_DEPTH} levels. Flatten it.")
     try:
-        text = json.dumps(dict(metadata or {}))
+        text = json.dumps(without_secrets(dict(metadata or {})))
         is_long = len(text) > _MAX_METADATA_BYTES
         plain: dict[str, Any] = {} if is_long else json.loads(text)
     except RecursionError:
