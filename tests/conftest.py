@@ -12,6 +12,7 @@ os.environ.update(
     OMP_NUM_THREADS="1",
     RECORDKIT_QUIET="1",
     RECORDKIT_CACHE=os.path.join(_scratch.name, "cache"),
+    XDG_STATE_HOME=os.path.join(_scratch.name, "state"),
     WANDB_MODE="offline",
     WANDB_SILENT="true",
     WANDB_ERROR_REPORTING="false",

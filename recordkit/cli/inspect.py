@@ -206,7 +206,7 @@ def view(
         int | None, typer.Option(min=0, max=65535, help="By default 8765, or a free one.")
     ] = None,
     host: Annotated[
-        str, typer.Option(help="Anyone who can reach this address can read PATH.")
+        str, typer.Option(help="The address to listen on. Its traffic is not encrypted.")
     ] = "127.0.0.1",
     browser: Annotated[bool, typer.Option(help="Open the page.")] = True,
     camera: Annotated[

@@ -29,12 +29,10 @@ _drawing = threading.Lock()
 
 
 @contextmanager
-def camera_of(opened: Opened, number: int, may_draw: bool) -> Iterator[Camera]:
+def camera_of(opened: Opened, number: int) -> Iterator[Camera]:
     if not opened.cameras:
         raise InputError(f"This episode has no pictures. {opened.obstacle}")
     camera = opened.cameras[min(number, len(opened.cameras) - 1)]
-    if isinstance(camera, DrawnCamera) and not may_draw:
-        raise PermissionError("Only the viewer's own page may have pictures drawn.")
     with _drawing if isinstance(camera, DrawnCamera) else opened.lock:
         yield camera
 

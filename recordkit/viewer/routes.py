@@ -32,10 +32,9 @@ _MOST_VALUES = 1 << 25
 
 @dataclass(frozen=True)
 class Query:
-    """A request's parameters. ``is_from_page`` if it has the header that only our page can send."""
+    """A request's parameters."""
 
     given: Mapping[str, str]
-    is_from_page: bool
 
     def text(self, name: str) -> str:
         return self.given.get(name, "")
@@ -124,8 +123,6 @@ class Routes:
     def label(self, query: Query) -> Any:
         if not self._may_edit:
             raise PermissionError("The viewer is read-only. To label, start it with --edit.")
-        if not query.is_from_page:
-            raise PermissionError("Only the viewer's own page may set labels.")
         episode = self._open(query).episode
         changes: dict[str, Any] = dict.fromkeys(query.lines("remove"))
         episode.label(**changes | dict(map(named_literal, query.lines("set"))))
@@ -169,7 +166,7 @@ class Routes:
     def frames(self, query: Query) -> Response:
         opened = self._open(query, fresh=bool(query.text("fresh")))
         positions = [min(_whole("at", it), opened.episode.stored_steps) for it in query.lines("at")]
-        with pictures.camera_of(opened, query.number("camera"), query.is_from_page) as camera:
+        with pictures.camera_of(opened, query.number("camera")) as camera:
             found = pictures.batch(camera, positions, query.number("side"))
         return Response(found, media_type=_BINARY)
 
@@ -177,7 +174,7 @@ class Routes:
         """One picture, exactly."""
         opened = self._open(query)
         position = query.number("at", opened.episode.stored_steps)
-        with pictures.camera_of(opened, query.number("camera"), query.is_from_page) as camera:
+        with pictures.camera_of(opened, query.number("camera")) as camera:
             if (reached := pictures.reach(camera, position)) < position:
                 return Response(encoding.as_json({"reached": reached}), 202)
             found = camera.picture(position)
@@ -213,8 +210,6 @@ class Routes:
     def clip(self, query: Query) -> Response:
         if not query.text("convert"):
             return FileResponse(self._file(query, ".mp4"), media_type="video/mp4")
-        if not query.is_from_page:
-            raise PermissionError("Only the viewer's own page may have clips converted.")
         path = self._file(query, ".mp4", ".pt", RAW_SUFFIX)
         return Response(clips.converted(path, query.real("fps", 0)), media_type="video/mp4")
 

@@ -1,11 +1,11 @@
-"""Serves the page and its routes, to this machine's browser and to no other site."""
+"""Serves the page and its routes, to whoever has the token."""
 
 from __future__ import annotations
 
+import hmac
 import socket
 import threading
 import warnings
-import webbrowser
 from collections.abc import Sequence
 from pathlib import Path
 from typing import Any
@@ -14,7 +14,7 @@ from urllib.parse import urlsplit
 import uvicorn
 from starlette.applications import Starlette
 from starlette.requests import Request
-from starlette.responses import FileResponse, Response
+from starlette.responses import FileResponse, PlainTextResponse, Response
 from starlette.routing import Route
 
 from recordkit.errors import RecordkitError, RecordkitWarning
@@ -22,6 +22,8 @@ from recordkit.page import STATIC
 from recordkit.page.encoding import as_json
 from recordkit.reading.drawn import Drawing
 from recordkit.reading.folders import refuse_foreign
+from recordkit.store.dropped import repeated_after_drops
+from recordkit.viewer.access import open_browser, token_for
 from recordkit.viewer.library import Library
 from recordkit.viewer.routes import Query, Routes
 
@@ -33,10 +35,10 @@ _HEADERS = {
     ),
     "X-Content-Type-Options": "nosniff",
     "Cross-Origin-Resource-Policy": "same-origin",
-    "Cache-Control": "no-cache",
+    "Referrer-Policy": "no-referrer",
+    "Cache-Control": "private, no-cache",
 }
-# The page sends this header. A browser lets no other site send it.
-_FROM_PAGE = "x-recordkit"
+_NO_TOKEN = "This needs the viewer's token. Open the whole address that `recordkit view` printed."
 # The one route that writes, and so takes POST and not GET.
 _WRITING = "label"
 
@@ -59,6 +61,7 @@ def _is_own_name(host: str, bound: str) -> bool:
 
 def make_app(
     root: Path,
+    token: str,
     host: str = "127.0.0.1",
     may_edit: bool = False,
     flags: Sequence[str] = (),
@@ -79,14 +82,20 @@ def make_app(
             )
         if (request.method == "POST") != (name == _WRITING):
             return _json({"error": f"This route does not take {request.method}."}, 405)
-        if name in files:
+        # Not a cookie: a browser would send that to every port of this machine, whoever's it is.
+        has_token = hmac.compare_digest(
+            request.query_params.get("token", "").encode(), token.encode()
+        )
+        if name == "index.html" and not has_token:
+            return PlainTextResponse(_NO_TOKEN, 403)
+        if name in files:  # The scripts and the style are the same for everyone.
             return FileResponse(files[name], media_type=_TYPES[files[name].suffix])
+        if not has_token:
+            return _json({"error": _NO_TOKEN}, 403)
         if name.startswith("_") or name not in vars(Routes):
             return _json({"error": "There is no such page."}, 404)
         try:
-            result = getattr(routes, name)(
-                Query(request.query_params, _FROM_PAGE in request.headers)
-            )
+            result = repeated_after_drops(getattr(routes, name))(Query(request.query_params))
         except PermissionError as error:
             return _json({"error": str(error)}, 403)
         except KeyError as error:
@@ -122,11 +131,12 @@ def serve(root: Path, host: str, port: int | None, *, opens_browser: bool, **opt
         listener = socket.create_server((host, 0), family=family)
     # Connections inherit this. Without it, each small reply waits 40 ms for an acknowledgement.
     listener.setsockopt(socket.IPPROTO_TCP, socket.TCP_NODELAY, 1)
-    url = f"http://{f'[{host}]' if ':' in host else host}:{listener.getsockname()[1]}/"
+    port, token = listener.getsockname()[1], token_for(root)
+    url = f"http://{f'[{host}]' if ':' in host else host}:{port}/?token={token}"
     print(f"Viewing {root} at {url} (Ctrl-C stops it)", flush=True)
     if opens_browser:
-        threading.Thread(target=webbrowser.open, args=(url,), daemon=True).start()
+        threading.Thread(target=open_browser, args=(url, port), daemon=True).start()
     warnings.simplefilter("ignore", RecordkitWarning)  # Damage is shown on the page.
-    uvicorn.Server(uvicorn.Config(make_app(root, host, **options), log_level="warning")).run(
+    uvicorn.Server(uvicorn.Config(make_app(root, token, host, **options), log_level="warning")).run(
         [listener]
     )

@@ -101,7 +101,7 @@ def test_the_demo_needs_only_the_core_and_the_viewer_finds_its_files(sources, ki
             url = server.stdout.readline().split()[3]
             for name in ("", "app.js", "style.css"):
                 with urllib.request.build_opener(urllib.request.ProxyHandler({})).open(
-                    url + name
+                    url.replace("/?", f"/{name}?")
                 ) as response:
                     assert (
                         response.read()

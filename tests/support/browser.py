@@ -41,7 +41,7 @@ def serving(*command):
                 next(
                     m[0]
                     for line in process.stdout
-                    if (m := re.search(r"http://127\.0\.0\.1:\d+/", line))
+                    if (m := re.search(r"http://127\.0\.0\.1:\d+/(\?token=\w+)?", line))
                 ),
                 process.pid,
             )
@@ -53,10 +53,15 @@ def viewer(path, *flags):
     return serving("recordkit", "view", path, "--no-browser", "--port", 0, *flags)
 
 
+def route(url, path):
+    """The path of a request, with the token of the address if that has one."""
+    return f"{path}{'&' if '?' in path else '?'}{urlsplit(url).query}"
+
+
 def fetch(url, path, method="GET", **headers):
     """A request that is not from the page. Returns its status and body."""
     with closing(http.client.HTTPConnection(urlsplit(url).netloc)) as connection:
-        connection.request(method, path, headers=headers)
+        connection.request(method, route(url, path), headers=headers)
         response = connection.getresponse()
         return response.status, response.read()
 

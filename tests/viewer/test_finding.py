@@ -166,7 +166,7 @@ def test_without_edit_no_key_labels(page, url, root, painted):
     at(page, 0)
     expect(page.get_by_label("Label", exact=True)).to_have_count(0)
     status = page.evaluate(
-        "id => fetch(`label?rec=a/episodes/episodes&id=${id}&set=a=1`, {method: 'POST', headers: {'X-Recordkit': 'page'}}).then(r => r.status)",
+        "id => fetch(`label?rec=a/episodes/episodes&id=${id}&set=a=1&${location.search.slice(1)}`, {method: 'POST'}).then(r => r.status)",
         painted[0].id,
     )
     assert status == 403 and not painted[0].labels

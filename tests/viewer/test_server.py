@@ -127,8 +127,8 @@ def test_another_sites_page_can_neither_label_nor_draw(page, tmp_path, monkeypat
     target = f"rec=a/episodes/train&id={episode.id}"
     attempts = """async ([url, target]) => {
       const paths = [`label?${target}&set=a=1`, `picture?${target}`, `frames?${target}&at=0`];
-      const ways = ["GET", "POST"].flatMap((method) => ["cors", "no-cors"].map((mode) => ({ method, mode, headers: { "X-Recordkit": "page" } })));
-      for (const path of paths) for (const way of ways) await fetch(url + path, way).catch(() => {});
+      const ways = ["GET", "POST"].flatMap((method) => ["cors", "no-cors"].map((mode) => ({ method, mode })));
+      for (const path of paths) for (const way of ways) await fetch(`${url.split("?")[0]}${path}&${location.search.slice(1)}`, way).catch(() => {});
     }"""
     with (
         http.server.ThreadingHTTPServer(("127.0.0.1", 0), Site) as site,

@@ -2,10 +2,10 @@
 import { Axis, Chart } from "./chart.js";
 import { HEAT } from "./colours.js";
 import { arrange, box, clamp, el, empty, fill, muted, note, problem, swatch, whenChanged } from "./common.js";
-import { joined, query } from "./navigation.js";
+import { joined } from "./navigation.js";
 import { nearestIndex, number, ticks } from "./numbers.js";
 import { RunChooser, runName } from "./runs.js";
-import { ask, isAborted, whenSeen } from "./server.js";
+import { ask, isAborted, route, whenSeen } from "./server.js";
 
 const KINDS = ["images", "histograms", "texts"];
 const [MOST_CARDS, THE_LATEST] = [120, 2 ** 40];
@@ -65,7 +65,7 @@ function mediaCard({ run, kind, name }, chooser) {
     fill(caption, `step ${number(steps[at])}`);
     const onerror = () => fill(body, problem(`${found.file} is not a picture that this browser can show.`));
     const onload = ({ target }) => target.classList.toggle("small", target.naturalWidth < 200);
-    fill(body, kind === "texts" ? el("pre", {}, found.text) : el("img", { src: `image?${query({ file: found.file })}`, alt: name, onerror, onload }));
+    fill(body, kind === "texts" ? el("pre", {}, found.text) : el("img", { src: route("image", { file: found.file }), alt: name, onerror, onload }));
   }
 
   node.follow = (now) => {

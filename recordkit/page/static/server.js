@@ -13,10 +13,13 @@ export function abortRequests() {
 
 export const isAborted = (error) => error.name === "AbortError";
 
+/** The address of a route, with the token that the page was opened with. */
+export const route = (name, parameters) => `${name}?${query({ ...parameters, token: new URLSearchParams(location.search).get("token") })}`;
+
 export async function request(name, parameters = {}, method = "GET") {
   const offline = document.getElementById("offline");
-  const options = { method, headers: { "X-Recordkit": "page" }, signal: method === "GET" ? controller.signal : null };
-  const response = await fetch(`${name}?${query(parameters)}`, options).catch((error) => {
+  const options = { method, signal: method === "GET" ? controller.signal : null };
+  const response = await fetch(route(name, parameters), options).catch((error) => {
     offline.hidden &&= isAborted(error);
     throw error;
   });
