@@ -11,9 +11,14 @@ from collections.abc import Collection
 from types import FrameType, ModuleType
 from typing import Any
 
+from recordkit._base.secrets import without_secrets
+
 
 class RecordkitError(Exception):
-    """Base of every error that recordkit defines."""
+    """Base of every error that recordkit defines. Its text hides passwords and keys."""
+
+    def __str__(self) -> str:
+        return str(without_secrets(super().__str__()))
 
 
 class InputError(RecordkitError, ValueError):
@@ -58,7 +63,7 @@ def warn(message: str) -> None:
         if not path.startswith(_PACKAGE) and not any(name in path for name in _LIBRARIES):
             break
         frame, level = frame.f_back, level + 1
-    warnings.warn(message, RecordkitWarning, stacklevel=level)
+    warnings.warn(without_secrets(message), RecordkitWarning, stacklevel=level)
 
 
 def require(module: str, extra: str) -> ModuleType:

@@ -20,7 +20,7 @@ _WORD = re.compile(r"[A-Z]+(?![a-z])|[A-Z]?[a-z]+")
 _PASSWORD_NAME = re.compile(r"(pass ?(word|wd|phrase|code)|\bpwd?)$")
 _SECRET_NAME = re.compile(
     r"pass ?(word|wd|phrase|code)|credential|authorization"
-    r"|(api|secret|access|private|auth|account|license|licence|encryption|signing|subscription) ?key"
+    r"|(api|secret|access|private|auth|account|licen[cs]e|encryption|signing|subscription) ?key"
     r"|(api|access|auth|bearer|refresh) ?token"
     r"|(token|secrets?| pass|\b(pwd?|auth|bearer|cookies?|creds|webhook( url)?))$"
 )
@@ -42,22 +42,23 @@ _ISSUED_KEY = re.compile(
 )
 # A password may have an "@" or a "/" that nobody escaped, so it reaches to the last "@".
 _IN_ADDRESS = re.compile(
-    r"""(?P<before>://[^\s:/'"]{0,256}:)(?!\d+/)(?:(?!://)[^\s'"]){1,512}(?=@)"""
-    r"""|(?P<web>https?://)[^\s:/@'"]{1,512}(?=@)"""
-    r"""|(?P<bare>(?<![^\s='"(])(?!mailto:)[\w.-]{1,64}:)[^\s/'"]{1,512}(?=@(?!sha256:)[A-Za-z\d])"""
+    r"""(?P<before>://[^\s:/'"]{0,256}:)(?!\d+[/?])"""
+    r"""(?:(?!://|['"][,:)\]}])\S){1,512}(?=@)"""
+    r"""|(?P<web>https?://)[^\s:/@'"]{1,512}(?=@(?![^\s:/@]{1,256}:\S{1,512}@))"""
+    r"""|(?P<bare>(?<![^\s='"(])(?!mailto:)[\w.-]{1,64}:)[^\s/'"]{1,512}(?=@(?!sha256:)[\w\[])"""
     r"""|(?P<query>[?&](?i:key|sig|[\w-]{0,32}signature)=)[^\s&#'"]+"""
 )
 # What comes before a value: `--name `, `name=`, `'name': `, `name: ` as YAML and HTTP have it, or
 # `|name|` as a table in Markdown has it. A colon in the middle of a sentence names nothing.
 _NAME_IN_TEXT = re.compile(
-    r"(?<![\w.-])(?:--(?P<flag>[\w.-]+) +(?!-)|(?P<keyword>[\w.-]+) {0,8}=(?!=) *)"
+    r"(?<![\w.-])(?:--(?P<flag>[\w.-]+) +(?!-)|(?P<keyword>[\w.-]+)(?: {1,8}= *|=)(?!=))"
     r"""|['"](?P<quoted>[\w .-]+)\\?['"] {0,8}: *"""
     r"""|(?:^|[{,'"])[ \t-]{0,40}(?P<heading>\w[\w.-]*): +"""
     r"|^\| ?(?P<cell>[\w.-]+) *\| *",
     re.MULTILINE,
 )
 _VALUE_IN_TEXT = re.compile(
-    r"""b?(?P<quote>\\?['"])(?P<quoted>(?:\\.|[^\\\n])*?)(?P=quote)"""
+    r"""b?(?P<quote>\\?['"])(?P<quoted>(?:\\.|[^\\\n])*?)(?:(?P=quote)|\\?(?=\n|\Z))"""
     r"""|[(\[{](?P<bracketed>[^()\[\]{}\n]*)[)\]}]"""
     r"""|(?P<bare>(?:(?:Basic|Bearer|Token) )?[^\s,;&|'"()\[\]{}]+)(?P<call>\([^()\n]*\))?"""
 )
@@ -91,7 +92,6 @@ def without_places(value: Any, hosts: Collection[str] = ()) -> Any:
     names = sorted({*full_names, *(name.partition(".")[0] for name in full_names)} - {""})
     host = re.compile(
         rf"(?<![^\W_])({'|'.join(map(re.escape, reversed(names)))})(\.[a-z][a-z\d.-]*)?(?![^\W_])",
-        re.IGNORECASE,
     )
 
     def cleaned(item: Any, name: str) -> Any:
@@ -119,13 +119,14 @@ def _without_paths(text: str) -> str:
 
 def _cleaned(value: Any, name: str) -> Any:
     """``name`` is that of the value, or of a container above it that is named as a secret."""
+    inherited = name if _names_secret(name) else ""
     if isinstance(value, Mapping):
-        inherited = name if _names_secret(name) else ""
         return {
             _cleaned(key, ""): _cleaned(item, inherited or str(key)) for key, item in value.items()
         }
     if isinstance(value, list | tuple):
-        items = [_cleaned(item, name) for item in value]
+        names = getattr(value, "_fields", [name] * len(value))  # As a named tuple has.
+        items = [_cleaned(item, inherited or own) for item, own in zip(value, names, strict=True)]
         for position, before in enumerate(value[:-1], start=1):
             # A command line, or a pair such as ("Authorization", …).
             is_name = isinstance(before, str) and (len(value) == 2 or _FLAG.fullmatch(before))
@@ -134,7 +135,7 @@ def _cleaned(value: Any, name: str) -> Any:
         return items if isinstance(value, list) else tuple(items)
     if isinstance(value, str):
         return HIDDEN if _is_secret(name, value) else _cleaned_text(value)
-    if type(value) is int and name and _PASSWORD_NAME.search(_words(name)):
+    if type(value) is int and inherited and _is_secret_number(name, str(value)):
         return HIDDEN
     return value
 
@@ -157,6 +158,12 @@ def _is_secret(name: str, text: str) -> bool:
     return _names_secret(name) or bool(is_random)
 
 
+def _is_secret_number(name: str, digits: str) -> bool:
+    """A short number under a name such as "token" is a count or an index."""
+    is_long = digits.isdecimal() and len(digits) >= 8
+    return bool(_PASSWORD_NAME.search(_words(name))) or (is_long and _names_secret(name))
+
+
 def _cleaned_text(text: str) -> str:
     if len(text) < 20 and text.isidentifier():
         return text
@@ -168,13 +175,15 @@ def _cleaned_text(text: str) -> str:
         may_be_secret = _names_secret(name) or _DOUBTFUL_NAME.search(_words(name))
         if named.start() < copied or not may_be_secret:
             continue
-        if not (value := _VALUE_IN_TEXT.match(text, named.end())):
+        # The bound keeps the time linear, since most values under a doubtful name are passed over.
+        end = len(text) if _names_secret(name) else named.end() + 512
+        if not (value := _VALUE_IN_TEXT.match(text, named.end(), end)):
             continue
         part = next(part for part in ("quoted", "bracketed", "bare") if value[part] is not None)
         if part == "bare" and value[part] in ("None", "True", "False", "null", "true", "false"):
             continue
         if part == "bare" and _NUMBER.fullmatch(value[part]):
-            if not _PASSWORD_NAME.search(_words(name)):
+            if not _is_secret_number(name, value[part]):
                 continue
         elif not _is_secret(name, value[part]):
             continue

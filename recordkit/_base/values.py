@@ -157,7 +157,8 @@ def _plain(value: Any) -> Any:
     if isinstance(value, Mapping):
         return {str(key): _plain(each) for key, each in value.items()}
     if isinstance(value, list | tuple):
-        return (list if isinstance(value, list) else tuple)(map(_plain, value))
+        items = without_secrets(value) if hasattr(value, "_fields") else value  # While named.
+        return (list if isinstance(value, list) else tuple)(map(_plain, items))
     if isinstance(value, enum.Enum):
         return value.name
     if is_tensor(value) or isinstance(value, np.ndarray | np.generic):

@@ -13,6 +13,7 @@ import numpy as np
 from recordkit._base.dtypes import Array, distinct, key_name, standard
 from recordkit.errors import warn
 from recordkit.formats.job import Job, own_name
+from recordkit.formats.sharing import label_columns
 
 _MOST_VALUES = 256
 _BLOCK_CELLS = 1 << 16
@@ -50,7 +51,8 @@ def write_csv(job: Job) -> None:
         ]
         for key in sorted(keys, key=len)
     }
-    ids, envs, labels = job.episodes.values("id"), job.episodes.values("env"), job.episodes.labels
+    ids, envs = job.episodes.values("id"), job.episodes.values("env")
+    labels = label_columns(job.episodes)
     heading = [own_name(name, taken) for name in ("episode", "env", "step")]
     heading += [name for key in keys for name in names[key]]
     heading += [own_name(_cell(f"label/{name}"), taken) for name in labels]

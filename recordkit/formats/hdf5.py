@@ -18,6 +18,7 @@ from recordkit.errors import FormatError, InputError, require, warn
 from recordkit.formats import layouts, roles
 from recordkit.formats.dataset import ArrayRows, Dataset, Rows, Trajectory
 from recordkit.formats.job import Job
+from recordkit.formats.sharing import shared_header, shared_labels
 from recordkit.reading.episode import Episode
 from recordkit.store.labels import Label
 
@@ -74,9 +75,9 @@ def write_hdf5(job: Job) -> None:
             demo = data.create_group(f"demo_{number}")
             incomplete += _write_demo(demo, episode, paths)
             total += episode.length
-            for name in _mask_names(episode.labels):
+            for name in _mask_names(shared_labels(episode)):
                 masks[name].append(f"demo_{number}")
-        header = job.episodes[0].provenance
+        header = shared_header(job.episodes[0])
         arguments = (header.get("env_spec") or {}).get("kwargs", {})
         env_name = roles.env_name(job.episodes[0]) or ""
         env = {"env_name": env_name, "type": _GYM_ENV, "env_kwargs": arguments}
@@ -103,7 +104,7 @@ def _write_demo(demo: Any, episode: Episode, paths: dict[Key, str]) -> bool:
         demo.attrs["seed"] = seed
     if (success := roles.success_of(episode)) is not None:
         demo.attrs["success"] = success
-    if labels := episode.labels:
+    if labels := shared_labels(episode):
         demo.attrs["labels"] = json.dumps(labels)
     if episode.reward_keys:
         demo["rewards"] = episode.rewards

@@ -14,6 +14,7 @@ import numpy as np
 from recordkit._base.dtypes import key_name, key_names
 from recordkit.errors import ReplayError, warn
 from recordkit.formats.job import Job
+from recordkit.formats.sharing import shared_labels
 from recordkit.page import STATIC, encoding
 from recordkit.page.episode import overview, stored_cameras, totals
 from recordkit.page.keys import size_of
@@ -22,9 +23,11 @@ from recordkit.pictures.encoder import Encoding, Frame
 from recordkit.reading.cameras import Camera, steps_and_end
 from recordkit.reading.drawn import Drawing
 from recordkit.reading.episode import Episode
+from recordkit.store.privacy import for_sharing
 
 # The page seeks to every frame that it shows, so key frames are close together.
 _ENCODING, _FPS = Encoding(options=(("g", "15"),)), 25
+_FREE_TEXTS = ("run", "name", "reason", "obstacle")
 # The page may load nothing from anywhere.
 _POLICY = (
     "default-src 'none'; script-src 'unsafe-inline' data:; style-src 'unsafe-inline'; "
@@ -62,7 +65,8 @@ def write_html(job: Job, drawing: Drawing, may_use_stored: bool) -> None:
                 films.append(_write_film(job, number, camera, episode.stored_steps + 1, scratch))
                 _embed(file, f"{number}-film-{index}", scratch)
             about = overview(episode, cameras, obstacle, job.schema)
-            about |= {"films": films, "worker": None}  # A worker's name has the host's in it.
+            about |= for_sharing(episode.provenance)({name: about[name] for name in _FREE_TEXTS})
+            about |= {"films": films, "labels": shared_labels(episode), "worker": None}
             about["described"] = list(_embed_keys(file, job, number, about["described"], scratch))
             _embed_packed(file, f"{number}-totals", [totals(episode, range(2**62))], scratch)
             described.append(about)

@@ -13,6 +13,7 @@ from recordkit._base.dtypes import FLAGS, TRAJECTORY, Array, Key, key_name
 from recordkit.errors import InputError, warn
 from recordkit.formats.dataset import Dataset, Rows, Trajectory
 from recordkit.pictures.layout import PIXELS, is_rgb
+from recordkit.reading.meanings import BOOKKEEPING
 from recordkit.store.steps import masked
 
 Arrays = Mapping[Key, Rows]
@@ -30,8 +31,6 @@ _ROLES = {name: role for role, names in _NAMES.items() for name in names}
 _STATES = ("state", "states", "pixels", "images", "env_states")
 _SUCCESS = ("success", "is_success")
 _OUTPUTS = (*_SUCCESS, "fail", "infos", "info")
-# What a reset and a step may both give, though it is no observation.
-BOOKKEEPING = (*FLAGS, "step_count", "is_init", "episode_reward", "traj_count", *_SUCCESS)
 _EPISODE_IDS = (("_episode",), ("episode",), TRAJECTORY)
 _PIECE_ROWS = 1 << 18
 

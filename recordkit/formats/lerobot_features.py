@@ -12,7 +12,6 @@ from recordkit._base.dtypes import FLAGS, Array, Key, distinct, is_float, key_na
 from recordkit.errors import InputError
 from recordkit.formats import roles
 from recordkit.formats.job import Job
-from recordkit.formats.layouts import BOOKKEEPING
 from recordkit.formats.lerobot_in import OWN_COLUMNS
 from recordkit.pictures.encoder import Frame
 from recordkit.reading.cameras import as_frames
@@ -20,6 +19,7 @@ from recordkit.reading.declared import rounded
 from recordkit.reading.drawn import Drawing
 from recordkit.reading.episode import Episode
 from recordkit.reading.header import find_key
+from recordkit.reading.meanings import BOOKKEEPING
 from recordkit.store.compression import is_measurement
 
 Mapped = Mapping[str, Any]

@@ -12,11 +12,13 @@ from typing import Any
 import numpy as np
 
 from recordkit._base.dtypes import Array
+from recordkit._base.secrets import without_places
 from recordkit.errors import InputError, require, warn
 from recordkit.formats import roles
 from recordkit.formats.job import Job
 from recordkit.formats.lerobot_features import Features, Mapped
 from recordkit.formats.lerobot_stats import PictureStats, ValueStats
+from recordkit.formats.sharing import shared_labels
 from recordkit.pictures.encoder import Encoding, Frame, Mp4Writer, open_mp4
 from recordkit.reading.drawn import Drawing
 from recordkit.reading.episode import Episode
@@ -110,7 +112,7 @@ class _Writer:
             self._write_waiting()
         self._meta.begin_episode()
         row |= {f"meta/episodes/{name}": at for name, at in self._meta.place.items()}
-        self._waiting.append(row | {"labels": json.dumps(episode.labels)})
+        self._waiting.append(row | {"labels": json.dumps(shared_labels(episode))})
         if len(self._waiting) >= _EPISODES_PER_GROUP:
             self._write_waiting()
         self._episodes, self._frames = self._episodes + 1, self._frames + count
@@ -230,7 +232,7 @@ def write_lerobot(
         writer = _Writer(job.draft, features, crf, stack)
         for episode in job.one_by_one():
             roles.require_every_step(episode, "LeRobot")
-            if (own := episode.labels.get("task", task)) is None:
+            if (own := shared_labels(episode).get("task", without_places(task))) is None:
                 own = str(roles.env_name(episode) or "unknown")
                 unnamed[own] += 1
             writer.add(episode, str(own))

@@ -10,10 +10,12 @@ from typing import Any
 import numpy as np
 
 from recordkit._base.dtypes import FLAGS, Array, Key, blanked, key_name, standard
+from recordkit._base.secrets import HIDDEN
 from recordkit.errors import FormatError, InputError, require, warn
 from recordkit.formats import layouts, objects, roles
 from recordkit.formats.dataset import ArrayRows, Dataset, Trajectory
 from recordkit.formats.job import Job
+from recordkit.formats.sharing import shared_header, shared_labels
 from recordkit.reading.blocks import varying_error
 from recordkit.reading.episode import Episode
 from recordkit.reading.recording import places_of
@@ -46,41 +48,48 @@ def write_minari(job: Job) -> None:
     )
     others = [key for key in names if key not in (*observed, *actions) and key[-1] not in FLAGS]
     dtypes = {key: _one_dtype(job, key) for key in (*observed, *actions)}
-    storage, incomplete = None, 0
-    for number, episode in enumerate(job.one_by_one()):
+    storage, shortened, number = None, 0, 0
+    for episode in job.one_by_one():
         roles.require_every_step(episode, "Minari")
+        is_lacking = any(episode.lacks_terminal(("next", *key)) for key in observed)
+        # A learner uses the last observation unless the episode terminated, so zeros won't do.
+        is_shortened = is_lacking and episode.end != "terminated"
+        length, shortened = episode.length - is_shortened, shortened + is_shortened
+        if not length:
+            continue
         observations = {
             key: np.concatenate(
                 [episode.read(key, slice(1)), _whole(episode, ("next", *key), dtypes[key])],
                 dtype=dtypes[key],
-            )
+            )[: length + 1]
             for key in observed
         }
-        chosen = {key: _whole(episode, key, dtypes[key]) for key in actions}
-        infos = _infos(episode, others)
-        is_lacking = any(episode.lacks_terminal(("next", *key)) for key in observed)
+        chosen = {key: _whole(episode, key, dtypes[key])[:length] for key in actions}
+        infos = _infos(episode, others, length + 1)
         if is_lacking or episode.provenance.get("may_lack_terminal"):
-            infos[_PRESENT] = np.arange(episode.length + 1) < episode.length + (not is_lacking)
-        incomplete += is_lacking
+            infos[_PRESENT] = np.arange(length + 1) < episode.length + (not is_lacking)
         storage = storage or _new_storage(minari, job, observations, chosen)
-        is_last = np.arange(episode.length) == episode.length - 1
+        is_last = np.arange(length) == length - 1
         buffer = minari.data_collector.EpisodeBuffer(
             id=number,
             seed=episode.seed if abs(episode.seed or 0) < 2**63 else None,
             observations=_nested(first, "observation", observations),
             actions=_nested(first, "action", chosen),
-            rewards=episode.rewards,
+            rewards=episode.rewards[:length],
             terminations=is_last & (episode.end == "terminated"),
             truncations=is_last & (episode.end != "terminated"),
             infos=infos,
         )
         storage.update_episodes([buffer])
-        if labels := episode.labels:
+        if labels := shared_labels(episode):
             storage.update_episode_metadata([{"labels": json.dumps(labels)}], [number])
-    if incomplete:
+        number += 1
+    if storage is None:
+        raise InputError("No step has the observation after it, which Minari requires. Use npz.")
+    if shortened:
         warn(
-            f"{incomplete} episode(s) have no terminal observation, which Minari requires. It is "
-            f"NaN there, or 0 for integers, and infos[{_PRESENT!r}] is false."
+            f"{shortened} truncated episode(s) have no terminal observation, which Minari "
+            "requires, so their last step is left out."
         )
 
 
@@ -102,10 +111,10 @@ def _whole(episode: Episode, key: Key, dtype: np.dtype[Any]) -> Array:
         raise InputError(
             f"Some steps of {episode.id} lack {key_name(key)!r}. Leave it out with keys."
         )
-    return roles.plain_values(episode, key, blanked(episode[key].astype(dtype)))
+    return roles.plain_values(episode, key, np.ma.filled(episode[key].astype(dtype), 0))
 
 
-def _infos(episode: Episode, keys: list[Key]) -> dict[str, Any]:
+def _infos(episode: Episode, keys: list[Key], rows: int) -> dict[str, Any]:
     """Each has a row for the reset and one after each step, and a mask if it lacks any."""
     infos: dict[str, Any] = {}
     for key in keys:
@@ -122,9 +131,9 @@ def _infos(episode: Episode, keys: list[Key]) -> dict[str, Any]:
                 has = episode.present(source)
                 values[at][has], present[at] = episode[source][has], present[at] | has
             name = ".".join(key).replace("/", ".")
-            infos[name] = values
-            if not present.all():
-                infos.setdefault("present", {})[name] = present
+            infos[name] = values[:rows]
+            if not present[:rows].all():
+                infos.setdefault("present", {})[name] = present[:rows]
     return infos
 
 
@@ -211,11 +220,13 @@ def _env_spec(episode: Episode) -> Any:
     """None unless JSON holds all of its arguments, since the header has only the others' text."""
     from gymnasium.envs.registration import EnvSpec
 
-    spec, recipe = episode.provenance.get("env_spec"), recipe_of(episode)
+    spec, recipe = shared_header(episode).get("env_spec"), recipe_of(episode)
     if not spec:
         return None
     arguments = [each.get("arguments") for each in [recipe, *recipe["wrappers"]]] if recipe else []
     try:
+        if HIDDEN in json.dumps(spec):
+            raise ValueError("an argument has a secret, a host's name or an absolute path")
         json.dumps(plain.decode(arguments))
         if not re.fullmatch(r"[\w.]+:[\w.]+", str(spec.get("entry_point"))) or None in arguments:
             raise ValueError("it has a wrapper or an entry point that cannot be named")

@@ -19,6 +19,7 @@ from recordkit.errors import FormatError, InputError
 from recordkit.formats import layouts
 from recordkit.formats.dataset import Dataset, Rows, Trajectory
 from recordkit.formats.job import Job, own_name
+from recordkit.formats.sharing import labels_json
 
 # Parts of a name that would take an unpacked member out of its folder.
 _UNSAFE_PARTS = {"": "%", ".": "%2E", "..": "%2E%2E"}
@@ -61,7 +62,7 @@ def write_npz(job: Job) -> None:
             if key in partial:
                 masks = (block.present(key) for block in episodes.blocks(()))
                 add(own_name(f"present/{names[key]}", taken), bool, (total,), masks)
-        if labels := job.labels_json():
+        if labels := labels_json(job.episodes):
             text = np.array(labels.encode())
             add(own_name("labels", taken), text.dtype, (), [text])
 

@@ -14,6 +14,7 @@ from recordkit.formats.job import Job
 from recordkit.reading.blocks import varying_error
 from recordkit.reading.episode import Episode
 from recordkit.reading.scripts import recipe_of
+from recordkit.store.privacy import for_sharing
 
 
 def space_of(episode: Episode, kind: str, key: Key) -> dict[str, Any]:
@@ -62,7 +63,7 @@ def is_single_reward(job: Job, key: Key) -> bool:
 
 def env_name(episode: Episode) -> str | None:
     """The name in the header, unless that is only the class that all dm_control's tasks share."""
-    name: str | None = episode.provenance.get("env")
+    name: str | None = for_sharing(episode.provenance)(episode.provenance.get("env"))
     task = (recipe_of(episode) or {}).get("dm_control")
     return f"dm_control/{task['domain']}" if task and name == "Environment" else name
 

@@ -10,19 +10,22 @@ from recordkit.errors import FormatError, InputError, warn
 from recordkit.formats import objects
 from recordkit.formats.dataset import Dataset
 from recordkit.formats.job import Job
+from recordkit.formats.sharing import labels_json
 
 
 def write_tensordict(job: Job) -> None:
     from recordkit.reading.transitions import Transitions
 
     steps, whole = Transitions(job.episodes, job.numeric_keys("tensordict")), None
+    episodes = steps.trajectories.episode
     for positions, piece in steps.pieces():
-        job.report(int(steps.index.edges.searchsorted(positions.start)))
+        job.report(int(episodes[steps.index.edges.searchsorted(positions.start, "right") - 1]))
         if whole is None:
             whole = piece[0].expand(len(steps.index)).memmap_like(job.draft)
         whole[positions.start : positions.stop] = piece
-    if labels := job.labels_json():
-        (job.draft / "labels.json").write_text(labels)
+    if labels := labels_json(job.episodes):
+        listed = json.loads(labels)  # The importer takes each trajectory for an episode.
+        (job.draft / "labels.json").write_text(json.dumps([listed[at] for at in episodes]))
 
 
 def read_tensordict(path: Path) -> Dataset:

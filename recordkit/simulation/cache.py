@@ -12,6 +12,7 @@ import platformdirs
 import zstandard
 
 from recordkit._base.dtypes import Array
+from recordkit._base.leases import locked
 from recordkit.errors import InputError, warn
 
 _DEFAULT_BYTES = 2 << 30
@@ -31,8 +32,18 @@ def _bound() -> int:
     return int(text)
 
 
+def _private(path: str, flags: int) -> int:
+    descriptor = os.open(path, flags, 0o600)
+    try:
+        os.chmod(path, 0o600)  # This fails if it is another user's file.
+    except OSError:
+        os.close(descriptor)
+        raise
+    return descriptor
+
+
 class FrameCache:
-    """The cache of one episode's drawn pictures: a file to which any process may append.
+    """The cache of one episode's drawn pictures: a file that only its user may read.
 
     ``key`` names the file, and must differ whenever the pictures may.
     """
@@ -90,7 +101,7 @@ class FrameCache:
                 self._make_room(max(len(record), self._bound // 32))
             self._is_writable = self._room >= len(record)
             if self._is_writable:
-                with self._path.open("ab", buffering=0) as file:
+                with locked(self._path), open(self._path, "ab", 0, opener=_private) as file:
                     file.write(record)
                 self._room -= len(record)
         except OSError as error:
@@ -98,10 +109,11 @@ class FrameCache:
             warn(f"Drawn pictures are not cached: {error}. RECORDKIT_CACHE names another folder.")
 
     def _make_room(self, wanted: int) -> None:
-        self._path.parent.mkdir(parents=True, exist_ok=True)
+        self._path.parent.mkdir(0o700, parents=True, exist_ok=True)
         files = []
         for path in self._path.parent.glob(f"*{_SUFFIX}"):
-            with suppress(FileNotFoundError):
+            with suppress(FileNotFoundError, PermissionError):  # Another user's file is left out.
+                path.chmod(0o600)
                 status = path.stat()
                 files.append((status.st_mtime_ns, status.st_size, path))
         free = self._bound - sum(size for _, size, _ in files)

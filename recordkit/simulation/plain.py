@@ -6,6 +6,8 @@ from typing import Any
 
 import numpy as np
 
+from recordkit.store.privacy import cleaned_arguments
+
 _MAX_ENTRIES = 10_000
 _MAX_DEPTH = 16
 _NUMBERS = "biuf"
@@ -42,6 +44,11 @@ def encode(value: Any) -> Any:
         return {"other": type(value).__name__}
 
     return encoded(value, 0)
+
+
+def encode_arguments(arguments: Any) -> Any:
+    """The same, but an argument with a password or key in it is withheld."""
+    return cleaned_arguments(encode(arguments))
 
 
 def decode(value: Any) -> Any:

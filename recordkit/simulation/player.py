@@ -152,7 +152,8 @@ class Player:
             if self._poses is None:
                 raise ReplayError(
                     f"The reset of episode {self._script.name} had a {error} among its options, "
-                    "which a recording cannot hold. Give options as numbers, text and arrays."
+                    "which a recording cannot hold. Give options as numbers, text and arrays, and "
+                    "give a password or key to the env when it is made."
                 ) from None
             del start["options"]
         self._was_corrected, self._has_stepped = is_posed, False

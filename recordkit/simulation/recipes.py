@@ -70,7 +70,7 @@ def _wrapper(layer: Any) -> dict[str, Any]:
     layer = vars(layer).get("wrapper", layer)  # A vector wrapper may hold its single form.
     arguments = dict(getattr(layer, "_saved_kwargs", {}))
     arguments.pop("env", None)
-    return {"name": type(layer).__name__, "arguments": plain.encode(arguments)}
+    return {"name": type(layer).__name__, "arguments": plain.encode_arguments(arguments)}
 
 
 def wrappers_of(env: Any) -> list[Any]:
@@ -101,18 +101,23 @@ def describe(env: Any, outer: Sequence[Any] = (), repeat: int = 1) -> Recipe:
     arguments = {
         name: each
         for name, each in spec.kwargs.items()
-        if name != "render_mode" and not (name in defaults and _is_default(each, defaults[name]))
+        if name != "render_mode"
+        and not (name in defaults and _is_default(name, each, defaults[name]))
     }
     if not is_gymnasium(base):  # Its sub-envs are built as the single env of that id.
         for name in ("num_envs", "vectorization_mode", "max_episode_steps"):
             arguments.pop(name, None)
     package = _library(base)
-    return recipe | {"id": spec.id, "package": package, "arguments": plain.encode(arguments)}
+    return recipe | {
+        "id": spec.id,
+        "package": package,
+        "arguments": plain.encode_arguments(arguments),
+    }
 
 
-def _is_default(value: Any, default: Any) -> bool:
+def _is_default(name: str, value: Any, default: Any) -> bool:
     """For what a recording cannot hold. Gymnasium has copied it, so it is compared by its text."""
-    if plain.is_plain(plain.encode(value)):
+    if plain.is_plain(plain.encode_arguments({name: value})):
         return False
     texts = (
         re.sub(" at 0x[0-9a-f]+", "", repr([it, getattr(it, "__dict__", None)]))

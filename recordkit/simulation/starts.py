@@ -49,7 +49,9 @@ def beginning_of(base: Any, seed: Any, options: Any) -> bytes:
     else:
         chance = b'"random":null'
     return (
-        chance if options is None else b"%s,%s" % (chance, _entry("options", plain.encode(options)))
+        chance
+        if options is None
+        else b"%s,%s" % (chance, _entry("options", plain.encode_arguments(options)))
     )
 
 

@@ -141,10 +141,11 @@ def test_merging_trimming_and_compressing(episodes, tmp_path):
             "env",
             "number",
             "start_time",
-            "provenance",
             "thinned",
         ):
             assert getattr(copy, name) == getattr(source, name)
+        process = source.worker.partition(":")[2]
+        assert copy.provenance == source.provenance | {"worker": f"***:{process}"}
         assert_same(copy.tensordict(), source.tensordict())
     assert (
         not verify(merged.path).damage

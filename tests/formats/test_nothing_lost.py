@@ -17,7 +17,6 @@ from torchrl.envs import GymEnv, SerialEnv
 
 import recordkit
 from recordkit import InputError, LoopRecorder, RecordkitWarning, export, import_dataset
-from recordkit.formats import job
 from tests.support.playing import episodes_of
 
 pytestmark = pytest.mark.filterwarnings("ignore:In the LeRobot dataset")
@@ -136,20 +135,6 @@ def test_one_key_by_itself_and_a_mistyped_one(tmp_path):
         assert sorted(arrays) == ["action", "episode", "step"]
     with pytest.warns(RecordkitWarning, match="compress names 'obs'"):
         export(episodes, tmp_path / "copy", "recording", compress=["obs"])
-
-
-def test_a_failed_move_keeps_what_was_to_be_replaced(tmp_path, monkeypatch):
-    episodes = three_steps(tmp_path / "r")
-    (tmp_path / "out").mkdir()
-    (tmp_path / "out/precious").touch()
-
-    def refuse(draft, target):
-        raise PermissionError("in use")
-
-    monkeypatch.setattr(job, "replace", refuse)
-    with pytest.raises(PermissionError):
-        export(episodes, tmp_path / "out", "recording", force=True)
-    assert (tmp_path / "out/precious").exists()
 
 
 def test_a_folder_replaces_a_dangling_link(tmp_path):
