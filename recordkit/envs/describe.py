@@ -8,6 +8,7 @@ from collections.abc import Mapping
 from typing import Any
 
 from recordkit._base.dtypes import Key
+from recordkit._base.secrets import without_secrets
 from recordkit.envs.probe import EnvTraits
 from recordkit.simulation.spaces import spaces_description
 
@@ -33,5 +34,6 @@ def env_spec(traits: EnvTraits) -> dict[str, Any] | None:
     names = [each.name for each in dataclasses.fields(traits.spec) if each.init]
     spec = {name: getattr(traits.spec, name) for name in names}
     spec["additional_wrappers"] = [vars(each) for each in spec.get("additional_wrappers", ())]
+    spec = without_secrets(spec)  # JSON would drop the names of a named tuple's fields.
     text = json.dumps(spec, default=lambda value: repr(value)[:_MAX_REPR], skipkeys=True)
     return json.loads(text, parse_constant=lambda name: str(float(name)))  # type: ignore[no-any-return]

@@ -387,8 +387,9 @@ class Logger(AnyLogger, metaclass=ServiceSwitch):
         with self._lock:
             if not self._has_begun:
                 if self._writer is None:
-                    entry = Entry(role="copy", is_muted=self._entry.is_muted)
-                    self._hold(Writer(self.run_dir, entry if self._is_copy else self._entry))
+                    role = "copy" if self._is_copy else self._entry.role
+                    entry = replace(self._entry, id=Entry().id, role=role)
+                    self._hold(Writer(self.run_dir, entry))
                 assert self._writer is not None
                 status.begin(self._writer, self._may_restart)
                 self._has_begun, self._may_restart = True, False
@@ -411,7 +412,6 @@ class Logger(AnyLogger, metaclass=ServiceSwitch):
             if self._may_restart and not self._is_copy and status.is_orphaned(self.run_dir):
                 self._may_restart = False
                 self._begin()
-            self._entry = self._entry if self._is_copy else replace(writer.entry, start=None)
             self._hold(None)
             status.leave(writer, outcome)
 

@@ -28,6 +28,7 @@ def attach(logger: AnyLogger, feeder: Feeder) -> None:
         attach_to(token, feeder)
     if (own := logger._made_for_recorders()) is not None:
         lifecycle.register(own, lifecycle.Stage.LOGGER)
+        own._begin()
 
 
 def detach(logger: AnyLogger, feeder: Feeder) -> None:

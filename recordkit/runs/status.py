@@ -10,15 +10,14 @@ from typing import Literal
 from recordkit._base import leases
 from recordkit._base.disk import if_there_is_room
 from recordkit._base.lifecycle import Outcome
-from recordkit.reading.logged import STATE
+from recordkit.reading.logged import HPARAMS, STATE
 from recordkit.runs import counts
 from recordkit.runs.folder import read_json, update_state
 from recordkit.runs.restarts import note_restart
 from recordkit.runs.writers import Entry, Roll, Writer, taking_turns
 
 Status = Literal["running", "finished", "failed", "killed"]
-# What a run has that was written without a run.json, as by TorchRL.
-_LOGGED = ("scalars/*", "videos/*", "episodes/*", "*tfevents*")
+_LOGGED = ("scalars/*", "videos/*", "episodes/*", "*tfevents*", ".counts/*", HPARAMS)
 
 
 def _at_work(roll: Roll) -> list[Entry]:
@@ -32,9 +31,11 @@ def next_start(run: Path) -> tuple[int, bool]:
 
 def _next_start(run: Path, roll: Roll) -> tuple[int, bool]:
     # The folder may be there only for the user's own files, such as a config.
-    has_data = any(any(run.glob(pattern)) for pattern in (STATE, *_LOGGED))
-    is_restart = has_data and not _at_work(roll)
-    return roll.start + is_restart, is_restart
+    has_data = any(any(run.glob(pattern)) for pattern in _LOGGED)
+    has_data = has_data or any(it.frames for it in roll.entries.values())
+    has_data = has_data or bool(read_json(run / STATE).get("steps"))
+    is_next = not _at_work(roll) and (has_data or bool(roll.of(None)))
+    return roll.start + is_next, is_next and has_data
 
 
 def begin(writer: Writer, may_restart: bool) -> None:

@@ -199,10 +199,5 @@ class Host:
         if self._uploads is not None:
             shutil.rmtree(self._uploads, ignore_errors=True)
         held = [*self._counters, *(lease for lease, _ in self._lent.values())]
-        run_all(
-            [
-                *(each.release for each in held),
-                self.flush,
-                getattr(self._logger, "close", lambda: None),
-            ]
-        )
+        close = getattr(self._logger, "close", lambda: None)
+        run_all([*(each.release for each in held), self.flush, close])

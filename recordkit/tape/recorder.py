@@ -130,7 +130,8 @@ class Recorder:
     def bind(self, source: Source, context: EnvContext) -> None:
         """Start to follow an env. What was recorded of another is delivered first."""
         self._admit(self.home, source, False)
-        self.close()
+        if self.is_bound:
+            self.close()
         steps, fresh = self.steps, False if self.is_bound else self.fresh_envs()
         self.is_bound, self.tapes = False, ()
         self.context.recorders.discard(self)
