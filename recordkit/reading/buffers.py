@@ -2,7 +2,6 @@
 
 from __future__ import annotations
 
-import functools
 from typing import Any, NoReturn
 
 import numpy as np
@@ -35,6 +34,7 @@ class FileStorage(TensorStorage):
         super().__init__(None, len(transitions.index))
         self.initialized = True
         self._transitions, self._all = transitions, _AllSteps(transitions)
+        self._latest: tuple[bytes, Batch] | None = None
 
     def __reduce__(self) -> tuple[Any, ...]:
         return FileStorage, (self._transitions,)
@@ -52,8 +52,17 @@ class FileStorage(TensorStorage):
     def __getitem__(self, index: Any) -> Any:
         if isinstance(index, tuple) and len(index) == 1 and getattr(index[0], "ndim", 0) == 1:
             # As ``SliceSampler`` asks for a batch's done flags.
-            return _LazySteps(self._transitions, checked_positions(index[0], len(self)))
+            return _LazySteps(
+                self._transitions, self._batch(checked_positions(index[0], len(self)))
+            )
         return self.get(index)
+
+    def _batch(self, positions: Array) -> Batch:
+        """``SliceSampler`` asks for each batch twice, so its rows and flags are kept."""
+        latest, asked = self._latest, positions.tobytes()
+        if latest is None or latest[0] != asked:
+            latest = self._latest = asked, self._transitions.batch(positions.copy())
+        return latest[1]
 
     def get(self, index: Any) -> Any:
         if isinstance(index, str) or (isinstance(index, tuple) and isinstance(index[0], str)):
@@ -65,7 +74,7 @@ class FileStorage(TensorStorage):
                 return self._all
             index = np.arange(*index.indices(len(self)))
         positions = checked_positions(index, len(self))
-        steps = self._transitions.tensordict(positions.reshape(-1))
+        steps = self._transitions.tensordict(self._batch(positions.reshape(-1)))
         if positions.ndim == 1:
             return steps
         return steps.reshape(positions.shape) if positions.ndim else steps[0]
@@ -96,21 +105,20 @@ class _LazySteps:
 
     set_ = set_at_ = update_ = __setitem__ = _refuse_writing
 
-    def __init__(self, transitions: Transitions, positions: range | Array) -> None:
-        self._transitions, self._positions = transitions, positions
+    def __init__(self, transitions: Transitions, batch: Batch) -> None:
+        self._transitions, self._batch = transitions, batch
 
     def __len__(self) -> int:
-        return len(self._positions)
+        return len(self._batch)
 
     def __contains__(self, key: Any) -> bool:
         return self._transitions.value(self._transitions.batch(range(1)), as_key(key)) is not None
 
-    @functools.cached_property
-    def _batch(self) -> Batch:
-        return self._transitions.batch(self._positions)
-
     def _read(self, key: Key) -> Any:
         return self._transitions.value(self._batch, key)
+
+    def _tensordict(self) -> Any:
+        return self._transitions.tensordict(self._batch)
 
     def get(self, key: Any, default: Any = None) -> Any:
         return default if (value := self._read(as_key(key))) is None else value
@@ -118,7 +126,7 @@ class _LazySteps:
     def __getitem__(self, key: Any) -> Any:
         parts = key if isinstance(key, tuple) else (key,)
         if not all(isinstance(part, str | tuple) for part in parts):
-            return self._transitions.tensordict(self._positions)[key]
+            return self._tensordict()[key]
         if (value := self.get(key)) is None:
             raise KeyError(f"This storage has no {key!r}.")
         return value
@@ -126,15 +134,21 @@ class _LazySteps:
     def __getattr__(self, name: str) -> Any:
         if name.startswith("_"):
             raise AttributeError(name)
-        return getattr(self._transitions.tensordict(self._positions), name)
+        return getattr(self._tensordict(), name)
 
 
 class _AllSteps(_LazySteps):
     """What ``storage[:]`` gives. It keeps the ids or flags by which a sampler slices."""
 
     def __init__(self, transitions: Transitions) -> None:
-        super().__init__(transitions, range(len(transitions.index)))
+        self._transitions = transitions
         self._kept: dict[Key, Any] = {}
+
+    def __len__(self) -> int:
+        return len(self._transitions.index)
+
+    def _tensordict(self) -> Any:
+        return self._transitions.tensordict(self._transitions.batch(range(len(self))))
 
     def _read(self, key: Key) -> Any:
         value = self._kept[key] if key in self._kept else self._transitions.column(key)

@@ -208,10 +208,9 @@ class Transitions:
                     values = rounded(key, values, self._dtypes[key])
                 found[key] = values
         for group, shape in self.flag_shapes.items():
-            if group[:depth] == only:
-                found |= batch.flags(group, shape)
-            elif only[:-1] == group and only[-1] in FLAGS:
-                found[only] = batch.flags(group, shape)[only]
+            for key in ((*group, name) for name in FLAGS):
+                if key[:depth] == only:
+                    found[key] = batch.flags(group, shape)[key].copy()
         for key in self.marked:
             if self.mask_of(key)[:depth] == only:
                 found[self.mask_of(key)] = batch.present(key)
@@ -219,8 +218,8 @@ class Transitions:
             found[self.trajectory_key] = self.ids.take(batch.episode)
         return found
 
-    def tensordict(self, positions: range | Array) -> TensorDictBase:
-        return nest(self.leaves(self.batch(positions)), (len(positions),), self._groups)
+    def tensordict(self, batch: Batch) -> TensorDictBase:
+        return nest(self.leaves(batch), (len(batch),), self._groups)
 
     def value(self, batch: Batch, key: Key) -> Any:
         """One key or group of the tensordict, or None if there is none."""
@@ -239,4 +238,5 @@ class Transitions:
     def pieces(self, most_steps: int | None = None) -> Iterator[tuple[range, Any]]:
         """All the steps, in tensordicts that are small enough to hold in memory."""
         size = min(block_steps(self.index, self.schema, self.keys), most_steps or len(self.index))
-        return ((positions, self.tensordict(positions)) for positions in self.index.slices(size))
+        for positions in self.index.slices(size):
+            yield positions, self.tensordict(self.batch(positions))

@@ -79,6 +79,9 @@ def test_a_buffer_over_the_files_cannot_change_them_but_can_be_saved(painted, tm
     assert set(buffer.sample().keys(True, True)) == {"action", ("next", "reward"), IDS}
     for read in (buffer.storage.__getitem__, buffer.storage.get) * 2:
         assert (read(torch.arange(3))["action"].add_(99) < 101).all()
+    flags = painted.storage(keys=["next/done"])
+    for _ in range(2):
+        assert flags[torch.arange(2)]["next", "done"].logical_not_()[:, 0].tolist() == [1, 0]
     for change in (lambda: buffer.extend(buffer.sample()), buffer.empty):
         with pytest.raises(InputError, match="read-only"):
             change()
