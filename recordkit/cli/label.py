@@ -15,7 +15,9 @@ def label(
     path: PathArgument,
     labels: Annotated[
         list[str] | None,
-        typer.Argument(help="NAME=VALUE. As in a query, quotes make a number text."),
+        typer.Argument(
+            help="NAME=VALUE. A number is text if it is in quotes, or written as 1.10 or 007."
+        ),
     ] = None,
     where: Where = "",
     best: Best = None,

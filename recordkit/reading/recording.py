@@ -17,6 +17,7 @@ from recordkit.reading import query
 from recordkit.reading.blocks import Block, block_steps, joined_schema, known_key
 from recordkit.reading.episode import Episode
 from recordkit.reading.query.names import FIELDS, field, label_column, label_names
+from recordkit.reading.query.values import number_in
 from recordkit.reading.refreshing import Refresh, followed, followed_if_spared
 from recordkit.store import format as fmt
 from recordkit.store.format import KeyInfo
@@ -167,7 +168,7 @@ class Recording(Sequence[Episode]):
     def values(self, expression: str) -> Array:
         """The value of the query ``expression``, such as ``"max(action)"``, for each episode.
 
-        Where it is missing, it is NaN, or None among text.
+        Where it is missing, it is NaN, or None among text and whole numbers beyond 2**53.
         """
         return query.evaluate(followed_if_spared(self._places), expression)
 
@@ -370,10 +371,11 @@ def _smallest(values: Array, among: Array, k: int) -> Array:
 
 
 def _text_ranks(values: Array) -> Array:
-    """What is missing, then numbers, then text."""
+    """What is missing, then numbers with the text that spells one, then other text."""
+    items = values.tolist()
     keys = [
-        (0, 0) if each is None else (1, each) if isinstance(each, int | float) else (2, str(each))
-        for each in values.tolist()
+        (1, number) if number == number else (0, 0) if item is None else (2, str(item))
+        for item, number in zip(items, map(number_in, items), strict=True)
     ]
     ranks = {key: rank for rank, key in enumerate(sorted(set(keys)))}
     return np.array([ranks[key] for key in keys], np.int64)

@@ -194,7 +194,7 @@ def test_an_env_with_no_recorder_is_refused():
 
 def test_the_command(folder):
     result = cli(
-        "label", folder, "--where", "env=2", "n=0.50", "ok=True", "v='1.10'", f"task={TEXT}"
+        "label", folder, "--where", "env=2", "n=0.5", "ok=True", "v='1.10'", f"task={TEXT}"
     )
     assert "Labelled 2" in result.stdout
     [first, second] = open_recording(folder).where("ok")

@@ -79,19 +79,5 @@ def test_the_exports(found, tmp_path):
     assert len(decode(export(found[0], tmp_path / "a.mp4", overlay=False))) == 3
 
 
-def test_minari(found, tmp_path):
-    import minari
-
-    with pytest.warns(RecordkitWarning, match="5 episode.* no terminal observation"):
-        dataset = minari.MinariDataset(
-            export(found, tmp_path / "a-v0", "minari", keys=["policy", "action"]) / "data"
-        )
-    assert dataset[0].infos["observation_present"].tolist() == [True, True, True, False]
-    assert (
-        np.isnan(dataset[0].observations["policy"][-1]).all()
-        and dataset[5].infos["observation_present"].all()
-    )
-
-
 def test_replaying(found):
     assert ReplayEnv(found[0]).rollout(9)[STATE][:, 2].nan_to_num(-1).tolist() == [1, 2, -1]

@@ -143,6 +143,7 @@ def test_writers_and_ranks_are_read_from_the_header(tmp_path):
     assert [(each.writer, each.rank) for each in episodes] == [(None, 0), (0, 0), (1, 3)]
     assert episodes.summary()["writer"].tolist() == [None, 0, 1]
     assert episodes.where("writer >= 0").values("writer + rank").tolist() == [0, 4]
+    assert len(Recording.join([episodes[1]]).where("writer == 0")) == 1
     assert len(episodes.filter(writer=1, rank=3)) == 1
     episodes[0].label(rank=7)
     assert episodes.values("rank")[0] == 7 and episodes.values("Rank").tolist() == [0, 0, 3]

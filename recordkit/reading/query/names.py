@@ -13,7 +13,7 @@ from recordkit._base.dtypes import Array, Key, is_float, key_names
 from recordkit._base.values import flatten
 from recordkit.reading.header import names_of, rank_of, writer_of
 from recordkit.reading.query.syntax import Name, QueryError, nearest
-from recordkit.reading.query.values import Value, of_objects
+from recordkit.reading.query.values import Precision, Value, of_objects, precision_of
 from recordkit.store import format as fmt
 from recordkit.store.index import Places
 from recordkit.store.shard import Shard
@@ -52,6 +52,17 @@ def field(places: Places, name: str) -> Array:
     joined = np.concatenate(parts) if parts else np.zeros(0, np.int64)
     values: Array = joined[offsets[places.shard] + places.row]
     return values.astype(np.int64) if name == "env" else values
+
+
+def _reward_precision(places: Places) -> Precision:
+    """A return is compared as the sum of its rewards is."""
+    shards: dict[np.dtype[Any], Array] = {}
+    for number, shard in enumerate(places.shards):
+        for (table, key), column in shard.columns.items():
+            is_reward = (table, key[-1]) == ("steps", "reward")
+            for dtype in precision_of(column.numpy_dtype) if is_reward else ():
+                shards.setdefault(dtype, np.zeros(len(places.shards), bool))[number] = True
+    return {dtype: has[places.shard] for dtype, has in shards.items()}
 
 
 def label_column(places: Places, name: str) -> Array:
@@ -112,7 +123,11 @@ class Names:
             found = [each.get(name.removeprefix(_METADATA)) for each in self._metadata]
             return of_objects(np.fromiter(found, object)[places.shard], found)
         column = field(places, name)
-        return of_objects(column, [0]) if name == "writer" else Value(column[:, None])
+        if name == "writer":
+            return of_objects(column, [0])
+        return Value(
+            column[:, None], True, _reward_precision(places) if name == "total_reward" else {}
+        )
 
     def unknown(self, name: Name, is_in_step: bool) -> QueryError:
         known = [*self.keys, *_SHORT, *FIELDS, "id", *self._own, *self._own.values()]

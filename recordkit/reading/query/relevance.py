@@ -6,7 +6,7 @@ import math
 
 from recordkit.reading.query.scopes import EpisodeScope
 from recordkit.reading.query.syntax import Call, Chain, Constant, Name, Node
-from recordkit.reading.query.values import COMPARISONS, Value, truth
+from recordkit.reading.query.values import COMPARISONS, Value, number_in, truth
 
 # The comparisons in which an extreme passes a limit, when the extreme is on the left.
 _PASSES = {"max": (">", ">="), "min": ("<", "<=")}
@@ -52,7 +52,8 @@ def _crossing(scope: EpisodeScope, chain: Chain) -> int | None:
 
 
 def _first_beyond(scope: EpisodeScope, inner: Node, sign: str, limit: Node) -> int | None:
-    bound = Constant(0, float(scope.column(limit)[0]))
+    [number] = scope.column(limit).tolist()
+    bound = Constant(0, number_in(number))
     return _first(scope, Chain(0, (inner, bound), (sign,)))
 
 

@@ -11,7 +11,7 @@ from typing import Any
 
 import numpy as np
 
-from recordkit._base.dtypes import SUCCESS_KEYS, Array, Key, is_float, key_name
+from recordkit._base.dtypes import SUCCESS_KEYS, Array, Key, key_name
 from recordkit.reading.query import values
 from recordkit.reading.query.names import Names
 from recordkit.reading.query.syntax import (
@@ -36,13 +36,20 @@ _BLOCK_STEPS, _BLOCK_VALUES = 1 << 16, 1 << 20
 _MERGES: dict[str, tuple[np.ufunc, Any]] = {
     "min": (np.fmin, np.nan),
     "max": (np.fmax, np.nan),
-    "mean": (np.add, 0.0),
     "sum": (np.add, 0.0),
     "any": (np.logical_or, False),
     "all": (np.logical_and, True),
     "nonfinite": (np.logical_or, False),
     "first_step": (np.fmin, np.nan),
 }
+# The same for Python's numbers, which hold the whole numbers that are too large for floats.
+_EXACT_MERGES: dict[str, tuple[Any, Any]] = {
+    "min": (np.frompyfunc(lambda a, b: b if a != a or b < a else a, 2, 1), np.nan),
+    "max": (np.frompyfunc(lambda a, b: b if a != a or b > a else a, 2, 1), np.nan),
+    "sum": (np.add, 0),
+}
+_PARTS_OF_MEAN = ("sum", "min", "max")
+_OF_NUMBERS = ("mean", *_PARTS_OF_MEAN)
 
 
 class _Scope(abc.ABC):
@@ -98,8 +105,7 @@ class _Scope(abc.ABC):
         inner = self.value(node.argument)
         if node.function == "not":
             return Value(~truth(inner), inner.present)
-        data = numbers(inner, node.argument.position)
-        return Value(-data if node.function == "-" else abs(data), inner.present, inner.precision)
+        return values.signed(node.function, numbers(inner, node.argument.position))
 
     def _combine(self, chain: Chain) -> Value:
         left = self.value(chain.operands[0])
@@ -117,7 +123,7 @@ class _Scope(abc.ABC):
                 left = Value(truth(left) & truth(right), left.present & right.present)
             else:
                 operands = numbers(left, chain.position), numbers(right, node.position)
-                left = Value(values.ARITHMETIC[sign](*operands), left.present & right.present)
+                left = values.calculated(sign, *operands)
         return left
 
     def _compare(self, chain: Chain) -> Value:
@@ -134,9 +140,8 @@ class _Scope(abc.ABC):
         """A comparison's right side, where a word may be text, and text may stand for a number."""
         discrete = [] if left.is_text else self._discrete_names(left_node)
         if isinstance(node, Name) and node.is_bare:
-            is_full_name = node.text.startswith(("label.", "metadata."))
             is_typo = bool(discrete) and not self.names.is_known(node.text)
-            if (left.is_text and not is_full_name) or node.text in discrete or is_typo:
+            if node.text in discrete or is_typo or (left.is_text and self._is_word(node, left)):
                 node = Constant(node.position, node.text)
         if left.is_text or not (isinstance(node, Constant) and isinstance(node.value, str)):
             return self.value(node)
@@ -148,21 +153,43 @@ class _Scope(abc.ABC):
             problem = f"{node.value!r} is text, but is compared with a number.{hint}"
             raise QueryError(problem, node.position) from None
 
+    def _is_word(self, name: Name, text: Value) -> bool:
+        """Whether a bare word that is compared with text is meant as text, and not as a name."""
+        if name.text.startswith(("label.", "metadata.")):
+            return False
+        if not self._is_users_name(name.text):
+            return True
+        named = self.value(name)
+        if not text.has_text(name.text):
+            return bool(named.data.shape[1] != 1)
+        texts = named.data.flat if named.texts is None else named.texts
+        if named.is_text and any(isinstance(item, str) for item in texts):
+            raise QueryError(
+                f"{name.text!r} is a name, and also a value of what it is compared with. Write "
+                f"`{name.text}` for the name, or '{name.text}' for the text.",
+                name.position,
+            )
+        return True
+
+    def _is_users_name(self, text: str) -> bool:
+        """Whether it names a value here that is no fixed field."""
+        return self.names.full(text) in self.names.own_names
+
     def _holds(self, sign: str, left: Value, right: Value, left_node: Node, node: Node) -> Array:
+        if sign in ("=", "!="):
+            left, right = _as_spelled(left, left_node, right), _as_spelled(right, node, left)
         is_nan = isinstance(node, Constant) and not right.is_text and np.isnan(right.data).all()
         if is_nan:
             is_recorded = np.reshape(left.present, (-1, 1))
-            found = np.isnan(numbers(left, left_node.position)) & is_recorded
+            found = np.isnan(numbers(left, left_node.position).data) & is_recorded
             return np.asarray(found != (sign == "!="))
-        if _is_written_out(node):
-            right = values.rounded_as(right, left)
-        elif _is_written_out(left_node):
-            left = values.rounded_as(left, right)
         return values.compared(sign, left, right)
 
 
-def _is_written_out(node: Node) -> bool:
-    return next(names_in(node), None) is None
+def _as_spelled(value: Value, node: Node, other: Value) -> Value:
+    """A number such as 1.10 stands for its spelling, if the other side has that text."""
+    spelling = node.spelling if isinstance(node, Constant) else ""
+    return values.constant(spelling) if spelling and other.has_text(spelling) else value
 
 
 class EpisodeScope(_Scope):
@@ -175,7 +202,7 @@ class EpisodeScope(_Scope):
 
     def column(self, node: Node) -> Array:
         with np.errstate(all="ignore"):
-            return np.broadcast_to(self.value(node).data[:, 0], len(self._places)).copy()
+            return np.broadcast_to(values.column(self.value(node)), len(self._places)).copy()
 
     def success(self) -> Value | None:
         """For each episode its label of that name, or else what its last step says, if any does."""
@@ -279,59 +306,94 @@ class EpisodeScope(_Scope):
 
     def _at_one_step(self, call: Call) -> Value:
         data, present = np.full(len(self._places), np.nan), np.zeros(len(self._places), bool)
-        precisions = set()
+        precision: dict[np.dtype[Any], Array] = {}
+        is_text = False
         for episodes, _, value in self._blocks(call):
-            precisions |= {value.precision} if np.any(value.present) else set()
+            self._note_precision(precision, value, episodes)
             if (size := value.data.shape[1]) != 1:
                 raise QueryError(
                     f"this has {size} values a step. Pick one, as with [0], or reduce them, as "
                     f"with {call.function}(max(...)).",
                     call.argument.position,
                 )
-            data = data.astype(object) if value.is_text else data
-            data[episodes], present[episodes] = value.data[:, 0], value.present
-        data[~present] = None if data.dtype == object else np.nan
-        return Value(data[:, None], present, _shared(precisions))
+            own, is_text = values.entries(value)[:, 0], is_text or value.is_text
+            data = data.astype(object, copy=False) if own.dtype == object else data
+            data[episodes], present[episodes] = own, value.present
+        data[~present] = None if is_text else np.nan
+        found = (Value if is_text else values.of_numbers)(data[:, None], present)
+        return found._replace(precision=precision)
 
     def _over_steps(self, call: Call) -> Value:
-        merge, blank = _MERGES[call.function]
-        totals, counts = np.full(len(self._places), blank), np.zeros(len(self._places), np.int64)
-        precisions = set()
+        functions = _PARTS_OF_MEAN if call.function == "mean" else (call.function,)
+        totals = {name: np.full(len(self._places), _MERGES[name][1]) for name in functions}
+        counts = np.zeros(len(self._places), np.int64)
+        precision: dict[np.dtype[Any], Array] = {}
         for episodes, scope, value in self._blocks(call):
-            if call.function in ("min", "max") and np.any(value.present):
-                precisions.add(value.precision)
-            each = np.broadcast_to(_within_steps(call, value), len(episodes))
-            if call.function == "first_step":
-                each = np.where(each, scope.steps.numbers, np.nan)
             firsts = np.flatnonzero(np.append(True, episodes[1:] != episodes[:-1]))
+            at = episodes[firsts]
             if value.present is True:
                 found = np.diff(firsts, append=len(episodes))
             else:
                 found = np.add.reduceat(np.asarray(value.present), firsts, dtype=np.int64)
-                each = np.where(value.present, each, blank)
-            at = episodes[firsts]
-            totals[at] = merge(totals[at], merge.reduceat(each, firsts))
             counts[at] += found * value.data.shape[1]
-        totals = totals / counts if call.function == "mean" else totals
-        totals[counts == 0] = False if totals.dtype == bool else np.nan
-        return Value(totals[:, None], counts > 0, _shared(precisions))
+            if call.function in _OF_NUMBERS:
+                self._note_precision(precision, value, episodes, firsts)
+            for name, total in totals.items():
+                of_steps = _within_steps(name, value, call.argument.position)
+                of_steps = np.broadcast_to(of_steps, len(episodes))
+                if name == "first_step":
+                    of_steps = np.where(of_steps, scope.steps.numbers, np.nan)
+                if object in (total.dtype, of_steps.dtype):
+                    total = totals[name] = total.astype(object, copy=False)
+                    total[at], of_steps = values.as_objects(total[at]), values.as_objects(of_steps)
+                merge, blank = _merge(name, total)
+                if value.present is not True:
+                    of_steps = np.where(value.present, of_steps, blank)
+                total[at] = merge(total[at], merge.reduceat(of_steps, firsts))
+        if call.function == "mean":
+            totals["mean"] = values.mean(totals["sum"], counts, totals["min"], totals["max"])
+        result = totals[call.function]
+        result[counts == 0] = False if result.dtype == bool else np.nan
+        return _reduced(result, counts > 0, precision)
+
+    def _note_precision(
+        self,
+        precision: dict[np.dtype[Any], Array],
+        value: Value,
+        episodes: Array,
+        firsts: Array | slice = slice(None),
+    ) -> None:
+        """Mark the episodes of some steps. ``firsts`` has the first of the steps of each."""
+        for dtype, rows in value.precision.items():
+            has = rows & value.present
+            marked = precision.setdefault(dtype, np.zeros(len(self._places), bool))
+            marked[episodes[firsts if has is True else has]] = True
 
 
-def _shared(precisions: set[np.dtype[Any] | None]) -> np.dtype[Any] | None:
-    """A constant is rounded only beside values that were all stored as one kind of float."""
-    return next(iter(precisions)) if len(precisions) == 1 else None
+def _merge(function: str, data: Array) -> tuple[Any, Any]:
+    return (_EXACT_MERGES if data.dtype == object else _MERGES)[function]
 
 
-def _within_steps(call: Call, value: Value) -> Array:
-    """Each step's entries merged into one. For a mean that is their sum."""
-    if call.function in ("any", "all", "first_step"):
-        data = truth(value)
+def _reduced(data: Array, present: Array | bool, precision: values.Precision) -> Value:
+    if data.dtype == bool:
+        return Value(data[:, None], present)
+    return values.of_numbers(data[:, None], present)._replace(precision=precision)
+
+
+def _within_steps(function: str, value: Value, position: int) -> Array:
+    """Each step's entries merged into one."""
+    if function == "mean":
+        total, low, high = (_within_steps(part, value, position) for part in _PARTS_OF_MEAN)
+        return values.mean(total, value.data.shape[1], low, high)
+    if function in _OF_NUMBERS:
+        data = values.entries(numbers(value, position))
+    elif function == "nonfinite":
+        data = ~np.isfinite(numbers(value, position).data)
     else:
-        data = numbers(value, call.argument.position)
-        data = ~np.isfinite(data) if call.function == "nonfinite" else data
+        data = truth(value)
     if data.shape[1] == 1:
         return data[:, 0]
-    merge, blank = _MERGES["any" if call.function == "first_step" else call.function]
+    merge, blank = _merge("any" if function == "first_step" else function, data)
     return np.asarray(merge.reduce(data, 1, initial=blank))
 
 
@@ -347,8 +409,10 @@ class StepScope(_Scope):
 
     def _of_episodes(self, node: Node) -> Value:
         """Not missing, even if it is for the episode: that would hide the step."""
-        value = self._outer.value(node)
-        return Value(value.data[self.episodes], True, value.precision)
+        return self._outer.value(node).take(self.episodes)
+
+    def _is_users_name(self, text: str) -> bool:
+        return text in self.names.keys or super()._is_users_name(text)
 
     def _name(self, name: Name) -> Value:
         key, shard = self.names.keys.get(name.text), self.steps.shard
@@ -364,25 +428,22 @@ class StepScope(_Scope):
         info = self.steps.info(key)
         found = self.steps.read(key, info, self.names.entries(name, key, shard, info.shape))
         data = np.ma.getdata(found).reshape(count, math.prod(found.shape[1:]))
-        precision = data.dtype if is_float(data.dtype) and data.dtype.kind != "c" else None
-        if data.dtype != object:
-            data = (abs(data) if data.dtype.kind == "c" else data).astype(np.float64)
-            if not info.shape and shard.may_be_json(key):  # It can be compared with text too.
-                data = data.astype(object)
-        if not isinstance(found, np.ma.MaskedArray):
-            return Value(data, True, precision)
-        present = self.steps.present(key)
-        data[~present] = None if data.dtype == object else np.nan
-        return Value(data, present, precision)
+        present = self.steps.present(key) if isinstance(found, np.ma.MaskedArray) else True
+        precision = values.precision_of(data.dtype)
+        data = abs(data) if data.dtype.kind == "c" else data
+        value = Value(data, present) if data.dtype == object else values.of_numbers(data, present)
+        if not info.shape and shard.may_be_json(key):  # It can be compared with text too.
+            value = Value(values.entries(value).astype(object), present)
+        if present is not True:
+            value.data[~present] = None if value.is_text else np.nan
+            values.entries(value)[~present] = None if value.is_text else np.nan
+        return value._replace(precision=precision)
 
     def _reduce(self, call: Call) -> Value:
         """Inside another function, a reduction is over the entries of one step."""
         if call.function not in REDUCTIONS:
             return self._of_episodes(call)
         value = self.value(call.argument)
-        data = _within_steps(call, value)
-        data = data / value.data.shape[1] if call.function == "mean" else data
-        if data.dtype == bool:
-            data = data & value.present
-        precision = value.precision if call.function in ("min", "max") else None
-        return Value(data[:, None], value.present, precision)
+        data = _within_steps(call.function, value, call.argument.position)
+        data = data & value.present if data.dtype == bool else data
+        return _reduced(data, value.present, value.precision)

@@ -59,9 +59,13 @@ class Node:
 
 @dataclass(frozen=True, eq=False)
 class Constant(Node):
-    """A number or a text that is written out in the query."""
+    """A number or a text that is written out in the query.
+
+    A number has its ``spelling``, since a label may be that very text, such as "1.10".
+    """
 
     value: float | str
+    spelling: str = ""
 
 
 @dataclass(frozen=True, eq=False)
@@ -198,12 +202,15 @@ class _Parser:
             return self._atom()
         with self._nested():
             value = self._signed()
+        if isinstance(value, Constant) and not isinstance(value.value, str):
+            number = -value.value if sign == "-" else value.value
+            return Constant(position, number, sign + value.spelling)
         return Call(position, "-", value) if sign == "-" else value
 
     def _atom(self) -> Node:
         position = self.skip()
         if number := self._take(_NUMBER):
-            return Constant(position, _number(number))
+            return Constant(position, _number(number), number)
         if text := self._take(_TEXT):
             return Constant(position, text[1:-1])
         if self._take("("):
@@ -214,7 +221,7 @@ class _Parser:
             problem = "this quote is never closed." if is_open else "expected a name or a value."
             raise QueryError(problem, position)
         if word.lower() in _WORDS:
-            return Constant(position, _WORDS[word.lower()])
+            return Constant(position, _WORDS[word.lower()], word)
         if not self._take("("):
             index = tuple(self._index())
             return Name(position, word.replace("`", ""), index, "`" not in word and not index)
@@ -255,9 +262,14 @@ class _Parser:
 
 
 def _number(text: str) -> float:
-    """A whole number that a float cannot hold, such as a seed, stays one."""
+    """A whole number stays one, since a float cannot hold them all."""
     digits = text.replace(",", "").replace("_", "")
-    return int(digits) if digits.isdecimal() and 2**53 < float(digits) < 2**64 else float(digits)
+    return int(digits) if re.fullmatch(r"[-+]?\d{1,300}", digits) else float(digits)
+
+
+def spelled_number(text: str) -> float | None:
+    """The number that a query would take the text for, if any."""
+    return _number(text) if _NUMBER.fullmatch(text[text[:1] in ("+", "-") :]) else None
 
 
 def named_literal(text: str) -> tuple[str, float | bool | str]:
@@ -269,15 +281,13 @@ def named_literal(text: str) -> tuple[str, float | bool | str]:
 
 
 def literal(text: str) -> float | bool | str:
-    """What a word means after an = in a query: a number, a bool or text."""
+    """A bool, text, or a number if it prints as it was typed, which 1.10 and 007 would not."""
     if text.lower() in ("true", "false"):
         return text.lower() == "true"
     if _TEXT.fullmatch(text):
         return text[1:-1]
-    if not _NUMBER.fullmatch(text[text[:1] in ("+", "-") :]):
-        return text
-    digits = text.replace(",", "")
-    return int(digits) if re.fullmatch(r"[-+]?[\d_]{1,300}", digits) else float(digits)
+    number = spelled_number(text)
+    return number if number is not None and str(number) == text else text
 
 
 def _joined(operands: list[Node], operators: list[str]) -> Node:

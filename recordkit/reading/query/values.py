@@ -3,13 +3,15 @@
 from __future__ import annotations
 
 import operator
-from collections.abc import Collection
+from collections.abc import Collection, Mapping
+from fractions import Fraction
+from types import MappingProxyType
 from typing import Any, NamedTuple
 
 import numpy as np
 
-from recordkit._base.dtypes import Array
-from recordkit.reading.query.syntax import QueryError
+from recordkit._base.dtypes import Array, is_float
+from recordkit.reading.query.syntax import QueryError, spelled_number
 
 COMPARISONS = {
     "<": operator.lt,
@@ -19,7 +21,11 @@ COMPARISONS = {
     "=": operator.eq,
     "!=": operator.ne,
 }
-ARITHMETIC = {"+": np.add, "-": np.subtract, "*": np.multiply, "/": np.divide}
+_ARITHMETIC = {"+": np.add, "-": np.subtract, "*": np.multiply, "/": np.divide}
+# From here on, float64 cannot hold every whole number.
+_LARGE = 2.0**53
+# Each float that is narrower than float64, with the rows that come from values stored as it.
+Precision = Mapping[np.dtype[Any], Array | bool]
 
 
 class Value(NamedTuple):
@@ -31,43 +37,104 @@ class Value(NamedTuple):
 
     data: Array
     present: Array | bool = True
-    # The narrower float that it was stored as, to which a constant beside it is rounded.
-    precision: np.dtype[Any] | None = None
-    # The same as Python's numbers, if any is too large for a float.
+    precision: Precision = MappingProxyType({})
+    # The same as Python's numbers, if any is a whole number that is too large for a float.
     exact: Array | None = None
+    # Whether a person wrote it, in the query or as a label, so that it has no dtype of its own.
+    is_written: bool = False
+    # For a label or an entry of the metadata, every text that it has in the whole recording.
+    texts: Collection[str] | None = None
 
     @property
     def is_text(self) -> bool:
         return bool(self.data.dtype == object)
 
+    def has_text(self, text: str) -> bool:
+        return self.is_text and text in (self.data if self.texts is None else self.texts)
+
+    def take(self, rows: Array) -> Value:
+        """Of some rows, of which none counts as missing."""
+        precision = {
+            dtype: has if isinstance(has, bool) else has[rows]
+            for dtype, has in self.precision.items()
+        }
+        exact = None if self.exact is None else self.exact[rows]
+        return self._replace(data=self.data[rows], present=True, precision=precision, exact=exact)
+
 
 def constant(value: float | str) -> Value:
-    data = np.full((1, 1), value, object if isinstance(value, str) else np.float64)
-    return Value(data, exact=np.full((1, 1), value, object) if type(value) is int else None)
+    data = np.full((1, 1), value, object)
+    return (Value(data) if isinstance(value, str) else of_numbers(data))._replace(is_written=True)
 
 
-def _number(item: Any) -> float:
-    fits = isinstance(item, float) or (isinstance(item, int) and abs(item) < 1e308)
-    return float(item) if fits else np.nan
+def of_numbers(data: Array, present: Array | bool = True) -> Value:
+    """Of an array of numbers of any dtype, or of Python's numbers as objects."""
+    floats = data.astype(np.float64, copy=False)
+    may_be_large = data.dtype == object or (data.dtype.kind in "iu" and data.dtype.itemsize == 8)
+    if may_be_large and any(not isinstance(it, float) for it in data[abs(floats) >= _LARGE]):
+        return Value(floats, present, exact=data.astype(object))
+    return Value(floats, present)
+
+
+def precision_of(dtype: np.dtype[Any]) -> Precision:
+    return {dtype: True} if is_float(dtype) and dtype.itemsize < 8 else {}
+
+
+def number_in(item: Any) -> Any:
+    """The number that a label or a JSON value is, or that it spells as "1e-4" does. Else NaN."""
+    number = spelled_number(item) if isinstance(item, str) else item
+    fits = isinstance(number, float) or (isinstance(number, int) and abs(number) < 1e308)
+    return number if fits else np.nan
+
+
+_numbers_in = np.frompyfunc(number_in, 1, 1)
+_whole_as_int = np.frompyfunc(lambda it: int(it) if type(it) is float and it % 1 == 0 else it, 1, 1)
+
+
+def as_objects(data: Array) -> Array:
+    """As Python's numbers, in which whole ones are ints, so that computing with them is exact."""
+    return np.asarray(_whole_as_int(data))
 
 
 def of_objects(items: Array, everything: Collection[Any]) -> Value:
     """Labels or entries of the metadata. They are numbers if ``everything`` of that name is."""
     kinds = set(map(type, everything)) - {type(None)}
     present = np.not_equal(items, np.array(None))
-    if not (kinds and kinds <= {bool, int, float}):
-        return Value(items[:, None], present)
-    data = np.fromiter(map(_number, items), np.float64, len(items))[:, None]
-    return Value(data, present, exact=items[:, None] if (abs(data) >= 2**53).any() else None)
+    if kinds and kinds <= {bool, int, float}:
+        return of_numbers(_numbers_in(items[:, None]), present)._replace(is_written=True)
+    texts = {item for item in everything if isinstance(item, str)}
+    return Value(items[:, None], present, is_written=True, texts=texts)
 
 
-def numbers(value: Value, position: int) -> Array:
+def _as_numbers(value: Value) -> Value:
     if not value.is_text:
-        return value.data.astype(np.float64, copy=False)
-    found = np.vectorize(_number, [np.float64])(value.data)
-    if np.isnan(found).all() and any(isinstance(item, str) for item in value.data.flat):
+        return value._replace(data=value.data.astype(np.float64, copy=False))
+    found = of_numbers(_numbers_in(value.data))
+    return value._replace(data=found.data, exact=found.exact, texts=None)
+
+
+def numbers(value: Value, position: int) -> Value:
+    """With floats as its data. Text among numbers is NaN, and text alone is a mistake."""
+    found = _as_numbers(value)
+    is_no_number = value.is_text and np.isnan(found.data).all()
+    if is_no_number and any(isinstance(item, str) for item in value.data.flat):
         raise QueryError("this is text, where a number is needed.", position)
-    return np.asarray(found)
+    return found
+
+
+def entries(value: Value) -> Array:
+    """Its data, but as Python's numbers if floats would round it."""
+    return value.data if value.exact is None else value.exact
+
+
+def column(value: Value) -> Array:
+    """Its first entry for the user: large whole numbers as int64, or else as objects or None."""
+    if value.exact is None:
+        return value.data[:, 0]
+    items = [float(it) if isinstance(it, Fraction) else it for it in value.exact[:, 0].tolist()]
+    if all(isinstance(item, int) and abs(item) < 2**63 for item in items):
+        return np.array(items, np.int64)
+    return np.array([item if item == item else None for item in items], object)
 
 
 def truth(value: Value) -> Array:
@@ -84,27 +151,73 @@ def check_sizes(left: Value, right: Value, position: int) -> None:
         raise QueryError(f"this has {sizes[1]} values a step, beside {sizes[0]}.", position)
 
 
-def rounded_as(value: Value, other: Value) -> Value:
-    """As numpy does, so that a float32 0.1 is not more than 0.1."""
-    if other.precision is None or value.is_text:
+def signed(function: str, value: Value) -> Value:
+    """The negative or the absolute value of numbers."""
+    apply = np.negative if function == "-" else np.abs
+    exact = None if value.exact is None else apply(value.exact)
+    return value._replace(data=apply(value.data), exact=exact)
+
+
+def _matched(value: Value, other: Value) -> Value:
+    """A written number, replaced by the other value wherever the two differ only by its rounding.
+
+    So a float32 0.3 equals 0.3, as in numpy. So does all that lies between the two, such as a mean,
+    which could otherwise be more than 0.3 where the maximum is not.
+    """
+    if not (value.is_written and other.precision) or value.is_text:
         return value
-    rounded = value.data.astype(other.precision).astype(np.float64)
-    return value._replace(data=np.where(np.isinf(rounded), value.data, rounded))
+    written, seen, is_same = value.data, _as_numbers(other).data, np.array(False)
+    for dtype, rows in other.precision.items():
+        rounded = written.astype(dtype).astype(np.float64)
+        rounded = np.where(np.isfinite(rounded), rounded, written)
+        if (rounded != written).any():
+            low, high = np.minimum(written, rounded), np.maximum(written, rounded)
+            is_same = is_same | ((low <= seen) & (seen <= high) & np.reshape(rows, (-1, 1)))
+    return of_numbers(np.where(is_same, seen, entries(value))) if is_same.any() else value
+
+
+def calculated(sign: str, left: Value, right: Value) -> Value:
+    """Of two values that are numbers. All but division is exact for large whole numbers."""
+    precision = dict(left.precision)
+    for dtype, rows in right.precision.items():
+        precision[dtype] = precision.get(dtype, False) | rows
+    present, is_written = left.present & right.present, left.is_written and right.is_written
+    if sign == "+" and precision:
+        sign, right = "-", signed("-", right)
+    if sign == "-":  # So that x - 0.3 is 0 where x = 0.3.
+        left, right = _matched(left, right), _matched(right, left)
+    result = _ARITHMETIC[sign](left.data, right.data)
+    if sign != "/" and not (left.exact is None and right.exact is None):
+        exact = _ARITHMETIC[sign](as_objects(entries(left)), as_objects(entries(right)))
+        result = np.where(abs(result) < 1e308, exact, result)
+    return of_numbers(result, present)._replace(precision=precision, is_written=is_written)
+
+
+def _fraction(total: Any, count: int) -> Any:
+    if not count or isinstance(total, float):
+        return total / count if count else np.nan
+    return Fraction(total, count) if total % count else total // count
+
+
+def mean(total: Array, count: Array | int, low: Array, high: Array) -> Array:
+    """Rounding in the sum must not carry a mean past the least or the greatest value."""
+    if total.dtype == object:
+        return np.asarray(np.frompyfunc(_fraction, 2, 1)(total, count))
+    return np.where(np.isfinite(total), np.clip(total / count, low, high), total / count)
 
 
 def compared(sign: str, left: Value, right: Value) -> Array:
-    """As in Python, but that text is neither less nor more than what is no text."""
-    test = COMPARISONS[sign]
-    if left.exact is not None and right.exact is not None and sign in ("=", "!="):
-        return np.asarray(test(left.exact, right.exact), bool)
+    """As in Python, but that text is in order only with text, or as the number that it spells."""
+    test, (left, right) = COMPARISONS[sign], (_matched(left, right), _matched(right, left))
     if sign in ("=", "!=") or not (left.is_text or right.is_text):
-        result = test(left.data, right.data)
+        result = test(entries(left), entries(right))
         if left.is_text and right.is_text:  # Two that are missing are not equal.
             result = np.where(np.equal(left.data, np.array(None)), sign == "!=", result)
         return np.asarray(result, bool)
 
     def ordered(a: Any, b: Any) -> bool:
-        is_text = isinstance(a, str) and isinstance(b, str)
-        return bool(test(a, b) if is_text else test(_number(a), _number(b)))
+        x, y = (it if isinstance(it, Fraction) else number_in(it) for it in (a, b))
+        is_text = isinstance(a, str) and isinstance(b, str) and (x != x or y != y)
+        return bool(test(a, b) if is_text else test(x, y))
 
-    return np.asarray(np.vectorize(ordered, [bool])(left.data, right.data))
+    return np.asarray(np.frompyfunc(ordered, 2, 1)(entries(left), entries(right)), bool)
