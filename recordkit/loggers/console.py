@@ -21,10 +21,10 @@ from recordkit.runs.histogram import Histogram
 class ConsoleLogger(Logger):
     """A logger that prints an aligned table for each call, plain when piped.
 
-    Files go to ``run_dir`` as usual, but scalars and histograms are only printed.
+    The table is rounded, and ``run_dir`` has every value in full.
 
     Args:
-        exp_name: the run's name.
+        exp_name: the run's name. With the default one, each logger takes a new numbered folder.
         log_dir: the folder that holds the run's folder.
         file: where to print. By default the standard output.
         options: the other arguments of :class:`Logger`.
@@ -40,6 +40,8 @@ class ConsoleLogger(Logger):
     ) -> None:
         self._console = Console(file=file, highlight=False)
         options.setdefault("quiet", True)
+        if exp_name == "console":  # Unrelated programs share this name.
+            options["if_exists"] = options.get("if_exists") or "new"
         super().__init__(exp_name, log_dir, **options)
 
     def _table(self, heading: str, rows: list[tuple[str, str]]) -> None:

@@ -1,14 +1,17 @@
-"""What the loggers for tracking servers share: the run folder gets every value first."""
+"""What the loggers for tracking servers share."""
 
 from __future__ import annotations
 
+import argparse
 import hashlib
 import re
 from collections.abc import Callable, Mapping
 from typing import Any
 
+from recordkit._base.secrets import without_secrets
 from recordkit.errors import InputError
 from recordkit.loggers.base import Logger
+from recordkit.loggers.steps import Point
 
 
 def restricted(name: str, forbidden: str, limit: int) -> str:
@@ -21,17 +24,59 @@ def restricted(name: str, forbidden: str, limit: int) -> str:
     return f"{allowed[: limit - 9]}-{digest}"
 
 
-class HostedLogger(Logger):
-    """A logger for a tracking server, which writes each value to the run folder first.
+def rows_of(points: list[Point]) -> list[tuple[dict[str, Any], int]]:
+    """The points as ``(values by name, step)``, for an SDK that takes a row at a time."""
+    rows: list[tuple[dict[str, Any], int]] = []
+    latest: dict[int, dict[str, Any]] = {}
+    for name, value, step in points:
+        # Episodes that end at one step repeat their names, so each of them gets a row.
+        if step not in latest or name in latest[step]:
+            latest[step] = {}
+            rows.append((latest[step], step))
+        latest[step][name] = value
+    return rows
 
-    Since nothing depends on the SDK alone, its errors are a warning, and training goes on.
+
+def public_address(address: str) -> str:
+    """A server's address without its user, password or token."""
+    return str(without_secrets(re.sub(r"//.*@", "//", address, count=1)))
+
+
+def with_public_config(options: dict[str, Any]) -> dict[str, Any]:
+    """Options for an SDK's ``init``, whose ``config`` is hyperparameters like any other."""
+    config = options.get("config")
+    if isinstance(config, argparse.Namespace):
+        config = vars(config)
+    return options | {"config": without_secrets(config)} if isinstance(config, Mapping) else options
+
+
+def reason_of(error: BaseException) -> str:
+    """What an SDK's error says, fit to be shown and saved: it may quote an address."""
+    return f"{without_secrets(f'{type(error).__name__}: {error}'):.300}"
+
+
+def gap_of(state: Mapping[str, Any]) -> str | None:
+    """Why the server may lack values for good, given the ``run.json`` of a run that has ended."""
+    was_killed = state.get("ended", "") is None
+    # MLflow's values wait in our own outbox, which outlives a kill.
+    if was_killed and state.get("backend", {}).get("type") != "mlflow":
+        return "the run was killed before the SDK had saved its last values"
+    return state.get("gap")
+
+
+class Hosted(Logger):
+    """A logger for a tracking server.
+
+    Since the run folder has every value, an error of the SDK is a warning, and training goes on.
+    W&B and MLflow resume their run by its ``id``, which the folder keeps.
     """
 
-    def _begin(self) -> None:
-        is_new = not (self._has_begun or self._is_muted or self._is_copy)
-        super()._begin()
-        if is_new:
-            self._remember(name=self.exp_name, ended=None)
+    id: str | None = None
+
+    def _remember_backend(self, kind: str, **options: Any) -> None:
+        """Save what ``recordkit sync`` needs to know. ``options`` must hold no secret."""
+        backend = {"type": kind, "options": options}
+        self._remember(name=self.exp_name, backend=backend, gap=gap_of(self._saved), ended=None)
 
     def _finish(self, timeout: float | None) -> None:
         """``ended`` is saved apart from ``status``, which a later logger may change."""
@@ -39,28 +84,30 @@ class HostedLogger(Logger):
             super()._finish(timeout)
         finally:
             if self.run_dir.exists() and not (self._is_muted or self._is_copy):
-                self._remember(name=self.exp_name, ended=self._outcome)
+                self._remember(ended=self._outcome)
 
     def _forward(self, hook: Callable[..., object], *args: Any) -> None:
         try:
             hook(*args)
         except Exception as error:
-            self._inbox.warn_once(
-                type(error).__name__,
-                f"{self!r} could not pass a value on to its SDK: {error!r}. Logging goes on, and "
-                f"every value is in {self.run_dir}.",
+            self._report_gap(
+                f"the SDK raised {type(error).__name__}",
+                f"{self!r} could not pass a value on to its SDK: {reason_of(error)}. Logging goes "
+                f"on, and every value is in {self.run_dir}.",
             )
 
+    def _report_gap(self, reason: str, warning: str) -> None:
+        """Something will never reach the server, so ``sync`` must not say that everything has."""
+        self._inbox.warn_once(reason, warning)
+        if self._saved.get("gap") != reason:
+            self._remember(gap=reason)
 
-class LoggerWithId(HostedLogger):
-    """A hosted logger that resumes its run by the id in its folder.
-
-    If another logger is writing to that run right now, it starts a new one: several seeds often
-    share a name on such servers, and must not end up in one run.
-    """
-
-    id: str | None = None
-    _is_exclusive = True
+    def _report_replaced(self, former: str, why: str) -> None:
+        self._remember(former_ids=[*self._saved.get("former_ids", ()), former])
+        self._report_gap(
+            f"the earlier values went to the run {former}",
+            f"The run {former} {why}, so logging goes on in a new one.",
+        )
 
     def _checkpoint_state(self) -> dict[str, Any]:
         return {"id": self.id}
@@ -72,7 +119,3 @@ class LoggerWithId(HostedLogger):
                 f"The checkpoint is from run {saved!r}, but this logger writes to {self.id!r}. "
                 "Resume it with get_logger(..., state_dict=state)."
             )
-
-    def _report_replaced(self, former: str, why: str) -> None:
-        self._remember(former_ids=[*self._saved.get("former_ids", ()), former])
-        self._inbox.warn_once(former, f"The run {former} {why}, so logging goes on in a new one.")

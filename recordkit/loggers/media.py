@@ -14,7 +14,6 @@ from typing import Any
 import numpy as np
 
 from recordkit._base.dtypes import Array
-from recordkit._base.names import partial_path
 from recordkit._base.private import temporary_folder
 from recordkit._base.values import as_array, is_instance
 from recordkit.errors import InputError
@@ -24,7 +23,7 @@ from recordkit.pictures.clip import (
     Clip,
     UsersClip,
     probe,
-    remove_clip,
+    scratch_clip,
     write_clip,
 )
 from recordkit.pictures.encoder import ENCODING_OPTIONS, Encoding, Frame, check_sides, checked_fps
@@ -108,12 +107,10 @@ def _as_clip(name: str, video: Any, intake: VideoIntake, options: dict[str, Any]
         frames = (frame[..., :3] for frame in video.iter_frames(fps=fps, dtype="uint8"))
     else:
         frames = _array_frames(name, as_array(name, video), intake.is_raw)
-    clip = Clip(partial_path(intake.spool, name, suffix), rate or fps or DEFAULT_FPS)
-    try:
-        clip.info.update(info | write_clip(clip.path, frames, clip.fps, encoding).info)
+    with scratch_clip(intake.spool, name, suffix) as scratch:
+        clip = Clip(scratch, rate or fps or DEFAULT_FPS)
+        clip.info.update(info | write_clip(scratch, frames, clip.fps, encoding).info)
         yield clip
-    finally:
-        remove_clip(clip)
 
 
 def _array_frames(name: str, video: Array, is_raw: bool) -> Iterator[Frame]:

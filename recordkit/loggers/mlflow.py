@@ -7,6 +7,7 @@ import os
 import re
 import tempfile
 import time
+from collections import Counter
 from collections.abc import Callable
 from contextlib import nullcontext, redirect_stdout
 from pathlib import Path
@@ -14,23 +15,27 @@ from typing import Any
 from urllib.parse import urlparse
 from urllib.request import url2pathname
 
+from recordkit._base.journal import Entry, read_lines
 from recordkit._base.leases import locked
 from recordkit._base.names import publish, safe_stem, shell_command
+from recordkit._base.secrets import without_secrets
 from recordkit._base.values import flatten
 from recordkit.errors import require
 from recordkit.loggers import outbox
-from recordkit.loggers.hosted import LoggerWithId, restricted
-from recordkit.loggers.outbox import Entry, Outbox
+from recordkit.loggers.hosted import Hosted, public_address, reason_of, restricted
+from recordkit.loggers.outbox import Outbox
 from recordkit.loggers.steps import Point
+from recordkit.reading.logged import INDEX
 from recordkit.runs.histogram import Histogram
 
 _BATCH = 1000
 _CHECK_SECONDS = 5
+_REFUSALS = ("INVALID_PARAMETER_VALUE", "RESOURCE_DOES_NOT_EXIST")
 # One letter before the colon is a drive.
 _SERVICE = re.compile(r"[A-Za-z][\w+.-]+:|databricks(-uc)?$")
 
 
-class MLFlowLogger(LoggerWithId):
+class MLFlowLogger(Hosted):
     """A logger for one run of an MLflow experiment. Values are sent once a second.
 
     Until then, and throughout an outage, they wait in ``run_dir``.
@@ -46,6 +51,9 @@ class MLFlowLogger(LoggerWithId):
             else ``mlflow_logs``.
         options: the other arguments of :class:`Logger`.
     """
+
+    # Several seeds often share a name on the server, and must not end up in one run.
+    _is_exclusive = True
 
     def __init__(
         self,
@@ -72,25 +80,26 @@ class MLFlowLogger(LoggerWithId):
             uri = f"sqlite:///{(self._database_folder / 'mlflow.db').as_posix()}"
         self.tracking_uri = uri
         self._experiment_name = exp_name
-        self._tags = {key: str(value) for key, value in (tags or {}).items()}
+        self._tags = without_secrets({key: str(value) for key, value in (tags or {}).items()})
         self._artifact_location = artifact_location
         self._keys: dict[str, str] = {}
-        # By kind and name: the latest step of a text or histogram, and how many it has had.
-        self._repeats: dict[tuple[str, str], tuple[int, int]] = {}
+        # By kind and name: how many texts or histograms each step has.
+        self._repeats: dict[tuple[str, str], Counter[Any]] = {}
         self._client: Any = None
-        self._refusals = 0
         log_dir = log_dir or self._database_folder or "mlflow_logs"
         super().__init__(exp_name, log_dir, video_fps=video_fps, **options)
 
     def _create_experiment(self) -> None:
-        options = {
-            "exp_name": self._experiment_name,
-            "tracking_uri": re.sub(r"//[^/]*@", "//", self.tracking_uri),
-            "tags": self._tags,
-            "artifact_location": self._artifact_location,
-        }
-        self._remember(backend={"type": "mlflow", "options": options})
-        self.id = self._saved.get("mlflow_ids", {}).get(self._store_name())
+        self._remember_backend(
+            "mlflow",
+            exp_name=self._experiment_name,
+            tracking_uri=self.tracking_uri if self._database_folder else self._store_name(),
+            tags=self._tags,
+            artifact_location=self._artifact_location and public_address(self._artifact_location),
+        )
+        # A server that is new to the run may be its old one, under another address.
+        ids = self._saved.get("mlflow_ids", {})
+        self.id = ids.get(self._store_name()) or next(reversed(ids.values()), None)
         outage = None
         try:
             self._check_server()
@@ -117,8 +126,8 @@ class MLFlowLogger(LoggerWithId):
 
     def _outage(self, error: Exception) -> str:
         return (
-            f"MLflow at {self._store_name()} takes no values: {str(error)[:300]}. Logging goes on. "
-            "The backlog is sent when the server is back, or afterwards by: "
+            f"MLflow at {self._store_name()} takes no values: {reason_of(error)}. Logging goes "
+            "on. The backlog is sent when the server is back, or afterwards by: "
             + shell_command("recordkit", "sync", self.run_dir)
         )
 
@@ -137,11 +146,13 @@ class MLFlowLogger(LoggerWithId):
             client.update_run(self.id, status="RUNNING")
         else:
             if self.id is not None:
-                self._report_replaced(self.id, "has been deleted on MLflow")
+                self._report_replaced(
+                    self.id, "has been deleted on MLflow, or is on another server"
+                )
             run = client.create_run(self._experiment_id(client), run_name=self.exp_name)
             self.id = run.info.run_id
-            known = self._saved.get("mlflow_ids", {})
-            self._remember(mlflow_ids=known | {self._store_name(): self.id})
+        known = self._saved.get("mlflow_ids", {})
+        self._remember(mlflow_ids=known | {self._store_name(): self.id})
         self._params = dict(run.data.params)
         self.experiment, self._client = run, client
 
@@ -174,7 +185,7 @@ class MLFlowLogger(LoggerWithId):
 
     def _store_name(self) -> str:
         """The tracking URI without any password, and without a path that may move."""
-        return "local" if self._database_folder else self.tracking_uri.rpartition("@")[2]
+        return "local" if self._database_folder else public_address(self.tracking_uri)
 
     def view_command(self) -> str:
         if self.tracking_uri.startswith("http"):
@@ -193,10 +204,20 @@ class MLFlowLogger(LoggerWithId):
 
     def _new_artifact(self, kind: str, name: str, step: int, suffix: str) -> str:
         """For a value with no file of its own. A second one of a name and step gets "~2" too."""
-        latest, count = self._repeats.get((kind, name), (step, 0))
-        count = count + 1 if latest == step else 1
-        self._repeats[kind, name] = step, count
+        if (counts := self._repeats.get((kind, name))) is not None:
+            counts[step] += 1
+        else:
+            counts = self._repeats[kind, name] = Counter(self._steps_so_far(kind, name))
+        count = counts[step]
         return self._artifact(kind, name, step, f"~{count}{suffix}" if count > 1 else suffix)
+
+    def _steps_so_far(self, kind: str, name: str) -> list[Any]:
+        """Those in the run folder, which has the earlier starts' values and the newest one."""
+        if kind == "histograms":
+            lines = read_lines(self.run_dir / f"{self._folder.stem(kind, name)}.jsonl")
+            return [line.get("step") for line in lines]
+        lines = read_lines(self.run_dir / INDEX)
+        return [it.get("step") for it in lines if (it.get("kind"), it.get("name")) == (kind, name)]
 
     def write_file(self, kind: str, name: str, path: Path, step: int) -> None:
         repeat = re.search(r"~\d+$", path.stem)  # A second file of this name and step has "~2".
@@ -238,48 +259,48 @@ class MLFlowLogger(LoggerWithId):
     def _send(self, entries: list[Entry]) -> None:
         if self._client is None:
             self._connect()
-        metric = self._mlflow.entities.Metric
-        points = [
-            metric(self._key(name), value, entry["time"], step)
-            for entry in entries
-            for name, value, step in entry.get("points", ())
-        ]
-        for start in range(0, len(points), _BATCH):
-            self._try(self._send_points, points[start : start + _BATCH])
+        if with_points := [entry for entry in entries if "points" in entry]:
+            self._try(self._send_points, *with_points)
         for entry in entries:
-            if "as" in entry:
-                self._try_artifact(entry)
-            elif "points" not in entry:
+            if "points" not in entry:
                 self._try(self._send_other, entry)
 
-    def _try_artifact(self, entry: Entry) -> None:
-        """Artifacts have a store of their own, whose failure must not hold up the curves."""
-        try:
-            self._try(self._send_other, entry)
-        except Exception as error:
-            self._check_server()
-            self._outbox.put(entry)
-            message = f"MLflow takes no files: {str(error)[:300]}. They wait in {self.run_dir}."
-            self._inbox.warn_once("artifacts", message)
+    def _try(self, send: Callable[..., None], *entries: Entry) -> None:
+        """Only an outage is raised, since that holds up all that follows.
 
-    def _try(self, send: Callable[[Any], None], what: Any) -> None:
-        """Only what may succeed later is raised, since it holds up all that follows."""
+        Artifacts have a store of their own, which MLflow's client has retried already. So while
+        the server answers, any failure of an upload is a refusal.
+        """
         try:
-            send(what)
-        except (self._mlflow.MlflowException, FileNotFoundError, ValueError) as error:
-            code = getattr(error, "error_code", "INVALID_PARAMETER_VALUE")
-            if code not in ("INVALID_PARAMETER_VALUE", "RESOURCE_DOES_NOT_EXIST"):
+            send(*entries)
+        except Exception as error:
+            is_invalid = (
+                isinstance(error, ValueError) or getattr(error, "error_code", "") in _REFUSALS
+            )
+            if not (is_invalid or "as" in entries[0]):
                 raise
+            self._check_server()
             if self._known_run(self._client) is None:
                 self._connect()
-                send(what)
+                self._try(send, *entries)
             else:
-                self._refusals += 1
-                message = (
-                    f"A value was not sent to MLflow, and others may follow: {error}. A clip that "
-                    "waits for the server can be dropped by max_bytes."
-                )
-                self._inbox.warn_once("refused", message)
+                for entry in entries:
+                    self._give_up(entry, reason_of(error))
+
+    def _give_up(self, entry: Entry, reason: str) -> None:
+        if "file" in entry and not (self.run_dir / entry["file"]).exists():
+            self._report_gap(
+                "files were deleted while they waited",
+                f"{entry['file']} was not sent to MLflow: it was deleted first, as by max_bytes.",
+            )
+            return
+        self._outbox.give_up(entry, reason)
+        self._inbox.warn_once(
+            "refused",
+            f"MLflow refused {entry.get('as', 'a value')}, and others may follow: {reason}. The "
+            "run folder has them. To try them again afterwards: "
+            + shell_command("recordkit", "sync", self.run_dir),
+        )
 
     def _key(self, name: str) -> str:
         key = self._keys.get(name)
@@ -287,8 +308,15 @@ class MLFlowLogger(LoggerWithId):
             key = self._keys[name] = restricted(name, r"[^\w .-]|^\.\.", 240)
         return key
 
-    def _send_points(self, points: list[Any]) -> None:
-        self._client.log_batch(self.id, points)
+    def _send_points(self, *entries: Entry) -> None:
+        metric = self._mlflow.entities.Metric
+        points = [
+            metric(self._key(name), value, entry["time"], step)
+            for entry in entries
+            for name, value, step in entry["points"]
+        ]
+        for start in range(0, len(points), _BATCH):
+            self._client.log_batch(self.id, points[start : start + _BATCH])
 
     def _send_other(self, entry: Entry) -> None:
         match entry:

@@ -7,8 +7,7 @@ from collections.abc import Callable
 from contextlib import suppress
 from pathlib import Path
 
-from recordkit._base.journal import Entry as Entry
-from recordkit._base.journal import append_unshared, read_lines
+from recordkit._base.journal import Entry, append_unshared, read_lines
 from recordkit._base.worker import Inbox, Worker
 
 FOLDER = "outbox"

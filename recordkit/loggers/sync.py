@@ -2,62 +2,134 @@
 
 from __future__ import annotations
 
+import os
 import subprocess
 import sys
 from pathlib import Path
+from typing import Any
 
+from recordkit._base.secrets import without_secrets
 from recordkit.errors import InputError, ServiceError, require
 from recordkit.loggers import outbox
 from recordkit.loggers.choose import get_logger
+from recordkit.loggers.hosted import gap_of, public_address
 from recordkit.loggers.setup import reopening
 from recordkit.reading.logged import STATE
-from recordkit.runs.folder import RunFolder
-from recordkit.runs.status import is_being_logged_to
+from recordkit.runs.folder import read_json, update_state
+from recordkit.runs.status import is_being_logged_to, status_of
 
+# For each backend: the option and the variable with its server's address, and its other options.
 _OPTIONS = {
-    "mlflow": ("tracking_uri", "tags", "artifact_location"),
-    "trackio": ("project", "space_id", "server_url"),
+    "mlflow": ("tracking_uri", "MLFLOW_TRACKING_URI", ("tags", "artifact_location")),
+    "trackio": ("server_url", "TRACKIO_SERVER_URL", ("project", "space_id")),
+    "wandb": ("base_url", "WANDB_BASE_URL", ()),
 }
 
 
-def sync(run: Path, tracking_uri: str | None = None) -> str:
-    """Send the backlog of the run in this folder, and return a line that says what was done."""
-    saved = RunFolder(run).read_json(STATE)
-    match saved.get("backend"):
-        case {"type": "mlflow" | "trackio" | "wandb" as kind, "options": dict(options)}:
+def sync(run: Path, address: str | None = None) -> str:
+    """Send the backlog of the run in this folder, and return a line that says what was done.
+
+    Whatever could not be sent is kept, and is an error. ``address`` replaces the saved one.
+    """
+    state = read_json(run / STATE)
+    match state.get("backend"):
+        case {"type": "mlflow" | "trackio" | "wandb" as kind, "options": dict(saved)}:
             pass
         case _:
             raise InputError(
                 f"{run} is not a run of W&B, MLflow or Trackio: nothing is to be sent."
             )
-    if is_being_logged_to(run):
+    if is_being_logged_to(run) or (kind == "trackio" and status_of(run) == "running"):
         raise InputError(f"{run} is being logged to, and its logger sends the backlog by itself.")
+    server, variable, others = _OPTIONS[kind]
+    options = {name: saved[name] for name in (server, *others) if saved.get(name)}
+    # The saved address has no password, which the same address in the environment may have.
+    if public_address(os.environ.get(variable, "")).partition("?")[0] == options.get(server):
+        options[server] = os.environ[variable]
+    options |= {server: address} if address else {}
     if kind == "wandb":
-        return _sync_wandb(run)
-    chosen = {name: options[name] for name in _OPTIONS[kind] if options.get(name)}
-    if tracking_uri is not None and kind == "mlflow":
-        chosen["tracking_uri"] = tracking_uri
-    status = saved.get("ended")
-    with reopening([(str(saved.get("name", run.name)), run)]):
-        logger = get_logger(kind, run.parent, str(options.get("exp_name")), quiet=True, **chosen)
-    logger._end(None, status if status in ("finished", "killed") else "failed")
-    if any((run / outbox.FOLDER).glob("*.jsonl")):
+        done = _sync_wandb(run, state, options.get(server))
+    elif kind == "mlflow":
+        done = _sync_mlflow(run, state, options)
+    else:
+        done = _sync_trackio(run, state, options)
+    if gap := gap_of(read_json(run / STATE)):
+        return f"{done} The server may lack values that the run folder has: {gap}."
+    return done
+
+
+def _reopen(run: Path, state: dict[str, Any], options: dict[str, Any]) -> str:
+    """A logger sends the backlog that it finds. Returns the command that shows the run."""
+    backend, ended = state["backend"], state.get("ended")
+    name = str(backend["options"].get("exp_name"))
+    with reopening([(str(state.get("name", run.name)), run)]):
+        logger = get_logger(backend["type"], run.parent, name, quiet=True, **options)
+    logger._end(None, ended if ended in ("finished", "killed") else "failed")
+    return str(logger.view_command())
+
+
+def _sync_mlflow(run: Path, state: dict[str, Any], options: dict[str, Any]) -> str:
+    view = _reopen(run, state, options)
+    if outbox.has_backlog(run):
         raise ServiceError("The backlog could not be sent, and is kept. Try again later.")
-    if kind == "trackio" and logger._has_backlog():
+    if refused := outbox.refused(run):
+        raise ServiceError(
+            f"MLflow refused {len(refused):,} item(s), which are kept, and took the rest. The "
+            f"first reason: {refused[0].get('reason')}"
+        )
+    return f"The backlog has been sent (to view the run: {view})."
+
+
+def _sync_trackio(run: Path, state: dict[str, Any], options: dict[str, Any]) -> str:
+    """Trackio keeps its own backlog, in its database."""
+    storage = require("trackio.sqlite_storage", "trackio").SQLiteStorage
+    project = options["project"]
+    had_backlog = storage.has_pending_data(project)
+    if had_backlog or options.keys() & {"server_url", "space_id"}:
+        _reopen(run, state, options)
+    if storage.has_pending_data(project):
         raise ServiceError("Trackio could not send its backlog, and keeps it. Try again later.")
-    if refusals := getattr(logger, "_refusals", 0):
-        return f"{refusals:,} item(s) were deleted since, or were refused. The rest has been sent."
-    return f"Everything has been sent. To view it: {logger.view_command()}"
+    if had_backlog:
+        return "The backlog has been sent."
+    return f"Nothing is waiting in Trackio's database, {storage.get_project_db_path(project)}."
 
 
-def _sync_wandb(run: Path) -> str:
-    """W&B keeps its own log of each start, which its own command sends."""
+def _sync_wandb(run: Path, state: dict[str, Any], base_url: str | None) -> str:
+    """W&B keeps its own log of each start, and marks one that its own command has handled."""
     require("wandb", "wandb")
-    folder = RunFolder(run)
-    saved = folder.read_json(STATE)
-    while unsent := saved.get("unsent"):
-        if subprocess.run([sys.executable, "-m", "wandb", "sync", run / unsent[0]]).returncode:
-            raise ServiceError("`wandb sync` failed, and the backlog is kept. Try again later.")
-        saved["unsent"] = unsent[1:]
-        folder.write_json(STATE, saved)
-    return "Everything has been sent."
+    unsent, sent = list(state.get("unsent", ())), 0
+    while unsent:
+        start = run / unsent.pop(0)
+        changes: dict[str, Any] = {"unsent": unsent}
+        if not any(start.glob("*.wandb")):
+            changes["gap"] = f"W&B's log in {start.name} has been deleted"
+        elif not any(start.glob("*.wandb.synced")):
+            _send_wandb_log(start, base_url)
+            sent += 1
+        update_state(run, lambda _: changes)  # noqa: B023
+    return f"W&B's log of {sent} start(s) has been sent." if sent else "No log of W&B's is waiting."
+
+
+def _send_wandb_log(start: Path, base_url: str | None) -> None:
+    """``wandb sync`` exits with 0 whatever happens, and marks a log whose values were refused."""
+    command = [sys.executable, "-m", "wandb", "sync", "--include-online", str(start)]
+    variables = os.environ | {"WANDB_SILENT": "false", "WANDB_SHOW_ERRORS": "true"}
+    variables |= {"WANDB_BASE_URL": base_url} if base_url else {}
+    result = subprocess.run(
+        command,
+        env=variables,
+        stdin=subprocess.DEVNULL,
+        stdout=subprocess.PIPE,
+        stderr=subprocess.STDOUT,
+        errors="replace",
+    )
+    lines = without_secrets(result.stdout).splitlines()
+    errors = [line for line in lines if "ERROR" in line]
+    # A killed start's log ends in the middle of a record. All before that is sent, with no mark.
+    failures = [line for line in errors if "ends with an incomplete record" not in line]
+    marks = list(start.glob("*.wandb.synced"))
+    if result.returncode or failures or not (marks or errors):
+        for mark in marks:
+            mark.unlink()
+        reason = " ".join(failures or lines[-1:])
+        raise ServiceError(f"W&B did not take {start}, which is kept. It says: {reason:.500}")

@@ -30,6 +30,8 @@ _GIF_FRAMES, _GIF_SIDE, _GIF_BYTES = 240, 320, 8 << 20
 class TensorboardLogger(Logger):
     """A logger that writes a TensorBoard event file in the run folder.
 
+    TensorBoard's scalars are float32. The run folder has the exact values too, for ``open_run``.
+
     TensorBoard cannot play MP4, so a background thread makes a GIF of each clip: at most 240
     frames, 320 pixels a side and 8 MB, at the clip's own speed. The full MP4 stays in ``run_dir``.
 
@@ -70,19 +72,30 @@ class TensorboardLogger(Logger):
         return shell_command("tensorboard", "--logdir", self.run_dir)
 
     def _first_step(self, kind: str, name: str) -> int:
-        is_event = kind in ("scalars", "histograms") and self._is_resumed
-        return max(
-            self._last_steps.get(name, -1) + 1 if is_event else 0, super()._first_step(kind, name)
-        )
+        may_have_events = kind in ("scalars", "histograms") and self._is_resumed
+        if may_have_events and not self._is_muted and self._folder.last_step(kind, name) is None:
+            self._copy_earlier_events(kind, name)
+        return super()._first_step(kind, name)
 
-    @functools.cached_property
-    def _last_steps(self) -> dict[str, int]:
-        """From the earlier files, since the run may have been killed."""
-        found: dict[str, int] = {}
-        for path in events.event_files(self.run_dir):
-            for name, step in events.EventFile(path).catch_up().last_steps.items():
-                found[name] = max(step, found.get(name, step))
-        return found
+    def _copy_earlier_events(self, kind: str, name: str) -> None:
+        """A name's own file hides its events from ``open_run``, so that file begins with them."""
+        for file in events.read_events(self.run_dir):
+            if kind == "histograms":
+                for step, histogram in file.histograms.get(name, ()):
+                    self._folder.add_histogram(name, histogram, step)
+            elif name in file.scalars:
+                steps, values, _ = file.series(name)
+                self._folder.add_series({name: values.tolist()}, steps.tolist())
+
+    def _take_event(self, event: Any) -> None:
+        """One from ``experiment``. Its scalars join those of the same name from ``log_scalar``."""
+        scalars = {
+            it.tag: it.simple_value for it in event.summary.value if it.HasField("simple_value")
+        }
+        with self._lock:
+            self._begin()
+            self._folder.add_points(self._default_steps.points(scalars, event.step))
+            self._write(event)
 
     def _write(self, event: Any) -> None:
         event.wall_time = event.wall_time or time.time()
@@ -171,8 +184,7 @@ class _EventWriter:
         return str(self._logger.run_dir)
 
     def add_event(self, event: Any) -> None:
-        with self._logger._lock:
-            self._logger._write(event)
+        self._logger._take_event(event)
 
     def flush(self) -> None: ...
 

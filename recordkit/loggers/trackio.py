@@ -12,8 +12,9 @@ from typing import Any
 from recordkit._base.names import shell_command
 from recordkit.errors import require
 from recordkit.loggers.base import take_options
-from recordkit.loggers.hosted import restricted
-from recordkit.loggers.rows import RowLogger
+from recordkit.loggers.hosted import Hosted, public_address, restricted, rows_of, with_public_config
+from recordkit.loggers.steps import Point
+from recordkit.runs.histogram import Histogram
 
 _RESERVED = frozenset({"step", "time", "run", "project", "timestamp", "metrics"})
 
@@ -23,7 +24,7 @@ def _key(name: str) -> str:
     return f"{name}_" if name in _RESERVED else f"x{name}" if name[:2] == "__" else name
 
 
-class TrackioLogger(RowLogger):
+class TrackioLogger(Hosted):
     """A logger for Trackio: its local database, unless a Space or a server is named.
 
     Trackio keeps its database in ``TRACKIO_DIR``; ``run_dir`` holds a copy of every value.
@@ -48,31 +49,41 @@ class TrackioLogger(RowLogger):
         self._sdk = require("trackio", "trackio")
         self.project = project
         options = take_options(kwargs)
-        self._init_options = kwargs
+        self._init_options = with_public_config(kwargs)
         super().__init__(
             exp_name, log_dir or Path("trackio_logs", project), video_fps=video_fps, **options
         )
 
     def _create_experiment(self) -> Any:
         self.run_dir.mkdir(parents=True, exist_ok=True)
-        given = {name: self._init_options.get(name) for name in ("space_id", "server_url")}
-        # A URL's query may hold a token.
-        known = {name: str(each).partition("?")[0] for name, each in given.items() if each}
-        known |= {"exp_name": self.exp_name, "project": self.project}
-        self._remember(backend={"type": "trackio", "options": known})
+        remote = {
+            name: public_address(str(address).partition("?")[0])
+            for name in ("space_id", "server_url")
+            if (address := self._init_options.get(name) or os.getenv(f"TRACKIO_{name.upper()}"))
+        }
         name = restricted(self.exp_name, r'[\x00-\x1f<>:"\\|?*]', 120)
         options = {"name": name, "resume": "allow" if self._is_resumed else "never", "embed": False}
         # In a context of its own, because init() ends whichever run the current context has.
         with redirect_stdout(io.StringIO()):
-            return contextvars.Context().run(
+            run = contextvars.Context().run(
                 self._sdk.init, self.project, **options | self._init_options
             )
+        self._remember_backend("trackio", exp_name=self.exp_name, project=self.project, **remote)
+        return run
 
     def view_command(self) -> str:
         return shell_command("trackio", "show", "--project", self.project)
 
     def _log_row(self, row: dict[str, Any], step: int) -> None:
         self.experiment.log({_key(name): value for name, value in row.items()}, step=step)
+
+    def write_scalars(self, points: list[Point]) -> None:
+        for row, step in rows_of(points):
+            self._log_row(row, step)
+
+    def write_histogram(self, name: str, histogram: Histogram, step: int) -> None:
+        value = self._sdk.Histogram(np_histogram=(histogram.counts, histogram.edges))
+        self._log_row({name: value}, step)
 
     def write_text(self, name: str, text: str, step: int) -> None:
         self._log_row({name: self._sdk.Markdown(text)}, step)
@@ -96,10 +107,6 @@ class TrackioLogger(RowLogger):
         if run._is_local:
             with run._client_lock:
                 run._flush_queues_inline()
-
-    def _has_backlog(self) -> bool:
-        storage = require("trackio.sqlite_storage", "trackio").SQLiteStorage
-        return not self.experiment._is_local and bool(storage.has_pending_data(self.project))
 
     def close_backend(self) -> None:
         with redirect_stdout(io.StringIO()):

@@ -4,6 +4,7 @@ from __future__ import annotations
 
 import glob
 import os
+import re
 import sys
 import time
 from collections.abc import Mapping
@@ -15,17 +16,27 @@ from recordkit._base.jobs import rank
 from recordkit._base.names import shell_command
 from recordkit.errors import InputError, require, warn
 from recordkit.loggers.base import take_options
-from recordkit.loggers.hosted import LoggerWithId, restricted
+from recordkit.loggers.hosted import (
+    Hosted,
+    public_address,
+    reason_of,
+    restricted,
+    rows_of,
+    with_public_config,
+)
 from recordkit.loggers.records import Series
-from recordkit.loggers.rows import RowLogger
+from recordkit.loggers.steps import Point
 from recordkit.loggers.thinning import Thinner
+from recordkit.runs.histogram import Histogram
 
 # W&B asks for at most 1,000 rows a minute. Statistics leave some of them to the user.
 _BURST_ROWS, _ROWS_A_SECOND = 200, 10
 _EXIT_CODES = {"finished": 0, "failed": 1, "killed": 255}
+_DEFAULT_SERVER = "https://api.wandb.ai"
+_FAILED_UPLOAD = re.compile(rb'"level":"ERROR.*"msg":"[^"]*(fatal|upload)')
 
 
-class WandbLogger(RowLogger, LoggerWithId):
+class WandbLogger(Hosted):
     """A logger for one Weights & Biases run.
 
     W&B drops values whose step is below its own, so each group of names gets its own axis, as in
@@ -43,6 +54,9 @@ class WandbLogger(RowLogger, LoggerWithId):
         kwargs: the other arguments of :class:`Logger`, whose ``log_dir`` means ``save_dir``. Any
             that it lacks go to ``wandb.init``.
     """
+
+    # Several seeds often share a name on the server, and must not end up in one run.
+    _is_exclusive = True
 
     def __init__(
         self,
@@ -69,6 +83,8 @@ class WandbLogger(RowLogger, LoggerWithId):
         wants_new = kwargs.get("fork_from") or kwargs.get("resume") in ("never", False)
         if wants_new:
             options.setdefault("if_exists", "new")
+        elif kwargs.get("resume") == "must":
+            options.setdefault("if_exists", "resume")
         self._wants_new = bool(wants_new)
         self._thinner = Thinner(_BURST_ROWS, _ROWS_A_SECOND)
         if base_url is not None:
@@ -78,7 +94,7 @@ class WandbLogger(RowLogger, LoggerWithId):
             else:
                 settings.base_url = base_url
         self.offline, self.id, self.project = offline, id, project
-        self._init_options = kwargs | ({"mode": "offline"} if offline else {})
+        self._init_options = with_public_config(kwargs) | ({"mode": "offline"} if offline else {})
         self._logs_packages = log_env_packages
         self._axes_of: dict[str, tuple[str, str]] = {}
         super().__init__(
@@ -101,12 +117,10 @@ class WandbLogger(RowLogger, LoggerWithId):
         self.id = run.id
         self._log_folder = os.path.relpath(Path(run.dir).parent, self.run_dir)
         unsent = [*self._saved.get("unsent", ()), *([] if run.disabled else [self._log_folder])]
-        self._remember(
-            started=int(time.time()),
-            wandb_id=run.id,
-            unsent=unsent,
-            backend={"type": "wandb", "options": {}},
-        )
+        # Without the address, `sync` would send a private server's run to the public one.
+        server = public_address(run.settings.base_url)
+        self._remember_backend("wandb", base_url=None if server == _DEFAULT_SERVER else server)
+        self._remember(started=int(time.time()), wandb_id=run.id, unsent=unsent)
         if self._logs_packages:
             packages = {each.name: each.version for each in metadata.distributions() if each.name}
             python = {"version": sys.version, "executable": sys.executable}
@@ -131,7 +145,7 @@ class WandbLogger(RowLogger, LoggerWithId):
             except errors.AuthenticationError:
                 raise
             except errors.CommError as error:
-                problem = error
+                problem = reason_of(error)
                 continue
             if not is_resumed:
                 self._report_replaced(str(wanted), "cannot be resumed, and may have been deleted")
@@ -146,8 +160,8 @@ class WandbLogger(RowLogger, LoggerWithId):
     def view_command(self) -> str:
         run = self.experiment
         if run.offline or run.disabled:
-            return shell_command("wandb", "sync", Path(run.dir).parent)
-        return str(run.url)
+            return shell_command("recordkit", "view" if run.disabled else "sync", self.run_dir)
+        return public_address(str(run.url))
 
     def _key_and_axis(self, name: str) -> tuple[str, str]:
         found = self._axes_of.get(name)
@@ -169,6 +183,14 @@ class WandbLogger(RowLogger, LoggerWithId):
             placed.setdefault(axis, step)
             placed[key] = value
         self.experiment.log(placed)
+
+    def write_scalars(self, points: list[Point]) -> None:
+        for row, step in rows_of(points):
+            self._log_row(row, step)
+
+    def write_histogram(self, name: str, histogram: Histogram, step: int) -> None:
+        value = self._sdk.Histogram(np_histogram=(histogram.counts, histogram.edges))
+        self._log_row({name: value}, step)
 
     def write_text(self, name: str, text: str, step: int) -> None:
         self._log_row({name: text}, step)
@@ -203,6 +225,15 @@ class WandbLogger(RowLogger, LoggerWithId):
     def close_backend(self) -> None:
         is_online = not (self.experiment.offline or self.experiment.disabled)
         self.experiment.finish(exit_code=_EXIT_CODES[self._outcome or "finished"])
-        if is_online:
+        if is_online and not _has_failed(self.run_dir / self._log_folder):
             unsent = self._saved["unsent"]
             self._remember(unsent=[each for each in unsent if each != self._log_folder])
+
+
+def _has_failed(start: Path) -> bool:
+    """Whether W&B gave up an upload in this start. It says so only in its log."""
+    try:
+        with (start / "logs/debug-internal.log").open("rb") as log:
+            return any(map(_FAILED_UPLOAD.search, log))
+    except FileNotFoundError:
+        return False

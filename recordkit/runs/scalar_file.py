@@ -75,10 +75,6 @@ def prepare_for_rows(path: Path) -> None:
                     file.write(b"\nstep,value\n")
 
 
-def remove_cut_row(path: Path, *_: bool) -> None:
-    prepare_for_rows(path)
-
-
 def last_step(path: Path) -> int | None:
     """The highest among the last rows."""
     first_line, tail = _ends(path)
@@ -95,7 +91,7 @@ def _whole_rows(data: bytes) -> bytes:
     return _ZEROED_ROW.sub(b"", data) if b"\0\0" in data else data
 
 
-def read_scalars(path: Path, *_: bool) -> tuple[Array, Array]:
+def read_scalars(path: Path) -> tuple[Array, Array]:
     """A file's steps and values. A damaged row is left out, with a warning."""
     data = path.read_bytes()
     whole = _whole_rows(data)

@@ -14,6 +14,7 @@ import pytest
 import torch
 import torchrl.record
 from PIL import Image, ImageSequence
+from torch.utils.tensorboard import SummaryWriter
 
 import recordkit
 from recordkit import (
@@ -35,6 +36,7 @@ from recordkit import (
 from recordkit.pictures import encoder
 from tests.support.backends import (
     Backend,
+    files_with,
     read_csv,
     read_mlflow,
     read_tensorboard,
@@ -153,6 +155,22 @@ def test_tensorboards_experiment_is_a_summary_writer(tmp_path):
     assert read_tensorboard(logger).scalars == {"direct": [(1, 2)]}
 
 
+def test_a_resumed_tensorboard_run_keeps_what_only_its_events_had(tmp_path):
+    with SummaryWriter(tmp_path / "run") as writer:
+        writer.add_scalar("x", 1, 10), writer.add_histogram("h", np.ones(3), 4)
+    for value in (2, 4):
+        with TensorboardLogger("run", tmp_path) as logger:
+            logger.log_scalar("x", value), logger.log_histogram("h", [1])
+            logger.experiment.add_scalar("x", value + 1, 10 + value)
+    found = read_csv(logger)
+    assert found.scalars == {"x": [(10, 1), (11, 2), (12, 3), (13, 4), (14, 5)]}
+    assert [(step, sum(counts)) for step, counts in found.histograms["h"]] == [
+        (4, 3),
+        (5, 1),
+        (6, 1),
+    ]
+
+
 def test_two_wandb_loggers_are_two_runs(tmp_path):
     with pytest.warns(RecordkitWarning, match="offline=True"):
         first = WandbLogger("run", True, tmp_path, project="p", entity="e", anonymous="allow")
@@ -236,11 +254,19 @@ def test_the_console(tmp_path, capsys, monkeypatch):
     with ConsoleLogger() as logger:
         logger.log_metrics({"loss": 0.123456789, "[bold]\x1b": 12000}, 3)
     assert capsys.readouterr().out == "step 3\n  loss        0.123457\n  [bold]\\x1b     12000\n"
-    assert not list(tmp_path.iterdir())
+    assert read_csv(logger).scalars["loss"] == [(3, 0.123456789)]
     monkeypatch.setenv("FORCE_COLOR", "1")
     ConsoleLogger().log_metrics({"[bold]": 1})
     printed = capsys.readouterr().out
     assert "\x1b[" in printed and "[bold]" in printed
+
+
+def test_programs_with_unnamed_consoles_are_neither_refused_nor_blended(tmp_path, monkeypatch):
+    monkeypatch.chdir(tmp_path)
+    for rate in (0.1, 0.5):
+        with ConsoleLogger() as logger:
+            logger.log_hparams({"lr": rate}), logger.log_scalar("x", rate)
+        assert read_csv(logger).scalars == {"x": [(0, rate)]}
 
 
 def test_multi_filters_and_serves_all_before_it_raises(tmp_path):
@@ -324,17 +350,56 @@ def test_episodes_that_end_at_one_step_are_all_sent(name, tmp_path, database):
     assert sorted(sent["train/return"]) == sorted(kept["train/return"])
 
 
-def test_mlflow_keeps_two_files_of_one_step_apart(tmp_path, database):
-    with Backend("mlflow", tmp_path, database).make() as logger:
-        for value in (5, 6):
-            logger.log_array("a", [value], 2)
-            logger.log_str("t", f"text {value}", 2)
-            logger.log_histogram("h", [value] * value, step=2)
+def test_mlflow_keeps_files_of_one_step_apart(tmp_path, database):
+    backend = Backend("mlflow", tmp_path, database)
+    for steps in ({1: 0, 2: 1, 3: 0, 4: 0}, {5: 1}):  # The second start resumes the first.
+        with backend.make() as logger:
+            for value, step in steps.items():
+                logger.log_array("a", [value], step)
+                logger.log_str("t", str(value), step)
+                logger.log_histogram("h", [value] * value, step=step)
     root = Path(logger.experiment.info.artifact_uri.removeprefix("file://"))
-    assert sorted(np.load(path).item() for path in (root / "arrays/a").iterdir()) == [5, 6]
-    assert sorted(path.read_text() for path in (root / "texts/t").iterdir()) == ["text 5", "text 6"]
+    arrays = [np.load(path).item() for path in (root / "arrays/a").iterdir()]
+    texts = [int(path.read_text()) for path in (root / "texts/t").iterdir()]
     histograms = [json.loads(path.read_text()) for path in (root / "histograms/h").iterdir()]
-    assert sorted(sum(each["counts"]) for each in histograms) == [5, 6]
+    sizes = [sum(histogram["counts"]) for histogram in histograms]
+    assert sorted(arrays) == sorted(texts) == sorted(sizes) == [1, 2, 3, 4, 5]
+
+
+@pytest.mark.parametrize("name", ["wandb", "trackio"])
+def test_a_key_in_an_sdks_config_is_hidden(name, tmp_path, database):
+    backend = Backend(name, tmp_path, database)
+    logger = backend.make(config={"api_key": "hunter2", "max_tokens": 5})
+    logger.log_scalar("x", 1)
+    config = dict(logger.experiment.config)
+    assert (config["api_key"], config["max_tokens"]) == ("***", 5)
+    logger.close()
+    assert not files_with(b"hunter2", tmp_path)
+
+
+def test_one_high_return_among_quick_episodes_reaches_wandb(tmp_path):
+    with WandbLogger("run", True, tmp_path, log_env_packages=False) as logger:
+        loop = recordkit.LoopRecorder(logger, video=False, episodes=False)
+        for number in range(2000):
+            loop.reset(0)
+            loop.step(0, 0, 1000.0 if number == 1500 else 1.0, True, False)
+        loop.close()
+    sent = read_wandb(logger).scalars
+    assert len(sent["train/return"]) < 2000
+    assert (
+        max(value for name in ("train/return", "train/return_max") for _, value in sent[name])
+        == 1000
+    )
+
+
+def test_the_loggers_have_three_classes():
+    for kind in (WandbLogger, MLFlowLogger, recordkit.TrackioLogger):
+        assert [it.__name__ for it in kind.__mro__[1:]] == [
+            "Hosted",
+            "Logger",
+            "AnyLogger",
+            "object",
+        ]
 
 
 def test_a_new_wandb_run_with_rank_in_its_name_gives_no_warning(tmp_path):

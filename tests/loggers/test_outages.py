@@ -19,17 +19,19 @@ from recordkit import (
     InputError,
     MLFlowLogger,
     RecordkitWarning,
+    ServiceError,
     WandbLogger,
     open_run,
     record,
 )
 from recordkit.cli import main
 from recordkit.loggers.sync import sync
-from tests.support.backends import Backend, read_csv, read_wandb, wandb_records
+from tests.support.backends import Backend, files_with, read_csv, read_wandb, wandb_records
 from tests.support.gym_painted import play, vector
 from tests.support.mlflow_server import MlflowServer
 from tests.support.painted import VIDEO
 from tests.support.processes import eventually, python
+from tests.support.wandb_server import WandbServer
 
 
 @pytest.fixture(scope="module")
@@ -56,10 +58,11 @@ def counted(stop):
     return [(step, step / 2) for step in range(stop)]
 
 
-@pytest.mark.parametrize("name", ["wandb", "mlflow", "trackio", "tensorboard"])
+@pytest.mark.parametrize("name", ["wandb", "mlflow", "trackio", "tensorboard", "console"])
 def test_every_value_can_be_read_from_the_run_folder(name, tmp_path, database):
     with Backend(name, tmp_path, database).make() as logger:
         count(logger, range(3)), logger.log_histogram("h", [1, 1, 2], 5)
+        logger.log_scalar("large", 123_456_789)
         play(record(vector("NEXT_STEP", [2]), logger, video=False), 2)
         assert [each.tolist() for each in open_run(logger.run_dir).scalars("x")] == [
             [0, 1, 2],
@@ -67,7 +70,8 @@ def test_every_value_can_be_read_from_the_run_folder(name, tmp_path, database):
         ]
     found = read_csv(logger)
     assert found.scalars["train/length"] == [(2, 2)]
-    assert name == "tensorboard" or found.histograms == {"h": [(5, [2, 1])]}
+    assert found.scalars["large"] == [(0, 123_456_789)]
+    assert found.histograms == {"h": [(5, [2, 1])]}
 
 
 def test_the_backlog_is_sent_when_the_server_is_back(server, tmp_path, monkeypatch):
@@ -122,14 +126,15 @@ def command(monkeypatch, capsys):
 
 def test_a_run_that_starts_and_ends_in_an_outage_is_sent_by_sync(server, tmp_path, command):
     server.kill()
-    with pytest.warns(RecordkitWarning, match="does not answer"):
+    with pytest.warns(RecordkitWarning, match="does not answer") as caught:
         logger = MLFlowLogger("late", server.uri.replace("//", "//me:secret@"), log_dir=tmp_path)
     count(logger, range(3000))
     with pytest.raises(InputError, match="being logged to"):
         sync(logger.run_dir)
     neighbour = CSVLogger("late", tmp_path)
     neighbour.log_scalar("y", 1), logger.close(), neighbour._end(None, "failed")
-    assert "secret" not in (logger.run_dir / "run.json").read_text()
+    assert not files_with(b"secret", tmp_path)
+    assert "secret" not in f"{caught[0].message} {logger!r} {logger.view_command()}"
     refused = command("sync", logger.run_dir)
     assert refused.returncode == 2 and "is kept" in refused.stderr
     server.start()
@@ -211,22 +216,42 @@ def test_seeds_create_one_experiment_together(server, tmp_path):
 def test_a_file_that_is_gone_or_outside_holds_nothing_up(server, tmp_path):
     logger = MLFlowLogger("gone", server.uri, log_dir=tmp_path)
     (tmp_path / "private.txt").write_text("mine")
-    with pytest.warns(RecordkitWarning, match="was not sent"):
+    with pytest.warns(RecordkitWarning, match="deleted first|outside the run") as caught:
         for file in ("videos/gone.mp4", "../private.txt"):
             logger._outbox.put({"file": file, "as": "texts/a.txt"})
         count(logger, range(2)), logger.close()
-    assert server.points(logger.id, "x") == counted(2)
+    assert len(caught) == 2 and server.points(logger.id, "x") == counted(2)
     assert not list(server.artifacts.rglob(f"{logger.id}/**/a.txt"))
+    (tmp_path / "private.txt").unlink()
+    with pytest.warns(RecordkitWarning, match="deleted first"):
+        assert "may lack values" in sync(logger.run_dir)
 
 
-def test_an_artifact_store_that_fails_holds_up_no_curve(server, tmp_path):
+@pytest.mark.parametrize("status", ["403 Forbidden", "413 Content Too Large"])
+def test_a_refused_upload_is_given_up_with_its_reason(server, tmp_path, status, request):
+    request.addfinalizer(lambda: server.refusal.unlink(missing_ok=True))
+    server.refusal.write_text(status)
     logger = MLFlowLogger("store", server.uri, log_dir=tmp_path)
-    logger._client.log_text = lambda *args: 1 / 0
-    with pytest.warns(RecordkitWarning, match="takes no files"):
-        logger.log_str("note", "a"), logger.flush(), count(logger, range(2)), logger.close()
+    with pytest.warns(RecordkitWarning, match=f"refused texts/note/.*{status[:3]}"):
+        logger.log_str("note", "a"), logger.flush()
+    assert logger._outbox.is_empty
+    count(logger, range(2)), logger.close()
     assert server.points(logger.id, "x") == counted(2)
-    sync(logger.run_dir)
+    with pytest.warns(RecordkitWarning), pytest.raises(ServiceError, match=f"1 item.*{status[:3]}"):
+        sync(logger.run_dir)
+    server.refusal.unlink()
+    assert "has been sent" in sync(logger.run_dir)
     assert list(server.artifacts.rglob(f"{logger.id}/artifacts/texts/note/*.txt"))
+
+
+def test_a_server_that_has_moved_gets_the_rest_of_the_same_run(server, tmp_path):
+    logger = MLFlowLogger("moved", server.uri, log_dir=tmp_path)
+    count(logger, range(2)), logger.flush(), server.kill()
+    with pytest.warns(RecordkitWarning, match="takes no values"):
+        count(logger, range(2, 4)), logger.close()
+    server.start()
+    assert "may lack" not in sync(logger.run_dir, server.uri.replace("127.0.0.1", "localhost"))
+    assert server.points(logger.id, "x") == counted(4)
 
 
 def test_closing_prints_nothing_that_a_windows_console_refuses(server, tmp_path):
@@ -275,14 +300,64 @@ def test_wandb_with_a_deleted_run_or_no_server(tmp_path, refusing, monkeypatch):
     ):
         count(third, range(2))
     assert "old" != second.id == third.id and read_wandb(third).scalars == {"x": counted(2)}
-    sent = []
-    monkeypatch.setattr(
-        subprocess,
-        "run",
-        lambda command: sent.append(command[-1]) or subprocess.CompletedProcess(command, 0),
-    )
-    sync(third.run_dir), sync(third.run_dir)
-    assert len(sent) == 3 and all(list(folder.glob("*.wandb")) for folder in sent)
+    assert len(json.loads((third.run_dir / "run.json").read_text())["unsent"]) == 3
+
+
+@pytest.fixture
+def wandb_server(monkeypatch, tmp_path):
+    """The SDK, in new processes, can reach only this server."""
+    imitation = WandbServer()
+    monkeypatch.delenv("WANDB_MODE")
+    monkeypatch.delenv("WANDB_SERVICE", raising=False)  # A killed run would block ours at exit.
+    monkeypatch.setenv("WANDB_BASE_URL", imitation.url)
+    monkeypatch.setenv("WANDB_API_KEY", "a" * 40)
+    monkeypatch.setenv("NETRC", str(tmp_path / "netrc"))
+    yield imitation
+    imitation.close()
+
+
+TO_WANDB = """
+import os, signal, sys, recordkit
+from tests.support.processes import eventually
+logger = recordkit.WandbLogger("run", sys.argv[1] == "offline", ".", log_env_packages=False)
+for step in range(1000 if sys.argv[1] == "killed" else 3):
+    logger.log_scalar("x", step / 2, step)
+if sys.argv[1] == "killed":
+    eventually(lambda: os.path.getsize(logger.experiment.settings.sync_file) > 1 << 15)
+    os.kill(os.getpid(), signal.SIGKILL)
+"""
+
+
+def received(server):
+    return sorted({(row["step"], row["x"]) for row in server.rows})
+
+
+@pytest.mark.slow
+def test_sync_keeps_what_wandb_refuses(wandb_server, tmp_path, monkeypatch):
+    monkeypatch.setenv("WANDB_MODE", "offline")
+    python(TO_WANDB, tmp_path, "offline")
+    for wandb_server.refused in ("upsertBucket", "file_stream"):  # The run, and then its values.
+        with pytest.raises(ServiceError, match=r"is kept.*(permission denied|Fatal error)"):
+            sync(tmp_path / "run")
+    wandb_server.refused = None
+    # The run goes to the server that it was made for, and not to whichever is the default now.
+    monkeypatch.setenv("WANDB_BASE_URL", f"{wandb_server.url}/another")
+    assert sync(tmp_path / "run") == "W&B's log of 1 start(s) has been sent."
+    assert received(wandb_server) == counted(3)
+    assert sync(tmp_path / "run") == "No log of W&B's is waiting."
+
+
+@pytest.mark.slow
+@pytest.mark.parametrize("ending", ["killed", "refused", "finished"])
+def test_sync_sends_what_an_online_wandb_run_did_not(wandb_server, tmp_path, ending):
+    wandb_server.refused = None if ending == "finished" else "file_stream"
+    python(TO_WANDB, tmp_path, ending, check=ending != "killed")
+    wandb_server.refused = None
+    said = sync(tmp_path / "run")
+    assert ("has been sent" in said) == (ending != "finished")
+    assert ("may lack values" in said) == (ending == "killed")
+    assert received(wandb_server)[:3] == counted(3)
+    assert "No log" in sync(tmp_path / "run")
 
 
 @pytest.mark.parametrize("options", [{"resume": "never"}, {"fork_from": "old?_step=1"}], ids=str)
@@ -303,6 +378,7 @@ def test_an_sdk_that_raises_costs_one_warning_and_no_value(tmp_path):
     with pytest.warns(RecordkitWarning, match="every value is in") as caught:
         count(logger, range(5))
     assert len(caught) == 1 and read_csv(logger).scalars == {"x": counted(5)}
+    assert "the SDK raised" in json.loads((logger.run_dir / "run.json").read_text())["gap"]
 
 
 def test_offline_wandb_on_a_full_disk(tmp_path):

@@ -29,6 +29,10 @@ def shown(path):
     return [read(frame) for frame in decode(path)]
 
 
+def files_with(secret, folder):
+    return [path for path in folder.rglob("*") if path.is_file() and secret in path.read_bytes()]
+
+
 def read_csv(logger):
     run, found = recordkit.open_run(logger.run_dir), Written()
     for name in run.names():

@@ -13,10 +13,18 @@ import logging, os, sys
 from werkzeug.serving import make_server
 from mlflow.server import app
 
+def behind_a_proxy(request, respond):
+    if os.path.exists(sys.argv[2]) and request["REQUEST_METHOD"] == "PUT":
+        request["wsgi.input"].read(int(request["CONTENT_LENGTH"]))
+        with open(sys.argv[2]) as refusal:
+            respond(refusal.read(), [])
+        return []
+    return app(request, respond)
+
 logging.getLogger("werkzeug").setLevel(logging.ERROR)
 for _ in sys.stdin:
     if not (child := os.fork()):
-        server = make_server("127.0.0.1", int(sys.argv[1]), app, threaded=True)
+        server = make_server("127.0.0.1", int(sys.argv[1]), behind_a_proxy, threaded=True)
         print(os.getpid(), flush=True)
         server.serve_forever()
     os.waitpid(child, 0)
@@ -29,6 +37,8 @@ class MlflowServer:
             self.port = probe.getsockname()[1]
         self.uri, self.pid = f"http://127.0.0.1:{self.port}", None
         self.artifacts = folder / "artifacts"
+        # While this file exists, uploads are answered with the HTTP status in it.
+        self.refusal = folder / "refusal"
         variables = {
             "_MLFLOW_SERVER_FILE_STORE": f"sqlite:///{folder}/mlflow.db",
             "_MLFLOW_SERVER_ARTIFACT_ROOT": "mlflow-artifacts:/",
@@ -38,7 +48,7 @@ class MlflowServer:
             "DO_NOT_TRACK": "1",
         }
         pipes = {"stdin": subprocess.PIPE, "stdout": subprocess.PIPE, "text": True}
-        command = [sys.executable, "-c", _SERVE, str(self.port)]
+        command = [sys.executable, "-c", _SERVE, str(self.port), self.refusal]
         self._parent = subprocess.Popen(command, env=os.environ | variables, **pipes)
 
     def start(self):

@@ -23,6 +23,8 @@ class _Handler(BaseHTTPRequestHandler):
     def do_POST(self):
         body = self.rfile.read(int(self.headers.get("Content-Length", 0)))
         body = gzip.decompress(body) if self.headers.get("Content-Encoding") == "gzip" else body
+        if not self.path.startswith(("/graphql", "/files/")):
+            return self.answer({}, 404)
         if self.server.refused and self.server.refused in self.path + body.decode():
             return self.answer({"errors": [{"message": "permission denied"}]}, 403)
         request = json.loads(body)
