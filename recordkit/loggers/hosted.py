@@ -39,7 +39,7 @@ def rows_of(points: list[Point]) -> list[tuple[dict[str, Any], int]]:
 
 def public_address(address: str) -> str:
     """A server's address without its user, password or token."""
-    return str(without_secrets(re.sub(r"//.*@", "//", address, count=1)))
+    return str(without_secrets(re.sub(r"//.*@", "//", address, count=1))).rstrip("/")
 
 
 def with_public_config(options: dict[str, Any]) -> dict[str, Any]:

@@ -44,7 +44,8 @@ def sync(run: Path, address: str | None = None) -> str:
     server, variable, others = _OPTIONS[kind]
     options = {name: saved[name] for name in (server, *others) if saved.get(name)}
     # The saved address has no password, which the same address in the environment may have.
-    if public_address(os.environ.get(variable, "")).partition("?")[0] == options.get(server):
+    known = [os.environ.get(variable, ""), options.get(server, "")]
+    if all(known) and len({public_address(it.partition("?")[0]) for it in known}) == 1:
         options[server] = os.environ[variable]
     options |= {server: address} if address else {}
     if kind == "wandb":

@@ -68,6 +68,9 @@ class TrackioLogger(Hosted):
             run = contextvars.Context().run(
                 self._sdk.init, self.project, **options | self._init_options
             )
+        storage = require("trackio.sqlite_storage", "trackio").SQLiteStorage
+        if remote and storage.has_pending_data(self.project):
+            run._has_local_buffer = True  # Trackio itself sends an earlier backlog only to a Space.
         self._remember_backend("trackio", exp_name=self.exp_name, project=self.project, **remote)
         return run
 

@@ -1,19 +1,22 @@
-"""No backend stops training or loses a value. MLflow's server is real, and W&B's is imitated."""
+"""No backend stops training or loses a value. Of the servers, only W&B's is imitated."""
 
 import json
 import shutil
 import signal
+import socket
+import sqlite3
 import subprocess
 import sys
 import tracemalloc
 import warnings
 from concurrent.futures import ThreadPoolExecutor
+from contextlib import closing
 from types import SimpleNamespace
 
 import numpy as np
 import pytest
-import wandb
 
+import wandb
 from recordkit import (
     CSVLogger,
     InputError,
@@ -30,7 +33,7 @@ from tests.support.backends import Backend, files_with, read_csv, read_wandb, wa
 from tests.support.gym_painted import play, vector
 from tests.support.mlflow_server import MlflowServer
 from tests.support.painted import VIDEO
-from tests.support.processes import eventually, python
+from tests.support.processes import eventually, python, started
 from tests.support.wandb_server import WandbServer
 
 
@@ -415,3 +418,32 @@ def test_statistics_stay_within_wandbs_guidance(tmp_path, monkeypatch):
     assert len(steps) == 9600 and 500 < len(sent) < 1000 and sent[-1][0] == steps[-1]
     assert sent[-1][1] == pytest.approx(returns.mean(), rel=0.2)
     assert json.loads((logger.run_dir / "run.json").read_text())["status"] == "finished"
+
+
+TRACKIO_SERVER = """
+import sys, trackio
+options = {"share": False, "open_browser": False, "block_thread": False}
+address = trackio.show(host="127.0.0.1", server_port=int(sys.argv[1]), **options)[3]
+print("ADDRESS", address, flush=True)
+sys.stdin.read()
+"""
+
+
+@pytest.mark.slow
+@pytest.mark.filterwarnings("ignore:.*(remote client|could not be sent)")
+def test_sync_sends_trackios_backlog_to_its_real_server(tmp_path, database, monkeypatch):
+    with socket.create_server(("127.0.0.1", 0)) as probe:
+        port = probe.getsockname()[1]
+    monkeypatch.setenv("TRACKIO_SERVER_URL", f"http://127.0.0.1:{port}?write_token=hunter2")
+    with Backend("trackio", tmp_path, database).make() as logger:
+        count(logger, range(3))
+    assert not files_with(b"hunter2", tmp_path)
+    with pytest.raises(ServiceError, match="keeps it"):
+        sync(logger.run_dir)
+    monkeypatch.setenv("TRACKIO_DIR", str(tmp_path / "server"))  # This process has read its own.
+    with started(TRACKIO_SERVER, tmp_path, port) as process:
+        address = next(line for line in process.stdout if line.startswith("ADDRESS")).split()[1]
+        assert sync(logger.run_dir, address) == "The backlog has been sent."
+    with closing(sqlite3.connect(tmp_path / f"server/{logger.project}.db")) as taken:
+        rows = taken.execute("SELECT step, metrics FROM metrics").fetchall()
+    assert [(step, json.loads(metrics)["x"]) for step, metrics in rows] == counted(3)
