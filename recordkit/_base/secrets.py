@@ -119,6 +119,10 @@ def _without_paths(text: str) -> str:
 
 def _cleaned(value: Any, name: str) -> Any:
     """``name`` is that of the value, or of a container above it that is named as a secret."""
+    if value is None or isinstance(value, bool | float):
+        return value
+    if isinstance(value, str):
+        return HIDDEN if _is_secret(name, value) else _cleaned_text(value)
     inherited = name if _names_secret(name) else ""
     if isinstance(value, Mapping):
         return {
@@ -133,8 +137,6 @@ def _cleaned(value: Any, name: str) -> Any:
             if is_name and not _FLAG.fullmatch(str(value[position])):
                 items[position] = _cleaned(items[position], before)
         return items if isinstance(value, list) else tuple(items)
-    if isinstance(value, str):
-        return HIDDEN if _is_secret(name, value) else _cleaned_text(value)
     if type(value) is int and inherited and _is_secret_number(name, str(value)):
         return HIDDEN
     return value
@@ -165,8 +167,12 @@ def _is_secret_number(name: str, digits: str) -> bool:
 
 
 def _cleaned_text(text: str) -> str:
-    if len(text) < 20 and text.isidentifier():
-        return text
+    """Every shard's header has the same short texts, so the results for those are remembered."""
+    return _scanned(text) if len(text) < 256 else _scanned.__wrapped__(text)
+
+
+@functools.lru_cache(4096)
+def _scanned(text: str) -> str:
     text = _ISSUED_KEY.sub(HIDDEN, text)
     text = _IN_ADDRESS.sub(lambda match: match[match.lastgroup or 0] + HIDDEN, text)
     pieces, copied = [], 0

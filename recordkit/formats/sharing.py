@@ -30,7 +30,7 @@ def label_columns(episodes: Recording) -> dict[str, Array]:
         return for_sharing({"worker": worker})(text)
 
     columns = {name: np.array(column, object) for name, column in episodes.labels.items()}
-    workers = episodes.values("worker") if columns else []
+    workers: Any = episodes.values("worker") if columns else []
     for column in columns.values():
         for row, label in enumerate(column):
             if isinstance(label, str):

@@ -69,7 +69,9 @@ def play(env, options=None):
 
 def record_planted(folder, planted):
     """Returns the episodes of a filmed run that was given ``planted`` in every way."""
-    env = gymnasium.make("Remote-v0", render_mode="rgb_array", client=Client(), **planted)
+    env = gymnasium.make(
+        "Remote-v0", render_mode="rgb_array", client=Client(), database=Login(), **planted
+    )
     texts = {f"about_{name}": text for name, text in planted.items() if name != "api_key"}
     with recordkit.CSVLogger("run", folder) as logger:
         logger.log_hparams({"env": planted, "client": Client(), "database": Login()})

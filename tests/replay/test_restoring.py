@@ -133,12 +133,12 @@ def test_run_again_keeps_each_kind_of_time_limit(tmp_path):
     assert lengths[1:] == [5, 7]
 
 
-def test_run_again_refuses_or_warns_before_it_runs(tmp_path):
+def test_run_again_refuses_before_it_runs(tmp_path):
     episodes = recorded(wrappers.NormalizeObservation(gymnasium.make("CartPole-v1")), tmp_path)
     for policy, make_env in ((None, None), (balance, "CartPole-v1")):
         with pytest.raises(InputError, match="must be a function"):
             run_again(episodes, policy, tmp_path, make_env=make_env)
-    with pytest.warns(recordkit.RecordkitWarning, match="no statistics"):
+    with pytest.raises(recordkit.ReplayError, match="no statistics"):
         run_again(episodes, balance, tmp_path, max_steps=2)
 
 
