@@ -35,7 +35,7 @@ def work(run, tag, uri, journal):
     logger = recordkit.MLFlowLogger("run", uri, log_dir=run.parent) if uri else run
     env = vector("SAME_STEP", [20, 31], has_pixels=True)
     when = recordkit.Every.episodes(10)
-    env = recordkit.record(env, logger, tag=tag, when=when, close_on_sigterm=True, **ROLLING)
+    env = recordkit.record(env, logger, tag=tag, when=when, **ROLLING)
     env.reset()
     with open(journal, "a", buffering=1) as notes:
         for turn in itertools.count():

@@ -6,15 +6,18 @@ The disk is a small tmpfs in a mount namespace of its own, so this needs Linux a
 """
 
 import contextlib
+import json
 import multiprocessing
 import os
 import random
+import shutil
 import statistics
 import subprocess
 import sys
 import tempfile
 import time
 import warnings
+from collections import Counter, defaultdict
 from pathlib import Path
 
 import psutil
@@ -24,32 +27,42 @@ from recordkit.reading.verify import verify
 from tests.support.painted import Painted, decode, read, total_reward, wrap
 
 LENGTHS = [20, 31]
+# After the disk is freed, a recorder stores steps again within this time.
+RESUME_SECONDS = 1.5
 FORK = multiprocessing.get_context("fork")
 
 
 def work(client, run, journal):
-    """Notes in ``journal`` each step count and value that was acknowledged."""
-    recorder = recordkit.TensorDictRecorder(client, compress=["pixels"], metadata={"run": run})
+    """Notes in ``journal`` the steps and values that were acknowledged.
+
+    A full disk is no error to a recorder, so each note of steps says when they were taken.
+    """
+    recorder = recordkit.TensorDictRecorder(client, compress=["pixels"])
     film = recordkit.VideoRecorder(client, "film", envs=[1], when=recordkit.Every.episodes(20))
     env = wrap(Painted(LENGTHS), recorder, film)
-    state, safe = env.reset(), 0
+    state = None
     with open(journal, "a", buffering=1) as notes:
+
+        def note(kind, content):
+            notes.write(json.dumps([kind, content]) + "\n")
+
         for value in range(10**9):
             try:
+                began, seen = time.time(), []
+                state = env.reset() if state is None else state
                 for _ in range(25):
-                    _, state = env.step_and_maybe_reset(env.rand_action(state))
+                    step, state = env.step_and_maybe_reset(env.rand_action(state))
+                    seen += step["next", "observation"].int().tolist()
                 recorder.dump()
-                safe += 25 * len(LENGTHS)
-                notes.write(f"steps {safe}\n")
-                client.log_scalar(f"run{run}", value, value)
-                notes.write(f"value {value}\n")
-            except OSError:  # A full disk, or a dead service.
-                notes.write("error 0\n")
+                note("steps", [began, time.time(), seen])
+            except recordkit.ServiceError:
+                note("error", "service")
                 state = None
-                while state is None:
-                    with contextlib.suppress(OSError):
-                        recorder.dump(), film.dump()
-                        state = env.reset()
+            try:
+                client.log_scalar(f"run{run}", value, value)
+                note("value", value)
+            except OSError:  # A full disk, or a dead service.
+                note("error", "value")
             time.sleep(0.25)
 
 
@@ -74,12 +87,15 @@ def soak(disk, journals, seconds):
     logger = recordkit.CSVLogger("run", disk, service_backend="process", quiet=True)
     folder, ballast = logger.run_dir / "episodes/episodes", disk / "ballast"
     folder.mkdir(parents=True)
-    runs = iter(range(10**9))
+    runs, full_times = iter(range(10**9)), []
 
     def start():
         run = next(runs)
         process = FORK.Process(
-            target=work, args=(logger.client(), run, journals / str(run)), daemon=True
+            target=work,
+            args=(logger.client(), run, journals / str(run)),
+            name=str(run),
+            daemon=True,
         )
         return process.start() or process
 
@@ -108,35 +124,42 @@ def soak(disk, journals, seconds):
         elif fault == "service":
             logger._process.kill(), logger._process.wait(), logger.start()
         else:
-            space = os.statvfs(disk)
+            space, filled = os.statvfs(disk), time.time()
             with contextlib.suppress(OSError), ballast.open("wb") as file:
                 os.posix_fallocate(file.fileno(), 0, space.f_bavail * space.f_frsize - 8192)
             time.sleep(1)
             ballast.unlink()
+            full_times.append((filled, time.time() + RESUME_SECONDS))
     for each in workers:
         each.kill(), each.join()
     logger.close()
-    print("Faults:", faults)
-    return samples
+    print("Faults:", faults, f"The disk has {shutil.disk_usage(disk).used / 1e6:,.0f} MB in use.")
+    return samples, full_times
 
 
-def check(run_dir, journals, samples):
-    run, steps, counts = (
-        recordkit.open_run(run_dir),
-        {},
-        dict.fromkeys(("steps", "value", "error"), 0),
-    )
+def read_notes(journal):
+    """A kill may have torn the last."""
+    return map(json.loads, journal.read_text().split("\n")[:-1])
+
+
+def check(run_dir, journals, samples, full_times):
+    run, steps, counts = recordkit.open_run(run_dir), defaultdict(set), Counter()
     recording = run.recordings("episodes")
     for episode in recording:
         check_episode(episode)
-        number = episode.provenance["metadata"]["run"]
-        steps[number] = steps.get(number, 0) + len(episode.steps)
+        seen = episode["next", "observation"].astype(int).tolist()
+        steps[episode.worker.rpartition(":")[2]].update(map(tuple, seen))
     for journal in journals.iterdir():
-        notes = [line.split() for line in journal.read_text().splitlines()]
-        said = {kind: [int(n) for each, n in notes if each == kind] for kind in counts}
-        assert steps.get(int(journal.name), 0) >= max(said["steps"], default=0), journal
+        said = defaultdict(list)
+        for kind, content in read_notes(journal):
+            said[kind].append(content)
+        for began, ended, seen in said["steps"]:
+            if not any(filled < ended and began < freed for filled, freed in full_times):
+                assert set(map(tuple, seen)) <= steps[journal.name], (journal, began)
+                counts["checked"] += len(seen)
         assert not said["value"] or set(said["value"]) <= set(run.scalars(f"run{journal.name}")[1])
-        counts = {kind: counts[kind] + len(said[kind]) for kind in counts}
+        counts.update({kind: len(contents) for kind, contents in said.items()})
+    assert counts["checked"], "the disk was full whenever a step was taken"
     assert not verify(recording.path).damage
     clips = run.clips("film_env1")
     for _, clip in clips:
@@ -144,9 +167,9 @@ def check(run_dir, journals, samples):
         assert shown == list(range(shown[0], shown[0] + len(shown))), clip.path
     # What a killed worker or service could not deliver is kept on purpose. Nothing else may be.
     partial = list(run_dir.rglob("*.partial.*"))
-    assert all(path.suffix in (".mp4", ".progress") for path in partial), partial
+    assert all(path.suffix in (".mp4", ".progress", ".lease") for path in partial), partial
     print(
-        f"{sum(steps.values()):,} steps in {len(recording):,} episodes, {counts['value']:,} acknowledged values"
+        f"{sum(map(len, steps.values())):,} steps in {len(recording):,} episodes, with all {counts['checked']:,} that were acknowledged while there was room, and {counts['value']:,} acknowledged values"
     )
     print(
         f"{len(clips)} clips, {len(partial)} files marked as partial, {counts['error']} errors reported"
@@ -186,8 +209,8 @@ def main():
     tempfile.tempdir = os.environ["TMPDIR"] = str(scratch)
     subprocess.run(["mount", "-t", "tmpfs", "-o", "size=2g", "none", disk], check=True)
     warnings.simplefilter("ignore", recordkit.RecordkitWarning), random.seed(0)
-    samples = soak(disk, journals, 60 * float(sys.argv[1] if sys.argv[1:] else 20))
-    check(disk / "run", journals, samples)
+    observed = soak(disk, journals, 60 * float(sys.argv[1] if sys.argv[1:] else 20))
+    check(disk / "run", journals, *observed)
     assert not psutil.Process().children(recursive=True) and not list(scratch.glob("recordkit*"))
     print("Nothing was lost, and nothing is left behind.")
 

@@ -4,6 +4,7 @@ from __future__ import annotations
 
 import errno
 import functools
+import math
 import os
 import shutil
 import time
@@ -21,7 +22,8 @@ _RESERVE_BYTES, _RESERVE_SHARE = 4 << 30, 1 / 4
 _LOOK_SECONDS, _PARTS = 1.0, 64
 # A writer that has stopped waits for this much more room, so as not to stop again at once.
 _MARGIN_BYTES = 1 << 20
-_LONGEST_WAIT_SECONDS = 3600.0
+# After a refusal it waits twice as long as before, unless it had been writing for a while.
+_LONGEST_WAIT_SECONDS, _RECOVERED_SECONDS = 3600.0, 600.0
 _REMOTE_FILE_SYSTEMS = ("nfs", "cifs", "smb", "9p", "fuse.")
 
 
@@ -77,7 +79,8 @@ class Headroom:
     def __init__(self, measure: Callable[[], int], what: str, inbox: Inbox) -> None:
         self._measure, self._what, self._inbox = measure, what, inbox
         self._is_stopped = False
-        self._allowance, self._look_due, self._wait = 0, 0.0, _LOOK_SECONDS
+        self._allowance, self._look_due = 0, 0.0
+        self._wait, self._retried_at = _LOOK_SECONDS, -math.inf
 
     def admits(self, nbytes: int, unwritten_bytes: int = 0) -> bool:
         """Whether ``nbytes`` may follow what was admitted, of which some is still unwritten."""
@@ -93,7 +96,6 @@ class Headroom:
         self._is_stopped = left < (nbytes + _MARGIN_BYTES) * self._is_stopped
         self._allowance = min(left, _RESERVE_BYTES) // _PARTS
         if self._is_stopped:
-            self._wait = _LOOK_SECONDS
             self._inbox.warn_once(
                 f"reserve for {self._what}",
                 f"The disk is nearly full, so no more {self._what} are stored until there is room "
@@ -103,9 +105,14 @@ class Headroom:
             )
 
     def on_refusal(self) -> None:
-        """A write found no room. A quota cannot be measured, so try again ever more rarely."""
-        self._is_stopped, self._look_due = True, time.monotonic() + self._wait
-        self._wait = min(2 * self._wait, _LONGEST_WAIT_SECONDS)
+        """A write found no room. If the disk shows some, it is a quota: try ever more rarely."""
+        now = time.monotonic()
+        with suppress(OSError):
+            self._look(0)
+        is_quota_again = not self._is_stopped and now < self._retried_at + _RECOVERED_SECONDS
+        self._wait = min(2 * self._wait, _LONGEST_WAIT_SECONDS) if is_quota_again else _LOOK_SECONDS
+        self._is_stopped, self._look_due = True, now + self._wait
+        self._retried_at = self._look_due
 
 
 def is_safe_to_map(path: Path) -> bool:

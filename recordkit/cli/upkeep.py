@@ -87,7 +87,7 @@ def _plans(path: Path, rule: pruning.Rule) -> list[pruning.Plan]:
 def sync(
     run: Annotated[Path, typer.Argument(help="The folder of a W&B, MLflow or Trackio run.")],
     tracking_uri: Annotated[
-        str | None, typer.Option(help="MLflow's address, if it has moved or has a password.")
+        str | None, typer.Option(help="The server's address, if it has moved or has a password.")
     ] = None,
 ) -> None:
     """Send what a run could not send to its server. No value is doubled."""

@@ -41,7 +41,7 @@ def _copy_clips(episodes: Recording, draft: Path) -> None:
     entries = {run / file: entry for run in runs for file, entry in stored_files(run).items()}
     folder = RunFolder(draft)
     for path, clip in clips.items():
-        if not path.exists():
+        if path not in entries or not path.exists():
             warn(f"The clip {path} is gone, so the copy has no such pictures.")
             continue
         name, step = entries[path]["name"], entries[path]["step"]

@@ -2,7 +2,6 @@
 
 from __future__ import annotations
 
-import json
 from collections.abc import Callable, Collection, Iterator, Sequence
 from dataclasses import dataclass
 from pathlib import Path
@@ -53,13 +52,6 @@ class Job:
         if names := ", ".join(map(key_name, texts)):
             warn(f"Left out of the {format} export, which holds numbers only: {names}.")
         return [key for key in self.schema if key not in texts]
-
-    def labels_json(self) -> str | None:
-        """A list with each episode's labels, unless none has any."""
-        columns = self.episodes.labels
-        rows = (zip(columns, row, strict=True) for row in zip(*columns.values(), strict=True))
-        listed = [{name: value for name, value in row if value is not None} for row in rows]
-        return json.dumps(listed) if listed else None
 
 
 def own_name(name: str, taken: set[str]) -> str:

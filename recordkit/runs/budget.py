@@ -30,9 +30,9 @@ class Room(NamedTuple):
     is_full: bool = False
 
 
-def _is_exported(shard: Shard) -> bool:
-    """A user has chosen those episodes, to keep them."""
-    return shard.id_stem != original_name(shard.path)
+def _is_users(shard: Shard) -> bool:
+    """Whether a user has put it into the run, by an export or an import, to keep it."""
+    return shard.id_stem != original_name(shard.path) or "imported" in shard.header
 
 
 def make_room(home: Path, max_bytes: int) -> Room:
@@ -50,7 +50,7 @@ def make_room(home: Path, max_bytes: int) -> Room:
             if not item.is_shard:
                 safe_clips = spared_clips(home) if safe_clips is None else safe_clips
                 total -= 0 if item.path in safe_clips else drop_clip(home, item, "max_bytes")
-            elif (shard := open_shard(item.path)) and not _is_exported(shard):
+            elif (shard := open_shard(item.path)) and not _is_users(shard):
                 total -= drop_episodes(home, item, shard, spared_episodes, "max_bytes")
     lasting = total - sum(item.nbytes for item in live)
     writers = max(sum(item.is_shard for item in live), 1)

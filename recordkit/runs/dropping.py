@@ -71,14 +71,13 @@ def _log(home: Path, entry: Entry | None) -> None:
 
 
 def _finish_interrupted(home: Path) -> None:
-    for entry in list(read_lines(home / _UNDER_WAY)):
-        name = str(entry.get("path"))
-        path = home / name
-        is_clip = path.resolve().is_relative_to(home.resolve() / "videos") and "clips" in entry
-        if is_clip and name not in stored_files(home):
-            _delete_clip(path)
-        is_news = not path.exists() and entry not in read_lines(home / DROPPED)
-        _log(home, entry if is_news else None)
+    entry = next(read_lines(home / _UNDER_WAY), {})
+    path = home / (name := str(entry.get("path")))
+    is_clip = "clips" in entry and path.resolve().is_relative_to(home.resolve() / "videos")
+    if is_clip and name not in stored_files(home):
+        _delete_clip(path)
+    is_news = entry and not path.exists() and entry not in read_lines(home / DROPPED)
+    _log(home, entry if is_news else None)
 
 
 def drop_clip(home: Path, item: Item, why: str) -> int:

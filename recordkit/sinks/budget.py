@@ -1,7 +1,8 @@
-"""A recorder's part in ``on_full="drop_oldest"``: it makes room as it writes."""
+"""A recorder's part in ``max_bytes``: it stops there, or makes room as it writes."""
 
 from __future__ import annotations
 
+from collections.abc import Callable
 from typing import Literal
 
 from recordkit.errors import InputError, one_of, whole_number
@@ -19,6 +20,20 @@ def check_budget(max_bytes: int | None, on_full: OnFull) -> None:
         whole_number("max_bytes", max_bytes)
     elif on_full != "stop":
         raise InputError("on_full='drop_oldest' needs max_bytes, the size to stay within.")
+
+
+class Limit:
+    """One writer's watch on a recording that stops at ``max_bytes``, and may have other writers."""
+
+    def __init__(self, measure: Callable[[], int], max_bytes: int) -> None:
+        self._measure, self._max_bytes = measure, max_bytes
+        self._size, self._unseen = 0, max_bytes
+
+    def admits(self, nbytes: int) -> bool:
+        if self._unseen + nbytes >= self._max_bytes * _CHECK_SHARE:
+            self._size, self._unseen = self._measure(), 0
+        self._unseen += nbytes
+        return self._size + self._unseen <= self._max_bytes
 
 
 class Budget:

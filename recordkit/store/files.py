@@ -69,9 +69,9 @@ class Folder:
 
     def size(self) -> int:
         total = 0
-        for path in self.path.glob(f"*{fmt.SHARD_SUFFIX}/*"):
-            with suppress(FileNotFoundError):  # It has just been dropped.
-                total += path.stat().st_size
+        for shard in self.path.glob(f"*{fmt.SHARD_SUFFIX}"):
+            with suppress(FileNotFoundError, NotADirectoryError):  # It has just been dropped.
+                total += sum(it.stat().st_size for it in shard.iterdir() if it.name[0] != ".")
         return total
 
     def spare_bytes(self) -> int:

@@ -3,6 +3,7 @@
 import multiprocessing
 import os
 import random
+import time
 import warnings
 
 import numpy as np
@@ -14,13 +15,13 @@ from recordkit import (
     FormatError,
     InputError,
     Keep,
+    RecordkitWarning,
     open_recording,
     open_run,
     record,
 )
 from recordkit.gym import RecordEpisodes, RecordVideo
 from recordkit.reading.verify import missing_files, verify
-from recordkit.runs import dropping
 from recordkit.runs.budget import make_room
 from tests.support.episodes import size
 from tests.support.gym_painted import GymPainted, play, vector
@@ -221,21 +222,21 @@ def test_recording_stops_when_all_that_is_left_is_spared(tmp_path):
     assert size(tmp_path) < 330_000 and recording(tmp_path)[0].number == 0
 
 
-def test_a_kill_in_the_middle_of_a_drop_loses_no_labelled_episode(tmp_path, monkeypatch):
-    play(record(GymPainted(3), tmp_path, video=False), 30)
-    recording(tmp_path)[4].label(good=True)
+def test_the_clip_of_a_labelled_episode_is_spared_after_its_shard_was_replaced(tmp_path):
+    play(record(GymPainted(3), tmp_path, when=None), 9)
+    recording(tmp_path)[1].label(good=True)
+    for clip in (tmp_path / "videos").iterdir():
+        os.utime(clip, (time.time() + 60,) * 2)  # So the shard goes first.
+    make_room(tmp_path, 1)
+    assert [clip.info["number"] for _, clip in open_run(tmp_path).clips("train")] == [1]
 
-    def die_after_the_move(home):
-        if list(home.rglob("gone")):
-            raise KeyboardInterrupt
 
-    with monkeypatch.context() as patch, pytest.raises(KeyboardInterrupt):
-        patch.setattr(dropping, "finish_dropping", die_after_the_move)
-        make_room(tmp_path, 1)
-    make_room(tmp_path, 10**9)
-    assert [(each.number, each.labels) for each in assert_painted(tmp_path)] == [
-        (4, {"good": True})
-    ]
+def test_writers_that_stop_at_max_bytes_count_each_others_steps(tmp_path):
+    envs = [RecordEpisodes(GymPainted(30), tmp_path, max_bytes=200_000) for _ in range(3)]
+    with pytest.warns(RecordkitWarning, match="has reached max_bytes"):
+        for env in envs * 60:
+            episodes_of(env, 1)
+    assert 170_000 < sum(path.stat().st_size for path in tmp_path.glob("*/*")) < 212_000
 
 
 def test_a_label_stays_with_an_episode_that_outgrows_its_shard(tmp_path):
@@ -246,13 +247,15 @@ def test_a_label_stays_with_an_episode_that_outgrows_its_shard(tmp_path):
     assert episode.steps.tolist() == list(range(2500))
 
 
-def test_a_users_own_videos_and_exports_are_left_alone(tmp_path):
+def test_a_users_own_videos_exports_and_imports_are_left_alone(tmp_path):
     play(record(GymPainted(3), tmp_path, when=None), 9)
     recordkit.export(recording(tmp_path)[:1], tmp_path / "episodes/keepers", "recording")
+    recordkit.import_dataset([{"actions": np.zeros(3)}], tmp_path / "episodes/demos")
     (tmp_path / "videos/policy.pt").write_bytes(b"mine")
     make_room(tmp_path, 1)
     assert [path.name for path in (tmp_path / "videos").iterdir()] == ["policy.pt"]
     assert len(open_recording(tmp_path / "episodes/keepers")) == 1
+    assert len(open_recording(tmp_path / "episodes/demos")) == 1
     assert "3 episodes" in cli("info", tmp_path).stdout.partition("dropped")[2]
 
 

@@ -1,13 +1,18 @@
 import os
-import time
+import signal
 
 import numpy as np
 import pytest
 
 from recordkit import export, open_recording, open_run, record
 from recordkit.reading.scripts import start_of
-from recordkit.reading.verify import missing_files
+from recordkit.reading.verify import missing_files, verify
 from recordkit.runs import pruning
+from recordkit.store.files import Folder
+from recordkit.store.format import TABLES
+from recordkit.store.writer import ShardWriter
+from tests.sinks.test_errors import catch_up
+from tests.support.disks import at_each_change, in_child
 from tests.support.episodes import size
 from tests.support.gym_painted import GymPainted, play
 from tests.support.processes import cli
@@ -59,13 +64,54 @@ def test_by_age_and_never_what_is_being_written(run):
     live = record(GymPainted(2), run, video=False)
     live.reset(), live.step(0), live.dump()
     for suffix in ("mp4", "progress"):
-        stale = run / f"videos/train.0123abcd.partial.{suffix}"
-        stale.write_bytes(b"x")
-        os.utime(stale, (time.time() - 2 * 86400,) * 2)
+        (run / f"videos/train.0123abcd.partial.{suffix}").write_bytes(b"x")
     assert "1 episode(s) stay, because" in cli("prune", run, "--older-than", "0s", "--yes").stdout
     live.step(0), live.close()
     assert [(each.number, each.length) for each in recording(run)] == [(0, 2), (6, 2)]
     assert [path.name for path in (run / "videos").iterdir()] == ["train_0.mp4"]
+
+
+def test_a_killed_writers_clip_goes_at_once_and_an_idle_one_never(tmp_path):
+    def film(tag):
+        env = record(GymPainted(9), tmp_path, tag=tag, when=None, episodes=False)
+        env.reset(), env.step(0), catch_up(env)
+        return env
+
+    def killed():
+        env = film("killed")
+        os.kill(os.getpid(), signal.SIGKILL), env.close()
+
+    assert in_child(killed) == -signal.SIGKILL
+    idle = film("idle")
+    for path in (tmp_path / "videos").glob("[!.]*"):
+        os.utime(path, (0, 0) if "idle" in path.name else None)
+    assert len(list(tmp_path.glob("videos/*.partial.mp4"))) == 2
+    pruning.carry_out(pruning.plan(tmp_path, pruning.Rule(max_bytes=0)))
+    idle.close()
+    assert os.listdir(tmp_path / "videos") == ["idle_0.mp4"]
+
+
+@pytest.mark.parametrize("rule", [{"max_bytes": 0}, {"where": "length = 99"}])
+def test_a_shard_that_never_had_a_commit_is_freed_unless_its_writer_lives(run, rule):
+    def begin():
+        writer = ShardWriter(Folder(run / "episodes/train"), {}, live=True)
+        writer.append("steps", np.zeros(9, TABLES["steps"]), {("x",): np.ones((9, 9999))})
+        writer.spill()
+        return writer
+
+    assert in_child(lambda: (begin(), os.kill(os.getpid(), signal.SIGKILL))) == -signal.SIGKILL
+    live = begin()
+    assert len(verify(run / "episodes/train").unclosed) == 2
+    assert pruning.carry_out(pruning.plan(run, pruning.Rule(**rule))) > 700_000
+    assert verify(run / "episodes/train").unclosed == [live.name]
+
+
+def test_showing_writes_nothing(run):
+    def show():
+        at_each_change(lambda: os._exit(2))
+        assert pruning.plan(run, pruning.Rule(max_bytes=0)).episodes == 5
+
+    assert in_child(show) == 0
 
 
 def test_it_follows_no_link_and_names_mistakes(run, tmp_path):

@@ -16,7 +16,7 @@ from recordkit._base.worker import Inbox
 from recordkit.errors import InputError
 from recordkit.loggers.home import Home
 from recordkit.pictures.encoder import encoder_bytes
-from recordkit.sinks.budget import Budget
+from recordkit.sinks.budget import Budget, Limit
 from recordkit.sinks.episodes import parts, spool
 from recordkit.sinks.episodes.labels import RunningLabels
 from recordkit.sinks.episodes.meanings import Meanings
@@ -25,6 +25,7 @@ from recordkit.sinks.episodes.options import EpisodeOptions
 from recordkit.sinks.episodes.replay import Starts
 from recordkit.sinks.episodes.rollover import Rollover
 from recordkit.sinks.episodes.shards import OpenShard
+from recordkit.store.files import Files
 from recordkit.store.format import MAX_JSON_BYTES
 from recordkit.store.labels import Changes
 from recordkit.store.writer import ShardWriter
@@ -80,17 +81,18 @@ class EpisodeSink(Sink):
         self._old_shard: OpenShard | None = None
         # The ids of the episodes that were running in a shard when it was closed, by lane.
         self._left_open = np.full(count, -1)
-        self._budget = None
+        self._budget = self._limit = None
         if options.max_bytes is not None and options.on_full == "drop_oldest":
             self._budget = Budget(destination.home, options.max_bytes)
+        elif options.max_bytes is not None:
+            self._limit = Limit(lambda: self._files().size(), options.max_bytes)
         self._rollover = Rollover(self._budget)
         self._commit_due = 0.0
-        # The bytes that are left, if recording stops at max_bytes.
-        self._room: float | None = None
         self._is_full = False
-        self._headroom = Headroom(
-            lambda: destination.home.files(destination.tag).spare_bytes(), "episodes", inbox
-        )
+        self._headroom = Headroom(lambda: self._files().spare_bytes(), "episodes", inbox)
+
+    def _files(self) -> Files:
+        return self._destination.home.files(self._destination.tag)
 
     def needs(self, steps: Forms, resets: Forms) -> int:
         first_bytes = row_bytes(resets)
@@ -225,12 +227,9 @@ class EpisodeSink(Sink):
 
     def _open(self, env_id: str) -> OpenShard:
         options, destination, meanings = self._options, self._destination, self._meanings
-        files = destination.home.files(destination.tag)
-        if options.max_bytes is not None and self._budget is None and not self._shards:
-            self._room = options.max_bytes - files.size()
         header = destination.header | meanings.header() | {"env_id": env_id}
         writer = ShardWriter(
-            files,
+            self._files(),
             header,
             meanings.compresses,
             durable=options.durable,
@@ -261,7 +260,7 @@ class EpisodeSink(Sink):
         for shard in self._shards:
             if shard.writer.declared_bytes > MAX_JSON_BYTES // 2:
                 self._close(shard)
-        if self._room is not None or time.monotonic() > self._commit_due:
+        if self._limit is not None or time.monotonic() > self._commit_due:
             self._commit()
             return
         for shard in self._shards:
@@ -275,17 +274,14 @@ class EpisodeSink(Sink):
             return
         for writer in writers:
             writer.describe_groups(self._groups.copy())
-        if self._room is not None:
-            # The allowance covers each commit's own line.
-            self._room -= sum(
-                it.pending_bytes + 2 * it.commit_bytes for it in writers if it.pending_bytes
-            )
-            if self._room < 0:
-                for writer in writers:
-                    writer.discard()
-                self._is_full = True
-                self._destination.on_full()
-                return
+        # The allowance covers each commit's own line.
+        nbytes = sum(it.pending_bytes + 2 * it.commit_bytes for it in writers if it.pending_bytes)
+        if self._limit is not None and not self._limit.admits(nbytes):
+            for writer in writers:
+                writer.discard()
+            self._is_full = True
+            self._destination.on_full()
+            return
         for writer in writers:
             writer.commit()
         self._commit_due = time.monotonic() + SEAL_SECONDS
