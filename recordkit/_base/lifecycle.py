@@ -36,6 +36,7 @@ class Resource(Protocol):
 
 
 _open: dict[int, tuple[Stage, Resource]] = {}
+_closing = threading.RLock()
 _finalizer_pid: int | None = None
 # How the process is ending, once it is.
 ending: Outcome | None = None
@@ -102,6 +103,11 @@ def unregister(resource: Resource) -> None:
 
 def close_all(outcome: Outcome = "finished") -> None:
     """Close everything. A failure is printed, so that the user's own exit code stands."""
+    with _closing:  # SIGTERM may come while the process is ending already.
+        _close_each(outcome)
+
+
+def _close_each(outcome: Outcome) -> None:
     global ending
     while _open:
         _, resource = min(reversed(list(_open.values())), key=lambda entry: entry[0])
@@ -145,7 +151,8 @@ def _at_exit() -> None:
 
 @forks.in_child
 def _disown_all() -> None:
-    inherited = list(_open.values())
+    global _closing
+    inherited, _closing = list(_open.values()), threading.RLock()
     _open.clear()
     for _, resource in inherited:
         resource._after_fork()

@@ -26,8 +26,10 @@ GRACE_SECONDS = 25.0
 # How long the main thread has to begin closing, before it is taken to hang.
 HANG_SECONDS = 3.0
 _PACKAGE = os.path.dirname(os.path.dirname(__file__)) + os.sep
-# The env's own step runs within these, with no lock held and no row half written.
-_ADAPTERS = os.path.join(_PACKAGE, "envs", "")
+# The user's env and policy run within these, with no lock held and no row half written.
+_CALLERS = tuple(
+    os.path.join(_PACKAGE, name, "") for name in ("envs", "replay", "simulation", "cli")
+)
 # Its input gets a line at the signal, and ends with the process. It passes that line on.
 _WATCHDOG = """
 trap '' TERM INT HUP
@@ -169,7 +171,7 @@ def _signal_main_thread() -> None:
 def _is_within_recordkit(frame: FrameType | None) -> bool:
     while frame is not None:
         path = frame.f_code.co_filename
-        if path.startswith(_PACKAGE) and not path.startswith(_ADAPTERS):
+        if path.startswith(_PACKAGE) and not path.startswith(_CALLERS):
             return True
         frame = frame.f_back
     return False

@@ -85,10 +85,13 @@ class Setup:
         facts = env_facts(source.description, metadata) if self.episodes or self.statistics else {}
         claims = [Claim(facts, self.logger._full_name(self.tag), is_resume)]
         claims += [Claim(as_facts(self.hparams), None, is_resume)] if self.hparams else []
-        for is_noted in (False, True) if is_final else (False,):
-            for claim in claims if home.admit else ():
-                home.admit(claim, is_noted)  # type: ignore[misc]
-        if is_final and self.hparams and not rank():
+        if home.admit is not None:
+            for claim in claims:  # All are checked before any is noted.
+                home.admit(claim, False)
+            for claim in claims if is_final else ():
+                home.admit(claim, True)
+        # The run's are those of rank 0.
+        if is_final and self.hparams and not (rank() and self.logger._made_for_recorders()):
             with if_there_is_room():
                 self.logger.log_hparams(self.hparams)
 

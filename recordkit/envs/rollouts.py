@@ -70,8 +70,10 @@ class RolloutFeed:
         if not self._is_bound:
             self._bind(_observed_shapes(rollout, outputs, observations, steps, shape), steps)
         if recorder.env_step in recorder.clock.annotations:
-            recorder.inbox.warn_once(
-                "annotate", "annotate() is for step(). Put a rollout's values into the rollout."
+            recorder.clock.annotations.clear()
+            raise InputError(
+                "annotate() is for step(), so this rollout is not recorded. Put those values into "
+                "the rollout."
             )
         recorder.add(steps, shape[0], True, partial(_step_at, steps, recorder.source))
 

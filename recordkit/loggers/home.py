@@ -16,6 +16,7 @@ from recordkit.runs.budget import Room, make_room
 from recordkit.runs.counts import Counter, Origin
 from recordkit.runs.experiments import Claim
 from recordkit.runs.folder import RunFolder, recording_folder
+from recordkit.runs.writers import Roll
 from recordkit.store.files import Files, Folder
 from recordkit.store.shard import Shard
 
@@ -32,6 +33,7 @@ class Home:
     def __init__(self, path: Path | None, admit: Admit | None = None) -> None:
         self.path = path
         self.admit = admit
+        self._roll: Roll | None = None
 
     def _folder(self) -> Path:
         if self.path is None:
@@ -62,7 +64,8 @@ class Home:
     def latest(self) -> int:
         if self.path is None or self.admit is None:
             return counts.latest_in_process(self.path)
-        return max(counts.latest(self.path), highest_in_process(self.path))
+        self._roll = self._roll or Roll(self.path)
+        return max(counts.latest(self.path, self._roll.look()), highest_in_process(self.path))
 
     def make_room(self, max_bytes: int) -> Room:
         return make_room(self._folder(), max_bytes)

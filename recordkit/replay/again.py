@@ -11,7 +11,7 @@ from typing import Any
 
 from recordkit.envs.annotations import label
 from recordkit.envs.one_line import record
-from recordkit.errors import InputError, warn, whole_number
+from recordkit.errors import InputError, ReplayError, whole_number
 from recordkit.loggers.csv import logger_for
 from recordkit.loggers.foreign import LoggerOrFolder, as_client
 from recordkit.reading.drawn import MakeEnv, check_make_env
@@ -104,9 +104,9 @@ def run_again(
 def _rebuilt(recipe: Any, is_filmed: bool) -> Any:
     spec = recipes.registered_spec(recipe)
     if names := [each["name"] for each in recipe["wrappers"] if "Normalize" in each["name"]]:
-        warn(
-            f"{' and '.join(names)} will start with no statistics, so the policy or the returns "
-            "may not be as in training. Pass make_env=, and load the statistics there."
+        raise ReplayError(
+            f"{' and '.join(names)} would start with no statistics, so the policy would not see or "
+            "earn what it did in training. Pass make_env=, and load the statistics there."
         )
     return recipes.build(recipe, spec, True, "rgb_array" if is_filmed else None)
 

@@ -174,9 +174,8 @@ def latest_in_process(run: object) -> int:
     return max((each.step() for each in counters), default=0)
 
 
-def latest(run: Path) -> int:
+def latest(run: Path, roll: Roll) -> int:
     """The highest step that any process has logged or recorded, and no start_step has undone."""
-    roll = Roll(run).look()
     steps, undone_before = [latest_in_process(run)], 0
     for tag in {entry.tag for entry in roll.entries.values()} - {None}:
         writers = roll.of(tag)

@@ -154,10 +154,12 @@ class Experiment:
 
 
 def hparams_by_start(run: Path) -> dict[int, Facts]:
-    """The hyperparameters that rank 0 logged in each start, by their dotted names."""
+    """The hyperparameters that the lowest rank logged in each start, by their dotted names."""
+    lines = [it for it in journal.read_lines(run / EXPERIMENTS) if it.get("tag") is None]
+    lowest = min((line.get("rank", 0) for line in lines), default=0)
     found: dict[int, Facts] = {}
-    for line in journal.read_lines(run / EXPERIMENTS):
+    for line in lines:
         match line:
-            case {"tag": None, "rank": 0, "start": int(start), "facts": dict(facts)}:
+            case {"rank": rank, "start": int(start), "facts": dict(facts)} if rank == lowest:
                 found[start] = found.get(start, {}) | facts
     return found

@@ -50,10 +50,10 @@ def begin(writer: Writer, may_restart: bool) -> None:
         start, is_restart = _next_start(run, roll)
         if is_restart and may_restart:
             logged = max(read_json(run / STATE).get("steps", {}).values(), default=1) - 1
-            note_restart(run, counts.latest(run) or logged)
+            note_restart(run, counts.latest(run, roll) or logged)
         writer.update(start=start if may_restart else roll.start, outcome=None)
         roll.note(writer.entry)
-        if own.role == "owner":
+        if own.role != "visitor":
             _save_status(run)
     writer.look_for_neighbours()
 
@@ -83,12 +83,12 @@ def is_orphaned(run: Path) -> bool:
 
 
 def leave(writer: Writer, outcome: Outcome) -> None:
-    """The last owner to leave writes the run's status."""
+    """The last logger to leave writes the run's status."""
     run = writer.run
     with suppress(FileNotFoundError), taking_turns(run):  # The run may have been deleted.
         writer.update(outcome=outcome)
         writer.leave()
-        if writer.entry.start is not None and writer.entry.role == "owner":
+        if writer.entry.start is not None and writer.entry.role != "visitor":
             _save_status(run)
     writer.release()
 
@@ -99,14 +99,16 @@ def _save_status(run: Path) -> None:
 
 
 def status_of(run: Path) -> Status | None:
-    """The worst outcome among the owners of the latest start, unless one is still at work."""
+    """The worst outcome among the owners of the latest start, unless a logger is at work."""
     roll = Roll(run, ("logger",)).look()
-    owners = [it for it in roll.of(None) if it.role == "owner"]
-    if not owners:
+    loggers = [it for it in roll.of(None) if it.role != "visitor"]
+    if not loggers:
         saved: Status | None = read_json(run / STATE).get("status")
         return "killed" if saved == "running" else saved
-    if any(it.role == "owner" for it in _at_work(roll)):
+    start = max(it.start or 0 for it in loggers)
+    outcomes = {it.outcome or "killed" for it in loggers if (it.start, it.role) == (start, "owner")}
+    # Copies may have begun the start, while their owner has yet to write anything itself.
+    if _at_work(roll) or (not outcomes and any(it.role == "owner" for it in roll.live(None))):
         return "running"
-    start = max(it.start or 0 for it in owners)
-    outcomes = {it.outcome or "killed" for it in owners if it.start == start}
+    outcomes = outcomes or {"killed"}
     return "failed" if "failed" in outcomes else "killed" if "killed" in outcomes else "finished"

@@ -88,7 +88,10 @@ class Roll:
             with suppress(FileNotFoundError, ValueError):
                 if path != skipped and (entry := _parsed(json.loads(path.read_bytes()))):
                     held[entry.id] = (path, entry)
-        for entry in filter(None, map(_parsed, self._log.read_on()[1])):
+        is_another_log, lines = self._log.read_on()
+        if is_another_log:
+            self.entries = {}
+        for entry in filter(None, map(_parsed, lines)):
             self.entries[entry.id] = entry
         for _, entry in held.values():
             if entry.frames >= self.entries.get(entry.id, entry).frames:

@@ -101,6 +101,7 @@ class Host:
         with reopening(runs, is_visit=False) as chosen:
             logger = self._logger = kind(*args, **kwargs)
         target = self._target = adapted(logger)
+        self._home = target._home()
         return Profile(
             getattr(logger, "exp_name", None),
             getattr(logger, "log_dir", None),
@@ -109,7 +110,7 @@ class Host:
             target._video_intake() or RAW_INTAKE,
             isinstance(logger, AnyLogger),
             target._is_muted,
-            target._home().admit is not None,
+            self._home.admit is not None,
             chosen,
         )
 
@@ -142,16 +143,16 @@ class Host:
     def write_recording(
         self, tag: str, name: str, offset: int, piece: bytes, durable: bool
     ) -> None:
-        self._target._home().files(tag).write(name, offset, [piece], durable)
+        self._home.files(tag).write(name, offset, [piece], durable)
 
     def recording_size(self, tag: str) -> int:
-        return self._target._home().files(tag).size()
+        return self._home.files(tag).size()
 
     def spare_bytes(self, tag: str) -> int:
-        return self._target._home().files(tag).spare_bytes()
+        return self._home.files(tag).spare_bytes()
 
     def claim(self, tag: str, shard: str) -> str:
-        self._lent[shard] = self._target._home().files(tag).claim(shard), time.monotonic()
+        self._lent[shard] = self._home.files(tag).claim(shard), time.monotonic()
         return shard
 
     def renew(self, shard: str) -> None:
@@ -164,17 +165,17 @@ class Host:
         for lease, renewed in self._lent.values():
             if time.monotonic() - renewed > leases.EXPIRY_SECONDS:
                 lease.release()
-        return self._target._home().make_room(max_bytes)
+        return self._home.make_room(max_bytes)
 
     def latest(self) -> int:
-        return self._target._home().latest()
+        return self._home.latest()
 
     def admit(self, claim: Claim, is_final: bool) -> None:
-        if (admit := self._target._home().admit) is not None:
+        if (admit := self._home.admit) is not None:
             admit(claim, is_final)
 
     def join(self, tag: str, start_step: int | None) -> tuple[int, Origin]:
-        self._counters.append(self._target._home().join(tag, start_step))
+        self._counters.append(self._home.join(tag, start_step))
         return len(self._counters) - 1, self._counters[-1].origin
 
     def count(self, number: int, position: Position) -> int:

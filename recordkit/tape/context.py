@@ -175,3 +175,6 @@ def _rename_all() -> None:
     for context in list(EnvContext._of_env.values()):
         for clock in (context.clock, *context.side_clocks.values()):
             clock.env_id = _new_env_id()
+        context.counters.clear()
+        for recorder in list(context.recorders):
+            recorder.count_apart()

@@ -23,12 +23,14 @@ class RunCount:
     """
 
     def __init__(self, home: Home, tag: str, start_step: int | None) -> None:
-        self.origin = Origin()
+        self.origin, self.inherited = Origin(), 0
         self.counter: Counter | None = None
         self._home, self._tag, self._start_step = home, tag, start_step
         self._latest, self._asked_at = 0, -math.inf
 
-    def join(self, context: EnvContext, position: Callable[[], Position]) -> None:
+    def join(self, context: EnvContext, position: Callable[[], Position], frames: int) -> None:
+        """``frames`` are the recorder's so far. A forked child has its parent's."""
+        self.inherited = frames
         key = (self._home.path, self._tag, self._start_step)
         if key not in context.counters:
             context.counters[key] = self._home.join(self._tag, self._start_step)
@@ -43,7 +45,7 @@ class RunCount:
             and other._home.path == self._home.path
         ):
             self.counter = other.counter
-            self.origin = other.origin
+            self.origin, self.inherited = other.origin, other.inherited
             self.counter.follow(position)
 
     def in_run(self, steps: Array) -> Array:

@@ -224,14 +224,23 @@ class Recorder:
         """At the env's first call, so that a copy that is only sent to a worker counts nothing."""
         if self.count.counter is None:
             self._admit(self.home, self.source, True)
-            self.count.join(self.context, self._position)
+            self.count.join(self.context, self._position, self.steps * self.source.env_count)
             for tape in self.all_tapes:
                 tape.count_from(self.count.origin.number)
+
+    def count_apart(self) -> None:
+        """In a forked child, which is another writer than its parent."""
+        self.count.counter, self._is_awake = None, False
+        self.call_attention()
+
+    @property
+    def _own_frames(self) -> int:
+        return self.steps * self.source.env_count - self.count.inherited
 
     def _position(self) -> Position:
         number, selection = max(tape.next_number for tape in self.all_tapes), self.selection
         if not selection.asks_step:
-            return Position(self.steps * self.source.env_count, number)
+            return Position(self._own_frames, number)
         return Position(
             0, number, (self._asked_step or 0) if callable(selection.global_step) else 0
         )
@@ -240,8 +249,8 @@ class Recorder:
         """Where the coming step stands."""
         if self.selection.asks_step:
             return Count(self.env_step, self._asked_step or 0, 0)
-        frames = self.source.env_count
-        return Count(self.env_step, self.count.origin.step + self.steps * frames, frames)
+        step = self.count.origin.step + self._own_frames
+        return Count(self.env_step, step, self.source.env_count)
 
     def _ask_global_step(self) -> None:
         try:

@@ -7,6 +7,7 @@ import multiprocessing
 import os
 import socket
 import sys
+from contextlib import suppress
 from functools import partial
 
 import pytest
@@ -38,6 +39,30 @@ def test_four_workers_make_one_curve(tmp_path, target):
     episodes = run.recordings("train")
     assert [len(episodes.where(f"writer == {index}")) for index in range(4)] == [32] * 4
     assert run.status == "finished"
+
+
+def test_a_forked_child_is_a_writer_of_its_own(logger):
+    env = record(GymPainted(5), logger, video=False)
+    env.reset(), [env.step(0) for _ in range(5)], env.dump()
+    child = FORK.Process(target=play, args=(env, 10))
+    child.start(), child.join(), play(env, 5)
+    run = open_run(logger.run_dir)
+    assert run.scalars("train/return")[0].tolist() == [5, 10, 15, 20]
+    assert sorted(it.writer for it in run.recordings("train")) == [0, 0, 1, 1]
+
+
+def test_a_logger_whose_copies_write_first_still_owns_the_status(tmp_path):
+    def work():
+        play(record(GymPainted(5), logger, video=False), 5)
+
+    for outcome in ("finished", "failed"):
+        with suppress(ZeroDivisionError), CSVLogger("run", tmp_path) as logger:
+            child = FORK.Process(target=work)
+            child.start(), child.join()
+            assert open_run(logger.run_dir).status == "running"
+            1 / (outcome == "finished")
+        assert open_run(logger.run_dir).status == outcome
+    assert len(open_run(logger.run_dir).restarts) == 1
 
 
 RANKS = """

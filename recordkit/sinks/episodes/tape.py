@@ -75,8 +75,9 @@ class EpisodeTape(Tape):
             is_observed, takes_all = options.stores(("observation",)), self.lanes.is_everything
             self._replay = ReplayRows(tracker, source, is_observed, takes_all)
         if options.state is not None and not (self._replay and self._replay.description["pose"]):
-            self.inbox.warn_once(
-                "state", "state= is not kept, since the recorder sees no simulator between steps."
+            raise InputError(
+                "state= cannot be kept, since the recorder sees no simulator between steps. Drop "
+                "it, or record each sub-env where it runs, one step at a time."
             )
 
     def label(self, envs: Array, labels: Changes) -> None:
