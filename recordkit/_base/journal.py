@@ -2,6 +2,7 @@
 
 from __future__ import annotations
 
+import io
 import json
 import os
 from collections.abc import Iterator
@@ -36,23 +37,28 @@ def append_line(path: Path, *entries: Entry) -> None:
 
 def append_unshared(path: Path, *entries: Entry) -> None:
     """Add to a log that has one writer, or whose lock is held. It takes every entry or none."""
-    data = b"".join(json.dumps(entry).encode() + b"\n" for entry in entries)
     with naming(path), path.open("a+b", buffering=0) as file:
-        if size := file.tell():
-            file.seek(-1, os.SEEK_END)
-            if file.read(1) != b"\n":
-                file.seek(0)
-                last_line = file.read().rpartition(b"\n")[2]
-                if _parsed(last_line) is None:
-                    size = file.truncate(size - len(last_line))
-                else:
-                    data = b"\n" + data
-        try:
-            while data:
-                data = data[file.write(data) :]
-        except OSError:
-            file.truncate(size)
-            raise
+        append_to(file, *entries)
+
+
+def append_to(file: io.FileIO, *entries: Entry) -> None:
+    """The same, for a writer that keeps its log open, in the mode ``a+b``."""
+    data = b"".join(json.dumps(entry).encode() + b"\n" for entry in entries)
+    if size := file.seek(0, os.SEEK_END):
+        file.seek(-1, os.SEEK_END)
+        if file.read(1) != b"\n":
+            file.seek(0)
+            last_line = file.readall().rpartition(b"\n")[2]
+            if _parsed(last_line) is None:
+                size = file.truncate(size - len(last_line))
+            else:
+                data = b"\n" + data
+    try:
+        while data:
+            data = data[file.write(data) :]
+    except OSError:
+        file.truncate(size)
+        raise
 
 
 class Follower:

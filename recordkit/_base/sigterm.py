@@ -128,7 +128,7 @@ class _Handler:
                 self._see_to_the_end()
 
     def __call__(self, number: int, frame: FrameType | None) -> None:
-        if signal.getsignal(signal.SIGTERM) is not self:
+        if id(signal.getsignal(signal.SIGTERM)) != id(self):
             return  # The program has since set a handler of its own, which calls the one before.
         if not self._is_signalled.locked():
             threading.Thread(target=self._see_to_the_end, daemon=True).start()

@@ -146,7 +146,7 @@ class Experiment:
         """Check a claim, and add it to the log."""
         path = self._run / EXPERIMENTS
         with if_there_is_room(), locked(path):
-            line = {"start": start, "tag": claim.tag, "facts": claim.facts}
+            line: dict[str, Any] = {"start": start, "tag": claim.tag, "facts": claim.facts}
             line |= {"changed": self.check(claim, start), "logger": self._token}
             line |= {"job": jobs.job(), "rank": jobs.rank(), "pid": os.getpid()}
             if claim.facts and line not in self._lines(claim.tag):
