@@ -17,6 +17,7 @@ from recordkit.reading.header import find_group
 from recordkit.reading.tensordicts import mask_key, nest, to_torch
 from recordkit.reading.trajectories import Trajectories
 from recordkit.store.index import StepIndex
+from recordkit.store.steps import masked
 
 if TYPE_CHECKING:
     from tensordict import TensorDictBase
@@ -80,7 +81,7 @@ class Batch(Block):
     def _stored_flag(self, key: Key, shape: tuple[int, ...]) -> Array:
         """Masked where a step lacks it."""
         if key not in self._schema:
-            return np.ma.masked_all((len(self), *shape), bool)
+            return masked(np.zeros((len(self), *shape), bool), np.zeros(len(self), bool))
         values = self[key].astype(bool, copy=False)
         if values.shape[1:] != shape:
             raise InputError(
