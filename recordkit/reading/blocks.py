@@ -2,8 +2,9 @@
 
 from __future__ import annotations
 
+import functools
 import math
-from collections.abc import Collection, Iterator, Mapping
+from collections.abc import Callable, Collection, Iterator, Mapping
 from typing import Any
 
 import numpy as np
@@ -11,6 +12,7 @@ import numpy as np
 from recordkit._base.dtypes import Array, Key, key_name, key_names
 from recordkit.errors import InputError
 from recordkit.reading.header import find_key
+from recordkit.store.dropped import DroppedError
 from recordkit.store.format import KeyInfo
 from recordkit.store.forms import common_info
 from recordkit.store.index import Places, StepIndex
@@ -94,13 +96,36 @@ def block_steps(index: StepIndex, schema: Schema, keys: Collection[Key]) -> int:
     return min(max(_BLOCK_BYTES // (size + 1), 1), BLOCK_STEPS)
 
 
+def _following(read: Callable[..., Array]) -> Callable[..., Array]:
+    """Have a block read again, from the new shard, if its episodes were spared and moved."""
+
+    @functools.wraps(read)
+    def following(block: Block, *args: Any, **kwargs: Any) -> Array:
+        while True:
+            try:
+                return read(block, *args, **kwargs)
+            except DroppedError:
+                if block._index_now is None or (index := block._index_now()) is block._index:
+                    raise
+                block._index, block._parts = index, index.locate(block._positions)[1]
+
+    return following
+
+
 class Block:
     """Steps of any number of episodes. ``block[key]`` is a copy, masked where a step lacks it.
 
     ``episode`` has the position of each step's episode in the ``Recording`` that gave the block.
     """
 
-    def __init__(self, index: StepIndex, schema: Schema, positions: range | Array) -> None:
+    def __init__(
+        self,
+        index: StepIndex,
+        schema: Schema,
+        positions: range | Array,
+        index_now: Callable[[], StepIndex] | None = None,
+    ) -> None:
+        self._index, self._index_now = index, index_now
         self.episode, self._parts = index.locate(positions)
         self._schema, self._positions = schema, positions
 
@@ -108,6 +133,7 @@ class Block:
         return len(self.episode)
 
     @property
+    @_following
     def steps(self) -> Array:
         """The number of each step within its episode, from 0."""
         numbers = np.zeros(len(self), np.int64)
@@ -115,6 +141,7 @@ class Block:
             numbers[at] = steps.numbers
         return numbers
 
+    @_following
     def present(self, key: Any) -> Array:
         """Whether each step has the key."""
         found, key = np.zeros(len(self), bool), find_key(key, self._schema)
@@ -122,6 +149,7 @@ class Block:
             found[at] = steps.present(key)
         return found
 
+    @_following
     def __getitem__(self, key: Any) -> Array:
         if key not in self._schema:
             key = known_key(key, self._schema)

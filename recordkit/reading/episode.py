@@ -25,6 +25,7 @@ from recordkit.reading.refreshing import followed
 from recordkit.reading.scripts import restore, start_of
 from recordkit.simulation.poses import State
 from recordkit.store import format as fmt
+from recordkit.store.dropped import repeated_after_drops
 from recordkit.store.format import KeyInfo
 from recordkit.store.index import Places, StepIndex
 from recordkit.store.labels import Label, checked_labels
@@ -143,6 +144,7 @@ class Episode:
         return bool(self._start["whole"])
 
     @property
+    @repeated_after_drops
     def seed(self) -> int | None:
         """The seed given to its reset, or to a ``GymEnv``'s ``set_seed`` just before, if any."""
         self._follow()
@@ -205,17 +207,20 @@ class Episode:
     def _start(self) -> Any:
         return self._shard.table("starts")[self._index]
 
+    @repeated_after_drops
     def _at_end(self) -> dict[Key, Any]:
         self._follow_if_spared()
         shard, row = self._shard, int(self._shard.end_rows[self._index])
         return shard.values_at("ends", row) if row >= 0 else {}
 
     @property
+    @repeated_after_drops
     def labels(self) -> dict[str, Label]:
         """Its labels as they are now, whichever process set them."""
         self._follow_if_spared()
         return self._shard.labels.of(self._index)
 
+    @repeated_after_drops
     def label(self, /, **labels: Label | None) -> None:
         """Set labels, each to text, a number or a bool. None removes one."""
         self._follow()
@@ -224,6 +229,7 @@ class Episode:
     # Its keys.
 
     @functools.cached_property
+    @repeated_after_drops
     def schema(self) -> dict[Key, KeyInfo]:
         """The shape, dtype and encoding of each key that it has. Every key is a tuple."""
         steps = self._steps(slice(None))
@@ -291,6 +297,7 @@ class Episode:
     # Its steps.
 
     @functools.cached_property
+    @repeated_after_drops
     def _rows(self) -> Array:
         self._follow_if_spared()
         return self._shard.rows_of(self._index)
@@ -306,6 +313,7 @@ class Episode:
         return len(self._rows)
 
     @property
+    @repeated_after_drops
     def steps(self) -> Array:
         """The number of each stored step within the episode, from 0."""
         return self._steps(slice(None)).numbers
@@ -328,14 +336,17 @@ class Episode:
         return np.asarray(values, np.float64)
 
     @property
+    @repeated_after_drops
     def running_return(self) -> Array:
         """The return after each stored step, with that of any steps between."""
         return self._steps(slice(None)).field("total_reward")
 
+    @repeated_after_drops
     def present(self, key: Any) -> Array:
         """For each stored step, whether it has the key."""
         return self._steps(slice(None)).present(self._key(key))
 
+    @repeated_after_drops
     def lacks_terminal(self, key: Any) -> bool:
         """Whether the key is an observation that is missing at the episode's end only."""
         is_lacking = self._steps(slice(-1, None)).lacks_terminal(self._key(key)).any()
@@ -354,6 +365,7 @@ class Episode:
         position = range(self.stored_steps)[index]
         return self._read(key, slice(position, position + 1), as_stored=True)[0]
 
+    @repeated_after_drops
     def _read(
         self, key: Any, index: slice, *, writable: bool = False, as_stored: bool = False
     ) -> Array:
@@ -370,12 +382,14 @@ class Episode:
         size = max(_PIECE_BYTES // (step_bytes([self._shard], schema, schema) + 1), 1)
         return [slice(start, start + size) for start in range(0, self.stored_steps, size)]
 
+    @repeated_after_drops
     def first_step(self, condition: str) -> int | None:
         """The first step at which a condition holds, such as ``"next/observation[2] > 0.2"``."""
         self._follow()
         step = first_steps(self._places, condition)[0]
         return None if np.isnan(step) else int(step)
 
+    @repeated_after_drops
     def tensordict(self) -> TensorDictBase:
         """What ``env.rollout()`` returned for this episode. Writing to it leaves the file alone.
 

@@ -20,6 +20,7 @@ from recordkit.reading.query.names import FIELDS, field, label_column, label_nam
 from recordkit.reading.query.values import number_in
 from recordkit.reading.refreshing import Refresh, followed, followed_if_spared
 from recordkit.store import format as fmt
+from recordkit.store.dropped import repeated_after_drops
 from recordkit.store.format import KeyInfo
 from recordkit.store.index import Places, StepIndex
 from recordkit.store.labels import Label, checked_labels
@@ -28,6 +29,8 @@ from recordkit.store.shard import Shard
 if TYPE_CHECKING:
     from torch.utils.data import Dataset
     from torchrl.data import ReplayBuffer, Storage
+
+    from recordkit.reading.transitions import Transitions
 
 
 class Summary(dict[str, Array]):
@@ -51,6 +54,7 @@ class Recording(Sequence[Episode]):
         self._skips_damaged = skip_damaged
         self._is_selection = True
         self._places = places
+        self._step_index: StepIndex | None = None
 
     @classmethod
     def join(cls, parts: Episode | Iterable[Episode | Recording]) -> Recording:
@@ -101,9 +105,8 @@ class Recording(Sequence[Episode]):
         return self
 
     def _set_places(self, places: Places) -> None:
-        self._places = places
-        for cached in ("_steps", "schema"):
-            vars(self).pop(cached, None)
+        self._places, self._step_index = places, None
+        vars(self).pop("schema", None)
 
     def __repr__(self) -> str:
         return f"Recording({str(self.path)!r}, episodes={len(self)})"
@@ -155,6 +158,7 @@ class Recording(Sequence[Episode]):
 
     # Finding episodes.
 
+    @repeated_after_drops
     def where(self, condition: str) -> Self:
         """The episodes for which the query ``condition`` holds.
 
@@ -165,6 +169,7 @@ class Recording(Sequence[Episode]):
         """
         return self[query.matching(followed_if_spared(self._places), condition)]
 
+    @repeated_after_drops
     def values(self, expression: str) -> Array:
         """The value of the query ``expression``, such as ``"max(action)"``, for each episode.
 
@@ -172,6 +177,7 @@ class Recording(Sequence[Episode]):
         """
         return query.evaluate(followed_if_spared(self._places), expression)
 
+    @repeated_after_drops
     def summary(self, *columns: str, **named: str) -> Summary:
         """A table with a row for each episode: the fixed fields, any ``success``, and queries.
 
@@ -245,12 +251,14 @@ class Recording(Sequence[Episode]):
         return chosen[0] if k is None else chosen
 
     @property
+    @repeated_after_drops
     def labels(self) -> dict[str, Array]:
         """Each label that any of the episodes has, with its value or None for each."""
         places = followed_if_spared(self._places)
         columns = {name: label_column(places, name) for name in label_names(places.shards)}
         return {name: each for name, each in columns.items() if any(v is not None for v in each)}
 
+    @repeated_after_drops
     def label(self, /, **labels: Label | None) -> None:
         """Set ``labels`` on every episode, each to text, a number or a bool. None removes one."""
         checked = checked_labels(labels)
@@ -259,9 +267,15 @@ class Recording(Sequence[Episode]):
 
     # All their steps.
 
-    @functools.cached_property
+    @property
+    @repeated_after_drops
     def _steps(self) -> StepIndex:
-        return StepIndex(places_of(self))
+        """Where the steps are now. It is made again if ``prune`` or a budget has moved any."""
+        index = self._step_index
+        places = followed(self._places if index is None else index.places)
+        if index is None or places is not index.places:
+            index = self._step_index = StepIndex(places)
+        return index
 
     @property
     def stored_steps(self) -> Array:
@@ -269,6 +283,7 @@ class Recording(Sequence[Episode]):
         return np.diff(self._steps.edges)
 
     @functools.cached_property
+    @repeated_after_drops
     def schema(self) -> dict[Key, KeyInfo]:
         """The shape, dtype and encoding of each key that the episodes may have."""
         return joined_schema(followed_if_spared(self._places))
@@ -286,7 +301,14 @@ class Recording(Sequence[Episode]):
         index, schema = self._steps, self.schema
         wanted = schema if keys is None else [known_key(key, schema) for key in keys]
         size = block_steps(index, schema, wanted) if steps is None else whole_number("steps", steps)
-        return (Block(index, schema, positions) for positions in index.slices(size))
+        same = copy.copy(self)  # A refresh must not change it.
+        return (Block(index, schema, at, lambda: same._steps) for at in index.slices(size))
+
+    @repeated_after_drops
+    def _transitions(self, keys: Sequence[Any] | None, is_lazy: bool) -> Transitions:
+        from recordkit.reading.transitions import Transitions
+
+        return Transitions(self, keys, is_lazy)
 
     def storage(self, *, keys: Sequence[Any] | None = None) -> Storage:
         """A read-only TorchRL storage over the files, for a ``ReplayBuffer``. Nothing is copied.
@@ -301,9 +323,8 @@ class Recording(Sequence[Episode]):
                 one of them, and with a next observation.
         """
         from recordkit.reading.buffers import FileStorage
-        from recordkit.reading.transitions import Transitions
 
-        return FileStorage(Transitions(self, keys, is_lazy=True))
+        return FileStorage(self._transitions(keys, is_lazy=True))
 
     def dataset(
         self,
@@ -326,9 +347,8 @@ class Recording(Sequence[Episode]):
                 false there, which TorchRL's losses heed.
         """
         from recordkit.reading.dataset import Sequences
-        from recordkit.reading.transitions import Transitions
 
-        return Sequences(Transitions(self, keys, is_lazy=True), length, stride, pad)
+        return Sequences(self._transitions(keys, is_lazy=True), length, stride, pad)
 
     def to_replay_buffer(
         self,
@@ -345,9 +365,10 @@ class Recording(Sequence[Episode]):
             trajectory_key: where each trajectory gets its own number, for ``SliceSampler``.
         """
         from recordkit.reading.buffers import fill_buffer
-        from recordkit.reading.transitions import Transitions
 
-        return fill_buffer(Transitions(self, keys), buffer, keys is not None, trajectory_key)
+        return fill_buffer(
+            self._transitions(keys, is_lazy=False), buffer, keys is not None, trajectory_key
+        )
 
 
 def sorted_by(episodes: Recording, text: str) -> Recording:

@@ -96,10 +96,11 @@ class Trajectories:
 
     def follow(self) -> bool:
         """Whether any of the episodes, spared by a budget, has had to be found in another shard."""
-        old, self._places = self._places, followed(self._places)
-        if self._places is not old:
-            self.index = StepIndex(self._places).parts(self.episode, self._offsets, self._sizes)
-        return self._places is not old
+        if (places := followed(self._places)) is self._places:
+            return False
+        self.index = StepIndex(places).parts(self.episode, self._offsets, self._sizes)
+        self._places = places
+        return True
 
     def _scan(
         self, episodes: StepIndex, roles: dict[Shard, Roles], doubtful: dict[Shard, list[Key]]

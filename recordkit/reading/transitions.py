@@ -16,6 +16,7 @@ from recordkit.reading.declared import declared_dtypes, rounded
 from recordkit.reading.header import find_group
 from recordkit.reading.tensordicts import mask_key, nest, to_torch
 from recordkit.reading.trajectories import Trajectories
+from recordkit.store.dropped import repeated_after_drops
 from recordkit.store.index import StepIndex
 from recordkit.store.steps import masked
 
@@ -106,10 +107,10 @@ class Transitions:
         self, episodes: Recording, wanted: Sequence[Any] | None, is_lazy: bool = False
     ) -> None:
         self.schema = episodes.schema
-        if not len(episodes._steps):
+        if not len(stored := episodes._steps):
             raise InputError(f"There are no episodes with steps in {episodes.path}.")
         named = self._named(wanted)
-        self.trajectories = found = Trajectories(episodes._steps, named)
+        self.trajectories = found = Trajectories(stored, named)
         self.trajectory_key: Key = TRAJECTORY
         self.ids = found.ids
         self.flag_shapes = self._flag_shapes(named, wanted is None)
@@ -187,12 +188,18 @@ class Transitions:
 
     def leaves(self, batch: Batch, only: Key = ()) -> dict[Key, Array]:
         """The steps' arrays by key: all, or those of the key or group ``only``."""
-        try:
-            return self._leaves(batch, only)
-        except FormatError:
-            if not self.trajectories.follow():
-                raise
-        return self._leaves(self.batch(batch._positions), only)
+        while True:
+            try:
+                return self._leaves(batch, only)
+            except FormatError:
+                self._follow()
+                if batch._index is self.index:
+                    raise
+                batch = self.batch(batch._positions)
+
+    @repeated_after_drops
+    def _follow(self) -> None:
+        self.trajectories.follow()
 
     def __getstate__(self) -> dict[str, Any]:
         self.trajectories.follow()
