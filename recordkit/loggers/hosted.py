@@ -12,6 +12,7 @@ from recordkit._base.secrets import without_secrets
 from recordkit.errors import InputError
 from recordkit.loggers.base import Logger
 from recordkit.loggers.steps import Point
+from recordkit.runs.experiments import Claim, as_facts
 
 
 def restricted(name: str, forbidden: str, limit: int) -> str:
@@ -72,6 +73,11 @@ class Hosted(Logger):
     """
 
     id: str | None = None
+
+    def _admit_config(self, options: Mapping[str, Any]) -> None:
+        """Refuse another experiment's ``config``, before the SDK can change its run."""
+        if isinstance(config := options.get("config"), Mapping):
+            self._admit(Claim(as_facts(config)), is_final=True)
 
     def _remember_backend(self, kind: str, **options: Any) -> None:
         """Save what ``recordkit sync`` needs to know. ``options`` must hold no secret."""

@@ -55,7 +55,7 @@ class TrackioLogger(Hosted):
         )
 
     def _create_experiment(self) -> Any:
-        self.run_dir.mkdir(parents=True, exist_ok=True)
+        self._admit_config(self._init_options)
         remote = {
             name: public_address(str(address).partition("?")[0])
             for name in ("space_id", "server_url")

@@ -106,11 +106,17 @@ class WandbLogger(Hosted):
             warn(f"The run {exp_name!r} exists, so the new run is {self.exp_name!r}.")
 
     def _create_experiment(self) -> Any:
-        self.run_dir.mkdir(parents=True, exist_ok=True)
         saved = None if self._wants_new else self._saved.get("wandb_id")
         wanted = self.id or os.environ.get("WANDB_RUN_ID") or saved
         if wanted in self._saved.get("former_ids", ()):
             wanted = saved
+        if saved and wanted != saved and not self._is_told_to_resume:
+            raise InputError(
+                f"{self.run_dir} holds the W&B run {saved!r}, and not {wanted!r}. For a folder of "
+                "its own, choose another name or pass if_exists='new'. If it does go on from that "
+                "run, pass if_exists='resume'."
+            )
+        self._admit_config(self._init_options)
         # W&B names a start's log by its second, and would write over one from the same second.
         time.sleep(min(max(self._saved.get("started", 0) + 1 - time.time(), 0), 1))
         run = self._start_run(wanted, may_replace=wanted is not None and wanted == saved)

@@ -104,10 +104,13 @@ class EventFile:
 
     def _purge(self, step: int) -> None:
         self.purge_step = min(self.purge_step, step)
-        for columns in self.scalars.values():
-            is_kept = [logged < step for logged in columns[0]]
-            for column in columns:
-                column[:] = array(column.typecode, itertools.compress(column, is_kept))
+        for name, (steps, values, times) in self.scalars.items():
+            is_kept = [logged < step for logged in steps]
+            self.scalars[name] = (
+                array("q", itertools.compress(steps, is_kept)),
+                array("d", itertools.compress(values, is_kept)),
+                array("d", itertools.compress(times, is_kept)),
+            )
         for pairs in self._histograms.values():
             pairs[:] = [pair for pair in pairs if pair[0] < step]
 

@@ -377,6 +377,25 @@ def test_a_key_in_an_sdks_config_is_hidden(name, tmp_path, database):
     assert not files_with(b"hunter2", tmp_path)
 
 
+@pytest.mark.parametrize("name", ["wandb", "trackio"])
+def test_another_config_is_another_experiment(name, tmp_path, database):
+    backend = Backend(name, tmp_path, database)
+    backend.make(config={"lr": 0.1}).close()
+    with pytest.raises(InputError, match=r"lr was 0\.1 and is now 0\.5"):
+        backend.make(config={"lr": 0.5})
+    with backend.make(config={"lr": 0.5}, if_exists="resume") as logger:
+        assert logger.experiment.config["lr"] == 0.5
+
+
+def test_another_wandb_id_is_another_experiment(tmp_path, database):
+    backend = Backend("wandb", tmp_path, database)
+    backend.make(id="first").close()
+    with pytest.raises(InputError, match="holds the W&B run 'first'"):
+        backend.make(id="second")
+    with backend.make(id="second", if_exists="new") as logger:
+        assert logger.id == "second" and logger.run_dir.name.endswith("_2")
+
+
 def test_one_high_return_among_quick_episodes_reaches_wandb(tmp_path):
     with WandbLogger("run", True, tmp_path, log_env_packages=False) as logger:
         loop = recordkit.LoopRecorder(logger, video=False, episodes=False)
