@@ -113,7 +113,8 @@ class Logger(AnyLogger, metaclass=ServiceSwitch):
         is_restart = status.next_start(self.run_dir)[1] and self._may_restart
         try:
             # A restart waits for its first value, so that one which is refused leaves no trace.
-            if not is_restart or self._is_told_to_resume:
+            # So does the logger of an env, which TorchRL may have built only to read its specs.
+            if (self._is_told_to_resume or not is_restart) and not self._made_for_recorders():
                 self._begin()
             if self._is_muted:
                 self.experiment = Nothing()

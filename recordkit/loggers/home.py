@@ -59,7 +59,8 @@ class Home:
         with suppress(FileNotFoundError, FormatError):
             for folder in shard_folders(self.recording(tag)):
                 found += _end_of_shard(Shard(folder))
-        return Origin(*map(max, zip(*found, strict=True))) if found else None
+        steps, numbers = [it.step for it in found], [it.number for it in found]
+        return Origin(max(steps), max(numbers)) if found else None
 
     def latest(self) -> int:
         if self.path is None or self.admit is None:

@@ -2,6 +2,7 @@
 
 from __future__ import annotations
 
+import itertools
 import os
 import uuid
 from collections.abc import Iterator
@@ -12,7 +13,7 @@ from datetime import datetime
 from pathlib import Path
 from typing import Any, Literal
 
-from recordkit._base.leases import SUFFIX
+from recordkit._base.leases import locked
 from recordkit._base.names import safe_stem
 from recordkit.errors import InputError, one_of
 from recordkit.runs.status import take_over
@@ -78,27 +79,26 @@ def _free_run(
     log_dir: Path, exp_name: str, if_exists: IfExists, entry: Entry
 ) -> tuple[str, Writer]:
     """The ranks of a job agree: each joins the first folder in which it finds another of them."""
-    name, count = exp_name, 1
-    while True:
+    may_resume = if_exists in (None, "resume")
+    for count in itertools.count(1):
+        name = exp_name if count == 1 else f"{exp_name}_{count}"
         path = log_dir / safe_stem(name)
-        path.mkdir(parents=True, exist_ok=True)
-        with taking_turns(path):
+        (path if may_resume else path.parent).mkdir(parents=True, exist_ok=True)
+        with taking_turns(path) if may_resume else locked(path):
             roll = Roll(path, ("logger",)).look()
-            if entry.is_exclusive:
+            if entry.is_exclusive and may_resume:
                 roll.bury(roll.watch_other_machines())
             loggers = roll.live(None)
             ranks = {it.rank for it in loggers if it.job == entry.job}
             is_in_use = entry.is_exclusive and any(it.is_exclusive for it in loggers)
-            is_new = all(name.endswith(SUFFIX) for name in os.listdir(path))
-            may_resume = if_exists in (None, "resume") and not is_in_use
-            if is_new or may_resume or (ranks and entry.rank not in ranks):
+            is_free = not is_in_use if may_resume else not path.exists()
+            if is_free or (ranks and entry.rank not in ranks):
                 return name, Writer(path, entry)
         if if_exists == "error":
-            raise FileExistsError(
-                f"The run {path} exists. Choose another name, or pass if_exists='resume' or 'new'."
-            )
-        count += 1
-        name = f"{exp_name}_{count}"
+            break
+    raise FileExistsError(
+        f"The run {path} exists. Choose another name, or pass if_exists='resume' or 'new'."
+    )
 
 
 class Nothing:

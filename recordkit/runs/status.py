@@ -103,6 +103,8 @@ def status_of(run: Path) -> Status | None:
     roll = Roll(run, ("logger",)).look()
     loggers = [it for it in roll.of(None) if it.role != "visitor"]
     if not loggers:
+        if roll.live(None) and not (run / STATE).exists():
+            return "running"
         saved: Status | None = read_json(run / STATE).get("status")
         return "killed" if saved == "running" else saved
     start = max(it.start or 0 for it in loggers)

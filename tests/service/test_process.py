@@ -56,7 +56,8 @@ def test_calls_return_results_and_errors(owner):
     assert type(caught.value) is ValueError and "hosted.py" in caught.value.__notes__[0]
     with pytest.raises(RuntimeError, match="Odd: 1 2"):
         client.log_failure("odd")
-    assert not any(hasattr(client, name) for name in ("flush", "shutdown", "close", "experiment"))
+    assert not any(hasattr(client, name) for name in ("state_dict", "experiment"))
+    client.close()  # Only the owner ends the run.
     assert isinstance(owner, CSVLogger) and (owner.service_backend, owner.is_alive) == (
         "process",
         True,

@@ -145,7 +145,7 @@ def test_a_loggers_error_comes_back_and_the_clip_stays(tmp_path, monkeypatch):
     wrap(Painted(3), recorder).rollout(9)
     with pytest.raises(LookupError, match="no such project") as caught:
         recorder.dump()
-    [path] = tmp_path.glob("*.memmap")
+    [path] = tmp_path.rglob("*.memmap")
     assert (
         str(path) in caught.value.__notes__[0] and path.read_bytes() == EXPECTED.numpy().tobytes()
     )

@@ -80,7 +80,7 @@ def test_an_error_in_one_recorder_costs_no_other_a_step(exact, make, culprit):
     if culprit == "upload":
         exact.log_video = failing_once(exact.log_video, LookupError(), 1)
     elif culprit == "statistics":
-        exact._write_series = failing_once(exact._write_series, LookupError(), 1)
+        exact._send_series = failing_once(exact._send_series, LookupError(), 1)
     else:
         options[culprit] = failing_once(lambda *_: 1, LookupError(), 2)
     loop = Loop(record(make(30), exact, tag="episodes", **options), LookupError)
