@@ -2,12 +2,14 @@
 
 from __future__ import annotations
 
+import io
 import threading
 from collections.abc import Callable
 from contextlib import suppress
 from pathlib import Path
 
-from recordkit._base.journal import Entry, append_unshared, read_lines
+from recordkit._base.journal import Entry, append_to, append_unshared, read_lines
+from recordkit._base.names import naming
 from recordkit._base.worker import Inbox, Worker
 
 FOLDER = "outbox"
@@ -59,7 +61,7 @@ class Outbox:
         self._worker = Worker("outbox", inbox)
         self._lock = threading.Lock()
         # The file that new entries go to.
-        self._file: Path | None = None
+        self._file: io.FileIO | None = None
         self._is_down = self._is_closed = False
         self._outages = 0
         left = _waiting(folder)
@@ -82,12 +84,21 @@ class Outbox:
         with self._lock:
             if self._file is None:
                 self._folder.mkdir(parents=True, exist_ok=True)
-                self._file = self._path(self._next)
+                self._file = io.FileIO(self._path(self._next), "a+")
                 self._next += 1
                 self._worker.later(BATCH_SECONDS, self._send_all)
-            append_unshared(self._file, entry)
-            if self._file.stat().st_size > _FILE_BYTES:
-                self._file = None
+            try:
+                append_to(self._file, entry)
+            except OSError:
+                with naming(self._path(self._next - 1)):
+                    raise
+            if self._file.tell() > _FILE_BYTES:
+                self._end_file()
+
+    def _end_file(self) -> None:
+        file, self._file = self._file, None
+        if file is not None:
+            file.close()
 
     def give_up(self, entry: Entry, reason: str) -> None:
         """For ``send`` to call with an entry that must not hold up those after it."""
@@ -99,7 +110,8 @@ class Outbox:
         try:
             self._check()
             with self._lock:
-                self._file, stop = None, self._next
+                self._end_file()
+                stop = self._next
             while self._oldest < stop and not self._is_closed:
                 path = self._path(self._oldest)
                 self._send(list(read_lines(path)))
@@ -130,5 +142,7 @@ class Outbox:
         """What has not been sent stays for whoever opens the folder next."""
         self._is_closed = True
         self._worker.cancel(self._send_all)
+        with self._lock:
+            self._end_file()
         with suppress(OSError):
             self._folder.rmdir()

@@ -59,8 +59,7 @@ def test_a_damaged_first_row_is_not_taken_for_a_header(logger):
     "tail", [b"10000,4", b"10000,475.2", b"100", b"10000,47\0\0\0", b"\0" * 4096]
 )
 def test_a_row_that_a_crash_has_cut(logger, tail):
-    logger.log_scalar("x", 0.5, 9000), logger.flush()
-    logger._let_go()  # As a kill does.
+    logger.log_scalar("x", 0.5, 9000), logger.close()
     with (logger.run_dir / "scalars/x.csv").open("ab") as file:
         file.write(tail)
     with pytest.warns(RecordkitWarning, match="cut short"):
