@@ -104,11 +104,13 @@ class TensorboardLogger(Logger):
     def write_scalars(self, points: list[Point]) -> None:
         by_step: dict[int, Any] = {}
         for name, value, step in points:
-            if step not in by_step:
-                by_step[step] = self._event(step=step)
-            by_step[step].summary.value.add(tag=name, simple_value=value)
-        for event in by_step.values():
-            self._write(event)
+            if (event := by_step.get(step)) is None:
+                event = by_step[step] = self._event()
+                event.step, event.wall_time = step, time.time()
+            scalar = event.summary.value.add()  # Setting fields is quicker than passing keywords.
+            scalar.tag, scalar.simple_value = name, value
+        records = [events.as_record(event.SerializeToString()) for event in by_step.values()]
+        self._folder.append(self._file, b"".join(records), is_text=False)
 
     def write_histogram(self, name: str, histogram: Histogram, step: int) -> None:
         counts, edges = histogram.counts, histogram.edges

@@ -41,9 +41,14 @@ def event_class() -> Any:
     return require("tensorboard.compat.proto.event_pb2", "tensorboard").Event
 
 
+@functools.lru_cache(maxsize=1024)
+def _head(length: int) -> bytes:
+    packed = struct.pack("<Q", length)
+    return packed + _checksum(packed)
+
+
 def as_record(body: bytes) -> bytes:
-    length = struct.pack("<Q", len(body))
-    return b"".join([length, _checksum(length), body, _checksum(body)])
+    return _head(len(body)) + body + _checksum(body)
 
 
 def event_files(run: Path) -> list[Path]:
