@@ -5,6 +5,7 @@ from __future__ import annotations
 from pathlib import Path
 from typing import NamedTuple
 
+from recordkit._base.disk import if_there_is_room
 from recordkit.runs.dropping import drop_clip, drop_episodes, taking_turns
 from recordkit.runs.stock import (
     open_shard,
@@ -42,8 +43,10 @@ def make_room(home: Path, max_bytes: int) -> Room:
         items = take_stock(home)
         live = [item for item in items if item.is_being_written]
         total, safe_clips = sum(item.nbytes for item in items), None
+        # The shards that can be dropped once the disk has room again.
+        waiting = 0
         for item in items:
-            if total <= max_bytes * _FILLED_SHARE:
+            if total - waiting <= max_bytes * _FILLED_SHARE:
                 break
             if item.is_being_written:
                 continue
@@ -51,7 +54,10 @@ def make_room(home: Path, max_bytes: int) -> Room:
                 safe_clips = spared_clips(home) if safe_clips is None else safe_clips
                 total -= 0 if item.path in safe_clips else drop_clip(home, item, "max_bytes")
             elif (shard := open_shard(item.path)) and not _is_users(shard):
-                total -= drop_episodes(home, item, shard, spared_episodes, "max_bytes")
-    lasting = total - sum(item.nbytes for item in live)
+                with if_there_is_room():  # For the copy of its spared episodes.
+                    total -= drop_episodes(home, item, shard, spared_episodes, "max_bytes")
+                    continue
+                waiting += item.nbytes
+    lasting = total - waiting - sum(item.nbytes for item in live)
     writers = max(sum(item.is_shard for item in live), 1)
     return Room(writers, is_full=lasting > max_bytes * _FILLED_SHARE)

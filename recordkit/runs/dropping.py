@@ -23,6 +23,7 @@ from recordkit._base.journal import Entry, append_line, append_unshared, read_li
 from recordkit._base.leases import leases_on, locked
 from recordkit._base.names import is_partial
 from recordkit.pictures.clip import Clip, remove_clip
+from recordkit.reading.folders import copies_of
 from recordkit.reading.logged import DROPPED, INDEX, INDEX_VERSION, stored_files
 from recordkit.runs import stock
 from recordkit.runs.stock import Item
@@ -49,9 +50,8 @@ def taking_turns(home: Path) -> Iterator[None]:
             _clear_leftovers(recording)
         _finish_interrupted(home)
         yield
-        for folder in stock.shards_of(home):
-            if _refuge_of(folder):
-                _bring_back(folder)
+        for folder in filter(_refuge_of, stock.shards_of(home)):
+            _bring_back(folder)
 
 
 def _announce(home: Path, item: Item, why: str, **details: Any) -> Entry:
@@ -107,19 +107,25 @@ def drop_episodes(
 ) -> int:
     """Replace a shard by a copy of the episodes in the mask ``kept``. Return the bytes freed.
 
-    The mask is asked for while nobody can label, so a label is never lost to a race.
+    The mask is asked for while nobody can label, so a label is never lost to a race. On a full
+    disk only ``prune`` copies by way of the temporary folder, which may not outlast a job.
     """
     with _replacing(item.path):
         is_kept = kept(shard)
         if len(is_kept) and is_kept.all():
             return 0
-        copied_bytes = _copy_somewhere(item, shard, is_kept.nonzero()[0]) if is_kept.any() else 0
+        copy = _copy_anywhere if why == "prune" else _copy_here
+        copied_bytes = copy(item, shard, is_kept.nonzero()[0]) if is_kept.any() else 0
         freed = max(item.nbytes - copied_bytes, 0)
         steps = shard.table("starts")["global_step"][~is_kept].tolist()
         step_range = {"first_step": min(steps), "last_step": max(steps)} if steps else {}
         entry = _announce(home, item, why, bytes=freed, episodes=len(steps), **step_range)
         is_gone = _take_away(item.path)
-    _log(home, entry if is_gone else None)
+    try:
+        for folder in filter(_refuge_of, copies_of(item.path) if copied_bytes else ()):
+            _bring_back(folder)
+    finally:
+        _log(home, entry if is_gone else None)
     return freed if is_gone else 0
 
 
@@ -141,14 +147,18 @@ def _take_away(shard: Path) -> bool:
     return False
 
 
-def _copy_somewhere(item: Item, shard: Shard, episodes: Array) -> int:
-    """On a full disk the copies are links into the temporary folder, until their turn ends."""
+def _copy_here(item: Item, shard: Shard, episodes: Array) -> int:
     work = item.path.with_name(_COPIES)
+    work.mkdir()
+    return _copy(item, shard, episodes, work)
+
+
+def _copy_anywhere(item: Item, shard: Shard, episodes: Array) -> int:
+    """On a full disk the copies are links into the temporary folder, until the shard has gone."""
     with if_there_is_room():
-        work.mkdir()
-        return _copy(item, shard, episodes, work)
+        return _copy_here(item, shard, episodes)
     _clear_leftovers(item.path.parent)
-    refuge = Path(tempfile.mkdtemp(prefix=_REFUGE))
+    work, refuge = item.path.with_name(_COPIES), Path(tempfile.mkdtemp(prefix=_REFUGE))
     try:
         work.symlink_to(refuge)
         return _copy(item, shard, episodes, work)
@@ -193,18 +203,16 @@ def _bring_back(link: Path) -> None:
     """Replace the link by a real copy, unless it leads to another machine's folder."""
     if (shard := stock.open_shard(link)) is None:
         return
-    work = link.with_name(_COPIES)
     with _replacing(link):
         try:
-            work.mkdir()
-            _copy(stock.shard_item(link), shard, np.arange(shard.count["starts"]), work)
+            _copy_here(stock.shard_item(link), shard, np.arange(shard.count["starts"]))
         except OSError as error:
-            error.add_note(
-                f"The episodes that were spared are in {link.readlink()}, and readable on this "
-                "machine. Free some room, close any viewer, and run `recordkit prune` again, "
-                "which moves them back."
-            )
-            raise
+            raise OSError(
+                error.errno,
+                f"{error.strerror}. The episodes that were spared are in {link.readlink()}, and "
+                "readable on this machine. Free some room or close any viewer, and run `recordkit "
+                "prune --yes` again, which moves them back",
+            ) from error
         _take_away(link)
 
 

@@ -10,10 +10,11 @@ import gymnasium
 import numpy as np
 import pytest
 
-from recordkit import CSVLogger, InputError, open_run, record
+from recordkit import CSVLogger, FormatError, InputError, open_run, record
 from recordkit._base import disk as disks
 from recordkit.reading.verify import missing_files, verify
 from recordkit.runs import pruning
+from recordkit.runs.budget import make_room
 from recordkit.store.files import Folder
 from tests.service.isolated import run_isolated
 from tests.support.disks import fill, hidden, on_small_disk
@@ -176,6 +177,33 @@ def test_with_no_room_anywhere_prune_says_what_it_needs_and_loses_nothing(tmp_pa
         with pytest.raises(OSError, match="Set TMPDIR"):
             pruning.carry_out(pruning.plan(disk / "run", pruning.Rule(max_bytes=0)))
         assert recording(disk / "run").stored_steps.tolist() == [20, 20] and not hidden(disk)
+
+    on_small_disk(job, tmp_path, "4m")
+
+
+def test_spared_episodes_leave_a_full_disk_only_by_prune_and_come_back(tmp_path):
+    def job(disk):
+        def prune():
+            pruning.carry_out(pruning.plan(run, pruning.Rule(max_bytes=0)))
+
+        run = disk / "run"
+        env = record(Noisy(1000), run, video=False)
+        train(env, 3), env.close(), recording(run)[0].label(good=True), fill(disk)
+        assert not make_room(run, 100_000).is_full and len(recording(run)) == 3
+        assert not list(tmp_path.glob("tmp/*"))
+        mapped = recording(run)[0]["next", "observation"]  # It holds on to the file's room.
+        with pytest.raises(OSError, match="moves them back"):
+            prune()
+        assert np.array_equal(recording(run)[0]["next", "observation"], mapped)
+        [refuge] = tmp_path.glob("tmp/*")
+        refuge.rename(tmp_path / "another machine")
+        with pytest.raises(FormatError, match="not on this machine"):
+            recording(run)
+        (tmp_path / "another machine").rename(refuge)
+        del mapped
+        prune()
+        assert [episode.labels for episode in recording(run)] == [{"good": True}]
+        assert not refuge.exists()
 
     on_small_disk(job, tmp_path, "4m")
 
