@@ -117,9 +117,8 @@ class Headroom:
 
 def is_safe_to_map(path: Path) -> bool:
     """Not on NFS and the like, where reading a file that another machine deleted is SIGBUS."""
-    return not _file_system(os.path.dirname(os.path.realpath(path))).startswith(
-        _REMOTE_FILE_SYSTEMS
-    )
+    folder = os.path.realpath(path) if os.path.islink(path) else os.path.dirname(path)
+    return not _file_system(folder).startswith(_REMOTE_FILE_SYSTEMS)
 
 
 @functools.lru_cache(maxsize=1024)
@@ -127,6 +126,5 @@ def _file_system(folder: str) -> str:
     import psutil
 
     kinds = {Path(mount.mountpoint): mount.fstype for mount in psutil.disk_partitions(all=True)}
-    return next(
-        (kinds[path] for path in (Path(folder), *Path(folder).parents) if path in kinds), ""
-    )
+    real = Path(folder).resolve()
+    return next((kinds[path] for path in (real, *real.parents) if path in kinds), "")

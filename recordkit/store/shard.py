@@ -233,7 +233,8 @@ class Shard:
             pages = mapping.shared(self.path, name, size, scattered, crc)
         except (FileNotFoundError, ValueError) as error:
             raise self._lost(name) from error
-        return pages.view(dtype).reshape(-1, *shape)
+        values: Array = pages.view(dtype)
+        return values.reshape(-1, *shape)
 
     def table(self, name: str) -> Array:
         """Those of the episodes are held, so that listing goes on if the shard is dropped."""
