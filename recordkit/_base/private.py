@@ -11,7 +11,7 @@ from pathlib import Path
 def private_folder(path: Path) -> Path:
     """Make a folder of ours, or close it to others if it is open. Windows does that by itself."""
     path.mkdir(0o700, parents=True, exist_ok=True)
-    if os.name == "posix":
+    if hasattr(os, "getuid"):
         status = path.lstat()
         if status.st_uid != os.getuid():
             raise PermissionError(
@@ -25,5 +25,5 @@ def private_folder(path: Path) -> Path:
 
 def temporary_folder() -> Path:
     """The user's own place for temporary files that may outlive the process."""
-    name = f"recordkit-user-{os.getuid()}" if os.name == "posix" else "recordkit-user"
+    name = f"recordkit-user-{os.getuid()}" if hasattr(os, "getuid") else "recordkit-user"
     return private_folder(Path(tempfile.gettempdir(), name))
