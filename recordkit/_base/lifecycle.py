@@ -17,6 +17,8 @@ from recordkit._base import forks, sigterm
 
 Outcome = Literal["finished", "failed", "killed"]
 PATIENCE_SECONDS = 3.0
+# What a program's own handler exits with, after Ctrl-C and after SIGTERM.
+_CODES_OF_SIGNALS = (130, 143)
 
 
 class Stage(enum.IntEnum):
@@ -45,9 +47,16 @@ _exit: SystemExit | None = None
 
 def outcome_of(error: BaseException | None) -> Outcome:
     error = error or _exit
-    if error is None or (isinstance(error, SystemExit) and not error.code):
-        return "finished"
-    return "killed" if isinstance(error, KeyboardInterrupt) else "failed"
+    code = error.code if isinstance(error, SystemExit) else 1
+    if isinstance(error, KeyboardInterrupt) or code in _CODES_OF_SIGNALS or _has_lost_parent():
+        return "killed"
+    return "finished" if error is None or not code or type(error) is GeneratorExit else "failed"
+
+
+def _has_lost_parent() -> bool:
+    """A worker ends, quietly or with a broken pipe, when its main process is killed."""
+    parent = multiprocessing.parent_process()
+    return parent is not None and not parent.is_alive()
 
 
 class _ExitWitness:
@@ -81,7 +90,7 @@ def register(resource: Resource, stage: Stage) -> None:
     """Keep ``resource`` alive until it is unregistered, and close it at exit."""
     global _finalizer_pid
     _open[id(resource)] = (stage, resource)
-    sigterm.handle(functools.partial(close_all, "killed"))
+    watch_sigterm()
     if _finalizer_pid is None:
         _watch_exit_codes()
     # Exit hooks run newest first, and this one must precede those of the SDKs that it feeds.
@@ -91,6 +100,10 @@ def register(resource: Resource, stage: Stage) -> None:
         # A forked multiprocessing worker skips atexit, but runs these.
         _finalizer_pid = os.getpid()
         multiprocessing.util.Finalize(None, _at_worker_exit, exitpriority=100)
+
+
+def watch_sigterm() -> None:
+    sigterm.handle(functools.partial(close_all, "killed"))
 
 
 def is_registered(resource: Resource) -> bool:

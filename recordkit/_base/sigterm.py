@@ -7,6 +7,7 @@ hangs while holding the GIL, so that no Python can run, a shell that has been wa
 
 from __future__ import annotations
 
+import _signal  # type: ignore[import-not-found]
 import ctypes
 import faulthandler
 import os
@@ -57,16 +58,22 @@ def choose(is_wanted: bool | None) -> None:
 
 
 def handle(close: Callable[[], object]) -> None:
-    """Have SIGTERM call ``close``, unless the program has a handler of its own or ignores it."""
+    """Have SIGTERM call ``close``, unless the program has a handler of its own or ignores it.
+
+    Call it now and then, since a program that drops its handler puts the default back.
+    """
     global _handler
-    is_main = threading.current_thread() is threading.main_thread()
-    if _is_wanted and is_main and _handler is None and _is_free():
-        _handler = _Handler(close)
+    if _is_wanted and _is_free() and threading.current_thread() is threading.main_thread():
+        if _handler is None:
+            _handler = _Handler()
+            _handler.prepare(close)
+        _handler.install()
 
 
 def _is_free() -> bool:
     """Python doesn't know of a native library's handler. That of pygame's SDL only swallows it."""
-    if signal.getsignal(signal.SIGTERM) is not signal.SIG_DFL:
+    current = _signal.getsignal(signal.SIGTERM)
+    if current is _handler or current != signal.SIG_DFL:
         return False
     return "pygame" in sys.modules or not ctypes.pythonapi.PyOS_getsig(int(signal.SIGTERM))
 
@@ -79,22 +86,24 @@ def _remove() -> None:
         handler.remove()
 
 
-class _Handler:
-    """The handler. A signal that lands in recordkit's code is sent again until it is out."""
+class _Handler(int):
+    """The handler. A signal that lands in recordkit's code is sent again until it is out.
 
-    def __init__(self, close: Callable[[], object]) -> None:
+    It is the number 0, so the ``signal`` module reports it as ``SIG_DFL``. A program that looks
+    at the handler before its own, to call it or to leave it be, then does as without recordkit.
+    """
+
+    def prepare(self, close: Callable[[], object]) -> None:
         self._close = close
         self._closing, self._is_signalled = threading.Lock(), threading.Lock()
         self._main_has_stopped = False
         self._pipe: int | None = None
-        signal.signal(signal.SIGTERM, self)
         if os.name == "posix":
             with suppress(OSError, RuntimeError):  # There may be no shell, or no more threads.
                 self._start_watchdog()
 
     def _start_watchdog(self) -> None:
-        """``faulthandler`` writes at the very signal, and needs neither the GIL nor Python."""
-        (its_input, self._pipe), (alarm, its_output) = os.pipe(), os.pipe()
+        (its_input, pipe), (alarm, its_output) = os.pipe(), os.pipe()
         try:
             command = ["/bin/sh", "-c", _WATCHDOG, "recordkit-sigterm"]
             command += [str(os.getpid()), f"{GRACE_SECONDS + 2:.0f}"]
@@ -109,9 +118,16 @@ class _Handler:
         finally:
             os.close(its_input)
             os.close(its_output)
-        listen = threading.Thread(target=self._listen, args=(alarm,), name="sigterm", daemon=True)
-        listen.start()
-        faulthandler.register(signal.SIGTERM, self._pipe, all_threads=False, chain=True)
+        threading.Thread(target=self._listen, args=(alarm,), name="sigterm", daemon=True).start()
+        self._pipe = pipe
+
+    def install(self) -> None:
+        """``faulthandler`` writes at the very signal, and needs neither the GIL nor Python."""
+        if self._pipe is not None:
+            faulthandler.unregister(signal.SIGTERM)
+        _signal.signal(signal.SIGTERM, self)  # signal.signal would make a plain 0 of it.
+        if self._pipe is not None:
+            faulthandler.register(signal.SIGTERM, self._pipe, all_threads=False, chain=True)
 
     def remove(self) -> None:
         """A handler that the program has set since stays."""
@@ -120,7 +136,7 @@ class _Handler:
             faulthandler.unregister(signal.SIGTERM)
             os.close(self._pipe)
         if current is not None:
-            signal.signal(signal.SIGTERM, signal.SIG_DFL if current is self else current)
+            signal.signal(signal.SIGTERM, current)
 
     def _listen(self, alarm: int) -> None:
         with open(alarm, "rb", buffering=0) as pipe:
@@ -128,8 +144,6 @@ class _Handler:
                 self._see_to_the_end()
 
     def __call__(self, number: int, frame: FrameType | None) -> None:
-        if id(signal.getsignal(signal.SIGTERM)) != id(self):
-            return  # The program has since set a handler of its own, which calls the one before.
         if not self._is_signalled.locked():
             threading.Thread(target=self._see_to_the_end, daemon=True).start()
         if not (self._main_has_stopped or _is_within_recordkit(frame)):

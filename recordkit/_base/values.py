@@ -159,6 +159,8 @@ def _plain(value: Any) -> Any:
     if isinstance(value, list | tuple):
         items = without_secrets(value) if hasattr(value, "_fields") else value  # While named.
         return (list if isinstance(value, list) else tuple)(map(_plain, items))
+    if isinstance(value, set | frozenset):  # Its order differs from one process to the next.
+        return sorted(map(_plain, value), key=repr)
     if isinstance(value, enum.Enum):
         return value.name
     if is_tensor(value) or isinstance(value, np.ndarray | np.generic):

@@ -27,6 +27,12 @@ def description(
     }
 
 
+def _as_json(value: Any) -> Any:
+    """A set's order differs from one process to the next."""
+    is_set = isinstance(value, set | frozenset)
+    return sorted(value, key=repr) if is_set else repr(value)[:_MAX_REPR]
+
+
 def env_spec(traits: EnvTraits) -> dict[str, Any] | None:
     """Gymnasium's ``EnvSpec``, with the ``repr`` of whatever JSON cannot hold."""
     if not (dataclasses.is_dataclass(traits.spec) and hasattr(traits.spec, "entry_point")):
@@ -35,5 +41,5 @@ def env_spec(traits: EnvTraits) -> dict[str, Any] | None:
     spec = {name: getattr(traits.spec, name) for name in names}
     spec["additional_wrappers"] = [vars(each) for each in spec.get("additional_wrappers", ())]
     spec = without_secrets(spec)  # JSON would drop the names of a named tuple's fields.
-    text = json.dumps(spec, default=lambda value: repr(value)[:_MAX_REPR], skipkeys=True)
+    text = json.dumps(spec, default=_as_json, skipkeys=True)
     return json.loads(text, parse_constant=lambda name: str(float(name)))  # type: ignore[no-any-return]

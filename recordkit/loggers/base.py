@@ -8,6 +8,7 @@ import json
 import os
 import sys
 import threading
+import time
 import weakref
 from collections.abc import Callable, Collection, Iterator, Mapping, Sequence
 from contextlib import contextmanager, nullcontext
@@ -95,7 +96,7 @@ class Logger(AnyLogger, metaclass=ServiceSwitch):
         self._axes = Axes(x_axis, additional_x_axes)
         self._lock, self._inbox = threading.RLock(), Inbox()
         self._is_copy, self._may_restart = False, not is_reopening()
-        self._is_told_to_resume = if_exists == "resume"
+        self._is_told_to_resume, self._made_at = if_exists == "resume", time.time()
         is_follower = rank() > 0 and not all_ranks
         self._is_muted = is_follower and self._made_for_recorders() is None
         if rank() > 0 and all_ranks:
@@ -112,9 +113,9 @@ class Logger(AnyLogger, metaclass=ServiceSwitch):
         _loggers[self._token] = self
         is_restart = status.next_start(self.run_dir)[1] and self._may_restart
         try:
-            # A restart waits for its first value, so that one which is refused leaves no trace.
+            # In a run that exists it waits for its first value, so that a refusal leaves no trace.
             # So does the logger of an env, which TorchRL may have built only to read its specs.
-            if (self._is_told_to_resume or not is_restart) and not self._made_for_recorders():
+            if (if_exists is not None or not self._is_resumed) and not self._made_for_recorders():
                 self._begin()
             if self._is_muted:
                 self.experiment = Nothing()
@@ -400,7 +401,7 @@ class Logger(AnyLogger, metaclass=ServiceSwitch):
         with self._lock:
             self._is_told_to_resume |= claim.is_resume and claim.tag is not None
             claim = claim._replace(is_resume=claim.is_resume or self._is_told_to_resume)
-            experiment = Experiment(self.run_dir, self._token)
+            experiment = Experiment(self.run_dir, self._token, self._made_at)
             experiment.check(claim, status.next_start(self.run_dir)[0])
             if is_final:
                 self._begin()
@@ -494,7 +495,7 @@ class Logger(AnyLogger, metaclass=ServiceSwitch):
         # The copy may be for a RayCollector's worker, which TorchRL kills with no clean-up.
         ray_collector.guard()
         kept = ["exp_name", "log_dir", "run_dir", "video_fps", "_token", "_is_closed", "_is_muted"]
-        kept += ["_entry", "_may_restart", "_is_told_to_resume"]
+        kept += ["_entry", "_may_restart", "_is_told_to_resume", "_made_at"]
         local = ("_lock", "_inbox", "_folder", "_default_steps", "_writer", "_has_begun")
         state = {
             key: value

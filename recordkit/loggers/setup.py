@@ -89,10 +89,12 @@ def _free_run(
             if entry.is_exclusive and may_resume:
                 roll.bury(roll.watch_other_machines())
             loggers = roll.live(None)
-            ranks = {it.rank for it in loggers if it.job == entry.job}
+            is_jobs = any(it.job == entry.job for it in loggers)
+            # If this rank has been there, that was for an earlier run, such as another seed's.
+            ranks = {it.rank for it in (*loggers, *(() if may_resume else roll.of(None)))}
             is_in_use = entry.is_exclusive and any(it.is_exclusive for it in loggers)
             is_free = not is_in_use if may_resume else not path.exists()
-            if is_free or (ranks and entry.rank not in ranks):
+            if is_free or (is_jobs and entry.rank not in ranks):
                 return name, Writer(path, entry)
         if if_exists == "error":
             break

@@ -9,6 +9,7 @@ from __future__ import annotations
 import json
 import os
 import re
+import time
 from collections.abc import Iterator, Mapping
 from pathlib import Path
 from typing import Any, NamedTuple
@@ -87,10 +88,10 @@ def _is_same(first: Any, second: Any) -> bool:
 
 
 class Experiment:
-    """One logger's view of its run's log of experiments. ``token`` identifies that logger."""
+    """One logger's view of its run's log of experiments. ``token`` identifies the logger."""
 
-    def __init__(self, run: Path, token: str) -> None:
-        self._run, self._token = run, token
+    def __init__(self, run: Path, token: str, made_at: float) -> None:
+        self._run, self._token, self._made_at = run, token, made_at
 
     def _lines(self, tag: str | None) -> list[dict[str, Any]]:
         lines = journal.read_lines(self._run / EXPERIMENTS)
@@ -121,8 +122,10 @@ class Experiment:
         return changes
 
     def _is_peer(self, line: Mapping[str, Any], start: int) -> bool:
+        """In one process, a peer is a sub-env that was first reset after this one was built."""
         is_same_job = (line.get("start"), line.get("job")) == (start, jobs.job())
-        return is_same_job and (line.get("pid"), line.get("rank")) != (os.getpid(), jobs.rank())
+        is_elsewhere = (line.get("pid"), line.get("rank")) != (os.getpid(), jobs.rank())
+        return is_same_job and (is_elsewhere or line.get("time", 0) > self._made_at)
 
     def check(self, claim: Claim, start: int) -> list[str]:
         """Refuse a claim that differs, unless it is a resume. Returns the facts that it changes."""
@@ -149,8 +152,9 @@ class Experiment:
             line: dict[str, Any] = {"start": start, "tag": claim.tag, "facts": claim.facts}
             line |= {"changed": self.check(claim, start), "logger": self._token}
             line |= {"job": jobs.job(), "rank": jobs.rank(), "pid": os.getpid()}
-            if claim.facts and line not in self._lines(claim.tag):
-                journal.append_unshared(path, line)
+            is_noted = any(it | line == it for it in self._lines(claim.tag))
+            if claim.facts and not is_noted:
+                journal.append_unshared(path, line | {"time": time.time()})
 
 
 def hparams_by_start(run: Path) -> dict[int, Facts]:

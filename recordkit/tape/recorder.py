@@ -268,6 +268,8 @@ class Recorder:
     def _prepare_call(self, warns: bool) -> None:
         context, clock = self.context, self.clock
         self.call_attention()
+        if self._is_awake:
+            lifecycle.watch_sigterm()
         if not self._is_awake:
             self.start_counting()
             if self.tracker is not None:

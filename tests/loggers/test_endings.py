@@ -73,6 +73,8 @@ if sys.argv[1] == "service":
 else:
     env = recordkit.record(GymPainted(10**6), "run", overlay=False)
 env.reset()
+if sys.argv[1] == "hanging":  # A handler for a while, as around the saving of a checkpoint.
+    signal.signal(signal.SIGTERM, signal.signal(signal.SIGTERM, print))
 try:
     for step in range(1, 10**6):
         env.step(0)
@@ -134,7 +136,7 @@ def test_a_process_that_hangs_with_the_gil_still_ends(tmp_path):
 
 def test_sigterm_stays_the_programs_own(tmp_path):
     script = """
-        import multiprocessing, signal, time, recordkit
+        import ctypes, multiprocessing, signal, time, recordkit
         from recordkit._base import sigterm
         sigterm.GRACE_SECONDS = -2
         logger = recordkit.CSVLogger("run", ".")
@@ -142,15 +144,28 @@ def test_sigterm_stays_the_programs_own(tmp_path):
             child = multiprocessing.get_context("fork").Process(target=time.sleep, args=[60])
             child.start(), child.terminate(), child.join()
             assert child.exitcode == -signal.SIGTERM
-        seen, earlier = [], signal.getsignal(signal.SIGTERM)
-        signal.signal(signal.SIGTERM, lambda *args: seen.append(earlier(*args)))
-        signal.raise_signal(signal.SIGTERM)
+        seen = []
+        assert signal.getsignal(signal.SIGTERM) is signal.SIG_DFL  # As without recordkit.
+        assert signal.signal(signal.SIGTERM, lambda *_: seen.append(1)) is signal.SIG_DFL
+        recordkit.CSVLogger("second", "."), signal.raise_signal(signal.SIGTERM)
         assert seen and logger.is_alive
-        signal.signal(signal.SIGTERM, earlier)
-        recordkit.CSVLogger("other", ".", close_on_sigterm=False)
-        assert signal.getsignal(signal.SIGTERM) is signal.SIG_DFL
+        signal.signal(signal.SIGTERM, signal.SIG_DFL), recordkit.CSVLogger("third", ".")
+        assert ctypes.pythonapi.PyOS_getsig(15)
+        recordkit.CSVLogger("fourth", ".", close_on_sigterm=False)
+        assert not ctypes.pythonapi.PyOS_getsig(15)
     """
     python(script, tmp_path)
+
+
+def test_workers_whose_main_process_is_killed(tmp_path):
+    script = """
+        import os, gymnasium, recordkit
+        make = lambda: recordkit.record(gymnasium.make("Pendulum-v1"), "run")
+        envs = gymnasium.vector.AsyncVectorEnv([make], context="fork")
+        envs.reset(), os.kill(os.getpid(), 9)
+    """
+    python(script, tmp_path, check=False)  # It returns when the worker has closed the pipes too.
+    assert json.loads((tmp_path / "run/run.json").read_text())["status"] == "killed"
 
 
 @pytest.mark.parametrize(
@@ -162,6 +177,8 @@ def test_sigterm_stays_the_programs_own(tmp_path):
         ("try: 1 / 0\nfinally: env.close()", "failed"),
         ("sys.exit(3)", "failed"),
         ("try: sys.exit(3)\nexcept SystemExit: pass", "finished"),
+        ("def steps():\n try: yield\n finally: env.close()\nfor _ in steps(): break", "finished"),
+        ("sys.exit(143)", "killed"),
         ("raise KeyboardInterrupt", "killed"),
         ("os.kill(os.getpid(), 9)", "killed"),
     ],

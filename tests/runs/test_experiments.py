@@ -117,6 +117,26 @@ def test_if_exists_of_record(tmp_path):
         train(CSVLogger("x", tmp_path), if_exists="new")
 
 
+def test_sub_envs_in_one_process_may_differ(tmp_path):
+    def make(gravity):
+        return record(gymnasium.make("Pendulum-v1", g=gravity), tmp_path, metadata={"g": gravity})
+
+    for _ in range(2):
+        play(gymnasium.vector.SyncVectorEnv([lambda: make(9), lambda: make(10)]), 2)
+    assert len(open_run(tmp_path).recordings("train").where("metadata.g == 9")) == 2
+    with pytest.raises(InputError, match="is now 11"):
+        make(11)
+
+
+def test_a_job_that_is_refused_leaves_a_live_run_alone(tmp_path):
+    with CSVLogger("run", tmp_path) as first:
+        first.log_hparams({"lr": 0.1, "tasks": set("dcba")})
+        with pytest.raises(InputError, match="lr was"), CSVLogger("run", tmp_path) as second:
+            second.log_hparams({"lr": 0.5})
+    run = open_run(first.run_dir)
+    assert run.status == "finished" and run.hparams["tasks"] == ["a", "b", "c", "d"]
+
+
 def work(folder, task, together):
     env = record(GymPainted(), folder, video=False, metadata={"task": task})
     env.reset(), together.wait(), play(env, 3)

@@ -118,6 +118,18 @@ def test_every_rank_records_under_torchrun(tmp_path):
         assert len(run.clips("a/train")) == 2
 
 
+def test_a_rank_that_is_ahead_takes_a_new_folder_for_its_next_seed(tmp_path, monkeypatch):
+    def on_rank(rank):
+        monkeypatch.setenv("RANK", str(rank)), monkeypatch.setenv("WORLD_SIZE", "2")
+        return CSVLogger("run", tmp_path, if_exists="new")
+
+    slow, quick = on_rank(0), on_rank(1)
+    quick.close()
+    ahead = on_rank(1)
+    slow.close()
+    assert [it.exp_name for it in (slow, quick, ahead, on_rank(0))] == ["run"] * 2 + ["run_2"] * 2
+
+
 def test_outputs_that_share_a_folder_write_each_value_once(tmp_path):
     with MultiLogger().add(CSVLogger("a", tmp_path), include="x") as logger:
         logger.add(TensorboardLogger("a", tmp_path))
@@ -151,9 +163,8 @@ def test_a_writer_on_another_machine_is_joined_and_appends_take_a_lock(tmp_path,
     with started(ELSEWHERE, tmp_path) as other:
         other.stdout.readline()
         logger = CSVLogger("run", tmp_path)
-        print(file=other.stdin, flush=True)
-        assert other.stdout.readline() == "1\n"  # It knows of us before our first value.
-        logger.log_scalar("x", 1)
+        logger.log_scalar("x", 1), print(file=other.stdin, flush=True)
+        assert other.stdout.readline() == "1\n"
         play(record(GymPainted(5), logger, video=False, start_step=100), 5)
     run = open_run(logger.run_dir)
     assert run.scalars("train/return")[0].tolist() == [105, 110] and not run.restarts
