@@ -163,9 +163,12 @@ def _tags_with_frames(roll: Roll) -> set[str]:
 
 
 def _counted_earlier(run: Path, tag: str | None) -> Origin | None:
-    """Runs of format version 2 have each writer's step and episode number in ``.counts``."""
+    """Runs of format version 2 have each writer's step and episode number in ``.counts``.
+
+    Without a ``tag``, this gives the highest of all.
+    """
     saved = map(read_json, (run / ".counts").glob("*.json"))
-    positions = [each["position"] for each in saved if each.get("tag", "") == tag]
+    positions = [each["position"] for each in saved if each and tag in (None, each.get("tag"))]
     return Origin(*map(max, zip(*positions, strict=True))) if positions else None
 
 

@@ -69,8 +69,9 @@ def test_a_rollouts_info_and_misplaced_values(tmp_path):
         with pytest.raises(InputError, match="belongs under 'next'"):
             recorder.add(misplaced)
         annotate(recorder, value=1.0)
-        with pytest.warns(RecordkitWarning, match="annotate"):
-            recorder.add(rollout(info={"success": DONE}))
+        with pytest.raises(InputError, match="annotate"):
+            recorder.add(rollout())
+        recorder.add(rollout(info={"success": DONE}))
     assert open_run(tmp_path).scalars("train/last/success")[1].tolist() == [1]
 
 

@@ -78,7 +78,7 @@ def test_compacting_and_the_commands_and_samplers(folder, tmp_path):
     sampler = SliceSampler(slice_len=2, traj_key=("collector", "traj_ids"))
     batch = ReplayBuffer(storage=episodes.storage(), sampler=sampler).sample(20)
     assert [list(read(it)) for it in batch["pixels"]] == batch["observation"].tolist()
-    item = episodes.dataset(length=3)[2]
+    item = episodes.where("length >= 3").dataset(length=3)[2]
     assert [list(read(it)) for it in item["pixels"]] == item["observation"].tolist()
     assert [read(it)[2] for it in episodes.best().frames()] == list(
         range(episodes.best().length + 1)

@@ -23,7 +23,7 @@ def test_its_runs_open_whole_and_a_rerun_adds_to_them(kind, tmp_path):
     assert read(folder) == READ_THEN[kind]
     assert cli("verify", folder).returncode == 0
 
-    env = recordkit.record(painted.Painted(3), folder, when=None)
+    env = recordkit.record(painted.Painted(3), folder, when=None, if_exists="resume")
     env.rollout(3)
     env.close()
     *old, new = recordkit.open_recording(folder / "episodes/train")
