@@ -214,9 +214,9 @@ class Logger(AnyLogger, metaclass=ServiceSwitch):
             self._log_scalars({name: value}, step)
             return
         with self._lock:
-            self._write_points(
-                [(name, float(value), self._default_steps.take("scalars", name, step))]
-            )
+            points = [(name, float(value), self._default_steps.take("scalars", name, step))]
+            self._folder.add_points(points)
+            self._forward(self.write_scalars, points)
 
     def _take_metrics(self, record: records.Metrics) -> None:
         flat, step, options = record
@@ -245,12 +245,9 @@ class Logger(AnyLogger, metaclass=ServiceSwitch):
             extra: list[Point] = []
             if self._axes.is_used:
                 step, extra = self._axes.place(scalars, step)
-            points = self._default_steps.points(scalars, step)
-            self._write_points(points + extra if extra else points)
-
-    def _write_points(self, points: list[Point]) -> None:
-        self._folder.add_points(points)
-        self._forward(self.write_scalars, points)
+            points = self._default_steps.points(scalars, step) + extra
+            self._folder.add_points(points)
+            self._forward(self.write_scalars, points)
 
     def _take_series(self, record: records.Series) -> None:
         if self._axes.is_used or self._is_written_for_torchrl:
