@@ -69,7 +69,7 @@ class Follower:
         self._inode: int | None = None
         self._offset = 0
 
-    def read_on(self) -> tuple[bool, list[Entry | None]]:
+    def read_on(self) -> tuple[bool, Iterator[Entry | None]]:
         """Whether the log is another than before, and its new lines, with None for a damaged one.
 
         A last line without its newline is left for later, since its writer may add the rest.
@@ -84,4 +84,4 @@ class Follower:
             data = file.read()
         whole = data[: data.rfind(b"\n") + 1]
         self._inode, self._offset = inode, (0 if is_another else self._offset) + len(whole)
-        return is_another, [_parsed(line) for line in whole.split(b"\n")[:-1]]
+        return is_another, map(_parsed, io.BytesIO(whole))

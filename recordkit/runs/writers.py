@@ -8,11 +8,12 @@ from __future__ import annotations
 
 import json
 import os
+import sys
 import threading
 import time
 from collections.abc import Iterator
 from contextlib import AbstractContextManager, suppress
-from dataclasses import dataclass, field, replace
+from dataclasses import asdict, dataclass, field, replace
 from pathlib import Path
 from typing import Any, Literal
 
@@ -30,7 +31,7 @@ _PADDING = 1024
 _MISSED_BEATS = 6
 
 
-@dataclass(frozen=True)
+@dataclass(frozen=True, slots=True)
 class Entry:
     """What one writer says of itself. A logger has no ``tag``."""
 
@@ -60,9 +61,11 @@ class Entry:
     base: int = 0
 
 
-def _parsed(fields: object) -> Entry | None:
-    with suppress(TypeError):
-        return Entry(**fields)  # type: ignore[arg-type]
+def _parsed(fields: Any) -> Entry | None:
+    """A long run has many entries, which share most of their texts."""
+    with suppress(TypeError, AttributeError):
+        texts = {name: sys.intern(it) for name, it in fields.items() if type(it) is str}
+        return Entry(**fields | texts)
     return None
 
 
@@ -117,7 +120,7 @@ class Roll:
         """Add to the log, while taking turns. Returns whether the disk had room for that."""
         self.entries |= {entry.id: entry for entry in entries}
         with if_there_is_room():
-            journal.append_unshared(self._log.path, *map(vars, entries))
+            journal.append_unshared(self._log.path, *map(asdict, entries))
             return True
         return False
 
@@ -164,7 +167,7 @@ class Writer(Lease):
         with self._lock, if_there_is_room(), suppress(FileNotFoundError):  # The run may be gone.
             self.entry = replace(self.entry, **changes)
             if self.is_taken:
-                text = json.dumps(vars(self.entry)).encode()
+                text = json.dumps(asdict(self.entry)).encode()
                 file = os.open(self.path, _WRITE, 0o666)
                 try:
                     os.write(file, text.ljust(len(text) + -len(text) % _PADDING))

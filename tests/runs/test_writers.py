@@ -235,9 +235,11 @@ def test_when_a_lease_is_alive(tmp_path):
 def test_a_log_with_a_torn_tail(tmp_path):
     (path := tmp_path / "log").write_bytes(b'{"a": 1}\n{"a": ')
     follower = journal.Follower(path)
-    assert follower.read_on() == (True, [{"a": 1}])
+    is_another, lines = follower.read_on()
+    assert is_another and list(lines) == [{"a": 1}]
     journal.append_line(path, {"a": 2})
-    assert follower.read_on() == (False, [{"a": 2}])
+    is_another, lines = follower.read_on()
+    assert not is_another and list(lines) == [{"a": 2}]
     path.write_bytes(b'{"a": 3}')  # As an editor may save it.
     journal.append_line(path, {"a": 4})
     assert list(journal.read_lines(path)) == [{"a": 3}, {"a": 4}]
