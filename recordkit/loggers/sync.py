@@ -115,6 +115,8 @@ def _send_wandb_log(start: Path, base_url: str | None) -> None:
     """``wandb sync`` exits with 0 whatever happens, and marks a log whose values were refused."""
     command = [sys.executable, "-m", "wandb", "sync", "--include-online", str(start)]
     variables = os.environ | {"WANDB_SILENT": "false", "WANDB_SHOW_ERRORS": "true"}
+    # Its own logs would otherwise go into the current folder.
+    variables["WANDB_DIR"] = str(start.absolute().parents[1])
     variables |= {"WANDB_BASE_URL": base_url} if base_url else {}
     result = subprocess.run(
         command,
