@@ -13,7 +13,7 @@ from recordkit._base.dtypes import FLAGS, TRAJECTORY, Array, Key, key_name
 from recordkit.errors import InputError, warn
 from recordkit.formats.dataset import Dataset, Rows, Trajectory
 from recordkit.pictures.layout import PIXELS, is_rgb
-from recordkit.reading.meanings import BOOKKEEPING
+from recordkit.reading.meanings import BOOKKEEPING, SUCCESS
 from recordkit.store.steps import masked
 
 Arrays = Mapping[Key, Rows]
@@ -29,8 +29,7 @@ _NAMES = {
 _ROLES = {name: role for role, names in _NAMES.items() for name in names}
 # What a dataset with no observations may have in their place.
 _STATES = ("state", "states", "pixels", "images", "env_states")
-_SUCCESS = ("success", "is_success")
-_OUTPUTS = (*_SUCCESS, "fail", "infos", "info")
+_OUTPUTS = (*SUCCESS, "fail", "infos", "info")
 _EPISODE_IDS = (("_episode",), ("episode",), TRAJECTORY)
 _PIECE_ROWS = 1 << 18
 

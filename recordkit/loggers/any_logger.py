@@ -36,7 +36,7 @@ class AnyLogger:
     To add a backend, subclass ``Logger``.
     """
 
-    # True on the ranks of a distributed job that write nothing.
+    # True on the ranks of a distributed job that leave the user's own calls to rank 0.
     _is_muted = False
     _nones_seen: frozenset[str] = frozenset()
     _is_closed = False

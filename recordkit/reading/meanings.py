@@ -20,9 +20,9 @@ Forms = Mapping[Key, tuple[tuple[int, ...], np.dtype[Any]]]
 # The nested groups that have batch axes of their own, as ``keys.jsonl`` declares them.
 Groups = Mapping[Key, Mapping[str, Any]]
 
-_SUCCESS = ("success", "is_success")
+SUCCESS = ("success", "is_success")
 # What a reset and a step may both give, though it is no observation.
-BOOKKEEPING = (*FLAGS, "step_count", "is_init", "episode_reward", "traj_count", *_SUCCESS)
+BOOKKEEPING = (*FLAGS, "step_count", "is_init", "episode_reward", "traj_count", *SUCCESS)
 
 _WORD = re.compile("[A-Z]?[a-z]+|[A-Z]+(?![a-z])")
 _REWARD_WORDS = {"reward", "rewards", "rew"}

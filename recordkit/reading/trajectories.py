@@ -94,13 +94,11 @@ class Trajectories:
         is_later = np.diff(self.episode, prepend=-1) == 0
         return np.where(is_later, len(self._places) + is_later.cumsum() - 1, self.episode)
 
-    def follow(self) -> bool:
-        """Whether any of the episodes, spared by a budget, has had to be found in another shard."""
-        if (places := followed(self._places)) is self._places:
-            return False
-        self.index = StepIndex(places).parts(self.episode, self._offsets, self._sizes)
-        self._places = places
-        return True
+    def follow(self) -> None:
+        """Find the episodes that a budget has spared in the shards that have them now."""
+        if (places := followed(self._places)) is not self._places:
+            self.index = StepIndex(places).parts(self.episode, self._offsets, self._sizes)
+            self._places = places
 
     def _scan(
         self, episodes: StepIndex, roles: dict[Shard, Roles], doubtful: dict[Shard, list[Key]]

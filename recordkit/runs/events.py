@@ -73,8 +73,6 @@ class EventFile:
         self.scalars: dict[str, tuple[array[int], array[float], array[float]]]
         self.scalars = defaultdict(lambda: (array("q"), array("d"), array("d")))
         self._histograms: dict[str, list[tuple[int, Histogram]]] = defaultdict(list)
-        # The highest step of each name, whatever its kind.
-        self.last_steps: dict[str, int] = {}
         self.purge_step = math.inf
         self._offset = 0
         self._is_damaged = False
@@ -90,7 +88,6 @@ class EventFile:
                 self._purge(event.step)
             for value in event.summary.value:
                 name, kind = value.tag, value.WhichOneof("value")
-                self.last_steps[name] = max(event.step, self.last_steps.get(name, event.step))
                 if kind == "tensor" and value.metadata.plugin_data.plugin_name == "scalars":
                     self._scalar_tensors.add(name)
                 if kind == "histo" and value.histo.bucket:
