@@ -46,7 +46,7 @@ lowest: system .venv/.dev
 	$(BIN)/python -m faults.lowest
 
 interop: system .venv/.core
-	$(BIN)/python -m faults.interop
+	$(BIN)/python -m faults.interop $(ONLY)
 
 system:
 	@sh scripts/system-packages.sh

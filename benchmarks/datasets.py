@@ -64,7 +64,7 @@ def to_lerobot(folder, frames, exact):
     given = np.concatenate([frames[:-1]] * EPISODES)
     np.savez(f"{folder}/given.npz", frames=given, lengths=[STEPS] * EPISODES)
     for way in ("default", "streaming"):
-        script = [LEROBOT, ROOT / "tests/interop/with_lerobot.py", "write"]
+        script = [LEROBOT, ROOT / "tests/interop/stacks/with_lerobot.py", "write"]
         said = subprocess.run(
             [*script, f"{folder}/{way}", f"{folder}/given.npz", "h264", way],
             env=os.environ | {"HF_HOME": f"{folder}/hf"},

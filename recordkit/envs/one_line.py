@@ -10,7 +10,6 @@ import gymnasium
 from recordkit._base.values import is_instance
 from recordkit.envs import dm_env, envpool, pettingzoo, sb3, simulators
 from recordkit.envs.gymnasium import wrappers
-from recordkit.envs.gymnasium.envs import is_simulator
 from recordkit.envs.keywords import RunOptions
 from recordkit.envs.options import run_setup
 from recordkit.envs.proxy import Adapter, proxy_for
@@ -46,8 +45,12 @@ def record(
         video, episodes, stats: False leaves that part out.
         episode_keys: the keys to store, each with its counterpart under ``"next"``. By default all.
         episode_envs: the sub-envs to store. By default all.
+        episode_lookback: also hold this many steps of every sub-env, and save those of one that
+            meets a NaN or an infinity, as the recording ``<tag>-flight``.
         info_keys: entries of ``info`` to store. Statistics log each one's last value in an episode.
-        reward_keys: entries of ``info`` to store, and to sum into ``<tag>/reward/<key>``.
+            ``success`` and ``is_success`` are stored without being named.
+        reward_keys: entries of ``info`` to store, and to sum into ``<tag>/reward/<key>``. So are
+            those whose names begin with ``reward_``, without being named.
         compress: the keys to compress losslessly, or False for none. By default every picture.
             ``{"pixels": "video"}`` stores that key as video instead, which is lossy.
         compress_crf: that video's quality, from 1 (best) to 51. By default 24, or 18 if small.
@@ -102,9 +105,4 @@ def _adapter_for(env: Any) -> type[Adapter] | None:
         return envpool.EnvPool
     if is_instance(env, "dm_env", "Environment"):
         return dm_env.DmEnv
-    if hasattr(type(env), "get_observations") and is_simulator(env):
-        raise InputError(
-            f"{type(env).__name__} is a trainer's own wrapper, which must be the outermost. Call "
-            "record() on the env that it wraps, or give the steps to a recordkit.LoopRecorder."
-        )
-    return simulators.Simulator if is_simulator(env) else None
+    return simulators.adapter_for(env)
