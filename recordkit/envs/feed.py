@@ -13,7 +13,7 @@ from recordkit._base.arrays import as_numpy, as_tensor, device_of, own_copy
 from recordkit._base.dtypes import FLAGS, Key, key_name, spelled
 from recordkit._base.values import is_tensor
 from recordkit.envs import terminal
-from recordkit.envs.leaves import Splitter, cameras_among, info_call
+from recordkit.envs.leaves import Splitter, cameras_among, info_call, is_number_for_each
 from recordkit.envs.options import Setup
 from recordkit.sinks.video.tape import ClipTape
 from recordkit.tape.batch import GIVEN
@@ -37,6 +37,7 @@ NO_INFO: Mapping[str, Any] = {}
 # The arguments of a made step, and of a made reset.
 _ACTION, _OBSERVATION, _REWARD, _TERMINATED, _TRUNCATED, _INFO, _FINAL = map(Leaf, range(7))
 _RESET_OBSERVATION, _RESET_INFO = map(Leaf, range(2))
+_MAX_INFO_NAMES = 4096
 _FINAL_NAMES = ("final_obs", "final_observation")
 
 
@@ -63,6 +64,7 @@ class Feed:
     An adapter calls ``before_reset`` and ``reset``, or ``before_step`` and ``step``, around each of
     the env's calls. ``source`` needs only what the values cannot tell: the batch, the speed, and
     how to render and reset. ``info_entries`` are those to take of the info, by default the setup's.
+    Its success and its reward terms are added to them when they first appear.
     """
 
     def __init__(
@@ -85,6 +87,7 @@ class Feed:
         self._context = context
         self._observations, self._actions = splitters
         self._info_entries = setup.info_entries if info_entries is None else info_entries
+        self._considered_names: set[Any] = set()
         # Where the masks are kept, if reading them would make the env wait.
         self._device: Any = None
 
@@ -138,13 +141,28 @@ class Feed:
 
     def _info(self, info: Any, leaf: Leaf) -> Call:
         taken = RESERVED | {key[0] for key in self.source.observation_keys}
+        if isinstance(info, Mapping) and not self._considered_names.issuperset(info.keys()):
+            self._consider(info)
         return info_call(info, leaf, self._info_entries, self.source.batch, taken)
 
+    def _consider(self, info: Mapping[Any, Any]) -> None:
+        """Add the entries that are kept without being named. A None may yet become a number."""
+        considered = self._considered_names
+        if len(considered) > _MAX_INFO_NAMES:
+            considered.clear()
+        names = [name for name in info.keys() if name not in considered]  # noqa: SIM118
+        entries = [it for it in self._setup.info_entries_in(names) if it[0] in names]
+        usual = [entry for entry in entries if len(entry) == 1 and entry not in self._info_entries]
+        considered.update(set(names) - {name for (name,) in usual if info[name] is None})
+        batch = self.source.batch
+        if new := [entry for entry in usual if is_number_for_each(info[entry[0]], batch)]:
+            self._info_entries = (*self._info_entries, *new)
+            self.recorder.forget_plans()
+
     def _add_info(self, call: Call, prefix: Key, info: Any, leaf: Leaf) -> Row:
-        if not self._info_entries:
-            return {}
         entries = self._info(info, leaf)
-        call.lacking |= entries.lacking
+        call.lacking |= {leaf: []} | entries.lacking
+        call.considered[leaf] = self._considered_names
         call.empty += entries.empty
         for key, value in entries.row.items():
             mark = GIVEN if key[:2] == GIVEN else ()
@@ -247,9 +265,9 @@ class Feed:
             terminal.add_final_observation(
                 call, observed, final, leaf, self._observations, source.batch, self._warn_of_misfit
             )
-        if not self._info_entries:
-            return False
-        if info is None or not isinstance(final_info := info.get("final_info"), Mapping):
+        if not isinstance(info, Mapping) or not isinstance(
+            final_info := info.get("final_info"), Mapping
+        ):
             lacking.append("final_info")
             return False
         finals = self._info(final_info, _INFO.at("final_info")).row

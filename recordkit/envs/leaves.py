@@ -214,6 +214,12 @@ def check_flags(name: str, value: Any, shape: tuple[int, ...], may_be_numbers: b
         )
 
 
+def is_number_for_each(value: Any, batch: tuple[int, ...]) -> bool:
+    """Whether a value has one number for each sub-env, as a whole batch's average has not."""
+    numbers = value if is_tensor(value) else as_numbers(value, batch)
+    return not isinstance(numbers, Objects) and tuple(numbers.shape) in (batch, (*batch, 1))
+
+
 def info_call(
     info: Any, leaf: Leaf, entries: Sequence[Key], batch: tuple[int, ...], taken: Set[str]
 ) -> Call:

@@ -3,7 +3,7 @@
 from __future__ import annotations
 
 import os
-from collections.abc import Collection, Mapping
+from collections.abc import Collection, Iterable, Mapping
 from dataclasses import dataclass, fields, replace
 from pathlib import Path
 from typing import Any
@@ -21,6 +21,7 @@ from recordkit.loggers.foreign import LoggerLike, LoggerOrFolder, as_client
 from recordkit.loggers.home import Home, RecordingHome
 from recordkit.pictures.conversion import Conversion
 from recordkit.pictures.encoder import Encoding
+from recordkit.reading.meanings import SUCCESS, is_gymnasium_term
 from recordkit.runs.experiments import Claim, as_facts, env_facts
 from recordkit.schedules import Every
 from recordkit.sinks.episodes.options import EpisodeOptions
@@ -112,9 +113,14 @@ class Setup:
 
     @property
     def info_entries(self) -> tuple[Key, ...]:
-        """The entries of an env's info that any part wants."""
+        """The entries of an env's info that the options name."""
         terms = as_info_keys(self.statistics[1].reward_keys) if self.statistics else ()
         return tuple(dict.fromkeys((*self.selection.info_keys, *terms)))
+
+    def info_entries_in(self, names: Iterable[object]) -> tuple[Key, ...]:
+        """The same, and those of an info's ``names`` that are kept without being named."""
+        usual = [(str(name),) for name in names if name in SUCCESS or is_gymnasium_term(name)]
+        return tuple(dict.fromkeys((*self.info_entries, *usual)))
 
     @property
     def prefers_render(self) -> bool:

@@ -194,7 +194,7 @@ class Episode:
     @property
     def returns(self) -> dict[str | Key, Array]:
         """The sum of each reward key, with its own shape: one entry per agent, if it has agents."""
-        sums = {key: value for key, value in self._at_end().items() if key[0] == "next"}
+        sums = {key: value for key, value in self._at_end().items() if key in self.reward_keys}
         if self.end == "open":
             sums = {key: self._reward_values(key).sum(0) for key in self.reward_keys}
         # An agent that took no part has no return, though others of the recording may have.

@@ -56,6 +56,7 @@ class KeyMeanings:
         observations: Collection[Key],
         layouts: Mapping[Key, str],
         groups: Groups,
+        terms: Collection[Key] = (),
     ) -> KeyMeanings:
         """Apply the rule to the keys in ``forms``, given what the env or the dataset declares.
 
@@ -82,16 +83,16 @@ class KeyMeanings:
             pictures, key=lambda key: (key not in declared, key != PIXELS, is_measurement(key))
         )
         reward_shapes = {forms[key][0] for key in rewards if key in forms}
-        terms = [
+        found_terms = [
             ("next", *key)
             for key, (shape, dtype) in plain_forms.items()
             if ("next", *key) in forms
-            and _is_named_as_term(key)
+            and (("next", *key) in terms or _is_named_as_term(key))
             and (dtype.kind in "iu" or is_float(dtype))
             and (shape in reward_shapes or math.prod(shape[_has_agents(key, shape, groups) :]) == 1)
         ]
         ordered = {key: pictures[key] for key in order}
-        return cls(action_keys, list(rewards), terms, observed, ordered, list(forms))
+        return cls(action_keys, list(rewards), found_terms, observed, ordered, list(forms))
 
     def to_header(self) -> dict[str, Any]:
         """The header's entry ``keys``."""
@@ -165,6 +166,11 @@ def is_named_reward(key: Key) -> bool:
 def mentions_reward(key: Key) -> bool:
     """Whether a whole word of the key says "reward", which no word of ``screw_angle`` does."""
     return not _REWARD_WORDS.isdisjoint(_words(key_name(key)))
+
+
+def is_gymnasium_term(name: object) -> bool:
+    """Whether an entry of an info is named as Gymnasium names the terms of a reward."""
+    return isinstance(name, str) and name.startswith("reward_") and _is_named_as_term((name,))
 
 
 def _is_named_as_term(key: Key) -> bool:

@@ -18,7 +18,7 @@ from recordkit.tape.batch import Batch
 from recordkit.tape.latest import LatestValues
 from recordkit.tape.recorder import Recorder
 from recordkit.tape.selection import Selection, as_info_keys
-from recordkit.tape.source import Keys, Row, Source
+from recordkit.tape.source import Row, Source
 from recordkit.tape.stages import Sink
 from recordkit.tape.tape import Tape
 
@@ -98,15 +98,15 @@ class _Curves:
 class StatsSink(Sink):
     """The sink that logs the episodes which end in each batch.
 
-    One that a reset has cut short has no true return, so it goes under ``<tag>/cut``. ``summed``
-    has the name of each key whose sum is logged. ``offset`` is added to a row's global step to get
+    One that a reset has cut short has no true return, so it goes under ``<tag>/cut``. ``named``
+    has the name of each key in ``reward_keys``. ``offset`` is added to a row's global step to get
     the step that is logged at.
     """
 
     def __init__(
         self,
         tag: str,
-        summed: dict[Key, str],
+        named: dict[Key, str],
         window: int,
         source: Source,
         latest: LatestValues,
@@ -115,7 +115,7 @@ class StatsSink(Sink):
         log: Log,
     ) -> None:
         self._finished, self._cut = _Curves(tag, window, log), _Curves(f"{tag}/cut", window, log)
-        self._summed = summed
+        self._named = named
         self._window = window
         self._source = source
         self._latest = latest
@@ -139,13 +139,13 @@ class StatsSink(Sink):
                 curves.add(series, episodes.end_position[ends], steps)
 
     def _series(self, batch: Batch, ends: Array, latest: dict[Key, Any]) -> Series:
-        episodes, names = batch.episodes, self._summed
+        episodes, names = batch.episodes, self._named
         rewards = self._source.reward_keys
         series = {"return": episodes.total[ends], "length": episodes.length[ends]}
         for key, sums in episodes.sums.items():
             sums = sums[ends].reshape(len(ends), -1)
-            if key in names:
-                series[f"reward/{names[key]}"] = sums.sum(1)
+            if key in names or self._source.is_term(key):
+                series[f"reward/{names.get(key, key[-1])}"] = sums.sum(1)
             group = key_name(key[1:-1] or key[1:])
             if key in rewards and key in latest:  # One agent's own, who may not have taken part.
                 series[f"return/{group}"] = np.ma.array(sums.sum(1), mask=latest[key].mask[ends])
@@ -218,12 +218,15 @@ class Statistics:
         self._sender = Worker("stats", tape.inbox, _MAX_QUEUED_BYTES)
 
     @property
-    def summed(self) -> dict[Key, str]:
+    def _named(self) -> dict[Key, str]:
         """The keys of ``reward_keys`` in a step, with their names."""
         source, spelled = self._tape.source, self._options.reward_keys
         # Outside TorchRL they are entries of the info.
         keys = as_info_keys(spelled) if source.lacks_done else as_keys(spelled, source.known_keys)
         return {key if key[0] == "next" else ("next", *key): key_name(key) for key in keys}
+
+    def is_summed(self, key: Key) -> bool:
+        return self._tape.source.is_term(key) or key in self._named
 
     def make_sink(self) -> StatsSink:
         tape, sender, logger = self._tape, self._sender, self._tape.recorder.logger
@@ -236,7 +239,7 @@ class Statistics:
 
         self._sink = StatsSink(
             self._options.tag,
-            self.summed,
+            self._named,
             self._options.window or (count if count > _MANY_ENVS else 1),
             tape.source,
             LatestValues(self._is_followed),
@@ -248,7 +251,7 @@ class Statistics:
 
     def choose_keys(self, step: Row) -> list[Key]:
         tape = self._tape
-        for key in self.summed:
+        for key in self._named:
             if key not in step and not tape.frames:
                 present = ", ".join(key_name(k[1:]) for k in step if k[0] == "next")
                 tape.inbox.warn_once(
@@ -257,8 +260,8 @@ class Statistics:
                     f"The keys present are: {present}. For a GymEnv's info, call "
                     "auto_register_info_dict() on it.",
                 )
-        needed = {*tape.source.flag_keys, *self.summed, *SUCCESS_KEYS}
-        return [key for key in step if key in needed or tape.recorder.selection.is_info(key)]
+        needed, is_info = {*tape.source.flag_keys, *SUCCESS_KEYS}, tape.recorder.selection.is_info
+        return [key for key in step if key in needed or is_info(key) or self.is_summed(key)]
 
     def _is_followed(self, key: Key) -> bool:
         """Whether its last value in an episode matters, or whether the episode had one at all."""
@@ -284,9 +287,8 @@ class StatsTape(Tape):
         super().__init__(recorder, selection)
         self._statistics = Statistics(self, options)
 
-    @property
-    def summed_keys(self) -> Keys:
-        return tuple(self._statistics.summed)
+    def is_summed(self, key: Key) -> bool:
+        return self._statistics.is_summed(key)
 
     def _make_sinks(self) -> Sequence[Sink]:
         return [self._statistics.make_sink()]

@@ -3,7 +3,7 @@
 from __future__ import annotations
 
 import math
-from collections.abc import Sequence
+from collections.abc import Callable, Sequence
 from typing import NamedTuple
 
 import numpy as np
@@ -93,13 +93,13 @@ class Boundaries:
         source: Source,
         count: int,
         gate: Gate | None = None,
-        summed_keys: Sequence[Key] = (),
+        is_summed: Callable[[Key], bool] = lambda key: False,
         first_number: int = 0,
     ) -> None:
         self._source = source
         self._count = count
         self._gate = gate
-        self._summed_keys = summed_keys
+        self._is_summed = is_summed
         self._next_id = 0
         # These three are replaced and never changed, so a shallow copy goes its own way.
         self._open = self._primed = np.zeros(count, bool)
@@ -239,7 +239,9 @@ class Boundaries:
     ) -> None:
         for sums in episodes.sums.values():
             sums[self._count :] = 0
-        for key in dict.fromkeys((*self._source.reward_keys, *self._summed_keys)):
+        episodes.sums_before = dict(episodes.sums)
+        summed = filter(self._is_summed, steps.values)
+        for key in dict.fromkeys((*self._source.reward_keys, *summed)):
             values = steps.filled(key)
             if values is None or values.dtype == object:
                 continue

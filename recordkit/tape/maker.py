@@ -75,6 +75,8 @@ class Call:
     leaves: dict[Key, Leaf] = field(default_factory=dict)
     # For each dict of which only some entries matter, such as an info: those that it lacked.
     lacking: dict[Leaf, list[Any]] = field(default_factory=dict)
+    # For such a dict, all the names that have been considered. Another may be wanted.
+    considered: dict[Leaf, set[Any]] = field(default_factory=dict)
     # The dicts and tuples that had nothing in them, and so have no leaf to be checked through.
     empty: list[Leaf] = field(default_factory=list)
 
@@ -213,6 +215,9 @@ class Maker:
         if leaf in self._call.lacking and isinstance(example, dict):
             for entry in self._call.lacking[leaf]:
                 self.refuse_if(f"{self.bind(entry, 'name')} in {name}")
+            if (considered := self._call.considered.get(leaf)) is not None:
+                knows_all = self.bind(considered.issuperset, "knows_all")
+                self.refuse_if(f"{name} and not {knows_all}({name})")
         elif example is None:
             self.refuse_if(f"{name} is not None")
         elif isinstance(example, dict):

@@ -8,6 +8,7 @@ from dataclasses import dataclass, field
 from typing import Any, Literal
 
 from recordkit._base.dtypes import FLAGS, Key
+from recordkit.reading.meanings import is_gymnasium_term
 from recordkit.simulation.poses import State
 from recordkit.simulation.tracking import Tracker
 from recordkit.store.format import POSE
@@ -58,6 +59,8 @@ class Source:
     done_keys: Keys = ()
     terminated_keys: Keys = ()
     reward_keys: Keys = ()
+    # The terms of the reward, if the env lists them.
+    term_keys: Keys = ()
     action_keys: Keys = ()
     observation_keys: frozenset[Key] = frozenset()
     # The observations that can be filmed without being asked about, with their layouts.
@@ -127,6 +130,12 @@ class Source:
     def may_lack_terminal(self) -> bool:
         is_unsure = self.may_lack_final or self.announces_resets
         return (self.autoreset == "same_step" and is_unsure) or bool(self.blanked_keys)
+
+    def is_term(self, key: Key) -> bool:
+        """Whether a step's key is a term of the reward, by the env's list or Gymnasium's custom."""
+        is_info = len(key) == 2 and key[0] == "next" and key[1:] not in self.observation_keys
+        is_named = is_info and is_gymnasium_term(key[1]) and key not in self.reward_keys
+        return is_named or key in self.term_keys
 
     def hides_terminal(self, key: Key) -> bool:
         """Whether a terminal step's output under this key is not the terminal value."""

@@ -177,10 +177,9 @@ class Tape(abc.ABC):
     def wait_for_logger(self) -> None:  # noqa: B027 - optional
         """Return once the logger has what the sinks have sent it."""
 
-    @property
-    def summed_keys(self) -> Keys:
-        """The keys besides the rewards whose sum over each episode a sink wants."""
-        return ()
+    def is_summed(self, key: Key) -> bool:
+        """Whether a sink wants the key's sum over each episode, though it is no reward."""
+        return False
 
     def _limits(self) -> Limits:
         rows = min(max(_CHUNK_CELLS // self.lanes.count, 1), _CHUNK_ROWS)
@@ -245,7 +244,7 @@ class Tape(abc.ABC):
             count,
             self._arrays,
             ResetStage(source, count, self._hides_terminal, self._rollouts, self.inbox),
-            Boundaries(source, count, gate, self.summed_keys, self._next_number),
+            Boundaries(source, count, gate, self.is_summed, self._next_number),
             self._keeper,
             recorder.context.memory,
             lambda: recorder.clock.env_id,

@@ -59,6 +59,7 @@ class Meanings:
             observations=source.observation_keys,
             layouts=source.cameras,
             groups=source.groups,
+            terms=source.term_keys,
         )
 
     def compresses(self, key: Key) -> bool:

@@ -25,7 +25,7 @@ from recordkit.tape.maker import Call, Leaf, Observe
 from recordkit.tape.recorder import Recorder
 from recordkit.tape.ring import Limits
 from recordkit.tape.selection import Selection
-from recordkit.tape.source import Keys, Row, Source
+from recordkit.tape.source import Row, Source
 from recordkit.tape.stages import Sink
 from recordkit.tape.tape import KeyChoice, Tape
 
@@ -106,9 +106,8 @@ class EpisodeTape(Tape):
         parts = 16 if self.options.on_full == "stop" else 64
         return replace(limits, chunk_bytes=min(limits.chunk_bytes, budget // parts))
 
-    @property
-    def summed_keys(self) -> Keys:
-        return tuple(self._statistics.summed) if self._statistics else ()
+    def is_summed(self, key: Key) -> bool:
+        return self._statistics is not None and self._statistics.is_summed(key)
 
     def _make_sinks(self) -> Sequence[Sink]:
         lanes, source, replay, recorder = self.lanes, self.source, self._replay, self.recorder
