@@ -4,6 +4,7 @@ import sys
 ALL = [
     "one_line",
     "stacks",
+    "mjlab",
     "video",
     "episodes",
     "finding",

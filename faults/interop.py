@@ -54,7 +54,9 @@ def python_of(group):
     folder = ENVS / "interop" / group
     python, ready = folder / "bin/python", folder / ".ready"
     needed, bare = TESTS / group / "requirements.txt", TESTS / group / "without-dependencies.txt"
-    lists = "".join(path.read_text() for path in (needed, bare, ROOT / "pyproject.toml") if path.exists())
+    lists = "".join(
+        path.read_text() for path in (needed, bare, ROOT / "pyproject.toml") if path.exists()
+    )
     if not ready.exists() or ready.read_text() != lists:
         lock = (ROOT / "requirements-dev.lock").read_text().splitlines()
         torch = next(line for line in lock if line.startswith("torch=="))
@@ -63,7 +65,8 @@ def python_of(group):
         for_tests = ["hypothesis", "pytest", "pytest-timeout"]
         subprocess.run([*install, "-e", ROOT, torch, *for_tests, "-r", needed], check=True)
         if bare.exists():
-            subprocess.run([*install, "--no-deps", "-r", bare], check=True)
+            options = ["--no-deps", "--ignore-requires-python"]
+            subprocess.run([*install, *options, "-r", bare], check=True)
         ready.write_text(lists)
     return str(python)
 
@@ -80,6 +83,8 @@ def passes(group, options):
 if __name__ == "__main__":
     chosen = list(takewhile(lambda word: not word.startswith("-"), sys.argv[1:]))
     if unknown := set(chosen) - set(GROUPS):
-        sys.exit(f"There is no group {', '.join(sorted(unknown))}. Choose from {', '.join(GROUPS)}.")
+        sys.exit(
+            f"There is no group {', '.join(sorted(unknown))}. Choose from {', '.join(GROUPS)}."
+        )
     failed = [group for group in chosen or GROUPS if not passes(group, sys.argv[1 + len(chosen) :])]
     sys.exit(f"Failed: {', '.join(failed)}" if failed else 0)

@@ -44,11 +44,21 @@ def _safe_part(part: str) -> str:
     return f"_{part}" if _DEVICE.fullmatch(part) else part
 
 
+# Players know this suffix too, and rsl_rl uploads every *.mp4 that it finds under its log folder.
+_PARTIAL_MP4 = ".m4v"
+
+
 def partial_path(folder: Path, name: str, suffix: str) -> Path:
     """A fresh name for a file that is still being written."""
     folder.mkdir(parents=True, exist_ok=True)
     stem = safe_stem(name).replace("/", "_")
+    suffix = _PARTIAL_MP4 if suffix == ".mp4" else suffix
     return folder / f"{stem}.{uuid.uuid4().hex[:8]}.partial{suffix}"
+
+
+def finished_suffix(path: Path) -> str:
+    """The suffix that a file has, or will have once it is finished."""
+    return ".mp4" if path.suffix == _PARTIAL_MP4 and is_partial(path) else path.suffix
 
 
 def is_partial(path: Path) -> bool:

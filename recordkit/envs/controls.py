@@ -88,3 +88,4 @@ class EnvControls(Controls):
 
     def _close_recorder(self) -> None:
         run_all([*(tape.render_last_frame for tape in self._clip_tapes()), self._recorder.close])
+        self._recorder.unused.give()

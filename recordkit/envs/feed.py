@@ -48,7 +48,7 @@ def with_flags(source: Source, dtypes: Mapping[str, str]) -> Source:
     """
     return replace(
         source,
-        done_keys=(DONE,),
+        done_keys=(DONE if source.ends_at_termination else TRUNCATED,),
         terminated_keys=(TERMINATED,),
         reward_keys=(REWARD,),
         action_keys=(("action",),),
@@ -233,6 +233,7 @@ class Feed:
         call.put(REWARD, reward, _REWARD)
         entries = self._add_info(call, ("next",), info, _INFO)
         has_finals = self._add_finals(call, observed, entries)
+        self._add_own(call)
         for_trigger = None
         if recorder.has_trigger:
             for_trigger = functools.partial(
@@ -244,6 +245,9 @@ class Feed:
         recorder.observation = None
         recorder.step(call, observe, None, for_trigger)
         self.hold(observation)
+
+    def _add_own(self, call: Call) -> None:
+        """Add what the env knows of its step, and does not return."""
 
     def _add_finals(self, call: Call, observed: Row, entries: Row) -> bool:
         """Returns whether the env gave a final info."""

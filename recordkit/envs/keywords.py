@@ -102,6 +102,7 @@ class RunOptions(Choosing, Storing, Filming, Thinning, total=False):
     stats: bool
     episode_keys: KeysOption
     episode_envs: Sequence[int] | None
+    episode_lookback: int | None
     reward_keys: KeysOption
     hparams: Any
     if_exists: IfExists

@@ -4,7 +4,7 @@ from __future__ import annotations
 
 import os
 from collections.abc import Collection, Iterable, Mapping
-from dataclasses import dataclass, fields, replace
+from dataclasses import dataclass, field, fields, replace
 from pathlib import Path
 from typing import Any
 
@@ -14,7 +14,7 @@ from recordkit._base.dtypes import Key, as_keys
 from recordkit._base.jobs import rank
 from recordkit._base.values import as_hparams
 from recordkit.envs.keywords import EpisodesOptions, RunOptions, Storing, VideoOptions
-from recordkit.errors import InputError, one_of, warn
+from recordkit.errors import InputError, one_of, warn, whole_number
 from recordkit.loggers.any_logger import AnyLogger
 from recordkit.loggers.csv import logger_for
 from recordkit.loggers.foreign import LoggerLike, LoggerOrFolder, as_client
@@ -24,6 +24,7 @@ from recordkit.pictures.encoder import Encoding
 from recordkit.reading.meanings import SUCCESS, is_gymnasium_term
 from recordkit.runs.experiments import Claim, as_facts, env_facts
 from recordkit.schedules import Every
+from recordkit.sinks.episodes.flight import FlightTape
 from recordkit.sinks.episodes.options import EpisodeOptions
 from recordkit.sinks.episodes.tape import EpisodeTape
 from recordkit.sinks.stats import StatsOptions, StatsTape
@@ -33,9 +34,12 @@ from recordkit.tape.recorder import Recorder
 from recordkit.tape.selection import Selection, as_info_keys, info_spellings
 from recordkit.tape.source import AUTORESETS, Autoreset, Source
 from recordkit.tape.tape import Tape
+from recordkit.tape.unused import UnusedWarning
 
 Given = Mapping[str, Any]
 _CLIP_SECONDS = 60
+# An env whose observations may rightly be infinite would have all its episodes saved.
+_MAX_FLIGHT_BYTES = 1 << 30
 _VIDEO, _EPISODES = VideoOptions.__annotations__.keys(), EpisodesOptions.__annotations__.keys()
 # Under record(), these apply to all that is recorded. The other choices are the video's alone.
 _OF_ALL = ("global_step", "start_step", "info_keys")
@@ -55,25 +59,41 @@ class Setup:
     episodes: tuple[Selection, EpisodeOptions] | None = None
     statistics: tuple[Selection, StatsOptions] | None = None
     video: tuple[Selection, ClipOptions] | None = None
+    flight: tuple[Selection, EpisodeOptions] | None = None
     autoreset: Autoreset | None = None
+    # Whether ``record`` chose the sub-env to film, since the user did not.
+    films_first_env: bool = False
     # Whether the user gave any option of video.
     asks_for_video: bool = False
     hparams: dict[str, Any] | None = None
     # Whether the user has said that the run goes on, whatever has changed.
     is_resume: bool = False
     close_on_sigterm: bool | None = None
+    unused: UnusedWarning = field(default_factory=UnusedWarning)
 
     def __post_init__(self) -> None:
         one_of("autoreset", self.autoreset, (None, *AUTORESETS))
 
     def make_recorder(self) -> Recorder:
         sigterm.choose(self.close_on_sigterm)
-        shared = (self._make_tapes, self.selection, self.logger, self.tag, self._admit)
-        if self.episodes is None:
+        shared = (self._make_tapes, self.selection, self.logger, self.tag, self._admit, self.unused)
+        if (stored := self.episodes or self.flight) is None:
             return Recorder(*shared)
-        options = self.episodes[1]
+        options = stored[1]
         home = RecordingHome(options.folder) if options.folder else None
         return Recorder(*shared, home, options.replay, options.state)
+
+    def filming(self, shown: int | None) -> Setup:
+        """The setup for an env whose one picture is of the sub-env ``shown``, if of any."""
+        if self.video is None or shown is None or not self.prefers_render:
+            return self
+        selection, options = self.video
+        if selection.envs and selection.envs != (shown,) and not self.films_first_env:
+            raise InputError(
+                f"The env draws sub-env {shown}, so it cannot film envs={list(selection.envs)}. "
+                "Drop envs=, or choose the sub-env in the viewer's part of the env's config."
+            )
+        return replace(self, video=(replace(selection, envs=(shown,)), options))
 
     def _admit(self, home: Home, source: Source, is_final: bool) -> None:
         """Refuse another experiment than the run's. Once that is final, log the hyperparameters."""
@@ -107,6 +127,8 @@ class Setup:
             statistics = None if shares else statistics
         if statistics is not None:
             tapes.append(StatsTape(recorder, *statistics))
+        if self.flight is not None:
+            tapes.append(FlightTape(recorder, *self.flight))
         if self.video is not None:
             tapes.append(ClipTape(recorder, *self.video))
         return tapes
@@ -145,7 +167,7 @@ def _only(given: Given, names: Collection[str]) -> dict[str, Any]:
 
 
 def _fields_of(kind: Any, given: Given) -> dict[str, Any]:
-    return _only(given, {field.name for field in fields(kind) if field.init})
+    return _only(given, {it.name for it in fields(kind) if it.init})
 
 
 def refuse_unknown(names: Collection[str]) -> None:
@@ -225,7 +247,9 @@ def run_setup(folder: LoggerOrFolder, tag: str, autoreset: Autoreset | None, giv
     for name, is_wanted in wants.items():
         if is_wanted not in (True, False):
             raise InputError(f"{name} must be True or False, got {is_wanted!r}.")
-    if not any(wants.values()):
+    if (lookback := given.get("episode_lookback")) is not None:
+        whole_number("episode_lookback", lookback)
+    elif not any(wants.values()):
         raise InputError("video, episodes and stats are all False, so nothing is recorded.")
     given = {"global_step": "frames", "compress": True, **given}
     if_exists, hparams = given.get("if_exists"), given.get("hparams")
@@ -246,15 +270,13 @@ def run_setup(folder: LoggerOrFolder, tag: str, autoreset: Autoreset | None, giv
     stored = _only(given, {*_OF_ALL, *_ROOM, *Storing.__annotations__})
     stored |= {"in_keys": given.get("episode_keys"), "envs": given.get("episode_envs")}
     as_keys(stored["in_keys"])
+    EpisodeOptions(None, tag, **_fields_of(EpisodeOptions, stored))
     if wants["episodes"]:
-        episodes = episodes_setup(logger, tag, stored).episodes
-        assert episodes is not None
-        entries = [name for entry in setup.info_entries for name in info_spellings(entry)]
-        setup = replace(
-            setup, episodes=(episodes[0], replace(episodes[1], also_stored=(*entries,)))
-        )
-    else:
-        EpisodeOptions(None, tag, **_fields_of(EpisodeOptions, stored))
+        setup = replace(setup, episodes=_stored_part(setup, stored))
+    if lookback is not None:
+        room = {"max_bytes": stored.get("max_bytes") or _MAX_FLIGHT_BYTES}
+        every_env = {"envs": None, "lookback": lookback}
+        setup = replace(setup, flight=_stored_part(setup, stored | room | every_env))
 
     filming = _only(given, given.keys() - (RunOptions.__annotations__.keys() - _VIDEO))
     has_video_options = bool(filming.keys() - {*_OF_ALL, *_ROOM})
@@ -268,7 +290,16 @@ def run_setup(folder: LoggerOrFolder, tag: str, autoreset: Autoreset | None, giv
         setup,
         statistics=setup.statistics if wants["stats"] else None,
         asks_for_video=has_video_options or "video" in given,
+        films_first_env="envs" not in given,
     )
+
+
+def _stored_part(setup: Setup, given: Given) -> tuple[Selection, EpisodeOptions]:
+    assert setup.logger is not None
+    episodes = episodes_setup(setup.logger, setup.tag, given).episodes
+    assert episodes is not None
+    entries = [name for entry in setup.info_entries for name in info_spellings(entry)]
+    return episodes[0], replace(episodes[1], also_stored=(*entries,))
 
 
 def _with_video_defaults(given: Given) -> Given:

@@ -14,6 +14,7 @@ from typing import Any
 import numpy as np
 
 from recordkit._base.dtypes import Array
+from recordkit._base.names import finished_suffix
 from recordkit._base.private import temporary_folder
 from recordkit._base.values import as_array, is_instance
 from recordkit.errors import InputError
@@ -92,7 +93,7 @@ def _as_clip(name: str, video: Any, intake: VideoIntake, options: dict[str, Any]
     info: dict[str, Any] = {}
     suffix = RAW_SUFFIX if intake.is_raw else ".mp4"
     if isinstance(video, Clip):
-        if video.path.suffix == suffix:
+        if finished_suffix(video.path) == suffix:
             yield video
             return
         frames, fps, info = video.frames(), video.fps, video.info

@@ -16,7 +16,7 @@ from numpy.typing import NDArray
 
 from recordkit._base.disk import is_safe_to_map
 from recordkit._base.leases import Lease
-from recordkit._base.names import naming, partial_path
+from recordkit._base.names import finished_suffix, naming, partial_path
 from recordkit.errors import FormatError, InputError
 from recordkit.pictures.colours import converter
 from recordkit.pictures.encoder import Encoding, Frame, open_mp4
@@ -114,7 +114,7 @@ class Seeker:
         self._pictures: Iterator[Any] = iter(())
         self._picture: Any = None
         self._raw: Any = ()
-        self._container = _reading(clip.path) if clip.path.suffix == ".mp4" else None
+        self._container = _reading(clip.path) if finished_suffix(clip.path) == ".mp4" else None
         if self._container is not None:
             self._container.streams.video[0].thread_type = "AUTO"
             self._to_rgb = converter(format="rgb24")
@@ -166,7 +166,7 @@ def probe(path: Path) -> tuple[float, int]:
 
 def count_frames(path: Path) -> int:
     """The whole frames that a file has, also if it was cut short. None is decoded."""
-    if path.suffix != ".mp4":
+    if finished_suffix(path) != ".mp4":
         return int(Clip(path, DEFAULT_FPS)._as_logged().shape[1])
     import av
 

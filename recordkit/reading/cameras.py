@@ -20,7 +20,7 @@ from typing import TYPE_CHECKING, Any
 import numpy as np
 
 from recordkit._base.dtypes import Array, Key, key_name
-from recordkit._base.names import is_partial
+from recordkit._base.names import finished_suffix, is_partial
 from recordkit.errors import FormatError, InputError
 from recordkit.pictures.clip import RAW_SUFFIX, Clip, Seeker
 from recordkit.pictures.encoder import Frame
@@ -274,7 +274,9 @@ def _by_env(named: Iterable[tuple[str, Clip]]) -> ClipsByEnv:
 def unfinished_clips(run: Path) -> list[Path]:
     """Those that are being written, or whose writer was killed."""
     found = (run / "videos").glob("*.partial.*")
-    return sorted(it for it in found if is_partial(it) and it.suffix in (".mp4", RAW_SUFFIX))
+    return sorted(
+        it for it in found if is_partial(it) and finished_suffix(it) in (".mp4", RAW_SUFFIX)
+    )
 
 
 def find(episode: Episode, steps: Array, unfinished: Sequence[Clip] = ()) -> list[Camera]:

@@ -235,7 +235,7 @@ class Recording(Sequence[Episode]):
     def worst(self, k: int | None = None) -> Episode | Self:
         """The episode with the lowest return, or the ``k`` lowest in order.
 
-        An unfinished one comes after all others, unless it ran as long as any or none finished.
+        One that lacks its start or its end comes last, unless it ran as long as any or all do.
         """
         return self._lowest(ranked(field(self._places, "total_reward")), k)
 
@@ -245,6 +245,7 @@ class Recording(Sequence[Episode]):
         count = 1 if k is None else whole_number("k", k)
         ends, lengths = (field(self._places, name) for name in ("end_code", "length"))
         is_finished = (ends == fmt.TERMINATED) | (ends == fmt.TRUNCATED)
+        is_finished &= field(self._places, "from_reset").astype(bool)
         counts = is_finished | (lengths == lengths.max(initial=0)) | (not is_finished.any())
         order = [_smallest(values, each.nonzero()[0], count) for each in (counts, ~counts)]
         chosen = self[np.concatenate(order)[:count]]

@@ -12,7 +12,7 @@ from typing import Any
 
 from recordkit._base.journal import append_line, read_lines
 from recordkit._base.leases import locked
-from recordkit._base.names import naming, publish, replace, safe_stem, scratch_file
+from recordkit._base.names import finished_suffix, naming, publish, replace, safe_stem, scratch_file
 from recordkit.reading.logged import INDEX, INDEX_VERSION, STATE
 from recordkit.runs import scalar_file
 from recordkit.runs.histogram import Histogram
@@ -160,7 +160,7 @@ class RunFolder:
     ) -> Path:
         """Keep a finished file under a name that nothing else has."""
         joint = "" if kind == "texts" else "_"  # As TorchRL names them.
-        target = self.path / f"{self.stem(kind, name)}{joint}{step}{source.suffix}"
+        target = self.path / f"{self.stem(kind, name)}{joint}{step}{finished_suffix(source)}"
         final = publish(source, target, may_link=may_link)
         file = final.relative_to(self.path).as_posix()
         self._add_to_index({"kind": kind, "name": name, "step": step, "file": file, **info})

@@ -14,7 +14,7 @@ import numpy as np
 
 from recordkit._base.dtypes import Array
 from recordkit._base.leases import EXPIRY_SECONDS, is_held
-from recordkit._base.names import is_partial
+from recordkit._base.names import finished_suffix, is_partial
 from recordkit.errors import FormatError
 from recordkit.pictures.clip import RAW_SUFFIX, shape_file
 from recordkit.reading.cameras import clips_by_env
@@ -61,7 +61,7 @@ def take_stock(home: Path) -> list[Item]:
         for path in (Path(parent, name) for name in names):
             with suppress(FileNotFoundError):
                 is_ours = path in logged or is_partial(path)
-                if is_ours and path.suffix in (".mp4", ".pt", RAW_SUFFIX):
+                if is_ours and finished_suffix(path) in (".mp4", ".pt", RAW_SUFFIX):
                     items.append(_clip_item(path))
     return sorted(items, key=lambda item: (item.time, item.path))
 

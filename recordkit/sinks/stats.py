@@ -26,6 +26,7 @@ from recordkit.tape.tape import Tape
 _MANY_ENVS = 64
 _MAX_QUEUED_BYTES = 4 << 20
 _BYTES_PER_POINT = 32
+_CAUSE = "termination/"
 _RATE, _RATE_EPISODES = "success_rate", 100
 
 Series = dict[str, Array]
@@ -154,6 +155,8 @@ class StatsSink(Sink):
         for key, values in latest.items():
             if self._is_info(key):
                 series[f"last/{key_name(key[1:])}"] = values[ends]
+            if key in self._source.cause_keys:
+                series[f"{_CAUSE}{key[-1]}"] = values[ends]
         return series
 
     def _success_rate(self, ends: Array, latest: dict[Key, Any]) -> Series:
@@ -202,7 +205,8 @@ def _spreads(series: Series, edges: list[int]) -> Series:
                 f"{name}_max": np.maximum.reduceat(np.ma.filled(values, -np.inf), starts),
                 f"{name}_std": np.sqrt(np.add.reduceat(squares, starts) / counts),
             }
-            for label, each in [(name, mean)] if name == _RATE else found.items():
+            is_share = name == _RATE or name.startswith(_CAUSE)
+            for label, each in [(name, mean)] if is_share else found.items():
                 spreads[label] = np.ma.array(each, mask=counts == 0) if is_masked else each
     return spreads | {"episodes": lengths}
 
@@ -260,14 +264,16 @@ class Statistics:
                     f"The keys present are: {present}. For a GymEnv's info, call "
                     "auto_register_info_dict() on it.",
                 )
-        needed, is_info = {*tape.source.flag_keys, *SUCCESS_KEYS}, tape.recorder.selection.is_info
+        needed = {*tape.source.flag_keys, *tape.source.cause_keys, *SUCCESS_KEYS}
+        is_info = tape.recorder.selection.is_info
         return [key for key in step if key in needed or is_info(key) or self.is_summed(key)]
 
     def _is_followed(self, key: Key) -> bool:
         """Whether its last value in an episode matters, or whether the episode had one at all."""
         source = self._tape.source
         is_agents = len(key) > 2 and key in source.scalar_keys and key in source.reward_keys
-        return is_agents or key in SUCCESS_KEYS or self._tape.recorder.selection.is_info(key)
+        is_outcome = key in SUCCESS_KEYS or key in source.cause_keys
+        return is_agents or is_outcome or self._tape.recorder.selection.is_info(key)
 
     def flush(self) -> None:
         """On the worker: log every episode that has finished, even if the window is not full."""

@@ -15,6 +15,7 @@ MASK: Key = ("", "mask")  # the lanes that stepped, or were reset; absent if all
 NUMBER: Key = ("", "number")  # each lane's episode number, or -1 if `when` passes over it
 ALARM: Key = ("", "alarm")  # the lanes for which `trigger` held
 RESET_COUNT: Key = ("", "reset count")  # how often each lane's simulator has been reset
+AGED: Key = ("", "aged")  # the lanes whose episode, if it begins here, was given an age
 MARKS: Key = ("", "marks")  # see rollouts.py
 KIND: Key = ("", "kind")  # of an event
 POSITION: Key = ("", "position")  # how many of the chunk's steps came before an event

@@ -10,7 +10,7 @@ import numpy as np
 
 from recordkit._base.dtypes import Array, Key
 from recordkit.store.format import CUT, TERMINATED, TRUNCATED
-from recordkit.tape.batch import NUMBER, RESET, Batch, Episodes, Resets
+from recordkit.tape.batch import AGED, NUMBER, RESET, Batch, Episodes, Resets
 from recordkit.tape.columns import Columns
 from recordkit.tape.gates import Gate
 from recordkit.tape.source import Source
@@ -177,6 +177,8 @@ class Boundaries:
             numbers = steps.values[NUMBER][rows, lanes]
         else:
             numbers = latest.number[lanes] + 1 + np.arange(len(lanes)) - lanes.searchsorted(lanes)
+        if (aged := steps.filled(AGED)) is not None:
+            whole = whole & ~aged[rows, lanes]
         order = _stable_order(rows)
         rows, lanes, new = rows[order], lanes[order], slice(count, None)
         episodes = latest.take(np.concatenate([latest.lane, lanes]))

@@ -3,21 +3,25 @@
 from __future__ import annotations
 
 from collections import deque
-from collections.abc import Callable, Iterator
+from collections.abc import Callable, Iterator, Mapping, Sequence
 from dataclasses import replace
 from typing import Any
 
 import numpy as np
 
 from recordkit._base.arrays import Value, as_numpy, device_of
-from recordkit._base.dtypes import Array, is_float, key_name
+from recordkit._base.dtypes import Array, Key, is_float, key_name
 from recordkit._base.values import is_tensor
 from recordkit._base.worker import Inbox
 from recordkit.errors import InputError
 from recordkit.store.format import CUT, is_hidden
 from recordkit.tape.batch import ALARM, Batch
+from recordkit.tape.columns import Columns
 from recordkit.tape.lanes import Lanes
 from recordkit.tape.selection import Selection
+
+Shape = tuple[int, ...]
+_AT_RESET = ", from the reset that followed"
 
 
 def ask_trigger(trigger: Any, get_step: Callable[[], Any], lanes: Lanes, inbox: Inbox) -> Value:
@@ -41,9 +45,20 @@ def ask_trigger(trigger: Any, get_step: Callable[[], Any], lanes: Lanes, inbox: 
 
 
 class Alarms:
-    """The finder of the steps at which a trigger fires, which is at most once in an episode."""
+    """The finder of the steps at which a trigger fires, which is at most once in an episode.
 
-    def __init__(self, selection: Selection, count: int) -> None:
+    ``names`` are those of each key's entries. ``on_alarm`` is given the batch and each alarm.
+    """
+
+    def __init__(
+        self,
+        selection: Selection,
+        count: int,
+        names: Mapping[str, Sequence[str]],
+        on_alarm: Callable[[Batch, int, str, Array], None],
+    ) -> None:
+        self._names = names
+        self._on_alarm = on_alarm
         self._watches_numbers = selection.watches_numbers
         # For each lane, the id of the latest episode that fired.
         self._fired = np.full(count, -1)
@@ -62,7 +77,7 @@ class Alarms:
         np.maximum.at(self._fired, lanes, ids[first])
         groups = rows * len(reasons) + hits[:, rows, lanes].argmax(0)
         names, everyone = list(reasons), np.arange(len(self._fired))
-        return [
+        alarms = [
             (
                 group // len(names),
                 names[group % len(names)],
@@ -70,19 +85,51 @@ class Alarms:
             )
             for group in np.unique(groups).tolist()
         ]
+        for alarm in alarms:
+            self._on_alarm(batch, *alarm)
+        return alarms
 
     def _reasons(self, batch: Batch) -> dict[str, Array]:
         """For each reason to fire, the rows and lanes where it holds."""
-        steps = batch.steps
+        steps, resets, shape = batch.steps, batch.resets, batch.done.shape
         reasons = {} if ALARM not in steps.values else {"trigger": steps.values[ALARM]}
-        for key, value in steps.values.items():
-            is_watched = self._watches_numbers and key[0] and not is_hidden(key)
-            if is_watched and is_float(value.dtype) and value.size:
-                hits = np.asarray(~np.isfinite(value).reshape(*batch.done.shape, -1).all(2))
-                hits &= steps.present.get(key, True)
-                if hits.any():
-                    reasons[f"non-finite value in {key_name(key)}"] = hits
+        if not self._watches_numbers:
+            return reasons
+        for key, value in _floats(steps):
+            if not (is_finite := np.isfinite(value)).all():
+                is_bad = ~is_finite.reshape(*shape, -1).all(2) & steps.present.get(key, True)
+                cells = np.nonzero(is_bad)
+                reasons |= self._by_entry(key_name(key), "", is_finite[cells], cells, shape)
+        # A trainer may crash on the observation that a step returned from its own reset, and then
+        # no later step has it.
+        events, lanes = (resets.mask & (resets.position > 0)[:, None]).nonzero()
+        rows, slots = resets.position[events] - 1, resets.slot[events]
+        for key, value in _floats(resets.values) if len(events) else ():
+            is_finite = np.isfinite(value[slots, lanes])
+            is_bad = ~is_finite.reshape(len(lanes), -1).all(1) & batch.done[rows, lanes]
+            if key in resets.values.present:
+                is_bad &= resets.values.present[key][slots, lanes]
+            cells = rows[is_bad], lanes[is_bad]
+            reasons |= self._by_entry(key_name(key), _AT_RESET, is_finite[is_bad], cells, shape)
         return reasons
+
+    def _by_entry(
+        self, name: str, when: str, is_finite: Array, cells: tuple[Array, ...], shape: Shape
+    ) -> Iterator[tuple[str, Array]]:
+        """A reason for each entry that is the first to be bad in a cell, if they have names."""
+        names = self._names.get(name.removeprefix("next/"), ())
+        is_named = is_finite.shape[1:] == (len(names),)
+        firsts = is_finite.argmin(1) if is_named else np.zeros(len(is_finite), int)
+        for first in np.unique(firsts).tolist():
+            hits = np.zeros(shape, bool)
+            hits[cells] = firsts == first
+            yield f"non-finite value in {name}{f'[{names[first]}]' if is_named else ''}{when}", hits
+
+
+def _floats(columns: Columns) -> Iterator[tuple[Key, Array]]:
+    for key, value in columns.values.items():
+        if key[0] and not is_hidden(key) and is_float(value.dtype) and value.size:
+            yield key, value
 
 
 class Lookback:

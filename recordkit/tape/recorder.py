@@ -33,8 +33,9 @@ from recordkit.tape.plans import Plans
 from recordkit.tape.resets import self_resets
 from recordkit.tape.rows import env_key
 from recordkit.tape.selection import Selection, info_spellings
-from recordkit.tape.source import TERMINATED, TRUNCATED, Autoreset, Row, Source
+from recordkit.tape.source import Autoreset, Row, Source
 from recordkit.tape.tape import Tape
+from recordkit.tape.unused import UnusedWarning
 
 # What `ready_at` and `limit` are while the next call must take the general path.
 ATTENTION = -1
@@ -62,6 +63,7 @@ class Recorder:
         logger: AnyLogger | None,
         tag: str,
         admit: Callable[[Home, Source, bool], None],
+        unused: UnusedWarning,
         home: Home | None = None,
         replay: bool = False,
         state: State | None = None,
@@ -69,6 +71,7 @@ class Recorder:
         self.selection = selection
         self.logger = logger
         self._admit = admit
+        self.unused = unused
         self.home = home or (Home(None) if logger is None else logger._home())
         self.full_tag = tag if logger is None else logger._full_name(tag)
         self.count = RunCount(self.home, self.full_tag, selection.start_step)
@@ -148,6 +151,7 @@ class Recorder:
             tape.bind(source)
         self._choose_tapes()
         self.is_bound = True
+        self.unused.give_when_dropped()
 
     def rebind(self, tape: Tape) -> None:
         """Have one tape start afresh, because the source has changed for it."""
@@ -389,6 +393,7 @@ class Recorder:
 
         ``for_trigger`` gives the step as the user's ``trigger`` function is to see it.
         """
+        self.unused.call_off()
         with self.lock:
             had_plan = self.limit > self.env_step
             self.call_attention()
@@ -456,8 +461,7 @@ class Recorder:
     def _done_in(self, row: Row) -> Value:
         """A flat mask, which stays on the flags' device unless reading it means no wait."""
         count, source = self.source.env_count, self.source
-        keys = (TERMINATED, TRUNCATED) if source.lacks_done else source.done_keys
-        flags = [row[key] for key in keys if row.get(key) is not None]
+        flags = [row[key] for key in source.ending_keys if row.get(key) is not None]
         masks = [without_waiting(it) if is_tensor(it) else np.asarray(it) for it in flags]
         done: Any = np.zeros(count, bool)
         for mask in masks:
@@ -471,6 +475,7 @@ class Recorder:
         ``at_row`` gives one step of it as the user's ``trigger`` function is to see it.
         """
         self._prepare_call(warns=False)
+        self.unused.call_off()
         self.count.forget_latest()
         with self.lock:
             self.context.outputs_seen.update(key[1:] for key in block if key[0] == "next")

@@ -14,7 +14,7 @@ from recordkit._base.values import is_tensor
 from recordkit._base.worker import Inbox
 from recordkit.errors import InputError
 from recordkit.store.format import START
-from recordkit.tape.batch import FINAL, FIRST_FRAME, FRAME, GIVEN, RESET_COUNT
+from recordkit.tape.batch import AGED, FINAL, FIRST_FRAME, FRAME, GIVEN, RESET_COUNT
 from recordkit.tape.chunk import Forms
 from recordkit.tape.columns import Columns
 from recordkit.tape.lanes import Lanes
@@ -31,7 +31,7 @@ def env_key(key: Key) -> Key:
 
 def has_all_envs(key: Key) -> bool:
     """Whether a row's value is given for all sub-envs. The others are for the lanes already."""
-    return bool(env_key(key)[0]) or key[:2] == GIVEN or key == RESET_COUNT
+    return bool(env_key(key)[0]) or key[:2] == GIVEN or key in (RESET_COUNT, AGED)
 
 
 class Arrays:

@@ -61,6 +61,8 @@ class Source:
     reward_keys: Keys = ()
     # The terms of the reward, if the env lists them.
     term_keys: Keys = ()
+    # Flags that say why an episode ended, if the env lists those.
+    cause_keys: Keys = ()
     action_keys: Keys = ()
     observation_keys: frozenset[Key] = frozenset()
     # The observations that can be filmed without being asked about, with their layouts.
@@ -76,6 +78,8 @@ class Source:
     lacks_done: bool = False
     # None if neither the env nor its user has said.
     autoreset: Autoreset | None = "none"
+    # False if "terminated" only reports a success, after which the episode may go on.
+    ends_at_termination: bool = True
     # True if the adapter also tells of the env's own resets, as TorchRL's hooks do.
     announces_resets: bool = False
     # True if nothing obliges an env that resets within its step to give the final observation.
@@ -84,8 +88,9 @@ class Source:
     blanked_keys: frozenset[Key] = frozenset()
     # True if the simulator has been reset by the end of a terminal step, whatever `autoreset` says.
     resets_early: bool = False
-    # False where a clip's missing terminal frame is no news, since the user cannot help it.
+    # False where a missing terminal frame, or observation, is no news: the user cannot help it.
     warns_of_terminal_frames: bool = True
+    warns_of_terminal_observations: bool = True
     fps: float | None = None
     # False if reading a reset's mask would make the env wait for a device.
     resets_on_host: bool = True
@@ -115,6 +120,12 @@ class Source:
         """The keys from which episodes and their returns are worked out."""
         given = (TRUNCATED,) if self.lacks_done else ()
         return (*self.done_keys, *self.terminated_keys, *given, *self.reward_keys)
+
+    @property
+    def ending_keys(self) -> Keys:
+        """The flags that end an episode, as the env's thread has them."""
+        is_either = self.lacks_done and self.ends_at_termination
+        return (TERMINATED, TRUNCATED) if is_either else self.done_keys
 
     @property
     def known_keys(self) -> Keys:

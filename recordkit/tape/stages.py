@@ -74,6 +74,7 @@ class Stages:
     resets: ResetStage
     boundaries: Boundaries
     keeper: Keeper | None
+    alarms: Alarms
     memory: Memory
     env_id: Callable[[], str]
     on_batch: Callable[[int], None]
@@ -81,7 +82,6 @@ class Stages:
 
     def __post_init__(self) -> None:
         lookback = self.selection.lookback
-        self._alarms = Alarms(self.selection, self.count)
         self._lookback = Lookback(lookback, self.count) if lookback else None
 
     @property
@@ -137,7 +137,7 @@ class Stages:
             if self._lookback is None:
                 sink.take(batch)
                 continue
-            for part in self._lookback.filter(batch, self._alarms.find(batch)):
+            for part in self._lookback.filter(batch, self.alarms.find(batch)):
                 sink.take(part)
 
     def settle(self) -> None:

@@ -4,7 +4,7 @@ from __future__ import annotations
 
 import abc
 import time
-from collections.abc import Callable, Sequence
+from collections.abc import Callable, Mapping, Sequence
 from functools import partial
 from typing import TYPE_CHECKING, Any
 
@@ -15,6 +15,7 @@ from recordkit._base.dtypes import TRAJECTORY, Array, Key
 from recordkit._base.worker import Job
 from recordkit.tape import blocks
 from recordkit.tape.batch import (
+    AGED,
     ALARM,
     ENDED,
     FINAL,
@@ -27,13 +28,14 @@ from recordkit.tape.batch import (
     RESET,
     RESET_COUNT,
     TIME,
+    Batch,
 )
 from recordkit.tape.boundaries import Boundaries
 from recordkit.tape.chunk import RESETS, STEPS, Count
 from recordkit.tape.gates import Gate, Stretches, Turns
 from recordkit.tape.keep import Keeper
 from recordkit.tape.lanes import Lanes
-from recordkit.tape.lookback import ask_trigger
+from recordkit.tape.lookback import Alarms, ask_trigger
 from recordkit.tape.maker import Call, Leaf, Observe, Own
 from recordkit.tape.resets import ResetStage
 from recordkit.tape.ring import Limits, Ring
@@ -70,7 +72,7 @@ class KeyChoice:
             subjects = {key: _subject(key) for key in keys}
             own = {subjects[key]: row.get(subjects[key], row[key]) for key in keys}
             wanted = set(self._choose({key: value for key, value in own.items() if key[0]}))
-            wanted.add(RESET_COUNT)
+            wanted |= {RESET_COUNT, AGED}
             if len(self._choices) >= _MAX_CHOICES:
                 self.forget()
             chosen = self._choices[keys] = tuple(key for key in keys if subjects[key] in wanted)
@@ -177,6 +179,13 @@ class Tape(abc.ABC):
     def wait_for_logger(self) -> None:  # noqa: B027 - optional
         """Return once the logger has what the sinks have sent it."""
 
+    def _entry_names(self) -> Mapping[str, Sequence[str]]:
+        """What the entries of each key's last axis are called, by the key's name."""
+        return dict(self.source.description.get("names", {}))
+
+    def _on_alarm(self, batch: Batch, row: int, reason: str, lanes: Array) -> None:  # noqa: B027
+        """On the worker: a flight recorder's trigger has fired in these lanes."""
+
     def is_summed(self, key: Key) -> bool:
         """Whether a sink wants the key's sum over each episode, though it is no reward."""
         return False
@@ -246,6 +255,7 @@ class Tape(abc.ABC):
             ResetStage(source, count, self._hides_terminal, self._rollouts, self.inbox),
             Boundaries(source, count, gate, self.is_summed, self._next_number),
             self._keeper,
+            Alarms(self.selection, count, self._entry_names(), self._on_alarm),
             recorder.context.memory,
             lambda: recorder.clock.env_id,
             self._on_batch,

@@ -13,6 +13,7 @@ from typing import Any, NamedTuple
 import numpy as np
 
 from recordkit._base.dtypes import Array
+from recordkit._base.names import finished_suffix
 from recordkit.errors import FormatError, RecordkitError
 from recordkit.pictures.clip import DEFAULT_FPS, Clip, probe, write_clip
 from recordkit.pictures.encoder import Encoding
@@ -68,7 +69,7 @@ def card(library: Library, listed: Listed) -> dict[str, Any]:
     found |= {key: clip.info.get(key) for key in known}
     found |= {"fps": clip.fps, "version": str(hash(tuple(stamps.of_files([clip.path]).items())))}
     try:
-        if library.inside(clip.path).suffix == ".mp4":
+        if finished_suffix(library.inside(clip.path)) == ".mp4":
             probe(clip.path)
     except (FormatError, OSError) as error:
         is_early = clip.info.get("unfinished") and isinstance(error, FormatError)

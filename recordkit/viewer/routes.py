@@ -12,7 +12,7 @@ from typing import Any
 from starlette.responses import FileResponse, Response
 
 from recordkit._base.dtypes import Key, key_names
-from recordkit._base.names import shell_command
+from recordkit._base.names import finished_suffix, shell_command
 from recordkit.errors import InputError
 from recordkit.page import encoding
 from recordkit.page.episode import totals
@@ -228,6 +228,6 @@ class Routes:
 
     def _file(self, query: Query, *suffixes: str) -> Path:
         path = self._library.inside(query.text("file"))
-        if path.suffix not in suffixes or not path.is_file():
+        if finished_suffix(path) not in suffixes or not path.is_file():
             raise FileNotFoundError(f"There is no such file at {path}.")
         return path

@@ -1,11 +1,14 @@
 """The log that says which steps an unfinished clip shows."""
 
+import gymnasium
 import numpy as np
 import pytest
 
-from recordkit.pictures.clip import progress_file, write_clip
+from recordkit import record
+from recordkit.pictures.clip import count_frames, progress_file, write_clip
 from recordkit.pictures.encoder import Encoding
 from recordkit.pictures.unfinished import ProgressLog, read_unfinished
+from recordkit.reading.cameras import unfinished_clips
 from recordkit.sinks.video.film import add_tick
 
 STEPS = [7, 9, 11, 12, 13, 13, 20, 30, 40]
@@ -38,3 +41,17 @@ def test_without_a_sound_log_no_step_is_claimed(tmp_path, text):
     if text is not None:
         progress_file(tmp_path / "v.mp4").write_text(text)
     assert read_unfinished(tmp_path / "v.mp4").info == {"unfinished": True}
+
+
+def test_an_unfinished_clip_is_no_mp4_to_a_trainer_but_an_older_one_still_opens(tmp_path):
+    env = record(gymnasium.make("CartPole-v1", render_mode="rgb_array"), tmp_path)
+    env.reset(seed=0)
+    for step in range(4):
+        env.step(step % 2)
+    env._recorder.commit()
+    [clip] = unfinished_clips(tmp_path)
+    assert not list(tmp_path.rglob("*.mp4"))
+    env.close()
+    [finished] = tmp_path.rglob("*.mp4")
+    older = finished.rename(clip.with_suffix(".mp4"))
+    assert unfinished_clips(tmp_path) == [older] and count_frames(older) == 5

@@ -85,7 +85,7 @@ def test_a_killed_writers_clip_goes_at_once_and_an_idle_one_never(tmp_path):
     idle = film("idle")
     for path in (tmp_path / "videos").glob("[!.]*"):
         os.utime(path, (0, 0) if "idle" in path.name else None)
-    assert len(list(tmp_path.glob("videos/*.partial.mp4"))) == 2
+    assert len(list(tmp_path.glob("videos/*.partial.m4v"))) == 2
     pruning.carry_out(pruning.plan(tmp_path, pruning.Rule(max_bytes=0)))
     idle.close()
     assert os.listdir(tmp_path / "videos") == ["idle_0.mp4"]

@@ -1,7 +1,8 @@
-"""Imitations of Isaac Lab 2.3, Isaac Lab 3 and mjlab, which need a GPU to run for real.
+"""Imitations of the envs of Isaac Lab 2.3 and 3, which need a GPU to run for real.
 
 They follow the calls of the real classes: a batch that is no VectorEnv, a reset within the step,
 buffers that are written in place, and a final observation that stays in the extras.
+tests/interop/mjlab/test_isaaclab.py compares their methods with the real ones.
 """
 
 from types import SimpleNamespace
@@ -19,6 +20,7 @@ class Scene:
     """Each sub-env observes (env, episode, step), and is terminated or timed out at its length."""
 
     step_dt = 0.02
+    max_episode_length = 9
 
     def __init__(self, lengths, device="cpu", has_camera=False, render_mode=None, **cfg):
         self.num_envs, self.device, self.render_mode = len(lengths), device, render_mode
@@ -38,10 +40,15 @@ class Scene:
         self.episodes = self.episodes + mask
         self.episode_length_buf = self.episode_length_buf * ~mask
 
-    def reset(self, *, seed=None, env_ids=None, options=None):
+    def restart_some(self, env_ids):
         mask = torch.zeros_like(self.ids, dtype=torch.bool)
-        self.restart(~mask if env_ids is None else mask.index_fill_(0, env_ids, True))
-        return self.observe(), self.extras
+        is_all = env_ids is None or isinstance(env_ids, slice)
+        self.restart(~mask if is_all else mask.index_fill_(0, env_ids, True))
+        self.obs_buf = self.observe()
+        return self.obs_buf, self.extras
+
+    def reset(self, seed=None, options=None):
+        return self.restart_some(None)
 
     def step(self, action):
         self.episode_length_buf = self.episode_length_buf + 1
@@ -50,12 +57,11 @@ class Scene:
         self.extras["log"] = {"Episode_Reward/alive": self.reward_buf.mean(), "count": 3}
         if getattr(self.cfg, "compute_final_obs", False) and done.any():
             self.extras["final_obs"] = self.observe()
-        if getattr(self.cfg, "auto_reset", True):
-            self.restart(done)
-        timed_out = done & (self.ids % 2 == 1)
-        return self.observe(), self.reward_buf, done & ~timed_out, timed_out, self.extras
+        self.restart(done)
+        self.obs_buf, timed_out = self.observe(), done & (self.ids % 2 == 1)
+        return self.obs_buf, self.reward_buf, done & ~timed_out, timed_out, self.extras
 
-    def render(self):
+    def render(self, recompute=False):
         """One picture of the scene, which here shows the first sub-env."""
         self.renders += 1
         return paint(0, int(self.episodes[0]), int(self.episode_length_buf[0])).numpy()
@@ -65,6 +71,8 @@ class Scene:
 
 
 class IsaacLab2(Scene, gymnasium.Env):
+    """As a DirectRLEnv, which has no managers."""
+
     metadata = {"render_modes": [None, "human", "rgb_array"]}  # noqa: RUF012
 
     def __init__(self, *args, **options):
@@ -78,38 +86,75 @@ class IsaacLab2(Scene, gymnasium.Env):
         self.action_space = batch_space(self.single_action_space, self.num_envs)
 
 
+class RewardManager:
+    """Its terms are those of one second."""
+
+    active_terms = ("age", "total_index")
+
+    def compute(self, env):
+        self._step_reward = torch.stack([env.reward_buf - env.ids, env.ids], 1) / env.step_dt
+
+
+class TerminationManager:
+    """As in Isaac Lab 2.3, a sub-env's cause stays set until its next episode ends."""
+
+    active_terms = ("time_out", "fell_over")
+
+    def __init__(self, env):
+        self._term_dones = torch.zeros(env.num_envs, 2, dtype=torch.bool, device=env.device)
+
+    def compute(self, terminated, truncated):
+        self.dones, causes = terminated | truncated, torch.stack([truncated, terminated], 1)
+        self._term_dones = torch.where(self.dones[:, None], causes, self._term_dones)
+
+    def get_term(self, name):
+        return self._term_dones[:, self.active_terms.index(name)]
+
+
+class ObservationManager:
+    def __init__(self):
+        self.active_terms = {"policy": ["index", "counts"]}
+        self.group_obs_term_dim = {"policy": [(1,), (2,)]}
+        self.group_obs_concatenate = {"policy": True}
+        self._group_obs_term_cfgs = {"policy": [SimpleNamespace(func=len, params={})] * 2}
+
+
+class ActionManager:
+    active_terms, action_term_dim, total_action_dim = ("joints",), (2,), 2
+
+    def get_term(self, name):
+        return SimpleNamespace(_joint_names=["hip", "knee"])
+
+
 class IsaacLab3(IsaacLab2):
+    """As a ManagerBasedRLEnv."""
+
     metadata = IsaacLab2.metadata | {"autoreset_mode": gymnasium.vector.AutoresetMode.SAME_STEP}
 
-    def render(self):
+    def __init__(self, *args, **options):
+        super().__init__(*args, **options)
+        self.reward_manager, self.termination_manager = RewardManager(), TerminationManager(self)
+        self.observation_manager, self.action_manager = ObservationManager(), ActionManager()
+        self.reward_manager.compute(self)
+
+    def reset(self, env_ids=slice(None), *, seed=None, options=None):
+        return self.restart_some(env_ids)
+
+    def reset_to(self, state, env_ids=slice(None), seed=None, is_relative=False):
+        return self.restart_some(env_ids)
+
+    def step(self, action):
+        result = super().step(action)
+        self.reward_manager.compute(self)
+        self.termination_manager.compute(*result[2:4])
+        return result
+
+    def render(self, recompute=False):
         return None
 
 
-class Mjlab(Scene):
-    """A plain class, with spaces of its own kind."""
-
-    is_vector_env = True
-    metadata = {"render_modes": [None, "rgb_array"]}  # noqa: RUF012
-
-    def __init__(self, *args, auto_reset=True, **options):
-        super().__init__(*args, auto_reset=auto_reset, **options)
-
-        def box(*shape):
-            return SimpleNamespace(shape=shape, dtype="float32", low=-np.inf, high=np.inf)
-
-        self.single_observation_space = SimpleNamespace(spaces={"policy": box(3)})
-        self.observation_space = SimpleNamespace(spaces={"policy": box(self.num_envs, 3)})
-        self.single_action_space, self.action_space = box(2), box(self.num_envs, 2)
-
-    @property
-    def unwrapped(self):
-        return self
-
-
 def make(kind, lengths, **options):
-    """As its users get it: Isaac Lab's come from ``gymnasium.make``, under a wrapper."""
-    if kind is Mjlab:
-        return kind(lengths, **options)
+    """As its users get it: from ``gymnasium.make``, under a wrapper."""
     spec = gymnasium.envs.registration.EnvSpec("Imitation-v0", kind, disable_env_checker=True)
     return gymnasium.make(spec, lengths=lengths, **options)
 

@@ -130,7 +130,7 @@ def test_the_clip_of_a_killed_recorder_is_shown_and_used(page, served, tmp_path)
             )
         )
         eventually(
-            lambda: [count_frames(it) > 100 for it in tmp_path.rglob("*.partial.mp4")] == [True]
+            lambda: [count_frames(it) > 100 for it in tmp_path.rglob("*.partial.m4v")] == [True]
         )
     page.goto(address(served, "clips"))
     unfinished = page.locator(".clip", has_text="unfinished")

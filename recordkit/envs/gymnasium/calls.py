@@ -2,18 +2,21 @@
 
 from __future__ import annotations
 
-from collections.abc import Mapping
+import inspect
+from collections.abc import Callable, Mapping
 from typing import Any
 
 import numpy as np
 
-from recordkit._base.arrays import as_value, device_of, own_copy
+from recordkit._base.arrays import device_of, own_copy
 from recordkit._base.values import is_tensor
 from recordkit.envs.controls import EnvControls
 from recordkit.envs.describe import description
 from recordkit.envs.feed import Feed
 from recordkit.envs.gymnasium import envs
+from recordkit.envs.gymnasium.simulator_feed import SimulatorFeed
 from recordkit.envs.leaves import Splitter, stack_layouts
+from recordkit.envs.managers import shown_env
 from recordkit.envs.options import Setup
 from recordkit.envs.probe import LocalInspector, probe
 from recordkit.envs.rendering import renderer
@@ -23,25 +26,6 @@ from recordkit.tape.recorder import ATTENTION
 from recordkit.tape.source import Source
 
 _NUMBERS = frozenset((int, float, np.int64, np.int32, np.float32, np.float64))
-
-
-class _SimulatorFeed(Feed):
-    """The feed of a batched simulator, whose spaces say float32 of everything."""
-
-    # Set for a batch of one, since ManiSkill takes its action without that batch's axis.
-    lone_action_shape: tuple[int, ...] | None = None
-
-    def bind(self, observation: Any = None) -> None:
-        source = self.source
-        # Isaac Lab 3 still takes a render_mode, but draws nothing.
-        if source.prefers_render and source.render is not None and source.render([0]) is None:
-            source.render = None
-        super().bind(observation)
-
-    def general_step(self, action: Any, *results: Any) -> None:
-        shape = self.lone_action_shape
-        is_lone = shape is not None and getattr(action, "shape", None) == shape
-        super().general_step(as_value(action)[None] if is_lone else action, *results)
 
 
 class GymCalls(EnvControls):
@@ -66,6 +50,7 @@ class GymCalls(EnvControls):
             batch,
             autoreset=autoreset,
             may_lack_final=self._is_simulator,
+            ends_at_termination=not (envs.is_maniskill(env) and autoreset == "none"),
             fps=traits.fps,
             cameras=stack_layouts(observations.shapes(), envs.stacked_frames(env)),
             render=None if traits.renderer == "none" else renderer(env, envs.draw_for(env, batch)),
@@ -73,30 +58,33 @@ class GymCalls(EnvControls):
             track=tracker_for(env, batch, sees_resets=autoreset in ("none", None)),
             description=description(env, traits, observations.spaces, actions.spaces),
         )
-        self._recorder = recorder = setup.make_recorder()
-        recorder.check_envs(batch)
-        recorder.close_when_dropped(self)
-        where = (recorder, setup, EnvContext.of(env.unwrapped), source)
+        if self._is_simulator and source.render is not None:
+            setup = setup.filming(shown_env(env.unwrapped))
+        self._callee, self._recorder = env, setup.make_recorder()
+        self._recorder.check_envs(batch)
+        self._recorder.close_when_dropped(self)
         if self._is_simulator:
-            feed = _SimulatorFeed(
-                *where, (Splitter("observation", batch), Splitter("action", batch))
-            )
-            if batch == (1,) and list(actions.spaces) == [("action",)]:
-                feed.lone_action_shape = holder.single_action_space.shape
-            self._feed: Feed = feed
+            self._feed: Feed = SimulatorFeed(self._recorder, setup, source, env.unwrapped)
         else:
-            self._feed = Feed(*where, (observations, actions))
+            context, splitters = EnvContext.of(env.unwrapped), (observations, actions)
+            self._feed = Feed(self._recorder, setup, context, source, splitters)
             self._feed.bind()
         self._feed.trusts_final = envs.trusts_final(env)
 
     def reset(self, *args: Any, **kwargs: Any) -> Any:
+        return self._reset_by(self._callee.reset, args, kwargs)
+
+    def _reset_by(
+        self, reset: Callable[..., Any], args: tuple[Any, ...], kwargs: dict[str, Any]
+    ) -> Any:
         feed, recorder = self._feed, self._recorder
-        mask = self._reset_mask(kwargs) if feed.source.batch else None
+        named = inspect.signature(reset).bind_partial(*args).arguments | kwargs if args else kwargs
+        mask = self._reset_mask(named) if feed.source.batch else None
         feed.before_reset(mask)
         try:
             if (tracker := recorder.tracker) is not None:
-                tracker.before_reset(kwargs.get("seed"), kwargs.get("options"))
-            observation, info = result = self.env.reset(*args, **kwargs)
+                tracker.before_reset(named.get("seed"), named.get("options"))
+            observation, info = result = reset(*args, **kwargs)
             feed.reset(observation, info, mask)
         except BaseException:
             recorder.has_raised = True
@@ -109,7 +97,7 @@ class GymCalls(EnvControls):
         if (mask := options.get("reset_mask")) is not None:
             return own_copy(mask)  # The vector env removes it.
         ids = arguments.get("env_ids", options.get("env_idx") if self._is_simulator else None)
-        if ids is None:
+        if ids is None or (isinstance(ids, slice) and ids == slice(None)):
             return None
         if is_tensor(ids) and device_of(ids) is not None:
             return ids.new_zeros(batch).index_fill_(0, ids.long().reshape(-1), 1)
@@ -133,7 +121,7 @@ class GymCalls(EnvControls):
                 if kind is np.ndarray
                 else own_copy(action)
             )
-            observation, reward, terminated, truncated, info = result = self.env.step(action)
+            observation, reward, terminated, truncated, info = result = self._callee.step(action)
             if not recorder.made_step(
                 given, observation, reward, terminated, truncated, info, None
             ):

@@ -7,6 +7,7 @@ from typing import Any
 
 import gymnasium
 
+from recordkit._base.values import is_instance
 from recordkit.envs.probe import EnvTraits
 from recordkit.envs.rendering import latest_picture
 from recordkit.simulation.layers import layers
@@ -41,7 +42,11 @@ def autoreset_of(env: Any, traits: EnvTraits) -> Autoreset | None:
     if isinstance(env, gymnasium.vector.VectorEnv):
         return traits.autoreset
     is_wrapped = any(isinstance(each, gymnasium.wrappers.Autoreset) for each in layers(env))
-    return "next_step" if is_wrapped else None
+    return "next_step" if is_wrapped else "none" if is_maniskill(env) else None
+
+
+def is_maniskill(env: Any) -> bool:
+    return is_instance(env.unwrapped, "mani_skill.envs.sapien_env", "BaseEnv")
 
 
 def stacked_frames(env: Any) -> int:
@@ -58,8 +63,7 @@ def _simulators_mode(env: Any) -> Autoreset:
     for holder in (*layers(env), getattr(base, "cfg", None)):
         if (resets := getattr(holder, "auto_reset", None)) is not None:
             return "same_step" if resets else "none"
-    is_maniskill = hasattr(base, "obs_mode")
-    return "none" if is_maniskill else "same_step"
+    return "none" if is_maniskill(env) else "same_step"
 
 
 def trusts_final(env: Any) -> bool:

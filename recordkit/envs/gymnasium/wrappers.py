@@ -98,7 +98,8 @@ class _Recording(GymCalls):
             self.env.close(**kwargs)
 
     def __reduce__(self) -> tuple[Any, ...]:
-        state = {name: it for name, it in vars(self).items() if name not in ("_feed", "_recorder")}
+        made_anew = ("_feed", "_recorder", "_callee")
+        state = {name: it for name, it in vars(self).items() if name not in made_anew}
         state["_was_paused"] = self._recorder.is_paused
         is_vector = isinstance(self, gymnasium.vector.VectorWrapper)
         return _blank, (type(self).__bases__[0], is_vector), state

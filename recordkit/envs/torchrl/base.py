@@ -5,6 +5,7 @@ from __future__ import annotations
 import functools
 import weakref
 from collections.abc import Callable, Mapping, Sequence
+from dataclasses import replace
 from typing import Any, TypeVar
 
 import torch
@@ -140,7 +141,7 @@ class Shared:
 
     def renew(self, setup: Setup) -> None:
         """Go on with other options, in place of recorders that have been closed."""
-        self.setup = setup
+        self.setup = setup = replace(setup, unused=self.setup.unused)
         for link in self.links:
             recorder = self._recorder()
             recorder.go_on_from(link.recorder)
@@ -174,7 +175,7 @@ def setting(name: str) -> Any:
         setup = self._setup_for(self._settings | {name: value})
         for recorder in self._recorders():
             recorder.pause()  # Unlike closing, this can still render a last frame.
-        self.close()
+        self._close()
         self._settings[name] = value
         self._shared.renew(setup)
 
@@ -217,6 +218,10 @@ class RecorderTransform(Controls, Transform):
 
     def close(self) -> None:
         """Deliver everything and free the buffers. Recording starts afresh with the next step."""
+        self._close()
+        self._shared.setup.unused.give()
+
+    def _close(self) -> None:
         self._shared.stop_watching()
         run_all(recorder.close for recorder in self._recorders())
 

@@ -29,7 +29,7 @@ _LABEL, _METADATA = "label.", "metadata."
 
 
 def field(places: Places, name: str) -> Array:
-    """One of ``FIELDS``, ``"id"``, or ``"end_code"`` for the end as it is stored."""
+    """One of ``FIELDS``, ``"id"``, ``"from_reset"``, or ``"end_code"`` for the end as stored."""
     if name == "end":
         return np.asarray(np.array(fmt.ENDINGS, object)[field(places, "end_code")])
     if name == "worker":
@@ -43,9 +43,9 @@ def field(places: Places, name: str) -> Array:
         for shard, at, rows in places.by_shard():
             ids[at] = [f"{shard.id_stem}-{number}" for number in shard.id_numbers(rows).tolist()]
         return ids
-    name = name.removesuffix("_code")
+    name, of_start = name.removesuffix("_code"), _STARTS | {"from_reset": "whole"}
     parts = [
-        shard.table("starts")[_STARTS[name]] if name in _STARTS else shard.outcomes[name]
+        shard.table("starts")[of_start[name]] if name in of_start else shard.outcomes[name]
         for shard in places.shards
     ]
     offsets = np.cumsum([0, *map(len, parts)])

@@ -59,7 +59,8 @@ class Observations:
             for key in [key for key in inputs.values if key not in batch.steps.values]:
                 batch.steps.put(key, inputs.values[key], inputs.present.get(key, np.ones(1, bool)))
         self._latest = self._before(batch, everyone * 0 + len(batch), everyone)
-        if any((*HIDDEN, "next", *key) in steps for key in self._source.observation_keys):
+        is_hidden = any((*HIDDEN, "next", *key) in steps for key in self._source.observation_keys)
+        if is_hidden and self._source.warns_of_terminal_observations:
             self._inbox.warn_once_for_env("terminal", TERMINAL_WARNING)
 
     def _before(self, batch: Batch, rows: Array, lanes: Array) -> Columns:

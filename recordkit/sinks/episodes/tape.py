@@ -4,7 +4,7 @@ from __future__ import annotations
 
 import functools
 import platform
-from collections.abc import Sequence
+from collections.abc import Mapping, Sequence
 from dataclasses import replace
 from importlib import metadata as packages
 from typing import Any
@@ -49,6 +49,9 @@ class EpisodeTape(Tape):
     It copies everything but a step's observation, which is the previous step's output.
     """
 
+    # What follows the recorder's tag in the name of the recording.
+    tag_suffix = ""
+
     def __init__(
         self,
         recorder: Recorder,
@@ -58,6 +61,7 @@ class EpisodeTape(Tape):
     ) -> None:
         super().__init__(recorder, selection)
         self.options = options
+        self.tag = recorder.full_tag + self.tag_suffix
         self._statistics = None if statistics is None else Statistics(self, statistics)
         self._reset_keys = KeyChoice(self._choose_reset_keys)
         # The form of each key that a reset has had.
@@ -106,6 +110,9 @@ class EpisodeTape(Tape):
         parts = 16 if self.options.on_full == "stop" else 64
         return replace(limits, chunk_bytes=min(limits.chunk_bytes, budget // parts))
 
+    def _entry_names(self) -> Mapping[str, Sequence[str]]:
+        return {**super()._entry_names(), **(self.options.names or {})}
+
     def is_summed(self, key: Key) -> bool:
         return self._statistics is not None and self._statistics.is_summed(key)
 
@@ -124,7 +131,7 @@ class EpisodeTape(Tape):
             "metadata": self.options.metadata,
             "replay": replay.description if replay else self.options.replay and {},
         }
-        destination = Destination(recorder.home, recorder.full_tag, header, self._stop_for_budget)
+        destination = Destination(recorder.home, self.tag, header, self._stop_for_budget)
         starts = Starts(lanes.count, replay) if replay else None
         self._sink = EpisodeSink(
             self.options, self.selection, source, lanes.envs, destination, self.inbox, starts

@@ -40,7 +40,7 @@ from recordkit.tape.maker import Call, Leaf, Observe
 from recordkit.tape.recorder import Recorder
 from recordkit.tape.ring import Limits
 from recordkit.tape.selection import Selection
-from recordkit.tape.source import TERMINATED, TRUNCATED, Row, Source
+from recordkit.tape.source import Row, Source
 from recordkit.tape.stages import Sink
 from recordkit.tape.tape import Tape
 
@@ -320,7 +320,7 @@ class ClipTape(Tape):
 
     def _done(self, row: Row) -> Array:
         source, lanes = self.source, self.lanes
-        keys = (TERMINATED, TRUNCATED) if source.lacks_done else source.done_keys
+        keys = source.ending_keys
         flags = [as_numpy(as_value(row[key])) for key in keys if row.get(key) is not None]
         masks = np.zeros((max(len(flags), 1), lanes.total), bool)
         for mask, flag in zip(masks, flags, strict=False):

@@ -73,3 +73,20 @@ def test_as_an_ordinary_env(tmp_path):
     env.step(env.action_space.sample())
     env.close()
     np.testing.assert_array_equal(recording(tmp_path)[0]["observation"], [first])
+
+
+@pytest.mark.parametrize("wrap", [lambda env: env, CPUGymWrapper], ids=["bare", "one env"])
+def test_an_episode_goes_on_after_a_success_until_its_reset(tmp_path, wrap):
+    inner = gymnasium.make("PickCube-v1", num_envs=1, max_episode_steps=10)
+    env, base = record(wrap(inner), tmp_path, video=False), inner.unwrapped
+    for _ in range(2):
+        env.reset(seed=0)
+        for step in range(10):
+            is_at_goal = step in (3, 4, 7)
+            base.goal_site.set_pose(base.cube.pose if is_at_goal else base.agent.tcp.pose)
+            env.step(np.zeros(8, np.float32))
+    env.close()
+    episodes = recording(tmp_path)
+    assert [(it.length, it.end) for it in episodes] == [(10, "truncated")] * 2
+    assert episodes[0]["next", "success"].reshape(-1).nonzero()[0].tolist() == [3, 4, 7]
+    assert open_run(tmp_path).scalars("train/length")[1].tolist() == [10, 10]

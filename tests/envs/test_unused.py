@@ -1,0 +1,66 @@
+"""A recorder that has seen no step says so, unless it was only a pattern for others."""
+
+import copy
+import gc
+
+import gymnasium
+import pytest
+from torchrl.envs import GymEnv, ParallelEnv, TransformedEnv
+
+from recordkit import LoopRecorder, RecordkitWarning, TensorDictRecorder, record
+from recordkit.gym import RecordStats
+from tests.support.processes import python
+
+
+def cartpole(folder):
+    return record(gymnasium.make("CartPole-v1"), folder)
+
+
+def transformed(folder):
+    return TransformedEnv(GymEnv("CartPole-v1"), TensorDictRecorder(folder))
+
+
+RECORDERS = {
+    "record": cartpole,
+    "wrapper": lambda folder: RecordStats(gymnasium.make("CartPole-v1"), folder),
+    "loop": LoopRecorder,
+    "transform": transformed,
+}
+
+
+@pytest.mark.parametrize("make", RECORDERS.values(), ids=RECORDERS)
+def test_closing_says_so_once(tmp_path, make):
+    recorder = make(tmp_path)
+    with pytest.warns(RecordkitWarning, match="seen no step") as caught:
+        recorder.close()
+        del recorder
+        gc.collect()
+    assert len([it for it in caught if it.category is RecordkitWarning]) == 1
+
+
+def test_one_that_is_gone_round_and_never_closed_says_so_at_exit(tmp_path):
+    script = f"""
+        import gymnasium, recordkit
+        env = recordkit.record(gymnasium.make("CartPole-v1"), {str(tmp_path)!r})
+        env.unwrapped.reset()
+        env.unwrapped.step(0)
+    """
+    assert "seen no step" in python(script, tmp_path).stderr
+
+
+def test_the_env_that_a_batch_makes_to_read_its_spaces_is_silent(tmp_path):
+    for batch in (
+        gymnasium.vector.AsyncVectorEnv([lambda: cartpole(tmp_path / "a")]),
+        ParallelEnv(1, lambda: transformed(tmp_path / "b"), mp_start_method="fork"),
+    ):
+        batch.reset()
+        batch.close()
+
+
+def test_a_recorder_that_was_copied_is_silent(tmp_path):
+    env = cartpole(tmp_path)
+    twin = copy.deepcopy(env)
+    twin.reset()
+    twin.step(0)
+    twin.close()
+    env.close()
