@@ -2,17 +2,20 @@
 
 from __future__ import annotations
 
+import sys
 from collections.abc import Mapping, Sequence
 from dataclasses import replace
+from functools import partial
 from typing import Any, Self, Unpack
 
 import numpy as np
 
 from recordkit._base.arrays import as_numpy, as_value, device_of
+from recordkit._base.values import is_instance
 from recordkit.envs.controls import EnvControls
-from recordkit.envs.feed import Feed
+from recordkit.envs.feed import Feed, as_tensordict
 from recordkit.envs.keywords import RunOptions
-from recordkit.envs.leaves import Splitter, as_flags, check_flags
+from recordkit.envs.leaves import Splitter, as_flags, check_flags, value_leaves
 from recordkit.envs.options import run_setup
 from recordkit.envs.rendering import one_picture
 from recordkit.envs.rollouts import RolloutFeed
@@ -21,7 +24,29 @@ from recordkit.loggers.foreign import LoggerOrFolder
 from recordkit.simulation.spaces import spaces_description
 from recordkit.simulation.tracking import Tracker
 from recordkit.tape.context import EnvContext
-from recordkit.tape.source import AUTORESET_ADVICE, Autoreset, Source
+from recordkit.tape.maker import Call, Leaf
+from recordkit.tape.source import AUTORESET_ADVICE, REWARD, TERMINATED, TRUNCATED, Autoreset, Source
+
+_STEP_PARAMETERS = "action, observation, reward, terminated, truncated"
+
+
+class _LoopFeed(Feed):
+    """The feed of a loop, whose steps may count for only some of the sub-envs."""
+
+    def partial_step(self, active: Any, *step: Any) -> None:
+        action, observation, reward, terminated, truncated, info, _ = step
+        recorder, no_leaf = self.recorder, Leaf(0)  # No function is made for such a step.
+        if not self.is_bound:
+            self.bind(observation)
+            self.before_step()
+        call = Call({key: value for key, value, _ in self._actions.split(action)}, step)
+        observed = self._add_observation(call, ("next",), observation, no_leaf)
+        call.row |= {TERMINATED: terminated, TRUNCATED: truncated, REWARD: reward}
+        self._add_finals(call, observed, self._add_info(call, ("next",), info, no_leaf))
+        before = self.observe().row if recorder.has_trigger else {}
+        for_trigger = partial(as_tensordict, before | call.row, self.source)
+        recorder.step(call, partial(self._reset_call, observation, None), active, for_trigger)
+        self.hold(observation)
 
 
 class LoopRecorder(EnvControls):
@@ -73,7 +98,7 @@ class LoopRecorder(EnvControls):
         )
         self._context = EnvContext.of(self)
         self._context.source = self._source
-        self._feed: Feed | RolloutFeed | None = None
+        self._feed: _LoopFeed | RolloutFeed | None = None
         # The frame of the call that is being recorded. It shows the env after that call.
         self._frame: Any = None
 
@@ -94,12 +119,13 @@ class LoopRecorder(EnvControls):
         Args:
             observation: of all sub-envs, also those that were not reset.
             mask: a flag for each sub-env, if only some were reset.
-            info: the env's info, of which the entries in ``info_keys`` are stored.
+            info: the env's info, as for ``step``.
             frame: a picture to film, one for each sub-env, or a function that gives them.
         """
+        _refuse_tracers("reset", "observation, mask", observation, mask)
         if mask is not None:
             mask = as_flags("mask", mask, self._source.batch, may_be_numbers=False)
-        feed = self._feed if frame is None and type(self._feed) is Feed else self._feed_for(frame)
+        feed = self._feed_for(frame)
         try:
             feed.before_reset(mask)
             self._frame = frame
@@ -120,6 +146,7 @@ class LoopRecorder(EnvControls):
         frame: Any = None,
         *,
         info: Mapping[str, Any] | None = None,
+        mask: Any = None,
     ) -> None:
         """Record one step, after the env has taken it.
 
@@ -131,11 +158,16 @@ class LoopRecorder(EnvControls):
                 of the sub-envs that are done count. Without it, these are marked missing.
             frame: a picture to film, or one for each sub-env. It is not stored with the episode.
                 Pass a function, such as ``env.render``, and it is called only when a clip is due.
-            info: the env's info, of which the entries in ``info_keys`` are stored.
+            info: the env's info. Its success, its reward terms and ``info_keys`` are stored.
+            mask: a flag for each sub-env, if the step counts for only some, as in an evaluation
+                that waits for the slowest. Each of the others must be reset before it counts again.
         """
         recorder = self._recorder
+        if mask is not None:
+            mask = self._partial_mask(mask)
         is_plain = (
-            recorder.ready_at == recorder.clock.steps
+            mask is None
+            and recorder.ready_at == recorder.clock.steps
             and (frame is None or self._source.render is not None)
             and (recorder.done is False or recorder.source.autoreset or self._has_no_end())
             and recorder.made_step(
@@ -144,16 +176,25 @@ class LoopRecorder(EnvControls):
         )
         if not is_plain:
             step = (action, observation, reward, terminated, truncated, info, final_observation)
-            self._general_step(step, frame)
+            self._general_step(step, frame, mask)
         elif recorder.keeps_observation:
             self._feed.hold(observation)  # type: ignore[union-attr]
 
     def _has_no_end(self) -> bool:
         return not np.count_nonzero(as_numpy(as_value(self._recorder.done)))
 
-    def _general_step(self, step: tuple[Any, ...], frame: Any) -> None:
+    def _partial_mask(self, mask: Any) -> Any:
+        """The mask as bools, or None if it can be seen to leave no sub-env out."""
+        _refuse_tracers("step", _STEP_PARAMETERS, mask)
+        if self._setup.autoreset is None:
+            raise InputError(f"A step with a mask needs autoreset=. {AUTORESET_ADVICE}")
+        mask = as_flags("mask", mask, self._source.batch, may_be_numbers=False).reshape(-1)
+        return None if device_of(mask) is None and mask.all() else mask
+
+    def _general_step(self, step: tuple[Any, ...], frame: Any, mask: Any) -> None:
         *_, terminated, truncated, _, final_observation = step
         recorder, batch = self._recorder, self._source.batch
+        _refuse_tracers("step", _STEP_PARAMETERS, *step[:5])
         check_flags("terminated", terminated, batch)
         check_flags("truncated", truncated, batch)
         if final_observation is not None and self._setup.autoreset in ("none", "next_step"):
@@ -167,7 +208,10 @@ class LoopRecorder(EnvControls):
                 self._refuse_if_unclear(terminated)
             feed.before_step()
             self._frame = frame
-            feed.step(*step)
+            if mask is None:
+                feed.step(*step)
+            else:
+                feed.partial_step(mask, *step)
         except BaseException:
             recorder.has_raised = True
             raise
@@ -199,18 +243,21 @@ class LoopRecorder(EnvControls):
                 from one rollout into the next if its observation does. If any episode ends in it,
                 the recorder must have been given ``autoreset``.
         """
+        _refuse_tracers("add", "rollout", rollout)
         if not isinstance(self._feed, RolloutFeed):
             self._recorder.call_attention()
             self._feed = RolloutFeed(self._recorder, self._setup, self._context, self._source)
         self._feed.add(rollout)
         self._context.deliver()
 
-    def _feed_for(self, frame: Any) -> Feed:
+    def _feed_for(self, frame: Any) -> _LoopFeed:
         """The feed of single steps, which renders from the first call that has a ``frame``."""
         feed = self._feed
-        if not isinstance(feed, Feed):
+        if not isinstance(feed, _LoopFeed):
             splitters, source = self._splitters(self._source.batch), replace(self._source)
-            feed = self._feed = Feed(self._recorder, self._setup, self._context, source, splitters)
+            feed = self._feed = _LoopFeed(
+                self._recorder, self._setup, self._context, source, splitters
+            )
             feed.warns_if_unfilmed = feed.may_hold_observation = False
         if frame is not None and self._source.render is None:
             self._source.render = self._render
@@ -235,3 +282,18 @@ class LoopRecorder(EnvControls):
 
     def __exit__(self, *error: object) -> None:
         self.close()
+
+
+def _refuse_tracers(method: str, parameters: str, *arguments: Any) -> None:
+    """A function that JAX traces runs once, on placeholders that have no values to record."""
+    if "jax" not in sys.modules:
+        return
+    leaves = (leaf for argument in arguments for leaf in value_leaves(argument))
+    if any(is_instance(value, "jax.core", "Tracer") for _, value in leaves):
+        raise InputError(
+            f"{method}() was called inside jax.jit, vmap or scan, where arrays have no values yet. "
+            "Have JAX call it when they do: "
+            f"jax.experimental.io_callback(recorder.{method}, None, {parameters}, ordered=True). "
+            "Then call jax.effects_barrier() before close(). For a vmap over seeds, see "
+            "docs/recipes.md."
+        )

@@ -13,7 +13,14 @@ from recordkit._base.arrays import Value, as_numpy
 from recordkit._base.dtypes import FLAGS, Key, key_name
 from recordkit._base.values import is_tensor
 from recordkit.envs.feed import as_tensordict, with_flags
-from recordkit.envs.leaves import Shapes, Splitter, as_flags, cameras_among, value_leaves
+from recordkit.envs.leaves import (
+    Shapes,
+    Splitter,
+    as_flags,
+    cameras_among,
+    is_number_for_each,
+    value_leaves,
+)
 from recordkit.envs.options import Setup
 from recordkit.errors import InputError
 from recordkit.tape.context import EnvContext
@@ -51,11 +58,11 @@ class RolloutFeed:
             raise InputError(f"The rollout has no dict under 'next'. {_LAYOUT}")
         if "reward" in rollout and "reward" not in outputs:
             raise InputError(f"The rollout's 'reward' belongs under 'next'. {_LAYOUT}")
-        outputs = self._with_info(outputs)
         flags = self._flags(outputs)
         shape = tuple(flags["next", "done"].shape)
         if not shape[0]:
             return
+        outputs = self._with_info(outputs, shape)
         observations = Splitter("observation", shape)
         steps = self._leaves(rollout, observations, shape)
         steps |= {("next", *k): v for k, v in self._leaves(outputs, observations, shape).items()}
@@ -77,15 +84,24 @@ class RolloutFeed:
             )
         recorder.add(steps, shape[0], True, partial(_step_at, steps, recorder.source))
 
-    def _with_info(self, outputs: Mapping[str, Any]) -> Mapping[str, Any]:
-        """The entries of ``info`` that ``info_keys`` names go where ``step`` would put them."""
+    def _with_info(self, outputs: Mapping[str, Any], shape: tuple[int, ...]) -> Mapping[str, Any]:
+        """The entries of ``info`` that ``step`` would store go where it would put them.
+
+        The others stay under ``info``, unless the options name the entries that are wanted.
+        """
         info = outputs.get("info", None)
-        if not (self._setup.info_entries and isinstance(info, Mapping)):
+        if not isinstance(info, Mapping):
             return outputs
-        others = {name: each for name, each in outputs.items() if name != "info"}
-        taken = RESERVED | others.keys()
-        named = (entry[0] for entry in self._setup.info_entries if entry[0] in info.keys())  # noqa: SIM118
-        return others | {f"info_{name}" if name in taken else name: info[name] for name in named}
+        named = {entry[0] for entry in self._setup.info_entries}
+        wanted = {entry[0] for entry in self._setup.info_entries_in(info.keys())}
+        placed = {name: value for name, value in outputs.items() if name != "info"}
+        taken, others = RESERVED | placed.keys(), {}
+        for name, value in info.items():
+            if name in named or (name in wanted and is_number_for_each(value, shape)):
+                placed[f"info_{name}" if name in taken else name] = value
+            elif not named:
+                others[name] = value
+        return placed | {"info": others}
 
     def _flags(self, outputs: Mapping[str, Any]) -> dict[Key, Value]:
         """All three, from whichever are given. ``done`` alone means terminated, as in TorchRL."""

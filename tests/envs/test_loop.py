@@ -166,6 +166,7 @@ def test_an_error_from_the_background_costs_no_step(tmp_path):
         ),
     ],
 )
+@pytest.mark.filterwarnings("ignore:.*seen no step")
 def test_bad_input_is_named(tmp_path, call, message):
     with LoopRecorder(tmp_path, 3, "none") as recorder, pytest.raises(InputError, match=message):
         call(recorder)
@@ -259,3 +260,62 @@ def test_steps_and_rollouts_share_one_count(tmp_path):
 def test_gymnax(tmp_path):
     """In a process of its own, since JAX's threads make a later fork unsafe."""
     assert python("import tests.envs.with_gymnax", tmp_path).stdout == "compared\n"
+
+
+@pytest.mark.parametrize("method", ["step", "add"])
+@pytest.mark.parametrize("options", [{}, {"info_keys": ["depth"]}])
+def test_success_and_reward_terms_are_kept_without_being_named(tmp_path, convert, method, options):
+    steps = np.arange(8.0)[:, None].repeat(2, 1)
+    info = {"is_success": steps == [3, 2], "reward_ctrl": -steps, "depth": steps}
+    outputs = {"observation": steps + 1, "reward": steps, "terminated": steps % 4 == 3}
+    with LoopRecorder(tmp_path, 2, "none", **options) as recorder:
+        if method == "add":
+            outputs, info = ({k: convert(v) for k, v in it.items()} for it in (outputs, info))
+            recorder.add({"observation": convert(steps), "next": outputs | {"info": info}})
+        for step in range(8) if method == "step" else ():
+            if step % 4 == 0:
+                recorder.reset(convert(steps[step]))
+            results = (convert(value[step]) for value in outputs.values())
+            recorder.step([0, 0], *results, info={k: convert(v[step]) for k, v in info.items()})
+    episodes, run = recording(tmp_path), open_run(tmp_path)
+    assert [(it.env, it.number) for it in episodes.where("success")] == [(0, 0)]
+    assert episodes[0]["next", "is_success"].tolist() == [False, False, False, True]
+    assert episodes[0]["next", "reward_ctrl"].tolist() == [0, -1, -2, -3]
+    assert (("next", "depth") in episodes[0]) == bool(options)
+    assert (("next", "info", "depth") in episodes[0]) == (method == "add" and not options)
+    assert run.scalars("train/reward/reward_ctrl")[1].tolist() == [-6, -6, -22, -22]
+    assert run.scalars("train/success_rate")[1][-1] == 0.25
+
+
+@pytest.mark.parametrize("mode", ["same_step", "next_step"])
+def test_a_step_counts_only_for_the_sub_envs_in_its_mask(tmp_path, convert, mode):
+    env, lengths, numbers = vector(MODES[mode], [2, 7, 1]), np.array([2, 7, 1]), []
+    warns = (
+        pytest.warns(RecordkitWarning, match="terminal frames")
+        if mode == "same_step"
+        else contextlib.nullcontext()
+    )
+    with warns, LoopRecorder(tmp_path, 3, mode, when=None, overlay=False) as recorder:
+        for _ in range(3):
+            recorder.reset(convert(env.reset()[0]), frame=env.render)
+            numbers.append([sub_env.episode for sub_env in env.envs])
+            for step in range(7):
+                *results, info = env.step(np.zeros(3, int))
+                final = convert(finals(info, results[0])) if mode == "same_step" else None
+                mask = convert(step < lengths)
+                recorder.step([0] * 3, *map(convert, results), final, env.render, mask=mask)
+    stored = {(it.env, it.number): rows(it, ("next", "observation")) for it in recording(tmp_path)}
+    assert stored == {
+        (env, batch): [(env, numbers[batch][env], step + 1) for step in range(lengths[env])]
+        for batch, env in np.ndindex(3, 3)
+    }
+    assert open_run(tmp_path).scalars("train/length")[1].tolist() == [1, 2, 7] * 3
+    frames = 1 if mode == "same_step" else 2  # Such an env has reset before it can be drawn.
+    assert clips(tmp_path, "train") == [episode(0, batch[0], frames) for batch in numbers]
+
+
+def test_a_mask_is_refused_unless_the_recorder_knows_how_the_env_resets(tmp_path):
+    with LoopRecorder(tmp_path, 2) as recorder:
+        recorder.step([0, 0], [0, 0], 1.0, False)
+        with pytest.raises(InputError, match="mask needs autoreset="):
+            recorder.step([0, 0], [0, 0], 1.0, False, mask=[True, False])

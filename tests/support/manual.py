@@ -10,6 +10,13 @@ def blocks(text, language):
     return re.findall(rf"```{language}\n(.*?)```", text, re.DOTALL)
 
 
+def recipe(heading, language="python"):
+    """The code of this language under one heading of the recipes page."""
+    sections = (ROOT / "docs/recipes.md").read_text().split("\n## ")
+    [section] = [section for section in sections if section.startswith(f"{heading}\n")]
+    return "\n".join(blocks(section, language))
+
+
 def run_page(page, folder):
     """Its Python blocks run in order as one script, and then its ``recordkit`` commands."""
     text = page.read_text()
