@@ -9,9 +9,10 @@ from typing import Any
 
 from recordkit._base.arrays import own_copy
 from recordkit._base.dtypes import Key
+from recordkit._base.values import is_instance
 from recordkit.envs.describe import description
 from recordkit.envs.feed import as_tensordict, with_flags
-from recordkit.envs.leaves import Splitter, info_call
+from recordkit.envs.leaves import Splitter, info_call, is_number_for_each
 from recordkit.envs.options import Setup
 from recordkit.envs.probe import LocalInspector, probe
 from recordkit.envs.proxy import Adapter
@@ -22,6 +23,8 @@ from recordkit.tape.maker import Call, Leaf
 from recordkit.tape.source import FLAG_KEYS, RESERVED, TERMINATED, TRUNCATED, Row, Source
 
 _TURN: Key = ("turn",)
+_CONVERSIONS = "pettingzoo.utils.conversions"
+_CONVERTERS = ("aec_to_parallel_wrapper", "parallel_to_aec_wrapper")
 
 
 class _Agent:
@@ -72,6 +75,18 @@ class _PettingZoo(Adapter):
         self._recorder.bind(self._source, self._context)
         setup.warn_if_unfilmed(self._source)
 
+    def shown_class(self) -> type:
+        """PettingZoo converts a converted env by unwrapping it, which would drop the recorder.
+
+        So such an env is shown as a class beside its own, which PettingZoo wraps like any other.
+        """
+        inner = vars(self.env).get("env")
+        if is_instance(self.env, "pettingzoo.utils", "OrderEnforcingWrapper"):
+            is_converted = is_instance(inner, _CONVERSIONS, "parallel_to_aec_wrapper")
+        else:
+            is_converted = any(is_instance(self.env, _CONVERSIONS, name) for name in _CONVERTERS)
+        return _beside(self.env.__class__) if is_converted else super().shown_class()
+
     def _describe(self, agents: list[_Agent]) -> None:
         observations = {k: v for a in agents for k, v in a.under(a.observations.spaces).items()}
         actions = {k: v for a in agents for k, v in a.under(a.actions.spaces).items()}
@@ -105,10 +120,18 @@ class _PettingZoo(Adapter):
             flags = bool(terminations.get(label)), bool(truncations.get(label))
             found |= agent.under(dict(zip(FLAG_KEYS, (any(flags), *flags), strict=True)))
             found[agent.name, "reward"] = rewards[label]
-        for label in infos.keys() & self._agents.keys() if self.setup.info_entries else ():
-            agent = self._agents[label]
+        for label in infos.keys() & self._agents.keys():
+            agent, info = self._agents[label], infos[label]
+            if not (info and isinstance(info, Mapping)):
+                continue
+            named = self.setup.info_entries
+            wanted = [
+                entry
+                for entry in self.setup.info_entries_in(info)
+                if entry in named or is_number_for_each(info[entry[0]], ())
+            ]
             taken = RESERVED | {key[0] for key in agent.observations.spaces}
-            entries = info_call(infos[label], Leaf(0), self.setup.info_entries, (), taken).row
+            entries = info_call(info, Leaf(0), wanted, (), taken).row
             self._context.outputs_seen.update(entries)
             found |= agent.under(entries)
         return found
@@ -118,6 +141,16 @@ class _PettingZoo(Adapter):
         step |= {TERMINATED: is_over and is_terminated, TRUNCATED: is_over and not is_terminated}
         for_trigger = functools.partial(as_tensordict, step, self._source)
         self._recorder.step(Call(step), self._observe, None, for_trigger)
+
+
+@functools.cache
+def _beside(kind: type) -> type:
+    """A class of the same name and bases, but for those that PettingZoo unwraps."""
+    names = [base.__name__ for base in kind.__mro__]
+    last = max(
+        names.index(name) for name in (*_CONVERTERS, "OrderEnforcingWrapper") if name in names
+    )
+    return type(kind.__name__, kind.__mro__[last].__bases__, {"__module__": __name__})
 
 
 def _merged(parts: Iterable[Row]) -> Row:

@@ -18,6 +18,10 @@ class Adapter(EnvControls):
     def __init__(self, env: Any, setup: Setup) -> None:
         self.env, self.setup = env, setup
 
+    def shown_class(self) -> type:
+        """The class that ``isinstance`` takes the recorded env for."""
+        return self.env.__class__  # type: ignore[no-any-return]
+
     @contextmanager
     def _calling(self) -> Iterator[None]:
         """A context around a reset or a step, which may raise."""
@@ -34,18 +38,16 @@ class Adapter(EnvControls):
             self.env.close(*args, **kwargs)
 
 
-class Proxy:
-    """The env, but for the adapter's calls and the controls.
+class StandIn:
+    """The ``env`` of a holder, but for the attributes in ``own``.
 
     It is no wrapper of the library's own, because trainers look at those: Stable-Baselines3 insists
     on the same wrappers for training and evaluation, and rsl_rl assigns to what it wraps. So every
     attribute is read from the env and written to it, and ``isinstance`` answers as for the env.
     """
 
-    def __init__(self, adapter: Adapter) -> None:
-        own = {name: getattr(adapter, name) for name in (*adapter.CALLS, *CONTROLS, "close")}
-        vars(self).update(own, _recordkit=adapter)
-        adapter._recorder.close_when_dropped(adapter)
+    def __init__(self, holder: Any, **own: Any) -> None:
+        vars(self).update(own, _recordkit=holder)
 
     @property  # type: ignore[misc]
     def __class__(self) -> type:
@@ -73,6 +75,22 @@ class Proxy:
 
     def __str__(self) -> str:
         return str(self._recordkit.env)
+
+    def __reduce_ex__(self, protocol: Any) -> Any:
+        return self._recordkit.env.__reduce_ex__(protocol)
+
+
+class Proxy(StandIn):
+    """The env, but for the adapter's calls and the controls."""
+
+    def __init__(self, adapter: Adapter) -> None:
+        names = (*adapter.CALLS, *CONTROLS, "close")
+        super().__init__(adapter, **{name: getattr(adapter, name) for name in names})
+        adapter._recorder.close_when_dropped(adapter)
+
+    @property  # type: ignore[misc]
+    def __class__(self) -> type:
+        return self._recordkit.shown_class()  # type: ignore[no-any-return]
 
     def __enter__(self) -> Proxy:
         return self

@@ -6,6 +6,7 @@ from mpe2 import simple_adversary_v3, simple_spread_v4
 from pettingzoo import AECEnv, ParallelEnv
 from pettingzoo.test import api_test, parallel_api_test
 from pettingzoo.test.example_envs import generated_agents_env_v0, generated_agents_parallel_v0
+from pettingzoo.utils import BaseParallelWrapper, parallel_to_aec
 
 from recordkit import annotate, open_run, record
 from tests.support.truth import Truth, recording
@@ -115,3 +116,26 @@ def test_pettingzoos_own_checks_pass_and_it_is_filmed(tmp_path):
         env.close()
         frames = list(recording(tmp_path / name)[0].frames())
         assert len(frames) > 3 and np.ptp(frames[0]) > 100
+
+
+@pytest.mark.parametrize("is_parallel", [True, False])
+def test_each_agents_success_and_reward_terms_are_kept_by_default(tmp_path, is_parallel):
+    class Reporting(BaseParallelWrapper):
+        def step(self, actions):
+            *outputs, infos = self.env.step(actions)
+            usual = {"reward_ctrl": -0.5, "reward_model": "large", "speed": 1}
+            return *outputs, {agent: usual | {"success": agent == "agent_1"} for agent in infos}
+
+    env = Reporting(simple_spread_v4.parallel_env(max_cycles=2))
+    env = record(env if is_parallel else parallel_to_aec(env), tmp_path, video=False)
+    env.reset(seed=0)
+    while env.agents and is_parallel:
+        env.step(dict.fromkeys(env.agents, 0))
+    for _ in () if is_parallel else env.agent_iter():
+        env.step(None if env.last()[3] else 0)
+    env.close()
+    [episode] = recording(tmp_path)
+    assert [episode["next", f"agent_{i}", "success"].any() for i in range(3)] == [0, 1, 0]
+    assert episode["next", "agent_0", "reward_ctrl"].min() == -0.5
+    assert {key[-1] for key in episode.schema}.isdisjoint({"speed", "reward_model"})
+    assert [key[-1] for key in episode.returns] == ["reward"] * 3
