@@ -15,7 +15,7 @@ STEPS, ENVS = 200, 4096
 def ppo():
     """The models train alike, in short turns of one update and a flush, since the machine drifts.
 
-    A second bare model shows how far two equal ones differ.
+    One has ``record()`` and the callback. A second bare model shows how far two equal ones differ.
     """
     import torch
     from stable_baselines3 import PPO
@@ -31,8 +31,10 @@ def ppo():
         def turn(model):
             torch.manual_seed(model.num_timesteps)
             np.random.seed(model.num_timesteps)
-            model.learn(8 * TURN_STEPS, reset_num_timesteps=False)
-            if hasattr(model.env, "dump"):
+            is_recorded = model is models[1]
+            callback = recordkit.sb3.Callback() if is_recorded else None
+            model.learn(8 * TURN_STEPS, callback, reset_num_timesteps=False)
+            if is_recorded:
                 model.env.dump()
 
         times = np.zeros((TURNS, 3))
@@ -43,7 +45,7 @@ def ppo():
     _, share, control = np.median(times[:, :1] / times, 0)
     step = np.median(times[:, 0]) / TURN_STEPS * 1e3
     figures = f"keeps {share:.1%} of its speed (a second bare one, {control:.1%}), at {step:.1f} ms for a step of all 8 and its training"
-    report("SB3's PPO on 8 CartPoles", figures, "at least 97%", share >= 0.97)
+    report("SB3's PPO on 8 CartPoles, with the callback", figures, "at least 97%", share >= 0.97)
 
 
 def rollout():

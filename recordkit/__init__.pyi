@@ -1,6 +1,7 @@
 # The public names, for type checkers and for `lazy_loader`, which reads this file at import.
 # It takes only relative imports, and `Name as Name` tells a type checker that the name is exported.
 
+from . import sb3 as sb3
 from .diagnostics.evaluation import log_evaluation as log_evaluation
 from .diagnostics.monitor import LoggerMonitor as LoggerMonitor
 from .diagnostics.training import TrainingLog as TrainingLog

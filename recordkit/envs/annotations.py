@@ -4,7 +4,7 @@ from __future__ import annotations
 
 import itertools
 import operator
-from collections.abc import Mapping
+from collections.abc import Iterator, Mapping, Sequence
 from typing import Any
 
 import numpy as np
@@ -18,10 +18,13 @@ from recordkit.simulation.layers import layers
 from recordkit.sinks.episodes.tape import EpisodeTape
 from recordkit.store.labels import Changes, Label, checked_labels
 from recordkit.tape.context import EnvContext
-from recordkit.tape.source import RESERVED
+from recordkit.tape.source import RESERVED, Row
 
 # What the libraries' batches call the list of their sub-envs.
-_SUB_ENVS = ("envs", "_envs")
+_SUB_ENVS = ("envs", "_envs", "workers")
+# The way down to a sub-env: in each batch, its index and the number of sub-envs.
+Path = tuple[tuple[int, int], ...]
+Target = tuple[EnvContext, Path]
 
 
 def annotate(env: Any, /, **values: Any) -> None:
@@ -33,12 +36,31 @@ def annotate(env: Any, /, **values: Any) -> None:
             and becomes a key of that name. For a batch, the first axis is the sub-envs'.
     """
     leaves = dict(value_leaves(values))
-    if not _give(env, leaves):
-        raise InputError(
-            f"This {type(env).__name__} has no recorder in this process that annotate() can reach. "
-            "Pass the env that record() returned, or a wrapper of it, after its first reset. If "
-            "its sub-envs run in other processes, call record() on the whole batch."
-        )
+    for context, share in _shares(_targets(env, "annotate()"), leaves):
+        context.annotate({key: _checked(context, key, value) for key, value in share.items()})
+
+
+class Annotator:
+    """``annotate`` for a trainer's integration, named ``caller``. It finds the recorders once.
+
+    The user cannot choose its names, so one that the env has taken gets the prefix ``policy_``.
+    """
+
+    def __init__(self, env: Any, caller: str) -> None:
+        self._targets = _targets(env, caller)
+        self._taken: set[str] = set()
+        for context, _ in self._targets:
+            entries = (key for it in context.recorders for key in it.selection.info_keys)
+            self._taken.update(key[0] for key in (*context.source.observation_keys, *entries))
+
+    def give(self, values: Mapping[str, Any]) -> None:
+        """Each value is a tensor with a row for each sub-env."""
+        leaves: Row = {
+            (f"policy_{name}" if name in self._taken else name,): as_numpy(value).copy()
+            for name, value in values.items()
+        }
+        for context, share in _shares(self._targets, leaves) if leaves else ():
+            context.annotate(share)
 
 
 def label(env: Any, /, envs: Any = None, **labels: Label | None) -> None:
@@ -89,15 +111,30 @@ def _reach(env: Any) -> tuple[set[EnvContext], list[Any]]:
     return set(filter(None, map(EnvContext.find, chain))), subs
 
 
-def _give(env: Any, leaves: Mapping[Key, Any]) -> bool:
+def _targets(env: Any, caller: str) -> list[Target]:
+    if targets := list(_find_targets(env, ())):
+        return targets
+    raise InputError(
+        f"This {env.__class__.__name__} has no recorder in this process that {caller} can reach. "
+        "Use the env that record() returned, or a wrapper of it, after its first reset. If its "
+        "sub-envs run in other processes, call record() on the whole batch."
+    )
+
+
+def _find_targets(env: Any, path: Path) -> Iterator[Target]:
     contexts, subs = _reach(env)
-    for context in contexts:
-        context.annotate({key: _checked(context, key, value) for key, value in leaves.items()})
-    if contexts or not subs:
-        return bool(contexts)
-    batched = {key: for_each_env(value, (len(subs),)) for key, value in leaves.items()}
-    shares = ({key: value[index] for key, value in batched.items()} for index in range(len(subs)))
-    return any([_give(sub, share) for sub, share in zip(subs, shares, strict=True)])  # noqa: C419
+    yield from ((context, path) for context in contexts)
+    for index, sub in enumerate(() if contexts else subs):
+        yield from _find_targets(sub, (*path, (index, len(subs))))
+
+
+def _shares(targets: Sequence[Target], leaves: Row) -> Iterator[tuple[EnvContext, Row]]:
+    """Each context, with its own sub-env's part of the values."""
+    for context, path in targets:
+        share = leaves
+        for index, count in path:
+            share = {key: for_each_env(value, (count,))[index] for key, value in share.items()}
+        yield context, share
 
 
 def _checked(context: EnvContext, key: Key, value: Any) -> Any:

@@ -8,7 +8,7 @@ from typing import Any, TypeVar, Unpack, cast
 import gymnasium
 
 from recordkit._base.values import is_instance
-from recordkit.envs import dm_env, envpool, pettingzoo, sb3, simulators
+from recordkit.envs import dm_env, envpool, pettingzoo, sb3, simulators, tianshou
 from recordkit.envs.gymnasium import wrappers
 from recordkit.envs.keywords import RunOptions
 from recordkit.envs.options import run_setup
@@ -38,8 +38,8 @@ def record(
     if a video option was given, or if its episodes cannot be drawn later by ``episode.frames()``.
 
     Args:
-        env: of TorchRL, Gymnasium, Isaac Lab, mjlab, ManiSkill, Stable-Baselines3, PettingZoo,
-            dm_env or EnvPool. For any other, there is ``LoopRecorder``.
+        env: of TorchRL, Gymnasium, Isaac Lab, mjlab, ManiSkill, Stable-Baselines3, Tianshou,
+            PettingZoo, dm_env or EnvPool. For any other, there is ``LoopRecorder``.
         folder: the run's folder, or a logger.
         tag: the name of the recording and the clips, and the prefix of the statistics.
         video, episodes, stats: False leaves that part out.
@@ -88,8 +88,9 @@ def record(
         return cast(EnvT, wrappers.Recorded(env, setup()))
     raise InputError(
         "record() takes an env of TorchRL, Gymnasium, Isaac Lab, mjlab, ManiSkill, "
-        f"Stable-Baselines3, PettingZoo, dm_env or EnvPool, but got {type(env).__name__}. With any "
-        "other, give your loop's resets and steps to a recordkit.LoopRecorder."
+        "Stable-Baselines3, Tianshou, PettingZoo, dm_env or EnvPool, but got "
+        f"{type(env).__name__}. With any other, give your loop's resets and steps to a "
+        "recordkit.LoopRecorder."
     )
 
 
@@ -97,6 +98,8 @@ def _adapter_for(env: Any) -> type[Adapter] | None:
     """No stack is imported: one that isn't loaded cannot have made the env."""
     if is_instance(env, "stable_baselines3.common.vec_env", "VecEnv"):
         return sb3.VecEnv
+    if is_instance(env, "tianshou.env", "BaseVectorEnv"):
+        return tianshou.VectorEnv
     if is_instance(env, "pettingzoo", "ParallelEnv"):
         return pettingzoo.Parallel
     if is_instance(env, "pettingzoo", "AECEnv"):

@@ -2,6 +2,7 @@
 
 from __future__ import annotations
 
+import functools
 from collections.abc import Mapping, Sequence
 from typing import Any
 
@@ -52,7 +53,7 @@ class VecEnv(Adapter):
         self._feed = Feed(self._recorder, setup, context, source, (observations, actions))
         self._feed.bind()
         self._not_truncated = np.zeros(batch, bool)
-        self._info_names = list(dict.fromkeys(entry[0] for entry in setup.info_entries))
+        self._infos = InfoJoiner(setup)
         self._actions: Any = None
 
     def reset(self) -> Any:
@@ -97,7 +98,7 @@ class VecEnv(Adapter):
             terminated = terminated & ~truncated
         if type(observation) is np.ndarray and observation.nbytes <= _SMALL_BATCH_BYTES:
             finals = _as_batch(observation, finals, ended)
-        info = _by_name(infos, self._info_names)
+        info = self._infos.join(infos)
         self._feed.step(self._actions, observation, reward, terminated, truncated, info, finals)
         return result
 
@@ -142,8 +143,22 @@ def _traits(base: Any) -> EnvTraits:
     return probe(SubEnvInspector(base.has_attr, get))
 
 
+class InfoJoiner:
+    """A joiner of each sub-env's info into one, as a Gymnasium vector env would give it."""
+
+    def __init__(self, setup: Setup) -> None:
+        @functools.lru_cache(maxsize=64)
+        def wanted_among(names: frozenset[Any]) -> list[str]:
+            return sorted(names & {entry[0] for entry in setup.info_entries_in(names)})
+
+        self._wanted_among = wanted_among
+
+    def join(self, infos: Sequence[Mapping[str, Any]]) -> dict[str, Any]:
+        """The result has only the entries that may be recorded."""
+        return _by_name(infos, self._wanted_among(frozenset().union(*infos)))
+
+
 def _by_name(infos: Sequence[Mapping[str, Any]], names: Sequence[str]) -> dict[str, Any]:
-    """The named entries of each sub-env's info, as a Gymnasium vector env would give them."""
     joined: dict[str, Any] = {}
     for name in names:
         given = [info[name] for info in infos if name in info]

@@ -72,3 +72,4 @@ def test_bad_annotations(tmp_path):
             annotate(env, **values)
     with pytest.raises(InputError, match="no recorder"):
         annotate(GymPainted(), value=1)
+    env.reset(), env.step(np.zeros(2, int)), env.close()

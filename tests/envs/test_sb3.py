@@ -157,3 +157,27 @@ def test_a_copy_of_a_paused_env_is_paused(tmp_path):
     twin.reset(), twin.step(np.zeros(1, int))
     assert twin.stats()["frames"] == 0
     twin.close(), env.close()
+
+
+class Reporting(gymnasium.Wrapper):
+    """Its second sub-env succeeds in its third episode, and says so only at the end."""
+
+    def step(self, action):
+        *outputs, terminated, truncated, info = self.env.step(action)
+        info |= {"reward_ctrl": -0.5, "reward_model": "large"}
+        info |= {"is_success": (self.env.index, self.env.episode) == (1, 2)} if terminated else {}
+        return *outputs, terminated, truncated, info
+
+
+@pytest.mark.parametrize("kind", [DummyVecEnv, forked])
+def test_success_and_reward_terms_are_kept_by_default(tmp_path, kind):
+    makers = [lambda i=i: Reporting(GymPainted(3 + i, i)) for i in range(2)]
+    env = record(kind(makers), tmp_path, video=False)
+    env.reset()
+    for _ in range(24):
+        env.step(np.zeros(2, int))
+    env.close()
+    episodes = recording(tmp_path)
+    assert [(it.env, it.number) for it in episodes.where("success")] == [(1, 2)]
+    assert {key[-1] for key in episodes[0].schema}.isdisjoint({"bonus", "reward_model"})
+    assert set(open_run(tmp_path).scalars("train/reward/reward_ctrl")[1]) == {-1.5, -2}
