@@ -13,4 +13,5 @@ def test_steps_and_returns_are_the_trainers_own(tmp_path, devices, resets_per_ev
     script = (
         f"from tests.interop.brax.with_brax import compare; compare({devices}, {resets_per_eval})"
     )
-    python(script, tmp_path, JAX_PLATFORMS="cpu", JAX_NUM_CPU_DEVICES=str(devices))
+    on_cpu = {"JAX_PLATFORMS": "cpu", "JAX_NUM_CPU_DEVICES": str(devices)}
+    python(script, tmp_path, **on_cpu, JAX_DISABLE_MOST_OPTIMIZATIONS="1")  # It compiles sooner.
