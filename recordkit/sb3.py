@@ -14,6 +14,8 @@ from stable_baselines3.dqn.policies import DQNPolicy
 from stable_baselines3.sac.policies import SACPolicy
 from stable_baselines3.td3.policies import TD3Policy
 
+from recordkit._base.arrays import as_numpy
+from recordkit._base.dtypes import Array
 from recordkit.envs.annotations import Annotator
 from recordkit.envs.proxy import StandIn
 from recordkit.errors import InputError
@@ -85,7 +87,7 @@ class Callback(BaseCallback):
         return self._env.step(actions)
 
 
-def _reader_for(model: Any) -> Callable[[Any, Rollout], dict[str, torch.Tensor]]:
+def _reader_for(model: Any) -> Callable[[Any, Rollout], dict[str, Array]]:
     if isinstance(model, OnPolicyAlgorithm):
         return _on_policy_values
     if isinstance(model.policy, DQNPolicy | SACPolicy | TD3Policy):
@@ -96,11 +98,14 @@ def _reader_for(model: Any) -> Callable[[Any, Rollout], dict[str, torch.Tensor]]
     )
 
 
-def _on_policy_values(model: Any, rollout: Rollout) -> dict[str, torch.Tensor]:
-    return {"value": rollout["values"].flatten(), "log_prob": rollout["log_probs"]}
+def _on_policy_values(model: Any, rollout: Rollout) -> dict[str, Array]:
+    return {
+        "value": as_numpy(rollout["values"]).ravel(),
+        "log_prob": as_numpy(rollout["log_probs"]),
+    }
 
 
-def _off_policy_values(model: Any, rollout: Rollout) -> dict[str, torch.Tensor]:
+def _off_policy_values(model: Any, rollout: Rollout) -> dict[str, Array]:
     """These algorithms act without their critic, so it is asked here."""
     is_warming_up = model.num_timesteps < rollout["learning_starts"]
     if is_warming_up and not (model.use_sde and model.use_sde_at_warmup):
@@ -113,12 +118,13 @@ def _off_policy_values(model: Any, rollout: Rollout) -> dict[str, torch.Tensor]:
         actions = torch.as_tensor(rollout["buffer_actions"], device=device)
         actions = actions.reshape(model.n_envs, -1)
         if isinstance(policy, DQNPolicy):
-            q_values = policy.q_net(observations)
-            return {"value": q_values.gather(1, actions.long()).flatten(), "q_values": q_values}
-        values = {"value": torch.cat(policy.critic(observations, actions.float()), 1).amin(1)}
+            values = {"q_values": policy.q_net(observations)}
+            values["value"] = values["q_values"].gather(1, actions.long()).flatten()
+        else:
+            values = {"value": torch.cat(policy.critic(observations, actions.float()), 1).amin(1)}
         if isinstance(policy, SACPolicy) and rollout["action_noise"] is None:
             values["log_prob"] = _log_prob(policy.actor.action_dist, actions.float())
-        return values
+    return {name: as_numpy(value) for name, value in values.items()}
 
 
 def _log_prob(distribution: Any, actions: torch.Tensor) -> Any:

@@ -53,10 +53,10 @@ class Annotator:
             entries = (key for it in context.recorders for key in it.selection.info_keys)
             self._taken.update(key[0] for key in (*context.source.observation_keys, *entries))
 
-    def give(self, values: Mapping[str, Any]) -> None:
-        """Each value is a tensor with a row for each sub-env."""
+    def give(self, values: Mapping[str, Array]) -> None:
+        """Each value has a row for each sub-env, and must not change until the step is over."""
         leaves: Row = {
-            (f"policy_{name}" if name in self._taken else name,): as_numpy(value).copy()
+            (f"policy_{name}" if name in self._taken else name,): value
             for name, value in values.items()
         }
         for context, share in _shares(self._targets, leaves) if leaves else ():

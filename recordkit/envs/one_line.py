@@ -104,6 +104,12 @@ def _adapter_for(env: Any) -> type[Adapter] | None:
         return pettingzoo.Parallel
     if is_instance(env, "pettingzoo", "AECEnv"):
         return pettingzoo.TurnBased
+    if type(env).__module__.startswith("supersuit.vector."):
+        raise InputError(
+            "SuperSuit's vector envs have Gymnasium's class, but not its spaces or infos. Call "
+            "record() on the PettingZoo env before you vectorize it, or on what "
+            "concat_vec_envs_v1 returns with base_class='stable_baselines3'."
+        )
     if hasattr(type(env), "all_env_ids") and hasattr(type(env), "is_async"):
         return envpool.EnvPool
     if is_instance(env, "dm_env", "Environment"):

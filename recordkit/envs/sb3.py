@@ -64,9 +64,12 @@ class VecEnv(Adapter):
         return observation
 
     def step(self, actions: Any) -> Any:
-        with self._calling():
+        try:  # As `_calling`, which would show in the speed.
             self._before_step(actions)
             return self._record_step(self.env.step(actions))
+        except BaseException:
+            self._recorder.has_raised = True
+            raise
 
     def step_async(self, actions: Any) -> None:
         with self._calling():
@@ -155,7 +158,8 @@ class InfoJoiner:
 
     def join(self, infos: Sequence[Mapping[str, Any]]) -> dict[str, Any]:
         """The result has only the entries that may be recorded."""
-        return _by_name(infos, self._wanted_among(frozenset().union(*infos)))
+        names = self._wanted_among(frozenset().union(*infos))
+        return _by_name(infos, names) if names else {}
 
 
 def _by_name(infos: Sequence[Mapping[str, Any]], names: Sequence[str]) -> dict[str, Any]:

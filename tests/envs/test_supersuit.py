@@ -13,7 +13,7 @@ from pettingzoo.utils import conversions
 from stable_baselines3 import PPO
 
 import recordkit
-from recordkit import record
+from recordkit import InputError, record
 from tests.support.truth import recording
 
 pytestmark = pytest.mark.filterwarnings("ignore::UserWarning:pettingzoo")
@@ -176,3 +176,10 @@ def test_training_on_copies_for_stable_baselines3(tmp_path, place):
         episode.end != "cut" and ("value" in episode) == (place == "outside")
         for episode in episodes
     )
+
+
+def test_its_other_vector_envs_are_refused(tmp_path):
+    agents = supersuit.pettingzoo_env_to_vec_env_v1(spread())
+    for env in (agents, supersuit.concat_vec_envs_v1(agents, 2)):
+        with pytest.raises(InputError, match="before you vectorize it"):
+            record(env, tmp_path)

@@ -21,9 +21,12 @@ from tianshou.env import (
 from tianshou.trainer import OffPolicyTrainerParams
 from tianshou.utils.net.common import Net
 
+import recordkit
 from recordkit import InputError, annotate, find_divergence, open_run, record
 from tests.support.gym_painted import GymPainted
+from tests.support.manual import blocks
 from tests.support.painted import clips, episode
+from tests.support.processes import ROOT
 from tests.support.truth import Truth, assert_painted, recording
 
 KINDS = [DummyVectorEnv, SubprocVectorEnv, ShmemVectorEnv]
@@ -287,3 +290,18 @@ def test_a_list_of_frames_is_left_to_its_user(tmp_path):
 def test_another_way_of_resetting_is_refused(tmp_path):
     with pytest.raises(InputError, match="Drop autoreset"):
         record(painted(DummyVectorEnv), tmp_path, autoreset="same_step")
+
+
+def test_the_manuals_example(tmp_path, monkeypatch):
+    monkeypatch.chdir(tmp_path)
+    code = blocks((ROOT / "docs/trainers.md").read_text(), "py")[0]
+    scope = {"gymnasium": gymnasium, "recordkit": recordkit, "algorithm": dqn()}
+    exec(code, scope)
+    scope["training_collector"].collect(n_step=240, reset_before_collect=True)
+    scope["training_envs"].dump()
+    tested = scope["test_collector"].collect(n_episode=6, reset_before_collect=True)
+    scope["training_envs"].close(), scope["test_envs"].close()
+    run = open_run("runs/dqn")
+    steps, returns = run.scalars("test/return")
+    assert sorted(returns) == sorted(tested.returns) and set(steps) == {240}
+    assert set(run.names("clips")) == {"train_env0", "test_env0"}
