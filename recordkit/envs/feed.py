@@ -218,8 +218,12 @@ class Feed:
         truncated: Any,
         info: Any,
         final: Any = None,
+        active: Any = None,
     ) -> None:
-        """``final`` is the terminal observation of an env that has reset, unless in ``info``."""
+        """``final`` is the terminal observation of an env that has reset, unless in ``info``.
+
+        ``active`` is a flat mask of the sub-envs that have stepped, if not all have.
+        """
         recorder = self.recorder
         if not self.is_bound:
             self.bind(observation)
@@ -243,7 +247,7 @@ class Feed:
         is_of_reset = has_finals or self.source.autoreset == "next_step"
         observe = functools.partial(self._reset_call, observation, info if is_of_reset else None)
         recorder.observation = None
-        recorder.step(call, observe, None, for_trigger)
+        recorder.step(call, observe, active, for_trigger)
         self.hold(observation)
 
     def _add_own(self, call: Call) -> None:

@@ -5,7 +5,6 @@ from __future__ import annotations
 import sys
 from collections.abc import Mapping, Sequence
 from dataclasses import replace
-from functools import partial
 from typing import Any, Self, Unpack
 
 import numpy as np
@@ -13,7 +12,7 @@ import numpy as np
 from recordkit._base.arrays import as_numpy, as_value, device_of
 from recordkit._base.values import is_instance
 from recordkit.envs.controls import EnvControls
-from recordkit.envs.feed import Feed, as_tensordict
+from recordkit.envs.feed import Feed
 from recordkit.envs.keywords import RunOptions
 from recordkit.envs.leaves import Splitter, as_flags, check_flags, value_leaves
 from recordkit.envs.options import run_setup
@@ -24,29 +23,9 @@ from recordkit.loggers.foreign import LoggerOrFolder
 from recordkit.simulation.spaces import spaces_description
 from recordkit.simulation.tracking import Tracker
 from recordkit.tape.context import EnvContext
-from recordkit.tape.maker import Call, Leaf
-from recordkit.tape.source import AUTORESET_ADVICE, REWARD, TERMINATED, TRUNCATED, Autoreset, Source
+from recordkit.tape.source import AUTORESET_ADVICE, Autoreset, Source
 
 _STEP_PARAMETERS = "action, observation, reward, terminated, truncated"
-
-
-class _LoopFeed(Feed):
-    """The feed of a loop, whose steps may count for only some of the sub-envs."""
-
-    def partial_step(self, active: Any, *step: Any) -> None:
-        action, observation, reward, terminated, truncated, info, _ = step
-        recorder, no_leaf = self.recorder, Leaf(0)  # No function is made for such a step.
-        if not self.is_bound:
-            self.bind(observation)
-            self.before_step()
-        call = Call({key: value for key, value, _ in self._actions.split(action)}, step)
-        observed = self._add_observation(call, ("next",), observation, no_leaf)
-        call.row |= {TERMINATED: terminated, TRUNCATED: truncated, REWARD: reward}
-        self._add_finals(call, observed, self._add_info(call, ("next",), info, no_leaf))
-        before = self.observe().row if recorder.has_trigger else {}
-        for_trigger = partial(as_tensordict, before | call.row, self.source)
-        recorder.step(call, partial(self._reset_call, observation, None), active, for_trigger)
-        self.hold(observation)
 
 
 class LoopRecorder(EnvControls):
@@ -98,7 +77,7 @@ class LoopRecorder(EnvControls):
         )
         self._context = EnvContext.of(self)
         self._context.source = self._source
-        self._feed: _LoopFeed | RolloutFeed | None = None
+        self._feed: Feed | RolloutFeed | None = None
         # The frame of the call that is being recorded. It shows the env after that call.
         self._frame: Any = None
 
@@ -211,7 +190,7 @@ class LoopRecorder(EnvControls):
             if mask is None:
                 feed.step(*step)
             else:
-                feed.partial_step(mask, *step)
+                feed.general_step(*step, mask)
         except BaseException:
             recorder.has_raised = True
             raise
@@ -250,14 +229,12 @@ class LoopRecorder(EnvControls):
         self._feed.add(rollout)
         self._context.deliver()
 
-    def _feed_for(self, frame: Any) -> _LoopFeed:
+    def _feed_for(self, frame: Any) -> Feed:
         """The feed of single steps, which renders from the first call that has a ``frame``."""
         feed = self._feed
-        if not isinstance(feed, _LoopFeed):
+        if not isinstance(feed, Feed):
             splitters, source = self._splitters(self._source.batch), replace(self._source)
-            feed = self._feed = _LoopFeed(
-                self._recorder, self._setup, self._context, source, splitters
-            )
+            feed = self._feed = Feed(self._recorder, self._setup, self._context, source, splitters)
             feed.warns_if_unfilmed = feed.may_hold_observation = False
         if frame is not None and self._source.render is None:
             self._source.render = self._render

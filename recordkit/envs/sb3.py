@@ -9,6 +9,7 @@ from typing import Any
 import numpy as np
 
 from recordkit._base.arrays import own_copy
+from recordkit._base.values import is_instance
 from recordkit.envs.describe import description
 from recordkit.envs.feed import Feed
 from recordkit.envs.leaves import Splitter, stack_layouts
@@ -16,6 +17,7 @@ from recordkit.envs.options import Setup
 from recordkit.envs.probe import EnvTraits, LocalInspector, SubEnvInspector, probe
 from recordkit.envs.proxy import Adapter
 from recordkit.envs.rendering import latest_picture, one_picture, renderer
+from recordkit.simulation.layers import layers
 from recordkit.simulation.tracking import tracker_for
 from recordkit.tape.context import EnvContext
 from recordkit.tape.source import Source
@@ -41,6 +43,7 @@ class VecEnv(Adapter):
         source = Source(
             batch,
             autoreset="same_step",
+            may_lack_final=(lacks_final := _fakes_terminal_observations(env)),
             warns_of_terminal_frames=False,  # No VecEnv can be drawn before it resets.
             fps=traits.fps,
             render=None if traits.renderer == "none" else renderer(env.unwrapped, _render),
@@ -51,6 +54,7 @@ class VecEnv(Adapter):
         )
         self._recorder, context = setup.make_recorder(), EnvContext.of(env.unwrapped)
         self._feed = Feed(self._recorder, setup, context, source, (observations, actions))
+        self._feed.trusts_final = not lacks_final
         self._feed.bind()
         self._not_truncated = np.zeros(batch, bool)
         self._infos = InfoJoiner(setup)
@@ -116,6 +120,12 @@ def _as_batch(observation: Any, finals: Any, ended: Sequence[int]) -> Any:
             return finals
         batch[index] = finals[index]
     return batch
+
+
+def _fakes_terminal_observations(env: Any) -> bool:
+    """Isaac Lab's wrapper gives the next episode's first observation, if it has no other."""
+    labs = (it for it in layers(env) if is_instance(it, "isaaclab_rl.sb3", "Sb3VecEnvWrapper"))
+    return any(not getattr(lab.unwrapped.cfg, "compute_final_obs", False) for lab in labs)
 
 
 def _stacked_frames(env: Any) -> int:

@@ -2,7 +2,6 @@
 
 from __future__ import annotations
 
-import functools
 import itertools
 from collections.abc import Iterable, Sequence
 from typing import Any
@@ -13,7 +12,7 @@ from recordkit._base.arrays import as_numpy, own_copy
 from recordkit._base.dtypes import Array
 from recordkit._base.values import is_tensor
 from recordkit.envs.describe import description
-from recordkit.envs.feed import Feed, as_tensordict
+from recordkit.envs.feed import Feed
 from recordkit.envs.gymnasium.envs import stacked_frames
 from recordkit.envs.leaves import Splitter, stack_layouts
 from recordkit.envs.options import Setup
@@ -26,8 +25,8 @@ from recordkit.simulation.layers import layers
 from recordkit.simulation.tracking import WrappedSimulator, tracker_for
 from recordkit.tape.batch import GIVEN
 from recordkit.tape.context import EnvContext
-from recordkit.tape.maker import Call, Leaf
-from recordkit.tape.source import REWARD, TERMINATED, TRUNCATED, Row, Source
+from recordkit.tape.maker import Call
+from recordkit.tape.source import Row, Source
 
 # What a worker in another process can be asked for. A value that it cannot pickle would end it.
 _HARMLESS = ("metadata", "render_mode")
@@ -50,21 +49,6 @@ class _PartialFeed(Feed):
         if not (is_known := np.array([row is not None for row in latest])).all():
             call.row |= {(*GIVEN, *key): is_known for key in call.row}
         return call
-
-    def partial_step(self, active: Array, *arguments: Any) -> None:
-        action, observation, reward, terminated, truncated, info = arguments
-        call = Call({key: value for key, value, _ in self._actions.split(action)})
-        self._add_observation(call, ("next",), observation, Leaf(0))
-        call.row |= {TERMINATED: terminated, TRUNCATED: truncated, REWARD: reward}
-        self._add_info(call, ("next",), info, Leaf(0))
-        recorder, for_trigger = self.recorder, None
-        if recorder.has_trigger:
-            step = self.observe().row | call.row
-            for_trigger = functools.partial(as_tensordict, step, self.source)
-        recorder.step(call, self.observe, active, for_trigger)
-        # The run counts a frame for every sub-env, and Tianshou only for those that stepped.
-        recorder.count.inherited += int(np.count_nonzero(~active))
-        self.hold(observation)
 
 
 class VectorEnv(Adapter):
@@ -139,7 +123,9 @@ class VectorEnv(Adapter):
             if len(envs) == self._count:
                 self._feed.step(*step, None)
             else:
-                self._feed.partial_step(self._mask(envs), *step)
+                self._feed.general_step(*step, None, self._mask(envs))
+                # The run counts a frame for every sub-env, and Tianshou for those that stepped.
+                self._recorder.count.inherited += self._count - len(envs)
             self._recorder.observation = latest
         return result
 

@@ -19,6 +19,7 @@ _FACTORIES = tuple(
     os.path.join(*parts)
     for parts in (
         ("gymnasium", "vector", "async_vector_env.py"),
+        ("tianshou", "env", "worker", "subproc.py"),
         ("torchrl", "envs", "env_creator.py"),
         ("torchrl", "envs", "batched_envs.py"),
         ("torchrl", "collectors", ""),

@@ -15,8 +15,8 @@ from types import SimpleNamespace
 
 import numpy as np
 import pytest
-
 import wandb
+
 from recordkit import (
     CSVLogger,
     InputError,

@@ -22,6 +22,7 @@ from tests.support.processes import ROOT
 LISTED = Path(__file__).with_name("api.txt")
 NAMES = {name: getattr(recordkit, name) for name in recordkit.__all__}
 NAMES |= {f"gym.{name}": getattr(recordkit.gym, name) for name in recordkit.gym.__all__}
+NAMES["sb3.Callback"] = recordkit.sb3.Callback
 # Users are handed these, and never make them.
 HANDED = "Recording Summary Episode Run Block Camera Clip Divergence KeyInfo ModelWatch Outcome"
 RETURNED = {f"<{name}>": NAMES.pop(name) for name in HANDED.split()}
@@ -90,7 +91,7 @@ def test_everything_public_is_in_the_manual():
         re.findall(r"\w+", " ".join(re.findall(r"```.*?```|``.+?``|`[^`]+`", manual, re.DOTALL)))
     )
     known |= {name for kind in INHERITED for name in dir(kind)}
-    public = {name.removeprefix("gym.") for name in NAMES} | set(HANDED.split())
+    public = {name.rpartition(".")[2] for name in NAMES} | set(HANDED.split())
     for kind in filter(inspect.isclass, (NAMES | RETURNED).values()):
         public.update(members(kind))
     assert not public - known
