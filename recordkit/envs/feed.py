@@ -218,6 +218,7 @@ class Feed:
         truncated: Any,
         info: Any,
         final: Any = None,
+        *,
         active: Any = None,
     ) -> None:
         """``final`` is the terminal observation of an env that has reset, unless in ``info``.

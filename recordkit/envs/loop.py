@@ -190,7 +190,7 @@ class LoopRecorder(EnvControls):
             if mask is None:
                 feed.step(*step)
             else:
-                feed.general_step(*step, mask)
+                feed.general_step(*step, active=mask)
         except BaseException:
             recorder.has_raised = True
             raise

@@ -123,7 +123,7 @@ class VectorEnv(Adapter):
             if len(envs) == self._count:
                 self._feed.step(*step, None)
             else:
-                self._feed.general_step(*step, None, self._mask(envs))
+                self._feed.general_step(*step, active=self._mask(envs))
                 # The run counts a frame for every sub-env, and Tianshou for those that stepped.
                 self._recorder.count.inherited += self._count - len(envs)
             self._recorder.observation = latest

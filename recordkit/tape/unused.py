@@ -34,17 +34,16 @@ class UnusedWarning:
     """
 
     def __init__(self) -> None:
-        paths = (frame.f_code.co_filename for frame, _ in traceback.walk_stack(None))
-        is_probe = any(factory in path for path in paths for factory in _FACTORIES)
         # A finalizer cannot refer to this object, so they share a list.
-        self._pending = [] if is_probe else [_MESSAGE]
+        self._pending = [] if _is_in_factory() else [_MESSAGE]
         self._finalizer: Any = None
 
     def call_off(self) -> None:
         self._pending.clear()
 
     def give(self) -> None:
-        _give(self._pending)
+        if self._pending and not _is_in_factory():
+            _give(self._pending)
 
     def give_when_dropped(self) -> None:
         """Or at exit, if nobody closes the recorder."""
@@ -53,6 +52,11 @@ class UnusedWarning:
     def __reduce__(self) -> tuple[Any, ...]:
         self.call_off()
         return UnusedWarning, (), {"_pending": []}
+
+
+def _is_in_factory() -> bool:
+    paths = (frame.f_code.co_filename for frame, _ in traceback.walk_stack(None))
+    return any(factory in path for path in paths for factory in _FACTORIES)
 
 
 def _give(pending: list[str]) -> None:

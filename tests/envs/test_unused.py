@@ -5,11 +5,13 @@ import gc
 
 import gymnasium
 import pytest
-from torchrl.envs import GymEnv, ParallelEnv, TransformedEnv
+from torchrl.envs import GymEnv, ParallelEnv, SerialEnv, TransformedEnv
 
 from recordkit import LoopRecorder, RecordkitWarning, TensorDictRecorder, record
 from recordkit.gym import RecordStats
 from tests.support.processes import python
+
+pytestmark = pytest.mark.filterwarnings("error:A recorder is closing")
 
 
 def cartpole(folder):
@@ -55,6 +57,13 @@ def test_the_env_that_a_batch_makes_to_read_its_spaces_is_silent(tmp_path):
     ):
         batch.reset()
         batch.close()
+
+
+def test_clones_in_a_serial_env_are_silent(tmp_path):
+    recorder = TensorDictRecorder(tmp_path)
+    batch = SerialEnv(1, lambda: TransformedEnv(GymEnv("CartPole-v1"), recorder.clone()))
+    batch.rollout(2)
+    batch.close()
 
 
 def test_a_recorder_that_was_copied_is_silent(tmp_path):

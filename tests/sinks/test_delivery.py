@@ -51,7 +51,7 @@ def test_a_killed_process_leaves_a_playable_partial_clip(tmp_path):
     script = f"{SET_UP}{QUICK_SEAL}\nenv = start(300)\nprint(flush=True)\nsys.stdin.read()"
     with started(script, tmp_path) as process:
         process.stdout.readline()
-        [path] = eventually(lambda: list((tmp_path / "run/videos").glob("*.mp4")))
+        [path] = eventually(lambda: list((tmp_path / "run/videos").glob("*.m4v")))
         eventually(lambda: path.read_bytes().count(b"moof") >= 10)
     frames = [read(frame) for frame in decode(path)]
     assert ".partial." in path.name and len(frames) >= 225

@@ -63,10 +63,10 @@ class SimulatorFeed(Feed):
             self._may_be_aged = False
             self.recorder.call_attention()
 
-    def general_step(self, action: Any, *results: Any) -> None:
+    def general_step(self, action: Any, *results: Any, **options: Any) -> None:
         shape = self._lone_action_shape
         is_lone = shape is not None and getattr(action, "shape", None) == shape
-        super().general_step(as_value(action)[None] if is_lone else action, *results)
+        super().general_step(as_value(action)[None] if is_lone else action, *results, **options)
 
     def _add_own(self, call: Call) -> None:
         if self._aged is not None:
