@@ -2,6 +2,8 @@
 # It takes only relative imports, and `Name as Name` tells a type checker that the name is exported.
 
 from . import sb3 as sb3
+from .analysis.again import run_again as run_again
+from .analysis.film import film as film
 from .diagnostics.evaluation import log_evaluation as log_evaluation
 from .diagnostics.monitor import LoggerMonitor as LoggerMonitor
 from .diagnostics.training import TrainingLog as TrainingLog
@@ -14,6 +16,7 @@ from .envs.one_line import record as record
 from .envs.torchrl.episodes import EpisodeStats as EpisodeStats
 from .envs.torchrl.episodes import TensorDictRecorder as TensorDictRecorder
 from .envs.torchrl.render import PixelRenderTransform as PixelRenderTransform
+from .envs.torchrl.replay import ReplayEnv as ReplayEnv
 from .envs.torchrl.video import VideoRecorder as VideoRecorder
 from .envs.torchrl.workers import dump_all as dump_all
 from .errors import ClosedError as ClosedError
@@ -46,11 +49,8 @@ from .reading.episode import Episode as Episode
 from .reading.recording import Recording as Recording
 from .reading.recording import Summary as Summary
 from .reading.recording import open_recording as open_recording
-from .replay.again import run_again as run_again
 from .replay.divergence import Divergence as Divergence
 from .replay.divergence import find_divergence as find_divergence
-from .replay.env import ReplayEnv as ReplayEnv
-from .replay.film import film as film
 from .runs.histogram import Histogram as Histogram
 from .runs.run import Run as Run
 from .runs.run import open_run as open_run

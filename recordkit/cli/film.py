@@ -8,10 +8,10 @@ import typer
 
 from recordkit._base.names import printable
 from recordkit._base.progress import progress_bar
+from recordkit.analysis import film as filming
 from recordkit.cli import shared
 from recordkit.cli.shared import Best, Env, Ids, PathArgument, SizeOption, StateOption, Where, Worst
 from recordkit.errors import InputError
-from recordkit.replay import film as filming
 
 
 def film(

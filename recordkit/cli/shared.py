@@ -19,7 +19,7 @@ from recordkit._base.names import printable
 from recordkit.errors import InputError
 from recordkit.reading.folders import find_recordings
 from recordkit.reading.recording import Recording, open_recording
-from recordkit.simulation.named import Named
+from recordkit.replay.named import Named
 
 PathArgument = Annotated[Path, typer.Argument(help="A recording, a run, or a folder of runs.")]
 Json = Annotated[bool, typer.Option("--json", help="Print JSON for scripts.")]

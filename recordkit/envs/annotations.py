@@ -14,7 +14,7 @@ from recordkit._base.dtypes import Array, Key
 from recordkit._base.values import is_tensor
 from recordkit.envs.leaves import for_each_env, value_leaves
 from recordkit.errors import InputError
-from recordkit.simulation.layers import layers
+from recordkit.replay.layers import layers
 from recordkit.sinks.episodes.tape import EpisodeTape
 from recordkit.store.labels import Changes, Label, checked_labels
 from recordkit.tape.context import EnvContext

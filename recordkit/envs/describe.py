@@ -10,7 +10,7 @@ from typing import Any
 from recordkit._base.dtypes import Key
 from recordkit._base.secrets import without_secrets
 from recordkit.envs.probe import EnvTraits
-from recordkit.simulation.spaces import spaces_description
+from recordkit.replay.spaces import spaces_description
 
 _MAX_REPR = 1000
 

@@ -10,7 +10,7 @@ from typing import Any, TypedDict
 
 from recordkit.loggers.setup import IfExists
 from recordkit.pictures.overlay import Overlay
-from recordkit.simulation.poses import State
+from recordkit.replay.poses import State
 from recordkit.sinks.budget import OnFull
 from recordkit.store.compression import Compress
 from recordkit.tape.selection import GlobalStep, KeepRule, Trigger, When

@@ -13,7 +13,7 @@ from recordkit._base.dtypes import Key, key_name
 from recordkit._base.values import is_tensor
 from recordkit.errors import InputError
 from recordkit.pictures.layout import PIXELS, camera_layout, is_rgb
-from recordkit.simulation.spaces import space_leaves
+from recordkit.replay.spaces import space_leaves
 from recordkit.store.format import MAX_DEPTH
 from recordkit.tape.batch import GIVEN
 from recordkit.tape.maker import Call, Leaf

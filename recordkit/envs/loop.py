@@ -20,8 +20,8 @@ from recordkit.envs.rendering import one_picture
 from recordkit.envs.rollouts import RolloutFeed
 from recordkit.errors import InputError, whole_number
 from recordkit.loggers.foreign import LoggerOrFolder
-from recordkit.simulation.spaces import spaces_description
-from recordkit.simulation.tracking import Tracker
+from recordkit.replay.spaces import spaces_description
+from recordkit.replay.tracking import Tracker
 from recordkit.tape.context import EnvContext
 from recordkit.tape.source import AUTORESET_ADVICE, Autoreset, Source
 

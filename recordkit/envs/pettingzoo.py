@@ -17,7 +17,7 @@ from recordkit.envs.options import Setup
 from recordkit.envs.probe import LocalInspector, probe
 from recordkit.envs.proxy import Adapter
 from recordkit.envs.rendering import latest_picture, renderer
-from recordkit.simulation.tracking import tracker_for
+from recordkit.replay.tracking import tracker_for
 from recordkit.tape.context import EnvContext
 from recordkit.tape.maker import Call, Leaf
 from recordkit.tape.source import FLAG_KEYS, RESERVED, TERMINATED, TRUNCATED, Row, Source

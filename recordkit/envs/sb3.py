@@ -17,8 +17,8 @@ from recordkit.envs.options import Setup
 from recordkit.envs.probe import EnvTraits, LocalInspector, SubEnvInspector, probe
 from recordkit.envs.proxy import Adapter
 from recordkit.envs.rendering import latest_picture, one_picture, renderer
-from recordkit.simulation.layers import layers
-from recordkit.simulation.tracking import tracker_for
+from recordkit.replay.layers import layers
+from recordkit.replay.tracking import tracker_for
 from recordkit.tape.context import EnvContext
 from recordkit.tape.source import Source
 

@@ -11,7 +11,7 @@ from recordkit.envs.gymnasium.envs import is_simulator
 from recordkit.envs.options import Setup
 from recordkit.envs.proxy import Adapter
 from recordkit.errors import InputError
-from recordkit.simulation.layers import layers
+from recordkit.replay.layers import layers
 
 _TRAINERS = ("rsl_rl", "rl_games", "skrl")
 # What `gymnasium.make` puts around an env. They change no value.

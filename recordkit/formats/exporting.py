@@ -23,11 +23,11 @@ from recordkit.formats.pictures import write_pictures
 from recordkit.formats.tensordict import write_tensordict
 from recordkit.pictures.overlay import as_overlay
 from recordkit.reading.cameras import OverlayOption, run_of
-from recordkit.reading.drawn import Drawing, MakeEnv, Size
 from recordkit.reading.episode import Episode
 from recordkit.reading.header import find_group
 from recordkit.reading.recording import Recording, places_of
-from recordkit.simulation.poses import State
+from recordkit.replay.drawn import Drawing, MakeEnv, Size
+from recordkit.replay.poses import State
 from recordkit.store.compression import Compression, checked_crf
 from recordkit.store.dropped import repeated_after_drops
 from recordkit.store.format import KeyInfo

@@ -21,8 +21,8 @@ from recordkit.page.keys import size_of
 from recordkit.pictures.clip import write_clip
 from recordkit.pictures.encoder import Encoding, Frame
 from recordkit.reading.cameras import Camera, steps_and_end
-from recordkit.reading.drawn import Drawing
 from recordkit.reading.episode import Episode
+from recordkit.replay.drawn import Drawing
 from recordkit.store.privacy import for_sharing
 
 # The page seeks to every frame that it shows, so key frames are close together.

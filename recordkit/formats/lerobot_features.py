@@ -16,10 +16,10 @@ from recordkit.formats.lerobot_in import OWN_COLUMNS
 from recordkit.pictures.encoder import Frame
 from recordkit.reading.cameras import as_frames
 from recordkit.reading.declared import rounded
-from recordkit.reading.drawn import Drawing
 from recordkit.reading.episode import Episode
 from recordkit.reading.header import find_key
 from recordkit.reading.meanings import BOOKKEEPING
+from recordkit.replay.drawn import Drawing
 from recordkit.store.compression import is_measurement
 
 Mapped = Mapping[str, Any]

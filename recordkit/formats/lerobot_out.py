@@ -20,8 +20,8 @@ from recordkit.formats.lerobot_features import Features, Mapped
 from recordkit.formats.lerobot_stats import PictureStats, ValueStats
 from recordkit.formats.sharing import shared_labels
 from recordkit.pictures.encoder import Encoding, Frame, Mp4Writer, open_mp4
-from recordkit.reading.drawn import Drawing
 from recordkit.reading.episode import Episode
+from recordkit.replay.drawn import Drawing
 
 _DATA_PATH = "data/chunk-{chunk_index:03d}/file-{file_index:03d}.parquet"
 _VIDEO_PATH = "videos/{video_key}/chunk-{chunk_index:03d}/file-{file_index:03d}.mp4"

@@ -19,9 +19,9 @@ from recordkit.formats.sharing import shared_header, shared_labels
 from recordkit.reading.blocks import varying_error
 from recordkit.reading.episode import Episode
 from recordkit.reading.recording import places_of
-from recordkit.reading.scripts import recipe_of
-from recordkit.simulation import plain, recipes
-from recordkit.simulation.spaces import space_leaves, spaces_description
+from recordkit.replay import plain, recipes
+from recordkit.replay.script import recipe_of
+from recordkit.replay.spaces import space_leaves, spaces_description
 from recordkit.store.forms import common_info
 
 _PRESENT = "observation_present"

@@ -15,7 +15,7 @@ from recordkit._base.values import as_array, is_instance, is_tensor
 from recordkit.errors import FormatError, InputError
 from recordkit.formats import layouts
 from recordkit.formats.dataset import ArrayRows, Dataset, Rows
-from recordkit.simulation import trees
+from recordkit.replay import trees
 from recordkit.store.steps import masked
 
 # Stands for a value that is no rows of steps, so that it is left out, and named in a warning.

@@ -11,7 +11,7 @@ from recordkit.pictures.clip import write_clip
 from recordkit.pictures.encoder import Encoding, Frame
 from recordkit.pictures.overlay import Overlay
 from recordkit.reading.cameras import Camera
-from recordkit.reading.drawn import Drawing
+from recordkit.replay.drawn import Drawing
 
 
 def write_pictures(job: Job, format: str, drawing: Drawing, overlay: Overlay | None) -> None:

@@ -13,7 +13,7 @@ from recordkit.errors import InputError
 from recordkit.formats.job import Job
 from recordkit.reading.blocks import varying_error
 from recordkit.reading.episode import Episode
-from recordkit.reading.scripts import recipe_of
+from recordkit.replay.script import recipe_of
 from recordkit.store.privacy import for_sharing
 
 

@@ -18,12 +18,9 @@ from recordkit.reading import cameras, header
 from recordkit.reading.blocks import step_bytes
 from recordkit.reading.cameras import Camera, OverlayOption
 from recordkit.reading.declared import declared_dtypes
-from recordkit.reading.drawn import Drawing, MakeEnv, OnProgress, Size
 from recordkit.reading.meanings import KeyMeanings
 from recordkit.reading.query import first_steps
 from recordkit.reading.refreshing import followed
-from recordkit.reading.scripts import restore, start_of
-from recordkit.simulation.poses import State
 from recordkit.store import format as fmt
 from recordkit.store.dropped import repeated_after_drops
 from recordkit.store.format import KeyInfo
@@ -34,6 +31,9 @@ from recordkit.store.steps import Steps
 
 if TYPE_CHECKING:
     from tensordict import TensorDictBase
+
+    from recordkit.replay.drawn import MakeEnv, OnProgress, Size
+    from recordkit.replay.poses import State
 
 _PIECE_BYTES = 16 << 20
 
@@ -148,8 +148,20 @@ class Episode:
     def seed(self) -> int | None:
         """The seed given to its reset, or to a ``GymEnv``'s ``set_seed`` just before, if any."""
         self._follow()
-        start = start_of(self) if self.from_reset else {}
+        start = self._stored_start() if self.from_reset else {}
         return start.get("seed", start.get("set_seed"))
+
+    def _stored_start(self) -> dict[str, Any]:
+        """How the latest reset of its env began. Empty if that was not stored."""
+        self._follow_if_spared()
+        shard, rows = self._shard, np.array([self._index])
+        column = shard.columns.get(("starts", fmt.START))
+        if column is None or not shard.present(column, rows)[0]:
+            return {}
+        start = shard.read(column, rows)[0]
+        if not isinstance(start, dict) or not isinstance(start.get("seed", 0), int):
+            raise shard.damaged(column.data_file, "an episode's start is malformed")
+        return start
 
     @property
     def provenance(self) -> dict[str, Any]:
@@ -427,6 +439,8 @@ class Episode:
             size: (height, width), or one number for both. It asks for drawn pictures.
             progress: called with the pictures drawn and their total, in place of a progress bar.
         """
+        from recordkit.replay.drawn import Drawing
+
         return Drawing(name, make_env, state, size).camera(self, progress)
 
     def frames(
@@ -458,6 +472,8 @@ class Episode:
             step: the step that comes next. A negative one counts from the end.
             state: the ``(get, set)`` that the episode was recorded with, if any.
         """
+        from recordkit.replay.player import restore
+
         return restore(self, env, step, state)
 
     def _repr_html_(self) -> str:

@@ -12,7 +12,6 @@ import numpy as np
 from recordkit._base.dtypes import FLAGS, TRAJECTORY, Array, Key
 from recordkit.reading.episode import Episode
 from recordkit.reading.recording import Recording
-from recordkit.reading.scripts import start_of
 from recordkit.store.format import START, Column
 from recordkit.store.shard import Shard
 
@@ -33,10 +32,10 @@ def same_start(episode: Episode, among: Recording) -> list[Episode]:
     """Others with the same first observation. Those with its seed come first, then the newest."""
     if not episode.from_reset:
         return []
-    start = start_of(episode)
+    start = episode._stored_start()
     candidates = itertools.islice(_candidates(episode, among), _MOST_CANDIDATES)
     found = [each for each in candidates if each != episode and _starts_alike(episode, each)]
-    return sorted(found, key=lambda each: start_of(each) != start)
+    return sorted(found, key=lambda each: each._stored_start() != start)
 
 
 def first_shown(among: Recording, info: dict[str, Any]) -> Episode | None:

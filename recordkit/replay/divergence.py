@@ -9,9 +9,9 @@ from recordkit._base.arrays import as_tensor
 from recordkit._base.dtypes import as_key, key_name
 from recordkit.errors import InputError
 from recordkit.reading.episode import Episode
-from recordkit.reading.scripts import StoredScript
-from recordkit.simulation.layers import is_dm_env, is_gymnasium, is_torchrl
-from recordkit.simulation.player import Departure, Exactness, Player
+from recordkit.replay.layers import is_dm_env, is_gymnasium, is_torchrl
+from recordkit.replay.player import Departure, Exactness, Player
+from recordkit.replay.script import Script
 
 
 @dataclass(frozen=True)
@@ -57,7 +57,7 @@ def find_divergence(
         raise InputError(f"Episode {episode.id} has no stored steps.")
     if not (is_gymnasium(env) or is_dm_env(env) or (is_torchrl(env) and not env.batch_size)):
         raise InputError("find_divergence needs a single TorchRL or Gymnasium env, not a batch.")
-    script = StoredScript(episode)
+    script = Script(episode)
     if seed is not None:
         if is_dm_env(env):
             raise InputError("A dm_env is seeded when it is made. Drop seed=.")

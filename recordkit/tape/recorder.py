@@ -20,9 +20,9 @@ from recordkit.errors import InputError, warn
 from recordkit.loggers import feeders
 from recordkit.loggers.any_logger import AnyLogger
 from recordkit.loggers.home import Home
+from recordkit.replay.poses import State
+from recordkit.replay.tracking import Tracker
 from recordkit.runs.counts import Position
-from recordkit.simulation.poses import State
-from recordkit.simulation.tracking import Tracker
 from recordkit.tape.batch import RESET_COUNT
 from recordkit.tape.chunk import Count
 from recordkit.tape.context import EnvContext

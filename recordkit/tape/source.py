@@ -9,8 +9,8 @@ from typing import Any, Literal
 
 from recordkit._base.dtypes import FLAGS, Key
 from recordkit.reading.meanings import is_gymnasium_term
-from recordkit.simulation.poses import State
-from recordkit.simulation.tracking import Tracker
+from recordkit.replay.poses import State
+from recordkit.replay.tracking import Tracker
 from recordkit.store.format import POSE
 
 # What an env does once an episode has ended:

@@ -10,8 +10,8 @@ from typing import Any
 from recordkit.errors import FormatError, ReplayError
 from recordkit.page.episode import overview, stored_cameras
 from recordkit.reading.cameras import Camera, steps_and_end
-from recordkit.reading.drawn import Drawing
 from recordkit.reading.episode import Episode
+from recordkit.replay.drawn import Drawing
 from recordkit.viewer import stamps
 from recordkit.viewer.library import Library
 

@@ -16,7 +16,7 @@ from recordkit.errors import InputError
 from recordkit.page.encoding import as_json
 from recordkit.pictures.encoder import Frame
 from recordkit.reading.cameras import Camera
-from recordkit.reading.drawn import DrawnCamera
+from recordkit.replay.drawn import DrawnCamera
 from recordkit.viewer.opened import Opened
 
 # A request takes about this long at most, so that the page can show progress, or ask for others.

@@ -18,10 +18,10 @@ from recordkit.page import encoding
 from recordkit.page.episode import totals
 from recordkit.page.keys import size_of
 from recordkit.pictures.clip import RAW_SUFFIX
-from recordkit.reading.drawn import Drawing
 from recordkit.reading.episode import Episode
 from recordkit.reading.query.syntax import named_literal
 from recordkit.reading.suggestions import completions, step_in_question
+from recordkit.replay.drawn import Drawing
 from recordkit.viewer import clips, compare, curves, logged, pictures, table
 from recordkit.viewer.library import Library
 from recordkit.viewer.opened import Opened, OpenEpisodes

@@ -20,8 +20,8 @@ from starlette.routing import Route
 from recordkit.errors import RecordkitError, RecordkitWarning
 from recordkit.page import STATIC
 from recordkit.page.encoding import as_json
-from recordkit.reading.drawn import Drawing
 from recordkit.reading.folders import refuse_foreign
+from recordkit.replay.drawn import Drawing
 from recordkit.store.dropped import repeated_after_drops
 from recordkit.viewer.access import open_browser, token_for
 from recordkit.viewer.library import Library

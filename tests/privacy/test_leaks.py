@@ -18,7 +18,7 @@ from recordkit._base.private import temporary_folder
 from recordkit.errors import InputError, RecordkitWarning, ReplayError, warn
 from recordkit.formats.exporting import FORMATS
 from recordkit.loggers.media import RAW_INTAKE
-from recordkit.simulation.cache import FrameCache
+from recordkit.replay.cache import FrameCache
 from recordkit.store import privacy
 from tests.privacy.searching import files_with
 from tests.support.processes import cli
@@ -118,7 +118,7 @@ def test_a_recording_that_has_passwords_neither_shows_nor_exports_them(tmp_path,
     with monkeypatch.context() as earlier:  # An imitation of the releases that hid nothing.
         earlier.setattr("recordkit.store.writer.cleaned_header", dict)
         earlier.setattr("recordkit.store.labels.cleaned_labels", dict)
-        earlier.setattr("recordkit.simulation.plain.cleaned_arguments", lambda encoded: encoded)
+        earlier.setattr("recordkit.replay.plain.cleaned_arguments", lambda encoded: encoded)
         path = record_planted(tmp_path, SECRETS).path
     assert len(files_with(PASSWORD, path)) == 3  # The header, the starts and the labels.
     export_every_format(recordkit.open_recording(path), tmp_path / "exports")

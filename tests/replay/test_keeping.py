@@ -152,7 +152,7 @@ def test_a_class_that_is_pickled_whole_has_its_own_reset(tmp_path):
             return super().reset(seed=seed, options=options)
 
     recorded(Local(), tmp_path)
-    assert b"recordkit.simulation" not in cloudpickle.dumps(Local())
+    assert b"recordkit.replay" not in cloudpickle.dumps(Local())
 
 
 def test_odd_envs_are_recorded_all_the_same(tmp_path):

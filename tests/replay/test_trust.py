@@ -9,7 +9,7 @@ from gymnasium.envs.registration import EnvSpec
 
 import recordkit
 from recordkit import ReplayError, open_recording
-from recordkit.simulation import plain
+from recordkit.replay import plain
 from recordkit.store.copying import copy_episodes
 from tests.support.playing import Dot, episodes_of, play, recorded
 

@@ -5,7 +5,6 @@ import numpy as np
 import pytest
 
 from recordkit import export, open_recording, open_run, record
-from recordkit.reading.scripts import start_of
 from recordkit.reading.verify import missing_files, verify
 from recordkit.runs import pruning
 from recordkit.store.files import Folder
@@ -142,6 +141,6 @@ def test_a_spared_episode_reads_the_same_through_what_was_opened_before(run, tmp
     assert episodes.labels["verdict"].tolist() == ["bad", *[None] * 5]
     assert episodes.where("label.verdict = bad").values("number").tolist() == [0]
     assert untouched[0].stored_steps == 2 and untouched[1].returns
-    assert start_of(untouched[2])
+    assert untouched[2]._stored_start()
     copy = open_recording(export(spared, tmp_path / "copy", "recording"))
     assert copy[0].labels == {"verdict": "bad"}

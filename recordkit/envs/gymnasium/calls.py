@@ -20,7 +20,7 @@ from recordkit.envs.managers import shown_env
 from recordkit.envs.options import Setup
 from recordkit.envs.probe import LocalInspector, probe
 from recordkit.envs.rendering import renderer
-from recordkit.simulation.tracking import tracker_for
+from recordkit.replay.tracking import tracker_for
 from recordkit.tape.context import EnvContext
 from recordkit.tape.recorder import ATTENTION
 from recordkit.tape.source import Source

@@ -10,8 +10,8 @@ import gymnasium
 from recordkit._base.values import is_instance
 from recordkit.envs.probe import EnvTraits
 from recordkit.envs.rendering import latest_picture
-from recordkit.simulation.layers import layers
-from recordkit.simulation.spaces import space_leaves
+from recordkit.replay.layers import layers
+from recordkit.replay.spaces import space_leaves
 from recordkit.tape.source import Autoreset
 
 

@@ -24,7 +24,7 @@ from recordkit.envs.torchrl import envs, private, simulators
 from recordkit.envs.torchrl.leaves import reset_call, step_call
 from recordkit.envs.torchrl.vector import Swap, follow_swap
 from recordkit.errors import InputError
-from recordkit.simulation.starts import Watch
+from recordkit.replay.starts import Watch
 from recordkit.tape.context import EnvContext
 from recordkit.tape.maker import Call
 from recordkit.tape.recorder import ATTENTION, Recorder

@@ -25,7 +25,7 @@ from recordkit.envs.probe import EnvTraits, LocalInspector, Path, probe
 from recordkit.envs.rendering import latest_picture, one_picture
 from recordkit.envs.torchrl import private
 from recordkit.envs.torchrl.private import call_workers
-from recordkit.simulation.spaces import bounds
+from recordkit.replay.spaces import bounds
 from recordkit.tape.source import Source, flag_keys
 
 

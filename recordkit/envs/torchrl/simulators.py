@@ -12,10 +12,10 @@ from torchrl.envs import FrameSkipTransform, SerialEnv
 
 from recordkit.envs.torchrl import private
 from recordkit.envs.torchrl.envs import chain, innermost
-from recordkit.simulation.layers import base_of
-from recordkit.simulation.poses import State
-from recordkit.simulation.starts import Watch, has_start
-from recordkit.simulation.tracking import Tracker, WrappedSimulator, simulators_of, tracker_for
+from recordkit.replay.layers import base_of
+from recordkit.replay.poses import State
+from recordkit.replay.starts import Watch, has_start
+from recordkit.replay.tracking import Tracker, WrappedSimulator, simulators_of, tracker_for
 
 
 def _within(env: Any, upto: Any = None, outer: Sequence[Any] = ()) -> list[WrappedSimulator]:

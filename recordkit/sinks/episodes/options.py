@@ -12,7 +12,7 @@ from typing import Any
 from recordkit._base.dtypes import Key, as_key, as_keys, key_name, matches
 from recordkit._base.secrets import without_secrets
 from recordkit.errors import InputError
-from recordkit.simulation.poses import State, checked_state
+from recordkit.replay.poses import State, checked_state
 from recordkit.sinks.budget import OnFull, check_budget
 from recordkit.store.compression import Compress, Compression
 from recordkit.store.format import MAX_JSON_BYTES, is_hidden

@@ -5,8 +5,8 @@ from __future__ import annotations
 import numpy as np
 
 from recordkit._base.dtypes import Key
-from recordkit.simulation.starts import UNKNOWN_START
-from recordkit.simulation.tracking import Tracker
+from recordkit.replay.starts import UNKNOWN_START
+from recordkit.replay.tracking import Tracker
 from recordkit.store.format import START, is_hidden
 from recordkit.tape.batch import FINAL, GIVEN, Batch
 from recordkit.tape.maker import Leaf, Own

@@ -14,15 +14,15 @@ from recordkit.envs.one_line import record
 from recordkit.errors import InputError, ReplayError, whole_number
 from recordkit.loggers.csv import logger_for
 from recordkit.loggers.foreign import LoggerOrFolder, as_client
-from recordkit.reading.drawn import MakeEnv, check_make_env
 from recordkit.reading.episode import Episode
 from recordkit.reading.recording import Recording, open_recording
-from recordkit.reading.scripts import StoredScript
-from recordkit.simulation import recipes
-from recordkit.simulation.drivers import Driver
-from recordkit.simulation.layers import is_torchrl
-from recordkit.simulation.player import Player
-from recordkit.simulation.poses import State, checked_state
+from recordkit.replay import recipes
+from recordkit.replay.drawn import MakeEnv, check_make_env
+from recordkit.replay.drivers import Driver
+from recordkit.replay.layers import is_torchrl
+from recordkit.replay.player import Player
+from recordkit.replay.poses import State, checked_state
+from recordkit.replay.script import Script
 
 _MAX_STEPS = 100_000
 
@@ -66,7 +66,7 @@ def run_again(
         raise InputError("There are no episodes to run again. Loosen the filter.")
     if not options.get("episodes", True):
         raise InputError("run_again returns the episodes that it stores. Drop episodes=False.")
-    scripts = deque(map(StoredScript, chosen))
+    scripts = deque(map(Script, chosen))
     for script in scripts:
         script.require_steps(checked_state(state))
         if script.steps[0] or not script.starts_at_reset:

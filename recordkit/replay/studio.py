@@ -18,11 +18,11 @@ import cloudpickle
 
 from recordkit._base.dtypes import Array
 from recordkit.errors import InputError, ReplayError
-from recordkit.simulation import recipes
-from recordkit.simulation.painter import DrawOptions
-from recordkit.simulation.script import Script
+from recordkit.replay import recipes
+from recordkit.replay.painter import DrawOptions
+from recordkit.replay.script import Script
 
-_MAIN = "from recordkit.simulation.painter import main; main()"
+_MAIN = "from recordkit.replay.painter import main; main()"
 _CLOSING_SECONDS = 2
 _GL_ADVICE = (
     "MuJoCo needs EGL or OSMesa to draw with no display. On Debian: apt install libosmesa6. "

@@ -18,13 +18,13 @@ from recordkit._base import forks
 from recordkit._base.dtypes import Array
 from recordkit._base.values import is_instance
 from recordkit.errors import RecordkitError, ReplayError
-from recordkit.simulation import plain, recipes, trees
-from recordkit.simulation.drivers import driver_for
-from recordkit.simulation.layers import base_of, dm_control_in, is_dm_env, is_torchrl, layers
-from recordkit.simulation.player import Player, matching_poses, shaped_pose
-from recordkit.simulation.poses import DmControl, Mujoco, Poses, State, UsersPoses
-from recordkit.simulation.script import Script
-from recordkit.simulation.starts import Watch
+from recordkit.replay import plain, recipes, trees
+from recordkit.replay.drivers import driver_for
+from recordkit.replay.layers import base_of, dm_control_in, is_dm_env, is_torchrl, layers
+from recordkit.replay.player import Player, matching_poses, shaped_pose
+from recordkit.replay.poses import DmControl, Mujoco, Poses, State, UsersPoses
+from recordkit.replay.script import Script
+from recordkit.replay.starts import Watch
 
 _DM_CONTROL_SIZE = (240, 320)
 MAX_SIDE = 4096

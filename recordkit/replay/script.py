@@ -1,51 +1,24 @@
-"""Reads from an episode what is needed to make it again."""
+"""What is known of an episode for making it again."""
 
 from __future__ import annotations
 
+from collections.abc import Collection, Mapping
 from typing import TYPE_CHECKING, Any
 
 import numpy as np
 
 from recordkit._base.dtypes import Array, Key
-from recordkit.errors import InputError, whole_number
+from recordkit.errors import ReplayError
 from recordkit.reading.cameras import follows_step, positions_in_steps
 from recordkit.reading.meanings import mentions_reward
-from recordkit.simulation.layers import base_of
-from recordkit.simulation.player import Player
-from recordkit.simulation.poses import State, checked_state, remembered_state
-from recordkit.simulation.recipes import is_sound
-from recordkit.simulation.script import Script, Values
-from recordkit.store.format import POSE, START
+from recordkit.replay.recipes import ADVICE, Recipe, is_sound
+from recordkit.store.format import POSE
 
 if TYPE_CHECKING:
     from recordkit.reading.episode import Episode
+    from recordkit.replay.poses import State
 
-
-def start_of(episode: Episode) -> dict[str, Any]:
-    """How the latest reset of the episode's env began. Empty if that was not stored."""
-    episode._follow_if_spared()
-    shard, rows = episode._shard, np.array([episode._index])
-    column = shard.columns.get(("starts", START))
-    if column is None or not shard.present(column, rows)[0]:
-        return {}
-    start = shard.read(column, rows)[0]
-    if not isinstance(start, dict) or not isinstance(start.get("seed", 0), int):
-        raise shard.damaged(column.data_file, "an episode's start is malformed")
-    return start
-
-
-def restore(episode: Episode, env: Any, step: int, state: State | None) -> Any:
-    script, state = StoredScript(episode), checked_state(state) or remembered_state(base_of(env))
-    script.require_steps(state)
-    step = whole_number("step", step, least=-episode.length)
-    step += episode.length if step < 0 else 0
-    position = int(np.searchsorted(script.steps, step))
-    if step not in script.steps:
-        near = " and ".join(map(str, script.steps[max(position - 1, 0) : position + 1]))
-        raise InputError(f"Episode {episode.id} has no stored step {step}. The nearest: {near}.")
-    player = Player(env, script, state)
-    player.go_to(position)
-    return player.driver.result
+Values = Mapping[Key, Array]
 
 
 def recipe_of(episode: Episode) -> dict[str, Any] | None:
@@ -58,11 +31,29 @@ def recipe_of(episode: Episode) -> dict[str, Any] | None:
     return recipe if is_sound(recipe) else None
 
 
-class StoredScript(Script):
-    """A script read from a recording, a few steps at a time.
+class Script:
+    """All that a recording knows for making one episode again, read a few steps at a time.
 
-    ``steps`` has the steps that the episode had taken at each position, as a camera's does.
+    Position 0 is before the first stored step, and position ``i`` after the ``i``-th.
     """
+
+    # The episode's id.
+    name: str
+    # The header's entry: None in an earlier release, False if switched off, empty for batches.
+    replay: Any
+    recipe: Recipe | None
+    # That of its env's latest reset, even if recording joined the episode later.
+    start: Mapping[str, Any]
+    # The name of the kind of its poses, if it has any.
+    pose_kind: str | None
+    # How many steps the episode had taken at each position.
+    steps: Array
+    # Whether it was seen from its reset, and whether every step since is stored.
+    starts_at_reset: bool
+    is_whole: bool
+    # The keys of its rewards, and those of their terms and sums, each without "next".
+    rewards: Collection[Key]
+    reward_details: Collection[Key]
 
     def __init__(
         self, episode: Episode, steps: Array | None = None, follows: Array | None = None
@@ -70,7 +61,7 @@ class StoredScript(Script):
         self._episode, self.name = episode, episode.id
         replay = episode.provenance.get("replay")
         self.replay = replay if isinstance(replay, dict) or replay is False else None
-        self.recipe, self.start = recipe_of(episode), start_of(episode)
+        self.recipe, self.start = recipe_of(episode), episode._stored_start()
         self.steps = positions_in_steps(episode) if steps is None else steps
         self._follows_step = follows_step(episode, self.steps) if follows is None else follows
         self.starts_at_reset = episode.from_reset
@@ -96,7 +87,7 @@ class StoredScript(Script):
 
     def __reduce__(self) -> tuple[Any, ...]:
         # An episode that is running may have more steps by the time that it is unpickled.
-        return StoredScript, (self._episode, self.steps, self._follows_step)
+        return Script, (self._episode, self.steps, self._follows_step)
 
     def _value(self, key: Key, index: int) -> Array | None:
         if key in self._episode._shard.changing_keys:  # Each step's value keeps its own form.
@@ -129,6 +120,7 @@ class StoredScript(Script):
         return {name: value for name, value in found.items() if value is not None}
 
     def observed(self, position: int) -> Values:
+        """What the env gave there, without ``"next"``. What is missing is left out."""
         return self._at(position, is_pose=False)
 
     def actions(self, index: int) -> Values:
@@ -136,6 +128,7 @@ class StoredScript(Script):
         return {key: value for key, value in found.items() if value is not None}
 
     def pose(self, position: int) -> Values:
+        """By its path within the pose, which is ``()`` for one array. Empty if it is missing."""
         if self.pose_kind is None:
             return {}
         found = {key[len(POSE) :]: each for key, each in self._at(position, is_pose=True).items()}
@@ -143,3 +136,58 @@ class StoredScript(Script):
             return found
         observation = self.observed(position).get(("observation",))
         return {} if observation is None else {(): observation}
+
+    def is_same(self, other: Script) -> bool:
+        return self.name == other.name and np.array_equal(self.steps, other.steps)
+
+    @property
+    def has_origin(self) -> bool:
+        """Whether its reset can be repeated."""
+        return self.starts_at_reset and ("seed" in self.start or "random" in self.start)
+
+    def has_poses(self, state: State | None) -> bool:
+        """Whether it has poses that can be set. The user's own take the user's function."""
+        return self.pose_kind is not None and (self.pose_kind != "state" or state is not None)
+
+    def require_steps(self, state: State | None) -> None:
+        """Raise the true reason if the episode can be neither posed nor replayed."""
+        if len(self.steps) < 2:
+            raise ReplayError(f"Episode {self.name} has no stored steps.")
+        if not self.has_poses(state) and (reason := self._why_no_replay()):
+            raise ReplayError(f"Episode {self.name} cannot be made again: {reason}")
+
+    def require_recipe(self) -> Recipe:
+        if self.recipe is None:
+            raise ReplayError(f"Nothing says how the env of {self.name} was built. {ADVICE}")
+        return self.recipe
+
+    def _why_no_replay(self) -> str | None:
+        if self.replay is None:
+            return "the release that recorded it kept no random state or pose."
+        if self.replay is False:
+            return "it was recorded with replay=False."
+        if not self.replay:
+            return "it was added in batches, which show nothing of how the env was reset."
+        if self.has_origin and self.is_whole:
+            return None if self.actions(0) else "its actions were not stored."
+        if self.replay.get("imported"):
+            return "it was imported from a dataset that gives no seed for it."
+        if self.pose_kind == "state":
+            return (
+                "its states were kept with state=(get, set), and only those functions can put them "
+                "back. Pass the same state= here, or --state module:name."
+            )
+        if self.replay.get("in_other_processes"):
+            return (
+                "its env ran in another process, where no reset can be seen. Record each sub-env "
+                "in its own process, or use a batch that stays in this one."
+            )
+        if not self.is_whole:
+            return (
+                "a replay needs every step since the reset, and some were not stored. Record with "
+                "state=(get, set) to keep the simulator's state at each step."
+            )
+        return (
+            "nothing shows how its env was reset, which is seen only on Gymnasium and dm_env. "
+            "Record with state=(get, set) to keep the simulator's state at each step."
+        )

@@ -11,10 +11,10 @@ import numpy as np
 
 from recordkit._base.dtypes import Array, Key, as_key, is_one_hot, key_name
 from recordkit.errors import ReplayError
-from recordkit.simulation import trees
-from recordkit.simulation.layers import base_of, is_dm_env, is_gymnasium, is_torchrl, is_vector
-from recordkit.simulation.script import Values
-from recordkit.simulation.starts import reset_arguments
+from recordkit.replay import trees
+from recordkit.replay.layers import base_of, is_dm_env, is_gymnasium, is_torchrl, is_vector
+from recordkit.replay.script import Values
+from recordkit.replay.starts import reset_arguments
 
 
 def stored_key(path: Key, stored: Collection[Key]) -> Key | None:

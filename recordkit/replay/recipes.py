@@ -16,9 +16,9 @@ from collections.abc import Mapping, Sequence
 from typing import Any
 
 from recordkit.errors import ReplayError
-from recordkit.simulation import plain
-from recordkit.simulation.layers import base_of, is_dm_control, is_gymnasium, is_vector, layers
-from recordkit.simulation.repeating import repeating_dm_env, repeating_gymnasium
+from recordkit.replay import plain
+from recordkit.replay.layers import base_of, is_dm_control, is_gymnasium, is_vector, layers
+from recordkit.replay.repeating import repeating_dm_env, repeating_gymnasium
 
 Recipe = dict[str, Any]
 

@@ -16,9 +16,9 @@ from recordkit._base.arrays import Value, as_numpy, stack
 from recordkit._base.dtypes import Array, Key
 from recordkit._base.values import is_instance, is_tensor
 from recordkit.errors import InputError
-from recordkit.simulation import recipes, trees
-from recordkit.simulation.layers import base_of, is_gymnasium, is_vector, layers
-from recordkit.simulation.poses import (
+from recordkit.replay import recipes, trees
+from recordkit.replay.layers import base_of, is_gymnasium, is_vector, layers
+from recordkit.replay.poses import (
     DmControl,
     Mujoco,
     Poses,
@@ -27,7 +27,7 @@ from recordkit.simulation.poses import (
     poses_of,
     remember_state,
 )
-from recordkit.simulation.starts import UNKNOWN_START, Watch, beginning_of, has_start
+from recordkit.replay.starts import UNKNOWN_START, Watch, beginning_of, has_start
 from recordkit.store.format import POSE
 
 Pose = dict[Key, Value]

@@ -21,7 +21,7 @@ import zstandard
 from recordkit._base.dtypes import Array
 from recordkit._base.values import is_instance
 from recordkit.errors import InputError
-from recordkit.simulation.layers import dm_control_in, is_gymnasium
+from recordkit.replay.layers import dm_control_in, is_gymnasium
 
 State = tuple[Callable[[Any], Any], Callable[[Any, Any], Any]]
 

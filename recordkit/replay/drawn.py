@@ -19,13 +19,13 @@ from recordkit._base.progress import progress_bar
 from recordkit.errors import InputError, ReplayError, whole_number
 from recordkit.pictures.encoder import Frame
 from recordkit.reading.cameras import Camera, positions_in_steps
-from recordkit.reading.scripts import StoredScript
-from recordkit.simulation.cache import FrameCache
-from recordkit.simulation.layers import is_torchrl
-from recordkit.simulation.named import Named
-from recordkit.simulation.painter import MAX_SIDE, DrawOptions
-from recordkit.simulation.poses import State, checked_state
-from recordkit.simulation.studio import Studio
+from recordkit.replay.cache import FrameCache
+from recordkit.replay.layers import is_torchrl
+from recordkit.replay.named import Named
+from recordkit.replay.painter import MAX_SIDE, DrawOptions
+from recordkit.replay.poses import State, checked_state
+from recordkit.replay.script import Script
+from recordkit.replay.studio import Studio
 
 if TYPE_CHECKING:
     from recordkit.reading.episode import Episode
@@ -63,7 +63,7 @@ class Drawing:
         stored = [camera for camera in stored if not (is_own and camera.is_drawn)]
         if chosen and options.size is None:
             return chosen[0]
-        script = StoredScript(episode)
+        script = Script(episode)
         has_views = script.pose_kind in ("mujoco", "dm_control")
         if stored and not chosen and name != NAME and not has_views:
             names = ", ".join(camera.name for camera in stored)
@@ -111,7 +111,7 @@ class DrawnCamera(Camera):
         self, episode: Episode, steps: Array, studio: Studio, progress: OnProgress | None
     ) -> None:
         super().__init__(NAME, episode, steps, episode.fps)
-        self._script, self._studio, self._progress = StoredScript(episode, steps), studio, progress
+        self._script, self._studio, self._progress = Script(episode, steps), studio, progress
         spec, options = studio.check(self._script), studio.options
         self.method = "poses" if self._script.has_poses(options.state) else "replay"
         code = [_version(each) for each in (options.make_env, *(options.state or ()))]

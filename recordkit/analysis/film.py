@@ -14,12 +14,12 @@ from recordkit.pictures.clip import write_clip
 from recordkit.pictures.encoder import Encoding, Frame
 from recordkit.pictures.overlay import Overlay, as_overlay
 from recordkit.reading.cameras import OverlayOption, captioned, positions_in_steps
-from recordkit.reading.drawn import Drawing, DrawnCamera, MakeEnv, Size
 from recordkit.reading.episode import Episode
 from recordkit.reading.folders import home_of
 from recordkit.reading.recording import Recording
+from recordkit.replay.drawn import Drawing, DrawnCamera, MakeEnv, Size
+from recordkit.replay.poses import State
 from recordkit.runs.folder import RunFolder
-from recordkit.simulation.poses import State
 from recordkit.sinks.video.film import add_tick
 
 

@@ -4,18 +4,28 @@ from __future__ import annotations
 
 import re
 from dataclasses import dataclass
-from typing import Any
+from typing import TYPE_CHECKING, Any
 
 import numpy as np
 
 from recordkit._base.dtypes import FLAGS, Array, Key, is_float, key_name, spelled, standard
-from recordkit.errors import ReplayError, warn
-from recordkit.simulation import plain, recipes, trees
-from recordkit.simulation.drivers import driver_for, in_form_of, stored_key
-from recordkit.simulation.layers import is_dm_env, is_torchrl, layers
-from recordkit.simulation.poses import Poses, State, UsersPoses, poses_of
-from recordkit.simulation.script import Script, Values
-from recordkit.simulation.starts import Watch
+from recordkit.errors import InputError, ReplayError, warn, whole_number
+from recordkit.replay import plain, recipes, trees
+from recordkit.replay.drivers import driver_for, in_form_of, stored_key
+from recordkit.replay.layers import base_of, is_dm_env, is_torchrl, layers
+from recordkit.replay.poses import (
+    Poses,
+    State,
+    UsersPoses,
+    checked_state,
+    poses_of,
+    remembered_state,
+)
+from recordkit.replay.script import Script, Values
+from recordkit.replay.starts import Watch
+
+if TYPE_CHECKING:
+    from recordkit.reading.episode import Episode
 
 # Above the rounding of another machine, and too small to see in a picture.
 _TOLERANCE = 1e-4
@@ -294,3 +304,17 @@ class Player:
             "its np_random. Draw random numbers from self.np_random in the env itself, not in a "
             "wrapper before its reset, or record with state=(get, set)."
         )
+
+
+def restore(episode: Episode, env: Any, step: int, state: State | None) -> Any:
+    script, state = Script(episode), checked_state(state) or remembered_state(base_of(env))
+    script.require_steps(state)
+    step = whole_number("step", step, least=-episode.length)
+    step += episode.length if step < 0 else 0
+    position = int(np.searchsorted(script.steps, step))
+    if step not in script.steps:
+        near = " and ".join(map(str, script.steps[max(position - 1, 0) : position + 1]))
+        raise InputError(f"Episode {episode.id} has no stored step {step}. The nearest: {near}.")
+    player = Player(env, script, state)
+    player.go_to(position)
+    return player.driver.result

@@ -18,9 +18,9 @@ import numpy as np
 import zstandard
 
 from recordkit.errors import ReplayError
-from recordkit.simulation import plain
-from recordkit.simulation.layers import is_dm_env, is_gymnasium, is_torchrl
-from recordkit.simulation.poses import Poses, poses_of
+from recordkit.replay import plain
+from recordkit.replay.layers import is_dm_env, is_gymnasium, is_torchrl
+from recordkit.replay.poses import Poses, poses_of
 
 _BIT_GENERATORS = ("PCG64", "PCG64DXSM", "MT19937", "Philox", "SFC64")
 # The start of an episode of which nothing is known.
