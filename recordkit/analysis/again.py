@@ -41,7 +41,8 @@ def run_again(
 ) -> Recording:
     """Run a policy from the start of each episode, and return the new episodes in the same order.
 
-    Each has the labels ``original``, which is an id, and ``original_return``.
+    Each has the labels ``original``, which is an id, and ``original_return``. It has the
+    names and the ``info_keys`` of its original, and that one's training step.
 
     Args:
         episodes: one episode, a ``Recording``, or any episodes that were stored from their reset.
@@ -82,14 +83,18 @@ def run_again(
     logger, call = logger_for(folder, is_visit=True), uuid.uuid4().hex[:16]
     metadata = {**(options.get("metadata") or {}), "run_again": call}
     options = {"video": False, **options, "metadata": metadata, "state": state, "tag": tag}
+    training_step = 0
+    if "start_step" not in options:
+        options.setdefault("global_step", lambda: training_step)
     options["if_exists"] = "resume"  # Each call has metadata of its own, and may have another env.
     # A script holds the steps that were last read from it, so each is let go once it has run.
     pairs = ((episode, scripts.popleft()) for episode in chosen)
     for recipe, alike in itertools.groupby(pairs, lambda it: None if make_env else it[1].recipe):
         env = make_env() if make_env else _rebuilt(recipe, options["video"])
         try:
-            env = record(env, logger, **options)
+            env = record(env, logger, **_as_before(chosen[0], env) | options)
             for episode, script in alike:
+                training_step = episode.global_step
                 player = Player(env, script, state)
                 _take_to(env, episode, player, step)
                 _hand_over(env, player.driver, policy, max_steps)
@@ -99,6 +104,15 @@ def run_again(
     return open_recording(client._home().recording(client._full_name(tag))).where(
         f'metadata.run_again == "{call}"'
     )
+
+
+def _as_before(first: Episode, env: Any) -> dict[str, Any]:
+    """The options that give the new episodes the names and the entries of info of the old ones."""
+    header = first.provenance
+    names = {key: texts for key, texts in header.get("names", {}).items() if key in first}
+    if is_torchrl(env):  # Its outputs are all stored.
+        return {"names": names}
+    return {"names": names, "info_keys": [tuple(key) for key in header.get("info_keys", ())]}
 
 
 def _rebuilt(recipe: Any, is_filmed: bool) -> Any:

@@ -21,6 +21,9 @@ class Controls:
         """There is one, unless a transform has been cloned onto several envs."""
         raise NotImplementedError
 
+    def _is_paused(self) -> bool:
+        return any(recorder.is_paused for recorder in self._recorders())
+
     def _clip_tapes(self) -> list[ClipTape]:
         tapes = (tape for recorder in self._recorders() for tape in recorder.all_tapes)
         return [tape for tape in tapes if isinstance(tape, ClipTape)]

@@ -16,7 +16,7 @@ from recordkit.envs.options import Setup
 from recordkit.envs.probe import LocalInspector, probe
 from recordkit.envs.proxy import Adapter
 from recordkit.envs.rendering import renderer
-from recordkit.replay.tracking import tracker_for
+from recordkit.replay.workers import tracker_for
 from recordkit.tape.context import EnvContext
 from recordkit.tape.source import Source
 

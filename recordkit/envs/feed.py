@@ -108,7 +108,7 @@ class Feed:
         self.recorder.bind(self.source, self._context)
         self.is_bound = True
         if self.warns_if_unfilmed:
-            self._setup.warn_if_unfilmed(self.source)
+            self._setup.say_what_can_be_watched(self.source)
 
     def start_rendering(self, render: Callable[[Sequence[int]], Any]) -> None:
         """Film what this draws from now on, in place of any cameras."""

@@ -21,7 +21,7 @@ from recordkit.envs.rollouts import RolloutFeed
 from recordkit.errors import InputError, whole_number
 from recordkit.loggers.foreign import LoggerOrFolder
 from recordkit.replay.spaces import spaces_description
-from recordkit.replay.tracking import Tracker
+from recordkit.replay.tracking import LocalTracker
 from recordkit.tape.context import EnvContext
 from recordkit.tape.source import AUTORESET_ADVICE, Autoreset, Source
 
@@ -72,7 +72,7 @@ class LoopRecorder(EnvControls):
             may_lack_final=True,
             fps=fps and fps * options.get("skip", 1),
             prefers_render=setup.prefers_render,
-            track=lambda state: Tracker((), batch, state),
+            track=lambda state, replay: LocalTracker((), batch, state, replay),
             description=spaces_description(*spaces),
         )
         self._context = EnvContext.of(self)

@@ -3,6 +3,7 @@
 from __future__ import annotations
 
 import os
+import sys
 from collections.abc import Collection, Iterable, Mapping
 from dataclasses import dataclass, field, fields, replace
 from pathlib import Path
@@ -148,18 +149,32 @@ class Setup:
     def prefers_render(self) -> bool:
         return self.video is not None and self.video[1].in_keys is None
 
-    def warn_if_unfilmed(self, source: Source) -> None:
-        """Say that an env gives no video, unless none was asked for and it can be drawn later."""
+    def say_what_can_be_watched(self, source: Source) -> None:
+        """Say whether episodes can be drawn later, and warn if no video is to be had either way."""
+        obstacle: str | None = "the recorder has replay=False. Drop that"
+        needs: list[str] = []
+        is_printed = self.episodes and getattr(self.logger, "_has_greeted", False)
+        if self.episodes and self.episodes[1].replay and source.track:
+            options = replace(self.episodes[1], known_keys=source.known_keys)
+            tracker = source.track(options.state, True)
+            obstacle = tracker.obstacle(options.stores(("action",)))
+            needs += ["make_env="] if is_printed and tracker.needs_env else []
+            needs += ["the same state="] if options.state else []
+        if is_printed and not source.cameras:
+            given = f", given {' and '.join(needs)}" if needs else ""
+            verdict = (
+                f"cannot be drawn later, since {obstacle}"
+                if obstacle
+                else f"can be drawn later{given}"
+            )
+            print(f"Episodes {verdict}.", file=sys.stderr)
         if self.video is None or not self.video[1].is_optional or self.video[1].can_film(source):
             return
-        if not self.asks_for_video and self.episodes and self.episodes[1].replay and source.track:
-            options = replace(self.episodes[1], known_keys=source.known_keys)
-            if source.track(options.state).can_be_drawn(options.stores(("action",))):
-                return
-        warn(
-            "This env gives no pictures, so no video is recorded. Try render_mode='rgb_array', or "
-            "pass video=False."
-        )
+        if self.asks_for_video or obstacle is not None:
+            warn(
+                "This env gives no pictures, so no video is recorded. Try render_mode='rgb_array', "
+                "or pass video=False."
+            )
 
 
 def _only(given: Given, names: Collection[str]) -> dict[str, Any]:

@@ -17,7 +17,7 @@ from recordkit.envs.options import Setup
 from recordkit.envs.probe import LocalInspector, probe
 from recordkit.envs.proxy import Adapter
 from recordkit.envs.rendering import latest_picture, renderer
-from recordkit.replay.tracking import tracker_for
+from recordkit.replay.workers import tracker_for
 from recordkit.tape.context import EnvContext
 from recordkit.tape.maker import Call, Leaf
 from recordkit.tape.source import FLAG_KEYS, RESERVED, TERMINATED, TRUNCATED, Row, Source
@@ -73,7 +73,7 @@ class _PettingZoo(Adapter):
         self._describe([self._agent(each) for each in getattr(env, "possible_agents", ())])
         self._recorder, self._context = setup.make_recorder(), EnvContext.of(env.unwrapped)
         self._recorder.bind(self._source, self._context)
-        setup.warn_if_unfilmed(self._source)
+        setup.say_what_can_be_watched(self._source)
 
     def shown_class(self) -> type:
         """PettingZoo converts a converted env by unwrapping it, which would drop the recorder.

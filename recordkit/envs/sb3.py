@@ -18,7 +18,7 @@ from recordkit.envs.probe import EnvTraits, LocalInspector, SubEnvInspector, pro
 from recordkit.envs.proxy import Adapter
 from recordkit.envs.rendering import latest_picture, one_picture, renderer
 from recordkit.replay.layers import layers
-from recordkit.replay.tracking import tracker_for
+from recordkit.replay.workers import tracker_for
 from recordkit.tape.context import EnvContext
 from recordkit.tape.source import Source
 

@@ -22,7 +22,8 @@ from recordkit.envs.rendering import latest_picture, one_picture, renderer
 from recordkit.envs.sb3 import InfoJoiner
 from recordkit.errors import InputError
 from recordkit.replay.layers import layers
-from recordkit.replay.tracking import WrappedSimulator, tracker_for
+from recordkit.replay.tracking import WrappedSimulator
+from recordkit.replay.workers import tracker_for
 from recordkit.tape.batch import GIVEN
 from recordkit.tape.context import EnvContext
 from recordkit.tape.maker import Call

@@ -16,6 +16,8 @@ from recordkit.reading.recording import Recording, places_of
 from recordkit.runs.folder import RunFolder
 from recordkit.store.compression import Compression
 from recordkit.store.copying import copy_episodes
+from recordkit.store.files import Folder
+from recordkit.store.format import MODEL_SUFFIX
 from recordkit.store.privacy import cleaned_header, for_sharing
 
 
@@ -23,6 +25,9 @@ def write_recording(job: Job, compress: Compression | None) -> None:
     copy_episodes(
         places_of(job.episodes), job.draft, job.schema, compress, job.report, is_shared=True
     )
+    for folder in job.episodes.folders:
+        for model in folder.glob(f"*{MODEL_SUFFIX}"):
+            Folder(job.draft).keep_model(model.name, model.read_bytes())
     _copy_clips(job.episodes, job.draft)
 
 

@@ -125,7 +125,8 @@ class Logger(AnyLogger, metaclass=ServiceSwitch):
             self._leave("failed")
             raise
         lifecycle.register(self, lifecycle.Stage.LOGGER)
-        if not (quiet or is_follower or os.environ.get("RECORDKIT_QUIET")):
+        self._has_greeted = not (quiet or is_follower or os.environ.get("RECORDKIT_QUIET"))
+        if self._has_greeted:
             verb = "Resuming the run in" if is_restart else "Logging to"
             print(f"{verb} {self.run_dir}. To view it: {self.view_command()}", file=sys.stderr)
         self._inbox.deliver()

@@ -441,7 +441,7 @@ class Episode:
         """
         from recordkit.replay.drawn import Drawing
 
-        return Drawing(name, make_env, state, size).camera(self, progress)
+        return Drawing(name, make_env, state, size, is_brief=True).camera(self, progress)
 
     def frames(
         self, camera: str | None = None, overlay: OverlayOption = None, **options: Any

@@ -49,12 +49,13 @@ def shard_names(path: Path) -> list[str]:
 
 
 def _listed(path: Path) -> dict[str, bool]:
-    """Whether each entry is a shard. Labels are left out, since they may outlast their shard."""
+    """Whether each entry is a shard. Labels and models are left out, since they may outlast it."""
     with os.scandir(path) as listing:
         return {
             it.name: it.name.endswith(fmt.SHARD_SUFFIX) and (it.is_symlink() or it.is_dir())
             for it in listing
-            if not it.name.startswith(".") and not it.name.endswith(f".{fmt.LABELS}")
+            if not it.name.startswith(".")
+            and not it.name.endswith((f".{fmt.LABELS}", fmt.MODEL_SUFFIX))
         }
 
 

@@ -2,17 +2,16 @@
 
 from __future__ import annotations
 
+import functools
 import hashlib
-import importlib.util
 import json
-import os
-import sys
+import threading
 import time
 from collections.abc import Callable, Iterator
-from contextlib import ExitStack, suppress
+from contextlib import ExitStack
+from dataclasses import replace
+from importlib import metadata
 from typing import TYPE_CHECKING, Any
-
-import cloudpickle
 
 from recordkit._base.dtypes import Array
 from recordkit._base.progress import progress_bar
@@ -21,10 +20,10 @@ from recordkit.pictures.encoder import Frame
 from recordkit.reading.cameras import Camera, positions_in_steps
 from recordkit.replay.cache import FrameCache
 from recordkit.replay.layers import is_torchrl
-from recordkit.replay.named import Named
-from recordkit.replay.painter import MAX_SIDE, DrawOptions
+from recordkit.replay.painter import DrawOptions
 from recordkit.replay.poses import State, checked_state
 from recordkit.replay.script import Script
+from recordkit.replay.stage import MAX_SIDE
 from recordkit.replay.studio import Studio
 
 if TYPE_CHECKING:
@@ -37,7 +36,11 @@ NAME = "drawn afterwards"
 
 
 class Drawing:
-    """The user's choices of pictures, and the processes that draw those which are not stored."""
+    """The user's choices of pictures, and the processes that draw those which are not stored.
+
+    A viewer draws many episodes ``at_once``, and of any env, so its ``camera`` is only a wish. One
+    that ``is_brief`` is never closed, and leaves its process to the next.
+    """
 
     def __init__(
         self,
@@ -46,13 +49,13 @@ class Drawing:
         state: State | None = None,
         size: Size | None = None,
         at_once: int = 1,
+        is_brief: bool = False,
     ) -> None:
         check_make_env(make_env)
         name = None if camera in (None, NAME) else str(camera)
-        self._name = camera
-        self.studio = Studio(
-            DrawOptions(make_env, checked_state(state), _checked(size), name), at_once
-        )
+        self._name, self._is_brief = camera, is_brief
+        options = DrawOptions(make_env, checked_state(state), _checked(size), name, at_once > 1)
+        self.studio = Studio(options, at_once)
 
     def camera(self, episode: Episode, progress: OnProgress | None = None) -> Camera:
         """Stored pictures, unless there are none, or another size or camera is asked for."""
@@ -64,7 +67,7 @@ class Drawing:
         if chosen and options.size is None:
             return chosen[0]
         script = Script(episode)
-        has_views = script.pose_kind in ("mujoco", "dm_control")
+        has_views = script.pose_kind in ("mujoco", "dm_control", "mjlab")
         if stored and not chosen and name != NAME and not has_views:
             names = ", ".join(camera.name for camera in stored)
             raise InputError(f"There is no camera {name!r}. Choose from: {names}.")
@@ -79,7 +82,7 @@ class Drawing:
         self, episode: Episode, progress: OnProgress | None = None, steps: Array | None = None
     ) -> DrawnCamera:
         steps = positions_in_steps(episode) if steps is None else steps
-        return DrawnCamera(episode, steps, self.studio, progress)
+        return DrawnCamera(episode, steps, self.studio, progress, self._is_brief)
 
     def close(self) -> None:
         self.studio.close()
@@ -108,18 +111,25 @@ class DrawnCamera(Camera):
     is_drawn = True
 
     def __init__(
-        self, episode: Episode, steps: Array, studio: Studio, progress: OnProgress | None
+        self,
+        episode: Episode,
+        steps: Array,
+        studio: Studio,
+        progress: OnProgress | None,
+        is_brief: bool,
     ) -> None:
         super().__init__(NAME, episode, steps, episode.fps)
         self._script, self._studio, self._progress = Script(episode, steps), studio, progress
-        spec, options = studio.check(self._script), studio.options
+        studio.check(self._script)
+        options, library = studio.options, _drawn_by(self._script, studio.options)
+        if library is not None and is_brief:
+            shared = replace(options, make_env=None, state=None)
+            self._studio = _shared_studio(shared, threading.get_ident())
         self.method = "poses" if self._script.has_poses(options.state) else "replay"
-        code = [_version(each) for each in (options.make_env, *(options.state or ()))]
-        code.append(_version(getattr(spec, "entry_point", None)))
-        about = [str(episode.path.resolve()), episode.id, self._script.recipe, self.method, code]
+        about = [str(episode.path.resolve()), episode.id, self._script.recipe]
         # The version differs whenever the pictures may.
         self.version = hashlib.sha256(
-            json.dumps([about, options.size, options.camera]).encode()
+            json.dumps([about, library or studio.token, options.size, options.camera]).encode()
         ).hexdigest()
         self._cache = FrameCache(self.version[:32])
         # The position up to which a replay has been drawn, and the error that it ended with.
@@ -170,24 +180,27 @@ class DrawnCamera(Camera):
                     yield position, frame
 
 
-def _version(code: Any) -> Any:
-    """What tells the user's function or class from another, and from itself before an edit."""
-    if code is None:
+def _drawn_by(script: Script, options: DrawOptions) -> str | None:
+    """The library and version whose code alone draws the episode, or None if the user's has a part.
+
+    Nothing shows all the files on which the user's code depends, so its pictures aren't reused.
+    """
+    package = (script.recipe or {}).get("package", "dm_control")
+    is_own = options.make_env is not None or options.state is not None
+    if script.view is None and (is_own or package not in ("gymnasium", "dm_control")):
         return None
-    if isinstance(code, Named):
-        module = os.path.join(code.folder, *code.module.split("."))
-        return [code.text, code.folder, _modified(f"{module}.py")]
-    if isinstance(code, str):
-        with suppress(ImportError, ValueError):
-            found = importlib.util.find_spec(code.partition(":")[0])
-            return [code, _modified(found and found.origin)]
-        return code
-    inner = getattr(code, "func", code)  # As a functools.partial has.
-    file = getattr(sys.modules.get(getattr(inner, "__module__", "")), "__file__", "")
-    with suppress(Exception):  # The studio says what cannot be pickled.
-        return [hashlib.sha256(cloudpickle.dumps(code)).hexdigest(), _modified(file)]
-    return None
+    return _version_of("mujoco" if script.view is not None else package)
 
 
-def _modified(file: Any) -> int:
-    return os.stat(file).st_mtime_ns if file and os.path.isfile(file) else 0
+@functools.cache
+def _version_of(package: str) -> str | None:
+    try:
+        return f"{package} {metadata.version(package)}"
+    except metadata.PackageNotFoundError:
+        return None
+
+
+@functools.lru_cache(maxsize=1)
+def _shared_studio(options: DrawOptions, thread: int) -> Studio:
+    """So that a loop over episodes, each with a ``camera()`` of its own, starts one process."""
+    return Studio(options)

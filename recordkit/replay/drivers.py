@@ -173,7 +173,7 @@ def driver_for(env: Any) -> Driver:
         return TorchrlDriver(env)
     if is_dm_env(env):
         return DmEnvDriver(env)
-    if is_gymnasium(env) or is_vector(env):
+    if is_gymnasium(env) or is_vector(env) or hasattr(env, "single_action_space"):
         return GymnasiumDriver(env)
     raise ReplayError(
         f"An episode is run again in an env of Gymnasium, TorchRL or dm_env, not in a "

@@ -29,6 +29,12 @@ def layers(env: Any) -> Iterator[Any]:
         env = next((own[name] for name in own if name in _WRAPPED and own[name] is not None), None)
 
 
+def recording_layers(env: Any) -> list[Any]:
+    """The wrappers and transforms of an env that are recordkit's."""
+    around = [*layers(env), *(env.modules() if is_torchrl(env) else ())]
+    return [layer for layer in around if hasattr(type(layer), "_recorders")]
+
+
 def is_gymnasium(env: Any) -> bool:
     return is_instance(env, "gymnasium", "Env")
 

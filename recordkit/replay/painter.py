@@ -10,6 +10,7 @@ import pickle
 import traceback
 from contextlib import suppress
 from dataclasses import dataclass
+from functools import partial
 from typing import Any
 
 import numpy as np
@@ -18,16 +19,16 @@ from recordkit._base import forks
 from recordkit._base.dtypes import Array
 from recordkit._base.values import is_instance
 from recordkit.errors import RecordkitError, ReplayError
-from recordkit.replay import plain, recipes, trees
+from recordkit.replay import recipes, trees
 from recordkit.replay.drivers import driver_for
-from recordkit.replay.layers import base_of, dm_control_in, is_dm_env, is_torchrl, layers
-from recordkit.replay.player import Player, matching_poses, shaped_pose
-from recordkit.replay.poses import DmControl, Mujoco, Poses, State, UsersPoses
+from recordkit.replay.layers import base_of, dm_control_in, is_dm_env, is_torchrl, recording_layers
+from recordkit.replay.libraries.dm_control import SIZE, DmControl
+from recordkit.replay.libraries.mujoco import cameras_of, default_camera
+from recordkit.replay.player import Player, matching_poses, reset_as
+from recordkit.replay.poses import Poses, State, UsersPoses
 from recordkit.replay.script import Script
-from recordkit.replay.starts import Watch
+from recordkit.replay.stage import Stage, camera_number, checked_size
 
-_DM_CONTROL_SIZE = (240, 320)
-MAX_SIDE = 4096
 # A graphics card may shade the same scene a little differently.
 _SAME_PICTURE = 16
 
@@ -36,19 +37,22 @@ _SAME_PICTURE = 16
 class DrawOptions:
     """The user's choices of how episodes are drawn.
 
-    ``size`` is (height, width), and ``camera`` the name or number of one of MuJoCo's.
+    ``size`` is (height, width), and ``camera`` the name or number of one of MuJoCo's. If that
+    ``is_wish``, an env that lacks it is drawn with its default.
     """
 
     make_env: Any = None
     state: State | None = None
     size: tuple[int, int] | None = None
     camera: str | None = None
+    is_wish: bool = False
 
 
 class Painter:
-    """Draws an episode's pictures in an env of its own, from poses or by replaying it.
+    """Draws an episode's pictures from its stored model, or else in an env of its own.
 
-    To draw from poses, it keeps that env from one episode to the next.
+    There it sets the poses, or replays the episode. For poses it keeps that env from one episode
+    to the next.
     """
 
     def __init__(self, options: DrawOptions) -> None:
@@ -57,10 +61,11 @@ class Painter:
         self._player: Player | None = None
         self._poses: Poses | None = None
         self._frame: Array | None = None
+        self._stage = Stage(options.size, options.camera, options.is_wish)
 
     def open(self, script: Script, spec: Any) -> None:
         self._script, self._spec, self._player = script, spec, None
-        if not script.has_poses(self._options.state):
+        if script.view is not None or not script.has_poses(self._options.state):
             self._poses = None
             return
         if self._poses is None or script.pose_kind == "state":
@@ -83,43 +88,40 @@ class Painter:
             self._env = recipes.build(recipe, self._spec, with_wrappers, "rgb_array")
         driver_for(self._env)  # It raises for what is no env.
         self._base = base_of(self._env)
-        for layer in [*layers(self._env), *getattr(self._env, "transform", [])]:
-            if hasattr(type(layer), "_recorders"):
-                layer.pause()
+        for layer in recording_layers(self._env):
+            layer.pause()
         if getattr(self._base, "render_mode", "rgb_array") != "rgb_array":
             self._base.render_mode = "rgb_array"
         self._aim()
 
     def _set_scene(self, poses: Poses) -> None:
-        """The reset comes first, since it may make what no scene holds, such as a terrain."""
-        start = dict(self._script.start)
-        if not plain.is_plain(start.get("options")):
-            del start["options"]
-        with Watch.of(self._base).imitating(start, lambda result: result):
-            driver_for(self._env).reset(start)
-        Watch.of(self._base).put_scene(start, aims=True)
-        has_terrain = isinstance(poses, DmControl) and poses.physics(self._base)[0].nhfield
-        if has_terrain and not {"seed", "random"} & set(start):
+        """The reset makes what no world holds, such as Box2D's terrain."""
+        script = self._script
+        reset_as(driver_for(self._env), script, poses, lambda result: result)
+        has_field = isinstance(poses, DmControl) and poses.physics(self._base)[0].nhfield
+        has_terrain = not poses.is_state or (has_field and script.fields({}) is None)
+        if has_terrain and not {"seed", "random"} & set(script.start):
             raise ReplayError(
-                f"The reset before episode {self._script.name} was not seen, and its terrain "
-                "follows from that. Call record() before the env's first reset."
+                f"The reset before episode {script.name} was not seen, and its terrain follows "
+                "from that. Call record() before the env's first reset."
             )
 
     def draw(self, position: int) -> Array | None:
         """None if the pose there was not seen."""
-        if self._poses is None:
+        if self._poses is None and self._script.view is None:
             return self._replayed(position)
-        if not (stored := self._script.pose(position)):
+        if not self._script.pose(position):
             return None
-        pose = shaped_pose(self._poses, self._base, stored)
-        self._poses.put_for_picture(self._base, pose, bool(self._script.steps[position]))
+        if self._poses is None:
+            return self._stage.draw(self._script, position)
+        self._poses.put_for_picture(self._base, self._script, position)
         if isinstance(self._poses, UsersPoses):
             self._check_state(self._poses, position)
         return self._render()
 
     def _check_state(self, poses: Poses, position: int) -> None:
         actual = dict(trees.leaves(poses.read(self._base)))
-        for path, leaf in trees.leaves(shaped_pose(poses, self._base, self._script.pose(position))):
+        for path, leaf in trees.leaves(poses.shaped(self._base, self._script.pose(position))):
             values = trees.on_host(leaf), trees.on_host(actual[path])
             if not np.allclose(*values, 1e-3, 1e-3, equal_nan=True):
                 raise ReplayError(
@@ -149,10 +151,11 @@ class Painter:
     def _begin(self) -> tuple[Array, Player]:
         self._build(with_wrappers=True)
         player = Player(self._env, self._script, None)
-        player.go_to(0)
+        player.go_to(0, looks_ahead=False)
         return self._render(), player
 
     def close(self) -> None:
+        self._stage.close()
         if self._env is not None:
             self._env.close()
 
@@ -162,29 +165,20 @@ class Painter:
         options, base = self._options, self._base
         task = dm_control_in(base)
         if task is None and not is_instance(base, "gymnasium.envs.mujoco.mujoco_env", "MujocoEnv"):
-            if options.camera is not None:
+            if options.camera is not None and not options.is_wish:
                 raise ReplayError(f"A {type(base).__name__} has one view, so drop the camera.")
             return
-        model = Mujoco().physics(base)[0] if task is None else task.physics.model.ptr
-        names = [model.camera(index).name for index in range(model.ncam)]
-        numbers = {str(index): index for index in range(model.ncam)}
-        cameras = {"free": -1} | {name: names.index(name) for name in names if name} | numbers
-        if options.camera is not None and options.camera not in cameras:
-            raise ReplayError(
-                f"There is no camera {options.camera!r}. Choose from: {list(cameras)}."
-            )
+        model = base.model if task is None else task.physics.model.ptr
+        names = cameras_of(model)["cameras"]
+        choose = partial(camera_number, names, options.camera, is_wish=options.is_wish)
         if task is None:
             renderer = base.mujoco_renderer
-            renderer.height, renderer.width = size = options.size or (
-                renderer.height,
-                renderer.width,
-            )
-            renderer.camera_id = cameras.get(options.camera or "", renderer.camera_id)
+            size = checked_size(options.size or (renderer.height, renderer.width))
+            renderer.height, renderer.width = size
+            renderer.camera_id = choose(default_camera(model, renderer.camera_id))
         else:
-            self._size = size = options.size or _DM_CONTROL_SIZE
-            self._camera = cameras.get(options.camera or "0", -1)
-        if max(size) > MAX_SIDE:
-            raise ReplayError(f"The env asks for pictures of {size}. Pass a size up to {MAX_SIDE}.")
+            self._size = size = checked_size(options.size or SIZE)
+            self._camera = choose(0 if model.ncam else -1)
         room = model.vis.global_
         room.offheight, room.offwidth = max(room.offheight, size[0]), max(room.offwidth, size[1])
 

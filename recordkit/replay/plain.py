@@ -27,6 +27,10 @@ def encode(value: Any) -> Any:
         room -= len(value) if is_sized else value.size if isinstance(value, np.ndarray) else 0
         if room < 0 or depth > _MAX_DEPTH:
             return {"other": f"large {type(value).__name__}"}
+        if isinstance(value, float | np.floating | np.ndarray) and _is_not_finite(value):
+            words = np.asarray(value).astype(str).tolist()  # JSON has no such numbers.
+            kind = "array" if isinstance(value, np.ndarray) else "number"
+            return {kind: words, "dtype": np.asarray(value).dtype.name}
         if value is None or type(value) in (bool, int, float, str):
             return value
         if isinstance(value, np.ndarray | np.generic) and value.dtype.kind in _NUMBERS:
@@ -44,6 +48,10 @@ def encode(value: Any) -> Any:
         return {"other": type(value).__name__}
 
     return encoded(value, 0)
+
+
+def _is_not_finite(value: Any) -> bool:
+    return np.asarray(value).dtype.kind == "f" and not np.isfinite(value).all()
 
 
 def encode_arguments(arguments: Any) -> Any:

@@ -3,32 +3,39 @@
 from __future__ import annotations
 
 import re
+from collections.abc import Iterator
+from contextlib import contextmanager
 from dataclasses import dataclass
+from functools import partial
 from typing import TYPE_CHECKING, Any
 
 import numpy as np
+import zstandard
 
 from recordkit._base.dtypes import FLAGS, Array, Key, is_float, key_name, spelled, standard
 from recordkit.errors import InputError, ReplayError, warn, whole_number
 from recordkit.replay import plain, recipes, trees
-from recordkit.replay.drivers import driver_for, in_form_of, stored_key
-from recordkit.replay.layers import base_of, is_dm_env, is_torchrl, layers
+from recordkit.replay.drivers import Driver, driver_for, in_form_of, stored_key
+from recordkit.replay.layers import base_of, is_dm_env, is_torchrl, layers, recording_layers
+from recordkit.replay.libraries import poses_of
+from recordkit.replay.libraries.mujoco import Mujoco
 from recordkit.replay.poses import (
     Poses,
     State,
     UsersPoses,
     checked_state,
-    poses_of,
     remembered_state,
 )
 from recordkit.replay.script import Script, Values
-from recordkit.replay.starts import Watch
+from recordkit.replay.starts import Finish, Watch
+from recordkit.replay.worlds import Changes, put_attributes
 
 if TYPE_CHECKING:
     from recordkit.reading.episode import Episode
 
 # Above the rounding of another machine, and too small to see in a picture.
 _TOLERANCE = 1e-4
+_TRIES, _SHOWN = 3, 8
 _POSE: Key = ("pose",)
 # Wrappers and transforms whose statistics go on from episode to episode, and are not recorded.
 _NORMALISES = re.compile("NormalizeObservation|ObservationNorm|VecNorm")
@@ -61,24 +68,61 @@ def matching_poses(script: Script, base: Any, state: State | None) -> Poses | No
     if poses is None or poses.name != script.pose_kind:
         return None
     recorded = str((script.recipe or {}).get("class")).replace("Vector", "")
-    return poses if poses.name != "classic_control" or type(base).__name__ == recorded else None
+    return poses if isinstance(poses, Mujoco) or type(base).__name__ == recorded else None
 
 
-def put_pose(poses: Poses, base: Any, stored: Values) -> Any:
-    """Returns what ``Poses.put`` does."""
-    return poses.put(base, shaped_pose(poses, base, stored))
+def reset_as(
+    driver: Driver, script: Script, poses: Poses | None, finish: Finish, sets_world: bool = True
+) -> None:
+    """Reset the env as the episode began. Without ``sets_world``, its settings stay its own."""
+    start, base = dict(script.start), driver.base
+    if not plain.is_plain(start.get("options")):
+        del start["options"]
+    is_alike = type(base).__name__ == (script.recipe or {}).get("class")
+    if is_alike and start.get("attributes") and not (watch := Watch.of(base)).count:
+        # An attribute may say that something has been built, which an env's first reset does.
+        with watch.imitating({}, tuple, lambda result: result):
+            driver.reset(start)
+
+    def put_world() -> None:
+        if poses is not None and sets_world:
+            try:
+                if "scene" in start:
+                    poses.put_scene(base, start["scene"])
+            except (ValueError, TypeError, zstandard.ZstdError) as error:
+                raise ReplayError(
+                    f"This env is not the one that was recorded: {error}. Its version may differ."
+                ) from error
+            poses.put_world(base, script, script.changes_at_reset)
+
+    def prepare() -> None:
+        if is_alike:
+            put_attributes(
+                base, script.attributes(start) if sets_world else start.get("attributes")
+            )
+        put_world()
+
+    def mend(result: Any) -> Any:
+        put_world()
+        return finish(result)
+
+    with Watch.of(base).imitating(start, prepare, mend):
+        driver.reset(start)
+    put_world()  # A wrapper may have changed it since.
+    if is_alike:
+        put_attributes(base, script.changes_at_reset.get("edits"))
 
 
-def shaped_pose(poses: Poses, base: Any, stored: Values) -> Any:
-    model = poses.read(base)
+@contextmanager
+def _unrecorded(env: Any) -> Iterator[None]:
+    recording = [layer for layer in recording_layers(env) if not layer._is_paused()]
     try:
-        if {path for path, _ in trees.leaves(model)} != set(stored):
-            raise ValueError("it has other parts")
-        return trees.filled(model, stored.get)
-    except ValueError as error:
-        raise ReplayError(
-            f"The stored pose does not fit this env ({error}). Pass the env that was recorded."
-        ) from error
+        for layer in recording:
+            layer.pause()
+        yield
+    finally:
+        for layer in recording:
+            layer.resume()
 
 
 class Player:
@@ -94,58 +138,112 @@ class Player:
         self._script, self._exactness = script, exactness
         self._base = self.driver.base
         self._poses = matching_poses(script, self._base, state)
+        self._can_pose = self._poses is not None and self._poses.is_state
         self._was_corrected = self._has_stepped = False
+        self._changes: Changes = {}
         recorded = [each["name"] for each in (script.recipe or {}).get("wrappers", ())]
         self._wrappers = [name for name in recorded if name != "TimeLimit"]
         self._normalisers = [name for name in recorded if _NORMALISES.search(name)]
         self._checks_reward = not any(map(_CHANGES_REWARD.search, recorded))
 
-    def go_to(self, position: int) -> None:
-        """By replaying if that can be done, since it brings the wrappers' own state along."""
-        script, is_posed = self._script, self._poses is not None
+    def go_to(self, position: int, looks_ahead: bool = True) -> None:
+        """By replaying if that can be done, since it brings the wrappers' own state along.
+
+        With ``looks_ahead`` the step from there is tried first, which shows that nothing differs
+        that no observation has shown yet.
+        """
+        script, is_users = self._script, isinstance(self._poses, UsersPoses)
         can_step = script.is_whole and not self.driver.is_batch and bool(script.actions(0))
-        if self.driver.is_batch and not isinstance(self._poses, UsersPoses):
+        if script.pose_kind == "mjlab":
+            raise ReplayError(
+                f"Episode {script.name} is of mjlab, whose poses are only for pictures. To restore "
+                "its episodes, record with state=(get, set)."
+            )
+        if self.driver.is_batch and not is_users:
             raise ReplayError("An episode is one sub-env's. Pass a single env, not a batch.")
-        if not is_posed and not (can_step and script.has_origin):
+        if not self._can_pose and not (can_step and script.has_origin):
             script.require_steps(None)
+            if self._poses is not None:
+                raise ReplayError(
+                    f"Episode {script.name} cannot be restored: {script.why_no_replay()}"
+                )
             raise ReplayError(
                 f"Episode {script.name} can only be restored from its poses, which don't fit a "
                 f"{type(self._base).__name__}. Pass the env that was recorded."
             )
         try:
             if can_step:
-                self.begin()
-                while self.position < position:
-                    self.step()
+                if looks_ahead and not is_users and position < len(script.steps) - 1:
+                    self._try_step_from(position)
+                self._replay(position)
                 return
         except Departure:
-            if not isinstance(self._poses, UsersPoses):  # The user's state is all that counts.
+            if not is_users:  # The user's state is all that counts.
                 raise
         self._jump(position)
 
+    def _replay(self, position: int) -> None:
+        self.begin()
+        while self.position < position:
+            self.step()
+
+    def _try_step_from(self, position: int) -> None:
+        """A step that departs in another way each time has noise, and shows no other world."""
+        departures: list[Departure] = []
+        with _unrecorded(self.driver.env):
+            while len(departures) < _TRIES:
+                self._replay(position)
+                try:
+                    self.step()
+                    return
+                except Departure as departure:
+                    departures.append(departure)
+        if len({it.actual.tobytes() for it in departures}) == 1 and not self._is_sticky:
+            raise departures[0]
+
+    @property
+    def _is_sticky(self) -> bool:
+        ale = getattr(self._base, "ale", None)
+        return ale is not None and ale.getFloat("repeat_action_probability") > 0
+
     def begin(self) -> None:
         """Reset the env as the episode began."""
-        may_pose = self._poses is not None and bool(self._script.pose(0))
+        may_pose = self._can_pose and bool(self._script.pose(0))
         if self._script.has_origin or not may_pose:
             try:
                 self._reset(0, is_posed=False)
                 self._correct()
+                self._put_world()
                 return
             except Departure:
                 if not may_pose or self._exactness is not None:
                     raise
         self._reset(0, is_posed=True)
+        self._put_world()
 
     def step(self) -> None:
         self.driver.step(self.driver.action(self._script.actions(self.position)))
         self.position, self._has_stepped = self.position + 1, True
         self.compare()
         self._correct()
+        self._put_world()
+
+    def _put_world(self) -> None:
+        """Change the env as it was changed between its steps, or at random within one."""
+        if self._exactness is not None:
+            return
+        changes = self._script.changes(self.position)
+        if self._poses is not None and (changes or changes != self._changes):
+            self._poses.put_world(self._base, self._script, changes)
+        if type(self._base).__name__ == (self._script.recipe or {}).get("class"):
+            put_attributes(self._base, changes.get("edits"))
+        self._changes = changes
 
     def _jump(self, position: int) -> None:
         if not self._script.pose(position):
             raise ReplayError(f"The pose at step {self._script.steps[position]} was not seen.")
         self._reset(position, is_posed=True)
+        self._put_world()
         steps, names = int(self._script.steps[position]), " ".join(self._wrappers)
         if steps and re.search("Stack|CatFrames|Delay|Sticky|TimeAware|Skip|Repeat", names):
             warn(f"The env is at the pose of step {steps}, but its wrappers start afresh: {names}.")
@@ -155,37 +253,28 @@ class Player:
                     setattr(layer, counter, steps)
 
     def _reset(self, position: int, is_posed: bool) -> None:
-        start, self.position = dict(self._script.start), position
         try:
-            plain.decode(start.get("options"))
+            plain.decode(self._script.start.get("options"))
         except plain.NotPlainError as error:
-            if self._poses is None:
+            if not self._can_pose:
                 raise ReplayError(
                     f"The reset of episode {self._script.name} had a {error} among its options, "
                     "which a recording cannot hold. Give options as numbers, text and arrays, and "
                     "give a password or key to the env when it is made."
                 ) from None
-            del start["options"]
-        self._was_corrected, self._has_stepped = is_posed, False
-        watch = Watch.of(self._base)
-        sets_scene = self._exactness is None and self._poses is not None
-
-        def finish(result: Any) -> Any:
-            if sets_scene:
-                watch.put_scene(start, aims=False)
-            return self._posed(result) if is_posed else result
-
-        with watch.imitating(start, finish):
-            self.driver.reset(start)
-        if sets_scene:  # A wrapper may have changed it since.
-            watch.put_scene(start, aims=False)
+        self.position, self._was_corrected, self._has_stepped = position, is_posed, False
+        finish = self._posed if is_posed else lambda result: result
+        reset_as(self.driver, self._script, self._poses, finish, self._exactness is None)
+        self._changes = self._script.changes_at_reset
         self.compare()
 
     def _posed(self, result: Any) -> Any:
         """Set the pose within the base env's reset, so that each wrapper sees its observation."""
         assert self._poses is not None
         base, stored = self._base, self._script.observed(self.position)
-        given = put_pose(self._poses, base, self._script.pose(self.position))
+        if self.position:  # The observation there is of the world that its step left.
+            self._poses.put_world(base, self._script, self._script.changes(self.position))
+        given = self._poses.put(base, self._poses.shaped(base, self._script.pose(self.position)))
 
         def recorded(model: Any) -> Any:
             return trees.filled(model, lambda path: stored.get(stored_key(path, stored) or ()))
@@ -198,7 +287,7 @@ class Player:
         return recorded(result[0]) if given is None else given, result[1]
 
     def _correct(self) -> None:
-        if self._exactness is not None or self._poses is None:
+        if self._exactness is not None or self._poses is None or not self._can_pose:
             return
         stored = self._script.pose(self.position)
         self._was_corrected = any(
@@ -206,12 +295,14 @@ class Player:
             for recorded, actual in self._pose_pairs(stored)
         )
         if self._was_corrected:
-            put_pose(self._poses, self._base, stored)
+            self._poses.put(self._base, self._poses.shaped(self._base, stored))
 
     def _pose_pairs(self, stored: Values) -> list[tuple[Array, Array]]:
         assert self._poses is not None
         actual = dict(trees.leaves(self._poses.read(self._base)))
-        return [(each, trees.on_host(actual[at])) for at, each in stored.items() if at in actual]
+        pairs = ((it, trees.on_host(actual[at])) for at, it in stored.items() if at in actual)
+        state_in = partial(self._poses.state_in, self._base)
+        return [(state_in(recorded), state_in(now)) for recorded, now in pairs]
 
     # Comparing.
 
@@ -277,17 +368,26 @@ class Player:
         key = ("next", *key) if self.position and key != _POSE else key
         step = int(self._script.steps[self.position]) - bool(self.position)
         recorded = recorded.astype(standard(recorded.dtype), copy=False)
-        shown = [
-            np.array2string(it.reshape(-1), precision=5, threshold=8) for it in (recorded, actual)
-        ]
+        flat, where = [recorded.reshape(-1), actual.reshape(-1)], ""
+        if recorded.size == actual.size > _SHOWN:  # Else both might look the same.
+            differs = ~np.isclose(flat[0], flat[1], _TOLERANCE, _TOLERANCE, equal_nan=True)
+            first = int((differs if differs.any() else flat[0] != flat[1]).argmax())
+            flat, where = [it[first : first + _SHOWN] for it in flat], f" from entry {first}"
+        shown = [np.array2string(it, precision=5, threshold=_SHOWN) for it in flat]
         error = Departure(
             f"The replay of episode {self._script.name} departs at step {step}, in "
-            f"{key_name(key)!r}: recorded {shown[0]}, got {shown[1]}. {self._advice()}"
+            f"{key_name(key)!r}{where}: recorded {shown[0]}, got {shown[1]}. {self._advice()}"
         )
         error.step, error.key, error.recorded, error.actual = step, spelled(key), recorded, actual
         return error
 
     def _advice(self) -> str:
+        if self._is_sticky:
+            return (
+                "Atari's sticky actions have a random state of their own, which is known only "
+                "after a reset with a seed. Give each reset one, or make the env with "
+                "repeat_action_probability=0."
+            )
         if self._normalisers and self._poses is None:
             return (
                 f"{self._normalisers[0]} keeps statistics that are not recorded. Put the recorder "

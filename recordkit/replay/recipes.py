@@ -41,6 +41,7 @@ _INERT = {
     "stable_baselines3": "Monitor VecCheckNan VecMonitor VecVideoRecorder",
     "torchrl": "DoubleToFloat InitTracker RewardSum StepCounter TrajCounter VecGymEnvTransform",
 }
+_KEEPS_LAYOUT = re.compile("Normalize|Rescale|Dtype|Delay|Flatten")
 _PLAIN_WORD = re.compile(r"[\w +-]*")
 _OWN_MODEL = re.compile(r"\w+\.xml")
 _NAMES_A_PLACE = re.compile(
@@ -65,12 +66,15 @@ def is_inert(layer: Any) -> bool:
 
 
 def _wrapper(layer: Any) -> dict[str, Any]:
+    name = type(vars(layer).get("wrapper", layer)).__name__
+    is_of_observations = hasattr(type(layer), "observation") or hasattr(type(layer), "observations")
+    marks = {"rearranges": True} if is_of_observations and not _KEEPS_LAYOUT.match(name) else {}
     if _library(layer) != "gymnasium":
-        return {"name": type(layer).__name__}
+        return {"name": type(layer).__name__, **marks}
     layer = vars(layer).get("wrapper", layer)  # A vector wrapper may hold its single form.
     arguments = dict(getattr(layer, "_saved_kwargs", {}))
     arguments.pop("env", None)
-    return {"name": type(layer).__name__, "arguments": plain.encode_arguments(arguments)}
+    return {"name": name, "arguments": plain.encode_arguments(arguments), **marks}
 
 
 def wrappers_of(env: Any) -> list[Any]:
@@ -80,18 +84,28 @@ def wrappers_of(env: Any) -> list[Any]:
     return [each for each in reversed(outer) if not is_inert(each)]
 
 
-def describe(env: Any, outer: Sequence[Any] = (), repeat: int = 1) -> Recipe:
+def within(recipe: Recipe, outer: Sequence[Any], repeat: int) -> Recipe:
     """``outer`` are the wrappers or transforms of a batch or of TorchRL, innermost first."""
-    base = base_of(env)
-    wrappers = [*wrappers_of(env), *(each for each in outer if not is_inert(each))]
-    recipe: Recipe = {"class": type(base).__name__, "wrappers": list(map(_wrapper, wrappers))}
+    wrappers = [_wrapper(layer) for layer in outer if not is_inert(layer)]
+    recipe = recipe | {"wrappers": recipe["wrappers"] + wrappers}
     if repeat > 1:
-        recipe["repeat"] = repeat
-    # TorchRL's StepCounter counts the steps outside a frame skip, and a batch in numpy has its own.
-    limits = [vars(each).get("max_steps") for each in outer if type(each).__name__ == "StepCounter"]
-    limits.append(vars(base).get("max_episode_steps") if is_vector(base) else None)
-    if limits := [each for each in limits if type(each) is int]:
-        recipe["limit"] = min(limits)
+        recipe["repeat"] = repeat * recipe.get("repeat", 1)
+    # TorchRL's StepCounter counts the steps outside a frame skip.
+    limits = [vars(it).get("max_steps") for it in outer if type(it).__name__ == "StepCounter"]
+    limits = [limit for limit in (*limits, recipe.get("limit")) if type(limit) is int]
+    return recipe | {"limit": min(limits)} if limits else recipe
+
+
+def keeps_layout(recipe: Recipe) -> bool:
+    """Whether each entry of an observation is still what the base env has in that place."""
+    return not any(wrapper.get("rearranges") for wrapper in recipe["wrappers"])
+
+
+def describe(env: Any) -> Recipe:
+    base = base_of(env)
+    recipe: Recipe = {"class": type(base).__name__, "wrappers": [*map(_wrapper, wrappers_of(env))]}
+    if is_vector(base) and type(limit := vars(base).get("max_episode_steps")) is int:
+        recipe["limit"] = limit
     if is_dm_control(base):
         return recipe | {"dm_control": _task(base)}
     if (spec := getattr(base, "spec", None)) is None or not hasattr(spec, "entry_point"):
@@ -159,6 +173,8 @@ def is_sound(recipe: Any) -> bool:
         return False
     if not all(has(each, name=str) and has_arguments(each) for each in recipe["wrappers"]):
         return False
+    if not all(type(name) is str for name in recipe.get("model", ())):
+        return False
     if "dm_control" in recipe:
         flags = {"visualize_reward": bool, "flat_observation": bool}
         return has(
@@ -181,7 +197,7 @@ def _arguments(owner: str, encoded: Any, spec: Any = None) -> dict[str, Any]:
                 f"{owner} took a {error} as {name!r:.100}, which a recording cannot hold. {ADVICE}"
             ) from None
         is_own_model = name == "xml_file" and has_models and _OWN_MODEL.fullmatch(str(value))
-        if not is_own_model and (text := _place_in(name, found[name])) is not None:
+        if not is_own_model and (text := place_in(name, found[name])) is not None:
             raise ReplayError(
                 f"{owner} took {text!r:.200} as {name!r:.100}. That may name a file or a module, "
                 f"and a recording is not trusted with those. {ADVICE}"
@@ -189,13 +205,13 @@ def _arguments(owner: str, encoded: Any, spec: Any = None) -> dict[str, Any]:
     return found
 
 
-def _place_in(name: str, value: Any) -> str | None:
+def place_in(name: str, value: Any) -> str | None:
     """The first text within an argument that could be a path, an address or a module."""
     if isinstance(value, str):
         return None if _PLAIN_WORD.fullmatch(value) and not _NAMES_A_PLACE.search(name) else value
     pairs = [(name, each) for each in value] if isinstance(value, list | tuple | dict) else []
     pairs += [(f"{name} {key}", it) for key, it in value.items()] if isinstance(value, dict) else []
-    return next((text for pair in pairs if (text := _place_in(*pair)) is not None), None)
+    return next((text for pair in pairs if (text := place_in(*pair)) is not None), None)
 
 
 def registered_spec(recipe: Recipe) -> Any:

@@ -11,7 +11,7 @@ from typing import Any
 def repeating_gymnasium(env: Any, count: int) -> Any:
     import gymnasium
 
-    class Repeat(gymnasium.Wrapper):  # type: ignore[misc]
+    class Repeat(gymnasium.Wrapper):
         """A Gymnasium env whose step is ``count`` steps of the env within."""
 
         def step(self, action: Any) -> Any:
@@ -29,7 +29,7 @@ def repeating_gymnasium(env: Any, count: int) -> Any:
 def repeating_dm_env(env: Any, count: int) -> Any:
     import dm_env  # type: ignore[import-untyped]
 
-    class Repeat(dm_env.Environment):  # type: ignore[misc]
+    class Repeat(dm_env.Environment):
         """A dm_env whose step is ``count`` steps of the env within."""
 
         def __init__(self) -> None:

@@ -11,8 +11,10 @@ from recordkit._base.dtypes import Array, Key
 from recordkit.errors import ReplayError
 from recordkit.reading.cameras import follows_step, positions_in_steps
 from recordkit.reading.meanings import mentions_reward
+from recordkit.replay.models import Fields, changed_fields, read_file
 from recordkit.replay.recipes import ADVICE, Recipe, is_sound
-from recordkit.store.format import POSE
+from recordkit.replay.worlds import Changes, as_json
+from recordkit.store.format import CHANGES, POSE
 
 if TYPE_CHECKING:
     from recordkit.reading.episode import Episode
@@ -83,6 +85,8 @@ class Script:
         self._piece_steps = (
             max(min(episode.pieces()[0].stop, 1024), 1) if len(self.steps) > 1 else 1
         )
+        self._has_notes = ("next", *CHANGES) in keys
+        self._fields: dict[bytes, Fields] = {}
         self._piece: tuple[int, dict[Key, Array]] = (-1, {})
 
     def __reduce__(self) -> tuple[Any, ...]:
@@ -137,6 +141,75 @@ class Script:
         observation = self.observed(position).get(("observation",))
         return {} if observation is None else {(): observation}
 
+    # Its world.
+
+    @property
+    def view(self) -> Mapping[str, Any] | None:
+        """How its stored model is looked at, if that is all that a picture needs."""
+        view = (self.recipe or {}).get("view")
+        return view if isinstance(view, dict) and self.pose_kind not in (None, "state") else None
+
+    def _note(self, index: int, side: int) -> Changes | None:
+        """The world before a stored step, or for side 1 after it, if that is not the start's."""
+        note = self._value(("next", *CHANGES), index) if self._has_notes else None
+        sides = None if note is None else note.item()
+        return sides[side] if isinstance(sides, list) and len(sides) == 2 else None
+
+    def _checked(self, changes: Any) -> Changes:
+        if not isinstance(changes, dict):
+            raise ReplayError(f"The world of episode {self.name} is damaged.")
+        # A change to a texture or mesh is seen a while after it was made.
+        lost = changes.get("lost") or (self._note(len(self.steps) - 2, 1) or {}).get("lost")
+        if lost:
+            raise ReplayError(
+                f"Episode {self.name} cannot be made again: its env's {', '.join(map(str, lost))} "
+                "changed in a way that is not kept. Change textures, meshes and terrain only at a "
+                "reset, or film such episodes as they run."
+            )
+        return changes
+
+    @property
+    def changes_at_reset(self) -> Changes:
+        return self._checked(self.start.get("world", {}))
+
+    def _noted(self, index: int, side: int) -> Changes:
+        first = self.start.get("then", self.start.get("world", {}))
+        if isinstance(first, dict) and (index or side) and "edits" in first:
+            first = {}  # Those were made once.
+        note = self._note(index, side)
+        return self._checked(first if note is None else note)
+
+    def changes(self, position: int) -> Changes:
+        """How the world differed from its baseline there, as the next step found it."""
+        steps = self._episode.steps
+        is_before = position < len(self.steps) - 1 and steps[position] == self.steps[position]
+        return self._noted(position, 0) if is_before else self._noted(position - 1, 1)
+
+    def changes_up_to(self, position: int) -> list[Changes]:
+        """The same, and then its other worlds since the step before, the latest first."""
+        found = [self.changes(position)]
+        if self._follows_step[position]:
+            found += [self._noted(position - 1, side) for side in (1, 0)]
+        elif not self.steps[position]:
+            found.append(self.changes_at_reset)
+        return [it for index, it in enumerate(found) if it not in found[:index]]
+
+    def attributes(self, changes: Changes) -> dict[str, Any]:
+        """The env's plain attributes: the baseline's, with those of ``changes`` or of a start."""
+        parts = ((self.recipe or {}).get("attributes"), changes.get("attributes"))
+        return {name: it for part in parts if isinstance(part, dict) for name, it in part.items()}
+
+    def fields(self, changes: Changes) -> Fields | None:
+        """The fields of its MuJoCo model with these changes, if the model is stored."""
+        if not (names := changes.get("model") or (self.recipe or {}).get("model")):
+            return None
+        if (key := as_json(changes)) not in self._fields:
+            files = (read_file(self._episode.path, str(name)) for name in names)
+            baseline = {name: array for file in files for name, array in file.items()}
+            self._fields = dict([*self._fields.items()][-2:])
+            self._fields[key] = changed_fields(baseline, changes.get("fields", {}))
+        return self._fields[key]
+
     def is_same(self, other: Script) -> bool:
         return self.name == other.name and np.array_equal(self.steps, other.steps)
 
@@ -153,7 +226,7 @@ class Script:
         """Raise the true reason if the episode can be neither posed nor replayed."""
         if len(self.steps) < 2:
             raise ReplayError(f"Episode {self.name} has no stored steps.")
-        if not self.has_poses(state) and (reason := self._why_no_replay()):
+        if not self.has_poses(state) and (reason := self.why_no_replay()):
             raise ReplayError(f"Episode {self.name} cannot be made again: {reason}")
 
     def require_recipe(self) -> Recipe:
@@ -161,7 +234,7 @@ class Script:
             raise ReplayError(f"Nothing says how the env of {self.name} was built. {ADVICE}")
         return self.recipe
 
-    def _why_no_replay(self) -> str | None:
+    def why_no_replay(self) -> str | None:
         if self.replay is None:
             return "the release that recorded it kept no random state or pose."
         if self.replay is False:
@@ -179,8 +252,8 @@ class Script:
             )
         if self.replay.get("in_other_processes"):
             return (
-                "its env ran in another process, where no reset can be seen. Record each sub-env "
-                "in its own process, or use a batch that stays in this one."
+                "its env ran in another process that could not be reached. Record each sub-env in "
+                "its own process, or use a batch that stays in this one."
             )
         if not self.is_whole:
             return (

@@ -9,6 +9,7 @@ import signal
 import subprocess
 import sys
 import tempfile
+import uuid
 import weakref
 from collections.abc import Mapping
 from contextlib import suppress
@@ -109,6 +110,14 @@ def _backends() -> list[dict[str, str]]:
     return [{"MUJOCO_GL": name} for name in names]
 
 
+def _takes_same_env(first: Script, second: Script) -> bool:
+    """An env's attributes and its model are set for each episode, so they need not agree."""
+    if first.view is not None or second.view is not None:
+        return first.view is not None and second.view is not None
+    recipes = [(script.recipe or {}) | {"attributes": None} for script in (first, second)]
+    return recipes[0] == recipes[1]
+
+
 class Studio:
     """A pool of processes that draw episodes with the user's options.
 
@@ -120,11 +129,13 @@ class Studio:
         # The one that was used last comes last.
         self._processes: list[_Process] = []
         self._backends, self._pid = _backends(), os.getpid()
+        # It names pictures that the user's own code draws, which may differ in another process.
+        self.token = uuid.uuid4().hex
 
     def check(self, script: Script) -> Any:
         """Raise what is known to stand in the way. Returns the spec to build the env from."""
         script.require_steps(self.options.state)
-        if self.options.make_env is not None:
+        if self.options.make_env is not None or script.view is not None:
             return None
         recipe = script.require_recipe()
         spec = recipes.registered_spec(recipe)
@@ -156,7 +167,7 @@ class Studio:
         if len(self._processes) < self._at_once:
             return None
         oldest = self._processes.pop(0)
-        if oldest.script is not None and oldest.script.recipe == script.recipe:
+        if oldest.script is not None and _takes_same_env(oldest.script, script):
             return oldest
         oldest.close()
         return None
@@ -170,7 +181,7 @@ class Studio:
 
     def _start(self, script: Script, position: int) -> tuple[_Process, Array | None]:
         self.check(script)
-        is_mujoco = script.pose_kind in ("mujoco", "dm_control")
+        is_mujoco = script.pose_kind in ("mujoco", "dm_control", "mjlab")
         failures = []
         for settings in self._backends:
             process = _Process(settings)

@@ -74,6 +74,9 @@ class _RemoteFiles:
             piece = bytes(data[start : start + PIECE_BYTES])
             self._call("write_recording", self._tag, name, offset + start, piece, durable)
 
+    def keep_model(self, name: str, content: bytes) -> None:
+        self._call("keep_model", self._tag, name, content)
+
     def size(self) -> int:
         return int(self._call("recording_size", self._tag))
 

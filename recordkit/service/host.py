@@ -145,6 +145,9 @@ class Host:
     ) -> None:
         self._home.files(tag).write(name, offset, [piece], durable)
 
+    def keep_model(self, tag: str, name: str, content: bytes) -> None:
+        self._home.files(tag).keep_model(name, content)
+
     def recording_size(self, tag: str) -> int:
         return self._home.files(tag).size()
 

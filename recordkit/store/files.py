@@ -13,7 +13,7 @@ from typing import Any, Protocol
 
 from recordkit._base.disk import spare_bytes
 from recordkit._base.leases import Lease
-from recordkit._base.names import naming
+from recordkit._base.names import naming, replace, scratch_file
 from recordkit.store import format as fmt
 
 _WRITE = os.O_WRONLY | getattr(os, "O_BINARY", 0)
@@ -25,6 +25,9 @@ class Files(Protocol):
 
     def write(self, name: str, offset: int, pieces: Sequence[Any], durable: bool) -> None:
         """Write to ``<shard>/<file>``. At offset 0 the file is created."""
+
+    def keep_model(self, name: str, content: bytes) -> None:
+        """Store a file beside the shards, whole or not at all, unless it is there."""
 
     def size(self) -> int: ...
 
@@ -66,6 +69,19 @@ class Folder:
                         os.fsync(descriptor)
                     finally:
                         os.close(descriptor)
+
+    def keep_model(self, name: str, content: bytes) -> None:
+        """The recordings of one run share it through hard links, where there are such."""
+        if (target := self.path / Path(name).name).exists():
+            return
+        self.path.mkdir(parents=True, exist_ok=True)
+        is_in_run = self.path.parent.name == "episodes"
+        for other in self.path.parent.glob(f"*/{target.name}") if is_in_run else ():
+            with suppress(OSError):
+                return os.link(other, target)
+        with scratch_file(self.path, "draft", fmt.MODEL_SUFFIX) as draft:
+            draft.write_bytes(content)
+            replace(draft, target)
 
     def size(self) -> int:
         total = 0

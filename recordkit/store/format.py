@@ -29,6 +29,9 @@ REASON: Key = ("reason",)
 _HIDDEN = "~replay"
 START: Key = (_HIDDEN, "start")
 POSE: Key = (_HIDDEN, "pose")
+CHANGES: Key = (_HIDDEN, "changes")
+# The suffix of the files, beside a recording's shards, that hold its MuJoCo models.
+MODEL_SUFFIX = ".model"
 
 MAX_JSON_BYTES = 16 << 20
 MAX_COLUMNS = 10_000

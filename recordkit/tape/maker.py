@@ -24,7 +24,7 @@ import numpy as np
 from recordkit._base.arrays import Form, form_of
 from recordkit._base.dtypes import Array, Key
 from recordkit._base.values import is_tensor
-from recordkit.store.format import START
+from recordkit.store.format import CHANGES, START
 from recordkit.tape.batch import KIND, POSITION, RESET, TIME
 from recordkit.tape.chunk import NUMPY_KEEPS_GIL, Chunk, Forms, is_plain_memory
 from recordkit.tape.lanes import Lanes
@@ -377,7 +377,7 @@ class Maker:
             size, column = example.nbytes, self._view(key, "B")
             as_bytes = 'data.cast("B")' if example.size > NUMPY_KEEPS_GIL else "tobytes()"
             self.run(f"{column}[{row} * {size} : {row} * {size} + {size}] = {name}.{as_bytes}")
-        elif example.dtype.hasobject and key[-2:] != START:
+        elif example.dtype.hasobject and key[-2:] not in (START, CHANGES):
             raise CannotMakeError
         else:
             index = f"{row}, ..." if example.dtype.hasobject else row

@@ -146,9 +146,11 @@ class Plans:
         tracker = recorder.tracker
         if tracker is not None and tracker.starts is not None and recorder.follows_self_resets:
             pending, finish = maker.bind(tracker.pending), maker.bind(tracker.on_made_step)
-            needs_last_pose = tracker.keeps_last_poses and recorder.source.hides_terminal_pose
-            action = "return False" if needs_last_pose and wanted else f"{finish}(env_step)"
-            maker.run(f"if {pending}: {action}")
+            maker.run(f"if {pending}: {finish}(env_step)")
+        if tracker is not None and (tracker.is_checked_after_steps or tracker.has_notes):
+            maker.refuse_if(f"{maker.bind(tracker.after_step, 'after_step')}()")
+        if tracker is not None and tracker.notes_may_come:
+            maker.refuse_if(f"{maker.bind(tracker, 'tracker')}.has_notes")
         for tape, tape_forms in zip(wanted, forms, strict=True):
             if (leaves := tape.step_leaves(call)) is None:
                 raise CannotMakeError

@@ -81,6 +81,8 @@ class Recorder:
         self.context = EnvContext()
         self.clock = self.context.clock
         self.tracker: Tracker | None = None
+        # What an adapter must call before each step, if anything.
+        self.look_at_world: Callable[[], None] | None = None
         self._replay, self._state = replay, state
         self.is_bound = self.is_paused = False
         # Set by an adapter that hears of a call only after the env, and raises errors after it.
@@ -143,10 +145,12 @@ class Recorder:
         self._reset_at, self.done, self.done_before = (self.env_step, fresh), False, False
         context.source = source
         context.add(self)
-        self.tracker = None
+        self.tracker = self.look_at_world = None
         if source.track is not None and (self._replay or self.follows_self_resets):
-            tracker = source.track(self._state)
+            tracker = source.track(self._state, self._replay)
             self.tracker = tracker if self._replay or tracker.reset_counts is not None else None
+            self.look_at_world = tracker.before_step if tracker.is_checked_before_steps else None
+            source.description["names"] = {**tracker.names, **source.description.get("names", {})}
         for tape in self.all_tapes:
             tape.bind(source)
         self._choose_tapes()
@@ -361,6 +365,8 @@ class Recorder:
         if self.ready_at != self.clock.steps:
             self._prepare_step(observe)
         self.ready_at, self.call = ATTENTION, "step"
+        if self.look_at_world is not None:
+            self.look_at_world()
 
     def _prepare_step(self, observe: Observe) -> None:
         self._prepare_call(warns=True)

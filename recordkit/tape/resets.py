@@ -14,7 +14,7 @@ import numpy as np
 
 from recordkit._base.dtypes import FLAGS, Array, Key
 from recordkit._base.worker import Inbox
-from recordkit.store.format import START, is_hidden
+from recordkit.store.format import CHANGES, START, is_hidden
 from recordkit.tape.batch import (
     ENDED,
     FINAL,
@@ -192,6 +192,8 @@ class ResetStage:
 
     def _shows_reset(self, key: Key, steps: Columns) -> bool:
         """Whether an output belongs to the new episode, in a step at which the env reset itself."""
+        if key[1:] == CHANGES:
+            return False
         if self._source.autoreset == "next_step":
             return key not in self._source.reward_keys
         is_observed = key[1:] in self._source.observation_keys or is_hidden(key)

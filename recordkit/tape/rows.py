@@ -13,7 +13,7 @@ from recordkit._base.dtypes import DTYPE_NAMES, FLAGS, Array, Key, key_name
 from recordkit._base.values import is_tensor
 from recordkit._base.worker import Inbox
 from recordkit.errors import InputError
-from recordkit.store.format import START
+from recordkit.store.format import CHANGES, START
 from recordkit.tape.batch import AGED, FINAL, FIRST_FRAME, FRAME, GIVEN, RESET_COUNT
 from recordkit.tape.chunk import Forms
 from recordkit.tape.columns import Columns
@@ -50,7 +50,7 @@ class Arrays:
         lanes, source, name = self._lanes, self._source, env_key(key)
         if is_tensor(value):
             value = without_waiting(value)
-        elif not has_all_envs(key) or key[-2:] == START:
+        elif not has_all_envs(key) or key[-2:] in (START, CHANGES):
             value = np.asarray(value)
         elif type(value) is not Objects:
             value = self._as_array(name, value, form)

@@ -104,8 +104,8 @@ class Source:
     render: Callable[[Sequence[int]], Any] | None = None
     # Whether to film what ``render`` draws even if there are pictures among the observations.
     prefers_render: bool = False
-    # Given the user's ``state=``, it starts to follow the env's starts and poses.
-    track: Callable[[State | None], Tracker] | None = None
+    # Given ``state=`` and ``replay=``, it gives the follower of the env's starts and poses.
+    track: Callable[[State | None, bool], Tracker] | None = None
     # The nested groups with batch axes of their own, such as agents. The adapter adds to it.
     groups: dict[Key, dict[str, Any]] = field(default_factory=dict)
     # What goes into a recording's header.

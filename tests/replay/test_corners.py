@@ -50,7 +50,7 @@ def test_an_error_of_the_users_is_not_blamed_on_opengl(tmp_path):
     def make_env():
         raise ValueError("a single joint has no angle")
 
-    episode = recorded(make("HalfCheetah-v5"), tmp_path, (1,))[0]
+    episode = recorded(make("HalfCheetah-v5", visual_options={0: True}), tmp_path, (1,))[0]
     with pytest.raises(ReplayError, match=r"no angle$"):
         episode.camera(make_env=make_env).picture(0)
 

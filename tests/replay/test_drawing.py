@@ -35,6 +35,7 @@ from tests.support.playing import (
     play,
     psnr,
     recorded,
+    without_sparks,
 )
 
 
@@ -45,7 +46,7 @@ def check(name):
 @pytest.mark.parametrize("name", NAMES)
 def test_under_wrappers_and_with_no_render_mode(tmp_path, name):
     twin = make(name, render_mode="rgb_array")
-    live = play(twin, (3, 5), twin.render)
+    live = play(twin, (3, 5), partial(without_sparks, twin))
     episodes = recorded(make(name), tmp_path, (3, 5))
     assert episodes[1].cameras() == []
     camera = episodes[1].camera()
@@ -72,12 +73,12 @@ class Noting(gymnasium.Wrapper):
 
     def reset(self, **kwargs):
         result = self.env.reset(**kwargs)
-        self.films.append([self.env.render().copy()])
+        self.films.append([without_sparks(self.env)])
         return result
 
     def step(self, action):
         result = self.env.step(action)
-        self.films[-1].append(self.env.render().copy())
+        self.films[-1].append(without_sparks(self.env))
         return result
 
 
@@ -157,12 +158,12 @@ def test_on_torchrl(tmp_path, name, kind):
 
 @pytest.mark.parametrize("by_transform", [False, True])
 def test_under_torchrls_frame_skip(tmp_path, by_transform):
-    base = GymEnv("LunarLander-v3", frame_skip=1 if by_transform else 3)
+    base = GymEnv("FrozenLake-v1", frame_skip=1 if by_transform else 3)
     env = TransformedEnv(base, FrameSkipTransform(3)) if by_transform else base
     env = recordkit.record(env, tmp_path, video=False)
-    env.rollout(5)
+    steps = len(env.rollout(5))
     env.close()
-    assert len(list(episodes_of(tmp_path)[0].frames())) == 6
+    assert len(list(episodes_of(tmp_path)[0].frames())) == steps + 1
 
 
 def test_poses_need_none_of_the_wrappers(tmp_path):

@@ -115,9 +115,12 @@ def test_the_reason_is_the_true_one(tmp_path):
 
     assert "replay=False" in reason(recorded(Dot(), tmp_path / "off", replay=False)[0])
     assert "actions were not" in reason(recorded(Dot(), tmp_path / "k", episode_keys=["reward"])[0])
-    pool = recordkit.record(gymnasium.make_vec("CartPole-v1", 2, "async"), tmp_path, video=False)
+    pool = gymnasium.make_vec("CartPole-v1", 2, "async")
+    pool.pids = vars(pool).pop("processes")  # As a pool of another make might have it.
+    pool = recordkit.record(pool, tmp_path, video=False)
+    pool.unwrapped.processes = pool.pids
     pool.reset(), pool.step(np.ones(2, int)), pool.close()
-    assert "another process" in reason(episodes_of(tmp_path)[0])
+    assert "state=(get, set)" in reason(episodes_of(tmp_path)[0])
     added = TensorDictRecorder(tmp_path / "added")
     added.add(GymEnv("CartPole-v1").rollout(3)), added.close()
     assert "added in batches" in reason(open_recording(tmp_path / "added")[0])

@@ -40,13 +40,13 @@ def test_the_time_limit_is_restored_too(tmp_path):
 
 
 def test_poses_keep_a_replay_from_drifting(tmp_path):
-    """Gravity that is off by a rounding error imitates another machine."""
+    """An action that is off by a rounding error imitates another machine."""
     episode = recorded(gymnasium.make("HalfCheetah-v5"), tmp_path, [600])[0]
-    env = gymnasium.make("HalfCheetah-v5")
-    env.unwrapped.model.opt.gravity[2] *= 1 + 1e-9
+    env = wrappers.TransformAction(gymnasium.make("HalfCheetah-v5"), lambda it: it * scale, None)
+    scale = np.float64(1 + 1e-9)
     assert find_divergence(env, episode, atol=0.01) is not None
     assert np.allclose(episode.restore(env, 590), episode["observation"][590], atol=1e-5)
-    env.unwrapped.model.opt.gravity[2] *= 1.1
+    scale = 1.1
     with pytest.raises(ReplayError, match="departs at step 0"):
         episode.restore(env, 590)
 

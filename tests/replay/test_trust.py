@@ -19,8 +19,12 @@ TASK |= dict.fromkeys(["visualize_reward", "flat_observation"], False)
 
 @pytest.fixture(scope="module")
 def originals(tmp_path_factory):
-    names = ("InvertedPendulum-v5", "LunarLander-v3")
-    return [recorded(gymnasium.make(name), tmp_path_factory.mktemp("run"))[0] for name in names]
+    """Neither can be drawn without building its env, and the second not without its wrappers."""
+    envs = (
+        gymnasium.make("InvertedPendulum-v5", visual_options={0: True}),
+        gymnasium.make("FrozenLake-v1"),
+    )
+    return [recorded(env, tmp_path_factory.mktemp("run"))[0] for env in envs]
 
 
 def with_recipe(episode, folder, **changes):
@@ -43,7 +47,7 @@ def wrapper(name, **values):
 @pytest.mark.parametrize(
     "changes, words",
     [
-        ({"id": "planted:LunarLander-v3"}, "No env is registered"),
+        ({"id": "planted:FrozenLake-v1"}, "No env is registered"),
         ({"id": "Planted-v0", "package": "planted"}, "No env is registered"),
         ({"wrappers": wrapper("planted:Wrapper")}, "only Gymnasium's own"),
         ({"wrappers": wrapper("RecordVideo", video_folder="made")}, "only Gymnasium's own"),
@@ -81,9 +85,17 @@ def test_a_header_that_names_a_foreign_file_is_refused(tmp_path, originals, name
         episode.frames()
 
 
+def test_attributes_replace_no_method_and_name_no_file(tmp_path, originals):
+    planted = {"step": 1, "__class__": 1, "folder": "/etc", "np_random": 1, "nrow": 7}
+    episode = with_recipe(originals[1], tmp_path, attributes=planted)
+    env = gymnasium.make("FrozenLake-v1").unwrapped
+    episode.restore(env)
+    assert env.nrow == 7 and not {"step", "__class__", "folder", "np_random"} & set(vars(env))
+
+
 def test_the_users_function_is_trusted_instead(tmp_path, originals):
-    episode = with_recipe(originals[1], tmp_path, id="planted:LunarLander-v3")
-    frames = episode.frames(make_env=lambda: gymnasium.make("LunarLander-v3"))
+    episode = with_recipe(originals[1], tmp_path, id="planted:FrozenLake-v1")
+    frames = episode.frames(make_env=lambda: gymnasium.make("FrozenLake-v1"))
     assert np.array_equal(list(frames), list(originals[1].frames()))
 
 

@@ -19,6 +19,7 @@ from gymnasium.envs.registration import EnvSpec
 import recordkit
 import recordkit.gym
 from recordkit import Clip, RecordkitWarning, open_recording, open_run
+from recordkit.replay.studio import Studio
 from tests.support.playing import DOT_STATE, Dot, episodes_of, play, psnr, recorded
 from tests.support.processes import environment
 
@@ -111,20 +112,29 @@ def test_live_pictures_come_before_drawn_ones_and_an_overlay_marks_those(tmp_pat
 
 
 def test_the_cache_spares_the_process_and_mends_itself(tmp_path, cache, monkeypatch):
-    episode = recorded(gymnasium.make("Dot-v0"), tmp_path / "run")[1]
+    episode = recorded(gymnasium.make("CartPole-v1"), tmp_path / "run")[1]
     files = sorted((tmp_path / "run").rglob("*"))
     drawn = list(episode.frames())
     assert files == sorted((tmp_path / "run").rglob("*"))
     with monkeypatch.context() as patch:
-        patch.delattr(subprocess, "Popen")
+        patch.delattr(Studio, "draw")
         assert np.array_equal(list(episode.frames()), drawn)
     [file] = cache.iterdir()
     whole = file.read_bytes()
     for damaged in (whole[:-9], whole[:30] + b"\xff" * 9 + whole[39:], b"\0" * 99):
         file.write_bytes(damaged)
         assert np.array_equal(list(episode.frames()), drawn)
-    assert next(episode.frames(make_env=lambda: Dot(colour=9))).max() == 9
-    assert next(episode.frames(make_env=lambda: Dot(colour=8))).max() == 8
+
+
+def test_an_edit_to_an_asset_of_make_env_is_noticed(tmp_path):
+    class Skinned(Dot):
+        def render(self):
+            return super().render() // int((tmp_path / "asset").read_text())
+
+    episode = recorded(Dot(), tmp_path / "run")[1]
+    for divisor in (1, 5):
+        (tmp_path / "asset").write_text(str(divisor))
+        assert next(episode.frames(make_env=Skinned)).max() == 255 // divisor
 
 
 def test_the_cache_is_bounded_and_may_be_unwritable(tmp_path, cache, monkeypatch):
@@ -141,7 +151,8 @@ def test_the_cache_is_bounded_and_may_be_unwritable(tmp_path, cache, monkeypatch
 def test_an_edit_to_a_registered_env_is_noticed(tmp_path, monkeypatch):
     module = tmp_path / "edited_env.py"
     source = (
-        "from tests.support.playing import Dot\ndef make(**more): return Dot(colour={}, **more)"
+        "from tests.support.playing import Dot\n"
+        "class make(Dot): render = lambda self: Dot.render(self).clip(0, {})"
     )
     episode = recorded(gymnasium.make("Dot-v0"), tmp_path / "run")[0]
     monkeypatch.setitem(gymnasium.registry, "Dot-v0", EnvSpec("Dot-v0", "edited_env:make"))

@@ -22,8 +22,15 @@ def wrapped(env):
 
 
 def make(name, wrap=wrapped, **arguments):
-    size = SMALL if name in ("HalfCheetah-v5", "Ant-v5") else {}
+    size = SMALL | {"camera_name": "track"} if name in ("HalfCheetah-v5", "Ant-v5") else {}
     return wrap(gymnasium.make(name, **size, **arguments))
+
+
+def without_sparks(env):
+    """Its picture. A lander makes sparks only if it has a render mode, and they are in no pose."""
+    if hasattr(env.unwrapped, "_clean_particles"):
+        env.unwrapped._clean_particles(True)
+    return env.render().copy()
 
 
 def psnr(first, second):

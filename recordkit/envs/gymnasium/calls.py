@@ -20,7 +20,7 @@ from recordkit.envs.managers import shown_env
 from recordkit.envs.options import Setup
 from recordkit.envs.probe import LocalInspector, probe
 from recordkit.envs.rendering import renderer
-from recordkit.replay.tracking import tracker_for
+from recordkit.replay.workers import tracker_for
 from recordkit.tape.context import EnvContext
 from recordkit.tape.recorder import ATTENTION
 from recordkit.tape.source import Source
@@ -112,6 +112,8 @@ class GymCalls(EnvControls):
             self._feed.before_step()
         else:
             recorder.ready_at, recorder.call = ATTENTION, "step"
+            if recorder.look_at_world is not None:
+                recorder.look_at_world()
         try:
             kind = type(action)  # The env may change its action, so that is copied first.
             given = (

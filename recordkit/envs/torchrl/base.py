@@ -116,7 +116,7 @@ class Shared:
 
     def watch_resets(self, env: Any, starts_env: bool) -> None:
         if env is not None and self.setup.episodes and self.setup.episodes[1].replay:
-            for watch in simulators.watches(env, starts_env):
+            for watch in simulators.watches(env, starts_env, self.setup.episodes[1].state):
                 watch.hold(self._watches)
                 self._watches.append(watch)
 
@@ -202,6 +202,9 @@ class RecorderTransform(Controls, Transform):
 
     def _recorders(self) -> list[Recorder]:
         return [link.recorder for link in self._shared.links]
+
+    def _is_paused(self) -> bool:
+        return self._shared.is_paused
 
     def pause(self) -> None:
         self._shared.is_paused = True
@@ -334,6 +337,8 @@ class RecorderTransform(Controls, Transform):
             recorder = link.recorder
             if recorder.ready_at == recorder.clock.steps:  # As Recorder.before_step, with no call.
                 recorder.ready_at, recorder.call = ATTENTION, "step"
+                if recorder.look_at_world is not None:
+                    recorder.look_at_world()
             else:
                 link.before_step(tensordict)
             link.awaits_step = link.may_skip_steps

@@ -42,8 +42,7 @@ def append_recorder(env: Any, setup: Setup) -> Any:
     base = envs.innermost(env)
     if isinstance(base, ParallelEnv | SerialEnv) and base.is_closed:
         base.start()
-    if setup.video is not None:
-        setup.warn_if_unfilmed(_outline(env))
+    setup.say_what_can_be_watched(_outline(env))
     recorder = Recorded({"setup": setup})
     env = env.append_transform(recorder)
     vars(env).update({name: getattr(recorder, name) for name in CONTROLS})

@@ -41,9 +41,13 @@ def shares_buffers(parallel: Any) -> bool:
     return bool(parallel._use_buffers)
 
 
-def call_workers(env: Any, path: Path, **kwargs: Any) -> list[Any]:
+def processes(parallel: Any) -> list[Any]:
+    return list(vars(parallel).get("_workers") or ())
+
+
+def call_workers(env: Any, path: Path, *args: Any, **kwargs: Any) -> list[Any]:
     # TorchRL's own proxy refuses names with an underscore, so it is given the path directly.
-    return list(type(env.any_attribute)(path if len(path) > 1 else path[0], env)(**kwargs))
+    return list(type(env.any_attribute)(path if len(path) > 1 else path[0], env)(*args, **kwargs))
 
 
 def is_throwaway() -> bool:

@@ -7,10 +7,12 @@ import numpy as np
 from recordkit._base.dtypes import Key
 from recordkit.replay.starts import UNKNOWN_START
 from recordkit.replay.tracking import Tracker
-from recordkit.store.format import START, is_hidden
+from recordkit.store.format import CHANGES, START, is_hidden
 from recordkit.tape.batch import FINAL, GIVEN, Batch
 from recordkit.tape.maker import Leaf, Own
 from recordkit.tape.source import Row, Source
+
+_NOTE = ("next", *CHANGES)
 
 
 class ReplayRows:
@@ -29,7 +31,7 @@ class ReplayRows:
         self.description = tracker.description | {"pose_is_observation": self.skips_poses}
         self._source = source
         self._takes_all = takes_all
-        if not self.skips_poses:
+        if not self.skips_poses and source.hides_terminal_pose:
             tracker.keep_last_poses()
 
     def _parts(self, is_reset: bool) -> tuple[bool, bool]:
@@ -43,11 +45,19 @@ class ReplayRows:
         values = self.tracker.pose() if has_poses else {}
         if has_starts:
             values[START] = self.tracker.starts
-        row = {(*prefix, *key): value for key, value in values.items()}
+        row = {(*prefix, *key): value for key, value in values.items()} | self._notes(is_reset)
         if not is_reset and self._source.hides_terminal_pose and (last := self.tracker.last_pose()):
             for key, pose in last[0].items():
-                row[(*FINAL, "next", *key)], row[(*GIVEN, *FINAL, "next", *key)] = pose, last[1]
+                row[(*FINAL, "next", *key)] = pose
+                if last[1] is not None:
+                    row[(*GIVEN, *FINAL, "next", *key)] = last[1]
         return row
+
+    def _notes(self, is_reset: bool) -> Row:
+        """Most envs change their world only at a reset, and then their steps have none of these."""
+        tracker = self.tracker
+        is_noted = tracker.has_notes and not is_reset
+        return {START: tracker.amended, _NOTE: tracker.notes} if is_noted else {}
 
     def leaves(self, is_reset: bool) -> dict[Key, Leaf]:
         """Where a made function finds the same values."""
@@ -58,7 +68,8 @@ class ReplayRows:
             leaves = {key: Leaf(read, path) for key, path in paths.items()}
         if has_starts and self.tracker.starts is not None:
             leaves[START] = Leaf(Own(self.tracker.starts))
-        return {(*prefix, *key): leaf for key, leaf in leaves.items()}
+        notes = {key: Leaf(Own(array)) for key, array in self._notes(is_reset).items()}
+        return {(*prefix, *key): leaf for key, leaf in leaves.items()} | notes
 
 
 class Starts:
@@ -66,18 +77,27 @@ class Starts:
 
     def __init__(self, count: int, rows: ReplayRows) -> None:
         self._skips_poses = rows.skips_poses
+        self.models = rows.tracker.models
         self._latest = (
             None if rows.tracker.starts is None else np.full(count, UNKNOWN_START, object)
         )
 
     def take_from(self, batch: Batch) -> None:
+        amended, notes = batch.steps.filled(START), batch.steps.filled(_NOTE)
+        keeps_poses = not self._skips_poses
         batch.steps = batch.steps.only(
-            lambda key: not is_hidden(key) or not (self._skips_poses or key[-2:] == START)
+            lambda key: not is_hidden(key) or (keeps_poses and key[-2:] not in (START, CHANGES))
         )
+        if notes is not None:
+            batch.steps.put(_NOTE, notes, notes.astype(bool))
         if self._latest is None:
             return
         begun = len(batch.episodes.id) - len(self._latest)
         starts = batch.firsts.values.pop(START, np.full(begun, UNKNOWN_START, object))
         starts[~batch.firsts.present.pop(START, np.ones(begun, bool))] = UNKNOWN_START
+        if amended is not None:
+            count = len(self._latest)
+            firsts = amended[batch.episodes.first_row[count:], batch.episodes.lane[count:]]
+            starts = np.where(firsts.astype(bool), firsts, starts)
         batch.episodes.start = np.concatenate([self._latest, starts])
         self._latest = batch.episodes.start[batch.latest_episodes()]

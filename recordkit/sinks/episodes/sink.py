@@ -72,7 +72,7 @@ class EpisodeSink(Sink):
         self._envs = np.array(envs)
         self._destination = destination
         self._inbox = inbox
-        self._starts = starts
+        self._starts, self._stored_models = starts, 0
         self._observations = Observations(source, count, selection.is_thinned, inbox)
         self._meanings = Meanings(options, source, inbox)
         self._spool = spool.Spool(count) if selection.keep is not None else None
@@ -205,6 +205,10 @@ class EpisodeSink(Sink):
             for shard in self._shards:
                 self._close(shard)
             return
+        models = self._starts.models if self._starts else {}
+        for name in list(models)[self._stored_models :]:
+            self._files().keep_model(name, models[name]())
+            self._stored_models += 1
         firsts = self._observations.no_rows().only(self._options.stores)
         if (old := self._old_shard) is not None:
             is_old = old.has_open(part)

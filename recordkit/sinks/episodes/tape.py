@@ -129,6 +129,7 @@ class EpisodeTape(Tape):
             "rank": rank(),
             "versions": _versions(),
             "metadata": self.options.metadata,
+            "info_keys": recorder.selection.info_keys,
             "replay": replay.description if replay else self.options.replay and {},
         }
         destination = Destination(recorder.home, self.tag, header, self._stop_for_budget)

@@ -1,0 +1,103 @@
+"""Gymnasium's classic control envs."""
+
+from __future__ import annotations
+
+import operator
+from collections.abc import Mapping
+from typing import TYPE_CHECKING, Any
+
+import numpy as np
+
+from recordkit._base.dtypes import Array
+from recordkit.replay.poses import Poses
+from recordkit.replay.worlds import Attributes, Changes, Settings, World, put_attributes
+
+if TYPE_CHECKING:
+    from recordkit.replay.models import ModelFiles
+    from recordkit.replay.script import Script
+
+_STATE = operator.attrgetter("state")
+
+
+class _Classic(Poses):
+    """The poses of one such env.
+
+    ``entries`` names the observation. ``observe`` is the method that gives it, where that is not
+    the pose itself. ``scene`` has the attributes that an earlier release kept.
+    """
+
+    name, has_own_settings = "classic_control", False
+    ignored_attributes = (
+        *("state", "steps_beyond_terminated", "last_u", "steps", "prev_done", "low", "high"),
+        *("screen", "screens", "clock", "surf", "isopen", "num_envs", "low_state", "high_state"),
+        *("closed", "max_episode_steps"),
+    )
+
+    def __init__(self, entries: str, scene: str, observe: str | None = None) -> None:
+        self._entries, self._scene, self._observe = entries.split(), scene.split(), observe
+        self.is_observed = observe is None
+
+    def read(self, *bases: Any) -> Array:
+        return np.array([*map(_STATE, bases)], np.float64).reshape(-1)
+
+    def put(self, base: Any, pose: Array) -> Array:
+        base.state = np.array(pose, np.float64)
+        if self._observe is None:
+            return np.array(pose, np.float32)
+        return np.asarray(getattr(base, self._observe)())
+
+    def follow(self, base: Any, attributes: Attributes | None, files: ModelFiles) -> World:
+        assert attributes is not None
+        return Settings(base, attributes)
+
+    def put_world(self, base: Any, script: Script, changes: Changes) -> None:
+        put_attributes(base, script.attributes(changes))
+
+    def put_scene(self, base: Any, scene: Any) -> None:
+        put_attributes(base, dict(zip(self._scene, map(float, scene), strict=True)))
+
+    def names(self, base: Any) -> Mapping[str, list[str]]:
+        return {"observation": self._entries}
+
+
+class _Pendulum(_Classic):
+    """Pendulum's poses. They include the latest torque, which its picture shows as an arrow."""
+
+    def read(self, *bases: Any) -> Array:
+        numbers: list[Any] = []
+        for base in bases:
+            has_torque = base.last_u is not None
+            numbers += (*base.state, base.last_u if has_torque else 0, has_torque)
+        return np.array(numbers, np.float64)
+
+    def put(self, base: Any, pose: Array) -> Array:
+        base.last_u = np.float32(pose[2]) if pose[3] else None
+        return super().put(base, pose[:2])
+
+
+class _CartPoles(_Classic):
+    """The poses of CartPole's vector env in numpy. A ``CartPoleEnv`` is set to one of them."""
+
+    def read(self, *bases: Any) -> Array:
+        return np.asarray(bases[0].state.T)
+
+
+_POLE = ("position velocity angle angular_velocity", "length x_threshold")
+_CAR = ("position velocity", "min_position max_position goal_position")
+_LINKS = "cos_angle1 sin_angle1 cos_angle2 sin_angle2 angular_velocity1 angular_velocity2"
+_KINDS = {
+    "cartpole.CartPoleEnv": _Classic(*_POLE),
+    "cartpole.CartPoleVectorEnv": _CartPoles(*_POLE),
+    "mountain_car.MountainCarEnv": _Classic(*_CAR),
+    "continuous_mountain_car.Continuous_MountainCarEnv": _Classic(*_CAR),
+    "acrobot.AcrobotEnv": _Classic(_LINKS, "LINK_LENGTH_1 LINK_LENGTH_2", "_get_ob"),
+    "pendulum.PendulumEnv": _Pendulum(
+        "cos_angle sin_angle angular_velocity", "l max_torque", "_get_obs"
+    ),
+}
+
+
+def poses_of(base: Any) -> Poses | None:
+    """A subclass may draw more than its parent does, so this goes by the exact class."""
+    package, _, name = f"{type(base).__module__}.{type(base).__name__}".partition("_control.")
+    return _KINDS.get(name) if package == "gymnasium.envs.classic" else None

@@ -1,0 +1,119 @@
+"""mjlab's batch. Its poses stay on their device, and are only for pictures.
+
+A pose is ``qpos`` and the mocap bodies, and then each field of the model that a picture shows and
+that the env randomises for each sub-env.
+"""
+
+from __future__ import annotations
+
+import sys
+from collections.abc import Callable
+from typing import TYPE_CHECKING, Any
+
+import numpy as np
+
+from recordkit._base.dtypes import Array
+from recordkit._base.values import is_instance
+from recordkit.errors import ReplayError
+from recordkit.replay import models
+from recordkit.replay.hooks import hook
+from recordkit.replay.libraries.mujoco import cameras_of, place_bodies
+from recordkit.replay.poses import Poses
+from recordkit.replay.worlds import Attributes
+
+if TYPE_CHECKING:
+    from recordkit.replay.script import Script
+
+_MESH = 7
+_STATE = ("qpos", "mocap_pos", "mocap_quat")
+# These move only the centre of mass, and so the point that a camera follows.
+_UNSEEN = {"body_ipos", "body_iquat", "body_inertia", "body_mass", "body_subtreemass"}
+
+
+class Mjlab(Poses):
+    """The poses of a ``ManagerBasedRlEnv``."""
+
+    name, is_state = "mjlab", False
+
+    def _fields(self, base: Any) -> list[str]:
+        from mjlab.viewer.model_sync import VIEWER_MODEL_FIELDS  # type: ignore[import-not-found]
+
+        return sorted(base.sim.expanded_fields & VIEWER_MODEL_FIELDS - _UNSEEN)
+
+    def read(self, *bases: Any) -> Any:
+        sim, count = bases[0].sim, bases[0].num_envs
+        parts = [getattr(sim.data, name) for name in _STATE]
+        parts += [getattr(sim.model, name) for name in self._fields(bases[0])]
+        return sys.modules["torch"].cat([part[:].reshape(count, -1).float() for part in parts], 1)
+
+    def put(self, base: Any, pose: Any) -> None:
+        raise NotImplementedError("They are drawn from the stored model.")
+
+    def follow(self, base: Any, attributes: Attributes | None, files: models.ModelFiles) -> None:
+        self._model = files.add(base.sim.mj_model, base.sim.mj_data)
+
+    def describe(self, base: Any, world: Any) -> dict[str, Any]:
+        """mjlab's own renderer has these settings."""
+        from mjlab.viewer import offscreen_renderer  # type: ignore[import-not-found]
+
+        model, viewer = base.sim.mj_model, base.cfg.viewer
+        body = offscreen_renderer._get_camera_body_id(viewer, base.scene.entities)
+        options = {"stat.extent": max(4.0, 1.5 * viewer.distance)}
+        options |= {"vis.global_.fovy": viewer.fovy} if viewer.fovy else {}
+        options |= {} if viewer.enable_shadows else {"light_castshadow": False}
+        options |= {} if viewer.enable_reflections else {"mat_reflectance": 0}
+        view = {
+            "size": [viewer.height, viewer.width],
+            "camera": -1,
+            "free": {
+                name: getattr(viewer, name)
+                for name in ("azimuth", "elevation", "distance", "lookat")
+            },
+            # A camera that stands still would show only one sub-env's place.
+            "follows": body if body >= 0 else int(model.jnt_bodyid[0]) if model.njnt else None,
+            "groups": [viewer.geom_group, viewer.site_group],
+            "options": options,
+        }
+        described = {"model": self._model, "randomised": self._fields(base)}
+        return described | (
+            {"view": view | cameras_of(model)} if models.can_be_rebuilt(model) else {}
+        )
+
+    def before_own_resets(self, base: Any, take: Callable[[Any], None]) -> Callable[[], object]:
+        """Have ``take`` given the poses that a reset within a step is about to undo."""
+
+        def reset(original: Callable[..., Any], *args: Any, **kwargs: Any) -> Any:
+            take(self.read(original.__self__))  # type: ignore[attr-defined]
+            return original(*args, **kwargs)
+
+        return hook(base, "_reset_idx", reset)
+
+
+def fields_at(script: Script, position: int) -> models.Fields:
+    """The model as one sub-env had it. mjlab takes none of MuJoCo's shortcuts in its kinematics."""
+    fields, pose = dict(script.fields({}) or {}), script.pose(position)[()]
+    start = len(fields["qpos0"]) + 7 * int((fields["body_mocapid"] >= 0).sum())
+    for name in (script.recipe or {}).get("randomised", ()):
+        part, start = pose[start : start + fields[name].size], start + fields[name].size
+        fields[name] = np.resize(part, fields[name].shape).astype(fields[name].dtype)
+    if start != len(pose):
+        raise ReplayError(
+            f"The env of episode {script.name} began to randomise another field of its model after "
+            "record() was called. Declare that field in an event, or call record() later."
+        )
+    # A sub-env's variant of a body may have fewer meshes than another's.
+    is_unused = (fields["geom_type"] == _MESH) & (fields["geom_dataid"] < 0)
+    fields["geom_size"] = fields["geom_size"] * ~is_unused[:, None]
+    return fields | {name: it * 0 for name, it in fields.items() if name.endswith("_sameframe")}
+
+
+def arrange(model: Any, data: Any, script: Script, position: int) -> None:
+    pose: Array = script.pose(position)[()]
+    for name in _STATE:
+        array = getattr(data, name)
+        array.flat, pose = pose[: array.size], pose[array.size :]
+    place_bodies(model, data)
+
+
+def poses_of(base: Any) -> Poses | None:
+    return Mjlab() if is_instance(base, "mjlab.envs", "ManagerBasedRlEnv") else None

@@ -1,0 +1,301 @@
+"""Gymnasium's ``MujocoEnv``, and what other libraries that are built on MuJoCo share with it.
+
+A pose is the state, then where each site is, and then a fingerprint of where all else is drawn.
+User code may move what is drawn without moving the state, as Meta-World does with its goal.
+"""
+
+from __future__ import annotations
+
+import base64
+import functools
+import operator
+import sys
+import weakref
+from collections.abc import Callable, Mapping
+from typing import TYPE_CHECKING, Any
+
+import numpy as np
+import zstandard
+
+from recordkit._base.dtypes import Array
+from recordkit._base.values import is_instance
+from recordkit.errors import ReplayError
+from recordkit.replay import models
+from recordkit.replay.poses import Poses
+from recordkit.replay.worlds import Attributes, Changes, World
+
+if TYPE_CHECKING:
+    from recordkit.replay.script import Script, Values
+
+_STATE = ("qpos", "qvel", "act", "mocap_pos", "mocap_quat")
+_PLACES = ("geom_xpos", "cam_xpos", "light_xpos")
+_TURNS = ("geom_xmat", "site_xmat", "cam_xmat", "light_xdir")
+# What a start of an earlier release has of the model, followed by three numbers.
+_SCENE = (
+    *("body_pos", "body_quat", "geom_size", "geom_pos", "geom_quat", "geom_rgba", "site_size"),
+    *("site_pos", "site_quat", "site_rgba", "cam_pos", "cam_quat", "light_pos", "mat_rgba"),
+)
+_DATA, _PHYSICS = operator.attrgetter("data"), operator.attrgetter("model", "data")
+
+
+class _Fingerprint:
+    """Two weighted sums, of all places and of all turns. Unlike a hash, they allow for rounding."""
+
+    def __init__(self, data: Any) -> None:
+        arrays = [getattr(data, name).reshape(-1) for name in _PLACES + _TURNS]
+        count, self.places = sum(map(len, arrays)), sum(map(len, arrays[: len(_PLACES)]))
+        self._views = [array.data for array in arrays if len(array)]
+        self._weights = np.tile(np.cos(np.arange(count) ** 2), (2, 1))
+        self._weights[0, self.places :] = self._weights[1, : self.places] = 0
+        self.sums = np.zeros(2)
+
+    def update(self) -> Array:
+        """Returns all the numbers that were summed."""
+        numbers = np.frombuffer(b"".join(self._views))
+        self._weights.dot(numbers, self.sums)
+        return numbers
+
+
+class Mujoco(Poses):
+    """The poses of a Gymnasium ``MujocoEnv``."""
+
+    name = "mujoco"
+    ignored_attributes: Any = ("width", "height", "camera_name", "camera_id", "_ezpickle_kwargs")
+
+    def __init__(self) -> None:
+        # Each env's MjData, and flat views of their parts, which are copied with the GIL held.
+        self._datas: list[Any] = []
+        self._views: list[memoryview] = []
+        self._fingerprints: list[_Fingerprint] = []
+
+    def physics(self, base: Any) -> tuple[Any, Any]:
+        """MuJoCo's own model and data."""
+        return base.model, base.data
+
+    def _physics_of(self, base: Any) -> Callable[[], tuple[Any, Any]]:
+        """A quick function that does the same, and doesn't keep the env alive."""
+        return functools.partial(_PHYSICS, weakref.proxy(base))
+
+    def read(self, *bases: Any) -> Array:
+        return np.frombuffer(bytearray(self._read([self.physics(base)[1] for base in bases])))
+
+    def read_bytes(self, *bases: Any) -> bytes:
+        """The same in less time, for Gymnasium's envs."""
+        return self._read([*map(_DATA, bases)])
+
+    def _read(self, datas: list[Any]) -> bytes:
+        if datas != self._datas:
+            self._datas, self._fingerprints, self._views = datas, [*map(_Fingerprint, datas)], []
+            for data, fingerprint in zip(datas, self._fingerprints, strict=True):
+                parts = (*_state_of(data), data.site_xpos.reshape(-1), fingerprint.sums)
+                self._views += [part.data for part in parts if len(part)]
+        for fingerprint in self._fingerprints:
+            fingerprint.update()
+        return b"".join(self._views)
+
+    def shaped(self, base: Any, stored: Values) -> Any:
+        """A pose of an earlier release is the state alone."""
+        pose = stored.get((), np.zeros(0))
+        is_state = pose.shape == (sum(map(len, _state_of(self.physics(base)[1]))),)
+        return pose if is_state else super().shaped(base, stored)
+
+    def state_in(self, base: Any, pose: Array) -> Array:
+        return pose[: sum(map(len, _state_of(self.physics(base)[1])))]
+
+    def _set(self, base: Any, pose: Array) -> None:
+        start = 0
+        for part in _state_of(self.physics(base)[1]):
+            part[:], start = pose[start : start + len(part)], start + len(part)
+
+    def put(self, base: Any, pose: Array) -> Any:
+        self._set(base, pose)
+        sys.modules["mujoco"].mj_forward(*self.physics(base))
+        return base._get_obs() if hasattr(base, "_get_obs") else None
+
+    def put_for_picture(self, base: Any, script: Script, position: int) -> None:
+        """For an env that draws more than its model, and for an earlier release."""
+        self.put_world(base, script, script.changes(position))
+        self.put(base, self.shaped(base, script.pose(position)))
+        arrange(*self.physics(base), script, position)
+
+    def follow(self, base: Any, attributes: Attributes | None, files: models.ModelFiles) -> World:
+        return models.ModelWorld(self._physics_of(base), files)
+
+    def describe(self, base: Any, world: Any) -> dict[str, Any]:
+        model = self.physics(base)[0]
+        view = self._view(base) if models.can_be_rebuilt(model) else None
+        return {"model": world.baseline} | ({"view": view | cameras_of(model)} if view else {})
+
+    def _view(self, base: Any) -> dict[str, Any] | None:
+        """How the env looks at its model, unless it draws something of its own."""
+        renderer, stock = getattr(base, "mujoco_renderer", None), _stock_class()
+        if renderer is None or type(base).render is not stock.render or renderer._vopt:
+            return None
+        chosen = {
+            name: np.asarray(it).tolist()
+            for name, it in (renderer.default_cam_config or {}).items()
+        }
+        free = {"azimuth": 90, "elevation": -45, "distance": base.model.stat.extent, "lookat": None}
+        if renderer.viewer is not None:
+            chosen["lookat"] = renderer.viewer.cam.lookat.tolist()
+        return {
+            "size": [renderer.height, renderer.width],
+            "camera": default_camera(base.model, renderer.camera_id),
+            "free": {name: chosen.get(name, usual) for name, usual in free.items()},
+            "follows": _roaming_body(base.model),
+        }
+
+    def put_world(self, base: Any, script: Script, changes: Changes) -> None:
+        if (fields := script.fields(changes)) is None:
+            return
+        if models.put_fields(*self.physics(base), fields):
+            self._forget_pictures(base)
+
+    def _forget_pictures(self, base: Any) -> None:
+        """A renderer has its own copy of the textures and meshes."""
+        if (renderer := getattr(base, "mujoco_renderer", None)) is not None:
+            renderer.close()
+            renderer._viewers.clear()
+
+    def put_scene(self, base: Any, scene: Any) -> None:
+        arrays = (*operator.attrgetter(*_SCENE)(self.physics(base)[0]), np.zeros(3))
+        packed = base64.b64decode(scene)
+        if zstandard.frame_content_size(packed) != sum(array.nbytes for array in arrays):
+            raise ValueError("the model has other bodies")
+        plain, start = zstandard.decompress(packed), 0
+        for array in arrays:
+            array[...] = np.frombuffer(plain, array.dtype, array.size, start).reshape(array.shape)
+            start += array.nbytes
+
+    def names(self, base: Any) -> Mapping[str, list[str]]:
+        module = type(base).__module__.removeprefix("gymnasium.envs.mujoco.")
+        family, version = module[:-3], module[-3:]
+        size = int(np.prod(base.observation_space.shape or 0))
+        if version not in ("_v4", "_v5") or module == type(base).__module__:
+            return {}
+        if family in _ENTRIES:
+            return {"observation": _ENTRIES[family].split()[:size]}
+        places, speeds = joint_entries(base.model)
+        is_skipped = getattr(base, "_exclude_current_positions_from_observation", True)
+        entries = places[_SKIPPED.get(family, 2) * is_skipped :] + speeds
+        parts = list(getattr(base, "observation_structure", {}).items())
+        entries += [
+            f"{it}{n}"
+            for it, count in parts
+            if it[0] in "cq" and it not in _STATE
+            for n in range(count)
+        ]
+        return {"observation": entries + [f"extra{n}" for n in range(size - len(entries))]}
+
+
+# How many of the first positions an env leaves out of its observation, if not 2.
+_SKIPPED = {"half_cheetah": 1, "hopper": 1, "walker2d": 1, "inverted_pendulum": 0}
+_ARM = "shoulder_pan shoulder_lift upper_arm_roll elbow_flex forearm_roll wrist_flex wrist_roll"
+_ENTRIES = {
+    "inverted_double_pendulum": "slider sin_hinge sin_hinge2 cos_hinge cos_hinge2 slider_velocity "
+    "hinge_velocity hinge2_velocity slider_constraint hinge_constraint hinge2_constraint",
+    "reacher": "cos_joint0 cos_joint1 sin_joint0 sin_joint1 target_x target_y joint0_velocity "
+    "joint1_velocity from_target_x from_target_y from_target_z",
+    "pusher": " ".join(
+        [_ARM, *(f"{joint}_velocity" for joint in _ARM.split())]
+        + [f"{body}_{axis}" for body in ("fingertip", "object", "goal") for axis in "xyz"]
+    ),
+}
+
+
+def joint_entries(model: Any) -> tuple[list[str], list[str]]:
+    """A name for each entry of ``qpos``, and of ``qvel``."""
+    place, turn, spin = ("_x", "_y", "_z"), ("_qw", "_qx", "_qy", "_qz"), ("_wx", "_wy", "_wz")
+    by_type = {0: (place + turn, place + spin), 1: (turn, spin)}
+    places, speeds = [], []
+    for index, kind in enumerate(model.jnt_type.tolist()):
+        name, (of_place, of_speed) = (
+            model.joint(index).name or f"joint{index}",
+            by_type.get(kind, ([""], [""])),
+        )
+        places += [name + part for part in of_place]
+        speeds += [f"{name}{part}_velocity" for part in of_speed]
+    return places, speeds
+
+
+def cameras_of(model: Any) -> dict[str, list[str]]:
+    return {"cameras": [model.camera(index).name for index in range(model.ncam)]}
+
+
+def default_camera(model: Any, chosen: int) -> int:
+    """Gymnasium's free camera stands still, so a camera that follows the body comes first."""
+    names = cameras_of(model)["cameras"]
+    return names.index("track") if chosen < 0 and "track" in names else int(chosen)
+
+
+def _roaming_body(model: Any) -> int | None:
+    """The body of the first joint, if that lets it leave the picture."""
+    is_free = model.njnt and model.jnt_type[0] in (0, 2) and not model.jnt_limited[0]
+    return int(model.jnt_bodyid[0]) if is_free else None
+
+
+def _state_of(data: Any) -> list[Array]:
+    return [getattr(data, name).reshape(-1) for name in _STATE]
+
+
+def place_bodies(model: Any, data: Any) -> None:
+    """Work out where all that is drawn is, from the state."""
+    mujoco = sys.modules["mujoco"]
+    for stage in (mujoco.mj_kinematics, mujoco.mj_comPos, mujoco.mj_camlight, mujoco.mj_tendon):
+        stage(model, data)
+
+
+def arrange(model: Any, data: Any, script: Script, position: int) -> None:
+    """Put what is drawn where the env had it. That may lag behind the state, or behind the model.
+
+    After a step, MuJoCo has the bodies where its last time step found them, unless the env has
+    brought them up to date. The fingerprint tells which.
+    """
+    mujoco, pose = sys.modules["mujoco"], script.pose(position)[()]
+    fields = script.fields(script.changes(position))
+    integrator = model.opt.integrator if fields is None else int(fields["opt.integrator"])
+    is_exact = integrator != mujoco.mjtIntegrator.mjINT_RK4
+    # The rebuilt model has no actuators, so the parts after theirs are counted from the end.
+    sites = len(pose) - (0 if fields is None else 2 + data.site_xpos.size)
+    if sites < model.nq + model.nv + 7 * model.nmocap:
+        raise ReplayError(f"The poses of episode {script.name} do not fit its model.")
+    mocap, fingerprint = pose[sites - 7 * model.nmocap : sites], _Fingerprint(data)
+
+    def place(world: models.Fields | None, lags: bool) -> tuple[Array, Array]:
+        models.put_numbers(model, world or {}, models.KINEMATIC)
+        data.qpos[:], data.qvel[:] = pose[: model.nq], pose[model.nq : model.nq + model.nv]
+        data.mocap_pos.flat, data.mocap_quat.flat = np.split(mocap, [3 * model.nmocap])
+        if lags:
+            mujoco.mj_integratePos(model, data.qpos, data.qvel, -model.opt.timestep)
+        place_bodies(model, data)
+        return fingerprint.update(), np.abs(fingerprint.sums - pose[-2:])
+
+    if fields is None:
+        place(None, script.pose_kind == "mujoco" and is_exact and bool(script.steps[position]))
+        return
+    worlds = [script.fields(changes) for changes in script.changes_up_to(position)]
+    tried = [(world, lags, *place(world, lags)) for world in worlds for lags in (False, True)]
+    world, lags, numbers, error = min(tried, key=lambda attempt: attempt[3].sum())
+    # RK4 leaves them at its last trial, which is somewhere near the step's end.
+    moved = np.split(tried[0][2] - tried[1][2], [fingerprint.places])
+    allowed = 1e-5 * (1 + np.abs(numbers).max(initial=0)) + np.array(
+        [*map(np.linalg.norm, moved)]
+    ) * (not is_exact)
+    is_in_flux = len(worlds) > 1 or (not script.steps[position] and bool(script.changes(0)))
+    if (error > allowed).any() and not is_in_flux:
+        raise ReplayError(
+            f"At step {script.steps[position]} of episode {script.name}, the env's geom_xpos, "
+            "geom_xmat or the like were not where its qpos puts them. Move things through qpos, "
+            "mocap bodies, sites or the model, and call mj_forward after changing qpos."
+        )
+    place(world, lags and is_exact)
+    models.put_numbers(model, fields, models.KINEMATIC)
+    data.site_xpos.flat = pose[sites:-2]
+
+
+def _stock_class() -> Any:
+    return sys.modules["gymnasium.envs.mujoco.mujoco_env"].MujocoEnv
+
+
+def poses_of(base: Any) -> Poses | None:
+    return Mujoco() if is_instance(base, "gymnasium.envs.mujoco.mujoco_env", "MujocoEnv") else None

@@ -1,0 +1,368 @@
+"""A MuJoCo model as plain arrays: how it is stored, how its changes are noted, and how it is set.
+
+The *fields* of a model are its arrays and options by name, with the few arrays of its data that
+user code sets. Those names outlast MuJoCo's versions, where its own binary files do not.
+"""
+
+from __future__ import annotations
+
+import base64
+import binascii
+import ctypes
+import functools
+import hashlib
+import io
+import itertools
+import operator
+import sys
+import weakref
+from collections.abc import Callable, Mapping
+from pathlib import Path
+from typing import Any, ClassVar
+
+import numpy as np
+import zstandard
+
+from recordkit._base.dtypes import Array
+from recordkit.errors import ReplayError
+from recordkit.replay.worlds import UNCHANGED, World, as_json
+from recordkit.store.format import MODEL_SUFFIX
+
+Fields = dict[str, Array]
+
+# The fields that are too large to compare at every step.
+BULK = (
+    *("tex_data", "hfield_data", "mesh_vert", "mesh_normal", "mesh_texcoord"),
+    *("mesh_face", "mesh_facenormal", "mesh_facetexcoord"),
+)
+KINEMATIC = ("qpos0", "body_", "jnt_", "geom_", "site_", "cam_", "light_")
+# What the compiler works out from the bulk for its own searches, and where the names are.
+_DERIVED = ("bvh_", "oct_", "mesh_graph", "mesh_poly", "mesh_hull", "mesh_extrema", "name")
+_INPUTS = ("xfrc_applied", "qfrc_applied", "eq_active", "userdata")
+_STRUCTS = (
+    *("opt", "stat", "vis.global_", "vis.headlight", "vis.map", "vis.quality", "vis.rgba"),
+    "vis.scale",
+)
+# A renderer sets these for itself.
+_OF_RENDERER = ("vis.global_.offwidth", "vis.global_.offheight")
+# Any value of these is safe. Another whole number may be an index, which MuJoCo never checks.
+_INDICES = ("wrap_prm",)
+_FREE = ("contype", "conaffinity", "group", "priority", "sameframe", "colorspace", "tex_data")
+_STRUCTURE = ("body_parentid", "jnt_type", "jnt_bodyid", "geom_bodyid", "geom_type", "site_bodyid")
+_VERSION = "version"
+# All the bulk is compared once in as many steps as it has such parts.
+_BULK_BYTES_A_STEP = 16 << 10
+_MAX_SAMPLES = 64
+_MAX_FILE_BYTES = 1 << 31
+# What a recorder stores of the models that its envs build as they go.
+_MAX_LATER_BYTES = 64 << 20
+
+
+def _options(model: Any) -> Fields:
+    structs = {name: operator.attrgetter(name)(model) for name in _STRUCTS}
+    values = {
+        f"{prefix}.{name}": getattr(struct, name)
+        for prefix, struct in structs.items()
+        for name in dir(struct)
+        if name[0] != "_" and f"{prefix}.{name}" not in _OF_RENDERER
+    }
+    return {name: np.array(value) for name, value in values.items() if not callable(value)}
+
+
+def _arrays(model: Any, data: Any) -> Fields:
+    """These are views, so they follow the model."""
+    names = (it for it in dir(model) if not it.startswith(("_", *_DERIVED)) and "pathadr" not in it)
+    arrays = {name: getattr(model, name) for name in names}
+    arrays |= {f"data.{name}": getattr(data, name) for name in _INPUTS}
+    return {name: it for name, it in arrays.items() if isinstance(it, np.ndarray) and it.size}
+
+
+def can_be_rebuilt(model: Any) -> bool:
+    """Soft bodies, skins, shapes from plugins and rays are drawn only by the env itself."""
+    mujoco = sys.modules["mujoco"]
+    has_rays = (model.sensor_type == mujoco.mjtSensor.mjSENS_RANGEFINDER.value).any()
+    is_usual = (model.geom_type <= mujoco.mjtGeom.mjGEOM_MESH.value).all() and (
+        model.wrap_type <= 5
+    ).all()
+    return bool(is_usual and not (model.nflex or model.nskin or has_rays))
+
+
+# Files.
+
+
+class ModelFile:
+    """Some fields, as a file whose name follows from them. Equal ones are held once."""
+
+    _known: ClassVar[weakref.WeakValueDictionary[str, ModelFile]] = weakref.WeakValueDictionary()
+
+    def __init__(self, name: str, fields: Fields) -> None:
+        self.name, self.fields = name, {name: np.array(it) for name, it in fields.items()}
+
+    @classmethod
+    def of(cls, fields: Fields) -> ModelFile:
+        name = _name_of(fields)
+        return cls._known.get(name) or cls._known.setdefault(name, cls(name, fields))
+
+    def content(self) -> bytes:
+        archive = io.BytesIO()
+        np.savez(archive, **self.fields)  # type: ignore[arg-type]
+        return zstandard.compress(archive.getvalue(), 9)
+
+
+def _name_of(fields: Fields) -> str:
+    digest = hashlib.sha256()
+    for name, array in sorted(fields.items()):
+        digest.update(f"{name} {array.dtype.str} {array.shape}".encode())
+        digest.update(np.ascontiguousarray(array).data)
+    return digest.hexdigest()[:24] + MODEL_SUFFIX
+
+
+class ModelFiles(dict[str, Callable[[], bytes]]):
+    """The files that a recorder's episodes need, each with a function that gives its content."""
+
+    _later_bytes = 0
+
+    def add(self, model: Any, data: Any) -> list[str]:
+        return self.add_files(_files_of(model, data))
+
+    def add_files(self, files: list[ModelFile]) -> list[str]:
+        self.update({file.name: file.content for file in files})
+        return [file.name for file in files]
+
+    def has_room_for(self, files: list[ModelFile]) -> bool:
+        new = (file.fields.values() for file in files if file.name not in self)
+        self._later_bytes += (size := sum(it.nbytes for it in itertools.chain(*new)))
+        return not size or self._later_bytes <= _MAX_LATER_BYTES
+
+
+def _files_of(model: Any, data: Any) -> list[ModelFile]:
+    """The bulk has a file of its own, since sub-envs that differ in all else mostly share it."""
+    fields = _arrays(model, data) | _options(model)
+    fields[_VERSION] = np.array(sys.modules["mujoco"].mj_version())
+    bulk = {name: fields.pop(name) for name in BULK if name in fields}
+    return [ModelFile.of(fields), ModelFile.of(bulk)]
+
+
+@functools.lru_cache(maxsize=4)
+def read_file(recording: Path, name: str) -> Fields:
+    path = recording / Path(name).name
+    if not path.is_file():
+        raise ReplayError(f"The model {path} is missing. Copy a recording with all its files.")
+    try:
+        content = path.read_bytes()
+        if not 0 <= zstandard.frame_content_size(content) <= _MAX_FILE_BYTES:
+            raise ValueError("it is too large")
+        with np.load(io.BytesIO(zstandard.decompress(content)), allow_pickle=False) as archive:
+            fields = dict(archive)
+        if _name_of(fields) != name:
+            raise ValueError("its content is not what its name says")
+    except Exception as error:
+        raise ReplayError(f"The model {path} is damaged: {error}.") from error
+    return fields
+
+
+# Changes.
+
+
+def _bytes_of(array: Array) -> Array:
+    return np.ascontiguousarray(array).reshape(-1).view(np.uint8)
+
+
+def _difference(array: Array, baseline: Array) -> str:
+    """The bits that differ, compressed, which is short whether few or many do."""
+    bits = _bytes_of(array) ^ _bytes_of(baseline)
+    return base64.b64encode(zstandard.compress(bits.tobytes(), 1)).decode()
+
+
+def changed_fields(baseline: Fields, differences: Mapping[str, str]) -> Fields:
+    fields = dict(baseline)
+    try:
+        for name, text in differences.items():
+            packed, array = base64.b64decode(text), baseline[name]
+            if zstandard.frame_content_size(packed) != array.nbytes:
+                raise ValueError(name)
+            bits = _bytes_of(array) ^ np.frombuffer(zstandard.decompress(packed), np.uint8)
+            fields[name] = bits.view(array.dtype).reshape(array.shape)
+    except (
+        ValueError,
+        KeyError,
+        TypeError,
+        AttributeError,
+        binascii.Error,
+        zstandard.ZstdError,
+    ) as error:
+        raise ReplayError(f"The stored changes to the model are damaged: {error!r}.") from error
+    return fields
+
+
+def _memory(start: int, stop: int) -> memoryview:
+    return memoryview((ctypes.c_char * (stop - start)).from_address(start))
+
+
+class ModelWorld(World):
+    """The world of a MuJoCo env. ``physics`` gives its model and data.
+
+    A model's arrays lie end to end, so that all but the bulk are compared by one call. A sample of
+    each texture, mesh and height field goes along.
+    """
+
+    def __init__(self, physics: Callable[[], tuple[Any, Any]], files: ModelFiles) -> None:
+        self._physics, self._files = physics, files
+        self.baseline = files.add_files(self._follow())
+        self._replacement: dict[str, Any] = {}
+
+    def _follow(self) -> list[ModelFile]:
+        self._pair = model, data = self._physics()
+        files = _files_of(model, data)
+        self._original, arrays = files[0].fields | files[1].fields, _arrays(model, data)
+        self._bulk = {name: arrays.pop(name) for name in BULK if name in arrays}
+        self._small = sorted(arrays.items(), key=lambda entry: entry[1].ctypes.data)
+        # The options lie in the model's own struct, which ends with the last of its statistics.
+        spans = [[model._address, model.stat.center.ctypes.data + model.stat.center.nbytes]]
+        offsets: list[int] = []
+        size = spans[0][1] - spans[0][0]
+        for _, array in self._small:
+            start = array.ctypes.data
+            if not (offsets and 0 <= start - spans[-1][1] < 64):  # Each is aligned to that.
+                spans.append([start, start])
+            size += start + array.nbytes - spans[-1][1]
+            spans[-1][1] = start + array.nbytes
+            offsets.append(size - array.nbytes)
+        self._offsets, self._size = np.array(offsets), size
+        self._views = [_memory(*span) for span in spans] + self._samples(model)
+        self._first = self._seen = b"".join(self._views)
+        self._period = sum(it.nbytes for it in self._bulk.values()) // _BULK_BYTES_A_STEP * 2 + 1
+        self._countdown, self._changes = self._period, UNCHANGED
+        self._bulk_changes: dict[str, str] = {}
+        self._lost: list[str] = []
+        return files
+
+    def _samples(self, model: Any) -> list[memoryview]:
+        starts = {
+            "tex_data": model.tex_adr,
+            "hfield_data": model.hfield_adr,
+            "mesh_vert": model.mesh_vertadr,
+        }
+        samples = [
+            _bytes_of(part[len(part) // 2 :])[:48].data
+            for name in starts.keys() & self._bulk.keys()
+            for part in np.split(self._bulk[name], starts[name][1:])
+        ]
+        return samples[:: len(samples) // _MAX_SAMPLES + 1]
+
+    def changes(self) -> bytes:
+        self._countdown -= 1
+        if (
+            self._countdown
+            and self._physics() == self._pair
+            and b"".join(self._views) == self._seen
+        ):
+            return self._changes
+        return self._look(is_between_episodes=False)
+
+    def all_changes(self) -> bytes:
+        return self._look(is_between_episodes=True)
+
+    def _look(self, is_between_episodes: bool) -> bytes:
+        if self._physics() != self._pair:
+            has_room = self._files.has_room_for(files := self._follow())
+            names = self._files.add_files(files) if has_room else None
+            self._replacement = {"model": names} if names else {"lost": ["whole model"]}
+            self._seen = b""
+        now, earlier = b"".join(self._views), (self._bulk_changes, self._lost)
+        if (
+            is_between_episodes
+            or not self._countdown
+            or now[self._size :] != self._seen[self._size :]
+        ):
+            self._countdown = self._period
+            self._look_at_bulk(is_between_episodes)
+        if now != self._seen or earlier != (self._bulk_changes, self._lost):
+            self._seen = now
+            changes = {"fields": self._small_changes() | self._bulk_changes, "lost": self._lost}
+            changes = {name: it for name, it in changes.items() if it} | self._replacement
+            self._changes = as_json(changes) if changes else UNCHANGED
+        return self._changes
+
+    def _look_at_bulk(self, is_between_episodes: bool) -> None:
+        """Within an episode, nothing tells at which step since the last such look it changed."""
+        differences = {
+            name: _difference(array, self._original[name])
+            for name, array in self._bulk.items()
+            if not _is_equal(array, self._original[name])
+        }
+        if is_between_episodes:
+            self._bulk_changes, self._lost = differences, []
+        elif differences != self._bulk_changes:
+            self._lost = sorted({it for it, _ in differences.items() ^ self._bulk_changes.items()})
+
+    def _small_changes(self) -> dict[str, str]:
+        now, first = (np.frombuffer(it, np.uint8, self._size) for it in (self._seen, self._first))
+        indices = np.unique(self._offsets.searchsorted(np.flatnonzero(now != first), "right") - 1)
+        fields = dict(self._small[index] for index in indices[indices >= 0])
+        fields |= _options(self._pair[0]) if (indices < 0).any() else {}
+        return {
+            name: _difference(array, self._original[name])
+            for name, array in fields.items()
+            if not _is_equal(array, self._original[name])
+        }
+
+
+def _is_equal(first: Array, second: Array) -> bool:
+    """Bit for bit, so that a NaN equals itself."""
+    if first.shape != second.shape or first.dtype != second.dtype:
+        return False
+    return bool(np.array_equal(_bytes_of(first), _bytes_of(second)))
+
+
+# Setting.
+
+
+def _is_free(name: str, array: Array) -> bool:
+    is_number = array.dtype.kind in "fb" and name not in _INDICES
+    return is_number or name.endswith(_FREE) or name.startswith(("vis.", "opt."))
+
+
+def _put(model: Any, name: str, value: Array) -> None:
+    holder, _, attribute = name.rpartition(".")
+    struct = operator.attrgetter(holder)(model) if holder else model
+    own = getattr(struct, attribute, None)
+    if isinstance(own, np.ndarray) and own.shape == value.shape:
+        own[...] = value
+    elif holder and isinstance(own, int | float) and not value.shape:
+        setattr(struct, attribute, type(own)(value))
+
+
+def put_numbers(model: Any, fields: Fields, prefixes: tuple[str, ...] = ("",)) -> None:
+    """Set those of the fields that are no indices, and that the model has in the same shape."""
+    for name, value in fields.items():
+        is_known = name.rpartition(".")[0] in ("", *_STRUCTS) and not name.startswith("_")
+        if name.startswith(prefixes) and is_known and _is_free(name, value):
+            _put(model, name, value)
+
+
+def put_fields(model: Any, data: Any, fields: Fields) -> bool:
+    """Make a live env's model the recorded one, or name a field in which it cannot be.
+
+    Returns whether anything has changed that a renderer has its own copy of.
+    """
+    own = _arrays(model, data) | _options(model)
+    is_same_version = fields[_VERSION] == sys.modules["mujoco"].mj_version()
+    differing = {
+        it: fields[it] for it in own.keys() & fields.keys() if not _is_equal(own[it], fields[it])
+    }
+    for name, value in sorted(differing.items()):
+        count = {"matid": model.nmat, "texid": model.ntex}.get(name.rpartition("_")[2], 0)
+        is_safe = _is_free(name, value) or (count and -1 <= value.min() <= value.max() < count)
+        if not is_same_version and value.dtype.kind in "iu" and name not in _STRUCTURE:
+            del differing[name]  # Another version counts, and numbers its flags, in its own way.
+        elif (is_same_version or name in _STRUCTURE) and not (
+            is_safe and own[name].shape == value.shape
+        ):
+            raise ReplayError(
+                f"This env's model is not the one that was recorded: they differ in {name}, which "
+                "cannot be set from a recording. Pass the env that was recorded."
+            )
+    for name, value in differing.items():
+        _put(data if name.startswith("data.") else model, name.removeprefix("data."), value)
+    return any(name in BULK for name in differing)
