@@ -39,6 +39,10 @@ KINEMATIC = ("qpos0", "body_", "jnt_", "geom_", "site_", "cam_", "light_")
 # What the compiler works out from the bulk for its own searches, and where the names are.
 _DERIVED = ("bvh_", "oct_", "mesh_graph", "mesh_poly", "mesh_hull", "mesh_extrema", "name")
 _INPUTS = ("xfrc_applied", "qfrc_applied", "eq_active", "userdata")
+# The data's state, and where it says that things are drawn.
+STATE = ("qpos", "qvel", "act", "mocap_pos", "mocap_quat")
+PLACES = ("geom_xpos", "cam_xpos", "light_xpos")
+TURNS = ("geom_xmat", "site_xmat", "cam_xmat", "light_xdir")
 _STRUCTS = (
     *("opt", "stat", "vis.global_", "vis.headlight", "vis.map", "vis.quality", "vis.rgba"),
     "vis.scale",
@@ -235,7 +239,15 @@ class ModelWorld(World):
         self._countdown, self._changes = self._period, UNCHANGED
         self._bulk_changes: dict[str, str] = {}
         self._lost: list[str] = []
+        posed = (getattr(data, name) for name in (*STATE, "site_xpos", *PLACES, *TURNS))
+        self._pose_views, self._pose = [it.reshape(-1).data for it in posed if it.size], b""
         return files
+
+    def settle(self) -> None:
+        self._pose = b"".join(self._pose_views)
+
+    def is_moved(self) -> bool:
+        return b"".join(self._pose_views) != self._pose
 
     def _samples(self, model: Any) -> list[memoryview]:
         starts = {

@@ -232,11 +232,15 @@ class Player:
         """Change the env as it was changed between its steps, or at random within one."""
         if self._exactness is not None:
             return
-        changes = self._script.changes(self.position)
+        script = self._script
+        changes = script.changes(self.position)
         if self._poses is not None and (changes or changes != self._changes):
-            self._poses.put_world(self._base, self._script, changes)
-        if type(self._base).__name__ == (self._script.recipe or {}).get("class"):
+            self._poses.put_world(self._base, script, changes)
+        if type(self._base).__name__ == (script.recipe or {}).get("class"):
             put_attributes(self._base, changes.get("edits"))
+        if self._poses is not None and (moved := script.moved_pose(self.position)) is not None:
+            earlier = script.pose(self.position)[()]
+            self._poses.move(self._base, self._poses.shaped(self._base, {(): moved}), earlier)
         self._changes = changes
 
     def _jump(self, position: int) -> None:

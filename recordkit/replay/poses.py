@@ -62,9 +62,14 @@ class Poses(abc.ABC):
         """The part of a pose that a replay must reproduce."""
         return pose
 
+    def move(self, base: Any, pose: Array, earlier: Array) -> None:
+        """Set the pose as someone did between two steps, where the env had left ``earlier``."""
+        self.put(base, pose)
+
     def put_for_picture(self, base: Any, script: Script, position: int) -> None:
         self.put_world(base, script, script.changes(position))
-        self.put(base, self.shaped(base, script.pose(position)))
+        moved = script.moved_pose(position)
+        self.put(base, self.shaped(base, script.pose(position) if moved is None else {(): moved}))
 
     def follow(self, base: Any, attributes: Attributes | None, files: ModelFiles) -> World | None:
         """Begin to follow the env's world. What it needs stored is added to ``files``."""

@@ -2,6 +2,7 @@
 
 from __future__ import annotations
 
+import base64
 from collections.abc import Collection, Mapping
 from typing import TYPE_CHECKING, Any
 
@@ -21,6 +22,8 @@ if TYPE_CHECKING:
     from recordkit.replay.poses import State
 
 Values = Mapping[Key, Array]
+# The parts of a step's note: the worlds before and after it, and the pose that it found.
+_BEFORE, _AFTER, _MOVED_TO = range(3)
 
 
 def recipe_of(episode: Episode) -> dict[str, Any] | None:
@@ -149,17 +152,31 @@ class Script:
         view = (self.recipe or {}).get("view")
         return view if isinstance(view, dict) and self.pose_kind not in (None, "state") else None
 
-    def _note(self, index: int, side: int) -> Changes | None:
-        """The world before a stored step, or for side 1 after it, if that is not the start's."""
+    def _note(self, index: int, part: int) -> Any:
+        """A part of a stored step's note, or None where there was nothing to note."""
         note = self._value(("next", *CHANGES), index) if self._has_notes else None
-        sides = None if note is None else note.item()
-        return sides[side] if isinstance(sides, list) and len(sides) == 2 else None
+        parts = None if note is None else note.item()
+        return parts[part] if isinstance(parts, list) and part < len(parts) else None
+
+    def _has_step_from(self, position: int) -> bool:
+        steps = self._episode.steps
+        return bool(position < len(self.steps) - 1 and steps[position] == self.steps[position])
+
+    def moved_pose(self, position: int) -> Array | None:
+        """The pose that the next step found, if someone had set it since the env did."""
+        moved = self._note(position, _MOVED_TO) if self._has_step_from(position) else None
+        if moved is None or (pose := self.pose(position).get(())) is None:
+            return None
+        try:
+            return np.frombuffer(bytearray(base64.b64decode(moved))).reshape(pose.shape)
+        except (ValueError, TypeError) as error:
+            raise ReplayError(f"A pose of episode {self.name} is damaged: {error}.") from error
 
     def _checked(self, changes: Any) -> Changes:
         if not isinstance(changes, dict):
             raise ReplayError(f"The world of episode {self.name} is damaged.")
         # A change to a texture or mesh is seen a while after it was made.
-        lost = changes.get("lost") or (self._note(len(self.steps) - 2, 1) or {}).get("lost")
+        lost = changes.get("lost") or (self._note(len(self.steps) - 2, _AFTER) or {}).get("lost")
         if lost:
             raise ReplayError(
                 f"Episode {self.name} cannot be made again: its env's {', '.join(map(str, lost))} "
@@ -181,15 +198,15 @@ class Script:
 
     def changes(self, position: int) -> Changes:
         """How the world differed from its baseline there, as the next step found it."""
-        steps = self._episode.steps
-        is_before = position < len(self.steps) - 1 and steps[position] == self.steps[position]
-        return self._noted(position, 0) if is_before else self._noted(position - 1, 1)
+        if self._has_step_from(position):
+            return self._noted(position, _BEFORE)
+        return self._noted(position - 1, _AFTER)
 
     def changes_up_to(self, position: int) -> list[Changes]:
         """The same, and then its other worlds since the step before, the latest first."""
         found = [self.changes(position)]
         if self._follows_step[position]:
-            found += [self._noted(position - 1, side) for side in (1, 0)]
+            found += [self._noted(position - 1, side) for side in (_AFTER, _BEFORE)]
         elif not self.steps[position]:
             found.append(self.changes_at_reset)
         return [it for index, it in enumerate(found) if it not in found[:index]]

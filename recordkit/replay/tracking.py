@@ -2,6 +2,7 @@
 
 from __future__ import annotations
 
+import base64
 import json
 import operator
 import sys
@@ -362,6 +363,8 @@ class LocalTracker(Tracker):
                 resets = watch.count - count
                 if self._worlds:
                     self._worlds[lane].settle()
+            elif self._worlds and self._worlds[lane].is_lasting:
+                self._worlds[lane].settle()  # The pose is read now, after any wrapper has set it.
             if resets:  # Else a wrapper has begun an episode without a reset of the simulator.
                 beginnings = watch.beginnings
                 if is_in_step and self.reset_counts is not None:
@@ -401,11 +404,17 @@ class LocalTracker(Tracker):
 
     def before_step(self) -> None:
         for world in self._worlds:
-            if world.changes() is not world.expected:
+            if world.changes() is not world.expected or (
+                world.is_checked_after_steps and world.is_moved()
+            ):
                 self._note_before(self._worlds.index(world))
 
     def _note_before(self, lane: int) -> None:
         world = self._worlds[lane]
+        world.moved_to = b""
+        if world.is_moved():
+            pose = self._readers[lane].read(self._bases[lane]())
+            world.moved_to = b',"%s"' % base64.b64encode(pose.tobytes())
         if world.is_fresh:
             # A wrapper outside the recorder may have randomised it since the reset.
             found, amended = world.all_changes(), b""
@@ -424,10 +433,9 @@ class LocalTracker(Tracker):
         for world in self._worlds:
             if world.is_fresh:
                 continue
-            if not world.is_lasting:
-                world.settle()
-            elif world.changes() is not world.expected:
+            if world.is_lasting and world.changes() is not world.expected:
                 self._note_after(self._worlds.index(world))
+            world.settle()
         return bool(self._coming_poses)
 
     def _note_after(self, lane: int) -> None:
@@ -436,14 +444,15 @@ class LocalTracker(Tracker):
 
     def _note(self, lane: int, after: bytes) -> None:
         world, note = self._worlds[lane], b""
-        if world.before == after == world.at_start:
+        if world.before == after == world.at_start and not world.moved_to:
             world.expected = after
         else:
             sides = (
                 b"null" if it == world.at_start else _within(it, _MAX_STEP_BYTES)
                 for it in (world.before, after)
             )
-            note, world.expected, self.has_notes = b"[%s,%s]" % tuple(sides), None, True
+            note = b"[%s,%s%s]" % (*sides, world.moved_to)
+            world.expected, self.has_notes = None, True
         self.notes.flat[lane if self._is_by_lane else slice(None)] = note
 
     # Poses.

@@ -48,6 +48,8 @@ class World(abc.ABC):
     expected: bytes | None = UNCHANGED
     # Whether its episode has yet to take a step.
     is_fresh = False
+    # The pose that the latest step found, as JSON, if someone had set it since the env did.
+    moved_to = b""
 
     @abc.abstractmethod
     def changes(self) -> bytes:
@@ -59,6 +61,10 @@ class World(abc.ABC):
 
     def settle(self) -> None:  # noqa: B027 - optional
         """The env has just done a step or reset of its own."""
+
+    def is_moved(self) -> bool:
+        """Whether the pose has been set since then."""
+        return False
 
 
 def _mark(value: Any) -> Any:
@@ -147,7 +153,7 @@ def put_attributes(base: Any, values: Any) -> None:
 
 
 class Settings(World):
-    """The world of an env whose every other attribute is known to be a setting."""
+    """The world of an env that has a ``state``, and whose other attributes are its settings."""
 
     is_checked_after_steps = False
 
@@ -155,7 +161,14 @@ class Settings(World):
         self._base, self._attributes = weakref.ref(base), attributes
         self._read = operator.attrgetter(*attributes.baseline)
         self._values: Any = None
-        self._changes = UNCHANGED
+        self._changes, self._state = UNCHANGED, None
+
+    def settle(self) -> None:
+        self._state = _mark(self._base().state)  # type: ignore[union-attr]
+
+    def is_moved(self) -> bool:
+        """It settles only after resets."""
+        return self.is_fresh and _mark(self._base().state) != self._state  # type: ignore[union-attr]
 
     def changes(self) -> bytes:
         values = self._read(self._base())

@@ -221,6 +221,7 @@ def test_on_dm_control_whose_target_is_in_the_model(tmp_path, stack):
             live.append(base.physics.render(camera_id=0))
             state = env.step_mdp(env.rand_step(state))
         live.append(base.physics.render(camera_id=0))
+        base.physics.free()  # Left to the cycle collector, dm_control's renderer hangs.
         env.close()
     episode = episodes_of(tmp_path)[1]
     assert_equal_pictures(episode.frames(), live)

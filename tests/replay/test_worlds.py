@@ -12,7 +12,7 @@ from gymnasium.vector import AsyncVectorEnv, SyncVectorEnv
 import recordkit
 import recordkit.gym
 from recordkit import ReplayError, run_again
-from tests.support.playing import Dot, assert_equal_pictures, episodes_of, play, recorded
+from tests.support.playing import SMALL, Dot, assert_equal_pictures, episodes_of, play, recorded
 from tests.support.worlds import MODEL, Workshop, differing_pixels, picture
 
 STEPS = 5
@@ -31,6 +31,7 @@ FIELDS = [
     *(f"data.{name}" for name in OF_DATA.split()),
     "effort",
 ]
+NOT_KEPT = ("data.geom_xpos", "data.cam_xpos", "effort")
 BULK = ("model.tex_data", "model.mesh_vert", "model.hfield_data")
 
 
@@ -101,7 +102,7 @@ def test_a_random_field_changes_at_a_random_moment(tmp_path, seed):
         moment = int(random.integers(-1, STEPS))
         (folder := tmp_path / field).mkdir()
         refused = refusals_of(folder, field, moment, seed)
-        is_kept = field.startswith("model.") and (moment <= 0 or field not in BULK)
+        is_kept = field not in NOT_KEPT and (moment <= 0 or field not in BULK)
         assert not (is_kept and refused), (field, moment)
 
 
@@ -116,7 +117,6 @@ def test_randomisation_at_a_reset_is_kept(tmp_path, field, moment):
     [
         ("model.tex_data", "frames", "tex_data"),
         ("data.geom_xpos", "frames", "geom_xpos"),
-        ("data.qvel", "restore", "departs at step 2"),
         ("effort", "restore", "departs at step 2"),
     ],
 )
@@ -134,6 +134,32 @@ def test_what_is_not_kept_is_refused_by_name(tmp_path, field, what, named):
             list(episode.frames())
     else:
         assert named in refusals_of(tmp_path, field, 2)[what]
+
+
+@pytest.mark.parametrize("moment", [0, 2])
+@pytest.mark.parametrize("field", ["qpos", "qvel", "site_xpos", "mocap_pos"])
+def test_a_pose_that_is_set_between_steps_is_kept(tmp_path, field, moment):
+    assert not refusals_of(tmp_path, f"data.{field}", moment)
+
+
+@pytest.mark.parametrize("name", ["CartPole-v1", "Pendulum-v1", "HalfCheetah-v5"])
+def test_a_state_that_is_set_after_the_reset_is_where_the_episode_begins(tmp_path, name):
+    size = {"camera_name": "track", **SMALL} if "Cheetah" in name else {}
+    make = partial(gymnasium.make, name, render_mode="rgb_array", **size)
+    env, action = recordkit.record(make(), tmp_path, video=False), make().action_space.sample()
+    env.reset(seed=0)
+    if size:
+        env.unwrapped.set_state(np.full(9, 0.3), np.zeros(9))
+    else:
+        env.unwrapped.state = env.unwrapped.state + 0.1
+    live, after = env.render(), env.step(action)[0]
+    env.close()
+    [episode] = episodes_of(tmp_path)
+    assert np.array_equal(next(episode.frames()), live)
+    episode.restore(other := make())
+    assert np.allclose(other.step(action)[0], after)
+    [again] = run_again(episode, lambda _: action, tmp_path, max_steps=1)
+    assert np.allclose(again["next", "observation"][0], after)
 
 
 class Changing(gymnasium.Wrapper):

@@ -204,7 +204,7 @@ class RecorderTransform(Controls, Transform):
         return [link.recorder for link in self._shared.links]
 
     def _is_paused(self) -> bool:
-        return self._shared.is_paused
+        return bool(self._shared.is_paused)
 
     def pause(self) -> None:
         self._shared.is_paused = True

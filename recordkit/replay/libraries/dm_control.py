@@ -4,6 +4,7 @@ from __future__ import annotations
 
 import functools
 import operator
+import weakref
 from collections.abc import Callable, Mapping
 from typing import TYPE_CHECKING, Any
 
@@ -28,7 +29,8 @@ class DmControl(Mujoco):
         return self._physics_of(base)()
 
     def _physics_of(self, base: Any) -> Callable[[], tuple[Any, Any]]:
-        return functools.partial(_PHYSICS, dm_control_in(base).physics)
+        """Left to the cycle collector, a ``Physics`` that has rendered may hang as it is freed."""
+        return functools.partial(_PHYSICS, weakref.proxy(dm_control_in(base).physics))
 
     def put(self, base: Any, pose: Array) -> Any:
         from dm_control.rl.control import flatten_observation

@@ -21,15 +21,13 @@ from recordkit._base.dtypes import Array
 from recordkit._base.values import is_instance
 from recordkit.errors import ReplayError
 from recordkit.replay import models
+from recordkit.replay.models import PLACES, STATE, TURNS
 from recordkit.replay.poses import Poses
 from recordkit.replay.worlds import Attributes, Changes, World
 
 if TYPE_CHECKING:
     from recordkit.replay.script import Script, Values
 
-_STATE = ("qpos", "qvel", "act", "mocap_pos", "mocap_quat")
-_PLACES = ("geom_xpos", "cam_xpos", "light_xpos")
-_TURNS = ("geom_xmat", "site_xmat", "cam_xmat", "light_xdir")
 # What a start of an earlier release has of the model, followed by three numbers.
 _SCENE = (
     *("body_pos", "body_quat", "geom_size", "geom_pos", "geom_quat", "geom_rgba", "site_size"),
@@ -42,8 +40,8 @@ class _Fingerprint:
     """Two weighted sums, of all places and of all turns. Unlike a hash, they allow for rounding."""
 
     def __init__(self, data: Any) -> None:
-        arrays = [getattr(data, name).reshape(-1) for name in _PLACES + _TURNS]
-        count, self.places = sum(map(len, arrays)), sum(map(len, arrays[: len(_PLACES)]))
+        arrays = [getattr(data, name).reshape(-1) for name in PLACES + TURNS]
+        count, self.places = sum(map(len, arrays)), sum(map(len, arrays[: len(PLACES)]))
         self._views = [array.data for array in arrays if len(array)]
         self._weights = np.tile(np.cos(np.arange(count) ** 2), (2, 1))
         self._weights[0, self.places :] = self._weights[1, : self.places] = 0
@@ -111,6 +109,14 @@ class Mujoco(Poses):
         self._set(base, pose)
         sys.modules["mujoco"].mj_forward(*self.physics(base))
         return base._get_obs() if hasattr(base, "_get_obs") else None
+
+    def move(self, base: Any, pose: Array, earlier: Array) -> None:
+        """A push leaves the bodies where they were, which the next reward may depend on."""
+        self._set(base, pose)
+        if not np.array_equal(pose[-2:], earlier[-2:]):
+            sys.modules["mujoco"].mj_forward(*self.physics(base))
+        sites = self.physics(base)[1].site_xpos
+        sites.flat = pose[len(pose) - 2 - sites.size : -2]
 
     def put_for_picture(self, base: Any, script: Script, position: int) -> None:
         """For an env that draws more than its model, and for an earlier release."""
@@ -182,7 +188,7 @@ class Mujoco(Poses):
         entries += [
             f"{it}{n}"
             for it, count in parts
-            if it[0] in "cq" and it not in _STATE
+            if it[0] in "cq" and it not in STATE
             for n in range(count)
         ]
         return {"observation": entries + [f"extra{n}" for n in range(size - len(entries))]}
@@ -235,7 +241,7 @@ def _roaming_body(model: Any) -> int | None:
 
 
 def _state_of(data: Any) -> list[Array]:
-    return [getattr(data, name).reshape(-1) for name in _STATE]
+    return [getattr(data, name).reshape(-1) for name in STATE]
 
 
 def place_bodies(model: Any, data: Any) -> None:
@@ -252,6 +258,7 @@ def arrange(model: Any, data: Any, script: Script, position: int) -> None:
     brought them up to date. The fingerprint tells which.
     """
     mujoco, pose = sys.modules["mujoco"], script.pose(position)[()]
+    moved = script.moved_pose(position)
     fields = script.fields(script.changes(position))
     integrator = model.opt.integrator if fields is None else int(fields["opt.integrator"])
     is_exact = integrator != mujoco.mjtIntegrator.mjINT_RK4
@@ -259,28 +266,32 @@ def arrange(model: Any, data: Any, script: Script, position: int) -> None:
     sites = len(pose) - (0 if fields is None else 2 + data.site_xpos.size)
     if sites < model.nq + model.nv + 7 * model.nmocap:
         raise ReplayError(f"The poses of episode {script.name} do not fit its model.")
+    site_places = (pose if moved is None else moved)[sites:-2]
+    if moved is not None and not np.array_equal(moved[-2:], pose[-2:]):
+        pose = moved  # Otherwise only the next step shows its state.
     mocap, fingerprint = pose[sites - 7 * model.nmocap : sites], _Fingerprint(data)
 
-    def place(world: models.Fields | None, lags: bool) -> tuple[Array, Array]:
+    def place(world: models.Fields | None, lags: bool) -> tuple[Array, Array, float]:
         models.put_numbers(model, world or {}, models.KINEMATIC)
         data.qpos[:], data.qvel[:] = pose[: model.nq], pose[model.nq : model.nq + model.nv]
         data.mocap_pos.flat, data.mocap_quat.flat = np.split(mocap, [3 * model.nmocap])
         if lags:
             mujoco.mj_integratePos(model, data.qpos, data.qvel, -model.opt.timestep)
         place_bodies(model, data)
-        return fingerprint.update(), np.abs(fingerprint.sums - pose[-2:])
+        numbers = fingerprint.update()
+        site_error = np.abs(data.site_xpos.ravel() - site_places).sum() if world else 0
+        return numbers, np.abs(fingerprint.sums - pose[-2:]), site_error
 
     if fields is None:
         place(None, script.pose_kind == "mujoco" and is_exact and bool(script.steps[position]))
         return
     worlds = [script.fields(changes) for changes in script.changes_up_to(position)]
     tried = [(world, lags, *place(world, lags)) for world in worlds for lags in (False, True)]
-    world, lags, numbers, error = min(tried, key=lambda attempt: attempt[3].sum())
+    world, lags, numbers, error, _ = min(tried, key=lambda it: (it[3].sum(), it[4]))
     # RK4 leaves them at its last trial, which is somewhere near the step's end.
-    moved = np.split(tried[0][2] - tried[1][2], [fingerprint.places])
-    allowed = 1e-5 * (1 + np.abs(numbers).max(initial=0)) + np.array(
-        [*map(np.linalg.norm, moved)]
-    ) * (not is_exact)
+    within_step = np.split(tried[0][2] - tried[1][2], [fingerprint.places])
+    slack = 0 if is_exact else np.array([*map(np.linalg.norm, within_step)])
+    allowed = 1e-5 * (1 + np.abs(numbers).max(initial=0)) + slack
     is_in_flux = len(worlds) > 1 or (not script.steps[position] and bool(script.changes(0)))
     if (error > allowed).any() and not is_in_flux:
         raise ReplayError(
@@ -290,7 +301,7 @@ def arrange(model: Any, data: Any, script: Script, position: int) -> None:
         )
     place(world, lags and is_exact)
     models.put_numbers(model, fields, models.KINEMATIC)
-    data.site_xpos.flat = pose[sites:-2]
+    data.site_xpos.flat = site_places
 
 
 def _stock_class() -> Any:
