@@ -12,6 +12,8 @@ from gymnasium.vector import AsyncVectorEnv, SyncVectorEnv
 import recordkit
 import recordkit.gym
 from recordkit import ReplayError, run_again
+from recordkit.replay.libraries.mujoco import arrange
+from recordkit.replay.script import Script
 from tests.support.playing import SMALL, Dot, assert_equal_pictures, episodes_of, play, recorded
 from tests.support.worlds import MODEL, Workshop, differing_pixels, picture
 
@@ -160,6 +162,15 @@ def test_a_state_that_is_set_after_the_reset_is_where_the_episode_begins(tmp_pat
     assert np.allclose(other.step(action)[0], after)
     [again] = run_again(episode, lambda _: action, tmp_path, max_steps=1)
     assert np.allclose(again["next", "observation"][0], after)
+
+
+def test_no_step_of_a_long_fall_under_rk4_is_refused(tmp_path):
+    base = gymnasium.make("Ant-v5").unwrapped
+    for episode in recorded(gymnasium.make("Ant-v5"), tmp_path, [1000] * 12):
+        script = Script(episode)
+        for position in range(episode.length + 1):
+            arrange(base.model, base.data, script, position)
+        assert np.array_equal(base.data.qpos[2:], episode["next", "observation"][-1, :13])
 
 
 class Changing(gymnasium.Wrapper):

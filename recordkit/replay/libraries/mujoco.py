@@ -12,7 +12,7 @@ import operator
 import sys
 import weakref
 from collections.abc import Callable, Mapping
-from typing import TYPE_CHECKING, Any
+from typing import TYPE_CHECKING, Any, NamedTuple
 
 import numpy as np
 import zstandard
@@ -251,55 +251,72 @@ def place_bodies(model: Any, data: Any) -> None:
         stage(model, data)
 
 
+class _Placing(NamedTuple):
+    """One way in which the env may have placed what is drawn, and how far that is from its pose."""
+
+    world: models.Fields
+    lags: bool
+    numbers: Array
+    error: Array
+    site_error: float
+
+
 def arrange(model: Any, data: Any, script: Script, position: int) -> None:
     """Put what is drawn where the env had it. That may lag behind the state, or behind the model.
 
     After a step, MuJoCo has the bodies where its last time step found them, unless the env has
-    brought them up to date. The fingerprint tells which.
+    brought them up to date. The fingerprint tells which. RK4 leaves them at its last trial, which
+    no state gives again, so there they are put where the state has them.
     """
     mujoco, pose = sys.modules["mujoco"], script.pose(position)[()]
-    moved = script.moved_pose(position)
-    fields = script.fields(script.changes(position))
+    fields, step = script.fields(script.changes(position)), script.steps[position]
     integrator = model.opt.integrator if fields is None else int(fields["opt.integrator"])
     is_exact = integrator != mujoco.mjtIntegrator.mjINT_RK4
     # The rebuilt model has no actuators, so the parts after theirs are counted from the end.
     sites = len(pose) - (0 if fields is None else 2 + data.site_xpos.size)
     if sites < model.nq + model.nv + 7 * model.nmocap:
         raise ReplayError(f"The poses of episode {script.name} do not fit its model.")
+    moved, fingerprint = script.moved_pose(position), _Fingerprint(data)
     site_places = (pose if moved is None else moved)[sites:-2]
     if moved is not None and not np.array_equal(moved[-2:], pose[-2:]):
         pose = moved  # Otherwise only the next step shows its state.
-    mocap, fingerprint = pose[sites - 7 * model.nmocap : sites], _Fingerprint(data)
 
-    def place(world: models.Fields | None, lags: bool) -> tuple[Array, Array, float]:
-        models.put_numbers(model, world or {}, models.KINEMATIC)
-        data.qpos[:], data.qvel[:] = pose[: model.nq], pose[model.nq : model.nq + model.nv]
+    def place(state: Array, lags: bool) -> Array:
+        mocap = state[sites - 7 * model.nmocap : sites]
+        data.qpos[:], data.qvel[:] = state[: model.nq], state[model.nq : model.nq + model.nv]
         data.mocap_pos.flat, data.mocap_quat.flat = np.split(mocap, [3 * model.nmocap])
         if lags:
             mujoco.mj_integratePos(model, data.qpos, data.qvel, -model.opt.timestep)
         place_bodies(model, data)
-        numbers = fingerprint.update()
-        site_error = np.abs(data.site_xpos.ravel() - site_places).sum() if world else 0
-        return numbers, np.abs(fingerprint.sums - pose[-2:]), site_error
+        return fingerprint.update()
+
+    def attempt(world: models.Fields, lags: bool) -> _Placing:
+        models.put_numbers(model, world, models.KINEMATIC)
+        numbers = place(pose, lags)
+        site_error = np.abs(data.site_xpos.ravel() - site_places).sum()
+        return _Placing(world, lags, numbers, np.abs(fingerprint.sums - pose[-2:]), site_error)
 
     if fields is None:
-        place(None, script.pose_kind == "mujoco" and is_exact and bool(script.steps[position]))
+        place(pose, script.pose_kind == "mujoco" and is_exact and bool(step))
         return
-    worlds = [script.fields(changes) for changes in script.changes_up_to(position)]
-    tried = [(world, lags, *place(world, lags)) for world in worlds for lags in (False, True)]
-    world, lags, numbers, error, _ = min(tried, key=lambda it: (it[3].sum(), it[4]))
-    # RK4 leaves them at its last trial, which is somewhere near the step's end.
-    within_step = np.split(tried[0][2] - tried[1][2], [fingerprint.places])
-    slack = 0 if is_exact else np.array([*map(np.linalg.norm, within_step)])
-    allowed = 1e-5 * (1 + np.abs(numbers).max(initial=0)) + slack
-    is_in_flux = len(worlds) > 1 or (not script.steps[position] and bool(script.changes(0)))
-    if (error > allowed).any() and not is_in_flux:
+    worlds = [script.fields(changes) or fields for changes in script.changes_up_to(position)]
+    tried = [attempt(world, lags) for world in worlds for lags in (False, True)]
+    best = min(tried, key=lambda placing: (placing.error.sum(), placing.site_error))
+    allowed = np.full(2, 1e-5 * (1 + np.abs(best.numbers).max(initial=0)))
+    if not is_exact and step and pose is not moved:  # A trial is about as far off as things moved.
+        earlier = script.pose(position - 1).get((), pose) if position else pose
+        earlier = earlier if earlier.shape == pose.shape else pose
+        travel = np.abs(place(earlier, False) - tried[0].numbers)
+        travel += np.abs(tried[1].numbers - tried[0].numbers)
+        allowed += [3 * np.linalg.norm(part) for part in np.split(travel, [fingerprint.places])]
+    is_in_flux = len(worlds) > 1 or (not step and bool(script.changes(0)))
+    if (best.error > allowed).any() and not is_in_flux:
         raise ReplayError(
-            f"At step {script.steps[position]} of episode {script.name}, the env's geom_xpos, "
-            "geom_xmat or the like were not where its qpos puts them. Move things through qpos, "
-            "mocap bodies, sites or the model, and call mj_forward after changing qpos."
+            f"At step {step} of episode {script.name}, the env's geom_xpos, geom_xmat or the like "
+            "were not where its qpos puts them. Move things through qpos, mocap bodies, sites or "
+            "the model, and call mj_forward after changing qpos."
         )
-    place(world, lags and is_exact)
+    attempt(best.world, best.lags and is_exact)
     models.put_numbers(model, fields, models.KINEMATIC)
     data.site_xpos.flat = site_places
 
