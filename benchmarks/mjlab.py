@@ -54,12 +54,14 @@ def main():
         recorded.close()
         steps = runners[1].cfg["num_steps_per_env"]
         nbytes = sum(it.stat().st_size for it in Path(folder, "runs").rglob("*.bin"))
+        model = sum(it.stat().st_size for it in Path(folder).glob("runs/**/train/*.model"))
     share, step = np.median(times[1:, 0] / times[1:, 1]), np.median(times[1:, 0]) / steps
     figures = (
         f"keeps {share:.1%} of its speed, at {step * 1e3:.0f} ms for a step of all and its training"
     )
     report(f"rsl_rl on {count} Go1s, {device}", figures, "at least 97%", share >= 0.97)
     report("A stored step of one Go1", f"{nbytes / (32 * steps * len(times)):.0f} bytes")
+    report("Go1's model", f"{model / 1e6:.1f} MB", "under 5 MB", model < 5e6)
 
 
 if __name__ == "__main__":

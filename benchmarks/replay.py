@@ -75,6 +75,43 @@ def any_step():
     report("HalfCheetah", figures, "any step as quick as the next", far < 1.5 * near)
 
 
+def last_frames():
+    """From the start of the process that draws."""
+    with scratch() as folder:
+        os.environ["RECORDKIT_CACHE"] = f"{folder}/cache"
+        episodes = recordkit.open_recording(record("LunarLander-v3", folder, 7000))[:50]
+        seconds = timed(lambda: [episode.camera().picture(-1) for episode in episodes])
+    name = f"The last frames of {len(episodes)} LunarLander episodes"
+    report(name, f"{seconds:.1f} s", "under 5 s", seconds < 5)
+
+
+def in_subprocesses(kind):
+    from stable_baselines3.common.vec_env import SubprocVecEnv
+
+    makers = [partial(gymnasium.make, "HalfCheetah-v5")] * 8
+    make = {"AsyncVectorEnv": gymnasium.vector.AsyncVectorEnv, "SubprocVecEnv": SubprocVecEnv}[kind]
+    actions = np.random.default_rng(0).uniform(-1, 1, (300, 8, 6)).astype("f4")
+
+    def take_steps(env):
+        for action in actions:
+            env.step(action)
+        if hasattr(env, "dump"):
+            env.dump()
+
+    with scratch() as folder:
+        envs = [make(makers), recordkit.record(make(makers), folder)]
+        for env in envs:
+            env.reset()
+        bare, ours = np.transpose(
+            [[timed(partial(take_steps, env)) for env in envs] for _ in range(40)]
+        )
+        for env in envs:
+            env.close()
+    share, step = np.median(bare / ours), np.median(bare) / len(actions)
+    figures = f"keep {share:.0%} of the speed of a {step * 1e6:.0f} µs step"
+    report(f"8 HalfCheetahs in {kind}", figures, "at least 90%", share >= 0.9)
+
+
 def main():
     for name in ("CartPole", "HalfCheetah", "8 CartPoles", "1,024 CartPoles"):
         speed(name)
@@ -82,6 +119,9 @@ def main():
     growth("CartPole-v1")
     first_picture()
     any_step()
+    last_frames()
+    in_subprocesses("AsyncVectorEnv")
+    in_subprocesses("SubprocVecEnv")
 
 
 if __name__ == "__main__":

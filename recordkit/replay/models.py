@@ -51,7 +51,7 @@ _STRUCTS = (
 _OF_RENDERER = ("vis.global_.offwidth", "vis.global_.offheight")
 # Any value of these is safe. Another whole number may be an index, which MuJoCo never checks.
 _INDICES = ("wrap_prm",)
-_FREE = ("contype", "conaffinity", "group", "priority", "sameframe", "colorspace", "tex_data")
+_FREE = ("contype", "conaffinity", "group", "priority", "colorspace")
 _STRUCTURE = ("body_parentid", "jnt_type", "jnt_bodyid", "geom_bodyid", "geom_type", "site_bodyid")
 _VERSION = "version"
 # All the bulk is compared once in as many steps as it has such parts.
@@ -331,7 +331,8 @@ def _is_equal(first: Array, second: Array) -> bool:
 
 
 def _is_free(name: str, array: Array) -> bool:
-    is_number = array.dtype.kind in "fb" and name not in _INDICES
+    """Older versions have their flags as bytes."""
+    is_number = (array.dtype.kind in "fb" or array.dtype == np.uint8) and name not in _INDICES
     return is_number or name.endswith(_FREE) or name.startswith(("vis.", "opt."))
 
 
@@ -366,7 +367,7 @@ def put_fields(model: Any, data: Any, fields: Fields) -> bool:
     for name, value in sorted(differing.items()):
         count = {"matid": model.nmat, "texid": model.ntex}.get(name.rpartition("_")[2], 0)
         is_safe = _is_free(name, value) or (count and -1 <= value.min() <= value.max() < count)
-        if not is_same_version and value.dtype.kind in "iu" and name not in _STRUCTURE:
+        if not is_same_version and value.dtype.kind == "i" and name not in _STRUCTURE:
             del differing[name]  # Another version counts, and numbers its flags, in its own way.
         elif (is_same_version or name in _STRUCTURE) and not (
             is_safe and own[name].shape == value.shape

@@ -75,7 +75,8 @@ class Stage:
             options.geomgroup[:], options.sitegroup[:] = view["groups"]
         if self._renderer is None:
             self._renderer = mujoco.Renderer(self.model, *self._room)
-        self._renderer.update_scene(self.data, camera if number < 0 else number, options)
+        for _ in range(2):  # An endless floor is centred on where the camera was the last time.
+            self._renderer.update_scene(self.data, camera if number < 0 else number, options)
         frame: Array = self._renderer.render()
         return frame
 

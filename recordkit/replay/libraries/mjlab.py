@@ -38,11 +38,13 @@ class Mjlab(Poses):
     def _fields(self, base: Any) -> list[str]:
         from mjlab.viewer.model_sync import VIEWER_MODEL_FIELDS  # type: ignore[import-not-found]
 
-        return sorted(base.sim.expanded_fields & VIEWER_MODEL_FIELDS - _UNSEEN)
+        names = sorted(base.sim.expanded_fields & VIEWER_MODEL_FIELDS - _UNSEEN)
+        return [name for name in names if getattr(base.sim.mj_model, name).size]
 
     def read(self, *bases: Any) -> Any:
         sim, count = bases[0].sim, bases[0].num_envs
-        parts = [getattr(sim.data, name) for name in _STATE]
+        # mjlab cannot give an empty array as a tensor.
+        parts = [getattr(sim.data, name) for name in _STATE if getattr(sim.mj_data, name).size]
         parts += [getattr(sim.model, name) for name in self._fields(bases[0])]
         return sys.modules["torch"].cat([part[:].reshape(count, -1).float() for part in parts], 1)
 

@@ -9,6 +9,7 @@ from tianshou.env import DummyVectorEnv
 
 from recordkit import open_run, record
 from tests.support.truth import recording
+from tests.support.worlds import differing_pixels
 
 pytestmark = pytest.mark.filterwarnings("ignore:.*WARN", "ignore:Constant.s. may be too high")
 gymnasium.register_envs(gymnasium_robotics)
@@ -60,3 +61,25 @@ def test_success_is_kept_by_default(tmp_path, robot, is_batch):
     assert [episode.number for episode in episodes.where("success")] == [1, 3]
     assert [episode.number for episode in episodes.where("not success")] == [0, 2]
     assert open_run(tmp_path).scalars("train/success_rate")[1][-1] == 0.5
+
+
+def test_meta_world_is_drawn_with_its_goal_and_restored(tmp_path):
+    def make():
+        sizes = {"render_mode": "rgb_array", "width": 128, "height": 128, "camera_name": "corner2"}
+        return gymnasium.make("Meta-World/MT1", env_name="push-v3", seed=0, **sizes)
+
+    env, expert = record(make(), tmp_path, video=False), metaworld.policies.SawyerPushV3Policy()
+    for _ in range(3):
+        observation, live = env.reset()[0], [env.render()]
+        for _ in range(6):
+            observation = env.step(expert.get_action(observation))[0]
+            live.append(env.render())
+    env.close()
+    episode = recording(tmp_path)[2]
+    assert max(differing_pixels(*pair) for pair in zip(episode.frames(), live, strict=True)) <= 2
+    assert differing_pixels(live[0], live[-1]) > 50
+    for step in (0, 4):
+        other = make()
+        np.testing.assert_allclose(episode.restore(other, step), episode["observation"][step])
+        after = other.step(episode["action"][step])[0]
+        np.testing.assert_allclose(after, episode["next", "observation"][step], atol=1e-6)
