@@ -16,7 +16,7 @@ import itertools
 import operator
 import sys
 import weakref
-from collections.abc import Callable, Mapping
+from collections.abc import Callable, Mapping, Sequence
 from pathlib import Path
 from typing import Any, ClassVar
 
@@ -55,8 +55,8 @@ _FREE = ("contype", "conaffinity", "group", "priority", "colorspace")
 _STRUCTURE = ("body_parentid", "jnt_type", "jnt_bodyid", "geom_bodyid", "geom_type", "site_bodyid")
 _VERSION = "version"
 # All the bulk is compared once in as many steps as it has such parts.
-_BULK_BYTES_A_STEP = 16 << 10
-_MAX_SAMPLES = 64
+_BULK_BYTES_A_STEP = 8 << 10
+_LEAST_PERIOD, _MAX_SAMPLES = 16, 64
 _MAX_FILE_BYTES = 1 << 31
 # What a recorder stores of the models that its envs build as they go.
 _MAX_LATER_BYTES = 64 << 20
@@ -100,7 +100,11 @@ class ModelFile:
     _known: ClassVar[weakref.WeakValueDictionary[str, ModelFile]] = weakref.WeakValueDictionary()
 
     def __init__(self, name: str, fields: Fields) -> None:
-        self.name, self.fields = name, {name: np.array(it) for name, it in fields.items()}
+        self.name, self.bytes = name, {name: it.tobytes() for name, it in fields.items()}
+        self.fields = {
+            name: np.frombuffer(self.bytes[name], it.dtype).reshape(it.shape)
+            for name, it in fields.items()
+        }
 
     @classmethod
     def of(cls, fields: Fields) -> ModelFile:
@@ -203,6 +207,12 @@ def _memory(start: int, stop: int) -> memoryview:
     return memoryview((ctypes.c_char * (stop - start)).from_address(start))
 
 
+def memory_of(arrays: Sequence[Array]) -> memoryview:
+    """All from the first to the last of some arrays of one model or data, which must outlive it."""
+    spans = [(it.ctypes.data, it.ctypes.data + it.nbytes) for it in arrays if it.size]
+    return _memory(min(spans)[0], max(spans)[1]) if spans else memoryview(b"")
+
+
 class ModelWorld(World):
     """The world of a MuJoCo env. ``physics`` gives its model and data.
 
@@ -219,6 +229,7 @@ class ModelWorld(World):
         self._pair = model, data = self._physics()
         files = _files_of(model, data)
         self._original, arrays = files[0].fields | files[1].fields, _arrays(model, data)
+        self._original_bulk = files[1].bytes
         self._bulk = {name: arrays.pop(name) for name in BULK if name in arrays}
         self._small = sorted(arrays.items(), key=lambda entry: entry[1].ctypes.data)
         # The options lie in the model's own struct, which ends with the last of its statistics.
@@ -235,19 +246,30 @@ class ModelWorld(World):
         self._offsets, self._size = np.array(offsets), size
         self._views = [_memory(*span) for span in spans] + self._samples(model)
         self._first = self._seen = b"".join(self._views)
-        self._period = sum(it.nbytes for it in self._bulk.values()) // _BULK_BYTES_A_STEP * 2 + 1
+        bulk_bytes = sum(it.nbytes for it in self._bulk.values())
+        self._period = max(bulk_bytes // _BULK_BYTES_A_STEP, _LEAST_PERIOD)
         self._countdown, self._changes = self._period, UNCHANGED
         self._bulk_changes: dict[str, str] = {}
         self._lost: list[str] = []
-        posed = (getattr(data, name) for name in (*STATE, "site_xpos", *PLACES, *TURNS))
-        self._pose_views, self._pose = [it.reshape(-1).data for it in posed if it.size], b""
+        state = (getattr(data, name).reshape(-1) for name in STATE)
+        drawn = [getattr(data, name) for name in ("site_xpos", *PLACES, *TURNS)]
+        self._pose_views = [it.data for it in state if it.size] + [memory_of(drawn)]
+        self._all_views, self._settled = self._views + self._pose_views, b""
         return files
 
     def settle(self) -> None:
-        self._pose = b"".join(self._pose_views)
+        self._settled = b"".join(self._all_views)
 
     def is_moved(self) -> bool:
-        return b"".join(self._pose_views) != self._pose
+        return not self._settled.endswith(b"".join(self._pose_views))
+
+    def is_untouched(self) -> bool:
+        return b"".join(self._all_views) == self._settled
+
+    def is_unchanged_by_step(self) -> bool:
+        self._countdown -= 1
+        self._settled = now = b"".join(self._all_views)
+        return self._countdown > 0 and now.startswith(self._seen) and self._physics() == self._pair
 
     def _samples(self, model: Any) -> list[memoryview]:
         starts = {
@@ -263,13 +285,6 @@ class ModelWorld(World):
         return samples[:: len(samples) // _MAX_SAMPLES + 1]
 
     def changes(self) -> bytes:
-        self._countdown -= 1
-        if (
-            self._countdown
-            and self._physics() == self._pair
-            and b"".join(self._views) == self._seen
-        ):
-            return self._changes
         return self._look(is_between_episodes=False)
 
     def all_changes(self) -> bytes:
@@ -284,7 +299,7 @@ class ModelWorld(World):
         now, earlier = b"".join(self._views), (self._bulk_changes, self._lost)
         if (
             is_between_episodes
-            or not self._countdown
+            or self._countdown <= 0
             or now[self._size :] != self._seen[self._size :]
         ):
             self._countdown = self._period
@@ -301,7 +316,7 @@ class ModelWorld(World):
         differences = {
             name: _difference(array, self._original[name])
             for name, array in self._bulk.items()
-            if not _is_equal(array, self._original[name])
+            if not self._original_bulk[name].startswith(array.data)
         }
         if is_between_episodes:
             self._bulk_changes, self._lost = differences, []

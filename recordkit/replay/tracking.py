@@ -376,7 +376,7 @@ class LocalTracker(Tracker):
                     entries.append(b'"set_seed":%d' % set_seed)
             if self._worlds:
                 world = self._worlds[lane]
-                world.at_start, world.expected, world.is_fresh = world.all_changes(), None, True
+                world.at_start, world.needs_look, world.is_fresh = world.all_changes(), True, True
                 if world.at_start != UNCHANGED:
                     entries.append(b'"world":' + _within(world.at_start, _MAX_START_BYTES))
             self._flat_starts[lane] = b"{%s}" % b",".join(filter(None, entries))
@@ -404,9 +404,7 @@ class LocalTracker(Tracker):
 
     def before_step(self) -> None:
         for world in self._worlds:
-            if world.changes() is not world.expected or (
-                world.is_checked_after_steps and world.is_moved()
-            ):
+            if world.needs_look or not world.is_untouched():
                 self._note_before(self._worlds.index(world))
 
     def _note_before(self, lane: int) -> None:
@@ -431,28 +429,26 @@ class LocalTracker(Tracker):
 
     def after_step(self) -> bool:
         for world in self._worlds:
-            if world.is_fresh:
-                continue
-            if world.is_lasting and world.changes() is not world.expected:
+            if not world.is_fresh and (not world.is_unchanged_by_step() or world.needs_look):
                 self._note_after(self._worlds.index(world))
-            world.settle()
         return bool(self._coming_poses)
 
     def _note_after(self, lane: int) -> None:
         if (world := self._worlds[lane]).is_lasting:
             self._note(lane, world.changes())
+            world.settle()
 
     def _note(self, lane: int, after: bytes) -> None:
         world, note = self._worlds[lane], b""
         if world.before == after == world.at_start and not world.moved_to:
-            world.expected = after
+            world.needs_look = False
         else:
             sides = (
                 b"null" if it == world.at_start else _within(it, _MAX_STEP_BYTES)
                 for it in (world.before, after)
             )
             note = b"[%s,%s%s]" % (*sides, world.moved_to)
-            world.expected, self.has_notes = None, True
+            world.needs_look = self.has_notes = True
         self.notes.flat[lane if self._is_by_lane else slice(None)] = note
 
     # Poses.
@@ -466,13 +462,13 @@ class LocalTracker(Tracker):
             return self._stacked([self._leaves(reader.read(base())) for reader, base in pairs])
         return self._leaves(poses.read(self._bases[0]() if self._bases else None))
 
-    def pose_as_bytes(self) -> Any:
-        """One env's pose, quick to pickle: as its dtype and its bytes, if it is one array."""
+    def bytes_reader(self) -> Callable[[], bytes] | None:
+        """A quick function that gives the bytes of one env's pose, unless that is the user's."""
+        if isinstance(self._poses, UsersPoses):
+            return None
         if type(self._poses) is Mujoco:
-            return "d", self._poses.read_bytes(self._bases[0]())
-        pose = self.pose()
-        is_array = pose and not isinstance(self._poses, UsersPoses)
-        return (pose[POSE].dtype.char, pose[POSE].tobytes()) if is_array else pose
+            return partial(self._poses.read_bytes, weakref.proxy(self._bases[0]()))
+        return lambda: b"".join(leaf.tobytes() for leaf in self.pose().values())
 
     def pose_reader(
         self, may_be_bytes: bool

@@ -41,7 +41,7 @@ from recordkit.replay.tracking import (
 from recordkit.store.format import POSE
 
 _SHARED_MEMORY = "/dev/shm"
-_LENGTH_BYTES = 8
+_COUNT_BYTES = 8
 # By the processes of a pool, and what it keeps.
 _INSTALLED: dict[Any, list[_Mailbox]] = {}
 
@@ -71,34 +71,48 @@ def pool_of(base: Any) -> Pool | None:
 
 
 class _Slot:
-    """One value that a worker writes and its parent reads, never at the same time."""
+    """Memory that a worker writes and its parent reads, never at the same time."""
 
     def __init__(self, path: Path, mode: str) -> None:
         self._file = path.open(mode, buffering=0)
         weakref.finalize(self, self._file.close)
-        self._map: Any = b""
+        self._map = memoryview(bytearray())
+
+    def view(self, size: int) -> memoryview:
+        if size > len(self._map):
+            if size > self._file.seek(0, os.SEEK_END):
+                self._file.write(bytes(size + 4096))  # A hole in a full disk would crash later.
+            self._map = memoryview(mmap.mmap(self._file.fileno(), 0))
+        return self._map[:size]
 
     def write(self, value: Any) -> None:
         content = pickle.dumps(value, pickle.HIGHEST_PROTOCOL)
-        if (size := _LENGTH_BYTES + len(content)) > len(self._map):
-            self._file.seek(0, os.SEEK_END)
-            self._file.write(bytes(size + 4096))  # A hole in a full disk would be a crash later.
-            self._map = mmap.mmap(self._file.fileno(), 0)
-        self._map[:size] = size.to_bytes(_LENGTH_BYTES) + content
+        size = _COUNT_BYTES + len(content)
+        self.view(size)[:] = size.to_bytes(_COUNT_BYTES) + content
 
     def read(self) -> Any:
-        if not self._map or (size := int.from_bytes(self._map[:_LENGTH_BYTES])) > len(self._map):
-            self._map = mmap.mmap(self._file.fileno(), 0)
-            size = int.from_bytes(self._map[:_LENGTH_BYTES])
-        return pickle.loads(self._map[_LENGTH_BYTES:size])
+        return pickle.loads(self.view(int.from_bytes(self.view(_COUNT_BYTES)))[_COUNT_BYTES:])
 
 
 class _Mailbox:
-    """What one worker says: ``about`` its env once, its ``start`` at a reset, and each ``call``."""
+    """What one worker says: ``about`` its env once, and its ``start`` at a reset.
+
+    A plain step writes only the bytes of its ``pose``. Any other call writes ``news`` too, and
+    counts them in ``serial``.
+    """
 
     def __init__(self, folder: str, pid: int, mode: str) -> None:
-        paths = (Path(folder, f"{pid}.{name}") for name in ("call", "start", "about"))
-        self.call, self.start, self.about = (_Slot(path, mode) for path in paths)
+        names = ("about", "start", "pose", "news", "serial")
+        slots = (_Slot(Path(folder, f"{pid}.{name}"), mode) for name in names)
+        self.about, self.start, self.pose, self.news, serial = slots
+        self.serial = serial.view(_COUNT_BYTES)
+
+
+class _Packed(NamedTuple):
+    """A pose that is one array."""
+
+    dtype: str
+    content: bytes | memoryview = b""
 
 
 class _Reporter:
@@ -106,20 +120,28 @@ class _Reporter:
 
     def __init__(self, env: Any, mailbox: _Mailbox, tracker: LocalTracker) -> None:
         self._mailbox, self._tracker = mailbox, tracker
-        self._pose: Any = None
-        self._starts = self._sent_models = 0
+        self._serial = self._starts = self._sent_models = 0
         self._start: Any = None
+        self._pose: Any = None
+        self._board = memoryview(b"")
+        self._read_bytes = tracker.bytes_reader()
         self._has_stepped = False
-        self._read_pose = tracker.pose
         tracker.watch()
         tracker.on_joining()
         self._report(is_reset=False)
         hook(env, "step", self._step), hook(env, "reset", self._reset)
 
     def _step(self, step: Callable[..., Any], *args: Any, **kwargs: Any) -> Any:
-        self._tracker.before_step()
+        tracker = self._tracker
+        tracker.before_step()
         result = step(*args, **kwargs)
-        self._tracker.after_step()
+        tracker.after_step()
+        if self._read_bytes and self._has_stepped and not (tracker.has_notes or tracker.pending):
+            try:
+                self._board[:] = self._read_bytes()
+                return result
+            except Exception:  # Such as that it has another size.
+                pass
         self._report(is_reset=False)
         self._has_stepped = True
         return result
@@ -132,23 +154,29 @@ class _Reporter:
         return result
 
     def _report(self, is_reset: bool) -> None:
-        tracker, last_pose = self._tracker, self._pose if is_reset and self._has_stepped else None
+        tracker, mailbox = self._tracker, self._mailbox
+        last_pose = self._pose if is_reset and self._has_stepped else None
+        if isinstance(last_pose, _Packed):
+            last_pose = _Packed(last_pose.dtype, bytes(self._board))
         try:
-            self._pose = tracker.pose_as_bytes()
+            self._pose = tracker.pose()
         except Exception as error:  # As before the env's first reset.
-            self._pose = str(error) if isinstance(error, InputError) else None
+            self._pose = str(error) if isinstance(error, InputError) else {}
+        content = b""
+        if self._pose and self._read_bytes is not None:
+            content, self._pose = self._pose[POSE].tobytes(), _Packed(self._pose[POSE].dtype.char)
+        self._board = mailbox.pose.view(len(content))
+        self._board[:] = content
         start = None if tracker.starts is None else tracker.starts.item()
         if start is not self._start or len(tracker.models) > self._sent_models:
-            names = list(tracker.models)[self._sent_models :]
-            self._start, self._starts, self._sent_models = (
-                start,
-                self._starts + 1,
-                len(tracker.models),
-            )
-            models = {name: tracker.models[name]() for name in names}
-            self._mailbox.start.write((start, tracker.amended.item(), models))
-        resets, note = tracker.simulator_resets, tracker.notes.item()
-        self._mailbox.call.write((self._starts, resets, self._pose, last_pose, note))
+            models = {it: tracker.models[it]() for it in list(tracker.models)[self._sent_models :]}
+            self._start, self._sent_models = start, len(tracker.models)
+            self._starts += 1
+            mailbox.start.write((start, tracker.amended.item(), models))
+        resets, note, size = tracker.simulator_resets, tracker.notes.item(), len(self._board)
+        mailbox.news.write((self._starts, resets, self._pose, size, last_pose, note))
+        self._serial += 1
+        mailbox.serial[:] = self._serial.to_bytes(_COUNT_BYTES)
 
 
 def _install(folder: str, settings: bytes) -> str:
@@ -219,9 +247,13 @@ class WorkerTracker(Tracker):
         )
         if all(has_starts):
             self._keep_starts(may_hide_resets=True)
-        self._serials, self._resets = [0] * len(mailboxes), [0] * len(mailboxes)
-        self._poses: list[Any] = []
-        self._last_poses: list[Any] = []
+        count = len(mailboxes)
+        self._serials = [mailbox.serial for mailbox in mailboxes]
+        self._joined_serials, self._read_serials = b"", [b""] * count
+        self._starts, self._resets = [0] * count, [0] * count
+        self._boards = [memoryview(b"")] * count
+        self._poses: list[Any] = [{}] * count
+        self._last_poses: list[Any] = [None] * count
         self._refresh(is_in_step=False)
 
     def _add_models(self, contents: dict[str, bytes]) -> None:
@@ -229,22 +261,27 @@ class WorkerTracker(Tracker):
         self.models.update({name: functools.partial(bytes, contents[name]) for name in new})
 
     def _refresh(self, is_in_step: bool) -> None:
-        serials, resets, poses, last_poses, notes = zip(
-            *[it.call.read() for it in self._mailboxes], strict=True
-        )
-        self._poses, self._last_poses = list(poses), list(last_poses)
-        if self.has_notes or any(notes):
-            self.has_notes, self.notes.flat[:] = True, np.array(notes, object)
-        if list(serials) == self._serials:
+        if b"".join(self._serials) == self._joined_serials:
             return
-        for lane, mailbox in enumerate(self._mailboxes):
-            if serials[lane] != self._serials[lane] and self.starts is not None:
-                self.starts.flat[lane], self.amended.flat[lane], models = mailbox.start.read()
-                self.has_notes |= bool(self.amended.flat[lane])
-                self._add_models(models)
-            if is_in_step and resets[lane] != self._resets[lane] and self.reset_counts is not None:
-                self.reset_counts.flat[lane] += 1
-        self._serials, self._resets = list(serials), list(resets)
+        self._joined_serials = b"".join(self._serials)
+        for lane, serial in enumerate(self._serials):
+            if serial != self._read_serials[lane]:
+                self._read_serials[lane] = bytes(serial)
+                self._read_news(lane, is_in_step)
+
+    def _read_news(self, lane: int, is_in_step: bool) -> None:
+        mailbox = self._mailboxes[lane]
+        starts, resets, pose, size, self._last_poses[lane], note = mailbox.news.read()
+        self._boards[lane] = board = mailbox.pose.view(size)
+        self._poses[lane] = _Packed(pose.dtype, board) if isinstance(pose, _Packed) else pose
+        self.notes.flat[lane] = note
+        if starts != self._starts[lane] and self.starts is not None:
+            self.starts.flat[lane], self.amended.flat[lane], models = mailbox.start.read()
+            self._add_models(models)
+        self.has_notes |= bool(note or self.amended.flat[lane])
+        if is_in_step and resets != self._resets[lane] and self.reset_counts is not None:
+            self.reset_counts.flat[lane] += 1
+        self._starts[lane], self._resets[lane] = starts, resets
 
     def on_resets(self, mask: Value | None) -> None:
         self._refresh(is_in_step=False)
@@ -266,7 +303,7 @@ class WorkerTracker(Tracker):
         self, may_be_bytes: bool
     ) -> tuple[Callable[[], Any], dict[Key, tuple[Any, ...]]]:
         if may_be_bytes and POSE in self.pose() and self.description["pose"] != "state":
-            return lambda: b"".join([pose[1] for pose in self._poses]), {POSE: ()}
+            return functools.partial(b"".join, self._boards), {POSE: ()}
         return super().pose_reader(may_be_bytes)
 
     def keep_last_poses(self) -> None:
@@ -283,7 +320,10 @@ class WorkerTracker(Tracker):
             raise InputError(errors[0])
         if not all(poses) or self.description["pose"] is None:
             return {}
-        rows = [it if isinstance(it, dict) else {POSE: np.frombuffer(it[1], it[0])} for it in poses]
+        rows = [
+            {POSE: np.frombuffer(bytes(it.content), it.dtype)} if isinstance(it, _Packed) else it
+            for it in poses
+        ]
         return self._stacked([{key: as_numpy(leaf) for key, leaf in row.items()} for row in rows])
 
 

@@ -13,6 +13,7 @@ import marshal
 import operator
 import weakref
 from collections.abc import Collection, Mapping
+from functools import partial
 from typing import Any
 
 import numpy as np
@@ -44,8 +45,8 @@ class World(abc.ABC):
     is_lasting = is_checked_after_steps = True
     # The changes as the episode's first step found them, and as the latest step did.
     at_start = before = UNCHANGED
-    # What `changes` gives as long as there is nothing to note.
-    expected: bytes | None = UNCHANGED
+    # Whether the next step takes a closer look even if nothing has been touched.
+    needs_look = False
     # Whether its episode has yet to take a step.
     is_fresh = False
     # The pose that the latest step found, as JSON, if someone had set it since the env did.
@@ -53,7 +54,16 @@ class World(abc.ABC):
 
     @abc.abstractmethod
     def changes(self) -> bytes:
-        """As quickly as can be. The result is the same object while they are the same."""
+        """How it differs from its baseline now."""
+
+    @abc.abstractmethod
+    def is_untouched(self) -> bool:
+        """Before a step, as quickly as can be: whether all is as it was last seen."""
+
+    def is_unchanged_by_step(self) -> bool:
+        """The same after a step, where it settles too."""
+        self.settle()
+        return True
 
     def all_changes(self) -> bytes:
         """The same, with time for a thorough look."""
@@ -158,28 +168,32 @@ class Settings(World):
     is_checked_after_steps = False
 
     def __init__(self, base: Any, attributes: Attributes) -> None:
-        self._base, self._attributes = weakref.ref(base), attributes
-        self._read = operator.attrgetter(*attributes.baseline)
+        self._attributes, self._own = attributes, vars(base)
+        self._read = partial(operator.attrgetter(*attributes.baseline), weakref.proxy(base))
+        if attributes.baseline.keys() <= self._own.keys():  # None is its class's, so be quicker.
+            self._read = partial(operator.itemgetter(*attributes.baseline), self._own)
         self._values: Any = None
-        self._changes, self._state = UNCHANGED, None
+        self._changes, self._state = UNCHANGED, b""
 
     def settle(self) -> None:
-        self._state = _mark(self._base().state)  # type: ignore[union-attr]
+        self._state = np.asarray(self._own.get("state")).tobytes()
 
     def is_moved(self) -> bool:
         """It settles only after resets."""
-        return self.is_fresh and _mark(self._base().state) != self._state  # type: ignore[union-attr]
+        return self.is_fresh and np.asarray(self._own.get("state")).tobytes() != self._state
+
+    def is_untouched(self) -> bool:
+        try:
+            return self._read() == self._values  # type: ignore[no-any-return]
+        except ValueError:  # One of them has been replaced by an array.
+            return False
+
+    is_unchanged_by_step = is_untouched
 
     def changes(self) -> bytes:
-        values = self._read(self._base())
-        try:
-            if values == self._values:
-                return self._changes
-        except ValueError:  # One of them has been replaced by an array.
-            pass
-        changed = self._attributes.changes()
-        self._values = values
-        self._changes = as_json({"attributes": changed}) if changed else UNCHANGED
+        if not self.is_untouched():
+            self._values, changed = self._read(), self._attributes.changes()
+            self._changes = as_json({"attributes": changed}) if changed else UNCHANGED
         return self._changes
 
 
@@ -200,12 +214,16 @@ class Edits(World):
         self._values = vars(self._base()).copy()
         self._marks = self._contents(self._values)
 
+    def is_untouched(self) -> bool:
+        values = vars(self._base())
+        is_same = len(values) == len(self._values) and self._contents(values) == self._marks
+        return is_same and all(map(operator.is_, values.values(), self._values.values()))
+
     def changes(self) -> bytes:
+        if self.is_untouched():
+            return UNCHANGED
         values = vars(self._base())
         marks = self._contents(values)
-        is_same = len(values) == len(self._values) and marks == self._marks
-        if is_same and all(map(operator.is_, values.values(), self._values.values())):
-            return UNCHANGED
         edited = {name for name, it in values.items() if self._values.get(name, self) is not it}
         edited.update(itertools.compress(self._containers, map(operator.ne, marks, self._marks)))
         edits = {name: it for name, it in self._attributes.read().items() if name in edited}

@@ -12,6 +12,7 @@ import operator
 import sys
 import weakref
 from collections.abc import Callable, Mapping
+from types import SimpleNamespace
 from typing import TYPE_CHECKING, Any, NamedTuple
 
 import numpy as np
@@ -40,18 +41,20 @@ class _Fingerprint:
     """Two weighted sums, of all places and of all turns. Unlike a hash, they allow for rounding."""
 
     def __init__(self, data: Any) -> None:
-        arrays = [getattr(data, name).reshape(-1) for name in PLACES + TURNS]
-        count, self.places = sum(map(len, arrays)), sum(map(len, arrays[: len(PLACES)]))
-        self._views = [array.data for array in arrays if len(array)]
-        self._weights = np.tile(np.cos(np.arange(count) ** 2), (2, 1))
-        self._weights[0, self.places :] = self._weights[1, : self.places] = 0
+        self._arrays = [getattr(data, name).reshape(-1) for name in PLACES + TURNS]
+        self.places = sum(map(len, self._arrays[: len(PLACES)]))
+        # They lie together, so one product takes them all, with no weight on what is between.
+        memory = np.frombuffer(models.memory_of(self._arrays))
+        filled = [array for array in self._arrays if len(array)]
+        starts = [(array.ctypes.data - memory.ctypes.data) // array.itemsize for array in filled]
+        at = [start + n for start, it in zip(starts, filled, strict=True) for n in range(len(it))]
+        weights, order = np.zeros((2, len(memory))), np.arange(len(at))
+        weights[(order >= self.places) * 1, at] = np.cos(order**2)
         self.sums = np.zeros(2)
+        self.update = functools.partial(weights.dot, memory, self.sums)
 
-    def update(self) -> Array:
-        """Returns all the numbers that were summed."""
-        numbers = np.frombuffer(b"".join(self._views))
-        self._weights.dot(numbers, self.sums)
-        return numbers
+    def numbers(self) -> Array:
+        return np.concatenate(self._arrays)
 
 
 class Mujoco(Poses):
@@ -75,14 +78,12 @@ class Mujoco(Poses):
         return functools.partial(_PHYSICS, weakref.proxy(base))
 
     def read(self, *bases: Any) -> Array:
-        return np.frombuffer(bytearray(self._read([self.physics(base)[1] for base in bases])))
+        holders = (SimpleNamespace(data=self.physics(base)[1]) for base in bases)
+        return np.frombuffer(bytearray(self.read_bytes(*holders)))
 
     def read_bytes(self, *bases: Any) -> bytes:
-        """The same in less time, for Gymnasium's envs."""
-        return self._read([*map(_DATA, bases)])
-
-    def _read(self, datas: list[Any]) -> bytes:
-        if datas != self._datas:
+        """The same in less time, for envs that have their ``data``, as Gymnasium's do."""
+        if (datas := [*map(_DATA, bases)]) != self._datas:
             self._datas, self._fingerprints, self._views = datas, [*map(_Fingerprint, datas)], []
             for data, fingerprint in zip(datas, self._fingerprints, strict=True):
                 parts = (*_state_of(data), data.site_xpos.reshape(-1), fingerprint.sums)
@@ -288,7 +289,8 @@ def arrange(model: Any, data: Any, script: Script, position: int) -> None:
         if lags:
             mujoco.mj_integratePos(model, data.qpos, data.qvel, -model.opt.timestep)
         place_bodies(model, data)
-        return fingerprint.update()
+        fingerprint.update()
+        return fingerprint.numbers()
 
     def attempt(world: models.Fields, lags: bool) -> _Placing:
         models.put_numbers(model, world, models.KINEMATIC)
