@@ -7,8 +7,9 @@ import io
 import math
 import numbers
 import os
-from collections.abc import Mapping
-from contextlib import suppress
+import sys
+from collections.abc import Iterator, Mapping
+from contextlib import contextmanager, suppress
 from dataclasses import dataclass
 from fractions import Fraction
 from pathlib import Path
@@ -145,6 +146,20 @@ def _opens(encoding: Encoding) -> bool:
     return True
 
 
+@contextmanager
+def _without_real_time() -> Iterator[None]:
+    """As root on Linux, SVT-AV1 makes its caller and its threads real-time, starving all others."""
+    before = os.sched_getscheduler(0) if sys.platform == "linux" else None
+    try:
+        yield
+    finally:
+        if sys.platform == "linux" and before is not None and os.sched_getscheduler(0) != before:
+            for thread in map(int, os.listdir("/proc/self/task")):
+                with suppress(OSError):  # It has ended.
+                    if os.sched_getscheduler(thread) == os.SCHED_FIFO:
+                        os.sched_setscheduler(thread, before, os.sched_param(0))
+
+
 def open_mp4(
     path: Path, shape: tuple[int, ...], fps: float, encoding: Encoding, *, threads: int = 0
 ) -> Mp4Writer:
@@ -224,7 +239,8 @@ class Mp4Writer:
             colours = {"dst_colorspace": "itu601", "dst_color_range": "MPEG"}
         self._convert = converter(format=self._format, interpolation="AREA", **colours)
         try:
-            self._container.start_encoding()
+            with _without_real_time():
+                self._container.start_encoding()
             self._check()
         except BaseException:
             with self._file, suppress(Exception):

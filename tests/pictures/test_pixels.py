@@ -1,5 +1,7 @@
 """What pixel pipelines produce, and how it is encoded."""
 
+import os
+
 import av
 import numpy as np
 import pytest
@@ -8,6 +10,7 @@ from tensordict import TensorDict
 from torchrl.envs import CatFrames, GrayScale, RenameTransform, ToTensorImage
 
 from recordkit import InputError, RecordkitWarning, VideoRecorder, open_run
+from recordkit.pictures.encoder import Encoding, Mp4Writer
 from tests.support.painted import Painted, clips, decode, episode, paint, read_grid, wrap
 
 RGB = torch.randint(
@@ -219,6 +222,13 @@ def test_lossless(logger):
 def test_other_codecs(logger, codec):
     film(logger, [paint(0, 0, step) for step in range(4)], codec=codec)
     assert clips(logger) == [episode(0, 0, 3)]
+
+
+def test_av1_makes_no_thread_real_time(tmp_path):
+    writer = Mp4Writer(tmp_path / "clip.mp4", 256, 256, 30, Encoding("libsvtav1"), threads=1)
+    policies = {os.sched_getscheduler(int(it)) for it in os.listdir("/proc/self/task")}
+    writer.write(np.zeros((256, 256, 3), np.uint8)), writer.close()
+    assert os.SCHED_FIFO not in policies
 
 
 def test_quality_and_preset_take_effect(logger):
