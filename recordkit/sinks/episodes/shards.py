@@ -63,9 +63,9 @@ class OpenShard:
         if len(part.stored):
             # Declared first, so that a key that is refused starts no episode.
             values = part.values
-            writer.append("steps", np.empty(0, TABLES["steps"]), values.values)
+            writer.append("steps", np.empty(0, TABLES["steps"]), values.values, values.present)
             # A reader derives only the keys that have a column here, even if no first one was seen.
-            writer.append("starts", np.empty(0, TABLES["starts"]), firsts.values)
+            writer.append("starts", np.empty(0, TABLES["starts"]), firsts.values, firsts.present)
             self._write_starts(part, firsts, new, origin + part.first_row[is_new])
             records = np.empty(len(part.owner), TABLES["steps"])
             records["episode"] = start_rows.take(part.owner)
