@@ -9,6 +9,7 @@ ALL = [
     "episodes",
     "finding",
     "replay",
+    "analysis",
     "datasets",
     "long_runs",
     "gil",

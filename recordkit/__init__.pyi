@@ -2,8 +2,13 @@
 # It takes only relative imports, and `Name as Name` tells a type checker that the name is exported.
 
 from . import sb3 as sb3
-from .analysis.again import run_again as run_again
+from .analysis.comparison import Comparison as Comparison
+from .analysis.comparison import compare as compare
+from .analysis.evaluation import evaluate as evaluate
+from .analysis.evaluation import run_again as run_again
 from .analysis.film import film as film
+from .analysis.reasons import Rate as Rate
+from .analysis.reasons import Reason as Reason
 from .diagnostics.evaluation import log_evaluation as log_evaluation
 from .diagnostics.monitor import LoggerMonitor as LoggerMonitor
 from .diagnostics.training import TrainingLog as TrainingLog
@@ -46,6 +51,7 @@ from .plots.dataset_map import plot_dataset as plot_dataset
 from .reading.blocks import Block as Block
 from .reading.cameras import Camera as Camera
 from .reading.episode import Episode as Episode
+from .reading.pairs import Pairs as Pairs
 from .reading.recording import Recording as Recording
 from .reading.recording import Summary as Summary
 from .reading.recording import open_recording as open_recording

@@ -1,7 +1,7 @@
 """The ``recordkit`` command.
 
-Exit codes: 0 for success, 1 if ``verify`` found damage, 2 for a mistake in the call or a path that
-cannot be read.
+Exit codes: 0 for success, 1 if ``verify`` found damage or ``compare --fail-if`` applies, 2 for a
+mistake in the call or a path that cannot be read.
 """
 
 from __future__ import annotations
@@ -13,7 +13,7 @@ from typing import Any
 import typer
 
 from recordkit._base.names import printable
-from recordkit.cli import convert, demo, film, inspect, label, upkeep
+from recordkit.cli import analysis, convert, demo, film, inspect, label, upkeep
 from recordkit.errors import RecordkitError, RecordkitWarning
 
 app = typer.Typer(
@@ -28,6 +28,8 @@ for command in (
     inspect.info,
     inspect.verify,
     inspect.view,
+    analysis.compare,
+    analysis.explain,
     label.label,
     film.film,
     convert.export,

@@ -2,7 +2,9 @@
 
 from __future__ import annotations
 
+import functools
 import tempfile
+from collections import Counter
 from collections.abc import Iterator, Sequence
 from contextlib import closing, contextmanager
 from typing import TYPE_CHECKING, Any, Literal
@@ -20,7 +22,7 @@ from recordkit.pictures.overlay import Overlay
 from recordkit.plots.charts import plot_actions
 from recordkit.reading.cameras import captioned
 from recordkit.reading.episode import Episode
-from recordkit.reading.recording import open_recording
+from recordkit.reading.recording import Recording, open_recording, sub_envs_of
 
 if TYPE_CHECKING:
     from tensordict import TensorDictBase
@@ -44,7 +46,8 @@ def log_evaluation(
 ) -> dict[str, float]:
     """Log a report of an evaluation, and return its statistics.
 
-    Episodes that have not finished are left out, unless there are no others.
+    Episodes that have not finished are left out, unless there are no others. Each sub-env of a
+    batch counts alike in the means, however many episodes it finished.
 
     Args:
         logger: where the report goes.
@@ -68,14 +71,16 @@ def log_evaluation(
         if not found:
             raise InputError("There are no episodes to evaluate.")
         returns = np.array([episode.total_reward for episode in found])
+        mean = functools.partial(np.average, weights=_weights(Recording.join(found)))
         with np.errstate(all="ignore"):
             report = {
-                f"return_{f.__name__}": float(f(returns)) for f in (np.mean, np.min, np.max, np.std)
+                "return_mean": float(mean(returns)),
+                "return_min": float(returns.min()),
+                "return_max": float(returns.max()),
+                "return_std": float(np.sqrt(mean((returns - mean(returns)) ** 2))),
+                "length_mean": float(mean([each.length for each in found])),
+                "episodes": float(len(found)),
             }
-        report |= {
-            "length_mean": float(np.mean([each.length for each in found])),
-            "episodes": float(len(found)),
-        }
         if stats:
             logger.log_metrics(
                 {f"{tag}/{name}": value for name, value in report.items()}, step=step
@@ -103,6 +108,14 @@ def log_evaluation(
         elif actions:
             logger.log_image(f"{tag}/actions", plot_actions(shown), step=step)
     return report
+
+
+def _weights(episodes: Recording) -> list[float]:
+    """A sub-env with short episodes finishes more of them, and must not count for more."""
+    owners = sub_envs_of(episodes)
+    counts = Counter(filter(None, owners))
+    usual = counts.total() / max(len(counts), 1)
+    return [1 if owner is None else usual / counts[owner] for owner in owners]
 
 
 @contextmanager

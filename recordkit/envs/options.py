@@ -167,7 +167,9 @@ class Setup:
                 if obstacle
                 else f"can be drawn later{given}"
             )
-            print(f"Episodes {verdict}.", file=sys.stderr)
+            if verdict not in (printed := vars(self.logger).get("_printed", set())):
+                print(f"Episodes {verdict}.", file=sys.stderr)
+            printed.add(verdict)
         if self.video is None or not self.video[1].is_optional or self.video[1].can_film(source):
             return
         if self.asks_for_video or obstacle is not None:

@@ -2,9 +2,10 @@
 
 from __future__ import annotations
 
+import itertools
 import os
 from collections.abc import Iterable, Mapping, Sequence
-from contextlib import closing
+from contextlib import ExitStack, closing
 from pathlib import Path
 from typing import Any
 
@@ -19,12 +20,14 @@ from recordkit.formats.job import Job, Progress, overlap
 from recordkit.formats.lerobot_out import write_lerobot
 from recordkit.formats.minari import write_minari
 from recordkit.formats.npz import write_npz
+from recordkit.formats.parquet import write_parquet
 from recordkit.formats.pictures import write_pictures
 from recordkit.formats.tensordict import write_tensordict
 from recordkit.pictures.overlay import as_overlay
 from recordkit.reading.cameras import OverlayOption, run_of
 from recordkit.reading.episode import Episode
 from recordkit.reading.header import find_group
+from recordkit.reading.pairs import Pairs
 from recordkit.reading.recording import Recording, places_of
 from recordkit.replay.drawn import Drawing, MakeEnv, Size
 from recordkit.replay.poses import State
@@ -33,7 +36,8 @@ from recordkit.store.dropped import repeated_after_drops
 from recordkit.store.format import KeyInfo
 
 _PICTURES = ("mp4", "gif", "png")
-FORMATS = (*_PICTURES, "npz", "csv", "tensordict", "minari", "recording", "lerobot", "hdf5", "html")
+_DATA = ("npz", "csv", "parquet", "tensordict", "minari", "recording", "lerobot", "hdf5")
+FORMATS = (*_PICTURES, *_DATA, "html")
 _WRITERS = {
     "npz": write_npz,
     "csv": write_csv,
@@ -44,7 +48,7 @@ _WRITERS = {
 
 
 def export(
-    episodes: Episode | Iterable[Episode],
+    episodes: Episode | Iterable[Episode] | Pairs,
     output: str | os.PathLike[str],
     format: str | None = None,
     *,
@@ -66,12 +70,13 @@ def export(
     It appears only when whole. Every format of data keeps the labels.
 
     Args:
-        episodes: one episode, a recording, or a list of either.
+        episodes: one episode, a recording, or a list of either; or a comparison's pairs, which
+            pictures and HTML show side by side.
         output: the file or folder to write. It must not overlap the episodes' own folders.
-        format: ``"mp4"``, ``"gif"``, ``"png"``, ``"npz"``, ``"csv"``, ``"tensordict"``,
-            ``"minari"``, ``"lerobot"``, ``"hdf5"``, ``"html"`` or ``"recording"``.
-            By default the suffix of ``output``. With that suffix, the episodes go into one file;
-            without it, MP4 and GIF give a folder with a file for each.
+        format: ``"mp4"``, ``"gif"``, ``"png"``, ``"npz"``, ``"csv"``, ``"parquet"``,
+            ``"tensordict"``, ``"minari"``, ``"lerobot"``, ``"hdf5"``, ``"html"`` or
+            ``"recording"``. By default the suffix of ``output``. With that suffix, the episodes go
+            into one file; without it, MP4 and GIF give a folder with a file for each.
         force: replace ``output`` if it exists.
         camera: for pictures, the name of a stored camera, or one of MuJoCo's to draw with.
         overlay: for MP4, GIF and PNG, the caption: a bool, a list of keys, or an ``Overlay``.
@@ -86,7 +91,8 @@ def export(
         task: for LeRobot, the task of the episodes that have no label ``task``.
         progress: called with the episodes done, a fraction while one is drawn, and their total.
     """
-    chosen = Recording.join(episodes)
+    is_paired = isinstance(episodes, Pairs)
+    chosen = Recording.join(itertools.chain(*episodes) if isinstance(episodes, Pairs) else episodes)
     target = Path(output).expanduser().absolute()
     format = format or target.suffix[1:].lower() or None
     format = "hdf5" if format == "h5" else format
@@ -103,13 +109,17 @@ def export(
 
     def write(job: Job) -> None:
         if format in _PICTURES:
-            with closing(Drawing(camera, make_env, state, size)) as drawing:
-                write_pictures(job, format, drawing, as_overlay(overlay))
+            with ExitStack() as stack:  # Each side of a pair has a process of its own.
+                made = (Drawing(camera, make_env, state, size) for _ in range(1 + is_paired))
+                drawings = [stack.enter_context(closing(drawing)) for drawing in made]
+                write_pictures(job, format, drawings, as_overlay(overlay))
         elif format == "html":
             with closing(Drawing(camera, make_env, state, size)) as drawing:
                 write_html(job, drawing, may_use_stored=camera is None and size is None)
         elif format == "recording":
             write_recording(job, _compression(job, compress, compress_crf))
+        elif format == "parquet":
+            write_parquet(job, has_chosen_keys=keys is not None)
         elif format == "lerobot":
             with closing(Drawing(camera, make_env, state, size)) as drawing:
                 crf = None if compress_crf is None else checked_crf(compress_crf)
@@ -123,7 +133,8 @@ def export(
         """It starts again if ``prune`` or a budget moves any of the episodes meanwhile."""
         current = Recording(chosen.path, places_of(chosen))
         with drafting(target, force) as draft:
-            write(Job(current, schema, draft, target, progress or (lambda done, total: None)))
+            report = progress or (lambda done, total: None)
+            write(Job(current, schema, draft, target, report, is_paired))
 
     attempt()
     return target

@@ -46,7 +46,7 @@ _START = """<!doctype html>
 <button id="theme">Theme</button></header>
 <main></main>
 """
-_END = """<script type="application/json" id="episodes">{episodes}</script>
+_END = """<script type="application/json" id="episodes" data-sides="{sides}">{episodes}</script>
 <script type="module">import "exported.js";</script>
 </html>
 """
@@ -72,7 +72,7 @@ def write_html(job: Job, drawing: Drawing, may_use_stored: bool) -> None:
             described.append(about)
         # No "<" is left in the JSON, so that no recorded text can end the element.
         episodes = encoding.as_json(described).replace("<", "\\u003c")
-        file.write(_END.format(episodes=episodes).encode())
+        file.write(_END.format(episodes=episodes, sides=1 + job.is_paired).encode())
 
 
 def _import_map() -> str:

@@ -21,7 +21,8 @@ Progress = Callable[[Any, int], object]
 class Job:
     """One export: the episodes, the keys to write, and where to write them.
 
-    The writer makes ``draft``, which is then moved to ``target``.
+    The writer makes ``draft``, which is then moved to ``target``. If it ``is_paired``, the episodes
+    belong together two by two.
     """
 
     episodes: Recording
@@ -29,6 +30,7 @@ class Job:
     draft: Path
     target: Path
     progress: Progress
+    is_paired: bool = False
 
     def report(self, done: float) -> None:
         self.progress(done, len(self.episodes))

@@ -2,19 +2,24 @@
 
 from __future__ import annotations
 
+import itertools
 from collections.abc import Iterator
 from pathlib import Path
+
+import numpy as np
 
 from recordkit.errors import InputError
 from recordkit.formats.job import Job
 from recordkit.pictures.clip import write_clip
 from recordkit.pictures.encoder import Encoding, Frame
 from recordkit.pictures.overlay import Overlay
-from recordkit.reading.cameras import Camera
 from recordkit.replay.drawn import Drawing
 
+_GAP = 4
 
-def write_pictures(job: Job, format: str, drawing: Drawing, overlay: Overlay | None) -> None:
+
+def write_pictures(job: Job, format: str, drawings: list[Drawing], overlay: Overlay | None) -> None:
+    """There is one of ``drawings``, or for pairs one for each side."""
     from PIL import Image
 
     from recordkit.pictures.gif import write_gif
@@ -30,25 +35,45 @@ def write_pictures(job: Job, format: str, drawing: Drawing, overlay: Overlay | N
             for index, frame in enumerate(frames):
                 Image.fromarray(frame).save(path / f"{index:06d}.png", compress_level=1)
 
+    def film(first: int) -> tuple[str, Iterator[Frame], float]:
+        """The name, frames and rate of the episode there, or of the pair."""
+        job.report(first)
+        episodes = job.episodes[first : first + len(drawings)]
+
+        def report(frames: int, total: int) -> None:
+            job.report(first + len(drawings) * frames / total)
+
+        cameras = [
+            it.camera(episode, report) for it, episode in zip(drawings, episodes, strict=True)
+        ]
+        name = "_".join(episodes.values("id")) + "_drawn" * any(it.is_drawn for it in cameras)
+        frames = [camera.frames(overlay) for camera in cameras]
+        return name, _side_by_side(frames) if job.is_paired else frames[0], cameras[0].fps
+
+    films = map(film, range(0, len(job.episodes), len(drawings)))
     if format != "png" and job.draft.suffix.lower() == f".{format}":
-        cameras = (camera for _, camera in _cameras(job, drawing))
-        frames = (frame for camera in cameras for frame in camera.frames(overlay))
-        write(job.draft, _same_size(frames), drawing.camera(job.episodes[0]).fps)
+        frames = (frame for _, own, _ in films for frame in own)
+        write(job.draft, _same_size(frames), drawings[0].camera(job.episodes[0]).fps)
         return
     job.draft.mkdir()
-    for number, (identifier, camera) in enumerate(_cameras(job, drawing)):
-        name = f"{number:04d}_{identifier}" + "_drawn" * camera.is_drawn
-        name += "" if format == "png" else f".{format}"
-        write(job.draft / name, camera.frames(overlay), camera.fps)
+    for number, (name, own, fps) in enumerate(films):
+        write(
+            job.draft / (f"{number:04d}_{name}" + ("" if format == "png" else f".{format}")),
+            own,
+            fps,
+        )
 
 
-def _cameras(job: Job, drawing: Drawing) -> Iterator[tuple[str, Camera]]:
-    for done, episode in enumerate(job.one_by_one()):
-
-        def report(frames: int, total: int, done: int = done) -> None:
-            job.report(done + frames / total)
-
-        yield episode.id, drawing.camera(episode, report)
+def _side_by_side(films: list[Iterator[Frame]]) -> Iterator[Frame]:
+    """The film that ends first rests on its last frame."""
+    latest = [np.zeros((0, 0, 3), np.uint8)] * len(films)
+    for frames in itertools.zip_longest(*films):
+        latest = [last if new is None else new for new, last in zip(frames, latest, strict=True)]
+        height, (left, right) = max(map(len, latest)), latest
+        joined = np.full((height, left.shape[1] + _GAP + right.shape[1], 3), 128, np.uint8)
+        joined[: len(left), : left.shape[1]] = left
+        joined[: len(right), left.shape[1] + _GAP :] = right
+        yield joined
 
 
 def _same_size(frames: Iterator[Frame]) -> Iterator[Frame]:

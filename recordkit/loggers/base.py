@@ -126,6 +126,8 @@ class Logger(AnyLogger, metaclass=ServiceSwitch):
             raise
         lifecycle.register(self, lifecycle.Stage.LOGGER)
         self._has_greeted = not (quiet or is_follower or os.environ.get("RECORDKIT_QUIET"))
+        # What its recorders have printed after that, which one of them need not repeat.
+        self._printed: set[str] = set()
         if self._has_greeted:
             verb = "Resuming the run in" if is_restart else "Logging to"
             print(f"{verb} {self.run_dir}. To view it: {self.view_command()}", file=sys.stderr)

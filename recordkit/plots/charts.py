@@ -16,7 +16,7 @@ from recordkit.loggers.multi import matches
 from recordkit.plots.figures import COLOURS, binned, new_figure, plain, style
 from recordkit.reading.blocks import require_one_form
 from recordkit.reading.episode import Episode
-from recordkit.reading.recording import Recording, open_recording
+from recordkit.reading.recording import Recording, open_recording, ran_to_the_end
 from recordkit.runs.histogram import Histogram
 from recordkit.runs.run import Run, is_run, open_run
 
@@ -175,6 +175,9 @@ def _recorded_sources(
 ) -> tuple[dict[str, Curve], Curve]:
     if not len(recording):
         raise InputError("The recording has no episodes to plot.")
+    if not (is_counted := ran_to_the_end(recording)).any():
+        raise InputError("The recording has no finished episodes, so no sums to plot.")
+    recording = recording[is_counted]
     # Enough for the curve's resolution, however long the recording is.
     episodes = recording.sort("global_step")[:: max(len(recording) // (50 * _POINTS), 1)]
     present = {key_name(key[1:]): key for key in episodes[0].schema if key[0] == "next"}

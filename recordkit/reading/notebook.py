@@ -1,4 +1,4 @@
-"""Shows an episode in a notebook."""
+"""Shows an episode, or a table of many, in a notebook."""
 
 from __future__ import annotations
 
@@ -9,14 +9,40 @@ import tempfile
 from pathlib import Path
 from typing import TYPE_CHECKING
 
+import numpy as np
+
 from recordkit.errors import ReplayError
 from recordkit.pictures.clip import write_clip
 from recordkit.pictures.encoder import Encoding
 
 if TYPE_CHECKING:
     from recordkit.reading.episode import Episode
+    from recordkit.reading.recording import Recording
 
-_MOST_FRAMES = 3000
+_MOST_FRAMES, _MOST_ROWS = 3000, 20
+
+
+def table(episodes: Recording) -> str:
+    shown = episodes[:_MOST_ROWS]
+    columns = {name: shown.values(name) for name in ("id", "return", "length", "end", "step")}
+    if "success" in (summary := shown.summary()):
+        columns["success"] = np.array([{0: "no", 1: "yes"}.get(it) for it in summary["success"]])
+    seeds = np.array([episode.seed for episode in shown], object)
+    columns |= {"seed": seeds}
+    columns |= {f"label.{name}": column for name, column in shown.labels.items()}
+    rows = [[f"<th>{html.escape(name)}</th>" for name in columns]]
+    rows += [
+        [*map(_cell, row)] for row in zip(*(it.tolist() for it in columns.values()), strict=True)
+    ]
+    body = "".join(f"<tr>{''.join(row)}</tr>" for row in rows)
+    more = f", of which these are the first {len(shown)}" if len(episodes) > len(shown) else ""
+    return f"<table>{body}</table><p>{len(episodes):,} episodes{more}</p>"
+
+
+def _cell(value: object) -> str:
+    if isinstance(value, float):
+        value = int(value) if value % 1 == 0 else f"{value:.6g}"
+    return f"<td>{html.escape('' if value is None else str(value))}</td>"
 
 
 def player(episode: Episode) -> str:

@@ -4,6 +4,7 @@ from __future__ import annotations
 
 import copy
 import functools
+import math
 import os
 from collections.abc import Callable, Iterable, Iterator, Sequence
 from pathlib import Path
@@ -30,6 +31,7 @@ if TYPE_CHECKING:
     from torch.utils.data import Dataset
     from torchrl.data import ReplayBuffer, Storage
 
+    from recordkit.analysis.reasons import Rate, Reason
     from recordkit.reading.transitions import Transitions
 
 
@@ -38,7 +40,7 @@ class Summary(dict[str, Array]):
 
     def to_pandas(self) -> Any:
         """The table as a pandas ``DataFrame``."""
-        return require("pandas", "plots").DataFrame(dict(self))
+        return require("pandas", "tables").DataFrame(dict(self))
 
 
 class Recording(Sequence[Episode]):
@@ -111,6 +113,11 @@ class Recording(Sequence[Episode]):
     def __repr__(self) -> str:
         return f"Recording({str(self.path)!r}, episodes={len(self)})"
 
+    def _repr_html_(self) -> str:
+        from recordkit.reading.notebook import table
+
+        return table(self)
+
     @property
     def folders(self) -> list[Path]:
         """The folders of the recordings that its episodes are from: one, unless it was joined."""
@@ -163,9 +170,9 @@ class Recording(Sequence[Episode]):
         """The episodes for which the query ``condition`` holds.
 
         An example is ``"max(next/observation[2]) > 0.2 and end = terminated"``. A key's values at
-        the steps go inside ``min``, ``max``, ``mean``, ``sum``, ``any``, ``all``, ``nonfinite``,
-        ``first``, ``last`` or ``first_step``. Fields such as ``length``, and labels, stand by
-        themselves.
+        the steps go inside ``min``, ``max``, ``mean``, ``std``, ``sum``, ``discounted``, ``any``,
+        ``all``, ``nonfinite``, ``first``, ``last`` or ``first_step``. Fields such as ``length``,
+        and labels, stand by themselves.
         """
         return self[query.matching(followed_if_spared(self._places), condition)]
 
@@ -243,13 +250,34 @@ class Recording(Sequence[Episode]):
         if k is None and not len(self):
             raise InputError(f"There are no episodes to choose from in {self.path}.")
         count = 1 if k is None else whole_number("k", k)
-        ends, lengths = (field(self._places, name) for name in ("end_code", "length"))
-        is_finished = (ends == fmt.TERMINATED) | (ends == fmt.TRUNCATED)
-        is_finished &= field(self._places, "from_reset").astype(bool)
+        lengths, is_finished = field(self._places, "length"), are_finished(self)
         counts = is_finished | (lengths == lengths.max(initial=0)) | (not is_finished.any())
         order = [_smallest(values, each.nonzero()[0], count) for each in (counts, ~counts)]
         chosen = self[np.concatenate(order)[:count]]
         return chosen[0] if k is None else chosen
+
+    @repeated_after_drops
+    def explain(self, condition: str, count: int = 3) -> list[Reason]:
+        """Short queries that tell the episodes which meet ``condition`` from the rest, best first.
+
+        Half of the finished episodes are searched, by their starts, last steps, extremes and
+        labels. A reason is returned only if it holds on the other half, so there may be none.
+        Besides up to ``count`` of them, there may be one that is about the start alone.
+        """
+        from recordkit.analysis.reasons import explain
+
+        return explain(self, condition, count)
+
+    @repeated_after_drops
+    def rate(self, condition: str, points: int = 20) -> Rate:
+        """``(steps, share)``: the share of finished episodes that meet ``condition``, in training.
+
+        Each of up to ``points`` has about as many episodes. The result's ``low`` and ``high`` have
+        their 95% intervals.
+        """
+        from recordkit.analysis.reasons import rate
+
+        return rate(self, condition, points)
 
     @property
     @repeated_after_drops
@@ -304,6 +332,26 @@ class Recording(Sequence[Episode]):
         size = block_steps(index, schema, wanted) if steps is None else whole_number("steps", steps)
         same = copy.copy(self)  # A refresh must not change it.
         return (Block(index, schema, at, lambda: same._steps) for at in index.slices(size))
+
+    @repeated_after_drops
+    def to_arrow(self, keys: Iterable[Any] | None = None) -> Any:
+        """An Arrow ``Table`` with a row for each step, and a column for each entry of each key.
+
+        The columns are named as in a query, such as ``observation[angle]``. Besides them it has
+        ``episode``, ``env``, ``step`` and the labels. What is missing is null.
+
+        Args:
+            keys: the keys or groups to give, each with its counterpart under ``"next"``. By default
+                all but the pictures.
+        """
+        from recordkit.reading.tables import to_arrow
+
+        return to_arrow(self, keys)
+
+    def to_pandas(self, keys: Iterable[Any] | None = None) -> Any:
+        """The table of ``to_arrow`` as a pandas ``DataFrame``."""
+        require("pandas", "tables")
+        return self.to_arrow(keys).to_pandas()
 
     @repeated_after_drops
     def _transitions(self, keys: Sequence[Any] | None, is_lazy: bool) -> Transitions:
@@ -375,6 +423,31 @@ class Recording(Sequence[Episode]):
 def sorted_by(episodes: Recording, text: str) -> Recording:
     """By a query that a user has typed, in which a leading "-" means descending."""
     return episodes.sort(text.removeprefix("-"), reverse=text.startswith("-"))
+
+
+def are_finished(episodes: Recording) -> Array:
+    """Whether each was seen from its reset until it was terminated or truncated."""
+    ends, from_reset = (field(episodes._places, name) for name in ("end_code", "from_reset"))
+    return np.asarray(np.isin(ends, (fmt.TERMINATED, fmt.TRUNCATED)) & from_reset.astype(bool))
+
+
+def ran_to_the_end(episodes: Recording) -> Array:
+    """Whether each counts in a mean: it is finished, or was cut at a horizon that others share."""
+    lengths, from_reset = (field(episodes._places, name) for name in ("length", "from_reset"))
+    is_longest = (lengths == lengths.max(initial=0)) & from_reset.astype(bool)
+    return np.asarray(are_finished(episodes) | (is_longest & (is_longest.sum() > 1)))
+
+
+def sub_envs_of(episodes: Recording) -> list[tuple[Any, int] | None]:
+    """Each episode's batch and its index there, or None if its env was no batch."""
+    headers = [shard.header for shard in episodes._places.shards]
+    pairs = zip(episodes._places.shard.tolist(), episodes.values("env").tolist(), strict=True)
+    return [
+        (headers[at].get("env_id"), env)
+        if math.prod(headers[at].get("batch_size") or ()) > 1
+        else None
+        for at, env in pairs
+    ]
 
 
 def places_of(episodes: Recording) -> Places:

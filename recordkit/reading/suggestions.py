@@ -2,18 +2,14 @@
 
 from __future__ import annotations
 
-import re
-
 import numpy as np
 
 from recordkit.reading import query
 from recordkit.reading.episode import Episode
 from recordkit.reading.query.names import SHORT_FIELDS, Names
-from recordkit.reading.query.syntax import FUNCTIONS
+from recordkit.reading.query.syntax import FUNCTIONS, spelled_entry, spelled_name
 from recordkit.reading.recording import Recording
 from recordkit.store.index import Places
-
-_WORD = re.compile(r"[^\W\d][\w./~]*")
 
 
 def completions(episodes: Recording) -> list[tuple[str, str]]:
@@ -25,21 +21,17 @@ def completions(episodes: Recording) -> list[tuple[str, str]]:
         found.append(("success", "field"))
     for full in names.own_names:
         kind, _, name = full.partition(".")
-        found.append((f"{kind}.{_quoted(name, '`')}", kind))
+        found.append((f"{kind}.{spelled_name(name)}", kind))
     found += [(f"{function}(", "function") for function in FUNCTIONS]
     entries = []
     for name, key in names.keys.items():
         shard = next(each for each in shards if key in each.schema)
-        shape, written = list(shard.schema[key].shape), _quoted(name, "`")
+        shape, written = list(shard.schema[key].shape), spelled_name(name)
         found.append((written, f"key {shape}" if shape else "key"))
         if shape[-1:] == [len(dimensions := names.dimension_names(key, shard))]:
-            quoted = (_quoted(str(each), '"') for each in dimensions)
+            quoted = filter(None, (spelled_entry(str(each)) for each in dimensions))
             entries += [(f"{written}[{each}]", "entry") for each in quoted]
     return found + entries
-
-
-def _quoted(name: str, quote: str) -> str:
-    return name if _WORD.fullmatch(name) else f"{quote}{name}{quote}"
 
 
 def step_in_question(episode: Episode, text: str) -> int | None:

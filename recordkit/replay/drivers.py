@@ -14,7 +14,7 @@ from recordkit.errors import ReplayError
 from recordkit.replay import trees
 from recordkit.replay.layers import base_of, is_dm_env, is_gymnasium, is_torchrl, is_vector
 from recordkit.replay.script import Values
-from recordkit.replay.starts import reset_arguments
+from recordkit.replay.starts import reset_arguments, seed_dm_env
 
 
 def stored_key(path: Key, stored: Collection[Key]) -> Key | None:
@@ -71,6 +71,13 @@ class Driver(abc.ABC):
 
     @abc.abstractmethod
     def reset(self, start: Mapping[str, Any]) -> None: ...
+
+    def reset_with_seed(self, seed: int) -> None:
+        if is_dm_env(self.base):
+            seed_dm_env(self.base, seed)
+        elif is_torchrl(self.base):
+            self.env.set_seed(seed)
+        self.reset({"seed": seed})
 
     @abc.abstractmethod
     def action(self, actions: Values) -> Any:

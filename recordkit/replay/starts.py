@@ -79,6 +79,14 @@ def _put_random(base: Any, random: Any) -> None:
         generator.bit_generator.state = state
 
 
+def seed_dm_env(base: Any, seed: int) -> None:
+    """Its reset takes no seed, so its generator is set as a new one with that seed would be."""
+    if isinstance(generator := _generator(base), np.random.RandomState):
+        generator.seed(seed)
+    elif generator is not None:
+        generator.bit_generator.state = type(generator.bit_generator)(seed).state
+
+
 def _entry(name: str, value: Any) -> bytes:
     return json.dumps({name: value}, separators=(",", ":"))[1:-1].encode()
 

@@ -13,6 +13,7 @@ from recordkit._base.dtypes import SUCCESS_KEYS, Array, Key, as_keys, key_name
 from recordkit._base.worker import Worker
 from recordkit.errors import InputError, whole_number
 from recordkit.loggers import records
+from recordkit.sinks.success import RATES, Successes
 from recordkit.store.format import CUT
 from recordkit.tape.batch import Batch
 from recordkit.tape.latest import LatestValues
@@ -27,7 +28,6 @@ _MANY_ENVS = 64
 _MAX_QUEUED_BYTES = 4 << 20
 _BYTES_PER_POINT = 32
 _CAUSE = "termination/"
-_RATE, _RATE_EPISODES = "success_rate", 100
 
 Series = dict[str, Array]
 Log = Callable[[dict[str, list[float]], list[int]], None]
@@ -66,6 +66,9 @@ class _Curves:
         if self._window == 1:
             self._send(series, steps[position])
             return
+        if self._pending:  # An env may report a success only when it has one.
+            none = np.zeros(len(self._pending["return"]))
+            self._pending = {name: none for name in RATES if name in series} | self._pending
         if self._pending.keys() != series.keys():
             self.flush(int(steps[-1]))
         held = len(self._pending.get("return", ()))
@@ -117,13 +120,12 @@ class StatsSink(Sink):
     ) -> None:
         self._finished, self._cut = _Curves(tag, window, log), _Curves(f"{tag}/cut", window, log)
         self._named = named
-        self._window = window
         self._source = source
         self._latest = latest
         self._is_info = is_info
         self._offset = offset
         self._step = 0
-        self._successes = np.zeros(0)
+        self._successes = Successes(window)
 
     def take(self, batch: Batch) -> None:
         episodes, latest = batch.episodes, self._latest.of_episodes(batch)
@@ -133,10 +135,11 @@ class StatsSink(Sink):
         ends = batch.ends[episodes.whole[batch.ends]]
         is_cut = episodes.ending[ends] == CUT
         finished, cut = ends[~is_cut], ends[is_cut & episodes.by_reset[ends]]
+        rates = self._successes.rates(batch, finished)
         for curves, ends in ((self._finished, finished), (self._cut, cut)):
             if len(ends):
                 series = self._series(batch, ends, latest)
-                series |= self._success_rate(ends, latest) if curves is self._finished else {}
+                series |= rates if curves is self._finished else {}
                 curves.add(series, episodes.end_position[ends], steps)
 
     def _series(self, batch: Batch, ends: Array, latest: dict[Key, Any]) -> Series:
@@ -158,23 +161,6 @@ class StatsSink(Sink):
             if key in self._source.cause_keys:
                 series[f"{_CAUSE}{key[-1]}"] = values[ends]
         return series
-
-    def _success_rate(self, ends: Array, latest: dict[Key, Any]) -> Series:
-        if not (key := next((key for key in SUCCESS_KEYS if key in latest), ())):
-            return {}
-        rates = (latest[key][ends] != 0).astype(np.float64)
-        if self._window == 1:
-            is_known = ~np.ma.getmaskarray(rates)
-            rates[is_known] = self._recent_rates(rates[is_known])
-        return {_RATE: rates}
-
-    def _recent_rates(self, successes: Array) -> Array:
-        """After each of these episodes, the share of the latest ones that succeeded."""
-        recent = np.append(self._successes, np.asarray(successes))
-        stops = np.arange(len(self._successes), len(recent)) + 1
-        starts, sums = np.maximum(stops - _RATE_EPISODES, 0), np.append(0, recent.cumsum())
-        self._successes = recent[-_RATE_EPISODES:]
-        return np.asarray((sums[stops] - sums[starts]) / (stops - starts))
 
     def flush(self) -> None:
         self._finished.flush(self._step)
@@ -205,7 +191,7 @@ def _spreads(series: Series, edges: list[int]) -> Series:
                 f"{name}_max": np.maximum.reduceat(np.ma.filled(values, -np.inf), starts),
                 f"{name}_std": np.sqrt(np.add.reduceat(squares, starts) / counts),
             }
-            is_share = name == _RATE or name.startswith(_CAUSE)
+            is_share = name in RATES or name.startswith(_CAUSE)
             for label, each in [(name, mean)] if is_share else found.items():
                 spreads[label] = np.ma.array(each, mask=counts == 0) if is_masked else each
     return spreads | {"episodes": lengths}
@@ -272,8 +258,7 @@ class Statistics:
         """Whether its last value in an episode matters, or whether the episode had one at all."""
         source = self._tape.source
         is_agents = len(key) > 2 and key in source.scalar_keys and key in source.reward_keys
-        is_outcome = key in SUCCESS_KEYS or key in source.cause_keys
-        return is_agents or is_outcome or self._tape.recorder.selection.is_info(key)
+        return is_agents or key in source.cause_keys or self._tape.recorder.selection.is_info(key)
 
     def flush(self) -> None:
         """On the worker: log every episode that has finished, even if the window is not full."""

@@ -25,6 +25,7 @@ NAMES |= {f"gym.{name}": getattr(recordkit.gym, name) for name in recordkit.gym.
 NAMES["sb3.Callback"] = recordkit.sb3.Callback
 # Users are handed these, and never make them.
 HANDED = "Recording Summary Episode Run Block Camera Clip Divergence KeyInfo ModelWatch Outcome"
+HANDED += " Comparison Pairs Reason Rate"
 RETURNED = {f"<{name}>": NAMES.pop(name) for name in HANDED.split()}
 INHERITED = (
     torchrl.envs.Transform,

@@ -99,3 +99,19 @@ def test_a_key_that_is_left_out_leaves_no_trace(painted, tmp_path):
     [about] = json.loads(re.search('id="episodes">(.*)</script>', text)[1])
     assert "speed" not in json.dumps(about) and "pixels" not in about["cameras"]
     assert [key["name"] for key in about["described"]] == ["action"] and about["cameras"]
+
+
+def test_the_pairs_of_a_comparison_play_side_by_side(page, tmp_path):
+    a, b = (
+        recordkit.evaluate(policy, "CartPole-v1", tmp_path / "run", tag=tag, starts=3)
+        for tag, policy in (("a", lambda _: 0), ("b", lambda seen: int(seen[2] > 0)))
+    )
+    pairs = recordkit.compare(a, b).better(2)
+    page.goto(f"{recordkit.export(pairs, tmp_path / 'pairs.html').as_uri()}#/episode?step=8")
+    wait_for_step(page, 8)
+    for side, episode in enumerate(pairs[0]):
+        shown = pixels(page.locator("figure canvas").nth(side))[..., :3]
+        assert np.argmax([psnr(shown, frame) for frame in episode.frames()]) == 8
+    page.keyboard.press("j")
+    for side, episode in enumerate(pairs[1]):
+        expect(page.locator(".about").nth(side)).to_contain_text(f"{episode.length} steps")

@@ -79,7 +79,11 @@ class EmbeddedFilm {
   }
 }
 
-const episodes = JSON.parse(document.getElementById("episodes").textContent);
+const listed = document.getElementById("episodes");
+const sides = Number(listed.dataset.sides);
+const all = JSON.parse(listed.textContent).map((about, index) => ({ about, index }));
+// What is shown at once: an episode, or a pair.
+const episodes = all.filter(({ index }) => index % sides === 0).map(({ index }) => all.slice(index, index + sides));
 const main = document.querySelector("main");
 let [player, chosen] = [null, 0];
 
@@ -92,13 +96,15 @@ function show() {
   chosen = episodes[state.episode] ? Number(state.episode) : 0;
   player?.leave();
   player = new Player(state);
-  const titles = episodes.map((each, index) => [index, `${each.run} #${each.number} · return ${number(each.total_reward)}`]);
+  const returns = (shown) => shown.map(({ about }) => number(about.total_reward)).join(" → ");
+  const name = ([{ about }], index) => (sides > 1 ? `Pair ${index + 1}` : `${about.run} #${about.number}`);
+  const titles = episodes.map((shown, index) => [index, `${name(shown, index)} · return ${returns(shown)}`]);
   const turn = (label, to) => button(label, () => turnTo(to), { disabled: !episodes[to] });
   if (episodes.length > 1) {
     fill(player.tools, turn("Previous", chosen - 1), choice("Episode", titles, chosen, turnTo), turn("Next", chosen + 1), muted(`${chosen + 1} of ${episodes.length}`));
   }
   fill(main, player.node);
-  player.show([new EmbeddedEpisode(episodes[chosen], chosen)]).catch((error) => main.prepend(problem(error.message)));
+  player.show(episodes[chosen].map(({ about, index }) => new EmbeddedEpisode(about, index))).catch((error) => main.prepend(problem(error.message)));
 }
 
 document.body.dataset.view = "episode";

@@ -43,7 +43,7 @@ def step_in_question(places: Places, query: str) -> int | None:
     return relevant_step(EpisodeScope(places), parse(query))
 
 
-def successes(places: Places) -> Array | None:
+def successes(places: Places, at_any_step: bool = False) -> Array | None:
     """1, 0 or NaN for each episode, or None if no key or label says whether it succeeded."""
-    success = EpisodeScope(places).success()
+    success = EpisodeScope(places).success(at_any_step)
     return None if success is None else success.data[:, 0]

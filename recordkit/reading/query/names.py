@@ -19,12 +19,13 @@ from recordkit.store.index import Places
 from recordkit.store.shard import Shard
 
 _STARTS = {"env": "env", "number": "number", "start_time": "time", "global_step": "global_step"}
-# Users often give a label or an entry of the metadata one of these names, and then theirs is meant.
 _OF_WRITER = ("writer", "rank")
 FIELDS = ("length", "total_reward", "end", *_STARTS, "worker", *_OF_WRITER)
+# Users often give a label or an entry of the metadata one of these names, and then theirs is meant.
+_OUTRANKED = (*_OF_WRITER, "seed")
 _SHORT = {"return": "total_reward", "step": "global_step", "time": "start_time"}
 # The fields as a user would write them.
-SHORT_FIELDS = (*_SHORT, *(name for name in FIELDS if name not in _SHORT.values()), "id")
+SHORT_FIELDS = (*_SHORT, *(name for name in FIELDS if name not in _SHORT.values()), "seed", "id")
 _LABEL, _METADATA = "label.", "metadata."
 
 
@@ -52,6 +53,17 @@ def field(places: Places, name: str) -> Array:
     joined = np.concatenate(parts) if parts else np.zeros(0, np.int64)
     values: Array = joined[offsets[places.shard] + places.row]
     return values.astype(np.int64) if name == "env" else values
+
+
+def seeds(places: Places) -> Array:
+    """The seed given to each episode's reset, or to ``set_seed`` just before it, or None."""
+    found = np.full(len(places), None)
+    for shard, at, rows in places.by_shard():
+        if (column := shard.columns.get(("starts", fmt.START))) is not None:
+            has = shard.present(column, rows) & shard.table("starts")["whole"][rows].astype(bool)
+            starts = (it if isinstance(it, dict) else {} for it in shard.read(column, rows[has]))
+            found[at[has]] = [start.get("seed", start.get("set_seed")) for start in starts]
+    return found
 
 
 def _reward_precision(places: Places) -> Precision:
@@ -105,12 +117,12 @@ class Names:
 
     def full(self, text: str) -> str | None:
         """The name of what each episode has one of, or None if the text is no such name."""
-        if text in (*FIELDS, "id", *_SHORT) and text not in _OF_WRITER:
+        if text in (*FIELDS, "id", *_SHORT) and text not in _OUTRANKED:
             return _SHORT.get(text, text)
         if text.startswith(_LABEL) or text in self._own.values():
             return text
         lower = text.lower()
-        is_field = text not in self.keys and lower in (*FIELDS, "id", *_SHORT)
+        is_field = text not in self.keys and lower in (*FIELDS, "seed", "id", *_SHORT)
         return self._own.get(text) or (_SHORT.get(lower, lower) if is_field else None)
 
     def read(self, places: Places, name: str) -> Value:
@@ -122,6 +134,8 @@ class Names:
         if name.startswith(_METADATA):
             found = [each.get(name.removeprefix(_METADATA)) for each in self._metadata]
             return of_objects(np.fromiter(found, object)[places.shard], found)
+        if name == "seed":
+            return of_objects(seeds(places), [0])
         column = field(places, name)
         if name == "writer":
             return of_objects(column, [0])
@@ -130,7 +144,7 @@ class Names:
         )
 
     def unknown(self, name: Name, is_in_step: bool) -> QueryError:
-        known = [*self.keys, *_SHORT, *FIELDS, "id", *self._own, *self._own.values()]
+        known = [*self.keys, *_SHORT, *FIELDS, "seed", "id", *self._own, *self._own.values()]
         hint = nearest(name.text, sorted(self.keys, key=len) if is_in_step else known)
         if self.full(name.text.partition("/")[0]):
             hint = " To divide, put spaces around the /."

@@ -13,12 +13,13 @@ import numpy as np
 
 from recordkit._base.dtypes import SUCCESS_KEYS, Array, Key, key_name
 from recordkit.reading.query import values
-from recordkit.reading.query.names import Names
+from recordkit.reading.query.names import Names, field, label_column
 from recordkit.reading.query.syntax import (
     REDUCTIONS,
     Call,
     Chain,
     Constant,
+    Discounted,
     Name,
     Node,
     QueryError,
@@ -26,7 +27,7 @@ from recordkit.reading.query.syntax import (
     nearest,
 )
 from recordkit.reading.query.values import Value, numbers, truth
-from recordkit.store.format import ENDINGS
+from recordkit.store.format import ENDINGS, TERMINATED, TRUNCATED
 from recordkit.store.index import Places, StepIndex, groups
 from recordkit.store.shard import Shard
 from recordkit.store.steps import Steps
@@ -48,6 +49,9 @@ _EXACT_MERGES: dict[str, tuple[Any, Any]] = {
     "max": (np.frompyfunc(lambda a, b: b if a != a or b > a else a, 2, 1), np.nan),
     "sum": (np.add, 0),
 }
+_ANSWERS = dict.fromkeys(("yes", "y", "true", "1"), 1.0) | dict.fromkeys(
+    ("no", "n", "false", "0"), 0.0
+)
 _PARTS_OF_MEAN = ("sum", "min", "max")
 _OF_NUMBERS = ("mean", *_PARTS_OF_MEAN)
 
@@ -204,16 +208,56 @@ class EpisodeScope(_Scope):
         with np.errstate(all="ignore"):
             return np.broadcast_to(values.column(self.value(node)), len(self._places)).copy()
 
-    def success(self) -> Value | None:
-        """For each episode its label of that name, or else what its last step says, if any does."""
+    def success(self, at_any_step: bool = False) -> Value | None:
+        """For each episode its label of that name, or else what its last step says, if any does.
+
+        An env may report a success only when it has one, so its silence at an end is a no.
+        """
         keys = [name for name in map(key_name, SUCCESS_KEYS) if name in self.names.keys]
-        found = [self._reduce(Call(0, "last", Call(0, "all", Name(0, n, (), False)))) for n in keys]
-        if not (label := self.names.read(self._places, "label.success")).is_text:
-            found.insert(0, label)
+        steps = (Call(0, "all", Name(0, name, (), False)) for name in keys)
+        found = [self._reduce(Call(0, "max" if at_any_step else "last", it)).data for it in steps]
+        if "label.success" in self.names.own_names and not at_any_step:
+            labels = label_column(self._places, "success")
+            found.insert(0, np.array([*map(_yes_or_no, labels)], float).reshape(-1, 1))
+        if keys:
+            shards, ends = self._places.shards, field(self._places, "end_code")
+            reports = [not set(SUCCESS_KEYS).isdisjoint(shard.schema) for shard in shards]
+            envs = [str(shard.header.get("env")) for shard in shards]
+            may_report = np.isin(envs, [*itertools.compress(envs, reports)])[self._places.shard]
+            found.append(
+                np.where(may_report & np.isin(ends, (TERMINATED, TRUNCATED)), 0, np.nan)[:, None]
+            )
         data = np.full((len(self._places), 1), np.nan)
         for each in found:
-            data = np.where(np.isnan(data), each.data, data)
+            data = np.where(np.isnan(data), each, data)
         return Value(data, ~np.isnan(data[:, 0])) if found else None
+
+    def _discrete_names(self, node: Node) -> list[str]:
+        is_success = isinstance(node, Name) and node.text.lower() == "success"
+        return ["no", "yes"] if is_success else super()._discrete_names(node)
+
+    def returns_to_go(self, call: Discounted) -> tuple[Array, Array]:
+        """The discounted sum from each step on, and where each episode's sums begin.
+
+        An episode that has not all its steps stored has one NaN.
+        """
+        from scipy.signal import lfilter
+
+        if call not in self._found:
+            lengths, stored = field(self._places, "length"), np.diff(StepIndex(self._places).edges)
+            is_whole = (lengths == stored) & (lengths > 0)
+            edges = np.append(0, np.where(is_whole, lengths, 1).cumsum())
+            sums = np.zeros(edges[-1])
+            for episodes, scope, value in self._blocks(call):
+                own = _within_steps("sum", value, call.argument.position).astype(float)
+                own = np.broadcast_to(np.where(value.present, own, 0), len(episodes))
+                has = is_whole[episodes]
+                sums[(edges[episodes] + scope.steps.numbers)[has]] = own[has]
+            for start, stop in itertools.pairwise(edges.tolist()):
+                sums[start:stop] = lfilter([1], [1, -call.gamma], sums[start:stop][::-1])[::-1]
+            sums[edges[:-1][~is_whole]] = np.nan
+            self._found[call], self._edges = Value(sums[:, None]), edges
+        return self._found[call].data, self._edges
 
     def _name(self, name: Name) -> Value:
         if name.text not in self._found:
@@ -249,6 +293,11 @@ class EpisodeScope(_Scope):
         return np.asarray(holds[:, None] != (sign == "!="))
 
     def _reduce(self, call: Call) -> Value:
+        if isinstance(call, Discounted):
+            sums, edges = self.returns_to_go(call)
+            return Value(sums[edges[:-1]], ~np.isnan(sums[edges[:-1], 0]))
+        if call not in self._found and call.function == "std":
+            self._found[call] = self._spread(call)
         if call not in self._found:
             is_one_step = call.function in ("first", "last")
             self._found[call] = self._at_one_step(call) if is_one_step else self._over_steps(call)
@@ -323,6 +372,17 @@ class EpisodeScope(_Scope):
         found = (Value if is_text else values.of_numbers)(data[:, None], present)
         return found._replace(precision=precision)
 
+    def _spread(self, call: Call) -> Value:
+        """In a second pass, since the mean of the squares would lose a small spread to rounding."""
+        mean = self._over_steps(replace(call, function="mean"))
+        squares, counts = np.zeros((2, len(self._places)))
+        for episodes, _, value in self._blocks(call):
+            data = numbers(value, call.argument.position).data
+            own = np.where(value.present, ((data - mean.data[episodes]) ** 2).sum(1), 0)
+            np.add.at(squares, episodes, own)
+            np.add.at(counts, episodes, np.multiply(value.present, data.shape[1]))
+        return Value(np.sqrt(squares / counts)[:, None], mean.present)
+
     def _over_steps(self, call: Call) -> Value:
         functions = _PARTS_OF_MEAN if call.function == "mean" else (call.function,)
         totals = {name: np.full(len(self._places), _MERGES[name][1]) for name in functions}
@@ -370,6 +430,12 @@ class EpisodeScope(_Scope):
             marked[episodes[firsts if has is True else has]] = True
 
 
+def _yes_or_no(label: Any) -> float:
+    if isinstance(label, str):
+        return _ANSWERS.get(label.strip().lower(), np.nan)
+    return np.nan if label is None else float(label)
+
+
 def _merge(function: str, data: Array) -> tuple[Any, Any]:
     return (_EXACT_MERGES if data.dtype == object else _MERGES)[function]
 
@@ -382,6 +448,8 @@ def _reduced(data: Array, present: Array | bool, precision: values.Precision) ->
 
 def _within_steps(function: str, value: Value, position: int) -> Array:
     """Each step's entries merged into one."""
+    if function == "std":
+        return np.asarray(numbers(value, position).data.std(1))
     if function == "mean":
         total, low, high = (_within_steps(part, value, position) for part in _PARTS_OF_MEAN)
         return values.mean(total, value.data.shape[1], low, high)
@@ -441,6 +509,10 @@ class StepScope(_Scope):
 
     def _reduce(self, call: Call) -> Value:
         """Inside another function, a reduction is over the entries of one step."""
+        if isinstance(call, Discounted):
+            sums, edges = self._outer.returns_to_go(call)
+            at = np.minimum(edges[self.episodes] + self.steps.numbers, edges[self.episodes + 1] - 1)
+            return Value(sums[at])
         if call.function not in REDUCTIONS:
             return self._of_episodes(call)
         value = self.value(call.argument)

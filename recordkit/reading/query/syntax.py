@@ -12,8 +12,8 @@ from dataclasses import dataclass
 from recordkit.errors import InputError
 
 MAX_LENGTH, MAX_DEPTH = 10_000, 32
-REDUCTIONS = ("min", "max", "mean", "sum", "any", "all", "nonfinite")
-FUNCTIONS = (*REDUCTIONS, "first", "last", "first_step", "abs")
+REDUCTIONS = ("min", "max", "mean", "std", "sum", "any", "all", "nonfinite")
+FUNCTIONS = (*REDUCTIONS, "first", "last", "first_step", "discounted", "abs")
 
 _WORDS = {"true": 1.0, "false": 0.0, "nan": math.nan, "inf": math.inf, "infinity": math.inf}
 _SPACE = re.compile(r"\s*")
@@ -21,6 +21,7 @@ _NUMBER = re.compile(r"((\d{1,3}(,\d{3})+|\d+(_\d+)*)\.?\d*|\.\d+)([eE][-+]?\d+)
 _DECIMAL_COMMA = re.compile(r",\d")
 _WHOLE = re.compile(r"-?\d{1,18}(?![\w.])")
 _NAME = re.compile(r"((label|metadata)\.)?`[^`]*`|[^\W\d][\w./~]*")
+_WORD = re.compile(r"[^\W\d][\w./~]*")
 _TEXT = re.compile(r"\"[^\"]*\"|'[^']*'")
 _COMPARISON = re.compile(r"<=|>=|!=|==|<|>|=")
 _OR, _AND, _NOT = (re.compile(rf"(?i){word}(?![\w./~])") for word in ("or", "and", "not"))
@@ -83,6 +84,13 @@ class Call(Node):
 
     function: str
     argument: Node
+
+
+@dataclass(frozen=True, eq=False)
+class Discounted(Call):
+    """A call of ``discounted``."""
+
+    gamma: float
 
 
 @dataclass(frozen=True, eq=False)
@@ -228,9 +236,22 @@ class _Parser:
         if word not in FUNCTIONS:
             raise QueryError(f"there is no function {word!r}.{nearest(word, FUNCTIONS)}", position)
         self._calls += 1
-        call = Call(position, word, self._bracketed())
+        is_discounted = word == "discounted"
+        call = (
+            self._discounted(position) if is_discounted else Call(position, word, self._bracketed())
+        )
         self._calls -= 1
         return call
+
+    def _discounted(self, position: int) -> Call:
+        with self._nested():
+            argument = self._comparison()
+        gamma = self._take(_NUMBER) if self._take(",") else ""
+        if not (gamma and _number(gamma) <= 1):
+            problem = "expected a discount from 0 to 1, as in discounted(next/reward, 0.99)."
+            raise QueryError(problem, self.at - len(gamma))
+        self._expect(")")
+        return Discounted(position, "discounted", argument, _number(gamma))
 
     def _bracketed(self) -> Node:
         self._brackets += 1
@@ -270,6 +291,22 @@ def _number(text: str) -> float:
 def spelled_number(text: str) -> float | None:
     """The number that a query would take the text for, if any."""
     return _number(text) if _NUMBER.fullmatch(text[text[:1] in ("+", "-") :]) else None
+
+
+def spelled_name(name: str) -> str:
+    """A key or a label as a query must have it."""
+    is_word = _WORD.fullmatch(name) and name.lower() not in (*_WORDS, "and", "or", "not")
+    return name if is_word else f"`{name}`"
+
+
+def spelled_text(text: str) -> str | None:
+    """Text in quotes, unless it has both kinds."""
+    return next((f"{quote}{text}{quote}" for quote in "'\"" if quote not in text), None)
+
+
+def spelled_entry(name: str) -> str | None:
+    """The name of a dimension, as an index."""
+    return name if _WORD.fullmatch(name) else spelled_text(name) if name else None
 
 
 def named_literal(text: str) -> tuple[str, float | bool | str]:

@@ -1,0 +1,283 @@
+"""``evaluate`` and ``run_again``, which run a policy from starts that can be repeated."""
+
+from __future__ import annotations
+
+import itertools
+import numbers
+import uuid
+from collections.abc import Callable, Iterable, Sequence
+from dataclasses import dataclass
+from functools import partial
+from typing import Any
+
+import gymnasium
+import numpy as np
+
+from recordkit._base.progress import progress_bar
+from recordkit.analysis.policies import Policy, as_policy, own_chance
+from recordkit.analysis.workers import Task, run_in_workers
+from recordkit.envs.annotations import label
+from recordkit.envs.one_line import record
+from recordkit.errors import InputError, ReplayError, whole_number
+from recordkit.loggers.csv import logger_for
+from recordkit.loggers.foreign import LoggerOrFolder, as_client
+from recordkit.reading import query
+from recordkit.reading.episode import Episode
+from recordkit.reading.recording import Recording, open_recording, places_of
+from recordkit.replay import recipes
+from recordkit.replay.drawn import MakeEnv, check_make_env
+from recordkit.replay.drivers import Driver, driver_for
+from recordkit.replay.layers import is_gymnasium, is_torchrl
+from recordkit.replay.player import Player
+from recordkit.replay.poses import State, checked_state
+from recordkit.replay.script import Script, recipe_of
+
+Start = int | Episode
+_MAX_STEPS = 100_000
+# A part has an env and a shard of its own. The parts are the same for any number of workers.
+_LEAST_PART, _MOST_PARTS = 10, 64
+
+
+def evaluate(
+    policy: Any,
+    env: str | MakeEnv | None,
+    folder: LoggerOrFolder,
+    *,
+    tag: str = "eval",
+    starts: int | Iterable[int] | Episode | Iterable[Episode] = 100,
+    step: int | None = None,
+    workers: int = 1,
+    deterministic: bool = True,
+    max_steps: int = _MAX_STEPS,
+    **options: Any,
+) -> Recording:
+    """Run one episode from each start, and return the new episodes in the order of the starts.
+
+    Their mean return, length and success are logged under ``tag``. Python's, numpy's and torch's
+    random numbers are seeded for each episode, and the caller's are left as they were.
+
+    Args:
+        policy: a function of the observation, a TorchRL module, or a Stable-Baselines3 model. A
+            model uses its own ``VecNormalize``, or the one in a pair ``(model, normaliser)``.
+        env: a Gymnasium id, or a function that makes one env of Gymnasium, TorchRL or dm_env. With
+            None it is built as the recorded ``starts`` say.
+        folder: the run to record into, or a logger.
+        tag: the name of the recording.
+        starts: a count, for the seeds from 0; a list of seeds; or recorded episodes.
+        step: the policy's training step. By default the highest that the run has logged.
+        workers: the number of processes. The episodes are the same for any number.
+        deterministic: False has a TorchRL module or a model sample its actions.
+        max_steps: an episode is cut after this many steps.
+        **options: as for ``record``. No video is recorded unless ``video=True``.
+    """
+    listed, logger = _as_starts(starts), logger_for(folder, is_visit=True)
+    client = as_client(logger, "log_metrics")
+    step = client._home().latest() if step is None else whole_number("step", step, least=0)
+    options = {"stats": False, **options, "tag": tag}
+    plan = _Plan(as_policy(policy, deterministic), logger, options, max_steps, step, 0)
+    size = max(_LEAST_PART, -(-len(listed) // _MOST_PARTS))
+    episodes = plan.run(env, listed, size, whole_number("workers", workers))
+    if not options["stats"]:
+        client.log_metrics({f"{tag}/{name}": it for name, it in _means(episodes).items()}, step)
+        client.flush()
+    return episodes
+
+
+def run_again(
+    episodes: Episode | Iterable[Episode],
+    policy: Any,
+    folder: LoggerOrFolder,
+    *,
+    make_env: MakeEnv | None = None,
+    state: State | None = None,
+    max_steps: int = _MAX_STEPS,
+    tag: str = "again",
+    step: int = 0,
+    **options: Any,
+) -> Recording:
+    """Run a policy from the start of each episode, and return the new episodes in the same order.
+
+    Each has the labels ``original``, which is an id, and ``original_return``. It has the
+    names and the ``info_keys`` of its original, and that one's training step.
+
+    Args:
+        episodes: one episode, a ``Recording``, or any episodes that were stored from their reset.
+        policy: as for ``evaluate``. On dm_env a function is given the ``TimeStep``, and on TorchRL
+            it takes and returns a tensordict.
+        folder: the run to record into, or a logger.
+        make_env: a function that makes one env. By default it is built as the recording says, as a
+            Gymnasium env or one of dm_control.
+        state: the ``(get, set)`` that the episodes were recorded with, if any.
+        max_steps: an episode is cut once the policy has taken this many steps.
+        step: where the policy takes over. The steps before it repeat the recorded actions. A
+            negative one counts from the end, and in a shorter episode means the start.
+        tag, **options: as for ``record``. No video is recorded unless ``video=True``.
+    """
+    check_make_env(make_env)
+    listed, takeover = _as_starts(Recording.join(episodes)), whole_number("step", step, -(2**32))
+    logger, options = logger_for(folder, is_visit=True), options | {"tag": tag, "state": state}
+    plan = _Plan(as_policy(policy, True), logger, options, max_steps, None, takeover)
+    return plan.run(make_env, listed, len(listed), workers=1)
+
+
+def _as_starts(starts: Any) -> list[Start]:
+    if isinstance(starts, numbers.Number | str):
+        return list(range(whole_number("starts", starts)))
+    listed = [starts] if isinstance(starts, Episode) else list(starts)
+    if not listed:
+        raise InputError("There are no episodes to run again. Loosen the filter.")
+    if isinstance(listed[0], Episode | Recording):
+        return list(Recording.join(listed))
+    return [whole_number("A seed", seed, least=0) for seed in listed]
+
+
+def _means(episodes: Recording) -> dict[str, float]:
+    columns = {name: episodes.values(name) for name in ("return", "length")}
+    for name, at_any_step in (("success_rate", False), ("success_once_rate", True)):
+        if (found := query.successes(places_of(episodes), at_any_step)) is not None:
+            columns[name] = np.nan_to_num(found)
+    return {name: float(values.mean()) for name, values in columns.items()}
+
+
+@dataclass(frozen=True)
+class _Plan:
+    """What all the episodes of one call have in common.
+
+    With no ``training_step`` each has its original's. The policy takes over at ``takeover``.
+    """
+
+    policy: Policy
+    logger: Any
+    options: dict[str, Any]
+    max_steps: int
+    training_step: int | None
+    takeover: int
+
+    def run(self, env: Any, starts: Sequence[Start], part_size: int, workers: int) -> Recording:
+        self._check(env, starts)
+        call, numbered = uuid.uuid4().hex[:16], list[tuple[int, Any]](enumerate(starts))
+        tasks: list[Task] = []
+        for _, part in itertools.groupby(
+            numbered, lambda it: (it[0] // part_size, None if env else recipe_of(it[1]))
+        ):
+            own = list(part)
+            about = {"evaluation": call, "evaluation_part": len(tasks)}
+            tasks.append(partial(self._run_part, self._maker(env, own[0][1]), own, about))
+        with progress_bar("Evaluating") as report:
+            done = itertools.count(1)
+
+            def on_episode() -> None:
+                report(next(done), len(starts))
+
+            if workers > 1 and len(tasks) > 1:
+                run_in_workers(tasks, workers, on_episode)
+            else:
+                for task in tasks:
+                    task(on_episode)
+        client = as_client(self.logger, "log_scalar")
+        recording = open_recording(client._home().recording(client._full_name(self.options["tag"])))
+        return recording.where(f'metadata.evaluation = "{call}"').sort("metadata.evaluation_part")
+
+    def _check(self, env: Any, starts: Sequence[Start]) -> None:
+        whole_number("max_steps", self.max_steps)
+        if not self.options.get("episodes", True):
+            raise InputError("The episodes that are stored are the result. Drop episodes=False.")
+        if not (env is None or isinstance(env, str) or (callable(env) and not is_torchrl(env))):
+            raise InputError(f"env must be an id, or a function that makes one, got {env!r:.100}.")
+        for start in starts:
+            if not isinstance(start, Episode):
+                if env is None:
+                    raise InputError("Seeds don't say which env they are for. Pass its id.")
+                continue
+            script, step = Script(start), self.takeover
+            script.require_steps(checked_state(self.options.get("state")))
+            if script.steps[0] or not script.starts_at_reset:
+                raise InputError(f"The start of episode {script.name} was not stored.")
+            if step and not (script.is_whole and script.actions(0) and step < script.steps[-1]):
+                raise InputError(
+                    f"step={step} needs every action of an episode that is longer than that, and "
+                    f"{script.name} is shorter, thinned, or stored without actions. Leave it out."
+                )
+            if env is None:
+                recipe = script.require_recipe()
+                recipes.check(recipe, recipes.registered_spec(recipe), True, script.start)
+
+    def _maker(self, env: Any, first: Any) -> MakeEnv:
+        """It has the env's spec, since an id may be registered in this process alone."""
+        mode = "rgb_array" if self.options.get("video") else None
+        if isinstance(env, str):
+            spec = env if ":" in env else gymnasium.registry.get(env, env)
+            return partial(gymnasium.make, spec, **({"render_mode": mode} if mode else {}))
+        if env is not None:
+            return env  # type: ignore[no-any-return]
+        recipe = Script(first).require_recipe()
+        if names := [it["name"] for it in recipe["wrappers"] if "Normalize" in it["name"]]:
+            raise ReplayError(
+                f"{' and '.join(names)} would start with no statistics, so the policy would not "
+                "see or earn what it did in training. Pass make_env=, or to evaluate a function "
+                "that makes the env, and load the statistics there."
+            )
+        return partial(recipes.build, recipe, recipes.registered_spec(recipe), True, mode)
+
+    def _run_part(
+        self,
+        make_env: MakeEnv,
+        starts: list[tuple[int, Start]],
+        about: dict[str, Any],
+        on_episode: Callable[[], object],
+    ) -> None:
+        step = self.training_step or 0
+        with own_chance(starts[0][0]):
+            env = make_env()
+        try:
+            if driver_for(env).is_batch:
+                raise InputError("make_env must make a single env, not a batch.")
+            if self.policy.takes_tensordicts and is_gymnasium(env):
+                from torchrl.envs import GymWrapper
+
+                with own_chance(0):
+                    env = GymWrapper(env)
+            options: dict[str, Any] = (
+                {"video": False} | _as_before(starts[0][1], env) | self.options
+            )
+            options["metadata"] = {**(options.get("metadata") or {}), **about}
+            options["if_exists"] = "resume"  # Each call has metadata of its own.
+            if "start_step" not in options:
+                options.setdefault("global_step", lambda: step)
+            env = record(env, self.logger, **options)
+            for number, start in starts:
+                if self.training_step is None and isinstance(start, Episode):
+                    step = start.global_step
+                seed = start.seed if isinstance(start, Episode) else start
+                chance = own_chance(number if seed is None else seed)
+                with chance, self.policy.acting(is_torchrl(env)) as act:
+                    driver = self._begin(env, start)
+                    for _ in range(self.max_steps):
+                        driver.step(act(driver.result))
+                        if driver.is_over:
+                            break
+                on_episode()
+        finally:
+            env.close()
+
+    def _begin(self, env: Any, start: Start) -> Driver:
+        if not isinstance(start, Episode):
+            (driver := driver_for(env)).reset_with_seed(start)
+            return driver
+        player = Player(env, Script(start), self.options.get("state"))
+        player.go_to(0)
+        label(env, original=start.id, original_return=start.total_reward)
+        for _ in range(self.takeover if self.takeover >= 0 else start.length + self.takeover):
+            player.step()
+        return player.driver
+
+
+def _as_before(first: Start, env: Any) -> dict[str, Any]:
+    """The options that give the new episodes the names and the entries of info of the old ones."""
+    if not isinstance(first, Episode):
+        return {}
+    header = first.provenance
+    names = {key: texts for key, texts in header.get("names", {}).items() if key in first}
+    if is_torchrl(env):  # Its outputs are all stored.
+        return {"names": names}
+    return {"names": names, "info_keys": [tuple(key) for key in header.get("info_keys", ())]}

@@ -1,0 +1,46 @@
+"""Episodes two by two, as a comparison gives them."""
+
+from __future__ import annotations
+
+from collections.abc import Sequence
+from dataclasses import dataclass
+from typing import Any, overload
+
+import numpy as np
+
+from recordkit._base.dtypes import Array
+from recordkit.reading.episode import Episode
+from recordkit.reading.recording import Recording
+
+
+@dataclass(frozen=True, eq=False)
+class Pairs(Sequence[tuple[Episode, Episode]]):
+    """A sequence of ``(a, b)`` that began alike. ``export`` shows each pair side by side.
+
+    ``a`` and ``b`` have the episodes of each side, and ``differences`` b's value minus a's.
+    """
+
+    a: Recording
+    b: Recording
+    differences: Array
+
+    @classmethod
+    def none(cls) -> Pairs:
+        return cls(Recording.join([]), Recording.join([]), np.zeros(0))
+
+    def __len__(self) -> int:
+        return len(self.differences)
+
+    @overload
+    def __getitem__(self, index: int) -> tuple[Episode, Episode]: ...
+
+    @overload
+    def __getitem__(self, index: slice | Sequence[int] | Array) -> Pairs: ...
+
+    def __getitem__(self, index: Any) -> tuple[Episode, Episode] | Pairs:
+        if isinstance(index, int | np.integer):
+            return self.a[int(index)], self.b[int(index)]
+        return Pairs(self.a[index], self.b[index], self.differences[index])
+
+    def __repr__(self) -> str:
+        return f"Pairs({len(self)})"
