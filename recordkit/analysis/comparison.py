@@ -4,7 +4,7 @@ from __future__ import annotations
 
 from collections.abc import Iterable
 from dataclasses import dataclass
-from typing import Literal
+from typing import Any, Literal
 
 import numpy as np
 
@@ -43,6 +43,7 @@ class Comparison:
     checks: list[str]
     _names: tuple[str, str]
     _is_share: bool
+    _is_biased: bool
 
     def worse(self, k: int = 5) -> Pairs:
         """Up to ``k`` pairs in which b did worse, the worst first. ``export`` shows them."""
@@ -77,9 +78,11 @@ class Comparison:
             "  ".join([row[0].ljust(widths[0]), *map(str.rjust, row[1:], widths[1:])]).rstrip()
             for row in rows
         ]
-        basis = f"{len(self.pairs):,} pairs" if len(self.pairs) else "unpaired"
+        basis = {0: "unpaired", 1: "1 pair"}.get(len(self.pairs), f"{len(self.pairs):,} pairs")
         summary = f"{self.verdict.capitalize()} ({self.test} test, {basis})."
-        if self.verdict == "unclear" and not self.interval[1] - self.interval[0]:
+        if self._is_biased:
+            summary += " These episodes allow no verdict."
+        elif self.verdict == "unclear" and not self.interval[1] - self.interval[0]:
             share = inference.share_interval(0, min(self.counts))[1]
             summary += f" Nothing differed, though up to {share:.0%} of all starts still may."
         elif self.verdict == "unclear":
@@ -100,37 +103,16 @@ def compare(
             write ``"-length"`` if shorter is.
     """
     checks: list[str] = []
-    sides = first, second = _sides(Recording.join(a), Recording.join(b), on, checks)
-    is_chosen = any(were_chosen_by_outcome(side.episodes, on) for side in sides)
-    for side in () if is_chosen else sides:
-        side.level_sub_envs()
-    starts = [side.by_start() for side in sides]
-    shared = [(starts[0][it], starts[1][it]) for it in starts[0] if it in starts[1]]
-    matched = [
-        it for it in shared if began_alike(first.episodes[it[0][0]], second.episodes[it[1][0]])
-    ]
-    if len(matched) < len(shared):
-        checks.append(
-            f"{len(shared) - len(matched):,} starts don't match: with the same seed, the episodes "
-            "begin differently. The envs differ, or one has randomness that its seed doesn't set."
-        )
-    groups = [
-        _with_unknown(list(own.values()), side) for own, side in zip(starts, sides, strict=True)
-    ]
-    if is_paired := 2 * len(matched) >= min(map(len, groups)):
-        if lone := sum(map(len, groups)) - 2 * len(matched):
-            checks.append(f"{lone:,} starts have no partner, and are left out.")
-        groups = [[pair[at] for pair in matched] for at in (0, 1)]
-    else:
-        checks.append("Too few starts are shared, so the comparison is unpaired, and less sharp.")
-    if all(side.is_one_episode() for side in sides):
-        checks.append("Each side is one episode repeated, which counts once. Vary the starts.")
-        groups = [own[:1] for own in groups]
+    sides = first, second = _sides(a, b, on, checks)
+    groups, is_paired = _groups(first, second, checks)
     used = [
         side.episodes[[group[0] for group in own]] for side, own in zip(sides, groups, strict=True)
     ]
-    if is_paired and lone and not is_chosen:
-        is_chosen = any(were_chosen_by_outcome(episodes, on) for episodes in used)
+    is_chosen = first.is_chosen or second.is_chosen
+    if is_paired and first.is_chosen is second.is_chosen is None:
+        # One side's seeds may be those on which the other did badly.
+        narrowed = (it for it, side in zip(used, sides, strict=True) if len(it) < len(side.values))
+        is_chosen = any(were_chosen_by_outcome(episodes, on) for episodes in narrowed)
     if is_chosen:
         checks.append(
             "These starts were chosen by their outcome, so even an equal policy would do "
@@ -138,24 +120,55 @@ def compare(
         )
     if names := env_differences(used[0][0], used[1][0]):
         checks.append(f"The envs differ in their {', '.join(names)}.")
+    if all(side.never_varies() for side in sides) and len(groups[0]) > 1:
+        checks.append(
+            "On each side, all episodes begin alike and have one return and length. If the env is "
+            "meant to vary, it ignores its seed."
+        )
     values = [
-        np.array([side.values[it].mean() for it in own])
+        np.array([side.values[group].mean() for group in own])
         for side, own in zip(sides, groups, strict=True)
     ]
     found = inference.difference(values[0], values[1], is_paired)
+    is_biased = bool(is_chosen or first.has_many_cut or second.has_many_cut)
     verdict: Verdict = "better" if found.mean > 0 else "worse"
-    pairs = Pairs(used[0], used[1], values[1] - values[0]) if is_paired else Pairs.none()
     return Comparison(
         on,
-        verdict if found.is_clear and not is_chosen else "unclear",
+        verdict if found.is_clear and not is_biased else "unclear",
         *found,
         (float(values[0].mean()), float(values[1].mean())),
         (len(values[0]), len(values[1])),
-        pairs,
+        Pairs(used[0], used[1], values[1] - values[0]) if is_paired else Pairs.none(),
         checks,
         (first.name, second.name),
-        inference.is_yes_or_no(first.values, second.values),
+        on != "return" and inference.is_yes_or_no(first.values, second.values),
+        is_biased,
     )
+
+
+def _groups(first: Side, second: Side, checks: list[str]) -> tuple[list[list[list[int]]], bool]:
+    """For each side the positions of each start's episodes, and whether the sides' starts pair."""
+    starts = first.by_start(), second.by_start()
+    shared = [(starts[0][it], starts[1][it]) for it in starts[0] if it in starts[1]]
+    matched = [
+        (a, b) for a, b in shared if began_alike(first.episodes[a[0]], second.episodes[b[0]])
+    ]
+    if len(matched) < len(shared):
+        checks.append(
+            f"{len(shared) - len(matched):,} of {len(shared):,} starts don't match: with the same "
+            "seed, the episodes begin differently. The envs differ, or one has randomness that its "
+            "seed doesn't set."
+        )
+    groups = [
+        _with_unknown([*starts[0].values()], first),
+        _with_unknown([*starts[1].values()], second),
+    ]
+    if 2 * len(matched) < min(map(len, groups)):
+        checks.append("Too few starts are shared, so the comparison is unpaired, and less sharp.")
+        return groups, False
+    if lone := (total := sum(map(len, groups))) - 2 * len(matched):
+        checks.append(f"{lone:,} of {total:,} starts have no partner, and are left out.")
+    return [[pair[at] for pair in matched] for at in (0, 1)], True
 
 
 def _with_unknown(groups: list[list[int]], side: Side) -> list[list[int]]:
@@ -164,39 +177,23 @@ def _with_unknown(groups: list[list[int]], side: Side) -> list[list[int]]:
     return groups + [[at] for at in range(len(side.values)) if at not in known]
 
 
-def _sides(a: Recording, b: Recording, on: str, checks: list[str]) -> tuple[Side, Side]:
+def _sides(given_a: Any, given_b: Any, on: str, checks: list[str]) -> tuple[Side, Side]:
     """The query sees both at once, so that a key which one of them never had is merely missing."""
+    a, b = (it if isinstance(it, Recording) else Recording.join(it) for it in (given_a, given_b))
     if not (len(a) and len(b)):
         raise InputError(f"There are no episodes in {'b' if len(a) else 'a'}. Loosen the filter.")
     both = Recording.join([a, b])
-    try:
-        values = both.values(on).astype(float)
-    except ValueError as error:
-        if isinstance(error, InputError):
-            raise
-        raise InputError(f"on={on!r} gives text. Compare a number or a condition.") from None
-    is_whole, sides = ran_to_the_end(both), []
-    for name, episodes, part in zip(
-        _names(a, b), (a, b), (slice(len(a)), slice(len(a), None)), strict=True
-    ):
-        side = Side(name, episodes, values[part], checks)
-        if (
-            len(
-                calls := {
-                    (it.provenance.get("metadata") or {}).get("evaluation") for it in episodes
-                }
-            )
-            > 1
-        ):
-            checks.append(f"{name} mixes {len(calls)} evaluations. Choose one, as by its step.")
-        side.keep(is_whole[part], "were cut short or joined late, and are left out")
-        if cut := np.isin(side.episodes.values("end"), ("cut", "open")).sum():
-            checks.append(f"{cut:,} in {name} were cut, but count, since none ran longer.")
-        side.keep(np.isfinite(side.values), f"have no finite value of {on}, and are left out")
-        if not len(side.values):
-            raise InputError(f"No episode of {name} can be compared. {' '.join(checks)}")
-        sides.append(side)
-    return sides[0], sides[1]
+    column = both.values(on)
+    if column.dtype == object and any(isinstance(it, str) for it in column):
+        raise InputError(f"on={on!r} gives text. Compare a number or a condition.")
+    values, is_whole = (
+        np.split(it, [len(a)]) for it in (column.astype(float), ran_to_the_end(both))
+    )
+    first, second = (
+        Side(*parts, on, checks)
+        for parts in zip(_names(a, b), (a, b), values, is_whole, strict=True)
+    )
+    return first, second
 
 
 def _names(a: Recording, b: Recording) -> list[str]:

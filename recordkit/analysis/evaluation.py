@@ -14,6 +14,7 @@ import gymnasium
 import numpy as np
 
 from recordkit._base.progress import progress_bar
+from recordkit.analysis.pairing import CHOSEN, were_chosen_by_outcome
 from recordkit.analysis.policies import Policy, as_policy, own_chance
 from recordkit.analysis.workers import Task, run_in_workers
 from recordkit.envs.annotations import label
@@ -73,7 +74,7 @@ def evaluate(
     listed, logger = _as_starts(starts), logger_for(folder, is_visit=True)
     client = as_client(logger, "log_metrics")
     step = client._home().latest() if step is None else whole_number("step", step, least=0)
-    options = {"stats": False, **options, "tag": tag}
+    options = _noting_choice(starts, listed, {"stats": False, **options, "tag": tag})
     plan = _Plan(as_policy(policy, deterministic), logger, options, max_steps, step, 0)
     size = max(_LEAST_PART, -(-len(listed) // _MOST_PARTS))
     episodes = plan.run(env, listed, size, whole_number("workers", workers))
@@ -115,7 +116,8 @@ def run_again(
     """
     check_make_env(make_env)
     listed, takeover = _as_starts(Recording.join(episodes)), whole_number("step", step, -(2**32))
-    logger, options = logger_for(folder, is_visit=True), options | {"tag": tag, "state": state}
+    logger = logger_for(folder, is_visit=True)
+    options = _noting_choice(episodes, listed, options | {"tag": tag, "state": state})
     plan = _Plan(as_policy(policy, True), logger, options, max_steps, None, takeover)
     return plan.run(make_env, listed, len(listed), workers=1)
 
@@ -129,6 +131,15 @@ def _as_starts(starts: Any) -> list[Start]:
     if isinstance(listed[0], Episode | Recording):
         return list(Recording.join(listed))
     return [whole_number("A seed", seed, least=0) for seed in listed]
+
+
+def _noting_choice(given: Any, starts: list[Any], options: dict[str, Any]) -> dict[str, Any]:
+    """For ``compare``, which sees only the new episodes."""
+    if not isinstance(starts[0], Episode):
+        return options
+    episodes = given if isinstance(given, Recording) else Recording.join(starts)
+    is_chosen = episodes._may_be_by_outcome and were_chosen_by_outcome(episodes, "success")
+    return options | {"metadata": {**(options.get("metadata") or {}), CHOSEN: is_chosen}}
 
 
 def _means(episodes: Recording) -> dict[str, float]:
@@ -176,7 +187,9 @@ class _Plan:
                     task(on_episode)
         client = as_client(self.logger, "log_scalar")
         recording = open_recording(client._home().recording(client._full_name(self.options["tag"])))
-        return recording.where(f'metadata.evaluation = "{call}"').sort("metadata.evaluation_part")
+        new = recording.where(f'metadata.evaluation = "{call}"').sort("metadata.evaluation_part")
+        new._may_be_by_outcome = False
+        return new
 
     def _check(self, env: Any, starts: Sequence[Start]) -> None:
         whole_number("max_steps", self.max_steps)

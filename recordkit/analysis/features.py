@@ -34,7 +34,10 @@ class Feature(NamedTuple):
         """The query for its being above ``limit``, or for ``sign`` -1 below it."""
         if self.is_condition:
             return self.query if sign > 0 else f"not {self.query}"
-        return f"{self.query} {'>' if sign > 0 else '<'} {limit:.16g}"
+        if not np.nansum(self.values % 1):
+            whole = math.floor(limit) + 1 if sign > 0 else math.ceil(limit) - 1
+            return f"{self.query} {'>=' if sign > 0 else '<='} {whole}"
+        return f"{self.query} {'>' if sign > 0 else '<'} {limit}"
 
 
 def features_of(episodes: Recording, condition: str) -> list[Feature]:

@@ -2,21 +2,36 @@
 
 from __future__ import annotations
 
+import itertools
 import json
 from collections import Counter
 from collections.abc import Hashable
+from typing import Any
 
 import numpy as np
 from scipy import stats
 
 from recordkit._base.dtypes import Array
+from recordkit.errors import InputError
 from recordkit.reading.episode import Episode
-from recordkit.reading.recording import Recording, open_recording, ran_to_the_end, sub_envs_of
+from recordkit.reading.header import header_entry
+from recordkit.reading.query.names import field, starts
+from recordkit.reading.query.syntax import QueryError
+from recordkit.reading.recording import (
+    Recording,
+    are_finished,
+    open_recording,
+    ran_to_the_end,
+    sub_envs_of,
+)
 from recordkit.replay.script import Script, recipe_of
 from recordkit.store.index import Places
 
 # How unlikely it must be that chance chose episodes with such outcomes.
-_CHOSEN = 0.01
+_BY_CHANCE = 0.01
+_MANY_CUT = 0.05
+# The entry of an evaluation's metadata that says whether its starts were chosen by their outcome.
+CHOSEN = "evaluation_of_chosen"
 _TOLERANCE = 1e-4
 
 
@@ -26,33 +41,65 @@ class Side:
     ``checks`` gains a sentence for each thing that is amiss.
     """
 
-    def __init__(self, name: str, episodes: Recording, values: Array, checks: list[str]) -> None:
+    def __init__(
+        self,
+        name: str,
+        episodes: Recording,
+        values: Array,
+        is_whole: Array,
+        on: str,
+        checks: list[str],
+    ) -> None:
         self.name, self.episodes, self.values, self._checks = name, episodes, values, checks
+        self._is_whole = is_whole
+        if len(calls := set(_metadata(episodes, "evaluation"))) > 1:
+            checks.append(f"{name} mixes {len(calls)} evaluations. Choose one, as by its step.")
+        # Whether its starts were chosen by their outcome. None if that is not known.
+        self.is_chosen: bool | None = max(_metadata(episodes, CHOSEN), default=None)
+        if episodes._may_be_by_outcome:
+            self.is_chosen = were_chosen_by_outcome(episodes, on) or self.is_chosen
+        self._keep(field(episodes._places, "from_reset") != 0, "were joined late, and are left out")
+        if not self.is_chosen:
+            self._level_sub_envs()
+        self.has_many_cut = (~self._is_whole).sum() > max(1, _MANY_CUT * len(self.values))
+        bias = ". Long episodes are the likeliest to be cut, so the rest are no fair sample"
+        self._keep(
+            self._is_whole, "were cut short, and are left out" + bias * bool(self.has_many_cut)
+        )
+        if cut := (~are_finished(self.episodes)).sum():
+            checks.append(
+                f"{cut:,} of {len(self.values):,} in {name} were cut, but count: none ran longer."
+            )
+        self._keep(np.isfinite(self.values), f"have no finite value of {on}, and are left out")
+        if not len(self.values):
+            raise InputError(f"No episode of {name} can be compared. {' '.join(checks)}")
 
-    def keep(self, mask: Array, reason: str) -> None:
+    def _keep(self, mask: Array, reason: str) -> None:
         if not mask.all():
             self._checks.append(f"{(~mask).sum():,} of {len(mask):,} in {self.name} {reason}.")
             self.episodes, self.values = self.episodes[mask], self.values[mask]
+            self._is_whole = self._is_whole[mask]
 
-    def level_sub_envs(self) -> None:
+    def _level_sub_envs(self) -> None:
         """A sub-env with short episodes finishes more of them, so take as many from each."""
-        owners = sub_envs_of(self.episodes)
-        counts, seen = Counter(filter(None, owners)), Counter[Hashable]()
-        fewest, mask = min(counts.values(), default=0), np.ones(len(owners), bool)
+        owners, seen = sub_envs_of(self.episodes), Counter[Hashable]()
+        finished = Counter(itertools.compress(owners, self._is_whole))
+        fewest = max(min((finished[it] for it in owners if it), default=1), 1)
+        mask = np.ones(len(owners), bool)
         for at in np.argsort(self.episodes.values("number"), kind="stable").tolist():
             seen[owners[at]] += 1
             mask[at] = owners[at] is None or seen[owners[at]] <= fewest
-        self.keep(
+        self._keep(
             mask,
             "are left out, since its sub-envs ran unequal numbers, which favours short episodes. "
-            f"The first {fewest:,} of each count",
+            f"Of each, the first {fewest:,} count",
         )
 
     def by_start(self) -> dict[Hashable, list[int]]:
         """The positions of the episodes that share each start, if that is known."""
         groups: dict[Hashable, list[int]] = {}
-        for at, episode in enumerate(self.episodes):
-            groups.setdefault(_start_of(episode), []).append(at)
+        for at, origin in enumerate(origins_of(self.episodes)):
+            groups.setdefault(origin or _first_observation(self.episodes[at]), []).append(at)
         # Where only the first observation is known, an equal one may hide another start.
         groups = {
             start: group
@@ -66,8 +113,7 @@ class Side:
             )
         return groups
 
-    def is_one_episode(self) -> bool:
-        """Whether all are the same episode again, as when an env ignores its seed."""
+    def never_varies(self) -> bool:
         outcomes = (self.episodes.values(name) for name in ("return", "length"))
         if len(self.values) < 2 or any(np.ptp(it) for it in (*outcomes, self.values)):
             return False
@@ -81,13 +127,21 @@ def _first_observation(episode: Episode) -> bytes:
     return b"".join(np.asarray(episode.read(key, 0)).tobytes() for key in keys if is_stored)
 
 
-def _start_of(episode: Episode) -> str | bytes:
-    """Its reset's seed or random state and options as text, or else its first observation."""
-    start = episode._stored_start()
-    chance = start.get("seed", start.get("random"))
-    if chance is None:
-        return _first_observation(episode)
-    return json.dumps([chance, start.get("options")], sort_keys=True)
+def _metadata(episodes: Recording, name: str) -> list[Any]:
+    """Its value in each of their shards that has one."""
+    headers = (shard.header for shard, _, _ in episodes._places.by_shard())
+    found = (header_entry(header, "metadata", name) for header in headers)
+    return [value for value in found if isinstance(value, str | bool)]
+
+
+def origins_of(episodes: Recording) -> list[str | None]:
+    """Each reset's seed or random state and its options, as text, where that is known."""
+    return [
+        None
+        if (chance := start.get("seed", start.get("random"))) is None
+        else json.dumps([chance, start.get("options")], sort_keys=True)
+        for start in starts(episodes._places)
+    ]
 
 
 def began_alike(first: Episode, second: Episode) -> bool:
@@ -123,9 +177,13 @@ def were_chosen_by_outcome(episodes: Recording, on: str) -> bool:
     if len(others) == len(episodes):
         return False
     is_chosen, counts = np.arange(len(others)) < len(episodes), ran_to_the_end(others)
-    for values in (others.values(name).astype(float) for name in (on, "return")):
+    for name in (on, "return"):
+        try:
+            values = others.values(name).astype(float)
+        except QueryError:  # Only the other side has that key.
+            continue
         parts = [values[counts & np.isfinite(values) & (is_chosen == it)] for it in (True, False)]
-        if all(map(len, parts)) and stats.mannwhitneyu(*parts).pvalue < _CHOSEN:
+        if all(map(len, parts)) and stats.mannwhitneyu(*parts).pvalue < _BY_CHANCE:
             return True
     return False
 
@@ -134,7 +192,7 @@ def _passed_over(episodes: Recording) -> Recording:
     """The rest of their evaluations. A training changes, so of one only those between them."""
     parts, calls = [], set()
     for shard, _, rows in episodes._places.by_shard():
-        if isinstance(call := (shard.header.get("metadata") or {}).get("evaluation"), str):
+        if isinstance(call := header_entry(shard.header, "metadata", "evaluation"), str):
             calls.add((shard.path.parent, call))
         else:
             between = np.setdiff1d(np.arange(rows.min(), rows.max()), rows)

@@ -13,6 +13,7 @@ from scipy import stats
 from recordkit._base.dtypes import Array
 from recordkit.analysis import inference
 from recordkit.analysis.features import Feature, features_of
+from recordkit.analysis.pairing import origins_of
 from recordkit.errors import InputError, whole_number
 from recordkit.reading import query
 from recordkit.reading.recording import Recording, places_of, ran_to_the_end
@@ -165,13 +166,22 @@ def _candidates(features: list[Feature], wanted: Array, count: int) -> Iterator[
                 )
 
 
+def _once_each(episodes: Recording) -> Recording:
+    """The last episode of each start, since its copies would confirm any chance finding.
+
+    If all have one start, they are independent trials of it.
+    """
+    latest = {origin or at: at for at, origin in enumerate(origins_of(episodes))}
+    return episodes[sorted(latest.values())] if len(latest) > 1 else episodes
+
+
 def explain(episodes: Recording, condition: str, count: int) -> list[Reason]:
     whole_number("count", count)
-    episodes, holds = _finished(episodes, condition)
+    episodes, holds = _finished(_once_each(episodes), condition)
     if min(holds.sum(), (~holds).sum()) < _FEWEST:
         raise InputError(
-            f"{holds.sum():,} of {len(holds):,} finished episodes meet the condition. To tell them "
-            f"apart takes at least {_FEWEST} that do and {_FEWEST} that don't."
+            f"{holds.sum():,} of {len(holds):,} finished episodes with different starts meet the "
+            f"condition. To tell them apart takes at least {_FEWEST} of each kind."
         )
     # Every other one of each kind is searched, in a random order that is always the same.
     order = np.random.default_rng(0).permutation(len(holds))

@@ -54,7 +54,8 @@ class Recording(Sequence[Episode]):
         self.path = path
         self.problems: list[str] = []
         self._skips_damaged = skip_damaged
-        self._is_selection = True
+        # The second says whether how its episodes went may have had a part in choosing them.
+        self._is_selection = self._may_be_by_outcome = True
         self._places = places
         self._step_index: StepIndex | None = None
 
@@ -148,6 +149,7 @@ class Recording(Sequence[Episode]):
             return Episode(places.shards[places.shard[index]], int(places.row[index]))
         selection = copy.copy(self)
         selection._is_selection = True
+        selection._may_be_by_outcome |= not isinstance(index, slice)
         selection._set_places(places.take(list(index) if isinstance(index, tuple) else index))
         return selection
 
@@ -174,7 +176,12 @@ class Recording(Sequence[Episode]):
         ``all``, ``nonfinite``, ``first``, ``last`` or ``first_step``. Fields such as ``length``,
         and labels, stand by themselves.
         """
-        return self[query.matching(followed_if_spared(self._places), condition)]
+        places = followed_if_spared(self._places)
+        chosen = self[query.matching(places, condition)]
+        chosen._may_be_by_outcome = self._may_be_by_outcome or query.may_read_outcome(
+            places, condition
+        )
+        return chosen
 
     @repeated_after_drops
     def values(self, expression: str) -> Array:
@@ -432,10 +439,10 @@ def are_finished(episodes: Recording) -> Array:
 
 
 def ran_to_the_end(episodes: Recording) -> Array:
-    """Whether each counts in a mean: it is finished, or was cut at a horizon that others share."""
+    """Whether each counts in a mean: it is finished, or was cut at a length that none exceeds."""
     lengths, from_reset = (field(episodes._places, name) for name in ("length", "from_reset"))
     is_longest = (lengths == lengths.max(initial=0)) & from_reset.astype(bool)
-    return np.asarray(are_finished(episodes) | (is_longest & (is_longest.sum() > 1)))
+    return np.asarray(are_finished(episodes) | is_longest)
 
 
 def sub_envs_of(episodes: Recording) -> list[tuple[Any, int] | None]:
@@ -485,5 +492,5 @@ def open_recording(path: str | os.PathLike[str], *, skip_damaged: bool = False) 
     """
     none = Places([], *np.zeros((2, 0), np.int64))
     recording = Recording(Path(path).expanduser().absolute(), none, skip_damaged=skip_damaged)
-    recording._is_selection = False
+    recording._is_selection = recording._may_be_by_outcome = False
     return recording.refresh()

@@ -9,7 +9,16 @@ import numpy as np
 import pytest
 from typer.testing import CliRunner
 
-from recordkit import InputError, LoopRecorder, compare, evaluate, export, open_run, run_again
+from recordkit import (
+    InputError,
+    LoopRecorder,
+    compare,
+    evaluate,
+    export,
+    open_run,
+    record,
+    run_again,
+)
 from recordkit.analysis.inference import difference, share_interval
 from recordkit.cli import app
 from tests.support.outcomes import Dice
@@ -85,12 +94,12 @@ def test_repeated_starts_count_once(roll):
     result = compare(*(roll(skill, starts=[5] * 30) for skill in (0, 0.1)))
     assert (result.verdict, result.counts) == ("unclear", (1, 1)) and "29 of 30" in result.checks[0]
     fixed = compare(*(roll(skill, env=partial(Dice, spread=0)) for skill in (0, 0.1)))
-    assert fixed.verdict == "unclear" and "one episode repeated" in fixed.checks[0]
+    assert fixed.verdict == "better" and "it ignores its seed" in fixed.checks[0]
 
 
 def test_starts_that_do_not_match_are_not_paired(roll):
     result = compare(*(roll(skill, env=partial(Dice, heeds_seed=False)) for skill in (0, 3)))
-    assert not result.pairs and "40 starts don't match" in result.checks[0]
+    assert not result.pairs and "40 of 40 starts don't match" in result.checks[0]
     assert result.verdict == "better"
 
 
@@ -102,6 +111,29 @@ def test_starts_that_were_chosen_by_their_outcome_give_no_verdict(roll, tmp_path
         assert result.p_value < 0.01 and result.verdict == "unclear"
         assert "chosen by their outcome" in str(result)
     assert "chosen" not in str(compare(a[20:35], roll(1, starts=100)))
+    by_seeds = roll(0.01, starts=[episode.seed for episode in a.worst(15)])
+    both_again = roll(0, 3, tag="twice", starts=a.worst(15)), again
+    assert all("chosen by their outcome" in str(compare(*it)) for it in ((a, by_seeds), both_again))
+
+
+def test_a_filter_on_the_start_alone_is_fair(roll):
+    a, b = (roll(skill).where("first(observation) > 0") for skill in (-9, 0))
+    result = compare(a, b, "success")
+    assert (result.verdict, result.checks) == ("better", [])
+    assert compare(a[[0, 1, 2]], b[[0, 1, 2]], "success").difference == 1
+
+
+def test_the_end_of_a_batchs_training_is_no_fair_sample(tmp_path):
+    env, random = record(gymnasium.make_vec("CartPole-v1", 64), tmp_path), np.random.default_rng(0)
+    seen = env.reset(seed=0)[0]
+    for _ in range(400):
+        seen = env.step(
+            np.where(random.random(64) < 0.5, random.integers(2, size=64), seen[:, 3] > 0)
+        )[0]
+    env.close()
+    episodes = open_run(tmp_path).recordings("train")
+    result = compare(episodes[:100], episodes[-100:])
+    assert result.verdict == "unclear" and "no fair sample" in str(result)
 
 
 def test_cut_episodes_are_left_out_unless_all_had_that_horizon(tmp_path):

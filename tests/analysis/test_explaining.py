@@ -27,6 +27,15 @@ def test_shuffled_outcomes_have_no_explanation(tmp_path):
         assert episodes.explain(f"drawn{trial}") == []
 
 
+def test_repeated_starts_confirm_nothing(tmp_path):
+    class Lottery(Dice):
+        def step(self, action):
+            return self.luck, self.np_random.normal(), True, False, {}
+
+    parts = [evaluate(lambda _: [0], Lottery, tmp_path, starts=30, step=step) for step in range(6)]
+    assert parts[0].join(parts).explain(BAD) == []
+
+
 def test_the_condition_itself_is_no_reason(tmp_path):
     episodes = planted(tmp_path, CAUSES["a start"], count=500)
     assert episodes.explain("last(next/observation[x9]) > 0") == []

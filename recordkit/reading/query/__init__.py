@@ -8,11 +8,14 @@ import numpy as np
 
 from recordkit._base.dtypes import Array
 from recordkit.errors import InputError
+from recordkit.reading.query.names import Names
 from recordkit.reading.query.relevance import relevant_step
 from recordkit.reading.query.scopes import EpisodeScope
-from recordkit.reading.query.syntax import Call, Node, QueryError, parse
+from recordkit.reading.query.syntax import Call, Name, Node, QueryError, parse
 from recordkit.reading.query.values import Value, truth
 from recordkit.store.index import Places
+
+_OF_START = ("seed", "env", "number", "global_step", "start_time")
 
 
 def evaluate(places: Places, query: str, wrap: Callable[[Node], Node] = lambda tree: tree) -> Array:
@@ -30,6 +33,23 @@ def matching(places: Places, query: str) -> Array:
     if isinstance(query, str) and not query.strip():
         return np.ones(len(places), bool)
     return truth(Value(evaluate(places, query)))
+
+
+def may_read_outcome(places: Places, query: str) -> bool:
+    """Whether it reads more of an episode than was settled before its first action."""
+    names = Names(places.shards)
+
+    def reads(node: Node, is_first_step: bool) -> bool:
+        if isinstance(node, Name):
+            if key := names.keys.get(node.text):
+                return not (is_first_step and ("next", *key) in names.keys.values())
+            full = names.full(node.text) or node.text
+            return full not in _OF_START and not full.startswith("metadata.")
+        if isinstance(node, Call):
+            return reads(node.argument, is_first_step or node.function == "first")
+        return any(reads(operand, is_first_step) for operand in getattr(node, "operands", ()))
+
+    return bool(query.strip()) and reads(parse(query), is_first_step=False)
 
 
 def first_steps(places: Places, condition: str) -> Array:

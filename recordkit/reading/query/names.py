@@ -55,14 +55,15 @@ def field(places: Places, name: str) -> Array:
     return values.astype(np.int64) if name == "env" else values
 
 
-def seeds(places: Places) -> Array:
-    """The seed given to each episode's reset, or to ``set_seed`` just before it, or None."""
-    found = np.full(len(places), None)
+def starts(places: Places) -> Array:
+    """How each episode's reset began. It is empty where that was not stored, or not its start."""
+    found = np.full(len(places), {})
     for shard, at, rows in places.by_shard():
         if (column := shard.columns.get(("starts", fmt.START))) is not None:
             has = shard.present(column, rows) & shard.table("starts")["whole"][rows].astype(bool)
-            starts = (it if isinstance(it, dict) else {} for it in shard.read(column, rows[has]))
-            found[at[has]] = [start.get("seed", start.get("set_seed")) for start in starts]
+            found[at[has]] = [
+                it if isinstance(it, dict) else {} for it in shard.read(column, rows[has])
+            ]
     return found
 
 
@@ -135,7 +136,8 @@ class Names:
             found = [each.get(name.removeprefix(_METADATA)) for each in self._metadata]
             return of_objects(np.fromiter(found, object)[places.shard], found)
         if name == "seed":
-            return of_objects(seeds(places), [0])
+            seeds = (start.get("seed", start.get("set_seed")) for start in starts(places))
+            return of_objects(np.fromiter(seeds, object), [0])
         column = field(places, name)
         if name == "writer":
             return of_objects(column, [0])
