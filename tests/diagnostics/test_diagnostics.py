@@ -91,14 +91,14 @@ def test_an_evaluation_from_rollouts(logger):
         return td.update({"action": torch.zeros(3, 2), "probs": torch.cat([share, 1 - share], -1)})
 
     report = log_evaluation(logger, [run(Painted([2, 3, 4]), 5, policy)], 9, show="best")
-    returns = [total_reward(0, 2)] * 2 + [total_reward(1, 3), total_reward(2, 4)]
+    returns = [total_reward(0, 2), total_reward(1, 3), total_reward(2, 4)]  # Each sub-env once.
     assert report == pytest.approx(
         {
             "return_mean": statistics.mean(returns),
             "return_std": statistics.pstdev(returns),
             "episodes": 4,
         }
-        | {"return_min": min(returns), "return_max": max(returns), "length_mean": 2.75}
+        | {"return_min": min(returns), "return_max": max(returns), "length_mean": 3}
     )
     for name in ("eval/replay", "eval/actions"):
         assert clips(logger, name, lambda frame: read(frame[:160])) == [episode(2, 0, 4)]

@@ -31,7 +31,8 @@ def test_dm_control(tmp_path):
     found = truth.assert_stored(tmp_path)
     assert [each.length for each in found] == [4, 4, 2]
     header = found[0].provenance
-    assert header["names"] == {"action": ["slide"]} and header["fps"] == 100
+    assert header["names"] == {"action": ["slide"], "velocity": ["slider", "hinge_1"]}
+    assert header["fps"] == 100
     assert header["spaces"]["action"]["action"] == {
         "type": "BoundedArray",
         "shape": [1],
