@@ -16,6 +16,7 @@ from recordkit.envs.options import Setup
 from recordkit.envs.probe import LocalInspector, probe
 from recordkit.envs.proxy import Adapter
 from recordkit.envs.rendering import renderer
+from recordkit.replay.layers import render_physics
 from recordkit.replay.workers import tracker_for
 from recordkit.tape.context import EnvContext
 from recordkit.tape.source import Source
@@ -79,4 +80,4 @@ class DmEnv(Adapter):
 
 def _render(env: Any, envs: Sequence[int]) -> list[Any]:
     """The first camera, which follows the body, or else the free one."""
-    return [env.physics.render(camera_id=0 if env.physics.model.ncam else -1)]
+    return [render_physics(env.physics, camera_id=0 if env.physics.model.ncam else -1)]

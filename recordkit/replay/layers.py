@@ -2,6 +2,7 @@
 
 from __future__ import annotations
 
+import weakref
 from collections.abc import Iterator
 from typing import Any
 
@@ -11,6 +12,8 @@ from recordkit._base.values import is_instance
 _WRAPPED = frozenset(
     ("_recordkit", "env", "_env", "venv", "_venv", "base_env", "aec_env", "_environment", "gym_env")
 )
+# The OpenGL contexts of each dm_control physics that has been rendered, for as long as it lives.
+_CONTEXTS: weakref.WeakKeyDictionary[Any, Any] = weakref.WeakKeyDictionary()
 
 
 def layers(env: Any) -> Iterator[Any]:
@@ -55,6 +58,15 @@ def is_dm_control(env: Any) -> bool:
     """Whether it is an env of dm_control's, on MuJoCo."""
     is_task = is_instance(env, "dm_control.rl.control", "Environment")
     return is_task and is_instance(env.physics, "dm_control.mujoco", "Physics")
+
+
+def render_physics(physics: Any, *size: int, camera_id: int = -1) -> Any:
+    """A picture from dm_control, which hangs if the garbage collector frees its OpenGL contexts.
+
+    They are held from here, so that they go just after the physics, and never with it.
+    """
+    _CONTEXTS[physics] = physics.contexts
+    return physics.render(*size, camera_id=camera_id)
 
 
 def base_of(env: Any) -> Any:

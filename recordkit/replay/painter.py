@@ -21,7 +21,14 @@ from recordkit._base.values import is_instance
 from recordkit.errors import RecordkitError, ReplayError
 from recordkit.replay import recipes, trees
 from recordkit.replay.drivers import driver_for
-from recordkit.replay.layers import base_of, dm_control_in, is_dm_env, is_torchrl, recording_layers
+from recordkit.replay.layers import (
+    base_of,
+    dm_control_in,
+    is_dm_env,
+    is_torchrl,
+    recording_layers,
+    render_physics,
+)
 from recordkit.replay.libraries.dm_control import SIZE, DmControl
 from recordkit.replay.libraries.mujoco import cameras_of, default_camera
 from recordkit.replay.player import Player, matching_poses, reset_as
@@ -186,7 +193,7 @@ class Painter:
         options, base = self._options, self._base
         is_chosen = options.size or options.camera or is_dm_env(base)
         if is_chosen and (task := dm_control_in(base)) is not None:
-            drawn = task.physics.render(*self._size, camera_id=self._camera)
+            drawn = render_physics(task.physics, *self._size, camera_id=self._camera)
         else:
             drawn = base.render() if hasattr(base, "render") or not is_torchrl(base) else None
         drawn = drawn[0] if isinstance(drawn, list | tuple) and drawn else drawn

@@ -148,10 +148,11 @@ def test_cut_episodes_are_left_out_unless_all_had_that_horizon(tmp_path):
 
 def test_sub_envs_that_ran_unequal_numbers_count_alike(tmp_path, roll):
     with LoopRecorder(tmp_path, num_envs=2, autoreset="same_step", video=False) as recorder:
-        recorder.reset(np.random.rand(2, 1))
+        recorder.reset(np.array([[0.0], [0.5]]))
         for step in range(1, 41):
             ends = np.array([step % 2 == 0, step % 20 == 0])
-            recorder.step(np.zeros(2), np.random.rand(2, 1), np.ones(2), ends, ends & False)
+            seen, flags = np.array([[step], [step + 0.5]]), (ends, ends & False)
+            recorder.step(np.zeros(2), seen, np.ones(2), *flags, final_observation=-seen)
     result = compare(open_run(tmp_path).recordings("train"), roll(0))
     assert result.means[0] == 11 and "18 of 22" in result.checks[0]
 

@@ -1,3 +1,4 @@
+import gc
 import weakref
 
 import dm_env
@@ -46,6 +47,19 @@ def test_dm_control(tmp_path):
     # Without the garbage collector, under which dm_control would hang.
     physics = weakref.ref(base.physics)
     del env, base
+    assert physics() is None
+
+
+def test_a_filmed_env_in_a_reference_cycle_is_collected_without_a_hang(tmp_path):
+    base = suite.load("cartpole", "swingup", task_kwargs={"time_limit": 0.02})
+    base.itself = base
+    with record(base, tmp_path) as env:
+        env.reset()
+        env.step([0.0])
+    assert base.physics._contexts is not None
+    physics = weakref.ref(base.physics)
+    del env, base
+    gc.collect()
     assert physics() is None
 
 

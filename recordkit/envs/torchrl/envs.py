@@ -25,6 +25,7 @@ from recordkit.envs.probe import EnvTraits, LocalInspector, Path, probe
 from recordkit.envs.rendering import latest_picture, one_picture
 from recordkit.envs.torchrl import private
 from recordkit.envs.torchrl.private import call_workers
+from recordkit.replay.layers import render_physics
 from recordkit.replay.spaces import bounds
 from recordkit.tape.source import Source, flag_keys
 
@@ -106,7 +107,7 @@ def render(base: Any, traits: EnvTraits, envs: Sequence[int]) -> Any:
         return (
             [pictures[index] for index in envs]
             if pictures
-            else private.wrapped_env(base).physics.render()
+            else render_physics(private.wrapped_env(base).physics)
         )
     if traits.renderer == "vmas" and not isinstance(base, ParallelEnv):
         return [
