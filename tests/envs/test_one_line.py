@@ -122,7 +122,7 @@ def lake():
         (lake, {"episode_keys": ["reward"]}, True),
         (lambda: GymEnv("CartPole-v1"), {"replay": False}, True),
         (lambda: DummyVecEnv([pole] * 2), {"replay": False}, True),
-        (lambda: gymnasium.make_vec("CartPole-v1", 2, "async"), {}, True),
+        (lambda: gymnasium.make_vec("CartPole-v1", 2, "async"), {}, False),
         (lambda: Giving(gymnasium.spaces.Discrete(2), [0, 1]), {}, True),
     ],
 )

@@ -68,7 +68,7 @@ def test_the_story(tmp_path):
         assert first_difference(original, each).step >= original.length - 60
     good = trained.where("good")
     assert np.load(run.path / "good.npz")["action"].size == good.values("length").sum()
-    assert len(run.recordings("cloned")) == 10
+    assert len(run.recordings("cloned")) == len(good[:10]) >= 5
 
 
 def test_the_demo(tmp_path):

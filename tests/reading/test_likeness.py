@@ -71,7 +71,7 @@ def test_the_step_that_a_query_is_about(climbing, query, step):
 def test_every_completion_can_be_used_as_it_is_written(climbing):
     climbing.label(**{"looks odd": 1})
     offered = dict(completions(climbing))
-    assert {'observation["the height"]', "label.`looks odd`", "max("} <= offered.keys()
+    assert {"observation['the height']", "label.`looks odd`", "max("} <= offered.keys()
     for text, kind in offered.items():
         is_of_a_step = kind.startswith(("key", "entry"))
         if kind != "function":

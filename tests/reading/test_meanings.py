@@ -132,7 +132,7 @@ def test_the_observation_is_the_camera_and_the_action_is_none(painting, tmp_path
     export(painting, tmp_path / "a.mp4", overlay=False)
     assert shades(decoded(tmp_path / "a.mp4")) == LEVELS
     export(painting, tmp_path / "a.html")
-    embedded = re.search('id="episodes">(.*?)</script>', (tmp_path / "a.html").read_text())
+    embedded = re.search('id="episodes".*?>(.*?)</script>', (tmp_path / "a.html").read_text())
     [about] = json.loads(embedded[1])
     assert about["cameras"] == ["canvas", "attention"]
 

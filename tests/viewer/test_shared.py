@@ -96,7 +96,7 @@ def test_clips_the_player_and_the_export_work_in_firefox(root, painted, tmp_path
 
 def test_a_key_that_is_left_out_leaves_no_trace(painted, tmp_path):
     text = recordkit.export(painted.worst(), tmp_path / "one.html", keys=["action"]).read_text()
-    [about] = json.loads(re.search('id="episodes">(.*)</script>', text)[1])
+    [about] = json.loads(re.search('id="episodes".*?>(.*)</script>', text)[1])
     assert "speed" not in json.dumps(about) and "pixels" not in about["cameras"]
     assert [key["name"] for key in about["described"]] == ["action"] and about["cameras"]
 
