@@ -17,6 +17,7 @@ import operator
 import sys
 import weakref
 from collections.abc import Callable, Mapping, Sequence
+from functools import partial
 from pathlib import Path
 from typing import Any, ClassVar
 
@@ -220,6 +221,13 @@ class ModelWorld(World):
     each texture, mesh and height field goes along.
     """
 
+    lines_after_step = (
+        "world._countdown -= 1",
+        "world.settled = world.snapshot()",
+        "if world.needs_look or world._countdown <= 0 or world._physics() != world._pair: break",
+        "if not world.settled.startswith(world._seen): break",
+    )
+
     def __init__(self, physics: Callable[[], tuple[Any, Any]], files: ModelFiles) -> None:
         self._physics, self._files = physics, files
         self.baseline = files.add_files(self._follow())
@@ -254,21 +262,21 @@ class ModelWorld(World):
         state = (getattr(data, name).reshape(-1) for name in STATE)
         drawn = [getattr(data, name) for name in ("site_xpos", *PLACES, *TURNS)]
         self._pose_views = [it.data for it in state if it.size] + [memory_of(drawn)]
-        self._all_views, self._settled = self._views + self._pose_views, b""
+        self.snapshot, self.settled = partial(b"".join, self._views + self._pose_views), b""
         return files
 
     def settle(self) -> None:
-        self._settled = b"".join(self._all_views)
+        self.settled = self.snapshot()
 
     def is_moved(self) -> bool:
-        return not self._settled.endswith(b"".join(self._pose_views))
+        return not self.settled.endswith(b"".join(self._pose_views))
 
     def is_untouched(self) -> bool:
-        return b"".join(self._all_views) == self._settled
+        return bool(self.snapshot() == self.settled)
 
     def is_unchanged_by_step(self) -> bool:
         self._countdown -= 1
-        self._settled = now = b"".join(self._all_views)
+        self.settled = now = self.snapshot()
         return self._countdown > 0 and now.startswith(self._seen) and self._physics() == self._pair
 
     def _samples(self, model: Any) -> list[memoryview]:

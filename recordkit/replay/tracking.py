@@ -119,6 +119,8 @@ class Tracker:
         # The lanes whose simulator has been reset since their start was taken.
         self.pending: set[int] = set()
         self.models = ModelFiles()
+        # Each simulator's, if it is in this process and is followed.
+        self.worlds: list[World] = []
 
     @property
     def notes_may_come(self) -> bool:
@@ -191,6 +193,10 @@ class Tracker:
         """The rest of ``on_step``, for a made step. Returns whether the general path is needed."""
         return False
 
+    def lines_after_step(self, bind: Callable[[Any], str]) -> list[str]:
+        """That as lines for a made step, which ``bind`` gives the variables of."""
+        return [f"if {bind(self.after_step)}(): return False"]
+
     def pose(self) -> Pose:
         """The sub-envs as they are now."""
         return {}
@@ -257,7 +263,6 @@ class LocalTracker(Tracker):
         self._unhooks: list[Callable[[], object]] = []
         self._taken: tuple[int, list[int]] = (-1, [])
         self._seen_beginning: tuple[int, Beginnings] | None = None
-        self._worlds: list[World] = []
         is_known = self._is_by_lane or (len(bases) == 1 and (self._poses or is_vector(bases[0])))
         is_described = is_known and keeps_replay and not is_apart
         self._follow(simulators if is_described else ())
@@ -295,9 +300,9 @@ class LocalTracker(Tracker):
                     self._watches[lane].attributes[id(self)] = attributes
                     weakref.finalize(self, self._watches[lane].attributes.pop, id(self))
             found.append(recipe)
-        self._worlds = worlds if all(worlds) else []
-        self.is_checked_before_steps = bool(self._worlds)
-        self.is_checked_after_steps = any(world.is_checked_after_steps for world in self._worlds)
+        self.worlds = worlds if all(worlds) else []
+        self.is_checked_before_steps = bool(self.worlds)
+        self.is_checked_after_steps = any(world.is_checked_after_steps for world in self.worlds)
         poses = self._poses
         names = poses_of(simulators[0].base) if simulators else None
         self._describe(
@@ -328,14 +333,14 @@ class LocalTracker(Tracker):
 
     def _on_simulator_reset(self, lane: int) -> None:
         self.pending.add(lane)
-        if self._worlds:
-            self._worlds[lane].settle()
+        if self.worlds:
+            self.worlds[lane].settle()
 
     def _take_reset(self, lane: int, reset: Callable[..., Any], *args: Any, **kwargs: Any) -> Any:
         """Outside the sub-env's wrappers, which may change its world for the coming episode."""
         if self._watches[lane].count == self._counts[lane] > 0:
             self._coming_poses[lane] = self._readers[lane].read(self._bases[lane]())
-            if self._worlds and not self._worlds[lane].is_fresh:
+            if self.worlds and not self.worlds[lane].is_fresh:
                 self._note_after(lane)
         return reset(*args, **kwargs)
 
@@ -361,10 +366,10 @@ class LocalTracker(Tracker):
             if self._seen_beginning is not None:
                 (count, beginnings), self._seen_beginning = self._seen_beginning, None
                 resets = watch.count - count
-                if self._worlds:
-                    self._worlds[lane].settle()
-            elif self._worlds and self._worlds[lane].is_lasting:
-                self._worlds[lane].settle()  # The pose is read now, after any wrapper has set it.
+                if self.worlds:
+                    self.worlds[lane].settle()
+            elif self.worlds and self.worlds[lane].is_lasting:
+                self.worlds[lane].settle()  # The pose is read now, after any wrapper has set it.
             if resets:  # Else a wrapper has begun an episode without a reset of the simulator.
                 beginnings = watch.beginnings
                 if is_in_step and self.reset_counts is not None:
@@ -374,8 +379,8 @@ class LocalTracker(Tracker):
                 seed, set_seed = watch.seeds  # TorchRL's set_seed is a reset of its own.
                 if seed is None and set_seed is not None:
                     entries.append(b'"set_seed":%d' % set_seed)
-            if self._worlds:
-                world = self._worlds[lane]
+            if self.worlds:
+                world = self.worlds[lane]
                 world.at_start, world.needs_look, world.is_fresh = world.all_changes(), True, True
                 if world.at_start != UNCHANGED:
                     entries.append(b'"world":' + _within(world.at_start, _MAX_START_BYTES))
@@ -403,12 +408,12 @@ class LocalTracker(Tracker):
     # Worlds.
 
     def before_step(self) -> None:
-        for world in self._worlds:
+        for world in self.worlds:
             if world.needs_look or not world.is_untouched():
-                self._note_before(self._worlds.index(world))
+                self._note_before(self.worlds.index(world))
 
     def _note_before(self, lane: int) -> None:
-        world = self._worlds[lane]
+        world = self.worlds[lane]
         world.moved_to = b""
         if world.is_moved():
             pose = self._readers[lane].read(self._bases[lane]())
@@ -428,18 +433,32 @@ class LocalTracker(Tracker):
         self._note(lane, world.before if world.is_lasting else UNCHANGED)
 
     def after_step(self) -> bool:
-        for world in self._worlds:
+        for world in self.worlds:
             if not world.is_fresh and (not world.is_unchanged_by_step() or world.needs_look):
-                self._note_after(self._worlds.index(world))
+                self._note_after(self.worlds.index(world))
         return bool(self._coming_poses)
 
+    def lines_after_step(self, bind: Callable[[Any], str]) -> list[str]:
+        """While no world changes, they make no call."""
+        if self.has_notes or len(set(map(type, self.worlds))) != 1:
+            return super().lines_after_step(bind)
+        return [
+            "is_changed = True",
+            f"for world in {bind(self.worlds)}:",
+            "    if world.is_fresh: continue",
+            *(f"    {line}" for line in self.worlds[0].lines_after_step),
+            "else: is_changed = False",
+            f"if is_changed: {bind(self.after_step)}()",
+            f"if {bind(self._coming_poses)}: return False",
+        ]
+
     def _note_after(self, lane: int) -> None:
-        if (world := self._worlds[lane]).is_lasting:
+        if (world := self.worlds[lane]).is_lasting:
             self._note(lane, world.changes())
             world.settle()
 
     def _note(self, lane: int, after: bytes) -> None:
-        world, note = self._worlds[lane], b""
+        world, note = self.worlds[lane], b""
         if world.before == after == world.at_start and not world.moved_to:
             world.needs_look = False
         else:

@@ -12,7 +12,7 @@ import json
 import marshal
 import operator
 import weakref
-from collections.abc import Collection, Mapping
+from collections.abc import Callable, Collection, Mapping
 from functools import partial
 from typing import Any
 
@@ -32,6 +32,8 @@ _CONTAINERS = (np.ndarray, list, tuple, dict)
 _OF_EVERY_ENV = ("metadata", "render_mode", "spec", "_np_random_seed")
 _MAX_ATTRIBUTE_CHARACTERS = 1 << 15
 _MAX_WATCHED_BYTES = 4 << 10
+# In later versions, the bytes depend on how many references a value has.
+_MARSHAL_VERSION = 2
 
 
 def as_json(value: Any) -> bytes:
@@ -51,6 +53,12 @@ class World(abc.ABC):
     is_fresh = False
     # The pose that the latest step found, as JSON, if someone had set it since the env did.
     moved_to = b""
+    # Nothing has been touched while `snapshot()` equals `settled`. That is asked before every step,
+    # so the function should enter no Python code. It may raise, and so may the comparison.
+    snapshot: Callable[[], Any]
+    settled: Any = None
+    # `is_unchanged_by_step` of a `world`, as lines for a made step. They `break` if it may not be.
+    lines_after_step: tuple[str, ...] = ()
 
     @abc.abstractmethod
     def changes(self) -> bytes:
@@ -58,7 +66,7 @@ class World(abc.ABC):
 
     @abc.abstractmethod
     def is_untouched(self) -> bool:
-        """Before a step, as quickly as can be: whether all is as it was last seen."""
+        """Before a step: whether all is as it was last seen."""
 
     def is_unchanged_by_step(self) -> bool:
         """The same after a step, where it settles too."""
@@ -77,6 +85,10 @@ class World(abc.ABC):
         return False
 
 
+def _as_bytes(value: Any) -> bytes:
+    return marshal.dumps(value, _MARSHAL_VERSION)
+
+
 def _mark(value: Any) -> Any:
     """What compares equal while a value is the same, or None if it can be no plain data."""
     if isinstance(value, (*_SCALARS, np.generic)):
@@ -84,7 +96,7 @@ def _mark(value: Any) -> Any:
     if not isinstance(value, _CONTAINERS) or _is_view(value):
         return None
     try:
-        return marshal.dumps(value.copy() if isinstance(value, np.ndarray) else value, 2)  # type: ignore[arg-type]
+        return _as_bytes(value.copy() if isinstance(value, np.ndarray) else value)
     except ValueError:
         return None
 
@@ -169,10 +181,9 @@ class Settings(World):
 
     def __init__(self, base: Any, attributes: Attributes) -> None:
         self._attributes, self._own = attributes, vars(base)
-        self._read = partial(operator.attrgetter(*attributes.baseline), weakref.proxy(base))
+        self.snapshot = partial(operator.attrgetter(*attributes.baseline), weakref.proxy(base))
         if attributes.baseline.keys() <= self._own.keys():  # None is its class's, so be quicker.
-            self._read = partial(operator.itemgetter(*attributes.baseline), self._own)
-        self._values: Any = None
+            self.snapshot = partial(operator.itemgetter(*attributes.baseline), self._own)
         self._changes, self._state = UNCHANGED, b""
 
     def settle(self) -> None:
@@ -184,7 +195,7 @@ class Settings(World):
 
     def is_untouched(self) -> bool:
         try:
-            return self._read() == self._values  # type: ignore[no-any-return]
+            return self.snapshot() == self.settled  # type: ignore[no-any-return]
         except ValueError:  # One of them has been replaced by an array.
             return False
 
@@ -192,7 +203,7 @@ class Settings(World):
 
     def changes(self) -> bytes:
         if not self.is_untouched():
-            self._values, changed = self._read(), self._attributes.changes()
+            self.settled, changed = self.snapshot(), self._attributes.changes()
             self._changes = as_json({"attributes": changed}) if changed else UNCHANGED
         return self._changes
 
@@ -201,39 +212,56 @@ class Edits(World):
     """The world of an env that only a replay can draw: what others set in it between its steps."""
 
     is_lasting = False
+    lines_after_step = ("world.settled = world.snapshot()",)
 
     def __init__(self, base: Any, attributes: Attributes) -> None:
-        self._base, self._attributes = weakref.ref(base), attributes
-        self._containers: list[str] = []
+        self._own, self._attributes = vars(base), attributes
+        self._watch([])
         self.settle()
 
-    def _contents(self, values: Mapping[str, Any]) -> list[Any]:
-        return [_mark(values.get(name)) for name in self._containers]
+    def _watch(self, containers: list[str]) -> None:
+        """A snapshot has the attributes themselves, and the contents of these, which may change."""
+        self._containers, own = containers, itertools.repeat(self._own)
+        # The first is named twice, so that there is a tuple even for one.
+        read = operator.itemgetter(*containers, containers[0]) if containers else len
+        contents = map(marshal.dumps, map(read, own), itertools.repeat(_MARSHAL_VERSION))
+        self.snapshot = zip(map(dict.copy, own), contents, strict=False).__next__
+
+    def _safe_snapshot(self) -> tuple[dict[str, Any], bytes]:
+        """The same, also if one of the containers is gone, or is no longer as marshal needs it."""
+        try:
+            return self.snapshot()  # type: ignore[no-any-return]
+        except (KeyError, ValueError):
+            marks = (_mark(self._own.get(name)) for name in self._containers)
+            contents = [marshal.loads(mark) if isinstance(mark, bytes) else None for mark in marks]
+            return self._own.copy(), _as_bytes(contents)
 
     def settle(self) -> None:
-        self._values = vars(self._base()).copy()
-        self._marks = self._contents(self._values)
+        self.settled = self._safe_snapshot()
+
+    def _edited(self) -> set[str]:
+        (values, contents), (earlier, earlier_contents) = self._safe_snapshot(), self.settled
+        edited = {name for name, value in values.items() if earlier.get(name, self) is not value}
+        if self._containers and contents != earlier_contents:
+            both = zip(marshal.loads(contents), marshal.loads(earlier_contents), strict=False)
+            differs = (_as_bytes(now) != _as_bytes(before) for now, before in both)
+            edited.update(itertools.compress(self._containers, differs))
+        return edited
 
     def is_untouched(self) -> bool:
-        values = vars(self._base())
-        is_same = len(values) == len(self._values) and self._contents(values) == self._marks
-        return is_same and all(map(operator.is_, values.values(), self._values.values()))
+        return not self._edited()
 
     def changes(self) -> bytes:
-        if self.is_untouched():
+        if not (edited := self._edited()):
             return UNCHANGED
-        values = vars(self._base())
-        marks = self._contents(values)
-        edited = {name for name, it in values.items() if self._values.get(name, self) is not it}
-        edited.update(itertools.compress(self._containers, map(operator.ne, marks, self._marks)))
         edits = {name: it for name, it in self._attributes.read().items() if name in edited}
         return as_json({"edits": edits}) if edits else UNCHANGED
 
     def all_changes(self) -> bytes:
-        changes, values = self.changes(), self._values
+        changes, values = self.changes(), self.settled[0]
         kept = (it for it in self._attributes.kept if isinstance(values.get(it), _CONTAINERS))
         small = [it for it in kept if len(_mark(values[it]) or ()) <= _MAX_WATCHED_BYTES]
         if small != self._containers:
-            self._containers = small
-            self._marks = self._contents(values)
+            self._watch(small)
+            self.settled = values, self._safe_snapshot()[1]
         return changes

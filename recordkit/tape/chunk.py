@@ -13,7 +13,7 @@ import numpy as np
 
 from recordkit._base.arrays import Form, Value
 from recordkit._base.dtypes import Array, Key
-from recordkit.store.format import START
+from recordkit.store.format import CHANGES, START
 from recordkit.tape.columns import Columns
 from recordkit.tape.source import Keys, Row
 
@@ -30,7 +30,8 @@ _SMALL_COLUMN = 1 << 20
 _WORTH_PICKING = 128 << 10
 # What a Python object is taken to cost, since its size is not known in advance. Most rows have the
 # very starts that the row before had.
-_OBJECT_BYTES, _START_BYTES = 4096, 32
+# Most cells of a start, or of a note on a world, hold one of a few short texts.
+_OBJECT_BYTES, _REPLAY_BYTES = 4096, 32
 
 Forms = dict[Key, Form]
 
@@ -38,7 +39,7 @@ Forms = dict[Key, Form]
 def value_bytes(key: Key, form: Form) -> int:
     """The room that one row of a key takes."""
     dtype = form.numpy_dtype
-    object_bytes = _START_BYTES if key[-2:] == START else _OBJECT_BYTES
+    object_bytes = _REPLAY_BYTES if key[-2:] in (START, CHANGES) else _OBJECT_BYTES
     return math.prod(form.shape) * (object_bytes if dtype.hasobject else dtype.itemsize)
 
 

@@ -148,7 +148,8 @@ class Plans:
             pending, finish = maker.bind(tracker.pending), maker.bind(tracker.on_made_step)
             maker.run(f"if {pending}: {finish}(env_step)")
         if tracker is not None and (tracker.is_checked_after_steps or tracker.has_notes):
-            maker.refuse_if(f"{maker.bind(tracker.after_step, 'after_step')}()")
+            for line in tracker.lines_after_step(maker.bind):
+                maker.run(line)
         if tracker is not None and tracker.notes_may_come:
             maker.refuse_if(f"{maker.bind(tracker, 'tracker')}.has_notes")
         for tape, tape_forms in zip(wanted, forms, strict=True):

@@ -12,6 +12,7 @@ import numpy as np
 from recordkit._base.dtypes import Array
 from recordkit._base.worker import run_all
 from recordkit.errors import InputError
+from recordkit.store.format import CHANGES, START
 from recordkit.tape.batch import FINAL, GIVEN, KIND, PAUSE, POSITION, TIME, Batch
 from recordkit.tape.boundaries import Boundaries, Times
 from recordkit.tape.chunk import Forms, Rows, row_bytes
@@ -93,6 +94,8 @@ class Stages:
         selection, held = self.selection, 0
         if selection.lookback:
             kept = {key: form for key, form in steps.items() if key[:2] not in (FINAL, GIVEN)}
+            # Notes on a world may begin at any step, which must not be refused for their few bytes.
+            kept = {key: form for key, form in kept.items() if key != START and key[1:] != CHANGES}
             held = selection.lookback * max(row_bytes(kept), row_bytes(resets))
             limit = selection.memory_bytes or selection.buffer_bytes or _MAX_LOOKBACK_BYTES
             if held > limit:

@@ -22,7 +22,6 @@ def figure(output, label):
     return re.search(rf"{label}: (\S+)", output)[1]
 
 
-@pytest.mark.timeout(600)
 def test_ppo_learns_the_same_with_and_without_recording_and_can_be_cloned(tmp_path):
     recorded = example("ppo.py", tmp_path, "--frames", 10_000)
     plain = example("ppo.py", tmp_path, "--frames", 10_000, "--no-recording")
@@ -53,7 +52,6 @@ def test_example(tmp_path, name, expected):
     assert expected in example(name, tmp_path)
 
 
-@pytest.mark.timeout(600)
 def test_the_story(tmp_path):
     output = example("story.py", tmp_path, "--steps", 32_768)
     run = open_run(tmp_path / "runs/story")

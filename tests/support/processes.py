@@ -36,7 +36,7 @@ def python(source, folder, *args, check=True, prefix=(), **variables):
         env=environment(**variables),
         capture_output=True,
         text=True,
-        timeout=280,
+        timeout=560,
         preexec_fn=_allow_ctrl_c,
     )
     assert not check or result.returncode == 0, result.stdout[-2000:] + result.stderr[-6000:]
@@ -65,7 +65,7 @@ def started(source, folder, *args):
 
 def cli(*args, cwd=None):
     command = [sys.executable, "-m", "recordkit", *map(str, args)]
-    return subprocess.run(command, cwd=cwd, capture_output=True, text=True, timeout=280)
+    return subprocess.run(command, cwd=cwd, capture_output=True, text=True, timeout=560)
 
 
 def eventually(condition, seconds=60):

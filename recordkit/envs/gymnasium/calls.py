@@ -113,7 +113,14 @@ class GymCalls(EnvControls):
         else:
             recorder.ready_at, recorder.call = ATTENTION, "step"
             if recorder.look_at_world is not None:
-                recorder.look_at_world()
+                try:
+                    for world in recorder.tracker.worlds:  # type: ignore[union-attr]
+                        if is_touched := world.needs_look or world.snapshot() != world.settled:
+                            break
+                except Exception:  # An attribute has become an array, for example.
+                    is_touched = True
+                if is_touched:
+                    recorder.look_at_world()
         try:
             kind = type(action)  # The env may change its action, so that is copied first.
             given = (
