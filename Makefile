@@ -15,11 +15,13 @@ test: system lint
 	$(BIN)/python -m compileall -q recordkit tests/support  # For the processes that the tests start.
 	$(BIN)/pytest -n 2 --dist worksteal
 
-lint: .venv/.dev
+lint: .venv/.dev node_modules/.installed
 	$(BIN)/ruff check .
 	$(BIN)/ruff format --check .
 	$(BIN)/mypy
 	$(BIN)/lint-imports
+	npx --no-install biome ci --error-on-warnings
+	npx --no-install tsc
 
 bench: system .venv/.dev
 	$(BIN)/python -m benchmarks $(ONLY)
@@ -50,6 +52,10 @@ interop: system .venv/.core
 
 system:
 	@sh scripts/system-packages.sh
+
+node_modules/.installed: package.json package-lock.json
+	npm ci --no-audit --no-fund
+	@touch $@
 
 .venv/.core: pyproject.toml requirements-dev.lock
 	test -x $(BIN)/python || $(PYTHON) -m venv .venv

@@ -7,7 +7,9 @@ import operator
 import os
 import sys
 import warnings
-from collections.abc import Collection
+from collections.abc import Collection, Iterator
+from contextlib import contextmanager
+from contextvars import ContextVar
 from types import FrameType, ModuleType
 from typing import Any
 
@@ -52,10 +54,24 @@ _LIBRARIES = tuple(
     f"{os.sep}{name}{os.sep}" for name in ("torchrl", "tensordict", "torch", "gymnasium")
 )
 _PACKAGE = os.path.dirname(__file__) + os.sep
+_collected: ContextVar[list[str] | None] = ContextVar("collected", default=None)
+
+
+@contextmanager
+def collected_warnings() -> Iterator[list[str]]:
+    """What this thread warns of meanwhile goes into the list, for a caller that shows it."""
+    token = _collected.set(messages := list[str]())
+    try:
+        yield messages
+    finally:
+        _collected.reset(token)
 
 
 def warn(message: str) -> None:
     """Warn at the user's own line, however many library frames lie in between."""
+    if (messages := _collected.get()) is not None:
+        messages.append(without_secrets(message))
+        return
     level = 1
     frame: FrameType | None = sys._getframe()
     while frame is not None and frame.f_back is not None:

@@ -3,7 +3,7 @@
 from __future__ import annotations
 
 from collections.abc import Iterable
-from dataclasses import dataclass
+from dataclasses import dataclass, replace
 from typing import Any, Literal
 
 import numpy as np
@@ -64,7 +64,8 @@ class Comparison:
             return f"{value:{sign}.1%}"
         return f"{value:{sign},.0f}" if 1e4 <= abs(value) < 1e12 else f"{value:{sign}.4g}"
 
-    def __repr__(self) -> str:
+    def _report(self) -> dict[str, Any]:
+        """Its table and its sentences, to print or to show on a page."""
         low, high = (self._shown(end, "+") for end in self.interval)
         p_value = "< 0.001" if self.p_value < 0.001 else f"{self.p_value:.3f}"
         sides = zip(self._names, self.counts, self.means, strict=True)
@@ -72,11 +73,6 @@ class Comparison:
             ["", "n", self.on, "95% interval", "p"],
             *([name, f"{count:,}", self._shown(mean), "", ""] for name, count, mean in sides),
             ["difference", "", self._shown(self.difference, "+"), f"{low} to {high}", p_value],
-        ]
-        widths = [max(map(len, column)) for column in zip(*rows, strict=True)]
-        lines = [
-            "  ".join([row[0].ljust(widths[0]), *map(str.rjust, row[1:], widths[1:])]).rstrip()
-            for row in rows
         ]
         basis = {0: "unpaired", 1: "1 pair"}.get(len(self.pairs), f"{len(self.pairs):,} pairs")
         summary = f"{self.verdict.capitalize()} ({self.test} test, {basis})."
@@ -87,7 +83,19 @@ class Comparison:
             summary += f" Nothing differed, though up to {share:.0%} of all starts still may."
         elif self.verdict == "unclear":
             summary += f" Any difference from {low} to {high} could hide here."
-        return "\n".join([*lines, summary, *(f"Check: {check}" for check in self.checks)])
+        own = {name: getattr(self, name) for name in ("on", "verdict", "difference", "interval")}
+        texts = {"names": self._names, "rows": rows, "summary": summary, "checks": self.checks}
+        return own | texts | {"differences": np.sort(self.pairs.differences)}
+
+    def __repr__(self) -> str:
+        report = self._report()
+        widths = [max(map(len, column)) for column in zip(*report["rows"], strict=True)]
+        lines = [
+            "  ".join([row[0].ljust(widths[0]), *map(str.rjust, row[1:], widths[1:])]).rstrip()
+            for row in report["rows"]
+        ]
+        checks = (f"Check: {check}" for check in self.checks)
+        return "\n".join([*lines, report["summary"], *checks])
 
 
 def compare(
@@ -132,18 +140,19 @@ def compare(
     found = inference.difference(values[0], values[1], is_paired)
     is_biased = bool(is_chosen or first.has_many_cut or second.has_many_cut)
     verdict: Verdict = "better" if found.mean > 0 else "worse"
-    return Comparison(
+    result = Comparison(
         on,
         verdict if found.is_clear and not is_biased else "unclear",
         *found,
         (float(values[0].mean()), float(values[1].mean())),
         (len(values[0]), len(values[1])),
-        Pairs(used[0], used[1], values[1] - values[0]) if is_paired else Pairs.none(),
+        Pairs(used[0], used[1], np.stack(values, 1)) if is_paired else Pairs.none(),
         checks,
         (first.name, second.name),
         on != "return" and inference.is_yes_or_no(first.values, second.values),
         is_biased,
     )
+    return replace(result, pairs=replace(result.pairs, _report=result._report()))
 
 
 def _groups(first: Side, second: Side, checks: list[str]) -> tuple[list[list[list[int]]], bool]:

@@ -20,7 +20,7 @@ from recordkit.cli.shared import Best, Env, Ids, SizeOption, StateOption, Where,
 from recordkit.errors import InputError, one_of
 from recordkit.formats import exporting as exports
 from recordkit.formats.importing import import_dataset
-from recordkit.reading.recording import Recording
+from recordkit.reading.recording import Recording, sorted_by
 
 Output = Annotated[Path, typer.Option("--output", "-o", help="The file or folder to write.")]
 Force = Annotated[bool, typer.Option("--force", help="Replace the output if it exists.")]
@@ -66,6 +66,9 @@ def export(
     best: Best = None,
     worst: Worst = None,
     ids: Ids = None,
+    sort: Annotated[
+        str, typer.Option(help="A query that orders them. A minus before it descends.")
+    ] = "",
     camera: Annotated[
         str | None, typer.Option(help="Which pictures, if there are several.")
     ] = None,
@@ -89,6 +92,7 @@ def export(
 ) -> None:
     """Write chosen episodes as video, data or a new recording."""
     episodes = shared.choose(paths, where, best, worst, ids)
+    episodes = sorted_by(episodes, sort) if sort else episodes
     with progress_bar("Exporting") as progress:
         path = exports.export(
             episodes,

@@ -29,7 +29,7 @@ from recordkit.reading.episode import Episode
 from recordkit.reading.header import find_group
 from recordkit.reading.pairs import Pairs
 from recordkit.reading.recording import Recording, places_of
-from recordkit.replay.drawn import Drawing, MakeEnv, Size
+from recordkit.replay.drawn import Drawing, MakeEnv, Size, scene_page
 from recordkit.replay.poses import State
 from recordkit.store.compression import Compression, checked_crf
 from recordkit.store.dropped import repeated_after_drops
@@ -37,7 +37,7 @@ from recordkit.store.format import KeyInfo
 
 _PICTURES = ("mp4", "gif", "png")
 _DATA = ("npz", "csv", "parquet", "tensordict", "minari", "recording", "lerobot", "hdf5")
-FORMATS = (*_PICTURES, *_DATA, "html")
+FORMATS = (*_PICTURES, *_DATA, "html", "3d")
 _WRITERS = {
     "npz": write_npz,
     "csv": write_csv,
@@ -74,9 +74,10 @@ def export(
             pictures and HTML show side by side.
         output: the file or folder to write. It must not overlap the episodes' own folders.
         format: ``"mp4"``, ``"gif"``, ``"png"``, ``"npz"``, ``"csv"``, ``"parquet"``,
-            ``"tensordict"``, ``"minari"``, ``"lerobot"``, ``"hdf5"``, ``"html"`` or
+            ``"tensordict"``, ``"minari"``, ``"lerobot"``, ``"hdf5"``, ``"html"``, ``"3d"`` or
             ``"recording"``. By default the suffix of ``output``. With that suffix, the episodes go
-            into one file; without it, MP4 and GIF give a folder with a file for each.
+            into one file; without it, MP4 and GIF give a folder with a file for each. ``"3d"`` is
+            a web page with one MuJoCo episode, or one pair.
         force: replace ``output`` if it exists.
         camera: for pictures, the name of a stored camera, or one of MuJoCo's to draw with.
         overlay: for MP4, GIF and PNG, the caption: a bool, a list of keys, or an ``Overlay``.
@@ -91,7 +92,7 @@ def export(
         task: for LeRobot, the task of the episodes that have no label ``task``.
         progress: called with the episodes done, a fraction while one is drawn, and their total.
     """
-    is_paired = isinstance(episodes, Pairs)
+    pairs = episodes if isinstance(episodes, Pairs) else None
     chosen = Recording.join(itertools.chain(*episodes) if isinstance(episodes, Pairs) else episodes)
     target = Path(output).expanduser().absolute()
     format = format or target.suffix[1:].lower() or None
@@ -110,12 +111,19 @@ def export(
     def write(job: Job) -> None:
         if format in _PICTURES:
             with ExitStack() as stack:  # Each side of a pair has a process of its own.
-                made = (Drawing(camera, make_env, state, size) for _ in range(1 + is_paired))
+                made = (Drawing(camera, make_env, state, size) for _ in range(1 + job.is_paired))
                 drawings = [stack.enter_context(closing(drawing)) for drawing in made]
                 write_pictures(job, format, drawings, as_overlay(overlay))
         elif format == "html":
             with closing(Drawing(camera, make_env, state, size)) as drawing:
                 write_html(job, drawing, may_use_stored=camera is None and size is None)
+        elif format == "3d":
+            if len(job.episodes) != 1 + job.is_paired:
+                raise InputError(
+                    "A 3D page shows one episode or one pair. Choose it, as with episodes.worst(), "
+                    "result.worse(1) or --worst 1."
+                )
+            job.draft.write_text(scene_page(list(job.episodes)), "utf-8")
         elif format == "recording":
             write_recording(job, _compression(job, compress, compress_crf))
         elif format == "parquet":
@@ -134,7 +142,7 @@ def export(
         current = Recording(chosen.path, places_of(chosen))
         with drafting(target, force) as draft:
             report = progress or (lambda done, total: None)
-            write(Job(current, schema, draft, target, report, is_paired))
+            write(Job(current, schema, draft, target, report, pairs))
 
     attempt()
     return target

@@ -46,7 +46,8 @@ _START = """<!doctype html>
 <button id="theme">Theme</button></header>
 <main></main>
 """
-_END = """<script type="application/json" id="episodes" data-sides="{sides}">{episodes}</script>
+_END = """<script type="application/json" id="comparison">{comparison}</script>
+<script type="application/json" id="episodes">{episodes}</script>
 <script type="module">import "exported.js";</script>
 </html>
 """
@@ -70,9 +71,23 @@ def write_html(job: Job, drawing: Drawing, may_use_stored: bool) -> None:
             about["described"] = list(_embed_keys(file, job, number, about["described"], scratch))
             _embed_packed(file, f"{number}-totals", [totals(episode, range(2**62))], scratch)
             described.append(about)
+        parts = {"episodes": described, "comparison": _comparison(job)}
         # No "<" is left in the JSON, so that no recorded text can end the element.
-        episodes = encoding.as_json(described).replace("<", "\\u003c")
-        file.write(_END.format(episodes=episodes, sides=1 + job.is_paired).encode())
+        texts = {name: encoding.as_json(it).replace("<", "\\u003c") for name, it in parts.items()}
+        file.write(_END.format_map(texts).encode())
+
+
+def _comparison(job: Job) -> dict[str, Any] | None:
+    """The report of the whole comparison, and the figures of the pairs that are exported."""
+    if (pairs := job.pairs) is None:
+        return None
+    report = dict(pairs._report or {})
+    texts = {name: report[name] for name in ("on", "names", "rows", "summary", "checks")}
+    listed = [
+        {"seed": a.seed, "valueA": values[0], "valueB": values[1], "difference": difference}
+        for a, values, difference in zip(pairs.a, pairs.values, pairs.differences, strict=True)
+    ]
+    return {"report": report | for_sharing(pairs.a[0].provenance)(texts), "pairs": listed}
 
 
 def _import_map() -> str:

@@ -11,6 +11,7 @@ from recordkit._base.dtypes import Key, key_name
 from recordkit.errors import warn
 from recordkit.reading.blocks import Block, require_one_form
 from recordkit.reading.episode import Episode
+from recordkit.reading.pairs import Pairs
 from recordkit.reading.recording import Recording, places_of
 from recordkit.store.format import KeyInfo
 
@@ -21,7 +22,7 @@ Progress = Callable[[Any, int], object]
 class Job:
     """One export: the episodes, the keys to write, and where to write them.
 
-    The writer makes ``draft``, which is then moved to ``target``. If it ``is_paired``, the episodes
+    The writer makes ``draft``, which is then moved to ``target``. With ``pairs``, the episodes
     belong together two by two.
     """
 
@@ -30,7 +31,11 @@ class Job:
     draft: Path
     target: Path
     progress: Progress
-    is_paired: bool = False
+    pairs: Pairs | None = None
+
+    @property
+    def is_paired(self) -> bool:
+        return self.pairs is not None
 
     def report(self, done: float) -> None:
         self.progress(done, len(self.episodes))

@@ -8,7 +8,7 @@ from typing import Any
 
 import numpy as np
 
-from recordkit._base.dtypes import Array, Key, is_float, key_name, key_names, ranked
+from recordkit._base.dtypes import Key, is_float, key_name, key_names, ranked
 from recordkit.page.encoding import flat_values
 from recordkit.page.keys import describe_keys, size_of
 from recordkit.pictures.unfinished import read_unfinished
@@ -17,7 +17,6 @@ from recordkit.reading.episode import Episode
 from recordkit.reading.folders import home_of
 
 _BASIC = ("id", "total_reward", "length", "end", "env", "number", "worker", "global_step", "reason")
-_MOST_MARKS = 300
 
 
 def basic_fields(episode: Episode) -> dict[str, Any]:
@@ -48,7 +47,7 @@ def overview(
     described = zip(episode.schema, describe_keys(episode), strict=True)
     by_key = {key: about for key, about in described if key in shown}
     keys, steps, rewards = [*by_key.values()], steps_and_end(episode), episode.rewards
-    marks, faults = _non_finite(episode, [it for it in by_key if by_key[it]["kind"] != "picture"])
+    faults = _non_finite(episode, [it for it in by_key if by_key[it]["kind"] != "picture"])
     is_even = steps[-1] - steps[0] == episode.stored_steps
     return basic_fields(episode) | {
         "run": title_of(episode.path),
@@ -68,9 +67,9 @@ def overview(
             key_name(key if isinstance(key, tuple) else (key,)): sums.ravel()
             for key, sums in episode.returns.items()
         },
-        "marks": marks[:: max(len(marks) // _MOST_MARKS, 1)],
         "faults": faults,
-        "lowest": ranked(rewards).argmin() if len(rewards) else 0,
+        "lowest": steps[ranked(rewards).argmin()] + 1 if len(rewards) else 0,
+        "fromReset": episode.from_reset,
     }
 
 
@@ -80,17 +79,15 @@ def totals(episode: Episode, rows: range) -> bytes:
     return both.astype(np.float64).tobytes()
 
 
-def _non_finite(episode: Episode, keys: Sequence[Key]) -> tuple[Array, list[dict[str, Any]]]:
-    """The stored steps that have such a value, and each key's first, with its entry."""
-    is_marked, names = np.zeros(episode.stored_steps, bool), key_names(episode.schema)
-    faults = []
+def _non_finite(episode: Episode, keys: Sequence[Key]) -> list[dict[str, Any]]:
+    """Each key's first such value: its entry, and the step at which it was seen or reached."""
+    names, faults = key_names(episode.schema), []
     for key in keys:
         if not (is_float(episode.schema[key].dtype) and size_of(episode, key)):
             continue
         is_new = np.ones(episode.stored_steps, bool)
         if ("next", *key) in episode:  # What the step before gave has been counted there.
             is_new[1:] = (np.diff(episode.steps) != 1) | ~episode.present(("next", *key))[:-1]
-        first = None
         for piece in episode.pieces():
             rows = np.flatnonzero(is_new[piece]) + piece.start
             if not len(rows):
@@ -98,9 +95,9 @@ def _non_finite(episode: Episode, keys: Sequence[Key]) -> tuple[Array, list[dict
             values = flat_values(episode, key, slice(rows[0], rows[-1] + 1))
             is_bad = ~np.isfinite(np.ma.filled(values, 0))
             hits = np.intersect1d(np.flatnonzero(is_bad.any(1)) + rows[0], rows)
-            is_marked[hits] = True
-            if first is None and len(hits):
-                first = {"at": hits[0], "entry": is_bad[hits[0] - rows[0]].argmax()}
-        if first is not None:
-            faults.append({"key": names[key], **first})
-    return np.flatnonzero(is_marked), sorted(faults, key=lambda fault: fault["at"])
+            if len(hits):
+                step = episode.steps[hits[0]] + (key[0] == "next")
+                first = {"step": step, "entry": is_bad[hits[0] - rows[0]].argmax()}
+                faults.append({"key": names[key], **first})
+                break
+    return sorted(faults, key=lambda fault: fault["step"])

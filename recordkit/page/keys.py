@@ -13,6 +13,8 @@ from recordkit.reading import header
 from recordkit.reading.episode import Episode
 
 _MOST_CHOICES = 256
+# The usual names of keys that have an entry for each action.
+_PER_ACTION = ("logits", "probs", "action_value", "q_values", "action_mask")
 
 
 def describe_keys(episode: Episode) -> list[dict[str, Any]]:
@@ -21,7 +23,9 @@ def describe_keys(episode: Episode) -> list[dict[str, Any]]:
     for key, name in key_names(episode.schema).items():
         info, kind = episode.schema[key], _kind(episode, key, key in actions)
         names = episode.names(key)
-        if kind == "probabilities" and names is None and actions:
+        role = _role(episode, key, actions)
+        is_per_action = kind == "probabilities" and role == "other"
+        if (is_per_action or key[-1] in _PER_ACTION) and names is None and actions:
             names = episode.names(actions[0])
         is_per_entry = kind != "choice" and info.shape[-1:] == (len(names or ()),)
         described.append(
@@ -30,7 +34,7 @@ def describe_keys(episode: Episode) -> list[dict[str, Any]]:
                 "shape": info.shape,
                 "type": array_type(info.dtype),
                 "kind": kind,
-                "role": _role(episode, key, actions),
+                "role": role,
                 "isResult": key[0] == "next",
                 "names": names if is_per_entry or kind == "choice" else None,
                 "rows": _row_names(episode, key, kind),

@@ -4,6 +4,7 @@ from __future__ import annotations
 
 import json
 import math
+import pickle
 from collections.abc import Iterable, Iterator
 from contextlib import closing, contextmanager, suppress
 from dataclasses import dataclass, field
@@ -49,7 +50,12 @@ class Clip:
         if self.path.suffix == ".pt":
             import torch
 
-            return np.asarray(torch.load(self.path, mmap=is_mapped, weights_only=True))
+            try:
+                return np.asarray(torch.load(self.path, mmap=is_mapped, weights_only=True))
+            except (FileNotFoundError, PermissionError):
+                raise
+            except (OSError, RuntimeError, EOFError, TypeError, pickle.UnpicklingError) as error:
+                raise FormatError(f"{self.path} is damaged, or holds no tensor.") from error
         if not self.is_raw:
             return np.stack(list(self.frames())).transpose(0, 3, 1, 2)[None]
         try:
@@ -67,9 +73,16 @@ class Clip:
             ) from error
 
     def frames(self) -> Iterator[Frame]:
-        """The frames one by one, each ``[H, W, 3]``."""
+        """The frames one by one, each ``[H, W, 3]``. The videos of a batch are side by side."""
         if self.path.suffix in (RAW_SUFFIX, ".pt"):
-            yield from map(_as_rgb, self._as_logged()[0])
+            videos = self._as_logged()
+            if videos.dtype != np.uint8 or videos.ndim != 5 or videos.shape[2] not in (1, 3):
+                raise FormatError(
+                    f"{self.path} holds {videos.dtype} of shape {list(videos.shape)}, but a clip "
+                    "is uint8 [videos, time, 3, height, width]. Convert it before it is logged."
+                )
+            for batch in videos.swapaxes(0, 1):
+                yield _as_rgb(batch[0] if len(batch) == 1 else np.concatenate(batch, -1))
             return
         to_rgb = converter(format="rgb24")
         with _reading(self.path) as container:

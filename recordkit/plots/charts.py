@@ -55,15 +55,17 @@ def plot_scalars(
     names = _names(run, "scalars", patterns)
     figure, panels = _panels(names)
     for panel, name in zip(panels, names, strict=False):
-        steps, values = run.scalars(name, latest_only=latest_only)
-        order = np.argsort(steps, kind="stable")
-        is_noisy = len(steps) > 2 * _POINTS
-        line_style = {"alpha": 0.25, "linewidth": 0.7} if is_noisy else {"marker": "."}
-        panel.plot(steps[order], values[order], color=COLOURS[0], **line_style)
-        if is_noisy:
-            panel.plot(*binned(steps, values, _POINTS), color=COLOURS[0])
+        attempts = run.attempts(name, latest_only=latest_only)
+        for number, (steps, values) in enumerate(attempts):
+            order, colour = np.argsort(steps, kind="stable"), COLOURS[number % len(COLOURS)]
+            is_noisy = len(steps) > 2 * _POINTS
+            line_style = {"alpha": 0.25, "linewidth": 0.7} if is_noisy else {"marker": "."}
+            panel.plot(steps[order], values[order], color=colour, **line_style)
+            if is_noisy:
+                panel.plot(*binned(steps, values, _POINTS), color=colour)
+        last = max((steps.max() for steps, _ in attempts), default=-math.inf)
         panel.set_ylabel("value")
-        marks = [step for step, _ in run.restarts if len(steps) and step <= steps.max()]
+        marks = [step for step, _ in run.restarts if step <= last]
         lines = [panel.axvline(step, color="#777777", linestyle=":", linewidth=1) for step in marks]
         if lines:
             panel.legend(lines[:1], ["restart"], frameon=False)

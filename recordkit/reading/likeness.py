@@ -128,7 +128,7 @@ def _differs(first: Array, second: Array) -> Array:
 
 
 def comparable_keys(first: Episode, second: Episode) -> list[Key]:
-    """In the order of a step: what was seen, then what was done, then what followed."""
+    """In the order of a step: what was seen, done and noted, and then what followed."""
     actions = first.action_keys
     keys = [
         key
@@ -139,13 +139,33 @@ def comparable_keys(first: Episode, second: Episode) -> list[Key]:
     ]
     seen = [key for key in keys if ("next", *key) in first.schema and key not in actions]
     done = [key for key in keys if key in actions]
-    return seen + done + [key for key in keys if key[0] == "next"]
+    noted = [key for key in keys if key[0] != "next" and key not in seen + done]
+    return seen + done + noted + [key for key in keys if key[0] == "next"]
 
 
-def first_difference(first: Episode, second: Episode) -> Difference | None:
-    """Among the steps that both have stored."""
+def step_shifts(first: Episode, second: Episode) -> tuple[int, int] | None:
+    """What to add to each one's steps, so that equal steps are equally long after a reset.
+
+    One that was joined late, as a flight recording is, counts its steps from there. That can be
+    made up for only if the other is the same episode. Otherwise the result is None.
+    """
+    if first.from_reset and second.from_reset:
+        return 0, 0
+    envs = [(it._shard.header.get("env_id"), it.env) for it in (first, second)]
+    later = int(second._start["env_step"]) - int(first._start["env_step"])
+    if envs[0] != envs[1] or envs[0][0] is None or not -second.length < later < first.length:
+        return None
+    return max(-later, 0), max(later, 0)
+
+
+def first_difference(
+    first: Episode, second: Episode, shifts: tuple[int, int] = (0, 0)
+) -> Difference | None:
+    """Among the steps that both have stored, once ``shifts`` are added to them."""
     keys, size = comparable_keys(first, second), min(first.pieces()[0].stop, 256)
-    steps, ours, theirs = np.intersect1d(first.steps, second.steps, return_indices=True)
+    steps, ours, theirs = np.intersect1d(
+        first.steps + shifts[0], second.steps + shifts[1], return_indices=True
+    )
     for start in range(0, len(steps), size):
         part, found = slice(start, start + size), []
         for key in keys:

@@ -2,7 +2,7 @@
 
 from __future__ import annotations
 
-from collections.abc import Sequence
+from collections.abc import Mapping, Sequence
 from dataclasses import dataclass
 from typing import Any, overload
 
@@ -17,19 +17,26 @@ from recordkit.reading.recording import Recording
 class Pairs(Sequence[tuple[Episode, Episode]]):
     """A sequence of ``(a, b)`` that began alike. ``export`` shows each pair side by side.
 
-    ``a`` and ``b`` have the episodes of each side, and ``differences`` b's value minus a's.
+    ``a`` and ``b`` have the episodes of each side, and ``values`` a row with both their values.
     """
 
     a: Recording
     b: Recording
-    differences: Array
+    values: Array
+    # What the whole comparison found, as a page shows it.
+    _report: Mapping[str, Any] | None = None
+
+    @property
+    def differences(self) -> Array:
+        """For each pair, b's value minus a's."""
+        return np.asarray(self.values[:, 1] - self.values[:, 0])
 
     @classmethod
     def none(cls) -> Pairs:
-        return cls(Recording.join([]), Recording.join([]), np.zeros(0))
+        return cls(Recording.join([]), Recording.join([]), np.zeros((0, 2)))
 
     def __len__(self) -> int:
-        return len(self.differences)
+        return len(self.values)
 
     @overload
     def __getitem__(self, index: int) -> tuple[Episode, Episode]: ...
@@ -40,7 +47,7 @@ class Pairs(Sequence[tuple[Episode, Episode]]):
     def __getitem__(self, index: Any) -> tuple[Episode, Episode] | Pairs:
         if isinstance(index, int | np.integer):
             return self.a[int(index)], self.b[int(index)]
-        return Pairs(self.a[index], self.b[index], self.differences[index])
+        return Pairs(self.a[index], self.b[index], self.values[index], self._report)
 
     def __repr__(self) -> str:
         return f"Pairs({len(self)})"

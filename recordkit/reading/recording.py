@@ -18,6 +18,7 @@ from recordkit.reading import query
 from recordkit.reading.blocks import Block, block_steps, joined_schema, known_key
 from recordkit.reading.episode import Episode
 from recordkit.reading.query.names import FIELDS, field, label_column, label_names
+from recordkit.reading.query.syntax import parse_order
 from recordkit.reading.query.values import number_in
 from recordkit.reading.refreshing import Refresh, followed, followed_if_spared
 from recordkit.store import format as fmt
@@ -428,8 +429,9 @@ class Recording(Sequence[Episode]):
 
 
 def sorted_by(episodes: Recording, text: str) -> Recording:
-    """By a query that a user has typed, in which a leading "-" means descending."""
-    return episodes.sort(text.removeprefix("-"), reverse=text.startswith("-"))
+    """By a query that a user has typed, in which a minus before the whole means descending."""
+    by, is_descending = parse_order(text)
+    return episodes.sort(by, reverse=is_descending)
 
 
 def are_finished(episodes: Recording) -> Array:

@@ -7,9 +7,11 @@ import numpy as np
 from recordkit.reading import query
 from recordkit.reading.episode import Episode
 from recordkit.reading.query.names import SHORT_FIELDS, Names
-from recordkit.reading.query.syntax import FUNCTIONS, spelled_entry, spelled_name
+from recordkit.reading.query.syntax import FUNCTIONS, spelled_entry, spelled_name, spelled_text
 from recordkit.reading.recording import Recording
 from recordkit.store.index import Places
+
+_MOST_TEXTS = 500
 
 
 def completions(episodes: Recording) -> list[tuple[str, str]]:
@@ -22,6 +24,8 @@ def completions(episodes: Recording) -> list[tuple[str, str]]:
     for full in names.own_names:
         kind, _, name = full.partition(".")
         found.append((f"{kind}.{spelled_name(name)}", kind))
+    texts = filter(None, map(spelled_text, names.label_texts()[:_MOST_TEXTS]))
+    found += [(text, "text of a label") for text in texts]
     found += [(f"{function}(", "function") for function in FUNCTIONS]
     entries = []
     for name, key in names.keys.items():

@@ -1,4 +1,4 @@
-"""Keeps the pictures that were drawn, exactly, outside any recording and within a bound."""
+"""Keeps drawn pictures and the summaries of long curves, outside any run and within a bound."""
 
 from __future__ import annotations
 
@@ -16,7 +16,7 @@ from recordkit._base.leases import locked
 from recordkit.errors import InputError, warn
 
 _DEFAULT_BYTES = 2 << 30
-_SUFFIX = ".frames"
+_SUFFIXES = (".frames", ".curve")
 # Before each zstd frame: the picture's step, height and width, and that frame's size.
 _HEAD = struct.Struct("<IHHI")
 
@@ -42,6 +42,39 @@ def _private(path: str, flags: int) -> int:
     return descriptor
 
 
+def _make_room(own: Path, wanted: int) -> int:
+    """Delete other files, the longest unused first. Returns how much of ``wanted`` is free."""
+    own.parent.mkdir(0o700, parents=True, exist_ok=True)
+    files = []
+    for path in (path for path in own.parent.iterdir() if path.suffix in _SUFFIXES):
+        with suppress(FileNotFoundError, PermissionError):  # Another user's file is left out.
+            path.chmod(0o600)
+            status = path.stat()
+            files.append((status.st_mtime_ns, status.st_size, path))
+    free = _bound() - sum(size for _, size, _ in files)
+    for _, size, path in sorted(files):
+        if free < wanted and path != own:
+            path.unlink(missing_ok=True)
+            free += size
+    return min(free, wanted)
+
+
+def read(name: str) -> bytes:
+    """What ``write`` was given, or a part of it after a kill, or nothing."""
+    with suppress(OSError), open(_folder() / name, "rb", opener=_private) as file:
+        os.utime(file.name)
+        return file.read()
+    return b""
+
+
+def write(name: str, data: bytes) -> None:
+    """Keep the data if it can be kept."""
+    with suppress(OSError):
+        if _make_room(path := _folder() / name, len(data)) == len(data):
+            with open(path, "wb", opener=_private) as file:
+                file.write(data)
+
+
 class FrameCache:
     """The cache of one episode's drawn pictures: a file that only its user may read.
 
@@ -49,7 +82,7 @@ class FrameCache:
     """
 
     def __init__(self, key: str) -> None:
-        self._path = _folder() / f"{key}{_SUFFIX}"
+        self._path = _folder() / f"{key}.frames"
         self._bound = _bound()
         # By step: where its picture is in the file.
         self._places: dict[int, int] = {}
@@ -98,7 +131,7 @@ class FrameCache:
         record = _HEAD.pack(step, *frame.shape[:2], len(packed)) + packed
         try:
             if self._room < len(record):
-                self._make_room(max(len(record), self._bound // 32))
+                self._room = _make_room(self._path, max(len(record), self._bound // 32))
             self._is_writable = self._room >= len(record)
             if self._is_writable:
                 with locked(self._path), open(self._path, "ab", 0, opener=_private) as file:
@@ -107,18 +140,3 @@ class FrameCache:
         except OSError as error:
             self._is_writable = False
             warn(f"Drawn pictures are not cached: {error}. RECORDKIT_CACHE names another folder.")
-
-    def _make_room(self, wanted: int) -> None:
-        self._path.parent.mkdir(0o700, parents=True, exist_ok=True)
-        files = []
-        for path in self._path.parent.glob(f"*{_SUFFIX}"):
-            with suppress(FileNotFoundError, PermissionError):  # Another user's file is left out.
-                path.chmod(0o600)
-                status = path.stat()
-                files.append((status.st_mtime_ns, status.st_size, path))
-        free = self._bound - sum(size for _, size, _ in files)
-        for _, size, path in sorted(files):
-            if free < wanted and path != self._path:
-                path.unlink(missing_ok=True)
-                free += size
-        self._room = min(free, wanted)

@@ -7,7 +7,7 @@ import hashlib
 import json
 import threading
 import time
-from collections.abc import Callable, Iterator
+from collections.abc import Callable, Iterator, Sequence
 from contextlib import ExitStack
 from dataclasses import replace
 from importlib import metadata
@@ -15,16 +15,16 @@ from typing import TYPE_CHECKING, Any
 
 from recordkit._base.dtypes import Array
 from recordkit._base.progress import progress_bar
-from recordkit.errors import InputError, ReplayError, whole_number
+from recordkit.errors import InputError, ReplayError, require, whole_number
 from recordkit.pictures.encoder import Frame
-from recordkit.reading.cameras import Camera, positions_in_steps
+from recordkit.reading.cameras import Camera, positions_in_steps, steps_and_end
 from recordkit.replay.cache import FrameCache
 from recordkit.replay.layers import is_torchrl
 from recordkit.replay.painter import DrawOptions
 from recordkit.replay.poses import State, checked_state
 from recordkit.replay.script import Script
 from recordkit.replay.stage import MAX_SIDE
-from recordkit.replay.studio import Studio
+from recordkit.replay.studio import Studio, call_without_opengl
 
 if TYPE_CHECKING:
     from recordkit.reading.episode import Episode
@@ -86,6 +86,28 @@ class Drawing:
 
     def close(self) -> None:
         self.studio.close()
+
+
+def viewpoints(episode: Episode) -> list[str]:
+    """The cameras of MuJoCo's with which the episode can be drawn from its stored model."""
+    view = Script(episode).view
+    if view is None:
+        return []
+    return [*(name or str(index) for index, name in enumerate(view["cameras"])), "free"]
+
+
+def scene_page(episodes: Sequence[Episode], is_dark: bool = False) -> str:
+    """A web page with one MuJoCo episode in 3D, or with two, of which the first is a ghost."""
+    scripts = [Script(episode, steps_and_end(episode)) for episode in episodes]
+    for script in scripts:
+        script.require_steps(None)
+        if script.view is None:
+            raise ReplayError(
+                f"Episode {script.name} has no stored MuJoCo model and poses, so it cannot be "
+                "shown in 3D. Export it as 'html' or 'mp4'."
+            )
+    require("viser", "3d")
+    return str(call_without_opengl("scene_page", scripts, episodes[-1].fps, is_dark))
 
 
 def check_make_env(make_env: Any) -> None:

@@ -19,7 +19,7 @@ from recordkit._base import forks
 from recordkit._base.dtypes import Array
 from recordkit._base.values import is_instance
 from recordkit.errors import RecordkitError, ReplayError
-from recordkit.replay import recipes, trees
+from recordkit.replay import recipes, scene, trees
 from recordkit.replay.drivers import driver_for
 from recordkit.replay.layers import (
     base_of,
@@ -85,6 +85,9 @@ class Painter:
                 "Make the env that was recorded."
             )
         self._set_scene(self._poses)
+
+    def scene_page(self, scripts: list[Script], fps: float, is_dark: bool) -> str:
+        return scene.page(scripts, fps, is_dark)
 
     def _build(self, with_wrappers: bool) -> None:
         self.close()

@@ -61,9 +61,9 @@ class Stage:
         follows = view.get("follows") if self._camera != "free" else None
         is_aimed = number < 0 and follows is None and view["free"].get("lookat", ()) is None
         if is_aimed and self._aim[0] is not script:  # As Gymnasium aims it, at its first picture.
-            self._pose(script, 0 if script.pose(0) else position)
+            self.pose(script, 0 if script.pose(0) else position)
             self._aim = script, np.median(self.data.geom_xpos, 0)
-        self._pose(script, position)
+        self.pose(script, position)
         camera, options = mujoco.MjvCamera(), mujoco.MjvOption()
         mujoco.mjv_defaultFreeCamera(self.model, camera)
         for name in ("azimuth", "elevation", "distance", "lookat"):
@@ -80,7 +80,8 @@ class Stage:
         frame: Array = self._renderer.render()
         return frame
 
-    def _pose(self, script: Script, position: int) -> None:
+    def pose(self, script: Script, position: int) -> models.Fields:
+        """Put ``model`` and ``data`` as they were there, and return the model's fields."""
         view, is_mjlab = script.view or {}, script.pose_kind == "mjlab"
         fields = (
             mjlab.fields_at(script, position)
@@ -95,6 +96,7 @@ class Stage:
         }
         self._show(fields, checked_size(self._size or view["size"]))
         (mjlab.arrange if is_mjlab else arrange)(self.model, self.data, script, position)
+        return fields
 
     def _show(self, fields: models.Fields, size: tuple[int, int]) -> None:
         import mujoco

@@ -118,6 +118,15 @@ def _takes_same_env(first: Script, second: Script) -> bool:
     return recipes[0] == recipes[1]
 
 
+def call_without_opengl(name: str, *arguments: Any) -> Any:
+    """Call a painter's method in a process that lasts for this one call."""
+    process = _Process({"MUJOCO_GL": "disable"})
+    try:
+        return process.call(name, DrawOptions(), *arguments)
+    finally:
+        process.close()
+
+
 class Studio:
     """A pool of processes that draw episodes with the user's options.
 

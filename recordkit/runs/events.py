@@ -16,7 +16,7 @@ from typing import Any
 import numpy as np
 
 from recordkit._base.dtypes import Array
-from recordkit.errors import require, warn
+from recordkit.errors import require
 from recordkit.runs.histogram import Histogram
 
 PATTERN = "*tfevents*"
@@ -74,8 +74,9 @@ class EventFile:
         self.scalars = defaultdict(lambda: (array("q"), array("d"), array("d")))
         self._histograms: dict[str, list[tuple[int, Histogram]]] = defaultdict(list)
         self.purge_step = math.inf
-        self._offset = 0
-        self._is_damaged = False
+        # How far it has been read.
+        self.offset = 0
+        self.is_damaged = False
         # Only a tensor's first event says which plugin it is for.
         self._scalar_tensors: set[str] = set()
 
@@ -131,25 +132,28 @@ class EventFile:
             columns = [np.array(column) for column in self.scalars[name]]
             return [column[columns[0] < self.abandoned_from] for column in columns]
 
-    def _records(self) -> Iterator[bytes]:
+    @property
+    def is_cut(self) -> bool:
         """A last record that is cut short is being written, or its writer was killed."""
-        size = self.path.stat().st_size
-        if size < self._offset:
+        return self.offset < self._size
+
+    def _records(self) -> Iterator[bytes]:
+        size = self._size = self.path.stat().st_size
+        if size < self.offset:
             self._start_over()
         with self.path.open("rb") as file:
-            file.seek(self._offset)
-            while not self._is_damaged and len(head := file.read(_HEAD)) == _HEAD:
+            file.seek(self.offset)
+            while not self.is_damaged and len(head := file.read(_HEAD)) == _HEAD:
                 (length,) = struct.unpack("<Q", head[:8])
                 is_sound = head[8:] == _checksum(head[:8])
-                if is_sound and self._offset + _HEAD + length + _TAIL > size:
+                if is_sound and self.offset + _HEAD + length + _TAIL > size:
                     return
                 body = file.read(length) if is_sound else b""
                 if is_sound and file.read(_TAIL) == _checksum(body):
-                    self._offset += _HEAD + length + _TAIL
+                    self.offset += _HEAD + length + _TAIL
                     yield body
                 else:
-                    self._is_damaged = True
-                    warn(f"{self.path} is damaged at byte {self._offset:,}. The rest is left out.")
+                    self.is_damaged = True
 
 
 def _histogram(summary: Any) -> Histogram:

@@ -8,10 +8,15 @@ from dataclasses import dataclass, field
 from pathlib import Path
 from typing import Any
 
+import numpy as np
+
 from recordkit._base.disk import if_there_is_room
+from recordkit._base.dtypes import Array
 from recordkit._base.journal import append_line, read_lines
 
 RESTARTS = "restarts.jsonl"
+# Steps that go back more often than this are those of several writers, and not of restarts.
+MOST_UNLOGGED = 64
 
 
 @dataclass
@@ -33,6 +38,12 @@ class Restart:
         if own := [tag for tag in (*self.tags, *self.apart) if name.startswith(f"{tag}/")]:
             return self.tags.get(max(own, key=len))
         return max(self.tags.values(), default=None)
+
+
+def rows_that_go_back(steps: Array) -> list[int]:
+    """Where each attempt begins in another tool's run, which keeps no log of its restarts."""
+    rows = np.flatnonzero(np.diff(steps) < 0) + 1
+    return rows.tolist() if len(rows) <= MOST_UNLOGGED else []
 
 
 def note_restart(run: Path, step: int, **details: Any) -> None:

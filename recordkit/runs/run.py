@@ -2,10 +2,13 @@
 
 from __future__ import annotations
 
+import ast
 import functools
+import json
 import os
 import re
 from collections import defaultdict
+from contextlib import suppress
 from dataclasses import dataclass, field
 from pathlib import Path
 from typing import Any
@@ -15,7 +18,7 @@ import numpy as np
 from recordkit._base.dtypes import Array
 from recordkit._base.journal import read_lines
 from recordkit._base.names import is_partial
-from recordkit.errors import FormatError, one_of
+from recordkit.errors import FormatError, one_of, warn
 from recordkit.pictures.clip import Clip
 from recordkit.reading.folders import find_recordings
 from recordkit.reading.logged import DROPPED, HPARAMS, INDEX, INDEX_VERSION, stored_files
@@ -24,7 +27,7 @@ from recordkit.runs import events
 from recordkit.runs.experiments import hparams_by_start
 from recordkit.runs.folder import read_json, recording_folder
 from recordkit.runs.histogram import Histogram
-from recordkit.runs.restarts import Restart, read_restarts
+from recordkit.runs.restarts import Restart, read_restarts, rows_that_go_back
 from recordkit.runs.scalar_file import read_scalars
 from recordkit.runs.status import Status, status_of
 
@@ -46,6 +49,13 @@ class Entry:
     step: int
     path: Path
     info: dict[str, Any] = field(default_factory=dict)
+
+
+def _literal(text: str) -> Any:
+    """A value as Python printed it, or else the text."""
+    with suppress(ValueError, SyntaxError, TypeError, MemoryError, RecursionError):
+        return json.loads(json.dumps(ast.literal_eval(text)))
+    return text
 
 
 def is_run(path: Path) -> bool:
@@ -78,7 +88,13 @@ class Run:
 
     @functools.cached_property
     def _event_files(self) -> list[events.EventFile]:
-        return events.read_events(self.path)
+        files = events.read_events(self.path)
+        for file in files:
+            if file.is_damaged:
+                warn(f"{file.path} is damaged at byte {file.offset:,}. The rest is left out.")
+            elif file.is_cut and self.status != "running":
+                warn(f"{file.path} ends in a part of a record, which is left out.")
+        return files
 
     def _of(self, kind: str) -> dict[str, list[Entry]]:
         """The folder is the truth, and the index only names what is there: TorchRL keeps none."""
@@ -139,8 +155,22 @@ class Run:
 
         With ``latest_only``, what a restart has gone back over is left out.
         """
-        path = self._find("scalars", name)[0].path
-        restarts = read_restarts(self.path) if latest_only else []
+        steps, values, _ = self._series(name, latest_only)
+        return steps, values
+
+    def attempts(self, name: str, *, latest_only: bool = False) -> list[tuple[Array, Array]]:
+        """The same, apart for each start of the run that logged any, the first start first.
+
+        In another tool's run, a new attempt begins wherever the step goes back.
+        """
+        steps, values, rows = self._series(name, latest_only)
+        rows = rows if rows or self.status is not None else rows_that_go_back(steps)
+        parts = zip(np.split(steps, rows), np.split(values, rows), strict=True)
+        return [part for part in parts if len(part[0])]
+
+    def _series(self, name: str, latest_only: bool) -> tuple[Array, Array, list[int]]:
+        """Also how many of those points there were at each restart."""
+        path, restarts = self._find("scalars", name)[0].path, read_restarts(self.path)
         if path.suffix == ".csv":
             steps, values, rows = self._from_rows(name, path, restarts)
         else:
@@ -148,12 +178,12 @@ class Run:
             steps, values, times = map(np.concatenate, zip(*parts, strict=True))
             rows = [int((times < each.time).sum()) for each in restarts]
         is_kept = np.ones(len(steps), bool)
-        for restart, row in zip(restarts, rows, strict=True):
+        for restart, row in zip(restarts, rows, strict=True) if latest_only else ():
             kept = restart.last_step_kept(name)
             again = [] if kept is None else [kept + 1]
             if repeated := again + steps[row:][steps[row:].argsort()[:1]].tolist():
                 is_kept[:row] &= steps[:row] < min(repeated)
-        return steps[is_kept], values[is_kept]
+        return steps[is_kept], values[is_kept], [int(is_kept[:row].sum()) for row in rows]
 
     def _from_rows(
         self, name: str, path: Path, restarts: list[Restart]
@@ -172,6 +202,8 @@ class Run:
         path = self._find("histograms", name)[0].path
         if path.suffix == ".jsonl":
             pairs = [(line.pop("step"), Histogram.from_counts(**line)) for line in read_lines(path)]
+            if self.status != "running" and len(pairs) < len(path.read_bytes().splitlines()):
+                warn(f"{path} is damaged: a histogram was cut short, and is left out.")
         else:
             pairs = [pair for file in self._event_files for pair in file.histograms.get(name, ())]
         return sorted(pairs, key=lambda pair: pair[0])
@@ -227,7 +259,11 @@ class Run:
     @property
     def hparams(self) -> dict[str, Any]:
         """What was given to ``log_hparams``, or an empty dict."""
-        return read_json(self.path / HPARAMS)
+        if (self.path / INDEX).exists() or "hparams" not in self.names("texts"):
+            return read_json(self.path / HPARAMS)
+        # TorchRL's CSVLogger writes them as a text, with a line for each.
+        lines = (line.partition(": ") for line in self.texts("hparams")[-1][1].splitlines())
+        return {name: _literal(value) for name, colon, value in lines if colon}
 
     @property
     def hparams_by_start(self) -> dict[int, dict[str, Any]]:

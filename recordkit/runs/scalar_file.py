@@ -91,15 +91,19 @@ def _whole_rows(data: bytes) -> bytes:
     return _ZEROED_ROW.sub(b"", data) if b"\0\0" in data else data
 
 
+def cut_warning(path: Path) -> str:
+    return (
+        f"{path} is damaged: a row was cut short, as by a crash or an unfinished copy, and is "
+        "left out. If you edited the file and its last row is whole, end it with a newline."
+    )
+
+
 def read_scalars(path: Path) -> tuple[Array, Array]:
     """A file's steps and values. A damaged row is left out, with a warning."""
     data = path.read_bytes()
     whole = _whole_rows(data)
     if len(whole) < len(data):
-        warn(
-            f"{path} is damaged: a row was cut short, as by a crash or an unfinished copy, and is "
-            "left out. If you edited the file and its last row is whole, end it with a newline."
-        )
+        warn(cut_warning(path))
     with suppress(ValueError):
         return parse_rows(whole)
     rows = np.array(_read_leniently(path, whole)[0], _ROW)

@@ -45,12 +45,20 @@ def listed_clips(run: Run) -> list[Listed]:
             known = repr(clip.info) if "ticks" in clip.info else _digest(clip.path)
             identity = step, known, None if "ticks" in clip.info else name
             found.setdefault(identity, Listed(step, name, clip))
-    last = max((each.step for each in found.values()), default=-1)
+    finished = list(found.values())
     for path in unfinished_clips(run.path):
         clip = read_unfinished(path)
         name = clip.info.get("track", path.name.rsplit(".", 3)[0])
-        found[path] = Listed(max(last + 1, clip.info.get("global_step", 0)), name, clip)
+        found[path] = Listed(_step_of_unfinished(clip, finished), name, clip)
     return sorted(found.values(), key=lambda each: each[:2])
+
+
+def _step_of_unfinished(clip: Clip, finished: Sequence[Listed]) -> int:
+    """Its training step, unless its recorder numbers its clips: then the next number."""
+    own = [it for it in finished if it.clip.info.get("track") == clip.info.get("track")]
+    if any(it.step != it.clip.info.get("global_step", it.step) for it in own):
+        return max(it.step for it in own) + 1
+    return int(clip.info.get("global_step", 0))
 
 
 def _digest(path: Path) -> Any:
@@ -64,7 +72,7 @@ def _digest(path: Path) -> Any:
 
 def card(library: Library, listed: Listed) -> dict[str, Any]:
     step, name, clip = listed
-    known = ("total_reward", "frames", "reason", "drawn", "unfinished", "number", "envs")
+    known = ("total_reward", "frames", "reason", "drawn", "unfinished", "number", "global_step")
     found = {"name": name, "step": step, "file": library.name(clip.path), "problem": None}
     found |= {key: clip.info.get(key) for key in known}
     found |= {"fps": clip.fps, "version": str(hash(tuple(stamps.of_files([clip.path]).items())))}

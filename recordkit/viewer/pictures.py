@@ -24,8 +24,36 @@ _TURN_SECONDS = 0.25
 # Smaller pictures are sent exactly, which costs little.
 _EXACT_PIXELS = 1 << 16
 _JPEG_QUALITY = 85
-# All episodes share the processes that draw.
-_drawing = threading.Lock()
+# A replay whose page has not asked for this long has been given up.
+_PATIENCE_SECONDS = 2.0
+
+
+class _Turns:
+    """All episodes share the processes that draw, so a replay that has begun goes first.
+
+    Otherwise replays would take each other's processes, and each would begin again and again.
+    """
+
+    def __init__(self) -> None:
+        self.lock = threading.Condition()
+        self._first, self._until = "", 0.0
+
+    def reach(self, camera: DrawnCamera, position: int) -> int:
+        """Call this with the lock held."""
+
+        def is_free() -> bool:
+            return self._first in ("", camera.version) or time.monotonic() > self._until
+
+        if not self.lock.wait_for(is_free, _TURN_SECONDS):
+            return -1
+        self._first = ""
+        self.lock.notify_all()
+        if (reached := camera.draw_towards(position, _TURN_SECONDS)) < position:
+            self._first, self._until = camera.version, time.monotonic() + _PATIENCE_SECONDS
+        return reached
+
+
+_turns = _Turns()
 
 
 @contextmanager
@@ -33,14 +61,14 @@ def camera_of(opened: Opened, number: int) -> Iterator[Camera]:
     if not opened.cameras:
         raise InputError(f"This episode has no pictures. {opened.obstacle}")
     camera = opened.cameras[min(number, len(opened.cameras) - 1)]
-    with _drawing if isinstance(camera, DrawnCamera) else opened.lock:
+    with _turns.lock if isinstance(camera, DrawnCamera) else opened.lock:
         yield camera
 
 
 def reach(camera: Camera, position: int) -> int:
     """A replay needs the steps before a picture. Returns how far it is after one turn."""
     if isinstance(camera, DrawnCamera):
-        return camera.draw_towards(position, _TURN_SECONDS)
+        return _turns.reach(camera, position)
     return position
 
 

@@ -2,6 +2,7 @@
 
 from __future__ import annotations
 
+import functools
 import json
 import math
 from collections.abc import Mapping, Sequence
@@ -9,7 +10,7 @@ from dataclasses import dataclass
 from pathlib import Path
 from typing import Any
 
-from starlette.responses import FileResponse, Response
+from starlette.responses import FileResponse, HTMLResponse, Response
 
 from recordkit._base.dtypes import Key, key_names
 from recordkit._base.names import finished_suffix, shell_command
@@ -19,10 +20,11 @@ from recordkit.page.episode import totals
 from recordkit.page.keys import size_of
 from recordkit.pictures.clip import RAW_SUFFIX
 from recordkit.reading.episode import Episode
-from recordkit.reading.query.syntax import named_literal
+from recordkit.reading.query.syntax import named_literal, parse_order
 from recordkit.reading.suggestions import completions, step_in_question
-from recordkit.replay.drawn import Drawing
-from recordkit.viewer import clips, compare, curves, logged, pictures, table
+from recordkit.replay.drawn import scene_page
+from recordkit.replay.scene import POLICY
+from recordkit.viewer import answers, clips, compare, curves, logged, pictures, table
 from recordkit.viewer.library import Library
 from recordkit.viewer.opened import Opened, OpenEpisodes
 
@@ -73,11 +75,14 @@ class Routes:
     """The viewer's routes, a public method each. Any number of threads may call them at once."""
 
     def __init__(
-        self, library: Library, drawing: Drawing, may_edit: bool, flags: Sequence[str]
+        self, library: Library, drawing: Mapping[str, Any], may_edit: bool, flags: Sequence[str]
     ) -> None:
-        """``flags`` are the command line's own for ``drawing``."""
+        """``drawing`` has the options of ``Drawing``, and ``flags`` the same for a command."""
         self._library, self._may_edit, self._flags = library, may_edit, flags
         self._episodes = OpenEpisodes(library, drawing)
+        self._scene = functools.lru_cache(2)(
+            lambda opened, is_dark: scene_page([it.episode for it in opened], is_dark)
+        )
 
     def contents(self, query: Query) -> Any:
         return self._library.contents() | {"mayEdit": self._may_edit}
@@ -87,9 +92,28 @@ class Routes:
     def episodes(self, query: Query) -> Any:
         snapshot, columns = self._library.snapshot(query.text("rec")), query.lines("columns")
         found = table.table(snapshot, *query.selection, query.number("page"), tuple(columns))
-        where = [f"--where={query.text('where')}"] if query.text("where").strip() else []
-        words = [str(snapshot.episodes.path), *where, *self._flags, "-o", "episodes.html"]
-        return found | {"command": shell_command("recordkit", "export", *words)}
+        return found | {"commands": self._commands(snapshot.episodes.path, query)}
+
+    def _commands(self, recording: Path, query: Query) -> dict[str, str]:
+        """For each format, the command that exports the selection as it is shown."""
+        where, sort = query.selection
+        chosen = [str(recording), *[f"--where={where}"] * bool(where.strip()), f"--sort={sort}"]
+        viewpoint = query.text("viewpoint")
+        drawing = [it for it in self._flags if not (viewpoint and it.startswith("--camera="))]
+        drawing += [f"--camera={viewpoint}"] * bool(viewpoint)
+        outputs = {it: [*drawing, "-o", f"episodes.{it}"] for it in ("html", "mp4")}
+        outputs |= {it: ["-o", f"episodes.{it}"] for it in ("hdf5", "npz", "parquet", "csv")}
+        outputs |= {it: ["-f", it, "-o", f"episodes-{it}"] for it in ("lerobot", "recording")}
+        return {
+            format: shell_command("recordkit", "export", *chosen, *output)
+            for format, output in outputs.items()
+        }
+
+    def reasons(self, query: Query) -> Any:
+        return answers.reasons(self._library.snapshot(query.text("rec")), query.text("where"))
+
+    def rate(self, query: Query) -> Any:
+        return answers.rate(self._library.snapshot(query.text("rec")), query.text("where"))
 
     def completions(self, query: Query) -> Any:
         return completions(self._library.recording(query.text("rec")))
@@ -112,7 +136,7 @@ class Routes:
     def telling(self, query: Query) -> Any:
         """The step that the filter, or else the order, is about."""
         episode, (where, sort) = self._open(query).episode, query.selection
-        for text in (where, sort.removeprefix("-")):
+        for text in (where, parse_order(sort)[0]):
             try:
                 if (step := step_in_question(episode, text)) is not None:
                     return {"step": step, "query": text}
@@ -125,13 +149,21 @@ class Routes:
             raise PermissionError("The viewer is read-only. To label, start it with --edit.")
         episode = self._open(query).episode
         changes: dict[str, Any] = dict.fromkeys(query.lines("remove"))
-        episode.label(**changes | dict(map(named_literal, query.lines("set"))))
+        changes |= dict(map(named_literal, query.lines("set")))
+        for name, value in map(named_literal, query.lines("toggle")):
+            changes[name] = None if episode.labels.get(name) == value else value
+        episode.label(**changes)
         return episode.labels
 
     # One episode.
 
     def _open(self, query: Query, *, fresh: bool = False) -> Opened:
-        return self._episodes.get(query.text("rec"), query.text("id"), fresh=fresh)
+        return self._episodes.get(
+            query.text("rec"), query.text("id"), query.text("viewpoint"), fresh=fresh
+        )
+
+    def _open_other(self, query: Query) -> Opened:
+        return self._episodes.get(query.text("rec2"), query.text("id2"), query.text("viewpoint"))
 
     def episode(self, query: Query) -> Any:
         return self._open(query, fresh=True).overview()
@@ -189,8 +221,29 @@ class Routes:
         return compare.offers(self._library, self._open(query).episode)
 
     def difference(self, query: Query) -> Any:
-        other = self._episodes.get(query.text("rec2"), query.text("id2"))
-        return compare.difference(self._open(query).episode, other.episode)
+        return compare.difference(self._open(query).episode, self._open_other(query).episode)
+
+    def partner(self, query: Query) -> Any:
+        own, other = self._open(query).episode, self._open_other(query).episode
+        successor = self._episodes.get(query.text("rec"), query.text("successor")).episode
+        return compare.partner(own, other, successor, self._library.recording(query.text("rec2")))
+
+    def scene(self, query: Query) -> Any:
+        """The 3D page of an episode or a pair. With ``prepare``, it is only made ready."""
+        opened = self._open(query), *([self._open_other(query)] if query.text("id2") else [])
+        page = self._scene(opened, bool(query.text("dark")))
+        policy = {"Content-Security-Policy": f"{POLICY}; frame-ancestors 'self'"}
+        return {} if query.text("prepare") else HTMLResponse(page, headers=policy)
+
+    # Two evaluations.
+
+    def evaluations(self, query: Query) -> Any:
+        return answers.evaluations(self._library)
+
+    def comparison(self, query: Query) -> Any:
+        a, b = (self._library.snapshot(query.text(side)) for side in "ab")
+        on = query.text("on") or "return"
+        return answers.comparison(a, query.text("whereA"), b, query.text("whereB"), on)
 
     # Runs.
 

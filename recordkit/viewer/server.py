@@ -21,7 +21,6 @@ from recordkit.errors import RecordkitError, RecordkitWarning
 from recordkit.page import STATIC
 from recordkit.page.encoding import as_json
 from recordkit.reading.folders import refuse_foreign
-from recordkit.replay.drawn import Drawing
 from recordkit.store.dropped import repeated_after_drops
 from recordkit.viewer.access import open_browser, token_for
 from recordkit.viewer.library import Library
@@ -71,7 +70,7 @@ def make_app(
 
     ``flags`` say the same on a command line.
     """
-    routes = Routes(Library(root), Drawing(**drawing, at_once=2), may_edit, flags)
+    routes = Routes(Library(root), drawing, may_edit, flags)
     files = {path.name: path for path in STATIC.iterdir() if path.suffix in _TYPES}
 
     def answer(request: Request) -> Response:
@@ -100,7 +99,7 @@ def make_app(
             return _json({"error": str(error)}, 403)
         except KeyError as error:
             return _json({"error": error.args[0]}, 404)
-        except (RecordkitError, OSError) as error:
+        except (RecordkitError, OSError, ImportError) as error:
             return _json(
                 {"error": str(error)}, 404 if isinstance(error, FileNotFoundError) else 400
             )
@@ -108,7 +107,8 @@ def make_app(
 
     def endpoint(request: Request) -> Response:
         response = answer(request)
-        response.headers.update(_HEADERS)
+        for name, value in _HEADERS.items():
+            response.headers.setdefault(name, value)
         return response
 
     named = Route("/{name}", endpoint, methods=["GET", "POST"])

@@ -13,6 +13,7 @@ from recordkit.errors import InputError
 from recordkit.page.episode import basic_fields
 from recordkit.plots.figures import binned
 from recordkit.reading.query.names import FIELDS
+from recordkit.reading.query.syntax import parse_order
 from recordkit.reading.recording import Recording, position_of, sorted_by
 from recordkit.viewer.library import Snapshot
 from recordkit.viewer.thinning import extremes
@@ -66,7 +67,8 @@ def table(
     labels = {f"`label.{name}`": name for name in shown.labels if "`" not in name}
     columns |= {query: name for query, name in labels.items() if name != "success"}
     columns |= {query: query for query in own_columns if query not in columns}
-    if (by := sort.removeprefix("-")) not in (*columns, *FIELDS, "time", "return", "step"):
+    by, is_descending = parse_order(sort)
+    if by not in (*columns, *FIELDS, "time", "return", "step"):
         columns[by] = by
     values, mistakes = {}, []
     for query in columns:
@@ -85,6 +87,7 @@ def table(
         "rows": rows,
         "columns": list(columns.items()),
         "mistakes": mistakes,
+        "order": [by, is_descending],
     }
 
 
@@ -103,6 +106,7 @@ def neighbours(snapshot: Snapshot, where: str, sort: str, identifier: str) -> di
     return {
         "at": at,
         "matching": len(ordered),
+        "pageRows": PAGE_ROWS,
         "previous": ordered[at - 1].id if at else None,
         "next": ordered[at + 1].id if at is not None and at + 1 < len(ordered) else None,
     }

@@ -9,11 +9,13 @@ import numpy as np
 
 from recordkit._base.dtypes import Array
 
+# How many points a curve is drawn with.
+POINTS = 400
 # Consecutive points of a curve, summed up. ``count`` has those that are finite, ``bad_step`` is the
 # step of the first that is not, or NaN, and ``step`` is the mean step of them all.
 STRETCH = np.dtype(
     [(name, "f8") for name in ("first", "last", "step", "points", "count", "sum", "low", "high")]
-    + [("bad_step", "f8")]
+    + [(name, "f8") for name in ("bad_step", "low_step", "high_step")]
 )
 
 
@@ -36,6 +38,7 @@ def as_stretches(steps: Array, values: Array) -> Array:
     """One for each point."""
     found, is_finite = np.empty(len(steps), STRETCH), np.isfinite(values)
     found["first"] = found["last"] = found["step"] = steps
+    found["low_step"] = found["high_step"] = steps
     found["points"], found["count"], found["sum"] = 1, is_finite, np.where(is_finite, values, 0)
     found["low"] = found["high"] = np.where(is_finite, values, np.nan)
     found["bad_step"] = np.where(is_finite, np.nan, steps)
@@ -52,6 +55,10 @@ def merged(stretches: Array, size: int) -> Array:
     with np.errstate(over="ignore"):
         for name, merge in merges.items():
             found[name] = merge.reduceat(stretches[name], starts)
+    for name in ("low", "high"):
+        is_extreme = stretches[name] == found[name].repeat(size)[: len(stretches)]
+        steps = np.where(is_extreme, stretches[f"{name}_step"], np.nan)
+        found[f"{name}_step"] = np.fmin.reduceat(steps, starts)
     weighted = stretches["step"] * stretches["points"]
     found["step"] = np.add.reduceat(weighted, starts) / found["points"]
     return found

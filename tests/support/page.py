@@ -156,3 +156,18 @@ def record_arrays(folder, observations, actions=None, **options):
             seen = {name: each[step + 1] for name, each in observations.items()}
             recorder.step(actions[step], seen, float(step), step == count - 1, False)
     return recordkit.open_recording(folder / "episodes/train")[-1]
+
+
+def drawn(page, name):
+    """A curve's chart, once all its points are on the screen."""
+    expect(plot(page, name)).to_have_attribute("data-is-whole", "true")
+    page.evaluate("new Promise((done) => requestAnimationFrame(() => requestAnimationFrame(done)))")
+    return plot(page, name)
+
+
+def slow_down(page, milliseconds):
+    """Add a round trip to every request."""
+    link = {"latency": milliseconds, "downloadThroughput": -1, "uploadThroughput": -1}
+    protocol = page.context.new_cdp_session(page)
+    protocol.send("Network.enable")
+    protocol.send("Network.emulateNetworkConditions", link | {"offline": False})

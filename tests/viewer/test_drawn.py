@@ -8,7 +8,7 @@ from playwright.sync_api import expect
 
 from tests.support.browser import fetch, viewer
 from tests.support.page import address, block, open_episode, pixels, wait_for_step
-from tests.support.playing import Dot, recorded
+from tests.support.playing import Dot, episodes_of, recorded
 from tests.support.processes import ROOT, cli
 
 # Notes every caption that is shown.
@@ -26,7 +26,7 @@ def test_an_unfilmed_episode_is_drawn_with_progress_or_the_page_says_why_not(
     expect(page.locator("figure canvas")).to_have_attribute("data-is-exact", "true", timeout=60_000)
     expect(page.locator("#position")).to_have_text("40 / 50")
     expect(page.locator("figcaption")).to_have_text("drawn afterwards")
-    assert any(each.endswith(" of 40") for each in page.evaluate("[...captions]"))
+    assert any("Drawing…" in each for each in page.evaluate("[...captions]"))
     assert np.array_equal(
         pixels(page.locator("figure canvas"))[..., :3], lander.camera().picture(40)[0]
     )
@@ -78,3 +78,35 @@ def test_open_worst_in_the_demo_shows_a_pole_that_falls(page, tmp_path):
         expect(page.get_by_text("Seen at the end")).to_be_visible()
         assert abs(float(angle.text_content())) > 0.2
         assert (pixels(page.locator("figure canvas")) != upright).mean() > 0.005
+
+
+def test_a_gallery_of_replays_fills_in_two_tabs_and_an_error_is_whole(page, tmp_path, monkeypatch):
+    recorded(gymnasium.make("Dot-v0"), tmp_path / "runs/a", [30] * 6)
+    # Each step takes a part of a turn, so a replay needs several turns.
+    (tmp_path / "slow.py").write_text(
+        "import time\nfrom tests.support.playing import Dot\n\n"
+        "class Slow(Dot):\n    def step(self, action):\n        time.sleep(0.02)\n"
+        "        print(end='.', file=open('steps', 'a'), flush=True)\n"
+        "        return super().step(action)\n\n"
+        "def make():\n    return Slow('rgb_array')\n\n"
+        "def broken():\n    raise ValueError('words ' * 60 + 'the advice')\n"
+    )
+    monkeypatch.setenv("PYTHONPATH", str(ROOT))
+    monkeypatch.chdir(tmp_path)
+    episodes = episodes_of(tmp_path / "runs/a")
+    with viewer(tmp_path / "runs", "--env", "slow:make") as (url, _):
+        tabs = page, page.context.new_page()
+        for tab, sort in zip(tabs, ("number", "-number"), strict=True):
+            tab.goto(address(url, "episodes", show="gallery", sort=sort))
+        for tab in tabs:
+            expect(tab.locator(".tile canvas")).to_have_count(6, timeout=90_000)
+        tabs[1].close()
+    assert len((tmp_path / "steps").read_text()) < 1.5 * episodes.values("length").sum()
+    is_whole = "it => it.scrollHeight <= it.clientHeight && it.innerText.endsWith('the advice')"
+    with viewer(tmp_path / "runs", "--env", "slow:broken") as (url, _):
+        page.goto(address(url, "episodes", show="gallery", where="number = 0"))
+        expect(page.locator(".thumbnail")).to_contain_text("the advice")
+        assert page.locator(".thumbnail").evaluate(is_whole)
+        page.click(".tile")
+        expect(page.locator("figcaption")).to_contain_text("the advice")
+        assert page.locator("figcaption").evaluate(is_whole)

@@ -3,6 +3,7 @@
 import re
 import shlex
 
+import numpy as np
 import pytest
 from playwright.sync_api import expect
 
@@ -18,6 +19,7 @@ from tests.support.page import (
     pixels,
     plot,
     point_in,
+    record_arrays,
     record_painted_run,
     scrolls_sideways,
     until,
@@ -40,18 +42,18 @@ def test_from_the_folder_to_the_bad_step(page, url):
     page.goto(url)
     page.click("text=Open worst")
     page.click("text=Lowest reward")
-    assert sorted(at(page, 169)) == [(1, 0, 168), (1, 0, 169), (1, 0, 169)]
-    expect(values(page, "observation")).to_have_text(["1", "0", "169"])
+    assert sorted(at(page, 170)) == [(1, 0, 168), (1, 0, 170), (1, 0, 170)]
+    expect(values(page, "observation")).to_have_text(["1", "0", "170"])
     expect(values(page, "next/reward")).to_have_text("-99,914")
-    expect(values(page, "next/speed")).to_have_class("value alarm")
+    expect(values(page, "speed")).to_have_class("value alarm")
     expect(page.locator(".values .text:visible").first).to_have_text(TEXT)
     expect(page.locator("figcaption", has_text="each_env1")).to_contain_text(
         "the frame of step 168"
     )
     expect(plot(page, "speed").locator(".mark")).to_have_count(1)
-    page.wait_for_url("**step=169*")
+    page.wait_for_url("**step=170*")
     page.reload()
-    assert at(page, 169)[0] == (1, 0, 169) and page.title() == "recordkit"
+    assert at(page, 170)[0] == (1, 0, 170) and page.title() == "recordkit"
 
 
 def test_sorting_filtering_and_the_points_of_the_chart(page, url):
@@ -103,15 +105,16 @@ def test_completion_own_columns_success_and_labels(page, folder):
 @pytest.mark.parametrize(
     ("state", "step"),
     [
-        ({"where": "max(next/observation[step]) > 120"}, 120),
-        ({"where": "env = 1 and nonfinite(next/speed)"}, 169),
-        ({"sort": "min(next/reward)"}, 169),
+        ({"where": "max(next/observation[step]) > 120"}, 121),
+        ({"where": "max(observation[step]) > 150 or min(-observation[step]) < -30"}, 31),
+        ({"where": "env = 1 and nonfinite(next/speed)"}, 170),
+        ({"sort": "min(next/reward)"}, 170),
         ({"where": "length = 200"}, 0),
     ],
 )
 def test_an_episode_opens_at_the_step_that_the_query_is_about(page, url, state, step):
     page.goto(address(url, "episodes", **state))
-    page.click("tbody tr")
+    page.click("tbody tr:has-text('200')")
     assert at(page, step)[0] == (1, 0, step)
 
 
@@ -190,7 +193,7 @@ def test_a_filter_that_is_typed_and_then_a_click(page, url):
 
 
 def test_back_during_playback_returns_to_the_table(page, url):
-    table = address(url, "episodes", where="length=200")
+    table = address(url, "episodes", rec="a/episodes/episodes", where="length=200")
     page.goto(table)
     page.click("tbody tr")
     at(page, 0)
@@ -261,7 +264,7 @@ def test_what_a_user_may_type(page, served, tmp_path):
         page.set_viewport_size({"width": width, "height": 720})
         for click, seen in (
             ("nav >> text=Episodes", "tbody tr"),
-            ("tbody tr a", ".values .value"),
+            ("tbody tr a", ".values .value:visible"),
             ("nav >> text=Curves", ".plot"),
             ("nav >> text=Clips", "video"),
             ("nav >> text=Media", "pre"),
@@ -316,3 +319,39 @@ def test_quick_presses_all_count_and_comparing_keeps_the_selection(page, url):
     page.click("nav >> text=Episodes")
     expect(page.get_by_label("Filter")).to_have_value("env=0")
     expect(page.locator(".note")).to_have_count(0)
+
+
+def test_a_reload_shows_the_same_recording_after_another_has_appeared(page, served, tmp_path):
+    record_arrays(tmp_path / "m", {"x": np.zeros((4, 1))})
+    page.goto(served)
+    expect(column(page, "Length")).to_have_text(["3"])
+    record_arrays(tmp_path / "a", {"x": np.zeros((9, 1))})
+    page.reload()
+    expect(page.get_by_label("Recording").locator("option")).to_have_count(2)
+    expect(column(page, "Length")).to_have_text(["3"])
+
+
+def test_sorting_is_arithmetic_and_the_command_exports_what_is_shown(page, url, tmp_path):
+    page.goto(address(url, "episodes", where="number < 2", sort="-number + length"))
+    expect(column(page, "-number + length")).to_have_text(["39", "39", "40", "200"])
+    page.click("th >> text=-number + length")
+    expect(column(page, "-number + length")).to_have_text(["200", "40", "39", "39"])
+    page.click("text=Export…")
+    page.get_by_label("Format").select_option("hdf5")
+    expect(page.locator("main code")).to_contain_text("episodes.hdf5")
+    assert (
+        cli(*shlex.split(page.locator("main code").text_content())[1:], cwd=tmp_path).returncode
+        == 0
+    )
+    exported = recordkit.import_dataset(tmp_path / "episodes.hdf5", tmp_path / "again")
+    firsts = [tuple(each["observation"][0][:2]) for each in exported]
+    assert firsts[:2] == [(1, 0), (0, 0)] and len(firsts) == 4
+    enter(page, "Filter", "lenght > 3")
+    expect(page.get_by_role("alert")).to_be_visible()
+    expect(page.locator("main code")).to_be_hidden()
+
+
+def test_tiles_that_were_loading_when_the_server_went_recover(page, url):
+    page.route("**/frames?*", lambda route: route.abort("connectionreset"), times=3)
+    page.goto(address(url, "episodes", show="gallery"))
+    expect(page.locator(".tile canvas")).to_have_count(8)

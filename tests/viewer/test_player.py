@@ -110,8 +110,8 @@ def test_the_reward_of_a_step_is_the_one_in_its_caption(page, url, root, painted
     at(page, 13)
     # An overlay's caption at step 13 has the reward of the 13th action, which is 13 / 2 + 1.
     expect(page.locator(".headline")).to_have_text("Step 13reached with reward 7.5, return 58.5")
-    result = page.locator("section", has_text="Result, on reaching step 14")
-    expect(result.locator("[data-key='next/reward'] .value")).to_have_text("8")
+    result = page.locator("section", has_text="On reaching step 13")
+    expect(result.locator("[data-key='next/reward'] .value")).to_have_text("7.5")
 
 
 @pytest.mark.parametrize(("size", "step", "entry"), [(3, 0, 1), (1080, 5, 1079), (350, 5, 348)])
@@ -119,12 +119,12 @@ def test_a_nan_is_found_with_its_key_and_index(page, served, tmp_path, size, ste
     wide = np.random.default_rng(0).normal(size=(9, size)).astype(np.float32)
     wide[step, entry] = np.nan
     open_episode(page, served, tmp_path, record_arrays(tmp_path / "run", {"wide": wide}), step=2)
-    key, row = ("next/wide", step - 1) if step else ("wide", 0)
-    expect(page.locator(".faults")).to_have_text(f"Non-finite: {key}[{entry}] at step {row}")
+    key = "next/wide" if step else "wide"
+    expect(page.locator(".faults")).to_have_text(f"Non-finite: {key}[{entry}] at step {step}")
     page.click("text=First non-finite")
-    wait_for_step(page, row)
-    expect(block(page, key).locator(".pair:has(.alarm)")).to_have_text(f"{entry}NaN")
-    expect(block(page, key).locator(".alarm")).to_be_in_viewport()
+    wait_for_step(page, step)
+    expect(block(page, "wide").locator(".pair:has(.alarm)")).to_have_text(f"{entry}NaN")
+    expect(block(page, "wide").locator(".alarm")).to_be_in_viewport()
 
 
 def test_every_dimension_can_be_plotted_combined_hidden_and_hovered(page, served, tmp_path):
@@ -157,10 +157,10 @@ def test_every_dimension_can_be_plotted_combined_hidden_and_hovered(page, served
     page.get_by_role("button", name="Done", exact=True).click()
     page.reload()
     own = plot(page, "pose[joint 348], next/reward")
-    expect(hover(own, 0.25).locator(".row")).to_have_text(["pose[joint 348]348,025", "reward25"])
+    expect(hover(own, 0.25).locator(".row")).to_have_text(["pose[joint 348]348,025", "reward24"])
     own.get_by_role("button", name="pose[joint 348]", exact=True).click()
     expect(own.locator(".labels .y").last).to_have_text(re.compile(r"^\d\d$"))
-    expect(hover(own, 0.3).locator(".row")).to_have_text(["reward30"])
+    expect(hover(own, 0.3).locator(".row")).to_have_text(["reward29"])
 
     drag(own, 0.2, 0.4)
     other = plot(page, "pose")
@@ -326,3 +326,87 @@ def test_the_keys_still_work_after_a_speed_is_chosen_with_the_mouse(page, url, r
     speed.select_option("2")
     page.keyboard.press("ArrowRight")
     wait_for_step(page, 1)
+
+
+def test_an_annotation_is_a_difference_too(page, served, tmp_path):
+    env = recordkit.record(gymnasium.make("CartPole-v1"), tmp_path / "run", video=False)
+    for odd in (1.0, 2.0):
+        env.reset(seed=0)
+        for step in range(4):
+            recordkit.annotate(env, value=odd if step == 2 else 0.0)
+            env.step(step % 2)
+    env.close()
+    first, second = episodes_of(tmp_path / "run")
+    open_episode(page, served, tmp_path, first, rec2="run/episodes/train", id2=second.id)
+    expect(page.locator(".tools")).to_contain_text("They first differ at step 2, in value")
+
+
+def test_a_flight_recording_is_aligned_with_its_episode(page, served, tmp_path):
+    with recordkit.CSVLogger("run", tmp_path) as logger:
+        recorders = [
+            recordkit.TensorDictRecorder(logger, tag=tag, lookback=lookback)
+            for tag, lookback in (("whole", None), ("flight", 5))
+        ]
+        env = wrap(Painted(20), Edit(nan_at_step_12), *recorders)
+        env.rollout(20)
+        env.close()
+    whole, flight = (episodes_of(tmp_path / "run", tag)[0] for tag in ("whole", "flight"))
+    open_episode(page, served, tmp_path, whole, rec2="run/episodes/flight", id2=flight.id, step=10)
+    assert at(page, 10) == [(0, 0, 10)] * 2
+    expect(values(page, "observation")).to_have_text(["0", "0", "10"] * 2)
+    expect(page.locator("figcaption")).to_have_text(["pixels"] * 2)
+    expect(page.locator(".tools")).to_contain_text("the same in every step")
+
+
+def test_only_what_is_for_each_action_has_the_actions_names(page, served, tmp_path):
+    names = {"action": ["left", "right"]}
+    with recordkit.LoopRecorder(tmp_path / "run", video=False, names=names) as recorder:
+        recorder.reset({"shares": np.array([0.25, 0.75])})
+        recordkit.annotate(recorder, logits=np.array([-1.0, 3.0]))
+        recorder.step(1, {"shares": np.array([0.5, 0.5])}, 0.0, True, False)
+    open_episode(page, served, tmp_path, episodes_of(tmp_path / "run")[0])
+    expect(block(page, "logits").locator(".pair")).to_have_text(["left-1", "right3"])
+    expect(block(page, "shares").locator(".meters")).to_have_text("00.2510.75")
+
+
+def test_the_strips_of_a_thinned_episode_have_gaps(page, served, tmp_path):
+    play(RecordEpisodes(gymnasium.make("MountainCar-v0"), tmp_path / "run", skip=5), [40])
+    open_episode(page, served, tmp_path, recordkit.open_recording(tmp_path / "run")[0])
+    strip = plot(page, "action")
+    expect(hover(strip, 12.5 / 40).locator("b")).to_have_text("not stored")
+    assert 0.15 < (pixels(strip.locator("canvas"))[4, :, 3] > 0).mean() < 0.3
+
+
+def test_names_and_indices_are_readable_and_a_double_click_only_zooms_out(page, served, tmp_path):
+    joints = [
+        f"{side}_shoulder_{axis}_joint{at}"
+        for side in ("left", "right")
+        for axis in "xyz"
+        for at in (1, 2)
+    ]
+    observations = {"pose": np.zeros((101, 12)), "plain": np.full((101, 6), 7.0)}
+    episode = record_arrays(tmp_path / "run", observations, names={"pose": joints})
+    open_episode(page, served, tmp_path, episode, step=30)
+    wait_for_step(page, 30)
+    labels = plot(page, "pose").locator(".labels .y")
+    expect(labels).to_have_count(12)
+    assert len(set(labels.all_text_contents())) == 12
+    assert labels.evaluate_all("all => all.every(it => it.scrollWidth <= it.clientWidth)")
+    name, value, neighbour = (
+        it.bounding_box() for it in block(page, "plain").locator(".pair > *").all()[:3]
+    )
+    assert (
+        value["x"] - name["x"] - name["width"] < (neighbour["x"] - value["x"] - value["width"]) / 3
+    )
+
+    chart = plot(page, "pose")
+    drag(chart, 0.2, 0.6)
+    chart.get_by_role("button", name="Lines").click()
+    page.wait_for_url(re.compile("zoom="))
+    page.reload()
+    expect(chart.locator(".legend button")).to_have_count(12)
+    page.clock.install()
+    page.mouse.dblclick(*point_in(chart, 0.9))
+    page.clock.run_for(1000)
+    expect(chart.locator(".chart")).to_have_attribute("data-range", "0 100")
+    expect(page.locator("#position")).to_have_text("30 / 100")

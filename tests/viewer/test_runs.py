@@ -23,6 +23,7 @@ from tests.support.page import (
     address,
     at,
     drag,
+    drawn,
     hover,
     pixels,
     played,
@@ -32,12 +33,6 @@ from tests.support.page import (
     write_curve,
 )
 from tests.support.painted import VIDEO, Painted, read, run, wrap
-
-
-def drawn(page, name):
-    expect(plot(page, name)).to_have_attribute("data-is-whole", "true")
-    page.evaluate("new Promise((done) => requestAnimationFrame(() => requestAnimationFrame(done)))")
-    return plot(page, name)
 
 
 def test_six_noisy_runs_are_six_trends(page, served, tmp_path):
@@ -52,7 +47,7 @@ def test_six_noisy_runs_are_six_trends(page, served, tmp_path):
     expect(texts).to_have_count(6)
     assert [round(float(each.split()[0])) for each in texts.all_text_contents()] == list(range(6))
     page.get_by_label("Smoothing").fill("0")
-    expect(hover(plot(page, "return"), 0.51)).not_to_contain_text("unsmoothed")
+    expect(plot(page, "return").locator(".remark")).to_be_empty()
 
 
 def test_colours_are_distinct_and_stay_when_a_run_appears(page, served, tmp_path):
@@ -135,7 +130,7 @@ def test_zooming_reaches_the_points_of_a_long_curve_and_the_scale_can_be_log(
             drag(chart, 0.5, 0.55)
         expect(chart.locator(".chart")).not_to_have_attribute("data-range", before)
     until(page, "document.querySelector('.plot .labels .y')?.textContent < 0.02")
-    title, value = hover(drawn(page, "loss"), 0.5).locator(".muted, b").all_text_contents()
+    value, title = hover(drawn(page, "loss"), 0.5).locator("b, small").all_text_contents()
     step = int(title.split()[1].replace(",", ""))
     assert float(value) == pytest.approx(10 ** (-step / 25_000) * (1 + step % 2), rel=1e-3)
 
@@ -165,10 +160,10 @@ def test_seeds_are_grouped_by_the_hyperparameters_that_differ(page, served, tmp_
     expect(chart.locator(".legend button")).to_have_text(
         ["optimiser.rate=1 (3 runs)", "optimiser.rate=10 (3 runs)"]
     )
-    expect(hover(chart, 0.3).locator("b")).to_have_text(
-        ["2 (1 to 3, 3 runs)", "11 (10 to 12, 3 runs)"]
+    expect(hover(chart, 0.3).locator("b")).to_have_text(["2", "11"])
+    expect(hover(chart, 0.7).locator(".row").first).to_contain_text(
+        "1.5mean of the lines of 2 runs at step 66, from 1 to 2"
     )
-    expect(hover(chart, 0.7).locator("b").first).to_have_text("1.5 (1 to 2, 2 runs)")
     page.get_by_label("optimiser.rate", exact=True).uncheck()
     expect(chart.locator(".legend button")).to_have_text(["all runs (6 runs)"])
 
@@ -200,7 +195,7 @@ def test_a_tensorboard_run_has_its_restart_its_histograms_and_its_media(page, se
     shot = np.array(Image.open(io.BytesIO(page.locator("img").screenshot())))
     assert shot[len(shot) // 2, shot.shape[1] // 2, 0] == 120
     expect(hover(page.locator(".media", has_text="weights"), 0.9, 0.99)).to_have_text(
-        "step 80 to 0.02082.08%"
+        "step 80 to 0.0208about 2.08%"
     )
 
 

@@ -39,7 +39,7 @@ def test_the_routes_and_the_pages_urls_answer(page, url, painted):
     ] == painted.worst().id
     assert table.keys() >= {"total", "matching", "pageRows", "points", "trend", "best", "problems"}
     about = get(f"/episode?{episode}")
-    assert (about["count"], about["marks"], about["lowest"]) == (200, [169], 169)
+    assert (about["count"], about["faults"][0]["step"], about["lowest"]) == (200, 170, 170)
     assert [(fault["key"], fault["at"]) for fault in about["faults"]] == [("next/speed", 169)]
     assert about.keys() >= {"thinned", "name", "fps", "cameras", "described", "returns"}
     numbers = fetch(url, f'/numbers?{episode}&parts=[["observation",0,200,0,3]]')[1]

@@ -24,7 +24,7 @@ def test_one_file_has_the_video_plots_and_values_with_no_network(page, painted, 
     page.context.set_offline(True)
     page.goto((tmp_path / "episodes.html").as_uri())
     page.click("text=First non-finite")
-    assert sorted(at(page, 169)) == [(1, 0, 168), (1, 0, 169), (1, 0, 169)]
+    assert sorted(at(page, 170)) == [(1, 0, 168), (1, 0, 170), (1, 0, 170)]
     expect(values(page, "next/reward")).to_have_text("-99,914")
     expect(page.locator(".values .text:visible").first).to_have_text(TEXT)
     expect(hover(plot(page, "observation"), 0.25).locator(".row")).to_have_text(

@@ -3,16 +3,51 @@
 // A layer has `height`, and `draw(context, view)`, which returns the labels of the y axis as
 // [pixel, text], and `tip(x, pixel, view)`, which returns the rows of the tooltip.
 import { box, clamp, el, fill, styled, swatch } from "./common.js";
+import { shortener } from "./names.js";
+import { currentState, remember } from "./navigation.js";
 import { number, ticks } from "./numbers.js";
 
 const [RIGHT, TOP, BOTTOM] = [14, 6, 20];
-const [CHARACTER_PIXELS, DRAG_PIXELS] = [6.6, 5];
+const [CHARACTER_PIXELS, DRAG_PIXELS, DOUBLE_CLICK_MILLISECONDS] = [6.6, 5, 400];
 export const HINT = "Drag to zoom, Shift-drag to pan, double-click to zoom out";
 
 /** The range of steps that several charts show together. `zoom` is null while that is all of them. */
 export class Axis {
-  constructor(onZoom = () => {}) {
-    Object.assign(this, { onZoom, charts: new Set(), whole: [0, 1], zoom: null, cursor: null });
+  /** The URL has the zoom under `name`. */
+  constructor({ name, onZoom = () => {} }) {
+    this.name = name;
+    this.onZoom = onZoom;
+    this.charts = new Set();
+    this.whole = [0, 1];
+    this.zoom = null;
+    this.cursor = null;
+    this.zoom = this.zoomInUrl();
+  }
+
+  zoomInUrl() {
+    const [low, high] = (currentState()[this.name] ?? "").split("~").map(Number);
+    return high > low && Number.isFinite(high - low) ? [low, high] : null;
+  }
+
+  followUrl() {
+    if (!this.noting && String(this.zoomInUrl()) !== String(this.zoom)) this.show(this.zoomInUrl());
+  }
+
+  show(zoom) {
+    this.zoom = zoom;
+    for (const chart of this.charts) chart.redraw();
+    this.onZoom();
+  }
+
+  /** A browser allows only so many changes of the URL in a second, and a drag makes many. */
+  noteSoon() {
+    const page = () => [currentState().view, currentState().id].join();
+    const own = page();
+    clearTimeout(this.noting);
+    this.noting = setTimeout(() => {
+      this.noting = null;
+      if (page() === own) remember({ [this.name]: this.zoom?.join("~") });
+    }, 100);
   }
 
   get range() {
@@ -24,9 +59,8 @@ export class Axis {
     const [first, last] = this.whole;
     const width = range && Math.max(range[1] - range[0], 2);
     const low = range && clamp(range[0], first, last - width);
-    this.zoom = range && width < last - first ? [low, low + width] : null;
-    for (const chart of this.charts) chart.redraw();
-    this.onZoom(this.zoom);
+    this.show(range && width < last - first ? [low, low + width] : null);
+    this.noteSoon();
   }
 
   /** A cursor that leaves the range takes the range along. */
@@ -34,17 +68,29 @@ export class Axis {
     const [low, high] = this.range;
     const hasMoved = step !== this.cursor;
     this.cursor = step;
-    if (this.zoom && hasMoved && (step < low || step > high)) this.zoomTo([step - (high - low) / 10, step + (high - low) * 0.9]);
+    if (this.zoom && hasMoved && (step < low || step > high))
+      this.zoomTo([step - (high - low) / 10, step + (high - low) * 0.9]);
     for (const chart of this.charts) chart.placeCursor();
   }
 }
 
 export class Chart {
   /** `onPick(x, pixel, view)` is called for a click. `left` is the least room for the y axis. */
-  constructor(axis, { onPick, left = 44, label } = {}) {
-    Object.assign(this, { axis, onPick, leastLeft: left, left, layer: null, marks: [], isDue: false });
+  constructor(axis, { label, onPick = null, left = 44 }) {
+    this.axis = axis;
+    this.onPick = onPick;
+    this.leastLeft = left;
+    this.left = left;
+    this.layer = null;
+    this.marks = [];
+    this.isDue = false;
     this.canvas = el("canvas", { role: "img", ariaLabel: label });
-    [this.labels, this.cursor, this.guide, this.selection, this.tip] = ["labels", "cursor", "guide", "selection", "tip"].map((name) => box(name));
+    this.labels = box("labels");
+    this.cursor = box("cursor");
+    this.guide = box("guide");
+    this.selection = box("selection");
+    this.tip = box("tip");
+
     this.cursor.hidden = this.guide.hidden = this.selection.hidden = this.tip.hidden = true;
     this.node = box("chart", this.labels, this.canvas, this.cursor, this.guide, this.selection, this.tip);
     this.sizes = new ResizeObserver(() => this.node.clientWidth !== this.width && this.draw());
@@ -57,7 +103,8 @@ export class Chart {
 
   /** Each mark has a `step`, a `className` and a `title`. */
   show(layer, marks = []) {
-    Object.assign(this, { layer, marks });
+    this.layer = layer;
+    this.marks = marks;
     this.node.style.height = `${layer.height + TOP + BOTTOM}px`;
     this.redraw();
     return this;
@@ -93,15 +140,27 @@ export class Chart {
       this.left = left;
       return this.draw();
     }
-    fill(this.labels, sideLabels.map(([pixel, text]) => this.sideLabel(pixel, text)), this.stepLabels(), this.markNodes());
+    const short = shortener(
+      sideLabels.map(([, text]) => text),
+      Math.floor((left - 6) / CHARACTER_PIXELS),
+    );
+    fill(
+      this.labels,
+      sideLabels.map(([pixel, text]) => this.sideLabel(pixel, text, short(text))),
+      this.stepLabels(),
+      this.markNodes(),
+    );
     this.placeCursor();
     this.node.dataset.range = `${low} ${high}`;
   }
 
-  sideLabel(pixel, text) {
+  sideLabel(pixel, text, short) {
     const top = `${TOP + pixel}px`;
-    const label = styled(el("span", { className: "y", title: text }, text), { top, width: `${this.left - 6}px` });
-    return [label, !this.layer.hasNames && styled(box("grid"), { top, left: `${this.left}px`, width: `${this.view.width}px` })];
+    const label = styled(el("span", { className: "y", title: text }, short), { top, width: `${this.left - 6}px` });
+    return [
+      label,
+      !this.layer.hasNames && styled(box("grid"), { top, left: `${this.left}px`, width: `${this.view.width}px` }),
+    ];
   }
 
   stepLabels() {
@@ -109,14 +168,17 @@ export class Chart {
     const room = Math.max(64, number(Math.round(high)).length * CHARACTER_PIXELS + 16);
     const fits = ([step, text]) => x(step) + (text.length * CHARACTER_PIXELS) / 2 <= width + RIGHT;
     const label = ([step, text]) => styled(el("span", { className: "x" }, text), { left: `${this.left + x(step)}px` });
-    return ticks(low, high, Math.max(width / room, 2), true).filter(fits).map(label);
+    return ticks(low, high, Math.max(width / room, 2), true)
+      .filter(fits)
+      .map(label);
   }
 
   /** Of the marks of one kind on one pixel, the first stands for all. */
   markNodes() {
     const byPixel = new Map();
     for (const mark of this.marks.toReversed()) {
-      if (mark.step >= this.view.low && mark.step <= this.view.high) byPixel.set(`${mark.className} ${Math.round(this.view.x(mark.step) / 2)}`, mark);
+      if (mark.step >= this.view.low && mark.step <= this.view.high)
+        byPixel.set(`${mark.className} ${Math.round(this.view.x(mark.step) / 2)}`, mark);
     }
     return [...byPixel.values()].map(({ step, className, title }) => this.place(el("div", { className, title }), step));
   }
@@ -144,16 +206,30 @@ export class Chart {
     this.tip.hidden = !found;
     if (!found) return;
     const near = this.marks.filter((mark) => Math.abs(this.view.x(mark.step) - across) <= 3).slice(0, 3);
-    const row = ({ colour, label, text }) => box("row", colour && swatch(colour), el("span", {}, label), el("b", {}, text));
-    fill(this.tip, box("muted", found.title ?? `step ${number(Math.round(found.step))}`), found.rows.map(row), near.map((mark) => box("alarm", mark.title)));
+    const row = ({ colour, label, text, detail }) =>
+      box("row", colour && swatch(colour), el("span", {}, label), el("b", {}, text), detail && el("small", {}, detail));
+    const title = found.title ?? `step ${number(Math.round(found.step))}`;
+    fill(
+      this.tip,
+      title && box("muted", title),
+      found.rows.map(row),
+      near.map((mark) => box("alarm", mark.title)),
+    );
     const { offsetWidth, offsetHeight } = this.tip;
     const left = event.clientX + 14 + offsetWidth > innerWidth ? event.clientX - 14 - offsetWidth : event.clientX + 14;
-    styled(this.tip, { left: `${Math.max(left, 0)}px`, top: `${clamp(event.clientY - offsetHeight / 2, 0, innerHeight - offsetHeight)}px` });
+    styled(this.tip, {
+      left: `${Math.max(left, 0)}px`,
+      top: `${clamp(event.clientY - offsetHeight / 2, 0, innerHeight - offsetHeight)}px`,
+    });
   }
 
   listen() {
     const { node, axis } = this;
-    let drag = null;
+    let [drag, picking] = [null, undefined];
+    const endDrag = () => {
+      drag = null;
+      this.selection.hidden = true;
+    };
     node.onpointerdown = (event) => {
       if (!this.view || event.button) return;
       drag = { ...this.locate(event), range: axis.range, pans: event.shiftKey, hasMoved: false };
@@ -167,24 +243,31 @@ export class Chart {
       const shift = ((drag.across - across) / this.view.width) * (drag.range[1] - drag.range[0]);
       if (drag.hasMoved && drag.pans) axis.zoomTo(drag.range.map((each) => each + shift));
       this.selection.hidden = !drag.hasMoved || drag.pans;
-      styled(this.selection, { left: `${this.left + Math.min(across, drag.across)}px`, width: `${Math.abs(across - drag.across)}px` });
+      styled(this.selection, {
+        left: `${this.left + Math.min(across, drag.across)}px`,
+        width: `${Math.abs(across - drag.across)}px`,
+      });
     };
     node.onpointerup = (event) => {
       if (!drag) return;
       const { step, down } = this.locate(event);
-      if (!drag.hasMoved) this.onPick?.(step, down, this.view);
+      // A click on a zoomed chart may be the first half of a double click, which only zooms out.
+      const pick = () => this.onPick?.(step, down, this.view);
+      clearTimeout(picking);
+      if (!drag.hasMoved && axis.zoom) picking = setTimeout(pick, DOUBLE_CLICK_MILLISECONDS);
+      else if (!drag.hasMoved) pick();
       else if (!drag.pans) axis.zoomTo([Math.min(step, drag.step), Math.max(step, drag.step)]);
-      node.onpointercancel();
+      endDrag();
     };
-    node.onpointercancel = () => {
-      drag = null;
-      this.selection.hidden = true;
-    };
+    node.onpointercancel = endDrag;
     node.onpointerleave = () => {
       this.tip.hidden = true;
       for (const chart of axis.charts) chart.guide.hidden = true;
     };
-    node.ondblclick = () => axis.zoomTo(null);
+    node.ondblclick = () => {
+      clearTimeout(picking);
+      axis.zoomTo(null);
+    };
     node.addEventListener("wheel", (event) => this.view && this.onWheel(event), { passive: false });
   }
 

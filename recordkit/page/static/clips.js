@@ -1,8 +1,23 @@
 // The clips of runs, in a grid of runs by steps that play together.
-import { arrange, box, button, checkbox, choice, el, empty, fill, muted, pager, problem, styled, swatch, whenChanged } from "./common.js";
+import {
+  arrange,
+  box,
+  button,
+  checkbox,
+  choice,
+  el,
+  empty,
+  fill,
+  muted,
+  pager,
+  problem,
+  styled,
+  swatch,
+  whenChanged,
+} from "./common.js";
 import { change, go, joined } from "./navigation.js";
 import { number } from "./numbers.js";
-import { RunChooser, runName } from "./runs.js";
+import { RunChooser } from "./runs.js";
 import { ask, request, whenSeen } from "./server.js";
 
 const REST_MILLISECONDS = 600;
@@ -17,30 +32,58 @@ function clipCard(clip, run, recordings, onReady) {
   const fail = (error) => fill(screen, problem(error.message));
 
   async function load(convert) {
-    const response = await request("clip", { file: clip.file, convert: convert ? 1 : undefined, fps: convert ? clip.fps : undefined });
+    const response = await request("clip", {
+      file: clip.file,
+      convert: convert ? 1 : undefined,
+      fps: convert ? clip.fps : undefined,
+    });
     URL.revokeObjectURL(video.src);
     video.src = URL.createObjectURL(await response.blob());
-    video.onerror = () => (convert ? fail(new Error(`This browser cannot play ${clip.file}, even as H.264.`)) : whenSeen(screen, () => load(true), fail));
+    video.onerror = () =>
+      convert
+        ? fail(new Error(`This browser cannot play ${clip.file}, even as H.264.`))
+        : whenSeen(screen, () => load(true), fail);
   }
 
   if (!clip.problem) whenSeen(screen, () => load(!clip.file.endsWith(".mp4")), fail);
   const openEpisode = async () => go({ view: "episode", ...(await ask("origin", { run, file: clip.file })) });
   const hasEpisodes = recordings.some((each) => each.startsWith(run === "." ? "episodes/" : `${run}/episodes/`));
-  const episode = hasEpisodes && clip.number !== null && button(`#${clip.number}`, () => openEpisode().catch((error) => caption.after(problem(error.message))), { className: "link", title: "Open its episode" });
-  const facts = [!clip.unfinished && `step ${number(clip.step)}`, clip.total_reward !== null && `return ${number(clip.total_reward, 4)}`, clip.reason, clip.drawn && "drawn afterwards"];
-  const caption = box("bar", el("h3", { title: clip.name }, clip.name), episode, clip.unfinished && el("span", { className: "chip alarm" }, "unfinished"));
+  const episode =
+    hasEpisodes &&
+    clip.number !== null &&
+    button(`#${clip.number}`, () => openEpisode().catch((error) => caption.after(problem(error.message))), {
+      className: "link",
+      title: "Open its episode",
+    });
+  const facts = [
+    clip.unfinished
+      ? clip.global_step !== null && `began at training step ${number(clip.global_step)}`
+      : `step ${number(clip.step)}`,
+    clip.total_reward !== null && `return ${number(clip.total_reward, 4)}`,
+    clip.reason,
+    clip.drawn && "drawn afterwards",
+  ];
+  const caption = box(
+    "bar",
+    el("h3", { title: clip.name }, clip.name),
+    episode,
+    clip.unfinished && el("span", { className: "chip alarm" }, "unfinished"),
+  );
   return Object.assign(box("card clip", caption, screen, muted(facts.filter(Boolean).join(" · "))), { video });
 }
 
 export function clipsView() {
-  let [state, recordings, cards, isPlaying, resting] = [{}, [], new Map(), false, null];
+  /** @type {import("./navigation.js").State} */
+  let state = {};
+  let [recordings, cards, isPlaying, resting] = [[], new Map(), false, null];
   const play = button("Play all", () => setPlaying(!isPlaying), { className: "primary", title: "Space" });
   const newest = checkbox("Newest first", false, (isOn) => change({ newest: isOn ? 1 : undefined, page: undefined }));
   const [tags, above, messages, grid] = [el("span"), el("div", { className: "push" }), el("div"), el("div")];
   const chooser = new RunChooser(box("bar toolbar", play, tags, newest, above), messages, box("scroll", grid));
   // By name: the headings and cells of the grid. They are kept, so that a new clip interrupts none that is playing.
   let parts = new Map();
-  const ready = () => [...cards.values()].map((card) => card.video).filter((video) => video.isConnected && video.readyState > 0);
+  const ready = () =>
+    [...cards.values()].map((card) => card.video).filter((video) => video.isConnected && video.readyState > 0);
 
   function start(video, time) {
     video.currentTime = time;
@@ -61,17 +104,33 @@ export function clipsView() {
     if (time < target.duration) start(target, time);
   }
 
-  grid.addEventListener("ended", () => {
-    clearTimeout(resting);
-    if (isPlaying && ready().every((video) => video.paused)) resting = setTimeout(() => setPlaying(true), REST_MILLISECONDS);
-  }, true);
+  grid.addEventListener(
+    "ended",
+    () => {
+      clearTimeout(resting);
+      if (isPlaying && ready().every((video) => video.paused))
+        resting = setTimeout(() => setPlaying(true), REST_MILLISECONDS);
+    },
+    true,
+  );
 
   function draw(data) {
-    fill(tags, data.names.length > 1 && choice("Name", [["", "All names"], ...data.names], state.tag ?? "", (tag) => change({ tag, page: undefined })));
-    fill(above, pager(data, (page) => change({ page })));
-    const advice = chooser.chosen.length
-      ? "These runs have logged no video. A VideoRecorder's clip appears when its episode ends, and an episode that was never filmed is drawn when you open it."
-      : "Choose a run.";
+    const names = [...new Set([...data.names, state.tag])].filter(Boolean);
+    fill(
+      tags,
+      (names.length > 1 || state.tag) &&
+        choice("Name", [["", "All names"], ...names], state.tag ?? "", (tag) => change({ tag, page: undefined })),
+    );
+    fill(
+      above,
+      pager(data, (page) => change({ page })),
+    );
+    const advice =
+      state.tag && data.names.length
+        ? `These runs have no clip called ${state.tag}. Choose another name.`
+        : chooser.chosen.length
+          ? "These runs have logged no video. A VideoRecorder's clip appears when its episode ends, and an episode that was never filmed is drawn when you open it."
+          : "Choose a run.";
     fill(messages, data.problems.map(problem), !data.matching && empty("No clips", advice));
     const [cardsBefore, partsBefore] = [cards, parts];
     [cards, parts] = [new Map(), new Map()];
@@ -82,19 +141,35 @@ export function clipsView() {
     };
     const isGrid = data.rows.length > 1;
     const row = ({ run, cells }) => [
-      part(`run ${run}`, () => el("div", { className: "run-name", title: run }, swatch(chooser.colourOf(run)), runName(run))),
-      ...cells.map((clips, index) => arrange(part(`${data.steps[index]} ${run}`, () => box("stack")), clips.map((clip) => card(clip, run)))),
+      part(`run ${run}`, () =>
+        el("div", { className: "run-name", title: run }, swatch(chooser.colourOf(run)), chooser.nameOf(run)),
+      ),
+      ...cells.map((clips, index) =>
+        arrange(
+          part(`${data.steps[index]} ${run}`, () => box("stack")),
+          clips.map((clip) => card(clip, run)),
+        ),
+      ),
     ];
-    const headings = [part("corner", () => el("div")), ...data.steps.map((step) => part(`step ${step}`, () => box("muted step-name", `step ${number(step)}`)))];
+    const headings = [
+      part("corner", () => el("div")),
+      ...data.steps.map((step) => part(`step ${step}`, () => box("muted step-name", `step ${number(step)}`))),
+    ];
     const alone = () => data.rows.flatMap(({ run, cells }) => cells.flat().map((clip) => card(clip, run)));
     grid.className = isGrid ? "clip-grid" : "tiles";
     styled(grid, { gridTemplateColumns: isGrid ? `110px repeat(${data.steps.length}, minmax(170px, 420px))` : "" });
     arrange(grid, isGrid ? [...headings, ...data.rows.flatMap(row)] : alone());
-    cardsBefore.forEach((old, name) => cards.has(name) || URL.revokeObjectURL(old.video.src));
+    for (const [name, old] of cardsBefore) if (!cards.has(name)) URL.revokeObjectURL(old.video.src);
   }
 
-  const load = () => ask("grid", { runs: joined(chooser.chosen), tag: state.tag, newest: state.newest, page: Math.max(Math.trunc(state.page) || 0, 0) });
-  const refresh = whenChanged(load, draw);
+  const load = () =>
+    ask("grid", {
+      runs: joined(chooser.chosen),
+      tag: state.tag,
+      newest: state.newest,
+      page: Math.max(Math.trunc(state.page) || 0, 0),
+    });
+  const refresh = whenChanged(async () => ({ ...(await load()), tag: state.tag }), draw);
   return {
     node: chooser.node,
     async update(given, contents) {

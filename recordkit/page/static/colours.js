@@ -1,8 +1,25 @@
 // The colours of series and of heat maps. Each can be seen on both themes.
 
-const FIRST = ["#2a7fd4", "#e8830c", "#17a673", "#d6479b", "#8a6be0", "#b89b00", "#12a9c4", "#d9453a", "#78a62a", "#9c7255"];
+const FIRST = [
+  "#2a7fd4",
+  "#e8830c",
+  "#17a673",
+  "#d6479b",
+  "#8a6be0",
+  "#b89b00",
+  "#12a9c4",
+  "#d9453a",
+  "#78a62a",
+  "#9c7255",
+];
 const GOLDEN_ANGLE = 137.508;
-const RAMP = [[33, 30, 84], [44, 92, 150], [32, 150, 142], [116, 200, 92], [250, 232, 92]];
+const RAMP = [
+  [33, 30, 84],
+  [44, 92, 150],
+  [32, 150, 142],
+  [116, 200, 92],
+  [250, 232, 92],
+];
 export const NON_FINITE = [255, 40, 70];
 
 /** No two indices have the same. */
@@ -11,8 +28,11 @@ export function colour(index) {
   const [hue, lightness] = [(index * GOLDEN_ANGLE) % 360, [0.66, 0.4, 0.53][index % 3]];
   const channel = (turn) => {
     const sector = (turn + hue / 30) % 12;
-    const value = lightness - 0.62 * Math.min(lightness, 1 - lightness) * Math.max(-1, Math.min(sector - 3, 9 - sector, 1));
-    return Math.round(255 * value).toString(16).padStart(2, "0");
+    const value =
+      lightness - 0.62 * Math.min(lightness, 1 - lightness) * Math.max(-1, Math.min(sector - 3, 9 - sector, 1));
+    return Math.round(255 * value)
+      .toString(16)
+      .padStart(2, "0");
   };
   return `#${[0, 8, 4].map(channel).join("")}`;
 }

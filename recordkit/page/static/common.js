@@ -1,6 +1,11 @@
 // Builds elements.
 
-/** Children are appended as text nodes or elements, so no recorded string is ever read as HTML. */
+/**
+ * Children are appended as text nodes or elements, so no recorded string is ever read as HTML.
+ * @template {keyof HTMLElementTagNameMap} Tag
+ * @param {Tag} tag
+ * @returns {HTMLElementTagNameMap[Tag]}
+ */
 export function el(tag, properties = {}, ...children) {
   const node = Object.assign(document.createElement(tag), properties);
   return fill(node, ...children);
@@ -14,7 +19,9 @@ export function fill(node, ...children) {
 /** Like `fill`, but a child that is there already stays in place, with its focus and its playback. */
 export function arrange(node, children) {
   for (const old of [...node.children]) if (!children.includes(old)) old.remove();
-  children.forEach((child, index) => node.children[index] === child || node.insertBefore(child, node.children[index] ?? null));
+  for (const [index, child] of children.entries()) {
+    if (node.children[index] !== child) node.insertBefore(child, node.children[index] ?? null);
+  }
   return node;
 }
 
@@ -30,7 +37,8 @@ export const note = (text) => el("p", { className: "note" }, text);
 export const muted = (...children) => el("span", { className: "muted" }, ...children);
 export const empty = (title, advice) => box("card empty", el("h2", {}, title), el("p", {}, advice));
 export const swatch = (background) => styled(el("i", { className: "swatch" }), { background });
-export const upTo = (count, start = 0) => Array.from({ length: Math.max(count - start, 0) }, (_, index) => start + index);
+export const upTo = (count, start = 0) =>
+  Array.from({ length: Math.max(count - start, 0) }, (_, index) => start + index);
 export const clamp = (value, low, high) => Math.max(low, Math.min(value, high));
 export const sleep = (milliseconds) => new Promise((resolve) => setTimeout(resolve, milliseconds));
 
@@ -38,12 +46,16 @@ export function choice(label, options, value, onchange) {
   const items = options.map((each) => (Array.isArray(each) ? each : [each, each]));
   const select = el("select", { ariaLabel: label });
   let isByMouse = false;
-  for (const name of ["pointerdown", "keydown"]) select.addEventListener(name, () => (isByMouse = name === "pointerdown"));
+  for (const name of ["pointerdown", "keydown"])
+    select.addEventListener(name, () => (isByMouse = name === "pointerdown"));
   select.onchange = () => {
     if (isByMouse) select.blur(); // Or it would take the page's keys.
     onchange(select.value);
   };
-  fill(select, items.map(([value, text]) => el("option", { value }, text)));
+  fill(
+    select,
+    items.map(([value, text]) => el("option", { value }, text)),
+  );
   select.value = value;
   return select;
 }
@@ -68,13 +80,23 @@ export function isTyping(event) {
 }
 
 let press = null;
-addEventListener("pointerdown", (event) => event.target.matches?.("select") || (press ??= Promise.withResolvers()), true);
+addEventListener(
+  "pointerdown",
+  (event) => {
+    if (!(event.target instanceof HTMLSelectElement)) press ??= Promise.withResolvers();
+  },
+  true,
+);
 for (const name of ["pointerup", "pointercancel", "blur"]) {
-  addEventListener(name, (event) => {
-    if (name === "blur" && event.target !== window) return;
-    setTimeout(press?.resolve ?? (() => {}));
-    press = null;
-  }, true);
+  addEventListener(
+    name,
+    (event) => {
+      if (name === "blur" && event.target !== window) return;
+      setTimeout(press?.resolve ?? (() => {}));
+      press = null;
+    },
+    true,
+  );
 }
 
 /** Waits until the mouse is not pressed. A button that is replaced in mid-click loses the click. */

@@ -6,10 +6,27 @@ const MOST_OFFERS = 12;
 /** `names()` gives a promise of [text, kind]. `onChange` is called for Enter, and when the field is left. */
 export function queryField(label, placeholder, names, onChange) {
   const list = el("ul", { role: "listbox", id: `offers-${label.replaceAll(" ", "-")}`, hidden: true });
-  const input = el("input", { type: "search", role: "combobox", ariaLabel: label, ariaExpanded: false, placeholder, autocomplete: "off", spellcheck: false });
+  const input = el("input", {
+    type: "search",
+    role: "combobox",
+    ariaLabel: label,
+    ariaExpanded: "false",
+    placeholder,
+    autocomplete: "off",
+    spellcheck: false,
+  });
   input.setAttribute("aria-controls", list.id);
   let [offers, active] = [[], -1];
-  const word = () => input.value.slice(0, input.selectionStart).match(/[\p{L}_`][\p{L}\p{N}_./~`]*(\[[\p{L}\p{N}_"]*)?$/u)?.[0] ?? "";
+
+  /** What has been typed of a name, which may have spaces or dashes, and may still lack its quotes. */
+  function typedPart(text) {
+    const before = input.value.slice(0, input.selectionStart);
+    const starts = [...before.matchAll(/(?<![\p{L}\p{N}_./~[`'"])[\p{L}_`'"]/gu)].map((found) => found.index);
+    const bare = (part) => part.toLowerCase().replaceAll(/[`'"]/g, "");
+    return (
+      starts.map((start) => before.slice(start)).find((part) => bare(part) && bare(text).includes(bare(part))) ?? ""
+    );
+  }
 
   function draw(found) {
     offers = found;
@@ -22,20 +39,29 @@ export function queryField(label, placeholder, names, onChange) {
       return node;
     };
     fill(list, offers.map(item)).hidden = !offers.length;
-    input.ariaExpanded = offers.length > 0;
+    input.ariaExpanded = String(offers.length > 0);
   }
 
   async function offer() {
     const known = await names().catch(() => []);
-    const typed = word().toLowerCase();
-    const fits = ([text, kind]) => text.toLowerCase().includes(typed) && text.toLowerCase() !== typed && (kind !== "entry" || typed.length > 1);
+    const longest = Math.max(1, ...known.map(([text]) => typedPart(text).length));
+    const typed = input.value.slice(0, input.selectionStart).slice(-longest).toLowerCase();
+    const fits = ([text, kind]) =>
+      typedPart(text).length === longest && text.toLowerCase() !== typed && (kind !== "entry" || longest > 1);
     const rank = ([text, kind]) => Number(!text.toLowerCase().startsWith(typed)) + (kind === "entry" ? 2 : 0);
     active = -1;
-    draw(typed && document.activeElement === input ? known.filter(fits).sort((a, b) => rank(a) - rank(b)).slice(0, MOST_OFFERS) : []);
+    draw(
+      document.activeElement === input
+        ? known
+            .filter(fits)
+            .sort((a, b) => rank(a) - rank(b))
+            .slice(0, MOST_OFFERS)
+        : [],
+    );
   }
 
   function accept(text) {
-    input.setRangeText(text, input.selectionStart - word().length, input.selectionStart, "end");
+    input.setRangeText(text, input.selectionStart - typedPart(text).length, input.selectionStart, "end");
     draw([]);
   }
 
@@ -49,7 +75,8 @@ export function queryField(label, placeholder, names, onChange) {
     if (stride && offers.length) {
       active = (Math.max(active, -stride > 0 ? 0 : -1) + stride + offers.length) % offers.length;
       draw(offers);
-    } else if (offers.length && (event.key === "Tab" || (event.key === "Enter" && active >= 0))) accept(offers[Math.max(active, 0)][0]);
+    } else if (offers.length && (event.key === "Tab" || (event.key === "Enter" && active >= 0)))
+      accept(offers[Math.max(active, 0)][0]);
     else if (event.key === "Escape") offers.length ? draw([]) : input.blur();
     else if (event.key === "Enter") {
       draw([]);
@@ -57,5 +84,5 @@ export function queryField(label, placeholder, names, onChange) {
     } else return;
     event.preventDefault();
   };
-  return Object.assign(box("query", input, list), { input });
+  return { node: box("query", input, list), input };
 }

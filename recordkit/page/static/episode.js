@@ -1,124 +1,274 @@
 // The page of an episode: the player, with its neighbours in the selection, its labels and comparing.
-import { button, choice, el, fill, muted, whenChanged } from "./common.js";
+import { box, button, choice, el, fill, muted, store, stored, whenChanged } from "./common.js";
+import { comparisonIn, pairState } from "./compare.js";
 import { fullName, widthOf } from "./keys.js";
-import { Labeller } from "./labels.js";
-import { currentState, go } from "./navigation.js";
-import { number } from "./numbers.js";
+import { currentState, go, inOrder, lastShown, remember } from "./navigation.js";
+import { number, signed } from "./numbers.js";
 import { Player } from "./player.js";
 import { ServedEpisode } from "./served.js";
-import { ask, isAborted } from "./server.js";
+import { ask, isAborted, route } from "./server.js";
 
-// The presses of Next, less those of Previous, that have yet to be followed.
-let turnsDue = 0;
+/** The camera that was last chosen for a recording's episodes. */
+export const cameraOf = (root, rec) => stored(`camera ${root} ${rec}`) || undefined;
 
-export function episodeView(state) {
+export function episodeView(state, contents) {
   const { rec, id, rec2, id2, where, sort } = state;
-  const addresses = [{ rec, id }, ...(id2 ? [{ rec: rec2, id: id2 }] : [])];
-  // The table that it was opened from.
-  const table = { view: "episodes", rec, where, sort, page: state.page, columns: state.columns, show: state.show };
+  const viewpoint = state.camera ?? cameraOf(contents.root, rec);
+  const addresses = [{ rec, id, viewpoint }, ...(id2 ? [{ rec: rec2, id: id2, viewpoint }] : [])];
+  const both = { rec, id, rec2, id2, viewpoint };
+  const isPair = Boolean(state.a && id2);
+  // The page that it was opened from.
+  const origin = isPair
+    ? { view: "compare", ...comparisonIn(state) }
+    : {
+        view: "episodes",
+        rec,
+        where,
+        sort,
+        page: state.page,
+        columns: state.columns,
+        show: state.show,
+        why: state.why,
+      };
   const player = new Player(state);
-  const [turning, labelling, comparing] = ["", "", "push"].map((name) => el("div", { className: `bar ${name}` }));
+  const [turning, looking, comparing] = ["", "push", ""].map((name) => box(`bar ${name}`));
   const [reason, parting] = [el("span"), el("span")];
-  fill(player.tools, button("‹ Episodes", () => go(table), { title: "Escape" }), turning, labelling, reason, parting, comparing);
-  let [neighbours, labeller, labels, versions, urlStep] = [null, null, {}, null, state.step];
+  fill(
+    player.tools,
+    button(isPair ? "‹ Comparison" : "‹ Episodes", () => inOrder(back), { title: "Escape" }),
+    turning,
+    reason,
+    parting,
+    looking,
+    comparing,
+  );
+  let [neighbours, labeller, versions, urlStep] = [null, null, null, state.step];
+  if (state.scene) player.showInstead(muted(el("progress"), " Building the scene…"));
 
-  const open = (changes) => go({ ...table, view: "episode", keys: currentState().keys, ...changes });
-  const compareWith = (other) => open({ id, rec2: other.rec, id2: other.id, step: player.step });
+  /** What the user has chosen to look at stays from one episode to the next. */
+  function open(changes) {
+    const { keys, looks, camera, scene } = currentState();
+    go({ ...origin, view: "episode", keys, looks, camera, scene, ...changes });
+  }
+
   /** What is beside the episode may fail without it. */
   const aside = (promise, node) => promise.catch((error) => isAborted(error) || fill(node, muted(error.message)));
+  const settledNeighbours = () => neighbours?.catch(() => null);
 
   async function turn(stride) {
-    turnsDue += stride;
-    const found = await neighbours?.catch(() => null);
-    if (player.isLeft || !turnsDue) return;
-    const other = found?.[turnsDue > 0 ? "next" : "previous"];
-    turnsDue = other ? turnsDue - Math.sign(turnsDue) : 0;
-    if (other) open({ id: other, rec2, id2 });
+    const other = (await settledNeighbours())?.[stride > 0 ? "next" : "previous"];
+    if (player.isLeft || !other) return;
+    if (isPair) return open(pairState(state, other));
+    const partner = id2 && (await ask("partner", { ...both, successor: other }));
+    open({ id: other, ...(partner && { rec2, id2: partner }) });
+  }
+
+  async function back() {
+    const place = isPair ? null : await settledNeighbours();
+    if (player.isLeft) return;
+    go(Number.isInteger(place?.at) ? { ...origin, page: Math.floor(place.at / place.pageRows) || undefined } : origin);
+  }
+
+  async function neighboursOfPair() {
+    const { pairs, report } = await ask("comparison", comparisonIn(state));
+    const at = pairs.findIndex((pair) => pair.a === id && pair.b === id2);
+    if (at < 0) return { at: null };
+    fill(
+      reason,
+      `${report.on}: ${number(pairs[at].valueA)} → ${number(pairs[at].valueB)} (${signed(pairs[at].difference)})`,
+    );
+    return { at, matching: pairs.length, previous: pairs[at - 1], next: pairs[at + 1] };
   }
 
   // They are found once, so that Next still works after a label has taken the episode out of the selection.
   async function drawNeighbours() {
-    neighbours = ask("neighbours", { rec, id, where, sort });
+    neighbours = isPair ? neighboursOfPair() : ask("neighbours", { rec, id, where, sort });
     neighbours.catch(() => (neighbours = null));
-    turn(0);
-    const { at, matching, previous, next } = await neighbours;
-    const arrow = (label, side, other) => button(label, () => turn(side === "next" ? 1 : -1), { disabled: !other, title: `${side[0].toUpperCase()}: the ${side} episode of the selection` });
-    fill(turning, at !== null && [arrow("Previous", "previous", previous), muted(`${number(at + 1)} of ${number(matching)}`), arrow("Next", "next", next)]);
+    const { at, matching, previous, next, pageRows } = await neighbours;
+    if (lastShown.id === id && pageRows) lastShown.row = at % pageRows;
+    const arrow = (label, stride, other) =>
+      button(label, () => inOrder(() => turn(stride)), { disabled: !other, title: stride > 0 ? "J" : "K" });
+    fill(
+      turning,
+      at !== null && [
+        arrow("Previous", -1, previous),
+        muted(`${number(at + 1)} of ${number(matching)}`),
+        arrow("Next", 1, next),
+      ],
+    );
   }
 
   async function drawOffers() {
-    const any = button("Compare…", () => go({ ...table, rec2: rec, id2: id }));
-    fill(comparing, any);
+    fill(
+      comparing,
+      button("Compare…", () => go({ ...origin, rec2: rec, id2: id })),
+    );
     const offers = await ask("offers", { rec, id });
-    const title = (each) => `${each.run} #${each.number}, training step ${number(each.global_step)}, return ${number(each.total_reward)}`;
-    const options = [["", `Compare with the same start (${offers.length})`], ...offers.map((each, index) => [index, title(each)])];
-    if (offers.length) comparing.prepend(choice("Compare with the same start", options, "", (index) => compareWith(offers[index])));
+    const title = (each) =>
+      `${each.run} #${each.number}, training step ${number(each.global_step)}, return ${number(each.total_reward)}`;
+    const options = [
+      ["", `Compare with the same start (${offers.length})`],
+      ...offers.map((each, index) => [index, title(each)]),
+    ];
+    const compareWith = (index) => open({ id, rec2: offers[index].rec, id2: offers[index].id, step: player.step });
+    if (offers.length) comparing.prepend(choice("Compare with the same start", options, "", compareWith));
   }
 
-  async function drawParting() {
-    const { isComparable, step, key, entry } = await ask("difference", { rec, id, rec2, id2 });
+  function drawParting({ isComparable, shifts, lone, step, key, entry }) {
     const [side] = player.sides;
-    if (!key) return fill(parting, muted(isComparable ? "They are the same in every step that both have." : "They have no key in common to compare."));
-    const name = fullName(side.steps.keys.get(key), Math.floor(entry / widthOf(side.steps.keys.get(key))));
-    fill(parting, button(`They first differ at step ${number(step)}, in ${name}`, () => side.goTo(key, entry, step), { className: "link" }));
+    if (key) {
+      const name = fullName(side.steps.keys.get(key), Math.floor(entry / widthOf(side.steps.keys.get(key))));
+      return fill(
+        parting,
+        button(`They first differ at step ${number(step)}, in ${name}`, () => side.goTo(key, entry, step), {
+          className: "link",
+        }),
+      );
+    }
+    if (!shifts)
+      return fill(
+        parting,
+        el(
+          "span",
+          { className: "alarm" },
+          "One was joined late and counts its steps from there, so equal steps are not equal times.",
+        ),
+      );
+    const rest = lone.length ? ` Only one has ${lone.join(", ")}.` : "";
+    fill(
+      parting,
+      muted(
+        isComparable
+          ? `They are the same in every step and key that both have.${rest}`
+          : "They have no key in common to compare.",
+      ),
+    );
   }
 
-  function showLabels(now) {
-    labels = now;
-    player.sides[0]?.showLabels(labels, labeller && ((remove) => labeller.send({ remove })));
+  function drawLooking(episodes) {
+    const { viewpoints } = episodes[0];
+    if (!episodes.every((each) => each.viewpoints.length)) return;
+    const stay = (changes) => open({ id, rec2, id2, step: currentState().step, ...changes });
+    const choose = (camera) => {
+      store(`camera ${contents.root} ${rec}`, camera);
+      stay({ camera });
+    };
+    const options = [["", "Usual camera"], ...viewpoints.map((name) => [name, `Camera: ${name}`])];
+    const modes = [
+      button("Pictures", () => stay({ scene: undefined }), { ariaPressed: String(!state.scene) }),
+      button("3D", () => stay({ scene: 1 }), { ariaPressed: String(Boolean(state.scene)) }),
+    ];
+    fill(
+      looking,
+      !state.scene && choice("Camera", options, viewpoints.includes(viewpoint) ? viewpoint : "", choose),
+      box("segments", modes),
+    );
+  }
+
+  async function drawScene(episodes) {
+    const address = { rec, id, rec2, id2, dark: document.documentElement.dataset.theme === "dark" ? 1 : undefined };
+    const roles = episodes.length > 1 ? ["Ghost: ", "Solid: "] : [""];
+    const titles = episodes.map((about, index) =>
+      el(
+        "span",
+        {},
+        roles[index],
+        el("b", {}, `${about.run} #${about.number}`),
+        muted(` return ${number(about.total_reward)} · ${number(about.length)} steps · ${about.end}`),
+      ),
+    );
+    try {
+      await ask("scene", { ...address, prepare: 1 });
+    } catch (error) {
+      player.showInstead();
+      throw error;
+    }
+    player.showInstead(box("bar", titles), el("iframe", { title: "3D", src: route("scene", address) }));
+  }
+
+  function showLabels(labels) {
+    player.sides[0]?.showLabels(labels, labeller && ((name) => labeller.change("remove", name)));
   }
 
   async function load() {
     const isAsked = !versions && state.step === undefined && (where || sort);
-    const [telling, ...episodes] = await Promise.all([isAsked ? ask("telling", { rec, id, where, sort }) : {}, ...addresses.map((each) => ask("episode", each))]);
-    if (telling.query) {
+    const [telling, parted, ...episodes] = await Promise.all([
+      isAsked ? ask("telling", { rec, id, where, sort }) : null,
+      id2 && ask("difference", both),
+      ...addresses.map((each) => ask("episode", each)),
+    ]);
+    if (telling?.query) {
       player.startStep = telling.step;
-      fill(reason, button(`${telling.query} points to step ${number(telling.step)}`, () => player.jump(telling.step), { className: "link" }));
+      fill(
+        reason,
+        button(`${telling.query} points to step ${number(telling.step)}`, () => player.jump(telling.step), {
+          className: "link",
+        }),
+      );
     }
-    return episodes;
+    return { parted, episodes: episodes.map((about, index) => ({ ...about, shift: parted?.shifts?.[index] ?? 0 })) };
   }
 
-  async function draw(episodes) {
+  async function draw({ parted, episodes }) {
     if (player.isLeft) return;
     const [isFirst, latest] = [!versions, episodes.map((each) => each.version).join()];
-    const showing = latest !== versions && player.show(episodes.map((about, index) => new ServedEpisode(addresses[index], about)));
+    if (isFirst) drawLooking(episodes);
+    if (isFirst && id2 && !isPair)
+      fill(
+        comparing,
+        button("Stop comparing", () => open({ id, step: player.step })),
+      );
+    if (state.scene) {
+      if (isFirst) await drawScene(episodes);
+      versions = latest;
+      return;
+    }
+    const showing =
+      latest !== versions && player.show(episodes.map((about, index) => new ServedEpisode(addresses[index], about)));
     versions = latest;
     showLabels(episodes[0].labels);
     await showing;
     if (player.isLeft || !showing) return;
-    if (id2) {
-      fill(comparing, button("Stop comparing", () => open({ id, step: player.step })));
-      aside(drawParting(), parting);
-    } else if (isFirst) aside(drawOffers(), el("span"));
+    if (id2) drawParting(parted);
+    else if (isFirst) aside(drawOffers(), el("span"));
   }
 
   const refresh = whenChanged(load, draw);
   const onAddress = () => {
     // The user has typed another step into the URL, or gone back to one.
     const { step, id: now } = currentState();
-    if (now === id && step !== undefined && step !== urlStep) setTimeout(() => player.isLeft || player.jump(Number(step) || 0));
+    if (now === id && step !== undefined && step !== urlStep)
+      setTimeout(() => player.isLeft || player.jump(Number(step) || 0));
     urlStep = undefined;
   };
+  const onTheme = () => {
+    if (!state.scene) return;
+    versions = null;
+    refresh.forget();
+    aside(refresh(), parting);
+  };
   addEventListener("popstate", onAddress);
+  addEventListener("themechange", onTheme);
+  Object.assign(lastShown, { rec, id, row: 0 });
+  if (viewpoint && !state.camera) remember({ camera: viewpoint });
   return {
     node: player.node,
-    update(_, contents) {
-      if (contents.mayEdit && !labeller) {
-        labeller = new Labeller(contents.root, () => ({ rec, id, labels }), showLabels);
-        fill(labelling, labeller.node);
-      }
+    turn,
+    back,
+    update(_state, _contents, given) {
+      labeller = given;
       if (!neighbours) aside(drawNeighbours(), turning);
       return refresh();
     },
-    onKey(event) {
-      const stride = { n: 1, j: 1, p: -1, k: -1 }[event.key];
-      if (stride) turn(stride);
-      else if (event.key === "Escape") go(table);
-      else if (!labeller?.onKey(event)) player.onKey(event);
+    async labelTarget() {
+      await settledNeighbours();
+      return { rec, id };
     },
+    onLabelled: (labels, labelled) => labelled === id && showLabels(labels),
+    onKey: (event) => state.scene || player.onKey(event),
     leave() {
       removeEventListener("popstate", onAddress);
-      if (currentState().view !== "episode") turnsDue = 0;
+      removeEventListener("themechange", onTheme);
       player.leave();
     },
   };

@@ -1,54 +1,118 @@
 // Finding episodes: a selection as a table or a gallery, beside return over training.
 import { Axis, Chart } from "./chart.js";
 import { colour } from "./colours.js";
-import { arrange, box, button, choice, clamp, el, empty, fill, muted, note, pager, problem, whenChanged } from "./common.js";
+import { arrange, box, button, choice, clamp, el, empty, fill, note, pager, problem, whenChanged } from "./common.js";
 import { queryField } from "./completion.js";
+import { cameraOf } from "./episode.js";
 import { galleryTile } from "./gallery.js";
-import { Labeller } from "./labels.js";
 import { Lines } from "./lines.js";
-import { change, currentState, go, lines, link } from "./navigation.js";
+import { change, currentState, go, lastShown, lines, link, remember } from "./navigation.js";
 import { asNumber, number, plural } from "./numbers.js";
-import { ask, isAborted } from "./server.js";
+import { Reasons } from "./reasons.js";
+import { ask, isMistake } from "./server.js";
 
-const COLUMNS = [["number", "Episode"], ["total_reward", "Return"], ["length", "Length"], ["end", "End"], ["env", "Env"], ["global_step", "Step"]];
+const COLUMNS = [
+  ["number", "Episode"],
+  ["total_reward", "Return"],
+  ["length", "Length"],
+  ["end", "End"],
+  ["env", "Env"],
+  ["global_step", "Step"],
+];
+const FORMATS = [
+  ["html", "One page to share"],
+  ["mp4", "Video"],
+  ["lerobot", "LeRobot"],
+  ["hdf5", "HDF5"],
+  ["npz", "npz"],
+  ["parquet", "Parquet"],
+  ["csv", "CSV"],
+  ["recording", "Recording"],
+];
 const SAME_FIELDS = { return: "total_reward", step: "global_step" };
 
 export function episodesView() {
-  let [state, recordings, labeller, known, focused] = [{}, null, null, null, null];
+  /** @type {import("./navigation.js").State} */
+  let state = {};
+  let [recordings, known, focused, viewpoint, latest] = [null, null, null, undefined, null];
+  // The table's first drawing after an episode was open, for which keys wait.
+  let returning = null;
   // By episode: its row or tile, which is kept while it stays on the page.
   let items = new Map();
   // Where the episode was that had the focus, if it has left the page.
   let gap = 0;
 
-  const names = () => (known ??= ask("completions", { rec: state.rec }).finally(() => setTimeout(() => (known = null), 5000)));
-  const applying = (name) => (input) => (input.value.trim() || undefined) !== currentState()[name] && change({ [name]: input.value.trim(), page: undefined });
+  const names = () =>
+    (known ??= ask("completions", { rec: state.rec }).finally(() => setTimeout(() => (known = null), 5000)));
+  const applying = (name) => (input) =>
+    (input.value.trim() || undefined) !== currentState()[name] &&
+    change({ [name]: input.value.trim(), page: undefined, range: undefined, shareRange: undefined });
   const filter = queryField("Filter", "Filter: return < 0 and max(abs(action)) > 0.9", names, applying("where"));
   const order = queryField("Sort by", "Sort: -max(action)", names, applying("sort"));
   const column = queryField("Add a column", "Add a column: min(next/reward)", names, (input, isEntered) => {
-    if (isEntered && input.value.trim()) change({ columns: [...new Set([...(lines(state.columns) ?? []), input.value.trim()])].join("\n") });
+    if (isEntered && input.value.trim())
+      change({ columns: [...new Set([...(lines(state.columns) ?? []), input.value.trim()])].join("\n") });
     if (isEntered) input.value = "";
   });
-  filter.classList.add("wide");
-  const shortcuts = [["Open worst", "worst", "primary"], ["Open best", "best", ""]].map(([label, which, className]) => button(label, () => openExtreme(which), { className }));
-  const modes = [["Table", undefined], ["Gallery", "gallery"]].map(([label, show]) => Object.assign(button(label, () => change({ show })), { show }));
-  const [picking, chooser, labelling, messages, count, below, command] = [el("div"), el("span"), el("div"), el("div"), el("h3", { id: "count" }), el("div"), el("code")];
+  filter.node.classList.add("wide");
+  const shortcuts = [
+    ["Open worst", "worst", "primary"],
+    ["Open best", "best", ""],
+  ].map(([label, which, className]) => button(label, () => openExtreme(which), { className }));
+  const modes = [
+    ["Table", undefined],
+    ["Gallery", "gallery"],
+  ].map(([label, show]) =>
+    Object.assign(
+      button(label, () => change({ show })),
+      { show },
+    ),
+  );
+  const [picking, chooser, messages, count, below, command] = [
+    el("div"),
+    el("span"),
+    el("div"),
+    el("h3", { id: "count" }),
+    el("div"),
+    el("code"),
+  ];
   const [head, body, tiles] = [el("thead"), el("tbody"), box("gallery")];
   const table = box("card scroll", el("table", { className: "episodes" }, head, body));
-  const axis = new Axis();
-  const chart = new Chart(axis, { label: "Return by step", onPick: (...place) => openDot(chart.layer.dotAt(...place)) });
-  const copy = button("Copy", () => navigator.clipboard?.writeText(command.textContent).catch(() => {}), { className: "quiet push", onpointerdown: () => getSelection().selectAllChildren(command) });
+  const axis = new Axis({ name: "range" });
+  const reasons = new Reasons();
+  const chart = new Chart(axis, {
+    label: "Return by step",
+    onPick: (...place) => openDot(chart.layer.dotAt(...place)),
+  });
+  const copy = button("Copy", () => navigator.clipboard?.writeText(command.textContent).catch(() => {}), {
+    className: "quiet push",
+    onpointerdown: () => getSelection().selectAllChildren(command),
+  });
   const hint = el("p", { className: "muted" });
   const aside = box("card aside", el("h3", {}, "Return by training step"), chart.node, hint);
-  const exporting = el("div", { className: "card toolbar", hidden: true }, box("bar", command, copy), muted("That gives one page to share. End the name in .mp4 for a video, or add -f lerobot, hdf5, npz or recording for the data."));
-  const exporter = button("Export…", () => (exporter.ariaExpanded = !(exporting.hidden = !exporting.hidden)), { className: "push", ariaExpanded: false });
-  const results = box("results", box("stack", table, tiles, below), aside);
-  const controls = el("div", {}, box("bar toolbar", chooser, filter, order, shortcuts), box("bar toolbar", count, box("segments", modes), column, labelling, exporter), exporting);
+  const format = choice("Format", FORMATS, "html", (value) => change({ format: value }));
+  const exporting = box("card toolbar bar", format, command, copy);
+  const exporter = button("Export…", () => change({ format: state.format ? undefined : format.value }), {
+    className: "push",
+  });
+  const beside = box("stack beside", reasons.node, aside);
+  const results = box("results", box("stack", table, tiles, below), beside);
+  const controls = el(
+    "div",
+    {},
+    box("bar toolbar", chooser, filter.node, order.node, shortcuts),
+    box("bar toolbar", count, box("segments", modes), column.node, exporter),
+    exporting,
+  );
   const node = el("div", {}, picking, controls, messages, results);
 
   /** When an episode is waiting for another to be compared with, it goes first. */
   function target(id) {
-    const { rec2, id2, ...selection } = { ...currentState(), view: "episode", rec: state.rec };
-    return id2 ? { ...(state.rec === rec2 && selection), view: "episode", rec: rec2, id: id2, rec2: state.rec, id2: id } : { ...selection, id };
+    const { rec2, id2, where, sort, page, columns, show, why, camera } = currentState();
+    const selection = { view: "episode", rec: state.rec, where, sort, page, columns, show, why, camera };
+    return id2
+      ? { ...(state.rec === rec2 && selection), view: "episode", rec: rec2, id: id2, rec2: state.rec, id2: id }
+      : { ...selection, id };
   }
 
   const openDot = (dot) => dot && go(target(dot.line.ids[dot.index]));
@@ -60,9 +124,10 @@ export function episodesView() {
   }
 
   function heading([field, title]) {
-    const [, sign, by] = (state.sort ?? "").match(/^(-?)(.*)$/s);
-    const direction = (SAME_FIELDS[by] ?? by) === field ? (sign ? "descending" : "ascending") : null;
-    const resort = () => change({ sort: direction === "ascending" ? `-${field}` : field, page: undefined });
+    const [by, isDescending] = latest.order;
+    const direction = (SAME_FIELDS[by] ?? by) === field ? (isDescending ? "descending" : "ascending") : null;
+    const reversed = /^[\w.]+$/.test(field) ? `-${field}` : `-(${field})`;
+    const resort = () => change({ sort: direction === "ascending" ? reversed : field, page: undefined });
     const own = lines(state.columns) ?? [];
     const remove = () => change({ columns: own.filter((each) => each !== field).join("\n") });
     return el(
@@ -77,81 +142,149 @@ export function episodesView() {
     const [anchor, pictures] = [el("a"), el("td", { className: "text muted" })];
     const row = el("tr", { onclick: (event) => event.target.closest("a") || go(target(id)) });
     const first = el("td", {}, anchor);
-    row.describe = (episode, columns) => {
+    const describe = (episode, columns) => {
       const cell = (value, className = "") => el("td", { className, title: number(value ?? "") }, number(value ?? ""));
-      const fixed = ([field]) => (field === "end" ? cell([episode.end, episode.reason].filter(Boolean).join(" · "), "text") : cell(episode[field]));
+      const fixed = ([field]) =>
+        field === "end"
+          ? cell([episode.end, episode.reason].filter(Boolean).join(" · "), "text")
+          : cell(episode[field]);
       const own = ([field]) => cell(field === "worker" ? episode.worker : episode.cells[field]);
       fill(anchor, `#${episode.number}`).title = `${episode.id}\n${episode.worker}`;
-      return arrange(row, [first, ...COLUMNS.slice(1).map(fixed), pictures, ...columns.map(own)]);
+      arrange(row, [first, ...COLUMNS.slice(1).map(fixed), pictures, ...columns.map(own)]);
     };
-    return Object.assign(row, { anchor, pictures });
+    return { node: row, anchor, pictures, describe };
   }
 
   function drawItems(data) {
     const isGallery = state.show === "gallery";
     const before = items;
     // When a label takes an episode out of the selection, the one that moves into its place comes next.
-    const [place, hadFocus] = [[...before.values()].indexOf(focused), focused?.contains(document.activeElement)];
-    const columns = new Set(data.rows.map((row) => row.worker)).size > 1 && !isGallery ? [...data.columns, ["worker", "Worker"]] : data.columns;
+    const [place, hadFocus] = [[...before.values()].indexOf(focused), focused?.node.contains(document.activeElement)];
+    const columns =
+      new Set(data.rows.map((row) => row.worker)).size > 1 && !isGallery
+        ? [...data.columns, ["worker", "Worker"]]
+        : data.columns;
     items = new Map();
     for (const episode of data.rows) {
-      const name = JSON.stringify([state.rec, episode.id, isGallery && episode.length]);
-      const item = before.get(name) ?? (isGallery ? galleryTile(state.rec, episode.id) : tableRow(episode.id));
-      item.anchor ??= item;
+      const name = JSON.stringify([state.rec, episode.id, isGallery && [viewpoint]]);
+      const item =
+        before.get(name) ?? (isGallery ? galleryTile(state.rec, episode.id, viewpoint) : tableRow(episode.id));
       item.anchor.href = link(target(episode.id));
       item.anchor.onclick = () => (item.anchor.href = link(target(episode.id)));
       item.anchor.onfocus = () => focusOn(item);
-      items.set(name, Object.assign(item, { episode }).describe(episode, columns));
+      item.episode = episode;
+      item.describe(episode, columns);
+      items.set(name, item);
     }
     [table.hidden, tiles.hidden, aside.hidden] = [isGallery, !isGallery, isGallery];
-    fill(head, el("tr", {}, COLUMNS.map(heading), el("th", { className: "text muted" }, "Pictures"), columns.map(heading)));
+    fill(
+      head,
+      el("tr", {}, COLUMNS.map(heading), el("th", { className: "text muted" }, "Pictures"), columns.map(heading)),
+    );
     arrange(isGallery ? body : tiles, []);
-    arrange(isGallery ? tiles : body, [...items.values()]);
-    if (place >= 0 && !focused.isConnected) gap = hadFocus ? place : 0;
+    arrange(
+      isGallery ? tiles : body,
+      [...items.values()].map((item) => item.node),
+    );
+    if (place >= 0 && !focused.node.isConnected) gap = hadFocus ? place : 0;
   }
 
   function focusOn(item) {
-    focused?.classList.remove("focused");
+    focused?.node.classList.remove("focused");
     focused = item;
-    focused.classList.add("focused");
+    focused.node.classList.add("focused");
+  }
+
+  /** The keys go on from the episode that was open last, or from its place if it has left the selection. */
+  function focusOnLastShown() {
+    const own = [...items.values()].find((item) => item.episode.id === lastShown.id);
+    if (own) own.anchor.focus();
+    else {
+      focused?.node.classList.remove("focused");
+      focused?.anchor.blur();
+      [focused, gap] = [null, lastShown.row];
+    }
+    lastShown.id = null;
   }
 
   /** Finding out takes longer than the table does, and a clip can come after its episode. */
   async function drawPictureSources() {
     const rows = [...items.values()].filter((item) => item.pictures && item.pictures.textContent !== "stored");
-    const found = rows.length ? await ask("filmed", { rec: state.rec, ids: rows.map((row) => row.episode.id).join("\n") }) : {};
+    const found = rows.length
+      ? await ask("filmed", { rec: state.rec, ids: rows.map((row) => row.episode.id).join("\n") })
+      : {};
     for (const { pictures, episode } of rows) {
       const { source, why } = found[episode.id] ?? {};
-      Object.assign(fill(pictures, source), { title: why ?? "", className: source === "stored" ? "text" : "text muted" });
+      Object.assign(fill(pictures, source), {
+        title: why ?? "",
+        className: source === "stored" ? "text" : "text muted",
+      });
     }
   }
 
   function drawChart({ points, trend, matching }) {
     const [x, y] = [0, 1].map((index) => points.map((point) => asNumber(point[index])));
     const dots = { x, y, ids: points.map((point) => point[2]), label: "return", colour: colour(0), isDots: true };
-    const mean = { x: trend.map(([step]) => step), y: trend.map(([, value]) => asNumber(value)), label: "mean", colour: colour(1) };
-    const marks = points.filter((_, index) => !Number.isFinite(y[index])).map(([step, value]) => ({ step, className: "mark", title: `A return of ${number(value)}` }));
+    const mean = {
+      x: trend.map(([step]) => step),
+      y: trend.map(([, value]) => asNumber(value)),
+      label: "mean",
+      colour: colour(1),
+    };
+    const marks = points
+      .filter((_, index) => !Number.isFinite(y[index]))
+      .map(([step, value]) => ({ step, className: "mark", title: `A return of ${number(value)}` }));
     const margin = (x.at(-1) - x[0]) / 50;
     axis.whole = [x[0] - margin, x.at(-1) + margin];
     chart.show(new Lines([dots, mean], { height: 260 }), marks);
-    fill(hint, points.length < matching && "The highest and lowest of each stretch. ", "Click a point to open it.");
+    fill(
+      hint,
+      points.length < matching && "The highest and lowest of each stretch. ",
+      trend.length > 0 && `The line is the mean of each ${Math.round(matching / trend.length)} episodes. `,
+      "Click a point to open it.",
+    );
   }
 
   function draw(data) {
-    fill(count, data.matching < data.total ? `${number(data.matching)} of ${plural(data.total, "episode")}` : plural(data.total, "episode"));
+    latest = data;
+    fill(
+      count,
+      data.matching < data.total
+        ? `${number(data.matching)} of ${plural(data.total, "episode")}`
+        : plural(data.total, "episode"),
+    );
     for (const each of shortcuts) each.disabled = !data.total;
-    const advice = data.total ? "Loosen or clear the filter." : "They appear here within a second or two of being recorded.";
-    fill(messages, [...data.problems, ...data.mistakes].map(problem), !data.matching && empty(data.total ? "No episode matches" : "No episodes yet", advice));
+    const advice = data.total
+      ? "Loosen or clear the filter."
+      : "They appear here within a second or two of being recorded.";
+    fill(
+      messages,
+      [...data.problems, ...data.mistakes].map(problem),
+      !data.matching && empty(data.total ? "No episode matches" : "No episodes yet", advice),
+    );
     results.hidden = !data.matching;
     drawItems(data);
-    fill(below, pager(data, (page) => change({ page })));
-    fill(command, data.command);
+    fill(
+      below,
+      pager(data, (page) => change({ page })),
+    );
+    fill(command, data.commands[state.format] ?? data.commands.html);
+    exporter.disabled = !data.matching;
+    exporting.hidden = !(state.format && data.matching);
+    beside.hidden = state.show === "gallery" && !state.where;
     if (data.matching) drawChart(data);
   }
 
   function load() {
     const { where, sort, page, columns } = currentState();
-    return ask("episodes", { rec: state.rec, where, sort, columns, page: Math.max(Math.trunc(page) || 0, 0) });
+    return ask("episodes", {
+      rec: state.rec,
+      where,
+      sort,
+      columns,
+      viewpoint,
+      page: Math.max(Math.trunc(Number(page)) || 0, 0),
+    });
   }
 
   const refresh = whenChanged(async () => ({ ...(await load()), state }), draw);
@@ -159,26 +292,27 @@ export function episodesView() {
   function drawControls(contents, before) {
     const listed = JSON.stringify([state.rec, contents.recordings]);
     if (listed !== recordings) {
-      const title = (name) => (name === "." ? "This recording" : name.replace(/(^|\/)episodes\//, " · ").replace(/^ · /, ""));
+      const title = (name) =>
+        name === "." ? "This recording" : name.replace(/(^|\/)episodes\//, " · ").replace(/^ · /, "");
       const options = [...new Set([...contents.recordings, state.rec])].map((name) => [name, title(name)]);
       const hadFocus = chooser.contains(document.activeElement);
-      fill(chooser, choice("Recording", options, state.rec, (rec) => change({ rec, page: undefined })));
-      if (hadFocus) chooser.firstChild.focus();
+      fill(
+        chooser,
+        choice("Recording", options, state.rec, (rec) =>
+          change({ rec, page: undefined, range: undefined, shareRange: undefined, camera: undefined }),
+        ),
+      );
+      if (hadFocus) chooser.querySelector("select").focus();
       [recordings, known] = [listed, null];
     }
-    for (const [{ input }, name] of [[filter, "where"], [order, "sort"]]) if (state[name] !== before[name]) input.value = state[name] ?? "";
-    for (const each of modes) each.ariaPressed = each.show === state.show;
+    for (const [name, { input }] of Object.entries({ where: filter, sort: order }))
+      if (state[name] !== before[name]) input.value = state[name] ?? "";
+    for (const each of modes) each.ariaPressed = String(each.show === state.show);
+    exporter.ariaExpanded = String(Boolean(state.format));
+    if (state.format) format.value = state.format;
     if (state.id2 !== before.id2) {
       const cancel = button("Cancel", () => change({ rec2: undefined, id2: undefined }), { className: "link" });
       fill(picking, state.id2 && note(["Choose the episode to compare with, from any recording. ", cancel]));
-    }
-    if (contents.mayEdit && !labeller) {
-      const onLabelled = (labels, id) => {
-        for (const item of items.values()) if (item.episode.id === id) item.episode.labels = labels;
-        refresh().catch(() => {});
-      };
-      labeller = new Labeller(contents.root, () => focused?.isConnected && { rec: state.rec, ...focused.episode }, onLabelled);
-      fill(labelling, labeller.node);
     }
   }
 
@@ -194,28 +328,43 @@ export function episodesView() {
         return fill(messages, empty("No episodes here yet", advice));
       }
       const before = state;
-      state = { ...given, rec: given.rec ?? (contents.recordings.includes(before.rec) ? before.rec : contents.recordings[0]) };
-      if (state.rec !== before.rec) axis.zoom = null;
+      state = {
+        ...given,
+        rec: given.rec ?? (contents.recordings.includes(before.rec) ? before.rec : contents.recordings[0]),
+      };
+      if (!given.rec) remember({ rec: state.rec });
+      viewpoint = state.camera ?? cameraOf(contents.root, state.rec);
+      axis.followUrl();
       drawControls(contents, before);
-      if (link(state) !== link(before)) labeller?.drawQuick();
       try {
-        await refresh();
+        const drawing = refresh();
+        if (lastShown.id && lastShown.rec === state.rec && !state.id2)
+          returning = drawing.then(focusOnLastShown, () => {});
+        await drawing;
       } catch (error) {
         // What is on the page is not of this selection, or no longer on the disk.
-        if (!isAborted(error) && !(error instanceof TypeError)) [results.hidden, count.textContent] = [true, ""];
+        if (isMistake(error))
+          [results.hidden, exporting.hidden, exporter.disabled, count.textContent] = [true, true, true, ""];
         if (results.hidden) refresh.forget();
         throw error;
       }
-      await drawPictureSources();
+      await Promise.all([drawPictureSources(), reasons.update(state)]);
     },
-    onKey(event) {
-      const [all, stride] = [[...items.values()], { j: 1, n: 1, k: -1, p: -1 }[event.key]];
+    async turn(stride) {
+      await returning;
+      const all = [...items.values()];
       const to = all.includes(focused) ? all.indexOf(focused) + stride : gap + Math.min(stride, 0);
-      if (stride) all[clamp(to, 0, all.length - 1)]?.anchor.focus();
-      else if (event.key === "/") {
-        event.preventDefault();
-        filter.input.focus();
-      } else labeller?.onKey(event);
+      all[clamp(to, 0, all.length - 1)]?.anchor.focus();
+    },
+    async labelTarget() {
+      await returning;
+      return focused?.node.isConnected && !results.hidden && { rec: state.rec, id: focused.episode.id };
+    },
+    onLabelled: () => refresh().catch(() => {}),
+    onKey(event) {
+      if (event.key !== "/") return;
+      event.preventDefault();
+      filter.input.focus();
     },
   };
 }

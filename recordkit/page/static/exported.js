@@ -1,31 +1,39 @@
 // The page of an HTML export: the player, on episodes that are inside the file.
 import { button, choice, fill, isTyping, muted, problem, sleep, startThemes } from "./common.js";
-import { change, currentState } from "./navigation.js";
+import { sizeOf } from "./keys.js";
+import { change, currentState, go, STRIDES } from "./navigation.js";
 import { number } from "./numbers.js";
 import { Player } from "./player.js";
-import { sizeOf } from "./keys.js";
-import { TOTALS, readRectangle } from "./steps.js";
+import { readRectangle, TOTALS } from "./steps.js";
+import { Verdict } from "./verdict.js";
 
 const MOST_TRIES = 1000;
-const embedded = (id, type = "application/octet-stream") => fetch(`data:${type};base64,${document.getElementById(id).textContent}`);
+const embedded = (id, type = "application/octet-stream") =>
+  fetch(`data:${type};base64,${document.getElementById(id).textContent}`);
 const unpacked = async (id) => new Response((await embedded(id)).body.pipeThrough(new DecompressionStream("gzip")));
 
 /** See steps.js for what a source is. */
 class EmbeddedEpisode {
   constructor(about, index) {
-    Object.assign(this, { about, index, loaded: new Map() });
+    this.about = about;
+    this.index = index;
+    this.loaded = new Map();
   }
 
   whole(key, read) {
-    if (!this.loaded.has(key)) this.loaded.set(key, unpacked(key === TOTALS ? `${this.index}-totals` : key.element).then(read));
+    if (!this.loaded.has(key))
+      this.loaded.set(key, unpacked(key === TOTALS ? `${this.index}-totals` : key.element).then(read));
     return this.loaded.get(key);
   }
 
   async numbers(key, start, stop, first, last) {
-    const all = await this.whole(key, async (response) => readRectangle(await response.arrayBuffer(), 0, key, this.about.count, sizeOf(key)));
+    const all = await this.whole(key, async (response) =>
+      readRectangle(await response.arrayBuffer(), 0, key, this.about.count, sizeOf(key)),
+    );
     const width = last - first;
     const values = new all.values.constructor((stop - start) * width);
-    for (let row = start; row < stop; row++) values.set(all.values.subarray(row * all.width + first, row * all.width + last), (row - start) * width);
+    for (let row = start; row < stop; row++)
+      values.set(all.values.subarray(row * all.width + first, row * all.width + last), (row - start) * width);
     return { values, present: all.present?.subarray(start, stop), width };
   }
 
@@ -79,41 +87,70 @@ class EmbeddedFilm {
   }
 }
 
-const listed = document.getElementById("episodes");
-const sides = Number(listed.dataset.sides);
-const all = JSON.parse(listed.textContent).map((about, index) => ({ about, index }));
-// What is shown at once: an episode, or a pair.
-const episodes = all.filter(({ index }) => index % sides === 0).map(({ index }) => all.slice(index, index + sides));
+const all = JSON.parse(document.getElementById("episodes").textContent);
+const comparison = JSON.parse(document.getElementById("comparison").textContent);
+// What is shown at once, by its indices: an episode, or a pair.
+const entries = comparison
+  ? comparison.pairs.map((_, index) => [2 * index, 2 * index + 1])
+  : all.map((_, index) => [index]);
+const verdict = comparison && new Verdict();
 const main = document.querySelector("main");
-let [player, chosen] = [null, 0];
+let [player, chosen] = [null, -1];
 
 function turnTo(index) {
-  if (episodes[index]) change({ view: "episode", episode: index, step: undefined });
+  if (entries[index]) change({ view: "episode", episode: index, step: undefined, zoom: undefined, range: undefined });
+}
+
+function titleOf(indices, index) {
+  const name = comparison ? `Pair ${index + 1}` : `${all[index].run} #${all[index].number}`;
+  return `${name} · return ${indices.map((each) => number(all[each].total_reward)).join(" → ")}`;
+}
+
+function showEpisode(state) {
+  chosen = entries[state.episode] ? Number(state.episode) : 0;
+  player = new Player(state);
+  const titles = entries.map((indices, index) => [index, titleOf(indices, index)]);
+  const turn = (label, to) => button(label, () => turnTo(to), { disabled: !entries[to] });
+  const other = !comparison && all[state.beside] ? [Number(state.beside)] : [];
+  const turning = [
+    turn("Previous", chosen - 1),
+    choice("Episode", titles, chosen, turnTo),
+    turn("Next", chosen + 1),
+    muted(`${chosen + 1} of ${entries.length}`),
+  ];
+  const beside =
+    !comparison &&
+    choice("Compare with", [["", "Compare with…"], ...titles], other[0] ?? "", (index) =>
+      change({ view: "episode", beside: index }),
+    );
+  fill(
+    player.tools,
+    comparison && button("‹ Comparison", () => go({ view: "compare" }), { title: "Escape" }),
+    entries.length > 1 && [turning, beside],
+  );
+  fill(main, player.node);
+  player
+    .show([...entries[chosen], ...other].map((index) => new EmbeddedEpisode(all[index], index)))
+    .catch((error) => main.prepend(problem(error.message)));
 }
 
 function show() {
   const state = currentState();
-  chosen = episodes[state.episode] ? Number(state.episode) : 0;
   player?.leave();
-  player = new Player(state);
-  const returns = (shown) => shown.map(({ about }) => number(about.total_reward)).join(" → ");
-  const name = ([{ about }], index) => (sides > 1 ? `Pair ${index + 1}` : `${about.run} #${about.number}`);
-  const titles = episodes.map((shown, index) => [index, `${name(shown, index)} · return ${returns(shown)}`]);
-  const turn = (label, to) => button(label, () => turnTo(to), { disabled: !episodes[to] });
-  if (episodes.length > 1) {
-    fill(player.tools, turn("Previous", chosen - 1), choice("Episode", titles, chosen, turnTo), turn("Next", chosen + 1), muted(`${chosen + 1} of ${episodes.length}`));
-  }
-  fill(main, player.node);
-  player.show(episodes[chosen].map(({ about, index }) => new EmbeddedEpisode(about, index))).catch((error) => main.prepend(problem(error.message)));
+  [player, chosen] = [null, -1];
+  document.body.dataset.view = comparison && state.view !== "episode" ? "compare" : "episode";
+  if (document.body.dataset.view === "episode") return showEpisode(state);
+  fill(main, verdict.node);
+  verdict.show(comparison, (episode) => ({ view: "episode", episode }));
 }
 
-document.body.dataset.view = "episode";
 startThemes();
 addEventListener("popstate", show);
 addEventListener("keydown", (event) => {
   if (isTyping(event)) return;
-  const stride = { n: 1, j: 1, p: -1, k: -1 }[event.key];
-  if (stride) turnTo(chosen + stride);
-  else player.onKey(event);
+  const key = event.key.toLowerCase();
+  if (STRIDES.has(key)) turnTo(chosen + STRIDES.get(key));
+  else if (key === "escape" && comparison) go({ view: "compare" });
+  else player?.onKey(event);
 });
 show();

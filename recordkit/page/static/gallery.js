@@ -7,19 +7,20 @@ import { whenSeen } from "./server.js";
 const [SIDE, THE_END] = [320, 2 ** 40];
 
 /** A link whose picture is loaded, or drawn, when it comes into view. Its `describe` fills in the rest. */
-export function galleryTile(rec, id) {
+export function galleryTile(rec, id, viewpoint) {
   const [picture, facts] = [box("thumbnail"), el("div")];
   const node = el("a", { className: "card tile" }, picture, facts);
+  let length = null;
   const tell = (...words) => fill(picture, muted(...words));
 
   async function load() {
-    const slow = setTimeout(() => tell(el("progress"), " Drawing…"), 500);
+    const slow = setTimeout(() => picture.querySelector("canvas") || tell(el("progress"), " Drawing…"), 500);
     try {
       for (;;) {
-        const [frame] = await fetchFrames({ rec, id, side: SIDE, fresh: 1 }, [THE_END]);
+        const [frame] = await fetchFrames({ rec, id, viewpoint, side: SIDE, fresh: 1 }, [THE_END]);
         clearTimeout(slow);
         if (frame.reached === undefined) return await paint(frame.file);
-        tell(el("progress", { value: frame.reached, max: node.episode.length }), " Drawing…");
+        tell(el("progress", { value: Math.max(frame.reached, 0), max: length }), " Drawing…");
       }
     } finally {
       clearTimeout(slow);
@@ -29,21 +30,36 @@ export function galleryTile(rec, id) {
   async function paint(file) {
     if (!file) return tell("No frame");
     const image = await createImageBitmap(file);
-    const canvas = el("canvas", { width: image.width, height: image.height, className: image.width < 160 ? "small" : "" });
+    const canvas = el("canvas", {
+      width: image.width,
+      height: image.height,
+      className: image.width < 160 ? "small" : "",
+    });
     canvas.getContext("2d").drawImage(image, 0, 0);
     fill(picture, canvas);
   }
 
-  whenSeen(node, load, (error) => (tell(error.message).title = error.message));
-  node.describe = (episode, columns) => {
+  /** A running episode keeps its tile, and so its focus, while its picture follows it. */
+  const describe = (episode, columns) => {
+    if (episode.length !== length) whenSeen(node, load, (error) => (tell(error.message).title = error.message));
+    length = episode.length;
     const own = columns.filter(([field]) => (episode.cells[field] ?? null) !== null);
     fill(
       facts,
-      box("bar", el("b", {}, `#${episode.number}`), muted(`env ${episode.env}`), el("span", { className: "push" }, `return ${number(episode.total_reward, 4)}`)),
+      box(
+        "bar",
+        el("b", {}, `#${episode.number}`),
+        muted(`env ${episode.env}`),
+        el("span", { className: "push" }, `return ${number(episode.total_reward, 4)}`),
+      ),
       box("muted one-line", `${plural(episode.length, "step")} · ${episode.end}`),
-      box("chips", own.map(([field, title]) => el("span", { className: "chip" }, el("span", {}, `${title}: ${number(episode.cells[field], 4)}`)))),
+      box(
+        "chips",
+        own.map(([field, title]) =>
+          el("span", { className: "chip" }, el("span", {}, `${title}: ${number(episode.cells[field], 4)}`)),
+        ),
+      ),
     );
-    return node;
   };
-  return node;
+  return { node, anchor: node, describe };
 }

@@ -2,7 +2,7 @@
 //
 // A row has `label`, `kind`, rising `x`, and `values`, of which its own are those from `offset` on,
 // `stride` apart. It may have `present`, a shared `range`, and `text(index)` for the tooltip.
-import { HEAT, NON_FINITE, channels, colour } from "./colours.js";
+import { channels, colour, HEAT, NON_FINITE } from "./colours.js";
 import { clamp, upTo } from "./common.js";
 import { indexAt, number } from "./numbers.js";
 
@@ -32,17 +32,23 @@ export class Heat {
     context.imageSmoothingEnabled = false;
     context.drawImage(small, 0, 0, width, this.height);
     const isRoomy = this.rowHeight >= LABEL_PIXELS;
-    for (const index of isRoomy ? this.rows.keys() : []) context.clearRect(0, (index + 1) * this.rowHeight - 1, width, 1);
+    for (const index of isRoomy ? this.rows.keys() : [])
+      context.clearRect(0, (index + 1) * this.rowHeight - 1, width, 1);
     const stride = isRoomy ? 1 : Math.ceil((2 * LABEL_PIXELS) / this.rowHeight / 5) * 5;
-    return this.rows.map((row, index) => [(index + 0.5) * this.rowHeight, row.label]).filter((_, index) => index % stride === 0);
+    return this.rows
+      .map((row, index) => [(index + 0.5) * this.rowHeight, row.label])
+      .filter((_, index) => index % stride === 0);
   }
 
   /** Rows for which `group` gives the same get one scale. */
   shareScales(group) {
     for (const rows of Map.groupBy(this.rows, group).values()) {
       const found = rows.map(statistics);
-      const range = { low: Math.min(...found.map((each) => each.low)), high: Math.max(...found.map((each) => each.high)) };
-      rows.forEach((row, index) => (row.statistics = { ...found[index], ...range, ...row.range }));
+      const range = {
+        low: Math.min(...found.map((each) => each.low)),
+        high: Math.max(...found.map((each) => each.high)),
+      };
+      for (const [index, row] of rows.entries()) row.statistics = { ...found[index], ...range, ...row.range };
     }
   }
 
@@ -54,17 +60,23 @@ export class Heat {
     const row = this.rowAt(down);
     const index = indexAt(row.x, step + 0.5);
     if (!row.x.length || step > row.x.at(-1) + 1) return null;
-    const text = row.present?.[index] === 0 ? "missing" : (row.text?.(index) ?? number(row.values[row.offset + index * row.stride]));
+    if (Math.abs(row.x[index] - step) > 1)
+      return { step, rows: [{ label: row.title ?? row.label, text: "not stored" }] };
+    const text =
+      row.present?.[index] === 0
+        ? "missing"
+        : (row.text?.(index) ?? number(row.values[row.offset + index * row.stride]));
     return { step: row.x[index], rows: [{ label: row.title ?? row.label, text }] };
   }
 }
 
-/** For each pixel, the first step on it and the one after the last. Each step reaches halfway to the next. */
+/** For each pixel, the first step on it and the one after the last. A step is one wide, so those that are not stored are gaps. */
 function pixelSpans(x, view, width) {
   const stepAt = (pixel) => view.low + (pixel / view.width) * (view.high - view.low) + 0.5;
   return upTo(width).map((pixel) => {
     const [from, to] = [stepAt(pixel), stepAt(pixel + 1)];
-    return !x.length || to < x[0] || from > x.at(-1) + 1 ? [0, 0] : [indexAt(x, from), indexAt(x, to) + 1];
+    const first = indexAt(x, from);
+    return !x.length || to < x[0] ? [0, 0] : [x[first] + 1 <= from ? first + 1 : first, indexAt(x, to) + 1];
   });
 }
 
@@ -84,7 +96,8 @@ function statistics({ values, offset, stride, present, x }) {
 /** Of the values on one pixel, a non-finite one is shown, or else the one furthest from the mean. */
 function paintRow(row, spans, pixels) {
   const { values, offset, stride, present, kind } = row;
-  const { low, high, mean } = (row.statistics ??= { ...statistics(row), ...row.range });
+  row.statistics ??= { ...statistics(row), ...row.range };
+  const { low, high, mean } = row.statistics;
   const usual = kind === "flag" ? 0 : mean;
   for (let pixel = 0; pixel < spans.length; pixel++) {
     let shown = 0;
@@ -100,7 +113,13 @@ function paintRow(row, spans, pixels) {
     }
     if (distance < 0) continue;
     const level = high > low ? Math.floor(((shown - low) / (high - low)) * 255) || 0 : 128;
-    const found = !Number.isFinite(shown) ? NON_FINITE : kind === "flag" ? FLAG : kind === "choice" ? CHOICES[shown & 255] : HEAT[clamp(level, 0, 255)];
+    const found = !Number.isFinite(shown)
+      ? NON_FINITE
+      : kind === "flag"
+        ? FLAG
+        : kind === "choice"
+          ? CHOICES[shown & 255]
+          : HEAT[clamp(level, 0, 255)];
     pixels[pixel * 4] = found[0];
     pixels[pixel * 4 + 1] = found[1];
     pixels[pixel * 4 + 2] = found[2];

@@ -32,7 +32,8 @@ export function fullName(key, entry) {
 export function entryValue(key, values, offset) {
   const value = values[offset];
   // An integer stays a BigInt only where a number would lose its last digits.
-  if (key.kind !== "one-hot") return typeof value === "bigint" && !Number.isSafeInteger(Number(value)) ? value : Number(value);
+  if (key.kind !== "one-hot")
+    return typeof value === "bigint" && !Number.isSafeInteger(Number(value)) ? value : Number(value);
   const own = Array.from(values.subarray(offset, offset + widthOf(key)), Number);
   return own.indexOf(1) >= 0 && own.indexOf(1) === own.lastIndexOf(1) ? own.indexOf(1) : NaN;
 }
@@ -41,6 +42,8 @@ export function entryText(key, value, digits) {
   if (typeof value === "bigint") return value.toLocaleString("en");
   if (key.kind === "flag") return value ? "true" : "false";
   if (key.kind === "one-hot" && Number.isNaN(value)) return "not one-hot";
-  const meaning = isChoice(key) ? key.names?.[value - (key.kind === "choice" && Number.isInteger(key.start) ? key.start : 0)] : undefined;
+  const meaning = isChoice(key)
+    ? key.names?.[value - (key.kind === "choice" && Number.isInteger(key.start) ? key.start : 0)]
+    : undefined;
   return meaning === undefined ? number(value, digits) : `${value} ${meaning}`;
 }

@@ -1,15 +1,21 @@
 // A chart's layer of lines, bands and dots, and their legend.
 //
 // A line has `label`, `colour`, and rising `x` with its `y`. It may have a band from `low` to `high`,
-// `faint` values to draw behind it, `isDashed`, `isDots`, and `text(index)` for the tooltip.
-import { box, button, fill, swatch } from "./common.js";
+// `faint` values to draw behind it, `isDashed`, `isDots` or `isLevel`, a step `fadesFrom` which it is pale, and
+// for the tooltip a `title`, `text(index)`, and `detail(index)`, which says what that number is.
+import { box, button, clamp, fill, swatch } from "./common.js";
+import { shortener } from "./names.js";
 import { indexAt, logTicks, nearestIndex, number, ticks } from "./numbers.js";
 
 const MOST_TIP_ROWS = 14;
 
 export class Lines {
-  constructor(lines, { height = 110, isLog = false, hidden = new Set() } = {}) {
-    Object.assign(this, { all: lines, height, isLog, hidden });
+  constructor(lines, { height = 110, isLog = false, hidden = new Set(), unit = "step" } = {}) {
+    this.all = lines;
+    this.height = height;
+    this.isLog = isLog;
+    this.hidden = hidden;
+    this.unit = unit;
   }
 
   get lines() {
@@ -27,7 +33,8 @@ export class Lines {
       const [first, last] = inView(line, view);
       for (const values of [line.y, line.low, line.high].filter(Boolean)) {
         for (let index = first; index <= last; index++) {
-          if (this.isDrawable(values[index])) [low, high] = [Math.min(low, values[index]), Math.max(high, values[index])];
+          if (this.isDrawable(values[index]))
+            [low, high] = [Math.min(low, values[index]), Math.max(high, values[index])];
         }
       }
     }
@@ -41,7 +48,8 @@ export class Lines {
     // Halved, so that the distance between the largest floats is finite.
     const scale = this.isLog ? Math.log : (value) => value / 2;
     const [bottom, span] = [scale(low), scale(high) - scale(low)];
-    this.y = (value) => (this.isDrawable(value) ? view.height - 5 - ((scale(value) - bottom) / span) * (view.height - 10) : NaN);
+    this.y = (value) =>
+      this.isDrawable(value) ? view.height - 5 - ((scale(value) - bottom) / span) * (view.height - 10) : NaN;
     context.lineJoin = "round";
     const lines = this.lines;
     for (const line of lines) {
@@ -54,12 +62,32 @@ export class Lines {
       context.strokeStyle = context.fillStyle = line.colour;
       context.globalAlpha = line.isDots ? 0.8 : 1;
       context.setLineDash(line.isDashed ? [5, 3] : []);
-      if (line.isDots) line.x.forEach((step, index) => dot(context, view.x(step), this.y(line.y[index])));
-      else this.stroke(context, view, line, line.y);
+      if (line.isDots) for (const [index, step] of line.x.entries()) dot(context, view.x(step), this.y(line.y[index]));
+      else this.strokeFading(context, view, line);
     }
     const count = Math.max(view.height / 36, 4);
     const isWhole = lines.length > 0 && lines.every((line) => line.isWhole);
-    return (this.isLog ? logTicks(low, high, count) : ticks(low, high, count, isWhole)).map(([value, text]) => [this.y(value), text]);
+    return (this.isLog ? logTicks(low, high, count) : ticks(low, high, count, isWhole)).map(([value, text]) => [
+      this.y(value),
+      text,
+    ]);
+  }
+
+  strokeFading(context, view, line) {
+    const edge = clamp(view.x(line.fadesFrom ?? Infinity), 0, view.width);
+    for (const [left, right, opacity] of [
+      [0, edge, 1],
+      [edge, view.width, 0.35],
+    ]) {
+      if (left === right) continue;
+      context.save();
+      context.beginPath();
+      context.rect(left, 0, right - left, view.height);
+      context.clip();
+      context.globalAlpha = opacity;
+      this.stroke(context, view, line, line.y);
+      context.restore();
+    }
   }
 
   /** Many points on one pixel are drawn as their lowest and highest, so that no spike is lost. */
@@ -75,11 +103,17 @@ export class Lines {
         isJoined = false;
         continue;
       }
-      while (isDense && index < last && view.x(line.x[index + 1]) < Math.floor(x) + 1 && this.isDrawable(values[index + 1])) {
+      while (
+        isDense &&
+        index < last &&
+        view.x(line.x[index + 1]) < Math.floor(x) + 1 &&
+        this.isDrawable(values[index + 1])
+      ) {
         const y = this.y(values[++index]);
         [top, bottom] = [Math.min(top, y), Math.max(bottom, y)];
       }
-      if (last - first < 12 || (!isJoined && !this.isDrawable(values[index + 1]))) lone.push([x, top]);
+      if ((last - first < 12 && !line.isLevel) || (!isJoined && !this.isDrawable(values[index + 1])))
+        lone.push([x, top]);
       path[isJoined ? "lineTo" : "moveTo"](x, top);
       if (bottom > top) path.lineTo(x, bottom);
       isJoined = true;
@@ -103,28 +137,44 @@ export class Lines {
     context.fill();
   }
 
-  /** The index of the dot that is under the pointer, if any. */
+  /** The line and the index of the dot that is under the pointer, if any. */
   dotAt(step, down, view) {
-    const line = this.lines.find((each) => each.isDots);
-    const distances = line?.x.map((x, index) => Math.hypot(view.x(x) - view.x(step), this.y(line.y[index]) - down)) ?? [];
-    const least = Math.min(...distances.filter(Number.isFinite));
-    return least < 14 ? { line, index: distances.indexOf(least) } : null;
+    let [found, least] = [null, 14];
+    for (const line of this.lines.filter((each) => each.isDots)) {
+      line.x.forEach((x, index) => {
+        const distance = Math.hypot(view.x(x) - view.x(step), this.y(line.y[index]) - down);
+        if (distance < least) [found, least] = [{ line, index }, distance];
+      });
+    }
+    return found;
   }
 
   tip(step, down, view) {
-    const text = (line, index) => line.text?.(index) ?? number(line.y[index]);
+    const rowOf = (line, index) => ({
+      colour: line.colour,
+      label: line.title ?? line.label,
+      at: line.x[index],
+      text: line.text?.(index) ?? number(line.y[index]),
+      detail: line.detail?.(index),
+    });
     if (this.all.some((line) => line.isDots)) {
       const found = this.dotAt(step, down, view);
-      return found && { step: found.line.x[found.index], rows: [{ ...found.line, text: text(found.line, found.index) }] };
+      const row = found && rowOf(found.line, found.index);
+      return row && { step: row.at, title: `${this.unit} ${number(row.at)}`, rows: [row] };
     }
     const slack = (8 / view.width) * (view.high - view.low);
     const rows = this.lines
       .filter((line) => step >= line.x[0] - slack - 0.5 && step <= line.x.at(-1) + slack + 1)
       .map((line) => ({ line, index: nearestIndex(line.x, step) }))
-      .map(({ line, index }) => ({ ...line, at: line.x[index], text: text(line, index), away: Math.abs(this.y(line.y[index]) - down) || 0 }));
+      .map(({ line, index }) => ({ ...rowOf(line, index), away: Math.abs(this.y(line.y[index]) - down) || 0 }));
     const nearest = new Set(rows.toSorted((a, b) => a.away - b.away).slice(0, MOST_TIP_ROWS));
     const at = rows.map((row) => row.at).sort((a, b) => Math.abs(a - step) - Math.abs(b - step))[0];
-    return rows.length ? { step: at, rows: rows.filter((row) => nearest.has(row)) } : null;
+    // No value is put under the heading of a step that is not its own.
+    const isOneStep = rows.every((row) => row.at === at && !row.detail);
+    const shown = rows
+      .filter((row) => nearest.has(row))
+      .map((row) => (isOneStep ? row : { ...row, detail: row.detail ?? `step ${number(row.at)}` }));
+    return rows.length ? { step: at, title: isOneStep ? undefined : "", rows: shown } : null;
   }
 }
 
@@ -140,19 +190,31 @@ function dot(context, x, y) {
 }
 
 /** A click hides a line or shows it again, and a double click shows it alone. */
-export function legend(layer, chart) {
-  const [node, { all, hidden }] = [box("legend"), layer];
+export function legend(layer, chart, onChange) {
+  const [node, { hidden }] = [box("legend"), layer];
+  const all = [...new Map(layer.all.map((line) => [line.label, line])).values()];
+  const short = shortener(
+    all.map((line) => line.label),
+    40,
+  );
   const change = (labels) => {
     hidden.clear();
     for (const label of labels) hidden.add(label);
-    all.forEach((line, index) => (node.children[index].ariaPressed = !hidden.has(line.label)));
+    for (const [index, line] of all.entries()) node.children[index].ariaPressed = String(!hidden.has(line.label));
     chart.redraw();
+    onChange();
   };
   const entry = ({ label, colour, isDashed }) => {
     const toggle = () => change(hidden.has(label) ? [...hidden].filter((each) => each !== label) : [...hidden, label]);
     const ondblclick = () => change(all.map((line) => line.label).filter((each) => each !== label));
-    const mark = swatch(isDashed ? `repeating-linear-gradient(to right, ${colour} 0 4px, transparent 4px 6px)` : colour);
-    return button([mark, label], toggle, { ariaPressed: !hidden.has(label), ondblclick, title: `${label}: click to hide, double-click to see it alone` });
+    const mark = swatch(
+      isDashed ? `repeating-linear-gradient(to right, ${colour} 0 4px, transparent 4px 6px)` : colour,
+    );
+    return button([mark, short(label)], toggle, {
+      ariaPressed: !hidden.has(label),
+      ondblclick,
+      title: `${label}: click to hide, double-click to see it alone`,
+    });
   };
   return fill(node, all.map(entry));
 }

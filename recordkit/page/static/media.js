@@ -2,9 +2,9 @@
 import { Axis, Chart } from "./chart.js";
 import { HEAT } from "./colours.js";
 import { arrange, box, clamp, el, empty, fill, muted, note, problem, swatch, whenChanged } from "./common.js";
-import { joined } from "./navigation.js";
+import { currentState, joined, remember } from "./navigation.js";
 import { nearestIndex, number, ticks } from "./numbers.js";
-import { RunChooser, runName } from "./runs.js";
+import { RunChooser } from "./runs.js";
 import { ask, isAborted, route, whenSeen } from "./server.js";
 
 const KINDS = ["images", "histograms", "texts"];
@@ -15,7 +15,9 @@ class Histograms {
   height = 170;
 
   constructor({ steps, edges, shares }) {
-    Object.assign(this, { steps, edges, shares });
+    this.steps = steps;
+    this.edges = edges;
+    this.shares = shares;
   }
 
   draw(context, view) {
@@ -27,57 +29,106 @@ class Histograms {
       const most = Math.max(...shares[index]);
       shares[index].forEach((share, bin) => {
         context.fillStyle = `rgb(${HEAT[Math.floor((share / most) * 255) || 0]})`;
-        context.fillRect(Math.floor(left), Math.floor(height - (bin + 1) * binHeight), Math.ceil(right - left) + 1, Math.ceil(binHeight) + 1);
+        context.fillRect(
+          Math.floor(left),
+          Math.floor(height - (bin + 1) * binHeight),
+          Math.ceil(right - left) + 1,
+          Math.ceil(binHeight) + 1,
+        );
       });
     });
-    return ticks(edges[0], edges.at(-1), 4).map(([value, text]) => [height * (1 - (value - edges[0]) / (edges.at(-1) - edges[0])), text]);
+    return ticks(edges[0], edges.at(-1), 4).map(([value, text]) => [
+      height * (1 - (value - edges[0]) / (edges.at(-1) - edges[0])),
+      text,
+    ]);
   }
 
   tip(step, down) {
     const { steps, edges, shares, height } = this;
-    const [index, bin] = [nearestIndex(steps, step), clamp(Math.floor((1 - down / height) * (edges.length - 1)), 0, edges.length - 2)];
-    return { step: steps[index], rows: [{ label: `${number(edges[bin], 3)} to ${number(edges[bin + 1], 3)}`, text: `${number(100 * shares[index][bin], 3)}%` }] };
+    const [index, bin] = [
+      nearestIndex(steps, step),
+      clamp(Math.floor((1 - down / height) * (edges.length - 1)), 0, edges.length - 2),
+    ];
+    return {
+      step: steps[index],
+      rows: [
+        {
+          label: `${number(edges[bin], 3)} to ${number(edges[bin + 1], 3)}`,
+          text: `about ${number(100 * shares[index][bin], 3)}%`,
+        },
+      ],
+    };
   }
 }
 
 /** One name of one run. It shows the latest value until the user picks another step. */
 function mediaCard({ run, kind, name }, chooser) {
-  const [body, caption] = [box("logged"), muted()];
-  const slider = el("input", { type: "range", min: 0, ariaLabel: `Step of ${name}`, hidden: true, oninput: () => load().catch(fail) });
-  const whose = chooser.rows.size > 1 && el("div", { className: "muted one-line", title: run }, swatch(chooser.colourOf(run)), runName(run));
-  const node = box("card media", box("bar", el("h3", { title: name }, name), caption), whose, body, slider);
+  const [body, caption, trouble] = [box("logged"), muted(), el("div")];
+  // Its name in the URL.
+  const place = `${kind} ${run} ${name}`;
+  let chosen = currentState()[place];
+  const oninput = () => {
+    chosen = slider.value === slider.max ? undefined : slider.value;
+    load().catch(fail);
+  };
+  const slider = el("input", {
+    type: "range",
+    min: 0,
+    ariaLabel: `Step of ${name}`,
+    hidden: true,
+    oninput,
+    onchange: () => remember({ [place]: chosen }),
+  });
+  const whose =
+    chooser.rows.size > 1 &&
+    el("div", { className: "muted one-line", title: run }, swatch(chooser.colourOf(run)), chooser.nameOf(run));
+  const node = box("card media", box("bar", el("h3", { title: name }, name), caption), whose, trouble, body, slider);
   const fail = (error) => isAborted(error) || fill(body, problem(error.message));
   let [latest, chart, version] = [0, null, null];
 
   async function load() {
     const own = ++latest;
-    const found = await ask("logged", { run, kind, name, at: slider.hidden || slider.value === slider.max ? THE_LATEST : slider.value });
+    const found = await ask("logged", { run, kind, name, at: chosen ?? THE_LATEST });
     if (own !== latest) return;
     const { steps, at } = found;
+    fill(trouble, found.problems.map(problem));
     if (kind === "histograms") {
-      chart ??= new Chart(new Axis(), { label: name });
+      chart ??= new Chart(new Axis({ name: place }), { label: name });
+      fill(caption, found.count > steps.length && `${steps.length} of ${number(found.count)}`);
       const margin = (steps.at(-1) - steps[0]) / (2 * steps.length);
       chart.axis.whole = [steps[0] - margin, steps.at(-1) + margin];
-      const marks = found.bad.map((step) => ({ step, className: "mark", title: `Some values are not finite at step ${number(step)}` }));
+      const marks = found.bad.map((step) => ({
+        step,
+        className: "mark",
+        title: `Some values are not finite at step ${number(step)}`,
+      }));
       return arrange(body, [chart.show(new Histograms(found), marks).node]);
     }
     Object.assign(slider, { hidden: steps.length < 2, max: steps.length - 1, value: at });
     fill(caption, `step ${number(steps[at])}`);
     const onerror = () => fill(body, problem(`${found.file} is not a picture that this browser can show.`));
     const onload = ({ target }) => target.classList.toggle("small", target.naturalWidth < 200);
-    fill(body, kind === "texts" ? el("pre", {}, found.text) : el("img", { src: route("image", { file: found.file }), alt: name, onerror, onload }));
+    fill(
+      body,
+      kind === "texts"
+        ? el("pre", {}, found.text)
+        : el("img", { src: route("image", { file: found.file }), alt: name, onerror, onload }),
+    );
   }
 
-  node.follow = (now) => {
+  const follow = (now) => {
     if (now !== version) whenSeen(node, load, fail);
     version = now;
-    return node;
   };
-  return node;
+  return { node, follow };
 }
 
 export function mediaView() {
-  const filter = el("input", { type: "search", ariaLabel: "Filter", placeholder: "Filter by name", oninput: () => draw(listing) });
+  const filter = el("input", { type: "search", ariaLabel: "Filter", placeholder: "Filter by name" });
+  filter.oninput = () => {
+    remember({ name: filter.value });
+    draw(listing);
+  };
   const [messages, tiles] = [el("div"), box("tiles narrow")];
   const chooser = new RunChooser(box("bar toolbar", filter), messages, tiles);
   let [cards, listing] = [new Map(), { items: [], problems: [] }];
@@ -90,14 +141,32 @@ export function mediaView() {
     cards = new Map();
     for (const { version, ...item } of items.slice(0, MOST_CARDS)) {
       const name = JSON.stringify(item);
-      cards.set(name, (before.get(name) ?? mediaCard(item, chooser)).follow(String(version)));
+      cards
+        .set(name, before.get(name) ?? mediaCard(item, chooser))
+        .get(name)
+        .follow(String(version));
     }
-    arrange(tiles, [...cards.values()]);
-    const advice = found.items.length ? "No name matches the filter." : "What log_image, log_histogram and log_str write to the chosen runs appears here.";
-    const more = items.length > MOST_CARDS && note(`These are ${MOST_CARDS} of ${items.length}. Use the filter for the rest.`);
+    arrange(
+      tiles,
+      [...cards.values()].map((card) => card.node),
+    );
+    const advice = found.items.length
+      ? "No name matches the filter."
+      : "What log_image, log_histogram and log_str write to the chosen runs appears here.";
+    const more =
+      items.length > MOST_CARDS && note(`These are ${MOST_CARDS} of ${items.length}. Use the filter for the rest.`);
     fill(messages, found.problems.map(note), more, !items.length && empty("No images, histograms or texts", advice));
   }
 
   const refresh = whenChanged(() => ask("media", { runs: joined(chooser.chosen) }), draw);
-  return { node: chooser.node, update: async (state, contents) => chooser.update(state, contents) && refresh() };
+  return {
+    node: chooser.node,
+    async update(state, contents) {
+      if (filter.value !== (state.name ?? "")) {
+        filter.value = state.name ?? "";
+        refresh.forget();
+      }
+      if (chooser.update(state, contents)) await refresh();
+    },
+  };
 }

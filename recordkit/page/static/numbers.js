@@ -1,7 +1,11 @@
 // Writes numbers, and chooses the ticks of an axis.
 
 // The server sends what JSON lacks as text.
-const NOT_FINITE = new Map([["nan", NaN], ["inf", Infinity], ["-inf", -Infinity]]);
+const NOT_FINITE = new Map([
+  ["nan", NaN],
+  ["inf", Infinity],
+  ["-inf", -Infinity],
+]);
 export const asNumber = (value) => NOT_FINITE.get(value) ?? value;
 
 export function number(value, digits = 5) {
@@ -13,6 +17,8 @@ export function number(value, digits = 5) {
   if (Number.isInteger(value) || size >= 10 ** digits) return (Math.round(value) || 0).toLocaleString("en");
   return String(Number(value.toPrecision(digits)));
 }
+
+export const signed = (value) => (value > 0 ? "+" : "") + number(value, 4);
 
 /** The shortest text that gives the same value again in its type. */
 export function exact(value, type) {
@@ -32,7 +38,10 @@ export function ticks(low, high, count, isWhole = false) {
   const power = Math.floor(Math.log10(rough));
   const stride = [1, 2, 5, 10].find((each) => each * 10 ** power >= rough) * 10 ** power;
   const first = Math.ceil(low / stride);
-  const values = Array.from({ length: Math.min(Math.floor(high / stride) - first + 1, 50) || 0 }, (_, index) => (first + index) * stride);
+  const values = Array.from(
+    { length: Math.min(Math.floor(high / stride) - first + 1, 50) || 0 },
+    (_, index) => (first + index) * stride,
+  );
   if (values.length < 2 && count < 12 && rough > Number(isWhole)) return ticks(low, high, count * 1.5, isWhole);
   const places = -Math.floor(Math.log10(stride) + 1e-9);
   const largest = Math.max(...values.map(Math.abs));
@@ -55,8 +64,11 @@ export function logTicks(low, high, count) {
   if (high / low < 8) return ticks(low, high, count);
   const [factors, stride] = [high / low < 300 ? [1, 3] : [1], Math.ceil((last - first) / (count + 1))];
   const values = [];
-  for (let power = first; power <= last; power += stride) values.push(...factors.map((each) => Number(`${each}e${power}`)));
-  return values.filter((value) => value >= low && value <= high).map((value) => [value, value >= 1e6 ? value.toExponential() : number(value)]);
+  for (let power = first; power <= last; power += stride)
+    values.push(...factors.map((each) => Number(`${each}e${power}`)));
+  return values
+    .filter((value) => value >= low && value <= high)
+    .map((value) => [value, value >= 1e6 ? value.toExponential() : number(value)]);
 }
 
 /** The index of the last of some rising numbers that is at most `value`, or 0. */

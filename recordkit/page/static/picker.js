@@ -8,7 +8,12 @@ const [SHOWN_AT_FIRST, SHOWN_WHEN_SOUGHT] = [24, 200];
 
 /** `plot` has `parts`, and `choose(parts)` to change them. */
 export function picker(keys, plot, onClose) {
-  const search = el("input", { type: "search", ariaLabel: "Find a series", placeholder: "Find a key, a name or an index", oninput: () => draw() });
+  const search = el("input", {
+    type: "search",
+    ariaLabel: "Find a series",
+    placeholder: "Find a key, a name or an index",
+    oninput: () => draw(),
+  });
   const list = box("choices");
   let boxes = [];
   const isRepeat = (key) => key.isResult && keys.has(key.name.slice("next/".length));
@@ -17,7 +22,8 @@ export function picker(keys, plot, onClose) {
   function tick() {
     for (const [{ input }, key, entry] of boxes) {
       const part = plot.parts.find((each) => each.name === key.name);
-      input.checked = Boolean(part) && (!part.entries || (entry !== undefined && entriesOf(part, keys).includes(entry)));
+      input.checked =
+        Boolean(part) && (!part.entries || (entry !== undefined && entriesOf(part, keys).includes(entry)));
       input.indeterminate = entry === undefined && Boolean(part?.entries);
     }
   }
@@ -33,20 +39,44 @@ export function picker(keys, plot, onClose) {
   }
 
   function group(key) {
-    const [words, count] = [search.value.toLowerCase().split(/[\s[\]]+/).filter(Boolean), entryCount(key)];
+    const [words, count] = [
+      search.value
+        .toLowerCase()
+        .split(/[\s[\]]+/)
+        .filter(Boolean),
+      entryCount(key),
+    ];
     const rest = words.filter((word) => !key.name.toLowerCase().includes(word));
-    const fits = (entry) => rest.every((word) => String(entry) === word || entryName(key, entry).toLowerCase().includes(word));
+    const fits = (entry) =>
+      rest.every((word) => String(entry) === word || entryName(key, entry).toLowerCase().includes(word));
     const entries = count > 1 ? (rest.length ? upTo(count).filter(fits) : upTo(count)) : [];
     if (rest.length && !entries.length) return null;
     const most = rest.length || unfolded.has(key) ? SHOWN_WHEN_SOUGHT : count > SHOWN_AT_FIRST ? 0 : SHOWN_AT_FIRST;
     const unfold = () => unfolded.add(key) && draw();
-    const more = entries.length > most && (most ? muted(`and ${number(entries.length - most)} more: search for them`) : button(`${number(count)} entries…`, unfold, { className: "link" }));
-    return el("div", {}, option(el("b", {}, key.name), key), box("entries", entries.slice(0, most).map((entry) => option(entryName(key, entry), key, entry)), more));
+    const more =
+      entries.length > most &&
+      (most
+        ? muted(`and ${number(entries.length - most)} more: search for them`)
+        : button(`${number(count)} entries…`, unfold, { className: "link" }));
+    return el(
+      "div",
+      {},
+      option(el("b", {}, key.name), key),
+      box(
+        "entries",
+        entries.slice(0, most).map((entry) => option(entryName(key, entry), key, entry)),
+        more,
+      ),
+    );
   }
 
   function draw() {
     boxes = [];
-    const groups = [...keys.values()].filter(isPlottable).sort((a, b) => isRepeat(a) - isRepeat(b)).map(group).filter(Boolean);
+    const groups = [...keys.values()]
+      .filter(isPlottable)
+      .sort((a, b) => isRepeat(a) - isRepeat(b))
+      .map(group)
+      .filter(Boolean);
     fill(list, groups.length ? groups : muted("Nothing has that name."));
     tick();
   }

@@ -16,13 +16,28 @@ export class Player {
   /** Whoever makes it fills `tools`. */
   constructor(state) {
     // `timeline` has every step that an episode has stored. `wanted` and `shown` are indices into it.
-    Object.assign(this, { sides: [], timeline: [0], wanted: 0, shown: -1, playing: null, loading: null, isLeft: false });
+    this.sides = [];
+    this.timeline = [0];
+    this.wanted = 0;
+    this.shown = -1;
+    this.playing = null;
+    this.loading = null;
+    this.isLeft = false;
     this.startStep = Math.max(Number(state.step) || 0, 0);
     this.plots = new Plots(state, (step) => this.jump(this.timeline[nearestIndex(this.timeline, step)]));
-    this.scrubber = el("input", { type: "range", min: 0, value: 0, ariaLabel: "Step", oninput: () => this.move(Number(this.scrubber.value)) });
+    this.scrubber = el("input", {
+      type: "range",
+      min: 0,
+      value: 0,
+      ariaLabel: "Step",
+      oninput: () => this.move(Number(this.scrubber.value)),
+    });
     this.play = button("Play", () => this.toggle(), { className: "primary", title: "Space" });
-    [this.tools, this.trouble, this.stage] = [box("bar tools"), el("div"), box("sides")];
-    [this.position, this.jumps] = [el("span", { id: "position" }), box("bar")];
+    this.tools = box("bar tools");
+    this.trouble = el("div");
+    this.stage = box("sides");
+    this.position = el("span", { id: "position" });
+    this.jumps = box("bar");
     const transport = box(
       "bar card transport",
       this.play,
@@ -37,6 +52,11 @@ export class Player {
     this.node = box("player", this.tools, transport, this.trouble, box("panes", this.stage, this.plots.node));
   }
 
+  /** Puts something else in the place of the pictures and plots. */
+  showInstead(...children) {
+    fill(this.node, this.tools, box("card instead", ...children));
+  }
+
   get step() {
     return this.timeline[this.wanted];
   }
@@ -49,20 +69,29 @@ export class Player {
   async show(sources) {
     const step = !this.sides.length ? this.startStep : this.wanted === this.last && this.last ? Infinity : this.step;
     const scrolled = this.sides.map(({ values }) => [values.node, values.node.scrollTop]);
-    this.sides = sources.map((source, index) => new Side(source, sources.length > 1 ? "AB"[index] : "", this, this.sides[index]));
+    this.sides = sources.map(
+      (source, index) => new Side(source, sources.length > 1 ? "AB"[index] : "", this, this.sides[index]),
+    );
     const [first, second] = this.sides.map((side) => side.steps.withEnd);
     this.timeline = second ? Float64Array.from(new Set([...first, ...second])).sort() : first;
-    this.scrubber.max = this.last;
+    this.scrubber.max = String(this.last);
     const { about, steps } = this.sides[0];
     const faulty = this.sides.filter((side) => side.about.faults.length);
     const toFault = () => {
-      const at = (side) => side.steps.withEnd[side.about.faults[0].at];
+      const at = (side) => side.about.faults[0].step + side.steps.shift;
       const side = faulty.toSorted((a, b) => at(a) - at(b))[0];
       side.goTo(side.about.faults[0].key, side.about.faults[0].entry, at(side));
     };
-    fill(this.jumps, button("Lowest reward", () => this.jump(steps.withEnd[about.lowest])), faulty.length > 0 && button("First non-finite", toFault, { className: "alarm" }));
+    fill(
+      this.jumps,
+      button("Lowest reward", () => this.jump(about.lowest + steps.shift)),
+      faulty.length > 0 && button("First non-finite", toFault, { className: "alarm" }),
+    );
     this.node.classList.toggle("comparing", sources.length > 1);
-    fill(this.stage, this.sides.map((side) => side.node));
+    fill(
+      this.stage,
+      this.sides.map((side) => side.node),
+    );
     for (const [node, top] of scrolled) node.scrollTop = top;
     this.shown = -1;
     this.seek(indexAt(this.timeline, step));
@@ -71,7 +100,8 @@ export class Player {
 
   /** Shows the step that is wanted. While one loads, those that are passed over are never loaded. */
   seek(index, later = []) {
-    this.wanted = this.scrubber.value = clamp(index, 0, this.last);
+    this.wanted = clamp(index, 0, this.last);
+    this.scrubber.value = String(this.wanted);
     this.later = later;
     this.loading ??= this.catchUp().finally(() => (this.loading = null));
     return this.loading;
@@ -93,11 +123,18 @@ export class Player {
     const [index, step, sides, reloads] = [this.wanted, this.step, this.sides, this.reloads];
     const isCurrent = () => !this.isLeft && sides === this.sides;
     const isWanted = () => isCurrent() && index === this.wanted;
-    const loads = sides.map((side) => side.load(step, this.later.map((each) => this.timeline[each]), isWanted));
+    const loads = sides.map((side) =>
+      side.load(
+        step,
+        this.later.map((each) => this.timeline[each]),
+        isWanted,
+      ),
+    );
     const pictures = Promise.all(loads.flatMap((each) => each.pictures));
     const values = await Promise.all(loads.map((each) => each.values));
     // No picture is on the screen yet that the values could be out of step with, and the first may take long.
-    if (sides.some((side) => side.screens.some((screen) => screen.position === null))) for (const show of values) show();
+    if (sides.some((side) => side.screens.some((screen) => screen.position === null)))
+      for (const show of values) show();
     const showers = [...values, ...(await pictures)];
     if (!isCurrent() || showers.includes(undefined)) return;
     for (const show of showers) show();
@@ -144,7 +181,8 @@ export class Player {
   toggle() {
     if (this.playing || !this.sides.length) return this.pause();
     fill(this.play, "Pause");
-    this.run((this.playing = {}));
+    this.playing = {};
+    this.run(this.playing);
   }
 
   /** The clock keeps real time, and steps that cannot be shown in time are passed over. It waits only for pictures that are not there. */
@@ -155,11 +193,14 @@ export class Player {
     while (this.playing === own) {
       const rate = fps * settings.speed;
       // Where pictures keep coming late, fewer are asked for. Those that are being drawn are all waited for.
-      const stride = Math.ceil(clamp(rate / MOST_FPS + (isDrawn ? 0 : Math.max(stalls - 1, 0)), 1, Math.max(rate / LEAST_FPS, 1)));
+      const stride = Math.ceil(
+        clamp(rate / MOST_FPS + (isDrawn ? 0 : Math.max(stalls - 1, 0)), 1, Math.max(rate / LEAST_FPS, 1)),
+      );
       const index = clock >= this.last ? this.last : Math.floor(clock / stride) * stride;
-      if (index !== this.shown) await this.seek(index, this.coming(index, stride, Math.ceil((rate * AHEAD_SECONDS) / stride)));
+      if (index !== this.shown)
+        await this.seek(index, this.coming(index, stride, Math.ceil((rate * AHEAD_SECONDS) / stride)));
       const hasStalled = performance.now() - before > STALL;
-      stalls += hasStalled && !document.hidden;
+      if (hasStalled && !document.hidden) stalls++;
       if (hasStalled) before = performance.now();
       if (index === this.last) {
         if (!settings.loops) return this.playing === own && this.pause();
@@ -178,12 +219,16 @@ export class Player {
   coming(index, stride, count) {
     const lap = Math.ceil(this.last / stride) + 1;
     const turns = upTo(Math.min(count, lap)).map((each) => Math.ceil(index / stride) + each + 1);
-    return turns.filter((turn) => settings.loops || turn < lap).map((turn) => Math.min((turn % lap) * stride, this.last));
+    return turns
+      .filter((turn) => settings.loops || turn < lap)
+      .map((turn) => Math.min((turn % lap) * stride, this.last));
   }
 
   onKey(event) {
     const stride = event.shiftKey ? 10 : 1;
-    const to = { ArrowLeft: this.wanted - stride, ArrowRight: this.wanted + stride, Home: 0, End: this.last }[event.key];
+    const to = { ArrowLeft: this.wanted - stride, ArrowRight: this.wanted + stride, Home: 0, End: this.last }[
+      event.key
+    ];
     if (to === undefined && (event.key !== " " || event.target.matches("[type=checkbox], summary"))) return;
     event.preventDefault();
     if (to === undefined) this.toggle();

@@ -1,6 +1,6 @@
 // The plots of the player, which share their zoom and their cursor.
 import { Axis, Chart, HINT } from "./chart.js";
-import { HEAT_GRADIENT, colour } from "./colours.js";
+import { colour, HEAT_GRADIENT } from "./colours.js";
 import { arrange, box, button, clamp, el, fill, muted, problem, swatch } from "./common.js";
 import { Heat } from "./heat.js";
 import { entryCount, entryName, entryText, entryValue, fullName, isChoice, widthOf } from "./keys.js";
@@ -26,21 +26,40 @@ async function loadRows(steps, key, entries) {
   return entries.map((entry) => {
     const offset = (entry - first) * width;
     const at = (index) => entryValue(key, values, offset + index * stride);
-    const source = width > 1 ? { values: x.map((_, index) => at(index)), offset: 0, stride: 1 } : { values, offset, stride };
+    const source =
+      width > 1 ? { values: x.map((_, index) => at(index)), offset: 0, stride: 1 } : { values, offset, stride };
     const text = (index) => (present[index] ? entryText(key, at(index)) : "missing");
-    return { ...source, key, entry, present, at, text, x, title: fullName(key, entry), kind: isChoice(key) ? "choice" : key.kind };
+    return {
+      ...source,
+      key,
+      entry,
+      present,
+      at,
+      text,
+      x,
+      title: fullName(key, entry),
+      kind: isChoice(key) ? "choice" : key.kind,
+    };
   });
 }
 
 class Plot {
   constructor(owner, parts) {
-    Object.assign(this, { owner, parts, page: 0, asLines: undefined, hidden: new Set(), charts: [] });
-    [this.heading, this.choosing, this.body] = [box("bar"), el("div"), el("div")];
+    this.owner = owner;
+    this.parts = parts;
+    this.page = 0;
+    this.asLines = undefined;
+    this.hidden = new Set();
+    this.charts = [];
+    this.heading = box("bar");
+    this.choosing = el("div");
+    this.body = el("div");
     this.node = box("card plot", this.heading, this.choosing, this.body);
   }
 
   choose(parts) {
-    Object.assign(this, { parts, page: 0 });
+    this.parts = parts;
+    this.page = 0;
     this.owner.save();
     this.draw();
   }
@@ -48,7 +67,9 @@ class Plot {
   togglePicker() {
     const close = () => (this.parts.length ? fill(this.choosing) : this.owner.remove(this));
     if (this.choosing.firstChild) return close();
-    fill(this.choosing, picker(this.owner.keys, this, close)).querySelector("input").focus();
+    fill(this.choosing, picker(this.owner.keys, this, close))
+      .querySelector("input")
+      .focus();
   }
 
   async draw() {
@@ -56,10 +77,15 @@ class Plot {
     const all = this.parts.flatMap((part) => entriesOf(part, keys).map((entry) => [part.name, entry]));
     const isGraded = this.parts.every(({ name }) => keys.get(name).kind !== "flag" && !isChoice(keys.get(name)));
     const asLines = this.asLines ?? (isGraded && all.length <= FEW_LINES);
-    const size = clamp(Math.floor(PAGE_VALUES / Math.max(...sides.map((side) => side.steps.count))), 1, asLines ? PAGE_LINES : PAGE_ROWS);
+    const size = clamp(
+      Math.floor(PAGE_VALUES / Math.max(...sides.map((side) => side.steps.count))),
+      1,
+      asLines ? PAGE_LINES : PAGE_ROWS,
+    );
     const shown = all.slice(this.page * size, (this.page + 1) * size);
     this.drawHeading(asLines, all.length, size);
-    const own = (this.drawing = {});
+    const own = {};
+    this.drawing = own;
     try {
       const rowsOf = async ({ steps }) => {
         const byKey = [...Map.groupBy(shown, ([name]) => name)].filter(([name]) => steps.keys.has(name));
@@ -87,10 +113,18 @@ class Plot {
 
   drawHeading(asLines, count, size) {
     const { keys } = this.owner;
-    const names = this.parts.map(({ name, entries }) => (entries?.length === 1 ? fullName(keys.get(name), entries[0]) : name));
-    const set = (changes) => Object.assign(this, changes).draw();
-    const turn = (label, ariaLabel, page) => button(label, () => set({ page }), { className: "quiet", ariaLabel, disabled: page < 0 || page * size >= count });
-    const place = muted(`${number(this.page * size)} to ${number(Math.min((this.page + 1) * size, count) - 1)} of ${number(count)}`);
+    const names = this.parts.map(({ name, entries }) =>
+      entries?.length === 1 ? fullName(keys.get(name), entries[0]) : name,
+    );
+    const set = (changes) => {
+      Object.assign(this, changes).draw();
+      this.owner.saveLooks();
+    };
+    const turn = (label, ariaLabel, page) =>
+      button(label, () => set({ page }), { className: "quiet", ariaLabel, disabled: page < 0 || page * size >= count });
+    const place = muted(
+      `${number(this.page * size)} to ${number(Math.min((this.page + 1) * size, count) - 1)} of ${number(count)}`,
+    );
     const title = names.join(", ") || "A new plot";
     fill(
       this.heading,
@@ -104,7 +138,10 @@ class Plot {
 
   chart(layer, marks) {
     const onPick = (step) => this.owner.onSeek(step);
-    const chart = new Chart(this.owner.axis, { onPick, left: AXIS_PIXELS, label: writePlot(this.parts) }).show(layer, marks);
+    const chart = new Chart(this.owner.axis, { onPick, left: AXIS_PIXELS, label: writePlot(this.parts) }).show(
+      layer,
+      marks,
+    );
     this.charts.push(chart);
     return chart;
   }
@@ -118,25 +155,43 @@ class Plot {
         const y = row.x.map((step, index) => {
           const value = row.present[index] ? row.at(index) : NaN;
           const isBad = row.present[index] && !Number.isFinite(value) && marks.length < MOST_MARKS;
-          if (isBad) marks.push({ step, className: "mark", title: `${row.title} is ${row.text(index)} at step ${number(step)}` });
+          if (isBad)
+            marks.push({
+              step,
+              className: "mark",
+              title: `${row.title} is ${row.text(index)} at step ${number(step)}`,
+            });
           return value;
         });
-        const index = shown.length > 1 ? shown.findIndex(([name, entry]) => name === row.key.name && entry === row.entry) : side;
+        const index =
+          shown.length > 1 ? shown.findIndex(([name, entry]) => name === row.key.name && entry === row.entry) : side;
         const label = [letter, row.label].filter(Boolean).join(": ") || row.title;
-        return { x: row.x, y, text: row.text, label, colour: colour(index), isDashed: side > 0, isWhole: row.kind === "choice" || row.kind === "flag" };
+        return {
+          x: row.x,
+          y,
+          text: row.text,
+          label,
+          colour: colour(index),
+          isDashed: side > 0,
+          isWhole: row.kind === "choice" || row.kind === "flag",
+        };
       }),
     );
     if (all.length < 2) this.hidden.clear();
     const layer = new Lines(all, { hidden: this.hidden, height: 84 });
     const chart = this.chart(layer, marks);
-    return [chart.node, all.length > 1 && legend(layer, chart)];
+    return [chart.node, all.length > 1 && legend(layer, chart, () => this.owner.saveLooks())];
   }
 
   /** In a comparison, each row is on the scale of both episodes. */
   asHeatMaps(rowsBySide) {
     const rows = rowsBySide.flatMap((own, side) => {
       const { letter } = this.owner.sides[side];
-      return own.map((row) => ({ ...row, label: [letter, row.label].filter(Boolean).join(": "), range: row.kind === "probabilities" ? { low: 0, high: 1 } : null }));
+      return own.map((row) => ({
+        ...row,
+        label: [letter, row.label].filter(Boolean).join(": "),
+        range: row.kind === "probabilities" ? { low: 0, high: 1 } : null,
+      }));
     });
     // Few rows alternate between the episodes. Many are easier to compare as two blocks.
     const order = rows.length <= 2 * PAGE_LINES && rowsBySide.flat().map((row) => row.title);
@@ -145,12 +200,31 @@ class Plot {
     if (rowsBySide.length > 1) layer.shareScales((row) => row.title);
     const choices = new Map();
     for (const row of rows.filter((each) => each.kind === "choice")) {
-      for (const index of row.x.keys()) if (choices.size < 64 && row.present[index] && !choices.has(row.at(index))) choices.set(row.at(index), row.text(index));
+      for (const index of row.x.keys())
+        if (choices.size < 64 && row.present[index] && !choices.has(row.at(index)))
+          choices.set(row.at(index), row.text(index));
     }
     const named = [...choices].filter(([value]) => !Number.isNaN(value)).sort(([a], [b]) => a - b);
     const isGraded = rows.some((row) => row.kind !== "choice" && row.kind !== "flag");
-    const scale = isGraded && el("span", {}, "low", swatch(HEAT_GRADIENT), rows.every((row) => row.kind === "probabilities") ? "high, from 0 to 1" : "high, each row on its own scale");
-    return rows.length > 0 && [this.chart(layer).node, box("legend key", named.map(([value, text]) => el("span", {}, swatch(colour(value & 255)), text)), scale)];
+    const scale =
+      isGraded &&
+      el(
+        "span",
+        {},
+        "low",
+        swatch(HEAT_GRADIENT),
+        rows.every((row) => row.kind === "probabilities") ? "high, from 0 to 1" : "high, each row on its own scale",
+      );
+    return (
+      rows.length > 0 && [
+        this.chart(layer).node,
+        box(
+          "legend key",
+          named.map(([value, text]) => el("span", {}, swatch(colour(value & 255)), text)),
+          scale,
+        ),
+      ]
+    );
   }
 
   close() {
@@ -160,12 +234,26 @@ class Plot {
 
 export class Plots {
   constructor(state, onSeek) {
-    Object.assign(this, { onSeek, rec: state.rec, written: lines(state.keys) ?? chosenBefore.get(state.rec), plots: null });
+    this.onSeek = onSeek;
+    this.rec = state.rec;
+    this.written = lines(state.keys) ?? chosenBefore.get(state.rec);
+    this.plots = null;
+    this.looks = lines(state.looks) ?? [];
     const zoomOut = button("Zoom out", () => this.axis.zoomTo(null), { hidden: true });
     const hint = el("span", { className: "muted hint", title: HINT }, HINT);
-    this.axis = new Axis((zoom) => (zoomOut.hidden = !zoom));
+    this.axis = new Axis({ name: "zoom", onZoom: () => (zoomOut.hidden = !this.axis.zoom) });
+    zoomOut.hidden = !this.axis.zoom;
     this.list = box("stack");
-    this.node = box("plots", box("bar", button("Add a plot", () => this.append([]).togglePicker()), zoomOut, hint), this.list);
+    this.node = box(
+      "plots",
+      box(
+        "bar",
+        button("Add a plot", () => this.append([]).togglePicker()),
+        zoomOut,
+        hint,
+      ),
+      this.list,
+    );
   }
 
   async show(sides, whole) {
@@ -175,8 +263,19 @@ export class Plots {
     if (!this.plots) {
       const chosen = this.written?.map((text) => parsePlot(text, this.keys)).filter((parts) => parts.length);
       this.plots = (chosen ?? defaultPlots(this.keys)).map((parts) => new Plot(this, parts));
+      for (const line of this.looks) {
+        const [index, kind, page, ...hidden] = line.split("\t");
+        Object.assign(this.plots[index] ?? {}, {
+          asLines: { lines: true, heat: false }[kind],
+          page: Number(page) || 0,
+          hidden: new Set(hidden),
+        });
+      }
     }
-    arrange(this.list, this.plots.map((plot) => plot.node));
+    arrange(
+      this.list,
+      this.plots.map((plot) => plot.node),
+    );
     await Promise.all(this.plots.map((plot) => plot.draw()));
   }
 
@@ -208,6 +307,15 @@ export class Plots {
     this.written = this.plots.map((plot) => writePlot(plot.parts)).filter(Boolean);
     chosenBefore.set(this.rec, this.written);
     remember({ view: "episode", keys: joined(this.written) });
+    this.saveLooks();
+  }
+
+  /** The URL has a line for each plot whose kind, page or hidden lines the user has chosen. */
+  saveLooks() {
+    const line = ({ asLines, page, hidden }, index) =>
+      (asLines !== undefined || page || hidden.size) &&
+      [index, { true: "lines", false: "heat" }[asLines], page, ...hidden].join("\t");
+    remember({ view: "episode", looks: this.plots.map(line).filter(Boolean).join("\n") });
   }
 
   close() {

@@ -7,7 +7,9 @@ const [FRAMES_AT_ONCE, KEPT_BYTES] = [96, 1 << 27];
 
 export class ServedEpisode {
   constructor(address, about) {
-    Object.assign(this, { address, about, waiting: [] });
+    this.address = address;
+    this.about = about;
+    this.waiting = [];
   }
 
   /** Small rectangles that are wanted at the same moment share a request. */
@@ -51,13 +53,22 @@ export async function fetchFrames(address, positions) {
   const buffer = await (await request("frames", { ...address, at: positions.join("\n") })).arrayBuffer();
   let offset = 4 + new DataView(buffer).getUint32(0, true);
   const listed = JSON.parse(new TextDecoder().decode(buffer.slice(4, offset)));
-  return listed.map((frame) => ({ ...frame, file: frame.bytes ? new Blob([buffer.slice(offset, (offset += frame.bytes))]) : null }));
+  return listed.map((frame) => {
+    const start = offset;
+    offset += frame.bytes ?? 0;
+    return { ...frame, file: frame.bytes ? new Blob([buffer.slice(start, offset)]) : null };
+  });
 }
 
 /** One camera. While it plays, one request after another fetches the pictures that are coming. */
 class ServedFilm {
   constructor(address) {
-    Object.assign(this, { address, frames: new Map(), bytes: 0, fetching: null, later: [], reached: null });
+    this.address = address;
+    this.frames = new Map();
+    this.bytes = 0;
+    this.fetching = null;
+    this.later = [];
+    this.reached = null;
   }
 
   /** `watcher` has `onProgress(reached)`, and `isWanted()`, which ends the wait when it is false. */
@@ -82,7 +93,9 @@ class ServedFilm {
   fetch(positions) {
     const missing = [...new Set(positions)].filter((each) => !this.frames.has(each)).slice(0, FRAMES_AT_ONCE);
     this.fetching = fetchFrames(this.address, missing)
-      .then((frames) => frames.forEach((frame) => this.keep(frame)))
+      .then((frames) => {
+        for (const frame of frames) this.keep(frame);
+      })
       .finally(() => (this.fetching = null));
     return this.fetching;
   }

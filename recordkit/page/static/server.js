@@ -1,7 +1,7 @@
 // Asks the server, without using up the six connections that a browser allows.
 import { query } from "./navigation.js";
 
-const SLOW_AT_ONCE = 3;
+const [SLOW_AT_ONCE, RETRY_MILLISECONDS] = [3, 1500];
 let controller = new AbortController();
 let [slowRunning, slowWaiting] = [0, []];
 
@@ -13,8 +13,15 @@ export function abortRequests() {
 
 export const isAborted = (error) => error.name === "AbortError";
 
+/** A fetch fails with a TypeError while the server is away. */
+export const isOffline = (error) => error instanceof TypeError && !document.getElementById("offline").hidden;
+
+/** Whether the server has refused, so that asking again is of no use. */
+export const isMistake = (error) => !isAborted(error) && !(error instanceof TypeError);
+
 /** The address of a route, with the token that the page was opened with. */
-export const route = (name, parameters) => `${name}?${query({ ...parameters, token: new URLSearchParams(location.search).get("token") })}`;
+export const route = (name, parameters) =>
+  `${name}?${query({ ...parameters, token: new URLSearchParams(location.search).get("token") })}`;
 
 export async function request(name, parameters = {}, method = "GET") {
   const offline = document.getElementById("offline");
@@ -45,13 +52,17 @@ export async function slowly(work) {
   }
 }
 
-/** Loads something when its element comes near the screen, and again if that was aborted. */
+/** Loads something when its element comes near the screen, and again if that was aborted or the server was away. */
 export function whenSeen(node, load, onError) {
   const observer = new IntersectionObserver(
     (entries) => {
       if (!entries.at(-1).isIntersecting) return;
       observer.unobserve(node);
-      slowly(load).catch((error) => (isAborted(error) ? observer.observe(node) : onError(error)));
+      slowly(load).catch((error) =>
+        isMistake(error)
+          ? onError(error)
+          : setTimeout(() => observer.observe(node), isAborted(error) ? 0 : RETRY_MILLISECONDS),
+      );
     },
     { rootMargin: "300px" },
   );

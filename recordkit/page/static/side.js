@@ -12,12 +12,20 @@ class Screen {
   constructor(source, index, steps, before) {
     const { cameras, drawn, unfinished } = source.about;
     const name = cameras[index];
-    Object.assign(this, { steps, film: source.film(index), isDrawn: drawn.includes(name), position: null });
-    this.name = name + (this.isDrawn && name !== DRAWN ? ` (${DRAWN})` : "") + (unfinished.includes(name) ? " (unfinished clip)" : "");
-    [this.canvas, this.caption] = [el("canvas", { role: "img", ariaLabel: name }), el("figcaption")];
+    this.steps = steps;
+    this.film = source.film(index);
+    this.isDrawn = drawn.includes(name);
+    this.position = null;
+    this.name =
+      name +
+      (this.isDrawn && name !== DRAWN ? ` (${DRAWN})` : "") +
+      (unfinished.includes(name) ? " (unfinished clip)" : "");
+    this.canvas = el("canvas", { role: "img", ariaLabel: name });
+    this.caption = el("figcaption");
     this.showProgress();
     // While a live episode loads again, its picture stays.
-    if (before?.name === this.name) Object.assign(this, { canvas: before.canvas, caption: before.caption, position: before.position });
+    if (before?.name === this.name)
+      Object.assign(this, { canvas: before.canvas, caption: before.caption, position: before.position });
     this.node = el("figure", {}, this.canvas, this.caption);
   }
 
@@ -25,7 +33,12 @@ class Screen {
     if (!this.isDrawn) return;
     const bar = el("progress", reached === undefined ? {} : { value: reached, max: position });
     const { withEnd } = this.steps;
-    fill(this.caption, bar, " Drawing…", reached !== undefined && ` step ${number(withEnd[Math.max(reached, 0)])} of ${number(withEnd[position])}`);
+    fill(
+      this.caption,
+      bar,
+      " Drawing…",
+      reached !== undefined && ` step ${number(withEnd[Math.max(reached, 0)])} of ${number(withEnd[position])}`,
+    );
   }
 
   /** Returns a function that shows what it has loaded, or nothing if the picture was given up. */
@@ -46,9 +59,16 @@ class Screen {
   }
 
   show(position, found, error) {
-    Object.assign(this, { position, isExact: found?.isExact ?? true });
+    this.position = position;
+    this.isExact = found?.isExact ?? true;
     this.paint(found?.image);
-    const remark = error ?? (!found ? "no frame for this step" : found.step === this.steps.withEnd[position] ? "" : `the frame of step ${number(found.step)}`);
+    const remark =
+      error ??
+      (!found
+        ? "no frame for this step"
+        : found.step + this.steps.shift === this.steps.withEnd[position]
+          ? ""
+          : `the frame of step ${number(found.step + this.steps.shift)}`);
     fill(this.caption, this.name, remark && `: ${remark}`).className = error ? "alarm" : "";
   }
 
@@ -56,7 +76,8 @@ class Screen {
     const { canvas } = this;
     canvas.dataset.isExact = this.isExact;
     if (!image) return canvas.getContext("2d").clearRect(0, 0, canvas.width, canvas.height);
-    if (canvas.width !== image.width || canvas.height !== image.height) Object.assign(canvas, { width: image.width, height: image.height });
+    if (canvas.width !== image.width || canvas.height !== image.height)
+      Object.assign(canvas, { width: image.width, height: image.height });
     canvas.classList.toggle("small", Math.max(image.width, image.height) < 256);
     canvas.getContext("2d").drawImage(image, 0, 0);
     image.close();
@@ -75,20 +96,48 @@ export class Side {
   /** `letter` tells it from the other in a comparison. `player` has `jump`, `reload` and `plots`. `before` is this episode before it grew. */
   constructor(source, letter, player, before) {
     const { about } = source;
-    Object.assign(this, { about, letter, player, steps: new Steps(source) });
+    this.about = about;
+    this.letter = letter;
+    this.player = player;
+    this.steps = new Steps(source);
     this.screens = about.cameras.map((_, index) => new Screen(source, index, this.steps, before?.screens[index]));
     const hasSameKeys = JSON.stringify(before?.about.described) === JSON.stringify(about.described);
-    this.values = hasSameKeys ? Object.assign(before.values, { steps: this.steps }) : new Values(this.steps, (key, entry) => player.plots.add(key, entry), () => player.reload());
+    this.values = hasSameKeys
+      ? Object.assign(before.values, { steps: this.steps })
+      : new Values(
+          this.steps,
+          (key, entry) => player.plots.add(key, entry),
+          () => player.reload(),
+        );
     this.labels = box("chips");
     this.showLabels(about.labels);
-    const facts = [about.name, `return ${number(about.total_reward)}`, plural(about.length, "step"), about.end, `env ${about.env}`];
-    const title = el("h2", { title: about.run }, letter && el("span", { className: "letter" }, letter), `${about.run} #${about.number}`);
+    const facts = [
+      about.name,
+      `return ${number(about.total_reward)}`,
+      plural(about.length, "step"),
+      about.end,
+      `env ${about.env}`,
+    ];
+    const title = el(
+      "h2",
+      { title: about.run },
+      letter && el("span", { className: "letter" }, letter),
+      `${about.run} #${about.number}`,
+    );
     const pictures = this.screens.length
-      ? box("cameras", this.screens.map((screen) => screen.node))
+      ? box(
+          "cameras",
+          this.screens.map((screen) => screen.node),
+        )
       : box("empty", `No pictures are stored, and none can be drawn. ${about.obstacle}`);
     this.node = box(
       "card side",
-      box("about", box("bar", title, muted(`at training step ${number(about.global_step)}`), this.labels), box("muted", facts.filter(Boolean).join(" · ")), this.remarks()),
+      box(
+        "about",
+        box("bar", title, muted(`at training step ${number(about.global_step)}`), this.labels),
+        box("muted", facts.filter(Boolean).join(" · ")),
+        this.remarks(),
+      ),
       box("scene", pictures, this.values.node),
     );
   }
@@ -96,20 +145,39 @@ export class Side {
   remarks() {
     const { about } = this;
     const agents = Object.entries(about.returns).filter(([, sums]) => sums.length > 1);
-    const sums = ([key, values]) => `${key} per agent: ${values.slice(0, 64).map((value) => number(value, 3)).join(", ")}`;
+    const sums = ([key, values]) =>
+      `${key} per agent: ${values
+        .slice(0, 64)
+        .map((value) => number(value, 3))
+        .join(", ")}`;
     return [
       agents.map((each) => el("div", { className: "muted one-line", title: sums(each) }, sums(each))),
       about.thinned && box("muted", `${number(about.count)} of its steps are stored, and only those are shown.`),
+      !about.fromReset &&
+        !this.steps.shift &&
+        box("muted", "It was joined late, so its steps and its return count from there."),
       about.reason && box("alarm", `Saved because of: ${about.reason}`),
-      about.faults.length > 0 && box("faults alarm", "Non-finite: ", about.faults.slice(0, MOST_FAULTS).map((fault) => this.faultButton(fault)),
-        about.faults.length > MOST_FAULTS && ` and in ${about.faults.slice(MOST_FAULTS).map((fault) => fault.key).join(", ")}`),
+      about.faults.length > 0 &&
+        box(
+          "faults alarm",
+          "Non-finite: ",
+          about.faults.slice(0, MOST_FAULTS).map((fault) => this.faultButton(fault)),
+          about.faults.length > MOST_FAULTS &&
+            ` and in ${about.faults
+              .slice(MOST_FAULTS)
+              .map((fault) => fault.key)
+              .join(", ")}`,
+        ),
     ];
   }
 
   faultButton(fault) {
     const key = this.steps.keys.get(fault.key);
     const name = key ? fullName(key, Math.floor(fault.entry / widthOf(key))) : fault.key;
-    return button(`${name} at step ${number(this.steps.withEnd[fault.at])}`, () => this.goTo(fault.key, fault.entry, this.steps.withEnd[fault.at]), { className: "link" });
+    const step = fault.step + this.steps.shift;
+    return button(`${name} at step ${number(step)}`, () => this.goTo(fault.key, fault.entry, step), {
+      className: "link",
+    });
   }
 
   /** Goes to a step, and shows one entry there. */
@@ -122,7 +190,8 @@ export class Side {
   /** With `onRemove`, each label has a button that removes it. */
   showLabels(labels, onRemove) {
     const chip = ([name, value]) => {
-      const remove = onRemove && button("✕", () => onRemove(name), { className: "quiet", ariaLabel: `Remove the label ${name}` });
+      const remove =
+        onRemove && button("✕", () => onRemove(name), { className: "quiet", ariaLabel: `Remove the label ${name}` });
       return el("span", { className: "chip", title: `${name}=${value}` }, el("span", {}, `${name}=${value}`), remove);
     };
     fill(this.labels, Object.entries(labels).map(chip));
@@ -132,6 +201,9 @@ export class Side {
   load(step, laterSteps, isWanted) {
     const position = this.steps.positionOf(step);
     const later = laterSteps.map((each) => this.steps.positionOf(each));
-    return { values: this.values.load(position, later), pictures: this.screens.map((screen) => screen.load(position, later, isWanted)) };
+    return {
+      values: this.values.load(position, later),
+      pictures: this.screens.map((screen) => screen.load(position, later, isWanted)),
+    };
   }
 }

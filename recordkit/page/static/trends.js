@@ -1,6 +1,6 @@
 // Turns the curves of runs into lines: smoothed, or grouped into a mean and a band.
 import { upTo } from "./common.js";
-import { indexAt, number } from "./numbers.js";
+import { indexAt, number, plural } from "./numbers.js";
 
 const GROUP_POINTS = 300;
 
@@ -22,22 +22,37 @@ export function smoothed(values, amount) {
   });
 }
 
-function valueAt({ x, y }, step) {
+/** A run's value at a step, from the one attempt that no later one has gone back over there. */
+function valueAt(attempts, step) {
+  const line = attempts.find(({ x, fadesFrom }) => step >= x[0] && step <= x.at(-1) && step < (fadesFrom ?? Infinity));
+  if (!line) return NaN;
+  const { x, y } = line;
   const index = indexAt(x, step);
-  if (!x.length || step < x[0] || step > x.at(-1)) return NaN;
-  return step === x[index] ? y[index] : y[index] + ((y[index + 1] - y[index]) * (step - x[index])) / (x[index + 1] - x[index]);
+  return step === x[index]
+    ? y[index]
+    : y[index] + ((y[index + 1] - y[index]) * (step - x[index])) / (x[index + 1] - x[index]);
 }
 
-/** The mean of some lines, and a band from the lowest to the highest, among those that reach each step. */
+/** The mean of some runs, each a list of lines, and a band from the lowest to the highest, among those that reach each step. */
 export function grouped(members) {
-  const steps = [...new Set(members.flatMap((line) => line.x))].sort((a, b) => a - b);
+  const steps = [...new Set(members.flat().flatMap((line) => line.x))].sort((a, b) => a - b);
   const stride = Math.ceil(steps.length / GROUP_POINTS);
   const x = steps.filter((_, index) => index % stride === 0 || index === steps.length - 1);
-  const values = x.map((step) => members.map((line) => valueAt(line, step)).filter(Number.isFinite));
+  const values = x.map((step) => members.map((attempts) => valueAt(attempts, step)).filter(Number.isFinite));
   const y = values.map((each) => each.reduce((sum, value) => sum + value, 0) / each.length);
   const [low, high] = [Math.min, Math.max].map((pick) => values.map((each) => (each.length ? pick(...each) : NaN)));
-  const text = (index) => `${number(y[index])} (${number(low[index], 3)} to ${number(high[index], 3)}, ${values[index].length} runs)`;
-  return { x, y, low, high, text };
+  const detail = (index) =>
+    `mean of the lines of ${plural(values[index].length, "run")} at step ${number(Math.round(x[index]))}, from ${number(low[index], 3)} to ${number(high[index], 3)}`;
+  return { x, y, low, high, detail };
+}
+
+/** Says what a point of an attempt is: a logged value with its step, or the mean of which values. */
+export function describePoint(attempt, index, isSample) {
+  const { first, last, count, low, high, lowStep, highStep } = attempt;
+  if (!count[index]) return `not finite at step ${number(first[index])}`;
+  if (count[index] === 1) return `step ${number(lowStep[index])}`;
+  const extremes = `${number(low[index])} at ${number(lowStep[index])} to ${number(high[index])} at ${number(highStep[index])}`;
+  return `mean of ${plural(count[index], isSample ? "sampled value" : "value")} in steps ${number(first[index])} to ${number(last[index])}, from ${extremes}`;
 }
 
 /** The names of the hyperparameters that are not the same in all runs. */
@@ -46,9 +61,20 @@ export function differing(hparams) {
   return names.filter((name) => new Set(hparams.map((each) => JSON.stringify(each[name]))).size > 1);
 }
 
-/** Those that set runs apart, without the seeds, and without what only names or places each run. */
-export function settings(hparams) {
-  const isOwn = (name) => new Set(hparams.map((each) => JSON.stringify(each[name]))).size === hparams.length;
-  const isOfRun = (name) => /(^|\.)name$|(^|[._-])(run|exp|experiment|job|title|dir|path|folder|time|timestamp|date|comment)($|[._-])/i.test(name) && !/^(env|algo|model|policy|task)/i.test(name);
-  return differing(hparams).filter((name) => !/seed/i.test(name) && !(isOwn(name) && isOfRun(name) && typeof hparams[0][name] === "string"));
+/** Those that were varied: not the seeds, and not what only names or places each run. `runs` has each one's by its name. */
+export function settings(runs) {
+  const [hparams, names] = [Object.values(runs), Object.keys(runs)];
+  const namesEachRun = (name) => {
+    const values = hparams.map((each) => each[name]);
+    if (new Set(values).size < values.length || !values.every((value) => typeof value === "string")) return false;
+    if (
+      /(^|[._-])(run|exp|experiment|job|title|time|timestamp|date|comment)($|[._-])|(dir|directory|path|folder|file)$/i.test(
+        name,
+      )
+    )
+      return true;
+    const hasOwnName = values.every((value, index) => value.includes(names[index].split("/").at(-1)));
+    return (hasOwnName || /(^|\.)name$/i.test(name)) && !/^(env|algo|model|policy|task)/i.test(name);
+  };
+  return differing(hparams).filter((name) => !/seed/i.test(name) && !namesEachRun(name));
 }

@@ -1,6 +1,16 @@
 // The values of one step, each key in its own shape.
 import { box, button, el, fill, muted, styled, upTo } from "./common.js";
-import { entryCount, entryName, entryShape, entryText, entryValue, fullName, isChoice, sizeOf, widthOf } from "./keys.js";
+import {
+  entryCount,
+  entryName,
+  entryShape,
+  entryText,
+  entryValue,
+  fullName,
+  isChoice,
+  sizeOf,
+  widthOf,
+} from "./keys.js";
 import { exact, number, plural } from "./numbers.js";
 import { TOTALS } from "./steps.js";
 
@@ -12,46 +22,71 @@ const isOpen = new Map();
 /** Shows some keys. `slots` has, for each key, what to call with the value of each entry that is shown. */
 class Block {
   constructor(keys, onPlot) {
-    Object.assign(this, { keys, onPlot, first: 0, slots: [], node: el("div", { className: "block" }) });
+    this.keys = keys;
+    this.onPlot = onPlot;
+    this.first = 0;
+    this.slots = [];
+    this.node = el("div", { className: "block" });
     this.node.dataset.key = keys.map((key) => key.name).join(" ");
     this.count = keys.reduce((sum, key) => sum + entryCount(key), 0);
   }
 
-  /** An element that shows one entry, and plots it when it is clicked. */
+  /**
+   * An element that shows one entry, and plots it when it is clicked.
+   * @param {"span" | "td"} tag
+   */
   cell(key, entry, tag = "span") {
     const node = el(tag, { className: "value", onclick: () => this.onPlot(key, entry) });
     let latest = null;
-    node.onpointerenter = () => (node.title = `${fullName(key, entry)}${latest === null ? "" : ` = ${exact(latest, key.type)}`}\nClick to plot it`);
-    this.slots.push([key, entry, (value) => {
-      latest = value;
-      node.textContent = value === null ? "missing" : entryText(key, value, entryCount(key) > 1 || this.keys.length > 1 ? 4 : 6);
-      node.className = `value ${value === null ? "muted" : !Number.isFinite(Number(value)) ? "alarm" : key.kind === "flag" ? (value ? "on" : "muted") : ""}`;
-    }]);
+    node.onpointerenter = () =>
+      (node.title = `${fullName(key, entry)}${latest === null ? "" : ` = ${exact(latest, key.type)}`}\nClick to plot it`);
+    this.slots.push([
+      key,
+      entry,
+      (value) => {
+        latest = value;
+        node.textContent =
+          value === null ? "missing" : entryText(key, value, entryCount(key) > 1 || this.keys.length > 1 ? 4 : 6);
+        node.className = `value ${value === null ? "muted" : !Number.isFinite(Number(value)) ? "alarm" : key.kind === "flag" ? (value ? "on" : "muted") : ""}`;
+      },
+    ]);
     return node;
   }
 
   /** A bar whose length is its entry's share of the largest in the block, or of `full`. */
   bar(key, entry, full) {
     const node = el("i");
-    this.slots.push([key, entry, (value) => {
-      const share = Number.isFinite(value) ? Math.abs(value) / (full ?? this.largest) || 0 : 0;
-      styled(node, { width: `${100 * share}%` }).className = value < 0 ? "negative" : "";
-    }]);
+    this.slots.push([
+      key,
+      entry,
+      (value) => {
+        const share = Number.isFinite(value) ? Math.abs(value) / (full ?? this.largest) || 0 : 0;
+        styled(node, { width: `${100 * share}%` }).className = value < 0 ? "negative" : "";
+      },
+    ]);
     return el("span", { className: "meter" }, node);
   }
 
   /** Returns a function that shows what it has loaded. */
   async load(steps, row, later) {
-    const range = (key) => [this.first * widthOf(key), Math.min(this.first + PAGE_ENTRIES, entryCount(key)) * widthOf(key)];
+    const range = (key) => [
+      this.first * widthOf(key),
+      Math.min(this.first + PAGE_ENTRIES, entryCount(key)) * widthOf(key),
+    ];
     const [slots, first] = [this.slots, this.first];
-    const found = slots.length ? await Promise.all(this.keys.map((key) => steps.at(key, row, ...range(key), later))) : [];
+    const found = slots.length
+      ? await Promise.all(this.keys.map((key) => steps.at(key, row, ...range(key), later)))
+      : [];
     return () => {
       const values = slots.map(([key, entry]) => {
         const own = found[this.keys.indexOf(key)];
         return own === null || key.kind === "text" ? own : entryValue(key, own, (entry - first) * widthOf(key));
       });
-      this.largest = values.reduce((most, value) => (Number.isFinite(value) ? Math.max(most, Math.abs(value)) : most), 0);
-      slots.forEach(([, , show], index) => show(values[index]));
+      this.largest = values.reduce(
+        (most, value) => (Number.isFinite(value) ? Math.max(most, Math.abs(value)) : most),
+        0,
+      );
+      for (const [index, [, , show]] of slots.entries()) show(values[index]);
     };
   }
 
@@ -61,15 +96,24 @@ class Block {
     const body = el("div");
     const redo = () => {
       this.slots = [];
-      const turn = (label, to) => button(label, () => this.reveal(to), { disabled: to < 0 || to >= this.count, className: "quiet" });
+      const turn = (label, to) =>
+        button(label, () => this.reveal(to), { disabled: to < 0 || to >= this.count, className: "quiet" });
       const last = Math.min(this.first + PAGE_ENTRIES, this.count);
-      const pager = this.count > PAGE_ENTRIES && box("bar", turn("‹", this.first - 1), muted(`${number(this.first)} to ${number(last - 1)}`), turn("›", last));
+      const pager =
+        this.count > PAGE_ENTRIES &&
+        box("bar", turn("‹", this.first - 1), muted(`${number(this.first)} to ${number(last - 1)}`), turn("›", last));
       fill(body, details.open && [pager, build()]);
     };
-    const summary = el("summary", {}, el("span", { className: "name" }, title), muted(` ${plural(this.count, "value")}`));
+    const summary = el(
+      "summary",
+      {},
+      el("span", { className: "name" }, title),
+      muted(` ${plural(this.count, "value")}`),
+    );
     const details = el("details", { open: isOpen.get(name) ?? opensAtFirst }, summary, body);
     const setOpen = (open) => {
-      isOpen.set(name, (details.open = open));
+      details.open = open;
+      isOpen.set(name, open);
       redo();
       onChange();
     };
@@ -102,7 +146,10 @@ function lone(block, key, title) {
 }
 
 function bars(block, items, full) {
-  return box("meters", items.map(([key, entry, name]) => [nameOf(name), block.bar(key, entry, full), block.cell(key, entry)]));
+  return box(
+    "meters",
+    items.map(([key, entry, name]) => [nameOf(name), block.bar(key, entry, full), block.cell(key, entry)]),
+  );
 }
 
 /** A row for each agent, or for each index of the first axis. */
@@ -110,28 +157,47 @@ function matrix(block, key) {
   const width = entryCount(key) / entryShape(key)[0];
   const unnamed = { ...key, rows: key.rows ?? upTo(key.shape[0]).map(String) };
   const heading = (entry) => el("th", {}, entryName(unnamed, entry, { withAgent: false }));
-  const cell = (entry) => (key.kind === "probabilities" ? el("td", {}, block.cell(key, entry), block.bar(key, entry, 1)) : block.cell(key, entry, "td"));
-  const row = (name, index) => el("tr", {}, el("th", { className: "name" }, name), upTo((index + 1) * width, index * width).map(cell));
+  const cell = (entry) =>
+    key.kind === "probabilities"
+      ? el("td", {}, block.cell(key, entry), block.bar(key, entry, 1))
+      : block.cell(key, entry, "td");
+  const row = (name, index) =>
+    el("tr", {}, el("th", { className: "name" }, name), upTo((index + 1) * width, index * width).map(cell));
   return scrolling(el("tr", {}, el("th"), upTo(width).map(heading)), unnamed.rows.map(row));
 }
 
 function vector(block, key) {
   const entries = block.entries(key);
-  if (entryShape(key).filter((side) => side > 1).length > 1 && entryCount(key) <= PAGE_ENTRIES) return matrix(block, key);
+  if (entryShape(key).filter((side) => side > 1).length > 1 && entryCount(key) <= PAGE_ENTRIES)
+    return matrix(block, key);
   const hasBars = key.kind === "probabilities" || (["reward", "term"].includes(key.role) && key.names);
-  if (hasBars) return bars(block, entries.map((entry) => [key, entry, entryName(key, entry)]), key.kind === "probabilities" ? 1 : undefined);
+  if (hasBars)
+    return bars(
+      block,
+      entries.map((entry) => [key, entry, entryName(key, entry)]),
+      key.kind === "probabilities" ? 1 : undefined,
+    );
   const isNamed = key.rows || (key.names && !isChoice(key));
-  return box(`cells ${isNamed ? "named" : ""}`, entries.map((entry) => box("pair", nameOf(entryName(key, entry)), block.cell(key, entry))));
+  return box(
+    `cells ${isNamed ? "named" : ""}`,
+    entries.map((entry) => box("pair", nameOf(entryName(key, entry)), block.cell(key, entry))),
+  );
 }
 
 /** Names those that are true. */
 function flags(block, titleOf) {
-  const chips = block.keys.map((key) => el("span", { className: "chip", onclick: () => block.onPlot(key, 0) }, el("span", {}, titleOf(key))));
+  const chips = block.keys.map((key) =>
+    el("span", { className: "chip", onclick: () => block.onPlot(key, 0) }, el("span", {}, titleOf(key))),
+  );
   const none = muted("none is true");
-  block.slots = block.keys.map((key, index) => [key, 0, (value) => {
-    chips[index].hidden = !value;
-    none.hidden = chips.some((chip) => !chip.hidden);
-  }]);
+  block.slots = block.keys.map((key, index) => [
+    key,
+    0,
+    (value) => {
+      chips[index].hidden = !value;
+      none.hidden = chips.some((chip) => !chip.hidden);
+    },
+  ]);
   const name = el("span", { title: block.keys.map(titleOf).join(", ") }, "flags");
   return fill(block.node, box("pair", name, box("chips", chips, none)));
 }
@@ -139,24 +205,51 @@ function flags(block, titleOf) {
 /** Keys with one entry for each of the same agents, side by side. */
 function agentTable(block, titleOf) {
   const short = (key) => titleOf(key).split("/").at(-1);
-  const heading = (key) => el("th", { title: key.name }, block.keys.filter((each) => short(each) === short(key)).length > 1 ? titleOf(key) : short(key));
-  const row = (name, index) => el("tr", {}, el("th", { className: "name" }, name), block.keys.map((key) => block.cell(key, index, "td")));
+  const heading = (key) =>
+    el(
+      "th",
+      { title: key.name },
+      block.keys.filter((each) => short(each) === short(key)).length > 1 ? titleOf(key) : short(key),
+    );
+  const row = (name, index) =>
+    el(
+      "tr",
+      {},
+      el("th", { className: "name" }, name),
+      block.keys.map((key) => block.cell(key, index, "td")),
+    );
   return scrolling(el("tr", {}, el("th"), block.keys.map(heading)), block.keys[0].rows.map(row));
 }
 
 /** `limit(key)` is the most values that start unfolded. */
 function blocksOf(keys, titleOf, limit, onPlot, onChange) {
   const together = (key) => {
-    const isOneEach = key.rows && entryCount(key) === key.rows.length && key.rows.length * keys.length <= PAGE_ENTRIES * 8 && key.rows.length <= PAGE_ENTRIES;
+    const isOneEach =
+      key.rows &&
+      entryCount(key) === key.rows.length &&
+      key.rows.length * keys.length <= PAGE_ENTRIES * 8 &&
+      key.rows.length <= PAGE_ENTRIES;
     if (isOneEach) return `agents ${key.rows}`;
-    return key.role === "term" && key.kind === "number" && sizeOf(key) === 1 ? "terms" : key.kind === "flag" && sizeOf(key) === 1 ? "flags" : key;
+    return key.role === "term" && key.kind === "number" && sizeOf(key) === 1
+      ? "terms"
+      : key.kind === "flag" && sizeOf(key) === 1
+        ? "flags"
+        : key;
   };
   return [...Map.groupBy(keys, together)].map(([group, members]) => {
     const [block, [key]] = [new Block(members, onPlot), members];
-    if (group === "terms") fill(block.node, bars(block, members.map((each) => [each, 0, titleOf(each)])));
+    if (group === "terms")
+      fill(
+        block.node,
+        bars(
+          block,
+          members.map((each) => [each, 0, titleOf(each)]),
+        ),
+      );
     else if (group === "flags") flags(block, titleOf);
     else if (group !== key) {
-      const title = members.length > 1 ? members.map((each) => titleOf(each).split("/").at(-1)).join(", ") : titleOf(key);
+      const title =
+        members.length > 1 ? members.map((each) => titleOf(each).split("/").at(-1)).join(", ") : titleOf(key);
       block.fold(title, block.count <= Math.max(...members.map(limit)), () => agentTable(block, titleOf), onChange);
       block.count = entryCount(key);
     } else if (key.kind === "text" || entryCount(key) === 1) lone(block, key, titleOf(key));
@@ -174,43 +267,85 @@ export class Values {
     const titleOf = (key) => (key.isResult ? key.name.slice("next/".length) : key.name);
     const section = (chosen, limit) => {
       const rank = (key) => ["action", "reward", "term"].concat(key.role).indexOf(key.role) + (isFlag(key) ? 0 : 0.5);
-      const blocks = blocksOf(chosen.toSorted((a, b) => rank(a) - rank(b)), titleOf, limit, onPlot, onChange);
+      const blocks = blocksOf(
+        chosen.toSorted((a, b) => rank(a) - rank(b)),
+        titleOf,
+        limit,
+        onPlot,
+        onChange,
+      );
       const heading = el("h4");
-      return { blocks, heading, node: el("section", {}, heading, blocks.map((block) => block.node)), isEmpty: !blocks.length };
+      return {
+        blocks,
+        heading,
+        node: el(
+          "section",
+          {},
+          heading,
+          blocks.map((block) => block.node),
+        ),
+        isEmpty: !blocks.length,
+      };
     };
     const seen = keys.filter((key) => key.role === "observation" && !isFlag(key));
     const results = keys.filter((key) => key.isResult);
     this.sections = {
-      seen: section(seen.filter((key) => !key.isResult), () => FEW),
-      action: section(keys.filter((key) => !key.isResult && key.role !== "observation"), (key) => (key.role === "action" ? MANY : 2 * FEW)),
+      arrival: section(
+        results.filter((key) => isFlag(key) || !steps.keys.has(titleOf(key)) || key.role !== "observation"),
+        () => MANY,
+      ),
+      seen: section(
+        seen.filter((key) => !key.isResult),
+        () => FEW,
+      ),
+      action: section(
+        keys.filter((key) => !key.isResult && key.role !== "observation"),
+        (key) => (key.role === "action" ? MANY : 2 * FEW),
+      ),
+      // In a thinned episode, the step that this one reaches may not be stored.
       result: section(results, (key) => (key.role === "observation" && !isFlag(key) ? 0 : MANY)),
-      last: section(seen.filter((key) => key.isResult), () => FEW),
+      last: section(
+        seen.filter((key) => key.isResult && steps.keys.has(titleOf(key))),
+        () => FEW,
+      ),
     };
     this.headline = box("headline");
-    this.node = box("values", this.headline, Object.values(this.sections).map((each) => each.node));
+    this.node = box(
+      "values",
+      this.headline,
+      Object.values(this.sections).map((each) => each.node),
+    );
   }
 
   /** Unfolds a key at the page that has an entry. */
   reveal(name, entry) {
-    for (const { blocks } of Object.values(this.sections)) {
-      const block = blocks.find((each) => each.keys.some((key) => key.name === name));
-      block?.reveal?.(entry);
-      if (block) this.revealed ??= block;
-    }
+    const names = [name, name.replace(/^next\//, "")];
+    const blocks = Object.values(this.sections).flatMap((section) => section.blocks);
+    this.revealed = blocks.filter((block) => block.keys.some((key) => names.includes(key.name)));
+    for (const block of this.revealed) block.reveal?.(entry);
   }
 
   /** Returns a function that shows what it has loaded. */
   async load(position, later) {
     const { steps, sections } = this;
     const [step, isEnd] = [steps.withEnd[position], position === steps.count];
-    const shown = !steps.count ? [] : isEnd ? [sections.last] : [sections.seen, sections.action, sections.result];
-    const row = Math.min(position, steps.count - 1);
-    const loads = shown.flatMap(({ blocks }) => blocks.map((block) => block.load(steps, row, later)));
     const follows = position > 0 && steps.withEnd[position - 1] === step - 1;
-    const [totals, ...showers] = await Promise.all([steps.count ? steps.at(TOTALS, follows ? position - 1 : row, 0, 2, later) : null, ...loads]);
+    const own = isEnd
+      ? [sections.last]
+      : [sections.seen, sections.action, steps.withEnd[position + 1] !== step + 1 && sections.result];
+    const shown = steps.count ? [follows && sections.arrival, ...own].filter(Boolean) : [];
+    const row = Math.min(position, steps.count - 1);
+    const loads = shown.flatMap((section) =>
+      section.blocks.map((block) => block.load(steps, section === sections.arrival ? position - 1 : row, later)),
+    );
+    const [totals, ...showers] = await Promise.all([
+      steps.count ? steps.at(TOTALS, follows ? position - 1 : row, 0, 2, later) : null,
+      ...loads,
+    ]);
     return () => {
       for (const show of showers) show();
       for (const each of Object.values(sections)) each.node.hidden = each.isEmpty || !shown.includes(each);
+      sections.arrival.heading.textContent = `On reaching step ${number(step)}`;
       sections.seen.heading.textContent = `Seen at step ${number(step)}`;
       sections.action.heading.textContent = `Action at step ${number(step)}`;
       sections.result.heading.textContent = `Result, on reaching step ${number(step + 1)}`;
@@ -221,7 +356,7 @@ export class Values {
   }
 
   scrollToRevealed() {
-    const block = this.revealed;
+    const block = this.revealed?.find((each) => each.node.checkVisibility());
     this.revealed = null;
     (block?.node.querySelector(".alarm") ?? block?.node)?.scrollIntoView({ block: "nearest" });
   }

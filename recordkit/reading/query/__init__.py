@@ -25,7 +25,8 @@ def evaluate(places: Places, query: str, wrap: Callable[[Node], Node] = lambda t
     try:
         return EpisodeScope(places).column(wrap(parse(query)))
     except QueryError as error:
-        raise type(error)(error.problem, error.position, query) from None
+        problem = error.problem + Names(places.shards).advice_on_quotes(query)
+        raise type(error)(problem, error.position, query) from None
 
 
 def matching(places: Places, query: str) -> Array:

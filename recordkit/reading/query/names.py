@@ -4,6 +4,7 @@ from __future__ import annotations
 
 import functools
 import math
+import re
 from collections.abc import Sequence
 from typing import Any
 
@@ -12,7 +13,14 @@ import numpy as np
 from recordkit._base.dtypes import Array, Key, is_float, key_names
 from recordkit._base.values import flatten
 from recordkit.reading.header import names_of, rank_of, writer_of
-from recordkit.reading.query.syntax import Name, QueryError, nearest
+from recordkit.reading.query.syntax import (
+    Name,
+    QueryError,
+    nearest,
+    spelled_name,
+    spelled_number,
+    spelled_text,
+)
 from recordkit.reading.query.values import Precision, Value, of_objects, precision_of
 from recordkit.store import format as fmt
 from recordkit.store.index import Places
@@ -154,6 +162,26 @@ class Names:
             hint += f" For a label that no episode has yet, write label.{name.text}."
         problem = f"there is no key, field or label {name.text!r}.{hint}"
         return QueryError(problem, name.position)
+
+    def label_texts(self) -> list[str]:
+        """The texts that labels have as their values."""
+        values = (
+            value
+            for name in label_names(self._shards)
+            for shard in self._shards
+            for value in shard.labels.values(name)
+        )
+        return sorted({value for value in values if isinstance(value, str)})
+
+    def advice_on_quotes(self, query: str) -> str:
+        """A sentence on a name or a label's text that the query has without the quotes it needs."""
+        spellings = {text: spelled_text(text) for text in self.label_texts()}
+        spellings |= {name: spelled_name(name) for name in (*self.keys, *self._own)}
+        for text, spelled in spellings.items():
+            is_bare = re.search(rf"(?<![\w`'\"/]){re.escape(text)}(?![\w`'\"/])", query)
+            if is_bare and spelled and spelled_name(text) != text and spelled_number(text) is None:
+                return f" Write {text} with its quotes: {spelled}"
+        return ""
 
     def is_text(self, key: Key) -> bool:
         infos = (shard.schema.get(key) for shard in self._shards)

@@ -5,7 +5,7 @@ from __future__ import annotations
 import math
 
 from recordkit.reading.query.scopes import EpisodeScope
-from recordkit.reading.query.syntax import Call, Chain, Constant, Name, Node
+from recordkit.reading.query.syntax import Call, Chain, Constant, Name, Node, names_in
 from recordkit.reading.query.values import COMPARISONS, Value, number_in, truth
 
 # The comparisons in which an extreme passes a limit, when the extreme is on the left.
@@ -14,7 +14,10 @@ _MIRRORED = {"<": ">", "<=": ">=", ">": "<", ">=": "<="}
 
 
 def relevant_step(scope: EpisodeScope, node: Node) -> int | None:
-    """``scope`` has one episode. Where several parts name a step, the first part counts."""
+    """``scope`` has one episode. Where several parts name a step, the earliest counts.
+
+    What an action led to belongs to the step that it reached, as in a picture's caption.
+    """
     if isinstance(node, Call):
         return _of_call(scope, node)
     if not isinstance(node, Chain):
@@ -24,7 +27,7 @@ def relevant_step(scope: EpisodeScope, node: Node) -> int | None:
         operands = [each for each in operands if truth(Value(scope.column(each)))[0]]
     steps = [_crossing(scope, node)] if node.operators[0] in COMPARISONS else []
     steps += [relevant_step(scope, each) for each in operands]
-    return next((step for step in steps if step is not None), None)
+    return min((step for step in steps if step is not None), default=None)
 
 
 def _of_call(scope: EpisodeScope, call: Call) -> int | None:
@@ -36,7 +39,7 @@ def _of_call(scope: EpisodeScope, call: Call) -> int | None:
     if function in _PASSES:
         return _first_beyond(scope, inner, _PASSES[function][1], call)
     if function == "last":
-        return int(scope.column(Name(0, "length", (), False))[0]) - 1
+        return int(scope.column(Name(0, "length", (), False))[0]) - 1 + _reads_result(scope, inner)
     if function == "not" and isinstance(inner, Call) and inner.function == "all":
         return _first(scope, Call(0, "not", inner.argument))
     return relevant_step(scope, inner) if function in ("not", "-", "abs") else None
@@ -59,4 +62,8 @@ def _first_beyond(scope: EpisodeScope, inner: Node, sign: str, limit: Node) -> i
 
 def _first(scope: EpisodeScope, condition: Node) -> int | None:
     step = scope.column(Call(0, "first_step", condition))[0]
-    return None if math.isnan(step) else int(step)
+    return None if math.isnan(step) else int(step) + _reads_result(scope, condition)
+
+
+def _reads_result(scope: EpisodeScope, node: Node) -> bool:
+    return any(scope.names.keys.get(name.text, ("",))[0] == "next" for name in names_in(node))

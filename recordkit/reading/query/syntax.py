@@ -111,6 +111,19 @@ def parse(text: str) -> Node:
     return tree
 
 
+def parse_order(text: str) -> tuple[str, bool]:
+    """A query to sort by, and whether to descend, which a minus before the whole of it asks for."""
+    text = text.strip()
+    try:
+        tree = parse(text)
+    except QueryError:  # Sorting will say what is wrong with it.
+        return text, False
+    if not (isinstance(tree, Call) and tree.function == "-" and text.startswith("-")):
+        return text, False
+    rest = text[1:].strip()
+    return rest[1:-1].strip() if rest.startswith("(") else rest, True
+
+
 def names_in(node: Node) -> Iterator[Name]:
     if isinstance(node, Name):
         yield node

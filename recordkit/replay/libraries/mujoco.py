@@ -149,7 +149,7 @@ class Mujoco(Poses):
             "size": [renderer.height, renderer.width],
             "camera": default_camera(base.model, renderer.camera_id),
             "free": {name: chosen.get(name, usual) for name, usual in free.items()},
-            "follows": _roaming_body(base.model),
+            "follows": roaming_body(base.model),
         }
 
     def put_world(self, base: Any, script: Script, changes: Changes) -> None:
@@ -235,7 +235,7 @@ def default_camera(model: Any, chosen: int) -> int:
     return names.index("track") if chosen < 0 and "track" in names else int(chosen)
 
 
-def _roaming_body(model: Any) -> int | None:
+def roaming_body(model: Any) -> int | None:
     """The body of the first joint, if that lets it leave the picture."""
     is_free = model.njnt and model.jnt_type[0] in (0, 2) and not model.jnt_limited[0]
     return int(model.jnt_bodyid[0]) if is_free else None

@@ -1,0 +1,122 @@
+// Compares two evaluations.
+import { box, button, choice, el, empty, fill, whenChanged } from "./common.js";
+import { queryField } from "./completion.js";
+import { change, currentState, go, remember } from "./navigation.js";
+import { number, plural } from "./numbers.js";
+import { ask, isMistake } from "./server.js";
+import { Verdict } from "./verdict.js";
+
+/**
+ * The part of a state that says what is compared.
+ * @param {import("./navigation.js").State} state
+ */
+export const comparisonIn = ({ a, whereA, b, whereB, on }) => ({ a, whereA, b, whereB, on });
+
+/** The page of one pair, from which J and K go to the others. */
+export const pairState = (state, pair) => ({
+  view: "episode",
+  rec: state.a,
+  id: pair.a,
+  rec2: state.b,
+  id2: pair.b,
+  ...comparisonIn(state),
+});
+
+const titleOf = ({ title, step, count }) =>
+  [title, step !== null && `step ${number(step)}`, plural(count, "episode")].filter(Boolean).join(" · ");
+
+export function compareView() {
+  const verdict = new Verdict();
+  const messages = el("div");
+  /** @type {import("./navigation.js").State} */
+  let shown = {};
+  let first = null;
+
+  const field = (label, placeholder, name, side) => {
+    const onChange = (input) =>
+      (input.value.trim() || undefined) !== currentState()[name] &&
+      change({ [name]: input.value.trim(), range: undefined });
+    return {
+      name,
+      ...queryField(label, placeholder, () => ask("completions", { rec: currentState()[side] }), onChange),
+    };
+  };
+  const fields = [
+    field("Filter of A", "Filter", "whereA", "a"),
+    field("Filter of B", "Filter", "whereB", "b"),
+    field("Compare on", "return, or success, or -length", "on", "b"),
+  ];
+  const choosers = [el("span"), el("span")];
+  const swap = button("Swap", () => change({ a: shown.b, whereA: shown.whereB, b: shown.a, whereB: shown.whereA }));
+  const side = (index) =>
+    box("bar", el("span", { className: "letter" }, "AB"[index]), choosers[index], fields[index].node);
+  const controls = box("bar toolbar choosing", side(0), side(1), box("bar", "on", fields[2].node, swap));
+
+  function drawChoosers({ evaluations, state }) {
+    for (const [index, letter] of [..."AB"].entries()) {
+      const [rec, where] = [letter.toLowerCase(), `where${letter}`];
+      const chosen = evaluations.findIndex((each) => each.rec === state[rec] && each.where === (state[where] ?? ""));
+      const options = [
+        ...evaluations.map((each, at) => [at, titleOf(each)]),
+        ...(chosen < 0 ? [[-1, `${state[rec]}, filtered`]] : []),
+      ];
+      fill(
+        choosers[index],
+        choice(`Evaluation ${letter}`, options, chosen, (at) =>
+          change({ [rec]: evaluations[at].rec, [where]: evaluations[at].where, range: undefined }),
+        ),
+      );
+    }
+  }
+
+  /** At first it is the latest two evaluations. */
+  async function loadChoices() {
+    const evaluations = await ask("evaluations");
+    if (!currentState().a && evaluations.length && currentState().view === "compare") {
+      const evaluated = evaluations.filter((each) => each.step !== null);
+      const [a, b = a] = (evaluated.length > 1 ? evaluated : evaluations).slice(-2);
+      remember({ a: a.rec, whereA: a.where, b: b.rec, whereB: b.where });
+    }
+    return { evaluations, state: comparisonIn(currentState()) };
+  }
+
+  const refreshChoosers = whenChanged(loadChoices, drawChoosers);
+  const refresh = whenChanged(
+    async () => ({ state: shown, found: await ask("comparison", shown) }),
+    ({ state, found }) => {
+      first = found.pairs.length ? pairState(state, found.pairs[0]) : null;
+      verdict.node.hidden = false;
+      verdict.show(found, (index) => pairState(state, found.pairs[index]));
+    },
+  );
+  verdict.node.hidden = controls.hidden = true;
+
+  return {
+    node: el("div", {}, controls, messages, verdict.node),
+    async update() {
+      await refreshChoosers();
+      const before = shown;
+      shown = comparisonIn(currentState());
+      for (const { input, name } of fields) if (shown[name] !== before[name]) input.value = shown[name] ?? "";
+      controls.hidden = !shown.a;
+      const isAlike = shown.a === shown.b && shown.whereA === shown.whereB;
+      const advice =
+        'recordkit.evaluate(policy, "LunarLander-v3", "runs/name", tag="b") records an evaluation. This page will notice.';
+      fill(messages, isAlike && empty("Choose two evaluations", advice));
+      try {
+        if (!isAlike) return await refresh();
+      } catch (error) {
+        if (isMistake(error)) forget();
+        throw error;
+      }
+      forget();
+    },
+    turn: () => first && go(first),
+  };
+
+  function forget() {
+    verdict.node.hidden = true;
+    first = null;
+    refresh.forget();
+  }
+}

@@ -1,0 +1,212 @@
+"""Turns MuJoCo episodes into a viser page with a free camera and a timeline, without OpenGL."""
+
+from __future__ import annotations
+
+import functools
+from collections.abc import Sequence
+from typing import Any, NamedTuple
+
+import numpy as np
+
+from recordkit._base.dtypes import Array
+from recordkit.replay.libraries.mujoco import roaming_body
+from recordkit.replay.script import Script
+from recordkit.replay.stage import Stage
+
+# The page may load nothing from anywhere. viser's client unpacks and runs itself from its own text.
+POLICY = (
+    "default-src 'none'; script-src 'unsafe-inline' 'unsafe-eval' blob: data:; "
+    "style-src 'unsafe-inline' blob: data:; img-src blob: data:; font-src blob: data:; "
+    "connect-src blob: data:; worker-src blob: data:"
+)
+_GHOST_COLOUR, _GHOST_OPACITY = (0.16, 0.5, 0.83), 0.3
+_PLANE, _HEIGHTS, _SPHERE, _CAPSULE, _ELLIPSOID, _CYLINDER, _BOX, _MESH = range(8)
+_LEAST_FLOOR = 400.0
+
+
+class Look(NamedTuple):
+    """All that a geom or a site looks like, apart from where it is."""
+
+    kind: int
+    size: tuple[float, ...]
+    asset: int
+    colour: tuple[float, ...]
+    opacity: float
+
+
+class Figure:
+    """One episode's shapes in a scene. A ghost has only those that move, in one pale colour."""
+
+    def __init__(self, scene: Any, name: str, script: Script, is_ghost: bool) -> None:
+        self._scene, self._name, self._script, self._is_ghost = scene, name, script, is_ghost
+        self.stage = Stage(None, None, is_wish=True)
+        self._shown: dict[tuple[str, int], tuple[Look, Any]] = {}
+        self._fields: Any = None
+
+    def show(self, step: int) -> None:
+        """Move to the latest pose that is not after a step."""
+        import mujoco
+
+        position = max(int(self._script.steps.searchsorted(step, "right")) - 1, 0)
+        if not self._script.pose(position):  # An env that reset itself hid its last one.
+            return
+        fields = self.stage.pose(self._script, position)
+        if self._fields is None or _differ(fields, self._fields):
+            self._dress()
+        self._fields, turn = fields, np.zeros(4)
+        for (kind, index), (_, node) in self._shown.items():
+            mujoco.mju_mat2Quat(turn, getattr(self.stage.data, f"{kind}_xmat")[index])
+            node.position, node.wxyz = getattr(self.stage.data, f"{kind}_xpos")[index], turn
+
+    def _dress(self) -> None:
+        """Add, replace or remove the shapes whose look the model has changed."""
+        model = self.stage.model
+        usual = [1, 1, 1, 0, 0, 0]
+        groups = (self._script.view or {}).get("groups", (usual, usual))
+        for kind, is_drawn in zip(("geom", "site"), groups, strict=True):
+            for index, body in enumerate(getattr(model, f"{kind}_bodyid")):
+                look = _look(model, kind, index)
+                if self._is_ghost and look.opacity:
+                    is_fixed = model.body_weldid[body] == 0 and model.body_mocapid[body] < 0
+                    look = look._replace(colour=_GHOST_COLOUR, opacity=_GHOST_OPACITY * ~is_fixed)
+                earlier, node = self._shown.get((kind, index), (None, None))
+                if look == earlier:
+                    continue
+                if node is not None:
+                    self._shown.pop((kind, index))[1].remove()
+                if look.opacity and is_drawn[np.clip(getattr(model, f"{kind}_group")[index], 0, 5)]:
+                    self._shown[kind, index] = look, self._add(f"{self._name}/{kind}{index}", look)
+
+    def _add(self, name: str, look: Look) -> Any:
+        if look.kind == _PLANE:
+            sides = (2 * half if half > 0 else _LEAST_FLOOR for half in look.size[:2])
+            lines = {"cell_color": (150, 155, 165), "section_color": (120, 126, 138)}
+            return self._scene.add_grid(name, *sides, cell_size=0.5, fade_distance=40, **lines)
+        vertices, faces = _surface(self.stage.model, look)
+        return self._scene.add_mesh_simple(
+            name,
+            vertices,
+            faces,
+            color=look.colour,
+            opacity=look.opacity if look.opacity < 1 else None,
+            flat_shading=look.kind in (_BOX, _MESH, _CYLINDER),
+            cast_shadow=not self._is_ghost,
+        )
+
+
+def _differ(first: dict[str, Array], second: dict[str, Array]) -> bool:
+    return any(
+        value is not second.get(name) and not np.array_equal(value, second.get(name, ()))
+        for name, value in first.items()
+    )
+
+
+def _look(model: Any, kind: str, index: int) -> Look:
+    """A material's colour counts unless the shape has its own. A texture counts by its mean."""
+    of = {
+        name: getattr(model, f"{kind}_{name}")[index] for name in ("type", "size", "rgba", "matid")
+    }
+    rgba = of["rgba"].astype(float)
+    if of["matid"] >= 0:
+        if np.allclose(rgba, [0.5, 0.5, 0.5, 1]):
+            rgba = model.mat_rgba[of["matid"]].astype(float)
+        if (texture := model.mat_texid[of["matid"]][1]) >= 0 and model.tex_nchannel[texture] >= 3:
+            start, channels = model.tex_adr[texture], model.tex_nchannel[texture]
+            count = model.tex_width[texture] * model.tex_height[texture] * channels
+            pixels = model.tex_data[start : start + count].reshape(-1, channels)
+            rgba[:3] *= pixels[:: len(pixels) // 1009 + 1, :3].mean(0) / 255
+    asset = int(model.geom_dataid[index]) if kind == "geom" else -1
+    *colour, opacity = rgba.clip(0, 1).tolist()
+    is_seen = of["type"] <= _MESH and (of["type"] <= _HEIGHTS or asset >= 0 or of["size"].any())
+    return Look(
+        int(of["type"]), tuple(of["size"].tolist()), asset, tuple(colour), opacity * is_seen
+    )
+
+
+def _surface(model: Any, look: Look) -> tuple[Array, Array]:
+    """Its vertices and triangles, in its own frame."""
+    from trimesh import creation
+
+    size = np.array(look.size)
+    if look.kind == _MESH:
+        vertices, faces = (
+            getattr(model, f"mesh_{part}")[getattr(model, f"mesh_{part}adr")[look.asset] :][
+                : getattr(model, f"mesh_{part}num")[look.asset]
+            ]
+            for part in ("vert", "face")
+        )
+        return vertices, faces
+    if look.kind == _HEIGHTS:
+        return _terrain(model, look.asset)
+    if look.kind == _BOX:
+        mesh = creation.box(2 * size)
+    elif look.kind == _CAPSULE:
+        mesh = creation.capsule(2 * size[1], size[0], [16, 16])
+    elif look.kind == _CYLINDER:
+        mesh = creation.cylinder(size[0], 2 * size[1])
+    else:
+        mesh = creation.icosphere(3).apply_scale(size if look.kind == _ELLIPSOID else size[0])
+    return mesh.vertices, mesh.faces
+
+
+def _terrain(model: Any, index: int) -> tuple[Array, Array]:
+    rows, columns, start = (getattr(model, f"hfield_{it}")[index] for it in ("nrow", "ncol", "adr"))
+    half_x, half_y, height, _ = model.hfield_size[index]
+    x, y = np.meshgrid(np.linspace(-half_x, half_x, columns), np.linspace(-half_y, half_y, rows))
+    heights = model.hfield_data[start : start + rows * columns] * height
+    corners = np.arange(rows * columns).reshape(rows, columns)[:-1, :-1].reshape(-1, 1)
+    triangles = corners + np.array([0, 1, columns + 1, 0, columns + 1, columns])
+    return np.stack([x.ravel(), y.ravel(), heights], 1), triangles.reshape(-1, 3)
+
+
+def page(scripts: Sequence[Script], fps: float, is_dark: bool) -> str:
+    """The last episode is solid, and is followed by the camera. One before it is a ghost."""
+    import viser
+
+    # viser records only through a server, which anyone on this machine could watch. So it is
+    # stopped before it holds anything.
+    server = viser.ViserServer(host="127.0.0.1", port=0, verbose=False)
+    server.stop()
+    world = server.scene.add_frame("/world", show_axes=False)
+    figures = [
+        Figure(server.scene, f"/world/{letter}", script, is_ghost=script is not scripts[-1])
+        for letter, script in zip("ab", scripts, strict=False)
+    ]
+    view, stage = scripts[-1].view or {}, figures[-1].stage
+    steps = functools.reduce(np.union1d, [script.steps for script in scripts])
+
+    def show(step: int) -> None:
+        for figure in figures:
+            figure.show(step)
+        # A recording cannot move the camera, so the world moves under it.
+        if (body := _followed(stage.model, view)) is not None:
+            world.position = stage.data.subtree_com[body] * [-1, -1, 0]
+
+    show(steps[0])
+    _aim(server.initial_camera, stage, world.position)
+    recorder = server.get_scene_serializer()
+    for step, gap in zip(steps[1:], np.diff(steps), strict=True):
+        recorder.insert_sleep(int(gap) / fps)
+        show(step)
+    recorder.insert_sleep(1 / fps)
+    policy = f'<head><meta http-equiv="Content-Security-Policy" content="{POLICY}">'
+    return str(recorder.as_html(is_dark)).replace("<head>", policy, 1)
+
+
+def _followed(model: Any, view: Any) -> int | None:
+    """The body that the episode's pictures follow, or else the first that can roam."""
+    body = view.get("follows", roaming_body(model))
+    return body if isinstance(body, int) and 0 <= body < model.nbody else None
+
+
+def _aim(camera: Any, stage: Stage, shift: Array) -> None:
+    """From the front and a little above, far enough to see all that moves."""
+    model = stage.model
+    is_moving = model.body_weldid[model.geom_bodyid] != 0
+    is_framed = is_moving if is_moving.any() else np.ones(model.ngeom, bool)
+    places = stage.data.geom_xpos[is_framed] + shift
+    reach = np.linalg.norm(model.geom_size[is_framed], axis=1)
+    camera.look_at = centre = (places.min(0) + places.max(0)) / 2
+    radius = (np.linalg.norm(places - centre, axis=1) + reach).max()
+    camera.position = centre + radius * np.array([1.1, -2.4, 0.9])
+    camera.fov = 0.9
