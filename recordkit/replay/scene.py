@@ -21,7 +21,7 @@ POLICY = (
 )
 _GHOST_COLOUR, _GHOST_OPACITY = (0.16, 0.5, 0.83), 0.3
 _PLANE, _HEIGHTS, _SPHERE, _CAPSULE, _ELLIPSOID, _CYLINDER, _BOX, _MESH = range(8)
-_LEAST_FLOOR = 400.0
+_ENDLESS_FLOOR, _GRID_COLOUR = 400.0, (150, 155, 165)
 
 
 class Look(NamedTuple):
@@ -79,9 +79,10 @@ class Figure:
 
     def _add(self, name: str, look: Look) -> Any:
         if look.kind == _PLANE:
-            sides = (2 * half if half > 0 else _LEAST_FLOOR for half in look.size[:2])
-            lines = {"cell_color": (150, 155, 165), "section_color": (120, 126, 138)}
-            return self._scene.add_grid(name, *sides, cell_size=0.5, fade_distance=40, **lines)
+            sides = (2 * half if half > 0 else _ENDLESS_FLOOR for half in look.size[:2])
+            lines = {"cell_color": _GRID_COLOUR, "section_color": _GRID_COLOUR}
+            reach = 12 * float(self.stage.model.stat.extent)
+            return self._scene.add_grid(name, *sides, fade_distance=min(reach, 25), **lines)
         vertices, faces = _surface(self.stage.model, look)
         return self._scene.add_mesh_simple(
             name,
@@ -168,6 +169,7 @@ def page(scripts: Sequence[Script], fps: float, is_dark: bool) -> str:
     server = viser.ViserServer(host="127.0.0.1", port=0, verbose=False)
     server.stop()
     world = server.scene.add_frame("/world", show_axes=False)
+    server.scene.add_light_ambient("/light", intensity=1.0)
     figures = [
         Figure(server.scene, f"/world/{letter}", script, is_ghost=script is not scripts[-1])
         for letter, script in zip("ab", scripts, strict=False)

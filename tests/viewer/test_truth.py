@@ -67,10 +67,10 @@ def test_hovering_gives_logged_values_each_with_its_step(page, served, tmp_path)
     write_curve(tmp_path / "b", "loss", [0, 1100, 2000], [4, 5, 6])
     write_curve(tmp_path / "c", "loss", range(2000), np.where(np.arange(2000) == 1002, 1000, 1))
     page.goto(served)
-    tip = hover(drawn(page, "loss"), 0.501)
+    tip = hover(drawn(page, "loss"), 0.501, 0.02)
     expect(tip).to_have_text(
         "a2step 1,000b5step 1,100"
-        "c200.8mean of 5 values in steps 1,000 to 1,004, from 1 at 1,000 to 1,000 at 1,002"
+        "c200.8mean of 5 values in steps 1,000 to 1,004 lowest 1 at 1,000, highest 1,000 at 1,002"
     )
     expect(plot(page, "loss").locator(".remark")).to_have_text("smoothed")
 

@@ -105,14 +105,14 @@ class Curve {
     const runs = [...new Set(this.found.map((each) => each.run))];
     /** @type {any[]} */
     let all = this.found.map((found) => {
-      const { run, x, mean, low, high, attempt, repeatedFrom, isSample } = found;
+      const { run, x, mean, low, high, attempt, repeatedFrom } = found;
       const y = smoothed(mean, amount);
       const faint = y !== mean && runs.length <= MOST_FAINT ? mean : null;
       const title = chooser.nameOf(run) + (attempt ? `, attempt ${attempt}` : "");
       const tip = {
         title,
         text: (index) => number(mean[index]),
-        detail: (index) => describePoint(found, index, isSample),
+        detail: (index, isNearest) => describePoint(found, index, isNearest),
       };
       return {
         run,

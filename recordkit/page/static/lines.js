@@ -2,7 +2,7 @@
 //
 // A line has `label`, `colour`, and rising `x` with its `y`. It may have a band from `low` to `high`,
 // `faint` values to draw behind it, `isDashed`, `isDots` or `isLevel`, a step `fadesFrom` which it is pale, and
-// for the tooltip a `title`, `text(index)`, and `detail(index)`, which says what that number is.
+// for the tooltip a `title`, `text(index)`, and `detail(index, isNearest)`, which says what that number is.
 import { box, button, clamp, fill, swatch } from "./common.js";
 import { shortener } from "./names.js";
 import { indexAt, logTicks, nearestIndex, number, ticks } from "./numbers.js";
@@ -150,12 +150,12 @@ export class Lines {
   }
 
   tip(step, down, view) {
-    const rowOf = (line, index) => ({
+    const rowOf = (line, index, isNearest = true) => ({
       colour: line.colour,
       label: line.title ?? line.label,
       at: line.x[index],
       text: line.text?.(index) ?? number(line.y[index]),
-      detail: line.detail?.(index),
+      detail: line.detail?.(index, isNearest),
     });
     if (this.all.some((line) => line.isDots)) {
       const found = this.dotAt(step, down, view);
@@ -163,17 +163,18 @@ export class Lines {
       return row && { step: row.at, title: `${this.unit} ${number(row.at)}`, rows: [row] };
     }
     const slack = (8 / view.width) * (view.high - view.low);
-    const rows = this.lines
+    const points = this.lines
       .filter((line) => step >= line.x[0] - slack - 0.5 && step <= line.x.at(-1) + slack + 1)
-      .map((line) => ({ line, index: nearestIndex(line.x, step) }))
-      .map(({ line, index }) => ({ ...rowOf(line, index), away: Math.abs(this.y(line.y[index]) - down) || 0 }));
-    const nearest = new Set(rows.toSorted((a, b) => a.away - b.away).slice(0, MOST_TIP_ROWS));
+      .map((line) => ({ line, index: nearestIndex(line.x, step) }));
+    const away = ({ line, index }) => Math.abs(this.y(line.y[index]) - down) || 0;
+    const nearest = points.toSorted((a, b) => away(a) - away(b)).slice(0, MOST_TIP_ROWS);
+    const rows = points
+      .filter((point) => nearest.includes(point))
+      .map((point) => rowOf(point.line, point.index, point === nearest[0]));
     const at = rows.map((row) => row.at).sort((a, b) => Math.abs(a - step) - Math.abs(b - step))[0];
     // No value is put under the heading of a step that is not its own.
     const isOneStep = rows.every((row) => row.at === at && !row.detail);
-    const shown = rows
-      .filter((row) => nearest.has(row))
-      .map((row) => (isOneStep ? row : { ...row, detail: row.detail ?? `step ${number(row.at)}` }));
+    const shown = rows.map((row) => (isOneStep ? row : { ...row, detail: row.detail ?? `step ${number(row.at)}` }));
     return rows.length ? { step: at, title: isOneStep ? undefined : "", rows: shown } : null;
   }
 }
@@ -195,7 +196,7 @@ export function legend(layer, chart, onChange) {
   const all = [...new Map(layer.all.map((line) => [line.label, line])).values()];
   const short = shortener(
     all.map((line) => line.label),
-    40,
+    36,
   );
   const change = (labels) => {
     hidden.clear();

@@ -47,12 +47,12 @@ export function grouped(members) {
 }
 
 /** Says what a point of an attempt is: a logged value with its step, or the mean of which values. */
-export function describePoint(attempt, index, isSample) {
-  const { first, last, count, low, high, lowStep, highStep } = attempt;
+export function describePoint(attempt, index, withExtremes) {
+  const { first, last, count, low, high, lowStep, highStep, isSample } = attempt;
   if (!count[index]) return `not finite at step ${number(first[index])}`;
   if (count[index] === 1) return `step ${number(lowStep[index])}`;
-  const extremes = `${number(low[index])} at ${number(lowStep[index])} to ${number(high[index])} at ${number(highStep[index])}`;
-  return `mean of ${plural(count[index], isSample ? "sampled value" : "value")} in steps ${number(first[index])} to ${number(last[index])}, from ${extremes}`;
+  const extremes = `\nlowest ${number(low[index])} at ${number(lowStep[index])}, highest ${number(high[index])} at ${number(highStep[index])}`;
+  return `mean of ${plural(count[index], isSample ? "sampled value" : "value")} in steps ${number(first[index])} to ${number(last[index])}${withExtremes ? extremes : ""}`;
 }
 
 /** The names of the hyperparameters that are not the same in all runs. */
