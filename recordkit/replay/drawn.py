@@ -18,6 +18,7 @@ from recordkit._base.progress import progress_bar
 from recordkit.errors import InputError, ReplayError, require, whole_number
 from recordkit.pictures.encoder import Frame
 from recordkit.reading.cameras import Camera, positions_in_steps, steps_and_end
+from recordkit.reading.likeness import step_shifts
 from recordkit.replay.cache import FrameCache
 from recordkit.replay.layers import is_torchrl
 from recordkit.replay.painter import DrawOptions
@@ -107,7 +108,8 @@ def scene_page(episodes: Sequence[Episode], is_dark: bool = False) -> str:
                 "shown in 3D. Export it as 'html' or 'mp4'."
             )
     require("viser", "3d")
-    return str(call_without_opengl("scene_page", scripts, episodes[-1].fps, is_dark))
+    shifts = (step_shifts(episodes[0], episodes[-1]) or (0, 0))[: len(episodes)]
+    return str(call_without_opengl("scene_page", scripts, shifts, episodes[-1].fps, is_dark))
 
 
 def check_make_env(make_env: Any) -> None:

@@ -86,8 +86,8 @@ class Painter:
             )
         self._set_scene(self._poses)
 
-    def scene_page(self, scripts: list[Script], fps: float, is_dark: bool) -> str:
-        return scene.page(scripts, fps, is_dark)
+    def scene_page(self, *arguments: Any) -> str:
+        return scene.page(*arguments)
 
     def _build(self, with_wrappers: bool) -> None:
         self.close()

@@ -160,8 +160,11 @@ def _terrain(model: Any, index: int) -> tuple[Array, Array]:
     return np.stack([x.ravel(), y.ravel(), heights], 1), triangles.reshape(-1, 3)
 
 
-def page(scripts: Sequence[Script], fps: float, is_dark: bool) -> str:
-    """The last episode is solid, and is followed by the camera. One before it is a ghost."""
+def page(scripts: Sequence[Script], shifts: Sequence[int], fps: float, is_dark: bool) -> str:
+    """The last episode is solid, and is followed by the camera. One before it is a ghost.
+
+    ``shifts`` are added to each one's steps, to align them.
+    """
     import viser
 
     # viser records only through a server, which anyone on this machine could watch. So it is
@@ -175,11 +178,13 @@ def page(scripts: Sequence[Script], fps: float, is_dark: bool) -> str:
         for letter, script in zip("ab", scripts, strict=False)
     ]
     view, stage = scripts[-1].view or {}, figures[-1].stage
-    steps = functools.reduce(np.union1d, [script.steps for script in scripts])
+    steps = functools.reduce(
+        np.union1d, [it.steps + by for it, by in zip(scripts, shifts, strict=True)]
+    )
 
     def show(step: int) -> None:
-        for figure in figures:
-            figure.show(step)
+        for figure, shift in zip(figures, shifts, strict=True):
+            figure.show(step - shift)
         # A recording cannot move the camera, so the world moves under it.
         if (body := _followed(stage.model, view)) is not None:
             world.position = stage.data.subtree_com[body] * [-1, -1, 0]

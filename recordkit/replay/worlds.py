@@ -215,32 +215,38 @@ class Edits(World):
     lines_after_step = ("world.settled = world.snapshot()",)
 
     def __init__(self, base: Any, attributes: Attributes) -> None:
-        self._own, self._attributes = vars(base), attributes
+        self._base, self._attributes = weakref.ref(base), attributes
         self._watch([])
         self.settle()
 
     def _watch(self, containers: list[str]) -> None:
-        """A snapshot has the attributes themselves, and the contents of these, which may change."""
-        self._containers, own = containers, itertools.repeat(self._own)
+        """A snapshot has the attributes' ids, the attributes, and the contents of these.
+
+        Each is an endless iterator, which looks at the env anew for every item.
+        """
+        self._containers = containers
+        own = map(vars, map(operator.call, itertools.repeat(self._base)))
+        ids = map(tuple, map(partial(map, id), map(dict.values, own)))
         # The first is named twice, so that there is a tuple even for one.
         read = operator.itemgetter(*containers, containers[0]) if containers else len
         contents = map(marshal.dumps, map(read, own), itertools.repeat(_MARSHAL_VERSION))
-        self.snapshot = zip(map(dict.copy, own), contents, strict=False).__next__
+        self.snapshot = zip(ids, map(dict.copy, own), contents, strict=False).__next__
 
-    def _safe_snapshot(self) -> tuple[dict[str, Any], bytes]:
+    def _safe_snapshot(self) -> tuple[Any, dict[str, Any], bytes]:
         """The same, also if one of the containers is gone, or is no longer as marshal needs it."""
         try:
             return self.snapshot()  # type: ignore[no-any-return]
         except (KeyError, ValueError):
-            marks = (_mark(self._own.get(name)) for name in self._containers)
+            own = vars(self._base())
+            marks = (_mark(own.get(name)) for name in self._containers)
             contents = [marshal.loads(mark) if isinstance(mark, bytes) else None for mark in marks]
-            return self._own.copy(), _as_bytes(contents)
+            return None, own.copy(), _as_bytes(contents)
 
     def settle(self) -> None:
         self.settled = self._safe_snapshot()
 
     def _edited(self) -> set[str]:
-        (values, contents), (earlier, earlier_contents) = self._safe_snapshot(), self.settled
+        (_, values, contents), (_, earlier, earlier_contents) = self._safe_snapshot(), self.settled
         edited = {name for name, value in values.items() if earlier.get(name, self) is not value}
         if self._containers and contents != earlier_contents:
             both = zip(marshal.loads(contents), marshal.loads(earlier_contents), strict=False)
@@ -258,10 +264,10 @@ class Edits(World):
         return as_json({"edits": edits}) if edits else UNCHANGED
 
     def all_changes(self) -> bytes:
-        changes, values = self.changes(), self.settled[0]
+        changes, values = self.changes(), self.settled[1]
         kept = (it for it in self._attributes.kept if isinstance(values.get(it), _CONTAINERS))
         small = [it for it in kept if len(_mark(values[it]) or ()) <= _MAX_WATCHED_BYTES]
         if small != self._containers:
             self._watch(small)
-            self.settled = values, self._safe_snapshot()[1]
+            self.settled = *self.settled[:2], self._safe_snapshot()[2]
         return changes

@@ -29,14 +29,8 @@ def evaluations(library: Library) -> list[dict[str, Any]]:
             own = [f"metadata.evaluation = {spelled_text(str(call))}" for call in sorted(calls)]
             parts = {where: part for where in own if len(part := episodes.where(where))}
             for where, part in parts.items():
-                step = part[0].global_step
-                by_step = f"step = {step}"
-                is_told = (
-                    part.values("id").tolist() == episodes.where(by_step).values("id").tolist()
-                )
-                query = "" if len(part) == len(episodes) else by_step if is_told else where
-                figures = {"step": step, "count": len(part), "time": part.values("time").max()}
-                found.append(about | figures | {"where": query})
+                figures = {"step": part[0].global_step, "time": part.values("time").max()}
+                found.append(about | figures | {"where": where, "count": len(part)})
             if not parts:
                 others.append(about | {"step": None, "count": len(episodes)})
     return sorted(found, key=lambda evaluation: evaluation["time"]) + others
@@ -56,7 +50,8 @@ def comparison(a: Snapshot, where_a: str, b: Snapshot, where_b: str, on: str) ->
         columns |= {"valueA": pairs.values[:, 0], "valueB": pairs.values[:, 1]}
         rows = zip(*columns.values(), strict=True)
         listed = [dict(zip(columns, row, strict=True)) for row in rows]
-    return {"report": result._report(), "pairs": listed}
+    problems = list(dict.fromkeys([*a.episodes.problems, *b.episodes.problems]))
+    return {"report": result._report(), "pairs": listed, "problems": problems}
 
 
 @functools.lru_cache(4)

@@ -52,7 +52,8 @@ def trend(
         run = library.run(run_name)
         files = [library.inside(path) for path in run.files(name)]
         latest_only = latest_only and bool(run.restarts)
-        if files[0].suffix == ".csv" and files[0].stat().st_size > LONG_BYTES and not latest_only:
+        is_long = files[0].suffix == ".csv" and files[0].stat().st_size > LONG_BYTES
+        if is_long and not latest_only and not _long_file(files[0]).is_odd:
             with suppress(ValueError):  # It is not as a logger wrote it, so the reader must see.
                 return _of_long_file(run, _long_file(files[0]), bounds, may_sample)
         return _of_run(run.path, name, bounds, latest_only, tuple(stamps.of_files(files).items()))

@@ -40,6 +40,8 @@ class LongFile:
     def __init__(self, path: Path) -> None:
         self.path, self.lock = path, threading.Lock()
         self._cache_name = f"{hashlib.sha256(os.fsencode(path)).hexdigest()[:32]}.curve"
+        # Whether the latest reading met a row that only the scalar reader can judge.
+        self.is_odd = False
         self._start_over()
         with suppress(ValueError, KeyError, EOFError, zipfile.BadZipFile):
             self._take(np.load(io.BytesIO(cache.read(self._cache_name))))
@@ -83,7 +85,11 @@ class LongFile:
                 self._start_over()  # It was cut, edited, or written anew.
                 file.seek(0)
             unread = self.unread_bytes
-            is_whole = self._read_on(file)
+            try:
+                is_whole, self.is_odd = self._read_on(file), False
+            except ValueError:
+                self.is_odd = True
+                raise
         self._stamp = stamp
         if unread > LONG_BYTES:
             self._keep()

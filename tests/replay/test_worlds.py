@@ -334,6 +334,20 @@ def test_a_curriculum_and_edits_between_steps_are_drawn(tmp_path):
     assert b"density" in stored and b"abcdefgh" not in stored and b"someone" not in stored
 
 
+def test_a_large_attribute_that_is_edited_through_a_shallow_copy_is_noted(tmp_path):
+    maze = Maze("rgb_array")
+    maze.grid = [[0] * 40 for _ in range(40)]
+    env = recordkit.record(maze, tmp_path, video=False)
+    env.reset(seed=0)
+    for step in range(5):
+        if step == 4:
+            maze.grid = maze.grid.copy()
+            maze.grid[3][4] = 1
+        env.step(1)
+    env.close()
+    assert "grid" in Script(episodes_of(tmp_path)[0]).changes(4)["edits"]
+
+
 def test_atari_is_restored_or_its_sticky_actions_are_named(tmp_path):
     import ale_py  # noqa: F401
 

@@ -108,3 +108,23 @@ def test_a_filter_has_its_share_and_its_reasons(page, served, tmp_path):
     reason.get_by_role("button").click()
     expect(page.get_by_label("Filter")).to_have_value(query)
     expect(page.locator("#count")).to_have_text("60 of 200 episodes")
+
+
+def test_a_second_evaluation_is_noticed_b_takes_labels_and_damage_is_named(page, tmp_path):
+    def evaluated_at(step):
+        return recordkit.evaluate(lean, "CartPole-v1", tmp_path / "run", starts=3, step=step)
+
+    a = evaluated_at(1)
+    with viewer(tmp_path, "--edit") as (url, _):
+        page.goto(address(url, "compare"))
+        expect(page.locator(".empty")).to_contain_text("Choose two evaluations")
+        b = evaluated_at(2)
+        expect(page.locator("tbody tr")).to_have_count(3)
+        page.keyboard.type("jlfell\n")
+        expect(page.locator(".about").last).to_contain_text("fell=true")
+        assert list(b.labels) == ["fell"] and not a.labels
+        page.keyboard.press("Escape")
+        shard = evaluated_at(3)[0]._shard.path
+        (shard / "header.json").write_text("{")
+        expect(page.locator(".summary").get_by_role("alert")).to_contain_text(shard.name)
+        expect(page.locator(".summary h2")).to_contain_text("step 2 and step 1")

@@ -46,6 +46,10 @@ def test_after_escape_a_digit_labels_the_episode_that_was_shown_last(page, editi
     page.keyboard.type("1")
     assert stored(page, editing) == {0: {"seen": True}, 51: {"seen": True}}
     expect(page.locator(".focused a")).to_have_text("#51")
+    page.keyboard.type("\nkkk1")
+    page.keyboard.press("Escape")
+    page.keyboard.type("k\n1")
+    assert stored(page, editing).keys() == {0, 47, 48, 51}
 
 
 def test_a_tenth_label_moves_no_other_digit_and_capitals_work(page, editing):

@@ -19,7 +19,7 @@ import recordkit
 from recordkit.errors import InputError, ReplayError
 from recordkit.replay import scene
 from recordkit.replay.script import Script
-from tests.support.page import open_episode, pixels, wait_for_step
+from tests.support.page import address, open_episode, pixels, wait_for_step
 from tests.support.playing import episodes_of, recorded
 from tests.support.processes import eventually
 
@@ -70,7 +70,7 @@ def test_nothing_listens_while_the_scene_is_built(tmp_path, monkeypatch):
     [episode] = recorded(gymnasium.make("Hopper-v5"), tmp_path, [3])
     before, during, show = ports(), [], scene.Figure.show
     monkeypatch.setattr(scene.Figure, "show", lambda *it: during.append(ports()) or show(*it))
-    scene.page([Script(episode)], 30, is_dark=False)
+    scene.page([Script(episode)], [0], 30, is_dark=False)
     assert during == [before] * 4
 
 
@@ -103,7 +103,8 @@ def test_a_pair_opens_in_3d_in_the_viewer_and_from_one_file(page, served, tmp_pa
         )
         for tag, push in (("a", -0.1), ("b", 0.1))
     )
-    open_episode(page, served, tmp_path, a[0], rec2="run/episodes/b", id2=b[0].id)
+    page.goto(address(served, "compare"))
+    page.click("tbody tr")
     page.get_by_role("button", name="3D").click()
     expect(page.locator(".instead")).to_contain_text(re.compile("Ghost: run · a.*Solid: run · b"))
     eventually(lambda: min(hues(page.locator("iframe"))) > 200)

@@ -1,5 +1,6 @@
 """Every number on the pages of runs is one that was logged, and all damage is named."""
 
+import json
 import re
 import shutil
 
@@ -12,7 +13,7 @@ from torchrl.record import CSVLogger as TorchRLLogger
 from recordkit import CSVLogger, TensorboardLogger, VideoRecorder, open_run
 from recordkit.plots.charts import plot_scalars
 from recordkit.viewer import long_curves
-from tests.support.browser import viewer
+from tests.support.browser import fetch, viewer
 from tests.support.page import (
     address,
     drag,
@@ -131,6 +132,7 @@ def test_seeds_are_grouped_by_what_was_varied_in_torchrls_runs(page, served, tmp
             {
                 "algo": algo,
                 "optim": {"lr": rate, "seed": seed},
+                "job_id": hash(name),
                 "logdir": f"/runs/{rate}{algo}{seed}",
             }
         )
@@ -230,3 +232,12 @@ def test_a_long_curve_is_read_once_and_again_only_if_it_is_edited(page, tmp_path
     with path.open("a") as file:
         file.write("100000,9.0\n")
     assert long_curves.LongFile(path).unread_bytes == 11 and highest() == 9
+
+
+def test_a_long_curve_with_a_damaged_row_is_not_sampled_again_and_again(served, tmp_path):
+    write_curve(tmp_path, "loss", range(70_000), [1] * 70_000)
+    path = tmp_path / "scalars/loss.csv"
+    path.write_bytes(path.read_bytes().replace(b"\n500,1.0", b"\n" + bytes(7)))
+    for sample in ("", "1"):
+        [found] = json.loads(fetch(served, f"/trends?runs=.&name=loss&sample={sample}")[1])
+        assert "isSample" not in found and "loss.csv is damaged" in found["problems"][0]

@@ -1,7 +1,7 @@
 // Chooses the view from the URL, and keeps it up to date with a live run.
 //
 // A view has a `node` and `update(state, contents, labeller)`, and may have `turn(stride)` for J and K, `back()` for
-// Escape, `onKey(event)` for other keys, and `leave()`. See labels.js for a view that takes labels.
+// Escape, `openFocused()` for Enter, `onKey(event)` for other keys, and `leave()`. See labels.js for a view that takes labels.
 import { clipsView } from "./clips.js";
 import { arrange, el, fill, isTyping, note, problem, sleep, startThemes } from "./common.js";
 import { compareView } from "./compare.js";
@@ -40,7 +40,7 @@ function enter(name, state) {
           state.id2,
           state.a,
           state.scene,
-          state.camera ?? cameraOf(contents.root, state.rec),
+          cameraOf(contents.root, state),
         ])
       : name;
   if (open?.identity !== identity) {
@@ -110,7 +110,10 @@ function onKey(event) {
   if (!open || isTyping(event)) return;
   const key = event.key.toLowerCase();
   if (STRIDES.has(key)) inOrder(() => open.view.turn?.(STRIDES.get(key)));
-  else if (key === "escape") inOrder(() => open.view.back?.());
+  else if (key === "enter" && event.target.matches("body, .results tbody a, .tile")) {
+    event.preventDefault();
+    inOrder(() => open.view.openFocused?.());
+  } else if (key === "escape") inOrder(() => open.view.back?.());
   else if (!(open.view.labelTarget && labeller?.onKey(event, key))) open.view.onKey?.(event);
 }
 

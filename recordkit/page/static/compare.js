@@ -53,12 +53,13 @@ export function compareView() {
   const controls = box("bar toolbar choosing", side(0), side(1), box("bar", "on", fields[2].node, swap));
 
   function drawChoosers({ evaluations, state }) {
+    controls.hidden = !evaluations.length;
     for (const [index, letter] of [..."AB"].entries()) {
       const [rec, where] = [letter.toLowerCase(), `where${letter}`];
       const chosen = evaluations.findIndex((each) => each.rec === state[rec] && each.where === (state[where] ?? ""));
       const options = [
         ...evaluations.map((each, at) => [at, titleOf(each)]),
-        ...(chosen < 0 ? [[-1, `${state[rec]}, filtered`]] : []),
+        ...(chosen < 0 ? [[-1, state[rec] ? `${state[rec]}, filtered` : "Choose…"]] : []),
       ];
       fill(
         choosers[index],
@@ -72,9 +73,8 @@ export function compareView() {
   /** At first it is the latest two evaluations. */
   async function loadChoices() {
     const evaluations = await ask("evaluations");
-    if (!currentState().a && evaluations.length && currentState().view === "compare") {
-      const evaluated = evaluations.filter((each) => each.step !== null);
-      const [a, b = a] = (evaluated.length > 1 ? evaluated : evaluations).slice(-2);
+    const [a, b] = evaluations.filter((each) => each.step !== null).slice(-2);
+    if (b && !currentState().a && !currentState().b && currentState().view === "compare") {
       remember({ a: a.rec, whereA: a.where, b: b.rec, whereB: b.where });
     }
     return { evaluations, state: comparisonIn(currentState()) };
@@ -98,13 +98,12 @@ export function compareView() {
       const before = shown;
       shown = comparisonIn(currentState());
       for (const { input, name } of fields) if (shown[name] !== before[name]) input.value = shown[name] ?? "";
-      controls.hidden = !shown.a;
-      const isAlike = shown.a === shown.b && shown.whereA === shown.whereB;
+      const lacksTwo = !shown.a || !shown.b || (shown.a === shown.b && shown.whereA === shown.whereB);
       const advice =
         'recordkit.evaluate(policy, "LunarLander-v3", "runs/name", tag="b") records an evaluation. This page will notice.';
-      fill(messages, isAlike && empty("Choose two evaluations", advice));
+      fill(messages, lacksTwo && empty("Choose two evaluations", advice));
       try {
-        if (!isAlike) return await refresh();
+        if (!lacksTwo) return await refresh();
       } catch (error) {
         if (isMistake(error)) forget();
         throw error;

@@ -8,15 +8,22 @@ import { Player } from "./player.js";
 import { ServedEpisode } from "./served.js";
 import { ask, isAborted, route } from "./server.js";
 
-/** The camera that was last chosen for a recording's episodes. */
-export const cameraOf = (root, rec) => stored(`camera ${root} ${rec}`) || undefined;
+// In the URL, this stands for the camera that an episode has anyway.
+const USUAL = "-";
+
+/** The camera in a state, or else the one that was last chosen for its recording. The usual one has no name. */
+export function cameraOf(root, { rec = "", camera = stored(`camera ${root} ${rec}`) }) {
+  return camera && camera !== USUAL ? camera : undefined;
+}
 
 export function episodeView(state, contents) {
   const { rec, id, rec2, id2, where, sort } = state;
-  const viewpoint = state.camera ?? cameraOf(contents.root, rec);
+  const viewpoint = cameraOf(contents.root, state);
   const addresses = [{ rec, id, viewpoint }, ...(id2 ? [{ rec: rec2, id: id2, viewpoint }] : [])];
   const both = { rec, id, rec2, id2, viewpoint };
   const isPair = Boolean(state.a && id2);
+  // Which side takes labels. Of a comparison's pair, it is B that is being judged.
+  const labelled = Number(isPair);
   // The page that it was opened from.
   const origin = isPair
     ? { view: "compare", ...comparisonIn(state) }
@@ -48,7 +55,7 @@ export function episodeView(state, contents) {
   /** What the user has chosen to look at stays from one episode to the next. */
   function open(changes) {
     const { keys, looks, camera, scene } = currentState();
-    go({ ...origin, view: "episode", keys, looks, camera, scene, ...changes });
+    go({ ...origin, view: "episode", rec, keys, looks, camera, scene, ...changes });
   }
 
   /** What is beside the episode may fail without it. */
@@ -148,10 +155,11 @@ export function episodeView(state, contents) {
   function drawLooking(episodes) {
     const { viewpoints } = episodes[0];
     if (!episodes.every((each) => each.viewpoints.length)) return;
+    if (!state.camera) remember({ camera: viewpoint ?? USUAL });
     const stay = (changes) => open({ id, rec2, id2, step: currentState().step, ...changes });
     const choose = (camera) => {
+      stay({ camera: camera || USUAL });
       store(`camera ${contents.root} ${rec}`, camera);
-      stay({ camera });
     };
     const options = [["", "Usual camera"], ...viewpoints.map((name) => [name, `Camera: ${name}`])];
     const modes = [
@@ -187,7 +195,7 @@ export function episodeView(state, contents) {
   }
 
   function showLabels(labels) {
-    player.sides[0]?.showLabels(labels, labeller && ((name) => labeller.change("remove", name)));
+    player.sides[labelled]?.showLabels(labels, labeller && ((name) => labeller.change("remove", name)));
   }
 
   async function load() {
@@ -226,7 +234,7 @@ export function episodeView(state, contents) {
     const showing =
       latest !== versions && player.show(episodes.map((about, index) => new ServedEpisode(addresses[index], about)));
     versions = latest;
-    showLabels(episodes[0].labels);
+    showLabels(episodes[labelled].labels);
     await showing;
     if (player.isLeft || !showing) return;
     if (id2) drawParting(parted);
@@ -250,25 +258,26 @@ export function episodeView(state, contents) {
   addEventListener("popstate", onAddress);
   addEventListener("themechange", onTheme);
   Object.assign(lastShown, { rec, id, row: 0 });
-  if (viewpoint && !state.camera) remember({ camera: viewpoint });
   return {
     node: player.node,
     turn,
     back,
     update(_state, _contents, given) {
       labeller = given;
+      labeller?.sayFor(id2 ? "AB"[labelled] : "");
       if (!neighbours) aside(drawNeighbours(), turning);
       return refresh();
     },
     async labelTarget() {
       await settledNeighbours();
-      return { rec, id };
+      return addresses[labelled];
     },
-    onLabelled: (labels, labelled) => labelled === id && showLabels(labels),
+    onLabelled: (labels, whose) => whose === addresses[labelled].id && showLabels(labels),
     onKey: (event) => state.scene || player.onKey(event),
     leave() {
       removeEventListener("popstate", onAddress);
       removeEventListener("themechange", onTheme);
+      labeller?.sayFor("");
       player.leave();
     },
   };

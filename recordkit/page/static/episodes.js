@@ -333,7 +333,7 @@ export function episodesView() {
         rec: given.rec ?? (contents.recordings.includes(before.rec) ? before.rec : contents.recordings[0]),
       };
       if (!given.rec) remember({ rec: state.rec });
-      viewpoint = state.camera ?? cameraOf(contents.root, state.rec);
+      viewpoint = cameraOf(contents.root, state);
       axis.followUrl();
       drawControls(contents, before);
       try {
@@ -360,7 +360,14 @@ export function episodesView() {
       await returning;
       return focused?.node.isConnected && !results.hidden && { rec: state.rec, id: focused.episode.id };
     },
-    onLabelled: () => refresh().catch(() => {}),
+    async openFocused() {
+      await returning;
+      if (focused?.node.isConnected && !results.hidden) go(target(focused.episode.id));
+    },
+    async onLabelled() {
+      await returning;
+      await refresh().catch(() => {});
+    },
     onKey(event) {
       if (event.key !== "/") return;
       event.preventDefault();

@@ -9,7 +9,7 @@ const MOST_QUICK = 9;
 export class Labeller {
   quick = box("bar");
   trouble = el("div");
-  input = el("input", { type: "text", className: "label", ariaLabel: "Label", placeholder: "L to label: why=slipped" });
+  input = el("input", { type: "text", className: "label", ariaLabel: "Label" });
   node = box("labeller", this.trouble, box("bar", this.input, this.quick));
   // The changes are sent one after another, so that they are stored in the order in which they were made.
   sending = Promise.resolve();
@@ -29,7 +29,13 @@ export class Labeller {
       this.focusBefore?.focus();
     };
     addEventListener("beforeunload", (event) => this.unsent && event.preventDefault());
+    this.sayFor("");
     this.drawQuick();
+  }
+
+  /** Of two episodes, `letter` is the one that takes the labels. */
+  sayFor(letter) {
+    this.input.placeholder = `L to label${letter && ` ${letter}`}: why=slipped`;
   }
 
   drawQuick() {

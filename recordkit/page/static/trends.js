@@ -3,6 +3,11 @@ import { upTo } from "./common.js";
 import { indexAt, number, plural } from "./numbers.js";
 
 const GROUP_POINTS = 300;
+// Names of hyperparameters. Each counts only where no two runs have the same value.
+const OF_A_RUN =
+  /(^|[._-])(run|exp|experiment|job|title|time|timestamp|date|comment)($|[._-])|(dir|directory|path|folder|file)$/i;
+const IDENTIFIER = /(^|\.)name$|(^|[._-])(p?id|timestamp|start_time)$/i;
+const OF_AN_EXPERIMENT = /^(env|algo|model|policy|task)/i;
 
 /** A bell-shaped moving mean, which lags by nothing. `amount` is from 0 to 1. What is not finite stays so. */
 export function smoothed(values, amount) {
@@ -65,16 +70,12 @@ export function differing(hparams) {
 export function settings(runs) {
   const [hparams, names] = [Object.values(runs), Object.keys(runs)];
   const namesEachRun = (name) => {
-    const values = hparams.map((each) => each[name]);
-    if (new Set(values).size < values.length || !values.every((value) => typeof value === "string")) return false;
-    if (
-      /(^|[._-])(run|exp|experiment|job|title|time|timestamp|date|comment)($|[._-])|(dir|directory|path|folder|file)$/i.test(
-        name,
-      )
-    )
-      return true;
-    const hasOwnName = values.every((value, index) => value.includes(names[index].split("/").at(-1)));
-    return (hasOwnName || /(^|\.)name$/i.test(name)) && !/^(env|algo|model|policy|task)/i.test(name);
+    const own = names.map((run) => [run, runs[run][name]]).filter(([, value]) => value !== undefined);
+    if (new Set(own.map(([, value]) => value)).size < own.length) return false;
+    const isText = own.every(([, value]) => typeof value === "string");
+    if (isText && OF_A_RUN.test(name)) return true;
+    const hasRunsName = isText && own.every(([run, value]) => value.includes(run.split("/").at(-1)));
+    return (hasRunsName || IDENTIFIER.test(name)) && !OF_AN_EXPERIMENT.test(name);
   };
   return differing(hparams).filter((name) => !/seed/i.test(name) && !namesEachRun(name));
 }

@@ -1,7 +1,7 @@
 // What a comparison of two evaluations found: its verdict, its checks and its pairs.
 import { Axis, Chart } from "./chart.js";
 import { colour } from "./colours.js";
-import { box, el, fill, muted, note, swatch, upTo } from "./common.js";
+import { box, el, fill, muted, note, problem, swatch, upTo } from "./common.js";
 import { Lines } from "./lines.js";
 import { go, link } from "./navigation.js";
 import { asNumber, number, plural, signed } from "./numbers.js";
@@ -49,9 +49,16 @@ export class Verdict {
   node = box("answer", box("stack", this.summary, this.plot), this.list);
 
   /** `pairs` are those that can be opened, which in an export are only some. `stateOf(index)` gives the page of one. */
-  show({ report, pairs }, stateOf) {
+  show({ report, pairs, problems = [] }, stateOf) {
     this.stateOf = stateOf;
-    fill(this.summary, headline(report), figures(report), el("p", {}, report.summary), report.checks.map(note));
+    fill(
+      this.summary,
+      headline(report),
+      figures(report),
+      el("p", {}, report.summary),
+      problems.map(problem),
+      report.checks.map(note),
+    );
     this.plot.hidden = this.list.hidden = !pairs.length;
     if (!pairs.length) return;
     this.drawPlot(report, pairs);
