@@ -19,7 +19,8 @@ from recordkit.viewer.library import Library, Snapshot
 
 def evaluations(library: Library) -> list[dict[str, Any]]:
     """What can be compared: each evaluation, oldest first, and then the other recordings whole."""
-    found, others = [], []
+    found: list[dict[str, Any]] = []
+    others = []
     for name in library.contents()["recordings"]:
         with suppress(RecordkitError, OSError):  # Its own table says what is wrong with it.
             episodes = open_recording(library.recording_path(name), skip_damaged=True)

@@ -18,12 +18,12 @@ from recordkit._base.dtypes import Array
 from recordkit.replay import cache
 from recordkit.runs.restarts import MOST_UNLOGGED, rows_that_go_back
 from recordkit.runs.scalar_file import parse_rows
-from recordkit.viewer.thinning import POINTS, STRETCH, as_stretches, merged
+from recordkit.viewer.thinning import POINTS, STRETCH, as_columns, as_stretches, merged
 
 # A file above this size is summed up.
 LONG_BYTES = 1 << 19
 # Parsing holds the GIL, so other requests get their turn between pieces.
-_PIECE_BYTES = 1 << 17
+_PIECE_BYTES = 1 << 18
 _STRETCH_ROWS = 128
 _SAMPLES, _SAMPLE_BYTES = 400, 512
 # The first and the last step to show.
@@ -103,13 +103,13 @@ class LongFile:
             steps, values = parse_rows(piece)
             if len(steps) != len(ends):
                 raise ValueError("it has empty rows")
-            stretches.append(merged(as_stretches(steps, values), _STRETCH_ROWS))
-            before = parse_rows(tail)[0][-1] if tail else steps[0]
+            stretches.append(merged(as_columns(steps, values), _STRETCH_ROWS))
+            before = int(tail.splitlines()[-1].partition(b",")[0]) if tail else steps[0]
             row_starts = offsets[-1][-1] + np.append(0, ends[:-1])
             backwards.append(row_starts[np.diff(steps, prepend=before) < 0][: MOST_UNLOGGED + 1])
             stops = np.append(ends[_STRETCH_ROWS - 1 : -1 : _STRETCH_ROWS], ends[-1])
             offsets.append(offsets[-1][-1] + stops)
-            tail = piece[np.append(0, ends)[-9:][0] :]
+            tail = piece[-256:]
             file.seek(offsets[-1][-1])
         if len(data) == _PIECE_BYTES:
             raise ValueError("its rows do not end in newlines")
@@ -144,20 +144,19 @@ class LongFile:
 
     def sample(self, restarts: Sequence[int] | None) -> list[Array]:
         """Some points of each attempt, to show until all of the file has been read."""
-        pieces, offsets = [], []
+        pieces = {}  # By the offset of its first row.
         with self.path.open("rb") as file:
-            for start in np.linspace(0, self.path.stat().st_size - _SAMPLE_BYTES, _SAMPLES):
-                data = _between(file, int(start), int(start) + _SAMPLE_BYTES)
-                ends = np.flatnonzero(np.frombuffer(data, np.uint8) == ord("\n")) + 1
-                ends = ends if start else np.append(0, ends)
-                if len(ends) > 1:
-                    pieces.append(data[ends[0] : ends[-1]])
-                    offsets.append(int(start) + ends[1:])
-        steps, values = parse_rows(b"".join(pieces))
-        if restarts is None:
-            starts = rows_that_go_back(steps)
-        else:
-            starts = np.concatenate(offsets).searchsorted(restarts, "right").tolist()
+            last = self.path.stat().st_size - _SAMPLE_BYTES
+            for start in np.linspace(0, last, _SAMPLES).astype(int).tolist():
+                data = _between(file, start, start + _SAMPLE_BYTES)
+                skipped = data.find(b"\n") + 1 if start else 0
+                pieces[start + skipped] = data[skipped : data.rfind(b"\n") + 1]
+        steps, values = parse_rows(b"".join(pieces.values()))
+
+        def rows_before(size: int) -> int:
+            return sum(rows.count(b"\n", 0, max(size - at, 0)) for at, rows in pieces.items())
+
+        starts = rows_that_go_back(steps) if restarts is None else [*map(rows_before, restarts)]
         return np.split(as_stretches(steps, values), starts)
 
 

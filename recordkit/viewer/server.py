@@ -14,7 +14,7 @@ from urllib.parse import urlsplit
 import uvicorn
 from starlette.applications import Starlette
 from starlette.requests import Request
-from starlette.responses import FileResponse, PlainTextResponse, Response
+from starlette.responses import PlainTextResponse, Response
 from starlette.routing import Route
 
 from recordkit.errors import RecordkitError, RecordkitWarning
@@ -71,7 +71,7 @@ def make_app(
     ``flags`` say the same on a command line.
     """
     routes = Routes(Library(root), drawing, may_edit, flags)
-    files = {path.name: path for path in STATIC.iterdir() if path.suffix in _TYPES}
+    files = {path.name: path.read_bytes() for path in STATIC.iterdir() if path.suffix in _TYPES}
 
     def answer(request: Request) -> Response:
         name = request.path_params.get("name", "index.html")
@@ -88,7 +88,7 @@ def make_app(
         if name == "index.html" and not has_token:
             return PlainTextResponse(_NO_TOKEN, 403)
         if name in files:  # The scripts and the style are the same for everyone.
-            return FileResponse(files[name], media_type=_TYPES[files[name].suffix])
+            return Response(files[name], media_type=_TYPES[Path(name).suffix])
         if not has_token:
             return _json({"error": _NO_TOKEN}, 403)
         if name.startswith("_") or name not in vars(Routes):

@@ -34,20 +34,32 @@ def extremes(values: Array, buckets: int = 600) -> Array:
     return np.unique(np.minimum(np.array(picks) + np.arange(len(padded)) * size, len(values) - 1))
 
 
+def as_columns(steps: Array, values: Array) -> dict[str, Array]:
+    """The fields of a stretch for each point. Merging these is quicker than merging stretches."""
+    steps, is_finite = steps.astype(float), np.isfinite(values)
+    finite = np.where(is_finite, values, np.nan)
+    return dict.fromkeys(("first", "last", "step", "low_step", "high_step"), steps) | {
+        "points": np.ones(len(steps)),
+        "count": is_finite * 1.0,
+        "sum": np.where(is_finite, values, 0),
+        "low": finite,
+        "high": finite,
+        "bad_step": np.where(is_finite, np.nan, steps),
+    }
+
+
 def as_stretches(steps: Array, values: Array) -> Array:
     """One for each point."""
-    found, is_finite = np.empty(len(steps), STRETCH), np.isfinite(values)
-    found["first"] = found["last"] = found["step"] = steps
-    found["low_step"] = found["high_step"] = steps
-    found["points"], found["count"], found["sum"] = 1, is_finite, np.where(is_finite, values, 0)
-    found["low"] = found["high"] = np.where(is_finite, values, np.nan)
-    found["bad_step"] = np.where(is_finite, np.nan, steps)
+    found = np.empty(len(steps), STRETCH)
+    for name, column in as_columns(steps, values).items():
+        found[name] = column
     return found
 
 
-def merged(stretches: Array, size: int) -> Array:
+def merged(stretches: Array | dict[str, Array], size: int) -> Array:
     """Each ``size`` consecutive stretches as one."""
-    starts = np.arange(0, len(stretches), size)
+    count = len(stretches["step"])
+    starts = np.arange(0, count, size)
     found = np.empty(len(starts), STRETCH)
     merges: dict[str, Any] = {"points": np.add, "count": np.add, "sum": np.add}
     merges |= {"first": np.fmin, "low": np.fmin, "bad_step": np.fmin}
@@ -56,9 +68,10 @@ def merged(stretches: Array, size: int) -> Array:
         for name, merge in merges.items():
             found[name] = merge.reduceat(stretches[name], starts)
     for name in ("low", "high"):
-        is_extreme = stretches[name] == found[name].repeat(size)[: len(stretches)]
-        steps = np.where(is_extreme, stretches[f"{name}_step"], np.nan)
-        found[f"{name}_step"] = np.fmin.reduceat(steps, starts)
+        # Where several have the extreme value, any of their steps will do.
+        extremes = np.flatnonzero(stretches[name] == found[name].repeat(size)[:count])[::-1]
+        found[f"{name}_step"] = np.nan
+        found[f"{name}_step"][extremes // size] = stretches[f"{name}_step"][extremes]
     weighted = stretches["step"] * stretches["points"]
     found["step"] = np.add.reduceat(weighted, starts) / found["points"]
     return found
