@@ -9,6 +9,7 @@ from torchrl.data import LazyTensorStorage, ReplayBuffer
 from recordkit import Every, InputError, LoggerMonitor, RecordkitWarning, VideoRecorder, open_run
 from tests.support.painted import Painted, wrap
 from tests.support.processes import eventually
+from tests.support.warned import our_count
 
 
 class Source:
@@ -101,7 +102,7 @@ def test_error_policies(logger):
     quiet.watch(None, name="bad", stats_fn=broken), quiet.watch(Source(a=1))
     with pytest.warns(RecordkitWarning, match="'bad'.*down") as caught:
         assert [list(quiet.step()) for _ in range(2)] == [["source"]] * 2
-    assert len(caught) == 1
+    assert our_count(caught) == 1
     quiet.unwatch("bad")
     failed.clear()
     with pytest.raises(LookupError, match="down"), LoggerMonitor(logger, on_error="raise") as loud:

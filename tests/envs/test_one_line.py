@@ -12,6 +12,7 @@ from recordkit import InputError, RecordkitWarning, open_run, record
 from tests.support.gym_painted import Giving, GymPainted, play, vector
 from tests.support.painted import Painted, clips, episode, run, wrap
 from tests.support.truth import recording
+from tests.support.warned import our_count
 
 
 def test_anything_else_is_pointed_to_the_loop_recorder(tmp_path):
@@ -148,7 +149,7 @@ def test_max_bytes(tmp_path):
 def test_an_info_key_that_never_appears_is_named_once(tmp_path):
     with pytest.warns(RecordkitWarning, match="'succes'") as caught:
         play(record(GymPainted(), tmp_path, info_keys=["succes", "bonus"]))
-    assert len(caught) == 1
+    assert our_count(caught) == 1
 
 
 def test_an_env_that_is_dropped_is_freed_at_once(tmp_path):

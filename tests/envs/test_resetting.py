@@ -10,6 +10,7 @@ from recordkit import RecordkitWarning, open_run, record
 from tests.support.gym_painted import GymPainted, vector
 from tests.support.painted import clips, episode
 from tests.support.truth import assert_painted, recording
+from tests.support.warned import our_count
 
 
 @pytest.fixture(autouse=True)
@@ -77,7 +78,7 @@ def test_one_that_does_not_say_so_leaves_no_false_transition(tmp_path, wrap, has
     env = gymnasium.wrappers.TransformReward(wrap(GymPainted(3)), lambda it: it * has_rewards)
     with pytest.warns(RecordkitWarning, match="autoreset=") as caught:
         play(record(env, tmp_path, when=None, overlay=False))
-    assert len(caught) == 1
+    assert our_count(caught) == 1
     assert_only_true_transitions(tmp_path)
     found = recording(tmp_path)
     assert sum(each.length for each in found) == 13

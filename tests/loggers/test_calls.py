@@ -25,6 +25,7 @@ from recordkit import (
 from recordkit.loggers.records import METHODS
 from recordkit.store.files import Folder
 from tests.support.painted import Painted, wrap
+from tests.support.warned import our_count
 
 
 def points(run_dir, name):
@@ -52,7 +53,7 @@ def test_none_is_left_out_with_one_warning(logger):
     with pytest.warns(RecordkitWarning, match="'bar/rate'") as caught:
         for step in range(3):
             assert logger.log_metrics({"bar": {"rate": None, "n": step}}) == {"bar/n": step}
-    assert len(caught) == 1 and open_run(logger.run_dir).names() == ["bar/n"]
+    assert our_count(caught) == 1 and open_run(logger.run_dir).names() == ["bar/n"]
 
 
 def test_a_prefixed_recording_and_too_many_bins(tmp_path):
@@ -110,7 +111,8 @@ def test_the_scalars_of_another_tools_tensorboard_run(tmp_path):
     [file] = tmp_path.iterdir()
     data = file.read_bytes()
     file.write_bytes(data[:-5])
-    assert len(points(tmp_path, "new")) == 2
+    with pytest.warns(RecordkitWarning, match="a part of a record"):
+        assert len(points(tmp_path, "new")) == 2
     file.write_bytes(data[:-9] + b"x" * 9)
     with pytest.warns(RecordkitWarning, match="damaged"):
         assert len(points(tmp_path, "old")) == 3

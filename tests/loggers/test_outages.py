@@ -35,6 +35,7 @@ from tests.support.mlflow_server import MlflowServer
 from tests.support.painted import VIDEO
 from tests.support.processes import eventually, python, started
 from tests.support.wandb_server import WandbServer
+from tests.support.warned import our_count
 
 
 @pytest.fixture(scope="module")
@@ -89,7 +90,7 @@ def test_the_backlog_is_sent_when_the_server_is_back(server, tmp_path, monkeypat
             logger.log_hparams({"a": 1}),
         )
         logger.flush(), logger.state_dict(), logger.flush()
-    assert len(caught) == 1
+    assert our_count(caught) == 1
     server.start()
     eventually(lambda: logger._outbox.is_empty)
     assert server.points(logger.id, "x") == counted(1100)
@@ -203,7 +204,7 @@ def test_a_run_or_experiment_that_was_deleted(server, tmp_path):
     server.client().delete_experiment(logger.experiment.info.experiment_id)
     with pytest.warns(RecordkitWarning, match="has been deleted"):
         count(logger, range(3)), logger.close()
-    assert len(caught) == 1 and len({first.id, second, logger.id}) == 3
+    assert our_count(caught) == 1 and len({first.id, second, logger.id}) == 3
     assert server.points(logger.id, "x") == counted(3)
 
 
@@ -223,7 +224,7 @@ def test_a_file_that_is_gone_or_outside_holds_nothing_up(server, tmp_path):
         for file in ("videos/gone.mp4", "../private.txt"):
             logger._outbox.put({"file": file, "as": "texts/a.txt"})
         count(logger, range(2)), logger.close()
-    assert len(caught) == 2 and server.points(logger.id, "x") == counted(2)
+    assert our_count(caught) == 2 and server.points(logger.id, "x") == counted(2)
     assert not list(server.artifacts.rglob(f"{logger.id}/**/a.txt"))
     (tmp_path / "private.txt").unlink()
     with pytest.warns(RecordkitWarning, match="deleted first"):
@@ -380,7 +381,7 @@ def test_an_sdk_that_raises_costs_one_warning_and_no_value(tmp_path):
     logger.experiment.finish()
     with pytest.warns(RecordkitWarning, match="every value is in") as caught:
         count(logger, range(5))
-    assert len(caught) == 1 and read_csv(logger).scalars == {"x": counted(5)}
+    assert our_count(caught) == 1 and read_csv(logger).scalars == {"x": counted(5)}
     assert "the SDK raised" in json.loads((logger.run_dir / "run.json").read_text())["gap"]
 
 

@@ -12,6 +12,7 @@ from torchrl.envs import CatFrames, GrayScale, RenameTransform, ToTensorImage
 from recordkit import InputError, RecordkitWarning, VideoRecorder, open_run
 from recordkit.pictures.encoder import Encoding, Mp4Writer
 from tests.support.painted import Painted, clips, decode, episode, paint, read_grid, wrap
+from tests.support.warned import our_count
 
 RGB = torch.randint(
     256, (6, 20, 28, 3), dtype=torch.uint8, generator=torch.Generator().manual_seed(0)
@@ -193,7 +194,7 @@ def test_a_change_of_size_keeps_every_frame(logger):
     frames = [paint(0, 0, t).repeat_interleave(1 + (t > 2), 0) for t in range(5)]
     with pytest.warns(RecordkitWarning, match=r"changed from \(32, 48\) to \(64, 48\)") as caught:
         film(logger, frames)
-    assert len(caught) == 1
+    assert our_count(caught) == 1
     assert clips(logger) == [episode(0, 0, 2), episode(0, 0, [3, 4])]
 
 
@@ -202,7 +203,7 @@ def test_nan_pixels(exact):
     frames[2:, 0, 0] = torch.nan
     with pytest.warns(RecordkitWarning, match="NaN") as caught:
         shown = film(exact, frames)
-    assert len(caught) == 1
+    assert our_count(caught) == 1
     np.testing.assert_array_equal(shown, (frames.nan_to_num() * 255).round())
 
 
@@ -211,7 +212,7 @@ def test_a_black_clip_is_written_with_a_warning(logger):
         RecordkitWarning, match=r"'eval' \(episode 0 of sub-env 0\) is black"
     ) as caught:
         assert len(film(logger, RGB * 0)) == 6
-    assert len(caught) == 1
+    assert our_count(caught) == 1
 
 
 def test_lossless(logger):

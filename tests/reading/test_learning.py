@@ -28,6 +28,7 @@ from tests.support.gym_painted import GymPainted, vector
 from tests.support.painted import Painted, run, wrap
 from tests.support.scripted import record_random
 from tests.support.truth import recording
+from tests.support.warned import our_count
 
 pytestmark = pytest.mark.filterwarnings("ignore:The env resets within", "ignore:.*did not finish")
 IDS, DONE, PADDING = ("collector", "traj_ids"), ("next", "done"), ("collector", "mask")
@@ -267,7 +268,7 @@ def test_short_episodes_are_counted_or_padded(tmp_path):
     episodes = cut(tmp_path)
     with pytest.warns(RecordkitWarning, match="2 of 4 episodes .* pad=True") as caught:
         assert len(episodes.dataset(4)) == 3
-    assert len(caught) == 1
+    assert our_count(caught) == 1
     with pytest.raises(InputError, match=r"longest episode has 5.*pad=True"):
         episodes.dataset(20)
     for stride, expected in [(1, [3, 4, 4, 1, 4]), (4, [3, 4, 1, 1, 4]), (5, [3, 4, 1, 4])]:

@@ -18,6 +18,7 @@ from recordkit.store.files import Folder
 from tests.support.episodes import observed
 from tests.support.gym_painted import GymPainted, vector
 from tests.support.painted import Painted, Rendered, clips, episode, total_reward, wrap
+from tests.support.warned import our_count
 
 PACKAGE = str(Path(recordkit.__file__).parent)
 # INTERRUPTS=9999 tries every place.
@@ -156,7 +157,7 @@ def test_a_slow_disk_is_told_of_once(tmp_path, monkeypatch):
         for _ in range(3):
             env.rollout(5)
             env.transform.dump()
-    assert len(caught) == 1
+    assert our_count(caught) == 1
 
 
 class Clock:

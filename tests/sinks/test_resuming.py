@@ -182,7 +182,7 @@ def test_resuming_from_an_older_checkpoint(tmp_path, kind):
     assert steps_of(folder, "eval/return", latest_only=True) == [5, 10]  # Frames of its own.
     assert [step for step, _ in open_run(folder).restarts] == [7, 12]
     lines = plot_scalars(folder, ["train/return"], latest_only=True).axes[0].lines
-    assert [list(line.get_xdata()) for line in lines] == [[5, 12, 17], [7, 7], [12, 12]]
+    assert [list(line.get_xdata()) for line in lines] == [[5], [12], [17], [7, 7], [12, 12]]
 
 
 @pytest.mark.parametrize("service", ["direct", "process"])

@@ -11,6 +11,7 @@ from recordkit import RecordkitWarning, TensorDictRecorder, open_recording
 from tests.support.episodes import assert_holds, assert_same
 from tests.support.painted import Painted, run, wide, wrap
 from tests.support.processes import eventually
+from tests.support.warned import our_count
 
 
 def test_steps_are_committed_in_the_background(tmp_path, quick_seal):
@@ -46,7 +47,7 @@ def test_the_disk_budget_stops_recording_but_not_training(tmp_path):
     with pytest.warns(RecordkitWarning, match="max_bytes") as caught:
         assert len(run(env, 200)) == 200
         env.close()
-    assert len(caught) == 1
+    assert our_count(caught) == 1
     assert 150_000 < sum(path.stat().st_size for path in tmp_path.glob("*/*")) <= 200_000
     assert open_recording(tmp_path)[0].length == 5
 

@@ -1,5 +1,6 @@
 """What a step costs, in counts that no noise can move."""
 
+import gc
 import sys
 from collections import Counter
 from pathlib import Path
@@ -34,11 +35,13 @@ def calls_of(step):
     for _ in range(5):
         step()
     entered = []
+    gc.disable()  # Other libraries have callbacks there.
     sys.setprofile(lambda frame, event, _: event == "call" and entered.append(frame.f_code))
     try:
         step()
     finally:
         sys.setprofile(None)
+        gc.enable()
     return Counter(f"{code.co_filename}:{code.co_name}" for code in entered)
 
 

@@ -10,6 +10,7 @@ from tests.support.devices import imitated_device
 from tests.support.simulators import IsaacLab2, make
 from tests.support.stacks import LENGTH, Script, TensorLoop, TorchRL, tick_of
 from tests.support.truth import recording, rows
+from tests.support.warned import our_count
 
 UNSIGNED = ["uint16", "uint32", "uint64"]
 
@@ -104,7 +105,7 @@ def test_a_captured_step_leaves_a_gap_and_one_warning(tmp_path, capturing, start
     capturing.clear()
     step(), step()
     env.close()
-    assert len(caught) == 1
+    assert our_count(caught) == 1
     episodes = recording(tmp_path).filter(env=1).sort("number")
     stored = [[state[2] for state in rows(episode, ("next", "policy"))] for episode in episodes]
     assert stored == [[*range(1, ordinary + 1)]] * bool(ordinary) + [[ordinary + 3, ordinary + 4]]

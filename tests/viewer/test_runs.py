@@ -45,7 +45,10 @@ def test_six_noisy_runs_are_six_trends(page, served, tmp_path):
         assert (np.diff(ink[:, int(across * ink.shape[1])].astype(int), prepend=0) == 1).sum() == 6
     texts = hover(plot(page, "return"), 0.5).locator(".row b")
     expect(texts).to_have_count(6)
-    assert [round(float(each.split()[0])) for each in texts.all_text_contents()] == list(range(6))
+    said = plot(page, "return").locator(".tip small").first.text_content().replace(",", "")
+    first, last = map(int, re.match(r"mean of \d+ values in steps (\d+) to (\d+)", said).groups())
+    means = np.arange(6) + noise[:, first : last + 1].mean(1)
+    assert [float(each) for each in texts.all_text_contents()] == pytest.approx(means, abs=1e-3)
     page.get_by_label("Smoothing").fill("0")
     expect(plot(page, "return").locator(".remark")).to_be_empty()
 
@@ -179,13 +182,11 @@ def test_a_tensorboard_run_has_its_restart_its_histograms_and_its_media(page, se
     page.goto(address(served, "curves", smooth=0))
     chart = drawn(page, "loss")
     expect(chart.locator(".restart")).to_have_attribute("title", "restarted at step 5")
-    repeated = pixels(chart.locator("canvas"))[..., 3].astype(bool).sum()
-    with page.expect_response(re.compile("trends.*latest=1")):
-        page.get_by_label("Hide what a restart repeated").check()
-    page.wait_for_function(
-        "most => document.querySelector('canvas').getContext('2d').getImageData(0, 0, 999, 999).data.filter((value, at) => at % 4 == 3 && value).length < most",
-        arg=int(repeated) // 2 + 200,
-    )
+    expect(hover(chart, 0.5).locator("b")).to_have_text(["0", "3"])
+    expect(chart.locator(".remark")).to_contain_text("pale")
+    page.get_by_label("Hide what a restart repeated").check()
+    expect(chart.locator(".remark")).to_be_empty()
+    drawn(page, "loss")
     expect(hover(chart, 0.5).locator("b")).to_have_text("3")
 
     page.click("nav >> text=Media")

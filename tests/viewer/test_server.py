@@ -39,8 +39,8 @@ def test_the_routes_and_the_pages_urls_answer(page, url, painted):
     ] == painted.worst().id
     assert table.keys() >= {"total", "matching", "pageRows", "points", "trend", "best", "problems"}
     about = get(f"/episode?{episode}")
-    assert (about["count"], about["faults"][0]["step"], about["lowest"]) == (200, 170, 170)
-    assert [(fault["key"], fault["at"]) for fault in about["faults"]] == [("next/speed", 169)]
+    assert (about["count"], about["lowest"]) == (200, 170)
+    assert [(fault["key"], fault["step"]) for fault in about["faults"]] == [("next/speed", 170)]
     assert about.keys() >= {"thinned", "name", "fps", "cameras", "described", "returns"}
     numbers = fetch(url, f'/numbers?{episode}&parts=[["observation",0,200,0,3]]')[1]
     observations = np.frombuffer(numbers, np.float32, 600).reshape(200, 3)
@@ -53,7 +53,7 @@ def test_the_routes_and_the_pages_urls_answer(page, url, painted):
     assert [card["step"] for card in cards] == [0, 1]
     assert fetch(url, f"/clip?file={cards[0]['file']}", Range="bytes=4-7") == (206, b"ftyp")
     assert "loss" in get("/runs?runs=a")["a"]["names"]
-    [trend] = get("/trends?runs=a&name=loss")
+    [trend] = get("/trends?runs=a&name=loss")[0]["attempts"]
     assert (trend["x"], trend["mean"]) == ([0, 1], [1, 2])
 
     page.goto(f"{url}#/episode?{episode}&step=7&keys=next/speed%0Aaction")
@@ -88,9 +88,9 @@ def test_it_serves_only_what_is_inside(root, tmp_path):
         # These routes take several runs, so each run's refusal is in its own part of the answer.
         for path in ("/trends?runs=.&name=link", "/trends?runs=..&name=loss"):
             [trend] = json.loads(fetch(url, path)[1])
-            assert trend.keys() == {"problem"} and "outside" in trend["problem"], path
+            assert not trend["attempts"] and "outside" in trend["problems"][0], path
         parent = json.loads(fetch(url, "/runs?runs=..")[1])[".."]
-        assert parent["names"] == [] and "outside" in parent["problem"]
+        assert parent["names"] == [] and "outside" in parent["problems"][0]
         assert fetch(url, "/clip?file=index.jsonl")[0] == fetch(url, "/../server.py")[0] == 404
         assert fetch(url, "/contents", Host="elsewhere.example")[0] == 403
         assert fetch(url, "/contents", "POST")[0] == 405
@@ -162,7 +162,9 @@ def test_a_long_curve_is_followed_as_it_grows_is_cut_and_is_saved_again(tmp_path
         return "".join(row % (step, step) for step in steps)
 
     def trend(span=EVERYTHING, may_sample=False):
-        return curves.trend(library, ".", "loss", span, False, may_sample)
+        found = curves.trend(library, ".", "loss", span, False, may_sample)
+        [attempt] = found["attempts"]
+        return found | attempt | {"points": attempt["count"].sum()}
 
     path.write_text(rows(range(100_000)) + "1000")
     assert trend(may_sample=True)["isSample"]
