@@ -11,7 +11,7 @@ import numpy as np
 from recordkit._base.dtypes import Array
 from recordkit.replay.libraries.mujoco import roaming_body
 from recordkit.replay.script import Script
-from recordkit.replay.stage import Stage
+from recordkit.replay.stage import Stage, of_mesh
 
 # The page may load nothing from anywhere. viser's client unpacks and runs itself from its own text.
 POLICY = (
@@ -41,7 +41,6 @@ class Figure:
         self._scene, self._name, self._script, self._is_ghost = scene, name, script, is_ghost
         self.stage = Stage(None, None, is_wish=True)
         self._shown: dict[tuple[str, int], tuple[Look, Any]] = {}
-        self._fields: Any = None
 
     def show(self, step: int) -> None:
         """Move to the latest pose that is not after a step."""
@@ -50,10 +49,9 @@ class Figure:
         position = max(int(self._script.steps.searchsorted(step, "right")) - 1, 0)
         if not self._script.pose(position):  # An env that reset itself hid its last one.
             return
-        fields = self.stage.pose(self._script, position)
-        if self._fields is None or _differ(fields, self._fields):
+        if self.stage.pose(self._script, position):
             self._dress()
-        self._fields, turn = fields, np.zeros(4)
+        turn = np.zeros(4)
         for (kind, index), (_, node) in self._shown.items():
             mujoco.mju_mat2Quat(turn, getattr(self.stage.data, f"{kind}_xmat")[index])
             node.position, node.wxyz = getattr(self.stage.data, f"{kind}_xpos")[index], turn
@@ -95,13 +93,6 @@ class Figure:
         )
 
 
-def _differ(first: dict[str, Array], second: dict[str, Array]) -> bool:
-    return any(
-        value is not second.get(name) and not np.array_equal(value, second.get(name, ()))
-        for name, value in first.items()
-    )
-
-
 def _look(model: Any, kind: str, index: int) -> Look:
     """A material's colour counts unless the shape has its own. A texture counts by its mean."""
     of = {
@@ -130,13 +121,8 @@ def _surface(model: Any, look: Look) -> tuple[Array, Array]:
 
     size = np.array(look.size)
     if look.kind == _MESH:
-        vertices, faces = (
-            getattr(model, f"mesh_{part}")[getattr(model, f"mesh_{part}adr")[look.asset] :][
-                : getattr(model, f"mesh_{part}num")[look.asset]
-            ]
-            for part in ("vert", "face")
-        )
-        return vertices, faces
+        meshes = {name: getattr(model, name) for name in dir(model) if name.startswith("mesh_")}
+        return of_mesh(meshes, "vert", look.asset), of_mesh(meshes, "face", look.asset)
     if look.kind == _HEIGHTS:
         return _terrain(model, look.asset)
     if look.kind == _BOX:

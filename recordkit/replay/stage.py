@@ -80,8 +80,8 @@ class Stage:
         frame: Array = self._renderer.render()
         return frame
 
-    def pose(self, script: Script, position: int) -> models.Fields:
-        """Put ``model`` and ``data`` as they were there, and return the model's fields."""
+    def pose(self, script: Script, position: int) -> bool:
+        """Put ``model`` and ``data`` as they were there. Returns whether the model has changed."""
         view, is_mjlab = script.view or {}, script.pose_kind == "mjlab"
         fields = (
             mjlab.fields_at(script, position)
@@ -94,11 +94,11 @@ class Stage:
             for name, value in view.get("options", {}).items()
             if name in fields
         }
-        self._show(fields, checked_size(self._size or view["size"]))
+        has_changed = self._show(fields, checked_size(self._size or view["size"]))
         (mjlab.arrange if is_mjlab else arrange)(self.model, self.data, script, position)
-        return fields
+        return has_changed
 
-    def _show(self, fields: models.Fields, size: tuple[int, int]) -> None:
+    def _show(self, fields: models.Fields, size: tuple[int, int]) -> bool:
         import mujoco
 
         earlier, self._fields = self._fields, {}
@@ -122,6 +122,7 @@ class Stage:
             _put_meshes(self.model, fields)
         self._room = self.model.vis.global_.offheight, self.model.vis.global_.offwidth = size
         self._fields = fields
+        return bool(differing)
 
     def close(self) -> None:
         if self._renderer is not None:
@@ -171,7 +172,7 @@ def _named(kind: str, index: int) -> str:
     return f"{kind}{index}" if index >= 0 else ""
 
 
-def _of_mesh(fields: Mapping[str, Array], name: str, index: int) -> Array:
+def of_mesh(fields: Mapping[str, Array], name: str, index: int) -> Array:
     counted = "face" if name.startswith("face") else name
     start, count = (fields[f"mesh_{counted}{end}"][index] for end in ("adr", "num"))
     return fields[f"mesh_{name}"][start : start + count]
@@ -193,16 +194,16 @@ def _add_assets(spec: Any, fields: models.Fields) -> None:
         shell = mujoco.mjtMeshInertia.mjMESH_INERTIA_SHELL
         mesh = spec.add_mesh(name=f"mesh{index}", inertia=shell)
         mesh.uservert, mesh.userface = (
-            _of_mesh(fields, it, index).ravel() for it in ("vert", "face")
+            of_mesh(fields, it, index).ravel() for it in ("vert", "face")
         )
         # These only make room. Older versions want a normal for each vertex, at the least.
         counts = (fields[f"mesh_{it}num"][index] for it in ("vert", "normal"))
         mesh.usernormal = np.ones(3 * max(counts))
         if hasattr(mesh, "userfacenormal"):
-            mesh.userfacenormal = _of_mesh(fields, "facenormal", index).ravel()
+            mesh.userfacenormal = of_mesh(fields, "facenormal", index).ravel()
         if fields["mesh_texcoordadr"][index] >= 0:
-            mesh.usertexcoord = _of_mesh(fields, "texcoord", index).ravel()
-            mesh.userfacetexcoord = _of_mesh(fields, "facetexcoord", index).ravel()
+            mesh.usertexcoord = of_mesh(fields, "texcoord", index).ravel()
+            mesh.userfacetexcoord = of_mesh(fields, "facetexcoord", index).ravel()
     for index, rows in enumerate(fields["hfield_nrow"]):
         columns = fields["hfield_ncol"][index]
         heights = np.zeros(min(int(rows) * int(columns), fields["hfield_data"].size))
@@ -249,6 +250,6 @@ def _put_kinds(model: Any, fields: models.Fields) -> None:
 def _put_meshes(model: Any, fields: models.Fields) -> None:
     own = {name: getattr(model, name) for name in dir(model) if name.startswith("mesh_")}
     for index in range(model.nmesh):
-        normals, of_faces = (_of_mesh(fields, name, index) for name in ("normal", "facenormal"))
-        _of_mesh(own, "normal", index)[: len(normals)] = normals
-        _of_mesh(own, "facenormal", index)[:] = of_faces.clip(0, max(len(normals) - 1, 0))
+        normals, of_faces = (of_mesh(fields, name, index) for name in ("normal", "facenormal"))
+        of_mesh(own, "normal", index)[: len(normals)] = normals
+        of_mesh(own, "facenormal", index)[:] = of_faces.clip(0, max(len(normals) - 1, 0))

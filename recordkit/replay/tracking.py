@@ -98,8 +98,8 @@ class Tracker:
     Its arrays have JSON for each sub-env, and change only in place.
     """
 
-    # Whether `before_step` has anything to do, and `after_step`.
-    is_checked_before_steps = is_checked_after_steps = False
+    # Whether `after_step` has anything to do. `before_step` has if there are `worlds`.
+    is_checked_after_steps = False
     # Whether the key "observation" holds the pose too, and whether the env can give pictures.
     pose_is_observed = renders = keeps_last_poses = False
 
@@ -124,7 +124,7 @@ class Tracker:
 
     @property
     def notes_may_come(self) -> bool:
-        return not self.has_notes and (self.is_checked_before_steps or self.is_checked_after_steps)
+        return not self.has_notes and (bool(self.worlds) or self.is_checked_after_steps)
 
     def _keep_starts(self, may_hide_resets: bool) -> None:
         self.starts = np.full(self._batch, UNKNOWN_START, object)
@@ -301,7 +301,6 @@ class LocalTracker(Tracker):
                     weakref.finalize(self, self._watches[lane].attributes.pop, id(self))
             found.append(recipe)
         self.worlds = worlds if all(worlds) else []
-        self.is_checked_before_steps = bool(self.worlds)
         self.is_checked_after_steps = any(world.is_checked_after_steps for world in self.worlds)
         poses = self._poses
         names = poses_of(simulators[0].base) if simulators else None

@@ -155,7 +155,8 @@ class Run:
 
         With ``latest_only``, what a restart has gone back over is left out.
         """
-        steps, values, _ = self._series(name, latest_only)
+        restarts = read_restarts(self.path) if latest_only else []
+        steps, values, _ = self._series(name, restarts, latest_only)
         return steps, values
 
     def attempts(self, name: str, *, latest_only: bool = False) -> list[tuple[Array, Array]]:
@@ -163,14 +164,16 @@ class Run:
 
         In another tool's run, a new attempt begins wherever the step goes back.
         """
-        steps, values, rows = self._series(name, latest_only)
+        steps, values, rows = self._series(name, read_restarts(self.path), latest_only)
         rows = rows if rows or self.status is not None else rows_that_go_back(steps)
         parts = zip(np.split(steps, rows), np.split(values, rows), strict=True)
         return [part for part in parts if len(part[0])]
 
-    def _series(self, name: str, latest_only: bool) -> tuple[Array, Array, list[int]]:
+    def _series(
+        self, name: str, restarts: list[Restart], latest_only: bool
+    ) -> tuple[Array, Array, list[int]]:
         """Also how many of those points there were at each restart."""
-        path, restarts = self._find("scalars", name)[0].path, read_restarts(self.path)
+        path = self._find("scalars", name)[0].path
         if path.suffix == ".csv":
             steps, values, rows = self._from_rows(name, path, restarts)
         else:

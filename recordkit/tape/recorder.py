@@ -149,7 +149,7 @@ class Recorder:
         if source.track is not None and (self._replay or self.follows_self_resets):
             tracker = source.track(self._state, self._replay)
             self.tracker = tracker if self._replay or tracker.reset_counts is not None else None
-            self.look_at_world = tracker.before_step if tracker.is_checked_before_steps else None
+            self.look_at_world = tracker.before_step if tracker.worlds else None
             source.description["names"] = {**tracker.names, **source.description.get("names", {})}
         for tape in self.all_tapes:
             tape.bind(source)

@@ -121,7 +121,10 @@ def test_bounds_that_differ_are_kept_whole(tmp_path):
         list(map(float, header["spaces"]["observation"]["observation"]["high"]))
         == env.observation_space.high.tolist()
     )
-    assert header["names"]["action"] == ["left", "right"]
+    assert header["names"] == {
+        "observation": ["position", "velocity", "angle", "angular_velocity"],
+        "action": ["left", "right"],
+    }
 
 
 @pytest.mark.parametrize(
