@@ -80,7 +80,8 @@ try:
         env.step(0)
         if step == 20:
             print("running", flush=True)
-        open("steps", "w").write(str(step))
+        with open("steps", "w") as file:  # Left to its finalizer, it would swallow a SystemExit.
+            file.write(str(step))
         if step == 20 and sys.argv[1] == "hanging":  # No signal ends this wait, as with NCCL.
             mutex = ctypes.create_string_buffer(64)
             ctypes.CDLL(None).pthread_mutex_lock(mutex), print(flush=True)
