@@ -29,6 +29,8 @@ Compress = Annotated[
     typer.Option(help="A key to compress, or KEY=video, which is lossy. May be repeated."),
 ]
 Crf = Annotated[float | None, typer.Option(help="That video's quality, from 1 (best) to 51.")]
+Keys = Annotated[list[str] | None, typer.Option(help="A key to keep, as a/b. May be repeated.")]
+Fps = Annotated[float | None, typer.Option(help="The steps a second, where they are not known.")]
 AllowPickle = Annotated[
     bool, typer.Option("--allow-pickle", help="Read .pkl files, which can run code.")
 ]
@@ -43,14 +45,17 @@ def _compress(given: list[str] | None) -> Any:
     }
 
 
+def _pairs(given: list[str] | None, usage: str) -> list[tuple[str, str]]:
+    if wrong := [text for text in given or () if "=" not in text]:
+        raise InputError(f"Write {usage}, got {wrong[0]!r}.")
+    return [text.partition("=")[::2] for text in given or ()]
+
+
 def _features(given: list[str] | None) -> dict[str, list[str]]:
-    found = defaultdict(list)
-    for each in given or ():
-        name, sign, key = each.partition("=")
-        if not sign:
-            raise InputError(f"Write --feature as NAME=KEY, got {each!r}.")
-        found[name].append(key)
-    return found
+    features = defaultdict(list)
+    for name, key in _pairs(given, "--feature as NAME=KEY"):
+        features[name].append(key)
+    return features
 
 
 def export(
@@ -73,9 +78,7 @@ def export(
         str | None, typer.Option(help="Which pictures, if there are several.")
     ] = None,
     overlay: Annotated[bool, typer.Option(help="Draw the step, reward and return.")] = True,
-    key: Annotated[
-        list[str] | None, typer.Option(help="A key to keep, as a/b. May be repeated.")
-    ] = None,
+    key: Keys = None,
     compress: Compress = None,
     force: Force = False,
     size: SizeOption = None,
@@ -89,6 +92,7 @@ def export(
     task: Annotated[
         str | None, typer.Option(help="For LeRobot, the task where no label 'task' gives it.")
     ] = None,
+    fps: Fps = None,
 ) -> None:
     """Write chosen episodes as video, data or a new recording."""
     episodes = shared.choose(paths, where, best, worst, ids)
@@ -106,6 +110,7 @@ def export(
             compress_crf=crf,
             features=_features(feature),
             task=task,
+            fps=fps,
             progress=progress,
             size=shared.parsed_size(size),
             **shared.drawing_options(env, state),
@@ -130,6 +135,14 @@ def import_(
     episodes: Annotated[
         str | None, typer.Option(help="Their positions from 0, such as 0-9,20. By default all.")
     ] = None,
+    key: Keys = None,
+    episode_length: Annotated[
+        int | None, typer.Option(help="The env's time limit, where no time-outs are marked.")
+    ] = None,
+    fps: Fps = None,
+    rename: Annotated[
+        list[str] | None, typer.Option(help="OLD=NEW, such as ctrl=actions. May be repeated.")
+    ] = None,
     compress: Compress = None,
     crf: Crf = None,
     allow_pickle: AllowPickle = False,
@@ -141,6 +154,10 @@ def import_(
             source,
             output,
             episodes=None if episodes is None else _positions(episodes),
+            keys=key or None,
+            episode_length=episode_length,
+            fps=fps,
+            rename=dict(_pairs(rename, "--rename as OLD=NEW")),
             compress=_compress(compress) or True,
             compress_crf=crf,
             force=force,

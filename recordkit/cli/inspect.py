@@ -105,6 +105,7 @@ def info(path: PathArgument, as_json: Json = False) -> None:
             "size": f"{each['bytes'] / 1e6:,.2f} MB in {each['shards']} shard(s)",
             "dropped": each["dropped"] and f"{each['dropped']:,} episodes",
             "env": header.get("env"),
+            "rate": f"{header['fps']:g} steps a second" if header.get("fps") else "unknown",
             "created": header.get("created")
             and f"{datetime.fromisoformat(header['created']).astimezone():%c}",
             "versions": ", ".join(

@@ -11,7 +11,6 @@ from typing import Any
 import numpy as np
 
 from recordkit._base.dtypes import Array, distinct, key_name, standard
-from recordkit.errors import warn
 from recordkit.formats.job import Job, own_name
 from recordkit.formats.sharing import label_columns
 
@@ -42,7 +41,7 @@ def write_csv(job: Job) -> None:
     job.require_one_form(job.schema)
     sizes = {key: math.prod(info.shape) for key, info in job.schema.items()}
     if large := ", ".join(key_name(key) for key, size in sizes.items() if size > _MOST_VALUES):
-        warn(f"Left out of the CSV, having over {_MOST_VALUES} values a step: {large}.")
+        job.lose(f"keys with over {_MOST_VALUES} values a step are left out: {large}")
     keys, taken = [key for key, size in sizes.items() if size <= _MOST_VALUES], set[str]()
     names = {
         key: [

@@ -3,14 +3,16 @@
 from __future__ import annotations
 
 import abc
+import io
 from collections.abc import Callable, Mapping, Sequence
 from dataclasses import dataclass, field
 from typing import Any
 
 import numpy as np
 
-from recordkit._base.dtypes import Array, Key
-from recordkit.reading.meanings import KeyMeanings, is_named_action, is_named_reward
+from recordkit._base.dtypes import Array, Key, key_name
+from recordkit.errors import FormatError, InputError
+from recordkit.reading.meanings import KeyMeanings
 from recordkit.store.labels import Label
 
 
@@ -52,6 +54,54 @@ class _Part(Rows):
         return self._whole.read(self._start + start, self._start + min(stop, len(self)))
 
 
+class JoinedRows(Rows):
+    """The rows of one array with a single row before them, which is missing if it is None."""
+
+    def __init__(self, first: Rows | None, others: Rows) -> None:
+        self._first, self._others = first, others
+        self.shape, self.dtype = (1 + len(others), *others.shape[1:]), others.dtype
+
+    def read(self, start: int, stop: int) -> Array:
+        others = self._others.read(max(start - 1, 0), max(stop - 1, 0))
+        if start:
+            return others
+        blank = np.ma.MaskedArray(np.zeros((1, *self.shape[1:]), self.dtype), True)
+        first = blank if self._first is None else self._first.read(0, 1)
+        joined = np.concatenate([np.ma.getdata(first), np.ma.getdata(others)], dtype=self.dtype)
+        return np.ma.MaskedArray(
+            joined, np.concatenate([*map(np.ma.getmaskarray, (first, others))])
+        )
+
+
+class PictureRows(Rows):
+    """Pictures like ``model``, which ``decode`` makes one row at a time."""
+
+    def __init__(self, name: str, count: int, model: Array, decode: Callable[[int], Array]) -> None:
+        self.shape, self.dtype = (count, *model.shape), model.dtype
+        self._name, self._decode = name, decode
+
+    def read(self, start: int, stop: int) -> Array:
+        rows = range(start, min(stop, len(self)))
+        frames = np.empty((len(rows), *self.shape[1:]), self.dtype)
+        for index, row in enumerate(rows):
+            if (frame := self._decode(row)).shape != self.shape[1:]:
+                raise FormatError(f"{self._name} is {frame.shape}, and not {self.shape[1:]}.")
+            frames[index] = frame
+        return frames
+
+
+def decoded_picture(name: str, data: bytes) -> Array:
+    from PIL import Image
+
+    try:
+        return np.asarray(Image.open(io.BytesIO(data), formats=["PNG", "JPEG", "TIFF"]))
+    except OSError as error:
+        raise FormatError(f"A picture of {name} is damaged, or no PNG, JPEG or TIFF.") from error
+
+
+Arrays = Mapping[Key, Rows]
+
+
 @dataclass
 class Trajectory:
     """One episode of ``length`` steps, under a recording's keys.
@@ -67,9 +117,20 @@ class Trajectory:
     observation_keys: list[Key] = field(default_factory=list)
     # The observations whose inputs after the first are known to be the outputs before them.
     chained: set[Key] = field(default_factory=set)
+    # The last step's flags. With neither, the episode was cut.
     is_terminated: bool = False
+    is_truncated: bool = True
+    # Whether the source says only that the episode is over, so that a time limit can say how.
+    is_only_done: bool = False
+    from_reset: bool = True
     labels: dict[str, Label] = field(default_factory=dict)
     seed: int | None = None
+    # The options of its reset, as ``plain.encode`` gives them.
+    options: Any = None
+    # Entries for the header of its shard, such as the env's name and rate.
+    header: dict[str, Any] = field(default_factory=dict)
+    # The keys that the source has as video.
+    videos: list[Key] = field(default_factory=list)
     # The keys of the source that are not rows of steps.
     left_out: list[str] = field(default_factory=list)
 
@@ -78,34 +139,51 @@ class Trajectory:
         self.inputs[key], self.outputs[key] = rows.part(0, self.length), rows.part(1, len(rows))
         self.chained.add(key)
 
-    def meanings(self, layouts: Mapping[str, str]) -> KeyMeanings:
-        """What its keys mean, given the layouts of the pictures that its dataset declares."""
-        arrays = self.inputs | {("next", *key): rows for key, rows in self.outputs.items()}
-        dotted = {key: ".".join(key) for key in self.inputs | self.outputs}
-        return KeyMeanings.decide(
-            {key: (rows.shape[1:], rows.dtype) for key, rows in arrays.items()},
-            actions=list(filter(is_named_action, arrays)),
-            rewards=list(filter(is_named_reward, arrays)),
-            observations=self.observation_keys,
-            layouts={key: str(layouts[name]) for key, name in dotted.items() if name in layouts},
-            groups={},
-        )
+    @property
+    def arrays(self) -> dict[Key, Rows]:
+        return self.inputs | {("next", *key): rows for key, rows in self.outputs.items()}
+
+    def meanings(self) -> KeyMeanings:
+        """What its keys mean: as its header declares, or else by their names."""
+        declared = {"observations": list(map(list, self.observation_keys))}
+        forms = {key: (rows.shape[1:], rows.dtype) for key, rows in self.arrays.items()}
+        return KeyMeanings.from_header({"keys": declared | self.header.get("keys", {})}, forms, {})
 
 
 @dataclass
 class Dataset:
     """A dataset in another format, opened for reading one trajectory at a time.
 
-    ``lengths`` has each trajectory's steps, and ``header`` entries for the recording's header.
+    ``lengths`` has each trajectory's steps. ``doubt`` says why its episodes are not known, if they
+    aren't. That stops an import, but not a plot of single steps.
     """
 
     format: str
     lengths: Sequence[int] | Array
     trajectory: Callable[[int], Trajectory]
-    header: dict[str, Any] = field(default_factory=dict)
-    # The keys that the source has as video.
-    videos: tuple[Key, ...] = ()
-    # The layout of each picture that the source declares, by its key's parts joined with dots.
-    layouts: Mapping[str, str] = field(default_factory=dict)
-    # Called by an import but not by a plot, to warn of what matters only for whole episodes.
-    before_import: Callable[[], None] = lambda: None
+    doubt: str | None = None
+
+
+@dataclass
+class ReadOptions:
+    """What the user says of a dataset, where the dataset itself doesn't."""
+
+    episode_length: int | None = None
+    rename: Mapping[str, str] = field(default_factory=dict)
+    allow_pickle: bool = False
+    # The entries of ``rename`` that an array has matched so far.
+    matched: set[str] = field(default_factory=set)
+
+    def renamed(self, key: Key) -> Key:
+        """An entry may also name a group around the key."""
+        for end in range(len(key), 0, -1):
+            if (name := key_name(key[:end])) in self.rename:
+                self.matched.add(name)
+                return (*self.rename[name].split("/"), *key[end:])
+        return key
+
+    def with_names(self, arrays: Arrays) -> dict[Key, Rows]:
+        renamed = {self.renamed(key): rows for key, rows in arrays.items()}
+        if len(renamed) < len(arrays):
+            raise InputError("rename gives an array the name of another. Rename that one too.")
+        return renamed

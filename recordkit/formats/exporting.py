@@ -9,20 +9,21 @@ from contextlib import ExitStack, closing
 from pathlib import Path
 from typing import Any
 
-from recordkit._base.dtypes import Key, key_name, key_names, matches
+from recordkit._base.dtypes import key_name, matches
 from recordkit.errors import InputError, one_of, warn
 from recordkit.formats.compact import write_recording
 from recordkit.formats.csv import write_csv
 from recordkit.formats.drafts import check_target, drafting
-from recordkit.formats.hdf5 import write_hdf5
+from recordkit.formats.hdf5_out import write_hdf5
 from recordkit.formats.html import write_html
-from recordkit.formats.job import Job, Progress, overlap
+from recordkit.formats.job import Job, Progress, overlap, selected_keys
 from recordkit.formats.lerobot_out import write_lerobot
-from recordkit.formats.minari import write_minari
+from recordkit.formats.minari_out import write_minari
 from recordkit.formats.npz import write_npz
 from recordkit.formats.parquet import write_parquet
 from recordkit.formats.pictures import write_pictures
 from recordkit.formats.tensordict import write_tensordict
+from recordkit.pictures.encoder import checked_fps
 from recordkit.pictures.overlay import as_overlay
 from recordkit.reading.cameras import OverlayOption, run_of
 from recordkit.reading.episode import Episode
@@ -33,11 +34,20 @@ from recordkit.replay.drawn import Drawing, MakeEnv, Size, scene_page
 from recordkit.replay.poses import State
 from recordkit.store.compression import Compression, checked_crf
 from recordkit.store.dropped import repeated_after_drops
-from recordkit.store.format import KeyInfo
 
 _PICTURES = ("mp4", "gif", "png")
 _DATA = ("npz", "csv", "parquet", "tensordict", "minari", "recording", "lerobot", "hdf5")
 FORMATS = (*_PICTURES, *_DATA, "html", "3d")
+_FORMATS_OF_OPTION = {
+    **dict.fromkeys(("camera", "make_env", "state", "size"), (*_PICTURES, "html", "lerobot")),
+    "overlay": _PICTURES,
+    "fps": ("mp4", "gif", "lerobot"),
+    "keys": (*_DATA, "html"),
+    "compress": ("recording",),
+    "compress_crf": ("recording", "lerobot"),
+    "features": ("lerobot",),
+    "task": ("lerobot",),
+}
 _WRITERS = {
     "npz": write_npz,
     "csv": write_csv,
@@ -55,7 +65,7 @@ def export(
     force: bool = False,
     camera: str | None = None,
     overlay: OverlayOption = True,
-    keys: Sequence[Any] | None = None,
+    keys: Any = None,
     compress: Sequence[Any] | Mapping[Any, str] | None = None,
     progress: Progress | None = None,
     make_env: MakeEnv | None = None,
@@ -64,10 +74,12 @@ def export(
     compress_crf: float | None = None,
     features: Mapping[str, Any] | None = None,
     task: str | None = None,
+    fps: float | None = None,
 ) -> Path:
     """Write episodes to ``output``, in bounded memory, and return its path.
 
-    It appears only when whole. Every format of data keeps the labels.
+    It appears only when whole. Every format of data keeps the labels. One warning says what the
+    format could not hold, and an option that it cannot honour is refused.
 
     Args:
         episodes: one episode, a recording, or a list of either; or a comparison's pairs, which
@@ -90,6 +102,7 @@ def export(
         compress_crf: the quality of that video, or of LeRobot's, from 1 (best) to 51.
         features: for LeRobot, a key, or a list of keys to join, by the name of a feature.
         task: for LeRobot, the task of the episodes that have no label ``task``.
+        fps: for MP4 and GIF, the frame rate. For LeRobot, that of episodes that don't know theirs.
         progress: called with the episodes done, a fraction while one is drawn, and their total.
     """
     pairs = episodes if isinstance(episodes, Pairs) else None
@@ -98,22 +111,28 @@ def export(
     format = format or target.suffix[1:].lower() or None
     format = "hdf5" if format == "h5" else format
     one_of("format", format, FORMATS)
-    if format != "lerobot" and (features or task):
-        raise InputError("features and task are for the format 'lerobot'. Drop them.")
-    if format != "recording" and isinstance(compress, Mapping):
-        raise InputError("Only the format 'recording' stores keys as video. Drop compress.")
+    given = {"camera": camera, "make_env": make_env, "state": state, "size": size, "keys": keys}
+    given |= {"compress": compress, "compress_crf": compress_crf, "features": features or None}
+    given |= {"task": task, "fps": fps, "overlay": None if isinstance(overlay, bool) else overlay}
+    for option, formats in _FORMATS_OF_OPTION.items():
+        if given[option] is not None and format not in formats:
+            raise InputError(f"{option} is for {', '.join(formats)}, and not {format}. Drop it.")
+    rate = None if fps is None else checked_fps("fps", fps)
     if not len(chosen):
         raise InputError("There are no episodes to export. Loosen the filter.")
     _refuse_overlap(chosen, target)
     check_target(target, force)
-    schema = _selected(chosen.schema, None if format in _PICTURES else keys)
+    schema = chosen.schema
+    if keys is not None:
+        wanted = selected_keys("keys", keys, schema)
+        schema = {key: info for key, info in schema.items() if matches(key, wanted)}
 
     def write(job: Job) -> None:
         if format in _PICTURES:
             with ExitStack() as stack:  # Each side of a pair has a process of its own.
                 made = (Drawing(camera, make_env, state, size) for _ in range(1 + job.is_paired))
                 drawings = [stack.enter_context(closing(drawing)) for drawing in made]
-                write_pictures(job, format, drawings, as_overlay(overlay))
+                write_pictures(job, format, drawings, as_overlay(overlay), rate)
         elif format == "html":
             with closing(Drawing(camera, make_env, state, size)) as drawing:
                 write_html(job, drawing, may_use_stored=camera is None and size is None)
@@ -131,10 +150,13 @@ def export(
         elif format == "lerobot":
             with closing(Drawing(camera, make_env, state, size)) as drawing:
                 crf = None if compress_crf is None else checked_crf(compress_crf)
-                write_lerobot(job, features, task, drawing if camera or size else None, crf)
+                is_drawn = camera or size or make_env or state
+                write_lerobot(job, features, task, drawing if is_drawn else None, crf, rate)
         else:
             _WRITERS[str(format)](job)
         job.report(len(chosen))
+        if job.losses:
+            warn(f"In the {format} export, {'; '.join(job.losses)}.")
 
     @repeated_after_drops
     def attempt() -> None:
@@ -151,7 +173,7 @@ def export(
 def _compression(job: Job, compress: Any, crf: float | None) -> Compression | None:
     stored = job.episodes.schema
     found = Compression.of(compress, crf).resolved(lambda key: find_group(key, stored))
-    _selected(job.schema, found.video)  # It raises for a key that there isn't.
+    selected_keys("compress", list(found.video), job.schema)
     for pattern in found.exact or ():
         if not any(matches(key, [pattern]) for key in stored):
             warn(f"compress names {key_name(pattern)!r}, which these episodes don't have.")
@@ -170,14 +192,3 @@ def _refuse_overlap(episodes: Recording, target: Path) -> None:
             raise InputError(
                 f"{target} overlaps the source, {folder}, which an export never changes."
             )
-
-
-def _selected(schema: dict[Key, KeyInfo], keys: Sequence[Any] | None) -> dict[Key, KeyInfo]:
-    if keys is None:
-        return schema
-    patterns = [find_group(key, schema) for key in ([keys] if isinstance(keys, str) else keys)]
-    for pattern in patterns:
-        if not any(matches(key, [pattern]) for key in schema):
-            present = ", ".join(key_names(schema).values())
-            raise InputError(f"There is no key {key_name(pattern)!r}. The keys are: {present}.")
-    return {key: info for key, info in schema.items() if matches(key, patterns)}

@@ -3,14 +3,16 @@
 from __future__ import annotations
 
 from collections.abc import Callable, Collection, Iterator, Sequence
-from dataclasses import dataclass
+from dataclasses import dataclass, field
 from pathlib import Path
 from typing import Any
 
-from recordkit._base.dtypes import Key, key_name
-from recordkit.errors import warn
+from recordkit._base.dtypes import Key, as_keys, key_name, key_names, matches, spelled
+from recordkit.errors import InputError
+from recordkit.formats.sharing import shared_header
 from recordkit.reading.blocks import Block, require_one_form
 from recordkit.reading.episode import Episode
+from recordkit.reading.header import find_group
 from recordkit.reading.pairs import Pairs
 from recordkit.reading.recording import Recording, places_of
 from recordkit.store.format import KeyInfo
@@ -23,7 +25,7 @@ class Job:
     """One export: the episodes, the keys to write, and where to write them.
 
     The writer makes ``draft``, which is then moved to ``target``. With ``pairs``, the episodes
-    belong together two by two.
+    belong together two by two. ``losses`` says what the format could not hold.
     """
 
     episodes: Recording
@@ -32,6 +34,18 @@ class Job:
     target: Path
     progress: Progress
     pairs: Pairs | None = None
+    losses: dict[str, None] = field(default_factory=dict)
+    _headers: dict[Path, dict[str, Any]] = field(default_factory=dict)
+
+    def lose(self, what: str) -> None:
+        self.losses[what] = None
+
+    def header_of(self, episode: Episode) -> dict[str, Any]:
+        """Its header without what is private, and with the meanings of the keys to write."""
+        if (shard := episode._shard.path) not in self._headers:
+            meanings = episode._meanings_of(self.schema).to_header()
+            self._headers[shard] = shared_header(episode) | {"keys": meanings, "fps": episode.fps}
+        return self._headers[shard]
 
     @property
     def is_paired(self) -> bool:
@@ -54,11 +68,21 @@ class Job:
         """Raise for a key whose values, over all the episodes, fit no one array."""
         require_one_form(places_of(self.episodes), self.schema, keys)
 
-    def numeric_keys(self, format: str) -> list[Key]:
+    def numeric_keys(self) -> list[Key]:
         texts = [key for key, info in self.schema.items() if info.encoding == "json"]
         if names := ", ".join(map(key_name, texts)):
-            warn(f"Left out of the {format} export, which holds numbers only: {names}.")
+            self.lose(f"text is left out: {names}")
         return [key for key in self.schema if key not in texts]
+
+
+def selected_keys(option: str, given: Any, keys: Collection[Key]) -> list[Key]:
+    """The keys and groups that an option names, each of which must exist."""
+    patterns = [find_group(spelled(key), keys) for key in as_keys(given, keys)]
+    for pattern in patterns:
+        if not any(matches(key, [pattern]) for key in keys):
+            present = ", ".join(key_names(keys).values())
+            raise InputError(f"{option} names {key_name(pattern)!r}. The keys are: {present}.")
+    return patterns
 
 
 def own_name(name: str, taken: set[str]) -> str:

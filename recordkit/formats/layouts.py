@@ -3,20 +3,17 @@
 from __future__ import annotations
 
 import math
-from collections.abc import Collection, Iterator, Mapping
-from dataclasses import replace
+from collections.abc import Collection
 from typing import NamedTuple
 
 import numpy as np
 
-from recordkit._base.dtypes import FLAGS, TRAJECTORY, Array, Key, key_name
-from recordkit.errors import InputError, warn
-from recordkit.formats.dataset import Dataset, Rows, Trajectory
+from recordkit._base.dtypes import FLAGS, Array, Key, key_name
+from recordkit.errors import InputError
+from recordkit.formats.dataset import Arrays, Rows, Trajectory
 from recordkit.pictures.layout import PIXELS, is_rgb
 from recordkit.reading.meanings import BOOKKEEPING, SUCCESS
 from recordkit.store.steps import masked
-
-Arrays = Mapping[Key, Rows]
 
 _NAMES = {
     "observation": ("observation", "observations", "obs"),
@@ -30,8 +27,6 @@ _ROLES = {name: role for role, names in _NAMES.items() for name in names}
 # What a dataset with no observations may have in their place.
 _STATES = ("state", "states", "pixels", "images", "env_states")
 _OUTPUTS = (*SUCCESS, "fail", "infos", "info")
-_EPISODE_IDS = (("_episode",), ("episode",), TRAJECTORY)
-_PIECE_ROWS = 1 << 18
 
 
 class Place(NamedTuple):
@@ -43,6 +38,11 @@ class Place(NamedTuple):
     is_output: bool
     role: str | None
     key: Key
+
+    @property
+    def is_stepwise(self) -> bool:
+        """Whether it must have a row for each step, so that it cannot be left out instead."""
+        return self.role is not None or self.key[0] in _STATES
 
     @property
     def is_flag(self) -> bool:
@@ -123,48 +123,57 @@ def steps_of(arrays: Arrays, name: str) -> int:
             return len(arrays[key])
     raise InputError(
         f"{name} has no actions: looked for {', '.join(_NAMES['action'])} among "
-        f"{', '.join(map(key_name, list(arrays)[:40]))}."
+        f"{', '.join(map(key_name, list(arrays)[:40]))}. If one of those is the action, pass "
+        "rename={'NAME': 'actions'} or --rename NAME=actions."
     )
 
 
-def _misfit(name: str, key: Key, arrays: Arrays, count: int, fitting: str) -> InputError:
+def misfit(name: str, key: Key, arrays: Arrays, count: int, fitting: str) -> InputError:
     return InputError(
         f"In {name}, {key_name(key)!r} has {len(arrays[key]):,} rows for {count:,} actions, which "
         f"fits no known layout: it must have {fitting}. The lengths are: {_lengths(arrays)}."
     )
 
 
-def _check_form(place: Place, key: Key, rows: Rows, name: str) -> None:
+def check_form(place: Place, key: Key, rows: Rows, name: str) -> None:
     if (place.is_flag or place.role == "reward") and rows.dtype.kind in "OSU":
         raise InputError(f"In {name}, {key_name(key)!r} must be numbers, but is {rows.dtype}.")
     if place.is_flag and math.prod(rows.shape[1:]) != 1:
         raise InputError(
             f"In {name}, {key_name(key)!r} has shape {list(rows.shape)}, and nothing says "
-            "which axis is time. Put the episodes end to end, with one flag a step."
+            "which axis is time. If each row is an episode, give their length with "
+            "episode_length= or --episode-length. Else put them end to end, one flag a step."
         )
+
+
+def ending_flags(arrays: Arrays) -> dict[str | None, Rows]:
+    """The flags that steps gave, by role. TorchRL also has those that they began with."""
+    has_next_flags = any(("next", flag) in arrays for flag in FLAGS)
+    return {
+        place.role: arrays[key]
+        for key, place in places(arrays).items()
+        if place.is_flag and arrays[key].shape and (place.is_output or not has_next_flags)
+    }
 
 
 def trajectory(arrays: Arrays, name: str) -> Trajectory:
     """Of one episode's arrays. Observations may have one row more than the actions."""
     found = Trajectory(count := steps_of(arrays, name))
-    has_next_flags = any(("next", flag) in arrays for flag in FLAGS)
-    flags: dict[str | None, Array] = {}
+    ending, ends = ending_flags(arrays), {}
     for source, place in places(arrays).items():
         (is_output, role, key), rows = place, arrays[source]
-        _check_form(place, source, rows, name)
+        check_form(place, source, rows, name)
         is_observed = not is_output and (role == "observation" or key[0] in _STATES)
         may_be_longer = is_observed or (role is None and source[0] != "next")
         if not rows.shape or len(rows) not in (count, count + may_be_longer):
             if rows.shape and (role or is_observed):
-                raise _misfit(
-                    name, source, arrays, count, "as many" + ", or one more" * is_observed
-                )
+                raise misfit(name, source, arrays, count, "as many" + ", or one more" * is_observed)
             found.left_out.append(key_name(source))
         elif place.is_flag:
-            if is_output or not has_next_flags:
-                values = np.ma.filled(rows.read(0, count), 0)
-                flags[role] = np.asarray(values.reshape(count, -1).all(1))
-                if flags[role][:-1].any():  # A demonstration may go on after its success.
+            if ending.get(role) is rows and count:
+                values = np.ma.filled(rows.read(0, count), 0).reshape(count)
+                ends[role] = bool(values[-1])
+                if values[:-1].any():  # A demonstration may go on after its success.
                     found.outputs[(f"source_{role}",)] = rows
         elif len(rows) > count:
             found.observe(key, rows)
@@ -172,9 +181,12 @@ def trajectory(arrays: Arrays, name: str) -> Trajectory:
             (found.outputs if is_output else found.inputs)[key] = rows
         if role == "observation" and not is_output:
             found.observation_keys.append(key)
-    ends = {role: bool(values[-1]) for role, values in flags.items() if count}
-    is_done = ends.get("done", False) and not ends.get("truncated")
-    found.is_terminated = ends.get("terminated", is_done)
+    is_done = ends.get("done", False)
+    found.is_terminated = ends.get("terminated", is_done and not ends.get("truncated"))
+    # Only two flags that are both false say that the episode was cut.
+    is_cut = len(ends) > 1 and not any(ends.values())
+    found.is_truncated = ends.get("truncated", False) or not (found.is_terminated or is_cut)
+    found.is_only_done = is_done and len(ends) == 1
     _pair_observations(found)
     return found
 
@@ -189,73 +201,6 @@ def _pair_observations(found: Trajectory) -> None:
     for key in (*found.observation_keys, *states):
         if key in inputs and key not in found.outputs:
             found.observe(key, inputs[key])
-
-
-def _pieces(rows: Rows) -> Iterator[tuple[int, Array]]:
-    for start in range(0, len(rows), _PIECE_ROWS):
-        values = np.ma.filled(rows.read(start, start + _PIECE_ROWS), 0)
-        yield start, values.reshape(len(values), -1)
-
-
-def _episode_ends(arrays: Arrays, count: int) -> Array | None:
-    """The row after each episode, by its id or else its flags; None if nothing says."""
-    ids = next((arrays[key] for key in _EPISODE_IDS if key in arrays), None)
-    has_next_flags = any(("next", flag) in arrays for flag in FLAGS)
-    flags = [
-        arrays[key]
-        for key, place in places(arrays).items()
-        if place.is_flag and arrays[key].shape and (place.is_output or not has_next_flags)
-    ]
-    ends = [np.array([count])]
-    if ids is not None and ids.shape[:1] == (count,):
-        before = None
-        for start, values in _pieces(ids):
-            joined = np.concatenate([values[:1] if before is None else before, values])
-            ends.append(start + (joined[1:] != joined[:-1]).any(1).nonzero()[0])
-            before = values[-1:]
-    elif not flags:
-        return None
-    else:
-        for rows in flags:
-            ends += [start + 1 + np.flatnonzero(values.all(1)) for start, values in _pieces(rows)]
-    return np.unique(np.concatenate(ends))
-
-
-def flat_dataset(format: str, given: Arrays, name: str, row_length: int | None = None) -> Dataset:
-    """Of arrays with all episodes end to end. None goes on past a multiple of ``row_length``."""
-    arrays = with_masks(given)
-    count, found = steps_of(arrays, name), places(arrays)
-    for key, rows in arrays.items():
-        _check_form(found[key], key, rows, name)
-        if found[key].role in FLAGS and rows.shape and len(rows) != count:
-            raise _misfit(name, key, arrays, count, "as many")
-    ends = _episode_ends(arrays, count)
-    if row_length:
-        limits = np.arange(row_length, count + 1, row_length)
-        ends = limits if ends is None else np.union1d(ends, limits)
-    if ends is None or len(ends) == 1:
-        whole = Dataset(format, [count], lambda _: trajectory(arrays, name))
-        return whole if ends is not None else _warning_of_no_ends(whole, name)
-    for key, rows in arrays.items():
-        _, role, place = found[key]
-        if (role or place[0] in _STATES) and rows.shape and len(rows) != count:
-            raise _misfit(name, key, arrays, count, "as many, since there are several episodes")
-    stepwise = {key: rows for key, rows in arrays.items() if rows.shape[:1] == (count,)}
-    others = [key_name(key) for key in arrays if key not in stepwise]
-    starts = np.append(0, ends[:-1])
-
-    def one(index: int) -> Trajectory:
-        parts = {key: it.part(int(starts[index]), int(ends[index])) for key, it in stepwise.items()}
-        return replace(trajectory(parts, name), left_out=others)
-
-    return Dataset(format, ends - starts, one)
-
-
-def _warning_of_no_ends(dataset: Dataset, name: str) -> Dataset:
-    def announce() -> None:
-        warn(f"{name} has no terminals, timeouts or dones, so it is taken to be one episode.")
-
-    return replace(dataset, before_import=announce)
 
 
 def is_transition(arrays: Arrays) -> bool:
@@ -278,7 +223,3 @@ def is_action(name: str) -> bool:
 def has_meaning(name: str) -> bool:
     """Whether a reader would take an array of this name for more than one of its own."""
     return name.removeprefix("next_") in _ROLES or name in ("next", "present", "initial_state")
-
-
-def is_flag(key: Key) -> bool:
-    return key[-1] in FLAGS

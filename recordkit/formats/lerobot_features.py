@@ -10,7 +10,7 @@ import numpy as np
 
 from recordkit._base.dtypes import FLAGS, Array, Key, distinct, is_float, key_name
 from recordkit.errors import InputError
-from recordkit.formats import roles
+from recordkit.formats import notes, roles
 from recordkit.formats.job import Job
 from recordkit.formats.lerobot_in import OWN_COLUMNS
 from recordkit.pictures.encoder import Frame
@@ -23,6 +23,8 @@ from recordkit.replay.drawn import Drawing
 from recordkit.store.compression import is_measurement
 
 Mapped = Mapping[str, Any]
+# The key of text that gives each step its own task.
+TASK = ("task",)
 _STATE, _CAMERAS = "observation.state", "observation.images."
 _OWN = (*OWN_COLUMNS, "next.done", "next.truncated")
 
@@ -40,17 +42,31 @@ def _dtype(feature: str, dtype: np.dtype[Any]) -> Any:
     return np.result_type(dtype, np.float32) if is_float(dtype) else np.int64
 
 
+def _one_rate(job: Job, given: float | None) -> float:
+    rates = {episode.fps or given for episode in roles.one_of_each_kind(job)}
+    if None in rates:
+        raise InputError(
+            "LeRobot needs the steps a second, and these episodes have no known rate. Give it with "
+            "fps= or --fps."
+        )
+    rate, *others = sorted(filter(None, {*rates, given}))
+    if others:
+        raise InputError(f"A LeRobot dataset has one rate, and not {rate:g} and {others[0]:g}.")
+    return int(rate) if rate.is_integer() else rate
+
+
 class Features:
     """The features of a LeRobot export, and the keys from which each takes its values.
 
-    ``mapped`` has the user's own choice of keys, by feature. ``losses`` says what the dataset will
-    not hold.
+    ``mapped`` has the user's own choice of keys, by feature. ``fps`` is the rate of the episodes
+    that don't know theirs.
     """
 
-    def __init__(self, job: Job, mapped: Mapped | None, drawing: Drawing | None) -> None:
-        self.losses = ["there is no place for each episode's terminal observation"]
+    def __init__(
+        self, job: Job, mapped: Mapped | None, drawing: Drawing | None, fps: float | None
+    ) -> None:
         self._job, self._drawing, first = job, drawing, job.episodes[0]
-        self.fps = int(first.fps) if first.fps.is_integer() else first.fps
+        self.fps = _one_rate(job, fps)
         # By feature: the keys that are joined into it, and the key of a camera, or None if drawn.
         self._columns: dict[str, list[Key]] = {}
         self.cameras: dict[str, Key | None] = {}
@@ -101,12 +117,15 @@ class Features:
             is_repeated = key[0] == "next" and key[1:] in schema and key != success
             is_whole_reward = first.reward_keys == [key] and math.prod(info.shape) == 1
             is_repeated |= success is not None and key == success[1:]
-            if key in used or is_repeated or key[-1] in FLAGS or is_whole_reward:
+            if key[-1] in FLAGS:  # Of an agent's flags, those that a step gave are kept.
+                is_repeated = key[0] != "next" or notes.is_root_flag(key)
+            is_task = key[key[0] == "next" :] == TASK and info.encoding == "json" and TASK in schema
+            if key in used or is_repeated or is_task or is_whole_reward:
                 continue
             if key in self._observed and (layout := self._layout(key)):
                 self.cameras[distinct(_CAMERAS + _dotted(key), taken)] = key
                 if "S" in layout:
-                    self.losses.append(f"of the stack {key_name(key)!r} there is the newest frame")
+                    self._job.lose(f"of the stack {key_name(key)!r} there is the newest frame")
                 continue
             is_odd = info.dtype.hasobject or info.dtype.kind == "c" or 0 in info.shape
             if is_odd or self._meanings.layout(key):
@@ -118,27 +137,29 @@ class Features:
                 name = distinct(prefix + _dotted(key), taken)
             self._columns.setdefault(name, []).append(key)
         if left_out:
-            self.losses.append(f"text, depth and the like are left out: {', '.join(left_out)}")
+            self._job.lose(f"text, depth and the like are left out: {', '.join(left_out)}")
 
     def _customary_name(self, key: Key, actions: list[Key], success: Key | None) -> str | None:
         if key in self._observed and key[-1] not in BOOKKEEPING:
             return "observation.environment_state" if key == ("environment_state",) else _STATE
         return "action" if key in actions else "next.success" if key == success else None
 
+    def first_step(self, episode: Episode) -> int:
+        return roles.first_observed_step(self._job, episode, self._observed)
+
     def values(self, episode: Episode) -> dict[str, Array]:
-        if episode.fps != self.fps:
-            raise InputError(
-                f"The episodes differ in speed: {self.fps} and {episode.fps} a second."
-            )
-        count, found = episode.length, {}
+        first = self.first_step(episode)
+        count, found = episode.length - first, {}
+        if any(episode.present(("next", *key))[-1] for key in self._observed if key in episode):
+            self._job.lose("there is no place for each episode's terminal observation")
         for name, keys in self._columns.items():
-            parts = [self._whole(episode, key, name).reshape(count, -1) for key in keys]
+            parts = [self._whole(episode, key, name)[first:].reshape(count, -1) for key in keys]
             values = np.concatenate(parts, 1)
             found[name] = rounded((name,), values, np.dtype(_dtype(name, values.dtype)))
         is_last = np.arange(count) == count - 1
         if self._job.episodes[0].reward_keys and "next.reward" not in found:
             found["next.reward"] = rounded(
-                ("next", "reward"), episode.rewards, np.dtype(np.float32)
+                ("next", "reward"), episode.rewards[first:], np.dtype(np.float32)
             )
         return found | {
             "next.done": is_last,
@@ -148,13 +169,15 @@ class Features:
     def _whole(self, episode: Episode, key: Key, name: str) -> Array:
         if name == "next.success":  # An env may tell only at the end.
             return np.ma.filled(episode[key], 0) if key in episode else np.zeros(episode.length)
-        if key not in episode or not episode.present(key).all():
+        if key not in episode or not episode.present(key)[self.first_step(episode) :].all():
             raise InputError(
                 f"Some steps of {episode.id} lack {key_name(key)!r}, and LeRobot cannot mark that. "
                 "Leave it out with keys= or --key."
             )
         # A feature has one dtype, though an episode by itself may have a narrower one.
-        return roles.plain_values(episode, key, episode[key].astype(self._job.schema[key].dtype))
+        return roles.plain_values(
+            episode, key, np.ma.filled(episode[key].astype(self._job.schema[key].dtype), 0)
+        )
 
     def names(self, name: str, episode: Episode) -> list[str] | None:
         """Those of a feature's dimensions."""
@@ -170,17 +193,20 @@ class Features:
 
     def frames(self, name: str, episode: Episode) -> Iterator[Frame]:
         """The picture before each step."""
+        first = self.first_step(episode)
         if (key := self.cameras[name]) is None:
             assert self._drawing is not None
             camera = self._drawing.drawn(episode, lambda done, total: None)
-            pictures = (camera.picture(step) for step in range(episode.length))
+            pictures = (camera.picture(step) for step in range(first, episode.length))
             for found in pictures:
                 if found is None:
                     raise InputError(f"Some steps of {episode.id} have no pose to draw.")
                 yield found[0]
             return
-        if key not in episode or not episode.present(key).all():
+        if key not in episode or not episode.present(key)[first:].all():
             raise InputError(f"Some steps of {episode.id} lack the picture {key_name(key)!r}.")
         layout = episode._meanings.layout(key) or str(self._layout(key))
         for piece in episode.pieces():
-            yield from as_frames(episode.read(key, piece), layout, key)
+            yield from as_frames(
+                episode.read(key, slice(max(piece.start, first), piece.stop)), layout, key
+            )

@@ -2,11 +2,11 @@
 
 from __future__ import annotations
 
-import io
+import functools
 import json
 import math
 import re
-from collections.abc import Iterable, Iterator
+from collections.abc import Iterator
 from contextlib import ExitStack, contextmanager
 from pathlib import Path
 from typing import Any
@@ -15,12 +15,21 @@ import numpy as np
 
 from recordkit._base.dtypes import Array, Key, key_name
 from recordkit.errors import FormatError, RecordkitError, require
-from recordkit.formats.dataset import ArrayRows, Dataset, Rows, Trajectory
+from recordkit.formats import layouts, notes
+from recordkit.formats.dataset import (
+    ArrayRows,
+    Dataset,
+    PictureRows,
+    ReadOptions,
+    Rows,
+    Trajectory,
+    decoded_picture,
+)
 from recordkit.pictures.colours import converter
 
 OWN_COLUMNS = ("timestamp", "frame_index", "episode_index", "index", "task_index")
-_FLAGS = ("next.done", "next.truncated")
-_TAKEN = ("action", "reward", "done", "terminated", "truncated", "next")
+_PICTURES = ("video", "image")
+_KINDS = {str: "text", dict: "an object", list: "a list", int | float: "a number"}
 
 
 @contextmanager
@@ -34,26 +43,31 @@ def _reading(path: Path) -> Iterator[None]:
         raise FormatError(f"{path} is damaged, or not as LeRobot writes it ({problem}).") from error
 
 
-def _key(feature: str) -> Key:
-    """A feature's key in a recording, without any ``next``."""
-    if feature == "observation.state":
+def _entry(tree: Any, name: str, kind: Any, where: str) -> Any:
+    value = tree.get(name) if isinstance(tree, dict) else None
+    if not isinstance(value, kind):
+        raise FormatError(f"In {where}, {name!r} must be {_KINDS[kind]}, but is {value!r:.100}.")
+    return value
+
+
+def _source_key(name: str, is_picture: bool) -> Key:
+    """A feature's name as ``layouts`` knows it. openpi's have no "observation." before them."""
+    group, _, rest = name.partition(".")
+    if name in ("observation.state", "state"):
         return ("observation",)
-    if feature.startswith("action."):
-        return ("action", feature.removeprefix("action."))
-    name = re.sub(r"^(observation\.images?\.|observation\.|next\.)", "", feature)
-    return (f"observation_{name}",) if feature.startswith("obs") and name in _TAKEN else (name,)
+    if rest and group in ("observation", "action", "actions", "next"):
+        return (group, re.sub(r"^images?\.", "", rest))
+    return ("observation", name) if is_picture else (name,)
 
 
-def _keys(features: Iterable[str]) -> dict[str, Key]:
-    """Where two would get the same key, the later is named after its feature."""
-    found: dict[str, Key] = {}
-    for name in sorted(features, key=lambda name: not name.startswith("observation")):
-        is_taken = any(
-            key == _key(name) and other.startswith("next.") == name.startswith("next.")
-            for other, key in found.items()
-        )
-        found[name] = (f"source_{name}",) if is_taken else _key(name)
-    return found
+def _names(feature: dict[str, Any]) -> list[str] | None:
+    """Those of its entries, from a list, from lists by group, or from a position for each name."""
+    names = feature.get("names")
+    if isinstance(names, dict) and all(type(at) is int for at in names.values()):
+        names = sorted(names, key=names.__getitem__)
+    groups = names.values() if isinstance(names, dict) else names if isinstance(names, list) else ()
+    listed = [str(name) for it in groups for name in (it if isinstance(it, list) else [it])]
+    return listed if [len(listed)] == feature["shape"] else None
 
 
 class _Video:
@@ -62,13 +76,21 @@ class _Video:
     def __init__(self, path: Path, fps: float) -> None:
         import av
 
-        self.path, self._half = path, 0.5 / fps
-        self._errors = av.FFmpegError
+        self.path, self._errors = path, av.FFmpegError
+        if not path.exists():
+            raise FormatError(
+                f"{path} is missing. Download the videos, or leave the cameras out with keys= or "
+                "--key."
+            )
         try:
             self.container: Any = av.open(f"file:{path}", format="mp4")
             self._stream: Any = self.container.streams.video[0]
         except (av.FFmpegError, IndexError) as error:
-            raise FormatError(f"{path} is missing, cut short, or no video: {error}.") from error
+            raise FormatError(f"{path} is cut short, or no video: {error}.") from error
+        # Joining videos leaves their average rate a little off.
+        own_rate = float(self._stream.average_rate or fps)
+        self.rate = fps if math.isclose(own_rate, fps, rel_tol=0.01) else own_rate
+        self.seconds, self._half = self._stream.frames / self.rate, 0.5 / self.rate
         self._convert = converter(format="rgb24")
         self._frames: Iterator[Any] = iter(())
         self._frame: Any = None
@@ -89,43 +111,44 @@ class _Video:
         return np.asarray(self._convert(frame).to_ndarray())
 
 
-class _Frames(Rows):
-    """Rows of pictures, which ``decode`` makes one at a time."""
-
-    def __init__(self, name: str, count: int, shape: tuple[int, ...], decode: Any) -> None:
-        self.shape, self.dtype = (count, *shape), np.dtype(np.uint8)
-        self._name, self._decode = name, decode
-
-    def read(self, start: int, stop: int) -> Array:
-        rows = range(start, min(stop, len(self)))
-        frames = np.empty((len(rows), *self.shape[1:]), self.dtype)
-        for index, row in enumerate(rows):
-            if (frame := self._decode(row)).shape != self.shape[1:]:
-                raise FormatError(f"{self._name} is {frame.shape}, and not {self.shape[1:]}.")
-            frames[index] = frame
-        return frames
-
-
 class _Reader:
     """The reader of a LeRobot folder.
 
     It holds one parquet file open, with the row groups of one episode, and one video a camera.
     """
 
-    def __init__(self, root: Path, stack: ExitStack) -> None:
+    def __init__(self, root: Path, stack: ExitStack, options: ReadOptions) -> None:
         self._parquet = require("pyarrow.parquet", "lerobot")
-        self._root = root
-        self.info = info = json.loads((root / "meta/info.json").read_bytes())
-        self.fps, self.features = float(info["fps"]), dict(info["features"])
-        self.version = str(info["codebase_version"])
-        if self.version[:2] not in ("v2", "v3") or not 0 < self.fps < math.inf:
-            raise FormatError(f"{root} is LeRobot {self.version} at {self.fps} fps: not v2 or v3.")
-        if "action" not in self.features and not any(
-            n.startswith("action.") for n in self.features
-        ):
-            raise FormatError(f"{root} has no actions. Its features are: {list(self.features)}.")
-        self.keys = _keys(self.features)
+        self._root, where = root, str(root / "meta/info.json")
+        with _reading(root / "meta/info.json"):
+            self.info = info = json.loads((root / "meta/info.json").read_bytes())
+        self.fps = float(_entry(info, "fps", int | float, where))
+        self.version = _entry(info, "codebase_version", str, where)
+        if self.version[:2] not in ("v2", "v3"):
+            raise FormatError(f"In {where}, 'codebase_version' is {self.version}: not v2 or v3.")
+        if not 0 < self.fps < math.inf:
+            raise FormatError(f"In {where}, 'fps' must be above 0, but is {self.fps}.")
+        _entry(info, "data_path", str, where)
+        self._features = _entry(info, "features", dict, where)
+        self._keys: dict[str, Key] = {}
+        for name in sorted(self._features, key=lambda name: name != "observation.state"):
+            feature, within = self._features[name], f"the feature {name!r} of {where}"
+            dtype = _entry(feature, "dtype", str, within)
+            if not all(type(side) is int for side in _entry(feature, "shape", list, within)):
+                raise FormatError(f"In {within}, 'shape' must be a list of whole numbers.")
+            if dtype == "video":
+                _entry(info, "video_path", str, where)
+            key = _source_key(key_name(options.renamed((name,))), dtype in _PICTURES)
+            if name not in OWN_COLUMNS:
+                self._keys[name] = (f"source_{name}",) if key in self._keys.values() else key
         self.episodes = self._list_episodes()
+        if "total_episodes" in info and len(self.episodes) != (
+            total := _entry(info, "total_episodes", int | float, where)
+        ):
+            raise FormatError(
+                f"In {where}, 'total_episodes' is {total}, but {len(self.episodes)} are listed. It "
+                "may be a partial download."
+            )
         self._file: tuple[Path | None, Any, Array] = (None, None, np.zeros(0))
         self._groups: tuple[Any, Any] = (None, None)
         self._videos: dict[str, _Video] = {}
@@ -137,22 +160,27 @@ class _Reader:
         if self._file[1] is not None:
             self._file[1].close()
 
+    def _lines(self, name: str) -> list[dict[str, Any]]:
+        with _reading(self._root / name):
+            lines = (self._root / name).read_bytes().splitlines()
+            return [dict(json.loads(line)) for line in lines if line.strip()]
+
     def _list_episodes(self) -> list[dict[str, Any]]:
-        if self.version.startswith("v2"):
-            lines = (self._root / "meta/episodes.jsonl").read_bytes().splitlines()
-            found = [json.loads(line) for line in lines if line.strip()]
-        else:
-            found = []
-            for path in sorted(self._root.glob("meta/episodes/*/*.parquet")):
+        found = self._lines("meta/episodes.jsonl") if self.version.startswith("v2") else []
+        for path in sorted(self._root.glob("meta/episodes/*/*.parquet")) * (not found):
+            with _reading(path):
                 names = self._parquet.read_schema(path).names
                 wanted = [name for name in names if not name.startswith("stats/")]
                 found += self._parquet.read_table(path, columns=wanted).to_pylist()
-        if len(found) != self.info.get("total_episodes", len(found)):
-            raise FormatError(
-                f"{self._root} should have {self.info['total_episodes']} episodes, but lists "
-                f"{len(found)}. It may be a partial download."
-            )
-        return sorted(found, key=lambda each: int(each["episode_index"]))
+        return sorted(found, key=lambda episode: int(episode["episode_index"]))
+
+    @functools.cached_property
+    def _tasks(self) -> dict[int, str]:
+        if self.version.startswith("v2"):
+            return {it["task_index"]: it["task"] for it in self._lines("meta/tasks.jsonl")}
+        # The sentences are the index of a pandas frame, whose column may have any name.
+        columns = self._parquet.read_table(self._root / "meta/tasks.parquet").to_pydict()
+        return dict(zip(columns.pop("task_index"), [*columns.values()][-1], strict=True))
 
     def _path(self, template: str, episode: dict[str, Any], prefix: str, **more: str) -> Path:
         number = int(episode["episode_index"])
@@ -188,51 +216,63 @@ class _Reader:
             return self._groups[1].slice(rows[0] - self._edges[first], len(rows))
 
     def trajectory(self, index: int) -> Trajectory:
-        episode = self.episodes[index]
-        found, table = Trajectory(int(episode["length"])), self._table(episode)
-        ends = {}
+        episode, where = self.episodes[index], f"episode {index} of {self._root}"
+        table = self._table(episode)
         with _reading(self._root):
             if (np.diff(table["timestamp"].to_numpy()) <= 0).any():
-                raise FormatError(f"The rows of episode {index} of {self._root} are out of order.")
-            for name in [name for name in self.features if name not in OWN_COLUMNS]:
-                rows, key = self._rows(name, episode, table), self.keys[name]
-                if rows is None:
-                    found.left_out.append(name)
-                elif name in _FLAGS:
-                    flags = rows.read(0, len(rows))
-                    ends[name] = bool(flags[-1].any())
-                    if flags[:-1].any():  # A demonstration may go on after its success.
-                        found.outputs[(f"source_{key[0]}",)] = rows
-                elif name.startswith("observation"):
-                    found.observe(key, rows)
-                    found.observation_keys.append(key)
-                else:
-                    (found.outputs if name.startswith("next.") else found.inputs)[key] = rows
-            found.is_terminated = ends.get("next.done", False) and not ends.get("next.truncated")
+                raise FormatError(f"The rows of {where} are out of order.")
+            columns = {name: self._rows(name, episode, table) for name in self._keys}
+            arrays = {self._keys[name]: rows for name, rows in columns.items() if rows is not None}
+            found = layouts.trajectory(arrays, str(self._root))
+            found.left_out += [name for name, rows in columns.items() if rows is None]
+            self._describe(found, arrays)
             found.labels = json.loads(episode.get("labels") or "{}")
             if tasks := episode.get("tasks"):
                 found.labels = {"task": "; ".join(map(str, tasks))} | found.labels
-        return found
+            numbers = table["task_index"].to_pylist() if "task_index" in table.schema.names else []
+            if len(set(numbers)) > 1:
+                found.inputs["task",] = ArrayRows(np.array([self._tasks[it] for it in numbers]))
+        return notes.apply(notes.parse(episode.get(notes.NAME), where), found, where)
+
+    def _describe(self, found: Trajectory, arrays: dict[Key, Rows]) -> None:
+        places = layouts.places(arrays)
+        features = {
+            places[key].key: self._features[name]
+            for name, key in self._keys.items()
+            if key in arrays
+        }
+        pictures = [list(key) for key, feature in features.items() if feature["dtype"] in _PICTURES]
+        found.videos = [key for key, feature in features.items() if feature["dtype"] == "video"]
+        found.header = {
+            "env": self.info.get("robot_type"),
+            "fps": self.fps,
+            "names": {key_name(key): _names(it) for key, it in features.items() if _names(it)},
+            "keys": {"pictures": pictures, "picture_layouts": ["HWC"] * len(pictures)},
+        }
 
     def _rows(self, name: str, episode: dict[str, Any], table: Any) -> Rows | None:
-        feature, count = self.features[name], table.num_rows
-        shape = tuple(map(int, feature["shape"]))
+        feature, count = self._features[name], table.num_rows
+        shape = tuple(feature["shape"])
         if feature["dtype"] == "video":
-            times = table["timestamp"].to_numpy().astype(np.float64)
-            if self.version.startswith("v3"):
-                times += episode[f"videos/{name}/from_timestamp"]
-            path = self._path(self.info["video_path"], episode, f"videos/{name}", video_key=name)
             about = (feature.get("info") or {}) | (feature.get("video_info") or {})
             if about.get("is_depth_map") or about.get("video.is_depth_map"):
                 return None
             size = shape[1:] if shape[0] in (1, 3) and shape[2] > 3 else shape[:2]
-            return _Frames(name, count, (*size, 3), lambda row: self._at(name, path, times[row]))
+            path = self._path(self.info["video_path"], episode, f"videos/{name}", video_key=name)
+            span = (
+                [episode[f"videos/{name}/{end}_timestamp"] for end in ("from", "to")]
+                if (self.version.startswith("v3"))
+                else None
+            )
+            decode = functools.partial(self._frame, name, path, span, table["timestamp"].to_numpy())
+            return PictureRows(name, count, np.empty((*size, 3), np.uint8), decode)
         column = table[name]
         if feature["dtype"] == "image":
-            first = _picture(column[0])
-            frames = _Frames(name, count, first.shape, lambda row: _picture(column[row]))
-            frames.dtype = first.dtype
-            return frames
+
+            def picture(row: int) -> Array:
+                return decoded_picture(name, column[row]["bytes"].as_py() or b"")
+
+            return PictureRows(name, count, picture(0), picture)
         if feature["dtype"] == "string":
             return ArrayRows(np.array(column.to_pylist(), str))
         flat = column.combine_chunks()
@@ -247,49 +287,29 @@ class _Reader:
         is_index = shape == (1,) and values.dtype.kind in "iub"
         return ArrayRows(values.reshape(count, *(() if is_index else shape)))
 
-    def _at(self, name: str, path: Path, time: float) -> Array:
+    def _frame(
+        self, name: str, path: Path, span: list[float] | None, times: Array, row: int
+    ) -> Array:
+        """``span`` is the episode's part of the video. In version 2, it has the whole file."""
         video = self._videos.get(name)
         if video is None or video.path != path:
             if video is not None:
                 self._videos.pop(name).container.close()
             video = self._videos[name] = _Video(path, self.fps)
-        return video.at(float(time))
+        start, stop = span or (0, video.seconds)
+        # LeRobot encodes a frame for each row, at an even rate, whatever the rows' own times are.
+        if (frames := round((stop - start) * video.rate)) == len(times):
+            return video.at(start + row / video.rate)
+        if not 0 <= round(float(times[row]) * video.rate) < frames:
+            raise FormatError(
+                f"{path} has {frames} frames for an episode of {len(times)} steps, and none at "
+                f"{times[row]:.3f} s, where a step needs one."
+            )
+        return video.at(start + float(times[row]))
 
 
-def _picture(cell: Any) -> Array:
-    from PIL import Image
-
-    try:
-        return np.asarray(Image.open(io.BytesIO(cell["bytes"].as_py()), formats=["PNG", "JPEG"]))
-    except (OSError, TypeError) as error:
-        raise FormatError(f"A picture in the dataset's parquet is damaged: {error}.") from error
-
-
-def _names(feature: dict[str, Any]) -> list[str] | None:
-    names = feature.get("names")
-    if isinstance(names, dict):  # As in {"motors": [...]}.
-        names = next(iter(names.values()), None)
-    fits = isinstance(names, list) and [len(names)] == list(feature["shape"])
-    return list(map(str, names or ())) if fits else None
-
-
-def read_lerobot(root: Path, stack: ExitStack) -> Dataset:
+def read_lerobot(root: Path, stack: ExitStack, options: ReadOptions) -> Dataset:
     with _reading(root / "meta"):
-        reader = _Reader(root, stack)
-        features = reader.features
-        names = {key_name(reader.keys[name]): _names(feature) for name, feature in features.items()}
-        header = {
-            "env": reader.info.get("robot_type"),
-            "fps": reader.fps,
-            "names": {name: listed for name, listed in names.items() if listed},
-        }
-        videos = tuple(
-            reader.keys[name] for name, each in features.items() if each["dtype"] == "video"
-        )
-        layouts = {
-            ".".join(reader.keys[name]): "HWC"
-            for name, feature in features.items()
-            if feature["dtype"] in ("video", "image")
-        }
-        lengths = [int(each["length"]) for each in reader.episodes]
-    return Dataset(f"LeRobot {reader.version}", lengths, reader.trajectory, header, videos, layouts)
+        reader = _Reader(root, stack, options)
+        lengths = [int(episode["length"]) for episode in reader.episodes]
+    return Dataset(f"LeRobot {reader.version}", lengths, reader.trajectory)

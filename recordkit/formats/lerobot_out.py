@@ -3,7 +3,6 @@
 from __future__ import annotations
 
 import json
-from collections import Counter
 from collections.abc import Iterator
 from contextlib import ExitStack
 from pathlib import Path
@@ -13,10 +12,10 @@ import numpy as np
 
 from recordkit._base.dtypes import Array
 from recordkit._base.secrets import without_places
-from recordkit.errors import InputError, require, warn
-from recordkit.formats import roles
+from recordkit.errors import InputError, require
+from recordkit.formats import notes, roles
 from recordkit.formats.job import Job
-from recordkit.formats.lerobot_features import Features, Mapped
+from recordkit.formats.lerobot_features import TASK, Features, Mapped
 from recordkit.formats.lerobot_stats import PictureStats, ValueStats
 from recordkit.formats.sharing import shared_labels
 from recordkit.pictures.encoder import Encoding, Frame, Mp4Writer, open_mp4
@@ -94,16 +93,18 @@ class _Writer:
         self._waiting: list[dict[str, Any]] = []
         self._episodes = self._frames = 0
 
-    def add(self, episode: Episode, task: str) -> None:
-        count, steps = episode.length, np.arange(episode.length)
+    def add(self, episode: Episode, tasks: list[str], described: notes.Notes) -> None:
+        """``tasks`` has that of each step."""
+        count, steps = len(tasks), np.arange(len(tasks))
         columns: dict[str, Any] = self._features.values(episode) | {
             "timestamp": (steps / self._fps).astype(np.float32),
             "frame_index": steps,
             "episode_index": np.full(count, self._episodes),
             "index": self._frames + steps,
-            "task_index": np.full(count, self._tasks.setdefault(task, len(self._tasks))),
+            "task_index": np.array([self._tasks.setdefault(it, len(self._tasks)) for it in tasks]),
         }
-        row: dict[str, Any] = {"episode_index": self._episodes, "tasks": [task], "length": count}
+        row: dict[str, Any] = {"episode_index": self._episodes, "length": count}
+        row |= {"tasks": list(dict.fromkeys(tasks)), notes.NAME: json.dumps(described)}
         row |= {"dataset_from_index": self._frames, "dataset_to_index": self._frames + count}
         self._write_values(episode, {k: v.reshape(count, -1) for k, v in columns.items()}, row)
         for name, series in self._videos.items():
@@ -224,22 +225,32 @@ class _Writer:
 
 
 def write_lerobot(
-    job: Job, mapped: Mapped | None, task: str | None, drawing: Drawing | None, crf: float | None
+    job: Job,
+    mapped: Mapped | None,
+    task: str | None,
+    drawing: Drawing | None,
+    crf: float | None,
+    fps: float | None,
 ) -> None:
     """It holds one episode's values in memory at a time, but only a few of its pictures."""
-    features, unnamed = Features(job, mapped, drawing), Counter[str]()
+    features = Features(job, mapped, drawing, fps)
     with ExitStack() as stack:
         writer = _Writer(job.draft, features, crf, stack)
         for episode in job.one_by_one():
             roles.require_every_step(episode, "LeRobot")
-            if (own := shared_labels(episode).get("task", without_places(task))) is None:
-                own = str(roles.env_name(episode) or "unknown")
-                unnamed[own] += 1
-            writer.add(episode, str(own))
+            if (first := features.first_step(episode)) < episode.length:
+                described = notes.describe(job, episode, None, first)
+                writer.add(episode, _tasks(job, episode, task)[first:], described)
         writer.finish(roles.env_name(job.episodes[0]))
-    if unnamed:
-        features.losses.append(
-            f"{unnamed.total():,} episode(s) have no label 'task', so their task is "
-            f"{' or '.join(map(repr, unnamed))}: pass task= or --task"
-        )
-    warn(f"In the LeRobot dataset: {'; '.join(features.losses)}.")
+
+
+def _tasks(job: Job, episode: Episode, default: str | None) -> list[str]:
+    """Each step's own, or else the episode's label, the default, or the env's name."""
+    has_own = TASK in job.schema and TASK in episode and episode.schema[TASK].encoding == "json"
+    tasks = episode[TASK].tolist() if has_own else [None] * episode.length
+    label = shared_labels(episode).get("task", without_places(default))
+    if label is None and None in tasks:
+        label = roles.env_name(episode) or "unknown"
+        job.lose(f"episodes with no label 'task' have the task {label!r}: pass task= or --task")
+    cleaned = {own: str(without_places(own)) for own in set(map(str, tasks))}
+    return [str(label) if own is None else cleaned[str(own)] for own in tasks]

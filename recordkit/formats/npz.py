@@ -7,7 +7,7 @@ import math
 import zipfile
 import zlib
 from collections.abc import Iterable, Iterator
-from contextlib import ExitStack, contextmanager, nullcontext
+from contextlib import ExitStack, contextmanager
 from dataclasses import replace
 from pathlib import Path
 from typing import IO, Any
@@ -16,10 +16,11 @@ import numpy as np
 
 from recordkit._base.dtypes import Array, Key, distinct, key_name, standard
 from recordkit.errors import FormatError, InputError
-from recordkit.formats import layouts
-from recordkit.formats.dataset import Dataset, Rows, Trajectory
+from recordkit.formats import layouts, notes
+from recordkit.formats.dataset import Dataset, ReadOptions, Rows, Trajectory
 from recordkit.formats.job import Job, own_name
 from recordkit.formats.sharing import labels_json
+from recordkit.formats.splitting import flat_dataset
 
 # Parts of a name that would take an unpacked member out of its folder.
 _UNSAFE_PARTS = {"": "%", ".": "%2E", "..": "%2E%2E"}
@@ -33,7 +34,7 @@ def _member(key: Key) -> str:
 
 
 def write_npz(job: Job) -> None:
-    episodes, keys, taken = job.episodes, job.numeric_keys("npz"), set[str]()
+    episodes, keys, taken = job.episodes, job.numeric_keys(), set[str]()
     job.require_one_form(keys)
     names = {key: distinct(_member(key), taken) for key in sorted(keys, key=len)}
     total, partial = int(episodes.stored_steps.sum()), set()
@@ -54,17 +55,28 @@ def write_npz(job: Job) -> None:
                 for piece in pieces:
                     file.write(piece.astype(dtype, copy=False).tobytes())
 
-        add(own_name("episode", taken), "i8", (total,), (b.episode for b in episodes.blocks(())))
-        add(own_name("step", taken), "i8", (total,), (b.steps for b in episodes.blocks(())))
+        counters = [own_name(name, taken) for name in ("episode", "step")]
+        add(counters[0], "i8", (total,), (block.episode for block in episodes.blocks(())))
+        add(counters[1], "i8", (total,), (block.steps for block in episodes.blocks(())))
         for done, key in enumerate(keys):
             job.report(len(episodes) * done // len(keys))
             add(names[key], job.schema[key].dtype, (total, *job.schema[key].shape), values_of(key))
             if key in partial:
                 masks = (block.present(key) for block in episodes.blocks(()))
                 add(own_name(f"present/{names[key]}", taken), bool, (total,), masks)
-        if labels := labels_json(job.episodes):
-            text = np.array(labels.encode())
-            add(own_name("labels", taken), text.dtype, (), [text])
+        places: dict[str, list[Key]] = {names[key]: [key] for key in keys}
+        places |= {name: [] for name in counters}
+        described = (
+            notes.describe(job, it, places) | {"length": it.stored_steps, "thinned": it.thinned}
+            for it in episodes
+        )
+        for name, text in (
+            ("labels", labels_json(episodes)),
+            (notes.NAME, notes.as_list(described)),
+        ):
+            if text:
+                array = np.array(text.encode())
+                add(own_name(name, taken), array.dtype, (), [array])
 
 
 class _Member(Rows):
@@ -118,7 +130,7 @@ class _Member(Rows):
         return np.frombuffer(kept[: count * size], self.dtype).reshape(count, *self.shape[1:])
 
 
-def read_npz(path: Path, stack: ExitStack) -> Dataset:
+def read_npz(path: Path, stack: ExitStack, options: ReadOptions) -> Dataset:
     try:
         archive = stack.enter_context(zipfile.ZipFile(path))
     except zipfile.BadZipFile as error:
@@ -127,22 +139,43 @@ def read_npz(path: Path, stack: ExitStack) -> Dataset:
     arrays = {tuple(name[:-4].split("/")): _Member(archive, name, stack) for name in names}
     if {("indices",), ("acts",), ("obs",)} <= arrays.keys():
         return _read_imitation(path, arrays)
-    forms = {(arrays[key].shape, arrays[key].dtype) for key in _OWN if key in arrays}
-    is_ours = arrays.keys() >= _OWN and ("next", "done") in arrays
-    is_ours = is_ours and forms == {(arrays["next", "done"].shape[:1], np.dtype("i8"))}
-    labels = arrays.pop(("labels",), None) if is_ours else None
-    dataset = layouts.flat_dataset("npz", arrays, str(path))
+    own_notes, labels = (_pop_text(arrays, name) for name in (notes.NAME, "labels"))
+    dataset = notes.listed_dataset("npz", own_notes, options.with_names(arrays), str(path))
+    dataset = dataset or _without_notes(path, arrays, options)
+    try:
+        listed = json.loads(labels or "[]")
+    except ValueError as error:
+        raise FormatError(f"The labels in {path} are damaged: {error}.") from error
+    if len(listed) != len(dataset.lengths):
+        return dataset
+    read = dataset.trajectory
+    return replace(dataset, trajectory=lambda at: replace(read(at), labels=listed[at]))
+
+
+def _pop_text(arrays: dict[Key, _Member], name: str) -> bytes | None:
+    """One of an export's texts, which has underscores before its name if a key had that name."""
+    for key, member in arrays.items():
+        if key_name(key).lstrip("_") == name and not member.shape and member.dtype.kind == "S":
+            return bytes(arrays.pop(key).whole().item())
+    return None
+
+
+def _without_notes(path: Path, arrays: dict[Key, _Member], options: ReadOptions) -> Dataset:
+    """Another program's file, or an export of ours that is older or has been changed."""
+    dataset = flat_dataset("npz", arrays, str(path), options)
+    is_ours = arrays.keys() >= {*_OWN, ("next", "done")} and all(
+        (arrays[key].shape, arrays[key].dtype) == (arrays["next", "done"].shape[:1], np.dtype("i8"))
+        for key in _OWN
+    )
 
     def one(index: int) -> Trajectory:
         found = dataset.trajectory(index)
         steps = found.inputs.pop(("step",)).read(0, found.length)
         if steps[-1] - steps[0] >= found.length:
             raise InputError(f"{path} has thinned episodes, whose rows don't follow one another.")
-        number = int(found.inputs.pop(("episode",)).read(0, 1)[0])
-        return replace(found, labels=listed[number] if number < len(listed) else {})
+        del found.inputs["episode",]
+        return found
 
-    with labels._reading() if labels is not None else nullcontext():
-        listed = [] if labels is None else json.loads(labels.whole().item())
     return replace(dataset, trajectory=one) if is_ours else dataset
 
 
@@ -171,7 +204,8 @@ def _read_imitation(path: Path, arrays: dict[Key, _Member]) -> Dataset:
         }
         parts["obs",] = arrays["obs",].part(start + index, stop + index + 1)
         found = layouts.trajectory(parts, str(path))
-        found.is_terminated = terminal is not None and bool(terminal.reshape(-1)[index])
+        if terminal is not None:  # It says that the episode is whole, and not how it ended.
+            found.is_only_done = found.is_truncated = bool(terminal.reshape(-1)[index])
         found.left_out += [key_name(key) for key in arrays if key not in wanted]
         return found
 

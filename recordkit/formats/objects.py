@@ -14,7 +14,8 @@ from recordkit._base.dtypes import Array, Key, as_key, key_name
 from recordkit._base.values import as_array, is_instance, is_tensor
 from recordkit.errors import FormatError, InputError
 from recordkit.formats import layouts
-from recordkit.formats.dataset import ArrayRows, Dataset, Rows
+from recordkit.formats.dataset import ArrayRows, Dataset, ReadOptions, Rows
+from recordkit.formats.splitting import flat_dataset
 from recordkit.replay import trees
 from recordkit.store.steps import masked
 
@@ -62,17 +63,21 @@ class _TensorRows(Rows):
         return as_array(self._name, self._tensor[tuple(each.tolist() for each in index)])
 
 
-def _of_tensordict(data: Any, first: int = 0) -> Dataset:
-    batch = tuple(data.batch_size)
-    if not batch or 0 in batch:
-        return of_list([])
+def tensordict_arrays(data: Any, first: int = 0) -> dict[Key, Rows]:
     from tensordict import is_leaf_nontensor
 
-    arrays: dict[Key, Rows] = {}
-    for name, value in data.items(True, True, is_leaf=is_leaf_nontensor):
-        key = as_key(name)
-        arrays[key] = _TensorRows(key, value, batch, first) if is_tensor(value) else _NO_ROWS
-    return layouts.flat_dataset("tensordict", arrays, "The dataset", batch[-1])
+    leaves = {as_key(name): it for name, it in data.items(True, True, is_leaf=is_leaf_nontensor)}
+    return {
+        key: _TensorRows(key, value, data.batch_size, first) if is_tensor(value) else _NO_ROWS
+        for key, value in leaves.items()
+    }
+
+
+def _of_tensordict(data: Any, options: ReadOptions, first: int = 0) -> Dataset:
+    if not (batch := tuple(data.batch_size)) or 0 in batch:
+        return _of_list([], options)
+    arrays = tensordict_arrays(data, first)
+    return flat_dataset("tensordict", arrays, "The dataset", options, batch[-1])
 
 
 def _columns(given: Any) -> Mapping[Any, Any]:
@@ -99,41 +104,46 @@ def _column(key: Key, values: list[Any]) -> Any:
     return masked(whole, present)
 
 
-def of_list(given: Sequence[Any]) -> Dataset:
-    if given and isinstance(given[0], Mapping) and layouts.is_transition(arrays_of(given[0])):
-        return layouts.flat_dataset("Python", arrays_of(_columns(given)), "The dataset")
-    arrays = [arrays_of(_columns(each)) for each in given]
+def _of_list(given: Sequence[Any], options: ReadOptions, row_length: int | None = None) -> Dataset:
+    first = (
+        options.with_names(arrays_of(given[0])) if given and isinstance(given[0], Mapping) else {}
+    )
+    if layouts.is_transition(first):
+        return flat_dataset(
+            "Python", arrays_of(_columns(given)), "The dataset", options, row_length
+        )
+    arrays = [options.with_names(arrays_of(_columns(each))) for each in given]
     lengths = [layouts.steps_of(each, f"Trajectory {at}") for at, each in enumerate(arrays)]
     return Dataset("Python", lengths, lambda at: layouts.trajectory(arrays[at], f"trajectory {at}"))
 
 
-def _of_replay_buffer(buffer: Any) -> Dataset:
+def _of_replay_buffer(buffer: Any, options: ReadOptions) -> Dataset:
     """A storage has time as its first axis. Once it is full, its oldest step is at the cursor."""
     from tensordict import TensorDict, is_tensor_collection
 
     stored = buffer.storage[:] if len(buffer) else []
     first = getattr(buffer.writer, "_cursor", 0)
     if isinstance(stored, list):
-        return of_list(stored[first:] + stored[:first])
+        return _of_list(stored[first:] + stored[:first], options, len(stored))
     if isinstance(stored, dict):
         stored = TensorDict(stored).auto_batch_size_(buffer.storage.ndim)
     if not is_tensor_collection(stored):
         raise InputError("The replay buffer's values have no names. Store tensordicts or dicts.")
     if stored.ndim > buffer.storage.ndim:  # Each entry is a whole rollout.
-        return _of_tensordict(stored)
-    return _of_tensordict(stored.permute(*range(1, stored.ndim), 0), first)
+        return _of_tensordict(stored, options)
+    return _of_tensordict(stored.permute(*range(1, stored.ndim), 0), options, first)
 
 
-def read_object(source: Any) -> Dataset:
+def read_object(source: Any, options: ReadOptions) -> Dataset:
     if is_instance(source, "torchrl.data", "ReplayBuffer"):
-        return _of_replay_buffer(source)
+        return _of_replay_buffer(source, options)
     if is_instance(source, "tensordict", "TensorDictBase"):
-        return _of_tensordict(source)
+        return _of_tensordict(source, options)
     if isinstance(source, Mapping):
-        return layouts.flat_dataset("Python", arrays_of(source), "The dataset")
+        return flat_dataset("Python", arrays_of(source), "The dataset", options)
     if not isinstance(source, Sequence):
         raise InputError(f"Cannot read a dataset from a {type(source).__name__}.")
-    return of_list(source)
+    return _of_list(source, options)
 
 
 def unpickled(path: Path, allow_pickle: bool) -> Any:

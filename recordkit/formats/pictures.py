@@ -10,7 +10,7 @@ import numpy as np
 
 from recordkit.errors import InputError
 from recordkit.formats.job import Job
-from recordkit.pictures.clip import write_clip
+from recordkit.pictures.clip import DEFAULT_FPS, write_clip
 from recordkit.pictures.encoder import Encoding, Frame
 from recordkit.pictures.overlay import Overlay
 from recordkit.replay.drawn import Drawing
@@ -18,7 +18,9 @@ from recordkit.replay.drawn import Drawing
 _GAP = 4
 
 
-def write_pictures(job: Job, format: str, drawings: list[Drawing], overlay: Overlay | None) -> None:
+def write_pictures(
+    job: Job, format: str, drawings: list[Drawing], overlay: Overlay | None, rate: float | None
+) -> None:
     """There is one of ``drawings``, or for pairs one for each side."""
     from PIL import Image
 
@@ -47,13 +49,18 @@ def write_pictures(job: Job, format: str, drawings: list[Drawing], overlay: Over
             it.camera(episode, report) for it, episode in zip(drawings, episodes, strict=True)
         ]
         name = "_".join(episodes.values("id")) + "_drawn" * any(it.is_drawn for it in cameras)
+        is_unknown = any(it.fps is None for it in episodes) and not cameras[0].clips
+        if is_unknown and rate is None and format != "png":
+            job.lose(
+                f"episodes with no known rate play at {DEFAULT_FPS:g} steps a second: pass fps="
+            )
         frames = [camera.frames(overlay) for camera in cameras]
-        return name, _side_by_side(frames) if job.is_paired else frames[0], cameras[0].fps
+        return name, _side_by_side(frames) if job.is_paired else frames[0], rate or cameras[0].fps
 
     films = map(film, range(0, len(job.episodes), len(drawings)))
     if format != "png" and job.draft.suffix.lower() == f".{format}":
         frames = (frame for _, own, _ in films for frame in own)
-        write(job.draft, _same_size(frames), drawings[0].camera(job.episodes[0]).fps)
+        write(job.draft, _same_size(frames), rate or drawings[0].camera(job.episodes[0]).fps)
         return
     job.draft.mkdir()
     for number, (name, own, fps) in enumerate(films):

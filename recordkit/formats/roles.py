@@ -3,7 +3,7 @@
 from __future__ import annotations
 
 import math
-from collections.abc import Collection, Mapping
+from collections.abc import Collection
 from typing import Any
 
 import numpy as np
@@ -43,16 +43,17 @@ def action_keys(job: Job) -> list[Key]:
     return [key for key in job.episodes[0].action_keys if key in job.schema]
 
 
-def picture_layouts(job: Job) -> dict[str, str]:
-    """The layouts for an export's metadata, from which an import takes ``Dataset.layouts``."""
-    pictures = job.episodes[0]._meanings_of(job.schema).pictures
-    return {".".join(key): layout for key, layout in pictures.items()}
+def nested_names(key: Key, keys: Collection[Key]) -> Key:
+    """Its groups and its own name. They become one name if a group would have another key's."""
+    return (".".join(key),) if any(key[:end] in keys for end in range(1, len(key))) else key
 
 
-def declared_layouts(metadata: Mapping[str, Any]) -> dict[str, str]:
-    """The layouts that one of our exports put into its metadata, if it is one."""
-    layouts = metadata.get("picture_layouts")
-    return layouts if isinstance(layouts, dict) else {}
+def first_observed_step(job: Job, episode: Episode, observed: list[Key]) -> int:
+    """It is 1 if only the observation before the first step is missing, as in LIBERO's demos."""
+    masks = [episode.present(key) for key in observed if key in episode]
+    if is_lacking := any(not present[0] and present[1:].all() for present in masks):
+        job.lose("a first step that has no observation before it is left out")
+    return int(is_lacking)
 
 
 def is_single_reward(job: Job, key: Key) -> bool:

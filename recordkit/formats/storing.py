@@ -12,12 +12,13 @@ import numpy as np
 
 from recordkit._base.dtypes import DTYPE_NAMES, FLAGS, Array, Key, is_float, key_name, name_of
 from recordkit.errors import warn
-from recordkit.formats.dataset import Dataset, Rows, Trajectory
-from recordkit.reading.meanings import is_named_reward
+from recordkit.formats.dataset import Rows, Trajectory
+from recordkit.reading.meanings import KeyMeanings
 from recordkit.store import format as fmt
 from recordkit.store.compression import Compression
 from recordkit.store.files import Folder
 from recordkit.store.labels import checked_labels
+from recordkit.store.privacy import cleaned_arguments
 from recordkit.store.writer import ShardWriter
 
 _PIECE_BYTES, _COMMIT_BYTES = 8 << 20, 1 << 20
@@ -56,36 +57,37 @@ def _add(found: Values, key: Key, values: Array, count: int) -> None:
 
 
 class Storer:
-    """Writes a dataset's trajectories into one new shard.
+    """Writes trajectories into a new recording, with a new shard wherever their header changes.
 
     ``left_out`` collects the names of what could not be stored.
     """
 
-    def __init__(
-        self, dataset: Dataset, folder: Path, compression: Compression, source: str | None
-    ) -> None:
+    def __init__(self, folder: Path, compression: Compression, imported: dict[str, Any]) -> None:
         self.left_out: dict[str, None] = {}
-        self._dataset, self._folder, self._compression = dataset, folder, compression
-        self._source = source
+        self._folder, self._compression, self._imported = folder, compression, imported
         self._writer: ShardWriter | None = None
+        self._header: dict[str, Any] | None = None
         self._steps, self._time = 0, time.time()
 
-    def _open(self, first: Trajectory) -> ShardWriter:
+    def _open(self, first: Trajectory, meanings: KeyMeanings) -> ShardWriter:
         compression, observed = self._compression, first.observation_keys
-        meanings = first.meanings(self._dataset.layouts)
         for key, rows in (first.inputs | first.outputs).items():
-            if refusal := compression.refusal(key, rows.shape[1:], rows.dtype):
+            if not self._steps and (
+                refusal := compression.refusal(key, rows.shape[1:], rows.dtype)
+            ):
                 warn(refusal)
         spaces = {
-            kind: {key_name(key): {"shape": first.inputs[key].shape[1:]} for key in keys}
+            kind: {
+                key_name(k): {"shape": it.shape[1:]} for k, it in first.inputs.items() if k in keys
+            }
             for kind, keys in (("observation", observed), ("action", meanings.actions))
         }
         header = {
-            "keys": meanings.to_header(),
             "spaces": spaces,
             "replay": {"imported": True},
-            **self._dataset.header,
-            "imported": {"format": self._dataset.format, "source": self._source},
+            **first.header,
+            "keys": meanings.to_header(),
+            "imported": self._imported,
             "may_lack_terminal": any(len(it) < first.length for it in first.outputs.values()),
         }
 
@@ -94,21 +96,28 @@ class Storer:
 
         return ShardWriter(Folder(self._folder), header, compresses, video=compression)
 
-    def add(self, index: int) -> None:
-        found = self._dataset.trajectory(index)
+    def add(self, index: int, found: Trajectory) -> None:
         for group in (found.inputs, found.outputs):
             for key in [key for key, rows in group.items() if not _is_storable(rows)]:
                 found.left_out.append(key_name(key))
                 del group[key]
         found.observation_keys = [key for key in found.observation_keys if key in found.inputs]
         self.left_out |= dict.fromkeys(found.left_out)
-        writer = self._writer = self._writer or self._open(found)
-        number, first_row = writer.rows["starts"], writer.rows["steps"]
-        self._append("starts", self._start_record(index, first_row), self._firsts(found))
-        sums, total = self._write_steps(found, number)
+        meanings = found.meanings()
+        if self._writer is None or found.header != self._header:
+            self.close()
+            self._writer, self._header = self._open(found, meanings), found.header
+        writer = self._writer
+        number, start = writer.rows["starts"], np.zeros(1, fmt.TABLES["starts"])
+        start["number"], start["time"], start["row"] = index, self._time, writer.rows["steps"]
+        start["global_step"] = start["env_step"] = self._steps
+        start["stride"], start["whole"] = 1, found.from_reset
+        self._append("starts", start, _firsts(found))
+        sums, total = self._write_steps(found, number, meanings.rewards)
         end = np.zeros(1, fmt.TABLES["ends"])
         end["episode"], end["stop"], end["length"] = number, writer.rows["steps"], found.length
-        end["end"] = fmt.TERMINATED if found.is_terminated else fmt.TRUNCATED
+        unterminated = fmt.TRUNCATED if found.is_truncated else fmt.CUT
+        end["end"] = fmt.TERMINATED if found.is_terminated else unterminated
         end["total_reward"] = total
         self._append("ends", end, (sums, {}))
         if found.labels:
@@ -122,23 +131,9 @@ class Storer:
         if writer.pending_bytes > _COMMIT_BYTES:
             writer.commit()
 
-    def _start_record(self, index: int, row: int) -> Array:
-        start = np.zeros(1, fmt.TABLES["starts"])
-        start["number"], start["time"], start["row"] = index, self._time, row
-        start["global_step"] = start["env_step"] = self._steps
-        start["stride"] = start["whole"] = 1
-        return start
-
-    def _firsts(self, found: Trajectory) -> Values:
-        firsts: Values = ({(flag,): np.zeros((1, 1), bool) for flag in FLAGS}, {})
-        for key, rows in found.inputs.items():
-            if key in found.outputs:
-                _add(firsts, key, rows.read(0, 1), 1)
-        if found.seed is not None:
-            firsts[0][fmt.START] = np.array([b'{"seed":%d}' % found.seed], object)
-        return firsts
-
-    def _write_steps(self, found: Trajectory, number: int) -> tuple[Any, float]:
+    def _write_steps(
+        self, found: Trajectory, number: int, reward_keys: list[Key]
+    ) -> tuple[Any, float]:
         everything = [*found.inputs.values(), *found.outputs.values()]
         row_bytes = sum(math.prod(rows.shape[1:]) * rows.dtype.itemsize for rows in everything)
         size, total = max(_PIECE_BYTES // (row_bytes + 64), 1), 0.0
@@ -147,9 +142,9 @@ class Storer:
         latest: dict[Key, Array] = {}
         for start in range(0, found.length, size):
             steps = np.arange(start, min(start + size, found.length))
-            piece = _piece(found, steps, latest)
+            piece = _piece(found, steps, latest, reward_keys)
             rewards = np.zeros(len(steps))
-            for key in filter(is_named_reward, piece[0]):
+            for key in (key for key in reward_keys if key in piece[0]):
                 values = piece[0][key].astype(np.float64)
                 values[~piece[1].get(key, np.ones(len(steps), bool))] = 0
                 sums[key] = sums.get(key, 0) + values.sum(0, keepdims=True)
@@ -162,19 +157,31 @@ class Storer:
         return sums, total
 
     def close(self) -> None:
-        assert self._writer is not None
-        self._writer.commit(closed=True)
-        self._writer.release()
+        if self._writer is not None:
+            self._writer.commit(closed=True)
+            self._writer.release()
 
 
-def _piece(found: Trajectory, steps: Array, latest: dict[Key, Array]) -> Values:
+def _firsts(found: Trajectory) -> Values:
+    firsts: Values = ({(flag,): np.zeros((1, 1), bool) for flag in FLAGS}, {})
+    for key, rows in found.inputs.items():
+        if key in found.outputs:
+            _add(firsts, key, rows.read(0, 1), 1)
+    given = {"seed": found.seed, "options": cleaned_arguments(found.options)}
+    if start := {name: value for name, value in given.items() if value is not None}:
+        firsts[0][fmt.START] = np.array([json.dumps(start).encode()], object)
+    return firsts
+
+
+def _piece(found: Trajectory, steps: Array, latest: dict[Key, Array], rewards: list[Key]) -> Values:
     start, stop, count = int(steps[0]), int(steps[-1]) + 1, len(steps)
     is_last = (steps == found.length - 1)[:, None]
-    flags = (is_last, is_last & found.is_terminated, is_last & (not found.is_terminated))
+    flags = [is_last & found.is_terminated, is_last & found.is_truncated]
+    flags = [flags[0] | flags[1], *flags]
     piece: Values = ({("next", name): each for name, each in zip(FLAGS, flags, strict=True)}, {})
     for key, rows in found.outputs.items():
         values = rows.read(start, stop)
-        if is_named_reward(("next", *key)):  # A list of them may happen to hold whole numbers only.
+        if ("next", *key) in rewards:  # A list of them may happen to hold whole numbers only.
             values = values if is_float(values.dtype) else values.astype(np.float64)
             values = values[:, None] if values.ndim == 1 else values
         _add(piece, ("next", *key), values, count)

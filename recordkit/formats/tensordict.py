@@ -6,9 +6,12 @@ import json
 from dataclasses import replace
 from pathlib import Path
 
+import numpy as np
+
+from recordkit._base.dtypes import FLAGS, key_name
 from recordkit.errors import FormatError, InputError, warn
-from recordkit.formats import objects
-from recordkit.formats.dataset import Dataset
+from recordkit.formats import notes, objects
+from recordkit.formats.dataset import Dataset, ReadOptions
 from recordkit.formats.job import Job
 from recordkit.formats.sharing import labels_json
 
@@ -16,19 +19,38 @@ from recordkit.formats.sharing import labels_json
 def write_tensordict(job: Job) -> None:
     from recordkit.reading.transitions import Transitions
 
-    steps, whole = Transitions(job.episodes, job.numeric_keys("tensordict")), None
+    steps, whole = Transitions(job.episodes, job.numeric_keys()), None
     episodes = steps.trajectories.episode
     for positions, piece in steps.pieces():
         job.report(int(episodes[steps.index.edges.searchsorted(positions.start, "right") - 1]))
         if whole is None:
             whole = piece[0].expand(len(steps.index)).memmap_like(job.draft)
         whole[positions.start : positions.stop] = piece
+    keys = [*steps.keys, *((*group, flag) for group in steps.flag_shapes for flag in FLAGS)]
+    places = {key_name(key): [key] for key in keys}
+    places.setdefault(key_name(steps.trajectory_key), [])
+
+    def described(position: int, length: int, is_terminated: bool) -> notes.Notes:
+        episode = job.episodes[position]
+        is_first = not episode.thinned and all(
+            episode.present(key)[0] for key in steps.trajectories.observations if key in episode
+        )
+        own = notes.describe(job, episode, places, first=int(not is_first)) | {"length": length}
+        if length < episode.length:
+            own |= {"terminated": is_terminated, "truncated": not is_terminated}
+        return own
+
+    if len(steps.index) < job.episodes.stored_steps.sum():
+        job.lose("a step that lacks an observation is left out")
+    columns = (episodes, np.diff(steps.index.edges), steps.trajectories.is_terminated)
+    listing = notes.as_list(map(described, *(column.tolist() for column in columns)))
+    (job.draft / f"{notes.NAME}.json").write_text(listing)
     if labels := labels_json(job.episodes):
         listed = json.loads(labels)  # The importer takes each trajectory for an episode.
         (job.draft / "labels.json").write_text(json.dumps([listed[at] for at in episodes]))
 
 
-def read_tensordict(path: Path) -> Dataset:
+def read_tensordict(path: Path, options: ReadOptions) -> Dataset:
     from tensordict import TensorDict
 
     # TensorDict keeps whatever is no tensor in a pickle, and loading one runs code.
@@ -39,7 +61,12 @@ def read_tensordict(path: Path) -> Dataset:
         listed = json.loads(file.read_bytes()) if file.exists() else []
     except (ValueError, KeyError, TypeError, RuntimeError) as error:
         raise FormatError(f"{path} is damaged, or no TensorDict's folder: {error}.") from error
-    dataset = objects.read_object(data)
+    own = path / f"{notes.NAME}.json"
+    arrays = options.with_names(objects.tensordict_arrays(data)) if own.exists() else {}
+    dataset = (
+        notes.listed_dataset("tensordict", own.read_bytes(), arrays, str(path)) if arrays else None
+    )
+    dataset = dataset or objects.read_object(data, options)
     if len(listed) != (count := len(dataset.lengths)):
         if listed:
             warn(f"{file} is left out: it has {len(listed):,} episodes, not {count:,}.")

@@ -177,6 +177,14 @@ def probe(path: Path) -> tuple[float, int]:
         return float(stream.average_rate or stream.guessed_rate or DEFAULT_FPS), stream.frames
 
 
+def own_fps(path: Path) -> float:
+    """The rate of a clip that nothing else describes. Only an MP4 that can be read has one."""
+    with suppress(FormatError, OSError):
+        if finished_suffix(path) == ".mp4":
+            return probe(path)[0]
+    return DEFAULT_FPS
+
+
 def count_frames(path: Path) -> int:
     """The whole frames that a file has, also if it was cut short. None is decoded."""
     if finished_suffix(path) != ".mp4":

@@ -14,7 +14,7 @@ import numpy as np
 
 from recordkit._base.dtypes import Array, Key
 from recordkit.errors import InputError
-from recordkit.formats.dataset import Rows, Trajectory
+from recordkit.formats.dataset import ReadOptions, Rows, Trajectory
 from recordkit.formats.importing import open_dataset
 from recordkit.reading.blocks import require_one_form
 from recordkit.reading.episode import Episode
@@ -75,17 +75,17 @@ def _opened(
     if (episodes := _as_recording(source)) is not None:
         lengths = episodes.values("length").astype(np.int64)
         return lengths, lambda index: _of_episode(episodes[index])
-    dataset = open_dataset(source, stack, allow_pickle)
+    dataset = open_dataset(source, stack, ReadOptions(allow_pickle=allow_pickle))
     return np.asarray(dataset.lengths), lambda index: _of_trajectory(dataset.trajectory(index))
 
 
 def _of_trajectory(trajectory: Trajectory) -> _Arrays:
-    inputs, meanings = trajectory.inputs, trajectory.meanings({})
+    inputs, meanings = trajectory.inputs, trajectory.meanings()
     if not trajectory.observation_keys:
         raise InputError(f"The dataset has no states: looked for obs among {list(inputs)}.")
     return _Arrays(
         [inputs[key] for key in trajectory.observation_keys],
-        [inputs[key] for key in meanings.actions],
+        [inputs[key] for key in meanings.actions if key in inputs],
         [trajectory.outputs[key[1:]] for key in meanings.rewards],
     )
 

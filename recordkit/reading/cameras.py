@@ -107,7 +107,7 @@ class PixelCamera(Camera):
     """A camera of the pictures that are stored under a key."""
 
     def __init__(self, episode: Episode, steps: Array, key: Key, layout: str) -> None:
-        super().__init__(key_name(key), episode, steps, episode.fps)
+        super().__init__(key_name(key), episode, steps, episode._playing_fps)
         self._key, self._layout = key, layout
         self._follows_step = follows_step(episode, steps)
 

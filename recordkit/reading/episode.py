@@ -151,6 +151,15 @@ class Episode:
         start = self._stored_start() if self.from_reset else {}
         return start.get("seed", start.get("set_seed"))
 
+    @property
+    def reset_options(self) -> dict[str, Any] | None:
+        """The options given to its reset, if any. A ``ValueError`` names one that was not kept."""
+        from recordkit.replay import plain
+
+        encoded = self._stored_start().get("options") if self.from_reset else None
+        options: dict[str, Any] | None = plain.decode(encoded)
+        return options
+
     def _stored_start(self) -> dict[str, Any]:
         """How the latest reset of its env began. Empty if that was not stored."""
         self._follow_if_spared()
@@ -188,8 +197,13 @@ class Episode:
         return header.rank_of(self.provenance)
 
     @property
-    def fps(self) -> float:
-        """Its stored steps per second of the env's time, or 30 if the env didn't say."""
+    def fps(self) -> float | None:
+        """Its stored steps per second of the env's time, or None if that is not known."""
+        return self._playing_fps if self.provenance.get("fps") else None
+
+    @property
+    def _playing_fps(self) -> float:
+        """The rate at which it is shown, which takes a default where its own is not known."""
         return float(self.provenance.get("fps") or DEFAULT_FPS) / (self.provenance.get("skip") or 1)
 
     @property

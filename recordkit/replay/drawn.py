@@ -109,7 +109,9 @@ def scene_page(episodes: Sequence[Episode], is_dark: bool = False) -> str:
             )
     require("viser", "3d")
     shifts = (step_shifts(episodes[0], episodes[-1]) or (0, 0))[: len(episodes)]
-    return str(call_without_opengl("scene_page", scripts, shifts, episodes[-1].fps, is_dark))
+    return str(
+        call_without_opengl("scene_page", scripts, shifts, episodes[-1]._playing_fps, is_dark)
+    )
 
 
 def check_make_env(make_env: Any) -> None:
@@ -142,7 +144,7 @@ class DrawnCamera(Camera):
         progress: OnProgress | None,
         is_brief: bool,
     ) -> None:
-        super().__init__(NAME, episode, steps, episode.fps)
+        super().__init__(NAME, episode, steps, episode._playing_fps)
         self._script, self._studio, self._progress = Script(episode, steps), studio, progress
         studio.check(self._script)
         options, library = studio.options, _drawn_by(self._script, studio.options)

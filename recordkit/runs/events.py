@@ -78,7 +78,7 @@ class EventFile:
         self.offset = 0
         self.is_damaged = False
         # Only a tensor's first event says which plugin it is for.
-        self._scalar_tensors: set[str] = set()
+        self._plugins: dict[str, str] = {}
 
     def catch_up(self) -> EventFile:
         parse = event_class().FromString
@@ -89,13 +89,16 @@ class EventFile:
                 self._purge(event.step)
             for value in event.summary.value:
                 name, kind = value.tag, value.WhichOneof("value")
-                if kind == "tensor" and value.metadata.plugin_data.plugin_name == "scalars":
-                    self._scalar_tensors.add(name)
+                if kind == "tensor" and value.metadata.plugin_data.plugin_name:
+                    self._plugins[name] = value.metadata.plugin_data.plugin_name
+                plugin = self._plugins.get(name) if kind == "tensor" else None
+                if plugin == "histograms" and len(buckets := to_array(value.tensor)):
+                    self._histograms[name].append((event.step, _tensor_histogram(buckets)))
                 if kind == "histo" and value.histo.bucket:
                     self._histograms[name].append((event.step, _histogram(value.histo)))
                 if kind == "simple_value":
                     number = value.simple_value
-                elif kind == "tensor" and name in self._scalar_tensors:
+                elif plugin == "scalars":
                     number = float(to_array(value.tensor).item())
                 else:
                     continue
@@ -160,6 +163,12 @@ def _histogram(summary: Any) -> Histogram:
     """TensorFlow's last bucket reaches to the largest float, so the edges stop at the extremes."""
     edges = np.clip([summary.min, *summary.bucket_limit], summary.min, summary.max)
     return Histogram.from_counts(np.array(summary.bucket).round().astype(np.int64), edges)
+
+
+def _tensor_histogram(buckets: Array) -> Histogram:
+    """TensorFlow 2 writes a row for each bucket: its left edge, its right edge and its count."""
+    edges = np.append(buckets[0, 0], buckets[:, 1])
+    return Histogram.from_counts(buckets[:, 2].round().astype(np.int64), edges)
 
 
 @functools.lru_cache(maxsize=64)

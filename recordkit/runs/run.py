@@ -19,7 +19,7 @@ from recordkit._base.dtypes import Array
 from recordkit._base.journal import read_lines
 from recordkit._base.names import is_partial
 from recordkit.errors import FormatError, one_of, warn
-from recordkit.pictures.clip import Clip
+from recordkit.pictures.clip import Clip, own_fps
 from recordkit.reading.folders import find_recordings
 from recordkit.reading.logged import DROPPED, HPARAMS, INDEX, INDEX_VERSION, stored_files
 from recordkit.reading.recording import Recording, open_recording
@@ -227,7 +227,8 @@ class Run:
         """
         entries = self._find("videos", name)
         return [
-            (each.step, Clip(each.path, each.info.get("fps", 30.0), each.info)) for each in entries
+            (each.step, Clip(each.path, each.info.get("fps") or own_fps(each.path), each.info))
+            for each in entries
         ]
 
     def recordings(self, name: str) -> Recording:

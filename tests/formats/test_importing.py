@@ -30,7 +30,7 @@ from tests.support.robot import robot_episodes
 
 def assert_same_steps(back, episodes, keys):
     assert [(it.length, it.end, it.total_reward) for it in back] == [
-        (it.length, it.end.replace("cut", "truncated"), it.total_reward) for it in episodes
+        (it.length, it.end, it.total_reward) for it in episodes
     ]
     for theirs, ours in zip(back, episodes, strict=True):
         assert theirs.labels == ours.labels
@@ -55,7 +55,7 @@ def test_a_round_trip(tmp_path, monkeypatch, format):
 
 
 @pytest.mark.filterwarnings("ignore:The env resets within its step")
-@pytest.mark.filterwarnings("ignore:.*terminal observation")
+@pytest.mark.filterwarnings("ignore:.*terminal observation", "ignore:In the hdf5 export")
 @pytest.mark.parametrize("format", ["hdf5", "npz", "minari"])
 def test_a_missing_terminal_observation_stays_missing(tmp_path, format):
     with LoopRecorder(tmp_path, autoreset="same_step", video=False) as recorder:
@@ -167,12 +167,11 @@ def test_d4rl(tmp_path):
     path = write(tmp_path / "d.hdf5", D4RL | {"metadata/policy/weights": np.ones(4)})
     with pytest.warns(RecordkitWarning, match="Left out.*metadata/policy/weights"):
         episodes = import_dataset(path, tmp_path / "r")
-    assert [(it.length, it.end[:2]) for it in episodes] == [(3, "te"), (4, "tr"), (2, "tr")]
+    assert [(it.length, it.end[:2]) for it in episodes] == [(3, "te"), (4, "tr"), (2, "cu")]
     assert episodes[1]["next/observation"][:, 0].tolist() == [4, 5, 6, None]
     assert episodes[1]["next/infos/goal"][0] == 53
     np.savez(tmp_path / "one.npz", obs=counting(10), acts=counting(9))
-    with pytest.warns(RecordkitWarning, match="taken to be one episode"):
-        assert import_dataset(tmp_path / "one.npz", tmp_path / "b")[0]["next/observation"][-1] == 9
+    assert import_dataset(tmp_path / "one.npz", tmp_path / "b")[0]["next/observation"][-1] == 9
 
 
 def imitation(path, **changes):
@@ -188,7 +187,7 @@ def test_imitations_npz_is_lined_up(tmp_path):
     path = imitation(tmp_path / "i.npz")
     episodes = import_dataset(path, tmp_path / "r", episodes=[2, 1])
     assert [(it.number, it.length, it.end) for it in episodes] == [
-        *((2, 2, "terminated"), (1, 50, "truncated"))
+        *((2, 2, "truncated"), (1, 50, "cut"))
     ]
     for each in episodes:
         assert np.array_equal(each["observation"], each["action"])

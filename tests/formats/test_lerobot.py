@@ -31,7 +31,7 @@ from tests.support.playing import episodes_of, recorded
 from tests.support.processes import cli
 from tests.support.robot import LENGTHS, robot_episodes
 
-pytestmark = pytest.mark.filterwarnings("ignore:In the LeRobot dataset")
+pytestmark = pytest.mark.filterwarnings("ignore:In the lerobot export")
 
 
 @pytest.fixture
@@ -40,7 +40,7 @@ def robot(tmp_path):
 
 
 def test_the_layout(robot, tmp_path):
-    with pytest.warns(RecordkitWarning, match="terminal observation.*left out: depth"):
+    with pytest.warns(RecordkitWarning, match="left out: depth.*terminal observation"):
         root = export(robot, tmp_path / "out", "lerobot", task="tidy up")
     info = json.loads((root / "meta/info.json").read_text())
     features, total = info["features"], sum(LENGTHS)
@@ -122,7 +122,7 @@ def test_features_by_option_and_what_is_refused(robot, tmp_path):
         *words,
         "observation.images.top=front",
     )
-    assert "2 episode(s) have no label 'task'" in result.stderr
+    assert "episodes with no label 'task'" in result.stderr
     features = json.loads((tmp_path / "a/meta/info.json").read_text())["features"]
     observed = {name: it["shape"] for name, it in features.items() if name.startswith("obs")}
     assert observed == {
@@ -152,7 +152,7 @@ def test_an_env_that_was_never_filmed_is_drawn(tmp_path):
 
 
 def test_other_keys_keep_their_digits_and_their_names(tmp_path):
-    with LoopRecorder(tmp_path, video=False) as recorder:
+    with LoopRecorder(tmp_path, video=False, fps=10) as recorder:
         recorder.reset({"observation": np.zeros(2), "arm": np.ones(2)})
         recordkit.annotate(recorder, clock=1.7e9 + 1)
         recorder.step(
@@ -163,12 +163,12 @@ def test_other_keys_keep_their_digits_and_their_names(tmp_path):
     )
     [episode] = import_dataset(root, tmp_path / "b")
     assert (episode["clock"][0], episode["observation"][0, 0]) == (1.7e9 + 1, 1)
-    assert episode["source_observation.observation"][0, 0] == 0 and episode.total_reward == 3
+    assert episode["source_observation_observation"][0, 0] == 0 and episode.total_reward == 3
 
 
 def test_the_statistics_of_many_rows(tmp_path):
     values = np.random.default_rng(0).normal(5, 2, (40, 9000, 3))
-    with LoopRecorder(tmp_path, None, "none", video=False, stats=False) as recorder:
+    with LoopRecorder(tmp_path, None, "none", video=False, stats=False, fps=10) as recorder:
         for rows in values:
             done = np.arange(8999) == 8998
             outputs = {"observation": rows[1:], "reward": done * 1.0, "done": done}
@@ -271,7 +271,7 @@ def drop_row(root):
     [
         (lambda root: cut(next(root.glob("data/*/*"))), "parquet is damaged"),
         (lambda root: cut(next(root.rglob("*.mp4"))), "mp4"),
-        (lambda root: cut(root / "meta/info.json"), "meta is damaged"),
+        (lambda root: cut(root / "meta/info.json"), "info.json is damaged"),
         (lambda root: shutil.rmtree(root / "videos"), "is missing"),
         (lambda root: shutil.rmtree(root / "meta/episodes"), "partial download"),
         (lambda root: change_info(root, codebase_version="v9.0"), "not v2 or v3"),

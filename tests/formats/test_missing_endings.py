@@ -18,7 +18,7 @@ def without_terminal_observations(folder, terminals, timeouts):
 def test_a_terminated_episode_gets_zeros_and_a_truncated_one_loses_its_last_step(tmp_path):
     episodes = without_terminal_observations(tmp_path / "r", [0, 1, 0, 0, 0, 0], [0, 0, 1, 0, 0, 1])
     episodes[2].label(is_last=True)
-    with pytest.warns(RecordkitWarning, match="2 truncated episode"):
+    with pytest.warns(RecordkitWarning, match="loses its last step"):
         path = export(episodes, tmp_path / "a-v0", "minari")
     dataset = minari.MinariDataset(path / "data")
     terminated, truncated = dataset.iterate_episodes()
@@ -42,5 +42,6 @@ def test_a_tensordict_export_has_the_labels_of_the_episodes_that_are_left(tmp_pa
     episodes = without_terminal_observations(tmp_path / "r", [0, 0, 1], [1, 0, 0])
     for episode in episodes:
         episode.label(position=episode.number)
-    path = export(episodes, tmp_path / "steps", "tensordict")
+    with pytest.warns(RecordkitWarning, match="step that lacks an observation is left out"):
+        path = export(episodes, tmp_path / "steps", "tensordict")
     assert [it.labels for it in import_dataset(path, tmp_path / "back")] == [{"position": 1}]

@@ -24,7 +24,7 @@ def odd(tmp_path):
 
 
 def test_npz_members_stay_inside_and_apart(odd, tmp_path):
-    with pytest.warns(RecordkitWarning, match="numbers only"):
+    with pytest.warns(RecordkitWarning, match="text is left out"):
         path = export(odd, tmp_path / "a.npz")
     names = zipfile.ZipFile(path).namelist()
     assert len(set(names)) == len(names)

@@ -19,20 +19,20 @@ import recordkit
 from recordkit import InputError, LoopRecorder, RecordkitWarning, export, import_dataset
 from tests.support.playing import episodes_of
 
-pytestmark = pytest.mark.filterwarnings("ignore:In the LeRobot dataset")
+pytestmark = pytest.mark.filterwarnings("ignore:In the lerobot export")
 
 
 def three_steps(folder, reward=1.0):
     steps = {"observations": np.arange(8.0).reshape(4, 2), "actions": np.arange(3)}
     steps |= {"rewards": np.array([reward] * 3), "terminals": np.arange(3) == 2}
-    return import_dataset([steps], folder)
+    return import_dataset([steps], folder, fps=10)
 
 
-@pytest.mark.parametrize(("format", "key"), [("hdf5", "_reward"), ("minari", "info_reward")])
-def test_the_entries_of_a_vector_reward_are_kept(tmp_path, format, key):
+@pytest.mark.parametrize("format", ["hdf5", "minari"])
+def test_the_entries_of_a_vector_reward_are_kept(tmp_path, format):
     path = export(three_steps(tmp_path / "r", [1.0, 2.0]), tmp_path / f"out.{format}", format)
     [back] = import_dataset(path, tmp_path / "back")
-    assert back.total_reward == 9 and back["next", key].tolist() == [[1, 2]] * 3
+    assert back.total_reward == 9 and back["next", "reward"].tolist() == [[1, 2]] * 3
 
 
 def test_keys_that_only_some_transitions_have(tmp_path):
@@ -119,7 +119,7 @@ def test_each_episode_is_named_after_its_own_env(tmp_path):
         assert json.loads(file["data"].attrs["env_args"])["env_name"] == tasks[0]
 
 
-@pytest.mark.filterwarnings("ignore:.*terminal observation", "ignore:The env resets within")
+@pytest.mark.filterwarnings("ignore:.*(terminal obs|missing value)", "ignore:The env resets")
 def test_a_success_that_no_step_gives(tmp_path):
     with LoopRecorder(tmp_path, autoreset="same_step", video=False) as recorder:
         recorder.reset({"x": np.zeros(2), "success": False})
@@ -132,7 +132,7 @@ def test_a_success_that_no_step_gives(tmp_path):
 def test_one_key_by_itself_and_a_mistyped_one(tmp_path):
     episodes = three_steps(tmp_path / "r")
     with np.load(export(episodes, tmp_path / "out.npz", keys="action")) as arrays:
-        assert sorted(arrays) == ["action", "episode", "step"]
+        assert sorted(arrays) == ["action", "episode", "recordkit", "step"]
     with pytest.warns(RecordkitWarning, match="compress names 'obs'"):
         export(episodes, tmp_path / "copy", "recording", compress=["obs"])
 

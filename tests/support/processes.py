@@ -1,5 +1,6 @@
 """Real processes for tests."""
 
+import io
 import os
 import signal
 import subprocess
@@ -7,8 +8,12 @@ import sys
 import textwrap
 import threading
 import time
-from contextlib import contextmanager
+import warnings
+from contextlib import chdir, contextmanager, redirect_stderr, redirect_stdout
 from pathlib import Path
+from unittest import mock
+
+from recordkit.errors import RecordkitWarning
 
 ROOT = Path(__file__).parents[2]
 
@@ -64,6 +69,26 @@ def started(source, folder, *args):
 
 
 def cli(*args, cwd=None):
+    """The ``recordkit`` command, run in this process as a shell would run it."""
+    from recordkit.cli import main
+
+    words, streams, code = ["recordkit", *map(str, args)], (io.StringIO(), io.StringIO()), 0
+    with (
+        chdir(cwd or "."),
+        mock.patch.object(sys, "argv", words),
+        redirect_stdout(streams[0]),
+        redirect_stderr(streams[1]),
+        warnings.catch_warnings(action="default", category=RecordkitWarning),
+    ):
+        try:
+            main()
+        except SystemExit as ending:
+            code = ending.code or 0
+    return subprocess.CompletedProcess(words, code, *(it.getvalue() for it in streams))
+
+
+def cli_process(*args, cwd=None):
+    """The same in a process of its own, for a command that must find only what is on disk."""
     command = [sys.executable, "-m", "recordkit", *map(str, args)]
     return subprocess.run(command, cwd=cwd, capture_output=True, text=True, timeout=560)
 

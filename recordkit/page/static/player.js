@@ -84,6 +84,8 @@ export class Player {
     };
     fill(
       this.jumps,
+      this.sides.some((side) => !side.about.knowsRate) &&
+        el("span", { className: "chip", title: `1× plays ${about.fps} steps a second.` }, "rate unknown"),
       button("Lowest reward", () => this.jump(about.lowest + steps.shift)),
       faulty.length > 0 && button("First non-finite", toFault, { className: "alarm" }),
     );

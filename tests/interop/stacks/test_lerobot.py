@@ -11,7 +11,7 @@ from recordkit import export, import_dataset
 from tests.support.painted import paint, read
 from tests.support.robot import LENGTHS, robot_episodes
 
-pytestmark = pytest.mark.filterwarnings("ignore:In the LeRobot dataset")
+pytestmark = pytest.mark.filterwarnings("ignore:In the lerobot export")
 STEPS = [(number, step) for number, length in enumerate(LENGTHS) for step in range(length)]
 
 

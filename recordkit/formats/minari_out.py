@@ -1,38 +1,34 @@
-"""Writes and reads Minari datasets, through Minari's own storage, an episode at a time."""
+"""Writes a Minari dataset, through Minari's own storage, an episode at a time."""
 
 from __future__ import annotations
 
 import json
 import re
-from pathlib import Path
+from collections.abc import Iterator
 from typing import Any
 
 import numpy as np
 
-from recordkit._base.dtypes import FLAGS, Array, Key, blanked, key_name, standard
+from recordkit._base.dtypes import Array, Key, blanked, key_name, standard
 from recordkit._base.secrets import HIDDEN
-from recordkit.errors import FormatError, InputError, require, warn
-from recordkit.formats import layouts, objects, roles
-from recordkit.formats.dataset import ArrayRows, Dataset, Trajectory
+from recordkit.errors import InputError, require
+from recordkit.formats import notes, roles
 from recordkit.formats.job import Job
-from recordkit.formats.sharing import shared_header, shared_labels
+from recordkit.formats.sharing import shared_labels
 from recordkit.reading.blocks import varying_error
 from recordkit.reading.episode import Episode
 from recordkit.reading.recording import places_of
-from recordkit.replay import plain, recipes
+from recordkit.replay import plain, trees
 from recordkit.replay.script import recipe_of
-from recordkit.replay.spaces import space_leaves, spaces_description
 from recordkit.store.forms import common_info
 
-_PRESENT = "observation_present"
-
-
-# Writing.
+# The info that is false where the terminal observation is missing.
+PRESENT = "observation_present"
 
 
 def write_minari(job: Job) -> None:
     minari, first = require("minari", "minari"), job.episodes[0]
-    keys, actions = job.numeric_keys("Minari"), roles.action_keys(job)
+    keys, actions = job.numeric_keys(), roles.action_keys(job)
     observed = roles.observation_keys(job, keys)
     if not observed or not actions:
         raise InputError(
@@ -46,51 +42,100 @@ def write_minari(job: Job) -> None:
     names = dict.fromkeys(
         key[key[0] == "next" :] for key in keys if not roles.is_single_reward(job, key)
     )
-    others = [key for key in names if key not in (*observed, *actions) and key[-1] not in FLAGS]
+    others = [
+        key for key in names if key not in (*observed, *actions) and not notes.is_root_flag(key)
+    ]
     dtypes = {key: _one_dtype(job, key) for key in (*observed, *actions)}
-    storage, shortened, number = None, 0, 0
+    places, storage, number = _places(job, observed, actions, others), None, 0
     for episode in job.one_by_one():
         roles.require_every_step(episode, "Minari")
         is_lacking = any(episode.lacks_terminal(("next", *key)) for key in observed)
         # A learner uses the last observation unless the episode terminated, so zeros won't do.
         is_shortened = is_lacking and episode.end != "terminated"
-        length, shortened = episode.length - is_shortened, shortened + is_shortened
-        if not length:
+        if is_shortened:
+            job.lose("an unterminated episode with no terminal observation loses its last step")
+        start = roles.first_observed_step(job, episode, observed)
+        steps, rows = (slice(start, episode.length - is_shortened + more) for more in (0, 1))
+        if steps.stop <= start:
             continue
         observations = {
             key: np.concatenate(
                 [episode.read(key, slice(1)), _whole(episode, ("next", *key), dtypes[key])],
                 dtype=dtypes[key],
-            )[: length + 1]
+            )[rows]
             for key in observed
         }
-        chosen = {key: _whole(episode, key, dtypes[key])[:length] for key in actions}
-        infos = _infos(episode, others, length + 1)
+        chosen = {key: _whole(episode, key, dtypes[key])[steps] for key in actions}
+        infos = _infos(episode, others, rows)
         if is_lacking or episode.provenance.get("may_lack_terminal"):
-            infos[_PRESENT] = np.arange(length + 1) < episode.length + (not is_lacking)
+            infos[PRESENT] = np.arange(start, rows.stop) < episode.length + (not is_lacking)
         storage = storage or _new_storage(minari, job, observations, chosen)
-        is_last = np.arange(length) == length - 1
+        is_last = np.arange(start, steps.stop) == steps.stop - 1
+        described = notes.describe(job, episode, places, start)
+        terminated, truncated, seed = (described[it] for it in ("terminated", "truncated", "seed"))
         buffer = minari.data_collector.EpisodeBuffer(
             id=number,
-            seed=episode.seed if abs(episode.seed or 0) < 2**63 else None,
+            seed=seed if -(2**63) <= (seed or 0) < 2**64 else None,
+            options=_native_options(job, described["options"]),
             observations=_nested(first, "observation", observations),
             actions=_nested(first, "action", chosen),
-            rewards=episode.rewards[:length],
-            terminations=is_last & (episode.end == "terminated"),
-            truncations=is_last & (episode.end != "terminated"),
+            rewards=episode.rewards[steps],
+            terminations=is_last & terminated,
+            truncations=is_last & (truncated or not terminated),
             infos=infos,
         )
         storage.update_episodes([buffer])
-        if labels := shared_labels(episode):
-            storage.update_episode_metadata([{"labels": json.dumps(labels)}], [number])
+        metadata = {notes.NAME: described, "labels": shared_labels(episode)}
+        texts = {name: json.dumps(value) for name, value in metadata.items() if value}
+        storage.update_episode_metadata([texts], [number])
         number += 1
     if storage is None:
         raise InputError("No step has the observation after it, which Minari requires. Use npz.")
-    if shortened:
-        warn(
-            f"{shortened} truncated episode(s) have no terminal observation, which Minari "
-            "requires, so their last step is left out."
-        )
+
+
+def _places(job: Job, observed: list[Key], actions: list[Key], others: list[Key]) -> notes.Places:
+    def held(key: Key) -> list[Key | None]:
+        return [own if own in job.schema else None for own in (key, ("next", *key))]
+
+    first, has_own_rewards = job.episodes[0], any(key[-1] == "reward" for key in others)
+    is_whole = ("next", "reward") in job.schema and ("reward",) not in others
+    tree = {
+        "observations": _nested(first, "observation", {key: held(key) for key in observed}),
+        "actions": _nested(first, "action", {key: [key] for key in actions}),
+        "infos": _tree({_info_path(key, others): held(key) for key in others}, has_tuples=False),
+        "rewards": [("next", "reward")] * (is_whole or not has_own_rewards),
+        "terminations": [],
+        "truncations": [],
+    }
+    return {key_name(path): keys for path, keys in trees.leaves(tree)}
+
+
+def _info_path(key: Key, keys: list[Key]) -> Key:
+    return tuple(name.replace("/", ".") for name in roles.nested_names(key, keys))
+
+
+def _native_options(job: Job, encoded: Any) -> dict[str, Any] | None:
+    """Minari keeps each option as an attribute, which takes text and arrays of numbers."""
+
+    def fits(path: Key, value: Any) -> bool:
+        is_list = isinstance(value, list) and all(type(it) in (bool, int, float) for it in value)
+        is_array = is_list or isinstance(value, int | float | np.ndarray | np.generic)
+        is_small = is_array and np.asarray(value).dtype.kind in "biuf" and np.size(value) < 4096
+        return "/" not in "".join(path) and (is_small or isinstance(value, str))
+
+    options = plain.decode(encoded) if plain.is_plain(encoded) else ...
+    if options is None or (
+        type(options) is dict and all(fits(*it) for it in _option_leaves(options))
+    ):
+        return options
+    job.lose("a reset's options are left out where they are more than text and numbers")
+    return None
+
+
+def _option_leaves(options: dict[str, Any], path: Key = ()) -> Iterator[tuple[Key, Any]]:
+    for name, value in options.items():
+        is_group = isinstance(value, dict) and value
+        yield from _option_leaves(value, (*path, name)) if is_group else [((*path, name), value)]
 
 
 def _with_output(job: Job, key: Key) -> list[Key]:
@@ -114,9 +159,9 @@ def _whole(episode: Episode, key: Key, dtype: np.dtype[Any]) -> Array:
     return roles.plain_values(episode, key, np.ma.filled(episode[key].astype(dtype), 0))
 
 
-def _infos(episode: Episode, keys: list[Key], rows: int) -> dict[str, Any]:
+def _infos(episode: Episode, keys: list[Key], rows: slice) -> dict[str, Any]:
     """Each has a row for the reset and one after each step, and a mask if it lacks any."""
-    infos: dict[str, Any] = {}
+    infos: dict[Key, Array] = {}
     for key in keys:
         places = [(key, np.s_[:-1]), (("next", *key), np.s_[1:])]
         places = [place for place in places if place[0] in episode]
@@ -130,11 +175,10 @@ def _infos(episode: Episode, keys: list[Key], rows: int) -> dict[str, Any]:
             for source, at in places:
                 has = episode.present(source)
                 values[at][has], present[at] = episode[source][has], present[at] | has
-            name = ".".join(key).replace("/", ".")
-            infos[name] = values[:rows]
-            if not present[:rows].all():
-                infos.setdefault("present", {})[name] = present[:rows]
-    return infos
+            infos[_info_path(key, keys)] = values[rows]
+            if not present[rows].all():
+                infos["present", *_info_path(key, keys)] = present[rows]
+    return dict(_tree(infos, has_tuples=False))
 
 
 def _is_gymnasiums(episode: Episode) -> bool:
@@ -153,12 +197,13 @@ def _nested(first: Episode, kind: str, values: dict[Key, Any]) -> Any:
     return _tree({key[is_below:]: value for key, value in values.items()})
 
 
-def _tree(values: dict[Key, Any]) -> Any:
+def _tree(values: dict[Key, Any], has_tuples: bool = True) -> Any:
     if () in values:
         return values[()]
     names = dict.fromkeys(key[0] for key in values)
-    tree = {n: _tree({k[1:]: v for k, v in values.items() if k[0] == n}) for n in names}
-    return tuple(tree.values()) if list(tree) == list(map(str, range(len(tree)))) else tree
+    tree = {n: _tree({k[1:]: v for k, v in values.items() if k[0] == n}, has_tuples) for n in names}
+    is_tuple = has_tuples and list(tree) == list(map(str, range(len(tree))))
+    return tuple(tree.values()) if is_tuple else tree
 
 
 def _holding_space(job: Job, kind: str, key: Key, values: Array) -> Any:
@@ -216,15 +261,18 @@ def _composed(tree: Any) -> Any:
     return spaces.Tuple(map(_composed, tree)) if isinstance(tree, tuple) else tree
 
 
-def _env_spec(episode: Episode) -> Any:
+def _env_spec(job: Job) -> Any:
     """None unless JSON holds all of its arguments, since the header has only the others' text."""
     from gymnasium.envs.registration import EnvSpec
 
-    spec, recipe = shared_header(episode).get("env_spec"), recipe_of(episode)
-    if not spec:
+    spec, *others = (job.header_of(it).get("env_spec") or {} for it in roles.one_of_each_kind(job))
+    if not (spec or any(others)):
         return None
+    recipe = recipe_of(job.episodes[0])
     arguments = [each.get("arguments") for each in [recipe, *recipe["wrappers"]]] if recipe else []
     try:
+        if any(other != spec for other in others):
+            raise ValueError("the episodes are of several envs")
         if HIDDEN in json.dumps(spec):
             raise ValueError("an argument has a secret, a host's name or an absolute path")
         json.dumps(plain.decode(arguments))
@@ -234,7 +282,7 @@ def _env_spec(episode: Episode) -> Any:
         kwargs = {name: each for name, each in spec["kwargs"].items() if name not in own}
         return EnvSpec.from_json(json.dumps(spec | {"kwargs": kwargs}))
     except (TypeError, ValueError, KeyError) as error:
-        warn(f"The Minari dataset has no env spec, so recover_environment() won't work: {error}.")
+        job.lose(f"there is no env spec for recover_environment(), since {error}")
         return None
 
 
@@ -247,86 +295,8 @@ def _new_storage(
         spaces.append(_composed(_nested(first, kind, found)))
     job.draft.mkdir()
     storage = minari.dataset.minari_storage.MinariStorage.new(
-        job.draft / "data", *spaces, _env_spec(first), data_format="hdf5", jpeg_encoding=False
+        job.draft / "data", *spaces, _env_spec(job), data_format="hdf5", jpeg_encoding=False
     )
     name = job.target.name if re.search(r"-v\d+$", job.target.name) else f"{job.target.name}-v0"
     storage.update_metadata({"dataset_id": name, "minari_version": minari.__version__})
-    if pictures := roles.picture_layouts(job):
-        storage.update_metadata({"picture_layouts": pictures})
     return storage
-
-
-# Reading.
-
-
-def read_minari(path: Path) -> Dataset:
-    minari = require("minari", "minari")
-    try:
-        # Without its spaces, Minari would import and run whatever the dataset names as its env.
-        about = json.loads((path / "data/metadata.json").read_bytes())
-        if not (about.get("observation_space") and about.get("action_space")):
-            raise ValueError("it doesn't give its spaces")
-        return of_dataset(minari.MinariDataset(path / "data"))
-    except (OSError, ValueError, KeyError, TypeError, AttributeError, AssertionError) as error:
-        raise FormatError(f"{path} is damaged, or no Minari dataset: {error}.") from error
-
-
-def of_dataset(source: Any) -> Dataset:
-    metadata = list(source.storage.get_episode_metadata(list(source.episode_indices)))
-
-    def one(index: int) -> Trajectory:
-        try:
-            data = vars(source[index])
-        except (OSError, KeyError, AssertionError) as error:
-            raise FormatError(
-                f"Episode {index} of the Minari dataset is damaged: {error}."
-            ) from error
-        names = ("observations", "actions", "rewards", "terminations", "truncations")
-        arrays = objects.arrays_of({name: data[name] for name in names})
-        infos = layouts.with_masks(objects.arrays_of(data["infos"] or {}))
-        if (present := infos.pop((_PRESENT,), None)) is not None:
-            arrays |= {("present", *key): present for key in arrays if key[0] == "observations"}
-        found = layouts.trajectory(layouts.with_masks(arrays), f"episode {index}")
-        for key, rows in infos.items():
-            is_taken = layouts.has_meaning(key[0]) or key in found.inputs
-            own = (f"info_{key[0]}", *key[1:]) if is_taken else key
-            if rows.shape[:1] == (found.length + 1,):
-                found.observe(own, rows)
-            else:
-                found.left_out.append(key_name(("infos", *key)))
-        seed = metadata[index].get("seed")
-        found.seed = int(seed) if isinstance(seed, int | np.integer) else None
-        found.labels = json.loads(metadata[index].get("labels", "{}"))
-        return found
-
-    lengths = [int(each["total_steps"]) for each in metadata]
-    pictures = roles.declared_layouts(source.storage.metadata)
-    return Dataset("Minari", lengths, one, _header(source), layouts=pictures)
-
-
-def _header(source: Any) -> dict[str, Any]:
-    """With the spaces, and a recipe so that episodes with seeds can be drawn."""
-    spaces = []
-    for kind in ("observation", "action"):
-        leaves = {
-            (kind, *map(str, at)): it for at, it in space_leaves(getattr(source, f"{kind}_space"))
-        }
-        forms = {
-            key: ArrayRows(np.empty((0, *(it.shape or ())), it.dtype)) for key, it in leaves.items()
-        }
-        spaces.append({place.key: leaves[key] for key, place in layouts.places(forms).items()})
-    described = spaces_description(*spaces)
-    if (spec := source.env_spec) is None:
-        return described
-    limit = {"name": "TimeLimit", "kwargs": {"max_episode_steps": spec.max_episode_steps}}
-    listed = [limit] * bool(spec.max_episode_steps) + list(map(vars, spec.additional_wrappers))
-    wrappers = [
-        {"name": each["name"], "arguments": plain.encode(each["kwargs"] or {})}
-        for each in listed
-        if not recipes.is_inert_name("gymnasium", each["name"])
-    ]
-    arguments = {name: each for name, each in spec.kwargs.items() if name != "render_mode"}
-    recipe = {"id": spec.id, "package": str(spec.entry_point).partition(".")[0]}
-    recipe |= {"arguments": plain.encode(arguments), "wrappers": wrappers}
-    replay = {"imported": True, "recipes": [recipe]}
-    return described | {"env": spec.id, "env_spec": json.loads(spec.to_json()), "replay": replay}

@@ -1,0 +1,262 @@
+"""Reads HDF5 as robomimic, Isaac Lab, LIBERO, ManiSkill, ALOHA and D4RL write it."""
+
+from __future__ import annotations
+
+import json
+import re
+from collections import defaultdict
+from collections.abc import Iterator
+from contextlib import ExitStack, contextmanager
+from dataclasses import replace
+from pathlib import Path
+from typing import Any
+
+import numpy as np
+
+from recordkit._base.dtypes import Array, Key, key_name
+from recordkit.errors import FormatError, InputError, require
+from recordkit.formats import layouts, notes
+from recordkit.formats.dataset import (
+    ArrayRows,
+    Dataset,
+    JoinedRows,
+    PictureRows,
+    ReadOptions,
+    Rows,
+    Trajectory,
+    decoded_picture,
+)
+from recordkit.formats.hdf5_out import mask_names
+from recordkit.formats.splitting import flat_dataset
+from recordkit.reading.meanings import SUCCESS
+from recordkit.replay import plain
+from recordkit.store.labels import Label
+
+_ATTRIBUTES = ("num_samples", "seed", "success", "labels", notes.NAME)
+_JPEG_START = b"\xff\xd8\xff"
+
+
+class _Stored(ArrayRows):
+    """The rows of an HDF5 dataset, which raise a ``FormatError`` where they are damaged."""
+
+    def __init__(self, dataset: Any) -> None:
+        super().__init__(dataset)
+        self.shape, self._name = dataset.shape or (), dataset.name
+        if self.shape[1:] == (1,) and "is_scalar" in dataset.attrs:
+            self.shape = self.shape[:1]
+
+    def read(self, start: int, stop: int) -> Array:
+        try:
+            values = super().read(start, stop)
+        except OSError as error:
+            raise FormatError(f"{self._name} in the HDF5 file is damaged: {error}.") from error
+        return values.reshape(len(values), *self.shape[1:])
+
+
+def _decoded(rows: Rows, name: str, is_aloha: bool) -> Rows:
+    """Pictures in place of rows that are JPEG files, whether or not those are padded."""
+    is_bytes = len(rows.shape) == 1 and rows.dtype.kind in "SO"
+    if not (is_bytes or (len(rows.shape) == 2 and rows.dtype == np.uint8)) or not len(rows):
+        return rows
+    if not isinstance(first := rows.read(0, 1)[0], bytes | np.ndarray):
+        return rows
+
+    def decode(row: int) -> Array:
+        # A row of fixed-length bytes has lost its trailing zeros, which are only padding.
+        picture = decoded_picture(name, bytes(rows.read(row, row + 1)[0]))
+        # ALOHA encodes and decodes with OpenCV, which puts the first channel last in the file.
+        return picture[..., ::-1] if is_aloha and picture.ndim == 3 else picture
+
+    is_jpeg = bytes(first).startswith(_JPEG_START)
+    return PictureRows(name, len(rows), decode(0), decode) if is_jpeg else rows
+
+
+def _members(group: Any) -> dict[str, Any]:
+    return {name: _member(group, name) for name in group}
+
+
+def _member(group: Any, name: str, depth: int = 0) -> Any:
+    """It follows links itself, since HDF5 would follow them into other files."""
+    h5py, link = require("h5py", "hdf5"), group.get(name, getlink=True)
+    if isinstance(link, h5py.HardLink):
+        return group[name]
+    if not isinstance(link, h5py.SoftLink) or depth > 8:
+        raise FormatError(f"{group.name}/{name} leads to another file, or nowhere. Copy it in.")
+    found = group.file if link.path.startswith("/") else group
+    for part in filter(None, link.path.split("/")):
+        found = _member(found, part, depth + 1)
+    return found
+
+
+@contextmanager
+def _reading(path: Path) -> Iterator[None]:
+    try:
+        yield
+    except (RuntimeError, KeyError, OSError) as error:
+        raise FormatError(f"{path} is cut short, damaged, or no HDF5 file: {error}.") from error
+
+
+def _arrays(group: Any, is_aloha: bool = False, path: Key = ()) -> dict[Key, Rows]:
+    if len(path) > 16:
+        raise FormatError(f"{group.file.filename} has groups more than 16 deep.")
+    found: dict[Key, Rows] = {}
+    for name, member in _members(group).items():
+        if hasattr(member, "keys"):
+            found |= _arrays(member, is_aloha, (*path, name))
+        elif getattr(member, "external", None) or getattr(member, "is_virtual", False):
+            raise FormatError(f"{member.name} takes its values from another file. Copy them in.")
+        elif hasattr(member, "shape"):
+            found[(*path, name)] = _decoded(_Stored(member), member.name, is_aloha)
+    return found
+
+
+def _json_object(text: Any, name: str) -> dict[str, Any]:
+    try:
+        return {} if text is None else dict(json.loads(text))
+    except (ValueError, TypeError) as error:
+        raise FormatError(f"{name} is no JSON object: {error}.") from error
+
+
+def _entry(tree: Any, *names: str) -> Any:
+    for name in names:
+        tree = tree.get(name) if isinstance(tree, dict) else None
+    return tree
+
+
+def _rate(env: dict[str, Any]) -> float | None:
+    """The steps a second, where Isaac Lab, robosuite or ManiSkill keeps them."""
+    match env:
+        case {"sim_args": {"dt": int(dt) | float(dt), "decimation": int(count)}} if dt * count > 0:
+            return 1 / (dt * count)
+    arguments = env.get("env_kwargs")
+    rate = _entry(arguments, "control_freq") or _entry(arguments, "sim_config", "control_freq")
+    return float(rate) if isinstance(rate, int | float) and rate > 0 else None
+
+
+def _in_natural_order(name: str) -> list[Any]:
+    return [int(part) if part.isdecimal() else part for part in re.split("([0-9]+)", name)]
+
+
+def read_hdf5(path: Path, stack: ExitStack, options: ReadOptions) -> Dataset:
+    with _reading(path):
+        file = stack.enter_context(require("h5py", "hdf5").File(path, "r"))
+        dataset = _read(path, file, options)
+    return replace(dataset, trajectory=_reading(path)(dataset.trajectory))
+
+
+def _read(path: Path, file: Any, options: ReadOptions) -> Dataset:
+    data = _member(file, "data") if "data" in list(file) else None
+    root: Any = data if hasattr(data, "keys") else file
+    if "sim" in file.attrs and "observations" in list(file):  # ALOHA has a file for each episode.
+        arrays = options.with_names(_arrays(file, is_aloha=True))
+        arrays.pop(("compress_len",), None)
+        length = layouts.steps_of(arrays, str(path))
+        return Dataset("ALOHA's HDF5", [length], lambda _: layouts.trajectory(arrays, str(path)))
+    groups = [name for name in root if hasattr(_member(root, name), "keys")]
+    names = [name for name in groups if name not in ("mask", "metadata")]
+    if not names or any(layouts.is_action(options.renamed((name,))[0]) for name in root):
+        arrays = _arrays(root, is_aloha="compress_len" in list(root))
+        return flat_dataset("HDF5", arrays, str(path), options)
+    demos, names = _Demos(path, file, root, options), sorted(names, key=_in_natural_order)
+    return Dataset("HDF5", list(map(demos.length, names)), lambda at: demos.trajectory(names[at]))
+
+
+class _Demos:
+    """A file that has a group for each episode, with all that is said of them outside it."""
+
+    def __init__(self, path: Path, file: Any, root: Any, options: ReadOptions) -> None:
+        self._path, self._root, self._options = path, root, options
+        self._masks: dict[str, list[str]] = defaultdict(list)
+        masks = _member(file, "mask") if "mask" in list(file) else None
+        for (name, *_), rows in _arrays(masks).items() if hasattr(masks, "keys") else ():
+            for demo in rows.read(0, len(rows)).reshape(-1).tolist() if rows.shape else ():
+                self._masks[demo.decode() if isinstance(demo, bytes) else str(demo)].append(name)
+        # ManiSkill describes its env and episodes in a JSON file.
+        beside = path.with_suffix(".json")
+        has_json = beside.is_file() and any(name.startswith("traj_") for name in root)
+        described = _json_object(beside.read_bytes() if has_json else None, str(beside))
+        listed = described["episodes"] if isinstance(described.get("episodes"), list) else []
+        self._listed = {f"traj_{_entry(entry, 'episode_id')}": entry for entry in listed}
+        env, self._libero, exported = (
+            _json_object(root.attrs.get(name), f"The attribute {name} of {path}")
+            for name in ("env_args", "problem_info", notes.NAME)
+        )
+        if not env and isinstance(described.get("env_info"), dict):
+            env = described["env_info"]
+        self._header: dict[str, Any] = {
+            "env": env.get("env_name") or env.get("env_id"),
+            "fps": exported.get("fps") or _rate(env),
+            "names": exported.get("names") or {},
+            "metadata": {"env_args": env},
+        }
+        self._has_new_env = exported.get("env_args", env) != env
+        version = file.attrs.get("format_version")
+        self._isaac_lab = {
+            "format_version": int(version) if isinstance(version, np.integer) else None
+        }
+
+    def _notes(self, name: str) -> notes.Notes | None:
+        return notes.parse(self._root[name].attrs.get(notes.NAME), f"{name} of {self._path}")
+
+    def length(self, name: str) -> int:
+        """It opens only the actions where it can, since a file may have thousands of demos."""
+        group = self._root[name]
+        actions: Any = _member(group, "actions") if "actions" in list(group) else None
+        if getattr(actions, "shape", None):
+            return len(actions)
+        if notes.NAME in group.attrs or group.attrs.get("num_samples") == 0:
+            return int(group.attrs["num_samples"])
+        return layouts.steps_of(self._options.with_names(_arrays(group)), f"{name} of {self._path}")
+
+    def trajectory(self, name: str) -> Trajectory:
+        group, where = self._root[name], f"{name} of {self._path}"
+        arrays = self._options.with_names(layouts.with_masks(_arrays(group)))
+        attributes = dict(self._listed.get(name) or {}) | dict(group.attrs)
+        own_notes = self._notes(name)
+        found = notes.restore(own_notes, arrays, self.length(name), where)
+        if found is None:
+            found = notes.apply(own_notes, self._lined_up(arrays, attributes, where), where)
+        if self._has_new_env:
+            found.header |= {entry: self._header[entry] for entry in ("env", "metadata")}
+        if (count := attributes.get("num_samples", found.length)) != found.length:
+            raise InputError(f"{where} says that it has {count} steps, but has {found.length}.")
+        labels: dict[str, Label] = _json_object(attributes.get("labels"), f"The labels of {where}")
+        added = [mask for mask in self._masks.get(name, ()) if mask not in mask_names(labels)]
+        found.labels |= dict.fromkeys(added, True) | labels
+        found.left_out += [f"the attribute {it}" for it in group.attrs if it not in _ATTRIBUTES]
+        return found
+
+    def _lined_up(
+        self, arrays: dict[Key, Rows], attributes: dict[str, Any], name: str
+    ) -> Trajectory:
+        """One demo of another program's, whose layout says which step each row belongs to."""
+        header = dict(self._header)
+        firsts = {key[1:]: arrays.pop(key) for key in list(arrays) if key[0] == "initial_state"}
+        if firsts or "sim_args" in header["metadata"]["env_args"]:
+            header["metadata"] = header["metadata"] | {"isaac_lab": self._isaac_lab}
+            # Isaac Lab stores the states after each step, and those before the first by themselves.
+            for key in [key for key in arrays if key[0] == "states"]:
+                fits = key[1:] in firsts and firsts[key[1:]].shape == (1, *arrays[key].shape[1:])
+                arrays[key] = JoinedRows(firsts.pop(key[1:]) if fits else None, arrays[key])
+        if self._libero and not any(key[0] == "next_obs" for key in arrays):
+            # LIBERO stores what each action led to, and nothing of what the first one saw.
+            for key in [key for key in arrays if key[0] in ("obs", "robot_states")]:
+                arrays[key] = JoinedRows(None, arrays[key])
+        found = layouts.trajectory(arrays, name)
+        found.header = header
+        for key, rows in firsts.items():
+            if rows.shape[:1] == (1,):
+                found.inputs["initial_state", *key] = rows
+            else:
+                found.left_out.append(key_name(("initial_state", *key)))
+        if isinstance(task := self._libero.get("language_instruction"), str):
+            found.labels["task"] = task
+        if isinstance(success := attributes.get("success"), bool | np.bool_ | int | np.integer):
+            if success and not layouts.ending_flags(arrays).keys() & {"terminated", "truncated"}:
+                found.is_terminated, found.is_truncated, found.is_only_done = True, False, False
+            if not any((key,) in found.outputs for key in SUCCESS):
+                found.labels["success"] = bool(success)
+        seed = attributes.get("seed", attributes.get("episode_seed"))
+        found.seed = int(seed) if isinstance(seed, int | np.integer) else None
+        found.options = plain.encode(_entry(attributes, "reset_kwargs", "options") or None)
+        return found

@@ -1,0 +1,129 @@
+"""The notes that an export keeps on each episode, from which an import restores it.
+
+They hold what the format has no place of its own for. docs/datasets.md lists their entries.
+"""
+
+from __future__ import annotations
+
+import itertools
+import json
+from collections.abc import Iterable, Mapping, Sequence
+from typing import Any
+
+from recordkit._base.dtypes import FLAGS, Key, key_name
+from recordkit.errors import FormatError, InputError
+from recordkit.formats import layouts
+from recordkit.formats.dataset import Arrays, Dataset, Trajectory
+from recordkit.formats.job import Job
+from recordkit.formats.sharing import shared_options
+from recordkit.reading.episode import Episode
+
+# The name of the attribute, column or file that has them.
+NAME = "recordkit"
+Notes = dict[str, Any]
+# By the path of each array in the file: the key of its first row, and for an array that has a row
+# more, that of its second. Either may be None.
+Places = Mapping[str, Sequence[Key | None]]
+_HEADER = {"env": str, "fps": int | float, "names": dict, "metadata": dict, "keys": dict}
+
+
+def is_root_flag(key: Key) -> bool:
+    """Whether it is one of the env's own done flags, as against an agent's."""
+    return key[key[0] == "next" :] in [(flag,) for flag in FLAGS]
+
+
+def last_flags(episode: Episode) -> tuple[bool, bool]:
+    """Whether it terminated, and whether it was truncated. It may have done both."""
+    is_terminated, key = episode.end == "terminated", ("next", "truncated")
+    did_both = is_terminated and key in episode and bool(episode.read(key, slice(-1, None)).all())
+    return is_terminated, did_both or episode.end == "truncated"
+
+
+def describe(job: Job, episode: Episode, places: Places | None, first: int = 0) -> Notes:
+    """``first`` is the step at which the export of the episode begins."""
+    header, is_from_reset = job.header_of(episode), episode.from_reset and not first
+    terminated, truncated = last_flags(episode)
+    return {
+        "terminated": terminated,
+        "truncated": truncated,
+        "from_reset": is_from_reset,
+        "seed": episode.seed if is_from_reset else None,
+        "options": shared_options(episode) if is_from_reset else None,
+        "header": {name: header.get(name) for name in (_HEADER if places else ("env", "metadata"))},
+        "places": places,
+    }
+
+
+def parse(text: Any, name: str) -> Notes | None:
+    try:
+        return None if text is None else dict(json.loads(text))
+    except (ValueError, TypeError) as error:
+        raise FormatError(f"The entry {NAME!r} of {name} is damaged: {error}.") from error
+
+
+def apply(notes: Notes | None, found: Trajectory, name: str) -> Trajectory:
+    """Give a trajectory all that its notes say, but for the places of its arrays."""
+    if notes is None:
+        return found
+    try:
+        found.is_terminated, found.is_truncated = (
+            bool(notes["terminated"]),
+            bool(notes["truncated"]),
+        )
+        found.is_only_done, found.from_reset = False, bool(notes["from_reset"])
+        found.seed = None if notes["seed"] is None else int(notes["seed"])
+        found.options, header = notes["options"], dict(notes["header"])
+    except (KeyError, ValueError, TypeError) as error:
+        raise FormatError(f"The entry {NAME!r} of {name} is damaged: {error!r}.") from error
+    found.header |= {key: it for key, it in header.items() if isinstance(it, _HEADER.get(key, ()))}
+    return found
+
+
+def restore(notes: Notes | None, arrays: Arrays, count: int, name: str) -> Trajectory | None:
+    """The episode under its own keys, unless there are no notes or the arrays have been changed."""
+    places = (notes or {}).get("places")
+    if not isinstance(places, dict):
+        return None
+    found = Trajectory(count)
+    for path, rows in arrays.items():
+        keys = places.get(key_name(path))
+        if not isinstance(keys, list) or (keys and rows.shape[:1] != (count + len(keys) - 1,)):
+            return None
+        for first, key in enumerate(tuple(map(str, key or ())) for key in keys):
+            if key and not is_root_flag(key):
+                group = found.outputs if key[0] == "next" else found.inputs
+                group[key[key[0] == "next" :]] = rows.part(first, first + count)
+    apply(notes, found, name)
+    found.observation_keys = [key for key in found.meanings().observations if key in found.inputs]
+    return found
+
+
+# npz and tensordict have one list for all episodes. An entry has only what differs from the last.
+
+
+def as_list(notes: Iterable[Notes]) -> str:
+    changes = (
+        {name: value for name, value in own.items() if before.get(name, ...) != value}
+        for before, own in itertools.pairwise(itertools.chain([{}], notes))
+    )
+    return json.dumps({"episodes": list(changes)})
+
+
+def listed_dataset(format: str, text: Any, given: Arrays, name: str) -> Dataset | None:
+    """Of arrays with the episodes end to end, if they still are as the list of notes says."""
+    try:
+        changes = (parse(text, name) or {}).get("episodes", ())
+        listed: list[Notes] = list(itertools.accumulate(changes, lambda before, own: before | own))
+        lengths = [int(notes["length"]) for notes in listed]
+    except (KeyError, ValueError, TypeError) as error:
+        raise FormatError(f"The entry {NAME!r} of {name} is damaged: {error!r}.") from error
+    if any(notes.get("thinned") for notes in listed):
+        raise InputError(f"{name} has thinned episodes, whose rows don't follow one another.")
+    arrays, edges = layouts.with_masks(given), [0, *itertools.accumulate(lengths)]
+
+    def one(index: int) -> Any:
+        parts = {key: rows.part(edges[index], edges[index + 1]) for key, rows in arrays.items()}
+        return restore(listed[index], parts, lengths[index], name)
+
+    is_unchanged = listed and all(rows.shape[:1] == (edges[-1],) for rows in arrays.values())
+    return Dataset(format, lengths, one) if is_unchanged and one(0) is not None else None
