@@ -2,7 +2,7 @@ PYTHON ?= python3
 BIN := .venv/bin
 QUICK := tests/base tests/tape tests/sinks tests/envs -m "not slow"
 
-.PHONY: demo quick test lint bench gpu soak fuzz lowest interop system
+.PHONY: demo quick test lint docs bench gpu soak fuzz lowest interop system
 
 demo: .venv/.core
 	@$(BIN)/recordkit demo
@@ -11,7 +11,7 @@ demo: .venv/.core
 quick: .venv/.dev
 	SEEDS=2 $(BIN)/pytest -q -n 2 --dist worksteal $(QUICK)
 
-test: system lint
+test: system lint docs
 	$(BIN)/python -m compileall -q recordkit tests/support  # For the processes that the tests start.
 	$(BIN)/pytest -n 2 --dist worksteal
 
@@ -22,6 +22,9 @@ lint: .venv/.dev node_modules/.installed
 	$(BIN)/lint-imports
 	npx --no-install biome ci --error-on-warnings
 	npx --no-install tsc
+
+docs: .venv/.dev
+	$(BIN)/python scripts/build_docs.py
 
 bench: system .venv/.dev
 	$(BIN)/python -m benchmarks $(ONLY)

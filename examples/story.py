@@ -1,26 +1,27 @@
-"""From a training job that is killed, to why its lander crashed, to a policy cloned from its best.
+"""Train without rendering, compare two checkpoints, see why one fails, and watch it.
 
-python examples/story.py [--steps 819200] [--folder runs/story]
+python examples/story.py [--steps 819200] [--starts 100] [--folder runs/story]
 
-It needs Stable-Baselines3 and Box2D. Nothing is rendered while it trains.
+The job runs its envs in subprocesses, and is stopped by SIGTERM and resumed. At the end a policy is
+cloned from its best episodes. It needs Stable-Baselines3 and Box2D.
 """
 
 import argparse
+import signal
 import subprocess
 import sys
 from pathlib import Path
 
+import numpy as np
 import torch
 from stable_baselines3 import PPO
 from stable_baselines3.common.env_util import make_vec_env
+from stable_baselines3.common.vec_env import SubprocVecEnv
 from torch.utils.data import DataLoader, RandomSampler
 
 import recordkit
 
-NAMES = {
-    "observation": ["x", "y", "x_speed", "y_speed", "angle", "spin", "left_leg", "right_leg"],
-    "action": ["nothing", "left", "main", "right"],
-}
+ENV = "LunarLander-v3"
 CHECKPOINTS = 8
 CRASHED = "last(next/reward) = -100"
 
@@ -35,10 +36,9 @@ def train(run, steps):
     (run / "checkpoints").mkdir(parents=True, exist_ok=True)
     model = latest_checkpoint(run)
     env = recordkit.record(
-        make_vec_env("LunarLander-v3", 4),
+        make_vec_env(ENV, 4, seed=0, vec_env_cls=SubprocVecEnv),
         run,
         video=False,
-        names=NAMES,
         start_step=model.num_timesteps if model else 0,
         max_bytes=64 * steps,  # Too little for all the steps, so the oldest will go.
         on_full="drop_oldest",
@@ -54,12 +54,13 @@ def train(run, steps):
     env.close()
 
 
-def train_kill_and_resume(run, steps):
+def train_stop_and_resume(run, steps):
     command = [sys.executable, __file__, "--train", f"--steps={steps}", f"--folder={run}"]
     with subprocess.Popen(command, stdout=subprocess.PIPE, text=True) as job:
         reached = next(line for line in job.stdout if int(line) >= steps // 2)
-        job.kill()
-    print(f"Killed at step: {int(reached)}", flush=True)
+        job.send_signal(signal.SIGTERM)  # As a scheduler does.
+    print(f"Stopped after step: {int(reached)}", flush=True)
+    print(f"Its status: {recordkit.open_run(run).status}", flush=True)
     subprocess.run(command, stdout=subprocess.DEVNULL, check=True)
 
 
@@ -78,10 +79,27 @@ def clone(episodes, updates):
     return lambda observation: int(network(torch.as_tensor(observation)).argmax())
 
 
-def main(run, steps):
-    train_kill_and_resume(run, steps)
+def main(run, steps, starts):
+    train_stop_and_resume(run, steps)
 
-    # Find the failures, and watch one. It was never filmed, so it is drawn now.
+    # Is the last checkpoint better than an early one? Both get the same starts.
+    checkpoints = sorted(run.glob("checkpoints/*.zip"))
+    early, late = (
+        recordkit.evaluate(PPO.load(path), ENV, run, tag=tag, starts=starts, step=int(path.stem))
+        for tag, path in (("early", checkpoints[2]), ("late", checkpoints[-1]))
+    )
+    result = recordkit.compare(early, late)
+    print(result)
+    print(f"Verdict: {result.verdict}")
+
+    # Why does the early one still fail? Then watch the pair that changed most, side by side.
+    worse_third = f"return < {np.quantile(early.values('return'), 1 / 3):.0f}"
+    for reason in early.explain(worse_third):
+        print(f"{worse_third} goes with: {reason.query} ({reason.precision:.0%} of those)")
+    changed = result.better(1) if result.difference > 0 else result.worse(1)
+    recordkit.export(changed, run / "pair.mp4")
+
+    # Find the crashes of the training itself, and watch one. It was never filmed, so it is drawn now.
     episodes = recordkit.open_recording(run / "episodes/train")
     crashes = episodes.where(f"{CRASHED} and length > 60")
     print(f"Crashes: {len(crashes)} of the {len(episodes)} episodes that the budget kept")
@@ -109,9 +127,13 @@ def main(run, steps):
 if __name__ == "__main__":
     parser = argparse.ArgumentParser(description=__doc__)
     parser.add_argument("--steps", type=int, default=819_200)
+    parser.add_argument("--starts", type=int, default=100, help="Episodes in each evaluation.")
     parser.add_argument("--folder", type=Path, default="runs/story")
     parser.add_argument("--train", action="store_true", help="Only run the training job.")
     args = parser.parse_args()
     torch.set_num_threads(1)
     torch.manual_seed(0)
-    (train if args.train else main)(args.folder, args.steps)
+    if args.train:
+        train(args.folder, args.steps)
+    else:
+        main(args.folder, args.steps, args.starts)

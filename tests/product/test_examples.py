@@ -1,12 +1,13 @@
 """The examples, the demo, and the code in the manual."""
 
 import re
+import runpy
 from types import SimpleNamespace
 
 import numpy as np
 import pytest
 
-from recordkit import open_run
+from recordkit import compare, open_run
 from recordkit.reading.likeness import first_difference
 from tests.support.backends import read_tensorboard
 from tests.support.manual import run_page
@@ -53,9 +54,17 @@ def test_example(tmp_path, name, expected):
 
 
 def test_the_story(tmp_path):
-    output = example("story.py", tmp_path, "--steps", 32_768)
+    output = example("story.py", tmp_path, "--steps", 32_768, "--starts", 12)
     run = open_run(tmp_path / "runs/story")
-    assert [step for step, _ in run.restarts] == [int(figure(output, "Killed at step"))] == [16_384]
+    assert (
+        [step for step, _ in run.restarts]
+        == [int(figure(output, "Stopped after step"))]
+        == [16_384]
+    )
+    assert (figure(output, "Its status"), run.status) == ("killed", "finished")
+    early, late = run.recordings("early"), run.recordings("late")
+    assert figure(output, "Verdict") == compare(early, late).verdict and len(late) == 12
+    assert decode(run.path / "pair.mp4")[0].shape[1] > 1200
     assert run.dropped and 30_000 < run.scalars("train/return")[0][-1] <= 32_768
     trained, crash = run.recordings("train"), decode(run.path / "crash.mp4")
     assert not run.names("clips") and len(crash) > 60 and (crash[0] != crash[-1]).any()
@@ -89,6 +98,21 @@ PAGES = [
 @pytest.mark.parametrize("page", PAGES, ids=lambda path: path.name)
 def test_the_code_in_the_manual_runs(page, tmp_path):
     run_page(page, tmp_path)
+
+
+def test_the_notebook_is_the_tutorial_and_runs_in_a_real_kernel(tmp_path, monkeypatch):
+    import nbclient
+    import nbformat
+
+    script = runpy.run_path(ROOT / "scripts/build_docs.py")
+    notebook = nbformat.read(script["NOTEBOOK"], 4)
+    assert notebook.cells == script["tutorial_notebook"]().cells
+    for name in ("IPYTHONDIR", "JUPYTER_RUNTIME_DIR"):
+        monkeypatch.setenv(name, str(tmp_path / name))
+    nbclient.execute(notebook, cwd=tmp_path, startup_timeout=300)
+    *_, verdict, player = (cell.outputs for cell in notebook.cells if cell.cell_type == "code")
+    assert "Better" in "".join(output.get("text", "") for output in verdict)
+    assert "<video" in player[-1].data["text/html"]
 
 
 def test_every_public_name_is_in_the_api_page():
