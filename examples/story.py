@@ -99,7 +99,7 @@ def main(run, steps, starts):
     changed = result.better(1) if result.difference > 0 else result.worse(1)
     recordkit.export(changed, run / "pair.mp4")
 
-    # Find the crashes of the training itself, and watch one. It was never filmed, so it is drawn now.
+    # Find the crashes of the training itself, and watch one that was never filmed.
     episodes = recordkit.open_recording(run / "episodes/train")
     crashes = episodes.where(f"{CRASHED} and length > 60")
     print(f"Crashes: {len(crashes)} of the {len(episodes)} episodes that the budget kept")

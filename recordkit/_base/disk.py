@@ -1,4 +1,4 @@
-"""The disk: how much of it recording may take, what a full one means, and what is safe to map."""
+"""The disk: how much of it recording may take, what is safe to map, and private folders on it."""
 
 from __future__ import annotations
 
@@ -7,6 +7,8 @@ import functools
 import math
 import os
 import shutil
+import stat
+import tempfile
 import time
 from collections.abc import Callable, Iterator
 from contextlib import contextmanager, suppress
@@ -128,3 +130,24 @@ def _file_system(folder: str) -> str:
     kinds = {Path(mount.mountpoint): mount.fstype for mount in psutil.disk_partitions(all=True)}
     real = Path(folder).resolve()
     return next((kinds[path] for path in (real, *real.parents) if path in kinds), "")
+
+
+def private_folder(path: Path) -> Path:
+    """Make a folder of ours, or close it to others if it is open. Windows does that by itself."""
+    path.mkdir(0o700, parents=True, exist_ok=True)
+    if hasattr(os, "getuid"):
+        status = path.lstat()
+        if status.st_uid != os.getuid():
+            raise PermissionError(
+                f"{path} belongs to another user, who could read what is put there. Have it "
+                "removed, or choose another place with TMPDIR or XDG_STATE_HOME."
+            )
+        if stat.S_IMODE(status.st_mode) != 0o700:
+            path.chmod(0o700)
+    return path
+
+
+def temporary_folder() -> Path:
+    """The user's own place for temporary files that may outlive the process."""
+    name = f"recordkit-user-{os.getuid()}" if hasattr(os, "getuid") else "recordkit-user"
+    return private_folder(Path(tempfile.gettempdir(), name))

@@ -28,7 +28,10 @@ GRACE_SECONDS = 25.0
 HANG_SECONDS = 3.0
 _PACKAGE = os.path.dirname(os.path.dirname(__file__)) + os.sep
 # The user's env and policy run within these, with no lock held and no row half written.
-_CALLERS = tuple(os.path.join(_PACKAGE, name, "") for name in ("envs", "replay", "analysis", "cli"))
+_CALLERS = tuple(
+    _PACKAGE + name.replace("/", os.sep)
+    for name in ("envs/", "replay/", "cli/", "analysis/evaluation", "analysis/workers")
+)
 # Its input gets a line at the signal, and ends with the process. It passes that line on.
 _WATCHDOG = """
 trap '' TERM INT HUP

@@ -20,7 +20,7 @@ from recordkit.reading.recording import Recording
 from recordkit.replay.drawn import Drawing, DrawnCamera, MakeEnv, Size
 from recordkit.replay.poses import State
 from recordkit.runs.folder import RunFolder
-from recordkit.sinks.video.film import add_tick
+from recordkit.sinks.video.tracks import add_tick
 
 
 def film(

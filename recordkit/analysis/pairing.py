@@ -14,7 +14,7 @@ from scipy import stats
 from recordkit._base.dtypes import Array
 from recordkit.errors import InputError
 from recordkit.reading.episode import Episode
-from recordkit.reading.header import header_entry
+from recordkit.reading.meanings import header_entry
 from recordkit.reading.query.names import field, starts
 from recordkit.reading.query.syntax import QueryError
 from recordkit.reading.recording import (

@@ -13,7 +13,7 @@ from typing import Any
 import typer
 
 from recordkit._base.names import printable
-from recordkit.cli import analysis, convert, demo, film, inspect, label, upkeep
+from recordkit.cli import analysis, convert, demo, inspect, upkeep
 from recordkit.errors import RecordkitError, RecordkitWarning
 
 app = typer.Typer(
@@ -30,8 +30,8 @@ for command in (
     inspect.view,
     analysis.compare,
     analysis.explain,
-    label.label,
-    film.film,
+    upkeep.label,
+    upkeep.film,
     convert.export,
     convert.import_,
     convert.plot,

@@ -191,9 +191,9 @@ def plot(
     """Draw a diagnostic into a PNG or SVG file."""
     one_of("KIND", kind, ("scalars", "histogram", "returns", "actions", "rewards", "dataset"))
     one_of("The output's suffix", output.suffix.lower(), (".png", ".svg"))
+    from recordkit.analysis import charts as plots
+    from recordkit.analysis import dataset_map
     from recordkit.formats.drafts import check_target, drafting
-    from recordkit.plots import charts as plots
-    from recordkit.plots import dataset_map
 
     check_target(output.absolute(), force)
     if output.is_dir():

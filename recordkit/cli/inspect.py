@@ -20,8 +20,13 @@ from recordkit.cli import shared
 from recordkit.cli.shared import Best, Json, PathArgument, Where, Worst, print_json, print_table
 from recordkit.errors import require
 from recordkit.reading import verify as checks
-from recordkit.reading.folders import find_indexed_runs, find_recordings, home_of, shard_folders
-from recordkit.reading.logged import DROPPED
+from recordkit.reading.folders import (
+    DROPPED,
+    find_indexed_runs,
+    find_recordings,
+    home_of,
+    shard_folders,
+)
 from recordkit.reading.recording import Recording, open_recording, sorted_by
 from recordkit.runs.stock import open_shard
 from recordkit.store.files import Folder

@@ -1,4 +1,4 @@
-"""``prune`` and ``sync``."""
+"""The commands that change a run: ``label``, ``film``, ``prune`` and ``sync``."""
 
 from __future__ import annotations
 
@@ -10,11 +10,79 @@ from typing import Annotated
 import typer
 
 from recordkit._base.names import printable
-from recordkit.cli.shared import PathArgument, Where, print_table
+from recordkit._base.progress import progress_bar
+from recordkit.analysis import film as filming
+from recordkit.cli import shared
+from recordkit.cli.shared import (
+    Best,
+    Env,
+    Ids,
+    PathArgument,
+    SizeOption,
+    StateOption,
+    Where,
+    Worst,
+    print_table,
+)
 from recordkit.errors import InputError
 from recordkit.reading.folders import find_indexed_runs, find_recordings, home_of, shard_folders
+from recordkit.reading.query.syntax import named_literal
 from recordkit.runs import pruning
 from recordkit.runs.stock import open_shard
+
+
+def label(
+    path: PathArgument,
+    labels: Annotated[
+        list[str] | None,
+        typer.Argument(
+            help="NAME=VALUE. A number is text if it is in quotes, or written as 1.10 or 007."
+        ),
+    ] = None,
+    where: Where = "",
+    best: Best = None,
+    worst: Worst = None,
+    ids: Ids = None,
+    every: Annotated[bool, typer.Option("--all", help="Label every episode.")] = False,
+    remove: Annotated[
+        list[str] | None, typer.Option(help="A label to remove. May be repeated.")
+    ] = None,
+) -> None:
+    """Label chosen episodes. Their shards don't change."""
+    changes = dict.fromkeys(remove or ()) | dict(map(named_literal, labels or ()))
+    shared.require_choice(where, best, worst, ids, every)
+    episodes = shared.choose([path], where, best, worst, ids)
+    episodes.label(**changes)
+    print(f"Labelled {len(episodes):,} episode(s)")
+
+
+def film(
+    path: PathArgument,
+    where: Where = "",
+    best: Best = None,
+    worst: Worst = None,
+    ids: Ids = None,
+    every: Annotated[bool, typer.Option("--all", help="Film every episode.")] = False,
+    size: SizeOption = None,
+    camera: Annotated[
+        str | None, typer.Option(help="The name or number of one of MuJoCo's cameras, or 'free'.")
+    ] = None,
+    overlay: Annotated[bool, typer.Option(help="Draw the step, reward and return.")] = True,
+    env: Env = None,
+    state: StateOption = None,
+) -> None:
+    """Draw chosen episodes afterwards, and add their clips to the run."""
+    shared.require_choice(where, best, worst, ids, every)
+    options = shared.drawing_options(env, state)
+    options["size"] = shared.parsed_size(size)
+    episodes = shared.choose([path], where, best, worst, ids)
+    if not len(episodes):
+        raise InputError("There are no episodes to film. Loosen the filter.")
+    with progress_bar("Drawing") as progress:
+        clips = filming.film(episodes, camera=camera, overlay=overlay, progress=progress, **options)
+    for episode, clip in zip(episodes, clips, strict=True):
+        print(printable(f"{episode.id} (return {episode.total_reward:.6g}): {clip}"))
+
 
 _BYTES = {"": 1, "b": 1} | {
     f"{prefix}{end}": (1024 if "i" in end else 1000) ** power

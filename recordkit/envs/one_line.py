@@ -10,8 +10,7 @@ import gymnasium
 from recordkit._base.values import is_instance
 from recordkit.envs import dm_env, envpool, pettingzoo, sb3, simulators, tianshou
 from recordkit.envs.gymnasium import wrappers
-from recordkit.envs.keywords import RunOptions
-from recordkit.envs.options import run_setup
+from recordkit.envs.options import RunOptions, run_setup
 from recordkit.envs.proxy import Adapter, proxy_for
 from recordkit.errors import InputError
 from recordkit.loggers.foreign import LoggerOrFolder

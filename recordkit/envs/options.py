@@ -1,41 +1,149 @@
-"""Checks a public call's keywords, once, and makes a frozen ``Setup`` of them."""
+"""The recorders' keyword options: each is declared once, and checked once into a ``Setup``.
+
+``record``, ``VideoRecorder`` and ``TensorDictRecorder`` describe them.
+"""
 
 from __future__ import annotations
 
 import os
 import sys
-from collections.abc import Collection, Iterable, Mapping
+from collections.abc import Callable, Collection, Iterable, Mapping, Sequence
 from dataclasses import dataclass, field, fields, replace
 from pathlib import Path
-from typing import Any
+from typing import Any, TypedDict
 
 from recordkit._base import sigterm
 from recordkit._base.disk import if_there_is_room
 from recordkit._base.dtypes import Key, as_keys
 from recordkit._base.jobs import rank
 from recordkit._base.values import as_hparams
-from recordkit.envs.keywords import EpisodesOptions, RunOptions, Storing, VideoOptions
 from recordkit.errors import InputError, one_of, warn, whole_number
 from recordkit.loggers.any_logger import AnyLogger
 from recordkit.loggers.csv import logger_for
 from recordkit.loggers.foreign import LoggerLike, LoggerOrFolder, as_client
 from recordkit.loggers.home import Home, RecordingHome
+from recordkit.loggers.setup import IfExists
 from recordkit.pictures.conversion import Conversion
 from recordkit.pictures.encoder import Encoding
+from recordkit.pictures.overlay import Overlay
 from recordkit.reading.meanings import SUCCESS, is_gymnasium_term
+from recordkit.replay.poses import State
 from recordkit.runs.experiments import Claim, as_facts, env_facts
 from recordkit.schedules import Every
-from recordkit.sinks.episodes.flight import FlightTape
+from recordkit.sinks.budget import OnFull
 from recordkit.sinks.episodes.options import EpisodeOptions
-from recordkit.sinks.episodes.tape import EpisodeTape
+from recordkit.sinks.episodes.tape import EpisodeTape, FlightTape
 from recordkit.sinks.stats import StatsOptions, StatsTape
 from recordkit.sinks.video.options import ClipOptions
 from recordkit.sinks.video.tape import ClipTape
+from recordkit.store.compression import Compress
 from recordkit.tape.recorder import Recorder
-from recordkit.tape.selection import Selection, as_info_keys, info_spellings
+from recordkit.tape.selection import (
+    GlobalStep,
+    KeepRule,
+    Selection,
+    Trigger,
+    When,
+    as_info_keys,
+    info_spellings,
+)
 from recordkit.tape.source import AUTORESETS, Autoreset, Source
 from recordkit.tape.tape import Tape
 from recordkit.tape.unused import UnusedWarning
+
+# A key is text, or a tuple for a nested key. Several are a list, or a tuple of keys that exist.
+KeySpelling = str | tuple[str, ...]
+KeysOption = KeySpelling | Sequence[KeySpelling] | None
+
+
+class Choosing(TypedDict, total=False):
+    """What is recorded, how its steps are counted, and in how much room."""
+
+    envs: Sequence[int] | None
+    when: When
+    keep: KeepRule
+    lookback: int | None
+    trigger: Trigger
+    global_step: GlobalStep
+    start_step: int | None
+    max_bytes: int | None
+    on_full: OnFull
+    buffer_bytes: int | None
+    memory_bytes: int | None
+
+
+class Storing(TypedDict, total=False):
+    """How episodes are stored."""
+
+    compress: Compress
+    compress_crf: float | None
+    durable: bool
+    metadata: Mapping[str, Any] | None
+    names: Mapping[Any, Sequence[str]] | None
+    replay: bool
+    state: State | None
+
+
+class Filming(TypedDict, total=False):
+    """How clips are cut, drawn and encoded."""
+
+    center_crop: int | Mapping[Any, int] | None
+    size: int | tuple[int, int] | Mapping[Any, Any] | None
+    layout: str | Mapping[Any, str] | None
+    value_range: tuple[float, float] | Mapping[Any, tuple[float, float]] | None
+    colormap: Any
+    make_grid: bool | None
+    fps: float | None
+    dump_on_done: bool
+    dump_on_reset: bool
+    part_frames: int
+    overlay: Overlay | KeysOption | bool
+    codec: str | None
+    crf: float | None
+    preset: str | None
+    lossless: bool
+
+
+class Thinning(TypedDict, total=False):
+    """The keys and steps to take, and Gymnasium's ways to say ``when``."""
+
+    in_keys: KeysOption
+    skip: int
+    max_frames: int | None
+    episode_trigger: Callable[[int], bool] | None
+    step_trigger: Callable[[int], bool] | None
+    video_length: int
+    info_keys: KeysOption
+
+
+class TransformOptions(Choosing, Storing, total=False):
+    """The keywords of ``TensorDictRecorder``."""
+
+    max_frames: int | None
+
+
+class VideoOptions(Choosing, Filming, Thinning, total=False):
+    """The keywords of ``gym.RecordVideo``."""
+
+
+class EpisodesOptions(Choosing, Storing, Thinning, total=False):
+    """The keywords of ``gym.RecordEpisodes``."""
+
+
+class RunOptions(Choosing, Storing, Filming, Thinning, total=False):
+    """The keywords of ``record`` and ``LoopRecorder``."""
+
+    video: bool
+    episodes: bool
+    stats: bool
+    episode_keys: KeysOption
+    episode_envs: Sequence[int] | None
+    episode_lookback: int | None
+    reward_keys: KeysOption
+    hparams: Any
+    if_exists: IfExists
+    close_on_sigterm: bool
+
 
 Given = Mapping[str, Any]
 _CLIP_SECONDS = 60

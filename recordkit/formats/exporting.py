@@ -12,7 +12,6 @@ from typing import Any
 from recordkit._base.dtypes import key_name, matches
 from recordkit.errors import InputError, one_of, warn
 from recordkit.formats.compact import write_recording
-from recordkit.formats.csv import write_csv
 from recordkit.formats.drafts import check_target, drafting
 from recordkit.formats.hdf5_out import write_hdf5
 from recordkit.formats.html import write_html
@@ -20,14 +19,14 @@ from recordkit.formats.job import Job, Progress, overlap, selected_keys
 from recordkit.formats.lerobot_out import write_lerobot
 from recordkit.formats.minari_out import write_minari
 from recordkit.formats.npz import write_npz
-from recordkit.formats.parquet import write_parquet
 from recordkit.formats.pictures import write_pictures
+from recordkit.formats.tables import write_csv, write_parquet
 from recordkit.formats.tensordict import write_tensordict
 from recordkit.pictures.encoder import checked_fps
 from recordkit.pictures.overlay import as_overlay
 from recordkit.reading.cameras import OverlayOption, run_of
 from recordkit.reading.episode import Episode
-from recordkit.reading.header import find_group
+from recordkit.reading.meanings import find_group
 from recordkit.reading.pairs import Pairs
 from recordkit.reading.recording import Recording, places_of
 from recordkit.replay.drawn import Drawing, MakeEnv, Size, scene_page

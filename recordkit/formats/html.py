@@ -16,8 +16,7 @@ from recordkit.errors import ReplayError, warn
 from recordkit.formats.job import Job
 from recordkit.formats.sharing import shared_labels
 from recordkit.page import STATIC, encoding
-from recordkit.page.episode import overview, stored_cameras, totals
-from recordkit.page.keys import size_of
+from recordkit.page.episode import overview, size_of, stored_cameras, totals
 from recordkit.pictures.clip import write_clip
 from recordkit.pictures.encoder import Encoding, Frame
 from recordkit.reading.cameras import Camera, steps_and_end

@@ -20,7 +20,7 @@ from recordkit.formats.storing import Storer
 from recordkit.formats.tensordict import read_tensordict
 from recordkit.pictures.encoder import checked_fps
 from recordkit.reading.folders import foreign_format
-from recordkit.reading.header import find_group
+from recordkit.reading.meanings import find_group
 from recordkit.reading.recording import Recording, open_recording
 from recordkit.store.compression import Compress, Compression
 

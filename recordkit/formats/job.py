@@ -12,7 +12,7 @@ from recordkit.errors import InputError
 from recordkit.formats.sharing import shared_header
 from recordkit.reading.blocks import Block, require_one_form
 from recordkit.reading.episode import Episode
-from recordkit.reading.header import find_group
+from recordkit.reading.meanings import find_group
 from recordkit.reading.pairs import Pairs
 from recordkit.reading.recording import Recording, places_of
 from recordkit.store.format import KeyInfo

@@ -17,8 +17,7 @@ from recordkit.pictures.encoder import Frame
 from recordkit.reading.cameras import as_frames
 from recordkit.reading.declared import rounded
 from recordkit.reading.episode import Episode
-from recordkit.reading.header import find_key
-from recordkit.reading.meanings import BOOKKEEPING
+from recordkit.reading.meanings import BOOKKEEPING, find_key
 from recordkit.replay.drawn import Drawing
 from recordkit.store.compression import is_measurement
 

@@ -18,7 +18,7 @@ from recordkit.errors import ClosedError, InputError, warn
 from recordkit.loggers import feeders, records
 from recordkit.loggers.home import Home
 from recordkit.loggers.media import Footage, VideoIntake, as_image
-from recordkit.loggers.metrics import as_metrics
+from recordkit.loggers.records import as_metrics
 from recordkit.runs.histogram import Histogram
 
 if TYPE_CHECKING:

@@ -28,13 +28,12 @@ from recordkit.loggers import records
 from recordkit.loggers.any_logger import AnyLogger
 from recordkit.loggers.home import Home
 from recordkit.loggers.media import IGNORED_OPTIONS, VideoIntake
-from recordkit.loggers.metrics import Axes
-from recordkit.loggers.setup import IfExists, Nothing, choose_run, is_reopening
+from recordkit.loggers.records import Axes
+from recordkit.loggers.setup import IfExists, Nothing, ServiceSwitch, choose_run, is_reopening
 from recordkit.loggers.steps import Point, Steps
-from recordkit.loggers.switch import ServiceSwitch
 from recordkit.pictures.clip import Clip, UsersClip
 from recordkit.pictures.encoder import checked_fps
-from recordkit.reading.logged import HPARAMS, STATE
+from recordkit.reading.folders import HPARAMS, STATE
 from recordkit.runs import status
 from recordkit.runs.experiments import Claim, Experiment, as_facts
 from recordkit.runs.folder import RunFolder, recording_folder, update_state

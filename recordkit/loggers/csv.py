@@ -19,7 +19,7 @@ from recordkit.loggers.media import RAW_INTAKE
 from recordkit.loggers.setup import IfExists, reopening
 from recordkit.loggers.steps import Point
 from recordkit.pictures.clip import Clip, shape_file
-from recordkit.reading.logged import STATE
+from recordkit.reading.folders import STATE
 from recordkit.runs.experiments import Claim
 
 

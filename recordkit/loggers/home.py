@@ -12,8 +12,8 @@ from recordkit.errors import FormatError, InputError
 from recordkit.loggers.steps import highest_in_process
 from recordkit.reading.folders import shard_folders
 from recordkit.runs import counts
-from recordkit.runs.budget import Room, make_room
 from recordkit.runs.counts import Counter, Origin
+from recordkit.runs.dropping import Room, make_room
 from recordkit.runs.experiments import Claim
 from recordkit.runs.folder import RunFolder, recording_folder
 from recordkit.runs.writers import Roll

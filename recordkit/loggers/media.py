@@ -13,9 +13,9 @@ from typing import Any
 
 import numpy as np
 
+from recordkit._base.disk import temporary_folder
 from recordkit._base.dtypes import Array
 from recordkit._base.names import finished_suffix
-from recordkit._base.private import temporary_folder
 from recordkit._base.values import as_array, is_instance
 from recordkit.errors import InputError
 from recordkit.pictures.clip import (

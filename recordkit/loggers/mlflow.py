@@ -25,7 +25,7 @@ from recordkit.loggers import outbox
 from recordkit.loggers.hosted import Hosted, public_address, reason_of, restricted
 from recordkit.loggers.outbox import Outbox
 from recordkit.loggers.steps import Point
-from recordkit.reading.logged import INDEX
+from recordkit.reading.folders import INDEX
 from recordkit.runs.histogram import Histogram
 
 _BATCH = 1000

@@ -18,7 +18,7 @@ from recordkit.loggers.base import Logger
 from recordkit.loggers.foreign import LoggerLike, adapted, as_client, run_dir_of
 from recordkit.loggers.home import Admit, Home
 from recordkit.loggers.media import RAW_INTAKE, VideoIntake
-from recordkit.loggers.switch import ServiceSwitch
+from recordkit.loggers.setup import ServiceSwitch
 from recordkit.runs.experiments import Claim
 from recordkit.runs.folder import recording_folder
 

@@ -1,13 +1,92 @@
-"""Logging calls, checked and converted. ``METHODS`` names the call that makes each."""
+"""Logging calls, checked and converted. ``METHODS`` names the call that makes each kind."""
 
 from __future__ import annotations
 
-from collections.abc import Callable, Iterable, Iterator
+from collections.abc import Callable, Iterable, Iterator, Sequence
 from typing import Any, NamedTuple
 
+import numpy as np
+
 from recordkit._base.dtypes import Array
+from recordkit._base.values import as_array, as_scalar, as_step, flatten, to_host
+from recordkit.errors import InputError
 from recordkit.loggers.media import Footage
 from recordkit.runs.histogram import Histogram
+
+_MAX_CURVES = 1024
+
+
+def as_metrics(metrics: Any, separator: str) -> tuple[dict[str, float | Histogram], list[str]]:
+    """One number or histogram per name, and the names of what is None.
+
+    A vector gives one name per element.
+    """
+    if not hasattr(metrics, "items"):
+        raise InputError(f"log_metrics takes a dict or a TensorDict, got {type(metrics).__name__}.")
+    if type(metrics) is dict and all(
+        type(name) is str and name and type(value) is float for name, value in metrics.items()
+    ):
+        return dict(metrics), []
+    flat: dict[str, float | Histogram] = {}
+    nones = []
+    leaves = to_host(flatten(metrics, separator))
+    for name, value in leaves.items():
+        if not name:
+            raise InputError("A metric's name must not be empty.")
+        if value is None:
+            nones.append(name)
+        elif isinstance(value, Histogram):
+            flat[name] = value
+        elif isinstance(value, float | int) or (value := as_array(name, value)).size == 1:
+            flat[name] = as_scalar(name, value)
+        elif not 0 < value.size <= _MAX_CURVES:
+            raise InputError(
+                f"{name!r} has {value.size} values, and log_metrics makes a curve of each, for up "
+                f"to {_MAX_CURVES}. Wrap it in Histogram(...), or keep it whole with log_array."
+            )
+        else:
+            for index, each in np.ndenumerate(value.squeeze()):
+                element = separator.join([name, *map(str, index)])
+                if element in leaves or element in flat:
+                    raise InputError(
+                        f"{element!r} names a metric, and also an element of {name!r}. Rename one."
+                    )
+                flat[element] = as_scalar(name, each)
+    return flat, nones
+
+
+class Axes:
+    """Metrics that serve as x axes. The latest value of each holds until it is logged again."""
+
+    def __init__(self, main: str | None, additional: Sequence[str] | None) -> None:
+        self._main = main
+        self._additional = [additional] if isinstance(additional, str) else list(additional or ())
+        if self._additional and main is None:
+            raise InputError("additional_x_axes needs x_axis, the name of the main axis.")
+        self.is_used = main is not None
+        self._latest: dict[str, int | None] = {}
+
+    def place(
+        self, scalars: dict[str, float], step: int | None
+    ) -> tuple[int | None, list[tuple[str, float, int]]]:
+        """The step on the main axis, and the extra points for the others."""
+        curves = {}
+        for name, value in scalars.items():
+            axes = [
+                axis for axis in (self._main, *self._additional) if f"/{name}".endswith(f"/{axis}")
+            ]
+            if axes and axes[0] is not None:
+                self._latest[axes[0]] = as_step(value)
+            else:
+                curves[name] = value
+        extra = [
+            (f"{name}/{axis}", value, at)
+            for axis in self._additional
+            if (at := self._latest.get(axis)) is not None
+            for name, value in curves.items()
+        ]
+        return self._latest.get(self._main or "") if step is None else step, extra
+
 
 # A call's other keyword arguments, which only another library's logger has a use for.
 Options = dict[str, Any]

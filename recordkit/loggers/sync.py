@@ -14,7 +14,7 @@ from recordkit.loggers import outbox
 from recordkit.loggers.choose import get_logger
 from recordkit.loggers.hosted import gap_of, public_address
 from recordkit.loggers.setup import reopening
-from recordkit.reading.logged import STATE
+from recordkit.reading.folders import STATE
 from recordkit.runs.folder import read_json, update_state
 from recordkit.runs.status import is_being_logged_to, status_of
 

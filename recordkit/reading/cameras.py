@@ -27,8 +27,7 @@ from recordkit.pictures.encoder import Frame
 from recordkit.pictures.layout import fits_layout, picture_layout, to_channels_last
 from recordkit.pictures.overlay import Caption, Overlay, as_overlay, draw, shown_keys
 from recordkit.pictures.pixels import DEPTH_LIMIT, to_bytes, white_of
-from recordkit.reading.folders import home_of
-from recordkit.reading.logged import INDEX, stored_files
+from recordkit.reading.folders import INDEX, home_of, stored_files
 
 if TYPE_CHECKING:
     from recordkit.reading.episode import Episode

@@ -14,7 +14,7 @@ from recordkit._base.dtypes import Array, Key, as_key, key_name, key_names, spel
 from recordkit.errors import FormatError, require
 from recordkit.pictures.clip import DEFAULT_FPS
 from recordkit.pictures.encoder import Frame
-from recordkit.reading import cameras, header
+from recordkit.reading import cameras, meanings
 from recordkit.reading.blocks import step_bytes
 from recordkit.reading.cameras import Camera, OverlayOption
 from recordkit.reading.declared import declared_dtypes
@@ -189,12 +189,12 @@ class Episode:
         With ``env`` it tells the envs of a run apart. It is None for an episode that was recorded
         outside a run, or by a release that did not number recorders.
         """
-        return header.writer_of(self.provenance)
+        return meanings.writer_of(self.provenance)
 
     @property
     def rank(self) -> int:
         """The ``torch.distributed`` rank of the process that recorded it, or else 0."""
-        return header.rank_of(self.provenance)
+        return meanings.rank_of(self.provenance)
 
     @property
     def fps(self) -> float | None:
@@ -289,7 +289,7 @@ class Episode:
         return self._key(key) in self.schema
 
     def _key(self, key: Any) -> Key:
-        return header.find_key(key, self._shard.schema)
+        return meanings.find_key(key, self._shard.schema)
 
     @functools.cached_property
     def _meanings(self) -> KeyMeanings:
@@ -313,7 +313,7 @@ class Episode:
 
     def names(self, key: Any) -> list[str] | None:
         """The names of a key's last axis or of its discrete values, if it has any."""
-        return header.names_of(self._key(key), self.provenance)
+        return meanings.names_of(self._key(key), self.provenance)
 
     def _group_shape(self, group: Key) -> tuple[int, ...]:
         """The batch axes of a nested tensordict, such as one for the agents."""

@@ -1,4 +1,4 @@
-"""Finds recordings and their shards on disk."""
+"""Finds recordings, their shards and a run's other files on disk."""
 
 from __future__ import annotations
 
@@ -6,10 +6,27 @@ import os
 import shlex
 from collections.abc import Iterator
 from pathlib import Path
+from typing import Any
 
+from recordkit._base.journal import read_lines
 from recordkit.errors import FormatError
-from recordkit.reading.logged import DROPPED, INDEX, STATE
 from recordkit.store import format as fmt
+
+INDEX, STATE, DROPPED = "index.jsonl", "run.json", "dropped.jsonl"
+HPARAMS = "hparams.json"
+INDEX_VERSION = 1
+
+
+def stored_files(run: Path) -> dict[str, dict[str, Any]]:
+    """The index's entry for each file that was logged, and has not been dropped since."""
+    found = {}
+    for entry in read_lines(run / INDEX):
+        if "file" in entry and isinstance(entry.get("step"), int):
+            found[str(entry["file"])] = entry
+        elif "dropped" in entry:
+            found.pop(str(entry["dropped"]), None)
+    return found
+
 
 _FOREIGN_SUFFIXES = {".h5": "HDF5", ".hdf5": "HDF5", ".npz": "npz"}
 _FOREIGN_SUFFIXES |= {".pkl": "pickle", ".pickle": "pickle"}

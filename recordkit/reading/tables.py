@@ -13,7 +13,7 @@ import numpy as np
 from recordkit._base.dtypes import Array, Key, distinct, key_names, matches, standard
 from recordkit.errors import InputError, require
 from recordkit.reading.blocks import Block, known_key, require_one_form
-from recordkit.reading.header import find_group
+from recordkit.reading.meanings import find_group
 from recordkit.reading.query.names import Names
 from recordkit.reading.query.syntax import spelled_entry
 

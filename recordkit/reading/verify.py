@@ -11,8 +11,7 @@ from pathlib import Path
 from zlib_ng.zlib_ng import crc32
 
 from recordkit.errors import FormatError
-from recordkit.reading.folders import copies_of, shard_folders
-from recordkit.reading.logged import stored_files
+from recordkit.reading.folders import copies_of, shard_folders, stored_files
 from recordkit.store import format as fmt
 from recordkit.store.files import Folder
 from recordkit.store.joining import split_episodes

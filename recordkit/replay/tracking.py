@@ -19,14 +19,13 @@ from recordkit._base.dtypes import Array, Key
 from recordkit._base.values import is_instance, is_tensor
 from recordkit.errors import InputError, ReplayError
 from recordkit.replay import recipes, trees
-from recordkit.replay.hooks import hook
 from recordkit.replay.layers import base_of, is_gymnasium, is_vector, layers
 from recordkit.replay.libraries import poses_of
 from recordkit.replay.libraries.mjlab import Mjlab
 from recordkit.replay.libraries.mujoco import Mujoco
 from recordkit.replay.models import ModelFiles
 from recordkit.replay.poses import Poses, State, UsersPoses, remember_state
-from recordkit.replay.starts import UNKNOWN_START, Beginnings, Watch, has_start
+from recordkit.replay.starts import UNKNOWN_START, Beginnings, Watch, has_start, hook
 from recordkit.replay.worlds import UNCHANGED, Attributes, Edits, World, as_json
 from recordkit.store.format import POSE
 

@@ -28,8 +28,8 @@ from recordkit._base.arrays import Value, as_numpy
 from recordkit._base.dtypes import Array, Key
 from recordkit.errors import InputError
 from recordkit.replay import recipes
-from recordkit.replay.hooks import hook
 from recordkit.replay.poses import State
+from recordkit.replay.starts import hook
 from recordkit.replay.tracking import (
     Find,
     LocalTracker,

@@ -1,4 +1,4 @@
-"""Deletes one clip, or some episodes of one shard, and records that it did.
+"""Deletes clips and episodes, singly or to hold a run within a budget, and records that it did.
 
 A drop takes effect at one moment: a shard's when it is renamed, and a clip's when the index says
 so. Readers need no repair after a kill. Whoever drops next clears what the kill has left.
@@ -13,7 +13,7 @@ import time
 from collections.abc import Callable, Iterator
 from contextlib import contextmanager, suppress
 from pathlib import Path
-from typing import Any
+from typing import Any, NamedTuple
 
 import numpy as np
 
@@ -23,13 +23,19 @@ from recordkit._base.journal import Entry, append_line, append_unshared, read_li
 from recordkit._base.leases import leases_on, locked
 from recordkit._base.names import is_partial
 from recordkit.pictures.clip import Clip, remove_clip
-from recordkit.reading.folders import copies_of
-from recordkit.reading.logged import DROPPED, INDEX, INDEX_VERSION, stored_files
+from recordkit.reading.folders import DROPPED, INDEX, INDEX_VERSION, copies_of, stored_files
 from recordkit.runs import stock
-from recordkit.runs.stock import Item
+from recordkit.runs.stock import (
+    Item,
+    open_shard,
+    spared_clips,
+    spared_episodes,
+    take_stock,
+)
 from recordkit.store import format as fmt
 from recordkit.store.copying import copy_episodes
 from recordkit.store.files import Folder
+from recordkit.store.format import original_name
 from recordkit.store.index import Places
 from recordkit.store.labels import labels_beside, labels_locked
 from recordkit.store.shard import Shard
@@ -240,3 +246,50 @@ def _delete(folder: Path) -> None:
         with suppress(OSError):  # It may hold another copy.
             refuge.rmdir()
     folder.unlink()
+
+
+# The rest is for what the writers add before one of them looks again.
+_FILLED_SHARE = 0.95
+
+
+class Room(NamedTuple):
+    """The state of a run's budget after making room.
+
+    ``writers`` counts the shards being written, and is at least 1. ``is_full`` if what cannot be
+    dropped leaves no room.
+    """
+
+    writers: int = 1
+    is_full: bool = False
+
+
+def _is_users(shard: Shard) -> bool:
+    """Whether a user has put it into the run, by an export or an import, to keep it."""
+    return shard.id_stem != original_name(shard.path) or "imported" in shard.header
+
+
+def make_room(home: Path, max_bytes: int) -> Room:
+    if not home.is_dir():
+        return Room()
+    with taking_turns(home):
+        items = take_stock(home)
+        live = [item for item in items if item.is_being_written]
+        total, safe_clips = sum(item.nbytes for item in items), None
+        # The shards that can be dropped once the disk has room again.
+        waiting = 0
+        for item in items:
+            if total - waiting <= max_bytes * _FILLED_SHARE:
+                break
+            if item.is_being_written:
+                continue
+            if not item.is_shard:
+                safe_clips = spared_clips(home) if safe_clips is None else safe_clips
+                total -= 0 if item.path in safe_clips else drop_clip(home, item, "max_bytes")
+            elif (shard := open_shard(item.path)) and not _is_users(shard):
+                with if_there_is_room():  # For the copy of its spared episodes.
+                    total -= drop_episodes(home, item, shard, spared_episodes, "max_bytes")
+                    continue
+                waiting += item.nbytes
+    lasting = total - waiting - sum(item.nbytes for item in live)
+    writers = max(sum(item.is_shard for item in live), 1)
+    return Room(writers, is_full=lasting > max_bytes * _FILLED_SHARE)

@@ -19,7 +19,7 @@ from recordkit._base.disk import if_there_is_room
 from recordkit._base.leases import locked
 from recordkit._base.secrets import without_secrets
 from recordkit.errors import InputError
-from recordkit.reading.logged import HPARAMS
+from recordkit.reading.folders import HPARAMS
 from recordkit.runs.folder import read_json, recording_folder
 from recordkit.store import format as fmt
 

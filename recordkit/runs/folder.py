@@ -13,7 +13,7 @@ from typing import Any
 from recordkit._base.journal import append_line, read_lines
 from recordkit._base.leases import locked
 from recordkit._base.names import finished_suffix, naming, publish, replace, safe_stem, scratch_file
-from recordkit.reading.logged import INDEX, INDEX_VERSION, STATE
+from recordkit.reading.folders import INDEX, INDEX_VERSION, STATE
 from recordkit.runs import scalar_file
 from recordkit.runs.histogram import Histogram
 from recordkit.runs.writers import Writer

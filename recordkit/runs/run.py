@@ -20,8 +20,14 @@ from recordkit._base.journal import read_lines
 from recordkit._base.names import is_partial
 from recordkit.errors import FormatError, one_of, warn
 from recordkit.pictures.clip import Clip, own_fps
-from recordkit.reading.folders import find_recordings
-from recordkit.reading.logged import DROPPED, HPARAMS, INDEX, INDEX_VERSION, stored_files
+from recordkit.reading.folders import (
+    DROPPED,
+    HPARAMS,
+    INDEX,
+    INDEX_VERSION,
+    find_recordings,
+    stored_files,
+)
 from recordkit.reading.recording import Recording, open_recording
 from recordkit.runs import events
 from recordkit.runs.experiments import hparams_by_start

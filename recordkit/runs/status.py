@@ -10,7 +10,7 @@ from typing import Literal
 from recordkit._base import leases
 from recordkit._base.disk import if_there_is_room
 from recordkit._base.lifecycle import Outcome
-from recordkit.reading.logged import HPARAMS, STATE
+from recordkit.reading.folders import HPARAMS, STATE
 from recordkit.runs import counts
 from recordkit.runs.folder import read_json, update_state
 from recordkit.runs.restarts import note_restart

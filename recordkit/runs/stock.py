@@ -18,11 +18,10 @@ from recordkit._base.names import finished_suffix, is_partial
 from recordkit.errors import FormatError
 from recordkit.pictures.clip import RAW_SUFFIX, shape_file
 from recordkit.reading.cameras import clips_by_env
-from recordkit.reading.folders import find_recordings, shard_folders
-from recordkit.reading.logged import INDEX, stored_files
+from recordkit.reading.folders import INDEX, find_recordings, shard_folders, stored_files
 from recordkit.store import format as fmt
 from recordkit.store import mapping
-from recordkit.store.commits import last_commit
+from recordkit.store.declarations import last_commit
 from recordkit.store.shard import Shard
 
 

@@ -7,7 +7,7 @@ from typing import Literal
 
 from recordkit.errors import InputError, one_of, whole_number
 from recordkit.loggers.home import Home
-from recordkit.runs.budget import Room
+from recordkit.runs.dropping import Room
 
 OnFull = Literal["stop", "drop_oldest"]
 # All the writers together add this share of the budget between two checks of its size.

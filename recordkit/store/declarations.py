@@ -1,16 +1,79 @@
-"""Parses what a shard declares: its columns, groups and layouts, and its episodes' ids."""
+"""Parses what a shard declares, and finds the commit that a reader can trust."""
 
 from __future__ import annotations
 
 import functools
 import json
-from collections.abc import Iterable, Mapping, Sequence
+import os
+import re
+import stat
+from collections.abc import Iterable, Iterator, Mapping, Sequence
+from pathlib import Path
 from typing import Any, NamedTuple
 
 import numpy as np
 
 from recordkit._base.dtypes import Array, Key
+from recordkit.errors import FormatError
 from recordkit.store import format as fmt
+
+_FILE_NAME = re.compile(r"header\.json|keys\.jsonl|(starts|steps|ends)\.bin|[0-9]{1,5}\.(bin|idx)")
+_TAIL_BYTES = 1 << 14
+
+
+def read_part(path: str, size: int, offset: int = 0) -> bytes:
+    """Up to ``size`` bytes. Not through ``open``, which costs more than a small read does."""
+    file = os.open(path, os.O_RDONLY | getattr(os, "O_BINARY", 0))
+    try:
+        if offset:
+            os.lseek(file, offset, os.SEEK_SET)
+        return os.read(file, size)
+    finally:
+        os.close(file)
+
+
+def last_commit(shard: Path) -> tuple[dict[str, Any], list[str]]:
+    """The newest valid commit whose data is all there, and what ruled out any newer one."""
+    problems: dict[str, str] = {}
+    sizes: dict[str, int] = {}
+    folder = os.fspath(shard)
+    for commit in _newest_first(f"{folder}/{fmt.COMMITS}"):
+        is_held = True
+        for name, (size, _) in commit["files"].items():
+            if not _FILE_NAME.fullmatch(name):
+                raise FormatError(f"{shard} names the file {name!r}, which no shard can have.")
+            if name not in sizes:
+                sizes[name] = _size(f"{folder}/{name}")
+            if sizes[name] < size:
+                is_held = False
+                problems.setdefault(
+                    name, f"{shard / name} has {sizes[name]:,} bytes, but {size:,} were committed"
+                )
+        if is_held:
+            return commit, list(problems.values())
+    return {"files": {}, "closed": False}, list(problems.values())
+
+
+def _size(path: str) -> int:
+    try:
+        status = os.lstat(path)
+    except FileNotFoundError:
+        return 0
+    if stat.S_ISLNK(status.st_mode):
+        raise FormatError(f"{path} is a link, and a shard may not point outside itself.")
+    return status.st_size if stat.S_ISREG(status.st_mode) else 0
+
+
+def _newest_first(log: str) -> Iterator[dict[str, Any]]:
+    """It reads backwards, in growing blocks. ``rest`` is the end of a line that began earlier."""
+    end, size, rest = _size(log), _TAIL_BYTES, b""
+    while end:
+        start = max(end - size, 0)
+        lines = (read_part(log, end - start, start) + rest).split(b"\n")[:-1]
+        rest = lines.pop(0)[: fmt.MAX_JSON_BYTES] + b"\n" if start and lines else b""
+        sound = (line for line in reversed(lines) if len(line) < fmt.MAX_JSON_BYTES)
+        yield from filter(None, (fmt.parse_commit(line + b"\n") for line in sound))
+        end, size = start, min(4 * size, fmt.MAX_JSON_BYTES)
 
 
 def checked_ids(ids: dict[str, Any], count: int) -> tuple[str, Array]:

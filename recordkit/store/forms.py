@@ -1,10 +1,11 @@
-"""Values whose form, that is their dtype and shape, differs from row to row."""
+"""Values that are stored one by one, since they are packed or differ in dtype and shape."""
 
 from __future__ import annotations
 
 import json
+import math
 from collections import defaultdict
-from collections.abc import Iterator, Sequence
+from collections.abc import Callable, Iterator, Sequence
 from typing import Any
 
 import numpy as np
@@ -12,7 +13,8 @@ import zstandard
 
 from recordkit._base.dtypes import DTYPE_NAMES, Array, name_of, numpy_dtype, standard
 from recordkit.store import format as fmt
-from recordkit.store.format import KeyInfo
+from recordkit.store.format import Column, KeyInfo
+from recordkit.store.pictures import Decoder
 
 
 def as_objects(values: Array) -> Array:
@@ -82,3 +84,31 @@ def packed_form(line: bytes) -> KeyInfo:
         raise ValueError("a value has an unknown dtype or encoding")
     # A column checks the limits on one value.
     return fmt.Column(0, "steps", ("value",), name, tuple(shape), encoding, 0).info
+
+
+def decode(column: Column, file: str, entries: Array, blob_at: Callable[[int], bytes]) -> Array:
+    """Malformed bytes give a ``ValueError`` or a ``ZstdError``."""
+    values = np.empty((len(entries), *column.shape), column.numpy_dtype)
+    if column.encoding == "video":
+        decoder = Decoder.of(file, column.shape)
+        for index, entry in enumerate(entries.tolist()):
+            values[index] = decoder.read(entry, blob_at)
+        return values
+    decompressor = zstandard.ZstdDecompressor()
+    for index, blob in enumerate(map(blob_at, entries.tolist())):
+        if column.encoding == "json":
+            values[index] = json.loads(blob)
+        elif column.encoding == "array":
+            line, _, payload = blob.partition(b"\n")
+            values[index] = _array(payload, packed_form(line), decompressor).copy()
+        else:
+            values[index] = _array(blob, column.info, decompressor)
+    return values
+
+
+def _array(payload: bytes, form: KeyInfo, decompressor: zstandard.ZstdDecompressor) -> Array:
+    if form.encoding == "zstd":
+        if zstandard.frame_content_size(payload) != math.prod(form.shape) * form.dtype.itemsize:
+            raise ValueError("a compressed value has the wrong size")
+        payload = decompressor.decompress(payload)
+    return np.frombuffer(payload, form.dtype).reshape(form.shape)

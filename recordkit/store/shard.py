@@ -20,14 +20,18 @@ from recordkit._base.dtypes import FLAGS, Array, Key, key_name
 from recordkit.errors import FormatError
 from recordkit.store import format as fmt
 from recordkit.store import mapping
-from recordkit.store.commits import last_commit, read_part
-from recordkit.store.declarations import Declarations, checked_ids, declarations
-from recordkit.store.decoding import decode
+from recordkit.store.declarations import (
+    Declarations,
+    checked_ids,
+    declarations,
+    last_commit,
+    read_part,
+)
 from recordkit.store.dropped import dropped_error
-from recordkit.store.forms import common_info, packed_form
+from recordkit.store.forms import common_info, decode, packed_form
 from recordkit.store.labels import Labels
+from recordkit.store.mapping import UnmappedArray
 from recordkit.store.privacy import cleaned_header
-from recordkit.store.unmapped import UnmappedArray
 
 Rows = range | Array
 _SMALL_BYTES, _BATCH_BYTES = 1 << 16, 16 << 20

@@ -17,8 +17,8 @@ from recordkit.errors import InputError
 from recordkit.store.format import CUT, is_hidden
 from recordkit.tape.batch import ALARM, Batch
 from recordkit.tape.columns import Columns
-from recordkit.tape.lanes import Lanes
 from recordkit.tape.selection import Selection
+from recordkit.tape.source import Lanes
 
 Shape = tuple[int, ...]
 _AT_RESET = ", from the reset that followed"

@@ -27,9 +27,8 @@ from recordkit._base.values import is_tensor
 from recordkit.store.format import CHANGES, START
 from recordkit.tape.batch import KIND, POSITION, RESET, TIME
 from recordkit.tape.chunk import NUMPY_KEEPS_GIL, Chunk, Forms, is_plain_memory
-from recordkit.tape.lanes import Lanes
 from recordkit.tape.rows import EXACT_IN_FLOAT, has_all_envs
-from recordkit.tape.source import TERMINATED, TRUNCATED, Keys, Row
+from recordkit.tape.source import TERMINATED, TRUNCATED, Keys, Lanes, Row
 
 # The names or indices that lead to a value. An entry that is a function is applied instead.
 Path = tuple[Any, ...]

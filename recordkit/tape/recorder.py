@@ -27,13 +27,12 @@ from recordkit.tape.batch import RESET_COUNT
 from recordkit.tape.chunk import Count
 from recordkit.tape.context import EnvContext
 from recordkit.tape.counting import RunCount
-from recordkit.tape.lanes import Lanes
 from recordkit.tape.maker import Call, Leaf, Observe, Own, is_capturing, never
 from recordkit.tape.plans import Plans
 from recordkit.tape.resets import self_resets
 from recordkit.tape.rows import env_key
 from recordkit.tape.selection import Selection, info_spellings
-from recordkit.tape.source import Autoreset, Row, Source
+from recordkit.tape.source import Autoreset, Lanes, Row, Source
 from recordkit.tape.tape import Tape
 from recordkit.tape.unused import UnusedWarning
 

@@ -17,8 +17,7 @@ from recordkit.store.format import CHANGES, START
 from recordkit.tape.batch import AGED, FINAL, FIRST_FRAME, FRAME, GIVEN, RESET_COUNT
 from recordkit.tape.chunk import Forms
 from recordkit.tape.columns import Columns
-from recordkit.tape.lanes import Lanes
-from recordkit.tape.source import Objects, Row, Source
+from recordkit.tape.source import Lanes, Objects, Row, Source
 
 # A float64 holds every whole number up to this.
 EXACT_IN_FLOAT = 2**53

@@ -9,8 +9,7 @@ from typing import Any, Literal
 from recordkit._base.dtypes import Key, as_keys, matches
 from recordkit.errors import InputError, whole_number
 from recordkit.schedules import Every, Keep
-from recordkit.tape.lanes import checked_envs
-from recordkit.tape.source import RESERVED
+from recordkit.tape.source import RESERVED, checked_envs
 
 
 @dataclass(frozen=True)

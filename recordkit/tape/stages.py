@@ -18,7 +18,7 @@ from recordkit.tape.boundaries import Boundaries, Times
 from recordkit.tape.chunk import Forms, Rows, row_bytes
 from recordkit.tape.columns import Columns
 from recordkit.tape.context import Memory
-from recordkit.tape.keep import Keeper
+from recordkit.tape.gates import Keeper
 from recordkit.tape.lookback import Alarms, Lookback
 from recordkit.tape.resets import ResetStage
 from recordkit.tape.rows import Arrays

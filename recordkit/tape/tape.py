@@ -13,7 +13,7 @@ import numpy as np
 from recordkit._base.arrays import Value, as_numpy, stack, without_waiting
 from recordkit._base.dtypes import TRAJECTORY, Array, Key
 from recordkit._base.worker import Job
-from recordkit.tape import blocks
+from recordkit.tape import rollouts
 from recordkit.tape.batch import (
     AGED,
     ALARM,
@@ -32,9 +32,7 @@ from recordkit.tape.batch import (
 )
 from recordkit.tape.boundaries import Boundaries
 from recordkit.tape.chunk import RESETS, STEPS, Count
-from recordkit.tape.gates import Gate, Stretches, Turns
-from recordkit.tape.keep import Keeper
-from recordkit.tape.lanes import Lanes
+from recordkit.tape.gates import Gate, Keeper, Stretches, Turns
 from recordkit.tape.lookback import Alarms, ask_trigger
 from recordkit.tape.maker import Call, Leaf, Observe, Own
 from recordkit.tape.resets import ResetStage
@@ -42,7 +40,7 @@ from recordkit.tape.ring import Limits, Ring
 from recordkit.tape.rollouts import SKIPPED, VALID, Rollouts
 from recordkit.tape.rows import Arrays
 from recordkit.tape.selection import Selection
-from recordkit.tape.source import Keys, Row, Source
+from recordkit.tape.source import Keys, Lanes, Row, Source
 from recordkit.tape.stages import Sink, Stages
 
 if TYPE_CHECKING:
@@ -149,7 +147,7 @@ class Tape(abc.ABC):
         outputs = [("next", *key) for key in inputs]
         needed = {*self._choose_step_keys(block), TRAJECTORY, VALID, *inputs, *outputs}
         return {
-            key: blocks.of_lanes(key, value, self.lanes, self._arrays)
+            key: rollouts.of_lanes(key, value, self.lanes, self._arrays)
             for key, value in block.items()
             if key in needed
         }
@@ -420,7 +418,7 @@ class Tape(abc.ABC):
         """Take a rollout. ``at_row`` gives one step of it, for a ``trigger`` function."""
         steps = range(self.recorder.steps, self.recorder.steps + length)
         is_paused = self.recorder.is_paused
-        marks = blocks.marks_of(steps, is_new_call, is_paused, self._is_following, self.stretches)
+        marks = rollouts.marks_of(steps, is_new_call, is_paused, self._is_following, self.stretches)
         self._is_following = False
         if self.is_stopped:
             return
@@ -432,7 +430,7 @@ class Tape(abc.ABC):
             is_mixed = len(set(map(type, fired))) > 1
             chosen[ALARM] = stack([as_numpy(hits) for hits in fired] if is_mixed else fired)
         ring = self.open()
-        for rows in blocks.worth_copying(marks):
+        for rows in rollouts.worth_copying(marks):
             part = {key: value[rows] for key, value in chosen.items()}
             ring.write_block(part, rows.stop - rows.start, count.after(rows.start))
             self._earlier_frames -= self.lanes.count * int(np.count_nonzero(marks[rows] & SKIPPED))

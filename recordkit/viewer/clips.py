@@ -15,13 +15,12 @@ import numpy as np
 from recordkit._base.dtypes import Array
 from recordkit._base.names import finished_suffix
 from recordkit.errors import FormatError, RecordkitError
-from recordkit.pictures.clip import DEFAULT_FPS, Clip, probe, write_clip
+from recordkit.pictures.clip import DEFAULT_FPS, Clip, probe, read_unfinished, write_clip
 from recordkit.pictures.encoder import Encoding
-from recordkit.pictures.unfinished import read_unfinished
 from recordkit.reading.cameras import unfinished_clips
 from recordkit.reading.likeness import first_shown
 from recordkit.runs.run import Run
-from recordkit.viewer import stamps
+from recordkit.viewer import library as stamps
 from recordkit.viewer.library import Library
 from recordkit.viewer.table import page_within
 

@@ -1,4 +1,4 @@
-"""What lies under the folder being viewed, and nothing else."""
+"""What lies under the folder being viewed, and whether it has changed."""
 
 from __future__ import annotations
 
@@ -6,6 +6,8 @@ import copy
 import functools
 import os
 import threading
+from collections.abc import Iterable
+from contextlib import suppress
 from dataclasses import dataclass, field
 from pathlib import Path
 from typing import Any
@@ -15,7 +17,34 @@ from recordkit.reading.recording import Recording, open_recording
 from recordkit.runs.run import Run, is_run
 from recordkit.store import mapping
 from recordkit.store.format import SHARD_SUFFIX
-from recordkit.viewer import stamps
+
+# By path: each file's inode, size and time of change.
+Stamp = dict[str, tuple[int, int, int]]
+
+
+def of_files(paths: Iterable[str | Path]) -> Stamp:
+    found = {}
+    for path in paths:
+        with suppress(FileNotFoundError):
+            status = os.stat(path)
+            found[os.fspath(path)] = status.st_ino, status.st_size, status.st_mtime_ns
+    return found
+
+
+def of_folder(folder: Path) -> Stamp:
+    """The files directly in it that are not hidden."""
+    with suppress(FileNotFoundError), os.scandir(folder) as entries:
+        return of_files([it.path for it in entries if it.name[0] != "." and it.is_file()])
+    return {}
+
+
+def has_only_grown(before: Stamp, now: Stamp) -> bool:
+    """Whether each file is as it was, or longer."""
+    return all(
+        (new := now.get(path)) and (new == old or (new[0] == old[0] and new[1] > old[1]))
+        for path, old in before.items()
+    )
+
 
 _NO_RUNS_INSIDE = {"scalars", "videos", "texts", "images", "arrays", "histograms", "wandb"}
 # A file or folder by which another tool's logs are known.
@@ -34,7 +63,7 @@ class Snapshot:
     """A recording that no refresh will change. While the files stay as they are, it is reused."""
 
     episodes: Recording
-    stamp: stamps.Stamp
+    stamp: Stamp
 
 
 @dataclass
@@ -114,17 +143,13 @@ class Library:
         """A recording as it is now."""
         path, followed = self.recording_path(name), self._followed(name)
         with followed.lock:
-            stamp = stamps.of_folder(path)
+            stamp = of_folder(path)
             for shard in shard_folders(path):
-                stamp |= stamps.of_folder(shard)
+                stamp |= of_folder(shard)
             before = followed.snapshot
             if before is not None and before.stamp == stamp:
                 return before
-            if (
-                before
-                and followed.recording is not None
-                and stamps.has_only_grown(before.stamp, stamp)
-            ):
+            if before and followed.recording is not None and has_only_grown(before.stamp, stamp):
                 followed.recording.refresh()
             else:
                 mapping.shared.cache_clear()  # Reading the map of a file that was cut would crash.

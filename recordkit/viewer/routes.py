@@ -16,15 +16,15 @@ from recordkit._base.dtypes import Key, key_names
 from recordkit._base.names import finished_suffix, shell_command
 from recordkit.errors import InputError
 from recordkit.page import encoding
-from recordkit.page.episode import totals
-from recordkit.page.keys import size_of
+from recordkit.page.episode import size_of, totals
 from recordkit.pictures.clip import RAW_SUFFIX
 from recordkit.reading.episode import Episode
 from recordkit.reading.query.syntax import named_literal, parse_order
 from recordkit.reading.suggestions import completions, step_in_question
 from recordkit.replay.drawn import scene_page
 from recordkit.replay.scene import POLICY
-from recordkit.viewer import answers, clips, compare, curves, logged, pictures, table
+from recordkit.viewer import answers, clips, curves, logged, table
+from recordkit.viewer import opened as pictures
 from recordkit.viewer.library import Library
 from recordkit.viewer.opened import Opened, OpenEpisodes
 
@@ -218,15 +218,15 @@ class Routes:
     # Two episodes.
 
     def offers(self, query: Query) -> Any:
-        return compare.offers(self._library, self._open(query).episode)
+        return answers.offers(self._library, self._open(query).episode)
 
     def difference(self, query: Query) -> Any:
-        return compare.difference(self._open(query).episode, self._open_other(query).episode)
+        return answers.difference(self._open(query).episode, self._open_other(query).episode)
 
     def partner(self, query: Query) -> Any:
         own, other = self._open(query).episode, self._open_other(query).episode
         successor = self._episodes.get(query.text("rec"), query.text("successor")).episode
-        return compare.partner(own, other, successor, self._library.recording(query.text("rec2")))
+        return answers.partner(own, other, successor, self._library.recording(query.text("rec2")))
 
     def scene(self, query: Query) -> Any:
         """The 3D page of an episode or a pair. With ``prepare``, it is only made ready."""

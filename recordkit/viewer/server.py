@@ -3,28 +3,64 @@
 from __future__ import annotations
 
 import hmac
+import html
+import os
+import secrets
 import socket
 import threading
 import warnings
+import webbrowser
 from collections.abc import Sequence
 from pathlib import Path
 from typing import Any
 from urllib.parse import urlsplit
 
+import platformdirs
 import uvicorn
 from starlette.applications import Starlette
 from starlette.requests import Request
 from starlette.responses import PlainTextResponse, Response
 from starlette.routing import Route
 
+from recordkit._base.disk import private_folder, temporary_folder
+from recordkit._base.leases import locked
 from recordkit.errors import RecordkitError, RecordkitWarning
 from recordkit.page import STATIC
 from recordkit.page.encoding import as_json
 from recordkit.reading.folders import refuse_foreign
 from recordkit.store.dropped import repeated_after_drops
-from recordkit.viewer.access import open_browser, token_for
 from recordkit.viewer.library import Library
 from recordkit.viewer.routes import Query, Routes
+
+_KEY_BYTES = 32
+
+
+def token_for(root: Path) -> str:
+    """The same at each start, so that bookmarks last, and of no use for any other folder."""
+    try:
+        key = _users_key()
+    except OSError as error:
+        print(f"This address will change at the next start, since no key can be kept: {error}")
+        key = secrets.token_bytes(_KEY_BYTES)
+    return hmac.digest(key, os.fsencode(root.resolve()), "sha256").hex()[:32]
+
+
+def _users_key() -> bytes:
+    path = private_folder(platformdirs.user_state_path("recordkit")) / "viewer-key"
+    with locked(path):
+        path.touch(0o600)
+        if len(key := path.read_bytes()) != _KEY_BYTES:
+            path.write_bytes(key := secrets.token_bytes(_KEY_BYTES))
+    return key
+
+
+def open_browser(url: str, port: int) -> None:
+    """Through a private file, since every user can read the browser's command line."""
+    link = html.escape(url)
+    page = temporary_folder() / f"viewer-{port}.html"
+    page.write_text(f'<meta http-equiv="refresh" content="0; url={link}"><a href="{link}">Open</a>')
+    webbrowser.open(page.as_uri())
+
 
 _TYPES = {".html": "text/html", ".js": "text/javascript", ".css": "text/css"}
 _PORT = 8765

@@ -9,9 +9,9 @@ from typing import Any
 
 import numpy as np
 
+from recordkit.analysis.figures import binned
 from recordkit.errors import InputError
 from recordkit.page.episode import basic_fields
-from recordkit.plots.figures import binned
 from recordkit.reading.query.names import FIELDS
 from recordkit.reading.query.syntax import parse_order
 from recordkit.reading.recording import Recording, position_of, sorted_by

@@ -14,7 +14,7 @@ from recordkit import (
     log_evaluation,
     watch_model,
 )
-from recordkit.diagnostics.evaluation import plot_actions
+from recordkit.analysis.report import plot_actions
 from tests.support.backends import read_csv
 from tests.support.painted import Painted, clips, episode, read, run, total_reward
 

@@ -61,7 +61,7 @@ def test_rates_and_kinds_of_value(logger, monkeypatch):
         Source(frames=np.int64(0), loss=torch.tensor([0.5]), name="x", on=np.True_),
     )
     monkeypatch.setattr(
-        "recordkit.diagnostics.monitor.time", type("time", (), {"monotonic": lambda: clock[0]})
+        "recordkit.analysis.monitor.time", type("time", (), {"monotonic": lambda: clock[0]})
     )
     monitor = LoggerMonitor(logger, background=False)
     monitor.watch(source, schedule=Every.seconds(4), step="frames")

@@ -20,8 +20,8 @@ from recordkit import (
     import_dataset,
     plot_dataset,
 )
+from recordkit.analysis.dataset_map import sample
 from recordkit.formats import storing
-from recordkit.plots.datasets import sample
 from tests.support.painted import read
 from tests.support.playing import episodes_of, play, recorded
 from tests.support.processes import cli, python

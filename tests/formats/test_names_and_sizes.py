@@ -52,7 +52,7 @@ def test_the_reader_and_queries_use_the_same_names(odd):
 
 @pytest.mark.parametrize("format", ["csv", "npz", "recording"])
 def test_memory_does_not_grow_with_the_steps(tmp_path, format, monkeypatch):
-    monkeypatch.setattr("recordkit.formats.csv._BLOCK_CELLS", 2000)
+    monkeypatch.setattr("recordkit.formats.tables._BLOCK_CELLS", 2000)
     monkeypatch.setattr("recordkit.reading.blocks._BLOCK_BYTES", 20_000)
     monkeypatch.setattr("recordkit.store.copying._COMMIT_BYTES", 20_000)
     peaks = []

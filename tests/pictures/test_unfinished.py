@@ -5,11 +5,16 @@ import numpy as np
 import pytest
 
 from recordkit import record
-from recordkit.pictures.clip import count_frames, progress_file, write_clip
+from recordkit.pictures.clip import (
+    ProgressLog,
+    count_frames,
+    progress_file,
+    read_unfinished,
+    write_clip,
+)
 from recordkit.pictures.encoder import Encoding
-from recordkit.pictures.unfinished import ProgressLog, read_unfinished
 from recordkit.reading.cameras import unfinished_clips
-from recordkit.sinks.video.film import add_tick
+from recordkit.sinks.video.tracks import add_tick
 
 STEPS = [7, 9, 11, 12, 13, 13, 20, 30, 40]
 

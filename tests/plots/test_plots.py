@@ -22,8 +22,8 @@ from recordkit import (
     plot_dataset,
     plot_reward_sources,
 )
-from recordkit.plots import charts as plots
-from recordkit.plots.datasets import sample
+from recordkit.analysis import charts as plots
+from recordkit.analysis.dataset_map import sample
 from tests.support.episodes import Edit
 from tests.support.painted import Painted, run, wrap
 from tests.support.processes import cli, python

@@ -14,7 +14,7 @@ import pytest
 from gymnasium.envs.classic_control import CartPoleEnv
 
 import recordkit
-from recordkit._base.private import temporary_folder
+from recordkit._base.disk import temporary_folder
 from recordkit.errors import InputError, RecordkitWarning, ReplayError, warn
 from recordkit.formats.exporting import FORMATS
 from recordkit.loggers.media import RAW_INTAKE

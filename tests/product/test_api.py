@@ -16,7 +16,7 @@ import typer.main
 import recordkit
 import recordkit.gym
 from recordkit.cli import app
-from recordkit.envs import keywords
+from recordkit.envs import options as keywords
 from tests.support.processes import ROOT
 
 LISTED = Path(__file__).with_name("api.txt")

@@ -109,7 +109,7 @@ def flight_recorder(folder):
 def split(folder):
     """The budget has dropped the first shard of a long episode, and its first observation."""
     with pytest.MonkeyPatch.context() as patch:
-        patch.setattr("recordkit.sinks.episodes.rollover.SHARD_BYTES", 1)
+        patch.setattr("recordkit.sinks.episodes.shards.SHARD_BYTES", 1)
         env = RecordEpisodes(vector("SAME_STEP", [3, 12]), folder)
         env.reset()
         for step in range(14):
@@ -191,7 +191,7 @@ def test_every_view_has_the_same_finite_steps(found, tmp_path):
 
 def test_the_blocks_in_which_steps_are_scanned_change_nothing(found, monkeypatch):
     expected = all_steps(found)
-    monkeypatch.setattr("recordkit.reading.trajectories.BLOCK_STEPS", 2)
+    monkeypatch.setattr("recordkit.reading.transitions.BLOCK_STEPS", 2)
     assert_same(all_steps(found), expected)
 
 

@@ -22,7 +22,7 @@ from recordkit import (
 )
 from recordkit.gym import RecordEpisodes, RecordVideo
 from recordkit.reading.verify import missing_files, verify
-from recordkit.runs.budget import make_room
+from recordkit.runs.dropping import make_room
 from tests.support.episodes import size
 from tests.support.gym_painted import GymPainted, play, vector
 from tests.support.painted import read
@@ -73,8 +73,8 @@ def test_rolling_over_changes_no_episode(tmp_path, monkeypatch, options, mode):
         return described(open_recording(folder))
 
     whole = recorded(tmp_path / "one")
-    monkeypatch.setattr("recordkit.sinks.episodes.rollover.SHARD_BYTES", 4000)
-    monkeypatch.setattr("recordkit.sinks.episodes.rollover._OVERLAPS", 0)
+    monkeypatch.setattr("recordkit.sinks.episodes.shards.SHARD_BYTES", 4000)
+    monkeypatch.setattr("recordkit.sinks.episodes.shards._OVERLAPS", 0)
     assert recorded(tmp_path / "many") == whole
     report = verify(tmp_path / "many")
     assert report.shards > 1 and not report.damage + report.unclosed

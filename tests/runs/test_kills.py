@@ -14,7 +14,7 @@ from recordkit import FormatError, export, import_dataset, open_recording, open_
 from recordkit.formats import drafts
 from recordkit.reading.verify import missing_files, verify
 from recordkit.runs import pruning
-from recordkit.runs.budget import make_room
+from recordkit.runs.dropping import make_room
 from tests.runs.test_small_disk import Noisy
 from tests.support.disks import fill, hidden, in_child, is_killed_at, on_small_disk
 from tests.support.gym_painted import GymPainted, play

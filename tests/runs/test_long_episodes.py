@@ -62,7 +62,7 @@ def test_the_budget_holds_for_one_that_is_larger_than_it(tmp_path):
 @pytest.fixture
 def split(monkeypatch):
     """Returns a function after which every commit ends its shard."""
-    return lambda: monkeypatch.setattr("recordkit.sinks.episodes.rollover.SHARD_BYTES", 1)
+    return lambda: monkeypatch.setattr("recordkit.sinks.episodes.shards.SHARD_BYTES", 1)
 
 
 @pytest.mark.parametrize("options", [{}, {"skip": 2}, {"compress": True}])

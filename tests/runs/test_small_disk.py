@@ -14,7 +14,7 @@ from recordkit import CSVLogger, FormatError, InputError, open_run, record
 from recordkit._base import disk as disks
 from recordkit.reading.verify import missing_files, verify
 from recordkit.runs import pruning
-from recordkit.runs.budget import make_room
+from recordkit.runs.dropping import make_room
 from recordkit.store.files import Folder
 from tests.service.isolated import run_isolated
 from tests.support.disks import fill, hidden, on_small_disk

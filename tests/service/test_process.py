@@ -21,7 +21,7 @@ from recordkit import (
     TensorboardLogger,
     open_run,
 )
-from recordkit.service.host import Host
+from recordkit.loggers.service.host import Host
 from tests.support.hosted import Custom, Plain, count_up
 from tests.support.processes import eventually, python, started
 

@@ -9,7 +9,7 @@ import pytest
 import torch
 
 from recordkit import CSVLogger, MultiLogger, ProcessLogger, open_run
-from recordkit.service import wire
+from recordkit.loggers.service import wire
 from tests.support.hosted import Theirs
 
 
@@ -44,7 +44,7 @@ def test_a_call_that_overtakes_a_restart_waits_for_the_logger(tmp_path, monkeypa
     client, create, refused = owner.client(), owner._create, threading.Event()
     kill(owner)
     clock = type("Clock", (), {"monotonic": lambda: 0, "sleep": lambda _: refused.set()})
-    monkeypatch.setattr("recordkit.service.client.time", clock)
+    monkeypatch.setattr("recordkit.loggers.service.client.time", clock)
 
     def create_late(channel, timeout):
         channel._connect(wire.time.monotonic() + timeout).close()

@@ -10,7 +10,7 @@ import torch
 import torchrl.record
 
 from recordkit import CSVLogger, VideoRecorder, open_run
-from recordkit.pictures.unfinished import read_unfinished
+from recordkit.pictures.clip import read_unfinished
 from tests.support.painted import Painted, clips, decode, episode, paint, read, run, wrap
 from tests.support.processes import eventually, python, started
 

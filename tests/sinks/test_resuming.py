@@ -19,7 +19,7 @@ from recordkit import (
     open_run,
     record,
 )
-from recordkit.plots.charts import plot_scalars
+from recordkit.analysis.charts import plot_scalars
 from tests.support.gym_painted import GymPainted, play, vector
 from tests.support.painted import Painted, run, wrap
 from tests.support.processes import python

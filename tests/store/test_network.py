@@ -17,8 +17,8 @@ from hypothesis import strategies as st
 from recordkit import CSVLogger, FormatError, open_run, record
 from recordkit._base import disk
 from recordkit.store import format as fmt
-from recordkit.store.commits import last_commit
-from recordkit.store.unmapped import UnmappedArray
+from recordkit.store.declarations import last_commit
+from recordkit.store.mapping import UnmappedArray
 from tests.support.disks import in_child
 from tests.support.gym_painted import GymPainted, play, vector
 from tests.support.painted import read

@@ -10,8 +10,8 @@ from urllib.request import url2pathname
 from playwright.sync_api import expect
 
 from recordkit import open_recording
-from recordkit.viewer.access import open_browser, token_for
 from recordkit.viewer.routes import Routes
+from recordkit.viewer.server import open_browser, token_for
 from tests.support.browser import fetch, viewer
 from tests.support.page import at, open_episode
 

@@ -11,8 +11,8 @@ from playwright.sync_api import expect
 from torchrl.record import CSVLogger as TorchRLLogger
 
 from recordkit import CSVLogger, TensorboardLogger, VideoRecorder, open_run
-from recordkit.plots.charts import plot_scalars
-from recordkit.viewer import long_curves
+from recordkit.analysis.charts import plot_scalars
+from recordkit.viewer import curves as long_curves
 from tests.support.browser import fetch, viewer
 from tests.support.page import (
     address,

@@ -10,8 +10,15 @@ import gymnasium
 
 from recordkit._base.arrays import own_copy
 from recordkit.envs.gymnasium.calls import GymCalls
-from recordkit.envs.keywords import EpisodesOptions, KeysOption, VideoOptions
-from recordkit.envs.options import Setup, episodes_setup, stats_setup, video_setup
+from recordkit.envs.options import (
+    EpisodesOptions,
+    KeysOption,
+    Setup,
+    VideoOptions,
+    episodes_setup,
+    stats_setup,
+    video_setup,
+)
 from recordkit.errors import InputError
 from recordkit.loggers.csv import logger_for
 from recordkit.loggers.foreign import LoggerOrFolder

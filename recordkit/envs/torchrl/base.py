@@ -1,34 +1,88 @@
-"""Turns a transform's hooks into a recorder's calls."""
+"""Turns a transform's hooks into a recorder's calls.
+
+Its ``VecGymEnvTransform`` puts stand-ins, zeros or NaN, in place of a terminal step's observations,
+and hands on what it took out as a partial reset. Isaac Lab's own wrapper has such stand-ins too.
+"""
 
 from __future__ import annotations
 
 import functools
 import weakref
 from collections.abc import Callable, Mapping, Sequence
-from dataclasses import replace
+from dataclasses import dataclass, replace
 from typing import Any, TypeVar
 
 import torch
 import torchrl.collectors.distributed.ray  # noqa: F401 - so that the guard below finds it
 from tensordict import TensorDict
 from torchrl.envs import Transform
+from torchrl.envs.transforms import VecGymEnvTransform
 
 from recordkit._base import arrays, ray_collector
 from recordkit._base.arrays import Value, as_tensor, without_waiting
-from recordkit._base.dtypes import Key
+from recordkit._base.dtypes import Key, as_key, spelled
+from recordkit._base.values import is_instance
 from recordkit._base.worker import run_all
 from recordkit.envs.controls import Controls
 from recordkit.envs.options import Setup
 from recordkit.envs.probe import EnvTraits
-from recordkit.envs.torchrl import envs, private, simulators
+from recordkit.envs.torchrl import envs, private
 from recordkit.envs.torchrl.leaves import reset_call, step_call
-from recordkit.envs.torchrl.vector import Swap, follow_swap
 from recordkit.errors import InputError
 from recordkit.replay.starts import Watch
 from recordkit.tape.context import EnvContext
 from recordkit.tape.maker import Call
 from recordkit.tape.recorder import ATTENTION, Recorder
-from recordkit.tape.source import Source
+from recordkit.tape.source import Row, Source
+
+
+@dataclass(frozen=True)
+class Swap:
+    """An env's ``VecGymEnvTransform``, and the keys whose true values it takes out."""
+
+    transform: Any
+    restored: frozenset[Key]
+
+    @property
+    def has_swapped(self) -> bool:
+        return private.swapped_out(self.transform) is not None
+
+    def restore(self, step: Row) -> None:
+        if (taken_out := private.swapped_out(self.transform)) is not None:
+            for key in self.restored:
+                if (value := taken_out.get(spelled(key), None)) is not None:
+                    step["next", *key] = value
+
+
+def follow_swap(env: Any, recorder: Any, traits: EnvTraits, source: Source) -> Swap | None:
+    """If the env has such a transform, say in ``source`` how it really resets."""
+    swaps = [each for each in envs.chain(env) if isinstance(each, VecGymEnvTransform)]
+    base, earlier = envs.innermost(env), envs.before(env, recorder)
+    is_isaacs = is_instance(base, "isaaclab_rl.torchrl.vecenv_wrapper", "IsaacLabTorchRLWrapper")
+    if not (swaps or is_isaacs) or source.announces_resets:
+        return None
+    readers = vars(base).get("_info_dict_reader") or ()
+    of_info = {name for reader in readers for name in reader.info_spec.keys()}  # noqa: SIM118
+    own = {as_key(key) for key in base.observation_spec.keys(True, True)}
+    false = {key for key in own if key[0] not in of_info}
+    is_swapped = any(each is swap for each in earlier for swap in swaps[:1])
+    restored: set[Key] = set()
+    if traits.autoreset == "next_step":  # What it took out was the terminal observation.
+        source.autoreset = "next_step"
+        false = restored = false if is_swapped else set()
+    else:
+        source.resets_early = True
+        if is_swapped and ("final", "observation") in own:  # Only this one is put back.
+            false.discard(("observation",))
+        if is_isaacs and getattr(base.unwrapped.cfg, "compute_final_obs", False):
+            false.clear()
+    for transform in earlier:
+        if not false.isdisjoint(map(as_key, transform.in_keys or ())):
+            written = set(map(as_key, transform.out_keys or ()))
+            false, restored = false | written, restored - written
+    source.blanked_keys = frozenset(false - restored)
+    return Swap(swaps[0], frozenset(restored)) if swaps else None
+
 
 HookT = TypeVar("HookT", bound=Callable[..., Any])
 
@@ -116,7 +170,7 @@ class Shared:
 
     def watch_resets(self, env: Any, starts_env: bool) -> None:
         if env is not None and self.setup.episodes and self.setup.episodes[1].replay:
-            for watch in simulators.watches(env, starts_env, self.setup.episodes[1].state):
+            for watch in envs.watches(env, starts_env, self.setup.episodes[1].state):
                 watch.hold(self._watches)
                 self._watches.append(watch)
 
@@ -265,7 +319,7 @@ class RecorderTransform(Controls, Transform):
         source = envs.describe(env, self, link.traits, tuple(data.batch_size), is_on_device)
         source.is_on_cuda = any(getattr(value, "is_cuda", False) for value in values)
         source.render = None if link.traits.renderer == "none" else link.render
-        source.track = simulators.tracker(env, self, source.batch)
+        source.track = envs.tracker(env, self, source.batch)
         link.swap = follow_swap(env, self, link.traits, source)
         self._complete(source, env)
         link.recorder.bind(source, EnvContext.of(base))

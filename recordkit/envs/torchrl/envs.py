@@ -1,10 +1,13 @@
-"""What the recorders need to know about a TorchRL env, and how to render it."""
+"""What the recorders need to know of a TorchRL env: its keys, its pictures and its simulators."""
 
 from __future__ import annotations
 
 import itertools
-from collections.abc import Iterator, Sequence
+import math
+import weakref
+from collections.abc import Callable, Iterator, Sequence
 from dataclasses import replace
+from functools import partial
 from typing import Any
 
 from torchrl.envs import (
@@ -25,8 +28,12 @@ from recordkit.envs.probe import EnvTraits, LocalInspector, Path, probe
 from recordkit.envs.rendering import latest_picture, one_picture
 from recordkit.envs.torchrl import private
 from recordkit.envs.torchrl.private import call_workers
-from recordkit.replay.layers import render_physics
+from recordkit.replay.layers import base_of, render_physics
+from recordkit.replay.poses import State
 from recordkit.replay.spaces import bounds
+from recordkit.replay.starts import Watch, has_start
+from recordkit.replay.tracking import Tracker, WrappedSimulator, simulators_of
+from recordkit.replay.workers import Pool, install, pool_of, tracker_for
 from recordkit.tape.source import Source, flag_keys
 
 
@@ -246,3 +253,46 @@ def _spec(spec: Any) -> dict[str, Any]:
     except (AttributeError, NotImplementedError, TypeError, IndexError):
         pass  # Stacked and non-tensor specs have no single space.
     return found
+
+
+def _within(env: Any, upto: Any = None, outer: Sequence[Any] = ()) -> list[WrappedSimulator]:
+    """``upto`` is the recorder: the transforms after it change nothing that it sees."""
+    base = innermost(env)
+    around = [*itertools.takewhile(lambda each: each is not upto, chain(env)), *outer]
+    if isinstance(base, SerialEnv):
+        return [each for sub in private.sub_envs(base) for each in _within(sub, None, around)]
+    skips = [each for each in around if isinstance(each, FrameSkipTransform)]
+    repeat = vars(base).get("wrapper_frame_skip", 1) * math.prod(it.frame_skip for it in skips)
+    around = [transform for transform in around if transform not in skips]
+    if base_of(base) is base:
+        return [WrappedSimulator(base, around, repeat)]
+    return simulators_of(private.wrapped_env(base), around, repeat)
+
+
+def _pool_of(base: Any) -> Pool | None:
+    if not isinstance(base, ParallelEnv):
+        return pool_of(base)
+    send = partial(private.call_workers, base, ("__eq__",))
+    return Pool(base, private.processes(base), send, _within, seeds_apart=True)
+
+
+def tracker(
+    env: Any, recorder: Any, batch: tuple[int, ...]
+) -> Callable[[State | None, bool], Tracker]:
+    """A ``Source.track`` for the env as ``recorder`` sees it, or with None for the whole chain."""
+    upto = (lambda: None) if recorder is None else weakref.ref(recorder)
+    return tracker_for(env, batch, lambda each: _within(each, upto()), _pool_of, seeds_apart=True)
+
+
+def watches(env: Any, starts_env: bool, state: State | None) -> list[Watch]:
+    """Those of the env's simulators. A batch has none until it has started.
+
+    With ``starts_env`` a reset is coming, so simulators in other processes are watched there.
+    """
+    base = innermost(env)
+    if starts_env and isinstance(base, SerialEnv | ParallelEnv) and base.is_closed:
+        base.start()
+    bases = [simulator.base for simulator in _within(env)]
+    if starts_env and len(bases) == 1 and (pool := _pool_of(bases[0])) is not None:
+        install(pool, state)
+    return [Watch.of(base) for base in bases if has_start(base)]

@@ -5,8 +5,14 @@ from __future__ import annotations
 from collections.abc import Mapping, Sequence
 from typing import Any, Unpack
 
-from recordkit.envs.keywords import KeysOption, TransformOptions
-from recordkit.envs.options import Setup, episodes_setup, refuse_unknown, stats_setup
+from recordkit.envs.options import (
+    KeysOption,
+    Setup,
+    TransformOptions,
+    episodes_setup,
+    refuse_unknown,
+    stats_setup,
+)
 from recordkit.envs.torchrl.base import RecorderTransform, setting
 from recordkit.envs.torchrl.batches import add_batch
 from recordkit.loggers.foreign import LoggerLike, LoggerOrFolder

@@ -10,7 +10,7 @@ from torchrl.envs import ParallelEnv, SerialEnv
 from recordkit.envs.controls import CONTROLS
 from recordkit.envs.leaves import cameras_among
 from recordkit.envs.options import Setup
-from recordkit.envs.torchrl import envs, simulators
+from recordkit.envs.torchrl import envs
 from recordkit.envs.torchrl.base import Link, RecorderTransform
 from recordkit.envs.torchrl.video import follow_switches
 from recordkit.errors import InputError
@@ -57,5 +57,5 @@ def _outline(env: Any) -> Source:
     source.observation_keys = frozenset((*shapes, *[PIXELS] * has_pixels))
     if not has_pixels and envs.traits_of(env).renderer != "none":
         source.render = lambda chosen: None
-    source.track = simulators.tracker(env, None, batch)
+    source.track = envs.tracker(env, None, batch)
     return source

@@ -9,8 +9,7 @@ from typing import Any
 from tensordict import TensorDict
 
 from recordkit._base.dtypes import as_key, as_keys, spelled
-from recordkit.envs.keywords import KeysOption
-from recordkit.envs.options import Setup, video_setup
+from recordkit.envs.options import KeysOption, Setup, video_setup
 from recordkit.envs.torchrl import envs
 from recordkit.envs.torchrl.base import Link, RecorderTransform, setting
 from recordkit.envs.torchrl.leaves import step_call

@@ -12,7 +12,7 @@ import numpy as np
 
 from recordkit._base.dtypes import Array, Key, is_float, key_names
 from recordkit._base.values import flatten
-from recordkit.reading.header import names_of, rank_of, writer_of
+from recordkit.reading.meanings import names_of, rank_of, writer_of
 from recordkit.reading.query.syntax import (
     Name,
     QueryError,

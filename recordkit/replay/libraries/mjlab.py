@@ -16,9 +16,9 @@ from recordkit._base.dtypes import Array
 from recordkit._base.values import is_instance
 from recordkit.errors import ReplayError
 from recordkit.replay import models
-from recordkit.replay.hooks import hook
 from recordkit.replay.libraries.mujoco import cameras_of, place_bodies
 from recordkit.replay.poses import Poses
+from recordkit.replay.starts import hook
 from recordkit.replay.worlds import Attributes
 
 if TYPE_CHECKING:

@@ -20,11 +20,10 @@ from recordkit.sinks.budget import Budget, Limit
 from recordkit.sinks.episodes import parts, spool
 from recordkit.sinks.episodes.labels import RunningLabels
 from recordkit.sinks.episodes.meanings import Meanings
-from recordkit.sinks.episodes.observations import Observations
 from recordkit.sinks.episodes.options import EpisodeOptions
+from recordkit.sinks.episodes.parts import Observations
 from recordkit.sinks.episodes.replay import Starts
-from recordkit.sinks.episodes.rollover import Rollover
-from recordkit.sinks.episodes.shards import OpenShard
+from recordkit.sinks.episodes.shards import OpenShard, Rollover
 from recordkit.store.files import Files
 from recordkit.store.format import MAX_JSON_BYTES
 from recordkit.store.labels import Changes

@@ -12,7 +12,7 @@ from typing import Any
 from recordkit._base.arrays import Value, form_of
 from recordkit._base.dtypes import Array, Key, key_name, matches
 from recordkit._base.jobs import rank
-from recordkit._base.names import worker_name
+from recordkit._base.names import shell_command, worker_name
 from recordkit.errors import InputError
 from recordkit.sinks.episodes.options import EpisodeOptions
 from recordkit.sinks.episodes.replay import ReplayRows, Starts
@@ -20,7 +20,7 @@ from recordkit.sinks.episodes.sink import Destination, EpisodeSink
 from recordkit.sinks.stats import Statistics, StatsOptions
 from recordkit.store.format import MAX_COLUMNS, MAX_JSON_BYTES, MAX_VALUE_BYTES
 from recordkit.store.labels import Changes
-from recordkit.tape.batch import RESET
+from recordkit.tape.batch import RESET, Batch
 from recordkit.tape.maker import Call, Leaf, Observe
 from recordkit.tape.recorder import Recorder
 from recordkit.tape.ring import Limits
@@ -276,3 +276,31 @@ def _check_limits(keys: Sequence[Key], values: Row, envs: int) -> None:
                 f"The key {name[:40]!r}... has a name of {len(name):,} characters, and a recording "
                 f"takes at most {_MAX_NAME_LENGTH:,}. Rename it, or leave it out with in_keys=."
             )
+
+
+_MAX_REPORTS = 10
+
+
+class FlightTape(EpisodeTape):
+    """A tape of episodes that saves into a recording of its own, and says when it has."""
+
+    tag_suffix = "-flight"
+    advice = "Lower the size of the batch, or drop episode_lookback."
+    _reported: frozenset[str] = frozenset()
+
+    def _on_alarm(self, batch: Batch, row: int, reason: str, lanes: Array) -> None:
+        """Each reason is told once, since a sub-env that has blown up may never recover."""
+        if reason in self._reported or len(self._reported) == _MAX_REPORTS:
+            return
+        self._reported |= {reason}
+        first, *others = lanes.nonzero()[0].tolist()
+        run = self.recorder.home.path
+        assert run is not None
+        self.inbox.warn_once(
+            reason,
+            f"Sub-env {self.lanes.envs[first]}{f' and {len(others):,} more' if others else ''} had "
+            f"a {reason}. That was at step {batch.step[row, first]} of its episode, step "
+            f"{batch.env_step[row]} of the env and training step {batch.global_step[row]}. Its "
+            f"last {self.selection.lookback} steps are in the recording {self.tag!r}. See them "
+            f"with: {shell_command('recordkit', 'view', run)}",
+        )

@@ -29,12 +29,10 @@ from recordkit.pictures.layout import PIXELS
 from recordkit.pictures.overlay import shown_keys
 from recordkit.schedules import Every
 from recordkit.sinks.budget import Budget
-from recordkit.sinks.video.cameras import Cameras
+from recordkit.sinks.video.cameras import Cameras, RenderPlan
 from recordkit.sinks.video.chooser import Rules
-from recordkit.sinks.video.delivery import Sender
 from recordkit.sinks.video.options import ClipOptions
-from recordkit.sinks.video.rendering import RenderPlan
-from recordkit.sinks.video.sink import ClipSink
+from recordkit.sinks.video.sink import ClipSink, Sender
 from recordkit.tape.batch import FINAL, FIRST_FRAME, FRAME, GAP, GIVEN, LATE_FRAME
 from recordkit.tape.maker import Call, Leaf, Observe
 from recordkit.tape.recorder import Recorder

@@ -9,8 +9,8 @@ import sys
 import threading
 import time
 
-from recordkit.service.host import Host
-from recordkit.service.wire import Server
+from recordkit.loggers.service.host import Host
+from recordkit.loggers.service.wire import Server
 
 # After SIGTERM to a whole job, its workers may outlive the owner while they finish their files.
 _LINGER_SECONDS = 5.0

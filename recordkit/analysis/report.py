@@ -12,6 +12,7 @@ from typing import TYPE_CHECKING, Any, Literal
 import numpy as np
 
 from recordkit._base.dtypes import Key, as_key, ranked
+from recordkit.analysis.charts import plot_actions
 from recordkit.errors import InputError, one_of
 from recordkit.loggers.any_logger import AnyLogger
 from recordkit.loggers.foreign import LoggerLike, as_client
@@ -19,7 +20,6 @@ from recordkit.loggers.media import RAW_INTAKE
 from recordkit.pictures.clip import DEFAULT_FPS, RAW_SUFFIX, scratch_clip, write_clip
 from recordkit.pictures.encoder import Encoding, Frame
 from recordkit.pictures.overlay import Overlay
-from recordkit.plots.charts import plot_actions
 from recordkit.reading.cameras import captioned
 from recordkit.reading.episode import Episode
 from recordkit.reading.recording import Recording, open_recording, sub_envs_of

@@ -9,9 +9,9 @@ from typing import Any
 
 from recordkit._base import forks
 from recordkit.errors import ServiceError, require
-from recordkit.service.host import Host, failure
-from recordkit.service.owner import DEFAULT_TIMEOUT, ServiceOwner
-from recordkit.service.wire import Address, Server, SocketChannel, too_slow
+from recordkit.loggers.service.host import Host, failure
+from recordkit.loggers.service.owner import DEFAULT_TIMEOUT, ServiceOwner
+from recordkit.loggers.service.wire import Address, Server, SocketChannel, too_slow
 
 _NAMESPACE = "recordkit"
 _was_forked = False

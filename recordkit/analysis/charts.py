@@ -11,9 +11,9 @@ from typing import Any
 import numpy as np
 
 from recordkit._base.dtypes import Array, Key, is_float, is_one_hot, key_name
+from recordkit.analysis.figures import COLOURS, binned, new_figure, plain, style
 from recordkit.errors import InputError
 from recordkit.loggers.multi import matches
-from recordkit.plots.figures import COLOURS, binned, new_figure, plain, style
 from recordkit.reading.blocks import require_one_form
 from recordkit.reading.episode import Episode
 from recordkit.reading.recording import Recording, open_recording, ran_to_the_end

@@ -22,8 +22,8 @@ from recordkit.loggers.foreign import adapted, run_dir_of
 from recordkit.loggers.media import RAW_INTAKE, VideoIntake
 from recordkit.loggers.setup import Runs, reopening
 from recordkit.pictures.clip import Clip, remove_clip
-from recordkit.runs.budget import Room
 from recordkit.runs.counts import Counter, Origin, Position
+from recordkit.runs.dropping import Room
 from recordkit.runs.experiments import Claim
 
 

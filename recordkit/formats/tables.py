@@ -1,8 +1,9 @@
-"""Writes a row for each step."""
+"""Writes a row for each step, as CSV or as Parquet."""
 
 from __future__ import annotations
 
 import csv
+import itertools
 import json
 import math
 import re
@@ -11,8 +12,10 @@ from typing import Any
 import numpy as np
 
 from recordkit._base.dtypes import Array, distinct, key_name, standard
+from recordkit.errors import InputError, require
 from recordkit.formats.job import Job, own_name
 from recordkit.formats.sharing import label_columns
+from recordkit.reading.tables import Table, chosen_keys
 
 _MOST_VALUES = 256
 _BLOCK_CELLS = 1 << 16
@@ -64,3 +67,18 @@ def write_csv(job: Job) -> None:
             columns = [ids[at], envs[at], block.steps, *(block[key] for key in keys)]
             cells = [_cells(each) for each in (*columns, *(label[at] for label in texts))]
             writer.writerows(np.concatenate(cells, 1).tolist())
+
+
+def write_parquet(job: Job, has_chosen_keys: bool) -> None:
+    keys = list(job.schema) if has_chosen_keys else chosen_keys(job.episodes, None)
+    table = Table(job.episodes, keys, label_columns(job.episodes))
+    batches = map(table.batch, job.blocks(keys))
+    if (first := next(batches, None)) is None:
+        raise InputError("These episodes have no stored steps to export.")
+    parquet = require("pyarrow.parquet", "tables")
+    with (
+        job.draft.open("wb") as file,
+        parquet.ParquetWriter(file, first.schema, compression="zstd") as writer,
+    ):
+        for batch in itertools.chain([first], batches):
+            writer.write_batch(batch)

@@ -11,12 +11,12 @@ import time
 from typing import Any, Self
 
 from recordkit.errors import ServiceError
-from recordkit.service.owner import DEFAULT_TIMEOUT, ServiceOwner
-from recordkit.service.wire import Address, SocketChannel
+from recordkit.loggers.service.owner import DEFAULT_TIMEOUT, ServiceOwner
+from recordkit.loggers.service.wire import Address, SocketChannel
 
 _START = (
     "import pickle, sys; sys.path[:] = pickle.load(sys.stdin.buffer); "
-    "from recordkit.service.main import main; main()"
+    "from recordkit.loggers.service.main import main; main()"
 )
 
 

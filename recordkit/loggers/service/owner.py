@@ -14,10 +14,9 @@ from recordkit._base.worker import run_all
 from recordkit.errors import ClosedError, InputError, whole_number
 from recordkit.loggers import feeders
 from recordkit.loggers.any_logger import AnyLogger
-from recordkit.loggers.setup import Runs
-from recordkit.loggers.switch import own_arguments
-from recordkit.service.client import Batcher, Channel, Client, Connection
-from recordkit.service.wire import too_slow
+from recordkit.loggers.service.client import Batcher, Channel, Client, Connection
+from recordkit.loggers.service.wire import too_slow
+from recordkit.loggers.setup import Runs, own_arguments
 
 # One float object, so that `is` tells the default from a timeout=60.0 that the user gave.
 DEFAULT_TIMEOUT = float(60)

@@ -1,1 +1,0 @@
-"""The training log, the evaluation report, the model watch and the monitor."""

@@ -1,1 +1,0 @@
-"""Figures of episodes, runs and datasets."""
