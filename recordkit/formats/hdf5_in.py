@@ -13,7 +13,7 @@ from typing import Any
 
 import numpy as np
 
-from recordkit._base.dtypes import Array, Key, key_name
+from recordkit._base.dtypes import SUCCESS_KEYS, Array, Key, key_name
 from recordkit.errors import FormatError, InputError, require
 from recordkit.formats import layouts, notes
 from recordkit.formats.dataset import (
@@ -28,11 +28,11 @@ from recordkit.formats.dataset import (
 )
 from recordkit.formats.hdf5_out import mask_names
 from recordkit.formats.splitting import flat_dataset
-from recordkit.reading.meanings import SUCCESS
 from recordkit.replay import plain
 from recordkit.store.labels import Label
 
 _ATTRIBUTES = ("num_samples", "seed", "success", "labels", notes.NAME)
+_WHOLE = (int, np.integer, np.bool_)
 _JPEG_START = b"\xff\xd8\xff"
 
 
@@ -215,7 +215,9 @@ class _Demos:
         own_notes = self._notes(name)
         found = notes.restore(own_notes, arrays, self.length(name), where)
         if found is None:
-            found = notes.apply(own_notes, self._lined_up(arrays, attributes, where), where)
+            found = notes.apply(own_notes, self._lined_up(arrays, attributes, where), arrays, where)
+        if isinstance(seed := attributes.get("seed", attributes.get("episode_seed")), _WHOLE):
+            found.seed = int(seed)
         if self._has_new_env:
             found.header |= {entry: self._header[entry] for entry in ("env", "metadata")}
         if (count := attributes.get("num_samples", found.length)) != found.length:
@@ -223,6 +225,9 @@ class _Demos:
         labels: dict[str, Label] = _json_object(attributes.get("labels"), f"The labels of {where}")
         added = [mask for mask in self._masks.get(name, ()) if mask not in mask_names(labels)]
         found.labels |= dict.fromkeys(added, True) | labels
+        has_key = any(key[1:] in found.outputs for key in SUCCESS_KEYS)
+        if isinstance(success := attributes.get("success"), _WHOLE) and not has_key:
+            found.labels["success"] = bool(success)
         found.left_out += [f"the attribute {it}" for it in group.attrs if it not in _ATTRIBUTES]
         return found
 
@@ -251,12 +256,8 @@ class _Demos:
                 found.left_out.append(key_name(("initial_state", *key)))
         if isinstance(task := self._libero.get("language_instruction"), str):
             found.labels["task"] = task
-        if isinstance(success := attributes.get("success"), bool | np.bool_ | int | np.integer):
-            if success and not layouts.ending_flags(arrays).keys() & {"terminated", "truncated"}:
-                found.is_terminated, found.is_truncated, found.is_only_done = True, False, False
-            if not any((key,) in found.outputs for key in SUCCESS):
-                found.labels["success"] = bool(success)
-        seed = attributes.get("seed", attributes.get("episode_seed"))
-        found.seed = int(seed) if isinstance(seed, int | np.integer) else None
+        says_how = layouts.ending_flags(arrays).keys() & {"terminated", "truncated"}
+        if isinstance(success := attributes.get("success"), _WHOLE) and success and not says_how:
+            found.is_terminated, found.is_truncated, found.is_only_done = True, False, False
         found.options = plain.encode(_entry(attributes, "reset_kwargs", "options") or None)
         return found

@@ -81,11 +81,8 @@ def write_hdf5(job: Job) -> None:
     if any(_env_args(episode, job) != env for episode in kinds):
         job.lose("env_args names only the first of several envs, so other tools will use that one")
     paths, masks, total = _paths(job, isaac_lab is not None), defaultdict(list), 0
-    has_own_rewards = not paths.keys().isdisjoint(job.episodes[0].reward_keys)
     places: dict[str, list[Key | None]] = {path: [key] for key, path in paths.items()}
     places |= {"dones": [], "terminated": [], "truncated": []}
-    is_whole = ("next", "reward") in job.schema and ("next", "reward") not in paths
-    places["rewards"] = [("next", "reward")] * (is_whole or not has_own_rewards)
     with h5py.File(job.draft, "w") as file:
         data = file.create_group("data")
         for number, episode in enumerate(job.one_by_one()):
@@ -94,6 +91,8 @@ def write_hdf5(job: Job) -> None:
             _write_outcome(demo, episode)
             for key in filter(episode.__contains__, paths):
                 _write_key(job, demo, episode, key, paths[key])
+            # The summed reward comes back only where its parts have no arrays of their own.
+            places["rewards"] = [("next", "reward")] * paths.keys().isdisjoint(episode.reward_keys)
             described = notes.describe(job, episode, places)
             # An import reads Isaac Lab's layout as it reads Isaac Lab's own files.
             demo.attrs[notes.NAME] = json.dumps(
@@ -128,7 +127,7 @@ def _write_outcome(demo: Any, episode: Episode) -> None:
 
 
 def _write_key(job: Job, demo: Any, episode: Episode, key: Key, path: str) -> None:
-    count, dataset = 1 if path.startswith("initial_state") else episode.length, None
+    count, dataset = 1 if path.partition("/")[0] == "initial_state" else episode.length, None
     for piece in [slice(0, 1)] if count == 1 else episode.pieces():
         values = roles.plain_values(episode, key, np.ma.filled(episode.read(key, piece), 0))
         is_scalar = path == "actions" and values.ndim == 1

@@ -232,7 +232,7 @@ class _Reader:
             numbers = table["task_index"].to_pylist() if "task_index" in table.schema.names else []
             if len(set(numbers)) > 1:
                 found.inputs["task",] = ArrayRows(np.array([self._tasks[it] for it in numbers]))
-        return notes.apply(notes.parse(episode.get(notes.NAME), where), found, where)
+        return notes.apply(notes.parse(episode.get(notes.NAME), where), found, {}, where)
 
     def _describe(self, found: Trajectory, arrays: dict[Key, Rows]) -> None:
         places = layouts.places(arrays)

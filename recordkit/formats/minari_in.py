@@ -54,11 +54,10 @@ def of_dataset(source: Any) -> Dataset:
         if found is None:
             found = layouts.trajectory(arrays, name)
             _add_infos(found, infos)
-            found.seed = (
-                int(seed) if isinstance(seed := about.get("seed"), int | np.integer) else None
-            )
             found.options = plain.encode(_plain_options(about.get("options")))
-            notes.apply(own_notes, found, name)
+            notes.apply(own_notes, found, arrays, name)
+        if isinstance(seed := about.get("seed"), int | np.integer):
+            found.seed = int(seed)
         found.header, found.labels = header | found.header, json.loads(about.get("labels", "{}"))
         return found
 

@@ -97,13 +97,13 @@ def _places(job: Job, observed: list[Key], actions: list[Key], others: list[Key]
     def held(key: Key) -> list[Key | None]:
         return [own if own in job.schema else None for own in (key, ("next", *key))]
 
-    first, has_own_rewards = job.episodes[0], any(key[-1] == "reward" for key in others)
-    is_whole = ("next", "reward") in job.schema and ("reward",) not in others
+    first = job.episodes[0]
+    has_own_rewards = any(key[1:] in others for key in first.reward_keys)
     tree = {
         "observations": _nested(first, "observation", {key: held(key) for key in observed}),
         "actions": _nested(first, "action", {key: [key] for key in actions}),
         "infos": _tree({_info_path(key, others): held(key) for key in others}, has_tuples=False),
-        "rewards": [("next", "reward")] * (is_whole or not has_own_rewards),
+        "rewards": [("next", "reward")] * (not has_own_rewards),
         "terminations": [],
         "truncations": [],
     }

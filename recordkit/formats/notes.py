@@ -8,7 +8,10 @@ from __future__ import annotations
 import itertools
 import json
 from collections.abc import Iterable, Mapping, Sequence
+from dataclasses import replace
 from typing import Any
+
+import numpy as np
 
 from recordkit._base.dtypes import FLAGS, Key, key_name
 from recordkit.errors import FormatError, InputError
@@ -25,6 +28,9 @@ Notes = dict[str, Any]
 # more, that of its second. Either may be None.
 Places = Mapping[str, Sequence[Key | None]]
 _HEADER = {"env": str, "fps": int | float, "names": dict, "metadata": dict, "keys": dict}
+_TERMINATIONS = (("next", "terminated"), ("terminations",), ("terminated",))
+# These hold only where the values are written as they are, with one-hot actions as such.
+_SPACES = {"spaces": dict, "specs": dict, "dtypes": dict}
 
 
 def is_root_flag(key: Key) -> bool:
@@ -39,17 +45,23 @@ def last_flags(episode: Episode) -> tuple[bool, bool]:
     return is_terminated, did_both or episode.end == "truncated"
 
 
-def describe(job: Job, episode: Episode, places: Places | None, first: int = 0) -> Notes:
-    """``first`` is the step at which the export of the episode begins."""
+def describe(
+    job: Job, episode: Episode, places: Places | None, first: int = 0, is_exact: bool = False
+) -> Notes:
+    """The export begins at the step ``first``. One that ``is_exact`` has each key as it is."""
     header, is_from_reset = job.header_of(episode), episode.from_reset and not first
     terminated, truncated = last_flags(episode)
+    entries = [*_HEADER, *(_SPACES if is_exact else ())] if places else ["env", "metadata"]
+    flag = ("next", "terminated")
+    if not is_exact and flag in episode and np.ma.filled(episode[flag], 0)[:-1].any():
+        job.lose("a termination before an episode's last step is left out")
     return {
         "terminated": terminated,
         "truncated": truncated,
         "from_reset": is_from_reset,
         "seed": episode.seed if is_from_reset else None,
         "options": shared_options(episode) if is_from_reset else None,
-        "header": {name: header.get(name) for name in (_HEADER if places else ("env", "metadata"))},
+        "header": {name: header.get(name) for name in entries},
         "places": places,
     }
 
@@ -61,21 +73,26 @@ def parse(text: Any, name: str) -> Notes | None:
         raise FormatError(f"The entry {NAME!r} of {name} is damaged: {error}.") from error
 
 
-def apply(notes: Notes | None, found: Trajectory, name: str) -> Trajectory:
-    """Give a trajectory all that its notes say, but for the places of its arrays."""
+def apply(notes: Notes | None, found: Trajectory, arrays: Arrays, name: str) -> Trajectory:
+    """Give a trajectory all that its notes say, but for the places of its arrays.
+
+    The file's own flag wins if someone has changed it.
+    """
     if notes is None:
         return found
     try:
-        found.is_terminated, found.is_truncated = (
-            bool(notes["terminated"]),
-            bool(notes["truncated"]),
-        )
+        terminated, truncated = bool(notes["terminated"]), bool(notes["truncated"])
         found.is_only_done, found.from_reset = False, bool(notes["from_reset"])
         found.seed = None if notes["seed"] is None else int(notes["seed"])
         found.options, header = notes["options"], dict(notes["header"])
     except (KeyError, ValueError, TypeError) as error:
         raise FormatError(f"The entry {NAME!r} of {name} is damaged: {error!r}.") from error
-    found.header |= {key: it for key, it in header.items() if isinstance(it, _HEADER.get(key, ()))}
+    flags = next((arrays[key] for key in _TERMINATIONS if key in arrays), None)
+    if flags and terminated != np.ma.filled(flags.read(len(flags) - 1, len(flags)), 0).all():
+        terminated, truncated = not terminated, terminated
+    found.is_terminated, found.is_truncated = terminated, truncated
+    kinds = _HEADER | _SPACES
+    found.header |= {key: it for key, it in header.items() if isinstance(it, kinds.get(key, ()))}
     return found
 
 
@@ -84,16 +101,17 @@ def restore(notes: Notes | None, arrays: Arrays, count: int, name: str) -> Traje
     places = (notes or {}).get("places")
     if not isinstance(places, dict):
         return None
-    found = Trajectory(count)
+    found = apply(notes, Trajectory(count), arrays, name)
+    # A cut episode's flags are made anew, since the tensordict export has truncated it.
+    keeps_flags = found.is_terminated or found.is_truncated
     for path, rows in arrays.items():
         keys = places.get(key_name(path))
         if not isinstance(keys, list) or (keys and rows.shape[:1] != (count + len(keys) - 1,)):
             return None
         for first, key in enumerate(tuple(map(str, key or ())) for key in keys):
-            if key and not is_root_flag(key):
+            if key and (not is_root_flag(key) or (keeps_flags and key[0] == "next")):
                 group = found.outputs if key[0] == "next" else found.inputs
                 group[key[key[0] == "next" :]] = rows.part(first, first + count)
-    apply(notes, found, name)
     found.observation_keys = [key for key in found.meanings().observations if key in found.inputs]
     return found
 
@@ -110,20 +128,32 @@ def as_list(notes: Iterable[Notes]) -> str:
 
 
 def listed_dataset(format: str, text: Any, given: Arrays, name: str) -> Dataset | None:
-    """Of arrays with the episodes end to end, if they still are as the list of notes says."""
+    """Of arrays with the episodes end to end, if their rows still are as the list of notes says."""
     try:
         changes = (parse(text, name) or {}).get("episodes", ())
         listed: list[Notes] = list(itertools.accumulate(changes, lambda before, own: before | own))
         lengths = [int(notes["length"]) for notes in listed]
-    except (KeyError, ValueError, TypeError) as error:
+        # Each row has the id of its episode, in an array of this name.
+        ids = given.get(tuple(listed[0]["ids"].split("/"))) if listed else None
+        expected = np.repeat([int(notes["id"]) for notes in listed], lengths)
+    except (KeyError, ValueError, TypeError, AttributeError) as error:
         raise FormatError(f"The entry {NAME!r} of {name} is damaged: {error!r}.") from error
+    if ids is None or not ids.shape or not np.array_equal(ids.read(0, len(ids)), expected):
+        return None
     if any(notes.get("thinned") for notes in listed):
         raise InputError(f"{name} has thinned episodes, whose rows don't follow one another.")
     arrays, edges = layouts.with_masks(given), [0, *itertools.accumulate(lengths)]
+    others = [key for key, rows in arrays.items() if rows.shape[:1] != (edges[-1],)]
 
-    def one(index: int) -> Any:
-        parts = {key: rows.part(edges[index], edges[index + 1]) for key, rows in arrays.items()}
-        return restore(listed[index], parts, lengths[index], name)
+    def one(index: int) -> Trajectory:
+        own, rows = listed[index], edges[index : index + 2]
+        parts = {key: array.part(*rows) for key, array in arrays.items() if key not in others}
+        found = restore(own, parts, lengths[index], name)
+        if found is None:  # An array was added or renamed. The counters of rows are no keys.
+            values = {
+                key: it for key, it in parts.items() if own["places"].get(key_name(key)) != []
+            }
+            found = apply(own, layouts.trajectory(values, name), values, name)
+        return replace(found, left_out=found.left_out + list(map(key_name, others)))
 
-    is_unchanged = listed and all(rows.shape[:1] == (edges[-1],) for rows in arrays.values())
-    return Dataset(format, lengths, one) if is_unchanged and one(0) is not None else None
+    return Dataset(format, lengths, one)

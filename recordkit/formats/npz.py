@@ -67,8 +67,10 @@ def write_npz(job: Job) -> None:
         places: dict[str, list[Key]] = {names[key]: [key] for key in keys}
         places |= {name: [] for name in counters}
         described = (
-            notes.describe(job, it, places) | {"length": it.stored_steps, "thinned": it.thinned}
-            for it in episodes
+            notes.describe(job, episode, places, is_exact=True)
+            | {"length": episode.stored_steps, "thinned": episode.thinned}
+            | {"ids": counters[0], "id": position}
+            for position, episode in enumerate(episodes)
         )
         for name, text in (
             ("labels", labels_json(episodes)),
@@ -140,16 +142,17 @@ def read_npz(path: Path, stack: ExitStack, options: ReadOptions) -> Dataset:
     if {("indices",), ("acts",), ("obs",)} <= arrays.keys():
         return _read_imitation(path, arrays)
     own_notes, labels = (_pop_text(arrays, name) for name in (notes.NAME, "labels"))
-    dataset = notes.listed_dataset("npz", own_notes, options.with_names(arrays), str(path))
-    dataset = dataset or _without_notes(path, arrays, options)
     try:
         listed = json.loads(labels or "[]")
     except ValueError as error:
         raise FormatError(f"The labels in {path} are damaged: {error}.") from error
-    if len(listed) != len(dataset.lengths):
-        return dataset
-    read = dataset.trajectory
-    return replace(dataset, trajectory=lambda at: replace(read(at), labels=listed[at]))
+    dataset = notes.listed_dataset("npz", own_notes, options.with_names(arrays), str(path))
+    if dataset is None:
+        return _without_notes(path, arrays, options, listed)
+    read, is_labelled = dataset.trajectory, len(listed) == len(dataset.lengths)
+    return replace(
+        dataset, trajectory=lambda at: replace(read(at), labels=listed[at] if is_labelled else {})
+    )
 
 
 def _pop_text(arrays: dict[Key, _Member], name: str) -> bytes | None:
@@ -160,7 +163,9 @@ def _pop_text(arrays: dict[Key, _Member], name: str) -> bytes | None:
     return None
 
 
-def _without_notes(path: Path, arrays: dict[Key, _Member], options: ReadOptions) -> Dataset:
+def _without_notes(
+    path: Path, arrays: dict[Key, _Member], options: ReadOptions, labels: list[Any]
+) -> Dataset:
     """Another program's file, or an export of ours that is older or has been changed."""
     dataset = flat_dataset("npz", arrays, str(path), options)
     is_ours = arrays.keys() >= {*_OWN, ("next", "done")} and all(
@@ -173,8 +178,8 @@ def _without_notes(path: Path, arrays: dict[Key, _Member], options: ReadOptions)
         steps = found.inputs.pop(("step",)).read(0, found.length)
         if steps[-1] - steps[0] >= found.length:
             raise InputError(f"{path} has thinned episodes, whose rows don't follow one another.")
-        del found.inputs["episode",]
-        return found
+        number = int(found.inputs.pop(("episode",)).read(0, 1)[0])
+        return replace(found, labels=labels[number] if number < len(labels) else {})
 
     return replace(dataset, trajectory=one) if is_ours else dataset
 

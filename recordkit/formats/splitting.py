@@ -30,14 +30,23 @@ def flat_dataset(
     arrays, limit = layouts.with_masks(options.with_names(given)), options.episode_length
     count, places, doubt = layouts.steps_of(arrays, name), layouts.places(arrays), None
     stepwise = {key: it for key, it in arrays.items() if it.shape and places[key].is_stepwise}
-    if limit and not row_length and _has_episode_axis(stepwise, limit):
-        return Dataset(format, [limit] * count, lambda at: _episode_in_row(arrays, at, count, name))
+    axis = None if row_length else _shared_second_axis(stepwise, count)
+    if axis is not None and axis == limit:
+        return Dataset(format, [axis] * count, lambda at: _episode_in_row(arrays, at, count, name))
     for key, rows in stepwise.items():
         layouts.check_form(places[key], key, rows, name)
         if places[key].role in FLAGS and len(rows) != count:
             raise layouts.misfit(name, key, arrays, count, "as many")
     try:
+        if axis is not None:
+            raise _UnknownEndsError(
+                f"has arrays of {count:,} by {axis:,}, and nothing says which axis is time. If "
+                f"each row is an episode, pass episode_length={axis} or --episode-length {axis}. "
+                "Else put the episodes end to end, with one done flag a step."
+            )
         ends = np.union1d(_episode_ends(arrays, count, limit, row_length), [count]).astype(int)
+        if not (limit or row_length):
+            _require_known_endings(arrays, ends)
     except _UnknownEndsError as error:
         ends, doubt = np.array([count]), f"{name} {error}"
     if len(ends) == 1:
@@ -56,13 +65,16 @@ def flat_dataset(
     return Dataset(format, ends - starts, one)
 
 
-def _has_episode_axis(arrays: Arrays, length: int) -> bool:
-    """Two arrays of vectors may fit by chance, so it takes a third axis, a reward or a flag."""
+def _shared_second_axis(arrays: Arrays, count: int) -> int | None:
+    """Its length, if all arrays have one as they would have time, with perhaps one row more."""
     shapes = [rows.shape for rows in arrays.values()]
-    fits = all(shape[1:2] in ((length,), (length + 1,)) for shape in shapes)
+    if not all(len(shape) > 1 and shape[0] == count for shape in shapes):
+        return None
+    shortest, longest = (extreme(shape[1] for shape in shapes) for extreme in (min, max))
+    # Two arrays of vectors may fit by chance, so it takes a third axis, a reward or a flag.
     roles = {place.role for place in layouts.places(arrays).values()}
     is_sure = any(len(shape) > 2 for shape in shapes) or not roles.isdisjoint({"reward", *FLAGS})
-    return length > 1 and fits and is_sure
+    return shortest if is_sure and shortest > 1 and longest - shortest <= 1 else None
 
 
 def _episode_in_row(arrays: Arrays, row: int, count: int, name: str) -> Trajectory:
@@ -87,42 +99,46 @@ def _episode_ends(arrays: Arrays, count: int, limit: int | None, row_length: int
         return np.setdiff1d(np.union1d(_true_rows(starts), row_ends), [0])
     marks = {role: _true_rows(rows) + 1 for role, rows in layouts.ending_flags(arrays).items()}
     ends = np.unique(np.concatenate([row_ends, [count], *marks.values()]))
-    if marks.keys() == {"terminated", "truncated"} and not row_length:
-        are_resets = _are_resets(arrays, marks["terminated"], marks["truncated"], count, limit)
-        return ends if are_resets else marks["truncated"]
-    if "truncated" in marks or len(marks) > 1:
+    if len(marks.get("truncated", ())):
+        may_go_on = marks.keys() == {"terminated", "truncated"} and not row_length
+        if may_go_on and not _are_resets(arrays, marks["terminated"], marks["truncated"], limit):
+            return marks["truncated"]
         return ends
     if limit:
         spans = zip([0, *ends], ends, strict=False)
         return np.concatenate([ends, *(np.arange(*span, limit)[1:] for span in spans)])
-    if "done" in marks and not row_length:
-        lengths = np.diff(marks["done"], prepend=0)
-        if (lengths == lengths.max(initial=2)).sum() > 1:
-            raise _UnknownEndsError(
-                f"has several episodes of {lengths.max():,} steps, and its done flags don't tell a "
-                f"time-out from a termination. {_ASK_LIMIT} If all are terminations, rename the "
-                "flags to 'terminated' as well, and give a limit that no episode reaches."
-            )
+    if not row_length and (breaks := _breaks(arrays, count)) is not None:
+        return np.union1d(ends, breaks)
     is_one_longer = any(
         place.is_stepwise and arrays[key].shape[:1] == (count + 1,)
         for key, place in layouts.places(arrays).items()
     )
-    if row_length or is_one_longer or len(marks.get("done", ())):
+    if row_length or is_one_longer or "truncated" in marks or len(marks.get("done", ())):
         return ends
-    if (breaks := _breaks(arrays, count)) is not None:
-        return np.union1d(ends, breaks)
     raise _UnknownEndsError(
         f"marks no time-outs, so its episodes would run into one another. {_ASK_LIMIT} If an array "
         "marks them, pass rename={'NAME': 'timeouts'} or --rename NAME=timeouts."
     )
 
 
-def _are_resets(
-    arrays: Arrays, terminals: Array, timeouts: Array, count: int, limit: int | None
-) -> bool:
+def _require_known_endings(arrays: Arrays, ends: Array) -> None:
+    """``done`` alone is taken for a termination, unless the lengths look like a time limit."""
+    if (flags := layouts.ending_flags(arrays)).keys() == {"done"}:
+        lengths = np.diff(ends, prepend=0)
+        longest = lengths.max(initial=2)
+        if (lengths[np.isin(ends, _true_rows(flags["done"]) + 1)] == longest).sum() > 1:
+            raise _UnknownEndsError(
+                f"has several episodes of {longest:,} steps, and its done flags don't tell a "
+                f"time-out from a termination. {_ASK_LIMIT} If all are terminations, give a limit "
+                "that no episode reaches."
+            )
+
+
+def _are_resets(arrays: Arrays, terminals: Array, timeouts: Array, limit: int | None) -> bool:
     """Whether the env was reset at its terminals. AntMaze's mark each step at the goal instead."""
+    count = len(layouts.ending_flags(arrays)["terminated"])
     within, inner_timeouts = np.setdiff1d(terminals, [*timeouts, count]), timeouts[timeouts < count]
-    if not (len(within) and len(timeouts)):
+    if not len(within):
         return True
     breaks = _breaks(arrays, count) if len(inner_timeouts) else None
     if breaks is not None and np.isin(inner_timeouts, breaks).all():

@@ -83,7 +83,7 @@ class Storer:
             for kind, keys in (("observation", observed), ("action", meanings.actions))
         }
         header = {
-            "spaces": spaces,
+            **({} if "specs" in first.header else {"spaces": spaces}),
             "replay": {"imported": True},
             **first.header,
             "keys": meanings.to_header(),

@@ -30,19 +30,20 @@ def write_tensordict(job: Job) -> None:
     places = {key_name(key): [key] for key in keys}
     places.setdefault(key_name(steps.trajectory_key), [])
 
-    def described(position: int, length: int, is_terminated: bool) -> notes.Notes:
+    def described(position: int, length: int, is_terminated: bool, number: int) -> notes.Notes:
         episode = job.episodes[position]
         is_first = not episode.thinned and all(
             episode.present(key)[0] for key in steps.trajectories.observations if key in episode
         )
-        own = notes.describe(job, episode, places, first=int(not is_first)) | {"length": length}
+        own = notes.describe(job, episode, places, int(not is_first), is_exact=True)
+        own |= {"length": length, "ids": key_name(steps.trajectory_key), "id": number}
         if length < episode.length:
             own |= {"terminated": is_terminated, "truncated": not is_terminated}
         return own
 
     if len(steps.index) < job.episodes.stored_steps.sum():
         job.lose("a step that lacks an observation is left out")
-    columns = (episodes, np.diff(steps.index.edges), steps.trajectories.is_terminated)
+    columns = (episodes, np.diff(steps.index.edges), steps.trajectories.is_terminated, steps.ids)
     listing = notes.as_list(map(described, *(column.tolist() for column in columns)))
     (job.draft / f"{notes.NAME}.json").write_text(listing)
     if labels := labels_json(job.episodes):

@@ -111,7 +111,8 @@ class Steps:
         """Whether each step ended its episode, and has this observation as an input only."""
         lacks = ~self.present(key) & self.shard.is_observed_output(key)
         if lacks.any():
-            lacks &= (self.ends(fmt.TERMINATED) | self.ends(fmt.TRUNCATED)) & self.present(key[1:])
+            is_end = self.ends(fmt.TERMINATED) | self.ends(fmt.TRUNCATED) | self.ends(fmt.CUT)
+            lacks &= is_end & self.present(key[1:])
         return np.asarray(lacks)
 
     def read(self, key: Key, info: fmt.KeyInfo, entries: Array | None = None) -> Array:

@@ -371,6 +371,9 @@ AT_GOAL = range(12, 20)
         (flat(8, dones=[2, 5, 7]), {"episode_length": 3}, [(3, TRUNCATED)] * 2 + [(2, TERMINATED)]),
         (flat(7, dones=[2, 6]), {}, [(3, TERMINATED), (4, TERMINATED)]),
         (flat(4, over=[1, 3]), {"rename": {"over": "timeouts"}}, [(2, TRUNCATED)] * 2),
+        (with_resets(flat(8, dones=[7]), [3, 7]), {}, [(4, TRUNCATED), (4, TERMINATED)]),
+        (with_resets(flat(6, terminals=[], timeouts=[]), [2]), {}, [(3, "cut")] * 2),
+        (flat(6, terminals=[], timeouts=[]), {"episode_length": 3}, [(3, TRUNCATED)] * 2),
         # AntMaze, whose terminals are no resets.
         (flat(20, terminals=AT_GOAL, timeouts=[19]), {}, [(20, TERMINATED)]),
         (flat(40, terminals=[5, 6, 30], timeouts=[19, 39]), {}, [(20, TRUNCATED)] * 2),
@@ -406,7 +409,11 @@ STACKED = {"obs": counting(10).reshape(2, 5, 1), "actions": counting(8).reshape(
         (flat(10, terminals=[3]), {}, "no time-outs.*episode_length="),
         (flat(6, dones=[2, 5]), {}, "several episodes of 3 steps.*episode_length="),
         (flat(30, terminals=[9, 10, 20], timeouts=[14, 25]), {}, "may be no resets.*rename="),
-        (STACKED, {}, "episode_length="),
+        (STACKED, {}, "which axis is time.*episode_length=4"),
+        (STACKED, {"episode_length": 1000}, "which axis is time"),
+        (STACKED | {"episode": np.arange(2)}, {}, "which axis is time"),
+        (STACKED | {"rewards": np.ones((3, 4))}, {"episode_length": 4}, "3 rows for 2 actions"),
+        (flat(6, dones=[2, 5], episode_starts=[0, 3]), {}, "several episodes of 3 steps"),
         (STACKED | {"dones": np.zeros((2, 4))}, {}, "which axis is time.*episode_length="),
         (STACKED | {"dones": np.ones((2, 4))}, {"episode_length": 4}, "before its end"),
         (flat(6, timeouts=[5]), {"episode_length": 4}, "episode 0 has 6 steps"),
@@ -442,6 +449,14 @@ def test_imitations_terminal_says_only_that_the_episode_is_whole(tmp_path):
     ]
     told = import_dataset(path, tmp_path / "b", episode_length=50)
     assert outcomes(told) == [(3, TERMINATED), (50, TRUNCATED), (2, "cut")]
+
+
+def test_a_file_that_ends_in_mid_episode_goes_on_to_minari(tmp_path):
+    episodes = import_dataset(flat(10, terminals=[2], timeouts=[7]), tmp_path / "r")
+    assert episodes[2].end == "cut" and episodes[2].lacks_terminal("next/observation")
+    with pytest.warns(RecordkitWarning, match="loses its last step"):
+        path = export(episodes, tmp_path / "a-v0", "minari")
+    assert [len(it) for it in minari.MinariDataset(path / "data")] == [3, 4, 1]
 
 
 # The options of an export.

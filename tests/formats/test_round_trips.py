@@ -190,3 +190,52 @@ def test_a_file_that_was_changed_after_its_export_is_read_as_it_is_now(tmp_path)
         np.savez(tmp_path / "b.npz", **{k: it[rows] if it.ndim else it for k, it in arrays.items()})
     [back] = import_dataset(tmp_path / "b.npz", tmp_path / "b")
     assert back.seed is None and np.array_equal(back["hand"], episodes[1]["hand"])
+
+
+def test_what_is_changed_in_a_file_wins_over_its_notes(tmp_path):
+    steps = {"obs": np.arange(7.0), "actions": np.arange(7), "terminals": np.zeros(7)}
+    episodes = import_dataset(
+        steps | {"timeouts": np.isin(range(7), [1, 6])}, tmp_path / "r", fps=5
+    )
+    episodes[0].label(is_short=True)
+    with np.load(export(episodes, tmp_path / "a.npz")) as file:
+        arrays = dict(file)
+    np.savez(
+        tmp_path / "b.npz", **{k: np.roll(it, -2, 0) if it.ndim else it for k, it in arrays.items()}
+    )
+    reordered = import_dataset(tmp_path / "b.npz", tmp_path / "b")
+    assert [(it.length, it.labels) for it in reordered] == [(5, {}), (2, {"is_short": True})]
+    np.savez(tmp_path / "c.npz", **arrays, weight=np.arange(7))
+    added = import_dataset(tmp_path / "c.npz", tmp_path / "c")[1]
+    assert (added.fps, added["weight"][0]) == (5, 2) and "step" not in added
+    with pytest.warns(RecordkitWarning, match="missing value"):
+        path = export(episodes, tmp_path / "a.hdf5")
+    with h5py.File(path, "a") as file:
+        file["data/demo_1/terminated"][-1] = True
+        file["data/demo_1"].attrs.update(seed=77, success=True)
+    edited = import_dataset(path, tmp_path / "d")[1]
+    assert (edited.end, edited.seed, edited.labels) == ("terminated", 77, {"success": True})
+
+
+def test_hdf5_holds_one_agents_episodes_beside_those_of_several(tmp_path):
+    env = recordkit.record(Pair(), tmp_path / "pair", video=False)
+    env.reset()
+    env.step({"red": 0, "blue": 0})
+    env.close()
+    steps = {"obs": np.arange(5.0), "actions": np.arange(4), "rewards": np.ones(4)}
+    single = import_dataset([steps | {"initial_state_id": np.arange(4)}], tmp_path / "single")
+    back, said = there_and_back([single, episodes_of(tmp_path / "pair")], tmp_path, "hdf5")
+    assert back.values("return").tolist() == [4, 1.5] and "several envs" in said
+    assert back[0]["initial_state_id"].tolist() == [0, 1, 2, 3]
+
+
+@pytest.mark.parametrize("format", ["npz", "tensordict"])
+def test_one_hot_actions_are_still_known_as_such(tmp_path, format):
+    from torchrl.envs import GymEnv
+
+    env = recordkit.record(GymEnv("CartPole-v1"), tmp_path / "run", video=False)
+    rollout = env.rollout(5)
+    env.close()
+    back, _ = there_and_back(episodes_of(tmp_path / "run"), tmp_path, format)
+    with h5py.File(export(back, tmp_path / "a.hdf5")) as file:
+        assert file["data/demo_0/actions"][:, 0].tolist() == rollout["action"].argmax(-1).tolist()
