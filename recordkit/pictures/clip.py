@@ -134,7 +134,6 @@ class Seeker:
         self._raw: Any = ()
         self._container = _reading(clip.path) if finished_suffix(clip.path) == ".mp4" else None
         if self._container is not None:
-            self._container.streams.video[0].thread_type = "AUTO"
             self._to_rgb = converter(format="rgb24")
 
     def frame(self, index: int) -> Frame:
@@ -172,6 +171,8 @@ def _reading(path: Path) -> Any:
     if not container.streams.video:
         container.close()
         raise FormatError(f"{path} holds no video stream.")
+    # A forked child would hang on a decoder's threads, even if it only collected it as garbage.
+    container.streams.video[0].thread_count = 1
     return container
 
 

@@ -174,6 +174,7 @@ def all_steps(episodes):
     return storage[0 : len(storage)]
 
 
+@pytest.mark.filterwarnings("ignore:In the tensordict export")
 def test_every_view_has_the_same_finite_steps(found, tmp_path):
     steps, expected = all_steps(found), trajectories(found)
     assert steps["observation"].tolist() == [step[0] for each in expected for step in each]

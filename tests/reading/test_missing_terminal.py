@@ -68,6 +68,7 @@ def test_a_buffer_needs_no_mask_for_terminated_steps(found):
     assert "present" not in steps and torch.equal(steps[STATE][4:], steps[STATE][:4])
 
 
+@pytest.mark.filterwarnings("ignore:In the tensordict export")
 def test_the_exports(found, tmp_path):
     exported = export(found, tmp_path / "memmap", "tensordict")
     assert_fit_for_training(TensorDict.load_memmap(exported))

@@ -195,7 +195,7 @@ def rollout(steps):
     return {
         "obs": np.zeros((steps, 2)),
         "actions": np.zeros(steps),
-        "terminals": np.ones(steps, bool),
+        "timeouts": np.ones(steps, bool),
     }
 
 

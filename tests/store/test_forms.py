@@ -180,16 +180,16 @@ def test_rewards_that_change_shape(tmp_path):
     assert [episode.returns["reward"].shape for episode in episodes] == [(1,), (2,)]
 
 
+@pytest.mark.filterwarnings("ignore:In the lerobot export")
 @pytest.mark.parametrize("format", ["npz", "csv", "tensordict", "minari", "hdf5", "lerobot"])
 def test_an_export_of_arrays_refuses_by_name_and_widens_where_it_can(tmp_path, format):
     reshaping = write(tmp_path / "a", [with_actions(np.int64(0), np.int64([1, 2]))])
+    rate = {"fps": 10} if format == "lerobot" else {}
     with pytest.raises(InputError, match=r"'action' differs in shape: \[2\] and \[\].*keys="):
-        recordkit.export(reshaping, tmp_path / "refused", format)
+        recordkit.export(reshaping, tmp_path / "refused", format, **rate)
     widening = write(tmp_path / "b", WIDENING)
-    with pytest.MonkeyPatch.context() as patch:
-        patch.setattr("recordkit.formats.lerobot_out.warn", lambda text: None)
-        target = tmp_path / {"npz": "c.npz", "hdf5": "c.hdf5"}.get(format, "c")
-        recordkit.export(widening, target, format)
+    target = tmp_path / {"npz": "c.npz", "hdf5": "c.hdf5"}.get(format, "c")
+    recordkit.export(widening, target, format, **rate)
     if format == "csv":
         assert "0.5" in target.read_text()
         return
