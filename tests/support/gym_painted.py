@@ -6,7 +6,7 @@ import gymnasium
 import numpy as np
 from gymnasium import spaces
 
-from tests.support.painted import HEIGHT, WIDTH, paint
+from tests.support.frames import HEIGHT, WIDTH, frame
 
 
 class GymPainted(gymnasium.Env):
@@ -43,7 +43,7 @@ class GymPainted(gymnasium.Env):
 
     def render(self):
         self.renders += 1
-        return paint(self.index, self.episode, self.steps).numpy()
+        return frame(self.index, self.episode, self.steps)
 
 
 def vector(mode, lengths, has_pixels=False):

@@ -9,13 +9,12 @@ from torchrl.envs import Compose, EnvBase, TransformedEnv
 
 import recordkit
 from recordkit.pictures.colours import converter
-
-HEIGHT, WIDTH = 32, 48
+from tests.support.frames import HEIGHT, WIDTH, painted_number
 
 
 def paint(env, episode, step):
-    """24 cells: one that is always white, 6 bits of env, 7 of episode and 10 of step."""
-    number = torch.as_tensor(1 + (env << 1) + ((episode % 128) << 7) + ((step % 1024) << 14))
+    """A cell for each bit of its number. The arguments may be tensors, for a batch of frames."""
+    number = torch.as_tensor(painted_number(env, episode, step))
     bits = (number[..., None] >> torch.arange(24, device=number.device)) & 1
     cells = (bits * 255).to(torch.uint8).reshape(*number.shape, 4, 1, 6, 1, 1)
     return cells.expand(*number.shape, 4, 8, 6, 8, 3).reshape(*number.shape, HEIGHT, WIDTH, 3)

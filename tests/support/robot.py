@@ -3,7 +3,7 @@
 import numpy as np
 
 import recordkit
-from tests.support.painted import paint
+from tests.support.frames import frame
 
 LENGTHS = (7, 25, 4)
 
@@ -12,7 +12,7 @@ def observation(number, step):
     return {
         "joints": np.array([number, step], np.float32),
         "gripper": np.array([step / 2]),
-        "front": paint(0, number, step).numpy(),
+        "front": frame(0, number, step),
         "depth": np.full((16, 16), step, np.float32),
     }
 
