@@ -64,9 +64,6 @@ class Inbox:
             self.said_of_env.add(topic)
             self.warn_once(topic, message)
 
-    def mute(self, topic: str) -> None:
-        self._said.add(topic)
-
     def _announce(self) -> None:
         self.has_news = True
         self.on_news()
