@@ -35,10 +35,11 @@ def train(run, steps):
     """The job. It goes on from its latest checkpoint, if it has one."""
     (run / "checkpoints").mkdir(parents=True, exist_ok=True)
     model = latest_checkpoint(run)
+    # With a render_mode, which make_vec_env would set, the lander simulates its sparks as well.
+    env = make_vec_env(ENV, 4, seed=0, env_kwargs={"render_mode": None}, vec_env_cls=SubprocVecEnv)
     env = recordkit.record(
-        make_vec_env(ENV, 4, seed=0, vec_env_cls=SubprocVecEnv),
+        env,
         run,
-        video=False,
         start_step=model.num_timesteps if model else 0,
         max_bytes=64 * steps,  # Too little for all the steps, so the oldest will go.
         on_full="drop_oldest",
