@@ -18,8 +18,10 @@ from recordkit.errors import FormatError, InputError
 from recordkit.formats import layouts
 from recordkit.formats.dataset import Arrays, Dataset, Trajectory
 from recordkit.formats.job import Job
-from recordkit.formats.sharing import shared_options
 from recordkit.reading.episode import Episode
+from recordkit.reading.query.names import field, starts
+from recordkit.reading.recording import places_of
+from recordkit.store.privacy import cleaned_start, for_sharing
 
 # The name of the attribute, column or file that has them.
 NAME = "recordkit"
@@ -45,25 +47,46 @@ def last_flags(episode: Episode) -> tuple[bool, bool]:
     return is_terminated, did_both or episode.end == "truncated"
 
 
-def describe(
-    job: Job, episode: Episode, places: Places | None, first: int = 0, is_exact: bool = False
+def _notes(
+    flags: tuple[bool, bool], start: Mapping[str, Any] | None, header: Any, places: Places | None
 ) -> Notes:
-    """The export begins at the step ``first``. One that ``is_exact`` has each key as it is."""
-    header, is_from_reset = job.header_of(episode), episode.from_reset and not first
-    terminated, truncated = last_flags(episode)
-    entries = [*_HEADER, *(_SPACES if is_exact else ())] if places else ["env", "metadata"]
-    flag = ("next", "terminated")
-    if not is_exact and flag in episode and np.ma.filled(episode[flag], 0)[:-1].any():
-        job.lose("a termination before an episode's last step is left out")
+    """``start`` is None if the export doesn't begin at the episode's reset."""
     return {
-        "terminated": terminated,
-        "truncated": truncated,
-        "from_reset": is_from_reset,
-        "seed": episode.seed if is_from_reset else None,
-        "options": shared_options(episode) if is_from_reset else None,
-        "header": {name: header.get(name) for name in entries},
+        "terminated": flags[0],
+        "truncated": flags[1],
+        "from_reset": start is not None,
+        "seed": start.get("seed", start.get("set_seed")) if start else None,
+        "options": start.get("options") if start else None,
+        "header": header,
         "places": places,
     }
+
+
+def describe(job: Job, episode: Episode, places: Places | None, first: int = 0) -> Notes:
+    """For a format that has flags at the last step only. Its steps begin at ``first``."""
+    header, flag = job.header_of(episode), ("next", "terminated")
+    if flag in episode and np.ma.filled(episode[flag], 0)[:-1].any():
+        job.lose("a termination before an episode's last step is left out")
+    start = cleaned_start(episode._stored_start(), for_sharing(episode.provenance))
+    entries = {name: header.get(name) for name in (_HEADER if places else ("env", "metadata"))}
+    is_from_reset = episode.from_reset and not first
+    return _notes(last_flags(episode), start if is_from_reset else None, entries, places)
+
+
+def describe_all(job: Job, places: Places) -> list[Notes]:
+    """For a format that has every key as it is. It opens one episode of each shard, and no more."""
+    stored, shards = places_of(job.episodes), {}
+    for shard, positions, _ in stored.by_shard():
+        header = job.header_of(job.episodes[int(positions[0])])
+        entries = {name: header.get(name) for name in _HEADER | _SPACES}
+        shards[shard] = entries, for_sharing(shard.header)
+    columns = (stored.shard, field(stored, "end"), field(stored, "from_reset"), starts(stored))
+    described = []
+    for number, end, is_from_reset, start in zip(*columns, strict=True):
+        entries, clean = shards[stored.shards[number]]
+        own = cleaned_start(start, clean) if is_from_reset else None
+        described.append(_notes((end == "terminated", end == "truncated"), own, entries, places))
+    return described
 
 
 def parse(text: Any, name: str) -> Notes | None:
@@ -121,7 +144,7 @@ def restore(notes: Notes | None, arrays: Arrays, count: int, name: str) -> Traje
 
 def as_list(notes: Iterable[Notes]) -> str:
     changes = (
-        {name: value for name, value in own.items() if before.get(name, ...) != value}
+        {name: value for name, value in own.items() if before.get(name, ...) is not value}
         for before, own in itertools.pairwise(itertools.chain([{}], notes))
     )
     return json.dumps({"episodes": list(changes)})

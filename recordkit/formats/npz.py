@@ -66,12 +66,10 @@ def write_npz(job: Job) -> None:
                 add(own_name(f"present/{names[key]}", taken), bool, (total,), masks)
         places: dict[str, list[Key]] = {names[key]: [key] for key in keys}
         places |= {name: [] for name in counters}
-        described = (
-            notes.describe(job, episode, places, is_exact=True)
-            | {"length": episode.stored_steps, "thinned": episode.thinned}
-            | {"ids": counters[0], "id": position}
-            for position, episode in enumerate(episodes)
-        )
+        described, lengths = notes.describe_all(job, places), episodes.stored_steps
+        thinned = (lengths < episodes.values("length")).tolist()
+        for at, (own, length) in enumerate(zip(described, lengths.tolist(), strict=True)):
+            own.update(length=length, thinned=thinned[at], ids=counters[0], id=at)
         for name, text in (
             ("labels", labels_json(episodes)),
             (notes.NAME, notes.as_list(described)),

@@ -11,7 +11,7 @@ import numpy as np
 from recordkit._base.dtypes import Array
 from recordkit.reading.episode import Episode
 from recordkit.reading.recording import Recording
-from recordkit.store.privacy import cleaned_header, cleaned_labels, cleaned_start, for_sharing
+from recordkit.store.privacy import cleaned_header, cleaned_labels, for_sharing
 
 
 def shared_header(episode: Episode) -> dict[str, Any]:
@@ -20,11 +20,6 @@ def shared_header(episode: Episode) -> dict[str, Any]:
 
 def shared_labels(episode: Episode) -> dict[str, Any]:
     return cleaned_labels(episode.labels, for_sharing(episode.provenance))
-
-
-def shared_options(episode: Episode) -> Any:
-    """The options of its reset, as ``plain.encode`` gives them."""
-    return cleaned_start(episode._stored_start(), for_sharing(episode.provenance)).get("options")
 
 
 def label_columns(episodes: Recording) -> dict[str, Array]:

@@ -3,8 +3,10 @@
 from __future__ import annotations
 
 import json
+from collections.abc import Iterator
 from dataclasses import replace
 from pathlib import Path
+from typing import TYPE_CHECKING
 
 import numpy as np
 
@@ -14,6 +16,9 @@ from recordkit.formats import notes, objects
 from recordkit.formats.dataset import Dataset, ReadOptions
 from recordkit.formats.job import Job
 from recordkit.formats.sharing import labels_json
+
+if TYPE_CHECKING:
+    from recordkit.reading.transitions import Transitions
 
 
 def write_tensordict(job: Job) -> None:
@@ -29,26 +34,35 @@ def write_tensordict(job: Job) -> None:
     keys = [*steps.keys, *((*group, flag) for group in steps.flag_shapes for flag in FLAGS)]
     places = {key_name(key): [key] for key in keys}
     places.setdefault(key_name(steps.trajectory_key), [])
-
-    def described(position: int, length: int, is_terminated: bool, number: int) -> notes.Notes:
-        episode = job.episodes[position]
-        is_first = not episode.thinned and all(
-            episode.present(key)[0] for key in steps.trajectories.observations if key in episode
-        )
-        own = notes.describe(job, episode, places, int(not is_first), is_exact=True)
-        own |= {"length": length, "ids": key_name(steps.trajectory_key), "id": number}
-        if length < episode.length:
-            own |= {"terminated": is_terminated, "truncated": not is_terminated}
-        return own
-
     if len(steps.index) < job.episodes.stored_steps.sum():
         job.lose("a step that lacks an observation is left out")
-    columns = (episodes, np.diff(steps.index.edges), steps.trajectories.is_terminated, steps.ids)
-    listing = notes.as_list(map(described, *(column.tolist() for column in columns)))
-    (job.draft / f"{notes.NAME}.json").write_text(listing)
+    (job.draft / f"{notes.NAME}.json").write_text(notes.as_list(_described(job, steps, places)))
     if labels := labels_json(job.episodes):
         listed = json.loads(labels)  # The importer takes each trajectory for an episode.
         (job.draft / "labels.json").write_text(json.dumps([listed[at] for at in episodes]))
+
+
+def _described(job: Job, steps: Transitions, places: notes.Places) -> Iterator[notes.Notes]:
+    """The notes of each trajectory, which may lack its episode's beginning or end."""
+    episodes, whole = notes.describe_all(job, places), job.episodes.values("length")
+    is_thinned, ids = job.episodes.stored_steps < whole, key_name(steps.trajectory_key)
+    runs = steps.trajectories
+    columns = (
+        runs.episode,
+        runs.offsets,
+        np.diff(steps.index.edges),
+        runs.is_terminated,
+        steps.ids,
+    )
+    for at, offset, length, terminated, number in zip(
+        *map(np.ndarray.tolist, columns), strict=True
+    ):
+        own = episodes[at] | {"length": length, "ids": ids, "id": number}
+        if offset or is_thinned[at]:
+            own |= {"from_reset": False, "seed": None, "options": None}
+        if length < whole[at]:
+            own |= {"terminated": terminated, "truncated": not terminated}
+        yield own
 
 
 def read_tensordict(path: Path, options: ReadOptions) -> Dataset:

@@ -64,6 +64,7 @@ class Trajectories:
     Attributes:
         index: numbers the steps end to end. Its "episodes" are the trajectories.
         episode: the position of each trajectory's episode among those that were given.
+        offsets: the stored step of its episode at which each trajectory begins.
         is_terminated: whether each trajectory's last step terminated its episode.
         observations, rewards: those among the keys.
         lacking: for each key, how many of the steps lack it.
@@ -95,8 +96,8 @@ class Trajectories:
                 "terminated. For a learner that needs no next observation, leave it out with keys=."
             )
         self.episode = episodes.edges.searchsorted(starts, "right") - 1
-        self._offsets, self._sizes = starts - episodes.edges[self.episode], stops - starts
-        self.index = episodes.parts(self.episode, self._offsets, self._sizes)
+        self.offsets, self._sizes = starts - episodes.edges[self.episode], stops - starts
+        self.index = episodes.parts(self.episode, self.offsets, self._sizes)
 
     @property
     def ids(self) -> Array:
@@ -107,7 +108,7 @@ class Trajectories:
     def follow(self) -> None:
         """Find the episodes that a budget has spared in the shards that have them now."""
         if (places := followed(self._places)) is not self._places:
-            self.index = StepIndex(places).parts(self.episode, self._offsets, self._sizes)
+            self.index = StepIndex(places).parts(self.episode, self.offsets, self._sizes)
             self._places = places
 
     def _scan(

@@ -41,7 +41,9 @@ def test_one_file_has_the_video_plots_and_values_with_no_network(page, painted, 
 
 def test_unfilmed_episodes_are_drawn_into_it_and_keys_can_be_left_out(page, tmp_path):
     pole = recorded(gymnasium.make("CartPole-v1"), tmp_path / "a")[0]
-    dot = recorded(Dot(), tmp_path / "b")[0]
+    without_rate = Dot()
+    without_rate.metadata = {}
+    dot = recorded(without_rate, tmp_path / "b")[0]
     with pytest.warns(RecordkitWarning, match="without pictures"):
         file = recordkit.export([pole, dot], tmp_path / "both.html", keys=["reward", "action"])
     page.goto(f"{file.as_uri()}#/episode?step=5")
@@ -50,8 +52,10 @@ def test_unfilmed_episodes_are_drawn_into_it_and_keys_can_be_left_out(page, tmp_
     closeness = [psnr(shown, frame) for frame in pole.frames()]
     assert np.argmax(closeness) == 5 and closeness[5] > 35
     expect(page.locator(".plot h3")).to_have_text(["next/reward", "action"])
+    expect(page.locator(".transport")).not_to_contain_text("rate unknown")
     page.click("text=Next")
     expect(page.locator(".side .empty")).to_contain_text("none can be drawn")
+    expect(page.locator(".transport")).to_contain_text("rate unknown")
 
 
 IN_FIREFOX = """
