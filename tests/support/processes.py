@@ -87,12 +87,6 @@ def cli(*args, cwd=None):
     return subprocess.CompletedProcess(words, code, *(it.getvalue() for it in streams))
 
 
-def cli_process(*args, cwd=None):
-    """The same in a process of its own, for a command that must find only what is on disk."""
-    command = [sys.executable, "-m", "recordkit", *map(str, args)]
-    return subprocess.run(command, cwd=cwd, capture_output=True, text=True, timeout=560)
-
-
 def eventually(condition, seconds=60):
     """Wait for something that gives no event, such as a file that a background thread writes."""
     deadline = time.monotonic() + seconds
