@@ -54,7 +54,7 @@ def test_example(tmp_path, name, expected):
 
 
 def test_the_story(tmp_path):
-    output = example("story.py", tmp_path, "--steps", 32_768, "--starts", 12)
+    output = example("story.py", tmp_path, "--steps", 32_768, "--starts", 30)
     run = open_run(tmp_path / "runs/story")
     assert (
         [step for step, _ in run.restarts]
@@ -63,7 +63,7 @@ def test_the_story(tmp_path):
     )
     assert (figure(output, "Its status"), run.status) == ("killed", "finished")
     early, late = run.recordings("early"), run.recordings("late")
-    assert figure(output, "Verdict") == compare(early, late).verdict and len(late) == 12
+    assert figure(output, "Verdict") == compare(early, late).verdict and len(late) == 30
     assert decode(run.path / "pair.mp4")[0].shape[1] > 1200
     assert run.dropped and 30_000 < run.scalars("train/return")[0][-1] <= 32_768
     trained, crash = run.recordings("train"), decode(run.path / "crash.mp4")
