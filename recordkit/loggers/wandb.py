@@ -12,9 +12,6 @@ from importlib import metadata
 from pathlib import Path
 from typing import Any
 
-import numpy as np
-
-from recordkit._base.dtypes import Array
 from recordkit._base.jobs import rank
 from recordkit._base.names import shell_command
 from recordkit.errors import InputError, require, warn
@@ -29,84 +26,8 @@ from recordkit.loggers.hosted import (
 )
 from recordkit.loggers.records import Series
 from recordkit.loggers.steps import Point
+from recordkit.loggers.thinning import Thinner
 from recordkit.runs.histogram import Histogram
-
-_EXTREMES = {"_min": np.fmin, "_max": np.fmax}
-
-
-class Thinner:
-    """A rate limit on rows of statistics, which merges those that exceed it.
-
-    It lets ``burst`` rows through at once, and ``rate`` a second from then on. A merged row has
-    the mean of each name, and its extremes as ``<name>_min`` and ``<name>_max``.
-    """
-
-    def __init__(self, burst: float, rate: float) -> None:
-        self._burst, self._rate = burst, rate
-        self._allowance, self._checked = burst, time.monotonic()
-        # By the names that they have: the rows that wait.
-        self._held: dict[tuple[str, ...], Series] = {}
-        self._names: set[str] = set()
-
-    def add(self, series: Series) -> list[Series]:
-        """What is to be sent now."""
-        now, names = time.monotonic(), tuple(series.values)
-        self._allowance = min(self._allowance + (now - self._checked) * self._rate, self._burst)
-        self._checked = now
-        self._names.update(names)
-        held = self._held.setdefault(names, Series({name: [] for name in names}, []))
-        held.steps.extend(series.steps)
-        for name, values in series.values.items():
-            held.values[name].extend(values)
-        due = []
-        while self._held and self._allowance >= 1:  # The longest waiting goes first.
-            share = max(int(self._allowance / len(self._held)), 1)
-            due.append(self._merged(self._held.pop(next(iter(self._held))), share))
-            self._allowance -= len(due[-1].steps)
-        return due
-
-    def rest(self) -> list[Series]:
-        """All that waits, merged into one row for each set of names."""
-        held, self._held = self._held, {}
-        self._allowance -= len(held)
-        return [self._merged(series, 1) for series in held.values()]
-
-    def _merged(self, series: Series, rows: int) -> Series:
-        """At most ``rows`` rows, each at the last step of those that it stands for.
-
-        A row may stand for a window of episodes already, and then weighs as much as they do.
-        """
-        if len(series.steps) <= rows:
-            return series
-        edges = np.linspace(0, len(series.steps), rows + 1).astype(int)
-        starts = edges[:-1]
-        columns = {name: np.array(values, np.float64) for name, values in series.values.items()}
-        count = next((name for name in columns if name.endswith("/episodes")), None)
-        weights = np.ones(len(series.steps)) if count is None else columns[count]
-
-        def mean(values: Array) -> Array:
-            totals: Array = np.add.reduceat(values * weights, starts)
-            return totals / np.add.reduceat(weights, starts)
-
-        merged: dict[str, Array] = {}
-        with np.errstate(all="ignore"):
-            for name, values in columns.items():
-                measure, suffix = name[:-4], name[-4:]
-                if name == count:
-                    merged[name] = np.add.reduceat(values, starts)
-                elif suffix in _EXTREMES and measure in self._names:
-                    merged[name] = _EXTREMES[suffix].reduceat(values, starts)
-                elif suffix == "_std" and measure in columns:
-                    offsets = columns[measure] - mean(columns[measure]).repeat(np.diff(edges))
-                    merged[name] = np.sqrt(mean(values**2 + offsets**2))
-                else:
-                    merged[name] = mean(values)
-                    for ending, extreme in _EXTREMES.items():
-                        if name + ending not in self._names:
-                            merged[name + ending] = extreme.reduceat(values, starts)
-        steps = [series.steps[stop - 1] for stop in edges[1:]]
-        return Series({name: values.tolist() for name, values in merged.items()}, steps)
-
 
 # W&B asks for at most 1,000 rows a minute. Statistics leave some of them to the user.
 _BURST_ROWS, _ROWS_A_SECOND = 200, 10

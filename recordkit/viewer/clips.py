@@ -20,8 +20,7 @@ from recordkit.pictures.encoder import Encoding
 from recordkit.reading.cameras import unfinished_clips
 from recordkit.reading.likeness import first_shown
 from recordkit.runs.run import Run
-from recordkit.viewer import library as stamps
-from recordkit.viewer.library import Library
+from recordkit.viewer.library import Library, stamp_of_files
 from recordkit.viewer.table import page_within
 
 PAGE_CLIPS = 24
@@ -74,7 +73,7 @@ def card(library: Library, listed: Listed) -> dict[str, Any]:
     known = ("total_reward", "frames", "reason", "drawn", "unfinished", "number", "global_step")
     found = {"name": name, "step": step, "file": library.name(clip.path), "problem": None}
     found |= {key: clip.info.get(key) for key in known}
-    found |= {"fps": clip.fps, "version": str(hash(tuple(stamps.of_files([clip.path]).items())))}
+    found |= {"fps": clip.fps, "version": str(hash(tuple(stamp_of_files([clip.path]).items())))}
     try:
         if finished_suffix(library.inside(clip.path)) == ".mp4":
             probe(clip.path)

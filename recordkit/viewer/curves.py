@@ -24,8 +24,7 @@ from recordkit.replay import cache
 from recordkit.runs.restarts import MOST_UNLOGGED, read_restarts, rows_that_go_back
 from recordkit.runs.run import Run
 from recordkit.runs.scalar_file import cut_warning, parse_rows
-from recordkit.viewer import library as stamps
-from recordkit.viewer.library import Library
+from recordkit.viewer.library import Library, stamp_of_files
 from recordkit.viewer.thinning import POINTS, STRETCH, as_columns, as_stretches, merged
 
 # A file above this size is summed up.
@@ -213,7 +212,7 @@ def trend(
         if is_long and not latest_only and not _long_file(files[0]).is_odd:
             with suppress(ValueError):  # It is not as a logger wrote it, so the reader must see.
                 return _of_long_file(run, _long_file(files[0]), bounds, may_sample)
-        return _of_run(run.path, name, bounds, latest_only, tuple(stamps.of_files(files).items()))
+        return _of_run(run.path, name, bounds, latest_only, tuple(stamp_of_files(files).items()))
     except (RecordkitError, OSError, KeyError) as error:
         problem = error.args[0] if isinstance(error, KeyError) else str(error)
         return {"attempts": [], "problems": [problem]}

@@ -22,7 +22,7 @@ from recordkit.store.format import SHARD_SUFFIX
 Stamp = dict[str, tuple[int, int, int]]
 
 
-def of_files(paths: Iterable[str | Path]) -> Stamp:
+def stamp_of_files(paths: Iterable[str | Path]) -> Stamp:
     found = {}
     for path in paths:
         with suppress(FileNotFoundError):
@@ -31,10 +31,10 @@ def of_files(paths: Iterable[str | Path]) -> Stamp:
     return found
 
 
-def of_folder(folder: Path) -> Stamp:
+def stamp_of_folder(folder: Path) -> Stamp:
     """The files directly in it that are not hidden."""
     with suppress(FileNotFoundError), os.scandir(folder) as entries:
-        return of_files([it.path for it in entries if it.name[0] != "." and it.is_file()])
+        return stamp_of_files([it.path for it in entries if it.name[0] != "." and it.is_file()])
     return {}
 
 
@@ -143,9 +143,9 @@ class Library:
         """A recording as it is now."""
         path, followed = self.recording_path(name), self._followed(name)
         with followed.lock:
-            stamp = of_folder(path)
+            stamp = stamp_of_folder(path)
             for shard in shard_folders(path):
-                stamp |= of_folder(shard)
+                stamp |= stamp_of_folder(shard)
             before = followed.snapshot
             if before is not None and before.stamp == stamp:
                 return before

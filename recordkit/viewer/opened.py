@@ -21,8 +21,7 @@ from recordkit.pictures.encoder import Frame
 from recordkit.reading.cameras import Camera, steps_and_end
 from recordkit.reading.episode import Episode
 from recordkit.replay.drawn import Drawing, DrawnCamera, viewpoints
-from recordkit.viewer import library as stamps
-from recordkit.viewer.library import Library
+from recordkit.viewer.library import Library, has_only_grown, stamp_of_files, stamp_of_folder
 
 _MOST_OPEN = 8
 
@@ -38,7 +37,7 @@ class Opened:
         # A camera decodes one picture after another, so one request uses it at a time.
         self.lock = threading.Lock()
         self._shard = episode._shard.path
-        self._stamp = stamps.of_folder(self._shard)
+        self._stamp = stamp_of_folder(self._shard)
         self._remarks: list[str] = []
         try:
             is_chosen = viewpoint and viewpoint in viewpoints(episode)
@@ -50,13 +49,13 @@ class Opened:
             self._remarks.append(
                 "Its clip is outside the folder being viewed: view its run, and not the recording."
             )
-        clips = stamps.of_files(clip.path for camera in self.stored for clip in camera.clips)
+        clips = stamp_of_files(clip.path for camera in self.stored for clip in camera.clips)
         # It differs whenever the page must load the episode anew.
         self.version = str(hash((episode.stored_steps, episode.end, *clips.items())))
 
     @property
     def is_intact(self) -> bool:
-        return stamps.has_only_grown(self._stamp, stamps.of_folder(self._shard))
+        return has_only_grown(self._stamp, stamp_of_folder(self._shard))
 
     @functools.cached_property
     def _drawn(self) -> tuple[list[Camera], str | None]:
@@ -196,7 +195,7 @@ def _compact(frame: Frame, side: int) -> tuple[bytes, bool]:
     return encoded.getvalue(), False
 
 
-def batch(camera: Camera, positions: Sequence[int], side: int) -> bytes:
+def picture_batch(camera: Camera, positions: Sequence[int], side: int) -> bytes:
     """The pictures of as many of the positions as one turn allows.
 
     First comes the length of a JSON list, then that list, and then the image files end to end.

@@ -24,9 +24,8 @@ from recordkit.reading.suggestions import completions, step_in_question
 from recordkit.replay.drawn import scene_page
 from recordkit.replay.scene import POLICY
 from recordkit.viewer import answers, clips, curves, logged, table
-from recordkit.viewer import opened as pictures
 from recordkit.viewer.library import Library
-from recordkit.viewer.opened import Opened, OpenEpisodes
+from recordkit.viewer.opened import Opened, OpenEpisodes, as_png, camera_of, picture_batch, reach
 
 _BINARY = "application/octet-stream"
 _MOST_VALUES = 1 << 25
@@ -198,22 +197,22 @@ class Routes:
     def frames(self, query: Query) -> Response:
         opened = self._open(query, fresh=bool(query.text("fresh")))
         positions = [min(_whole("at", it), opened.episode.stored_steps) for it in query.lines("at")]
-        with pictures.camera_of(opened, query.number("camera")) as camera:
-            found = pictures.batch(camera, positions, query.number("side"))
+        with camera_of(opened, query.number("camera")) as camera:
+            found = picture_batch(camera, positions, query.number("side"))
         return Response(found, media_type=_BINARY)
 
     def picture(self, query: Query) -> Any:
         """One picture, exactly."""
         opened = self._open(query)
         position = query.number("at", opened.episode.stored_steps)
-        with pictures.camera_of(opened, query.number("camera")) as camera:
-            if (reached := pictures.reach(camera, position)) < position:
+        with camera_of(opened, query.number("camera")) as camera:
+            if (reached := reach(camera, position)) < position:
                 return Response(encoding.as_json({"reached": reached}), 202)
             found = camera.picture(position)
         if found is None:
             return Response(status_code=204)
         headers = {"X-Step": str(found[1])}
-        return Response(pictures.as_png(found[0]), media_type="image/png", headers=headers)
+        return Response(as_png(found[0]), media_type="image/png", headers=headers)
 
     # Two episodes.
 

@@ -404,7 +404,7 @@ def test_offline_wandb_on_a_full_disk(tmp_path):
 def test_statistics_stay_within_wandbs_guidance(tmp_path, monkeypatch):
     now = [0.0]
     monkeypatch.setattr(
-        "recordkit.loggers.wandb.time", type("Clock", (), {"monotonic": lambda: now[0]})
+        "recordkit.loggers.thinning.time", type("Clock", (), {"monotonic": lambda: now[0]})
     )
     with offline(tmp_path) as logger:
         env = record(vector("NEXT_STEP", [2] * 16), logger, video=False, episodes=False)

@@ -82,11 +82,8 @@ def test_rolling_over_changes_no_episode(tmp_path, monkeypatch, options, mode):
 
 def test_a_shard_rolls_over_by_age_and_an_endless_episode_loses_no_step(tmp_path, monkeypatch):
     now = [0.0]
-    for module in ("rollover", "shards"):
-        monkeypatch.setattr(
-            f"recordkit.sinks.episodes.{module}.time",
-            type("Clock", (), {"monotonic": lambda: now[0]}),
-        )
+    clock = type("Clock", (), {"monotonic": lambda: now[0]})
+    monkeypatch.setattr("recordkit.sinks.episodes.shards.time", clock)
     env = RecordEpisodes(GymPainted(2), tmp_path / "short")
     for _ in range(3):
         env.reset(), env.step(0), env.dump()

@@ -12,7 +12,7 @@ from torchrl.record import CSVLogger as TorchRLLogger
 
 from recordkit import CSVLogger, TensorboardLogger, VideoRecorder, open_run
 from recordkit.analysis.charts import plot_scalars
-from recordkit.viewer import curves as long_curves
+from recordkit.viewer import curves
 from tests.support.browser import fetch, viewer
 from tests.support.page import (
     address,
@@ -221,17 +221,17 @@ def test_a_long_curve_is_read_once_and_again_only_if_it_is_edited(page, tmp_path
         page.goto(url)
         drawn(page, "loss")
         page.goto("about:blank")
-    assert long_curves.LongFile(path).unread_bytes == 0
+    assert curves.LongFile(path).unread_bytes == 0
 
     def highest():
-        (file := long_curves.LongFile(path)).catch_up()
+        (file := curves.LongFile(path)).catch_up()
         return file.attempts((0, 1e9), [])[0]["high"].max()
 
     path.write_bytes(path.read_bytes().replace(b"\n500,1.0", b"\n500,7.0"))
     assert highest() == 7
     with path.open("a") as file:
         file.write("100000,9.0\n")
-    assert long_curves.LongFile(path).unread_bytes == 11 and highest() == 9
+    assert curves.LongFile(path).unread_bytes == 11 and highest() == 9
 
 
 def test_a_long_curve_with_a_damaged_row_is_not_sampled_again_and_again(served, tmp_path):
