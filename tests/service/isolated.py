@@ -33,6 +33,7 @@ def run_isolated(source, folder):
             RAY_TMPDIR=home,
             RAY_ENABLE_WINDOWS_OR_OSX_CLUSTER="0",
             RAY_USAGE_STATS_ENABLED="0",
+            RAY_worker_niceness="0",  # At Ray's 15, its workers starve beside the other tests.
         )
 
 

@@ -57,12 +57,13 @@ def test_playback_loops_in_step_with_few_requests(page, url, root, painted):
     page.get_by_label("Speed", exact=True).select_option("2")
     page.click("text=Play")
     until(page, "seen.some(([step], index) => index && step < seen[index - 1][0])")
+    until(page, "seen.length > 20")  # A busy machine passes over more steps in each round.
     page.get_by_label("Loop").uncheck()
     page.get_by_label("Speed", exact=True).select_option("16")
     expect(page.get_by_role("button", name="Play")).to_be_visible()
     assert at(page, 200) == [(1, 0, 200)] * 3
     seen = page.evaluate("seen")
-    assert len(seen) > 20 and all(step == picture == value for step, picture, value in seen)
+    assert all(step == picture == value for step, picture, value in seen)
     for_steps = [
         each for each in requests if re.search(r"/(frames|numbers|texts|picture|values)\?", each)
     ]
