@@ -1,4 +1,4 @@
-"""What every logger is. Each logging call is checked and converted here, once."""
+"""The base class of every logger. Each logging call is checked and converted here, once."""
 
 from __future__ import annotations
 
@@ -24,9 +24,9 @@ from recordkit.runs.histogram import Histogram
 if TYPE_CHECKING:
     from recordkit.loggers.base import Logger
 
-# An exception that was being handled when a logger was made is no failure of that logger's run. It
-# lists such loggers' tokens in this attribute: a reference to it would keep its frames' tensors
-# alive, and its id may be given to a later exception.
+# An exception that was being handled when a logger was made is no failure of that logger's run.
+# The exception lists such loggers' tokens in this attribute. A logger cannot note the exception
+# instead: a reference would keep its frames' tensors alive, and its id may go to a later exception.
 _MADE_WHILE_HANDLED = "_recordkit_loggers"
 
 
@@ -38,9 +38,10 @@ class AnyLogger:
 
     # True on the ranks of a distributed job that leave the user's own calls to rank 0.
     _is_muted = False
-    _nones_seen: frozenset[str] = frozenset()
+    # The metrics that have been None, each of which gets one warning.
+    _warned_of_none: frozenset[str] = frozenset()
     _is_closed = False
-    # How its run has ended, from the moment that it begins to close.
+    # How the run has ended. It is set when the logger begins to close.
     _outcome: Outcome | None = None
 
     def __init__(self) -> None:
@@ -48,11 +49,13 @@ class AnyLogger:
         if (error := sys.exception()) is not None:
             vars(error).setdefault(_MADE_WHILE_HANDLED, []).append(self._token)
 
-    def _submit(self, record: records.Record) -> Any:
+    def _submit(self, record: records.Record) -> Path | None:
         """Log a record, and return where its file is kept, if it has one."""
         raise NotImplementedError
 
-    def log_scalar(self, name: str, value: float, step: int | None = None, **options: Any) -> None:
+    def log_scalar(
+        self, name: str, value: float, step: int | None = None, **options: object
+    ) -> None:
         """Log one real number.
 
         Args:
@@ -70,7 +73,7 @@ class AnyLogger:
         self._submit(tuple.__new__(records.Scalar, (name, value, values.as_step(step), options)))
 
     def log_metrics(
-        self, metrics: Any, step: int | None = None, *, keys_sep: str = "/", **options: Any
+        self, metrics: Any, step: int | None = None, *, keys_sep: str = "/", **options: object
     ) -> dict[str, Any]:
         """Log several values, and return them as a flat dict. If one is bad, none is logged.
 
@@ -81,15 +84,15 @@ class AnyLogger:
             keys_sep: what joins nested names.
             options: as for ``log_scalar``.
         """
-        flat, nones = as_metrics(metrics, keys_sep)
+        flat, none_names = as_metrics(metrics, keys_sep)
         self._submit(records.Metrics(flat, values.as_step(step), options))
-        if nones and (unseen := sorted(set(nones) - self._nones_seen)):
-            self._nones_seen = self._nones_seen.union(unseen)
-            warn(f"log_metrics leaves out {', '.join(map(repr, unseen))} whenever it is None.")
+        if none_names and (unwarned := sorted(set(none_names) - self._warned_of_none)):
+            self._warned_of_none = self._warned_of_none.union(unwarned)
+            warn(f"log_metrics leaves out {', '.join(map(repr, unwarned))} whenever it is None.")
         return self._as_logged(flat)
 
     def log_histogram(
-        self, name: str, data: Any, step: int | None = None, *, bins: Any = None, **options: Any
+        self, name: str, data: Any, step: int | None = None, *, bins: Any = None, **options: object
     ) -> None:
         """Log a histogram.
 
@@ -105,7 +108,7 @@ class AnyLogger:
         self._submit(records.Distribution(name, histogram, step, options, data, bins))
 
     def log_video(
-        self, name: str, video: Any, step: int | None = None, **options: Any
+        self, name: str, video: Any, step: int | None = None, **options: object
     ) -> Path | None:
         """Log a clip, and return where it is kept, or None if the logger does not say.
 
@@ -119,7 +122,7 @@ class AnyLogger:
         """
         name, step = values.as_name(name), values.as_step(step)
         with Footage(name, video) as footage:
-            return self._submit_file(records.Video(name, footage, step, options, options))
+            return self._submit(records.Video(name, footage, step, options, options))
 
     def log_image(self, name: str, image: Any, step: int | None = None) -> Path | None:
         """Log a picture as a PNG file, and return where it is kept.
@@ -130,7 +133,7 @@ class AnyLogger:
             step: by default the one after the highest so far under this name.
         """
         name, step = values.as_name(name), values.as_step(step)
-        return self._submit_file(records.Image(name, as_image(name, image), step))
+        return self._submit(records.Image(name, as_image(name, image), step))
 
     def log_array(self, name: str, array: Any, step: int | None = None) -> Path | None:
         """Keep an array whole, as a ``.npy`` file, and return where it is.
@@ -141,9 +144,9 @@ class AnyLogger:
             step: by default the one after the highest so far under this name.
         """
         name, step = values.as_name(name), values.as_step(step)
-        return self._submit_file(records.WholeArray(name, values.as_array(name, array), step))
+        return self._submit(records.WholeArray(name, values.as_array(name, array), step))
 
-    def log_str(self, name: str, value: str, step: int | None = None, **options: Any) -> None:
+    def log_str(self, name: str, value: str, step: int | None = None, **options: object) -> None:
         """Log a text.
 
         Args:
@@ -178,16 +181,14 @@ class AnyLogger:
 
         return self if prefix == "" else PrefixLogger(self, prefix)
 
-    def _submit_file(self, record: records.Record) -> Path | None:
-        path: Path | None = self._submit(record)
-        return path
-
     # Flushing and ending.
 
     def _sync(self, timeout: float | None) -> None:
+        """Do the work of ``flush``."""
         raise NotImplementedError
 
     def _finish(self, timeout: float | None) -> None:
+        """End the run, after the last flush. ``_outcome`` has been set."""
         raise NotImplementedError
 
     def _check_open(self) -> None:
@@ -196,7 +197,7 @@ class AnyLogger:
 
     @property
     def is_alive(self) -> bool:
-        """Whether it can still log: it has not been shut down."""
+        """Whether the logger can still log, because it has not been shut down."""
         return not self._is_closed
 
     def start(self) -> Self:
@@ -210,7 +211,7 @@ class AnyLogger:
         After ``timeout`` seconds it raises ``TimeoutError``, and the flush goes on by itself.
         """
         if not self._is_closed:
-            self._within(timeout, functools.partial(self._sync, timeout))
+            self._run_within(timeout, functools.partial(self._sync, timeout))
 
     def shutdown(self, timeout: float | None = None) -> None:
         """Collect what this process's recorders still hold, flush, and end the run.
@@ -226,27 +227,26 @@ class AnyLogger:
         return lifecycle.ending or lifecycle.outcome_of(error)
 
     def _end(self, timeout: float | None, outcome: Outcome) -> None:
+        def finish() -> None:
+            self._outcome = outcome
+            self._finish(timeout)
+
         def end() -> None:
             if self._is_closed:
                 return
             # Twice, because closing a recorder may put calls into a client's batch.
             closers = (feeder.close for _ in range(2) for feeder in feeders.of(self._token))
-            ends = (self.flush, functools.partial(self._finish_as, outcome, timeout))
             try:
-                run_all(itertools.chain(closers, ends))
+                run_all(itertools.chain(closers, (self.flush, finish)))
             finally:
                 self._is_closed = True
 
         try:
-            self._within(timeout, end)
+            self._run_within(timeout, end)
         finally:
             lifecycle.unregister(self)
 
-    def _finish_as(self, outcome: Outcome, timeout: float | None) -> None:
-        self._outcome = outcome
-        self._finish(timeout)
-
-    def _within(self, timeout: float | None, job: Job) -> None:
+    def _run_within(self, timeout: float | None, job: Job) -> None:
         if timeout is None:
             job()
             return
@@ -272,7 +272,7 @@ class AnyLogger:
     def __exit__(self, *exception: object) -> None:
         self.close()
 
-    def __deepcopy__(self, memo: dict[int, Any]) -> Self:
+    def __deepcopy__(self, memo: dict[int, object]) -> Self:
         return self
 
     def _at_exit(self) -> None:
@@ -286,7 +286,7 @@ class AnyLogger:
         """What a name or a tag is called in the run."""
         return name
 
-    def _as_logged(self, flat: dict[str, Any]) -> dict[str, Any]:
+    def _as_logged(self, flat: records.FlatMetrics) -> records.FlatMetrics:
         """The metrics under the names that they have in the run."""
         return flat
 
@@ -307,19 +307,20 @@ class AnyLogger:
         raise NotImplementedError
 
     def _tokens(self) -> Iterable[str]:
-        """Identifies the loggers whose shutdown ends this one."""
+        """The tokens that identify this logger and any that it passes records on to."""
         return (self._token,)
 
     def _class_names(self) -> list[str]:
-        return [kind.__name__ for kind in type(self).__mro__]
+        return [cls.__name__ for cls in type(self).__mro__]
 
     # For users of torchrl.record.
     @property
     def _logger_cls(self) -> type | None:
-        """TorchRL's ``isinstance`` checks look here, so we pass without importing torch."""
-        loggers = sys.modules.get("torchrl.record.loggers")
-        for name in self._class_names() if loggers else ():
-            found = getattr(loggers, name, None)
-            if isinstance(found, type) and issubclass(found, loggers.Logger):  # type: ignore[union-attr]
-                return found
+        """TorchRL's class of this name. Its ``isinstance`` checks look here, so ours pass them."""
+        if (loggers := sys.modules.get("torchrl.record.loggers")) is None:  # It would load torch.
+            return None
+        for name in self._class_names():
+            namesake = getattr(loggers, name, None)
+            if isinstance(namesake, type) and issubclass(namesake, loggers.Logger):
+                return namesake
         return getattr(loggers, "Logger", None)

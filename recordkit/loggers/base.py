@@ -11,7 +11,7 @@ import threading
 import time
 import weakref
 from collections.abc import Callable, Collection, Iterator, Mapping, Sequence
-from contextlib import contextmanager, nullcontext
+from contextlib import contextmanager
 from dataclasses import replace
 from pathlib import Path
 from typing import Any, Self
@@ -27,16 +27,16 @@ from recordkit.errors import ClosedError, InputError
 from recordkit.loggers import records
 from recordkit.loggers.any_logger import AnyLogger
 from recordkit.loggers.home import Home
-from recordkit.loggers.media import IGNORED_OPTIONS, VideoIntake
+from recordkit.loggers.media import IGNORED_OPTIONS, Options, VideoIntake
 from recordkit.loggers.records import Axes
-from recordkit.loggers.setup import IfExists, Nothing, ServiceSwitch, choose_run, is_reopening
+from recordkit.loggers.setup import IfExists, NullRun, ServiceSwitch, choose_run, is_reopening
 from recordkit.loggers.steps import Point, Steps
 from recordkit.pictures.clip import Clip, UsersClip
 from recordkit.pictures.encoder import checked_fps
 from recordkit.reading.folders import HPARAMS, STATE
 from recordkit.runs import status
 from recordkit.runs.experiments import Claim, Experiment, as_facts
-from recordkit.runs.folder import RunFolder, recording_folder, update_state
+from recordkit.runs.folder import RunFolder, read_json, recording_folder, update_state, write_json
 from recordkit.runs.histogram import Histogram
 from recordkit.runs.writers import Entry, Writer
 
@@ -71,9 +71,9 @@ class Logger(AnyLogger, metaclass=ServiceSwitch):
     _keeps_raw_video = False
     # Whether a copy in another process can write too. Few SDKs allow that.
     _is_portable = False
-    # Whether it takes a numbered folder while another such logger has the run open.
+    # Whether the logger takes a numbered folder while another exclusive one has the run open.
     _is_exclusive = False
-    # Its lease on the run, and whether it has begun to write under that.
+    # The logger's lease on the run, and whether it has begun to write under that lease.
     _writer: Writer | None = None
     _has_begun = False
 
@@ -106,18 +106,19 @@ class Logger(AnyLogger, metaclass=ServiceSwitch):
         self.exp_name, writer, self._is_resumed = choose_run(root, exp_name, if_exists, self._entry)
         self.run_dir, self._entry = writer.run, writer.entry
         self._open_folder()
-        self._hold(writer)
-        self._saved = self._folder.read_json(STATE)
-        self._default_steps.load(self._saved.get("steps", {}))
+        self._set_writer(writer)
+        self._run_state = read_json(self.run_dir / STATE)
+        self._default_steps.load(self._run_state.get("steps", {}))
         _loggers[self._token] = self
         is_restart = status.next_start(self.run_dir)[1] and self._may_restart
+        may_be_refused = if_exists is None and self._is_resumed
         try:
-            # In a run that exists it waits for its first value, so that a refusal leaves no trace.
+            # A logger that may be refused begins at its first value, so a refusal leaves no trace.
             # So does the logger of an env, which TorchRL may have built only to read its specs.
-            if (if_exists is not None or not self._is_resumed) and not self._made_for_recorders():
+            if not (may_be_refused or self._made_for_recorders()):
                 self._begin()
             if self._is_muted:
-                self.experiment = Nothing()
+                self.experiment = NullRun()
             elif (experiment := self._create_experiment()) is not None:
                 self.experiment = experiment
         except BaseException:
@@ -125,7 +126,7 @@ class Logger(AnyLogger, metaclass=ServiceSwitch):
             raise
         lifecycle.register(self, lifecycle.Stage.LOGGER)
         self._has_greeted = not (quiet or is_follower or os.environ.get("RECORDKIT_QUIET"))
-        # What its recorders have printed after that, which one of them need not repeat.
+        # What this logger's recorders have printed after the greeting, so that none repeats it.
         self._printed: set[str] = set()
         if self._has_greeted:
             verb = "Resuming the run in" if is_restart else "Logging to"
@@ -195,18 +196,18 @@ class Logger(AnyLogger, metaclass=ServiceSwitch):
 
     # Taking records.
 
-    def _submit(self, record: records.Record) -> Any:
+    def _submit(self, record: records.Record) -> Path | None:
         if self._is_closed or self._is_muted or not self._has_begun:
             with self._lock:
                 self._check_writable()
                 if self._is_muted:
                     return None
-                if not isinstance(record, records.Hparams):  # Those may yet be refused.
+                if not isinstance(record, records.Hparams):  # Hyperparameters may yet be refused.
                     self._begin()
-        result = _HANDLERS[type(record)](self, record)
+        path = _HANDLERS[type(record)](self, record)
         if self._inbox.has_news:
             self._inbox.deliver()
-        return result
+        return path
 
     def _take_scalar(self, record: records.Scalar) -> None:
         name, value, step, options = record
@@ -226,16 +227,16 @@ class Logger(AnyLogger, metaclass=ServiceSwitch):
             _refuse_unknown(options)
         scalars: Any = flat
         if not _NUMBERS.issuperset(map(type, flat.values())):
-            scalars = {name: it for name, it in flat.items() if not isinstance(it, Histogram)}
+            scalars = {name: flat[name] for name in flat if not isinstance(flat[name], Histogram)}
         if self._is_written_for_torchrl:
             for name, value in scalars.items():
                 self.log_scalar(name, value, step=step)
         elif scalars:
             self._log_scalars(scalars, step)
         if len(scalars) < len(flat):
-            for name, each in flat.items():
-                if isinstance(each, Histogram):
-                    self.log_histogram(name, each, step=step)
+            for name, metric in flat.items():
+                if isinstance(metric, Histogram):
+                    self.log_histogram(name, metric, step=step)
 
     @property
     def _is_written_for_torchrl(self) -> bool:
@@ -263,7 +264,12 @@ class Logger(AnyLogger, metaclass=ServiceSwitch):
             self._forward(self._send_series, record)
 
     def _send_series(self, series: records.Series) -> None:
-        self.write_scalars(points_of(series))
+        points = [
+            (name, float(column[row]), step)
+            for row, step in enumerate(series.steps)
+            for name, column in series.values.items()
+        ]
+        self.write_scalars(points)
 
     def _take_distribution(self, record: records.Distribution) -> None:
         _refuse_unknown(record.options)
@@ -323,8 +329,8 @@ class Logger(AnyLogger, metaclass=ServiceSwitch):
         as_json = json.loads(json.dumps(record.values))
         with self._lock:
             self._admit(Claim(as_facts(as_json), is_resume=self._is_copy), is_final=True)
-            merged = values.merged(self._folder.read_json(HPARAMS), as_json)
-            self._folder.write_json(HPARAMS, merged)
+            merged = values.merged(read_json(self.run_dir / HPARAMS), as_json)
+            write_json(self.run_dir / HPARAMS, merged)
             lines = (f"{key}: {value}" for key, value in sorted(record.values.items()))
             self._store_text("hparams", "\n".join(lines), None)
             self._forward(self.write_hparams, merged)
@@ -339,17 +345,23 @@ class Logger(AnyLogger, metaclass=ServiceSwitch):
             self._forward(self.write_recording, record.name, folder)
 
     @contextmanager
-    def _leaving_out(self, names: Collection[str]) -> Iterator[None]:
-        """Meanwhile, the scalars and histograms of these names are in the run folder already."""
-        with self._lock if names else nullcontext():
+    def _skipping_in_folder(self, names: Collection[str]) -> Iterator[None]:
+        """Within this block, pass these scalars and histograms to the backend only.
+
+        Another logger that shares the run folder has just written them there.
+        """
+        if not names:  # Another thread may be in such a block, whose names must stay.
+            yield
+            return
+        with self._lock:
             self._folder.written_already = names
             try:
                 yield
             finally:
                 self._folder.written_already = ()
 
-    def _forward(self, hook: Callable[..., object], *args: Any) -> None:
-        """Give the backend what the run folder has already."""
+    def _forward(self, hook: Callable[..., object], *args: object) -> None:
+        """Call a ``write_*`` hook, with what the run folder has already."""
         hook(*args)
 
     def _step_of(self, kind: str, name: str, step: int | None) -> int:
@@ -360,14 +372,14 @@ class Logger(AnyLogger, metaclass=ServiceSwitch):
             self._check_writable()
         return VideoIntake(self.run_dir / "videos", self._keeps_raw_video, self.video_fps)
 
-    # Its part in the run.
+    # The logger's part in the run.
 
     def _open_folder(self) -> None:
         self._folder = RunFolder(self.run_dir)
         self._default_steps = Steps(self._folder.next_steps, self._first_step, self._inbox)
 
     def _first_step(self, kind: str, name: str) -> int:
-        """Go on from the last row: the run may have been killed, or written by TorchRL."""
+        """The step after a name's last row. A killed run, or TorchRL's, has not saved it."""
         last = self._folder.last_step(kind, name) if self._is_resumed or self._is_copy else None
         return 0 if last is None else last + 1
 
@@ -379,41 +391,39 @@ class Logger(AnyLogger, metaclass=ServiceSwitch):
                 'service_backend="process", and give the workers logger.client().'
             )
 
-    def _hold(self, writer: Writer | None) -> None:
+    def _set_writer(self, writer: Writer | None) -> None:
         self._writer = self._folder.writer = self._default_steps.writer = writer
         self._has_begun = False
 
-    def _begin(self) -> None:
-        """It is about to write, for the first time or after it has left the run."""
+    def _begin(self) -> Writer:
+        """Join the run's writers, for the first time or after leaving, and return the lease."""
         with self._lock:
+            if (writer := self._writer) is None:
+                role = "copy" if self._is_copy else self._entry.role
+                writer = Writer(self.run_dir, replace(self._entry, id=Entry().id, role=role))
+                self._set_writer(writer)
             if not self._has_begun:
-                if self._writer is None:
-                    role = "copy" if self._is_copy else self._entry.role
-                    entry = replace(self._entry, id=Entry().id, role=role)
-                    self._hold(Writer(self.run_dir, entry))
-                assert self._writer is not None
-                status.begin(self._writer, self._may_restart)
+                status.begin(writer, self._may_restart)
                 self._has_begun, self._may_restart = True, False
+            return writer
 
     def _admit(self, claim: Claim, is_final: bool) -> None:
-        """Refuse another experiment than the run's. A final claim is noted, and begins to write."""
+        """Raise if the run holds another experiment. A final claim is also added to the run."""
         with self._lock:
             self._is_told_to_resume |= claim.is_resume and claim.tag is not None
             claim = claim._replace(is_resume=claim.is_resume or self._is_told_to_resume)
             experiment = Experiment(self.run_dir, self._token, self._made_at)
             experiment.check(claim, status.next_start(self.run_dir)[0])
             if is_final:
-                self._begin()
-                assert self._writer is not None
-                experiment.note(claim, self._writer.entry.start or 0)
+                experiment.note(claim, self._begin().entry.start or 0)
 
     def _leave(self, outcome: Outcome) -> None:
         if (writer := self._writer) is not None:
-            # Its copies in other processes may have begun a start, of which it is the owner.
+            # Copies in other processes may have begun a start, which needs this logger as owner.
             if self._may_restart and not self._is_copy and status.is_orphaned(self.run_dir):
                 self._may_restart = False
                 self._begin()
-            self._hold(None)
+            self._set_writer(None)
             status.leave(writer, outcome)
 
     def _release_until_reused(self) -> None:
@@ -436,18 +446,18 @@ class Logger(AnyLogger, metaclass=ServiceSwitch):
             run_all([self.flush_backend, self._folder.check, self._save_state, self._inbox.deliver])
 
     def _finish(self, timeout: float | None) -> None:
-        own = [] if self._is_muted or self._is_copy else [self.close_backend]
+        close_backend = [] if self._is_muted or self._is_copy else [self.close_backend]
         with self._lock:
             leave = functools.partial(self._leave, self._outcome or "finished")
-            run_all([*own, leave, self._inbox.deliver])
+            run_all([*close_backend, leave, self._inbox.deliver])
 
     def _save_state(self) -> None:
-        self._default_steps.tell()
+        self._default_steps.publish_highest()
         if self._has_begun and not self._is_copy and self.run_dir.exists():
             self._remember()
 
-    def _remember(self, **entries: Any) -> None:
-        """Save the default steps in the run folder, with entries such as the SDK's id."""
+    def _remember(self, **entries: object) -> None:
+        """Save the default steps in ``run.json``, with entries such as the SDK's id."""
 
         def changes(state: dict[str, Any]) -> dict[str, Any]:
             steps = dict(state.get("steps", {}))
@@ -455,7 +465,7 @@ class Logger(AnyLogger, metaclass=ServiceSwitch):
                 steps[name] = max(step, steps.get(name, step))
             return entries | {"steps": steps}
 
-        self._saved = self._saved | entries
+        self._run_state = self._run_state | entries
         self.run_dir.mkdir(parents=True, exist_ok=True)
         update_state(self.run_dir, changes)
 
@@ -488,18 +498,19 @@ class Logger(AnyLogger, metaclass=ServiceSwitch):
 
     def _after_fork(self) -> None:
         self._lock, self._is_copy = threading.RLock(), True
-        self._hold(None)
+        self._set_writer(None)
 
-    def __reduce__(self) -> tuple[Any, ...]:
+    def __reduce__(self) -> tuple[object, ...]:
         # The copy may be for a RayCollector's worker, which TorchRL kills with no clean-up.
         ray_collector.guard()
         kept = ["exp_name", "log_dir", "run_dir", "video_fps", "_token", "_is_closed", "_is_muted"]
         kept += ["_entry", "_may_restart", "_is_told_to_resume", "_made_at"]
-        local = ("_lock", "_inbox", "_folder", "_default_steps", "_writer", "_has_begun")
+        per_process = ["_lock", "_inbox", "_folder", "_default_steps", "_writer", "_has_begun"]
+        per_process += ["experiment"]
         state = {
             key: value
             for key, value in self.__dict__.items()
-            if key in kept or (self._is_portable and key not in local)
+            if key in kept or (self._is_portable and key not in per_process)
         }
         return _revive, (type(self), state)
 
@@ -507,7 +518,7 @@ class Logger(AnyLogger, metaclass=ServiceSwitch):
         return f"{type(self).__name__}({self.exp_name!r}, log_dir={self.log_dir!r})"
 
 
-_HANDLERS: dict[type, Callable[[Logger, Any], Any]] = {
+_HANDLERS: dict[type, Callable[[Logger, Any], Path | None]] = {
     records.Scalar: Logger._take_scalar,
     records.Metrics: Logger._take_metrics,
     records.Series: Logger._take_series,
@@ -521,15 +532,7 @@ _HANDLERS: dict[type, Callable[[Logger, Any], Any]] = {
 }
 
 
-def points_of(series: records.Series) -> list[Point]:
-    return [
-        (name, float(each[index]), step)
-        for index, step in enumerate(series.steps)
-        for name, each in series.values.items()
-    ]
-
-
-def _refuse_unknown(options: Mapping[str, Any]) -> None:
+def _refuse_unknown(options: Options) -> None:
     if unknown := options.keys() - IGNORED_OPTIONS:
         raise TypeError(f"Unknown argument(s): {', '.join(sorted(unknown))}.")
 
@@ -541,11 +544,11 @@ def take_options(kwargs: dict[str, Any]) -> dict[str, Any]:
     }
 
 
-def _revive(kind: type[Logger], state: dict[str, Any]) -> Logger:
-    """In one process there is one logger, however often it is pickled."""
+def _revive(cls: type[Logger], state: dict[str, Any]) -> Logger:
+    """Unpickle a logger. A process has one object for each logger, however often it is sent."""
     logger = _loggers.get(state["_token"])
     if logger is None:
-        logger = _loggers[state["_token"]] = object.__new__(kind)
+        logger = _loggers[state["_token"]] = object.__new__(cls)
         logger.__dict__.update(state, _lock=threading.RLock(), _inbox=Inbox(), _is_copy=True)
         logger._open_folder()
         lifecycle.register(logger, lifecycle.Stage.LOGGER)

@@ -1,4 +1,4 @@
-"""The terminal."""
+"""A logger that prints to the terminal."""
 
 from __future__ import annotations
 
@@ -44,7 +44,7 @@ class ConsoleLogger(Logger):
             options["if_exists"] = options.get("if_exists") or "new"
         super().__init__(exp_name, log_dir, **options)
 
-    def _table(self, heading: str, rows: list[tuple[str, str]]) -> None:
+    def _print_table(self, heading: str, rows: list[tuple[str, str]]) -> None:
         rows = [(printable(name), printable(value)) for name, value in rows]
         if self._console.is_terminal:
             table = Table(heading, "", box=box.SIMPLE_HEAD, pad_edge=False)
@@ -60,22 +60,23 @@ class ConsoleLogger(Logger):
     def write_scalars(self, points: list[Point]) -> None:
         by_step: dict[int, list[tuple[str, str]]] = {}
         for name, value, step in points:
-            by_step.setdefault(step, []).append((name, _number(value)))
+            by_step.setdefault(step, []).append((name, _rounded(value)))
         for step, rows in by_step.items():
-            self._table(f"step {step}", rows)
+            self._print_table(f"step {step}", rows)
 
     def write_histogram(self, name: str, histogram: Histogram, step: int) -> None:
-        self._table(f"step {step}", [(name, repr(histogram))])
+        self._print_table(f"step {step}", [(name, repr(histogram))])
 
     def write_file(self, kind: str, name: str, path: Path, step: int) -> None:
-        self._table(f"step {step}", [(name, str(path))])
+        self._print_table(f"step {step}", [(name, str(path))])
 
     def write_text(self, name: str, text: str, step: int) -> None:
-        self._table(f"step {step}", [(name, text)])
+        self._print_table(f"step {step}", [(name, text)])
 
     def write_hparams(self, hparams: dict[str, Any]) -> None:
-        self._table("hparams", [(name, str(each)) for name, each in flatten(hparams, "/").items()])
+        rows = [(name, str(value)) for name, value in flatten(hparams, "/").items()]
+        self._print_table("hparams", rows)
 
 
-def _number(value: float) -> str:
+def _rounded(value: float) -> str:
     return f"{value:.0f}" if value.is_integer() and abs(value) < 1e15 else f"{value:.6g}"

@@ -1,4 +1,4 @@
-"""The embedded default: plain files in TorchRL's layout."""
+"""The default backend, which needs no SDK: plain files in TorchRL's layout."""
 
 from __future__ import annotations
 
@@ -58,7 +58,7 @@ class CSVLogger(Logger):
         return CSVExperiment(self)
 
     def write_scalars(self, points: list[Point]) -> None:
-        """The run folder has them already."""
+        """Do nothing, since the run folder has the points already."""
 
     def _send_series(self, series: records.Series) -> None:
         if type(self).write_scalars is not CSVLogger.write_scalars:
@@ -83,20 +83,15 @@ class CSVLogger(Logger):
         for path in sorted(self.run_dir.rglob("*")):
             print(path.relative_to(self.run_dir))
 
-    def __reduce__(self) -> tuple[Any, ...]:
-        revive, (kind, state) = super().__reduce__()
-        state.pop("experiment", None)
-        return revive, (kind, state)
-
 
 class FolderLogger(CSVLogger):
-    """The logger that recorders make of a folder. It leaves the run with the last of them.
+    """The logger of recorders that were given a folder. It leaves the run when the last closes.
 
-    It writes on every rank, since only recorders have it.
+    It writes on every rank, since only recorders log to it.
     """
 
-    # The muted logger that it writes for, if any. That one admits its recorders, and ends them.
-    _muted: AnyLogger | None = None
+    # The muted logger that this one stands in for, which admits the recorders and closes them.
+    _muted_logger: AnyLogger | None = None
 
     def _made_for_recorders(self) -> Logger:
         return self
@@ -106,10 +101,10 @@ class FolderLogger(CSVLogger):
             super()._save_state()
 
     def _tokens(self) -> Iterable[str]:
-        return (self._token, *(self._muted._tokens() if self._muted else ()))
+        return (self._token, *(self._muted_logger._tokens() if self._muted_logger else ()))
 
     def _admit(self, claim: Claim, is_final: bool) -> None:
-        if self._muted is None or (admit := self._muted._home().admit) is None:
+        if self._muted_logger is None or (admit := self._muted_logger._home().admit) is None:
             super()._admit(claim, is_final)
         else:
             admit(claim, is_final)
@@ -135,13 +130,13 @@ def logger_for(
 
 
 def _stand_in(muted: AnyLogger, folder: Path) -> AnyLogger:
-    """Above rank 0, recorders write into the run folder, whatever the logger's backend."""
+    """A logger by which recorders above rank 0 write into a muted logger's run folder."""
     intake = muted._video_intake() or RAW_INTAKE
     video_format = getattr(muted, "video_format", "memmap" if intake.is_raw else "mp4")
     with reopening([(folder.name, folder)]):
         logger = FolderLogger(folder.name, folder.parent, video_format, intake.fps)
-    logger._muted = muted
-    prefixed: AnyLogger = logger.with_prefix(muted._full_name("x")[:-1])
+    logger._muted_logger = muted
+    prefixed: AnyLogger = logger.with_prefix(muted._full_name("x").removesuffix("x"))
     return prefixed
 
 
@@ -157,7 +152,7 @@ class CSVExperiment:
         self._logger.log_scalar(name, value, global_step)
 
     def add_video(
-        self, tag: str, vid_tensor: Any, global_step: int | None = None, **kwargs: Any
+        self, tag: str, vid_tensor: object, global_step: int | None = None, **kwargs: object
     ) -> None:
         self._logger.log_video(tag, vid_tensor, global_step, **kwargs)
 

@@ -1,4 +1,4 @@
-"""Keeps track of what feeds each logger, so that it is closed first and loses nothing."""
+"""Keeps track of what feeds each logger, so that the feeders close first and lose nothing."""
 
 from __future__ import annotations
 
@@ -26,19 +26,19 @@ _feeders: dict[str, weakref.WeakSet[Feeder]] = defaultdict(weakref.WeakSet)
 def attach(logger: AnyLogger, feeder: Feeder) -> None:
     for token in logger._tokens():
         attach_to(token, feeder)
-    if (own := logger._made_for_recorders()) is not None:
-        lifecycle.register(own, lifecycle.Stage.LOGGER)
-        own._begin()
+    if (implicit := logger._made_for_recorders()) is not None:
+        lifecycle.register(implicit, lifecycle.Stage.LOGGER)
+        implicit._begin()
 
 
 def detach(logger: AnyLogger, feeder: Feeder) -> None:
-    """A logger that was made for recorders lets go of its files with the last of them."""
+    """Forget a feeder. A logger that was made for recorders leaves its run with the last one."""
     for token in logger._tokens():
         _feeders[token].discard(feeder)
         if not _feeders[token]:
             del _feeders[token]
-            if (own := logger._made_for_recorders()) is not None and own._token == token:
-                own._release_until_reused()
+            if (implicit := logger._made_for_recorders()) is not None and implicit._token == token:
+                implicit._release_until_reused()
 
 
 def attach_to(token: str, feeder: Feeder) -> None:
@@ -50,5 +50,5 @@ def of(token: str) -> list[Feeder]:
 
 
 def commit(tokens: Iterable[str]) -> None:
-    found = {id(feeder): feeder for token in tokens for feeder in of(token)}
-    run_all(feeder.commit for feeder in found.values() if hasattr(feeder, "commit"))
+    distinct = dict.fromkeys(feeder for token in tokens for feeder in of(token))
+    run_all(feeder.commit for feeder in distinct if hasattr(feeder, "commit"))

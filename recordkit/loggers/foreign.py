@@ -21,43 +21,44 @@ from recordkit.loggers.media import RAW_INTAKE, VideoIntake
 class _LogsScalars(Protocol):
     """Another library's logger that takes scalars."""
 
-    def log_scalar(self, name: str, value: float, step: Any) -> Any: ...
+    def log_scalar(self, name: str, value: float, step: Any) -> object: ...
 
 
 class _LogsVideo(Protocol):
     """Another library's logger that takes clips."""
 
-    def log_video(self, name: str, video: Any, step: Any) -> Any: ...
+    def log_video(self, name: str, video: Any, step: Any) -> object: ...
 
 
 LoggerLike = AnyLogger | _LogsScalars | _LogsVideo
 LoggerOrFolder = LoggerLike | str | os.PathLike[str]
 
 _steps_lock = threading.Lock()
+# By a logger's id and a name: the steps at which it has been given a clip.
 _steps_used: dict[int, dict[str, set[int]]] = {}
 
 
 def adapted(logger: object) -> AnyLogger:
-    """What takes records for a logger: itself, unless its own ``log_*`` methods must be called."""
+    """The logger itself if it takes records, or else an adapter that calls its ``log_*``."""
     if isinstance(logger, AnyLogger) and not _overridden(logger):
         return logger
     return Foreign(logger)
 
 
 def as_client(logger: object, method: str) -> AnyLogger:
-    """What a recorder logs to, if it has the method that the recorder needs."""
+    """What a recorder should log to. Raises if the logger lacks the method that it needs."""
     if callable(client := getattr(logger, "client", None)):
         logger = client()
-    if not (found := adapted(logger))._offers(method):
+    if not (target := adapted(logger))._offers(method):
         raise InputError(
             f"Expected a logger, such as CSVLogger('name'), but {logger!r} has no {method} method."
         )
-    return found
+    return target
 
 
 def _overridden(logger: AnyLogger) -> set[str]:
-    kind, methods = type(logger), records.METHODS.values()
-    return {name for name in methods if getattr(kind, name) is not getattr(AnyLogger, name)}
+    cls, methods = type(logger), records.METHODS.values()
+    return {name for name in methods if getattr(cls, name) is not getattr(AnyLogger, name)}
 
 
 class Foreign(AnyLogger):
@@ -66,16 +67,16 @@ class Foreign(AnyLogger):
     def __init__(self, logger: object) -> None:
         self._logger: Any = logger
         self._ours = logger if isinstance(logger, AnyLogger) else None
-        # The calls that a subclass of ours has left as they were, and so takes as records.
+        # The methods that a subclass of ours has not overridden. Their records pass unchanged.
         self._inherited: set[str] = set()
         if self._ours is not None:
             self._inherited = set(records.METHODS.values()) - _overridden(self._ours)
             self._is_muted = self._ours._is_muted
 
-    def _submit(self, record: records.Record) -> Any:
+    def _submit(self, record: records.Record) -> Path | None:
         logger, method = self._logger, records.METHODS[type(record)]
-        if method in self._inherited:
-            return logger._submit(record)
+        if self._ours is not None and method in self._inherited:
+            return self._ours._submit(record)
         result = None
         match record:
             case records.Series():
@@ -84,15 +85,15 @@ class Foreign(AnyLogger):
             case records.Metrics(values, step, options) if hasattr(logger, method):
                 logger.log_metrics(values, step=step, **options)
             case records.Metrics(values, step, _):
-                for name, each in values.items():
-                    logger.log_scalar(name, each, step=step)
+                for name, metric in values.items():
+                    logger.log_scalar(name, metric, step=step)
             case records.Scalar(name, value, step, options) | records.Text(
                 name, value, step, options
             ):
                 getattr(logger, method)(name, value, step=step, **options)
             case records.Distribution(name, _, step, options, data, bins):
-                given = {} if bins is None else {"bins": bins}
-                logger.log_histogram(name, data, step=step, **given, **options)
+                bins_option = {} if bins is None else {"bins": bins}
+                logger.log_histogram(name, data, step=step, **bins_option, **options)
             case records.Video():
                 result = self._log_tensor(record)
             case records.Image(name, array, step) | records.WholeArray(name, array, step):
@@ -101,16 +102,16 @@ class Foreign(AnyLogger):
                 getattr(logger, method)(*record)
         return Path(result) if isinstance(result, str | os.PathLike) else None
 
-    def _log_tensor(self, record: records.Video) -> Any:
+    def _log_tensor(self, record: records.Video) -> object:
         import torch
 
         video = torch.from_numpy(record.footage.clip(RAW_INTAKE, {})._as_logged())
-        name, step = _unused(self._logger, record.name, record.step)
-        return self._logger.log_video(name=name, video=video, step=step, **record.their_options)
+        name, step = _unused_name_and_step(self._logger, record.name, record.step)
+        return self._logger.log_video(name=name, video=video, step=step, **record.foreign_options)
 
     def _offers(self, method: str) -> bool:
-        enough = (method, "log_scalar") if method == "log_metrics" else (method,)
-        return any(callable(getattr(self._logger, each, None)) for each in enough)
+        sufficient = (method, "log_scalar") if method == "log_metrics" else (method,)
+        return any(callable(getattr(self._logger, name, None)) for name in sufficient)
 
     def _video_intake(self) -> VideoIntake | None:
         return self._ours._video_intake() if self._ours and "log_video" in self._inherited else None
@@ -128,17 +129,19 @@ class Foreign(AnyLogger):
 
 
 def run_dir_of(logger: object) -> Path | None:
+    """The local folder of any library's logger, if its attributes show one."""
     if folder := getattr(logger, "run_dir", None):
         return Path(folder)
     if isinstance(folder := getattr(getattr(logger, "experiment", None), "log_dir", None), str):
         return Path(folder).absolute()
     folder, name = getattr(logger, "log_dir", None), getattr(logger, "exp_name", None)
-    is_local = isinstance(folder, str | os.PathLike) and "://" not in str(folder)
-    return Path(folder, name).absolute() if is_local and isinstance(name, str) else None  # type: ignore[arg-type]
+    if isinstance(folder, str | os.PathLike) and isinstance(name, str) and "://" not in str(folder):
+        return Path(folder, name).absolute()
+    return None
 
 
-def _unused(logger: object, name: str, step: int | None) -> tuple[str, int]:
-    """Other loggers overwrite a clip that has the same name and step, so never repeat the pair."""
+def _unused_name_and_step(logger: object, name: str, step: int | None) -> tuple[str, int]:
+    """A name and step for a clip. Other libraries overwrite a clip if that pair is repeated."""
     with _steps_lock:
         used = _steps_used.get(id(logger))
         if used is None:
@@ -148,6 +151,6 @@ def _unused(logger: object, name: str, step: int | None) -> tuple[str, int]:
         if step is None:
             step = max(used[name], default=-1) + 1
         names = itertools.chain([name], (f"{name}_{count}" for count in itertools.count(2)))
-        name = next(each for each in names if step not in used[each])
+        name = next(candidate for candidate in names if step not in used[candidate])
         used[name].add(step)
     return name, step

@@ -20,14 +20,14 @@ from recordkit.runs.writers import Roll
 from recordkit.store.files import Files, Folder
 from recordkit.store.shard import Shard
 
-# Given a claim and whether it is final, it refuses another experiment than the run's.
+# Takes a claim and whether that is final, and raises if the run holds another experiment.
 Admit = Callable[[Claim, bool], None]
 
 
 class Home:
     """The run folder that recorders write into. ``path`` is None if a logger has none.
 
-    ``admit`` is its logger's. Another library's has none, and every recorder then counts from 0.
+    ``admit`` is None for another library's logger, whose recorders each count from 0.
     """
 
     def __init__(self, path: Path | None, admit: Admit | None = None) -> None:
@@ -52,17 +52,18 @@ class Home:
         return counts.join(self.path, tag, start_step, partial(self._end_of_data, tag))
 
     def _end_of_data(self, tag: str) -> Origin | None:
-        """For a run from before counts were kept, or one that was copied without them."""
-        run, found = self._folder(), []
+        """Where a tag's data ends, for a run that is older than counts or was copied without."""
+        run, ends = self._folder(), []
         if step := RunFolder(run).last_step("scalars", f"{tag}/return"):
-            found.append(Origin(step))
+            ends.append(Origin(step))
         with suppress(FileNotFoundError, FormatError):
             for folder in shard_folders(self.recording(tag)):
-                found += _end_of_shard(Shard(folder))
-        steps, numbers = [it.step for it in found], [it.number for it in found]
-        return Origin(max(steps), max(numbers)) if found else None
+                ends += _end_of_shard(Shard(folder))
+        steps, numbers = [end.step for end in ends], [end.number for end in ends]
+        return Origin(max(steps), max(numbers)) if ends else None
 
     def latest(self) -> int:
+        """The highest step that any logger or recorder of the run has reached."""
         if self.path is None or self.admit is None:
             return counts.latest_in_process(self.path)
         self._roll = self._roll or Roll(self.path)

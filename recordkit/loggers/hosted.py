@@ -15,8 +15,8 @@ from recordkit.loggers.steps import Point
 from recordkit.runs.experiments import Claim, as_facts
 
 
-def restricted(name: str, forbidden: str, limit: int) -> str:
-    """The name if the SDK allows it; else a legible one that no other name maps to."""
+def legal_name(name: str, forbidden: str, limit: int) -> str:
+    """``name`` if an SDK's pattern and length allow it, or else a legible, unique substitute."""
     parts = [re.sub(forbidden, "_", part) for part in name.split("/") if part.strip(". ")]
     allowed = "/".join(parts)[:limit].rstrip("/")
     if allowed == name:
@@ -25,10 +25,10 @@ def restricted(name: str, forbidden: str, limit: int) -> str:
     return f"{allowed[: limit - 9]}-{digest}"
 
 
-def rows_of(points: list[Point]) -> list[tuple[dict[str, Any], int]]:
+def rows_of(points: list[Point]) -> list[tuple[dict[str, float], int]]:
     """The points as ``(values by name, step)``, for an SDK that takes a row at a time."""
-    rows: list[tuple[dict[str, Any], int]] = []
-    latest: dict[int, dict[str, Any]] = {}
+    rows: list[tuple[dict[str, float], int]] = []
+    latest: dict[int, dict[str, float]] = {}
     for name, value, step in points:
         # Episodes that end at one step repeat their names, so each of them gets a row.
         if step not in latest or name in latest[step]:
@@ -44,7 +44,7 @@ def public_address(address: str) -> str:
 
 
 def with_public_config(options: dict[str, Any]) -> dict[str, Any]:
-    """Options for an SDK's ``init``, whose ``config`` is hyperparameters like any other."""
+    """The options for an SDK's ``init``, with the secrets in their ``config`` hidden."""
     config = options.get("config")
     if isinstance(config, argparse.Namespace):
         config = vars(config)
@@ -52,7 +52,7 @@ def with_public_config(options: dict[str, Any]) -> dict[str, Any]:
 
 
 def reason_of(error: BaseException) -> str:
-    """What an SDK's error says, fit to be shown and saved: it may quote an address."""
+    """An SDK's error as a short text, without the secrets of any address that it quotes."""
     return f"{without_secrets(f'{type(error).__name__}: {error}'):.300}"
 
 
@@ -74,25 +74,25 @@ class Hosted(Logger):
 
     id: str | None = None
 
-    def _admit_config(self, options: Mapping[str, Any]) -> None:
+    def _admit_config(self, options: Mapping[str, object]) -> None:
         """Refuse another experiment's ``config``, before the SDK can change its run."""
         if isinstance(config := options.get("config"), Mapping):
             self._admit(Claim(as_facts(config)), is_final=True)
 
-    def _remember_backend(self, kind: str, **options: Any) -> None:
+    def _remember_backend(self, kind: str, **options: object) -> None:
         """Save what ``recordkit sync`` needs to know. ``options`` must hold no secret."""
         backend = {"type": kind, "options": options}
-        self._remember(name=self.exp_name, backend=backend, gap=gap_of(self._saved), ended=None)
+        self._remember(name=self.exp_name, backend=backend, gap=gap_of(self._run_state), ended=None)
 
     def _finish(self, timeout: float | None) -> None:
-        """``ended`` is saved apart from ``status``, which a later logger may change."""
+        """Also save the outcome as ``ended``, since a later logger may change ``status``."""
         try:
             super()._finish(timeout)
         finally:
             if self.run_dir.exists() and not (self._is_muted or self._is_copy):
                 self._remember(ended=self._outcome)
 
-    def _forward(self, hook: Callable[..., object], *args: Any) -> None:
+    def _forward(self, hook: Callable[..., object], *args: object) -> None:
         try:
             hook(*args)
         except Exception as error:
@@ -103,13 +103,13 @@ class Hosted(Logger):
             )
 
     def _report_gap(self, reason: str, warning: str) -> None:
-        """Something will never reach the server, so ``sync`` must not say that everything has."""
+        """Warn that something will never reach the server, and save that for ``sync`` to say."""
         self._inbox.warn_once(reason, warning)
-        if self._saved.get("gap") != reason:
+        if self._run_state.get("gap") != reason:
             self._remember(gap=reason)
 
     def _report_replaced(self, former: str, why: str) -> None:
-        self._remember(former_ids=[*self._saved.get("former_ids", ()), former])
+        self._remember(former_ids=[*self._run_state.get("former_ids", ()), former])
         self._report_gap(
             f"the earlier values went to the run {former}",
             f"The run {former} {why}, so logging goes on in a new one.",
@@ -120,7 +120,7 @@ class Hosted(Logger):
 
     def _load_checkpoint_state(self, state_dict: Mapping[str, Any]) -> None:
         saved = state_dict.get("id")
-        if saved and self.id and saved not in (self.id, *self._saved.get("former_ids", ())):
+        if saved and self.id and saved not in (self.id, *self._run_state.get("former_ids", ())):
             raise InputError(
                 f"The checkpoint is from run {saved!r}, but this logger writes to {self.id!r}. "
                 "Resume it with get_logger(..., state_dict=state)."

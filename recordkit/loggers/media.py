@@ -31,8 +31,10 @@ from recordkit.pictures.encoder import ENCODING_OPTIONS, Encoding, Frame, check_
 from recordkit.pictures.layout import CHANNELS, colour_layout
 from recordkit.pictures.pixels import to_bytes, white_of
 
+# A logging call's other keyword arguments: how to encode a clip, or what another library takes.
+Options = dict[str, object]
 # For users of torchrl.record.
-# Its backends each take some of these options. Here they would change nothing.
+# TorchRL's backends each take some of these options. Here they would change nothing.
 IGNORED_OPTIONS = frozenset({"commit", "override_global_step", "format", "walltime"})
 
 
@@ -59,28 +61,28 @@ class Footage(ExitStack):
     Each kind of file is made once, however many outputs want it, and is removed on exit.
     """
 
-    def __init__(self, name: str, video: Any) -> None:
+    def __init__(self, name: str, video: object) -> None:
         super().__init__()
         self._name, self._video = name, video
         self._clips: dict[tuple[bool, bool], Clip] = {}
 
-    def clip(self, intake: VideoIntake, options: dict[str, Any]) -> Clip:
-        kind = (intake.is_raw, bool(options))
-        if kind not in self._clips:
-            made = _as_clip(self._name, self._video, intake, options)
-            self._clips[kind] = self.enter_context(made)
-        return self._clips[kind]
+    def clip(self, intake: VideoIntake, options: Options) -> Clip:
+        key = (intake.is_raw, bool(options))
+        if key not in self._clips:
+            conversion = _as_clip(self._name, self._video, intake, options)
+            self._clips[key] = self.enter_context(conversion)
+        return self._clips[key]
 
-    def __reduce__(self) -> tuple[Any, ...]:
+    def __reduce__(self) -> tuple[object, ...]:
         return Footage, (self._name, self._video)
 
 
 @contextmanager
-def _as_clip(name: str, video: Any, intake: VideoIntake, options: dict[str, Any]) -> Iterator[Clip]:
+def _as_clip(name: str, video: Any, intake: VideoIntake, options: Options) -> Iterator[Clip]:
     """The video as a file of the kind that the logger takes, converted only if it must be."""
     options = {key: value for key, value in options.items() if key not in IGNORED_OPTIONS}
-    rate, fps = options.pop("fps", None), intake.fps
-    rate = None if rate is None else checked_fps("fps", rate)
+    asked_fps, fps = options.pop("fps", None), intake.fps
+    asked_fps = None if asked_fps is None else checked_fps("fps", asked_fps)
     encoding = Encoding.of(options)
     if unknown := options.keys() - ENCODING_OPTIONS:
         raise TypeError(f"Unknown log_video argument(s): {', '.join(sorted(unknown))}.")
@@ -104,18 +106,18 @@ def _as_clip(name: str, video: Any, intake: VideoIntake, options: dict[str, Any]
     elif isinstance(video, Iterator):
         raise InputError(f"The video {name!r} is an iterator. Pass a list, or the episode itself.")
     elif hasattr(video, "iter_frames"):
-        fps = rate or getattr(video, "fps", None) or fps or DEFAULT_FPS
+        fps = asked_fps or getattr(video, "fps", None) or fps or DEFAULT_FPS
         frames = (frame[..., :3] for frame in video.iter_frames(fps=fps, dtype="uint8"))
     else:
         frames = _array_frames(name, as_array(name, video), intake.is_raw)
     with scratch_clip(intake.spool, name, suffix) as scratch:
-        clip = Clip(scratch, rate or fps or DEFAULT_FPS)
+        clip = Clip(scratch, asked_fps or fps or DEFAULT_FPS)
         clip.info.update(info | write_clip(scratch, frames, clip.fps, encoding).info)
         yield clip
 
 
 def _array_frames(name: str, video: Array, is_raw: bool) -> Iterator[Frame]:
-    """``[N, T, C, H, W]`` as in TorchRL, or without N, or channels last. N becomes a grid."""
+    """The frames of ``[N, T, C, H, W]``, with N as a grid. N may be missing, and C may be last."""
     shape = list(video.shape)
     if video.ndim == 3 and shape[-1] not in CHANNELS:
         video = video[:, None]
@@ -123,8 +125,8 @@ def _array_frames(name: str, video: Array, is_raw: bool) -> Iterator[Frame]:
         video = video[None]
     if video.ndim == 5:
         # In a tiny frame either end may be the colours, and then TorchRL's order holds.
-        in_doubt = "CHW" if video.shape[2] < 4 else "HWC"
-        if (colour_layout(video.shape[2:]) or in_doubt) == "CHW":
+        fallback = "CHW" if video.shape[2] < 4 else "HWC"
+        if (colour_layout(video.shape[2:]) or fallback) == "CHW":
             video = video.transpose(0, 1, 3, 4, 2)
     if video.ndim != 5 or video.shape[-1] not in CHANNELS or not video.size:
         raise InputError(
@@ -137,7 +139,7 @@ def _array_frames(name: str, video: Array, is_raw: bool) -> Iterator[Frame]:
     sides = math.ceil(count / columns) * height, columns * width
     if not is_raw:
         check_sides(*sides)
-    white = _white(name, video)
+    white = _white_level(name, video)
     for frames in video.swapaxes(0, 1):
         grid = np.zeros((*sides, channels), np.uint8)
         for index, frame in enumerate(frames):
@@ -146,7 +148,7 @@ def _array_frames(name: str, video: Array, is_raw: bool) -> Iterator[Frame]:
         yield grid
 
 
-def _white(name: str, pixels: Array) -> int:
+def _white_level(name: str, pixels: Array) -> int:
     if pixels.dtype == np.uint8:
         return 255
     low, high = float(np.fmin.reduce(pixels, None)), float(np.fmax.reduce(pixels, None))
@@ -158,7 +160,7 @@ def _white(name: str, pixels: Array) -> int:
 
 
 def as_image(name: str, image: Any) -> Frame:
-    """``[H, W, 3 or 4]`` from an array in either channel order, or a matplotlib figure."""
+    """The ``[H, W, 3 or 4]`` bytes of an HW, HWC or CHW array, a Pillow image or a figure."""
     if is_instance(image, "matplotlib.figure", "Figure"):
         from PIL import Image
 
@@ -175,5 +177,5 @@ def as_image(name: str, image: Any) -> Frame:
         pixels = pixels.transpose(1, 2, 0)
     if pixels.ndim != 3 or pixels.shape[-1] not in CHANNELS or not pixels.size:
         raise InputError(f"The image {name!r} has shape {shape}; it must be HW, HWC or CHW.")
-    pixels = to_bytes(pixels, 0, _white(name, pixels))
+    pixels = to_bytes(pixels, 0, _white_level(name, pixels))
     return pixels.repeat(3, -1) if pixels.shape[-1] == 1 else pixels

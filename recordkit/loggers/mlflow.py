@@ -1,7 +1,8 @@
-"""MLflow."""
+"""The backend for MLflow."""
 
 from __future__ import annotations
 
+import functools
 import io
 import os
 import re
@@ -21,18 +22,22 @@ from recordkit._base.names import publish, safe_stem, shell_command
 from recordkit._base.secrets import without_secrets
 from recordkit._base.values import flatten
 from recordkit.errors import require
-from recordkit.loggers import outbox
-from recordkit.loggers.hosted import Hosted, public_address, reason_of, restricted
+from recordkit.loggers.hosted import Hosted, legal_name, public_address, reason_of
 from recordkit.loggers.outbox import Outbox
 from recordkit.loggers.steps import Point
 from recordkit.reading.folders import INDEX
 from recordkit.runs.histogram import Histogram
 
-_BATCH = 1000
+_POINTS_PER_BATCH = 1000
 _CHECK_SECONDS = 5
 _REFUSALS = ("INVALID_PARAMETER_VALUE", "RESOURCE_DOES_NOT_EXIST")
-# One letter before the colon is a drive.
-_SERVICE = re.compile(r"[A-Za-z][\w+.-]+:|databricks(-uc)?$")
+# A scheme has at least two letters: one letter before the colon is a Windows drive.
+_SERVER_URI = re.compile(r"[A-Za-z][\w+.-]+:|databricks(-uc)?$")
+
+
+@functools.cache
+def _key(name: str) -> str:
+    return legal_name(name, r"[^\w .-]|^\.\.", 240)
 
 
 class MLFlowLogger(Hosted):
@@ -75,16 +80,15 @@ class MLFlowLogger(Hosted):
         self._database_folder = None
         if uri.startswith("sqlite:///"):
             self._database_folder = Path(uri.removeprefix("sqlite:///")).absolute().parent
-        elif not _SERVICE.match(uri):
+        elif not _SERVER_URI.match(uri):
             self._database_folder = Path(uri).expanduser().absolute()
             uri = f"sqlite:///{(self._database_folder / 'mlflow.db').as_posix()}"
         self.tracking_uri = uri
         self._experiment_name = exp_name
         self._tags = without_secrets({key: str(value) for key, value in (tags or {}).items()})
         self._artifact_location = artifact_location
-        self._keys: dict[str, str] = {}
         # By kind and name: how many texts or histograms each step has.
-        self._repeats: dict[tuple[str, str], Counter[Any]] = {}
+        self._repeats: dict[tuple[str, str], Counter[int | None]] = {}
         self._client: Any = None
         log_dir = log_dir or self._database_folder or "mlflow_logs"
         super().__init__(exp_name, log_dir, video_fps=video_fps, **options)
@@ -98,7 +102,7 @@ class MLFlowLogger(Hosted):
             artifact_location=self._artifact_location and public_address(self._artifact_location),
         )
         # A server that is new to the run may be its old one, under another address.
-        ids = self._saved.get("mlflow_ids", {})
+        ids = self._run_state.get("mlflow_ids", {})
         self.id = ids.get(self._store_name()) or next(reversed(ids.values()), None)
         outage = None
         try:
@@ -107,13 +111,14 @@ class MLFlowLogger(Hosted):
             outage = error
         else:
             self._connect()
-        folder = self.run_dir / outbox.FOLDER
-        self._outbox = Outbox(folder, self._send, self._check_server, self._outage, self._inbox)
+        self._outbox = Outbox(
+            self.run_dir, self._send, self._check_server, self._outage_text, self._inbox
+        )
         if outage is not None:
             self._outbox.report_outage(outage)
 
     def _check_server(self) -> None:
-        """MLflow's own calls would retry for minutes."""
+        """Raise quickly if the server is down. MLflow's own calls would retry for minutes."""
         if not self.tracking_uri.startswith(("http:", "https:")):
             return
         login = require("mlflow.utils.credentials", "mlflow").get_default_host_creds
@@ -124,7 +129,7 @@ class MLFlowLogger(Hosted):
         except self._mlflow.MlflowException as error:
             raise ConnectionError("it does not answer") from error
 
-    def _outage(self, error: Exception) -> str:
+    def _outage_text(self, error: Exception) -> str:
         return (
             f"MLflow at {self._store_name()} takes no values: {reason_of(error)}. Logging goes "
             "on. The backlog is sent when the server is back, or afterwards by: "
@@ -151,13 +156,13 @@ class MLFlowLogger(Hosted):
                 )
             run = client.create_run(self._experiment_id(client), run_name=self.exp_name)
             self.id = run.info.run_id
-        known = self._saved.get("mlflow_ids", {})
-        self._remember(mlflow_ids=known | {self._store_name(): self.id})
+        ids = self._run_state.get("mlflow_ids", {})
+        self._remember(mlflow_ids=ids | {self._store_name(): self.id})
         self._params = dict(run.data.params)
         self.experiment, self._client = run, client
 
     def _known_run(self, client: Any) -> Any:
-        """None if there is none yet, or it has been deleted."""
+        """This logger's run on the server, or None if it has none yet or that was deleted."""
         try:
             run = self.id and client.get_run(self.id)
         except self._mlflow.MlflowException as error:
@@ -167,19 +172,19 @@ class MLFlowLogger(Hosted):
         return run if run and run.info.lifecycle_stage == "active" else None
 
     def _experiment_id(self, client: Any) -> str:
-        """A deleted experiment keeps its name, so then the next numbered one is taken."""
+        """Find or create the experiment. A deleted one keeps its name, so a number is added."""
         location, name, count = self._artifact_location, self._experiment_name, 1
         if location is None and self._database_folder is not None:
             location = (self._database_folder / "artifacts").as_uri()
         while True:
-            if (found := client.get_experiment_by_name(name)) is None:
+            if (experiment := client.get_experiment_by_name(name)) is None:
                 try:
                     return str(client.create_experiment(name, location, self._tags))
                 except self._mlflow.MlflowException:
-                    if (found := client.get_experiment_by_name(name)) is None:
+                    if (experiment := client.get_experiment_by_name(name)) is None:
                         raise
-            if found.lifecycle_stage == "active":
-                return str(found.experiment_id)
+            if experiment.lifecycle_stage == "active":
+                return str(experiment.experiment_id)
             count += 1
             name = f"{self._experiment_name}_{count}"
 
@@ -198,38 +203,39 @@ class MLFlowLogger(Hosted):
     def write_scalars(self, points: list[Point]) -> None:
         self._outbox.put({"points": points, "time": time.time_ns() // 1_000_000})
 
-    def _artifact(self, kind: str, name: str, step: int, suffix: str) -> str:
-        """Padded, so that the files of a name sort by step."""
+    def _artifact_path(self, kind: str, name: str, step: int, suffix: str) -> str:
+        """Where a file goes on the server. The step is padded, so a name's files sort by it."""
         return f"{self._folder.stem(kind, name)}/step_{step:012d}{suffix}"
 
-    def _new_artifact(self, kind: str, name: str, step: int, suffix: str) -> str:
-        """For a value with no file of its own. A second one of a name and step gets "~2" too."""
+    def _new_artifact_path(self, kind: str, name: str, step: int, suffix: str) -> str:
+        """The path for a text or histogram. A second of one name and step has "~2", as files do."""
         if (counts := self._repeats.get((kind, name))) is not None:
             counts[step] += 1
         else:
             counts = self._repeats[kind, name] = Counter(self._steps_so_far(kind, name))
         count = counts[step]
-        return self._artifact(kind, name, step, f"~{count}{suffix}" if count > 1 else suffix)
+        return self._artifact_path(kind, name, step, f"~{count}{suffix}" if count > 1 else suffix)
 
-    def _steps_so_far(self, kind: str, name: str) -> list[Any]:
-        """Those in the run folder, which has the earlier starts' values and the newest one."""
+    def _steps_so_far(self, kind: str, name: str) -> list[int | None]:
+        """A name's steps in the run folder, which has earlier starts' values and the newest."""
         if kind == "histograms":
             lines = read_lines(self.run_dir / f"{self._folder.stem(kind, name)}.jsonl")
-            return [line.get("step") for line in lines]
-        lines = read_lines(self.run_dir / INDEX)
-        return [it.get("step") for it in lines if (it.get("kind"), it.get("name")) == (kind, name)]
+        else:
+            index = read_lines(self.run_dir / INDEX)
+            lines = (line for line in index if (line.get("kind"), line.get("name")) == (kind, name))
+        return [line.get("step") for line in lines]
 
     def write_file(self, kind: str, name: str, path: Path, step: int) -> None:
         repeat = re.search(r"~\d+$", path.stem)  # A second file of this name and step has "~2".
-        target = self._artifact(kind, name, step, (repeat[0] if repeat else "") + path.suffix)
+        target = self._artifact_path(kind, name, step, (repeat[0] if repeat else "") + path.suffix)
         self._outbox.put({"file": path.relative_to(self.run_dir).as_posix(), "as": target})
 
     def write_histogram(self, name: str, histogram: Histogram, step: int) -> None:
-        target = self._new_artifact("histograms", name, step, ".json")
+        target = self._new_artifact_path("histograms", name, step, ".json")
         self._outbox.put({"json": histogram._as_json(), "as": target})
 
     def write_text(self, name: str, text: str, step: int) -> None:
-        self._outbox.put({"text": text, "as": self._new_artifact("texts", name, step, ".txt")})
+        self._outbox.put({"text": text, "as": self._new_artifact_path("texts", name, step, ".txt")})
 
     def write_hparams(self, hparams: dict[str, Any]) -> None:
         self._outbox.put({"hparams": hparams})
@@ -239,7 +245,7 @@ class MLFlowLogger(Hosted):
         if folder.is_relative_to(self.run_dir):
             self._outbox.put({"file": folder.relative_to(self.run_dir).as_posix(), "as": target})
             self._outbox.flush()
-        else:  # Another output's, in a MultiLogger.
+        else:  # In a MultiLogger, the recording may be in another output's folder.
             self._check_server()
             self._outbox.flush()
             self._client.log_artifacts(self.id, str(folder), target)
@@ -260,13 +266,13 @@ class MLFlowLogger(Hosted):
         if self._client is None:
             self._connect()
         if with_points := [entry for entry in entries if "points" in entry]:
-            self._try(self._send_points, *with_points)
+            self._send_or_give_up(self._send_points, *with_points)
         for entry in entries:
             if "points" not in entry:
-                self._try(self._send_other, entry)
+                self._send_or_give_up(self._send_other, entry)
 
-    def _try(self, send: Callable[..., None], *entries: Entry) -> None:
-        """Only an outage is raised, since that holds up all that follows.
+    def _send_or_give_up(self, send: Callable[..., None], *entries: Entry) -> None:
+        """Send entries, or give up those that are refused. An outage is raised, so they wait.
 
         Artifacts have a store of their own, which MLflow's client has retried already. So while
         the server answers, any failure of an upload is a refusal.
@@ -277,12 +283,13 @@ class MLFlowLogger(Hosted):
             is_invalid = (
                 isinstance(error, ValueError) or getattr(error, "error_code", "") in _REFUSALS
             )
-            if not (is_invalid or "as" in entries[0]):
+            is_upload = "as" in entries[0]
+            if not (is_invalid or is_upload):
                 raise
             self._check_server()
             if self._known_run(self._client) is None:
                 self._connect()
-                self._try(send, *entries)
+                self._send_or_give_up(send, *entries)
             else:
                 for entry in entries:
                     self._give_up(entry, reason_of(error))
@@ -302,21 +309,15 @@ class MLFlowLogger(Hosted):
             + shell_command("recordkit", "sync", self.run_dir),
         )
 
-    def _key(self, name: str) -> str:
-        key = self._keys.get(name)
-        if key is None:
-            key = self._keys[name] = restricted(name, r"[^\w .-]|^\.\.", 240)
-        return key
-
     def _send_points(self, *entries: Entry) -> None:
         metric = self._mlflow.entities.Metric
         points = [
-            metric(self._key(name), value, entry["time"], step)
+            metric(_key(name), value, entry["time"], step)
             for entry in entries
             for name, value, step in entry["points"]
         ]
-        for start in range(0, len(points), _BATCH):
-            self._client.log_batch(self.id, points[start : start + _BATCH])
+        for start in range(0, len(points), _POINTS_PER_BATCH):
+            self._client.log_batch(self.id, points[start : start + _POINTS_PER_BATCH])
 
     def _send_other(self, entry: Entry) -> None:
         match entry:
@@ -328,10 +329,10 @@ class MLFlowLogger(Hosted):
                 self._client.log_text(self.id, text, target)
             case {"hparams": hparams}:
                 self._send_hparams(hparams)
-            case {"end": at} if self._outcome is not None:  # Else the run has since been resumed.
+            case {"end": when} if self._outcome is not None:  # Else the run has since been resumed.
                 # MLflow prints an emoji first, which a Windows console may refuse.
                 with redirect_stdout(io.StringIO()):
-                    self._client.set_terminated(self.id, self._outcome.upper(), at)
+                    self._client.set_terminated(self.id, self._outcome.upper(), when)
 
     def _upload(self, path: Path, target: str) -> None:
         if not path.resolve(strict=True).is_relative_to(self.run_dir.resolve()):
@@ -344,15 +345,15 @@ class MLFlowLogger(Hosted):
             self._client.log_artifact(self.id, str(publish(path, Path(scratch, name))), folder)
 
     def _send_hparams(self, hparams: dict[str, Any]) -> None:
-        new = {}
+        new_params = {}
         for name, value in flatten(hparams, "/").items():
             # MLflow's parameters cannot change, so a new value gets a numbered name.
-            key, text, count = self._key(name), str(value)[:6000], 1
+            key, text, count = _key(name), str(value)[:6000], 1
             while self._params.get(key, text) != text:
                 count += 1
-                key = f"{self._key(name)}.{count}"
+                key = f"{_key(name)}.{count}"
             if key not in self._params:
-                new[key] = text
+                new_params[key] = text
         param = self._mlflow.entities.Param
-        self._client.log_batch(self.id, params=[param(*each) for each in new.items()])
-        self._params |= new
+        self._client.log_batch(self.id, params=[param(*pair) for pair in new_params.items()])
+        self._params |= new_params

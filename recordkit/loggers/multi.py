@@ -26,9 +26,11 @@ Patterns = str | Sequence[str] | None
 
 
 def matches(name: str, include: Patterns, exclude: Patterns) -> bool:
+    """Whether a name fits ``include``, where None means every name, and not ``exclude``."""
+
     def any_of(patterns: Patterns) -> bool:
         listed = [patterns] if isinstance(patterns, str) else patterns or ()
-        return any(name == each or fnmatch.fnmatchcase(name, each) for each in listed)
+        return any(name == pattern or fnmatch.fnmatchcase(name, pattern) for pattern in listed)
 
     return (include is None or any_of(include)) and not any_of(exclude)
 
@@ -36,7 +38,7 @@ def matches(name: str, include: Patterns, exclude: Patterns) -> bool:
 class _Output(NamedTuple):
     """One output of a ``MultiLogger``, with its filters.
 
-    ``logger`` is as it was given, and ``target`` is what takes records for it.
+    ``logger`` is the user's own object, and ``target`` is that object or its adapter.
     """
 
     logger: Any
@@ -44,7 +46,7 @@ class _Output(NamedTuple):
     include: Patterns
     exclude: Patterns
 
-    def share_of(self, record: records.Record) -> records.Record | None:
+    def filtered(self, record: records.Record) -> records.Record | None:
         if self.include is None and self.exclude is None:
             return record
         return records.renamed(
@@ -100,10 +102,12 @@ class MultiLogger(AnyLogger, metaclass=ServiceSwitch):
 
     @property
     def _main(self) -> _Output:
-        """The first output that keeps files, which the console does only as a last resort."""
+        """The first output that is not a console, or the first console if all of them are."""
         if not self._outputs:
             raise InputError("This MultiLogger has no outputs. Give it some, or call add().")
-        return min(self._outputs, key=lambda each: type(each.logger).__name__ == "ConsoleLogger")
+        return min(
+            self._outputs, key=lambda output: type(output.logger).__name__ == "ConsoleLogger"
+        )
 
     run_dir = property(lambda self: run_dir_of(self._main.logger), doc="The main output's folder.")
     exp_name = property(lambda self: self._main.logger.exp_name, doc="The main output's run name.")
@@ -111,15 +115,16 @@ class MultiLogger(AnyLogger, metaclass=ServiceSwitch):
     experiment = property(lambda self: self._main.logger.experiment, doc="The main output's run.")
     _is_muted = property(lambda self: self._main.target._is_muted)
 
-    def _submit(self, record: records.Record) -> Any:
+    def _submit(self, record: records.Record) -> Path | None:
         self._check_open()
         main = self._main
         if isinstance(record, records.Upload):
-            return self._upload(record)
+            self._upload(record)
+            return None
         if isinstance(record, records.Video):
             if self._is_muted:
                 return None
-            record = record._replace(their_options={})
+            record = record._replace(foreign_options={})
         elif isinstance(record, records.Distribution):
             record = record._replace(bins=len(record.histogram.counts))
         paths = []
@@ -127,54 +132,54 @@ class MultiLogger(AnyLogger, metaclass=ServiceSwitch):
         written: dict[Path, set[str]] = defaultdict(set)
 
         def send(output: _Output) -> None:
-            if (share := output.share_of(record)) is None:
+            if (filtered := output.filtered(record)) is None:
                 return
             if not isinstance(logger := output.logger, Logger):
-                paths.append(output.target._submit(share))
+                paths.append(output.target._submit(filtered))
                 return
-            with logger._leaving_out(written[logger.run_dir]):
-                paths.append(output.target._submit(share))
-            written[logger.run_dir].update(records.names_of(share))
+            with logger._skipping_in_folder(written[logger.run_dir]):
+                paths.append(output.target._submit(filtered))
+            written[logger.run_dir].update(records.names_of(filtered))
 
-        main_first = sorted(self._outputs, key=lambda each: each is not main)
+        main_first = sorted(self._outputs, key=lambda output: output is not main)
         run_all(partial(send, output) for output in main_first)
         return next(filter(None, paths), None)
 
     def _upload(self, record: records.Upload) -> None:
-        """The recording is in the main output's folder."""
+        """Have each output upload the recording, which is in the main output's folder."""
         self._main.target._submit(record)
         folder = recording_folder(self.run_dir, record.name)
         run_all(
-            partial(each.logger._forward, each.logger.write_recording, record.name, folder)
-            for each in self._outputs
-            if each is not self._main and isinstance(each.logger, Logger)
-            if each.share_of(record) is not None and not each.logger._is_muted
+            partial(output.logger._forward, output.logger.write_recording, record.name, folder)
+            for output in self._outputs
+            if output is not self._main and isinstance(output.logger, Logger)
+            if output.filtered(record) is not None and not output.logger._is_muted
         )
 
     def client(self, *, wait: bool = True) -> Self:
         """What to give to recorders, which is this logger itself. ``wait`` has no effect."""
         return self
 
-    def _all(self, method: str) -> None:
+    def _call_each(self, method: str) -> None:
         run_all(getattr(logger, method) for logger in self.loggers if hasattr(logger, method))
 
     def _sync(self, timeout: float | None) -> None:
-        self._all("flush")
+        self._call_each("flush")
 
     def _finish(self, timeout: float | None) -> None:
         for logger in self.loggers:
             if isinstance(logger, AnyLogger):
                 logger._outcome = self._outcome
-        self._all("close")
+        self._call_each("close")
 
     def _at_exit(self) -> None:
-        """Our own outputs close themselves, each at its right moment."""
-        others = [it for it in self.loggers if not isinstance(it, AnyLogger)]
+        """Flush other libraries' outputs. Ours close themselves, each at its own stage of exit."""
+        others = [logger for logger in self.loggers if not isinstance(logger, AnyLogger)]
         run_all(logger.flush for logger in others if hasattr(logger, "flush"))
 
     def state_dict(self) -> dict[str, Any]:
         """The state of each output, for a checkpoint. It holds no logged values."""
-        states: list[Any] = [getattr(logger, "state_dict", dict)() for logger in self.loggers]
+        states: list[object] = [getattr(logger, "state_dict", dict)() for logger in self.loggers]
         return {"exp_name": self.exp_name, "log_dir": self.log_dir, "local": {"outputs": states}}
 
     def load_state_dict(self, state_dict: Mapping[str, Any]) -> None:
@@ -189,7 +194,8 @@ class MultiLogger(AnyLogger, metaclass=ServiceSwitch):
                 logger.load_state_dict(state)
 
     def _video_intake(self) -> VideoIntake:
-        intakes = [it.target._video_intake() or RAW_INTAKE for it in (self._main, *self._outputs)]
+        targets = [output.target for output in (self._main, *self._outputs)]
+        intakes = [target._video_intake() or RAW_INTAKE for target in targets]
         fps = next((intake.fps for intake in intakes if intake.fps), None)
         return VideoIntake(intakes[0].folder, any(intake.is_raw for intake in intakes), fps)
 
@@ -203,21 +209,23 @@ class MultiLogger(AnyLogger, metaclass=ServiceSwitch):
         return home
 
     def _admit(self, admit: Admit, claim: Claim, is_final: bool) -> None:
-        """Every output hears that this is a resume."""
+        """Have the main output admit a claim. If it is a resume, tell every output so."""
         admit(claim, is_final)
         for output in self._outputs if claim.is_resume else ():
-            if (tell := output.target._home().admit) is not None:
-                tell(claim._replace(facts={}), False)
+            if (output_admit := output.target._home().admit) is not None:
+                output_admit(claim._replace(facts={}), False)
 
     def _tokens(self) -> Iterable[str]:
-        return [self._token, *(token for it in self._outputs for token in it.target._tokens())]
+        of_outputs = [token for output in self._outputs for token in output.target._tokens()]
+        return [self._token, *of_outputs]
 
-    def __reduce__(self) -> tuple[Any, ...]:
-        outputs = [(each.logger, each.include, each.exclude) for each in self._outputs]
+    def __reduce__(self) -> tuple[object, ...]:
+        outputs = [(output.logger, output.include, output.exclude) for output in self._outputs]
         return MultiLogger, (), {"_outputs": outputs}
 
     def __setstate__(self, state: dict[str, Any]) -> None:
-        self._outputs = [_Output(it, adapted(it), *rest) for it, *rest in state["_outputs"]]
+        outputs = state["_outputs"]
+        self._outputs = [_Output(logger, adapted(logger), *filters) for logger, *filters in outputs]
 
     def __repr__(self) -> str:
         return f"MultiLogger({self.loggers!r})"

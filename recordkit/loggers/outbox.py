@@ -21,12 +21,12 @@ _FILE_BYTES = 128 << 10
 _REFUSED = "refused.jsonl"
 
 
-def _waiting(folder: Path) -> list[int]:
+def _waiting_numbers(folder: Path) -> list[int]:
     return [int(path.stem) for path in folder.glob("*.jsonl") if path.stem.isdecimal()]
 
 
 def has_backlog(run: Path) -> bool:
-    return bool(_waiting(run / FOLDER))
+    return bool(_waiting_numbers(run / FOLDER))
 
 
 def refused(run: Path) -> list[Entry]:
@@ -41,7 +41,7 @@ class Outbox:
     the server refuses is given up, and whoever opens the folder next tries it once more.
 
     Args:
-        folder: where the files wait.
+        run: the run folder, in which the files wait.
         send: sends entries. It must be safe to repeat: a file sent in part is sent again whole.
         check: raises, quickly, if the server cannot be reached.
         describe: the warning for an outage, given its error.
@@ -50,23 +50,23 @@ class Outbox:
 
     def __init__(
         self,
-        folder: Path,
+        run: Path,
         send: Callable[[list[Entry]], None],
         check: Callable[[], None],
         describe: Callable[[Exception], str],
         inbox: Inbox,
     ) -> None:
-        self._folder, self._send, self._check, self._describe = folder, send, check, describe
-        self._inbox = inbox
+        folder = self._folder = run / FOLDER
+        self._send, self._check, self._describe, self._inbox = send, check, describe, inbox
         self._worker = Worker("outbox", inbox)
         self._lock = threading.Lock()
         # The file that new entries go to.
         self._file: io.FileIO | None = None
         self._is_down = self._is_closed = False
         self._outages = 0
-        left = _waiting(folder)
-        # The files from the first number up to the second are waiting.
-        self._oldest, self._next = min(left, default=0), max(left, default=-1) + 1
+        waiting = _waiting_numbers(folder)
+        # The files numbered from `_oldest` up to, but not including, `_next` are waiting.
+        self._oldest, self._next = min(waiting, default=0), max(waiting, default=-1) + 1
         with suppress(FileNotFoundError):
             (folder / _REFUSED).rename(self._path(self._next))
             self._next += 1
@@ -93,15 +93,15 @@ class Outbox:
                 with naming(self._path(self._next - 1)):
                     raise
             if self._file.tell() > _FILE_BYTES:
-                self._end_file()
+                self._close_file()
 
-    def _end_file(self) -> None:
+    def _close_file(self) -> None:
         file, self._file = self._file, None
         if file is not None:
             file.close()
 
     def give_up(self, entry: Entry, reason: str) -> None:
-        """For ``send`` to call with an entry that must not hold up those after it."""
+        """Set a refused entry aside, so that it doesn't hold up the rest. ``send`` calls this."""
         append_unshared(self._folder / _REFUSED, entry | {"reason": reason})
 
     def _send_all(self) -> None:
@@ -110,7 +110,7 @@ class Outbox:
         try:
             self._check()
             with self._lock:
-                self._end_file()
+                self._close_file()
                 stop = self._next
             while self._oldest < stop and not self._is_closed:
                 path = self._path(self._oldest)
@@ -139,10 +139,10 @@ class Outbox:
                 return self.report_outage(error)
 
     def close(self) -> None:
-        """What has not been sent stays for whoever opens the folder next."""
+        """Stop sending. What has not been sent stays for whoever opens the folder next."""
         self._is_closed = True
         self._worker.cancel(self._send_all)
         with self._lock:
-            self._end_file()
+            self._close_file()
         with suppress(OSError):
             self._folder.rmdir()

@@ -3,6 +3,7 @@
 from __future__ import annotations
 
 from collections.abc import Iterable
+from pathlib import Path
 from typing import Any
 
 from recordkit.errors import InputError
@@ -30,11 +31,11 @@ class PrefixLogger(AnyLogger):
     def _prefixed(self, name: str) -> str:
         return f"{self.prefix}/{name.lstrip('/')}"
 
-    def _submit(self, record: records.Record) -> Any:
+    def _submit(self, record: records.Record) -> Path | None:
         named = records.renamed(record, self._prefixed)
         return None if named is None else self._output._submit(named)
 
-    def client(self, **options: Any) -> PrefixLogger:
+    def client(self, **options: object) -> PrefixLogger:
         client = self._logger.client(**options) if hasattr(self._logger, "client") else self._logger
         return self if client is self._logger else PrefixLogger(client, self.prefix)
 
@@ -60,7 +61,7 @@ class PrefixLogger(AnyLogger):
     def _full_name(self, name: str) -> str:
         return self._output._full_name(self._prefixed(name))
 
-    def _as_logged(self, flat: dict[str, Any]) -> dict[str, Any]:
+    def _as_logged(self, flat: records.FlatMetrics) -> records.FlatMetrics:
         return {self._full_name(name): value for name, value in flat.items()}
 
     def _video_intake(self) -> VideoIntake | None:

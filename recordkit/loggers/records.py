@@ -10,16 +10,17 @@ import numpy as np
 from recordkit._base.dtypes import Array
 from recordkit._base.values import as_array, as_scalar, as_step, flatten, to_host
 from recordkit.errors import InputError
-from recordkit.loggers.media import Footage
+from recordkit.loggers.media import Footage, Options
 from recordkit.runs.histogram import Histogram
 
 _MAX_CURVES = 1024
+FlatMetrics = dict[str, float | Histogram]
 
 
-def as_metrics(metrics: Any, separator: str) -> tuple[dict[str, float | Histogram], list[str]]:
-    """One number or histogram per name, and the names of what is None.
+def as_metrics(metrics: Any, separator: str) -> tuple[FlatMetrics, list[str]]:
+    """Flatten nested metrics into a number or histogram per name. Also return the names of Nones.
 
-    A vector gives one name per element.
+    Each element of a vector gets a name of its own.
     """
     if not hasattr(metrics, "items"):
         raise InputError(f"log_metrics takes a dict or a TensorDict, got {type(metrics).__name__}.")
@@ -27,14 +28,14 @@ def as_metrics(metrics: Any, separator: str) -> tuple[dict[str, float | Histogra
         type(name) is str and name and type(value) is float for name, value in metrics.items()
     ):
         return dict(metrics), []
-    flat: dict[str, float | Histogram] = {}
-    nones = []
+    flat: FlatMetrics = {}
+    none_names = []
     leaves = to_host(flatten(metrics, separator))
     for name, value in leaves.items():
         if not name:
             raise InputError("A metric's name must not be empty.")
         if value is None:
-            nones.append(name)
+            none_names.append(name)
         elif isinstance(value, Histogram):
             flat[name] = value
         elif isinstance(value, float | int) or (value := as_array(name, value)).size == 1:
@@ -45,14 +46,14 @@ def as_metrics(metrics: Any, separator: str) -> tuple[dict[str, float | Histogra
                 f"to {_MAX_CURVES}. Wrap it in Histogram(...), or keep it whole with log_array."
             )
         else:
-            for index, each in np.ndenumerate(value.squeeze()):
+            for index, number in np.ndenumerate(value.squeeze()):
                 element = separator.join([name, *map(str, index)])
                 if element in leaves or element in flat:
                     raise InputError(
                         f"{element!r} names a metric, and also an element of {name!r}. Rename one."
                     )
-                flat[element] = as_scalar(name, each)
-    return flat, nones
+                flat[element] = as_scalar(name, number)
+    return flat, none_names
 
 
 class Axes:
@@ -69,27 +70,21 @@ class Axes:
     def place(
         self, scalars: dict[str, float], step: int | None
     ) -> tuple[int | None, list[tuple[str, float, int]]]:
-        """The step on the main axis, and the extra points for the others."""
-        curves = {}
+        """Note the axes among ``scalars``. Return the step, and the additional axes' points."""
+        axes, curves = (self._main, *self._additional), {}
         for name, value in scalars.items():
-            axes = [
-                axis for axis in (self._main, *self._additional) if f"/{name}".endswith(f"/{axis}")
-            ]
-            if axes and axes[0] is not None:
-                self._latest[axes[0]] = as_step(value)
+            axis = next((axis for axis in axes if f"/{name}".endswith(f"/{axis}")), None)
+            if axis is not None:
+                self._latest[axis] = as_step(value)
             else:
                 curves[name] = value
         extra = [
-            (f"{name}/{axis}", value, at)
+            (f"{name}/{axis}", value, axis_step)
             for axis in self._additional
-            if (at := self._latest.get(axis)) is not None
+            if (axis_step := self._latest.get(axis)) is not None
             for name, value in curves.items()
         ]
         return self._latest.get(self._main or "") if step is None else step, extra
-
-
-# A call's other keyword arguments, which only another library's logger has a use for.
-Options = dict[str, Any]
 
 
 class Scalar(NamedTuple):
@@ -104,7 +99,7 @@ class Scalar(NamedTuple):
 class Metrics(NamedTuple):
     """A ``log_metrics`` call, with its names flattened."""
 
-    values: dict[str, float | Histogram]
+    values: FlatMetrics
     step: int | None
     options: Options
 
@@ -121,27 +116,27 @@ class Series(NamedTuple):
 
 
 class Distribution(NamedTuple):
-    """A ``log_histogram`` call. ``data`` and ``bins`` are as given, for another library."""
+    """A ``log_histogram`` call. Another library's logger gets its raw ``data`` and ``bins``."""
 
     name: str
     histogram: Histogram
     step: int | None
     options: Options
-    data: Any
-    bins: Any
+    data: object
+    bins: object
 
 
 class Video(NamedTuple):
     """A ``log_video`` call.
 
-    ``options`` say how to encode the clip. Another library's logger gets ``their_options``.
+    ``options`` say how to encode the clip. Another library's logger gets ``foreign_options``.
     """
 
     name: str
     footage: Footage
     step: int | None
     options: Options
-    their_options: Options
+    foreign_options: Options
 
 
 class Image(NamedTuple):
@@ -207,11 +202,11 @@ def names_of(record: Record) -> Iterable[str]:
 
 
 def renamed(record: Record, rename: Callable[[str], str | None]) -> Record | None:
-    """The record without the names that map to None, or None if that leaves nothing."""
+    """The record under new names. Those that map to None are dropped, and None means all were."""
     if isinstance(record, Hparams):
         return record
     if isinstance(record, Metrics | Series):
-        values: Any = {new: each for name, each in record.values.items() if (new := rename(name))}
+        values: Any = {new: value for old, value in record.values.items() if (new := rename(old))}
         return record._replace(values=values) if values else None
     name = rename(record.name)
     return None if name is None else record._replace(name=name)

@@ -37,53 +37,55 @@ def generate_exp_name(model_name: str, experiment_name: str) -> str:
 IfExists = Literal["resume", "error", "new"] | None
 # The name and folder of each run.
 Runs = list[tuple[str, Path]]
-_reopened: ContextVar[tuple[Runs, bool] | None] = ContextVar("reopened", default=None)
-_chosen: ContextVar[Runs | None] = ContextVar("chosen", default=None)
+# The arguments of the current `reopening` block, and the runs that its loggers have taken so far.
+_reopening: ContextVar[tuple[Runs, bool, Runs]] = ContextVar("reopening")
 
 
 @contextmanager
 def reopening(runs: Runs, is_visit: bool = True) -> Iterator[Runs]:
-    """The loggers made within take these runs, in turn. It gives the runs that they have taken.
+    """Have the loggers made in this block take ``runs``, in turn. Yields the runs that they take.
 
-    They make no restart. Unless they are visitors, they take the place of loggers that were killed.
+    Such loggers make no restart. Unless they are visitors, they replace loggers that were killed.
     """
     chosen: Runs = []
-    tokens = _reopened.set((list(runs), is_visit) if runs else None), _chosen.set(chosen)
+    token = _reopening.set((runs, is_visit, chosen))
     try:
         yield chosen
     finally:
-        _reopened.reset(tokens[0])
-        _chosen.reset(tokens[1])
+        _reopening.reset(token)
 
 
 def is_reopening() -> bool:
-    return _reopened.get() is not None
+    runs, _, _ = _reopening.get(([], False, []))
+    return bool(runs)
 
 
 def choose_run(
-    log_dir: Path, exp_name: Any, if_exists: IfExists, entry: Entry
+    log_dir: Path, exp_name: object, if_exists: IfExists, entry: Entry
 ) -> tuple[str, Writer, bool]:
-    """The run's name, the logger's lease on it, and whether it has anything in it already."""
+    """The run's name, the logger's lease on it, and whether the run has any files already."""
     one_of("if_exists", if_exists, (None, "resume", "error", "new"))
     if not isinstance(exp_name, str) or not exp_name:
         raise InputError(f"exp_name must be a non-empty string, got {exp_name!r}.")
-    earlier, is_visit = _reopened.get() or ([], False)
-    if earlier:
-        name, path = earlier.pop(0)
+    runs, is_visit, chosen = _reopening.get(([], False, []))
+    if len(chosen) < len(runs):
+        name, path = runs[len(chosen)]
         writer = Writer(path, replace(entry, role="visitor" if is_visit else "owner"))
         if not is_visit:
             take_over(writer)
     else:
         name, writer = _free_run(log_dir, exp_name, if_exists, entry)
-    if (chosen := _chosen.get()) is not None:
-        chosen.append((name, writer.run))
+    chosen.append((name, writer.run))
     return name, writer, any(not name.startswith(".") for name in os.listdir(writer.run))
 
 
 def _free_run(
     log_dir: Path, exp_name: str, if_exists: IfExists, entry: Entry
 ) -> tuple[str, Writer]:
-    """The ranks of a job agree: each joins the first folder in which it finds another of them."""
+    """Take a lease on the first of ``name``, ``name_2``... that ``if_exists`` allows.
+
+    The ranks of a job agree, since each joins the first folder in which it finds another of them.
+    """
     may_resume = if_exists in (None, "resume")
     for count in itertools.count(1):
         name = exp_name if count == 1 else f"{exp_name}_{count}"
@@ -94,12 +96,13 @@ def _free_run(
             if entry.is_exclusive and may_resume:
                 roll.bury(roll.watch_other_machines())
             loggers = roll.live(None)
-            is_jobs = any(it.job == entry.job for it in loggers)
+            has_same_job = any(logger.job == entry.job for logger in loggers)
             # If this rank has been there, that was for an earlier run, such as another seed's.
-            ranks = {it.rank for it in (*loggers, *(() if may_resume else roll.of(None)))}
-            is_in_use = entry.is_exclusive and any(it.is_exclusive for it in loggers)
+            past_loggers = [] if may_resume else roll.of(None)
+            ranks = {logger.rank for logger in loggers + past_loggers}
+            is_in_use = entry.is_exclusive and any(logger.is_exclusive for logger in loggers)
             is_free = not is_in_use if may_resume else not path.exists()
-            if is_free or (is_jobs and entry.rank not in ranks):
+            if is_free or (has_same_job and entry.rank not in ranks):
                 return name, Writer(path, entry)
         if if_exists == "error":
             break
@@ -108,23 +111,23 @@ def _free_run(
     )
 
 
-class Nothing:
+class NullRun:
     """A stand-in for the SDK's run on ranks that don't write. It accepts any call."""
 
-    def __getattr__(self, name: str) -> Nothing:
+    def __getattr__(self, name: str) -> NullRun:
         if name.startswith("__"):
             raise AttributeError(name)
         return self
 
-    def __call__(self, *args: Any, **kwargs: Any) -> None:
+    def __call__(self, *args: object, **kwargs: object) -> None:
         return None
 
 
-def own_arguments(kind: Any) -> set[str]:
+def own_arguments(cls: object) -> set[str]:
     """The names that a logger class's constructors take."""
-    constructors = [vars(each).get("__init__") for each in getattr(kind, "__mro__", ())]
-    found = (inspect.signature(each) for each in constructors if inspect.isfunction(each))
-    return {name for signature in found for name in signature.parameters}
+    inits = [vars(base).get("__init__") for base in getattr(cls, "__mro__", ())]
+    signatures = map(inspect.signature, filter(inspect.isfunction, inits))
+    return {name for signature in signatures for name in signature.parameters}
 
 
 class ServiceSwitch(abc.ABCMeta):
@@ -157,13 +160,16 @@ class ServiceSwitch(abc.ABCMeta):
             if theirs in options:
                 options[ours] = options.pop(theirs)
         service: Any = recordkit.ProcessLogger if backend == "process" else recordkit.RayLogger
-        known = service.__init__.__kwdefaults__ or {}
+        service_options = service.__init__.__kwdefaults__ or {}
         for option in options:
-            one_of("A service option", option, known)
-        own = {name: kwargs.pop(name) for name in known.keys() & kwargs.keys() & own_arguments(cls)}
-        return service(functools.partial(cls, **own), *args, **options, **kwargs)
+            one_of("A service option", option, service_options)
+        # An argument that both the logger and the service take is the logger's.
+        shared = service_options.keys() & kwargs.keys() & own_arguments(cls)
+        logger_kwargs = {name: kwargs.pop(name) for name in shared}
+        return service(functools.partial(cls, **logger_kwargs), *args, **options, **kwargs)
 
-    def __instancecheck__(cls, instance: Any) -> bool:
+    def __instancecheck__(cls, instance: object) -> bool:
+        """A service's owner counts as an instance of the logger class that it runs."""
         hosted = getattr(instance, "__dict__", {}).get("_hosted_class")
         return super().__instancecheck__(instance) or (
             hosted is not None and issubclass(hosted, cls)

@@ -4,80 +4,84 @@ from __future__ import annotations
 
 import weakref
 from collections.abc import Callable, Mapping
+from pathlib import Path
 
 from recordkit._base.worker import Inbox, Worker
 from recordkit.runs.writers import Writer
 
+# A scalar's name, value and step.
 Point = tuple[str, float, int]
 # How long another process may go without knowing of a higher step.
-_SAVE_SECONDS = 0.1
+_PUBLISH_SECONDS = 0.1
+_instances: weakref.WeakSet[Steps] = weakref.WeakSet()
 
 
-_all: weakref.WeakSet[Steps] = weakref.WeakSet()
-
-
-def highest_in_process(run: object) -> int:
+def highest_in_process(run: Path) -> int:
     """The highest step of the run's loggers in this process, which their leases may lag behind."""
-    own = (it for it in list(_all) if (writer := it.writer) is not None and writer.run == run)
-    return max((steps._highest for steps in own), default=0)
+    of_run = (steps for steps in list(_instances) if (lease := steps.writer) and lease.run == run)
+    return max((steps._highest for steps in of_run), default=0)
 
 
 class Steps:
     """The default step of each name of a run, and the highest step of all.
 
-    ``known`` has the next step by kind and name, and ``first`` gives it for a name not yet seen.
+    ``next_steps`` is by kind and name. ``first_step`` is asked about a name that is not in it.
     """
 
     def __init__(
-        self, known: dict[tuple[str, str], int], first: Callable[[str, str], int], inbox: Inbox
+        self,
+        next_steps: dict[tuple[str, str], int],
+        first_step: Callable[[str, str], int],
+        inbox: Inbox,
     ) -> None:
-        self._next = known
-        self._first = first
+        self._next = next_steps
+        self._first_step = first_step
         self._highest = 0
         # The lease in which other processes find the highest step.
         self.writer: Writer | None = None
-        self._saver = Worker("steps", inbox)
-        self._is_saving = False
-        _all.add(self)
+        self._publisher = Worker("steps", inbox)
+        self._is_publish_due = False
+        _instances.add(self)
 
     def take(self, kind: str, name: str, step: int | None) -> int:
-        following = self._next.get((kind, name))
-        if following is None:
-            following = self._first(kind, name)
+        """Return ``step``, or by default the name's next one, and count it as used."""
+        next_step = self._next.get((kind, name))
+        if next_step is None:
+            next_step = self._first_step(kind, name)
         if step is None:
-            step = following
-        self._next[kind, name] = following if following > step else step + 1
+            step = next_step
+        self._next[kind, name] = next_step if next_step > step else step + 1
         if step > self._highest:
             self._highest = step
-            if not self._is_saving:
-                self._save_highest()
+            if not self._is_publish_due:
+                self._publish_now_and_later()
         return step
 
     def points(self, scalars: dict[str, float], step: int | None) -> list[Point]:
         take = self.take
-        return [(name, float(it), take("scalars", name, step)) for name, it in scalars.items()]
+        return [(name, float(scalars[name]), take("scalars", name, step)) for name in scalars]
 
-    def tell(self) -> None:
+    def publish_highest(self) -> None:
         """Put the highest step into the lease."""
         if (writer := self.writer) is not None and self._highest > writer.entry.step:
             writer.update(step=self._highest)
 
-    def _save_highest(self) -> None:
-        """At once after a quiet spell, and then at intervals for as long as it rises."""
-        self._is_saving = True
-        self._saver.later(_SAVE_SECONDS, self._save_again)
-        self.tell()
+    def _publish_now_and_later(self) -> None:
+        """A rise after a quiet spell is published at once, and further ones at intervals."""
+        self._is_publish_due = True
+        self._publisher.later(_PUBLISH_SECONDS, self._publish_when_due)
+        self.publish_highest()
 
-    def _save_again(self) -> None:
-        self._is_saving = False
-        self.tell()
+    def _publish_when_due(self) -> None:
+        self._is_publish_due = False
+        self.publish_highest()
 
     def save(self) -> dict[str, int]:
         return {f"{kind}/{name}": step for (kind, name), step in self._next.copy().items()}
 
     def load(self, saved: Mapping[str, int]) -> None:
-        """No counter goes back, so nothing is logged twice at one step."""
+        """Go on from what ``save`` gave. No counter goes back, so no step is used twice."""
         for joined, step in saved.items():
             kind, _, name = joined.partition("/")
             known = self._next.get((kind, name), 0)
-            self._next[kind, name] = max(known, step, self._first(kind, name))
+            self._next[kind, name] = max(known, step, self._first_step(kind, name))

@@ -41,26 +41,26 @@ def sync(run: Path, address: str | None = None) -> str:
             )
     if is_being_logged_to(run) or (kind == "trackio" and status_of(run) == "running"):
         raise InputError(f"{run} is being logged to, and its logger sends the backlog by itself.")
-    server, variable, others = _OPTIONS[kind]
-    options = {name: saved[name] for name in (server, *others) if saved.get(name)}
+    address_option, variable, other_options = _OPTIONS[kind]
+    options = {name: saved[name] for name in (address_option, *other_options) if saved.get(name)}
     # The saved address has no password, which the same address in the environment may have.
-    known = [os.environ.get(variable, ""), options.get(server, "")]
-    if all(known) and len({public_address(it.partition("?")[0]) for it in known}) == 1:
-        options[server] = os.environ[variable]
-    options |= {server: address} if address else {}
+    addresses = [os.environ.get(variable, ""), options.get(address_option, "")]
+    if all(addresses) and len({public_address(url.partition("?")[0]) for url in addresses}) == 1:
+        options[address_option] = os.environ[variable]
+    options |= {address_option: address} if address else {}
     if kind == "wandb":
-        done = _sync_wandb(run, state, options.get(server))
+        summary = _sync_wandb(run, state, options.get(address_option))
     elif kind == "mlflow":
-        done = _sync_mlflow(run, state, options)
+        summary = _sync_mlflow(run, state, options)
     else:
-        done = _sync_trackio(run, state, options)
+        summary = _sync_trackio(run, state, options)
     if gap := gap_of(read_json(run / STATE)):
-        return f"{done} The server may lack values that the run folder has: {gap}."
-    return done
+        return f"{summary} The server may lack values that the run folder has: {gap}."
+    return summary
 
 
 def _reopen(run: Path, state: dict[str, Any], options: dict[str, Any]) -> str:
-    """A logger sends the backlog that it finds. Returns the command that shows the run."""
+    """Open and end a logger, which sends the backlog. Returns the command that shows the run."""
     backend, ended = state["backend"], state.get("ended")
     name = str(backend["options"].get("exp_name"))
     with reopening([(str(state.get("name", run.name)), run)]):
@@ -82,7 +82,7 @@ def _sync_mlflow(run: Path, state: dict[str, Any], options: dict[str, Any]) -> s
 
 
 def _sync_trackio(run: Path, state: dict[str, Any], options: dict[str, Any]) -> str:
-    """Trackio keeps its own backlog, in its database."""
+    """Have Trackio send the backlog that it keeps in its own database."""
     storage = require("trackio.sqlite_storage", "trackio").SQLiteStorage
     project = options["project"]
     had_backlog = storage.has_pending_data(project)
@@ -96,27 +96,30 @@ def _sync_trackio(run: Path, state: dict[str, Any], options: dict[str, Any]) -> 
 
 
 def _sync_wandb(run: Path, state: dict[str, Any], base_url: str | None) -> str:
-    """W&B keeps its own log of each start, and marks one that its own command has handled."""
+    """Send W&B's own log of each start, except those that ``wandb sync`` has marked as sent."""
     require("wandb", "wandb")
     unsent, sent = list(state.get("unsent", ())), 0
     while unsent:
-        start = run / unsent.pop(0)
-        changes: dict[str, Any] = {"unsent": unsent}
-        if not any(start.glob("*.wandb")):
-            changes["gap"] = f"W&B's log in {start.name} has been deleted"
-        elif not any(start.glob("*.wandb.synced")):
-            _send_wandb_log(start, base_url)
+        log_folder = run / unsent.pop(0)
+        changes: dict[str, object] = {"unsent": unsent}
+        if not any(log_folder.glob("*.wandb")):
+            changes["gap"] = f"W&B's log in {log_folder.name} has been deleted"
+        elif not any(log_folder.glob("*.wandb.synced")):
+            _send_wandb_log(log_folder, base_url)
             sent += 1
         update_state(run, lambda _: changes)  # noqa: B023
     return f"W&B's log of {sent} start(s) has been sent." if sent else "No log of W&B's is waiting."
 
 
-def _send_wandb_log(start: Path, base_url: str | None) -> None:
-    """``wandb sync`` exits with 0 whatever happens, and marks a log whose values were refused."""
-    command = [sys.executable, "-m", "wandb", "sync", "--include-online", str(start)]
+def _send_wandb_log(log_folder: Path, base_url: str | None) -> None:
+    """Run ``wandb sync``, and read from its output whether it failed.
+
+    It exits with 0 whatever happens, and marks a log as sent even if the values were refused.
+    """
+    command = [sys.executable, "-m", "wandb", "sync", "--include-online", str(log_folder)]
     variables = os.environ | {"WANDB_SILENT": "false", "WANDB_SHOW_ERRORS": "true"}
-    # Its own logs would otherwise go into the current folder.
-    variables["WANDB_DIR"] = str(start.absolute().parents[1])
+    # The command's own logs would otherwise go into the current folder.
+    variables["WANDB_DIR"] = str(log_folder.absolute().parents[1])
     variables |= {"WANDB_BASE_URL": base_url} if base_url else {}
     result = subprocess.run(
         command,
@@ -130,9 +133,9 @@ def _send_wandb_log(start: Path, base_url: str | None) -> None:
     errors = [line for line in lines if "ERROR" in line]
     # A killed start's log ends in the middle of a record. All before that is sent, with no mark.
     failures = [line for line in errors if "ends with an incomplete record" not in line]
-    marks = list(start.glob("*.wandb.synced"))
+    marks = list(log_folder.glob("*.wandb.synced"))
     if result.returncode or failures or not (marks or errors):
         for mark in marks:
             mark.unlink()
         reason = " ".join(failures or lines[-1:])
-        raise ServiceError(f"W&B did not take {start}, which is kept. It says: {reason:.500}")
+        raise ServiceError(f"W&B did not take {log_folder}, which is kept. It says: {reason:.500}")

@@ -44,14 +44,14 @@ class TensorboardLogger(Logger):
     def __init__(
         self, exp_name: str, log_dir: str | os.PathLike[str] = "tb_logs", **options: Any
     ) -> None:
-        self._event = events.event_class()
+        self._new_event = events.event_class()
         super().__init__(exp_name, log_dir, **options)
 
     def _create_experiment(self) -> None:
         # A live TensorBoard follows only the file whose name sorts last.
-        self._file = f"events.out.tfevents.{time.time():.6f}.{uuid.uuid4().hex[:8]}"
+        self._file_name = f"events.out.tfevents.{time.time():.6f}.{uuid.uuid4().hex[:8]}"
         self._animator = Worker("gif", self._inbox)
-        self._write(self._event(file_version="brain.Event:2"))
+        self._write(self._new_event(file_version="brain.Event:2"))
 
     @functools.cached_property
     def experiment(self) -> Any:
@@ -65,8 +65,8 @@ class TensorboardLogger(Logger):
                 writer.file_writer, writer.all_writers = file_writer, {writer.log_dir: file_writer}
             return file_writer
 
-        kind = type("SummaryWriter", (board.SummaryWriter,), {"_get_file_writer": only_file_writer})
-        return kind(str(self.run_dir))
+        overrides = {"_get_file_writer": only_file_writer}
+        return type("SummaryWriter", (board.SummaryWriter,), overrides)(str(self.run_dir))
 
     def view_command(self) -> str:
         return shell_command("tensorboard", "--logdir", self.run_dir)
@@ -78,7 +78,7 @@ class TensorboardLogger(Logger):
         return super()._first_step(kind, name)
 
     def _copy_earlier_events(self, kind: str, name: str) -> None:
-        """A name's own file hides its events from ``open_run``, so that file begins with them."""
+        """Begin a name's own file with its events, which that file hides from ``open_run``."""
         for file in events.read_events(self.run_dir):
             if kind == "histograms":
                 for step, histogram in file.histograms.get(name, ()):
@@ -88,9 +88,11 @@ class TensorboardLogger(Logger):
                 self._folder.add_series({name: values.tolist()}, steps.tolist())
 
     def _take_event(self, event: Any) -> None:
-        """One from ``experiment``. Its scalars join those of the same name from ``log_scalar``."""
+        """Write an event from ``experiment``. Its scalars join those from ``log_scalar``."""
         scalars = {
-            it.tag: it.simple_value for it in event.summary.value if it.HasField("simple_value")
+            value.tag: value.simple_value
+            for value in event.summary.value
+            if value.HasField("simple_value")
         }
         with self._lock:
             self._begin()
@@ -99,23 +101,24 @@ class TensorboardLogger(Logger):
 
     def _write(self, event: Any) -> None:
         event.wall_time = event.wall_time or time.time()
-        self._folder.append(self._file, events.as_record(event.SerializeToString()), is_text=False)
+        record = events.as_record(event.SerializeToString())
+        self._folder.append(self._file_name, record, is_text=False)
 
     def write_scalars(self, points: list[Point]) -> None:
         by_step: dict[int, Any] = {}
         for name, value, step in points:
             if (event := by_step.get(step)) is None:
-                event = by_step[step] = self._event()
+                event = by_step[step] = self._new_event()
                 event.step, event.wall_time = step, time.time()
             scalar = event.summary.value.add()  # Setting fields is quicker than passing keywords.
             scalar.tag, scalar.simple_value = name, value
         records = [events.as_record(event.SerializeToString()) for event in by_step.values()]
-        self._folder.append(self._file, b"".join(records), is_text=False)
+        self._folder.append(self._file_name, b"".join(records), is_text=False)
 
     def write_histogram(self, name: str, histogram: Histogram, step: int) -> None:
         counts, edges = histogram.counts, histogram.edges
         middles = (edges[1:] + edges[:-1]) / 2
-        event = self._event(step=step)
+        event = self._new_event(step=step)
         summary = event.summary.value.add(tag=name).histo
         summary.min, summary.max, summary.num = edges[0], edges[-1], counts.sum()
         with np.errstate(over="ignore"):
@@ -126,7 +129,7 @@ class TensorboardLogger(Logger):
 
     def write_text(self, name: str, text: str, step: int) -> None:
         summary = require("tensorboard.plugins.text.summary_v2", "tensorboard").text_pb(name, text)
-        self._write(self._event(step=step, summary=summary))
+        self._write(self._new_event(step=step, summary=summary))
 
     def write_hparams(self, hparams: dict[str, Any]) -> None:
         plugin = require("tensorboard.plugins.hparams.summary_v2", "tensorboard")
@@ -134,7 +137,7 @@ class TensorboardLogger(Logger):
             name: value if isinstance(value, bool | int | float | str) else json.dumps(value)
             for name, value in flatten(hparams, "/").items()
         }
-        self._write(self._event(summary=plugin.hparams_pb(flat)))
+        self._write(self._new_event(summary=plugin.hparams_pb(flat)))
 
     def write_file(self, kind: str, name: str, path: Path, step: int) -> None:
         if kind == "videos":
@@ -161,7 +164,7 @@ class TensorboardLogger(Logger):
             self._write_image(name, gif.getvalue(), size, step)
 
     def _write_image(self, name: str, encoded: bytes, size: tuple[int, ...], step: int) -> None:
-        event = self._event(step=step)
+        event = self._new_event(step=step)
         image = event.summary.value.add(tag=name).image
         image.height, image.width, image.colorspace = *size, 3
         image.encoded_image_string = encoded
@@ -169,7 +172,7 @@ class TensorboardLogger(Logger):
 
     def _sync(self, timeout: float | None) -> None:
         if not (self._is_muted or self._is_copy):
-            self._animator.wait()  # Before the lock is taken, since it needs it too.
+            self._animator.wait()  # Before the lock is taken, since the animator needs it too.
         super()._sync(timeout)
 
 

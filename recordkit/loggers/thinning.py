@@ -21,36 +21,36 @@ class Thinner:
 
     def __init__(self, burst: float, rate: float) -> None:
         self._burst, self._rate = burst, rate
-        self._allowance, self._checked = burst, time.monotonic()
-        # By the names that they have: the rows that wait.
-        self._held: dict[tuple[str, ...], Series] = {}
+        self._allowance, self._checked_at = burst, time.monotonic()
+        # The rows that have yet to be sent, grouped by the names that they have.
+        self._waiting: dict[tuple[str, ...], Series] = {}
         self._names: set[str] = set()
 
     def add(self, series: Series) -> list[Series]:
-        """What is to be sent now."""
+        """Queue some rows, and return those that the limit lets through now."""
         now, names = time.monotonic(), tuple(series.values)
-        self._allowance = min(self._allowance + (now - self._checked) * self._rate, self._burst)
-        self._checked = now
+        self._allowance = min(self._allowance + (now - self._checked_at) * self._rate, self._burst)
+        self._checked_at = now
         self._names.update(names)
-        held = self._held.setdefault(names, Series({name: [] for name in names}, []))
-        held.steps.extend(series.steps)
+        waiting = self._waiting.setdefault(names, Series({name: [] for name in names}, []))
+        waiting.steps.extend(series.steps)
         for name, values in series.values.items():
-            held.values[name].extend(values)
+            waiting.values[name].extend(values)
         due = []
-        while self._held and self._allowance >= 1:  # The longest waiting goes first.
-            share = max(int(self._allowance / len(self._held)), 1)
-            due.append(self._merged(self._held.pop(next(iter(self._held))), share))
+        while self._waiting and self._allowance >= 1:  # The longest waiting goes first.
+            share = max(int(self._allowance / len(self._waiting)), 1)
+            due.append(self._merged(self._waiting.pop(next(iter(self._waiting))), share))
             self._allowance -= len(due[-1].steps)
         return due
 
     def rest(self) -> list[Series]:
-        """All that waits, merged into one row for each set of names."""
-        held, self._held = self._held, {}
-        self._allowance -= len(held)
-        return [self._merged(series, 1) for series in held.values()]
+        """Take all the rows that wait, merged into one for each set of names."""
+        waiting, self._waiting = self._waiting, {}
+        self._allowance -= len(waiting)
+        return [self._merged(series, 1) for series in waiting.values()]
 
     def _merged(self, series: Series, rows: int) -> Series:
-        """At most ``rows`` rows, each at the last step of those that it stands for.
+        """Merge a series into at most ``rows`` rows, each at the last step that it covers.
 
         A row may stand for a window of episodes already, and then weighs as much as they do.
         """
@@ -59,8 +59,8 @@ class Thinner:
         edges = np.linspace(0, len(series.steps), rows + 1).astype(int)
         starts = edges[:-1]
         columns = {name: np.array(values, np.float64) for name, values in series.values.items()}
-        count = next((name for name in columns if name.endswith("/episodes")), None)
-        weights = np.ones(len(series.steps)) if count is None else columns[count]
+        count_name = next((name for name in columns if name.endswith("/episodes")), None)
+        weights = np.ones(len(series.steps)) if count_name is None else columns[count_name]
 
         def mean(values: Array) -> Array:
             totals: Array = np.add.reduceat(values * weights, starts)
@@ -70,7 +70,7 @@ class Thinner:
         with np.errstate(all="ignore"):
             for name, values in columns.items():
                 measure, suffix = name[:-4], name[-4:]
-                if name == count:
+                if name == count_name:
                     merged[name] = np.add.reduceat(values, starts)
                 elif suffix in _EXTREMES and measure in self._names:
                     merged[name] = _EXTREMES[suffix].reduceat(values, starts)

@@ -1,10 +1,11 @@
-"""Trackio."""
+"""The backend for Trackio."""
 
 from __future__ import annotations
 
 import contextvars
 import io
 import os
+from collections.abc import Mapping
 from contextlib import redirect_stdout
 from pathlib import Path
 from typing import Any
@@ -12,7 +13,7 @@ from typing import Any
 from recordkit._base.names import shell_command
 from recordkit.errors import require
 from recordkit.loggers.base import take_options
-from recordkit.loggers.hosted import Hosted, public_address, restricted, rows_of, with_public_config
+from recordkit.loggers.hosted import Hosted, legal_name, public_address, rows_of, with_public_config
 from recordkit.loggers.steps import Point
 from recordkit.runs.histogram import Histogram
 
@@ -20,7 +21,7 @@ _RESERVED = frozenset({"step", "time", "run", "project", "timestamp", "metrics"}
 
 
 def _key(name: str) -> str:
-    """Trackio would rename these with a warning at every call."""
+    """A name that Trackio allows. It would rename a reserved one, with a warning at every call."""
     return f"{name}_" if name in _RESERVED else f"x{name}" if name[:2] == "__" else name
 
 
@@ -61,7 +62,7 @@ class TrackioLogger(Hosted):
             for name in ("space_id", "server_url")
             if (address := self._init_options.get(name) or os.getenv(f"TRACKIO_{name.upper()}"))
         }
-        name = restricted(self.exp_name, r'[\x00-\x1f<>:"\\|?*]', 120)
+        name = legal_name(self.exp_name, r'[\x00-\x1f<>:"\\|?*]', 120)
         options = {"name": name, "resume": "allow" if self._is_resumed else "never", "embed": False}
         # In a context of its own, because init() ends whichever run the current context has.
         with redirect_stdout(io.StringIO()):
@@ -77,7 +78,7 @@ class TrackioLogger(Hosted):
     def view_command(self) -> str:
         return shell_command("trackio", "show", "--project", self.project)
 
-    def _log_row(self, row: dict[str, Any], step: int) -> None:
+    def _log_row(self, row: Mapping[str, object], step: int) -> None:
         self.experiment.log({_key(name): value for name, value in row.items()}, step=step)
 
     def write_scalars(self, points: list[Point]) -> None:

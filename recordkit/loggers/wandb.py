@@ -1,4 +1,4 @@
-"""Weights & Biases."""
+"""The backend for Weights & Biases."""
 
 from __future__ import annotations
 
@@ -18,9 +18,9 @@ from recordkit.errors import InputError, require, warn
 from recordkit.loggers.base import take_options
 from recordkit.loggers.hosted import (
     Hosted,
+    legal_name,
     public_address,
     reason_of,
-    restricted,
     rows_of,
     with_public_config,
 )
@@ -106,9 +106,9 @@ class WandbLogger(Hosted):
             warn(f"The run {exp_name!r} exists, so the new run is {self.exp_name!r}.")
 
     def _create_experiment(self) -> Any:
-        saved = None if self._wants_new else self._saved.get("wandb_id")
+        saved = None if self._wants_new else self._run_state.get("wandb_id")
         wanted = self.id or os.environ.get("WANDB_RUN_ID") or saved
-        if wanted in self._saved.get("former_ids", ()):
+        if wanted in self._run_state.get("former_ids", ()):
             wanted = saved
         if saved and wanted != saved and not self._is_told_to_resume:
             raise InputError(
@@ -118,27 +118,30 @@ class WandbLogger(Hosted):
             )
         self._admit_config(self._init_options)
         # W&B names a start's log by its second, and would write over one from the same second.
-        time.sleep(min(max(self._saved.get("started", 0) + 1 - time.time(), 0), 1))
+        time.sleep(min(max(self._run_state.get("started", 0) + 1 - time.time(), 0), 1))
         run = self._start_run(wanted, may_replace=wanted is not None and wanted == saved)
         self.id = run.id
         self._log_folder = os.path.relpath(Path(run.dir).parent, self.run_dir)
-        unsent = [*self._saved.get("unsent", ()), *([] if run.disabled else [self._log_folder])]
+        unsent = [*self._run_state.get("unsent", ()), *([] if run.disabled else [self._log_folder])]
         # Without the address, `sync` would send a private server's run to the public one.
         server = public_address(run.settings.base_url)
         self._remember_backend("wandb", base_url=None if server == _DEFAULT_SERVER else server)
         self._remember(started=int(time.time()), wandb_id=run.id, unsent=unsent)
         if self._logs_packages:
-            packages = {each.name: each.version for each in metadata.distributions() if each.name}
+            packages = {dist.name: dist.version for dist in metadata.distributions() if dist.name}
             python = {"version": sys.version, "executable": sys.executable}
-            own = run.config.get("env")
-            is_free = own is None or (isinstance(own, Mapping) and "packages" in own)
+            env = run.config.get("env")
+            is_free = env is None or (isinstance(env, Mapping) and "packages" in env)
             name = "env" if is_free else "python_env"
             versions = {"python": python, "packages": packages}
             run.config.update({name: versions}, allow_val_change=True)
         return run
 
     def _start_run(self, wanted: str | None, may_replace: bool) -> Any:
-        """To a client, a deleted run looks like an outage, so a new run is tried before offline."""
+        """Resume or start the run, or else go offline.
+
+        A deleted run looks like an outage, so with ``may_replace`` a new run is tried first.
+        """
         errors = self._sdk.errors
         resume = {"id": wanted, "resume": "allow"} if wanted else {}
         options = {"name": self.exp_name, "project": self.project, "dir": str(self.run_dir)}
@@ -170,20 +173,19 @@ class WandbLogger(Hosted):
         return public_address(str(run.url))
 
     def _key_and_axis(self, name: str) -> tuple[str, str]:
-        found = self._axes_of.get(name)
-        if found is None:
+        if name not in self._axes_of:
             # Media keys become file names, and "*" is a pattern to define_metric.
-            key = restricted(name, r'[\x00-\x1f<>:"\\|?*]|^_', 160)
+            key = legal_name(name, r'[\x00-\x1f<>:"\\|?*]|^_', 160)
             group = key.rpartition("/")[0]
             axis = f"{group}/step" if group else "step"
-            found = self._axes_of[name] = (key, axis)
+            self._axes_of[name] = (key, axis)
             if key != axis:
                 self.experiment.define_metric(axis, hidden=True)
                 self.experiment.define_metric(key, step_metric=axis)
-        return found
+        return self._axes_of[name]
 
-    def _log_row(self, row: dict[str, Any], step: int) -> None:
-        placed: dict[str, Any] = {}
+    def _log_row(self, row: Mapping[str, object], step: int) -> None:
+        placed: dict[str, object] = {}
         for name, value in row.items():
             key, axis = self._key_and_axis(name)
             placed.setdefault(axis, step)
@@ -214,32 +216,32 @@ class WandbLogger(Hosted):
         self.experiment.config.update(hparams, allow_val_change=True)
 
     def write_recording(self, name: str, folder: Path) -> None:
-        title = restricted(f"{self.id}-{name}".replace("/", "-"), r"[^A-Za-z0-9_.-]", 120)
+        title = legal_name(f"{self.id}-{name}".replace("/", "-"), r"[^A-Za-z0-9_.-]", 120)
         artifact = self._sdk.Artifact(title, type="recording")
         artifact.add_dir(str(folder))
         self.experiment.log_artifact(artifact)
 
     def _send_series(self, series: Series) -> None:
-        for each in self._thinner.add(series):
-            super()._send_series(each)
+        for thinned in self._thinner.add(series):
+            super()._send_series(thinned)
 
     def flush_backend(self) -> None:
-        """W&B has no flush: its own process writes what it is sent."""
-        for each in self._thinner.rest():
-            self._forward(super()._send_series, each)
+        """Send the statistics that wait. W&B has no flush: its own process writes what it gets."""
+        for thinned in self._thinner.rest():
+            self._forward(super()._send_series, thinned)
 
     def close_backend(self) -> None:
         is_online = not (self.experiment.offline or self.experiment.disabled)
         self.experiment.finish(exit_code=_EXIT_CODES[self._outcome or "finished"])
         if is_online and not _has_failed(self.run_dir / self._log_folder):
-            unsent = self._saved["unsent"]
-            self._remember(unsent=[each for each in unsent if each != self._log_folder])
+            unsent = self._run_state["unsent"]
+            self._remember(unsent=[folder for folder in unsent if folder != self._log_folder])
 
 
-def _has_failed(start: Path) -> bool:
-    """Whether W&B gave up an upload in this start. It says so only in its log."""
+def _has_failed(log_folder: Path) -> bool:
+    """Whether W&B gave up an upload during one start, which it says only in its debug log."""
     try:
-        with (start / "logs/debug-internal.log").open("rb") as log:
+        with (log_folder / "logs/debug-internal.log").open("rb") as log:
             return any(map(_FAILED_UPLOAD.search, log))
     except FileNotFoundError:
         return False

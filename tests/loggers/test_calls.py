@@ -2,6 +2,7 @@
 
 import json
 import sys
+import threading
 import types
 
 import numpy as np
@@ -37,6 +38,24 @@ def test_every_logger_is_one_type_whose_calls_are_written_once(tmp_path, logger)
         for each in (logger, MultiLogger([logger]), logger.with_prefix("a"), owner, owner.client()):
             assert isinstance(each, AnyLogger)
             assert all(getattr(type(each), it) is getattr(AnyLogger, it) for it in METHODS.values())
+
+
+def test_outputs_that_share_a_folder_write_a_value_once_while_another_thread_logs(tmp_path):
+    class Interrupted(CSVLogger):
+        def log_scalar(self, name, value, step=None):
+            thread.start()
+            assert reached.wait(30)
+            super().log_scalar(name, value, step)
+
+        def log_str(self, name, value, step=None):
+            reached.set()
+
+    reached = threading.Event()
+    with MultiLogger([CSVLogger("run", tmp_path), Interrupted("run", tmp_path)]) as logger:
+        thread = threading.Thread(target=logger.log_str, args=("note", "text"))
+        logger.log_scalar("x", 1, 0)
+        thread.join()
+    assert points(tmp_path / "run", "x") == [(0, 1)]
 
 
 def test_a_subclasss_own_call_is_reached_through_any_wrapper(tmp_path):

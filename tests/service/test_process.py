@@ -154,7 +154,7 @@ def test_a_killed_or_frozen_service(tmp_path, blow):
     os.kill(owner._process.pid, blow)
     os.waitid(os.P_PID, owner._process.pid, os.WEXITED | os.WSTOPPED | os.WNOWAIT)
     if blow == signal.SIGSTOP:  # Only now, so that the calls before had time enough.
-        owner._limits = (0.02, owner._limits[1])
+        owner._timeout = 0.02
         for each in (owner, used, fresh):
             each._connection = dataclasses.replace(each._connection, timeout=0.02)
     for client in (used, fresh):

@@ -29,7 +29,10 @@ from recordkit.runs.dropping import Room
 from recordkit.store.files import Files
 
 PIECE_BYTES = 4 << 20
+_MAX_QUEUED_BYTES = 32 << 20
+_RENEW_SECONDS = EXPIRY_SECONDS / 6
 Call = Callable[..., Any]
+_batcher_lock = threading.Lock()
 
 
 class LocalHome(Home):
@@ -84,19 +87,20 @@ class _RemoteFiles:
         data = memoryview(b"".join(pieces))
         for start in range(0, len(data), PIECE_BYTES):
             piece = bytes(data[start : start + PIECE_BYTES])
-            self._call("write_recording", self._tag, name, offset + start, piece, durable)
+            self._call("files", self._tag, "write", name, offset + start, [piece], durable)
 
     def keep_model(self, name: str, content: bytes) -> None:
-        self._call("keep_model", self._tag, name, content)
+        self._call("files", self._tag, "keep_model", name, content)
 
     def size(self) -> int:
-        return int(self._call("recording_size", self._tag))
+        return int(self._call("files", self._tag, "size"))
 
     def spare_bytes(self) -> int:
-        return int(self._call("spare_bytes", self._tag))
+        return int(self._call("files", self._tag, "spare_bytes"))
 
     def claim(self, shard: str) -> Any:
-        return _BorrowedLease(self._call, self._call("claim", self._tag, shard))
+        self._call("claim", self._tag, shard)
+        return _BorrowedLease(self._call, shard)
 
 
 class _BorrowedLease:
@@ -104,25 +108,19 @@ class _BorrowedLease:
 
     def __init__(self, call: Call, name: str) -> None:
         self._call, self._name, self._is_released = call, name, False
-        self._heart = Worker("lease", Inbox())
-        self._renew_later()
-
-    def _renew_later(self) -> None:
-        self._heart.later(EXPIRY_SECONDS / 6, self._renew)
+        self._renewer = Worker("lease", Inbox())
+        self._renewer.later(_RENEW_SECONDS, self._renew)
 
     def _renew(self) -> None:
         if not self._is_released:
-            self._renew_later()
+            self._renewer.later(_RENEW_SECONDS, self._renew)
             self._call("renew", self._name)
 
     def release(self) -> None:
         self._is_released = True
-        self._heart.cancel(self._renew)
+        self._renewer.cancel(self._renew)
         with suppress(ServiceError):  # The lease has ended with the service.
             self._call("give_back", self._name)
-
-
-_MAX_QUEUED_BYTES = 32 << 20
 
 
 class Channel(Protocol):
@@ -145,11 +143,11 @@ class Connection:
     timeout: float
     max_queue_size: int
 
-    def call(self, method: str, *args: Any, timeout: float | None = None) -> Any:
+    def call(self, method: str, *args: object, timeout: float | None = None) -> Any:
         return self.send(dumps((method, args, {})), timeout)
 
     def send(self, request: bytes, timeout: float | None = None) -> Any:
-        """A call that overtakes a restart of the service waits for its logger."""
+        """Return a call's result, or raise its error. While the service restarts, it waits."""
         timeout = self.timeout if timeout is None else timeout
         deadline = time.monotonic() + timeout
         while True:
@@ -225,7 +223,7 @@ class Client(AnyLogger):
         self.exp_name, self.log_dir = profile.exp_name, profile.log_dir
         self.run_dir = profile.run_dir
 
-    def _call(self, method: str, *args: Any, **kwargs: Any) -> Any:
+    def _call(self, method: str, *args: object, **kwargs: object) -> Any:
         request = dumps((method, args, kwargs))
         if self._waits:
             return self._connection.send(request)
@@ -235,33 +233,37 @@ class Client(AnyLogger):
                     self._batcher = Batcher(self._connection)
         return self._batcher.add(request)
 
-    def _submit(self, record: records.Record) -> Any:
+    def _submit(self, record: records.Record) -> Path | None:
         if isinstance(record, records.Video):
             return None if self._is_muted else self._send_video(record)
         if isinstance(record, records.Distribution):
             data = record.histogram if self._profile.is_ours else _on_cpu(record.data)
             record = record._replace(data=data, bins=None if self._profile.is_ours else record.bins)
-        return self._call("submit", record)
+        path: Path | None = self._call("submit", record)
+        return path
 
-    def _send_video(self, record: records.Video) -> Any:
-        """Encodes here and sends the file. It always waits, so that the file outlives the call."""
+    def _send_video(self, record: records.Video) -> Path | None:
+        """Encode a clip and send its file. This always waits, since the file is deleted next."""
         connection, intake, is_ours = self._connection, self._video_intake(), self._profile.is_ours
         Client._sync(self, None)
         clip = record.footage.clip(intake, record.options if is_ours else {})
+        uploaded = None
         if not connection.channel.shares_disk:
             remote = partial_path(intake.spool, "upload", clip.path.suffix)
             if clip.is_raw:
                 self._upload(shape_file(clip.path), shape_file(remote).name)
-            clip = Clip(self._upload(clip.path, remote.name), clip.fps, clip.info)
-        theirs = {} if is_ours else record.their_options
-        sent = records.Video(record.name, Footage(record.name, clip), record.step, {}, theirs)
-        return connection.call("video", sent, None if connection.channel.shares_disk else clip)
+            clip = uploaded = Clip(self._upload(clip.path, remote.name), clip.fps, clip.info)
+        foreign_options = {} if is_ours else record.foreign_options
+        footage = Footage(record.name, clip)
+        sent = records.Video(record.name, footage, record.step, {}, foreign_options)
+        path: Path | None = connection.call("video", sent, uploaded)
+        return path
 
     def _upload(self, path: Path, name: str) -> Path:
         with path.open("rb") as file:
             for offset in range(0, max(path.stat().st_size, 1), PIECE_BYTES):
-                there: Path = self._connection.call("upload", name, offset, file.read(PIECE_BYTES))
-        return there
+                remote: Path = self._connection.call("upload", name, offset, file.read(PIECE_BYTES))
+        return remote
 
     def _sync(self, timeout: float | None) -> None:
         if self._batcher is not None and self._batcher.pid == os.getpid():
@@ -282,21 +284,18 @@ class Client(AnyLogger):
         )
 
     def _video_intake(self) -> VideoIntake:
-        intake = self._profile.intake
-        return (
-            intake
-            if self._connection.channel.shares_disk
-            else dataclasses.replace(intake, folder=None)
-        )
+        if self._connection.channel.shares_disk:
+            return self._profile.intake
+        return dataclasses.replace(self._profile.intake, folder=None)
 
     def _home(self) -> Home:
-        kind = LocalHome if self._connection.channel.shares_disk else RemoteHome
-        return kind(self.run_dir, self._profile.keeps_counts, self._connection.call)
+        home_class = LocalHome if self._connection.channel.shares_disk else RemoteHome
+        return home_class(self.run_dir, self._profile.keeps_counts, self._connection.call)
 
     def _tokens(self) -> Iterable[str]:
         return (self._connection.token,)
 
-    def __reduce__(self) -> tuple[Any, ...]:
+    def __reduce__(self) -> tuple[object, ...]:
         # The copy may be for a RayCollector's worker, which TorchRL kills with no clean-up.
         ray_collector.guard()
         return Client, (self._connection, self._profile, self._waits)
@@ -305,8 +304,5 @@ class Client(AnyLogger):
         return f"<client of {self._profile.description}>"
 
 
-_batcher_lock = threading.Lock()
-
-
-def _on_cpu(value: Any) -> Any:
+def _on_cpu(value: Any) -> object:
     return value.detach().cpu() if values.is_tensor(value) else value

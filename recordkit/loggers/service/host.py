@@ -7,8 +7,9 @@ import shutil
 import tempfile
 import time
 import traceback
-from collections.abc import Callable, Sequence
+from collections.abc import Sequence
 from dataclasses import dataclass
+from functools import partial
 from pathlib import Path
 from typing import Any
 
@@ -46,7 +47,7 @@ class StartingError(ServiceError):
     """The reply of a service that listens, but has no logger yet."""
 
 
-def dumps(value: Any) -> bytes:
+def dumps(value: object) -> bytes:
     try:
         return pickle.dumps(value, pickle.HIGHEST_PROTOCOL)
     except (pickle.PicklingError, AttributeError, TypeError):
@@ -55,20 +56,21 @@ def dumps(value: Any) -> bytes:
         return bytes(cloudpickle.dumps(value))
 
 
-def failure(error: BaseException) -> bytes:
+def error_reply(error: BaseException) -> bytes:
+    """A pickled reply that has the client raise ``error``, or else its nearest built-in class."""
     trace = "".join(traceback.format_exception(error))
     error.add_note(f"Raised in the logger service:\n{trace}")
     try:
         reply = dumps((False, error))
         pickle.loads(reply)
-    except Exception:  # Its constructor doesn't take its own args back.
-        plain = next(kind for kind in type(error).__mro__ if kind.__module__ == "builtins")
-        reply = dumps((False, (RuntimeError if plain is Exception else plain)(trace)))
+    except Exception:  # The error's constructor doesn't take its own args back.
+        builtin = next(cls for cls in type(error).__mro__ if cls.__module__ == "builtins")
+        reply = dumps((False, (RuntimeError if builtin is Exception else builtin)(trace)))
     return reply
 
 
 class Host:
-    """The service's end, which holds the real logger. Its methods are what a client may call."""
+    """The service's end. A client may call its methods, and the real logger's ``log_*``."""
 
     def __init__(self) -> None:
         self.is_finished = False
@@ -77,29 +79,30 @@ class Host:
         self._uploads: Path | None = None
         self._counters: list[Counter] = []
         # The lease on each shard of a writer elsewhere, and when that writer last renewed it.
-        self._lent: dict[str, tuple[Any, float]] = {}
+        self._lent_leases: dict[str, tuple[Any, float]] = {}
 
     def handle(self, request: bytes) -> bytes:
         """Run one pickled call, and return, pickled, whether it worked and its result or error."""
         self.called_at = time.monotonic()
         try:
-            return dumps((True, self._run(*pickle.loads(request))))
+            return dumps((True, self._run(request)))
         except Exception as error:
-            return failure(error)
+            return error_reply(error)
 
-    def _run(self, method: str, args: tuple[Any, ...], kwargs: dict[str, Any]) -> Any:
+    def _run(self, request: bytes) -> object:
+        method, args, kwargs = pickle.loads(request)
         if self.is_finished:
             raise ServiceError("The logger service has been shut down.")
         if self._logger is None and method != "create":
             raise StartingError("The logger service is still starting. Try again in a moment.")
-        callee = self._logger if method.startswith("log_") else self
-        return getattr(callee, method)(*args, **kwargs)
+        is_for_logger = method.startswith("log_") or method in ("state_dict", "load_state_dict")
+        return getattr(self._logger if is_for_logger else self, method)(*args, **kwargs)
 
     def create(self, recipe: bytes, runs: Runs) -> Profile:
-        """``runs`` are those that the logger had before the service was restarted."""
-        kind, args, kwargs = pickle.loads(recipe)
+        """Make the logger. After a restart of the service, it takes the same ``runs`` again."""
+        make_logger, args, kwargs = pickle.loads(recipe)
         with reopening(runs, is_visit=False) as chosen:
-            logger = self._logger = kind(*args, **kwargs)
+            logger = self._logger = make_logger(*args, **kwargs)
         target = self._target = adapted(logger)
         self._home = target._home()
         return Profile(
@@ -115,15 +118,12 @@ class Host:
         )
 
     def batch(self, requests: Sequence[bytes]) -> None:
-        def job(request: bytes) -> Callable[[], Any]:
-            return lambda: self._run(*pickle.loads(request))
+        run_all(partial(self._run, request) for request in requests)
 
-        run_all(map(job, requests))
-
-    def submit(self, record: records.Record) -> Any:
+    def submit(self, record: records.Record) -> Path | None:
         return self._target._submit(record)
 
-    def video(self, record: records.Video, uploaded: Clip | None) -> Any:
+    def video(self, record: records.Video, uploaded: Clip | None) -> Path | None:
         try:
             with record.footage:
                 return self.submit(record)
@@ -140,32 +140,21 @@ class Host:
             file.write(piece)
         return path
 
-    def write_recording(
-        self, tag: str, name: str, offset: int, piece: bytes, durable: bool
-    ) -> None:
-        self._home.files(tag).write(name, offset, [piece], durable)
+    def files(self, tag: str, method: str, *args: object) -> object:
+        """Call a method of the ``Files`` of a tag's recording."""
+        return getattr(self._home.files(tag), method)(*args)
 
-    def keep_model(self, tag: str, name: str, content: bytes) -> None:
-        self._home.files(tag).keep_model(name, content)
-
-    def recording_size(self, tag: str) -> int:
-        return self._home.files(tag).size()
-
-    def spare_bytes(self, tag: str) -> int:
-        return self._home.files(tag).spare_bytes()
-
-    def claim(self, tag: str, shard: str) -> str:
-        self._lent[shard] = self._home.files(tag).claim(shard), time.monotonic()
-        return shard
+    def claim(self, tag: str, shard: str) -> None:
+        self._lent_leases[shard] = self._home.files(tag).claim(shard), time.monotonic()
 
     def renew(self, shard: str) -> None:
-        self._lent[shard] = self._lent[shard][0].take(), time.monotonic()
+        self._lent_leases[shard] = self._lent_leases[shard][0].take(), time.monotonic()
 
     def give_back(self, shard: str) -> None:
-        self._lent.pop(shard)[0].release()
+        self._lent_leases.pop(shard)[0].release()
 
     def make_room(self, max_bytes: int) -> Room:
-        for lease, renewed in self._lent.values():
+        for lease, renewed in self._lent_leases.values():
             if time.monotonic() - renewed > leases.EXPIRY_SECONDS:
                 lease.release()
         return self._home.make_room(max_bytes)
@@ -187,12 +176,6 @@ class Host:
     def release(self, number: int) -> None:
         self._counters[number].release()
 
-    def state_dict(self) -> Any:
-        return self._logger.state_dict()
-
-    def load_state_dict(self, state: Any) -> None:
-        self._logger.load_state_dict(state)
-
     def flush(self) -> None:
         getattr(self._logger, "flush", lambda: None)()
 
@@ -202,6 +185,7 @@ class Host:
             self._logger._outcome = outcome
         if self._uploads is not None:
             shutil.rmtree(self._uploads, ignore_errors=True)
-        held = [*self._counters, *(lease for lease, _ in self._lent.values())]
+        releases = [counter.release for counter in self._counters]
+        releases += [lease.release for lease, _ in self._lent_leases.values()]
         close = getattr(self._logger, "close", lambda: None)
-        run_all([*(each.release for each in held), self.flush, close])
+        run_all([*releases, self.flush, close])

@@ -20,7 +20,7 @@ def main() -> None:
     orphaned, signalled = threading.Event(), threading.Event()
     # Ctrl-C is for the owner, which then drains this service.
     signal.signal(signal.SIGINT, signal.SIG_IGN)
-    address, owner = pickle.load(sys.stdin.buffer)
+    address, owner_pid = pickle.load(sys.stdin.buffer)
     # A scheduler signals every process of a job, and the owner's recorders have yet to deliver.
     signal.signal(signal.SIGTERM, lambda *_: signalled.set())
     # On Windows, loading a library hangs while a thread is reading the standard input.
@@ -33,11 +33,11 @@ def main() -> None:
         orphaned.set()
 
     threading.Thread(target=watch_owner, daemon=True).start()
-    parent, host = os.getppid(), Host()
+    parent_pid, host = os.getppid(), Host()
 
     def is_over() -> bool:
         # A process that the owner forked may hold the pipe open, so the parent is watched too.
-        is_alone = orphaned.is_set() or parent == owner != os.getppid()
+        is_alone = orphaned.is_set() or parent_pid == owner_pid != os.getppid()
         is_awaited = signalled.is_set() and time.monotonic() - host.called_at < _LINGER_SECONDS
         return host.is_finished or (is_alone and not is_awaited)
 

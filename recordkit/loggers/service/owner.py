@@ -5,6 +5,7 @@ from __future__ import annotations
 import multiprocessing
 import multiprocessing.util
 from collections.abc import Mapping
+from functools import partial
 from typing import Any
 
 import cloudpickle
@@ -30,36 +31,38 @@ class ServiceOwner(Client):
 
     def __init__(
         self,
-        kind: type,
-        args: tuple[Any, ...],
-        kwargs: dict[str, Any],
+        logger_cls: type,
+        args: tuple[object, ...],
+        kwargs: dict[str, object],
         timeout: float,
         max_queue_size: int,
         close_on_sigterm: bool | None,
     ) -> None:
         AnyLogger.__init__(self)
-        if not callable(kind):
-            raise InputError(f"Pass the logger's class, then its arguments; got {kind!r}.")
-        if timeout is not DEFAULT_TIMEOUT and "timeout" in own_arguments(kind):
+        if not callable(logger_cls):
+            raise InputError(f"Pass the logger's class, then its arguments; got {logger_cls!r}.")
+        if timeout is not DEFAULT_TIMEOUT and "timeout" in own_arguments(logger_cls):
             kwargs, timeout = kwargs | {"timeout": timeout}, DEFAULT_TIMEOUT
         if not (isinstance(timeout, int | float) and timeout > 0):
             raise InputError(f"timeout must be a positive number of seconds, got {timeout!r}.")
-        hosted = getattr(kind, "func", kind)
+        hosted = getattr(logger_cls, "func", logger_cls)
         self._hosted_class = hosted if isinstance(hosted, type) else object
         self._runs: Runs = []
         sigterm.choose(close_on_sigterm)
-        self._limits = (timeout, whole_number("max_queue_size", max_queue_size))
+        self._timeout = timeout
+        self._max_queue_size = whole_number("max_queue_size", max_queue_size)
         self._is_copy = False
         try:
-            self._recipe = cloudpickle.dumps((kind, args, kwargs))
+            self._recipe = cloudpickle.dumps((logger_cls, args, kwargs))
         except Exception as error:
             raise InputError(
                 f"The logger's class and arguments must be picklable: {error}"
             ) from error
-        self._variables = jobs.variables()  # The service is outside the process group.
+        # These tell the service its rank, since it is outside the process group.
+        self._rank_variables = jobs.variables()
 
     def _create(self, channel: Channel, timeout: float) -> None:
-        connection = Connection(channel, self._token, *self._limits)
+        connection = Connection(channel, self._token, self._timeout, self._max_queue_size)
         profile = connection.call("create", self._recipe, self._runs, timeout=timeout)
         Client.__init__(self, connection, profile)
         self._runs = profile.runs
@@ -69,7 +72,7 @@ class ServiceOwner(Client):
         raise NotImplementedError
 
     def _class_names(self) -> list[str]:
-        return [kind.__name__ for kind in self._hosted_class.__mro__]
+        return [cls.__name__ for cls in self._hosted_class.__mro__]
 
     def client(self, *, wait: bool = True) -> Client:
         """A picklable handle for recorders and workers.
@@ -85,8 +88,9 @@ class ServiceOwner(Client):
 
     def _sync(self, timeout: float | None) -> None:
         self._check_owner()
-        batchers = [each.commit for each in feeders.of(self._token) if isinstance(each, Batcher)]
-        run_all([*batchers, lambda: self._connection.call("flush", timeout=timeout)])
+        batchers = [feeder for feeder in feeders.of(self._token) if isinstance(feeder, Batcher)]
+        flush = partial(self._connection.call, "flush", timeout=timeout)
+        run_all([*(batcher.commit for batcher in batchers), flush])
 
     def _too_slow(self, timeout: float) -> Exception:
         return too_slow(timeout)

@@ -8,13 +8,13 @@ import pickle
 import subprocess
 import sys
 import time
-from typing import Any, Self
+from typing import Self
 
 from recordkit.errors import ServiceError
 from recordkit.loggers.service.owner import DEFAULT_TIMEOUT, ServiceOwner
 from recordkit.loggers.service.wire import Address, SocketChannel
 
-_START = (
+_BOOTSTRAP = (
     "import pickle, sys; sys.path[:] = pickle.load(sys.stdin.buffer); "
     "from recordkit.loggers.service.main import main; main()"
 )
@@ -41,13 +41,13 @@ class ProcessLogger(ServiceOwner):
     def __init__(
         self,
         logger_cls: type,
-        *args: Any,
-        mp_context: Any = None,  # For users of torchrl.record.
+        *args: object,
+        mp_context: object = None,  # For users of torchrl.record.
         max_queue_size: int = 1000,
         startup_timeout: float = 60.0,
         timeout: float = DEFAULT_TIMEOUT,
         close_on_sigterm: bool | None = None,
-        **kwargs: Any,
+        **kwargs: object,
     ) -> None:
         super().__init__(logger_cls, args, kwargs, timeout, max_queue_size, close_on_sigterm)
         self._startup_timeout = startup_timeout
@@ -68,15 +68,15 @@ class ProcessLogger(ServiceOwner):
             return self
         self._stop()
         process = self._process = subprocess.Popen(
-            [sys.executable, "-c", _START],
+            [sys.executable, "-c", _BOOTSTRAP],
             stdin=subprocess.PIPE,
-            env=os.environ | self._variables,
+            env=os.environ | self._rank_variables,
             start_new_session=True,
         )
         try:
             assert process.stdin is not None
-            orders = (self._address, os.getpid())
-            process.stdin.write(pickle.dumps(sys.path) + pickle.dumps(orders))
+            address_and_owner = (self._address, os.getpid())
+            process.stdin.write(pickle.dumps(sys.path) + pickle.dumps(address_and_owner))
             process.stdin.flush()
             self._create_when_listening(process)
         except BaseException:
@@ -103,7 +103,7 @@ class ProcessLogger(ServiceOwner):
             assert process.stdin is not None
             process.stdin.close()
         try:
-            process.wait(min(self._limits[0], 10))
+            process.wait(min(self._timeout, 10))
         except subprocess.TimeoutExpired:
             process.kill()
             process.wait()

@@ -9,11 +9,12 @@ from typing import Any
 
 from recordkit._base import forks
 from recordkit.errors import ServiceError, require
-from recordkit.loggers.service.host import Host, failure
+from recordkit.loggers.service.host import Host, error_reply
 from recordkit.loggers.service.owner import DEFAULT_TIMEOUT, ServiceOwner
 from recordkit.loggers.service.wire import Address, Server, SocketChannel, too_slow
 
 _NAMESPACE = "recordkit"
+# Whether this process was forked from one that had joined Ray, and so cannot use Ray itself.
 _was_forked = False
 
 
@@ -49,7 +50,7 @@ class RayChannel:
         self._relay = SocketChannel(relay)
         self._actor: Any = None
 
-    def __reduce__(self) -> tuple[Any, ...]:
+    def __reduce__(self) -> tuple[object, ...]:
         return RayChannel, (self._name, self._cluster, self._relay.address)
 
     def exchange(self, request: bytes, timeout: float) -> bytes:
@@ -91,14 +92,14 @@ class RayLogger(ServiceOwner):
     def __init__(
         self,
         logger_cls: type,
-        *args: Any,
+        *args: object,
         ray_actor_options: dict[str, Any] | None = None,
         ray_init_config: dict[str, Any] | None = None,
         max_queue_size: int = 1000,
         startup_timeout: float = 60.0,
         timeout: float = DEFAULT_TIMEOUT,
         close_on_sigterm: bool | None = None,
-        **kwargs: Any,
+        **kwargs: object,
     ) -> None:
         super().__init__(logger_cls, args, kwargs, timeout, max_queue_size, close_on_sigterm)
         ray = self._ray = require("ray", "ray")
@@ -111,20 +112,18 @@ class RayLogger(ServiceOwner):
             "name": self._token,
             "namespace": _NAMESPACE,
         }
-        self._actor = ray.remote(RayHost).options(**options).remote(self._variables)
+        self._actor = ray.remote(RayHost).options(**options).remote(self._rank_variables)
         self._address, self._stopped = Address.create(), threading.Event()
         channel = RayChannel(self._token, ray.get_runtime_context().gcs_address, self._address)
 
         def relay(request: bytes) -> bytes:
             try:
-                return channel.ask_actor(request, self._limits[0])
+                return channel.ask_actor(request, self._timeout)
             except ServiceError as error:
-                return failure(error)
+                return error_reply(error)
 
-        serving = (relay, self._stopped.is_set)
-        self._relay = threading.Thread(
-            target=Server(self._address).serve, args=serving, daemon=True
-        )
+        serve, is_over = Server(self._address).serve, self._stopped.is_set
+        self._relay = threading.Thread(target=serve, args=(relay, is_over), daemon=True)
         self._relay.start()
         try:
             self._create(channel, startup_timeout)

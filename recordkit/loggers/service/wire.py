@@ -44,7 +44,7 @@ class Address:
         # A socket's path is limited to about 100 bytes.
         root = tempfile.gettempdir()
         root = "/tmp" if os.name == "posix" and len(os.fsencode(root)) > 50 else root
-        _sweep(Path(root))
+        _remove_abandoned(Path(root))
         return cls(
             Path(tempfile.mkdtemp(prefix=f"{_PREFIX}{os.getpid()}-", dir=root)), os.urandom(32)
         )
@@ -63,7 +63,7 @@ class Address:
         shutil.rmtree(self.folder, ignore_errors=True)
 
 
-def _sweep(root: Path) -> None:
+def _remove_abandoned(root: Path) -> None:
     """Remove what is left of services that were killed together with their owners."""
     if os.name != "posix":
         return
@@ -81,7 +81,7 @@ def _sweep(root: Path) -> None:
             continue
 
 
-def send(connection: Any, address: Address, message: bytes) -> None:
+def send(connection: ipc.Connection, address: Address, message: bytes) -> None:
     if len(message) <= _INLINE_BYTES:
         connection.send_bytes(_INLINE + message)
         return
@@ -94,8 +94,8 @@ def send(connection: Any, address: Address, message: bytes) -> None:
         raise
 
 
-def receive(connection: Any, address: Address) -> bytes:
-    message: bytes = connection.recv_bytes()
+def receive(connection: ipc.Connection, address: Address) -> bytes:
+    message = connection.recv_bytes()
     if message[:1] == _INLINE:
         return message[1:]
     path = address.folder / Path(message[1:].decode()).name
@@ -105,38 +105,40 @@ def receive(connection: Any, address: Address) -> bytes:
         path.unlink(missing_ok=True)
 
 
-def _readable(connections: list[Any], seconds: float) -> list[Any]:
+def _readable(connections: list[ipc.Connection], seconds: float) -> list[ipc.Connection]:
     if not hasattr(select, "poll"):
         return _readable_in_groups(connections, seconds)
     # A third of the cost of ipc.wait, which builds a selector each time.
-    poller, by_descriptor = select.poll(), {each.fileno(): each for each in connections}
+    poller = select.poll()
+    by_descriptor = {connection.fileno(): connection for connection in connections}
     for descriptor in by_descriptor:
         poller.register(descriptor, select.POLLIN)
     return [by_descriptor[descriptor] for descriptor, _ in poller.poll(max(seconds, 0) * 1000)]
 
 
-def _readable_in_groups(connections: list[Any], seconds: float) -> list[Any]:
-    """Windows waits on at most 63 handles at once."""
-    groups = [
-        connections[at : at + _MAX_HANDLES] for at in range(0, len(connections), _MAX_HANDLES)
-    ]
+def _readable_in_groups(connections: list[ipc.Connection], seconds: float) -> list[ipc.Connection]:
+    """The connections that can be read, on Windows, which waits on at most 63 handles at once."""
+    offsets = range(0, len(connections), _MAX_HANDLES)
+    groups = [connections[offset : offset + _MAX_HANDLES] for offset in offsets]
     if len(groups) == 1:
-        return list(ipc.wait(connections, seconds))
-    ready = [each for group in groups for each in ipc.wait(group, 0)]
-    return ready or list(ipc.wait(groups[0], min(seconds, 0.001)))
+        ready = ipc.wait(connections, seconds)
+    else:
+        ready = [connection for group in groups for connection in ipc.wait(group, 0)]
+        ready = ready or ipc.wait(groups[0], min(seconds, 0.001))
+    return [connection for connection in connections if connection in ready]
 
 
-class _Timed:
+class _TimedConnection:
     """A connection whose reads have a deadline, for the standard library's handshake."""
 
-    def __init__(self, connection: Any, deadline: float) -> None:
+    def __init__(self, connection: ipc.Connection, deadline: float) -> None:
         self._connection, self._deadline = connection, deadline
         self.send_bytes = connection.send_bytes
 
     def recv_bytes(self, limit: int) -> bytes:
         if not _readable([self._connection], self._deadline - time.monotonic()):
             raise TimeoutError
-        return bytes(self._connection.recv_bytes(limit))
+        return self._connection.recv_bytes(limit)
 
 
 def too_slow(timeout: float) -> ServiceError:
@@ -154,9 +156,9 @@ class SocketChannel:
     def __init__(self, address: Address) -> None:
         self.address = address
         self._pid = 0
-        self._idle: list[Any] = []
+        self._idle: list[ipc.Connection] = []
 
-    def __reduce__(self) -> tuple[Any, ...]:
+    def __reduce__(self) -> tuple[object, ...]:
         return SocketChannel, (self.address,)
 
     def exchange(self, request: bytes, timeout: float) -> bytes:
@@ -170,7 +172,7 @@ class SocketChannel:
             if connection is not None:
                 try:
                     send(connection, self.address, request)
-                except ConnectionError:  # Nothing has arrived, and the service may be up again.
+                except ConnectionError:  # The request did not arrive, so it is safe to repeat.
                     connection.close()
                     connection, self._idle = None, []
             if connection is None:
@@ -196,9 +198,9 @@ class SocketChannel:
         self._idle.append(connection)
         return reply
 
-    def _connect(self, deadline: float) -> Any:
+    def _connect(self, deadline: float) -> ipc.Connection:
         connection = ipc.Client(self.address.name)
-        timed: Any = _Timed(connection, deadline)
+        timed: Any = _TimedConnection(connection, deadline)
         try:
             ipc.answer_challenge(timed, self.address.key)
             ipc.deliver_challenge(timed, self.address.key)
@@ -219,7 +221,7 @@ class Server:
         address.folder.mkdir(mode=0o700, exist_ok=True)
         (address.folder / "socket").unlink(missing_ok=True)
         self._listener = ipc.Listener(address.name, backlog=1024)
-        self._admitted: queue.SimpleQueue[Any] = queue.SimpleQueue()
+        self._admitted: queue.SimpleQueue[ipc.Connection] = queue.SimpleQueue()
         # A message on this pipe wakes serve() to take a connection that has been admitted.
         self._wake_reader, self._wake_writer = ipc.Pipe(duplex=False)
         self._is_closed = False
@@ -234,8 +236,8 @@ class Server:
                 continue
             threading.Thread(target=self._admit, args=(connection,), daemon=True).start()
 
-    def _admit(self, connection: Any) -> None:
-        timed: Any = _Timed(connection, time.monotonic() + _HANDSHAKE_SECONDS)
+    def _admit(self, connection: ipc.Connection) -> None:
+        timed: Any = _TimedConnection(connection, time.monotonic() + _HANDSHAKE_SECONDS)
         try:
             ipc.deliver_challenge(timed, self._address.key)
             ipc.answer_challenge(timed, self._address.key)
@@ -245,7 +247,7 @@ class Server:
             connection.close()
 
     def serve(self, handle: Callable[[bytes], bytes], is_over: Callable[[], bool]) -> None:
-        connections: list[Any] = [self._wake_reader]
+        connections: list[ipc.Connection] = [self._wake_reader]
         try:
             while not is_over():
                 for connection in _readable(connections, 0.2):
@@ -262,6 +264,8 @@ class Server:
             self._is_closed = True
             with contextlib.suppress(OSError):  # Wakes the thread that is waiting in accept().
                 ipc.Client(self._address.name).close()
-            for each in (*connections, self._wake_writer, self._listener):
+            for connection in (*connections, self._wake_writer):
                 with contextlib.suppress(OSError):
-                    each.close()
+                    connection.close()
+            with contextlib.suppress(OSError):
+                self._listener.close()
