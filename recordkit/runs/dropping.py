@@ -13,7 +13,7 @@ import time
 from collections.abc import Callable, Iterator
 from contextlib import contextmanager, suppress
 from pathlib import Path
-from typing import Any, NamedTuple
+from typing import NamedTuple
 
 import numpy as np
 
@@ -25,17 +25,10 @@ from recordkit._base.names import is_partial
 from recordkit.pictures.clip import Clip, remove_clip
 from recordkit.reading.folders import DROPPED, INDEX, INDEX_VERSION, copies_of, stored_files
 from recordkit.runs import stock
-from recordkit.runs.stock import (
-    Item,
-    open_shard,
-    spared_clips,
-    spared_episodes,
-    take_stock,
-)
+from recordkit.runs.stock import Item, spared_episodes
 from recordkit.store import format as fmt
 from recordkit.store.copying import copy_episodes
 from recordkit.store.files import Folder
-from recordkit.store.format import original_name
 from recordkit.store.index import Places
 from recordkit.store.labels import labels_beside, labels_locked
 from recordkit.store.shard import Shard
@@ -43,14 +36,14 @@ from recordkit.store.shard import Shard
 # In the run: the line that the drop under way will add to the log.
 _UNDER_WAY = ".dropping.jsonl"
 # In a recording: the folder in which copies are written, and the ending of a shard that has gone.
-_COPIES, _GONE = ".copies", f".dropped{fmt.SHARD_SUFFIX}"
+_COPIES, _GONE_SUFFIX = ".copies", f".dropped{fmt.SHARD_SUFFIX}"
 # In the temporary folder: where copies wait while a full disk has no room for them.
 _REFUGE = "recordkit-spared-"
 
 
 @contextmanager
-def taking_turns(home: Path) -> Iterator[None]:
-    """Only one process at a time deletes from a run."""
+def deleting_from(home: Path) -> Iterator[None]:
+    """Lock out other processes that delete from this run, and clear what a kill has left."""
     with locked(home / ".dropping.lock"):
         for recording in stock.recordings_of(home):
             _clear_leftovers(recording)
@@ -60,7 +53,8 @@ def taking_turns(home: Path) -> Iterator[None]:
             _bring_back(folder)
 
 
-def _announce(home: Path, item: Item, why: str, **details: Any) -> Entry:
+def _announce(home: Path, item: Item, why: str, **details: object) -> Entry:
+    """Save the log entry of a drop that is about to happen, in case a kill interrupts it."""
     path = item.path.relative_to(home).as_posix()
     entry = {"time": time.time(), "path": path, "why": why, **details}
     with if_there_is_room():
@@ -69,7 +63,7 @@ def _announce(home: Path, item: Item, why: str, **details: Any) -> Entry:
     return entry
 
 
-def _log(home: Path, entry: Entry | None) -> None:
+def _log_drop(home: Path, entry: Entry | None) -> None:
     if entry is not None:
         with if_there_is_room():  # A reader that maps the deleted files holds on to their room.
             append_unshared(home / DROPPED, entry)
@@ -82,12 +76,12 @@ def _finish_interrupted(home: Path) -> None:
     is_clip = "clips" in entry and path.resolve().is_relative_to(home.resolve() / "videos")
     if is_clip and name not in stored_files(home):
         _delete_clip(path)
-    is_news = entry and not path.exists() and entry not in read_lines(home / DROPPED)
-    _log(home, entry if is_news else None)
+    is_unlogged = entry and not path.exists() and entry not in read_lines(home / DROPPED)
+    _log_drop(home, entry if is_unlogged else None)
 
 
 def drop_clip(home: Path, item: Item, why: str) -> int:
-    """Return the bytes that are freed."""
+    """Delete a clip, and return the bytes that are freed."""
     entry = _announce(home, item, why, bytes=item.nbytes, clips=1)
     line = {"v": INDEX_VERSION, "kind": "videos", "dropped": entry["path"]}
     try:
@@ -98,7 +92,7 @@ def drop_clip(home: Path, item: Item, why: str) -> int:
         _delete_clip(item.path)
         append_line(home / INDEX, line)
     _delete_clip(item.path)
-    _log(home, entry)
+    _log_drop(home, entry)
     return item.nbytes
 
 
@@ -113,7 +107,7 @@ def drop_episodes(
 ) -> int:
     """Replace a shard by a copy of the episodes in the mask ``kept``. Return the bytes freed.
 
-    The mask is asked for while nobody can label, so a label is never lost to a race. On a full
+    ``kept`` is called while nobody can label, so a label is never lost to a race. On a full
     disk only ``prune`` copies by way of the temporary folder, which may not outlast a job.
     """
     with _replacing(item.path):
@@ -131,7 +125,7 @@ def drop_episodes(
         for folder in filter(_refuge_of, copies_of(item.path) if copied_bytes else ()):
             _bring_back(folder)
     finally:
-        _log(home, entry if is_gone else None)
+        _log_drop(home, entry if is_gone else None)
     return freed if is_gone else 0
 
 
@@ -145,10 +139,10 @@ def _replacing(shard: Path) -> Iterator[None]:
 
 
 def _take_away(shard: Path) -> bool:
-    """From this rename on, readers have the shard's copies in its place."""
+    """Hide a shard by renaming it, so that readers take its copies. False if that fails."""
     stock.let_go_of_shards()
     with suppress(PermissionError):  # On Windows, while a reader maps it.
-        shard.rename(shard.with_name(f".{shard.stem}{_GONE}"))
+        shard.rename(shard.with_name(f".{shard.stem}{_GONE_SUFFIX}"))
         return True
     return False
 
@@ -160,7 +154,7 @@ def _copy_here(item: Item, shard: Shard, episodes: Array) -> int:
 
 
 def _copy_anywhere(item: Item, shard: Shard, episodes: Array) -> int:
-    """On a full disk the copies are links into the temporary folder, until the shard has gone."""
+    """Copy beside the shard, or on a full disk into the temporary folder, with links to there."""
     with if_there_is_room():
         return _copy_here(item, shard, episodes)
     _clear_leftovers(item.path.parent)
@@ -202,7 +196,7 @@ def _copy(item: Item, shard: Shard, episodes: Array, work: Path) -> int:
 def _refuge_of(link: Path) -> Path | None:
     """The temporary folder that a link of ours leads to, or into."""
     target = link.readlink() if link.is_symlink() else Path()
-    return next((it for it in (target, target.parent) if it.name.startswith(_REFUGE)), None)
+    return next((path for path in (target, target.parent) if path.name.startswith(_REFUGE)), None)
 
 
 def _bring_back(link: Path) -> None:
@@ -226,8 +220,8 @@ def _clear_leftovers(recording: Path) -> None:
     """Delete the shards that were taken away, and the copies that never came to count."""
     names = os.listdir(recording)
     for name in names:
-        if name.startswith(".") and name.endswith(_GONE):
-            shard = recording / f"{name[1:].removesuffix(_GONE)}{fmt.SHARD_SUFFIX}"
+        if name.startswith(".") and name.endswith(_GONE_SUFFIX):
+            shard = recording / f"{name[1:].removesuffix(_GONE_SUFFIX)}{fmt.SHARD_SUFFIX}"
             labels_beside(shard).unlink(missing_ok=True)
             _delete(recording / name)
     for name in fmt.waiting_copies([name for name in names if name.endswith(fmt.SHARD_SUFFIX)]):
@@ -248,7 +242,7 @@ def _delete(folder: Path) -> None:
     folder.unlink()
 
 
-# The rest is for what the writers add before one of them looks again.
+# A budget is filled to this share. The rest is for what writers add before one checks again.
 _FILLED_SHARE = 0.95
 
 
@@ -263,33 +257,34 @@ class Room(NamedTuple):
     is_full: bool = False
 
 
-def _is_users(shard: Shard) -> bool:
-    """Whether a user has put it into the run, by an export or an import, to keep it."""
-    return shard.id_stem != original_name(shard.path) or "imported" in shard.header
+def _was_put_by_user(shard: Shard) -> bool:
+    """Whether a user has put the shard into the run, by an export or an import, to keep it."""
+    return shard.id_stem != fmt.original_name(shard.path) or "imported" in shard.header
 
 
 def make_room(home: Path, max_bytes: int) -> Room:
+    """Drop the oldest clips and episodes that are not spared, until the run fits its budget."""
     if not home.is_dir():
         return Room()
-    with taking_turns(home):
-        items = take_stock(home)
+    with deleting_from(home):
+        items = stock.take_stock(home)
         live = [item for item in items if item.is_being_written]
         total, safe_clips = sum(item.nbytes for item in items), None
-        # The shards that can be dropped once the disk has room again.
-        waiting = 0
+        # The bytes of the shards that can be dropped only once the disk has room again.
+        deferred = 0
         for item in items:
-            if total - waiting <= max_bytes * _FILLED_SHARE:
+            if total - deferred <= max_bytes * _FILLED_SHARE:
                 break
             if item.is_being_written:
                 continue
             if not item.is_shard:
-                safe_clips = spared_clips(home) if safe_clips is None else safe_clips
+                safe_clips = stock.spared_clips(home) if safe_clips is None else safe_clips
                 total -= 0 if item.path in safe_clips else drop_clip(home, item, "max_bytes")
-            elif (shard := open_shard(item.path)) and not _is_users(shard):
+            elif (shard := stock.open_shard(item.path)) and not _was_put_by_user(shard):
                 with if_there_is_room():  # For the copy of its spared episodes.
                     total -= drop_episodes(home, item, shard, spared_episodes, "max_bytes")
                     continue
-                waiting += item.nbytes
-    lasting = total - waiting - sum(item.nbytes for item in live)
+                deferred += item.nbytes
+    undroppable = total - deferred - sum(item.nbytes for item in live)
     writers = max(sum(item.is_shard for item in live), 1)
-    return Room(writers, is_full=lasting > max_bytes * _FILLED_SHARE)
+    return Room(writers, is_full=undroppable > max_bytes * _FILLED_SHARE)

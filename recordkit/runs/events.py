@@ -19,10 +19,9 @@ from recordkit._base.dtypes import Array
 from recordkit.errors import require
 from recordkit.runs.histogram import Histogram
 
-PATTERN = "*tfevents*"
-_HEAD, _TAIL = 12, 4
+_HEAD_BYTES, _TAIL_BYTES = 12, 4
 _SESSION_START = 1
-_reading = threading.Lock()
+_reading_lock = threading.Lock()
 
 
 def _checksum(data: bytes) -> bytes:
@@ -37,7 +36,7 @@ def _crc32c() -> Any:
 
 
 def event_class() -> Any:
-    _crc32c()
+    _crc32c()  # So that a missing package is reported now, and not at the first write.
     return require("tensorboard.compat.proto.event_pb2", "tensorboard").Event
 
 
@@ -52,8 +51,8 @@ def as_record(body: bytes) -> bytes:
 
 
 def event_files(run: Path) -> list[Path]:
-    """Oldest first."""
-    return sorted(path for path in run.glob(PATTERN) if path.is_file())
+    """A run's event files, the oldest first."""
+    return sorted(path for path in run.glob("*tfevents*") if path.is_file())
 
 
 class EventFile:
@@ -74,7 +73,7 @@ class EventFile:
         self.scalars = defaultdict(lambda: (array("q"), array("d"), array("d")))
         self._histograms: dict[str, list[tuple[int, Histogram]]] = defaultdict(list)
         self.purge_step = math.inf
-        # How far it has been read.
+        # The bytes that have been read.
         self.offset = 0
         self.is_damaged = False
         # Only a tensor's first event says which plugin it is for.
@@ -123,7 +122,7 @@ class EventFile:
     @property
     def histograms(self) -> dict[str, list[tuple[int, Histogram]]]:
         """The step and histogram of each entry, by name."""
-        with _reading:
+        with _reading_lock:
             return {
                 name: [pair for pair in pairs if pair[0] < self.abandoned_from]
                 for name, pairs in self._histograms.items()
@@ -131,13 +130,13 @@ class EventFile:
 
     def series(self, name: str) -> list[Array]:
         """A scalar's steps, values and times, as copies, since another thread may read on."""
-        with _reading:
+        with _reading_lock:
             columns = [np.array(column) for column in self.scalars[name]]
             return [column[columns[0] < self.abandoned_from] for column in columns]
 
     @property
     def is_cut(self) -> bool:
-        """A last record that is cut short is being written, or its writer was killed."""
+        """Whether the last record is incomplete: it is being written, or its writer was killed."""
         return self.offset < self._size
 
     def _records(self) -> Iterator[bytes]:
@@ -146,40 +145,40 @@ class EventFile:
             self._start_over()
         with self.path.open("rb") as file:
             file.seek(self.offset)
-            while not self.is_damaged and len(head := file.read(_HEAD)) == _HEAD:
+            while not self.is_damaged and len(head := file.read(_HEAD_BYTES)) == _HEAD_BYTES:
                 (length,) = struct.unpack("<Q", head[:8])
-                is_sound = head[8:] == _checksum(head[:8])
-                if is_sound and self.offset + _HEAD + length + _TAIL > size:
+                is_head_intact = head[8:] == _checksum(head[:8])
+                if is_head_intact and self.offset + _HEAD_BYTES + length + _TAIL_BYTES > size:
                     return
-                body = file.read(length) if is_sound else b""
-                if is_sound and file.read(_TAIL) == _checksum(body):
-                    self.offset += _HEAD + length + _TAIL
+                body = file.read(length) if is_head_intact else b""
+                if is_head_intact and file.read(_TAIL_BYTES) == _checksum(body):
+                    self.offset += _HEAD_BYTES + length + _TAIL_BYTES
                     yield body
                 else:
                     self.is_damaged = True
 
 
 def _histogram(summary: Any) -> Histogram:
-    """TensorFlow's last bucket reaches to the largest float, so the edges stop at the extremes."""
+    """Convert a ``HistogramProto``. Its last bucket reaches the largest float, so it is clipped."""
     edges = np.clip([summary.min, *summary.bucket_limit], summary.min, summary.max)
     return Histogram.from_counts(np.array(summary.bucket).round().astype(np.int64), edges)
 
 
 def _tensor_histogram(buckets: Array) -> Histogram:
-    """TensorFlow 2 writes a row for each bucket: its left edge, its right edge and its count."""
+    """Convert TensorFlow 2's histogram, whose rows are a bucket's two edges and its count."""
     edges = np.append(buckets[0, 0], buckets[:, 1])
     return Histogram.from_counts(buckets[:, 2].round().astype(np.int64), edges)
 
 
 @functools.lru_cache(maxsize=64)
-def _kept(path: Path, inode: int) -> EventFile:
+def _cached_file(path: Path, inode: int) -> EventFile:
     return EventFile(path)
 
 
 def read_events(run: Path) -> list[EventFile]:
-    """Recent files are remembered, so that following a live run reads each byte once."""
-    with _reading:
-        files = [_kept(path, path.stat().st_ino).catch_up() for path in event_files(run)]
+    """Read a run's event files. They are cached, so following a live run reads each byte once."""
+    with _reading_lock:
+        files = [_cached_file(path, path.stat().st_ino).catch_up() for path in event_files(run)]
         purge_step = math.inf
         for file in reversed(files):
             file.abandoned_from, purge_step = purge_step, min(purge_step, file.purge_step)

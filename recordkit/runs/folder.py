@@ -33,14 +33,14 @@ def read_json(path: Path) -> dict[str, Any]:
     return {}
 
 
-def write_json(path: Path, content: dict[str, Any]) -> None:
+def write_json(path: Path, content: Mapping[str, object]) -> None:
     with scratch_file(path.parent, "json", ".json") as scratch, naming(path):
         scratch.write_text(json.dumps(content, indent=1))
         replace(scratch, path)
 
 
-def update_state(run: Path, changes: Callable[[dict[str, Any]], dict[str, Any]]) -> None:
-    """Change some entries of ``run.json``, given all of them. Other writers' entries stay."""
+def update_state(run: Path, changes: Callable[[dict[str, Any]], dict[str, object]]) -> None:
+    """Update ``run.json`` with what ``changes`` returns for it. Other writers' entries stay."""
     with locked(run / STATE):
         old = read_json(run / STATE)
         if (state := old | changes(old)) != old:
@@ -61,42 +61,45 @@ class RunFolder:
         self.written_already: Collection[str] = ()
         self.next_steps: dict[tuple[str, str], int] = {}
         self._stems: dict[tuple[str, str], str] = {}
-        self._taken: set[tuple[str, str]] = set()
+        self._folded_stems: set[tuple[str, str]] = set()
         self._descriptors: dict[str, int] = {}
-        self._lost: str | None = None
+        self._deleted_file: str | None = None
         self._scalar_files: dict[str, str] = {}
         for entry in read_lines(path / INDEX):
             key = (str(entry.get("kind")), str(entry.get("name")))
             if isinstance(entry.get("stem"), str):
-                self._name(key, distinct=entry["stem"] != safe_stem(key[1]))
+                self._assign_stem(key, distinct=entry["stem"] != safe_stem(key[1]))
             elif isinstance(entry.get("step"), int):
                 self.next_steps[key] = max(self.next_steps.get(key, 0), entry["step"] + 1)
 
-    def _name(self, key: tuple[str, str], *, distinct: bool) -> str:
+    def _assign_stem(self, key: tuple[str, str], *, distinct: bool) -> str:
         stem = self._stems[key] = safe_stem(key[1], distinct=distinct)
-        self._taken.add((key[0], stem.casefold()))
+        self._folded_stems.add((key[0], stem.casefold()))
         return stem
 
+    def _is_stem_taken(self, kind: str, name: str) -> bool:
+        return (kind, safe_stem(name).casefold()) in self._folded_stems
+
     def stem(self, kind: str, name: str) -> str:
-        """``kind/stem``, which differs from all others even where case doesn't count."""
+        """A name's path, as ``kind/stem``. It is unique even on a file system that ignores case."""
         stem = self._stems.get((kind, name))
         if stem is None:
-            distinct = (kind, safe_stem(name).casefold()) in self._taken
+            distinct = self._is_stem_taken(kind, name)
             self._add_to_index(
                 {"kind": kind, "name": name, "stem": safe_stem(name, distinct=distinct)}
             )
-            stem = self._name((kind, name), distinct=distinct)
+            stem = self._assign_stem((kind, name), distinct=distinct)
         return f"{kind}/{stem}"
 
     def last_step(self, kind: str, name: str) -> int | None:
-        """That of the last scalar or histogram of this name."""
-        if (kind, name) not in self._stems and (kind, safe_stem(name).casefold()) in self._taken:
+        """The step of the last scalar or histogram of this name, or None if there is none."""
+        if (kind, name) not in self._stems and self._is_stem_taken(kind, name):
             return None  # Where case doesn't count, the file would be another name's.
         stem = f"{kind}/{self._stems.get((kind, name)) or safe_stem(name)}"
         if kind == "scalars":
             return scalar_file.last_step(self.path / f"{stem}.csv")
         lines = read_lines(self.path / f"{stem}.jsonl") if kind == "histograms" else ()
-        return max((each["step"] for each in lines if type(each.get("step")) is int), default=None)
+        return max((line["step"] for line in lines if type(line.get("step")) is int), default=None)
 
     def _scalar_file(self, name: str) -> str:
         file = f"{self.stem('scalars', name)}.csv"
@@ -108,7 +111,7 @@ class RunFolder:
         if self.written_already:
             points = [point for point in points if point[0] not in self.written_already]
         if self.writer is not None and self.writer.neighbours:
-            with self._sharing(with_muted=False):
+            with self._locked_if_shared(with_muted=False):
                 self._add_points(points)
         else:
             self._add_points(points)
@@ -119,13 +122,14 @@ class RunFolder:
             self.append(file, scalar_file.ROW % (step, value))
 
     @contextmanager
-    def _sharing(self, with_muted: bool) -> Iterator[None]:
-        """On NFS an append is safe under a lock, if its file is opened and closed within that.
+    def _locked_if_shared(self, with_muted: bool) -> Iterator[None]:
+        """Hold a lock while appending, if a logger on another machine may append too.
 
-        Muted loggers, of the ranks above 0, write only the statistics of episodes.
+        On NFS that is safe only if each file is opened and closed under the lock. Muted loggers, of
+        the ranks above 0, write only episodes' statistics, so they count only ``with_muted``.
         """
         neighbours = self.writer.neighbours if self.writer is not None else ()
-        if not any(with_muted or not each.is_muted for each in neighbours):
+        if not any(with_muted or not neighbour.is_muted for neighbour in neighbours):
             yield
             return
         with locked(self.path / "scalars"):
@@ -136,8 +140,8 @@ class RunFolder:
                 self._close_all()
 
     def add_series(self, series: Mapping[str, Sequence[float]], steps: Sequence[int]) -> None:
-        """One write for each name."""
-        with self._sharing(with_muted=True):
+        """Append a point at each step to each name, with one write for each name."""
+        with self._locked_if_shared(with_muted=True):
             for name, values in series.items():
                 if name in self.written_already:
                     continue
@@ -151,16 +155,23 @@ class RunFolder:
         path.parent.mkdir(parents=True, exist_ok=True)
         append_line(path, {"step": step, **histogram._as_json()})
 
-    def _add_to_index(self, entry: dict[str, Any]) -> None:
+    def _add_to_index(self, entry: dict[str, object]) -> None:
         self.path.mkdir(parents=True, exist_ok=True)
         append_line(self.path / INDEX, {"v": INDEX_VERSION, **entry})
 
     def store(
-        self, kind: str, name: str, step: int, source: Path, *, may_link: bool = True, **info: Any
+        self,
+        kind: str,
+        name: str,
+        step: int,
+        source: Path,
+        *,
+        may_link: bool = True,
+        **info: object,
     ) -> Path:
         """Keep a finished file under a name that nothing else has."""
-        joint = "" if kind == "texts" else "_"  # As TorchRL names them.
-        target = self.path / f"{self.stem(kind, name)}{joint}{step}{finished_suffix(source)}"
+        separator = "" if kind == "texts" else "_"  # As TorchRL names them.
+        target = self.path / f"{self.stem(kind, name)}{separator}{step}{finished_suffix(source)}"
         final = publish(source, target, may_link=may_link)
         file = final.relative_to(self.path).as_posix()
         self._add_to_index({"kind": kind, "name": name, "step": step, "file": file, **info})
@@ -180,7 +191,7 @@ class RunFolder:
 
     def _open(self, name: str, is_text: bool) -> int:
         if len(self._descriptors) >= _MAX_OPEN:
-            # The newest goes: when more names than this take turns, the rest then stay open.
+            # Closing the newest keeps the others open, when more names than this take turns.
             self._close(*self._descriptors.popitem())
         path = self.path / name
         try:
@@ -197,7 +208,7 @@ class RunFolder:
 
     def _close(self, name: str, descriptor: int) -> None:
         if not os.fstat(descriptor).st_nlink:
-            self._lost = name
+            self._deleted_file = name
         os.close(descriptor)
 
     def _close_all(self) -> None:
@@ -207,14 +218,8 @@ class RunFolder:
     def check(self) -> None:
         """Close every file, and raise if one was deleted while it was being written."""
         self._close_all()
-        lost, self._lost = self._lost, None
-        if lost is not None:
-            self._stems, self._taken, self._scalar_files = {}, set(), {}
+        deleted, self._deleted_file = self._deleted_file, None
+        if deleted is not None:
+            self._stems, self._folded_stems, self._scalar_files = {}, set(), {}
             problem = "Deleted while it was being logged to, so its values are lost"
-            raise FileNotFoundError(errno.ENOENT, problem, str(self.path / lost))
-
-    def read_json(self, name: str) -> dict[str, Any]:
-        return read_json(self.path / name)
-
-    def write_json(self, name: str, content: dict[str, Any]) -> None:
-        write_json(self.path / name, content)
+            raise FileNotFoundError(errno.ENOENT, problem, str(self.path / deleted))

@@ -12,9 +12,9 @@ from recordkit._base.values import as_array, is_instance
 from recordkit.errors import InputError
 
 _DEFAULT_BINS = 64
-# The most that W&B and Trackio take.
+# The most bins that W&B and Trackio take.
 _MAX_BINS = 512
-_SAMPLES = 4096
+_SAMPLE_COUNT = 4096
 
 
 class Histogram:
@@ -59,7 +59,7 @@ class Histogram:
             raise InputError("A histogram needs one more edge than it has counts.")
         return histogram
 
-    def _as_json(self) -> dict[str, Any]:
+    def _as_json(self) -> dict[str, object]:
         counts, edges = self.counts.tolist(), self.edges.tolist()
         return {"counts": counts, "edges": edges, "non_finite": self.non_finite}
 
@@ -67,7 +67,7 @@ class Histogram:
         return f"Histogram({self.counts.sum()} values, {self.edges[0]:.4g} to {self.edges[-1]:.4g})"
 
 
-def _edges(finite: Array, bins: Any) -> Any:
+def _edges(finite: Array, bins: Any) -> Array:
     if bins is not None and not isinstance(bins, str | int | np.integer):
         return as_array("bins", bins)
     low, high = (finite.min(), finite.max()) if len(finite) else (0.0, 0.0)
@@ -89,13 +89,13 @@ def _samples(data: Any) -> Array:
         with torch.random.fork_rng(
             range(torch.cuda.device_count()) if torch.cuda.is_initialized() else []
         ):
-            values = max(data.batch_shape.numel() * data.event_shape.numel(), 1)
-            data = data.sample((max(_SAMPLES // values, 1),))
+            draw_size = max(data.batch_shape.numel() * data.event_shape.numel(), 1)
+            data = data.sample((max(_SAMPLE_COUNT // draw_size, 1),))
     elif hasattr(data, "ppf") or hasattr(data, "icdf"):
         quantile = getattr(data, "ppf", None) or data.icdf
-        data = quantile((np.arange(_SAMPLES) + 0.5) / _SAMPLES)
+        data = quantile((np.arange(_SAMPLE_COUNT) + 0.5) / _SAMPLE_COUNT)
     elif hasattr(data, "rvs"):
-        data = data.rvs(size=_SAMPLES, random_state=0)
+        data = data.rvs(size=_SAMPLE_COUNT, random_state=0)
     samples = as_array("A histogram's data", data)
     if not samples.size or samples.dtype.kind == "c":
         raise InputError("A histogram needs at least one real sample.")

@@ -12,7 +12,7 @@ import numpy as np
 from recordkit._base.dtypes import Array
 from recordkit.reading import query
 from recordkit.runs import stock
-from recordkit.runs.dropping import drop_clip, drop_episodes, taking_turns
+from recordkit.runs.dropping import deleting_from, drop_clip, drop_episodes
 from recordkit.runs.stock import Item, clips_showing, spared_episodes
 from recordkit.store.dropped import repeated_after_drops
 from recordkit.store.format import HEADER, KEYS
@@ -23,10 +23,10 @@ from recordkit.store.shard import Shard
 
 @dataclass(frozen=True)
 class Rule:
-    """What ``prune`` may delete: all that is from ``before`` a time and matches ``where``.
+    """What ``prune`` may delete: whatever is older than the time ``before`` and matches ``where``.
 
-    With ``max_bytes``, only the oldest of that go, until the rest fits. With ``spares``, what has a
-    label or was saved by a flight recorder stays.
+    With ``max_bytes``, only the oldest of those go, until the rest fits. With ``spares``, whatever
+    has a label or was saved by a flight recorder stays.
     """
 
     max_bytes: int | None = None
@@ -56,10 +56,15 @@ class Plan:
 
 @repeated_after_drops
 def plan(home: Path, rule: Rule, only: Path | None = None, known: Sequence[Shard] = ()) -> Plan:
-    """``only`` limits it to one recording. The query may use any name of the shards ``known``."""
+    """Work out what a rule would delete from a run, or from ``only`` one of its recordings.
+
+    The rule's query may also use any name that the shards ``known`` have.
+    """
     items, known = stock.take_stock(home), [shard for shard in known if shard.exists()]
     shards = {
-        it.path: shard for it in items if it.is_shard and (shard := stock.open_shard(it.path))
+        item.path: shard
+        for item in items
+        if item.is_shard and (shard := stock.open_shard(item.path))
     }
     chosen = {
         path: _matching(shard, rule, [*shards.values(), *known]) & (only in (None, path.parent))
@@ -80,7 +85,7 @@ def plan(home: Path, rule: Rule, only: Path | None = None, known: Sequence[Shard
         if item.is_being_written and item.path in going:
             going[item.path][:] = False
     clips = _going_clips(home, rule, items, shards, going, only)
-    counted = [it for it in items if only in (None, it.path.parent) or it.path in clips]
+    counted = [item for item in items if only in (None, item.path.parent) or item.path in clips]
     result = Plan(home, rule, sum(item.nbytes for item in counted))
     for item in counted:
         if rule.max_bytes is not None and result.total_bytes - result.nbytes <= rule.max_bytes:
@@ -90,24 +95,24 @@ def plan(home: Path, rule: Rule, only: Path | None = None, known: Sequence[Shard
             result.nbytes += item.nbytes
         elif item.path in shards:
             shard, mask = shards[item.path], going[item.path]
-            left = int((chosen[item.path] & ~mask & begins_here[item.path]).sum())
+            staying = int((chosen[item.path] & ~mask & begins_here[item.path]).sum())
             result.episodes += int((mask & begins_here[item.path]).sum())
-            result.in_use += left * item.is_being_written
-            result.spared += left * (not item.is_being_written)
-            if mask.any() or _is_litter(item, shard, rule):
+            result.in_use += staying * item.is_being_written
+            result.spared += staying * (not item.is_being_written)
+            if mask.any() or _is_abandoned(item, shard, rule):
                 result.shards.append((item, shard, mask))
-                result.nbytes += _freed(item, shard, mask)
+                result.nbytes += _estimate_freed(item, shard, mask)
     return result
 
 
-def _is_litter(item: Item, shard: Shard, rule: Rule) -> bool:
-    """Whether its writer died before its first episode was committed, so that no query finds it."""
+def _is_abandoned(item: Item, shard: Shard, rule: Rule) -> bool:
+    """Whether a shard's writer died before it committed an episode, so that no query finds it."""
     is_empty = not (shard.count["starts"] or shard.problems or item.is_being_written)
     return is_empty and (rule.before is None or item.time < rule.before)
 
 
-def _freed(item: Item, shard: Shard, going: Array) -> int:
-    """A copy of the others has a header and keys too, and about their share of the rest."""
+def _estimate_freed(item: Item, shard: Shard, going: Array) -> int:
+    """The bytes that the episodes ``going`` free: their share of all but the header and keys."""
     if going.all():
         return item.nbytes
     lengths = shard.outcomes["length"]
@@ -115,11 +120,11 @@ def _freed(item: Item, shard: Shard, going: Array) -> int:
     return int(data * (lengths[going].sum() / max(lengths.sum(), 1)))
 
 
-def _matching(shard: Shard, rule: Rule, everyone: list[Shard]) -> Array:
+def _matching(shard: Shard, rule: Rule, all_shards: list[Shard]) -> Array:
     rows = np.arange(shard.count["starts"])
     mask = np.ones(len(rows), bool)
     if rule.where.strip():
-        mask &= query.matching(Places([shard, *everyone], rows * 0, rows), rule.where)
+        mask &= query.matching(Places([shard, *all_shards], rows * 0, rows), rule.where)
     if rule.before is not None:
         mask &= shard.table("starts")["time"] < rule.before
     return mask
@@ -133,7 +138,7 @@ def _going_clips(
     going: dict[Path, Array],
     only: Path | None,
 ) -> set[Path]:
-    """Where episodes are chosen, a clip goes if it shows some of them and no others."""
+    """The clips to delete. If the rule picks episodes, those that show these and no others."""
     clips = [item for item in items if not (item.is_shard or item.is_being_written)]
     if rule.where.strip() or only is not None:
         paths = clips_showing(home, ((shards[path], mask) for path, mask in going.items()))
@@ -145,13 +150,13 @@ def _going_clips(
 
 
 def carry_out(plan: Plan) -> int:
-    """Return the bytes freed. An episode labelled since the plan is spared, and its clips."""
+    """Delete, and return the bytes freed. An episode labelled since stays, with its clips."""
 
     def kept(going: Array, shard: Shard) -> Array:
         return np.asarray(~going | (spared_episodes(shard) & plan.rule.spares))
 
     freed = 0
-    with taking_turns(plan.home):
+    with deleting_from(plan.home):
         # What needs no copy goes first, which makes room for the copies.
         spared = stock.spared_clips(plan.home) if plan.clips and plan.rule.spares else set()
         for item in plan.clips:

@@ -3,10 +3,8 @@
 from __future__ import annotations
 
 import time
-from collections.abc import Collection
 from dataclasses import dataclass, field
 from pathlib import Path
-from typing import Any
 
 import numpy as np
 
@@ -34,9 +32,9 @@ class Restart:
     apart: set[str] = field(default_factory=set)
 
     def last_step_kept(self, name: str) -> int | None:
-        """Earlier points of this name past that step are of an attempt that was abandoned."""
-        if own := [tag for tag in (*self.tags, *self.apart) if name.startswith(f"{tag}/")]:
-            return self.tags.get(max(own, key=len))
+        """The step past which this restart abandons a name's earlier points, if it has one."""
+        if prefixes := [tag for tag in (*self.tags, *self.apart) if name.startswith(f"{tag}/")]:
+            return self.tags.get(max(prefixes, key=len))
         return max(self.tags.values(), default=None)
 
 
@@ -46,8 +44,8 @@ def rows_that_go_back(steps: Array) -> list[int]:
     return rows.tolist() if len(rows) <= MOST_UNLOGGED else []
 
 
-def note_restart(run: Path, step: int, **details: Any) -> None:
-    """A logger has resumed the run at ``step``."""
+def note_restart(run: Path, step: int, **details: object) -> None:
+    """Log that the run goes on from ``step``. For a ``start_step``, give ``tag`` and ``apart``."""
     files = (run / "scalars").rglob("*.csv")
     sizes = {path.relative_to(run).as_posix(): path.stat().st_size for path in files}
     line = {"time": time.time(), "step": step, "tag": None, "sizes": sizes}
@@ -55,23 +53,17 @@ def note_restart(run: Path, step: int, **details: Any) -> None:
         append_line(run / RESTARTS, line | details)
 
 
-def note_start_step(run: Path, step: int, tag: str, other_tags: Collection[str]) -> None:
-    """A recorder was told to count from ``step``."""
-    note_restart(run, step, tag=tag, apart=sorted(other_tags))
-
-
 def read_restarts(run: Path) -> list[Restart]:
-    """A recorder's ``start_step`` belongs to its logger's restart, and gives that its step."""
+    """The run's restarts. A recorder's ``start_step`` is merged into its logger's restart."""
     restarts: list[Restart] = []
     for line in read_lines(run / RESTARTS):
         match line:
-            case {"time": float(at), "step": int(step), "tag": tag, "sizes": dict(sizes)}:
-                is_again = (
-                    restarts and str(tag) in restarts[-1].tags and sizes != restarts[-1].sizes
-                )
-                if tag is None or not restarts or is_again:
-                    counted = {name: size for name, size in sizes.items() if type(size) is int}
-                    restarts.append(Restart(at, step, counted))
+            case {"time": float(when), "step": int(step), "tag": tag, "sizes": dict(sizes)}:
+                has_tag = restarts and str(tag) in restarts[-1].tags
+                is_tag_restarted = has_tag and sizes != restarts[-1].sizes
+                if tag is None or not restarts or is_tag_restarted:
+                    valid_sizes = {name: size for name, size in sizes.items() if type(size) is int}
+                    restarts.append(Restart(when, step, valid_sizes))
                 if tag is not None:
                     restarts[-1].step = restarts[-1].tags[str(tag)] = step
                     restarts[-1].apart |= set(map(str, line.get("apart", ())))

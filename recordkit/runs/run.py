@@ -49,7 +49,7 @@ _SERIES = ("scalars", "histograms")
 
 
 @dataclass(frozen=True)
-class Entry:
+class LoggedFile:
     """One file that was logged under a name, with its step and what the index says of it."""
 
     step: int
@@ -57,8 +57,8 @@ class Entry:
     info: dict[str, Any] = field(default_factory=dict)
 
 
-def _literal(text: str) -> Any:
-    """A value as Python printed it, or else the text."""
+def _literal(text: str) -> object:
+    """The value that Python printed as ``text``, or the text itself if it is no literal."""
     with suppress(ValueError, SyntaxError, TypeError, MemoryError, RecursionError):
         return json.loads(json.dumps(ast.literal_eval(text)))
     return text
@@ -80,12 +80,12 @@ class Run:
         if not path.is_dir():
             raise FileNotFoundError(f"There is no run at {path}: it is not a folder.")
         if not is_run(path) and not (path / "episodes").is_dir():
-            inside = ", ".join(str(each) for each in sorted(path.iterdir())[:200] if is_run(each))
+            inside = ", ".join(map(str, filter(is_run, sorted(path.iterdir())[:200])))
             hint = f" There are runs inside it: {inside}" if inside else ""
             raise FormatError(f"{path} is not a run: it has no scalars or videos.{hint}")
-        self._entries: dict[str, dict[str, list[Entry]]] = {}
+        self._files_by_kind: dict[str, dict[str, list[LoggedFile]]] = {}
         self._names: dict[tuple[str, str], str] = {}
-        self._files = stored_files(path)
+        self._indexed_files = stored_files(path)
         for entry in read_lines(path / INDEX):
             if entry.get("v") != INDEX_VERSION:
                 raise FormatError(f"{path / INDEX} is from a newer recordkit. Upgrade to open it.")
@@ -102,42 +102,42 @@ class Run:
                 warn(f"{file.path} ends in a part of a record, which is left out.")
         return files
 
-    def _of(self, kind: str) -> dict[str, list[Entry]]:
-        """The folder is the truth, and the index only names what is there: TorchRL keeps none."""
-        if kind in self._entries:
-            return self._entries[kind]
-        found = defaultdict(list)
+    def _files_by_name(self, kind: str) -> dict[str, list[LoggedFile]]:
+        """List the files of one kind. The index only adds their names, since TorchRL keeps none."""
+        if kind in self._files_by_kind:
+            return self._files_by_kind[kind]
+        by_name = defaultdict(list)
         for folder, _, names in os.walk(self.path / kind):
             for path in (Path(folder, name) for name in names):
                 if path.suffix not in _SUFFIXES[kind] or is_partial(path):
                     continue
                 stem, step = path.relative_to(self.path / kind).with_suffix("").as_posix(), 0
-                if entry := self._files.get(path.relative_to(self.path).as_posix()):
-                    found[str(entry.get("name"))].append(
-                        Entry(entry["step"], path, entry.get("info", {}))
-                    )
+                if entry := self._indexed_files.get(path.relative_to(self.path).as_posix()):
+                    indexed = LoggedFile(entry["step"], path, entry.get("info", {}))
+                    by_name[str(entry.get("name"))].append(indexed)
                     continue
                 pattern = r"(.*?)(\d+)(~\d+)?" if kind == "texts" else r"(.*)_(-?\d+)(~\d+)?"
                 if kind not in _SERIES and (match := re.fullmatch(pattern, stem, re.DOTALL)):
                     stem, step = match[1], int(match[2])
-                found[self._names.get((kind, stem), stem)].append(Entry(step, path))
+                by_name[self._names.get((kind, stem), stem)].append(LoggedFile(step, path))
         if kind in _SERIES:
-            own = set(found)  # A file of our own is more exact, if there are both.
+            with_own_file = set(by_name)  # A file of our own is more exact, if there are both.
             for file in self._event_files:
-                for name in set(file.scalars if kind == "scalars" else file.histograms) - own:
-                    found[name].append(Entry(len(found[name]), file.path))
-        for entries in found.values():
+                logged = file.scalars if kind == "scalars" else file.histograms
+                for name in logged.keys() - with_own_file:
+                    by_name[name].append(LoggedFile(len(by_name[name]), file.path))
+        for entries in by_name.values():
             entries.sort(key=lambda entry: (entry.step, len(entry.path.name), entry.path.name))
-        self._entries[kind] = dict(sorted(found.items()))
-        return self._entries[kind]
+        self._files_by_kind[kind] = dict(sorted(by_name.items()))
+        return self._files_by_kind[kind]
 
-    def _find(self, kind: str, name: str) -> list[Entry]:
-        if name not in self._of(kind):
-            present = ", ".join(list(self._of(kind))[:50]) or "none"
+    def _find(self, kind: str, name: str) -> list[LoggedFile]:
+        if name not in self._files_by_name(kind):
+            present = ", ".join(list(self._files_by_name(kind))[:50]) or "none"
             raise KeyError(
                 f"There are no {kind} called {name!r}. The names present are: {present}."
             )
-        return self._of(kind)[name]
+        return self._files_by_name(kind)[name]
 
     def names(self, kind: str = "scalars") -> list[str]:
         """The names that were logged, of one ``kind``.
@@ -149,10 +149,10 @@ class Run:
         if kind == "recordings":
             root = self.path / "episodes"
             return [folder.relative_to(root).as_posix() for folder in find_recordings(root)]
-        return list(self._of("videos" if kind == "clips" else kind))
+        return list(self._files_by_name("videos" if kind == "clips" else kind))
 
     def files(self, name: str, kind: str = "scalars") -> list[Path]:
-        """The files with the values of ``name``. ``kind`` is as for ``names``, but recordings."""
+        """The files that hold ``name``. ``kind`` is as for ``names``, except ``"recordings"``."""
         one_of("kind", kind, [*(set(_SUFFIXES) - {"videos"}), "clips"])
         return [entry.path for entry in self._find("videos" if kind == "clips" else kind, name)]
 
@@ -166,7 +166,7 @@ class Run:
         return steps, values
 
     def attempts(self, name: str, *, latest_only: bool = False) -> list[tuple[Array, Array]]:
-        """The same, apart for each start of the run that logged any, the first start first.
+        """The ``(steps, values)`` of ``name`` for each start of the run that logged any, in order.
 
         In another tool's run, a new attempt begins wherever the step goes back.
         """
@@ -178,29 +178,25 @@ class Run:
     def _series(
         self, name: str, restarts: list[Restart], latest_only: bool
     ) -> tuple[Array, Array, list[int]]:
-        """Also how many of those points there were at each restart."""
+        """A scalar's steps and values, and how many of those points precede each restart."""
         path = self._find("scalars", name)[0].path
         if path.suffix == ".csv":
-            steps, values, rows = self._from_rows(name, path, restarts)
+            csv_name = path.relative_to(self.path).as_posix()
+            data = path.read_bytes() if restarts else b""
+            rows = [data.count(b"\n", 0, restart.sizes.get(csv_name, 0)) for restart in restarts]
+            steps, values = read_scalars(path)
         else:
             parts = [file.series(name) for file in self._event_files if name in file.scalars]
             steps, values, times = map(np.concatenate, zip(*parts, strict=True))
-            rows = [int((times < each.time).sum()) for each in restarts]
+            rows = [int((times < restart.time).sum()) for restart in restarts]
         is_kept = np.ones(len(steps), bool)
         for restart, row in zip(restarts, rows, strict=True) if latest_only else ():
-            kept = restart.last_step_kept(name)
-            again = [] if kept is None else [kept + 1]
-            if repeated := again + steps[row:][steps[row:].argsort()[:1]].tolist():
-                is_kept[:row] &= steps[:row] < min(repeated)
+            # A restart abandons what is past its start_step, and what it has logged over.
+            if (last_kept := restart.last_step_kept(name)) is not None:
+                is_kept[:row] &= steps[:row] <= last_kept
+            if row < len(steps):
+                is_kept[:row] &= steps[:row] < steps[row:].min()
         return steps[is_kept], values[is_kept], [int(is_kept[:row].sum()) for row in rows]
-
-    def _from_rows(
-        self, name: str, path: Path, restarts: list[Restart]
-    ) -> tuple[Array, Array, list[int]]:
-        """Also how many rows there were at each restart."""
-        file, data = path.relative_to(self.path).as_posix(), path.read_bytes() if restarts else b""
-        rows = [data.count(b"\n", 0, each.sizes.get(file, 0)) for each in restarts]
-        return *read_scalars(path), rows
 
     def arrays(self, name: str) -> list[tuple[int, Array]]:
         """A ``(step, array)`` for each array that was logged under ``name``."""
@@ -233,8 +229,8 @@ class Run:
         """
         entries = self._find("videos", name)
         return [
-            (each.step, Clip(each.path, each.info.get("fps") or own_fps(each.path), each.info))
-            for each in entries
+            (entry.step, Clip(entry.path, entry.info.get("fps") or own_fps(entry.path), entry.info))
+            for entry in entries
         ]
 
     def recordings(self, name: str) -> Recording:
@@ -247,7 +243,7 @@ class Run:
     @property
     def restarts(self) -> list[tuple[int, float]]:
         """For each time that the run was resumed, the step that it went on from, and the time."""
-        return [(each.step, each.time) for each in read_restarts(self.path)]
+        return [(restart.step, restart.time) for restart in read_restarts(self.path)]
 
     @property
     def status(self) -> Status | None:

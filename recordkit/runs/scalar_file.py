@@ -21,10 +21,10 @@ _START_OF_ROW = re.compile(rb"-?\d*(,[-+.\deinaf]*)?")
 # A file system fills with zeros what it had not yet written at a crash.
 _ZEROED_ROW = re.compile(rb"(?m)^.*\0\0.*\n?")
 _TAIL_BYTES = 1 << 16
-_ROW = np.dtype([("step", np.int64), ("value", np.float64)])
+_ROW_DTYPE = np.dtype([("step", np.int64), ("value", np.float64)])
 # Before 2.3, numpy would read a step of 1.5 as 1.
 _READS_FRACTIONS = np.lib.NumpyVersion(np.__version__) < "2.3.0"
-_GROUPED = re.compile(r"-?[1-9]\d{0,2}([,. '\u00a0\u202f]\d{3})+")
+_GROUPED_DIGITS = re.compile(r"-?[1-9]\d{0,2}([,. '\u00a0\u202f]\d{3})+")
 _STEP_HEADING = re.compile(r"(global)?[_ ]?steps?")
 
 
@@ -37,7 +37,7 @@ class _Header(NamedTuple):
     delimiter: str
 
 
-def _cut_bytes(tail: bytes) -> int:
+def _cut_row_length(tail: bytes) -> int:
     """The length of a last row that has been cut, given the end of a file.
 
     A logger ends every row with a newline. Without it, even ``8.5`` may be the start of
@@ -49,7 +49,7 @@ def _cut_bytes(tail: bytes) -> int:
     return len(last) if is_cut else 0
 
 
-def _ends(path: Path) -> tuple[bytes, bytes]:
+def _head_and_tail(path: Path) -> tuple[bytes, bytes]:
     """A file's first line and its last bytes."""
     with suppress(FileNotFoundError, NotADirectoryError), path.open("rb") as file:
         first = file.readline(_TAIL_BYTES)
@@ -65,8 +65,8 @@ def _is_plain(first_line: bytes) -> bool:
 
 def prepare_for_rows(path: Path) -> None:
     """Make a file fit to be appended to, whatever a crash or a spreadsheet has done to it."""
-    first_line, tail = _ends(path)
-    if cut := _cut_bytes(tail):  # More rows would make it look whole.
+    first_line, tail = _head_and_tail(path)
+    if cut := _cut_row_length(tail):  # More rows would make the cut one look whole.
         os.truncate(path, path.stat().st_size - cut)
     if not _is_plain(first_line):
         with suppress(FormatError):
@@ -76,8 +76,8 @@ def prepare_for_rows(path: Path) -> None:
 
 
 def last_step(path: Path) -> int | None:
-    """The highest among the last rows."""
-    first_line, tail = _ends(path)
+    """The highest step among a file's last rows, or None if it has no rows."""
+    first_line, tail = _head_and_tail(path)
     if not _is_plain(first_line):
         with suppress(FormatError):
             rows, _ = _read_leniently(path, _whole_rows(path.read_bytes()))
@@ -87,7 +87,7 @@ def last_step(path: Path) -> int | None:
 
 
 def _whole_rows(data: bytes) -> bytes:
-    data = data[: len(data) - _cut_bytes(data[-_TAIL_BYTES:])]
+    data = data[: len(data) - _cut_row_length(data[-_TAIL_BYTES:])]
     return _ZEROED_ROW.sub(b"", data) if b"\0\0" in data else data
 
 
@@ -106,7 +106,7 @@ def read_scalars(path: Path) -> tuple[Array, Array]:
         warn(cut_warning(path))
     with suppress(ValueError):
         return parse_rows(whole)
-    rows = np.array(_read_leniently(path, whole)[0], _ROW)
+    rows = np.array(_read_leniently(path, whole)[0], _ROW_DTYPE)
     return rows["step"].copy(), rows["value"].copy()
 
 
@@ -114,12 +114,12 @@ def parse_rows(data: bytes) -> tuple[Array, Array]:
     """Steps and values, quickly, from rows as a logger writes them. Others give a ValueError."""
     if not data[:1].isdigit() or (_READS_FRACTIONS and re.search(rb"(?m)^-?\d*[^-\d,\r\n]", data)):
         raise ValueError("these are not plain rows")
-    rows = np.loadtxt(io.BytesIO(data), _ROW, delimiter=",", comments=None, ndmin=1)
+    rows = np.loadtxt(io.BytesIO(data), _ROW_DTYPE, delimiter=",", comments=None, ndmin=1)
     return rows["step"].copy(), rows["value"].copy()
 
 
 def _read_leniently(path: Path, data: bytes) -> tuple[list[tuple[int, float]], _Header | None]:
-    """The rows, and the header that holds at the end, unless that is simply step and value."""
+    """Parse an edited file. Returns its rows, and its last header unless that is step,value."""
     text = data.decode("utf-8-sig", "replace")
     if "\0" in text:
         raise FormatError(f"{path} is not UTF-8 text. Save it as CSV in UTF-8.")
@@ -144,7 +144,7 @@ def _read_leniently(path: Path, data: bytes) -> tuple[list[tuple[int, float]], _
             if header is not None and not any(cells[header.width :]):
                 filled = [cells[header.step], cells[header.value]]
             step, value = filled
-            rows.append((_step(step), _value(value, decimal_comma=delimiter != ",")))
+            rows.append((_parse_step(step), _parse_value(value, decimal_comma=delimiter != ",")))
         except FormatError:
             raise
         except (ValueError, OverflowError, IndexError, csv.Error):
@@ -159,7 +159,7 @@ def _read_leniently(path: Path, data: bytes) -> tuple[list[tuple[int, float]], _
 
 
 def _as_header(place: str, headings: list[str], delimiter: str) -> _Header | None:
-    """None if the columns are the usual ones. Of two columns, it is enough that one is named."""
+    """Find the step and value columns, or None for the usual ones. Of two, one name is enough."""
     named = [index for index, heading in enumerate(headings) if heading]
     steps = [index for index in named if _STEP_HEADING.fullmatch(headings[index])]
     values = [index for index in named if headings[index] == "value"]
@@ -174,18 +174,18 @@ def _as_header(place: str, headings: list[str], delimiter: str) -> _Header | Non
     return _Header(steps[0], values[0], len(headings), delimiter)
 
 
-def _step(cell: str) -> int:
-    if _GROUPED.fullmatch(cell) and not re.fullmatch(r"-?\d+[.,]000", cell):
+def _parse_step(cell: str) -> int:
+    if _GROUPED_DIGITS.fullmatch(cell) and not re.fullmatch(r"-?\d+[.,]000", cell):
         return int(re.sub(r"[^-\d]", "", cell))
     if re.fullmatch(r"[-+]?\d{1,18}", cell):
         return int(cell)
     step = float(cell.replace(",", "."))
-    if not step.is_integer() or abs(step) > 2**53 or _GROUPED.fullmatch(cell):
-        raise ValueError  # The last is "1,000", which may be one or a thousand.
+    if not step.is_integer() or abs(step) > 2**53 or _GROUPED_DIGITS.fullmatch(cell):
+        raise ValueError  # Grouped digits here are like "1,000": one, or a thousand.
     return int(step)
 
 
-def _value(cell: str, *, decimal_comma: bool) -> float:
+def _parse_value(cell: str, *, decimal_comma: bool) -> float:
     if not decimal_comma and re.fullmatch(r"-?[1-9]\d{0,2},\d{3}", cell):
         raise ValueError  # In a file of commas, "1,234" is ambiguous.
     return float(cell.replace(",", "."))

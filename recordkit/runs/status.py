@@ -21,33 +21,32 @@ _LOGGED = ("scalars/*", "videos/*", "episodes/*", "*tfevents*", ".counts/*", HPA
 
 
 def _at_work(roll: Roll) -> list[Entry]:
-    return [it for it in roll.live(None) if it.start is not None and it.role != "visitor"]
+    """The live loggers that have begun, other than visitors."""
+    begun = (logger for logger in roll.live(None) if logger.start is not None)
+    return [logger for logger in begun if logger.role != "visitor"]
 
 
-def next_start(run: Path) -> tuple[int, bool]:
+def next_start(run: Path, roll: Roll | None = None) -> tuple[int, bool]:
     """The start that a logger would be part of if it began now, and whether that is a restart."""
-    return _next_start(run, Roll(run).look())
-
-
-def _next_start(run: Path, roll: Roll) -> tuple[int, bool]:
+    roll = roll or Roll(run).look()
     # The folder may be there only for the user's own files, such as a config.
     has_data = any(any(run.glob(pattern)) for pattern in _LOGGED)
-    has_data = has_data or any(it.frames for it in roll.entries.values())
+    has_data = has_data or any(entry.frames for entry in roll.entries.values())
     has_data = has_data or bool(read_json(run / STATE).get("steps"))
-    is_next = not _at_work(roll) and (has_data or bool(roll.of(None)))
-    return roll.start + is_next, is_next and has_data
+    is_new_start = not _at_work(roll) and (has_data or bool(roll.of(None)))
+    return roll.start + is_new_start, is_new_start and has_data
 
 
 def begin(writer: Writer, may_restart: bool) -> None:
-    """A logger is about to write. If no other is at work in a run with data, that is a restart."""
+    """Note that a logger begins. If no other is at work in a run with data, that is a restart."""
     run, own = writer.run, writer.entry
     roll = Roll(run).look()
-    local = (it for it in _at_work(roll) if leases.is_local(roll.leases[it.id]))
-    is_known_elsewhere = any(it.is_muted <= own.is_muted for it in local)
+    local = (logger for logger in _at_work(roll) if leases.is_local(roll.leases[logger.id]))
+    is_known_elsewhere = any(logger.is_muted <= own.is_muted for logger in local)
     silent = set() if is_known_elsewhere else roll.watch_other_machines()
     with taking_turns(run):
         roll.look().bury(silent)
-        start, is_restart = _next_start(run, roll)
+        start, is_restart = next_start(run, roll)
         if is_restart and may_restart:
             logged = max(read_json(run / STATE).get("steps", {}).values(), default=1) - 1
             note_restart(run, counts.latest(run, roll) or logged)
@@ -59,31 +58,33 @@ def begin(writer: Writer, may_restart: bool) -> None:
 
 
 def take_over(writer: Writer) -> None:
-    """A logger service was started again, so the death of its job's logger is no outcome."""
+    """Replace the job's killed loggers after a service's restart, so they decide no status."""
     with taking_turns(writer.run):
         roll = Roll(writer.run, ("logger",)).look()
         roll.bury(set())
-        own = (it for it in roll.of(None) if it.job == writer.entry.job)
-        killed = (it for it in own if it.id not in roll.leases and it.outcome is None)
-        roll.note(*(replace(entry, role="copy") for entry in killed))
+        gone = (logger for logger in roll.of(None) if logger.id not in roll.leases)
+        killed = (logger for logger in gone if logger.outcome is None)
+        own = (logger for logger in killed if logger.job == writer.entry.job)
+        roll.note(*(replace(logger, role="copy") for logger in own))
 
 
 def is_being_logged_to(run: Path) -> bool:
     """Whether a logger that would not share the run has it open."""
     roll = Roll(run, ("logger",)).look()
     silent = roll.watch_other_machines()
-    return any(it.is_exclusive and roll.leases[it.id] not in silent for it in roll.live(None))
+    exclusive = (logger for logger in roll.live(None) if logger.is_exclusive)
+    return any(roll.leases[logger.id] not in silent for logger in exclusive)
 
 
 def is_orphaned(run: Path) -> bool:
     """Whether the latest start has had copies of a logger, but no owner."""
     roll = Roll(run, ("logger",)).look()
-    roles = {it.role for it in roll.of(None) if it.start == roll.start}
+    roles = {logger.role for logger in roll.of(None) if logger.start == roll.start}
     return "copy" in roles and "owner" not in roles
 
 
 def leave(writer: Writer, outcome: Outcome) -> None:
-    """The last logger to leave writes the run's status."""
+    """Save a logger's outcome, give up its lease, and bring the run's status up to date."""
     run = writer.run
     with suppress(FileNotFoundError), taking_turns(run):  # The run may have been deleted.
         writer.update(outcome=outcome)
@@ -101,16 +102,17 @@ def _save_status(run: Path) -> None:
 def status_of(run: Path) -> Status | None:
     """The worst outcome among the owners of the latest start, unless a logger is at work."""
     roll = Roll(run, ("logger",)).look()
-    loggers = [it for it in roll.of(None) if it.role != "visitor"]
+    loggers = [logger for logger in roll.of(None) if logger.role != "visitor"]
     if not loggers:
         if roll.live(None) and not (run / STATE).exists():
             return "running"
         saved: Status | None = read_json(run / STATE).get("status")
         return "killed" if saved == "running" else saved
-    start = max(it.start or 0 for it in loggers)
-    outcomes = {it.outcome or "killed" for it in loggers if (it.start, it.role) == (start, "owner")}
+    start = max(logger.start or 0 for logger in loggers)
+    owners = [logger for logger in loggers if (logger.start, logger.role) == (start, "owner")]
     # Copies may have begun the start, while their owner has yet to write anything itself.
-    if _at_work(roll) or (not outcomes and any(it.role == "owner" for it in roll.live(None))):
+    is_owner_awaited = not owners and any(logger.role == "owner" for logger in roll.live(None))
+    if _at_work(roll) or is_owner_awaited:
         return "running"
-    outcomes = outcomes or {"killed"}
+    outcomes = {owner.outcome or "killed" for owner in owners} or {"killed"}
     return "failed" if "failed" in outcomes else "killed" if "killed" in outcomes else "finished"

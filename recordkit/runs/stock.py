@@ -1,4 +1,7 @@
-"""What a run holds on disk, and which of it is spared."""
+"""What a run holds on disk, and which of it is spared from deletion.
+
+A ``home`` is a run, or a folder that is one recording.
+"""
 
 from __future__ import annotations
 
@@ -40,7 +43,6 @@ class Item:
 
 
 def recordings_of(home: Path) -> list[Path]:
-    """``home`` is a run, or a folder that is one recording."""
     is_recording = next(home.glob(f"*{fmt.SHARD_SUFFIX}"), None) is not None
     return [home] if is_recording else find_recordings(home / "episodes")
 
@@ -50,7 +52,7 @@ def shards_of(home: Path) -> list[Path]:
 
 
 def take_stock(home: Path) -> list[Item]:
-    """Oldest first. Links, and videos that no logger has put there, are passed over."""
+    """The shards and clips, oldest first, without links or videos that no logger put there."""
     items = []
     for folder in shards_of(home):
         with suppress(FileNotFoundError):
@@ -67,10 +69,10 @@ def take_stock(home: Path) -> list[Item]:
 
 def shard_item(folder: Path) -> Item:
     changed = folder.stat()
-    nbytes, written, is_closed = _measured(folder, changed.st_mtime_ns, _log_size(folder))
+    nbytes, written, is_closed = _cached_measures(folder, changed.st_mtime_ns, _log_size(folder))
     if is_closed:
         return Item(folder, nbytes, written, False)
-    nbytes, written = _sizes(folder)
+    nbytes, written = _size_and_time(folder)
     # A writer makes the folder, then takes its lease in it, and then writes.
     is_new = not nbytes and time.time() - written < EXPIRY_SECONDS
     return Item(folder, nbytes, written, is_new or is_held(folder / fmt.WRITER_LOCK))
@@ -83,19 +85,19 @@ def _log_size(folder: Path) -> int:
 
 
 @functools.lru_cache(maxsize=1 << 14)
-def _measured(folder: Path, changed: int, log_size: int) -> tuple[int, float, bool]:
-    """A closed shard never changes, so it is looked at once."""
+def _cached_measures(folder: Path, changed: int, log_size: int) -> tuple[int, float, bool]:
+    """A shard's size and time, and whether it is closed. A closed one is measured only once."""
     is_closed = False
     with suppress(FormatError):
         is_closed = last_commit(folder)[0].get("closed") is True
-    return *_sizes(folder), is_closed
+    return *_size_and_time(folder), is_closed
 
 
-def _sizes(folder: Path) -> tuple[int, float]:
+def _size_and_time(folder: Path) -> tuple[int, float]:
     with os.scandir(folder) as entries:
         files = [entry.stat() for entry in entries if not entry.name.startswith(".")]
-    written = max((each.st_mtime for each in files), default=folder.stat().st_mtime)
-    return sum(each.st_size for each in files), written
+    written = max((file.st_mtime for file in files), default=folder.stat().st_mtime)
+    return sum(file.st_size for file in files), written
 
 
 def _clip_item(path: Path) -> Item:
@@ -107,32 +109,32 @@ def _clip_item(path: Path) -> Item:
 
 
 def spared_episodes(shard: Shard) -> Array:
-    """A mask of those that a flight recorder saved, or that have a label."""
+    """A mask of the episodes that a flight recorder saved, or that have a label."""
     is_spared = np.full(shard.count["starts"], ("ends", fmt.REASON) in shard.columns)
-    is_spared[[each for each in shard.labels.labelled() if 0 <= each < len(is_spared)]] = True
+    is_spared[[row for row in shard.labels.labelled() if 0 <= row < len(is_spared)]] = True
     return is_spared
 
 
 def clips_showing(home: Path, chosen: Iterable[tuple[Shard, Array]]) -> set[Path]:
     """The clips that show a step of any episode in these masks."""
-    found: set[Path] = set()
+    paths: set[Path] = set()
     by_env = clips_by_env(home) if (home / INDEX).exists() else {}
     for shard, mask in chosen:
         starts, lengths = shard.table("starts")[mask], shard.outcomes["length"][mask]
         for env in np.unique(starts["env"]).tolist() if by_env else ():
-            is_its = starts["env"] == env
-            begins = starts["env_step"][is_its]
-            ends = begins + lengths[is_its]
+            is_of_env = starts["env"] == env
+            begins = starts["env_step"][is_of_env]
+            ends = begins + lengths[is_of_env]
             for _, clip, first, _ in by_env.get((shard.header.get("env_id"), env), ()):
                 tick, stride, count = clip.info["ticks"][-1]
-                # Two episodes meet in one tick, which makes neither clip the other's.
+                # An episode ends in the tick in which the next begins, which is no overlap.
                 if ((begins < max(tick + stride * (count - 1), first + 1)) & (ends > first)).any():
-                    found.add(clip.path)
-    return found
+                    paths.add(clip.path)
+    return paths
 
 
 def spared_clips(home: Path) -> set[Path]:
-    """Those of a flight recorder, and those that show a spared episode."""
+    """The clips that a flight recorder saved, and those that show a spared episode."""
     entries = stored_files(home).items()
     saved = {home / file for file, entry in entries if dict(entry.get("info", {})).get("reason")}
     shards = filter(None, map(open_shard, shards_of(home)))
@@ -141,18 +143,18 @@ def spared_clips(home: Path) -> set[Path]:
 
 
 def let_go_of_shards() -> None:
-    """A file that is mapped keeps its room on the disk, and on Windows cannot be moved."""
-    _opened.cache_clear()
+    """Unmap cached shards. A mapped file keeps its room on disk, and on Windows can't move."""
+    _cached_shard.cache_clear()
     mapping.shared.cache_clear()
 
 
 def open_shard(folder: Path) -> Shard | None:
-    """None if it is damaged, or from a newer release. Such a shard is never deleted."""
+    """The shard, or None if it is damaged or from a newer release, and so is never deleted."""
     with suppress(FormatError, FileNotFoundError):
-        return _opened(folder, _log_size(folder))
+        return _cached_shard(folder, _log_size(folder))
     return None
 
 
 @functools.lru_cache(maxsize=256)
-def _opened(folder: Path, log_size: int) -> Shard:
+def _cached_shard(folder: Path, log_size: int) -> Shard:
     return Shard(folder)

@@ -11,7 +11,6 @@ import os
 import sys
 import threading
 import time
-from collections.abc import Iterator
 from contextlib import AbstractContextManager, suppress
 from dataclasses import asdict, dataclass, field, replace
 from pathlib import Path
@@ -62,15 +61,15 @@ class Entry:
 
 
 def _parsed(fields: Any) -> Entry | None:
-    """A long run has many entries, which share most of their texts."""
+    """The entry with these fields, or None. Texts are interned, since many entries share them."""
     with suppress(TypeError, AttributeError):
-        texts = {name: sys.intern(it) for name, it in fields.items() if type(it) is str}
+        texts = {name: sys.intern(value) for name, value in fields.items() if type(value) is str}
         return Entry(**fields | texts)
     return None
 
 
 def taking_turns(run: Path) -> AbstractContextManager[None]:
-    """One writer at a time may begin or leave, or add to the log."""
+    """The lock under which one writer at a time begins, leaves or adds to the log."""
     return leases.locked(run / "writers")
 
 
@@ -79,37 +78,38 @@ class Roll:
 
     def __init__(self, run: Path, kinds: tuple[Kind, ...] = ("logger", "recorder")) -> None:
         self.entries: dict[str, Entry] = {}
-        # The lease of each writer that has not left. It may be dead.
+        # The lease of each writer that has not left. The writer may have died.
         self.leases: dict[str, Path] = {}
         self._subjects = [run / FOLDER / kind for kind in kinds]
         self._log = journal.Follower(run / FOLDER / "log.jsonl")
 
     def look(self, skipped: Path | None = None) -> Roll:
-        """The leases are read first, so that a writer which leaves meanwhile is in the log."""
-        held = {}
+        """Read the leases and then the log, so that a writer which leaves meanwhile is seen."""
+        leased = {}
         for path in (path for subject in self._subjects for path in leases.leases_on(subject)):
             with suppress(FileNotFoundError, ValueError):
                 if path != skipped and (entry := _parsed(json.loads(path.read_bytes()))):
-                    held[entry.id] = (path, entry)
+                    leased[entry.id] = (path, entry)
         is_another_log, lines = self._log.read_on()
         if is_another_log:
             self.entries = {}
         for entry in filter(None, map(_parsed, lines)):
             self.entries[entry.id] = entry
-        for _, entry in held.values():
+        for _, entry in leased.values():
             if entry.frames >= self.entries.get(entry.id, entry).frames:
                 self.entries[entry.id] = entry
-        self.leases = {name: path for name, (path, _) in held.items()}
+        self.leases = {writer_id: path for writer_id, (path, _) in leased.items()}
         return self
 
     def of(self, tag: str | None) -> list[Entry]:
         """The writers of a tag, or the loggers, that have begun."""
-        return [it for it in self.entries.values() if it.tag == tag and it.start is not None]
+        begun = (entry for entry in self.entries.values() if entry.start is not None)
+        return [entry for entry in begun if entry.tag == tag]
 
     def live(self, tag: str | None) -> list[Entry]:
         """The writers of a tag, or the loggers, that are alive, whether they have begun or not."""
-        held = ((self.entries[name], path) for name, path in self.leases.items())
-        return [entry for entry, path in held if entry.tag == tag and leases.is_alive(path)]
+        leased = ((self.entries[writer_id], path) for writer_id, path in self.leases.items())
+        return [entry for entry, path in leased if entry.tag == tag and leases.is_alive(path)]
 
     @property
     def start(self) -> int:
@@ -117,7 +117,7 @@ class Roll:
         return max((entry.start or 0 for entry in self.entries.values()), default=0)
 
     def note(self, *entries: Entry) -> bool:
-        """Add to the log, while taking turns. Returns whether the disk had room for that."""
+        """Add entries to the log, under ``taking_turns``. Returns whether the disk had room."""
         self.entries |= {entry.id: entry for entry in entries}
         with if_there_is_room():
             journal.append_unshared(self._log.path, *map(asdict, entries))
@@ -125,13 +125,13 @@ class Roll:
         return False
 
     def bury(self, silent: set[Path]) -> None:
-        """While taking turns: move the entries of dead writers, and of ``silent``, to the log."""
-        for name, path in list(self.leases.items()):
+        """Move the entries of dead and ``silent`` leases to the log, under ``taking_turns``."""
+        for writer_id, path in list(self.leases.items()):
             if path in silent or not leases.is_alive(path):
-                entry = self.entries[name]
+                entry = self.entries[writer_id]
                 if entry.start is None or not path.exists() or self.note(entry):
                     path.unlink(missing_ok=True)
-                del self.leases[name]
+                del self.leases[writer_id]
 
     def watch_other_machines(self) -> set[Path]:
         """Wait until each writer elsewhere has beaten twice, and return the leases that didn't.
@@ -139,14 +139,17 @@ class Roll:
         After that, those writers have seen this process's lease.
         """
         elsewhere = [path for path in self.leases.values() if not leases.is_local(path)]
-        seen = {path: {leases.touched(path)} for path in elsewhere if leases.is_alive(path)}
+        touches = {path: {leases.touched(path)} for path in elsewhere if leases.is_alive(path)}
         deadline = time.monotonic() + _MISSED_BEATS * leases.BEAT_SECONDS
-        while waiting := [path for path, its in seen.items() if len(its) < 3 and None not in its]:
+        # A lease that has gone has the time None.
+        while waiting := [
+            path for path, times in touches.items() if len(times) < 3 and None not in times
+        ]:
             if time.monotonic() > deadline:
-                return {path for path in waiting if len(seen[path]) == 1}
+                return {path for path in waiting if len(touches[path]) == 1}
             time.sleep(leases.BEAT_SECONDS / 20)
             for path in waiting:
-                seen[path].add(leases.touched(path))
+                touches[path].add(leases.touched(path))
         return set()
 
 
@@ -179,7 +182,7 @@ class Writer(Lease):
             super().release()
 
     def beat(self) -> None:
-        """It looks before it beats, so whoever has seen two beats knows that it has been seen."""
+        """Look for neighbours, then beat. So a neighbour that sees two beats has been seen."""
         if self.entry.tag is None:
             self.look_for_neighbours()
         if not self.path.exists():  # It was silent for so long that it was buried.
@@ -187,15 +190,15 @@ class Writer(Lease):
         super().beat()
 
     def look_for_neighbours(self) -> None:
-        self.neighbours = list(self._loggers_elsewhere())
-
-    def _loggers_elsewhere(self) -> Iterator[Entry]:
-        if not all(map(leases.is_local, leases.leases_on(self.run / FOLDER / "logger"))):
-            roll = Roll(self.run, ("logger",)).look()
-            yield from (it for it in roll.live(None) if not leases.is_local(roll.leases[it.id]))
+        if all(map(leases.is_local, leases.leases_on(self.run / FOLDER / "logger"))):
+            self.neighbours = []
+            return
+        roll = Roll(self.run, ("logger",)).look()
+        loggers = roll.live(None)
+        self.neighbours = [entry for entry in loggers if not leases.is_local(roll.leases[entry.id])]
 
     def leave(self) -> None:
-        """While taking turns. On a full disk the entry stays in the lease, for the next writer."""
+        """Move the entry to the log, under ``taking_turns``. On a full disk the lease keeps it."""
         if self.entry.start is not None and not Roll(self.run).note(self.entry):
             self.path.rename(leases.as_dead(self.path))
         self.release()
