@@ -13,7 +13,7 @@ from contextvars import ContextVar
 from types import FrameType, ModuleType
 from typing import Any
 
-from recordkit._base.secrets import without_secrets
+from recordkit._secrets import without_secrets
 
 
 class RecordkitError(Exception):
@@ -31,7 +31,7 @@ class ReplayError(InputError):
     """An episode cannot be drawn or restored. ``step`` and ``key`` are where a replay departed."""
 
     step: int | None = None
-    key: Any = None
+    key: str | tuple[str, ...] | None = None
 
 
 class FormatError(RecordkitError, ValueError):
@@ -59,7 +59,7 @@ _collected: ContextVar[list[str] | None] = ContextVar("collected", default=None)
 
 @contextmanager
 def collected_warnings() -> Iterator[list[str]]:
-    """What this thread warns of meanwhile goes into the list, for a caller that shows it."""
+    """Collect this thread's calls of ``warn`` in a list, for a caller that shows them itself."""
     token = _collected.set(messages := list[str]())
     try:
         yield messages
@@ -104,7 +104,7 @@ def whole_number(name: str, value: Any, least: int = 1) -> int:
     return number
 
 
-def one_of(name: str, value: Any, choices: Collection[Any]) -> None:
+def one_of(name: str, value: object, choices: Collection[object]) -> None:
     """Raise an error that lists the choices unless ``value`` is one of them."""
     if value not in list(choices):
         raise InputError(f"{name} must be one of {', '.join(map(repr, choices))}; got {value!r}.")
