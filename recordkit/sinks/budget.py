@@ -27,29 +27,29 @@ class Limit:
 
     def __init__(self, measure: Callable[[], int], max_bytes: int) -> None:
         self._measure, self._max_bytes = measure, max_bytes
-        self._size, self._unseen = 0, max_bytes
+        self._size, self._unmeasured = 0, max_bytes
 
     def admits(self, nbytes: int) -> bool:
-        if self._unseen + nbytes >= self._max_bytes * _CHECK_SHARE:
-            self._size, self._unseen = self._measure(), 0
-        self._unseen += nbytes
-        return self._size + self._unseen <= self._max_bytes
+        if self._unmeasured + nbytes >= self._max_bytes * _CHECK_SHARE:
+            self._size, self._unmeasured = self._measure(), 0
+        self._unmeasured += nbytes
+        return self._size + self._unmeasured <= self._max_bytes
 
 
 class Budget:
-    """One writer's watch on ``max_bytes``. ``room`` is what it last found in the run."""
+    """One writer's watch on a run that drops its oldest data to stay within ``max_bytes``."""
 
     def __init__(self, home: Home, max_bytes: int) -> None:
         self.max_bytes = max_bytes
-        self.room = Room()
+        self.room = Room()  # What the latest check found in the run.
         self._home = home
-        self._unseen = max_bytes
+        self._unmeasured = max_bytes
 
     def spend(self, nbytes: int) -> bool:
         """Count what was written, and say whether it is time to make room."""
-        self._unseen += nbytes
-        return self._unseen * self.room.writers >= self.max_bytes * _CHECK_SHARE
+        self._unmeasured += nbytes
+        return self._unmeasured * self.room.writers >= self.max_bytes * _CHECK_SHARE
 
     def make_room(self) -> None:
-        self._unseen = 0
+        self._unmeasured = 0
         self.room = self._home.make_room(self.max_bytes)

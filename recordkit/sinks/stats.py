@@ -5,7 +5,6 @@ from __future__ import annotations
 import functools
 from collections.abc import Callable, Sequence
 from dataclasses import dataclass
-from typing import Any
 
 import numpy as np
 
@@ -15,10 +14,9 @@ from recordkit.errors import InputError, whole_number
 from recordkit.loggers import records
 from recordkit.store.format import CUT
 from recordkit.tape.batch import Batch
-from recordkit.tape.latest import LatestValues
 from recordkit.tape.recorder import Recorder
 from recordkit.tape.selection import Selection, as_info_keys
-from recordkit.tape.source import Row, Source
+from recordkit.tape.source import Row
 from recordkit.tape.stages import Sink
 from recordkit.tape.tape import Tape
 
@@ -27,9 +25,9 @@ _RECENT_EPISODES = 100
 
 
 class Successes:
-    """An env may report a success only when it has one, so a step that reports none has none.
+    """The success rates of episodes. A step that reports no success counts as having none.
 
-    With a ``window`` of 1, each episode gives the share of the latest ones.
+    With a ``window`` of 1, each episode gives the rates over the latest episodes.
     """
 
     def __init__(self, window: int) -> None:
@@ -39,7 +37,7 @@ class Successes:
         self._carried = self._recent = np.zeros((2, 0))
 
     def rates(self, batch: Batch, finished: Array) -> dict[str, Array]:
-        """For the episodes that the batch finishes. Empty until the env has reported anything."""
+        """Return the rates of the ``finished`` episodes, or none until the env reports any."""
         steps, active = batch.steps, batch.active
         outcomes = np.zeros((2, len(batch.episodes.id)))
         keys = [
@@ -50,24 +48,25 @@ class Successes:
         ]
         self._is_reported |= bool(keys)
         if self._is_reported:
-            has = np.zeros(active.shape, bool)
+            is_success = np.zeros(active.shape, bool)
             for key in reversed(keys):
                 value = steps.values[key].reshape(active.shape)
-                has = np.where(steps.present.get(key, True), (value != 0) & (value == value), has)
+                is_true = (value != 0) & (value == value)  # NaN is no success.
+                is_success = np.where(steps.present.get(key, True), is_true, is_success)
             outcomes[:, : self._carried.shape[1]] = self._carried
-            outcomes[0, batch.episode[active]] = has[active]  # The last of an episode wins.
-            outcomes[1, batch.episode[active & has]] = 1
+            outcomes[0, batch.episode[active]] = is_success[active]  # The last of an episode wins.
+            outcomes[1, batch.episode[active & is_success]] = 1
             self._carried = outcomes[:, batch.latest_episodes()]
-        found = outcomes[:, finished]
+        rates = outcomes[:, finished]
         if self._is_running_mean:
-            recent = np.append(self._recent, found, 1)
+            recent = np.append(self._recent, rates, 1)
             self._recent = recent[:, -_RECENT_EPISODES:]
             if self._is_reported:
                 stops = np.arange(recent.shape[1] - len(finished), recent.shape[1]) + 1
                 starts = np.maximum(stops - _RECENT_EPISODES, 0)
                 sums = np.append(np.zeros((2, 1)), recent.cumsum(1), 1)
-                found = (sums[:, stops] - sums[:, starts]) / (stops - starts)
-        return dict(zip(RATES, found, strict=True)) if self._is_reported else {}
+                rates = (sums[:, stops] - sums[:, starts]) / (stops - starts)
+        return dict(zip(RATES, rates, strict=True)) if self._is_reported else {}
 
 
 # With more sub-envs than this, one point per episode would swamp any logger.
@@ -85,7 +84,7 @@ class StatsOptions:
     """``EpisodeStats``'s own options, which check themselves."""
 
     tag: str
-    reward_keys: Any = None
+    reward_keys: object = None
     window: int | None = None
 
     def __post_init__(self) -> None:
@@ -109,7 +108,7 @@ class _Curves:
         self._pending: Series = {}
 
     def add(self, series: Series, position: Array, steps: Array) -> None:
-        """``position`` is where each episode ended, as an index into ``steps``."""
+        """Add finished episodes. ``position`` is where each ended, as an index into ``steps``."""
         if self._window == 1:
             self._send(series, steps[position])
             return
@@ -118,17 +117,17 @@ class _Curves:
             self._pending = {name: none for name in RATES if name in series} | self._pending
         if self._pending.keys() != series.keys():
             self.flush(int(steps[-1]))
-        held = len(self._pending.get("return", ()))
-        if held:
-            series = {name: _joined(self._pending[name], each) for name, each in series.items()}
+        pending = len(self._pending.get("return", ()))
+        if pending:
+            series = {name: _joined(self._pending[name], array) for name, array in series.items()}
         # Episodes that end at one step share a window.
         last_of_step = np.append((position[1:] != position[:-1]).nonzero()[0], len(position) - 1)
-        cuts, edges = held + 1 + last_of_step, [0]
+        cuts, edges = pending + 1 + last_of_step, [0]
         while (index := cuts.searchsorted(edges[-1] + self._window)) < len(cuts):
             edges.append(int(cuts[index]))
         self._pending = {name: values[edges[-1] :] for name, values in series.items()}
         if len(edges) > 1:
-            self._send(_spreads(series, edges), steps[position[np.array(edges[1:]) - held - 1]])
+            self._send(_spreads(series, edges), steps[position[np.array(edges[1:]) - pending - 1]])
 
     def flush(self, step: int) -> None:
         pending, self._pending = self._pending, {}
@@ -149,33 +148,26 @@ class _Curves:
 class StatsSink(Sink):
     """The sink that logs the episodes which end in each batch.
 
-    One that a reset has cut short has no true return, so it goes under ``<tag>/cut``. ``named``
-    has the name of each key in ``reward_keys``. ``offset`` is added to a row's global step to get
-    the step that is logged at.
+    An episode that a reset has cut short has no true return, so it goes under ``<tag>/cut``.
+    ``names`` has the name of each key in ``reward_keys``.
     """
 
-    def __init__(
-        self,
-        tag: str,
-        named: dict[Key, str],
-        window: int,
-        source: Source,
-        latest: LatestValues,
-        is_info: Callable[[Key], bool],
-        offset: int,
-        log: Log,
-    ) -> None:
+    def __init__(self, tape: Tape, options: StatsOptions, names: dict[Key, str], log: Log) -> None:
+        tag, count, selection = options.tag, tape.lanes.count, tape.recorder.selection
+        window = options.window or (count if count > _MANY_ENVS else 1)
         self._finished, self._cut = _Curves(tag, window, log), _Curves(f"{tag}/cut", window, log)
-        self._named = named
-        self._source = source
-        self._latest = latest
-        self._is_info = is_info
-        self._offset = offset
+        self._names = names
+        self._source = tape.source
+        self._is_info = selection.is_info
+        # A point is logged after its step, so this is added to a row's global step.
+        self._offset = 0 if selection.asks_step else tape.lanes.total
         self._step = 0
         self._successes = Successes(window)
+        # The last value of each followed key, in each lane's latest episode.
+        self._carried: dict[Key, np.ma.MaskedArray] = {}
 
     def take(self, batch: Batch) -> None:
-        episodes, latest = batch.episodes, self._latest.of_episodes(batch)
+        episodes, latest = batch.episodes, self._last_values(batch)
         steps = np.append(self._step, batch.global_step + self._offset)
         self._step = int(steps[-1])
         # An episode that was joined late, or that merely stopped being watched, is in neither.
@@ -189,8 +181,35 @@ class StatsSink(Sink):
                 series |= rates if curves is self._finished else {}
                 curves.add(series, episodes.end_position[ends], steps)
 
-    def _series(self, batch: Batch, ends: Array, latest: dict[Key, Any]) -> Series:
-        episodes, names = batch.episodes, self._named
+    def _is_followed(self, key: Key) -> bool:
+        """Whether it matters what value an episode last had under the key, or that it had one."""
+        source = self._source
+        is_agent_reward = len(key) > 2 and key in source.scalar_keys and key in source.reward_keys
+        return is_agent_reward or key in source.cause_keys or self._is_info(key)
+
+    def _last_values(self, batch: Batch) -> dict[Key, np.ma.MaskedArray]:
+        """Return each episode's last number under each followed key, masked if it had none."""
+        steps, last_values = batch.steps, {}
+        numbers = {
+            key: value.reshape(batch.active.shape)
+            for key, value in steps.values.items()
+            if self._is_followed(key) and value.size == batch.active.size
+            if value.dtype.kind in "biuf"
+        }
+        for key in self._carried | numbers:
+            values = last_values[key] = np.ma.array(np.zeros(len(batch.episodes.id)), mask=True)
+            if key in self._carried:
+                values[: len(self._carried[key])] = self._carried[key]
+            if key in numbers:
+                cells = batch.active & steps.present.get(key, True)
+                values[batch.episode[cells]] = numbers[key][cells]  # The last of an episode wins.
+        if last_values:
+            latest = batch.latest_episodes()
+            self._carried = {key: values[latest] for key, values in last_values.items()}
+        return last_values
+
+    def _series(self, batch: Batch, ends: Array, latest: dict[Key, np.ma.MaskedArray]) -> Series:
+        episodes, names = batch.episodes, self._names
         rewards = self._source.reward_keys
         series = {"return": episodes.total[ends], "length": episodes.length[ends]}
         for key, sums in episodes.sums.items():
@@ -199,7 +218,8 @@ class StatsSink(Sink):
                 series[f"reward/{names.get(key, key[-1])}"] = sums.sum(1)
             group = key_name(key[1:-1] or key[1:])
             if key in rewards and key in latest:  # One agent's own, who may not have taken part.
-                series[f"return/{group}"] = np.ma.array(sums.sum(1), mask=latest[key].mask[ends])
+                is_absent = np.ma.getmaskarray(latest[key])[ends]
+                series[f"return/{group}"] = np.ma.array(sums.sum(1), mask=is_absent)
             elif key in rewards and (sums.shape[1] > 1 or len(rewards) > 1):
                 series |= {f"return/{group}/{i}": sums[:, i] for i in range(sums.shape[1])}
         for key, values in latest.items():
@@ -232,15 +252,15 @@ def _spreads(series: Series, edges: list[int]) -> Series:
             counts = np.add.reduceat(1 - np.ma.getmask(values), starts) if is_masked else lengths
             mean = np.add.reduceat(np.ma.filled(values, 0), starts) / counts
             squares = np.ma.filled((values - mean.repeat(lengths)) ** 2, 0)
-            found = {
+            summary = {
                 name: mean,
                 f"{name}_min": np.minimum.reduceat(np.ma.filled(values, np.inf), starts),
                 f"{name}_max": np.maximum.reduceat(np.ma.filled(values, -np.inf), starts),
                 f"{name}_std": np.sqrt(np.add.reduceat(squares, starts) / counts),
             }
             is_share = name in RATES or name.startswith(_CAUSE)
-            for label, each in [(name, mean)] if is_share else found.items():
-                spreads[label] = np.ma.array(each, mask=counts == 0) if is_masked else each
+            for label, array in [(name, mean)] if is_share else summary.items():
+                spreads[label] = np.ma.array(array, mask=counts == 0) if is_masked else array
     return spreads | {"episodes": lengths}
 
 
@@ -255,7 +275,7 @@ class Statistics:
         self._sender = Worker("stats", tape.inbox, _MAX_QUEUED_BYTES)
 
     @property
-    def _named(self) -> dict[Key, str]:
+    def _reward_names(self) -> dict[Key, str]:
         """The keys of ``reward_keys`` in a step, with their names."""
         source, spelled = self._tape.source, self._options.reward_keys
         # Outside TorchRL they are entries of the info.
@@ -263,34 +283,24 @@ class Statistics:
         return {key if key[0] == "next" else ("next", *key): key_name(key) for key in keys}
 
     def is_summed(self, key: Key) -> bool:
-        return self._tape.source.is_term(key) or key in self._named
+        return self._tape.source.is_term(key) or key in self._reward_names
 
     def make_sink(self) -> StatsSink:
-        tape, sender, logger = self._tape, self._sender, self._tape.recorder.logger
-        count, selection = tape.lanes.count, tape.recorder.selection
+        sender, logger = self._sender, self._tape.recorder.logger
         assert logger is not None
 
         def log(series: dict[str, list[float]], steps: list[int]) -> None:
             nbytes = _BYTES_PER_POINT * len(series) * len(steps)
             sender.submit(functools.partial(logger._submit, records.Series(series, steps)), nbytes)
 
-        self._sink = StatsSink(
-            self._options.tag,
-            self._named,
-            self._options.window or (count if count > _MANY_ENVS else 1),
-            tape.source,
-            LatestValues(self._is_followed),
-            selection.is_info,
-            0 if selection.asks_step else tape.lanes.total,  # A point is logged after its step.
-            log,
-        )
+        self._sink = StatsSink(self._tape, self._options, self._reward_names, log)
         return self._sink
 
     def choose_keys(self, step: Row) -> list[Key]:
         tape = self._tape
-        for key in self._named:
+        for key in self._reward_names:
             if key not in step and not tape.frames:
-                present = ", ".join(key_name(k[1:]) for k in step if k[0] == "next")
+                present = ", ".join(key_name(other[1:]) for other in step if other[0] == "next")
                 tape.inbox.warn_once(
                     str(key),
                     f"reward_keys names {key_name(key[1:])!r}, which the first step doesn't have. "
@@ -300,12 +310,6 @@ class Statistics:
         needed = {*tape.source.flag_keys, *tape.source.cause_keys, *SUCCESS_KEYS}
         is_info = tape.recorder.selection.is_info
         return [key for key in step if key in needed or is_info(key) or self.is_summed(key)]
-
-    def _is_followed(self, key: Key) -> bool:
-        """Whether its last value in an episode matters, or whether the episode had one at all."""
-        source = self._tape.source
-        is_agents = len(key) > 2 and key in source.scalar_keys and key in source.reward_keys
-        return is_agents or key in source.cause_keys or self._tape.recorder.selection.is_info(key)
 
     def flush(self) -> None:
         """On the worker: log every episode that has finished, even if the window is not full."""

@@ -20,21 +20,21 @@ MARKS: Key = ("", "marks")  # see rollouts.py
 KIND: Key = ("", "kind")  # of an event
 POSITION: Key = ("", "position")  # how many of the chunk's steps came before an event
 ENDED: Key = ("", "ended")  # at a gap, the lanes whose latest step ended an episode
-# These are followed by a camera's name.
+# Prefixes: a column's key is one of these, followed by a camera's name.
 FRAME: Key = ("", "frame")
 FIRST_FRAME: Key = ("", "first frame")  # in a rollout, the frame before the step
 SUMMARY: Key = ("", "summary")
-# These are followed by a key.
+# Prefixes: a column's key is one of these, followed by the key that the column is about.
 GIVEN: Key = ("", "given")  # the lanes that have a value under the key, where not all do
 FINAL: Key = ("", "final")  # the key's value before the env reset itself within the step
 HIDDEN: Key = ("", "hidden")  # the lanes whose terminal value under the key was never shown
 
-# The kinds of event, which is what a row of the resets table is.
+# An event is a row of the resets table. It has one of these kinds.
 RESET = 0
 # Steps were missed. The values are the observations now, and the mask has the lanes that are at
 # the start of an episode.
 GAP = 1
-# The same, but no step was missed, so the observations are still those of the latest row.
+# Recording stopped and went on with no step missed, so the observations are the latest row's.
 PAUSE = 2
 # A picture of the latest step, which was skipped and then turned out to be the last.
 LATE_FRAME = 3
@@ -45,25 +45,25 @@ class Resets:
     """The events between the steps, in order. Each array has one entry per event."""
 
     kind: Array
-    # How many of the batch's steps came before it.
+    # How many of the batch's steps came before the event.
     position: Array
-    # [events, lanes]: the lanes that are at the start of an episode after it.
+    # [events, lanes]: the lanes that are at the start of an episode after the event.
     mask: Array
-    # [events, lanes]: the lanes whose episode cannot go on across it.
+    # [events, lanes]: the lanes whose episode cannot go on across the event.
     cuts: Array
-    # Its row in `values`.
+    # The event's row in `values`.
     slot: Array
     values: Columns
 
     @classmethod
     def of(cls, kind: Array, position: Array, mask: Array, slot: Array, values: Columns) -> Resets:
-        """Events that cut the lanes which they reset, or all lanes if they are gaps."""
+        """Return events that cut the lanes which they reset, or all lanes if they are gaps."""
         is_gap = (kind == GAP) | (kind == PAUSE)
         cuts = mask | is_gap[:, None] if is_gap.any() else mask
         return cls(kind, position, mask, cuts, slot, values)
 
     def take(self, index: Array) -> Resets:
-        arrays = {name: each[index] for name, each in vars(self).items() if name != "values"}
+        arrays = {name: array[index] for name, array in vars(self).items() if name != "values"}
         return replace(self, **arrays)
 
 
@@ -85,15 +85,15 @@ class Episodes:
     due: Array  # by `when`
     kept: Array  # by `keep`, once it has ended
     length: Array
-    total: Array
-    ending: Array
+    total: Array  # the return
+    ending: Array  # an index into ENDINGS
     start: Array  # how it began, as JSON, if a sink has filled that in
-    # Its first and last step in this batch, as rows. The first is -1 if it began earlier, and the
-    # last if it has none here.
+    # The rows of the episode's first and last step in this batch. `first_row` is -1 if the episode
+    # began earlier, and `last_row` is -1 if it has no step here.
     first_row: Array
     last_row: Array
-    # If it ended in this batch: how many steps came before that, and the event that ended it, or
-    # -1 for its done flags.
+    # For an episode that ended in this batch: how many steps came before its end, the event that
+    # ended it (-1 if its done flags did), and whether that event was a reset.
     end_position: Array
     end_event: Array
     by_reset: Array
@@ -111,10 +111,8 @@ class Episodes:
 
     def take(self, index: Array) -> Episodes:
         arrays = {name: value[index] for name, value in vars(self).items() if "sums" not in name}
-        sums, before = (
-            {key: value[index] for key, value in each.items()}
-            for each in (self.sums, self.sums_before)
-        )
+        sums = {key: value[index] for key, value in self.sums.items()}
+        before = {key: value[index] for key, value in self.sums_before.items()}
         return Episodes(**arrays, sums=sums, sums_before=before)
 
 
@@ -134,7 +132,7 @@ class Batch:
     # [rows]
     env_step: Array
     global_step: Array
-    # [rows, lanes]. The others mean nothing where a lane was not `active`.
+    # [rows, lanes]. Where a lane was not `active`, the other arrays mean nothing.
     active: Array
     chosen: Array  # active, and to be recorded
     episode: Array  # an index into `episodes`
@@ -144,8 +142,8 @@ class Batch:
     done: Array
     # Each episode's first observation, if a sink has added them.
     firsts: Columns = field(default_factory=Columns)
-    # Set by a flight recorder: why it saves the batch, and the row that fired. On the last batch
-    # of what it saves, `closes` has the lanes for which that is all.
+    # Set by a flight recorder: why it saves the batch, and the row at which its trigger fired. In
+    # the last batch that one trigger saves, `closes` masks the lanes that were saved.
     reason: str | None = None
     final_row: int | None = None
     closes: Array | None = None
@@ -156,8 +154,8 @@ class Batch:
     @property
     def nbytes(self) -> int:
         arrays = [*vars(self).values(), *vars(self.episodes).values()]
-        own = sum(each.nbytes for each in arrays if isinstance(each, np.ndarray | Columns))
-        return own + self.resets.values.nbytes
+        own_bytes = sum(array.nbytes for array in arrays if isinstance(array, np.ndarray | Columns))
+        return own_bytes + self.resets.values.nbytes
 
     def latest_episodes(self) -> Array:
         """Each lane's latest episode, as an index into ``episodes``."""
@@ -167,7 +165,6 @@ class Batch:
 
     def copy(self) -> Batch:
         resets = self.resets
-        own = replace(
-            resets, slot=np.arange(len(resets.slot)), values=resets.values.take(resets.slot)
-        )
-        return replace(self, steps=self.steps.copy(), resets=own)
+        values = resets.values.take(resets.slot)
+        resets = replace(resets, slot=np.arange(len(resets.slot)), values=values)
+        return replace(self, steps=self.steps.copy(), resets=resets)

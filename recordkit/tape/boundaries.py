@@ -43,15 +43,15 @@ class _Stops(NamedTuple):
     lane: Array
     position: Array
     event: Array
-    # Whether an episode that follows it directly is seen from its start.
-    primes: Array
+    # Whether the lane was reset there, so that an episode which follows is seen from its start.
+    is_reset: Array
 
 
 def joined(keys: Sequence[Key], steps: Columns, shape: tuple[int, ...], dtype: type) -> Array:
-    """The values of several keys side by side, as ``[rows, lanes, n]``. With none, zeros."""
-    found = [value for key in keys if (value := steps.filled(key)) is not None]
+    """Return the keys' values side by side as ``[rows, lanes, n]``, or zeros if there are none."""
+    columns = [value for key in keys if (value := steps.filled(key)) is not None]
     flat: list[Array] = [
-        value.reshape(*shape, -1).astype(dtype, copy=False) for value in found if value.size
+        value.reshape(*shape, -1).astype(dtype, copy=False) for value in columns if value.size
     ]
     if len(flat) == 1:
         return flat[0]
@@ -59,14 +59,14 @@ def joined(keys: Sequence[Key], steps: Columns, shape: tuple[int, ...], dtype: t
 
 
 def _stable_order(numbers: Array) -> Array:
-    """Sort numbers that are not negative. numpy has a radix sort for those of 16 bits."""
+    """Argsort numbers that are not negative, in a small dtype: numpy radix-sorts 16 bits."""
     return numbers.astype(np.min_scalar_type(numbers.max(initial=0))).argsort(kind="stable")
 
 
 def _sum_within(values: Array, episode: Array, longest: int) -> None:
     """Replace each value by the sum of its episode's so far.
 
-    Each pass doubles the stretch that a cell has summed. Subtracting cumulative sums instead would
+    Each pass doubles the span that a cell has summed. Subtracting cumulative sums instead would
     let one NaN or huge reward spoil the later episodes.
     """
     bits, earlier, shift = values.view(np.int64), np.empty(values.shape, np.int64), 1
@@ -101,8 +101,9 @@ class Boundaries:
         self._gate = gate
         self._is_summed = is_summed
         self._next_id = 0
-        # These three are replaced and never changed, so a shallow copy goes its own way.
-        self._open = self._primed = np.zeros(count, bool)
+        # For each lane: whether an episode is running, whether it was just reset, and its latest
+        # episode. These are replaced and never changed in place, so a shallow copy is independent.
+        self._is_running = self._was_reset = np.zeros(count, bool)
         self._latest = Episodes.blank(count)
         self._latest.id[:], self._latest.number[:] = -1, first_number - 1
         self._latest.lane[:] = np.arange(count)
@@ -115,9 +116,9 @@ class Boundaries:
 
         width = rows + 2
         grid = np.zeros((count, width), bool)
-        grid[:, 0], grid[:, 1:-1] = self._open, active.T
+        grid[:, 0], grid[:, 1:-1] = self._is_running, active.T
         cells = np.concatenate([[-1], grid.reshape(-1).nonzero()[0], [grid.size]])
-        stops = self._stops(done, resets)
+        stops = self._find_stops(done, resets)
         following = cells.searchsorted(stops.lane * width + stops.position + 1)
         after, before = cells[following], cells[following - 1]
         # Of several stops with no step between, the first ends an episode and the last begins one.
@@ -128,8 +129,9 @@ class Boundaries:
         beginning = (differs[1:] & has_step_after).nonzero()[0]
         trailing = (differs[1:] & ~has_step_after).nonzero()[0]
 
-        episodes, new = self._begin(after[beginning], width, stops.primes[beginning], steps, times)
-        starts = np.concatenate([np.arange(count) * width, after[beginning]])
+        first_cells = after[beginning]
+        episodes, new = self._begin(first_cells, width, stops.is_reset[beginning], steps, times)
+        starts = np.concatenate([np.arange(count) * width, first_cells])
         order = starts.argsort(kind="stable")
         edges = np.append(starts[order], grid.size)
         owners = np.concatenate([np.arange(count), new])[order]
@@ -138,39 +140,38 @@ class Boundaries:
         last = cells[cells.searchsorted(edges[1:]) - 1]
         episodes.last_row[owners] = np.where(last >= edges[:-1], last % width - 1, -1)
 
-        step, total = self._count_up(episodes, episode, active, reward)
+        step, total = self._steps_and_returns(episodes, episode, active, reward)
         self._set_endings(episodes, steps, done)
-        self._sum(episodes, steps, active, owners, edges[:-1], is_total=rewards.shape[2] == 1)
+        self._sum_keys(episodes, steps, active, owners, edges[:-1], is_total=rewards.shape[2] == 1)
         ends = self._end(episodes, owner[before[ending]], stops, ending, resets)
 
-        self._open, self._primed = np.ones(count, bool), np.zeros(count, bool)
-        self._open[stops.lane[trailing]] = False
-        self._primed[stops.lane[trailing]] = stops.primes[trailing]
+        self._is_running, self._was_reset = np.ones(count, bool), np.zeros(count, bool)
+        self._is_running[stops.lane[trailing]] = False
+        self._was_reset[stops.lane[trailing]] = stops.is_reset[trailing]
         self._latest = episodes.take(owner[width - 1 :: width])
         chosen = active if self._gate is None else active & episodes.due[episode]
-        cell_arrays = (active, chosen, episode, step, reward, total, done)
-        return Batch(
-            steps, resets, episodes, ends, env_id, times.env_step, times.global_step, *cell_arrays
-        )
+        clocks = times.env_step, times.global_step
+        per_cell = active, chosen, episode, step, reward, total, done
+        return Batch(steps, resets, episodes, ends, env_id, *clocks, *per_cell)
 
-    def _stops(self, done: Array, resets: Resets) -> _Stops:
-        over = (~self._open).nonzero()[0]
+    def _find_stops(self, done: Array, resets: Resets) -> _Stops:
+        over = (~self._is_running).nonzero()[0]
         done_rows, done_lanes = np.divmod(done.reshape(-1).nonzero()[0], self._count)
         events, event_lanes = np.divmod(resets.cuts.reshape(-1).nonzero()[0], self._count)
         lane = np.concatenate([over, done_lanes, event_lanes])
         position = np.concatenate([over * 0, done_rows + 1, resets.position[events]])
         event = np.concatenate([over * 0 + _WAS_OVER, done_rows * 0 + _DONE, events])
-        primes = np.concatenate(
-            [self._primed[over], done_rows < 0, resets.mask[events, event_lanes]]
+        is_reset = np.concatenate(
+            [self._was_reset[over], done_rows < 0, resets.mask[events, event_lanes]]
         )
         # A stable sort keeps the order above among stops in one place.
         order = (lane * (len(done) + 1) + position).argsort(kind="stable")
-        return _Stops(lane[order], position[order], event[order], primes[order])
+        return _Stops(lane[order], position[order], event[order], is_reset[order])
 
     def _begin(
         self, cells: Array, width: int, whole: Array, steps: Columns, times: Times
     ) -> tuple[Episodes, Array]:
-        """The batch's episodes, and the index among them of the one that begins at each cell."""
+        """Return the batch's episodes, and the index of the one that begins at each cell."""
         count, latest = self._count, self._latest
         lanes, rows = np.divmod(cells - 1, width)
         if NUMBER in steps.values:
@@ -185,9 +186,8 @@ class Boundaries:
         episodes.id[new] = np.arange(self._next_id, self._next_id + len(lanes))
         self._next_id += len(lanes)
         episodes.number[new], episodes.whole[new] = numbers[order], whole[order]
-        episodes.env_step[new], episodes.time[new], episodes.global_step[new] = (
-            each[rows] for each in times
-        )
+        episodes.env_step[new], episodes.time[new] = times.env_step[rows], times.time[rows]
+        episodes.global_step[new] = times.global_step[rows]
         episodes.first_row[:count], episodes.first_row[new] = -1, rows
         episodes.kept[:] = episodes.due[new] = True
         if self._gate is not None:
@@ -198,10 +198,10 @@ class Boundaries:
         indices[order] = np.arange(count, count + len(order))
         return episodes, indices
 
-    def _count_up(
+    def _steps_and_returns(
         self, episodes: Episodes, episode: Array, active: Array, reward: Array
     ) -> tuple[Array, Array]:
-        """Each cell's step and return so far, which also give each episode's length and return."""
+        """Return each cell's step and return so far, and set each episode's length and return."""
         count, moved = self._count, (episodes.last_row >= 0).nonzero()[0]
         row_counts = (episodes.last_row - np.maximum(episodes.first_row, 0))[moved] + 1
         # Unless a lane sat out a step within an episode, its rows count its steps.
@@ -222,7 +222,7 @@ class Boundaries:
         return step, total
 
     def _set_endings(self, episodes: Episodes, steps: Columns, done: Array) -> None:
-        """By the last step's flags. With several agents, a reset may come with only some set."""
+        """Read endings from the last step's flags. A reset may come with only some agents done."""
         moved, source = (episodes.last_row >= 0).nonzero()[0], self._source
         last = episodes.last_row[moved], episodes.lane[moved]
         flags = joined(source.done_keys, steps, done.shape, bool)
@@ -230,7 +230,7 @@ class Boundaries:
         not_terminated = np.where(flags[last].any(1), TRUNCATED, CUT)
         episodes.ending[moved] = np.where(terminated, TERMINATED, not_terminated)
 
-    def _sum(
+    def _sum_keys(
         self,
         episodes: Episodes,
         steps: Columns,
@@ -239,6 +239,7 @@ class Boundaries:
         starts: Array,
         is_total: bool,
     ) -> None:
+        """Sum the keys over each episode. With ``is_total``, the one reward's sum is the return."""
         for sums in episodes.sums.values():
             sums[self._count :] = 0
         episodes.sums_before = dict(episodes.sums)
@@ -262,9 +263,10 @@ class Boundaries:
             episodes.sums[key][owners] = np.add.reduceat(cells, starts)
 
     def _end(
-        self, episodes: Episodes, ended: Array, stops: _Stops, which: Array, resets: Resets
+        self, episodes: Episodes, ended: Array, stops: _Stops, stop_indices: Array, resets: Resets
     ) -> Array:
-        position, event = stops.position[which], stops.event[which]
+        """Note where the episodes ended, and return those that are due, in order of ending."""
+        position, event = stops.position[stop_indices], stops.event[stop_indices]
         episodes.end_position[ended], episodes.end_event[ended] = position, event
         episodes.by_reset[ended] = np.append(resets.kind, -1)[event] == RESET
         ends = ended[_stable_order(position * (len(resets.kind) + 1) + event - _WAS_OVER)]

@@ -7,7 +7,7 @@ import math
 import operator
 from collections import defaultdict
 from collections.abc import Mapping
-from typing import TYPE_CHECKING, Any, NamedTuple
+from typing import TYPE_CHECKING, NamedTuple
 
 import numpy as np
 
@@ -26,11 +26,10 @@ NUMPY_KEEPS_GIL = 500
 _ALIGNMENT = 64
 # Columns below this size cross to the host together, whole. Larger ones go alone, as far as used.
 _SMALL_COLUMN = 1 << 20
-# Of a reset's value this large, only the lanes that were reset are copied.
+# If a reset's value has this many bytes, only the lanes that were reset are copied.
 _WORTH_PICKING = 128 << 10
-# What a Python object is taken to cost, since its size is not known in advance. Most rows have the
-# very starts that the row before had.
-# Most cells of a start, or of a note on a world, hold one of a few short texts.
+# What a Python object is taken to cost, since its size is not known in advance. A start or a note
+# on a world costs less, because most of their cells share one of a few short texts.
 _OBJECT_BYTES, _REPLAY_BYTES = 4096, 32
 
 Forms = dict[Key, Form]
@@ -48,7 +47,7 @@ def row_bytes(forms: Forms) -> int:
 
 
 class Count(NamedTuple):
-    """Where a step stands on the env's clock and in the run, and what each step adds to the run."""
+    """A step's number on the env's clock and in the run, and the frames that each step adds."""
 
     env_step: int = 0
     global_step: int = 0
@@ -76,7 +75,7 @@ class Table:
     nothing but its values is written for a row.
     """
 
-    def __init__(self, forms: Forms, capacity: int, transfers: Mapping[Any, Transfer]) -> None:
+    def __init__(self, forms: Forms, capacity: int, transfers: Mapping[object, Transfer]) -> None:
         self.forms = forms
         self.capacity = capacity
         self.transfers = transfers
@@ -120,7 +119,7 @@ class Table:
         self._runs: list[tuple[int, Keys, Count]] = []
 
     def begin_run(self, keys: Keys, count: Count | None = None) -> None:
-        """The rows from here on have these keys, and if they are steps, the first this count."""
+        """Say which keys the coming rows have and, for steps, the count of the first of them."""
         if self._runs:
             first_row, latest_keys, latest_count = self._runs[-1]
             is_next = count is None or latest_count.after(self.rows - first_row) == count
@@ -142,7 +141,7 @@ class Table:
         return True
 
     def write(self, row: Row, lanes: Array | None = None) -> None:
-        """Copy a row that ``fits``. Of its large values, only ``lanes`` may be copied."""
+        """Copy a row that ``fits``. With ``lanes``, only those lanes of large values are copied."""
         index, queued = self.rows, defaultdict(list)
         for key, value in row.items():
             column = self.columns[key]
@@ -152,10 +151,8 @@ class Table:
                 column[index, lanes] = value[lanes]
             elif value.size > NUMPY_KEEPS_GIL and is_plain_memory(value):
                 column[index].data.cast("B")[:] = value.data.cast("B")
-            else:
-                column[index, ...] = (
-                    value  # A bare index would store a 0-d array of objects as one.
-                )
+            else:  # A bare index would store a 0-d array of objects as one object.
+                column[index, ...] = value
         for device, copies in queued.items():
             self.transfers[device].write(copies)
         self.rows = index + 1
@@ -173,7 +170,7 @@ class Table:
         self.rows = rows.stop
 
     def read(self, start: int, stop: int) -> Rows:
-        """On the worker: these rows, once they have come to the host."""
+        """On the worker: return the rows, after waiting for any on a device to reach the host."""
         if start == stop:
             return Rows(Columns(), np.zeros(0, np.int64), np.zeros(0, np.int64))
         self._bring_to_host(start, stop)
@@ -228,4 +225,4 @@ class Chunk(NamedTuple):
     resets: Table
 
 
-STEPS, RESETS = 0, 1
+STEPS, RESETS = 0, 1  # The indices of a chunk's tables.

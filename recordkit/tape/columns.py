@@ -5,11 +5,13 @@ from __future__ import annotations
 import sys
 from collections.abc import Callable, Sequence
 from dataclasses import dataclass, field
-from typing import Any
 
 import numpy as np
 
 from recordkit._base.dtypes import Array, Key
+
+# What picks rows out of a column, or cells by row and lane.
+Index = int | slice | Array | tuple[int | Array, ...]
 
 
 @dataclass
@@ -26,8 +28,9 @@ class Columns:
     @property
     def nbytes(self) -> int:
         arrays = list(self.values.values())
-        texts = sum(sum(map(sys.getsizeof, each.flat)) for each in arrays if each.dtype.hasobject)
-        return texts + sum(each.nbytes for each in arrays)
+        objects = [array for array in arrays if array.dtype.hasobject]
+        object_bytes = sum(sum(map(sys.getsizeof, array.flat)) for array in objects)
+        return object_bytes + sum(array.nbytes for array in arrays)
 
     def put(self, key: Key, value: Array, present: Array) -> None:
         """Set a key, or remove it if it is present nowhere."""
@@ -37,8 +40,13 @@ class Columns:
         elif not present.any():
             del self.values[key], self.present[key]
 
-    def has(self, key: Key, index: Any) -> bool:
-        return key in self.values and (key not in self.present or self.present[key][index].all())
+    def restrict(self, key: Key, mask: Array) -> None:
+        """Mark a key as absent outside ``mask``."""
+        self.put(key, self.values[key], mask & self.present.get(key, True))
+
+    def has(self, key: Key, index: Index) -> bool:
+        mask = self.present.get(key)
+        return key in self.values and (mask is None or bool(mask[index].all()))
 
     def filled(self, key: Key) -> Array | None:
         """The key's values, with zeros where it is absent."""
@@ -61,7 +69,7 @@ class Columns:
             {key: change(mask) for key, mask in self.present.items()},
         )
 
-    def take(self, index: Any) -> Columns:
+    def take(self, index: Index) -> Columns:
         if isinstance(index, np.ndarray) and index.dtype.kind == "i":
             return self.map(lambda array: array.take(index, 0))  # Several times faster for rows.
         return self.map(lambda array: array[index])
@@ -70,20 +78,20 @@ class Columns:
         return self.map(np.array)
 
     @property
-    def forms(self) -> dict[Key, Any]:
+    def forms(self) -> dict[Key, tuple[tuple[int, ...], np.dtype]]:
         return {key: (value.shape[1:], value.dtype) for key, value in self.values.items()}
 
 
 def join(parts: Sequence[Columns], lengths: Sequence[int], axes: int = 1) -> Columns:
-    """Put rows one after another. The masks have ``axes`` axes."""
+    """Concatenate the parts' rows. The masks of what is present have ``axes`` axes."""
     joined = Columns()
     for key in {key: None for part in parts for key in part.values}:
-        given = alike([part.values[key] for part in parts if key in part.values], axes)
-        model, values, masks = given[0], [], []
+        arrays = alike([part.values[key] for part in parts if key in part.values], axes)
+        example, values, masks = arrays[0], [], []
         for part, length in zip(parts, lengths, strict=True):
             has_key = key in part.values
-            shape = (length, *model.shape[1:])
-            values.append(given.pop(0) if has_key else np.zeros(shape, model.dtype))
+            shape = (length, *example.shape[1:])
+            values.append(arrays.pop(0) if has_key else np.zeros(shape, example.dtype))
             masks.append(part.present.get(key, np.full(shape[:axes], has_key)))
         joined.put(key, np.concatenate(values), np.concatenate(masks))
     return joined

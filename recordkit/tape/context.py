@@ -6,13 +6,15 @@ import uuid
 import weakref
 from collections import deque
 from collections.abc import Callable
-from typing import TYPE_CHECKING, Any, ClassVar
+from pathlib import Path
+from typing import TYPE_CHECKING, ClassVar
 
 from recordkit._base import forks
 from recordkit._base.dtypes import Key
 from recordkit._base.worker import Inbox, Job, Worker
 from recordkit.errors import InputError
 from recordkit.runs.counts import Counter
+from recordkit.tape.selection import Selection
 from recordkit.tape.source import Row, Source
 
 if TYPE_CHECKING:
@@ -32,21 +34,20 @@ class Memory:
 
     def __init__(self) -> None:
         # For each tape: what it has reserved, its memory_bytes and its buffer_bytes.
-        self._claims: weakref.WeakKeyDictionary[Any, tuple[int, int, int]]
+        self._claims: weakref.WeakKeyDictionary[object, tuple[int, int, int]]
         self._claims = weakref.WeakKeyDictionary()
 
     def reserve(
         self,
-        owner: Any,
+        owner: object,
         nbytes: int,
-        asked: tuple[int | None, int | None],
+        selection: Selection,
         advise: Callable[[float], str],
     ) -> None:
-        """Set what ``owner`` may hold. ``advise`` is given the share of that which would fit."""
-        claim = (nbytes, asked[0] or 0, asked[1] or 0)
-        reserved, budgets, buffers = zip(
-            *(dict(self._claims) | {owner: claim}).values(), strict=True
-        )
+        """Reserve ``nbytes``, or raise with ``advise(the share of them that would fit)``."""
+        claim = (nbytes, selection.memory_bytes or 0, selection.buffer_bytes or 0)
+        claims = dict(self._claims) | {owner: claim}
+        reserved, budgets, buffers = zip(*claims.values(), strict=True)
         needed, budget = sum(reserved), max(budgets) or DEFAULT_MEMORY_BYTES + 2 * sum(buffers)
         if needed > budget:
             share = max(budget * (1 - SPARE_SHARE) - (needed - nbytes), 0) / nbytes
@@ -56,7 +57,7 @@ class Memory:
             )
         self._claims[owner] = claim
 
-    def release(self, owner: Any) -> None:
+    def release(self, owner: object) -> None:
         self._claims.pop(owner, None)
 
 
@@ -81,7 +82,7 @@ class Clock:
 
 
 class EnvContext:
-    """What the recorders of one env share, and their way back to the caller.
+    """What the recorders of one env share, and how their errors reach the caller.
 
     An error from the background is raised by the first recorder to hear that a step or reset is
     coming, so that the env doesn't move and no recorder loses a step.
@@ -99,7 +100,7 @@ class EnvContext:
         # The keys under "next" that any step has had.
         self.outputs_seen: set[Key] = set()
         self.memory = Memory()
-        self.counters: dict[Any, Counter] = {}
+        self.counters: dict[tuple[Path | None, str, int | None], Counter] = {}  # See RunCount.
         self._workers: weakref.WeakSet[Worker] = weakref.WeakSet()
         self.worker = self.add_worker()
         self._env = None if env is None else weakref.ref(env)
@@ -128,7 +129,7 @@ class EnvContext:
             clock.annotate(values)
 
     def add_worker(self) -> Worker:
-        """Another worker, for a tape that may be slow: the others' commits must not wait."""
+        """Make a worker for a tape that may be slow, so that other tapes' commits need not wait."""
         worker = Worker("record", Inbox())
         self._workers.add(worker)
         return worker
@@ -170,7 +171,7 @@ class EnvContext:
 
 
 @forks.in_child
-def _rename_all() -> None:
+def _give_new_env_ids() -> None:
     """A forked child's env is another env, whose clips must not be linked to the parent's."""
     for context in list(EnvContext._of_env.values()):
         for clock in (context.clock, *context.side_clocks.values()):

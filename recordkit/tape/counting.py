@@ -12,7 +12,7 @@ from recordkit.loggers.home import Home
 from recordkit.runs.counts import Counter, Origin, Position
 from recordkit.tape.context import EnvContext
 
-# Asking for the run's latest step reads its files, which is too dear for every step.
+# Asking for the run's latest step reads its files, which is too slow for every step.
 _LATEST_SECONDS = 0.05
 
 
@@ -29,7 +29,7 @@ class RunCount:
         self._latest, self._asked_at = 0, -math.inf
 
     def join(self, context: EnvContext, position: Callable[[], Position], frames: int) -> None:
-        """``frames`` are the recorder's so far. A forked child has its parent's."""
+        """Start counting. ``frames`` were counted earlier, as by the parent of a forked child."""
         self.inherited = frames
         key = (self._home.path, self._tag, self._start_step)
         if key not in context.counters:
@@ -39,11 +39,8 @@ class RunCount:
         counter.follow(position)
 
     def go_on_from(self, other: RunCount, position: Callable[[], Position]) -> None:
-        if (
-            other.counter is not None
-            and other._tag == self._tag
-            and other._home.path == self._home.path
-        ):
+        is_same_tag = other._tag == self._tag and other._home.path == self._home.path
+        if is_same_tag and other.counter is not None:
             self.counter = other.counter
             self.origin, self.inherited = other.origin, other.inherited
             self.counter.follow(position)
@@ -54,7 +51,7 @@ class RunCount:
         return steps if self.counter is None else self.counter.in_run(steps)
 
     def save_before_batch(self, context: EnvContext) -> None:
-        """Before the batch is written, so that after a kill no count is behind the data."""
+        """Save the counts before a batch is written, so that a kill leaves none behind the data."""
         for counter in {self.counter, *list(context.counters.values())}:
             _save(counter)
 
@@ -74,7 +71,7 @@ class RunCount:
 
 
 def _save(counter: Counter | None) -> None:
-    """Where the disk or the service has failed, the write of the data says so."""
+    """Save a counter. A failed disk or service is reported by the write of the data instead."""
     with suppress(OSError):
         if counter is not None:
             counter.save()

@@ -6,7 +6,7 @@ import heapq
 import math
 import time
 from collections.abc import Callable, Sequence
-from typing import Any
+from typing import TypeVar
 
 import numpy as np
 
@@ -18,8 +18,10 @@ from recordkit.tape.batch import Batch
 from recordkit.tape.columns import Columns
 from recordkit.tape.selection import Outcome, Selection
 
+T = TypeVar("T")
 
-def ask(function: Callable[[Any], Any], argument: Any, inbox: Inbox) -> bool:
+
+def ask(function: Callable[[T], object], argument: T, inbox: Inbox) -> bool:
     """Call a user's predicate. If it raises, report that and say yes, so that nothing is lost."""
     try:
         return bool(function(argument))
@@ -37,7 +39,7 @@ class Gate:
         self._next_turn = np.full(count, -np.inf)
 
     def decide(self, lanes: Array, numbers: Array, env_steps: Array, times: Array) -> Array:
-        """The episodes come in order of time, and a lane may have several."""
+        """Return which new episodes are due. They come in order, and a lane may have several."""
         when = self._when
         if not isinstance(when, Every):
             return np.array([ask(when, number, self._inbox) for number in numbers.tolist()], bool)
@@ -76,7 +78,7 @@ class Turns:
         return self.first_number + int((self._begun + (self._unstepped_at != steps)).max())
 
     def sit_out(self, lanes: Array, steps: int) -> None:
-        """These lanes take no part in the step that follows the first ``steps``."""
+        """Note that these lanes take no part in the step that follows the first ``steps``."""
         self._unstepped_at[lanes & (self._unstepped_at == steps)] += 1
 
     def reset(self, mask: Array | None, steps: int) -> None:
@@ -109,24 +111,24 @@ class Stretches:
         self._inbox = inbox
         self._end = 0
         self._next_time = -math.inf
-        self._asked: tuple[int, bool] = (-1, False)
+        self._answer = (-1, False)  # The step last asked about, and whether it opens a stretch.
 
     def opens(self, step: int) -> bool:
         """Whether a stretch begins with this step. It may be asked about one step many times."""
-        if self._asked[0] != step:
+        if self._answer[0] != step:
             selection = self._selection
             is_new, frames = self._is_due(step), selection.max_frames
             if is_new:
                 self._end = step + (frames * selection.skip if frames else 2**62)
-            self._asked = (step, is_new)
-        return self._asked[1]
+            self._answer = (step, is_new)
+        return self._answer[1]
 
     def covers(self, step: int) -> bool:
         return self.opens(step) or step < self._end
 
     def reset(self, step: int) -> None:
-        """With no length, a stretch lasts until its episode is over."""
-        if self._selection.max_frames is None and self._asked[0] != step:
+        """Note a reset. Without ``max_frames``, a stretch ends with its episode."""
+        if self._selection.max_frames is None and self._answer[0] != step:
             self._end = 0
 
     def _is_due(self, step: int) -> bool:
@@ -158,7 +160,7 @@ class Keeper:
         self._keep = keep
         self._envs = envs
         self._inbox = inbox
-        self._scores = ranking
+        self._ranking = ranking
         # Each lane's latest step, for an episode that a reset ends in a later batch.
         self._last = Columns()
 
@@ -168,15 +170,16 @@ class Keeper:
             if len(ends):
                 episodes.kept[ends] = self._rank(self._keep, episodes.total[ends])
             return
-        shown = batch.steps.only(lambda key: key[0] and not is_hidden(key))
+        visible = batch.steps.only(lambda key: key[0] and not is_hidden(key))
         for index in ends.tolist():
-            outcome = self._outcome(batch, shown, index)
+            outcome = self._outcome(batch, visible, index)
             episodes.kept[index] = ask(self._keep, outcome, self._inbox)
-        self._remember_last(batch, shown)
+        self._remember_last(batch, visible)
 
     def _rank(self, keep: Keep, totals: Array) -> Array:
+        """Return which returns were among the best, or worst, ``k`` when their episode ended."""
         scores = ranked(totals) if keep.kind == "best" else -ranked(totals)
-        kept, heap = np.zeros(len(scores), bool), self._scores
+        kept, heap = np.zeros(len(scores), bool), self._ranking
         free = min(keep.k - len(heap), len(scores))
         for score in scores[:free].tolist():
             heapq.heappush(heap, score)
@@ -187,10 +190,10 @@ class Keeper:
                 kept[index] = True
         return kept
 
-    def _outcome(self, batch: Batch, shown: Columns, index: int) -> Outcome:
+    def _outcome(self, batch: Batch, visible: Columns, index: int) -> Outcome:
         episodes = batch.episodes
         row, lane = int(episodes.last_row[index]), int(episodes.lane[index])
-        columns, cell = (self._last, (lane,)) if row < 0 else (shown, (row, lane))
+        columns, cell = (self._last, (lane,)) if row < 0 else (visible, (row, lane))
         keys = [key for key in columns.values if columns.has(key, cell)]
         last = {key: columns.values[key][*cell[:-1], lane : lane + 1] for key in keys}
         return Outcome(
@@ -202,12 +205,12 @@ class Keeper:
             last={spelled(key): value.copy()[0] for key, value in last.items()},
         )
 
-    def _remember_last(self, batch: Batch, shown: Columns) -> None:
+    def _remember_last(self, batch: Batch, visible: Columns) -> None:
         lanes = np.flatnonzero(batch.active.any(0))
         if not len(lanes):
             return
         rows = len(batch) - 1 - batch.active[::-1, lanes].argmax(0)
-        last, newest = self._last, shown.take((rows, lanes))
+        last, newest = self._last, visible.take((rows, lanes))
         for present in last.present.values():
             present[lanes] = False
         count, forms = len(self._envs), last.forms

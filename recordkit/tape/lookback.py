@@ -5,7 +5,6 @@ from __future__ import annotations
 from collections import deque
 from collections.abc import Callable, Iterator, Mapping, Sequence
 from dataclasses import replace
-from typing import Any
 
 import numpy as np
 
@@ -17,15 +16,20 @@ from recordkit.errors import InputError
 from recordkit.store.format import CUT, is_hidden
 from recordkit.tape.batch import ALARM, Batch
 from recordkit.tape.columns import Columns
-from recordkit.tape.selection import Selection
+from recordkit.tape.selection import Selection, TriggerFunction
 from recordkit.tape.source import Lanes
 
 Shape = tuple[int, ...]
+# These give a step, and a rollout's step by its row, as the user's trigger function is to see it.
+GetStep = Callable[[], object]
+GetRow = Callable[[int], object]
+# The row at which a trigger fired, the reason, and a mask of the lanes.
+Alarm = tuple[int, str, Array]
 _AT_RESET = ", from the reset that followed"
 
 
-def ask_trigger(trigger: Any, get_step: Callable[[], Any], lanes: Lanes, inbox: Inbox) -> Value:
-    """The lanes for which the user's ``trigger`` function holds, on its own device."""
+def ask_trigger(trigger: TriggerFunction, get_step: GetStep, lanes: Lanes, inbox: Inbox) -> Value:
+    """Return a mask of the lanes for which ``trigger`` holds, on the device that it gave."""
     try:
         hits = trigger(get_step())
         hits = hits.bool() if is_tensor(hits) else np.asarray(hits, bool)
@@ -47,7 +51,7 @@ def ask_trigger(trigger: Any, get_step: Callable[[], Any], lanes: Lanes, inbox: 
 class Alarms:
     """The finder of the steps at which a trigger fires, which is at most once in an episode.
 
-    ``names`` are those of each key's entries. ``on_alarm`` is given the batch and each alarm.
+    ``names`` has the names of each key's entries. ``on_alarm`` is given the batch and each alarm.
     """
 
     def __init__(
@@ -63,8 +67,8 @@ class Alarms:
         # For each lane, the id of the latest episode that fired.
         self._fired = np.full(count, -1)
 
-    def find(self, batch: Batch) -> list[tuple[int, str, Array]]:
-        """Each row that fires, in order, with the reason and a mask of the lanes."""
+    def find(self, batch: Batch) -> list[Alarm]:
+        """Return the batch's alarms, in order."""
         reasons = self._reasons(batch)
         if not reasons:
             return []
@@ -76,15 +80,10 @@ class Alarms:
         rows, lanes = rows[first], lanes[first]
         np.maximum.at(self._fired, lanes, ids[first])
         groups = rows * len(reasons) + hits[:, rows, lanes].argmax(0)
-        names, everyone = list(reasons), np.arange(len(self._fired))
-        alarms = [
-            (
-                group // len(names),
-                names[group % len(names)],
-                np.isin(everyone, lanes[groups == group]),
-            )
-            for group in np.unique(groups).tolist()
-        ]
+        texts, everyone, alarms = list(reasons), np.arange(len(self._fired)), []
+        for group in np.unique(groups).tolist():
+            row, reason = divmod(group, len(texts))
+            alarms.append((row, texts[reason], np.isin(everyone, lanes[groups == group])))
         for alarm in alarms:
             self._on_alarm(batch, *alarm)
         return alarms
@@ -114,16 +113,17 @@ class Alarms:
         return reasons
 
     def _by_entry(
-        self, name: str, when: str, is_finite: Array, cells: tuple[Array, ...], shape: Shape
+        self, name: str, suffix: str, is_finite: Array, cells: tuple[Array, ...], shape: Shape
     ) -> Iterator[tuple[str, Array]]:
-        """A reason for each entry that is the first to be bad in a cell, if they have names."""
+        """Yield the reasons for ``cells``. Each names the first bad entry, if that has a name."""
         names = self._names.get(name.removeprefix("next/"), ())
         is_named = is_finite.shape[1:] == (len(names),)
         firsts = is_finite.argmin(1) if is_named else np.zeros(len(is_finite), int)
         for first in np.unique(firsts).tolist():
             hits = np.zeros(shape, bool)
             hits[cells] = firsts == first
-            yield f"non-finite value in {name}{f'[{names[first]}]' if is_named else ''}{when}", hits
+            entry = f"[{names[first]}]" if is_named else ""
+            yield f"non-finite value in {name}{entry}{suffix}", hits
 
 
 def _floats(columns: Columns) -> Iterator[tuple[Key, Array]]:
@@ -138,24 +138,27 @@ class Lookback:
     Rows are counted from the first batch on. No row of a lane is let through twice.
     """
 
-    def __init__(self, steps: int, count: int) -> None:
+    def __init__(self, steps: int, count: int, alarms: Alarms) -> None:
+        self._alarms = alarms
         self.nbytes = 0
         self._steps = steps
         # Each batch, with the number of rows before it.
-        self._held: deque[tuple[int, Batch]] = deque()
+        self._batches: deque[tuple[int, Batch]] = deque()
         self._rows = 0
         self._saved_until = np.zeros(count, np.int64)
 
-    def filter(self, batch: Batch, alarms: list[tuple[int, str, Array]]) -> Iterator[Batch]:
-        origin, own = self._rows, batch.copy()
-        self._held.append((origin, own))
+    def filter(self, batch: Batch) -> Iterator[Batch]:
+        """Hold a copy of the batch, and yield the rows that its alarms save."""
+        alarms = self._alarms.find(batch)
+        origin, copy = self._rows, batch.copy()
+        self._batches.append((origin, copy))
         self._rows += len(batch)
-        self.nbytes += own.nbytes
+        self.nbytes += copy.nbytes
         for row, reason, lanes in alarms:
             yield from self._release(lanes, reason, origin + row + 1, is_manual=False)
         # A batch that ends just where the last `steps` begin may hold the first one's reset.
-        while self._held[0][0] + len(self._held[0][1]) < self._rows - self._steps:
-            self.nbytes -= self._held.popleft()[1].nbytes
+        while self._batches[0][0] + len(self._batches[0][1]) < self._rows - self._steps:
+            self.nbytes -= self._batches.popleft()[1].nbytes
 
     def release_all(self, reason: str) -> Iterator[Batch]:
         everyone = np.ones(len(self._saved_until), bool)
@@ -164,21 +167,20 @@ class Lookback:
     def _release(self, lanes: Array, reason: str, stop: int, is_manual: bool) -> Iterator[Batch]:
         starts = np.where(lanes, np.maximum(self._saved_until, stop - self._steps), stop + 1)
         self._saved_until[lanes] = stop
-        held = [
-            (origin, batch) for origin, batch in self._held if origin + len(batch) >= starts.min()
-        ]
-        for origin, batch in held:
+        oldest = starts.min()
+        recent = [(row, batch) for row, batch in self._batches if row + len(batch) >= oldest]
+        for origin, batch in recent:
             part = _part(batch, starts - origin, stop - origin, with_later_events=is_manual)
             part.reason = reason
             if origin < stop <= origin + len(batch):
                 part.final_row = stop - origin - 1
-            if batch is held[-1][1]:
+            if batch is recent[-1][1]:
                 _cut_open_episodes(part, lanes, None if is_manual else part.final_row)
             yield part
 
 
 def _part(batch: Batch, starts: Array, stop: int, with_later_events: bool) -> Batch:
-    """Each lane's rows from its start up to ``stop``, and what happened among them."""
+    """Return the batch with only each lane's rows from its start to ``stop`` chosen."""
     rows, resets, episodes = np.arange(len(batch))[:, None], batch.resets, batch.episodes
     events_stop = stop + with_later_events
     mask = resets.mask & (resets.position[:, None] >= starts)
@@ -203,11 +205,11 @@ def _cut_open_episodes(part: Batch, lanes: Array, row: int | None) -> None:
         running = part.episode[row, going_on]
         episodes.length[running] = part.step[row, going_on] + 1
         episodes.total[running] = part.total[row, going_on]
-        own = (part.active & (part.episode == part.episode[row]))[: row + 1, going_on]
+        is_same_episode = (part.active & (part.episode == part.episode[row]))[: row + 1, going_on]
         for key, sums in episodes.sums.items():
             if (values := part.steps.filled(key)) is not None:
                 added = values[: row + 1, going_on].astype(np.float64)
-                added[~own] = 0
+                added[~is_same_episode] = 0
                 sums[running] = part.episodes.sums_before[key][running] + added.sum(0)
     episodes.ending[running] = CUT
     part.ends, part.closes = np.concatenate([part.ends, running]), lanes

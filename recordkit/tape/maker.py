@@ -15,7 +15,7 @@ import linecache
 import sys
 import time
 from collections import defaultdict
-from collections.abc import Callable, Iterable, Mapping, Sequence
+from collections.abc import Callable, Hashable, Iterable, Mapping, Sequence
 from dataclasses import dataclass, field
 from typing import Any, NamedTuple
 
@@ -26,12 +26,12 @@ from recordkit._base.dtypes import Array, Key
 from recordkit._base.values import is_tensor
 from recordkit.store.format import CHANGES, START
 from recordkit.tape.batch import KIND, POSITION, RESET, TIME
-from recordkit.tape.chunk import NUMPY_KEEPS_GIL, Chunk, Forms, is_plain_memory
+from recordkit.tape.chunk import NUMPY_KEEPS_GIL, RESETS, Chunk, Forms, is_plain_memory
 from recordkit.tape.rows import EXACT_IN_FLOAT, has_all_envs
 from recordkit.tape.source import TERMINATED, TRUNCATED, Keys, Lanes, Row
 
 # The names or indices that lead to a value. An entry that is a function is applied instead.
-Path = tuple[Any, ...]
+Path = tuple[Hashable, ...]
 # The dtypes that a memoryview knows. It checks that a vector which it is given has its own.
 _VIEWED = frozenset(np.dtype(code).name for code in "?bBhHiIlLfd")
 _PYTHON_TYPES = {"bool": bool, "int64": int, "float64": float}
@@ -51,10 +51,10 @@ class Own:
 class Leaf(NamedTuple):
     """Where a value is: within an argument, by its index, or within what a function returns."""
 
-    root: int | Callable[[], Any] | Own
+    root: int | Callable[[], object] | Own
     path: Path = ()
 
-    def at(self, name: Any) -> Leaf:
+    def at(self, name: Hashable) -> Leaf:
         return Leaf(self.root, (*self.path, name))
 
     @property
@@ -72,21 +72,24 @@ class Call:
     row: Row = field(default_factory=dict)
     arguments: Sequence[Any] = ()
     leaves: dict[Key, Leaf] = field(default_factory=dict)
-    # For each dict of which only some entries matter, such as an info: those that it lacked.
-    lacking: dict[Leaf, list[Any]] = field(default_factory=dict)
-    # For such a dict, all the names that have been considered. Another may be wanted.
+    # For each dict of which only some entries matter, such as an info: the wanted ones it lacked.
+    lacking: dict[Leaf, list[Hashable]] = field(default_factory=dict)
+    # For such a dict, the names that have been considered. A name outside these may be wanted.
     considered: dict[Leaf, set[Any]] = field(default_factory=dict)
     # The dicts and tuples that had nothing in them, and so have no leaf to be checked through.
     empty: list[Leaf] = field(default_factory=list)
 
-    def put(self, key: Key, value: Any, leaf: Leaf | None = None) -> None:
+    def put(self, key: Key, value: object, leaf: Leaf | None = None) -> None:
         self.row[key] = value
         if leaf is not None:
             self.leaves[key] = leaf
 
-    def find(self, keys: Iterable[Key]) -> dict[Key, Leaf] | None:
-        leaves = {key: self.leaves.get(key) for key in keys}
-        return None if None in leaves.values() else leaves  # type: ignore[return-value]
+    def leaves_of(self, keys: Iterable[Key]) -> dict[Key, Leaf]:
+        """Return the keys' leaves, or raise ``CannotMakeError`` if a key has none."""
+        try:
+            return {key: self.leaves[key] for key in keys}
+        except KeyError:
+            raise CannotMakeError from None
 
 
 # Gives the env's observations, for a reset or for a recorder that joins in mid-episode.
@@ -97,30 +100,21 @@ class CannotMakeError(Exception):
     """The signal that a call has a value which only the general path can copy."""
 
 
-class Target(NamedTuple):
-    """A table to copy into: its forms and lanes, and where each of its values is."""
-
-    forms: Forms
-    lanes: Lanes
-    leaves: Mapping[Key, Leaf]
-
-
-def never(*arguments: Any) -> bool:
+def never(*arguments: object) -> bool:
     """Stands in for a made function while there is none."""
     return False
 
 
-class Made:
-    """A made function. ``aim`` points it at the chunks that are open now, one for each target."""
+# For a variable of a made function: the index of its table's chunk, and how to get it from there.
+_Aims = dict[str, tuple[int, Callable[[Chunk], object]]]
 
-    def __init__(
-        self,
-        function: Callable[..., bool],
-        keys: list[Keys],
-        aims: dict[str, tuple[int, Callable[[Chunk], Any]]],
-    ) -> None:
+
+class Made:
+    """A made function. ``aim`` points it at the chunks that are open now, one for each tape."""
+
+    def __init__(self, function: Callable[..., bool], keys: list[Keys], aims: _Aims) -> None:
         self.function = function
-        # For each target, the keys of a row.
+        # For each tape, the keys of a row.
         self.keys = keys
         self._aims = aims
         self._chunks: Sequence[Chunk] = ()
@@ -128,8 +122,8 @@ class Made:
     def aim(self, chunks: Sequence[Chunk]) -> None:
         if chunks != self._chunks:
             self._chunks = ()
-            for name, (target, find) in self._aims.items():
-                self.function.__globals__[name] = find(chunks[target])
+            for name, (index, find) in self._aims.items():
+                self.function.__globals__[name] = find(chunks[index])
             self._chunks = chunks
 
 
@@ -143,7 +137,7 @@ class Maker:
         self._call = call
         self._table = table
         self._variables = variables
-        self._aims: dict[str, tuple[int, Callable[[Chunk], Any]]] = {}
+        self._aims: _Aims = {}
         self._keys: list[Keys] = []
         # The name and the example of each value that the function has fetched.
         self._fetched: dict[Leaf, tuple[str, Any]] = {}
@@ -151,12 +145,14 @@ class Maker:
         self._lines: list[str] = []
         self._commits: list[str] = []
 
-    def bind(self, value: Any, name: str = "constant") -> str:
+    def bind(self, value: object, name: str = "constant") -> str:
+        """Give the made function a variable that holds ``value``, and return its name."""
         name = f"{name}_{len(self._variables)}"
         self._variables[name] = value
         return name
 
-    def _aimed(self, name: str, find: Callable[[Chunk], Any]) -> str:
+    def _per_chunk(self, name: str, find: Callable[[Chunk], object]) -> str:
+        """Return the name of a variable that ``Made.aim`` sets to ``find(the open chunk)``."""
         name = f"{name}_{len(self._aims)}"
         self._aims[name] = (len(self._keys), find)
         return name
@@ -170,20 +166,20 @@ class Maker:
             self.run(f"if {condition}: return False")
 
     def on_success(self, line: str) -> None:
-        """These lines make no call, so nothing can interrupt them, and they count as one."""
+        """Add a closing line. These must make no call, so that nothing can come between them."""
         self._commits.append(line)
 
     # Fetching and checking.
 
     def fetch(self, leaf: Leaf) -> tuple[str, Any]:
-        """The variable that holds a value, and what it was in the example."""
+        """Add lines that fetch a value. Return its variable, and its value in the example call."""
         if leaf in self._fetched:
             return self._fetched[leaf]
         if leaf.path:
             parent, container = self.fetch(leaf.parent)
             name, step = f"value_{len(self._fetched)}", leaf.path[-1]
             if callable(step):
-                self.refuse_if(f"type({parent}) is not {self._type(container)}")
+                self.refuse_if(f"type({parent}) is not {self._bind_type(container)}")
                 expression, example = f"{self.bind(step, 'get')}({parent})", step(container)
             else:
                 self._check_container(leaf.parent)
@@ -201,7 +197,7 @@ class Maker:
         self._fetched[leaf] = (name, example)
         return name, example
 
-    def _type(self, example: Any) -> str:
+    def _bind_type(self, example: object) -> str:
         kind = type(example)
         self._variables[name := f"type_{id(kind):x}"] = kind
         return name
@@ -222,7 +218,7 @@ class Maker:
         elif isinstance(example, dict):
             self.refuse_if(f"{name}.keys() != {self.bind(frozenset(example), 'names')}")
         elif isinstance(example, tuple | list):
-            kind = self._type(example)
+            kind = self._bind_type(example)
             self.refuse_if(f"type({name}) is not {kind} or len({name}) != {len(example)}")
         else:
             raise CannotMakeError
@@ -236,7 +232,7 @@ class Maker:
                 self._check_container(leaf.parent)
 
     def checked(self, leaf: Leaf, is_flag: bool = False) -> tuple[str, Any]:
-        """Like ``fetch``, but sure to be a number, array or tensor of the example's form."""
+        """Fetch a value, and refuse a call in which it has another type or form than before."""
         name, example = self.fetch(leaf)
         if f"form of {name}" in self._checked:
             return name, example
@@ -245,9 +241,9 @@ class Maker:
             kinds = {type(example), dtype.type, _PYTHON_TYPES.get(dtype.name, type(example))}
             kinds |= {bool, np.bool_} if is_flag else set()
             others = f"type({name}) not in {self.bind(frozenset(kinds), 'types')}"
-            self.refuse_if(f"type({name}) is not {self._type(example)} and {others}")
+            self.refuse_if(f"type({name}) is not {self._bind_type(example)} and {others}")
         elif type(example) is np.ndarray or is_tensor(example):
-            kind, shape = self._type(example), self.bind(example.shape, "shape")
+            kind, shape = self._bind_type(example), self.bind(example.shape, "shape")
             self.refuse_if(
                 f"type({name}) is not {kind} or {name}.shape != {shape} "
                 f"or {name}.dtype != {self.bind(example.dtype, 'dtype')}"
@@ -265,16 +261,17 @@ class Maker:
 
     # Copying.
 
-    def copy_into(self, target: Target) -> None:
+    def copy_into(self, forms: Forms, lanes: Lanes, leaves: Mapping[Key, Leaf]) -> None:
+        """Add the lines that copy one row into a tape's table, whose columns have ``forms``."""
         table, number = self._table, len(self._keys)
-        rows, row = self._aimed("table", lambda chunk: chunk[table]), f"row_{number}"
-        own = (KIND, POSITION) if table else (TIME,)
-        keys = (*target.leaves, *own)
-        if not target.forms.keys() >= set(keys):
+        rows, row = self._per_chunk("table", lambda chunk: chunk[table]), f"row_{number}"
+        own_keys = (KIND, POSITION) if table == RESETS else (TIME,)
+        keys = (*leaves, *own_keys)
+        if not forms.keys() >= set(keys):
             raise CannotMakeError
         self.run(f"{row} = {rows}.rows")
-        if table:
-            steps = self._aimed("steps", lambda chunk: chunk.steps)
+        if table == RESETS:
+            steps = self._per_chunk("steps", lambda chunk: chunk.steps)
             bound_keys = self.bind(keys, "keys")
             self.refuse_if(f"{row} == {rows}.capacity")
             self.run(f"if {rows}.keys is not {bound_keys}: {rows}.begin_run({bound_keys})")
@@ -282,24 +279,24 @@ class Maker:
             self.run(f"{self._view(POSITION)}[{row}] = {steps}.rows")
         else:
             self.run(f"{self._view(TIME)}[{row}] = {self.bind(time.time, 'now')}()")
-        on_devices: dict[Any, list[str]] = defaultdict(list)
-        for key, leaf in target.leaves.items():
-            form = target.forms[key]
-            if self._copies_as_buffer(key, row, leaf, form, target.lanes):
+        on_devices = defaultdict(list)
+        for key, leaf in leaves.items():
+            form = forms[key]
+            if self._try_buffer_copy(key, row, leaf, form, lanes):
                 continue
-            name, example = self._value_for(key, leaf, form, target.lanes)
+            name, example = self._value_for(key, leaf, form, lanes)
             if form.device is None:
                 self._copy(key, row, name, example, form)
             else:
                 on_devices[form.device].append(f"({self._column(key)}[{row}], {name})")
         for device, copies in on_devices.items():
-            write = self._aimed("write", lambda chunk, on=device: chunk[table].transfers[on].write)  # type: ignore[misc]
+            write = self._writer_for(device)
             self.run(f"{write}([{', '.join(copies)}])")
         self.on_success(f"{rows}.rows = {row} + 1")
         self._keys.append(keys)
 
-    def _copies_as_buffer(self, key: Key, row: str, leaf: Leaf, form: Form, lanes: Lanes) -> bool:
-        """Copy a vector, or bytes, through a memoryview. That is the check too, and is quickest."""
+    def _try_buffer_copy(self, key: Key, row: str, leaf: Leaf, form: Form, lanes: Lanes) -> bool:
+        """Copy a vector or bytes by a memoryview, if possible. It is fastest, and checks too."""
         name, example = self.fetch(leaf)
         if type(example) is bytes:  # From a function of ours, which knows the form.
             code, is_alike = "B", not leaf.path and callable(leaf.root)
@@ -308,7 +305,8 @@ class Maker:
             is_alike = form_of(example) == form and example.data.format == code
         else:
             return False
-        if not (is_alike and len(example) and (lanes.is_everything or not has_all_envs(key))):
+        is_copied_whole = lanes.is_everything or not has_all_envs(key)
+        if not (is_alike and len(example) and is_copied_whole):
             return False
         if code == "B" and type(example) is not bytes:  # Else bytes would pass for such a vector.
             self.checked(leaf)
@@ -317,7 +315,7 @@ class Maker:
         return True
 
     def _value_for(self, key: Key, leaf: Leaf, form: Form, lanes: Lanes) -> tuple[str, Any]:
-        """A variable with the lanes' part of a value, which its column holds with no change."""
+        """Return a variable with the lanes' part of a value, if its column holds that exactly."""
         is_flag = key in (TERMINATED, TRUNCATED) and form.dtype == "bool" and form.device is None
         name, example = self.checked(leaf, is_flag)
         if type(example) is int and form.dtype == "float64":
@@ -332,18 +330,22 @@ class Maker:
                 expression = f"{name}[{self.bind(lanes.span, 'lanes')}]"
             name, example = f"lanes_of_{name}_{len(self._lines)}", lanes.pick_flat(example)
             self.run(f"{name} = {expression}")
-        given = form_of(example if hasattr(example, "shape") else np.asarray(example))
-        is_for_all = not given.shape and given.device is None
-        has_dtype = given.dtype == form.dtype or is_flag
-        if not (has_dtype and given.device == form.device):
+        actual = form_of(example if hasattr(example, "shape") else np.asarray(example))
+        is_scalar = not actual.shape and actual.device is None
+        has_dtype = actual.dtype == form.dtype or is_flag
+        if not (has_dtype and actual.device == form.device):
             raise CannotMakeError
-        if given.shape != form.shape and not (is_for_all and len(form.shape) <= 1):
+        if actual.shape != form.shape and not (is_scalar and len(form.shape) <= 1):
             raise CannotMakeError
         return name, example
 
+    def _writer_for(self, device: object) -> str:
+        table = self._table
+        return self._per_chunk("write", lambda chunk: chunk[table].transfers[device].write)
+
     def _column(self, key: Key) -> str:
         table = self._table
-        return self._aimed("column", lambda chunk: chunk[table].columns[key])
+        return self._per_chunk("column", lambda chunk: chunk[table].columns[key])
 
     def _view(self, key: Key, flat_format: Any = None) -> str:
         """A memoryview of a column, which takes a value faster than numpy does."""
@@ -353,7 +355,7 @@ class Maker:
             view: memoryview = chunk[table].columns[key].data
             return view.cast("B").cast(flat_format) if flat_format else view
 
-        return self._aimed("column", find)
+        return self._per_chunk("column", find)
 
     def _copy(self, key: Key, row: str, name: str, example: Any, form: Form) -> None:
         table = self._table
@@ -361,7 +363,9 @@ class Maker:
             is_plain = example.is_contiguous() and not (example.is_complex() or example.is_neg())
             if is_plain and form_of(example) == form:
                 size = example.numel() * example.element_size()
-                start = self._aimed("address", lambda chunk: chunk[table].columns[key].ctypes.data)
+                start = self._per_chunk(
+                    "address", lambda chunk: chunk[table].columns[key].ctypes.data
+                )
                 self.refuse_if(f"not {name}.is_contiguous() or {name}.is_neg()")
                 move = self.bind(_memmove, "move")
                 self.run(f"{move}({start} + {row} * {size}, {name}.data_ptr(), {size})")
@@ -382,9 +386,9 @@ class Maker:
             index = f"{row}, ..." if example.dtype.hasobject else row
             self.run(f"{self._column(key)}[{index}] = {name}")
 
-    def make(self, name: str, arguments: int, guard: Sequence[str] = ()) -> Made:
-        """``guard`` are the first lines, and the function takes so many of the call's arguments."""
-        parameters = ", ".join(f"argument_{index}" for index in range(arguments))
+    def make(self, name: str, argument_count: int, guard: Sequence[str] = ()) -> Made:
+        """Compile the function. ``guard`` has its first lines."""
+        parameters = ", ".join(f"argument_{index}" for index in range(argument_count))
         lines = [
             f"def {name}({parameters}):",
             *(f"    {line}" for line in guard),

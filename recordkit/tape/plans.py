@@ -11,16 +11,7 @@ import numpy as np
 from recordkit._base.arrays import device_of
 from recordkit._base.values import is_tensor
 from recordkit.tape.chunk import RESETS, STEPS, Forms
-from recordkit.tape.maker import (
-    Call,
-    CannotMakeError,
-    Made,
-    Maker,
-    Observe,
-    Target,
-    is_capturing,
-    never,
-)
+from recordkit.tape.maker import Call, CannotMakeError, Made, Maker, Observe, is_capturing, never
 from recordkit.tape.source import TERMINATED, TRUNCATED
 from recordkit.tape.tape import Tape
 
@@ -36,15 +27,15 @@ class _Plan:
     def __init__(self) -> None:
         self.made: Made | None = None
         self._forms: Sequence[Forms] = ()
-        # How many calls in a row it has not taken, and after how many it is made anew. That number
-        # doubles, since making costs as much as fifty steps and some envs never repeat themselves.
+        # How many calls in a row the function has missed, and after how many it is made anew. That
+        # number doubles, since making costs fifty steps and some envs never repeat themselves.
         self._misses, self._patience, self._missed_at = 0, 1, -1
 
     def for_forms(self, forms: Sequence[Forms]) -> Made | None:
+        """Return the function, or drop it if a column that it knows has changed its form."""
         if self.made is not None and forms != self._forms:
-            if not all(
-                old.items() <= new.items() for old, new in zip(self._forms, forms, strict=True)
-            ):
+            tables = zip(self._forms, forms, strict=True)
+            if not all(old.items() <= new.items() for old, new in tables):
                 self.made, self._patience = None, 1
             self._forms = forms
         return self.made
@@ -55,10 +46,10 @@ class _Plan:
         self._misses, self._missed_at = self._misses + 1, call_number
         return self._misses >= self._patience
 
-    def replace(self, made: Made | None, forms: Sequence[Forms]) -> None:
+    def replace(self, function: Made | None, forms: Sequence[Forms]) -> None:
         self._misses, self._patience = 0, self._patience * 2
-        if made is not None:
-            self.made, self._forms = made, forms
+        if function is not None:
+            self.made, self._forms = function, forms
 
 
 class Plans:
@@ -92,19 +83,19 @@ class Plans:
         rings = [tape.ring for tape in wanted if tape.ring is not None and tape.ring.has_columns]
         if len(rings) < len(wanted) or wanted not in self._steps:
             return
-        made = self._steps[wanted].for_forms([ring.forms[STEPS] for ring in rings])
-        if made is None or self._is_reset_coming():
+        step = self._steps[wanted].for_forms([ring.forms[STEPS] for ring in rings])
+        if step is None or self._is_reset_coming():
             return
         chunks, count = [ring.open_chunk() for ring in rings], recorder.next_count()
-        made.aim(chunks)
+        step.aim(chunks)
         room = _NO_LIMIT
-        for chunk, keys in zip(chunks, made.keys, strict=True):
+        for chunk, keys in zip(chunks, step.keys, strict=True):
             chunk.steps.begin_run(keys, count)
             room = min(room, chunk.steps.capacity - chunk.steps.rows)
         asks_step = recorder.selection.asks_step and wanted
         if asks_step or any(tape.stretches for tape in recorder.tapes):
             room = 1
-        recorder.made_step, recorder.made_reset = made.function, never
+        recorder.made_step, recorder.made_reset = step.function, never
         if not self.watches_resets:
             reset = self._reset.for_forms([ring.forms[RESETS] for ring in rings])
             if reset is not None:
@@ -113,7 +104,7 @@ class Plans:
         recorder.limit = recorder.env_step + room
 
     def _is_reset_coming(self) -> bool:
-        """Whether the coming step is one in which a lane that a tape waits for does its reset."""
+        """Whether the coming step resets a lane whose resets a tape must hear of."""
         recorder = self._recorder
         if recorder.source.autoreset != "next_step" or recorder.done is False:
             return False
@@ -124,22 +115,23 @@ class Plans:
         """The general path has taken this step. Make a function for such steps, if that is due."""
         recorder, wanted = self._recorder, self._wanted()
         plan = self._steps.setdefault(wanted, _Plan())
-        if not (was_armed or plan.made is None) or not plan.is_due_after_miss(recorder.env_step):
+        is_miss = was_armed or plan.made is None
+        if not (is_miss and plan.is_due_after_miss(recorder.env_step)):
             return
-        made, forms = None, [tape.ring.forms[STEPS] for tape in wanted if tape.ring is not None]
+        step, forms = None, [tape.ring.forms[STEPS] for tape in wanted if tape.ring is not None]
         if len(call.arguments) > 1 and len(forms) == len(wanted):
             with suppress(CannotMakeError):
-                made = self._make_step(call, wanted, forms)
-        plan.replace(made, forms)
+                step = self._make_step(call, wanted, forms)
+        plan.replace(step, forms)
 
     def _make_step(self, call: Call, wanted: Sequence[Tape], forms: Sequence[Forms]) -> Made:
-        recorder, arguments = self._recorder, len(call.arguments) - 1
+        recorder, argument_count = self._recorder, len(call.arguments) - 1
         maker = Maker(call, STEPS, recorder=recorder, clock=recorder.clock)
         if recorder.source.is_on_cuda:
             maker.refuse_if(f"{maker.bind(is_capturing, 'is_capturing')}()")
         if wanted or recorder.follows_ends:
             annotations = maker.bind(recorder.clock.annotations, "annotations")
-            maker.run(f"argument_{arguments} = {annotations}.get(env_step)")
+            maker.run(f"argument_{argument_count} = {annotations}.get(env_step)")
             maker.check_structure()
         if recorder.follows_ends:
             self._follow_ends(maker, call)
@@ -153,9 +145,7 @@ class Plans:
         if tracker is not None and tracker.notes_may_come:
             maker.refuse_if(f"{maker.bind(tracker, 'tracker')}.has_notes")
         for tape, tape_forms in zip(wanted, forms, strict=True):
-            if (leaves := tape.step_leaves(call)) is None:
-                raise CannotMakeError
-            maker.copy_into(Target(tape_forms, tape.lanes, leaves))
+            maker.copy_into(tape_forms, tape.lanes, tape.step_leaves(call))
         maker.on_success("recorder.env_step = clock.steps = env_step = env_step + 1")
         maker.on_success("clock.set_by, recorder.call = recorder, None")
         maker.on_success("recorder.ready_at = env_step if env_step < recorder.limit else -1")
@@ -163,14 +153,14 @@ class Plans:
             "env_step = recorder.env_step",
             "if env_step >= recorder.limit or clock.steps > env_step + 1: return False",
         ]
-        return maker.make("step", arguments, guard)
+        return maker.make("step", argument_count, guard)
 
     def _follow_ends(self, maker: Maker, call: Call) -> None:
         """Keep the step's flags as ``recorder.done``, and refuse one that a tape must hear of."""
-        source, leaves = self._recorder.source, call.find((TERMINATED, TRUNCATED))
-        if leaves is None or not source.lacks_done:
+        source, leaves = self._recorder.source, call.leaves_of((TERMINATED, TRUNCATED))
+        if not source.lacks_done:
             raise CannotMakeError
-        masks, places = [], set()
+        masks, are_on_device = [], set()
         for leaf in leaves.values():
             name, example = maker.checked(leaf, is_flag=True)
             if is_tensor(example) and device_of(example) is None:
@@ -178,13 +168,13 @@ class Plans:
             if source.batch and np.ndim(example):
                 name += ".reshape(-1)" if example.ndim > 1 else ""
                 name = name if "bool" in str(example.dtype) else f"({name} != 0)"
-                places.add(is_tensor(example))
+                are_on_device.add(is_tensor(example))
             elif source.batch:
                 name = f"bool({name})"
             masks.append(name)
         if not source.batch:
             maker.run(f"done = True if {masks[0]} or {masks[1]} else False")
-        elif places == {not source.resets_on_host}:
+        elif are_on_device == {not source.resets_on_host}:
             maker.run(f"done = {masks[0]} | {masks[1]}")
         else:
             raise CannotMakeError
@@ -193,7 +183,7 @@ class Plans:
             maker.refuse_if(f"1 in done[{lanes}].tobytes()" if source.batch else "done")
         maker.on_success("recorder.done_before, recorder.done = recorder.done, done")
 
-    def learn_reset(self, observe: Observe, arguments: int) -> None:
+    def learn_reset(self, observe: Observe, argument_count: int) -> None:
         """The general path has taken this reset of all. Make a function for it, if that is due."""
         tapes = self._recorder.tapes
         if not all(tape.takes_every_reset and tape.ring is not None for tape in tapes):
@@ -202,7 +192,7 @@ class Plans:
         self._reset_count += 1
         if not self._reset.is_due_after_miss(self._reset_count):
             return
-        call, made = observe(), None
+        call, reset = observe(), None
         forms = [tape.ring.forms[RESETS] for tape in tapes if tape.ring is not None]
         with suppress(CannotMakeError):
             maker = Maker(call, RESETS)
@@ -210,9 +200,7 @@ class Plans:
                 maker.refuse_if(f"{maker.bind(is_capturing, 'is_capturing')}()")
             maker.check_structure()
             for tape, tape_forms in zip(tapes, forms, strict=True):
-                if (leaves := tape.reset_leaves(call)) is None:
-                    raise CannotMakeError
-                maker.copy_into(Target(tape_forms, tape.lanes, leaves))
-            made = maker.make("reset", arguments)
-        self._reset.replace(made, forms)
+                maker.copy_into(tape_forms, tape.lanes, tape.reset_leaves(call))
+            reset = maker.make("reset", argument_count)
+        self._reset.replace(reset, forms)
         self._recorder.call_attention()

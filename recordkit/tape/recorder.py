@@ -27,6 +27,7 @@ from recordkit.tape.batch import RESET_COUNT
 from recordkit.tape.chunk import Count
 from recordkit.tape.context import EnvContext
 from recordkit.tape.counting import RunCount
+from recordkit.tape.lookback import GetRow, GetStep
 from recordkit.tape.maker import Call, Leaf, Observe, Own, is_capturing, never
 from recordkit.tape.plans import Plans
 from recordkit.tape.resets import self_resets
@@ -44,15 +45,15 @@ class Recorder:
     """The one recorder, on every stack. Its tapes, and so its sinks, are fixed when it is made.
 
     An adapter calls ``bind``, and then a pair of methods around each of the env's calls:
-    ``before_reset`` and ``reset``, or ``before_step`` and ``made_step``. If that returns False, the
-    adapter translates the step for ``step``, the general path. ``add`` takes a block of rows.
+    ``before_reset`` and ``reset``, or ``before_step`` and ``made_step``. If ``made_step`` returns
+    False, the adapter translates the step for ``step``, the general path. ``add`` takes a rollout.
 
     Errors are raised by the first of a pair, so that the env doesn't move. If the second never
     comes, because of Ctrl-C or an error in the env, the open episodes are cut there.
 
     ``selection`` has the options that all its tapes share: how steps are counted, and the entries
-    of the info. With ``replay``, the env's starts and poses are followed. ``admit`` raises
-    if the env is not the run's. It is called at ``bind``, and finally at the env's first call.
+    of the info. With ``replay``, the env's starts and poses are followed. ``admit`` raises if the
+    env is not the run's. It is called at ``bind``, and with ``True`` at the env's first call.
     """
 
     def __init__(
@@ -104,20 +105,20 @@ class Recorder:
         self.observation: Any = None
         # Whether a tape may join after the next step, so that the observation is worth a copy.
         self.keeps_observation = False
-        # The sub-envs that the latest step, and the one before, ended an episode of. They are False
-        # for none, or if the env never resets itself.
-        self.done: Any = False
-        self.done_before: Any = False
-        # The sub-envs that were reset from outside at an env step: True for all, or a mask.
-        self._reset_at: tuple[int, Any] = (-1, False)
+        # Masks of the sub-envs whose episode ended at the latest step, and at the one before. Each
+        # is False for none, or if the env never resets itself.
+        self.done: Value | bool = False
+        self.done_before: Value | bool = False
+        # The env step of the latest reset from outside, and its sub-envs: True for all, or a mask.
+        self._reset_at: tuple[int, Value | bool] = (-1, False)
         # After a lost step in next-step mode, nothing says which sub-envs the next one resets.
-        self._is_blind = False
-        self._asked_step: int | None = None
-        self._is_awake = False
+        self._resets_unknown = False
+        self._global_step: int | None = None
+        self._has_started = False
         self.closed_at = -1
 
         self.all_tapes = tuple(make_tapes(self))
-        # Those that follow this env. Video does only if the env has pictures.
+        # The tapes that follow this env. The tape of video does only if the env has pictures.
         self.tapes: Sequence[Tape] = ()
         self._plans = Plans(self)
         self.has_trigger = any(callable(tape.selection.trigger) for tape in self.all_tapes)
@@ -169,17 +170,17 @@ class Recorder:
         self._choose_to_keep_observation()
 
     def forget_plans(self) -> None:
-        """What a tape takes of a step has changed."""
+        """Drop the made functions, because what a tape takes of a step has changed."""
         self.call_attention()
         self._plans = Plans(self)
         self.made_step = self.made_reset = never
 
     def _choose_to_keep_observation(self) -> None:
-        joins = any(tape.stretches for tape in self.tapes) and self.source.resets_on_host
-        self.keeps_observation = self.is_paused or self.has_trigger or joins
+        may_join = any(tape.stretches for tape in self.tapes) and self.source.resets_on_host
+        self.keeps_observation = self.is_paused or self.has_trigger or may_join
 
     def declare(self, autoreset: Autoreset) -> None:
-        """The env has shown how it resets. Its earlier steps are read as they were."""
+        """Set how the env resets, once it has shown that. Earlier steps are read as before."""
         with self.exclusive():
             for tape in self.tapes:
                 tape.catch_up()
@@ -191,8 +192,8 @@ class Recorder:
         self.env_step, self._unseen_steps = other.env_step, other._unseen_steps
         self._reset_at = (self.env_step, other.fresh_envs())
         other.context.recorders.discard(other)
-        for ours, theirs in zip(self.all_tapes, other.all_tapes, strict=True):
-            ours.go_on_from(theirs)
+        for tape, old_tape in zip(self.all_tapes, other.all_tapes, strict=True):
+            tape.go_on_from(old_tape)
         self.count.go_on_from(other.count, self._position)
 
     @property
@@ -202,33 +203,36 @@ class Recorder:
 
     @property
     def follows_self_resets(self) -> bool:
+        """Whether the env resets itself, and only its done flags say when."""
         source = self.source
         is_told = source.announces_resets or source.is_rollouts
         return source.autoreset in ("same_step", "next_step") and not is_told
 
     @property
     def follows_ends(self) -> bool:
-        """Whether ``done`` is kept."""
+        """Whether ``done`` is kept up to date."""
         return self.follows_self_resets or self.source.autoreset is None
 
-    def ended_envs(self) -> Any:
+    def ended_envs(self) -> Value:
         """A mask of the sub-envs that have ended an episode and not been reset, or False."""
         return self._as_mask(self.done) if self.source.autoreset != "same_step" else False
 
-    def fresh_envs(self) -> Any:
+    def fresh_envs(self) -> Value:
         """A mask of the sub-envs that have been reset since their last step, or False."""
-        own = self_resets(self.source.autoreset, self.done, self.done_before)[1]
-        env_step, seen = self._reset_at
-        own, seen = self._as_mask(own), self._as_mask(seen if env_step == self.env_step else False)
-        return seen if own is False else own if seen is False else _beside(own, seen) | seen
+        by_env = self._as_mask(self_resets(self.source.autoreset, self.done, self.done_before)[1])
+        env_step, mask = self._reset_at
+        by_caller = self._as_mask(mask if env_step == self.env_step else False)
+        if by_env is False or by_caller is False:
+            return by_caller if by_env is False else by_env
+        return _to_device_of(by_env, by_caller) | by_caller
 
-    def _as_mask(self, flags: Any) -> Any:
+    def _as_mask(self, flags: Value | bool) -> Value:
         return np.ones(self.source.batch or 1, bool).reshape(-1) if flags is True else flags
 
     # The run's count of steps.
 
     def start_counting(self) -> None:
-        """At the env's first call, so that a copy that is only sent to a worker counts nothing."""
+        """Join the run's count. It waits for the env's first call, so an unused copy adds none."""
         if self.count.counter is None:
             self._admit(self.home, self.source, True)
             self.count.join(self.context, self._position, self.steps * self.source.env_count)
@@ -236,8 +240,8 @@ class Recorder:
                 tape.count_from(self.count.origin.number)
 
     def count_apart(self) -> None:
-        """In a forked child, which is another writer than its parent."""
-        self.count.counter, self._is_awake = None, False
+        """In a forked child: drop the parent's counter, since the child is another writer."""
+        self.count.counter, self._has_started = None, False
         self.call_attention()
 
     @property
@@ -248,21 +252,20 @@ class Recorder:
         number, selection = max(tape.next_number for tape in self.all_tapes), self.selection
         if not selection.asks_step:
             return Position(self._own_frames, number)
-        return Position(
-            0, number, (self._asked_step or 0) if callable(selection.global_step) else 0
-        )
+        step = (self._global_step or 0) if callable(selection.global_step) else 0
+        return Position(0, number, step)
 
     def next_count(self) -> Count:
-        """Where the coming step stands."""
+        """Return the coming step's number on the env's clock and in the run."""
         if self.selection.asks_step:
-            return Count(self.env_step, self._asked_step or 0, 0)
+            return Count(self.env_step, self._global_step or 0, 0)
         step = self.count.origin.step + self._own_frames
         return Count(self.env_step, step, self.source.env_count)
 
     def _ask_global_step(self) -> None:
         try:
             ask = self.selection.global_step
-            self._asked_step = int(ask()) if callable(ask) else self.count.latest_step()
+            self._global_step = int(ask()) if callable(ask) else self.count.latest_step()
         except Exception as error:
             self.inbox.fail(error)
 
@@ -273,15 +276,16 @@ class Recorder:
         self.ready_at = self.limit = ATTENTION
 
     def _prepare_call(self, warns: bool) -> None:
+        """Begin a call on the general path: notice lost calls, and raise pending errors."""
         context, clock = self.context, self.clock
         self.call_attention()
-        if self._is_awake:
+        if self._has_started:
             lifecycle.watch_sigterm()
-        if not self._is_awake:
+        else:
             self.start_counting()
             if self.tracker is not None:
                 self.tracker.watch()
-            self._is_awake = True
+            self._has_started = True
         if self.call is not None:
             self.lose_call(warns)
         if context.has_news and not self.holds_news:
@@ -307,7 +311,7 @@ class Recorder:
                 tape.before_reset(mask)
         self.ready_at, self.call, self.has_raised = ATTENTION, "reset", False
 
-    def reset(self, observe: Observe, mask: Value | None = None, *arguments: Any) -> None:
+    def reset(self, observe: Observe, mask: Value | None = None, *arguments: object) -> None:
         """The sub-envs in ``mask``, or all, were reset.
 
         ``observe`` gives the reset's output, which a made reset finds in ``arguments``.
@@ -328,9 +332,9 @@ class Recorder:
         if not is_plain:
             self._report_first_errors()
 
-    def _general_reset(self, observe: Observe, mask: Value | None, arguments: int) -> None:
+    def _general_reset(self, observe: Observe, mask: Value | None, argument_count: int) -> None:
         with self.lock:
-            if not self._is_awake:  # An adapter may learn of its env only from the first reset.
+            if not self._has_started:  # An adapter may learn of its env only from the first reset.
                 self.call = None
                 self._prepare_call(warns=False)
                 self.call = "reset"
@@ -342,12 +346,12 @@ class Recorder:
                 self.call_attention()
             self._on_tapes(self.tapes, lambda tape: tape.reset(observe, mask))
             self._note_reset(mask)
-            if mask is None and arguments:
-                self._plans.learn_reset(observe, arguments)
+            if mask is None and argument_count:
+                self._plans.learn_reset(observe, argument_count)
 
     def _note_reset(self, mask: Value | None) -> None:
         if mask is None:
-            self._reset_at, self.lost_at, self._is_blind = (self.env_step, True), None, False
+            self._reset_at, self.lost_at, self._resets_unknown = (self.env_step, True), None, False
             self.done = self.done_before = False
             return
         env_step, fresh = self._reset_at
@@ -357,10 +361,10 @@ class Recorder:
             fresh = fresh | mask
         self._reset_at = (self.env_step, fresh)
         if self.done is not False and self.source.autoreset != "same_step":
-            self.done = _beside(self._as_mask(self.done), mask) & ~mask
+            self.done = _to_device_of(self._as_mask(self.done), mask) & ~mask
 
     def before_step(self, observe: Observe) -> None:
-        """``observe`` gives the observations that the step starts from."""
+        """Announce a step. ``observe`` gives the observations that the step starts from."""
         if self.ready_at != self.clock.steps:
             self._prepare_step(observe)
         self.ready_at, self.call = ATTENTION, "step"
@@ -377,7 +381,7 @@ class Recorder:
             self._choose_to_keep_observation()
             if self.selection.asks_step and any(tape.is_wanted for tape in self.tapes):
                 self._ask_global_step()
-            if not self._is_blind:
+            if not self._resets_unknown:
                 self._plans.arm()
             if self.context.has_news:
                 self.call_attention()
@@ -392,33 +396,31 @@ class Recorder:
         call: Call,
         observe: Observe,
         active: Value | None = None,
-        for_trigger: Callable[[], Any] | None = None,
+        for_trigger: GetStep | None = None,
     ) -> None:
-        """The sub-envs in ``active``, or all, have stepped. ``observe`` gives what they see now.
-
-        ``for_trigger`` gives the step as the user's ``trigger`` function is to see it.
-        """
+        """The sub-envs in ``active``, or all, have stepped. ``observe`` gives what they see now."""
         self.unused.call_off()
         with self.lock:
             had_plan = self.limit > self.env_step
             self.call_attention()
-            self.source.is_on_cuda |= any(getattr(it, "is_cuda", False) for it in call.row.values())
+            values = call.row.values()
+            self.source.is_on_cuda |= any(getattr(value, "is_cuda", False) for value in values)
             if self._is_being_captured():
                 return
             if self.clock.steps > self.env_step + 1:  # A wrapper within has repeated the step.
                 self._leave_clock(self.env_step)
             is_first = not self.steps or self.closed_at == self.env_step
             done = self._done_in(call.row) if self.follows_ends else False
-            if self._is_blind:
+            if self._resets_unknown:
                 self.lose_call()
-                self.done, self._is_blind = done, False
+                self.done, self._resets_unknown = done, False
                 return
-            self._complete(call)
+            self._add_own_values(call)
             restarts, begins = self_resets(self.source.autoreset, done, self.ended_envs())
             is_on_host = self.follows_self_resets and isinstance(begins, np.ndarray)
-            self._step_tapes(
-                call.row, active, for_trigger, restarts, begins if is_on_host else None
-            )
+            if self.tracker is not None:
+                self.tracker.on_step(self.env_step, begins if is_on_host else None)
+            self._step_tapes(call.row, active, for_trigger, restarts)
             if active is None:
                 self._plans.learn_step(call, had_plan)
             self.env_step += 1
@@ -435,7 +437,7 @@ class Recorder:
             self.inbox.emit_warnings()
         self._report_first_errors()
 
-    def _complete(self, call: Call) -> None:
+    def _add_own_values(self, call: Call) -> None:
         """Add the values that no adapter has: annotations, and the counts of resets."""
         row, index = call.row, len(call.arguments)
         outputs = (key[1:] for key in map(env_key, row) if key[0] == "next")
@@ -451,10 +453,9 @@ class Recorder:
             call.put(RESET_COUNT, counts, Leaf(Own(counts)))
 
     def _step_tapes(
-        self, row: Row, active: Any, for_trigger: Any, restarts: Any, begins: Value | None
+        self, row: Row, active: Value | None, for_trigger: GetStep | None, restarts: Value
     ) -> None:
-        if self.tracker is not None:
-            self.tracker.on_step(self.env_step, begins)
+        """Give the row to each tape. To one that forecasts, a sub-env's own reset is no step."""
         count, stepped = self.next_count(), active
         if isinstance(restarts, np.ndarray) and restarts.any():
             stepped = ~restarts if active is None else as_numpy(active) & ~restarts
@@ -464,21 +465,18 @@ class Recorder:
         )
 
     def _done_in(self, row: Row) -> Value:
-        """A flat mask, which stays on the flags' device unless reading it means no wait."""
+        """Return a flat mask of the done sub-envs, which stays on a device to avoid a wait."""
         count, source = self.source.env_count, self.source
         flags = [row[key] for key in source.ending_keys if row.get(key) is not None]
-        masks = [without_waiting(it) if is_tensor(it) else np.asarray(it) for it in flags]
-        done: Any = np.zeros(count, bool)
+        masks = [without_waiting(flag) if is_tensor(flag) else np.asarray(flag) for flag in flags]
+        done: Value = np.zeros(count, bool)
         for mask in masks:
             mask = (as_numpy(mask) if source.resets_on_host else mask).reshape(-1) != 0
-            done = _beside(done, mask) | _beside(mask, done)
+            done = _to_device_of(done, mask) | _to_device_of(mask, done)
         return done
 
-    def add(self, block: Row, length: int, is_new_call: bool, at_row: Callable[[int], Any]) -> None:
-        """Take a rollout, whose values are ``[length, *batch, ...]``.
-
-        ``at_row`` gives one step of it as the user's ``trigger`` function is to see it.
-        """
+    def add(self, block: Row, length: int, is_new_call: bool, at_row: GetRow) -> None:
+        """Take a rollout, whose values are ``[length, *batch, ...]``."""
         self._prepare_call(warns=False)
         self.unused.call_off()
         self.count.forget_latest()
@@ -499,7 +497,7 @@ class Recorder:
     # Gaps.
 
     def _on_tapes(self, tapes: Sequence[Tape], job: Callable[[Tape], object]) -> None:
-        """A row that one tape cannot copy costs the others nothing."""
+        """Run ``job`` on each tape. A tape that fails loses the row, and the others keep it."""
         for tape in tapes:
             try:
                 job(tape)
@@ -510,7 +508,7 @@ class Recorder:
                 self.inbox.fail(error)
 
     def _report_first_errors(self) -> None:
-        """Until a tape has copied a step, its options are probably at fault: say so at once."""
+        """Raise at once for a tape that has copied no step: its options are probably at fault."""
         for tape in self.tapes:
             if tape.reports_now:
                 tape.reports_now = False
@@ -532,7 +530,7 @@ class Recorder:
         return True
 
     def lose_call(self, warns: bool = False, missed: int = 0) -> None:
-        """The env may have stepped or reset unseen. It is known to have taken ``missed`` steps."""
+        """Cut the open episodes, as a call went unseen. ``missed`` counts steps known as lost."""
         with self.lock:
             self.call_attention()
             if warns and any(tape.is_recording for tape in self.tapes):
@@ -543,7 +541,7 @@ class Recorder:
                 )
             for tape in self.tapes:
                 tape.lose_row()
-            self._is_blind = self.source.autoreset == "next_step"
+            self._resets_unknown = self.source.autoreset == "next_step"
             self.observation, self.done, self.done_before = None, False, False
             self._reset_at = (-1, False)
             self._skip_to(self.env_step + missed)
@@ -557,7 +555,7 @@ class Recorder:
             self.call_attention()
             self._unseen_steps, self.env_step = env_step - self.steps, env_step
 
-    # The controls. A keep= function runs on a worker, so there they wait for the env's thread.
+    # The controls. One that a keep= function calls on a worker is passed to the env's thread.
 
     def pause(self) -> None:
         if self.context.is_on_worker:
@@ -578,14 +576,14 @@ class Recorder:
         self.call_attention()
 
     def trigger(self, reason: str) -> None:
-        flight = [tape for tape in self.all_tapes if tape.selection.lookback]
-        if not flight:
+        flight_tapes = [tape for tape in self.all_tapes if tape.selection.lookback]
+        if not flight_tapes:
             raise InputError("trigger() needs a flight recorder: pass lookback=n to the recorder.")
         if self.context.is_on_worker:
             self.context.request(lambda: self.trigger(reason))
             return
         with self.lock:
-            for tape in flight:
+            for tape in flight_tapes:
                 if tape.stages is not None:
                     tape.catch_up(partial(tape.stages.save_lookback, str(reason)))
                 elif tape.frames:
@@ -607,7 +605,7 @@ class Recorder:
         with self.lock:
             yield
 
-    def _finish(self, jobs: Sequence[Job]) -> None:
+    def _run_and_wait(self, jobs: Sequence[Job]) -> None:
         with self.exclusive():
             run_all(jobs)
         for tape in self.all_tapes:
@@ -616,14 +614,14 @@ class Recorder:
 
     def commit(self) -> None:
         """Return once the workers have dealt with every step so far. Open episodes stay open."""
-        self._finish([tape.catch_up for tape in self.all_tapes])
+        self._run_and_wait([tape.catch_up for tape in self.all_tapes])
 
     def dump(self, suffix: str | None = None, step: int | None = None) -> None:
-        """The same, and end the open clips, and log every finished episode."""
-        self._finish([partial(tape.dump, suffix, step) for tape in self.all_tapes])
+        """Commit, and also end the open clips and log every finished episode."""
+        self._run_and_wait([partial(tape.dump, suffix, step) for tape in self.all_tapes])
 
     def register(self) -> None:
-        """A tape has opened, so the recorder must be closed at exit and before its logger."""
+        """Have the recorder closed at exit and before its logger, now that a tape has opened."""
         lifecycle.register(self, lifecycle.Stage.RECORDER)
         if self.logger is not None:
             feeders.attach(self.logger, self)
@@ -640,7 +638,9 @@ class Recorder:
             run_all(tape.close for tape in self.all_tapes)
             if was_open:
                 self._warn_of_unseen_info()
-            self._fall_asleep()
+            self.closed_at, self._has_started = self.env_step, False
+            if self.tracker is not None:
+                self.tracker.stop_watching()
             self.count.close()
             lifecycle.unregister(self)
             try:
@@ -655,19 +655,14 @@ class Recorder:
         weakref.finalize(owner, _close_if_alive, weakref.ref(self)).atexit = False
 
     def close_in_background(self) -> None:
-        """For a finalizer, which may run on any thread, even one of the recorder's workers."""
+        """Close on a new thread, since a finalizer may be running on one of the workers."""
         if self.is_open:
             # If no thread can start, the process is ending, and closes the recorder itself.
             with suppress(RuntimeError):
                 threading.Thread(target=self.close, name="recordkit-close").start()
 
-    def _fall_asleep(self) -> None:
-        self.closed_at, self._is_awake = self.env_step, False
-        if self.tracker is not None:
-            self.tracker.stop_watching()
-
     def _warn_of_unseen_info(self) -> None:
-        """Only now, since an entry may come as rarely as a success does."""
+        """Warn of ``info_keys`` that never came. Only closing tells, since an entry may be rare."""
         seen = self.context.outputs_seen
         for entry in self.selection.info_keys if seen else ():
             if not any(key[: len(name)] == name for key in seen for name in info_spellings(entry)):
@@ -678,7 +673,7 @@ class Recorder:
                 )
 
     def stats(self) -> dict[str, float]:
-        """``frames`` is the most that a tape has taken. The others are sums."""
+        """Return the sums of the tapes' counts, except for ``frames``, which is their largest."""
         counts = [tape.stats() for tape in self.all_tapes]
         names = dict.fromkeys(name for count in counts for name in count)
         sums = {name: sum(count.get(name, 0) for count in counts) for name in names}
@@ -702,8 +697,8 @@ def _close_if_alive(reference: weakref.ref[Recorder]) -> None:
         recorder.close_in_background()
 
 
-def _beside(mask: Value, other: Value) -> Value:
-    """The mask on the other's device, if it is on the host and the other is not."""
+def _to_device_of(mask: Value, other: Value) -> Value:
+    """Return ``mask`` on the device of ``other``, if only ``other`` is a tensor."""
     if is_tensor(other) and not is_tensor(mask):
         return as_tensor(mask).to(other.device, non_blocking=True)
     return mask

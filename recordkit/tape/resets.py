@@ -8,10 +8,10 @@ from __future__ import annotations
 
 from collections.abc import Callable
 from dataclasses import replace
-from typing import Any
 
 import numpy as np
 
+from recordkit._base.arrays import Value
 from recordkit._base.dtypes import FLAGS, Array, Key
 from recordkit._base.worker import Inbox
 from recordkit.store.format import CHANGES, START, is_hidden
@@ -50,7 +50,9 @@ _UNDECLARED = (
 )
 
 
-def self_resets(autoreset: Autoreset | None, done: Any, done_before: Any) -> tuple[Any, Any]:
+def self_resets(
+    autoreset: Autoreset | None, done: Value, done_before: Value
+) -> tuple[Value, Value]:
     """The lanes that did a reset in place of a step, and those that begin an episode after it.
 
     ``done`` and ``done_before`` are the flags of that step and of the one before. Either result is
@@ -64,7 +66,7 @@ def self_resets(autoreset: Autoreset | None, done: Any, done_before: Any) -> tup
 class ResetStage:
     """The stage that makes plain steps and resets of a chunk.
 
-    ``hides_terminal`` says of a step's key whether its value at a terminal step is not that step's.
+    ``hides_terminal`` is true of a key under which a terminal step lacks the terminal value.
     """
 
     def __init__(
@@ -99,7 +101,7 @@ class ResetStage:
         if self._rollouts is not None and length:
             resets = self._rollouts.read(steps, active, done)
         else:
-            resets, done = self._follow(steps, active, done, self._events(events))
+            resets, done = self._find_resets(steps, active, done, self._read_events(events))
         if NUMBER in steps.values:
             active &= steps.values[NUMBER] >= 0
         done = done & active
@@ -108,7 +110,7 @@ class ResetStage:
             _clear_flags(resets.values, self._count, adds=source.lacks_done)
         return Moves(steps, resets, active, done)
 
-    def _events(self, values: Columns) -> Resets:
+    def _read_events(self, values: Columns) -> Resets:
         none = np.zeros(0, np.int64)
         kind, position = (values.values.pop(key, none) for key in (KIND, POSITION))
         mask = np.repeat((kind == RESET)[:, None], self._count, 1)
@@ -116,12 +118,12 @@ class ResetStage:
             np.copyto(mask, values.values[MASK], where=values.present.get(MASK, True))
         return Resets.of(kind.copy(), position, mask, np.arange(len(kind)), values)
 
-    def _follow(
-        self, steps: Columns, active: Array, done: Array, seen: Resets
+    def _find_resets(
+        self, steps: Columns, active: Array, done: Array, events: Resets
     ) -> tuple[Resets, Array]:
-        """All the resets, and the steps that end an episode. It updates ``active``."""
+        """Return all the resets and the steps that end an episode, and update ``active``."""
         autoreset = self._source.autoreset
-        done_before, self._was_done = _before_each_row(done, self._was_done, active, seen, ENDED)
+        done_before, self._was_done = _before_each_row(done, self._was_done, active, events, ENDED)
         if autoreset in ("none", None):
             # Flags that stay set end nothing more, so what follows an end is not many episodes.
             if autoreset is None and done_before.any():
@@ -129,45 +131,47 @@ class ResetStage:
                 self._resets_unseen |= bool((done_before & ~done & active).any())
             if self._resets_unseen and autoreset is None and len(done):
                 self._doubt_observations(steps, done, done_before)
-            return seen, done & ~done_before
+            return events, done & ~done_before
         restarts, begins = self_resets(autoreset, done & active, done_before & active)
         if RESET_COUNT in steps.values:
-            self._notice_false_resets(steps, begins, done, active, seen)
+            self._notice_false_resets(steps, begins, done, active, events)
         if restarts is not False:
             active &= ~restarts
-        return self._with_self_resets(seen, begins, steps), done
+        return self._with_self_resets(events, begins, steps), done
 
     def _doubt_observations(self, steps: Columns, done: Array, done_before: Array) -> None:
-        """An env that goes on from an end with its flags cleared has been reset at some point.
+        """Mark terminal observations as missing, for an env that resets without saying when.
 
-        Nobody saw when, so the observation at such an end may be either episode's.
+        Such an env goes on with its flags cleared, so the observation may be either episode's.
         """
         is_doubtful = done.copy()
         is_doubtful[:-1] &= done_before[1:]
         for name in self._source.observation_keys if is_doubtful.any() else ():
             if name[-1] not in FLAGS and (key := ("next", *name)) in steps.values:
-                steps.put(key, steps.values[key], ~is_doubtful & steps.present.get(key, True))
+                steps.restrict(key, ~is_doubtful)
 
     def _notice_false_resets(
-        self, steps: Columns, begins: Array, done: Array, active: Array, seen: Resets
+        self, steps: Columns, begins: Array, done: Array, active: Array, resets: Resets
     ) -> None:
-        """A wrapper may keep a reset from the simulator. Then the episode has no start of its own.
+        """Drop the start of an episode whose reset a wrapper kept from the simulator.
 
-        If its first step is done too, it is no episode: the wrapper only repeats the last end.
+        If its first step is done too, drop that step: the wrapper only repeats the last end.
         """
         counts = steps.values[RESET_COUNT]
         is_false = begins & (counts == np.concatenate([self._reset_counts[None], counts[:-1]]))
         self._reset_counts = counts[-1].copy()
-        follows, self._was_not_reset = _before_each_row(is_false, self._was_not_reset, active, seen)
+        follows, self._was_not_reset = _before_each_row(
+            is_false, self._was_not_reset, active, resets
+        )
         active &= ~(follows & done)
         if (key := ("next", *START)) in steps.values:
-            steps.put(key, steps.values[key], ~is_false & steps.present.get(key, True))
+            steps.restrict(key, ~is_false)
 
-    def _with_self_resets(self, seen: Resets, begins: Array, steps: Columns) -> Resets:
-        """Such a reset's values are that step's outputs, which the env's thread copied once."""
+    def _with_self_resets(self, events: Resets, begins: Array, steps: Columns) -> Resets:
+        """Add the env's own resets to ``events``. Their values are their steps' outputs."""
         rows = np.flatnonzero(begins.any(1))
         if not len(rows):
-            return seen
+            return events
         values = Columns()
         for key, value in steps.values.items():
             if key[:2] in (FRAME, SUMMARY):  # The check of their range may correct them in place.
@@ -181,13 +185,15 @@ class ResetStage:
             values.values[name] = value
             if key in steps.present:
                 values.present[name] = steps.present[key]
-        own = Resets.of(np.full(len(rows), RESET), rows + 1, begins[rows], rows, values)
-        if not len(seen.kind):
-            return own
+        added = Resets.of(np.full(len(rows), RESET), rows + 1, begins[rows], rows, values)
+        if not len(events.kind):
+            return added
         names = ("kind", "position", "mask", "cuts")
-        both = {name: np.concatenate([getattr(own, name), getattr(seen, name)]) for name in names}
-        values = join([values.take(rows), seen.values], [len(rows), len(seen.kind)], axes=2)
-        merged = replace(own, **both, slot=np.arange(len(both["kind"])), values=values)
+        both = {
+            name: np.concatenate([getattr(added, name), getattr(events, name)]) for name in names
+        }
+        values = join([values.take(rows), events.values], [len(rows), len(events.kind)], axes=2)
+        merged = replace(added, **both, slot=np.arange(len(both["kind"])), values=values)
         return merged.take(merged.position.argsort(kind="stable"))
 
     def _shows_reset(self, key: Key, steps: Columns) -> bool:
@@ -213,13 +219,13 @@ class ResetStage:
             if lacks.any() and key in steps.values:
                 steps.values[(*HIDDEN, *key)] = lacks
                 if key[0]:
-                    steps.put(key, steps.values[key], ~lacks & steps.present.get(key, True))
+                    steps.restrict(key, ~lacks)
         for key in finals.values():
             steps.values.pop(key), steps.present.pop(key, None)
 
 
 def _put_final(steps: Columns, key: Key, final: Array, lanes: Array) -> None:
-    """The step's own column is left as it is, since the resets share it."""
+    """Put final values into a copy of the key's column, since the resets share the original."""
     present = steps.present.get(key, key in steps.values)
     value = steps.values.get(key, final)
     if not key[0] and value.shape[:2] != lanes.shape:  # One picture of all the sub-envs.
@@ -235,16 +241,17 @@ def _put_final(steps: Columns, key: Key, final: Array, lanes: Array) -> None:
 def _before_each_row(
     flags: Array, carried: Array, active: Array, events: Resets, at_gaps: Key = ()
 ) -> tuple[Array, Array]:
-    """Each lane's flag at its step before each row, and after the last. A reset clears it.
+    """Return each lane's flag from its latest step before each row, and after the last row.
 
-    A gap clears it too, unless the gap's own values have it under ``at_gaps``.
+    A reset clears the flag. So does a gap, unless the gap's values have it under ``at_gaps``.
     """
     before = np.concatenate([carried[None], flags])
     is_known = np.concatenate([np.ones_like(carried)[None], active])
     event_rows, lanes = (events.mask | (events.kind == GAP)[:, None]).nonzero()
     cells = events.position[event_rows], lanes
-    given = events.values.filled(at_gaps)
-    before[cells] = False if given is None else given[event_rows, lanes]  # The last event wins.
+    gap_flags = events.values.filled(at_gaps)
+    # Of several events in one place, the last wins.
+    before[cells] = False if gap_flags is None else gap_flags[event_rows, lanes]
     is_known[cells] = True
     if not is_known.all():  # A lane that sits a step out stays as it was.
         rows = np.where(is_known, np.arange(len(before))[:, None], 0)
@@ -253,7 +260,7 @@ def _before_each_row(
 
 
 def _clear_flags(values: Columns, count: int, adds: bool) -> None:
-    """No episode is done as it begins. With ``adds``, events that have values are given flags."""
+    """Clear the resets' flags, since no episode begins done. With ``adds``, create the flags."""
     rows = next((len(value) for key, value in values.values.items() if key[0]), None)
     if rows is None:
         return

@@ -6,17 +6,20 @@ import threading
 import time
 from collections import deque
 from dataclasses import dataclass
-from typing import Any, NamedTuple, Protocol
+from typing import TYPE_CHECKING, NamedTuple, Protocol
 
 import numpy as np
 
 from recordkit._base.arrays import form_of
-from recordkit._base.dtypes import DTYPE_NAMES, key_name
+from recordkit._base.dtypes import DTYPE_NAMES, Array, key_name
 from recordkit._base.worker import Inbox, Job, Worker
 from recordkit.errors import InputError
 from recordkit.tape.batch import KIND, POSITION
 from recordkit.tape.chunk import RESETS, STEPS, Chunk, Count, Forms, Rows, Table, row_bytes
 from recordkit.tape.source import Row
+
+if TYPE_CHECKING:
+    from recordkit.tape.transfer import Transfer
 
 # The rows of a chunk that is not full are read after this long, so a slow env is recorded too.
 SEAL_SECONDS = 0.4
@@ -39,8 +42,8 @@ class Limits:
     asked_bytes: int | None = None
     chunk_bytes: int = 8 << 20
     max_default_bytes: int = 512 << 20
-    # A chunk costs the worker much the same however few its rows. To have enough, it may outgrow
-    # chunk_bytes, and the ring its default size, up to _ROOMY_BYTES.
+    # A chunk costs the worker much the same however few its rows are. With this set, a chunk may
+    # outgrow chunk_bytes to have enough rows, and the ring may grow to _ROOMY_BYTES.
     prefers_many_rows: bool = False
     # A lone env resets now and then. A batch may have a reset at every step.
     steps_per_reset: int = 1
@@ -75,7 +78,7 @@ class Reader(Protocol):
     def read(self, steps: Rows, resets: Rows) -> None: ...
 
     def settle(self) -> None:
-        """Finish what ``read`` put off. It follows every row within about ``SEAL_SECONDS``."""
+        """Finish what ``read`` put off. It is called within about ``SEAL_SECONDS`` of any row."""
 
 
 class _Place(NamedTuple):
@@ -106,7 +109,7 @@ class Ring:
         self._worker = worker
         self._inbox = inbox
         self._on_change = on_change
-        self._transfers: dict[Any, Any] = {}
+        self._transfers: dict[object, Transfer] = {}  # By device.
         self._chunks: list[Chunk] = []
         # How many chunks have ever been handed over, and the steps in them.
         self._sealed = self._sealed_steps = 0
@@ -114,7 +117,7 @@ class Ring:
         self._read = _Place(0, 0, 0)
         self._jobs: deque[tuple[_Place, Job]] = deque()
         self._was_used = False
-        self._progress = threading.Lock()
+        self._progress = threading.Lock()  # A signal: the worker releases it whenever it has read.
         self._started = time.perf_counter()
 
     # The env's side.
@@ -137,8 +140,8 @@ class Ring:
         table.begin_run(tuple(row), count)
         table.write(row)
 
-    def write_event(self, kind: int, row: Row, lanes: Any = None) -> None:
-        """The same for a reset or a gap. Of large values only ``lanes``, if given, are needed."""
+    def write_event(self, kind: int, row: Row, lanes: Array | None = None) -> None:
+        """Copy a reset or a gap. With ``lanes``, only those lanes of large values are needed."""
         position = np.array(0)
         row = row | {KIND: np.array(kind), POSITION: position}
         steps, resets = self._chunk_for(RESETS, row)
@@ -173,9 +176,9 @@ class Ring:
                 self._transfers[form.device] = transfer.transfer_for(form.device)
         tables = list(self.forms)
         tables[table] = tables[table] | forms
-        self._lay_out(*tables)
+        self._make_chunks(*tables)
 
-    def _lay_out(self, steps: Forms, resets: Forms) -> None:
+    def _make_chunks(self, steps: Forms, resets: Forms) -> None:
         """Make new chunks, once the worker has finished with the old ones."""
         limits, step_bytes, reset_bytes = self._limits, row_bytes(steps), row_bytes(resets)
         budget = limits.budget(max(step_bytes, reset_bytes))
@@ -186,16 +189,14 @@ class Ring:
         reset_rows = max(rows // limits.steps_per_reset, 1)
         chunk_bytes = max(rows * step_bytes + reset_rows * reset_bytes, 1)
         count = max(min(_CHUNKS, budget // chunk_bytes), 1)
-        ring_bytes = count * chunk_bytes
+        ring_bytes, transfers = count * chunk_bytes, self._transfers
         self._reader.reserve(steps, resets, ring_bytes if steps else count * rows * pair_bytes)
         self._seal()
         self._wait_until(lambda: self._read.chunks == self._sealed)
         self._chunks, self.nbytes, self.forms = [], 0, (dict(steps), dict(resets))
         try:
             chunks = [
-                Chunk(
-                    Table(steps, rows, self._transfers), Table(resets, reset_rows, self._transfers)
-                )
+                Chunk(Table(steps, rows, transfers), Table(resets, reset_rows, transfers))
                 for _ in range(count)
             ]
         except MemoryError as error:
@@ -271,7 +272,7 @@ class Ring:
         self.after_rows(self._reader.settle)
 
     def after_rows(self, job: Job) -> None:
-        """The worker runs ``job`` once it has read the rows so far, and ``settle`` soon after."""
+        """Have the worker run ``job`` after the rows so far, and ``settle`` soon after that."""
         place = self._written()
         self._jobs.append((place, job))
         self._worker.submit(lambda: self._read_until(place), inbox=self._inbox)
@@ -319,7 +320,7 @@ class Ring:
             stop = _Place(start.chunks, chunk.steps.rows, chunk.resets.rows) if is_to_end else place
             try:
                 if stop > start:
-                    self._hand_over(chunk, start, stop)
+                    self._pass_to_reader(chunk, start, stop)
             except BaseException as error:
                 self._inbox.fail(error)  # Now, so that whoever waits for this chunk hears of it.
             if is_to_end:
@@ -329,7 +330,7 @@ class Ring:
             if self._progress.locked():
                 self._progress.release()
 
-    def _hand_over(self, chunk: Chunk, start: _Place, stop: _Place) -> None:
+    def _pass_to_reader(self, chunk: Chunk, start: _Place, stop: _Place) -> None:
         resets = chunk.resets.read(start.resets, stop.resets)
         if POSITION in resets.columns.values:
             resets.columns.values[POSITION] = resets.columns.values[POSITION] - start.steps

@@ -13,12 +13,13 @@ from recordkit.tape.batch import FIRST_FRAME, FRAME, GAP, MARKS, RESET, Resets
 from recordkit.tape.boundaries import joined
 from recordkit.tape.columns import Columns
 from recordkit.tape.gates import Stretches
-from recordkit.tape.rows import Arrays
+from recordkit.tape.rows import RowConverter
 from recordkit.tape.source import Lanes, Source
 
-# The bits of a row's marks: it is the first of a call to add(); it is not to be recorded, and is
-# here only to show whether the next begins an episode; no episode goes on into it.
-NEW_CALL, SKIPPED, AFTER_GAP = 1, 2, 4
+# The bits of a row's marks.
+NEW_CALL = 1  # The row is the first of a call to add().
+SKIPPED = 2  # The row is not recorded, and only shows whether the next begins an episode.
+AFTER_GAP = 4  # No episode goes on into the row.
 VALID: Key = ("collector", "mask")
 
 _APART = (
@@ -95,7 +96,7 @@ class Rollouts:
         for key in inputs if not self.keeps_inputs else ():
             # A batch may have been edited or shuffled, and then the input must be stored.
             is_needed = (jumps[key] | ~follows) & active & ~starts
-            steps.put(key, steps.values[key], is_needed & steps.present.get(key, True))
+            steps.restrict(key, is_needed)
         events = np.flatnonzero(cuts.any(1))
         is_gap = (cuts & ~starts)[events].any(1) | is_after_gap[events, 0]
         return Resets(
@@ -131,15 +132,15 @@ class Rollouts:
     def _padding(
         self, steps: Columns, inputs: list[Key], starts: Array, done: Array, valid: Array
     ) -> Array:
-        """``break_when_all_done`` pads a finished sub-env by repeating its last transition.
+        """Return the rows with which ``break_when_all_done`` repeats a sub-env's last step.
 
-        An episode of one step may really be followed by its twin, but a longer one cannot.
+        An episode of one step may really be followed by an identical one, but a longer one cannot.
         """
         repeats = starts & done
         for key in inputs:
-            for each in (key, ("next", *key)):
-                if repeats.any() and steps.values[each].dtype != object:
-                    repeats &= ~self._differs(steps, each, each)
+            for name in (key, ("next", *key)):
+                if repeats.any() and steps.values[name].dtype != object:
+                    repeats &= ~self._differs(steps, name, name)
         is_long = np.concatenate([self._was_long[None], ~starts | ~valid])
         rows = np.arange(1, len(starts) + 1)[:, None]
         original = np.maximum.accumulate(np.where(repeats, 0, rows))
@@ -148,29 +149,29 @@ class Rollouts:
         return np.asarray(repeats & was_long)
 
 
-def _unequal(one: Array, other: Array) -> Array:
+def _unequal(first: Array, second: Array) -> Array:
     """For each row and lane, whether any entry differs. NaN equals NaN."""
-    unequal = (one != other).reshape(*one.shape[:2], math.prod(one.shape[2:]))
-    found = np.zeros(one.shape[:2], bool)
+    unequal = (first != second).reshape(*first.shape[:2], math.prod(first.shape[2:]))
+    differs = np.zeros(first.shape[:2], bool)
     # Few differ, and finding those is several times quicker than any() along a short axis.
-    found.reshape(-1)[unequal.reshape(-1).nonzero()[0] // max(unequal.shape[2], 1)] = True
-    if is_float(one.dtype) and found.any():
-        is_nan = np.isnan(one[found]) & np.isnan(other[found])
-        found[found] = (unequal[found] & ~is_nan.reshape(len(is_nan), -1)).any(1)
-    return found
+    differs.reshape(-1)[unequal.reshape(-1).nonzero()[0] // max(unequal.shape[2], 1)] = True
+    if is_float(first.dtype) and differs.any():
+        is_nan = np.isnan(first[differs]) & np.isnan(second[differs])
+        differs[differs] = (unequal[differs] & ~is_nan.reshape(len(is_nan), -1)).any(1)
+    return differs
 
 
 def _shifted(values: Array, first: Array) -> Array:
-    """Each row's predecessor."""
+    """Return each row's predecessor, with ``first`` before the first row."""
     return np.concatenate([first[None], values[:-1]])
 
 
-def of_lanes(key: Key, value: Value, lanes: Lanes, arrays: Arrays) -> Value:
-    """``[length, *batch, ...]`` with each row as a step would be copied."""
+def of_lanes(key: Key, value: Value, lanes: Lanes, converter: RowConverter) -> Value:
+    """Return the recorded lanes of a rollout's value ``[length, *batch, ...]``."""
     value, axes = without_waiting(value), 1 + len(lanes.batch)
     if value.dtype == object:
         objects = value.reshape(-1, *value.shape[axes:]).tolist()
-        value = arrays.as_json(key, objects).reshape(value.shape[:axes])
+        value = converter.as_json(key, objects).reshape(value.shape[:axes])
     if lanes.is_everything:
         return value
     by_env = value.reshape(len(value), lanes.total, *value.shape[axes:]).swapaxes(0, 1)
@@ -180,7 +181,7 @@ def of_lanes(key: Key, value: Value, lanes: Lanes, arrays: Arrays) -> Value:
 def marks_of(
     steps: range, is_new_call: bool, is_paused: bool, follows: bool, stretches: Stretches | None
 ) -> Array:
-    """``follows`` says whether the row before the first was recorded, with no gap since."""
+    """Return each row's marks. With ``follows``, the row before the first was recorded."""
     skipped, opens = np.full(len(steps), is_paused), np.zeros(len(steps), bool)
     if stretches is not None:
         for row, step in enumerate(steps):
@@ -193,7 +194,7 @@ def marks_of(
 
 
 def worth_copying(marks: Array) -> list[slice]:
-    """The rows to record, their neighbours, and the last."""
+    """Return slices that cover the rows to record, their neighbours, and the last row."""
     is_recorded = marks & SKIPPED == 0
     is_copied = is_recorded | (marks & AFTER_GAP > 0) | np.append(is_recorded[1:], True)
     edges = np.diff(is_copied, prepend=False, append=False).nonzero()[0].tolist()

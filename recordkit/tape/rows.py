@@ -29,11 +29,11 @@ def env_key(key: Key) -> Key:
 
 
 def has_all_envs(key: Key) -> bool:
-    """Whether a row's value is given for all sub-envs. The others are for the lanes already."""
+    """Whether a row has the key's value for all sub-envs, and not just for the recorded lanes."""
     return bool(env_key(key)[0]) or key[:2] == GIVEN or key in (RESET_COUNT, AGED)
 
 
-class Arrays:
+class RowConverter:
     """The converter of a row's values into arrays of the recorded lanes, with no value changed."""
 
     def __init__(self, source: Source, lanes: Lanes, inbox: Inbox) -> None:
@@ -42,7 +42,7 @@ class Arrays:
         self._inbox = inbox
 
     def convert(self, row: Row, forms: Forms) -> Row:
-        """``forms`` are those of the columns so far. A tensor on a device stays a tensor."""
+        """Convert a row for columns that have ``forms``. A tensor on a device stays a tensor."""
         return {key: self._convert(key, value, forms.get(key)) for key, value in row.items()}
 
     def _convert(self, key: Key, value: Any, form: Form | None) -> Value:
@@ -71,7 +71,7 @@ class Arrays:
         return value if lanes.is_everything else lanes.pick(value)
 
     def _as_array(self, key: Key, value: Any, form: Form | None) -> Array | Objects:
-        """Python's numbers have no dtype, so they take that of their column if it holds them."""
+        """Convert a value. A Python number takes its column's dtype, if that holds it exactly."""
         source = self._source
         if type(value) in (int, float) and abs(value) < EXACT_IN_FLOAT:
             is_reward = key in source.reward_keys
@@ -90,22 +90,22 @@ class Arrays:
         for key, value in columns.values.items():
             name = env_key(key)
             if has_all_envs(key):
-                own = value.shape[1 + batch_axes :] or ((1,) if name in scalar_keys else ())
+                value_shape = value.shape[1 + batch_axes :] or ((1,) if name in scalar_keys else ())
                 if name in scalar_keys and name[-1] in FLAGS:
                     value = value.astype(bool, copy=False)
-                columns.values[key] = value.reshape(len(value), lanes.count, *own)
+                columns.values[key] = value.reshape(len(value), lanes.count, *value_shape)
             elif name[:2] in (FRAME, FIRST_FRAME) and value.ndim == 4:  # A lone env's, as it came.
                 columns.values[key] = value[:, None]
         for key, mask in columns.present.items():
             columns.present[key] = np.broadcast_to(mask[:, None], (len(mask), lanes.count))
         for mark in [key for key in columns.values if key[:2] == GIVEN]:
-            given = columns.values.pop(mark) | ~columns.present.pop(mark, np.True_)
+            has_value = columns.values.pop(mark) | ~columns.present.pop(mark, np.True_)
             if (key := mark[2:]) in columns.values:
-                columns.put(key, columns.values[key], given & columns.present.get(key, True))
+                columns.restrict(key, has_value)
         return columns
 
-    def as_json(self, key: Key, objects: Sequence[Any]) -> Array:
-        def fallback(inner: Any) -> Any:
+    def as_json(self, key: Key, objects: Sequence[object]) -> Array:
+        def fallback(inner: object) -> object:
             if hasattr(inner, "tolist"):
                 return inner.tolist()
             self._inbox.warn_once(
@@ -115,13 +115,13 @@ class Arrays:
             )
             return repr(inner)
 
-        def encode(value: Any) -> bytes:
+        def encode(value: object) -> bytes:
             try:
                 return json.dumps(value, default=fallback).encode()
             except (TypeError, ValueError):  # Dict keys that JSON lacks, or a cycle.
                 return json.dumps(fallback(value)).encode()
 
-        return np.array([encode(each) for each in objects], object)
+        return np.array([encode(value) for value in objects], object)
 
 
 def for_all_envs(value: Value, batch: tuple[int, ...]) -> Value:
@@ -131,9 +131,9 @@ def for_all_envs(value: Value, batch: tuple[int, ...]) -> Value:
 
 
 def as_numbers(value: Any, batch: tuple[int, ...], is_object: bool = False) -> Array | Objects:
-    """An array if the value is made of numbers, and else each sub-env's object.
+    """Return an array if the value is made of numbers, and else each sub-env's object.
 
-    With ``is_object`` its space says that it has no fixed shape.
+    ``is_object`` says that the value's space gives it no fixed shape.
     """
     try:
         array = np.empty(0, object) if is_object else np.asarray(value)

@@ -9,7 +9,7 @@ from typing import Any, Literal
 from recordkit._base.dtypes import Key, as_keys, matches
 from recordkit.errors import InputError, whole_number
 from recordkit.schedules import Every, Keep
-from recordkit.tape.source import RESERVED, checked_envs
+from recordkit.tape.source import RESERVED
 
 
 @dataclass(frozen=True)
@@ -30,13 +30,23 @@ class Outcome:
     end: str
     env: int
     number: int
-    last: dict[Any, Any]
+    last: dict[str | Key, Any]
 
 
 When = Every | Callable[[int], bool] | None
 KeepRule = Keep | Callable[[Outcome], bool] | None
-Trigger = Literal["nonfinite", "manual"] | Callable[[Any], Any] | None
+TriggerFunction = Callable[[Any], Any]
+Trigger = Literal["nonfinite", "manual"] | TriggerFunction | None
 GlobalStep = Literal["frames", "latest"] | Callable[[], int] | None
+
+# What an error says that each of these options may be.
+_CHOICES = {
+    "when": "Every.episodes(n), Every.steps(n), Every.seconds(n) or a function of the episode "
+    "index",
+    "keep": "Keep.best(k), Keep.worst(k) or a function of the finished episode",
+    "trigger": "'nonfinite', 'manual' or a function of the step",
+    "global_step": "'frames', 'latest' or a function that returns the training step",
+}
 
 
 @dataclass(frozen=True)
@@ -65,38 +75,16 @@ class Selection:
     prefers_stretches: bool = field(default=False, repr=False)
 
     def __post_init__(self) -> None:
-        object.__setattr__(self, "envs", checked_envs(self.envs))
+        object.__setattr__(self, "envs", _checked_envs(self.envs))
         object.__setattr__(self, "info_keys", as_info_keys(self.info_keys))
         whole_number("skip", self.skip)
         for name in ("max_frames", "lookback", "buffer_bytes", "memory_bytes"):
             if getattr(self, name) is not None:
                 whole_number(name, getattr(self, name))
-        scheduled = isinstance(self.when, Every) and self.when.kind != "counter"
-        _expect(
-            "when",
-            self.when,
-            scheduled,
-            "Every.episodes(n), Every.steps(n), Every.seconds(n) or a function of the episode "
-            "index",
-        )
-        _expect(
-            "keep",
-            self.keep,
-            isinstance(self.keep, Keep),
-            "Keep.best(k), Keep.worst(k) or a function of the finished episode",
-        )
-        _expect(
-            "trigger",
-            self.trigger,
-            self.trigger in ("nonfinite", "manual"),
-            "'nonfinite', 'manual' or a function of the step",
-        )
-        _expect(
-            "global_step",
-            self.global_step,
-            self.global_step in ("frames", "latest"),
-            "'frames', 'latest' or a function that returns the training step",
-        )
+        _expect("when", self.when, isinstance(self.when, Every) and self.when.kind != "counter")
+        _expect("keep", self.keep, isinstance(self.keep, Keep))
+        _expect("trigger", self.trigger, self.trigger in ("nonfinite", "manual"))
+        _expect("global_step", self.global_step, self.global_step in ("frames", "latest"))
         if self.start_step is not None:
             object.__setattr__(self, "start_step", whole_number("start_step", self.start_step, 0))
             if self.asks_step:
@@ -146,20 +134,32 @@ class Selection:
 
     @property
     def watches_numbers(self) -> bool:
+        """Whether a NaN or an infinity fires the flight recorder."""
         return self.lookback is not None and self.trigger in (None, "nonfinite")
 
 
-def as_info_keys(keys: Any) -> tuple[Key, ...]:
-    """An info's entries come and go, so a tuple by itself is taken to list several of them."""
+def as_info_keys(keys: object) -> tuple[Key, ...]:
+    """Read an option that names entries of an info. They come and go, so a tuple lists several."""
     return as_keys(list(keys) if isinstance(keys, tuple) else keys)
 
 
 def info_spellings(entry: Key) -> tuple[Key, ...]:
-    """An entry of the info is stored under its own name, or with a prefix if that is taken."""
+    """Return the keys that an info's entry may have: its name, prefixed if that is taken."""
     prefixed = (f"info_{entry[0]}", *entry[1:])
     return (prefixed,) if entry[0] in RESERVED else (entry, prefixed)
 
 
-def _expect(name: str, value: Any, is_known: bool, choices: str) -> None:
+def _expect(name: str, value: object, is_known: bool) -> None:
     if not (value is None or is_known or callable(value)):
-        raise InputError(f"{name} must be {choices}; got {value!r}.")
+        raise InputError(f"{name} must be {_CHOICES[name]}; got {value!r}.")
+
+
+def _checked_envs(envs: object) -> tuple[int, ...] | None:
+    if envs is None:
+        return None
+    listed = envs.tolist() if hasattr(envs, "tolist") else envs
+    listed = listed if isinstance(listed, Sequence) else [listed]
+    picked = tuple(whole_number("Each index in envs", index, least=0) for index in listed)
+    if not picked or len(set(picked)) < len(picked):
+        raise InputError(f"envs must list one or more different sub-envs, got {envs!r}.")
+    return picked

@@ -10,7 +10,7 @@ from typing import Any, Literal
 from recordkit._base.arrays import Value, as_tensor
 from recordkit._base.dtypes import FLAGS, Key
 from recordkit._base.values import is_tensor
-from recordkit.errors import InputError, whole_number
+from recordkit.errors import InputError
 from recordkit.reading.meanings import is_gymnasium_term
 from recordkit.replay.poses import State
 from recordkit.replay.tracking import Tracker
@@ -91,7 +91,7 @@ class Source:
     blanked_keys: frozenset[Key] = frozenset()
     # True if the simulator has been reset by the end of a terminal step, whatever `autoreset` says.
     resets_early: bool = False
-    # False where a missing terminal frame, or observation, is no news: the user cannot help it.
+    # False where the user cannot help a missing terminal frame or observation, so none is reported.
     warns_of_terminal_frames: bool = True
     warns_of_terminal_observations: bool = True
     fps: float | None = None
@@ -107,7 +107,7 @@ class Source:
     render: Callable[[Sequence[int]], Any] | None = None
     # Whether to film what ``render`` draws even if there are pictures among the observations.
     prefers_render: bool = False
-    # Given ``state=`` and ``replay=``, it gives the follower of the env's starts and poses.
+    # Makes the tracker of the env's starts and poses, from ``state=`` and ``replay=``.
     track: Callable[[State | None, bool], Tracker] | None = None
     # The nested groups with batch axes of their own, such as agents. The adapter adds to it.
     groups: dict[Key, dict[str, Any]] = field(default_factory=dict)
@@ -121,8 +121,8 @@ class Source:
     @property
     def flag_keys(self) -> Keys:
         """The keys from which episodes and their returns are worked out."""
-        given = (TRUNCATED,) if self.lacks_done else ()
-        return (*self.done_keys, *self.terminated_keys, *given, *self.reward_keys)
+        truncated = (TRUNCATED,) if self.lacks_done else ()
+        return (*self.done_keys, *self.terminated_keys, *truncated, *self.reward_keys)
 
     @property
     def ending_keys(self) -> Keys:
@@ -164,7 +164,7 @@ def _named(keys: Sequence[Key], name: str) -> Keys:
 
 
 def flag_keys(done_keys: Sequence[Key], reward_keys: Sequence[Key]) -> dict[str, Any]:
-    """Done flags at the root outrank nested ones, as they do for TorchRL's resets."""
+    """Return a source's flag and reward keys. As in TorchRL, root flags outrank nested ones."""
     if ("done",) in done_keys:
         done_keys = [key for key in done_keys if len(key) == 1]
     return {
@@ -173,17 +173,6 @@ def flag_keys(done_keys: Sequence[Key], reward_keys: Sequence[Key]) -> dict[str,
         "reward_keys": _named(reward_keys, "reward")
         or tuple(("next", *key) for key in reward_keys),
     }
-
-
-def checked_envs(envs: Any) -> tuple[int, ...] | None:
-    if envs is None:
-        return None
-    listed = envs.tolist() if hasattr(envs, "tolist") else envs
-    listed = listed if isinstance(listed, Sequence) else [listed]
-    picked = tuple(whole_number("Each index in envs", index, least=0) for index in listed)
-    if not picked or len(set(picked)) < len(picked):
-        raise InputError(f"envs must list one or more different sub-envs, got {envs!r}.")
-    return picked
 
 
 class Lanes:
@@ -203,16 +192,16 @@ class Lanes:
         first, stop = self.envs[0], self.envs[0] + self.count
         # Neighbouring sub-envs are picked as a view, which launches nothing on a device.
         self.span = slice(first, stop) if self.envs == tuple(range(first, stop)) else None
-        self._indices: dict[Any, Value] = {}
+        self._indices: dict[object, Value] = {}  # `envs` as a tensor, by device.
 
     def pick(self, value: Value) -> Value:
-        """``[*batch, ...]`` to ``[count, ...]``, on the value's own device."""
+        """Return the lanes of ``[*batch, ...]`` as ``[count, ...]``, on the value's own device."""
         if len(self.batch) != 1:
             value = value.reshape(self.total, *value.shape[len(self.batch) :])
         return self.pick_flat(value)
 
     def pick_flat(self, value: Value) -> Value:
-        """``[total, ...]`` to ``[count, ...]``."""
+        """Return the lanes of ``[total, ...]`` as ``[count, ...]``."""
         if self.is_everything:
             return value
         if self.span is not None:

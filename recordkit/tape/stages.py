@@ -19,9 +19,9 @@ from recordkit.tape.chunk import Forms, Rows, row_bytes
 from recordkit.tape.columns import Columns
 from recordkit.tape.context import Memory
 from recordkit.tape.gates import Keeper
-from recordkit.tape.lookback import Alarms, Lookback
+from recordkit.tape.lookback import Lookback
 from recordkit.tape.resets import ResetStage
-from recordkit.tape.rows import Arrays
+from recordkit.tape.rows import RowConverter
 from recordkit.tape.selection import Selection
 
 _MAX_LOOKBACK_BYTES = 1 << 30
@@ -34,7 +34,7 @@ class Sink(abc.ABC):
 
     @property
     def nbytes(self) -> int:
-        """What it holds in memory now. This alone is read from other threads."""
+        """The bytes that the sink holds now. Only this property is read from other threads."""
         return 0
 
     def needs(self, steps: Forms, resets: Forms) -> int:
@@ -64,51 +64,46 @@ class Sink(abc.ABC):
 class Stages:
     """A ring's reader, which makes a batch of each chunk, masks it and gives it to the sinks.
 
-    ``on_batch`` is given the number of the next episode, before any sink has the batch.
-    ``in_run`` makes the run's steps of those that count this recorder's frames alone.
+    ``on_batch`` is given the number of the next episode, before any sink has the batch. ``in_run``
+    adds the frames of the run's other writers to this recorder's steps.
     """
 
     sinks: Sequence[Sink]
     selection: Selection
     count: int
-    arrays: Arrays
+    converter: RowConverter
     resets: ResetStage
     boundaries: Boundaries
     keeper: Keeper | None
-    alarms: Alarms
+    lookback: Lookback | None
     memory: Memory
     env_id: Callable[[], str]
     on_batch: Callable[[int], None]
     in_run: Callable[[Array], Array]
 
-    def __post_init__(self) -> None:
-        lookback = self.selection.lookback
-        self._lookback = Lookback(lookback, self.count) if lookback else None
-
     @property
     def nbytes(self) -> int:
-        held = self._lookback.nbytes if self._lookback else 0
-        return held + sum(sink.nbytes for sink in self.sinks)
+        lookback_bytes = self.lookback.nbytes if self.lookback else 0
+        return lookback_bytes + sum(sink.nbytes for sink in self.sinks)
 
     def reserve(self, steps: Forms, resets: Forms, ring_bytes: int) -> None:
-        selection, held = self.selection, 0
+        selection, nbytes = self.selection, 0
         if selection.lookback:
             kept = {key: form for key, form in steps.items() if key[:2] not in (FINAL, GIVEN)}
             # Notes on a world may begin at any step, which must not be refused for their few bytes.
             kept = {key: form for key, form in kept.items() if key != START and key[1:] != CHANGES}
-            held = selection.lookback * max(row_bytes(kept), row_bytes(resets))
+            nbytes = selection.lookback * max(row_bytes(kept), row_bytes(resets))
             limit = selection.memory_bytes or selection.buffer_bytes or _MAX_LOOKBACK_BYTES
-            if held > limit:
+            if nbytes > limit:
                 raise InputError(
-                    f"lookback={selection.lookback} needs {held:,} bytes, over the budget of "
+                    f"lookback={selection.lookback} needs {nbytes:,} bytes, over the budget of "
                     f"{limit:,}. Lower lookback, record less (envs=, size=, in_keys=), or raise "
                     "buffer_bytes."
                 )
-            held += selection.lookback * self.count * _CELL_BYTES + ring_bytes // 2
-        needed = ring_bytes + held + sum(sink.needs(steps, resets) for sink in self.sinks)
-        asked = (selection.memory_bytes, selection.buffer_bytes)
+            nbytes += selection.lookback * self.count * _CELL_BYTES + ring_bytes // 2
+        needed = ring_bytes + nbytes + sum(sink.needs(steps, resets) for sink in self.sinks)
         self.memory.reserve(
-            self, needed, asked, lambda share: self._advice(share, ring_bytes / needed)
+            self, needed, selection, lambda share: self._advice(share, ring_bytes / needed)
         )
 
     def _advice(self, share: float, ring_share: float) -> str:
@@ -119,12 +114,12 @@ class Stages:
         return f"Record fewer sub-envs (envs=range({fitting})) or smaller frames (size=)"
 
     def read(self, steps: Rows, events: Rows) -> None:
-        columns, length = self.arrays.by_lane(steps.columns), len(steps.env_step)
+        columns, length = self.converter.by_lane(steps.columns), len(steps.env_step)
         is_counted = length and not self.selection.asks_step
         global_step = self.in_run(steps.global_step) if is_counted else steps.global_step
         times = Times(steps.env_step, np.array(columns.values.pop(TIME, ())), global_step)
         with np.errstate(all="ignore"):
-            moves = self.resets.read(columns, length, self.arrays.by_lane(events.columns))
+            moves = self.resets.read(columns, length, self.converter.by_lane(events.columns))
             batch = self.boundaries.read(moves, times, self.env_id())
             self.on_batch(int(batch.episodes.number.max()) + 1)
             if self.keeper is not None:
@@ -135,12 +130,9 @@ class Stages:
         self._pass_on(sink, sink.prepare(batch))
 
     def _pass_on(self, sink: Sink, batches: Iterable[Batch]) -> None:
-        """A flight recorder has only one sink."""
+        """Give batches to a sink, through the lookback if any. A flight recorder has one sink."""
         for batch in batches:
-            if self._lookback is None:
-                sink.take(batch)
-                continue
-            for part in self._lookback.filter(batch, self.alarms.find(batch)):
+            for part in [batch] if self.lookback is None else self.lookback.filter(batch):
                 sink.take(part)
 
     def settle(self) -> None:
@@ -152,8 +144,8 @@ class Stages:
 
     def save_lookback(self, reason: str) -> None:
         self.release_held()
-        assert self._lookback is not None
-        for part in self._lookback.release_all(reason):
+        assert self.lookback is not None
+        for part in self.lookback.release_all(reason):
             self.sinks[0].take(part)
         self.settle()
 

@@ -6,7 +6,7 @@ import abc
 import time
 from collections.abc import Callable, Mapping, Sequence
 from functools import partial
-from typing import TYPE_CHECKING, Any
+from typing import TYPE_CHECKING
 
 import numpy as np
 
@@ -33,12 +33,12 @@ from recordkit.tape.batch import (
 from recordkit.tape.boundaries import Boundaries
 from recordkit.tape.chunk import RESETS, STEPS, Count
 from recordkit.tape.gates import Gate, Keeper, Stretches, Turns
-from recordkit.tape.lookback import Alarms, ask_trigger
-from recordkit.tape.maker import Call, Leaf, Observe, Own
+from recordkit.tape.lookback import Alarms, GetRow, GetStep, Lookback, ask_trigger
+from recordkit.tape.maker import Call, CannotMakeError, Leaf, Observe, Own
 from recordkit.tape.resets import ResetStage
 from recordkit.tape.ring import Limits, Ring
 from recordkit.tape.rollouts import SKIPPED, VALID, Rollouts
-from recordkit.tape.rows import Arrays
+from recordkit.tape.rows import RowConverter
 from recordkit.tape.selection import Selection
 from recordkit.tape.source import Keys, Lanes, Row, Source
 from recordkit.tape.stages import Sink, Stages
@@ -68,8 +68,8 @@ class KeyChoice:
     def pick(self, row: Row) -> Row:
         if (chosen := self._choices.get(keys := tuple(row))) is None:
             subjects = {key: _subject(key) for key in keys}
-            own = {subjects[key]: row.get(subjects[key], row[key]) for key in keys}
-            wanted = set(self._choose({key: value for key, value in own.items() if key[0]}))
+            examples = {subjects[key]: row.get(subjects[key], row[key]) for key in keys}
+            wanted = set(self._choose({key: value for key, value in examples.items() if key[0]}))
             wanted |= {RESET_COUNT, AGED}
             if len(self._choices) >= _MAX_CHOICES:
                 self.forget()
@@ -78,6 +78,7 @@ class KeyChoice:
 
 
 def _subject(key: Key) -> Key:
+    """Return the key that a final value or a mask of lanes is about."""
     return _subject(key[2:]) if key[:2] in (GIVEN, FINAL) else key
 
 
@@ -138,41 +139,41 @@ class Tape(abc.ABC):
         return self._step_keys.pick(row)
 
     def _reset_row(self, observe: Observe, mask: Value | None, kind: int, is_due: bool) -> Row:
-        """What to copy of a reset, or of the env after a gap. One not due only ends episodes."""
+        """Return what to copy of a reset or gap. A reset that is not due only ends episodes."""
         return {}
 
     def _block(self, block: Row, length: int) -> Row:
-        """What to copy of a rollout. The worker also needs the keys that show where it joins."""
+        """Return what to copy of a rollout, with the keys that show whether it joins the last."""
         inputs = [] if TRAJECTORY in block else [key for key in block if ("next", *key) in block]
         outputs = [("next", *key) for key in inputs]
         needed = {*self._choose_step_keys(block), TRAJECTORY, VALID, *inputs, *outputs}
         return {
-            key: rollouts.of_lanes(key, value, self.lanes, self._arrays)
+            key: rollouts.of_lanes(key, value, self.lanes, self._converter)
             for key, value in block.items()
             if key in needed
         }
 
-    def step_leaves(self, call: Call) -> dict[Key, Leaf] | None:
-        """Where a made step finds each value that ``step`` would copy, if it can find them all."""
+    def step_leaves(self, call: Call) -> dict[Key, Leaf]:
+        """Return where a made step finds each value to copy, or raise ``CannotMakeError``."""
         if callable(self.selection.trigger):
-            return None
-        leaves = call.find(self._step_keys.pick(call.row))
-        if leaves is not None and self.turns is not None:
+            raise CannotMakeError
+        leaves = call.leaves_of(self._step_keys.pick(call.row))
+        if self.turns is not None:
             leaves[NUMBER] = Leaf(Own(self.turns.numbers))
         return leaves
 
-    def reset_leaves(self, call: Call) -> dict[Key, Leaf] | None:
-        """The same for a reset of all sub-envs."""
+    def reset_leaves(self, call: Call) -> dict[Key, Leaf]:
+        """Return where a made reset finds each value to copy, or raise ``CannotMakeError``."""
         return {}
 
     def _hides_terminal(self, key: Key) -> bool:
         return key[0] == "next" and self.source.hides_terminal(key[1:])
 
     def _before_gap(self, may_render: bool) -> None:  # noqa: B027 - optional
-        """What is being recorded is about to end."""
+        """Called just before the episodes and clips that are being recorded are cut."""
 
     def before_reset(self, mask: Value | None) -> None:  # noqa: B027 - optional
-        """The env is about to be reset."""
+        """Called just before the env resets the sub-envs in ``mask``, or all."""
 
     def wait_for_logger(self) -> None:  # noqa: B027 - optional
         """Return once the logger has what the sinks have sent it."""
@@ -191,17 +192,17 @@ class Tape(abc.ABC):
     def _limits(self) -> Limits:
         rows = min(max(_CHUNK_CELLS // self.lanes.count, 1), _CHUNK_ROWS)
         steps_per_reset = 4 if self.lanes.total == 1 or self.recorder.follows_self_resets else 1
-        asked = self.selection.buffer_bytes
-        return Limits(rows, self.advice, asked, steps_per_reset=steps_per_reset)
+        buffer_bytes = self.selection.buffer_bytes
+        return Limits(rows, self.advice, buffer_bytes, steps_per_reset=steps_per_reset)
 
     # Opening and closing.
 
     def bind(self, source: Source) -> None:
-        """Start to follow an env. The tape is closed."""
+        """Start to follow an env. The tape must be closed."""
         selection, context = self.selection, self.recorder.context
         self.is_bound, self.source = False, source
         self.lanes = lanes = Lanes(source.batch, selection.envs)
-        self._arrays = Arrays(source, lanes, self.inbox)
+        self._converter = RowConverter(source, lanes, self.inbox)
         self._step_keys.forget()
         may_be_slow = self.is_slow or callable(selection.keep)
         self.worker = context.add_worker() if may_be_slow else context.worker
@@ -240,20 +241,24 @@ class Tape(abc.ABC):
     def open(self) -> Ring:
         if self.ring is not None:
             return self.ring
-        recorder, source, count, when = self.recorder, self.source, self.lanes.count, None
+        recorder, source, count = self.recorder, self.source, self.lanes.count
         recorder.register()
-        if self.turns is None and self.stretches is None:  # Else the env's thread has decided.
-            when = self.selection.when
-        gate = None if when is None else Gate(when, count, self.inbox)
+        when, gate, lookback = self.selection.when, None, None
+        is_decided = self.turns is not None or self.stretches is not None  # By the env's thread.
+        if when is not None and not is_decided:
+            gate = Gate(when, count, self.inbox)
+        if self.selection.lookback:
+            alarms = Alarms(self.selection, count, self._entry_names(), self._on_alarm)
+            lookback = Lookback(self.selection.lookback, count, alarms)
         self.stages = Stages(
             self._make_sinks(),
             self.selection,
             count,
-            self._arrays,
+            self._converter,
             ResetStage(source, count, self._hides_terminal, self._rollouts, self.inbox),
             Boundaries(source, count, gate, self.is_summed, self._next_number),
             self._keeper,
-            Alarms(self.selection, count, self._entry_names(), self._on_alarm),
+            lookback,
             recorder.context.memory,
             lambda: recorder.clock.env_id,
             self._on_batch,
@@ -321,11 +326,12 @@ class Tape(abc.ABC):
 
     @property
     def forecasts(self) -> bool:
-        """Whether what it copies depends on where episodes begin, so that it must hear of each."""
+        """Whether what the tape copies depends on resets, so that it must hear of each one."""
         return self.source.resets_on_host and (self.turns or self.stretches) is not None
 
     @property
     def takes_every_reset(self) -> bool:
+        """Whether the tape copies a reset with no decision to make, as a made reset requires."""
         return self.is_on and self._is_following and not self.forecasts and not self.stretches
 
     def read_mask(self, mask: Value) -> Value:
@@ -365,10 +371,11 @@ class Tape(abc.ABC):
         if not self.is_on:
             self.interrupt(may_render=False)
         if is_wanted and not self._is_following:
-            self._join(observe)
+            self._write_gap(observe)
         self.is_wanted = is_wanted
 
-    def _join(self, observe: Observe) -> None:
+    def _write_gap(self, observe: Observe) -> None:
+        """Begin to follow the env between resets, with an event that has its observations now."""
         recorder = self.recorder
         kind = PAUSE if self._followed_until == recorder.env_step else GAP
         fresh, ended = (
@@ -380,12 +387,9 @@ class Tape(abc.ABC):
         self._is_following = True
 
     def step(
-        self, row: Row, active: Value | None, for_trigger: Callable[[], Any] | None, count: Count
+        self, row: Row, active: Value | None, for_trigger: GetStep | None, count: Count
     ) -> None:
-        """The sub-envs in ``active``, or all, have stepped.
-
-        ``for_trigger`` gives the step as the user's ``trigger`` function is to see it.
-        """
+        """Copy a step of the sub-envs in ``active``, or of all, if the step is wanted."""
         if active is not None and (self.is_wanted or self.turns is not None):
             active = self.read_mask(active)
             if self.turns is not None:
@@ -401,7 +405,7 @@ class Tape(abc.ABC):
         if callable(trigger := self.selection.trigger) and for_trigger is not None:
             chosen[ALARM] = ask_trigger(trigger, for_trigger, self.lanes, self.inbox)
         ring = self.open()
-        ring.write_step(self._arrays.convert(chosen, ring.forms[STEPS]), count)
+        ring.write_step(self._converter.convert(chosen, ring.forms[STEPS]), count)
 
     def write_event(self, kind: int, row: Row, mask: Value | None = None) -> None:
         ring, lanes = self.open(), None
@@ -410,12 +414,10 @@ class Tape(abc.ABC):
             is_flat = len(self.lanes.batch) == 1 or not self.lanes.is_everything
             if kind == RESET and is_flat and isinstance(mask, np.ndarray):
                 lanes = mask.nonzero()[0]
-        ring.write_event(kind, self._arrays.convert(row, ring.forms[RESETS]), lanes)
+        ring.write_event(kind, self._converter.convert(row, ring.forms[RESETS]), lanes)
 
-    def add(
-        self, block: Row, length: int, is_new_call: bool, at_row: Callable[[int], Any], count: Count
-    ) -> None:
-        """Take a rollout. ``at_row`` gives one step of it, for a ``trigger`` function."""
+    def add(self, block: Row, length: int, is_new_call: bool, at_row: GetRow, count: Count) -> None:
+        """Copy the rows of a rollout that are wanted."""
         steps = range(self.recorder.steps, self.recorder.steps + length)
         is_paused = self.recorder.is_paused
         marks = rollouts.marks_of(steps, is_new_call, is_paused, self._is_following, self.stretches)
@@ -457,7 +459,7 @@ class Tape(abc.ABC):
             self._is_following = False
 
     def lose_row(self) -> None:
-        """A step or reset of the env is not in the ring."""
+        """Cut what is being recorded, because a step or reset of the env is not in the ring."""
         self.interrupt(may_render=False)
         self._followed_until = -1
 
@@ -466,6 +468,6 @@ class Tape(abc.ABC):
         return self._is_following and self.ring is not None
 
     def end_turns(self, done: Array) -> None:
-        """These sub-envs have ended an episode, and nobody knows where their next begins."""
+        """Stop copying sub-envs that have ended an episode, when nothing says how they reset."""
         if self.turns is not None:
             self.turns.end(self.lanes.pick_flat(done))

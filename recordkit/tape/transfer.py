@@ -61,7 +61,7 @@ class CudaTransfer(Transfer):
     def __init__(self, device: torch.device) -> None:
         super().__init__(device)
         self._side = torch.cuda.Stream(device)  # type: ignore[no-untyped-call]
-        self._writer = torch.cuda.current_stream(device)
+        self._env_stream = torch.cuda.current_stream(device)
         self._written = torch.cuda.Event()  # type: ignore[no-untyped-call]
         self._sent = 0
         with torch.inference_mode(False):
@@ -73,7 +73,7 @@ class CudaTransfer(Transfer):
         self._follow_stream()
         buffer = torch.zeros(nbytes, dtype=torch.uint8, device=self.device)
         buffer.record_stream(self._side)
-        self._written.record(self._writer)
+        self._written.record(self._env_stream)
         with torch.cuda.device(self.device):
             return buffer, torch.empty(nbytes, dtype=torch.uint8, device="cpu", pin_memory=True)
 
@@ -81,14 +81,14 @@ class CudaTransfer(Transfer):
         self._follow_stream()
         super().write(copies)
         # Recorded now, because a chunk may be sent later, while this stream is being captured.
-        self._written.record(self._writer)
+        self._written.record(self._env_stream)
 
     def _follow_stream(self) -> None:
         """If the env has moved to a new stream, chain the two: waiting for the last is enough."""
         stream = torch.cuda.current_stream(self.device)
-        if stream != self._writer:
+        if stream != self._env_stream:
             stream.wait_event(self._written)
-            self._writer = stream
+            self._env_stream = stream
 
     def start(self, buffer: Tensor, mirror: Tensor, parts: Sequence[slice]) -> Arrival:
         self._sent = stamp = self._sent + 1

@@ -6,7 +6,6 @@ import os
 import sys
 import traceback
 import weakref
-from typing import Any
 
 from recordkit.errors import warn
 
@@ -30,13 +29,13 @@ _FACTORIES = tuple(
 class UnusedWarning:
     """The warning that a recorder has seen no step. It is given once, unless it is called off.
 
-    A recorder that is copied, as to a worker, is a pattern for others and need not step itself.
+    A recorder that is copied, as to a worker, is a template for others and need not step itself.
     """
 
     def __init__(self) -> None:
         # A finalizer cannot refer to this object, so they share a list.
         self._pending = [] if _is_in_factory() else [_MESSAGE]
-        self._finalizer: Any = None
+        self._finalizer: object = None
 
     def call_off(self) -> None:
         self._pending.clear()
@@ -46,10 +45,10 @@ class UnusedWarning:
             _give(self._pending)
 
     def give_when_dropped(self) -> None:
-        """Or at exit, if nobody closes the recorder."""
+        """Warn when the recorder is collected, or at exit, if nobody has closed it."""
         self._finalizer = self._finalizer or weakref.finalize(self, _give, self._pending)
 
-    def __reduce__(self) -> tuple[Any, ...]:
+    def __reduce__(self) -> tuple[object, ...]:
         self.call_off()
         return UnusedWarning, (), {"_pending": []}
 

@@ -13,7 +13,7 @@ from recordkit.tape.batch import Batch, Episodes
 
 
 @dataclass
-class _Waiting:
+class _Request:
     """Labels for the episodes ``ids``, or for those that ``lanes`` will begin at ``env_step``."""
 
     labels: Changes
@@ -31,17 +31,18 @@ class RunningLabels:
 
     def __init__(self, count: int, lookback: int) -> None:
         self._lookback = lookback
-        self._waiting: list[_Waiting] = []
+        self._waiting: list[_Request] = []
         # For each lane: its latest episode's id, or -1 if it has been reset since.
         self._running = np.full(count, -1)
-        # For each lane: the id of its latest stored episode, its row in a starts table, and whose.
+        # For each lane: its latest stored episode's id, that episode's row of starts, and its
+        # shard.
         self._stored, self._rows = np.full(count, -2), np.zeros(count, np.int64)
         self._writers = np.full(count, None)
         # What has been written for running episodes, in case they go on in another shard.
-        self._written: list[_Waiting] = []
+        self._written: list[_Request] = []
 
     def add(self, lanes: Array, env_step: int, labels: Changes) -> None:
-        """``env_step`` is that of the coming step. Every row before it has been seen."""
+        """Label the lanes' running episodes, once all rows before ``env_step`` have been read."""
         ids = self._running[lanes]
         is_stored = ids == self._stored[lanes]
         stored = lanes[is_stored]
@@ -50,7 +51,7 @@ class RunningLabels:
         self._remember_written(labels, ids[is_stored])
         if not is_stored.all():
             self._waiting.append(
-                _Waiting(labels, env_step, lanes[ids < 0], ids[~is_stored & (ids >= 0)])
+                _Request(labels, env_step, lanes[ids < 0], ids[~is_stored & (ids >= 0)])
             )
 
     def notice(self, batch: Batch) -> None:
@@ -67,46 +68,47 @@ class RunningLabels:
     def _follow(self, episodes: Episodes, first_step: int, last_step: int) -> None:
         """Find the episodes that have begun, and forget those that can no longer be stored."""
         begun = slice(len(self._running), None)
-        for each in self._waiting:
-            if len(each.lanes):
-                is_meant = np.isin(episodes.lane[begun], each.lanes)
-                is_meant &= episodes.env_step[begun] == each.env_step
-                each.ids, each.lanes = (
-                    np.append(each.ids, episodes.id[begun][is_meant]),
-                    each.lanes[:0],
-                )
-            if np.isin(each.ids, episodes.id).any():
-                each.env_step = last_step
+        for request in self._waiting:
+            if len(request.lanes):
+                is_meant = np.isin(episodes.lane[begun], request.lanes)
+                is_meant &= episodes.env_step[begun] == request.env_step
+                request.ids = np.append(request.ids, episodes.id[begun][is_meant])
+                request.lanes = request.lanes[:0]
+            if np.isin(request.ids, episodes.id).any():
+                request.env_step = last_step
         oldest = first_step - self._lookback
         self._waiting = [
-            each for each in self._waiting if len(each.ids) and each.env_step >= oldest
+            request for request in self._waiting if len(request.ids) and request.env_step >= oldest
         ]
 
     def write(self, writer: ShardWriter, ids: Array, lanes: Array, rows: Array) -> None:
-        """These episodes, in order, have got steps in the shard, and have these rows there."""
+        """Write the labels that wait for these episodes, whose starts are in ``rows`` now."""
         self._stored[lanes], self._rows[lanes], self._writers[lanes] = ids, rows, writer
-        for each in self._waiting:
-            if (is_meant := np.isin(ids, each.ids)).any():
-                writer.label(rows[is_meant].tolist(), each.labels)
-                self._remember_written(each.labels, ids[is_meant])
-                each.ids = np.setdiff1d(each.ids, ids)
+        for request in self._waiting:
+            if (is_meant := np.isin(ids, request.ids)).any():
+                writer.label(rows[is_meant].tolist(), request.labels)
+                self._remember_written(request.labels, ids[is_meant])
+                request.ids = np.setdiff1d(request.ids, ids)
 
     def _remember_written(self, labels: Changes, ids: Array) -> None:
-        """Only the latest value of a name counts, so labelling at every step takes no memory."""
-        for each in self._written:
-            is_live = np.isin(each.ids, self._running)
-            is_replaced = np.isin(each.ids, ids) & (each.labels.keys() <= labels.keys())
-            each.ids = each.ids[is_live & ~is_replaced]
-        self._written = [each for each in self._written if len(each.ids)]
-        self._written.append(_Waiting(labels, 0, ids[:0], ids))
+        """Remember written labels. A name's latest value replaces the rest, to bound memory."""
+        for request in self._written:
+            is_live = np.isin(request.ids, self._running)
+            is_replaced = np.isin(request.ids, ids) & (request.labels.keys() <= labels.keys())
+            request.ids = request.ids[is_live & ~is_replaced]
+        self._written = [request for request in self._written if len(request.ids)]
+        self._written.append(_Request(labels, 0, ids[:0], ids))
 
     def may_label(self, writer: ShardWriter) -> bool:
         """Whether a label that came now could be for an episode in this shard."""
         return bool(((self._writers == writer) & (self._stored == self._running)).any())
 
     def forget_shard(self, writer: ShardWriter) -> None:
-        is_its = self._writers == writer
-        going_on = self._stored[is_its & (self._stored == self._running)]
-        again = (replace(each, ids=np.intersect1d(each.ids, going_on)) for each in self._written)
-        self._waiting[:0] = [each for each in again if len(each.ids)]
-        self._stored[is_its], self._writers[is_its] = -2, None
+        """Have a closed shard's labels written again for the episodes that go on in another."""
+        in_shard = self._writers == writer
+        going_on = self._stored[in_shard & (self._stored == self._running)]
+        again = (
+            replace(request, ids=np.intersect1d(request.ids, going_on)) for request in self._written
+        )
+        self._waiting[:0] = [request for request in again if len(request.ids)]
+        self._stored[in_shard], self._writers[in_shard] = -2, None

@@ -74,9 +74,9 @@ class Meanings:
         }
 
     def _names(self) -> dict[str, list[str]]:
-        """The env's own names count only if they fit, since a wrapper may change the values."""
-        found = self._source.description.get("names", {})
-        names = {name: texts for name, texts in found.items() if self._fits(name, texts)}
+        """Return the entries' names. The env's must fit, as a wrapper may change the values."""
+        env_names = self._source.description.get("names", {})
+        names = {name: texts for name, texts in env_names.items() if self._fits(name, texts)}
         for name, texts in (self._options.names or {}).items():
             names[name] = list(texts)
             if not self._fits(name, names[name]):
@@ -94,8 +94,9 @@ class Meanings:
             groups = {key_name(key[:end]) for key in self._shapes for end in range(len(key))}
             return name == "agents" or name in groups
         agents = (self._options.names or {}).get("agents", ())
-        if shape and not (agents and math.prod(shape) == shape[0] == len(agents)):
+        is_one_per_agent = shape and agents and math.prod(shape) == shape[0] == len(agents)
+        if shape and not is_one_per_agent:
             return shape[-1] == len(texts)
         spaces = self._source.description.get("spaces", {}).values()
         counts = [space[name]["n"] for space in spaces if "n" in space.get(name, ())]
-        return counts in ([], [len(texts)])  # They name the values of one whole number.
+        return counts in ([], [len(texts)])  # The texts name the values of a discrete space.

@@ -28,7 +28,7 @@ class EpisodeOptions:
 
     folder: Path | None = None
     tag: str = "episodes"
-    in_keys: Any = None
+    in_keys: object = None
     compress: Compress = None
     compress_crf: float | None = None
     durable: bool = False
@@ -57,7 +57,10 @@ class EpisodeOptions:
                     f"Cannot record into {folder}: {nearest} is not a writable folder."
                 )
         check_budget(self.max_bytes, self.on_full)
-        check_replay(self.replay, self.state)
+        if self.replay not in (True, False):
+            raise InputError(f"replay must be True or False, got {self.replay!r}.")
+        if checked_state(self.state) is not None and not self.replay:
+            raise InputError("With replay=False no state is kept. Drop that, or state=.")
         compress = self.compress
         if isinstance(compress, str | tuple | list):
             compress = list(as_keys(compress, self.known_keys))
@@ -71,20 +74,13 @@ class EpisodeOptions:
         return not named or matches(key, named + self.also_stored) or is_hidden(key)
 
 
-def check_replay(replay: bool, state: State | None) -> None:
-    if replay not in (True, False):
-        raise InputError(f"replay must be True or False, got {replay!r}.")
-    if checked_state(state) is not None and not replay:
-        raise InputError("With replay=False no state is kept. Drop that, or state=.")
-
-
-def _checked_names(names: Any) -> dict[str, list[str]]:
+def _checked_names(names: object) -> dict[str, list[str]]:
     if not isinstance(names, Mapping | None):
         raise InputError(f"names must be a dict such as {{'action': ['x', 'y']}}, got {names!r}.")
     checked = {}
     for key, listed in (names or {}).items():
         texts = list(listed) if isinstance(listed, Iterable) and not isinstance(listed, str) else []
-        if not texts or not all(isinstance(each, str) for each in texts):
+        if not texts or not all(isinstance(entry, str) for entry in texts):
             raise InputError(f"names[{key!r}] must be a list of strings, got {listed!r}.")
         checked[key_name(as_key(key)).removeprefix("next/")] = texts
     if sum(len(text) for texts in checked.values() for text in texts) > MAX_JSON_BYTES:
@@ -106,7 +102,7 @@ def _checked_metadata(metadata: Mapping[str, Any] | None) -> dict[str, Any]:
         raise InputError(f"metadata is limited to {_MAX_METADATA_BYTES:,} bytes of JSON.")
     level: list[Any] = [plain]
     for _ in range(_MAX_METADATA_DEPTH):
-        inner = (each.values() if isinstance(each, dict) else each for each in level)
+        inner = (node.values() if isinstance(node, dict) else node for node in level)
         level = [value for values in inner for value in values if isinstance(value, dict | list)]
     if level:
         raise too_deep

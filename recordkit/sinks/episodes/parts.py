@@ -37,7 +37,7 @@ class Observations:
         return self._latest.nbytes
 
     def no_rows(self) -> Columns:
-        """Every key that a first observation can have."""
+        """Return an empty column for every key that a first observation can have."""
         forms = self._forms.items()
         return Columns({key: np.zeros((0, *shape), dtype) for key, (shape, dtype) in forms})
 
@@ -54,11 +54,11 @@ class Observations:
         firsts = episodes.first_row[count:], episodes.lane[count:]
         batch.firsts = self._before(batch, *firsts)
         if self._on_every_step:
-            found = self._before(batch, *np.divmod(np.arange(len(batch) * count), count))
-            inputs = found.only(
+            before = self._before(batch, *np.divmod(np.arange(len(batch) * count), count))
+            inputs = before.only(
                 lambda key: ("next", *key) in steps or (*HIDDEN, "next", *key) in steps
             )
-            inputs = inputs.map(lambda each: each.reshape(len(batch), count, *each.shape[1:]))
+            inputs = inputs.map(lambda array: array.reshape(len(batch), count, *array.shape[1:]))
             for key in [key for key in inputs.values if key not in batch.steps.values]:
                 batch.steps.put(key, inputs.values[key], inputs.present.get(key, np.ones(1, bool)))
         self._latest = self._before(batch, everyone * 0 + len(batch), everyone)
@@ -67,7 +67,7 @@ class Observations:
             self._inbox.warn_once_for_env("terminal", TERMINAL_WARNING)
 
     def _before(self, batch: Batch, rows: Array, lanes: Array) -> Columns:
-        """The observations before the given steps, which may be one past the last."""
+        """Return the observation before each given step. A row may be one past the last."""
         resets, steps, width = batch.resets, batch.steps, len(batch) + 1
         step = rows - 1
         if not self._on_every_step and len(batch):  # Then each row follows a whole episode.
@@ -87,7 +87,7 @@ class Observations:
         in_resets = resets.slot[events[latest[from_reset] - 1]] * self._count + lanes[from_reset]
         in_steps = step[from_step] * self._count + lanes[from_step]
 
-        found = Columns()
+        observed = Columns()
         for key, (shape, dtype) in self._forms.items():
             present, pieces = np.zeros(len(rows), bool), []
             for targets, columns, name, index, axes in (
@@ -97,16 +97,16 @@ class Observations:
             ):
                 if (source := columns.values.get(name)) is not None and len(targets):
                     cells = source.reshape(math.prod(source.shape[:axes]), *source.shape[axes:])
-                    has = columns.present.get(name)
-                    present[targets] = True if has is None else has.flat[index]
+                    mask = columns.present.get(name)
+                    present[targets] = True if mask is None else mask.flat[index]
                     pieces.append((targets, cells.take(index, 0)))
             # A reset may give another dtype or shape than a step does.
             arrays = alike([array for _, array in pieces] or [np.zeros((0, *shape), dtype)], 1)
             value = np.zeros((len(rows), *arrays[0].shape[1:]), arrays[0].dtype)
             for (targets, _), array in zip(pieces, arrays, strict=False):
                 value[targets] = array
-            found.put(key, value, present)
-        return found
+            observed.put(key, value, present)
+        return observed
 
 
 @dataclass
@@ -137,21 +137,26 @@ class Part:
         return sum(array.nbytes for array in arrays) + len(self.owner) * TABLES["steps"].itemsize
 
     def only(self, is_wanted: Array, is_compressed: Callable[[Key], bool]) -> Part:
-        """The rows of the episodes in a mask. Among lanes side by side, the others are padding."""
+        """Return the rows of the episodes in a mask. In a wide part, the others become padding."""
         owner = np.where(np.append(is_wanted, False)[self.owner], self.owner, -1)
         rows: slice | Array = (owner >= 0).nonzero()[0]
-        has, stride = is_wanted[self.stored], self.stride
+        is_kept, stride = is_wanted[self.stored], self.stride
         if stride == 1:
             stored, first_row, last_row = runs(owner[rows])
         else:
-            stored, first_row, last_row = self.stored[has], self.first_row[has], self.last_row[has]
+            stored, first_row, last_row = (
+                self.stored[is_kept],
+                self.first_row[is_kept],
+                self.last_row[is_kept],
+            )
             start = first_row.min() // stride * stride if len(stored) else 0
             rows = slice(start, (last_row.max(initial=-1) // stride + 1) * stride)
             first_row, last_row = first_row - start, last_row - start
         owner, values = owner[rows], self.values.take(rows)
         # A compressed value takes no room if it is absent.
-        for key in list(filter(is_compressed, values.values)) if stride > 1 and len(owner) else ():
-            values.put(key, values.values[key], (owner >= 0) & values.present.get(key, True))
+        if stride > 1 and len(owner):
+            for key in list(filter(is_compressed, values.values)):
+                values.restrict(key, owner >= 0)
         return replace(
             self,
             owner=owner,
@@ -166,7 +171,7 @@ class Part:
 
 
 def wide(batch: Batch, values: Columns) -> Part:
-    """Every lane of every row, as it lies in the chunk, so that nothing is copied."""
+    """Return every lane of every row as it lies in the chunk, so that nothing is copied."""
     episodes, count = batch.episodes, batch.active.shape[1]
     stored = (episodes.last_row >= 0).nonzero()[0]
     lanes = episodes.lane[stored]
@@ -176,7 +181,7 @@ def wide(batch: Batch, values: Columns) -> Part:
         owner.reshape(-1),
         batch.step.reshape(-1),
         batch.total.reshape(-1),
-        values.map(lambda each: each.reshape(owner.size, *each.shape[2:])),
+        values.map(lambda array: array.reshape(owner.size, *array.shape[2:])),
         count,
         stored,
         np.maximum(episodes.first_row[stored], 0) * count + lanes,
@@ -188,7 +193,7 @@ def wide(batch: Batch, values: Columns) -> Part:
 
 
 def packed(batch: Batch, values: Columns, wanted: Array) -> Part:
-    """The wanted steps only, lane by lane, so that each episode's are together."""
+    """Return the wanted steps only, lane by lane, so that each episode's rows are together."""
     lanes, rows = wanted.T.nonzero()
     cells = (rows, lanes)
     steps = (batch.episode[cells], batch.step[cells], batch.total[cells], values.take(cells))

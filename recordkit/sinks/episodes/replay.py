@@ -18,9 +18,9 @@ _NOTE = ("next", *CHANGES)
 class ReplayRows:
     """The starts and poses that the env's thread adds to each reset and step.
 
-    Where the stored observation is the pose, no step's pose is stored. Then a reset's is, with all
-    its digits, only if there is no start from which it follows. ``takes_all`` says whether
-    every sub-env is recorded.
+    Where the stored observation is the pose, no step's pose is stored. A reset's pose is then
+    stored, with all its digits, only if there is no start from which it follows. ``takes_all`` says
+    whether every sub-env is recorded.
     """
 
     def __init__(
@@ -34,35 +34,37 @@ class ReplayRows:
         if not self.skips_poses and source.hides_terminal_pose:
             tracker.keep_last_poses()
 
-    def _parts(self, is_reset: bool) -> tuple[bool, bool]:
-        """Whether a row has the starts, and the poses. A step has a reset's if it may be one."""
+    def _has_starts_and_poses(self, is_reset: bool) -> tuple[bool, bool]:
+        """Whether a row has starts, and poses. A step that may be a reset is treated as one."""
         may_be_reset = is_reset or self._source.autoreset in ("same_step", "next_step")
         has_starts = may_be_reset and self.tracker.starts is not None
         return has_starts, not self.skips_poses or (may_be_reset and not has_starts)
 
     def values(self, is_reset: bool) -> Row:
-        (has_starts, has_poses), prefix = self._parts(is_reset), () if is_reset else ("next",)
+        has_starts, has_poses = self._has_starts_and_poses(is_reset)
+        prefix = () if is_reset else ("next",)
         values = self.tracker.pose() if has_poses else {}
         if has_starts:
             values[START] = self.tracker.starts
         row = {(*prefix, *key): value for key, value in values.items()} | self._notes(is_reset)
         if not is_reset and self._source.hides_terminal_pose and (last := self.tracker.last_pose()):
-            for key, pose in last[0].items():
+            poses, lanes = last
+            for key, pose in poses.items():
                 row[(*FINAL, "next", *key)] = pose
-                if last[1] is not None:
-                    row[(*GIVEN, *FINAL, "next", *key)] = last[1]
+                if lanes is not None:
+                    row[(*GIVEN, *FINAL, "next", *key)] = lanes
         return row
 
     def _notes(self, is_reset: bool) -> Row:
-        """Most envs change their world only at a reset, and then their steps have none of these."""
+        """Return a step's notes on changes to its world. Most envs change that only at a reset."""
         tracker = self.tracker
         is_noted = tracker.has_notes and not is_reset
         return {START: tracker.amended, _NOTE: tracker.notes} if is_noted else {}
 
     def leaves(self, is_reset: bool) -> dict[Key, Leaf]:
-        """Where a made function finds the same values."""
-        (has_starts, has_poses), prefix = self._parts(is_reset), () if is_reset else ("next",)
-        leaves = {}
+        """Return where a made function finds what ``values`` returns."""
+        has_starts, has_poses = self._has_starts_and_poses(is_reset)
+        prefix, leaves = () if is_reset else ("next",), {}
         if has_poses:
             read, paths = self.tracker.pose_reader(may_be_bytes=self._takes_all)
             leaves = {key: Leaf(read, path) for key, path in paths.items()}
@@ -78,9 +80,8 @@ class Starts:
     def __init__(self, count: int, rows: ReplayRows) -> None:
         self._skips_poses = rows.skips_poses
         self.models = rows.tracker.models
-        self._latest = (
-            None if rows.tracker.starts is None else np.full(count, UNKNOWN_START, object)
-        )
+        has_starts = rows.tracker.starts is not None
+        self._latest = np.full(count, UNKNOWN_START, object) if has_starts else None
 
     def take_from(self, batch: Batch) -> None:
         amended, notes = batch.steps.filled(START), batch.steps.filled(_NOTE)

@@ -35,7 +35,7 @@ class OpenShard:
         self._stop_rows = np.zeros(len(envs), np.int64)
 
     def has_open(self, part: Part) -> Array:
-        """A mask of the part's episodes."""
+        """Return a mask of the part's episodes that are open in this shard."""
         ids = part.episodes.id
         return np.asarray((self.open_ids[part.episodes.lane] == ids) & (ids >= 0))
 
@@ -45,7 +45,7 @@ class OpenShard:
         return bool((self.open_ids >= 0).any()) or self._labels.may_label(self.writer)
 
     def take_over(self, part: Part, ending: Array) -> None:
-        """Open episodes of a closed shard that end with no further step, to store their ends."""
+        """Open here the episodes of a closed shard that end with no step, to store their ends."""
         writer, lanes = self.writer, part.episodes.lane[ending]
         ids, rows = part.episodes.id[ending], writer.rows["starts"] + np.arange(len(ending))
         self._write_starts(part, Columns(), ending, np.full(len(ending), writer.rows["steps"]))
@@ -54,7 +54,7 @@ class OpenShard:
         self._labels.write(writer, ids, lanes, rows)
 
     def write(self, part: Part, firsts: Columns) -> None:
-        """``firsts`` has no rows, but every key that a first observation can have."""
+        """Append a part. ``firsts`` has an empty column for each key of a first observation."""
         writer, episodes = self.writer, part.episodes
         origin = writer.rows["steps"]
         # Each episode's row in the starts table, with a last entry of -1 for padding to index.
@@ -127,11 +127,11 @@ class OpenShard:
 SHARD_BYTES = 4 << 30
 SHARD_SECONDS = 3600.0
 _SHARDS_IN_BUDGET = 16
-# How many times over its limits a shard may grow for the sake of a running episode.
-_STRETCH, _STRETCH_IN_BUDGET = 48, 5
+# A shard may grow to this many times its limits for a running episode. That is its hard limit.
+_OVERRUN, _OVERRUN_IN_BUDGET = 48, 5
 # A shard takes new episodes for this many times as long as the last overlap was.
 _OVERLAPS = 8
-# But it stops at this share of its stretched limits, which leaves the rest for its episodes to end.
+# But it stops at this share of its hard limit, which leaves the rest for its episodes to end.
 _LATEST_RETIREMENT = 0.4
 
 
@@ -143,17 +143,17 @@ class Rollover:
         # The fullness at which the latest shard retired, and how much it grew from then on.
         self._retired_at = self._last_overlap = 0.0
 
-    def _fullness(self, shard: OpenShard, stretch: int = 1, stretch_in_budget: int = 1) -> float:
+    def _fullness(self, shard: OpenShard, factor: int = 1, factor_in_budget: int = 1) -> float:
         """Return the shard's size or age as a share of its limit, whichever share is larger."""
-        most_bytes: float = SHARD_BYTES * stretch
+        most_bytes: float = SHARD_BYTES * factor
         if (budget := self._budget) is not None:
             share = budget.max_bytes / (_SHARDS_IN_BUDGET * budget.room.writers)
-            most_bytes = min(most_bytes, share * stretch_in_budget)
+            most_bytes = min(most_bytes, share * factor_in_budget)
         age = time.monotonic() - shard.opened
-        return max(shard.writer.nbytes / most_bytes, age / (SHARD_SECONDS * stretch))
+        return max(shard.writer.nbytes / most_bytes, age / (SHARD_SECONDS * factor))
 
-    def _stretched_fullness(self, shard: OpenShard) -> float:
-        return self._fullness(shard, _STRETCH, _STRETCH_IN_BUDGET)
+    def _hard_fullness(self, shard: OpenShard) -> float:
+        return self._fullness(shard, _OVERRUN, _OVERRUN_IN_BUDGET)
 
     def retires(self, shard: OpenShard) -> bool:
         """Whether the shard is to take no new episodes from now on."""
@@ -161,7 +161,7 @@ class Rollover:
         if fullness < 1:
             return False
         is_overlap_rare = fullness >= _OVERLAPS * self._last_overlap
-        is_last_chance = self._stretched_fullness(shard) >= _LATEST_RETIREMENT
+        is_last_chance = self._hard_fullness(shard) >= _LATEST_RETIREMENT
         if not (is_overlap_rare or is_last_chance):
             return False
         self._retired_at = fullness
@@ -172,4 +172,4 @@ class Rollover:
 
     def is_overdue(self, shard: OpenShard) -> bool:
         """Whether a retired shard cannot wait for its running episodes any longer."""
-        return self._stretched_fullness(shard) >= 1
+        return self._hard_fullness(shard) >= 1

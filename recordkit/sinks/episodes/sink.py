@@ -119,7 +119,7 @@ class EpisodeSink(Sink):
         if selection.skip > 1:
             is_final = (np.arange(len(batch)) == batch.final_row)[:, None]
             wanted = wanted & ((batch.step % selection.skip == 0) | batch.done | is_final)
-        with self._guarded():
+        with self._abandon_shards_on_error():
             before = self._stored_bytes
             if self._spool is not None:
                 for part in self._spool.filter(batch, values, wanted):
@@ -147,17 +147,18 @@ class EpisodeSink(Sink):
 
     @property
     def nbytes(self) -> int:
-        pending = sum(it.writer.pending_bytes + it.writer.declared_bytes for it in self._shards)
+        writers = [shard.writer for shard in self._shards]
+        pending = sum(writer.pending_bytes + writer.declared_bytes for writer in writers)
         return pending + (self._spool.nbytes if self._spool else 0) + self._observations.nbytes
 
     def settle(self) -> None:
-        with self._guarded():
+        with self._abandon_shards_on_error():
             self._commit()
 
     def close(self) -> None:
         if self._spool is not None:
             self._spool.close()
-        with self._guarded():
+        with self._abandon_shards_on_error():
             for shard in self._shards:
                 self._close(shard)
         if self._budget is not None:
@@ -171,13 +172,13 @@ class EpisodeSink(Sink):
 
     def _forget(self, shard: OpenShard) -> None:
         self._shard, self._old_shard = (
-            None if each is shard else each for each in (self._shard, self._old_shard)
+            None if other is shard else other for other in (self._shard, self._old_shard)
         )
         self._labels.forget_shard(shard.writer)
         shard.writer.release()
 
     @contextmanager
-    def _guarded(self) -> Iterator[None]:
+    def _abandon_shards_on_error(self) -> Iterator[None]:
         try:
             yield
         except BaseException as error:
@@ -259,7 +260,7 @@ class EpisodeSink(Sink):
             self._destination.on_full()
 
     def _commit_if_due(self) -> None:
-        """A commit touches every file, which is too dear for each chunk of a wide batch."""
+        """Commit only now and then: it touches every file, which is too slow for each chunk."""
         for shard in self._shards:
             if shard.writer.declared_bytes > MAX_JSON_BYTES // 2:
                 self._close(shard)
@@ -278,7 +279,8 @@ class EpisodeSink(Sink):
         for writer in writers:
             writer.describe_groups(self._groups.copy())
         # The allowance covers each commit's own line.
-        nbytes = sum(it.pending_bytes + 2 * it.commit_bytes for it in writers if it.pending_bytes)
+        changed = [writer for writer in writers if writer.pending_bytes]
+        nbytes = sum(writer.pending_bytes + 2 * writer.commit_bytes for writer in changed)
         if self._limit is not None and not self._limit.admits(nbytes):
             for writer in writers:
                 writer.discard()

@@ -55,7 +55,7 @@ class Spool:
         if len(kept):
             is_kept = is_over & episodes.kept
             pieces = [*self._pieces, _piece(batch, values, wanted & is_kept[batch.episode])]
-            yield from _replay(pieces, episodes.take(kept), firsts.take(kept))
+            yield from _joined_parts(pieces, episodes.take(kept), firsts.take(kept))
         running = wanted & ~is_over[batch.episode]
         if running.any():
             self._hold(_piece(batch, values, running))
@@ -90,7 +90,7 @@ class Spool:
         self.nbytes = sum(piece.memory_bytes for piece in self._pieces)
 
     def _spill(self, array: Array) -> Array:
-        """The same values, in a file that lasts as long as any array in it."""
+        """Return the same values, mapped from a file that lasts as long as any array in it."""
         if array.dtype == object or not array.nbytes:
             return array
         if self._file is None or self._file.tell() + array.nbytes > len(self._mapped):
@@ -113,19 +113,19 @@ class Spool:
 def _piece(batch: Batch, values: Columns, wanted: Array) -> _Piece:
     lanes, rows = wanted.T.nonzero()
     cells = (rows, lanes)
-    held, ids = values.take(cells), batch.episodes.id[batch.episode[cells]]
-    held.values |= {_STEP: batch.step[cells], _TOTAL: batch.total[cells]}
+    columns, ids = values.take(cells), batch.episodes.id[batch.episode[cells]]
+    columns.values |= {_STEP: batch.step[cells], _TOTAL: batch.total[cells]}
     starts = np.diff(ids, prepend=-1).nonzero()[0]
-    return _Piece(held, ids[starts], np.append(starts, len(ids)), held.nbytes)
+    return _Piece(columns, ids[starts], np.append(starts, len(ids)), columns.nbytes)
 
 
-def _replay(pieces: list[_Piece], episodes: Episodes, firsts: Columns) -> Iterator[Part]:
-    """The episodes' steps, joined as far as memory allows, so that each is mostly in one run."""
+def _joined_parts(pieces: list[_Piece], episodes: Episodes, firsts: Columns) -> Iterator[Part]:
+    """Yield the episodes' steps in parts as large as memory allows, to keep each together."""
     order = episodes.id.argsort()
     group: list[Columns] = []
 
     def part(ends: Array) -> Part:
-        rows = join(group, [len(each.values[_ID]) for each in group])
+        rows = join(group, [len(columns.values[_ID]) for columns in group])
         owner = order[episodes.id[order].searchsorted(rows.values.pop(_ID))]
         rows, owner = rows.take(by_episode := owner.argsort(kind="stable")), owner[by_episode]
         step, total = rows.values.pop(_STEP), rows.values.pop(_TOTAL)

@@ -2,12 +2,12 @@
 
 from __future__ import annotations
 
-import functools
 import platform
 from collections.abc import Mapping, Sequence
+from contextlib import suppress
 from dataclasses import replace
+from functools import cache, partial
 from importlib import metadata as packages
-from typing import Any
 
 from recordkit._base.arrays import Value, form_of
 from recordkit._base.dtypes import Array, Key, key_name, matches
@@ -32,19 +32,17 @@ from recordkit.tape.tape import KeyChoice, Tape
 _MAX_NAME_LENGTH = MAX_JSON_BYTES // 256
 
 
-@functools.cache
+@cache
 def _versions() -> dict[str, str]:
-    found = {"python": platform.python_version()}
+    versions = {"python": platform.python_version()}
     for name in ("recordkit", "torch", "tensordict", "torchrl", "gymnasium", "numpy"):
-        try:
-            found[name] = packages.version(name)
-        except packages.PackageNotFoundError:
-            continue
-    return found
+        with suppress(packages.PackageNotFoundError):
+            versions[name] = packages.version(name)
+    return versions
 
 
 class EpisodeTape(Tape):
-    """The tape of episodes, and with ``statistics`` of those too.
+    """The tape that stores episodes. With ``statistics``, it also logs their statistics.
 
     It copies everything but a step's observation, which is the previous step's output.
     """
@@ -64,8 +62,8 @@ class EpisodeTape(Tape):
         self.tag = recorder.full_tag + self.tag_suffix
         self._statistics = None if statistics is None else Statistics(self, statistics)
         self._reset_keys = KeyChoice(self._choose_reset_keys)
-        # The form of each key that a reset has had.
-        self._firsts: dict[Key, Any] = {}
+        # The shape and dtype of each key that a reset has had.
+        self._reset_forms: dict[Key, tuple[tuple[int, ...], str] | None] = {}
         self._has_checked_names = self._is_full = False
         self._replay: ReplayRows | None = None
         self._sink: EpisodeSink | None = None
@@ -73,7 +71,7 @@ class EpisodeTape(Tape):
     def bind(self, source: Source) -> None:
         super().bind(source)
         self.options = options = replace(self.options, known_keys=source.known_keys)
-        self._firsts, self._replay, tracker = {}, None, self.recorder.tracker
+        self._reset_forms, self._replay, tracker = {}, None, self.recorder.tracker
         self._reset_keys.forget()
         if options.replay and tracker is not None:
             is_observed, takes_all = options.stores(("observation",)), self.lanes.is_everything
@@ -98,9 +96,7 @@ class EpisodeTape(Tape):
                 recorder.start_counting()
                 ring = self.open()
                 assert self._sink is not None
-                ring.after_rows(
-                    functools.partial(self._sink.label, lanes, recorder.env_step, labels)
-                )
+                ring.after_rows(partial(self._sink.label, lanes, recorder.env_step, labels))
 
     def _limits(self) -> Limits:
         limits, budget = super()._limits(), self.options.max_bytes
@@ -152,7 +148,7 @@ class EpisodeTape(Tape):
             self._statistics.wait()
 
     def _stop_for_budget(self) -> None:
-        """On the worker. Statistics go on, and then only their keys are copied."""
+        """On the worker: store no more steps. Statistics go on, and only their keys are copied."""
         self._is_full, self.is_stopped = True, self._statistics is None
         self.recorder.context.request(self._forget_choices)
         problem = (
@@ -177,11 +173,9 @@ class EpisodeTape(Tape):
         chosen = self._step_keys.pick(row)
         return chosen if self._replay is None else chosen | self._replay.values(is_reset=False)
 
-    def step_leaves(self, call: Call) -> dict[Key, Leaf] | None:
+    def step_leaves(self, call: Call) -> dict[Key, Leaf]:
         leaves = super().step_leaves(call)
-        if leaves is None or self._replay is None:
-            return leaves
-        return leaves | self._replay.leaves(is_reset=False)
+        return leaves if self._replay is None else leaves | self._replay.leaves(is_reset=False)
 
     def _reset_row(self, observe: Observe, mask: Value | None, kind: int, is_due: bool) -> Row:
         if not is_due:
@@ -193,19 +187,17 @@ class EpisodeTape(Tape):
             self._replay.tracker.on_joining()
         return chosen | self._replay.values(is_reset=True)
 
-    def reset_leaves(self, call: Call) -> dict[Key, Leaf] | None:
-        leaves = call.find(self._reset_keys.pick(call.row))
-        if leaves is None or self._replay is None:
-            return leaves
-        return leaves | self._replay.leaves(is_reset=True)
+    def reset_leaves(self, call: Call) -> dict[Key, Leaf]:
+        leaves = call.leaves_of(self._reset_keys.pick(call.row))
+        return leaves if self._replay is None else leaves | self._replay.leaves(is_reset=True)
 
     def _choose_reset_keys(self, reset: Row) -> Sequence[Key]:
         rewards = self.source.reward_keys
         keys = [key for key in reset if self._stores(key) and ("next", *key) not in rewards]
         _check_limits(keys, reset, self.lanes.total)
-        firsts = self._firsts | {key: _form(reset[key]) for key in keys}
-        if firsts != self._firsts:
-            self._firsts = firsts
+        forms = self._reset_forms | {key: _shape_and_dtype(reset[key]) for key in keys}
+        if forms != self._reset_forms:
+            self._reset_forms = forms
             self._step_keys.forget()
             self.recorder.forget_plans()
         return keys
@@ -229,15 +221,15 @@ class EpisodeTape(Tape):
         output = step.get(("next", *key))
         if output is None or key in self.source.input_keys:
             return False
-        if key in self._firsts:
-            return bool(self._firsts[key] == _form(output))
+        if key in self._reset_forms:
+            return self._reset_forms[key] == _shape_and_dtype(output)
         return key in self.source.observation_keys
 
     def _check_names(self, step: Row) -> None:
         if self._has_checked_names:
             return
         present = ", ".join(sorted(key_name(key)[:200] for key in step if key[0]))
-        known = (*step, *self._firsts, *self.source.flag_keys, *self.source.observation_keys)
+        known = (*step, *self._reset_forms, *self.source.flag_keys, *self.source.observation_keys)
         if not any(map(self.options.stores, known)):
             raise InputError(
                 f"in_keys matches nothing (under record(), episode_keys). The keys present are: "
@@ -257,12 +249,12 @@ class EpisodeTape(Tape):
                     )
 
 
-def _form(value: Any) -> Any:
+def _shape_and_dtype(value: object) -> tuple[tuple[int, ...], str] | None:
     return form_of(value)[:2] if hasattr(value, "dtype") else None
 
 
 def _check_limits(keys: Sequence[Key], values: Row, envs: int) -> None:
-    """The writer would refuse these too, but only once a ring had been made for them."""
+    """Refuse what no recording can hold. The writer would too, but after a ring was made."""
     if len(keys) > MAX_COLUMNS:
         raise InputError(f"There are more than {MAX_COLUMNS:,} keys. Choose some with in_keys=.")
     for key, name in zip(keys, map(key_name, keys), strict=True):
@@ -289,7 +281,7 @@ class FlightTape(EpisodeTape):
     _reported: frozenset[str] = frozenset()
 
     def _on_alarm(self, batch: Batch, row: int, reason: str, lanes: Array) -> None:
-        """Each reason is told once, since a sub-env that has blown up may never recover."""
+        """Warn once for each reason, since a sub-env that has blown up may never recover."""
         if reason in self._reported or len(self._reported) == _MAX_REPORTS:
             return
         self._reported |= {reason}

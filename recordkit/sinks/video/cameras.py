@@ -5,7 +5,6 @@ from __future__ import annotations
 import operator
 import threading
 from collections.abc import Iterable, Sequence
-from typing import Any
 
 import numpy as np
 
@@ -41,9 +40,9 @@ class Cameras:
         # The column of each camera's frames.
         self.frame_keys = [(*FRAME, converter.name) for converter in converters]
         # The shapes and dtypes of the latest frames, if nothing needed doing to them.
-        self._plain: list[tuple[Any, Any]] | None = None
+        self._plain: list[tuple[object, object]] | None = None
 
-    def find(self, row: Row, prefix: Key) -> list[Any]:
+    def find(self, row: Row, prefix: Key) -> list[Value]:
         """Decide whether to read the frames or to render them, and return those that are there."""
         values, self._present = [row.get((*prefix, *key)) for key in self.keys], list(row)
         # TorchRL puts the state under "pixels" for a vector env made with from_pixels=True.
@@ -60,19 +59,19 @@ class Cameras:
         """Whether the latest frames that were read could be copied as they came, lanes aside."""
         return self._plain is not None
 
-    def read(self, values: list[Any]) -> Row:
+    def read(self, values: list[Value]) -> Row:
         """Convert one value for each camera."""
         lanes = self._lanes
         values = [value if type(value) is Objects else as_value(value) for value in values]
-        forms = [(getattr(it, "shape", None), getattr(it, "dtype", None)) for it in values]
+        forms = [(getattr(value, "shape", None), getattr(value, "dtype", None)) for value in values]
         if forms == self._plain:
             return dict(zip(self.frame_keys, map(lanes.pick_flat, values), strict=True))
         cameras = []
         for value in values:
             if type(value) is not Objects:
                 cameras.append(lanes.pick(value))
-            elif all(each is value[0] for each in value):
-                cameras.append(self._one_for_all(as_value(value[0])))
+            elif all(picture is value[0] for picture in value):
+                cameras.append(self._lanes_of(as_value(value[0])))
             else:
                 cameras.append(stack([as_value(value[env]) for env in lanes.envs]))
         row, self._plain = self._convert(cameras), None
@@ -85,19 +84,19 @@ class Cameras:
     def render(self) -> Row:
         assert self._source.render is not None
         picture = self._source.render(self._lanes.envs)
-        if picture is None or (isinstance(picture, list) and any(each is None for each in picture)):
+        if picture is None or (isinstance(picture, list) and any(tile is None for tile in picture)):
             raise _no_pixels(self._present, "There is no 'pixels' key, and render() returned None")
         if isinstance(picture, list) and not picture:  # There is none of this step.
             return {}
         if not isinstance(picture, list):
-            return self._convert([self._one_for_all(as_value(picture))])
-        frames = [as_value(each) for each in picture]
+            return self._convert([self._lanes_of(as_value(picture))])
+        frames = [as_value(tile) for tile in picture]
         if len({frame.shape for frame in frames}) > 1:
             raise InputError("The sub-envs render at different sizes. Give each its own recorder.")
         return self._convert([stack(frames)])
 
-    def _one_for_all(self, picture: Value) -> Value:
-        """One array from the whole batch: a picture per sub-env, or one picture of them all."""
+    def _lanes_of(self, picture: Value) -> Value:
+        """Return the lanes' pictures from one array: a picture per sub-env, or one of them all."""
         lanes = self._lanes
         if lanes.batch and picture.ndim > 3:
             if picture.shape[: len(lanes.batch)] == lanes.batch:
@@ -139,16 +138,16 @@ class RenderPlan:
         self._choosers: list[FrameChooser[bool]] = [FrameChooser(rules) for _ in groups]
         self._thread = threading.get_ident()
 
-    def _where(self, mask: Array | None, test: np.ufunc) -> list[bool]:
+    def _by_clip(self, mask: Array | None, test: np.ufunc) -> list[bool]:
         """For each clip, whether any or all of its lanes are in the mask."""
         if mask is None:
             return [True] * len(self._groups)
         return test.reduce(mask.reshape(len(self._groups), -1), 1).tolist()  # type: ignore[no-any-return]
 
     def reset(self, mask: Array | None, is_gap: bool) -> bool:
-        """Whether the reset is worth rendering. Of a grid's resets, only those of all lanes are."""
+        """Note a reset, and return whether to render it. A grid shows only resets of all lanes."""
         is_wanted = False
-        some, every = self._where(mask, np.logical_or), self._where(mask, np.logical_and)
+        some, every = self._by_clip(mask, np.logical_or), self._by_clip(mask, np.logical_and)
         for chooser, has_some, has_all in zip(self._choosers, some, every, strict=True):
             if has_all and is_gap:
                 chooser.first = True
@@ -158,10 +157,10 @@ class RenderPlan:
         return is_wanted
 
     def step(self, active: Array | None, done: Array, is_stale: bool) -> bool:
-        """Whether the step is worth rendering. ``is_stale`` is as for a chooser."""
+        """Note a step, and return whether to render it. ``FrameChooser`` explains ``is_stale``."""
         self._thread = threading.get_ident()
-        is_done = self._where(done if active is None else done & active, np.logical_and)
-        moved = zip(self._choosers, is_done, self._where(active, np.logical_or), strict=True)
+        is_done = self._by_clip(done if active is None else done & active, np.logical_and)
+        moved = zip(self._choosers, is_done, self._by_clip(active, np.logical_or), strict=True)
         stepping = [(chooser, ends) for chooser, ends, has_moved in moved if has_moved]
         is_wanted = any(chooser.wants(ends) for chooser, ends in stepping)
         for chooser, ends in stepping:
@@ -173,7 +172,7 @@ class RenderPlan:
 
         Only the thread that steps the env can: a GL context belongs to one thread.
         """
-        ending = zip(self._choosers, self._where(mask, np.logical_and), strict=True)
+        ending = zip(self._choosers, self._by_clip(mask, np.logical_and), strict=True)
         is_needed = any(ends and chooser.lacks_last_frame for chooser, ends in ending)
         if not is_needed or self._thread != threading.get_ident():
             return False

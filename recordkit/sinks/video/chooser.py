@@ -76,7 +76,7 @@ class FrameChooser(Generic[FrameT]):
         self.first = frame
 
     def step(self, frame: FrameT | None, is_done: bool, is_stale: bool = False) -> None:
-        """With ``is_stale``, the picture is not of this step, because the env has reset itself."""
+        """Take a step. With ``is_stale``, its picture shows the env after its own reset."""
         rules, is_wanted = self._rules, self.wants(is_done)
         if self._is_due_to_end():
             self._has_skipped = False
@@ -85,7 +85,7 @@ class FrameChooser(Generic[FrameT]):
         self.first, self._is_in_episode = None, not is_done
         self.steps = 0 if is_done else self.steps + 1
         if is_done and is_stale:
-            # The step before stands in, unless only luck would have had it rendered.
+            # The step before stands in. Rendered clips do without, since it is drawn by luck only.
             self._has_skipped &= not rules.is_rendered
             self.keep_last()
         elif is_wanted:
@@ -101,7 +101,7 @@ class FrameChooser(Generic[FrameT]):
             self._skipped = frame
 
     def gap(self, ends_clip: bool | None = None) -> None:
-        """The episode is over, or goes on unseen."""
+        """Note that the episode is over, or goes on unseen."""
         self.keep_last()
         self.first, self.steps, self._is_in_episode = None, 0, False
         if self._rules.ends_on_gap if ends_clip is None else ends_clip:
@@ -112,6 +112,7 @@ class FrameChooser(Generic[FrameT]):
             self._finish()
 
     def keep_last(self) -> None:
+        """Keep the latest step's frame if it was skipped, since the clip may end with it."""
         if self._has_skipped:
             self._keep(self._skipped)
         self._has_skipped, self._skipped = False, None

@@ -26,7 +26,7 @@ class ClipOptions:
     """
 
     tag: str
-    in_keys: Any = None
+    in_keys: object = None
     converting: Mapping[str, Any] = field(default_factory=dict)
     conversions: dict[Key, Conversion] = field(default_factory=dict)
     may_render: bool = True
@@ -55,7 +55,7 @@ class ClipOptions:
             object.__setattr__(self, "fps", checked_fps("fps", self.fps))
 
     def with_keys(self, known: Collection[Key] | None) -> ClipOptions:
-        """The same, with a conversion for each camera. ``known`` are the env's keys, if known."""
+        """Return a copy with a conversion for each camera. ``known`` has the env's keys, if any."""
         keys = [PIXELS] if self.in_keys is None else list(as_keys(self.in_keys, known or ()))
         if not keys:
             raise InputError("in_keys is empty. Name the pixel keys, or leave it out.")
@@ -66,25 +66,22 @@ class ClipOptions:
         return replace(self, conversions=conversions, may_render=keys == [PIXELS], overlay=overlay)
 
     def for_env(self, source: Source) -> ClipOptions:
-        """The same, with the env's own cameras if none was named and it is not to be rendered."""
-        return self.with_keys(source.known_keys)._with_cameras(source)
-
-    def _with_cameras(self, source: Source) -> ClipOptions:
-        if not (self.may_render and source.render and source.prefers_render):
-            # The env knows what its shapes cannot say, such as that three planes are gray frames.
-            layout, conversion = source.cameras.get(PIXELS, ""), self.conversions.get(PIXELS)
-            if "S" in layout and conversion is not None:
-                stacked = replace(conversion, layout=conversion.layout or layout)
-                return replace(self, conversions=self.conversions | {PIXELS: stacked})
-        has_other = PIXELS in source.observation_keys or (source.render and source.prefers_render)
-        if has_other or not (self.finds_cameras and source.cameras):
-            return self
-        conversion = self.conversions[PIXELS]
+        """Return a copy for an env, with the env's cameras if there is nothing else to film."""
+        options = self.with_keys(source.known_keys)
+        conversions, renders = options.conversions, source.render and source.prefers_render
+        # The env knows what its shapes cannot say, such as that three planes are gray frames.
+        layout = source.cameras.get(PIXELS, "")
+        if "S" in layout and PIXELS in conversions and not (options.may_render and renders):
+            stacked = replace(conversions[PIXELS], layout=conversions[PIXELS].layout or layout)
+            return replace(options, conversions=conversions | {PIXELS: stacked})
+        has_pictures = PIXELS in source.observation_keys or renders
+        if has_pictures or not (options.finds_cameras and source.cameras):
+            return options
         conversions = {
-            key: replace(conversion, layout=conversion.layout or layout)
+            key: replace(conversions[PIXELS], layout=conversions[PIXELS].layout or layout)
             for key, layout in source.cameras.items()
         }
-        return replace(self, conversions=conversions, may_render=False)
+        return replace(options, conversions=conversions, may_render=False)
 
     def can_film(self, source: Source) -> bool:
         has_pixels = PIXELS in source.observation_keys and not source.is_rollouts
@@ -96,11 +93,11 @@ class ClipOptions:
 
 
 def _conversions(keys: list[Key], options: Mapping[str, Any]) -> dict[Key, Conversion]:
-    """Each option is one value for all cameras, or a dict by key."""
+    """Return each camera's conversion. An option is one value for all, or a dict by key."""
     by_key = {}
     for name, value in options.items():
         if isinstance(value, Mapping):
-            by_key[name] = {as_key(key): each for key, each in value.items()}
+            by_key[name] = {as_key(key): setting for key, setting in value.items()}
             if unknown := set(by_key[name]) - set(keys):
                 raise InputError(
                     f"{name} names {key_name(unknown.pop())!r}, which is not in in_keys."

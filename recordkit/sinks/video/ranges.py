@@ -26,11 +26,11 @@ class RangeCheck:
 
     def __init__(self, converters: Sequence[Converter], inbox: Inbox) -> None:
         self._cameras = [_Camera(converter, inbox) for converter in converters]
-        self._held: list[Batch] = []
+        self._held_batches: list[Batch] = []
 
     @property
     def nbytes(self) -> int:
-        return sum(batch.nbytes for batch in self._held)
+        return sum(batch.nbytes for batch in self._held_batches)
 
     def filter(self, batches: list[Batch], *, final: bool = False) -> list[Batch]:
         for camera in self._cameras:
@@ -39,12 +39,14 @@ class RangeCheck:
         unsure = [camera for camera in self._cameras if camera.unsure_frames]
         if not unsure:
             return batches
-        ended = any(len(it.ends) or np.isin(it.resets.kind, (GAP, PAUSE)).any() for it in batches)
-        patient = not (final or ended or self.nbytes > _HOLD_BYTES)
-        if patient and any(camera.needs_more for camera in unsure):
-            self._held += [batch.copy() for batch in batches]
+        has_ended = any(
+            len(batch.ends) or np.isin(batch.resets.kind, (GAP, PAUSE)).any() for batch in batches
+        )
+        can_wait = not (final or has_ended or self.nbytes > _HOLD_BYTES)
+        if can_wait and any(camera.needs_more for camera in unsure):
+            self._held_batches += [batch.copy() for batch in batches]
             return []
-        batches, self._held = self._held + batches, []
+        batches, self._held_batches = self._held_batches + batches, []
         for camera in unsure:
             camera.decide(batches)
         return batches
@@ -68,7 +70,7 @@ class _Camera:
         return self._peak < DEPTH_LIMIT and self.unsure_frames < _HOLD_FRAMES
 
     def pictures(self, batches: list[Batch]) -> Iterator[tuple[Array, Array]]:
-        """Each frame that has a summary, with it, in the order in which they were taken."""
+        """Yield each frame that has a summary, and that summary, in the order they were taken."""
         frame, summary = (*FRAME, self._name), (*SUMMARY, self._name)
         for batch in batches:
             resets = batch.resets

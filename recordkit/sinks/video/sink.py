@@ -52,18 +52,18 @@ class Sender:
         self._leases: dict[Path, Lease] = {}
 
     def spare_bytes(self) -> int:
-        """What clips may take: of the disk that they are written on, and of the one they go to."""
+        """Return the room for clips, on the disk they are written on and the one they go to."""
         spare = spare_bytes(self.intake.spool)
         home = self._logger._home() if self._logger and self.intake.folder is None else None
         return min(spare, home.files("clips").spare_bytes()) if home and home.path else spare
 
     def new_clip(self, name: str) -> Path:
-        """The path for a clip, which no budget drops until it is delivered or let go."""
+        """Return a path for a clip, which no budget drops until it is delivered or released."""
         path = partial_path(self.intake.spool, name, RAW_SUFFIX if self.intake.is_raw else ".mp4")
         self._leases[path] = Lease(path).take()
         return path
 
-    def let_go(self, path: Path) -> None:
+    def release(self, path: Path) -> None:
         if (lease := self._leases.pop(path, None)) is not None:
             lease.release()
 
@@ -81,11 +81,11 @@ class Sender:
         except BaseException as error:
             if clip.path.exists():
                 error.add_note(f"The clip was not delivered. It is kept at {clip.path}.")
-            self.let_go(clip.path)
+            self.release(clip.path)
             raise
         nbytes = clip.path.stat().st_size if self._budget else 0
         remove_clip(clip)
-        self.let_go(clip.path)
+        self.release(clip.path)
         self.latest[track] = stored
         self.count += 1
         if self._budget is not None and self._budget.spend(nbytes):
@@ -118,14 +118,14 @@ class ClipSink(Sink):
         self._sender = sender
         self._clips_per_camera = len(groups)
         self._ranges = RangeCheck(converters, inbox)
-        # Only the env's own rate is per step. The other two are the rate of the clip itself.
+        # The env's rate counts steps, so `skip` lowers it. The other two rates are the clip's own.
         env_fps = (source.fps or DEFAULT_FPS) / selection.skip
         self._fps = options.fps or sender.intake.fps or env_fps
         headroom = Headroom(sender.spare_bytes, "clips", inbox)
         output = Output(
             self._open_writer,
             self.deliver,
-            sender.let_go,
+            sender.release,
             headroom,
             inbox,
             self._fps,
@@ -143,12 +143,11 @@ class ClipSink(Sink):
                 self.tracks.append(
                     Track(name, camera, group, envs, rules, output, source.warns_of_terminal_frames)
                 )
-        threads = min(len(self.tracks), os.cpu_count() or 1, _MAX_THREADS)
+        max_threads = min(os.cpu_count() or 1, _MAX_THREADS)
+        threads = min(len(self.tracks), max_threads)
         self._pool = [Worker("encode", inbox) for _ in range(threads)] if threads > 1 else []
         # With several clips at once the pool is the parallelism.
-        self._encoder_threads = (
-            1 if len(self.tracks) > 1 else min(os.cpu_count() or 1, _MAX_THREADS)
-        )
+        self._encoder_threads = 1 if len(self.tracks) > 1 else max_threads
         self._spare_bytes = (selection.memory_bytes or DEFAULT_MEMORY_BYTES) * SPARE_SHARE
 
     def needs(self, steps: Forms, resets: Forms) -> int:
@@ -214,5 +213,5 @@ class ClipSink(Sink):
             return open_mp4(path, shape, self._fps, encoding, threads=self._encoder_threads), path
         except BaseException:
             remove_clip(Clip(path, self._fps))
-            self._sender.let_go(path)
+            self._sender.release(path)
             raise

@@ -34,7 +34,7 @@ from recordkit.sinks.video.chooser import Rules
 from recordkit.sinks.video.options import ClipOptions
 from recordkit.sinks.video.sink import ClipSink, Sender
 from recordkit.tape.batch import FINAL, FIRST_FRAME, FRAME, GAP, GIVEN, LATE_FRAME
-from recordkit.tape.maker import Call, Leaf, Observe
+from recordkit.tape.maker import Call, CannotMakeError, Leaf, Observe
 from recordkit.tape.recorder import Recorder
 from recordkit.tape.ring import Limits
 from recordkit.tape.selection import Selection
@@ -64,7 +64,7 @@ class ClipTape(Tape):
         # If set, it says whether the pixels are more than placeholders.
         self.has_pictures: Callable[[], bool] | None = None
         self._sink: ClipSink | None = None
-        self._asked = selection
+        self._asked_selection = selection
         self._sender = self._make_sender()
         # These outlast a change of env or batch, since they remember the range of float frames.
         self._converters: list[Converter] = []
@@ -85,13 +85,9 @@ class ClipTape(Tape):
         if self.asked_options.is_optional and not self.asked_options.can_film(source):
             return
         self.options = self.asked_options.for_env(source)
-        conversions = {
-            key_name(key): conversion for key, conversion in self.options.conversions.items()
-        }
-        if conversions != {converter.name: converter.conversion for converter in self._converters}:
-            self._converters = [
-                Converter(name, conversion) for name, conversion in conversions.items()
-            ]
+        by_name = {key_name(key): how for key, how in self.options.conversions.items()}
+        if by_name != {converter.name: converter.conversion for converter in self._converters}:
+            self._converters = [Converter(name, conversion) for name, conversion in by_name.items()]
         self.selection = self._selection_for(source)
         super().bind(source)
         count, is_grid = self.lanes.count, self.options.is_grid(self.selection)
@@ -106,8 +102,11 @@ class ClipTape(Tape):
         self._cameras = Cameras(self.options, self._converters, source, self.lanes, is_grid)
 
     def _selection_for(self, source: Source) -> Selection:
-        """With masks on a device, choosing episodes would render every step: take stretches."""
-        asked, when = self._asked, self._asked.when
+        """Return the selection for an env, with stretches of steps if its masks are on a device.
+
+        Choosing whole episodes there would mean rendering every step.
+        """
+        asked, when = self._asked_selection, self._asked_selection.when
         renders = self.options.may_render and source.render is not None
         renders &= source.prefers_render or PIXELS not in source.observation_keys
         is_timed = isinstance(when, Every) and when.kind != "episodes"
@@ -163,13 +162,14 @@ class ClipTape(Tape):
         )
 
     def _render_plan(self) -> RenderPlan | None:
-        """There is none if every step is rendered. Any step may be the one that fires a trigger."""
+        """Return the forecast of frames to render, or ``None`` if every step is rendered."""
         if self._plan is None and self._spares_renders:
             self._plan = RenderPlan(self._rules(), self._groups)
         return self._plan
 
     @property
     def _spares_renders(self) -> bool:
+        """Whether some steps need no render. With lookback all do: any may fire the trigger."""
         selection = self.selection
         if not (self._cameras.renders and self.source.resets_on_host) or selection.lookback:
             return False
@@ -223,17 +223,17 @@ class ClipTape(Tape):
             is_due &= bool(self.turns.numbers[mask].max(initial=-1) >= 0)
         return (self._rendered or cameras.render()) if is_due else {}
 
-    def reset_leaves(self, call: Call) -> dict[Key, Leaf] | None:
-        return self._frame_leaves(call.find(self._cameras.keys), ())
+    def reset_leaves(self, call: Call) -> dict[Key, Leaf]:
+        return self._frame_leaves(call.leaves_of(self._cameras.keys), ())
 
-    def step_leaves(self, call: Call) -> dict[Key, Leaf] | None:
+    def step_leaves(self, call: Call) -> dict[Key, Leaf]:
         return self._frame_leaves(super().step_leaves(call), ("next",))
 
-    def _frame_leaves(self, leaves: dict[Key, Leaf] | None, prefix: Key) -> dict[Key, Leaf] | None:
-        """A made function can copy only frames that need neither rendering nor converting."""
+    def _frame_leaves(self, leaves: dict[Key, Leaf], prefix: Key) -> dict[Key, Leaf]:
+        """Put the cameras' leaves under their frame keys, if the frames can be copied as is."""
         cameras = self._cameras
-        if leaves is None or cameras.renders or not cameras.are_plain or self.has_pictures:
-            return None
+        if cameras.renders or not cameras.are_plain or self.has_pictures:
+            raise CannotMakeError
         names = {
             (*mark, *prefix, *camera): (*mark, *frame_key)
             for camera, frame_key in zip(cameras.keys, cameras.frame_keys, strict=True)
@@ -366,7 +366,7 @@ class ClipTape(Tape):
         )
 
     def take_paths(self) -> list[Path]:
-        """Where each track's latest clip is, of those delivered since this was last asked."""
+        """Return the path of each track's latest clip, if it was delivered since the last call."""
         latest, self._sender.latest = self._sender.latest, {}
         order = sorted(latest, key=lambda name: (len(name), name))
         return [path for name in order if (path := latest[name]) is not None]
@@ -406,7 +406,7 @@ class ClipTape(Tape):
             while discard and self._finished:
                 _, clip = self._finished.pop()
                 remove_clip(clip)
-                self._sender.let_go(clip.path)
+                self._sender.release(clip.path)
 
     def stats(self) -> dict[str, float]:
         return super().stats() | {"clips": self._sender.count}

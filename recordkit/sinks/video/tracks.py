@@ -141,10 +141,10 @@ class Film:
         if writer is not None:
             with suppress(Exception):
                 writer.close()
-            self._leave(error)
+            self._abandon_file(error)
         self._report(error)
 
-    def _leave(self, error: Exception) -> None:
+    def _abandon_file(self, error: Exception) -> None:
         error.add_note(f"The frames written so far are in {self._path}.")
         self._output.abandon(self._path)
 
@@ -174,7 +174,7 @@ class Film:
         try:
             writer.close()
         except Exception as error:
-            self._leave(error)
+            self._abandon_file(error)
             self._report(error)
             return
         if log is not None:
@@ -208,7 +208,7 @@ class _Frame:
         if self.pictures is not None and not self.is_owned:
             self.pictures, self.is_owned = self.pictures.copy(), True
 
-    def mend(self, other: Array | None, lanes: Array) -> None:
+    def patch(self, other: Array | None, lanes: Array) -> None:
         """Take the pictures of ``lanes`` from ``other``."""
         if self.pictures is None or other is None or other.shape != self.pictures.shape:
             return
@@ -270,12 +270,10 @@ class Track:
             self._chooser.gap(ends_clip=True)
             self._outcome = {}
         # The chunk is about to be reused.
-        for frame in (self._chooser.first, self._latest if self._may_need_latest() else None):
+        may_need_latest = self._rules.skip > 1 or len(self._envs) > 1
+        for frame in (self._chooser.first, self._latest if may_need_latest else None):
             if frame is not None:
                 frame.own()
-
-    def _may_need_latest(self) -> bool:
-        return self._rules.skip > 1 or len(self._envs) > 1
 
     def _pictures(self, columns: Columns, row: int) -> Array | None:
         if not columns.has(self._key, row):
@@ -302,7 +300,7 @@ class Track:
             chooser.reset(first)
             self._latest = None
         elif chooser.first is not None:
-            chooser.first.mend(pictures, mask)
+            chooser.first.patch(pictures, mask)
 
     def _on_step(self, batch: Batch, row: int, is_done: bool, ends: dict[int, int]) -> None:
         chooser, lane, rules = self._chooser, self._lanes.start, self._rules
@@ -327,7 +325,7 @@ class Track:
             frame.info = self._describe(batch, row, from_reset=False)
         stale = batch.steps.values.get(self._stale_key)
         if is_stale := stale is not None and bool(stale[row, self._lanes].any()):
-            self._hide_foreign_pictures(frame, stale[row, self._lanes])
+            self._replace_stale_pictures(frame, stale[row, self._lanes])
         self._latest = frame
         chooser.step(None if pictures is None else frame, is_done, is_stale)
 
@@ -337,7 +335,7 @@ class Track:
         self._read_outcome(batch, ends)
 
     def _read_outcome(self, batch: Batch, ends: dict[int, int]) -> None:
-        """An episode's end is read as its last batch begins. No dump can come between."""
+        """Read the episode's outcome as its last batch begins. No dump can come before its end."""
         index, episodes = ends.get(self._episode), batch.episodes
         if index is None:
             return
@@ -349,16 +347,16 @@ class Track:
                 "end": ENDINGS[episodes.ending[index]],
             }
 
-    def _hide_foreign_pictures(self, frame: _Frame, done: Array) -> None:
+    def _replace_stale_pictures(self, frame: _Frame, done: Array) -> None:
         """A lane that reset itself shows a blank or its next episode: repeat its last picture."""
         before = self._chooser.first or self._latest
         if before is not None and not done.all() and len(done) > 1:
-            frame.mend(before.pictures, done)
+            frame.patch(before.pictures, done)
         if self._warns_of_missing_frames:
             self._output.inbox.warn_once_for_env("terminal", TERMINAL_WARNING)
 
     def _describe(self, batch: Batch, row: int, from_reset: bool) -> dict[str, Any]:
-        """What links a clip to its episode, and a frame to its step."""
+        """Return the info that links a clip to its episode, and a frame to its step."""
         info: dict[str, Any] = {"envs": self._envs, "env_id": batch.env_id, "track": self.film.name}
         info["global_step"] = int(batch.global_step[row])
         info |= {"overlay": self._output.overlay is not None, "from_reset": from_reset}
