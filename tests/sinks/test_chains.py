@@ -39,7 +39,7 @@ def play_episode(env):
 def assert_whole(logger, numbers, length):
     expected = [episode(0, number, length) for number in numbers]
     assert observed(logger) == clips(logger, "episodes") == expected
-    assert all(each.from_reset and each.cameras() for each in stored(logger))
+    assert all(episode.from_reset and episode.cameras() for episode in stored(logger))
     returns = open_run(logger.run_dir).scalars("episodes/return")[1]
     assert returns.tolist() == [total_reward(0, length)] * len(numbers)
 
@@ -47,7 +47,7 @@ def assert_whole(logger, numbers, length):
 @pytest.mark.parametrize("make", [GymPainted, Rendered])
 def test_two_chains_take_turns_on_one_env(exact, logger, make):
     base = make(5)
-    envs = [record(base, each, **EVERYTHING) for each in (exact, logger)]
+    envs = [record(base, target, **EVERYTHING) for target in (exact, logger)]
     for env in 3 * envs:
         play_episode(env)
     exact.close()
@@ -63,7 +63,10 @@ def test_steps_through_another_chain_cut_the_episode(logger, exact):
     for env in (ours, other, ours):
         env.step(0)
     ours.close()
-    assert [each["next", "observation"][:, 2].tolist() for each in stored(logger)] == [[1], [3]]
+    assert [episode["next", "observation"][:, 2].tolist() for episode in stored(logger)] == [
+        [1],
+        [3],
+    ]
 
 
 class Masking(Transform):
@@ -106,7 +109,7 @@ def test_a_wrapper_that_drops_steps_between_recorders(exact, tmp_path):
     play_episode(env)
     env.close()
     assert_whole(exact, [0, 1], 4)
-    assert [each.length for each in open_recording(tmp_path / "outer")] == [12, 12]
+    assert [episode.length for episode in open_recording(tmp_path / "outer")] == [12, 12]
 
 
 def test_an_error_in_one_chain_silences_no_other(logger, monkeypatch):
@@ -138,7 +141,7 @@ def test_a_slow_neighbour_holds_up_no_commit(logger, tmp_path, monkeypatch, quic
     assert started.wait(60)
     play_episode(env)
     try:
-        eventually(lambda: sum(each.length for each in stored(logger)) == 6)
+        eventually(lambda: sum(episode.length for episode in stored(logger)) == 6)
         assert not inner.stats().get("clips") and not (tmp_path / "kept").exists()
     finally:
         released.set()
@@ -163,7 +166,7 @@ def test_add_knows_the_middle_of_an_episode_after_a_break(tmp_path, between):
     recorder.add(env.rollout(9))
     recorder.close()
     episodes = open_recording(tmp_path)
-    assert [(each.length, each.from_reset) for each in episodes] == [
+    assert [(episode.length, episode.from_reset) for episode in episodes] == [
         (4, True),
         (2, False),
         (6, True),
@@ -177,7 +180,7 @@ def test_a_nan_between_two_batches_splits_no_episode(tmp_path):
     recorder.add(rollout[:4])
     recorder.add(rollout[4:])
     recorder.close()
-    assert [each.length for each in open_recording(tmp_path)] == [6]
+    assert [episode.length for episode in open_recording(tmp_path)] == [6]
 
 
 def test_the_ranking_and_the_count_outlast_a_new_setting(logger):
@@ -187,7 +190,7 @@ def test_the_ranking_and_the_count_outlast_a_new_setting(logger):
     recorder.skip = 1
     env.rollout(2)
     env.close()
-    assert [each.length for each in stored(logger)] == [5] and recorder.stats()["frames"] == 7
+    assert [episode.length for episode in stored(logger)] == [5] and recorder.stats()["frames"] == 7
 
 
 class Clashing(GymPainted):
@@ -215,12 +218,12 @@ def test_entries_with_taken_names_replace_nothing(logger, mode):
     for action in (2, 1):
         env.step(np.array([action]) if mode else action)
     env.close()
-    [found] = stored(logger)
-    assert found["action"].tolist() == [2, 1] and found.total_reward == 1.5
-    assert found["next", "info_reward"].tolist() == [50, 50]
-    assert found["observation_action"].tolist() == [7, 7]
-    assert found["next", "observation_reward"].tolist() == [8, 8]
-    assert list(found["next", "note"]) == ["step 1", "step 2"]
+    [recorded] = stored(logger)
+    assert recorded["action"].tolist() == [2, 1] and recorded.total_reward == 1.5
+    assert recorded["next", "info_reward"].tolist() == [50, 50]
+    assert recorded["observation_action"].tolist() == [7, 7]
+    assert recorded["next", "observation_reward"].tolist() == [8, 8]
+    assert list(recorded["next", "note"]) == ["step 1", "step 2"]
 
 
 def test_keep_on_an_env_whose_actions_are_ragged(exact):

@@ -123,9 +123,9 @@ def test_it_matches_a_naive_list_per_env(lengths, script, skip, buffer_bytes):
         recording = open_recording(folder)
         for index, episodes in enumerate(naive):
             expected = [steps for steps in episodes if steps]
-            found = recording.filter(env=index)
-            assert len(found) == len(expected)
-            for episode, steps in zip(found, expected, strict=True):
+            of_env = recording.filter(env=index)
+            assert len(of_env) == len(expected)
+            for episode, steps in zip(of_env, expected, strict=True):
                 kept = [t for t, step in enumerate(steps) if t % skip == 0 or step["next", "done"]]
                 assert (episode.length, episode.steps.tolist()) == (len(steps), kept)
                 assert episode.total_reward == total_reward(index, len(steps))
@@ -182,9 +182,9 @@ def test_agents_that_differ_and_nested_done_flags(tmp_path):
 
     recorder = TensorDictRecorder(tmp_path)
     steps = [step(t).set("next", step(t + 1).set("team", flags(t + 1))) for t in range(3)]
-    for each in steps:
-        each.exclude(("agents", "done"), ("agents", "reward"), inplace=True)
-        each["next"].exclude(("agents", "done"), ("agents", "reward"), inplace=True)
+    for step_data in steps:
+        step_data.exclude(("agents", "done"), ("agents", "reward"), inplace=True)
+        step_data["next"].exclude(("agents", "done"), ("agents", "reward"), inplace=True)
     recorder.add(LazyStackedTensorDict(*steps, stack_dim=0))
     recorder.dump()
     [episode] = open_recording(tmp_path)
@@ -306,7 +306,7 @@ def test_an_env_that_is_not_batch_locked(tmp_path):
         state = step_mdp(env.step(state.set("action", torch.zeros(3, 1)).set("_step", active)))
         active = active & ~state["done"][:, 0]
     env.close()
-    assert [(each.env, each.length) for each in open_recording(tmp_path)] == [
+    assert [(episode.env, episode.length) for episode in open_recording(tmp_path)] == [
         (0, 2),
         (1, 5),
         (2, 3),
@@ -377,6 +377,6 @@ def test_a_tensor_that_turns_into_text_keeps_every_step(tmp_path, length):
         _, state = env.step_and_maybe_reset(state)
     env.close()
     recording = open_recording(tmp_path)
-    assert sum(len(each.steps) for each in recording) == 31 * 4
-    notes = [note for each in recording.where("env = 0") for note in each["note"]]
+    assert sum(len(episode.steps) for episode in recording) == 31 * 4
+    notes = [note for episode in recording.where("env = 0") for note in episode["note"]]
     assert notes == [0] * 30 + ["text"]

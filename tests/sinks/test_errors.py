@@ -92,7 +92,7 @@ def test_an_error_in_one_recorder_costs_no_other_a_step(exact, make, culprit):
     loop.env.close()
     expected = [episode(0, number, 30) for number in range(4)]
     assert observed(exact) == expected
-    assert not any(each.thinned for each in open_run(exact.run_dir).recordings("episodes"))
+    assert not any(episode.thinned for episode in open_run(exact.run_dir).recordings("episodes"))
     assert clips(exact, "episodes") == expected[culprit == "upload" :]
 
 
@@ -120,7 +120,7 @@ def test_a_disk_that_fails_once(exact, make, monkeypatch):
     assert "are lost" in error.__notes__[0]
     assert clips(exact, "episodes") == [episode(0, number, 30) for number in range(3)]
     stored = open_run(exact.run_dir).recordings("episodes")
-    assert [(each.number, each.steps.tolist()) for each in stored] == [
+    assert [(episode.number, episode.steps.tolist()) for episode in stored] == [
         (0, list(range(30))),
         (1, [*range(10), *range(15, 30)]),
         (2, list(range(30))),
@@ -133,11 +133,11 @@ def test_a_disk_that_fails_once(exact, make, monkeypatch):
 def assert_true(stored):
     """Each transition is one that the env made. Returns their outcomes."""
     outcomes = []
-    for each in stored:
-        after = each["next", "observation"]
-        if "observation" in each:
-            has = each.present("observation")
-            before = np.ma.getdata(each["observation"])
+    for recorded in stored:
+        after = recorded["next", "observation"]
+        if "observation" in recorded:
+            has = recorded.present("observation")
+            before = np.ma.getdata(recorded["observation"])
             np.testing.assert_array_equal(before[has] + [0, 0, 1], after[has])
         outcomes += [tuple(row) for row in after.astype(int).tolist()]
     return outcomes

@@ -53,20 +53,20 @@ def test_keys_that_come_and_go_in_ever_new_ways(tmp_path, monkeypatch):
     # With the real limit, the list of layouts is full after about 9,000 such steps.
     monkeypatch.setattr("recordkit.sinks.episodes.sink.MAX_JSON_BYTES", 1 << 20)
     monkeypatch.setattr("recordkit.tape.tape._CHUNK_ROWS", 100)
-    base, held = Talkative(200, 20), []
+    base, sizes = Talkative(200, 20), []
     env = RecordEpisodes(base, tmp_path, info_keys=base.names)
     for _ in range(4):
         play(env, 500)
         env.dump()
-        held.append(env.stats()["memory_bytes"])
+        sizes.append(env.stats()["memory_bytes"])
     env.close()
-    assert max(held) < 3e6
+    assert max(sizes) < 3e6
     recording = open_recording(tmp_path)
     assert len(list(tmp_path.iterdir())) > 2
-    assert [each.length for each in recording] == [100] * 20
+    assert [episode.length for episode in recording] == [100] * 20
     has_last = [
-        each.present(("next", "key219")) if ("next", "key219") in each else each.steps < 0
-        for each in recording
+        episode.present(("next", "key219")) if ("next", "key219") in episode else episode.steps < 0
+        for episode in recording
     ]
     assert np.concatenate(has_last).tolist() == [has[-1] for has in base.told]
 
@@ -90,12 +90,12 @@ def test_stats_tell_what_five_hundred_keys_hold(tmp_path):
     try:
         play(env, 200)
         env.dump()
-        held, told = tracemalloc.get_traced_memory()[0], env.stats()["memory_bytes"]
+        measured, told = tracemalloc.get_traced_memory()[0], env.stats()["memory_bytes"]
         env.close()
         left = tracemalloc.get_traced_memory()[0]
     finally:
         tracemalloc.stop()
-    assert told == pytest.approx(held, rel=0.15) and told < 40e6 and left < held / 10
+    assert told == pytest.approx(measured, rel=0.15) and told < 40e6 and left < measured / 10
     assert open_recording(tmp_path)[1]["next", "key499"].tolist() == list(range(100))
 
 
@@ -131,8 +131,8 @@ env.close()
 @pytest.mark.parametrize("count", [1, 4, 16])
 @pytest.mark.slow
 def test_stats_count_the_encoders(tmp_path, count):
-    held, told = json.loads(python(ENCODERS, tmp_path, count).stdout)
-    assert told == pytest.approx(held, rel=0.25)
+    measured, told = json.loads(python(ENCODERS, tmp_path, count).stdout)
+    assert told == pytest.approx(measured, rel=0.25)
 
 
 def large(count):
@@ -164,7 +164,7 @@ def test_the_advice_for_too_many_clips_does_not_lead_past_the_budget(logger):
 def test_the_recorders_of_one_env_share_one_budget(logger):
     def recorders(count):
         options = {"memory_bytes": 100_000_000}
-        return [TensorDictRecorder(logger, tag=str(each), **options) for each in range(count)]
+        return [TensorDictRecorder(logger, tag=str(index), **options) for index in range(count)]
 
     run(wrap(Painted(), *recorders(1)), 3)
     with pytest.raises(InputError, match="This env's recorders would need"):
@@ -215,5 +215,5 @@ def test_a_copy_that_is_dropped_without_a_close_is_delivered(tmp_path):
     del twin
     gc.collect()
     eventually(lambda: not recorder.is_open)
-    assert [each.end for each in open_run(tmp_path).recordings("train")] == ["cut"]
+    assert [episode.end for episode in open_run(tmp_path).recordings("train")] == ["cut"]
     env.close()

@@ -36,7 +36,7 @@ def steps_of(folder, name="train/return", **options):
 
 
 def starts(folder, tag="train"):
-    return [(each.number, each.global_step) for each in open_run(folder).recordings(tag)]
+    return [(episode.number, episode.global_step) for episode in open_run(folder).recordings(tag)]
 
 
 def test_a_second_start_goes_on_from_the_first(tmp_path):
@@ -45,7 +45,9 @@ def test_a_second_start_goes_on_from_the_first(tmp_path):
     expected = [(0, 0), (1, 5), (2, 10), (3, 15)]
     clips = open_run(tmp_path).clips("train")
     assert starts(tmp_path) == expected == [(clip.info["number"], step) for step, clip in clips]
-    assert all(len(list(each.frames())) == 6 for each in open_run(tmp_path).recordings("train"))
+    assert all(
+        len(list(episode.frames())) == 6 for episode in open_run(tmp_path).recordings("train")
+    )
     assert [step for step, _ in open_run(tmp_path).restarts] == [10, 10]
 
 
@@ -80,7 +82,7 @@ def test_recorders_with_tags_of_their_own_and_rollouts(logger):
 def test_a_schedule_goes_by_the_numbers_that_go_on(tmp_path):
     for _ in range(2):
         train(tmp_path, 20, when=Every.episodes(3), episodes=False, stats=False)
-    assert [(step, it.info["number"]) for step, it in open_run(tmp_path).clips("train")] == [
+    assert [(step, clip.info["number"]) for step, clip in open_run(tmp_path).clips("train")] == [
         (0, 0),
         (15, 3),
         (30, 6),
@@ -130,15 +132,17 @@ def test_workers_count_their_frames_together(tmp_path, capfd, monkeypatch):
         workers = [
             FORK.Process(target=work, args=(tmp_path / "run", *events, not i)) for i in range(4)
         ]
-        [each.start() for each in workers], [each.join() for each in workers]
+        [worker.start() for worker in workers], [worker.join() for worker in workers]
         assert capfd.readouterr().err.count("Resuming") == 4 * resumes
     steps = steps_of(tmp_path / "run")  # Two who store at one moment may both count the other.
-    assert [(min(it), max(it), len(it)) for it in (steps[:4], steps[4:])] == [
+    assert [(min(half), max(half), len(half)) for half in (steps[:4], steps[4:])] == [
         (5, 20, 4),
         (25, 40, 4),
     ]
     assert len(open_run(tmp_path / "run").restarts) == 1
-    assert sorted(it.writer for it in open_run(tmp_path / "run").recordings("train")) == [*range(8)]
+    assert sorted(episode.writer for episode in open_run(tmp_path / "run").recordings("train")) == [
+        *range(8)
+    ]
     assert not list(tmp_path.rglob("*.lease"))
 
 
@@ -156,7 +160,7 @@ def test_recorders_that_take_turns_share_one_count(logger):
         env.reset(), [env.step(0) for _ in range(5)], env.dump()
     episodes = open_run(logger.run_dir).recordings("train")
     assert steps_of(logger.run_dir) == [5, 10, 15, 20]
-    assert sorted((it.global_step, it.writer) for it in episodes) == [
+    assert sorted((episode.global_step, episode.writer) for episode in episodes) == [
         (0, 0),
         (5, 1),
         (10, 0),

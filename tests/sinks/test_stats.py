@@ -20,7 +20,7 @@ from tests.support.painted import (
 
 
 def curve(logger, name):
-    return [each.tolist() for each in open_run(logger.run_dir).scalars(name)]
+    return [column.tolist() for column in open_run(logger.run_dir).scalars(name)]
 
 
 def test_episode_stats(logger):

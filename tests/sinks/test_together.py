@@ -36,8 +36,8 @@ def test_skip_keeps_its_beat_when_a_sub_env_sits_out(exact):
     env = wrap(Rendered([40, 99]), VideoRecorder(exact, "eval", envs=[0], skip=4))
     state = env.reset()
     for step in range(81):
-        given = env.rand_action(state).set("_step", torch.tensor([step != 6, True]))
-        state = env.step_and_maybe_reset(given)[1].exclude("_step")
+        step_input = env.rand_action(state).set("_step", torch.tensor([step != 6, True]))
+        state = env.step_and_maybe_reset(step_input)[1].exclude("_step")
     env.close()
     assert clips(exact) == [episode(0, number, range(0, 41, 4)) for number in range(2)]
 
@@ -53,10 +53,10 @@ def test_an_env_that_is_wrapped_after_its_reset(exact, make):
         state = env.reset()
     env.close()
     assert len(stored(exact)) == 3
-    for number, each in enumerate(stored(exact)):
-        shown = [read(frame) for frame in each.frames()]
+    for number, recorded in enumerate(stored(exact)):
+        shown = [read(frame) for frame in recorded.frames()]
         assert shown == episode(0, number, range(number == 0, 5))
-        [camera] = each.cameras()
+        [camera] = recorded.cameras()
         assert [(at, read(frame)[2]) for at, frame in camera.pictures()][-2:] == [(3, 3), (4, 4)]
 
 
@@ -91,8 +91,8 @@ def test_a_reused_array_with_skip_and_a_pause(logger):
         env.step(np.ones(2, np.float32))
     env.close()
     pairs = [
-        (each["observation"][:, 2].tolist(), each["next", "observation"][:, 2].tolist())
-        for each in stored(logger)
+        (episode["observation"][:, 2].tolist(), episode["next", "observation"][:, 2].tolist())
+        for episode in stored(logger)
     ]
     assert pairs == [([0, 2], [1, 3]), ([6, 8], [7, 9])]
 
@@ -124,7 +124,7 @@ def test_an_episode_that_began_during_a_pause_is_whole(logger):
     env.transform[0].resume()
     env.rollout(3, auto_reset=False, tensordict=state)
     env.close()
-    assert [each.from_reset for each in stored(logger)] == [True]
+    assert [episode.from_reset for episode in stored(logger)] == [True]
     assert observed(logger) == [episode(0, 0, 3)]
 
 
@@ -136,8 +136,11 @@ def test_two_resets_of_one_sub_env_use_up_one_turn(logger):
         if not state["observation"][0, 2]:
             state = env.reset(state.set("_reset", torch.tensor([[True], [False]])))
     env.close()
-    found = stored(logger).filter(env=0)
-    assert [(each.number, each["observation"][0, 1]) for each in found] == [(0, 0), (2, 4)]
+    episodes = stored(logger).filter(env=0)
+    assert [(episode.number, episode["observation"][0, 1]) for episode in episodes] == [
+        (0, 0),
+        (2, 4),
+    ]
 
 
 def test_a_setting_that_changes_keeps_a_pause_and_is_applied(logger):
@@ -152,7 +155,11 @@ def test_a_setting_that_changes_keeps_a_pause_and_is_applied(logger):
     env.close()
     assert clips(logger) == [episode(0, 0, 4), episode(0, 2, 4)]
     assert [clip.fps for _, clip in open_run(logger.run_dir).clips("eval")] == [30, 10]
-    assert [each.steps.tolist() for each in stored(logger)] == [[0, 1, 2, 3], [0, 2, 3], [0, 2, 3]]
+    assert [episode.steps.tolist() for episode in stored(logger)] == [
+        [0, 1, 2, 3],
+        [0, 2, 3],
+        [0, 2, 3],
+    ]
 
 
 @pytest.mark.parametrize("frames", [1, 2, 3, 30])
@@ -209,7 +216,7 @@ def test_neighbours_can_be_paused_apart(logger, paused, mode):
     play(env, 9)
     env.close()
     run = open_run(logger.run_dir)
-    lengths = [each.length for each in stored(logger).filter(env=0)]
+    lengths = [episode.length for episode in stored(logger).filter(env=0)]
     if paused == "episodes":
         assert lengths == [2] and run.scalars("episode/return")[1].tolist() == [7.5, 7.5]
     else:

@@ -25,7 +25,10 @@ def test_steps_are_committed_in_the_background(tmp_path, quick_seal):
         {"reward": 5},
     )
     env.rollout(2), env.close()
-    assert [(each.length, each.end) for each in recording.refresh()] == [(4, "cut"), (2, "cut")]
+    assert [(episode.length, episode.end) for episode in recording.refresh()] == [
+        (4, "cut"),
+        (2, "cut"),
+    ]
 
 
 def test_durable_syncs_data_before_its_commit(tmp_path, monkeypatch):

@@ -88,7 +88,7 @@ class Trap(Transform):
         self.caught = []
         self.is_set = False
 
-    def _step(self, given, output):
+    def _step(self, step_input, output):
         if self.is_set:
             self.is_set = False
             self.caught.append(output)
@@ -172,8 +172,8 @@ class TorchRLOneLine(TorchRLLoop):
     is_one_recorder = True
 
     def attach(self, base, logger, options):
-        given = for_one_line(options, len(self.truth.envs))
-        self.env = record(wrap(base, self.trap), logger, **given)
+        keywords = for_one_line(options, len(self.truth.envs))
+        self.env = record(wrap(base, self.trap), logger, **keywords)
         self.recorders = [self.env] * 3
 
 
@@ -257,9 +257,9 @@ class OwnLoop(GymLoop):
     def attach(self, logger, options):
         count = len(self.truth.envs)
         autoreset = {"single": None, "DISABLED": "none"}.get(self.mode, self.mode.lower())
-        given = for_one_line(options, count)
+        keywords = for_one_line(options, count)
         recorder = LoopRecorder(
-            logger, None if self.mode == "single" else count, autoreset, **given
+            logger, None if self.mode == "single" else count, autoreset, **keywords
         )
         self.recorders = [recorder] * 3
 
@@ -352,13 +352,18 @@ def described(episode):
 def assert_episodes(run, naive, is_native):
     stored = run.recordings("eval") if run.names("recordings") else []
     for env in range(naive.count):
-        found, expected = [described(each) for each in stored if each.env == env], naive.stored(env)
-        for one, other in zip(found, expected, strict=False):
-            if is_native and one["end"] == "terminated":  # The env never shows this observation.
-                assert one["steps"][-1][2] is None
-                index, before, _, reward = one["steps"][-1]
-                one["steps"][-1] = (index, before, other["steps"][-1][2], reward)
-        assert found == expected
+        actual, expected = (
+            [described(episode) for episode in stored if episode.env == env],
+            naive.stored(env),
+        )
+        for episode, other in zip(actual, expected, strict=False):
+            if (
+                is_native and episode["end"] == "terminated"
+            ):  # The env never shows this observation.
+                assert episode["steps"][-1][2] is None
+                index, before, _, reward = episode["steps"][-1]
+                episode["steps"][-1] = (index, before, other["steps"][-1][2], reward)
+        assert actual == expected
 
 
 def assert_clips(logger, naive):
@@ -366,12 +371,12 @@ def assert_clips(logger, naive):
         name = "eval" if naive.is_grid or naive.count == 1 else f"eval_env{film.envs[0]}"
         run = open_run(logger.run_dir)
         order = sorted(run.names("clips"))
-        found = clips(logger, name, read_grid) if name in order else []
-        found = [[tiles[: len(film.envs)] for tiles in clip] for clip in found]
-        for clip, expected in zip(found, film.clips, strict=False):
+        actual = clips(logger, name, read_grid) if name in order else []
+        actual = [[tiles[: len(film.envs)] for tiles in clip] for clip in actual]
+        for clip, expected in zip(actual, film.clips, strict=False):
             for tiles, frame in zip(clip, expected, strict=False):
                 tiles[:] = [ANY if b == ANY else a for a, b in zip(tiles, frame, strict=True)]
-        assert found == film.clips
+        assert actual == film.clips
 
 
 @contextmanager
@@ -408,8 +413,8 @@ def compare(seed, loop_kind, mode, is_rendered, on_device):
         tempfile.TemporaryDirectory() as folder,
         CSVLogger("run", folder, "memmap") as logger,
     ):
-        given = [for_the_product(each, failures) for each in options]
-        loop = loop_kind(mode, truth, is_rendered, logger, given)
+        keywords = [for_the_product(option_set, failures) for option_set in options]
+        loop = loop_kind(mode, truth, is_rendered, logger, keywords)
         for move in draw.choices(MOVES, k=draw.randint(5, 60)):
             some = [env for env in truth.envs if draw.random() < 0.5]
             which = draw.randrange(3)
@@ -425,7 +430,7 @@ def compare(seed, loop_kind, mode, is_rendered, on_device):
                 failures.append(BackgroundError())
             elif move != "fail":
                 reached = naives if loop.is_one_recorder else [naives[which]]
-                reached = [each for each in reached if move != "trigger" or each.lookback]
+                reached = [naive for naive in reached if move != "trigger" or naive.lookback]
                 if reached:
                     retried(getattr(loop.recorders[which], move))
                 for naive in reached:

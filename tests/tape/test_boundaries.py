@@ -31,7 +31,7 @@ def read(finder, count, script):
 
     active, done = column(steps, 0, bool), column(steps, 1, bool)
     columns = Columns({DONE: done[..., None], REWARD: column(steps, 2, float)[..., None]})
-    kind, position = (np.array([each[index] for each in events], int) for index in (0, 2))
+    kind, position = (np.array([event[index] for event in events], int) for index in (0, 2))
     resets = Resets.of(kind, position, column(events, 1, bool), kind * 0, Columns())
     moves = Moves(columns, resets, active, done & active)
     return finder.read(moves, Times(*[np.arange(len(steps))] * 3))
@@ -69,17 +69,23 @@ def test_any_script_in_any_chunks_gives_what_a_loop_gives(count):
             else (draw.choice([RESET, RESET, GAP]), mask(0.4))
             for _ in range(draw.randint(1, 60))
         ]
-        finder, found, start = Boundaries(SOURCE, count), [([], []) for _ in range(count)], 0
+        finder, results, start = Boundaries(SOURCE, count), [([], []) for _ in range(count)], 0
         while start < len(script):
             batch = read(finder, count, script[start : (start := start + draw.randint(1, 20))])
-            each = batch.episodes
+            episodes = batch.episodes
             for cell in zip(*batch.active.nonzero(), strict=True):
-                number = each.number[batch.episode[cell]]
-                found[cell[1]][0].append((number, batch.step[cell], batch.total[cell]))
+                number = episodes.number[batch.episode[cell]]
+                results[cell[1]][0].append((number, batch.step[cell], batch.total[cell]))
             for index in batch.ends:
-                fields = each.number, each.length, each.total, each.ending, each.whole
-                found[each.lane[index]][1].append(tuple(field[index] for field in fields))
-        assert found == [by_loop(script, lane) for lane in range(count)]
+                fields = (
+                    episodes.number,
+                    episodes.length,
+                    episodes.total,
+                    episodes.ending,
+                    episodes.whole,
+                )
+                results[episodes.lane[index]][1].append(tuple(field[index] for field in fields))
+        assert results == [by_loop(script, lane) for lane in range(count)]
 
 
 @pytest.mark.parametrize("poison", [math.nan, math.inf, 1e300])

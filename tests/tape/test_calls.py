@@ -154,9 +154,9 @@ def test_a_transform_launches_one_copy_for_each_dtype(tmp_path, keys):
         env = wrap(Painted([99, 99]), TensorDictRecorder(tmp_path))
         step = env.rand_step(env.reset())
         step["next"].update({f"key{index}": torch.zeros(2, 3) for index in range(keys)})
-        given, output = step_mdp(step, exclude_action=False), step["next"]
+        step_input, output = step_mdp(step, exclude_action=False), step["next"]
         for _ in range(4):
             with Launches() as launches:
-                env.transform._step(env.transform._inv_call(given), output)
+                env.transform._step(env.transform._inv_call(step_input), output)
         env.close()
     assert launches.names == ["_foreach_copy_"] * 3  # Of floats, flags and pixels.

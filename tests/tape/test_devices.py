@@ -75,7 +75,7 @@ def test_no_operator_on_the_step_path_waits(logger, monkeypatch, device, native,
         for step, mask in zip(steps, masks, strict=True):
             env.transform._step(env.transform._inv_call(step.exclude("next")), step["next"])
             reset(mask, step["next"].exclude("reward"))
-    assert not watcher.to_host and all(each.stats()["frames"] for each in recorders)
+    assert not watcher.to_host and all(recorder.stats()["frames"] for recorder in recorders)
     env.close()
 
 
@@ -96,7 +96,7 @@ def test_a_transfer_that_completes_late(logger, late, buffer_bytes, monkeypatch)
     assert is_full.wait(60) and not rollouts  # It waits instead of reusing a slot.
     late.gate.set()
     stepping.join()
-    assert all(each.stats()["buffer_bytes"] <= buffer_bytes for each in recorders)
+    assert all(recorder.stats()["buffer_bytes"] <= buffer_bytes for recorder in recorders)
     env.close()
     assert_holds(logger.run_dir / "episodes/episodes", rollouts[0])
     assert clips(logger, "eval_env2") == [episode(2, number, 7) for number in range(6)]
@@ -211,7 +211,7 @@ def test_two_rollouts_on_a_device_are_two_episodes(tmp_path, late):
     for _ in range(2):
         recorder.add(env.rollout(5))
     recorder.close()
-    assert [each.length for each in open_recording(tmp_path)] == [5, 5] and late.copies
+    assert [episode.length for episode in open_recording(tmp_path)] == [5, 5] and late.copies
 
 
 def test_the_last_column_of_a_device_tensor_is_logged(logger):
@@ -254,7 +254,7 @@ def test_steps_in_a_cuda_graph_leave_a_gap_and_a_warning(logger, monkeypatch):
     is_capturing.clear()
     env.rand_step(state)
     env.close()
-    steps = [each["next", "observation"][:, 2].tolist() for each in stored(logger)]
+    steps = [episode["next", "observation"][:, 2].tolist() for episode in stored(logger)]
     assert steps == [[1, 2, 3, 4], [6]]
 
 

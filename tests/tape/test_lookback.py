@@ -67,7 +67,7 @@ def test_a_trigger_function_looks_back_across_a_reset(logger):
     run(env, 20), env.close()
     assert clips(logger) == [[(0, 1, 3), (0, 1, 4), (0, 2, 0), (0, 2, 1)]]
     assert observed(logger) == [episode(0, 1, [2, 3, 4]), episode(0, 2, 1)]
-    assert [(each.end, each.reason) for each in stored(logger)] == [
+    assert [(episode.end, episode.reason) for episode in stored(logger)] == [
         ("terminated", "trigger"),
         ("cut", "trigger"),
     ]
@@ -82,7 +82,7 @@ def test_triggering_by_hand_saves_no_step_twice(logger):
         for recorder in env.transform[1], env.transform[2]:
             recorder.trigger("crash")
     assert clips(logger) == [episode(0, 0, range(6, 10)), episode(0, 0, [10, 11])]
-    assert [(each.steps.tolist(), each.reason) for each in stored(logger)] == [
+    assert [(episode.steps.tolist(), episode.reason) for episode in stored(logger)] == [
         ([5, 6, 7, 8], "crash"),
         ([9, 10], "crash"),
     ]
@@ -114,4 +114,4 @@ def test_a_trigger_before_the_first_step_stores_no_episode(tmp_path):
     env.step(0)
     env.trigger()
     env.close()
-    assert [(each.number, each.length) for each in open_recording(tmp_path)] == [(0, 1)]
+    assert [(episode.number, episode.length) for episode in open_recording(tmp_path)] == [(0, 1)]

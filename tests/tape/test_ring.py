@@ -29,12 +29,12 @@ class Bench:
     def read(self, steps, resets):
         assert self.may_read.wait(60)
         events = resets.columns.values
-        found = [
+        timeline = [
             (at, STEPS - 1, row, events[KIND][row], resets)
             for row, at in enumerate(events.get(POSITION, ()))
         ]
-        found += [(row, STEPS, row, number, steps) for row, number in enumerate(steps.env_step)]
-        for _, _, row, number, table in sorted(found, key=lambda each: each[:3]):
+        timeline += [(row, STEPS, row, number, steps) for row, number in enumerate(steps.env_step)]
+        for _, _, row, number, table in sorted(timeline, key=lambda entry: entry[:3]):
             columns = table.columns
             keys = [key for key in columns.values if key[0] and columns.has(key, row)]
             self.rows.append((number, {key[0]: columns.values[key][row].tolist() for key in keys}))

@@ -53,9 +53,9 @@ def test_when(logger, when, numbers):
     env = both(logger, Rendered(2), when=when)
     run(env, 14), env.close()
     assert clips(logger) == observed(logger) == [episode(0, number, 2) for number in numbers]
-    assert [each.number for each in stored(logger)] == numbers
+    assert [episode.number for episode in stored(logger)] == numbers
     assert env.base_env.renders == 3 * len(numbers)
-    assert [each.stats()["frames"] for each in env.transform] == [2 * len(numbers)] * 2
+    assert [recorder.stats()["frames"] for recorder in env.transform] == [2 * len(numbers)] * 2
 
 
 def test_every_seconds_follows_the_clock(logger, monkeypatch):
@@ -91,8 +91,8 @@ def test_when_counts_per_sub_env(logger, on_host, monkeypatch):
     assert clips(logger, "eval_env0") == [episode(0, n, 2) for n in (0, 2, 4, 6)]
     assert clips(logger, "eval_env1") == [episode(1, n, 5) for n in (0, 2)]
     assert len(stored(logger)) == 6
-    for each in stored(logger):
-        assert_same(each.tensordict(), split(rollout)[each.env, each.number])
+    for recorded in stored(logger):
+        assert_same(recorded.tensordict(), split(rollout)[recorded.env, recorded.number])
 
 
 def test_stretches_of_steps_span_resets(logger):
@@ -105,7 +105,7 @@ def test_stretches_of_steps_span_resets(logger):
         episode(0, 3, [1, 2, 3]),
         episode(0, 4, 2),
     ]
-    assert [each.from_reset for each in stored(logger)] == [True, True, False, True]
+    assert [episode.from_reset for episode in stored(logger)] == [True, True, False, True]
 
 
 def test_stretches_of_a_grid_at_the_training_step(logger):
@@ -125,7 +125,7 @@ def test_the_users_own_training_step(logger):
         env.rollout(2)
     env.close()
     assert [at for at, _ in open_run(logger.run_dir).clips("eval")] == [100, 250]
-    assert [each.global_step for each in stored(logger)] == [100, 250]
+    assert [episode.global_step for episode in stored(logger)] == [100, 250]
 
 
 def test_pause_and_resume(logger):
@@ -170,9 +170,9 @@ def test_keep_on_a_batch_that_spills_to_disk(logger, monkeypatch):
     env.close()
     assert sorted((e.env, e.number) for e in stored(logger)) == [(1, 1), (2, 1), (2, 3), (2, 5)]
     assert clips(logger, "eval_env1") == [episode(1, 1, 7)] and not clips(logger, "eval_env0")
-    for each in stored(logger):
-        assert_same(each.tensordict(), split(rollout)[each.env, each.number])
-        assert not each["next", "pixels"].flags.owndata
+    for recorded in stored(logger):
+        assert_same(recorded.tensordict(), split(rollout)[recorded.env, recorded.number])
+        assert not recorded["next", "pixels"].flags.owndata
 
 
 @pytest.mark.parametrize("kind", [VideoRecorder, TensorDictRecorder])
@@ -276,7 +276,7 @@ def test_bar_heights():
     ),
 )
 def test_rendering_on_demand_gives_the_clips_that_a_pixel_key_gives(lengths, skip, options, script):
-    found = []
+    results = []
     for make in (Painted, Rendered):
         with tempfile.TemporaryDirectory() as folder, CSVLogger("run", folder, "memmap") as logger:
             recorder = VideoRecorder(logger, "eval", skip=skip, **options)
@@ -288,8 +288,8 @@ def test_rendering_on_demand_gives_the_clips_that_a_pixel_key_gives(lengths, ski
                 else:
                     getattr(recorder, move)()
             names = open_run(logger.run_dir).names("clips")
-            found.append([clips(logger, name, read_grid) for name in names])
-    assert found[0] == found[1]
+            results.append([clips(logger, name, read_grid) for name in names])
+    assert results[0] == results[1]
 
 
 def test_rendered_stretches_with_skip_are_whole(logger):
@@ -311,7 +311,10 @@ def test_keep_is_shown_only_what_the_last_step_had(tmp_path, commits):
 
     lasts = []
     env = RecordEpisodes(
-        EarlyBonus(9), tmp_path, info_keys=["bonus"], keep=lambda each: lasts.append(each.last)
+        EarlyBonus(9),
+        tmp_path,
+        info_keys=["bonus"],
+        keep=lambda outcome: lasts.append(outcome.last),
     )
     for length in (1, 2, 1):
         env.reset()
@@ -330,11 +333,14 @@ def test_keep_is_never_shown_the_next_episodes_observation(logger, make, native)
     ended = []
     env = wrap(Painted([2, 3], native=native), make(logger, keep=ended.append))
     run(env, 4), env.close()
-    seen = [each.last.get(("next", "observation")) for each in ended]
-    assert [each.end for each in ended] == ["terminated"] * 3 + ["cut"]
+    seen = [outcome.last.get(("next", "observation")) for outcome in ended]
+    assert [outcome.end for outcome in ended] == ["terminated"] * 3 + ["cut"]
     terminal = [None] * 3 if native else [[0, 0, 2], [1, 0, 3], [0, 1, 2]]
-    assert [None if each is None else each.tolist() for each in seen] == [*terminal, [1, 1, 1]]
-    assert all(("next", "reward") in each.last for each in ended)
+    assert [None if observation is None else observation.tolist() for observation in seen] == [
+        *terminal,
+        [1, 1, 1],
+    ]
+    assert all(("next", "reward") in outcome.last for outcome in ended)
 
 
 def test_keep_may_pause_its_recorder_but_not_wait_for_it(logger):
