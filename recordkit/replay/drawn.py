@@ -25,7 +25,7 @@ from recordkit.replay.painter import DrawOptions
 from recordkit.replay.poses import State, checked_state
 from recordkit.replay.script import Script
 from recordkit.replay.stage import MAX_SIDE
-from recordkit.replay.studio import Studio, call_without_opengl
+from recordkit.replay.studio import Studio, scene_page_in_process
 
 if TYPE_CHECKING:
     from recordkit.reading.episode import Episode
@@ -34,13 +34,15 @@ MakeEnv = Callable[[], Any]
 Size = int | tuple[int, int]
 OnProgress = Callable[[int, int], object]
 NAME = "drawn afterwards"
+_DRAWING_PACKAGES = ("gymnasium", "dm_control")
 
 
 class Drawing:
     """The user's choices of pictures, and the processes that draw those which are not stored.
 
-    A viewer draws many episodes ``at_once``, and of any env, so its ``camera`` is only a wish. One
-    that ``is_brief`` is never closed, and leaves its process to the next.
+    ``at_once`` is how many episodes may be drawn in turn, as in the viewer. Those may be of any
+    env, so then an env that lacks ``camera`` is drawn with its default. ``is_brief`` says that the
+    caller will never close the drawing, which then shares a process with the next such drawing.
     """
 
     def __init__(
@@ -55,20 +57,19 @@ class Drawing:
         check_make_env(make_env)
         name = None if camera in (None, NAME) else str(camera)
         self._name, self._is_brief = camera, is_brief
-        options = DrawOptions(make_env, checked_state(state), _checked(size), name, at_once > 1)
+        options = DrawOptions(
+            make_env, checked_state(state), _checked_size(size), name, at_once > 1
+        )
         self.studio = Studio(options, at_once)
 
     def camera(self, episode: Episode, progress: OnProgress | None = None) -> Camera:
-        """Stored pictures, unless there are none, or another size or camera is asked for."""
-        stored, name = episode.cameras(), self._name
-        options = self.studio.options
-        is_own = options.make_env is not None or options.state is not None
-        chosen = [it for it in stored if name in (None, it.name) and not (is_own and it.is_drawn)]
-        stored = [camera for camera in stored if not (is_own and camera.is_drawn)]
+        """The stored pictures, or drawn ones if none are stored with that camera and size."""
+        name, options = self._name, self.studio.options
+        stored = [cam for cam in episode.cameras() if not (cam.is_drawn and options.has_user_code)]
+        chosen = [camera for camera in stored if name in (None, camera.name)]
         if chosen and options.size is None:
             return chosen[0]
-        script = Script(episode)
-        has_views = script.pose_kind in ("mujoco", "dm_control", "mjlab")
+        has_views = Script(episode).is_mujoco
         if stored and not chosen and name != NAME and not has_views:
             names = ", ".join(camera.name for camera in stored)
             raise InputError(f"There is no camera {name!r}. Choose from: {names}.")
@@ -90,7 +91,7 @@ class Drawing:
 
 
 def viewpoints(episode: Episode) -> list[str]:
-    """The cameras of MuJoCo's with which the episode can be drawn from its stored model."""
+    """The names of the MuJoCo cameras from which the episode's stored model can be drawn."""
     view = Script(episode).view
     if view is None:
         return []
@@ -109,17 +110,15 @@ def scene_page(episodes: Sequence[Episode], is_dark: bool = False) -> str:
             )
     require("viser", "3d")
     shifts = (step_shifts(episodes[0], episodes[-1]) or (0, 0))[: len(episodes)]
-    return str(
-        call_without_opengl("scene_page", scripts, shifts, episodes[-1]._playing_fps, is_dark)
-    )
+    return scene_page_in_process(scripts, shifts, episodes[-1]._playing_fps, is_dark)
 
 
-def check_make_env(make_env: Any) -> None:
+def check_make_env(make_env: object) -> None:
     if make_env is not None and (not callable(make_env) or is_torchrl(make_env)):
         raise InputError(f"make_env must be a function that makes the env, got {make_env!r:.100}.")
 
 
-def _checked(size: Size | None) -> tuple[int, int] | None:
+def _checked_size(size: Size | None) -> tuple[int, int] | None:
     if size is None:
         return None
     sides = tuple(size) if isinstance(size, tuple | list) else (size, size)
@@ -152,13 +151,13 @@ class DrawnCamera(Camera):
             shared = replace(options, make_env=None, state=None)
             self._studio = _shared_studio(shared, threading.get_ident())
         self.method = "poses" if self._script.has_poses(options.state) else "replay"
-        about = [str(episode.path.resolve()), episode.id, self._script.recipe]
+        identity = [str(episode.path.resolve()), episode.id, self._script.recipe]
         # The version differs whenever the pictures may.
         self.version = hashlib.sha256(
-            json.dumps([about, library or studio.token, options.size, options.camera]).encode()
+            json.dumps([identity, library or studio.token, options.size, options.camera]).encode()
         ).hexdigest()
         self._cache = FrameCache(self.version[:32])
-        # The position up to which a replay has been drawn, and the error that it ended with.
+        # The position up to which a replay has been drawn, and the error if it then departed.
         self._reached = -1
         self._departure: ReplayError | None = None
 
@@ -171,7 +170,7 @@ class DrawnCamera(Camera):
         return frame
 
     def draw_towards(self, position: int, seconds: float) -> int:
-        """A replay needs the steps before a picture. Returns how far it is after ``seconds``."""
+        """Replay towards ``position`` for about ``seconds``, and return the position reached."""
         deadline = time.monotonic() + seconds
         while self.method == "replay" and self._reached < position:
             if self._departure is not None:
@@ -212,8 +211,7 @@ def _drawn_by(script: Script, options: DrawOptions) -> str | None:
     Nothing shows all the files on which the user's code depends, so its pictures aren't reused.
     """
     package = (script.recipe or {}).get("package", "dm_control")
-    is_own = options.make_env is not None or options.state is not None
-    if script.view is None and (is_own or package not in ("gymnasium", "dm_control")):
+    if script.view is None and (options.has_user_code or package not in _DRAWING_PACKAGES):
         return None
     return _version_of("mujoco" if script.view is not None else package)
 
@@ -228,5 +226,5 @@ def _version_of(package: str) -> str | None:
 
 @functools.lru_cache(maxsize=1)
 def _shared_studio(options: DrawOptions, thread: int) -> Studio:
-    """So that a loop over episodes, each with a ``camera()`` of its own, starts one process."""
+    """The studio that a thread's brief drawings share, so that a loop starts one process."""
     return Studio(options)

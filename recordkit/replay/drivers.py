@@ -1,4 +1,4 @@
-"""Resets and steps a live env of each library, in the terms of a recording."""
+"""Resets and steps a live env of any library, with actions and results keyed as in a recording."""
 
 from __future__ import annotations
 
@@ -18,14 +18,14 @@ from recordkit.replay.starts import reset_arguments, seed_dm_env
 
 
 def stored_key(path: Key, stored: Collection[Key]) -> Key | None:
-    """The key under which an observation's leaf was recorded."""
-    apart = (f"observation_{path[0]}", *path[1:]) if path else ("observation",)
-    spellings = (apart, path, ("observation", *path), () if path else ("pixels",))
+    """The stored key of the observation's leaf at ``path``, or None if it was not recorded."""
+    prefixed = (f"observation_{path[0]}", *path[1:]) if path else ("observation",)
+    spellings = (prefixed, path, ("observation", *path), () if path else ("pixels",))
     return next((key for key in spellings if key in stored), None)
 
 
 def in_form_of(shape: tuple[int, ...], stored: Array) -> Array | None:
-    """A stored value in the given shape. TorchRL has a one-hot where Gymnasium has an index."""
+    """Fit a stored value to a shape, or None. TorchRL has one-hots where Gymnasium has indices."""
     size = math.prod(shape)
     if stored.size == size:
         return stored.reshape(shape)
@@ -34,6 +34,10 @@ def in_form_of(shape: tuple[int, ...], stored: Array) -> Array | None:
     if stored.dtype.kind in "iu" and stored.size == 1 and 0 <= stored.item() < size:
         return np.asarray(np.arange(size) == stored.item()).reshape(shape)
     return None
+
+
+def _given_arguments(start: Mapping[str, object]) -> dict[str, object]:
+    return {name: value for name, value in reset_arguments(start).items() if value is not None}
 
 
 def _action(actions: Values, key: Key, shape: tuple[int, ...]) -> Array:
@@ -59,7 +63,7 @@ class Driver(abc.ABC):
         self.env, self.base = env, base_of(env)
         self.result: Any = None
         # The latest step's reward and flags.
-        self._outcome: dict[Key, Any] = {}
+        self._outcome: dict[Key, object] = {}
 
     @property
     def is_batch(self) -> bool:
@@ -70,7 +74,7 @@ class Driver(abc.ABC):
         return bool(np.all(trees.on_host(self._outcome.get(("done",), False))))
 
     @abc.abstractmethod
-    def reset(self, start: Mapping[str, Any]) -> None: ...
+    def reset(self, start: Mapping[str, object]) -> None: ...
 
     def reset_with_seed(self, seed: int) -> None:
         if is_dm_env(self.base):
@@ -80,32 +84,33 @@ class Driver(abc.ABC):
         self.reset({"seed": seed})
 
     @abc.abstractmethod
-    def action(self, actions: Values) -> Any:
+    def action(self, actions: Values) -> object:
         """The stored actions, as ``step`` takes them."""
 
     @abc.abstractmethod
-    def step(self, action: Any) -> None: ...
+    def step(self, action: object) -> None: ...
 
-    def _observation(self) -> Any:
+    def _observation(self) -> object:
         return self.result
 
-    def seen(self, stored: Collection[Key]) -> dict[Key, Any]:
-        """The latest values, of those keys that are stored."""
-        found = {stored_key(path, stored): leaf for path, leaf in trees.leaves(self._observation())}
-        return {key: leaf for key, leaf in (found | self._outcome).items() if key in stored}  # type: ignore[misc]
+    def latest_values(self, stored: Collection[Key]) -> dict[Key, object]:
+        """What the latest reset or step gave for each of the ``stored`` keys that it has."""
+        leaves = trees.leaves(self._observation())
+        pairs = [(stored_key(path, stored), leaf) for path, leaf in leaves]
+        pairs += self._outcome.items()
+        return {key: value for key, value in pairs if key is not None and key in stored}
 
 
 class GymnasiumDriver(Driver):
     """The driver of a single Gymnasium env, or of a batched simulator that is only reset."""
 
-    def reset(self, start: Mapping[str, Any]) -> None:
-        given = {name: each for name, each in reset_arguments(start).items() if each is not None}
-        self.result, self._outcome = self.env.reset(**given)[0], {}
+    def reset(self, start: Mapping[str, object]) -> None:
+        self.result, self._outcome = self.env.reset(**_given_arguments(start))[0], {}
 
-    def action(self, actions: Values) -> Any:
+    def action(self, actions: Values) -> object:
         return self._action_of(self.env.action_space, ("action",), actions)
 
-    def _action_of(self, space: Any, key: Key, actions: Values) -> Any:
+    def _action_of(self, space: Any, key: Key, actions: Values) -> object:
         spaces = getattr(space, "spaces", None)
         if isinstance(spaces, Mapping):
             return {n: self._action_of(s, (*key, str(n)), actions) for n, s in spaces.items()}
@@ -114,11 +119,11 @@ class GymnasiumDriver(Driver):
         stored, counts = actions.get(key), getattr(space, "nvec", None)
         if stored is not None and counts is not None and stored.size == counts.sum() > counts.size:
             parts = np.split(stored, counts.cumsum()[:-1])  # TorchRL's one-hots, side by side.
-            return np.array([each.argmax() for each in parts], space.dtype).reshape(space.shape)
+            return np.array([part.argmax() for part in parts], space.dtype).reshape(space.shape)
         action = _action(actions, key, space.shape or ())
         return action.item() if type(space).__name__ in ("Discrete", "Text") else action
 
-    def step(self, action: Any) -> None:
+    def step(self, action: object) -> None:
         self.result, reward, terminated, truncated, _ = self.env.step(action)
         names = (("reward",), ("terminated",), ("truncated",), ("done",))
         values = (reward, terminated, truncated, terminated or truncated)
@@ -128,17 +133,17 @@ class GymnasiumDriver(Driver):
 class DmEnvDriver(Driver):
     """The driver of a dm_env. Its ``result`` is a ``TimeStep``."""
 
-    def reset(self, start: Mapping[str, Any]) -> None:
+    def reset(self, start: Mapping[str, object]) -> None:
         self.result, self._outcome = self.env.reset(), {}
 
-    def action(self, actions: Values) -> Any:
+    def action(self, actions: Values) -> Array:
         return _action(actions, ("action",), self.env.action_spec().shape)
 
-    def step(self, action: Any) -> None:
+    def step(self, action: object) -> None:
         self.result = self.env.step(action)
         self._outcome = {("reward",): self.result.reward, ("done",): self.result.last()}
 
-    def _observation(self) -> Any:
+    def _observation(self) -> object:
         return self.result.observation
 
 
@@ -151,31 +156,29 @@ class TorchrlDriver(Driver):
     def is_batch(self) -> bool:
         return bool(self.env.batch_size)
 
-    def reset(self, start: Mapping[str, Any]) -> None:
-        has_arguments = is_gymnasium(self.base)
-        given = reset_arguments(start) if has_arguments else {}
-        given = {name: each for name, each in given.items() if each is not None}
-        self.result = self._output = self.env.reset(**given)
+    def reset(self, start: Mapping[str, object]) -> None:
+        arguments = _given_arguments(start) if is_gymnasium(self.base) else {}
+        self.result = self._output = self.env.reset(**arguments)
         self._outcome = {}
 
-    def action(self, actions: Values) -> Any:
+    def action(self, actions: Values) -> object:
         for key in self.env.action_keys:
             zero = self.env.full_action_spec[key].zero()
             stored = _action(actions, as_key(key), tuple(zero.shape))
             self.result.set(key, trees.new_tensor(zero, stored))
         return self.result
 
-    def step(self, action: Any) -> None:
+    def step(self, action: object) -> None:
         stepped = self.env.step(action)
         self._output, self.result = stepped["next"], self.env.step_mdp(stepped)
         self._outcome = {("done",): self._output.get("done", False)}
 
-    def seen(self, stored: Collection[Key]) -> dict[Key, Any]:
-        found = ((as_key(key), leaf) for key, leaf in self._output.items(True, True))
-        return {key: leaf for key, leaf in found if key in stored and hasattr(leaf, "dtype")}
+    def latest_values(self, stored: Collection[Key]) -> dict[Key, object]:
+        leaves = ((as_key(key), leaf) for key, leaf in self._output.items(True, True))
+        return {key: leaf for key, leaf in leaves if key in stored and hasattr(leaf, "dtype")}
 
 
-def driver_for(env: Any) -> Driver:
+def driver_for(env: object) -> Driver:
     if is_torchrl(env):
         return TorchrlDriver(env)
     if is_dm_env(env):

@@ -13,13 +13,14 @@ _WRAPPED = frozenset(
     ("_recordkit", "env", "_env", "venv", "_venv", "base_env", "aec_env", "_environment", "gym_env")
 )
 # The OpenGL contexts of each dm_control physics that has been rendered, for as long as it lives.
-_CONTEXTS: weakref.WeakKeyDictionary[Any, Any] = weakref.WeakKeyDictionary()
+_CONTEXTS: weakref.WeakKeyDictionary[object, object] = weakref.WeakKeyDictionary()
 
 
-def layers(env: Any) -> Iterator[Any]:
+def layers(env: object) -> Iterator[Any]:
     """The env and what it wraps, outermost first.
 
-    By their own attributes, since a wrapper may pass any other name on, or to a worker.
+    Only a layer's own attributes are read, since a wrapper may pass any other name on to the env
+    within, or to a worker.
     """
     seen = set()
     while env is not None and id(env) not in seen:
@@ -34,55 +35,54 @@ def layers(env: Any) -> Iterator[Any]:
 
 def recording_layers(env: Any) -> list[Any]:
     """The wrappers and transforms of an env that are recordkit's."""
-    around = [*layers(env), *(env.modules() if is_torchrl(env) else ())]
-    return [layer for layer in around if hasattr(type(layer), "_recorders")]
+    candidates = [*layers(env), *(env.modules() if is_torchrl(env) else ())]
+    return [layer for layer in candidates if hasattr(type(layer), "_recorders")]
 
 
-def is_gymnasium(env: Any) -> bool:
+def is_gymnasium(env: object) -> bool:
     return is_instance(env, "gymnasium", "Env")
 
 
-def is_vector(env: Any) -> bool:
+def is_vector(env: object) -> bool:
     return is_instance(env, "gymnasium.vector", "VectorEnv")
 
 
-def is_dm_env(env: Any) -> bool:
+def is_dm_env(env: object) -> bool:
     return is_instance(env, "dm_env", "Environment")
 
 
-def is_torchrl(env: Any) -> bool:
+def is_torchrl(env: object) -> bool:
     return is_instance(env, "torchrl.envs", "EnvBase")
 
 
 def is_dm_control(env: Any) -> bool:
-    """Whether it is an env of dm_control's, on MuJoCo."""
+    """Whether the env is one of dm_control's tasks on MuJoCo."""
     is_task = is_instance(env, "dm_control.rl.control", "Environment")
     return is_task and is_instance(env.physics, "dm_control.mujoco", "Physics")
 
 
 def render_physics(physics: Any, *size: int, camera_id: int = -1) -> Any:
-    """A picture from dm_control, which hangs if the garbage collector frees its OpenGL contexts.
+    """Render with dm_control, which hangs if the garbage collector frees its OpenGL contexts.
 
-    They are held from here, so that they go just after the physics, and never with it.
+    So the contexts are held in ``_CONTEXTS``, and are freed just after the physics, never with it.
     """
     _CONTEXTS[physics] = physics.contexts
     return physics.render(*size, camera_id=camera_id)
 
 
 def base_of(env: Any) -> Any:
-    """The simulator itself: the env that no wrapper of its own library is around."""
+    """The *base env*: the simulator itself, inside all of the env's wrappers and transforms."""
     while is_torchrl(env) and "base_env" in env._modules:
         env = env.base_env
     if is_torchrl(env):
         inner = vars(env).get("_env")
-        return (
-            base_of(inner) if is_gymnasium(inner) or is_vector(inner) or is_dm_env(inner) else env
-        )
+        is_foreign = is_gymnasium(inner) or is_vector(inner) or is_dm_env(inner)
+        return base_of(inner) if is_foreign else env
     if is_dm_env(env):
-        return [each for each in layers(env) if is_dm_env(each)][-1]
+        return [layer for layer in layers(env) if is_dm_env(layer)][-1]
     return getattr(env, "unwrapped", env)
 
 
-def dm_control_in(base: Any) -> Any:
-    """dm_control's env, if the base is one or holds one, as Shimmy's does."""
+def dm_control_in(base: object) -> Any:
+    """The dm_control env that the base env is, or holds as Shimmy's does. Otherwise None."""
     return base if is_dm_control(base) else next(filter(is_dm_control, layers(base)), None)

@@ -6,7 +6,6 @@ import importlib
 import os
 import sys
 from dataclasses import dataclass
-from typing import Any
 
 from recordkit.errors import InputError, ReplayError
 
@@ -36,11 +35,11 @@ class Named:
     def module(self) -> str:
         return self.text.partition(":")[0]
 
-    def __call__(self, *arguments: Any) -> Any:
+    def __call__(self, *arguments: object) -> object:
         if self.folder not in sys.path:
             sys.path.insert(0, self.folder)
         try:
-            found = getattr(importlib.import_module(self.module), self.text.partition(":")[2])
+            imported = getattr(importlib.import_module(self.module), self.text.partition(":")[2])
         except (ImportError, AttributeError) as error:
             raise ReplayError(f"{self.text} cannot be imported: {error}.") from error
-        return (found if self.index is None else found[self.index])(*arguments)
+        return (imported if self.index is None else imported[self.index])(*arguments)

@@ -1,4 +1,4 @@
-"""Draws episodes. It runs in a process of its own, which ``studio.py`` starts and talks to.
+"""Draws episodes, in a process of its own that ``studio.py`` starts and talks to.
 
 Two rendering envs in one process can spoil each other's pictures, and a renderer may crash.
 """
@@ -8,10 +8,11 @@ from __future__ import annotations
 import os
 import pickle
 import traceback
+from collections.abc import Callable
 from contextlib import suppress
 from dataclasses import dataclass
 from functools import partial
-from typing import Any
+from typing import TYPE_CHECKING, Any
 
 import numpy as np
 
@@ -30,37 +31,46 @@ from recordkit.replay.layers import (
     render_physics,
 )
 from recordkit.replay.libraries.dm_control import SIZE, DmControl
-from recordkit.replay.libraries.mujoco import cameras_of, default_camera
+from recordkit.replay.libraries.mujoco import camera_names, default_camera
 from recordkit.replay.player import Player, matching_poses, reset_as
 from recordkit.replay.poses import Poses, State, UsersPoses
 from recordkit.replay.script import Script
 from recordkit.replay.stage import Stage, camera_number, checked_size
 
-# A graphics card may shade the same scene a little differently.
-_SAME_PICTURE = 16
+if TYPE_CHECKING:
+    from gymnasium.envs.registration import EnvSpec
+
+# A graphics card may shade the same scene differently, by up to so many levels of 255.
+_SHADING_TOLERANCE = 16
 
 
 @dataclass(frozen=True)
 class DrawOptions:
     """The user's choices of how episodes are drawn.
 
-    ``size`` is (height, width), and ``camera`` the name or number of one of MuJoCo's. If that
-    ``is_wish``, an env that lacks it is drawn with its default.
+    ``size`` is (height, width), and ``camera`` the name or number of a MuJoCo camera. With
+    ``may_lack_camera``, an env that has no such camera is drawn with its default.
     """
 
-    make_env: Any = None
+    make_env: Callable[[], object] | None = None
     state: State | None = None
     size: tuple[int, int] | None = None
     camera: str | None = None
-    is_wish: bool = False
+    may_lack_camera: bool = False
+
+    @property
+    def has_user_code(self) -> bool:
+        return self.make_env is not None or self.state is not None
 
 
 class Painter:
-    """Draws an episode's pictures from its stored model, or else in an env of its own.
+    """Draws the pictures of one episode at a time.
 
-    There it sets the poses, or replays the episode. For poses it keeps that env from one episode
-    to the next.
+    It draws from the stored MuJoCo model if that is enough. Otherwise it builds an env, and either
+    sets the poses there or replays the episode. An env for poses is kept for the next episode.
     """
+
+    scene_page = staticmethod(scene.page)
 
     def __init__(self, options: DrawOptions) -> None:
         self._options = options
@@ -68,9 +78,9 @@ class Painter:
         self._player: Player | None = None
         self._poses: Poses | None = None
         self._frame: Array | None = None
-        self._stage = Stage(options.size, options.camera, options.is_wish)
+        self._stage = Stage(options.size, options.camera, options.may_lack_camera)
 
-    def open(self, script: Script, spec: Any) -> None:
+    def open(self, script: Script, spec: EnvSpec | None) -> None:
         self._script, self._spec, self._player = script, spec, None
         if script.view is not None or not script.has_poses(self._options.state):
             self._poses = None
@@ -84,10 +94,7 @@ class Painter:
                 f"The poses of episode {script.name} are not those of a {type(base).__name__}. "
                 "Make the env that was recorded."
             )
-        self._set_scene(self._poses)
-
-    def scene_page(self, *arguments: Any) -> str:
-        return scene.page(*arguments)
+        self._make_terrain(self._poses)
 
     def _build(self, with_wrappers: bool) -> None:
         self.close()
@@ -102,14 +109,14 @@ class Painter:
             layer.pause()
         if getattr(self._base, "render_mode", "rgb_array") != "rgb_array":
             self._base.render_mode = "rgb_array"
-        self._aim()
+        self._set_camera()
 
-    def _set_scene(self, poses: Poses) -> None:
-        """The reset makes what no world holds, such as Box2D's terrain."""
+    def _make_terrain(self, poses: Poses) -> None:
+        """Repeat the episode's reset, which makes what no world holds, such as Box2D's terrain."""
         script = self._script
-        reset_as(driver_for(self._env), script, poses, lambda result: result)
-        has_field = isinstance(poses, DmControl) and poses.physics(self._base)[0].nhfield
-        has_terrain = not poses.is_state or (has_field and script.fields({}) is None)
+        reset_as(driver_for(self._env), script, poses)
+        has_heights = isinstance(poses, DmControl) and poses.physics(self._base)[0].nhfield
+        has_terrain = not poses.is_state or (has_heights and script.fields({}) is None)
         if has_terrain and not {"seed", "random"} & set(script.start):
             raise ReplayError(
                 f"The reset before episode {script.name} was not seen, and its terrain follows "
@@ -117,7 +124,7 @@ class Painter:
             )
 
     def draw(self, position: int) -> Array | None:
-        """None if the pose there was not seen."""
+        """The picture at a position of the open episode, or None if the pose there is missing."""
         if self._poses is None and self._script.view is None:
             return self._replayed(position)
         if not self._script.pose(position):
@@ -141,12 +148,12 @@ class Painter:
                 )
 
     def _replayed(self, position: int) -> Array | None:
-        """Every step is drawn, since drawing may move things too, such as a lander's sparks."""
+        """Replay to a position. Each step is rendered, since that may move things, like sparks."""
         player, self._player = self._player, None
         if player is None or player.position > position:
-            first, _ = self._begin()
-            self._frame, player = self._begin()
-            if np.abs(self._frame.astype(int) - first).max() > _SAME_PICTURE:
+            first, _ = self._begin_replay()
+            self._frame, player = self._begin_replay()
+            if np.abs(self._frame.astype(int) - first).max() > _SHADING_TOLERANCE:
                 raise ReplayError(
                     f"Two replays of episode {self._script.name} begin with different pictures, so "
                     "the env has randomness that no observation shows, such as a random map. Draw "
@@ -158,7 +165,7 @@ class Painter:
         self._player = player
         return self._frame
 
-    def _begin(self) -> tuple[Array, Player]:
+    def _begin_replay(self) -> tuple[Array, Player]:
         self._build(with_wrappers=True)
         player = Player(self._env, self._script, None)
         player.go_to(0, looks_ahead=False)
@@ -171,16 +178,17 @@ class Painter:
 
     # The camera.
 
-    def _aim(self) -> None:
+    def _set_camera(self) -> None:
         options, base = self._options, self._base
         task = dm_control_in(base)
         if task is None and not is_instance(base, "gymnasium.envs.mujoco.mujoco_env", "MujocoEnv"):
-            if options.camera is not None and not options.is_wish:
+            if options.camera is not None and not options.may_lack_camera:
                 raise ReplayError(f"A {type(base).__name__} has one view, so drop the camera.")
             return
         model = base.model if task is None else task.physics.model.ptr
-        names = cameras_of(model)["cameras"]
-        choose = partial(camera_number, names, options.camera, is_wish=options.is_wish)
+        choose = partial(
+            camera_number, camera_names(model), options.camera, options.may_lack_camera
+        )
         if task is None:
             renderer = base.mujoco_renderer
             size = checked_size(options.size or (renderer.height, renderer.width))
@@ -189,8 +197,8 @@ class Painter:
         else:
             self._size = size = checked_size(options.size or SIZE)
             self._camera = choose(0 if model.ncam else -1)
-        room = model.vis.global_
-        room.offheight, room.offwidth = max(room.offheight, size[0]), max(room.offwidth, size[1])
+        vis = model.vis.global_  # Its offscreen buffer must hold the picture.
+        vis.offheight, vis.offwidth = max(vis.offheight, size[0]), max(vis.offwidth, size[1])
 
     def _render(self) -> Array:
         options, base = self._options, self._base
@@ -212,16 +220,19 @@ class Painter:
             return frame
         from PIL import Image
 
-        return np.asarray(
-            Image.fromarray(frame).resize(options.size[::-1], Image.Resampling.LANCZOS)
-        )
+        resized = Image.fromarray(frame).resize(options.size[::-1], Image.Resampling.LANCZOS)
+        return np.asarray(resized)
 
 
 def main() -> None:
-    """Each request is a method's name and arguments. A reply is a result, or an error's parts."""
+    """Answer a studio's requests, which come on stdin, until it closes that.
+
+    A request names a painter's method, and has arguments, of which the first is the options that
+    make the painter. A reply has the result, or the parts of an error.
+    """
     requests, replies = os.fdopen(0, "rb"), os.fdopen(os.dup(1), "wb")
-    os.dup2(2, 1)  # Envs print.
-    # Or the env's own workers would hide this process's end.
+    os.dup2(2, 1)  # What an env prints must not get among the replies.
+    # If the env's own workers kept the pipe open, the studio would not see this process end.
     forks.in_child(replies.close)
     painter = None
     while requests.peek(1):

@@ -12,7 +12,7 @@ from typing import Any
 import numpy as np
 import zstandard
 
-from recordkit._base.arrays import as_tensor
+from recordkit._base.arrays import Value, as_tensor
 from recordkit._base.dtypes import FLAGS, Array, Key, as_key, is_float, key_name, spelled, standard
 from recordkit.errors import InputError, ReplayError, warn, whole_number
 from recordkit.reading.episode import Episode
@@ -28,20 +28,14 @@ from recordkit.replay.layers import (
 )
 from recordkit.replay.libraries import poses_of
 from recordkit.replay.libraries.mujoco import Mujoco
-from recordkit.replay.poses import (
-    Poses,
-    State,
-    UsersPoses,
-    checked_state,
-    remembered_state,
-)
+from recordkit.replay.poses import Poses, State, UsersPoses, checked_state, remembered_state
 from recordkit.replay.script import Script, Values
 from recordkit.replay.starts import Finish, Watch
 from recordkit.replay.worlds import Changes, put_attributes
 
 # Above the rounding of another machine, and too small to see in a picture.
-_TOLERANCE = 1e-4
-_TRIES, _SHOWN = 3, 8
+_ROUNDING = 1e-4
+_TRIES_OF_A_STEP, _SHOWN_ENTRIES = 3, 8
 _POSE: Key = ("pose",)
 # Wrappers and transforms whose statistics go on from episode to episode, and are not recorded.
 _NORMALISES = re.compile("NormalizeObservation|ObservationNorm|VecNorm")
@@ -51,23 +45,23 @@ _CHANGES_REWARD = re.compile("Reward|VecNorm")
 class Departure(ReplayError):
     """The error for a replay that gave ``actual`` where ``recorded`` was stored."""
 
-    recorded: Any = None
-    actual: Any = None
+    recorded: Array
+    actual: Array
 
 
 @dataclass(frozen=True)
-class Exactness:
-    """The tolerances of a search for differences.
+class Tolerance:
+    """The differences that ``find_divergence`` allows.
 
-    A player that has them compares every key, and never corrects the env.
+    A player that has a tolerance compares every key, and never corrects the env.
     """
 
     atol: float
     rtol: float
 
 
-def matching_poses(script: Script, base: Any, state: State | None) -> Poses | None:
-    """How the script's poses are set in this env, if they can be."""
+def matching_poses(script: Script, base: object, state: State | None) -> Poses | None:
+    """The ``Poses`` that set the script's poses in this base env, or None if they don't fit it."""
     if script.pose_kind == "state":
         return None if state is None else UsersPoses(state)
     poses = poses_of(base)
@@ -78,16 +72,20 @@ def matching_poses(script: Script, base: Any, state: State | None) -> Poses | No
 
 
 def reset_as(
-    driver: Driver, script: Script, poses: Poses | None, finish: Finish, sets_world: bool = True
+    driver: Driver,
+    script: Script,
+    poses: Poses | None,
+    finish: Finish | None = None,
+    sets_world: bool = True,
 ) -> None:
     """Reset the env as the episode began. Without ``sets_world``, its settings stay its own."""
     start, base = dict(script.start), driver.base
     if not plain.is_plain(start.get("options")):
         del start["options"]
-    is_alike = type(base).__name__ == (script.recipe or {}).get("class")
-    if is_alike and start.get("attributes") and not (watch := Watch.of(base)).count:
+    is_same_class = script.has_class_of(base)
+    if is_same_class and start.get("attributes") and not (watch := Watch.of(base)).count:
         # An attribute may say that something has been built, which an env's first reset does.
-        with watch.imitating({}, tuple, lambda result: result):
+        with watch.imitating({}):
             driver.reset(start)
 
     def put_world() -> None:
@@ -102,25 +100,24 @@ def reset_as(
             poses.put_world(base, script, script.changes_at_reset)
 
     def prepare() -> None:
-        if is_alike:
-            put_attributes(
-                base, script.attributes(start) if sets_world else start.get("attributes")
-            )
+        if is_same_class:
+            attributes = script.attributes(start) if sets_world else start.get("attributes")
+            put_attributes(base, attributes)
         put_world()
 
-    def mend(result: Any) -> Any:
+    def mend(result: object) -> object:
         put_world()
-        return finish(result)
+        return result if finish is None else finish(result)
 
     with Watch.of(base).imitating(start, prepare, mend):
         driver.reset(start)
     put_world()  # A wrapper may have changed it since.
-    if is_alike:
+    if is_same_class:
         put_attributes(base, script.changes_at_reset.get("edits"))
 
 
 @contextmanager
-def _unrecorded(env: Any) -> Iterator[None]:
+def _unrecorded(env: object) -> Iterator[None]:
     recording = [layer for layer in recording_layers(env) if not layer._is_paused()]
     try:
         for layer in recording:
@@ -138,25 +135,25 @@ class Player:
     """
 
     def __init__(
-        self, env: Any, script: Script, state: State | None, exactness: Exactness | None = None
+        self, env: object, script: Script, state: State | None, tolerance: Tolerance | None = None
     ) -> None:
         self.driver, self.position = driver_for(env), -1
-        self._script, self._exactness = script, exactness
+        self._script, self._tolerance = script, tolerance
         self._base = self.driver.base
         self._poses = matching_poses(script, self._base, state)
         self._can_pose = self._poses is not None and self._poses.is_state
         self._was_corrected = self._has_stepped = False
         self._changes: Changes = {}
-        recorded = [each["name"] for each in (script.recipe or {}).get("wrappers", ())]
+        recorded = [wrapper["name"] for wrapper in (script.recipe or {}).get("wrappers", ())]
         self._wrappers = [name for name in recorded if name != "TimeLimit"]
         self._normalisers = [name for name in recorded if _NORMALISES.search(name)]
         self._checks_reward = not any(map(_CHANGES_REWARD.search, recorded))
 
     def go_to(self, position: int, looks_ahead: bool = True) -> None:
-        """By replaying if that can be done, since it brings the wrappers' own state along.
+        """Bring the env to a position, by replaying if possible, which restores its wrappers too.
 
-        With ``looks_ahead`` the step from there is tried first, which shows that nothing differs
-        that no observation has shown yet.
+        With ``looks_ahead`` the step from there is tried first, to catch a difference that no
+        observation has shown yet.
         """
         script, is_users = self._script, isinstance(self._poses, UsersPoses)
         can_step = script.is_whole and not self.driver.is_batch and bool(script.actions(0))
@@ -194,17 +191,18 @@ class Player:
             self.step()
 
     def _try_step_from(self, position: int) -> None:
-        """A step that departs in another way each time has noise, and shows no other world."""
+        """Raise if the step departs alike in each try. Otherwise the env merely has noise."""
         departures: list[Departure] = []
         with _unrecorded(self.driver.env):
-            while len(departures) < _TRIES:
+            while len(departures) < _TRIES_OF_A_STEP:
                 self._replay(position)
                 try:
                     self.step()
                     return
                 except Departure as departure:
                     departures.append(departure)
-        if len({it.actual.tobytes() for it in departures}) == 1 and not self._is_sticky:
+        outcomes = {departure.actual.tobytes() for departure in departures}
+        if len(outcomes) == 1 and not self._is_sticky:
             raise departures[0]
 
     @property
@@ -222,7 +220,7 @@ class Player:
                 self._put_world()
                 return
             except Departure:
-                if not may_pose or self._exactness is not None:
+                if not may_pose or self._tolerance is not None:
                     raise
         self._reset(0, is_posed=True)
         self._put_world()
@@ -236,13 +234,13 @@ class Player:
 
     def _put_world(self) -> None:
         """Change the env as it was changed between its steps, or at random within one."""
-        if self._exactness is not None:
+        if self._tolerance is not None:
             return
         script = self._script
         changes = script.changes(self.position)
         if self._poses is not None and (changes or changes != self._changes):
             self._poses.put_world(self._base, script, changes)
-        if type(self._base).__name__ == (script.recipe or {}).get("class"):
+        if script.has_class_of(self._base):
             put_attributes(self._base, changes.get("edits"))
         if self._poses is not None and (moved := script.moved_pose(self.position)) is not None:
             earlier = script.pose(self.position)[()]
@@ -250,6 +248,7 @@ class Player:
         self._changes = changes
 
     def _jump(self, position: int) -> None:
+        """Set the pose at a position, without the steps that lead to it."""
         if not self._script.pose(position):
             raise ReplayError(f"The pose at step {self._script.steps[position]} was not seen.")
         self._reset(position, is_posed=True)
@@ -273,31 +272,32 @@ class Player:
                     "give a password or key to the env when it is made."
                 ) from None
         self.position, self._was_corrected, self._has_stepped = position, is_posed, False
-        finish = self._posed if is_posed else lambda result: result
-        reset_as(self.driver, self._script, self._poses, finish, self._exactness is None)
+        finish = self._pose_within_reset if is_posed else None
+        reset_as(self.driver, self._script, self._poses, finish, self._tolerance is None)
         self._changes = self._script.changes_at_reset
         self.compare()
 
-    def _posed(self, result: Any) -> Any:
+    def _pose_within_reset(self, result: Any) -> object:
         """Set the pose within the base env's reset, so that each wrapper sees its observation."""
         assert self._poses is not None
         base, stored = self._base, self._script.observed(self.position)
         if self.position:  # The observation there is of the world that its step left.
             self._poses.put_world(base, self._script, self._script.changes(self.position))
-        given = self._poses.put(base, self._poses.shaped(base, self._script.pose(self.position)))
+        computed = self._poses.put(base, self._poses.shaped(base, self._script.pose(self.position)))
 
-        def recorded(model: Any) -> Any:
-            return trees.filled(model, lambda path: stored.get(stored_key(path, stored) or ()))
+        def recorded(template: object) -> object:
+            return trees.filled(template, lambda path: stored.get(stored_key(path, stored) or ()))
 
         if is_torchrl(base):
-            return recorded(result) if given is None else given
+            return recorded(result) if computed is None else computed
         if is_dm_env(base):
-            observation = recorded(result.observation) if given is None else given
+            observation = recorded(result.observation) if computed is None else computed
             return result._replace(observation=observation)
-        return recorded(result[0]) if given is None else given, result[1]
+        return recorded(result[0]) if computed is None else computed, result[1]
 
     def _correct(self) -> None:
-        if self._exactness is not None or self._poses is None or not self._can_pose:
+        """Set the stored pose if the env's has drifted from it by rounding."""
+        if self._tolerance is not None or self._poses is None or not self._can_pose:
             return
         stored = self._script.pose(self.position)
         self._was_corrected = any(
@@ -308,9 +308,10 @@ class Player:
             self._poses.put(self._base, self._poses.shaped(self._base, stored))
 
     def _pose_pairs(self, stored: Values) -> list[tuple[Array, Array]]:
+        """The recorded and actual values of the parts of the pose that a replay must reproduce."""
         assert self._poses is not None
         actual = dict(trees.leaves(self._poses.read(self._base)))
-        pairs = ((it, trees.on_host(actual[at])) for at, it in stored.items() if at in actual)
+        pairs = ((stored[path], trees.on_host(actual[path])) for path in stored if path in actual)
         state_in = partial(self._poses.state_in, self._base)
         return [(state_in(recorded), state_in(now)) for recorded, now in pairs]
 
@@ -318,15 +319,15 @@ class Player:
 
     def compare(self) -> None:
         """Raise a ``Departure`` at the first value that is not as it was."""
-        stored, is_exact = self._script.observed(self.position), self._exactness is not None
-        seen = self.driver.seen(stored)
+        stored, is_exact = self._script.observed(self.position), self._tolerance is not None
+        latest = self.driver.latest_values(stored)
         pairs = [
-            (key, stored[key], trees.on_host(seen[key]))
+            (key, stored[key], trees.on_host(latest[key]))
             for key in stored
-            if key in seen and (is_exact or self._counts(key))
+            if key in latest and (is_exact or self._must_match(key))
         ]
         if self._poses is not None and not is_exact:
-            pairs += [(_POSE, *each) for each in self._pose_pairs(self._script.pose(self.position))]
+            pairs += [(_POSE, *pair) for pair in self._pose_pairs(self._script.pose(self.position))]
         elif not (is_exact or self.position or any(key[-1] not in FLAGS for key, _, _ in pairs)):
             raise ReplayError(
                 f"Episode {self._script.name} has none of the env's observations, so a replay "
@@ -336,12 +337,12 @@ class Player:
             if not self._is_same(recorded, actual):
                 raise self._departure(key, recorded, actual)
 
-    def _counts(self, key: Key) -> bool:
-        """Leave out what may differ while the simulator is just where it was."""
+    def _must_match(self, key: Key) -> bool:
+        """Whether a key is compared. Some may differ while the simulator is just where it was."""
         if key[-1] in FLAGS:
             is_last = self.position == len(self._script.steps) - 1
-            counts = key[-1] == "terminated" or (key[-1] == "done" and not is_last)
-            return counts and self._has_stepped
+            is_compared = key[-1] == "terminated" or (key[-1] == "done" and not is_last)
+            return is_compared and self._has_stepped
         # MuJoCo's first reward after a correction may differ slightly.
         if key in self._script.rewards:
             return self._checks_reward and not self._was_corrected
@@ -360,30 +361,28 @@ class Player:
             return False
         if not (is_float(recorded.dtype) or is_float(actual.dtype)):
             return bool(np.array_equal(expected, actual))
-        exactness = self._exactness or Exactness(_TOLERANCE, _TOLERANCE)
+        tolerance = self._tolerance or Tolerance(_ROUNDING, _ROUNDING)
         # Only as many digits count as both have: TorchRL and earlier releases round to the spec.
-        if (
-            is_float(actual.dtype)
-            and is_float(recorded.dtype)
-            and actual.itemsize < recorded.itemsize
-        ):
+        are_floats = is_float(actual.dtype) and is_float(recorded.dtype)
+        if are_floats and actual.itemsize < recorded.itemsize:
             expected = expected.astype(actual.dtype)
         elif is_float(recorded.dtype):
             actual = actual.astype(recorded.dtype)
         wide = np.complex128 if recorded.dtype.kind == "c" else np.float64
         pair = actual.astype(wide), expected.astype(wide)
-        return bool(np.allclose(*pair, exactness.rtol, exactness.atol, equal_nan=True))
+        return bool(np.allclose(*pair, tolerance.rtol, tolerance.atol, equal_nan=True))
 
     def _departure(self, key: Key, recorded: Array, actual: Array) -> Departure:
         key = ("next", *key) if self.position and key != _POSE else key
         step = int(self._script.steps[self.position]) - bool(self.position)
         recorded = recorded.astype(standard(recorded.dtype), copy=False)
         flat, where = [recorded.reshape(-1), actual.reshape(-1)], ""
-        if recorded.size == actual.size > _SHOWN:  # Else both might look the same.
-            differs = ~np.isclose(flat[0], flat[1], _TOLERANCE, _TOLERANCE, equal_nan=True)
+        if recorded.size == actual.size > _SHOWN_ENTRIES:  # Else both might print alike.
+            differs = ~np.isclose(flat[0], flat[1], _ROUNDING, _ROUNDING, equal_nan=True)
             first = int((differs if differs.any() else flat[0] != flat[1]).argmax())
-            flat, where = [it[first : first + _SHOWN] for it in flat], f" from entry {first}"
-        shown = [np.array2string(it, precision=5, threshold=_SHOWN) for it in flat]
+            flat = [side[first : first + _SHOWN_ENTRIES] for side in flat]
+            where = f" from entry {first}"
+        shown = [np.array2string(side, precision=5, threshold=_SHOWN_ENTRIES) for side in flat]
         error = Departure(
             f"The replay of episode {self._script.name} departs at step {step}, in "
             f"{key_name(key)!r}{where}: recorded {shown[0]}, got {shown[1]}. {self._advice()}"
@@ -405,7 +404,7 @@ class Player:
             )
         if isinstance(self._poses, UsersPoses):
             return "If wrappers change the observation, have set(env, state) return the env's own."
-        live = [type(each).__name__ for each in recipes.wrappers_of(self.driver.env)]
+        live = [type(wrapper).__name__ for wrapper in recipes.wrappers_of(self.driver.env)]
         lacking = [name for name in self._wrappers if name not in live]
         if lacking and not is_torchrl(self.driver.env):
             return f"It was recorded under {', '.join(lacking)}, which this env lacks."
@@ -416,7 +415,7 @@ class Player:
         )
 
 
-def restore(episode: Episode, env: Any, step: int, state: State | None) -> Any:
+def restore(episode: Episode, env: object, step: int, state: State | None) -> Any:
     script, state = Script(episode), checked_state(state) or remembered_state(base_of(env))
     script.require_steps(state)
     step = whole_number("step", step, least=-episode.length)
@@ -442,8 +441,8 @@ class Divergence:
 
     step: int
     key: Any
-    recorded: Any
-    actual: Any
+    recorded: Value
+    actual: Value
 
     def __str__(self) -> str:
         name = key_name(as_key(self.key))
@@ -483,12 +482,12 @@ def find_divergence(
         if is_torchrl(env):
             env.set_seed(seed)
             script.start = {}
-    player = Player(env, script, None, Exactness(atol, rtol))
+    player = Player(env, script, None, Tolerance(atol, rtol))
     try:
         player.begin()
         while player.position < episode.length:
             player.step()
-    except Departure as found:
-        assert found.step is not None
-        return Divergence(found.step, found.key, as_tensor(found.recorded), as_tensor(found.actual))
+    except Departure as error:
+        assert error.step is not None
+        return Divergence(error.step, error.key, as_tensor(error.recorded), as_tensor(error.actual))
     return None

@@ -1,6 +1,7 @@
-"""What recordkit needs to know of one kind of simulator. ``libraries`` has those that it knows.
+"""What recordkit needs to know of one kind of simulator. ``libraries`` has the kinds it knows.
 
-A *pose* is what changes with each step, and a picture depends on.
+A *pose* is the part of a simulator's state that changes with each step and that its picture depends
+on, such as the angles of its joints.
 """
 
 from __future__ import annotations
@@ -20,8 +21,12 @@ if TYPE_CHECKING:
     from recordkit.replay.models import ModelFiles
     from recordkit.replay.script import Script, Values
 
+# The user's ``state=(get, set)``.
 State = tuple[Callable[[Any], Any], Callable[[Any, Any], Any]]
+# An env's world, if it is followed, and the entries that describe its baseline in the recipe.
+Followed = tuple[World | None, Mapping[str, object]]
 
+# By the id of the base env.
 _STATES: dict[int, State] = {}
 
 
@@ -33,7 +38,7 @@ class Poses(abc.ABC):
     is_observed = False
     # Whether an env that is set to a pose steps on as it did from there.
     is_state = True
-    # The attributes that are no settings. With None, no attribute is kept.
+    # The env's attributes that are not settings, and so are not kept. With None, none is kept.
     ignored_attributes: Collection[str] | None = None
     # Whether a reset depends on attributes that its world doesn't follow.
     has_own_settings = True
@@ -47,12 +52,12 @@ class Poses(abc.ABC):
         """Set the pose. Returns the base env's observation there, if that can be worked out."""
 
     def shaped(self, base: Any, stored: Values) -> Any:
-        """A stored pose as ``put`` takes it."""
-        model = self.read(base)
+        """The stored pose in the structure and dtypes that ``put`` takes."""
+        template = self.read(base)
         try:
-            if {path for path, _ in trees.leaves(model)} != set(stored):
+            if {path for path, _ in trees.leaves(template)} != set(stored):
                 raise ValueError("it has other parts")
-            return trees.filled(model, stored.get)
+            return trees.filled(template, stored.get)
         except ValueError as error:
             raise ReplayError(
                 f"The stored pose does not fit this env ({error}). Pass the env that was recorded."
@@ -71,19 +76,15 @@ class Poses(abc.ABC):
         moved = script.moved_pose(position)
         self.put(base, self.shaped(base, script.pose(position) if moved is None else {(): moved}))
 
-    def follow(self, base: Any, attributes: Attributes | None, files: ModelFiles) -> World | None:
-        """Begin to follow the env's world. What it needs stored is added to ``files``."""
-        return None
-
-    def describe(self, base: Any, world: Any) -> dict[str, Any]:
-        """Its entries in the recipe."""
-        return {}
+    def follow(self, base: Any, attributes: Attributes | None, files: ModelFiles) -> Followed:
+        """Begin to follow the env's world, and add the files of its model to ``files``."""
+        return None, {}
 
     def put_world(self, base: Any, script: Script, changes: Changes) -> None:  # noqa: B027
-        """Make the env's world the script's baseline with these changes."""
+        """Set the env's world to the script's baseline with these changes."""
 
     def put_scene(self, base: Any, scene: Any) -> None:  # noqa: B027 - optional
-        """Set what a start of an earlier release has in place of a world."""
+        """Set the ``scene``, which an earlier release stored in a start in place of a world."""
 
     def names(self, base: Any) -> Mapping[str, list[str]]:
         """What the entries of the base env's observations are called, by key."""
@@ -104,18 +105,18 @@ class UsersPoses(Poses):
         return self.state[1](base, pose)
 
 
-def remember_state(base: Any, state: State) -> None:
-    """So that an env which is being recorded can be restored without being told again."""
+def remember_state(base: object, state: State) -> None:
+    """Keep the ``state=`` of an env that is recorded, so that ``restore`` need not be given it."""
     if id(base) not in _STATES:
         weakref.finalize(base, _STATES.pop, id(base), None)
     _STATES[id(base)] = state
 
 
-def remembered_state(base: Any) -> State | None:
+def remembered_state(base: object) -> State | None:
     return _STATES.get(id(base))
 
 
-def checked_state(state: Any) -> State | None:
+def checked_state(state: object) -> State | None:
     if state is None:
         return None
     if not (isinstance(state, tuple | list) and len(state) == 2 and all(map(callable, state))):

@@ -1,9 +1,8 @@
 """Describes how an env was built, and builds it again from what can be trusted.
 
-Each class is defined in a function, so that its library is imported only when it is needed.
-
-A *recipe* comes from a recording, which may be anyone's. So it never names what is imported or
-opened: it only chooses among registered ids, known packages and Gymnasium's own wrappers.
+A *recipe* is that description, as JSON in a recording's header. A recording may be anyone's, so a
+recipe never names what is imported or opened: it only chooses among registered ids, known packages
+and Gymnasium's own wrappers.
 """
 
 from __future__ import annotations
@@ -15,20 +14,23 @@ import math
 import re
 import sys
 from collections.abc import Mapping, Sequence
-from typing import Any
+from typing import TYPE_CHECKING, Any
 
 from recordkit.errors import ReplayError
 from recordkit.replay import plain
 from recordkit.replay.layers import base_of, is_dm_control, is_gymnasium, is_vector, layers
 
+if TYPE_CHECKING:
+    from gymnasium.envs.registration import EnvSpec
 
-def repeating_gymnasium(env: Any, count: int) -> Any:
+
+def _repeating_gymnasium(env: object, count: int) -> object:
     import gymnasium
 
     class Repeat(gymnasium.Wrapper):
         """A Gymnasium env whose step is ``count`` steps of the env within."""
 
-        def step(self, action: Any) -> Any:
+        def step(self, action: object) -> tuple[object, ...]:
             total = 0.0
             for _ in range(count):
                 observation, reward, terminated, truncated, info = self.env.step(action)
@@ -40,7 +42,7 @@ def repeating_gymnasium(env: Any, count: int) -> Any:
     return Repeat(env)
 
 
-def repeating_dm_env(env: Any, count: int) -> Any:
+def _repeating_dm_env(env: Any, count: int) -> object:
     import dm_env  # type: ignore[import-untyped]
 
     class Repeat(dm_env.Environment):
@@ -49,13 +51,13 @@ def repeating_dm_env(env: Any, count: int) -> Any:
         def __init__(self) -> None:
             self._env, self.action_repeat = env, count
 
-        def __getattr__(self, name: str) -> Any:
+        def __getattr__(self, name: str) -> object:
             return getattr(env, name)
 
-        def reset(self) -> Any:
+        def reset(self) -> object:
             return env.reset()
 
-        def step(self, action: Any) -> Any:
+        def step(self, action: object) -> object:
             total = 0.0
             for _ in range(count):
                 result = env.step(action)
@@ -66,10 +68,10 @@ def repeating_dm_env(env: Any, count: int) -> Any:
                     break
             return result._replace(reward=total)
 
-        def observation_spec(self) -> Any:
+        def observation_spec(self) -> object:
             return env.observation_spec()
 
-        def action_spec(self) -> Any:
+        def action_spec(self) -> object:
             return env.action_spec()
 
         def close(self) -> None:
@@ -83,7 +85,7 @@ Recipe = dict[str, Any]
 # Importing one of these registers its envs with Gymnasium.
 KNOWN_PACKAGES = ("ale_py", "gymnasium_robotics", "highway_env", "minigrid", "miniworld", "shimmy")
 # Gymnasium's wrappers that take plain arguments, and open no file or window.
-_REBUILT = (
+_TRUSTED_WRAPPERS = (
     *("AddRenderObservation", "AtariPreprocessing", "ClipAction", "ClipReward", "DelayObservation"),
     *("DiscretizeAction", "DiscretizeObservation", "DtypeObservation", "FilterObservation"),
     *("FlattenObservation", "FrameStackObservation", "GrayscaleObservation", "NormalizeReward"),
@@ -99,17 +101,18 @@ _INERT = {
     "stable_baselines3": "Monitor VecCheckNan VecMonitor VecVideoRecorder",
     "torchrl": "DoubleToFloat InitTracker RewardSum StepCounter TrajCounter VecGymEnvTransform",
 }
+# The observation wrappers that leave each entry in its place.
 _KEEPS_LAYOUT = re.compile("Normalize|Rescale|Dtype|Delay|Flatten")
 _PLAIN_WORD = re.compile(r"[\w +-]*")
 _OWN_MODEL = re.compile(r"\w+\.xml")
-_NAMES_A_PLACE = re.compile(
+_SUGGESTS_A_PATH = re.compile(
     "file|path|dir(?!ection)|folder|module|entry|import|class|url|xml|asset", re.I
 )
 _MAX_REPEAT = 10_000
 ADVICE = "Pass make_env=, a function that makes the env, or --env module:function."
 
 
-def _library(layer: Any) -> str:
+def _library(layer: object) -> str:
     return type(layer).__module__.partition(".")[0]
 
 
@@ -117,13 +120,12 @@ def is_inert_name(library: str, name: str) -> bool:
     return name in _INERT.get(library, "").split()
 
 
-def is_inert(layer: Any) -> bool:
-    return is_inert_name(_library(layer), type(layer).__name__) or hasattr(
-        type(layer), "_recorders"
-    )
+def is_inert(layer: object) -> bool:
+    is_ours = hasattr(type(layer), "_recorders")
+    return is_ours or is_inert_name(_library(layer), type(layer).__name__)
 
 
-def _wrapper(layer: Any) -> dict[str, Any]:
+def _describe_wrapper(layer: object) -> dict[str, object]:
     name = type(vars(layer).get("wrapper", layer)).__name__
     is_of_observations = hasattr(type(layer), "observation") or hasattr(type(layer), "observations")
     marks = {"rearranges": True} if is_of_observations and not _KEEPS_LAYOUT.match(name) else {}
@@ -135,22 +137,23 @@ def _wrapper(layer: Any) -> dict[str, Any]:
     return {"name": name, "arguments": plain.encode_arguments(arguments), **marks}
 
 
-def wrappers_of(env: Any) -> list[Any]:
-    """Those around the base env that matter, innermost first."""
+def wrappers_of(env: object) -> list[object]:
+    """The wrappers around the base env that are not inert, innermost first."""
     chain, base = list(layers(env)), base_of(env)
-    outer = chain[: next((at for at, each in enumerate(chain) if each is base), 0)]
-    return [each for each in reversed(outer) if not is_inert(each)]
+    outer = chain[: next((index for index, layer in enumerate(chain) if layer is base), 0)]
+    return [layer for layer in reversed(outer) if not is_inert(layer)]
 
 
-def within(recipe: Recipe, outer: Sequence[Any], repeat: int) -> Recipe:
-    """``outer`` are the wrappers or transforms of a batch or of TorchRL, innermost first."""
-    wrappers = [_wrapper(layer) for layer in outer if not is_inert(layer)]
+def wrapped_in(recipe: Recipe, outer: Sequence[object], repeat: int) -> Recipe:
+    """The recipe with a batch's or TorchRL's ``outer`` wrappers added, innermost first."""
+    wrappers = [_describe_wrapper(layer) for layer in outer if not is_inert(layer)]
     recipe = recipe | {"wrappers": recipe["wrappers"] + wrappers}
     if repeat > 1:
         recipe["repeat"] = repeat * recipe.get("repeat", 1)
     # TorchRL's StepCounter counts the steps outside a frame skip.
-    limits = [vars(it).get("max_steps") for it in outer if type(it).__name__ == "StepCounter"]
-    limits = [limit for limit in (*limits, recipe.get("limit")) if type(limit) is int]
+    counters = [layer for layer in outer if type(layer).__name__ == "StepCounter"]
+    max_steps = [vars(counter).get("max_steps") for counter in counters]
+    limits = [limit for limit in (*max_steps, recipe.get("limit")) if type(limit) is int]
     return recipe | {"limit": min(limits)} if limits else recipe
 
 
@@ -159,46 +162,45 @@ def keeps_layout(recipe: Recipe) -> bool:
     return not any(wrapper.get("rearranges") for wrapper in recipe["wrappers"])
 
 
-def describe(env: Any) -> Recipe:
+def describe(env: object) -> Recipe:
     base = base_of(env)
-    recipe: Recipe = {"class": type(base).__name__, "wrappers": [*map(_wrapper, wrappers_of(env))]}
+    recipe: Recipe = {
+        "class": type(base).__name__,
+        "wrappers": [*map(_describe_wrapper, wrappers_of(env))],
+    }
     if is_vector(base) and type(limit := vars(base).get("max_episode_steps")) is int:
         recipe["limit"] = limit
     if is_dm_control(base):
-        return recipe | {"dm_control": _task(base)}
+        return recipe | {"dm_control": _describe_task(base)}
     if (spec := getattr(base, "spec", None)) is None or not hasattr(spec, "entry_point"):
         return recipe
     registered = getattr(sys.modules.get("gymnasium"), "registry", {}).get(spec.id)
     defaults = getattr(registered, "kwargs", {})
     arguments = {
-        name: each
-        for name, each in spec.kwargs.items()
+        name: value
+        for name, value in spec.kwargs.items()
         if name != "render_mode"
-        and not (name in defaults and _is_default(name, each, defaults[name]))
+        and not (name in defaults and _is_default(name, value, defaults[name]))
     }
     if not is_gymnasium(base):  # Its sub-envs are built as the single env of that id.
         for name in ("num_envs", "vectorization_mode", "max_episode_steps"):
             arguments.pop(name, None)
-    package = _library(base)
-    return recipe | {
-        "id": spec.id,
-        "package": package,
-        "arguments": plain.encode_arguments(arguments),
-    }
+    encoded = plain.encode_arguments(arguments)
+    return recipe | {"id": spec.id, "package": _library(base), "arguments": encoded}
 
 
-def _is_default(name: str, value: Any, default: Any) -> bool:
-    """For what a recording cannot hold. Gymnasium has copied it, so it is compared by its text."""
+def _is_default(name: str, value: object, default: object) -> bool:
+    """Whether an argument that is not plain is the default. Gymnasium copies it, so reprs count."""
     if plain.is_plain(plain.encode_arguments({name: value})):
         return False
     texts = (
-        re.sub(" at 0x[0-9a-f]+", "", repr([it, getattr(it, "__dict__", None)]))
-        for it in (value, default)
+        re.sub(" at 0x[0-9a-f]+", "", repr([argument, getattr(argument, "__dict__", None)]))
+        for argument in (value, default)
     )
     return value is default or (not inspect.isroutine(value) and len(set(texts)) == 1)
 
 
-def _task(env: Any) -> dict[str, Any]:
+def _describe_task(env: Any) -> dict[str, object]:
     """An env of the suite doesn't know its task's name, so this has what tells the tasks apart."""
     task, model = env.task, env.physics.model
     settings = {
@@ -216,20 +218,20 @@ def _task(env: Any) -> dict[str, Any]:
     }
 
 
-def is_sound(recipe: Any) -> bool:
-    """Whether it has the form that ``describe`` gives."""
+def is_well_formed(recipe: Any) -> bool:
+    """Whether a recipe from a header has the form that ``describe`` gives."""
 
-    def has(entries: Any, **kinds: type) -> bool:
+    def has(entries: object, **kinds: type) -> bool:
         return isinstance(entries, dict) and all(type(entries.get(n)) is kinds[n] for n in kinds)
 
     def has_arguments(entries: dict[str, Any]) -> bool:
         return "arguments" not in entries or has(entries["arguments"], dict=dict)
 
-    if not has(recipe, wrappers=list) or any(
-        type(recipe.get(n, 1)) is not int for n in ("repeat", "limit")
-    ):
+    if not has(recipe, wrappers=list):
         return False
-    if not all(has(each, name=str) and has_arguments(each) for each in recipe["wrappers"]):
+    if not all(type(recipe.get(name, 1)) is int for name in ("repeat", "limit")):
+        return False
+    if not all(has(wrapper, name=str) and has_arguments(wrapper) for wrapper in recipe["wrappers"]):
         return False
     if not all(type(name) is str for name in recipe.get("model", ())):
         return False
@@ -241,38 +243,39 @@ def is_sound(recipe: Any) -> bool:
     return "id" not in recipe or (has(recipe, id=str, arguments=dict) and has_arguments(recipe))
 
 
-def _arguments(owner: str, encoded: Any, spec: Any = None) -> dict[str, Any]:
-    found, defaults = {}, getattr(spec, "kwargs", {})
+def _trusted_arguments(owner: str, encoded: Any, spec: EnvSpec | None = None) -> dict[str, object]:
+    """Decode the arguments of ``owner``. Raises for one that is not plain, or may name a file."""
+    arguments, defaults = {}, getattr(spec, "kwargs", {})
     # These envs look for a bare file name among Gymnasium's own.
     has_models = str(getattr(spec, "entry_point", "")).startswith("gymnasium.envs.mujoco.")
     for name, value in encoded["dict"].items():
         if name in defaults and plain.is_plain(value) and plain.encode(defaults[name]) == value:
             continue
         try:
-            found[name] = plain.decode(value)
+            arguments[name] = plain.decode(value)
         except plain.NotPlainError as error:
             raise ReplayError(
                 f"{owner} took a {error} as {name!r:.100}, which a recording cannot hold. {ADVICE}"
             ) from None
         is_own_model = name == "xml_file" and has_models and _OWN_MODEL.fullmatch(str(value))
-        if not is_own_model and (text := place_in(name, found[name])) is not None:
+        if not is_own_model and (text := path_like_text(name, arguments[name])) is not None:
             raise ReplayError(
                 f"{owner} took {text!r:.200} as {name!r:.100}. That may name a file or a module, "
                 f"and a recording is not trusted with those. {ADVICE}"
             )
-    return found
+    return arguments
 
 
-def place_in(name: str, value: Any) -> str | None:
+def path_like_text(name: str, value: object) -> str | None:
     """The first text within an argument that could be a path, an address or a module."""
     if isinstance(value, str):
-        return None if _PLAIN_WORD.fullmatch(value) and not _NAMES_A_PLACE.search(name) else value
-    pairs = [(name, each) for each in value] if isinstance(value, list | tuple | dict) else []
-    pairs += [(f"{name} {key}", it) for key, it in value.items()] if isinstance(value, dict) else []
-    return next((text for pair in pairs if (text := place_in(*pair)) is not None), None)
+        return None if _PLAIN_WORD.fullmatch(value) and not _SUGGESTS_A_PATH.search(name) else value
+    pairs = [(name, item) for item in value] if isinstance(value, list | tuple | dict) else []
+    pairs += [(f"{name} {key}", value[key]) for key in value] if isinstance(value, dict) else []
+    return next((text for pair in pairs if (text := path_like_text(*pair)) is not None), None)
 
 
-def registered_spec(recipe: Recipe) -> Any:
+def registered_spec(recipe: Recipe) -> EnvSpec | None:
     """The ``EnvSpec`` of the recipe's id in this process, or None for dm_control."""
     if "dm_control" in recipe:
         return None
@@ -297,40 +300,44 @@ def registered_spec(recipe: Recipe) -> Any:
     return gymnasium.registry[name]
 
 
-def check(recipe: Recipe, spec: Any, with_wrappers: bool, start: Mapping[str, Any]) -> None:
-    """Raise what ``build`` would refuse, or what the env that it builds must not be reset with."""
+def check(
+    recipe: Recipe, spec: EnvSpec | None, with_wrappers: bool, start: Mapping[str, object]
+) -> None:
+    """Raise if ``build`` would refuse the recipe, or the start's options cannot be trusted."""
     if plain.is_plain(options := start.get("options")):
-        _arguments("The reset", {"dict": {"options": options}})
+        _trusted_arguments("The reset", {"dict": {"options": options}})
     if spec is not None:
-        _arguments(spec.id, recipe["arguments"], spec)
+        _trusted_arguments(spec.id, recipe["arguments"], spec)
     if with_wrappers:
-        _wrappers(recipe)
+        _trusted_wrappers(recipe)
 
 
-def _wrappers(recipe: Recipe) -> list[tuple[str, dict[str, Any]]]:
-    found = []
+def _trusted_wrappers(recipe: Recipe) -> list[tuple[str, dict[str, object]]]:
+    wrappers = []
     for wrapper in recipe["wrappers"]:
         name = wrapper["name"]
-        if name not in _REBUILT or "arguments" not in wrapper:
+        if name not in _TRUSTED_WRAPPERS or "arguments" not in wrapper:
             raise ReplayError(
                 f"The env was under {name!r:.100}, and only Gymnasium's own wrappers with plain "
                 f"arguments are built from a recording. {ADVICE}"
             )
-        found.append((name, _arguments(name, wrapper["arguments"])))
-    return found
+        wrappers.append((name, _trusted_arguments(name, wrapper["arguments"])))
+    return wrappers
 
 
-def build(recipe: Recipe, spec: Any, with_wrappers: bool, render_mode: str | None = None) -> Any:
-    wrappers = _wrappers(recipe) if with_wrappers else []
+def build(
+    recipe: Recipe, spec: EnvSpec | None, with_wrappers: bool, render_mode: str | None = None
+) -> Any:
+    wrappers = _trusted_wrappers(recipe) if with_wrappers else []
     repeat = min(max(recipe.get("repeat", 1), 1), _MAX_REPEAT) if with_wrappers else 1
     if spec is None:
         env = _build_task(recipe["dm_control"])
         limit = recipe.get("limit", math.inf) * repeat
         env._step_limit = min(recipe["dm_control"]["step_limit"], limit)
-        return repeating_dm_env(env, repeat) if repeat > 1 else env
+        return _repeating_dm_env(env, repeat) if repeat > 1 else env
     import gymnasium
 
-    arguments = _arguments(spec.id, recipe["arguments"], spec)
+    arguments = _trusted_arguments(spec.id, recipe["arguments"], spec)
     if any(name == "AddRenderObservation" for name, _ in wrappers):
         render_mode = "rgb_array"
     arguments |= {"render_mode": render_mode} if render_mode else {}
@@ -341,23 +348,23 @@ def build(recipe: Recipe, spec: Any, with_wrappers: bool, render_mode: str | Non
     for name, options in wrappers[len(wrappers_of(env)) :]:  # An entry point may add the first.
         env = getattr(gymnasium.wrappers, name)(env, **options)
     if repeat > 1:
-        env = repeating_gymnasium(env, repeat)
+        env = _repeating_gymnasium(env, repeat)
     if with_wrappers and recipe.get("limit", 0) > 0:
         env = gymnasium.wrappers.TimeLimit(env, recipe["limit"])
     return env
 
 
-def _build_task(wanted: Mapping[str, Any]) -> Any:
+def _build_task(recorded: Mapping[str, Any]) -> Any:
     from dm_control import suite
 
-    domain = wanted["domain"]
+    domain = recorded["domain"]
     options = {
-        "visualize_reward": wanted["visualize_reward"],
-        "environment_kwargs": {"flat_observation": wanted["flat_observation"]},
+        "visualize_reward": recorded["visualize_reward"],
+        "environment_kwargs": {"flat_observation": recorded["flat_observation"]},
     }
     for name in suite.TASKS_BY_DOMAIN.get(domain, ()):
         env = suite.load(domain, name, **options)
-        if _task(env)["task"] == wanted["task"]:
-            env._n_sub_steps = min(wanted["n_sub_steps"], _MAX_REPEAT)
+        if _describe_task(env)["task"] == recorded["task"]:
+            env._n_sub_steps = min(recorded["n_sub_steps"], _MAX_REPEAT)
             return env
     raise ReplayError(f"dm_control's suite has no such task in {domain!r:.100}. {ADVICE}")

@@ -2,16 +2,19 @@
 
 from __future__ import annotations
 
-import functools
-from collections.abc import Sequence
-from typing import Any, NamedTuple
+from collections.abc import Mapping, Sequence
+from typing import TYPE_CHECKING, NamedTuple
 
 import numpy as np
 
 from recordkit._base.dtypes import Array
 from recordkit.replay.libraries.mujoco import roaming_body
 from recordkit.replay.script import Script
-from recordkit.replay.stage import Stage, of_mesh
+from recordkit.replay.stage import Stage, mesh_fields, mesh_part
+
+if TYPE_CHECKING:
+    from mujoco import MjModel
+    from viser import InitialCameraConfig, SceneApi, SceneNodeHandle
 
 # The page may load nothing from anywhere. viser's client unpacks and runs itself from its own text.
 POLICY = (
@@ -37,10 +40,10 @@ class Look(NamedTuple):
 class Figure:
     """One episode's shapes in a scene. A ghost has only those that move, in one pale colour."""
 
-    def __init__(self, scene: Any, name: str, script: Script, is_ghost: bool) -> None:
+    def __init__(self, scene: SceneApi, name: str, script: Script, is_ghost: bool) -> None:
         self._scene, self._name, self._script, self._is_ghost = scene, name, script, is_ghost
-        self.stage = Stage(None, None, is_wish=True)
-        self._shown: dict[tuple[str, int], tuple[Look, Any]] = {}
+        self.stage = Stage(None, None, may_lack_camera=True)
+        self._shown: dict[tuple[str, int], tuple[Look, SceneNodeHandle]] = {}
 
     def show(self, step: int) -> None:
         """Move to the latest pose that is not after a step."""
@@ -50,17 +53,17 @@ class Figure:
         if not self._script.pose(position):  # An env that reset itself hid its last one.
             return
         if self.stage.pose(self._script, position):
-            self._dress()
-        turn = np.zeros(4)
+            self._update_shapes()
+        quaternion = np.zeros(4)
         for (kind, index), (_, node) in self._shown.items():
-            mujoco.mju_mat2Quat(turn, getattr(self.stage.data, f"{kind}_xmat")[index])
-            node.position, node.wxyz = getattr(self.stage.data, f"{kind}_xpos")[index], turn
+            mujoco.mju_mat2Quat(quaternion, getattr(self.stage.data, f"{kind}_xmat")[index])
+            node.position, node.wxyz = getattr(self.stage.data, f"{kind}_xpos")[index], quaternion
 
-    def _dress(self) -> None:
+    def _update_shapes(self) -> None:
         """Add, replace or remove the shapes whose look the model has changed."""
         model = self.stage.model
-        usual = [1, 1, 1, 0, 0, 0]
-        groups = (self._script.view or {}).get("groups", (usual, usual))
+        usual_groups = [1, 1, 1, 0, 0, 0]
+        groups = (self._script.view or {}).get("groups", (usual_groups, usual_groups))
         for kind, is_drawn in zip(("geom", "site"), groups, strict=True):
             for index, body in enumerate(getattr(model, f"{kind}_bodyid")):
                 look = _look(model, kind, index)
@@ -75,7 +78,7 @@ class Figure:
                 if look.opacity and is_drawn[np.clip(getattr(model, f"{kind}_group")[index], 0, 5)]:
                     self._shown[kind, index] = look, self._add(f"{self._name}/{kind}{index}", look)
 
-    def _add(self, name: str, look: Look) -> Any:
+    def _add(self, name: str, look: Look) -> SceneNodeHandle:
         if look.kind == _PLANE:
             sides = (2 * half if half > 0 else _ENDLESS_FLOOR for half in look.size[:2])
             lines = {"cell_color": _GRID_COLOUR, "section_color": _GRID_COLOUR}
@@ -93,36 +96,33 @@ class Figure:
         )
 
 
-def _look(model: Any, kind: str, index: int) -> Look:
+def _look(model: MjModel, kind: str, index: int) -> Look:
     """A material's colour counts unless the shape has its own. A texture counts by its mean."""
-    of = {
-        name: getattr(model, f"{kind}_{name}")[index] for name in ("type", "size", "rgba", "matid")
-    }
-    rgba = of["rgba"].astype(float)
-    if of["matid"] >= 0:
+    names = ("type", "size", "rgba", "matid")
+    shape, size, rgba, material = (getattr(model, f"{kind}_{name}")[index] for name in names)
+    rgba = rgba.astype(float)
+    if material >= 0:
         if np.allclose(rgba, [0.5, 0.5, 0.5, 1]):
-            rgba = model.mat_rgba[of["matid"]].astype(float)
-        if (texture := model.mat_texid[of["matid"]][1]) >= 0 and model.tex_nchannel[texture] >= 3:
+            rgba = model.mat_rgba[material].astype(float)
+        if (texture := model.mat_texid[material][1]) >= 0 and model.tex_nchannel[texture] >= 3:
             start, channels = model.tex_adr[texture], model.tex_nchannel[texture]
             count = model.tex_width[texture] * model.tex_height[texture] * channels
             pixels = model.tex_data[start : start + count].reshape(-1, channels)
             rgba[:3] *= pixels[:: len(pixels) // 1009 + 1, :3].mean(0) / 255
     asset = int(model.geom_dataid[index]) if kind == "geom" else -1
     *colour, opacity = rgba.clip(0, 1).tolist()
-    is_seen = of["type"] <= _MESH and (of["type"] <= _HEIGHTS or asset >= 0 or of["size"].any())
-    return Look(
-        int(of["type"]), tuple(of["size"].tolist()), asset, tuple(colour), opacity * is_seen
-    )
+    is_seen = shape <= _MESH and (shape <= _HEIGHTS or asset >= 0 or size.any())
+    return Look(int(shape), tuple(size.tolist()), asset, tuple(colour), opacity * is_seen)
 
 
-def _surface(model: Any, look: Look) -> tuple[Array, Array]:
-    """Its vertices and triangles, in its own frame."""
+def _surface(model: MjModel, look: Look) -> tuple[Array, Array]:
+    """The vertices and triangles of a shape, in the shape's own frame."""
     from trimesh import creation
 
     size = np.array(look.size)
     if look.kind == _MESH:
-        meshes = {name: getattr(model, name) for name in dir(model) if name.startswith("mesh_")}
-        return of_mesh(meshes, "vert", look.asset), of_mesh(meshes, "face", look.asset)
+        meshes = mesh_fields(model)
+        return mesh_part(meshes, "vert", look.asset), mesh_part(meshes, "face", look.asset)
     if look.kind == _HEIGHTS:
         return _terrain(model, look.asset)
     if look.kind == _BOX:
@@ -136,8 +136,9 @@ def _surface(model: Any, look: Look) -> tuple[Array, Array]:
     return mesh.vertices, mesh.faces
 
 
-def _terrain(model: Any, index: int) -> tuple[Array, Array]:
-    rows, columns, start = (getattr(model, f"hfield_{it}")[index] for it in ("nrow", "ncol", "adr"))
+def _terrain(model: MjModel, index: int) -> tuple[Array, Array]:
+    rows, columns = model.hfield_nrow[index], model.hfield_ncol[index]
+    start = model.hfield_adr[index]
     half_x, half_y, height, _ = model.hfield_size[index]
     x, y = np.meshgrid(np.linspace(-half_x, half_x, columns), np.linspace(-half_y, half_y, rows))
     heights = model.hfield_data[start : start + rows * columns] * height
@@ -147,9 +148,9 @@ def _terrain(model: Any, index: int) -> tuple[Array, Array]:
 
 
 def page(scripts: Sequence[Script], shifts: Sequence[int], fps: float, is_dark: bool) -> str:
-    """The last episode is solid, and is followed by the camera. One before it is a ghost.
+    """The HTML of a 3D page. The camera follows the last episode, and one before it is a ghost.
 
-    ``shifts`` are added to each one's steps, to align them.
+    ``shifts`` are added to each episode's steps, to align them.
     """
     import viser
 
@@ -157,43 +158,42 @@ def page(scripts: Sequence[Script], shifts: Sequence[int], fps: float, is_dark: 
     # stopped before it holds anything.
     server = viser.ViserServer(host="127.0.0.1", port=0, verbose=False)
     server.stop()
-    world = server.scene.add_frame("/world", show_axes=False)
+    root = server.scene.add_frame("/world", show_axes=False)
     server.scene.add_light_ambient("/light", intensity=1.0)
     figures = [
         Figure(server.scene, f"/world/{letter}", script, is_ghost=script is not scripts[-1])
         for letter, script in zip("ab", scripts, strict=False)
     ]
     view, stage = scripts[-1].view or {}, figures[-1].stage
-    steps = functools.reduce(
-        np.union1d, [it.steps + by for it, by in zip(scripts, shifts, strict=True)]
-    )
+    shifted = [script.steps + shift for script, shift in zip(scripts, shifts, strict=True)]
+    steps = np.unique(np.concatenate(shifted))
 
     def show(step: int) -> None:
         for figure, shift in zip(figures, shifts, strict=True):
             figure.show(step - shift)
-        # A recording cannot move the camera, so the world moves under it.
-        if (body := _followed(stage.model, view)) is not None:
-            world.position = stage.data.subtree_com[body] * [-1, -1, 0]
+        # viser cannot record a camera that moves, so the whole scene moves under it.
+        if (body := _followed_body(stage.model, view)) is not None:
+            root.position = stage.data.subtree_com[body] * [-1, -1, 0]
 
     show(steps[0])
-    _aim(server.initial_camera, stage, world.position)
-    recorder = server.get_scene_serializer()
+    _aim_camera(server.initial_camera, stage, root.position)
+    serializer = server.get_scene_serializer()
     for step, gap in zip(steps[1:], np.diff(steps), strict=True):
-        recorder.insert_sleep(int(gap) / fps)
+        serializer.insert_sleep(int(gap) / fps)
         show(step)
-    recorder.insert_sleep(1 / fps)
+    serializer.insert_sleep(1 / fps)
     policy = f'<head><meta http-equiv="Content-Security-Policy" content="{POLICY}">'
-    return str(recorder.as_html(is_dark)).replace("<head>", policy, 1)
+    return str(serializer.as_html(is_dark)).replace("<head>", policy, 1)
 
 
-def _followed(model: Any, view: Any) -> int | None:
+def _followed_body(model: MjModel, view: Mapping[str, object]) -> int | None:
     """The body that the episode's pictures follow, or else the first that can roam."""
     body = view.get("follows", roaming_body(model))
     return body if isinstance(body, int) and 0 <= body < model.nbody else None
 
 
-def _aim(camera: Any, stage: Stage, shift: Array) -> None:
-    """From the front and a little above, far enough to see all that moves."""
+def _aim_camera(camera: InitialCameraConfig, stage: Stage, shift: Array) -> None:
+    """Look from the front and a little above, from far enough to see all that moves."""
     model = stage.model
     is_moving = model.body_weldid[model.geom_bodyid] != 0
     is_framed = is_moving if is_moving.any() else np.ones(model.ngeom, bool)

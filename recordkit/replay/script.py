@@ -1,10 +1,10 @@
-"""What is known of an episode for making it again."""
+"""Reads back what a recording has for making an episode again."""
 
 from __future__ import annotations
 
 import base64
 from collections.abc import Collection, Mapping
-from typing import TYPE_CHECKING, Any
+from typing import TYPE_CHECKING, Any, Literal
 
 import numpy as np
 
@@ -13,7 +13,7 @@ from recordkit.errors import ReplayError
 from recordkit.reading.cameras import follows_step, positions_in_steps
 from recordkit.reading.meanings import mentions_reward
 from recordkit.replay.models import Fields, changed_fields, read_file
-from recordkit.replay.recipes import ADVICE, Recipe, is_sound
+from recordkit.replay.recipes import ADVICE, Recipe, is_well_formed
 from recordkit.replay.worlds import Changes, as_json
 from recordkit.store.format import CHANGES, POSE
 
@@ -22,34 +22,36 @@ if TYPE_CHECKING:
     from recordkit.replay.poses import State
 
 Values = Mapping[Key, Array]
-# The parts of a step's note: the worlds before and after it, and the pose that it found.
+# A step's *note* is a list: the world's changes before and after the step, and the pose that the
+# step found if someone had moved the env.
 _BEFORE, _AFTER, _MOVED_TO = range(3)
 
 
-def recipe_of(episode: Episode) -> dict[str, Any] | None:
-    """How the episode's env was built, if its header says so in a sound form."""
+def recipe_of(episode: Episode) -> Recipe | None:
+    """How the episode's env was built, or None if its header has no well-formed recipe."""
     replay, env = episode.provenance.get("replay"), episode.env
     recipes = replay.get("recipes") if isinstance(replay, dict) else None
     if not isinstance(recipes, list) or not recipes:
         return None
     recipe = recipes[env if env < len(recipes) else 0]
-    return recipe if is_sound(recipe) else None
+    return recipe if is_well_formed(recipe) else None
 
 
 class Script:
-    """All that a recording knows for making one episode again, read a few steps at a time.
+    """One episode as it is needed to make it again: its recipe, start, actions, poses and worlds.
 
-    Position 0 is before the first stored step, and position ``i`` after the ``i``-th.
+    They are read a few steps at a time, by *position*. Position 0 is before the first stored step,
+    and position ``i`` is after the ``i``-th.
     """
 
     # The episode's id.
     name: str
     # The header's entry: None in an earlier release, False if switched off, empty for batches.
-    replay: Any
+    replay: dict[str, Any] | Literal[False] | None
     recipe: Recipe | None
-    # That of its env's latest reset, even if recording joined the episode later.
+    # The start of the env's latest reset, even if recording joined the episode later.
     start: Mapping[str, Any]
-    # The name of the kind of its poses, if it has any.
+    # The `Poses.name` of its poses, if it has any.
     pose_kind: str | None
     # How many steps the episode had taken at each position.
     steps: Array
@@ -82,17 +84,17 @@ class Script:
         self.pose_kind = (self.replay or {}).get("pose") if has_poses else None
         # What was given before a step, and what the step gave, each by its key without "next".
         exact = (key for key, info in episode.schema.items() if not info.is_lossy)
-        own = [key for key in exact if key not in self._actions]
-        self._inputs = {key: key for key in own + poses if key[0] != "next"}
-        self._outputs = {key[1:]: key for key in own + poses if key[0] == "next"}
-        self._piece_steps = (
-            max(min(episode.pieces()[0].stop, 1024), 1) if len(self.steps) > 1 else 1
-        )
+        values = [key for key in exact if key not in self._actions]
+        self._inputs = {key: key for key in values + poses if key[0] != "next"}
+        self._outputs = {key[1:]: key for key in values + poses if key[0] == "next"}
+        first_piece = episode.pieces()[0].stop if len(self.steps) > 1 else 1
+        self._piece_steps = max(min(first_piece, 1024), 1)
         self._has_notes = ("next", *CHANGES) in keys
+        # Caches: the latest few models by their changes, and one piece's number and columns.
         self._fields: dict[bytes, Fields] = {}
         self._piece: tuple[int, dict[Key, Array]] = (-1, {})
 
-    def __reduce__(self) -> tuple[Any, ...]:
+    def __reduce__(self) -> tuple[object, ...]:
         # An episode that is running may have more steps by the time that it is unpickled.
         return Script, (self._episode, self.steps, self._follows_step)
 
@@ -111,44 +113,52 @@ class Script:
         number, row = divmod(index, self._piece_steps)
         if self._piece[0] != number:
             self._piece = (number, {})
-        if key not in (held := self._piece[1]):
+        if key not in (columns := self._piece[1]):
             rows = slice(number * self._piece_steps, (number + 1) * self._piece_steps)
-            held[key] = self._view(key, rows)
-        return held[key][row : row + 1]
+            columns[key] = self._view(key, rows)
+        return columns[key][row : row + 1]
 
     def _at(self, position: int, is_pose: bool) -> dict[Key, Array]:
         is_result = bool(self._follows_step[position])
         keys = self._outputs if is_result else self._inputs
-        found = {
+        values = {
             name: self._value(key, position - is_result)
             for name, key in keys.items()
             if (name[: len(POSE)] == POSE) == is_pose
         }
-        return {name: value for name, value in found.items() if value is not None}
+        return {name: value for name, value in values.items() if value is not None}
 
     def observed(self, position: int) -> Values:
-        """What the env gave there, without ``"next"``. What is missing is left out."""
+        """What the env gave at a position, by key without ``"next"``, unless it is missing."""
         return self._at(position, is_pose=False)
 
     def actions(self, index: int) -> Values:
-        found = {key: self._value(key, index) for key in self._actions}
-        return {key: value for key, value in found.items() if value is not None}
+        values = {key: self._value(key, index) for key in self._actions}
+        return {key: value for key, value in values.items() if value is not None}
 
     def pose(self, position: int) -> Values:
-        """By its path within the pose, which is ``()`` for one array. Empty if it is missing."""
+        """The pose's parts by path, which is ``()`` for one array. Empty if it is missing."""
         if self.pose_kind is None:
             return {}
-        found = {key[len(POSE) :]: each for key, each in self._at(position, is_pose=True).items()}
-        if found or not self._pose_is_observation:
-            return found
+        parts = {key[len(POSE) :]: value for key, value in self._at(position, is_pose=True).items()}
+        if parts or not self._pose_is_observation:
+            return parts
         observation = self.observed(position).get(("observation",))
         return {} if observation is None else {(): observation}
 
-    # Its world.
+    @property
+    def is_mujoco(self) -> bool:
+        return self.pose_kind in ("mujoco", "dm_control", "mjlab")
+
+    def has_class_of(self, base: object) -> bool:
+        """Whether a base env has the class of the one that was recorded."""
+        return type(base).__name__ == (self.recipe or {}).get("class")
+
+    # The world.
 
     @property
     def view(self) -> Mapping[str, Any] | None:
-        """How its stored model is looked at, if that is all that a picture needs."""
+        """The camera settings for drawing from the stored model. None if drawing takes an env."""
         view = (self.recipe or {}).get("view")
         return view if isinstance(view, dict) and self.pose_kind not in (None, "state") else None
 
@@ -172,7 +182,7 @@ class Script:
         except (ValueError, TypeError) as error:
             raise ReplayError(f"A pose of episode {self.name} is damaged: {error}.") from error
 
-    def _checked(self, changes: Any) -> Changes:
+    def _checked(self, changes: object) -> Changes:
         if not isinstance(changes, dict):
             raise ReplayError(f"The world of episode {self.name} is damaged.")
         # A change to a texture or mesh is seen a while after it was made.
@@ -189,32 +199,33 @@ class Script:
     def changes_at_reset(self) -> Changes:
         return self._checked(self.start.get("world", {}))
 
-    def _noted(self, index: int, side: int) -> Changes:
+    def _changes_in_step(self, index: int, side: int) -> Changes:
+        """The world's changes before or after a stored step. With no note, they are the start's."""
         first = self.start.get("then", self.start.get("world", {}))
         if isinstance(first, dict) and (index or side) and "edits" in first:
-            first = {}  # Those were made once.
+            first = {}  # The start's edits were made once, before the first step.
         note = self._note(index, side)
         return self._checked(first if note is None else note)
 
     def changes(self, position: int) -> Changes:
-        """How the world differed from its baseline there, as the next step found it."""
+        """How the world differed from its baseline at a position, as the next step found it."""
         if self._has_step_from(position):
-            return self._noted(position, _BEFORE)
-        return self._noted(position - 1, _AFTER)
+            return self._changes_in_step(position, _BEFORE)
+        return self._changes_in_step(position - 1, _AFTER)
 
     def changes_up_to(self, position: int) -> list[Changes]:
-        """The same, and then its other worlds since the step before, the latest first."""
-        found = [self.changes(position)]
+        """The distinct changes that the world had since the position before, the latest first."""
+        history = [self.changes(position)]
         if self._follows_step[position]:
-            found += [self._noted(position - 1, side) for side in (_AFTER, _BEFORE)]
+            history += [self._changes_in_step(position - 1, side) for side in (_AFTER, _BEFORE)]
         elif not self.steps[position]:
-            found.append(self.changes_at_reset)
-        return [it for index, it in enumerate(found) if it not in found[:index]]
+            history.append(self.changes_at_reset)
+        return [changes for index, changes in enumerate(history) if changes not in history[:index]]
 
-    def attributes(self, changes: Changes) -> dict[str, Any]:
+    def attributes(self, changes: Changes) -> dict[str, object]:
         """The env's plain attributes: the baseline's, with those of ``changes`` or of a start."""
         parts = ((self.recipe or {}).get("attributes"), changes.get("attributes"))
-        return {name: it for part in parts if isinstance(part, dict) for name, it in part.items()}
+        return dict(entry for part in parts if isinstance(part, dict) for entry in part.items())
 
     def fields(self, changes: Changes) -> Fields | None:
         """The fields of its MuJoCo model with these changes, if the model is stored."""
@@ -232,15 +243,15 @@ class Script:
 
     @property
     def has_origin(self) -> bool:
-        """Whether its reset can be repeated."""
+        """Whether the episode's reset can be repeated, from its seed or its random state."""
         return self.starts_at_reset and ("seed" in self.start or "random" in self.start)
 
     def has_poses(self, state: State | None) -> bool:
-        """Whether it has poses that can be set. The user's own take the user's function."""
+        """Whether it has poses that can be set. Those kept with ``state=`` need ``state`` again."""
         return self.pose_kind is not None and (self.pose_kind != "state" or state is not None)
 
     def require_steps(self, state: State | None) -> None:
-        """Raise the true reason if the episode can be neither posed nor replayed."""
+        """Raise, with the reason, if the episode can be neither posed nor replayed."""
         if len(self.steps) < 2:
             raise ReplayError(f"Episode {self.name} has no stored steps.")
         if not self.has_poses(state) and (reason := self.why_no_replay()):

@@ -1,15 +1,16 @@
 """Draws a MuJoCo episode from its stored model alone, with no env and on any version of MuJoCo.
 
-Every index goes through MuJoCo's compiler, or is checked here. All other numbers are then written
-over the compiler's. The model has no actuators, sensors or contacts, and no file is opened for it.
+MuJoCo trusts the indices in a model, so each stored index goes through its compiler, or is checked
+here. All other numbers are then written over the compiler's. The model has no actuators, sensors or
+contacts, and no file is opened for it.
 """
 
 from __future__ import annotations
 
 import math
 from collections import defaultdict
-from collections.abc import Mapping
-from typing import TYPE_CHECKING, Any
+from collections.abc import Mapping, Sequence
+from typing import TYPE_CHECKING
 
 import numpy as np
 
@@ -20,49 +21,56 @@ from recordkit.replay.libraries import mjlab
 from recordkit.replay.libraries.mujoco import arrange
 
 if TYPE_CHECKING:
+    from mujoco import MjModel, MjSpec, Renderer
+
     from recordkit.replay.script import Script
 
 MAX_SIDE = 4096
-# The numbers of which a renderer takes its own copy as it starts.
+# The prefixes of the fields of which a renderer takes its own copy as it starts.
 _UPLOADED = (*models.BULK, "vis.", "stat.", "hfield_size", "geom_size")
 
 
-def camera_number(names: list[str], chosen: str | None, default: int, is_wish: bool) -> int:
-    """-1 is the free camera. A camera that is only a wish gives way to the default."""
+def camera_number(names: list[str], chosen: str | None, may_lack_camera: bool, default: int) -> int:
+    """The number of the chosen camera, or else the default. -1 is the free camera."""
     numbers = {"free": -1} | {name: index for index, name in enumerate(names) if name}
     numbers |= {str(index): index for index in range(len(names))}
-    if chosen is not None and chosen not in numbers and not is_wish:
+    if chosen is not None and chosen not in numbers and not may_lack_camera:
         raise ReplayError(f"There is no camera {chosen!r}. Choose from: {list(numbers)}.")
     return numbers.get(chosen or "", default)
 
 
-def checked_size(size: Any) -> tuple[int, int]:
+def checked_size(size: Sequence[int]) -> tuple[int, int]:
     if max(size) > MAX_SIDE:
         raise ReplayError(f"The env asks for pictures of {size}. Pass a size up to {MAX_SIDE}.")
     return int(size[0]), int(size[1])
 
 
 class Stage:
-    """A rebuilt model with its renderer, which it keeps from one episode to the next if it can."""
+    """A MuJoCo model that is compiled from stored fields, and is posed and rendered with no env.
 
-    def __init__(self, size: tuple[int, int] | None, camera: str | None, is_wish: bool) -> None:
-        self._size, self._camera, self._is_wish = size, camera, is_wish
-        self._renderer: Any = None
+    The model and its renderer are kept from one episode to the next where they can be.
+    """
+
+    def __init__(
+        self, size: tuple[int, int] | None, camera: str | None, may_lack_camera: bool
+    ) -> None:
+        self._size, self._camera, self._may_lack_camera = size, camera, may_lack_camera
+        self._renderer: Renderer | None = None
         self._fields: models.Fields = {}
-        self._room = (0, 0)
+        self._buffer_size = (0, 0)
         # The script whose first pose the free camera was aimed at, and the point.
-        self._aim: tuple[Script | None, Any] = (None, None)
+        self._aimed_at: tuple[Script | None, Array | None] = (None, None)
 
     def draw(self, script: Script, position: int) -> Array:
         import mujoco
 
         view = script.view or {}
-        number = camera_number(view["cameras"], self._camera, view["camera"], self._is_wish)
+        number = camera_number(view["cameras"], self._camera, self._may_lack_camera, view["camera"])
         follows = view.get("follows") if self._camera != "free" else None
         is_aimed = number < 0 and follows is None and view["free"].get("lookat", ()) is None
-        if is_aimed and self._aim[0] is not script:  # As Gymnasium aims it, at its first picture.
+        if is_aimed and self._aimed_at[0] is not script:  # Gymnasium aims at its first picture.
             self.pose(script, 0 if script.pose(0) else position)
-            self._aim = script, np.median(self.data.geom_xpos, 0)
+            self._aimed_at = script, np.median(self.data.geom_xpos, 0)
         self.pose(script, position)
         camera, options = mujoco.MjvCamera(), mujoco.MjvOption()
         mujoco.mjv_defaultFreeCamera(self.model, camera)
@@ -70,35 +78,36 @@ class Stage:
             if view["free"].get(name) is not None:
                 setattr(camera, name, view["free"][name])
         if follows is not None or is_aimed:
-            camera.lookat = self._aim[1] if is_aimed else self.data.subtree_com[follows]
+            camera.lookat = self._aimed_at[1] if is_aimed else self.data.subtree_com[follows]
         if "groups" in view:
             options.geomgroup[:], options.sitegroup[:] = view["groups"]
         if self._renderer is None:
-            self._renderer = mujoco.Renderer(self.model, *self._room)
+            self._renderer = mujoco.Renderer(self.model, *self._buffer_size)
         for _ in range(2):  # An endless floor is centred on where the camera was the last time.
             self._renderer.update_scene(self.data, camera if number < 0 else number, options)
         frame: Array = self._renderer.render()
         return frame
 
     def pose(self, script: Script, position: int) -> bool:
-        """Put ``model`` and ``data`` as they were there. Returns whether the model has changed."""
+        """Set ``model`` and ``data`` as at a position. Returns whether the model has changed."""
         view, is_mjlab = script.view or {}, script.pose_kind == "mjlab"
-        fields = (
-            mjlab.fields_at(script, position)
-            if is_mjlab
-            else script.fields(script.changes(position))
-        )
+        fields: models.Fields | None
+        if is_mjlab:
+            fields = mjlab.fields_at(script, position)
+        else:
+            fields = script.fields(script.changes(position))
         assert fields is not None
         fields = fields | {
             name: np.full_like(fields[name], value)
             for name, value in view.get("options", {}).items()
             if name in fields
         }
-        has_changed = self._show(fields, checked_size(self._size or view["size"]))
+        has_changed = self._load(fields, checked_size(self._size or view["size"]))
         (mjlab.arrange if is_mjlab else arrange)(self.model, self.data, script, position)
         return has_changed
 
-    def _show(self, fields: models.Fields, size: tuple[int, int]) -> bool:
+    def _load(self, fields: models.Fields, size: tuple[int, int]) -> bool:
+        """Give the model these fields, compiling it if need be. Returns whether any differed."""
         import mujoco
 
         earlier, self._fields = self._fields, {}
@@ -109,19 +118,18 @@ class Stage:
             if not np.array_equal(fields.get(name, ()), earlier.get(name, ()))
         ]
         is_rebuilt = any((fields | earlier)[name].dtype.kind == "i" for name in differing)
-        if is_rebuilt or size != self._room or any(it.startswith(_UPLOADED) for it in differing):
+        is_renderer_stale = any(name.startswith(_UPLOADED) for name in differing)
+        if is_rebuilt or is_renderer_stale or size != self._buffer_size:
             self.close()
         if is_rebuilt:
             self.model = _build(defaultdict(lambda: np.zeros(0, np.int32), fields))
             self.data = mujoco.MjData(self.model)
-        models.put_numbers(
-            self.model,
-            fields if is_rebuilt else {it: fields[it] for it in differing if it in fields},
-        )
+        changed = {name: fields[name] for name in differing if name in fields}
+        models.put_numbers(self.model, fields if is_rebuilt else changed)
         if is_rebuilt or not set(differing).isdisjoint(models.BULK):
             _put_meshes(self.model, fields)
-        self._room = self.model.vis.global_.offheight, self.model.vis.global_.offwidth = size
-        self._fields = fields
+        self.model.vis.global_.offheight, self.model.vis.global_.offwidth = size
+        self._buffer_size, self._fields = size, fields
         return bool(differing)
 
     def close(self) -> None:
@@ -130,7 +138,7 @@ class Stage:
             self._renderer = None
 
 
-def _build(fields: models.Fields) -> Any:
+def _build(fields: models.Fields) -> MjModel:
     import mujoco
 
     spec = mujoco.MjSpec()
@@ -172,17 +180,22 @@ def _named(kind: str, index: int) -> str:
     return f"{kind}{index}" if index >= 0 else ""
 
 
-def of_mesh(fields: Mapping[str, Array], name: str, index: int) -> Array:
+def mesh_fields(model: MjModel) -> models.Fields:
+    return {name: getattr(model, name) for name in dir(model) if name.startswith("mesh_")}
+
+
+def mesh_part(fields: Mapping[str, Array], name: str, index: int) -> Array:
+    """One mesh's rows of the field ``mesh_<name>``, which holds those of all meshes."""
     counted = "face" if name.startswith("face") else name
     start, count = (fields[f"mesh_{counted}{end}"][index] for end in ("adr", "num"))
     return fields[f"mesh_{name}"][start : start + count]
 
 
-def _add_assets(spec: Any, fields: models.Fields) -> None:
+def _add_assets(spec: MjSpec, fields: models.Fields) -> None:
     import mujoco
 
     for index in range(len(fields["tex_type"])):
-        sizes = {it: int(fields[f"tex_{it}"][index]) for it in ("width", "height", "nchannel")}
+        sizes = {key: int(fields[f"tex_{key}"][index]) for key in ("width", "height", "nchannel")}
         flat = mujoco.mjtTexture.mjTEXTURE_2D
         texture = spec.add_texture(name=f"texture{index}", type=flat, **sizes)
         texture.data = bytes(min(math.prod(sizes.values()), fields["tex_data"].size))
@@ -193,17 +206,16 @@ def _add_assets(spec: Any, fields: models.Fields) -> None:
     for index in range(len(fields["mesh_vertadr"])):
         shell = mujoco.mjtMeshInertia.mjMESH_INERTIA_SHELL
         mesh = spec.add_mesh(name=f"mesh{index}", inertia=shell)
-        mesh.uservert, mesh.userface = (
-            of_mesh(fields, it, index).ravel() for it in ("vert", "face")
-        )
-        # These only make room. Older versions want a normal for each vertex, at the least.
-        counts = (fields[f"mesh_{it}num"][index] for it in ("vert", "normal"))
+        mesh.uservert = mesh_part(fields, "vert", index).ravel()
+        mesh.userface = mesh_part(fields, "face", index).ravel()
+        # Placeholders for `_put_meshes` to fill. Older versions want a normal for each vertex.
+        counts = (fields[f"mesh_{key}num"][index] for key in ("vert", "normal"))
         mesh.usernormal = np.ones(3 * max(counts))
         if hasattr(mesh, "userfacenormal"):
-            mesh.userfacenormal = of_mesh(fields, "facenormal", index).ravel()
+            mesh.userfacenormal = mesh_part(fields, "facenormal", index).ravel()
         if fields["mesh_texcoordadr"][index] >= 0:
-            mesh.usertexcoord = of_mesh(fields, "texcoord", index).ravel()
-            mesh.userfacetexcoord = of_mesh(fields, "facetexcoord", index).ravel()
+            mesh.usertexcoord = mesh_part(fields, "texcoord", index).ravel()
+            mesh.userfacetexcoord = mesh_part(fields, "facetexcoord", index).ravel()
     for index, rows in enumerate(fields["hfield_nrow"]):
         columns = fields["hfield_ncol"][index]
         heights = np.zeros(min(int(rows) * int(columns), fields["hfield_data"].size))
@@ -212,7 +224,7 @@ def _add_assets(spec: Any, fields: models.Fields) -> None:
         )
 
 
-def _add_tendons(spec: Any, fields: models.Fields) -> None:
+def _add_tendons(spec: MjSpec, fields: models.Fields) -> None:
     """A tendon over joints is not drawn, but keeps its place among the others."""
     import mujoco
 
@@ -220,7 +232,7 @@ def _add_tendons(spec: Any, fields: models.Fields) -> None:
     for index, start in enumerate(fields["tendon_adr"]):
         tendon = spec.add_tendon(material=_named("material", fields["tendon_matid"][index]))
         for at in range(start, start + fields["tendon_num"][index]):
-            kind, wrapped, number = (fields[f"wrap_{it}"][at] for it in ("type", "objid", "prm"))
+            kind, wrapped, number = (fields[f"wrap_{key}"][at] for key in ("type", "objid", "prm"))
             if kind == kinds.mjWRAP_JOINT.value:
                 joints[wrapped].name = f"joint{wrapped}"
                 tendon.wrap_joint(f"joint{wrapped}", number)
@@ -232,8 +244,8 @@ def _add_tendons(spec: Any, fields: models.Fields) -> None:
                 tendon.wrap_geom(f"geom{wrapped}", _named("site", round(number)))
 
 
-def _put_kinds(model: Any, fields: models.Fields) -> None:
-    """The choices among a few kinds. Some were flags in older versions."""
+def _put_kinds(model: MjModel, fields: models.Fields) -> None:
+    """Set the kinds of textures, lights and cameras. Some were flags in older versions."""
     is_cube = fields["tex_type"] != 0
     has_faces = (model.tex_height == model.tex_width) | (model.tex_height == 6 * model.tex_width)
     if not (has_faces & (model.tex_nchannel == 3))[is_cube].all():
@@ -247,9 +259,9 @@ def _put_kinds(model: Any, fields: models.Fields) -> None:
         model.cam_resolution[:] = fields["cam_resolution"]
 
 
-def _put_meshes(model: Any, fields: models.Fields) -> None:
-    own = {name: getattr(model, name) for name in dir(model) if name.startswith("mesh_")}
+def _put_meshes(model: MjModel, fields: models.Fields) -> None:
+    own = mesh_fields(model)
     for index in range(model.nmesh):
-        normals, of_faces = (of_mesh(fields, name, index) for name in ("normal", "facenormal"))
-        of_mesh(own, "normal", index)[: len(normals)] = normals
-        of_mesh(own, "facenormal", index)[:] = of_faces.clip(0, max(len(normals) - 1, 0))
+        normals, of_faces = (mesh_part(fields, name, index) for name in ("normal", "facenormal"))
+        mesh_part(own, "normal", index)[: len(normals)] = normals
+        mesh_part(own, "facenormal", index)[:] = of_faces.clip(0, max(len(normals) - 1, 0))

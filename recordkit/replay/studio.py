@@ -11,9 +11,9 @@ import sys
 import tempfile
 import uuid
 import weakref
-from collections.abc import Mapping
+from collections.abc import Mapping, Sequence
 from contextlib import suppress
-from typing import Any
+from typing import IO, TYPE_CHECKING, Any
 
 import cloudpickle
 
@@ -22,6 +22,9 @@ from recordkit.errors import InputError, ReplayError
 from recordkit.replay import recipes
 from recordkit.replay.painter import DrawOptions
 from recordkit.replay.script import Script
+
+if TYPE_CHECKING:
+    from gymnasium.envs.registration import EnvSpec
 
 _MAIN = "from recordkit.replay.painter import main; main()"
 _CLOSING_SECONDS = 2
@@ -37,12 +40,13 @@ class _FailureError(ReplayError):
 
 
 class _Process:
-    """The process of one painter. It ends when this is closed or freed, or with its parent."""
+    """The process of one painter. It ends when it is closed or freed, or with its parent."""
 
     def __init__(self, settings: Mapping[str, str]) -> None:
+        # The episode that the painter has open.
         self.script: Script | None = None
         self._log = tempfile.TemporaryFile()  # noqa: SIM115
-        variables = {name: each for name, each in os.environ.items() if name != "PYOPENGL_PLATFORM"}
+        variables = {name: text for name, text in os.environ.items() if name != "PYOPENGL_PLATFORM"}
         variables |= {"SDL_VIDEODRIVER": "dummy", "SDL_AUDIODRIVER": "dummy", **settings}
         variables["PYTHONPATH"] = os.pathsep.join(map(os.path.abspath, sys.path))
         self._child = subprocess.Popen(
@@ -56,7 +60,7 @@ class _Process:
         )
         self.close = weakref.finalize(self, _end, self._child, self._log, os.getpid())
 
-    def call(self, name: str, *arguments: Any) -> Any:
+    def call(self, name: str, *arguments: object) -> Any:
         child = self._child
         assert child.stdin is not None and child.stdout is not None
         try:
@@ -75,8 +79,8 @@ class _Process:
                 child.stdin.close()  # If only its reply was garbled, it is waiting for a request.
             code = child.wait()
             self._log.seek(0)
-            said = self._log.read()[-1000:].decode(errors="replace").strip()
-            raise _FailureError(f"The process that draws ended with code {code}. {said}") from None
+            tail = self._log.read()[-1000:].decode(errors="replace").strip()
+            raise _FailureError(f"The process that draws ended with code {code}. {tail}") from None
         if "refusal" in reply:
             refusal = ReplayError(reply["refusal"])
             refusal.step, refusal.key = reply["step"], reply["key"]
@@ -88,11 +92,11 @@ class _Process:
         return reply["result"]
 
 
-def _end(child: subprocess.Popen[bytes], log: Any, owner: int) -> None:
-    if os.getpid() == owner:
+def _end(child: subprocess.Popen[bytes], log: IO[bytes], owner_pid: int) -> None:
+    if os.getpid() == owner_pid:
         assert child.stdin is not None and child.stdout is not None
         with suppress(OSError, subprocess.TimeoutExpired):
-            child.stdin.close()  # At this, it closes its env.
+            child.stdin.close()  # The painter then closes its env and exits.
             child.wait(_CLOSING_SECONDS)
         with suppress(OSError):
             os.killpg(child.pid, signal.SIGKILL) if hasattr(os, "killpg") else child.kill()
@@ -111,38 +115,41 @@ def _backends() -> list[dict[str, str]]:
 
 
 def _takes_same_env(first: Script, second: Script) -> bool:
-    """An env's attributes and its model are set for each episode, so they need not agree."""
+    """Whether one env can draw both. Attributes and models may differ: each episode sets them."""
     if first.view is not None or second.view is not None:
         return first.view is not None and second.view is not None
-    recipes = [(script.recipe or {}) | {"attributes": None} for script in (first, second)]
-    return recipes[0] == recipes[1]
+    stripped = [(script.recipe or {}) | {"attributes": None} for script in (first, second)]
+    return stripped[0] == stripped[1]
 
 
-def call_without_opengl(name: str, *arguments: Any) -> Any:
-    """Call a painter's method in a process that lasts for this one call."""
+def scene_page_in_process(
+    scripts: Sequence[Script], shifts: Sequence[int], fps: float, is_dark: bool
+) -> str:
+    """Run ``scene.page`` in a process that has no OpenGL, and lasts for this one call."""
     process = _Process({"MUJOCO_GL": "disable"})
     try:
-        return process.call(name, DrawOptions(), *arguments)
+        return str(process.call("scene_page", DrawOptions(), scripts, shifts, fps, is_dark))
     finally:
         process.close()
 
 
 class Studio:
-    """A pool of processes that draw episodes with the user's options.
+    """A pool of processes, each with a ``Painter`` that draws episodes with the user's options.
 
-    It keeps up to ``at_once`` processes, so that many episodes can be drawn in turn cheaply.
+    It keeps up to ``at_once`` processes, so that so many episodes can be drawn in turn cheaply.
     """
 
     def __init__(self, options: DrawOptions, at_once: int = 1) -> None:
         self.options, self._at_once = options, at_once
-        # The one that was used last comes last.
+        # The least recently used comes first.
         self._processes: list[_Process] = []
         self._backends, self._pid = _backends(), os.getpid()
-        # It names pictures that the user's own code draws, which may differ in another process.
+        # Part of the cache key of what the user's own code draws, which another studio may not
+        # reuse.
         self.token = uuid.uuid4().hex
 
-    def check(self, script: Script) -> Any:
-        """Raise what is known to stand in the way. Returns the spec to build the env from."""
+    def check(self, script: Script) -> EnvSpec | None:
+        """Raise if the episode is known not to be drawable. Returns the spec of its env."""
         script.require_steps(self.options.state)
         if self.options.make_env is not None or script.view is not None:
             return None
@@ -189,8 +196,8 @@ class Studio:
         return frame
 
     def _start(self, script: Script, position: int) -> tuple[_Process, Array | None]:
+        """Start a process and draw one picture, trying each OpenGL backend until one works."""
         self.check(script)
-        is_mujoco = script.pose_kind in ("mujoco", "dm_control", "mjlab")
         failures = []
         for settings in self._backends:
             process = _Process(settings)
@@ -201,7 +208,8 @@ class Studio:
                 if not isinstance(error, _FailureError):
                     raise
                 failures.append(error)
-                if is_mujoco or "GL" in "".join([str(error), *getattr(error, "__notes__", ())]):
+                report = "".join([str(error), *getattr(error, "__notes__", ())])
+                if script.is_mujoco or "GL" in report:
                     continue
                 break
             if failures:
@@ -209,7 +217,7 @@ class Studio:
             return process, frame
         # A process that crashed has left no traceback, and OpenGL is the likeliest cause.
         trace = "".join(getattr(failures[-1], "__notes__", ()))
-        if is_mujoco and (not trace or _ABOUT_GL.search(trace)):
+        if script.is_mujoco and (not trace or _ABOUT_GL.search(trace)):
             raise ReplayError(f"{failures[-1]} {_GL_ADVICE}") from failures[-1]
         raise failures[-1]
 

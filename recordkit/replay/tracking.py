@@ -32,16 +32,20 @@ from recordkit.store.format import POSE
 Pose = dict[Key, Value]
 # The wrappers under which an observation is still the base env's.
 _KEEP_OBSERVATIONS = ("TimeLimit", "ClipAction", "RescaleAction", "ClipReward", "NormalizeReward")
-# The changes to a world that one start may hold, and those that are repeated with every step.
+_KNOWN_WRAPPER_MODULES = ("gymnasium.wrappers.", "stable_baselines3.common.mon")
+# The most bytes of a world's changes in a start, and in a step's note, which each step repeats.
 _MAX_START_BYTES, _MAX_STEP_BYTES = 2 << 20, 4 << 10
 
 
 @dataclass(frozen=True)
 class WrappedSimulator:
-    """One sub-env, or a whole batch that cannot be taken apart, with what is around it."""
+    """One sub-env, or a whole batch that cannot be taken apart, with what is around it.
+
+    ``outer`` has the wrappers of its batch, innermost first, and ``repeat`` is their frame skip.
+    """
 
     env: Any
-    outer: Sequence[Any] = ()
+    outer: Sequence[object] = ()
     repeat: int = 1
 
     @property
@@ -49,19 +53,22 @@ class WrappedSimulator:
         return base_of(self.env)
 
 
-Find = Callable[[Any], list[WrappedSimulator]]
+# A function that reads the poses, and the path to each key's value within its result.
+PoseReader = tuple[Callable[[], object], dict[Key, tuple[object, ...]]]
+# Given an env, it gives the simulators within.
+FindSimulators = Callable[[Any], list[WrappedSimulator]]
 
 
-def simulators_of(env: Any, outer: Sequence[Any] = (), repeat: int = 1) -> list[WrappedSimulator]:
+def simulators_of(
+    env: object, outer: Sequence[object] = (), repeat: int = 1
+) -> list[WrappedSimulator]:
     """The sub-envs of a Gymnasium or Stable-Baselines3 batch in this process, or else the env."""
     base = base_of(env)
     if not (is_vector(base) or is_instance(base, "stable_baselines3.common.vec_env", "VecEnv")):
         return [WrappedSimulator(env, outer, repeat)]
-    subs, around = vars(base).get("envs"), [*recipes.wrappers_of(env), *outer]
-    return [
-        WrappedSimulator(it, around, repeat)
-        for it in (subs if isinstance(subs, list | tuple) else [base])
-    ]
+    sub_envs, around = vars(base).get("envs"), [*recipes.wrappers_of(env), *outer]
+    sub_envs = sub_envs if isinstance(sub_envs, list | tuple) else [base]
+    return [WrappedSimulator(sub_env, around, repeat) for sub_env in sub_envs]
 
 
 def _renders(base: Any) -> bool:
@@ -71,46 +78,46 @@ def _renders(base: Any) -> bool:
     return "rgb_array" in (base.metadata.get("render_modes") or ())
 
 
-def _passes_resets_on(env: Any) -> bool:
+def _passes_resets_on(env: object) -> bool:
     """Whether each reset of a Gymnasium env is one of its base env, with the same arguments."""
     if not is_gymnasium(env):
         return False
     gymnasium, base = sys.modules["gymnasium"], base_of(env)
-    plain = (gymnasium.Wrapper.reset, gymnasium.ObservationWrapper.reset)
+    passing_resets = (gymnasium.Wrapper.reset, gymnasium.ObservationWrapper.reset)
     for layer in layers(env):
         if layer is base:
             return True
         kind = type(layer)
-        is_known = kind.__module__.startswith(
-            ("gymnasium.wrappers.", "stable_baselines3.common.mon")
-        )
-        if hasattr(kind, "_recorders") or getattr(kind, "reset", None) in plain:
+        if hasattr(kind, "_recorders") or getattr(kind, "reset", None) in passing_resets:
             continue
+        is_known = kind.__module__.startswith(_KNOWN_WRAPPER_MODULES)
         if not is_known or kind.__name__ in ("AtariPreprocessing", "Autoreset"):
             return False
     return False
 
 
 class Tracker:
-    """The follower of an env's starts, poses and worlds. Masks are flat, over all sub-envs.
+    """Follows an env's starts, poses and worlds for a recorder, which tells it of each call.
 
-    Its arrays have JSON for each sub-env, and change only in place.
+    ``starts``, ``amended`` and ``notes`` hold JSON for each sub-env, and change only in place, so
+    that a made step can hold them. Masks are flat, over all sub-envs.
     """
 
     # Whether `after_step` has anything to do. `before_step` has if there are `worlds`.
     is_checked_after_steps = False
-    # Whether the key "observation" holds the pose too, and whether the env can give pictures.
+    # Whether the key "observation" holds the pose too, whether the env can give pictures, and
+    # whether `keep_last_poses` is in force.
     pose_is_observed = renders = keeps_last_poses = False
 
     def __init__(self, batch: tuple[int, ...]) -> None:
         self._batch = batch
         # How each episode began, if that can be seen.
         self.starts: Array | None = None
-        # The same with the world that its first step found, if that was another.
+        # The start again, with the world that its first step found, if that was not the reset's.
         self.amended: Array = np.full(batch, b"", object)
         # The worlds before and after the latest step, if either was not that of the start.
         self.notes: Array = np.full(batch, b"", object)
-        # Whether those two have ever had anything.
+        # Whether `amended` or `notes` has ever held anything.
         self.has_notes = False
         # Counts that go up when a step resets a simulator, if a wrapper may keep resets from it.
         # Resets from outside are left out, since one would be taken for that of the step after it.
@@ -118,7 +125,7 @@ class Tracker:
         # The lanes whose simulator has been reset since their start was taken.
         self.pending: set[int] = set()
         self.models = ModelFiles()
-        # Each simulator's, if it is in this process and is followed.
+        # The world of each simulator, if they are in this process and are followed.
         self.worlds: list[World] = []
 
     @property
@@ -130,24 +137,22 @@ class Tracker:
         self.reset_counts = np.full(self._batch, -1) if may_hide_resets else None
 
     def _describe(
-        self, found: list[recipes.Recipe], pose: str | None, names: Mapping[str, list[str]]
+        self, env_recipes: list[recipes.Recipe], pose: str | None, names: Mapping[str, list[str]]
     ) -> None:
         # For the recording's header.
         self.description: dict[str, Any] = {
-            "recipes": found[:1] if found[1:] == found[:-1] else found,
+            "recipes": env_recipes[:1] if env_recipes[1:] == env_recipes[:-1] else env_recipes,
             "pose": pose,
         }
-        self.names = names if all(map(recipes.keeps_layout, found)) else {}
+        self.names = names if all(map(recipes.keeps_layout, env_recipes)) else {}
 
     def obstacle(self, has_actions: bool) -> str | None:
-        """Why its episodes cannot be drawn later, and what to pass, if they cannot."""
-        found, pose = self.description["recipes"], self.description["pose"]
-        if found and all("view" in recipe for recipe in found):
+        """Why the env's episodes cannot be drawn later, and what to pass. None if they can."""
+        env_recipes, pose = self.description["recipes"], self.description["pose"]
+        if env_recipes and all("view" in recipe for recipe in env_recipes):
             return None
         if pose is None and (self.starts is None or not has_actions):
-            lack = (
-                "its actions are not stored" if self.starts is not None else "its resets are hidden"
-            )
+            lack = "its resets are hidden" if self.starts is None else "its actions are not stored"
             return f"{lack}. Pass state=(get, set) to keep the simulator's state"
         if not self.renders and pose != "state":
             return "the env has no render mode 'rgb_array'. Give it one"
@@ -170,7 +175,7 @@ class Tracker:
     def stop_watching(self) -> None:
         """Leave the env's classes as they were."""
 
-    def before_reset(self, seed: Any, options: Any) -> None:
+    def before_reset(self, seed: object, options: object) -> None:
         """The adapter is about to make this reset."""
 
     def on_resets(self, mask: Value | None) -> None:
@@ -186,24 +191,22 @@ class Tracker:
         """The env has stepped, and the sub-envs in ``begins``, if known, have reset themselves."""
 
     def on_made_step(self, env_step: int) -> None:
-        """Take the ``pending`` starts in a made step, which the general path may yet take."""
+        """Take the ``pending`` starts within a made step. ``on_step`` may follow for that step."""
 
     def after_step(self) -> bool:
-        """The rest of ``on_step``, for a made step. Returns whether the general path is needed."""
+        """Check the worlds after a step. Returns whether the step needs the general path."""
         return False
 
-    def lines_after_step(self, bind: Callable[[Any], str]) -> list[str]:
-        """That as lines for a made step, which ``bind`` gives the variables of."""
+    def lines_after_step(self, bind: Callable[[object], str]) -> list[str]:
+        """``after_step`` as lines of a made step. ``bind`` gives a variable for an object."""
         return [f"if {bind(self.after_step)}(): return False"]
 
     def pose(self) -> Pose:
-        """The sub-envs as they are now."""
+        """The present poses of all sub-envs, by key. Empty if they have none."""
         return {}
 
-    def pose_reader(
-        self, may_be_bytes: bool
-    ) -> tuple[Callable[[], Any], dict[Key, tuple[Any, ...]]]:
-        """A quick function that does as ``pose``, and the path to each key within its result."""
+    def pose_reader(self, may_be_bytes: bool) -> PoseReader:
+        """A quicker ``pose`` for a made step. With ``may_be_bytes``, it may give raw bytes."""
         return self.pose, {key: (key,) for key in self.pose()}
 
     def keep_last_poses(self) -> None:
@@ -218,7 +221,7 @@ class Tracker:
             joined = {key: stack([pose[key] for pose in poses]) for key in poses[0]}
         except ValueError:  # The sub-envs have different bodies.
             return {}
-        return {key: it.reshape(*self._batch, *it.shape[1:]) for key, it in joined.items()}
+        return {key: rows.reshape(*self._batch, *rows.shape[1:]) for key, rows in joined.items()}
 
 
 class LocalTracker(Tracker):
@@ -226,7 +229,8 @@ class LocalTracker(Tracker):
 
     Without ``keeps_replay`` it only counts resets. ``seeds_apart`` is for TorchRL, whose
     ``set_seed`` is a reset of its own. With ``sees_resets`` the adapter calls ``before_reset`` for
-    every reset. ``is_apart`` says that the simulators are in workers that could not be reached.
+    every reset. ``in_other_processes`` says that the simulators are in workers that could not be
+    reached.
     """
 
     def __init__(
@@ -237,38 +241,41 @@ class LocalTracker(Tracker):
         keeps_replay: bool = True,
         seeds_apart: bool = False,
         sees_resets: bool = False,
-        is_apart: bool = False,
+        in_other_processes: bool = False,
     ) -> None:
         super().__init__(batch)
         bases = [simulator.base for simulator in simulators]
         self._seeds_apart = seeds_apart
         self._bases = [weakref.ref(base) for base in bases]
         self._envs = [weakref.ref(simulator.env) for simulator in simulators]
+        # Whether each sub-env is a simulator of its own, as opposed to a row of a batched one.
         self._is_by_lane = len(bases) == np.prod(batch) and all(map(has_start, bases))
         self._watches = [Watch.of(base) for base in bases] if self._is_by_lane else []
         are_plain = all(_passes_resets_on(simulator.env) for simulator in simulators)
         self._needs_hooks = bool(batch) or not (sees_resets and are_plain)
-        self._poses = self._choose_poses(bases, state) if keeps_replay and not is_apart else None
-        # Each sub-env has its own, since it holds views of that env's arrays.
-        self._readers: list[Any] = [self._poses if state else poses_of(base) for base in bases]
+        is_followed = keeps_replay and not in_other_processes
+        self._poses = self._choose_poses(bases, state) if is_followed else None
+        # Each sub-env has its own `Poses`, since that holds views of the env's arrays.
+        self._lane_poses: list[Any] = [self._poses if state else poses_of(base) for base in bases]
         if self._watches:
             self._keep_starts(may_hide_resets=not are_plain)
         self._flat_starts: Any = None if self.starts is None else self.starts.reshape(-1)
         # For each lane, the count of its simulator's resets when its start was taken.
         self._counts = np.full(len(self._watches), -1)
-        # The poses that the simulators had before they were reset, and those of the latest step.
-        self._coming_poses: dict[int, Any] = {}
-        self._last_poses: dict[int, Any] = {}
+        # By lane: the pose from before a reset within the running step, and within the latest step.
+        self._poses_before_reset: dict[int, object] = {}
+        self._last_poses: dict[int, object] = {}
         self._unhooks: list[Callable[[], object]] = []
-        self._taken: tuple[int, list[int]] = (-1, [])
-        self._seen_beginning: tuple[int, Beginnings] | None = None
+        # The latest made step that took starts, and the lanes of those.
+        self._taken_in_made_step: tuple[int, list[int]] = (-1, [])
+        # From `before_reset`: the count of resets by then, and how the coming one begins.
+        self._announced_reset: tuple[int, Beginnings] | None = None
         is_known = self._is_by_lane or (len(bases) == 1 and (self._poses or is_vector(bases[0])))
-        is_described = is_known and keeps_replay and not is_apart
-        self._follow(simulators if is_described else ())
-        self.description["in_other_processes"] = is_apart
+        self._follow(simulators if is_known and is_followed else ())
+        self.description["in_other_processes"] = in_other_processes
         self.renders = bool(bases) and all(map(_renders, bases))
 
-    def _choose_poses(self, bases: Sequence[Any], state: State | None) -> Poses | None:
+    def _choose_poses(self, bases: Sequence[object], state: State | None) -> Poses | None:
         if len(bases) > 1 and not self._is_by_lane:
             return None
         if state is not None:
@@ -279,18 +286,18 @@ class LocalTracker(Tracker):
         return poses_of(bases[0]) if is_alike else None
 
     def _follow(self, simulators: Sequence[WrappedSimulator]) -> None:
-        """Take the baseline of each simulator's world."""
-        found, worlds = [], []
+        """Describe each simulator in a recipe, and take the baseline of its world."""
+        env_recipes, worlds = [], []
         for lane, simulator in enumerate(simulators):
-            base, poses = simulator.base, self._poses and self._readers[lane]
+            base, poses = simulator.base, self._poses and self._lane_poses[lane]
             ignored = poses.ignored_attributes if poses else () if self._watches else None
             attributes = None if ignored is None else Attributes(base, ignored)
-            recipe = recipes.within(
-                recipes.describe(simulator.env), simulator.outer, simulator.repeat
-            )
+            recipe = recipes.describe(simulator.env)
+            recipe = recipes.wrapped_in(recipe, simulator.outer, simulator.repeat)
             if poses:
-                worlds.append(poses.follow(base, attributes, self.models))
-                recipe |= poses.describe(base, worlds[-1])
+                world, entries = poses.follow(base, attributes, self.models)
+                worlds.append(world)
+                recipe |= entries
             elif attributes is not None:
                 worlds.append(Edits(base, attributes))
             if attributes is not None:
@@ -298,15 +305,14 @@ class LocalTracker(Tracker):
                 if self._watches and (not poses or poses.has_own_settings):
                     self._watches[lane].attributes[id(self)] = attributes
                     weakref.finalize(self, self._watches[lane].attributes.pop, id(self))
-            found.append(recipe)
+            env_recipes.append(recipe)
         self.worlds = worlds if all(worlds) else []
         self.is_checked_after_steps = any(world.is_checked_after_steps for world in self.worlds)
         poses = self._poses
-        names = poses_of(simulators[0].base) if simulators else None
-        self._describe(
-            found, poses.name if poses else None, names.names(simulators[0].base) if names else {}
-        )
-        wrappers = {wrapper["name"] for recipe in found for wrapper in recipe["wrappers"]}
+        library_poses = poses_of(simulators[0].base) if simulators else None
+        names = library_poses.names(simulators[0].base) if library_poses else {}
+        self._describe(env_recipes, poses.name if poses else None, names)
+        wrappers = {wrapper["name"] for recipe in env_recipes for wrapper in recipe["wrappers"]}
         is_plain = not self._seeds_apart and wrappers.issubset(_KEEP_OBSERVATIONS)
         self.pose_is_observed = bool(poses and poses.is_observed and is_plain)
 
@@ -318,10 +324,11 @@ class LocalTracker(Tracker):
         if not self.keeps_last_poses or self._unhooks:
             return
         if isinstance(self._poses, Mjlab):
-            take = partial(self._coming_poses.__setitem__, 0)
+            take = partial(self._poses_before_reset.__setitem__, 0)
             self._unhooks.append(self._poses.before_own_resets(self._bases[0](), take))
         for lane in range(len(self._watches)):
-            self._unhooks.append(hook(self._envs[lane](), "reset", partial(self._take_reset, lane)))
+            intercept = partial(self._intercept_reset, lane)
+            self._unhooks.append(hook(self._envs[lane](), "reset", intercept))
 
     def stop_watching(self) -> None:
         for watch in self._watches:
@@ -334,10 +341,12 @@ class LocalTracker(Tracker):
         if self.worlds:
             self.worlds[lane].settle()
 
-    def _take_reset(self, lane: int, reset: Callable[..., Any], *args: Any, **kwargs: Any) -> Any:
-        """Outside the sub-env's wrappers, which may change its world for the coming episode."""
+    def _intercept_reset(
+        self, lane: int, reset: Callable[..., object], *args: object, **kwargs: object
+    ) -> object:
+        """Keep an episode's last pose and world, before the sub-env's wrappers can change them."""
         if self._watches[lane].count == self._counts[lane] > 0:
-            self._coming_poses[lane] = self._readers[lane].read(self._bases[lane]())
+            self._poses_before_reset[lane] = self._lane_poses[lane].read(self._bases[lane]())
             if self.worlds and not self.worlds[lane].is_fresh:
                 self._note_after(lane)
         return reset(*args, **kwargs)
@@ -346,23 +355,24 @@ class LocalTracker(Tracker):
     def simulator_resets(self) -> int:
         return sum(watch.count for watch in self._watches)
 
-    def before_reset(self, seed: Any, options: Any) -> None:
+    def before_reset(self, seed: object, options: object) -> None:
         if self._watches and not self._needs_hooks:
             watch = self._watches[0]
-            self._seen_beginning = watch.count, watch.beginnings_for(seed, options)
+            self._announced_reset = watch.count, watch.beginnings_for(seed, options)
 
     def on_resets(self, mask: Value | None) -> None:
-        self._coming_poses.clear()
+        self._poses_before_reset.clear()
         if self._watches:
-            every = range(len(self._watches))
-            self._take_starts(every if mask is None else as_numpy(mask).nonzero()[0].tolist())
+            all_lanes = range(len(self._watches))
+            self._take_starts(all_lanes if mask is None else as_numpy(mask).nonzero()[0].tolist())
 
     def _take_starts(self, lanes: Sequence[int], is_in_step: bool = False) -> None:
+        """Put together the start of the episode that each of these lanes has just begun."""
         for lane in lanes:
             watch, beginnings = self._watches[lane], None
             resets = watch.count - self._counts.item(lane)
-            if self._seen_beginning is not None:
-                (count, beginnings), self._seen_beginning = self._seen_beginning, None
+            if self._announced_reset is not None:
+                (count, beginnings), self._announced_reset = self._announced_reset, None
                 resets = watch.count - count
                 if self.worlds:
                     self.worlds[lane].settle()
@@ -381,23 +391,23 @@ class LocalTracker(Tracker):
                 world = self.worlds[lane]
                 world.at_start, world.needs_look, world.is_fresh = world.all_changes(), True, True
                 if world.at_start != UNCHANGED:
-                    entries.append(b'"world":' + _within(world.at_start, _MAX_START_BYTES))
+                    entries.append(b'"world":' + _limited(world.at_start, _MAX_START_BYTES))
             self._flat_starts[lane] = b"{%s}" % b",".join(filter(None, entries))
             self._counts[lane] = watch.count
             self.pending.discard(lane)
 
     def on_step(self, env_step: int, begins: Array | None) -> None:
-        self._last_poses = self._coming_poses.copy()
-        self._coming_poses.clear()
+        self._last_poses = self._poses_before_reset.copy()
+        self._poses_before_reset.clear()
         if self._watches and begins is not None:
-            taken = self._taken[1] if self._taken[0] == env_step else ()
+            taken = self._taken_in_made_step[1] if self._taken_in_made_step[0] == env_step else ()
             lanes = [lane for lane in begins.nonzero()[0].tolist() if lane not in taken]
             self._take_starts(lanes, is_in_step=True)
         self.after_step()
 
     def on_made_step(self, env_step: int) -> None:
-        self._taken = env_step, [*self.pending]
-        self._take_starts(self._taken[1], is_in_step=True)
+        self._taken_in_made_step = env_step, [*self.pending]
+        self._take_starts(self._taken_in_made_step[1], is_in_step=True)
 
     def on_joining(self) -> None:
         if self._watches:
@@ -411,21 +421,22 @@ class LocalTracker(Tracker):
                 self._note_before(self.worlds.index(world))
 
     def _note_before(self, lane: int) -> None:
+        """Note what was changed in a lane's world, or its pose, before the coming step."""
         world = self.worlds[lane]
         world.moved_to = b""
         if world.is_moved():
-            pose = self._readers[lane].read(self._bases[lane]())
+            pose = self._lane_poses[lane].read(self._bases[lane]())
             world.moved_to = b',"%s"' % base64.b64encode(pose.tobytes())
         if world.is_fresh:
             # A wrapper outside the recorder may have randomised it since the reset.
-            found, amended = world.all_changes(), b""
-            if found != world.at_start:
+            changes, amended = world.all_changes(), b""
+            if changes != world.at_start:
                 start = self._flat_starts[lane][1:-1]
-                entries = (start, b'"then":' + _within(found, _MAX_START_BYTES))
+                entries = (start, b'"then":' + _limited(changes, _MAX_START_BYTES))
                 amended = self._flat_starts[lane] = b"{%s}" % b",".join(filter(None, entries))
                 self.has_notes = True
             self.amended.flat[lane], world.is_fresh = amended, False
-            world.before = world.at_start = found if world.is_lasting else UNCHANGED
+            world.before = world.at_start = changes if world.is_lasting else UNCHANGED
         else:
             world.before = world.changes()
         self._note(lane, world.before if world.is_lasting else UNCHANGED)
@@ -434,10 +445,10 @@ class LocalTracker(Tracker):
         for world in self.worlds:
             if not world.is_fresh and (not world.is_unchanged_by_step() or world.needs_look):
                 self._note_after(self.worlds.index(world))
-        return bool(self._coming_poses)
+        return bool(self._poses_before_reset)
 
-    def lines_after_step(self, bind: Callable[[Any], str]) -> list[str]:
-        """While no world changes, they make no call."""
+    def lines_after_step(self, bind: Callable[[object], str]) -> list[str]:
+        """The lines make no Python call while no world changes."""
         if self.has_notes or len(set(map(type, self.worlds))) != 1:
             return super().lines_after_step(bind)
         return [
@@ -447,7 +458,7 @@ class LocalTracker(Tracker):
             *(f"    {line}" for line in self.worlds[0].lines_after_step),
             "else: is_changed = False",
             f"if is_changed: {bind(self.after_step)}()",
-            f"if {bind(self._coming_poses)}: return False",
+            f"if {bind(self._poses_before_reset)}: return False",
         ]
 
     def _note_after(self, lane: int) -> None:
@@ -456,13 +467,14 @@ class LocalTracker(Tracker):
             world.settle()
 
     def _note(self, lane: int, after: bytes) -> None:
+        """Write a lane's note, which is empty while its world is as at the start of the episode."""
         world, note = self.worlds[lane], b""
         if world.before == after == world.at_start and not world.moved_to:
             world.needs_look = False
         else:
             sides = (
-                b"null" if it == world.at_start else _within(it, _MAX_STEP_BYTES)
-                for it in (world.before, after)
+                b"null" if side == world.at_start else _limited(side, _MAX_STEP_BYTES)
+                for side in (world.before, after)
             )
             note = b"[%s,%s%s]" % (*sides, world.moved_to)
             world.needs_look = self.has_notes = True
@@ -475,9 +487,9 @@ class LocalTracker(Tracker):
         if poses is None:
             return {}
         if self._batch and self._is_by_lane:
-            pairs = zip(self._readers, self._bases, strict=True)
-            return self._stacked([self._leaves(reader.read(base())) for reader, base in pairs])
-        return self._leaves(poses.read(self._bases[0]() if self._bases else None))
+            pairs = zip(self._lane_poses, self._bases, strict=True)
+            return self._stacked([self._as_pose(reader.read(base())) for reader, base in pairs])
+        return self._as_pose(poses.read(self._bases[0]() if self._bases else None))
 
     def bytes_reader(self) -> Callable[[], bytes] | None:
         """A quick function that gives the bytes of one env's pose, unless that is the user's."""
@@ -487,9 +499,7 @@ class LocalTracker(Tracker):
             return partial(self._poses.read_bytes, weakref.proxy(self._bases[0]()))
         return lambda: b"".join(leaf.tobytes() for leaf in self.pose().values())
 
-    def pose_reader(
-        self, may_be_bytes: bool
-    ) -> tuple[Callable[[], Any], dict[Key, tuple[Any, ...]]]:
+    def pose_reader(self, may_be_bytes: bool) -> PoseReader:
         pose = self.pose()
         if not pose or self._poses is None or isinstance(self._poses, UsersPoses):
             return super().pose_reader(may_be_bytes)
@@ -511,10 +521,10 @@ class LocalTracker(Tracker):
         if not self._is_by_lane:
             return {POSE: self._last_poses[0]}, None
         lanes, any_pose = range(len(self._watches)), next(iter(self._last_poses.values()))
-        poses = self._stacked([self._leaves(self._last_poses.get(it, any_pose)) for it in lanes])
-        return poses, np.isin(lanes, list(self._last_poses)).reshape(self._batch)
+        poses = [self._as_pose(self._last_poses.get(lane, any_pose)) for lane in lanes]
+        return self._stacked(poses), np.isin(lanes, list(self._last_poses)).reshape(self._batch)
 
-    def _leaves(self, state: Any) -> Pose:
+    def _as_pose(self, state: object) -> Pose:
         leaves: Pose = {}
         for key, leaf in trees.leaves(state, POSE):
             leaves[key] = leaf if is_tensor(leaf) else np.asarray(leaf)
@@ -526,8 +536,8 @@ class LocalTracker(Tracker):
         return leaves
 
 
-def _within(changes: bytes, limit: int) -> bytes:
-    """The changes, or if they are too large, their names as what has been lost."""
+def _limited(changes: bytes, limit: int) -> bytes:
+    """The changes, or if they exceed ``limit`` bytes, only their names, marked as lost."""
     if len(changes) <= limit:
         return changes
     parts = [part for part in json.loads(changes).values() if isinstance(part, dict)]

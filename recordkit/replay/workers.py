@@ -25,15 +25,16 @@ import cloudpickle
 import numpy as np
 
 from recordkit._base.arrays import Value, as_numpy
-from recordkit._base.dtypes import Array, Key
+from recordkit._base.dtypes import Array
 from recordkit.errors import InputError
 from recordkit.replay import recipes
 from recordkit.replay.poses import State
 from recordkit.replay.starts import hook
 from recordkit.replay.tracking import (
-    Find,
+    FindSimulators,
     LocalTracker,
     Pose,
+    PoseReader,
     Tracker,
     WrappedSimulator,
     simulators_of,
@@ -42,26 +43,27 @@ from recordkit.store.format import POSE
 
 _SHARED_MEMORY = "/dev/shm"
 _COUNT_BYTES = 8
-# By the processes of a pool, and what it keeps.
-_INSTALLED: dict[Any, list[_Mailbox]] = {}
+# The mailboxes of a pool's workers, by their process ids and the `state=` that they keep.
+_INSTALLED: dict[tuple[tuple[int, ...], State | None], list[_Mailbox]] = {}
 
 
 class Pool(NamedTuple):
-    """A batch's processes, in the order of its sub-envs.
+    """The worker processes of a batch, in the order of its sub-envs.
 
-    ``send`` gives each worker one object, as the name of an attribute to ask about. ``find`` is for
-    the env in a worker, and ``seeds_apart`` as for a tracker.
+    ``owner`` is the batch. ``send`` gives each worker one object, as the name of an attribute to
+    ask about. ``find`` gives the simulators within a worker's env. ``seeds_apart`` is as for a
+    ``LocalTracker``.
     """
 
-    owner: Any
+    owner: object
     processes: Sequence[Any]
-    send: Callable[[Any], object]
-    find: Find = simulators_of
+    send: Callable[[object], object]
+    find: FindSimulators = simulators_of
     seeds_apart: bool = False
 
 
 def pool_of(base: Any) -> Pool | None:
-    """That of Gymnasium's ``AsyncVectorEnv``, or of Stable-Baselines3's ``SubprocVecEnv``."""
+    """The pool of Gymnasium's ``AsyncVectorEnv`` or Stable-Baselines3's ``SubprocVecEnv``."""
     own = getattr(base, "__dict__", {})
     if "processes" in own and "parent_pipes" in own:
         return Pool(base, base.processes, functools.partial(base.call, "has_wrapper_attr"))
@@ -81,11 +83,11 @@ class _Slot:
     def view(self, size: int) -> memoryview:
         if size > len(self._map):
             if size > self._file.seek(0, os.SEEK_END):
-                self._file.write(bytes(size + 4096))  # A hole in a full disk would crash later.
+                self._file.write(bytes(size + 4096))  # On a full disk, a sparse file would crash.
             self._map = memoryview(mmap.mmap(self._file.fileno(), 0))
         return self._map[:size]
 
-    def write(self, value: Any) -> None:
+    def write(self, value: object) -> None:
         content = pickle.dumps(value, pickle.HIGHEST_PROTOCOL)
         size = _COUNT_BYTES + len(content)
         self.view(size)[:] = size.to_bytes(_COUNT_BYTES) + content
@@ -95,58 +97,64 @@ class _Slot:
 
 
 class _Mailbox:
-    """What one worker says: ``about`` its env once, and its ``start`` at a reset.
+    """The slots through which one worker reports to its parent.
 
-    A plain step writes only the bytes of its ``pose``. Any other call writes ``news`` too, and
-    counts them in ``serial``.
+    ``about`` describes the env, once, and ``start`` has each new start. A plain step writes only
+    the bytes of its ``pose``. Any other call writes a ``status`` too, and raises the count in
+    ``serial``.
     """
 
     def __init__(self, folder: str, pid: int, mode: str) -> None:
-        names = ("about", "start", "pose", "news", "serial")
+        names = ("about", "start", "pose", "status", "serial")
         slots = (_Slot(Path(folder, f"{pid}.{name}"), mode) for name in names)
-        self.about, self.start, self.pose, self.news, serial = slots
+        self.about, self.start, self.pose, self.status, serial = slots
         self.serial = serial.view(_COUNT_BYTES)
 
 
 class _Packed(NamedTuple):
-    """A pose that is one array."""
+    """A pose that is one array, as its dtype and its bytes."""
 
     dtype: str
     content: bytes | memoryview = b""
 
 
-class _Reporter:
-    """The worker's side. It takes the calls of the worker's env, and must never make one fail."""
+# A pose as a worker reports it. Text is the error that reading the pose raised.
+_Reported = Pose | _Packed | str
 
-    def __init__(self, env: Any, mailbox: _Mailbox, tracker: LocalTracker) -> None:
+
+class _Reporter:
+    """The worker's side. It intercepts the env's steps and resets, and must never make one fail."""
+
+    def __init__(self, env: object, mailbox: _Mailbox, tracker: LocalTracker) -> None:
         self._mailbox, self._tracker = mailbox, tracker
-        self._serial = self._starts = self._sent_models = 0
-        self._start: Any = None
-        self._pose: Any = None
-        self._board = memoryview(b"")
+        self._serial = self._start_count = self._sent_models = 0
+        self._start: bytes | None = None
+        self._pose: _Reported = {}
+        self._pose_memory = memoryview(b"")
         self._read_bytes = tracker.bytes_reader()
         self._has_stepped = False
         tracker.watch()
         tracker.on_joining()
         self._report(is_reset=False)
-        hook(env, "step", self._step), hook(env, "reset", self._reset)
+        hook(env, "step", self._step)
+        hook(env, "reset", self._reset)
 
-    def _step(self, step: Callable[..., Any], *args: Any, **kwargs: Any) -> Any:
+    def _step(self, step: Callable[..., object], *args: object, **kwargs: object) -> object:
         tracker = self._tracker
         tracker.before_step()
         result = step(*args, **kwargs)
         tracker.after_step()
         if self._read_bytes and self._has_stepped and not (tracker.has_notes or tracker.pending):
             try:
-                self._board[:] = self._read_bytes()
+                self._pose_memory[:] = self._read_bytes()
                 return result
-            except Exception:  # Such as that it has another size.
+            except Exception:  # For example, the pose has another size now.
                 pass
         self._report(is_reset=False)
         self._has_stepped = True
         return result
 
-    def _reset(self, reset: Callable[..., Any], *args: Any, **kwargs: Any) -> Any:
+    def _reset(self, reset: Callable[..., object], *args: object, **kwargs: object) -> object:
         result = reset(*args, **kwargs)
         self._tracker.on_resets(None)
         self._report(is_reset=True)
@@ -157,30 +165,31 @@ class _Reporter:
         tracker, mailbox = self._tracker, self._mailbox
         last_pose = self._pose if is_reset and self._has_stepped else None
         if isinstance(last_pose, _Packed):
-            last_pose = _Packed(last_pose.dtype, bytes(self._board))
+            last_pose = _Packed(last_pose.dtype, bytes(self._pose_memory))
         try:
             self._pose = tracker.pose()
-        except Exception as error:  # As before the env's first reset.
+        except Exception as error:  # There may be no pose before the env's first reset.
             self._pose = str(error) if isinstance(error, InputError) else {}
         content = b""
-        if self._pose and self._read_bytes is not None:
+        if self._pose and isinstance(self._pose, dict) and self._read_bytes is not None:
             content, self._pose = self._pose[POSE].tobytes(), _Packed(self._pose[POSE].dtype.char)
-        self._board = mailbox.pose.view(len(content))
-        self._board[:] = content
+        self._pose_memory = mailbox.pose.view(len(content))
+        self._pose_memory[:] = content
         start = None if tracker.starts is None else tracker.starts.item()
         if start is not self._start or len(tracker.models) > self._sent_models:
-            models = {it: tracker.models[it]() for it in list(tracker.models)[self._sent_models :]}
+            unsent = list(tracker.models)[self._sent_models :]
+            models = {name: tracker.models[name]() for name in unsent}
             self._start, self._sent_models = start, len(tracker.models)
-            self._starts += 1
+            self._start_count += 1
             mailbox.start.write((start, tracker.amended.item(), models))
-        resets, note, size = tracker.simulator_resets, tracker.notes.item(), len(self._board)
-        mailbox.news.write((self._starts, resets, self._pose, size, last_pose, note))
+        resets, note, size = tracker.simulator_resets, tracker.notes.item(), len(self._pose_memory)
+        mailbox.status.write((self._start_count, resets, self._pose, size, last_pose, note))
         self._serial += 1
         mailbox.serial[:] = self._serial.to_bytes(_COUNT_BYTES)
 
 
 def _install(folder: str, settings: bytes) -> str:
-    """It runs as the worker's loop reads a request, and that loop calls its env ``env``."""
+    """Give this worker a tracker. It runs within the worker's loop, which has a local ``env``."""
     with contextlib.suppress(Exception):  # The parent sees that there is no mailbox.
         frames = (frame.f_locals for frame, _ in traceback.walk_stack(sys._getframe(1)))
         env = next(names["env"] for names in frames if "env" in names)
@@ -190,25 +199,27 @@ def _install(folder: str, settings: bytes) -> str:
         _Reporter(env, mailbox, tracker)
         about = tracker.description, tracker.names, tracker.starts is not None, tracker.renders
         mailbox.about.write((*about, mailbox.start.read()[2] if tracker.models else {}))
-    return "render"
+    return "render"  # The worker takes this for the name of the attribute that it is asked about.
 
 
 class _Installer(NamedTuple):
+    """A request that calls ``_install`` in the process that unpickles it."""
+
     folder: str
     settings: bytes
 
-    def __reduce__(self) -> tuple[Any, ...]:
+    def __reduce__(self) -> tuple[object, ...]:
         return _install, (self.folder, self.settings)
 
 
 def install(pool: Pool, state: State | None) -> list[_Mailbox]:
-    """A mailbox for each worker, or none if any of them cannot be followed."""
+    """Give each worker a tracker, once. Returns their mailboxes, or none if any worker failed."""
     pids = tuple(process.pid for process in pool.processes)
     if (pids, state) not in _INSTALLED:
         _INSTALLED[pids, state] = []
         weakref.finalize(pool.owner, _INSTALLED.pop, (pids, state))
-        place = _SHARED_MEMORY if os.access(_SHARED_MEMORY, os.W_OK) else None
-        folder = tempfile.mkdtemp(prefix="recordkit-workers-", dir=place)
+        parent = _SHARED_MEMORY if os.access(_SHARED_MEMORY, os.W_OK) else None
+        folder = tempfile.mkdtemp(prefix="recordkit-workers-", dir=parent)
         try:
             pool.send(_Installer(folder, cloudpickle.dumps((pool.find, state, pool.seeds_apart))))
             if all(os.path.getsize(os.path.join(folder, f"{pid}.about")) for pid in pids):
@@ -221,7 +232,7 @@ def install(pool: Pool, state: State | None) -> list[_Mailbox]:
 
 
 class WorkerTracker(Tracker):
-    """The parent's side. ``around`` has the wrappers around the pool."""
+    """The parent's side, which reads the mailboxes. ``around`` has the pool's wrappers."""
 
     is_checked_after_steps = True
 
@@ -230,18 +241,16 @@ class WorkerTracker(Tracker):
     ) -> None:
         super().__init__(batch)
         self._mailboxes = mailboxes
-        descriptions, names, has_starts, renders, models = zip(
-            *(it.about.read() for it in mailboxes), strict=True
-        )
-        for found in models:
-            self._add_models(found)
+        reports = [mailbox.about.read() for mailbox in mailboxes]
+        descriptions, names, has_starts, renders, models = zip(*reports, strict=True)
+        for contents in models:
+            self._add_models(contents)
         self.renders = all(renders)
-        own = [it["recipes"][0] for it in descriptions if it["recipes"]]
-        kinds = {it["pose"] for it in descriptions}
+        inner = [about["recipes"][0] for about in descriptions if about["recipes"]]
+        wrapped = [recipes.wrapped_in(recipe, around.outer, around.repeat) for recipe in inner]
+        kinds = {about["pose"] for about in descriptions}
         self._describe(
-            [recipes.within(recipe, around.outer, around.repeat) for recipe in own]
-            if len(own) == len(mailboxes)
-            else [],
+            wrapped if len(wrapped) == len(mailboxes) else [],
             kinds.pop() if len(kinds) == 1 else None,
             names[0] if names[1:] == names[:-1] else {},
         )
@@ -250,10 +259,10 @@ class WorkerTracker(Tracker):
         count = len(mailboxes)
         self._serials = [mailbox.serial for mailbox in mailboxes]
         self._joined_serials, self._read_serials = b"", [b""] * count
-        self._starts, self._resets = [0] * count, [0] * count
-        self._boards = [memoryview(b"")] * count
-        self._poses: list[Any] = [{}] * count
-        self._last_poses: list[Any] = [None] * count
+        self._start_counts, self._resets = [0] * count, [0] * count
+        self._pose_memories = [memoryview(b"")] * count
+        self._poses: list[_Reported] = [{}] * count
+        self._last_poses: list[_Reported | None] = [None] * count
         self._refresh(is_in_step=False)
 
     def _add_models(self, contents: dict[str, bytes]) -> None:
@@ -267,21 +276,21 @@ class WorkerTracker(Tracker):
         for lane, serial in enumerate(self._serials):
             if serial != self._read_serials[lane]:
                 self._read_serials[lane] = bytes(serial)
-                self._read_news(lane, is_in_step)
+                self._read_status(lane, is_in_step)
 
-    def _read_news(self, lane: int, is_in_step: bool) -> None:
+    def _read_status(self, lane: int, is_in_step: bool) -> None:
         mailbox = self._mailboxes[lane]
-        starts, resets, pose, size, self._last_poses[lane], note = mailbox.news.read()
-        self._boards[lane] = board = mailbox.pose.view(size)
-        self._poses[lane] = _Packed(pose.dtype, board) if isinstance(pose, _Packed) else pose
+        starts, resets, pose, size, self._last_poses[lane], note = mailbox.status.read()
+        self._pose_memories[lane] = memory = mailbox.pose.view(size)
+        self._poses[lane] = _Packed(pose.dtype, memory) if isinstance(pose, _Packed) else pose
         self.notes.flat[lane] = note
-        if starts != self._starts[lane] and self.starts is not None:
+        if starts != self._start_counts[lane] and self.starts is not None:
             self.starts.flat[lane], self.amended.flat[lane], models = mailbox.start.read()
             self._add_models(models)
         self.has_notes |= bool(note or self.amended.flat[lane])
         if is_in_step and resets != self._resets[lane] and self.reset_counts is not None:
             self.reset_counts.flat[lane] += 1
-        self._starts[lane], self._resets[lane] = starts, resets
+        self._start_counts[lane], self._resets[lane] = starts, resets
 
     def on_resets(self, mask: Value | None) -> None:
         self._refresh(is_in_step=False)
@@ -299,11 +308,9 @@ class WorkerTracker(Tracker):
     def pose(self) -> Pose:
         return self._joined(self._poses)
 
-    def pose_reader(
-        self, may_be_bytes: bool
-    ) -> tuple[Callable[[], Any], dict[Key, tuple[Any, ...]]]:
+    def pose_reader(self, may_be_bytes: bool) -> PoseReader:
         if may_be_bytes and POSE in self.pose() and self.description["pose"] != "state":
-            return functools.partial(b"".join, self._boards), {POSE: ()}
+            return functools.partial(b"".join, self._pose_memories), {POSE: ()}
         return super().pose_reader(may_be_bytes)
 
     def keep_last_poses(self) -> None:
@@ -312,29 +319,30 @@ class WorkerTracker(Tracker):
     def last_pose(self) -> tuple[Pose, Array] | None:
         if (any_pose := next(filter(None, self._last_poses), None)) is None:
             return None
-        has_one = np.array([*map(bool, self._last_poses)]).reshape(self._batch)
-        return self._joined([pose or any_pose for pose in self._last_poses]), has_one
+        has_pose = np.array([*map(bool, self._last_poses)]).reshape(self._batch)
+        return self._joined([pose or any_pose for pose in self._last_poses]), has_pose
 
-    def _joined(self, poses: list[Any]) -> Pose:
-        if errors := [pose for pose in poses if isinstance(pose, str)]:
-            raise InputError(errors[0])
-        if not all(poses) or self.description["pose"] is None:
+    def _joined(self, poses: list[_Reported]) -> Pose:
+        rows: list[Pose] = []
+        for pose in poses:
+            if isinstance(pose, str):
+                raise InputError(pose)
+            if isinstance(pose, _Packed):
+                pose = {POSE: np.frombuffer(bytes(pose.content), pose.dtype)}
+            rows.append(pose)
+        if not all(rows) or self.description["pose"] is None:
             return {}
-        rows = [
-            {POSE: np.frombuffer(bytes(it.content), it.dtype)} if isinstance(it, _Packed) else it
-            for it in poses
-        ]
         return self._stacked([{key: as_numpy(leaf) for key, leaf in row.items()} for row in rows])
 
 
 def tracker_for(
-    env: Any,
+    env: object,
     batch: tuple[int, ...],
-    find: Find = simulators_of,
+    find: FindSimulators = simulators_of,
     pool_in: Callable[[Any], Pool | None] = pool_of,
     **traits: bool,
 ) -> Callable[[State | None, bool], Tracker]:
-    """A ``Source.track`` that doesn't keep the env alive."""
+    """A ``Source.track`` that doesn't keep the env alive. ``traits`` go to ``LocalTracker``."""
     reference = weakref.ref(env)
 
     @functools.cache
@@ -343,6 +351,8 @@ def tracker_for(
         pool = pool_in(simulators[0].base) if keeps_replay and len(simulators) == 1 else None
         if pool and len(pool.processes) == np.prod(batch) and (mailboxes := install(pool, state)):
             return WorkerTracker(mailboxes, simulators[0], batch)
-        return LocalTracker(simulators, batch, state, keeps_replay, is_apart=bool(pool), **traits)
+        return LocalTracker(
+            simulators, batch, state, keeps_replay, in_other_processes=bool(pool), **traits
+        )
 
     return track

@@ -1,6 +1,8 @@
-"""A *world* is what a simulator's pictures and steps depend on, besides its pose and its chance.
+"""Follows the changes to a simulator's world, such as its gravity or the length of a pole.
 
-The recipe has a world's baseline. *Changes* say how it differs from that, as a JSON object.
+A *world* is all that a simulator's pictures and steps depend on, besides its pose and its random
+state. The recipe has a world's *baseline*, which is how it was when recording began. *Changes* say
+how it differs from that, as a JSON object.
 """
 
 from __future__ import annotations
@@ -12,7 +14,7 @@ import json
 import marshal
 import operator
 import weakref
-from collections.abc import Callable, Collection, Mapping
+from collections.abc import Callable, Collection, Mapping, Sequence
 from functools import partial
 from typing import Any
 
@@ -20,7 +22,7 @@ import numpy as np
 
 from recordkit._base.secrets import without_places
 from recordkit.replay import plain
-from recordkit.replay.recipes import place_in
+from recordkit.replay.recipes import path_like_text
 from recordkit.store.privacy import cleaned_arguments
 
 UNCHANGED = b"{}"
@@ -28,26 +30,28 @@ Changes = Mapping[str, Any]
 
 _SCALARS = (type(None), bool, int, float, str)
 _CONTAINERS = (np.ndarray, list, tuple, dict)
-# These say how the env is shown, or are kept in another way.
-_OF_EVERY_ENV = ("metadata", "render_mode", "spec", "_np_random_seed")
+# Attributes that are never kept: they say how the env is shown, or are stored in another way.
+_ALWAYS_IGNORED = ("metadata", "render_mode", "spec", "_np_random_seed")
 _MAX_ATTRIBUTE_CHARACTERS = 1 << 15
 _MAX_WATCHED_BYTES = 4 << 10
 # In later versions, the bytes depend on how many references a value has.
 _MARSHAL_VERSION = 2
 
 
-def as_json(value: Any) -> bytes:
+def as_json(value: object) -> bytes:
     return json.dumps(value, separators=(",", ":")).encode()
 
 
 class World(abc.ABC):
-    """A follower of one simulator's world. The tracker keeps its own marks on it."""
+    """Follows one simulator's world. It also holds what the tracker has noted of that world."""
 
-    # Whether a change holds until it is undone, and whether it is worth a look after each step too.
-    is_lasting = is_checked_after_steps = True
+    # Whether a change holds until it is undone. Otherwise it is noted only at the step after it.
+    is_lasting = True
+    # Whether a made step checks the world after the env's step, as well as before.
+    is_checked_after_steps = True
     # The changes as the episode's first step found them, and as the latest step did.
     at_start = before = UNCHANGED
-    # Whether the next step takes a closer look even if nothing has been touched.
+    # Whether the next step works out the changes even if the snapshot shows none.
     needs_look = False
     # Whether its episode has yet to take a step.
     is_fresh = False
@@ -57,40 +61,50 @@ class World(abc.ABC):
     # so the function should enter no Python code. It may raise, and so may the comparison.
     snapshot: Callable[[], Any]
     settled: Any = None
-    # `is_unchanged_by_step` of a `world`, as lines for a made step. They `break` if it may not be.
+    # The check after a step, as source about a `world`, so that a made step can run it with no
+    # call. The lines `break` if the world may have changed. `as_method` makes the method of them.
     lines_after_step: tuple[str, ...] = ()
 
     @abc.abstractmethod
     def changes(self) -> bytes:
-        """How it differs from its baseline now."""
+        """How the world differs from its baseline now, as JSON."""
 
     @abc.abstractmethod
     def is_untouched(self) -> bool:
-        """Before a step: whether all is as it was last seen."""
+        """Before a step: whether nobody has changed the world or the pose since it last settled."""
 
+    @abc.abstractmethod
     def is_unchanged_by_step(self) -> bool:
-        """The same after a step, where it settles too."""
-        self.settle()
-        return True
+        """After a step: whether the world is known to be as before. This may settle it too."""
 
     def all_changes(self) -> bytes:
-        """The same, with time for a thorough look."""
+        """Like ``changes``, with the slower checks that there is time for between episodes."""
         return self.changes()
 
-    def settle(self) -> None:  # noqa: B027 - optional
-        """The env has just done a step or reset of its own."""
+    @abc.abstractmethod
+    def settle(self) -> None:
+        """Note how the env's own step or reset left it, so that later changes by others show."""
 
     def is_moved(self) -> bool:
-        """Whether the pose has been set since then."""
+        """Whether someone has set the pose since the world last settled."""
         return False
+
+
+def as_method(lines_after_step: Sequence[str]) -> Callable[[World], bool]:
+    """Compile a world's ``lines_after_step`` into its ``is_unchanged_by_step``."""
+    loop = "".join(f"        {line}\n" for line in (*lines_after_step, "return True"))
+    source = f"def is_unchanged_by_step(world):\n    while True:\n{loop}    return False"
+    functions: dict[str, Callable[[World], bool]] = {}
+    exec(compile(source, f"{__file__.removesuffix('.py')}<after step>", "exec"), functions)
+    return functions["is_unchanged_by_step"]
 
 
 def _as_bytes(value: Any) -> bytes:
     return marshal.dumps(value, _MARSHAL_VERSION)
 
 
-def _mark(value: Any) -> Any:
-    """What compares equal while a value is the same, or None if it can be no plain data."""
+def _fingerprint(value: object) -> bytes | tuple[type, object] | None:
+    """Something that compares equal while the value is unchanged. None if it cannot be plain."""
     if isinstance(value, (*_SCALARS, np.generic)):
         return type(value), value
     if not isinstance(value, _CONTAINERS) or _is_view(value):
@@ -101,16 +115,16 @@ def _mark(value: Any) -> Any:
         return None
 
 
-def _is_view(value: Any) -> bool:
-    """Such an array follows another library's memory, as it no longer would once it were set."""
+def _is_view(value: object) -> bool:
+    """Whether it is an array over another library's memory, a link that setting it would break."""
     while isinstance(value, np.ndarray) and isinstance(value.base, np.ndarray):
         value = value.base
     return isinstance(value, np.ndarray) and value.base is not None
 
 
-def _may_be_stored(name: str, value: Any) -> bool:
+def _may_be_stored(name: str, value: object) -> bool:
     """Text that may name a file, a machine or a secret is neither stored nor set."""
-    if place_in(name, value) is not None:
+    if path_like_text(name, value) is not None:
         return False
     encoded = plain.encode({name: value})
     is_private = cleaned_arguments(encoded, without_places) != encoded
@@ -118,35 +132,37 @@ def _may_be_stored(name: str, value: Any) -> bool:
 
 
 class Attributes:
-    """A base env's own plain attributes, but for those in ``ignored``."""
+    """Reads a base env's plain attributes, except those in ``ignored``."""
 
-    def __init__(self, base: Any, ignored: Collection[str]) -> None:
-        self._base, self._left_out = weakref.ref(base), {*ignored, *_OF_EVERY_ENV}
-        of_class = (name for name in dir(type(base)) if not name.startswith("_"))
-        self._of_class = [it for it in of_class if _mark(inspect.getattr_static(type(base), it))]
-        # By name: the latest mark, and the value as `plain` encodes it.
-        self._latest: dict[str, tuple[Any, Any]] = {}
-        self._may_be_numbers: dict[str, bool] = {}
+    def __init__(self, base: object, ignored: Collection[str]) -> None:
+        self._base, self._left_out = weakref.ref(base), {*ignored, *_ALWAYS_IGNORED}
+        public = (name for name in dir(type(base)) if not name.startswith("_"))
+        static = partial(inspect.getattr_static, type(base))
+        self._class_attributes = [name for name in public if _fingerprint(static(name))]
+        # By name: the latest fingerprint, and what `_encoded` gave for that value.
+        self._latest: dict[str, tuple[object, list[object]]] = {}
+        self._may_store_numbers: dict[str, bool] = {}
         self.baseline = self.read()
 
-    def read(self) -> dict[str, Any]:
-        base, found = self._base(), {}
-        for name, value in ({it: getattr(base, it) for it in self._of_class} | vars(base)).items():
-            if name in self._left_out or (mark := _mark(value)) is None:
+    def read(self) -> dict[str, object]:
+        base, encoded = self._base(), {}
+        of_class = {name: getattr(base, name) for name in self._class_attributes}
+        for name, value in (of_class | vars(base)).items():
+            if name in self._left_out or (fingerprint := _fingerprint(value)) is None:
                 continue
-            if (latest := self._latest.get(name)) is None or latest[0] != mark:
-                latest = self._latest[name] = mark, self._encoded(name, value)
+            if (latest := self._latest.get(name)) is None or latest[0] != fingerprint:
+                latest = self._latest[name] = fingerprint, self._encoded(name, value)
             if latest[1]:
-                found[name] = latest[1][0]
-        return found
+                encoded[name] = latest[1][0]
+        return encoded
 
-    def _encoded(self, name: str, value: Any) -> list[Any]:
-        """A list of the encoded value, which is empty if that is left out."""
+    def _encoded(self, name: str, value: object) -> list[object]:
+        """The encoded value in a list, or an empty list if the attribute is not to be stored."""
         is_array = isinstance(value, np.ndarray | np.generic) and value.dtype.kind in "biuf"
         if is_array or isinstance(value, int | float):
-            if name not in self._may_be_numbers:
-                self._may_be_numbers[name] = _may_be_stored(name, 1234)
-            is_kept = self._may_be_numbers[name]
+            if name not in self._may_store_numbers:
+                self._may_store_numbers[name] = _may_be_stored(name, 1234)
+            is_kept = self._may_store_numbers[name]
         else:
             is_kept = _may_be_stored(name, value)
         encoded = plain.encode(value)
@@ -159,18 +175,18 @@ class Attributes:
     def kept(self) -> list[str]:
         return [name for name, (_, encoded) in self._latest.items() if encoded]
 
-    def changes(self) -> dict[str, Any]:
-        return {name: it for name, it in self.read().items() if self.baseline.get(name, self) != it}
+    def changes(self) -> dict[str, object]:
+        return {key: now for key, now in self.read().items() if self.baseline.get(key, self) != now}
 
 
-def put_attributes(base: Any, values: Any) -> None:
-    """A recording may be anyone's, so it replaces only plain data, and only by plain data."""
+def put_attributes(base: object, values: object) -> None:
+    """Set encoded attributes. A recording may be anyone's, so old and new must be plain data."""
     for name, encoded in values.items() if isinstance(values, dict) else ():
         own = inspect.getattr_static(base, name, None)
-        if name.startswith("__") or name in _OF_EVERY_ENV or _mark(own) is None:
+        if name.startswith("__") or name in _ALWAYS_IGNORED or _fingerprint(own) is None:
             continue
         is_changed = plain.is_plain(encoded) and plain.encode(own) != encoded
-        if is_changed and place_in(name, value := plain.decode(encoded)) is None:
+        if is_changed and path_like_text(name, value := plain.decode(encoded)) is None:
             setattr(base, name, value)
 
 
@@ -179,24 +195,24 @@ class Settings(World):
 
     is_checked_after_steps = False
 
-    def __init__(self, base: Any, attributes: Attributes) -> None:
-        self._attributes, self._own = attributes, vars(base)
+    def __init__(self, base: object, attributes: Attributes) -> None:
+        self._attributes, self._vars = attributes, vars(base)
         self.snapshot = partial(operator.attrgetter(*attributes.baseline), weakref.proxy(base))
-        if attributes.baseline.keys() <= self._own.keys():  # None is its class's, so be quicker.
-            self.snapshot = partial(operator.itemgetter(*attributes.baseline), self._own)
+        if attributes.baseline.keys() <= self._vars.keys():  # Quicker, if none is the class's.
+            self.snapshot = partial(operator.itemgetter(*attributes.baseline), self._vars)
         self._changes, self._state = UNCHANGED, b""
 
     def settle(self) -> None:
-        self._state = np.asarray(self._own.get("state")).tobytes()
+        self._state = np.asarray(self._vars.get("state")).tobytes()
 
     def is_moved(self) -> bool:
-        """It settles only after resets."""
-        return self.is_fresh and np.asarray(self._own.get("state")).tobytes() != self._state
+        """This is known only before an episode's first step, since the steps don't settle it."""
+        return self.is_fresh and np.asarray(self._vars.get("state")).tobytes() != self._state
 
     def is_untouched(self) -> bool:
         try:
             return self.snapshot() == self.settled  # type: ignore[no-any-return]
-        except ValueError:  # One of them has been replaced by an array.
+        except ValueError:  # An attribute has been replaced by an array.
             return False
 
     is_unchanged_by_step = is_untouched
@@ -209,37 +225,42 @@ class Settings(World):
 
 
 class Edits(World):
-    """The world of an env that only a replay can draw: what others set in it between its steps."""
+    """The world of an env with no poses: the attributes that others set in it between its steps."""
 
     is_lasting = False
-    lines_after_step = ("world.settled = world.snapshot()",)
+    lines_after_step = (
+        "try: world.settled = world.snapshot()",
+        "except (KeyError, ValueError): world.settle()",
+    )
+    is_unchanged_by_step = as_method(lines_after_step)
 
-    def __init__(self, base: Any, attributes: Attributes) -> None:
+    def __init__(self, base: object, attributes: Attributes) -> None:
         self._base, self._attributes = weakref.ref(base), attributes
         self._watch([])
         self.settle()
 
     def _watch(self, containers: list[str]) -> None:
-        """A snapshot has the attributes' ids, the attributes, and the contents of these.
+        """Make ``snapshot`` give the attributes' ids, the attributes, and the containers' contents.
 
-        Each is an endless iterator, which looks at the env anew for every item.
+        Each part is an endless iterator that reads the env anew for every item, with no Python
+        call.
         """
         self._containers = containers
         own = map(vars, map(operator.call, itertools.repeat(self._base)))
         ids = map(tuple, map(partial(map, id), map(dict.values, own)))
-        # The first is named twice, so that there is a tuple even for one.
+        # The first container is named twice, so that itemgetter gives a tuple even for one.
         read = operator.itemgetter(*containers, containers[0]) if containers else len
         contents = map(marshal.dumps, map(read, own), itertools.repeat(_MARSHAL_VERSION))
         self.snapshot = zip(ids, map(dict.copy, own), contents, strict=False).__next__
 
-    def _safe_snapshot(self) -> tuple[Any, dict[str, Any], bytes]:
-        """The same, also if one of the containers is gone, or is no longer as marshal needs it."""
+    def _safe_snapshot(self) -> tuple[object, dict[str, object], bytes]:
+        """A snapshot, also if a container is gone or now holds what marshal cannot write."""
         try:
             return self.snapshot()  # type: ignore[no-any-return]
         except (KeyError, ValueError):
             own = vars(self._base())
-            marks = (_mark(own.get(name)) for name in self._containers)
-            contents = [marshal.loads(mark) if isinstance(mark, bytes) else None for mark in marks]
+            dumps = (_fingerprint(own.get(name)) for name in self._containers)
+            contents = [marshal.loads(dump) if isinstance(dump, bytes) else None for dump in dumps]
             return None, own.copy(), _as_bytes(contents)
 
     def settle(self) -> None:
@@ -260,13 +281,13 @@ class Edits(World):
     def changes(self) -> bytes:
         if not (edited := self._edited()):
             return UNCHANGED
-        edits = {name: it for name, it in self._attributes.read().items() if name in edited}
+        edits = {name: value for name, value in self._attributes.read().items() if name in edited}
         return as_json({"edits": edits}) if edits else UNCHANGED
 
     def all_changes(self) -> bytes:
         changes, values = self.changes(), self.settled[1]
-        kept = (it for it in self._attributes.kept if isinstance(values.get(it), _CONTAINERS))
-        small = [it for it in kept if len(_mark(values[it]) or ()) <= _MAX_WATCHED_BYTES]
+        kept = (name for name in self._attributes.kept if isinstance(values.get(name), _CONTAINERS))
+        small = [key for key in kept if len(_fingerprint(values[key]) or ()) <= _MAX_WATCHED_BYTES]
         if small != self._containers:
             self._watch(small)
             self.settled = *self.settled[:2], self._safe_snapshot()[2]

@@ -106,7 +106,7 @@ def test_in_a_vector_env(tmp_path, name, mode):
             env.reset(options={"reset_mask": terminated | truncated})
     env.close()
     own = episodes_of(tmp_path).where("env == 1")
-    assert [each.seed for each in own][:2] == [6, None] and own[1].end != "cut"
+    assert [episode.seed for episode in own][:2] == [6, None] and own[1].end != "cut"
     check(name)(own[1].frames(), batch.envs[1].films[1])
 
 

@@ -26,7 +26,7 @@ from tests.support.simulators import Balls, put_balls
 def test_no_reader_or_export_shows_it(tmp_path):
     kept = recorded(gymnasium.make("Pendulum-v1"), tmp_path / "on")
     plain = recorded(gymnasium.make("Pendulum-v1"), tmp_path / "off", replay=False)
-    assert [each.seed for each in kept] == [3, None] and plain[0].seed is None
+    assert [episode.seed for episode in kept] == [3, None] and plain[0].seed is None
     assert kept.schema == plain.schema and kept[1].keys() == plain[1].keys()
     assert (kept[1].tensordict() == plain[1].tensordict()).all()
     for name, episodes in (("on", kept), ("off", plain)):
@@ -82,7 +82,7 @@ def test_it_survives_a_pause_some_sub_envs_and_a_copy(tmp_path):
     env.close()
     copied = recordkit.export(episodes_of(tmp_path), tmp_path / "copy", "recording")
     episodes = open_recording(copied).where("env == 2")
-    assert [(it.seed, it.from_reset) for it in episodes] == [
+    assert [(episode.seed, episode.from_reset) for episode in episodes] == [
         *((12, True), (None, True), (None, False), (None, True), (None, True))
     ]
     for episode in episodes:
@@ -96,7 +96,7 @@ def test_each_sub_env_has_its_own_recipe(tmp_path):
     makers = [lambda colour=colour: gymnasium.make("Dot-v0", colour=colour) for colour in (50, 90)]
     env = recordkit.record(gymnasium.vector.SyncVectorEnv(makers), tmp_path, video=False)
     env.reset(), env.step(np.ones(2, int)), env.close()
-    assert [next(each.frames()).max() for each in episodes_of(tmp_path)] == [50, 90]
+    assert [next(episode.frames()).max() for episode in episodes_of(tmp_path)] == [50, 90]
 
 
 def test_an_episode_with_no_reset_of_its_own_has_no_seed(tmp_path):
@@ -104,7 +104,7 @@ def test_an_episode_with_no_reset_of_its_own_has_no_seed(tmp_path):
         def reset(self, *, seed=None, options=None):
             return self.env.reset(seed=seed) if seed else (np.array([self.env.place]), {})
 
-    assert [each.seed for each in recorded(Lives(Dot()), tmp_path)] == [3, None]
+    assert [episode.seed for episode in recorded(Lives(Dot()), tmp_path)] == [3, None]
 
 
 def test_the_reason_is_the_true_one(tmp_path):
@@ -179,7 +179,9 @@ def test_a_reset_that_tries_again_or_takes_its_seed_by_position(tmp_path):
 
     episodes = recorded(Positional(Picky()), tmp_path, [2] * 4)
     assert episodes[0].seed == 3
-    assert all(recordkit.find_divergence(Positional(Picky()), it) is None for it in episodes)
+    assert all(
+        recordkit.find_divergence(Positional(Picky()), episode) is None for episode in episodes
+    )
 
 
 def test_bad_options(tmp_path):

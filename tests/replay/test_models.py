@@ -120,7 +120,7 @@ MUJOCO = "Ant HalfCheetah Hopper Humanoid HumanoidStandup InvertedPendulum Inver
 
 @pytest.mark.filterwarnings("ignore::DeprecationWarning")
 @pytest.mark.parametrize(
-    "name", [*(f"{it}-v5" for it in MUJOCO.split()), "Ant-v4", "Humanoid-v4", "Hopper-v4"]
+    "name", [*(f"{family}-v5" for family in MUJOCO.split()), "Ant-v4", "Humanoid-v4", "Hopper-v4"]
 )
 def test_an_entry_that_is_named_after_a_joint_holds_that_joint(tmp_path, name):
     env = gymnasium.make(name)

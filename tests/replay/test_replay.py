@@ -40,8 +40,8 @@ def test_finding_where_an_env_diverges(tmp_path):
         (GymEnv("Pendulum-v1"), 4, "observation"),
         (GymEnv("Pendulum-v1", g=9), 3, ("next", "observation")),
     ):
-        found = find_divergence(other, recorded, seed=seed)
-        assert (found.step, found.key) == (0, expected)
+        divergence = find_divergence(other, recorded, seed=seed)
+        assert (divergence.step, divergence.key) == (0, expected)
     env = wrap(Painted(9), TensorDictRecorder(tmp_path / "b"))
     env.rollout(9), env.close()
     changed = Edit(lambda data, step: step == 6 and data["reward"].add_(0.01))

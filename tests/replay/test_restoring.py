@@ -225,7 +225,7 @@ def test_run_again_on_torchrl_and_with_own_envs(tmp_path):
         return state.set("action", torch.zeros(1))
 
     again = run_again(chosen, still, tmp_path / "b", make_env=lambda: GymEnv("Pendulum-v1"))
-    assert [each.length for each in again] == [200, 200]
+    assert [episode.length for episode in again] == [200, 200]
     assert np.array_equal(again[1]["observation"][0], chosen[1]["observation"][0])
     dots = recorded(Dot(), tmp_path / "c")
     with pytest.raises(ReplayError, match="make_env="):

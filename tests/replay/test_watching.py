@@ -48,7 +48,7 @@ def place(frame):
 
 def places(episode):
     seen = [episode["observation"][0], *episode["next/observation"]]
-    return [int(each[0]) % 128 for each in seen]
+    return [int(observation[0]) % 128 for observation in seen]
 
 
 def test_exports_loggers_and_notebooks_draw_and_say_so(tmp_path, logger):
@@ -75,15 +75,15 @@ def test_film_adds_clips_with_no_display_and_no_render_mode(tmp_path):
     shards = {path: path.read_bytes() for path in tmp_path.rglob("*.shard/*")}
     bare = dict.fromkeys(["MUJOCO_GL", "DISPLAY", "SDL_VIDEODRIVER", "PYOPENGL_PLATFORM"], "")
     words = ("film", tmp_path, "--worst", 2, "--size", "96x128", "--camera", "track")
-    said = command(*words, "--no-overlay", **bare)
-    assert command(*words, "--no-overlay", **bare) == said
+    output = command(*words, "--no-overlay", **bare)
+    assert command(*words, "--no-overlay", **bare) == output
     clips = open_run(tmp_path).clips("train/drawn_track_96x128")
     assert len(clips) == 2 and all(clip.info["drawn"] == "poses" for _, clip in clips)
-    assert sum(bool(each.cameras()) for each in episodes) == 2
+    assert sum(bool(episode.cameras()) for episode in episodes) == 2
     for episode in episodes.worst(2):
         [camera] = episode.cameras()
         exact = list(episode.frames("track", size=(96, 128)))
-        assert camera.is_drawn and episode.id in said
+        assert camera.is_drawn and episode.id in output
         assert min(psnr(*pair) for pair in zip(camera.frames(), exact, strict=True)) > 25
     assert shards == {path: path.read_bytes() for path in tmp_path.rglob("*.shard/*")}
     assert "ok" in command("verify", tmp_path)
@@ -107,7 +107,7 @@ def test_live_pictures_come_before_drawn_ones_and_an_overlay_marks_those(tmp_pat
     first, second = episodes_of(tmp_path)
     recordkit.film([first, second])
     assert [camera.is_drawn for camera in first.cameras()] == [False, True]
-    heights = [next(each.frames()).shape[0] for each in (first, second)]
+    heights = [next(episode.frames()).shape[0] for episode in (first, second)]
     assert heights[1] > heights[0] + 10  # The line that says so.
 
 

@@ -49,8 +49,8 @@ def kept(episode):
 def test_all_is_kept_as_in_one_process(tmp_path, pool, name):
     makers = [partial(gymnasium.make, name, max_episode_steps=limit) for limit in (4, 7)]
     here, there = (trained(kind(makers), tmp_path / str(n)) for n, kind in enumerate(POOLS[pool]))
-    assert [kept(it) for it in there] == [kept(it) for it in here]
-    assert [it.seed for it in there[:3]] == [4, 5, None]
+    assert [kept(episode) for episode in there] == [kept(episode) for episode in here]
+    assert [episode.seed for episode in there[:3]] == [4, 5, None]
     episode = there.where("env == 1")[2]
     assert len(list(episode.frames(size=32))) == episode.length + 1
     assert find_divergence(gymnasium.make(name, max_episode_steps=7), episode) is None
@@ -76,7 +76,7 @@ def test_the_users_state_is_read_in_the_workers(tmp_path):
     episode = trained(batch, tmp_path, state=DOT_STATE)[1]
     frames = episode.frames(make_env=make_dot, state=DOT_STATE)
     places = [*episode["observation"][:, 0], episode["next", "observation"][-1, 0]]
-    assert [frame[0, :, 0].argmax() for frame in frames] == [int(it) % 128 for it in places]
+    assert [frame[0, :, 0].argmax() for frame in frames] == [int(place) % 128 for place in places]
 
 
 def counted(name):

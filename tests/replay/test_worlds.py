@@ -366,7 +366,11 @@ def test_run_again_keeps_the_names_the_info_and_the_training_step(tmp_path):
     options = {"names": {"action": ["hip", "knee", "foot"]}, "info_keys": ["x_position"]}
     episodes = recorded(gymnasium.make("Hopper-v5"), tmp_path, start_step=5000, **options)
     again = run_again(episodes, lambda _: np.zeros(3), tmp_path, max_steps=3)
-    assert [it.global_step for it in again] == [it.global_step for it in episodes] == [5000, 5006]
+    assert (
+        [episode.global_step for episode in again]
+        == [episode.global_step for episode in episodes]
+        == [5000, 5006]
+    )
     assert (
         again[1].names("action") == ["hip", "knee", "foot"] and ("next", "x_position") in again[1]
     )

@@ -17,7 +17,7 @@ if TYPE_CHECKING:
 
 
 class _Lander(Poses):
-    """The place and angle of each body. Box2D's contacts and impulses cannot be read or set."""
+    """A pose is each body's place and angle. Box2D's contacts and impulses are out of reach."""
 
     name, is_state = "box2d", False
     ignored_attributes = (
@@ -37,12 +37,11 @@ class _Lander(Poses):
         return np.array(places, np.float32).reshape(-1)
 
     def put(self, base: Any, pose: Array) -> None:
-        for body, (x, y, angle) in zip(
-            self._bodies(base), pose.reshape(-1, 3).tolist(), strict=True
-        ):
+        places = pose.reshape(-1, 3).tolist()
+        for body, (x, y, angle) in zip(self._bodies(base), places, strict=True):
             body.transform = (x, y), angle
 
-    def names(self, base: Any) -> Mapping[str, list[str]]:
+    def names(self, base: object) -> Mapping[str, list[str]]:
         return {"observation": self._ENTRIES.split()}
 
 
@@ -73,7 +72,7 @@ class _Walker(_Lander):
 _KINDS = {"lunar_lander.LunarLander": _Lander(), "bipedal_walker.BipedalWalker": _Walker()}
 
 
-def poses_of(base: Any) -> Poses | None:
+def poses_of(base: object) -> Poses | None:
     """A subclass may draw more than its parent does, so this goes by the exact class."""
     package, _, name = f"{type(base).__module__}.{type(base).__name__}".partition(".box2d.")
     return _KINDS.get(name) if package == "gymnasium.envs" else None

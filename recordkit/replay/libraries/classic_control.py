@@ -9,8 +9,8 @@ from typing import TYPE_CHECKING, Any
 import numpy as np
 
 from recordkit._base.dtypes import Array
-from recordkit.replay.poses import Poses
-from recordkit.replay.worlds import Attributes, Changes, Settings, World, put_attributes
+from recordkit.replay.poses import Followed, Poses
+from recordkit.replay.worlds import Attributes, Changes, Settings, put_attributes
 
 if TYPE_CHECKING:
     from recordkit.replay.models import ModelFiles
@@ -20,10 +20,11 @@ _STATE = operator.attrgetter("state")
 
 
 class _Classic(Poses):
-    """The poses of one such env.
+    """The poses of one class of env. A pose is the env's ``state``.
 
-    ``entries`` names the observation. ``observe`` is the method that gives it, where that is not
-    the pose itself. ``scene`` has the attributes that an earlier release kept.
+    ``entries`` names the entries of the observation. ``observe`` is the env's method that gives the
+    observation, where that is not the pose itself. ``scene`` names the attributes that an earlier
+    release kept.
     """
 
     name, has_own_settings = "classic_control", False
@@ -37,7 +38,7 @@ class _Classic(Poses):
         self._entries, self._scene, self._observe = entries.split(), scene.split(), observe
         self.is_observed = observe is None
 
-    def read(self, *bases: Any) -> Array:
+    def read(self, *bases: object) -> Array:
         return np.array([*map(_STATE, bases)], np.float64).reshape(-1)
 
     def put(self, base: Any, pose: Array) -> Array:
@@ -46,17 +47,17 @@ class _Classic(Poses):
             return np.array(pose, np.float32)
         return np.asarray(getattr(base, self._observe)())
 
-    def follow(self, base: Any, attributes: Attributes | None, files: ModelFiles) -> World:
+    def follow(self, base: object, attributes: Attributes | None, files: ModelFiles) -> Followed:
         assert attributes is not None
-        return Settings(base, attributes)
+        return Settings(base, attributes), {}
 
-    def put_world(self, base: Any, script: Script, changes: Changes) -> None:
+    def put_world(self, base: object, script: Script, changes: Changes) -> None:
         put_attributes(base, script.attributes(changes))
 
-    def put_scene(self, base: Any, scene: Any) -> None:
+    def put_scene(self, base: object, scene: Any) -> None:
         put_attributes(base, dict(zip(self._scene, map(float, scene), strict=True)))
 
-    def names(self, base: Any) -> Mapping[str, list[str]]:
+    def names(self, base: object) -> Mapping[str, list[str]]:
         return {"observation": self._entries}
 
 
@@ -64,7 +65,7 @@ class _Pendulum(_Classic):
     """Pendulum's poses. They include the latest torque, which its picture shows as an arrow."""
 
     def read(self, *bases: Any) -> Array:
-        numbers: list[Any] = []
+        numbers: list[float] = []
         for base in bases:
             has_torque = base.last_u is not None
             numbers += (*base.state, base.last_u if has_torque else 0, has_torque)
@@ -97,7 +98,7 @@ _KINDS = {
 }
 
 
-def poses_of(base: Any) -> Poses | None:
+def poses_of(base: object) -> Poses | None:
     """A subclass may draw more than its parent does, so this goes by the exact class."""
     package, _, name = f"{type(base).__module__}.{type(base).__name__}".partition("_control.")
     return _KINDS.get(name) if package == "gymnasium.envs.classic" else None

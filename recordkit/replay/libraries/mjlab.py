@@ -12,16 +12,20 @@ from typing import TYPE_CHECKING, Any
 
 import numpy as np
 
+from recordkit._base.arrays import Value
 from recordkit._base.dtypes import Array
 from recordkit._base.values import is_instance
 from recordkit.errors import ReplayError
 from recordkit.replay import models
-from recordkit.replay.libraries.mujoco import cameras_of, place_bodies
-from recordkit.replay.poses import Poses
+from recordkit.replay.libraries.mujoco import camera_names, place_bodies
+from recordkit.replay.models import ModelFiles
+from recordkit.replay.poses import Followed, Poses
 from recordkit.replay.starts import hook
 from recordkit.replay.worlds import Attributes
 
 if TYPE_CHECKING:
+    from mujoco import MjData, MjModel
+
     from recordkit.replay.script import Script
 
 _MESH = 7
@@ -35,27 +39,24 @@ class Mjlab(Poses):
 
     name, is_state = "mjlab", False
 
-    def _fields(self, base: Any) -> list[str]:
+    def _randomised_fields(self, base: Any) -> list[str]:
         from mjlab.viewer.model_sync import VIEWER_MODEL_FIELDS  # type: ignore[import-not-found]
 
         names = sorted(base.sim.expanded_fields & VIEWER_MODEL_FIELDS - _UNSEEN)
         return [name for name in names if getattr(base.sim.mj_model, name).size]
 
-    def read(self, *bases: Any) -> Any:
+    def read(self, *bases: Any) -> Value:
         sim, count = bases[0].sim, bases[0].num_envs
         # mjlab cannot give an empty array as a tensor.
         parts = [getattr(sim.data, name) for name in _STATE if getattr(sim.mj_data, name).size]
-        parts += [getattr(sim.model, name) for name in self._fields(bases[0])]
+        parts += [getattr(sim.model, name) for name in self._randomised_fields(bases[0])]
         return sys.modules["torch"].cat([part[:].reshape(count, -1).float() for part in parts], 1)
 
-    def put(self, base: Any, pose: Any) -> None:
+    def put(self, base: object, pose: object) -> None:
         raise NotImplementedError("They are drawn from the stored model.")
 
-    def follow(self, base: Any, attributes: Attributes | None, files: models.ModelFiles) -> None:
-        self._model = files.add(base.sim.mj_model, base.sim.mj_data)
-
-    def describe(self, base: Any, world: Any) -> dict[str, Any]:
-        """mjlab's own renderer has these settings."""
+    def follow(self, base: Any, attributes: Attributes | None, files: ModelFiles) -> Followed:
+        """The model is stored but not followed. The view is that of mjlab's own renderer."""
         from mjlab.viewer import offscreen_renderer  # type: ignore[import-not-found]
 
         model, viewer = base.sim.mj_model, base.cfg.viewer
@@ -75,16 +76,18 @@ class Mjlab(Poses):
             "follows": body if body >= 0 else int(model.jnt_bodyid[0]) if model.njnt else None,
             "groups": [viewer.geom_group, viewer.site_group],
             "options": options,
+            "cameras": camera_names(model),
         }
-        described = {"model": self._model, "randomised": self._fields(base)}
-        return described | (
-            {"view": view | cameras_of(model)} if models.can_be_rebuilt(model) else {}
-        )
+        file_names = files.add(models.files_of(model, base.sim.mj_data))
+        entries = {"model": file_names, "randomised": self._randomised_fields(base)}
+        return None, {**entries, "view": view} if models.can_be_rebuilt(model) else entries
 
-    def before_own_resets(self, base: Any, take: Callable[[Any], None]) -> Callable[[], object]:
-        """Have ``take`` given the poses that a reset within a step is about to undo."""
+    def before_own_resets(
+        self, base: object, take: Callable[[Value], None]
+    ) -> Callable[[], object]:
+        """Call ``take`` with the poses before each reset within a step. Returns what ends that."""
 
-        def reset(original: Callable[..., Any], *args: Any, **kwargs: Any) -> Any:
+        def reset(original: Callable[..., object], *args: object, **kwargs: object) -> object:
             take(self.read(original.__self__))  # type: ignore[attr-defined]
             return original(*args, **kwargs)
 
@@ -106,10 +109,12 @@ def fields_at(script: Script, position: int) -> models.Fields:
     # A sub-env's variant of a body may have fewer meshes than another's.
     is_unused = (fields["geom_type"] == _MESH) & (fields["geom_dataid"] < 0)
     fields["geom_size"] = fields["geom_size"] * ~is_unused[:, None]
-    return fields | {name: it * 0 for name, it in fields.items() if name.endswith("_sameframe")}
+    return fields | {
+        name: flags * 0 for name, flags in fields.items() if name.endswith("_sameframe")
+    }
 
 
-def arrange(model: Any, data: Any, script: Script, position: int) -> None:
+def arrange(model: MjModel, data: MjData, script: Script, position: int) -> None:
     pose: Array = script.pose(position)[()]
     for name in _STATE:
         array = getattr(data, name)
@@ -117,5 +122,5 @@ def arrange(model: Any, data: Any, script: Script, position: int) -> None:
     place_bodies(model, data)
 
 
-def poses_of(base: Any) -> Poses | None:
+def poses_of(base: object) -> Poses | None:
     return Mjlab() if is_instance(base, "mjlab.envs", "ManagerBasedRlEnv") else None

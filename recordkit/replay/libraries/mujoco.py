@@ -11,7 +11,7 @@ import functools
 import operator
 import sys
 import weakref
-from collections.abc import Callable, Mapping
+from collections.abc import Callable, Collection, Mapping
 from types import SimpleNamespace
 from typing import TYPE_CHECKING, Any, NamedTuple
 
@@ -22,34 +22,39 @@ from recordkit._base.dtypes import Array
 from recordkit._base.values import is_instance
 from recordkit.errors import ReplayError
 from recordkit.replay import models
-from recordkit.replay.models import PLACES, STATE, TURNS
-from recordkit.replay.poses import Poses
-from recordkit.replay.worlds import Attributes, Changes, World
+from recordkit.replay.models import PLACES, STATE, TURNS, ModelFiles
+from recordkit.replay.poses import Followed, Poses
+from recordkit.replay.worlds import Attributes, Changes
 
 if TYPE_CHECKING:
+    from mujoco import MjData, MjModel
+
     from recordkit.replay.script import Script, Values
 
-# What a start of an earlier release has of the model, followed by three numbers.
+# The arrays in the `scene` of an earlier release. The three numbers of a camera's aim follow them.
 _SCENE = (
     *("body_pos", "body_quat", "geom_size", "geom_pos", "geom_quat", "geom_rgba", "site_size"),
     *("site_pos", "site_quat", "site_rgba", "cam_pos", "cam_quat", "light_pos", "mat_rgba"),
 )
+_IGNORED = ("width", "height", "camera_name", "camera_id", "_ezpickle_kwargs")
+_GYMNASIUM_MODULE = "gymnasium.envs.mujoco.mujoco_env"
 _DATA, _PHYSICS = operator.attrgetter("data"), operator.attrgetter("model", "data")
 
 
 class _Fingerprint:
-    """Two weighted sums, of all places and of all turns. Unlike a hash, they allow for rounding."""
+    """Two weighted sums, of all positions and orientations. Unlike a hash, it allows rounding."""
 
-    def __init__(self, data: Any) -> None:
+    def __init__(self, data: MjData) -> None:
         self._arrays = [getattr(data, name).reshape(-1) for name in PLACES + TURNS]
-        self.places = sum(map(len, self._arrays[: len(PLACES)]))
-        # They lie together, so one product takes them all, with no weight on what is between.
+        self.position_count = sum(map(len, self._arrays[: len(PLACES)]))
+        # The arrays lie together, so one product takes them all, with no weight on the gaps.
         memory = np.frombuffer(models.memory_of(self._arrays))
         filled = [array for array in self._arrays if len(array)]
         starts = [(array.ctypes.data - memory.ctypes.data) // array.itemsize for array in filled]
-        at = [start + n for start, it in zip(starts, filled, strict=True) for n in range(len(it))]
-        weights, order = np.zeros((2, len(memory))), np.arange(len(at))
-        weights[(order >= self.places) * 1, at] = np.cos(order**2)
+        spans = zip(starts, map(len, filled), strict=True)
+        indices = [start + offset for start, size in spans for offset in range(size)]
+        weights, order = np.zeros((2, len(memory))), np.arange(len(indices))
+        weights[(order >= self.position_count) * 1, indices] = np.cos(order**2)
         self.sums = np.zeros(2)
         self.update = functools.partial(weights.dot, memory, self.sums)
 
@@ -61,28 +66,28 @@ class Mujoco(Poses):
     """The poses of a Gymnasium ``MujocoEnv``."""
 
     name = "mujoco"
-    ignored_attributes: Any = ("width", "height", "camera_name", "camera_id", "_ezpickle_kwargs")
+    ignored_attributes: Collection[str] | None = _IGNORED
 
     def __init__(self) -> None:
         # Each env's MjData, and flat views of their parts, which are copied with the GIL held.
-        self._datas: list[Any] = []
+        self._datas: list[MjData] = []
         self._views: list[memoryview] = []
         self._fingerprints: list[_Fingerprint] = []
 
-    def physics(self, base: Any) -> tuple[Any, Any]:
+    def physics(self, base: Any) -> tuple[MjModel, MjData]:
         """MuJoCo's own model and data."""
         return base.model, base.data
 
-    def _physics_of(self, base: Any) -> Callable[[], tuple[Any, Any]]:
-        """A quick function that does the same, and doesn't keep the env alive."""
+    def _physics_of(self, base: object) -> Callable[[], tuple[MjModel, MjData]]:
+        """A function that gives ``physics(base)`` quickly, and doesn't keep the env alive."""
         return functools.partial(_PHYSICS, weakref.proxy(base))
 
-    def read(self, *bases: Any) -> Array:
+    def read(self, *bases: object) -> Array:
         holders = (SimpleNamespace(data=self.physics(base)[1]) for base in bases)
         return np.frombuffer(bytearray(self.read_bytes(*holders)))
 
-    def read_bytes(self, *bases: Any) -> bytes:
-        """The same in less time, for envs that have their ``data``, as Gymnasium's do."""
+    def read_bytes(self, *bases: object) -> bytes:
+        """The poses as bytes, quicker than ``read``. Each env must have a ``data`` attribute."""
         if (datas := [*map(_DATA, bases)]) != self._datas:
             self._datas, self._fingerprints, self._views = datas, [*map(_Fingerprint, datas)], []
             for data, fingerprint in zip(datas, self._fingerprints, strict=True):
@@ -92,56 +97,53 @@ class Mujoco(Poses):
             fingerprint.update()
         return b"".join(self._views)
 
-    def shaped(self, base: Any, stored: Values) -> Any:
+    def shaped(self, base: object, stored: Values) -> Any:
         """A pose of an earlier release is the state alone."""
         pose = stored.get((), np.zeros(0))
         is_state = pose.shape == (sum(map(len, _state_of(self.physics(base)[1]))),)
         return pose if is_state else super().shaped(base, stored)
 
-    def state_in(self, base: Any, pose: Array) -> Array:
+    def state_in(self, base: object, pose: Array) -> Array:
         return pose[: sum(map(len, _state_of(self.physics(base)[1])))]
 
-    def _set(self, base: Any, pose: Array) -> None:
+    def _put_state(self, base: object, pose: Array) -> None:
         start = 0
         for part in _state_of(self.physics(base)[1]):
             part[:], start = pose[start : start + len(part)], start + len(part)
 
-    def put(self, base: Any, pose: Array) -> Any:
-        self._set(base, pose)
+    def put(self, base: Any, pose: Array) -> object:
+        self._put_state(base, pose)
         sys.modules["mujoco"].mj_forward(*self.physics(base))
         return base._get_obs() if hasattr(base, "_get_obs") else None
 
-    def move(self, base: Any, pose: Array, earlier: Array) -> None:
-        """A push leaves the bodies where they were, which the next reward may depend on."""
-        self._set(base, pose)
+    def move(self, base: object, pose: Array, earlier: Array) -> None:
+        """A push leaves the bodies where they were, since the next reward may depend on that."""
+        self._put_state(base, pose)
         if not np.array_equal(pose[-2:], earlier[-2:]):
             sys.modules["mujoco"].mj_forward(*self.physics(base))
         sites = self.physics(base)[1].site_xpos
         sites.flat = pose[len(pose) - 2 - sites.size : -2]
 
-    def put_for_picture(self, base: Any, script: Script, position: int) -> None:
-        """For an env that draws more than its model, and for an earlier release."""
+    def put_for_picture(self, base: object, script: Script, position: int) -> None:
+        """This is needed for an env that draws more than its model, and for an earlier release."""
         self.put_world(base, script, script.changes(position))
         self.put(base, self.shaped(base, script.pose(position)))
         arrange(*self.physics(base), script, position)
 
-    def follow(self, base: Any, attributes: Attributes | None, files: models.ModelFiles) -> World:
-        return models.ModelWorld(self._physics_of(base), files)
+    def follow(self, base: object, attributes: Attributes | None, files: ModelFiles) -> Followed:
+        world, model = models.ModelWorld(self._physics_of(base), files), self.physics(base)[0]
+        if models.can_be_rebuilt(model) and (view := self._view(base)):
+            return world, {"model": world.baseline, "view": view | {"cameras": camera_names(model)}}
+        return world, {"model": world.baseline}
 
-    def describe(self, base: Any, world: Any) -> dict[str, Any]:
-        model = self.physics(base)[0]
-        view = self._view(base) if models.can_be_rebuilt(model) else None
-        return {"model": world.baseline} | ({"view": view | cameras_of(model)} if view else {})
-
-    def _view(self, base: Any) -> dict[str, Any] | None:
-        """How the env looks at its model, unless it draws something of its own."""
-        renderer, stock = getattr(base, "mujoco_renderer", None), _stock_class()
-        if renderer is None or type(base).render is not stock.render or renderer._vopt:
+    def _view(self, base: Any) -> dict[str, object] | None:
+        """The env's camera settings, or None if it draws something besides its model."""
+        renderer = getattr(base, "mujoco_renderer", None)
+        usual_render = sys.modules[_GYMNASIUM_MODULE].MujocoEnv.render
+        if renderer is None or type(base).render is not usual_render or renderer._vopt:
             return None
-        chosen = {
-            name: np.asarray(it).tolist()
-            for name, it in (renderer.default_cam_config or {}).items()
-        }
+        config = renderer.default_cam_config or {}
+        chosen = {name: np.asarray(value).tolist() for name, value in config.items()}
         free = {"azimuth": 90, "elevation": -45, "distance": base.model.stat.extent, "lookat": None}
         if renderer.viewer is not None:
             chosen["lookat"] = renderer.viewer.cam.lookat.tolist()
@@ -152,26 +154,26 @@ class Mujoco(Poses):
             "follows": roaming_body(base.model),
         }
 
-    def put_world(self, base: Any, script: Script, changes: Changes) -> None:
+    def put_world(self, base: object, script: Script, changes: Changes) -> None:
         if (fields := script.fields(changes)) is None:
             return
         if models.put_fields(*self.physics(base), fields):
-            self._forget_pictures(base)
+            self._close_renderer(base)
 
-    def _forget_pictures(self, base: Any) -> None:
-        """A renderer has its own copy of the textures and meshes."""
+    def _close_renderer(self, base: object) -> None:
+        """A renderer has its own copy of the textures and meshes, so it goes when they change."""
         if (renderer := getattr(base, "mujoco_renderer", None)) is not None:
             renderer.close()
             renderer._viewers.clear()
 
-    def put_scene(self, base: Any, scene: Any) -> None:
+    def put_scene(self, base: object, scene: Any) -> None:
         arrays = (*operator.attrgetter(*_SCENE)(self.physics(base)[0]), np.zeros(3))
         packed = base64.b64decode(scene)
         if zstandard.frame_content_size(packed) != sum(array.nbytes for array in arrays):
             raise ValueError("the model has other bodies")
-        plain, start = zstandard.decompress(packed), 0
+        content, start = zstandard.decompress(packed), 0
         for array in arrays:
-            array[...] = np.frombuffer(plain, array.dtype, array.size, start).reshape(array.shape)
+            array[...] = np.frombuffer(content, array.dtype, array.size, start).reshape(array.shape)
             start += array.nbytes
 
     def names(self, base: Any) -> Mapping[str, list[str]]:
@@ -182,16 +184,12 @@ class Mujoco(Poses):
             return {}
         if family in _ENTRIES:
             return {"observation": _ENTRIES[family].split()[:size]}
-        places, speeds = joint_entries(base.model)
+        positions, velocities = joint_entries(base.model)
         is_skipped = getattr(base, "_exclude_current_positions_from_observation", True)
-        entries = places[_SKIPPED.get(family, 2) * is_skipped :] + speeds
-        parts = list(getattr(base, "observation_structure", {}).items())
-        entries += [
-            f"{it}{n}"
-            for it, count in parts
-            if it[0] in "cq" and it not in STATE
-            for n in range(count)
-        ]
+        entries = positions[_SKIPPED.get(family, 2) * is_skipped :] + velocities
+        for part, count in getattr(base, "observation_structure", {}).items():
+            if part[0] in "cq" and part not in STATE:  # Such as cinert and qfrc_actuator.
+                entries += [f"{part}{n}" for n in range(count)]
         return {"observation": entries + [f"extra{n}" for n in range(size - len(entries))]}
 
 
@@ -210,59 +208,57 @@ _ENTRIES = {
 }
 
 
-def joint_entries(model: Any) -> tuple[list[str], list[str]]:
+def joint_entries(model: MjModel) -> tuple[list[str], list[str]]:
     """A name for each entry of ``qpos``, and of ``qvel``."""
     place, turn, spin = ("_x", "_y", "_z"), ("_qw", "_qx", "_qy", "_qz"), ("_wx", "_wy", "_wz")
-    by_type = {0: (place + turn, place + spin), 1: (turn, spin)}
-    places, speeds = [], []
+    by_type = {0: (place + turn, place + spin), 1: (turn, spin)}  # Free and ball joints.
+    positions, velocities = [], []
     for index, kind in enumerate(model.jnt_type.tolist()):
-        name, (of_place, of_speed) = (
-            model.joint(index).name or f"joint{index}",
-            by_type.get(kind, ([""], [""])),
-        )
-        places += [name + part for part in of_place]
-        speeds += [f"{name}{part}_velocity" for part in of_speed]
-    return places, speeds
+        name = model.joint(index).name or f"joint{index}"
+        position_parts, velocity_parts = by_type.get(kind, ([""], [""]))
+        positions += [name + part for part in position_parts]
+        velocities += [f"{name}{part}_velocity" for part in velocity_parts]
+    return positions, velocities
 
 
-def cameras_of(model: Any) -> dict[str, list[str]]:
-    return {"cameras": [model.camera(index).name for index in range(model.ncam)]}
+def camera_names(model: MjModel) -> list[str]:
+    return [model.camera(index).name for index in range(model.ncam)]
 
 
-def default_camera(model: Any, chosen: int) -> int:
+def default_camera(model: MjModel, chosen: int) -> int:
     """Gymnasium's free camera stands still, so a camera that follows the body comes first."""
-    names = cameras_of(model)["cameras"]
+    names = camera_names(model)
     return names.index("track") if chosen < 0 and "track" in names else int(chosen)
 
 
-def roaming_body(model: Any) -> int | None:
-    """The body of the first joint, if that lets it leave the picture."""
+def roaming_body(model: MjModel) -> int | None:
+    """The body of the first joint, if that joint lets it leave the picture. Otherwise None."""
     is_free = model.njnt and model.jnt_type[0] in (0, 2) and not model.jnt_limited[0]
     return int(model.jnt_bodyid[0]) if is_free else None
 
 
-def _state_of(data: Any) -> list[Array]:
+def _state_of(data: MjData) -> list[Array]:
     return [getattr(data, name).reshape(-1) for name in STATE]
 
 
-def place_bodies(model: Any, data: Any) -> None:
-    """Work out where all that is drawn is, from the state."""
+def place_bodies(model: MjModel, data: MjData) -> None:
+    """Work out from the state where everything that is drawn is."""
     mujoco = sys.modules["mujoco"]
-    for stage in (mujoco.mj_kinematics, mujoco.mj_comPos, mujoco.mj_camlight, mujoco.mj_tendon):
-        stage(model, data)
+    for compute in (mujoco.mj_kinematics, mujoco.mj_comPos, mujoco.mj_camlight, mujoco.mj_tendon):
+        compute(model, data)
 
 
 class _Placing(NamedTuple):
     """One way in which the env may have placed what is drawn, and how far that is from its pose."""
 
-    world: models.Fields
+    fields: models.Fields
     lags: bool
     numbers: Array
     error: Array
     site_error: float
 
 
-def arrange(model: Any, data: Any, script: Script, position: int) -> None:
+def arrange(model: MjModel, data: MjData, script: Script, position: int) -> None:
     """Put what is drawn where the env had it. That may lag behind the state, or behind the model.
 
     After a step, MuJoCo has the bodies where its last time step found them, unless the env has
@@ -274,16 +270,16 @@ def arrange(model: Any, data: Any, script: Script, position: int) -> None:
     integrator = model.opt.integrator if fields is None else int(fields["opt.integrator"])
     is_exact = integrator != mujoco.mjtIntegrator.mjINT_RK4
     # The rebuilt model has no actuators, so the parts after theirs are counted from the end.
-    sites = len(pose) - (0 if fields is None else 2 + data.site_xpos.size)
-    if sites < model.nq + model.nv + 7 * model.nmocap:
+    sites_start = len(pose) - (0 if fields is None else 2 + data.site_xpos.size)
+    if sites_start < model.nq + model.nv + 7 * model.nmocap:
         raise ReplayError(f"The poses of episode {script.name} do not fit its model.")
     moved, fingerprint = script.moved_pose(position), _Fingerprint(data)
-    site_places = (pose if moved is None else moved)[sites:-2]
+    site_places = (pose if moved is None else moved)[sites_start:-2]
     if moved is not None and not np.array_equal(moved[-2:], pose[-2:]):
         pose = moved  # Otherwise only the next step shows its state.
 
     def place(state: Array, lags: bool) -> Array:
-        mocap = state[sites - 7 * model.nmocap : sites]
+        mocap = state[sites_start - 7 * model.nmocap : sites_start]
         data.qpos[:], data.qvel[:] = state[: model.nq], state[model.nq : model.nq + model.nv]
         data.mocap_pos.flat, data.mocap_quat.flat = np.split(mocap, [3 * model.nmocap])
         if lags:
@@ -310,7 +306,9 @@ def arrange(model: Any, data: Any, script: Script, position: int) -> None:
         earlier = earlier if earlier.shape == pose.shape else pose
         travel = np.abs(place(earlier, False) - tried[0].numbers)
         travel += np.abs(tried[1].numbers - tried[0].numbers)
-        allowed += [3 * np.linalg.norm(part) for part in np.split(travel, [fingerprint.places])]
+        allowed += [
+            3 * np.linalg.norm(part) for part in np.split(travel, [fingerprint.position_count])
+        ]
     is_in_flux = len(worlds) > 1 or (not step and bool(script.changes(0)))
     if (best.error > allowed).any() and not is_in_flux:
         raise ReplayError(
@@ -318,14 +316,10 @@ def arrange(model: Any, data: Any, script: Script, position: int) -> None:
             "were not where its qpos puts them. Move things through qpos, mocap bodies, sites or "
             "the model, and call mj_forward after changing qpos."
         )
-    attempt(best.world, best.lags and is_exact)
+    attempt(best.fields, best.lags and is_exact)
     models.put_numbers(model, fields, models.KINEMATIC)
     data.site_xpos.flat = site_places
 
 
-def _stock_class() -> Any:
-    return sys.modules["gymnasium.envs.mujoco.mujoco_env"].MujocoEnv
-
-
-def poses_of(base: Any) -> Poses | None:
-    return Mujoco() if is_instance(base, "gymnasium.envs.mujoco.mujoco_env", "MujocoEnv") else None
+def poses_of(base: object) -> Poses | None:
+    return Mujoco() if is_instance(base, _GYMNASIUM_MODULE, "MujocoEnv") else None
