@@ -66,7 +66,7 @@ def explain(
     elif not reasons:
         print("Nothing that sets them apart holds up on episodes that the search did not see.")
     else:
-        rows = ([it.query, f"{it.precision:.0%}", f"{it.recall:.0%}"] for it in reasons)
+        rows = ([rule.query, f"{rule.precision:.0%}", f"{rule.recall:.0%}"] for rule in reasons)
         print_table(["reason", "precision", "recall"], rows)
         print(
             f"Tested on {reasons[0].tested:,} episodes that the search did not see, of which "

@@ -7,7 +7,7 @@ import re
 from collections import defaultdict
 from collections.abc import Iterable
 from pathlib import Path
-from typing import Annotated, Any
+from typing import Annotated
 
 import numpy as np
 import typer
@@ -19,6 +19,7 @@ from recordkit.cli import shared
 from recordkit.cli.shared import Best, Env, Ids, SizeOption, StateOption, Where, Worst
 from recordkit.errors import InputError, one_of
 from recordkit.formats import exporting as exports
+from recordkit.formats.drafts import check_target, drafting
 from recordkit.formats.importing import import_dataset
 from recordkit.reading.recording import Recording, sorted_by
 
@@ -36,24 +37,24 @@ AllowPickle = Annotated[
 ]
 
 
-def _compress(given: list[str] | None) -> Any:
-    if not any(each.endswith("=video") for each in given or ()):
-        return given or None
-    return {
-        each.removesuffix("=video"): "video" if each.endswith("=video") else "zstd"
-        for each in given or ()
+def _compress(texts: list[str] | None) -> list[str] | dict[str, str] | None:
+    """The argument ``compress`` that the options ``--compress`` stand for."""
+    ways = {
+        text.removesuffix("=video"): "video" if text.endswith("=video") else "zstd"
+        for text in texts or ()
     }
+    return ways if any(text.endswith("=video") for text in texts or ()) else texts or None
 
 
-def _pairs(given: list[str] | None, usage: str) -> list[tuple[str, str]]:
-    if wrong := [text for text in given or () if "=" not in text]:
+def _pairs(texts: list[str] | None, usage: str) -> list[tuple[str, str]]:
+    if wrong := [text for text in texts or () if "=" not in text]:
         raise InputError(f"Write {usage}, got {wrong[0]!r}.")
-    return [text.partition("=")[::2] for text in given or ()]
+    return [text.partition("=")[::2] for text in texts or ()]
 
 
-def _features(given: list[str] | None) -> dict[str, list[str]]:
+def _features(texts: list[str] | None) -> dict[str, list[str]]:
     features = defaultdict(list)
-    for name, key in _pairs(given, "--feature as NAME=KEY"):
+    for name, key in _pairs(texts, "--feature as NAME=KEY"):
         features[name].append(key)
     return features
 
@@ -113,7 +114,8 @@ def export(
             fps=fps,
             progress=progress,
             size=shared.parsed_size(size),
-            **shared.drawing_options(env, state),
+            make_env=shared.named_env(env),
+            state=shared.named_state(state),
         )
     print(f"Wrote {len(episodes):,} episode(s) to {printable(str(path))}")
 
@@ -121,8 +123,8 @@ def export(
 def _positions(text: str) -> Iterable[int]:
     ranges = []
     for part in text.split(","):
-        found = re.fullmatch(r"\s*([0-9]{1,12})(?:-([0-9]{1,12}))?\s*", part)
-        positions = range(int(found[1]), int(found[2] or found[1]) + 1) if found else None
+        match = re.fullmatch(r"\s*([0-9]{1,12})(?:-([0-9]{1,12}))?\s*", part)
+        positions = range(int(match[1]), int(match[2] or match[1]) + 1) if match else None
         if not positions:  # A range that runs backwards is empty.
             raise InputError(f"Write --episodes as positions from 0, such as 0-9,20, got {text!r}.")
         ranges.append(positions)
@@ -191,9 +193,7 @@ def plot(
     """Draw a diagnostic into a PNG or SVG file."""
     one_of("KIND", kind, ("scalars", "histogram", "returns", "actions", "rewards", "dataset"))
     one_of("The output's suffix", output.suffix.lower(), (".png", ".svg"))
-    from recordkit.analysis import charts as plots
-    from recordkit.analysis import dataset_map
-    from recordkit.formats.drafts import check_target, drafting
+    from recordkit.analysis import charts, dataset_map
 
     check_target(output.absolute(), force)
     if output.is_dir():
@@ -204,19 +204,19 @@ def plot(
                 path, samples=samples, seed=seed, allow_pickle=allow_pickle, progress=progress
             )
         elif kind == "scalars":
-            figure = plots.plot_scalars(path, name, latest_only)
+            figure = charts.plot_scalars(path, name, latest_only)
         elif kind == "histogram":
-            figure = plots.plot_histograms(path, name)
+            figure = charts.plot_histograms(path, name)
         elif kind == "rewards":
-            figure = plots.plot_reward_sources(path, name)
+            figure = charts.plot_reward_sources(path, name)
         else:
             episodes = shared.choose([path], where, best, worst, ids)
             if not episodes:
                 raise InputError("There are no episodes to plot. Loosen the filter.")
             if kind == "returns":
-                figure = plots.plot_returns(_returns_by_recording(episodes, path))
+                figure = charts.plot_returns(_returns_by_recording(episodes, path))
             else:
-                figure = plots.plot_actions(episodes[0])
+                figure = charts.plot_actions(episodes[0])
     with drafting(output.absolute(), force) as draft:
         figure.savefig(draft)
     print(f"Wrote {printable(str(output))}")
@@ -226,5 +226,7 @@ def _returns_by_recording(episodes: Recording, root: Path) -> dict[str, Array]:
     returns, root = defaultdict(list), root.expanduser().absolute()
     for episode in episodes:
         returns[episode.path].append(episode.total_reward)
-    names = {each: each.name if each == root else each.relative_to(root) for each in returns}
-    return {str(names[folder]): np.array(values) for folder, values in returns.items()}
+    return {
+        folder.name if folder == root else str(folder.relative_to(root)): np.array(values)
+        for folder, values in returns.items()
+    }

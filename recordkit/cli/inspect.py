@@ -28,6 +28,7 @@ from recordkit.reading.folders import (
     shard_folders,
 )
 from recordkit.reading.recording import Recording, open_recording, sorted_by
+from recordkit.replay.drawn import Drawing
 from recordkit.runs.stock import open_shard
 from recordkit.store.files import Folder
 
@@ -67,12 +68,12 @@ def ls(
         return len(episodes), table, shown.labels
 
     recordings = shared.open_together(shared.recordings_in(path))
-    listed, tables = [], {folder: table_of(each) for folder, each in recordings.items()}
+    listed, tables = [], {folder: table_of(recording) for folder, recording in recordings.items()}
     for folder, (count, table, labels) in tables.items():
         if as_json:
             for at, row in enumerate(_rows(table)):
-                own = {name: each[at] for name, each in labels.items() if each[at] is not None}
-                listed.append({"recording": str(folder), **row, "labels": own})
+                values = {name: labels[name][at] for name in labels if labels[name][at] is not None}
+                listed.append({"recording": str(folder), **row, "labels": values})
             continue
         shown = len(table["id"])
         more = f", showing {shown} (--limit 0 shows all)" if shown < count else ""
@@ -85,59 +86,56 @@ def ls(
         print_json(listed)
 
 
-def _rows(table: dict[str, Array]) -> Iterator[dict[str, Any]]:
-    for values in zip(*(each.tolist() for each in table.values()), strict=True):
+def _rows(table: dict[str, Array]) -> Iterator[dict[str, object]]:
+    for values in zip(*(column.tolist() for column in table.values()), strict=True):
         yield dict(zip(table, values, strict=True))
 
 
 def info(path: PathArgument, as_json: Json = False) -> None:
     """Describe recordings: their size, returns, keys and provenance."""
-    emptied = [path / str(it.get("path")) for it in read_lines(path / DROPPED) if "episodes" in it]
-    folders = sorted({*find_recordings(path), *(it.parent for it in emptied if it.parent.is_dir())})
+    emptied = filter(Path.is_dir, _dropped_episodes(path))
+    folders = sorted({*find_recordings(path), *emptied})
     described = [_describe(folder) for folder in folders or [path]]
     if as_json:
         print_json(described)
         return
-    for each in described:
-        header, returns = each["provenance"], each["return"]
-        print(printable(each["recording"]))
-        lines = {
-            "episodes": f"{each['episodes']:,}"
-            + "".join(f", {n:,} {end}" for end, n in each["ends"].items()),
-            "steps": f"{each['steps']:,}" + (" (thinned)" if each["thinned"] else ""),
-            "return": returns
-            and ", ".join(f"{name} {value:.6g}" for name, value in returns.items()),
-            "size": f"{each['bytes'] / 1e6:,.2f} MB in {each['shards']} shard(s)",
-            "dropped": each["dropped"] and f"{each['dropped']:,} episodes",
-            "env": header.get("env"),
-            "rate": f"{header['fps']:g} steps a second" if header.get("fps") else "unknown",
-            "created": header.get("created")
-            and f"{datetime.fromisoformat(header['created']).astimezone():%c}",
-            "versions": ", ".join(
-                f"{name} {it}" for name, it in header.get("versions", {}).items()
-            ),
-            "metadata": header.get("metadata"),
-        }
-        print_table(None, ([name, value] for name, value in lines.items() if value))
-        print()
-        print_table(
-            ["key", "dtype", "shape", "encoding"],
-            (
-                [
-                    name,
-                    it["dtype"] + " (changes)" * ("changes" in it),
-                    it["shape"],
-                    it["encoding"] + " (lossy)" * ("lossy" in it),
-                ]
-                for name, it in each["keys"].items()
-            ),
-        )
+    for recording in described:
+        _print_description(recording)
 
 
-def _dropped_episodes(folder: Path) -> int:
-    home = home_of(folder)
-    own = (it for it in read_lines(home / DROPPED) if (home / str(it.get("path"))).parent == folder)
-    return sum(entry.get("episodes", 0) for entry in own)
+def _print_description(recording: dict[str, Any]) -> None:
+    header, returns = recording["provenance"], recording["return"] or {}
+    ends = "".join(f", {count:,} {end}" for end, count in recording["ends"].items())
+    created, versions = header.get("created"), header.get("versions", {})
+    lines = {
+        "episodes": f"{recording['episodes']:,}{ends}",
+        "steps": f"{recording['steps']:,}" + (" (thinned)" if recording["thinned"] else ""),
+        "return": ", ".join(f"{name} {value:.6g}" for name, value in returns.items()),
+        "size": f"{recording['bytes'] / 1e6:,.2f} MB in {recording['shards']} shard(s)",
+        "dropped": recording["dropped"] and f"{recording['dropped']:,} episodes",
+        "env": header.get("env"),
+        "rate": f"{header['fps']:g} steps a second" if header.get("fps") else "unknown",
+        "created": created and f"{datetime.fromisoformat(created).astimezone():%c}",
+        "versions": ", ".join(f"{name} {version}" for name, version in versions.items()),
+        "metadata": header.get("metadata"),
+    }
+    print(printable(recording["recording"]))
+    print_table(None, ([name, value] for name, value in lines.items() if value))
+    print()
+    rows = []
+    for name, key in recording["keys"].items():
+        dtype = key["dtype"] + " (changes)" * ("changes" in key)
+        rows.append([name, dtype, key["shape"], key["encoding"] + " (lossy)" * ("lossy" in key)])
+    print_table(["key", "dtype", "shape", "encoding"], rows)
+
+
+def _dropped_episodes(run: Path) -> Counter[Path]:
+    """How many episodes ``prune`` and budgets have dropped from each of a run's recordings."""
+    counts = Counter[Path]()
+    for entry in read_lines(run / DROPPED):
+        if "episodes" in entry:
+            counts[(run / str(entry.get("path"))).parent] += entry["episodes"]
+    return counts
 
 
 def _describe(folder: Path) -> dict[str, Any]:
@@ -145,13 +143,10 @@ def _describe(folder: Path) -> dict[str, Any]:
     summary = recording.summary()
     every_shard = list(filter(None, map(open_shard, shard_folders(recording.path))))
     shards = [shard for shard in every_shard if shard.header]
-    returns = summary["total_reward"]
-    with np.errstate(all="ignore"):
-        spread = (
-            {f.__name__: float(f(returns)) for f in (np.min, np.mean, np.max)}
-            if len(returns)
-            else None
-        )
+    returns, spread = summary["total_reward"], None
+    if len(returns):
+        with np.errstate(all="ignore"):
+            spread = {name: float(getattr(returns, name)()) for name in ("min", "mean", "max")}
     return {
         "recording": str(folder),
         "episodes": len(recording),
@@ -160,14 +155,14 @@ def _describe(folder: Path) -> dict[str, Any]:
         "return": spread,
         "thinned": any(shard.header.get("skip", 1) != 1 for shard in shards),
         "shards": len(every_shard),
-        "dropped": _dropped_episodes(folder.absolute()),
+        "dropped": _dropped_episodes(home_of(folder.absolute()))[folder.absolute()],
         "bytes": Folder(folder).size(),
         "keys": {
-            key_name(key): {"dtype": it.dtype, "shape": list(it.shape), "encoding": it.encoding}
-            | ({"lossy": True} if it.encoding == "video" else {})
+            key_name(key): {"dtype": form.dtype, "shape": [*form.shape], "encoding": form.encoding}
+            | ({"lossy": True} if form.encoding == "video" else {})
             | ({"changes": True} if key in shard.changing_keys else {})
             for shard in shards
-            for (table, key), it in sorted(shard.columns.items())
+            for (table, key), form in sorted(shard.columns.items())
             if table != "ends" and key in shard.schema
         },
         "provenance": shards[0].header if shards else {},
@@ -225,16 +220,14 @@ def view(
     """Browse episodes, clips and curves in a local page."""
     require("starlette", "viewer")
     require("uvicorn", "viewer")
+    from recordkit.viewer.routes import Routes
     from recordkit.viewer.server import serve
 
-    drawing = {"camera": camera, "env": env, "state": state}
-    serve(
-        path,
-        host,
-        port,
-        opens_browser=browser,
-        may_edit=edit,
-        flags=[f"--{name}={value}" for name, value in drawing.items() if value],
-        camera=camera,
-        **shared.drawing_options(env, state),
-    )
+    make_env, get_and_set = shared.named_env(env), shared.named_state(state)
+
+    def new_drawing(viewpoint: str) -> Drawing:
+        return Drawing(viewpoint or camera, make_env, get_and_set, at_once=2)
+
+    options = {"camera": camera, "env": env, "state": state}
+    flags = [f"--{name}={value}" for name, value in options.items() if value]
+    serve(path, Routes(path, new_drawing, flags, may_edit=edit), host, port, opens_browser=browser)

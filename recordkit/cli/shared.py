@@ -7,7 +7,7 @@ import math
 import re
 from collections.abc import Iterable, Sequence
 from pathlib import Path
-from typing import Annotated, Any
+from typing import Annotated
 
 import typer
 from rich import box
@@ -20,6 +20,7 @@ from recordkit.errors import InputError
 from recordkit.reading.folders import find_recordings
 from recordkit.reading.recording import Recording, open_recording
 from recordkit.replay.named import Named
+from recordkit.replay.poses import State
 
 PathArgument = Annotated[Path, typer.Argument(help="A recording, a run, or a folder of runs.")]
 Json = Annotated[bool, typer.Option("--json", help="Print JSON for scripts.")]
@@ -39,33 +40,34 @@ SizeOption = Annotated[
 ]
 
 
-def drawing_options(env: str | None, state: str | None) -> dict[str, Any]:
-    return {
-        "make_env": None if env is None else Named.of("--env", env),
-        "state": None if state is None else [Named.of("--state", state, at) for at in (0, 1)],
-    }
+def named_env(text: str | None) -> Named | None:
+    return None if text is None else Named.of("--env", text)
+
+
+def named_state(text: str | None) -> State | None:
+    return None if text is None else (Named.of("--state", text, 0), Named.of("--state", text, 1))
 
 
 def parsed_size(text: str | None) -> tuple[int, int] | None:
     if text is None:
         return None
-    if (found := re.fullmatch("([0-9]{1,9})(?:x([0-9]{1,9}))?", text)) is None:
+    if (match := re.fullmatch("([0-9]{1,9})(?:x([0-9]{1,9}))?", text)) is None:
         raise InputError(f"Write --size as HEIGHTxWIDTH, such as 240x320, got {text!r}.")
-    return int(found[1]), int(found[2] or found[1])
+    return int(match[1]), int(match[2] or match[1])
 
 
 def recordings_in(path: Path) -> list[Path]:
-    """With none below it, ``path`` itself, so that opening it says what is wrong."""
+    """The recordings below ``path``, or else ``path`` itself, so that opening it says why not."""
     return find_recordings(path) or [path]
 
 
 def open_together(folders: Sequence[Path]) -> dict[Path, Recording]:
-    """A query on any of them knows the names of all, so a label that one lacks is merely unset."""
+    """Open recordings that know one another's names, so a label that one lacks is merely unset."""
     opened = {folder: open_recording(folder) for folder in folders}
-    joined, found, start = Recording.join(opened.values()), {}, 0
-    for folder, each in opened.items():
-        found[folder], start = joined[start : start + len(each)], start + len(each)
-    return found
+    joined, start = Recording.join(opened.values()), 0
+    for folder, recording in opened.items():
+        opened[folder], start = joined[start : start + len(recording)], start + len(recording)
+    return opened
 
 
 def ranked_first(episodes: Recording, best: int | None, worst: int | None) -> Recording:
@@ -83,9 +85,9 @@ def choose(
     episodes = ranked_first(episodes, best, worst)
     if not ids:
         return episodes
-    if unknown := [each for each in ids if each not in episodes]:
+    if unknown := [identifier for identifier in ids if identifier not in episodes]:
         raise InputError(f"No chosen episode has the id {unknown[0]!r}. `recordkit ls` lists them.")
-    return Recording.join(episodes[each] for each in ids)
+    return Recording.join(episodes[identifier] for identifier in ids)
 
 
 def require_choice(
@@ -96,18 +98,18 @@ def require_choice(
         raise InputError("Choose episodes with --worst, --best, --where or --id, or pass --all.")
 
 
-def print_json(value: Any) -> None:
-    def strict(each: Any) -> Any:
-        if isinstance(each, dict):
-            return {key: strict(inner) for key, inner in each.items()}
-        if isinstance(each, list | tuple):
-            return [strict(inner) for inner in each]
-        return None if isinstance(each, float) and not math.isfinite(each) else each
+def print_json(value: object) -> None:
+    def strict(item: object) -> object:
+        if isinstance(item, dict):
+            return {key: strict(inner) for key, inner in item.items()}
+        if isinstance(item, list | tuple):
+            return [strict(inner) for inner in item]
+        return None if isinstance(item, float) and not math.isfinite(item) else item
 
     print(json.dumps(strict(value), indent=1))
 
 
-def print_table(headings: Sequence[str] | None, rows: Iterable[Sequence[Any]]) -> None:
+def print_table(headings: Sequence[str] | None, rows: Iterable[Sequence[object]]) -> None:
     table = Table(box=box.SIMPLE_HEAD, show_header=bool(headings), show_edge=False)
     for heading in headings or ():
         table.add_column(_cell(heading))
@@ -120,7 +122,7 @@ def print_table(headings: Sequence[str] | None, rows: Iterable[Sequence[Any]]) -
     console.print(table)
 
 
-def _cell(value: Any) -> Text:
+def _cell(value: object) -> Text:
     if value is None or isinstance(value, bool):
         return Text("" if value is None else str(value).lower())
     if isinstance(value, int | float):

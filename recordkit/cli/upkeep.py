@@ -13,17 +13,7 @@ from recordkit._base.names import printable
 from recordkit._base.progress import progress_bar
 from recordkit.analysis import film as filming
 from recordkit.cli import shared
-from recordkit.cli.shared import (
-    Best,
-    Env,
-    Ids,
-    PathArgument,
-    SizeOption,
-    StateOption,
-    Where,
-    Worst,
-    print_table,
-)
+from recordkit.cli.shared import Best, Env, Ids, PathArgument, SizeOption, StateOption, Where, Worst
 from recordkit.errors import InputError
 from recordkit.reading.folders import find_indexed_runs, find_recordings, home_of, shard_folders
 from recordkit.reading.query.syntax import named_literal
@@ -73,13 +63,21 @@ def film(
 ) -> None:
     """Draw chosen episodes afterwards, and add their clips to the run."""
     shared.require_choice(where, best, worst, ids, every)
-    options = shared.drawing_options(env, state)
-    options["size"] = shared.parsed_size(size)
+    make_env, get_and_set = shared.named_env(env), shared.named_state(state)
+    height_and_width = shared.parsed_size(size)
     episodes = shared.choose([path], where, best, worst, ids)
     if not len(episodes):
         raise InputError("There are no episodes to film. Loosen the filter.")
     with progress_bar("Drawing") as progress:
-        clips = filming.film(episodes, camera=camera, overlay=overlay, progress=progress, **options)
+        clips = filming.film(
+            episodes,
+            size=height_and_width,
+            camera=camera,
+            overlay=overlay,
+            make_env=make_env,
+            state=get_and_set,
+            progress=progress,
+        )
     for episode, clip in zip(episodes, clips, strict=True):
         print(printable(f"{episode.id} (return {episode.total_reward:.6g}): {clip}"))
 
@@ -118,16 +116,11 @@ def prune(
     age = None if older_than is None else _amount("--older-than", older_than, _SECONDS, "7d")
     rule = pruning.Rule(size, None if age is None else time.time() - age, where, spare)
     plans = _plans(path.absolute(), rule)
-    rows = [
-        [
-            str(plan.home),
-            plan.episodes,
-            len(plan.clips),
-            *(round(each / 1e6, 2) for each in (plan.nbytes, plan.total_bytes)),
-        ]
-        for plan in plans
-    ]
-    print_table(["in", "episodes", "clips", "MB", "of MB"], rows)
+    rows = []
+    for plan in plans:
+        megabytes = round(plan.nbytes / 1e6, 2), round(plan.total_bytes / 1e6, 2)
+        rows.append([str(plan.home), plan.episodes, len(plan.clips), *megabytes])
+    shared.print_table(["in", "episodes", "clips", "MB", "of MB"], rows)
     if spared := sum(plan.spared for plan in plans):
         print(f"{spared:,} labelled or flight episode(s) stay. --no-spare deletes them too.")
     if in_use := sum(plan.in_use for plan in plans):
@@ -143,7 +136,7 @@ def _plans(path: Path, rule: pruning.Rule) -> list[pruning.Plan]:
     homes = dict.fromkeys([*map(home_of, recordings), *find_indexed_runs(path)])
     if not homes:
         shard_folders(path)  # Its error says what the path is.
-    folders = (folder for each in recordings for folder in shard_folders(each))
+    folders = (folder for recording in recordings for folder in shard_folders(recording))
     known = list(filter(None, map(open_shard, folders))) if rule.where.strip() else []
     return [
         pruning.plan(home, rule, only, known)

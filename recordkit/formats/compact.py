@@ -32,7 +32,7 @@ def write_recording(job: Job, compress: Compression | None) -> None:
 
 
 def _copy_clips(episodes: Recording, draft: Path) -> None:
-    """The new recording is also a run, which holds nothing but those clips."""
+    """Copy the clips that show the episodes. That makes the new recording a run of clips only."""
     runs = list(dict.fromkeys(filter(None, map(run_of, episodes.folders))))
     envs = list({env for run in runs for _, env in clips_by_env(run)})
     filmed = episodes[np.isin(episodes.values("env"), envs)]

@@ -4,8 +4,9 @@ from __future__ import annotations
 
 import abc
 import io
-from collections.abc import Callable, Mapping, Sequence
-from dataclasses import dataclass, field
+from collections.abc import Callable, Iterator, Mapping, Sequence
+from contextlib import contextmanager
+from dataclasses import dataclass, field, replace
 from typing import Any
 
 import numpy as np
@@ -14,6 +15,15 @@ from recordkit._base.dtypes import Array, Key, key_name
 from recordkit.errors import FormatError, InputError
 from recordkit.reading.meanings import KeyMeanings
 from recordkit.store.labels import Label
+
+
+@contextmanager
+def as_format_error(problem: str, *errors: type[Exception]) -> Iterator[None]:
+    """Raise any of ``errors`` as a ``FormatError`` that says ``problem``, and then the cause."""
+    try:
+        yield
+    except errors as error:
+        raise FormatError(f"{problem}: {error}.") from error
 
 
 class Rows(abc.ABC):
@@ -44,7 +54,7 @@ class ArrayRows(Rows):
 
 
 class _Part(Rows):
-    """A range of other rows."""
+    """A range of the rows of another array."""
 
     def __init__(self, whole: Rows, start: int, stop: int) -> None:
         self._whole, self._start = whole, start
@@ -55,7 +65,7 @@ class _Part(Rows):
 
 
 class JoinedRows(Rows):
-    """The rows of one array with a single row before them, which is missing if it is None."""
+    """The rows of ``others`` after one row of ``first``, or after a masked row if that is None."""
 
     def __init__(self, first: Rows | None, others: Rows) -> None:
         self._first, self._others = first, others
@@ -68,16 +78,15 @@ class JoinedRows(Rows):
         blank = np.ma.MaskedArray(np.zeros((1, *self.shape[1:]), self.dtype), True)
         first = blank if self._first is None else self._first.read(0, 1)
         joined = np.concatenate([np.ma.getdata(first), np.ma.getdata(others)], dtype=self.dtype)
-        return np.ma.MaskedArray(
-            joined, np.concatenate([*map(np.ma.getmaskarray, (first, others))])
-        )
+        masks = np.ma.getmaskarray(first), np.ma.getmaskarray(others)
+        return np.ma.MaskedArray(joined, np.concatenate(masks))
 
 
 class PictureRows(Rows):
-    """Pictures like ``model``, which ``decode`` makes one row at a time."""
+    """Pictures with the shape and dtype of ``like``, which ``decode`` makes one row at a time."""
 
-    def __init__(self, name: str, count: int, model: Array, decode: Callable[[int], Array]) -> None:
-        self.shape, self.dtype = (count, *model.shape), model.dtype
+    def __init__(self, name: str, count: int, like: Array, decode: Callable[[int], Array]) -> None:
+        self.shape, self.dtype = (count, *like.shape), like.dtype
         self._name, self._decode = name, decode
 
     def read(self, start: int, stop: int) -> Array:
@@ -107,7 +116,7 @@ class Trajectory:
     """One episode of ``length`` steps, under a recording's keys.
 
     ``inputs`` has what each step began with, and ``outputs`` what it gave, without ``"next"``. A
-    key in both is an observation. Its output is a row short if the terminal one is missing.
+    key in both is an observation. Its output is a row short if the terminal observation is missing.
     """
 
     length: int
@@ -120,13 +129,13 @@ class Trajectory:
     # The last step's flags. With neither, the episode was cut.
     is_terminated: bool = False
     is_truncated: bool = True
-    # Whether the source says only that the episode is over, so that a time limit can say how.
+    # Whether the source says that the episode is over but not how, which a time limit can settle.
     is_only_done: bool = False
     from_reset: bool = True
     labels: dict[str, Label] = field(default_factory=dict)
     seed: int | None = None
     # The options of its reset, as ``plain.encode`` gives them.
-    options: Any = None
+    options: object = None
     # Entries for the header of its shard, such as the env's name and rate.
     header: dict[str, Any] = field(default_factory=dict)
     # The keys that the source has as video.
@@ -144,7 +153,7 @@ class Trajectory:
         return self.inputs | {("next", *key): rows for key, rows in self.outputs.items()}
 
     def meanings(self) -> KeyMeanings:
-        """What its keys mean: as its header declares, or else by their names."""
+        """What the keys mean: as the header declares, or else by their names."""
         declared = {"observations": list(map(list, self.observation_keys))}
         forms = {key: (rows.shape[1:], rows.dtype) for key, rows in self.arrays.items()}
         return KeyMeanings.from_header({"keys": declared | self.header.get("keys", {})}, forms, {})
@@ -154,14 +163,18 @@ class Trajectory:
 class Dataset:
     """A dataset in another format, opened for reading one trajectory at a time.
 
-    ``lengths`` has each trajectory's steps. ``doubt`` says why its episodes are not known, if they
-    aren't. That stops an import, but not a plot of single steps.
+    ``lengths`` has each trajectory's steps. If it is not known where the episodes end, ``doubt``
+    says why. That stops an import, but not a plot of single steps.
     """
 
     format: str
     lengths: Sequence[int] | Array
     trajectory: Callable[[int], Trajectory]
     doubt: str | None = None
+
+    def with_labels(self, labels: Sequence[dict[str, Label]]) -> Dataset:
+        """This dataset with an entry of ``labels`` on each trajectory."""
+        return replace(self, trajectory=lambda at: replace(self.trajectory(at), labels=labels[at]))
 
 
 @dataclass
@@ -175,7 +188,7 @@ class ReadOptions:
     matched: set[str] = field(default_factory=set)
 
     def renamed(self, key: Key) -> Key:
-        """An entry may also name a group around the key."""
+        """The key after ``rename``, whose entries name either a key or a group around it."""
         for end in range(len(key), 0, -1):
             if (name := key_name(key[:end])) in self.rename:
                 self.matched.add(name)

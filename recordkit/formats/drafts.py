@@ -1,4 +1,4 @@
-"""Writes an output under a hidden name, and then gives it its own in one step."""
+"""Writes an output under a hidden name, and then gives it its real name in one step."""
 
 from __future__ import annotations
 
@@ -15,12 +15,12 @@ from recordkit._base.leases import Lease, is_held, leases_on
 from recordkit._base.names import replace
 from recordkit.errors import InputError
 
-# A hidden folder, or the lease on one. It has the draft in "new", and what that replaces in "old".
+# The name of a scratch folder, or of its lease. It has the draft in "new", and the target in "old".
 _SCRATCH = re.compile(r"\.recordkit-draft-[0-9a-f]{8}")
 
 
 def check_target(target: Path, force: bool) -> None:
-    """Raise unless an output may be written at ``target``. It first clears up after any kill."""
+    """Raise unless an output may be written at ``target``, after clearing up killed drafts."""
     if Path.cwd().resolve().is_relative_to(target.resolve()):
         raise InputError(f"{target} holds the working directory. Name a new file or folder.")
     _clear_abandoned(target.parent)
@@ -30,7 +30,7 @@ def check_target(target: Path, force: bool) -> None:
 
 @contextmanager
 def drafting(target: Path, force: bool) -> Iterator[Path]:
-    """Give the path at which to write a file or folder. If the block ends well, it is moved."""
+    """Yield the path to write a file or folder at. It moves to ``target`` if the block succeeds."""
     target.parent.mkdir(parents=True, exist_ok=True)
     scratch = target.with_name(f".recordkit-draft-{os.urandom(4).hex()}")
     draft, lease = scratch / "new" / target.name, Lease(scratch).take()
@@ -46,7 +46,7 @@ def drafting(target: Path, force: bool) -> Iterator[Path]:
 
 
 def _move(draft: Path, target: Path, scratch: Path) -> None:
-    # A rename replaces only a file by a file.
+    # A rename replaces only a file by a file, so a folder is swapped or first moved aside.
     if not (target.is_dir() or (os.path.lexists(target) and draft.is_dir())):
         replace(draft, target)
     elif not _exchange(draft, target):
@@ -67,7 +67,7 @@ def _exchange(first: Path, second: Path) -> bool:
 
 
 def _clear(scratch: Path) -> None:
-    """An output that was moved aside is put back, unless another has taken its place."""
+    """Delete a scratch folder. A target that was moved aside is put back, if its name is free."""
     if (scratch / "old").is_dir():
         for old in (scratch / "old").iterdir():
             if not os.path.lexists(target := scratch.with_name(old.name)):

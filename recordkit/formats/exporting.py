@@ -31,7 +31,7 @@ from recordkit.reading.pairs import Pairs
 from recordkit.reading.recording import Recording, places_of
 from recordkit.replay.drawn import Drawing, MakeEnv, Size, scene_page
 from recordkit.replay.poses import State
-from recordkit.store.compression import Compression, checked_crf
+from recordkit.store.compression import Compress, Compression, checked_crf
 from recordkit.store.dropped import repeated_after_drops
 
 _PICTURES = ("mp4", "gif", "png")
@@ -77,8 +77,8 @@ def export(
 ) -> Path:
     """Write episodes to ``output``, in bounded memory, and return its path.
 
-    It appears only when whole. Every format of data keeps the labels. One warning says what the
-    format could not hold, and an option that it cannot honour is refused.
+    The output appears only when whole. Every format of data keeps the labels. One warning says what
+    the format could not hold, and an option that it cannot honour is refused.
 
     Args:
         episodes: one episode, a recording, or a list of either; or a comparison's pairs, which
@@ -110,11 +110,11 @@ def export(
     format = format or target.suffix[1:].lower() or None
     format = "hdf5" if format == "h5" else format
     one_of("format", format, FORMATS)
-    given = {"camera": camera, "make_env": make_env, "state": state, "size": size, "keys": keys}
-    given |= {"compress": compress, "compress_crf": compress_crf, "features": features or None}
-    given |= {"task": task, "fps": fps, "overlay": None if isinstance(overlay, bool) else overlay}
+    options = {"camera": camera, "make_env": make_env, "state": state, "size": size, "keys": keys}
+    options |= {"compress": compress, "compress_crf": compress_crf, "features": features or None}
+    options |= {"task": task, "fps": fps, "overlay": None if isinstance(overlay, bool) else overlay}
     for option, formats in _FORMATS_OF_OPTION.items():
-        if given[option] is not None and format not in formats:
+        if options[option] is not None and format not in formats:
             raise InputError(f"{option} is for {', '.join(formats)}, and not {format}. Drop it.")
     rate = None if fps is None else checked_fps("fps", fps)
     if not len(chosen):
@@ -126,17 +126,17 @@ def export(
         wanted = selected_keys("keys", keys, schema)
         schema = {key: info for key, info in schema.items() if matches(key, wanted)}
 
-    def write(job: Job) -> None:
-        if format in _PICTURES:
-            with ExitStack() as stack:  # Each side of a pair has a process of its own.
-                made = (Drawing(camera, make_env, state, size) for _ in range(1 + job.is_paired))
-                drawings = [stack.enter_context(closing(drawing)) for drawing in made]
-                write_pictures(job, format, drawings, as_overlay(overlay), rate)
+    def write(job: Job, stack: ExitStack) -> None:
+        def new_drawing() -> Drawing:
+            return stack.enter_context(closing(Drawing(camera, make_env, state, size)))
+
+        if format in _PICTURES:  # Each side of a pair is drawn by a process of its own.
+            drawings = [new_drawing() for _ in range(job.side_count)]
+            write_pictures(job, format, drawings, as_overlay(overlay), rate)
         elif format == "html":
-            with closing(Drawing(camera, make_env, state, size)) as drawing:
-                write_html(job, drawing, may_use_stored=camera is None and size is None)
+            write_html(job, new_drawing(), may_use_stored=camera is None and size is None)
         elif format == "3d":
-            if len(job.episodes) != 1 + job.is_paired:
+            if len(job.episodes) != job.side_count:
                 raise InputError(
                     "A 3D page shows one episode or one pair. Choose it, as with episodes.worst(), "
                     "result.worse(1) or --worst 1."
@@ -147,10 +147,9 @@ def export(
         elif format == "parquet":
             write_parquet(job, has_chosen_keys=keys is not None)
         elif format == "lerobot":
-            with closing(Drawing(camera, make_env, state, size)) as drawing:
-                crf = None if compress_crf is None else checked_crf(compress_crf)
-                is_drawn = camera or size or make_env or state
-                write_lerobot(job, features, task, drawing if is_drawn else None, crf, rate)
+            drawing, is_drawn = new_drawing(), camera or size or make_env or state
+            crf = None if compress_crf is None else checked_crf(compress_crf)
+            write_lerobot(job, features or {}, task, drawing if is_drawn else None, crf, rate)
         else:
             _WRITERS[str(format)](job)
         job.report(len(chosen))
@@ -159,27 +158,27 @@ def export(
 
     @repeated_after_drops
     def attempt() -> None:
-        """It starts again if ``prune`` or a budget moves any of the episodes meanwhile."""
+        """Write the output. It starts again if ``prune`` or a budget moves an episode meanwhile."""
         current = Recording(chosen.path, places_of(chosen))
-        with drafting(target, force) as draft:
+        with drafting(target, force) as draft, ExitStack() as stack:
             report = progress or (lambda done, total: None)
-            write(Job(current, schema, draft, target, report, pairs))
+            write(Job(current, schema, draft, target, report, pairs), stack)
 
     attempt()
     return target
 
 
-def _compression(job: Job, compress: Any, crf: float | None) -> Compression | None:
+def _compression(job: Job, compress: Compress, crf: float | None) -> Compression | None:
     stored = job.episodes.schema
-    found = Compression.of(compress, crf).resolved(lambda key: find_group(key, stored))
-    selected_keys("compress", list(found.video), job.schema)
-    for pattern in found.exact or ():
+    compression = Compression.of(compress, crf).resolved(lambda key: find_group(key, stored))
+    selected_keys("compress", list(compression.video), job.schema)
+    for pattern in compression.exact:
         if not any(matches(key, [pattern]) for key in stored):
             warn(f"compress names {key_name(pattern)!r}, which these episodes don't have.")
     for key, info in job.schema.items():
-        if refusal := found.refusal(key, info.shape, info.dtype):
+        if refusal := compression.refusal(key, info.shape, info.dtype):
             warn(refusal)
-    return None if compress is None else found
+    return None if compress is None else compression
 
 
 def _refuse_overlap(episodes: Recording, target: Path) -> None:

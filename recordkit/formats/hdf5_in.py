@@ -5,8 +5,7 @@ from __future__ import annotations
 import json
 import re
 from collections import defaultdict
-from collections.abc import Iterator
-from contextlib import ExitStack, contextmanager
+from contextlib import ExitStack
 from dataclasses import replace
 from pathlib import Path
 from typing import Any
@@ -24,6 +23,7 @@ from recordkit.formats.dataset import (
     ReadOptions,
     Rows,
     Trajectory,
+    as_format_error,
     decoded_picture,
 )
 from recordkit.formats.hdf5_out import mask_names
@@ -32,7 +32,7 @@ from recordkit.replay import plain
 from recordkit.store.labels import Label
 
 _ATTRIBUTES = ("num_samples", "seed", "success", "labels", notes.NAME)
-_WHOLE = (int, np.integer, np.bool_)
+_INTEGERS = (int, np.integer, np.bool_)
 _JPEG_START = b"\xff\xd8\xff"
 
 
@@ -46,17 +46,16 @@ class _Stored(ArrayRows):
             self.shape = self.shape[:1]
 
     def read(self, start: int, stop: int) -> Array:
-        try:
+        with as_format_error(f"{self._name} in the HDF5 file is damaged", OSError):
             values = super().read(start, stop)
-        except OSError as error:
-            raise FormatError(f"{self._name} in the HDF5 file is damaged: {error}.") from error
         return values.reshape(len(values), *self.shape[1:])
 
 
 def _decoded(rows: Rows, name: str, is_aloha: bool) -> Rows:
-    """Pictures in place of rows that are JPEG files, whether or not those are padded."""
-    is_bytes = len(rows.shape) == 1 and rows.dtype.kind in "SO"
-    if not (is_bytes or (len(rows.shape) == 2 and rows.dtype == np.uint8)) or not len(rows):
+    """The rows as pictures if each is a JPEG file, padded or not, and otherwise unchanged."""
+    is_text = len(rows.shape) == 1 and rows.dtype.kind in "SO"
+    is_bytes = len(rows.shape) == 2 and rows.dtype == np.uint8
+    if not (is_text or is_bytes) or not len(rows):
         return rows
     if not isinstance(first := rows.read(0, 1)[0], bytes | np.ndarray):
         return rows
@@ -71,53 +70,44 @@ def _decoded(rows: Rows, name: str, is_aloha: bool) -> Rows:
     return PictureRows(name, len(rows), decode(0), decode) if is_jpeg else rows
 
 
-def _members(group: Any) -> dict[str, Any]:
-    return {name: _member(group, name) for name in group}
-
-
 def _member(group: Any, name: str, depth: int = 0) -> Any:
-    """It follows links itself, since HDF5 would follow them into other files."""
+    """Open a group's member. Links are followed here, since HDF5 would enter other files."""
     h5py, link = require("h5py", "hdf5"), group.get(name, getlink=True)
     if isinstance(link, h5py.HardLink):
         return group[name]
     if not isinstance(link, h5py.SoftLink) or depth > 8:
         raise FormatError(f"{group.name}/{name} leads to another file, or nowhere. Copy it in.")
-    found = group.file if link.path.startswith("/") else group
+    member = group.file if link.path.startswith("/") else group
     for part in filter(None, link.path.split("/")):
-        found = _member(found, part, depth + 1)
-    return found
+        member = _member(member, part, depth + 1)
+    return member
 
 
-@contextmanager
-def _reading(path: Path) -> Iterator[None]:
-    try:
-        yield
-    except (RuntimeError, KeyError, OSError) as error:
-        raise FormatError(f"{path} is cut short, damaged, or no HDF5 file: {error}.") from error
+def _optional_member(group: Any, name: str) -> Any:
+    return _member(group, name) if name in list(group) else None
 
 
 def _arrays(group: Any, is_aloha: bool = False, path: Key = ()) -> dict[Key, Rows]:
     if len(path) > 16:
         raise FormatError(f"{group.file.filename} has groups more than 16 deep.")
-    found: dict[Key, Rows] = {}
-    for name, member in _members(group).items():
+    arrays: dict[Key, Rows] = {}
+    for name in group:
+        member = _member(group, name)
         if hasattr(member, "keys"):
-            found |= _arrays(member, is_aloha, (*path, name))
+            arrays |= _arrays(member, is_aloha, (*path, name))
         elif getattr(member, "external", None) or getattr(member, "is_virtual", False):
             raise FormatError(f"{member.name} takes its values from another file. Copy them in.")
         elif hasattr(member, "shape"):
-            found[(*path, name)] = _decoded(_Stored(member), member.name, is_aloha)
-    return found
+            arrays[(*path, name)] = _decoded(_Stored(member), member.name, is_aloha)
+    return arrays
 
 
-def _json_object(text: Any, name: str) -> dict[str, Any]:
-    try:
+def _json_object(text: str | bytes | None, name: str) -> dict[str, Any]:
+    with as_format_error(f"{name} is no JSON object", ValueError, TypeError):
         return {} if text is None else dict(json.loads(text))
-    except (ValueError, TypeError) as error:
-        raise FormatError(f"{name} is no JSON object: {error}.") from error
 
 
-def _entry(tree: Any, *names: str) -> Any:
+def _entry(tree: object, *names: str) -> object:
     for name in names:
         tree = tree.get(name) if isinstance(tree, dict) else None
     return tree
@@ -133,20 +123,22 @@ def _rate(env: dict[str, Any]) -> float | None:
     return float(rate) if isinstance(rate, int | float) and rate > 0 else None
 
 
-def _in_natural_order(name: str) -> list[Any]:
+def _in_natural_order(name: str) -> list[int | str]:
     return [int(part) if part.isdecimal() else part for part in re.split("([0-9]+)", name)]
 
 
 def read_hdf5(path: Path, stack: ExitStack, options: ReadOptions) -> Dataset:
-    with _reading(path):
+    problem = f"{path} is cut short, damaged, or no HDF5 file"
+    errors = RuntimeError, KeyError, OSError
+    with as_format_error(problem, *errors):
         file = stack.enter_context(require("h5py", "hdf5").File(path, "r"))
         dataset = _read(path, file, options)
-    return replace(dataset, trajectory=_reading(path)(dataset.trajectory))
+    return replace(dataset, trajectory=as_format_error(problem, *errors)(dataset.trajectory))
 
 
 def _read(path: Path, file: Any, options: ReadOptions) -> Dataset:
-    data = _member(file, "data") if "data" in list(file) else None
-    root: Any = data if hasattr(data, "keys") else file
+    data = _optional_member(file, "data")
+    root = data if hasattr(data, "keys") else file
     if "sim" in file.attrs and "observations" in list(file):  # ALOHA has a file for each episode.
         arrays = options.with_names(_arrays(file, is_aloha=True))
         arrays.pop(("compress_len",), None)
@@ -154,7 +146,8 @@ def _read(path: Path, file: Any, options: ReadOptions) -> Dataset:
         return Dataset("ALOHA's HDF5", [length], lambda _: layouts.trajectory(arrays, str(path)))
     groups = [name for name in root if hasattr(_member(root, name), "keys")]
     names = [name for name in groups if name not in ("mask", "metadata")]
-    if not names or any(layouts.is_action(options.renamed((name,))[0]) for name in root):
+    roles = (layouts.ROLES.get(options.renamed((name,))[0]) for name in root)
+    if not names or "action" in roles:
         arrays = _arrays(root, is_aloha="compress_len" in list(root))
         return flat_dataset("HDF5", arrays, str(path), options)
     demos, names = _Demos(path, file, root, options), sorted(names, key=_in_natural_order)
@@ -162,12 +155,12 @@ def _read(path: Path, file: Any, options: ReadOptions) -> Dataset:
 
 
 class _Demos:
-    """A file that has a group for each episode, with all that is said of them outside it."""
+    """A file that has a group for each episode, a demo, and what it says of them elsewhere."""
 
     def __init__(self, path: Path, file: Any, root: Any, options: ReadOptions) -> None:
         self._path, self._root, self._options = path, root, options
         self._masks: dict[str, list[str]] = defaultdict(list)
-        masks = _member(file, "mask") if "mask" in list(file) else None
+        masks = _optional_member(file, "mask")
         for (name, *_), rows in _arrays(masks).items() if hasattr(masks, "keys") else ():
             for demo in rows.read(0, len(rows)).reshape(-1).tolist() if rows.shape else ():
                 self._masks[demo.decode() if isinstance(demo, bytes) else str(demo)].append(name)
@@ -176,7 +169,7 @@ class _Demos:
         has_json = beside.is_file() and any(name.startswith("traj_") for name in root)
         described = _json_object(beside.read_bytes() if has_json else None, str(beside))
         listed = described["episodes"] if isinstance(described.get("episodes"), list) else []
-        self._listed = {f"traj_{_entry(entry, 'episode_id')}": entry for entry in listed}
+        self._json_entries = {f"traj_{_entry(entry, 'episode_id')}": entry for entry in listed}
         env, self._libero, exported = (
             _json_object(root.attrs.get(name), f"The attribute {name} of {path}")
             for name in ("env_args", "problem_info", notes.NAME)
@@ -189,19 +182,16 @@ class _Demos:
             "names": exported.get("names") or {},
             "metadata": {"env_args": env},
         }
-        self._has_new_env = exported.get("env_args", env) != env
+        # Whether someone has edited env_args since recordkit exported the file.
+        self._is_env_edited = exported.get("env_args", env) != env
         version = file.attrs.get("format_version")
-        self._isaac_lab = {
-            "format_version": int(version) if isinstance(version, np.integer) else None
-        }
-
-    def _notes(self, name: str) -> notes.Notes | None:
-        return notes.parse(self._root[name].attrs.get(notes.NAME), f"{name} of {self._path}")
+        version = int(version) if isinstance(version, np.integer) else None
+        self._isaac_lab = {"format_version": version}
 
     def length(self, name: str) -> int:
-        """It opens only the actions where it can, since a file may have thousands of demos."""
+        """A demo's steps, from its actions alone if possible, since there may be thousands."""
         group = self._root[name]
-        actions: Any = _member(group, "actions") if "actions" in list(group) else None
+        actions = _optional_member(group, "actions")
         if getattr(actions, "shape", None):
             return len(actions)
         if notes.NAME in group.attrs or group.attrs.get("num_samples") == 0:
@@ -211,30 +201,34 @@ class _Demos:
     def trajectory(self, name: str) -> Trajectory:
         group, where = self._root[name], f"{name} of {self._path}"
         arrays = self._options.with_names(layouts.with_masks(_arrays(group)))
-        attributes = dict(self._listed.get(name) or {}) | dict(group.attrs)
-        own_notes = self._notes(name)
-        found = notes.restore(own_notes, arrays, self.length(name), where)
-        if found is None:
-            found = notes.apply(own_notes, self._lined_up(arrays, attributes, where), arrays, where)
-        if isinstance(seed := attributes.get("seed", attributes.get("episode_seed")), _WHOLE):
-            found.seed = int(seed)
-        if self._has_new_env:
-            found.header |= {entry: self._header[entry] for entry in ("env", "metadata")}
-        if (count := attributes.get("num_samples", found.length)) != found.length:
-            raise InputError(f"{where} says that it has {count} steps, but has {found.length}.")
+        attributes = dict(self._json_entries.get(name) or {}) | dict(group.attrs)
+        own_notes = notes.parse(group.attrs.get(notes.NAME), where)
+        trajectory = notes.restore(own_notes, arrays, self.length(name), where)
+        if trajectory is None:
+            trajectory = self._lined_up(arrays, attributes, where)
+            notes.apply(own_notes, trajectory, arrays, where)
+        if isinstance(seed := attributes.get("seed", attributes.get("episode_seed")), _INTEGERS):
+            trajectory.seed = int(seed)
+        if self._is_env_edited:
+            trajectory.header |= {entry: self._header[entry] for entry in ("env", "metadata")}
+        if (count := attributes.get("num_samples", trajectory.length)) != trajectory.length:
+            raise InputError(
+                f"{where} says that it has {count} steps, but has {trajectory.length}."
+            )
         labels: dict[str, Label] = _json_object(attributes.get("labels"), f"The labels of {where}")
         added = [mask for mask in self._masks.get(name, ()) if mask not in mask_names(labels)]
-        found.labels |= dict.fromkeys(added, True) | labels
-        has_key = any(key[1:] in found.outputs for key in SUCCESS_KEYS)
-        if isinstance(success := attributes.get("success"), _WHOLE) and not has_key:
-            found.labels["success"] = bool(success)
-        found.left_out += [f"the attribute {it}" for it in group.attrs if it not in _ATTRIBUTES]
-        return found
+        trajectory.labels |= dict.fromkeys(added, True) | labels
+        has_key = any(key[1:] in trajectory.outputs for key in SUCCESS_KEYS)
+        if isinstance(success := attributes.get("success"), _INTEGERS) and not has_key:
+            trajectory.labels["success"] = bool(success)
+        unknown = (attribute for attribute in group.attrs if attribute not in _ATTRIBUTES)
+        trajectory.left_out += [f"the attribute {attribute}" for attribute in unknown]
+        return trajectory
 
     def _lined_up(
         self, arrays: dict[Key, Rows], attributes: dict[str, Any], name: str
     ) -> Trajectory:
-        """One demo of another program's, whose layout says which step each row belongs to."""
+        """Read a demo of another program, whose layout says which step each row belongs to."""
         header = dict(self._header)
         firsts = {key[1:]: arrays.pop(key) for key in list(arrays) if key[0] == "initial_state"}
         if firsts or "sim_args" in header["metadata"]["env_args"]:
@@ -247,17 +241,19 @@ class _Demos:
             # LIBERO stores what each action led to, and nothing of what the first one saw.
             for key in [key for key in arrays if key[0] in ("obs", "robot_states")]:
                 arrays[key] = JoinedRows(None, arrays[key])
-        found = layouts.trajectory(arrays, name)
-        found.header = header
+        trajectory = layouts.trajectory(arrays, name)
+        trajectory.header = header
         for key, rows in firsts.items():
             if rows.shape[:1] == (1,):
-                found.inputs["initial_state", *key] = rows
+                trajectory.inputs["initial_state", *key] = rows
             else:
-                found.left_out.append(key_name(("initial_state", *key)))
+                trajectory.left_out.append(key_name(("initial_state", *key)))
         if isinstance(task := self._libero.get("language_instruction"), str):
-            found.labels["task"] = task
-        says_how = layouts.ending_flags(arrays).keys() & {"terminated", "truncated"}
-        if isinstance(success := attributes.get("success"), _WHOLE) and success and not says_how:
-            found.is_terminated, found.is_truncated, found.is_only_done = True, False, False
-        found.options = plain.encode(_entry(attributes, "reset_kwargs", "options") or None)
-        return found
+            trajectory.labels["task"] = task
+        has_ending = layouts.ending_flags(arrays).keys() & {"terminated", "truncated"}
+        success = attributes.get("success")
+        if isinstance(success, _INTEGERS) and success and not has_ending:
+            trajectory.is_terminated = True
+            trajectory.is_truncated = trajectory.is_only_done = False
+        trajectory.options = plain.encode(_entry(attributes, "reset_kwargs", "options") or None)
+        return trajectory

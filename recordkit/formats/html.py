@@ -14,13 +14,13 @@ import numpy as np
 from recordkit._base.dtypes import key_name, key_names
 from recordkit.errors import ReplayError, warn
 from recordkit.formats.job import Job
-from recordkit.formats.sharing import shared_labels
 from recordkit.page import STATIC, encoding
-from recordkit.page.episode import overview, size_of, stored_cameras, totals
+from recordkit.page.episode import describe_pairs, overview, size_of, stored_cameras, totals
 from recordkit.pictures.clip import write_clip
 from recordkit.pictures.encoder import Encoding, Frame
 from recordkit.reading.cameras import Camera, steps_and_end
 from recordkit.reading.episode import Episode
+from recordkit.reading.meanings import without_next
 from recordkit.replay.drawn import Drawing
 from recordkit.store.privacy import for_sharing
 
@@ -53,7 +53,7 @@ _END = """<script type="application/json" id="comparison">{comparison}</script>
 
 
 def write_html(job: Job, drawing: Drawing, may_use_stored: bool) -> None:
-    """Without ``may_use_stored``, the user has chosen a camera, and it is the only one."""
+    """Without ``may_use_stored``, the page has only the camera that the user has chosen."""
     scratch, described = job.draft.with_name(f".{job.draft.name}.mp4"), []
     with job.draft.open("wb") as file:
         style = (STATIC / "style.css").read_text("utf-8")
@@ -66,13 +66,15 @@ def write_html(job: Job, drawing: Drawing, may_use_stored: bool) -> None:
                 _embed(file, f"{number}-film-{index}", scratch)
             about = overview(episode, cameras, obstacle, job.schema)
             about |= for_sharing(episode.provenance)({name: about[name] for name in _FREE_TEXTS})
-            about |= {"films": films, "labels": shared_labels(episode), "worker": None}
+            about |= {"films": films, "labels": job.labels_of(episode), "worker": None}
             about["described"] = list(_embed_keys(file, job, number, about["described"], scratch))
             _embed_packed(file, f"{number}-totals", [totals(episode, range(2**62))], scratch)
             described.append(about)
         parts = {"episodes": described, "comparison": _comparison(job)}
         # No "<" is left in the JSON, so that no recorded text can end the element.
-        texts = {name: encoding.as_json(it).replace("<", "\\u003c") for name, it in parts.items()}
+        texts = {
+            name: encoding.as_json(part).replace("<", "\\u003c") for name, part in parts.items()
+        }
         file.write(_END.format_map(texts).encode())
 
 
@@ -82,11 +84,8 @@ def _comparison(job: Job) -> dict[str, Any] | None:
         return None
     report = dict(pairs._report or {})
     texts = {name: report[name] for name in ("on", "names", "rows", "summary", "checks")}
-    listed = [
-        {"seed": a.seed, "valueA": values[0], "valueB": values[1], "difference": difference}
-        for a, values, difference in zip(pairs.a, pairs.values, pairs.differences, strict=True)
-    ]
-    return {"report": report | for_sharing(pairs.a[0].provenance)(texts), "pairs": listed}
+    report |= for_sharing(pairs.a[0].provenance)(texts)
+    return {"report": report, "pairs": describe_pairs(pairs)}
 
 
 def _import_map() -> str:
@@ -101,13 +100,14 @@ def _import_map() -> str:
 def _cameras(
     job: Job, episode: Episode, drawing: Drawing, may_use_stored: bool
 ) -> tuple[list[Camera], str | None]:
+    """The cameras to embed, and if there are none, the reason."""
     stored, steps = stored_cameras(episode), steps_and_end(episode)
     if not may_use_stored:
         chosen = drawing.camera(episode)
-        stored = [it for it in stored if it.name == chosen.name and not chosen.is_drawn]
+        stored = [camera for camera in stored if camera.name == chosen.name and not chosen.is_drawn]
         return stored or [drawing.drawn(episode, steps=steps)], None
-    kept = {key_name(key[key[0] == "next" :]) for key in job.schema}
-    stored = [camera for camera in stored if camera.clips or camera.name in kept]
+    exported = {key_name(without_next(key)) for key in job.schema}
+    stored = [camera for camera in stored if camera.clips or camera.name in exported]
     try:
         return stored or [drawing.drawn(episode, steps=steps)], None
     except ReplayError as error:
@@ -116,21 +116,24 @@ def _cameras(
 
 
 def _write_film(job: Job, number: int, camera: Camera, count: int, path: Path) -> dict[str, Any]:
-    """A frame for each position. Returns the step that each shows, or None where it is blank."""
+    """Write a clip with a frame for each position. Returns the step that each shows, or None."""
     steps: list[int | None] = []
     size: list[int] = []
 
     def frames() -> Iterator[Frame]:
         for position in range(count):
             job.report(number + position / count)
-            found = camera.picture(position)
-            if found is not None and not size:
-                size.extend(found[0].shape[:2])
-                yield from [np.zeros_like(found[0])] * position
-            is_shown = found is not None and list(found[0].shape[:2]) == size
-            steps.append(found[1] if found and is_shown else None)
-            if size:
-                yield found[0] if found and is_shown else np.zeros((*size, 3), np.uint8)
+            frame, step = camera.picture(position) or (None, None)
+            if frame is not None and not size:
+                size.extend(frame.shape[:2])
+                yield from [np.zeros_like(frame)] * position
+            if frame is not None and list(frame.shape[:2]) == size:
+                steps.append(step)
+                yield frame
+            else:
+                steps.append(None)
+                if size:
+                    yield np.zeros((*size, 3), np.uint8)
         if not size:
             yield np.zeros((2, 2, 3), np.uint8)
 
@@ -141,7 +144,7 @@ def _write_film(job: Job, number: int, camera: Camera, count: int, path: Path) -
 def _embed_keys(
     file: IO[bytes], job: Job, number: int, described: list[dict[str, Any]], scratch: Path
 ) -> Iterator[dict[str, Any]]:
-    """Yields the descriptions of those that it has embedded. Pictures are in the films."""
+    """Embed an episode's values, and yield each key's description. The films have the pictures."""
     episode = job.episodes[number]
     keys = {name: key for key, name in key_names(episode.schema).items()}
     rows = range(episode.stored_steps)

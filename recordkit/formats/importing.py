@@ -27,8 +27,8 @@ from recordkit.store.compression import Compress, Compression
 _IMPORT_CRF = 18.0  # The pictures have been through one encoder already.
 
 
-def open_dataset(source: Any, stack: ExitStack, options: ReadOptions) -> Dataset:
-    """Its files stay open until ``stack`` is closed."""
+def open_dataset(source: object, stack: ExitStack, options: ReadOptions) -> Dataset:
+    """Open a path or a Python object. The dataset's files stay open until ``stack`` is closed."""
     if is_instance(source, "minari", "MinariDataset"):
         return minari_in.of_dataset(source)
     if not isinstance(source, str | os.PathLike):
@@ -36,26 +36,27 @@ def open_dataset(source: Any, stack: ExitStack, options: ReadOptions) -> Dataset
     path = Path(source).expanduser()
     if not path.exists():
         raise FileNotFoundError(f"There is no dataset at {path}.")
-    readers = {
-        "LeRobot": lambda: lerobot_in.read_lerobot(path, stack, options),
-        "Minari": lambda: minari_in.read_minari(path),
-        "HDF5": lambda: hdf5_in.read_hdf5(path, stack, options),
-        "npz": lambda: npz.read_npz(path, stack, options),
-        "tensordict": lambda: read_tensordict(path, options),
-        "pickle": lambda: objects.read_object(
-            objects.unpickled(path, options.allow_pickle), options
-        ),
-    }
-    if (format := foreign_format(path)) is None:
-        raise InputError(
-            f"Cannot read {path}. Datasets are folders of LeRobot, Minari or a TensorDict, and "
-            ".h5, .hdf5, .npz or .pkl files."
-        )
-    return readers[format]()
+    match foreign_format(path):
+        case "LeRobot":
+            return lerobot_in.read_lerobot(path, stack, options)
+        case "Minari":
+            return minari_in.read_minari(path)
+        case "HDF5":
+            return hdf5_in.read_hdf5(path, stack, options)
+        case "npz":
+            return npz.read_npz(path, stack, options)
+        case "tensordict":
+            return read_tensordict(path, options)
+        case "pickle":
+            return objects.read_pickle(path, options)
+    raise InputError(
+        f"Cannot read {path}. Datasets are folders of LeRobot, Minari or a TensorDict, and "
+        ".h5, .hdf5, .npz or .pkl files."
+    )
 
 
 def import_dataset(
-    source: Any,
+    source: object,
     output: str | os.PathLike[str],
     *,
     episodes: Iterable[int] | None = None,
@@ -77,7 +78,7 @@ def import_dataset(
             of trajectories or transitions. Arrays are known by their usual names, such as ``obs``,
             ``actions``, ``rewards``, ``terminals`` and ``timeouts``. Only actions are required.
         output: the folder of the new recording. It must not overlap the source.
-        episodes: the positions of those to import, from 0. By default all.
+        episodes: the positions of the episodes to import, from 0. By default all.
         keys: the keys to keep, as the recording will have them. The others are never read.
         episode_length: the env's time limit, for a dataset that doesn't mark its time-outs. With
             arrays that have an axis of episodes, it is the length of their second axis.
@@ -111,11 +112,12 @@ def import_dataset(
         storer = Storer(draft, compression, {"format": dataset.format, "source": name})
         for done, index in enumerate(chosen):
             report(done, len(chosen))
-            found = _narrowed(dataset.trajectory(index), wanted) if done else first
-            found.header = found.header | ({"fps": rate} if rate else {})
+            trajectory = _narrowed(dataset.trajectory(index), wanted) if done else first
+            if rate:
+                trajectory.header = trajectory.header | {"fps": rate}
             if limit:
-                _end_by_limit(found, index, limit)
-            storer.add(index, found)
+                _end_by_limit(trajectory, index, limit)
+            storer.add(index, trajectory)
         storer.close()
         report(len(chosen), len(chosen))
         if storer.left_out:
@@ -123,32 +125,34 @@ def import_dataset(
     return open_recording(target)
 
 
-def _checked_names(rename: Any) -> Mapping[str, str]:
+def _checked_names(rename: Mapping[str, str]) -> Mapping[str, str]:
     names = [*rename, *rename.values()] if isinstance(rename, Mapping) else [None]
     if not all(isinstance(name, str) and name for name in names):
         raise InputError(f"Write rename as {{'ctrl': 'actions'}}, with text, got {rename!r}.")
     return dict(rename)
 
 
-def _narrowed(found: Trajectory, wanted: Sequence[Key] | None) -> Trajectory:
+def _narrowed(trajectory: Trajectory, wanted: Sequence[Key] | None) -> Trajectory:
     if wanted is not None:
-        found.inputs = {key: it for key, it in found.inputs.items() if matches(key, wanted)}
-        found.outputs = {k: it for k, it in found.outputs.items() if matches(("next", *k), wanted)}
-        found.videos = [key for key in found.videos if matches(key, wanted)]
-    return found
+        inputs, outputs = trajectory.inputs.items(), trajectory.outputs.items()
+        trajectory.inputs = {key: rows for key, rows in inputs if matches(key, wanted)}
+        trajectory.outputs = {key: rows for key, rows in outputs if matches(("next", *key), wanted)}
+        trajectory.videos = [key for key in trajectory.videos if matches(key, wanted)]
+    return trajectory
 
 
-def _end_by_limit(found: Trajectory, index: int, limit: int) -> None:
+def _end_by_limit(trajectory: Trajectory, index: int, limit: int) -> None:
     """An episode that is over was truncated if it reached the time limit, and else terminated."""
-    if found.length > limit:
+    if trajectory.length > limit:
         raise InputError(
             f"episode_length is {limit:,}, but the dataset says that episode {index} has "
-            f"{found.length:,} steps. Drop it, or raise it."
+            f"{trajectory.length:,} steps. Drop it, or raise it."
         )
-    if found.is_only_done:
-        found.is_terminated, found.is_truncated = found.length < limit, found.length == limit
-    elif found.length == limit and not found.is_terminated:
-        found.is_truncated = True
+    if trajectory.is_only_done:
+        trajectory.is_terminated = trajectory.length < limit
+        trajectory.is_truncated = trajectory.length == limit
+    elif trajectory.length == limit and not trajectory.is_terminated:
+        trajectory.is_truncated = True
 
 
 def _refuse_overlap(source: Any, target: Path) -> None:
@@ -171,7 +175,7 @@ def _chosen(dataset: Dataset, episodes: Iterable[int] | None) -> list[int]:
     return [index for index in chosen if dataset.lengths[index]]
 
 
-def _compression(first: Trajectory, compress: Any, crf: float | None) -> Compression:
+def _compression(first: Trajectory, compress: Compress, crf: float | None) -> Compression:
     asked = Compression.of(compress).resolved(lambda key: find_group(key, first.arrays))
     selected_keys("compress", list(asked.named), first.arrays)
     videos = tuple(key for key in first.videos if not asked.names(key))

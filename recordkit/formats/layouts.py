@@ -12,7 +12,7 @@ from recordkit._base.dtypes import FLAGS, Array, Key, key_name
 from recordkit.errors import InputError
 from recordkit.formats.dataset import Arrays, Rows, Trajectory
 from recordkit.pictures.layout import PIXELS, is_rgb
-from recordkit.reading.meanings import BOOKKEEPING, SUCCESS
+from recordkit.reading.meanings import BOOKKEEPING, SUCCESS, without_next
 from recordkit.store.steps import masked
 
 _NAMES = {
@@ -23,17 +23,14 @@ _NAMES = {
     "truncated": ("truncated", "truncations", "timeouts"),
     "done": ("done", "dones"),
 }
-_ROLES = {name: role for role, names in _NAMES.items() for name in names}
+ROLES = {name: role for role, names in _NAMES.items() for name in names}
 # What a dataset with no observations may have in their place.
 _STATES = ("state", "states", "pixels", "images", "env_states")
 _OUTPUTS = (*SUCCESS, "fail", "infos", "info")
 
 
 class Place(NamedTuple):
-    """Where an array of a dataset belongs in a recording.
-
-    That is whether it is a step's output, its role if it has one, and its key.
-    """
+    """Where an array of a dataset belongs in a recording. ``role`` is one of ``_NAMES``, if any."""
 
     is_output: bool
     role: str | None
@@ -41,7 +38,7 @@ class Place(NamedTuple):
 
     @property
     def is_stepwise(self) -> bool:
-        """Whether it must have a row for each step, so that it cannot be left out instead."""
+        """Whether the array must have a row for each step. Others are left out if they don't."""
         return self.role is not None or self.key[0] in _STATES
 
     @property
@@ -60,8 +57,14 @@ class _Masked(Rows):
         return masked(self._values.read(start, stop), self._present.read(start, stop).astype(bool))
 
 
+def with_row_count(arrays: Arrays, count: int) -> tuple[dict[Key, Rows], list[str]]:
+    """The arrays that have ``count`` rows, and the names of the other arrays."""
+    fitting = {key: rows for key, rows in arrays.items() if rows.shape[:1] == (count,)}
+    return fitting, [key_name(key) for key in arrays if key not in fitting]
+
+
 def with_masks(arrays: Arrays) -> dict[Key, Rows]:
-    """recordkit's own exports mark missing values under ``present``."""
+    """Apply the masks under ``present``, with which recordkit's exports mark missing values."""
     masks = {
         key[1:]: rows
         for key, rows in arrays.items()
@@ -75,12 +78,12 @@ def with_masks(arrays: Arrays) -> dict[Key, Rows]:
 
 
 def _place(key: Key, rows: Rows, at_root: Collection[str | None]) -> Place:
-    """``at_root`` has the roles that arrays at the root have, which no agent's then take."""
+    """``at_root`` has the roles of the arrays at the root. No agent's array gets one of those."""
     is_output = key[0] == "next" and len(key) > 1
     head, *rest = key[is_output:]
-    if head.startswith("next_") and (head[5:] in _ROLES or head[5:] in _STATES):
+    if head.startswith("next_") and (head[5:] in ROLES or head[5:] in _STATES):
         is_output, head = True, head[5:]
-    role, inner = _ROLES.get(head), _ROLES.get(rest[-1]) if rest else None
+    role, inner = ROLES.get(head), ROLES.get(rest[-1]) if rest else None
     if inner in ("action", "reward") and role != inner:
         is_an_agents = role is None and head not in _OUTPUTS and inner not in at_root
         if is_an_agents:
@@ -98,26 +101,21 @@ def _place(key: Key, rows: Rows, at_root: Collection[str | None]) -> Place:
 
 
 def places(arrays: Arrays) -> dict[Key, Place]:
-    """By each array's own key. No two get the same place, and observations keep their names."""
-    at_root = {_ROLES.get(key[key[0] == "next" and len(key) > 1]) for key in arrays}
-    found = {key: _place(key, rows, at_root) for key, rows in arrays.items()}
-    observed, taken = {it.key for it in found.values() if it.role == "observation"}, set()
-    for source, place in found.items():
+    """The place of each array, by its key. No two share one, and observations keep their names."""
+    at_root = {ROLES.get(key[key[0] == "next" and len(key) > 1]) for key in arrays}
+    by_key = {key: _place(key, rows, at_root) for key, rows in arrays.items()}
+    observed, taken = {place.key for place in by_key.values() if place.role == "observation"}, set()
+    for source, place in by_key.items():
         is_clash = place.role != "observation" and place.key in observed
         if is_clash or (place.is_output, place.key) in taken:
-            name = key_name(source[source[0] == "next" :]).removeprefix("next_").replace("/", "_")
-            place = found[source] = Place(place.is_output, None, (f"source_{name}",))
+            name = key_name(without_next(source)).removeprefix("next_").replace("/", "_")
+            place = by_key[source] = Place(place.is_output, None, (f"source_{name}",))
         taken.add((place.is_output, place.key))
-    return found
-
-
-def _lengths(arrays: Arrays) -> str:
-    shown = (f"{key_name(key)} {len(rows):,}" for key, rows in arrays.items() if rows.shape)
-    return ", ".join(list(shown)[:40])
+    return by_key
 
 
 def steps_of(arrays: Arrays, name: str) -> int:
-    """The actions say how many steps there are."""
+    """The number of steps, which is the number of rows of the actions."""
     for key, place in places(arrays).items():
         if arrays[key].shape and place[:2] == (False, "action"):
             return len(arrays[key])
@@ -129,9 +127,11 @@ def steps_of(arrays: Arrays, name: str) -> int:
 
 
 def misfit(name: str, key: Key, arrays: Arrays, count: int, fitting: str) -> InputError:
+    """The error for an array whose length is wrong. ``fitting`` says what would be right."""
+    lengths = [f"{key_name(other)} {len(rows):,}" for other, rows in arrays.items() if rows.shape]
     return InputError(
         f"In {name}, {key_name(key)!r} has {len(arrays[key]):,} rows for {count:,} actions, which "
-        f"fits no known layout: it must have {fitting}. The lengths are: {_lengths(arrays)}."
+        f"fits no known layout: it must have {fitting}. The lengths are: {', '.join(lengths[:40])}."
     )
 
 
@@ -147,7 +147,7 @@ def check_form(place: Place, key: Key, rows: Rows, name: str) -> None:
 
 
 def ending_flags(arrays: Arrays) -> dict[str | None, Rows]:
-    """The flags that steps gave, by role. TorchRL also has those that they began with."""
+    """The flags after each step, by role. TorchRL also stores the flags before each step."""
     has_next_flags = any(("next", flag) in arrays for flag in FLAGS)
     return {
         place.role: arrays[key]
@@ -157,8 +157,8 @@ def ending_flags(arrays: Arrays) -> dict[str | None, Rows]:
 
 
 def trajectory(arrays: Arrays, name: str) -> Trajectory:
-    """Of one episode's arrays. Observations may have one row more than the actions."""
-    found = Trajectory(count := steps_of(arrays, name))
+    """Line up one episode's arrays. Observations may have one row more than the actions."""
+    result = Trajectory(count := steps_of(arrays, name))
     ending, ends = ending_flags(arrays), {}
     for source, place in places(arrays).items():
         (is_output, role, key), rows = place, arrays[source]
@@ -168,43 +168,45 @@ def trajectory(arrays: Arrays, name: str) -> Trajectory:
         if not rows.shape or len(rows) not in (count, count + may_be_longer):
             if rows.shape and (role or is_observed):
                 raise misfit(name, source, arrays, count, "as many" + ", or one more" * is_observed)
-            found.left_out.append(key_name(source))
+            result.left_out.append(key_name(source))
         elif place.is_flag:
             if ending.get(role) is rows and count:
                 values = np.ma.filled(rows.read(0, count), 0).reshape(count)
                 ends[role] = bool(values[-1])
                 if values[:-1].any():  # A demonstration may go on after its success.
-                    found.outputs[(f"source_{role}",)] = rows
+                    result.outputs[(f"source_{role}",)] = rows
         elif len(rows) > count:
-            found.observe(key, rows)
+            result.observe(key, rows)
         else:
-            (found.outputs if is_output else found.inputs)[key] = rows
+            (result.outputs if is_output else result.inputs)[key] = rows
         if role == "observation" and not is_output:
-            found.observation_keys.append(key)
+            result.observation_keys.append(key)
     is_done = ends.get("done", False)
-    found.is_terminated = ends.get("terminated", is_done and not ends.get("truncated"))
+    result.is_terminated = ends.get("terminated", is_done and not ends.get("truncated"))
     # Only two flags that are both false say that the episode was cut.
     is_cut = len(ends) > 1 and not any(ends.values())
-    found.is_truncated = ends.get("truncated", False) or not (found.is_terminated or is_cut)
-    found.is_only_done = is_done and len(ends) == 1
-    _pair_observations(found)
-    return found
+    result.is_truncated = ends.get("truncated", False) or not (result.is_terminated or is_cut)
+    result.is_only_done = is_done and len(ends) == 1
+    _pair_observations(result)
+    return result
 
 
-def _pair_observations(found: Trajectory) -> None:
-    inputs = found.inputs
-    paired = [key for key in inputs if key in found.outputs and key[-1] not in BOOKKEEPING]
+def _pair_observations(trajectory: Trajectory) -> None:
+    """Find the observations if none is named so, and take missing outputs from later inputs."""
+    inputs = trajectory.inputs
+    paired = [key for key in inputs if key in trajectory.outputs and key[-1] not in BOOKKEEPING]
     states = [key for key in inputs if key[0].removeprefix("source_") in _STATES]
-    within = [key for key in inputs if "observation" in map(_ROLES.get, key)]
+    within = [key for key in inputs if "observation" in map(ROLES.get, key)]
     groups = ([key for key in states if key[0] == name] for name in _STATES)
-    found.observation_keys = found.observation_keys or within or next(filter(None, groups), paired)
-    for key in (*found.observation_keys, *states):
-        if key in inputs and key not in found.outputs:
-            found.observe(key, inputs[key])
+    if not trajectory.observation_keys:
+        trajectory.observation_keys = within or next(filter(None, groups), paired)
+    for key in (*trajectory.observation_keys, *states):
+        if key in inputs and key not in trajectory.outputs:
+            trajectory.observe(key, inputs[key])
 
 
 def is_transition(arrays: Arrays) -> bool:
-    """Whether they are the values of one step: its reward, or else its action, has no axis."""
+    """Whether the arrays are of a single step: the reward, or a flag or action, has no axis."""
     for wanted in ("reward", "done", "terminated", "action"):
         for key, place in places(arrays).items():
             if place.role == wanted:
@@ -212,14 +214,6 @@ def is_transition(arrays: Arrays) -> bool:
     return False
 
 
-def has_role(name: str) -> bool:
-    return name in _ROLES
-
-
-def is_action(name: str) -> bool:
-    return _ROLES.get(name) == "action"
-
-
 def has_meaning(name: str) -> bool:
-    """Whether a reader would take an array of this name for more than one of its own."""
-    return name.removeprefix("next_") in _ROLES or name in ("next", "present", "initial_state")
+    """Whether a reader gives an array of this name a role, instead of keeping it as a plain key."""
+    return name.removeprefix("next_") in ROLES or name in ("next", "present", "initial_state")

@@ -7,6 +7,7 @@ from collections.abc import Iterator, Mapping
 from typing import Any
 
 import numpy as np
+from numpy.typing import DTypeLike
 
 from recordkit._base.dtypes import FLAGS, Array, Key, distinct, is_float, key_name
 from recordkit.errors import InputError
@@ -17,11 +18,10 @@ from recordkit.pictures.encoder import Frame
 from recordkit.reading.cameras import as_frames
 from recordkit.reading.declared import rounded
 from recordkit.reading.episode import Episode
-from recordkit.reading.meanings import BOOKKEEPING, find_key
+from recordkit.reading.meanings import BOOKKEEPING, find_key, without_next
 from recordkit.replay.drawn import Drawing
 from recordkit.store.compression import is_measurement
 
-Mapped = Mapping[str, Any]
 # The key of text that gives each step its own task.
 TASK = ("task",)
 _STATE, _CAMERAS = "observation.state", "observation.images."
@@ -32,8 +32,8 @@ def _dotted(key: Key) -> str:
     return ".".join(key).replace("/", ".").replace("\\", ".").replace("\0", ".")
 
 
-def _dtype(feature: str, dtype: np.dtype[Any]) -> Any:
-    """Policies take float32. What they don't take keeps its digits."""
+def _dtype(feature: str, dtype: np.dtype[Any]) -> DTypeLike:
+    """A feature's dtype: float32 for what policies take, and else one that keeps all digits."""
     if feature == _STATE or (is_float(dtype) and feature.startswith(("observation.", "action"))):
         return np.float32
     if feature == "next.success" or dtype.kind == "b":
@@ -41,14 +41,14 @@ def _dtype(feature: str, dtype: np.dtype[Any]) -> Any:
     return np.result_type(dtype, np.float32) if is_float(dtype) else np.int64
 
 
-def _one_rate(job: Job, given: float | None) -> float:
-    rates = {episode.fps or given for episode in roles.one_of_each_kind(job)}
+def _one_rate(job: Job, default: float | None) -> float:
+    rates = {episode.fps or default for episode in roles.one_of_each_kind(job)}
     if None in rates:
         raise InputError(
             "LeRobot needs the steps a second, and these episodes have no known rate. Give it with "
             "fps= or --fps."
         )
-    rate, *others = sorted(filter(None, {*rates, given}))
+    rate, *others = sorted(filter(None, {*rates, default}))
     if others:
         raise InputError(f"A LeRobot dataset has one rate, and not {rate:g} and {others[0]:g}.")
     return int(rate) if rate.is_integer() else rate
@@ -62,32 +62,33 @@ class Features:
     """
 
     def __init__(
-        self, job: Job, mapped: Mapped | None, drawing: Drawing | None, fps: float | None
+        self, job: Job, mapped: Mapping[str, object], drawing: Drawing | None, fps: float | None
     ) -> None:
-        self._job, self._drawing, first = job, drawing, job.episodes[0]
+        self._job, first = job, job.episodes[0]
         self.fps = _one_rate(job, fps)
-        # By feature: the keys that are joined into it, and the key of a camera, or None if drawn.
+        # By feature: the keys that are joined into it, and a camera's key or the drawing for it.
         self._columns: dict[str, list[Key]] = {}
-        self.cameras: dict[str, Key | None] = {}
+        self.cameras: dict[str, Key | Drawing] = {}
         self._meanings = first._meanings_of(job.schema)
         self._observed = roles.observation_keys(job, job.schema)
-        for name, keys in (mapped or {}).items():
+        for name, keys in mapped.items():
             self._map(name, keys)
         job.require_one_form([*self._observed, *roles.action_keys(job)])
         self._map_the_rest(first)
         if drawing is not None:
-            self.cameras[distinct(f"{_CAMERAS}drawn", set(self.cameras))] = None
+            self.cameras[distinct(f"{_CAMERAS}drawn", set(self.cameras))] = drawing
         if "action" not in self._columns:
             raise InputError("A LeRobot dataset needs actions. Pass features={'action': KEY}.")
 
     def _layout(self, key: Key) -> str | None:
-        """The layout of a picture that can be a LeRobot camera, which depth cannot."""
+        """The layout of a key that can be a LeRobot camera, or None. Depth cannot be one."""
         is_fit = self._job.schema[key].dtype == np.uint8 and not is_measurement(key)
         return self._meanings.layout(key) if is_fit else None
 
-    def _map(self, name: str, given: Any) -> None:
+    def _map(self, name: str, sources: object) -> None:
         schema = self._job.schema
-        keys = [find_key(key, schema) for key in (given if isinstance(given, list) else [given])]
+        listed = sources if isinstance(sources, list) else [sources]
+        keys = [find_key(key, schema) for key in listed]
         if not name or name != _dotted((name,)) or name in _OWN:
             raise InputError(f"{name!r} cannot name a feature: it has a '/', or is LeRobot's own.")
         for key in keys:
@@ -118,7 +119,7 @@ class Features:
             is_repeated |= success is not None and key == success[1:]
             if key[-1] in FLAGS:  # Of an agent's flags, those that a step gave are kept.
                 is_repeated = key[0] != "next" or notes.is_root_flag(key)
-            is_task = key[key[0] == "next" :] == TASK and info.encoding == "json" and TASK in schema
+            is_task = without_next(key) == TASK and info.encoding == "json" and TASK in schema
             if key in used or is_repeated or is_task or is_whole_reward:
                 continue
             if key in self._observed and (layout := self._layout(key)):
@@ -148,22 +149,19 @@ class Features:
 
     def values(self, episode: Episode) -> dict[str, Array]:
         first = self.first_step(episode)
-        count, found = episode.length - first, {}
+        count, by_feature = episode.length - first, {}
         if any(episode.present(("next", *key))[-1] for key in self._observed if key in episode):
             self._job.lose("there is no place for each episode's terminal observation")
         for name, keys in self._columns.items():
             parts = [self._whole(episode, key, name)[first:].reshape(count, -1) for key in keys]
             values = np.concatenate(parts, 1)
-            found[name] = rounded((name,), values, np.dtype(_dtype(name, values.dtype)))
+            by_feature[name] = rounded((name,), values, np.dtype(_dtype(name, values.dtype)))
         is_last = np.arange(count) == count - 1
-        if self._job.episodes[0].reward_keys and "next.reward" not in found:
-            found["next.reward"] = rounded(
-                ("next", "reward"), episode.rewards[first:], np.dtype(np.float32)
-            )
-        return found | {
-            "next.done": is_last,
-            "next.truncated": is_last & (episode.end != "terminated"),
-        }
+        if self._job.episodes[0].reward_keys and "next.reward" not in by_feature:
+            rewards, dtype = episode.rewards[first:], np.dtype(np.float32)
+            by_feature["next.reward"] = rounded(("next", "reward"), rewards, dtype)
+        is_truncated = is_last & (episode.end != "terminated")
+        return by_feature | {"next.done": is_last, "next.truncated": is_truncated}
 
     def _whole(self, episode: Episode, key: Key, name: str) -> Array:
         if name == "next.success":  # An env may tell only at the end.
@@ -174,38 +172,32 @@ class Features:
                 "Leave it out with keys= or --key."
             )
         # A feature has one dtype, though an episode by itself may have a narrower one.
-        return roles.plain_values(
-            episode, key, np.ma.filled(episode[key].astype(self._job.schema[key].dtype), 0)
-        )
+        values = episode[key].astype(self._job.schema[key].dtype)
+        return roles.plain_values(episode, key, np.ma.filled(values, 0))
 
     def names(self, name: str, episode: Episode) -> list[str] | None:
-        """Those of a feature's dimensions."""
-        found, keys = [], self._columns.get(name, [])
+        """The names of a feature's dimensions, or None for a single number."""
+        names, keys = [], self._columns.get(name, [])
         for key in keys:
             size = math.prod(self._whole(episode, key, name).shape[1:])
-            own = episode.names(key) or []
-            numbered = (
-                [f"{_dotted(key)}_{at}" for at in range(size)] if size > 1 else [_dotted(key)]
-            )
-            found += own if len(own) == size else numbered
-        return found if name in (_STATE, "action") or len(found) > 1 else None
+            declared, stem = episode.names(key) or [], _dotted(key)
+            numbered = [f"{stem}_{at}" for at in range(size)] if size > 1 else [stem]
+            names += declared if len(declared) == size else numbered
+        return names if name in (_STATE, "action") or len(names) > 1 else None
 
     def frames(self, name: str, episode: Episode) -> Iterator[Frame]:
         """The picture before each step."""
         first = self.first_step(episode)
-        if (key := self.cameras[name]) is None:
-            assert self._drawing is not None
-            camera = self._drawing.drawn(episode, lambda done, total: None)
-            pictures = (camera.picture(step) for step in range(first, episode.length))
-            for found in pictures:
-                if found is None:
+        if isinstance(key := self.cameras[name], Drawing):
+            camera = key.drawn(episode, lambda done, total: None)
+            for step in range(first, episode.length):
+                if (picture := camera.picture(step)) is None:
                     raise InputError(f"Some steps of {episode.id} have no pose to draw.")
-                yield found[0]
+                yield picture[0]
             return
         if key not in episode or not episode.present(key)[first:].all():
             raise InputError(f"Some steps of {episode.id} lack the picture {key_name(key)!r}.")
         layout = episode._meanings.layout(key) or str(self._layout(key))
         for piece in episode.pieces():
-            yield from as_frames(
-                episode.read(key, slice(max(piece.start, first), piece.stop)), layout, key
-            )
+            rows = slice(max(piece.start, first), piece.stop)
+            yield from as_frames(episode.read(key, rows), layout, key)

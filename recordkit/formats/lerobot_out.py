@@ -3,7 +3,8 @@
 from __future__ import annotations
 
 import json
-from collections.abc import Iterator
+from collections import defaultdict
+from collections.abc import Iterator, Mapping
 from contextlib import ExitStack
 from pathlib import Path
 from typing import Any
@@ -15,9 +16,8 @@ from recordkit._base.secrets import without_places
 from recordkit.errors import InputError, require
 from recordkit.formats import notes, roles
 from recordkit.formats.job import Job
-from recordkit.formats.lerobot_features import TASK, Features, Mapped
+from recordkit.formats.lerobot_features import TASK, Features
 from recordkit.formats.lerobot_stats import PictureStats, ValueStats
-from recordkit.formats.sharing import shared_labels
 from recordkit.pictures.encoder import Encoding, Frame, Mp4Writer, open_mp4
 from recordkit.reading.episode import Episode
 from recordkit.replay.drawn import Drawing
@@ -34,8 +34,12 @@ _VIDEO_SECONDS = 400
 _KEY_FRAME_INTERVAL = 10
 
 
+def _prefixed(prefix: str, columns: Mapping[str, object]) -> dict[str, object]:
+    return {f"{prefix}/{name}": value for name, value in columns.items()}
+
+
 class _Series:
-    """Files that are filled one after another. ``file`` is the writer of the latest."""
+    """Files that are filled one after another. ``file`` is the writer of the current file."""
 
     def __init__(self, root: Path, template: str, most_megabytes: int, **fields: str) -> None:
         self.file: Any = None
@@ -53,16 +57,14 @@ class _Series:
         return self._root / self._template.format(**self.place, **self._fields)
 
     def begin_episode(self, is_full: bool = False) -> None:
-        """Afterwards ``file`` is None if a new one must be opened at ``path``."""
+        """Go on to the next file if needed. Then ``file`` is None, for the caller to open."""
         is_full |= self.episodes >= _EPISODES_PER_FILE
-        if not self.episodes or is_full or self._is_large():
+        is_full |= self.file is not None and self.path.stat().st_size > self._most_bytes
+        if not self.episodes or is_full:
             self.close()
             self._number, self.episodes = self._number + 1, 0
             self.path.parent.mkdir(parents=True, exist_ok=True)
         self.episodes += 1
-
-    def _is_large(self) -> bool:
-        return self.file is not None and self.path.stat().st_size > self._most_bytes
 
     def close(self) -> None:
         file, self.file = self.file, None
@@ -73,11 +75,11 @@ class _Series:
 class _Writer:
     """The writer of a LeRobot folder: ``add`` each episode, and then ``finish``."""
 
-    def __init__(self, root: Path, features: Features, crf: float | None, stack: ExitStack) -> None:
-        self._arrow, self._parquet = (
-            require(it, "lerobot") for it in ("pyarrow", "pyarrow.parquet")
-        )
-        self._root, self._features, self._fps = root, features, features.fps
+    def __init__(self, job: Job, features: Features, crf: float | None, stack: ExitStack) -> None:
+        self._arrow = require("pyarrow", "lerobot")
+        self._parquet = require("pyarrow.parquet", "lerobot")
+        root = self._root = job.draft
+        self._job, self._features, self._fps = job, features, features.fps
         options = (("g", str(_KEY_FRAME_INTERVAL)), ("forced-idr", "1"))
         self._encoding = Encoding(crf=crf, options=options, looks_ahead=False)
         self._data = _Series(root, _DATA_PATH, _DATA_MB)
@@ -88,32 +90,36 @@ class _Writer:
         for series in (self._data, self._meta, *self._videos.values()):
             stack.callback(series.close)
         self._described: dict[str, dict[str, Any]] = {}
-        self._stats: dict[str, ValueStats | PictureStats] = {}
+        self._value_stats: dict[str, ValueStats] = defaultdict(ValueStats)
+        self._picture_stats: dict[str, PictureStats] = defaultdict(PictureStats)
         self._tasks: dict[str, int] = {}
         self._waiting: list[dict[str, Any]] = []
         self._episodes = self._frames = 0
 
-    def add(self, episode: Episode, tasks: list[str], described: notes.Notes) -> None:
-        """``tasks`` has that of each step."""
+    def add(self, episode: Episode, first: int, task: str | None) -> None:
+        """Write an episode from step ``first`` on. ``task`` is for steps that have none."""
+        described = notes.describe(self._job, episode, None, first)
+        tasks = _tasks(self._job, episode, task)[first:]
         count, steps = len(tasks), np.arange(len(tasks))
-        columns: dict[str, Any] = self._features.values(episode) | {
+        task_numbers = [self._tasks.setdefault(text, len(self._tasks)) for text in tasks]
+        columns: dict[str, Array] = self._features.values(episode) | {
             "timestamp": (steps / self._fps).astype(np.float32),
             "frame_index": steps,
             "episode_index": np.full(count, self._episodes),
             "index": self._frames + steps,
-            "task_index": np.array([self._tasks.setdefault(it, len(self._tasks)) for it in tasks]),
+            "task_index": np.array(task_numbers),
         }
-        row: dict[str, Any] = {"episode_index": self._episodes, "length": count}
+        row: dict[str, object] = {"episode_index": self._episodes, "length": count}
         row |= {"tasks": list(dict.fromkeys(tasks)), notes.NAME: json.dumps(described)}
         row |= {"dataset_from_index": self._frames, "dataset_to_index": self._frames + count}
-        self._write_values(episode, {k: v.reshape(count, -1) for k, v in columns.items()}, row)
+        self._write_values(episode, columns, row)
         for name, series in self._videos.items():
             self._write_video(name, series, self._features.frames(name, episode), row)
         if self._meta.episodes >= _EPISODES_PER_FILE:
             self._write_waiting()
         self._meta.begin_episode()
-        row |= {f"meta/episodes/{name}": at for name, at in self._meta.place.items()}
-        self._waiting.append(row | {"labels": json.dumps(shared_labels(episode))})
+        row |= _prefixed("meta/episodes", self._meta.place)
+        self._waiting.append(row | {"labels": json.dumps(self._job.labels_of(episode))})
         if len(self._waiting) >= _EPISODES_PER_GROUP:
             self._write_waiting()
         self._episodes, self._frames = self._episodes + 1, self._frames + count
@@ -127,21 +133,20 @@ class _Writer:
             )
 
     def _write_values(
-        self, episode: Episode, columns: dict[str, Array], row: dict[str, Any]
+        self, episode: Episode, columns: dict[str, Array], row: dict[str, object]
     ) -> None:
         arrow, arrays = self._arrow, {}
-        for name, values in columns.items():
+        for name, column in columns.items():
+            values = column.reshape(len(column), -1)
             width = values.shape[1]
             names = None if name in self._described else self._features.names(name, episode)
             self._describe(name, {"dtype": values.dtype.name, "shape": [width], "names": names})
             flat = arrow.array(values.reshape(-1))
             arrays[name] = flat if width == 1 else arrow.FixedSizeListArray.from_arrays(flat, width)
-            stats = self._stats.setdefault(name, ValueStats())
-            assert isinstance(stats, ValueStats)
-            row |= {f"stats/{name}/{each}": it for each, it in stats.add(values).items()}
+            row |= _prefixed(f"stats/{name}", self._value_stats[name].add(values))
         self._data.begin_episode()
         self._write_table(self._data, arrow.table(arrays))
-        row |= {f"data/{name}": at for name, at in self._data.place.items()}
+        row |= _prefixed("data", self._data.place)
 
     def _write_table(self, series: _Series, table: Any) -> None:
         series.file = series.file or self._parquet.ParquetWriter(series.path, table.schema)
@@ -157,7 +162,7 @@ class _Writer:
     ) -> None:
         written = series.file.frames if series.file else 0
         series.begin_episode(is_full=(written + row["length"]) / self._fps > _VIDEO_SECONDS)
-        first, own = series.file.frames if series.file else 0, PictureStats()
+        first, episode_stats = series.file.frames if series.file else 0, PictureStats()
         for index, frame in enumerate(frames):
             if not index:
                 self._describe(name, self._video_feature(frame))
@@ -166,14 +171,12 @@ class _Writer:
             writer: Mp4Writer = series.file
             writer.write(frame, is_key=not index)
             if index % max(row["length"] // 50, 1) == 0:
-                own.add(frame)
-        stats = self._stats.setdefault(name, PictureStats())
-        assert isinstance(stats, PictureStats)
-        stats.join(own)
-        times = {"from_timestamp": first, "to_timestamp": first + row["length"]}
-        row |= {f"videos/{name}/{each}": at for each, at in series.place.items()}
-        row |= {f"videos/{name}/{each}": at / self._fps for each, at in times.items()}
-        row |= {f"stats/{name}/{each}": it for each, it in own.result().items()}
+                episode_stats.add(frame)
+        self._picture_stats[name].join(episode_stats)
+        start, stop = first / self._fps, (first + row["length"]) / self._fps
+        times = {"from_timestamp": start, "to_timestamp": stop}
+        row |= _prefixed(f"videos/{name}", {**series.place, **times})
+        row |= _prefixed(f"stats/{name}", episode_stats.result())
 
     def _video_feature(self, frame: Frame) -> dict[str, Any]:
         height, width = (side + side % 2 for side in frame.shape[:2])
@@ -204,7 +207,8 @@ class _Writer:
             "video_path": _VIDEO_PATH if self._videos else None,
             "features": self._described,
         }
-        stats = {name: each.result() for name, each in self._stats.items()}
+        stats = {name: running.result() for name, running in self._value_stats.items()}
+        stats |= {name: running.result() for name, running in self._picture_stats.items()}
         for name, content in (("info", info), ("stats", stats)):
             (self._root / f"meta/{name}.json").write_text(json.dumps(content, indent=4))
         self._parquet.write_table(self._task_table(), self._root / "meta/tasks.parquet")
@@ -226,31 +230,30 @@ class _Writer:
 
 def write_lerobot(
     job: Job,
-    mapped: Mapped | None,
+    mapped: Mapping[str, object],
     task: str | None,
     drawing: Drawing | None,
     crf: float | None,
     fps: float | None,
 ) -> None:
-    """It holds one episode's values in memory at a time, but only a few of its pictures."""
+    """Only one episode's values are in memory at a time, and only a few of its pictures."""
     features = Features(job, mapped, drawing, fps)
     with ExitStack() as stack:
-        writer = _Writer(job.draft, features, crf, stack)
+        writer = _Writer(job, features, crf, stack)
         for episode in job.one_by_one():
             roles.require_every_step(episode, "LeRobot")
             if (first := features.first_step(episode)) < episode.length:
-                described = notes.describe(job, episode, None, first)
-                writer.add(episode, _tasks(job, episode, task)[first:], described)
+                writer.add(episode, first, task)
         writer.finish(roles.env_name(job.episodes[0]))
 
 
 def _tasks(job: Job, episode: Episode, default: str | None) -> list[str]:
-    """Each step's own, or else the episode's label, the default, or the env's name."""
+    """Each step's task: its key "task", or else the label, ``default``, or the env's name."""
     has_own = TASK in job.schema and TASK in episode and episode.schema[TASK].encoding == "json"
     tasks = episode[TASK].tolist() if has_own else [None] * episode.length
-    label = shared_labels(episode).get("task", without_places(default))
+    label = job.labels_of(episode).get("task", without_places(default))
     if label is None and None in tasks:
         label = roles.env_name(episode) or "unknown"
         job.lose(f"episodes with no label 'task' have the task {label!r}: pass task= or --task")
-    cleaned = {own: str(without_places(own)) for own in set(map(str, tasks))}
-    return [str(label) if own is None else cleaned[str(own)] for own in tasks]
+    cleaned = {text: str(without_places(text)) for text in set(map(str, tasks))}
+    return [str(label) if task is None else cleaned[str(task)] for task in tasks]

@@ -2,8 +2,6 @@
 
 from __future__ import annotations
 
-from typing import Any
-
 import numpy as np
 
 from recordkit._base.dtypes import Array
@@ -23,26 +21,25 @@ class ValueStats:
         self._count, self._stride = 0, 1
         self._sample: list[Array] = []
         self._sampled = 0
-        self._low: Any = np.inf
-        self._high: Any = -np.inf
+        self._low, self._high = np.array(np.inf), np.array(-np.inf)
         # The mean, and the sum of squared distances from it.
-        self._mean: Any = 0.0
-        self._squares: Any = 0.0
+        self._mean, self._squares = np.array(0.0), np.array(0.0)
 
-    def add(self, rows: Array) -> dict[str, list[Any]]:
-        """Returns the statistics of these rows alone."""
+    def add(self, rows: Array) -> dict[str, object]:
+        """Take in an episode's rows, and return the statistics of those rows alone."""
         values, count = rows.astype(np.float64), len(rows)
         with np.errstate(all="ignore"):
             low, high, mean, spread = values.min(0), values.max(0), values.mean(0), values.var(0)
             self._low, self._high = np.minimum(self._low, low), np.maximum(self._high, high)
             shift, total = mean - self._mean, self._count + count
-            self._squares += spread * count + shift**2 * self._count * count / total
-            self._mean += shift * count / total
+            squares = spread * count + shift**2 * self._count * count / total
+            self._squares, self._mean = self._squares + squares, self._mean + shift * count / total
         self._keep(values[-self._count % self._stride :: self._stride].copy())
         self._count = total
         return _listed(low, high, mean, spread, values, count)
 
     def _keep(self, rows: Array) -> None:
+        """Add rows to the sample. When the sample is too large, every other row is dropped."""
         self._sample.append(rows)
         self._sampled += rows.size + 16
         if self._sampled > _SAMPLED_VALUES:
@@ -51,19 +48,19 @@ class ValueStats:
                 joined, self._stride = joined[::2].copy(), self._stride * 2
             self._sample, self._sampled = [joined], joined.size
 
-    def result(self) -> dict[str, list[Any]]:
+    def result(self) -> dict[str, object]:
         spread, sample = self._squares / self._count, np.concatenate(self._sample)
         return _listed(self._low, self._high, self._mean, spread, sample, self._count)
 
 
 def _listed(
     low: Array, high: Array, mean: Array, variance: Array, sample: Array, count: int
-) -> dict[str, list[Any]]:
+) -> dict[str, object]:
     with np.errstate(all="ignore"):
         quantiles = np.quantile(sample, list(_QUANTILES.values()), 0)
-    found = {"min": low, "max": high, "mean": mean, "std": np.sqrt(variance)}
-    found |= dict(zip(_QUANTILES, quantiles, strict=True))
-    return {name: each.tolist() for name, each in found.items()} | {"count": [count]}
+    stats = {"min": low, "max": high, "mean": mean, "std": np.sqrt(variance)}
+    stats |= dict(zip(_QUANTILES, quantiles, strict=True))
+    return {name: values.tolist() for name, values in stats.items()} | {"count": [count]}
 
 
 class PictureStats:
@@ -84,15 +81,15 @@ class PictureStats:
     def join(self, other: PictureStats) -> None:
         self._counts, self._frames = self._counts + other._counts, self._frames + other._frames
 
-    def result(self) -> dict[str, list[Any]]:
+    def result(self) -> dict[str, object]:
         shares = self._counts / self._counts.sum(1, keepdims=True)
         mean, below = shares @ _LEVELS, shares.cumsum(1)
-        found = {
+        stats = {
             "min": _LEVELS[(shares > 0).argmax(1)],
             "max": _LEVELS[::-1][(shares[:, ::-1] > 0).argmax(1)],
             "mean": mean,
             "std": np.sqrt(((_LEVELS - mean[:, None]) ** 2 * shares).sum(1)),
             **{name: _LEVELS[(below >= share).argmax(1)] for name, share in _QUANTILES.items()},
         }
-        listed = {name: each.reshape(3, 1, 1).tolist() for name, each in found.items()}
+        listed = {name: values.reshape(3, 1, 1).tolist() for name, values in stats.items()}
         return listed | {"count": [self._frames]}

@@ -4,7 +4,7 @@ from __future__ import annotations
 
 import json
 import re
-from collections.abc import Iterator
+from collections.abc import Iterator, Mapping
 from typing import Any
 
 import numpy as np
@@ -14,9 +14,9 @@ from recordkit._base.secrets import HIDDEN
 from recordkit.errors import InputError, require
 from recordkit.formats import notes, roles
 from recordkit.formats.job import Job
-from recordkit.formats.sharing import shared_labels
 from recordkit.reading.blocks import varying_error
 from recordkit.reading.episode import Episode
+from recordkit.reading.meanings import without_next
 from recordkit.reading.recording import places_of
 from recordkit.replay import plain, trees
 from recordkit.replay.script import recipe_of
@@ -34,19 +34,17 @@ def write_minari(job: Job) -> None:
         raise InputError(
             "A Minari dataset needs observations and actions, and these episodes lack one."
         )
-    spaces = {json.dumps(each.provenance.get("spaces")) for each in roles.one_of_each_kind(job)}
+    spaces = {json.dumps(kind.provenance.get("spaces")) for kind in roles.one_of_each_kind(job)}
     if len(spaces - {"null"}) > 1:
         raise InputError(
             "The episodes differ in their spaces, and a Minari dataset has one of each."
         )
-    names = dict.fromkeys(
-        key[key[0] == "next" :] for key in keys if not roles.is_single_reward(job, key)
-    )
-    others = [
-        key for key in names if key not in (*observed, *actions) and not notes.is_root_flag(key)
-    ]
+    unrewarded = (key for key in keys if not roles.is_single_reward(job, key))
+    names = dict.fromkeys(without_next(key) for key in unrewarded)
+    placed = {*observed, *actions}
+    info_keys = [key for key in names if key not in placed and not notes.is_root_flag(key)]
     dtypes = {key: _one_dtype(job, key) for key in (*observed, *actions)}
-    places, storage, number = _places(job, observed, actions, others), None, 0
+    places, storage, number = _places(job, observed, actions, info_keys), None, 0
     for episode in job.one_by_one():
         roles.require_every_step(episode, "Minari")
         is_lacking = any(episode.lacks_terminal(("next", *key)) for key in observed)
@@ -58,34 +56,32 @@ def write_minari(job: Job) -> None:
         steps, rows = (slice(start, episode.length - is_shortened + more) for more in (0, 1))
         if steps.stop <= start:
             continue
-        observations = {
-            key: np.concatenate(
-                [episode.read(key, slice(1)), _whole(episode, ("next", *key), dtypes[key])],
-                dtype=dtypes[key],
-            )[rows]
-            for key in observed
-        }
-        chosen = {key: _whole(episode, key, dtypes[key])[steps] for key in actions}
-        infos = _infos(episode, others, rows)
+        observations = {}
+        for key in observed:
+            parts = episode.read(key, slice(1)), _whole(episode, ("next", *key), dtypes[key])
+            observations[key] = np.concatenate(parts, dtype=dtypes[key])[rows]
+        action_values = {key: _whole(episode, key, dtypes[key])[steps] for key in actions}
+        infos = _infos(episode, info_keys, rows)
         if is_lacking or episode.provenance.get("may_lack_terminal"):
             infos[PRESENT] = np.arange(start, rows.stop) < episode.length + (not is_lacking)
-        storage = storage or _new_storage(minari, job, observations, chosen)
+        storage = storage or _new_storage(job, observations, action_values)
         is_last = np.arange(start, steps.stop) == steps.stop - 1
         described = notes.describe(job, episode, places, start)
-        terminated, truncated, seed = (described[it] for it in ("terminated", "truncated", "seed"))
+        terminated, truncated = described["terminated"], described["truncated"]
+        seed = described["seed"]
         buffer = minari.data_collector.EpisodeBuffer(
             id=number,
             seed=seed if -(2**63) <= (seed or 0) < 2**64 else None,
             options=_native_options(job, described["options"]),
             observations=_nested(first, "observation", observations),
-            actions=_nested(first, "action", chosen),
+            actions=_nested(first, "action", action_values),
             rewards=episode.rewards[steps],
             terminations=is_last & terminated,
             truncations=is_last & (truncated or not terminated),
             infos=infos,
         )
         storage.update_episodes([buffer])
-        metadata = {notes.NAME: described, "labels": shared_labels(episode)}
+        metadata = {notes.NAME: described, "labels": job.labels_of(episode)}
         texts = {name: json.dumps(value) for name, value in metadata.items() if value}
         storage.update_episode_metadata([texts], [number])
         number += 1
@@ -93,17 +89,17 @@ def write_minari(job: Job) -> None:
         raise InputError("No step has the observation after it, which Minari requires. Use npz.")
 
 
-def _places(job: Job, observed: list[Key], actions: list[Key], others: list[Key]) -> notes.Places:
-    def held(key: Key) -> list[Key | None]:
-        return [own if own in job.schema else None for own in (key, ("next", *key))]
+def _places(job: Job, observed: list[Key], actions: list[Key], infos: list[Key]) -> notes.Places:
+    def sources(key: Key) -> list[Key | None]:
+        return [source if source in job.schema else None for source in (key, ("next", *key))]
 
     first = job.episodes[0]
-    has_own_rewards = any(key[1:] in others for key in first.reward_keys)
+    has_own_rewards = any(key[1:] in infos for key in first.reward_keys)
     tree = {
-        "observations": _nested(first, "observation", {key: held(key) for key in observed}),
+        "observations": _nested(first, "observation", {key: sources(key) for key in observed}),
         "actions": _nested(first, "action", {key: [key] for key in actions}),
-        "infos": _tree({_info_path(key, others): held(key) for key in others}, has_tuples=False),
-        "rewards": [("next", "reward")] * (not has_own_rewards),
+        "infos": _tree({_info_path(key, infos): sources(key) for key in infos}, has_tuples=False),
+        "rewards": [] if has_own_rewards else [("next", "reward")],
         "terminations": [],
         "truncations": [],
     }
@@ -114,38 +110,38 @@ def _info_path(key: Key, keys: list[Key]) -> Key:
     return tuple(name.replace("/", ".") for name in roles.nested_names(key, keys))
 
 
-def _native_options(job: Job, encoded: Any) -> dict[str, Any] | None:
-    """Minari keeps each option as an attribute, which takes text and arrays of numbers."""
+def _native_options(job: Job, encoded: object) -> dict[str, Any] | None:
+    """A reset's options, if each fits an HDF5 attribute: text, or a small array of numbers."""
 
     def fits(path: Key, value: Any) -> bool:
-        is_list = isinstance(value, list) and all(type(it) in (bool, int, float) for it in value)
+        is_list = isinstance(value, list) and set(map(type, value)) <= {bool, int, float}
         is_array = is_list or isinstance(value, int | float | np.ndarray | np.generic)
         is_small = is_array and np.asarray(value).dtype.kind in "biuf" and np.size(value) < 4096
         return "/" not in "".join(path) and (is_small or isinstance(value, str))
 
-    options = plain.decode(encoded) if plain.is_plain(encoded) else ...
-    if options is None or (
-        type(options) is dict and all(fits(*it) for it in _option_leaves(options))
-    ):
-        return options
+    if plain.is_plain(encoded):
+        if (options := plain.decode(encoded)) is None:
+            return None
+        if type(options) is dict and all(fits(*leaf) for leaf in _option_leaves(options)):
+            return options
     job.lose("a reset's options are left out where they are more than text and numbers")
     return None
 
 
-def _option_leaves(options: dict[str, Any], path: Key = ()) -> Iterator[tuple[Key, Any]]:
+def _option_leaves(options: dict[str, Any], path: Key = ()) -> Iterator[tuple[Key, object]]:
     for name, value in options.items():
         is_group = isinstance(value, dict) and value
         yield from _option_leaves(value, (*path, name)) if is_group else [((*path, name), value)]
 
 
 def _with_output(job: Job, key: Key) -> list[Key]:
-    return [own for own in (key, ("next", *key)) if own in job.schema]
+    return [source for source in (key, ("next", *key)) if source in job.schema]
 
 
 def _one_dtype(job: Job, key: Key) -> np.dtype[Any]:
     """The dtype of a key's space, which holds its values and those under "next" in all episodes."""
     keys = _with_output(job, key)
-    info = common_info([job.schema[own] for own in keys])
+    info = common_info([job.schema[source] for source in keys])
     if info.varies:
         raise varying_error(places_of(job.episodes), *keys)
     return standard(info.dtype)
@@ -160,34 +156,36 @@ def _whole(episode: Episode, key: Key, dtype: np.dtype[Any]) -> Array:
 
 
 def _infos(episode: Episode, keys: list[Key], rows: slice) -> dict[str, Any]:
-    """Each has a row for the reset and one after each step, and a mask if it lacks any."""
+    """Minari's infos, with a row for the reset and one after each step, and a mask of any gaps."""
     infos: dict[Key, Array] = {}
     for key in keys:
-        places = [(key, np.s_[:-1]), (("next", *key), np.s_[1:])]
-        places = [place for place in places if place[0] in episode]
-        if places:
-            info = common_info([episode.schema[source] for source, _ in places])
-            if info.dtype.hasobject:
-                raise varying_error(episode._places, *(source for source, _ in places))
-            present = np.zeros(episode.length + 1, bool)
-            values = np.zeros((len(present), *info.shape), standard(info.dtype))
-            values = blanked(np.ma.MaskedArray(values, True))
-            for source, at in places:
-                has = episode.present(source)
-                values[at][has], present[at] = episode[source][has], present[at] | has
-            infos[_info_path(key, keys)] = values[rows]
-            if not present[rows].all():
-                infos["present", *_info_path(key, keys)] = present[rows]
+        sources = {key: np.s_[:-1], ("next", *key): np.s_[1:]}
+        sources = {source: at for source, at in sources.items() if source in episode}
+        if not sources:
+            continue
+        info = common_info([episode.schema[source] for source in sources])
+        if info.dtype.hasobject:
+            raise varying_error(episode._places, *sources)
+        present = np.zeros(episode.length + 1, bool)
+        values = np.zeros((len(present), *info.shape), standard(info.dtype))
+        values = blanked(np.ma.MaskedArray(values, True))
+        for source, at in sources.items():
+            is_set = episode.present(source)
+            values[at][is_set], present[at] = episode[source][is_set], present[at] | is_set
+        infos[_info_path(key, keys)] = values[rows]
+        if not present[rows].all():
+            infos["present", *_info_path(key, keys)] = present[rows]
     return dict(_tree(infos, has_tuples=False))
 
 
 def _is_gymnasiums(episode: Episode) -> bool:
-    """Whether its keys came from Gymnasium's spaces, so that these can be nested again."""
+    """Whether the episode's keys came from Gymnasium's spaces, so that they can be nested again."""
     specs = (episode.provenance.get("specs") or {}).get("action", {})
-    return "spaces" in episode.provenance and any("space" in each for each in specs.values())
+    return "spaces" in episode.provenance and any("space" in spec for spec in specs.values())
 
 
-def _nested(first: Episode, kind: str, values: dict[Key, Any]) -> Any:
+def _nested(first: Episode, kind: str, values: Mapping[Key, object]) -> object:
+    """The values of the observation's or action's keys, nested as the env's space nests them."""
     is_plain = list(values) in ([(kind,)], [("pixels",)])
     if is_plain or (len(values) == 1 and not _is_gymnasiums(first)):
         return next(iter(values.values()))
@@ -197,11 +195,13 @@ def _nested(first: Episode, kind: str, values: dict[Key, Any]) -> Any:
     return _tree({key[is_below:]: value for key, value in values.items()})
 
 
-def _tree(values: dict[Key, Any], has_tuples: bool = True) -> Any:
+def _tree(values: Mapping[Key, object], has_tuples: bool = True) -> Any:
     if () in values:
         return values[()]
-    names = dict.fromkeys(key[0] for key in values)
-    tree = {n: _tree({k[1:]: v for k, v in values.items() if k[0] == n}, has_tuples) for n in names}
+    groups: dict[str, dict[Key, object]] = {}
+    for key, value in values.items():
+        groups.setdefault(key[0], {})[key[1:]] = value
+    tree = {name: _tree(group, has_tuples) for name, group in groups.items()}
     is_tuple = has_tuples and list(tree) == list(map(str, range(len(tree))))
     return tuple(tree.values()) if is_tuple else tree
 
@@ -215,9 +215,9 @@ def _holding_space(job: Job, kind: str, key: Key, values: Array) -> Any:
     if described.get("dtype") in (None, values.dtype.name) or not isinstance(space, spaces.Box):
         return space
     low, high = space.low, space.high
-    for own in _with_output(job, key):
-        for block in job.episodes.blocks([own]):
-            stored = np.ma.getdata(block[own])[block.present(own)].astype(values.dtype)
+    for source in _with_output(job, key):
+        for block in job.episodes.blocks([source]):
+            stored = np.ma.getdata(block[source])[block.present(source)].astype(values.dtype)
             low = np.fmin.reduce(np.concatenate([low[None], stored]))
             high = np.fmax.reduce(np.concatenate([high[None], stored]))
     return spaces.Box(np.asarray(low), np.asarray(high), space.shape, values.dtype.type)
@@ -244,32 +244,33 @@ def _space(described: dict[str, Any], values: Array) -> Any:
         least, most = limits
 
         def bound(value: Any) -> Any:  # A float cannot hold the ends of int64.
-            return (
-                least if float(value) <= least else most if float(value) >= most else float(value)
-            )
+            number = float(value)
+            return least if number <= least else most if number >= most else number
 
         sides = (np.array(described[side], object) for side in ("low", "high"))
         limits = [np.broadcast_to(np.vectorize(bound, [dtype])(side), shape) for side in sides]
     return spaces.Box(limits[0], limits[1], shape, dtype.type)
 
 
-def _composed(tree: Any) -> Any:
+def _composed(tree: object) -> Any:
     from gymnasium import spaces
 
     if isinstance(tree, dict):
-        return spaces.Dict({name: _composed(each) for name, each in tree.items()})
+        return spaces.Dict({name: _composed(branch) for name, branch in tree.items()})
     return spaces.Tuple(map(_composed, tree)) if isinstance(tree, tuple) else tree
 
 
 def _env_spec(job: Job) -> Any:
-    """None unless JSON holds all of its arguments, since the header has only the others' text."""
+    """The env's spec, or None unless JSON holds all its arguments, since others become text."""
     from gymnasium.envs.registration import EnvSpec
 
-    spec, *others = (job.header_of(it).get("env_spec") or {} for it in roles.one_of_each_kind(job))
+    headers = map(job.header_of, roles.one_of_each_kind(job))
+    spec, *others = (header.get("env_spec") or {} for header in headers)
     if not (spec or any(others)):
         return None
     recipe = recipe_of(job.episodes[0])
-    arguments = [each.get("arguments") for each in [recipe, *recipe["wrappers"]]] if recipe else []
+    layers = [recipe, *recipe["wrappers"]] if recipe else []
+    arguments = [layer.get("arguments") for layer in layers]
     try:
         if any(other != spec for other in others):
             raise ValueError("the episodes are of several envs")
@@ -278,21 +279,19 @@ def _env_spec(job: Job) -> Any:
         json.dumps(plain.decode(arguments))
         if not re.fullmatch(r"[\w.]+:[\w.]+", str(spec.get("entry_point"))) or None in arguments:
             raise ValueError("it has a wrapper or an entry point that cannot be named")
-        own = {"num_envs", "vectorization_mode"}
-        kwargs = {name: each for name, each in spec["kwargs"].items() if name not in own}
+        of_vectors = {"num_envs", "vectorization_mode"}
+        kwargs = {name: value for name, value in spec["kwargs"].items() if name not in of_vectors}
         return EnvSpec.from_json(json.dumps(spec | {"kwargs": kwargs}))
     except (TypeError, ValueError, KeyError) as error:
         job.lose(f"there is no env spec for recover_environment(), since {error}")
         return None
 
 
-def _new_storage(
-    minari: Any, job: Job, observations: dict[Key, Array], actions: dict[Key, Array]
-) -> Any:
-    first, spaces = job.episodes[0], []
+def _new_storage(job: Job, observations: dict[Key, Array], actions: dict[Key, Array]) -> Any:
+    minari, first, spaces = require("minari", "minari"), job.episodes[0], []
     for kind, values in (("observation", observations), ("action", actions)):
-        found = {key: _holding_space(job, kind, key, it) for key, it in values.items()}
-        spaces.append(_composed(_nested(first, kind, found)))
+        leaves = {key: _holding_space(job, kind, key, array) for key, array in values.items()}
+        spaces.append(_composed(_nested(first, kind, leaves)))
     job.draft.mkdir()
     storage = minari.dataset.minari_storage.MinariStorage.new(
         job.draft / "data", *spaces, _env_spec(job), data_format="hdf5", jpeg_encoding=False

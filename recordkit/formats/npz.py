@@ -1,4 +1,4 @@
-"""npz: writes each key as one array, episodes end to end. Reads that, and imitation's."""
+"""Writes .npz files, with an array a key and episodes end to end. Reads those and others'."""
 
 from __future__ import annotations
 
@@ -7,25 +7,26 @@ import math
 import zipfile
 import zlib
 from collections.abc import Iterable, Iterator
-from contextlib import ExitStack, contextmanager
+from contextlib import ExitStack
 from dataclasses import replace
 from pathlib import Path
-from typing import IO, Any
+from typing import IO
 
 import numpy as np
+from numpy.typing import DTypeLike
 
 from recordkit._base.dtypes import Array, Key, distinct, key_name, standard
 from recordkit.errors import FormatError, InputError
 from recordkit.formats import layouts, notes
-from recordkit.formats.dataset import Dataset, ReadOptions, Rows, Trajectory
+from recordkit.formats.dataset import Dataset, ReadOptions, Rows, Trajectory, as_format_error
 from recordkit.formats.job import Job, own_name
-from recordkit.formats.sharing import labels_json
 from recordkit.formats.splitting import flat_dataset
+from recordkit.store.labels import Label
 
 # Parts of a name that would take an unpacked member out of its folder.
 _UNSAFE_PARTS = {"": "%", ".": "%2E", "..": "%2E%2E"}
-_OWN = {("episode",), ("step",)}
-_READ_HEADER = np.lib.format.read_array_header_2_0
+_DAMAGE = (zipfile.BadZipFile, zlib.error, EOFError, ValueError)
+_COUNTERS = {("episode",), ("step",)}
 
 
 def _member(key: Key) -> str:
@@ -47,12 +48,12 @@ def write_npz(job: Job) -> None:
 
     with zipfile.ZipFile(job.draft, "w", zipfile.ZIP_DEFLATED, compresslevel=1) as archive:
 
-        def add(name: str, dtype: Any, shape: tuple[int, ...], pieces: Iterable[Array]) -> None:
+        def add(name: str, dtype: DTypeLike, shape: tuple[int, ...], rows: Iterable[Array]) -> None:
             dtype = standard(np.dtype(dtype))
             header = {"descr": dtype.str, "fortran_order": False, "shape": shape}
             with archive.open(f"{name}.npy", "w", force_zip64=True) as file:
                 np.lib.format.write_array_header_2_0(file, header)
-                for piece in pieces:
+                for piece in rows:
                     file.write(piece.astype(dtype, copy=False).tobytes())
 
         counters = [own_name(name, taken) for name in ("episode", "step")]
@@ -68,25 +69,25 @@ def write_npz(job: Job) -> None:
         places |= {name: [] for name in counters}
         described, lengths = notes.describe_all(job, places), episodes.stored_steps
         thinned = (lengths < episodes.values("length")).tolist()
-        for at, (own, length) in enumerate(zip(described, lengths.tolist(), strict=True)):
-            own.update(length=length, thinned=thinned[at], ids=counters[0], id=at)
-        for name, text in (
-            ("labels", labels_json(episodes)),
-            (notes.NAME, notes.as_list(described)),
-        ):
-            if text:
-                array = np.array(text.encode())
-                add(own_name(name, taken), array.dtype, (), [array])
+        for at, (entry, length) in enumerate(zip(described, lengths.tolist(), strict=True)):
+            entry.update(length=length, thinned=thinned[at], ids=counters[0], id=at)
+        labels = job.all_labels()
+        texts = {"labels": json.dumps(labels)} if labels else {}
+        for name, text in (texts | {notes.NAME: notes.as_list(described)}).items():
+            array = np.array(text.encode())
+            add(own_name(name, taken), array.dtype, (), [array])
 
 
 class _Member(Rows):
-    """An array in an .npz file. Reading on from where it stopped doesn't unpack it anew."""
+    """An array in an .npz file. Reading on from the last row read doesn't unpack it anew."""
 
     def __init__(self, archive: zipfile.ZipFile, name: str, stack: ExitStack) -> None:
         self._archive, self._name, self._stack = archive, name, stack
-        with self._reading(), archive.open(name) as file:
-            is_first = np.lib.format.read_magic(file) == (1, 0)
-            read = np.lib.format.read_array_header_1_0 if is_first else _READ_HEADER
+        self._problem = f"{name} in {archive.filename} is damaged"
+        with as_format_error(self._problem, *_DAMAGE), archive.open(name) as file:
+            npy = np.lib.format
+            is_first_version = npy.read_magic(file) == (1, 0)
+            read = npy.read_array_header_1_0 if is_first_version else npy.read_array_header_2_0
             self.shape, self._is_fortran, self.dtype = read(file)
             self._start = file.tell()
         self._row_bytes = math.prod(self.shape[1:]) * self.dtype.itemsize
@@ -95,20 +96,12 @@ class _Member(Rows):
             raise FormatError(f"{name} in {archive.filename} is not of the size that it says.")
         self._file: IO[bytes] | None = None
         self._whole: Array | None = None
-        # The latest rows that were read, and the first one's index.
-        self._held: tuple[int, bytes] = (0, b"")
-
-    @contextmanager
-    def _reading(self) -> Iterator[None]:
-        try:
-            yield
-        except (zipfile.BadZipFile, zlib.error, EOFError, ValueError) as error:
-            where = f"{self._name} in {self._archive.filename}"
-            raise FormatError(f"{where} is damaged: {error}.") from error
+        # The index of the first row that was read last, and the bytes from that row on.
+        self._buffer: tuple[int, bytes] = (0, b"")
 
     def whole(self) -> Array:
         if self._whole is None:
-            with self._reading(), self._archive.open(self._name) as file:
+            with as_format_error(self._problem, *_DAMAGE), self._archive.open(self._name) as file:
                 self._whole = np.lib.format.read_array(file)
         return self._whole
 
@@ -118,15 +111,15 @@ class _Member(Rows):
         if self._is_fortran:
             return self.whole()[start:stop]
         count, size = max(min(stop, len(self)) - start, 0), self._row_bytes
-        first, held = self._held
+        first, buffered = self._buffer
         # An observation's rows are read twice, a row apart, and going back means starting over.
-        kept = held[(start - first) * size :] if start >= first else b""
-        with self._reading():
+        kept = buffered[(start - first) * size :] if start >= first else b""
+        with as_format_error(self._problem, *_DAMAGE):
             self._file = self._file or self._stack.enter_context(self._archive.open(self._name))
             if (lacking := count * size - len(kept)) > 0:
                 self._file.seek(self._start + start * size + len(kept))
                 kept += self._file.read(lacking)
-                self._held = (start, kept)
+                self._buffer = (start, kept)
         return np.frombuffer(kept[: count * size], self.dtype).reshape(count, *self.shape[1:])
 
 
@@ -140,21 +133,16 @@ def read_npz(path: Path, stack: ExitStack, options: ReadOptions) -> Dataset:
     if {("indices",), ("acts",), ("obs",)} <= arrays.keys():
         return _read_imitation(path, arrays)
     own_notes, labels = (_pop_text(arrays, name) for name in (notes.NAME, "labels"))
-    try:
+    with as_format_error(f"The labels in {path} are damaged", ValueError):
         listed = json.loads(labels or "[]")
-    except ValueError as error:
-        raise FormatError(f"The labels in {path} are damaged: {error}.") from error
     dataset = notes.listed_dataset("npz", own_notes, options.with_names(arrays), str(path))
     if dataset is None:
         return _without_notes(path, arrays, options, listed)
-    read, is_labelled = dataset.trajectory, len(listed) == len(dataset.lengths)
-    return replace(
-        dataset, trajectory=lambda at: replace(read(at), labels=listed[at] if is_labelled else {})
-    )
+    return dataset.with_labels(listed) if len(listed) == len(dataset.lengths) else dataset
 
 
 def _pop_text(arrays: dict[Key, _Member], name: str) -> bytes | None:
-    """One of an export's texts, which has underscores before its name if a key had that name."""
+    """Take out one of an export's texts. Its name begins with underscores if a key had the name."""
     for key, member in arrays.items():
         if key_name(key).lstrip("_") == name and not member.shape and member.dtype.kind == "S":
             return bytes(arrays.pop(key).whole().item())
@@ -162,54 +150,51 @@ def _pop_text(arrays: dict[Key, _Member], name: str) -> bytes | None:
 
 
 def _without_notes(
-    path: Path, arrays: dict[Key, _Member], options: ReadOptions, labels: list[Any]
+    path: Path, arrays: dict[Key, _Member], options: ReadOptions, labels: list[dict[str, Label]]
 ) -> Dataset:
-    """Another program's file, or an export of ours that is older or has been changed."""
+    """Read another program's file, or an export of ours that is older or has been changed."""
     dataset = flat_dataset("npz", arrays, str(path), options)
-    is_ours = arrays.keys() >= {*_OWN, ("next", "done")} and all(
+    is_ours = arrays.keys() >= {*_COUNTERS, ("next", "done")} and all(
         (arrays[key].shape, arrays[key].dtype) == (arrays["next", "done"].shape[:1], np.dtype("i8"))
-        for key in _OWN
+        for key in _COUNTERS
     )
 
-    def one(index: int) -> Trajectory:
-        found = dataset.trajectory(index)
-        steps = found.inputs.pop(("step",)).read(0, found.length)
-        if steps[-1] - steps[0] >= found.length:
+    def read(index: int) -> Trajectory:
+        trajectory = dataset.trajectory(index)
+        steps = trajectory.inputs.pop(("step",)).read(0, trajectory.length)
+        if steps[-1] - steps[0] >= trajectory.length:
             raise InputError(f"{path} has thinned episodes, whose rows don't follow one another.")
-        number = int(found.inputs.pop(("episode",)).read(0, 1)[0])
-        return replace(found, labels=labels[number] if number < len(labels) else {})
+        number = int(trajectory.inputs.pop(("episode",)).read(0, 1)[0])
+        return replace(trajectory, labels=labels[number] if number < len(labels) else {})
 
-    return replace(dataset, trajectory=one) if is_ours else dataset
+    return replace(dataset, trajectory=read) if is_ours else dataset
 
 
 def _read_imitation(path: Path, arrays: dict[Key, _Member]) -> Dataset:
-    """``indices`` splits the actions. Each trajectory has one observation more."""
+    """Read imitation's file, whose ``indices`` split the actions. An episode has one obs more."""
     splits = arrays.pop(("indices",)).whole().reshape(-1)
     terminal = arrays.pop(("terminal",)).whole() if ("terminal",) in arrays else None
     total = len(arrays["acts",])
     edges = np.concatenate([[0], splits, [total]]).astype(np.int64)
     count = len(edges) - 1
-    wanted = {("obs",): total + count, ("acts",): total, ("rews",): total}
+    wanted: dict[Key, int] = {("obs",): total + count, ("acts",): total, ("rews",): total}
     is_fit = all(arrays[key].shape[:1] == (rows,) for key, rows in wanted.items() if key in arrays)
-    if not (
-        is_fit and (np.diff(edges) >= 0).all() and (terminal is None or terminal.size == count)
-    ):
+    has_all_flags = terminal is None or terminal.size == count
+    if not (is_fit and has_all_flags and (np.diff(edges) >= 0).all()):
         lengths = ", ".join(f"{key_name(key)} {rows.shape[:1]}" for key, rows in arrays.items())
         raise InputError(
             f"{path} fits no known layout. With imitation's, indices must rise, and its {count} "
             f"trajectories of {total:,} actions need {total + count:,} obs. It has: {lengths}."
         )
 
-    def one(index: int) -> Trajectory:
+    def read(index: int) -> Trajectory:
         start, stop = int(edges[index]), int(edges[index + 1])
-        parts: dict[Key, Rows] = {
-            key: arrays[key].part(start, stop) for key in wanted if key in arrays
-        }
+        parts = {key: arrays[key].part(start, stop) for key in wanted if key in arrays}
         parts["obs",] = arrays["obs",].part(start + index, stop + index + 1)
-        found = layouts.trajectory(parts, str(path))
+        trajectory = layouts.trajectory(parts, str(path))
         if terminal is not None:  # It says that the episode is whole, and not how it ended.
-            found.is_only_done = found.is_truncated = bool(terminal.reshape(-1)[index])
-        found.left_out += [key_name(key) for key in arrays if key not in wanted]
-        return found
+            trajectory.is_only_done = trajectory.is_truncated = bool(terminal.reshape(-1)[index])
+        trajectory.left_out += [key_name(key) for key in arrays if key not in wanted]
+        return trajectory
 
-    return Dataset("imitation's npz", np.diff(edges), one)
+    return Dataset("imitation's npz", np.diff(edges), read)

@@ -12,37 +12,37 @@ import numpy as np
 
 from recordkit._base.dtypes import Array, Key, as_key, key_name
 from recordkit._base.values import as_array, is_instance, is_tensor
-from recordkit.errors import FormatError, InputError
+from recordkit.errors import InputError
 from recordkit.formats import layouts
-from recordkit.formats.dataset import ArrayRows, Dataset, ReadOptions, Rows
+from recordkit.formats.dataset import ArrayRows, Dataset, ReadOptions, Rows, as_format_error
 from recordkit.formats.splitting import flat_dataset
 from recordkit.replay import trees
 from recordkit.store.steps import masked
 
-# Stands for a value that is no rows of steps, so that it is left out, and named in a warning.
+# Stands for a value that has no row for each step, so that it is left out and named in a warning.
 _NO_ROWS = ArrayRows(np.zeros(()))
 
 
-def _leaves(tree: Any) -> dict[Key, Any]:
-    found = trees.leaves(tree, has_nested_keys=True)
-    return {key: value for key, value in found if value is not None}
+def _leaves(tree: object) -> dict[Key, Any]:
+    leaves = trees.leaves(tree, has_nested_keys=True)
+    return {key: value for key, value in leaves if value is not None}
 
 
-def arrays_of(tree: Any) -> dict[Key, Rows]:
-    found: dict[Key, Rows] = {}
+def arrays_of(tree: object) -> dict[Key, Rows]:
+    arrays: dict[Key, Rows] = {}
     for key, value in _leaves(tree).items():
         if is_tensor(value):
-            found[key] = _TensorRows(key, value, value.shape[:1]) if value.ndim else _NO_ROWS
+            arrays[key] = _TensorRows(key, value, value.shape[:1]) if value.ndim else _NO_ROWS
             continue
         if isinstance(value, list):
-            value = [as_array(key_name(key), it) if is_tensor(it) else it for it in value]
+            value = [as_array(key_name(key), row) if is_tensor(row) else row for row in value]
         try:
-            found[key] = ArrayRows(value if isinstance(value, np.ndarray) else np.asarray(value))
+            arrays[key] = ArrayRows(value if isinstance(value, np.ndarray) else np.asarray(value))
         except ValueError as error:
-            if layouts.has_role(key[0]):
+            if key[0] in layouts.ROLES:
                 raise InputError(f"The rows of {key_name(key)!r} differ in shape.") from error
-            found[key] = _NO_ROWS
-    return found
+            arrays[key] = _NO_ROWS
+    return arrays
 
 
 class _TensorRows(Rows):
@@ -60,17 +60,17 @@ class _TensorRows(Rows):
     def read(self, start: int, stop: int) -> Array:
         *envs, time = np.unravel_index(np.arange(start, min(stop, len(self))), self._batch)
         index = (*envs, (time + self._first) % self._batch[-1])
-        return as_array(self._name, self._tensor[tuple(each.tolist() for each in index)])
+        return as_array(self._name, self._tensor[tuple(axis.tolist() for axis in index)])
 
 
 def tensordict_arrays(data: Any, first: int = 0) -> dict[Key, Rows]:
     from tensordict import is_leaf_nontensor
 
-    leaves = {as_key(name): it for name, it in data.items(True, True, is_leaf=is_leaf_nontensor)}
-    return {
-        key: _TensorRows(key, value, data.batch_size, first) if is_tensor(value) else _NO_ROWS
-        for key, value in leaves.items()
-    }
+    arrays: dict[Key, Rows] = {}
+    for name, value in data.items(True, True, is_leaf=is_leaf_nontensor):
+        key, batch = as_key(name), data.batch_size
+        arrays[key] = _TensorRows(key, value, batch, first) if is_tensor(value) else _NO_ROWS
+    return arrays
 
 
 def _of_tensordict(data: Any, options: ReadOptions, first: int = 0) -> Dataset:
@@ -80,23 +80,24 @@ def _of_tensordict(data: Any, options: ReadOptions, first: int = 0) -> Dataset:
     return flat_dataset("tensordict", arrays, "The dataset", options, batch[-1])
 
 
-def _columns(given: Any) -> Mapping[Any, Any]:
+def _columns(source: object) -> object:
     """A dict of arrays as it is, or a list of transitions turned into one."""
-    if isinstance(given, Mapping):
-        return given
-    if not (isinstance(given, Sequence) and given and all(isinstance(it, Mapping) for it in given)):
+    if isinstance(source, Mapping):
+        return source
+    transitions = source if isinstance(source, Sequence) else ()
+    if not (transitions and all(isinstance(step, Mapping) for step in transitions)):
         raise InputError("Each trajectory must be a dict of arrays, or a list of transition dicts.")
-    steps = list(map(_leaves, given))
+    steps = list(map(_leaves, transitions))
     keys = dict.fromkeys(key for step in steps for key in step)
     return {key: _column(key, [step.get(key) for step in steps]) for key in keys}
 
 
-def _column(key: Key, values: list[Any]) -> Any:
+def _column(key: Key, values: list[object]) -> list[object] | Array:
     """One key of all transitions, masked where a transition lacks it."""
-    present = np.array([each is not None for each in values])
+    present = np.array([value is not None for value in values])
     if present.all():
         return values
-    seen = arrays_of({key: [each for each in values if each is not None]})[key]
+    seen = arrays_of({key: [value for value in values if value is not None]})[key]
     if not seen.shape:  # They differ in shape.
         return np.zeros(())
     whole = np.zeros((len(values), *seen.shape[1:]), seen.dtype)
@@ -104,17 +105,17 @@ def _column(key: Key, values: list[Any]) -> Any:
     return masked(whole, present)
 
 
-def _of_list(given: Sequence[Any], options: ReadOptions, row_length: int | None = None) -> Dataset:
-    first = (
-        options.with_names(arrays_of(given[0])) if given and isinstance(given[0], Mapping) else {}
-    )
-    if layouts.is_transition(first):
-        return flat_dataset(
-            "Python", arrays_of(_columns(given)), "The dataset", options, row_length
-        )
-    arrays = [options.with_names(arrays_of(_columns(each))) for each in given]
-    lengths = [layouts.steps_of(each, f"Trajectory {at}") for at, each in enumerate(arrays)]
-    return Dataset("Python", lengths, lambda at: layouts.trajectory(arrays[at], f"trajectory {at}"))
+def _of_list(
+    items: Sequence[object], options: ReadOptions, row_length: int | None = None
+) -> Dataset:
+    """Read a list of transitions, or a list of trajectories."""
+    is_of_dicts = items and isinstance(items[0], Mapping)
+    if is_of_dicts and layouts.is_transition(options.with_names(arrays_of(items[0]))):
+        arrays = arrays_of(_columns(items))
+        return flat_dataset("Python", arrays, "The dataset", options, row_length)
+    named = [options.with_names(arrays_of(_columns(item))) for item in items]
+    lengths = [layouts.steps_of(arrays, f"Trajectory {at}") for at, arrays in enumerate(named)]
+    return Dataset("Python", lengths, lambda at: layouts.trajectory(named[at], f"trajectory {at}"))
 
 
 def _of_replay_buffer(buffer: Any, options: ReadOptions) -> Dataset:
@@ -134,7 +135,7 @@ def _of_replay_buffer(buffer: Any, options: ReadOptions) -> Dataset:
     return _of_tensordict(stored.permute(*range(1, stored.ndim), 0), options, first)
 
 
-def read_object(source: Any, options: ReadOptions) -> Dataset:
+def read_object(source: object, options: ReadOptions) -> Dataset:
     if is_instance(source, "torchrl.data", "ReplayBuffer"):
         return _of_replay_buffer(source, options)
     if is_instance(source, "tensordict", "TensorDictBase"):
@@ -146,14 +147,13 @@ def read_object(source: Any, options: ReadOptions) -> Dataset:
     return _of_list(source, options)
 
 
-def unpickled(path: Path, allow_pickle: bool) -> Any:
-    if not allow_pickle:
+def read_pickle(path: Path, options: ReadOptions) -> Dataset:
+    if not options.allow_pickle:
         raise InputError(
             f"{path} is a pickle, and loading one runs code. If you trust it, pass "
             "--allow-pickle (allow_pickle=True)."
         )
-    try:
-        with path.open("rb") as stream:
-            return pickle.load(stream)
-    except (pickle.UnpicklingError, EOFError) as error:
-        raise FormatError(f"{path} is cut short, or is no pickle: {error}.") from error
+    problem = f"{path} is cut short, or is no pickle"
+    with as_format_error(problem, pickle.UnpicklingError, EOFError), path.open("rb") as stream:
+        source = pickle.load(stream)
+    return read_object(source, options)

@@ -21,7 +21,7 @@ _GAP = 4
 def write_pictures(
     job: Job, format: str, drawings: list[Drawing], overlay: Overlay | None, rate: float | None
 ) -> None:
-    """There is one of ``drawings``, or for pairs one for each side."""
+    """``drawings`` has one drawing, or for pairs one for each side."""
     from PIL import Image
 
     from recordkit.pictures.gif import write_gif
@@ -38,41 +38,38 @@ def write_pictures(
                 Image.fromarray(frame).save(path / f"{index:06d}.png", compress_level=1)
 
     def film(first: int) -> tuple[str, Iterator[Frame], float]:
-        """The name, frames and rate of the episode there, or of the pair."""
+        """The name, frames and rate of the episode or pair that begins at position ``first``."""
         job.report(first)
         episodes = job.episodes[first : first + len(drawings)]
 
         def report(frames: int, total: int) -> None:
             job.report(first + len(drawings) * frames / total)
 
-        cameras = [
-            it.camera(episode, report) for it, episode in zip(drawings, episodes, strict=True)
-        ]
-        name = "_".join(episodes.values("id")) + "_drawn" * any(it.is_drawn for it in cameras)
-        is_unknown = any(it.fps is None for it in episodes) and not cameras[0].clips
-        if is_unknown and rate is None and format != "png":
+        sides = zip(drawings, episodes, strict=True)
+        cameras = [drawing.camera(episode, report) for drawing, episode in sides]
+        is_drawn = any(camera.is_drawn for camera in cameras)
+        name = "_".join(episodes.values("id")) + "_drawn" * is_drawn
+        lacks_rate = any(episode.fps is None for episode in episodes) and not cameras[0].clips
+        if lacks_rate and rate is None and format != "png":
             job.lose(
                 f"episodes with no known rate play at {DEFAULT_FPS:g} steps a second: pass fps="
             )
-        frames = [camera.frames(overlay) for camera in cameras]
-        return name, _side_by_side(frames) if job.is_paired else frames[0], rate or cameras[0].fps
+        frames, fps = [camera.frames(overlay) for camera in cameras], rate or cameras[0].fps
+        return name, frames[0] if job.pairs is None else _side_by_side(frames), fps
 
     films = map(film, range(0, len(job.episodes), len(drawings)))
     if format != "png" and job.draft.suffix.lower() == f".{format}":
-        frames = (frame for _, own, _ in films for frame in own)
+        frames = itertools.chain.from_iterable(frames for _, frames, _ in films)
         write(job.draft, _same_size(frames), rate or drawings[0].camera(job.episodes[0]).fps)
         return
     job.draft.mkdir()
-    for number, (name, own, fps) in enumerate(films):
-        write(
-            job.draft / (f"{number:04d}_{name}" + ("" if format == "png" else f".{format}")),
-            own,
-            fps,
-        )
+    suffix = "" if format == "png" else f".{format}"
+    for number, (name, film_frames, fps) in enumerate(films):
+        write(job.draft / f"{number:04d}_{name}{suffix}", film_frames, fps)
 
 
 def _side_by_side(films: list[Iterator[Frame]]) -> Iterator[Frame]:
-    """The film that ends first rests on its last frame."""
+    """Join two films, left and right. The film that ends first rests on its last frame."""
     latest = [np.zeros((0, 0, 3), np.uint8)] * len(films)
     for frames in itertools.zip_longest(*films):
         latest = [last if new is None else new for new, last in zip(frames, latest, strict=True)]

@@ -27,16 +27,16 @@ def space_of(episode: Episode, kind: str, key: Key) -> dict[str, Any]:
 
 def one_of_each_kind(job: Job) -> list[Episode]:
     """An episode for each header, since only episodes of different shards may differ in kind."""
-    return list({id(each.provenance): each for each in job.episodes}.values())
+    return list({id(episode.provenance): episode for episode in job.episodes}.values())
 
 
 def observation_keys(job: Job, keys: Collection[Key]) -> list[Key]:
-    """Those of the env's observation. An entry of its info is none, even if resets have it too."""
-    found = [key for key in keys if ("next", *key) in keys and key[-1] not in (*FLAGS, "reward")]
+    """The keys of the env's observation. An entry of its info is not, even if resets have it."""
+    paired = [key for key in keys if ("next", *key) in keys and key[-1] not in (*FLAGS, "reward")]
     meanings = (episode._meanings_of(job.schema) for episode in one_of_each_kind(job))
     observed = {key for meaning in meanings for key in meaning.observations}
-    declared = [key for key in found if key in observed]
-    return [key for key in declared if "info" not in key[:-1]] or declared or found
+    declared = [key for key in paired if key in observed]
+    return [key for key in declared if "info" not in key[:-1]] or declared or paired
 
 
 def action_keys(job: Job) -> list[Key]:
@@ -44,12 +44,12 @@ def action_keys(job: Job) -> list[Key]:
 
 
 def nested_names(key: Key, keys: Collection[Key]) -> Key:
-    """Its groups and its own name. They become one name if a group would have another key's."""
+    """A key's path in a nested format. It is one dotted name if a group would clash with a key."""
     return (".".join(key),) if any(key[:end] in keys for end in range(1, len(key))) else key
 
 
 def first_observed_step(job: Job, episode: Episode, observed: list[Key]) -> int:
-    """It is 1 if only the observation before the first step is missing, as in LIBERO's demos."""
+    """0, or 1 if only the observation before the first step is missing, as in LIBERO's demos."""
     masks = [episode.present(key) for key in observed if key in episode]
     if is_lacking := any(not present[0] and present[1:].all() for present in masks):
         job.lose("a first step that has no observation before it is left out")
@@ -63,7 +63,7 @@ def is_single_reward(job: Job, key: Key) -> bool:
 
 
 def env_name(episode: Episode) -> str | None:
-    """The name in the header, unless that is only the class that all dm_control's tasks share."""
+    """The env's name in the header, or for dm_control, whose tasks share one class, its domain."""
     name: str | None = for_sharing(episode.provenance)(episode.provenance.get("env"))
     task = (recipe_of(episode) or {}).get("dm_control")
     return f"dm_control/{task['domain']}" if task and name == "Environment" else name
@@ -77,7 +77,7 @@ def require_every_step(episode: Episode, format: str) -> None:
 
 
 def plain_values(episode: Episode, key: Key, values: Array) -> Array:
-    """In a dtype that other programs read, and with TorchRL's one-hot actions as indices."""
+    """The values in a dtype that other programs read, with TorchRL's one-hot actions as indices."""
     if values.dtype.hasobject:
         raise varying_error(episode._places, key)
     if space_of(episode, "action", key).get("type") == "OneHot":
@@ -90,7 +90,7 @@ def success_key(episode: Episode) -> Key | None:
 
 
 def success_of(episode: Episode) -> bool | None:
-    """As at its last step that says, or else by its label."""
+    """Whether the episode succeeded, by the last step that says so, or else by its label."""
     if (key := success_key(episode)) is not None and (present := episode.present(key)).any():
         return bool(np.all(episode.read(key, int(present.nonzero()[0][-1]))))
     label = episode.labels.get("success")

@@ -8,7 +8,7 @@ from dataclasses import replace
 
 import numpy as np
 
-from recordkit._base.dtypes import FLAGS, TRAJECTORY, Array, Key, key_name
+from recordkit._base.dtypes import FLAGS, TRAJECTORY, Array
 from recordkit.errors import InputError
 from recordkit.formats import layouts
 from recordkit.formats.dataset import ArrayRows, Arrays, Dataset, ReadOptions, Rows, Trajectory
@@ -24,12 +24,12 @@ class _UnknownEndsError(InputError):
 
 
 def flat_dataset(
-    format: str, given: Arrays, name: str, options: ReadOptions, row_length: int | None = None
+    format: str, stored: Arrays, name: str, options: ReadOptions, row_length: int | None = None
 ) -> Dataset:
-    """``row_length`` is that of a tensordict's time axis, past which no episode goes on."""
-    arrays, limit = layouts.with_masks(options.with_names(given)), options.episode_length
+    """Split arrays into episodes. ``row_length`` is a tensordict's time axis, which ends them."""
+    arrays, limit = layouts.with_masks(options.with_names(stored)), options.episode_length
     count, places, doubt = layouts.steps_of(arrays, name), layouts.places(arrays), None
-    stepwise = {key: it for key, it in arrays.items() if it.shape and places[key].is_stepwise}
+    stepwise = {key: rows for key, rows in arrays.items() if rows.shape and places[key].is_stepwise}
     axis = None if row_length else _shared_second_axis(stepwise, count)
     if axis is not None and axis == limit:
         return Dataset(format, [axis] * count, lambda at: _episode_in_row(arrays, at, count, name))
@@ -54,19 +54,18 @@ def flat_dataset(
     for key, rows in stepwise.items():
         if len(rows) != count:
             raise layouts.misfit(name, key, arrays, count, "as many, as there are several episodes")
-    fitting = {key: rows for key, rows in arrays.items() if rows.shape[:1] == (count,)}
-    others = [key_name(key) for key in arrays if key not in fitting]
-    starts = np.append(0, ends[:-1])
+    fitting, left_out = layouts.with_row_count(arrays, count)
+    edges = [0, *ends.tolist()]
 
-    def one(index: int) -> Trajectory:
-        parts = {key: it.part(int(starts[index]), int(ends[index])) for key, it in fitting.items()}
-        return replace(layouts.trajectory(parts, name), left_out=others)
+    def read(index: int) -> Trajectory:
+        parts = {key: rows.part(*edges[index : index + 2]) for key, rows in fitting.items()}
+        return replace(layouts.trajectory(parts, name), left_out=left_out)
 
-    return Dataset(format, ends - starts, one)
+    return Dataset(format, np.diff(edges), read)
 
 
 def _shared_second_axis(arrays: Arrays, count: int) -> int | None:
-    """Its length, if all arrays have one as they would have time, with perhaps one row more."""
+    """The length of a second axis that all arrays share and that could be time, or None."""
     shapes = [rows.shape for rows in arrays.values()]
     if not all(len(shape) > 1 and shape[0] == count for shape in shapes):
         return None
@@ -78,25 +77,26 @@ def _shared_second_axis(arrays: Arrays, count: int) -> int | None:
 
 
 def _episode_in_row(arrays: Arrays, row: int, count: int, name: str) -> Trajectory:
-    fitting = [key for key, rows in arrays.items() if rows.shape[:1] == (count,)]
-    own = {key: ArrayRows(arrays[key].read(row, row + 1)[0, ...]) for key in fitting}
-    if any(flags.read(0, len(flags) - 1).any() for flags in layouts.ending_flags(own).values()):
+    fitting, left_out = layouts.with_row_count(arrays, count)
+    episode = {key: ArrayRows(rows.read(row, row + 1)[0, ...]) for key, rows in fitting.items()}
+    if any(flags.read(0, len(flags) - 1).any() for flags in layouts.ending_flags(episode).values()):
         raise InputError(
             f"Row {row} of {name} has a done flag before its end, and nothing says whether padding "
             "or a new episode follows. Put the episodes end to end, without padding."
         )
-    found = layouts.trajectory(own, f"row {row} of {name}")
-    found.left_out += [key_name(key) for key in arrays if key not in own]
-    return found
+    trajectory = layouts.trajectory(episode, f"row {row} of {name}")
+    trajectory.left_out += left_out
+    return trajectory
 
 
 def _episode_ends(arrays: Arrays, count: int, limit: int | None, row_length: int | None) -> Array:
     """The row after each episode, by the best evidence that the arrays have."""
     row_ends = np.arange(0, count, row_length or count + 1)[1:]
-    if (ids := _one_of(arrays, _EPISODE_IDS, count)) is not None:
-        return np.union1d(_differences(ids, ids), row_ends)
-    if (starts := _one_of(arrays, _EPISODE_STARTS, count)) is not None:
-        return np.setdiff1d(np.union1d(_true_rows(starts), row_ends), [0])
+    fitting, _ = layouts.with_row_count(arrays, count)
+    if ids := [fitting[key] for key in _EPISODE_IDS if key in fitting]:
+        return np.union1d(_differences(ids[0], ids[0]), row_ends)
+    if starts := [fitting[key] for key in _EPISODE_STARTS if key in fitting]:
+        return np.setdiff1d(np.union1d(_true_rows(starts[0]), row_ends), [0])
     marks = {role: _true_rows(rows) + 1 for role, rows in layouts.ending_flags(arrays).items()}
     ends = np.unique(np.concatenate([row_ends, [count], *marks.values()]))
     if len(marks.get("truncated", ())):
@@ -160,7 +160,7 @@ def _are_resets(arrays: Arrays, terminals: Array, timeouts: Array, limit: int | 
 
 
 def _breaks(arrays: Arrays, count: int) -> Array | None:
-    """The rows whose observation is not the next one of the row before, if that shows resets."""
+    """The rows whose observation is not what the step before gave, or None if that is no sign."""
     observed = {
         (place.is_output, place.key): arrays[key]
         for key, place in layouts.places(arrays).items()
@@ -171,21 +171,17 @@ def _breaks(arrays: Arrays, count: int) -> Array | None:
         for (is_output, key), rows in observed.items()
         if is_output and (False, key) in observed and observed[False, key].shape == rows.shape
     ]
-    breaks = np.unique(np.concatenate([np.zeros(0, int), *(_differences(*it) for it in pairs)]))
+    breaks = np.unique(np.concatenate([np.zeros(0, int), *(_differences(*pair) for pair in pairs)]))
     return breaks if pairs and len(breaks) <= count / 2 else None
-
-
-def _one_of(arrays: Arrays, keys: tuple[Key, ...], count: int) -> Rows | None:
-    return next((arrays[k] for k in keys if k in arrays and arrays[k].shape[:1] == (count,)), None)
 
 
 def _where(rows: Rows, test: Callable[[int, int], Array]) -> Array:
     """The rows at which ``test(start, stop)`` is true for any entry, read a piece at a time."""
-    size, found = max(_PIECE_VALUES // (math.prod(rows.shape[1:]) or 1), 1), [np.zeros(0, int)]
+    size, hits = max(_PIECE_VALUES // (math.prod(rows.shape[1:]) or 1), 1), [np.zeros(0, int)]
     for start in range(0, len(rows), size):
         values = np.ma.filled(test(start, start + size), 0)
-        found.append(start + np.flatnonzero(values.reshape(len(values), -1).any(1)))
-    return np.concatenate(found)
+        hits.append(start + np.flatnonzero(values.reshape(len(values), -1).any(1)))
+    return np.concatenate(hits)
 
 
 def _true_rows(flags: Rows) -> Array:

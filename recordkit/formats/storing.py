@@ -2,9 +2,11 @@
 
 from __future__ import annotations
 
+import functools
 import json
 import math
 import time
+from dataclasses import dataclass, field
 from pathlib import Path
 from typing import Any
 
@@ -22,7 +24,6 @@ from recordkit.store.privacy import cleaned_arguments
 from recordkit.store.writer import ShardWriter
 
 _PIECE_BYTES, _COMMIT_BYTES = 8 << 20, 1 << 20
-Values = tuple[dict[Key, Array], dict[Key, Array]]
 
 
 def _is_storable(rows: Rows) -> bool:
@@ -35,25 +36,36 @@ def _stored(values: Array) -> Array:
     if values.dtype.kind not in "SUO":
         return values.astype(values.dtype.newbyteorder("<"), copy=False)
 
-    def text(value: Any) -> Any:
+    def text(value: bytes | Array) -> object:
         return value.decode(errors="replace") if isinstance(value, bytes) else value.tolist()
 
-    return np.array([json.dumps(each, default=text).encode() for each in values.tolist()], object)
+    return np.array([json.dumps(value, default=text).encode() for value in values.tolist()], object)
 
 
-def _add(found: Values, key: Key, values: Array, count: int) -> None:
-    """Of ``count`` rows, ``values`` are the first. Those that are masked are absent."""
-    has = np.arange(count) < len(values)
-    if np.ma.is_masked(values):
-        has[: len(values)] = ~np.ma.getmaskarray(values).reshape(len(values), -1).all(1)
-    plain = _stored(np.asarray(np.ma.getdata(values)))
-    if len(plain) < count:
-        plain = np.concatenate(
-            [plain, np.zeros((count - len(plain), *plain.shape[1:]), plain.dtype)]
-        )
-    found[0][key] = plain
-    if not has.all():
-        found[1][key] = has
+@dataclass
+class _Columns:
+    """Rows to append: each key's ``values``, and where some rows lack the key, its ``present``."""
+
+    values: dict[Key, Array]
+    present: dict[Key, Array] = field(default_factory=dict)
+
+    def add(self, key: Key, values: Array, count: int) -> None:
+        """Add ``count`` rows. Those that are masked, or beyond ``values``, are absent."""
+        present = np.arange(count) < len(values)
+        if np.ma.is_masked(values):
+            present[: len(values)] = ~np.ma.getmaskarray(values).reshape(len(values), -1).all(1)
+        plain = _stored(np.asarray(np.ma.getdata(values)))
+        if len(plain) < count:
+            padding = np.zeros((count - len(plain), *plain.shape[1:]), plain.dtype)
+            plain = np.concatenate([plain, padding])
+        self.values[key] = plain
+        if not present.all():
+            self.present[key] = present
+
+    def append_to(self, writer: ShardWriter, table: str, records: Array) -> None:
+        writer.append(table, records, self.values, self.present)
+        if writer.pending_bytes > _COMMIT_BYTES:
+            writer.commit()
 
 
 class Storer:
@@ -70,17 +82,15 @@ class Storer:
         self._steps, self._time = 0, time.time()
 
     def _open(self, first: Trajectory, meanings: KeyMeanings) -> ShardWriter:
-        compression, observed = self._compression, first.observation_keys
+        compression, is_first_shard = self._compression, not self._steps
         for key, rows in (first.inputs | first.outputs).items():
-            if not self._steps and (
-                refusal := compression.refusal(key, rows.shape[1:], rows.dtype)
-            ):
+            if is_first_shard and (refusal := compression.refusal(key, rows.shape[1:], rows.dtype)):
                 warn(refusal)
+        shapes = {key: rows.shape[1:] for key, rows in first.inputs.items()}
+        groups = {"observation": first.observation_keys, "action": meanings.actions}
         spaces = {
-            kind: {
-                key_name(k): {"shape": it.shape[1:]} for k, it in first.inputs.items() if k in keys
-            }
-            for kind, keys in (("observation", observed), ("action", meanings.actions))
+            kind: {key_name(key): {"shape": shape} for key, shape in shapes.items() if key in keys}
+            for kind, keys in groups.items()
         }
         header = {
             **({} if "specs" in first.header else {"spaces": spaces}),
@@ -88,73 +98,39 @@ class Storer:
             **first.header,
             "keys": meanings.to_header(),
             "imported": self._imported,
-            "may_lack_terminal": any(len(it) < first.length for it in first.outputs.values()),
+            "may_lack_terminal": any(len(rows) < first.length for rows in first.outputs.values()),
         }
-
-        def compresses(key: Key) -> bool:
-            return meanings.is_compressed(key, compression)
-
+        compresses = functools.partial(meanings.is_compressed, compression=compression)
         return ShardWriter(Folder(self._folder), header, compresses, video=compression)
 
-    def add(self, index: int, found: Trajectory) -> None:
-        for group in (found.inputs, found.outputs):
+    def add(self, index: int, trajectory: Trajectory) -> None:
+        for group in (trajectory.inputs, trajectory.outputs):
             for key in [key for key, rows in group.items() if not _is_storable(rows)]:
-                found.left_out.append(key_name(key))
+                trajectory.left_out.append(key_name(key))
                 del group[key]
-        found.observation_keys = [key for key in found.observation_keys if key in found.inputs]
-        self.left_out |= dict.fromkeys(found.left_out)
-        meanings = found.meanings()
-        if self._writer is None or found.header != self._header:
+        observed = trajectory.observation_keys
+        trajectory.observation_keys = [key for key in observed if key in trajectory.inputs]
+        self.left_out |= dict.fromkeys(trajectory.left_out)
+        meanings = trajectory.meanings()
+        if self._writer is None or trajectory.header != self._header:
             self.close()
-            self._writer, self._header = self._open(found, meanings), found.header
+            self._writer, self._header = self._open(trajectory, meanings), trajectory.header
         writer = self._writer
         number, start = writer.rows["starts"], np.zeros(1, fmt.TABLES["starts"])
         start["number"], start["time"], start["row"] = index, self._time, writer.rows["steps"]
         start["global_step"] = start["env_step"] = self._steps
-        start["stride"], start["whole"] = 1, found.from_reset
-        self._append("starts", start, _firsts(found))
-        sums, total = self._write_steps(found, number, meanings.rewards)
+        start["stride"], start["whole"] = 1, trajectory.from_reset
+        _start_columns(trajectory).append_to(writer, "starts", start)
+        sums, total = _write_steps(writer, trajectory, number, meanings.rewards)
         end = np.zeros(1, fmt.TABLES["ends"])
-        end["episode"], end["stop"], end["length"] = number, writer.rows["steps"], found.length
-        unterminated = fmt.TRUNCATED if found.is_truncated else fmt.CUT
-        end["end"] = fmt.TERMINATED if found.is_terminated else unterminated
-        end["total_reward"] = total
-        self._append("ends", end, (sums, {}))
-        if found.labels:
-            writer.label([number], checked_labels(found.labels))
-        self._steps += found.length
-
-    def _append(self, table: str, records: Array, found: Values) -> None:
-        writer = self._writer
-        assert writer is not None
-        writer.append(table, records, *found)
-        if writer.pending_bytes > _COMMIT_BYTES:
-            writer.commit()
-
-    def _write_steps(
-        self, found: Trajectory, number: int, reward_keys: list[Key]
-    ) -> tuple[Any, float]:
-        everything = [*found.inputs.values(), *found.outputs.values()]
-        row_bytes = sum(math.prod(rows.shape[1:]) * rows.dtype.itemsize for rows in everything)
-        size, total = max(_PIECE_BYTES // (row_bytes + 64), 1), 0.0
-        sums: dict[Key, Array] = {}
-        # Each observation's latest output, which the next input should equal.
-        latest: dict[Key, Array] = {}
-        for start in range(0, found.length, size):
-            steps = np.arange(start, min(start + size, found.length))
-            piece = _piece(found, steps, latest, reward_keys)
-            rewards = np.zeros(len(steps))
-            for key in (key for key in reward_keys if key in piece[0]):
-                values = piece[0][key].astype(np.float64)
-                values[~piece[1].get(key, np.ones(len(steps), bool))] = 0
-                sums[key] = sums.get(key, 0) + values.sum(0, keepdims=True)
-                rewards += values.reshape(len(steps), -1).sum(1)
-            records = np.zeros(len(steps), fmt.TABLES["steps"])
-            records["episode"], records["step"] = number, steps
-            records["total_reward"] = total + rewards.cumsum()
-            total = float(records["total_reward"][-1])
-            self._append("steps", records, piece)
-        return sums, total
+        end["episode"], end["stop"] = number, writer.rows["steps"]
+        unterminated = fmt.TRUNCATED if trajectory.is_truncated else fmt.CUT
+        end["end"] = fmt.TERMINATED if trajectory.is_terminated else unterminated
+        end["length"], end["total_reward"] = trajectory.length, total
+        _Columns(sums).append_to(writer, "ends", end)
+        if trajectory.labels:
+            writer.label([number], checked_labels(trajectory.labels))
+        self._steps += trajectory.length
 
     def close(self) -> None:
         if self._writer is not None:
@@ -162,48 +138,78 @@ class Storer:
             self._writer.release()
 
 
-def _firsts(found: Trajectory) -> Values:
-    firsts: Values = ({(flag,): np.zeros((1, 1), bool) for flag in FLAGS}, {})
-    for key, rows in found.inputs.items():
-        if key in found.outputs:
-            _add(firsts, key, rows.read(0, 1), 1)
-    given = {"seed": found.seed, "options": cleaned_arguments(found.options)}
-    if start := {name: value for name, value in given.items() if value is not None}:
-        firsts[0][fmt.START] = np.array([json.dumps(start).encode()], object)
-    return firsts
+def _write_steps(
+    writer: ShardWriter, trajectory: Trajectory, number: int, reward_keys: list[Key]
+) -> tuple[dict[Key, Array], float]:
+    """Append an episode's steps. Returns the sum of each reward key, and the total of them all."""
+    arrays = trajectory.arrays.values()
+    row_bytes = sum(math.prod(rows.shape[1:]) * rows.dtype.itemsize for rows in arrays)
+    size, total = max(_PIECE_BYTES // (row_bytes + 64), 1), 0.0
+    sums: dict[Key, Array] = {}
+    # Each observation's latest output, which the next input should equal.
+    latest: dict[Key, Array] = {}
+    for start in range(0, trajectory.length, size):
+        steps = np.arange(start, min(start + size, trajectory.length))
+        piece = _step_columns(trajectory, steps, latest, reward_keys)
+        rewards = np.zeros(len(steps))
+        for key in filter(piece.values.__contains__, reward_keys):
+            values = piece.values[key].astype(np.float64)
+            values[~piece.present.get(key, np.ones(len(steps), bool))] = 0
+            sums[key] = sums.get(key, 0) + values.sum(0, keepdims=True)
+            rewards += values.reshape(len(steps), -1).sum(1)
+        records = np.zeros(len(steps), fmt.TABLES["steps"])
+        records["episode"], records["step"] = number, steps
+        records["total_reward"] = total + rewards.cumsum()
+        total = float(records["total_reward"][-1])
+        piece.append_to(writer, "steps", records)
+    return sums, total
 
 
-def _piece(found: Trajectory, steps: Array, latest: dict[Key, Array], rewards: list[Key]) -> Values:
+def _start_columns(trajectory: Trajectory) -> _Columns:
+    columns = _Columns({(flag,): np.zeros((1, 1), bool) for flag in FLAGS})
+    for key, rows in trajectory.inputs.items():
+        if key in trajectory.outputs:
+            columns.add(key, rows.read(0, 1), 1)
+    reset = {"seed": trajectory.seed, "options": cleaned_arguments(trajectory.options)}
+    if start := {name: value for name, value in reset.items() if value is not None}:
+        columns.values[fmt.START] = np.array([json.dumps(start).encode()], object)
+    return columns
+
+
+def _step_columns(
+    trajectory: Trajectory, steps: Array, latest: dict[Key, Array], rewards: list[Key]
+) -> _Columns:
     start, stop, count = int(steps[0]), int(steps[-1]) + 1, len(steps)
-    is_last = (steps == found.length - 1)[:, None]
-    flags = [is_last & found.is_terminated, is_last & found.is_truncated]
-    flags = [flags[0] | flags[1], *flags]
-    piece: Values = ({("next", name): each for name, each in zip(FLAGS, flags, strict=True)}, {})
-    for key, rows in found.outputs.items():
+    is_last = (steps == trajectory.length - 1)[:, None]
+    terminated, truncated = is_last & trajectory.is_terminated, is_last & trajectory.is_truncated
+    flags = {"done": terminated | truncated, "terminated": terminated, "truncated": truncated}
+    piece = _Columns({("next", name): values for name, values in flags.items()})
+    for key, rows in trajectory.outputs.items():
         values = rows.read(start, stop)
-        if ("next", *key) in rewards:  # A list of them may happen to hold whole numbers only.
+        if ("next", *key) in rewards:  # A list of rewards may happen to hold whole numbers only.
             values = values if is_float(values.dtype) else values.astype(np.float64)
             values = values[:, None] if values.ndim == 1 else values
-        _add(piece, ("next", *key), values, count)
-    for key, rows in found.inputs.items():
-        if key not in found.chained:
-            _add(piece, key, rows.read(start, stop), count)
-        if key not in found.chained and key in found.outputs:
+        piece.add(("next", *key), values, count)
+    for key, rows in trajectory.inputs.items():
+        if key in trajectory.chained:
+            continue
+        piece.add(key, rows.read(start, stop), count)
+        if key in trajectory.outputs:
             _drop_repeated(piece, key, latest.get(key), is_first=not start)
-            outputs, has = piece[0]["next", *key], piece[1].get(("next", *key), [True])
-            latest[key] = outputs[-1:].copy() if has[-1] else outputs[:0]
+            outputs, present = piece.values["next", *key], piece.present.get(("next", *key), [True])
+            latest[key] = outputs[-1:].copy() if present[-1] else outputs[:0]
     return piece
 
 
-def _drop_repeated(piece: Values, key: Key, earlier: Array | None, is_first: bool) -> None:
-    """An observation is stored once, unless it differs from what the step before gave."""
-    values, present = piece
+def _drop_repeated(piece: _Columns, key: Key, earlier: Array | None, is_first: bool) -> None:
+    """Drop the inputs that equal the output of the step before, so each is stored only once."""
+    values, present = piece.values, piece.present
     inputs, outputs = values[key], values["next", *key]
     if (inputs.shape, inputs.dtype) != (outputs.shape, outputs.dtype) or inputs.dtype.hasobject:
         return
 
     def same(first: Array, second: Array) -> Array:
-        pair = (np.ascontiguousarray(each).view(np.uint8) for each in (first, second))
+        pair = (np.ascontiguousarray(rows).view(np.uint8) for rows in (first, second))
         return np.asarray(np.equal(*pair).reshape(len(first), inputs[:1].nbytes).all(1))
 
     is_known = np.zeros(len(inputs), bool)

@@ -7,14 +7,12 @@ import itertools
 import json
 import math
 import re
-from typing import Any
 
 import numpy as np
 
 from recordkit._base.dtypes import Array, distinct, key_name, standard
 from recordkit.errors import InputError, require
 from recordkit.formats.job import Job, own_name
-from recordkit.formats.sharing import label_columns
 from recordkit.reading.tables import Table, chosen_keys
 
 _MOST_VALUES = 256
@@ -24,7 +22,7 @@ _BLOCK_CELLS = 1 << 16
 _FORMULA = re.compile(r"""^(?=[\t\r])|(?:^|(?<=[;\t\r\n]))(?=[ "]*[-=+@])""")
 
 
-def _cell(value: Any) -> str:
+def _cell(value: object) -> str:
     if isinstance(value, int | float):
         return json.dumps(value)
     return _FORMULA.sub("'", value if isinstance(value, str) else json.dumps(value))
@@ -33,11 +31,11 @@ def _cell(value: Any) -> str:
 def _cells(values: Array) -> Array:
     flat = np.ma.getdata(values).reshape(len(values), -1)
     if flat.dtype == object:
-        texts = np.frompyfunc(_cell, 1, 1)(flat)
+        texts = np.asarray(np.frompyfunc(_cell, 1, 1)(flat))
     else:  # numpy writes the shortest text that reads back as the same float32.
         texts = flat.astype(standard(flat.dtype)).astype(str).astype(object)
     texts[np.ma.getmaskarray(values).reshape(flat.shape)] = ""
-    return np.asarray(texts)
+    return texts
 
 
 def write_csv(job: Job) -> None:
@@ -54,24 +52,24 @@ def write_csv(job: Job) -> None:
         for key in sorted(keys, key=len)
     }
     ids, envs = job.episodes.values("id"), job.episodes.values("env")
-    labels = label_columns(job.episodes)
+    labels = job.label_columns()
     heading = [own_name(name, taken) for name in ("episode", "env", "step")]
     heading += [name for key in keys for name in names[key]]
     heading += [own_name(_cell(f"label/{name}"), taken) for name in labels]
-    texts = [np.ma.MaskedArray(each, np.equal(each, np.array(None))) for each in labels.values()]
+    texts = [np.ma.MaskedArray(label, np.equal(label, np.array(None))) for label in labels.values()]
     with job.draft.open("w", newline="", encoding="utf-8-sig", errors="backslashreplace") as file:
         writer = csv.writer(file)
         writer.writerow(heading)
         for block in job.blocks(keys, max(_BLOCK_CELLS // len(heading), 1)):
             at = block.episode
             columns = [ids[at], envs[at], block.steps, *(block[key] for key in keys)]
-            cells = [_cells(each) for each in (*columns, *(label[at] for label in texts))]
+            cells = [_cells(column) for column in (*columns, *(label[at] for label in texts))]
             writer.writerows(np.concatenate(cells, 1).tolist())
 
 
 def write_parquet(job: Job, has_chosen_keys: bool) -> None:
     keys = list(job.schema) if has_chosen_keys else chosen_keys(job.episodes, None)
-    table = Table(job.episodes, keys, label_columns(job.episodes))
+    table = Table(job.episodes, keys, job.label_columns())
     batches = map(table.batch, job.blocks(keys))
     if (first := next(batches, None)) is None:
         raise InputError("These episodes have no stored steps to export.")

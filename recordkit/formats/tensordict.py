@@ -4,18 +4,16 @@ from __future__ import annotations
 
 import json
 from collections.abc import Iterator
-from dataclasses import replace
 from pathlib import Path
 from typing import TYPE_CHECKING
 
 import numpy as np
 
 from recordkit._base.dtypes import FLAGS, key_name
-from recordkit.errors import FormatError, InputError, warn
+from recordkit.errors import InputError, warn
 from recordkit.formats import notes, objects
-from recordkit.formats.dataset import Dataset, ReadOptions
+from recordkit.formats.dataset import Dataset, ReadOptions, as_format_error
 from recordkit.formats.job import Job
-from recordkit.formats.sharing import labels_json
 
 if TYPE_CHECKING:
     from recordkit.reading.transitions import Transitions
@@ -37,32 +35,24 @@ def write_tensordict(job: Job) -> None:
     if len(steps.index) < job.episodes.stored_steps.sum():
         job.lose("a step that lacks an observation is left out")
     (job.draft / f"{notes.NAME}.json").write_text(notes.as_list(_described(job, steps, places)))
-    if labels := labels_json(job.episodes):
-        listed = json.loads(labels)  # The importer takes each trajectory for an episode.
-        (job.draft / "labels.json").write_text(json.dumps([listed[at] for at in episodes]))
+    if labels := job.all_labels():  # The importer takes each trajectory for an episode.
+        (job.draft / "labels.json").write_text(json.dumps([labels[at] for at in episodes]))
 
 
 def _described(job: Job, steps: Transitions, places: notes.Places) -> Iterator[notes.Notes]:
     """The notes of each trajectory, which may lack its episode's beginning or end."""
     episodes, whole = notes.describe_all(job, places), job.episodes.values("length")
     is_thinned, ids = job.episodes.stored_steps < whole, key_name(steps.trajectory_key)
-    runs = steps.trajectories
-    columns = (
-        runs.episode,
-        runs.offsets,
-        np.diff(steps.index.edges),
-        runs.is_terminated,
-        steps.ids,
-    )
-    for at, offset, length, terminated, number in zip(
-        *map(np.ndarray.tolist, columns), strict=True
-    ):
-        own = episodes[at] | {"length": length, "ids": ids, "id": number}
+    runs, lengths = steps.trajectories, np.diff(steps.index.edges)
+    columns = runs.episode, runs.offsets, lengths, runs.is_terminated, steps.ids
+    rows = zip(*(column.tolist() for column in columns), strict=True)
+    for at, offset, length, terminated, number in rows:
+        entry = episodes[at] | {"length": length, "ids": ids, "id": number}
         if offset or is_thinned[at]:
-            own |= {"from_reset": False, "seed": None, "options": None}
+            entry |= {"from_reset": False, "seed": None, "options": None}
         if length < whole[at]:
-            own |= {"terminated": terminated, "truncated": not terminated}
-        yield own
+            entry |= {"terminated": terminated, "truncated": not terminated}
+        yield entry
 
 
 def read_tensordict(path: Path, options: ReadOptions) -> Dataset:
@@ -71,21 +61,16 @@ def read_tensordict(path: Path, options: ReadOptions) -> Dataset:
     # TensorDict keeps whatever is no tensor in a pickle, and loading one runs code.
     if (pickled := next(path.rglob("*.pickle"), None)) is not None:
         raise InputError(f"{pickled} is a pickle. If you trust it, load the folder and pass that.")
-    try:
+    errors = ValueError, KeyError, TypeError, RuntimeError
+    with as_format_error(f"{path} is damaged, or no TensorDict's folder", *errors):
         data, file = TensorDict.load_memmap(path), path / "labels.json"
         listed = json.loads(file.read_bytes()) if file.exists() else []
-    except (ValueError, KeyError, TypeError, RuntimeError) as error:
-        raise FormatError(f"{path} is damaged, or no TensorDict's folder: {error}.") from error
-    own = path / f"{notes.NAME}.json"
-    arrays = options.with_names(objects.tensordict_arrays(data)) if own.exists() else {}
-    dataset = (
-        notes.listed_dataset("tensordict", own.read_bytes(), arrays, str(path)) if arrays else None
-    )
+    dataset, notes_file = None, path / f"{notes.NAME}.json"
+    if notes_file.exists() and (arrays := options.with_names(objects.tensordict_arrays(data))):
+        dataset = notes.listed_dataset("tensordict", notes_file.read_bytes(), arrays, str(path))
     dataset = dataset or objects.read_object(data, options)
-    if len(listed) != (count := len(dataset.lengths)):
-        if listed:
-            warn(f"{file} is left out: it has {len(listed):,} episodes, not {count:,}.")
-        return dataset
-    return replace(
-        dataset, trajectory=lambda at: replace(dataset.trajectory(at), labels=listed[at])
-    )
+    if len(listed) == (count := len(dataset.lengths)):
+        return dataset.with_labels(listed)
+    if listed:
+        warn(f"{file} is left out: it has {len(listed):,} episodes, not {count:,}.")
+    return dataset

@@ -16,20 +16,20 @@ from recordkit.reading.episode import Episode
 _ALIGNMENT = 8
 
 
-def as_json(value: Any) -> str:
-    """JSON has no NaN or infinity, so those travel as text."""
+def as_json(value: object) -> str:
+    """Compact JSON of nested values and arrays. JSON has no NaN or infinity, so those are text."""
     return json.dumps(_plain(value), separators=(",", ":"))
 
 
-def _plain(value: Any) -> Any:
+def _plain(value: object) -> object:
     if isinstance(value, np.ndarray) and value.dtype.kind in "biuf" and np.isfinite(value).all():
         return value.tolist()
     if isinstance(value, np.ndarray | np.generic):
         value = value.tolist()
     if isinstance(value, dict):
-        return {key: _plain(each) for key, each in value.items()}
+        return {key: _plain(item) for key, item in value.items()}
     if isinstance(value, list | tuple):
-        return [_plain(each) for each in value]
+        return [_plain(item) for item in value]
     return str(value) if isinstance(value, float) and not math.isfinite(value) else value
 
 
@@ -43,10 +43,11 @@ def array_type(dtype: np.dtype[Any]) -> str:
 
 
 def flat_values(episode: Episode, key: Key, rows: slice) -> Array:
-    """``[steps, entries]``, masked where a step lacks the key. A complex number is its size."""
+    """A key as ``[steps, entries]``, masked where a step lacks it. Complex numbers give moduli."""
     values = episode.read(key, rows)
     values = values.reshape(len(values), math.prod(values.shape[1:]))
-    return abs(values) if values.dtype.kind == "c" else values  # type: ignore[no-any-return]
+    magnitudes: Array = abs(values) if values.dtype.kind == "c" else values
+    return magnitudes
 
 
 def rectangle(episode: Episode, key: Key, rows: range, entries: range) -> Iterator[bytes]:
@@ -65,7 +66,7 @@ def rectangle(episode: Episode, key: Key, rows: range, entries: range) -> Iterat
 
 
 def texts(episode: Episode, key: Key, rows: range) -> list[str | None]:
-    """A key that isn't numbers of one shape. None stands for a step that lacks it."""
+    """Each step's value as text, or None if it has none: for keys not of numbers of one shape."""
     values = np.ma.getdata(episode.read(key, slice(rows.start, rows.stop)))
     present = episode.present(key)[rows.start : rows.stop]
-    return [str(value) if has else None for value, has in zip(values, present, strict=True)]
+    return [str(value) if is_set else None for value, is_set in zip(values, present, strict=True)]

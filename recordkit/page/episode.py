@@ -1,4 +1,4 @@
-"""What the page is told of an episode: its outline, and how each key is best shown."""
+"""What the page is told of an episode, of how each key is best shown, and of compared pairs."""
 
 from __future__ import annotations
 
@@ -16,37 +16,33 @@ from recordkit.reading import meanings
 from recordkit.reading.cameras import Camera, find, run_of, steps_and_end, unfinished_clips
 from recordkit.reading.episode import Episode
 from recordkit.reading.folders import home_of
+from recordkit.reading.pairs import Pairs
+from recordkit.reading.query.names import starts
+from recordkit.reading.recording import places_of
 
 _MOST_CHOICES = 256
 # The usual names of keys that have an entry for each action.
 _PER_ACTION = ("logits", "probs", "action_value", "q_values", "action_mask")
 
 
-def describe_keys(episode: Episode) -> list[dict[str, Any]]:
-    actions = episode.action_keys
-    described = []
-    for key, name in key_names(episode.schema).items():
-        info, kind = episode.schema[key], _kind(episode, key, key in actions)
-        names = episode.names(key)
-        role = _role(episode, key, actions)
-        is_per_action = kind == "probabilities" and role == "other"
-        if (is_per_action or key[-1] in _PER_ACTION) and names is None and actions:
-            names = episode.names(actions[0])
-        is_per_entry = kind != "choice" and info.shape[-1:] == (len(names or ()),)
-        described.append(
-            {
-                "name": name,
-                "shape": info.shape,
-                "type": array_type(info.dtype),
-                "kind": kind,
-                "role": role,
-                "isResult": key[0] == "next",
-                "names": names if is_per_entry or kind == "choice" else None,
-                "rows": _row_names(episode, key, kind),
-                "start": meanings.space_of(key, episode.provenance).get("start", 0),
-            }
-        )
-    return described
+def _describe_key(episode: Episode, key: Key, name: str) -> dict[str, Any]:
+    actions, info, names = episode.action_keys, episode.schema[key], episode.names(key)
+    kind, role = _kind(episode, key, key in actions), _role(episode, key, actions)
+    is_per_action = (kind == "probabilities" and role == "other") or key[-1] in _PER_ACTION
+    if is_per_action and names is None and actions:
+        names = episode.names(actions[0])
+    do_names_fit = kind == "choice" or info.shape[-1:] == (len(names or ()),)
+    return {
+        "name": name,
+        "shape": info.shape,
+        "type": array_type(info.dtype),
+        "kind": kind,
+        "role": role,
+        "isResult": key[0] == "next",
+        "names": names if do_names_fit else None,
+        "rows": _row_names(episode, key, kind),
+        "start": meanings.space_of(key, episode.provenance).get("start", 0),
+    }
 
 
 def _kind(episode: Episode, key: Key, is_action: bool) -> str:
@@ -74,11 +70,11 @@ def _kind(episode: Episode, key: Key, is_action: bool) -> str:
 
 
 def _sample(episode: Episode, key: Key) -> Array:
-    """The first steps that have the key."""
+    """The values of the first steps that have the key."""
     first = int(episode.present(key).argmax())
     values = episode.read(key, slice(first, first + min(episode.pieces()[0].stop, 256)))
-    has = ~np.ma.getmaskarray(values).reshape(len(values), -1).any(1)
-    return np.asarray(np.ma.getdata(values)[has].real, np.float64)
+    present = ~np.ma.getmaskarray(values).reshape(len(values), -1).any(1)
+    return np.asarray(np.ma.getdata(values)[present].real, np.float64)
 
 
 def _sums_to_one(values: Array) -> bool:
@@ -99,13 +95,13 @@ def _role(episode: Episode, key: Key, actions: list[Key]) -> str:
 
 
 def _row_names(episode: Episode, key: Key, kind: str) -> list[str] | None:
-    """The agents along its first axis, if that is what the axis stands for."""
+    """The names of the agents along a key's first axis, or None if that axis is not of agents."""
     shape = episode.schema[key].shape
-    path = key[key[0] == "next" :]
+    path = meanings.without_next(key)
     if kind in ("text", "picture") or not shape:
         return None
-    own = episode.names(key)
-    if len(shape) == 1 and kind != "choice" and own and len(own) == shape[0]:
+    entry_names = episode.names(key)
+    if len(shape) == 1 and kind != "choice" and entry_names and len(entry_names) == shape[0]:
         return None
     groups = [path[:end] for end in range(len(path) - 1, 0, -1)]
     is_grouped = any(episode._group_shape(group)[:1] == shape[:1] for group in groups)
@@ -126,19 +122,27 @@ def size_of(episode: Episode, key: Key) -> int:
 _BASIC = ("id", "total_reward", "length", "end", "env", "number", "worker", "global_step", "reason")
 
 
-def basic_fields(episode: Episode) -> dict[str, Any]:
+def basic_fields(episode: Episode) -> dict[str, object]:
     """What the page shows of an episode in any list."""
     return {name: getattr(episode, name) for name in _BASIC}
 
 
+def describe_pairs(pairs: Pairs) -> list[dict[str, object]]:
+    """What the page lists of each pair: its episodes' ids and values, and the seed of its start."""
+    seeds = [start.get("seed", start.get("set_seed")) for start in starts(places_of(pairs.a))]
+    names = ("a", "b", "valueA", "valueB", "difference", "seed")
+    columns = pairs.a.values("id"), pairs.b.values("id"), *pairs.values.T, pairs.differences, seeds
+    return [dict(zip(names, row, strict=True)) for row in zip(*columns, strict=True)]
+
+
 def stored_cameras(episode: Episode) -> list[Camera]:
-    """With a picture for each stored step and one for the end, from unfinished clips too."""
+    """Its cameras, unfinished clips included, with a picture for each stored step and the end."""
     run = run_of(episode.path) or home_of(episode.path)
     return find(episode, steps_and_end(episode), [*map(read_unfinished, unfinished_clips(run))])
 
 
 def title_of(recording: Path) -> str:
-    """Its run's name, and its tag unless that is a default."""
+    """The name of a recording's run, with the recording's tag unless that is a default."""
     home = home_of(recording)
     is_plain = home == recording or recording.name in ("train", "episodes")
     return home.name if is_plain else f"{home.name} · {recording.name}"
@@ -151,10 +155,10 @@ def overview(
 
     ``obstacle`` says why there are no cameras, if there are none.
     """
-    described = zip(episode.schema, describe_keys(episode), strict=True)
-    by_key = {key: about for key, about in described if key in shown}
-    keys, steps, rewards = [*by_key.values()], steps_and_end(episode), episode.rewards
-    faults = _non_finite(episode, [it for it in by_key if by_key[it]["kind"] != "picture"])
+    names = key_names(episode.schema)
+    described = {key: _describe_key(episode, key, names[key]) for key in names if key in shown}
+    steps, rewards = steps_and_end(episode), episode.rewards
+    faults = _non_finite(episode, [key for key in described if described[key]["kind"] != "picture"])
     is_even = steps[-1] - steps[0] == episode.stored_steps
     return basic_fields(episode) | {
         "run": title_of(episode.path),
@@ -168,9 +172,13 @@ def overview(
         "knowsRate": episode.fps is not None,
         "cameras": [camera.name for camera in cameras],
         "drawn": [camera.name for camera in cameras if camera.is_drawn],
-        "unfinished": [it.name for it in cameras if any("unfinished" in c.info for c in it.clips)],
+        "unfinished": [
+            camera.name
+            for camera in cameras
+            if any("unfinished" in clip.info for clip in camera.clips)
+        ],
         "obstacle": obstacle,
-        "described": keys,
+        "described": list(described.values()),
         "returns": {
             key_name(key if isinstance(key, tuple) else (key,)): sums.ravel()
             for key, sums in episode.returns.items()
@@ -188,7 +196,7 @@ def totals(episode: Episode, rows: range) -> bytes:
 
 
 def _non_finite(episode: Episode, keys: Sequence[Key]) -> list[dict[str, Any]]:
-    """Each key's first such value: its entry, and the step at which it was seen or reached."""
+    """Each key's first NaN or infinity: its entry, and the step at which it was seen or reached."""
     names, faults = key_names(episode.schema), []
     for key in keys:
         if not (is_float(episode.schema[key].dtype) and size_of(episode, key)):

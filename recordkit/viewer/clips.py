@@ -8,7 +8,7 @@ import tempfile
 from collections.abc import Sequence
 from contextlib import suppress
 from pathlib import Path
-from typing import Any, NamedTuple
+from typing import NamedTuple
 
 import numpy as np
 
@@ -36,31 +36,31 @@ class Listed(NamedTuple):
 
 
 def listed_clips(run: Run) -> list[Listed]:
-    """In step order. A clip that two outputs of a logger have stored is there once."""
-    found: dict[Any, Listed] = {}
+    """A run's clips in step order. One that two outputs of a logger have stored is listed once."""
+    unique: dict[object, Listed] = {}
     for name in run.names("clips"):
         for step, clip in run.clips(name):
             known = repr(clip.info) if "ticks" in clip.info else _digest(clip.path)
             identity = step, known, None if "ticks" in clip.info else name
-            found.setdefault(identity, Listed(step, name, clip))
-    finished = list(found.values())
+            unique.setdefault(identity, Listed(step, name, clip))
+    finished = list(unique.values())
     for path in unfinished_clips(run.path):
         clip = read_unfinished(path)
         name = clip.info.get("track", path.name.rsplit(".", 3)[0])
-        found[path] = Listed(_step_of_unfinished(clip, finished), name, clip)
-    return sorted(found.values(), key=lambda each: each[:2])
+        unique[path] = Listed(_step_of_unfinished(clip, finished), name, clip)
+    return sorted(unique.values(), key=lambda listed: listed[:2])
 
 
 def _step_of_unfinished(clip: Clip, finished: Sequence[Listed]) -> int:
-    """Its training step, unless its recorder numbers its clips: then the next number."""
-    own = [it for it in finished if it.clip.info.get("track") == clip.info.get("track")]
-    if any(it.step != it.clip.info.get("global_step", it.step) for it in own):
-        return max(it.step for it in own) + 1
+    """An unfinished clip's training step, or the next number if its recorder numbers its clips."""
+    track = [other for other in finished if other.clip.info.get("track") == clip.info.get("track")]
+    if any(other.step != other.clip.info.get("global_step", other.step) for other in track):
+        return max(other.step for other in track) + 1
     return int(clip.info.get("global_step", 0))
 
 
-def _digest(path: Path) -> Any:
-    """Its size and some bytes from its middle, which tell it from another clip of its step."""
+def _digest(path: Path) -> object:
+    """A file's size and some bytes from its middle, which tell it from another clip of its step."""
     with suppress(OSError), path.open("rb") as file:
         size = file.seek(0, os.SEEK_END)
         file.seek(size // 2)
@@ -68,25 +68,25 @@ def _digest(path: Path) -> Any:
     return path
 
 
-def card(library: Library, listed: Listed) -> dict[str, Any]:
+def _card(library: Library, listed: Listed) -> dict[str, object]:
     step, name, clip = listed
     known = ("total_reward", "frames", "reason", "drawn", "unfinished", "number", "global_step")
-    found = {"name": name, "step": step, "file": library.name(clip.path), "problem": None}
-    found |= {key: clip.info.get(key) for key in known}
-    found |= {"fps": clip.fps, "version": str(hash(tuple(stamp_of_files([clip.path]).items())))}
+    fields = {"name": name, "step": step, "file": library.name(clip.path), "problem": None}
+    fields |= {key: clip.info.get(key) for key in known}
+    fields |= {"fps": clip.fps, "version": str(hash(tuple(stamp_of_files([clip.path]).items())))}
     try:
         if finished_suffix(library.inside(clip.path)) == ".mp4":
             probe(clip.path)
     except (FormatError, OSError) as error:
         is_early = clip.info.get("unfinished") and isinstance(error, FormatError)
-        found["problem"] = f"{clip.path.name} has no whole frame yet." if is_early else str(error)
-    return found
+        fields["problem"] = f"{clip.path.name} has no whole frame yet." if is_early else str(error)
+    return fields
 
 
 def grid(
     library: Library, runs: Sequence[str], tag: str, page: int, newest_first: bool
-) -> dict[str, Any]:
-    """Each clip goes to the column with the nearest step."""
+) -> dict[str, object]:
+    """One page of the grid. Each clip goes to the column with the nearest step."""
     by_run, problems, names = {}, [], set()
     for run in runs:
         try:
@@ -94,21 +94,22 @@ def grid(
         except (RecordkitError, OSError) as error:
             problems.append(str(error))
             continue
-        names |= {each.name for each in everything}
-        if found := [each for each in everything if tag in ("", each.name)]:
-            by_run[run] = found
-    steps = _columns([np.unique([it.step for it in found]) for found in by_run.values()])
+        names |= {listed.name for listed in everything}
+        if tagged := [listed for listed in everything if tag in ("", listed.name)]:
+            by_run[run] = tagged
+    steps = _columns([np.unique([listed.step for listed in clips]) for clips in by_run.values()])
     width = max(PAGE_CLIPS // max(len(by_run), 1), _FEWEST_COLUMNS)
     page = page_within(page, len(steps), width)
-    order = range(len(steps))[:: -1 if newest_first else 1][page * width : (page + 1) * width]
-    rows = []
-    for run, found in by_run.items():
-        columns = np.searchsorted((steps[1:] + steps[:-1]) / 2, [each.step for each in found])
-        cells = [[card(library, found[at]) for at in np.flatnonzero(columns == it)] for it in order]
-        rows.append({"run": run, "cells": [it[:: -1 if newest_first else 1] for it in cells]})
+    direction = -1 if newest_first else 1
+    order, rows = range(len(steps))[::direction][page * width : (page + 1) * width], []
+    for run, clips in by_run.items():
+        columns = np.searchsorted((steps[1:] + steps[:-1]) / 2, [listed.step for listed in clips])
+        positions = (np.flatnonzero(columns == column)[::direction] for column in order)
+        cells = [[_card(library, clips[at]) for at in cell] for cell in positions]
+        rows.append({"run": run, "cells": cells})
     return {
         "names": sorted(names),
-        "steps": [steps[each] for each in order],
+        "steps": [steps[column] for column in order],
         "rows": rows,
         "matching": len(steps),
         "page": page,
@@ -131,14 +132,14 @@ def episode_of(library: Library, run_name: str, file: str) -> dict[str, str]:
     """The first stored episode that a clip shows."""
     run, path = library.run(run_name), library.inside(file)
     infos = [
-        each.clip.info
-        for each in listed_clips(run)
-        if each.clip.path == path and each.clip.info.get("ticks")
+        listed.clip.info
+        for listed in listed_clips(run)
+        if listed.clip.path == path and listed.clip.info.get("ticks")
     ]
     for info, folder in itertools.product(infos, sorted(run.path.glob("episodes/*"))):
         episodes = library.recording(library.name(folder))
-        if (found := first_shown(episodes, info)) is not None:
-            return {"rec": library.name(folder), "id": found.id}
+        if (episode := first_shown(episodes, info)) is not None:
+            return {"rec": library.name(folder), "id": episode.id}
     raise KeyError("This clip's episode is not stored in its run.")
 
 
@@ -146,6 +147,5 @@ def converted(path: Path, fps: float | None) -> bytes:
     """A clip of raw frames, or in a codec that the browser lacks, as an ordinary MP4."""
     clip = Clip(path, fps or DEFAULT_FPS)
     with tempfile.TemporaryDirectory() as folder:
-        return write_clip(
-            Path(folder, "clip.mp4"), clip.frames(), clip.fps, Encoding()
-        ).path.read_bytes()
+        written = write_clip(Path(folder, "clip.mp4"), clip.frames(), clip.fps, Encoding())
+        return written.path.read_bytes()

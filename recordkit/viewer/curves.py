@@ -10,10 +10,9 @@ import math
 import os
 import threading
 import zipfile
-from collections.abc import Sequence
+from collections.abc import Hashable, Sequence
 from contextlib import suppress
 from pathlib import Path
-from typing import Any
 
 import numpy as np
 
@@ -27,7 +26,7 @@ from recordkit.runs.scalar_file import cut_warning, parse_rows
 from recordkit.viewer.library import Library, stamp_of_files
 from recordkit.viewer.thinning import POINTS, STRETCH, as_columns, as_stretches, merged
 
-# A file above this size is summed up.
+# A file above this size is read as a LongFile.
 LONG_BYTES = 1 << 19
 # Parsing holds the GIL, so other requests get their turn between pieces.
 _PIECE_BYTES = 1 << 18
@@ -38,7 +37,7 @@ StepRange = tuple[float, float]
 
 
 class LongFile:
-    """A long CSV file, kept as stretches, each with the offset at which its rows start.
+    """A long CSV file of one scalar, summed up as stretches, with the offset of each one's rows.
 
     The stretches are cached on disk, so that the next viewer need not read the file again. Rows
     that are not as a logger writes them give a ValueError.
@@ -47,11 +46,11 @@ class LongFile:
     def __init__(self, path: Path) -> None:
         self.path, self.lock = path, threading.Lock()
         self._cache_name = f"{hashlib.sha256(os.fsencode(path)).hexdigest()[:32]}.curve"
-        # Whether the latest reading met a row that only the scalar reader can judge.
+        # Whether the last reading met a row that only ``Run``'s full reader can judge.
         self.is_odd = False
         self._start_over()
         with suppress(ValueError, KeyError, EOFError, zipfile.BadZipFile):
-            self._take(np.load(io.BytesIO(cache.read(self._cache_name))))
+            self._load(np.load(io.BytesIO(cache.read(self._cache_name))))
 
     def _start_over(self) -> None:
         self._stretches, self._offsets = np.zeros(0, STRETCH), np.zeros(1, np.int64)
@@ -60,13 +59,13 @@ class LongFile:
         # The last rows that were read, and the file's inode, size and time of change then.
         self._tail, self._stamp = b"", (0, 0, 0)
 
-    def _take(self, kept: np.lib.npyio.NpzFile) -> None:
-        parts = [kept[name] for name in ("stretches", "offsets", "backwards", "tail", "stamp")]
+    def _load(self, saved: np.lib.npyio.NpzFile) -> None:
+        parts = [saved[name] for name in ("stretches", "offsets", "backwards", "tail", "stamp")]
         if parts[0].dtype == STRETCH:
             self._stretches, self._offsets, self._backwards = parts[:3]
             self._tail, self._stamp = parts[3].tobytes(), tuple(parts[4].tolist())
 
-    def _keep(self) -> None:
+    def _save(self) -> None:
         np.savez(
             packed := io.BytesIO(),
             stretches=self._stretches,
@@ -99,7 +98,7 @@ class LongFile:
                 raise
         self._stamp = stamp
         if unread > LONG_BYTES:
-            self._keep()
+            self._save()
         return is_whole
 
     def _read_on(self, file: io.BufferedReader) -> bool:
@@ -129,9 +128,9 @@ class LongFile:
 
         ``restarts`` has the file's size at each restart, or is None if the run keeps no such log.
         """
-        all_of = self._stretches
-        is_near = (all_of["last"] >= bounds[0]) & (all_of["first"] <= bounds[1])
-        is_coarse, found = is_near.sum() > POINTS, []
+        stretches = self._stretches
+        is_near = (stretches["last"] >= bounds[0]) & (stretches["first"] <= bounds[1])
+        is_coarse, attempts = is_near.sum() > POINTS, []
         with self.path.open("rb") as file:
             if restarts is None:
                 starts = self._backwards.tolist() if len(self._backwards) <= MOST_UNLOGGED else []
@@ -142,12 +141,11 @@ class LongFile:
                 is_own = np.diff(edges) > 0
                 is_whole = is_own & (np.diff(edges) == np.diff(self._offsets))
                 is_read = is_own & (~is_whole | (is_near & ~is_coarse))
-                rows = b"".join(
-                    _between(file, *edges[at : at + 2]) for at in np.flatnonzero(is_read)
-                )
+                spans = (edges[at : at + 2] for at in np.flatnonzero(is_read))
+                rows = b"".join(_between(file, *span) for span in spans)
                 points = [as_stretches(*parse_rows(rows))] if rows else []
-                found.append(np.concatenate([all_of[is_own & ~is_read], *points]))
-        return found
+                attempts.append(np.concatenate([stretches[is_own & ~is_read], *points]))
+        return attempts
 
     def sample(self, restarts: Sequence[int] | None) -> list[Array]:
         """Some points of each attempt, to show until all of the file has been read."""
@@ -173,7 +171,7 @@ def _between(file: io.BufferedReader, start: int, stop: int) -> bytes:
 
 
 def _row_start(file: io.BufferedReader, offset: int) -> int:
-    """A kill may have left a part of a row, which the restart then wrote over."""
+    """Where the row at ``offset`` starts. A restart writes over a row that a kill cut short."""
     first = max(offset - _SAMPLE_BYTES, 0)
     return first + _between(file, first, offset).rfind(b"\n") + 1
 
@@ -181,18 +179,18 @@ def _row_start(file: io.BufferedReader, offset: int) -> int:
 _long_file = functools.lru_cache(256)(LongFile)
 
 
-def describe_run(library: Library, name: str) -> dict[str, Any]:
-    found: dict[str, Any] = {"names": [], "hparams": {}, "restarts": []}
+def describe_run(library: Library, name: str) -> dict[str, object]:
+    about: dict[str, object] = {"names": [], "hparams": {}, "restarts": []}
     with collected_warnings() as problems:
         try:
             run = library.run(name)
-            found |= {"names": run.names(), "restarts": [step for step, _ in run.restarts]}
+            about |= {"names": run.names(), "restarts": [step for step, _ in run.restarts]}
             sources = [run.path / "hparams.json", *run.path.glob("texts/hparams*")]
             if all(map(library.holds, sources)):
-                found["hparams"] = flatten(run.hparams, ".")
+                about["hparams"] = flatten(run.hparams, ".")
         except (RecordkitError, OSError) as error:
             problems.append(str(error))
-    return found | {"problems": problems}
+    return about | {"problems": problems}
 
 
 def trend(
@@ -202,7 +200,7 @@ def trend(
     bounds: StepRange,
     latest_only: bool,
     may_sample: bool,
-) -> dict[str, Any]:
+) -> dict[str, object]:
     """The ``attempts`` of a run's curve within a range of steps, and the ``problems`` with it."""
     try:
         run = library.run(run_name)
@@ -210,7 +208,7 @@ def trend(
         latest_only = latest_only and bool(run.restarts)
         is_long = files[0].suffix == ".csv" and files[0].stat().st_size > LONG_BYTES
         if is_long and not latest_only and not _long_file(files[0]).is_odd:
-            with suppress(ValueError):  # It is not as a logger wrote it, so the reader must see.
+            with suppress(ValueError):  # It is not as a logger wrote it, so ``Run`` must read it.
                 return _of_long_file(run, _long_file(files[0]), bounds, may_sample)
         return _of_run(run.path, name, bounds, latest_only, tuple(stamp_of_files(files).items()))
     except (RecordkitError, OSError, KeyError) as error:
@@ -218,7 +216,9 @@ def trend(
         return {"attempts": [], "problems": [problem]}
 
 
-def _of_long_file(run: Run, file: LongFile, bounds: StepRange, may_sample: bool) -> dict[str, Any]:
+def _of_long_file(
+    run: Run, file: LongFile, bounds: StepRange, may_sample: bool
+) -> dict[str, object]:
     name = file.path.relative_to(run.path).as_posix()
     sizes = [restart.sizes.get(name, 0) for restart in read_restarts(run.path)]
     restarts = sizes if sizes or run.status is not None else None
@@ -231,18 +231,17 @@ def _of_long_file(run: Run, file: LongFile, bounds: StepRange, may_sample: bool)
 
 @functools.lru_cache(1024)
 def _of_run(
-    path: Path, name: str, bounds: StepRange, latest_only: bool, stamp: Any
-) -> dict[str, Any]:
+    path: Path, name: str, bounds: StepRange, latest_only: bool, stamp: Hashable
+) -> dict[str, object]:
+    """Read a whole curve. ``stamp`` is only for the cache, and differs once the files change."""
     with collected_warnings() as problems:
         attempts = Run(path).attempts(name, latest_only=latest_only)
-    return {
-        "attempts": _lines([as_stretches(*it) for it in attempts], bounds),
-        "problems": problems,
-    }
+    stretches = [as_stretches(*attempt) for attempt in attempts]
+    return {"attempts": _lines(stretches, bounds), "problems": problems}
 
 
-def _lines(attempts: Sequence[Array], bounds: StepRange) -> list[dict[str, Any]]:
-    """A line for each attempt. A later one goes back over it from its ``repeatedFrom``."""
+def _lines(attempts: Sequence[Array], bounds: StepRange) -> list[dict[str, object]]:
+    """A line for each attempt, with ``repeatedFrom``: the step from which a later one redid it."""
     attempts = [attempt for attempt in attempts if len(attempt)]
     firsts = [attempt["first"].min() for attempt in attempts]
     shown = [_within(attempt, bounds) for attempt in attempts]
@@ -254,7 +253,7 @@ def _lines(attempts: Sequence[Array], bounds: StepRange) -> list[dict[str, Any]]
 
 
 def _within(stretches: Array, bounds: StepRange) -> Array:
-    """With one point more at each side of the range, so that the line reaches the edges."""
+    """The stretches in a range, and a point more at each side, so the line reaches the edges."""
     stretches = stretches[np.argsort(stretches["step"], kind="stable")]
     steps = stretches["step"]
     start, stop = steps.searchsorted(bounds[0]), steps.searchsorted(bounds[1], "right")
@@ -265,17 +264,17 @@ def _within(stretches: Array, bounds: StepRange) -> Array:
     return stretches[is_shown]
 
 
-def _summed_up(stretches: Array, points_each: float) -> dict[str, Any]:
-    found = stretches
+def _summed_up(stretches: Array, points_each: float) -> dict[str, object]:
+    """The columns of a line whose stretches have about ``points_each`` points."""
     if len(stretches):
-        found = merged(stretches, max(math.ceil(points_each / stretches["points"].mean()), 1))
+        stretches = merged(stretches, max(math.ceil(points_each / stretches["points"].mean()), 1))
     with np.errstate(invalid="ignore"):
-        means = found["sum"] / found["count"]
-    plain = {name: found[name] for name in ("first", "last", "count", "low", "high")}
-    return plain | {
-        "x": found["step"],
+        means = stretches["sum"] / stretches["count"]
+    return {
+        **{name: stretches[name] for name in ("first", "last", "count", "low", "high")},
+        "x": stretches["step"],
         "mean": means,
-        "lowStep": found["low_step"],
-        "highStep": found["high_step"],
-        "bad": found["bad_step"][~np.isnan(found["bad_step"])],
+        "lowStep": stretches["low_step"],
+        "highStep": stretches["high_step"],
+        "bad": stretches["bad_step"][~np.isnan(stretches["bad_step"])],
     }

@@ -23,18 +23,19 @@ Stamp = dict[str, tuple[int, int, int]]
 
 
 def stamp_of_files(paths: Iterable[str | Path]) -> Stamp:
-    found = {}
+    stamp = {}
     for path in paths:
         with suppress(FileNotFoundError):
             status = os.stat(path)
-            found[os.fspath(path)] = status.st_ino, status.st_size, status.st_mtime_ns
-    return found
+            stamp[os.fspath(path)] = status.st_ino, status.st_size, status.st_mtime_ns
+    return stamp
 
 
 def stamp_of_folder(folder: Path) -> Stamp:
-    """The files directly in it that are not hidden."""
+    """The stamp of the files directly in a folder, except hidden files."""
     with suppress(FileNotFoundError), os.scandir(folder) as entries:
-        return stamp_of_files([it.path for it in entries if it.name[0] != "." and it.is_file()])
+        visible = (entry for entry in entries if entry.name[0] != ".")
+        return stamp_of_files(entry.path for entry in visible if entry.is_file())
     return {}
 
 
@@ -76,7 +77,7 @@ class _Followed:
 
 
 class Library:
-    """The runs and recordings in a folder. Any thread may ask, and its caches are small."""
+    """The runs and recordings in a folder. Any thread may use it, and its caches are small."""
 
     def __init__(self, root: Path) -> None:
         self.root = root.resolve()
@@ -94,10 +95,10 @@ class Library:
         return path.relative_to(self.root).as_posix()
 
     def contents(self) -> dict[str, Any]:
-        """``notes`` says what is there but cannot be shown."""
+        """The names of the runs and recordings, and ``notes`` on what cannot be shown."""
         runs, recordings, notes = [], [], []
-        for found, names, files in os.walk(self.root):
-            folder, hidden = Path(found), set()
+        for walked, names, files in os.walk(self.root):
+            folder, hidden = Path(walked), set()
             if any(name.endswith(SHARD_SUFFIX) for name in names):
                 recordings.append(self.name(folder))
             if is_run(folder):
@@ -106,9 +107,8 @@ class Library:
             else:
                 others = _OTHER_TOOLS.keys() & {*names, *files}
                 notes += [self._explain_other_tool(folder / name) for name in sorted(others)]
-            names[:] = [
-                n for n in names if n not in hidden and n[0] != "." and not n.endswith(SHARD_SUFFIX)
-            ]
+            visible = (name for name in names if name not in hidden and name[0] != ".")
+            names[:] = [name for name in visible if not name.endswith(SHARD_SUFFIX)]
             links = (folder / name for name in sorted(names) if (folder / name).is_symlink())
             notes += [self._explain_link(link) for link in links if not self.holds(link)]
         return {

@@ -8,9 +8,8 @@ import struct
 import threading
 import time
 from collections import OrderedDict
-from collections.abc import Iterator, Mapping, Sequence
+from collections.abc import Callable, Iterator, Sequence
 from contextlib import contextmanager
-from typing import Any
 
 from PIL import Image
 
@@ -32,7 +31,7 @@ class Opened:
     def __init__(
         self, episode: Episode, library: Library, drawing: Drawing, viewpoint: str = ""
     ) -> None:
-        """With one of its MuJoCo cameras as the ``viewpoint``, even a filmed one is drawn."""
+        """If ``viewpoint`` names a MuJoCo camera, the episode is drawn even if it was filmed."""
         self.episode, self._drawing = episode, drawing
         # A camera decodes one picture after another, so one request uses it at a time.
         self.lock = threading.Lock()
@@ -41,16 +40,18 @@ class Opened:
         self._remarks: list[str] = []
         try:
             is_chosen = viewpoint and viewpoint in viewpoints(episode)
-            found = [] if is_chosen else stored_cameras(episode)
+            cameras = [] if is_chosen else stored_cameras(episode)
         except FormatError as error:
-            found, self._remarks = [], [str(error)]
-        self.stored = [it for it in found if all(library.holds(c.path) for c in it.clips)]
-        if len(self.stored) < len(found):
+            cameras, self._remarks = [], [str(error)]
+        self.stored = [
+            camera for camera in cameras if all(library.holds(clip.path) for clip in camera.clips)
+        ]
+        if len(self.stored) < len(cameras):
             self._remarks.append(
                 "Its clip is outside the folder being viewed: view its run, and not the recording."
             )
         clips = stamp_of_files(clip.path for camera in self.stored for clip in camera.clips)
-        # It differs whenever the page must load the episode anew.
+        # The version changes whenever the page must load the episode anew.
         self.version = str(hash((episode.stored_steps, episode.end, *clips.items())))
 
     @property
@@ -72,25 +73,21 @@ class Opened:
     def obstacle(self) -> str | None:
         return None if self.stored else self._drawn[1]
 
-    def overview(self) -> dict[str, Any]:
-        if "_overview" not in vars(self):
-            self._overview = overview(
-                self.episode, self.cameras, self.obstacle, self.episode.schema
-            ) | {"viewpoints": viewpoints(self.episode)}
+    @functools.cached_property
+    def _overview(self) -> dict[str, object]:
+        about = overview(self.episode, self.cameras, self.obstacle, self.episode.schema)
+        return about | {"viewpoints": viewpoints(self.episode)}
+
+    def overview(self) -> dict[str, object]:
         return self._overview | {"labels": self.episode.labels, "version": self.version}
 
 
 class OpenEpisodes:
     """The latest few opened episodes, kept so that decoding and drawing go on where they were."""
 
-    def __init__(self, library: Library, options: Mapping[str, Any]) -> None:
-        """``options`` are those of ``Drawing``, whose camera a viewpoint takes the place of."""
-        self._library = library
-        self._drawing = functools.lru_cache(2)(
-            lambda viewpoint: Drawing(
-                **{**options, "camera": viewpoint or options.get("camera")}, at_once=2
-            )
-        )
+    def __init__(self, library: Library, new_drawing: Callable[[str], Drawing]) -> None:
+        """``new_drawing`` makes the ``Drawing`` for a viewpoint, or for "" the default one."""
+        self._library, self._drawing = library, functools.lru_cache(2)(new_drawing)
         self._drawing("")  # It raises for a bad option.
         self._kept: OrderedDict[tuple[str, str, str], Opened] = OrderedDict()
         self._lock = threading.Lock()
@@ -100,18 +97,19 @@ class OpenEpisodes:
     ) -> Opened:
         """Without ``fresh``, steps and clips that have come since it was opened may be lacking."""
         address = recording, identifier, viewpoint
-        found = self._kept.get(address)
-        if found is not None and not found.is_intact:
-            found = None
-        if found is None or fresh:
+        opened = self._kept.get(address)
+        if opened is not None and not opened.is_intact:
+            opened = None
+        if opened is None or fresh:
             latest = self.open_once(self._find(recording, identifier), viewpoint)
-            found = found if found is not None and found.version == latest.version else latest
+            if opened is None or opened.version != latest.version:
+                opened = latest
         with self._lock:
-            self._kept[address] = found
+            self._kept[address] = opened
             self._kept.move_to_end(address)
             if len(self._kept) > _MOST_OPEN:
                 self._kept.popitem(last=False)
-        return found
+        return opened
 
     def open_once(self, episode: Episode, viewpoint: str = "") -> Opened:
         """Open an episode without keeping it."""
@@ -120,8 +118,8 @@ class OpenEpisodes:
     def _find(self, recording: str, identifier: str) -> Episode:
         episodes = self._library.recording(recording)
         if identifier not in episodes:
-            said = f"There is no episode with the id {identifier!r} in {recording} now."
-            raise KeyError(" ".join([said, *episodes.problems[:3]]))
+            problem = f"There is no episode with the id {identifier!r} in {recording} now."
+            raise KeyError(" ".join([problem, *episodes.problems[:3]]))
         return episodes[identifier]
 
 
@@ -142,10 +140,11 @@ class _Turns:
 
     def __init__(self) -> None:
         self.lock = threading.Condition()
+        # The version of the camera whose replay goes first, and the time until which it does.
         self._first, self._until = "", 0.0
 
     def reach(self, camera: DrawnCamera, position: int) -> int:
-        """Call this with the lock held."""
+        """Replay for one turn, with the lock held. Returns the position reached, or -1 if busy."""
 
         def is_free() -> bool:
             return self._first in ("", camera.version) or time.monotonic() > self._until
@@ -172,7 +171,7 @@ def camera_of(opened: Opened, number: int) -> Iterator[Camera]:
 
 
 def reach(camera: Camera, position: int) -> int:
-    """A replay needs the steps before a picture. Returns how far it is after one turn."""
+    """Replay for one turn toward a picture, if it needs a replay. Returns the position reached."""
     if isinstance(camera, DrawnCamera):
         return _turns.reach(camera, position)
     return position
@@ -185,7 +184,7 @@ def as_png(frame: Frame) -> bytes:
 
 
 def _compact(frame: Frame, side: int) -> tuple[bytes, bool]:
-    """A picture of at most ``side`` pixels a side, or of any if that is 0; and if it is exact."""
+    """An image file, and whether it is exact. A large picture shrinks to ``side``, unless 0."""
     if frame.shape[0] * frame.shape[1] <= _EXACT_PIXELS:
         return as_png(frame), True
     image, encoded = Image.fromarray(frame), io.BytesIO()
@@ -201,16 +200,16 @@ def picture_batch(camera: Camera, positions: Sequence[int], side: int) -> bytes:
     First comes the length of a JSON list, then that list, and then the image files end to end.
     """
     deadline, files = time.monotonic() + _TURN_SECONDS, []
-    listed: list[dict[str, Any]] = []
+    listed: list[dict[str, object]] = []
     for position in positions:
         if (reached := reach(camera, position)) < position:
             listed.append({"reached": reached})
             break
-        found = camera.picture(position)
-        if found is None and side and position:  # For a thumbnail, the last picture that there is.
-            found = camera.picture(position - 1)
-        file, is_exact = (b"", True) if found is None else _compact(found[0], side)
-        step = None if found is None else found[1]
+        picture = camera.picture(position)
+        if picture is None and side and position:  # A thumbnail falls back on the step before.
+            picture = camera.picture(position - 1)
+        file, is_exact = (b"", True) if picture is None else _compact(picture[0], side)
+        step = None if picture is None else picture[1]
         listed.append({"at": position, "step": step, "bytes": len(file), "isExact": is_exact})
         files.append(file)
         if time.monotonic() > deadline:

@@ -5,10 +5,9 @@ from __future__ import annotations
 import functools
 import json
 import math
-from collections.abc import Mapping, Sequence
+from collections.abc import Callable, Mapping, Sequence
 from dataclasses import dataclass
 from pathlib import Path
-from typing import Any
 
 from starlette.responses import FileResponse, HTMLResponse, Response
 
@@ -21,8 +20,9 @@ from recordkit.pictures.clip import RAW_SUFFIX
 from recordkit.reading.episode import Episode
 from recordkit.reading.query.syntax import named_literal, parse_order
 from recordkit.reading.suggestions import completions, step_in_question
-from recordkit.replay.drawn import scene_page
+from recordkit.replay.drawn import Drawing, scene_page
 from recordkit.replay.scene import POLICY
+from recordkit.store.labels import Label
 from recordkit.viewer import answers, clips, curves, logged, table
 from recordkit.viewer.library import Library
 from recordkit.viewer.opened import Opened, OpenEpisodes, as_png, camera_of, picture_batch, reach
@@ -35,10 +35,10 @@ _MOST_VALUES = 1 << 25
 class Query:
     """A request's parameters."""
 
-    given: Mapping[str, str]
+    parameters: Mapping[str, str]
 
     def text(self, name: str) -> str:
-        return self.given.get(name, "")
+        return self.parameters.get(name, "")
 
     def lines(self, name: str) -> list[str]:
         return [line for line in self.text(name).split("\n") if line]
@@ -57,15 +57,15 @@ class Query:
         return self.text("where"), self.text("sort").strip() or "-time"
 
 
-def _whole(name: str, text: Any) -> int:
+def _whole(name: str, text: object) -> int:
     if not str(text).isdecimal() or len(str(text)) > 15:
         raise InputError(f"{name} must be a whole number, got {text!r}.")
-    return int(text)
+    return int(str(text))
 
 
-def _key(episode: Episode, name: Any) -> Key:
-    for key, each in key_names(episode.schema).items():
-        if each == name:
+def _key(episode: Episode, name: object) -> Key:
+    for key, text in key_names(episode.schema).items():
+        if text == name:
             return key
     raise InputError(f"This episode has no key {name!r}.")
 
@@ -74,65 +74,70 @@ class Routes:
     """The viewer's routes, a public method each. Any number of threads may call them at once."""
 
     def __init__(
-        self, library: Library, drawing: Mapping[str, Any], may_edit: bool, flags: Sequence[str]
+        self,
+        root: Path,
+        new_drawing: Callable[[str], Drawing],
+        flags: Sequence[str],
+        may_edit: bool,
     ) -> None:
-        """``drawing`` has the options of ``Drawing``, and ``flags`` the same for a command."""
-        self._library, self._may_edit, self._flags = library, may_edit, flags
-        self._episodes = OpenEpisodes(library, drawing)
+        """``new_drawing`` draws from a viewpoint, and ``flags`` are its options for a command."""
+        self._library, self._may_edit, self._flags = Library(root), may_edit, flags
+        self._episodes = OpenEpisodes(self._library, new_drawing)
         self._scene = functools.lru_cache(2)(
-            lambda opened, is_dark: scene_page([it.episode for it in opened], is_dark)
+            lambda sides, is_dark: scene_page([opened.episode for opened in sides], is_dark)
         )
 
-    def contents(self, query: Query) -> Any:
+    def contents(self, query: Query) -> object:
         return self._library.contents() | {"mayEdit": self._may_edit}
 
     # Finding episodes.
 
-    def episodes(self, query: Query) -> Any:
+    def episodes(self, query: Query) -> object:
         snapshot, columns = self._library.snapshot(query.text("rec")), query.lines("columns")
-        found = table.table(snapshot, *query.selection, query.number("page"), tuple(columns))
-        return found | {"commands": self._commands(snapshot.episodes.path, query)}
+        rows = table.table(snapshot, *query.selection, query.number("page"), tuple(columns))
+        return rows | {"commands": self._commands(snapshot.episodes.path, query)}
 
     def _commands(self, recording: Path, query: Query) -> dict[str, str]:
         """For each format, the command that exports the selection as it is shown."""
         where, sort = query.selection
         chosen = [str(recording), *[f"--where={where}"] * bool(where.strip()), f"--sort={sort}"]
         viewpoint = query.text("viewpoint")
-        drawing = [it for it in self._flags if not (viewpoint and it.startswith("--camera="))]
+        drawing = [flag for flag in self._flags if not (viewpoint and flag.startswith("--camera="))]
         drawing += [f"--camera={viewpoint}"] * bool(viewpoint)
-        outputs = {it: [*drawing, "-o", f"episodes.{it}"] for it in ("html", "mp4")}
-        outputs |= {it: ["-o", f"episodes.{it}"] for it in ("hdf5", "npz", "parquet", "csv")}
-        outputs |= {it: ["-f", it, "-o", f"episodes-{it}"] for it in ("lerobot", "recording")}
+        outputs = {name: [*drawing, "-o", f"episodes.{name}"] for name in ("html", "mp4")}
+        outputs |= {name: ["-o", f"episodes.{name}"] for name in ("hdf5", "npz", "parquet", "csv")}
+        for name in ("lerobot", "recording"):
+            outputs[name] = ["-f", name, "-o", f"episodes-{name}"]
         return {
             format: shell_command("recordkit", "export", *chosen, *output)
             for format, output in outputs.items()
         }
 
-    def reasons(self, query: Query) -> Any:
+    def reasons(self, query: Query) -> object:
         return answers.reasons(self._library.snapshot(query.text("rec")), query.text("where"))
 
-    def rate(self, query: Query) -> Any:
+    def rate(self, query: Query) -> object:
         return answers.rate(self._library.snapshot(query.text("rec")), query.text("where"))
 
-    def completions(self, query: Query) -> Any:
+    def completions(self, query: Query) -> object:
         return completions(self._library.recording(query.text("rec")))
 
-    def filmed(self, query: Query) -> Any:
+    def filmed(self, query: Query) -> object:
         """For each of some episodes, where its pictures come from, or why it has none."""
-        recording, found = self._library.recording(query.text("rec")), {}
+        recording, sources = self._library.recording(query.text("rec")), {}
         for identifier in query.lines("ids")[: table.PAGE_ROWS]:
             if identifier in recording:
                 opened = self._episodes.open_once(recording[identifier])
                 source = "stored" if opened.stored else "on demand" if opened.cameras else "none"
                 count = opened.episode.stored_steps
-                found[identifier] = {"source": source, "why": opened.obstacle, "count": count}
-        return found
+                sources[identifier] = {"source": source, "why": opened.obstacle, "count": count}
+        return sources
 
-    def neighbours(self, query: Query) -> Any:
+    def neighbours(self, query: Query) -> object:
         snapshot = self._library.snapshot(query.text("rec"))
         return table.neighbours(snapshot, *query.selection, query.text("id"))
 
-    def telling(self, query: Query) -> Any:
+    def telling(self, query: Query) -> object:
         """The step that the filter, or else the order, is about."""
         episode, (where, sort) = self._open(query).episode, query.selection
         for text in (where, parse_order(sort)[0]):
@@ -143,11 +148,11 @@ class Routes:
                 continue
         return {}
 
-    def label(self, query: Query) -> Any:
+    def label(self, query: Query) -> object:
         if not self._may_edit:
             raise PermissionError("The viewer is read-only. To label, start it with --edit.")
         episode = self._open(query).episode
-        changes: dict[str, Any] = dict.fromkeys(query.lines("remove"))
+        changes: dict[str, Label | None] = dict.fromkeys(query.lines("remove"))
         changes |= dict(map(named_literal, query.lines("set")))
         for name, value in map(named_literal, query.lines("toggle")):
             changes[name] = None if episode.labels.get(name) == value else value
@@ -164,18 +169,19 @@ class Routes:
     def _open_other(self, query: Query) -> Opened:
         return self._episodes.get(query.text("rec2"), query.text("id2"), query.text("viewpoint"))
 
-    def episode(self, query: Query) -> Any:
+    def episode(self, query: Query) -> object:
         return self._open(query, fresh=True).overview()
 
     def numbers(self, query: Query) -> Response:
-        """``parts`` lists rectangles: a key or null for the totals, then two ranges."""
+        """The bytes of the rectangles in ``parts``: a key or null for totals, steps and entries."""
         episode, chunks, count = self._open(query).episode, [], 0
         try:
-            parts = [(name, a, b, c, d) for name, a, b, c, d in json.loads(query.text("parts"))]
+            listed = json.loads(query.text("parts"))
+            parts = [(name, start, stop, first, last) for name, start, stop, first, last in listed]
         except (ValueError, TypeError) as error:
             raise InputError(f"parts is malformed: {error}.") from None
         for name, *bounds in parts:
-            start, stop, first, last = (_whole("A bound", each) for each in bounds)
+            start, stop, first, last = (_whole("A bound", bound) for bound in bounds)
             if stop > episode.stored_steps:
                 raise InputError(f"The episode has only {episode.stored_steps:,} steps now.")
             if name is None:
@@ -189,45 +195,47 @@ class Routes:
             chunks += encoding.rectangle(episode, key, rows, entries)
         return Response(b"".join(chunks), media_type=_BINARY)
 
-    def texts(self, query: Query) -> Any:
+    def texts(self, query: Query) -> object:
         episode = self._open(query).episode
         rows = range(query.number("start"), query.number("stop", episode.stored_steps))
         return encoding.texts(episode, _key(episode, query.text("key")), rows)
 
     def frames(self, query: Query) -> Response:
         opened = self._open(query, fresh=bool(query.text("fresh")))
-        positions = [min(_whole("at", it), opened.episode.stored_steps) for it in query.lines("at")]
+        last = opened.episode.stored_steps
+        positions = [min(_whole("at", text), last) for text in query.lines("at")]
         with camera_of(opened, query.number("camera")) as camera:
-            found = picture_batch(camera, positions, query.number("side"))
-        return Response(found, media_type=_BINARY)
+            batch = picture_batch(camera, positions, query.number("side"))
+        return Response(batch, media_type=_BINARY)
 
-    def picture(self, query: Query) -> Any:
-        """One picture, exactly."""
+    def picture(self, query: Query) -> object:
+        """One picture as a lossless PNG, or the progress of the replay that must reach it first."""
         opened = self._open(query)
         position = query.number("at", opened.episode.stored_steps)
         with camera_of(opened, query.number("camera")) as camera:
             if (reached := reach(camera, position)) < position:
                 return Response(encoding.as_json({"reached": reached}), 202)
-            found = camera.picture(position)
-        if found is None:
+            picture = camera.picture(position)
+        if picture is None:
             return Response(status_code=204)
-        headers = {"X-Step": str(found[1])}
-        return Response(as_png(found[0]), media_type="image/png", headers=headers)
+        headers = {"X-Step": str(picture[1])}
+        return Response(as_png(picture[0]), media_type="image/png", headers=headers)
 
     # Two episodes.
 
-    def offers(self, query: Query) -> Any:
+    def offers(self, query: Query) -> object:
         return answers.offers(self._library, self._open(query).episode)
 
-    def difference(self, query: Query) -> Any:
+    def difference(self, query: Query) -> object:
         return answers.difference(self._open(query).episode, self._open_other(query).episode)
 
-    def partner(self, query: Query) -> Any:
-        own, other = self._open(query).episode, self._open_other(query).episode
+    def partner(self, query: Query) -> object:
+        current, other = self._open(query).episode, self._open_other(query).episode
         successor = self._episodes.get(query.text("rec"), query.text("successor")).episode
-        return answers.partner(own, other, successor, self._library.recording(query.text("rec2")))
+        among = self._library.recording(query.text("rec2"))
+        return answers.partner(current, other, successor, among)
 
-    def scene(self, query: Query) -> Any:
+    def scene(self, query: Query) -> object:
         """The 3D page of an episode or a pair. With ``prepare``, it is only made ready."""
         opened = self._open(query), *([self._open_other(query)] if query.text("id2") else [])
         page = self._scene(opened, bool(query.text("dark")))
@@ -236,26 +244,26 @@ class Routes:
 
     # Two evaluations.
 
-    def evaluations(self, query: Query) -> Any:
+    def evaluations(self, query: Query) -> object:
         return answers.evaluations(self._library)
 
-    def comparison(self, query: Query) -> Any:
+    def comparison(self, query: Query) -> object:
         a, b = (self._library.snapshot(query.text(side)) for side in "ab")
         on = query.text("on") or "return"
         return answers.comparison(a, query.text("whereA"), b, query.text("whereB"), on)
 
     # Runs.
 
-    def runs(self, query: Query) -> Any:
+    def runs(self, query: Query) -> object:
         return {name: curves.describe_run(self._library, name) for name in query.lines("runs")}
 
-    def trends(self, query: Query) -> Any:
+    def trends(self, query: Query) -> object:
         bounds = query.real("start", -math.inf), query.real("stop", math.inf)
         options = bounds, bool(query.text("latest")), bool(query.text("sample"))
         name = query.text("name")
         return [curves.trend(self._library, run, name, *options) for run in query.lines("runs")]
 
-    def grid(self, query: Query) -> Any:
+    def grid(self, query: Query) -> object:
         runs, tag, page = query.lines("runs"), query.text("tag"), query.number("page")
         return clips.grid(self._library, runs, tag, page, bool(query.text("newest")))
 
@@ -265,15 +273,15 @@ class Routes:
         path = self._file(query, ".mp4", ".pt", RAW_SUFFIX)
         return Response(clips.converted(path, query.real("fps", 0)), media_type="video/mp4")
 
-    def origin(self, query: Query) -> Any:
+    def origin(self, query: Query) -> object:
         return clips.episode_of(self._library, query.text("run"), query.text("file"))
 
-    def media(self, query: Query) -> Any:
+    def media(self, query: Query) -> object:
         return logged.listing(self._library, query.lines("runs"))
 
-    def logged(self, query: Query) -> Any:
+    def logged(self, query: Query) -> object:
         run, kind, name = query.text("run"), query.text("kind"), query.text("name")
-        return logged.one(self._library, run, kind, name, query.number("at"))
+        return logged.read(self._library, run, kind, name, query.number("at"))
 
     def image(self, query: Query) -> Response:
         return FileResponse(self._file(query, ".png"), media_type="image/png")

@@ -10,9 +10,7 @@ import socket
 import threading
 import warnings
 import webbrowser
-from collections.abc import Sequence
 from pathlib import Path
-from typing import Any
 from urllib.parse import urlsplit
 
 import platformdirs
@@ -29,14 +27,13 @@ from recordkit.page import STATIC
 from recordkit.page.encoding import as_json
 from recordkit.reading.folders import refuse_foreign
 from recordkit.store.dropped import repeated_after_drops
-from recordkit.viewer.library import Library
 from recordkit.viewer.routes import Query, Routes
 
 _KEY_BYTES = 32
 
 
 def token_for(root: Path) -> str:
-    """The same at each start, so that bookmarks last, and of no use for any other folder."""
+    """A token that is the same at each start, so bookmarks last, and opens no other folder."""
     try:
         key = _users_key()
     except OSError as error:
@@ -55,7 +52,7 @@ def _users_key() -> bytes:
 
 
 def open_browser(url: str, port: int) -> None:
-    """Through a private file, since every user can read the browser's command line."""
+    """Open the page through a private file, since every user can read a browser's command line."""
     link = html.escape(url)
     page = temporary_folder() / f"viewer-{port}.html"
     page.write_text(f'<meta http-equiv="refresh" content="0; url={link}"><a href="{link}">Open</a>')
@@ -78,12 +75,15 @@ _NO_TOKEN = "This needs the viewer's token. Open the whole address that `recordk
 _WRITING = "label"
 
 
-def _json(value: Any, status: int = 200) -> Response:
+def _json(value: object, status: int = 200) -> Response:
     return Response(as_json(value), status, media_type="application/json")
 
 
 def _is_own_name(host: str, bound: str) -> bool:
-    """A foreign name here means that another site has pointed its DNS at this machine."""
+    """Whether a request's host names this server.
+
+    Any other name means that another site has pointed its DNS at this machine.
+    """
     try:
         name = urlsplit(f"//{host}").hostname or ""
     except ValueError:
@@ -94,33 +94,19 @@ def _is_own_name(host: str, bound: str) -> bool:
     return bound in ("0.0.0.0", "::") and (is_address or name == socket.gethostname().lower())
 
 
-def make_app(
-    root: Path,
-    token: str,
-    host: str = "127.0.0.1",
-    may_edit: bool = False,
-    flags: Sequence[str] = (),
-    **drawing: Any,
-) -> Starlette:
-    """``drawing`` has ``camera``, ``make_env`` and ``state``, for unfilmed episodes.
-
-    ``flags`` say the same on a command line.
-    """
-    routes = Routes(Library(root), drawing, may_edit, flags)
+def _make_app(routes: Routes, token: str, host: str) -> Starlette:
     files = {path.name: path.read_bytes() for path in STATIC.iterdir() if path.suffix in _TYPES}
 
     def answer(request: Request) -> Response:
         name = request.path_params.get("name", "index.html")
         if not _is_own_name(request.headers.get("host", ""), host):
-            return _json(
-                {"error": "Open this page as localhost, or by the address given to --host."}, 403
-            )
+            advice = "Open this page as localhost, or by the address given to --host."
+            return _json({"error": advice}, 403)
         if (request.method == "POST") != (name == _WRITING):
             return _json({"error": f"This route does not take {request.method}."}, 405)
         # Not a cookie: a browser would send that to every port of this machine, whoever's it is.
-        has_token = hmac.compare_digest(
-            request.query_params.get("token", "").encode(), token.encode()
-        )
+        sent_token = request.query_params.get("token", "")
+        has_token = hmac.compare_digest(sent_token.encode(), token.encode())
         if name == "index.html" and not has_token:
             return PlainTextResponse(_NO_TOKEN, 403)
         if name in files:  # The scripts and the style are the same for everyone.
@@ -136,9 +122,8 @@ def make_app(
         except KeyError as error:
             return _json({"error": error.args[0]}, 404)
         except (RecordkitError, OSError, ImportError) as error:
-            return _json(
-                {"error": str(error)}, 404 if isinstance(error, FileNotFoundError) else 400
-            )
+            status = 404 if isinstance(error, FileNotFoundError) else 400
+            return _json({"error": str(error)}, status)
         return result if isinstance(result, Response) else _json(result)
 
     def endpoint(request: Request) -> Response:
@@ -151,8 +136,8 @@ def make_app(
     return Starlette(routes=[Route("/", endpoint), named])
 
 
-def serve(root: Path, host: str, port: int | None, *, opens_browser: bool, **options: Any) -> None:
-    """``options`` are those of ``make_app``."""
+def serve(root: Path, routes: Routes, host: str, port: int | None, *, opens_browser: bool) -> None:
+    """Serve ``routes`` until Ctrl-C. With no ``port``, it takes 8765 or else a free one."""
     refuse_foreign(root)
     if not root.is_dir():
         raise FileNotFoundError(
@@ -173,6 +158,5 @@ def serve(root: Path, host: str, port: int | None, *, opens_browser: bool, **opt
     if opens_browser:
         threading.Thread(target=open_browser, args=(url, port), daemon=True).start()
     warnings.simplefilter("ignore", RecordkitWarning)  # Damage is shown on the page.
-    uvicorn.Server(uvicorn.Config(make_app(root, token, host, **options), log_level="warning")).run(
-        [listener]
-    )
+    config = uvicorn.Config(_make_app(routes, token, host), log_level="warning")
+    uvicorn.Server(config).run([listener])

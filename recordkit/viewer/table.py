@@ -5,10 +5,10 @@ from __future__ import annotations
 import functools
 import re
 from collections.abc import Sequence
-from typing import Any
 
 import numpy as np
 
+from recordkit._base.dtypes import Array
 from recordkit.analysis.figures import binned
 from recordkit.errors import InputError
 from recordkit.page.episode import basic_fields
@@ -37,7 +37,7 @@ def _ordered(snapshot: Snapshot, where: str, sort: str) -> Recording:
 
 
 @functools.lru_cache(4)
-def _about_all(snapshot: Snapshot, where: str) -> dict[str, Any]:
+def _about_all(snapshot: Snapshot, where: str) -> dict[str, object]:
     chosen = _matching(snapshot, where)
     by_step = chosen.sort("global_step")
     steps, returns = by_step.values("global_step"), by_step.values("total_reward")
@@ -58,11 +58,11 @@ def _about_all(snapshot: Snapshot, where: str) -> dict[str, Any]:
 @functools.lru_cache(4)
 def table(
     snapshot: Snapshot, where: str, sort: str, page: int, own_columns: Sequence[str]
-) -> dict[str, Any]:
+) -> dict[str, object]:
     ordered = _ordered(snapshot, where, sort)
     page = page_within(page, len(ordered), PAGE_ROWS)
     shown = ordered[page * PAGE_ROWS : (page + 1) * PAGE_ROWS]
-    # What the rows have besides the fixed fields: each the query that gives it, and its title.
+    # The columns besides the fixed fields: the query that gives each, and its title.
     columns = {"success": "Success"} if "success" in shown.summary() else {}
     labels = {f"`label.{name}`": name for name in shown.labels if "`" not in name}
     columns |= {query: name for query, name in labels.items() if name != "success"}
@@ -76,11 +76,10 @@ def table(
             values[query] = _column(shown, query)
         except InputError as error:
             mistakes.append(f"The column {query} is left empty. {error}")
-    rows = [
-        basic_fields(each)
-        | {"labels": each.labels, "cells": {query: it[at] for query, it in values.items()}}
-        for at, each in enumerate(shown)
-    ]
+    rows = []
+    for at, episode in enumerate(shown):
+        cells = {query: column[at] for query, column in values.items()}
+        rows.append(basic_fields(episode) | {"labels": episode.labels, "cells": cells})
     return _about_all(snapshot, where) | {
         "page": page,
         "pageRows": PAGE_ROWS,
@@ -91,16 +90,16 @@ def table(
     }
 
 
-def _column(episodes: Recording, query: str) -> Any:
-    """A query gives numbers for flags, and NaN for what is not set. A table tells those apart."""
+def _column(episodes: Recording, query: str) -> Array | list[object]:
+    """A query's cells. A query has numbers for flags and NaN for unset labels; a table doesn't."""
     values, label = episodes.values(query), re.fullmatch(r"label\.(\w+)|`label\.([^`]+)`", query)
     if query == "success":
-        return [{0: "no", 1: "yes"}.get(each, each if each == each else None) for each in values]
-    return [each.labels.get(label[1] or label[2]) for each in episodes] if label else values
+        return [{0: "no", 1: "yes"}.get(flag, flag if flag == flag else None) for flag in values]
+    return [episode.labels.get(label[1] or label[2]) for episode in episodes] if label else values
 
 
-def neighbours(snapshot: Snapshot, where: str, sort: str, identifier: str) -> dict[str, Any]:
-    """An episode's place in a selection, or None if it is not in it."""
+def neighbours(snapshot: Snapshot, where: str, sort: str, identifier: str) -> dict[str, object]:
+    """An episode's position in a selection, or None if it is not in it, and its neighbours' ids."""
     ordered = _ordered(snapshot, where, sort)
     at = position_of(ordered, identifier)
     return {

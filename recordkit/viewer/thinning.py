@@ -3,7 +3,6 @@
 from __future__ import annotations
 
 import math
-from typing import Any
 
 import numpy as np
 
@@ -11,8 +10,8 @@ from recordkit._base.dtypes import Array
 
 # How many points a curve is drawn with.
 POINTS = 400
-# Consecutive points of a curve, summed up. ``count`` has those that are finite, ``bad_step`` is the
-# step of the first that is not, or NaN, and ``step`` is the mean step of them all.
+# Consecutive points of a curve, summed up. ``count`` counts the finite ones, ``bad_step`` is the
+# step of the first that is not finite, or NaN, and ``step`` is the mean step of them all.
 STRETCH = np.dtype(
     [(name, "f8") for name in ("first", "last", "step", "points", "count", "sum", "low", "high")]
     + [(name, "f8") for name in ("bad_step", "low_step", "high_step")]
@@ -49,29 +48,29 @@ def as_columns(steps: Array, values: Array) -> dict[str, Array]:
 
 
 def as_stretches(steps: Array, values: Array) -> Array:
-    """One for each point."""
-    found = np.empty(len(steps), STRETCH)
+    """A stretch for each point."""
+    stretches = np.empty(len(steps), STRETCH)
     for name, column in as_columns(steps, values).items():
-        found[name] = column
-    return found
+        stretches[name] = column
+    return stretches
 
 
 def merged(stretches: Array | dict[str, Array], size: int) -> Array:
-    """Each ``size`` consecutive stretches as one."""
+    """Merge each ``size`` consecutive stretches into one."""
     count = len(stretches["step"])
     starts = np.arange(0, count, size)
-    found = np.empty(len(starts), STRETCH)
-    merges: dict[str, Any] = {"points": np.add, "count": np.add, "sum": np.add}
+    result = np.empty(len(starts), STRETCH)
+    merges: dict[str, np.ufunc] = {"points": np.add, "count": np.add, "sum": np.add}
     merges |= {"first": np.fmin, "low": np.fmin, "bad_step": np.fmin}
     merges |= {"last": np.fmax, "high": np.fmax}
     with np.errstate(over="ignore"):
         for name, merge in merges.items():
-            found[name] = merge.reduceat(stretches[name], starts)
+            result[name] = merge.reduceat(stretches[name], starts)
     for name in ("low", "high"):
         # Where several have the extreme value, any of their steps will do.
-        extremes = np.flatnonzero(stretches[name] == found[name].repeat(size)[:count])[::-1]
-        found[f"{name}_step"] = np.nan
-        found[f"{name}_step"][extremes // size] = stretches[f"{name}_step"][extremes]
+        extremes = np.flatnonzero(stretches[name] == result[name].repeat(size)[:count])[::-1]
+        result[f"{name}_step"] = np.nan
+        result[f"{name}_step"][extremes // size] = stretches[f"{name}_step"][extremes]
     weighted = stretches["step"] * stretches["points"]
-    found["step"] = np.add.reduceat(weighted, starts) / found["points"]
-    return found
+    result["step"] = np.add.reduceat(weighted, starts) / result["points"]
+    return result
