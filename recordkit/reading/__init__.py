@@ -1,1 +1,1 @@
-"""Opens recordings and runs."""
+"""Reads recordings back: episodes, queries, tables, and views for training."""

@@ -1,4 +1,4 @@
-"""Many episodes' steps at once, end to end."""
+"""Reads the steps of many episodes at once, as arrays in which the episodes lie end to end."""
 
 from __future__ import annotations
 
@@ -11,7 +11,7 @@ import numpy as np
 
 from recordkit._base.dtypes import Array, Key, key_name, key_names
 from recordkit.errors import InputError
-from recordkit.reading.meanings import find_key
+from recordkit.reading.meanings import KeySpelling, find_key
 from recordkit.store.dropped import DroppedError
 from recordkit.store.format import KeyInfo
 from recordkit.store.forms import common_info
@@ -25,9 +25,9 @@ Schema = Mapping[Key, KeyInfo]
 
 
 def joined_schema(places: Places) -> dict[Key, KeyInfo]:
-    """Describe each key of the episodes' shards by the one array that holds all its values.
+    """For each key of the episodes' shards, describe an array that can hold all its values.
 
-    Steps are looked at only for a key that has several forms.
+    Steps are read only for a key whose dtype or shape changes.
     """
     shards = [places.shards[number] for number in np.unique(places.shard).tolist()]
     forms: dict[Key, dict[KeyInfo, None]] = {}
@@ -52,7 +52,7 @@ def _steps_of(places: Places) -> Iterator[Steps]:
 
 
 def _stored_forms(places: Places, key: Key) -> list[KeyInfo]:
-    """List the forms that the key has, as far as is needed to tell that they fit no one array."""
+    """List the dtypes and shapes of a key's values, stopping once no array can hold them all."""
     forms: dict[KeyInfo, None] = {}
     for steps in _steps_of(places):
         forms |= dict.fromkeys(form for form, _ in steps.forms(key))
@@ -62,7 +62,7 @@ def _stored_forms(places: Places, key: Key) -> list[KeyInfo]:
 
 
 def varying_error(places: Places, *keys: Key) -> InputError:
-    """The error for a key that must have one form, but has several, or differs from its others."""
+    """The error for keys whose values must share a dtype and shape, but do not."""
     forms = [form for key in keys for form in _stored_forms(places, key)]
     aspect, kinds = "shape", {str(list(form.shape)) for form in forms if not form.dtype.hasobject}
     if len(kinds) < 2:
@@ -96,11 +96,11 @@ def block_steps(index: StepIndex, schema: Schema, keys: Collection[Key]) -> int:
     return min(max(_BLOCK_BYTES // (size + 1), 1), BLOCK_STEPS)
 
 
-def _following(read: Callable[..., Array]) -> Callable[..., Array]:
-    """Have a block read again, from the new shard, if its episodes were spared and moved."""
+def _retried_after_moves(read: Callable[..., Array]) -> Callable[..., Array]:
+    """Decorate a block's read, to repeat it if ``prune`` or a budget has moved its episodes."""
 
     @functools.wraps(read)
-    def following(block: Block, *args: Any, **kwargs: Any) -> Array:
+    def retrying(block: Block, *args: object, **kwargs: object) -> Array:
         while True:
             try:
                 return read(block, *args, **kwargs)
@@ -109,13 +109,14 @@ def _following(read: Callable[..., Array]) -> Callable[..., Array]:
                     raise
                 block._index, block._parts = index, index.locate(block._positions)[1]
 
-    return following
+    return retrying
 
 
 class Block:
-    """Steps of any number of episodes. ``block[key]`` is a copy, masked where a step lacks it.
+    """A batch of steps, from any number of episodes, as ``Recording.blocks`` yields it.
 
-    ``episode`` has the position of each step's episode in the ``Recording`` that gave the block.
+    ``block[key]`` is a new array with a row for each step, masked where a step lacks the key.
+    ``block.episode`` has the position of each step's episode in the ``Recording``.
     """
 
     def __init__(
@@ -133,7 +134,7 @@ class Block:
         return len(self.episode)
 
     @property
-    @_following
+    @_retried_after_moves
     def steps(self) -> Array:
         """The number of each step within its episode, from 0."""
         numbers = np.zeros(len(self), np.int64)
@@ -141,15 +142,15 @@ class Block:
             numbers[at] = steps.numbers
         return numbers
 
-    @_following
-    def present(self, key: Any) -> Array:
-        """Whether each step has the key."""
-        found, key = np.zeros(len(self), bool), find_key(key, self._schema)
+    @_retried_after_moves
+    def present(self, key: KeySpelling) -> Array:
+        """A bool for each step, which says whether the step has a value for ``key``."""
+        is_present, key = np.zeros(len(self), bool), find_key(key, self._schema)
         for steps, at in self._parts:
-            found[at] = steps.present(key)
-        return found
+            is_present[at] = steps.present(key)
+        return is_present
 
-    @_following
+    @_retried_after_moves
     def __getitem__(self, key: Any) -> Array:
         if key not in self._schema:
             key = known_key(key, self._schema)
@@ -157,18 +158,17 @@ class Block:
         if len(self._parts) == 1 and key in self._parts[0][0].shard.schema:
             return self._parts[0][0].read(key, info)
         parts = [(steps, at) for steps, at in self._parts if key in steps.shard.schema]
-        values, is_whole = (
-            np.zeros((len(self), *info.shape), info.dtype),
-            len(parts) == len(self._parts),
-        )
+        values = np.zeros((len(self), *info.shape), info.dtype)
+        is_complete = len(parts) == len(self._parts)
         for steps, at in parts:
-            own = steps.read(key, info)
-            values[at], is_whole = own, is_whole and type(own) is np.ndarray
-        return values if is_whole else masked(values, self.present(key))
+            values[at] = shard_values = steps.read(key, info)
+            is_complete &= type(shard_values) is np.ndarray  # It is not a masked array.
+        return values if is_complete else masked(values, self.present(key))
 
 
-def known_key(key: Any, schema: Schema) -> Key:
-    if (found := find_key(key, schema)) not in schema:
+def known_key(key: KeySpelling, schema: Schema) -> Key:
+    """Return the key of ``schema`` that ``key`` spells, or raise a KeyError that lists them."""
+    if (exact := find_key(key, schema)) not in schema:
         present = ", ".join(key_names(schema).values())
-        raise KeyError(f"These episodes have no {key_name(found)!r}. Their keys are: {present}.")
-    return found
+        raise KeyError(f"These episodes have no {key_name(exact)!r}. Their keys are: {present}.")
+    return exact

@@ -6,14 +6,16 @@ from typing import Any, NoReturn
 
 import numpy as np
 import torch
+from tensordict import TensorDictBase
 from torchrl.data import LazyMemmapStorage, ReplayBuffer, TensorStorage
 
 from recordkit._base.dtypes import FLAGS, Array, Key, as_key, key_name
 from recordkit.errors import InputError, warn
-from recordkit.reading.transitions import Batch, Transitions, checked_positions
+from recordkit.reading.meanings import KeySpelling
+from recordkit.reading.transitions import Batch, Entry, Transitions, checked_positions
 
 
-def _refuse_writing(*args: Any, **kwargs: Any) -> NoReturn:
+def _refuse_writing(*args: object, **kwargs: object) -> NoReturn:
     raise InputError(
         "This storage is read-only, since it is the recording's own files. For a buffer that can "
         "be changed, use to_replay_buffer()."
@@ -23,7 +25,7 @@ def _refuse_writing(*args: Any, **kwargs: Any) -> NoReturn:
 class FileStorage(TensorStorage):
     """A read-only TorchRL storage that reads each batch from a recording's files.
 
-    It derives from ``TensorStorage`` because a ``ReplayBuffer`` takes such a batch as it is.
+    It derives from ``TensorStorage`` so that a ``ReplayBuffer`` returns each batch as it is.
     """
 
     set = _empty = _max_size_along_dim0 = _refuse_writing
@@ -36,7 +38,7 @@ class FileStorage(TensorStorage):
         self._transitions, self._all = transitions, _AllSteps(transitions)
         self._latest: tuple[bytes, Batch] | None = None
 
-    def __reduce__(self) -> tuple[Any, ...]:
+    def __reduce__(self) -> tuple[object, ...]:
         return FileStorage, (self._transitions,)
 
     def __len__(self) -> int:
@@ -51,14 +53,13 @@ class FileStorage(TensorStorage):
 
     def __getitem__(self, index: Any) -> Any:
         if isinstance(index, tuple) and len(index) == 1 and getattr(index[0], "ndim", 0) == 1:
-            # As ``SliceSampler`` asks for a batch's done flags.
-            return _LazySteps(
-                self._transitions, self._batch(checked_positions(index[0], len(self)))
-            )
+            # ``SliceSampler`` indexes like this to read only a batch's done flags.
+            positions = checked_positions(index[0], len(self))
+            return _LazySteps(self._transitions, self._batch(positions))
         return self.get(index)
 
     def _batch(self, positions: Array) -> Batch:
-        """``SliceSampler`` asks for each batch twice, so its rows and flags are kept."""
+        """The batch at these positions. The latest is kept: ``SliceSampler`` asks twice."""
         latest, asked = self._latest, positions.tobytes()
         if latest is None or latest[0] != asked:
             latest = self._latest = asked, self._transitions.batch(positions.copy())
@@ -79,28 +80,24 @@ class FileStorage(TensorStorage):
             return steps
         return steps.reshape(positions.shape) if positions.ndim else steps[0]
 
-    # A buffer's checkpoint has nothing to keep of the steps, and no memory to share.
+    # The steps stay in the files, so there is nothing to checkpoint and no memory to share.
 
-    def state_dict(self) -> dict[str, Any]:
+    def state_dict(self) -> dict[str, object]:
         return {}
 
-    def load_state_dict(self, state_dict: dict[str, Any]) -> None:
+    def load_state_dict(self, *args: object, **kwargs: object) -> None:
         pass
 
-    def dumps(self, path: Any) -> None:
-        pass
-
-    def loads(self, path: Any) -> None:
-        pass
+    dumps = loads = load_state_dict
 
     def _content_leaves(self) -> list[torch.Tensor]:
         return []
 
 
 class _LazySteps:
-    """Steps of a storage, of which only the key that a sampler asks for is read.
+    """A stand-in for a tensordict of steps, which reads only the key that a sampler asks for.
 
-    For anything else all keys are read, and this acts as their tensordict.
+    Any other use reads all the keys, and is passed on to the real tensordict.
     """
 
     set_ = set_at_ = update_ = __setitem__ = _refuse_writing
@@ -111,19 +108,19 @@ class _LazySteps:
     def __len__(self) -> int:
         return len(self._batch)
 
-    def __contains__(self, key: Any) -> bool:
+    def __contains__(self, key: KeySpelling) -> bool:
         return self._transitions.value(self._transitions.batch(range(1)), as_key(key)) is not None
 
-    def _read(self, key: Key) -> Any:
+    def _read(self, key: Key) -> Entry | None:
         return self._transitions.value(self._batch, key)
 
-    def _tensordict(self) -> Any:
+    def _tensordict(self) -> TensorDictBase:
         return self._transitions.tensordict(self._batch)
 
-    def get(self, key: Any, default: Any = None) -> Any:
+    def get(self, key: KeySpelling, default: object = None) -> object:
         return default if (value := self._read(as_key(key))) is None else value
 
-    def __getitem__(self, key: Any) -> Any:
+    def __getitem__(self, key: Any) -> object:
         parts = key if isinstance(key, tuple) else (key,)
         if not all(isinstance(part, str | tuple) for part in parts):
             return self._tensordict()[key]
@@ -131,34 +128,39 @@ class _LazySteps:
             raise KeyError(f"This storage has no {key!r}.")
         return value
 
-    def __getattr__(self, name: str) -> Any:
+    def __getattr__(self, name: str) -> object:
         if name.startswith("_"):
             raise AttributeError(name)
         return getattr(self._tensordict(), name)
 
 
 class _AllSteps(_LazySteps):
-    """What ``storage[:]`` gives. It keeps the ids or flags by which a sampler slices."""
+    """The result of ``storage[:]``. It caches the ids and flags by which a sampler slices."""
 
     def __init__(self, transitions: Transitions) -> None:
         self._transitions = transitions
-        self._kept: dict[Key, Any] = {}
+        self._kept: dict[Key, Entry | None] = {}
 
     def __len__(self) -> int:
         return len(self._transitions.index)
 
-    def _tensordict(self) -> Any:
+    def _tensordict(self) -> TensorDictBase:
         return self._transitions.tensordict(self._transitions.batch(range(len(self))))
 
-    def _read(self, key: Key) -> Any:
+    def _read(self, key: Key) -> Entry | None:
         value = self._kept[key] if key in self._kept else self._transitions.column(key)
         if key[-1] in FLAGS or key == self._transitions.trajectory_key:
             self._kept[key] = value
         return value
 
 
-def fill_buffer(steps: Transitions, buffer: Any, needs_all_keys: bool, trajectory_key: Any) -> Any:
-    """Block by block, so that the steps needn't fit in memory."""
+def fill_buffer(
+    steps: Transitions,
+    buffer: ReplayBuffer | None,
+    needs_all_keys: bool,
+    trajectory_key: KeySpelling,
+) -> ReplayBuffer:
+    """Copy the steps into a buffer, block by block, so that they needn't fit in memory."""
     if needs_all_keys and (absent := ", ".join(map(key_name, steps.absent_keys))):
         raise InputError(f"None of these episodes has {absent}. Leave it out of keys.")
     count, steps.trajectory_key = len(steps.index), as_key(trajectory_key)
@@ -172,19 +174,19 @@ def fill_buffer(steps: Transitions, buffer: Any, needs_all_keys: bool, trajector
     return buffer
 
 
-def _fit_to(held: Any, steps: Transitions) -> list[Key]:
-    """Give the steps the masks of the rows that a buffer holds, and other trajectory ids.
+def _fit_to(old_rows: TensorDictBase, steps: Transitions) -> list[Key]:
+    """Make ``steps`` match the rows that a buffer has: the same masks, and new trajectory ids.
 
-    Returns the keys that must not be added: flags, which would be false in the earlier rows, and
-    values that some steps lack. Zeros need no mask at a terminated step, but anywhere else they
-    would pass for a value.
+    Returns the keys that must not be added. Those are flags, which would be false in the earlier
+    rows, and values that some steps lack. Zeros need no mask at a terminated step, but anywhere
+    else they would pass for a value.
     """
 
     def holds(key: Key) -> bool:
-        return held.get(key, None) is not None
+        return old_rows.get(key, None) is not None
 
     if holds(steps.trajectory_key):
-        steps.ids = steps.ids + int(held[steps.trajectory_key].max()) + 1
+        steps.ids = steps.ids + int(old_rows[steps.trajectory_key].max()) + 1
     steps.marked = [key for key in steps.keys if holds(steps.mask_of(key))]
     lacking = steps.trajectories.lacking - steps.trajectories.lacking_terminal
     unmarked = [key for key in steps.keys if lacking[key] and key not in steps.marked]

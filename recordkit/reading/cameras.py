@@ -1,9 +1,9 @@
 """The pictures of an episode: its recorded pixels, or the clips that were made of it.
 
-Position 0 is the observation before the first stored step, and position ``i`` the one after the
-``i``-th, so an episode of N steps has N + 1 positions. In a thinned episode, the observation after
-one stored step is not the one before the next. A camera that is given ``steps_and_end`` as its
-``steps`` shows the one before.
+Position 0 is the observation before the first stored step, and position ``i`` is the observation
+after the ``i``-th, so an episode of N steps has N + 1 positions. In a thinned episode, the
+observation after one stored step is not the observation before the next. A camera's ``steps`` say
+which it shows: that after with ``positions_in_steps``, and that before with ``steps_and_end``.
 """
 
 from __future__ import annotations
@@ -13,9 +13,8 @@ import functools
 import itertools
 from collections import defaultdict
 from collections.abc import Iterable, Iterator, Sequence
-from dataclasses import dataclass
 from pathlib import Path
-from typing import TYPE_CHECKING, Any
+from typing import TYPE_CHECKING
 
 import numpy as np
 
@@ -28,20 +27,23 @@ from recordkit.pictures.layout import fits_layout, picture_layout, to_channels_l
 from recordkit.pictures.overlay import Caption, Overlay, as_overlay, draw, shown_keys
 from recordkit.pictures.pixels import DEPTH_LIMIT, to_bytes, white_of
 from recordkit.reading.folders import INDEX, home_of, stored_files
+from recordkit.reading.meanings import KeySpelling
 
 if TYPE_CHECKING:
     from recordkit.reading.episode import Episode
 
-OverlayOption = Overlay | Sequence[Any] | bool | None
+OverlayOption = Overlay | Sequence[KeySpelling] | bool | None
 # By the env's id and the sub-env: each clip's name, the clip, and the env steps that it spans.
-ClipsByEnv = dict[Any, list[tuple[str, Clip, int, int]]]
+ClipsByEnv = dict[tuple[str | None, int], list[tuple[str, Clip, int, int]]]
 
 
 class Camera(abc.ABC):
-    """One series of an episode's pictures, each uint8 ``[H, W, 3]``.
+    """One view of an episode, as a series of pictures that are each uint8 ``[H, W, 3]``.
 
-    It has a ``name``, its ``fps``, and the ``clips`` that it reads, if it isn't recorded pixels.
-    ``is_drawn`` says that they were drawn afterwards, and not seen while the episode ran.
+    Pictures are numbered by position: 0 is before the first stored step, and ``i`` is after the
+    ``i``-th. A camera has a ``name``, a frame rate ``fps``, and the ``clips`` that it reads, which
+    are none for recorded pixels. ``is_drawn`` is true if its pictures were drawn afterwards, and
+    not seen while the episode ran.
     """
 
     is_drawn = False
@@ -56,19 +58,19 @@ class Camera(abc.ABC):
     def picture(self, position: int) -> tuple[Frame, int] | None:
         """The latest picture after ``position`` stored steps, and the step that it shows.
 
-        None if there is no such picture.
+        Returns None if there is no such picture.
         """
 
     @abc.abstractmethod
     def pictures(self) -> Iterator[tuple[int, Frame]]:
-        """Each picture, with its position."""
+        """Yield ``(position, picture)`` for each picture, in order."""
 
     def frames(self, overlay: OverlayOption = None) -> Iterator[Frame]:
-        """The pictures alone. An overlay is drawn unless the clip has one already."""
-        chosen = as_overlay(overlay)
-        if chosen is None or any(clip.info.get("overlay") for clip in self.clips[:1]):
+        """Yield the pictures in order, with ``overlay`` unless the clip already has one."""
+        to_draw = as_overlay(overlay)
+        if to_draw is None or any(clip.info.get("overlay") for clip in self.clips[:1]):
             return (frame for _, frame in self.pictures())
-        return captioned(self._episode, self.pictures(), chosen, self.fps, self.is_drawn)
+        return captioned(self._episode, self.pictures(), to_draw, self.fps, self.is_drawn)
 
 
 def captioned(
@@ -78,8 +80,9 @@ def captioned(
     fps: float,
     is_drawn: bool = False,
 ) -> Iterator[Frame]:
+    """Draw the overlay on each ``(position, picture)``, and repeat the last for its ``hold``."""
     wanted = shown_keys(overlay)
-    keys = [each for key in wanted for each in (key, ("next", *key)) if each in episode]
+    keys = [spelling for key in wanted for spelling in (key, ("next", *key)) if spelling in episode]
     if missing := [key for key in wanted if not {key, ("next", *key)} & set(keys)]:
         raise InputError(f"overlay names {missing[0]}, but the keys are: {episode.keys()}.")
     # The bars mark the chosen action only if the episode has one, and not one for each agent.
@@ -110,24 +113,26 @@ class PixelCamera(Camera):
         self._key, self._layout = key, layout
         self._follows_step = follows_step(episode, steps)
 
-    def _raw(self, position: int) -> Array | None:
+    def _stored_picture(self, position: int) -> Array | None:
         episode, key = self._episode, self._key
         choices = [(("next", *key), position - 1), (key, position)]
-        for each, index in choices[not self._follows_step[position] :]:
-            if 0 <= index < episode.stored_steps and each in episode:
-                value = episode.read(each, index)
+        for source, index in choices[not self._follows_step[position] :]:
+            if 0 <= index < episode.stored_steps and source in episode:
+                value = episode.read(source, index)
                 if not np.ma.is_masked(value):
                     return np.asarray(value)
         return None
 
     @functools.cached_property
     def _range(self) -> tuple[float, float]:
-        """One range for the whole episode, estimated from a few of its pictures."""
+        """The values for black and white in the whole episode, estimated from 8 pictures."""
         positions = np.linspace(0, self._episode.stored_steps, 8).astype(int).tolist()
-        seen = [
-            raw.astype(np.float32).ravel() for at in positions if (raw := self._raw(at)) is not None
+        samples = [
+            raw.astype(np.float32).ravel()
+            for at in positions
+            if (raw := self._stored_picture(at)) is not None
         ]
-        values = np.concatenate([*seen, [0]])
+        values = np.concatenate([*samples, [0]])
         low, high = values[np.isfinite(values)].min(), values[np.isfinite(values)].max()
         white = white_of(low, high, values.dtype)
         if white == 1 or (white and high >= DEPTH_LIMIT):
@@ -135,7 +140,7 @@ class PixelCamera(Camera):
         return float(low), float(high)
 
     def picture(self, position: int) -> tuple[Frame, int] | None:
-        raw = self._raw(position)
+        raw = self._stored_picture(position)
         if raw is None:
             return None
         if raw.dtype != np.uint8:
@@ -145,8 +150,8 @@ class PixelCamera(Camera):
 
     def pictures(self) -> Iterator[tuple[int, Frame]]:
         for position in range(self._episode.stored_steps + 1):
-            if (found := self.picture(position)) is not None:
-                yield position, found[0]
+            if (picture := self.picture(position)) is not None:
+                yield position, picture[0]
 
 
 def as_frames(values: Array, layout: str, key: Key) -> Array:
@@ -158,14 +163,6 @@ def as_frames(values: Array, layout: str, key: Key) -> Array:
     return np.broadcast_to(frames, (*frames.shape[:3], 3))
 
 
-@dataclass(frozen=True)
-class ClipPart:
-    """A clip, and the part of each of its frames that shows one sub-env."""
-
-    clip: Clip
-    tile: tuple[slice, slice]
-
-
 class ClipCamera(Camera):
     """A camera that cuts an episode's pictures out of the clips that show it.
 
@@ -173,50 +170,52 @@ class ClipCamera(Camera):
     """
 
     def __init__(self, name: str, episode: Episode, steps: Array, clips: list[Clip]) -> None:
-        self.parts: list[ClipPart] = []
-        start = episode.env_step
-        found = []
+        shown: list[Clip] = []
+        # For each clip, the area of its frames that shows the episode's sub-env.
+        self._tiles: list[tuple[slice, slice]] = []
+        tables = [np.zeros((3, 0), np.int64)]
         for clip in clips:
-            ticks = np.concatenate([a + b * np.arange(n) for a, b, n in clip.info["ticks"]]) - start
+            runs = [
+                first + stride * np.arange(count) for first, stride, count in clip.info["ticks"]
+            ]
+            ticks = np.concatenate(runs) - episode.env_step
             # At a reset two frames share a tick: one episode's last, then the next one's first.
             is_reset = np.append(False, ticks[1:] == ticks[:-1])
             is_reset[0] = clip.info.get("from_reset", False)
-            is_own = np.where(is_reset, ticks == 0, (ticks > 0) & (ticks <= episode.length))
-            own = is_own.nonzero()[0]
-            if len(own):
+            in_episode = np.where(is_reset, ticks == 0, (ticks > 0) & (ticks <= episode.length))
+            if len(indices := in_episode.nonzero()[0]):
                 _, height, columns, width = clip.info["tiles"]
                 tile = clip.info["envs"].index(episode.env) if columns > 1 else 0
-                row, column = divmod(tile, columns)
-                found.append(np.stack([ticks[own], np.full(len(own), len(self.parts)), own]))
-                area = np.s_[
-                    row * height : (row + 1) * height, column * width : (column + 1) * width
-                ]
-                self.parts.append(ClipPart(clip, area))
-        table = np.concatenate([np.zeros((3, 0), np.int64), *found], 1)
-        # For each frame, in order: the steps that the episode had taken, its part, and its index.
-        self.table = table[:, np.argsort(table[0], kind="stable")]
-        shown = [part.clip for part in self.parts]
+                top, left = tile // columns * height, tile % columns * width
+                tables.append(
+                    np.stack([ticks[indices], np.full(len(indices), len(shown)), indices])
+                )
+                self._tiles.append(np.s_[top : top + height, left : left + width])
+                shown.append(clip)
+        table = np.concatenate(tables, 1)
+        # A column for each frame, in order: the episode's step, the clip, and the index in it.
+        self._table = table[:, np.argsort(table[0], kind="stable")]
         super().__init__(name, episode, steps, (shown or clips)[0].fps, shown)
         self.is_drawn = any(clip.info.get("drawn") for clip in shown)
-        self._seeker = functools.lru_cache(1)(lambda part: Seeker(shown[part]))
+        self._seeker = functools.lru_cache(1)(lambda number: Seeker(shown[number]))
 
     def picture(self, position: int) -> tuple[Frame, int] | None:
-        column = int(np.searchsorted(self.table[0], self._steps[position], "right")) - 1
+        column = int(np.searchsorted(self._table[0], self._steps[position], "right")) - 1
         if column < 0:
             return None
-        step, part, index = self.table[:, column].tolist()
-        if not self.clips[part].path.exists():
-            raise FormatError(f"The clip {self.clips[part].path} is gone.")
-        return self._seeker(part).frame(index)[self.parts[part].tile], step
+        step, number, index = self._table[:, column].tolist()
+        if not self.clips[number].path.exists():
+            raise FormatError(f"The clip {self.clips[number].path} is gone.")
+        return self._seeker(number).frame(index)[self._tiles[number]], step
 
     def pictures(self) -> Iterator[tuple[int, Frame]]:
-        for number, part in enumerate(self.parts):
-            steps, _, indices = self.table[:, self.table[1] == number]
+        for number, clip in enumerate(self.clips):
+            steps, _, indices = self._table[:, self._table[1] == number]
             wanted = dict(zip(indices.tolist(), steps.tolist(), strict=True))
-            for index, frame in zip(range(max(wanted) + 1), part.clip.frames(), strict=False):
+            for index, frame in zip(range(max(wanted) + 1), clip.frames(), strict=False):
                 if index in wanted:
                     position = max(int(np.searchsorted(self._steps, wanted[index], "right")) - 1, 0)
-                    yield position, frame[part.tile]
+                    yield position, frame[self._tiles[number]]
 
 
 def positions_in_steps(episode: Episode) -> Array:
@@ -226,7 +225,7 @@ def positions_in_steps(episode: Episode) -> Array:
 
 
 def steps_and_end(episode: Episode) -> Array:
-    """The number of each stored step, and then that of the end, which is one more than the last."""
+    """The number of each stored step, followed by the last number plus one for the end."""
     steps = episode.steps
     return np.append(steps, steps[-1] + 1) if len(steps) else np.zeros(1, np.int64)
 
@@ -249,6 +248,7 @@ def clips_by_env(run: Path) -> ClipsByEnv:
 
 @functools.lru_cache(maxsize=4)
 def _read_clips(run: Path, size: int, modified: int) -> ClipsByEnv:
+    """Read a run's index of clips. ``size`` and ``modified`` only serve as the cache's key."""
     named = []
     try:
         for entry in stored_files(run).values():
@@ -261,47 +261,48 @@ def _read_clips(run: Path, size: int, modified: int) -> ClipsByEnv:
 
 
 def _by_env(named: Iterable[tuple[str, Clip]]) -> ClipsByEnv:
-    found = defaultdict(list)
+    by_env = defaultdict(list)
     for name, clip in named:
         ticks = clip.info["ticks"]
         first, (last, stride, count) = ticks[0][0], ticks[-1]
         for env in clip.info["envs"]:
-            found[clip.info["env_id"], env].append((name, clip, first, last + stride * count))
-    return found
+            by_env[clip.info["env_id"], env].append((name, clip, first, last + stride * count))
+    return by_env
 
 
 def unfinished_clips(run: Path) -> list[Path]:
-    """Those that are being written, or whose writer was killed."""
-    found = (run / "videos").glob("*.partial.*")
-    return sorted(
-        it for it in found if is_partial(it) and finished_suffix(it) in (".mp4", RAW_SUFFIX)
-    )
+    """The run's clips that are still being written, or whose writer was killed."""
+    paths = filter(is_partial, (run / "videos").glob("*.partial.*"))
+    return sorted(path for path in paths if finished_suffix(path) in (".mp4", RAW_SUFFIX))
 
 
 def find(episode: Episode, steps: Array, unfinished: Sequence[Clip] = ()) -> list[Camera]:
-    """Its observed pictures, the clips that show it, and then pictures such as annotations.
+    """The episode's cameras: observed pictures, clips, then other pictures such as annotations.
 
-    The clips may include ``unfinished`` ones.
+    The ``unfinished`` clips are searched too.
     """
     observed: list[Camera] = []
     others: list[Camera] = []
     for key, layout in episode._meanings.pictures.items():
         is_observed = key in episode._meanings.observations
         (observed if is_observed else others).append(PixelCamera(episode, steps, key, layout))
-    open_ones = _by_env((it.info["track"], it) for it in unfinished if it.info.get("ticks"))
+    open_clips = _by_env((c.info["track"], c) for c in unfinished if c.info.get("ticks"))
     by_name: dict[str, dict[str, Clip]] = defaultdict(dict)
-    for name, clip in clips_near(episode) + _near(episode, open_ones):
+    for name, clip in clips_near(episode) + _near(episode, open_clips):
         track = clip.info.get("track", name)
         if not clip.info.get("drawn"):  # Two outputs of a logger may each have stored it.
             by_name[track].setdefault(str([clip.info["ticks"], clip.info.get("from_reset")]), clip)
         elif clip.info.get("episode") == episode.id:  # If it was drawn again, the latest counts.
             by_name[track] = {"": clip}
-    filmed = (ClipCamera(name, episode, steps, [*it.values()]) for name, it in by_name.items())
-    return observed + sorted((it for it in filmed if it.parts), key=lambda it: it.is_drawn) + others
+    filmed = [
+        ClipCamera(name, episode, steps, [*clips.values()]) for name, clips in by_name.items()
+    ]
+    filmed.sort(key=lambda camera: camera.is_drawn)
+    return [*observed, *(camera for camera in filmed if camera.clips), *others]
 
 
 def clips_near(episode: Episode) -> list[tuple[str, Clip]]:
-    """The clips of its sub-env that touch its steps, each with the name it was logged under."""
+    """The clips of the episode's sub-env that overlap its steps, each with its logged name."""
     run = run_of(episode.path)
     return [] if run is None else _near(episode, clips_by_env(run))
 

@@ -8,7 +8,7 @@ from typing import Any
 import numpy as np
 from torch.utils.data import Dataset
 
-from recordkit._base.dtypes import Array
+from recordkit._base.dtypes import Array, key_name
 from recordkit.errors import InputError, warn, whole_number
 from recordkit.reading.tensordicts import to_torch
 from recordkit.reading.transitions import Transitions, checked_positions
@@ -29,10 +29,10 @@ class Sequences(Dataset[dict[str, Any]]):
     def __init__(self, steps: Transitions, length: int, stride: int, pad: bool) -> None:
         self._steps, self._pad = steps, pad
         self._length, self._stride = whole_number("length", length), whole_number("stride", stride)
-        if texts := steps.leave_out(steps.text_keys):
+        if texts := ", ".join(map(key_name, steps.drop_text_keys())):
             warn(f"Left out of the dataset, which holds numbers only: {texts}.")
         sizes = np.diff(steps.index.edges)
-        if pad:  # As many as it takes to reach the last step, each of which begins at a step.
+        if pad:  # Enough sequences to cover the last step. None of them begins in the padding.
             counts = 1 + np.clip(-((length - sizes) // stride), 0, (sizes - 1) // stride)
         else:
             counts = np.maximum((sizes - length) // stride + 1, 0)
@@ -41,7 +41,7 @@ class Sequences(Dataset[dict[str, Any]]):
         self._edges = np.append(0, counts.cumsum())
 
     def _report_short_episodes(self, sizes: Array) -> None:
-        """Short episodes are often the failures, so a dataset without them is biased."""
+        """Warn of episodes that give no sequence. They are often failures, so that is a bias."""
         episodes, length = self._steps.trajectories.episode, self._length
         advice = "pad=True keeps them, with the padding masked."
         if length > sizes.max():
@@ -63,7 +63,7 @@ class Sequences(Dataset[dict[str, Any]]):
         return self.__getitems__([index])[0]
 
     def __getitems__(self, indices: Sequence[int]) -> list[dict[str, Any]]:
-        """A ``DataLoader`` asks for a whole batch through this."""
+        """Read several sequences at once. A ``DataLoader`` calls this for each batch."""
         numbers = checked_positions(indices, len(self))
         steps, owners = self._steps, self._edges.searchsorted(numbers, "right") - 1
         firsts = steps.index.edges[owners] + (numbers - self._edges[owners]) * self._stride

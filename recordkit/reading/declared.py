@@ -1,4 +1,4 @@
-"""Gives training the dtypes that the env declared, where that only rounds what is stored."""
+"""Casts stored values to the dtypes that the env declared, where the cast only rounds them."""
 
 from __future__ import annotations
 
@@ -10,7 +10,7 @@ import numpy as np
 from recordkit._base.dtypes import Array, Key, is_float, key_name, standard
 from recordkit.errors import InputError
 from recordkit.reading.blocks import Block, Schema, block_steps
-from recordkit.reading.meanings import declared_dtype
+from recordkit.reading.meanings import declared_dtype, without_next
 from recordkit.store.forms import fits_exactly
 from recordkit.store.index import StepIndex
 from recordkit.store.shard import Shard
@@ -23,45 +23,49 @@ def declared_dtypes(
     keys: Collection[Key],
     is_lazy: bool = False,
 ) -> dict[Key, np.dtype[Any]]:
-    """Choose the keys that get another dtype than the stored one, and return those dtypes.
+    """Return the declared dtype of each key that should be cast to it for training.
 
-    A key and its counterpart under "next" get the declared dtype together or not at all. With
-    ``is_lazy``, floats are taken to fit float32 unread, and ``rounded`` raises if one does not.
+    A key and its counterpart under "next" are cast together or not at all. With ``is_lazy``, floats
+    are assumed to fit float32 without being read, and ``rounded`` raises later if one does not.
     """
     pairs: dict[Key, list[Key]] = {}
     for key in keys:
-        pairs.setdefault(key[key[0] == "next" :], []).append(key)
-    chosen: dict[Key, np.dtype[Any]] = {}
+        pairs.setdefault(without_next(key), []).append(key)
+    casts: dict[Key, np.dtype[Any]] = {}
     for pair in pairs.values():
         dtype = _agreed_dtype(shards, pair[0])
         if dtype is None or any(schema[key].encoding == "json" for key in pair):
             continue
         differing = [key for key in pair if schema[key].dtype != dtype]
-        unsure = [key for key in differing if not _is_trusted(schema[key].dtype, dtype, is_lazy)]
+        unsure = [
+            key for key in differing if not _fits_without_reading(schema[key].dtype, dtype, is_lazy)
+        ]
         arrays = (array for key in unsure for array in _arrays(get_index(), schema, key))
         if all(_only_rounds(array, dtype) for array in arrays):
-            chosen |= dict.fromkeys(differing, dtype)
-    return chosen
+            casts |= dict.fromkeys(differing, dtype)
+    return casts
 
 
 def _agreed_dtype(shards: Sequence[Shard], key: Key) -> np.dtype[Any] | None:
-    """The dtype that the shards declare. One that declares none must have stored the key so."""
+    """The dtype that all shards declare for a key. One that declares none must store that."""
     declared = {shard: declared_dtype(key, shard.header) for shard in shards if key in shard.schema}
     if all(dtype is None for dtype in declared.values()):
         return None
-    dtypes = {shard.schema[key].dtype if own is None else own for shard, own in declared.items()}
+    dtypes = {
+        shard.schema[key].dtype if dtype is None else dtype for shard, dtype in declared.items()
+    }
     return dtypes.pop() if len(dtypes) == 1 else None
 
 
-def _is_trusted(stored: np.dtype[Any], declared: np.dtype[Any], is_lazy: bool) -> bool:
-    """Whether the values need not be read to decide."""
+def _fits_without_reading(stored: np.dtype[Any], declared: np.dtype[Any], is_lazy: bool) -> bool:
+    """Whether the two dtypes alone show that the cast is allowed."""
     if stored.kind != "f" or declared.kind != "f":
         return False
     return declared.itemsize >= (4 if is_lazy else stored.itemsize)
 
 
 def _arrays(index: StepIndex, schema: Schema, key: Key) -> Iterator[Array]:
-    """Yield all the numbers that the key has. A missing value is 0."""
+    """Yield all of a key's values, a block at a time. A missing value is 0."""
     for positions in index.slices(block_steps(index, schema, [key])):
         values = np.ma.getdata(Block(index, schema, positions)[key])
         if schema[key].varies:

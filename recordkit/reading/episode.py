@@ -18,8 +18,8 @@ from recordkit.reading import cameras, meanings
 from recordkit.reading.blocks import step_bytes
 from recordkit.reading.cameras import Camera, OverlayOption
 from recordkit.reading.declared import declared_dtypes
-from recordkit.reading.meanings import KeyMeanings
-from recordkit.reading.query import first_steps
+from recordkit.reading.meanings import KeyMeanings, KeySpelling
+from recordkit.reading.query import evaluate
 from recordkit.reading.refreshing import followed
 from recordkit.store import format as fmt
 from recordkit.store.dropped import repeated_after_drops
@@ -39,20 +39,22 @@ _PIECE_BYTES = 16 << 20
 
 
 class Episode:
-    """The stored steps of one episode, with the keys that ``env.rollout()`` would have.
+    """One recorded episode, with the keys that TorchRL's ``env.rollout()`` would have.
 
-    ``episode["next", "observation"]``, or ``episode["next/observation"]``, is a read-only view of
-    the file. ``episode["observation"]`` is put together from the first observation and the next
-    ones, so it is a copy. A key that only some steps have comes as a masked array. One whose
-    dtype or shape changes comes in a dtype that holds every value, or else as an object array of
-    each step's own array.
+    ``episode[key]`` is an array with a row for each stored step. For a key under "next", such as
+    ``episode["next", "observation"]`` or ``episode["next/observation"]``, that is a read-only view
+    of the file. ``episode["observation"]`` is put together from the first observation and the next
+    ones, so it is a copy.
+
+    A key that only some steps have comes as a masked array. A key whose dtype or shape changes
+    comes in a dtype that holds every value, or else as an object array of each step's own array.
     """
 
     def __init__(self, shard: Shard, index: int) -> None:
         self._shard = shard
         self._index = index
 
-    def __reduce__(self) -> tuple[Any, ...]:
+    def __reduce__(self) -> tuple[object, ...]:
         self._follow()
         return type(self), (self._shard, self._index)
 
@@ -61,14 +63,14 @@ class Episode:
         return Places.within(self._shard, np.array([self._index]))
 
     def _follow(self) -> None:
-        """If it was spared when its shard was dropped, it is in a copy of that shard."""
+        """Move to the shard's copy if the shard was dropped. Raise if the episode went too."""
         if not self._shard.exists():
             places = followed(self._places)
             vars(self).clear()
             self._shard, self._index = places.shards[places.shard[0]], int(places.row[0])
 
     def _follow_if_spared(self) -> None:
-        """The same, for what may still be known of an episode that was dropped."""
+        """Like ``_follow``, but a dropped episode stays put, since some of it is in memory."""
         with suppress(FormatError):
             self._follow()
 
@@ -86,21 +88,21 @@ class Episode:
             f"total_reward={self.total_reward:.6g}, end={self.end!r})"
         )
 
-    # What is known of it as a whole.
+    # The episode as a whole.
 
     @property
     def id(self) -> str:
-        """Unique across processes and reruns, and the same in an exported recording."""
+        """An id that is unique across processes and reruns, and is kept by an export."""
         return f"{self._shard.id_stem}-{self._shard.id_numbers(self._index)}"
 
     @property
     def path(self) -> Path:
-        """The folder of its recording."""
+        """The folder of the recording that has the episode."""
         return self._shard.path.parent
 
     @property
     def length(self) -> int:
-        """The steps that the episode had, whether or not all are stored."""
+        """The number of steps that the episode had, whether or not all are stored."""
         return int(self._shard.outcomes["length"][self._index])
 
     @property
@@ -110,17 +112,20 @@ class Episode:
 
     @property
     def end(self) -> str:
-        """``"terminated"``, ``"truncated"``, ``"cut"`` by a reset or close, or ``"open"``."""
+        """How it ended: ``"terminated"``, ``"truncated"``, ``"cut"`` or ``"open"``.
+
+        ``"cut"`` means that a reset or close interrupted it, and ``"open"`` that no end is stored.
+        """
         return fmt.ENDINGS[int(self._shard.outcomes["end"][self._index])]
 
     @property
     def env(self) -> int:
-        """The index of its sub-env."""
+        """The index of the sub-env that ran the episode."""
         return int(self._start["env"])
 
     @property
     def number(self) -> int:
-        """How many episodes its sub-env had before it, in that run."""
+        """How many episodes the same sub-env ran before this one, in that run."""
         return int(self._start["number"])
 
     @property
@@ -130,17 +135,20 @@ class Episode:
 
     @property
     def global_step(self) -> int:
-        """The training step at which it began, which counts the frames of all its tag's writers."""
+        """The training step at which it began, counted over all the recorders of its tag."""
         return int(self._start["global_step"])
 
     @property
     def env_step(self) -> int:
-        """How many steps its env had taken when it began, which is how clips count."""
+        """How many steps its env had taken when it began. Clips are matched to it by this."""
         return int(self._start["env_step"])
 
     @property
     def from_reset(self) -> bool:
-        """False if recording began in mid-episode, so that length and return count from there."""
+        """Whether recording began at the episode's reset.
+
+        If not, ``length`` and ``total_reward`` count from where recording began.
+        """
         return bool(self._start["whole"])
 
     @property
@@ -153,7 +161,10 @@ class Episode:
 
     @property
     def reset_options(self) -> dict[str, Any] | None:
-        """The options given to its reset, if any. A ``ValueError`` names one that was not kept."""
+        """The ``options`` that its reset was given, or None.
+
+        Raises a ``ValueError`` that names an option which could not be stored.
+        """
         from recordkit.replay import plain
 
         encoded = self._stored_start().get("options") if self.from_reset else None
@@ -161,7 +172,7 @@ class Episode:
         return options
 
     def _stored_start(self) -> dict[str, Any]:
-        """How the latest reset of its env began. Empty if that was not stored."""
+        """The seed or random state, and options, of the env's latest reset. Empty if unknown."""
         self._follow_if_spared()
         shard, rows = self._shard, np.array([self._index])
         column = shard.columns.get(("starts", fmt.START))
@@ -179,15 +190,15 @@ class Episode:
 
     @property
     def worker(self) -> str:
-        """The process that recorded it."""
+        """The name of the process that recorded the episode."""
         return str(self.provenance.get("worker", ""))
 
     @property
     def writer(self) -> int | None:
-        """Its recorder's number among those of its tag, from 0, in the order that they joined.
+        """The number of its recorder among those of its tag, from 0, in order of joining.
 
-        With ``env`` it tells the envs of a run apart. It is None for an episode that was recorded
-        outside a run, or by a release that did not number recorders.
+        Together, ``writer`` and ``env`` tell the envs of a run apart. It is None for an episode
+        that was recorded outside a run, or by a release that did not number recorders.
         """
         return meanings.writer_of(self.provenance)
 
@@ -203,7 +214,7 @@ class Episode:
 
     @property
     def _playing_fps(self) -> float:
-        """The rate at which it is shown, which takes a default where its own is not known."""
+        """The frame rate at which to play it, with a default if the env's rate is unknown."""
         return float(self.provenance.get("fps") or DEFAULT_FPS) / (self.provenance.get("skip") or 1)
 
     @property
@@ -213,7 +224,7 @@ class Episode:
 
     @property
     def reason(self) -> str | None:
-        """Why a flight recorder saved it."""
+        """The reason for which a flight recorder saved the episode, or None."""
         reason = self._at_end().get(fmt.REASON)
         return None if reason is None else str(reason)
 
@@ -224,10 +235,11 @@ class Episode:
         if self.end == "open":
             sums = {key: self._reward_values(key).sum(0) for key in self.reward_keys}
         # An agent that took no part has no return, though others of the recording may have.
-        can_tell = not self.thinned and len(sums) > 1
-        absent = {key for key in sums if can_tell and ("steps", key) in self._shard.columns}
-        absent -= set(self.schema) if absent else set()
-        return {spelled(key[1:]): value for key, value in sums.items() if key not in absent}
+        if not self.thinned and len(sums) > 1:
+            stored = [key for key in sums if ("steps", key) in self._shard.columns]
+            absent = {key for key in stored if key not in self.schema}
+            sums = {key: value for key, value in sums.items() if key not in absent}
+        return {spelled(key[1:]): value for key, value in sums.items()}
 
     @property
     def _start(self) -> Any:
@@ -242,13 +254,13 @@ class Episode:
     @property
     @repeated_after_drops
     def labels(self) -> dict[str, Label]:
-        """Its labels as they are now, whichever process set them."""
+        """The episode's current labels by name, including those that other processes set."""
         self._follow_if_spared()
         return self._shard.labels.of(self._index)
 
     @repeated_after_drops
     def label(self, /, **labels: Label | None) -> None:
-        """Set labels, each to text, a number or a bool. None removes one."""
+        """Set labels by keyword, each to text, a number or a bool. None removes a label."""
         self._follow()
         self._shard.labels.add([self._index], checked_labels(labels))
 
@@ -257,47 +269,47 @@ class Episode:
     @functools.cached_property
     @repeated_after_drops
     def schema(self) -> dict[Key, KeyInfo]:
-        """The shape, dtype and encoding of each key that it has. Every key is a tuple."""
+        """The shape, dtype and encoding of each of the episode's keys, which are tuples."""
         steps = self._steps(slice(None))
         keys = (k for k in self._shard.schema if steps.present(k).any() or self.lacks_terminal(k))
         return {key: self._info(key) for key in keys}
 
     @functools.cached_property
-    def _infos(self) -> dict[Key, KeyInfo]:
+    def _changing_infos(self) -> dict[Key, KeyInfo]:
         return {}
 
     def _info(self, key: Key) -> KeyInfo:
         """Describe the one array that holds the key's values at all its steps."""
         if key not in self._shard.changing_keys:
             return self._shard.whole_schema[key]
-        if key not in self._infos:
-            info = self._steps(slice(None)).info(key)
-            self._infos[key] = info
-        return self._infos[key]
+        if key not in self._changing_infos:
+            info = self._steps(slice(None)).info(key)  # This may move, and clear the caches.
+            self._changing_infos[key] = info
+        return self._changing_infos[key]
 
     @functools.cached_property
     def _declared_dtypes(self) -> dict[Key, np.dtype[Any]]:
-        """The dtypes that its tensordicts have in place of the stored ones."""
+        """The declared dtype of each key that is cast to it in a tensordict."""
         schema = self.schema
         return declared_dtypes([self._shard], lambda: StepIndex(self._places), schema, schema)
 
     def keys(self) -> list[str | Key]:
-        """Its keys, as tensordict spells them."""
+        """The episode's keys as tensordict spells them: text, or a tuple for a nested key."""
         return [spelled(key) for key in self.schema]
 
-    def __contains__(self, key: Any) -> bool:
+    def __contains__(self, key: KeySpelling) -> bool:
         return self._key(key) in self.schema
 
-    def _key(self, key: Any) -> Key:
+    def _key(self, key: KeySpelling) -> Key:
         return meanings.find_key(key, self._shard.schema)
 
     @functools.cached_property
     def _meanings(self) -> KeyMeanings:
-        """What its keys mean. Every reader asks this, and none decides for itself."""
+        """The roles of its keys. Every reader asks here, and none decides for itself."""
         return self._meanings_of(self.schema)
 
     def _meanings_of(self, schema: Mapping[Key, KeyInfo]) -> KeyMeanings:
-        """What its header says of the keys of a schema, which may be that of many episodes."""
+        """The roles that its header gives the keys of a schema, such as a whole recording's."""
         forms = {key: (info.shape, info.dtype) for key, info in schema.items()}
         return KeyMeanings.from_header(self.provenance, forms, self._shard.groups)
 
@@ -311,8 +323,8 @@ class Episode:
         """The keys that hold its actions, such as ``("action",)``."""
         return list(self._meanings.actions)
 
-    def names(self, key: Any) -> list[str] | None:
-        """The names of a key's last axis or of its discrete values, if it has any."""
+    def names(self, key: KeySpelling) -> list[str] | None:
+        """The names of a key's dimensions (its last axis) or of its discrete values, or None."""
         return meanings.names_of(self._key(key), self.provenance)
 
     def _group_shape(self, group: Key) -> tuple[int, ...]:
@@ -346,14 +358,14 @@ class Episode:
 
     @property
     def rewards(self) -> Array:
-        """The reward of each stored step, over all agents."""
+        """The reward of each stored step, summed over all agents."""
         if not (keys := self.reward_keys):
             return np.diff(self.running_return, prepend=0)
         sums = [self._reward_values(key).reshape(self.stored_steps, -1).sum(1) for key in keys]
         return np.asarray(np.sum(sums, 0))
 
     def _reward_values(self, key: Key) -> Array:
-        """A reward key as float64, with 0 where it is missing. If it varies, each step's sum."""
+        """A reward key as float64, with 0 where missing. If its shape varies, step sums."""
         values = np.ma.filled(self[key], 0)
         if self._info(key).varies:
             is_number = [isinstance(value, np.ndarray) for value in values]
@@ -364,27 +376,28 @@ class Episode:
     @property
     @repeated_after_drops
     def running_return(self) -> Array:
-        """The return after each stored step, with that of any steps between."""
+        """The return so far after each stored step. It includes steps that are not stored."""
         return self._steps(slice(None)).field("total_reward")
 
     @repeated_after_drops
-    def present(self, key: Any) -> Array:
-        """For each stored step, whether it has the key."""
+    def present(self, key: KeySpelling) -> Array:
+        """A bool for each stored step, which says whether the step has a value for ``key``."""
         return self._steps(slice(None)).present(self._key(key))
 
     @repeated_after_drops
-    def lacks_terminal(self, key: Any) -> bool:
+    def lacks_terminal(self, key: KeySpelling) -> bool:
         """Whether the key is an observation that is missing at the episode's end only."""
         is_lacking = self._steps(slice(-1, None)).lacks_terminal(self._key(key)).any()
         return bool(is_lacking and self.present(key)[:-1].all())
 
-    def __getitem__(self, key: Any) -> Array:
+    def __getitem__(self, key: KeySpelling) -> Array:
         return self._read(key, slice(None))
 
-    def read(self, key: Any, index: int | slice) -> Any:
-        """``episode[key][index]``, without reading or decompressing the other steps.
+    def read(self, key: KeySpelling, index: int | slice) -> Any:
+        """Return ``episode[key][index]``, without reading or decompressing the other steps.
 
-        The value of one step has the dtype and shape that it came in, whatever the others have.
+        With an integer ``index``, the value has the dtype and shape that it had at that step, even
+        if other steps differ.
         """
         if isinstance(index, slice):
             return self._read(key, index)
@@ -393,34 +406,37 @@ class Episode:
 
     @repeated_after_drops
     def _read(
-        self, key: Any, index: slice, *, writable: bool = False, as_stored: bool = False
+        self, key: KeySpelling, index: slice, *, writable: bool = False, as_stored: bool = False
     ) -> Array:
-        steps, found = self._steps(index), self._key(key)
-        if not steps.present(found).any() and found not in self.schema:
+        steps, exact = self._steps(index), self._key(key)
+        if not steps.present(exact).any() and exact not in self.schema:
             present = ", ".join(key_names(self.schema).values())
             name = key_name(as_key(key))
             raise KeyError(f"This episode has no {name!r}. Its keys are: {present}.")
-        return steps.view(found, steps.info(found) if as_stored else self._info(found), writable)
+        return steps.view(exact, steps.info(exact) if as_stored else self._info(exact), writable)
 
     def pieces(self) -> list[slice]:
-        """Its stored steps, in slices for ``read`` that are small enough to hold in memory."""
+        """Split the stored steps into slices for ``read`` that each fit easily in memory."""
         schema = self._shard.schema
         size = max(_PIECE_BYTES // (step_bytes([self._shard], schema, schema) + 1), 1)
         return [slice(start, start + size) for start in range(0, self.stored_steps, size)]
 
     @repeated_after_drops
     def first_step(self, condition: str) -> int | None:
-        """The first step at which a condition holds, such as ``"next/observation[2] > 0.2"``."""
+        """The first step at which the query ``condition`` holds, or None if it never does.
+
+        An example is ``"next/observation[2] > 0.2"``.
+        """
         self._follow()
-        step = first_steps(self._places, condition)[0]
+        step = evaluate(self._places, condition, inside="first_step")[0]
         return None if np.isnan(step) else int(step)
 
     @repeated_after_drops
     def tensordict(self) -> TensorDictBase:
-        """What ``env.rollout()`` returned for this episode. Writing to it leaves the file alone.
+        """The episode as ``env.rollout()`` returned it. Writing to it leaves the file alone.
 
-        A missing terminal observation is NaN (0 for integers), and ``("present", *key)`` false.
-        A key has the dtype that the env declared for it, where that only rounds its values.
+        A missing terminal observation is NaN (0 for integers), with ``("present", *key)`` false. A
+        key is cast to the dtype that the env declared for it, if that only rounds its values.
         """
         from recordkit.reading.tensordicts import to_tensordict
 
@@ -432,7 +448,7 @@ class Episode:
     # Its pictures, and running it again.
 
     def cameras(self) -> list[Camera]:
-        """Its observed pictures, the clips that show it, then other pictures. Nothing is drawn."""
+        """The stored cameras: observed pictures, clips, then other pictures. None is drawn."""
         return cameras.find(self, cameras.positions_in_steps(self))
 
     def camera(
@@ -444,13 +460,13 @@ class Episode:
         size: Size | None = None,
         progress: OnProgress | None = None,
     ) -> Camera:
-        """The camera of this name, or the first. With no stored pictures, one that draws them.
+        """The camera called ``name``, or else the first. If none is stored, one that draws.
 
         Args:
-            name: of a stored camera, or the name or number of one of MuJoCo's to draw with.
+            name: a stored camera's name, or the name or number of a MuJoCo camera to draw with.
             make_env: a function that makes the env, if the recording cannot say how.
             state: the ``(get, set)`` that the episode was recorded with, if any.
-            size: (height, width), or one number for both. It asks for drawn pictures.
+            size: (height, width), or one number for both. With a size, the pictures are drawn.
             progress: called with the pictures drawn and their total, in place of a progress bar.
         """
         from recordkit.replay.drawn import Drawing
@@ -460,7 +476,7 @@ class Episode:
     def frames(
         self, camera: str | None = None, overlay: OverlayOption = None, **options: Any
     ) -> Iterator[Frame]:
-        """Its pictures, as uint8 ``[H, W, 3]``. They are drawn now if none are stored.
+        """Yield the episode's pictures, as uint8 ``[H, W, 3]``. If none is stored, draw them.
 
         ``camera`` is a camera's name, and ``options`` are the other arguments of
         ``Episode.camera``. ``overlay`` adds a caption: True, a list of keys to print, or an
@@ -472,13 +488,13 @@ class Episode:
         self, camera: str | None = None, overlay: OverlayOption = None, **options: Any
     ) -> Any:
         """A moviepy clip of ``frames(camera, overlay, **options)``, held in memory."""
-        chosen = self.camera(camera, **options)
-        copies = [frame.copy() for frame in chosen.frames(overlay)]
+        source = self.camera(camera, **options)
+        copies = [frame.copy() for frame in source.frames(overlay)]
         module = require("moviepy.video.io.ImageSequenceClip", "moviepy")
-        return module.ImageSequenceClip(copies, fps=chosen.fps)
+        return module.ImageSequenceClip(copies, fps=source.fps)
 
     def restore(self, env: Any, step: int = 0, *, state: State | None = None) -> Any:
-        """Put a live env where the episode was, and return its observation there.
+        """Put a live env in the episode's state at ``step``, and return the observation.
 
         Args:
             env: an env like the recorded one. TorchRL's gives a tensordict, and a dm_env a

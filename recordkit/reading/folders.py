@@ -19,13 +19,13 @@ INDEX_VERSION = 1
 
 def stored_files(run: Path) -> dict[str, dict[str, Any]]:
     """The index's entry for each file that was logged, and has not been dropped since."""
-    found = {}
+    entries = {}
     for entry in read_lines(run / INDEX):
         if "file" in entry and isinstance(entry.get("step"), int):
-            found[str(entry["file"])] = entry
+            entries[str(entry["file"])] = entry
         elif "dropped" in entry:
-            found.pop(str(entry["dropped"]), None)
-    return found
+            entries.pop(str(entry["dropped"]), None)
+    return entries
 
 
 _FOREIGN_SUFFIXES = {".h5": "HDF5", ".hdf5": "HDF5", ".npz": "npz"}
@@ -48,12 +48,13 @@ def shard_names(path: Path) -> list[str]:
     if not path.is_dir():
         refuse_foreign(path)
         raise FormatError(f"{path} is a file, but a recording is a folder.")
-    # A listing that a replacement overtakes may have neither the shard nor its copy.
-    entries, again = _listed(path), _listed(path)
-    while not entries.keys() <= again.keys() or any("~" in it for it in again.keys() - entries):
-        entries, again = again, _listed(path)
-    shards = {name for name, is_shard in again.items() if is_shard}
-    if again and not shards:
+    # While a shard is replaced by its copy, whose name has a "~", a listing may miss both. So
+    # list until no entry has gone and no copy has appeared since the listing before.
+    earlier, entries = _listed(path), _listed(path)
+    while earlier.keys() - entries or any("~" in name for name in entries.keys() - earlier):
+        earlier, entries = entries, _listed(path)
+    shards = {name for name, is_shard in entries.items() if is_shard}
+    if entries and not shards:
         refuse_foreign(path)
         inside = ", ".join(map(str, find_recordings(path)[:5]))
         is_emptied = (path / DROPPED).exists() and not (path / "episodes").exists()
@@ -66,13 +67,14 @@ def shard_names(path: Path) -> list[str]:
 
 
 def _listed(path: Path) -> dict[str, bool]:
-    """Whether each entry is a shard. Labels and models are left out, since they may outlast it."""
+    """Whether each entry is a shard. Labels and models, which outlast shards, are skipped."""
     with os.scandir(path) as listing:
         return {
-            it.name: it.name.endswith(fmt.SHARD_SUFFIX) and (it.is_symlink() or it.is_dir())
-            for it in listing
-            if not it.name.startswith(".")
-            and not it.name.endswith((f".{fmt.LABELS}", fmt.MODEL_SUFFIX))
+            entry.name: entry.name.endswith(fmt.SHARD_SUFFIX)
+            and (entry.is_symlink() or entry.is_dir())
+            for entry in listing
+            if not entry.name.startswith(".")
+            and not entry.name.endswith((f".{fmt.LABELS}", fmt.MODEL_SUFFIX))
         }
 
 
@@ -84,34 +86,29 @@ def copies_of(shard: Path) -> list[Path]:
 
 
 def foreign_format(path: Path) -> str | None:
-    """The name of the format, if it looks like a dataset that can be imported."""
+    """The name of the path's format if it looks like a dataset to import, or else None."""
     if not path.is_dir():
         return _FOREIGN_SUFFIXES.get(path.suffix.lower())
     return next((name for name, file in _FOREIGN_FILES.items() if (path / file).is_file()), None)
 
 
 def refuse_foreign(path: Path) -> None:
+    """If the path is a dataset in another format, raise an error that says how to import it."""
     if path.exists() and (format := foreign_format(path)) and not find_recordings(path):
-        words = [
-            "recordkit",
-            "import",
-            str(path),
-            "-o",
-            f"{path.absolute().with_suffix('')}-recording",
-        ]
+        target = f"{path.absolute().with_suffix('')}-recording"
         raise FormatError(
             f"{path} is no recording, but looks like a dataset ({format}). To make one of it, run: "
-            f"{shlex.join(words)}"
+            f"{shlex.join(['recordkit', 'import', str(path), '-o', target])}"
         )
 
 
 def home_of(recording: Path) -> Path:
     """The run that a recording is part of, or else the recording itself."""
-    runs = (each.parent for each in recording.parents if each.name == "episodes")
-    folders = (recording, *runs)
-    return next(
-        (it for it in folders if (it / INDEX).is_file() or (it / STATE).is_file()), recording
-    )
+    runs = (folder.parent for folder in recording.parents if folder.name == "episodes")
+    for folder in (recording, *runs):
+        if (folder / INDEX).is_file() or (folder / STATE).is_file():
+            return folder
+    return recording
 
 
 def find_indexed_runs(root: Path) -> list[Path]:
@@ -125,7 +122,7 @@ def find_recordings(root: Path) -> list[Path]:
 
 
 def _walk(root: Path) -> Iterator[tuple[Path, bool, list[str]]]:
-    """Each folder that is no shard and isn't hidden, whether it has shards, and its files."""
+    """Yield each visible folder that is not a shard, whether it has shards, and its files."""
     for folder, names, files in os.walk(root):
         yield Path(folder), any(name.endswith(fmt.SHARD_SUFFIX) for name in names), files
         names[:] = [n for n in names if not n.endswith(fmt.SHARD_SUFFIX) and not n.startswith(".")]

@@ -1,4 +1,4 @@
-"""Finds episodes that start alike or that a clip shows, and where two episodes part."""
+"""Finds episodes that start alike or that a clip shows, and where two episodes first differ."""
 
 from __future__ import annotations
 
@@ -15,7 +15,7 @@ from recordkit.reading.recording import Recording
 from recordkit.store.format import START, Column
 from recordkit.store.shard import Shard
 
-# How many episodes of a recording are looked at one by one, after the quick test has passed them.
+# The most episodes that are compared one by one, of those that pass the test in ``_candidates``.
 _MOST_CANDIDATES = 200
 _VALUES_AT_ONCE = 1 << 20
 
@@ -29,13 +29,13 @@ class Difference(NamedTuple):
 
 
 def same_start(episode: Episode, among: Recording) -> list[Episode]:
-    """Others with the same first observation. Those with its seed come first, then the newest."""
+    """The other episodes with this first observation: same seed first, then the newest."""
     if not episode.from_reset:
         return []
     start = episode._stored_start()
     candidates = itertools.islice(_candidates(episode, among), _MOST_CANDIDATES)
-    found = [each for each in candidates if each != episode and _starts_alike(episode, each)]
-    return sorted(found, key=lambda each: each._stored_start() != start)
+    matches = [other for other in candidates if other != episode and _starts_alike(episode, other)]
+    return sorted(matches, key=lambda other: other._stored_start() != start)
 
 
 def first_shown(among: Recording, info: dict[str, Any]) -> Episode | None:
@@ -50,11 +50,11 @@ def first_shown(among: Recording, info: dict[str, Any]) -> Episode | None:
     return None
 
 
-def _shared_columns(own: Shard, other: Shard) -> list[tuple[Column, Column]]:
-    """The columns of the first observation that both store exactly, in one shape for all."""
+def _shared_start_columns(shard: Shard, other: Shard) -> list[tuple[Column, Column]]:
+    """The first observation's columns that both shards store losslessly, in one shape."""
     pairs = [
         (columns[0], other.columns[place])
-        for place, columns in own.forms.items()
+        for place, columns in shard.forms.items()
         if len(columns) == len(other.forms.get(place, ())) == 1
     ]
     return [
@@ -65,57 +65,58 @@ def _shared_columns(own: Shard, other: Shard) -> list[tuple[Column, Column]]:
     ]
 
 
-def _changing_firsts(own: Shard, other: Shard) -> list[Key]:
-    """The keys of the first observation that both have, and either has in several forms."""
+def _changing_start_keys(shard: Shard, other: Shard) -> list[Key]:
+    """The first observation's shared keys whose dtype or shape changes in either shard."""
     return [
         key
-        for (table, key), columns in own.forms.items()
+        for (table, key), columns in shard.forms.items()
         if table == "starts" and (table, key) in other.forms and key[-1] not in FLAGS
         if len(columns) > 1 or len(other.forms[table, key]) > 1
     ]
 
 
 def _candidates(episode: Episode, among: Recording) -> Iterator[Episode]:
-    """Those whose uncompressed values agree, which is found for a whole shard at once."""
-    own, own_row = episode._shard, np.array([episode._index])
+    """Yield the episodes whose uncompressed first values match, testing a shard at a time."""
+    our_shard, our_row = episode._shard, np.array([episode._index])
     for shard, _, rows in reversed(list(among._places.by_shard())):
-        columns = _shared_columns(own, shard)
+        columns = _shared_start_columns(our_shard, shard)
         for ours, theirs in columns:
-            if theirs.encoding == "raw" and own.present(ours, own_row)[0] and len(rows):
-                rows, value = rows[shard.present(theirs, rows)], own.read(ours, own_row)
+            if theirs.encoding == "raw" and our_shard.present(ours, our_row)[0] and len(rows):
+                rows, value = rows[shard.present(theirs, rows)], our_shard.read(ours, our_row)
                 parts = np.array_split(rows, len(rows) * value.size // _VALUES_AT_ONCE + 1)
                 differs = [_differs(shard.read(theirs, part), value).any(1) for part in parts]
                 rows = rows[~np.concatenate(differs)]
-        if columns or _changing_firsts(own, shard):
+        if columns or _changing_start_keys(our_shard, shard):
             yield from (Episode(shard, row) for row in reversed(rows.tolist()))
 
 
 def _starts_alike(episode: Episode, other: Episode) -> bool:
-    own, theirs = episode._shard, other._shard
-    own_row, their_row = np.array([episode._index]), np.array([other._index])
+    our_shard, their_shard = episode._shard, other._shard
+    our_row, their_row = np.array([episode._index]), np.array([other._index])
     differences = [
-        _differs(own.read(ours, own_row), theirs.read(column, their_row)).any()
-        for ours, column in _shared_columns(own, theirs)
-        if own.present(ours, own_row)[0] and theirs.present(column, their_row)[0]
+        bool(_differs(our_shard.read(ours, our_row), their_shard.read(column, their_row)).any())
+        for ours, column in _shared_start_columns(our_shard, their_shard)
+        if our_shard.present(ours, our_row)[0] and their_shard.present(column, their_row)[0]
     ]
-    if changing := _changing_firsts(own, theirs):
-        first = own.values_at("starts", episode._index)
-        second = theirs.values_at("starts", other._index)
+    if changing := _changing_start_keys(our_shard, their_shard):
+        first = our_shard.values_at("starts", episode._index)
+        second = their_shard.values_at("starts", other._index)
         shared = [key for key in changing if key in first and key in second]
         differences += [_value_differs(first[key], second[key]) for key in shared]
     return other.from_reset and bool(differences) and not any(differences)
 
 
-def _value_differs(first: Any, second: Any) -> Any:
+def _value_differs(first: object, second: object) -> bool:
     """Whether two values of any forms differ. Each is an array, or an object read from JSON."""
-    are_arrays = [isinstance(value, np.ndarray | np.generic) for value in (first, second)]
-    if not all(are_arrays):
-        return any(are_arrays) or first != second
-    return first.shape != second.shape or _differs(first[None], second[None]).any()
+    arrays = [value for value in (first, second) if isinstance(value, np.ndarray | np.generic)]
+    if len(arrays) < 2:
+        return bool(arrays) or first != second
+    ours, theirs = (np.asarray(array)[None] for array in arrays)
+    return ours.shape != theirs.shape or bool(_differs(ours, theirs).any())
 
 
 def _differs(first: Array, second: Array) -> Array:
-    """``[rows, entries]``. NaN equals NaN, and what is missing differs from nothing.
+    """Mark the entries that differ, as ``[rows, entries]``. Masked ones and two NaNs don't.
 
     Floats are compared at the lower of their precisions, since a vector env may round them.
     """
@@ -128,7 +129,7 @@ def _differs(first: Array, second: Array) -> Array:
 
 
 def comparable_keys(first: Episode, second: Episode) -> list[Key]:
-    """In the order of a step: what was seen, done and noted, and then what followed."""
+    """The keys that both store losslessly: observations, actions, annotations, then outputs."""
     actions = first.action_keys
     keys = [
         key
@@ -137,23 +138,25 @@ def comparable_keys(first: Episode, second: Episode) -> list[Key]:
         if other.shape == info.shape or info.varies or other.varies
         if not (info.is_lossy or other.is_lossy)
     ]
-    seen = [key for key in keys if ("next", *key) in first.schema and key not in actions]
-    done = [key for key in keys if key in actions]
-    noted = [key for key in keys if key[0] != "next" and key not in seen + done]
-    return seen + done + noted + [key for key in keys if key[0] == "next"]
+    observed = [key for key in keys if ("next", *key) in first.schema and key not in actions]
+    acted = [key for key in keys if key in actions]
+    annotated = [key for key in keys if key[0] != "next" and key not in observed + acted]
+    return observed + acted + annotated + [key for key in keys if key[0] == "next"]
 
 
 def step_shifts(first: Episode, second: Episode) -> tuple[int, int] | None:
-    """What to add to each one's steps, so that equal steps are equally long after a reset.
+    """What to add to each episode's step numbers, so that both count from the same point.
 
-    One that was joined late, as a flight recording is, counts its steps from there. That can be
-    made up for only if the other is the same episode. Otherwise the result is None.
+    An episode whose recording began late, as a flight recording does, counts its steps from there.
+    That can be made up for only if the other is a recording of the same episode. Otherwise the
+    result is None.
     """
     if first.from_reset and second.from_reset:
         return 0, 0
-    envs = [(it._shard.header.get("env_id"), it.env) for it in (first, second)]
-    later = int(second._start["env_step"]) - int(first._start["env_step"])
-    if envs[0] != envs[1] or envs[0][0] is None or not -second.length < later < first.length:
+    env_id, other_id = (episode.provenance.get("env_id") for episode in (first, second))
+    is_same_env = env_id is not None and (env_id, first.env) == (other_id, second.env)
+    later = second.env_step - first.env_step
+    if not (is_same_env and -second.length < later < first.length):
         return None
     return max(-later, 0), max(later, 0)
 
@@ -161,13 +164,13 @@ def step_shifts(first: Episode, second: Episode) -> tuple[int, int] | None:
 def first_difference(
     first: Episode, second: Episode, shifts: tuple[int, int] = (0, 0)
 ) -> Difference | None:
-    """Among the steps that both have stored, once ``shifts`` are added to them."""
+    """The first difference at a step that both have stored, with ``shifts`` added, or None."""
     keys, size = comparable_keys(first, second), min(first.pieces()[0].stop, 256)
     steps, ours, theirs = np.intersect1d(
         first.steps + shifts[0], second.steps + shifts[1], return_indices=True
     )
     for start in range(0, len(steps), size):
-        part, found = slice(start, start + size), []
+        part, differences = slice(start, start + size), []
         for key in keys:
             pair = _rows(first, key, ours[part]), _rows(second, key, theirs[part])
             if first.schema[key].varies or second.schema[key].varies:
@@ -178,9 +181,9 @@ def first_difference(
                 differs = _differs(*pair)
             if differs.any():
                 row, entry = np.unravel_index(differs.argmax(), differs.shape)
-                found.append(Difference(int(steps[part][row]), key, int(entry)))
-        if found:
-            return min(found, key=lambda each: each.step)
+                differences.append(Difference(int(steps[part][row]), key, int(entry)))
+        if differences:
+            return min(differences, key=lambda difference: difference.step)
     return None
 
 

@@ -1,4 +1,4 @@
-"""What the keys of a shard mean: the writer's one rule, and how a header holds its answers."""
+"""Decides which keys are actions, rewards, observations and pictures, and reads headers."""
 
 from __future__ import annotations
 
@@ -23,19 +23,33 @@ from recordkit._base.dtypes import (
 from recordkit.pictures.layout import PIXELS, fits_layout, picture_layout
 from recordkit.store.compression import Compression, is_measurement
 
+# A key as a user may write it: "action", "next/reward", or a tuple such as ("next", "reward").
+KeySpelling = str | tuple["KeySpelling", ...]
 
-def find_key(key: Any, keys: Collection[Key]) -> Key:
-    """The key in any spelling, ``"next/reward"`` included. An unknown one is left as it is."""
+
+def without_next(key: Key) -> Key:
+    return key[1:] if key[0] == "next" else key
+
+
+def find_key(key: object, keys: Collection[Key]) -> Key:
+    """Return the tuple that ``key`` spells among ``keys``. An unknown key is only made a tuple."""
     exact = as_key(key)
     if exact in keys or not isinstance(key, str):
         return exact
-    return next((each for each, name in key_names(keys).items() if name == key), exact)
+    return next((known for known, name in key_names(keys).items() if name == key), exact)
 
 
-def find_group(key: Any, keys: Collection[Key]) -> Key:
-    """The same for what may also be the start of some keys, such as ``"next/agents"``."""
-    groups = {each[:end] for each in keys for end in range(1, len(each) + 1)}
-    return find_key(key, groups | {each[1:] for each in groups if each[0] == "next"} - {()})
+def find_group(key: object, keys: Collection[Key]) -> Key:
+    """Like ``find_key``, but ``key`` may also name a group of keys, such as ``"next/agents"``."""
+    groups = {known[:end] for known in keys for end in range(1, len(known) + 1)}
+    return find_key(key, groups | set(map(without_next, groups)) - {()})
+
+
+def listed_keys(keys: Iterable[KeySpelling], schema: Collection[Key]) -> list[KeySpelling]:
+    """List the entries of a ``keys=`` argument, which may also be a single key."""
+    if isinstance(keys, str) or (isinstance(keys, tuple) and keys in schema):
+        return [keys]
+    return list(keys)
 
 
 def header_entry(header: Mapping[str, Any], section: str, name: str) -> Any:
@@ -55,18 +69,18 @@ def rank_of(header: Mapping[str, Any]) -> int:
 
 
 def names_of(key: Key, header: Mapping[str, Any]) -> list[str] | None:
-    """A key and its counterpart under "next" share their names."""
-    for each in (key, key[1:] if key[0] == "next" else ("next", *key)):
-        if isinstance(names := header_entry(header, "names", key_name(each)), list):
+    """The names of a key's dimensions or values, which it shares with its "next" counterpart."""
+    for spelling in (key, key[1:] if key[0] == "next" else ("next", *key)):
+        if isinstance(names := header_entry(header, "names", key_name(spelling)), list):
             return names
     return None
 
 
 def space_of(key: Key, header: Mapping[str, Any]) -> dict[str, Any]:
-    """What the header says of the space of an action or observation, which may be nothing."""
+    """The header's description of an action's or observation's space. Empty if it has none."""
     for section in ("action", "observation"):
         spaces = header_entry(header, "spaces", section)
-        space = spaces.get(key_name(key[key[0] == "next" :])) if isinstance(spaces, dict) else None
+        space = spaces.get(key_name(without_next(key))) if isinstance(spaces, dict) else None
         if isinstance(space, dict):
             return space
     return {}
@@ -74,7 +88,7 @@ def space_of(key: Key, header: Mapping[str, Any]) -> dict[str, Any]:
 
 def declared_dtype(key: Key, header: Mapping[str, Any]) -> np.dtype[Any] | None:
     """The dtype that the env declared for a key and its counterpart under "next", if it did."""
-    name = header_entry(header, "dtypes", key_name(key[key[0] == "next" :]))
+    name = header_entry(header, "dtypes", key_name(without_next(key)))
     return numpy_dtype(name) if isinstance(name, str) and name in DTYPE_NAMES else None
 
 
@@ -84,7 +98,7 @@ Forms = Mapping[Key, tuple[tuple[int, ...], np.dtype[Any]]]
 Groups = Mapping[Key, Mapping[str, Any]]
 
 SUCCESS = ("success", "is_success")
-# What a reset and a step may both give, though it is no observation.
+# Keys that both a reset and a step may return, but that are not observations.
 BOOKKEEPING = (*FLAGS, "step_count", "is_init", "episode_reward", "traj_count", *SUCCESS)
 
 _WORD = re.compile("[A-Z]?[a-z]+|[A-Z]+(?![a-z])")
@@ -121,17 +135,18 @@ class KeyMeanings:
         groups: Groups,
         terms: Collection[Key] = (),
     ) -> KeyMeanings:
-        """Apply the rule to the keys in ``forms``, given what the env or the dataset declares.
+        """Classify the keys in ``forms``, given what the env or the dataset declares.
 
         An entry of ``actions`` may be a group of keys. If no ``observations`` are declared, they
-        are the keys that a step both begins with and gives. A layout counts wherever it fits.
+        are the keys that occur both with and without "next". A declared layout is used for every
+        key whose shape it fits.
         """
         action_keys = _expanded(actions, forms)
-        unobserved = {*action_keys, *map(_plain, rewards)}
+        unobserved = {*action_keys, *map(without_next, rewards)}
         # An output's form comes first, since a transform may change what the next step is given.
         plain_forms = {
             key: forms.get(("next", *key)) or forms[key]
-            for key in map(_plain, forms)
+            for key in map(without_next, forms)
             if key and key not in unobserved
         }
         declared = set(observations) or {key for key in forms if ("next", *key) in forms}
@@ -146,7 +161,7 @@ class KeyMeanings:
             pictures, key=lambda key: (key not in declared, key != PIXELS, is_measurement(key))
         )
         reward_shapes = {forms[key][0] for key in rewards if key in forms}
-        found_terms = [
+        reward_terms = [
             ("next", *key)
             for key, (shape, dtype) in plain_forms.items()
             if ("next", *key) in forms
@@ -155,7 +170,7 @@ class KeyMeanings:
             and (shape in reward_shapes or math.prod(shape[_has_agents(key, shape, groups) :]) == 1)
         ]
         ordered = {key: pictures[key] for key in order}
-        return cls(action_keys, list(rewards), found_terms, observed, ordered, list(forms))
+        return cls(action_keys, list(rewards), reward_terms, observed, ordered, list(forms))
 
     def to_header(self) -> dict[str, Any]:
         """The header's entry ``keys``."""
@@ -171,17 +186,17 @@ class KeyMeanings:
 
     @classmethod
     def from_header(cls, header: Mapping[str, Any], forms: Forms, groups: Groups) -> KeyMeanings:
-        """What the writer said of the keys in ``forms``.
+        """Read what the writer's header says about the keys in ``forms``.
 
-        The writer's rule is applied here to the keys that the header doesn't know: those that first
-        appeared in mid-run, and all keys of a shard from an older release.
+        ``decide`` is applied to the keys that the header doesn't know: those that first appeared in
+        mid-run, and all keys of a shard from an older release.
         """
         known = set(_listed(header, "known"))
         listed_layouts = header_entry(header, "keys", "picture_layouts")
         listed_layouts = listed_layouts if isinstance(listed_layouts, list) else []
         layouts = dict(zip(_listed(header, "pictures"), map(str, listed_layouts), strict=False))
-        plain_keys = dict.fromkeys(map(_plain, forms))
-        known_plain = set(map(_plain, known))
+        plain_keys = dict.fromkeys(map(without_next, forms))
+        known_plain = set(map(without_next, known))
         by_rule = cls.decide(
             forms,
             actions=_declared_actions(header, forms),
@@ -192,27 +207,27 @@ class KeyMeanings:
         )
 
         def believed(role: str, keys: Iterable[Key], known: Collection[Key]) -> list[Key]:
-            said, ruled = set(_listed(header, role)), set(getattr(by_rule, role))
-            return [key for key in keys if key in (said if key in known else ruled)]
+            in_header, decided = set(_listed(header, role)), set(getattr(by_rule, role))
+            return [key for key in keys if key in (in_header if key in known else decided)]
 
         # The rule has kept each of the header's layouts, unless the key's shape has changed since.
-        shown = [*layouts, *(key for key in by_rule.pictures if key not in known_plain)]
+        picture_keys = [*layouts, *(key for key in by_rule.pictures if key not in known_plain)]
         return cls(
             believed("actions", forms, known),
             believed("rewards", forms, known),
             believed("reward_terms", forms, known),
             believed("observations", plain_keys, known_plain),
-            {key: by_rule.pictures[key] for key in shown if key in by_rule.pictures},
+            {key: by_rule.pictures[key] for key in picture_keys if key in by_rule.pictures},
             list(forms),
         )
 
     def layout(self, key: Key) -> str | None:
         """The layout of a picture, whose key may start with ``"next"``. None for any other key."""
-        return self.pictures.get(_plain(key))
+        return self.pictures.get(without_next(key))
 
     def is_compressed(self, key: Key, compression: Compression) -> bool:
         """Whether the user's choice of compression covers this key."""
-        is_picture = _plain(key) == PIXELS or _plain(key) in self.pictures
+        is_picture = without_next(key) == PIXELS or without_next(key) in self.pictures
         return compression.names(key) or (compression.pictures and is_picture)
 
 
@@ -246,10 +261,6 @@ def _words(name: str) -> list[str]:
     return [word.lower() for word in _WORD.findall(name)]
 
 
-def _plain(key: Key) -> Key:
-    return key[key[0] == "next" :]
-
-
 def _has_agents(key: Key, shape: tuple[int, ...], groups: Groups) -> bool:
     """Whether the first axis of a key's value is that of a group around the key."""
     around = (prefix + key[:end] for end in range(1, len(key)) for prefix in ((), ("next",)))
@@ -270,7 +281,7 @@ def _expanded(declared: Collection[Key], keys: Collection[Key]) -> list[Key]:
 
 
 def _listed(header: Mapping[str, Any], role: str) -> list[Key]:
-    """The keys that the header lists for a role. Whatever is no key is passed over."""
+    """The keys that the header lists for a role. Malformed entries are skipped."""
     entries = header_entry(header, "keys", role)
     keys = (tuple(key) for key in entries if isinstance(key, list)) if type(entries) is list else ()
     return [key for key in keys if key and all(isinstance(part, str) for part in key)]
@@ -286,7 +297,10 @@ def _with_space(
 
 
 def _declared_actions(header: Mapping[str, Any], keys: Collection[Key]) -> list[Key]:
-    """An agent may have joined after the header was written, unless the env has one action."""
+    """The declared action keys and, if the env may have agents, those named like an action.
+
+    An agent may have joined after the header was written.
+    """
     declared = _listed(header, "actions") + _with_space(header, keys, "action")
     if header_entry(header, "specs", "action") or ("action",) in declared:
         return declared
@@ -294,7 +308,10 @@ def _declared_actions(header: Mapping[str, Any], keys: Collection[Key]) -> list[
 
 
 def _declared_rewards(header: Mapping[str, Any], keys: Collection[Key]) -> list[Key]:
-    """An agent may have joined after the header was written, unless the env has one reward."""
+    """The declared reward keys and, if the env may have agents, those named like a reward.
+
+    An agent may have joined after the header was written.
+    """
     declared = _listed(header, "rewards")
     if ("next", "reward") in declared:
         return declared

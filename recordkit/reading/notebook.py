@@ -26,14 +26,12 @@ def table(episodes: Recording) -> str:
     shown = episodes[:_MOST_ROWS]
     columns = {name: shown.values(name) for name in ("id", "return", "length", "end", "step")}
     if "success" in (summary := shown.summary()):
-        columns["success"] = np.array([{0: "no", 1: "yes"}.get(it) for it in summary["success"]])
-    seeds = np.array([episode.seed for episode in shown], object)
-    columns |= {"seed": seeds}
+        columns["success"] = np.array([*map({0: "no", 1: "yes"}.get, summary["success"])])
+    columns["seed"] = np.array([episode.seed for episode in shown], object)
     columns |= {f"label.{name}": column for name, column in shown.labels.items()}
     rows = [[f"<th>{html.escape(name)}</th>" for name in columns]]
-    rows += [
-        [*map(_cell, row)] for row in zip(*(it.tolist() for it in columns.values()), strict=True)
-    ]
+    cells = (map(_cell, column.tolist()) for column in columns.values())
+    rows += map(list, zip(*cells, strict=True))
     body = "".join(f"<tr>{''.join(row)}</tr>" for row in rows)
     more = f", of which these are the first {len(shown)}" if len(episodes) > len(shown) else ""
     return f"<table>{body}</table><p>{len(episodes):,} episodes{more}</p>"

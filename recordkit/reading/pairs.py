@@ -1,4 +1,4 @@
-"""Episodes two by two, as a comparison gives them."""
+"""The pairs of episodes that a comparison has matched."""
 
 from __future__ import annotations
 
@@ -15,9 +15,10 @@ from recordkit.reading.recording import Recording
 
 @dataclass(frozen=True, eq=False)
 class Pairs(Sequence[tuple[Episode, Episode]]):
-    """A sequence of ``(a, b)`` that began alike. ``export`` shows each pair side by side.
+    """A sequence of episode pairs ``(a, b)`` that began from the same start.
 
-    ``a`` and ``b`` have the episodes of each side, and ``values`` a row with both their values.
+    ``a`` and ``b`` are the episodes of each side, and ``values`` has a row ``[a, b]`` for each
+    pair, with the values that were compared. ``export`` shows each pair side by side.
     """
 
     a: Recording
@@ -33,6 +34,7 @@ class Pairs(Sequence[tuple[Episode, Episode]]):
 
     @classmethod
     def none(cls) -> Pairs:
+        """An empty sequence of pairs."""
         return cls(Recording.join([]), Recording.join([]), np.zeros((0, 2)))
 
     def __len__(self) -> int:
@@ -44,7 +46,9 @@ class Pairs(Sequence[tuple[Episode, Episode]]):
     @overload
     def __getitem__(self, index: slice | Sequence[int] | Array) -> Pairs: ...
 
-    def __getitem__(self, index: Any) -> tuple[Episode, Episode] | Pairs:
+    def __getitem__(
+        self, index: int | slice | Sequence[int] | Array
+    ) -> tuple[Episode, Episode] | Pairs:
         if isinstance(index, int | np.integer):
             return self.a[int(index)], self.b[int(index)]
         return Pairs(self.a[index], self.b[index], self.values[index], self._report)

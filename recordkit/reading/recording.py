@@ -6,7 +6,7 @@ import copy
 import functools
 import math
 import os
-from collections.abc import Callable, Iterable, Iterator, Sequence
+from collections.abc import Callable, Hashable, Iterable, Iterator, Sequence
 from pathlib import Path
 from typing import TYPE_CHECKING, Any, Self, overload
 
@@ -17,6 +17,7 @@ from recordkit.errors import InputError, one_of, require, warn, whole_number
 from recordkit.reading import query
 from recordkit.reading.blocks import Block, block_steps, joined_schema, known_key
 from recordkit.reading.episode import Episode
+from recordkit.reading.meanings import KeySpelling, listed_keys
 from recordkit.reading.query.names import FIELDS, field, label_column, label_names
 from recordkit.reading.query.syntax import parse_order
 from recordkit.reading.query.values import number_in
@@ -45,9 +46,10 @@ class Summary(dict[str, Array]):
 
 
 class Recording(Sequence[Episode]):
-    """A sequence of episodes. Slicing, filtering and sorting give another ``Recording``.
+    """A sequence of episodes, as ``open_recording`` returns it.
 
-    It shows what was committed when it was opened or last refreshed. ``problems`` names any damage
+    Slicing, filtering and sorting give a *selection*, which is another ``Recording``. A recording
+    shows what was committed when it was opened or last refreshed. ``problems`` lists any damage
     that was worked around.
     """
 
@@ -55,34 +57,35 @@ class Recording(Sequence[Episode]):
         self.path = path
         self.problems: list[str] = []
         self._skips_damaged = skip_damaged
-        # The second says whether how its episodes went may have had a part in choosing them.
-        self._is_selection = self._may_be_by_outcome = True
+        self._is_selection = True
+        # Whether the episodes may have been chosen by how they went, which biases a comparison.
+        self._may_be_by_outcome = True
         self._places = places
         self._step_index: StepIndex | None = None
 
     @classmethod
     def join(cls, parts: Episode | Iterable[Episode | Recording]) -> Recording:
-        """A selection of all the episodes of ``parts``, in order.
+        """Join episodes and selections into one selection, in the order given.
 
-        ``parts`` are episodes and selections, which may be of different recordings, or one by
-        itself.
+        ``parts`` may come from different recordings. A single episode or selection is accepted too.
         """
-        shards: dict[Any, tuple[int, Shard]] = {}
+        shards: dict[Hashable, tuple[int, Shard]] = {}
 
         def number_of(shard: Shard) -> int:
             number, known = shards.get(shard.identity, (len(shards), shard))
-            shards[shard.identity] = number, max(known, shard, key=lambda each: each.count["steps"])
+            is_newer = shard.count["steps"] > known.count["steps"]
+            shards[shard.identity] = number, shard if is_newer else known
             return number
 
-        numbers: list[Any] = [np.zeros(0, np.int64)]
+        numbers: list[Array | list[int]] = [np.zeros(0, np.int64)]
         rows = list(numbers)
         for part in [parts] if isinstance(parts, Episode | Recording) else parts:
             if isinstance(part, Episode):
                 numbers.append([number_of(part._shard)])
                 rows.append([part._index])
             elif isinstance(part, Recording):
-                own = np.array([number_of(each) for each in part._places.shards], np.int64)
-                numbers.append(own[part._places.shard])
+                renumbered = np.array([*map(number_of, part._places.shards)], np.int64)
+                numbers.append(renumbered[part._places.shard])
                 rows.append(part._places.row)
             else:
                 raise InputError(f"Expected episodes, but got a {type(part).__name__}.")
@@ -91,9 +94,9 @@ class Recording(Sequence[Episode]):
         return cls(path, Places(listed, np.concatenate(numbers), np.concatenate(rows)))
 
     def refresh(self) -> Self:
-        """Catch up with the writers. New episodes go to the end, and dropped ones leave.
+        """Catch up with the writers, in place, and return this recording.
 
-        A selection gains none.
+        Dropped episodes are removed. New ones are added at the end, unless this is a selection.
         """
         refresh, places = Refresh(self._skips_damaged), self._places
         if self._is_selection:
@@ -122,8 +125,8 @@ class Recording(Sequence[Episode]):
 
     @property
     def folders(self) -> list[Path]:
-        """The folders of the recordings that its episodes are from: one, unless it was joined."""
-        shards = (self._places.shards[each] for each in np.unique(self._places.shard).tolist())
+        """The folders that the episodes are stored in: just one, unless several were joined."""
+        shards = (self._places.shards[number] for number in np.unique(self._places.shard).tolist())
         return list(dict.fromkeys(shard.path.parent for shard in shards))
 
     # As a sequence.
@@ -158,47 +161,46 @@ class Recording(Sequence[Episode]):
         return (self[index] for index in range(len(self)))
 
     def __contains__(self, episode: object) -> bool:
-        """Whether it has this episode, or one with this id."""
+        """Whether the recording has an episode, which may be given by its id."""
         places = self._places
         if not isinstance(episode, Episode):
             return isinstance(episode, str) and places.find(episode) is not None
         identity = episode._shard.identity
-        is_its = np.array([shard.identity == identity for shard in places.shards], bool)
-        return bool((is_its[places.shard] & (places.row == episode._index)).any())
+        is_its_shard = np.array([shard.identity == identity for shard in places.shards], bool)
+        return bool((is_its_shard[places.shard] & (places.row == episode._index)).any())
 
     # Finding episodes.
 
     @repeated_after_drops
     def where(self, condition: str) -> Self:
-        """The episodes for which the query ``condition`` holds.
+        """Select the episodes for which the query ``condition`` holds.
 
-        An example is ``"max(next/observation[2]) > 0.2 and end = terminated"``. A key's values at
-        the steps go inside ``min``, ``max``, ``mean``, ``std``, ``sum``, ``discounted``, ``any``,
-        ``all``, ``nonfinite``, ``first``, ``last`` or ``first_step``. Fields such as ``length``,
-        and labels, stand by themselves.
+        An example is ``"max(next/observation[2]) > 0.2 and end = terminated"``. A key has a value
+        at each step, so it goes inside ``min``, ``max``, ``mean``, ``std``, ``sum``,
+        ``discounted``, ``any``, ``all``, ``nonfinite``, ``first``, ``last`` or ``first_step``.
+        Fields such as ``length``, and labels, stand by themselves.
         """
         places = followed_if_spared(self._places)
-        chosen = self[query.matching(places, condition)]
-        chosen._may_be_by_outcome = self._may_be_by_outcome or query.may_read_outcome(
-            places, condition
-        )
-        return chosen
+        selection = self[query.matching(places, condition)]
+        by_outcome = self._may_be_by_outcome or query.may_read_outcome(places, condition)
+        selection._may_be_by_outcome = by_outcome
+        return selection
 
     @repeated_after_drops
     def values(self, expression: str) -> Array:
         """The value of the query ``expression``, such as ``"max(action)"``, for each episode.
 
-        Where it is missing, it is NaN, or None among text and whole numbers beyond 2**53.
+        A missing value is NaN. In an array of text, or of whole numbers beyond 2**53, it is None.
         """
         return query.evaluate(followed_if_spared(self._places), expression)
 
     @repeated_after_drops
     def summary(self, *columns: str, **named: str) -> Summary:
-        """A table with a row for each episode: the fixed fields, any ``success``, and queries.
+        """A table with a row for each episode: its fields, ``success`` if known, and queries.
 
         Args:
             *columns: queries, each of which adds a column that is named by its own text.
-            **named: queries by the name of their column.
+            **named: more queries, each of which adds a column that is named by its keyword.
         """
         table = Summary({name: field(self._places, name) for name in FIELDS})
         if (successes := query.successes(followed_if_spared(self._places))) is not None:
@@ -207,23 +209,24 @@ class Recording(Sequence[Episode]):
             table[name] = self.values(expression)
         return table
 
-    def filter(self, test: Callable[[Episode], Any] | None = None, /, **equal: Any) -> Self:
-        """The episodes that pass ``test`` and whose fields equal the keywords, as ``env=3``."""
+    def filter(self, test: Callable[[Episode], object] | None = None, /, **equal: object) -> Self:
+        """Select the episodes that pass ``test`` and have these fields, such as ``env=3``."""
         mask = np.ones(len(self), bool)
         for name, value in equal.items():
             one_of("The field", name, FIELDS)
             if name == "end":
                 one_of("end", value, fmt.ENDINGS)
             mask &= field(self._places, name) == value
-        chosen = self[mask]
-        return chosen if test is None else chosen[np.array([bool(test(e)) for e in chosen], bool)]
+        kept = self[mask]
+        return kept if test is None else kept[np.array([bool(test(e)) for e in kept], bool)]
 
     def sort(
-        self, by: str | Callable[[Episode], Any] = "total_reward", *, reverse: bool = False
+        self, by: str | Callable[[Episode], object] = "total_reward", *, reverse: bool = False
     ) -> Self:
-        """A selection in rising order, or with ``reverse`` in falling order. Ties keep theirs.
+        """Return the episodes in ascending order, or with ``reverse`` in descending order.
 
-        ``by`` is a query, or a function of an episode. NaN and what is missing count as lowest.
+        ``by`` is a query, or a function of an episode. Ties keep their order. NaN and missing
+        values count as the lowest.
         """
         values = np.array([by(episode) for episode in self]) if callable(by) else self.values(by)
         values = _text_ranks(values) if values.dtype == object and not callable(by) else values
@@ -238,7 +241,10 @@ class Recording(Sequence[Episode]):
     def best(self, k: int) -> Self: ...
 
     def best(self, k: int | None = None) -> Episode | Self:
-        """The episode with the highest return, or the ``k`` highest in order. See ``worst``."""
+        """The episode with the highest return, or with ``k`` a selection of the ``k`` best.
+
+        Unfinished episodes come last, as in ``worst``.
+        """
         return self._lowest(-ranked(field(self._places, "total_reward")), k)
 
     @overload
@@ -248,9 +254,10 @@ class Recording(Sequence[Episode]):
     def worst(self, k: int) -> Self: ...
 
     def worst(self, k: int | None = None) -> Episode | Self:
-        """The episode with the lowest return, or the ``k`` lowest in order.
+        """The episode with the lowest return, or with ``k`` a selection of the ``k`` worst.
 
-        One that lacks its start or its end comes last, unless it ran as long as any or all do.
+        An episode whose start or end was not recorded has only part of its return, so it comes
+        last. That does not apply if no other episode is longer, or if none is finished.
         """
         return self._lowest(ranked(field(self._places, "total_reward")), k)
 
@@ -259,18 +266,19 @@ class Recording(Sequence[Episode]):
             raise InputError(f"There are no episodes to choose from in {self.path}.")
         count = 1 if k is None else whole_number("k", k)
         lengths, is_finished = field(self._places, "length"), are_finished(self)
-        counts = is_finished | (lengths == lengths.max(initial=0)) | (not is_finished.any())
-        order = [_smallest(values, each.nonzero()[0], count) for each in (counts, ~counts)]
-        chosen = self[np.concatenate(order)[:count]]
-        return chosen[0] if k is None else chosen
+        is_fair = is_finished | (lengths == lengths.max(initial=0)) | (not is_finished.any())
+        order = [_smallest(values, mask.nonzero()[0], count) for mask in (is_fair, ~is_fair)]
+        lowest = self[np.concatenate(order)[:count]]
+        return lowest[0] if k is None else lowest
 
     @repeated_after_drops
     def explain(self, condition: str, count: int = 3) -> list[Reason]:
-        """Short queries that tell the episodes which meet ``condition`` from the rest, best first.
+        """Find short queries that set apart the episodes which meet ``condition``, best first.
 
-        Half of the finished episodes are searched, by their starts, last steps, extremes and
-        labels. A reason is returned only if it holds on the other half, so there may be none.
-        Besides up to ``count`` of them, there may be one that is about the start alone.
+        Half of the finished episodes are searched, by their first and last steps, their extremes
+        and their labels. A reason is returned only if it also holds on the other half, so the list
+        may be empty. It has up to ``count`` reasons, and perhaps one more that is only about how
+        the episodes began.
         """
         from recordkit.analysis.reasons import explain
 
@@ -278,10 +286,10 @@ class Recording(Sequence[Episode]):
 
     @repeated_after_drops
     def rate(self, condition: str, points: int = 20) -> Rate:
-        """``(steps, share)``: the share of finished episodes that meet ``condition``, in training.
+        """The share of finished episodes that meet ``condition``, over the training steps.
 
-        Each of up to ``points`` has about as many episodes. The result's ``low`` and ``high`` have
-        their 95% intervals.
+        The result is a pair of arrays ``(steps, share)`` with up to ``points`` entries, each of
+        which covers about equally many episodes. Its ``low`` and ``high`` give the 95% intervals.
         """
         from recordkit.analysis.reasons import rate
 
@@ -290,14 +298,14 @@ class Recording(Sequence[Episode]):
     @property
     @repeated_after_drops
     def labels(self) -> dict[str, Array]:
-        """Each label that any of the episodes has, with its value or None for each."""
+        """For each label in use, an array of its value in each episode, or None where unset."""
         places = followed_if_spared(self._places)
         columns = {name: label_column(places, name) for name in label_names(places.shards)}
-        return {name: each for name, each in columns.items() if any(v is not None for v in each)}
+        return {name: cells for name, cells in columns.items() if any(c is not None for c in cells)}
 
     @repeated_after_drops
     def label(self, /, **labels: Label | None) -> None:
-        """Set ``labels`` on every episode, each to text, a number or a bool. None removes one."""
+        """Set ``labels`` on all the episodes, to text, a number or a bool. None removes one."""
         checked = checked_labels(labels)
         for shard, _, rows in places_of(self).by_shard():
             shard.labels.add(rows.tolist(), checked)
@@ -307,7 +315,7 @@ class Recording(Sequence[Episode]):
     @property
     @repeated_after_drops
     def _steps(self) -> StepIndex:
-        """Where the steps are now. It is made again if ``prune`` or a budget has moved any."""
+        """The index of all steps. It is rebuilt if ``prune`` or a budget has moved any."""
         index = self._step_index
         places = followed(self._places if index is None else index.places)
         if index is None or places is not index.places:
@@ -326,27 +334,28 @@ class Recording(Sequence[Episode]):
         return joined_schema(followed_if_spared(self._places))
 
     def blocks(
-        self, keys: Iterable[Any] | None = None, steps: int | None = None
+        self, keys: Iterable[KeySpelling] | None = None, steps: int | None = None
     ) -> Iterator[Block]:
-        """All stored steps in order, a block at a time. ``block[key]`` is an array of its steps.
+        """Yield all stored steps in order, a ``Block`` at a time, to read in bounded memory.
 
         Args:
-            keys: the keys that will be read, which decide how many steps fit in memory. By default
+            keys: the keys that will be read, which decide how many steps fit in a block. By default
                 all.
-            steps: the steps in a block, in place of that choice.
+            steps: the number of steps in a block, in place of that choice.
         """
         index, schema = self._steps, self.schema
-        wanted = schema if keys is None else [known_key(key, schema) for key in keys]
+        listed = schema if keys is None else listed_keys(keys, schema)
+        wanted = [known_key(key, schema) for key in listed]
         size = block_steps(index, schema, wanted) if steps is None else whole_number("steps", steps)
-        same = copy.copy(self)  # A refresh must not change it.
-        return (Block(index, schema, at, lambda: same._steps) for at in index.slices(size))
+        snapshot = copy.copy(self)  # A later refresh must not change the episodes being read.
+        return (Block(index, schema, at, lambda: snapshot._steps) for at in index.slices(size))
 
     @repeated_after_drops
-    def to_arrow(self, keys: Iterable[Any] | None = None) -> Any:
+    def to_arrow(self, keys: Iterable[KeySpelling] | None = None) -> Any:
         """An Arrow ``Table`` with a row for each step, and a column for each entry of each key.
 
-        The columns are named as in a query, such as ``observation[angle]``. Besides them it has
-        ``episode``, ``env``, ``step`` and the labels. What is missing is null.
+        The columns are named as in a query, such as ``observation[angle]``. The table also has the
+        columns ``episode``, ``env`` and ``step``, and one for each label. Missing values are null.
 
         Args:
             keys: the keys or groups to give, each with its counterpart under ``"next"``. By default
@@ -356,28 +365,29 @@ class Recording(Sequence[Episode]):
 
         return to_arrow(self, keys)
 
-    def to_pandas(self, keys: Iterable[Any] | None = None) -> Any:
+    def to_pandas(self, keys: Iterable[KeySpelling] | None = None) -> Any:
         """The table of ``to_arrow`` as a pandas ``DataFrame``."""
         require("pandas", "tables")
         return self.to_arrow(keys).to_pandas()
 
     @repeated_after_drops
-    def _transitions(self, keys: Sequence[Any] | None, is_lazy: bool) -> Transitions:
+    def _transitions(self, keys: Sequence[KeySpelling] | None, is_lazy: bool) -> Transitions:
         from recordkit.reading.transitions import Transitions
 
         return Transitions(self, keys, is_lazy)
 
-    def storage(self, *, keys: Sequence[Any] | None = None) -> Storage:
+    def storage(self, *, keys: Sequence[KeySpelling] | None = None) -> Storage:
         """A read-only TorchRL storage over the files, for a ``ReplayBuffer``. Nothing is copied.
 
-        Its steps are ready for TorchRL's losses and samplers. A step that lacks an observation is
-        left out, unless it is terminated and lacks only the next one. Each run of consecutive steps
-        has its own ``("collector", "traj_ids")`` and ends done: truncated, if it was not done. Any
-        value that is missing is zeros, with a mask under ``("present", *key)``.
+        The steps are ready for TorchRL's losses and samplers. A step that lacks an observation is
+        left out, unless it is terminated and lacks only its next observation. Each run of
+        consecutive steps is a trajectory with its own ``("collector", "traj_ids")``. Its last step
+        is always done, and is marked truncated if it was not done when recorded. Any other missing
+        value is zeros, with a mask under ``("present", *key)``.
 
         Args:
-            keys: the keys or groups to give. By default all. The three done flags come with any
-                one of them, and with a next observation.
+            keys: the keys or groups to give. By default all. Asking for one done flag, or for a
+                next observation, gives all three done flags.
         """
         from recordkit.reading.buffers import FileStorage
 
@@ -387,21 +397,21 @@ class Recording(Sequence[Episode]):
         self,
         length: int = 1,
         *,
-        keys: Sequence[Any] | None = None,
+        keys: Sequence[KeySpelling] | None = None,
         stride: int = 1,
         pad: bool = False,
     ) -> Dataset[dict[str, Any]]:
-        """A torch ``Dataset`` of sequences of consecutive steps from the files.
+        """A torch ``Dataset`` of sequences of consecutive steps, read from the files.
 
-        An item is a nested dict of tensors ``[length, ...]``, with what ``storage`` has.
+        An item is a nested dict of tensors ``[length, ...]``, with the data that ``storage`` has.
 
         Args:
-            length: the steps in a sequence. A shorter episode gives none, with a warning.
+            length: the steps in a sequence. A shorter episode is left out, with a warning.
             keys: the keys or groups to give. By default all that hold numbers.
-            stride: the steps from the start of one sequence to that of the next.
-            pad: keep shorter episodes, and the last steps that ``stride`` would pass over. Their
-                sequences repeat the last step with no reward, and ``("collector", "mask")`` is
-                false there, which TorchRL's losses heed.
+            stride: the steps from the start of one sequence to the start of the next.
+            pad: keep shorter episodes, and the last steps that ``stride`` would skip. The padding
+                repeats the last step with no reward, and ``("collector", "mask")`` is false there,
+                so TorchRL's losses ignore it.
         """
         from recordkit.reading.dataset import Sequences
 
@@ -411,8 +421,8 @@ class Recording(Sequence[Episode]):
         self,
         buffer: ReplayBuffer | None = None,
         *,
-        keys: Sequence[Any] | None = None,
-        trajectory_key: Any = TRAJECTORY,
+        keys: Sequence[KeySpelling] | None = None,
+        trajectory_key: KeySpelling = TRAJECTORY,
     ) -> ReplayBuffer:
         """Copy the steps that ``storage`` has into a TorchRL ``ReplayBuffer``, and return it.
 
@@ -429,34 +439,30 @@ class Recording(Sequence[Episode]):
 
 
 def sorted_by(episodes: Recording, text: str) -> Recording:
-    """By a query that a user has typed, in which a minus before the whole means descending."""
+    """Sort by a query that a user has typed. A minus before the whole query means descending."""
     by, is_descending = parse_order(text)
     return episodes.sort(by, reverse=is_descending)
 
 
 def are_finished(episodes: Recording) -> Array:
-    """Whether each was seen from its reset until it was terminated or truncated."""
+    """Whether each episode was recorded from its reset until it terminated or was truncated."""
     ends, from_reset = (field(episodes._places, name) for name in ("end_code", "from_reset"))
     return np.asarray(np.isin(ends, (fmt.TERMINATED, fmt.TRUNCATED)) & from_reset.astype(bool))
 
 
 def ran_to_the_end(episodes: Recording) -> Array:
-    """Whether each counts in a mean: it is finished, or was cut at a length that none exceeds."""
+    """Whether each episode counts in a mean: it finished, or was cut but is the longest."""
     lengths, from_reset = (field(episodes._places, name) for name in ("length", "from_reset"))
     is_longest = (lengths == lengths.max(initial=0)) & from_reset.astype(bool)
     return np.asarray(are_finished(episodes) | is_longest)
 
 
-def sub_envs_of(episodes: Recording) -> list[tuple[Any, int] | None]:
-    """Each episode's batch and its index there, or None if its env was no batch."""
+def sub_envs_of(episodes: Recording) -> list[tuple[str | None, int] | None]:
+    """For each episode its vector env's id and its index there, or None if it had a single env."""
     headers = [shard.header for shard in episodes._places.shards]
+    is_vector = [math.prod(header.get("batch_size") or ()) > 1 for header in headers]
     pairs = zip(episodes._places.shard.tolist(), episodes.values("env").tolist(), strict=True)
-    return [
-        (headers[at].get("env_id"), env)
-        if math.prod(headers[at].get("batch_size") or ()) > 1
-        else None
-        for at, env in pairs
-    ]
+    return [(headers[at].get("env_id"), env) if is_vector[at] else None for at, env in pairs]
 
 
 def places_of(episodes: Recording) -> Places:
@@ -469,13 +475,14 @@ def position_of(episodes: Recording, identifier: str) -> int | None:
 
 
 def _smallest(values: Array, among: Array, k: int) -> Array:
+    """The ``k`` positions out of ``among`` that have the smallest values, in stable order."""
     if k < len(among):
         among = among[values[among] <= np.partition(values[among], k - 1)[k - 1]]
     return among[np.argsort(values[among], kind="stable")][:k]
 
 
 def _text_ranks(values: Array) -> Array:
-    """What is missing, then numbers with the text that spells one, then other text."""
+    """Rank mixed values: missing ones, then numbers and text that spells one, then other text."""
     items = values.tolist()
     keys = [
         (1, number) if number == number else (0, 0) if item is None else (2, str(item))
@@ -492,7 +499,9 @@ def open_recording(path: str | os.PathLike[str], *, skip_damaged: bool = False) 
         path: the recording's folder, such as ``runs/a/episodes/train``.
         skip_damaged: leave out shards that cannot be read, with a warning, instead of raising.
     """
-    none = Places([], *np.zeros((2, 0), np.int64))
-    recording = Recording(Path(path).expanduser().absolute(), none, skip_damaged=skip_damaged)
+    no_episodes = Places([], *np.zeros((2, 0), np.int64))
+    recording = Recording(
+        Path(path).expanduser().absolute(), no_episodes, skip_damaged=skip_damaged
+    )
     recording._is_selection = recording._may_be_by_outcome = False
     return recording.refresh()

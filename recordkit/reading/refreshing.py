@@ -19,7 +19,8 @@ from recordkit.store.shard import Shard
 class Refresh:
     """One pass over a recording's shards, which reopens those that have changed.
 
-    ``problems`` names the damage that it has worked around.
+    ``problems`` lists the damage that it has worked around. Without ``catches_up`` it only looks
+    for episodes that have moved, and sees no new steps.
     """
 
     def __init__(self, skips_damaged: bool, catches_up: bool = True) -> None:
@@ -28,7 +29,7 @@ class Refresh:
 
     @repeated_after_drops
     def of_recording(self, places: Places, path: Path) -> Places:
-        """New episodes go to the end. One that lies in several shards is listed once."""
+        """The places with new episodes at the end. One that spans shards is listed once."""
         pieces = unjoined(places)
         refreshed = self._of_pieces(pieces, path)
         return places if refreshed is pieces else joined(refreshed)
@@ -36,12 +37,14 @@ class Refresh:
     def _of_pieces(self, places: Places, path: Path) -> Places:
         names = shard_names(path)
         present, known = set(names), {shard.path.name for shard in places.shards}
-        shards = [self._reopened(it) if it.path.name in present else None for it in places.shards]
-        seen = [shard.count["starts"] for shard in places.shards]
+        shards = [
+            self._reopened(old) if old.path.name in present else None for old in places.shards
+        ]
+        old_counts = [shard.count["starts"] for shard in places.shards]
         shards += [self._open(path / name) for name in names if name not in known]
-        seen += [0] * (len(shards) - len(seen))
+        old_counts += [0] * (len(shards) - len(old_counts))
         numbers, rows = [places.shard], [places.row]
-        for index, (shard, count) in enumerate(zip(shards, seen, strict=True)):
+        for index, (shard, count) in enumerate(zip(shards, old_counts, strict=True)):
             if shard is not None and shard.count["starts"] > count:
                 rows.append(np.arange(count, shard.count["starts"]))
                 numbers.append(np.full(len(rows[-1]), index))
@@ -50,23 +53,24 @@ class Refresh:
         return _without_gone(shards, np.concatenate(numbers), np.concatenate(rows))
 
     def of_selection(self, places: Places) -> Places:
-        """It gains no episodes. One that was spared when its shard was dropped is found again."""
+        """The same episodes where they are now, without those that have been dropped."""
         return _without_gone(*self.relocated(places))
 
     @repeated_after_drops
     def relocated(self, places: Places) -> tuple[list[Shard | None], Array, Array]:
-        """The parts of ``places``, with None for each dropped shard, and its copies at the end."""
+        """The fields of ``places``, with None for each dropped shard and its copies appended."""
         shards = list(map(self._current, places.shards))
         numbers, rows = places.shard.copy(), places.row.copy()
         for index, old in enumerate(places.shards):
             is_dropped = shards[index] is None and not isinstance(old, JoinedShard)
-            for copy in self._copies_of(old) if is_dropped else ():
+            copies = [*map(self._open, copies_of(old.path))] if is_dropped else []
+            for copy in filter(None, copies):
                 at = (numbers == index).nonzero()[0]
                 ids = old.id_numbers(rows[at])
-                theirs = copy.id_numbers(np.arange(copy.count["starts"]))
-                is_copied, order = np.isin(ids, theirs), theirs.argsort()
+                copied_ids = copy.id_numbers(np.arange(copy.count["starts"]))
+                is_copied, order = np.isin(ids, copied_ids), copied_ids.argsort()
                 numbers[at[is_copied]] = len(shards)
-                rows[at[is_copied]] = order[theirs[order].searchsorted(ids[is_copied])]
+                rows[at[is_copied]] = order[copied_ids[order].searchsorted(ids[is_copied])]
                 shards.append(copy)
         return shards, numbers, rows
 
@@ -81,9 +85,6 @@ class Refresh:
         if not pieces or (len(pieces) < len(rows) and not self._catches_up):
             return None
         return old if pieces == old.pieces else JoinedShard(pieces)
-
-    def _copies_of(self, shard: Shard) -> list[Shard]:
-        return list(filter(None, map(self._open, copies_of(shard.path))))
 
     def _reopened(self, old: Shard) -> Shard | None:
         if old.is_closed or not self._catches_up or old.is_as_it_was():
@@ -119,7 +120,10 @@ def _without_gone(shards: list[Shard | None], numbers: Array, rows: Array) -> Pl
 
 
 def followed_if_spared(places: Places) -> Places:
-    """The same episodes, with those that were spared where they are now. Dropped ones stay."""
+    """Where the episodes are now. One that was dropped keeps its old place.
+
+    When a shard is dropped, the episodes that are spared move to a copy of it.
+    """
     if all(shard.exists() for shard in places.shards):
         return places
     shards, numbers, rows = Refresh(skips_damaged=True, catches_up=False).relocated(places)
@@ -128,11 +132,11 @@ def followed_if_spared(places: Places) -> Places:
 
 
 def followed(places: Places) -> Places:
-    """The same episodes where they are now, if all were spared when their shards were dropped."""
+    """Where the episodes are now, if any have moved to a shard's copy. Raise if any is gone."""
     gone = [shard for shard, _, _ in places.by_shard() if not shard.exists()]
     if not gone:
         return places
-    found = Refresh(skips_damaged=False, catches_up=False).of_selection(places)
-    if len(found) < len(places):
+    current = Refresh(skips_damaged=False, catches_up=False).of_selection(places)
+    if len(current) < len(places):
         raise dropped_error(gone[0].path)
-    return found
+    return current

@@ -1,4 +1,4 @@
-"""Steps as a table of Arrow's, with a row for each step and a column for each entry of a key."""
+"""Steps as an Arrow table, with a row for each step and a column for each entry of a key."""
 
 from __future__ import annotations
 
@@ -13,7 +13,7 @@ import numpy as np
 from recordkit._base.dtypes import Array, Key, distinct, key_names, matches, standard
 from recordkit.errors import InputError, require
 from recordkit.reading.blocks import Block, known_key, require_one_form
-from recordkit.reading.meanings import find_group
+from recordkit.reading.meanings import KeySpelling, find_group, listed_keys, without_next
 from recordkit.reading.query.names import Names
 from recordkit.reading.query.syntax import spelled_entry
 
@@ -32,17 +32,18 @@ def entry_names(episodes: Recording, key: Key) -> list[str]:
     texts = Names(shards).dimension_names(key, shards[0])
     texts = texts if len(texts) == shape[-1] else [""] * shape[-1]
     counts = Counter(texts)
-    last = [counts[it] == 1 and spelled_entry(it) or str(at) for at, it in enumerate(texts)]  # noqa: RUF021
+    unique = (spelled_entry(text) if counts[text] == 1 else None for text in texts)
+    last = [name or str(at) for at, name in enumerate(unique)]
     return [f"[{', '.join([*map(str, at[:-1]), last[at[-1]]])}]" for at in np.ndindex(shape)]
 
 
-def chosen_keys(episodes: Recording, keys: Iterable[Any] | None) -> list[Key]:
-    """By default all but the pictures. A key brings its counterpart under ``"next"``."""
+def chosen_keys(episodes: Recording, keys: Iterable[KeySpelling] | None) -> list[Key]:
+    """The keys to tabulate, each with its ``"next"`` counterpart. By default all but pictures."""
     schema = episodes.schema
     if keys is None:
         pictures = episodes[0]._meanings.pictures if len(episodes) else ()
-        return [key for key in schema if key[key[0] == "next" :] not in pictures]
-    groups = [find_group(key, schema) for key in ([keys] if isinstance(keys, str) else keys)]
+        return [key for key in schema if without_next(key) not in pictures]
+    groups = [find_group(key, schema) for key in listed_keys(keys, schema)]
     for group in groups:
         if not any(matches(key, [group]) for key in schema):
             known_key(group, schema)  # It raises, and lists the keys.
@@ -50,7 +51,7 @@ def chosen_keys(episodes: Recording, keys: Iterable[Any] | None) -> list[Key]:
 
 
 class Table:
-    """The columns ``episode``, ``env`` and ``step``, then those of the keys, then the labels."""
+    """Turns blocks into Arrow batches: ``episode``, ``env``, ``step``, the keys, the labels."""
 
     def __init__(self, episodes: Recording, keys: list[Key], labels: Mapping[str, Array]) -> None:
         self._arrow, schema = require("pyarrow", "tables"), episodes.schema
@@ -58,57 +59,63 @@ class Table:
         names, taken = key_names(schema), set[str]()
         if unfit := [names[key] for key in keys if schema[key].dtype.kind == "c"]:
             raise InputError(f"Arrow has no complex numbers. Leave out {unfit[0]!r}, with keys=.")
-        self._infos, own = {key: schema[key] for key in keys}, []
+        self._infos, key_columns = {key: schema[key] for key in keys}, []
         for key, info in self._infos.items():
             is_wide = math.prod(info.shape) > MOST_COLUMNS
-            own += [names[key] + it for it in ([""] if is_wide else entry_names(episodes, key))]
-        own = [distinct(name, taken) for name in own]
-        self._names = [*(distinct(name, taken) for name in ("episode", "env", "step")), *own]
+            key_columns += [
+                names[key] + index for index in ([""] if is_wide else entry_names(episodes, key))
+            ]
+        key_columns = [distinct(name, taken) for name in key_columns]
+        self._names = [
+            *(distinct(name, taken) for name in ("episode", "env", "step")),
+            *key_columns,
+        ]
         self._names += [distinct(f"label.{name}", taken) for name in labels]
         columns = (episodes.values("id"), episodes.values("env"), *labels.values())
         self._of_episodes = [self._of_objects(column.tolist()) for column in columns]
 
-    def _of_objects(self, items: list[Any]) -> Any:
-        """Those of several types become text."""
+    def _of_objects(self, items: list[object]) -> Any:
+        """An Arrow array of bools or of numbers, or else of text if the types are mixed."""
         kinds = set(map(type, items)) - {type(None)}
-        is_small = all(abs(it) < 2**53 for it in items if type(it) is int)
+        is_small = all(abs(item) < 2**53 for item in items if type(item) is int)
         is_plain = kinds == {bool} or (kinds and kinds <= {int, float} and is_small)
         return self._arrow.array(items) if is_plain else self._as_text(items)
 
-    def _as_text(self, items: Iterable[Any]) -> Any:
-        texts = (it if it is None or isinstance(it, str) else json.dumps(it) for it in items)
-        safe = [it and it.encode(errors="backslashreplace") for it in texts]
+    def _as_text(self, items: Iterable[object]) -> Any:
+        texts = (
+            item if item is None or isinstance(item, str) else json.dumps(item) for item in items
+        )
+        safe = [text and text.encode(errors="backslashreplace") for text in texts]
         return self._arrow.array(safe, self._arrow.string())
 
     def batch(self, block: Block) -> Any:
         ids, envs, *labels = (column.take(block.episode) for column in self._of_episodes)
-        own = [column for key in self._infos for column in self._columns(block[key])]
-        columns = [ids, envs, self._arrow.array(block.steps), *own, *labels]
+        of_keys = [column for key in self._infos for column in self._columns(block[key])]
+        columns = [ids, envs, self._arrow.array(block.steps), *of_keys, *labels]
         return self._arrow.RecordBatch.from_arrays(columns, self._names)
 
     def _columns(self, values: Array) -> Iterator[Any]:
         arrow, flat = self._arrow, np.ma.getdata(values).reshape(len(values), -1)
         is_missing = np.ma.getmaskarray(values).reshape(flat.shape)[:, :1].any(1)
         if flat.dtype == object:
-            yield from (self._as_text(np.where(is_missing, None, it)) for it in flat.T)  # type: ignore[call-overload]
+            yield from (self._as_text(np.where(is_missing, None, entry)) for entry in flat.T)  # type: ignore[call-overload]
             return
         flat = flat.astype(standard(flat.dtype), copy=False)
         if (size := flat.shape[1]) > MOST_COLUMNS:
-            lists = arrow.FixedSizeListArray.from_arrays(
-                flat.ravel(), size, mask=arrow.array(is_missing)
-            )
-            yield lists.cast(
-                arrow.list_(lists.type.value_type)
-            )  # Parquet has no missing fixed list.
+            mask = arrow.array(is_missing)
+            lists = arrow.FixedSizeListArray.from_arrays(flat.ravel(), size, mask=mask)
+            # Parquet cannot store a null in a column of lists of a fixed size.
+            yield lists.cast(arrow.list_(lists.type.value_type))
         else:
-            yield from (arrow.array(it, mask=is_missing) for it in np.ascontiguousarray(flat.T))
+            yield from (
+                arrow.array(entry, mask=is_missing) for entry in np.ascontiguousarray(flat.T)
+            )
 
 
-def to_arrow(episodes: Recording, keys: Iterable[Any] | None) -> Any:
+def to_arrow(episodes: Recording, keys: Iterable[KeySpelling] | None) -> Any:
     if not episodes.stored_steps.sum():
         raise InputError("There are no steps to make a table of. Loosen the filter.")
     chosen = chosen_keys(episodes, keys)
     table = Table(episodes, chosen, episodes.labels)
-    return require("pyarrow", "tables").Table.from_batches(
-        map(table.batch, episodes.blocks(chosen))
-    )
+    batches = map(table.batch, episodes.blocks(chosen))
+    return require("pyarrow", "tables").Table.from_batches(batches)

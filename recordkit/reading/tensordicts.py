@@ -7,19 +7,24 @@ from typing import TYPE_CHECKING, Any
 
 import numpy as np
 import torch
-from tensordict import LazyStackedTensorDict, NonTensorData, NonTensorStack, TensorDict
+from tensordict import (
+    LazyStackedTensorDict,
+    NonTensorData,
+    NonTensorStack,
+    TensorDict,
+    TensorDictBase,
+)
 
 from recordkit._base.dtypes import Array, Key, blanked, name_of
 from recordkit.reading.declared import rounded
+from recordkit.reading.meanings import Groups
 
 if TYPE_CHECKING:
     from recordkit.reading.episode import Episode
 
-Groups = Mapping[Key, dict[str, Any]]
-
 
 def to_torch(values: Array) -> torch.Tensor:
-    """Share memory with an array, even one of a dtype that numpy itself lacks."""
+    """A tensor that shares an array's memory, even for a dtype such as bfloat16."""
     if values.dtype.isbuiltin == 1 and not values.dtype.metadata:
         return torch.from_numpy(values)
     dtype = getattr(torch, name_of(values.dtype))
@@ -29,32 +34,37 @@ def to_torch(values: Array) -> torch.Tensor:
 
 def to_tensordict(
     episode: Episode, index: slice, keys: Iterable[Key] | None = None, marked: Iterable[Key] = ()
-) -> Any:
-    """A missing terminal observation is blanked, and each of ``marked`` gets a mask."""
+) -> TensorDictBase:
+    """A slice of an episode's steps as a tensordict, with a mask for each ``marked`` key.
+
+    A missing terminal observation is NaN, or 0 for integers.
+    """
     count = len(range(episode.stored_steps)[index])
-    whole, partly = {}, {}
+    uniform, irregular = {}, {}
     for key in episode.schema if keys is None else keys:
         values = episode._read(key, index, writable=True)
         if (dtype := episode._declared_dtypes.get(key)) is not None:
             values = rounded(key, values, dtype)
         if episode.schema[key].varies:
-            partly[key] = (np.ma.getdata(values), episode.present(key)[index])
+            irregular[key] = (np.ma.getdata(values), episode.present(key)[index])
         elif not isinstance(values, np.ma.MaskedArray):
-            whole[key] = values
+            uniform[key] = values
         elif episode.lacks_terminal(key):
-            whole[key] = blanked(values)
+            uniform[key] = blanked(values)
         else:
-            partly[key] = (values.data, episode.present(key)[index])
-    whole |= {mask_key(key, episode._shard.schema): episode.present(key)[index] for key in marked}
+            irregular[key] = (values.data, episode.present(key)[index])
+    uniform |= {mask_key(key, episode._shard.schema): episode.present(key)[index] for key in marked}
     groups = episode._shard.groups
-    if not partly:
-        return nest(whole, (count,), groups).refine_names("time")
+    if not irregular:
+        return nest(uniform, (count,), groups).refine_names("time")
     # Steps with different keys or shapes cannot share one tensor, so they are stacked lazily, as in
     # a rollout.
     steps = []
     for step in range(count):
-        own = whole | {key: values for key, (values, has) in partly.items() if has[step]}
-        steps.append(nest({key: _at(value, step) for key, value in own.items()}, (), groups))
+        of_step = uniform | {
+            key: values for key, (values, is_present) in irregular.items() if is_present[step]
+        }
+        steps.append(nest({key: _at(value, step) for key, value in of_step.items()}, (), groups))
     return LazyStackedTensorDict(*steps, stack_dim=0, stack_dim_name="time")
 
 
@@ -64,19 +74,22 @@ def _at(values: Array, step: int) -> Array:
 
 
 def mask_key(key: Key, keys: Collection[Key]) -> Key:
-    is_taken = any(own[0] == "present" for own in keys)
+    """The key of a key's mask: under "present", or under "_present" if that name is taken."""
+    is_taken = any(other[0] == "present" for other in keys)
     return ("_present" if is_taken else "present", *key)
 
 
-def nest(leaves: Mapping[Key, Array], lead: tuple[int, ...], groups: Groups, path: Key = ()) -> Any:
-    """Arrays whose shapes begin with ``lead``, as a tensordict."""
+def nest(
+    leaves: Mapping[Key, Array], lead: tuple[int, ...], groups: Groups, path: Key = ()
+) -> TensorDictBase:
+    """Nest arrays whose shapes begin with ``lead`` into a tensordict, by their keys."""
     group = groups.get(path) or groups.get(("next", *path), {})
     batch = (*lead, *group.get("shape", ()))
     children: dict[str, Any] = {}
     for name in dict.fromkeys(key[0] for key in leaves):
         value = leaves.get((name,))
         if value is None:
-            inner = {key[1:]: each for key, each in leaves.items() if key[0] == name}
+            inner = {key[1:]: leaf for key, leaf in leaves.items() if key[0] == name}
             children[name] = nest(inner, lead, groups, (*path, name))
         elif value.dtype != object:
             children[name] = to_torch(value)

@@ -1,20 +1,28 @@
-"""The steps that a learner can use, in unbroken trajectories, as tensordicts of one form."""
+"""Chooses the steps that a learner can use, and gives them as tensordicts with equal keys."""
 
 from __future__ import annotations
 
 import functools
 from collections import Counter
 from collections.abc import Collection, Iterator, Sequence
-from typing import TYPE_CHECKING, Any, NamedTuple
+from typing import TYPE_CHECKING, Any, NamedTuple, TypeAlias
 
 import numpy as np
 import torch
+from numpy.typing import ArrayLike
+from tensordict import TensorDictBase
 
-from recordkit._base.dtypes import FLAGS, TRAJECTORY, Array, Key, key_name, key_names
+from recordkit._base.dtypes import FLAGS, TRAJECTORY, Array, Key, as_key, key_name, key_names
 from recordkit.errors import FormatError, InputError
 from recordkit.reading.blocks import BLOCK_STEPS, Block, Schema, block_steps, require_one_form
 from recordkit.reading.declared import declared_dtypes, rounded
-from recordkit.reading.meanings import BOOKKEEPING, KeyMeanings, find_group
+from recordkit.reading.meanings import (
+    BOOKKEEPING,
+    KeyMeanings,
+    KeySpelling,
+    find_group,
+    listed_keys,
+)
 from recordkit.reading.query.names import field
 from recordkit.reading.refreshing import followed
 from recordkit.reading.tensordicts import mask_key, nest, to_torch
@@ -25,15 +33,16 @@ from recordkit.store.shard import Shard
 from recordkit.store.steps import Steps, masked
 
 if TYPE_CHECKING:
-    from tensordict import TensorDictBase
-
     from recordkit.reading.recording import Recording
+
+# What a tensordict has under a key or a group.
+Entry: TypeAlias = torch.Tensor | TensorDictBase
 
 
 class Roles(NamedTuple):
     """The keys of a shard that make up a transition.
 
-    ``observations`` has those that a step both begins with and gives, with and without "next". A
+    ``observations`` has the keys that occur both with and without "next", in both spellings. A
     turn-based env has none.
     """
 
@@ -58,17 +67,17 @@ class Roles(NamedTuple):
 class Trajectories:
     """The runs of consecutive steps of some episodes, in which no step lacks an observation.
 
-    Only the observations among ``keys`` count. A terminated step may lack its next one, since no
-    learner takes a value from that, and any step may lack those of agents that are away.
+    Only the observations among ``keys`` count. A terminated step may lack its next observation,
+    since no learner bootstraps from it. Any step may lack the observations of absent agents.
 
     Attributes:
         index: numbers the steps end to end. Its "episodes" are the trajectories.
         episode: the position of each trajectory's episode among those that were given.
         offsets: the stored step of its episode at which each trajectory begins.
         is_terminated: whether each trajectory's last step terminated its episode.
-        observations, rewards: those among the keys.
+        observations, rewards: the observations and the rewards among ``keys``.
         lacking: for each key, how many of the steps lack it.
-        lacking_terminal: how many of those are terminated steps, which lack an observation.
+        lacking_terminal: for each next observation, how many terminated steps lack it.
     """
 
     def __init__(self, episodes: StepIndex, keys: Collection[Key]) -> None:
@@ -81,7 +90,9 @@ class Trajectories:
         for shard, positions, _ in self._places.by_shard():
             if stored[positions].any():
                 roles[shard], thinned = Roles.of(shard), bool(is_thinned[positions].any())
-                doubtful[shard] = [key for key in keys if not _is_surely_whole(shard, key, thinned)]
+                doubtful[shard] = [
+                    key for key in keys if not _is_at_every_step(shard, key, thinned)
+                ]
         _require_one_kind(roles, keys)
         self.rewards = {key for role in roles.values() for key in role.rewards if key in keys}
         self.observations = {k for role in roles.values() for k in role.observations if k in keys}
@@ -101,12 +112,13 @@ class Trajectories:
 
     @property
     def ids(self) -> Array:
-        """An episode's first trajectory has its position, and all others a number past those."""
+        """Each trajectory's id: its episode's position, or a higher number if not its first."""
         is_later = np.diff(self.episode, prepend=-1) == 0
         return np.where(is_later, len(self._places) + is_later.cumsum() - 1, self.episode)
 
+    @repeated_after_drops
     def follow(self) -> None:
-        """Find the episodes that a budget has spared in the shards that have them now."""
+        """Rebuild the index if ``prune`` or a budget has moved the episodes to other shards."""
         if (places := followed(self._places)) is not self._places:
             self.index = StepIndex(places).parts(self.episode, self.offsets, self._sizes)
             self._places = places
@@ -133,7 +145,7 @@ class Trajectories:
         return starts, lasts + 1, is_terminated[lasts]
 
     def _choose(self, steps: Steps, roles: Roles, keys: Sequence[Key], terminated: Array) -> Array:
-        """Whether each of the steps is kept. It counts what the kept ones lack of ``keys``."""
+        """Return which steps are kept, and count the ``keys`` that the kept steps lack."""
         present = {key: steps.present(key) for key in keys}
         observed = [key for key in roles.observations if key in self.observations]
         is_kept = np.ones_like(terminated)
@@ -141,35 +153,36 @@ class Trajectories:
             is_kept &= (present[key] | terminated) if key[0] == "next" else present[key]
         if not is_kept.all():
             is_kept |= _only_agents_are_away(steps, roles, observed, terminated)
-        for key, has in present.items():
-            self.lacking[key] += int((is_kept & ~has).sum())
+        for key, has_key in present.items():
+            self.lacking[key] += int((is_kept & ~has_key).sum())
             if key[0] == "next" and key in observed:
-                self.lacking_terminal[key] += int((is_kept & ~has & terminated).sum())
+                self.lacking_terminal[key] += int((is_kept & ~has_key & terminated).sum())
         return is_kept
 
 
 def _only_agents_are_away(
     steps: Steps, roles: Roles, observed: Sequence[Key], terminated: Array
 ) -> Array:
-    """Whether each step is one of several agents, and has the observations of those that are there.
+    """Whether each step is of a multi-agent env, and lacks only absent agents' observations.
 
     An env has agents if it has several rewards, or if a step has only some of its actions.
     """
-    is_whole = np.full(len(terminated), len(roles.rewards) > 1)
+    is_usable = np.full(len(terminated), len(roles.rewards) > 1)
     for key in roles.actions if len(roles.actions) > 1 else ():
-        is_whole |= ~steps.present(key)
+        is_usable |= ~steps.present(key)
     if inputs := [key for key in observed if key[0] != "next"]:
-        is_whole &= np.logical_or.reduce([steps.present(key) for key in inputs])
+        is_usable &= np.logical_or.reduce([steps.present(key) for key in inputs])
     if outputs := [key for key in observed if key[0] == "next"]:
         has_any = np.logical_or.reduce([steps.present(key) for key in outputs])
         is_hidden = np.logical_or.reduce([steps.lacks_terminal(key) for key in outputs])
-        is_whole &= terminated | (has_any & ~is_hidden)
-    return is_whole
+        is_usable &= terminated | (has_any & ~is_hidden)
+    return is_usable
 
 
-def _is_surely_whole(shard: Shard, key: Key, is_thinned: bool) -> bool:
-    own, first, output = map(shard.always_has, shard.sources(key))
-    return bool(own or (first and output and not is_thinned))
+def _is_at_every_step(shard: Shard, key: Key, is_thinned: bool) -> bool:
+    """Whether the shard's layouts alone show that no step lacks the key."""
+    has_own_column, has_first, has_next = map(shard.always_has, shard.sources(key))
+    return bool(has_own_column or (has_first and has_next and not is_thinned))
 
 
 def _require_one_kind(roles: dict[Shard, Roles], keys: Collection[Key]) -> None:
@@ -188,8 +201,8 @@ def _require_one_kind(roles: dict[Shard, Roles], keys: Collection[Key]) -> None:
         )
 
 
-def checked_positions(index: Any, count: int) -> Array:
-    """An index or a mask of any kind, as positions from 0."""
+def checked_positions(index: torch.Tensor | ArrayLike, count: int) -> Array:
+    """Turn indices or a mask into positions from 0, or raise an IndexError."""
     positions = index.cpu().numpy() if isinstance(index, torch.Tensor) else np.asarray(index)
     if positions.dtype == bool and positions.shape == (count,):
         return positions.nonzero()[0]
@@ -234,15 +247,17 @@ class Batch(Block):
                 done = np.where(np.ma.getmaskarray(done), implied, done)
             done = done | is_last
             if type(terminated) is not np.ndarray:
-                ends_so = self._trajectories.is_terminated.take(self.episode).reshape(column)
-                implied = done & ~truncated & (ends_so | ~is_last)
+                ends_terminated = self._trajectories.is_terminated.take(self.episode).reshape(
+                    column
+                )
+                implied = done & ~truncated & (ends_terminated | ~is_last)
                 terminated = np.where(np.ma.getmaskarray(terminated), implied, terminated)
             flags = done, terminated, truncated | (done & ~terminated)
             self._flags[group] = dict(zip(keys, flags, strict=True))
         return self._flags[group]
 
     def _stored_flag(self, key: Key, shape: tuple[int, ...]) -> Array:
-        """Masked where a step lacks it."""
+        """A done flag as it is stored, masked where a step lacks it."""
         if key not in self._schema:
             return masked(np.zeros((len(self), *shape), bool), np.zeros(len(self), bool))
         values = self[key].astype(bool, copy=False)
@@ -257,43 +272,45 @@ class Batch(Block):
 class Transitions:
     """The steps of some episodes as a learner needs them, in rows that all have the same keys.
 
-    The rows are those of ``trajectories``, each of which ends done. A value that is missing is
-    zeros, and each of the ``marked`` keys gets a mask.
+    The rows are the steps of ``trajectories``, each of which ends done. A missing value is zeros,
+    and each of the ``marked`` keys gets a mask.
 
-    ``wanted`` has keys or groups, or is None for all. ``keys`` has those of them that any step has,
-    but for the done flags. ``flag_shapes`` has each group that gets those. A view that ``is_lazy``
-    reads as little as it can when it is opened.
+    ``wanted`` lists keys or groups, or is None for all. ``keys`` has the wanted keys that any step
+    has, except the done flags. ``flag_shapes`` has the shape of the flags of each group that gets
+    them. With ``is_lazy``, as little as possible is read up front.
     """
 
     def __init__(
-        self, episodes: Recording, wanted: Sequence[Any] | None, is_lazy: bool = False
+        self, episodes: Recording, wanted: Sequence[KeySpelling] | None, is_lazy: bool = False
     ) -> None:
         self.schema = episodes.schema
         if not len(stored := episodes._steps):
             raise InputError(f"There are no episodes with steps in {episodes.path}.")
         named = self._named(wanted)
-        self.trajectories = found = Trajectories(stored, named)
+        self.trajectories = trajectories = Trajectories(stored, named)
         self.trajectory_key: Key = TRAJECTORY
-        self.ids = found.ids
+        self._mask_group = mask_key((), self.schema)
+        self.ids = trajectories.ids
         self.flag_shapes = self._flag_shapes(named, wanted is None)
         flags = {(*group, name) for group in self.flag_shapes for name in FLAGS}
-        self.keys = [
+        value_keys = [key for key in named if key not in flags]
+        self.absent_keys = [
             key
-            for key in named
-            if key not in flags
-            and (found.lacking[key] < len(self.index) or found.lacking_terminal[key])
+            for key in value_keys
+            if trajectories.lacking[key] >= len(self.index)
+            and not trajectories.lacking_terminal[key]
         ]
-        self.absent_keys = [key for key in named if key not in flags and key not in self.keys]
+        self.keys = [key for key in value_keys if key not in self.absent_keys]
         shards = [shard for shard, _, _ in self.index.places.by_shard()]
         require_one_form(self.index.places, self.schema, [*self.keys, *flags & self.schema.keys()])
         self._dtypes = declared_dtypes(shards, lambda: self.index, self.schema, self.keys, is_lazy)
         self._groups = {key: group for shard in shards for key, group in shard.groups.items()}
-        # These keep their masks in a selection that happens to lack no terminal observation.
-        doubted = [shard for shard in shards if shard.header.get("may_lack_terminal")]
+        # The observations of these shards get masks even if the selected episodes lack none.
+        may_lack = [shard for shard in shards if shard.header.get("may_lack_terminal")]
         self.marked = [
             key
             for key in self.keys
-            if found.lacking[key] or any(shard.is_observed_output(key) for shard in doubted)
+            if trajectories.lacking[key] or any(shard.is_observed_output(key) for shard in may_lack)
         ]
 
     @property
@@ -301,9 +318,10 @@ class Transitions:
         return self.trajectories.index
 
     def _flag_shapes(self, named: list[Key], wants_all: bool) -> dict[Key, tuple[int, ...]]:
-        """One flag brings the other two, since TorchRL takes ``done`` alone for a termination.
+        """The groups that get all three done flags, each with the shape of its flags.
 
-        A next observation brings them as well, since nothing else says when it has no value.
+        One flag brings the other two, since TorchRL takes ``done`` alone for a termination. A next
+        observation brings them as well, since nothing else says when it has no value.
         """
         shapes: dict[Key, tuple[int, ...]] = {}
         bootstraps = wants_all or any(key[0] == "next" for key in self.trajectories.observations)
@@ -313,34 +331,27 @@ class Transitions:
                 shapes.setdefault(key[:-1], self.schema[key].shape)
         return {("next",): (1,)} | shapes if bootstraps else shapes
 
-    def _named(self, wanted: Sequence[Any] | None) -> list[Key]:
+    def _named(self, wanted: Sequence[KeySpelling] | None) -> list[Key]:
+        """Expand the wanted keys and groups into keys of the schema."""
         if wanted is None:
             return list(self.schema)
-        found: list[Key] = []
-        is_one = isinstance(wanted, str) or (isinstance(wanted, tuple) and wanted in self.schema)
-        given: Any
-        for given in [wanted] if is_one else wanted:
-            start = given if given in self.schema else find_group(given, self.schema)
-            keys = [key for key in self.schema if key[: len(start)] == start]
-            if not keys and start != TRAJECTORY:
+        named: list[Key] = []
+        for spelling in listed_keys(wanted, self.schema):
+            exact = as_key(spelling)
+            group = exact if exact in self.schema else find_group(spelling, self.schema)
+            keys = [key for key in self.schema if key[: len(group)] == group]
+            if not keys and group != TRAJECTORY:
                 present = ", ".join(key_names(self.schema).values())
-                raise InputError(f"There is no key {key_name(start)!r}. The keys are: {present}.")
-            found += keys
-        return list(dict.fromkeys(found))
+                raise InputError(f"There is no key {key_name(group)!r}. The keys are: {present}.")
+            named += keys
+        return list(dict.fromkeys(named))
 
-    def leave_out(self, keys: Sequence[Key]) -> str:
-        """Drop these keys, and return their names for a message."""
-        self.keys = [key for key in self.keys if key not in keys]
-        self.marked = [key for key in self.marked if key not in keys]
-        return ", ".join(map(key_name, keys))
-
-    @property
-    def text_keys(self) -> list[Key]:
-        return [key for key in self.keys if self.schema[key].encoding == "json"]
-
-    @functools.cached_property
-    def _mask_group(self) -> Key:
-        return mask_key((), self.schema)
+    def drop_text_keys(self) -> list[Key]:
+        """Leave out the keys that are stored as JSON, and return them."""
+        text_keys = [key for key in self.keys if self.schema[key].encoding == "json"]
+        self.keys = [key for key in self.keys if key not in text_keys]
+        self.marked = [key for key in self.marked if key not in text_keys]
+        return text_keys
 
     def mask_of(self, key: Key) -> Key:
         return (*self._mask_group, *key)
@@ -354,21 +365,17 @@ class Transitions:
             try:
                 return self._leaves(batch, only)
             except FormatError:
-                self._follow()
+                self.trajectories.follow()
                 if batch._index is self.index:
                     raise
                 batch = self.batch(batch._positions)
 
-    @repeated_after_drops
-    def _follow(self) -> None:
-        self.trajectories.follow()
-
-    def __getstate__(self) -> dict[str, Any]:
+    def __getstate__(self) -> dict[str, object]:
         self.trajectories.follow()
         return vars(self)
 
     def _leaves(self, batch: Batch, only: Key) -> dict[Key, Array]:
-        found, depth = {}, len(only)
+        leaves, depth = {}, len(only)
         for key in self.keys:
             if key[:depth] == only:
                 values = batch[key]
@@ -376,36 +383,38 @@ class Transitions:
                     values = np.ma.getdata(values)  # The reader leaves zeros under the mask.
                 if key in self._dtypes:
                     values = rounded(key, values, self._dtypes[key])
-                found[key] = values
+                leaves[key] = values
         for group, shape in self.flag_shapes.items():
             for key in ((*group, name) for name in FLAGS):
                 if key[:depth] == only:
-                    found[key] = batch.flags(group, shape)[key].copy()
+                    leaves[key] = batch.flags(group, shape)[key].copy()
         for key in self.marked:
             if self.mask_of(key)[:depth] == only:
-                found[self.mask_of(key)] = batch.present(key)
+                leaves[self.mask_of(key)] = batch.present(key)
         if self.trajectory_key[:depth] == only:
-            found[self.trajectory_key] = self.ids.take(batch.episode)
-        return found
+            leaves[self.trajectory_key] = self.ids.take(batch.episode)
+        return leaves
 
     def tensordict(self, batch: Batch) -> TensorDictBase:
         return nest(self.leaves(batch), (len(batch),), self._groups)
 
-    def value(self, batch: Batch, key: Key) -> Any:
+    def value(self, batch: Batch, key: Key) -> Entry | None:
         """One key or group of the tensordict, or None if there is none."""
         leaves = self.leaves(batch, key)
         if key in leaves and leaves[key].dtype != object:
             return to_torch(leaves[key])
         return nest(leaves, (len(batch),), self._groups).get(key) if leaves else None
 
-    def column(self, key: Key) -> Any:
-        """The same for all the steps."""
+    def column(self, key: Key) -> Entry | None:
+        """One key or group for all the steps, or None if there is none."""
         if key == self.trajectory_key:
             return torch.from_numpy(self.ids.repeat(np.diff(self.index.edges)))
-        values = [self.value(self.batch(each), key) for each in self.index.slices(BLOCK_STEPS)]
+        values: list[Any] = [
+            self.value(self.batch(block), key) for block in self.index.slices(BLOCK_STEPS)
+        ]
         return None if values[0] is None else torch.cat(values)
 
-    def pieces(self, most_steps: int | None = None) -> Iterator[tuple[range, Any]]:
+    def pieces(self, most_steps: int | None = None) -> Iterator[tuple[range, TensorDictBase]]:
         """All the steps, in tensordicts that are small enough to hold in memory."""
         size = min(block_steps(self.index, self.schema, self.keys), most_steps or len(self.index))
         for positions in self.index.slices(size):

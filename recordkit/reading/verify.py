@@ -29,11 +29,12 @@ class Report:
     episodes: int = 0
     checked_bytes: int = 0
     damage: list[str] = field(default_factory=list)
-    # A writer that is still running, or was killed, has done no damage.
+    # The shards whose writer is still running, or was killed. That is not damage.
     unclosed: list[str] = field(default_factory=list)
 
 
 def verify(path: Path, progress: Callable[[int, int], object] = lambda done, total: None) -> Report:
+    """Check a recording's files. ``progress`` is called with the bytes checked and the total."""
     report = Report(str(path))
     total, readable = Folder(path).size(), []
     folders = shard_folders(path)
@@ -89,7 +90,7 @@ def _check_log(shard: Shard, report: Report) -> None:
         return
     with path.open("rb") as file:
         for number, line in enumerate(iter(lambda: file.readline(fmt.MAX_JSON_BYTES), b""), 1):
-            # A torn last line is what a kill leaves. One that is whole but for its newline is not.
+            # A kill may leave a torn last line, but not a whole one whose newline is another byte.
             is_whole = line.endswith(b"\n") or fmt.parse_commit(line[:-1] + b"\n") is not None
             if (is_whole or shard.is_closed) and fmt.parse_commit(line) is None:
                 report.damage.append(f"{path} has a damaged commit on line {number}")

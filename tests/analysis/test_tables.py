@@ -28,9 +28,9 @@ def episodes(tmp_path):
             step and annotate(env, value=-float(step), note=f"<b>{step}")
             env.step(np.array([step / 9], "f4"))
     env.close()
-    found = open_run(tmp_path / "run").recordings("train")
-    found[0].label(verdict="<i>slipped", score=1), found[1].label(verdict=3, score=0.5)
-    return found
+    recording = open_run(tmp_path / "run").recordings("train")
+    recording[0].label(verdict="<i>slipped", score=1), recording[1].label(verdict=3, score=0.5)
+    return recording
 
 
 def test_a_row_for_each_step(episodes, tmp_path):
@@ -66,7 +66,7 @@ def test_pictures_are_left_out_unless_they_are_asked_for(tmp_path):
         recorder.step(1, np.ones((32, 32, 3), np.uint8), 1.0, True, False)
     episodes = open_run(tmp_path / "run").recordings("train")
     [key] = (
-        it[0] for it in episodes.schema if len(episodes.schema[it].shape) == 3 and len(it) == 1
+        key[0] for key in episodes.schema if len(episodes.schema[key].shape) == 3 and len(key) == 1
     )
     assert key not in episodes.to_arrow().column_names
     table = pq.read_table(export(episodes, tmp_path / "wide.parquet", keys=[key]))
@@ -81,9 +81,10 @@ def test_a_recording_is_a_table_in_a_notebook(episodes):
 
 def test_seed_std_and_discounted(episodes, tmp_path):
     assert episodes.values("seed").tolist() == [2**60 + 1, None, 7]
-    assert [it.seed for it in episodes.where(f"seed = {2**60 + 1}")] == [2**60 + 1]
+    assert [episode.seed for episode in episodes.where(f"seed = {2**60 + 1}")] == [2**60 + 1]
     rewards, seen = (
-        np.array([it["next", key] for it in episodes], float) for key in ("reward", "observation")
+        np.array([episode["next", key] for episode in episodes], float)
+        for key in ("reward", "observation")
     )
     close = pytest.approx
     assert episodes.values("std(next/observation + 1e9)") == close(seen.std((1, 2)), rel=1e-5)
@@ -97,11 +98,17 @@ def test_seed_std_and_discounted(episodes, tmp_path):
     for query in ("discounted(next/reward)", "discounted(next/reward, 99)"):
         with pytest.raises(InputError, match="from 0 to 1"):
             episodes.values(query)
-    own = evaluate(lambda _: 0, "CartPole-v1", tmp_path, starts=[4], metadata={"seed": 9})
-    assert (own.values("seed")[0], own.values("Seed")[0]) == (9, 4)
+    with_metadata = evaluate(lambda _: 0, "CartPole-v1", tmp_path, starts=[4], metadata={"seed": 9})
+    assert (with_metadata.values("seed")[0], with_metadata.values("Seed")[0]) == (9, 4)
 
 
 def test_a_thinned_episode_has_no_discounted_return(tmp_path):
     env = RecordEpisodes(gymnasium.make("CartPole-v1", max_episode_steps=6), tmp_path, skip=2)
     env.reset(), [env.step(step % 2) for step in range(6)], env.close()
     assert np.isnan(open_recording(tmp_path).values("discounted(next/reward, 1)")).all()
+
+
+def test_one_nested_key_needs_no_list(episodes):
+    columns = episodes.to_arrow([("next", "reward")]).column_names
+    assert episodes.to_arrow(("next", "reward")).column_names == columns
+    assert sum(map(len, episodes.blocks("action"))) == 18

@@ -18,7 +18,7 @@ def recorded(folder, values, declared, **header):
 
 
 @pytest.mark.parametrize(
-    ("values", "declared", "given"),
+    ("values", "declared", "trained_as"),
     [
         (np.float64([1_700_000_001, 0.1, -np.inf]), "float32", "float32"),
         (np.float32([1, 2, 3]), "float64", "float64"),
@@ -35,7 +35,7 @@ def recorded(folder, values, declared, **header):
         (np.int64([0, 1, 2]), "no dtype", "int64"),
     ],
 )
-def test_every_view_for_training(tmp_path, values, declared, given):
+def test_every_view_for_training(tmp_path, values, declared, trained_as):
     episodes = recorded(tmp_path / "a", values, declared)
     assert episodes[0]["observation"].dtype == values.dtype
     views = [
@@ -45,7 +45,7 @@ def test_every_view_for_training(tmp_path, values, declared, given):
         episodes.to_replay_buffer()[:],
         TensorDict.load_memmap(recordkit.export(episodes, tmp_path / "b", "tensordict")),
     ]
-    expected = torch.from_numpy(values.astype(given)[:, None])
+    expected = torch.from_numpy(values.astype(trained_as)[:, None])
     for view in views:
         torch.testing.assert_close(view["observation"], expected[:-1], rtol=0, atol=0)
         torch.testing.assert_close(view["next"]["observation"], expected[1:], rtol=0, atol=0)
@@ -105,11 +105,11 @@ class Scripted(gymnasium.Env):
 
 
 def test_a_replay_gets_each_action_as_it_came_and_compares_the_digits_that_both_have(tmp_path):
-    given = {
+    arrays = {
         "observation": list(np.float64([[0], [0.1], [0.05]])),
         "action": [np.int64(1), np.float64(0.5)],
     }
-    [episode] = write(tmp_path, [given], header={"dtypes": {"observation": "float32"}})
+    [episode] = write(tmp_path, [arrays], header={"dtypes": {"observation": "float32"}})
     for env in (Scripted(np.float64), Scripted(np.float32)):
         assert recordkit.find_divergence(env, episode, seed=0) is None
         assert list(map(repr, env.actions)) == ["1", "0.5"]

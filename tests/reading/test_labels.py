@@ -42,7 +42,7 @@ def test_setting_replacing_and_removing(folder):
     episodes.where("env = 2").label(verdict="long")
     episodes[3].label(verdict="fell", score=None)
     assert other[3].labels == {"verdict": "fell", "task": TEXT, "ok": True}
-    assert [each.env for each in other.where("verdict = long")] == [2, 2]
+    assert [episode.env for episode in other.where("verdict = long")] == [2, 2]
     assert shard_bytes(folder) == before and not verify(folder).damage
 
 
@@ -135,8 +135,8 @@ def test_each_sub_env_of_a_vector_env(tmp_path, mode):
     env.close()
     episodes = open_recording(tmp_path / "episodes/train").where("end = terminated")
     assert len(episodes) >= 6
-    for each in episodes:
-        assert each.labels == dict.fromkeys(["at0", "at1"], f"{each.env}/{each.number}")
+    for episode in episodes:
+        assert episode.labels == dict.fromkeys(["at0", "at1"], f"{episode.env}/{episode.number}")
 
 
 @pytest.mark.parametrize(
@@ -162,7 +162,9 @@ def test_under_the_options_that_choose_what_is_stored(tmp_path, options):
     episodes = open_recording(tmp_path)
     names = ["before", "after0", "after1", "after2", "after3"]
     assert len(episodes) >= 2
-    assert [each.labels for each in episodes] == [dict.fromkeys(names, e.number) for e in episodes]
+    assert [episode.labels for episode in episodes] == [
+        dict.fromkeys(names, e.number) for e in episodes
+    ]
 
 
 def test_a_flight_recording_has_the_labels_from_before_its_window(tmp_path):
@@ -173,7 +175,7 @@ def test_a_flight_recording_has_the_labels_from_before_its_window(tmp_path):
         for _ in range(10):
             env.step(0)
     env.trigger("look"), env.close()
-    assert [each.labels for each in open_recording(tmp_path)] == [{"task": 1}]
+    assert [episode.labels for episode in open_recording(tmp_path)] == [{"task": 1}]
 
 
 @pytest.mark.slow
@@ -184,7 +186,7 @@ def test_on_torchrl_through_a_service(tmp_path):
         recordkit.label(env, torch.tensor([False, True]), side="right")
         env.rand_step(data), env.close()
     episodes = open_recording(tmp_path / "run/episodes/episodes")
-    assert [each.labels for each in episodes] == [{}, {"side": "right"}]
+    assert [episode.labels for episode in episodes] == [{}, {"side": "right"}]
 
 
 def test_an_env_with_no_recorder_is_refused():
@@ -213,7 +215,7 @@ def labelled(tmp_path):
         recordkit.label(env, run=name)
         env.close()
         open_recording(tmp_path / name)[1].label(task=TEXT)
-    return [each for name in "ab" for each in open_recording(tmp_path / name)]
+    return [episode for name in "ab" for episode in open_recording(tmp_path / name)]
 
 
 LABELS = [{}, {"run": "a", "task": TEXT}, {}, {"run": "b", "task": TEXT}]
@@ -221,11 +223,13 @@ LABELS = [{}, {"run": "a", "task": TEXT}, {}, {"run": "b", "task": TEXT}]
 
 def test_labels_and_ids_survive_merging_twice(labelled, tmp_path):
     merged = open_recording(export(labelled, tmp_path / "merged", "recording"))
-    assert {each.id: each.labels for each in merged} == {each.id: each.labels for each in labelled}
+    assert {episode.id: episode.labels for episode in merged} == {
+        episode.id: episode.labels for episode in labelled
+    }
     merged[labelled[3].id].label(run=None, more=1)
     again = open_recording(export(merged.where("task"), tmp_path / "again", "recording"))
     assert again[labelled[3].id].labels == {"task": TEXT, "more": 1} and len(again) == 2
-    assert [each.labels for each in labelled] == LABELS
+    assert [episode.labels for episode in labelled] == LABELS
 
 
 def test_labels_are_in_every_export_of_data(labelled, tmp_path):
@@ -236,5 +240,5 @@ def test_labels_are_in_every_export_of_data(labelled, tmp_path):
         rows = [(row["label/run"], row["label/task"]) for row in csv.DictReader(file)]
     assert rows[::2] == [("", ""), ("a", f"'{TEXT}"), ("", ""), ("b", f"'{TEXT}")]
     storage = minari.MinariDataset(export(labelled, tmp_path / "m-v0", "minari") / "data").storage
-    found = storage.get_episode_metadata(range(4))
-    assert [json.loads(each.get("labels", "{}")) for each in found] == LABELS
+    metadata = storage.get_episode_metadata(range(4))
+    assert [json.loads(entry.get("labels", "{}")) for entry in metadata] == LABELS

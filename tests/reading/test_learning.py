@@ -145,7 +145,7 @@ KINDS += map(first_release, ["compressed", "thinned", "killed", "gymnasium"])
 
 
 @pytest.fixture(scope="module", params=KINDS, ids=lambda make: make.__name__)
-def found(request, tmp_path_factory):
+def episodes(request, tmp_path_factory):
     with warnings.catch_warnings():
         warnings.simplefilter("ignore", RecordkitWarning)
         return request.param(tmp_path_factory.mktemp("run") / "episodes")
@@ -153,7 +153,7 @@ def found(request, tmp_path_factory):
 
 def trajectories(episodes):
     """By plain Python: lists of (observation, reward, next observation or None if terminated)."""
-    found = []
+    runs = []
     for episode in episodes.filter(lambda episode: "observation" in episode):
         before, after = episode["observation"].tolist(), episode["next/observation"].tolist()
         latest = None
@@ -162,11 +162,11 @@ def trajectories(episodes):
             if before[at][0] is None or (after[at][0] is None and not is_terminal):
                 continue
             if number - 1 != latest:
-                found.append([])
+                runs.append([])
             step = before[at], float(episode.rewards[at]), None if is_terminal else after[at]
-            found[-1].append(step)
+            runs[-1].append(step)
             latest = number
-    return found
+    return runs
 
 
 def all_steps(episodes):
@@ -175,30 +175,32 @@ def all_steps(episodes):
 
 
 @pytest.mark.filterwarnings("ignore:In the tensordict export")
-def test_every_view_has_the_same_finite_steps(found, tmp_path):
-    steps, expected = all_steps(found), trajectories(found)
-    assert steps["observation"].tolist() == [step[0] for each in expected for step in each]
+def test_every_view_has_the_same_finite_steps(episodes, tmp_path):
+    steps, expected = all_steps(episodes), trajectories(episodes)
+    assert steps["observation"].tolist() == [
+        step[0] for trajectory in expected for step in trajectory
+    ]
     assert steps[IDS].unique_consecutive(return_counts=True)[1].tolist() == list(map(len, expected))
     assert len(steps[IDS].unique()) == len(expected)
     assert all(values.isfinite().all() for values in steps.values(True, True))
     flags = steps["next", "terminated"], steps["next", "truncated"]
     assert torch.equal(steps[DONE], flags[0] ^ flags[1])
-    assert_same(found.to_replay_buffer()[:].exclude("index"), steps)
-    [loaded] = DataLoader(found.dataset(), len(steps))
+    assert_same(episodes.to_replay_buffer()[:].exclude("index"), steps)
+    [loaded] = DataLoader(episodes.dataset(), len(steps))
     assert_same(TensorDict(loaded, batch_size=[len(steps), 1])[:, 0], steps)
-    exported = recordkit.export(found, tmp_path / "out", "tensordict")
+    exported = recordkit.export(episodes, tmp_path / "out", "tensordict")
     assert_same(TensorDict.load_memmap(exported), steps)
 
 
-def test_the_blocks_in_which_steps_are_scanned_change_nothing(found, monkeypatch):
-    expected = all_steps(found)
+def test_the_blocks_in_which_steps_are_scanned_change_nothing(episodes, monkeypatch):
+    expected = all_steps(episodes)
     monkeypatch.setattr("recordkit.reading.transitions.BLOCK_STEPS", 2)
-    assert_same(all_steps(found), expected)
+    assert_same(all_steps(episodes), expected)
 
 
-def test_returns_and_advantages(found):
-    steps, returns, advantages = all_steps(found), [], []
-    for trajectory in reversed(trajectories(found)):
+def test_returns_and_advantages(episodes):
+    steps, returns, advantages = all_steps(episodes), [], []
+    for trajectory in reversed(trajectories(episodes)):
         total = advantage = 0
         for before, reward, after in reversed(trajectory):
             total = reward + GAMMA * total
@@ -214,12 +216,16 @@ def test_returns_and_advantages(found):
 
 @pytest.mark.parametrize("options", [{"end_key": DONE}, {"traj_key": IDS}], ids=["ends", "ids"])
 @pytest.mark.parametrize("is_copy", [False, True], ids=["files", "copy"])
-def test_slices_are_of_consecutive_steps(found, options, is_copy):
+def test_slices_are_of_consecutive_steps(episodes, options, is_copy):
     torch.manual_seed(0)
-    storage = found.to_replay_buffer().storage if is_copy else found.storage()
+    storage = episodes.to_replay_buffer().storage if is_copy else episodes.storage()
     buffer = ReplayBuffer(storage=storage, sampler=SliceSampler(slice_len=2, **options))
     slices = buffer.sample(2 * 400)["observation"].reshape(400, 2, -1).tolist()
-    pairs = [[a[0], b[0]] for each in trajectories(found) for a, b in itertools.pairwise(each)]
+    pairs = [
+        [a[0], b[0]]
+        for trajectory in trajectories(episodes)
+        for a, b in itertools.pairwise(trajectory)
+    ]
     assert set(map(str, slices)) == set(map(str, pairs))
 
 
@@ -244,7 +250,7 @@ def test_a_dqn_gets_the_right_loss_and_its_weights_stay_finite(tmp_path):
     for _ in range(10):
         optimizer.zero_grad(), loss(buffer.sample())["loss"].backward()
         optimizer.step(), updater.step()
-    assert all(each.isfinite().all() for each in loss.parameters())
+    assert all(parameter.isfinite().all() for parameter in loss.parameters())
 
 
 def test_a_learner_that_needs_no_next_observation_keeps_the_timed_out_steps(tmp_path):
@@ -261,7 +267,7 @@ def test_an_interrupted_step_costs_one_transition(tmp_path):
 
 def test_an_episodes_first_trajectory_has_its_position_as_its_id(tmp_path):
     episodes = thinned(tmp_path)[:2]
-    assert [each.steps.tolist() for each in episodes] == [[0, 3, 6, 7], [0, 2]]
+    assert [episode.steps.tolist() for episode in episodes] == [[0, 3, 6, 7], [0, 2]]
     assert episodes.storage()[:][IDS].tolist() == [0, 2, 3, 3, 1, 4]
 
 
@@ -291,7 +297,7 @@ def test_every_group_of_agents_ends_truncated(tmp_path):
         steps = all_steps(episodes)
         rewards = steps["next", "agents", "reward"]
         to_go = reward2go(rewards, steps[DONE][:, None].expand_as(rewards), 1.0, time_dim=0)
-        expected = np.stack([each.returns["agents", "reward"] for each in episodes])
+        expected = np.stack([episode.returns["agents", "reward"] for episode in episodes])
         np.testing.assert_allclose(to_go[[0, 4, 8, 10]], expected, atol=1e-5)
 
 

@@ -27,8 +27,8 @@ def test_the_same_start_is_found_in_another_recording(tmp_path, compress):
     among = record(
         tmp_path / "b", [[start, start], [other, other], [start, other]], compress=compress
     )
-    assert [each.number for each in same_start(episode, among)] == [2, 0]
-    assert [each.number for each in same_start(among[0], among)] == [2]
+    assert [other.number for other in same_start(episode, among)] == [2, 0]
+    assert [other.number for other in same_start(among[0], among)] == [2]
 
 
 def test_two_episodes_part_at_the_first_value_that_differs(tmp_path):
@@ -79,12 +79,12 @@ def test_every_completion_can_be_used_as_it_is_written(climbing):
 
 
 def test_floats_are_compared_at_the_lower_precision(tmp_path):
-    found = []
+    episodes = []
     for dtype, last in ((np.float32, 0.3), (np.float64, 0.3), (np.float64, 0.31)):
-        with LoopRecorder(tmp_path / str(len(found)), video=False) as recorder:
+        with LoopRecorder(tmp_path / str(len(episodes)), video=False) as recorder:
             recorder.reset(dtype(0.1))
             recorder.step(0, dtype(0.2), dtype(0.1), False)
             recorder.step(0, dtype(0.2), dtype(last), True)
-        found += open_recording(tmp_path / str(len(found)) / "episodes/train")
-    assert first_difference(found[0], found[1]) is None
-    assert first_difference(found[0], found[2]) == (1, ("next", "reward"), 0)
+        episodes += open_recording(tmp_path / str(len(episodes)) / "episodes/train")
+    assert first_difference(episodes[0], episodes[1]) is None
+    assert first_difference(episodes[0], episodes[2]) == (1, ("next", "reward"), 0)

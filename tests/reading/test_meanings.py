@@ -259,8 +259,8 @@ def test_three_agents_gray_views_lie_side_by_side(tmp_path):
 
 
 def test_readers_believe_the_header_over_the_rule(painting):
-    said = {"pictures": [["attention"]], "picture_layouts": ["HWS"], "reward_terms": []}
-    header = {"keys": painting.provenance["keys"] | said}
+    header_keys = {"pictures": [["attention"]], "picture_layouts": ["HWS"], "reward_terms": []}
+    header = {"keys": painting.provenance["keys"] | header_keys}
     forms = {key: (info.shape, info.dtype) for key, info in painting.schema.items()}
     meanings = KeyMeanings.from_header(header, forms, {})
     assert (meanings.pictures, meanings.reward_terms) == ({("attention",): "HWS"}, [])

@@ -20,7 +20,7 @@ PRESENT = [1, 1, 0, 0, 0, 0, 0, 1]
 
 
 @pytest.fixture(scope="module")
-def found(tmp_path_factory):
+def episodes(tmp_path_factory):
     folder = tmp_path_factory.mktemp("run")
     with (
         pytest.warns(RecordkitWarning, match="missing"),
@@ -29,7 +29,7 @@ def found(tmp_path_factory):
         env.reset()
         for _ in range(4):
             env.step(torch.zeros(2, 2))
-    return recording(folder).sort(lambda each: each.end == "cut")
+    return recording(folder).sort(lambda episode: episode.end == "cut")
 
 
 def assert_marked(steps):
@@ -38,12 +38,13 @@ def assert_marked(steps):
     assert steps[PICTURE].flatten(1).any(1).tolist() == PRESENT
 
 
-def test_the_reader(found):
-    assert [has for each in found for has in each.present(STATE)] == PRESENT
+def test_the_reader(episodes):
+    assert [has for episode in episodes for has in episode.present(STATE)] == PRESENT
     assert (
-        found[0][STATE].mask[:, 0].tolist() == [False, False, True] and found[1][STATE].mask.all()
+        episodes[0][STATE].mask[:, 0].tolist() == [False, False, True]
+        and episodes[1][STATE].mask.all()
     )
-    assert_marked(torch.cat([each.tensordict() for each in found]))
+    assert_marked(torch.cat([episode.tensordict() for episode in episodes]))
 
 
 def assert_fit_for_training(steps):
@@ -55,30 +56,30 @@ def assert_fit_for_training(steps):
     assert steps["next", "truncated"][:, 0].tolist() == [0, 0, 0, 1]
 
 
-def test_the_replay_buffer(found):
-    assert_fit_for_training(found.to_replay_buffer()[:])
-    buffer = found[-1:].to_replay_buffer(ReplayBuffer(storage=LazyTensorStorage(99)))
-    assert_fit_for_training(found.to_replay_buffer(buffer)[1:5])
+def test_the_replay_buffer(episodes):
+    assert_fit_for_training(episodes.to_replay_buffer()[:])
+    buffer = episodes[-1:].to_replay_buffer(ReplayBuffer(storage=LazyTensorStorage(99)))
+    assert_fit_for_training(episodes.to_replay_buffer(buffer)[1:5])
 
 
-def test_a_buffer_needs_no_mask_for_terminated_steps(found):
+def test_a_buffer_needs_no_mask_for_terminated_steps(episodes):
     buffer = ReplayBuffer(storage=LazyTensorStorage(99))
-    buffer.extend(found.to_replay_buffer()[:].exclude("present", "index"))
-    steps = found.to_replay_buffer(buffer)[:]
+    buffer.extend(episodes.to_replay_buffer()[:].exclude("present", "index"))
+    steps = episodes.to_replay_buffer(buffer)[:]
     assert "present" not in steps and torch.equal(steps[STATE][4:], steps[STATE][:4])
 
 
 @pytest.mark.filterwarnings("ignore:In the tensordict export")
-def test_the_exports(found, tmp_path):
-    exported = export(found, tmp_path / "memmap", "tensordict")
+def test_the_exports(episodes, tmp_path):
+    exported = export(episodes, tmp_path / "memmap", "tensordict")
     assert_fit_for_training(TensorDict.load_memmap(exported))
-    copied = open_recording(export(found, tmp_path / "copy", "recording"))
-    assert_marked(torch.cat([each.tensordict() for each in copied]))
-    assert np.load(export(found, tmp_path / "a.npz"))["present/next/policy"].tolist() == PRESENT
-    with export(found, tmp_path / "a.csv", keys=["policy"]).open(encoding="utf-8-sig") as file:
+    copied = open_recording(export(episodes, tmp_path / "copy", "recording"))
+    assert_marked(torch.cat([episode.tensordict() for episode in copied]))
+    assert np.load(export(episodes, tmp_path / "a.npz"))["present/next/policy"].tolist() == PRESENT
+    with export(episodes, tmp_path / "a.csv", keys=["policy"]).open(encoding="utf-8-sig") as file:
         assert [bool(row["next/policy/0"]) for row in csv.DictReader(file)] == PRESENT
-    assert len(decode(export(found[0], tmp_path / "a.mp4", overlay=False))) == 3
+    assert len(decode(export(episodes[0], tmp_path / "a.mp4", overlay=False))) == 3
 
 
-def test_replaying(found):
-    assert ReplayEnv(found[0]).rollout(9)[STATE][:, 2].nan_to_num(-1).tolist() == [1, 2, -1]
+def test_replaying(episodes):
+    assert ReplayEnv(episodes[0]).rollout(9)[STATE][:, 2].nan_to_num(-1).tolist() == [1, 2, -1]

@@ -73,7 +73,7 @@ def episodes(run):
     ],
 )
 def test_where(episodes, query, numbers):
-    assert [each.number for each in episodes.where(query)] == numbers
+    assert [episode.number for episode in episodes.where(query)] == numbers
 
 
 def test_an_id_and_a_part_of_a_workers_name_need_no_quotes(episodes):
@@ -103,7 +103,7 @@ def test_an_id_and_a_part_of_a_workers_name_need_no_quotes(episodes):
         ("-" * 40 + "1", 33, "32 deep"),
         ("1+" * 5000 + "1", 10_001, "10,000 characters"),
     ],
-    ids=lambda each: str(each)[:30],
+    ids=lambda case: str(case)[:30],
 )
 def test_a_mistake_is_answered_with_its_place(episodes, query, position, advice):
     for chosen in (episodes, episodes[:0]) if "nearest" in advice else [episodes]:
@@ -131,8 +131,8 @@ def test_any_query_gives_values_or_our_own_error(episodes, query):
 
 
 def test_the_first_step_at_which_a_condition_holds(episodes):
-    found = [each.first_step("abs(next/observation[1]) > 0.2") for each in episodes]
-    assert found == [2, None, 0]
+    first_steps = [episode.first_step("abs(next/observation[1]) > 0.2") for episode in episodes]
+    assert first_steps == [2, None, 0]
 
 
 def test_columns_and_sorting(episodes):
@@ -143,8 +143,8 @@ def test_columns_and_sorting(episodes):
         [1, "reach"],
         [1, "grasp"],
     ]
-    assert [each.number for each in episodes.sort("min(next/observation[1])")] == [2, 0, 1]
-    assert [each.number for each in episodes.sort("verdict")] == [1, 2, 0]
+    assert [episode.number for episode in episodes.sort("min(next/observation[1])")] == [2, 0, 1]
+    assert [episode.number for episode in episodes.sort("verdict")] == [1, 2, 0]
 
 
 def test_ls(run):
@@ -182,7 +182,7 @@ def test_the_worst_episode_is_not_the_stub_that_closing_cut(tmp_path):
     env.set_seed(0)
     env.rollout(100), env.rollout(100), env.rollout(2), env.close()
     episodes = open_recording(tmp_path / "episodes/train")
-    assert [each.end for each in episodes.worst(3)] == ["terminated", "terminated", "cut"]
+    assert [episode.end for episode in episodes.worst(3)] == ["terminated", "terminated", "cut"]
     assert episodes.worst().end == "terminated" and episodes[2:].worst().length == 2
     assert json.loads(cli("ls", tmp_path, "--worst", 1, "--json").stdout)[0]["end"] == "terminated"
 
@@ -194,5 +194,5 @@ def test_an_unfinished_episode_that_ran_as_long_as_any_counts(tmp_path):
             for step in range(length):
                 recorder.step(0, 1.0, reward, is_done and step == length - 1)
     episodes = open_recording(tmp_path / "episodes/train")
-    assert [each.total_reward for each in episodes.worst(3)] == [-5, 3, -9]
+    assert [episode.total_reward for episode in episodes.worst(3)] == [-5, 3, -9]
     assert episodes[1:].worst().total_reward == -9

@@ -37,7 +37,7 @@ REDUCE = {
 
 
 def mapped(text, inner, function):
-    return text, lambda step: [function(each) for each in inner(step)]
+    return text, lambda step: [function(entry) for entry in inner(step)]
 
 
 def of_step(dice, names):
@@ -46,7 +46,7 @@ def of_step(dice, names):
     key, _, index = text.partition("[")
     value = lambda step: step.get(key, [])[INDEXES[index]]  # noqa: E731
     if dice.random() < 0.3:
-        text, value = mapped(f"abs({text} - 0.5)", value, lambda each: abs(each - 0.5))
+        text, value = mapped(f"abs({text} - 0.5)", value, lambda entry: abs(entry - 0.5))
     if dice.random() < 0.2:
         left = value
         text, value = (
@@ -58,7 +58,7 @@ def of_step(dice, names):
 
 def condition_of_step(dice, names):
     (text, value), sign, limit = of_step(dice, names), dice.choice(list(SIGNS)), dice.randint(0, 2)
-    return mapped(f"{text} {sign} {limit}", value, lambda each: SIGNS[sign](each, limit))
+    return mapped(f"{text} {sign} {limit}", value, lambda entry: SIGNS[sign](entry, limit))
 
 
 def of_episode(dice):
@@ -74,7 +74,7 @@ def of_episode(dice):
             )
         if function in ("first", "last"):
             return (value(steps[0 if function == "first" else -1]) or [math.nan])[0]
-        return REDUCE[function]([each for step in steps for each in value(step)])
+        return REDUCE[function]([entry for step in steps for entry in value(step)])
 
     return f"{function}({text})", compute
 
@@ -146,4 +146,4 @@ def test_selective_recordings(tmp_path, options, monkeypatch):
             has = [key for key in keys if episode.present(key)[at]]
             yield {k: np.ravel(episode.read(k, at)).tolist() for k in has} | {"number": number}
 
-    check(episodes, [list(steps_of(each)) for each in episodes], seed=1)
+    check(episodes, [list(steps_of(episode)) for episode in episodes], seed=1)

@@ -49,8 +49,8 @@ def test_numbers_compare_as_in_numpy_and_python(tmp_path):
     episodes = recorded(tmp_path)
     assert numbers(episodes, "any(next/observation[0, 0] > 0.1)") == []
     assert numbers(episodes, "-0.1 = max(-abs(next/observation))") == [0, 1, 2, 3]
-    for index, each in enumerate(episodes[:3]):
-        each.label(seed=2**60 + index)
+    for index, episode in enumerate(episodes[:3]):
+        episode.label(seed=2**60 + index)
     assert numbers(episodes, f"seed = {2**60 + 1}") == [1]
 
 
@@ -113,9 +113,9 @@ def test_the_tensordict_export_keeps_keys_that_come_and_go(tmp_path):
     episodes, truth = record_random(tmp_path / "run", 0)
     export(episodes, tmp_path / "out", "tensordict")
     steps = TensorDict.load_memmap(tmp_path / "out")
-    expected = [step.get("next/extra", [0])[0] for each in truth for step in each]
+    expected = [step.get("next/extra", [0])[0] for episode in truth for step in episode]
     np.testing.assert_array_equal(steps["next", "extra"], expected)
-    has = ["next/extra" in step for each in truth for step in each]
+    has = ["next/extra" in step for episode in truth for step in episode]
     assert steps["present", "next", "extra"].tolist() == has
 
 
@@ -124,7 +124,7 @@ def test_labels_from_the_recording_side_by_keyword_and_after_close(tmp_path):
         recorder.reset(np.zeros(2))
         recordkit.label(recorder, envs=1, chosen=True)
         recorder.step(np.zeros(2), np.zeros(2), np.zeros(2), False)
-    assert [each.labels for each in open_recording(tmp_path / "episodes/train")] == [
+    assert [episode.labels for episode in open_recording(tmp_path / "episodes/train")] == [
         {},
         {"chosen": True},
     ]
@@ -140,7 +140,7 @@ def test_writers_and_ranks_are_read_from_the_header(tmp_path):
         shard.header |= header
         copy_episodes(source[:1]._places, tmp_path / "all", shard.schema, None, lambda done: None)
     episodes = open_recording(tmp_path / "all")
-    assert [(each.writer, each.rank) for each in episodes] == [(None, 0), (0, 0), (1, 3)]
+    assert [(episode.writer, episode.rank) for episode in episodes] == [(None, 0), (0, 0), (1, 3)]
     assert episodes.summary()["writer"].tolist() == [None, 0, 1]
     assert episodes.where("writer >= 0").values("writer + rank").tolist() == [0, 4]
     assert len(Recording.join([episodes[1]]).where("writer == 0")) == 1

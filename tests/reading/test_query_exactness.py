@@ -33,8 +33,8 @@ def numbers(episodes, query):
 def test_large_whole_numbers_are_as_in_python(tmp_path, monkeypatch, dtype, base, block):
     monkeypatch.setattr("recordkit.reading.query.scopes._BLOCK_STEPS", block)
     rows = [[base + 1] * 3, [base] * 3, [3, base + 2, base + 1], [base + 1, base + 2, 0], [1, 2, 3]]
-    given = ({"x": np.array(row, dtype), "all": np.array([row] * 3, dtype)} for row in rows)
-    episodes = recorded(tmp_path, *given)
+    observations = ({"x": np.array(row, dtype), "all": np.array([row] * 3, dtype)} for row in rows)
+    episodes = recorded(tmp_path, *observations)
     for episode, row in zip(episodes, rows, strict=True):
         episode.label(seed=row[0])
     functions = {
@@ -56,8 +56,8 @@ def test_large_whole_numbers_are_as_in_python(tmp_path, monkeypatch, dtype, base
         order = sorted(range(5), key=expected.__getitem__)
         assert episodes.sort(query).values("number").tolist() == order, query
         for sign, test in SIGNS.items():
-            found = [at for at in range(5) if test(expected[at], base + 1)]
-            assert numbers(episodes, f"{query} {sign} {base + 1}") == found, (query, sign)
+            matching = [at for at in range(5) if test(expected[at], base + 1)]
+            assert numbers(episodes, f"{query} {sign} {base + 1}") == matching, (query, sign)
     assert numbers(episodes, f"any(x = {base + 2})") == [2, 3]
     assert numbers(episodes, f"mean(x) = {base + 1}") == [0]
     assert numbers(episodes, "min(x) < mean(x) < max(x) and mean(x) = max(mean(all))") == [2, 3, 4]

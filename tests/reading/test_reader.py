@@ -20,7 +20,7 @@ GOLDEN = ROOT / "tests/golden/v1"
 
 def mapped_file(address):
     for line in Path("/proc/self/maps").read_text().splitlines():
-        low, high = (int(each, 16) for each in line.split()[0].split("-"))
+        low, high = (int(address, 16) for address in line.split()[0].split("-"))
         if low <= address < high:
             return line.split()[-1]
 
@@ -29,12 +29,16 @@ def test_selecting(folder):
     recording = open_recording(folder)
     returns = [episode.total_reward for episode in recording]
     assert len(recording) == 11 and recording[-1].id == recording[10].id == recording[8:][2].id
-    assert [each.total_reward for each in recording.sort()] == sorted(returns)
-    assert [each.length for each in recording.sort(lambda e: e.env, reverse=True)][:3] == [5, 5, 3]
+    assert [episode.total_reward for episode in recording.sort()] == sorted(returns)
+    assert [episode.length for episode in recording.sort(lambda e: e.env, reverse=True)][:3] == [
+        5,
+        5,
+        3,
+    ]
     assert recording.best().total_reward == total_reward(2, 5)
-    assert [each.total_reward for each in recording.worst(3)] == sorted(returns)[:3]
+    assert [episode.total_reward for episode in recording.worst(3)] == sorted(returns)[:3]
     assert [
-        each.number for each in recording.filter(lambda e: e.length == 3, end="terminated")
+        episode.number for episode in recording.filter(lambda e: e.length == 3, end="terminated")
     ] == [0, 1, 2]
     assert recording[recording[4].id].id == recording[4].id
     frame = recording.summary().to_pandas()
@@ -96,7 +100,7 @@ def test_it_pickles_into_data_loader_workers(folder):
         collate_fn=_first_observation,
         multiprocessing_context="fork",
     )
-    assert list(loader) == [[each.env, each.number, 0] for each in recording]
+    assert list(loader) == [[episode.env, episode.number, 0] for episode in recording]
 
 
 def test_filling_a_replay_buffer(folder):
@@ -152,7 +156,7 @@ def test_commands(folder, tmp_path):
     listed = json.loads(
         cli("ls", tmp_path, "--json", "--where", "env=1 and length>=2", "--sort", "-number").stdout
     )
-    assert [(each["number"], each["total_reward"]) for each in listed] == [(2, 6), (1, 6), (0, 6)]
+    assert [(row["number"], row["total_reward"]) for row in listed] == [(2, 6), (1, 6), (0, 6)]
     table = cli("ls", folder, "--worst", 2).stdout
     assert "2 episodes" in table and table.count("1.5") == 2
     [described] = json.loads(cli("info", folder, "--json").stdout)
@@ -187,14 +191,14 @@ def test_blocks_have_every_step_in_order(folder):
     chosen = open_recording(folder).sort("length", reverse=True)
     blocks = list(chosen.blocks(["observation"], steps=4))
     assert {len(block) for block in blocks[:-1]} == {4}
-    found = [
+    steps = [
         (chosen[at], step, state)
         for block in blocks
         for at, step, state in zip(
             block.episode, block.steps, block["observation"].tolist(), strict=True
         )
     ]
-    assert found == [(e, t, [e.env, e.number, t]) for e in chosen for t in range(e.length)]
+    assert steps == [(e, t, [e.env, e.number, t]) for e in chosen for t in range(e.length)]
 
 
 def test_views_of_many_shards_are_held_under_a_low_limit_on_open_files(folder, tmp_path):

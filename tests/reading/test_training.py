@@ -33,11 +33,13 @@ def painted(tmp_path_factory):
 
 
 def end_to_end(episodes):
-    steps = [each.tensordict().rename(None) for each in episodes]
-    for episode, own in zip(episodes, steps, strict=True):
-        own["next", "done"][-1] = True
-        own["next", "truncated"] = own["next", "done"] & (episode.end == "cut")
-    return torch.cat([each.set(IDS, torch.full(each.shape, n)) for n, each in enumerate(steps)])
+    steps = [episode.tensordict().rename(None) for episode in episodes]
+    for episode, rollout in zip(episodes, steps, strict=True):
+        rollout["next", "done"][-1] = True
+        rollout["next", "truncated"] = rollout["next", "done"] & (episode.end == "cut")
+    return torch.cat(
+        [rollout.set(IDS, torch.full(rollout.shape, n)) for n, rollout in enumerate(steps)]
+    )
 
 
 def test_the_storage_has_the_chosen_episodes_end_to_end(painted):
@@ -92,7 +94,7 @@ def test_a_buffer_over_the_files_cannot_change_them_but_can_be_saved(painted, tm
 
 def test_missing_values_are_marked_in_both(tmp_path):
     episodes, truth = record_random(tmp_path, 0, autoreset="same_step")
-    steps = [step for each in truth for step in each]
+    steps = [step for episode in truth for step in episode]
     stored = episodes.storage()[: len(steps)]
     [loaded] = DataLoader(episodes.dataset(), len(steps))
     for name in ("extra", "observation"):
@@ -101,8 +103,8 @@ def test_missing_values_are_marked_in_both(tmp_path):
         assert loaded["present"]["next"][name][:, 0].tolist() == has
         size = len(next(step[f"next/{name}"] for step in steps if f"next/{name}" in step))
         expected = [step.get(f"next/{name}", [0] * size) for step in steps]
-        for found in (stored["next", name], loaded["next"][name]):
-            np.testing.assert_array_equal(found.reshape(len(steps), -1), expected)
+        for values in (stored["next", name], loaded["next"][name]):
+            np.testing.assert_array_equal(values.reshape(len(steps), -1), expected)
 
 
 @pytest.mark.parametrize("context", [None, "fork", pytest.param("spawn", marks=pytest.mark.slow)])
@@ -111,12 +113,16 @@ def test_a_loader_gives_every_sequence_once(painted, context):
     dataset = chosen.dataset(4, keys=["observation", "next/pixels"], stride=2)
     workers = {None: 0, "fork": 2, "spawn": 1}[context]
     batches = list(DataLoader(dataset, 3, num_workers=workers, multiprocessing_context=context))
-    sequences = [(each, slice(t, t + 4)) for each in chosen for t in range(0, each.length - 3, 2)]
-    for key, found in (
+    sequences = [
+        (episode, slice(t, t + 4)) for episode in chosen for t in range(0, episode.length - 3, 2)
+    ]
+    for key, values in (
         ("observation", [batch["observation"] for batch in batches]),
         ("next/pixels", [batch["next"]["pixels"] for batch in batches]),
     ):
-        np.testing.assert_array_equal(torch.cat(found), [each[key][at] for each, at in sequences])
+        np.testing.assert_array_equal(
+            torch.cat(values), [episode[key][at] for episode, at in sequences]
+        )
 
 
 def test_a_live_recording_can_grow_while_workers_read_it(tmp_path):

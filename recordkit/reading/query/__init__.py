@@ -2,42 +2,40 @@
 
 from __future__ import annotations
 
-from collections.abc import Callable
-
 import numpy as np
 
 from recordkit._base.dtypes import Array
 from recordkit.errors import InputError
 from recordkit.reading.query.names import Names
-from recordkit.reading.query.relevance import relevant_step
 from recordkit.reading.query.scopes import EpisodeScope
 from recordkit.reading.query.syntax import Call, Name, Node, QueryError, parse
 from recordkit.reading.query.values import Value, truth
 from recordkit.store.index import Places
 
-_OF_START = ("seed", "env", "number", "global_step", "start_time")
+_KNOWN_AT_START = ("seed", "env", "number", "global_step", "start_time")
 
 
-def evaluate(places: Places, query: str, wrap: Callable[[Node], Node] = lambda tree: tree) -> Array:
-    """An expression's value for each episode."""
+def evaluate(places: Places, query: str, inside: str | None = None) -> Array:
+    """A query's value for each episode, as the argument of the function ``inside`` if given."""
     if not isinstance(query, str):
         raise InputError(f"A query is text, such as 'length > 100', got {query!r}.")
     try:
-        return EpisodeScope(places).column(wrap(parse(query)))
+        tree = parse(query)
+        return EpisodeScope(places).column(Call(0, inside, tree) if inside else tree)
     except QueryError as error:
         problem = error.problem + Names(places.shards).advice_on_quotes(query)
         raise type(error)(problem, error.position, query) from None
 
 
 def matching(places: Places, query: str) -> Array:
-    """Whether a condition holds for each episode. An empty one does for all."""
+    """Whether a condition holds for each episode. An empty condition holds for all."""
     if isinstance(query, str) and not query.strip():
         return np.ones(len(places), bool)
     return truth(Value(evaluate(places, query)))
 
 
 def may_read_outcome(places: Places, query: str) -> bool:
-    """Whether it reads more of an episode than was settled before its first action."""
+    """Whether a query reads anything that is only settled after an episode's first action."""
     names = Names(places.shards)
 
     def reads(node: Node, is_first_step: bool) -> bool:
@@ -45,23 +43,12 @@ def may_read_outcome(places: Places, query: str) -> bool:
             if key := names.keys.get(node.text):
                 return not (is_first_step and ("next", *key) in names.keys.values())
             full = names.full(node.text) or node.text
-            return full not in _OF_START and not full.startswith("metadata.")
+            return full not in _KNOWN_AT_START and not full.startswith("metadata.")
         if isinstance(node, Call):
             return reads(node.argument, is_first_step or node.function == "first")
         return any(reads(operand, is_first_step) for operand in getattr(node, "operands", ()))
 
     return bool(query.strip()) and reads(parse(query), is_first_step=False)
-
-
-def first_steps(places: Places, condition: str) -> Array:
-    """For each episode the first step at which a condition holds, or NaN."""
-    return evaluate(places, condition, lambda tree: Call(0, "first_step", tree))
-
-
-def step_in_question(places: Places, query: str) -> int | None:
-    """The step of one episode that a query is about, such as where ``max(x) > 3`` first holds."""
-    evaluate(places, query)  # It raises for a mistake, and names its place.
-    return relevant_step(EpisodeScope(places), parse(query))
 
 
 def successes(places: Places, at_any_step: bool = False) -> Array | None:

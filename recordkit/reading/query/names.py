@@ -29,16 +29,25 @@ from recordkit.store.shard import Shard
 _STARTS = {"env": "env", "number": "number", "start_time": "time", "global_step": "global_step"}
 _OF_WRITER = ("writer", "rank")
 FIELDS = ("length", "total_reward", "end", *_STARTS, "worker", *_OF_WRITER)
-# Users often give a label or an entry of the metadata one of these names, and then theirs is meant.
-_OUTRANKED = (*_OF_WRITER, "seed")
-_SHORT = {"return": "total_reward", "step": "global_step", "time": "start_time"}
+# Users often give these names to a label or an entry of the metadata, which then takes precedence.
+_OVERRIDABLE = (*_OF_WRITER, "seed")
+_ALIASES = {"return": "total_reward", "step": "global_step", "time": "start_time"}
 # The fields as a user would write them.
-SHORT_FIELDS = (*_SHORT, *(name for name in FIELDS if name not in _SHORT.values()), "seed", "id")
+SHORT_FIELDS = (
+    *_ALIASES,
+    *(name for name in FIELDS if name not in _ALIASES.values()),
+    "seed",
+    "id",
+)
 _LABEL, _METADATA = "label.", "metadata."
 
 
 def field(places: Places, name: str) -> Array:
-    """One of ``FIELDS``, ``"id"``, ``"from_reset"``, or ``"end_code"`` for the end as stored."""
+    """A field's value for each episode.
+
+    ``name`` is one of ``FIELDS``, ``"id"``, ``"from_reset"``, or ``"end_code"`` for the end as the
+    number that is stored.
+    """
     if name == "end":
         return np.asarray(np.array(fmt.ENDINGS, object)[field(places, "end_code")])
     if name == "worker":
@@ -64,19 +73,18 @@ def field(places: Places, name: str) -> Array:
 
 
 def starts(places: Places) -> Array:
-    """How each episode's reset began. It is empty where that was not stored, or not its start."""
-    found = np.full(len(places), {})
+    """A dict for each episode, with its reset's seed or random state and options, if known."""
+    dicts = np.full(len(places), {})
     for shard, at, rows in places.by_shard():
         if (column := shard.columns.get(("starts", fmt.START))) is not None:
             has = shard.present(column, rows) & shard.table("starts")["whole"][rows].astype(bool)
-            found[at[has]] = [
-                it if isinstance(it, dict) else {} for it in shard.read(column, rows[has])
-            ]
-    return found
+            stored = shard.read(column, rows[has])
+            dicts[at[has]] = [start if isinstance(start, dict) else {} for start in stored]
+    return dicts
 
 
 def _reward_precision(places: Places) -> Precision:
-    """A return is compared as the sum of its rewards is."""
+    """The precision of each episode's rewards, at which its return is compared."""
     shards: dict[np.dtype[Any], Array] = {}
     for number, shard in enumerate(places.shards):
         for (table, key), column in shard.columns.items():
@@ -109,52 +117,59 @@ class Names:
         return {name: key for key, name in named.items()}
 
     @functools.cached_property
-    def _metadata(self) -> list[dict[str, Any]]:
-        given = (shard.header.get("metadata") for shard in self._shards)
-        return [flatten(each, ".") if isinstance(each, dict) else {} for each in given]
+    def _metadata(self) -> list[dict[str, object]]:
+        per_shard = (shard.header.get("metadata") for shard in self._shards)
+        return [flatten(entries, ".") if isinstance(entries, dict) else {} for entries in per_shard]
 
     @functools.cached_property
-    def _own(self) -> dict[str, str]:
+    def _prefixed(self) -> dict[str, str]:
         """The full name of each label and entry of the metadata, by the name without its prefix."""
-        metadata = {name: _METADATA + name for each in self._metadata for name in each}
+        metadata = {name: _METADATA + name for entries in self._metadata for name in entries}
         return metadata | {name: _LABEL + name for name in label_names(self._shards)}
 
     @property
-    def own_names(self) -> list[str]:
+    def user_names(self) -> list[str]:
         """The full name of each label and entry of the metadata."""
-        return list(self._own.values())
+        return list(self._prefixed.values())
 
     def full(self, text: str) -> str | None:
-        """The name of what each episode has one of, or None if the text is no such name."""
-        if text in (*FIELDS, "id", *_SHORT) and text not in _OUTRANKED:
-            return _SHORT.get(text, text)
-        if text.startswith(_LABEL) or text in self._own.values():
+        """The full name of a field, label or metadata entry. None for any other text."""
+        if text in (*FIELDS, "id", *_ALIASES) and text not in _OVERRIDABLE:
+            return _ALIASES.get(text, text)
+        if text.startswith(_LABEL) or text in self._prefixed.values():
             return text
         lower = text.lower()
-        is_field = text not in self.keys and lower in (*FIELDS, "seed", "id", *_SHORT)
-        return self._own.get(text) or (_SHORT.get(lower, lower) if is_field else None)
+        is_field = text not in self.keys and lower in (*FIELDS, "seed", "id", *_ALIASES)
+        return self._prefixed.get(text) or (_ALIASES.get(lower, lower) if is_field else None)
 
     def read(self, places: Places, name: str) -> Value:
         """The value of a name that ``full`` has given, for each episode."""
         if name.startswith(_LABEL):
             name = name.removeprefix(_LABEL)
-            everything = [each for shard in self._shards for each in shard.labels.values(name)]
-            return of_objects(label_column(places, name), everything)
+            return of_objects(label_column(places, name), self._label_values(name))
         if name.startswith(_METADATA):
-            found = [each.get(name.removeprefix(_METADATA)) for each in self._metadata]
-            return of_objects(np.fromiter(found, object)[places.shard], found)
+            per_shard = [entries.get(name.removeprefix(_METADATA)) for entries in self._metadata]
+            return of_objects(np.fromiter(per_shard, object)[places.shard], per_shard)
         if name == "seed":
             seeds = (start.get("seed", start.get("set_seed")) for start in starts(places))
             return of_objects(np.fromiter(seeds, object), [0])
         column = field(places, name)
         if name == "writer":
             return of_objects(column, [0])
-        return Value(
-            column[:, None], True, _reward_precision(places) if name == "total_reward" else {}
-        )
+        precision = _reward_precision(places) if name == "total_reward" else {}
+        return Value(column[:, None], True, precision)
 
     def unknown(self, name: Name, is_in_step: bool) -> QueryError:
-        known = [*self.keys, *_SHORT, *FIELDS, "seed", "id", *self._own, *self._own.values()]
+        """The error for a name that means nothing, with a hint at what was meant."""
+        known = [
+            *self.keys,
+            *_ALIASES,
+            *FIELDS,
+            "seed",
+            "id",
+            *self._prefixed,
+            *self._prefixed.values(),
+        ]
         hint = nearest(name.text, sorted(self.keys, key=len) if is_in_step else known)
         if self.full(name.text.partition("/")[0]):
             hint = " To divide, put spaces around the /."
@@ -163,51 +178,48 @@ class Names:
         problem = f"there is no key, field or label {name.text!r}.{hint}"
         return QueryError(problem, name.position)
 
+    def _label_values(self, name: str) -> list[object]:
+        return [value for shard in self._shards for value in shard.labels.values(name)]
+
     def label_texts(self) -> list[str]:
         """The texts that labels have as their values."""
-        values = (
-            value
-            for name in label_names(self._shards)
-            for shard in self._shards
-            for value in shard.labels.values(name)
-        )
+        values = (value for name in label_names(self._shards) for value in self._label_values(name))
         return sorted({value for value in values if isinstance(value, str)})
 
     def advice_on_quotes(self, query: str) -> str:
-        """A sentence on a name or a label's text that the query has without the quotes it needs."""
+        """A hint for an error, if the query has a name or text without the quotes it needs."""
         spellings = {text: spelled_text(text) for text in self.label_texts()}
-        spellings |= {name: spelled_name(name) for name in (*self.keys, *self._own)}
+        spellings |= {name: spelled_name(name) for name in (*self.keys, *self._prefixed)}
         for text, spelled in spellings.items():
             is_bare = re.search(rf"(?<![\w`'\"/]){re.escape(text)}(?![\w`'\"/])", query)
             if is_bare and spelled and spelled_name(text) != text and spelled_number(text) is None:
                 return f" Write {text} with its quotes: {spelled}"
         return ""
 
-    def is_text(self, key: Key) -> bool:
-        infos = (shard.schema.get(key) for shard in self._shards)
-        return next(filter(None, infos)).encoding == "json"
+    def first_shard_with(self, key: Key) -> Shard:
+        return next(shard for shard in self._shards if key in shard.schema)
 
     def is_known(self, text: str) -> bool:
         return text in self.keys or self.full(text) is not None
 
     def value_names(self, key: Key) -> list[str]:
-        """The names of what a discrete key chooses among."""
-        shard = next(each for each in self._shards if key in each.schema)
+        """The names of the values that a discrete key can take."""
+        shard = self.first_shard_with(key)
         info, names = shard.schema[key], self.dimension_names(key, shard)
         is_per_entry = is_float(info.dtype) and math.prod(info.shape) > 1
         return [] if is_per_entry else names
 
     def is_one_hot(self, key: Key) -> bool:
-        """Whether its names are for the entries of its last axis, and not for their values."""
-        shape = next(each.schema[key].shape for each in self._shards if key in each.schema)
+        """Whether a discrete key has one entry for each of its named values."""
+        shape = self.first_shard_with(key).schema[key].shape
         return len(self.value_names(key)) > 1 and shape[-1:] == (len(self.value_names(key)),)
 
     def dimension_names(self, key: Key, shard: Shard) -> list[str]:
-        found = (names_of(key, each.header) for each in (shard, *self._shards))
-        return next(filter(None, found), [])
+        candidates = (names_of(key, source.header) for source in (shard, *self._shards))
+        return next(filter(None, candidates), [])
 
     def entries(self, name: Name, key: Key, shard: Shard, shape: tuple[int, ...]) -> Array | None:
-        """What the name's index picks from the key's flattened value, or None for all of it."""
+        """The positions that the name's index picks in the key's flattened value. None for all."""
         if not name.index:
             return None
         problem = f"{name.text!r} has shape {list(shape)} at each step, which lacks this index."
@@ -218,16 +230,13 @@ class Names:
             )
         if len(name.index) > len(shape):
             raise QueryError(problem, name.position)
-        index: list[Any] = [*name.index, *[slice(None)] * (len(shape) - len(name.index))]
-        named = [(axis, each) for axis, each in enumerate(index) if isinstance(each, str)]
-        for axis, _ in named:
-            index[axis] = slice(None)
-        for _, text in named:
+        index = [slice(None) if isinstance(part, str) else part for part in name.index]
+        index += [slice(None)] * (len(shape) - len(index))
+        for text in (part for part in name.index if isinstance(part, str)):
             axis, entry = self._named_entry(text, name, key, shard, shape)
             if index[axis] != slice(None):
-                raise QueryError(
-                    f"{text!r} is on an axis that has an index already.", name.position
-                )
+                problem = f"{text!r} is on an axis that has an index already."
+                raise QueryError(problem, name.position)
             index[axis] = entry
         try:
             entries = np.arange(math.prod(shape)).reshape(shape)[tuple(index)].reshape(-1)
@@ -240,10 +249,10 @@ class Names:
     def _named_entry(
         self, text: str, name: Name, key: Key, shard: Shard, shape: tuple[int, ...]
     ) -> tuple[int, int]:
-        """A dimension's name is for the last axis, and an agent's for the first."""
+        """The axis and index of a name: a dimension on the last axis, an agent on the first."""
         known: list[str] = []
-        for axis, of in ((-1, key), (0, ("agents",))):
-            if len(texts := self.dimension_names(of, shard)) == shape[axis]:
+        for axis, named_key in ((-1, key), (0, ("agents",))):
+            if len(texts := self.dimension_names(named_key, shard)) == shape[axis]:
                 if text in texts:
                     return axis, texts.index(text)
                 known += map(str, texts)

@@ -14,9 +14,9 @@ _MIRRORED = {"<": ">", "<=": ">=", ">": "<", ">=": "<="}
 
 
 def relevant_step(scope: EpisodeScope, node: Node) -> int | None:
-    """``scope`` has one episode. Where several parts name a step, the earliest counts.
+    """The step that ``node`` is about in the scope's one episode: the earliest, if several.
 
-    What an action led to belongs to the step that it reached, as in a picture's caption.
+    A value under "next" belongs to the step that the action reached, as in a picture's caption.
     """
     if isinstance(node, Call):
         return _of_call(scope, node)
@@ -24,24 +24,24 @@ def relevant_step(scope: EpisodeScope, node: Node) -> int | None:
         return None
     operands = list(node.operands)
     if node.operators[0] == "or":
-        operands = [each for each in operands if truth(Value(scope.column(each)))[0]]
+        operands = [operand for operand in operands if truth(Value(scope.column(operand)))[0]]
     steps = [_crossing(scope, node)] if node.operators[0] in COMPARISONS else []
-    steps += [relevant_step(scope, each) for each in operands]
+    steps += [relevant_step(scope, operand) for operand in operands]
     return min((step for step in steps if step is not None), default=None)
 
 
 def _of_call(scope: EpisodeScope, call: Call) -> int | None:
     function, inner = call.function, call.argument
     if function in ("any", "first_step"):
-        return _first(scope, inner)
+        return _first_step_where(scope, inner)
     if function == "nonfinite":
-        return _first(scope, call)
+        return _first_step_where(scope, call)
     if function in _PASSES:
         return _first_beyond(scope, inner, _PASSES[function][1], call)
     if function == "last":
-        return int(scope.column(Name(0, "length", (), False))[0]) - 1 + _reads_result(scope, inner)
+        return int(scope.column(Name(0, "length", (), False))[0]) - 1 + _reads_next(scope, inner)
     if function == "not" and isinstance(inner, Call) and inner.function == "all":
-        return _first(scope, Call(0, "not", inner.argument))
+        return _first_step_where(scope, Call(0, "not", inner.argument))
     return relevant_step(scope, inner) if function in ("not", "-", "abs") else None
 
 
@@ -57,13 +57,13 @@ def _crossing(scope: EpisodeScope, chain: Chain) -> int | None:
 def _first_beyond(scope: EpisodeScope, inner: Node, sign: str, limit: Node) -> int | None:
     [number] = scope.column(limit).tolist()
     bound = Constant(0, number_in(number))
-    return _first(scope, Chain(0, (inner, bound), (sign,)))
+    return _first_step_where(scope, Chain(0, (inner, bound), (sign,)))
 
 
-def _first(scope: EpisodeScope, condition: Node) -> int | None:
+def _first_step_where(scope: EpisodeScope, condition: Node) -> int | None:
     step = scope.column(Call(0, "first_step", condition))[0]
-    return None if math.isnan(step) else int(step) + _reads_result(scope, condition)
+    return None if math.isnan(step) else int(step) + _reads_next(scope, condition)
 
 
-def _reads_result(scope: EpisodeScope, node: Node) -> bool:
+def _reads_next(scope: EpisodeScope, node: Node) -> bool:
     return any(scope.names.keys.get(name.text, ("",))[0] == "next" for name in names_in(node))

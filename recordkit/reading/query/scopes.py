@@ -1,4 +1,4 @@
-"""Computes a query's tree with numpy: for all episodes at once, over their steps block by block."""
+"""Evaluates a query's tree with numpy: for all episodes at once, and their steps in blocks."""
 
 from __future__ import annotations
 
@@ -29,12 +29,13 @@ from recordkit.reading.query.syntax import (
 from recordkit.reading.query.values import Value, numbers, truth
 from recordkit.store.format import ENDINGS, TERMINATED, TRUNCATED
 from recordkit.store.index import Places, StepIndex, groups
+from recordkit.store.labels import Label
 from recordkit.store.shard import Shard
 from recordkit.store.steps import Steps
 
 _BLOCK_STEPS, _BLOCK_VALUES = 1 << 16, 1 << 20
 # How two values are merged, and the value to begin with. fmin and fmax pass over NaN.
-_MERGES: dict[str, tuple[np.ufunc, Any]] = {
+_MERGES: dict[str, tuple[np.ufunc, float]] = {
     "min": (np.fmin, np.nan),
     "max": (np.fmax, np.nan),
     "sum": (np.add, 0.0),
@@ -43,21 +44,20 @@ _MERGES: dict[str, tuple[np.ufunc, Any]] = {
     "nonfinite": (np.logical_or, False),
     "first_step": (np.fmin, np.nan),
 }
-# The same for Python's numbers, which hold the whole numbers that are too large for floats.
+# The merges for arrays of Python numbers, which keep integers that are too large for floats exact.
 _EXACT_MERGES: dict[str, tuple[Any, Any]] = {
     "min": (np.frompyfunc(lambda a, b: b if a != a or b < a else a, 2, 1), np.nan),
     "max": (np.frompyfunc(lambda a, b: b if a != a or b > a else a, 2, 1), np.nan),
     "sum": (np.add, 0),
 }
-_ANSWERS = dict.fromkeys(("yes", "y", "true", "1"), 1.0) | dict.fromkeys(
-    ("no", "n", "false", "0"), 0.0
-)
+_ANSWERS = dict.fromkeys(("yes", "y", "true", "1"), 1.0)
+_ANSWERS |= dict.fromkeys(("no", "n", "false", "0"), 0.0)
 _PARTS_OF_MEAN = ("sum", "min", "max")
 _OF_NUMBERS = ("mean", *_PARTS_OF_MEAN)
 
 
 class _Scope(abc.ABC):
-    """The evaluator of a query's tree, as far as that is the same for episodes and steps."""
+    """The part of evaluating a query's tree that is the same for episodes and for steps."""
 
     names: Names
 
@@ -133,15 +133,15 @@ class _Scope(abc.ABC):
     def _compare(self, chain: Chain) -> Value:
         left, result = self.value(chain.operands[0]), Value(np.ones((1, 1), bool))
         for sign, nodes in zip(chain.operators, itertools.pairwise(chain.operands), strict=True):
-            right = self._beside(left, *nodes)
+            right = self._right_side(left, *nodes)
             values.check_sizes(left, right, nodes[1].position)
             values.check_sizes(result, right, nodes[1].position)
             holds = self._holds(sign, left, right, *nodes)
             result, left = Value(result.data & holds, result.present & left.present), right
         return Value(result.data, result.present & left.present)
 
-    def _beside(self, left: Value, left_node: Node, node: Node) -> Value:
-        """A comparison's right side, where a word may be text, and text may stand for a number."""
+    def _right_side(self, left: Value, left_node: Node, node: Node) -> Value:
+        """Evaluate a comparison's right side. A word may be text, and text may be a number."""
         discrete = [] if left.is_text else self._discrete_names(left_node)
         if isinstance(node, Name) and node.is_bare:
             is_typo = bool(discrete) and not self.names.is_known(node.text)
@@ -161,7 +161,7 @@ class _Scope(abc.ABC):
         """Whether a bare word that is compared with text is meant as text, and not as a name."""
         if name.text.startswith(("label.", "metadata.")):
             return False
-        if not self._is_users_name(name.text):
+        if not self._is_user_name(name.text):
             return True
         named = self.value(name)
         if not text.has_text(name.text):
@@ -175,18 +175,20 @@ class _Scope(abc.ABC):
             )
         return True
 
-    def _is_users_name(self, text: str) -> bool:
-        """Whether it names a value here that is no fixed field."""
-        return self.names.full(text) in self.names.own_names
+    def _is_user_name(self, text: str) -> bool:
+        """Whether the text names a value here, other than one of the fixed fields."""
+        return self.names.full(text) in self.names.user_names
 
     def _holds(self, sign: str, left: Value, right: Value, left_node: Node, node: Node) -> Array:
         if sign in ("=", "!="):
             left, right = _as_spelled(left, left_node, right), _as_spelled(right, node, left)
-        is_nan = isinstance(node, Constant) and not right.is_text and np.isnan(right.data).all()
-        if is_nan:
+        compares_with_nan = (
+            isinstance(node, Constant) and not right.is_text and np.isnan(right.data).all()
+        )
+        if compares_with_nan:
             is_recorded = np.reshape(left.present, (-1, 1))
-            found = np.isnan(numbers(left, left_node.position).data) & is_recorded
-            return np.asarray(found != (sign == "!="))
+            is_nan = np.isnan(numbers(left, left_node.position).data) & is_recorded
+            return np.asarray(is_nan != (sign == "!="))
         return values.compared(sign, left, right)
 
 
@@ -201,7 +203,7 @@ class EpisodeScope(_Scope):
 
     def __init__(self, places: Places) -> None:
         self.names, self._places = Names(places.shards), places
-        self._found: dict[Any, Value] = {}
+        self._cache: dict[Call | str, Value] = {}
         self._indexes: dict[tuple[Shard, bool], StepIndex] = {}
 
     def column(self, node: Node) -> Array:
@@ -209,28 +211,29 @@ class EpisodeScope(_Scope):
             return np.broadcast_to(values.column(self.value(node)), len(self._places)).copy()
 
     def success(self, at_any_step: bool = False) -> Value | None:
-        """For each episode its label of that name, or else what its last step says, if any does.
+        """Each episode's label ``success``, or else its success key at its last step, or None.
 
-        An env may report a success only when it has one, so its silence at an end is a no.
+        An env may report success only when it happens. So a finished episode that reports nothing
+        has failed, if other episodes of that env do report it.
         """
         keys = [name for name in map(key_name, SUCCESS_KEYS) if name in self.names.keys]
-        steps = (Call(0, "all", Name(0, name, (), False)) for name in keys)
-        found = [self._reduce(Call(0, "max" if at_any_step else "last", it)).data for it in steps]
-        if "label.success" in self.names.own_names and not at_any_step:
+        function = "max" if at_any_step else "last"
+        at_step = (Call(0, "all", Name(0, name, (), False)) for name in keys)
+        answers = [self._reduce(Call(0, function, call)).data for call in at_step]
+        if "label.success" in self.names.user_names and not at_any_step:
             labels = label_column(self._places, "success")
-            found.insert(0, np.array([*map(_yes_or_no, labels)], float).reshape(-1, 1))
+            answers.insert(0, np.array([*map(_yes_or_no, labels)], float).reshape(-1, 1))
         if keys:
             shards, ends = self._places.shards, field(self._places, "end_code")
             reports = [not set(SUCCESS_KEYS).isdisjoint(shard.schema) for shard in shards]
             envs = [str(shard.header.get("env")) for shard in shards]
             may_report = np.isin(envs, [*itertools.compress(envs, reports)])[self._places.shard]
-            found.append(
-                np.where(may_report & np.isin(ends, (TERMINATED, TRUNCATED)), 0, np.nan)[:, None]
-            )
+            has_failed = may_report & np.isin(ends, (TERMINATED, TRUNCATED))
+            answers.append(np.where(has_failed, 0, np.nan)[:, None])
         data = np.full((len(self._places), 1), np.nan)
-        for each in found:
-            data = np.where(np.isnan(data), each, data)
-        return Value(data, ~np.isnan(data[:, 0])) if found else None
+        for answer in answers:
+            data = np.where(np.isnan(data), answer, data)
+        return Value(data, ~np.isnan(data[:, 0])) if answers else None
 
     def _discrete_names(self, node: Node) -> list[str]:
         is_success = isinstance(node, Name) and node.text.lower() == "success"
@@ -239,35 +242,35 @@ class EpisodeScope(_Scope):
     def returns_to_go(self, call: Discounted) -> tuple[Array, Array]:
         """The discounted sum from each step on, and where each episode's sums begin.
 
-        An episode that has not all its steps stored has one NaN.
+        An episode with steps that are not stored has a single NaN.
         """
         from scipy.signal import lfilter
 
-        if call not in self._found:
+        if call not in self._cache:
             lengths, stored = field(self._places, "length"), np.diff(StepIndex(self._places).edges)
             is_whole = (lengths == stored) & (lengths > 0)
             edges = np.append(0, np.where(is_whole, lengths, 1).cumsum())
             sums = np.zeros(edges[-1])
             for episodes, scope, value in self._blocks(call):
-                own = _within_steps("sum", value, call.argument.position).astype(float)
-                own = np.broadcast_to(np.where(value.present, own, 0), len(episodes))
-                has = is_whole[episodes]
-                sums[(edges[episodes] + scope.steps.numbers)[has]] = own[has]
+                rewards = _within_steps("sum", value, call.argument.position).astype(float)
+                rewards = np.broadcast_to(np.where(value.present, rewards, 0), len(episodes))
+                is_used = is_whole[episodes]
+                sums[(edges[episodes] + scope.steps.numbers)[is_used]] = rewards[is_used]
             for start, stop in itertools.pairwise(edges.tolist()):
                 sums[start:stop] = lfilter([1], [1, -call.gamma], sums[start:stop][::-1])[::-1]
             sums[edges[:-1][~is_whole]] = np.nan
-            self._found[call], self._edges = Value(sums[:, None]), edges
-        return self._found[call].data, self._edges
+            self._cache[call], self._edges = Value(sums[:, None]), edges
+        return self._cache[call].data, self._edges
 
     def _name(self, name: Name) -> Value:
-        if name.text not in self._found:
+        if name.text not in self._cache:
             is_success = name.text == "success" or (
                 name.text.lower() == "success" and not self.names.is_known(name.text)
             )
             if is_success and (success := self.success()) is not None:
-                self._found[name.text] = success
+                self._cache[name.text] = success
             elif full := self.names.full(name.text):
-                self._found[name.text] = self.names.read(self._places, full)
+                self._cache[name.text] = self.names.read(self._places, full)
             elif name.text in self.names.keys:
                 raise QueryError(
                     f"{name.text!r} has a value at each step. Put it, or the condition on it, in "
@@ -278,7 +281,7 @@ class EpisodeScope(_Scope):
                 raise self.names.unknown(name, is_in_step=False)
         if name.index:
             raise QueryError(f"{name.text!r} is one value, which takes no index.", name.position)
-        return self._found[name.text]
+        return self._cache[name.text]
 
     def _holds(self, sign: str, left: Value, right: Value, left_node: Node, node: Node) -> Array:
         field = self.names.full(left_node.text) if isinstance(left_node, Name) else None
@@ -289,29 +292,29 @@ class EpisodeScope(_Scope):
             raise QueryError(f"{field} is compared with = or != only.", left_node.position)
         if field == "end" and text not in ENDINGS:
             raise QueryError(f"end is one of {', '.join(ENDINGS)}.", node.position)
-        holds = np.fromiter((text in each for each in left.data[:, 0]), bool, len(left.data))
+        holds = np.fromiter((text in cell for cell in left.data[:, 0]), bool, len(left.data))
         return np.asarray(holds[:, None] != (sign == "!="))
 
     def _reduce(self, call: Call) -> Value:
         if isinstance(call, Discounted):
             sums, edges = self.returns_to_go(call)
             return Value(sums[edges[:-1]], ~np.isnan(sums[edges[:-1], 0]))
-        if call not in self._found and call.function == "std":
-            self._found[call] = self._spread(call)
-        if call not in self._found:
+        if call not in self._cache and call.function == "std":
+            self._cache[call] = self._spread(call)
+        if call not in self._cache:
             is_one_step = call.function in ("first", "last")
-            self._found[call] = self._at_one_step(call) if is_one_step else self._over_steps(call)
-        return self._found[call]
+            self._cache[call] = self._at_one_step(call) if is_one_step else self._over_steps(call)
+        return self._cache[call]
 
     def _blocks(self, call: Call) -> Iterator[tuple[Array, StepScope, Value]]:
-        """The steps that a call is over: their episodes' positions, and its argument there."""
+        """Yield, block by block, each step's episode, their scope, and the call's argument."""
         names, is_empty = list(names_in(call.argument)), True
         for shard, positions, rows in self._places.by_shard():
             which = (shard, call.function == "last")
             if which not in self._indexes:
                 self._indexes[which] = StepIndex(Places.within(shard, rows), which[1])
             index, size = self._indexes[which], self._block_steps(names, shard)
-            wanted: Any = range(len(index))
+            wanted: range | Array = range(len(index))
             if call.function in ("first", "last"):
                 starts, stops = index.edges[:-1], index.edges[1:]
                 wanted = (starts if call.function == "first" else stops - 1)[stops > starts]
@@ -320,7 +323,7 @@ class EpisodeScope(_Scope):
                 for alike, owners in self._by_form(names, steps, positions.take(episodes)):
                     scope, is_empty = StepScope(self, alike, owners), False
                     yield scope.episodes, scope, scope.value(call.argument)
-        if is_empty and self._places.shards:  # So that a mistake is named all the same.
+        if is_empty and self._places.shards:  # Evaluate on no steps, to raise for any mistake.
             none = np.zeros(0, np.int64)
             steps = Steps(self._places.shards[-1], none, lambda: none)
             StepScope(self, steps, none).value(call.argument)
@@ -348,9 +351,9 @@ class EpisodeScope(_Scope):
             if (info := shard.schema.get(key)) and info.varies:
                 width = max(width, shard.step_bytes(key))
             elif info:
-                is_one = info.encoding == "raw" and len(name.index) == len(info.shape)
-                is_one &= not any(isinstance(each, slice) for each in name.index)
-                width = max(width, 1 if is_one else math.prod(info.shape))
+                is_one_entry = info.encoding == "raw" and len(name.index) == len(info.shape)
+                is_one_entry &= not any(isinstance(part, slice) for part in name.index)
+                width = max(width, 1 if is_one_entry else math.prod(info.shape))
         return min(max(_BLOCK_VALUES // width, 1), _BLOCK_STEPS)
 
     def _at_one_step(self, call: Call) -> Value:
@@ -365,21 +368,21 @@ class EpisodeScope(_Scope):
                     f"with {call.function}(max(...)).",
                     call.argument.position,
                 )
-            own, is_text = values.entries(value)[:, 0], is_text or value.is_text
-            data = data.astype(object, copy=False) if own.dtype == object else data
-            data[episodes], present[episodes] = own, value.present
+            entries, is_text = values.entries(value)[:, 0], is_text or value.is_text
+            data = data.astype(object, copy=False) if entries.dtype == object else data
+            data[episodes], present[episodes] = entries, value.present
         data[~present] = None if is_text else np.nan
-        found = (Value if is_text else values.of_numbers)(data[:, None], present)
-        return found._replace(precision=precision)
+        result = (Value if is_text else values.of_numbers)(data[:, None], present)
+        return result._replace(precision=precision)
 
     def _spread(self, call: Call) -> Value:
-        """In a second pass, since the mean of the squares would lose a small spread to rounding."""
+        """``std``, in two passes: the mean of the squares would round a small spread away."""
         mean = self._over_steps(replace(call, function="mean"))
         squares, counts = np.zeros((2, len(self._places)))
         for episodes, _, value in self._blocks(call):
             data = numbers(value, call.argument.position).data
-            own = np.where(value.present, ((data - mean.data[episodes]) ** 2).sum(1), 0)
-            np.add.at(squares, episodes, own)
+            deviations = np.where(value.present, ((data - mean.data[episodes]) ** 2).sum(1), 0)
+            np.add.at(squares, episodes, deviations)
             np.add.at(counts, episodes, np.multiply(value.present, data.shape[1]))
         return Value(np.sqrt(squares / counts)[:, None], mean.present)
 
@@ -392,10 +395,10 @@ class EpisodeScope(_Scope):
             firsts = np.flatnonzero(np.append(True, episodes[1:] != episodes[:-1]))
             at = episodes[firsts]
             if value.present is True:
-                found = np.diff(firsts, append=len(episodes))
+                present_steps = np.diff(firsts, append=len(episodes))
             else:
-                found = np.add.reduceat(np.asarray(value.present), firsts, dtype=np.int64)
-            counts[at] += found * value.data.shape[1]
+                present_steps = np.add.reduceat(np.asarray(value.present), firsts, dtype=np.int64)
+            counts[at] += present_steps * value.data.shape[1]
             if call.function in _OF_NUMBERS:
                 self._note_precision(precision, value, episodes, firsts)
             for name, total in totals.items():
@@ -423,14 +426,17 @@ class EpisodeScope(_Scope):
         episodes: Array,
         firsts: Array | slice = slice(None),
     ) -> None:
-        """Mark the episodes of some steps. ``firsts`` has the first of the steps of each."""
+        """Record in ``precision`` which episodes have values of each narrow float dtype.
+
+        ``episodes`` has each step's episode, and ``firsts`` indexes each episode's first step.
+        """
         for dtype, rows in value.precision.items():
             has = rows & value.present
             marked = precision.setdefault(dtype, np.zeros(len(self._places), bool))
             marked[episodes[firsts if has is True else has]] = True
 
 
-def _yes_or_no(label: Any) -> float:
+def _yes_or_no(label: Label | None) -> float:
     if isinstance(label, str):
         return _ANSWERS.get(label.strip().lower(), np.nan)
     return np.nan if label is None else float(label)
@@ -476,11 +482,11 @@ class StepScope(_Scope):
         self._outer = outer
 
     def _of_episodes(self, node: Node) -> Value:
-        """Not missing, even if it is for the episode: that would hide the step."""
+        """The value of each step's episode. It is never missing, which would hide the step."""
         return self._outer.value(node).take(self.episodes)
 
-    def _is_users_name(self, text: str) -> bool:
-        return text in self.names.keys or super()._is_users_name(text)
+    def _is_user_name(self, text: str) -> bool:
+        return text in self.names.keys or super()._is_user_name(text)
 
     def _name(self, name: Name) -> Value:
         key, shard = self.names.keys.get(name.text), self.steps.shard
@@ -491,12 +497,12 @@ class StepScope(_Scope):
         count = len(self.episodes)
         is_absent = key in shard.changing_keys and not self.steps.present(key).any()
         if is_absent or key not in shard.schema:
-            is_text = self.names.is_text(key)
+            is_text = self.names.first_shard_with(key).schema[key].encoding == "json"
             return Value(np.full((count, 1), None if is_text else np.nan), np.zeros(count, bool))
         info = self.steps.info(key)
-        found = self.steps.read(key, info, self.names.entries(name, key, shard, info.shape))
-        data = np.ma.getdata(found).reshape(count, math.prod(found.shape[1:]))
-        present = self.steps.present(key) if isinstance(found, np.ma.MaskedArray) else True
+        stored = self.steps.read(key, info, self.names.entries(name, key, shard, info.shape))
+        data = np.ma.getdata(stored).reshape(count, math.prod(stored.shape[1:]))
+        present = self.steps.present(key) if isinstance(stored, np.ma.MaskedArray) else True
         precision = values.precision_of(data.dtype)
         data = abs(data) if data.dtype.kind == "c" else data
         value = Value(data, present) if data.dtype == object else values.of_numbers(data, present)

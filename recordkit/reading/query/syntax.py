@@ -44,10 +44,10 @@ class QueryError(InputError):
 
 
 def nearest(name: str, known: Iterable[str]) -> str:
-    """A sentence that offers the most alike of the known names."""
+    """A sentence that suggests the known name most like ``name``, or "" if none is known."""
     names = list(dict.fromkeys(known))
-    close = [each for each in names if each.rpartition("/")[2] == name]
-    close = close or difflib.get_close_matches(name[:100], [each[:100] for each in names], 1, 0)
+    close = [other for other in names if other.rpartition("/")[2] == name]
+    close = close or difflib.get_close_matches(name[:100], [other[:100] for other in names], 1, 0)
     return f" The nearest is {close[0]!r}." if close else ""
 
 
@@ -71,7 +71,7 @@ class Constant(Node):
 
 @dataclass(frozen=True, eq=False)
 class Name(Node):
-    """A key, field, label or entry of the metadata. ``is_bare`` if it could be meant as text."""
+    """A key, field, label or metadata entry. If ``is_bare``, it could also be meant as text."""
 
     text: str
     index: tuple[int | slice | str, ...]
@@ -95,7 +95,7 @@ class Discounted(Call):
 
 @dataclass(frozen=True, eq=False)
 class Chain(Node):
-    """Operands with operators of one rank between them."""
+    """Operands with operators of the same precedence between them."""
 
     operands: tuple[Node, ...]
     operators: tuple[str, ...]
@@ -112,7 +112,7 @@ def parse(text: str) -> Node:
 
 
 def parse_order(text: str) -> tuple[str, bool]:
-    """A query to sort by, and whether to descend, which a minus before the whole of it asks for."""
+    """Split a sort order into its query and whether it descends, which a leading minus asks."""
     text = text.strip()
     try:
         tree = parse(text)
@@ -135,7 +135,7 @@ def names_in(node: Node) -> Iterator[Name]:
 
 
 class _Parser:
-    """A recursive-descent parser, with a method for each rank of operator, loosest first."""
+    """A recursive-descent parser, with a method for each level of precedence, loosest first."""
 
     def __init__(self, text: str) -> None:
         self._text = text
@@ -152,9 +152,9 @@ class _Parser:
         return match[0] if (match := token.match(self._text, self.skip())) else ""
 
     def _take(self, token: re.Pattern[str] | str) -> str:
-        found = self._sees(token)
-        self.at += len(found)
-        return found
+        text = self._sees(token)
+        self.at += len(text)
+        return text
 
     def _expect(self, sign: str) -> None:
         if not self._take(sign):
@@ -307,23 +307,23 @@ def spelled_number(text: str) -> float | None:
 
 
 def spelled_name(name: str) -> str:
-    """A key or a label as a query must have it."""
+    """A key or a label as it is written in a query, in backticks if it needs them."""
     is_word = _WORD.fullmatch(name) and name.lower() not in (*_WORDS, "and", "or", "not")
     return name if is_word else f"`{name}`"
 
 
 def spelled_text(text: str) -> str | None:
-    """Text in quotes, unless it has both kinds."""
+    """The text in quotes, or None if it contains both kinds of quote."""
     return next((f"{quote}{text}{quote}" for quote in "'\"" if quote not in text), None)
 
 
 def spelled_entry(name: str) -> str | None:
-    """The name of a dimension, as an index."""
+    """The name of a dimension as it is written in an index, or None if it cannot be."""
     return name if _WORD.fullmatch(name) else spelled_text(name) if name else None
 
 
 def named_literal(text: str) -> tuple[str, float | bool | str]:
-    """A label as a user types it, ``NAME=VALUE``."""
+    """Parse a label as a user types it, ``NAME=VALUE``."""
     name, sign, value = text.partition("=")
     if not sign:
         raise InputError(f"Write a label as NAME=VALUE, got {text!r}.")
@@ -331,7 +331,7 @@ def named_literal(text: str) -> tuple[str, float | bool | str]:
 
 
 def literal(text: str) -> float | bool | str:
-    """A bool, text, or a number if it prints as it was typed, which 1.10 and 007 would not."""
+    """Parse a bool, a number or text. A number must print as typed, so 1.10 and 007 are text."""
     if text.lower() in ("true", "false"):
         return text.lower() == "true"
     if _TEXT.fullmatch(text):

@@ -24,7 +24,7 @@ COMPARISONS = {
 _ARITHMETIC = {"+": np.add, "-": np.subtract, "*": np.multiply, "/": np.divide}
 # From here on, float64 cannot hold every whole number.
 _LARGE = 2.0**53
-# Each float that is narrower than float64, with the rows that come from values stored as it.
+# Each float dtype that is narrower than float64, with the rows whose values were stored in it.
 Precision = Mapping[np.dtype[Any], Array | bool]
 
 
@@ -38,7 +38,7 @@ class Value(NamedTuple):
     data: Array
     present: Array | bool = True
     precision: Precision = MappingProxyType({})
-    # The same as Python's numbers, if any is a whole number that is too large for a float.
+    # ``data`` as Python numbers, if it has an integer that is too large for a float.
     exact: Array | None = None
     # Whether a person wrote it, in the query or as a label, so that it has no dtype of its own.
     is_written: bool = False
@@ -53,7 +53,7 @@ class Value(NamedTuple):
         return self.is_text and text in (self.data if self.texts is None else self.texts)
 
     def take(self, rows: Array) -> Value:
-        """Of some rows, of which none counts as missing."""
+        """The value of some rows, in which none counts as missing."""
         precision = {
             dtype: has if isinstance(has, bool) else has[rows]
             for dtype, has in self.precision.items()
@@ -68,10 +68,10 @@ def constant(value: float | str) -> Value:
 
 
 def of_numbers(data: Array, present: Array | bool = True) -> Value:
-    """Of an array of numbers of any dtype, or of Python's numbers as objects."""
+    """Make a value from numbers of any dtype, or from an object array of Python numbers."""
     floats = data.astype(np.float64, copy=False)
     may_be_large = data.dtype == object or (data.dtype.kind in "iu" and data.dtype.itemsize == 8)
-    if may_be_large and any(not isinstance(it, float) for it in data[abs(floats) >= _LARGE]):
+    if may_be_large and any(not isinstance(item, float) for item in data[abs(floats) >= _LARGE]):
         return Value(floats, present, exact=data.astype(object))
     return Value(floats, present)
 
@@ -80,24 +80,32 @@ def precision_of(dtype: np.dtype[Any]) -> Precision:
     return {dtype: True} if is_float(dtype) and dtype.itemsize < 8 else {}
 
 
-def number_in(item: Any) -> Any:
+def number_in(item: object) -> float:
     """The number that a label or a JSON value is, or that it spells as "1e-4" does. Else NaN."""
     number = spelled_number(item) if isinstance(item, str) else item
-    fits = isinstance(number, float) or (isinstance(number, int) and abs(number) < 1e308)
-    return number if fits else np.nan
+    if isinstance(number, float) or (isinstance(number, int) and abs(number) < 1e308):
+        return number
+    return np.nan
 
 
-_numbers_in = np.frompyfunc(number_in, 1, 1)
-_whole_as_int = np.frompyfunc(lambda it: int(it) if type(it) is float and it % 1 == 0 else it, 1, 1)
+def _numbers_in(items: Array) -> Array:
+    return np.asarray(np.frompyfunc(number_in, 1, 1)(items))
+
+
+_whole_as_int = np.frompyfunc(lambda x: int(x) if type(x) is float and x % 1 == 0 else x, 1, 1)
 
 
 def as_objects(data: Array) -> Array:
-    """As Python's numbers, in which whole ones are ints, so that computing with them is exact."""
+    """Convert to Python numbers, with ints for whole ones, so that arithmetic is exact."""
     return np.asarray(_whole_as_int(data))
 
 
-def of_objects(items: Array, everything: Collection[Any]) -> Value:
-    """Labels or entries of the metadata. They are numbers if ``everything`` of that name is."""
+def of_objects(items: Array, everything: Collection[object]) -> Value:
+    """Make a value from labels or entries of the metadata.
+
+    ``everything`` has all values of that name in the recording. The result is numeric only if they
+    all are, so that a query means the same on any selection.
+    """
     kinds = set(map(type, everything)) - {type(None)}
     present = np.not_equal(items, np.array(None))
     if kinds and kinds <= {bool, int, float}:
@@ -109,29 +117,29 @@ def of_objects(items: Array, everything: Collection[Any]) -> Value:
 def _as_numbers(value: Value) -> Value:
     if not value.is_text:
         return value._replace(data=value.data.astype(np.float64, copy=False))
-    found = of_numbers(_numbers_in(value.data))
-    return value._replace(data=found.data, exact=found.exact, texts=None)
+    parsed = of_numbers(_numbers_in(value.data))
+    return value._replace(data=parsed.data, exact=parsed.exact, texts=None)
 
 
 def numbers(value: Value, position: int) -> Value:
-    """With floats as its data. Text among numbers is NaN, and text alone is a mistake."""
-    found = _as_numbers(value)
-    is_no_number = value.is_text and np.isnan(found.data).all()
+    """Convert a value to floats. Text among numbers becomes NaN, and text alone is an error."""
+    converted = _as_numbers(value)
+    is_no_number = value.is_text and np.isnan(converted.data).all()
     if is_no_number and any(isinstance(item, str) for item in value.data.flat):
         raise QueryError("this is text, where a number is needed.", position)
-    return found
+    return converted
 
 
 def entries(value: Value) -> Array:
-    """Its data, but as Python's numbers if floats would round it."""
+    """A value's data, as Python numbers if floats would round it."""
     return value.data if value.exact is None else value.exact
 
 
 def column(value: Value) -> Array:
-    """Its first entry for the user: large whole numbers as int64, or else as objects or None."""
+    """Each row's first entry, for the user. Large integers come as int64, or else as objects."""
     if value.exact is None:
         return value.data[:, 0]
-    items = [float(it) if isinstance(it, Fraction) else it for it in value.exact[:, 0].tolist()]
+    items = [float(x) if isinstance(x, Fraction) else x for x in value.exact[:, 0].tolist()]
     if all(isinstance(item, int) and abs(item) < 2**63 for item in items):
         return np.array(items, np.int64)
     return np.array([item if item == item else None for item in items], object)
@@ -158,11 +166,11 @@ def signed(function: str, value: Value) -> Value:
     return value._replace(data=apply(value.data), exact=exact)
 
 
-def _matched(value: Value, other: Value) -> Value:
-    """A written number, replaced by the other value wherever the two differ only by its rounding.
+def _snapped(value: Value, other: Value) -> Value:
+    """Replace a written number by the other value wherever only rounding separates the two.
 
-    So a float32 0.3 equals 0.3, as in numpy. So does all that lies between the two, such as a mean,
-    which could otherwise be more than 0.3 where the maximum is not.
+    So a float32 0.3 equals 0.3, as in numpy. So does every number between the two, such as a mean,
+    which could otherwise exceed 0.3 where the maximum does not.
     """
     if not (value.is_written and other.precision) or value.is_text:
         return value
@@ -177,7 +185,7 @@ def _matched(value: Value, other: Value) -> Value:
 
 
 def calculated(sign: str, left: Value, right: Value) -> Value:
-    """Of two values that are numbers. All but division is exact for large whole numbers."""
+    """Apply an arithmetic operator. All but division are exact for large integers."""
     precision = dict(left.precision)
     for dtype, rows in right.precision.items():
         precision[dtype] = precision.get(dtype, False) | rows
@@ -185,7 +193,7 @@ def calculated(sign: str, left: Value, right: Value) -> Value:
     if sign == "+" and precision:
         sign, right = "-", signed("-", right)
     if sign == "-":  # So that x - 0.3 is 0 where x = 0.3.
-        left, right = _matched(left, right), _matched(right, left)
+        left, right = _snapped(left, right), _snapped(right, left)
     result = _ARITHMETIC[sign](left.data, right.data)
     if sign != "/" and not (left.exact is None and right.exact is None):
         exact = _ARITHMETIC[sign](as_objects(entries(left)), as_objects(entries(right)))
@@ -193,22 +201,22 @@ def calculated(sign: str, left: Value, right: Value) -> Value:
     return of_numbers(result, present)._replace(precision=precision, is_written=is_written)
 
 
-def _fraction(total: Any, count: int) -> Any:
+def _fraction(total: int | float | Fraction, count: int) -> float | Fraction:
     if not count or isinstance(total, float):
         return total / count if count else np.nan
     return Fraction(total, count) if total % count else total // count
 
 
 def mean(total: Array, count: Array | int, low: Array, high: Array) -> Array:
-    """Rounding in the sum must not carry a mean past the least or the greatest value."""
+    """``total / count``, clipped to the values' range, which rounding could carry it past."""
     if total.dtype == object:
         return np.asarray(np.frompyfunc(_fraction, 2, 1)(total, count))
     return np.where(np.isfinite(total), np.clip(total / count, low, high), total / count)
 
 
 def compared(sign: str, left: Value, right: Value) -> Array:
-    """As in Python, but that text is in order only with text, or as the number that it spells."""
-    test, (left, right) = COMPARISONS[sign], (_matched(left, right), _matched(right, left))
+    """Compare as Python does, except that text that spells a number is ordered as that number."""
+    test, (left, right) = COMPARISONS[sign], (_snapped(left, right), _snapped(right, left))
     if sign in ("=", "!=") or not (left.is_text or right.is_text):
         result = test(entries(left), entries(right))
         if left.is_text and right.is_text:  # Two that are missing are not equal.
@@ -216,7 +224,7 @@ def compared(sign: str, left: Value, right: Value) -> Array:
         return np.asarray(result, bool)
 
     def ordered(a: Any, b: Any) -> bool:
-        x, y = (it if isinstance(it, Fraction) else number_in(it) for it in (a, b))
+        x, y = (item if isinstance(item, Fraction) else number_in(item) for item in (a, b))
         is_text = isinstance(a, str) and isinstance(b, str) and (x != x or y != y)
         return bool(test(a, b) if is_text else test(x, y))
 
