@@ -1,1 +1,1 @@
-"""What is done with stored episodes: filming them, and running a policy from their starts."""
+"""Evaluates, compares, explains, films and plots episodes, and logs diagnostics of training."""

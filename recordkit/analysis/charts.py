@@ -6,12 +6,12 @@ import math
 import os
 from collections.abc import Mapping, Sequence
 from pathlib import Path
-from typing import Any
+from typing import TYPE_CHECKING
 
 import numpy as np
 
-from recordkit._base.dtypes import Array, Key, is_float, is_one_hot, key_name
-from recordkit.analysis.figures import COLOURS, binned, new_figure, plain, style
+from recordkit._base.dtypes import Array, is_float, is_one_hot, key_name
+from recordkit.analysis.figures import COLOURS, binned, new_figure, plain
 from recordkit.errors import InputError
 from recordkit.loggers.multi import matches
 from recordkit.reading.blocks import require_one_form
@@ -20,6 +20,14 @@ from recordkit.reading.recording import Recording, open_recording, ran_to_the_en
 from recordkit.runs.histogram import Histogram
 from recordkit.runs.run import Run, is_run, open_run
 
+if TYPE_CHECKING:
+    from matplotlib.axes import Axes
+    from matplotlib.figure import Figure
+
+# The steps and the values of a line.
+Curve = tuple[Array, Array]
+# They tell lines apart once the colours repeat.
+_DASHES = ("-", "--", ":", "-.")
 _MAX_PANELS = 12
 _POINTS = 60
 _MAX_DIMENSIONS = 24
@@ -38,7 +46,7 @@ def _names(run: Run, kind: str, patterns: Sequence[str] | None) -> list[str]:
     return names
 
 
-def _panels(names: list[str]) -> tuple[Any, list[Any]]:
+def _panels(names: list[str]) -> tuple[Figure, list[Axes]]:
     columns = min(len(names), 3)
     figure, panels = new_figure(math.ceil(len(names) / columns), columns, (4.6, 3.2))
     for panel in panels[len(names) :]:
@@ -50,7 +58,7 @@ def _panels(names: list[str]) -> tuple[Any, list[Any]]:
 
 def plot_scalars(
     path: str | os.PathLike[str], patterns: Sequence[str] | None = None, latest_only: bool = False
-) -> Any:
+) -> Figure:
     run = open_run(path)
     names = _names(run, "scalars", patterns)
     figure, panels = _panels(names)
@@ -72,7 +80,7 @@ def plot_scalars(
     return figure
 
 
-def plot_histograms(path: str | os.PathLike[str], patterns: Sequence[str] | None = None) -> Any:
+def plot_histograms(path: str | os.PathLike[str], patterns: Sequence[str] | None = None) -> Figure:
     """The median, and the middle 50% and 90%, of each logged histogram over the steps."""
     run = open_run(path)
     names = _names(run, "histograms", patterns)
@@ -80,7 +88,7 @@ def plot_histograms(path: str | os.PathLike[str], patterns: Sequence[str] | None
     for panel, name in zip(panels, names, strict=False):
         logged = run.histograms(name)
         steps = [step for step, _ in logged]
-        low, lower, median, upper, high = np.array([_quantiles(each) for _, each in logged]).T
+        low, lower, median, upper, high = np.array([_quantiles(bins) for _, bins in logged]).T
         panel.fill_between(steps, low, high, color=COLOURS[0], alpha=0.2, label="5% to 95%")
         panel.fill_between(steps, lower, upper, color=COLOURS[0], alpha=0.4, label="25% to 75%")
         panel.plot(steps, median, color=COLOURS[0], marker=".", label="median")
@@ -89,18 +97,16 @@ def plot_histograms(path: str | os.PathLike[str], patterns: Sequence[str] | None
     return figure
 
 
-def _quantiles(histogram: Histogram) -> Any:
+def _quantiles(histogram: Histogram) -> Array:
     reached = np.append(0, histogram.counts.cumsum())
     shares = np.array([0.05, 0.25, 0.5, 0.75, 0.95])
-    return (
-        np.interp(shares * reached[-1], reached, histogram.edges)
-        if reached[-1]
-        else shares * np.nan
-    )
+    if not reached[-1]:
+        return np.full(len(shares), np.nan)
+    return np.asarray(np.interp(shares * reached[-1], reached, histogram.edges))
 
 
-def plot_returns(returns: Mapping[str, Array]) -> Any:
-    """A histogram for each recording, by its name."""
+def plot_returns(returns: Mapping[str, Array]) -> Figure:
+    """A histogram of the returns of each recording. ``returns`` has them by its name."""
     figure, panels = new_figure(len(returns), 1, (7, max(4 / len(returns), 2)), sharex=True)
     for panel, (name, values) in zip(panels, returns.items(), strict=True):
         histogram = Histogram(values, min(30, max(len(values) // 2, 5)))
@@ -112,32 +118,34 @@ def plot_returns(returns: Mapping[str, Array]) -> Any:
         left_out = f" ({histogram.non_finite} not finite)" if histogram.non_finite else ""
         title = f"{plain(name)}: returns of {len(values):,} episode(s){left_out}"
         panel.set(title=title, ylabel="episodes")
-        panel.yaxis.get_major_locator().set_params(integer=True)
+        panel.locator_params("y", integer=True)
     panels[-1].set_xlabel("return")
     return figure
 
 
-def plot_reward_sources(source: Any, keys: Sequence[str] | None = None) -> Any:
+def plot_reward_sources(
+    source: Run | Recording | str | os.PathLike[str], keys: Sequence[str] | None = None
+) -> Figure:
     """A matplotlib figure of what each reward source contributes to the return over training.
 
     Args:
-        source: a run in which ``EpisodeStats(reward_keys=...)`` logged; or a recording.
-        keys: the sources' names. For a recording, by default its reward terms.
+        source: a recording, a run in which ``EpisodeStats(reward_keys=...)`` logged, or a path.
+        keys: the names of the sources to plot. By default all that the run logged, or the
+            recording's reward terms.
     """
     if isinstance(source, str | os.PathLike):
         source = open_run(source) if is_run(Path(source)) else open_recording(source)
-    curves, total = (
-        _logged_sources(source, keys)
-        if isinstance(source, Run)
-        else _recorded_sources(source, keys)
-    )
-    figure, (panel,) = new_figure(size=(8, 4))
+    if isinstance(source, Run):
+        curves, total = _logged_sources(source, keys)
+    else:
+        curves, total = _recorded_sources(source, keys)
+    figure, (panel,) = new_figure(1, 1, (8, 4))
     for index, (name, curve) in enumerate(curves.items()):
         steps, means = binned(*curve, _POINTS)
-        panel.plot(
-            steps, means, label=plain(name), marker="." if len(steps) < 20 else None, **style(index)
-        )
-        panel.fill_between(steps, means, color=style(index)["color"], alpha=0.12, linewidth=0)
+        marker = "." if len(steps) < 20 else None
+        colour, dashes = COLOURS[index % len(COLOURS)], _DASHES[index // len(COLOURS) % 4]
+        panel.plot(steps, means, label=plain(name), marker=marker, color=colour, linestyle=dashes)
+        panel.fill_between(steps, means, color=colour, alpha=0.12, linewidth=0)
     if total is not None:
         panel.plot(
             *binned(*total, _POINTS), color="black", linewidth=2, linestyle="--", label="return"
@@ -148,26 +156,28 @@ def plot_reward_sources(source: Any, keys: Sequence[str] | None = None) -> Any:
     return figure
 
 
-Curve = tuple[Array, Array]
-
-
 def _logged_sources(run: Run, keys: Sequence[str] | None) -> tuple[dict[str, Curve], Curve | None]:
     names = run.names()
     spreads = {name + end for name in names for end in ("_min", "_max", "_std")}
-    found = [name for name in names if "/reward/" in name and name not in spreads]
-    found = [name for name in found if "/cut/reward/" not in name]
+    sources = [name for name in names if "/reward/" in name and name not in spreads]
+    sources = [name for name in sources if "/cut/reward/" not in name]
     chosen = [
-        n
-        for n in found
-        if not keys or matches(n, keys, None) or matches(n.partition("/reward/")[2], keys, None)
+        name
+        for name in sources
+        if not keys
+        or matches(name, keys, None)
+        or matches(name.partition("/reward/")[2], keys, None)
     ]
     if not chosen:
         raise InputError(
-            f"{run.path} has no such reward sources (it has {found}). Log them with "
+            f"{run.path} has no such reward sources (it has {sources}). Log them with "
             "EpisodeStats(logger, reward_keys=[...]), or plot a recording."
         )
     tags = {name.partition("/reward/")[0] for name in chosen}
-    curves = {n.partition("/reward/")[2] if len(tags) == 1 else n: run.scalars(n) for n in chosen}
+    curves = {
+        name.partition("/reward/")[2] if len(tags) == 1 else name: run.scalars(name)
+        for name in chosen
+    }
     total = f"{tags.pop()}/return" if len(tags) == 1 else ""
     return curves, run.scalars(total) if total in names else None
 
@@ -200,22 +210,17 @@ def _recorded_sources(
     return curves, (steps, summary["total_reward"])
 
 
-def _action_keys(episode: Episode) -> list[Key]:
-    keys = episode.action_keys
-    if not keys:
-        raise InputError(
-            f"The episode has no action; its keys are {episode.keys()}. Pass actions=False."
-        )
-    return keys
-
-
-def plot_actions(episode: Episode) -> Any:
+def plot_actions(episode: Episode) -> Figure:
     """Each dimension of the action over time; for discrete actions, which was chosen.
 
     A step without the action, such as another agent's turn, is a gap.
     """
+    if not episode.action_keys:
+        raise InputError(
+            f"The episode has no action; its keys are {episode.keys()}. Pass actions=False."
+        )
     lines = {}
-    for key in _action_keys(episode):
+    for key in episode.action_keys:
         require_one_form(episode._places, episode.schema, [key])
         values, is_present = np.ma.filled(episode[key], 0), episode.present(key)
         is_discrete = not is_float(values.dtype)
@@ -230,17 +235,11 @@ def plot_actions(episode: Episode) -> Any:
     rows = -(-len(shown) // columns)
     figure, panels = new_figure(rows, columns, (7, max(3 / rows, 1.1)), sharex=True)
     for panel, (name, (values, is_discrete)) in zip(panels, shown.items(), strict=False):
-        line_style = {"drawstyle": "steps-post"} if is_discrete else {}
-        panel.plot(
-            episode.steps,
-            values,
-            color=COLOURS[0],
-            linewidth=1,
-            marker="." if len(values) < 30 or np.isnan(values).any() else "",
-            **line_style,
-        )
+        style = "steps-post" if is_discrete else "default"
+        marker = "." if len(values) < 30 or np.isnan(values).any() else ""
+        panel.plot(episode.steps, values, color=COLOURS[0], lw=1, marker=marker, drawstyle=style)
         panel.set_ylabel(plain(name))
-        panel.yaxis.get_major_locator().set_params(integer=is_discrete)
+        panel.locator_params("y", integer=is_discrete)
     for panel in panels[len(shown) :]:
         panel.set_axis_off()
     more = f", the first {len(shown)} of {len(lines)} dimensions" if len(shown) < len(lines) else ""

@@ -2,7 +2,7 @@
 
 from __future__ import annotations
 
-from collections.abc import Iterable
+from collections.abc import Collection, Iterable
 from dataclasses import dataclass, replace
 from typing import Any, Literal
 
@@ -21,14 +21,17 @@ Verdict = Literal["better", "worse", "unclear"]
 
 @dataclass(frozen=True, repr=False)
 class Comparison:
-    """How b differs from a in the query ``on``, of which more is better. It prints as a table.
+    """The result of ``compare``: how b differs from a. It prints as a table.
 
     Attributes:
-        verdict: ``"better"``, ``"worse"`` or ``"unclear"``, of b.
-        difference: b's mean minus a's, with its 95% ``interval`` and the ``p_value`` of ``test``.
-        means, counts: of a and of b, over the starts that were compared.
+        on: the query whose values were compared. Higher is better.
+        verdict: whether b is ``"better"`` or ``"worse"`` than a, or that is ``"unclear"``.
+        difference: b's mean minus a's.
+        interval: the 95% confidence interval of that difference.
+        p_value, test: the p-value, and the name of the statistical test that gave it.
+        means, counts: the mean value, and the number of starts compared, for a and for b.
         pairs: the episodes that began alike. It is empty if they were compared unpaired.
-        checks: a sentence for each thing that is amiss with the evaluation.
+        checks: a sentence for each problem that was found with the evaluation.
     """
 
     on: str
@@ -47,32 +50,32 @@ class Comparison:
 
     def worse(self, k: int = 5) -> Pairs:
         """Up to ``k`` pairs in which b did worse, the worst first. ``export`` shows them."""
-        return self._most(self.pairs.differences, k)
+        return self._most_negative(self.pairs.differences, k)
 
     def better(self, k: int = 5) -> Pairs:
         """Up to ``k`` pairs in which b did better, the best first."""
-        return self._most(-self.pairs.differences, k)
+        return self._most_negative(-self.pairs.differences, k)
 
-    def _most(self, changes: Array, k: int) -> Pairs:
+    def _most_negative(self, changes: Array, k: int) -> Pairs:
         if not len(self.pairs):
             raise InputError("These episodes have no pairs. Evaluate both from the same starts.")
         order = np.argsort(changes, kind="stable")[: whole_number("k", k)]
         return self.pairs[order[changes[order] < 0]]
 
-    def _shown(self, value: float, sign: str = "") -> str:
+    def _formatted(self, value: float, sign: str = "") -> str:
         if self._is_share:
             return f"{value:{sign}.1%}"
         return f"{value:{sign},.0f}" if 1e4 <= abs(value) < 1e12 else f"{value:{sign}.4g}"
 
     def _report(self) -> dict[str, Any]:
-        """Its table and its sentences, to print or to show on a page."""
-        low, high = (self._shown(end, "+") for end in self.interval)
+        """The comparison's table and sentences, to print or to show on a page."""
+        low, high = (self._formatted(end, "+") for end in self.interval)
         p_value = "< 0.001" if self.p_value < 0.001 else f"{self.p_value:.3f}"
         sides = zip(self._names, self.counts, self.means, strict=True)
         rows = [
             ["", "n", self.on, "95% interval", "p"],
-            *([name, f"{count:,}", self._shown(mean), "", ""] for name, count, mean in sides),
-            ["difference", "", self._shown(self.difference, "+"), f"{low} to {high}", p_value],
+            *([name, f"{count:,}", self._formatted(mean), "", ""] for name, count, mean in sides),
+            ["difference", "", self._formatted(self.difference, "+"), f"{low} to {high}", p_value],
         ]
         basis = {0: "unpaired", 1: "1 pair"}.get(len(self.pairs), f"{len(self.pairs):,} pairs")
         summary = f"{self.verdict.capitalize()} ({self.test} test, {basis})."
@@ -83,9 +86,9 @@ class Comparison:
             summary += f" Nothing differed, though up to {share:.0%} of all starts still may."
         elif self.verdict == "unclear":
             summary += f" Any difference from {low} to {high} could hide here."
-        own = {name: getattr(self, name) for name in ("on", "verdict", "difference", "interval")}
+        fields = {name: getattr(self, name) for name in ("on", "verdict", "difference", "interval")}
         texts = {"names": self._names, "rows": rows, "summary": summary, "checks": self.checks}
-        return own | texts | {"differences": np.sort(self.pairs.differences)}
+        return fields | texts | {"differences": np.sort(self.pairs.differences)}
 
     def __repr__(self) -> str:
         report = self._report()
@@ -101,27 +104,31 @@ class Comparison:
 def compare(
     a: Episode | Iterable[Episode], b: Episode | Iterable[Episode], on: str = "return"
 ) -> Comparison:
-    """Say whether b is better than a, by the pairs of their episodes that began alike.
+    """Test whether the episodes ``b`` are better than the episodes ``a``.
 
-    If under half of the starts have a partner, they are compared unpaired.
+    Episodes that began from the same start are compared in pairs, which shows smaller differences.
+    If fewer than half of the starts have a partner, the two sides are compared unpaired.
 
     Args:
-        a, b: episodes, such as ``evaluate`` returns.
-        on: a query that gives a number, or a yes or no, for each episode. More is better, so
-            write ``"-length"`` if shorter is.
+        a, b: the episodes of two policies, such as ``evaluate`` returns.
+        on: a query that gives a number, or a yes or no, for each episode. Higher is better, so
+            write ``"-length"`` if shorter is better.
     """
     checks: list[str] = []
+    a, b = (side if isinstance(side, Recording) else Recording.join(side) for side in (a, b))
     sides = first, second = _sides(a, b, on, checks)
     groups, is_paired = _groups(first, second, checks)
     used = [
-        side.episodes[[group[0] for group in own]] for side, own in zip(sides, groups, strict=True)
+        side.episodes[[group[0] for group in starts]]
+        for side, starts in zip(sides, groups, strict=True)
     ]
-    is_chosen = first.is_chosen or second.is_chosen
+    by_outcome = first.is_chosen or second.is_chosen
     if is_paired and first.is_chosen is second.is_chosen is None:
         # One side's seeds may be those on which the other did badly.
-        narrowed = (it for it, side in zip(used, sides, strict=True) if len(it) < len(side.values))
-        is_chosen = any(were_chosen_by_outcome(episodes, on) for episodes in narrowed)
-    if is_chosen:
+        pairs = zip(used, sides, strict=True)
+        narrowed = (episodes for episodes, side in pairs if len(episodes) < len(side.values))
+        by_outcome = any(were_chosen_by_outcome(episodes, on) for episodes in narrowed)
+    if by_outcome:
         checks.append(
             "These starts were chosen by their outcome, so even an equal policy would do "
             "differently on them. For a verdict, compare on all the starts, or on new ones."
@@ -134,16 +141,16 @@ def compare(
             "meant to vary, it ignores its seed."
         )
     values = [
-        np.array([side.values[group].mean() for group in own])
-        for side, own in zip(sides, groups, strict=True)
+        np.array([side.values[group].mean() for group in starts])
+        for side, starts in zip(sides, groups, strict=True)
     ]
-    found = inference.difference(values[0], values[1], is_paired)
-    is_biased = bool(is_chosen or first.has_many_cut or second.has_many_cut)
-    verdict: Verdict = "better" if found.mean > 0 else "worse"
+    difference = inference.difference(values[0], values[1], is_paired)
+    is_biased = bool(by_outcome or first.has_many_cut or second.has_many_cut)
+    verdict: Verdict = "better" if difference.mean > 0 else "worse"
     result = Comparison(
         on,
-        verdict if found.is_clear and not is_biased else "unclear",
-        *found,
+        verdict if difference.is_clear and not is_biased else "unclear",
+        *difference,
         (float(values[0].mean()), float(values[1].mean())),
         (len(values[0]), len(values[1])),
         Pairs(used[0], used[1], np.stack(values, 1)) if is_paired else Pairs.none(),
@@ -156,9 +163,9 @@ def compare(
 
 
 def _groups(first: Side, second: Side, checks: list[str]) -> tuple[list[list[list[int]]], bool]:
-    """For each side the positions of each start's episodes, and whether the sides' starts pair."""
+    """Group each side's episode positions by start, and say whether the groups are paired."""
     starts = first.by_start(), second.by_start()
-    shared = [(starts[0][it], starts[1][it]) for it in starts[0] if it in starts[1]]
+    shared = [(starts[0][start], starts[1][start]) for start in starts[0] if start in starts[1]]
     matched = [
         (a, b) for a, b in shared if began_alike(first.episodes[a[0]], second.episodes[b[0]])
     ]
@@ -168,10 +175,7 @@ def _groups(first: Side, second: Side, checks: list[str]) -> tuple[list[list[lis
             "seed, the episodes begin differently. The envs differ, or one has randomness that its "
             "seed doesn't set."
         )
-    groups = [
-        _with_unknown([*starts[0].values()], first),
-        _with_unknown([*starts[1].values()], second),
-    ]
+    groups = [_with_unknown(starts[0].values(), first), _with_unknown(starts[1].values(), second)]
     if 2 * len(matched) < min(map(len, groups)):
         checks.append("Too few starts are shared, so the comparison is unpaired, and less sharp.")
         return groups, False
@@ -180,37 +184,32 @@ def _groups(first: Side, second: Side, checks: list[str]) -> tuple[list[list[lis
     return [[pair[at] for pair in matched] for at in (0, 1)], True
 
 
-def _with_unknown(groups: list[list[int]], side: Side) -> list[list[int]]:
-    """An episode whose start is unknown counts as a start of its own."""
+def _with_unknown(groups: Collection[list[int]], side: Side) -> list[list[int]]:
+    """Add a group of its own for each episode whose start is unknown."""
     known = {at for group in groups for at in group}
-    return groups + [[at] for at in range(len(side.values)) if at not in known]
+    return [*groups, *([at] for at in range(len(side.values)) if at not in known)]
 
 
-def _sides(given_a: Any, given_b: Any, on: str, checks: list[str]) -> tuple[Side, Side]:
-    """The query sees both at once, so that a key which one of them never had is merely missing."""
-    a, b = (it if isinstance(it, Recording) else Recording.join(it) for it in (given_a, given_b))
+def _sides(a: Recording, b: Recording, on: str, checks: list[str]) -> tuple[Side, Side]:
+    """Evaluate ``on`` for both sides at once, so that a key which one lacks is merely missing."""
     if not (len(a) and len(b)):
         raise InputError(f"There are no episodes in {'b' if len(a) else 'a'}. Loosen the filter.")
     both = Recording.join([a, b])
     column = both.values(on)
-    if column.dtype == object and any(isinstance(it, str) for it in column):
+    if column.dtype == object and any(isinstance(value, str) for value in column):
         raise InputError(f"on={on!r} gives text. Compare a number or a condition.")
-    values, is_whole = (
-        np.split(it, [len(a)]) for it in (column.astype(float), ran_to_the_end(both))
-    )
-    first, second = (
-        Side(*parts, on, checks)
-        for parts in zip(_names(a, b), (a, b), values, is_whole, strict=True)
-    )
+    values, is_whole, names = column.astype(float), ran_to_the_end(both), _names(a, b)
+    first = Side(names[0], a, values[: len(a)], is_whole[: len(a)], on, checks)
+    second = Side(names[1], b, values[len(a) :], is_whole[len(a) :], on, checks)
     return first, second
 
 
 def _names(a: Recording, b: Recording) -> list[str]:
-    """Their tags, or else their runs, or else their steps, whichever first tells them apart."""
+    """Name the sides by their tags, runs or steps, whichever first tells them apart."""
     for names in (
-        [it.path.name for it in (a, b)],
-        [it.path.parent.parent.name for it in (a, b)],
-        [f"step {it[0].global_step:,}" for it in (a, b)],
+        [side.path.name for side in (a, b)],
+        [side.path.parent.parent.name for side in (a, b)],
+        [f"step {side[0].global_step:,}" for side in (a, b)],
     ):
         if names[0] != names[1]:
             return names

@@ -8,7 +8,7 @@ from collections.abc import Callable, Sequence
 from contextlib import ExitStack
 from dataclasses import dataclass
 from pathlib import Path
-from typing import Any, NamedTuple
+from typing import TYPE_CHECKING, Any, NamedTuple
 
 import numpy as np
 
@@ -23,14 +23,20 @@ from recordkit.reading.folders import find_recordings, foreign_format
 from recordkit.reading.meanings import BOOKKEEPING
 from recordkit.reading.recording import Recording, open_recording
 
+if TYPE_CHECKING:
+    from matplotlib.axes import Axes
+    from matplotlib.figure import Figure
+
 _PICTURE_SIDE = 32
+_MAX_FEATURES = 50
+_MARKERS = "o^sDvP*X<>"
 
 
 @dataclass(frozen=True)
 class Sample:
-    """Some transitions of a dataset that has ``total``.
+    """Some transitions, drawn from a dataset that has ``total`` of them.
 
-    ``rewards`` is None if the dataset has none. ``steps`` count within each episode.
+    ``rewards`` is None if the dataset has none. ``steps`` are counted from each episode's start.
     """
 
     states: Array
@@ -48,7 +54,7 @@ class _Arrays(NamedTuple):
     rewards: list[Rows]
 
 
-def sample(source: Any, count: int, seed: int, allow_pickle: bool) -> Sample:
+def sample(source: object, count: int, seed: int, allow_pickle: bool) -> Sample:
     with ExitStack() as stack:
         lengths, arrays_of = _opened(source, stack, allow_pickle)
         ends = np.cumsum(lengths, dtype=np.int64)
@@ -63,14 +69,14 @@ def sample(source: Any, count: int, seed: int, allow_pickle: bool) -> Sample:
             for owner in np.unique(owners).tolist()
         ]
     try:
-        states, actions, rewards = (np.concatenate(each) for each in zip(*parts, strict=True))
+        states, actions, rewards = (np.concatenate(arrays) for arrays in zip(*parts, strict=True))
     except ValueError as error:
         raise InputError(f"The trajectories differ in shape: {error}") from error
     return Sample(states, actions, rewards.sum(1) if rewards.shape[1] else None, steps, total)
 
 
 def _opened(
-    source: Any, stack: ExitStack, allow_pickle: bool
+    source: object, stack: ExitStack, allow_pickle: bool
 ) -> tuple[Array, Callable[[int], _Arrays]]:
     """The length of each episode, and a function that gives an episode's arrays."""
     if (episodes := _as_recording(source)) is not None:
@@ -92,7 +98,7 @@ def _of_trajectory(trajectory: Trajectory) -> _Arrays:
 
 
 def _of_episode(episode: Episode) -> _Arrays:
-    """The state is what is called "observation", if anything is, and else all that is observed."""
+    """An episode's arrays. The state is its "observation" keys, or else all that it observes."""
     meanings = episode._meanings
     observed = [
         key for key in meanings.observations if key in episode and key[-1] not in BOOKKEEPING
@@ -118,11 +124,11 @@ def _transitions(arrays: _Arrays, steps: list[int]) -> list[Array]:
 
 
 def _flat(rows: Rows, steps: list[int]) -> Array:
-    """Pictures are thinned at once, which is what keeps the sample small."""
+    """Read some steps as flat rows. Pictures are subsampled at once, to keep the sample small."""
     sides = rows.shape[1:] if len(rows.shape) > 2 else ()
-    thinned: Any = (0, *(slice(None, None, math.ceil(side / _PICTURE_SIDE)) for side in sides))
-    values = (np.ma.filled(rows.read(step, step + 1), 0)[thinned] for step in steps)
-    return np.stack([np.array(each, np.float32).reshape(-1) for each in values])
+    strides = tuple(slice(None, None, math.ceil(side / _PICTURE_SIDE)) for side in sides)
+    values = (np.ma.filled(rows.read(step, step + 1), 0)[0][strides] for step in steps)
+    return np.stack([np.array(value, np.float32).reshape(-1) for value in values])
 
 
 class _EpisodeRows(Rows):
@@ -139,37 +145,36 @@ class _EpisodeRows(Rows):
         return values
 
 
-def _as_recording(source: Any) -> Recording | None:
+def _as_recording(source: object) -> Recording | None:
     if isinstance(source, str | os.PathLike):
         path = Path(source).expanduser()
         if not path.is_dir() or foreign_format(path):
             return None
-        source = open_recording(found[0] if len(found := find_recordings(path)) == 1 else path)
+        source = open_recording(inside[0] if len(inside := find_recordings(path)) == 1 else path)
     listed = [source] if isinstance(source, Episode) else source
     if not (isinstance(listed, Sequence) and len(listed) and isinstance(listed[0], Episode)):
         return None
     return listed if isinstance(listed, Recording) else Recording.join(listed)
 
 
-_MAX_FEATURES = 50
-_MARKERS = "o^sDvP*X<>"
-
-
 def plot_dataset(
-    dataset: Any,
+    dataset: object,
     *,
     samples: int = 2000,
     seed: int = 0,
     allow_pickle: bool = False,
     progress: Callable[[int, int], object] = lambda done, total: None,
-) -> Any:
-    """A matplotlib figure of t-SNE maps: states by reward, states by action, and both by reward.
+) -> Figure:
+    """A matplotlib figure that maps a sample of a dataset's transitions with t-SNE.
+
+    Its three panels show the states coloured by reward, the states coloured by action, and the
+    state-action pairs coloured by reward.
 
     Args:
         dataset: a recording, a TensorDict, a replay buffer, a Minari dataset, a dict of arrays, a
             list of trajectories, or the path of a recording or of what ``import_dataset`` takes.
         samples: how many transitions to draw.
-        seed: of that sample and of the map.
+        seed: the seed of that sample and of t-SNE.
         allow_pickle: needed for .pkl files, because loading one runs code.
         progress: called with the stages that are done and their total.
     """
@@ -191,25 +196,25 @@ def plot_dataset(
     progress(3, 3)
 
     figure, panels = new_figure(1, 3, (5, 4.6))
-    dots = {"s": 7 if len(states) > 200 else 25, "linewidths": 0}
-    _by_value(figure, panels[0], of_states, shades, shade, dots)
-    _by_value(figure, panels[2], of_pairs, shades, shade, dots)
+
+    _scatter_by_value(panels[0], of_states, shades, shade)
+    _scatter_by_value(panels[2], of_pairs, shades, shade)
     if classes is not None:
         for index, value in enumerate(np.unique(classes)):
-            marker = {
-                "color": COLOURS[index % len(COLOURS)],
-                "marker": _MARKERS[index % len(_MARKERS)],
-            }
-            panels[1].scatter(*of_states[classes == value].T, label=str(value), **marker, **dots)
+            colour, marker = COLOURS[index % len(COLOURS)], _MARKERS[index % len(_MARKERS)]
+            points = of_states[classes == value].T
+            panels[1].scatter(
+                *points, label=str(value), color=colour, marker=marker, **_dots(states)
+            )
         panels[1].legend(
             title="action", frameon=False, markerscale=2, loc="upper left", bbox_to_anchor=(1, 1)
         )
     elif actions.shape[1] == 1:
-        _by_value(figure, panels[1], of_states, actions[:, 0], "action", dots)
+        _scatter_by_value(panels[1], of_states, actions[:, 0], "action")
     else:
         centred = actions - actions.mean(0)
         main = centred @ np.linalg.svd(centred, full_matrices=False)[2][0]
-        _by_value(figure, panels[1], of_states, main, "action (first principal component)", dots)
+        _scatter_by_value(panels[1], of_states, main, "action (first principal component)")
     titles = (f"States by {shade}", "States by action", f"State-action pairs by {shade}")
     for panel, title in zip(panels, titles, strict=True):
         panel.set(title=title, xlabel="t-SNE 1", ylabel="t-SNE 2", xticks=[], yticks=[])
@@ -219,7 +224,7 @@ def plot_dataset(
 
 
 def _classes(actions: Array) -> Array | None:
-    """Which action each was, if they are discrete and few enough for a legend."""
+    """The actions as integers, if they are discrete and few enough for a legend. Else None."""
     if is_one_hot(actions):
         actions = actions.argmax(1)[:, None]
     is_discrete = actions.shape[1] == 1 and (actions == actions.round()).all()
@@ -227,19 +232,15 @@ def _classes(actions: Array) -> Array | None:
 
 
 def _features(values: Array, seed: int) -> Array:
-    """Scaled to a total variance of one, so that states and actions weigh the same."""
+    """Scale values to a total variance of one, so that states and actions weigh the same."""
     values = values.astype(np.float64)
     centred, spread = values - values.mean(0), values.std(0)
     # Pixels share a unit, and scaling each would blow up those that hardly change.
     if values.shape[1] <= 512:
         centred /= np.where(spread > 0, spread, 1)
     if centred.shape[1] > _MAX_FEATURES and spread.any():
-        components = min(_MAX_FEATURES, len(values))
-        centred = (
-            require("sklearn.decomposition", "plots")
-            .PCA(components, random_state=seed)
-            .fit_transform(centred)
-        )
+        pca = require("sklearn.decomposition", "plots").PCA
+        centred = pca(min(_MAX_FEATURES, len(values)), random_state=seed).fit_transform(centred)
     return np.asarray(centred / (np.sqrt(centred.var(0).sum()) or 1))
 
 
@@ -253,16 +254,18 @@ def _embed(features: Array, seed: int) -> Array:
     return np.asarray(tsne.fit_transform(features))
 
 
-def _by_value(
-    figure: Any, panel: Any, points: Array, values: Array, label: str, dots: dict[str, Any]
-) -> None:
+def _dots(points: Array) -> dict[str, Any]:
+    """The keywords of ``scatter`` for a map of these points, with smaller dots for many."""
+    return {"s": 7 if len(points) > 200 else 25, "linewidths": 0}
+
+
+def _scatter_by_value(panel: Axes, points: Array, values: Array, label: str) -> None:
     if np.ptp(values) == 0:
-        panel.scatter(
-            *points.T, color=COLOURS[0], label=f"{label} is always {values[0]:.4g}", **dots
-        )
+        legend = f"{label} is always {values[0]:.4g}"
+        panel.scatter(*points.T, color=COLOURS[0], label=legend, **_dots(points))
         panel.legend(frameon=False, loc="upper center", bbox_to_anchor=(0.5, -0.06))
         return
     order = np.argsort(np.abs(values - np.median(values)), kind="stable")  # Rare values on top.
-    figure.colorbar(
-        panel.scatter(*points[order].T, c=values[order], cmap="viridis", **dots), label=label
-    )
+    x, y = points[order].T
+    drawn = panel.scatter(x, y, c=values[order], cmap="viridis", **_dots(points))
+    panel.figure.colorbar(drawn, label=label)

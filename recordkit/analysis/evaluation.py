@@ -24,7 +24,7 @@ from recordkit.envs.annotations import label
 from recordkit.envs.one_line import record
 from recordkit.errors import InputError, ReplayError, whole_number
 from recordkit.loggers.csv import logger_for
-from recordkit.loggers.foreign import LoggerOrFolder, as_client
+from recordkit.loggers.foreign import LoggerLike, LoggerOrFolder, as_client
 from recordkit.reading import query
 from recordkit.reading.episode import Episode
 from recordkit.reading.recording import Recording, open_recording, places_of
@@ -50,7 +50,7 @@ class Policy:
 
     @contextmanager
     def acting(self, is_on_torchrl: bool) -> Iterator[Callable[[Any], Any]]:
-        """The function that gives one episode's actions."""
+        """Put the policy in evaluation mode for one episode, and yield its acting function."""
         with ExitStack() as stack:
             is_module = is_instance(self.function, "torch.nn", "Module")
             if is_module or is_on_torchrl:
@@ -93,23 +93,24 @@ class _Sb3Policy(Policy):
 
 
 def _had_normaliser(model: Any) -> bool:
-    """Under one, a saved model has its last observation twice: as it saw it, and as it was.
+    """Whether a saved Stable-Baselines3 model was trained under a ``VecNormalize``.
 
-    An off-policy model without one has that of the step before, which is another array too.
+    Such a model keeps its last observation twice: normalised, and as it was. An off-policy model
+    sets that second attribute without one too, to the observation of the step before.
     """
     return model._last_original_obs is not None and not hasattr(model, "replay_buffer")
 
 
-def as_policy(given: Any, is_deterministic: bool) -> Policy:
-    is_pair = isinstance(given, tuple) and len(given) == 2
-    model, normaliser = given if is_pair else (given, None)
+def _as_policy(policy: Any, is_deterministic: bool) -> Policy:
+    is_pair = isinstance(policy, tuple) and len(policy) == 2
+    model, normaliser = policy if is_pair else (policy, None)
     if not is_instance(model, "stable_baselines3.common.base_class", "BaseAlgorithm"):
-        if not callable(given):
+        if not callable(policy):
             raise InputError(
                 "policy must be a function of the observation, a TorchRL module or a "
-                f"Stable-Baselines3 model, got {given!r:.100}."
+                f"Stable-Baselines3 model, got {policy!r:.100}."
             )
-        return Policy(given, is_deterministic)
+        return Policy(policy, is_deterministic)
     normaliser = normaliser if is_pair else model.get_vec_normalize_env()
     if normaliser is None and not is_pair and _had_normaliser(model):
         raise InputError(
@@ -123,12 +124,12 @@ def as_policy(given: Any, is_deterministic: bool) -> Policy:
 
 
 @contextmanager
-def own_chance(seed: int) -> Iterator[None]:
-    """Seed Python, numpy and torch, and afterwards put them back as they were.
+def _seeded(seed: int) -> Iterator[None]:
+    """Seed Python, numpy and torch, and afterwards restore their random states.
 
-    Torch computes on one thread, so that its rounding is the same in every process.
+    Torch computes on one thread meanwhile, so that its rounding is the same in every process.
     """
-    # Not the env's own stream, which the same seed begins.
+    # The env is given the same seed, and the policy must not draw the env's numbers.
     seed = int(np.random.SeedSequence([seed, 1]).generate_state(1)[0])
     with ExitStack() as stack:
         stack.callback(random.setstate, random.getstate())
@@ -165,20 +166,21 @@ def evaluate(
 ) -> Recording:
     """Run one episode from each start, and return the new episodes in the order of the starts.
 
-    Their mean return, length and success are logged under ``tag``. Python's, numpy's and torch's
-    random numbers are seeded for each episode, and the caller's are left as they were.
+    The episodes are recorded, and their mean return, length and success are logged, under ``tag``.
+    Python's, numpy's and torch's random numbers are seeded for each episode, and the caller's are
+    left as they were.
 
     Args:
         policy: a function of the observation, a TorchRL module, or a Stable-Baselines3 model. A
             model uses its own ``VecNormalize``, or the one in a pair ``(model, normaliser)``.
         env: a Gymnasium id, or a function that makes one env of Gymnasium, TorchRL or dm_env. With
-            None it is built as the recorded ``starts`` say.
+            None, the env is rebuilt from the recorded episodes in ``starts``.
         folder: the run to record into, or a logger.
         tag: the name of the recording.
-        starts: a count, for the seeds from 0; a list of seeds; or recorded episodes.
+        starts: a count ``n``, for the seeds 0 to ``n - 1``; a list of seeds; or recorded episodes.
         step: the policy's training step. By default the highest that the run has logged.
         workers: the number of processes. The episodes are the same for any number.
-        deterministic: False has a TorchRL module or a model sample its actions.
+        deterministic: if false, a TorchRL module or a model samples its actions.
         max_steps: an episode is cut after this many steps.
         **options: as for ``record``. No video is recorded unless ``video=True``.
     """
@@ -186,11 +188,11 @@ def evaluate(
     client = as_client(logger, "log_metrics")
     step = client._home().latest() if step is None else whole_number("step", step, least=0)
     options = _noting_choice(starts, listed, {"stats": False, **options, "tag": tag})
-    plan = _Plan(as_policy(policy, deterministic), logger, options, max_steps, step, 0)
+    plan = _Plan(_as_policy(policy, deterministic), logger, options, max_steps, step, 0)
     size = max(_LEAST_PART, -(-len(listed) // _MOST_PARTS))
     episodes = plan.run(env, listed, size, whole_number("workers", workers))
     if not options["stats"]:
-        client.log_metrics({f"{tag}/{name}": it for name, it in _means(episodes).items()}, step)
+        client.log_metrics({f"{tag}/{name}": mean for name, mean in _means(episodes).items()}, step)
         client.flush()
     return episodes
 
@@ -209,8 +211,9 @@ def run_again(
 ) -> Recording:
     """Run a policy from the start of each episode, and return the new episodes in the same order.
 
-    Each has the labels ``original``, which is an id, and ``original_return``. It has the
-    names and the ``info_keys`` of its original, and that one's training step.
+    Each new episode has the labels ``original``, which is the id of the episode that it repeats,
+    and ``original_return``. It also has that episode's dimension names, ``info_keys`` and training
+    step.
 
     Args:
         episodes: one episode, a ``Recording``, or any episodes that were stored from their reset.
@@ -229,14 +232,14 @@ def run_again(
     listed, takeover = _as_starts(Recording.join(episodes)), whole_number("step", step, -(2**32))
     logger = logger_for(folder, is_visit=True)
     options = _noting_choice(episodes, listed, options | {"tag": tag, "state": state})
-    plan = _Plan(as_policy(policy, True), logger, options, max_steps, None, takeover)
+    plan = _Plan(_as_policy(policy, True), logger, options, max_steps, None, takeover)
     return plan.run(make_env, listed, len(listed), workers=1)
 
 
-def _as_starts(starts: Any) -> list[Start]:
-    if isinstance(starts, numbers.Number | str):
+def _as_starts(starts: int | Iterable[int] | Episode | Iterable[Episode]) -> list[Start]:
+    if isinstance(starts, int | numbers.Number | str):
         return list(range(whole_number("starts", starts)))
-    listed = [starts] if isinstance(starts, Episode) else list(starts)
+    listed: list[Any] = [starts] if isinstance(starts, Episode) else list(starts)
     if not listed:
         raise InputError("There are no episodes to run again. Loosen the filter.")
     if isinstance(listed[0], Episode | Recording):
@@ -244,11 +247,14 @@ def _as_starts(starts: Any) -> list[Start]:
     return [whole_number("A seed", seed, least=0) for seed in listed]
 
 
-def _noting_choice(given: Any, starts: list[Any], options: dict[str, Any]) -> dict[str, Any]:
-    """For ``compare``, which sees only the new episodes."""
-    if not isinstance(starts[0], Episode):
+def _noting_choice(source: object, starts: list[Start], options: dict[str, Any]) -> dict[str, Any]:
+    """Add to the metadata whether the starts were chosen by their outcome.
+
+    ``compare`` needs to know that, and sees only the new episodes.
+    """
+    if not (originals := [start for start in starts if isinstance(start, Episode)]):
         return options
-    episodes = given if isinstance(given, Recording) else Recording.join(starts)
+    episodes = source if isinstance(source, Recording) else Recording.join(originals)
     is_chosen = episodes._may_be_by_outcome and were_chosen_by_outcome(episodes, "success")
     return options | {"metadata": {**(options.get("metadata") or {}), CHOSEN: is_chosen}}
 
@@ -256,8 +262,8 @@ def _noting_choice(given: Any, starts: list[Any], options: dict[str, Any]) -> di
 def _means(episodes: Recording) -> dict[str, float]:
     columns = {name: episodes.values(name) for name in ("return", "length")}
     for name, at_any_step in (("success_rate", False), ("success_once_rate", True)):
-        if (found := query.successes(places_of(episodes), at_any_step)) is not None:
-            columns[name] = np.nan_to_num(found)
+        if (successes := query.successes(places_of(episodes), at_any_step)) is not None:
+            columns[name] = np.nan_to_num(successes)
     return {name: float(values.mean()) for name, values in columns.items()}
 
 
@@ -265,26 +271,30 @@ def _means(episodes: Recording) -> dict[str, float]:
 class _Plan:
     """What all the episodes of one call have in common.
 
-    With no ``training_step`` each has its original's. The policy takes over at ``takeover``.
+    If ``training_step`` is None, each episode gets that of its original. The policy takes over at
+    the step ``takeover``.
     """
 
     policy: Policy
-    logger: Any
+    logger: LoggerLike
     options: dict[str, Any]
     max_steps: int
     training_step: int | None
     takeover: int
 
-    def run(self, env: Any, starts: Sequence[Start], part_size: int, workers: int) -> Recording:
+    def run(
+        self, env: str | MakeEnv | None, starts: Sequence[Start], part_size: int, workers: int
+    ) -> Recording:
         self._check(env, starts)
         call, numbered = uuid.uuid4().hex[:16], list[tuple[int, Any]](enumerate(starts))
         tasks: list[Task] = []
-        for _, part in itertools.groupby(
-            numbered, lambda it: (it[0] // part_size, None if env else recipe_of(it[1]))
+        # Episodes share a part only if one env can run them all.
+        for _, group in itertools.groupby(
+            numbered, lambda pair: (pair[0] // part_size, None if env else recipe_of(pair[1]))
         ):
-            own = list(part)
-            about = {"evaluation": call, "evaluation_part": len(tasks)}
-            tasks.append(partial(self._run_part, self._maker(env, own[0][1]), own, about))
+            part = list(group)
+            metadata = {"evaluation": call, "evaluation_part": len(tasks)}
+            tasks.append(partial(self._run_part, self._env_maker(env, part[0][1]), part, metadata))
         with progress_bar("Evaluating") as report:
             done = itertools.count(1)
 
@@ -302,7 +312,7 @@ class _Plan:
         new._may_be_by_outcome = False
         return new
 
-    def _check(self, env: Any, starts: Sequence[Start]) -> None:
+    def _check(self, env: object, starts: Sequence[Start]) -> None:
         whole_number("max_steps", self.max_steps)
         if not self.options.get("episodes", True):
             raise InputError("The episodes that are stored are the result. Drop episodes=False.")
@@ -326,16 +336,17 @@ class _Plan:
                 recipe = script.require_recipe()
                 recipes.check(recipe, recipes.registered_spec(recipe), True, script.start)
 
-    def _maker(self, env: Any, first: Any) -> MakeEnv:
-        """It has the env's spec, since an id may be registered in this process alone."""
+    def _env_maker(self, env: str | MakeEnv | None, first: Any) -> MakeEnv:
+        """A function that makes the env. It has the spec, since a worker may not know the id."""
         mode = "rgb_array" if self.options.get("video") else None
         if isinstance(env, str):
             spec = env if ":" in env else gymnasium.registry.get(env, env)
-            return partial(gymnasium.make, spec, **({"render_mode": mode} if mode else {}))
+            make = partial(gymnasium.make, spec)
+            return partial(make, render_mode=mode) if mode else make
         if env is not None:
-            return env  # type: ignore[no-any-return]
+            return env
         recipe = Script(first).require_recipe()
-        if names := [it["name"] for it in recipe["wrappers"] if "Normalize" in it["name"]]:
+        if names := [w["name"] for w in recipe["wrappers"] if "Normalize" in w["name"]]:
             raise ReplayError(
                 f"{' and '.join(names)} would start with no statistics, so the policy would not "
                 "see or earn what it did in training. Pass make_env=, or to evaluate a function "
@@ -347,11 +358,11 @@ class _Plan:
         self,
         make_env: MakeEnv,
         starts: list[tuple[int, Start]],
-        about: dict[str, Any],
+        metadata: dict[str, object],
         on_episode: Callable[[], object],
     ) -> None:
         step = self.training_step or 0
-        with own_chance(starts[0][0]):
+        with _seeded(starts[0][0]):
             env = make_env()
         try:
             if driver_for(env).is_batch:
@@ -359,12 +370,10 @@ class _Plan:
             if self.policy.takes_tensordicts and is_gymnasium(env):
                 from torchrl.envs import GymWrapper
 
-                with own_chance(0):
+                with _seeded(0):
                     env = GymWrapper(env)
-            options: dict[str, Any] = (
-                {"video": False} | _as_before(starts[0][1], env) | self.options
-            )
-            options["metadata"] = {**(options.get("metadata") or {}), **about}
+            options = {"video": False, **_options_of_original(starts[0][1], env), **self.options}
+            options["metadata"] = {**(options.get("metadata") or {}), **metadata}
             options["if_exists"] = "resume"  # Each call has metadata of its own.
             if "start_step" not in options:
                 options.setdefault("global_step", lambda: step)
@@ -373,8 +382,8 @@ class _Plan:
                 if self.training_step is None and isinstance(start, Episode):
                     step = start.global_step
                 seed = start.seed if isinstance(start, Episode) else start
-                chance = own_chance(number if seed is None else seed)
-                with chance, self.policy.acting(is_torchrl(env)) as act:
+                seeded = _seeded(number if seed is None else seed)
+                with seeded, self.policy.acting(is_torchrl(env)) as act:
                     driver = self._begin(env, start)
                     for _ in range(self.max_steps):
                         driver.step(act(driver.result))
@@ -396,8 +405,8 @@ class _Plan:
         return player.driver
 
 
-def _as_before(first: Start, env: Any) -> dict[str, Any]:
-    """The options that give the new episodes the names and the entries of info of the old ones."""
+def _options_of_original(first: Start, env: object) -> dict[str, Any]:
+    """The options that give new episodes the ``names`` and ``info_keys`` of the original."""
     if not isinstance(first, Episode):
         return {}
     header = first.provenance

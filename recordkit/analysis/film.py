@@ -35,7 +35,7 @@ def film(
 ) -> list[Path]:
     """Draw episodes, add a clip of each to its run, and return the clips' paths.
 
-    A clip that was added before with the same choices and code is not made again.
+    If the run already has a clip that was drawn with the same options and code, that clip is kept.
 
     Args:
         episodes: one episode, a recording, or a list of either.
@@ -46,18 +46,18 @@ def film(
         state: the ``(get, set)`` that the episodes were recorded with, if any.
         progress: called with the episodes done, which may be a fraction, and their total.
     """
-    chosen = Recording.join(episodes)
+    selection = Recording.join(episodes)
     paths = []
     with closing(Drawing(camera, make_env, state, size)) as drawing:
         options = drawing.studio.options
         view = [options.camera, options.size and "x".join(map(str, options.size))]
-        for done, episode in enumerate(chosen):
+        name = "_".join(filter(None, ["drawn", *view]))
+        for done, episode in enumerate(selection):
 
             def report(frames: int, total: int, done: int = done) -> None:
-                progress(done + frames / total, len(chosen))  # type: ignore[misc]
+                progress(done + frames / total, len(selection))  # type: ignore[misc]
 
             drawn = drawing.drawn(episode, progress and report)
-            name = "_".join(filter(None, ["drawn", *view]))
             paths.append(_add_clip(episode, drawn, name, as_overlay(overlay)))
     return paths
 
@@ -66,11 +66,11 @@ def _add_clip(episode: Episode, drawn: DrawnCamera, name: str, overlay: Overlay 
     home, steps = home_of(episode.path), positions_in_steps(episode)
     if home != episode.path:
         name = f"{episode.path.relative_to(home / 'episodes').as_posix()}/{name}"
-    asked = {"drawn": drawn.method, "overlay": overlay is not None, "episode": episode.id}
-    asked |= {"steps": episode.length, "version": _version(drawn, overlay)}
+    identity = {"drawn": drawn.method, "overlay": overlay is not None, "episode": episode.id}
+    identity |= {"steps": episode.length, "version": _version(drawn, overlay)}
     for camera in episode.cameras():
         for clip in camera.clips if camera.name == name else ():
-            if asked.items() <= clip.info.items() and clip.path.exists():
+            if identity.items() <= clip.info.items() and clip.path.exists():
                 return clip.path
     positions = []
 
@@ -85,7 +85,12 @@ def _add_clip(episode: Episode, drawn: DrawnCamera, name: str, overlay: Overlay 
     with scratch_file(home, "drawn", ".mp4") as scratch:
         first = next(shown)
         clip = write_clip(scratch, itertools.chain([first], shown), drawn.fps, Encoding())
-        info = clip.info | asked | _link(episode, steps[positions], first) | {"fps": drawn.fps}
+        info = (
+            clip.info
+            | identity
+            | _link_to_episode(episode, steps[positions], first)
+            | {"fps": drawn.fps}
+        )
         path = folder.store("videos", name, episode.global_step, scratch, info=info)
     folder.check()
     return path
@@ -98,8 +103,8 @@ def _version(drawn: DrawnCamera, overlay: Overlay | None) -> str:
     return hashlib.sha256(f"{drawn.version} {overlay}".encode()).hexdigest()[:16]
 
 
-def _link(episode: Episode, steps: Array, frame: Frame) -> dict[str, object]:
-    """What tells readers which episode a clip shows, as docs/format.md has it."""
+def _link_to_episode(episode: Episode, steps: Array, frame: Frame) -> dict[str, object]:
+    """The entries of a clip's info that say which episode it shows. See docs/format.md."""
     ticks: list[list[int]] = []
     for tick in (episode.env_step + steps).tolist():
         add_tick(ticks, tick)

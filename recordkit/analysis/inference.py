@@ -18,7 +18,7 @@ _MOST_WIDENING = 2
 
 
 class Difference(NamedTuple):
-    """The mean of b minus that of a, and the name of the test."""
+    """The mean of b minus that of a, with its 95% interval and the test's p-value and name."""
 
     mean: float
     interval: tuple[float, float]
@@ -35,18 +35,19 @@ def is_yes_or_no(*samples: Array) -> bool:
 
 
 def share_interval(count: int, total: int) -> tuple[float, float]:
-    """Wilson's."""
+    """Wilson's 95% interval for the share ``count / total``."""
     low, high = stats.binomtest(int(count), int(total)).proportion_ci(1 - LEVEL, "wilson")
     return float(low), float(high)
 
 
 def difference(a: Array, b: Array, is_paired: bool) -> Difference:
+    """Test b against a: exactly if all values are 0 or 1, and otherwise by permutation."""
     mean, samples = float(b.mean() - a.mean()), (b - a,) if is_paired else (b, a)
     if is_yes_or_no(a, b):
         low, high, p_value = _paired_shares(b - a) if is_paired else _shares(a, b)
         test = "exact McNemar" if is_paired else "Fisher's exact"
     else:
-        (low, high), p_value = _interval_of_means(samples), _permuted(samples)
+        (low, high), p_value = _interval_of_means(samples), _permutation_p_value(samples)
         test = "paired permutation" if is_paired else "permutation"
     if p_value >= LEVEL:  # The interval claims no more than the test.
         low, high = min(low, 0), max(high, 0)
@@ -54,7 +55,10 @@ def difference(a: Array, b: Array, is_paired: bool) -> Difference:
 
 
 def _paired_shares(changes: Array) -> tuple[float, float, float]:
-    """The interval is Bonett and Price's, which adds one pair that changed each way."""
+    """The interval and p-value for paired shares.
+
+    The interval is Bonett and Price's, which adds one pair that changed each way.
+    """
     gained, lost, total = int((changes > 0).sum()), int((changes < 0).sum()), len(changes) + 2
     centre = (gained - lost) / total
     reach = _Z * math.sqrt(((gained + lost + 2) / total - centre**2) / total)
@@ -63,27 +67,27 @@ def _paired_shares(changes: Array) -> tuple[float, float, float]:
 
 
 def _shares(a: Array, b: Array) -> tuple[float, float, float]:
-    """The interval is Newcombe's."""
-    (low_a, high_a), (low_b, high_b) = (share_interval(it.sum(), len(it)) for it in (a, b))
+    """Newcombe's interval, and Fisher's p-value, for the difference of two unpaired shares."""
+    (low_a, high_a), (low_b, high_b) = (share_interval(side.sum(), len(side)) for side in (a, b))
     below = math.hypot(b.mean() - low_b, high_a - a.mean())
     above = math.hypot(high_b - b.mean(), a.mean() - low_a)
-    p_value = stats.fisher_exact([[it.sum(), len(it) - it.sum()] for it in (a, b)]).pvalue
+    p_value = stats.fisher_exact([[side.sum(), len(side) - side.sum()] for side in (a, b)]).pvalue
     return b.mean() - a.mean() - below, b.mean() - a.mean() + above, p_value
 
 
 def _mean_and_error(*samples: Array) -> tuple[Any, Any]:
-    """Of one sample, or of the first minus the second, along the last axis."""
-    mean = samples[0].mean(-1) - sum(it.mean(-1) for it in samples[1:])
-    return mean, np.sqrt(sum(it.var(-1, ddof=1) / it.shape[-1] for it in samples))
+    """The mean and its standard error along the last axis, of one sample or a difference."""
+    mean = samples[0].mean(-1) - sum(sample.mean(-1) for sample in samples[1:])
+    return mean, np.sqrt(sum(sample.var(-1, ddof=1) / sample.shape[-1] for sample in samples))
 
 
-def _sizes(samples: tuple[Array, ...]) -> tuple[int, int]:
+def _resample_counts(samples: tuple[Array, ...]) -> tuple[int, int]:
     """How many resamples to draw, and how many at once."""
     at_once = max(_DRAWS // sum(map(len, samples)), 1)
     return min(max(10 * at_once, 999), 9999), at_once
 
 
-def _permuted(samples: tuple[Array, ...]) -> float:
+def _permutation_p_value(samples: tuple[Array, ...]) -> float:
     if min(map(len, samples)) < 2:
         return 1.0
 
@@ -92,20 +96,20 @@ def _permuted(samples: tuple[Array, ...]) -> float:
         mean, error = _mean_and_error(*drawn)
         return mean if len(drawn) == 1 else np.arctan2(mean, error)
 
-    count, at_once = _sizes(samples)
+    count, at_once = _resample_counts(samples)
     kind = "samples" if len(samples) == 1 else "independent"
     options = {"permutation_type": kind, "n_resamples": count, "batch": at_once, "rng": 0}
     return float(stats.permutation_test(samples, statistic, vectorized=True, **options).pvalue)
 
 
 def _interval_of_means(samples: tuple[Array, ...]) -> tuple[float, float]:
-    """Student's, widened to the bootstrap-t interval on either side where skew makes that wider."""
+    """Student's interval, widened to the bootstrap-t interval on a side where that is wider."""
     if (least := min(map(len, samples))) < 2:
         return -math.inf, math.inf
-    (mean, error), (count, at_once) = _mean_and_error(*samples), _sizes(samples)
+    (mean, error), (count, at_once) = _mean_and_error(*samples), _resample_counts(samples)
     random, scores = np.random.default_rng(0), [np.zeros(1)]
     for start in range(0, count, at_once):
-        drawn = (random.choice(it, (min(at_once, count - start), len(it))) for it in samples)
+        drawn = (random.choice(side, (min(at_once, count - start), len(side))) for side in samples)
         means, errors = _mean_and_error(*drawn)
         spreads = errors > 1e-9 * error
         scores.append((means[spreads] - mean) / errors[spreads])

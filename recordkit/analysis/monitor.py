@@ -9,7 +9,7 @@ import time
 from collections.abc import Callable, Mapping, Sequence
 from dataclasses import dataclass, field
 from functools import partial
-from typing import Any, Literal, Self
+from typing import Literal, Self
 
 from recordkit._base import lifecycle
 from recordkit._base.values import flatten, is_tensor, to_host
@@ -36,7 +36,7 @@ class _Watch:
     """One watched object: how to read and when to log it, and what was last seen."""
 
     name: str
-    read: Callable[[], Mapping[str, Any]]
+    read: Callable[[], Mapping[str, object]]
     schedule: Every | None
     step_key: str | None
     rate_keys: Sequence[str]
@@ -85,13 +85,13 @@ class LoggerMonitor:
 
     def watch(
         self,
-        target: Any,
+        target: object,
         *,
         name: str | None = None,
         schedule: Every | None = None,
         step: str | None = None,
-        stats_fn: Callable[..., Mapping[str, Any]] | None = None,
-        stats_kwargs: dict[str, Any] | None = None,
+        stats_fn: Callable[..., Mapping[str, object]] | None = None,
+        stats_kwargs: Mapping[str, object] | None = None,
         rate_keys: tuple[str, ...] | None = None,
         log_on_start: bool = True,
         log_on_close: bool = True,
@@ -100,7 +100,7 @@ class LoggerMonitor:
 
         Args:
             target: what to poll.
-            name: what its names begin with. By default its class's name, in lower case.
+            name: the prefix of the logged names. By default the target's class, in lower case.
             schedule: ``Every.seconds`` or ``Every.counter``. By default, at every poll.
             step: the stat to use as the step. By default the schedule's counter.
             stats_fn: a function to call in place of ``target.stats``.
@@ -121,7 +121,7 @@ class LoggerMonitor:
         if name is None:
             base = type(target).__name__.lower()
             names = [base, *(f"{base}_{count + 1}" for count in range(len(self._watches)))]
-            name = next(each for each in names if each not in self._watches)
+            name = next(candidate for candidate in names if candidate not in self._watches)
         self._watches[name] = _Watch(
             name,
             partial(read, **stats_kwargs or {}),
@@ -140,7 +140,7 @@ class LoggerMonitor:
             raise KeyError(f"Nothing is watched as {name!r}. The names are: {list(self._watches)}.")
 
     def step(self) -> dict[str, dict[str, float]]:
-        """Poll everything now, and return what was logged, by watch."""
+        """Poll every target now, and return the values that were logged, by its name."""
         polled = {watch.name: self._poll(watch) for watch in list(self._watches.values())}
         self._inbox.deliver()
         return {name: metrics for name, metrics in polled.items() if metrics is not None}
@@ -171,14 +171,12 @@ class LoggerMonitor:
             if thread.is_alive():
                 warn("A stats() call is hanging, so the monitor's final values were not logged.")
                 return
-        watches = [
-            w
-            for w in self._watches.values()
-            if (w.logs_on_close if log_final is None else log_final)
+        final_polls = [
+            partial(self._poll, watch, is_final=True)
+            for watch in list(self._watches.values())
+            if (watch.logs_on_close if log_final is None else log_final)
         ]
-        run_all(
-            [*(partial(self._poll, watch, is_final=True) for watch in watches), self._inbox.deliver]
-        )
+        run_all([*final_polls, self._inbox.deliver])
 
     def __enter__(self) -> Self:
         return self.start()
@@ -204,9 +202,8 @@ class LoggerMonitor:
                         self._poll(watch)
                     except Exception as error:
                         self._inbox.fail(error)
-            soonest = min(
-                (watch.next_poll for watch in list(self._watches.values())), default=math.inf
-            )
+            next_polls = [watch.next_poll for watch in list(self._watches.values())]
+            soonest = min(next_polls, default=math.inf)
             if not self._is_stopped:
                 self._wake.wait(min(soonest - time.monotonic(), self._poll_interval))
 
@@ -253,9 +250,8 @@ class LoggerMonitor:
             if now > since and (gain > 0 or (gain == 0 and not is_final)):
                 metrics[f"{_RATE_NAMES.get(key, key)}_per_second"] = gain / (now - since)
         metrics = {f"{watch.name}/{key}": value for key, value in metrics.items()}
-        self._logger.log_metrics(
-            metrics, step=int(stats[watch.step_key]) if watch.step_key else None
-        )
+        step = int(stats[watch.step_key]) if watch.step_key else None
+        self._logger.log_metrics(metrics, step=step)
         watch.baseline, watch.logged = (stats, now), stats
         return metrics
 
@@ -274,11 +270,11 @@ class LoggerMonitor:
         return watch.last_counter // schedule.interval > last // schedule.interval
 
 
-def _numbers(stats: Mapping[str, Any]) -> dict[str, float]:
-    found = {}
+def _numbers(stats: Mapping[str, object]) -> dict[str, float]:
+    finite = {}
     for name, value in to_host(flatten(stats, "/")).items():
         if (value.numel() if is_tensor(value) else getattr(value, "size", 0)) == 1:
             value = value.item()
         if isinstance(value, numbers.Real) and math.isfinite(value):
-            found[name] = float(value)
-    return found
+            finite[name] = float(value)
+    return finite

@@ -38,7 +38,8 @@ _TOLERANCE = 1e-4
 class Side:
     """The episodes of one policy that can be compared, and their values.
 
-    ``checks`` gains a sentence for each thing that is amiss.
+    Episodes that would bias the comparison are left out, and ``checks`` gains a sentence for each
+    such problem. ``is_whole`` says which episodes ran to their end.
     """
 
     def __init__(
@@ -81,10 +82,10 @@ class Side:
             self._is_whole = self._is_whole[mask]
 
     def _level_sub_envs(self) -> None:
-        """A sub-env with short episodes finishes more of them, so take as many from each."""
+        """Keep equally many episodes of each sub-env, since short episodes finish more often."""
         owners, seen = sub_envs_of(self.episodes), Counter[Hashable]()
         finished = Counter(itertools.compress(owners, self._is_whole))
-        fewest = max(min((finished[it] for it in owners if it), default=1), 1)
+        fewest = max(min((finished[owner] for owner in owners if owner), default=1), 1)
         mask = np.ones(len(owners), bool)
         for at in np.argsort(self.episodes.values("number"), kind="stable").tolist():
             seen[owners[at]] += 1
@@ -96,7 +97,7 @@ class Side:
         )
 
     def by_start(self) -> dict[Hashable, list[int]]:
-        """The positions of the episodes that share each start, if that is known."""
+        """Group the positions of the episodes by their start, where that is known."""
         groups: dict[Hashable, list[int]] = {}
         for at, origin in enumerate(origins_of(self.episodes)):
             groups.setdefault(origin or _first_observation(self.episodes[at]), []).append(at)
@@ -114,8 +115,9 @@ class Side:
         return groups
 
     def never_varies(self) -> bool:
+        """Whether all episodes have the same first observation, return, length and value."""
         outcomes = (self.episodes.values(name) for name in ("return", "length"))
-        if len(self.values) < 2 or any(np.ptp(it) for it in (*outcomes, self.values)):
+        if len(self.values) < 2 or any(np.ptp(column) for column in (*outcomes, self.values)):
             return False
         first, *others = (_first_observation(episode) for episode in self.episodes)
         return bool(first) and all(other == first for other in others)
@@ -128,24 +130,24 @@ def _first_observation(episode: Episode) -> bytes:
 
 
 def _metadata(episodes: Recording, name: str) -> list[Any]:
-    """Its value in each of their shards that has one."""
+    """The value of an entry of the metadata, from each of the episodes' shards that has it."""
     headers = (shard.header for shard, _, _ in episodes._places.by_shard())
-    found = (header_entry(header, "metadata", name) for header in headers)
-    return [value for value in found if isinstance(value, str | bool)]
+    values = (header_entry(header, "metadata", name) for header in headers)
+    return [value for value in values if isinstance(value, str | bool)]
 
 
 def origins_of(episodes: Recording) -> list[str | None]:
     """Each reset's seed or random state and its options, as text, where that is known."""
     return [
         None
-        if (chance := start.get("seed", start.get("random"))) is None
-        else json.dumps([chance, start.get("options")], sort_keys=True)
+        if (seed := start.get("seed", start.get("random"))) is None
+        else json.dumps([seed, start.get("options")], sort_keys=True)
         for start in starts(episodes._places)
     ]
 
 
 def began_alike(first: Episode, second: Episode) -> bool:
-    """By their first poses, which no wrapper changes, or else by their first observations."""
+    """Whether the first poses match, which no wrapper changes, or else the first observations."""
     scripts = Script(first), Script(second)
     poses = [script.pose(0) for script in scripts]
     is_posed = all(poses) and scripts[0].pose_kind == scripts[1].pose_kind != "box2d"
@@ -160,7 +162,7 @@ def began_alike(first: Episode, second: Episode) -> bool:
 
 
 def env_differences(first: Episode, second: Episode) -> list[str]:
-    """What is known to differ in how their envs were built."""
+    """The names of the settings that are known to differ between the two episodes' envs."""
     a, b = recipe_of(first), recipe_of(second)
     if a is None or b is None:
         return []
@@ -168,28 +170,35 @@ def env_differences(first: Episode, second: Episode) -> list[str]:
     settings = a.get("attributes") or {}, b.get("attributes") or {}
     shared = settings[0].keys() & settings[1].keys() if "model" not in a else ()
     is_known = (first.provenance.get("replay") or {}).get("pose") == "classic_control"
-    return names + [it for it in sorted(shared) if is_known and settings[0][it] != settings[1][it]]
+    return names + [
+        key for key in sorted(shared) if is_known and settings[0][key] != settings[1][key]
+    ]
 
 
 def were_chosen_by_outcome(episodes: Recording, on: str) -> bool:
-    """Whether they differ from those that were recorded among them and passed over."""
+    """Whether the episodes' outcomes differ, beyond chance, from those that were passed over."""
     others = Recording.join([episodes, _passed_over(episodes)])
     if len(others) == len(episodes):
         return False
-    is_chosen, counts = np.arange(len(others)) < len(episodes), ran_to_the_end(others)
+    is_chosen, is_whole = np.arange(len(others)) < len(episodes), ran_to_the_end(others)
     for name in (on, "return"):
         try:
             values = others.values(name).astype(float)
         except QueryError:  # Only the other side has that key.
             continue
-        parts = [values[counts & np.isfinite(values) & (is_chosen == it)] for it in (True, False)]
-        if all(map(len, parts)) and stats.mannwhitneyu(*parts).pvalue < _BY_CHANCE:
+        is_usable = is_whole & np.isfinite(values)
+        samples = values[is_usable & is_chosen], values[is_usable & ~is_chosen]
+        if all(map(len, samples)) and stats.mannwhitneyu(*samples).pvalue < _BY_CHANCE:
             return True
     return False
 
 
 def _passed_over(episodes: Recording) -> Recording:
-    """The rest of their evaluations. A training changes, so of one only those between them."""
+    """The episodes that could have been chosen with these, but were not.
+
+    For an evaluation, those are the rest of it. In training the policy changes, so only the
+    episodes that were recorded between the chosen ones count.
+    """
     parts, calls = [], set()
     for shard, _, rows in episodes._places.by_shard():
         if isinstance(call := header_entry(shard.header, "metadata", "evaluation"), str):

@@ -17,7 +17,7 @@ from recordkit.analysis import inference
 from recordkit.analysis.pairing import origins_of
 from recordkit.errors import InputError, whole_number
 from recordkit.reading import query
-from recordkit.reading.meanings import mentions_reward
+from recordkit.reading.meanings import mentions_reward, without_next
 from recordkit.reading.query.names import Names
 from recordkit.reading.query.syntax import names_in, parse, spelled_name, spelled_text
 from recordkit.reading.recording import Recording, places_of, ran_to_the_end
@@ -37,7 +37,7 @@ class Feature(NamedTuple):
     is_condition: bool = False
 
     def beyond(self, sign: int, limit: float) -> str:
-        """The query for its being above ``limit``, or for ``sign`` -1 below it."""
+        """The query that this feature is above ``limit``, or below it if ``sign`` is -1."""
         if self.is_condition:
             return self.query if sign > 0 else f"not {self.query}"
         if not np.nansum(self.values % 1):
@@ -46,41 +46,42 @@ class Feature(NamedTuple):
         return f"{self.query} {'>' if sign > 0 else '<'} {limit}"
 
 
-def features_of(episodes: Recording, condition: str) -> list[Feature]:
-    """Those that merely restate the condition, the reward or the length are left out."""
+def _features_of(episodes: Recording, condition: str) -> list[Feature]:
+    """The features to search, without those that restate the condition, return or length."""
     named = _named_in(episodes, condition)
-    found = [*_of_steps(episodes), *_of_labels(episodes)]
-    found = [it for it in found if it.source not in named and len(np.unique(it.values)) > 1]
-    if not found:
+    features = [
+        feature
+        for feature in (*_of_steps(episodes), *_of_labels(episodes))
+        if feature.source not in named and len(np.unique(feature.values)) > 1
+    ]
+    if not features:
         return []
-    ranks = stats.rankdata([np.nan_to_num(it.values) for it in found], axis=1)
-    restates = np.zeros(len(found), bool)
+    ranks = stats.rankdata([np.nan_to_num(feature.values) for feature in features], axis=1)
+    restates = np.zeros(len(features), bool)
     for outcome in map(episodes.values, ("return", "length")):
-        own = stats.rankdata(np.nan_to_num(outcome))
+        outcome_ranks = stats.rankdata(np.nan_to_num(outcome))
         # A yes or no that decides the return is a cause, and not the return under another name.
-        if len(np.unique(own)) > 2:
+        if len(np.unique(outcome_ranks)) > 2:
             with np.errstate(all="ignore"):
-                restates |= np.abs(stats.zscore(ranks, axis=1) @ stats.zscore(own)) > 0.9999 * len(
-                    own
-                )
+                agreement = stats.zscore(ranks, axis=1) @ stats.zscore(outcome_ranks)
+                restates |= np.abs(agreement) > 0.9999 * len(outcome_ranks)
     timed_out = episodes.values("end = truncated")
-    restates |= [np.array_equal(it.values, timed_out) and not it.is_of_start for it in found]
-    return [feature for feature, is_out in zip(found, restates, strict=True) if not is_out]
+    restates |= [np.array_equal(f.values, timed_out) and not f.is_of_start for f in features]
+    return list(itertools.compress(features, ~restates))
 
 
 def _source(key: Key, entry: int) -> str:
-    return f"{key[key[0] == 'next' :]} {entry}"
+    return f"{without_next(key)} {entry}"
 
 
 def _named_in(episodes: Recording, condition: str) -> set[str]:
+    """The sources that the condition itself reads."""
     names, sources = Names(episodes._places.shards), {"label.original_return"}
     for name in names_in(parse(condition)):
         sources |= {names.full(name.text) or "", f"label.{name.text}"}
-        if (key := names.keys.get(name.text)) in episodes.schema:
-            assert key is not None
-            shard = next(it for it in episodes._places.shards if key in it.schema)
+        if (key := names.keys.get(name.text, ())) in episodes.schema:
             shape = episodes.schema[key].shape
-            entries = names.entries(name, key, shard, shape)
+            entries = names.entries(name, key, names.first_shard_with(key), shape)
             chosen = range(math.prod(shape)) if entries is None else entries.tolist()
             sources |= {_source(key, entry) for entry in chosen}
     return sources
@@ -89,15 +90,15 @@ def _named_in(episodes: Recording, condition: str) -> set[str]:
 def _of_steps(episodes: Recording) -> Iterator[Feature]:
     schema, names, meanings = episodes.schema, key_names(episodes.schema), episodes[0]._meanings
     for key, info in schema.items():
-        own = key[key[0] == "next" :]
+        plain = without_next(key)
         is_outcome = key in (*SUCCESS_KEYS, *meanings.rewards) or mentions_reward(key)
         is_small = not info.varies and 0 < math.prod(info.shape) <= MOST_COLUMNS
-        if is_outcome or key[-1] in _BOOKKEEPING or own in meanings.pictures or "`" in names[key]:
+        if is_outcome or key[-1] in _BOOKKEEPING or plain in meanings.pictures or "`" in names[key]:
             continue
         if not is_small or info.dtype.kind not in "biuf":
             continue
         # An observation is read at the start, and from then on as the steps give it.
-        is_start = key == own and ("next", *key) in schema
+        is_start = key == plain and ("next", *key) in schema
         functions = ("first",) if is_start else ("last", "min", "max")
         for function, table in _reduced(episodes, key, functions).items():
             for entry, index in enumerate(entry_names(episodes, key)):
@@ -107,11 +108,10 @@ def _of_steps(episodes: Recording) -> Iterator[Feature]:
 
 
 def _reduced(episodes: Recording, key: Key, functions: tuple[str, ...]) -> dict[str, Array]:
+    """For each function, a table ``[episodes, entries]`` of its result over the key's steps."""
     shape = (len(episodes), math.prod(episodes.schema[key].shape))
-    tables, is_new = (
-        {name: np.full(shape, np.nan) for name in functions},
-        np.ones(len(episodes), bool),
-    )
+    tables = {name: np.full(shape, np.nan) for name in functions}
+    is_new = np.ones(len(episodes), bool)
     for block in episodes.blocks([key]):
         values = block[key].reshape(len(block), -1)
         if np.ma.isMaskedArray(values):
@@ -152,11 +152,14 @@ _LEAST_SCORE = 0.2
 
 @dataclass(frozen=True)
 class Reason:
-    """A query that tells the episodes which meet a condition from the rest.
+    """A query that sets apart the episodes which meet a condition, as ``explain`` returns it.
 
-    Its figures are from the ``tested`` episodes, which the search did not see. ``precision`` is the
-    share of those that it picks which meet the condition, beside a ``base_rate`` among all.
-    ``recall`` is the share of those that meet the condition which it picks.
+    Attributes:
+        query: the text of the query, which ``Recording.where`` accepts.
+        precision: of the episodes that the query picks, the share that meet the condition.
+        recall: of the episodes that meet the condition, the share that the query picks.
+        base_rate: the share of all episodes that meet the condition.
+        tested: how many episodes those figures are from. The search did not see them.
     """
 
     query: str
@@ -167,7 +170,11 @@ class Reason:
 
 
 class Rate(tuple[Array, Array]):
-    """The pair ``(steps, share)``. Each point has a 95% interval, from ``low`` to ``high``."""
+    """The pair of arrays ``(steps, share)`` that ``Recording.rate`` returns.
+
+    Each point has a 95% interval from ``low`` to ``high``, and ``episodes`` has the number of
+    episodes behind it.
+    """
 
     low: Array
     high: Array
@@ -180,7 +187,7 @@ def _finished(episodes: Recording, condition: str) -> tuple[Recording, Array]:
 
 
 def rate(episodes: Recording, condition: str, points: int) -> Rate:
-    """Episodes that began at one step, as those of an evaluation did, share a point."""
+    """See ``Recording.rate``. Episodes that began at the same step always share a point."""
     episodes, holds = _finished(episodes.sort("step"), condition)
     steps, edges = episodes.values("step"), [0]
     least = -(-len(steps) // whole_number("points", points))
@@ -188,10 +195,10 @@ def rate(episodes: Recording, condition: str, points: int) -> Rate:
         last = steps[min(edges[-1] + least, len(steps)) - 1]
         edges.append(int(steps.searchsorted(last, "right")))
     parts = [slice(*pair) for pair in itertools.pairwise(edges)]
-    found = Rate(np.array([column[it].mean() for it in parts]) for column in (steps, holds))
-    intervals = [inference.share_interval(holds[it].sum(), len(holds[it])) for it in parts]
-    (found.low, found.high), found.episodes = np.reshape(intervals, (-1, 2)).T, np.diff(edges)
-    return found
+    result = Rate(np.array([column[part].mean() for part in parts]) for column in (steps, holds))
+    intervals = [inference.share_interval(holds[part].sum(), len(holds[part])) for part in parts]
+    (result.low, result.high), result.episodes = np.reshape(intervals, (-1, 2)).T, np.diff(edges)
+    return result
 
 
 class _Term(NamedTuple):
@@ -203,7 +210,7 @@ class _Term(NamedTuple):
 
 
 class _Rule(NamedTuple):
-    """With ``is_either``, its terms are all false where it holds. Otherwise they are all true."""
+    """One or two terms that must all be true, or with ``is_either`` must not all be true."""
 
     score: float
     terms: tuple[_Term, ...]
@@ -211,7 +218,7 @@ class _Rule(NamedTuple):
 
 
 def _correlation(hits: Array, picked: Array, wanted: int, total: int) -> Array:
-    """Matthews's, between being picked and being wanted. Unlike F1, it is 0 for picking all."""
+    """Matthews's correlation of picked with wanted. Unlike F1, it is 0 for picking all."""
     spread = picked * (total - picked) * float(wanted) * (total - wanted)
     return np.asarray((hits * float(total) - picked * float(wanted)) / np.sqrt(spread + 1e-9))
 
@@ -234,14 +241,17 @@ class _Search:
         return np.asarray(term.sign * self._table[term.feature] > term.sign * term.limit)
 
     def _best_terms(self, wanted: Array, among: Array) -> Iterator[tuple[float, _Term]]:
-        """Each feature's best term to add to those that picked ``among``, the best first."""
+        """Yield each feature's best term to add to a rule that picked ``among``, best first."""
         picked, hits = (
-            (it[self._order] & self._is_known).cumsum(1, dtype=np.int32)
-            for it in (among, among & wanted)
+            (mask[self._order] & self._is_known).cumsum(1, dtype=np.int32)
+            for mask in (among, among & wanted)
         )
         sides = (hits, picked), (hits[:, -1:] - hits, picked[:, -1:] - picked)
         scores = np.concatenate(
-            [_correlation(*it, wanted.sum(), len(wanted))[:, :-1] * self._has_gap for it in sides],
+            [
+                _correlation(*side, wanted.sum(), len(wanted))[:, :-1] * self._has_gap
+                for side in sides
+            ],
             1,
         )
         best = scores.argmax(1)
@@ -251,24 +261,24 @@ class _Search:
             yield scores[feature, best[feature]], _Term(feature, 2 * is_above - 1, limit)
 
     def rules(self) -> Iterator[_Rule]:
-        """A second term has a cost, which is about what chance alone would add to the score."""
+        """Yield good rules. A second term costs about what chance would add to the score."""
         everyone, cost = np.ones(len(self._wanted), bool), 0.02 + len(self._wanted) ** -0.5
         for is_either, wanted in ((False, self._wanted), (True, ~self._wanted)):
             for alone, first in itertools.islice(self._best_terms(wanted, everyone), _FIRST_TERMS):
                 if not is_either:
                     yield self._rounded(_Rule(alone, (first,), False))
                 second = next(self._best_terms(wanted, self._holds(first)))[1]
-                # The first term's best limit is another beside the second.
+                # Beside the second term, the first may have a different best limit.
                 terms = self._best_terms(wanted, self._holds(second))
-                score, first = next(it for it in terms if it[1].feature == first.feature)
+                score, first = next(pair for pair in terms if pair[1].feature == first.feature)
                 if score - cost > max(alone, _score(self._holds(second), wanted)):
                     rule = self._rounded(_Rule(score, (first, second), is_either))
                     yield rule._replace(score=score - cost)
 
     def _rounded(self, rule: _Rule) -> _Rule:
-        """With the fewest digits that do about as well."""
+        """Round the rule's limits to the fewest digits that score about as well."""
         for digits in range(2, 17):
-            terms = tuple(it._replace(limit=float(f"{it.limit:.{digits}g}")) for it in rule.terms)
+            terms = tuple(t._replace(limit=float(f"{t.limit:.{digits}g}")) for t in rule.terms)
             picked = np.logical_and.reduce([self._holds(term) for term in terms])
             if _score(picked, self._wanted != rule.is_either) >= rule.score - 0.005:
                 break
@@ -276,27 +286,27 @@ class _Search:
 
 
 def _candidates(features: list[Feature], wanted: Array, count: int) -> Iterator[str]:
-    """The best queries that have no entry in common, and the best of what is known at the start.
+    """Yield the best queries that share no source, and then the best about the start alone.
 
     How an episode ends tells most about it, but how it began may be the cause.
     """
     used: set[str] = set()
-    for kinds, most in ((features, count), ([it for it in features if it.is_of_start], 1)):
-        rules = _Search(np.array([it.values for it in kinds]), wanted).rules() if kinds else ()
-        for rule in sorted(rules, key=lambda it: -it.score):
-            sources = {kinds[term.feature].source for term in rule.terms}
+    for pool, most in ((features, count), ([f for f in features if f.is_of_start], 1)):
+        rules = _Search(np.array([f.values for f in pool]), wanted).rules() if pool else ()
+        for rule in sorted(rules, key=lambda rule: -rule.score):
+            sources = {pool[term.feature].source for term in rule.terms}
             if most and rule.score >= _LEAST_SCORE and used.isdisjoint(sources):
                 used, most = used | sources, most - 1
                 sign, word = (-1, " or ") if rule.is_either else (1, " and ")
                 yield word.join(
-                    kinds[it.feature].beyond(it.sign * sign, it.limit) for it in rule.terms
+                    pool[term.feature].beyond(term.sign * sign, term.limit) for term in rule.terms
                 )
 
 
-def _once_each(episodes: Recording) -> Recording:
-    """The last episode of each start, since its copies would confirm any chance finding.
+def _one_per_start(episodes: Recording) -> Recording:
+    """Keep the last episode of each start, since repeats would confirm any chance finding.
 
-    If all have one start, they are independent trials of it.
+    If all the episodes have the same start, they are independent trials of it, and all are kept.
     """
     latest = {origin or at: at for at, origin in enumerate(origins_of(episodes))}
     return episodes[sorted(latest.values())] if len(latest) > 1 else episodes
@@ -304,7 +314,7 @@ def _once_each(episodes: Recording) -> Recording:
 
 def explain(episodes: Recording, condition: str, count: int) -> list[Reason]:
     whole_number("count", count)
-    episodes, holds = _finished(_once_each(episodes), condition)
+    episodes, holds = _finished(_one_per_start(episodes), condition)
     if min(holds.sum(), (~holds).sum()) < _FEWEST:
         raise InputError(
             f"{holds.sum():,} of {len(holds):,} finished episodes with different starts meet the "
@@ -316,14 +326,15 @@ def explain(episodes: Recording, condition: str, count: int) -> list[Reason]:
     is_searched = np.zeros(len(holds), bool)
     for kind in np.split(order, [(~holds).sum()]):
         is_searched[kind[::2][: _MOST_SEARCHED // 2]] = True
-    features = features_of(episodes[is_searched], condition)
+    features = _features_of(episodes[is_searched], condition)
     candidates = list(_candidates(features, holds[is_searched], count))
-    unseen, wanted, found = places_of(episodes[~is_searched]), holds[~is_searched], []
+    unseen, wanted, scored = places_of(episodes[~is_searched]), holds[~is_searched], []
     for text in candidates:
         picked = query.matching(unseen, text)
         hits, score = (picked & wanted).sum(), _score(picked, wanted)
         by_chance = stats.hypergeom.sf(hits - 1, len(wanted), wanted.sum(), picked.sum())
         if score >= _LEAST_SCORE and by_chance < inference.LEVEL / (count + 1):
-            shares = (hits / picked.sum(), hits / wanted.sum(), wanted.mean())
-            found.append((score, Reason(text, *map(float, shares), len(wanted))))  # type: ignore[call-arg,arg-type]
-    return [reason for _, reason in sorted(found, key=lambda it: -it[0])]
+            precision, recall = float(hits / picked.sum()), float(hits / wanted.sum())
+            reason = Reason(text, precision, recall, float(wanted.mean()), len(wanted))
+            scored.append((score, reason))
+    return [reason for _, reason in sorted(scored, key=lambda pair: -pair[0])]

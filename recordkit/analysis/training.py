@@ -1,12 +1,14 @@
-"""``TrainingLog``."""
+"""``TrainingLog``, which logs the losses and other outputs of a training loop's updates."""
 
 from __future__ import annotations
 
 from collections import defaultdict
-from typing import Any, Literal
+from collections.abc import Sequence
+from typing import Literal
 
 import numpy as np
 
+from recordkit._base.dtypes import Array
 from recordkit._base.values import as_array, flatten, to_host
 from recordkit.errors import InputError, one_of, warn, whole_number
 from recordkit.loggers.foreign import LoggerLike, as_client
@@ -17,18 +19,19 @@ _HISTOGRAM, _SCALARS = "[histogram]", "[scalars]"
 
 
 class TrainingLog:
-    """A callable that takes the output of each update, and logs one in every few.
+    """A callable that takes the output of each update, and logs it once in ``every`` calls.
 
-    A tensor is logged as its mean. A key marked ``[histogram]`` becomes a histogram, and one marked
-    ``[scalars]`` a group of curves, one per element or entry. A call that is not due reads nothing.
+    A tensor is logged as its mean. A key that contains ``[histogram]`` is logged as a histogram,
+    and one that contains ``[scalars]`` as a group of curves, one per element or entry. A call that
+    is not due reads nothing.
 
     Args:
         logger: where the values go.
         every: log once in this many iterations.
         x_axis: ``"env_steps"``, ``"iterations"``, or ``"both"``, which adds ``<name>/iterations``.
             By default env steps if they are given, and otherwise iterations, as offline RL needs.
-        include, exclude: names or patterns, without the prefix and the marks.
-        prefix: what the names begin with. It may be empty.
+        include, exclude: names or patterns, without the prefix and the bracketed marks.
+        prefix: the prefix of the logged names. It may be empty.
     """
 
     def __init__(
@@ -51,7 +54,7 @@ class TrainingLog:
         self._left_out: set[str] = set()
 
     def __call__(
-        self, output: Any, *, env_steps: int | None = None, iteration: int | None = None
+        self, output: object, *, env_steps: int | None = None, iteration: int | None = None
     ) -> bool:
         """Log an update's output if it is due, and return whether it was.
 
@@ -70,19 +73,18 @@ class TrainingLog:
         step = iteration if env_steps is None or self._x_axis == "iterations" else env_steps
         self._logger.log_metrics(metrics, step=step)
         if self._x_axis == "both":
-            self._logger.log_metrics(
-                {f"{n}/iterations": v for n, v in metrics.items()}, step=iteration
-            )
+            by_iteration = {f"{name}/iterations": value for name, value in metrics.items()}
+            self._logger.log_metrics(by_iteration, step=iteration)
         return True
 
-    def _metrics(self, outputs: list[Any] | tuple[Any, ...]) -> dict[str, Any]:
-        if not outputs or not all(hasattr(each, "items") for each in outputs):
+    def _metrics(self, outputs: Sequence[object]) -> dict[str, Histogram | Array | float]:
+        if not outputs or not all(hasattr(output, "items") for output in outputs):
             raise InputError("TrainingLog takes a dict, a TensorDict, or a non-empty list of them.")
-        flat = [flatten(each, "/") for each in outputs]
+        flat = [flatten(output, "/") for output in outputs]
         wanted = {
             f"{index}:{key}": value
-            for index, each in enumerate(flat)
-            for key, value in each.items()
+            for index, leaves in enumerate(flat)
+            for key, value in leaves.items()
             if matches(_unmarked(key), *self._patterns)
         }
         if not wanted:
@@ -100,10 +102,10 @@ class TrainingLog:
                         f"{key!r} is not numeric, so TrainingLog leaves it out. exclude= "
                         "silences this."
                     )
-        metrics: dict[str, Any] = {}
+        metrics: dict[str, Histogram | Array | float] = {}
         for key, arrays in series.items():
             name = self._prefix + _unmarked(key)
-            joined = np.concatenate([each.reshape(-1) for each in arrays])
+            joined = np.concatenate([array.reshape(-1) for array in arrays])
             if not joined.size:
                 continue
             if _HISTOGRAM in key:

@@ -1,15 +1,15 @@
-"""``watch_model``."""
+"""``watch_model``, which logs a model's gradients and parameters as it is trained."""
 
 from __future__ import annotations
 
 import math
 import weakref
 from collections.abc import Callable, Collection
-from typing import Any, Self
+from typing import Self
 
 import numpy as np
 import torch
-from torch.optim.optimizer import register_optimizer_step_pre_hook
+from torch.optim.optimizer import Optimizer, register_optimizer_step_pre_hook
 
 from recordkit._base.values import as_array, to_host
 from recordkit.errors import InputError, whole_number
@@ -27,7 +27,7 @@ class ModelWatch:
     def __init__(
         self,
         logger: AnyLogger,
-        model: Any,
+        model: torch.nn.Module,
         every: int,
         kinds: list[str],
         tag: str,
@@ -36,14 +36,14 @@ class ModelWatch:
         self._logger, self._tag, self._step = logger, tag, step
         self._every, self._kinds = every, kinds
         self._model = weakref.ref(model)
-        self._counts: weakref.WeakKeyDictionary[Any, int] = weakref.WeakKeyDictionary()
+        self._counts: weakref.WeakKeyDictionary[Optimizer, int] = weakref.WeakKeyDictionary()
         self._hook = register_optimizer_step_pre_hook(self._before_step)
         weakref.finalize(model, self._hook.remove)
 
-    def _before_step(self, optimizer: Any, args: Any, kwargs: Any) -> None:
+    def _before_step(self, optimizer: Optimizer, args: object, kwargs: object) -> None:
         count = self._counts[optimizer] = self._counts.get(optimizer, -1) + 1
         if count % self._every == 0:
-            owned = {id(each) for group in optimizer.param_groups for each in group["params"]}
+            owned = {id(param) for group in optimizer.param_groups for param in group["params"]}
             self._log(self._step() if self._step else count, owned)
 
     def log(self, step: int | None = None) -> None:
@@ -55,9 +55,9 @@ class ModelWatch:
         if model is None:
             return
         named = [(n, p) for n, p in model.named_parameters() if owned is None or id(p) in owned]
-        metrics: dict[str, Any] = {}
+        metrics: dict[str, Histogram | float] = {}
         for kind in self._kinds:
-            tensors = {name: each.grad if kind == "gradients" else each for name, each in named}
+            tensors = {name: param.grad if kind == "gradients" else param for name, param in named}
             dense = {
                 n: t.detach().to_dense() for n, t in tensors.items() if t is not None and t.numel()
             }
@@ -103,18 +103,12 @@ def watch_model(
         model: the module to watch.
         every: log once in this many steps of each of its torch optimizers, just before the step.
         gradients: log ``<tag>/gradients/<name>``, and the norms under ``<tag>/gradients_norm``.
-        parameters: the same for the parameters' own values.
-        tag: what the names begin with.
+        parameters: log ``<tag>/parameters/<name>``, and the norms under ``<tag>/parameters_norm``.
+        tag: the prefix of the logged names.
         global_step: a function that gives the step. By default it is the optimizer's count.
     """
     if not isinstance(model, torch.nn.Module) or next(model.parameters(), None) is None:
         raise InputError("watch_model needs a torch module that has parameters.")
     kinds = ["gradients"] * gradients + ["parameters"] * parameters
-    return ModelWatch(
-        as_client(logger, "log_metrics"),
-        model,
-        whole_number("every", every),
-        kinds,
-        tag,
-        global_step,
-    )
+    client = as_client(logger, "log_metrics")
+    return ModelWatch(client, model, whole_number("every", every), kinds, tag, global_step)

@@ -15,7 +15,7 @@ import cloudpickle
 from recordkit._base import forks
 from recordkit.errors import InputError, RecordkitError
 
-# It calls its argument after each episode.
+# A task runs some episodes, and calls its argument after each.
 Task = Callable[[Callable[[], object]], object]
 _MAIN = "from recordkit.analysis.workers import main; main()"
 _EPISODE, _ERROR = b".", b"!"
@@ -64,8 +64,7 @@ def main() -> None:
             task(lambda: replies.write(_EPISODE))
     except Exception as error:
         # The user's own error may not unpickle.
-        sent = (
-            error if isinstance(error, InputError) else RecordkitError(f"A worker raised {error!r}")
-        )
+        wrapped = RecordkitError(f"A worker raised {error!r}")
+        sent = error if isinstance(error, InputError) else wrapped
         sent.add_note(traceback.format_exc())
         replies.write(_ERROR + pickle.dumps(sent))

@@ -41,8 +41,8 @@ def roll(tmp_path):
 
 def test_the_reference_values():
     assert share_interval(9, 10) == pytest.approx((0.596, 0.982), abs=5e-4)
-    found = difference(np.arange(80) < 48, np.arange(70) < 56, is_paired=False)
-    assert found.interval == pytest.approx((0.0524, 0.3339), abs=5e-5)
+    result = difference(np.arange(80) < 48, np.arange(70) < 56, is_paired=False)
+    assert result.interval == pytest.approx((0.0524, 0.3339), abs=5e-5)
     gains = np.repeat([1.0, 0, 0], [9, 1, 30]), np.repeat([0, 1.0, 0], [9, 1, 30])
     assert difference(*gains, is_paired=True).p_value == pytest.approx(22 / 1024)
     assert difference(np.zeros(8), np.arange(1.0, 9), is_paired=True).p_value == 2 / 256
@@ -51,8 +51,8 @@ def test_the_reference_values():
 @pytest.mark.parametrize("is_paired", [True, False])
 def test_equal_policies_with_skewed_returns_are_seldom_called_different(is_paired):
     random = np.random.default_rng(0)
-    found = [difference(*random.lognormal(size=(2, 20)), is_paired) for _ in range(100)]
-    assert sum(it.is_clear for it in found) <= 7
+    results = [difference(*random.lognormal(size=(2, 20)), is_paired) for _ in range(100)]
+    assert sum(result.is_clear for result in results) <= 7
 
 
 def test_pairs_see_what_the_luck_of_the_start_hides(roll):
@@ -65,7 +65,9 @@ def test_pairs_see_what_the_luck_of_the_start_hides(roll):
     assert compare(b, a).verdict == compare(a, b, "-return").verdict == "worse"
     changes = sorted(y.total_reward - x.total_reward for x, y in result.pairs)
     assert result.better(3).differences == pytest.approx(changes[:-4:-1])
-    assert result.worse(40).differences == pytest.approx([it for it in changes if it < 0])
+    assert result.worse(40).differences == pytest.approx(
+        [change for change in changes if change < 0]
+    )
     assert [line.split()[0] for line in str(result).split("\n")] == [
         "n",
         "skill0",
@@ -113,7 +115,9 @@ def test_starts_that_were_chosen_by_their_outcome_give_no_verdict(roll, tmp_path
     assert "chosen" not in str(compare(a[20:35], roll(1, starts=100)))
     by_seeds = roll(0.01, starts=[episode.seed for episode in a.worst(15)])
     both_again = roll(0, 3, tag="twice", starts=a.worst(15)), again
-    assert all("chosen by their outcome" in str(compare(*it)) for it in ((a, by_seeds), both_again))
+    assert all(
+        "chosen by their outcome" in str(compare(*sides)) for sides in ((a, by_seeds), both_again)
+    )
 
 
 def test_a_filter_on_the_start_alone_is_fair(roll):
@@ -162,20 +166,26 @@ def test_another_gravity_is_told(tmp_path):
         (env := gymnasium.make("CartPole-v1")).unwrapped.gravity = 1.6
         return env
 
-    a, b = (evaluate(lambda _: 0, it, tmp_path, starts=3) for it in ("CartPole-v1", on_the_moon))
+    a, b = (evaluate(lambda _: 0, env, tmp_path, starts=3) for env in ("CartPole-v1", on_the_moon))
     assert compare(a, b).checks == ["The envs differ in their gravity."]
 
 
 def test_pairs_are_exported_side_by_side(tmp_path):
     a = evaluate(lambda _: 0, "CartPole-v1", tmp_path / "run", tag="a", starts=4)
-    b = evaluate(lambda it: int(it[2] > 0), "CartPole-v1", tmp_path / "run", tag="b", starts=4)
+    b = evaluate(
+        lambda observation: int(observation[2] > 0),
+        "CartPole-v1",
+        tmp_path / "run",
+        tag="b",
+        starts=4,
+    )
     pairs = compare(a, b).better(2)
     with av.open(export(pairs, tmp_path / "pairs.mp4", overlay=False)) as clip:
         frames = [frame.to_ndarray(format="rgb24") for frame in clip.decode(video=0)]
     assert len(frames) == sum(pairs.b.values("length") + 1) and frames[0].shape == (400, 1204, 3)
     for half, episode in zip((np.s_[:, :600], np.s_[:, 604:]), pairs[1], strict=True):
         first, *_, last = (
-            np.abs(frames[-1][half] - it.astype(int)).mean() for it in episode.frames()
+            np.abs(frames[-1][half] - frame.astype(int)).mean() for frame in episode.frames()
         )
         assert last < 1.5 and last < first
     assert len(list(export(pairs, tmp_path / "each", "gif").iterdir())) == 2

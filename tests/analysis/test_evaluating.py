@@ -129,7 +129,9 @@ def test_envs_whose_reset_takes_no_seed(tmp_path, stack):
     def act(seen):
         return np.zeros(2) if stack == "dm_env" else seen.set("action", torch.zeros(1))
 
-    a, b = (evaluate(act, make, tmp_path, starts=it, max_steps=2) for it in ([1, 2, 3], [3, 1, 2]))
+    a, b = (
+        evaluate(act, make, tmp_path, starts=seeds, max_steps=2) for seeds in ([1, 2, 3], [3, 1, 2])
+    )
     result = compare(a, b)
     assert [a.index(x) for x, _ in result.pairs] == [0, 1, 2] and result.difference == 0
     assert [b.index(y) for _, y in result.pairs] == [1, 2, 0]
@@ -143,7 +145,7 @@ def test_a_success_that_is_reported_only_when_there_is_one(tmp_path):
 
 
 @pytest.mark.parametrize(
-    ("given", "message"),
+    ("arguments", "message"),
     [
         ({"policy": "model.zip"}, "policy must be"),
         ({"env": Dice()}, "an id, or a function"),
@@ -154,6 +156,6 @@ def test_a_success_that_is_reported_only_when_there_is_one(tmp_path):
         ({"workers": 0}, "workers must be"),
     ],
 )
-def test_mistakes(tmp_path, given, message):
+def test_mistakes(tmp_path, arguments, message):
     with pytest.raises(InputError, match=message):
-        evaluate(**{"policy": balance, "env": "CartPole-v1", "folder": tmp_path} | given)
+        evaluate(**{"policy": balance, "env": "CartPole-v1", "folder": tmp_path} | arguments)

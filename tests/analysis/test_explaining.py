@@ -65,7 +65,9 @@ def test_nor_is_the_length_or_the_reward_under_another_name(tmp_path):
 
     episodes = evaluate(lambda _: 0, Timed, tmp_path, starts=100)
     assert [
-        it.query for it in episodes.explain("return < 2") if not it.query.startswith("min")
+        reason.query
+        for reason in episodes.explain("return < 2")
+        if not reason.query.startswith("min")
     ] == []
 
 
