@@ -17,8 +17,8 @@ class Every:
     Make one with ``Every.seconds``, ``Every.steps``, ``Every.episodes`` or ``Every.counter``.
 
     Args:
-        kind: what is counted, which is the name of one of those four.
-        interval: how many of them there are from one turn to the next.
+        kind: what is counted: ``"seconds"``, ``"steps"``, ``"episodes"`` or ``"counter"``.
+        interval: how many seconds, steps, episodes or counts lie between two due times.
         key: for ``"counter"``, the counter's name.
     """
 
@@ -60,8 +60,8 @@ class Every:
 class Keep:
     """A rule for ``keep=``: an episode is kept if its return is among the best or worst so far.
 
-    Make one with ``Keep.best`` or ``Keep.worst``. It is applied as each episode ends, and one that
-    was kept is never deleted later, so more than ``k`` accumulate.
+    Make one with ``Keep.best`` or ``Keep.worst``. The rule is applied as each episode ends, and a
+    kept episode is never deleted later, so more than ``k`` accumulate.
 
     Args:
         kind: ``"best"`` or ``"worst"``.

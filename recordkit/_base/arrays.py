@@ -4,12 +4,15 @@ from __future__ import annotations
 
 import copy
 from collections.abc import Mapping, Sequence
-from typing import Any, NamedTuple
+from typing import TYPE_CHECKING, Any, NamedTuple
 
 import numpy as np
 
 from recordkit._base.dtypes import Array, name_of, numpy_dtype
 from recordkit._base.values import is_tensor
+
+if TYPE_CHECKING:
+    import torch
 
 # A numpy array, or a tensor on any device.
 Value = Any
@@ -20,14 +23,14 @@ class Form(NamedTuple):
 
     shape: tuple[int, ...]
     dtype: str
-    device: Any = None
+    device: torch.device | None = None
 
     @property
     def numpy_dtype(self) -> np.dtype[Any]:
-        return np.dtype(object) if self.dtype == "object" else numpy_dtype(self.dtype)
+        return numpy_dtype(self.dtype)
 
 
-def device_of(value: Value) -> Any:
+def device_of(value: Value) -> torch.device | None:
     """The device that a read of ``value`` would have to wait for, if any."""
     return None if getattr(value, "is_cpu", True) else value.device
 
@@ -40,12 +43,12 @@ def form_of(value: Value) -> Form:
     return Form(tuple(value.shape), dtype_name(value), device_of(value))
 
 
-def as_value(value: Any) -> Value:
+def as_value(value: object) -> Value:
     return value if is_tensor(value) else np.asarray(value)
 
 
 def as_numpy(value: Value) -> Array:
-    """The value on the host, as a view if it is there. For one on a device, this waits."""
+    """The value as a numpy array: a view if it is on the host, or else a copy, which waits."""
     if isinstance(value, np.ndarray):
         return value
     try:
@@ -53,13 +56,13 @@ def as_numpy(value: Value) -> Array:
     except TypeError:  # numpy has no such dtype of its own, so the bits are passed on.
         import torch
 
-        bits = getattr(torch, f"int{8 * value.element_size()}")
-        plain = value.detach().resolve_conj().resolve_neg().view(bits)
-        return plain.numpy(force=True).view(numpy_dtype(dtype_name(value)))  # type: ignore[no-any-return]
+        integer_dtype = getattr(torch, f"int{8 * value.element_size()}")
+        bits = value.detach().resolve_conj().resolve_neg().view(integer_dtype)
+        return bits.numpy(force=True).view(numpy_dtype(dtype_name(value)))  # type: ignore[no-any-return]
 
 
-def as_tensor(value: Any) -> Any:
-    """Wrap an array without copying where torch can: not with negative strides, or read-only."""
+def as_tensor(value: object) -> torch.Tensor:
+    """A tensor that shares an array's memory, unless that is read-only or has negative strides."""
     import torch
 
     if isinstance(value, torch.Tensor):
@@ -76,7 +79,7 @@ def without_waiting(value: Value) -> Value:
 
 
 def own_copy(value: Any) -> Any:
-    """A value that the env can no longer change."""
+    """A copy that the env cannot change. A number is immutable, and is returned as it is."""
     if type(value) is np.ndarray:
         return value.copy()
     if isinstance(value, np.generic | int | float):

@@ -17,24 +17,24 @@ from pathlib import Path
 from recordkit._base.worker import Inbox
 from recordkit.errors import InputError
 
-_VARIABLE = "RECORDKIT_RESERVE_BYTES"
+_RESERVE_VARIABLE = "RECORDKIT_RESERVE_BYTES"
 # What recording leaves free: this much, or this share of a small disk.
 _RESERVE_BYTES, _RESERVE_SHARE = 4 << 30, 1 / 4
-# A writer looks at the disk this often, and whenever it has used its part of what was spare.
-_LOOK_SECONDS, _PARTS = 1.0, 64
+# A writer measures the disk this often, and whenever it has written 1/64 of what was spare.
+_CHECK_SECONDS, _ALLOWANCE_DIVISOR = 1.0, 64
 # A writer that has stopped waits for this much more room, so as not to stop again at once.
 _MARGIN_BYTES = 1 << 20
-# After a refusal it waits twice as long as before, unless it had been writing for a while.
+# After a refused write a writer waits twice as long as before, unless it had recovered for a while.
 _LONGEST_WAIT_SECONDS, _RECOVERED_SECONDS = 3600.0, 600.0
 _REMOTE_FILE_SYSTEMS = ("nfs", "cifs", "smb", "9p", "fuse.")
 
 
 def reserve_bytes(disk_bytes: int) -> int:
     """How much of a disk of this size is left to the rest of the program."""
-    if not (text := os.environ.get(_VARIABLE)):
+    if not (text := os.environ.get(_RESERVE_VARIABLE)):
         return min(_RESERVE_BYTES, int(disk_bytes * _RESERVE_SHARE))
     if not text.isdecimal():
-        raise InputError(f"{_VARIABLE} must be a whole number of bytes, got {text!r}.")
+        raise InputError(f"{_RESERVE_VARIABLE} must be a whole number of bytes, got {text!r}.")
     return int(text)
 
 
@@ -75,50 +75,52 @@ class RecorderInbox(Inbox):
 class Headroom:
     """One writer's watch on its disk. It stops the writer before the reserve is touched.
 
-    ``measure`` gives the spare bytes, and ``what`` names the writer's output for the warning.
+    ``measure`` returns the spare bytes, and ``what`` names the writer's output in the warning.
     """
 
     def __init__(self, measure: Callable[[], int], what: str, inbox: Inbox) -> None:
         self._measure, self._what, self._inbox = measure, what, inbox
         self._is_stopped = False
-        self._allowance, self._look_due = 0, 0.0
-        self._wait, self._retried_at = _LOOK_SECONDS, -math.inf
+        self._allowance, self._next_check = 0, 0.0
+        self._backoff, self._retried_at = _CHECK_SECONDS, -math.inf
 
     def admits(self, nbytes: int, unwritten_bytes: int = 0) -> bool:
-        """Whether ``nbytes`` may follow what was admitted, of which some is still unwritten."""
+        """Whether ``nbytes`` more may be written, after ``unwritten_bytes`` that still wait."""
         self._allowance -= nbytes
-        if time.monotonic() >= self._look_due or (self._allowance < 0 and not self._is_stopped):
-            self._look_due = time.monotonic() + _LOOK_SECONDS
+        if time.monotonic() >= self._next_check or (self._allowance < 0 and not self._is_stopped):
+            self._next_check = time.monotonic() + _CHECK_SECONDS
             with suppress(OSError):  # If the disk or the service has failed, the write says so.
-                self._look(nbytes + unwritten_bytes)
+                self._check(nbytes + unwritten_bytes)
         return not self._is_stopped
 
-    def _look(self, nbytes: int) -> None:
-        left = self._measure() - nbytes
-        self._is_stopped = left < (nbytes + _MARGIN_BYTES) * self._is_stopped
-        self._allowance = min(left, _RESERVE_BYTES) // _PARTS
+    def _check(self, nbytes: int) -> None:
+        bytes_left = self._measure() - nbytes
+        self._is_stopped = bytes_left < (nbytes + _MARGIN_BYTES if self._is_stopped else 0)
+        self._allowance = min(bytes_left, _RESERVE_BYTES) // _ALLOWANCE_DIVISOR
         if self._is_stopped:
             self._inbox.warn_once(
                 f"reserve for {self._what}",
                 f"The disk is nearly full, so no more {self._what} are stored until there is room "
                 "again. What is free is left for your checkpoints. Nothing has been deleted, and "
                 "training and its statistics go on. `recordkit prune` frees room, max_bytes= with "
-                f"on_full='drop_oldest' keeps the latest, and {_VARIABLE} sets what stays free.",
+                f"on_full='drop_oldest' keeps the latest, and {_RESERVE_VARIABLE} sets what stays "
+                "free.",
             )
 
     def on_refusal(self) -> None:
-        """A write found no room. If the disk shows some, it is a quota: try ever more rarely."""
+        """Stop after a refused write. If the disk shows room, a quota refused, so back off."""
         now = time.monotonic()
         with suppress(OSError):
-            self._look(0)
+            self._check(0)
         is_quota_again = not self._is_stopped and now < self._retried_at + _RECOVERED_SECONDS
-        self._wait = min(2 * self._wait, _LONGEST_WAIT_SECONDS) if is_quota_again else _LOOK_SECONDS
-        self._is_stopped, self._look_due = True, now + self._wait
-        self._retried_at = self._look_due
+        doubled = min(2 * self._backoff, _LONGEST_WAIT_SECONDS)
+        self._backoff = doubled if is_quota_again else _CHECK_SECONDS
+        self._is_stopped = True
+        self._next_check = self._retried_at = now + self._backoff
 
 
 def is_safe_to_map(path: Path) -> bool:
-    """Not on NFS and the like, where reading a file that another machine deleted is SIGBUS."""
+    """False on NFS and the like, where a map of a file that another host deleted gives SIGBUS."""
     folder = os.path.realpath(path) if os.path.islink(path) else os.path.dirname(path)
     return not _file_system(folder).startswith(_REMOTE_FILE_SYSTEMS)
 
@@ -133,7 +135,7 @@ def _file_system(folder: str) -> str:
 
 
 def private_folder(path: Path) -> Path:
-    """Make a folder of ours, or close it to others if it is open. Windows does that by itself."""
+    """Make a folder, or restrict one, so that only this user can open it. Windows needs no help."""
     path.mkdir(0o700, parents=True, exist_ok=True)
     if hasattr(os, "getuid"):
         status = path.lstat()

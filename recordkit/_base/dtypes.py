@@ -21,9 +21,8 @@ SUCCESS_KEYS = tuple(
 _PLAIN = {"bool", "float16", "float32", "float64", "complex64", "complex128"} | {
     f"{sign}int{bits}" for sign in ("", "u") for bits in (8, 16, 32, 64)
 }
-_EXTENDED = {"bfloat16", "float8_e4m3fn", "float8_e4m3fnuz", "float8_e5m2", "float8_e5m2fnuz"} | {
-    "float8_e8m0fnu"
-}
+_FLOAT8_KINDS = ("e4m3fn", "e4m3fnuz", "e5m2", "e5m2fnuz", "e8m0fnu")
+_EXTENDED = {"bfloat16", *(f"float8_{kind}" for kind in _FLOAT8_KINDS)}
 # numpy has nothing like these, so they are read as their bits.
 _BITS = {"complex32": "<u4", "float4_e2m1fn_x2": "u1"}
 
@@ -32,7 +31,7 @@ DTYPE_NAMES = frozenset(_PLAIN | _EXTENDED | set(_BITS))
 
 @functools.cache
 def numpy_dtype(name: str) -> np.dtype[Any]:
-    """The little-endian numpy dtype for one of ``DTYPE_NAMES``."""
+    """The little-endian numpy dtype for one of ``DTYPE_NAMES``, or for ``"object"``."""
     if name in _EXTENDED:
         import ml_dtypes
 
@@ -52,7 +51,7 @@ def is_float(dtype: np.dtype[Any]) -> bool:
     return dtype.kind in "fc" or dtype.name in _EXTENDED
 
 
-def as_key(key: Any) -> Key:
+def as_key(key: object) -> Key:
     """Flatten a key in any of tensordict's spellings: ``"a"``, ``("a", ("b", "c"))``."""
     if isinstance(key, str):
         return (key,)
@@ -66,7 +65,7 @@ def key_name(key: Key) -> str:
 
 
 def distinct(name: str, taken: set[str]) -> str:
-    """Take ``name``, or ``name~2`` and so on if it has been taken."""
+    """Return ``name``, or ``name~2`` and so on if that is in ``taken``, and add it to ``taken``."""
     free, count = name, 1
     while free in taken:
         count += 1
@@ -76,7 +75,7 @@ def distinct(name: str, taken: set[str]) -> str:
 
 
 def key_names(keys: Iterable[Key]) -> dict[Key, str]:
-    """A name of its own for each. Beside the key ``"a/b"``, ``("a", "b")`` is ``a/b~2``."""
+    """A distinct name for each key. Beside the key ``"a/b"``, ``("a", "b")`` is ``a/b~2``."""
     names, taken = dict.fromkeys(keys, ""), set[str]()
     return names | {key: distinct(key_name(key), taken) for key in sorted(names, key=len)}
 
@@ -87,7 +86,7 @@ def as_keys(keys: Any, existing: Collection[Key] = ()) -> tuple[Key, ...]:
     A tuple is one nested key, unless ``existing`` shows that it lists several. Text with a ``/`` is
     a nested key too, if that is how it exists.
     """
-    known = {key[start:stop] for key in existing for start, stop in _prefixes(key)}
+    known = {prefix for key in existing for prefix in _prefixes(key)}
     if isinstance(keys, tuple) and keys and _lists_several(keys, known, existing):
         keys = list(keys)
     listed = [keys] if isinstance(keys, str | tuple) and keys else keys or ()
@@ -96,13 +95,13 @@ def as_keys(keys: Any, existing: Collection[Key] = ()) -> tuple[Key, ...]:
     return tuple(key if key in known else by_name.get(key_name(key), key) for key in named)
 
 
-def _prefixes(key: Key) -> list[tuple[int, int]]:
-    """The slices of a key that name it or a group around it, with and without its "next"."""
+def _prefixes(key: Key) -> list[Key]:
+    """The key and each group around it, with and without a leading "next"."""
     starts = (0, 1) if key[0] == "next" else (0,)
-    return [(start, stop) for start in starts for stop in range(start + 1, len(key) + 1)]
+    return [key[start:stop] for start in starts for stop in range(start + 1, len(key) + 1)]
 
 
-def _lists_several(keys: tuple[Any, ...], known: set[Key], existing: Collection[Key]) -> bool:
+def _lists_several(keys: tuple[object, ...], known: set[Key], existing: Collection[Key]) -> bool:
     if keys[0] == "next" or as_key(keys) in known:
         return False
     first, *others = parts = [as_key(key) for key in keys]
@@ -118,9 +117,9 @@ def spelled(key: Key) -> str | Key:
 
 
 def matches(key: Key, patterns: Sequence[Key]) -> bool:
-    """A pattern covers its group, and its counterpart under "next"."""
+    """Whether a pattern names the key or a group around it, with or without the key's "next"."""
     spellings = (key, key[1:]) if key[0] == "next" else (key,)
-    return any(each[: len(pattern)] == pattern for pattern in patterns for each in spellings)
+    return any(path[: len(pattern)] == pattern for pattern in patterns for path in spellings)
 
 
 def standard(dtype: np.dtype[Any]) -> np.dtype[Any]:
@@ -129,7 +128,7 @@ def standard(dtype: np.dtype[Any]) -> np.dtype[Any]:
 
 
 def blanked(values: Array) -> Array:
-    """NaN wherever values are masked, or 0 if they are integers, as TorchRL does it."""
+    """A plain copy of a masked array, with NaN for masked floats and else 0, as in TorchRL."""
     plain = np.array(np.ma.getdata(values))
     plain[np.ma.getmaskarray(values)] = np.nan if is_float(plain.dtype) else 0
     return plain

@@ -28,12 +28,12 @@ def abandon(inherited: object) -> None:
     ctypes.pythonapi.Py_IncRef(ctypes.py_object(inherited))
 
 
-def _hold_sigterm() -> None:
-    """A child that is terminated at once would otherwise run its parent's handler."""
+def _block_sigterm() -> None:
+    """Block SIGTERM during a fork, or a child that gets it at once runs its parent's handler."""
     _forking.mask = signal.pthread_sigmask(signal.SIG_BLOCK, [signal.SIGTERM])
 
 
-def _free_sigterm() -> None:
+def _unblock_sigterm() -> None:
     signal.pthread_sigmask(signal.SIG_SETMASK, _forking.mask)
 
 
@@ -42,10 +42,10 @@ def _start_child() -> None:
         for hook in _hooks:
             hook()
     finally:
-        _free_sigterm()
+        _unblock_sigterm()
 
 
 if hasattr(os, "register_at_fork"):
     os.register_at_fork(
-        before=_hold_sigterm, after_in_parent=_free_sigterm, after_in_child=_start_child
+        before=_block_sigterm, after_in_parent=_unblock_sigterm, after_in_child=_start_child
     )

@@ -6,14 +6,14 @@ import hashlib
 import multiprocessing
 import os
 import sys
-from typing import Any
+from types import ModuleType
 
 from recordkit._base.leases import machine
 
 
 def rank() -> int:
     """This process's rank in a ``torch.distributed`` job, or 0."""
-    if (distributed := _process_group()) is not None:
+    if (distributed := _initialized_distributed()) is not None:
         return int(distributed.get_rank())
     # torchrun sets these before the process group exists.
     number = os.environ.get("RANK", "")
@@ -22,14 +22,12 @@ def rank() -> int:
 
 def job() -> str:
     """A name that the ranks of a job share, or else a process and the workers that it starts."""
-    if "WORLD_SIZE" in os.environ or _process_group() is not None:
+    if "WORLD_SIZE" in os.environ or _initialized_distributed() is not None:
         names = ("MASTER_ADDR", "MASTER_PORT", "TORCHELASTIC_RUN_ID", "SLURM_JOB_ID")
         parts: list[object] = [os.environ.get(name) for name in names]
     else:
-        parts = [
-            machine(),
-            (multiprocessing.parent_process() or multiprocessing.current_process()).pid,
-        ]
+        main_process = multiprocessing.parent_process() or multiprocessing.current_process()
+        parts = [machine(), main_process.pid]
     return os.environ.get("RECORDKIT_JOB") or hashlib.sha256(repr(parts).encode()).hexdigest()[:12]
 
 
@@ -39,7 +37,7 @@ def variables() -> dict[str, str]:
     return {"RECORDKIT_JOB": job(), **ranks}
 
 
-def _process_group() -> Any:
+def _initialized_distributed() -> ModuleType | None:
     distributed = sys.modules.get("torch.distributed")
     has_group = distributed and distributed.is_available() and distributed.is_initialized()
     return distributed if has_group else None

@@ -42,7 +42,7 @@ def append_unshared(path: Path, *entries: Entry) -> None:
 
 
 def append_to(file: io.FileIO, *entries: Entry) -> None:
-    """The same, for a writer that keeps its log open, in the mode ``a+b``."""
+    """Add every entry or none to a log that is open in mode ``a+b``, after mending a torn line."""
     data = b"".join(json.dumps(entry).encode() + b"\n" for entry in entries)
     if size := file.seek(0, os.SEEK_END):
         file.seek(-1, os.SEEK_END)
@@ -70,18 +70,17 @@ class Follower:
         self._offset = 0
 
     def read_on(self) -> tuple[bool, Iterator[Entry | None]]:
-        """Whether the log is another than before, and its new lines, with None for a damaged one.
+        """Whether the log was replaced or removed, and its new entries, with None for damaged ones.
 
         A last line without its newline is left for later, since its writer may add the rest.
         """
-        inode, data = None, b""
-        is_another = True
+        inode, data, is_replaced = None, b"", True
         with suppress(FileNotFoundError), self.path.open("rb") as file:
             status = os.fstat(file.fileno())
             inode = status.st_ino
-            is_another = inode != self._inode or status.st_size < self._offset
-            file.seek(0 if is_another else self._offset)
+            is_replaced = inode != self._inode or status.st_size < self._offset
+            file.seek(0 if is_replaced else self._offset)
             data = file.read()
-        whole = data[: data.rfind(b"\n") + 1]
-        self._inode, self._offset = inode, (0 if is_another else self._offset) + len(whole)
-        return is_another, map(_parsed, io.BytesIO(whole))
+        whole_lines = data[: data.rfind(b"\n") + 1]
+        self._inode, self._offset = inode, (0 if is_replaced else self._offset) + len(whole_lines)
+        return is_replaced, map(_parsed, io.BytesIO(whole_lines))

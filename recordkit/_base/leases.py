@@ -1,8 +1,8 @@
 """Leases: files that show who is at work, and locks made of them.
 
 A lease's name says which process holds it. On the same machine, a lease is alive while that
-process is. On another, it is alive while its holder keeps touching it. Nothing here calls
-``flock``, which some NFS and Lustre mounts refuse and others honour on one node only.
+process is. On another machine, it is alive while its holder keeps touching it. Nothing here
+calls ``flock``, which some NFS and Lustre mounts refuse and others honour on one node only.
 """
 
 from __future__ import annotations
@@ -27,13 +27,13 @@ BEAT_SECONDS = 1.0
 EXPIRY_SECONDS = 60.0
 _HOLDER = re.compile(r".*\.([0-9a-f]{12})-([0-9]{1,9})-[0-9a-f]{8}\.lease", re.DOTALL)
 
-_held: weakref.WeakValueDictionary[str, Lease] = weakref.WeakValueDictionary()
-_heart = Worker("lease", Inbox())
+_taken: weakref.WeakValueDictionary[str, Lease] = weakref.WeakValueDictionary()
+_heartbeat = Worker("lease", Inbox())
 
 
 @functools.cache
 def machine() -> str:
-    """A name for this machine, or container: for all the processes whose ids this one can see."""
+    """A name for this machine or container, shared by the processes that see each other's ids."""
     parts = [socket.gethostname()]
     with suppress(OSError):
         parts.append(os.readlink("/proc/self/ns/pid"))
@@ -53,14 +53,14 @@ class Lease:
         self.path = subject.with_name(f"{_prefix(subject)}{holder}{SUFFIX}")
 
     def take(self) -> Lease:
-        """Any number of leases may be taken on one subject."""
-        _held[self.path.name] = self
+        """Create the lease's file, and keep touching it. A subject may have many leases."""
+        _taken[self.path.name] = self
         os.close(os.open(self.path, os.O_WRONLY | os.O_CREAT, 0o666))
-        _heart.later(BEAT_SECONDS, _beat)
+        _heartbeat.later(BEAT_SECONDS, _beat_all)
         return self
 
     def take_alone(self) -> bool:
-        """Take it, unless another on its subject is alive. Two who ask at once may both fail."""
+        """Take the lease unless its subject has a live one. Two who ask at once may both fail."""
         if not self._has_rival():
             self.take()
             if not self._has_rival():
@@ -70,7 +70,7 @@ class Lease:
 
     def _has_rival(self) -> bool:
         prefix = self.path.name.rsplit(".", 2)[0] + "."
-        for path in _listed(self.path.parent, prefix):
+        for path in _list_leases(self.path.parent, prefix):
             if path != self.path:
                 if is_alive(path):
                     return True
@@ -80,7 +80,7 @@ class Lease:
 
     @property
     def is_taken(self) -> bool:
-        return self.path.name in _held
+        return self.path.name in _taken
 
     def beat(self) -> None:
         """Called about once a second, on a thread of its own, while the lease is held."""
@@ -90,7 +90,7 @@ class Lease:
         if self._pid == os.getpid() and self.is_taken:
             with suppress(OSError):  # Its folder may have been deleted.
                 self.path.unlink()
-            _held.pop(self.path.name, None)
+            _taken.pop(self.path.name, None)
 
     def __del__(self) -> None:
         with suppress(Exception):  # The interpreter may be ending.
@@ -103,17 +103,17 @@ def _prefix(subject: Path) -> str:
     return f".{name}."
 
 
-def _listed(folder: Path, prefix: str) -> list[Path]:
+def _list_leases(folder: Path, prefix: str) -> list[Path]:
     with suppress(FileNotFoundError, NotADirectoryError):
         names = (name for name in os.listdir(folder) if name.startswith(prefix))
-        ours = (name for name in names if name.count(".", len(prefix)) == 1)
-        return [folder / name for name in ours if _HOLDER.fullmatch(name)]
+        on_subject = (name for name in names if name.count(".", len(prefix)) == 1)
+        return [folder / name for name in on_subject if _HOLDER.fullmatch(name)]
     return []
 
 
 def leases_on(subject: Path) -> list[Path]:
     """Every lease on a subject, alive or dead."""
-    return _listed(subject.parent, _prefix(subject))
+    return _list_leases(subject.parent, _prefix(subject))
 
 
 def is_held(subject: Path) -> bool:
@@ -121,38 +121,37 @@ def is_held(subject: Path) -> bool:
 
 
 def is_local(lease: Path) -> bool:
-    """Whether its holder is on this machine."""
+    """Whether the lease's holder is on this machine."""
     return (holder := _HOLDER.fullmatch(lease.name)) is not None and holder[1] == machine()
 
 
 def as_dead(lease: Path) -> Path:
     """The name of a lease on the same subject that no process holds."""
-    return lease.with_name(
-        f"{lease.name.rsplit('.', 2)[0]}.{machine()}-0-{lease.stem[-8:]}{SUFFIX}"
-    )
+    subject, token = lease.name.rsplit(".", 2)[0], lease.stem[-8:]
+    return lease.with_name(f"{subject}.{machine()}-0-{token}{SUFFIX}")
 
 
 def touched(lease: Path) -> float | None:
-    """When it was last touched, or None if it is gone. Opening it makes NFS ask its server."""
+    """When a lease was last touched, or None if it is gone. Opening it makes NFS ask its server."""
     with suppress(FileNotFoundError), lease.open("rb", buffering=0) as file:
         return os.fstat(file.fileno()).st_mtime
     return None
 
 
 def is_alive(lease: Path) -> bool:
-    if (holder := _HOLDER.fullmatch(lease.name)) is None or (last := touched(lease)) is None:
+    if (holder := _HOLDER.fullmatch(lease.name)) is None or (last_beat := touched(lease)) is None:
         return False
-    is_fresh, pid = time.time() - last < EXPIRY_SECONDS, int(holder[2])
+    is_fresh, pid = time.time() - last_beat < EXPIRY_SECONDS, int(holder[2])
     if holder[1] != machine():
         return is_fresh
     if pid in (os.getpid(), 0):
-        return lease.name in _held
+        return lease.name in _taken
     import psutil
 
     try:
         process = psutil.Process(pid)
-        # A process that is stopped touches nothing. One that was born since only has the same id.
-        is_holder = is_fresh or process.create_time() <= last + 1
+        # A stopped holder touches nothing. A process born after the last beat only reuses its id.
+        is_holder = is_fresh or process.create_time() <= last_beat + 1
         return bool(is_holder and process.status() != psutil.STATUS_ZOMBIE)
     except psutil.NoSuchProcess:
         return False
@@ -163,24 +162,25 @@ def is_alive(lease: Path) -> bool:
 @contextmanager
 def locked(subject: Path) -> Iterator[None]:
     """Wait until no other thread or process is in a block for this subject."""
-    lease, patience = Lease(subject), 0.001
+    lease, backoff = Lease(subject), 0.001
     try:
         while not lease.take_alone():
-            time.sleep(patience * os.urandom(1)[0] / 256)  # Not random: that is the experiment's.
-            patience = min(2 * patience, 0.05)
+            # Not the random module, whose state belongs to the experiment.
+            time.sleep(backoff * os.urandom(1)[0] / 256)
+            backoff = min(2 * backoff, 0.05)
         yield
         lease.release()
     finally:  # Also after a Ctrl-C within that release.
         lease.release()
 
 
-def _beat() -> None:
-    for reference in _held.valuerefs():
+def _beat_all() -> None:
+    for reference in _taken.valuerefs():
         if (lease := reference()) is not None:
             with suppress(OSError):
                 lease.beat()
-    if _held:
-        _heart.later(BEAT_SECONDS, _beat)
+    if _taken:
+        _heartbeat.later(BEAT_SECONDS, _beat_all)
 
 
-forks.in_child(_held.clear)
+forks.in_child(_taken.clear)

@@ -11,7 +11,7 @@ import os
 import sys
 import threading
 import traceback
-from typing import Any, Literal, NoReturn, Protocol
+from typing import Literal, NoReturn, Protocol
 
 from recordkit._base import forks, sigterm
 
@@ -38,15 +38,15 @@ class Resource(Protocol):
 
 
 _open: dict[int, tuple[Stage, Resource]] = {}
-_closing = threading.RLock()
+_closing_lock = threading.RLock()
 _finalizer_pid: int | None = None
 # How the process is ending, once it is.
 ending: Outcome | None = None
-_exit: SystemExit | None = None
+_uncaught_exit: SystemExit | None = None
 
 
 def outcome_of(error: BaseException | None) -> Outcome:
-    error = error or _exit
+    error = error or _uncaught_exit
     code = error.code if isinstance(error, SystemExit) else 1
     if isinstance(error, KeyboardInterrupt) or code in _CODES_OF_SIGNALS or _has_lost_parent():
         return "killed"
@@ -54,29 +54,29 @@ def outcome_of(error: BaseException | None) -> Outcome:
 
 
 def _has_lost_parent() -> bool:
-    """A worker ends, quietly or with a broken pipe, when its main process is killed."""
+    """Whether this worker's main process is dead, which ends it quietly or with a broken pipe."""
     parent = multiprocessing.parent_process()
     return parent is not None and not parent.is_alive()
 
 
 class _ExitWitness:
-    """It rides on a ``SystemExit``. If that is freed with no frame left, nothing has caught it."""
+    """An attribute of a ``SystemExit``. If it is freed with no frame left, the exit is uncaught."""
 
     def __init__(self, code: object) -> None:
         self._code = code
 
     def __del__(self) -> None:
-        global _exit
+        global _uncaught_exit
         if sys._getframe().f_back is None and threading.current_thread() is threading.main_thread():
-            _exit = SystemExit(self._code)
+            _uncaught_exit = SystemExit(self._code)
 
 
 def _watch_exit_codes() -> None:
-    """Exit hooks are not told of ``sys.exit(1)``, which is how Hydra and others report an error."""
+    """Wrap ``sys.exit``: Hydra and others report errors by its code, which exit hooks can't see."""
     real_exit = sys.exit
 
     @functools.wraps(real_exit)
-    def watched_exit(status: Any = None, /) -> NoReturn:
+    def watched_exit(status: str | int | None = None, /) -> NoReturn:
         try:
             real_exit(status)
         except SystemExit as error:
@@ -116,31 +116,28 @@ def unregister(resource: Resource) -> None:
 
 def close_all(outcome: Outcome = "finished") -> None:
     """Close everything. A failure is printed, so that the user's own exit code stands."""
-    with _closing:  # SIGTERM may come while the process is ending already.
-        _close_each(outcome)
-
-
-def _close_each(outcome: Outcome) -> None:
     global ending
-    while _open:
-        _, resource = min(reversed(list(_open.values())), key=lambda entry: entry[0])
-        unregister(resource)
-        reminder = threading.Timer(PATIENCE_SECONDS, _say_what_waits, [resource])
-        reminder.daemon = True
-        with contextlib.suppress(RuntimeError):  # Python 3.12 starts no threads while it exits.
-            reminder.start()
-        try:
-            ending = outcome
-            resource._at_exit()
-        except OSError as error:
-            notes = "".join(f" {note}" for note in getattr(error, "__notes__", ()))
-            print(f"recordkit, while closing at exit: {error}{notes}", file=sys.stderr)
-        except Exception:
-            print("recordkit: an error occurred while closing at exit:", file=sys.stderr)
-            traceback.print_exc()
-        finally:
-            ending = None
-            reminder.cancel()
+    with _closing_lock:  # SIGTERM may come while the process is ending already.
+        while _open:
+            # The earliest stage goes first, and within a stage the newest resource.
+            _, resource = min(reversed(list(_open.values())), key=lambda entry: entry[0])
+            unregister(resource)
+            reminder = threading.Timer(PATIENCE_SECONDS, _say_what_waits, [resource])
+            reminder.daemon = True
+            with contextlib.suppress(RuntimeError):  # Python 3.12 starts no threads while it exits.
+                reminder.start()
+            try:
+                ending = outcome
+                resource._at_exit()
+            except OSError as error:
+                notes = "".join(f" {note}" for note in getattr(error, "__notes__", ()))
+                print(f"recordkit, while closing at exit: {error}{notes}", file=sys.stderr)
+            except Exception:
+                print("recordkit: an error occurred while closing at exit:", file=sys.stderr)
+                traceback.print_exc()
+            finally:
+                ending = None
+                reminder.cancel()
 
 
 def _say_what_waits(resource: Resource) -> None:
@@ -154,8 +151,9 @@ def _at_worker_exit() -> None:
 
 
 def _at_exit() -> None:
-    close_all(outcome_of(None if hasattr(sys, "ps1") else getattr(sys, "last_value", None)))
-    if getattr(sys, "last_type", None) is KeyboardInterrupt and not hasattr(sys, "ps1"):
+    is_interactive = hasattr(sys, "ps1")  # There, the last error did not end the process.
+    close_all(outcome_of(None if is_interactive else getattr(sys, "last_value", None)))
+    if getattr(sys, "last_type", None) is KeyboardInterrupt and not is_interactive:
         # Python forgets an unhandled Ctrl-C when it next evaluates a string, as many imports do,
         # and would exit with 1 instead of by the signal. Evaluating this one reminds it.
         with contextlib.suppress(KeyboardInterrupt):
@@ -164,8 +162,8 @@ def _at_exit() -> None:
 
 @forks.in_child
 def _disown_all() -> None:
-    global _closing
-    inherited, _closing = list(_open.values()), threading.RLock()
+    global _closing_lock
+    inherited, _closing_lock = list(_open.values()), threading.RLock()
     _open.clear()
     for _, resource in inherited:
         resource._after_fork()

@@ -68,18 +68,18 @@ def is_partial(path: Path) -> bool:
 def publish(source: Path, target: Path, *, may_link: bool = True) -> Path:
     """Give a finished file the name ``target``, or ``target~2`` and so on if that is taken.
 
-    The source stays. Forbid a hard link if its owner might write to it again.
+    The source stays. Pass ``may_link=False`` to copy it, if its owner might write to it again.
     """
     target.parent.mkdir(parents=True, exist_ok=True)
     if may_link:
         with suppress(OSError):  # Perhaps another file system: copy, and fail there if it is worse.
-            return _claim(target, lambda final: os.link(source, final))
+            return _claim_free_name(target, lambda final: os.link(source, final))
     with scratch_file(target.parent, "copy", target.suffix) as copy, locked(copy):
         shutil.copyfile(source, copy)
         with suppress(OSError):
-            return _claim(target, lambda final: os.link(copy, final))
+            return _claim_free_name(target, lambda final: os.link(copy, final))
         with locked(target):  # This file system has no hard links.
-            return _claim(target, lambda final: _move_if_free(copy, final))
+            return _claim_free_name(target, lambda final: _move_if_free(copy, final))
 
 
 def _move_if_free(source: Path, target: Path) -> None:
@@ -97,7 +97,7 @@ def replace(source: Path, target: Path) -> None:
     os.replace(source, target)
 
 
-def _claim(target: Path, create: Callable[[Path], object]) -> Path:
+def _claim_free_name(target: Path, create: Callable[[Path], object]) -> Path:
     final, count = target, 1
     while True:
         try:
@@ -141,9 +141,9 @@ def shell_command(*words: str | os.PathLike[str]) -> str:
 
 def printable(text: str) -> str:
     """Text for a terminal, with control characters spelled out."""
-    return "".join(each if each.isprintable() else ascii(each)[1:-1] for each in text)
+    return "".join(char if char.isprintable() else ascii(char)[1:-1] for char in text)
 
 
 def worker_name() -> str:
-    """Says which process made a clip or an episode."""
+    """This process's host, id and name, which are stored with its clips and episodes."""
     return f"{socket.gethostname()}:{os.getpid()}:{multiprocessing.current_process().name}"

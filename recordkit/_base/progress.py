@@ -12,9 +12,7 @@ def progress_bar(description: str) -> Iterator[Callable[[float, float | None], N
     from rich.progress import Progress
 
     console = Console(stderr=True)
-    is_seen = console.is_terminal or console.is_jupyter
-    with Progress(
-        console=console, transient=True, disable=not is_seen, redirect_stdout=False
-    ) as bar:
+    is_hidden = not (console.is_terminal or console.is_jupyter)
+    with Progress(console=console, transient=True, disable=is_hidden, redirect_stdout=False) as bar:
         task = bar.add_task(description, total=None)
         yield lambda done, total: bar.update(task, completed=done, total=total)

@@ -13,13 +13,13 @@ from typing import Any
 
 from recordkit.errors import warn
 
-_TIMEOUT = 120.0
+_TIMEOUT_SECONDS = 120.0
 
 
 def guard() -> None:
     """Wrap ``RayCollector.stop_remote_collectors``, once, if TorchRL has loaded it."""
-    kind: Any = getattr(sys.modules.get("torchrl.collectors.distributed.ray"), "RayCollector", None)
-    if kind is None or hasattr(stop := kind.stop_remote_collectors, "closes_recorders"):
+    cls = getattr(sys.modules.get("torchrl.collectors.distributed.ray"), "RayCollector", None)
+    if cls is None or hasattr(stop := cls.stop_remote_collectors, "closes_recorders"):
         return
 
     @functools.wraps(stop)
@@ -30,7 +30,7 @@ def guard() -> None:
             stop(collector)
 
     close_then_stop.__dict__["closes_recorders"] = True
-    kind.stop_remote_collectors = close_then_stop
+    cls.stop_remote_collectors = close_then_stop
 
 
 def _close_workers(actors: list[Any]) -> None:
@@ -43,7 +43,7 @@ def _close_workers(actors: list[Any]) -> None:
     ray = sys.modules["ray"]
     if not actors or not ray.is_initialized():
         return
-    deadline = time.monotonic() + _TIMEOUT
+    deadline = time.monotonic() + _TIMEOUT_SECONDS
     for pending in [actor.__ray_call__.remote(close) for actor in actors]:
         try:
             ray.get(pending, timeout=max(deadline - time.monotonic(), 0.1))

@@ -2,7 +2,7 @@
 
 Python runs a handler only when the main thread returns from native code, so there are three ways
 to the end. Usually the main thread closes everything. If it hangs, another thread does. And if it
-hangs while holding the GIL, so that no Python can run, a shell that has been waiting kills it.
+hangs while holding the GIL, so that no Python can run, a watchdog shell kills the process.
 """
 
 from __future__ import annotations
@@ -28,11 +28,12 @@ GRACE_SECONDS = 25.0
 HANG_SECONDS = 3.0
 _PACKAGE = os.path.dirname(os.path.dirname(__file__)) + os.sep
 # The user's env and policy run within these, with no lock held and no row half written.
-_CALLERS = tuple(
+_CALLERS_OF_USER_CODE = tuple(
     _PACKAGE + name.replace("/", os.sep)
     for name in ("envs/", "replay/", "cli/", "analysis/evaluation", "analysis/workers")
 )
-# Its input gets a line at the signal, and ends with the process. It passes that line on.
+# The watchdog's input gets a line at the signal, and ends with the process. The watchdog answers
+# with a line, which wakes a thread, and kills process $1 unless that ends within $2 seconds.
 _WATCHDOG = """
 trap '' TERM INT HUP
 exec 3<&0
@@ -50,7 +51,7 @@ _handler: _Handler | None = None
 
 
 def choose(is_wanted: bool | None) -> None:
-    """A user's ``close_on_sigterm``, which holds for the whole process."""
+    """Apply a user's ``close_on_sigterm``, which holds for the whole process."""
     global _is_wanted
     if is_wanted is not None:
         _is_wanted = is_wanted
@@ -61,18 +62,18 @@ def choose(is_wanted: bool | None) -> None:
 def handle(close: Callable[[], object]) -> None:
     """Have SIGTERM call ``close``, unless the program has a handler of its own or ignores it.
 
-    Call it now and then, since a program that drops its handler puts the default back.
+    Call this now and then, since a program that drops its handler puts the default back.
     """
     global _handler
-    if _is_wanted and _is_free() and threading.current_thread() is threading.main_thread():
+    if _is_wanted and _has_no_handler() and threading.current_thread() is threading.main_thread():
         if _handler is None:
             _handler = _Handler()
             _handler.prepare(close)
         _handler.install()
 
 
-def _is_free() -> bool:
-    """Python doesn't know of a native library's handler. That of pygame's SDL only swallows it."""
+def _has_no_handler() -> bool:
+    """Whether no Python or C code handles SIGTERM. pygame's SDL only swallows it, so is ignored."""
     current = _signal.getsignal(signal.SIGTERM)
     if current is _handler or current != signal.SIG_DFL:
         return False
@@ -88,15 +89,15 @@ def _remove() -> None:
 
 
 class _Handler(int):
-    """The handler. A signal that lands in recordkit's code is sent again until it is out.
+    """The SIGTERM handler. The signal is sent again until it lands outside recordkit's code.
 
-    It is the number 0, so the ``signal`` module reports it as ``SIG_DFL``. A program that looks
-    at the handler before its own, to call it or to leave it be, then does as without recordkit.
+    The handler is the number 0, so ``signal`` reports it as ``SIG_DFL``. A program that checks for
+    an earlier handler, to call it or to leave it in place, then behaves as without recordkit.
     """
 
     def prepare(self, close: Callable[[], object]) -> None:
         self._close = close
-        self._closing, self._is_signalled = threading.Lock(), threading.Lock()
+        self._closing_lock, self._supervisor_lock = threading.Lock(), threading.Lock()
         self._main_has_stopped = False
         self._pipe: int | None = None
         if os.name == "posix":
@@ -104,26 +105,26 @@ class _Handler(int):
                 self._start_watchdog()
 
     def _start_watchdog(self) -> None:
-        (its_input, pipe), (alarm, its_output) = os.pipe(), os.pipe()
+        (shell_input, pipe), (alarm, shell_output) = os.pipe(), os.pipe()
         try:
             command = ["/bin/sh", "-c", _WATCHDOG, "recordkit-sigterm"]
             command += [str(os.getpid()), f"{GRACE_SECONDS + 2:.0f}"]
             subprocess.run(
                 command,
-                stdin=its_input,
-                stdout=its_output,
+                stdin=shell_input,
+                stdout=shell_output,
                 stderr=subprocess.DEVNULL,
                 cwd="/",
                 start_new_session=True,
             )
         finally:
-            os.close(its_input)
-            os.close(its_output)
+            os.close(shell_input)
+            os.close(shell_output)
         threading.Thread(target=self._listen, args=(alarm,), name="sigterm", daemon=True).start()
         self._pipe = pipe
 
     def install(self) -> None:
-        """``faulthandler`` writes at the very signal, and needs neither the GIL nor Python."""
+        """Set the handler. ``faulthandler`` alerts the watchdog, as it needs no GIL to write."""
         if self._pipe is not None:
             faulthandler.unregister(signal.SIGTERM)
         _signal.signal(signal.SIGTERM, self)  # signal.signal would make a plain 0 of it.
@@ -131,7 +132,7 @@ class _Handler(int):
             faulthandler.register(signal.SIGTERM, self._pipe, all_threads=False, chain=True)
 
     def remove(self) -> None:
-        """A handler that the program has set since stays."""
+        """Dismiss the watchdog, and restore the default unless the program has set a handler."""
         current = signal.getsignal(signal.SIGTERM)
         if self._pipe is not None:
             faulthandler.unregister(signal.SIGTERM)
@@ -142,17 +143,17 @@ class _Handler(int):
     def _listen(self, alarm: int) -> None:
         with open(alarm, "rb", buffering=0) as pipe:
             if pipe.read(1):
-                self._see_to_the_end()
+                self._supervise_closing()
 
     def __call__(self, number: int, frame: FrameType | None) -> None:
-        if not self._is_signalled.locked():
-            threading.Thread(target=self._see_to_the_end, daemon=True).start()
+        if not self._supervisor_lock.locked():
+            threading.Thread(target=self._supervise_closing, daemon=True).start()
         if not (self._main_has_stopped or _is_within_recordkit(frame)):
             self._main_has_stopped = True
             self._close_and_end()
 
-    def _see_to_the_end(self) -> None:
-        if not self._is_signalled.acquire(blocking=False):
+    def _supervise_closing(self) -> None:
+        if not self._supervisor_lock.acquire(blocking=False):
             return
         started = time.monotonic()
         stand_in = threading.Thread(target=self._close_and_end, daemon=True)
@@ -167,8 +168,8 @@ class _Handler(int):
         _end_by_signal()
 
     def _close_and_end(self) -> None:
-        """A main thread that comes second waits here, so that it takes no further step."""
-        with self._closing:
+        """Close everything and die. A main thread that comes second waits, and takes no step."""
+        with self._closing_lock:
             try:
                 self._close()
                 sys.stderr.flush()
@@ -186,14 +187,14 @@ def _signal_main_thread() -> None:
 def _is_within_recordkit(frame: FrameType | None) -> bool:
     while frame is not None:
         path = frame.f_code.co_filename
-        if path.startswith(_PACKAGE) and not path.startswith(_CALLERS):
+        if path.startswith(_PACKAGE) and not path.startswith(_CALLERS_OF_USER_CODE):
             return True
         frame = frame.f_back
     return False
 
 
 def _end_by_signal() -> None:
-    """Any thread may call it, which ``signal.signal`` would not allow."""
+    """Die of SIGTERM, from any thread. ``signal.signal`` would work on the main thread only."""
     ctypes.pythonapi.PyOS_setsig(int(signal.SIGTERM), ctypes.c_void_p(int(signal.SIG_DFL)))
     signal.raise_signal(signal.SIGTERM)
     os._exit(128 + signal.SIGTERM)  # A container's first process outlives its own signal.

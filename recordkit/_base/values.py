@@ -14,21 +14,21 @@ from typing import Any
 import numpy as np
 
 from recordkit._base.dtypes import Array, key_name, standard
-from recordkit._base.secrets import without_secrets
+from recordkit._secrets import without_secrets
 from recordkit.errors import InputError
 
 
-def is_instance(value: Any, module: str, name: str) -> bool:
-    """``isinstance`` for a class of a library that, if it isn't loaded, cannot have made it."""
-    kind = getattr(sys.modules.get(module), name, None)
-    return kind is not None and isinstance(value, kind)
+def is_instance(value: object, module: str, name: str) -> bool:
+    """``isinstance`` with no import: a library that isn't loaded cannot have made the value."""
+    cls = getattr(sys.modules.get(module), name, None)
+    return cls is not None and isinstance(value, cls)
 
 
-def is_tensor(value: Any) -> bool:
+def is_tensor(value: object) -> bool:
     return is_instance(value, "torch", "Tensor")
 
 
-def as_name(name: Any) -> str:
+def as_name(name: object) -> str:
     if isinstance(name, tuple) and name and all(isinstance(part, str) for part in name):
         return key_name(name)
     if not isinstance(name, str) or not name:
@@ -36,7 +36,7 @@ def as_name(name: Any) -> str:
     return name
 
 
-def as_step(step: Any) -> int | None:
+def as_step(step: object) -> int | None:
     if step is None or (type(step) is int and abs(step) < 2**63):
         return step
     try:
@@ -57,8 +57,8 @@ def as_array(name: str, value: Any) -> Array:
         except TypeError:  # bfloat16 and float8, all of whose values float32 has.
             return np.asarray(tensor.float().numpy())
     try:
-        if isinstance(value, list | tuple) and any(is_tensor(each) for each in value):
-            value = [as_array(name, each) for each in value]
+        if isinstance(value, list | tuple) and any(map(is_tensor, value)):
+            value = [as_array(name, item) for item in value]
         array = np.asarray(value)
     except (ValueError, TypeError) as error:
         raise InputError(f"{name!r} is not an array of numbers: {error}") from error
@@ -72,7 +72,7 @@ def as_array(name: str, value: Any) -> Array:
 
 
 def as_scalar(name: str, value: Any) -> float:
-    """An integer stays one, for loggers that tell the two apart."""
+    """One real number. An integer stays an ``int``, for loggers that tell it from a float."""
     if isinstance(value, float | int):
         return value if type(value) is int and abs(value) < 2**63 else float(value)
     if is_tensor(value) and value.numel() == 1 and not value.is_complex():
@@ -99,8 +99,8 @@ def flatten(tree: Any, separator: str, prefix: str = "") -> dict[str, Any]:
         )
         leaves = flatten(value, separator, name + separator) if is_branch else {name: value}
         if not flat.keys().isdisjoint(leaves):
-            twice = next(each for each in leaves if each in flat)
-            raise InputError(f"Two entries are both called {twice!r} once flattened. Rename one.")
+            clash = next(leaf for leaf in leaves if leaf in flat)
+            raise InputError(f"Two entries are both called {clash!r} once flattened. Rename one.")
         flat |= leaves
     return flat
 
@@ -110,12 +110,12 @@ def to_host(values: dict[str, Any]) -> dict[str, Any]:
     torch = sys.modules.get("torch")
     if torch is None:
         return values
-    groups: dict[Any, dict[str, Any]] = {}
+    by_device: dict[object, dict[str, Any]] = {}
     for name, value in values.items():
         if isinstance(value, torch.Tensor) and not value.is_cpu:
-            groups.setdefault(value.device, {})[name] = value.detach()
+            by_device.setdefault(value.device, {})[name] = value.detach()
     moved = {}
-    for tensors in groups.values():
+    for tensors in by_device.values():
         # As bytes, so that one copy serves all dtypes. The widest go first, which keeps alignment.
         names = sorted(tensors, key=lambda name: -tensors[name].element_size())
         flats = [tensors[name].contiguous().view(-1) for name in names]
@@ -127,8 +127,8 @@ def to_host(values: dict[str, Any]) -> dict[str, Any]:
     return values | moved if moved else values
 
 
-def as_hparams(config: Any) -> dict[str, Any]:
-    """Nested dicts of tuples and what JSON holds, from a dict, dataclass, argparse or OmegaConf.
+def as_hparams(config: object) -> dict[str, Any]:
+    """A dict, dataclass, Namespace or OmegaConf config as nested dicts of JSON values and tuples.
 
     Passwords and keys are hidden.
     """
@@ -147,7 +147,7 @@ def merged(old: Any, new: Any) -> Any:
     return old | {key: merged(old.get(key), value) for key, value in new.items()}
 
 
-def _plain(value: Any) -> Any:
+def _plain(value: Any) -> object:
     if is_instance(value, "omegaconf", "Container"):
         value = sys.modules["omegaconf"].OmegaConf.to_container(value, resolve=True)
     elif isinstance(value, argparse.Namespace):
@@ -155,9 +155,10 @@ def _plain(value: Any) -> Any:
     elif dataclasses.is_dataclass(value) and not isinstance(value, type):
         value = {field.name: getattr(value, field.name) for field in dataclasses.fields(value)}
     if isinstance(value, Mapping):
-        return {str(key): _plain(each) for key, each in value.items()}
+        return {str(key): _plain(item) for key, item in value.items()}
     if isinstance(value, list | tuple):
-        items = without_secrets(value) if hasattr(value, "_fields") else value  # While named.
+        # A named tuple's secrets are known by its field names, which a plain tuple loses.
+        items = without_secrets(value) if hasattr(value, "_fields") else value
         return (list if isinstance(value, list) else tuple)(map(_plain, items))
     if isinstance(value, set | frozenset):  # Its order differs from one process to the next.
         return sorted(map(_plain, value), key=repr)

@@ -45,7 +45,7 @@ class Inbox:
         self.has_news = False
         self._errors: deque[BaseException] = deque()
         self._warnings: deque[str] = deque()
-        self._said: set[str] = set()
+        self._warned_topics: set[str] = set()
 
     def fail(self, error: BaseException) -> None:
         if len(self._errors) <= _MAX_NOTES:
@@ -53,14 +53,14 @@ class Inbox:
         self._announce()
 
     def warn_once(self, topic: str, message: str) -> None:
-        if topic not in self._said:
-            self._said.add(topic)
+        if topic not in self._warned_topics:
+            self._warned_topics.add(topic)
             self._warnings.append(message)
             self._announce()
 
     def warn_once_for_env(self, topic: str, message: str) -> None:
         """Warn of something that all the recorders of an env would notice."""
-        if topic not in self.said_of_env and topic not in self._said:
+        if topic not in self.said_of_env and topic not in self._warned_topics:
             self.said_of_env.add(topic)
             self.warn_once(topic, message)
 
@@ -121,7 +121,7 @@ class Worker:
         self._wake()
 
     def later(self, seconds: float, job: Job, inbox: Inbox | None = None) -> None:
-        """Run ``job`` after a delay, unless it is already waiting for one."""
+        """Run ``job`` after a delay, unless it is scheduled already."""
         if job not in self._deadlines:
             self._deadlines[job] = (time.monotonic() + seconds, inbox or self._inbox)
             self.submit(lambda: None)
@@ -164,15 +164,16 @@ class Worker:
                 self._running.release()
 
     def _run_next(self, lingers: bool) -> bool:
-        patience = _IDLE_SECONDS
+        """Run one job, waiting for it if ``lingers``. Return whether the thread should go on."""
+        timeout = _IDLE_SECONDS
         for job, (deadline, inbox) in self._deadlines.copy().items():
-            patience = min(patience, deadline - time.monotonic())
-            if patience <= 0:
+            timeout = min(timeout, deadline - time.monotonic())
+            if timeout <= 0:
                 self.cancel(job)
                 _run_job(job, inbox)
                 return True
         with suppress(queue.Empty):
-            _run_job(*self._jobs.get(lingers, patience))
+            _run_job(*self._jobs.get(lingers, timeout))
             return True
         return lingers and bool(self._deadlines)
 
