@@ -6,6 +6,7 @@ clip: first that ``info``, and then a line whenever the spacing of the frames' e
 
 from __future__ import annotations
 
+import itertools
 import json
 import math
 import pickle
@@ -14,18 +15,21 @@ from contextlib import closing, contextmanager, suppress
 from dataclasses import dataclass, field
 from fractions import Fraction
 from pathlib import Path
-from typing import Any
+from typing import TYPE_CHECKING, Any
 
 import numpy as np
 from numpy.typing import NDArray
 
 from recordkit._base.disk import is_safe_to_map
-from recordkit._base.journal import append_unshared, read_lines
+from recordkit._base.journal import Entry, append_unshared, read_lines
 from recordkit._base.leases import Lease
 from recordkit._base.names import finished_suffix, naming, partial_path
 from recordkit.errors import FormatError, InputError
 from recordkit.pictures.colours import converter
 from recordkit.pictures.encoder import Encoding, Frame, open_mp4
+
+if TYPE_CHECKING:
+    from av.container import InputContainer
 
 DEFAULT_FPS = 30.0
 RAW_SUFFIX = ".memmap"
@@ -50,7 +54,7 @@ class Clip:
         return video.repeat(3, 2) if video.ndim == 5 and video.shape[2] == 1 else video
 
     def _as_logged(self) -> NDArray[np.uint8]:
-        """The same, but a raw clip that was logged gray has one channel."""
+        """All frames as ``[videos, T, C, H, W]``. A raw clip that was logged gray has ``C`` = 1."""
         is_mapped = is_safe_to_map(self.path)
         if self.path.suffix == ".pt":
             import torch
@@ -64,13 +68,12 @@ class Clip:
         if not self.is_raw:
             return np.stack(list(self.frames())).transpose(0, 3, 1, 2)[None]
         try:
-            frame = json.loads(shape_file(self.path).read_bytes())["shape"][-3:]
+            frame_shape = json.loads(shape_file(self.path).read_bytes())["shape"][-3:]
             # The size gives the length, so a clip that was cut short opens too.
-            count = self.path.stat().st_size // math.prod(frame)
-            if not is_mapped:
-                values = np.fromfile(self.path, np.uint8, count * math.prod(frame))
-                return values.reshape(1, count, *frame)
-            return np.memmap(self.path, np.uint8, "c", shape=(1, count, *frame))
+            shape = (1, self.path.stat().st_size // math.prod(frame_shape), *frame_shape)
+            if is_mapped:
+                return np.memmap(self.path, np.uint8, "c", shape=shape)
+            return np.fromfile(self.path, np.uint8, math.prod(shape)).reshape(shape)
         except (FileNotFoundError, ValueError, KeyError, TypeError, ZeroDivisionError) as error:
             raise FormatError(
                 f"{self.path} holds no frames of a known shape ({error}). "
@@ -90,9 +93,9 @@ class Clip:
                 yield _as_rgb(batch[0] if len(batch) == 1 else np.concatenate(batch, -1))
             return
         to_rgb = converter(format="rgb24")
-        with _reading(self.path) as container:
+        with _open_video(self.path) as container:
             for picture in container.decode(video=0):
-                yield to_rgb(picture).to_ndarray()
+                yield np.asarray(to_rgb(picture).to_ndarray(), np.uint8)
 
 
 def _as_rgb(planes: NDArray[np.uint8]) -> Frame:
@@ -131,8 +134,8 @@ class Seeker:
         self._index = -1
         self._pictures: Iterator[Any] = iter(())
         self._picture: Any = None
-        self._raw: Any = ()
-        self._container = _reading(clip.path) if finished_suffix(clip.path) == ".mp4" else None
+        self._raw: NDArray[np.uint8] = np.empty(0, np.uint8)
+        self._container = _open_video(clip.path) if finished_suffix(clip.path) == ".mp4" else None
         if self._container is not None:
             self._to_rgb = converter(format="rgb24")
 
@@ -143,7 +146,7 @@ class Seeker:
             return _as_rgb(self._raw[index])
         import av
 
-        stream = self._container.streams.video[0]
+        stream: Any = self._container.streams.video[0]  # An MP4's always has a time base.
         period = 1 / (Fraction(self._clip.fps).limit_denominator(1001) * stream.time_base)
         start = stream.start_time or 0  # A killed clip with B-frames starts late.
         try:
@@ -161,7 +164,7 @@ class Seeker:
         return np.asarray(self._to_rgb(self._picture).to_ndarray())
 
 
-def _reading(path: Path) -> Any:
+def _open_video(path: Path) -> InputContainer:
     import av
 
     try:
@@ -178,7 +181,7 @@ def _reading(path: Path) -> Any:
 
 def probe(path: Path) -> tuple[float, int]:
     """The frame rate of an encoded file, and its number of frames (0 if it doesn't say)."""
-    with _reading(path) as container:
+    with _open_video(path) as container:
         stream = container.streams.video[0]
         return float(stream.average_rate or stream.guessed_rate or DEFAULT_FPS), stream.frames
 
@@ -192,13 +195,13 @@ def own_fps(path: Path) -> float:
 
 
 def count_frames(path: Path) -> int:
-    """The whole frames that a file has, also if it was cut short. None is decoded."""
+    """The number of whole frames in a file, even one that was cut short. Nothing is decoded."""
     if finished_suffix(path) != ".mp4":
         return int(Clip(path, DEFAULT_FPS)._as_logged().shape[1])
     import av
 
     count = 0
-    with _reading(path) as container, suppress(av.FFmpegError):
+    with _open_video(path) as container, suppress(av.FFmpegError):
         for packet in container.demux(video=0):
             count += packet.size > 0 and not packet.is_corrupt
     return count
@@ -244,10 +247,8 @@ def write_clip(path: Path, frames: Iterable[Frame], fps: float, encoding: Encodi
     first = next(frames, None)
     if first is None:
         raise InputError("A video needs at least one frame.")
-    raw = path.suffix == RAW_SUFFIX
-    writer = (
-        RawWriter(path, first.shape, fps) if raw else open_mp4(path, first.shape, fps, encoding)
-    )
+    shape, is_raw = first.shape, path.suffix == RAW_SUFFIX
+    writer = RawWriter(path, shape, fps) if is_raw else open_mp4(path, shape, fps, encoding)
     with closing(writer):
         writer.write(first)
         for frame in frames:
@@ -261,20 +262,20 @@ class ProgressLog:
     If the disk refuses a line, the log is removed: a wrong one would be worse than none.
     """
 
-    def __init__(self, clip: Path, info: dict[str, Any]) -> None:
+    def __init__(self, clip: Path, info: Entry) -> None:
         self._path: Path | None = progress_file(clip)
         self._latest: tuple[int, int] | None = None
         self._append(info)
 
     def note(self, ticks: list[list[int]]) -> None:
-        """``ticks`` has the runs of ``[first, stride, count]`` so far."""
+        """Log a change of spacing. ``ticks`` lists the steps as ``[first, stride, count]``."""
         first, stride, _ = ticks[-1]
         if self._latest != (len(ticks), stride):
             self._latest = len(ticks), stride
             frame = sum(count for _, _, count in ticks[:-1])
             self._append({"frame": frame, "tick": first, "stride": stride})
 
-    def _append(self, entry: dict[str, Any]) -> None:
+    def _append(self, entry: Entry) -> None:
         if self._path is not None:
             try:
                 append_unshared(self._path, entry)
@@ -292,12 +293,12 @@ def read_unfinished(path: Path) -> Clip:
     """The clip so far. Its ``info`` has ``unfinished``, and whatever its log says."""
     info: dict[str, Any] = {}
     with suppress(OSError, ValueError, KeyError, TypeError, FormatError):
-        described, *lines = read_lines(progress_file(path))
+        first_line, *lines = read_lines(progress_file(path))
         count = count_frames(path)
-        runs = {line["frame"]: line for line in lines if line["frame"] < count}
+        changes = {line["frame"]: line for line in lines if line["frame"] < count}
         ticks = [
-            [run["tick"], run["stride"], stop - start]
-            for (start, run), stop in zip(runs.items(), [*list(runs)[1:], count], strict=False)
+            [changes[start]["tick"], changes[start]["stride"], stop - start]
+            for start, stop in itertools.pairwise([*changes, count])
         ]
-        info = described | {"frames": count, "ticks": ticks}
+        info = first_line | {"frames": count, "ticks": ticks}
     return Clip(path, info.get("fps", DEFAULT_FPS), info | {"unfinished": True})

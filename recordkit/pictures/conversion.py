@@ -6,9 +6,10 @@ import colorsys
 import math
 import sys
 from dataclasses import dataclass
-from typing import Any
+from types import ModuleType
 
 import numpy as np
+from numpy.typing import ArrayLike
 
 from recordkit._base.arrays import Value, as_tensor, dtype_name
 from recordkit._base.dtypes import Array
@@ -25,37 +26,38 @@ class Conversion:
 
     layout: str | None = None
     value_range: tuple[float, float] | None = None
-    colormap: Any = None
+    colormap: ArrayLike | None = None  # A name, or rows of RGB.
     center_crop: int | None = None
     size: int | tuple[int, int] | None = None
 
     def __post_init__(self) -> None:
         one_of("layout", self.layout, (None, *LAYOUTS))
         if self.center_crop:
-            _side("center_crop", self.center_crop)
+            _check_side("center_crop", self.center_crop)
         if self.size is not None:
             sides = self.size if isinstance(self.size, tuple | list) else (self.size, self.size)
-            if len([_side("size", side) for side in sides]) != 2:
+            for side in sides:
+                _check_side("size", side)
+            if len(sides) != 2:
                 raise InputError(f"size is the longer side, or (height, width); got {self.size!r}.")
         if self.value_range is not None:
             bounds = np.asarray(self.value_range)
-            numeric = bounds.shape == (2,) and bounds.dtype.kind in "iuf"
-            if not (numeric and np.isfinite(bounds).all() and bounds[0] < bounds[1]):
+            is_pair = bounds.shape == (2,) and bounds.dtype.kind in "iuf"
+            if not (is_pair and np.isfinite(bounds).all() and bounds[0] < bounds[1]):
                 raise InputError(f"value_range must be (low, high), got {self.value_range!r}.")
         if self.colormap is not None:
-            _colours(self.colormap)
+            _colour_table(self.colormap)
 
 
-def _side(name: str, pixels: Any) -> int:
+def _check_side(name: str, pixels: int) -> None:
     if whole_number(name, pixels) > MAX_SIDE:
         raise InputError(
             f"{name} can be at most {MAX_SIDE:,} pixels, a video's limit; got {pixels}."
         )
-    return int(pixels)
 
 
-def _colours(colormap: Any) -> Array:
-    """A table of RGB rows, from a name or from the user's own."""
+def _colour_table(colormap: object) -> Array:
+    """A table of RGB rows, from a colormap's name or from the user's own rows."""
     if not isinstance(colormap, str):
         table: Array = np.asarray(colormap)
         if table.shape[1:] != (3,) or table.dtype.kind not in "iu" or not len(table):
@@ -64,8 +66,9 @@ def _colours(colormap: Any) -> Array:
     if colormap == "palette":
         # Golden-ratio steps keep neighbouring ids far apart in hue. Id 0 is the background.
         hsv = [(i * 0.618034 % 1, (0.9, 0.6)[i % 2], (1, 0.85, 0.7)[i % 3]) for i in range(255)]
-        rgb: Any = [(0.15, 0.15, 0.15), *(colorsys.hsv_to_rgb(*colour) for colour in hsv)]
-        return np.array(np.multiply(rgb, 255), np.uint8)
+        rgb = [(0.15, 0.15, 0.15), *(colorsys.hsv_to_rgb(*colour) for colour in hsv)]
+        table = np.array(rgb) * 255
+        return table.astype(np.uint8)
     colormaps = require("matplotlib", "plots").colormaps
     if colormap not in colormaps:
         raise InputError(
@@ -91,7 +94,7 @@ class Converter:
         self._table: Value | None = None
 
     def __call__(self, frames: Value) -> tuple[Value, Value | None]:
-        """``[N, ...]`` to uint8 ``[N, H, W, 1 or 3]``, perhaps as a view."""
+        """Return ``[N, ...]`` as uint8 ``[N, H, W, 1 or 3]``, perhaps a view, and the summary."""
         conversion = self.conversion
         layout = self._layouts.get(frames.shape)
         if layout is None:
@@ -115,22 +118,21 @@ class Converter:
         return frames, summary
 
     def _check(self, frames: Value) -> None:
-        conversion, single, dtype = self.conversion, frames.shape[-1] == 1, dtype_name(frames)
-        ids = "float" not in dtype
-        if ids and "int" not in dtype and dtype != "bool":
+        colormap, dtype = self.conversion.colormap, dtype_name(frames)
+        is_float, has_one_channel = "float" in dtype, frames.shape[-1] == 1
+        if not (is_float or "int" in dtype or dtype == "bool"):
             raise InputError(f"{self.name!r} is {dtype}, so it is not a picture.")
-        if conversion.colormap is not None and not single:
+        if colormap is not None and not has_one_channel:
             raise InputError(f"colormap needs one channel, but {self.name!r} has colours.")
-        if conversion.value_range is not None:
+        if self.conversion.value_range is not None:
             return
-        if conversion.colormap is not None:
-            if ids and (
-                not isinstance(conversion.colormap, str) or conversion.colormap == "palette"
-            ):
+        if colormap is not None:
+            is_for_ids = not isinstance(colormap, str) or colormap == "palette"
+            if is_for_ids and not is_float:
                 return
             raise InputError(f"To show {self.name!r} through colormap, also pass value_range.")
-        wide_integers = ids and dtype not in ("uint8", "bool")
-        if single and (wide_integers or (not ids and "depth" in self.name.lower())):
+        lacks_scale = "depth" in self.name.lower() if is_float else dtype not in ("uint8", "bool")
+        if has_one_channel and lacks_scale:
             raise InputError(
                 f"{self.name!r} is one channel of {dtype}, so its brightness has no known "
                 "scale. For depth pass value_range=(near, far), with colormap='viridis' if you "
@@ -151,18 +153,18 @@ class Converter:
         else:
             if values.shape[-1] == 1:  # Only one channel can be depth, which fractions give away.
                 fraction = library.amax(values % 1)
-            known = self._peak is not None and _is_beside(self._peak, high)
-            self._peak = library.maximum(self._peak, high) if known else high
+            has_peak = self._peak is not None and _on_same_device(self._peak, high)
+            self._peak = library.maximum(self._peak, high) if has_peak else high
             limit = -math.inf if "int" in dtype_name(frames) else UNIT_LIMIT
             scale = library.where(self._peak > limit, 1.0, 255.0)
             values *= scale
-        summary = [_cast(each, "float32") for each in (low, high, has_nan, fraction, scale)]
+        summary = [_cast(number, "float32") for number in (low, high, has_nan, fraction, scale)]
         library.round(library.clip(values, 0, 255, out=values), out=values)
         return _cast(values, "uint8"), library.stack(summary)
 
     def _look_up(self, indices: Value, *, stretch: bool = False) -> Value:
-        if self._table is None or not _is_beside(self._table, indices):
-            table: Value = _colours(self.conversion.colormap)
+        if self._table is None or not _on_same_device(self._table, indices):
+            table: Value = _colour_table(self.conversion.colormap)
             if stretch:
                 table = table[np.linspace(0, len(table) - 1, 256).round().astype(int)]
             if is_tensor(indices):
@@ -171,7 +173,7 @@ class Converter:
         return self._table[_cast(indices[..., 0], "int64") % len(self._table)]
 
 
-def _library(value: Value) -> Any:
+def _library(value: Value) -> ModuleType:
     """numpy or torch, for the functions that both have under one name."""
     return sys.modules["torch"] if is_tensor(value) else np
 
@@ -182,10 +184,10 @@ def _cast(value: Value, dtype: str) -> Value:
     return value.astype(dtype, copy=False)
 
 
-def _is_beside(one: Value, other: Value) -> bool:
+def _on_same_device(first: Value, second: Value) -> bool:
     """Whether both are numpy's, or both are tensors on one device."""
-    places = [each.device if is_tensor(each) else None for each in (one, other)]
-    return places[0] == places[1]
+    devices = [value.device if is_tensor(value) else None for value in (first, second)]
+    return devices[0] == devices[1]
 
 
 def _crop(frames: Value, side: int) -> Value:
@@ -211,10 +213,8 @@ def _resize(frames: Value, size: int | tuple[int, int]) -> Value:
 
         method = Image.Resampling.NEAREST if stays_crisp else Image.Resampling.BILINEAR
         pictures = map(Image.fromarray, frames[..., 0] if frames.shape[-1] == 1 else frames)
-        resized = np.stack(
-            [np.asarray(each.resize((size[1], size[0]), method)) for each in pictures]
-        )
-        return resized.reshape(len(frames), *size, -1)
+        resized = [np.asarray(picture.resize((size[1], size[0]), method)) for picture in pictures]
+        return np.stack(resized).reshape(len(frames), *size, -1)
     interpolate, planes = _library(frames).nn.functional.interpolate, frames.permute(0, 3, 1, 2)
     if stays_crisp:
         planes = interpolate(planes, size, mode="nearest-exact")

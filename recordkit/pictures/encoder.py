@@ -52,13 +52,13 @@ class Encoding:
     looks_ahead: bool = True
 
     @classmethod
-    def of(cls, given: Mapping[str, Any]) -> Encoding:
+    def of(cls, keywords: Mapping[str, Any]) -> Encoding:
         """The encoding that these keyword arguments ask for, checked to work."""
-        options = dict(given.get("options") or {})  # For users of torchrl.record.
-        codec = given.get("video_codec") or given.get("codec")  # For users of torchrl.record.
-        crf, preset = (options.pop(name, given.get(name)) for name in ("crf", "preset"))
+        options = dict(keywords.get("options") or {})  # For users of torchrl.record.
+        codec = keywords.get("video_codec") or keywords.get("codec")  # For users of torchrl.record.
+        crf, preset = (options.pop(name, keywords.get(name)) for name in ("crf", "preset"))
         extra = tuple((str(name), str(value)) for name, value in options.items())
-        encoding = cls(codec, crf, preset, bool(given.get("lossless")), extra)
+        encoding = cls(codec, crf, preset, bool(keywords.get("lossless")), extra)
         if encoding != cls():
             encoding._check()
         return encoding
@@ -68,10 +68,10 @@ class Encoding:
             raise InputError("lossless=True picks its own codec and quality: drop codec and crf.")
         if self.crf is not None and not 0 <= _as_float(self.crf) <= 63:
             raise InputError(f"crf must be between 0 (best) and 63, got {self.crf!r}.")
-        if self.codec is not None and not _opens(Encoding(self.codec)):
-            usable = ", ".join(name for name in _CODECS if _opens(Encoding(name)))
+        if self.codec is not None and not _can_encode(Encoding(self.codec)):
+            usable = ", ".join(name for name in _CODECS if _can_encode(Encoding(name)))
             raise InputError(f"The codec {self.codec!r} is not usable here. Use one of: {usable}.")
-        if not _opens(self):
+        if not _can_encode(self):
             raise InputError(
                 f"The encoder refused preset={self.preset!r}, crf={self.crf!r}, "
                 f"options={dict(self.options)}. x264's presets are ultrafast, superfast, veryfast, "
@@ -119,21 +119,21 @@ def encoder_bytes(pixels: int, threads: int, looks_ahead: bool) -> int:
     return (1 << 20) + (16 + 10 * threads) * pixels + looks_ahead * lookahead_bytes(pixels)
 
 
-def _as_float(value: Any) -> float:
+def _as_float(value: float | str) -> float:
     try:
         return float(value)
     except (TypeError, ValueError):
         return math.nan
 
 
-def checked_fps(name: str, fps: Any) -> float:
+def checked_fps(name: str, fps: object) -> float:
     if not isinstance(fps, numbers.Real) or isinstance(fps, bool) or not 1e-3 <= float(fps) <= 1e5:
         raise InputError(f"{name} must be a positive number of frames per second, got {fps!r}.")
     return float(fps)
 
 
 @functools.cache
-def _opens(encoding: Encoding) -> bool:
+def _can_encode(encoding: Encoding) -> bool:
     """Whether a trial encode works. FFmpeg lists NVENC even where there is no GPU."""
     import av
 
@@ -148,16 +148,16 @@ def _opens(encoding: Encoding) -> bool:
 
 @contextmanager
 def _without_real_time() -> Iterator[None]:
-    """As root on Linux, SVT-AV1 makes its caller and its threads real-time, starving all others."""
-    before = os.sched_getscheduler(0) if sys.platform == "linux" else None
+    """Undo the real-time scheduling that SVT-AV1 sets as root on Linux, which starves all else."""
+    policy = os.sched_getscheduler(0) if sys.platform == "linux" else 0
     try:
         yield
     finally:
-        if sys.platform == "linux" and before is not None and os.sched_getscheduler(0) != before:
+        if sys.platform == "linux" and os.sched_getscheduler(0) != policy:
             for thread in map(int, os.listdir("/proc/self/task")):
-                with suppress(OSError):  # It has ended.
+                with suppress(OSError):  # The thread has ended.
                     if os.sched_getscheduler(thread) == os.SCHED_FIFO:
-                        os.sched_setscheduler(thread, before, os.sched_param(0))
+                        os.sched_setscheduler(thread, policy, os.sched_param(0))
 
 
 def open_mp4(
@@ -175,7 +175,7 @@ def check_sides(height: int, width: int) -> None:
         )
 
 
-class _File(io.FileIO):
+class _ErrorKeepingFile(io.FileIO):
     """A file that keeps a write's error in ``error``, and does not raise it.
 
     Given the error, PyAV would leak its own file or disguise it.
@@ -211,11 +211,11 @@ class Mp4Writer:
         self.frames = 0
         threads = threads or min(os.cpu_count() or 1, 4)
         codec, self._format, options = encoding._resolved(height, width, threads)
-        subsampled = self._format.startswith(("yuv420", "yuv422"))
-        self._padding = (height % 2, width % 2) if subsampled else (0, 0)
+        is_subsampled = self._format.startswith(("yuv420", "yuv422"))
+        self._padding = (height % 2, width % 2) if is_subsampled else (0, 0)
         self._key_frame = av.video.frame.PictureType.I
         self._wrap = av.VideoFrame.from_numpy_buffer
-        self._file = _File(target, "w") if isinstance(target, Path) else target
+        self._file = _ErrorKeepingFile(target, "w") if isinstance(target, Path) else target
         self._container = av.open(
             self._file,
             "w",
@@ -233,7 +233,7 @@ class Mp4Writer:
         context.pix_fmt = self._format
         context.thread_count, context.thread_type = threads, "FRAME"
         context.color_primaries, context.color_trc = _BT709_PRIMARIES, _SRGB_TRANSFER
-        colours: dict[str, Any] = {}
+        colours = {}
         if self._format.startswith("yuv"):
             context.colorspace, context.color_range = _BT601_MATRIX, _LIMITED_RANGE
             colours = {"dst_colorspace": "itu601", "dst_color_range": "MPEG"}
@@ -241,7 +241,7 @@ class Mp4Writer:
         try:
             with _without_real_time():
                 self._container.start_encoding()
-            self._check()
+            self._raise_write_error()
         except BaseException:
             with self._file, suppress(Exception):
                 self._container.close()
@@ -249,8 +249,8 @@ class Mp4Writer:
                 target.unlink(missing_ok=True)
             raise
 
-    def _check(self) -> None:
-        if isinstance(self._file, _File) and self._file.error is not None:
+    def _raise_write_error(self) -> None:
+        if isinstance(self._file, _ErrorKeepingFile) and self._file.error is not None:
             raise self._file.error
 
     def write(self, frame: Frame, is_key: bool = False) -> None:
@@ -265,10 +265,10 @@ class Mp4Writer:
         if is_key:
             picture.pict_type = self._key_frame
         self._container.mux(self._stream.encode(picture))
-        self._check()
+        self._raise_write_error()
         self.frames += 1
 
     def close(self) -> None:
         with self._file, self._container:
             self._container.mux(self._stream.encode())
-        self._check()
+        self._raise_write_error()

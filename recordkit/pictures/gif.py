@@ -11,7 +11,7 @@ from PIL import GifImagePlugin, Image
 from recordkit.pictures.encoder import Frame
 
 # GIF counts in hundredths of a second, and browsers slow down anything shorter than two.
-_SHORTEST = 2
+_MIN_DURATION = 2
 
 
 def write_gif(
@@ -22,24 +22,26 @@ def write_gif(
     Each frame has its own palette and covers only what changed.
     """
     shown: Frame | None = None
-    waiting: Frame | None = None
-    latest: Frame | None = None
-    since = taken = count = 0
-    for count, latest in enumerate(frames, 1):
+    pending: Frame | None = None  # A frame waits until the next one settles its duration.
+    frame: Frame | None = None
+    pending_time = pending_number = count = 0
+    for count, frame in enumerate(frames, 1):
         now = round(100 * (count - 1) / fps)
-        if waiting is None or (count - taken >= every and now - since >= _SHORTEST):
-            if waiting is not None:
-                shown = _append(file, _fit(waiting, side), shown, now - since)
-            waiting, since, taken = latest.copy(), now, count
-    if waiting is None or latest is None:
+        is_due = count - pending_number >= every and now - pending_time >= _MIN_DURATION
+        if pending is None or is_due:
+            if pending is not None:
+                shown = _append(file, _fit(pending, side), shown, now - pending_time)
+            pending, pending_time, pending_number = frame.copy(), now, count
+    if pending is None or frame is None:
         raise ValueError("A GIF needs at least one frame.")
-    left = round(100 * count / fps) - since
-    if taken < count:
-        last = max(round(100 / fps), _SHORTEST)
-        if left - last >= _SHORTEST:
-            shown, left = _append(file, _fit(waiting, side), shown, left - last), last
-        waiting = latest
-    shown = _append(file, _fit(waiting, side), shown, max(left, _SHORTEST))
+    time_left = round(100 * count / fps) - pending_time
+    if pending_number < count:
+        last_duration = max(round(100 / fps), _MIN_DURATION)
+        if time_left - last_duration >= _MIN_DURATION:
+            shown = _append(file, _fit(pending, side), shown, time_left - last_duration)
+            time_left = last_duration
+        pending = frame
+    shown = _append(file, _fit(pending, side), shown, max(time_left, _MIN_DURATION))
     file.write(b";")
     return shown.shape[0], shown.shape[1]
 
@@ -64,11 +66,6 @@ def _append(file: IO[bytes], frame: Frame, shown: Frame | None, hundredths: int)
     image = Image.fromarray(patch).quantize(256, Image.Quantize.FASTOCTREE)
     if shown is None:
         file.writelines(GifImagePlugin.getheader(image, info={"loop": 0})[0])
-    duration = 10 * min(hundredths, 65535)
-    offset = (int(left), int(top))
-    file.writelines(
-        GifImagePlugin.getdata(
-            image, offset, duration=duration, disposal=1, include_color_table=True
-        )
-    )
+    options = {"duration": 10 * min(hundredths, 65535), "disposal": 1, "include_color_table": True}
+    file.writelines(GifImagePlugin.getdata(image, (int(left), int(top)), **options))
     return frame

@@ -7,6 +7,7 @@ from typing import Any
 
 import numpy as np
 
+from recordkit._base.arrays import Value
 from recordkit._base.dtypes import Key, is_float
 from recordkit._base.values import is_tensor
 from recordkit.errors import InputError
@@ -21,8 +22,8 @@ _MIN_SIDE = 8
 _CAMERA_WORDS = ("pix", "image", "rgb", "depth", "cam")
 
 
-def is_rgb(shape: tuple[int, ...], dtype: Any) -> bool:
-    """Whether it is a picture that can be shown as it is."""
+def is_rgb(shape: tuple[int, ...], dtype: object) -> bool:
+    """Whether values of this shape and dtype are a picture that needs no conversion."""
     return len(shape) == 3 and shape[-1] == 3 and dtype == np.uint8
 
 
@@ -34,8 +35,8 @@ def picture_layout(
     With ``has_agents``, the first axis is known to have an entry for each agent.
     """
     if has_agents:
-        own = picture_layout(name, shape[1:], dtype)
-        return None if own is None or "N" in own else f"N{own}"
+        per_agent = picture_layout(name, shape[1:], dtype)
+        return None if per_agent is None or "N" in per_agent else f"N{per_agent}"
     sides = [side for side in shape if side >= _MIN_SIDE]
     if len(shape) > 4 or len(sides) < 2 or math.prod(shape) < 256 or not _is_real(dtype):
         return None
@@ -82,8 +83,8 @@ def camera_layout(name: str, shape: tuple[int, ...], dtype: np.dtype[Any]) -> st
     return layout if layout in LAYOUTS else None
 
 
-def _clear_layout(shape: tuple[int, ...]) -> str | None:
-    if len(shape) == 4 and shape[0] == 1 and (inner := _clear_layout(shape[1:])):
+def _unambiguous_layout(shape: tuple[int, ...]) -> str | None:
+    if len(shape) == 4 and shape[0] == 1 and (inner := _unambiguous_layout(shape[1:])):
         return f"N{inner}"  # A batch of one.
     if len(shape) != 3:
         return "HW" if len(shape) == 2 else None
@@ -96,13 +97,13 @@ def _clear_layout(shape: tuple[int, ...]) -> str | None:
 def _likely_layout(shape: tuple[int, ...]) -> str:
     """The best guess for two or three axes, where there is nobody to ask."""
     if shape[0] < shape[-1]:
-        return _clear_layout(shape) or ("CHW" if shape[0] == 3 else "SHW")
-    return _clear_layout(shape) or ("HWC" if shape[-1] in CHANNELS else "HWS")
+        return _unambiguous_layout(shape) or ("CHW" if shape[0] == 3 else "SHW")
+    return _unambiguous_layout(shape) or ("HWC" if shape[-1] in CHANNELS else "HWS")
 
 
 def guess_layout(shape: tuple[int, ...], name: str) -> str:
     """The layout of one picture, batch axes removed, or an error if it isn't clear."""
-    if layout := _clear_layout(shape):
+    if layout := _unambiguous_layout(shape):
         return layout
     if len(shape) in (3, 4):
         raise InputError(
@@ -118,7 +119,7 @@ def guess_layout(shape: tuple[int, ...], name: str) -> str:
     )
 
 
-def to_channels_last(frames: Any, layout: str, name: str) -> Any:
+def to_channels_last(frames: Value, layout: str, name: str) -> Value:
     """View ``[N, *layout]`` as ``[N, H, W, 1 or 3]``. Alpha is dropped."""
     count, *shape = frames.shape
     axes = _axes(layout, tuple(shape))
@@ -142,5 +143,5 @@ def to_channels_last(frames: Any, layout: str, name: str) -> Any:
     return frames[..., :3] if frames.shape[-1] == 4 else frames
 
 
-def _permute(value: Any, *axes: int) -> Any:
+def _permute(value: Value, *axes: int) -> Value:
     return value.permute(axes) if is_tensor(value) else value.transpose(axes)

@@ -57,13 +57,13 @@ class Overlay:
             raise InputError(f"hold must be between 0 and 60 seconds, got {self.hold!r}.")
 
     def _among(self, known: Collection[Key]) -> Overlay:
-        """The same, with a tuple in ``keys`` read as one nested key if the env has that key."""
+        """This overlay, with a tuple in ``keys`` read as one nested key if that is ``known``."""
         nested = tuple(name for key in self.keys for name in key)
         is_nested = nested in known or ("next", *nested) in known
         return replace(self, keys=[nested] if is_nested else list(as_keys([*self.keys], known)))
 
 
-def as_overlay(option: Overlay | Sequence[Any] | bool | None) -> Overlay | None:
+def as_overlay(option: Overlay | Sequence[object] | bool | None) -> Overlay | None:
     if option is None or isinstance(option, Overlay):
         return option
     if isinstance(option, bool):
@@ -91,28 +91,28 @@ def captioned_size(
 def draw(
     overlay: Overlay, tiles: Array, captions: Sequence[Caption], is_drawn: bool = False
 ) -> Array:
-    """Give each tile of ``[rows, H, columns, W, 3]`` its panel, which says if it ``is_drawn``."""
+    """Add a panel under each tile of ``[rows, H, columns, W, 3]``. ``is_drawn`` marks a replay."""
     full_height, width = captioned_size(overlay, tiles.shape[1], tiles.shape[3], is_drawn)
     if (zoom := width // tiles.shape[3]) > 1:
         tiles = _enlarged(tiles, zoom)
     rows, height, columns, width, _ = tiles.shape
-    size = _font_size(width)
-    line = size + 4
+    font_size = _font_size(width)
+    line_height = font_size + 4
     canvas = np.empty((rows, full_height, columns, width, 3), np.uint8)
     canvas[:, :height], canvas[:, height:] = tiles, _PANEL
     for index, caption in enumerate(captions[: rows * columns]):
         area = canvas[index // columns, height + 3 : -3, index % columns, 5:-5]
         lines = _lines(overlay, caption) + ["drawn afterwards"] * is_drawn
         for number, text in enumerate(lines):
-            _print(area[number * line :], text, size)
+            _print(area[number * line_height :], text, font_size)
         if overlay.probs and (scores := caption.find(overlay.probs)) is not None:
             heights = bar_heights(scores, is_logits="logit" in overlay.probs[-1])
-            _bars(area[len(lines) * line + 2 :], heights, caption.values.get(("action",)))
+            _bars(area[len(lines) * line_height + 2 :], heights, caption.values.get(("action",)))
     return canvas
 
 
 def _enlarged(tiles: Array, zoom: int) -> Array:
-    """Channel by channel, which takes a quarter of the time that ``repeat`` does."""
+    """Repeat each pixel. Copying channel by channel takes a quarter of the time of ``repeat``."""
     wide = np.empty((*tiles.shape[:4], zoom, 3), np.uint8)
     for copy, channel in np.ndindex(zoom, 3):
         wide[..., copy, channel] = tiles[..., channel]
@@ -131,13 +131,14 @@ def _lines(overlay: Overlay, caption: Caption) -> list[str]:
 def _text(value: Array | None) -> str:
     if value is None:
         return "-"
-    listed = value.reshape(-1)[: _MAX_LISTED + 1].tolist()
-    words = [
-        item.decode().strip('"') if isinstance(item, bytes) else f"{item:.3g}"
-        if isinstance(item, float) else str(item)
-        for item in listed
-    ]  # fmt: skip
-    return " ".join(words[:_MAX_LISTED]) + (" ..." if len(words) > _MAX_LISTED else "")
+    words = map(_word, value.reshape(-1)[:_MAX_LISTED].tolist())
+    return " ".join(words) + (" ..." if value.size > _MAX_LISTED else "")
+
+
+def _word(item: object) -> str:
+    if isinstance(item, bytes):  # It is JSON.
+        return item.decode().strip('"')
+    return f"{item:.3g}" if isinstance(item, float) else str(item)
 
 
 def bar_heights(scores: Array, *, is_logits: bool) -> Array:

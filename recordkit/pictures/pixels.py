@@ -12,7 +12,7 @@ from recordkit.pictures.encoder import Frame
 # A float picture above this is not in [0, 1]. Both margins allow for overshoot from resizing.
 UNIT_LIMIT = 1.5
 _BYTE_MARGIN = 16
-# Values between the two limits are far more likely metres or ids than gray levels.
+# Values between UNIT_LIMIT and this are far more likely metres or ids than gray levels.
 DEPTH_LIMIT = 64
 
 
@@ -28,7 +28,7 @@ def white_of(low: float, high: float, dtype: np.dtype[Any]) -> int | None:
 
 
 def to_bytes(pixels: Array, black: float, white: float) -> Frame:
-    """uint8 is left as it is. NaN becomes black."""
+    """Scale ``black`` to 0 and ``white`` to 255. uint8 is left as it is, and NaN becomes black."""
     if pixels.dtype == np.uint8:
         return pixels
     scaled = (pixels.astype(np.float32) - black) * (255 / (white - black))
