@@ -10,7 +10,7 @@ from typing import Any
 
 import numpy as np
 
-from recordkit._base.dtypes import Key, as_key, as_keys, key_name, matches
+from recordkit._base.dtypes import Key, as_key, as_keys, key_name, matches, spelled
 from recordkit.errors import InputError, one_of
 from recordkit.store.pictures import frame_size, is_colour
 
@@ -20,11 +20,11 @@ _MEASUREMENT = re.compile("depth|seg|mask|instance|semantic|(label|normal|positi
 
 
 def is_measurement(key: Key) -> bool:
-    """Whether a picture's name says that its values count, and not its look."""
+    """Whether a picture's name says that its exact values matter, and not only its look."""
     return bool(_MEASUREMENT.search(key_name(key)))
 
 
-def checked_crf(crf: Any) -> float:
+def checked_crf(crf: object) -> float:
     if isinstance(crf, bool) or not (isinstance(crf, numbers.Real) and 1 <= float(crf) <= 51):
         raise InputError(f"compress_crf must be between 1 (best) and 51, got {crf!r}.")
     return float(crf)
@@ -44,18 +44,14 @@ class Compression:
     crf: float | None = None
 
     @classmethod
-    def of(cls, compress: Any, crf: float | None = None) -> Compression:
+    def of(cls, compress: Compress, crf: float | None = None) -> Compression:
         if isinstance(compress, Mapping):
-            for key, way in compress.items():
-                one_of(f"compress[{key!r}]", way, ("zstd", "video"))
-            exact, video = (
-                tuple(as_key(key) for key in compress if compress[key] == way)
-                for way in ("zstd", "video")
-            )
-            found = cls(exact, video, pictures=True)
-        else:
-            found = cls(pictures=True) if compress is True else cls(as_keys(compress))
-        return found.with_crf(crf)
+            for key, method in compress.items():
+                one_of(f"compress[{key!r}]", method, ("zstd", "video"))
+            exact = tuple(as_key(key) for key in compress if compress[key] == "zstd")
+            video = tuple(as_key(key) for key in compress if compress[key] == "video")
+            return cls(exact, video, pictures=True).with_crf(crf)
+        return (cls(pictures=True) if compress is True else cls(as_keys(compress))).with_crf(crf)
 
     def with_crf(self, crf: float | None) -> Compression:
         if crf is None:
@@ -64,12 +60,10 @@ class Compression:
             raise InputError("compress_crf is for video. Also pass compress={'pixels': 'video'}.")
         return replace(self, crf=checked_crf(crf))
 
-    def resolved(self, find: Callable[[Any], Key]) -> Compression:
-        """With ``find`` applied to each pattern, as for names such as ``"a/b"``."""
-        exact, video = (
-            tuple(find(key[0] if len(key) == 1 else key) for key in keys)
-            for keys in (self.exact, self.video)
-        )
+    def resolved(self, find: Callable[[str | Key], Key]) -> Compression:
+        """A copy with ``find`` applied to each pattern, to resolve names such as ``"a/b"``."""
+        exact = tuple(find(spelled(key)) for key in self.exact)
+        video = tuple(find(spelled(key)) for key in self.video)
         return replace(self, exact=exact, video=video)
 
     @property
@@ -79,17 +73,18 @@ class Compression:
     def names(self, key: Key) -> bool:
         return matches(key, self.named) or matches(("next", *key), self.named)
 
-    def is_video(self, key: Key, shape: tuple[int, ...], dtype: Any) -> bool:
-        """A gray picture may be a depth map, so it must be named by itself, not by its group."""
+    def is_video(self, key: Key, shape: tuple[int, ...], dtype: object) -> bool:
+        """Whether a key becomes video. A gray picture may be depth, so must be named by itself."""
         plain = key[key[0] == "next" :]
         output = ("next", *plain)
         is_named = plain in self.video or output in self.video
-        if not (is_named or (matches(output, self.video) and not matches(output, self.exact))):
+        is_in_group = matches(output, self.video) and not matches(output, self.exact)
+        if not (is_named or is_in_group) or is_measurement(key):
             return False
-        is_fit = dtype == np.uint8 and frame_size(shape) is not None and not is_measurement(key)
-        return is_fit and (is_named or is_colour(shape))
+        is_picture = dtype == np.uint8 and frame_size(shape) is not None
+        return is_picture and (is_named or is_colour(shape))
 
-    def refusal(self, key: Key, shape: tuple[int, ...], dtype: Any) -> str | None:
+    def refusal(self, key: Key, shape: tuple[int, ...], dtype: object) -> str | None:
         """A warning, if the key was asked for as video by its own name and cannot be."""
         if key not in self.video or self.is_video(key, shape, dtype):
             return None

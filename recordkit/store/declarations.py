@@ -32,24 +32,24 @@ def read_part(path: str, size: int, offset: int = 0) -> bytes:
         os.close(file)
 
 
-def last_commit(shard: Path) -> tuple[dict[str, Any], list[str]]:
+def last_commit(shard: Path) -> tuple[fmt.Commit, list[str]]:
     """The newest valid commit whose data is all there, and what ruled out any newer one."""
     problems: dict[str, str] = {}
     sizes: dict[str, int] = {}
     folder = os.fspath(shard)
     for commit in _newest_first(f"{folder}/{fmt.COMMITS}"):
-        is_held = True
+        is_complete = True
         for name, (size, _) in commit["files"].items():
             if not _FILE_NAME.fullmatch(name):
                 raise FormatError(f"{shard} names the file {name!r}, which no shard can have.")
             if name not in sizes:
                 sizes[name] = _size(f"{folder}/{name}")
             if sizes[name] < size:
-                is_held = False
+                is_complete = False
                 problems.setdefault(
                     name, f"{shard / name} has {sizes[name]:,} bytes, but {size:,} were committed"
                 )
-        if is_held:
+        if is_complete:
             return commit, list(problems.values())
     return {"files": {}, "closed": False}, list(problems.values())
 
@@ -64,19 +64,20 @@ def _size(path: str) -> int:
     return status.st_size if stat.S_ISREG(status.st_mode) else 0
 
 
-def _newest_first(log: str) -> Iterator[dict[str, Any]]:
-    """It reads backwards, in growing blocks. ``rest`` is the end of a line that began earlier."""
-    end, size, rest = _size(log), _TAIL_BYTES, b""
+def _newest_first(log: str) -> Iterator[fmt.Commit]:
+    """The log's valid commits, which are read from its end backwards in growing blocks."""
+    end, size, line_end = _size(log), _TAIL_BYTES, b""
     while end:
         start = max(end - size, 0)
-        lines = (read_part(log, end - start, start) + rest).split(b"\n")[:-1]
-        rest = lines.pop(0)[: fmt.MAX_JSON_BYTES] + b"\n" if start and lines else b""
-        sound = (line for line in reversed(lines) if len(line) < fmt.MAX_JSON_BYTES)
-        yield from filter(None, (fmt.parse_commit(line + b"\n") for line in sound))
+        lines = (read_part(log, end - start, start) + line_end).split(b"\n")[:-1]
+        # The first line may begin in the block before, so it is kept for that.
+        line_end = lines.pop(0)[: fmt.MAX_JSON_BYTES] + b"\n" if start and lines else b""
+        bounded = (line for line in reversed(lines) if len(line) < fmt.MAX_JSON_BYTES)
+        yield from filter(None, (fmt.parse_commit(line + b"\n") for line in bounded))
         end, size = start, min(4 * size, fmt.MAX_JSON_BYTES)
 
 
-def checked_ids(ids: dict[str, Any], count: int) -> tuple[str, Array]:
+def checked_ids(ids: Mapping[str, Any], count: int) -> tuple[str, Array]:
     stem, numbers = ids["stem"], np.array(ids["numbers"])
     is_listed = numbers.ndim == 1 and numbers.dtype.kind == "i" and len(numbers) >= count
     # Exports name files after ids.
@@ -88,7 +89,8 @@ def checked_ids(ids: dict[str, Any], count: int) -> tuple[str, Array]:
 class Declarations(NamedTuple):
     """What a shard's ``keys.jsonl`` declares. A layout is the set of columns that a row has.
 
-    By table and key, ``forms`` has a column for each form, and ``columns`` the first of those.
+    For each table and key, ``forms`` has a column for each dtype and shape that the key has had,
+    and ``columns`` has the first of those.
     """
 
     columns: Mapping[tuple[str, Key], fmt.Column]
@@ -106,12 +108,12 @@ class Declarations(NamedTuple):
         forms: dict[tuple[str, Key], list[fmt.Column]] = {}
         for column in columns:
             forms.setdefault((column.table, column.key), []).append(column)
-        return cls({place: listed[0] for place, listed in forms.items()}, forms, groups, layouts)
+        return cls({place: forms[place][0] for place in forms}, forms, groups, layouts)
 
 
 @functools.lru_cache(maxsize=32)
 def declarations(text: bytes) -> Declarations:
-    """The shards of a recording mostly have the same keys, so these are parsed once."""
+    """Parse a ``keys.jsonl``. The result is cached, as a recording's shards mostly share one."""
     columns, groups, layouts = [], {}, []
     for entry in map(json.loads, text.splitlines()):
         if "layout" in entry:

@@ -27,19 +27,19 @@ def dropped_error(shard: Path) -> DroppedError:
 def repeated_after_drops(read: Callable[Arguments, Result]) -> Callable[Arguments, Result]:
     """Decorate a function that first finds where its episodes are now, and then reads them.
 
-    If a shard goes in between, the function is called again. If it then misses the same shard, an
-    episode was not spared, and the error is raised.
+    If a shard goes in between, the function is called again. If the same shard is missed twice,
+    an episode was not spared, and the error is raised.
     """
 
     @functools.wraps(read)
     def repeating(*args: Arguments.args, **kwargs: Arguments.kwargs) -> Result:
-        seen: tuple[str, ...] = ()
+        missed: list[str] = []
         while True:
             try:
                 return read(*args, **kwargs)
             except DroppedError as error:
-                if str(error) in seen:
+                if str(error) in missed:
                     raise
-                seen += (str(error),)
+                missed.append(str(error))
 
     return repeating

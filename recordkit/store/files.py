@@ -9,13 +9,14 @@ from collections import deque
 from collections.abc import Sequence
 from contextlib import suppress
 from pathlib import Path
-from typing import Any, Protocol
+from typing import Protocol
 
 from recordkit._base.disk import spare_bytes
 from recordkit._base.leases import Lease
 from recordkit._base.names import naming, replace, scratch_file
 from recordkit.store import format as fmt
 
+Buffer = bytes | memoryview
 _WRITE = os.O_WRONLY | getattr(os, "O_BINARY", 0)
 _MAX_PIECES = 512
 
@@ -23,7 +24,7 @@ _MAX_PIECES = 512
 class Files(Protocol):
     """Where a shard's writer puts its bytes: a local folder, or one behind a logger service."""
 
-    def write(self, name: str, offset: int, pieces: Sequence[Any], durable: bool) -> None:
+    def write(self, name: str, offset: int, pieces: Sequence[Buffer], durable: bool) -> None:
         """Write to ``<shard>/<file>``. At offset 0 the file is created."""
 
     def keep_model(self, name: str, content: bytes) -> None:
@@ -47,7 +48,7 @@ class Folder:
     def __init__(self, path: Path) -> None:
         self.path = path
 
-    def write(self, name: str, offset: int, pieces: Sequence[Any], durable: bool) -> None:
+    def write(self, name: str, offset: int, pieces: Sequence[Buffer], durable: bool) -> None:
         path = os.path.join(self.path, name)  # Path objects would cost as much as a small write.
         is_header = name.endswith(fmt.HEADER)
         if is_header and not offset:
@@ -58,11 +59,12 @@ class Folder:
             try:
                 _write_at(file, offset, pieces)
                 if durable:
-                    _to_disk(file)
+                    _sync(file)
             finally:
                 os.close(file)
         if durable and not offset and os.name == "posix":
-            for folder in list(Path(path).absolute().parents)[: None if is_header else 1]:
+            # A new file's name is in its folder. The header may have made all the folders above.
+            for folder in Path(path).absolute().parents[: None if is_header else 1]:
                 if os.access(folder, os.R_OK | os.W_OK):
                     descriptor = os.open(folder, os.O_RDONLY)
                     try:
@@ -71,7 +73,7 @@ class Folder:
                         os.close(descriptor)
 
     def keep_model(self, name: str, content: bytes) -> None:
-        """The recordings of one run share it through hard links, where there are such."""
+        """Store a model's file. The recordings of one run share it by hard links, if possible."""
         if (target := self.path / Path(name).name).exists():
             return
         self.path.mkdir(parents=True, exist_ok=True)
@@ -87,7 +89,7 @@ class Folder:
         total = 0
         for shard in self.path.glob(f"*{fmt.SHARD_SUFFIX}"):
             with suppress(FileNotFoundError, NotADirectoryError):  # It has just been dropped.
-                total += sum(it.stat().st_size for it in shard.iterdir() if it.name[0] != ".")
+                total += sum(file.stat().st_size for file in shard.iterdir() if file.name[0] != ".")
         return total
 
     def spare_bytes(self) -> int:
@@ -98,7 +100,7 @@ class Folder:
         return Lease(self.path / shard / fmt.WRITER_LOCK).take()
 
 
-def _to_disk(file: int) -> None:
+def _sync(file: int) -> None:
     if sys.platform == "darwin":  # There, fsync stops at the drive's cache.
         import fcntl
 
@@ -108,7 +110,7 @@ def _to_disk(file: int) -> None:
     os.fsync(file)
 
 
-def _write_at(file: int, offset: int, pieces: Sequence[Any]) -> None:
+def _write_at(file: int, offset: int, pieces: Sequence[Buffer]) -> None:
     rest = deque(memoryview(piece) for piece in pieces if len(piece))
     while rest:
         if hasattr(os, "pwritev"):

@@ -6,10 +6,10 @@ import functools
 import json
 import math
 import os
-from collections.abc import Collection
+from collections.abc import Collection, Mapping, Sequence
 from dataclasses import dataclass
 from pathlib import Path
-from typing import Any
+from typing import Any, NotRequired, TypedDict
 
 import numpy as np
 from zlib_ng.zlib_ng import crc32
@@ -80,9 +80,9 @@ TABLES: dict[str, np.dtype[Any]] = {
 
 @dataclass(frozen=True)
 class Column:
-    """One form of one key in one table.
+    """The values of one key in one table that share a form, which is a dtype and a shape.
 
-    Its files are named by its number, never by anything a user wrote.
+    A column's files are named by its number, never by anything a user wrote.
     """
 
     column: int
@@ -111,7 +111,7 @@ class Column:
 
     @functools.cached_property
     def numpy_dtype(self) -> np.dtype[Any]:
-        return np.dtype(object) if self.dtype == "object" else numpy_dtype(self.dtype)
+        return numpy_dtype(self.dtype)
 
     @functools.cached_property
     def info(self) -> KeyInfo:
@@ -159,7 +159,7 @@ def is_hidden(key: Key) -> bool:
 
 
 def original_name(shard: Path) -> str:
-    """What is kept of a dropped shard is named after it, with ``~`` and a digest."""
+    """The shard's stem, or for a copy that of its original, which comes before the ``~``."""
     return shard.stem.partition("~")[0]
 
 
@@ -182,25 +182,32 @@ def _copy_prefix(name: str) -> str:
     return f"{name.removesuffix(SHARD_SUFFIX).partition('~')[0]}~{crc32(os.fsencode(name)):08x}"
 
 
-def json_line(entry: Any) -> bytes:
+class Commit(TypedDict):
+    """A line of the commit log. ``files`` has each file's size and checksum, by its name."""
+
+    files: Mapping[str, Sequence[int]]
+    closed: NotRequired[bool]
+
+
+def json_line(entry: object) -> bytes:
     return json.dumps(entry, separators=(",", ":")).encode() + b"\n"
 
 
-def commit_line(commit: dict[str, Any]) -> bytes:
+def commit_line(commit: Commit) -> bytes:
     body = json_line(commit)
     return b"%08x %s" % (crc32(body), body)
 
 
-def parse_commit(line: bytes) -> dict[str, Any] | None:
+def parse_commit(line: bytes) -> Commit | None:
     """The commit on this line, or ``None`` if the line is torn or damaged."""
     if line[:9] != b"%08x " % crc32(line[9:]) or not line.endswith(b"\n"):
         return None
     try:
-        commit = json.loads(line[9:])
-        sound = all(
+        commit: Commit = json.loads(line[9:])
+        is_sound = all(
             type(size) is int and type(crc) is int and size >= 0
             for size, crc in commit["files"].values()
         )
     except (ValueError, TypeError, KeyError, AttributeError, RecursionError):
         return None
-    return commit if sound else None
+    return commit if is_sound else None

@@ -26,7 +26,7 @@ def as_objects(values: Array) -> Array:
 
 def split_by_form(entries: Array, present: Array | None) -> Iterator[tuple[Array, list[Any]]]:
     """Yield a mask and the values of each form in an object array of arrays and JSON bytes."""
-    rows_by_form: dict[Any, list[int]] = defaultdict(list)
+    rows_by_form: dict[object, list[int]] = defaultdict(list)
     for row in range(len(entries)) if present is None else present.nonzero()[0].tolist():
         entry = entries[row]
         form = None if isinstance(entry, bytes) else (entry.dtype, entry.shape)
@@ -66,10 +66,8 @@ def fits_exactly(values: Array, dtype: np.dtype[Any]) -> bool:
         return bool(((cast == values) & (cast.astype(values.dtype) == values)).all())
 
 
-# An entry of an "array" column is a line of JSON that gives its form, and then its bytes.
-
-
 def pack_array(value: Array, compressor: zstandard.ZstdCompressor | None) -> bytes:
+    """An entry of an "array" column: a line of JSON with the value's form, and then its bytes."""
     name = name_of(value.dtype)
     plain = np.asarray(value, numpy_dtype(name)).tobytes()
     if compressor is None:
@@ -87,7 +85,7 @@ def packed_form(line: bytes) -> KeyInfo:
 
 
 def decode(column: Column, file: str, entries: Array, blob_at: Callable[[int], bytes]) -> Array:
-    """Malformed bytes give a ``ValueError`` or a ``ZstdError``."""
+    """Decode entries of a column that isn't raw. Damage gives ``ValueError`` or ``ZstdError``."""
     values = np.empty((len(entries), *column.shape), column.numpy_dtype)
     if column.encoding == "video":
         decoder = Decoder.of(file, column.shape)
@@ -100,13 +98,13 @@ def decode(column: Column, file: str, entries: Array, blob_at: Callable[[int], b
             values[index] = json.loads(blob)
         elif column.encoding == "array":
             line, _, payload = blob.partition(b"\n")
-            values[index] = _array(payload, packed_form(line), decompressor).copy()
+            values[index] = _unpack(payload, packed_form(line), decompressor).copy()
         else:
-            values[index] = _array(blob, column.info, decompressor)
+            values[index] = _unpack(blob, column.info, decompressor)
     return values
 
 
-def _array(payload: bytes, form: KeyInfo, decompressor: zstandard.ZstdDecompressor) -> Array:
+def _unpack(payload: bytes, form: KeyInfo, decompressor: zstandard.ZstdDecompressor) -> Array:
     if form.encoding == "zstd":
         if zstandard.frame_content_size(payload) != math.prod(form.shape) * form.dtype.itemsize:
             raise ValueError("a compressed value has the wrong size")

@@ -5,12 +5,12 @@ from __future__ import annotations
 import dataclasses
 import functools
 from collections import defaultdict
-from collections.abc import Iterator, Sequence
-from typing import Any, NamedTuple
+from collections.abc import Hashable, Iterator, Sequence
+from typing import NamedTuple
 
 import numpy as np
 
-from recordkit._base.dtypes import Array
+from recordkit._base.dtypes import Array, Key
 from recordkit.store import format as fmt
 from recordkit.store.declarations import Declarations
 from recordkit.store.index import Places, groups
@@ -34,24 +34,21 @@ class JoinedShard(Shard):
     def __init__(self, pieces: Sequence[Piece]) -> None:
         self.pieces = pieces
         first, last = pieces[0], pieces[-1]
-        self.path, self.header, self.files, self.problems = (
-            last.shard.path,
-            first.shard.header,
-            {},
-            [],
-        )
+        self.path, self.header = last.shard.path, first.shard.header
+        self.files, self.problems = {}, []
         self.id_stem = first.shard.id_stem
         self._id_numbers = first.shard.id_numbers(np.array([first.row]))
         self._tables, self._sources = {}, {}
 
-    def __reduce__(self) -> tuple[Any, ...]:
+    def __reduce__(self) -> tuple[object, ...]:
         return JoinedShard, (self.pieces,)
 
     @property
-    def identity(self) -> Any:
+    def identity(self) -> Hashable:
         return self.pieces[0].shard.path, self.pieces[0].row
 
     def exists(self) -> bool:
+        # Every piece is asked, since that is how its labels learn of a drop.
         return not [piece for piece in self.pieces if not piece.shard.exists()]
 
     @functools.cached_property
@@ -60,14 +57,14 @@ class JoinedShard(Shard):
 
     @functools.cached_property
     def outcomes(self) -> dict[str, Array]:
-        """The last piece's length and return count from the start of the episode."""
+        """The last piece's outcome, whose length and return count from the episode's start."""
         shard, row = self.pieces[-1]
         return {name: values[row : row + 1] for name, values in shard.outcomes.items()}
 
     @functools.cached_property
-    def _columns_by_form(self) -> dict[Any, fmt.Column]:
+    def _columns_by_form(self) -> dict[Hashable, fmt.Column]:
         """The pieces' columns of one key and form become one column here."""
-        joined: dict[Any, fmt.Column] = {}
+        joined: dict[Hashable, fmt.Column] = {}
         for shard, _ in self.pieces:
             for column in shard.all_columns:
                 if _form(column) not in joined:
@@ -75,8 +72,8 @@ class JoinedShard(Shard):
         return joined
 
     @functools.cached_property
-    def declared(self) -> Declarations:
-        """The pieces' layouts follow one another."""
+    def declared(self) -> Declarations:  # type: ignore[override]
+        """The joined columns and groups, and the layouts of all the pieces, one after another."""
         joined, layouts = self._columns_by_form, list[frozenset[int]]()
         for shard, _ in self.pieces:
             numbers = {column.column: joined[_form(column)].column for column in shard.all_columns}
@@ -145,7 +142,7 @@ class JoinedShard(Shard):
         )
 
     @functools.cached_property
-    def plain_columns(self) -> dict[Any, fmt.Column]:
+    def plain_columns(self) -> dict[Key, fmt.Column]:
         return {}
 
     def read(
@@ -170,7 +167,7 @@ class JoinedShard(Shard):
         return [blobs[position] for position in range(len(rows))]
 
 
-def _form(column: fmt.Column) -> tuple[Any, ...]:
+def _form(column: fmt.Column) -> Hashable:
     encoding = "raw" if column.encoding == "zstd" else column.encoding
     return column.table, column.key, column.dtype, column.shape, encoding
 
@@ -213,10 +210,10 @@ def split_episodes(shards: Sequence[Shard]) -> list[list[Piece]]:
     chains: list[list[Piece]] = []
     for same_env in shards_by_env.values():
         # The pieces so far of each episode that is open, by its start.
-        unfinished: dict[tuple[Any, ...], list[Piece]] = {}
+        unfinished: dict[tuple[float, ...], list[Piece]] = {}
         for shard in same_env if len(same_env) > 1 else ():
             starts, is_open = shard.table("starts"), shard.outcomes["end"] == fmt.OPEN
-            may_go_on = np.isin(starts["time"], [start[2] for start in unfinished])
+            may_go_on = np.isin(starts["time"], [time for _, _, time, _ in unfinished])
             for row in (is_open | may_go_on).nonzero()[0].tolist():
                 start, piece = starts[_SHARED_FIELDS][row].item(), Piece(shard, row)
                 chain = unfinished.pop(start, None)
@@ -242,9 +239,11 @@ def joined(places: Places) -> Places:
     if not chains:
         return places
     numbers, rows, is_listed = places.shard.copy(), places.row.copy(), np.ones(len(places), bool)
-    in_shards = {shard: (positions, own_rows) for shard, positions, own_rows in places.by_shard()}
+    positions = {shard: in_shard for shard, in_shard, _ in places.by_shard()}
     for number, chain in enumerate(chains, len(places.shards)):
-        first, *others = (in_shards[shard][0][in_shards[shard][1] == row] for shard, row in chain)
+        first, *others = (
+            positions[shard][places.row[positions[shard]] == row] for shard, row in chain
+        )
         numbers[first], rows[first], is_listed[np.concatenate(others)] = number, 0, False
     return Places([*places.shards, *map(JoinedShard, chains)], numbers[is_listed], rows[is_listed])
 

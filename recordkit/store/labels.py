@@ -12,6 +12,7 @@ from typing import Any
 
 import numpy as np
 
+from recordkit._base.dtypes import Array
 from recordkit._base.journal import Entry, Follower, append_unshared
 from recordkit._base.leases import locked
 from recordkit.errors import FormatError, InputError
@@ -30,19 +31,19 @@ def checked_labels(labels: Mapping[str, Any]) -> dict[str, Label | None]:
     if not labels:
         raise InputError("There is no label to set. Give one as name=value.")
     checked = {}
-    for name, given in labels.items():
-        is_scalar = getattr(given, "shape", None) is not None and math.prod(given.shape) == 1
-        checked[name] = value = given.item() if is_scalar else given
+    for name, label in labels.items():
+        is_scalar = getattr(label, "shape", None) is not None and math.prod(label.shape) == 1
+        checked[name] = value = label.item() if is_scalar else label
         if not (name and _is_label(value)) or len(name) + len(str(value)) > MAX_LABEL_LENGTH:
             raise InputError(
-                f"The label {name[:80]!r} is {repr(given)[:80]}. A label has a name, and is text, "
+                f"The label {name[:80]!r} is {repr(label)[:80]}. A label has a name, and is text, "
                 f"a finite number or a bool, of up to {MAX_LABEL_LENGTH:,} characters in all. "
                 "None removes it."
             )
     return checked
 
 
-def _is_label(value: Any) -> bool:
+def _is_label(value: object) -> bool:
     if isinstance(value, int | float):
         return abs(value) < 1e308
     return value is None or isinstance(value, str)
@@ -58,7 +59,7 @@ def labels_beside(shard: Path) -> Path:
 
 
 def labels_locked(recording: Path) -> AbstractContextManager[None]:
-    """Meanwhile, no reader can label any episode of the recording."""
+    """A lock under which nobody else can label any episode of the recording."""
     return locked(recording / ".labels.lock")
 
 
@@ -79,31 +80,33 @@ class _Log:
         self.values: dict[str, dict[int, Label | None]] = {}
         self.damaged_lines: list[int] = []
         self._lines = 0
-        self._follower, self._reading = Follower(path), threading.Lock()
+        self._follower, self._lock = Follower(path), threading.Lock()
 
     def catch_up(self) -> None:
         if os.path.islink(self.path):
             raise FormatError(f"{self.path} is a link, and labels may not point elsewhere.")
-        with self._reading:
-            is_another, entries = self._follower.read_on()
-            if is_another:
+        with self._lock:
+            is_replaced, entries = self._follower.read_on()
+            if is_replaced:
                 self.values, self.damaged_lines, self._lines = {}, [], 0
             for parsed in map(_parsed, entries):
                 self._lines += 1
                 if parsed is None:
                     self.damaged_lines.append(self._lines)
                     continue
-                for name, value in parsed[1].items():
-                    self.values.setdefault(name, {}).update(dict.fromkeys(parsed[0], value))
+                episodes, labels = parsed
+                for name, value in labels.items():
+                    self.values.setdefault(name, {}).update(dict.fromkeys(episodes, value))
 
 
 class Labels:
     """The labels of one shard's episodes.
 
-    The shard's writer has a log inside the shard. Everyone else shares one beside it, which wins.
+    The shard's writer has a log inside the shard. Everyone else shares a log beside the shard,
+    whose values take precedence.
     """
 
-    # Until a reader knows that, finding no logs must not pass for finding no labels.
+    # Until a reader knows that the shard is dropped, missing logs are an error, not "no labels".
     is_known_dropped = False
 
     def __init__(self, shard: Path) -> None:
@@ -125,24 +128,26 @@ class Labels:
         return list(dict(self._by_name()))
 
     def of(self, episode: int) -> dict[str, Label]:
-        found = {name: values[episode] for name, values in self._by_name() if episode in values}
-        return {name: value for name, value in found.items() if value is not None}
+        latest = {name: values[episode] for name, values in self._by_name() if episode in values}
+        return {name: value for name, value in latest.items() if value is not None}
 
-    def column(self, name: str, episodes: Sequence[int]) -> np.ndarray[Any, Any]:
-        """One label of each episode, or None."""
-        own, others = (log.values.get(name, {}) for log in self._current())
-        return np.fromiter(map((own | others).get, episodes), object, len(episodes))
+    def _by_episode(self, name: str) -> dict[int, Label | None]:
+        writers, readers = self._current()
+        return writers.values.get(name, {}) | readers.values.get(name, {})
+
+    def column(self, name: str, episodes: Sequence[int]) -> Array:
+        """The value of one label for each episode, or None."""
+        return np.fromiter(map(self._by_episode(name).get, episodes), object, len(episodes))
 
     def values(self, name: str) -> list[Label | None]:
         """Every value that a label has."""
-        own, others = (log.values.get(name, {}) for log in self._current())
-        return list((own | others).values())
+        return list(self._by_episode(name).values())
 
     def labelled(self) -> set[int]:
         """The episodes that have any label."""
-        own, others = (log.values for log in self._current())
-        columns = (own.get(name, {}) | others.get(name, {}) for name in own.keys() | others.keys())
-        return {index for each in columns for index, value in each.items() if value is not None}
+        writers, readers = (log.values for log in self._current())
+        columns = (writers.get(name, {}) | readers.get(name, {}) for name in writers | readers)
+        return {row for column in columns for row, value in column.items() if value is not None}
 
     def damage(self) -> list[str]:
         return [
@@ -152,7 +157,7 @@ class Labels:
         ]
 
     def add(self, episodes: Sequence[int], labels: Changes) -> None:
-        """Under a lock, so that neither a drop nor another machine's line can come between."""
+        """Set labels, under a lock so that no drop or other machine's line can come between."""
         log, size = self._logs[1], _EPISODES_PER_LINE
         parts = (episodes[start : start + size] for start in range(0, len(episodes), size))
         with labels_locked(self._shard.parent):

@@ -21,8 +21,8 @@ import numpy as np
 from recordkit._base.dtypes import Array
 
 # Linux allows a process 65,530 maps by default, so most are left to the rest of the program.
-_MOST_PRIVATE = 16_384
-_private: weakref.WeakValueDictionary[int, Array] = weakref.WeakValueDictionary()
+_MAX_PRIVATE_MAPS = 16_384
+_private_maps: weakref.WeakValueDictionary[int, Array] = weakref.WeakValueDictionary()
 
 
 @functools.cache
@@ -65,20 +65,20 @@ def _map(path: Path, offset: int, size: int, is_private: bool, scattered: bool =
 
 @functools.lru_cache(maxsize=1024)
 def shared(path: Path, name: str, size: int, scattered: bool, identity: int) -> Array:
-    """A file's first ``size`` bytes, read-only. ``identity`` tells it from one that it replaced."""
+    """A file's first ``size`` bytes, read-only. ``identity`` keeps a replaced file's map apart."""
     return _map(path / name, 0, size, False, scattered) if size else np.frombuffer(b"", np.uint8)
 
 
 def private(path: Path, start: int, stop: int) -> Array | None:
     """A copy-on-write view of a range, which nothing else sees; ``None`` if maps are scarce."""
-    if start == stop or len(_private) >= _MOST_PRIVATE:
+    if start == stop or len(_private_maps) >= _MAX_PRIVATE_MAPS:
         return None
     offset = start - start % mmap.ALLOCATIONGRANULARITY
     try:
         pages = _map(path, offset, stop - offset, True)
     except OSError:  # The system won't promise memory for a range this large.
         return None
-    _private[id(pages)] = pages
+    _private_maps[id(pages)] = pages
     return pages[start - offset :]
 
 

@@ -7,7 +7,6 @@ import threading
 from collections import OrderedDict
 from collections.abc import Callable
 from fractions import Fraction
-from typing import Any
 
 import numpy as np
 
@@ -15,13 +14,13 @@ from recordkit._base.dtypes import Array
 from recordkit.pictures.colours import converter
 from recordkit.pictures.encoder import MAX_SIDE
 
-# Before each packet: how many rows back the one that it follows is, or 0 for a key frame.
+# Before each packet: how many rows back its reference frame is, or 0 for a key frame.
 _LINK = struct.Struct("<I")
-# A read decodes half as many frames as this, on average, before the one that it wants.
-_RUN_FRAMES = 12
-_MAX_RUN_FRAMES = 256
-# A packet for each frame at once, so that a commit has all its rows. Without CABAC and
-# deblocking it decodes much faster.
+# A read decodes half as many frames as this, on average, before the frame that it wants.
+_KEYFRAME_INTERVAL = 12
+_MAX_KEYFRAME_INTERVAL = 256
+# Each frame gives its packet at once, so that a commit has all its rows. Without CABAC and
+# deblocking, decoding is much faster.
 _X264 = (
     "bframes=0:keyint=infinite:scenecut=0:ref=1:cabac=0:no-deblock=1:"
     "aq-mode=0:psy=0:weightp=0:me=dia:subme=4"
@@ -41,7 +40,7 @@ def is_colour(shape: tuple[int, ...]) -> bool:
 
 
 def frame_size(shape: tuple[int, ...]) -> tuple[int, int] | None:
-    """The height and width of the frame that holds one value, in which a stack lies top down."""
+    """The height and width of the frame for one value, or None. A stack is laid out top down."""
     sides = list(shape)
     if (axis := _colour_axis(shape)) is not None:
         del sides[axis]
@@ -54,7 +53,7 @@ def frame_size(shape: tuple[int, ...]) -> tuple[int, int] | None:
 
 
 def relinked(blob: bytes, distance: int) -> bytes:
-    """The same packet, for a table in which the row that it follows is ``distance`` back."""
+    """The same packet, for a table in which its reference frame is ``distance`` rows back."""
     return _LINK.pack(distance) + blob[_LINK.size :] if blob[: _LINK.size].strip(b"\0") else blob
 
 
@@ -72,29 +71,29 @@ class Encoder:
         # Small pictures cost little, and each of their pixels counts for more.
         crf = crf or (18 if size[0] * size[1] <= 256 * 256 else 24)
         self._av, self._size, self._axis = av, size, _colour_axis(shape)
-        self._context: Any = av.CodecContext.create("libx264", "w")
-        context = self._context
+        self._context = context = av.CodecContext.create("libx264", "w")
         context.height, context.width = (side + side % 2 for side in size)
         context.pix_fmt, context.time_base, context.thread_count = "yuv420p", Fraction(1, 30), 1
         context.options = {"preset": "veryfast", "tune": "zerolatency", "crf": str(crf)}
         context.options |= {"forced-idr": "1", "x264-params": _X264}
         colours = {f"dst_{name}": value for name, value in _COLOURS.items()}
         self._convert = converter(format="yuv420p", interpolation="AREA", **colours)
-        # The episode and row of the latest frame, the frames in its run, and all frames so far.
+        # The episode and row of the latest frame, the frames since a key frame, and all frames.
         self._episode = self._row = -1
-        self._run = self._frames = 0
+        self._since_key_frame = self._frames = 0
 
     def encode(self, values: Array, indices: Array, first_row: int, episodes: Array) -> list[bytes]:
-        """For ``values[indices]``. ``episodes`` has each value's episode, or -1 for padding."""
+        """Encode ``values[indices]``. ``episodes`` has each value's episode, or -1 for padding."""
         blobs = dict.fromkeys(indices.tolist(), b"")
         for index in indices[episodes[indices].argsort(kind="stable")].tolist():
             episode, row = int(episodes[index]), first_row + index
             if episode < 0:
                 continue
-            follows = episode == self._episode and self._run < _RUN_FRAMES
+            follows = episode == self._episode and self._since_key_frame < _KEYFRAME_INTERVAL
             packet = self._packet(values[index], is_key=not follows)
             blobs[index] = _LINK.pack(row - self._row if follows else 0) + packet
-            self._episode, self._row, self._run = episode, row, self._run * follows + 1
+            self._episode, self._row = episode, row
+            self._since_key_frame = self._since_key_frame + 1 if follows else 1
         return list(blobs.values())
 
     def _packet(self, value: Array, is_key: bool) -> bytes:
@@ -103,8 +102,8 @@ class Encoder:
         frame = np.broadcast_to(planes.reshape(height, width, -1), (height, width, 3))
         if height % 2 or width % 2:
             frame = np.pad(frame, ((0, height % 2), (0, width % 2), (0, 0)), mode="edge")
-        given = self._av.VideoFrame.from_numpy_buffer(np.ascontiguousarray(frame), "rgb24")
-        picture = self._convert(given)
+        rgb = self._av.VideoFrame.from_numpy_buffer(np.ascontiguousarray(frame), "rgb24")
+        picture = self._convert(rgb)
         kinds = self._av.video.frame.PictureType
         picture.pts, picture.pict_type = self._frames, kinds.I if is_key else kinds.P
         self._frames += 1
@@ -118,7 +117,7 @@ class Decoder:
     It remembers its latest frame, so that the next of an episode costs one decode.
     """
 
-    _held = threading.local()
+    _per_thread = threading.local()
 
     def __init__(self, shape: tuple[int, ...]) -> None:
         import av
@@ -127,33 +126,35 @@ class Decoder:
         if size is None:
             raise ValueError("a video's values are not pictures")
         self._av, self._shape, self._size = av, shape, size
-        self._context: Any = av.CodecContext.create("h264", "r")
+        self._context = av.CodecContext.create("h264", "r")
         self._context.thread_count = 1
         self._context.options = {"flags": "low_delay", "err_detect": "explode"}
         self._context.options |= {"max_pixels": str((size[0] + 128) * (size[1] + 128))}
         colours = {f"src_{name}": value for name, value in _COLOURS.items()}
         self._convert = converter(format="rgb24", **colours)
-        self._row, self._picture = -1, None
+        self._row = -1
+        self._picture: av.VideoFrame
 
     @classmethod
     def of(cls, file: str, shape: tuple[int, ...]) -> Decoder:
         """This thread's decoder for a column's file."""
-        held = vars(cls._held).setdefault("decoders", OrderedDict())
-        decoder: Decoder = held.pop((file, shape), None) or cls(shape)
-        held[file, shape] = decoder
-        if len(held) > _OPEN_DECODERS:
-            held.popitem(last=False)
+        decoders = vars(cls._per_thread).setdefault("decoders", OrderedDict())
+        decoder: Decoder = decoders.pop((file, shape), None) or cls(shape)
+        decoders[file, shape] = decoder
+        if len(decoders) > _OPEN_DECODERS:
+            decoders.popitem(last=False)
         return decoder
 
     def read(self, row: int, blob_at: Callable[[int], bytes]) -> Array:
-        blobs, at = [], row
+        """Decode a row, from its key frame or from the latest frame, whichever is nearer."""
+        blobs, reference = [], row
         try:
-            while at != self._row:
-                blobs.append(blob_at(at))
+            while reference != self._row:
+                blobs.append(blob_at(reference))
                 if not (distance := _LINK.unpack_from(blobs[-1])[0]):
                     break
-                at -= distance
-                if at < 0 or len(blobs) > _MAX_RUN_FRAMES:
+                reference -= distance
+                if reference < 0 or len(blobs) > _MAX_KEYFRAME_INTERVAL:
                     raise ValueError("a frame has no key frame before it")
             self._row = -1
             for blob in reversed(blobs):

@@ -9,7 +9,7 @@ from collections.abc import Callable, Mapping
 from functools import partial
 from typing import Any
 
-from recordkit._base.secrets import without_places, without_secrets
+from recordkit._secrets import without_places, without_secrets
 
 Clean = Callable[[Any], Any]
 # What stands for an argument in a recipe or a start, once a part of it had to go.
@@ -18,7 +18,7 @@ _FROM_ARGUMENTS = ("env", "env_spec", "metadata", "imported", "worker")
 
 
 def for_sharing(header: Mapping[str, Any]) -> Clean:
-    """The function that cleans values of this shard for an export."""
+    """The function that cleans a shard's values for an export, given the shard's header."""
     return partial(without_places, hosts=[str(header.get("worker", "")).partition(":")[0]])
 
 
@@ -31,8 +31,8 @@ def cleaned_header(header: Mapping[str, Any], clean: Clean = without_secrets) ->
     return cleaned
 
 
-def _cleaned_recipes(recipes: Any, clean: Clean) -> Any:
-    """A recipe and each of its wrappers have ``arguments``. What is malformed stays so."""
+def _cleaned_recipes(recipes: object, clean: Clean) -> object:
+    """Clean the ``arguments`` of recipes and of their wrappers. Malformed parts stay unchanged."""
     if isinstance(recipes, list):
         return [_cleaned_recipes(recipe, clean) for recipe in recipes]
     if not isinstance(recipes, dict):
@@ -43,21 +43,21 @@ def _cleaned_recipes(recipes: Any, clean: Clean) -> Any:
     }
 
 
-def cleaned_start(start: Any, clean: Clean) -> Any:
+def cleaned_start(start: object, clean: Clean) -> Any:
     if not isinstance(start, dict) or "options" not in start:
         return start
     return start | {"options": cleaned_arguments(start["options"], clean)}
 
 
 def cleaned_labels(labels: Mapping[str, Any], clean: Clean = without_secrets) -> dict[str, Any]:
-    """Only the text of a label counts, since its name is the user's word for what happened."""
+    """Clean each label's value, whatever its name, which is the user's word for what happened."""
     return {name: clean(value) for name, value in labels.items()}
 
 
-def cleaned_arguments(encoded: Any, clean: Clean = without_secrets) -> Any:
-    """For arguments as ``plain.encode`` gives them.
+def cleaned_arguments(encoded: object, clean: Clean = without_secrets) -> Any:
+    """Clean arguments that ``plain.encode`` has encoded.
 
-    One that would change is withheld whole, so that no env is ever given a changed value.
+    An argument that would change is withheld whole, so that no env is ever given a changed value.
     """
     if not (isinstance(encoded, dict) and isinstance(named := encoded.get("dict"), dict)):
         return encoded if clean(bare := _bare(encoded)) == bare else {"other": WITHHELD}
@@ -68,7 +68,7 @@ def cleaned_arguments(encoded: Any, clean: Clean = without_secrets) -> Any:
     return {"dict": kept}
 
 
-def _bare(encoded: Any) -> Any:
+def _bare(encoded: object) -> object:
     """The names, texts and numbers of an encoded value, without the marks of its types."""
     if isinstance(encoded, list):
         return [_bare(item) for item in encoded]

@@ -6,13 +6,14 @@ import functools
 import json
 import math
 import os
-from collections.abc import Callable, Iterator, Mapping, Sequence
+from collections.abc import Callable, Hashable, Iterator, Mapping, Sequence
 from contextlib import contextmanager
 from pathlib import Path
 from typing import Any, cast
 
 import numpy as np
 import zstandard
+from numpy.typing import DTypeLike
 from zlib_ng.zlib_ng import crc32
 
 from recordkit._base.disk import is_safe_to_map
@@ -20,13 +21,7 @@ from recordkit._base.dtypes import FLAGS, Array, Key, key_name
 from recordkit.errors import FormatError
 from recordkit.store import format as fmt
 from recordkit.store import mapping
-from recordkit.store.declarations import (
-    Declarations,
-    checked_ids,
-    declarations,
-    last_commit,
-    read_part,
-)
+from recordkit.store.declarations import checked_ids, declarations, last_commit, read_part
 from recordkit.store.dropped import dropped_error
 from recordkit.store.forms import common_info, decode, packed_form
 from recordkit.store.labels import Labels
@@ -64,7 +59,7 @@ class Shard:
     def __init__(self, path: Path) -> None:
         self.path = path
         self.header: dict[str, Any] = {}
-        self._declared = declarations(b"")
+        self.declared = declarations(b"")
         self._folder = os.fspath(path)
         self._tables: dict[str, Array] = {}
         self._sources: dict[Key, tuple[Sequence[fmt.Column], ...]] = {}
@@ -73,7 +68,7 @@ class Shard:
         self._log_size = self._size_of_log()
         with self._parsing(fmt.COMMITS):
             commit, self.problems = last_commit(path)
-        self.files: dict[str, list[int]] = commit["files"]
+        self.files = commit["files"]
         if (self.problems or not self.files) and not os.path.isdir(path):
             raise self.damaged(fmt.COMMITS, "it is gone")
         self.is_closed = commit.get("closed") is True
@@ -85,7 +80,7 @@ class Shard:
             with self._parsing(fmt.KEYS):
                 keys = self._checked_text(fmt.KEYS) if fmt.KEYS in self.files else b""
                 parse = declarations if len(keys) < _SMALL_BYTES else declarations.__wrapped__
-                self._declared = parse(keys)
+                self.declared = parse(keys)
         elif any(problem.startswith(str(path / fmt.HEADER)) for problem in self.problems):
             raise FormatError(f"{self.problems[0]}, so nothing in this shard can be read.")
         self.count = {name: self._rows(f"{name}.bin", t.itemsize) for name, t in fmt.TABLES.items()}
@@ -98,24 +93,20 @@ class Shard:
             with self._parsing(fmt.HEADER):
                 self.id_stem, self._id_numbers = checked_ids(ids, self.count["starts"])
 
-    def __reduce__(self) -> tuple[Any, ...]:
+    def __reduce__(self) -> tuple[object, ...]:
         return Shard, (self.path,)
 
     @property
-    def identity(self) -> Any:
-        """What stays the same when it is opened again."""
+    def identity(self) -> Hashable:
+        """A value that is equal for every opening of this shard."""
         return self.path
 
     def exists(self) -> bool:
-        """False once it has been dropped."""
+        """False once the shard has been dropped. From then on its labels read as empty."""
         if os.path.isdir(self.path):
             return True
         self.labels.is_known_dropped = True
         return False
-
-    @functools.cached_property
-    def declared(self) -> Declarations:
-        return self._declared
 
     @property
     def columns(self) -> Mapping[tuple[str, Key], fmt.Column]:
@@ -146,14 +137,14 @@ class Shard:
             return -1
 
     def is_as_it_was(self) -> bool:
-        """Whether it is sound, and has had no commit since it was opened."""
+        """Whether the shard is undamaged, and has had no commit since it was opened."""
         return not self.problems and self._size_of_log() == self._log_size
 
     def _read_file(self, name: str, size: int) -> bytes:
         return read_part(f"{self._folder}/{name}", size)
 
-    def id_numbers(self, episodes: Any) -> Any:
-        return episodes if self._id_numbers is None else self._id_numbers[episodes]
+    def id_numbers(self, episodes: Array | int) -> Array:
+        return np.asarray(episodes if self._id_numbers is None else self._id_numbers[episodes])
 
     def damaged(self, name: str, why: str) -> FormatError:
         if self.path.is_symlink() and not self.path.is_dir():
@@ -178,7 +169,7 @@ class Shard:
             raise self.damaged(name, str(error)) from error
 
     def _read_header(self) -> tuple[bytes, dict[str, Any] | None]:
-        """The header, before anything else, since a newer shard may differ in every other file."""
+        """Read the header. It comes first, as a newer format may differ in every other file."""
         try:
             if len(text := self._read_file(fmt.HEADER, _SMALL_BYTES)) == _SMALL_BYTES:
                 text = self._read_file(fmt.HEADER, fmt.MAX_JSON_BYTES)
@@ -224,9 +215,9 @@ class Shard:
         return self.damaged(name, "it has shrunk or gone since it was opened")
 
     def _array(
-        self, name: str, dtype: Any, shape: tuple[int, ...] = (), *, scattered: bool = False
+        self, name: str, dtype: DTypeLike, shape: tuple[int, ...] = (), *, scattered: bool = False
     ) -> Array:
-        """A file as rows of this form. It is only to be indexed, since it may not be mapped."""
+        """A file as rows of this form. Only index the result: it may be an ``UnmappedArray``."""
         size, crc = self.files.get(name, (0, 0))
         if size and not self._is_mapped:
             dtype, lost = np.dtype(dtype), functools.partial(self._lost, name)
@@ -241,7 +232,7 @@ class Shard:
         return values.reshape(-1, *shape)
 
     def table(self, name: str) -> Array:
-        """Those of the episodes are held, so that listing goes on if the shard is dropped."""
+        """A table's records. Starts and ends are cached, so that listing outlives a drop."""
         if name == "steps":
             return self._array("steps.bin", fmt.TABLES[name])
         if name not in self._tables:
@@ -249,7 +240,7 @@ class Shard:
         return self._tables[name]
 
     def _read_table(self, name: str) -> Array:
-        """Reading a small file is quicker than mapping it."""
+        """Read a table's file if it is small, which is quicker, and else map it."""
         file = f"{name}.bin"
         if not 0 < (size := self.files.get(file, [0])[0]) < _SMALL_BYTES:
             return self._array(file, fmt.TABLES[name])
@@ -272,10 +263,10 @@ class Shard:
     def outcomes(self) -> dict[str, Array]:
         """Each episode's length, total reward and end."""
         ends, rows = self.table("ends"), self.end_rows
-        found = {}
+        outcomes = {}
         for name, dtype in (("length", np.int64), ("total_reward", np.float64), ("end", np.uint8)):
-            found[name] = np.zeros(len(rows), dtype)
-            found[name][ends["episode"]] = ends[name]
+            outcomes[name] = np.zeros(len(rows), dtype)
+            outcomes[name][ends["episode"]] = ends[name]
         if len(ends) and (ends["end"].max() > fmt.CUT or ends["length"].min() < 0):
             raise self.damaged("ends.bin", "it has an unknown end or a negative length")
         starts, unended = self.table("starts"), (rows < 0).nonzero()[0].tolist()
@@ -291,11 +282,11 @@ class Shard:
             while stop > 0:
                 recent = all_steps[as_index(steps[max(stop - block, 0) : stop])]
                 if len(own := recent[recent["episode"] == episode]):
-                    found["length"][episode] = int(own["step"][-1]) + 1
-                    found["total_reward"][episode] = own["total_reward"][-1]
+                    outcomes["length"][episode] = int(own["step"][-1]) + 1
+                    outcomes["total_reward"][episode] = own["total_reward"][-1]
                     break
                 stop, block = stop - block, min(block * 8, 1 << 20)
-        return found
+        return outcomes
 
     def row_ranges(self, episodes: Array) -> tuple[Array, Array, Array]:
         """The first row, stop and stride of the range in which each episode's steps lie."""
@@ -311,7 +302,7 @@ class Shard:
 
     def rows_of(self, episode: int) -> Array:
         """The rows of the steps table that belong to an episode."""
-        first, stop, stride = (int(each[0]) for each in self.row_ranges(np.array([episode])))
+        first, stop, stride = (int(bound[0]) for bound in self.row_ranges(np.array([episode])))
         own = self.table("steps")["episode"][first:stop:stride] == episode
         return np.asarray(own.nonzero()[0] * stride + first)
 
@@ -322,9 +313,11 @@ class Shard:
 
     @functools.cached_property
     def whole_schema(self) -> dict[Key, fmt.KeyInfo]:
-        """The same, with the hidden keys. For the ``changing_keys``, it covers every form."""
+        """``schema`` with the hidden keys too. A changing key's entry covers all its forms."""
         keys = dict.fromkeys(key for table, key in self.forms if table != "ends")
-        return {key: common_info([column.info for column in self._feeding(key)]) for key in keys}
+        return {
+            key: common_info([column.info for column in self._source_columns(key)]) for key in keys
+        }
 
     @functools.cached_property
     def changing_keys(self) -> frozenset[Key]:
@@ -332,8 +325,8 @@ class Shard:
         return frozenset(
             key
             for key, info in self.whole_schema.items()
-            if info.varies
-            or any((c.shape, c.numpy_dtype) != (info.shape, info.dtype) for c in self._feeding(key))
+            for column in self._source_columns(key)
+            if info.varies or (column.shape, column.numpy_dtype) != (info.shape, info.dtype)
         )
 
     def sources(self, key: Key) -> tuple[Sequence[fmt.Column], ...]:
@@ -345,15 +338,15 @@ class Shard:
             self._sources[key] = (own, first, output) if is_derived else (own, (), ())
         return self._sources[key]
 
-    def _feeding(self, key: Key) -> list[fmt.Column]:
+    def _source_columns(self, key: Key) -> list[fmt.Column]:
         return [column for columns in self.sources(key) for column in columns]
 
     def may_be_json(self, key: Key) -> bool:
-        return any(column.encoding == "json" for column in self._feeding(key))
+        return any(column.encoding == "json" for column in self._source_columns(key))
 
     def step_bytes(self, key: Key) -> int:
         """About how large the key's value at one step can be."""
-        return max(map(self.largest_value, self._feeding(key)), default=0)
+        return max(map(self.largest_value, self._source_columns(key)), default=0)
 
     def largest_value(self, column: fmt.Column) -> int:
         """The bytes of one value. For an "array" column, those of its largest entry as stored."""
@@ -365,14 +358,14 @@ class Shard:
         return self._largest_entries[column.column]
 
     def is_observed_output(self, key: Key) -> bool:
-        """Whether a step gives it and a reset does too, as is so for an observation."""
+        """Whether the key is a step's output that a reset gives too, as an observation is."""
         is_pair = ("steps", key) in self.columns and ("starts", key[1:]) in self.columns
         is_output = key[0] == "next" and key[-1] not in FLAGS
         return is_pair and is_output and self.whole_schema[key].encoding != "json"
 
     @functools.cached_property
     def _table_layouts(self) -> dict[str, list[frozenset[int]]]:
-        """By table. A layout names no table, so one with no columns counts for each."""
+        """The layouts of each table. A layout names no table, so an empty one counts for all."""
         by_table = {}
         for name in fmt.TABLES:
             own = {column.column for column in self.all_columns if column.table == name}
@@ -388,7 +381,7 @@ class Shard:
         }
 
     def always_has(self, columns: Sequence[fmt.Column]) -> bool:
-        """Whether it is sure, without reading the rows, that each has one of a key's columns."""
+        """Whether the layouts alone show that every row has a value in one of a key's columns."""
         if len(columns) < 2:
             return bool(columns) and columns[0].column in self._in_all_layouts[columns[0].table]
         numbers = {column.column for column in columns}
@@ -440,7 +433,7 @@ class Shard:
             for position, blob in enumerate(blobs, start):
                 positions.setdefault(blob.partition(b"\n")[0], []).append(position)
         with self._parsing(column.data_file):
-            return [(packed_form(line), np.array(listed)) for line, listed in positions.items()]
+            return [(packed_form(line), np.array(among)) for line, among in positions.items()]
 
     def read(
         self,
@@ -450,7 +443,7 @@ class Shard:
         *,
         writable: bool = False,
     ) -> Array:
-        """The values in rows that all have one: a view, for a range of a raw column.
+        """A column's values in these rows, which must all have one. A raw range gives a view.
 
         ``entries`` picks from each flattened value, and needs the rows as an array.
         """
@@ -459,7 +452,9 @@ class Shard:
             return np.zeros((len(rows), *(shape if entries is None else entries.shape)), dtype)
         first, last = self._check_rows(column, rows)
         if column.encoding != "raw":
-            values = self._decode(column, np.asarray(rows) - column.from_row)
+            with self._parsing(column.data_file):
+                path, blob_at = f"{self._folder}/{column.data_file}", self._packed(column)
+                values = decode(column, path, np.asarray(rows) - column.from_row, blob_at)
             return values if entries is None else values.reshape(len(rows), -1)[:, entries]
         if not isinstance(rows, range):
             rows = rows - column.from_row
@@ -469,15 +464,16 @@ class Shard:
             return np.asarray(flat.take(rows[:, None] * (size // dtype.itemsize) + entries))
         if writable and self._is_mapped:
             with self._parsing(column.data_file):
-                own = mapping.private(self.path / column.data_file, first * size, (last + 1) * size)
-            if own is not None:
-                return own.view(dtype).reshape(-1, *shape)[:: rows.step]
+                file = self.path / column.data_file
+                pages = mapping.private(file, first * size, (last + 1) * size)
+            if pages is not None:
+                return pages.view(dtype).reshape(-1, *shape)[:: rows.step]
         whole = self._array(column.data_file, dtype, shape, scattered=rows.step > 16)
         view: Array = whole[as_index(rows, column.from_row)]
         return view.copy() if writable else view
 
     def _check_rows(self, column: fmt.Column, rows: Rows) -> tuple[int, int]:
-        """Returns the column's first and last entry among the rows."""
+        """Check that the column covers the rows, and return their first and last entry in it."""
         ends = (rows[0], rows[-1]) if isinstance(rows, range) else (rows.min(), rows.max())
         first, last = int(ends[0]) - column.from_row, int(ends[1]) - column.from_row
         if first < 0 or last >= self._column_rows(column):
@@ -485,16 +481,14 @@ class Shard:
         return first, last
 
     def read_packed(self, column: fmt.Column, rows: Array) -> list[bytes]:
-        """The entries of rows that all have one, without decoding them."""
+        """A column's undecoded entries in these rows, which must all have one."""
         if len(rows):
             self._check_rows(column, rows)
         return list(map(self._packed(column), (rows - column.from_row).tolist()))
 
     def _packed(self, column: fmt.Column) -> Callable[[int], bytes]:
-        """Gives the bytes of an entry of a column that isn't raw."""
+        """A function from an entry's number to its bytes, for a column that isn't raw."""
         ends, payload = self._array(column.index_file, "<u8"), self._array(column.data_file, "u1")
-        return lambda at: payload[int(ends[at - 1]) if at else 0 : int(ends[at])].tobytes()
-
-    def _decode(self, column: fmt.Column, rows: Array) -> Array:
-        with self._parsing(column.data_file):
-            return decode(column, f"{self._folder}/{column.data_file}", rows, self._packed(column))
+        return lambda entry: payload[
+            int(ends[entry - 1]) if entry else 0 : int(ends[entry])
+        ].tobytes()

@@ -28,18 +28,18 @@ def masked(values: Array, present: Array) -> Array:
 class Steps:
     """Some steps of one shard, whose values are read by key.
 
-    ``rows`` are in any order. ``before`` gives the row of each one's previous step, or -1.
+    ``rows`` are in any order. ``find_previous`` gives the row of the step before each, or -1.
     """
 
-    def __init__(self, shard: Shard, rows: Array, before: Callable[[], Array]) -> None:
-        self.shard, self.rows, self._find_before = shard, rows, before
+    def __init__(self, shard: Shard, rows: Array, find_previous: Callable[[], Array]) -> None:
+        self.shard, self.rows, self._find_previous = shard, rows, find_previous
 
     @functools.cached_property
-    def _before(self) -> Array:
-        return self._find_before()
+    def _previous_rows(self) -> Array:
+        return self._find_previous()
 
     def take(self, positions: Array) -> Steps:
-        return Steps(self.shard, self.rows[positions], lambda: self._before[positions])
+        return Steps(self.shard, self.rows[positions], lambda: self._previous_rows[positions])
 
     @functools.cached_property
     def numbers(self) -> Array:
@@ -51,11 +51,11 @@ class Steps:
 
     @functools.cached_property
     def _origins(self) -> tuple[tuple[Array, Array], tuple[Array, Array]]:
-        """The positions and rows of the observations that are a reset's, and a step's output."""
-        table, before, numbers = self.shard.table("steps"), self._before, self.numbers
+        """Positions and source rows of the steps that follow a reset, and that follow a step."""
+        table, previous, numbers = self.shard.table("steps"), self._previous_rows, self.numbers
         firsts = (numbers == 0).nonzero()[0]
-        later = ((before >= 0) & (table["step"][before] == numbers - 1)).nonzero()[0]
-        return (firsts, table["episode"][self.rows[firsts]]), (later, before[later])
+        later = ((previous >= 0) & (table["step"][previous] == numbers - 1)).nonzero()[0]
+        return (firsts, table["episode"][self.rows[firsts]]), (later, previous[later])
 
     def _sources(self, key: Key) -> list[Source]:
         shard = self.shard
@@ -65,18 +65,18 @@ class Steps:
         sources: list[Source] = []
         has_own = np.zeros(len(self.rows), bool)
         for column in own:
-            has = shard.present(column, self.rows)
-            sources.append((column, has.nonzero()[0], self.rows[has]))
-            has_own |= has
+            present = shard.present(column, self.rows)
+            sources.append((column, present.nonzero()[0], self.rows[present]))
+            has_own |= present
         if first:
             for columns, (positions, rows) in zip((first, output), self._origins, strict=True):
                 if not own and len(columns) == 1 and shard.always_has(columns):
                     sources.append((columns[0], positions, rows))
                     continue
                 for column in columns:
-                    has = shard.present(column, rows) & ~has_own[positions]
-                    sources.append((column, positions[has], rows[has]))
-        return [source for source in sources if len(source[2])]
+                    is_used = shard.present(column, rows) & ~has_own[positions]
+                    sources.append((column, positions[is_used], rows[is_used]))
+        return [(column, positions, rows) for column, positions, rows in sources if len(rows)]
 
     def forms(self, key: Key) -> list[tuple[fmt.KeyInfo, Array]]:
         """Each form in which the steps have the key, with their positions. A form may recur."""
@@ -96,10 +96,10 @@ class Steps:
 
     def present(self, key: Key) -> Array:
         """Whether each step has the key."""
-        found = np.zeros(len(self.rows), bool)
+        has_key = np.zeros(len(self.rows), bool)
         for _, positions, _ in self._sources(key):
-            found[positions] = True
-        return found
+            has_key[positions] = True
+        return has_key
 
     def ends(self, ending: int) -> Array:
         """Whether each step is the last of an episode that ended in this way."""
@@ -116,9 +116,9 @@ class Steps:
         return np.asarray(lacks)
 
     def read(self, key: Key, info: fmt.KeyInfo, entries: Array | None = None) -> Array:
-        """A copy, masked where a step lacks the key. ``entries`` picks from each flat value.
+        """Copy a key's values, masked where absent. ``entries`` picks from each flat value.
 
-        ``info`` describes the result. It is that of these steps, or of any that include them.
+        ``info`` is the form of the result: the key's over these steps, or over a superset of them.
         """
         column = self.shard.plain_columns.get(key)
         if entries is None and column and column.numpy_dtype == info.dtype:
@@ -126,23 +126,26 @@ class Steps:
         return self._joined(key, info, self._sources(key), entries)
 
     def view(self, key: Key, info: fmt.KeyInfo, writable: bool = False) -> Array:
-        """The same, but a view of the file where the steps are evenly spaced in one column."""
+        """Like ``read``, but a view of the file if the steps are evenly spaced in one column."""
         sources = self._sources(key)
         if self._is_one_column(info, sources):
-            return self.shard.read(sources[0][0], as_range(sources[0][2]), writable=writable)
+            [(column, _, rows)] = sources
+            return self.shard.read(column, as_range(rows), writable=writable)
         return self._joined(key, info, sources, None)
 
     def _is_one_column(self, info: fmt.KeyInfo, sources: list[Source]) -> bool:
-        if len(sources) != 1 or len(sources[0][2]) != len(self.rows):
+        if len(sources) != 1:
             return False
-        return sources[0][0].numpy_dtype == info.dtype
+        [(column, _, rows)] = sources
+        return len(rows) == len(self.rows) and column.numpy_dtype == info.dtype
 
     def _joined(
         self, key: Key, info: fmt.KeyInfo, sources: list[Source], entries: Array | None
     ) -> Array:
         shard, count = self.shard, len(self.rows)
         if self._is_one_column(info, sources):
-            return shard.read(sources[0][0], sources[0][2], entries)
+            [(column, _, rows)] = sources
+            return shard.read(column, rows, entries)
         values = np.zeros((count, *(info.shape if entries is None else entries.shape)), info.dtype)
         for column, positions, rows in sources:
             if info.varies:
@@ -160,7 +163,7 @@ class Steps:
 def exact_info(key: Key, forms: Sequence[fmt.KeyInfo], blocks: Iterable[Steps]) -> fmt.KeyInfo:
     """Describe the one array that holds all values of a key in some blocks of steps exactly.
 
-    ``forms`` are the forms that it has there. Only 64-bit integers beside floats must be read.
+    ``forms`` are the key's forms there. Values are read only if 64-bit integers mix with floats.
     """
     info = common_info(forms)
     doubtful = [form for form in forms if form.dtype.kind in "iu" and form.dtype.itemsize == 8]

@@ -19,7 +19,7 @@ from recordkit._base.leases import Lease
 from recordkit.errors import InputError
 from recordkit.store import format as fmt
 from recordkit.store.compression import Compression
-from recordkit.store.files import Files
+from recordkit.store.files import Buffer, Files
 from recordkit.store.forms import as_objects, pack_array, split_by_form
 from recordkit.store.labels import Changes, label_entry
 from recordkit.store.pictures import Encoder
@@ -32,9 +32,9 @@ _JOIN_BELOW = 1 << 16
 class Cells(NamedTuple):
     """The values ``[rows, ...]`` of one key that go into one column.
 
-    ``present`` masks the rows that have one. ``encoding`` is ``"array"`` for an object array of
-    arrays, and ``"video"`` if there are ``packets``, when ``values`` gives only their form. With
-    any other encoding, the form gets a column of its own, compressed as the writer is told.
+    ``present`` masks the rows that have a value. ``encoding`` is ``"array"`` for an object array of
+    arrays. It is ``"video"`` for encoded ``packets``, and then ``values`` gives only their form.
+    With any other encoding, the form gets a column of its own, compressed as the writer is told.
     """
 
     key: Key
@@ -50,7 +50,7 @@ class ShardWriter:
     Arrays given to ``append`` must stay unchanged until ``spill`` or ``commit``.
 
     After an ``OSError`` the shard stays valid up to its last commit, and the writer must be
-    released. One that is ``live`` claims its shard, so that nobody deletes it. ``video`` says which
+    released. A ``live`` writer claims its shard, so that nobody deletes it. ``video`` says which
     pictures are stored as video.
     """
 
@@ -72,7 +72,7 @@ class ShardWriter:
         self.declared_bytes = 0
         self._files = files
         self._compresses = compresses
-        self._video = video if video is not None and video.video else None
+        self._video = video or Compression()
         self._encoders: dict[int, Encoder] = {}
         self._durable = durable
         self._is_live = live
@@ -84,14 +84,15 @@ class ShardWriter:
         self._layouts: dict[bytes, int] = {}
         self._groups: dict[Key, dict[str, Any]] = {}
         # Each piece is a buffer, or the length of a hole.
-        self._pending: dict[str, list[Any]] = defaultdict(list)
-        self._borrowers: set[str] = set()
+        self._pending: dict[str, list[Buffer | int]] = defaultdict(list)
+        # The files whose pending pieces include a caller's array, which was too large to copy.
+        self._borrowing_files: set[str] = set()
         self._has_spilled = False
         self._written: dict[str, tuple[int, int]] = {}
         self._log_size = self._labels_size = 0
         self._labels: list[bytes] = []
-        whole = {"format": fmt.NAME, "version": fmt.VERSION, "created": now.isoformat(), **header}
-        text = json.dumps(cleaned_header(whole), indent=1).encode()
+        header = {"format": fmt.NAME, "version": fmt.VERSION, "created": now.isoformat(), **header}
+        text = json.dumps(cleaned_header(header), indent=1).encode()
         if len(text) > fmt.MAX_JSON_BYTES:
             raise InputError(
                 f"The env's specs and the metadata take over {fmt.MAX_JSON_BYTES:,} bytes, which "
@@ -124,83 +125,82 @@ class ShardWriter:
         """
         cells: list[Cells] = []
         for key, value in values.items():
-            has = present.get(key) if present else None
+            mask = present.get(key) if present else None
             if not len(value) and self._columns.get((table, key)):
                 continue  # A key is declared once, and a further form only by a value.
-            if value.dtype.hasobject and not _is_json(value if has is None else value[has]):
-                cells += self._by_form(table, key, value, has)
+            if value.dtype.hasobject and not _is_json(value if mask is None else value[mask]):
+                cells += self._by_form(table, key, value, mask)
             else:
-                cells.append(Cells(key, value, has))
+                cells.append(Cells(key, value, mask))
         self.append_cells(table, records, cells)
 
-    def _by_form(self, table: str, key: Key, entries: Array, has: Array | None) -> Iterator[Cells]:
+    def _by_form(self, table: str, key: Key, entries: Array, mask: Array | None) -> Iterator[Cells]:
         """Split an object array among the key's columns."""
         is_left_over = np.zeros(len(entries), bool)
-        for mask, alike in split_by_form(entries, has):
+        for has_form, alike in split_by_form(entries, mask):
             if isinstance(alike[0], bytes):
-                yield Cells(key, entries, mask)
+                yield Cells(key, entries, has_form)
                 continue
-            model = np.asarray(alike[0], numpy_dtype(name_of(alike[0].dtype)))[None]
-            if self._column(table, Cells(key, model)).encoding == "array":
-                is_left_over |= mask
+            example = np.asarray(alike[0], numpy_dtype(name_of(alike[0].dtype)))[None]
+            if self._column(table, Cells(key, example)).encoding == "array":
+                is_left_over |= has_form
                 continue
-            stacked = np.zeros((len(entries), *model.shape[1:]), model.dtype)
-            stacked[mask] = np.stack(alike)
-            yield Cells(key, stacked, mask)
+            stacked = np.zeros((len(entries), *example.shape[1:]), example.dtype)
+            stacked[has_form] = np.stack(alike)
+            yield Cells(key, stacked, has_form)
         if is_left_over.any():
             yield Cells(key, entries, is_left_over, "array")
 
     def append_cells(self, table: str, records: Array, cells: Sequence[Cells]) -> None:
         """Add rows whose values are split by form already. A row has one value of a key at most."""
-        columns = [(self._column(table, given), given) for given in cells]
+        columns = [(self._column(table, part), part) for part in cells]
         if not len(records):
             return
-        records["layout"] = self._layouts_of([(column, given.present) for column, given in columns])
+        records["layout"] = self._layouts_of([(column, part.present) for column, part in columns])
         self._add(f"{table}.bin", records)
         start = self.rows[table]
         self.rows[table] = start + len(records)
-        for column, (_, value, has, _, blobs) in columns:
-            if column.encoding == "video" and blobs is None:
-                blobs = self._as_video(column, records, start, value, has)
-            self._append_column(column, start, value, has, blobs)
+        for column, part in columns:
+            if column.encoding == "video" and part.packets is None:
+                part = part._replace(packets=self._as_video(column, records, start, part))
+            self._append_column(column, start, part)
 
     def _as_video(
-        self, column: fmt.Column, records: Array, start: int, value: Array, has: Array | None
+        self, column: fmt.Column, records: Array, start: int, cells: Cells
     ) -> list[bytes]:
-        assert self._video is not None
         if column.column not in self._encoders:
             self._encoders[column.column] = Encoder(column.shape, self._video.crf)
-        rows = np.arange(len(value))
+        rows = np.arange(len(cells.values))
         episodes = records["episode"] if column.table == "steps" else start + rows
-        wanted = rows if has is None else rows[has]
-        return self._encoders[column.column].encode(value, wanted, start, episodes)
+        wanted = rows if cells.present is None else rows[cells.present]
+        return self._encoders[column.column].encode(cells.values, wanted, start, episodes)
 
-    def _append_column(
-        self, column: fmt.Column, start: int, value: Array, has: Array | None, blobs: Any
-    ) -> None:
-        if has is not None:
-            rows = has.nonzero()[0]
+    def _append_column(self, column: fmt.Column, start: int, cells: Cells) -> None:
+        value, mask = cells.values, cells.present
+        if mask is not None:
+            rows = mask.nonzero()[0]
             if not len(rows):
                 return
             start, used = start + int(rows[0]), slice(rows[0], rows[-1] + 1)
-            value, has = value[used], has[used]
-        absent = start - self._column_rows[column.column]
+            value, mask = value[used], mask[used]
+        gap = start - self._column_rows[column.column]
         self._column_rows[column.column] = start + len(value)
         if column.encoding != "raw":
-            self._append_encoded(column, value, has, absent, blobs)
+            self._append_encoded(column, value, mask, gap, cells.packets or ())
             return
-        if absent and column.value_bytes:
+        if gap and column.value_bytes:
             self._add(column.data_file, b"\0")  # A file is created only by a write at its start.
-            self._pending[column.data_file].append(absent * column.value_bytes - 1)
-        if has is not None:
+            self._pending[column.data_file].append(gap * column.value_bytes - 1)
+        if mask is not None:
             value = value.copy()
-            value[~has] = 0
+            value[~mask] = 0
         self._add(column.data_file, value)
 
     def _append_encoded(
-        self, column: fmt.Column, value: Array, has: Array | None, absent: int, blobs: Any
+        self, column: fmt.Column, value: Array, mask: Array | None, gap: int, blobs: Sequence[bytes]
     ) -> None:
-        rows = np.arange(len(value)) if has is None else has.nonzero()[0]
+        """Append entries after ``gap`` rows that have none. Only video comes with ``blobs``."""
+        rows = np.arange(len(value)) if mask is None else mask.nonzero()[0]
         if column.encoding == "json":
             blobs = value[rows].tolist()
         elif column.encoding == "array":
@@ -209,21 +209,21 @@ class ShardWriter:
         elif column.encoding == "zstd":
             plain = _as_bytes(value).reshape(len(value), column.value_bytes)
             blobs = self._compress([plain[row].data for row in rows.tolist()])
-        sizes = np.zeros(absent + len(value), "<u8")
-        sizes[absent + rows] = list(map(len, blobs))
+        sizes = np.zeros(gap + len(value), "<u8")
+        sizes[gap + rows] = list(map(len, blobs))
         ends = sizes.cumsum(dtype="<u8") + np.uint64(self._payload_bytes[column.column])
         self._payload_bytes[column.column] = int(ends[-1])
         self._add(column.data_file, b"".join(blobs))
         self._add(column.index_file, ends)
 
-    def _compress(self, values: list[Any]) -> list[Any]:
+    def _compress(self, values: list[Any]) -> list[bytes]:
         """One zstd frame each, in one call: each call gives up the GIL and waits to get it back."""
         if not len(values[0]):
             return [self._compressor.compress(b"")] * len(values)
         frames = self._compressor.multi_compress_to_buffer(values)
         return [frames[index].tobytes() for index in range(len(values))]
 
-    def _layouts_of(self, columns: list[tuple[fmt.Column, Array | None]]) -> Any:
+    def _layouts_of(self, columns: list[tuple[fmt.Column, Array | None]]) -> Array | int:
         """Each row's layout: the number of the set of columns that it has."""
         always = [column.column for column, mask in columns if mask is None]
         masks = [(column.column, mask) for column, mask in columns if mask is not None]
@@ -236,10 +236,10 @@ class ShardWriter:
             is_used = np.bincount(split) > 0
             pattern_of = (is_used.cumsum() - 1)[split]
             patterns = [
-                patterns[each // 2] + [number] * (each % 2)
-                for each in is_used.nonzero()[0].tolist()
+                patterns[code // 2] + [number] * (code % 2)
+                for code in is_used.nonzero()[0].tolist()
             ]
-        return np.take([self._layout(each) for each in patterns], pattern_of)
+        return np.take([self._layout(pattern) for pattern in patterns], pattern_of)
 
     def _layout(self, columns: list[int]) -> int:
         signature = np.array(columns, np.uint16).tobytes()
@@ -248,7 +248,7 @@ class ShardWriter:
             self._layouts[signature] = len(self._layouts)
         return self._layouts[signature]
 
-    def _declare(self, entry: dict[str, Any]) -> None:
+    def _declare(self, entry: Mapping[str, object]) -> None:
         line = fmt.json_line(entry)
         if self.declared_bytes + len(line) > fmt.MAX_JSON_BYTES:
             raise InputError(
@@ -298,17 +298,18 @@ class ShardWriter:
         own_columns = sum(column.dtype != "object" for column in self._columns[table, key])
         if cells.encoding is None and own_columns >= fmt.MAX_FORMS:
             return "array"
-        if table != "ends" and self._video and self._video.is_video(key, shape, dtype):
+        if table != "ends" and self._video.is_video(key, shape, dtype):
             return "video"
         return "zstd" if self._is_compressed(table, key) else "raw"
 
-    def _add(self, name: str, piece: Array | bytes) -> None:
-        if not isinstance(piece, bytes):
-            if piece.nbytes < _JOIN_BELOW:
-                piece = piece.tobytes()
-            else:
-                piece = _as_bytes(piece)
-                self._borrowers.add(name)
+    def _add(self, name: str, data: Array | bytes) -> None:
+        if isinstance(data, bytes):
+            piece: Buffer = data
+        elif data.nbytes < _JOIN_BELOW:
+            piece = data.tobytes()
+        else:
+            piece = _as_bytes(data).data
+            self._borrowing_files.add(name)
         self._pending[name].append(piece)
         self.pending_bytes += len(piece)
 
@@ -332,23 +333,23 @@ class ShardWriter:
         """Forget what is not committed. Nothing may be appended afterwards."""
         self._pending.clear()
         self._labels.clear()
-        self._borrowers.clear()
+        self._borrowing_files.clear()
 
     def spill(self) -> None:
         """Write the large arrays, so that they may change. The many small files can wait."""
-        if self._borrowers:
+        if self._borrowing_files:
             # The header goes first, because it makes the folder.
             first = [fmt.HEADER] if fmt.HEADER in self._pending else []
-            self._write_pending([*first, *self._borrowers])
+            self._write_pending([*first, *self._borrowing_files])
 
     def _write_pending(self, names: list[str]) -> None:
         for name in names:
             pieces = self._pending.pop(name)
-            self.pending_bytes -= sum(len(each) for each in pieces if not isinstance(each, int))
+            self.pending_bytes -= sum(len(piece) for piece in pieces if not isinstance(piece, int))
             if name == fmt.HEADER and self._is_live:
                 self._claim = self._files.claim(self.name)
             self._write(name, pieces)
-        self._borrowers.clear()
+        self._borrowing_files.clear()
         self._has_spilled = True
 
     def commit(self, *, closed: bool = False) -> None:
@@ -366,22 +367,22 @@ class ShardWriter:
         self._files.write(f"{self.name}/{fmt.COMMITS}", self._log_size, [line], self._durable)
         self._log_size += len(line)
 
-    def _write(self, name: str, pieces: list[Any]) -> None:
+    def _write(self, name: str, pieces: list[Buffer | int]) -> None:
         size, crc = self._written.get(name, (0, 0))
-        run: list[Any] = []
-        for piece in [*pieces, 0]:
+        buffers: list[Buffer] = []
+        for piece in [*pieces, 0]:  # The buffers before each hole go out in one write.
             if not isinstance(piece, int):
-                run.append(piece)
+                buffers.append(piece)
                 continue
-            if all(isinstance(each, bytes) for each in run):
-                run = [b"".join(run)]
-            if length := sum(map(len, run)):
-                self._files.write(f"{self.name}/{name}", size, run, self._durable)
-            for each in run:
-                crc = crc32(each, crc)
+            if all(isinstance(buffer, bytes) for buffer in buffers):
+                buffers = [b"".join(buffers)]
+            if length := sum(map(len, buffers)):
+                self._files.write(f"{self.name}/{name}", size, buffers, self._durable)
+            for buffer in buffers:
+                crc = crc32(buffer, crc)
             for start in range(0, piece, len(_ZEROS)):
                 crc = crc32(memoryview(_ZEROS)[: piece - start], crc)
-            size, run = size + length + piece, []
+            size, buffers = size + length + piece, []
         if size:
             self._written[name] = (size, crc)
 
