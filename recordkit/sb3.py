@@ -8,6 +8,7 @@ from types import SimpleNamespace
 from typing import Any
 
 import torch
+from stable_baselines3.common.base_class import BaseAlgorithm
 from stable_baselines3.common.callbacks import BaseCallback
 from stable_baselines3.common.on_policy_algorithm import OnPolicyAlgorithm
 from stable_baselines3.dqn.policies import DQNPolicy
@@ -36,11 +37,12 @@ class Callback(BaseCallback):
       also gives ``log_prob``, unless ``action_noise`` changes its actions.
     - DQN gives ``q_values``, and as ``value`` that of the action taken.
 
-    The random steps before ``learning_starts`` have none. A name that the env has taken gets the
-    prefix ``policy_``.
+    The random steps before ``learning_starts`` get no values. A name that the env also uses gets
+    the prefix ``policy_``.
     """
 
     def __init__(self) -> None:
+        # This takes no arguments, where the base class takes `verbose`.
         super().__init__()
 
     # Stable-Baselines3 calls `_on_step` once the env's step is over and recorded, which is too late
@@ -75,19 +77,19 @@ class Callback(BaseCallback):
         self.model.env = self._stand_in
 
     def _restore_env(self) -> None:
-        """A ``learn`` that raised between two rollouts has left its stand-in, too."""
+        """Take back any stand-in, even one left by a ``learn`` that raised between rollouts."""
         env: Any = self.model.env
         if type(env) is StandIn:
             self.model.env = env._recordkit.env
 
-    def _annotate_and_step(self, actions: Any) -> Any:
+    def _annotate_and_step(self, actions: Array) -> object:
         rollout = sys._getframe(1).f_locals
         if rollout.get("callback") is self._outermost_callback:  # Else another caller is stepping.
-            self._annotator.give(self._values_of(self.model, rollout))
+            self._annotator.annotate(self._values_of(self.model, rollout))
         return self._env.step(actions)
 
 
-def _reader_for(model: Any) -> Callable[[Any, Rollout], dict[str, Array]]:
+def _reader_for(model: BaseAlgorithm) -> Callable[[Any, Rollout], dict[str, Array]]:
     if isinstance(model, OnPolicyAlgorithm):
         return _on_policy_values
     if isinstance(model.policy, DQNPolicy | SACPolicy | TD3Policy):
@@ -98,7 +100,7 @@ def _reader_for(model: Any) -> Callable[[Any, Rollout], dict[str, Array]]:
     )
 
 
-def _on_policy_values(model: Any, rollout: Rollout) -> dict[str, Array]:
+def _on_policy_values(model: object, rollout: Rollout) -> dict[str, Array]:
     return {
         "value": as_numpy(rollout["values"]).ravel(),
         "log_prob": as_numpy(rollout["log_probs"]),
@@ -106,7 +108,7 @@ def _on_policy_values(model: Any, rollout: Rollout) -> dict[str, Array]:
 
 
 def _off_policy_values(model: Any, rollout: Rollout) -> dict[str, Array]:
-    """These algorithms act without their critic, so it is asked here."""
+    """Ask the critic for the values, since these algorithms act without it."""
     is_warming_up = model.num_timesteps < rollout["learning_starts"]
     if is_warming_up and not (model.use_sde and model.use_sde_at_warmup):
         return {}
@@ -128,9 +130,10 @@ def _off_policy_values(model: Any, rollout: Rollout) -> dict[str, Array]:
 
 
 def _log_prob(distribution: Any, actions: torch.Tensor) -> Any:
-    """The distribution is still that from which the actions were drawn.
+    """Return the log-probability of the actions, which ``distribution`` has just drawn.
 
-    Near the bounds, a sample cannot be recovered from its squashed action, so it is used if kept.
+    Near the bounds a sample cannot be recovered from its squashed action, so the distribution's own
+    samples are used if it has kept them.
     """
     samples = getattr(distribution, "gaussian_actions", None)
     if samples is None:

@@ -15,10 +15,10 @@ CONTROLS = ("pause", "resume", "trigger", "stats", "dump")
 
 
 class Controls:
-    """The methods that every public recorder has. Each reaches all that it records."""
+    """The methods that every public recorder has. They act on episodes, statistics and video."""
 
     def _recorders(self) -> Sequence[Recorder]:
-        """There is one, unless a transform has been cloned onto several envs."""
+        """The recorders to control: one, unless a transform has been cloned onto several envs."""
         raise NotImplementedError
 
     def _is_paused(self) -> bool:
@@ -29,7 +29,7 @@ class Controls:
         return [tape for tape in tapes if isinstance(tape, ClipTape)]
 
     def pause(self) -> None:
-        """Stop recording. Episodes and clips in progress end here."""
+        """Stop recording until ``resume()``. The episodes and clips in progress end here."""
         run_all(recorder.pause for recorder in self._recorders())
 
     def resume(self) -> None:
@@ -39,18 +39,22 @@ class Controls:
     def trigger(self, reason: str = "manual") -> None:
         """Save the last ``lookback`` steps of every sub-env, and return once they are written.
 
-        ``reason`` is stored with them, as ``episode.reason`` or in a clip's ``info``. It is an
-        error if the recorder has no ``lookback``.
+        It is an error if the recorder was made without ``lookback``.
+
+        Args:
+            reason: text to store with the steps, as ``episode.reason`` or in a clip's ``info``.
         """
         for recorder in self._recorders():
             recorder.trigger(reason)
 
     def stats(self) -> dict[str, float]:
-        """Return the recorder's counts.
+        """Return the recorder's counters, by name.
 
-        They are the ``frames`` taken, the rings' ``queued_bytes`` and ``buffer_bytes``, the
-        ``memory_bytes`` held in all, the env's ``waited_seconds``, and for video the ``clips``
-        delivered.
+        - ``frames``: the frames taken so far.
+        - ``queued_bytes``, ``buffer_bytes``: the bytes that wait in the buffers, and their size.
+        - ``memory_bytes``: all the memory that the recorder holds.
+        - ``waited_seconds``: how long the env has waited for the recorder.
+        - ``clips``: the clips delivered so far, if video is recorded.
         """
         names = ("frames", "queued_bytes", "buffer_bytes", "memory_bytes", "waited_seconds")
         total = Counter(dict.fromkeys(names, 0))
@@ -59,17 +63,17 @@ class Controls:
         return dict(total)
 
     def dump(self, suffix: str | None = None, step: int | None = None) -> Path | list[Path] | None:
-        """Return once every step so far is committed, and every finished episode and clip logged.
+        """Wait until every step so far is committed, and every finished episode and clip is logged.
 
-        It ends the clip in progress.
+        The clip in progress is ended and logged too.
 
         Args:
-            suffix: added, after ``_``, to the name of the clip that this call ends.
-            step: the step at which that clip is logged.
+            suffix: text to add, after ``_``, to the name of the clip that this call ends.
+            step: the step at which to log that clip.
 
         Returns:
-            The file of the latest clip since the last ``dump()``; a list if several are recorded
-            at once; ``None`` if there is none, or the logger doesn't say.
+            The file of the latest clip since the last ``dump()``, or a list of files if several
+            clips are recorded at once. None if there is no clip, or the logger names no file.
         """
         tapes = self._clip_tapes()
         try:
@@ -82,7 +86,7 @@ class Controls:
 
 
 class EnvControls(Controls):
-    """The controls of one recorder, which is closed while its env can still draw."""
+    """The controls of an env that has one recorder."""
 
     _recorder: Recorder
 
@@ -90,5 +94,6 @@ class EnvControls(Controls):
         return [self._recorder]
 
     def _close_recorder(self) -> None:
+        """Call this before the env is closed, since a clip may need its last frame rendered."""
         run_all([*(tape.render_last_frame for tape in self._clip_tapes()), self._recorder.close])
         self._recorder.unused.give()

@@ -7,6 +7,7 @@ from dataclasses import replace
 from typing import Any, NoReturn
 
 import numpy as np
+from numpy.typing import ArrayLike
 
 from recordkit._base.dtypes import Array
 from recordkit.envs.options import Setup
@@ -20,7 +21,7 @@ _ADVICE = (
 
 
 class EnvPool(Simulator):
-    """The adapter for EnvPool: a Gymnasium vector env whose partial reset gives only its rows."""
+    """The adapter for EnvPool. Its partial reset returns only the rows of the reset sub-envs."""
 
     CALLS = ("reset", "step", "send", "recv", "async_reset", "xla")
 
@@ -34,40 +35,40 @@ class EnvPool(Simulator):
     def reset(self, *args: Any, **kwargs: Any) -> Any:
         count = self.env.num_envs
         ids = args[0] if args else kwargs.get("env_id")
-        if (asked := (kwargs.get("options") or {}).get("reset_mask")) is not None:
-            ids = np.flatnonzero(asked)
+        if (reset_mask := (kwargs.get("options") or {}).get("reset_mask")) is not None:
+            ids = np.flatnonzero(reset_mask)
         if ids is None:
             return super().reset(*args, **kwargs)
         mask = np.isin(np.arange(count), ids)
         with self._calling():
             self._feed.before_reset(mask)
-            earlier = self._recorder.observation
+            last_observation = self._recorder.observation
             observation, info = result = self.env.reset(*args, **kwargs)
             rows = info["env_id"]
-            whole = _scattered(observation, rows, count, earlier)
+            full_observation = _scattered(observation, rows, count, last_observation)
             names = {entry[0] for entry in self.setup.info_entries}
             entries = {name: info[name] for name in names if name in info}
-            self._feed.reset(whole, _scattered(entries, rows, count, None), mask)
+            self._feed.reset(full_observation, _scattered(entries, rows, count, None), mask)
         return result
 
-    def step(self, action: Any, env_id: Any = None) -> Any:
+    def step(self, action: object, env_id: ArrayLike | None = None) -> Any:
         if env_id is not None and not np.array_equal(env_id, self.env.all_env_ids):
             raise InputError(_ADVICE)
         return super().step(action)
 
-    def send(self, *args: Any, **kwargs: Any) -> NoReturn:
+    def send(self, *args: object, **kwargs: object) -> NoReturn:
         raise InputError(_ADVICE)
 
     recv = async_reset = xla = send
 
 
 def _scattered(value: Any, rows: Array, count: int, others: Any) -> Any:
-    """A value for all sub-envs, from one for ``rows`` and, if known, one for the others."""
+    """Return a value for all sub-envs: ``value`` in ``rows``, and ``others`` or zeros elsewhere."""
     if isinstance(value, Mapping):
         return {
             name: _scattered(inner, rows, count, None if others is None else others[name])
             for name, inner in value.items()
         }
-    whole = np.zeros((count, *value.shape[1:]), value.dtype) if others is None else others.copy()
-    whole[rows] = value
-    return whole
+    batch = np.zeros((count, *value.shape[1:]), value.dtype) if others is None else others.copy()
+    batch[rows] = value
+    return batch

@@ -1,22 +1,24 @@
-"""Tells a recorder of resets and steps that have Gymnasium's values, nested as they may be.
+"""Translates resets and steps with Gymnasium's values, which may be nested, for a recorder.
 
-They go into the step's row beside what it returned. The worker puts them in their place.
+A terminal observation or final info goes into the step's row, beside what the step returned. The
+worker later puts it in its place.
 """
 
 from __future__ import annotations
 
 import functools
-from collections.abc import Callable, Mapping, Sequence
+from collections.abc import Iterable, Mapping, Sequence
 from dataclasses import replace
-from typing import Any
+from typing import TYPE_CHECKING
 
 import numpy as np
 
-from recordkit._base.arrays import as_numpy, as_tensor, as_value, device_of, own_copy
+from recordkit._base.arrays import Value, as_numpy, as_tensor, as_value, device_of, own_copy
 from recordkit._base.dtypes import FLAGS, Key, key_name, spelled
 from recordkit._base.values import is_tensor
 from recordkit.envs.leaves import Splitter, cameras_among, info_call, is_number_for_each
 from recordkit.envs.options import Setup
+from recordkit.envs.rendering import Render
 from recordkit.sinks.video.tape import ClipTape
 from recordkit.tape.batch import FINAL, GIVEN
 from recordkit.tape.context import EnvContext
@@ -35,88 +37,11 @@ from recordkit.tape.source import (
     Source,
 )
 
+if TYPE_CHECKING:
+    import torch
+    from tensordict import TensorDict
 
-def add_final_observation(
-    call: Call,
-    observed: Row,
-    final: Any,
-    leaf: Leaf,
-    splitter: Splitter,
-    batch: tuple[int, ...],
-    on_misfit: Callable[[Key], None],
-) -> None:
-    """``final`` is a whole batch, of which only the rows that are done count, or each env's own."""
-    if batch and (isinstance(final, list) or getattr(final, "dtype", None) == np.dtype(object)):
-        _add_lane_by_lane(call, observed, final, splitter, batch, on_misfit)
-        return
-    found = splitter.split(final, leaf, empty=call.empty)
-    finals = {key: (value, place) for key, value, place in found}
-    for key in observed | finals:
-        if key in finals and _fits(finals[key][0], getattr(observed.get(key), "shape", None)):
-            call.put((*FINAL, "next", *key), *finals[key])
-        else:
-            on_misfit(key)
-
-
-def _add_lane_by_lane(
-    call: Call,
-    observed: Row,
-    final: Any,
-    splitter: Splitter,
-    batch: tuple[int, ...],
-    on_misfit: Callable[[Key], None],
-) -> None:
-    """Each takes the dtype of the batch's observations, as the vector env gives it to the rest."""
-    by_lane = {
-        lane: {key: value for key, value, _ in splitter.split(own, is_one_env=True)}
-        for lane, own in enumerate(final)
-        if own is not None
-    }
-    own_keys = {
-        key: for_all_envs(as_value(value), batch)
-        for finals in by_lane.values()
-        for key, value in finals.items()
-        if key not in observed
-    }
-    for key, value in (observed | own_keys).items() if by_lane else ():
-        if not is_tensor(value):
-            value = as_numbers(value, batch, is_object=key in splitter.object_keys)
-        is_objects, given = type(value) is Objects, np.zeros(batch, bool)
-        whole = Objects(value) if is_objects else _zeros_like(value)
-        for lane, finals in by_lane.items():
-            if key in finals and _fits(finals[key], None if is_objects else value.shape[1:]):
-                whole[lane] = as_tensor(finals[key]) if is_tensor(value) else finals[key]
-                given[lane] = True
-            elif key in observed:
-                on_misfit(key)
-        call.put((*FINAL, "next", *key), whole)
-        call.put((*GIVEN, *FINAL, "next", *key), given)
-
-
-def _zeros_like(value: Any) -> Any:
-    return value.new_zeros(value.shape) if is_tensor(value) else np.zeros(value.shape, value.dtype)
-
-
-def _fits(final: Any, shape: tuple[int, ...] | None) -> bool:
-    return shape is None or getattr(final, "shape", shape) == shape
-
-
-def add_final_info(call: Call, now: Row, final: Row, flags: tuple[Any, Any]) -> None:
-    """``now`` and ``final`` have the entries of the step's info and of the final one.
-
-    An entry that the final info lacks is the reset's, in the sub-envs that the ``flags`` end.
-    """
-    for key, value in final.items():
-        mark = GIVEN if key[:2] == GIVEN else ()
-        call.put((*mark, *FINAL, "next", *key[len(mark) :]), value)
-    for key in now.keys() - final.keys():
-        if key[0] and not is_tensor(flags[0]):
-            done = np.logical_or(*(as_numpy(as_value(flag)) for flag in flags))
-            call.row[(*GIVEN, "next", *key)] = ~done & now.get((*GIVEN, *key), True)
-            call.leaves.pop((*GIVEN, "next", *key), None)
-
-
-NO_INFO: Mapping[str, Any] = {}
+NO_INFO: Mapping[str, object] = {}
 # The arguments of a made step, and of a made reset.
 _ACTION, _OBSERVATION, _REWARD, _TERMINATED, _TRUNCATED, _INFO, _FINAL = map(Leaf, range(7))
 _RESET_OBSERVATION, _RESET_INFO = map(Leaf, range(2))
@@ -125,9 +50,9 @@ _FINAL_NAMES = ("final_obs", "final_observation")
 
 
 def with_flags(source: Source, dtypes: Mapping[str, str]) -> Source:
-    """The same env, with one reward and one set of done flags, under TorchRL's keys.
+    """Return a copy of ``source`` that has one reward and one set of flags, under TorchRL's keys.
 
-    ``dtypes`` are those that its spaces declare, by the name of the key.
+    ``dtypes`` has the dtype that the env's spaces declare for each key, by the key's name.
     """
     return replace(
         source,
@@ -146,8 +71,8 @@ class Feed:
 
     An adapter calls ``before_reset`` and ``reset``, or ``before_step`` and ``step``, around each of
     the env's calls. ``source`` needs only what the values cannot tell: the batch, the speed, and
-    how to render and reset. ``info_entries`` are those to take of the info, by default the setup's.
-    Its success and its reward terms are added to them when they first appear.
+    how the env renders and resets. ``info_entries`` are the entries of the info to store, by
+    default the setup's. A success or a reward term is added to them when it first appears.
     """
 
     def __init__(
@@ -162,20 +87,21 @@ class Feed:
         self.recorder = recorder
         self.source = context.source = source
         self.is_bound = False
-        # Whether to warn if there is nothing to film, and whether a final observation is believed.
-        self.warns_if_unfilmed = self.trusts_final = True
+        self.warns_if_unfilmed = True
+        # False if the final observations that the env gives are known to be wrong.
+        self.trusts_final = True
         # False if the env has moved on by the next call, and so may have written over its arrays.
         self.may_hold_observation = True
         self._setup = setup
         self._context = context
         self._observations, self._actions = splitters
         self._info_entries = setup.info_entries if info_entries is None else info_entries
-        self._considered_names: set[Any] = set()
-        # Where the masks are kept, if reading them would make the env wait.
-        self._device: Any = None
+        self._considered_names: set[object] = set()
+        # The env's device, where masks stay because reading them would make the env wait.
+        self._device: torch.device | None = None
 
-    def bind(self, observation: Any = None) -> None:
-        """Without a space, this has to wait for the first observation."""
+    def bind(self, observation: object = None) -> None:
+        """Describe the env to the recorder. An env without spaces needs its first observation."""
         source, observations, actions = self.source, self._observations, self._actions
         shapes = observations.shapes(observation)
         if source.batch and observation is not None:
@@ -193,27 +119,28 @@ class Feed:
         if self.warns_if_unfilmed:
             self._setup.say_what_can_be_watched(self.source)
 
-    def start_rendering(self, render: Callable[[Sequence[int]], Any]) -> None:
-        """Film what this draws from now on, in place of any cameras."""
+    def start_rendering(self, render: Render) -> None:
+        """From now on, film what ``render`` draws in place of any pictures that are observed."""
         self.source.render = render
         for tape in self.recorder.all_tapes if self.is_bound else ():
             if isinstance(tape, ClipTape):
                 self.recorder.rebind(tape)
 
-    def _as_mask(self, flags: Any) -> Any:
-        """One flag for each sub-env, on the device if the env is."""
+    def _as_mask(self, flags: Value) -> Value:
+        """Return one bool for each sub-env, on the env's device if it has one."""
         if self._device is not None:
             return as_tensor(flags).to(self._device, non_blocking=True).reshape(-1) != 0
         return np.array(as_numpy(flags) if is_tensor(flags) else flags, bool).reshape(-1)
 
-    def hold(self, observation: Any) -> None:
+    def hold(self, observation: object) -> None:
         """Keep the env's latest observation, for a tape that joins before the next step."""
         recorder = self.recorder
         recorder.observation = observation if self.may_hold_observation else None
         if recorder.keeps_observation:
             recorder.observation = own_copy(observation)
 
-    def _add_observation(self, call: Call, prefix: Key, observation: Any, leaf: Leaf) -> Row:
+    def _add_observation(self, call: Call, prefix: Key, observation: object, leaf: Leaf) -> Row:
+        """Put an observation's values into ``call`` under ``prefix``, and return them by key."""
         observed = {}
         for key, value, place in self._observations.split(observation, leaf, empty=call.empty):
             observed[key] = value
@@ -222,34 +149,37 @@ class Feed:
             self.source.observation_keys |= observed.keys()
         return observed
 
-    def _info(self, info: Any, leaf: Leaf) -> Call:
-        taken = RESERVED | {key[0] for key in self.source.observation_keys}
+    def _info_call(self, info: object, leaf: Leaf) -> Call:
+        env_names = RESERVED | {key[0] for key in self.source.observation_keys}
         if isinstance(info, Mapping) and not self._considered_names.issuperset(info.keys()):
-            self._consider(info)
-        return info_call(info, leaf, self._info_entries, self.source.batch, taken)
+            self._adopt_default_entries(info)
+        return info_call(info, leaf, self._info_entries, self.source.batch, env_names)
 
-    def _consider(self, info: Mapping[Any, Any]) -> None:
-        """Add the entries that are kept without being named. A None may yet become a number."""
-        considered = self._considered_names
+    def _adopt_default_entries(self, info: Mapping[str, object]) -> None:
+        """Start to store the info's new entries that need not be named, such as a success."""
+        considered, batch = self._considered_names, self.source.batch
         if len(considered) > _MAX_INFO_NAMES:
             considered.clear()
         names = [name for name in info.keys() if name not in considered]  # noqa: SIM118
-        entries = [it for it in self._setup.info_entries_in(names) if it[0] in names]
-        usual = [entry for entry in entries if len(entry) == 1 and entry not in self._info_entries]
-        considered.update(set(names) - {name for (name,) in usual if info[name] is None})
-        batch = self.source.batch
-        if new := [entry for entry in usual if is_number_for_each(info[entry[0]], batch)]:
-            self._info_entries = (*self._info_entries, *new)
+        candidates = [
+            entry[0]
+            for entry in self._setup.info_entries_in(names)
+            if len(entry) == 1 and entry[0] in names and entry not in self._info_entries
+        ]
+        # An entry that is None may yet become a number, so it is considered again.
+        considered.update(set(names) - {name for name in candidates if info[name] is None})
+        if adopted := [(name,) for name in candidates if is_number_for_each(info[name], batch)]:
+            self._info_entries = (*self._info_entries, *adopted)
             self.recorder.forget_plans()
 
-    def _add_info(self, call: Call, prefix: Key, info: Any, leaf: Leaf) -> Row:
-        entries = self._info(info, leaf)
+    def _add_info(self, call: Call, prefix: Key, info: object, leaf: Leaf) -> Row:
+        entries = self._info_call(info, leaf)
         call.lacking |= {leaf: []} | entries.lacking
         call.considered[leaf] = self._considered_names
         call.empty += entries.empty
         for key, value in entries.row.items():
-            mark = GIVEN if key[:2] == GIVEN else ()
-            call.put((*mark, *prefix, *key[len(mark) :]), value, entries.leaves[key])
+            mask_prefix = GIVEN if key[:2] == GIVEN else ()
+            call.put((*mask_prefix, *prefix, *key[len(mask_prefix) :]), value, entries.leaves[key])
         return entries.row
 
     # Resets.
@@ -259,18 +189,18 @@ class Feed:
         observation = self.recorder.observation
         return Call() if observation is None else self._reset_call(observation, None)
 
-    def _reset_call(self, observation: Any, info: Any) -> Call:
+    def _reset_call(self, observation: object, info: object) -> Call:
         call = Call(arguments=(observation, info))
         self._add_observation(call, (), observation, _RESET_OBSERVATION)
         self._add_info(call, (), info, _RESET_INFO)
         return call
 
-    def before_reset(self, mask: Any = None) -> None:
-        """``mask`` has the sub-envs that will be reset, if not all will."""
+    def before_reset(self, mask: Value | None = None) -> None:
+        """Announce a reset. If it is not for all sub-envs, ``mask`` says for which."""
         if self.is_bound:
             self.recorder.before_reset(None if mask is None else self._as_mask(mask))
 
-    def reset(self, observation: Any, info: Any = NO_INFO, mask: Any = None) -> None:
+    def reset(self, observation: object, info: object = NO_INFO, mask: Value | None = None) -> None:
         if not self.is_bound:
             self.bind(observation)
             self.before_reset(mask)
@@ -285,8 +215,8 @@ class Feed:
         if self.is_bound:
             self.recorder.before_step(self.observe)
 
-    def step(self, *arguments: Any) -> None:
-        """Takes the arguments of ``general_step``. The action is a copy from before the step."""
+    def step(self, *arguments: object) -> None:
+        """Record a step, by the made step if it can. The arguments are as for ``general_step``."""
         if self.recorder.made_step(*arguments):
             self.hold(arguments[1])
         else:
@@ -294,18 +224,19 @@ class Feed:
 
     def general_step(
         self,
-        action: Any,
-        observation: Any,
-        reward: Any,
-        terminated: Any,
-        truncated: Any,
-        info: Any,
-        final: Any = None,
+        action: object,
+        observation: object,
+        reward: object,
+        terminated: object,
+        truncated: object,
+        info: object,
+        final: object = None,
         *,
-        active: Any = None,
+        active: Value | None = None,
     ) -> None:
-        """``final`` is the terminal observation of an env that has reset, unless in ``info``.
+        """Record a step on the general path. ``action`` must be a copy from before the step.
 
+        ``final`` is the terminal observation of an env that has reset, unless ``info`` has it.
         ``active`` is a flat mask of the sub-envs that have stepped, if not all have.
         """
         recorder = self.recorder
@@ -319,26 +250,28 @@ class Feed:
         call.put(TERMINATED, terminated, _TERMINATED)
         call.put(TRUNCATED, truncated, _TRUNCATED)
         call.put(REWARD, reward, _REWARD)
-        entries = self._add_info(call, ("next",), info, _INFO)
-        has_finals = self._add_finals(call, observed, entries)
-        self._add_own(call)
+        info_row = self._add_info(call, ("next",), info, _INFO)
+        has_final_info = self._add_finals(call, observed, info_row)
+        self._add_side_values(call)
         for_trigger = None
         if recorder.has_trigger:
             for_trigger = functools.partial(
                 as_tensordict, self.observe().row | call.row, self.source
             )
-        # After a reset within the step, the info is that reset's only if there is a final one.
-        is_of_reset = has_finals or self.source.autoreset == "next_step"
-        observe = functools.partial(self._reset_call, observation, info if is_of_reset else None)
+        # After a reset within the step, the info is the reset's only if there is a final info too.
+        is_reset_info = has_final_info or self.source.autoreset == "next_step"
+        observe = functools.partial(self._reset_call, observation, info if is_reset_info else None)
         recorder.observation = None
         recorder.step(call, observe, active, for_trigger)
         self.hold(observation)
 
-    def _add_own(self, call: Call) -> None:
-        """Add what the env knows of its step, and does not return."""
+    def _add_side_values(self, call: Call) -> None:
+        """Add the values that the env has about its step, but does not return from it."""
 
-    def _add_finals(self, call: Call, observed: Row, entries: Row) -> bool:
-        """Returns whether the env gave a final info."""
+    # Terminal values of an env that resets within its step.
+
+    def _add_finals(self, call: Call, observed: Row, info_row: Row) -> bool:
+        """Add the final observation and the final info, and return whether that info exists."""
         *_, terminated, truncated, info, final = call.arguments
         source, leaf = self.source, _FINAL
         if final is None:
@@ -354,18 +287,60 @@ class Feed:
         if final is not None and source.autoreset is None:
             self.recorder.declare("same_step")
         if final is not None and self.trusts_final:
-            add_final_observation(
-                call, observed, final, leaf, self._observations, source.batch, self._warn_of_misfit
-            )
-        if not isinstance(info, Mapping) or not isinstance(
-            final_info := info.get("final_info"), Mapping
-        ):
+            is_listed = isinstance(final, list) or getattr(final, "dtype", None) == np.dtype(object)
+            if source.batch and is_listed:
+                self._add_final_by_env(call, observed, final)
+            else:
+                self._add_final_batch(call, observed, final, leaf)
+        final_info = info.get("final_info") if isinstance(info, Mapping) else None
+        if not isinstance(final_info, Mapping):
             lacking.append("final_info")
             return False
-        finals = self._info(final_info, _INFO.at("final_info")).row
-        add_final_info(call, entries, finals, (terminated, truncated))
+        final_row = self._info_call(final_info, _INFO.at("final_info")).row
+        _add_final_info(call, info_row, final_row, (terminated, truncated))
         call.leaves.clear()  # Which entries a final info has differs from step to step.
         return True
+
+    def _add_final_batch(self, call: Call, observed: Row, final: object, leaf: Leaf) -> None:
+        """Add a final observation of the whole batch. Only the rows that are done will count."""
+        parts = self._observations.split(final, leaf, empty=call.empty)
+        finals = {key: (value, place) for key, value, place in parts}
+        for key in observed | finals:
+            if key in finals and _fits(finals[key][0], getattr(observed.get(key), "shape", None)):
+                call.put((*FINAL, "next", *key), *finals[key])
+            else:
+                self._warn_of_misfit(key)
+
+    def _add_final_by_env(self, call: Call, observed: Row, final: Iterable[object]) -> None:
+        """Add each sub-env's own final observation, which is None unless the sub-env is done.
+
+        The values take the dtype of the batch's observations, as the vector env's other values do.
+        """
+        splitter, batch = self._observations, self.source.batch
+        finals_by_env = {
+            env: {key: value for key, value, _ in splitter.split(observation, is_one_env=True)}
+            for env, observation in enumerate(final)
+            if observation is not None
+        }
+        only_in_final = {
+            key: for_all_envs(as_value(value), batch)
+            for finals in finals_by_env.values()
+            for key, value in finals.items()
+            if key not in observed
+        }
+        for key, value in (observed | only_in_final).items() if finals_by_env else ():
+            if not is_tensor(value):
+                value = as_numbers(value, batch, is_object=key in splitter.object_keys)
+            is_objects, has_final = type(value) is Objects, np.zeros(batch, bool)
+            rows = Objects(value) if is_objects else _zeros_like(value)
+            for env, finals in finals_by_env.items():
+                if key in finals and _fits(finals[key], None if is_objects else value.shape[1:]):
+                    rows[env] = as_tensor(finals[key]) if is_tensor(value) else finals[key]
+                    has_final[env] = True
+                elif key in observed:
+                    self._warn_of_misfit(key)
+            call.put((*FINAL, "next", *key), rows)
+            call.put((*GIVEN, *FINAL, "next", *key), has_final)
 
     def _warn_of_misfit(self, key: Key) -> None:
         self.recorder.inbox.warn_once_for_env(
@@ -376,8 +351,31 @@ class Feed:
         )
 
 
-def as_tensordict(step: Row, source: Source) -> Any:
-    """The step as a ``trigger`` function gets it, which is as on TorchRL."""
+def _zeros_like(value: Value) -> Value:
+    return value.new_zeros(value.shape) if is_tensor(value) else np.zeros(value.shape, value.dtype)
+
+
+def _fits(final: object, shape: tuple[int, ...] | None) -> bool:
+    return shape is None or getattr(final, "shape", shape) == shape
+
+
+def _add_final_info(call: Call, info_row: Row, final_row: Row, flags: tuple[Value, Value]) -> None:
+    """Add the final info's entries, and mask the step's other entries where an episode has ended.
+
+    In the sub-envs that ``flags`` end, those other entries describe the reset and not the step.
+    """
+    for key, value in final_row.items():
+        mask_prefix = GIVEN if key[:2] == GIVEN else ()
+        call.put((*mask_prefix, *FINAL, "next", *key[len(mask_prefix) :]), value)
+    for key in info_row.keys() - final_row.keys():
+        if key[0] and not is_tensor(flags[0]):
+            done = np.logical_or(*(as_numpy(as_value(flag)) for flag in flags))
+            call.row[(*GIVEN, "next", *key)] = ~done & info_row.get((*GIVEN, *key), True)
+            call.leaves.pop((*GIVEN, "next", *key), None)
+
+
+def as_tensordict(step: Row, source: Source) -> TensorDict:
+    """Convert a step for a ``trigger`` function, which gets the same tensordict on every stack."""
     from tensordict import TensorDict
 
     tensors = {}
@@ -392,4 +390,6 @@ def as_tensordict(step: Row, source: Source) -> Any:
                 value = (value.bool() if key[-1] in FLAGS else value).reshape(*source.batch, -1)
             tensors[key] = value
     tensors[DONE] = tensors[TERMINATED] | tensors[TRUNCATED].to(tensors[TERMINATED].device)
-    return TensorDict({spelled(key): it for key, it in tensors.items()}, batch_size=source.batch)
+    return TensorDict(
+        {spelled(key): tensor for key, tensor in tensors.items()}, batch_size=source.batch
+    )

@@ -6,7 +6,7 @@ import sys
 from collections.abc import Mapping, Sequence
 from dataclasses import replace
 from functools import partial
-from typing import Any, Self, Unpack
+from typing import TYPE_CHECKING, Any, Self, Unpack
 
 import numpy as np
 
@@ -45,6 +45,9 @@ from recordkit.tape.source import (
     Source,
 )
 
+if TYPE_CHECKING:
+    from tensordict import TensorDict
+
 _LAYOUT = (
     "A rollout is a dict such as {'observation': o, 'action': a, 'next': {'observation': n, "
     "'reward': r, 'done': d}}, with time as the first axis of each value."
@@ -73,7 +76,8 @@ class RolloutFeed:
         outputs = self._with_info(outputs, shape)
         observations = Splitter("observation", shape)
         steps = self._leaves(rollout, observations, shape)
-        steps |= {("next", *k): v for k, v in self._leaves(outputs, observations, shape).items()}
+        output_leaves = self._leaves(outputs, observations, shape)
+        steps |= {("next", *key): value for key, value in output_leaves.items()}
         steps |= flags
         if self._setup.autoreset is None and as_numpy(flags[DONE]).any():
             raise InputError(
@@ -93,34 +97,34 @@ class RolloutFeed:
         recorder.add(steps, shape[0], True, partial(_step_at, steps, recorder.source))
 
     def _with_info(self, outputs: Mapping[str, Any], shape: tuple[int, ...]) -> Mapping[str, Any]:
-        """The entries of ``info`` that ``step`` would store go where it would put them.
+        """Move the entries of ``info`` that ``step`` would store to where it would store them.
 
-        The others stay under ``info``, unless the options name the entries that are wanted.
+        The other entries stay under ``info``, or are dropped if the options name any entries.
         """
         info = outputs.get("info", None)
         if not isinstance(info, Mapping):
             return outputs
         named = {entry[0] for entry in self._setup.info_entries}
         wanted = {entry[0] for entry in self._setup.info_entries_in(info.keys())}
-        placed = {name: value for name, value in outputs.items() if name != "info"}
-        taken, others = RESERVED | placed.keys(), {}
+        with_entries = {name: value for name, value in outputs.items() if name != "info"}
+        taken, others = RESERVED | with_entries.keys(), {}
         for name, value in info.items():
             if name in named or (name in wanted and is_number_for_each(value, shape)):
-                placed[f"info_{name}" if name in taken else name] = value
+                with_entries[f"info_{name}" if name in taken else name] = value
             elif not named:
                 others[name] = value
-        return placed | {"info": others}
+        return with_entries | {"info": others}
 
     def _flags(self, outputs: Mapping[str, Any]) -> dict[Key, Value]:
-        """All three, from whichever are given. ``done`` alone means terminated, as in TorchRL."""
-        given = {name: outputs[name] for name in FLAGS if name in outputs.keys()}  # noqa: SIM118
-        if not given:
+        """Return all three flags. ``done`` by itself means terminated, as it does in TorchRL."""
+        own_flags = {name: outputs[name] for name in FLAGS if name in outputs.keys()}  # noqa: SIM118
+        if not own_flags:
             raise InputError(f"The rollout has no 'done' under 'next' to end episodes. {_LAYOUT}")
         flags: dict[str, Value] = {}
-        shape = (*np.shape(next(iter(given.values())))[:1], *self._source.batch)
+        shape = (*np.shape(next(iter(own_flags.values())))[:1], *self._source.batch)
         if len(shape) == len(self._source.batch):
             raise InputError(f"The rollout's flags have no axis of time. {_LAYOUT}")
-        for name, value in given.items():
+        for name, value in own_flags.items():
             flags[name] = as_flags(f"next/{name}", value, shape, next(iter(flags.values()), None))
         never = next(iter(flags.values())) & False
         terminated, done = flags.get("terminated"), flags.get("done")
@@ -133,17 +137,17 @@ class RolloutFeed:
 
     def _leaves(
         self, entries: Mapping[str, Any], observations: Splitter, shape: tuple[int, ...]
-    ) -> dict[Key, Any]:
-        """The observation gets the keys that ``step`` would give it."""
+    ) -> Row:
+        """Split one side of a rollout into keys. The observation gets the keys of ``step``."""
         others = {
-            name: each for name, each in entries.items() if name not in ("observation", "next")
+            name: value for name, value in entries.items() if name not in ("observation", "next")
         }
         leaves = dict(value_leaves(others))
-        if _observes(entries):
+        if _has_observation(entries):
             observed = {key: value for key, value, _ in observations.split(entries["observation"])}
-            if twice := observed.keys() & leaves.keys():
+            if clashes := observed.keys() & leaves.keys():
                 raise InputError(
-                    f"{key_name(twice.pop())!r} is also in the observation. Rename one."
+                    f"{key_name(clashes.pop())!r} is also in the observation. Rename one."
                 )
             leaves = observed | leaves
         return {key: _checked(key, value, shape) for key, value in leaves.items()}
@@ -170,7 +174,7 @@ class RolloutFeed:
         self._is_bound = True
 
 
-def _step_at(steps: Row, source: Source, row: int) -> Any:
+def _step_at(steps: Row, source: Source, row: int) -> TensorDict:
     return as_tensordict({key: value[row] for key, value in steps.items()}, source)
 
 
@@ -178,21 +182,21 @@ def _observed_shapes(
     rollout: Mapping[str, Any],
     outputs: Mapping[str, Any],
     observations: Splitter,
-    steps: dict[Key, Any],
+    steps: Row,
     shape: tuple[int, ...],
 ) -> Shapes:
-    """Whatever its name, a value that is both given to a step and returned by it is observed."""
-    twice = [key for key in steps if ("next", *key) in steps and key[0] not in RESERVED]
-    shapes = {key: observations.shape_of(steps[key]) for key in twice}
-    holder = next(filter(_observes, (outputs, rollout)), None)
-    return shapes | ({} if holder is None else observations.shapes(holder["observation"]))
+    """Return the observations' shapes. Any key that is both an input and an output counts."""
+    on_both_sides = [key for key in steps if ("next", *key) in steps and key[0] not in RESERVED]
+    shapes = {key: observations.shape_of(steps[key]) for key in on_both_sides}
+    side = next(filter(_has_observation, (outputs, rollout)), None)
+    return shapes | ({} if side is None else observations.shapes(side["observation"]))
 
 
-def _observes(entries: Mapping[str, Any]) -> bool:
+def _has_observation(entries: Mapping[str, Any]) -> bool:
     return entries.get("observation", None) is not None
 
 
-def _checked(key: Key, value: Any, shape: tuple[int, ...]) -> Value:
+def _checked(key: Key, value: Value, shape: tuple[int, ...]) -> Value:
     array = value if is_tensor(value) else as_numbers(value, ())
     array = np.asarray(value, object) if isinstance(array, Objects) else array
     if array.shape[: len(shape)] != shape:
@@ -207,22 +211,23 @@ _STEP_PARAMETERS = "action, observation, reward, terminated, truncated"
 
 
 class LoopRecorder(EnvControls):
-    """A recorder for any env that your own loop calls. It writes the run folder of ``record``.
+    """A recorder for any env that your own loop calls. It writes the same run as ``record``.
 
-    Call it after the env, with what the env returned: numpy arrays, torch tensors on any device,
-    JAX arrays, or dicts of them. Each call copies its values, so the env may reuse them. An error
-    from the background is raised at the end of a call, once that call's values are safe.
+    Call ``reset`` and ``step`` after the env's own, with what the env returned: numpy arrays, torch
+    tensors on any device, JAX arrays, or dicts of them. Each call copies its values, so the env may
+    reuse them. An error from the background is raised at the end of a call, after that copy.
 
     Args:
         folder: the run's folder, or a logger.
-        num_envs: the length of every value's first axis. By default there is one env, and no such
-            axis.
+        num_envs: the number of sub-envs, which is the length of every value's first axis. By
+            default there is one env, and no such axis.
         autoreset: what the env does when an episode ends. ``"none"``: it waits for a reset.
             ``"same_step"``: it resets within that step, and returns the next episode's first
-            observation. ``"next_step"``: its next step is the reset. Without it, the first
-            step that could mean two things is refused: one after an end with no ``reset()``.
-        observation_space, action_space: Gymnasium's, of one sub-env, for the recording's header.
-        tag, **options: as for ``record``. ``fps`` is also stored as the env's speed.
+            observation. ``"next_step"``: its next step is the reset. By default, a step that
+            follows an episode's end with no ``reset()`` between is refused as ambiguous.
+        tag: the name of the recording and the clips, and the prefix of the statistics.
+        observation_space, action_space: one sub-env's Gymnasium spaces, for the recording's header.
+        **options: the options of ``record``. ``fps`` is also stored as the env's speed.
     """
 
     def __init__(
@@ -232,8 +237,8 @@ class LoopRecorder(EnvControls):
         autoreset: Autoreset | None = None,
         *,
         tag: str = "train",
-        observation_space: Any = None,
-        action_space: Any = None,
+        observation_space: object = None,
+        action_space: object = None,
         **options: Unpack[RunOptions],
     ) -> None:
         batch = () if num_envs is None else (whole_number("num_envs", num_envs),)
@@ -256,28 +261,30 @@ class LoopRecorder(EnvControls):
         self._context = EnvContext.of(self)
         self._context.source = self._source
         self._feed: Feed | RolloutFeed | None = None
-        # The frame of the call that is being recorded. It shows the env after that call.
+        # The `frame` of the call that is being recorded. It shows the env after that call.
         self._frame: Any = None
 
     def _splitters(self, batch: tuple[int, ...]) -> tuple[Splitter, Splitter]:
-        observations, actions = (Splitter(kind, batch, it) for kind, it in self._spaces.items())
+        observations, actions = (
+            Splitter(kind, batch, space) for kind, space in self._spaces.items()
+        )
         return observations, actions
 
     def reset(
         self,
-        observation: Any,
-        mask: Any = None,
+        observation: object,
+        mask: object = None,
         *,
         info: Mapping[str, Any] | None = None,
-        frame: Any = None,
+        frame: object = None,
     ) -> None:
-        """Record a reset, after the env has done it. One that it does by itself needs no call.
+        """Record a reset, after the env has done it. The env's automatic resets need no call.
 
         Args:
-            observation: of all sub-envs, also those that were not reset.
-            mask: a flag for each sub-env, if only some were reset.
+            observation: the observation of all sub-envs, including any that were not reset.
+            mask: a flag for each sub-env that says whether it was reset. By default all were.
             info: the env's info, as for ``step``.
-            frame: a picture to film, one for each sub-env, or a function that gives them.
+            frame: a picture to film, or a function that returns it, as for ``step``.
         """
         _refuse_tracers("reset", "observation, mask", observation, mask)
         if mask is not None:
@@ -294,61 +301,63 @@ class LoopRecorder(EnvControls):
 
     def step(
         self,
-        action: Any,
-        observation: Any,
-        reward: Any,
-        terminated: Any,
-        truncated: Any = False,
-        final_observation: Any = None,
-        frame: Any = None,
+        action: object,
+        observation: object,
+        reward: object,
+        terminated: object,
+        truncated: object = False,
+        final_observation: object = None,
+        frame: object = None,
         *,
         info: Mapping[str, Any] | None = None,
-        mask: Any = None,
+        mask: object = None,
     ) -> None:
         """Record one step, after the env has taken it.
 
         Args:
-            action: what the env was given.
-            observation, reward: what it returned.
-            terminated, truncated: a flag for each sub-env, or one for all.
-            final_observation: in same-step mode, the observations from before the reset. Only those
-                of the sub-envs that are done count. Without it, these are marked missing.
+            action: the action that the env was given.
+            observation, reward: the observation and the reward that the env returned.
+            terminated, truncated: a flag for each sub-env, or one flag for all.
+            final_observation: with ``autoreset="same_step"``, the observation from before the
+                reset. Only the rows of the sub-envs that are done are used. Without it, their
+                terminal observations are marked missing.
             frame: a picture to film, or one for each sub-env. It is not stored with the episode.
-                Pass a function, such as ``env.render``, and it is called only when a clip is due.
+                A function, such as ``env.render``, is called only when a clip needs the picture.
             info: the env's info. Its success, its reward terms and ``info_keys`` are stored.
-            mask: a flag for each sub-env, if the step counts for only some, as in an evaluation
-                that waits for the slowest. Each of the others must be reset before it counts again.
+            mask: a flag for each sub-env that says whether this step counts for it, as in an
+                evaluation that waits for the slowest. A sub-env that is left out must be reset
+                before it counts again.
         """
         recorder = self._recorder
         if mask is not None:
             mask = self._partial_mask(mask)
-        is_plain = (
+        was_made_step = (
             mask is None
             and recorder.ready_at == recorder.clock.steps
             and (frame is None or self._source.render is not None)
-            and (recorder.done is False or recorder.source.autoreset or self._has_no_end())
+            and (recorder.done is False or recorder.source.autoreset or self._no_episode_ended())
             and recorder.made_step(
                 action, observation, reward, terminated, truncated, info, final_observation
             )
         )
-        if not is_plain:
+        if not was_made_step:
             step = (action, observation, reward, terminated, truncated, info, final_observation)
             self._general_step(step, frame, mask)
         elif recorder.keeps_observation:
             self._feed.hold(observation)  # type: ignore[union-attr]
 
-    def _has_no_end(self) -> bool:
+    def _no_episode_ended(self) -> bool:
         return not np.count_nonzero(as_numpy(as_value(self._recorder.done)))
 
-    def _partial_mask(self, mask: Any) -> Any:
-        """The mask as bools, or None if it can be seen to leave no sub-env out."""
+    def _partial_mask(self, mask: object) -> Value | None:
+        """Return the mask as bools, or None if it is on the host and leaves no sub-env out."""
         _refuse_tracers("step", _STEP_PARAMETERS, mask)
         if self._setup.autoreset is None:
             raise InputError(f"A step with a mask needs autoreset=. {AUTORESET_ADVICE}")
-        mask = as_flags("mask", mask, self._source.batch, may_be_numbers=False).reshape(-1)
-        return None if device_of(mask) is None and mask.all() else mask
+        flags = as_flags("mask", mask, self._source.batch, may_be_numbers=False).reshape(-1)
+        return None if device_of(flags) is None and flags.all() else flags
 
-    def _general_step(self, step: tuple[Any, ...], frame: Any, mask: Any) -> None:
+    def _general_step(self, step: tuple[object, ...], frame: object, mask: Value | None) -> None:
         *_, terminated, truncated, _, final_observation = step
         recorder, batch = self._recorder, self._source.batch
         _refuse_tracers("step", _STEP_PARAMETERS, *step[:5])
@@ -377,14 +386,14 @@ class LoopRecorder(EnvControls):
         if self._context.has_news:
             self._context.deliver()
 
-    def _refuse_if_unclear(self, terminated: Any) -> None:
-        """Nothing has said how the env resets, so each end must be followed by ``reset()``."""
+    def _refuse_if_unclear(self, terminated: Value) -> None:
+        """Raise unless each end is seen to be followed by ``reset()``, as no mode was declared."""
         if self._source.batch and device_of(terminated) is not None:
             raise InputError(
                 "These flags are on a device, where the recorder cannot see an episode end "
                 f"without making the env wait. {AUTORESET_ADVICE}"
             )
-        if self._recorder.done is not False and not self._has_no_end():
+        if self._recorder.done is not False and not self._no_episode_ended():
             raise InputError(
                 "This step follows the end of an episode with no reset() between, so it may be a "
                 f"reset or a step of either episode. It is not recorded. {AUTORESET_ADVICE}"
@@ -394,11 +403,11 @@ class LoopRecorder(EnvControls):
         """Record many steps at once, as ``jax.lax.scan`` or a rollout buffer has them.
 
         Args:
-            rollout: values of shape ``[T, N, ...]``, or ``[T, ...]`` for one env: ``observation``,
-                ``action`` and any of the policy's own, and under ``"next"`` the ``observation``,
-                ``reward``, and ``done`` or ``terminated`` and ``truncated``. An episode goes on
-                from one rollout into the next if its observation does. If any episode ends in it,
-                the recorder must have been given ``autoreset``.
+            rollout: a dict of values of shape ``[T, N, ...]``, or ``[T, ...]`` for a single env. It
+                has ``observation``, ``action`` and any values of the policy's own. Under ``"next"``
+                it has ``observation``, ``reward``, and ``done`` or ``terminated`` and
+                ``truncated``. An episode continues from the last rollout if its first observation
+                is that rollout's last. If an episode ends in it, ``autoreset`` must have been set.
         """
         _refuse_tracers("add", "rollout", rollout)
         if not isinstance(self._feed, RolloutFeed):
@@ -407,8 +416,8 @@ class LoopRecorder(EnvControls):
         self._feed.add(rollout)
         self._context.deliver()
 
-    def _feed_for(self, frame: Any) -> Feed:
-        """The feed of single steps, which renders from the first call that has a ``frame``."""
+    def _feed_for(self, frame: object) -> Feed:
+        """Return the feed of single steps. It renders from the first call that has a ``frame``."""
         feed = self._feed
         if not isinstance(feed, Feed):
             splitters, source = self._splitters(self._source.batch), replace(self._source)
@@ -419,7 +428,7 @@ class LoopRecorder(EnvControls):
             feed.start_rendering(self._render)
         return feed
 
-    def _render(self, envs: Sequence[int]) -> Any:
+    def _render(self, envs: Sequence[int]) -> object:
         drawn = self._frame() if callable(self._frame) else self._frame
         if drawn is None:
             return []
@@ -429,7 +438,7 @@ class LoopRecorder(EnvControls):
         return [one_picture(drawn[index]) for index in envs] if is_listed else as_value(drawn)
 
     def close(self) -> None:
-        """Deliver everything. It is also done at exit."""
+        """Finish writing everything that was recorded. This also happens at exit."""
         self._close_recorder()
 
     def __enter__(self) -> Self:
@@ -439,8 +448,8 @@ class LoopRecorder(EnvControls):
         self.close()
 
 
-def _refuse_tracers(method: str, parameters: str, *arguments: Any) -> None:
-    """A function that JAX traces runs once, on placeholders that have no values to record."""
+def _refuse_tracers(method: str, parameters: str, *arguments: object) -> None:
+    """Raise within a function that JAX traces, whose placeholders have no values to record."""
     if "jax" not in sys.modules:
         return
     leaves = (leaf for argument in arguments for leaf in value_leaves(argument))

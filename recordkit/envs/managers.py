@@ -1,4 +1,4 @@
-"""What the managers of an Isaac Lab or mjlab env know: its terms, and the names of its values."""
+"""Reads an Isaac Lab or mjlab env's managers: reward terms, termination causes and names."""
 
 from __future__ import annotations
 
@@ -7,7 +7,7 @@ import weakref
 from collections.abc import Sequence
 from typing import Any
 
-from recordkit._base.arrays import stack
+from recordkit._base.arrays import Value, stack
 from recordkit._base.dtypes import Key
 from recordkit._base.values import is_tensor
 from recordkit.tape.source import RESERVED, Keys
@@ -23,14 +23,14 @@ _LIBRARIES = ("mjlab.envs.mdp.", "isaaclab.envs.mdp.")
 class Terms:
     """The reader of each sub-env's reward terms and causes of termination, just after a step.
 
-    Both outlast the reset within that step. They stay on their device.
+    Both are still there after the reset within that step. They stay on their device.
     """
 
     def __init__(self, base: Any) -> None:
         self._base = weakref.proxy(base)
         rewards, terminations = base.reward_manager, base.termination_manager
         taken = RESERVED | set(base.observation_manager.active_terms)
-        self.reward_keys: Keys = tuple(("next", f"reward_{it}") for it in rewards.active_terms)
+        self.reward_keys: Keys = tuple(("next", f"reward_{term}") for term in rewards.active_terms)
         self.cause_keys: Keys = tuple(
             ("next", f"termination_{name}" if name in taken else name)
             for name in terminations.active_terms
@@ -38,14 +38,14 @@ class Terms:
 
     @classmethod
     def of(cls, base: Any) -> Terms | None:
-        """None for an env that has no managers, such as a direct one of Isaac Lab's."""
+        """Return None for an env that has no managers, such as a direct env of Isaac Lab."""
         has_terms = is_tensor(getattr(getattr(base, "reward_manager", None), "_step_reward", None))
         return cls(base) if has_terms else None
 
-    def read(self) -> dict[Key, Any]:
+    def read(self) -> dict[Key, Value]:
         base = self._base
         rewards, terminations = base.reward_manager, base.termination_manager
-        # The manager keeps each term for one second, unless it does not scale by time at all.
+        # The manager stores each term as a rate per second, unless it does not scale by time.
         seconds = base.step_dt if getattr(rewards, "_scale_by_dt", True) else 1.0
         terms = (rewards._step_reward * seconds).T.contiguous().unbind()
         values = dict(zip(self.reward_keys, terms, strict=True))
@@ -57,14 +57,14 @@ class Terms:
 
 
 def entry_names(base: Any) -> dict[str, list[str]]:
-    """A name for each entry of the action, and of each observation that is a vector."""
+    """Return a name for each entry of the action, and of each observation that is a vector."""
     actions, observations = base.action_manager, base.observation_manager
     targets = {name: _targets(actions.get_term(name)) for name in actions.active_terms}
     sizes = zip(actions.active_terms, actions.action_term_dim, strict=True)
     by_term = [_entries(name, size, targets[name]) for name, size in sizes]
     action = [name for names in by_term for name in names]
-    if len(by_term) == 1 and len(own := next(iter(targets.values()))) == len(action):
-        action = own
+    if len(by_term) == 1 and len(only_targets := next(iter(targets.values()))) == len(action):
+        action = only_targets
     names = {"action": action}
     for group, terms in observations.active_terms.items():
         shapes, configs = observations.group_obs_term_dim[group], observations._group_obs_term_cfgs
@@ -81,19 +81,19 @@ def entry_names(base: Any) -> dict[str, list[str]]:
 
 
 def _entries(term: str, size: int, parts: Sequence[str]) -> list[str]:
-    """A term's entries are numbered unless there is a part, such as a joint, for each."""
+    """Name a term's entries after its parts, such as joints, if each has one. Else number them."""
     if len(parts) == size:
         return [f"{term}.{part}" for part in parts]
     return [term] if size == 1 else [f"{term}.{index}" for index in range(size)]
 
 
-def _targets(action_term: Any) -> list[str]:
+def _targets(action_term: object) -> list[str]:
     """The joints, tendons or sites that an action term drives."""
     return list(getattr(action_term, "target_names", getattr(action_term, "_joint_names", ())))
 
 
 def _parts(base: Any, config: Any, action: list[str], targets: dict[str, list[str]]) -> list[str]:
-    """What the entries of an observation term stand for, if its function is the library's own."""
+    """Return what an observation term's entries stand for, if its function is the library's own."""
     function = config.func
     if not (inspect.isfunction(function) and function.__module__.startswith(_LIBRARIES)):
         return []
@@ -104,13 +104,13 @@ def _parts(base: Any, config: Any, action: list[str], targets: dict[str, list[st
     default = inspect.signature(function).parameters["asset_cfg"].default
     asset = config.params.get("asset_cfg", default)
     joints, chosen = list(base.scene[asset.name].joint_names), asset.joint_ids
-    return joints[chosen] if isinstance(chosen, slice) else [joints[int(it)] for it in chosen]
+    return joints[chosen] if isinstance(chosen, slice) else [joints[int(index)] for index in chosen]
 
 
 def shown_env(base: Any) -> int | None:
-    """The sub-env that the env's one picture is of, if it says so."""
-    viewer = getattr(getattr(base, "cfg", None), "viewer", None)
+    """Return the index of the sub-env that the env's one picture shows, if its config says."""
+    viewer: Any = getattr(getattr(base, "cfg", None), "viewer", None)
     if hasattr(viewer, "env_idx"):
-        return min(max(int(viewer.env_idx), 0), int(base.num_envs) - 1)  # type: ignore[union-attr]
-    is_of_one_env = getattr(viewer, "origin_type", "world") != "world"
-    return int(viewer.env_index) if is_of_one_env else None  # type: ignore[union-attr]
+        return min(max(int(viewer.env_idx), 0), int(base.num_envs) - 1)
+    follows_one_env = getattr(viewer, "origin_type", "world") != "world"
+    return int(viewer.env_index) if follows_one_env else None

@@ -1,6 +1,6 @@
 """The recorders' keyword options: each is declared once, and checked once into a ``Setup``.
 
-``record``, ``VideoRecorder`` and ``TensorDictRecorder`` describe them.
+The docstrings of ``record``, ``VideoRecorder`` and ``TensorDictRecorder`` say what they mean.
 """
 
 from __future__ import annotations
@@ -56,7 +56,7 @@ KeySpelling = str | tuple[str, ...]
 KeysOption = KeySpelling | Sequence[KeySpelling] | None
 
 
-class Choosing(TypedDict, total=False):
+class _SelectionKeywords(TypedDict, total=False):
     """What is recorded, how its steps are counted, and in how much room."""
 
     envs: Sequence[int] | None
@@ -72,7 +72,7 @@ class Choosing(TypedDict, total=False):
     memory_bytes: int | None
 
 
-class Storing(TypedDict, total=False):
+class _StorageKeywords(TypedDict, total=False):
     """How episodes are stored."""
 
     compress: Compress
@@ -84,14 +84,14 @@ class Storing(TypedDict, total=False):
     state: State | None
 
 
-class Filming(TypedDict, total=False):
+class _ClipKeywords(TypedDict, total=False):
     """How clips are cut, drawn and encoded."""
 
     center_crop: int | Mapping[Any, int] | None
     size: int | tuple[int, int] | Mapping[Any, Any] | None
     layout: str | Mapping[Any, str] | None
     value_range: tuple[float, float] | Mapping[Any, tuple[float, float]] | None
-    colormap: Any
+    colormap: object
     make_grid: bool | None
     fps: float | None
     dump_on_done: bool
@@ -104,8 +104,8 @@ class Filming(TypedDict, total=False):
     lossless: bool
 
 
-class Thinning(TypedDict, total=False):
-    """The keys and steps to take, and Gymnasium's ways to say ``when``."""
+class _StepKeywords(TypedDict, total=False):
+    """Which keys and steps are taken, with Gymnasium's alternatives to ``when``."""
 
     in_keys: KeysOption
     skip: int
@@ -116,21 +116,21 @@ class Thinning(TypedDict, total=False):
     info_keys: KeysOption
 
 
-class TransformOptions(Choosing, Storing, total=False):
+class TransformOptions(_SelectionKeywords, _StorageKeywords, total=False):
     """The keywords of ``TensorDictRecorder``."""
 
     max_frames: int | None
 
 
-class VideoOptions(Choosing, Filming, Thinning, total=False):
+class VideoOptions(_SelectionKeywords, _ClipKeywords, _StepKeywords, total=False):
     """The keywords of ``gym.RecordVideo``."""
 
 
-class EpisodesOptions(Choosing, Storing, Thinning, total=False):
+class EpisodesOptions(_SelectionKeywords, _StorageKeywords, _StepKeywords, total=False):
     """The keywords of ``gym.RecordEpisodes``."""
 
 
-class RunOptions(Choosing, Storing, Filming, Thinning, total=False):
+class RunOptions(_SelectionKeywords, _StorageKeywords, _ClipKeywords, _StepKeywords, total=False):
     """The keywords of ``record`` and ``LoopRecorder``."""
 
     video: bool
@@ -140,30 +140,31 @@ class RunOptions(Choosing, Storing, Filming, Thinning, total=False):
     episode_envs: Sequence[int] | None
     episode_lookback: int | None
     reward_keys: KeysOption
-    hparams: Any
+    hparams: object
     if_exists: IfExists
     close_on_sigterm: bool
 
 
-Given = Mapping[str, Any]
+# The keyword arguments that a user has passed.
+Keywords = Mapping[str, Any]
 _CLIP_SECONDS = 60
 # An env whose observations may rightly be infinite would have all its episodes saved.
 _MAX_FLIGHT_BYTES = 1 << 30
 _VIDEO, _EPISODES = VideoOptions.__annotations__.keys(), EpisodesOptions.__annotations__.keys()
-# Under record(), these apply to all that is recorded. The other choices are the video's alone.
-_OF_ALL = ("global_step", "start_step", "info_keys")
-_ROOM = ("buffer_bytes", "memory_bytes", "max_bytes", "on_full")
+# Under record(), these apply to all that is recorded. The other selections apply to video only.
+_FOR_ALL_PARTS = ("global_step", "start_step", "info_keys")
+_LIMITS = ("buffer_bytes", "memory_bytes", "max_bytes", "on_full")
 # For users of torchrl.record.
 _UPSTREAM = ("video_codec", "options", "format")
 
 
 @dataclass(frozen=True)
 class Setup:
-    """All that makes a recorder. It can be pickled, and made into any number of them."""
+    """The checked options of a recorder. It can be pickled, and make any number of recorders."""
 
     logger: AnyLogger | None
     tag: str
-    # The options that all its parts share.
+    # The options that all parts share. Each part below is None if it is not recorded.
     selection: Selection
     episodes: tuple[Selection, EpisodeOptions] | None = None
     statistics: tuple[Selection, StatsOptions] | None = None
@@ -193,7 +194,7 @@ class Setup:
         return Recorder(*shared, home, options.replay, options.state)
 
     def filming(self, shown: int | None) -> Setup:
-        """The setup for an env whose one picture is of the sub-env ``shown``, if of any."""
+        """Return the setup for an env whose one picture shows the sub-env ``shown``, if any."""
         if self.video is None or shown is None or not self.prefers_render:
             return self
         selection, options = self.video
@@ -205,13 +206,14 @@ class Setup:
         return replace(self, video=(replace(selection, envs=(shown,)), options))
 
     def _admit(self, home: Home, source: Source, is_final: bool) -> None:
-        """Refuse another experiment than the run's. Once that is final, log the hyperparameters."""
+        """Raise if the run is another experiment's. With ``is_final``, also log the hparams."""
         if self.logger is None:
             return
         is_resume = self.is_resume or self.selection.start_step is not None
-        # An evaluation may well say which checkpoint it is of, and clips alone make no curve.
-        has_metadata = self.episodes and self.selection.global_step != "latest"
-        metadata = self.episodes[1].metadata if self.episodes and has_metadata else None
+        # An evaluation's metadata may name its checkpoint, and so differ from the last one's.
+        is_evaluation = self.selection.global_step == "latest"
+        metadata = self.episodes[1].metadata if self.episodes and not is_evaluation else None
+        # Clips alone make no curve that another env could spoil.
         facts = env_facts(source.description, metadata) if self.episodes or self.statistics else {}
         claims = [Claim(facts, self.logger._full_name(self.tag), is_resume)]
         claims += [Claim(as_facts(self.hparams), None, is_resume)] if self.hparams else []
@@ -220,7 +222,7 @@ class Setup:
                 home.admit(claim, False)
             for claim in claims if is_final else ():
                 home.admit(claim, True)
-        # The run's are those of rank 0.
+        # The run's hyperparameters are those of rank 0.
         if is_final and self.hparams and not (rank() and self.logger._made_for_recorders()):
             with if_there_is_room():
                 self.logger.log_hparams(self.hparams)
@@ -230,10 +232,10 @@ class Setup:
         statistics = self.statistics
         if self.episodes is not None:
             selection, options = self.episodes
-            shares = statistics is not None and selection.envs == statistics[0].envs
-            shared = statistics[1] if statistics is not None and shares else None
-            tapes.append(EpisodeTape(recorder, selection, options, shared))
-            statistics = None if shares else statistics
+            stats_options = None
+            if statistics is not None and selection.envs == statistics[0].envs:
+                stats_options, statistics = statistics[1], None  # One tape serves both.
+            tapes.append(EpisodeTape(recorder, selection, options, stats_options))
         if statistics is not None:
             tapes.append(StatsTape(recorder, *statistics))
         if self.flight is not None:
@@ -249,9 +251,9 @@ class Setup:
         return tuple(dict.fromkeys((*self.selection.info_keys, *terms)))
 
     def info_entries_in(self, names: Iterable[object]) -> tuple[Key, ...]:
-        """The same, and those of an info's ``names`` that are kept without being named."""
-        usual = [(str(name),) for name in names if name in SUCCESS or is_gymnasium_term(name)]
-        return tuple(dict.fromkeys((*self.info_entries, *usual)))
+        """Return ``info_entries``, and those of an info's ``names`` that are stored by default."""
+        by_default = [(str(name),) for name in names if name in SUCCESS or is_gymnasium_term(name)]
+        return tuple(dict.fromkeys((*self.info_entries, *by_default)))
 
     @property
     def prefers_render(self) -> bool:
@@ -261,20 +263,18 @@ class Setup:
         """Say whether episodes can be drawn later, and warn if no video is to be had either way."""
         obstacle: str | None = "the recorder has replay=False. Drop that"
         needs: list[str] = []
-        is_printed = self.episodes and getattr(self.logger, "_has_greeted", False)
+        # Only a logger that has printed its greeting prints this.
+        should_print = self.episodes and getattr(self.logger, "_has_greeted", False)
         if self.episodes and self.episodes[1].replay and source.track:
             options = replace(self.episodes[1], known_keys=source.known_keys)
             tracker = source.track(options.state, True)
             obstacle = tracker.obstacle(options.stores(("action",)))
-            needs += ["make_env="] if is_printed and tracker.needs_env else []
+            needs += ["make_env="] if should_print and tracker.needs_env else []
             needs += ["the same state="] if options.state else []
-        if is_printed and not source.cameras:
-            given = f", given {' and '.join(needs)}" if needs else ""
-            verdict = (
-                f"cannot be drawn later, since {obstacle}"
-                if obstacle
-                else f"can be drawn later{given}"
-            )
+        if should_print and not source.cameras:
+            verdict = "can be drawn later" + (f", given {' and '.join(needs)}" if needs else "")
+            if obstacle:
+                verdict = f"cannot be drawn later, since {obstacle}"
             if verdict not in (printed := vars(self.logger).get("_printed", set())):
                 print(f"Episodes {verdict}.", file=sys.stderr)
             printed.add(verdict)
@@ -287,12 +287,12 @@ class Setup:
             )
 
 
-def _only(given: Given, names: Collection[str]) -> dict[str, Any]:
-    return {name: value for name, value in given.items() if name in names}
+def _only(keywords: Keywords, names: Collection[str]) -> dict[str, Any]:
+    return {name: value for name, value in keywords.items() if name in names}
 
 
-def _fields_of(kind: Any, given: Given) -> dict[str, Any]:
-    return _only(given, {it.name for it in fields(kind) if it.init})
+def _fields_of(options_class: type, keywords: Keywords) -> dict[str, Any]:
+    return _only(keywords, {option.name for option in fields(options_class) if option.init})
 
 
 def refuse_unknown(names: Collection[str]) -> None:
@@ -304,37 +304,38 @@ def _client(logger: LoggerLike, method: str) -> AnyLogger:
     return as_client(logger_for(as_client(logger, method)), method)
 
 
-def _selection(given: Given) -> Selection:
-    """Gymnasium's arguments are translated into our own."""
-    triggers = [given.get(name) for name in ("when", "episode_trigger", "step_trigger")]
+def _selection(keywords: Keywords) -> Selection:
+    """Return the selection, with Gymnasium's arguments translated into recordkit's."""
+    triggers = [keywords.get(name) for name in ("when", "episode_trigger", "step_trigger")]
     if sum(trigger is not None for trigger in triggers) > 1:
         raise InputError("Pass only one of when, episode_trigger and step_trigger.")
-    if given.get("video_length") and given.get("max_frames"):
+    if keywords.get("video_length") and keywords.get("max_frames"):
         raise InputError("video_length and max_frames mean the same. Pass one of them.")
-    ours = {"when": given.get("episode_trigger"), "max_frames": given.get("video_length")}
-    return Selection(**_fields_of(Selection, given) | {k: v for k, v in ours.items() if v})
+    aliases = {"when": keywords.get("episode_trigger"), "max_frames": keywords.get("video_length")}
+    translated = {name: value for name, value in aliases.items() if value}
+    return Selection(**_fields_of(Selection, keywords) | translated)
 
 
-def video_setup(logger: LoggerLike | None, tag: str | None, given: Given) -> Setup:
+def video_setup(logger: LoggerLike | None, tag: str | None, keywords: Keywords) -> Setup:
     client = None if logger is None else _client(logger, "log_video")
     if not (isinstance(tag, str) and tag) and not (tag is None and client is None):
         raise InputError(f"tag must be a non-empty string that names the clips, got {tag!r}.")
-    selection, own = _selection(given), _fields_of(ClipOptions, _only(given, _VIDEO))
-    for_logger = _only(given, given.keys() - _VIDEO)
+    selection, clip_fields = _selection(keywords), _fields_of(ClipOptions, _only(keywords, _VIDEO))
+    for_logger = _only(keywords, keywords.keys() - _VIDEO)
     if client is None or client._video_intake() is not None:
         refuse_unknown(for_logger.keys() - set(_UPSTREAM))
         for_logger = {}
-    elif own.get("fps") is not None:  # Another library's logger encodes for itself.
-        for_logger["fps"] = own["fps"]
+    elif clip_fields.get("fps") is not None:  # Another library's logger encodes for itself.
+        for_logger["fps"] = clip_fields["fps"]
     if client is None:  # The frames are there for to_animation(), so a reset must not drop them.
-        own["dump_on_reset"] = False
+        clip_fields["dump_on_reset"] = False
     options = ClipOptions(
         tag or "video",
-        converting=_fields_of(Conversion, given),
-        finds_cameras=given.get("in_keys") is None,
-        encoding=Encoding.of(given),
+        converting=_fields_of(Conversion, keywords),
+        finds_cameras=keywords.get("in_keys") is None,
+        encoding=Encoding.of(keywords),
         log_kwargs=for_logger,
-        **own,
+        **clip_fields,
     ).with_keys(None)
     if selection.by_episode and options.make_grid:
         raise InputError(
@@ -346,66 +347,72 @@ def video_setup(logger: LoggerLike | None, tag: str | None, given: Given) -> Set
     return Setup(client, options.tag, selection, video=(selection, options))
 
 
-def episodes_setup(target: LoggerOrFolder, tag: str, given: Given) -> Setup:
-    refuse_unknown(given.keys() - _EPISODES)
-    selection, own = _selection(given), _fields_of(EpisodeOptions, given)
+def episodes_setup(target: LoggerOrFolder, tag: str, keywords: Keywords) -> Setup:
+    refuse_unknown(keywords.keys() - _EPISODES)
+    selection, episode_fields = _selection(keywords), _fields_of(EpisodeOptions, keywords)
     if selection.max_frames is not None and not selection.in_stretches:
         raise InputError("For episodes, max_frames goes with when=Every.steps(n). Drop it.")
     if isinstance(target, str | os.PathLike):
         if selection.global_step == "latest":
             raise InputError("global_step='latest' needs a run. Pass its logger, not a folder.")
-        logger, options = None, EpisodeOptions(Path(target).expanduser().absolute(), tag, **own)
+        folder = Path(target).expanduser().absolute()
+        logger, options = None, EpisodeOptions(folder, tag, **episode_fields)
     else:
-        logger, options = _client(target, "log_scalar"), EpisodeOptions(None, tag, **own)
+        logger, options = _client(target, "log_scalar"), EpisodeOptions(None, tag, **episode_fields)
         logger._home().files(tag)  # It raises if there is no run folder.
     return Setup(logger, tag, selection, episodes=(selection, options))
 
 
-def stats_setup(logger: LoggerLike, tag: str, given: Given) -> Setup:
-    selection, options = _selection(given), StatsOptions(tag, **_fields_of(StatsOptions, given))
+def stats_setup(logger: LoggerLike, tag: str, keywords: Keywords) -> Setup:
+    selection = _selection(keywords)
+    options = StatsOptions(tag, **_fields_of(StatsOptions, keywords))
     return Setup(_client(logger, "log_scalar"), tag, selection, statistics=(selection, options))
 
 
-def run_setup(folder: LoggerOrFolder, tag: str, autoreset: Autoreset | None, given: Given) -> Setup:
-    """For ``record``. Even a part that is left out has its options checked, so a typo is named."""
-    wants = {name: given.get(name, True) for name in ("video", "episodes", "stats")}
+def run_setup(
+    folder: LoggerOrFolder, tag: str, autoreset: Autoreset | None, keywords: Keywords
+) -> Setup:
+    """Return the setup of ``record``. It checks the options of unused parts too, to catch typos."""
+    wants = {name: keywords.get(name, True) for name in ("video", "episodes", "stats")}
     for name, is_wanted in wants.items():
         if is_wanted not in (True, False):
             raise InputError(f"{name} must be True or False, got {is_wanted!r}.")
-    if (lookback := given.get("episode_lookback")) is not None:
+    if (lookback := keywords.get("episode_lookback")) is not None:
         whole_number("episode_lookback", lookback)
     elif not any(wants.values()):
         raise InputError("video, episodes and stats are all False, so nothing is recorded.")
-    given = {"global_step": "frames", "compress": True, **given}
-    if_exists, hparams = given.get("if_exists"), given.get("hparams")
+    keywords = {"global_step": "frames", "compress": True, **keywords}
+    if_exists, hparams = keywords.get("if_exists"), keywords.get("hparams")
     one_of("if_exists", if_exists, (None, "resume", "error", "new"))
-    sigterm.choose(given.get("close_on_sigterm"))
-    logger = logger_for(folder, if_exists, is_visit=given["global_step"] == "latest")
+    sigterm.choose(keywords.get("close_on_sigterm"))
+    logger = logger_for(folder, if_exists, is_visit=keywords["global_step"] == "latest")
     setup = replace(
-        stats_setup(logger, tag, _only(given, {*_OF_ALL, "reward_keys"})),
+        stats_setup(logger, tag, _only(keywords, {*_FOR_ALL_PARTS, "reward_keys"})),
         autoreset=autoreset,
         hparams=None if hparams is None else as_hparams(hparams),
         is_resume=if_exists == "resume",
-        close_on_sigterm=given.get("close_on_sigterm"),
+        close_on_sigterm=keywords.get("close_on_sigterm"),
     )
-    assert setup.logger is not None
-    if hparams is not None and not setup.logger._offers("log_hparams"):
+    client = setup.logger
+    assert client is not None
+    if hparams is not None and not client._offers("log_hparams"):
         raise InputError("This logger has no log_hparams. Drop hparams=, or pass another logger.")
 
-    stored = _only(given, {*_OF_ALL, *_ROOM, *Storing.__annotations__})
-    stored |= {"in_keys": given.get("episode_keys"), "envs": given.get("episode_envs")}
+    stored = _only(keywords, {*_FOR_ALL_PARTS, *_LIMITS, *_StorageKeywords.__annotations__})
+    stored |= {"in_keys": keywords.get("episode_keys"), "envs": keywords.get("episode_envs")}
+    # These two calls only check the options, in case no episodes are stored.
     as_keys(stored["in_keys"])
     EpisodeOptions(None, tag, **_fields_of(EpisodeOptions, stored))
     if wants["episodes"]:
         setup = replace(setup, episodes=_stored_part(setup, stored))
     if lookback is not None:
-        room = {"max_bytes": stored.get("max_bytes") or _MAX_FLIGHT_BYTES}
+        limit = {"max_bytes": stored.get("max_bytes") or _MAX_FLIGHT_BYTES}
         every_env = {"envs": None, "lookback": lookback}
-        setup = replace(setup, flight=_stored_part(setup, stored | room | every_env))
+        setup = replace(setup, flight=_stored_part(setup, stored | limit | every_env))
 
-    filming = _only(given, given.keys() - (RunOptions.__annotations__.keys() - _VIDEO))
-    has_video_options = bool(filming.keys() - {*_OF_ALL, *_ROOM})
-    if has_video_options or setup.logger._offers("log_video"):  # type: ignore[union-attr]
+    filming = _only(keywords, keywords.keys() - (RunOptions.__annotations__.keys() - _VIDEO))
+    has_video_options = bool(filming.keys() - {*_FOR_ALL_PARTS, *_LIMITS})
+    if has_video_options or client._offers("log_video"):
         video = video_setup(logger, tag, _with_video_defaults(filming)).video
         if wants["video"] and video is not None:
             setup = replace(setup, video=(video[0], replace(video[1], is_optional=True)))
@@ -414,24 +421,25 @@ def run_setup(folder: LoggerOrFolder, tag: str, autoreset: Autoreset | None, giv
     return replace(
         setup,
         statistics=setup.statistics if wants["stats"] else None,
-        asks_for_video=has_video_options or "video" in given,
-        films_first_env="envs" not in given,
+        asks_for_video=has_video_options or "video" in keywords,
+        films_first_env="envs" not in keywords,
     )
 
 
-def _stored_part(setup: Setup, given: Given) -> tuple[Selection, EpisodeOptions]:
+def _stored_part(setup: Setup, keywords: Keywords) -> tuple[Selection, EpisodeOptions]:
+    """Return the options of a part that stores episodes, with the named entries of the info."""
     assert setup.logger is not None
-    episodes = episodes_setup(setup.logger, setup.tag, given).episodes
+    episodes = episodes_setup(setup.logger, setup.tag, keywords).episodes
     assert episodes is not None
     entries = [name for entry in setup.info_entries for name in info_spellings(entry)]
     return episodes[0], replace(episodes[1], also_stored=(*entries,))
 
 
-def _with_video_defaults(given: Given) -> Given:
+def _with_video_defaults(keywords: Keywords) -> Keywords:
     # A choice by outcome, or a flight recorder, would miss the episodes that `when` passes over.
     choices = ("keep", "lookback", "episode_trigger", "step_trigger")
-    sees_all = any(given.get(name) is not None for name in choices)
-    defaults = {"envs": [0], "when": None if sees_all else Every.seconds(_CLIP_SECONDS)}
+    needs_every_episode = any(keywords.get(name) is not None for name in choices)
+    defaults = {"envs": [0], "when": None if needs_every_episode else Every.seconds(_CLIP_SECONDS)}
     # Unless the oldest are dropped, max_bytes is the episodes' alone.
-    budget = {} if given.get("on_full") == "drop_oldest" else {"max_bytes": None}
-    return {**defaults, "overlay": True, **given, **budget}
+    budget = {} if keywords.get("on_full") == "drop_oldest" else {"max_bytes": None}
+    return {**defaults, "overlay": True, **keywords, **budget}

@@ -4,14 +4,15 @@ from __future__ import annotations
 
 from collections.abc import Iterator, Sequence
 from contextlib import contextmanager
-from typing import Any
+from types import SimpleNamespace
+from typing import Any, Self, SupportsIndex
 
 from recordkit.envs.controls import CONTROLS, EnvControls
 from recordkit.envs.options import Setup
 
 
 class Adapter(EnvControls):
-    """The recording side of a ``Proxy``. ``CALLS`` are the env's methods that it takes over."""
+    """The recording side of a ``Proxy``. ``CALLS`` names the env's methods that it replaces."""
 
     CALLS: Sequence[str] = ("reset", "step")
 
@@ -19,19 +20,20 @@ class Adapter(EnvControls):
         self.env, self.setup = env, setup
 
     def shown_class(self) -> type:
-        """The class that ``isinstance`` takes the recorded env for."""
-        return self.env.__class__  # type: ignore[no-any-return]
+        """The class that ``isinstance`` sees when it is given the recorded env."""
+        env: object = self.env
+        return env.__class__
 
     @contextmanager
     def _calling(self) -> Iterator[None]:
-        """A context around a reset or a step, which may raise."""
+        """Surround a reset or a step of the env, to tell the recorder if it raises."""
         try:
             yield
         except BaseException:
             self._recorder.has_raised = True
             raise
 
-    def close(self, *args: Any, **kwargs: Any) -> None:
+    def close(self, *args: object, **kwargs: object) -> None:
         try:
             self._close_recorder()
         finally:
@@ -39,26 +41,27 @@ class Adapter(EnvControls):
 
 
 class StandIn:
-    """The ``env`` of a holder, but for the attributes in ``own``.
+    """An object that acts as ``holder.env``, except for the attributes in ``overrides``.
 
-    It is no wrapper of the library's own, because trainers look at those: Stable-Baselines3 insists
-    on the same wrappers for training and evaluation, and rsl_rl assigns to what it wraps. So every
-    attribute is read from the env and written to it, and ``isinstance`` answers as for the env.
+    A wrapper of the library's own would not do, because trainers look at those: Stable-Baselines3
+    insists on the same wrappers for training and evaluation, and rsl_rl assigns to what it wraps.
+    So attributes are read from the env and written to it, and ``isinstance`` sees the env's class.
     """
 
-    def __init__(self, holder: Any, **own: Any) -> None:
-        vars(self).update(own, _recordkit=holder)
+    def __init__(self, holder: Adapter | SimpleNamespace, **overrides: object) -> None:
+        vars(self).update(overrides, _recordkit=holder)
 
     @property  # type: ignore[misc]
     def __class__(self) -> type:
         return self._recordkit.env.__class__  # type: ignore[no-any-return]
 
     def __getattr__(self, name: str) -> Any:
-        if name.startswith("__") or name == "_recordkit":  # So that a copy is recorded too.
+        # The env's own `__deepcopy__`, for example, would make a copy that is not recorded.
+        if name.startswith("__") or name == "_recordkit":
             raise AttributeError(name)
         return getattr(self._recordkit.env, name)
 
-    def __setattr__(self, name: str, value: Any) -> None:
+    def __setattr__(self, name: str, value: object) -> None:
         if name in vars(self):
             vars(self)[name] = value
         else:
@@ -76,12 +79,12 @@ class StandIn:
     def __str__(self) -> str:
         return str(self._recordkit.env)
 
-    def __reduce_ex__(self, protocol: Any) -> Any:
+    def __reduce_ex__(self, protocol: SupportsIndex) -> Any:
         return self._recordkit.env.__reduce_ex__(protocol)
 
 
 class Proxy(StandIn):
-    """The env, but for the adapter's calls and the controls."""
+    """What ``record`` returns: a stand-in that has the adapter's calls and the controls."""
 
     def __init__(self, adapter: Adapter) -> None:
         names = (*adapter.CALLS, *CONTROLS, "close")
@@ -92,33 +95,37 @@ class Proxy(StandIn):
     def __class__(self) -> type:
         return self._recordkit.shown_class()  # type: ignore[no-any-return]
 
-    def __enter__(self) -> Proxy:
+    def __enter__(self) -> Self:
         return self
 
     def __exit__(self, *error: object) -> None:
         self.close()
 
-    def __reduce_ex__(self, protocol: Any) -> tuple[Any, ...]:
+    def __reduce_ex__(self, protocol: SupportsIndex) -> tuple[Any, ...]:
         adapter = self._recordkit
         is_paused = adapter._recorder.is_paused
         return _rebuilt, (type(self), type(adapter), adapter.env, adapter.setup, is_paused)
 
 
 class SizedProxy(Proxy):
-    """For an env that has a length, as EnvPool's do."""
+    """A proxy for an env that has a length, as EnvPool's envs do."""
 
     def __len__(self) -> int:
         return len(self._recordkit.env)
 
 
-def proxy_for(adapter: Adapter) -> Any:
+def proxy_for(adapter: Adapter) -> Proxy:
     return (SizedProxy if hasattr(adapter.env, "__len__") else Proxy)(adapter)
 
 
 def _rebuilt(
-    kind: type[Proxy], adapter_kind: type[Adapter], env: Any, setup: Setup, is_paused: bool
+    proxy_class: type[Proxy],
+    adapter_class: type[Adapter],
+    env: object,
+    setup: Setup,
+    is_paused: bool,
 ) -> Proxy:
-    adapter = adapter_kind(env, setup)
+    adapter = adapter_class(env, setup)
     if is_paused:
         adapter.pause()
-    return kind(adapter)
+    return proxy_class(adapter)

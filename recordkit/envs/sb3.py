@@ -8,7 +8,8 @@ from typing import Any
 
 import numpy as np
 
-from recordkit._base.arrays import own_copy
+from recordkit._base.arrays import Value, own_copy
+from recordkit._base.dtypes import Array
 from recordkit._base.values import is_instance
 from recordkit.envs.describe import description
 from recordkit.envs.feed import Feed
@@ -16,7 +17,7 @@ from recordkit.envs.leaves import Splitter, stack_layouts
 from recordkit.envs.options import Setup
 from recordkit.envs.probe import EnvTraits, LocalInspector, SubEnvInspector, probe
 from recordkit.envs.proxy import Adapter
-from recordkit.envs.rendering import latest_picture, one_picture, renderer
+from recordkit.envs.rendering import FRAME_LIST, latest_picture, one_picture, renderer
 from recordkit.replay.layers import layers
 from recordkit.replay.workers import tracker_for
 from recordkit.tape.context import EnvContext
@@ -24,6 +25,7 @@ from recordkit.tape.source import Source
 
 # Up to this size, copying a batch twice at every step costs less than the general path at its ends.
 _SMALL_BATCH_BYTES = 16 << 10
+# The names that `probe` asks a worker for and that must be called, not read.
 _METHODS = ("get_action_meanings", "__str__")
 
 
@@ -40,10 +42,11 @@ class VecEnv(Adapter):
         traits, batch = _traits(env.unwrapped), (env.num_envs,)
         observations = Splitter("observation", batch, env.observation_space)
         actions = Splitter("action", batch, env.action_space)
+        lacks_final = _fakes_terminal_observations(env)
         source = Source(
             batch,
             autoreset="same_step",
-            may_lack_final=(lacks_final := _fakes_terminal_observations(env)),
+            may_lack_final=lacks_final,
             warns_of_terminal_frames=False,  # No VecEnv can be drawn before it resets.
             fps=traits.fps,
             render=None if traits.renderer == "none" else renderer(env.unwrapped, _render),
@@ -58,7 +61,7 @@ class VecEnv(Adapter):
         self._feed.bind()
         self._not_truncated = np.zeros(batch, bool)
         self._infos = InfoJoiner(setup)
-        self._actions: Any = None
+        self._actions: object = None
 
     def reset(self) -> Any:
         with self._calling():
@@ -67,15 +70,15 @@ class VecEnv(Adapter):
             self._feed.reset(observation)
         return observation
 
-    def step(self, actions: Any) -> Any:
-        try:  # As `_calling`, which would show in the speed.
+    def step(self, actions: object) -> Any:
+        try:  # This is `_calling`, inlined because a context manager costs speed.
             self._before_step(actions)
             return self._record_step(self.env.step(actions))
         except BaseException:
             self._recorder.has_raised = True
             raise
 
-    def step_async(self, actions: Any) -> None:
+    def step_async(self, actions: object) -> None:
         with self._calling():
             self._before_step(actions)
             self.env.step_async(actions)
@@ -84,13 +87,13 @@ class VecEnv(Adapter):
         with self._calling():
             return self._record_step(self.env.step_wait())
 
-    def env_method(self, method_name: str, *args: Any, **kwargs: Any) -> Any:
-        """A reset or step of a sub-env by this way is not seen, so the episodes are cut there."""
+    def env_method(self, method_name: str, *args: object, **kwargs: object) -> Any:
+        """A reset or step through ``env_method`` is not seen, so the episodes are cut there."""
         if method_name in ("reset", "step"):
             self._recorder.lose_call()
         return self.env.env_method(method_name, *args, **kwargs)
 
-    def _before_step(self, actions: Any) -> None:
+    def _before_step(self, actions: object) -> None:
         self._feed.before_step()
         self._actions = own_copy(actions)
 
@@ -110,8 +113,11 @@ class VecEnv(Adapter):
         return result
 
 
-def _as_batch(observation: Any, finals: Any, ended: Sequence[int]) -> Any:
-    """The final observations in the form that every step can have, so that a made step takes it."""
+def _as_batch(observation: Array, finals: Any, ended: Sequence[int]) -> Any:
+    """Return the final observations as a whole batch, which is a form that a made step can take.
+
+    If one of them has another shape than the observations, the list ``finals`` is returned.
+    """
     if not ended:
         return observation
     batch = observation.copy()
@@ -122,26 +128,29 @@ def _as_batch(observation: Any, finals: Any, ended: Sequence[int]) -> Any:
     return batch
 
 
-def _fakes_terminal_observations(env: Any) -> bool:
-    """Isaac Lab's wrapper gives the next episode's first observation, if it has no other."""
-    labs = (it for it in layers(env) if is_instance(it, "isaaclab_rl.sb3", "Sb3VecEnvWrapper"))
-    return any(not getattr(lab.unwrapped.cfg, "compute_final_obs", False) for lab in labs)
+def _fakes_terminal_observations(env: object) -> bool:
+    """Whether Isaac Lab's wrapper passes off the next episode's first observation as terminal."""
+    return any(
+        not getattr(layer.unwrapped.cfg, "compute_final_obs", False)
+        for layer in layers(env)
+        if is_instance(layer, "isaaclab_rl.sb3", "Sb3VecEnvWrapper")
+    )
 
 
-def _stacked_frames(env: Any) -> int:
-    """How many observations a ``VecFrameStack`` makes one of, or else 1."""
+def _stacked_frames(env: object) -> int:
+    """Return how many observations the env's ``VecFrameStack`` stacks, or 1 without one."""
     while env is not None and "stacked_obs" not in vars(env):
         env = vars(env).get("venv")
     return 1 if env is None else int(getattr(vars(env)["stacked_obs"], "n_stack", 1))
 
 
-def _render(base: Any, envs: Sequence[int]) -> list[Any]:
-    """Not ``get_images()``, which draws every sub-env."""
+def _render(base: Any, envs: Sequence[int]) -> list[Value]:
+    """Render only these sub-envs, where ``get_images()`` would render all."""
     if hasattr(base, "envs"):
         return [latest_picture(base.envs[index]) for index in envs]
-    if str(base.render_mode).endswith("_list") and base.has_attr("frame_list"):
-        return [one_picture(each) for each in base.get_attr("frame_list", list(envs))]
-    return [one_picture(each) for each in base.env_method("render", indices=list(envs))]
+    if str(base.render_mode).endswith("_list") and base.has_attr(FRAME_LIST):
+        return [one_picture(drawn) for drawn in base.get_attr(FRAME_LIST, list(envs))]
+    return [one_picture(drawn) for drawn in base.env_method("render", indices=list(envs))]
 
 
 def _traits(base: Any) -> EnvTraits:
@@ -150,7 +159,7 @@ def _traits(base: Any) -> EnvTraits:
     if not (hasattr(base, "remotes") and hasattr(base, "has_attr")):
         return EnvTraits()  # A simulator's own VecEnv.
 
-    def get(name: str) -> Any:
+    def get(name: str) -> object:
         return (base.env_method if name in _METHODS else base.get_attr)(name, indices=0)[0]
 
     return probe(SubEnvInspector(base.has_attr, get))
@@ -161,13 +170,13 @@ class InfoJoiner:
 
     def __init__(self, setup: Setup) -> None:
         @functools.lru_cache(maxsize=64)
-        def wanted_among(names: frozenset[Any]) -> list[str]:
+        def wanted_among(names: frozenset[str]) -> list[str]:
             return sorted(names & {entry[0] for entry in setup.info_entries_in(names)})
 
         self._wanted_among = wanted_among
 
     def join(self, infos: Sequence[Mapping[str, Any]]) -> dict[str, Any]:
-        """The result has only the entries that may be recorded."""
+        """Return the joined info, with only the entries that may be recorded."""
         names = self._wanted_among(frozenset().union(*infos))
         return _by_name(infos, names) if names else {}
 
@@ -175,11 +184,11 @@ class InfoJoiner:
 def _by_name(infos: Sequence[Mapping[str, Any]], names: Sequence[str]) -> dict[str, Any]:
     joined: dict[str, Any] = {}
     for name in names:
-        given = [info[name] for info in infos if name in info]
-        if given and isinstance(given[0], Mapping):
-            inner = list(dict.fromkeys(key for each in given for key in each))
+        values = [info[name] for info in infos if name in info]
+        if values and isinstance(values[0], Mapping):
+            inner = list(dict.fromkeys(key for value in values for key in value))
             joined[name] = _by_name([info.get(name, {}) for info in infos], inner)
-        elif given:
-            joined[name] = [info.get(name, given[0]) for info in infos]
+        elif values:
+            joined[name] = [info.get(name, values[0]) for info in infos]
             joined[f"_{name}"] = np.array([name in info for info in infos])
     return joined

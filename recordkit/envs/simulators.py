@@ -14,14 +14,14 @@ from recordkit.errors import InputError
 from recordkit.replay.layers import layers
 
 _TRAINERS = ("rsl_rl", "rl_games", "skrl")
-# What `gymnasium.make` puts around an env. They change no value.
+# The wrappers that `gymnasium.make` puts around an env. They change no value.
 _PASSIVE = ("OrderEnforcing", "PassiveEnvChecker")
 
 
 class Simulator(GymCalls, Adapter):
     """The adapter for a batched simulator with Gymnasium's calls.
 
-    Its tensors stay on their device, and are never waited for.
+    The simulator's tensors stay on their device, and the env's thread never waits for them.
     """
 
     def __init__(self, env: Any, setup: Setup) -> None:
@@ -30,48 +30,52 @@ class Simulator(GymCalls, Adapter):
 
 
 class _Hook:
-    """Stands in for one method of an env. A copy of the env has the method itself."""
+    """A replacement for one method of an env. A copy of the env gets the original method."""
 
-    def __init__(self, original: Callable[..., Any], take_call: Callable[..., Any]) -> None:
-        self.__wrapped__, self._take_call = original, take_call
+    def __init__(self, original: Callable[..., object], handler: Callable[..., object]) -> None:
+        self.__wrapped__, self._handler = original, handler
 
-    def __call__(self, *args: Any, **kwargs: Any) -> Any:
-        return self._take_call(self.__wrapped__, *args, **kwargs)
+    def __call__(self, *args: object, **kwargs: object) -> object:
+        return self._handler(self.__wrapped__, *args, **kwargs)
 
-    def __reduce__(self) -> tuple[Any, ...]:
+    def __reduce__(self) -> tuple[object, ...]:
         return partial, (self.__wrapped__,)
 
 
 class Lab(Simulator):
     """The adapter for Isaac Lab and mjlab, whose users call ``env.unwrapped`` as often as ``env``.
 
-    So it hooks the calls of the simulator itself, and records there. If a wrapper between may
-    change values, it records outside that instead, and a call that goes round it cuts the episodes.
+    It hooks the methods of the unwrapped simulator, and records there. If a wrapper may change
+    values, it records outside the wrappers, and a call that bypasses them cuts the episodes.
     """
 
     def __init__(self, env: Any, setup: Setup) -> None:
         super().__init__(env, setup)
         base, self._is_calling = env.unwrapped, False
-        self._is_bare = all(it is base or type(it).__name__ in _PASSIVE for it in layers(env))
+        self._is_bare = all(
+            layer is base or type(layer).__name__ in _PASSIVE for layer in layers(env)
+        )
         if self._is_bare:
             self.CALLS, self._callee = (), base
-        hooks = {"step": self._on_step, "reset": self._on_reset, "reset_to": self._on_reset}
-        for name, take_call in (hooks | {"close": self._on_close}).items():
+        handlers = {"step": self._on_step, "reset": self._on_reset, "reset_to": self._on_reset}
+        for name, handler in (handlers | {"close": self._on_close}).items():
             if hasattr(base, name):
-                setattr(base, name, _Hook(getattr(base, name), take_call))
+                setattr(base, name, _Hook(getattr(base, name), handler))
 
-    def step(self, action: Any) -> Any:
-        return self._own(super().step, action)
+    def step(self, action: object) -> Any:
+        return self._recorded_call(super().step, action)
 
-    def reset(self, *args: Any, **kwargs: Any) -> Any:
-        return self._own(super().reset, *args, **kwargs)
+    def reset(self, *args: object, **kwargs: object) -> Any:
+        return self._recorded_call(super().reset, *args, **kwargs)
 
-    def join_after_reset(self, observation: Any) -> None:
-        """Take this for the latest reset. A sub-env that has stepped since is in mid-episode."""
+    def join_after_reset(self, observation: object) -> None:
+        """Record this as the latest reset. A sub-env that has stepped since is in mid-episode."""
         self._feed.reset(observation)
 
-    def _own(self, call: Callable[..., Any], /, *args: Any, **kwargs: Any) -> Any:
-        """Make a recorded call, within which the hooks stand aside."""
+    def _recorded_call(
+        self, call: Callable[..., object], /, *args: object, **kwargs: object
+    ) -> Any:
+        """Make a call that is recorded, during which the hooks pass calls straight on."""
         try:
             self._is_calling = True
             return call(*args, **kwargs)
@@ -79,19 +83,20 @@ class Lab(Simulator):
             self._is_calling = False
 
     def _records_hooked_call(self) -> bool:
+        """Whether a hook must record its call. If nothing will record it, the episodes are cut."""
         if not (self._is_calling or self._is_bare) and self._recorder.is_bound:
             self._recorder.lose_call()
         return self._is_bare and not self._is_calling
 
-    def _on_step(self, step: Callable[..., Any], /, action: Any) -> Any:
+    def _on_step(self, step: Callable[..., object], /, action: object) -> object:
         return self.step(action) if self._records_hooked_call() else step(action)
 
-    def _on_reset(self, reset: Callable[..., Any], /, *args: Any, **kwargs: Any) -> Any:
+    def _on_reset(self, reset: Callable[..., object], /, *args: object, **kwargs: object) -> object:
         if not self._records_hooked_call():
             return reset(*args, **kwargs)
-        return self._own(self._reset_by, reset, args, kwargs)
+        return self._recorded_call(self._reset_by, reset, args, kwargs)
 
-    def _on_close(self, close: Callable[..., Any], /, *args: Any, **kwargs: Any) -> Any:
+    def _on_close(self, close: Callable[..., object], /, *args: object, **kwargs: object) -> None:
         try:
             self._close_recorder()
         finally:
@@ -101,9 +106,11 @@ class Lab(Simulator):
 def adapter_for(env: Any) -> type[Adapter] | None:
     if not is_simulator(env):
         return None
-    is_trainers = any(it.__module__.partition(".")[0] in _TRAINERS for it in type(env).__mro__)
-    is_like_rsl_rls = hasattr(type(env), "get_observations")  # mjlab's env has that too.
-    if is_trainers or (is_like_rsl_rls and not isinstance(env, type(env.unwrapped))):
+    packages = (cls.__module__.partition(".")[0] for cls in type(env).__mro__)
+    # mjlab's own env has that method too, and is no wrapper.
+    is_like_rsl_rl = hasattr(type(env), "get_observations")
+    is_wrapper = not isinstance(env, type(env.unwrapped))
+    if any(package in _TRAINERS for package in packages) or (is_like_rsl_rl and is_wrapper):
         raise InputError(
             f"{type(env).__name__} is a trainer's own wrapper, which must be the outermost. Call "
             "record() on the env that it wraps, or give the steps to a recordkit.LoopRecorder."

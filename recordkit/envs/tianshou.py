@@ -7,8 +7,9 @@ from collections.abc import Iterable, Sequence
 from typing import Any
 
 import numpy as np
+from numpy.typing import ArrayLike
 
-from recordkit._base.arrays import as_numpy, own_copy
+from recordkit._base.arrays import Value, as_numpy, own_copy
 from recordkit._base.dtypes import Array
 from recordkit._base.values import is_tensor
 from recordkit.envs.describe import description
@@ -18,7 +19,7 @@ from recordkit.envs.leaves import Splitter, stack_layouts
 from recordkit.envs.options import Setup
 from recordkit.envs.probe import EnvTraits, LocalInspector, SubEnvInspector, probe
 from recordkit.envs.proxy import Adapter
-from recordkit.envs.rendering import latest_picture, one_picture, renderer
+from recordkit.envs.rendering import FRAME_LIST, latest_picture, one_picture, renderer
 from recordkit.envs.sb3 import InfoJoiner
 from recordkit.errors import InputError
 from recordkit.replay.layers import layers
@@ -36,11 +37,11 @@ _HARMLESS = ("metadata", "render_mode")
 class _PartialFeed(Feed):
     """The feed of an env whose sub-envs may sit a call out.
 
-    The recorder's ``observation`` is a list of each sub-env's latest, with None for an unknown one.
+    The recorder's ``observation`` lists each sub-env's latest, or None where that is unknown.
     """
 
-    def hold(self, observation: Any) -> None:
-        """The adapter keeps that list, since a batch has only stand-ins for idle sub-envs."""
+    def hold(self, observation: object) -> None:
+        """Keep nothing: a batch has stand-ins for idle sub-envs, so the adapter keeps the list."""
         self.recorder.observation = None
 
     def observe(self) -> Call:
@@ -66,11 +67,11 @@ class VectorEnv(Adapter):
         if setup.autoreset not in (None, "none"):
             raise InputError("Tianshou's envs wait for a reset after each end. Drop autoreset=.")
         self._count, batch, base = len(env), (len(env),), _base_of(env)
-        first = vars(base.workers[0]).get("env")
-        traits = _traits_in_worker(base) if first is None else probe(LocalInspector(first))
+        first_env = vars(base.workers[0]).get("env")
+        traits = _traits_in_worker(base) if first_env is None else probe(LocalInspector(first_env))
         # In this process, get_env_attr would pass over the sub-env's wrappers.
         observations, actions = (
-            Splitter(kind, batch, getattr(first, name, None) or base.get_env_attr(name, 0)[0])
+            Splitter(kind, batch, getattr(first_env, name, None) or base.get_env_attr(name, 0)[0])
             for kind, name in (("observation", "observation_space"), ("action", "action_space"))
         )
         source = Source(
@@ -79,7 +80,7 @@ class VectorEnv(Adapter):
             render=None if traits.renderer == "none" else renderer(self, VectorEnv._render),
             prefers_render=setup.prefers_render,
             cameras=stack_layouts(
-                observations.shapes(), 1 if first is None else stacked_frames(first)
+                observations.shapes(), 1 if first_env is None else stacked_frames(first_env)
             ),
             track=tracker_for(env, batch, _simulators_of),
             description=description(base, traits, observations.spaces, actions.spaces),
@@ -88,16 +89,16 @@ class VectorEnv(Adapter):
         self._feed = _PartialFeed(self._recorder, setup, context, source, (observations, actions))
         self._feed.bind()
         self._base, self._infos = base, InfoJoiner(setup)
-        self._actions: list[Any] = [None] * self._count
+        self._actions: list[object] = [None] * self._count
         self._annotations: list[Row] = [{} for _ in range(self._count)]
-        self._pictures: dict[int, Any] = {}
+        self._pictures: dict[int, Value] = {}
 
-    def seed(self, *args: Any, **kwargs: Any) -> Any:
+    def seed(self, *args: object, **kwargs: object) -> Any:
         """Tianshou seeds a sub-env by resetting it unseen, so the episodes are cut there."""
         self._recorder.lose_call()
         return self.env.seed(*args, **kwargs)
 
-    def reset(self, env_id: Any = None, **kwargs: Any) -> Any:
+    def reset(self, env_id: ArrayLike | None = None, **kwargs: object) -> Any:
         envs = self._indices(env_id)
         mask = None if len(set(envs)) == self._count else self._mask(envs)
         with self._calling():
@@ -108,7 +109,7 @@ class VectorEnv(Adapter):
             self._recorder.observation = latest
         return result
 
-    def step(self, action: Any, id: Any = None) -> Any:
+    def step(self, action: Any, id: ArrayLike | None = None) -> Any:
         envs = [] if action is None else self._indices(id)
         with self._calling():
             self._feed.before_step()
@@ -119,59 +120,60 @@ class VectorEnv(Adapter):
                 sent, envs = envs, [int(info["env_id"]) for info in infos]
                 self._delay_annotations(sent, envs)
             latest = self._latest_with(envs, outputs[0])
-            given = ([self._actions[env] for env in envs], *outputs)
-            step = (*(self._batch(envs, rows) for rows in given), self._info(envs, infos))
+            columns = ([self._actions[env] for env in envs], *outputs)
+            step = (*(self._batch(envs, rows) for rows in columns), self._info(envs, infos))
             if len(envs) == self._count:
                 self._feed.step(*step, None)
             else:
                 self._feed.general_step(*step, active=self._mask(envs))
-                # The run counts a frame for every sub-env, and Tianshou for those that stepped.
+                # The run counts a frame for every sub-env, but Tianshou only for those that step.
                 self._recorder.count.inherited += self._count - len(envs)
             self._recorder.observation = latest
         return result
 
-    def _indices(self, ids: Any) -> list[int]:
-        every = np.arange(self._count)
-        return (every if ids is None else every[np.asarray(ids, int)]).reshape(-1).tolist()
+    def _indices(self, ids: ArrayLike | None) -> list[int]:
+        indices = np.arange(self._count)
+        return (indices if ids is None else indices[np.asarray(ids, int)]).reshape(-1).tolist()
 
     def _mask(self, envs: Sequence[int]) -> Array:
         mask = np.zeros(self._count, bool)
         mask[envs] = True
         return mask
 
-    def _by_env(self, envs: Sequence[int], rows: Iterable[Any], absent: Any = None) -> list[Any]:
-        given = dict(zip(envs, rows, strict=True))
-        return [given.get(env, absent) for env in range(self._count)]
+    def _by_env(self, envs: Sequence[int], rows: Iterable[Any], absent: object = None) -> list[Any]:
+        """Return a list with an entry for every sub-env: its row if it has one, else ``absent``."""
+        row_of = dict(zip(envs, rows, strict=True))
+        return [row_of.get(env, absent) for env in range(self._count)]
 
-    def _batch(self, envs: Sequence[int], rows: Any) -> Any:
-        """A value for the whole batch, from the ``rows`` of these sub-envs."""
+    def _batch(self, envs: Sequence[int], rows: Value) -> Value:
+        """Return a value for the whole batch, from the ``rows`` of these sub-envs."""
         is_whole = envs == list(range(self._count))
         if is_whole and type(rows) is np.ndarray and not rows.dtype.hasobject:
             return rows
         return _stacked(self._by_env(envs, rows))
 
-    def _info(self, envs: Sequence[int], infos: Iterable[Any]) -> dict[str, Any]:
+    def _info(self, envs: Sequence[int], infos: Iterable[object]) -> dict[str, Any]:
         return self._infos.join(self._by_env(envs, infos, {}))
 
-    def _latest_with(self, envs: Sequence[int], observations: Iterable[Any]) -> list[Any]:
+    def _latest_with(self, envs: Sequence[int], observations: Iterable[object]) -> list[object]:
         latest = list(self._recorder.observation or [None] * self._count)
         for env, observation in zip(envs, observations, strict=True):
             latest[env] = own_copy(observation)
         return latest
 
     def _delay_annotations(self, sent: Sequence[int], returned: Sequence[int]) -> None:
-        """Take those of the steps that were sent, and put in those of the steps that returned."""
+        """Hold back the annotations of the steps that were sent, and add those that returned."""
         clock = self._recorder.clock
-        given = clock.annotations.pop(clock.steps, {})
+        annotations = clock.annotations.pop(clock.steps, {})
         for env in sent:
-            self._annotations[env] = {key: value[env] for key, value in given.items()}
-        held = self._by_env(returned, [self._annotations[env] for env in returned], {})
-        for key in dict.fromkeys(key for row in held for key in row):
-            values = _stacked([_copied(row.get(key)) for row in held])
-            clock.annotate({key: values, (*GIVEN, *key): np.array([key in row for row in held])})
+            self._annotations[env] = {key: value[env] for key, value in annotations.items()}
+        rows = self._by_env(returned, [self._annotations[env] for env in returned], {})
+        for key in dict.fromkeys(key for row in rows for key in row):
+            values = _stacked([_copied(row.get(key)) for row in rows])
+            clock.annotate({key: values, (*GIVEN, *key): np.array([key in row for row in rows])})
 
-    def _render(self, envs: Sequence[int]) -> list[Any]:
-        """A sub-env cannot be asked while it steps. A grid shows its last picture meanwhile."""
+    def _render(self, envs: Sequence[int]) -> list[Value]:
+        """Render the sub-envs. One that is stepping cannot be asked, and keeps its picture."""
         ready = [env for env in envs if env not in self._base.waiting_id]
         if not ready or (len(ready) < len(envs) and self._recorder.call is None):
             return []
@@ -180,13 +182,13 @@ class VectorEnv(Adapter):
         return [self._pictures.get(env, blank) for env in envs]
 
 
-def _base_of(env: Any) -> Any:
+def _base_of(env: object) -> Any:
     """The vector env that has the workers, under any wrappers."""
     return next(layer for layer in layers(env) if "workers" in vars(layer))
 
 
-def _simulators_of(env: Any) -> list[WrappedSimulator]:
-    """An asynchronous env's sub-envs may be a step ahead of what it has returned."""
+def _simulators_of(env: object) -> list[WrappedSimulator]:
+    """Return the sub-envs to track, unless they are remote or, if asynchronous, a step ahead."""
     base = _base_of(env)
     if base.is_async or "env" not in vars(base.workers[0]):
         return [WrappedSimulator(env)]
@@ -195,20 +197,20 @@ def _simulators_of(env: Any) -> list[WrappedSimulator]:
 
 
 def _traits_in_worker(base: Any) -> EnvTraits:
-    known = {name: base.get_env_attr(name, 0)[0] for name in _HARMLESS}
-    known |= dict.fromkeys(("render", "unwrapped", "__str__"), "")
-    return probe(SubEnvInspector(known.__contains__, known.get))
+    attributes = {name: base.get_env_attr(name, 0)[0] for name in _HARMLESS}
+    attributes |= dict.fromkeys(("render", "unwrapped", "__str__"), "")
+    return probe(SubEnvInspector(attributes.__contains__, attributes.get))
 
 
-def _picture(worker: Any) -> Any:
-    """In a mode such as ``"rgb_array_list"``, ``render()`` would empty the user's list."""
+def _picture(worker: Any) -> Value:
+    """Render one worker's env, without emptying the list of a mode like ``"rgb_array_list"``."""
     if "env" in vars(worker):
         return latest_picture(worker.env)
-    return one_picture(worker.get_env_attr("frame_list") or worker.render())
+    return one_picture(worker.get_env_attr(FRAME_LIST) or worker.render())
 
 
-def _copied(value: Any) -> Any:
-    """One sub-env's action, on the host. A policy gives a dict of actions as a ``Batch``."""
+def _copied(value: object) -> object:
+    """Copy one sub-env's action to the host. A policy's ``Batch`` of actions becomes a dict."""
     if is_tensor(value):
         return as_numpy(value).copy()
     if hasattr(value, "items"):
@@ -216,15 +218,15 @@ def _copied(value: Any) -> Any:
     return own_copy(value)
 
 
-def _stacked(rows: Sequence[Any]) -> Any:
-    """One value of the sub-envs' values, nested as theirs are, with zeros where a row is None."""
-    given = [row for row in rows if row is not None]
-    if not given:
+def _stacked(rows: Sequence[Any]) -> Value:
+    """Stack the sub-envs' values, keeping their nesting, with zeros where a row is None."""
+    present = [row for row in rows if row is not None]
+    if not present:
         return list(rows)
-    first = given[0]
-    if isinstance(first, dict) and all(row.keys() == first.keys() for row in given):
+    first = present[0]
+    if isinstance(first, dict) and all(row.keys() == first.keys() for row in present):
         return {name: _stacked([row and row[name] for row in rows]) for name in first}
-    if isinstance(first, tuple) and all(len(row) == len(first) for row in given):
+    if isinstance(first, tuple) and all(len(row) == len(first) for row in present):
         return tuple(_stacked([row and row[index] for row in rows]) for index in range(len(first)))
     try:
         zeros = np.zeros_like(first)

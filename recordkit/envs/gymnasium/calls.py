@@ -1,4 +1,4 @@
-"""Makes Gymnasium's ``reset`` and ``step``, and tells a recorder what they did."""
+"""Calls an env's Gymnasium-style ``reset`` and ``step``, and tells a recorder what they did."""
 
 from __future__ import annotations
 
@@ -9,7 +9,7 @@ from typing import Any
 
 import numpy as np
 
-from recordkit._base.arrays import as_value, device_of, own_copy
+from recordkit._base.arrays import Value, as_value, device_of, own_copy
 from recordkit._base.dtypes import key_name
 from recordkit._base.values import is_instance, is_tensor
 from recordkit.envs import managers
@@ -31,9 +31,9 @@ from recordkit.tape.source import Source
 
 
 class SimulatorFeed(Feed):
-    """A feed that also reads the env's managers. It ignores the spaces, which say float32 of all.
+    """The feed of a batched simulator, which also reads the terms of its managers.
 
-    ``base`` is the simulator under any wrappers.
+    It ignores the spaces, which call every value float32. ``base`` is the unwrapped simulator.
     """
 
     def __init__(self, recorder: Recorder, setup: Setup, source: Source, base: Any) -> None:
@@ -49,51 +49,54 @@ class SimulatorFeed(Feed):
         # ManiSkill takes the action of a batch of one without that batch's axis.
         is_lone = source.batch == (1,)
         self._lone_action_shape = base.single_action_space.shape if is_lone else None
+        # True between a reset of all sub-envs and the next step.
         self._may_be_aged = False
-        # The sub-envs whose episode was given an age, until the first step after that is recorded.
-        self._aged: Any = None
+        # The sub-envs whose episode began at a random age, until their first step is recorded.
+        self._aged: Value | None = None
 
-    def bind(self, observation: Any = None) -> None:
+    def bind(self, observation: object = None) -> None:
         source = self.source
         # Isaac Lab 3 still takes a render_mode, but draws nothing.
         if source.prefers_render and source.render is not None and source.render([0]) is None:
             source.render = None
         super().bind(observation)
 
-    def reset(self, observation: Any, info: Any = NO_INFO, mask: Any = None) -> None:
+    def reset(self, observation: object, info: object = NO_INFO, mask: Value | None = None) -> None:
         super().reset(observation, info, mask)
         if mask is None and hasattr(self._base, "episode_length_buf"):
             self._may_be_aged = True
             self.recorder.call_attention()
 
     def before_step(self) -> None:
-        """To spread out time-outs, rsl_rl and some envs give the first episodes a random age."""
+        """Also note the random ages that rsl_rl or the env gives episodes to spread time-outs."""
         super().before_step()
         self._aged = self._base.episode_length_buf != 0 if self._may_be_aged else None
         if self._may_be_aged:
             self._may_be_aged = False
             self.recorder.call_attention()
 
-    def general_step(self, action: Any, *results: Any, **options: Any) -> None:
+    def general_step(self, action: object, *results: object, **options: Value) -> None:
         shape = self._lone_action_shape
         is_lone = shape is not None and getattr(action, "shape", None) == shape
         super().general_step(as_value(action)[None] if is_lone else action, *results, **options)
 
-    def _add_own(self, call: Call) -> None:
+    def _add_side_values(self, call: Call) -> None:
         if self._aged is not None:
             call.row[AGED], self._aged = self._aged, None
         if self._terms is not None:
             for key, value in self._terms.read().items():
                 call.put(key, value, Leaf(self._terms.read, (key,)))
 
-    def _info(self, info: Any, leaf: Leaf) -> Call:
-        """One number for the whole batch, as in ``extras["log"]``, is no sub-env's own."""
-        call = super()._info(info, leaf)
+    def _info_call(self, info: object, leaf: Leaf) -> Call:
+        """Drop the entries that have one value for the whole batch, as ``extras["log"]`` does."""
+        call = super()._info_call(info, leaf)
+        # The leaf of such an entry ends in the function that repeats it for each sub-env.
         for key in [key for key, place in call.leaves.items() if callable(place.path[-1])]:
             call.empty.append(call.leaves.pop(key).parent.parent)
             del call.row[key]
+            entries = (entry for entry in self._info_entries if entry == key[: len(entry)])
             self.recorder.inbox.warn_once_for_env(
-                f"info {next((it for it in self._info_entries if it == key[: len(it)]), key)}",
+                f"info {next(entries, key)}",
                 f"{key_name(key)!r} in the env's info describes the whole batch, and no one "
                 "sub-env, so it is not stored. Drop it from info_keys. The terms of a reward or "
                 "termination manager are stored for each sub-env without being named.",
@@ -101,6 +104,7 @@ class SimulatorFeed(Feed):
         return call
 
 
+# The types of action that the env cannot change, and that therefore need no copy.
 _NUMBERS = frozenset((int, float, np.int64, np.int32, np.float32, np.float64))
 
 
@@ -113,12 +117,14 @@ class GymCalls(EnvControls):
     env: Any
 
     def _follow(self, setup: Setup) -> None:
+        """Make the recorder and the feed for ``self.env``."""
         env = self.env
         traits, batch = probe(LocalInspector(env)), envs.batch_of(env)
         self._is_simulator = envs.is_simulator(env)
-        holder, prefix = env.unwrapped if self._is_simulator else env, "single_" if batch else ""
+        space_owner = env.unwrapped if self._is_simulator else env
+        prefix = "single_" if batch else ""
         observations, actions = (
-            Splitter(kind, batch, getattr(holder, f"{prefix}{kind}_space"))
+            Splitter(kind, batch, getattr(space_owner, f"{prefix}{kind}_space"))
             for kind in ("observation", "action")
         )
         autoreset = setup.autoreset or envs.autoreset_of(env, traits)
@@ -151,15 +157,18 @@ class GymCalls(EnvControls):
         return self._reset_by(self._callee.reset, args, kwargs)
 
     def _reset_by(
-        self, reset: Callable[..., Any], args: tuple[Any, ...], kwargs: dict[str, Any]
+        self, reset: Callable[..., Any], args: tuple[object, ...], kwargs: dict[str, Any]
     ) -> Any:
+        """Call ``reset``, which is one of the env's ways to reset, and record the result."""
         feed, recorder = self._feed, self._recorder
-        named = inspect.signature(reset).bind_partial(*args).arguments | kwargs if args else kwargs
-        mask = self._reset_mask(named) if feed.source.batch else None
+        arguments = (
+            inspect.signature(reset).bind_partial(*args).arguments | kwargs if args else kwargs
+        )
+        mask = self._reset_mask(arguments) if feed.source.batch else None
         feed.before_reset(mask)
         try:
             if (tracker := recorder.tracker) is not None:
-                tracker.before_reset(named.get("seed"), named.get("options"))
+                tracker.before_reset(arguments.get("seed"), arguments.get("options"))
             observation, info = result = reset(*args, **kwargs)
             feed.reset(observation, info, mask)
         except BaseException:
@@ -167,11 +176,11 @@ class GymCalls(EnvControls):
             raise
         return result
 
-    def _reset_mask(self, arguments: Mapping[str, Any]) -> Any:
-        """The sub-envs that a reset is for: each stack has its own way to say so."""
+    def _reset_mask(self, arguments: Mapping[str, Any]) -> Value | None:
+        """Return the mask of the sub-envs that a reset's arguments name, or None for all."""
         options, batch = arguments.get("options") or {}, self._feed.source.batch
         if (mask := options.get("reset_mask")) is not None:
-            return own_copy(mask)  # The vector env removes it.
+            return own_copy(mask)  # The vector env removes the mask from the options.
         ids = arguments.get("env_ids", options.get("env_idx") if self._is_simulator else None)
         if ids is None or (isinstance(ids, slice) and ids == slice(None)):
             return None
@@ -181,8 +190,8 @@ class GymCalls(EnvControls):
         mask[ids if isinstance(ids, slice) else np.asarray(ids, np.int64)] = True
         return mask
 
-    def step(self, action: Any) -> Any:
-        # This is Feed.before_step and Feed.step, spelled out: each call here shows in the speed.
+    def step(self, action: Value) -> Any:
+        # This is Feed.before_step and Feed.step, inlined because every call costs speed.
         recorder = self._recorder
         if recorder.ready_at != recorder.clock.steps:
             self._feed.before_step()
@@ -198,19 +207,16 @@ class GymCalls(EnvControls):
                 if is_touched:
                     recorder.look_at_world()
         try:
-            kind = type(action)  # The env may change its action, so that is copied first.
-            given = (
-                action
-                if kind in _NUMBERS
-                else action.copy()
-                if kind is np.ndarray
-                else own_copy(action)
-            )
+            # The env may change its action in place, so the action is copied first.
+            if (action_type := type(action)) in _NUMBERS:
+                action_copy = action
+            else:
+                action_copy = action.copy() if action_type is np.ndarray else own_copy(action)
             observation, reward, terminated, truncated, info = result = self._callee.step(action)
             if not recorder.made_step(
-                given, observation, reward, terminated, truncated, info, None
+                action_copy, observation, reward, terminated, truncated, info, None
             ):
-                self._feed.general_step(given, *result)
+                self._feed.general_step(action_copy, *result)
             elif recorder.keeps_observation:
                 self._feed.hold(observation)
             else:

@@ -16,7 +16,7 @@ from recordkit.tape.source import Autoreset
 
 
 def is_simulator(env: Any) -> bool:
-    """Whether it is a batch that looks like one env, as Isaac Lab's, mjlab's and ManiSkill's do."""
+    """Whether the env is a batch that looks like one env, as in Isaac Lab, mjlab and ManiSkill."""
     base = getattr(env, "unwrapped", None)
     if isinstance(base, gymnasium.vector.VectorEnv) or not hasattr(base, "single_action_space"):
         return False
@@ -36,13 +36,14 @@ def batch_of(env: Any) -> tuple[int, ...]:
 
 
 def autoreset_of(env: Any, traits: EnvTraits) -> Autoreset | None:
-    """How the env says that it resets, if it does say."""
+    """Return the way of resetting that the env declares, or None if it declares none."""
     if is_simulator(env):
-        return _simulators_mode(env)
+        return _simulator_autoreset(env)
     if isinstance(env, gymnasium.vector.VectorEnv):
         return traits.autoreset
-    is_wrapped = any(isinstance(each, gymnasium.wrappers.Autoreset) for each in layers(env))
-    return "next_step" if is_wrapped else "none" if is_maniskill(env) else None
+    if any(isinstance(layer, gymnasium.wrappers.Autoreset) for layer in layers(env)):
+        return "next_step"
+    return "none" if is_maniskill(env) else None
 
 
 def is_maniskill(env: Any) -> bool:
@@ -50,34 +51,36 @@ def is_maniskill(env: Any) -> bool:
 
 
 def stacked_frames(env: Any) -> int:
-    """How many observations a ``FrameStackObservation`` makes one of, or else 1."""
+    """Return how many observations the env's ``FrameStackObservation`` stacks, or 1 without one."""
     sub_envs = getattr(env.unwrapped, "envs", None)
     chain = layers(sub_envs[0] if isinstance(sub_envs, list) else env)
-    stacks = (it for it in chain if isinstance(it, gymnasium.wrappers.FrameStackObservation))
-    return next((int(stack.stack_size) for stack in stacks), 1)
+    for layer in chain:
+        if isinstance(layer, gymnasium.wrappers.FrameStackObservation):
+            return int(layer.stack_size)
+    return 1
 
 
-def _simulators_mode(env: Any) -> Autoreset:
-    """Their metadata is no guide: ManiSkill's vector env writes into that of the whole class."""
+def _simulator_autoreset(env: Any) -> Autoreset:
+    """Ask ``auto_reset``, since ManiSkill's vector env overwrites its whole class's metadata."""
     base = env.unwrapped
-    for holder in (*layers(env), getattr(base, "cfg", None)):
-        if (resets := getattr(holder, "auto_reset", None)) is not None:
+    for owner in (*layers(env), getattr(base, "cfg", None)):
+        if (resets := getattr(owner, "auto_reset", None)) is not None:
             return "same_step" if resets else "none"
     return "none" if is_maniskill(env) else "same_step"
 
 
-def trusts_final(env: Any) -> bool:
-    """A wrapper of a simulator's observations knows nothing of the final one in its info."""
-    is_wrapped = any(isinstance(each, gymnasium.ObservationWrapper) for each in layers(env))
-    is_outside = isinstance(env, gymnasium.vector.VectorEnv)
-    return is_outside or not is_wrapped
+def trusts_final(env: object) -> bool:
+    """Whether the final observation in the info has passed through the observations' wrappers."""
+    is_wrapped = any(isinstance(layer, gymnasium.ObservationWrapper) for layer in layers(env))
+    # A vector env is outside such wrappers, and so makes its info from what they return.
+    return isinstance(env, gymnasium.vector.VectorEnv) or not is_wrapped
 
 
-def draw_for(env: Any, batch: tuple[int, ...]) -> Callable[[Any, Sequence[int]], Any]:
-    """How to render an env, chosen once because looking through its wrappers is slow.
+def draw_for(env: Any, batch: tuple[int, ...]) -> Callable[[Any, Sequence[int]], object]:
+    """Return ``draw(env, envs)`` for this env. It is chosen once, since searching wrappers is slow.
 
-    Given the env and some sub-envs, the result gives a list with a picture for each of these, or
-    one array from the whole batch. It holds no reference to the env.
+    The function returns a list with a picture for each of ``envs``, or one array for the whole
+    batch. It holds no reference to the env.
     """
     base = env.unwrapped
     if not batch:
@@ -86,11 +89,11 @@ def draw_for(env: Any, batch: tuple[int, ...]) -> Callable[[Any, Sequence[int]],
         return lambda env, envs: list(env.unwrapped.render(env_ids=list(envs)))
     if not isinstance(env, gymnasium.vector.VectorEnv) or is_simulator(env):
         return lambda env, envs: env.render()
-    is_plain = all(
-        type(each).render is gymnasium.vector.VectorWrapper.render
-        for each in layers(env)
-        if isinstance(each, gymnasium.vector.VectorWrapper)
+    wrappers_only_forward = all(
+        type(layer).render is gymnasium.vector.VectorWrapper.render
+        for layer in layers(env)
+        if isinstance(layer, gymnasium.vector.VectorWrapper)
     )
-    if is_plain and getattr(base, "envs", None) is not None:
+    if wrappers_only_forward and getattr(base, "envs", None) is not None:
         return lambda env, envs: [latest_picture(env.unwrapped.envs[index]) for index in envs]
     return latest_picture

@@ -7,6 +7,8 @@ from dataclasses import replace
 from typing import Any, Unpack
 
 import gymnasium
+from gymnasium import Env
+from gymnasium.vector import VectorEnv
 
 from recordkit._base.arrays import own_copy
 from recordkit.envs.gymnasium.calls import GymCalls
@@ -29,19 +31,20 @@ from recordkit.tape.source import Autoreset
 class _Recording(GymCalls):
     """The base of the wrappers. ``__new__`` mixes in ``Wrapper`` or ``VectorWrapper``.
 
-    Unlike Gymnasium's own wrappers it passes every other attribute on, so the env loses none.
+    Unlike Gymnasium's own wrappers, it forwards every other attribute, so the env loses none.
     """
 
+    # The classes with a wrapper mixed in, by the public class and whether the env is a vector env.
     _variants: dict[tuple[type, bool], type] = {}  # noqa: RUF012
 
-    def __new__(cls, env: Any = None, *args: Any, **kwargs: Any) -> Any:
+    def __new__(cls, env: object = None, *args: object, **kwargs: object) -> Any:
         if issubclass(cls, gymnasium.Wrapper | gymnasium.vector.VectorWrapper):
             return object.__new__(cls)
         if not isinstance(env, gymnasium.Env | gymnasium.vector.VectorEnv):
             raise InputError(f"{cls.__name__} wraps a Gymnasium env, got {type(env).__name__}.")
         return _blank(cls, isinstance(env, gymnasium.vector.VectorEnv))
 
-    def _start(self, env: Any, setup: Setup) -> None:
+    def _start(self, env: Env | VectorEnv, setup: Setup) -> None:
         super().__init__(env)  # type: ignore[call-arg]
         self._setup = setup
         self._follow(setup)
@@ -52,7 +55,7 @@ class _Recording(GymCalls):
         attribute = getattr(self.env, name)
         return getattr(self, f"_recorded_{name}", attribute)
 
-    def __setattr__(self, name: str, value: Any) -> None:
+    def __setattr__(self, name: str, value: object) -> None:
         is_own = name.startswith("_") or name == "env" or hasattr(type(self), name)
         if is_own or name in vars(self) or not hasattr(self.env, name):
             object.__setattr__(self, name, value)
@@ -61,52 +64,51 @@ class _Recording(GymCalls):
 
     @property
     def spec(self) -> Any:
-        """The wrapped env's, so that an env made from it doesn't record into the same folder."""
+        """The wrapped env's spec, so that an env made from it doesn't record to the same folder."""
         return self.env.spec
 
     def reset(self, *, seed: Any = None, options: dict[str, Any] | None = None) -> Any:
         return GymCalls.reset(self, seed=seed, options=options)
 
-    # A vector env's other ways to reset and step. They exist only if the env has them.
+    # A vector env's other ways to reset and step. `__getattr__` offers those that the env has.
 
-    def _recorded_reset_async(self, *args: Any, **kwargs: Any) -> None:
-        self._waiting = self._reset_mask(
-            dict(zip(("seed", "options"), args, strict=False)) | kwargs
-        )
-        self._feed.before_reset(self._waiting)
+    def _recorded_reset_async(self, *args: object, **kwargs: object) -> None:
+        arguments = dict(zip(("seed", "options"), args, strict=False)) | kwargs
+        self._pending_mask = self._reset_mask(arguments)
+        self._feed.before_reset(self._pending_mask)
         self.env.reset_async(*args, **kwargs)
 
-    def _recorded_reset_wait(self, *args: Any, **kwargs: Any) -> Any:
+    def _recorded_reset_wait(self, *args: object, **kwargs: object) -> Any:
         observation, info = result = self.env.reset_wait(*args, **kwargs)
-        self._feed.reset(observation, info, self._waiting)
+        self._feed.reset(observation, info, self._pending_mask)
         return result
 
-    def _recorded_step_async(self, actions: Any) -> None:
+    def _recorded_step_async(self, actions: object) -> None:
         self._feed.before_step()
-        self._waiting = own_copy(actions)
+        self._pending_actions = own_copy(actions)
         self.env.step_async(actions)
 
-    def _recorded_step_wait(self, *args: Any, **kwargs: Any) -> Any:
+    def _recorded_step_wait(self, *args: object, **kwargs: object) -> Any:
         result = self.env.step_wait(*args, **kwargs)
-        self._feed.step(self._waiting, *result, None)
+        self._feed.step(self._pending_actions, *result, None)
         return result
 
-    def _recorded_call(self, name: str, *args: Any, **kwargs: Any) -> Any:
-        """A reset or step by this way is not seen, so the episodes are cut there."""
+    def _recorded_call(self, name: str, *args: object, **kwargs: object) -> Any:
+        """A reset or step through ``call`` is not seen, so the episodes are cut there."""
         if name in ("reset", "step"):
             self._recorder.lose_call()
         return self.env.call(name, *args, **kwargs)
 
-    def close(self, **kwargs: Any) -> None:
-        """Deliver everything, and close the env, which is given ``kwargs``."""
+    def close(self, **kwargs: object) -> None:
+        """Finish writing everything that was recorded, and close the env with ``kwargs``."""
         try:
             self._close_recorder()
         finally:
             self.env.close(**kwargs)
 
     def __reduce__(self) -> tuple[Any, ...]:
-        made_anew = ("_feed", "_recorder", "_callee")
-        state = {name: it for name, it in vars(self).items() if name not in made_anew}
+        rebuilt = ("_feed", "_recorder", "_callee")
+        state = {name: value for name, value in vars(self).items() if name not in rebuilt}
         state["_was_paused"] = self._recorder.is_paused
         is_vector = isinstance(self, gymnasium.vector.VectorWrapper)
         return _blank, (type(self).__bases__[0], is_vector), state
@@ -118,43 +120,46 @@ class _Recording(GymCalls):
             self.pause()
 
 
-def _blank(kind: type, is_vector: bool) -> Any:
+def _blank(public_class: type, is_vector: bool) -> Any:
+    """Return an uninitialised instance of the class, with Gymnasium's wrapper mixed in."""
     wrapper = gymnasium.vector.VectorWrapper if is_vector else gymnasium.Wrapper
-    if (kind, is_vector) not in _Recording._variants:
-        _Recording._variants[kind, is_vector] = type(kind.__name__, (kind, wrapper), {})
-    return object.__new__(_Recording._variants[kind, is_vector])
+    if (public_class, is_vector) not in _Recording._variants:
+        _Recording._variants[public_class, is_vector] = type(
+            public_class.__name__, (public_class, wrapper), {}
+        )
+    return object.__new__(_Recording._variants[public_class, is_vector])
 
 
 class Recorded(_Recording):
     """The wrapper that ``record`` puts around a Gymnasium env."""
 
-    def __init__(self, env: Any, setup: Setup) -> None:
+    def __init__(self, env: Env | VectorEnv, setup: Setup) -> None:
         self._start(env, setup)
 
 
 class RecordVideo(_Recording):
-    """A Gymnasium wrapper that records a clip per episode.
+    """A Gymnasium wrapper that records a video clip of each episode.
 
     Args:
         env: a single or vector env.
         logger: a logger, or a folder for a ``CSVLogger``.
-        tag: the clips' name.
+        tag: the name under which the clips are logged.
         episode_trigger: a function of the episode's number that says whether to record it.
-        step_trigger: a function of the step count that says whether a recording starts there. It
-            lasts until the episode ends, or for ``video_length`` steps across resets.
+        step_trigger: a function of the step count that says whether a clip starts at that step. The
+            clip lasts until the episode ends, or for ``video_length`` steps across resets.
         video_length: the most frames in a clip, or 0 for no limit.
         in_keys: the observations to film. By default the env is rendered, or if it cannot be, the
             pictures among its observations are filmed.
-        info_keys: entries of ``info`` for ``overlay``, ``keep`` or ``trigger`` to use.
-        autoreset: how the env resets by itself, if it doesn't say: ``"none"``, ``"same_step"`` for
-            within an episode's last step, or ``"next_step"`` for in place of the step after it.
-        **options: those of ``VideoRecorder``, such as ``when``, ``keep``, ``skip`` and ``size``,
-            but for ``out_keys``.
+        info_keys: the entries of ``info`` that ``overlay``, ``keep`` or ``trigger`` may use.
+        autoreset: how the env resets, if it doesn't say: ``"none"`` if it waits for a reset,
+            ``"same_step"`` within an episode's last step, or ``"next_step"`` in the step after it.
+        **options: the options of ``VideoRecorder`` except ``out_keys``, such as ``when``, ``keep``,
+            ``skip`` and ``size``.
     """
 
     def __init__(
         self,
-        env: Any,
+        env: Env | VectorEnv,
         logger: LoggerOrFolder,
         tag: str = "video",
         *,
@@ -171,23 +176,23 @@ class RecordEpisodes(_Recording):
 
     Args:
         env: a single or vector env.
-        path_or_logger: a folder, or a logger, which means ``<run_dir>/episodes/<tag>``.
+        path_or_logger: the recording's folder, or a logger for ``<run_dir>/episodes/<tag>``.
         tag: the recording's name within a logger's run.
         episode_trigger: a function of the episode's number that says whether to record it.
-        step_trigger: a function of the step count that says whether a recording starts there. It
-            lasts until the episode ends, or for ``video_length`` steps across resets.
-        video_length: the steps that ``step_trigger`` records each time, or 0 for no limit.
+        step_trigger: a function of the step count that says whether recording starts at that step.
+            It lasts until the episode ends, or for ``video_length`` steps across resets.
+        video_length: how many steps ``step_trigger`` records each time, or 0 for no limit.
         in_keys: the keys to store, each with its counterpart under ``"next"``. By default all.
-        info_keys: entries of ``info`` to store, each as a key of that name under ``"next"``.
-        autoreset: how the env resets by itself, if it doesn't say: ``"none"``, ``"same_step"`` for
-            within an episode's last step, or ``"next_step"`` for in place of the step after it.
-        **options: those of ``TensorDictRecorder``, such as ``when``, ``keep``, ``compress`` and
-            ``max_bytes``, but for ``skip_reset``.
+        info_keys: the entries of ``info`` to store, each as a key of that name under ``"next"``.
+        autoreset: how the env resets, if it doesn't say: ``"none"`` if it waits for a reset,
+            ``"same_step"`` within an episode's last step, or ``"next_step"`` in the step after it.
+        **options: the options of ``TensorDictRecorder`` except ``skip_reset``, such as ``when``,
+            ``keep``, ``compress`` and ``max_bytes``.
     """
 
     def __init__(
         self,
-        env: Any,
+        env: Env | VectorEnv,
         path_or_logger: LoggerOrFolder,
         *,
         tag: str = "episodes",
@@ -203,22 +208,22 @@ class RecordStats(_Recording):
     Args:
         env: a single or vector env.
         logger: a logger, or a folder for a ``CSVLogger``.
-        tag: the prefix of the names.
-        reward_keys: entries of ``info``, each summed into ``<tag>/reward/<key>``.
-        window: log the mean, with ``_min``, ``_max`` and ``_std``, once this many episodes have
-            ended. By default each episode is logged, or above 64 sub-envs a window of that many.
+        tag: the prefix of the logged names.
+        reward_keys: the entries of ``info`` to sum over each episode, as ``<tag>/reward/<key>``.
+        window: log the mean of this many episodes, with ``_min``, ``_max`` and ``_std``. By default
+            each episode is logged, but with over 64 sub-envs the window is their number.
         envs: the indices of the sub-envs to record. By default all.
         global_step: the step to log at: a function that returns the training step, or ``"latest"``
-            for the highest that the run has logged. By default the frames so far.
-        info_keys: entries of ``info``, whose last value in an episode is ``<tag>/last/<key>``.
-        autoreset: how the env resets by itself, if it doesn't say: ``"none"``, ``"same_step"`` for
-            within an episode's last step, or ``"next_step"`` for in place of the step after it.
-        start_step: the step to count on from. By default, where this tag has stopped.
+            for the highest step that the run has logged. By default the frames so far.
+        info_keys: the entries of ``info`` whose last value to log, as ``<tag>/last/<key>``.
+        autoreset: how the env resets, if it doesn't say: ``"none"`` if it waits for a reset,
+            ``"same_step"`` within an episode's last step, or ``"next_step"`` in the step after it.
+        start_step: the frame count to start from. By default, where this tag last stopped.
     """
 
     def __init__(
         self,
-        env: Any,
+        env: Env | VectorEnv,
         logger: LoggerOrFolder,
         tag: str = "episode",
         *,
@@ -230,7 +235,7 @@ class RecordStats(_Recording):
         autoreset: Autoreset | None = None,
         start_step: int | None = None,
     ) -> None:
-        given: dict[str, Any] = {"reward_keys": reward_keys, "window": window, "envs": envs}
-        given |= {"info_keys": info_keys, "global_step": global_step, "start_step": start_step}
-        setup = stats_setup(logger_for(logger, is_visit=global_step == "latest"), tag, given)
+        options: dict[str, object] = {"reward_keys": reward_keys, "window": window, "envs": envs}
+        options |= {"info_keys": info_keys, "global_step": global_step, "start_step": start_step}
+        setup = stats_setup(logger_for(logger, is_visit=global_step == "latest"), tag, options)
         self._start(env, replace(setup, autoreset=autoreset))

@@ -1,21 +1,22 @@
 """Turns a transform's hooks into a recorder's calls.
 
-Its ``VecGymEnvTransform`` puts stand-ins, zeros or NaN, in place of a terminal step's observations,
-and hands on what it took out as a partial reset. Isaac Lab's own wrapper has such stand-ins too.
+TorchRL's ``VecGymEnvTransform`` swaps a terminal step's observations for stand-ins, zeros or NaN,
+and passes the originals on as a partial reset. Isaac Lab's own wrapper has such stand-ins too.
 """
 
 from __future__ import annotations
 
 import functools
 import weakref
-from collections.abc import Callable, Mapping, Sequence
+from collections.abc import Callable, Sequence
 from dataclasses import dataclass, replace
 from typing import Any, TypeVar
 
 import torch
 import torchrl.collectors.distributed.ray  # noqa: F401 - so that the guard below finds it
-from tensordict import TensorDict
-from torchrl.envs import Transform
+from tensordict import TensorDict, TensorDictBase
+from tensordict.utils import NestedKey
+from torchrl.envs import EnvBase, Transform
 from torchrl.envs.transforms import VecGymEnvTransform
 
 from recordkit._base import arrays, ray_collector
@@ -28,6 +29,7 @@ from recordkit.envs.options import Setup
 from recordkit.envs.probe import EnvTraits
 from recordkit.envs.torchrl import envs, private
 from recordkit.envs.torchrl.leaves import reset_call, step_call
+from recordkit.envs.torchrl.render import follow_switches
 from recordkit.errors import InputError
 from recordkit.replay.starts import Watch
 from recordkit.tape.context import EnvContext
@@ -38,9 +40,9 @@ from recordkit.tape.source import Row, Source
 
 @dataclass(frozen=True)
 class Swap:
-    """An env's ``VecGymEnvTransform``, and the keys whose true values it takes out."""
+    """An env's ``VecGymEnvTransform``, and the keys whose true values are put back after it."""
 
-    transform: Any
+    transform: VecGymEnvTransform
     restored: frozenset[Key]
 
     @property
@@ -54,37 +56,40 @@ class Swap:
                     step["next", *key] = value
 
 
-def follow_swap(env: Any, recorder: Any, traits: EnvTraits, source: Source) -> Swap | None:
-    """If the env has such a transform, say in ``source`` how it really resets."""
-    swaps = [each for each in envs.chain(env) if isinstance(each, VecGymEnvTransform)]
-    base, earlier = envs.innermost(env), envs.before(env, recorder)
-    is_isaacs = is_instance(base, "isaaclab_rl.torchrl.vecenv_wrapper", "IsaacLabTorchRLWrapper")
-    if not (swaps or is_isaacs) or source.announces_resets:
+def follow_swap(
+    env: EnvBase, transform: Transform, traits: EnvTraits, source: Source
+) -> Swap | None:
+    """Return the env's swap, if it has one, and note in ``source`` how the env really resets."""
+    swaps = [swap for swap in envs.chain(env) if isinstance(swap, VecGymEnvTransform)]
+    base, earlier_transforms = envs.innermost(env), envs.transforms_before(env, transform)
+    is_isaac = is_instance(base, "isaaclab_rl.torchrl.vecenv_wrapper", "IsaacLabTorchRLWrapper")
+    if not (swaps or is_isaac) or source.announces_resets:
         return None
     readers = vars(base).get("_info_dict_reader") or ()
-    of_info = {name for reader in readers for name in reader.info_spec.keys()}  # noqa: SIM118
-    own = {as_key(key) for key in base.observation_spec.keys(True, True)}
-    false = {key for key in own if key[0] not in of_info}
-    is_swapped = any(each is swap for each in earlier for swap in swaps[:1])
+    info_names = {name for reader in readers for name in reader.info_spec.keys()}  # noqa: SIM118
+    observation_keys = {as_key(key) for key in base.observation_spec.keys(True, True)}
+    # The keys that hold a stand-in at a terminal step, and those of them that can be put back.
+    stand_ins = {key for key in observation_keys if key[0] not in info_names}
     restored: set[Key] = set()
-    if traits.autoreset == "next_step":  # What it took out was the terminal observation.
+    is_after_swap = bool(swaps) and any(earlier is swaps[0] for earlier in earlier_transforms)
+    if traits.autoreset == "next_step":  # What the swap took out is the terminal observation.
         source.autoreset = "next_step"
-        false = restored = false if is_swapped else set()
+        stand_ins = restored = stand_ins if is_after_swap else set()
     else:
         source.resets_early = True
-        if is_swapped and ("final", "observation") in own:  # Only this one is put back.
-            false.discard(("observation",))
-        if is_isaacs and getattr(base.unwrapped.cfg, "compute_final_obs", False):
-            false.clear()
-    for transform in earlier:
-        if not false.isdisjoint(map(as_key, transform.in_keys or ())):
-            written = set(map(as_key, transform.out_keys or ()))
-            false, restored = false | written, restored - written
-    source.blanked_keys = frozenset(false - restored)
+        if is_after_swap and ("final", "observation") in observation_keys:
+            stand_ins.discard(("observation",))  # TorchRL itself puts back this key, and no other.
+        if is_isaac and getattr(base.unwrapped.cfg, "compute_final_obs", False):
+            stand_ins.clear()
+    for earlier in earlier_transforms:  # What is computed from a stand-in is one too.
+        if not stand_ins.isdisjoint(map(as_key, earlier.in_keys or ())):
+            written = set(map(as_key, earlier.out_keys or ()))
+            stand_ins, restored = stand_ins | written, restored - written
+    source.blanked_keys = frozenset(stand_ins - restored)
     return Swap(swaps[0], frozenset(restored)) if swaps else None
 
 
-HookT = TypeVar("HookT", bound=Callable[..., Any])
+HookT = TypeVar("HookT", bound=Callable[..., object])
 
 ray_collector.guard()
 
@@ -95,67 +100,64 @@ def untraced(hook: HookT) -> HookT:
 
 
 class Link:
-    """A recorder and the env that it follows."""
+    """A recorder and the base env that it follows, which is None if it is given batches."""
 
-    def __init__(self, recorder: Recorder, base: Any) -> None:
+    def __init__(self, recorder: Recorder, base: EnvBase | None) -> None:
         self.recorder = recorder
         self.base = None if base is None else weakref.ref(base)
         self.batch: torch.Size | None = None
         self.device: torch.device | None = None
         self.traits = EnvTraits()
         self.swap: Swap | None = None
-        self.reset_keys: list[Any] = []
+        self.reset_keys: list[NestedKey] = []
         self.changed_later: frozenset[Key] = frozenset()
         self.drops_finished_rows = self.may_skip_steps = self.awaits_step = False
+        # The sub-envs that are done, in an env that passes on only the rows that still step.
         self.finished: torch.Tensor | None = None
-        # What the coming step is given.
-        self.given: Any = None
 
-    def render(self, chosen: Sequence[int]) -> Any:
+    def render(self, indices: Sequence[int]) -> object:
         base = self.base and self.base()
-        return None if base is None else envs.render(base, self.traits, chosen)
+        return None if base is None else envs.render(base, self.traits, indices)
 
-    def observe(self) -> Call:
-        """The observations that the coming step is given, as far as they are the recorder's own."""
+    def _observe(self, inputs: TensorDictBase) -> Call:
+        """Return the observations in the coming step's inputs that no later transform changes."""
         recorder = self.recorder
         if recorder.lost_at == recorder.env_step:
-            return Call()  # The caller never got the lost call's result, so `given` may be stale.
-        known = recorder.source.observation_keys - self.changed_later
-        row = reset_call(self.given, recorder.source.groups).row
-        return Call({key: value for key, value in row.items() if key in known})
+            return Call()  # The caller never got the lost call's result, so `inputs` may be stale.
+        unchanged = recorder.source.observation_keys - self.changed_later
+        row = reset_call(inputs, recorder.source.groups).row
+        return Call({key: value for key, value in row.items() if key in unchanged})
 
-    def before_step(self, given: Any) -> None:
-        self.given = given
-        self.recorder.before_step(self.observe)
-        self.given = None
+    def before_step(self, inputs: TensorDictBase) -> None:
+        self.recorder.before_step(functools.partial(self._observe, inputs))
 
     def notice_skipped_step(self) -> None:
-        """TorchRL calls no hook for a step that an earlier transform has masked out."""
+        """Cancel a step that an earlier transform masked out, for which TorchRL calls no hook."""
         if self.awaits_step and self.recorder.call == "step":
             self.recorder.cancel_step()
         self.awaits_step = False
 
     def is_false_reset(self, mask: Value | None) -> bool:
-        """Whether TorchRL only plays at a reset, which the env will do in its next step."""
+        """Whether TorchRL only pretends to reset, while the env will do so in its next step."""
         is_next_step = self.recorder.source.autoreset == "next_step"
         return is_next_step and mask is not None and not mask.all()
 
-    def general_step(self, given: Any, output: Any) -> None:
+    def general_step(self, inputs: TensorDictBase, output: TensorDictBase) -> None:
         recorder, active = self.recorder, None
         if recorder.source.env_count > 1:
-            active = given.get("_step", None)
+            active = inputs.get("_step", None)
             if self.drops_finished_rows:
-                given, output, active = _restore_rows(self, given, output, active)
+                inputs, output, active = _restore_rows(self, inputs, output, active)
             active = None if active is None else active.reshape(-1)
-        call = step_call(given, output, recorder.source.groups)
+        call = step_call(inputs, output, recorder.source.groups)
         if self.swap is not None:
             self.swap.restore(call.row)
         observe = functools.partial(reset_call, output, recorder.source.groups)
-        recorder.step(call, observe, active, lambda: given.copy().set("next", output))
+        recorder.step(call, observe, active, lambda: inputs.copy().set("next", output))
 
 
 class Shared:
-    """What a transform and its clones have in common: TorchRL clones transforms silently.
+    """The state that a transform shares with its clones, which TorchRL makes silently.
 
     Clones on one env share a recorder. A pickled or deep-copied transform has the settings only.
     """
@@ -164,11 +166,11 @@ class Shared:
         self.setup = setup
         self.is_paused = False
         self.links: list[Link] = []
-        # Held from before the recorder learns of its env, since set_seed passes no transform.
+        # These start before the recorder meets its env, since no transform hears of `set_seed`.
         self._watches: list[Watch] = []
         weakref.finalize(self, _close_dropped, self.links, self._watches).atexit = False
 
-    def watch_resets(self, env: Any, starts_env: bool) -> None:
+    def watch_resets(self, env: EnvBase | None, starts_env: bool) -> None:
         if env is not None and self.setup.episodes and self.setup.episodes[1].replay:
             for watch in envs.watches(env, starts_env, self.setup.episodes[1].state):
                 watch.hold(self._watches)
@@ -177,34 +179,34 @@ class Shared:
     def stop_watching(self) -> None:
         _let_go(self._watches)
 
-    def link(self, base: Any) -> Link:
+    def link(self, base: EnvBase | None) -> Link:
+        """Return the link to this base env, which is made at the first call."""
         for link in self.links:
-            if (link.base is None and base is None) or (
-                link.base and base is link.base() is not None
-            ):
+            is_without_env = base is None and link.base is None
+            if is_without_env or (base is not None and link.base and link.base() is base):
                 return link
-        link = Link(self._recorder(), base)
+        link = Link(self._make_recorder(), base)
         self.links.append(link)
         return link
 
-    def _recorder(self) -> Recorder:
+    def _make_recorder(self) -> Recorder:
         recorder = self.setup.make_recorder()
         if self.is_paused:
             recorder.pause()
         return recorder
 
     def renew(self, setup: Setup) -> None:
-        """Go on with other options, in place of recorders that have been closed."""
+        """Replace the recorders, which have been closed, by ones with these options."""
         self.setup = setup = replace(setup, unused=self.setup.unused)
         for link in self.links:
-            recorder = self._recorder()
+            recorder = self._make_recorder()
             recorder.go_on_from(link.recorder)
             link.recorder, link.batch = recorder, None
 
-    def __reduce__(self) -> tuple[Any, ...]:
+    def __reduce__(self) -> tuple[object, ...]:
         return Shared, (self.setup,), {"is_paused": self.is_paused}
 
-    def __deepcopy__(self, memo: dict[int, Any]) -> Shared:
+    def __deepcopy__(self, memo: dict[int, object]) -> Shared:
         twin = Shared(self.setup)
         twin.is_paused = self.is_paused
         return twin
@@ -216,16 +218,19 @@ def _let_go(watches: list[Watch]) -> None:
 
 
 def _close_dropped(links: list[Link], watches: list[Watch]) -> None:
-    """An env that was never closed has been collected."""
+    """Close the recorders of a transform that has been collected without being closed."""
     _let_go(watches)
     for link in links:
         link.recorder.close_in_background()
 
 
 def setting(name: str) -> Any:
-    """An option that can be changed while recording. What is in progress ends there."""
+    """Return a property for an option that can be changed while recording.
 
-    def change(self: RecorderTransform, value: Any) -> None:
+    The transform must keep its options in ``_settings``, and have a ``_setup_for(settings)``.
+    """
+
+    def change(self: RecorderTransform, value: object) -> None:
         setup = self._setup_for(self._settings | {name: value})
         for recorder in self._recorders():
             recorder.pause()  # Unlike closing, this can still render a last frame.
@@ -233,8 +238,8 @@ def setting(name: str) -> Any:
         self._settings[name] = value
         self._shared.renew(setup)
 
-    about = f"The option ``{name}``. Setting it ends what is being recorded, and goes on anew."
-    return property(lambda self: self._settings[name], change, doc=about)
+    doc = f"The option ``{name}``. Setting it ends what is being recorded, and starts anew."
+    return property(lambda self: self._settings[name], change, doc=doc)
 
 
 class RecorderTransform(Controls, Transform):
@@ -243,16 +248,11 @@ class RecorderTransform(Controls, Transform):
     TorchRL calls ``_inv_call`` before a step and ``_reset_env_preprocess`` before a reset.
     """
 
-    def __init__(self, settings: dict[str, Any], **keys: Any) -> None:
-        shared = Shared(self._setup_for(settings))
+    def __init__(self, setup: Setup, **keys: Sequence[NestedKey]) -> None:
         Transform.__init__(self, **keys)
-        self.__dict__.update(_settings=settings)
-        self.__dict__.update(_shared=shared, _cached_link=None)
         pairs = zip(self.in_keys, self.out_keys, strict=True)
-        self.__dict__.update(_copies=[pair for pair in pairs if pair[0] != pair[1]])
-
-    def _setup_for(self, settings: Mapping[str, Any]) -> Setup:
-        raise NotImplementedError
+        copies = [(in_key, out_key) for in_key, out_key in pairs if in_key != out_key]
+        self.__dict__.update(_shared=Shared(setup), _cached_link=None, _copies=copies)
 
     def _recorders(self) -> list[Recorder]:
         return [link.recorder for link in self._shared.links]
@@ -274,7 +274,7 @@ class RecorderTransform(Controls, Transform):
         super().trigger(reason)
 
     def close(self) -> None:
-        """Deliver everything and free the buffers. Recording starts afresh with the next step."""
+        """Finish writing and free the buffers. Recording starts afresh with the next step."""
         self._close()
         self._shared.setup.unused.give()
 
@@ -282,11 +282,11 @@ class RecorderTransform(Controls, Transform):
         self._shared.stop_watching()
         run_all(recorder.close for recorder in self._recorders())
 
-    def set_container(self, container: Any) -> None:
+    def set_container(self, container: Transform | EnvBase) -> None:
         super().set_container(container)
         self._shared.watch_resets(envs.env_of(self), starts_env=False)
 
-    def clone(self) -> Any:
+    def clone(self) -> Transform:
         twin = super().clone()
         twin.__dict__["_cached_link"] = None
         return twin
@@ -295,10 +295,11 @@ class RecorderTransform(Controls, Transform):
         super().reset_parent()
         self.__dict__["_cached_link"] = None
 
-    def __getstate__(self) -> dict[str, Any]:
+    def __getstate__(self) -> dict[str, object]:
         return {**super().__getstate__(), "_cached_link": None}
 
-    def _link(self, data: Any) -> Link | None:
+    def _link(self, data: TensorDictBase) -> Link | None:
+        """Return the bound link to this transform's env, or None if that env is a throwaway."""
         link: Link | None = self._cached_link
         if link is None:
             link = self._shared.link(envs.innermost(envs.env_of(self)))
@@ -309,7 +310,7 @@ class RecorderTransform(Controls, Transform):
             self._bind(link, data)
         return link
 
-    def _bind(self, link: Link, data: Any) -> None:
+    def _bind(self, link: Link, data: TensorDictBase) -> None:
         env = envs.env_of(self)
         if env is None:
             raise InputError(f"This {type(self).__name__} is not attached to an env.")
@@ -321,15 +322,16 @@ class RecorderTransform(Controls, Transform):
         source.render = None if link.traits.renderer == "none" else link.render
         source.track = envs.tracker(env, self, source.batch)
         link.swap = follow_swap(env, self, link.traits, source)
-        self._complete(source, env)
+        self._complete_source(source, env)
         link.recorder.bind(source, EnvContext.of(base))
         link.reset_keys, link.changed_later = list(env.reset_keys), envs.changed_later(env, self)
         link.may_skip_steps = envs.may_skip_steps(env, self)
         link.drops_finished_rows = not env.batch_locked and data.batch_size.numel() > 1
         link.batch, link.device = data.batch_size, base.device
+        follow_switches(link.recorder, env)
 
-    def _complete(self, source: Source, env: Any) -> None:
-        """Add what this kind of recorder wants to know of its env."""
+    def _complete_source(self, source: Source, env: EnvBase) -> None:
+        """Add to ``source`` what this kind of recorder needs to know about its env."""
 
     def empty_cache(self) -> None:
         """TorchRL calls this when the chain of transforms changes."""
@@ -340,7 +342,7 @@ class RecorderTransform(Controls, Transform):
             link.may_skip_steps = envs.may_skip_steps(env, self)
 
     @untraced
-    def _reset_env_preprocess(self, tensordict: Any) -> Any:
+    def _reset_env_preprocess(self, tensordict: TensorDictBase | None) -> TensorDictBase | None:
         link = self._cached_link
         if link is None and (env := envs.env_of(self)) is not None:
             self._shared.watch_resets(env, starts_env=True)
@@ -356,7 +358,9 @@ class RecorderTransform(Controls, Transform):
         return tensordict
 
     @untraced
-    def _reset(self, tensordict: Any, tensordict_reset: Any) -> Any:
+    def _reset(
+        self, tensordict: TensorDictBase | None, tensordict_reset: TensorDictBase
+    ) -> TensorDictBase:
         self._copy_keys(tensordict_reset)
         if (link := self._link(tensordict_reset)) is None:
             return tensordict_reset
@@ -373,23 +377,25 @@ class RecorderTransform(Controls, Transform):
         return tensordict_reset
 
     @untraced
-    def _reset_on_native_autoreset(self, tensordict: Any, tensordict_reset: Any) -> Any:
+    def _reset_on_native_autoreset(
+        self, tensordict: TensorDictBase | None, tensordict_reset: TensorDictBase
+    ) -> TensorDictBase:
         return self._reset(tensordict, tensordict_reset)
 
     @untraced
-    def _inv_call(self, tensordict: Any) -> Any:
+    def _inv_call(self, tensordict: TensorDictBase) -> TensorDictBase:
         link = self._cached_link
         if link is None or link.batch is None:
             link = None if envs.env_of(self) is None else self._link(tensordict)
         if link is None:  # It is in a replay buffer, or in an env that is only probed.
             return tensordict
-        given = private.entries(tensordict) if type(tensordict) is TensorDict else tensordict
-        active = given.get("_step", None)
+        entries = private.entries(tensordict) if type(tensordict) is TensorDict else tensordict
+        active = entries.get("_step", None)
         if active is None or link.drops_finished_rows or active.any():  # Else TorchRL won't step.
             if link.awaits_step:
                 link.notice_skipped_step()
             recorder = link.recorder
-            if recorder.ready_at == recorder.clock.steps:  # As Recorder.before_step, with no call.
+            if recorder.ready_at == recorder.clock.steps:  # This is Recorder.before_step, inlined.
                 recorder.ready_at, recorder.call = ATTENTION, "step"
                 if recorder.look_at_world is not None:
                     recorder.look_at_world()
@@ -399,7 +405,7 @@ class RecorderTransform(Controls, Transform):
         return tensordict
 
     @untraced
-    def _step(self, tensordict: Any, next_tensordict: Any) -> Any:
+    def _step(self, tensordict: TensorDictBase, next_tensordict: TensorDictBase) -> TensorDictBase:
         link = self._cached_link
         if self._copies:
             self._copy_keys(next_tensordict)
@@ -417,24 +423,27 @@ class RecorderTransform(Controls, Transform):
             link.general_step(tensordict, next_tensordict)
         return next_tensordict
 
-    def _copy_keys(self, data: Any) -> Any:
-        for source, target in self._copies:
-            if (value := data.get(source, None)) is not None:
-                data.set(target, value)
+    def _copy_keys(self, data: TensorDictBase) -> TensorDictBase:
+        for in_key, out_key in self._copies:
+            if (value := data.get(in_key, None)) is not None:
+                data.set(out_key, value)
         return data
 
-    def _call(self, next_tensordict: Any) -> Any:
+    def _call(self, next_tensordict: TensorDictBase) -> TensorDictBase:
         return next_tensordict
 
-    def forward(self, tensordict: Any) -> Any:
+    def forward(self, tensordict: TensorDictBase) -> TensorDictBase:
         return tensordict
 
 
-def _reset_mask(tensordict: Any, link: Link) -> Value | None:
+def _reset_mask(tensordict: TensorDictBase | None, link: Link) -> Value | None:
+    """Return the mask of the sub-envs that a reset is for, or None for all."""
     mask, recorder = None, link.recorder
+    if tensordict is None:
+        return None
     if recorder.source.env_count == 1 and not recorder.source.announces_resets:
         return None  # If a lone env is reset at all, its mask is true: no need to ask its device.
-    for key in link.reset_keys if tensordict is not None else ():
+    for key in link.reset_keys:
         if (flags := tensordict.get(key, None)) is not None:
             flags = without_waiting(flags).reshape(recorder.source.env_count, -1)
             flags = flags[:, 0] if flags.shape[1] == 1 else flags.any(1)
@@ -444,8 +453,13 @@ def _reset_mask(tensordict: Any, link: Link) -> Value | None:
     return mask
 
 
-def _restore_rows(link: Link, given: Any, output: Any, active: Any) -> tuple[Any, Any, Any]:
-    """An env that isn't batch-locked passes only the rows that step, and doesn't say which."""
+def _restore_rows(
+    link: Link, inputs: TensorDictBase, output: TensorDictBase, active: Value | None
+) -> tuple[TensorDictBase, TensorDictBase, Value | None]:
+    """Pad a step to the whole batch, and return it with the mask of the sub-envs that stepped.
+
+    An env that isn't batch-locked passes on only the rows that step, and doesn't say which.
+    """
     total = link.recorder.source.env_count
     if output.batch_size != link.batch:
         active = None if link.finished is None else ~link.finished
@@ -455,10 +469,10 @@ def _restore_rows(link: Link, given: Any, output: Any, active: Any) -> tuple[Any
                 f"{list(output.batch_size)}, and not because the other rows are done, so the "
                 "recorder cannot tell which sub-envs these are. Reset before changing the batch."
             )
-        full = [each.new_zeros(total) for each in (given, output)]
-        full[0][active], full[1][active] = given, output
-        given, output = (each.reshape(link.batch) for each in full)
+        full = [data.new_zeros(torch.Size([total])) for data in (inputs, output)]
+        full[0][active], full[1][active] = inputs, output
+        inputs, output = (data.reshape(link.batch) for data in full)
     if (done := output.get("done", None)) is not None:
         done = done.reshape(total, -1).any(1)
         link.finished = done if active is None else done | ~active.reshape(-1)
-    return given, output, active
+    return inputs, output, active

@@ -3,7 +3,6 @@
 from __future__ import annotations
 
 import functools
-from typing import Any
 
 import numpy as np
 from tensordict import LazyStackedTensorDict, TensorDictBase
@@ -18,7 +17,7 @@ from recordkit.tape.recorder import Recorder
 from recordkit.tape.source import Objects, Row, Source, flag_keys
 
 
-def add_batch(recorder: Recorder, batch: Any) -> None:
+def add_batch(recorder: Recorder, batch: TensorDictBase) -> None:
     if not getattr(batch, "batch_size", None) or "next" not in batch.keys():  # noqa: SIM118
         raise InputError(
             "Expected a tensordict of transitions, with a 'next' entry and time as its last "
@@ -41,18 +40,18 @@ def add_batch(recorder: Recorder, batch: Any) -> None:
         recorder.add(block, 1 if is_lazy else length, not start, for_trigger)
 
 
-def _has_lazy_stack(data: Any) -> bool:
+def _has_lazy_stack(data: object) -> bool:
     if isinstance(data, LazyStackedTensorDict):
         return not is_non_tensor(data)
     return isinstance(data, TensorDictBase) and any(map(_has_lazy_stack, data.values()))
 
 
-def _step_at(batch: Any, start: int, row: int) -> Any:
+def _step_at(batch: TensorDictBase, start: int, row: int) -> TensorDictBase:
     return batch[..., start + row]
 
 
-def _block(data: Any, shape: tuple[int, ...], length: int | None, groups: Groups) -> Row:
-    """The values with time as their first axis. With no ``length``, the data is one step."""
+def _block(data: TensorDictBase, shape: tuple[int, ...], length: int | None, groups: Groups) -> Row:
+    """Return the values with time as their first axis. With no ``length``, ``data`` is one step."""
     block = {}
     for key, value in step_call(data, data.get("next"), groups).row.items():
         if type(value) is Objects:

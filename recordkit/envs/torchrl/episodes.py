@@ -5,6 +5,8 @@ from __future__ import annotations
 from collections.abc import Mapping, Sequence
 from typing import Any, Unpack
 
+from tensordict import TensorDictBase
+
 from recordkit.envs.options import (
     KeysOption,
     Setup,
@@ -22,11 +24,11 @@ from recordkit.tape.selection import GlobalStep
 class TensorDictRecorder(RecorderTransform):
     """A transform that records every transition into a folder that ``open_recording`` reads.
 
-    Steps are committed in the background within about a second, and at ``dump()``, close and exit.
-    A kill loses only what is not yet committed.
+    Steps are committed in the background within about a second, and at ``dump()``, on close and at
+    exit. If the process is killed, only the steps that are not yet committed are lost.
 
     Args:
-        out_file_base: a folder, or a logger, which means ``<run_dir>/episodes/<tag>``.
+        out_file_base: the recording's folder, or a logger for ``<run_dir>/episodes/<tag>``.
         skip_reset: has no effect. A reset is never a step of its own, and its observation is kept.
         skip: store every ``skip``-th step and the terminal one. Lengths and returns stay exact.
         in_keys: the keys to store, each with its counterpart under ``"next"``. By default all.
@@ -38,27 +40,30 @@ class TensorDictRecorder(RecorderTransform):
             resets, instead of episodes.
         keep: which finished episodes to keep: a ``Keep``, or a function of an ``Outcome``, which
             runs on a background thread.
-        lookback: hold this many steps in memory, and save them only when a trigger fires.
-        trigger: when it fires, besides on ``trigger()``: ``"nonfinite"`` (the default) on NaN or
-            infinity, a function of the step's tensordict where it returns true, and ``"manual"``
-            never.
-        global_step: for each episode's ``global_step``: a function that returns the training step,
-            or ``"latest"`` for the highest that the run has logged. By default the frames so far.
-        compress: keys to compress with zstd, losslessly and step by step; True for every picture.
-            ``{"pixels": "video"}`` stores that key as video instead, which is lossy.
-        compress_crf: that video's quality, from 1 (best) to 51. By default 24, or 18 if small.
-        durable: flush each commit to the disk itself, so that it survives a power cut.
-        max_bytes: stop recording, with a warning, before the folder outgrows this.
-        on_full: ``"drop_oldest"`` instead holds the run's episodes and clips within ``max_bytes``.
-        start_step: the step to count on from. By default, where this tag has stopped.
-        metadata: anything that JSON can hold, for ``episode.provenance["metadata"]``.
-        names: a list of names by key, for its last axis or its values, or under ``"agents"``.
-        replay: False keeps no seed, random state or pose, so nothing can be drawn afterwards.
-        state: ``(get, set)``, where ``get(env)`` gives a simulator's state as arrays or tensors, to
-            keep at each step, and ``set(env, state)`` puts it back.
+        lookback: hold this many recent steps in memory, and save them only when triggered.
+        trigger: what saves the ``lookback``, besides ``trigger()``: ``"nonfinite"`` (the default)
+            for a NaN or an infinity, a function of the step's tensordict that returns true, or
+            ``"manual"`` for nothing else.
+        global_step: each episode's ``global_step``: a function that returns the training step, or
+            ``"latest"`` for the highest step that the run has logged. By default the frames so far.
+        compress: the keys to compress losslessly with zstd, step by step, or True for every
+            picture. ``{"pixels": "video"}`` stores that key as video instead, which is lossy.
+        compress_crf: the quality of a key that is stored as video, from 1 (best) to 51. By default
+            24, or 18 for small pictures.
+        durable: whether to flush each commit to the disk itself, so that it survives a power cut.
+        max_bytes: the most bytes to store. At that size, recording stops with a warning.
+        on_full: with ``"drop_oldest"``, the run's oldest episodes and clips are deleted instead, to
+            stay within ``max_bytes``.
+        start_step: the frame count to start from. By default, where this tag last stopped.
+        metadata: anything that JSON can hold. It is read as ``episode.provenance["metadata"]``.
+        names: for a key, the names of the entries on its last axis, or of the values that it takes.
+            The agents' names go under ``"agents"``.
+        replay: whether to store seeds, random states and poses, to draw episodes from afterwards.
+        state: a pair of functions. ``get(env)`` returns the simulator's state as arrays or tensors,
+            which is stored with each step, and ``set(env, state)`` restores that state.
         buffer_bytes: the size of the buffer in which steps wait to be written. When it is full the
             env waits.
-        memory_bytes: the budget of all the env's recorders together. By default 2 GiB.
+        memory_bytes: the memory budget of all the env's recorders together. By default 2 GiB.
     """
 
     skip = setting("skip")
@@ -75,19 +80,22 @@ class TensorDictRecorder(RecorderTransform):
     ) -> None:
         refuse_unknown(options.keys() - TransformOptions.__annotations__.keys())
         settings = {**options, "skip": skip, "in_keys": in_keys}
-        super().__init__(settings | {"target": out_file_base, "tag": tag})
+        settings |= {"target": out_file_base, "tag": tag}
+        super().__init__(self._setup_for(settings))
+        self._settings = settings
         self.out_file_base, self.tag, self.skip_reset = out_file_base, tag, skip_reset
 
-    def _setup_for(self, settings: Mapping[str, Any]) -> Setup:
-        given = dict(settings)
-        return episodes_setup(given.pop("target"), given.pop("tag"), given)
+    @staticmethod
+    def _setup_for(settings: Mapping[str, Any]) -> Setup:
+        options = dict(settings)
+        return episodes_setup(options.pop("target"), options.pop("tag"), options)
 
-    def add(self, batch: Any) -> None:
+    def add(self, batch: TensorDictBase) -> None:
         """Record a collector's batch, or a rollout, with time as its last batch axis.
 
-        Episodes carry on from one batch to the next, unless they are done or their trajectory id
-        changes. A rollout has no ids: it goes on from the one before if its observation does, and
-        else begins at a reset, as ``env.rollout()`` does.
+        An episode continues from one batch to the next, unless it is done or its trajectory id
+        changes. A rollout has no ids. It continues the last rollout if its first observation is
+        that one's last, and otherwise begins at a reset, as ``env.rollout()`` does.
         """
         add_batch(self._shared.link(None).recorder, batch)
 
@@ -95,20 +103,20 @@ class TensorDictRecorder(RecorderTransform):
 class EpisodeStats(RecorderTransform):
     """A transform that logs ``<tag>/return`` and ``<tag>/length`` for each finished episode.
 
-    It logs in the background. With several agents it also logs ``<tag>/return/<group>/<agent>``,
-    and where the steps have a ``success`` or ``is_success``, ``<tag>/success_rate``.
+    It logs in the background. With several agents it also logs ``<tag>/return/<group>/<agent>``.
+    If the steps have a ``success`` or ``is_success``, it also logs ``<tag>/success_rate``.
 
     Args:
-        logger: one of recordkit's, or any object with ``log_scalar(name, value, step)``.
-        tag: the prefix of the names.
-        reward_keys: keys of the env's output, each summed into ``<tag>/reward/<key>``.
-        window: log the mean, with ``_min``, ``_max`` and ``_std``, once this many episodes have
-            ended. By default each episode is logged, or above 64 sub-envs a window of that many.
+        logger: a recordkit logger, or any object with ``log_scalar(name, value, step)``.
+        tag: the prefix of the logged names.
+        reward_keys: the env's output keys to sum over each episode, as ``<tag>/reward/<key>``.
+        window: log the mean of this many episodes, with ``_min``, ``_max`` and ``_std``. By default
+            each episode is logged, but with over 64 sub-envs the window is their number.
         envs: the indices of the sub-envs to record. By default all.
         global_step: the step to log at: a function that returns the training step, or ``"latest"``
-            for the highest that the run has logged. By default the frames so far.
-        info_keys: keys of the env's output, whose last value in an episode is ``<tag>/last/<key>``.
-        start_step: the step to count on from. By default, where this tag has stopped.
+            for the highest step that the run has logged. By default the frames so far.
+        info_keys: the env's output keys whose last value to log, as ``<tag>/last/<key>``.
+        start_step: the frame count to start from. By default, where this tag last stopped.
     """
 
     def __init__(
@@ -123,10 +131,6 @@ class EpisodeStats(RecorderTransform):
         info_keys: KeysOption = (),
         start_step: int | None = None,
     ) -> None:
-        settings: dict[str, Any] = {"logger": logger, "tag": tag, "reward_keys": reward_keys}
-        settings |= {"window": window, "envs": envs, "global_step": global_step}
-        super().__init__(settings | {"info_keys": info_keys, "start_step": start_step})
-
-    def _setup_for(self, settings: Mapping[str, Any]) -> Setup:
-        given = dict(settings)
-        return stats_setup(given.pop("logger"), given.pop("tag"), given)
+        options: dict[str, object] = {"reward_keys": reward_keys, "window": window, "envs": envs}
+        options |= {"info_keys": info_keys, "global_step": global_step, "start_step": start_step}
+        super().__init__(stats_setup(logger, tag, options))

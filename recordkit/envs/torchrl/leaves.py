@@ -6,7 +6,13 @@ import math
 from collections.abc import Sequence
 from typing import Any
 
-from tensordict import LazyStackedTensorDict, NonTensorData, TensorDict, is_tensor_collection
+from tensordict import (
+    LazyStackedTensorDict,
+    NonTensorData,
+    TensorDict,
+    TensorDictBase,
+    is_tensor_collection,
+)
 from tensordict.utils import is_non_tensor
 from torch import Tensor
 
@@ -21,34 +27,39 @@ _INTERNAL = frozenset(("_reset", "_step"))
 Groups = dict[Key, dict[str, Any]]
 
 
-def reset_call(output: Any, groups: Groups) -> Call:
-    """Each nested group that has batch axes of its own is added to ``groups``."""
+def reset_call(output: TensorDictBase, groups: Groups) -> Call:
+    """Flatten a reset. Each nested group that has batch axes of its own is added to ``groups``."""
     call = Call(arguments=(output,))
     _flatten(output, (), Leaf(0), output.batch_size, call, groups)
     return call
 
 
-def step_call(given: Any, output: Any, groups: Groups) -> Call:
-    """The same for a step. The env's ``output`` goes under ``"next"``."""
-    call = Call(arguments=(given, output))
-    _flatten(given, (), Leaf(0), output.batch_size, call, groups)
+def step_call(inputs: TensorDictBase, output: TensorDictBase, groups: Groups) -> Call:
+    """Flatten a step, with the env's ``output`` under ``"next"``. ``groups`` is as for a reset."""
+    call = Call(arguments=(inputs, output))
+    _flatten(inputs, (), Leaf(0), output.batch_size, call, groups)
     _flatten(output, ("next",), Leaf(1), output.batch_size, call, groups)
     return call
 
 
 def _flatten(
-    data: Any, path: Key, leaf: Leaf | None, batch: Sequence[int], call: Call, groups: Groups
+    data: TensorDictBase,
+    path: Key,
+    leaf: Leaf | None,
+    batch: Sequence[int],
+    call: Call,
+    groups: Groups,
 ) -> None:
-    """A made function can look only into plain tensordicts, so no other's values have a leaf."""
+    """Add the values to ``call``, with leaves only in plain tensordicts, as made steps need."""
     is_plain = type(data) is TensorDict
-    own = (*leaf.path, entries) if is_plain and leaf is not None else None
-    if own is not None and leaf is not None and not entries(data):
-        call.empty.append(Leaf(leaf.root, own))
+    leaf = leaf if is_plain else None
+    if leaf is not None and not entries(data):
+        call.empty.append(Leaf(leaf.root, (*leaf.path, entries)))
     for name, value in entries(data).items() if is_plain else _items(data, path, batch, groups):
         if name in _INTERNAL or (name == "next" and not path):
             continue
         key = (*path, name)
-        place = None if own is None or leaf is None else Leaf(leaf.root, (*own, name))
+        place = None if leaf is None else Leaf(leaf.root, (*leaf.path, entries, name))
         if isinstance(value, Tensor):
             call.put(key, value, place)
         elif is_non_tensor(value):
@@ -59,7 +70,7 @@ def _flatten(
             _flatten(value, key, place, batch, call, groups)
 
 
-def _items(data: Any, path: Key, batch: Sequence[int], groups: Groups) -> Any:
+def _items(data: TensorDictBase, path: Key, batch: Sequence[int], groups: Groups) -> Any:
     if not isinstance(data, LazyStackedTensorDict):
         return data.items()
     members = data.tensordicts
@@ -73,12 +84,14 @@ def _items(data: Any, path: Key, batch: Sequence[int], groups: Groups) -> Any:
         )
     # What differs between agents is stored agent by agent, and stacked again on reading.
     groups[path] = {"stacked": len(members)}
-    common = [name for name, form in forms[0].items() if all(f.get(name) == form for f in forms)]
-    own = [(str(index), member.exclude(*common)) for index, member in enumerate(members)]
-    return [*((name, data.get(name)) for name in common), *own]
+    common = [
+        name for name, form in forms[0].items() if all(other.get(name) == form for other in forms)
+    ]
+    by_agent = [(str(index), member.exclude(*common)) for index, member in enumerate(members)]
+    return [*((name, data.get(name)) for name in common), *by_agent]
 
 
-def _form(value: Any) -> Any:
+def _form(value: Any) -> object:
     if isinstance(value, LazyStackedTensorDict):
         return [_form(member) for member in value.tensordicts]
     if isinstance(value, Tensor) or is_non_tensor(value):
@@ -86,7 +99,7 @@ def _form(value: Any) -> Any:
     return {name: _form(inner) for name, inner in value.items()}
 
 
-def _objects(value: Any, batch: Sequence[int]) -> Objects:
+def _objects(value: TensorDictBase, batch: Sequence[int]) -> Objects:
     if isinstance(value, NonTensorData):
         return Objects([value.data] * math.prod(batch))
     objects = [value.tolist()]

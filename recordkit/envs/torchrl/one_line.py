@@ -2,17 +2,13 @@
 
 from __future__ import annotations
 
-from collections.abc import Mapping
-from typing import Any
-
-from torchrl.envs import ParallelEnv, SerialEnv
+from torchrl.envs import EnvBase, ParallelEnv, SerialEnv
 
 from recordkit.envs.controls import CONTROLS
 from recordkit.envs.leaves import cameras_among
 from recordkit.envs.options import Setup
 from recordkit.envs.torchrl import envs
-from recordkit.envs.torchrl.base import Link, RecorderTransform
-from recordkit.envs.torchrl.video import follow_switches
+from recordkit.envs.torchrl.base import RecorderTransform
 from recordkit.errors import InputError
 from recordkit.pictures.layout import PIXELS
 from recordkit.tape.source import Source
@@ -21,41 +17,33 @@ from recordkit.tape.source import Source
 class Recorded(RecorderTransform):
     """The transform that records an env's episodes, statistics and video."""
 
-    def _setup_for(self, settings: Mapping[str, Any]) -> Setup:
-        setup: Setup = settings["setup"]
-        return setup
-
-    def _complete(self, source: Source, env: Any) -> None:
+    def _complete_source(self, source: Source, env: EnvBase) -> None:
         if PIXELS not in source.observation_keys and source.render is None:
             source.cameras = {**cameras_among(envs.observation_shapes(env)), **source.cameras}
         elif PIXELS not in source.observation_keys:
             source.prefers_render = self._shared.setup.prefers_render
 
-    def _bind(self, link: Link, data: Any) -> None:
-        super()._bind(link, data)
-        follow_switches(link, envs.env_of(self))
 
-
-def append_recorder(env: Any, setup: Setup) -> Any:
+def append_recorder(env: EnvBase, setup: Setup) -> EnvBase:
     if setup.autoreset is not None:
         raise InputError("A TorchRL env says for itself how it resets. Drop autoreset=.")
     base = envs.innermost(env)
     if isinstance(base, ParallelEnv | SerialEnv) and base.is_closed:
         base.start()
     setup.say_what_can_be_watched(_outline(env))
-    recorder = Recorded({"setup": setup})
+    recorder = Recorded(setup)
     env = env.append_transform(recorder)
     vars(env).update({name: getattr(recorder, name) for name in CONTROLS})
     return env
 
 
-def _outline(env: Any) -> Source:
-    """As much of the env as says whether it can be filmed, now or afterwards."""
+def _outline(env: EnvBase) -> Source:
+    """Return just enough of a source to tell whether the env can be filmed, now or afterwards."""
     shapes, batch = envs.observation_shapes(env), tuple(env.batch_size)
     has_pixels = "pixels" in env.observation_spec.keys()  # noqa: SIM118
     source = Source(batch, action_keys=(("action",),), cameras=cameras_among(shapes))
     source.observation_keys = frozenset((*shapes, *[PIXELS] * has_pixels))
     if not has_pixels and envs.traits_of(env).renderer != "none":
-        source.render = lambda chosen: None
+        source.render = lambda indices: None
     source.track = envs.tracker(env, None, batch)
     return source

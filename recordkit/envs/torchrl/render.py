@@ -7,18 +7,23 @@ import copy
 import random
 from collections.abc import Callable, Iterator, Sequence
 from dataclasses import dataclass, field
+from functools import partial
+from types import SimpleNamespace
 from typing import Any
 
 import numpy as np
 import torch
-from torchrl.data import NonTensor, Unbounded
+from tensordict import TensorDictBase
+from torchrl.data import Composite, NonTensor, Unbounded
 from torchrl.data.utils import CloudpickleWrapper
-from torchrl.envs import ParallelEnv, SerialEnv, Transform
+from torchrl.envs import EnvBase, ParallelEnv, SerialEnv, Transform
 
 from recordkit._base.arrays import as_tensor
-from recordkit._base.dtypes import as_keys, spelled
+from recordkit._base.dtypes import as_key, as_keys, spelled
 from recordkit.envs.torchrl import envs, private
 from recordkit.errors import InputError, one_of, warn, whole_number
+from recordkit.sinks.video.tape import ClipTape
+from recordkit.tape.recorder import Recorder
 
 
 @dataclass
@@ -26,12 +31,13 @@ class RenderState:
     """The switch and the latest picture of a ``PixelRenderTransform``, shared with its clones."""
 
     enabled: bool = True
-    ages: Any = 0
+    # The steps since the last reset of all sub-envs.
+    steps: int = 0
     latest: Any = None
     # By the id of the base env: an example picture, from which the spec and placeholders come.
     examples: dict[int, Any] = field(default_factory=dict)
 
-    def __reduce__(self) -> tuple[Any, ...]:
+    def __reduce__(self) -> tuple[object, ...]:
         return RenderState, (self.enabled,)
 
 
@@ -43,25 +49,25 @@ class PixelRenderTransform(Transform):
 
     Args:
         out_keys: the key to write, by default ``"pixels"``.
-        preproc: a function applied to what ``render`` returns.
-        as_non_tensor: write the picture as non-tensor data. That is the default when a batched
-            env returns one picture for all its sub-envs.
-        render_method: the name of the method to call.
-        pass_tensordict: pass the tensordict to it, as a stateless env needs.
+        preproc: a function to apply to what the render method returns.
+        as_non_tensor: whether to write the picture as non-tensor data. By default that is done only
+            when a batched env returns one picture for all its sub-envs.
+        render_method: the name of the env's method that renders.
+        pass_tensordict: whether to pass the tensordict to that method, as a stateless env needs.
         skip: render every ``skip``-th step and terminal steps. The others repeat the last picture.
-        **kwargs: passed to the method.
+        **kwargs: further arguments for the render method.
     """
 
     def __init__(
         self,
-        out_keys: Sequence[Any] | None = None,
+        out_keys: Sequence[object] | None = None,
         preproc: Callable[[Any], Any] | None = None,
         as_non_tensor: bool | None = None,
         render_method: str = "render",
         pass_tensordict: bool = False,
         *,
         skip: int = 1,
-        **kwargs: Any,
+        **kwargs: object,
     ) -> None:
         keys = as_keys("pixels" if out_keys is None else out_keys)
         if len(keys) != 1:
@@ -77,27 +83,27 @@ class PixelRenderTransform(Transform):
 
     @property
     def enabled(self) -> bool:
-        """Whether it renders. ``switch`` changes that."""
+        """Whether the transform renders. Change it with ``switch``."""
         return self.state.enabled
 
     # For users of torchrl.record.
     def switch(self, mode: str | bool | None = None) -> None:
         """Turn rendering on or off. ``mode`` is ``"on"``, ``"off"`` or a bool; by default it flips.
 
-        While it is off the key holds a black placeholder, which a ``VideoRecorder`` on the same env
-        ignores: a collector cannot cope with a key that comes and goes.
+        While rendering is off, the key holds a black placeholder, because a collector cannot cope
+        with a key that comes and goes. A ``VideoRecorder`` on the same env ignores the placeholder.
         """
         one_of("mode", mode, (None, "on", "off", True, False))
         self.state.enabled = not self.enabled if mode is None else mode in ("on", True)
         self.state.latest = None
 
-    def set_container(self, container: Any) -> None:
+    def set_container(self, container: Transform | EnvBase) -> None:
         super().set_container(container)
         base = envs.innermost(envs.env_of(self))
         if base is not None and not isinstance(base, ParallelEnv | SerialEnv):
             self._method(base)
 
-    def _method(self, base: Any) -> Callable[..., Any]:
+    def _method(self, base: EnvBase) -> Callable[..., Any]:
         method = getattr(base, self.render_method, None)
         if not callable(method):
             raise InputError(
@@ -106,44 +112,43 @@ class PixelRenderTransform(Transform):
             )
         return method  # type: ignore[no-any-return]
 
-    def _draw(self, base: Any, data: Any) -> Any:
+    def _draw(self, base: EnvBase, data: TensorDictBase | None) -> Any:
         method, args = self._method(base), (data,) if self.pass_tensordict else ()
         preproc = self.preproc or (lambda picture: picture)
         is_vmas = type(private.wrapped_env(base)).__module__.startswith("vmas.")
         if is_vmas and self.render_method == "render" and "env_index" not in self.kwargs:
             options = {"mode": "rgb_array", **self.kwargs}
             picture = [
-                preproc(method(*args, env_index=i, **options))
-                for i in range(base.batch_size.numel())
+                preproc(method(*args, env_index=index, **options))
+                for index in range(base.batch_size.numel())
             ]
         else:
             picture = method(*args, **self.kwargs)
             if picture is not None:
                 picture = preproc(picture)
-        if picture is None or (
-            isinstance(picture, list | tuple) and any(p is None for p in picture)
-        ):
+        has_gap = isinstance(picture, list | tuple) and any(part is None for part in picture)
+        if picture is None or has_gap:
             raise InputError(
                 f"{self.render_method}() returned None. Create the env with "
                 "render_mode='rgb_array'."
             )
         return picture
 
-    def _own(self, picture: Any, batch: torch.Size) -> Any:
-        """A copy, since envs reuse their arrays: a tensor, or else the value to wrap."""
+    def _copied(self, picture: Any, batch: torch.Size) -> Any:
+        """Copy a picture, as envs reuse their arrays. It becomes a tensor if it fits the batch."""
         if self.as_non_tensor:
             return copy.deepcopy(picture)
         if isinstance(picture, list | tuple):
-            tensor = torch.stack([as_tensor(each) for each in picture])
+            tensor = torch.stack([as_tensor(part) for part in picture])
         else:
             tensor = as_tensor(picture).detach().clone(memory_format=torch.contiguous_format)
-        is_one_picture = tensor.ndim == 3 and tensor.shape[-1] in (3, 4)
-        if batch and not is_one_picture and tensor.shape[: len(batch)] == batch:
-            return tensor
-        if batch and not is_one_picture and len(tensor) == batch.numel():
-            return tensor.reshape(*batch, *tensor.shape[1:])
         if not batch:
             return tensor
+        is_one_picture = tensor.ndim == 3 and tensor.shape[-1] in (3, 4)
+        if not is_one_picture and tensor.shape[: len(batch)] == batch:
+            return tensor
+        if not is_one_picture and len(tensor) == batch.numel():
+            return tensor.reshape(*batch, *tensor.shape[1:])
         if self.as_non_tensor is False:
             raise InputError(
                 f"The picture has shape {list(tensor.shape)}, which doesn't start with the batch "
@@ -151,10 +156,10 @@ class PixelRenderTransform(Transform):
             )
         return tensor.numpy(force=True)
 
-    def _is_tensor(self, picture: Any) -> bool:
+    def _is_tensor(self, picture: object) -> bool:
         return isinstance(picture, torch.Tensor) and not self.as_non_tensor
 
-    def _write(self, data: Any, *, is_due: bool) -> Any:
+    def _write(self, data: TensorDictBase, *, is_due: bool) -> TensorDictBase:
         state, base = self.state, envs.innermost(envs.env_of(self))
         if not state.enabled:
             picture = self._example(base)
@@ -163,33 +168,39 @@ class PixelRenderTransform(Transform):
                     (*data.batch_size, *picture.shape[len(base.batch_size) :])
                 )
         elif is_due or state.latest is None:
-            picture = self._own(self._draw(base, data), data.batch_size)
+            picture = self._copied(self._draw(base, data), data.batch_size)
             state.latest = copy.deepcopy(picture) if self.skip > 1 else None
         else:
             picture = copy.deepcopy(state.latest)
         if self._is_tensor(picture):
-            return data.set(self.out_keys[0], picture)
-        return data.set_non_tensor(self.out_keys[0], picture)
+            data.set(self.out_keys[0], picture)
+        else:
+            data.set_non_tensor(self.out_keys[0], picture)
+        return data
 
-    def _reset(self, tensordict: Any, tensordict_reset: Any) -> Any:
-        masks = [] if tensordict is None or self.skip == 1 else [tensordict.get("_reset", None)]
-        # Sub-envs that reset apart keep one rhythm, as in a grid.
-        if all(mask is None or not mask.is_cpu or mask.all() for mask in masks):
-            self.state.ages = 0
+    def _reset(
+        self, tensordict: TensorDictBase | None, tensordict_reset: TensorDictBase
+    ) -> TensorDictBase:
+        mask = None if tensordict is None or self.skip == 1 else tensordict.get("_reset", None)
+        # A partial reset leaves the count alone, so that all sub-envs render on the same steps.
+        if mask is None or not mask.is_cpu or mask.all():
+            self.state.steps = 0
         return self._write(tensordict_reset, is_due=True)
 
-    def _reset_on_native_autoreset(self, tensordict: Any, tensordict_reset: Any) -> Any:
+    def _reset_on_native_autoreset(
+        self, tensordict: TensorDictBase | None, tensordict_reset: TensorDictBase
+    ) -> TensorDictBase:
         return tensordict_reset
 
-    def _call(self, next_tensordict: Any) -> Any:
-        self.state.ages += 1
-        is_due = self.state.ages % self.skip == 0
+    def _call(self, next_tensordict: TensorDictBase) -> TensorDictBase:
+        self.state.steps += 1
+        is_due = self.state.steps % self.skip == 0
         if not is_due:
             done = next_tensordict.get("done", None)
             is_due = done is not None and done.is_cpu and bool(done.any())
         return self._write(next_tensordict, is_due=is_due)
 
-    def transform_observation_spec(self, observation_spec: Any) -> Any:
+    def transform_observation_spec(self, observation_spec: Composite) -> Composite:
         picture = self._example(envs.innermost(envs.env_of(self)))
         device = observation_spec.device
         if self._is_tensor(picture):
@@ -199,15 +210,15 @@ class PixelRenderTransform(Transform):
         observation_spec[self.out_keys[0]] = spec
         return observation_spec
 
-    def _example(self, base: Any) -> Any:
+    def _example(self, base: EnvBase) -> Any:
         if id(base) not in self.state.examples:
             with _undisturbed():
-                picture = self._own(self._draw_unseen(base), base.batch_size)
+                picture = self._copied(self._draw_unseen(base), base.batch_size)
             is_array = isinstance(picture, torch.Tensor | np.ndarray)
             self.state.examples[id(base)] = picture * 0 if is_array else picture
         return self.state.examples[id(base)]
 
-    def _draw_unseen(self, base: Any) -> Any:
+    def _draw_unseen(self, base: EnvBase) -> Any:
         """Draw a picture for the spec, without resetting the env that the experiment uses."""
         if isinstance(base, ParallelEnv | SerialEnv):
             # A worker whose render() fails is lost, so ask a spare sub-env, as TorchRL does.
@@ -218,7 +229,9 @@ class PixelRenderTransform(Transform):
                 picture = self._method(spare)(*args, **self.kwargs)
             finally:
                 spare.close(raise_if_closed=False)
-            return self._draw(_Stub(self.render_method, [picture] * base.num_workers), None)
+            pictures = [picture] * base.num_workers
+            stand_in = SimpleNamespace(**{self.render_method: lambda *args, **kwargs: pictures})
+            return self._draw(stand_in, None)
         try:
             return self._draw(
                 base, base.full_observation_spec.zero().update(base.full_state_spec.zero())
@@ -237,16 +250,27 @@ class PixelRenderTransform(Transform):
         return self._draw(spare, spare.reset())
 
 
-class _Stub:
-    """A stand-in for an env, whose method ``name`` returns ``result``."""
+def follow_switches(recorder: Recorder, env: EnvBase) -> None:
+    """Keep the recorder from filming the placeholders of a transform that is switched off."""
+    for tape in recorder.tapes:
+        if isinstance(tape, ClipTape):
+            switches = [
+                transform.state
+                for transform in envs.chain(env)
+                if isinstance(transform, PixelRenderTransform)
+                if as_key(transform.out_keys[0]) in tape.options.conversions
+            ]
+            if switches:
+                tape.has_pictures = partial(_are_on, switches)
 
-    def __init__(self, name: str, result: Any) -> None:
-        setattr(self, name, lambda *args, **kwargs: result)
+
+def _are_on(switches: Sequence[RenderState]) -> bool:
+    return all(switch.enabled for switch in switches)
 
 
 @contextlib.contextmanager
 def _undisturbed() -> Iterator[None]:
-    """Put the global random generators back as they were."""
+    """Put the global random generators back afterwards, as they were."""
     states = random.getstate(), np.random.get_state()
     devices = range(torch.cuda.device_count()) if torch.cuda.is_initialized() else []  # type: ignore[no-untyped-call]
     try:

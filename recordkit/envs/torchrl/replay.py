@@ -1,10 +1,11 @@
-"""Plays a recorded episode back."""
+"""``ReplayEnv``, which plays a recorded episode back as a TorchRL env."""
 
 from __future__ import annotations
 
 from typing import Any
 
 import torch
+from tensordict import TensorDictBase
 from tensordict.utils import is_non_tensor
 from torchrl.data import Categorical, Composite, NonTensor, Unbounded
 from torchrl.envs import EnvBase
@@ -15,11 +16,11 @@ from recordkit.reading.episode import Episode
 from recordkit.reading.tensordicts import to_tensordict
 
 
-def _step_of(episode: Episode, index: int, keys: list[Key]) -> Any:
+def _step_of(episode: Episode, index: int, keys: list[Key]) -> TensorDictBase:
     return to_tensordict(episode, slice(index, index + 1), keys)[0].clone()
 
 
-def _whole_keys(episode: Episode) -> list[Key]:
+def _keys_in_every_step(episode: Episode) -> list[Key]:
     if not episode.stored_steps:
         raise InputError(f"Episode {episode.id} has no stored steps.")
     return [
@@ -39,7 +40,7 @@ class ReplayEnv(EnvBase):
 
     def __init__(self, episode: Episode) -> None:
         super().__init__(batch_size=(), device=None)
-        keys = _whole_keys(episode)
+        keys = _keys_in_every_step(episode)
         self.episode = episode
         self._actions = [key for key in episode.action_keys if key in keys]
         outputs = [key[1:] for key in keys if key[0] == "next"]
@@ -50,7 +51,9 @@ class ReplayEnv(EnvBase):
         step = _step_of(episode, 0, [*self._actions, *self._outputs])
         flags = [key for key in self._observed if key[-1] in FLAGS]
         output = step.get("next", step.empty())
-        self.observation_spec = _spec(output.select(*(k for k in self._observed if k not in flags)))
+        self.observation_spec = _spec(
+            output.select(*(key for key in self._observed if key not in flags))
+        )
         self.full_action_spec = _spec(step.select(*self._actions))
         if self._rewards:
             self.full_reward_spec = _spec(output.select(*self._rewards))
@@ -59,12 +62,12 @@ class ReplayEnv(EnvBase):
             done[name] = Categorical(2, (1,), dtype=torch.bool)
         self.full_done_spec = done
 
-    def _reset(self, tensordict: Any = None, **kwargs: Any) -> Any:
+    def _reset(self, tensordict: TensorDictBase | None = None, **kwargs: object) -> TensorDictBase:
         self._position = 0
         first = _step_of(self.episode, 0, self._observed)
         return first.update(self.full_done_spec.zero())
 
-    def _step(self, tensordict: Any) -> Any:
+    def _step(self, tensordict: TensorDictBase) -> Any:
         count = self.episode.stored_steps
         if self._position >= count:
             raise InputError(f"The episode has ended after {count} steps. Reset to play it again.")
@@ -78,8 +81,8 @@ class ReplayEnv(EnvBase):
             output.update({name: torch.ones(1, dtype=torch.bool) for name in ("done", ending)})
         return output
 
-    def rand_action(self, tensordict: Any = None) -> Any:
-        """The recorded action of the coming step, written into ``tensordict`` if one is given."""
+    def rand_action(self, tensordict: TensorDictBase | None = None) -> TensorDictBase:
+        """Return the recorded action of the coming step, in ``tensordict`` if one is passed."""
         action = _step_of(
             self.episode, min(self._position, self.episode.stored_steps - 1), self._actions
         )
@@ -89,7 +92,7 @@ class ReplayEnv(EnvBase):
         """A recording has no randomness."""
 
 
-def _spec(data: Any) -> Any:
+def _spec(data: Any) -> Composite:
     spec = Composite(shape=data.batch_size)
     for name, value in data.items():
         if is_non_tensor(value):

@@ -12,12 +12,14 @@ from recordkit.errors import InputError
 
 
 def dump_all(target: Any, *, suffix: str | None = None, step: int | None = None) -> None:
-    """Call ``dump()`` on every recorder of an env or collector, in its workers too, and wait.
+    """Call ``dump()`` on every recorder of an env or collector, including those in its workers.
+
+    It returns when they have all finished.
 
     Args:
         target: a TorchRL env or collector.
-        suffix: added, after ``_``, to the names of the clips that this call ends.
-        step: the step at which those clips are logged.
+        suffix: text to add, after ``_``, to the names of the clips that this call ends.
+        step: the step at which to log those clips.
     """
     options = {"suffix": suffix, "step": step}
     if isinstance(target, TransformedEnv):
