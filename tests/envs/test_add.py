@@ -39,7 +39,7 @@ def test_add_passes_over_padding(tmp_path):
     recorder = TensorDictRecorder(tmp_path)
     recorder.add(env.rollout(9, break_when_any_done=False, break_when_all_done=True))
     recorder.close()
-    assert [each.length for each in open_recording(tmp_path)] == [2, 5]
+    assert [episode.length for episode in open_recording(tmp_path)] == [2, 5]
 
 
 def test_add_tells_a_new_rollout_from_the_rest_of_one(tmp_path):
@@ -48,7 +48,7 @@ def test_add_tells_a_new_rollout_from_the_rest_of_one(tmp_path):
     for batch in (first[:2], first[2:], second):
         recorder.add(batch)
     recorder.close()
-    assert [each.length for each in open_recording(tmp_path)] == [6, 4]
+    assert [episode.length for episode in open_recording(tmp_path)] == [6, 4]
 
 
 def test_each_of_torchrls_rollouts_begins_at_a_reset(tmp_path):
@@ -56,5 +56,5 @@ def test_each_of_torchrls_rollouts_begins_at_a_reset(tmp_path):
     for steps in (3, 9, 2, 9):
         recorder.add(env.rollout(steps))
     recorder.close()
-    found = [(each.length, each.from_reset) for each in open_recording(tmp_path)]
-    assert found == [(3, True), (5, True), (2, True), (5, True)]
+    stored = [(episode.length, episode.from_reset) for episode in open_recording(tmp_path)]
+    assert stored == [(3, True), (5, True), (2, True), (5, True)]

@@ -42,7 +42,7 @@ def test_an_annotation_of_a_reset_in_place_of_a_step_is_not_stored(tmp_path):
         env.step(np.zeros(2, int))
     env.close()
     assert [
-        each["value"].tolist() if "value" in each else None for each in recording(tmp_path)
+        episode["value"].tolist() if "value" in episode else None for episode in recording(tmp_path)
     ] == [[0, 1], [0, -1], None, None]
 
 

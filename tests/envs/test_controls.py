@@ -147,7 +147,10 @@ def test_a_vector_env_keeps_all_that_it_had(tmp_path, make):
     for _ in range(5):
         env.step(env.action_space.sample())
     env.close()
-    assert {(it.env, it.length) for it in assert_painted(tmp_path)} == {(0, 4), (1, 1)}
+    assert {(episode.env, episode.length) for episode in assert_painted(tmp_path)} == {
+        (0, 4),
+        (1, 1),
+    }
     assert env.closed and bare.closed
 
 

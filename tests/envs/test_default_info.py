@@ -58,8 +58,8 @@ def test_success_and_terms_are_kept_also_if_they_first_come_late(tmp_path, batch
         return {"reward_ctrl": -age / 2, "x_position": 3.0} | late
 
     episodes = play(tmp_path, report, batch)
-    assert [it.number for it in episodes.where("success")] == [9]
-    assert [it.number for it in episodes.where("sum(next/reward_goal) == 7")] == [9]
+    assert [episode.number for episode in episodes.where("success")] == [9]
+    assert [episode.number for episode in episodes.where("sum(next/reward_goal) == 7")] == [9]
     for episode in episodes:
         assert episode["next", "reward_ctrl"].tolist() == [-0.5, -1, -1.5, -2, -2.5]
         assert ("next", "x_position") not in episode and list(episode.returns) == ["reward"]
@@ -70,7 +70,7 @@ def test_success_and_terms_are_kept_also_if_they_first_come_late(tmp_path, batch
 
 def test_a_success_that_is_none_until_it_is_known_is_kept(tmp_path):
     episodes = play(tmp_path, lambda number, age: {"success": None if number < 9 else number == 10})
-    assert [it.number for it in episodes.where("success")] == [10]
+    assert [episode.number for episode in episodes.where("success")] == [10]
 
 
 def test_what_only_has_such_a_name_is_left_out(tmp_path):

@@ -24,14 +24,14 @@ def test_dm_control(tmp_path):
                 ("next", "discount"): after.discount,
             }
             values |= before.observation | {
-                ("next", name): each for name, each in after.observation.items()
+                ("next", name): value for name, value in after.observation.items()
             }
             truth.step(0, values, truncated=after.last())
         before = after
     env.close()
-    found = truth.assert_stored(tmp_path)
-    assert [each.length for each in found] == [4, 4, 2]
-    header = found[0].provenance
+    episodes = truth.assert_stored(tmp_path)
+    assert [episode.length for episode in episodes] == [4, 4, 2]
+    header = episodes[0].provenance
     assert header["names"] == {"action": ["slide"], "velocity": ["slider", "hinge_1"]}
     assert header["fps"] == 100
     assert header["spaces"]["action"]["action"] == {
@@ -41,7 +41,7 @@ def test_dm_control(tmp_path):
         "low": -1,
         "high": 1,
     }
-    frames = list(found[0].frames())
+    frames = list(episodes[0].frames())
     assert len(frames) == 5 and np.ptp(frames[0]) > 100
     assert list(open_run(tmp_path).scalars("train/length")[0]) == [4, 8]
     # Without the garbage collector, under which dm_control would hang.

@@ -56,10 +56,14 @@ def test_vector_episodes_and_stats(logger, mode):
     play(RecordEpisodes(env, logger, info_keys=["bonus"]), 12)
     finished = stored(logger).filter(end="terminated")
     assert [len(finished.filter(env=i)) for i in range(2)] == [4 if mode == "NEXT_STEP" else 6, 2]
-    for each, seen in zip(stored(logger), observed(logger), strict=True):
-        assert seen == episode(each.env, each.number, each.length)
-        assert each.total_reward == total_reward(each.env, each.length)
-        assert each["next", "bonus"].tolist() == [1.5 * (t + 1) for t in range(each.length)]
+    for stored_episode, seen in zip(stored(logger), observed(logger), strict=True):
+        assert seen == episode(stored_episode.env, stored_episode.number, stored_episode.length)
+        assert stored_episode.total_reward == total_reward(
+            stored_episode.env, stored_episode.length
+        )
+        assert stored_episode["next", "bonus"].tolist() == [
+            1.5 * (t + 1) for t in range(stored_episode.length)
+        ]
     assert set(open_run(logger.run_dir).scalars("episode/reward/bonus")[1]) == {4.5, 22.5}
 
 
@@ -141,12 +145,12 @@ def test_dict_tuple_and_text_spaces(tmp_path, mode):
         else Nested()
     )
     play(RecordEpisodes(env, tmp_path, info_keys=["stats"]), 5)
-    found = open_recording(tmp_path)[2 if mode else 1]
-    assert found.end == "truncated" and found["arm", "0"].tolist() == [0, 1]
-    assert found["next", "say"].tolist() == ["t1", "t2"] and found["next", "arm", "1"][
+    episode = open_recording(tmp_path)[2 if mode else 1]
+    assert episode.end == "truncated" and episode["arm", "0"].tolist() == [0, 1]
+    assert episode["next", "say"].tolist() == ["t1", "t2"] and episode["next", "arm", "1"][
         -1
     ].tolist() == [2, 2]
-    assert found["next", "stats", "speed"].tolist() == [0.5, 1] and found[
+    assert episode["next", "stats", "speed"].tolist() == [0.5, 1] and episode[
         "action", "grip"
     ].shape == (2, 2)
 
@@ -173,12 +177,12 @@ def test_under_stable_baselines3(tmp_path):
     env = make_vec_env(make, 2)
     model = PPO("MlpPolicy", env, n_steps=64, seed=0).learn(256)
     env.close()
-    found = open_run(tmp_path / "run")
-    recording = found.recordings("train")
-    assert recording.summary()["length"].sum() == 256 and len(found.clips("train")) == 2
+    run = open_run(tmp_path / "run")
+    recording = run.recordings("train")
+    assert recording.summary()["length"].sum() == 256 and len(run.clips("train")) == 2
     lengths = sorted(info["l"] for info in model.ep_info_buffer)
     assert sorted(e.length for e in recording.filter(end="terminated")) == lengths
-    assert sorted(found.scalars("train/length")[1]) == lengths
+    assert sorted(run.scalars("train/length")[1]) == lengths
 
 
 def test_ctrl_c_keeps_its_exit_code(tmp_path):
@@ -199,12 +203,12 @@ def test_ctrl_c_keeps_its_exit_code(tmp_path):
 def test_one_line_on_torchrl(tmp_path, make):
     env = record(make(), tmp_path / "run")
     run(env, 6), env.close()
-    found = open_run(tmp_path / "run")
-    [name] = found.names("clips")
-    assert [clip.info["frames"] for _, clip in found.clips(name)] == [4]
+    logged = open_run(tmp_path / "run")
+    [name] = logged.names("clips")
+    assert [clip.info["frames"] for _, clip in logged.clips(name)] == [4]
     assert (
-        len(found.recordings("train"))
-        == len(found.scalars("train/return")[0])
+        len(logged.recordings("train"))
+        == len(logged.scalars("train/return")[0])
         == 2 * env.batch_size.numel()
     )
 

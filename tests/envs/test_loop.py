@@ -32,11 +32,11 @@ def convert(request):
 
 
 def finals(info, observation):
-    given = info.get("final_obs", [None] * len(observation))
+    finals = info.get("final_obs", [None] * len(observation))
     return np.stack(
         [
             now * np.nan if last is None else last
-            for last, now in zip(given, observation, strict=True)
+            for last, now in zip(finals, observation, strict=True)
         ]
     )
 
@@ -59,13 +59,13 @@ def test_it_writes_what_record_does(tmp_path, mode, convert):
                 )
     env.close()
     ours, theirs = assert_painted(tmp_path / "loop"), recording(tmp_path / "record")
-    for one, other in zip(ours, theirs, strict=True):
-        stored = one.tensordict().exclude("present")
-        assert_same(stored.set("action", stored["action"].long()), other.tensordict())
-        assert (one.env, one.number, one.global_step) == (
-            other.env,
-            other.number,
-            other.global_step,
+    for our_episode, their_episode in zip(ours, theirs, strict=True):
+        stored = our_episode.tensordict().exclude("present")
+        assert_same(stored.set("action", stored["action"].long()), their_episode.tensordict())
+        assert (our_episode.env, our_episode.number, our_episode.global_step) == (
+            their_episode.env,
+            their_episode.number,
+            their_episode.global_step,
         )
     logs = [open_run(tmp_path / name).scalars("train/return") for name in ("loop", "record")]
     np.testing.assert_array_equal(*logs)
@@ -85,8 +85,8 @@ def test_buffers_that_the_env_writes_over(tmp_path):
                 recorder.pause() if step == 3 else recorder.resume()
             seen[:], reward, done[:], _, _ = env.step(np.zeros(2, int))
             recorder.step([0, 0], {"state": seen}, reward, done)
-    late = [each for each in recording(tmp_path) if not each.from_reset]
-    assert [(rows(each, "state"), rows(each, ("next", "state"))) for each in late] == [
+    late = [episode for episode in recording(tmp_path) if not episode.from_reset]
+    assert [(rows(episode, "state"), rows(episode, ("next", "state"))) for episode in late] == [
         ([(1, 1, 1), (1, 1, 2)], [(1, 1, 2), None])
     ]
 
@@ -128,7 +128,7 @@ def test_a_loop_that_never_resets_and_does_not_say_why(tmp_path):
             recorder.step([0, 0], *env.step(np.zeros(2, int))[:4])
         with pytest.raises(InputError, match="autoreset="):
             recorder.step([0, 0], *env.step(np.zeros(2, int))[:4])
-    assert [each.length for each in recording(tmp_path)] == [2, 2]
+    assert [episode.length for episode in recording(tmp_path)] == [2, 2]
 
 
 def test_an_error_from_the_background_costs_no_step(tmp_path):
@@ -173,21 +173,21 @@ def test_bad_input_is_named(tmp_path, call, message):
 
 
 def collect(mode, steps, gives_terminal=True, has_pixels=False):
-    env, found = vector(MODES[mode], [2, 3, 4], has_pixels), []
+    env, transitions = vector(MODES[mode], [2, 3, 4], has_pixels), []
     before = env.reset()[0]
     for _ in range(steps):
         after, reward, done, _, info = env.step(np.zeros(3, int))
         last = after.copy()
         for lane in np.flatnonzero(done) if mode == "same_step" and gives_terminal else ():
             last[lane] = info["final_obs"][lane]
-        found.append((before, last, reward, done))
+        transitions.append((before, last, reward, done))
         before = after
-    return [np.stack(each) for each in zip(*found, strict=True)]
+    return [np.stack(column) for column in zip(*transitions, strict=True)]
 
 
 def add_in_parts(recorder, columns, convert=np.array, edges=(0, 4, 5, 12)):
     for start, stop in itertools.pairwise(edges):
-        before, after, reward, done = (convert(each[start:stop]) for each in columns)
+        before, after, reward, done = (convert(column[start:stop]) for column in columns)
         recorder.add(
             {
                 "observation": before,
@@ -198,28 +198,28 @@ def add_in_parts(recorder, columns, convert=np.array, edges=(0, 4, 5, 12)):
 
 
 @pytest.mark.parametrize(
-    ("mode", "said"),
+    ("mode", "declared"),
     [("same_step", "none"), ("same_step", "same_step"), ("next_step", "next_step")],
 )
-def test_rollouts(tmp_path, convert, mode, said):
-    gives_terminal = said != "same_step"
+def test_rollouts(tmp_path, convert, mode, declared):
+    gives_terminal = declared != "same_step"
     warns = (
         contextlib.nullcontext()
         if gives_terminal
         else pytest.warns(RecordkitWarning, match="marked missing")
     )
-    with warns, LoopRecorder(tmp_path, 3, said) as recorder:
+    with warns, LoopRecorder(tmp_path, 3, declared) as recorder:
         add_in_parts(recorder, collect(mode, 12, gives_terminal), convert)
-    found = assert_painted(tmp_path, lacks_terminal=not gives_terminal, at_least=9)
+    episodes = assert_painted(tmp_path, lacks_terminal=not gives_terminal, at_least=9)
     ended, (steps, returns) = (
-        found.filter(end="terminated"),
+        episodes.filter(end="terminated"),
         open_run(tmp_path).scalars("train/return"),
     )
     assert sorted(zip(steps, returns, strict=True)) == sorted(
-        (each.global_step + 3 * each.length, each.total_reward) for each in ended
+        (episode.global_step + 3 * episode.length, episode.total_reward) for episode in ended
     )
-    rewards = found[0]["next", "reward"], found[0].tensordict()["next", "reward"]
-    assert [each.dtype for each in rewards] == [np.float64, torch.float32]
+    rewards = episodes[0]["next", "reward"], episodes[0].tensordict()["next", "reward"]
+    assert [reward.dtype for reward in rewards] == [np.float64, torch.float32]
     assert rewards[0].shape == (2, 1)
 
 
@@ -234,8 +234,8 @@ def test_statistics_of_rollouts_need_no_episodes(tmp_path, options):
 
 @pytest.mark.parametrize("mode", ["same_step", "next_step"])
 def test_the_pictures_of_rollouts_are_filmed(tmp_path, mode):
-    said = "none" if mode == "same_step" else mode
-    with LoopRecorder(tmp_path, 3, said, envs=[1], when=None, overlay=False) as recorder:
+    declared = "none" if mode == "same_step" else mode
+    with LoopRecorder(tmp_path, 3, declared, envs=[1], when=None, overlay=False) as recorder:
         add_in_parts(recorder, collect(mode, 12, has_pixels=True))
     assert clips(tmp_path, "train")[:3] == [episode(1, number, 3) for number in range(3)]
     second = recording(tmp_path).filter(env=1)[1]
@@ -248,7 +248,9 @@ def test_steps_and_rollouts_share_one_count(tmp_path):
             recorder.reset(np.zeros((3, 3), "f4"))
             recorder.step(np.zeros(3), np.ones((3, 3), "f4"), 1.0, True)
             add_in_parts(recorder, collect("same_step", 2), edges=(0, 2))
-    assert [(each.global_step, each.length) for each in recording(tmp_path).filter(env=0)] == [
+    assert [
+        (episode.global_step, episode.length) for episode in recording(tmp_path).filter(env=0)
+    ] == [
         (0, 1),
         (3, 2),
         (9, 1),
@@ -270,15 +272,20 @@ def test_success_and_reward_terms_are_kept_without_being_named(tmp_path, convert
     outputs = {"observation": steps + 1, "reward": steps, "terminated": steps % 4 == 3}
     with LoopRecorder(tmp_path, 2, "none", **options) as recorder:
         if method == "add":
-            outputs, info = ({k: convert(v) for k, v in it.items()} for it in (outputs, info))
+            outputs, info = (
+                {name: convert(value) for name, value in entries.items()}
+                for entries in (outputs, info)
+            )
             recorder.add({"observation": convert(steps), "next": outputs | {"info": info}})
         for step in range(8) if method == "step" else ():
             if step % 4 == 0:
                 recorder.reset(convert(steps[step]))
             results = (convert(value[step]) for value in outputs.values())
-            recorder.step([0, 0], *results, info={k: convert(v[step]) for k, v in info.items()})
+            recorder.step(
+                [0, 0], *results, info={name: convert(value[step]) for name, value in info.items()}
+            )
     episodes, run = recording(tmp_path), open_run(tmp_path)
-    assert [(it.env, it.number) for it in episodes.where("success")] == [(0, 0)]
+    assert [(episode.env, episode.number) for episode in episodes.where("success")] == [(0, 0)]
     assert episodes[0]["next", "is_success"].tolist() == [False, False, False, True]
     assert episodes[0]["next", "reward_ctrl"].tolist() == [0, -1, -2, -3]
     assert (("next", "depth") in episodes[0]) == bool(options)
@@ -304,7 +311,10 @@ def test_a_step_counts_only_for_the_sub_envs_in_its_mask(tmp_path, convert, mode
                 final = convert(finals(info, results[0])) if mode == "same_step" else None
                 mask = convert(step < lengths)
                 recorder.step([0] * 3, *map(convert, results), final, env.render, mask=mask)
-    stored = {(it.env, it.number): rows(it, ("next", "observation")) for it in recording(tmp_path)}
+    stored = {
+        (episode.env, episode.number): rows(episode, ("next", "observation"))
+        for episode in recording(tmp_path)
+    }
     assert stored == {
         (env, batch): [(env, numbers[batch][env], step + 1) for step in range(lengths[env])]
         for batch, env in np.ndindex(3, 3)

@@ -95,14 +95,14 @@ def test_a_parallel_step_after_the_end_is_no_episode(tmp_path):
     env = record(simple_spread_v4.parallel_env(max_cycles=1), tmp_path, video=False)
     env.reset(seed=0)
     env.step(dict.fromkeys(env.agents, 0)), env.step({}), env.close()
-    assert [each.length for each in recording(tmp_path)] == [1]
+    assert [episode.length for episode in recording(tmp_path)] == [1]
 
 
 def test_a_reset_through_env_method_cuts_the_episode(tmp_path):
     env = record(DummyVecEnv([lambda: GymPainted(9)]), tmp_path, video=False)
     env.reset(), env.step(np.zeros(1, int)), env.env_method("reset"), env.step(np.zeros(1, int))
     env.close()
-    assert [(each.length, each.end) for each in recording(tmp_path)] == [(1, "cut")] * 2
+    assert [(episode.length, episode.end) for episode in recording(tmp_path)] == [(1, "cut")] * 2
 
 
 class Gray(gymnasium.Env):

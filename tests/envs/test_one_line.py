@@ -48,13 +48,19 @@ def test_each_option_reaches_its_own_parts(tmp_path):
     options = {"episode_envs": [2, 1], "episode_keys": ["action"], "info_keys": ["bonus"]}
     options |= {"metadata": {"seed": 7}, "global_step": lambda: 1234}
     play(record(vector("NEXT_STEP", [2, 3, 4]), tmp_path, skip=2, overlay=False, **options), 5)
-    found, logged = recording(tmp_path), open_run(tmp_path)
-    assert {each.env for each in found} == {1, 2} and not any(each.thinned for each in found)
-    assert found[0].keys() == ["action", ("next", "bonus")] and found[0].provenance["metadata"] == {
-        "seed": 7
-    }
+    episodes, logged = recording(tmp_path), open_run(tmp_path)
+    assert {episode.env for episode in episodes} == {1, 2} and not any(
+        episode.thinned for episode in episodes
+    )
+    assert episodes[0].keys() == ["action", ("next", "bonus")] and episodes[0].provenance[
+        "metadata"
+    ] == {"seed": 7}
     assert clips(tmp_path, "train_env0") == [episode(0, 0, [0, 2])]
-    assert {each.global_step for each in found} == {*logged.scalars("train/return")[0]} == {1234}
+    assert (
+        {episode.global_step for episode in episodes}
+        == {*logged.scalars("train/return")[0]}
+        == {1234}
+    )
     assert logged.clips("train_env0")[0][0] == 1234
     assert list(logged.scalars("train/last/bonus")[1]) == [3, 4.5, 6, 3]
 
@@ -131,7 +137,7 @@ def test_no_pictures_are_no_warning_if_they_can_be_drawn_later(tmp_path, make, o
     with warnings.catch_warnings(record=True) as caught:
         warnings.simplefilter("always")
         record(make(), tmp_path, **options).close()
-    assert sum("no pictures" in str(each.message) for each in caught) == warns
+    assert sum("no pictures" in str(warning.message) for warning in caught) == warns
 
 
 def test_one_camera_may_be_named_without_a_list(tmp_path):

@@ -16,14 +16,14 @@ pytestmark = pytest.mark.filterwarnings("ignore::UserWarning:pettingzoo")
 
 def assert_returns(folder, returns):
     """``returns`` has each finished episode's by agent."""
-    run, found = open_run(folder), recording(folder)
-    for each, expected in zip(found, returns, strict=False):
-        stored = {key[0]: float(value[0]) for key, value in each.returns.items()}
+    run, episodes = open_run(folder), recording(folder)
+    for episode, expected in zip(episodes, returns, strict=False):
+        stored = {key[0]: float(value[0]) for key, value in episode.returns.items()}
         assert stored == pytest.approx(expected, rel=1e-5)
-    for agent in {agent for each in returns for agent in each}:
+    for agent in {agent for by_agent in returns for agent in by_agent}:
         logged = run.scalars(f"train/return/{agent}")[1]
         assert list(logged) == pytest.approx(
-            [each[agent] for each in returns if agent in each], rel=1e-5
+            [by_agent[agent] for by_agent in returns if agent in by_agent], rel=1e-5
         )
 
 
@@ -48,23 +48,23 @@ def test_parallel(tmp_path, make):
             after, rewards, terminated, truncated, _ = env.step(actions)
             values = {(agent, "action"): action for agent, action in actions.items()}
             values |= {(agent, "observation"): seen for agent, seen in before.items()}
-            for name, given in (
+            for name, by_agent in (
                 ("observation", after),
                 ("reward", rewards),
                 ("terminated", terminated),
                 ("truncated", truncated),
             ):
-                values |= {("next", agent, name): value for agent, value in given.items()}
+                values |= {("next", agent, name): value for agent, value in by_agent.items()}
             is_over = all(truncated.values())
             truth.step(0, values, truncated=is_over)
             returns[-1].update(rewards)
             lifetimes.update(list(actions))
             before = after
     env.close()
-    found = truth.assert_stored(tmp_path)
+    episodes = truth.assert_stored(tmp_path)
     assert_returns(tmp_path, returns)
     if hasattr(env, "possible_agents"):
-        assert found[0].provenance["names"]["agents"] == env.possible_agents
+        assert episodes[0].provenance["names"]["agents"] == env.possible_agents
     else:
         assert len(set(lifetimes.values())) > 2
 
@@ -94,8 +94,8 @@ def test_turn_based(tmp_path, make):
             returns[-1].update({agent: reward})
             turns.append(agent)
     env.close()
-    found = truth.assert_stored(tmp_path)
-    assert [turn for each in found for turn in each["turn"]] == turns
+    episodes = truth.assert_stored(tmp_path)
+    assert [turn for episode in episodes for turn in episode["turn"]] == turns
     assert_returns(tmp_path, returns)
 
 

@@ -12,10 +12,10 @@ from tests.support.painted import HEIGHT, WIDTH, clips, episode, paint, read
 from tests.support.truth import recording
 
 
-def encodings(found):
+def encodings(episodes):
     return {
         key[-1]: column.encoding
-        for (table, key), column in found._shard.columns.items()
+        for (table, key), column in episodes._shard.columns.items()
         if table == "steps"
     }
 

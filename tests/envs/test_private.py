@@ -18,11 +18,11 @@ class Spy(Transform):
         self.calls.append("before reset")
         return data
 
-    def _reset(self, given, output):
+    def _reset(self, inputs, output):
         self.calls.append("throwaway" if private.is_throwaway() else "reset")
         return output
 
-    def _reset_on_native_autoreset(self, given, output):
+    def _reset_on_native_autoreset(self, inputs, output):
         self.calls.append("own reset")
         return output
 
@@ -30,7 +30,7 @@ class Spy(Transform):
         self.calls.append("before step")
         return data
 
-    def _step(self, given, output):
+    def _step(self, inputs, output):
         self.calls.append("step")
         return output
 
@@ -77,7 +77,7 @@ def test_inner_envs_can_be_reached():
     serial = SerialEnv(2, Painted)
     assert private.sub_envs(serial) == []
     serial.reset()
-    assert [type(each) for each in private.sub_envs(serial)] == [Painted] * 2
+    assert [type(sub_env) for sub_env in private.sub_envs(serial)] == [Painted] * 2
 
 
 def test_workers_answer_to_nested_and_private_names():

@@ -80,17 +80,19 @@ def test_an_evaluation_like_lerobot_evals(tmp_path, monkeypatch, kind, mode, is_
     assert successes == [step is not None for _, step in TASKS]
 
     run = open_run("run")
-    stored = sorted(run.recordings("eval"), key=lambda it: it["observation"][0, 1])
-    assert [it.total_reward for it in stored] == returns
-    for seed, ((length, _), it) in enumerate(zip(TASKS, stored, strict=True)):
+    stored = sorted(run.recordings("eval"), key=lambda episode: episode["observation"][0, 1])
+    assert [episode.total_reward for episode in stored] == returns
+    for seed, ((length, _), episode) in enumerate(zip(TASKS, stored, strict=True)):
         states = [(seed % 3, seed, step) for step in range(min(length, LIMIT) + 1)]
         if is_same_step and length > LIMIT:  # The env gave no final observation.
             states[-1] = None
-        assert rows(it, "observation")[:1] + rows(it, ("next", "observation")) == states
-        assert it.end == ("truncated" if length > LIMIT else "terminated") and it.from_reset
-        assert (it.env, it.number) == (seed % 3, seed // 3)
+        assert rows(episode, "observation")[:1] + rows(episode, ("next", "observation")) == states
+        assert (
+            episode.end == ("truncated" if length > LIMIT else "terminated") and episode.from_reset
+        )
+        assert (episode.env, episode.number) == (seed % 3, seed // 3)
     succeeded = run.recordings("eval").where("success")
-    assert sorted(it["observation"][0, 1] for it in succeeded) == [0, 1, 3, 5, 7]
+    assert sorted(episode["observation"][0, 1] for episode in succeeded) == [0, 1, 3, 5, 7]
     assert sorted(run.scalars("eval/return")[1]) == sorted(returns)
     assert run.scalars("eval/success_rate")[1][-1] == np.mean(successes)
     assert not [name for name in run.names("scalars") if "/cut/" in name]

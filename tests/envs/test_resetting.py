@@ -65,24 +65,26 @@ def test_one_that_says_so_loses_nothing(tmp_path, wrap, autoreset):
 
 
 def assert_only_true_transitions(folder):
-    for each in recording(folder):
-        if "observation" in each:
-            known = each.present("observation") & each.present(("next", "observation"))
-            moves = each["next", "observation"][known] - each["observation"][known]
+    for stored in recording(folder):
+        if "observation" in stored:
+            is_present = stored.present("observation") & stored.present(("next", "observation"))
+            moves = stored["next", "observation"][is_present] - stored["observation"][is_present]
             assert (moves == [0, 0, 1]).all()
 
 
 @pytest.mark.parametrize("has_rewards", [True, False])
 @pytest.mark.parametrize("wrap", [SameStep, NextStep])
 def test_one_that_does_not_say_so_leaves_no_false_transition(tmp_path, wrap, has_rewards):
-    env = gymnasium.wrappers.TransformReward(wrap(GymPainted(3)), lambda it: it * has_rewards)
+    env = gymnasium.wrappers.TransformReward(
+        wrap(GymPainted(3)), lambda reward: reward * has_rewards
+    )
     with pytest.warns(RecordkitWarning, match="autoreset=") as caught:
         play(record(env, tmp_path, when=None, overlay=False))
     assert our_count(caught) == 1
     assert_only_true_transitions(tmp_path)
-    found = recording(tmp_path)
-    assert sum(each.length for each in found) == 13
-    assert [each.from_reset for each in found] == [True] + [False] * (len(found) - 1)
+    episodes = recording(tmp_path)
+    assert sum(episode.length for episode in episodes) == 13
+    assert [episode.from_reset for episode in episodes] == [True] + [False] * (len(episodes) - 1)
     assert open_run(tmp_path).scalars("train/length")[1].tolist() == [3]
     assert [clip[:3] for clip in clips(tmp_path, "train")] == [episode(0, 0, 2)]
 
@@ -102,8 +104,11 @@ def test_later_ends_are_doubted_wherever_a_chunk_stops(tmp_path):
 def test_what_follows_an_end_with_the_flags_still_set_is_one_fragment(tmp_path):
     with pytest.warns(RecordkitWarning, match="autoreset="):
         play(record(GymPainted(2), tmp_path, video=False), 4)
-    found = recording(tmp_path)
-    assert [each["next", "observation"][:, 2].tolist() for each in found] == [[1, 2], [3, 4]]
+    episodes = recording(tmp_path)
+    assert [episode["next", "observation"][:, 2].tolist() for episode in episodes] == [
+        [1, 2],
+        [3, 4],
+    ]
     assert open_run(tmp_path).scalars("train/length")[1].tolist() == [2]
 
 
@@ -155,7 +160,9 @@ def test_an_info_entry_that_only_some_sub_envs_give_is_missing_for_the_others(tm
     )
     play(record(env, tmp_path, video=False, info_keys=["success"]))
     ended = recording(tmp_path).filter(end="terminated")
-    for each in ended:
-        assert each["next", "success"].tolist() == [None] * (each.length - 1) + [each.env == 0]
+    for finished in ended:
+        assert finished["next", "success"].tolist() == [None] * (finished.length - 1) + [
+            finished.env == 0
+        ]
     logged = open_run(tmp_path).scalars("train/last/success")[1]
     assert np.sum(logged) == len(ended.filter(env=0)) and len(logged) == len(ended)

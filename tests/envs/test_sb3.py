@@ -53,9 +53,9 @@ def test_it_stores_what_the_vec_env_returned(tmp_path, kind, place):
         before = after
     env.close()
     twin.close()
-    found = truth.assert_stored(tmp_path)
+    episodes = truth.assert_stored(tmp_path)
     assert {"terminated", "truncated"} <= set(truth.ends.values())
-    assert (found[0].provenance["env"], found[0].provenance["fps"]) == ("CartPole-v1", 50)
+    assert (episodes[0].provenance["env"], episodes[0].provenance["fps"]) == ("CartPole-v1", 50)
     assert len(open_run(tmp_path).scalars("train/last/episode/l")[0]) == len(truth.ends)
 
 
@@ -63,11 +63,11 @@ def test_steps_match_num_timesteps(tmp_path):
     env = record(make_vec_env("CartPole-v1", 4, seed=0), tmp_path, video=False)
     model = PPO("MlpPolicy", env, n_steps=512, n_epochs=1, batch_size=2048, seed=0).learn(2048)
     env.close()
-    found, (steps, lengths) = recording(tmp_path), open_run(tmp_path).scalars("train/length")
-    assert found.summary()["length"].sum() == model.num_timesteps == 2048
-    assert set(found.summary()["env"]) == {0, 1, 2, 3}
-    ended = found.filter(end="terminated")
-    assert sorted(steps) == sorted(each.global_step + 4 * each.length for each in ended)
+    episodes, (steps, lengths) = recording(tmp_path), open_run(tmp_path).scalars("train/length")
+    assert episodes.summary()["length"].sum() == model.num_timesteps == 2048
+    assert set(episodes.summary()["env"]) == {0, 1, 2, 3}
+    ended = episodes.filter(end="terminated")
+    assert sorted(steps) == sorted(episode.global_step + 4 * episode.length for episode in ended)
     assert 1900 < steps[-1] <= 2048
     assert sorted(lengths) == sorted(info["l"] for info in model.ep_info_buffer)
 
@@ -146,7 +146,7 @@ def test_annotations_reach_sub_envs_that_are_recorded_each_by_itself(tmp_path):
     env.step(np.zeros(2, int))
     env.close()
     assert sorted(
-        (each["observation"][0, 0], each["value"][0]) for each in recording(tmp_path)
+        (episode["observation"][0, 0], episode["value"][0]) for episode in recording(tmp_path)
     ) == [(0, 5), (1, 6)]
 
 
@@ -178,6 +178,6 @@ def test_success_and_reward_terms_are_kept_by_default(tmp_path, kind):
         env.step(np.zeros(2, int))
     env.close()
     episodes = recording(tmp_path)
-    assert [(it.env, it.number) for it in episodes.where("success")] == [(1, 2)]
+    assert [(episode.env, episode.number) for episode in episodes.where("success")] == [(1, 2)]
     assert {key[-1] for key in episodes[0].schema}.isdisjoint({"bonus", "reward_model"})
     assert set(open_run(tmp_path).scalars("train/reward/reward_ctrl")[1]) == {-1.5, -2}

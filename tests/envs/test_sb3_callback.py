@@ -44,7 +44,7 @@ def forked(makers):
 def stored(folder, key):
     """Each sub-env's values, with NaN where there is none: ``[steps, envs, ...]``."""
     by_env = {}
-    for episode in sorted(recording(folder), key=lambda it: (it.env, it.number)):
+    for episode in sorted(recording(folder), key=lambda episode: (episode.env, episode.number)):
         rows = episode[key].tolist() if key in episode else [None] * episode.length
         by_env.setdefault(episode.env, []).extend(rows)
     rows = list(zip(*by_env.values(), strict=True))

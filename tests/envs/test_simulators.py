@@ -32,7 +32,7 @@ def warned(run):
     with warnings.catch_warnings(record=True) as caught:
         warnings.simplefilter("always")
         run()
-    return [str(each.message) for each in caught if each.category is RecordkitWarning]
+    return [str(warning.message) for warning in caught if warning.category is RecordkitWarning]
 
 
 @pytest.fixture(params=["host", "device"])
@@ -49,12 +49,12 @@ def test_a_terminal_observation_that_is_not_given_is_missing(tmp_path, kind, pla
     env = record(make(kind, LENGTHS, has_camera=True), tmp_path)
     [warning] = warned(lambda: play(env))
     assert "marked missing" in warning
-    found = assert_painted(tmp_path, "policy", lacks_terminal=True, at_least=18)
-    assert {(each.env % 2, each.end) for each in found if each.end != "cut"} == {
+    episodes = assert_painted(tmp_path, "policy", lacks_terminal=True, at_least=18)
+    assert {(episode.env % 2, episode.end) for episode in episodes if episode.end != "cut"} == {
         (0, "terminated"),
         (1, "truncated"),
     }
-    first = found.filter(env=2)[0]
+    first = episodes.filter(env=2)[0]
     assert first["action"][:, 0].tolist() == [0, 1, 2, 3]
     assert [read(frame) for frame in first.frames("cameras/wrist")] == episode(2, 0, 3)
     assert first.provenance["fps"] == 50 and first.provenance["keys"]["pictures"] == [
@@ -68,8 +68,8 @@ def test_the_final_observation_counts_only_where_done(tmp_path, place):
         IsaacLab3, [3, 4, 7], has_camera=True, render_mode="rgb_array", compute_final_obs=True
     )
     play(record(env, tmp_path, when=None, overlay=False))
-    found = assert_painted(tmp_path, "policy", at_least=6)
-    assert [read(frame) for frame in found.filter(env=1)[1].frames()] == episode(1, 1, 4)
+    episodes = assert_painted(tmp_path, "policy", at_least=6)
+    assert [read(frame) for frame in episodes.filter(env=1)[1].frames()] == episode(1, 1, 4)
     assert clips(tmp_path, "train")[:2] == [episode(0, 0, 3), episode(0, 1, 3)]
 
 
@@ -111,7 +111,7 @@ def test_the_calls_of_the_unwrapped_env_are_recorded(tmp_path, place, reset, is_
             reset(env.unwrapped, torch.tensor([1]))
     env.unwrapped.close()
     episodes = assert_painted(tmp_path, "policy", at_least=3)
-    assert [[it.length for it in episodes.filter(env=env)] for env in range(3)] == [
+    assert [[episode.length for episode in episodes.filter(env=env)] for env in range(3)] == [
         *([4, 4, 1], [6, 3], [9])
     ]
 
@@ -124,7 +124,8 @@ def test_a_call_that_goes_round_a_wrapper_of_values_cuts_the_episodes(tmp_path):
         (env.unwrapped if step == 2 else env).step(torch.zeros(2, 2))
     env.close()
     stored = [
-        (it.length, it.from_reset, it.total_reward) for it in recording(tmp_path).filter(env=1)
+        (episode.length, episode.from_reset, episode.total_reward)
+        for episode in recording(tmp_path).filter(env=1)
     ]
     assert stored == [(2, True, 0), (3, False, 0)]
 
@@ -138,7 +139,7 @@ def test_each_episode_has_its_terms_and_its_cause(tmp_path, place):
         assert terms == pytest.approx(stored["next", "reward"][:, 0])
         for cause, flag in (("fell_over", "terminated"), ("time_out", "truncated")):
             assert stored["next", cause].tolist() == stored["next", flag][:, 0].tolist()
-    assert {it.env for it in episodes.where("last(next/fell_over)")} == {2}
+    assert {episode.env for episode in episodes.where("last(next/fell_over)")} == {2}
     assert len(episodes.where("max(policy[counts.1]) == 3 and max(action[knee]) > 30")) == 3
     assert stored.provenance["keys"]["reward_terms"] == [
         *(["next", "reward_age"], ["next", "reward_total_index"])
@@ -165,7 +166,10 @@ def test_an_episode_that_was_given_an_age_is_in_no_statistic(tmp_path, place):
         env.step(torch.zeros(3, 2))
     env.close()
     episodes = recording(tmp_path)
-    assert {(it.env, it.length) for it in episodes if not it.from_reset} == {(0, 1), (2, 3)}
+    assert {(episode.env, episode.length) for episode in episodes if not episode.from_reset} == {
+        (0, 1),
+        (2, 3),
+    }
     assert set(open_run(tmp_path).scalars("train/length")[1]) == {5}
     assert (episodes.worst().env, episodes.worst().length) == (0, 5)
 
@@ -196,9 +200,13 @@ def test_a_nan_in_any_env_is_told_and_its_last_steps_saved(tmp_path, place, leng
     )
     assert "step 15 of the env and training step 750" in warning and "'train-flight'" in warning
     saved = open_run(tmp_path).recordings("train-flight")
-    assert {(it.env, it.reason) for it in saved} == {(37, f"non-finite value in {reason}")}
-    assert [action for it in saved for action in it["action"][:, 0].tolist()] == [*range(6, 16)]
-    assert {it.env for it in recording(tmp_path)} == {0, 1}
+    assert {(episode.env, episode.reason) for episode in saved} == {
+        (37, f"non-finite value in {reason}")
+    }
+    assert [action for episode in saved for action in episode["action"][:, 0].tolist()] == [
+        *range(6, 16)
+    ]
+    assert {episode.env for episode in recording(tmp_path)} == {0, 1}
 
 
 def test_trigger_saves_the_last_steps_of_every_env(tmp_path):
@@ -211,7 +219,10 @@ def test_trigger_saves_the_last_steps_of_every_env(tmp_path):
     env.close()
     run = open_run(tmp_path)
     assert run.names("recordings") == ["train-flight"]
-    saved = [(it.env, it.stored_steps, it.reason) for it in run.recordings("train-flight")]
+    saved = [
+        (episode.env, episode.stored_steps, episode.reason)
+        for episode in run.recordings("train-flight")
+    ]
     assert sorted(saved) == [(env, 2, "why not") for env in range(3)]
 
 

@@ -29,8 +29,8 @@ def test_a_value_that_its_space_cannot_hold_is_kept(tmp_path, space, fitting, mi
     values = [fitting, fitting, misfit, misfit]
     play(record(Giving(space, values), tmp_path, video=False), 3)
     stored = recording(tmp_path)[0]["next", "observation"]
-    assert [np.asarray(each).tolist() for each in stored] == [
-        np.asarray(each).tolist() for each in values[1:]
+    assert [np.asarray(value).tolist() for value in stored] == [
+        np.asarray(value).tolist() for value in values[1:]
     ]
 
 
@@ -75,7 +75,7 @@ def test_an_env_made_from_the_spec_is_not_recorded(tmp_path):
     assert not (tmp_path / "episodes").exists()
     check_env(env)
     env.close()
-    assert len({each.provenance["env_id"] for each in recording(tmp_path)}) == 1
+    assert len({episode.provenance["env_id"] for episode in recording(tmp_path)}) == 1
 
 
 @pytest.mark.parametrize("stack", ["single", "sync", "async", "torchrl"])

@@ -106,15 +106,15 @@ FORMS = {
 
 def play(env):
     """All that the env gives in one episode."""
-    random, given = np.random.default_rng(0), []
-    given.append(env.reset(seed=0))
+    random, results = np.random.default_rng(0), []
+    results.append(env.reset(seed=0))
     while env.agents and isinstance(env, ParallelEnv):
-        given.append(env.step({agent: random.random(2, np.float32) for agent in env.agents}))
+        results.append(env.step({agent: random.random(2, np.float32) for agent in env.agents}))
     for _ in env.agent_iter() if isinstance(env, AECEnv) else ():
-        given.append(last := env.last())
+        results.append(last := env.last())
         env.step(None if last[2] or last[3] else random.random(2, np.float32))
     env.close()
-    return given
+    return results
 
 
 def test_every_wrapper_is_listed():
@@ -130,8 +130,8 @@ def test_a_wrapper_keeps_the_recorder(tmp_path, name, form):
 
     seen = gymnasium.spaces.Box(0, 255, PICTURE.shape) if "normalize" in name else PICTURE
     expected, base = play(wrapped(Counting(seen), lambda env: env)), Counting(seen)
-    given = play(wrapped(base, lambda env: record(env, tmp_path, video=False)))
-    np.testing.assert_equal(given, expected)
+    results = play(wrapped(base, lambda env: record(env, tmp_path, video=False)))
+    np.testing.assert_equal(results, expected)
     [episode] = recording(tmp_path)
     assert episode.length == (CYCLES if "parallel" in form else 2 * CYCLES + 2)
     assert episode.end == "terminated"
@@ -156,8 +156,8 @@ def test_a_vectorized_turn_based_env_records_each_copy(tmp_path):
     for _ in range(3 * CYCLES):
         env.last()
         env.step([0, 1])
-    for own in env.envs:
-        own.close()
+    for sub_env in env.envs:
+        sub_env.close()
     assert [episode.length for episode in recording(tmp_path)] == [3 * CYCLES] * 2
 
 

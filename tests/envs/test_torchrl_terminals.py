@@ -45,7 +45,7 @@ def test_unlike_agents_in_one_group(tmp_path, one_line):
         ):
             for agent in range(3):
                 for name in names:
-                    ours, theirs = (it[group][:, agent][name] for it in (stored, steps))
+                    ours, theirs = (data[group][:, agent][name] for data in (stored, steps))
                     torch.testing.assert_close(ours, theirs, rtol=0, atol=0)
         assert torch.equal(stored["next", "done"], steps["next", "done"])
         assert episode.total_reward == pytest.approx(float(steps["next", "agents", "reward"].sum()))

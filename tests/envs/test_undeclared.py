@@ -43,7 +43,9 @@ def test_a_loop_is_refused_at_the_first_step_after_an_end(tmp_path, mode, length
         for _ in range(2):
             with pytest.raises(InputError, match="autoreset="):
                 loop(recorder, env, 1)
-    stored = [(it.env, it.length, it.end) for it in recording(tmp_path).sort("env")]
+    stored = [
+        (episode.env, episode.length, episode.end) for episode in recording(tmp_path).sort("env")
+    ]
     assert stored == [(0, length, "cut"), (1, length, "terminated")]
     assert logged(tmp_path, "length") == [length]
 
@@ -150,7 +152,11 @@ def test_the_rollouts_of_two_seeds_in_turn_give_only_whole_episodes(
     returns = logged(tmp_path, "return")
     assert returns and set(returns) <= {4, 5} and logged(tmp_path, "length") == returns
     if episodes:
-        whole = [it.length for it in recording(tmp_path) if it.from_reset and it.end != "cut"]
+        whole = [
+            episode.length
+            for episode in recording(tmp_path)
+            if episode.from_reset and episode.end != "cut"
+        ]
         assert sorted(whole) == sorted(returns)
 
 
@@ -206,8 +212,10 @@ def assert_only_true_episodes_count(folder, has_episodes=True):
     assert logged(folder, "last/success") == [1, 1, 0, 0] * ROUNDS
     if has_episodes:
         episodes = recording(folder)
-        assert sorted(it.length for it in episodes if it.from_reset) == sorted(LENGTHS * ROUNDS)
-        assert sum(it.length for it in episodes) == ROUNDS * len(LENGTHS) * max(LENGTHS)
+        assert sorted(episode.length for episode in episodes if episode.from_reset) == sorted(
+            LENGTHS * ROUNDS
+        )
+        assert sum(episode.length for episode in episodes) == ROUNDS * len(LENGTHS) * max(LENGTHS)
 
 
 @pytest.mark.parametrize("episodes", [True, False], ids=["all parts", "statistics alone"])
@@ -223,7 +231,7 @@ def test_steps_of_finished_sub_envs_are_in_no_statistic(tmp_path, says, episodes
         else:
             autoreset = "none" if says == "autoreset=" else None
             evaluate(record(env, tmp_path, autoreset=autoreset, **options))
-    messages = [str(it.message) for it in caught if it.category is RecordkitWarning]
+    messages = [str(warning.message) for warning in caught if warning.category is RecordkitWarning]
     assert len(messages) <= 1
     assert says != "nothing" or "autoreset=" in messages[0]
     assert_only_true_episodes_count(tmp_path, episodes)

@@ -37,7 +37,7 @@ def test_closing_says_so_once(tmp_path, make):
         recorder.close()
         del recorder
         gc.collect()
-    assert len([it for it in caught if it.category is RecordkitWarning]) == 1
+    assert len([warning for warning in caught if warning.category is RecordkitWarning]) == 1
 
 
 def test_one_that_is_gone_round_and_never_closed_says_so_at_exit(tmp_path):

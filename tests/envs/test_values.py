@@ -79,7 +79,7 @@ def test_values_that_float32_would_round(tmp_path, stack, when):
         # A final observation joins the batch that came with it: widened, or rounded as the env
         # has rounded that batch.
         is_rounded = when == "at an end" and not issubclass(stack, Loop)
-        form = lambda it: np.asarray(it, "f4" if is_rounded else "f8").tolist()  # noqa: E731
+        form = lambda value: np.asarray(value, "f4" if is_rounded else "f8").tolist()  # noqa: E731
     assert_as_scripted(play(stack, tmp_path, script), form)
 
 
@@ -100,7 +100,9 @@ def test_a_whole_number_and_then_a_fraction(tmp_path, stack, ticks, whole):
     script = Script(**{name: odd_at([odd[name]], lambda _: 0.1, whole) for name in KEYS})
     played = play(stack, tmp_path, script)
     # Python's numbers have no dtype, so they may take that of their column.
-    assert_as_scripted(played, (lambda it: np.asarray(it).tolist()) if whole is int else exactly)
+    assert_as_scripted(
+        played, (lambda value: np.asarray(value).tolist()) if whole is int else exactly
+    )
 
 
 @pytest.mark.parametrize("shape", [(3,), (1,), (), (1, 2)], ids=str)
@@ -128,7 +130,9 @@ def test_values_are_copied_before_the_user_writes_over_them(tmp_path, stack):
     assert_as_scripted(play(stack, tmp_path, Script(annotation=vector_of, user_spoils=True)))
 
 
-@pytest.mark.parametrize("stack", [it for it in STACKS if not issubclass(it, Loop | TorchRL)])
+@pytest.mark.parametrize(
+    "stack", [stack for stack in STACKS if not issubclass(stack, Loop | TorchRL)]
+)
 def test_the_action_is_copied_before_the_env_writes_over_it(tmp_path, stack):
     """A loop tells of a step afterwards, and on TorchRL the recording equals the rollout."""
     assert_as_scripted(play(stack, tmp_path, Script(env_spoils=True)))

@@ -47,7 +47,7 @@ with (
         )
         whole.add(rollout)
         for t, after in enumerate(afters):
-            now = jax.tree.map(lambda each, t=t: each[t], rollout)
+            now = jax.tree.map(lambda column, t=t: column[t], rollout)
             out = now["next"]
             annotate(single, policy=now["policy"])
             single.step(

@@ -89,6 +89,8 @@ def tracers():
             advice("add", whole, rollout=jax.tree.map(lambda value: value[None], row))()
             jax.effects_barrier()
     for folder in ("steps", "rollouts"):
-        stored = [(it["next", "observation"].tolist(), it.end) for it in recording(folder)]
+        stored = [
+            (episode["next", "observation"].tolist(), episode.end) for episode in recording(folder)
+        ]
         assert stored == [([1, 2, 3, 4], "terminated")] * 2
         assert open_run(folder).scalars("train/return")[1].tolist() == [4, 4]
