@@ -7,6 +7,7 @@ import math
 import sys
 from dataclasses import dataclass
 from types import ModuleType
+from typing import Any
 
 import numpy as np
 from numpy.typing import ArrayLike
@@ -66,9 +67,8 @@ def _colour_table(colormap: object) -> Array:
     if colormap == "palette":
         # Golden-ratio steps keep neighbouring ids far apart in hue. Id 0 is the background.
         hsv = [(i * 0.618034 % 1, (0.9, 0.6)[i % 2], (1, 0.85, 0.7)[i % 3]) for i in range(255)]
-        rgb = [(0.15, 0.15, 0.15), *(colorsys.hsv_to_rgb(*colour) for colour in hsv)]
-        table = np.array(rgb) * 255
-        return table.astype(np.uint8)
+        rgb: Any = [(0.15, 0.15, 0.15), *(colorsys.hsv_to_rgb(*colour) for colour in hsv)]
+        return np.array(np.multiply(rgb, 255), np.uint8)
     colormaps = require("matplotlib", "plots").colormaps
     if colormap not in colormaps:
         raise InputError(
