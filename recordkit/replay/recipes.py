@@ -24,13 +24,13 @@ if TYPE_CHECKING:
     from gymnasium.envs.registration import EnvSpec
 
 
-def _repeating_gymnasium(env: object, count: int) -> object:
+def _repeating_gymnasium(env: Any, count: int) -> object:
     import gymnasium
 
     class Repeat(gymnasium.Wrapper):
         """A Gymnasium env whose step is ``count`` steps of the env within."""
 
-        def step(self, action: object) -> tuple[object, ...]:
+        def step(self, action: object) -> tuple[object, float, bool, bool, dict[str, object]]:
             total = 0.0
             for _ in range(count):
                 observation, reward, terminated, truncated, info = self.env.step(action)

@@ -33,7 +33,7 @@ class Look(NamedTuple):
     kind: int
     size: tuple[float, ...]
     asset: int
-    colour: tuple[float, ...]
+    colour: tuple[float, float, float]
     opacity: float
 
 
@@ -80,10 +80,11 @@ class Figure:
 
     def _add(self, name: str, look: Look) -> SceneNodeHandle:
         if look.kind == _PLANE:
-            sides = (2 * half if half > 0 else _ENDLESS_FLOOR for half in look.size[:2])
-            lines = {"cell_color": _GRID_COLOUR, "section_color": _GRID_COLOUR}
-            reach = 12 * float(self.stage.model.stat.extent)
-            return self._scene.add_grid(name, *sides, fade_distance=min(reach, 25), **lines)
+            width, height = (2 * half if half > 0 else _ENDLESS_FLOOR for half in look.size[:2])
+            reach, colour = min(12 * float(self.stage.model.stat.extent), 25), _GRID_COLOUR
+            return self._scene.add_grid(
+                name, width, height, fade_distance=reach, cell_color=colour, section_color=colour
+            )
         vertices, faces = _surface(self.stage.model, look)
         return self._scene.add_mesh_simple(
             name,
@@ -110,9 +111,9 @@ def _look(model: MjModel, kind: str, index: int) -> Look:
             pixels = model.tex_data[start : start + count].reshape(-1, channels)
             rgba[:3] *= pixels[:: len(pixels) // 1009 + 1, :3].mean(0) / 255
     asset = int(model.geom_dataid[index]) if kind == "geom" else -1
-    *colour, opacity = rgba.clip(0, 1).tolist()
+    red, green, blue, opacity = rgba.clip(0, 1).tolist()
     is_seen = shape <= _MESH and (shape <= _HEIGHTS or asset >= 0 or size.any())
-    return Look(int(shape), tuple(size.tolist()), asset, tuple(colour), opacity * is_seen)
+    return Look(int(shape), tuple(size.tolist()), asset, (red, green, blue), opacity * is_seen)
 
 
 def _surface(model: MjModel, look: Look) -> tuple[Array, Array]:
