@@ -10,6 +10,8 @@ import numpy as np
 
 # Keys are paths into a nested tensordict, such as ("next", "agents", "reward").
 Key = tuple[str, ...]
+# A key as a user may write it: "action", "next/reward", or a tuple such as ("next", "reward").
+KeySpelling = str | tuple["KeySpelling", ...]
 Array = np.ndarray[Any, np.dtype[Any]]
 
 FLAGS = ("done", "terminated", "truncated")
@@ -58,6 +60,10 @@ def as_key(key: object) -> Key:
     if isinstance(key, tuple) and key:
         return tuple(part for inner in key for part in as_key(inner))
     raise TypeError(f"A key is a string or a tuple of strings, got {key!r}.")
+
+
+def without_next(key: Key) -> Key:
+    return key[1:] if key[0] == "next" else key
 
 
 def key_name(key: Key) -> str:

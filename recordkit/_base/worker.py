@@ -36,13 +36,13 @@ class Inbox:
     """The errors and warnings of background threads, waiting to reach the caller's thread."""
 
     def __init__(self) -> None:
-        self.on_news: Job = lambda: None
+        self.on_pending: Job = lambda: None
         # The topics that any of the env's recorders has warned of.
-        self.said_of_env: set[str] = set()
+        self.warned_of_env: set[str] = set()
         self.clear()
 
     def clear(self) -> None:
-        self.has_news = False
+        self.has_pending = False
         self._errors: deque[BaseException] = deque()
         self._warnings: deque[str] = deque()
         self._warned_topics: set[str] = set()
@@ -60,13 +60,13 @@ class Inbox:
 
     def warn_once_for_env(self, topic: str, message: str) -> None:
         """Warn of something that all the recorders of an env would notice."""
-        if topic not in self.said_of_env and topic not in self._warned_topics:
-            self.said_of_env.add(topic)
+        if topic not in self.warned_of_env and topic not in self._warned_topics:
+            self.warned_of_env.add(topic)
             self.warn_once(topic, message)
 
     def _announce(self) -> None:
-        self.has_news = True
-        self.on_news()
+        self.has_pending = True
+        self.on_pending()
 
     def emit_warnings(self) -> None:
         while self._warnings:
@@ -74,7 +74,7 @@ class Inbox:
 
     def deliver(self) -> None:
         """Emit the waiting warnings, then raise the first waiting error, with the rest as notes."""
-        self.has_news = False
+        self.has_pending = False
         try:
             self.emit_warnings()
             if self._errors:

@@ -13,8 +13,9 @@ from recordkit.analysis import inference
 from recordkit.analysis.pairing import Side, began_alike, env_differences, were_chosen_by_outcome
 from recordkit.errors import InputError, whole_number
 from recordkit.reading.episode import Episode
+from recordkit.reading.facts import ran_to_the_end
 from recordkit.reading.pairs import Pairs
-from recordkit.reading.recording import Recording, ran_to_the_end
+from recordkit.reading.recording import Recording
 
 Verdict = Literal["better", "worse", "unclear"]
 

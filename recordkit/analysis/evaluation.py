@@ -27,7 +27,8 @@ from recordkit.loggers.csv import logger_for
 from recordkit.loggers.foreign import LoggerLike, LoggerOrFolder, as_client
 from recordkit.reading import query
 from recordkit.reading.episode import Episode
-from recordkit.reading.recording import Recording, open_recording, places_of
+from recordkit.reading.facts import places_of
+from recordkit.reading.recording import Recording, open_recording
 from recordkit.replay import recipes
 from recordkit.replay.drawn import MakeEnv, check_make_env
 from recordkit.replay.drivers import Driver, driver_for
@@ -186,7 +187,7 @@ def evaluate(
     """
     listed, logger = _as_starts(starts), logger_for(folder, is_visit=True)
     client = as_client(logger, "log_metrics")
-    step = client._home().latest() if step is None else whole_number("step", step, least=0)
+    step = client._run_dir().latest() if step is None else whole_number("step", step, least=0)
     options = _noting_choice(starts, listed, {"stats": False, **options, "tag": tag})
     plan = _Plan(_as_policy(policy, deterministic), logger, options, max_steps, step, 0)
     size = max(_LEAST_PART, -(-len(listed) // _MOST_PARTS))
@@ -307,7 +308,9 @@ class _Plan:
                 for task in tasks:
                     task(on_episode)
         client = as_client(self.logger, "log_scalar")
-        recording = open_recording(client._home().recording(client._full_name(self.options["tag"])))
+        recording = open_recording(
+            client._run_dir().recording(client._full_name(self.options["tag"]))
+        )
         new = recording.where(f'metadata.evaluation = "{call}"').sort("metadata.evaluation_part")
         new._may_be_by_outcome = False
         return new

@@ -3,7 +3,6 @@
 from __future__ import annotations
 
 import itertools
-import json
 from collections import Counter
 from collections.abc import Hashable
 from typing import Any
@@ -14,16 +13,11 @@ from scipy import stats
 from recordkit._base.dtypes import Array
 from recordkit.errors import InputError
 from recordkit.reading.episode import Episode
+from recordkit.reading.facts import are_finished, origins_of, ran_to_the_end, sub_envs_of
 from recordkit.reading.meanings import header_entry
-from recordkit.reading.query.names import field, starts
+from recordkit.reading.query.names import field
 from recordkit.reading.query.syntax import QueryError
-from recordkit.reading.recording import (
-    Recording,
-    are_finished,
-    open_recording,
-    ran_to_the_end,
-    sub_envs_of,
-)
+from recordkit.reading.recording import Recording, open_recording
 from recordkit.replay.script import Script, recipe_of
 from recordkit.store.index import Places
 
@@ -134,16 +128,6 @@ def _metadata(episodes: Recording, name: str) -> list[Any]:
     headers = (shard.header for shard, _, _ in episodes._places.by_shard())
     values = (header_entry(header, "metadata", name) for header in headers)
     return [value for value in values if isinstance(value, str | bool)]
-
-
-def origins_of(episodes: Recording) -> list[str | None]:
-    """Each reset's seed or random state and its options, as text, where that is known."""
-    return [
-        None
-        if (seed := start.get("seed", start.get("random"))) is None
-        else json.dumps([seed, start.get("options")], sort_keys=True)
-        for start in starts(episodes._places)
-    ]
 
 
 def began_alike(first: Episode, second: Episode) -> bool:

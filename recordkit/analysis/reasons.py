@@ -7,21 +7,23 @@ import math
 from collections import Counter
 from collections.abc import Iterator
 from dataclasses import dataclass
-from typing import NamedTuple
+from typing import TYPE_CHECKING, NamedTuple
 
 import numpy as np
 from scipy import stats
 
-from recordkit._base.dtypes import FLAGS, SUCCESS_KEYS, Array, Key, key_names
+from recordkit._base.dtypes import FLAGS, SUCCESS_KEYS, Array, Key, key_names, without_next
 from recordkit.analysis import inference
-from recordkit.analysis.pairing import origins_of
 from recordkit.errors import InputError, whole_number
 from recordkit.reading import query
-from recordkit.reading.meanings import mentions_reward, without_next
+from recordkit.reading.facts import origins_of, places_of, ran_to_the_end
+from recordkit.reading.meanings import mentions_reward
 from recordkit.reading.query.names import Names
 from recordkit.reading.query.syntax import names_in, parse, spelled_name, spelled_text
-from recordkit.reading.recording import Recording, places_of, ran_to_the_end
 from recordkit.reading.tables import MOST_COLUMNS, entry_names
+
+if TYPE_CHECKING:
+    from recordkit.reading.recording import Recording
 
 _MOST_TEXTS = 32
 _BOOKKEEPING = (*FLAGS, "is_init", "step_count", "traj_ids", "traj_count")

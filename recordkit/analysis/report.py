@@ -11,7 +11,7 @@ from typing import TYPE_CHECKING, Any, Literal
 
 import numpy as np
 
-from recordkit._base.dtypes import Key, ranked
+from recordkit._base.dtypes import Key, KeySpelling, ranked
 from recordkit.analysis.charts import plot_actions
 from recordkit.errors import InputError, one_of
 from recordkit.loggers.any_logger import AnyLogger
@@ -22,8 +22,8 @@ from recordkit.pictures.encoder import Encoding, Frame
 from recordkit.pictures.overlay import Overlay
 from recordkit.reading.cameras import captioned
 from recordkit.reading.episode import Episode
-from recordkit.reading.meanings import KeySpelling
-from recordkit.reading.recording import Recording, open_recording, sub_envs_of
+from recordkit.reading.facts import sub_envs_of
+from recordkit.reading.recording import Recording, open_recording
 
 if TYPE_CHECKING:
     from tensordict import TensorDictBase

@@ -8,7 +8,7 @@ from collections.abc import Mapping
 from typing import Any
 
 from recordkit._base.dtypes import Key
-from recordkit._base.secrets import without_secrets
+from recordkit._secrets import without_secrets
 from recordkit.envs.probe import EnvTraits
 from recordkit.replay.spaces import spaces_description
 

@@ -245,7 +245,7 @@ class LoopRecorder(EnvControls):
         self._setup = setup = run_setup(folder, tag, autoreset, options)
         self._recorder = setup.make_recorder()
         self._recorder.check_envs(batch)
-        self._recorder.holds_news = True
+        self._recorder.holds_pending = True
         self._spaces = {"observation": observation_space, "action": action_space}
         spaces = [splitter.spaces for splitter in self._splitters(batch)]
         fps = options.get("fps")
@@ -296,7 +296,7 @@ class LoopRecorder(EnvControls):
             feed.reset(observation, info, mask)
         finally:
             self._frame = None
-        if self._context.has_news:
+        if self._context.has_pending:
             self._context.deliver()
 
     def step(
@@ -383,7 +383,7 @@ class LoopRecorder(EnvControls):
             raise
         finally:
             self._frame = None
-        if self._context.has_news:
+        if self._context.has_pending:
             self._context.deliver()
 
     def _refuse_if_unclear(self, terminated: Value) -> None:

@@ -14,14 +14,14 @@ from typing import Any, TypedDict
 
 from recordkit._base import sigterm
 from recordkit._base.disk import if_there_is_room
-from recordkit._base.dtypes import Key, as_keys
+from recordkit._base.dtypes import Key, KeySpelling, as_keys
 from recordkit._base.jobs import rank
 from recordkit._base.values import as_hparams
 from recordkit.errors import InputError, one_of, warn, whole_number
 from recordkit.loggers.any_logger import AnyLogger
 from recordkit.loggers.csv import logger_for
 from recordkit.loggers.foreign import LoggerLike, LoggerOrFolder, as_client
-from recordkit.loggers.home import Home, RecordingHome
+from recordkit.loggers.run_dir import RecordingDir, RunDir
 from recordkit.loggers.setup import IfExists
 from recordkit.pictures.conversion import Conversion
 from recordkit.pictures.encoder import Encoding
@@ -52,7 +52,6 @@ from recordkit.tape.tape import Tape
 from recordkit.tape.unused import UnusedWarning
 
 # A key is text, or a tuple for a nested key. Several are a list, or a tuple of keys that exist.
-KeySpelling = str | tuple[str, ...]
 KeysOption = KeySpelling | Sequence[KeySpelling] | None
 
 
@@ -190,8 +189,8 @@ class Setup:
         if (stored := self.episodes or self.flight) is None:
             return Recorder(*shared)
         options = stored[1]
-        home = RecordingHome(options.folder) if options.folder else None
-        return Recorder(*shared, home, options.replay, options.state)
+        run_dir = RecordingDir(options.folder) if options.folder else None
+        return Recorder(*shared, run_dir, options.replay, options.state)
 
     def filming(self, shown: int | None) -> Setup:
         """Return the setup for an env whose one picture shows the sub-env ``shown``, if any."""
@@ -205,7 +204,7 @@ class Setup:
             )
         return replace(self, video=(replace(selection, envs=(shown,)), options))
 
-    def _admit(self, home: Home, source: Source, is_final: bool) -> None:
+    def _admit(self, run_dir: RunDir, source: Source, is_final: bool) -> None:
         """Raise if the run is another experiment's. With ``is_final``, also log the hparams."""
         if self.logger is None:
             return
@@ -217,11 +216,11 @@ class Setup:
         facts = env_facts(source.description, metadata) if self.episodes or self.statistics else {}
         claims = [Claim(facts, self.logger._full_name(self.tag), is_resume)]
         claims += [Claim(as_facts(self.hparams), None, is_resume)] if self.hparams else []
-        if home.admit is not None:
+        if run_dir.admit is not None:
             for claim in claims:  # All are checked before any is noted.
-                home.admit(claim, False)
+                run_dir.admit(claim, False)
             for claim in claims if is_final else ():
-                home.admit(claim, True)
+                run_dir.admit(claim, True)
         # The run's hyperparameters are those of rank 0.
         if is_final and self.hparams and not (rank() and self.logger._made_for_recorders()):
             with if_there_is_room():
@@ -359,7 +358,7 @@ def episodes_setup(target: LoggerOrFolder, tag: str, keywords: Keywords) -> Setu
         logger, options = None, EpisodeOptions(folder, tag, **episode_fields)
     else:
         logger, options = _client(target, "log_scalar"), EpisodeOptions(None, tag, **episode_fields)
-        logger._home().files(tag)  # It raises if there is no run folder.
+        logger._run_dir().files(tag)  # It raises if there is no run folder.
     return Setup(logger, tag, selection, episodes=(selection, options))
 
 

@@ -11,8 +11,9 @@ from recordkit.errors import warn
 from recordkit.formats.job import Job
 from recordkit.pictures.clip import shape_file
 from recordkit.reading.cameras import clips_by_env, clips_near, run_of
+from recordkit.reading.facts import places_of
 from recordkit.reading.folders import stored_files
-from recordkit.reading.recording import Recording, places_of
+from recordkit.reading.recording import Recording
 from recordkit.runs.folder import RunFolder
 from recordkit.store.compression import Compression
 from recordkit.store.copying import copy_episodes

@@ -26,9 +26,10 @@ from recordkit.pictures.encoder import checked_fps
 from recordkit.pictures.overlay import as_overlay
 from recordkit.reading.cameras import OverlayOption, run_of
 from recordkit.reading.episode import Episode
+from recordkit.reading.facts import places_of
 from recordkit.reading.meanings import find_group
 from recordkit.reading.pairs import Pairs
-from recordkit.reading.recording import Recording, places_of
+from recordkit.reading.recording import Recording
 from recordkit.replay.drawn import Drawing, MakeEnv, Size, scene_page
 from recordkit.replay.poses import State
 from recordkit.store.compression import Compress, Compression, checked_crf

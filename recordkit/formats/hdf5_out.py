@@ -8,12 +8,11 @@ from typing import Any
 
 import numpy as np
 
-from recordkit._base.dtypes import Key, distinct, standard
+from recordkit._base.dtypes import Key, distinct, standard, without_next
 from recordkit.errors import InputError, require
 from recordkit.formats import layouts, notes, roles
 from recordkit.formats.job import Job
 from recordkit.reading.episode import Episode
-from recordkit.reading.meanings import without_next
 from recordkit.store.labels import Label
 
 _GYM_ENV = 2  # robomimic's EnvType

@@ -11,7 +11,7 @@ from typing import IO, Any
 
 import numpy as np
 
-from recordkit._base.dtypes import key_name, key_names
+from recordkit._base.dtypes import key_name, key_names, without_next
 from recordkit.errors import ReplayError, warn
 from recordkit.formats.job import Job
 from recordkit.page import STATIC, encoding
@@ -20,7 +20,6 @@ from recordkit.pictures.clip import write_clip
 from recordkit.pictures.encoder import Encoding, Frame
 from recordkit.reading.cameras import Camera, steps_and_end
 from recordkit.reading.episode import Episode
-from recordkit.reading.meanings import without_next
 from recordkit.replay.drawn import Drawing
 from recordkit.store.privacy import for_sharing
 

@@ -14,9 +14,10 @@ from recordkit._base.dtypes import Array, Key, as_keys, key_name, key_names, mat
 from recordkit.errors import InputError
 from recordkit.reading.blocks import Block, require_one_form
 from recordkit.reading.episode import Episode
+from recordkit.reading.facts import places_of
 from recordkit.reading.meanings import find_group
 from recordkit.reading.pairs import Pairs
-from recordkit.reading.recording import Recording, places_of
+from recordkit.reading.recording import Recording
 from recordkit.store.format import KeyInfo
 from recordkit.store.labels import Label
 from recordkit.store.privacy import cleaned_header, cleaned_labels, for_sharing

@@ -8,11 +8,11 @@ from typing import NamedTuple
 
 import numpy as np
 
-from recordkit._base.dtypes import FLAGS, Array, Key, key_name
+from recordkit._base.dtypes import FLAGS, Array, Key, key_name, without_next
 from recordkit.errors import InputError
 from recordkit.formats.dataset import Arrays, Rows, Trajectory
 from recordkit.pictures.layout import PIXELS, is_rgb
-from recordkit.reading.meanings import BOOKKEEPING, SUCCESS, without_next
+from recordkit.reading.meanings import BOOKKEEPING, SUCCESS
 from recordkit.store.steps import masked
 
 _NAMES = {

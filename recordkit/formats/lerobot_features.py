@@ -9,7 +9,7 @@ from typing import Any
 import numpy as np
 from numpy.typing import DTypeLike
 
-from recordkit._base.dtypes import FLAGS, Array, Key, distinct, is_float, key_name
+from recordkit._base.dtypes import FLAGS, Array, Key, distinct, is_float, key_name, without_next
 from recordkit.errors import InputError
 from recordkit.formats import notes, roles
 from recordkit.formats.job import Job
@@ -18,7 +18,7 @@ from recordkit.pictures.encoder import Frame
 from recordkit.reading.cameras import as_frames
 from recordkit.reading.declared import rounded
 from recordkit.reading.episode import Episode
-from recordkit.reading.meanings import BOOKKEEPING, find_key, without_next
+from recordkit.reading.meanings import BOOKKEEPING, find_key
 from recordkit.replay.drawn import Drawing
 from recordkit.store.compression import is_measurement
 

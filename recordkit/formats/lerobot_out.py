@@ -12,7 +12,7 @@ from typing import Any
 import numpy as np
 
 from recordkit._base.dtypes import Array
-from recordkit._base.secrets import without_places
+from recordkit._secrets import without_places
 from recordkit.errors import InputError, require
 from recordkit.formats import notes, roles
 from recordkit.formats.job import Job

@@ -9,15 +9,14 @@ from typing import Any
 
 import numpy as np
 
-from recordkit._base.dtypes import Array, Key, blanked, key_name, standard
-from recordkit._base.secrets import HIDDEN
+from recordkit._base.dtypes import Array, Key, blanked, key_name, standard, without_next
+from recordkit._secrets import HIDDEN
 from recordkit.errors import InputError, require
 from recordkit.formats import notes, roles
 from recordkit.formats.job import Job
 from recordkit.reading.blocks import varying_error
 from recordkit.reading.episode import Episode
-from recordkit.reading.meanings import without_next
-from recordkit.reading.recording import places_of
+from recordkit.reading.facts import places_of
 from recordkit.replay import plain, trees
 from recordkit.replay.script import recipe_of
 from recordkit.store.forms import common_info

@@ -13,15 +13,14 @@ from typing import Any
 
 import numpy as np
 
-from recordkit._base.dtypes import FLAGS, Key, key_name
+from recordkit._base.dtypes import FLAGS, Key, key_name, without_next
 from recordkit.errors import FormatError, InputError
 from recordkit.formats import layouts
 from recordkit.formats.dataset import Arrays, Dataset, Trajectory, as_format_error
 from recordkit.formats.job import Job
 from recordkit.reading.episode import Episode
-from recordkit.reading.meanings import without_next
+from recordkit.reading.facts import places_of
 from recordkit.reading.query.names import field, starts
-from recordkit.reading.recording import places_of
 from recordkit.store.privacy import cleaned_start, for_sharing
 
 # The name of the attribute, column or file that has the notes.

@@ -12,13 +12,13 @@ from typing import TYPE_CHECKING, Any, Self
 
 from recordkit._base import lifecycle, values
 from recordkit._base.lifecycle import Outcome
-from recordkit._base.secrets import without_secrets
 from recordkit._base.worker import Inbox, Job, Worker, run_all
+from recordkit._secrets import without_secrets
 from recordkit.errors import ClosedError, InputError, warn
 from recordkit.loggers import feeders, records
-from recordkit.loggers.home import Home
 from recordkit.loggers.media import Footage, VideoIntake, as_image
 from recordkit.loggers.records import as_metrics
+from recordkit.loggers.run_dir import RunDir
 from recordkit.runs.histogram import Histogram
 
 if TYPE_CHECKING:
@@ -302,7 +302,7 @@ class AnyLogger:
         """The logger behind this one, if recorders made it of a folder and no user has it."""
         return None
 
-    def _home(self) -> Home:
+    def _run_dir(self) -> RunDir:
         """The folder that recorders write into."""
         raise NotImplementedError
 

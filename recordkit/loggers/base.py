@@ -26,9 +26,9 @@ from recordkit._base.worker import Inbox, run_all
 from recordkit.errors import ClosedError, InputError
 from recordkit.loggers import records
 from recordkit.loggers.any_logger import AnyLogger
-from recordkit.loggers.home import Home
 from recordkit.loggers.media import IGNORED_OPTIONS, Options, VideoIntake
 from recordkit.loggers.records import Axes
+from recordkit.loggers.run_dir import RunDir
 from recordkit.loggers.setup import IfExists, NullRun, ServiceSwitch, choose_run, is_reopening
 from recordkit.loggers.steps import Point, Steps
 from recordkit.pictures.clip import Clip, UsersClip
@@ -205,7 +205,7 @@ class Logger(AnyLogger, metaclass=ServiceSwitch):
                 if not isinstance(record, records.Hparams):  # Hyperparameters may yet be refused.
                     self._begin()
         path = _HANDLERS[type(record)](self, record)
-        if self._inbox.has_news:
+        if self._inbox.has_pending:
             self._inbox.deliver()
         return path
 
@@ -493,8 +493,8 @@ class Logger(AnyLogger, metaclass=ServiceSwitch):
 
     def _load_checkpoint_state(self, state_dict: Mapping[str, Any]) -> None: ...
 
-    def _home(self) -> Home:
-        return Home(self.run_dir, self._admit)
+    def _run_dir(self) -> RunDir:
+        return RunDir(self.run_dir, self._admit)
 
     def _after_fork(self) -> None:
         self._lock, self._is_copy = threading.RLock(), True

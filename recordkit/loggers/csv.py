@@ -104,7 +104,7 @@ class FolderLogger(CSVLogger):
         return (self._token, *(self._muted_logger._tokens() if self._muted_logger else ()))
 
     def _admit(self, claim: Claim, is_final: bool) -> None:
-        if self._muted_logger is None or (admit := self._muted_logger._home().admit) is None:
+        if self._muted_logger is None or (admit := self._muted_logger._run_dir().admit) is None:
             super()._admit(claim, is_final)
         else:
             admit(claim, is_final)
@@ -124,8 +124,8 @@ def logger_for(
             return FolderLogger(folder.name, folder.parent, if_exists=if_exists)
     if if_exists in ("new", "error"):
         raise InputError(f"The logger has chosen its run already. Give it if_exists={if_exists!r}.")
-    if isinstance(target, AnyLogger) and target._is_muted and (home := target._home()).path:
-        return _stand_in(target, home.path)
+    if isinstance(target, AnyLogger) and target._is_muted and (run_dir := target._run_dir()).path:
+        return _stand_in(target, run_dir.path)
     return target
 
 

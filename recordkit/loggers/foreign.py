@@ -14,8 +14,8 @@ from typing import Any, Protocol
 from recordkit.errors import InputError
 from recordkit.loggers import records
 from recordkit.loggers.any_logger import AnyLogger
-from recordkit.loggers.home import Home
 from recordkit.loggers.media import RAW_INTAKE, VideoIntake
+from recordkit.loggers.run_dir import RunDir
 
 
 class _LogsScalars(Protocol):
@@ -116,10 +116,10 @@ class Foreign(AnyLogger):
     def _video_intake(self) -> VideoIntake | None:
         return self._ours._video_intake() if self._ours and "log_video" in self._inherited else None
 
-    def _home(self) -> Home:
+    def _run_dir(self) -> RunDir:
         if self._ours is not None:
-            return self._ours._home()
-        return Home(run_dir_of(self._logger))
+            return self._ours._run_dir()
+        return RunDir(run_dir_of(self._logger))
 
     def _tokens(self) -> Iterable[str]:
         return self._ours._tokens() if self._ours else ()

@@ -8,7 +8,7 @@ import re
 from collections.abc import Callable, Mapping
 from typing import Any
 
-from recordkit._base.secrets import without_secrets
+from recordkit._secrets import without_secrets
 from recordkit.errors import InputError
 from recordkit.loggers.base import Logger
 from recordkit.loggers.steps import Point

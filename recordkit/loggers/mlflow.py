@@ -19,8 +19,8 @@ from urllib.request import url2pathname
 from recordkit._base.journal import Entry, read_lines
 from recordkit._base.leases import locked
 from recordkit._base.names import publish, safe_stem, shell_command
-from recordkit._base.secrets import without_secrets
 from recordkit._base.values import flatten
+from recordkit._secrets import without_secrets
 from recordkit.errors import require
 from recordkit.loggers.hosted import Hosted, legal_name, public_address, reason_of
 from recordkit.loggers.outbox import Outbox

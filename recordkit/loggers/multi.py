@@ -16,8 +16,8 @@ from recordkit.loggers import records
 from recordkit.loggers.any_logger import AnyLogger
 from recordkit.loggers.base import Logger
 from recordkit.loggers.foreign import LoggerLike, adapted, as_client, run_dir_of
-from recordkit.loggers.home import Admit, Home
 from recordkit.loggers.media import RAW_INTAKE, VideoIntake
+from recordkit.loggers.run_dir import Admit, RunDir
 from recordkit.loggers.setup import ServiceSwitch
 from recordkit.runs.experiments import Claim
 from recordkit.runs.folder import recording_folder
@@ -202,17 +202,17 @@ class MultiLogger(AnyLogger, metaclass=ServiceSwitch):
     def _full_name(self, name: str) -> str:
         return self._main.target._full_name(name)
 
-    def _home(self) -> Home:
-        home = self._main.target._home()
-        if home.admit is not None:
-            home.admit = partial(self._admit, home.admit)
-        return home
+    def _run_dir(self) -> RunDir:
+        run_dir = self._main.target._run_dir()
+        if run_dir.admit is not None:
+            run_dir.admit = partial(self._admit, run_dir.admit)
+        return run_dir
 
     def _admit(self, admit: Admit, claim: Claim, is_final: bool) -> None:
         """Have the main output admit a claim. If it is a resume, tell every output so."""
         admit(claim, is_final)
         for output in self._outputs if claim.is_resume else ():
-            if (output_admit := output.target._home().admit) is not None:
+            if (output_admit := output.target._run_dir().admit) is not None:
                 output_admit(claim._replace(facts={}), False)
 
     def _tokens(self) -> Iterable[str]:

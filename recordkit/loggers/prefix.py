@@ -10,8 +10,8 @@ from recordkit.errors import InputError
 from recordkit.loggers import records
 from recordkit.loggers.any_logger import AnyLogger
 from recordkit.loggers.foreign import adapted
-from recordkit.loggers.home import Home
 from recordkit.loggers.media import VideoIntake
+from recordkit.loggers.run_dir import RunDir
 
 
 class PrefixLogger(AnyLogger):
@@ -70,8 +70,8 @@ class PrefixLogger(AnyLogger):
     def _made_for_recorders(self) -> Any:
         return self._output._made_for_recorders()
 
-    def _home(self) -> Home:
-        return self._output._home()
+    def _run_dir(self) -> RunDir:
+        return self._output._run_dir()
 
     def _tokens(self) -> Iterable[str]:
         return self._output._tokens()

@@ -8,7 +8,7 @@ import sys
 from pathlib import Path
 from typing import Any
 
-from recordkit._base.secrets import without_secrets
+from recordkit._secrets import without_secrets
 from recordkit.errors import InputError, ServiceError, require
 from recordkit.loggers import outbox
 from recordkit.loggers.choose import get_logger

@@ -9,16 +9,25 @@ from typing import Any
 
 import numpy as np
 
-from recordkit._base.dtypes import Array, Key, is_float, is_one_hot, key_name, key_names, ranked
+from recordkit._base.dtypes import (
+    Array,
+    Key,
+    is_float,
+    is_one_hot,
+    key_name,
+    key_names,
+    ranked,
+    without_next,
+)
 from recordkit.page.encoding import array_type, flat_values
 from recordkit.pictures.clip import read_unfinished
 from recordkit.reading import meanings
 from recordkit.reading.cameras import Camera, find, run_of, steps_and_end, unfinished_clips
 from recordkit.reading.episode import Episode
+from recordkit.reading.facts import places_of
 from recordkit.reading.folders import home_of
 from recordkit.reading.pairs import Pairs
 from recordkit.reading.query.names import starts
-from recordkit.reading.recording import places_of
 
 _MOST_CHOICES = 256
 # The usual names of keys that have an entry for each action.
@@ -97,7 +106,7 @@ def _role(episode: Episode, key: Key, actions: list[Key]) -> str:
 def _row_names(episode: Episode, key: Key, kind: str) -> list[str] | None:
     """The names of the agents along a key's first axis, or None if that axis is not of agents."""
     shape = episode.schema[key].shape
-    path = meanings.without_next(key)
+    path = without_next(key)
     if kind in ("text", "picture") or not shape:
         return None
     entry_names = episode.names(key)

@@ -9,9 +9,9 @@ from typing import Any
 
 import numpy as np
 
-from recordkit._base.dtypes import Array, Key, key_name, key_names
+from recordkit._base.dtypes import Array, Key, KeySpelling, key_name, key_names
 from recordkit.errors import InputError
-from recordkit.reading.meanings import KeySpelling, find_key
+from recordkit.reading.meanings import find_key
 from recordkit.store.dropped import DroppedError
 from recordkit.store.format import KeyInfo
 from recordkit.store.forms import common_info

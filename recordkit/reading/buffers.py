@@ -9,9 +9,8 @@ import torch
 from tensordict import TensorDictBase
 from torchrl.data import LazyMemmapStorage, ReplayBuffer, TensorStorage
 
-from recordkit._base.dtypes import FLAGS, Array, Key, as_key, key_name
+from recordkit._base.dtypes import FLAGS, Array, Key, KeySpelling, as_key, key_name
 from recordkit.errors import InputError, warn
-from recordkit.reading.meanings import KeySpelling
 from recordkit.reading.transitions import Batch, Entry, Transitions, checked_positions
 
 

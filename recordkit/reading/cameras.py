@@ -18,7 +18,7 @@ from typing import TYPE_CHECKING
 
 import numpy as np
 
-from recordkit._base.dtypes import Array, Key, key_name
+from recordkit._base.dtypes import Array, Key, KeySpelling, key_name
 from recordkit._base.names import finished_suffix, is_partial
 from recordkit.errors import FormatError, InputError
 from recordkit.pictures.clip import RAW_SUFFIX, Clip, Seeker
@@ -27,7 +27,6 @@ from recordkit.pictures.layout import fits_layout, picture_layout, to_channels_l
 from recordkit.pictures.overlay import Caption, Overlay, as_overlay, draw, shown_keys
 from recordkit.pictures.pixels import DEPTH_LIMIT, to_bytes, white_of
 from recordkit.reading.folders import INDEX, home_of, stored_files
-from recordkit.reading.meanings import KeySpelling
 
 if TYPE_CHECKING:
     from recordkit.reading.episode import Episode
@@ -311,3 +310,20 @@ def _near(episode: Episode, by_env: ClipsByEnv) -> list[tuple[str, Clip]]:
     clips = by_env.get((episode.provenance.get("env_id"), episode.env), ())
     start, stop = episode.env_step, episode.env_step + episode.length
     return [(name, clip) for name, clip, first, last in clips if first <= stop and last >= start]
+
+
+def step_shifts(first: Episode, second: Episode) -> tuple[int, int] | None:
+    """What to add to each episode's step numbers, so that both count from the same point.
+
+    An episode whose recording began late, as a flight recording does, counts its steps from there.
+    That can be made up for only if the other is a recording of the same episode. Otherwise the
+    result is None.
+    """
+    if first.from_reset and second.from_reset:
+        return 0, 0
+    env_id, other_id = (episode.provenance.get("env_id") for episode in (first, second))
+    is_same_env = env_id is not None and (env_id, first.env) == (other_id, second.env)
+    later = second.env_step - first.env_step
+    if not (is_same_env and -second.length < later < first.length):
+        return None
+    return max(-later, 0), max(later, 0)

@@ -7,10 +7,10 @@ from typing import Any
 
 import numpy as np
 
-from recordkit._base.dtypes import Array, Key, is_float, key_name, standard
+from recordkit._base.dtypes import Array, Key, is_float, key_name, standard, without_next
 from recordkit.errors import InputError
 from recordkit.reading.blocks import Block, Schema, block_steps
-from recordkit.reading.meanings import declared_dtype, without_next
+from recordkit.reading.meanings import declared_dtype
 from recordkit.store.forms import fits_exactly
 from recordkit.store.index import StepIndex
 from recordkit.store.shard import Shard

@@ -10,7 +10,7 @@ from typing import TYPE_CHECKING, Any
 
 import numpy as np
 
-from recordkit._base.dtypes import Array, Key, as_key, key_name, key_names, spelled
+from recordkit._base.dtypes import Array, Key, KeySpelling, as_key, key_name, key_names, spelled
 from recordkit.errors import FormatError, require
 from recordkit.pictures.clip import DEFAULT_FPS
 from recordkit.pictures.encoder import Frame
@@ -18,7 +18,7 @@ from recordkit.reading import cameras, meanings
 from recordkit.reading.blocks import step_bytes
 from recordkit.reading.cameras import Camera, OverlayOption
 from recordkit.reading.declared import declared_dtypes
-from recordkit.reading.meanings import KeyMeanings, KeySpelling
+from recordkit.reading.meanings import KeyMeanings
 from recordkit.reading.query import evaluate
 from recordkit.reading.refreshing import followed
 from recordkit.store import format as fmt
@@ -471,7 +471,7 @@ class Episode:
         """
         from recordkit.replay.drawn import Drawing
 
-        return Drawing(name, make_env, state, size, is_brief=True).camera(self, progress)
+        return Drawing(name, make_env, state, size, shares_process=True).camera(self, progress)
 
     def frames(
         self, camera: str | None = None, overlay: OverlayOption = None, **options: Any

@@ -144,23 +144,6 @@ def comparable_keys(first: Episode, second: Episode) -> list[Key]:
     return observed + acted + annotated + [key for key in keys if key[0] == "next"]
 
 
-def step_shifts(first: Episode, second: Episode) -> tuple[int, int] | None:
-    """What to add to each episode's step numbers, so that both count from the same point.
-
-    An episode whose recording began late, as a flight recording does, counts its steps from there.
-    That can be made up for only if the other is a recording of the same episode. Otherwise the
-    result is None.
-    """
-    if first.from_reset and second.from_reset:
-        return 0, 0
-    env_id, other_id = (episode.provenance.get("env_id") for episode in (first, second))
-    is_same_env = env_id is not None and (env_id, first.env) == (other_id, second.env)
-    later = second.env_step - first.env_step
-    if not (is_same_env and -second.length < later < first.length):
-        return None
-    return max(-later, 0), max(later, 0)
-
-
 def first_difference(
     first: Episode, second: Episode, shifts: tuple[int, int] = (0, 0)
 ) -> Difference | None:

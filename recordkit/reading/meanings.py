@@ -14,21 +14,16 @@ from recordkit._base.dtypes import (
     DTYPE_NAMES,
     FLAGS,
     Key,
+    KeySpelling,
     as_key,
     is_float,
     key_name,
     key_names,
     numpy_dtype,
+    without_next,
 )
 from recordkit.pictures.layout import PIXELS, fits_layout, picture_layout
 from recordkit.store.compression import Compression, is_measurement
-
-# A key as a user may write it: "action", "next/reward", or a tuple such as ("next", "reward").
-KeySpelling = str | tuple["KeySpelling", ...]
-
-
-def without_next(key: Key) -> Key:
-    return key[1:] if key[0] == "next" else key
 
 
 def find_key(key: object, keys: Collection[Key]) -> Key:

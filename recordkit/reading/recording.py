@@ -4,7 +4,6 @@ from __future__ import annotations
 
 import copy
 import functools
-import math
 import os
 from collections.abc import Callable, Hashable, Iterable, Iterator, Sequence
 from pathlib import Path
@@ -12,12 +11,13 @@ from typing import TYPE_CHECKING, Any, Self, overload
 
 import numpy as np
 
-from recordkit._base.dtypes import TRAJECTORY, Array, Key, ranked
+from recordkit._base.dtypes import TRAJECTORY, Array, Key, KeySpelling, ranked
 from recordkit.errors import InputError, one_of, require, warn, whole_number
 from recordkit.reading import query
 from recordkit.reading.blocks import Block, block_steps, joined_schema, known_key
 from recordkit.reading.episode import Episode
-from recordkit.reading.meanings import KeySpelling, listed_keys
+from recordkit.reading.facts import are_finished, places_of
+from recordkit.reading.meanings import listed_keys
 from recordkit.reading.query.names import FIELDS, field, label_column, label_names
 from recordkit.reading.query.syntax import parse_order
 from recordkit.reading.query.values import number_in
@@ -442,36 +442,6 @@ def sorted_by(episodes: Recording, text: str) -> Recording:
     """Sort by a query that a user has typed. A minus before the whole query means descending."""
     by, is_descending = parse_order(text)
     return episodes.sort(by, reverse=is_descending)
-
-
-def are_finished(episodes: Recording) -> Array:
-    """Whether each episode was recorded from its reset until it terminated or was truncated."""
-    ends, from_reset = (field(episodes._places, name) for name in ("end_code", "from_reset"))
-    return np.asarray(np.isin(ends, (fmt.TERMINATED, fmt.TRUNCATED)) & from_reset.astype(bool))
-
-
-def ran_to_the_end(episodes: Recording) -> Array:
-    """Whether each episode counts in a mean: it finished, or was cut but is the longest."""
-    lengths, from_reset = (field(episodes._places, name) for name in ("length", "from_reset"))
-    is_longest = (lengths == lengths.max(initial=0)) & from_reset.astype(bool)
-    return np.asarray(are_finished(episodes) | is_longest)
-
-
-def sub_envs_of(episodes: Recording) -> list[tuple[str | None, int] | None]:
-    """For each episode its vector env's id and its index there, or None if it had a single env."""
-    headers = [shard.header for shard in episodes._places.shards]
-    is_vector = [math.prod(header.get("batch_size") or ()) > 1 for header in headers]
-    pairs = zip(episodes._places.shard.tolist(), episodes.values("env").tolist(), strict=True)
-    return [(headers[at].get("env_id"), env) if is_vector[at] else None for at, env in pairs]
-
-
-def places_of(episodes: Recording) -> Places:
-    """Where the episodes are stored now. It raises if any has been dropped."""
-    return followed(episodes._places)
-
-
-def position_of(episodes: Recording, identifier: str) -> int | None:
-    return episodes._places.find(identifier)
 
 
 def _smallest(values: Array, among: Array, k: int) -> Array:

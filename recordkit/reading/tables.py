@@ -10,10 +10,19 @@ from typing import TYPE_CHECKING, Any
 
 import numpy as np
 
-from recordkit._base.dtypes import Array, Key, distinct, key_names, matches, standard
+from recordkit._base.dtypes import (
+    Array,
+    Key,
+    KeySpelling,
+    distinct,
+    key_names,
+    matches,
+    standard,
+    without_next,
+)
 from recordkit.errors import InputError, require
 from recordkit.reading.blocks import Block, known_key, require_one_form
-from recordkit.reading.meanings import KeySpelling, find_group, listed_keys, without_next
+from recordkit.reading.meanings import find_group, listed_keys
 from recordkit.reading.query.names import Names
 from recordkit.reading.query.syntax import spelled_entry
 

@@ -12,17 +12,20 @@ import torch
 from numpy.typing import ArrayLike
 from tensordict import TensorDictBase
 
-from recordkit._base.dtypes import FLAGS, TRAJECTORY, Array, Key, as_key, key_name, key_names
+from recordkit._base.dtypes import (
+    FLAGS,
+    TRAJECTORY,
+    Array,
+    Key,
+    KeySpelling,
+    as_key,
+    key_name,
+    key_names,
+)
 from recordkit.errors import FormatError, InputError
 from recordkit.reading.blocks import BLOCK_STEPS, Block, Schema, block_steps, require_one_form
 from recordkit.reading.declared import declared_dtypes, rounded
-from recordkit.reading.meanings import (
-    BOOKKEEPING,
-    KeyMeanings,
-    KeySpelling,
-    find_group,
-    listed_keys,
-)
+from recordkit.reading.meanings import BOOKKEEPING, KeyMeanings, find_group, listed_keys
 from recordkit.reading.query.names import field
 from recordkit.reading.refreshing import followed
 from recordkit.reading.tensordicts import mask_key, nest, to_torch

@@ -17,8 +17,7 @@ from recordkit._base.dtypes import Array
 from recordkit._base.progress import progress_bar
 from recordkit.errors import InputError, ReplayError, require, whole_number
 from recordkit.pictures.encoder import Frame
-from recordkit.reading.cameras import Camera, positions_in_steps, steps_and_end
-from recordkit.reading.likeness import step_shifts
+from recordkit.reading.cameras import Camera, positions_in_steps, step_shifts, steps_and_end
 from recordkit.replay.cache import FrameCache
 from recordkit.replay.layers import is_torchrl
 from recordkit.replay.painter import DrawOptions
@@ -41,8 +40,9 @@ class Drawing:
     """The user's choices of pictures, and the processes that draw those which are not stored.
 
     ``at_once`` is how many episodes may be drawn in turn, as in the viewer. Those may be of any
-    env, so then an env that lacks ``camera`` is drawn with its default. ``is_brief`` says that the
-    caller will never close the drawing, which then shares a process with the next such drawing.
+    env, so then an env that lacks ``camera`` is drawn with its default. ``shares_process`` says
+    that the caller will never close the drawing, which then shares a process with the next such
+    drawing.
     """
 
     def __init__(
@@ -52,11 +52,11 @@ class Drawing:
         state: State | None = None,
         size: Size | None = None,
         at_once: int = 1,
-        is_brief: bool = False,
+        shares_process: bool = False,
     ) -> None:
         check_make_env(make_env)
         name = None if camera in (None, NAME) else str(camera)
-        self._name, self._is_brief = camera, is_brief
+        self._name, self._is_brief = camera, shares_process
         options = DrawOptions(
             make_env, checked_state(state), _checked_size(size), name, at_once > 1
         )
@@ -141,13 +141,13 @@ class DrawnCamera(Camera):
         steps: Array,
         studio: Studio,
         progress: OnProgress | None,
-        is_brief: bool,
+        shares_process: bool,
     ) -> None:
         super().__init__(NAME, episode, steps, episode._playing_fps)
         self._script, self._studio, self._progress = Script(episode, steps), studio, progress
         studio.check(self._script)
         options, library = studio.options, _drawn_by(self._script, studio.options)
-        if library is not None and is_brief:
+        if library is not None and shares_process:
             shared = replace(options, make_env=None, state=None)
             self._studio = _shared_studio(shared, threading.get_ident())
         self.method = "poses" if self._script.has_poses(options.state) else "replay"

@@ -7,7 +7,7 @@ from collections.abc import Iterator
 from contextlib import contextmanager
 from dataclasses import dataclass
 from functools import partial
-from typing import Any
+from typing import TYPE_CHECKING, Any
 
 import numpy as np
 import zstandard
@@ -15,7 +15,6 @@ import zstandard
 from recordkit._base.arrays import Value, as_tensor
 from recordkit._base.dtypes import FLAGS, Array, Key, as_key, is_float, key_name, spelled, standard
 from recordkit.errors import InputError, ReplayError, warn, whole_number
-from recordkit.reading.episode import Episode
 from recordkit.replay import plain, recipes, trees
 from recordkit.replay.drivers import Driver, driver_for, in_form_of, stored_key
 from recordkit.replay.layers import (
@@ -32,6 +31,9 @@ from recordkit.replay.poses import Poses, State, UsersPoses, checked_state, reme
 from recordkit.replay.script import Script, Values
 from recordkit.replay.starts import Finish, Watch
 from recordkit.replay.worlds import Changes, put_attributes
+
+if TYPE_CHECKING:
+    from recordkit.reading.episode import Episode
 
 # Above the rounding of another machine, and too small to see in a picture.
 _ROUNDING = 1e-4

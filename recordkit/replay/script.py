@@ -8,7 +8,7 @@ from typing import TYPE_CHECKING, Any, Literal
 
 import numpy as np
 
-from recordkit._base.dtypes import Array, Key
+from recordkit._base.dtypes import Array, Key, without_next
 from recordkit.errors import ReplayError
 from recordkit.reading.cameras import follows_step, positions_in_steps
 from recordkit.reading.meanings import mentions_reward
@@ -78,7 +78,7 @@ class Script:
         outputs = {key[1:] for key in episode.schema if key[0] == "next"}
         self.reward_details = set(filter(mentions_reward, outputs - self.rewards))
         keys = episode._shard.whole_schema
-        poses = [key for key in keys if key[key[0] == "next" :][: len(POSE)] == POSE]
+        poses = [key for key in keys if without_next(key)[: len(POSE)] == POSE]
         self._pose_is_observation = (self.replay or {}).get("pose_is_observation")
         has_poses = ("next", "observation") in episode if self._pose_is_observation else poses
         self.pose_kind = (self.replay or {}).get("pose") if has_poses else None

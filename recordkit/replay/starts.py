@@ -211,7 +211,7 @@ class Watch:
             self._holders[id(holder)] = on_reset
             self._unhook = self._unhook or hook(base, self._name, self._intercept_reset)
 
-    def let_go(self, holder: object) -> None:
+    def release(self, holder: object) -> None:
         self._holders.pop(id(holder), None)
         if self._unhook is not None and not self._holders:
             self._unhook()
@@ -275,7 +275,7 @@ class Watch:
             yield
         finally:
             self._imitation = None
-            self.let_go(imitate)
+            self.release(imitate)
 
 
 def reset_arguments(start: Mapping[str, object]) -> dict[str, object]:

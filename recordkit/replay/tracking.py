@@ -227,7 +227,7 @@ class Tracker:
 class LocalTracker(Tracker):
     """The tracker of simulators that are in this process.
 
-    Without ``keeps_replay`` it only counts resets. ``seeds_apart`` is for TorchRL, whose
+    Without ``keeps_replay`` it only counts resets. ``seeding_resets`` is for TorchRL, whose
     ``set_seed`` is a reset of its own. With ``sees_resets`` the adapter calls ``before_reset`` for
     every reset. ``in_other_processes`` says that the simulators are in workers that could not be
     reached.
@@ -239,13 +239,13 @@ class LocalTracker(Tracker):
         batch: tuple[int, ...],
         state: State | None,
         keeps_replay: bool = True,
-        seeds_apart: bool = False,
+        seeding_resets: bool = False,
         sees_resets: bool = False,
         in_other_processes: bool = False,
     ) -> None:
         super().__init__(batch)
         bases = [simulator.base for simulator in simulators]
-        self._seeds_apart = seeds_apart
+        self._seeding_resets = seeding_resets
         self._bases = [weakref.ref(base) for base in bases]
         self._envs = [weakref.ref(simulator.env) for simulator in simulators]
         # Whether each sub-env is a simulator of its own, as opposed to a row of a batched one.
@@ -313,7 +313,7 @@ class LocalTracker(Tracker):
         names = library_poses.names(simulators[0].base) if library_poses else {}
         self._describe(env_recipes, poses.name if poses else None, names)
         wrappers = {wrapper["name"] for recipe in env_recipes for wrapper in recipe["wrappers"]}
-        is_plain = not self._seeds_apart and wrappers.issubset(_KEEP_OBSERVATIONS)
+        is_plain = not self._seeding_resets and wrappers.issubset(_KEEP_OBSERVATIONS)
         self.pose_is_observed = bool(poses and poses.is_observed and is_plain)
 
     # Starts.
@@ -332,7 +332,7 @@ class LocalTracker(Tracker):
 
     def stop_watching(self) -> None:
         for watch in self._watches:
-            watch.let_go(self)
+            watch.release(self)
         while self._unhooks:
             self._unhooks.pop()()
 
@@ -383,7 +383,7 @@ class LocalTracker(Tracker):
                 if is_in_step and self.reset_counts is not None:
                     self.reset_counts.flat[lane] += 1
             entries = [beginnings[0], beginnings[1].get(id(self))] if beginnings else []
-            if self._seeds_apart and entries and resets > 1:
+            if self._seeding_resets and entries and resets > 1:
                 seed, set_seed = watch.seeds  # TorchRL's set_seed is a reset of its own.
                 if seed is None and set_seed is not None:
                     entries.append(b'"set_seed":%d' % set_seed)

@@ -51,7 +51,7 @@ class Pool(NamedTuple):
     """The worker processes of a batch, in the order of its sub-envs.
 
     ``owner`` is the batch. ``send`` gives each worker one object, as the name of an attribute to
-    ask about. ``find`` gives the simulators within a worker's env. ``seeds_apart`` is as for a
+    ask about. ``find`` gives the simulators within a worker's env. ``seeding_resets`` is as for a
     ``LocalTracker``.
     """
 
@@ -59,7 +59,7 @@ class Pool(NamedTuple):
     processes: Sequence[Any]
     send: Callable[[object], object]
     find: FindSimulators = simulators_of
-    seeds_apart: bool = False
+    seeding_resets: bool = False
 
 
 def pool_of(base: Any) -> Pool | None:
@@ -193,8 +193,8 @@ def _install(folder: str, settings: bytes) -> str:
     with contextlib.suppress(Exception):  # The parent sees that there is no mailbox.
         frames = (frame.f_locals for frame, _ in traceback.walk_stack(sys._getframe(1)))
         env = next(names["env"] for names in frames if "env" in names)
-        find, state, seeds_apart = pickle.loads(settings)
-        tracker = LocalTracker(find(env), (), state, seeds_apart=seeds_apart)
+        find, state, seeding_resets = pickle.loads(settings)
+        tracker = LocalTracker(find(env), (), state, seeding_resets=seeding_resets)
         mailbox = _Mailbox(folder, os.getpid(), "x+b")
         _Reporter(env, mailbox, tracker)
         about = tracker.description, tracker.names, tracker.starts is not None, tracker.renders
@@ -221,7 +221,9 @@ def install(pool: Pool, state: State | None) -> list[_Mailbox]:
         parent = _SHARED_MEMORY if os.access(_SHARED_MEMORY, os.W_OK) else None
         folder = tempfile.mkdtemp(prefix="recordkit-workers-", dir=parent)
         try:
-            pool.send(_Installer(folder, cloudpickle.dumps((pool.find, state, pool.seeds_apart))))
+            pool.send(
+                _Installer(folder, cloudpickle.dumps((pool.find, state, pool.seeding_resets)))
+            )
             if all(os.path.getsize(os.path.join(folder, f"{pid}.about")) for pid in pids):
                 _INSTALLED[pids, state] = [_Mailbox(folder, pid, "r+b") for pid in pids]
         except FileNotFoundError:

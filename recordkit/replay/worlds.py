@@ -20,7 +20,7 @@ from typing import Any
 
 import numpy as np
 
-from recordkit._base.secrets import without_places
+from recordkit._secrets import without_places
 from recordkit.replay import plain
 from recordkit.replay.recipes import path_like_text
 from recordkit.store.privacy import cleaned_arguments

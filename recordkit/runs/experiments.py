@@ -17,7 +17,7 @@ from typing import Any, NamedTuple
 from recordkit._base import jobs, journal
 from recordkit._base.disk import if_there_is_room
 from recordkit._base.leases import locked
-from recordkit._base.secrets import without_secrets
+from recordkit._secrets import without_secrets
 from recordkit.errors import InputError
 from recordkit.reading.folders import HPARAMS
 from recordkit.runs.folder import read_json, recording_folder

@@ -6,7 +6,7 @@ from collections.abc import Callable
 from typing import Literal
 
 from recordkit.errors import InputError, one_of, whole_number
-from recordkit.loggers.home import Home
+from recordkit.loggers.run_dir import RunDir
 from recordkit.runs.dropping import Room
 
 OnFull = Literal["stop", "drop_oldest"]
@@ -39,10 +39,10 @@ class Limit:
 class Budget:
     """One writer's watch on a run that drops its oldest data to stay within ``max_bytes``."""
 
-    def __init__(self, home: Home, max_bytes: int) -> None:
+    def __init__(self, run_dir: RunDir, max_bytes: int) -> None:
         self.max_bytes = max_bytes
         self.room = Room()  # What the latest check found in the run.
-        self._home = home
+        self._run_dir = run_dir
         self._unmeasured = max_bytes
 
     def spend(self, nbytes: int) -> bool:
@@ -52,4 +52,4 @@ class Budget:
 
     def make_room(self) -> None:
         self._unmeasured = 0
-        self.room = self._home.make_room(self.max_bytes)
+        self.room = self._run_dir.make_room(self.max_bytes)

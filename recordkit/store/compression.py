@@ -10,7 +10,7 @@ from typing import Any
 
 import numpy as np
 
-from recordkit._base.dtypes import Key, as_key, as_keys, key_name, matches, spelled
+from recordkit._base.dtypes import Key, as_key, as_keys, key_name, matches, spelled, without_next
 from recordkit.errors import InputError, one_of
 from recordkit.store.pictures import frame_size, is_colour
 
@@ -75,7 +75,7 @@ class Compression:
 
     def is_video(self, key: Key, shape: tuple[int, ...], dtype: object) -> bool:
         """Whether a key becomes video. A gray picture may be depth, so must be named by itself."""
-        plain = key[key[0] == "next" :]
+        plain = without_next(key)
         output = ("next", *plain)
         is_named = plain in self.video or output in self.video
         is_in_group = matches(output, self.video) and not matches(output, self.exact)

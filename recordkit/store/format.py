@@ -14,7 +14,7 @@ from typing import Any, NotRequired, TypedDict
 import numpy as np
 from zlib_ng.zlib_ng import crc32
 
-from recordkit._base.dtypes import DTYPE_NAMES, Key, key_name, numpy_dtype
+from recordkit._base.dtypes import DTYPE_NAMES, Key, key_name, numpy_dtype, without_next
 
 NAME = "recordkit.episodes"
 VERSION = 3
@@ -155,7 +155,7 @@ class KeyInfo:
 
 def is_hidden(key: Key) -> bool:
     """Whether the key is stored like an episode's own, but is not listed among them."""
-    return key[key[0] == "next" :][:1] == (_HIDDEN,)
+    return without_next(key)[:1] == (_HIDDEN,)
 
 
 def original_name(shard: Path) -> str:

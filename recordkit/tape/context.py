@@ -95,7 +95,7 @@ class EnvContext:
         # A wrapper between two recorders may repeat or drop steps. Then they count apart.
         self.side_clocks: dict[str, Clock] = {}
         self.recorders: weakref.WeakSet[Recorder] = weakref.WeakSet()
-        self.has_news = False
+        self.has_pending = False
         self.source = Source()
         # The keys under "next" that any step has had.
         self.outputs_seen: set[Key] = set()
@@ -140,11 +140,11 @@ class EnvContext:
 
     def add(self, recorder: Recorder) -> None:
         self.recorders.add(recorder)
-        recorder.inbox.on_news, recorder.inbox.said_of_env = self._announce, self._warned
-        self.has_news |= recorder.inbox.has_news
+        recorder.inbox.on_pending, recorder.inbox.warned_of_env = self._announce, self._warned
+        self.has_pending |= recorder.inbox.has_pending
 
     def _announce(self) -> None:
-        self.has_news = True
+        self.has_pending = True
         for recorder in list(self.recorders):
             recorder.call_attention()
 
@@ -159,14 +159,14 @@ class EnvContext:
 
     def deliver(self) -> None:
         """Run what was requested, emit the warnings, and raise the first error."""
-        self.has_news = False
+        self.has_pending = False
         try:
             self.run_requests()
             for recorder in list(self.recorders):
-                if recorder.inbox.has_news:
+                if recorder.inbox.has_pending:
                     recorder.inbox.deliver()
         except BaseException:
-            self._announce()  # Other recorders may have news too.
+            self._announce()  # Other recorders may have pending errors too.
             raise
 
 

@@ -8,7 +8,7 @@ from collections.abc import Callable
 from contextlib import suppress
 
 from recordkit._base.dtypes import Array
-from recordkit.loggers.home import Home
+from recordkit.loggers.run_dir import RunDir
 from recordkit.runs.counts import Counter, Origin, Position
 from recordkit.tape.context import EnvContext
 
@@ -22,24 +22,24 @@ class RunCount:
     The recorders of one env that have one tag share a counter, and so start alike.
     """
 
-    def __init__(self, home: Home, tag: str, start_step: int | None) -> None:
+    def __init__(self, run_dir: RunDir, tag: str, start_step: int | None) -> None:
         self.origin, self.inherited = Origin(), 0
         self.counter: Counter | None = None
-        self._home, self._tag, self._start_step = home, tag, start_step
+        self._run_dir, self._tag, self._start_step = run_dir, tag, start_step
         self._latest, self._asked_at = 0, -math.inf
 
     def join(self, context: EnvContext, position: Callable[[], Position], frames: int) -> None:
         """Start counting. ``frames`` were counted earlier, as by the parent of a forked child."""
         self.inherited = frames
-        key = (self._home.path, self._tag, self._start_step)
+        key = (self._run_dir.path, self._tag, self._start_step)
         if key not in context.counters:
-            context.counters[key] = self._home.join(self._tag, self._start_step)
+            context.counters[key] = self._run_dir.join(self._tag, self._start_step)
         counter = self.counter = context.counters[key]
         self.origin = counter.origin
         counter.follow(position)
 
     def go_on_from(self, other: RunCount, position: Callable[[], Position]) -> None:
-        is_same_tag = other._tag == self._tag and other._home.path == self._home.path
+        is_same_tag = other._tag == self._tag and other._run_dir.path == self._run_dir.path
         if is_same_tag and other.counter is not None:
             self.counter = other.counter
             self.origin, self.inherited = other.origin, other.inherited
@@ -63,7 +63,7 @@ class RunCount:
 
     def latest_step(self) -> int:
         if time.monotonic() - self._asked_at > _LATEST_SECONDS:
-            self._latest, self._asked_at = self._home.latest(), time.monotonic()
+            self._latest, self._asked_at = self._run_dir.latest(), time.monotonic()
         return self._latest
 
     def forget_latest(self) -> None:

@@ -19,7 +19,7 @@ from recordkit._base.worker import Job, run_all
 from recordkit.errors import InputError, warn
 from recordkit.loggers import feeders
 from recordkit.loggers.any_logger import AnyLogger
-from recordkit.loggers.home import Home
+from recordkit.loggers.run_dir import RunDir
 from recordkit.replay.poses import State
 from recordkit.replay.tracking import Tracker
 from recordkit.runs.counts import Position
@@ -62,9 +62,9 @@ class Recorder:
         selection: Selection,
         logger: AnyLogger | None,
         tag: str,
-        admit: Callable[[Home, Source, bool], None],
+        admit: Callable[[RunDir, Source, bool], None],
         unused: UnusedWarning,
-        home: Home | None = None,
+        run_dir: RunDir | None = None,
         replay: bool = False,
         state: State | None = None,
     ) -> None:
@@ -72,9 +72,9 @@ class Recorder:
         self.logger = logger
         self._admit = admit
         self.unused = unused
-        self.home = home or (Home(None) if logger is None else logger._home())
+        self.run_dir = run_dir or (RunDir(None) if logger is None else logger._run_dir())
         self.full_tag = tag if logger is None else logger._full_name(tag)
-        self.count = RunCount(self.home, self.full_tag, selection.start_step)
+        self.count = RunCount(self.run_dir, self.full_tag, selection.start_step)
         self.lock = threading.RLock()
         self.inbox = RecorderInbox()
         self.source = Source()
@@ -86,7 +86,7 @@ class Recorder:
         self._replay, self._state = replay, state
         self.is_bound = self.is_paused = False
         # Set by an adapter that hears of a call only after the env, and raises errors after it.
-        self.holds_news = False
+        self.holds_pending = False
 
         # The env's steps on its clock, and how many of those came before this recorder's first.
         self.env_step = self._unseen_steps = 0
@@ -134,7 +134,7 @@ class Recorder:
 
     def bind(self, source: Source, context: EnvContext) -> None:
         """Start to follow an env. What was recorded of another is delivered first."""
-        self._admit(self.home, source, False)
+        self._admit(self.run_dir, source, False)
         if self.is_bound:
             self.close()
         steps, fresh = self.steps, False if self.is_bound else self.fresh_envs()
@@ -234,7 +234,7 @@ class Recorder:
     def start_counting(self) -> None:
         """Join the run's count. It waits for the env's first call, so an unused copy adds none."""
         if self.count.counter is None:
-            self._admit(self.home, self.source, True)
+            self._admit(self.run_dir, self.source, True)
             self.count.join(self.context, self._position, self.steps * self.source.env_count)
             for tape in self.all_tapes:
                 tape.count_from(self.count.origin.number)
@@ -288,7 +288,7 @@ class Recorder:
             self._has_started = True
         if self.call is not None:
             self.lose_call(warns)
-        if context.has_news and not self.holds_news:
+        if context.has_pending and not self.holds_pending:
             callers = [other for other in list(context.recorders) if other.call is not None]
             if all(other.has_raised for other in callers):  # Else an outer one is in its call.
                 context.deliver()
@@ -383,7 +383,7 @@ class Recorder:
                 self._ask_global_step()
             if not self._resets_unknown:
                 self._plans.arm()
-            if self.context.has_news:
+            if self.context.has_pending:
                 self.call_attention()
         self._report_first_errors()
 

@@ -163,7 +163,7 @@ def _named(keys: Sequence[Key], name: str) -> Keys:
     return tuple(("next", *key) for key in keys if key[-1] == name)
 
 
-def flag_keys(done_keys: Sequence[Key], reward_keys: Sequence[Key]) -> dict[str, Any]:
+def name_flags(done_keys: Sequence[Key], reward_keys: Sequence[Key]) -> dict[str, Any]:
     """Return a source's flag and reward keys. As in TorchRL, root flags outrank nested ones."""
     if ("done",) in done_keys:
         done_keys = [key for key in done_keys if len(key) == 1]

@@ -12,8 +12,9 @@ import numpy as np
 from recordkit._base.dtypes import key_names
 from recordkit.errors import RecordkitError
 from recordkit.page.episode import basic_fields, describe_pairs, title_of
+from recordkit.reading.cameras import step_shifts
 from recordkit.reading.episode import Episode
-from recordkit.reading.likeness import comparable_keys, first_difference, same_start, step_shifts
+from recordkit.reading.likeness import comparable_keys, first_difference, same_start
 from recordkit.reading.meanings import header_entry
 from recordkit.reading.query.syntax import spelled_text
 from recordkit.reading.recording import Recording, open_recording

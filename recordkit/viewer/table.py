@@ -12,9 +12,10 @@ from recordkit._base.dtypes import Array
 from recordkit.analysis.figures import binned
 from recordkit.errors import InputError
 from recordkit.page.episode import basic_fields
+from recordkit.reading.facts import position_of
 from recordkit.reading.query.names import FIELDS
 from recordkit.reading.query.syntax import parse_order
-from recordkit.reading.recording import Recording, position_of, sorted_by
+from recordkit.reading.recording import Recording, sorted_by
 from recordkit.viewer.library import Snapshot
 from recordkit.viewer.thinning import extremes
 

@@ -32,11 +32,11 @@ def test_a_failure_is_raised_once_with_later_ones_as_notes():
     for job in (fail("first"), fail("second"), lambda: ran.append(True)):
         worker.submit(job)
     worker.wait()
-    assert ran and inbox.has_news
+    assert ran and inbox.has_pending
     with pytest.raises(ValueError, match="first") as caught:
         inbox.deliver()
     assert caught.value.__notes__ == ["Then: ValueError('second')"]
-    assert not inbox.has_news
+    assert not inbox.has_pending
     inbox.deliver()
 
 
@@ -45,7 +45,7 @@ def test_a_failure_goes_to_the_inbox_of_its_job():
     worker = Worker("test", shared)
     worker.submit(fail("mine"), inbox=own)
     worker.wait()
-    assert own.has_news and not shared.has_news
+    assert own.has_pending and not shared.has_pending
 
 
 def test_a_warning_that_is_an_error_hides_no_failure():
@@ -55,7 +55,7 @@ def test_a_warning_that_is_an_error_hides_no_failure():
     inbox.fail(ValueError())
     with pytest.raises(RecordkitWarning, match=r"look$"):
         inbox.deliver()
-    assert inbox.has_news
+    assert inbox.has_pending
     with pytest.raises(ValueError):
         inbox.deliver()
 

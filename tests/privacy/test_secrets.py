@@ -2,7 +2,7 @@
 
 import pytest
 
-from recordkit._base.secrets import without_places, without_secrets
+from recordkit._secrets import without_places, without_secrets
 
 RANDOM = "0123456789abcdef0123456789abcdef01234567"
 

@@ -214,7 +214,7 @@ class Shared:
 
 def _let_go(watches: list[Watch]) -> None:
     while watches:
-        watches.pop().let_go(watches)
+        watches.pop().release(watches)
 
 
 def _close_dropped(links: list[Link], watches: list[Watch]) -> None:

@@ -14,7 +14,7 @@ from recordkit.errors import InputError
 from recordkit.reading.meanings import is_named_action, is_named_reward
 from recordkit.tape.context import EnvContext
 from recordkit.tape.recorder import Recorder
-from recordkit.tape.source import Objects, Row, Source, flag_keys
+from recordkit.tape.source import Objects, Row, Source, name_flags
 
 
 def add_batch(recorder: Recorder, batch: TensorDictBase) -> None:
@@ -67,7 +67,7 @@ def _bind(recorder: Recorder, shape: tuple[int, ...], step: list[Key]) -> None:
         return
     outputs = [key[1:] for key in step if key[0] == "next"]
     actions = tuple(filter(is_named_action, step))
-    keys = flag_keys(outputs, [key[1:] for key in step if is_named_reward(key)])
+    keys = name_flags(outputs, [key[1:] for key in step if is_named_reward(key)])
     if not keys["done_keys"]:
         raise InputError("The batch needs ('next', 'done'), which says where its episodes end.")
     source = Source(shape, action_keys=actions, is_rollouts=True, is_torchrl_rollouts=True, **keys)

@@ -37,7 +37,7 @@ from recordkit.replay.spaces import bounds
 from recordkit.replay.starts import Watch, has_start
 from recordkit.replay.tracking import Tracker, WrappedSimulator, simulators_of
 from recordkit.replay.workers import Pool, install, pool_of, tracker_for
-from recordkit.tape.source import Source, flag_keys
+from recordkit.tape.source import Source, name_flags
 
 
 class WorkerInspector:
@@ -141,7 +141,7 @@ def describe(
         )
 
     is_native = private.resets_itself(env)
-    flags = flag_keys(keys("done_keys"), keys("reward_keys"))
+    flags = name_flags(keys("done_keys"), keys("reward_keys"))
     specs = {
         kind: {key_name(as_key(key)): _spec(spec) for key, spec in composite.items(True, True)}
         for kind in ("observation", "action", "reward", "done")
@@ -278,7 +278,7 @@ def _pool_of(base: EnvBase) -> Pool | None:
     if not isinstance(base, ParallelEnv):
         return pool_of(base)
     send = partial(private.call_workers, base, ("__eq__",))
-    return Pool(base, private.processes(base), send, _simulators_in, seeds_apart=True)
+    return Pool(base, private.processes(base), send, _simulators_in, seeding_resets=True)
 
 
 def tracker(
@@ -287,7 +287,7 @@ def tracker(
     """Return a ``Source.track`` for the env as ``recorder`` sees it, or for None the whole env."""
     upto = (lambda: None) if recorder is None else weakref.ref(recorder)
     return tracker_for(
-        env, batch, lambda env: _simulators_in(env, upto()), _pool_of, seeds_apart=True
+        env, batch, lambda env: _simulators_in(env, upto()), _pool_of, seeding_resets=True
     )
 
 

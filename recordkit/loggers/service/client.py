@@ -20,8 +20,8 @@ from recordkit._base.worker import Inbox, Worker
 from recordkit.errors import ServiceError
 from recordkit.loggers import feeders, records
 from recordkit.loggers.any_logger import AnyLogger
-from recordkit.loggers.home import Home
 from recordkit.loggers.media import Footage, VideoIntake
+from recordkit.loggers.run_dir import RunDir
 from recordkit.loggers.service.host import Profile, StartingError, dumps
 from recordkit.pictures.clip import Clip, shape_file
 from recordkit.runs.counts import Counter, Origin, Position, latest_in_process
@@ -35,7 +35,7 @@ Call = Callable[..., Any]
 _batcher_lock = threading.Lock()
 
 
-class LocalHome(Home):
+class LocalHome(RunDir):
     """A service's run folder, on a disk that the client shares.
 
     ``call`` runs a method of the service's ``Host``.
@@ -185,7 +185,7 @@ class Batcher:
                 if not lifecycle.is_registered(self):
                     lifecycle.register(self, lifecycle.Stage.CLIENT)
                 self._worker.submit(self._send)
-        if self._inbox.has_news:
+        if self._inbox.has_pending:
             self._inbox.deliver()
 
     def _send(self) -> None:
@@ -288,7 +288,7 @@ class Client(AnyLogger):
             return self._profile.intake
         return dataclasses.replace(self._profile.intake, folder=None)
 
-    def _home(self) -> Home:
+    def _run_dir(self) -> RunDir:
         home_class = LocalHome if self._connection.channel.shares_disk else RemoteHome
         return home_class(self.run_dir, self._profile.keeps_counts, self._connection.call)
 

@@ -104,7 +104,7 @@ class Host:
         with reopening(runs, is_visit=False) as chosen:
             logger = self._logger = make_logger(*args, **kwargs)
         target = self._target = adapted(logger)
-        self._home = target._home()
+        self._run_dir = target._run_dir()
         return Profile(
             getattr(logger, "exp_name", None),
             getattr(logger, "log_dir", None),
@@ -113,7 +113,7 @@ class Host:
             target._video_intake() or RAW_INTAKE,
             isinstance(logger, AnyLogger),
             target._is_muted,
-            self._home.admit is not None,
+            self._run_dir.admit is not None,
             chosen,
         )
 
@@ -142,10 +142,10 @@ class Host:
 
     def files(self, tag: str, method: str, *args: object) -> object:
         """Call a method of the ``Files`` of a tag's recording."""
-        return getattr(self._home.files(tag), method)(*args)
+        return getattr(self._run_dir.files(tag), method)(*args)
 
     def claim(self, tag: str, shard: str) -> None:
-        self._lent_leases[shard] = self._home.files(tag).claim(shard), time.monotonic()
+        self._lent_leases[shard] = self._run_dir.files(tag).claim(shard), time.monotonic()
 
     def renew(self, shard: str) -> None:
         self._lent_leases[shard] = self._lent_leases[shard][0].take(), time.monotonic()
@@ -157,17 +157,17 @@ class Host:
         for lease, renewed in self._lent_leases.values():
             if time.monotonic() - renewed > leases.EXPIRY_SECONDS:
                 lease.release()
-        return self._home.make_room(max_bytes)
+        return self._run_dir.make_room(max_bytes)
 
     def latest(self) -> int:
-        return self._home.latest()
+        return self._run_dir.latest()
 
     def admit(self, claim: Claim, is_final: bool) -> None:
-        if (admit := self._home.admit) is not None:
+        if (admit := self._run_dir.admit) is not None:
             admit(claim, is_final)
 
     def join(self, tag: str, start_step: int | None) -> tuple[int, Origin]:
-        self._counters.append(self._home.join(tag, start_step))
+        self._counters.append(self._run_dir.join(tag, start_step))
         return len(self._counters) - 1, self._counters[-1].origin
 
     def count(self, number: int, position: Position) -> int:

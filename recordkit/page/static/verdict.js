@@ -126,7 +126,7 @@ export class Verdict {
   drawList({ names }, pairs) {
     const row = (pair, index) => {
       const cells = [
-        number(pair.seed === "nan" ? "" : (pair.seed ?? "")),
+        number(pair.seed ?? ""),
         number(pair.valueA),
         number(pair.valueB),
         signed(pair.difference),

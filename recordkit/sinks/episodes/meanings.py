@@ -7,7 +7,7 @@ from typing import Any
 
 import numpy as np
 
-from recordkit._base.dtypes import Key, key_name
+from recordkit._base.dtypes import Key, key_name, without_next
 from recordkit._base.worker import Inbox
 from recordkit.reading.meanings import KeyMeanings
 from recordkit.sinks.episodes.options import EpisodeOptions
@@ -44,7 +44,7 @@ class Meanings:
         if key in self._forms or is_hidden(key):
             return
         self._forms[key], self._decided = (shape, dtype), None
-        plain = key[key[0] == "next" :]
+        plain = without_next(key)
         if plain not in self._shapes:
             self._shapes[plain] = shape
             if refusal := self._options.compression.refusal(plain, shape, dtype):

@@ -10,7 +10,7 @@ from pathlib import Path
 from typing import Any
 
 from recordkit._base.dtypes import Key, as_key, as_keys, key_name, matches
-from recordkit._base.secrets import without_secrets
+from recordkit._secrets import without_secrets
 from recordkit.errors import InputError
 from recordkit.replay.poses import State, checked_state
 from recordkit.sinks.budget import OnFull, check_budget

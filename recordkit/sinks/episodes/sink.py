@@ -14,7 +14,7 @@ from recordkit._base.disk import Headroom, is_disk_full
 from recordkit._base.dtypes import Array, matches
 from recordkit._base.worker import Inbox
 from recordkit.errors import InputError
-from recordkit.loggers.home import Home
+from recordkit.loggers.run_dir import RunDir
 from recordkit.pictures.encoder import encoder_bytes
 from recordkit.sinks.budget import Budget, Limit
 from recordkit.sinks.episodes import parts, spool
@@ -45,7 +45,7 @@ _WORKING_BYTES = (16 << 20, 32 << 20)
 class Destination:
     """Where shards go. ``on_full`` is called once ``max_bytes`` is reached."""
 
-    home: Home
+    run_dir: RunDir
     tag: str
     header: dict[str, Any]
     on_full: Callable[[], None]
@@ -82,7 +82,7 @@ class EpisodeSink(Sink):
         self._left_open = np.full(count, -1)
         self._budget = self._limit = None
         if options.max_bytes is not None and options.on_full == "drop_oldest":
-            self._budget = Budget(destination.home, options.max_bytes)
+            self._budget = Budget(destination.run_dir, options.max_bytes)
         elif options.max_bytes is not None:
             self._limit = Limit(lambda: self._files().size(), options.max_bytes)
         self._rollover = Rollover(self._budget)
@@ -91,7 +91,7 @@ class EpisodeSink(Sink):
         self._headroom = Headroom(lambda: self._files().spare_bytes(), "episodes", inbox)
 
     def _files(self) -> Files:
-        return self._destination.home.files(self._destination.tag)
+        return self._destination.run_dir.files(self._destination.tag)
 
     def needs(self, steps: Forms, resets: Forms) -> int:
         first_bytes = row_bytes(resets)

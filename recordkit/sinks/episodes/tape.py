@@ -128,7 +128,7 @@ class EpisodeTape(Tape):
             "info_keys": recorder.selection.info_keys,
             "replay": replay.description if replay else self.options.replay and {},
         }
-        destination = Destination(recorder.home, self.tag, header, self._stop_for_budget)
+        destination = Destination(recorder.run_dir, self.tag, header, self._stop_for_budget)
         starts = Starts(lanes.count, replay) if replay else None
         self._sink = EpisodeSink(
             self.options, self.selection, source, lanes.envs, destination, self.inbox, starts
@@ -286,7 +286,7 @@ class FlightTape(EpisodeTape):
             return
         self._reported |= {reason}
         first, *others = lanes.nonzero()[0].tolist()
-        run = self.recorder.home.path
+        run = self.recorder.run_dir.path
         assert run is not None
         self.inbox.warn_once(
             reason,

@@ -54,8 +54,10 @@ class Sender:
     def spare_bytes(self) -> int:
         """Return the room for clips, on the disk they are written on and the one they go to."""
         spare = spare_bytes(self.intake.spool)
-        home = self._logger._home() if self._logger and self.intake.folder is None else None
-        return min(spare, home.files("clips").spare_bytes()) if home and home.path else spare
+        run_dir = self._logger._run_dir() if self._logger and self.intake.folder is None else None
+        return (
+            min(spare, run_dir.files("clips").spare_bytes()) if run_dir and run_dir.path else spare
+        )
 
     def new_clip(self, name: str) -> Path:
         """Return a path for a clip, which no budget drops until it is delivered or released."""

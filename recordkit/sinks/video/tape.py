@@ -77,7 +77,7 @@ class ClipTape(Tape):
 
     def _make_sender(self) -> Sender:
         max_bytes = self.options.max_bytes
-        budget = None if max_bytes is None else Budget(self.recorder.home, max_bytes)
+        budget = None if max_bytes is None else Budget(self.recorder.run_dir, max_bytes)
         return Sender(self.recorder.logger, self.inbox, self.options.log_kwargs, budget)
 
     def bind(self, source: Source) -> None:

@@ -24,7 +24,7 @@ from recordkit.store.shard import Shard
 Admit = Callable[[Claim, bool], None]
 
 
-class Home:
+class RunDir:
     """The run folder that recorders write into. ``path`` is None if a logger has none.
 
     ``admit`` is None for another library's logger, whose recorders each count from 0.
@@ -73,7 +73,7 @@ class Home:
         return make_room(self._folder(), max_bytes)
 
 
-class RecordingHome(Home):
+class RecordingDir(RunDir):
     """A folder that is one recording, and no run."""
 
     def recording(self, tag: str) -> Path:
