@@ -125,12 +125,7 @@ export class Verdict {
 
   drawList({ names }, pairs) {
     const row = (pair, index) => {
-      const cells = [
-        number(pair.seed ?? ""),
-        number(pair.valueA),
-        number(pair.valueB),
-        signed(pair.difference),
-      ];
+      const cells = [number(pair.seed ?? ""), number(pair.valueA), number(pair.valueB), signed(pair.difference)];
       const onclick = (event) => event.target.closest("a") || go(this.stateOf(index));
       return el(
         "tr",
