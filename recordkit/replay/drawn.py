@@ -56,7 +56,7 @@ class Drawing:
     ) -> None:
         check_make_env(make_env)
         name = None if camera in (None, NAME) else str(camera)
-        self._name, self._is_brief = camera, shares_process
+        self._name, self._shares_process = camera, shares_process
         options = DrawOptions(
             make_env, checked_state(state), _checked_size(size), name, at_once > 1
         )
@@ -84,7 +84,7 @@ class Drawing:
         self, episode: Episode, progress: OnProgress | None = None, steps: Array | None = None
     ) -> DrawnCamera:
         steps = positions_in_steps(episode) if steps is None else steps
-        return DrawnCamera(episode, steps, self.studio, progress, self._is_brief)
+        return DrawnCamera(episode, steps, self.studio, progress, self._shares_process)
 
     def close(self) -> None:
         self.studio.close()

@@ -2,6 +2,7 @@
 
 import mmap
 import os
+import re
 import select
 import sys
 from contextlib import suppress
@@ -12,11 +13,11 @@ import platformdirs  # noqa: F401 - on Linux, its older releases import os.getui
 
 def _in_use():
     links = list(Path("/proc/self/fd").iterdir())
-    maps = [line.split(maxsplit=5) for line in Path("/proc/self/maps").read_text().splitlines()]
-    paths = [Path(fields[5]) for fields in maps if len(fields) == 6]
+    paths = set(re.findall(" (/.*)", Path("/proc/self/maps").read_text()))
     for link in links:
         with suppress(OSError):
-            paths += [link.readlink()] if link.is_file() else []
+            if link.is_file():
+                paths.add(os.readlink(link))
     return paths
 
 
@@ -24,10 +25,11 @@ def _refuse_open_files(event, args):
     """No file that is open or mapped can be removed, renamed or replaced, nor can its folder."""
     if event in ("os.remove", "os.rename"):
         folder = os.readlink(f"/proc/self/fd/{args[-1]}") if args[-1] not in (None, -1) else "."
-        targets = [Path(folder, os.fsdecode(path)).resolve() for path in args[: len(args) // 2]]
+        paths = args[: len(args) // 2]
+        targets = tuple(f"{Path(folder, os.fsdecode(path)).resolve()}/" for path in paths)
         for path in _in_use():
-            if any(path.is_relative_to(target) for target in targets):
-                raise PermissionError(13, "The file is being used by another process", str(path))
+            if f"{path}/".startswith(targets):
+                raise PermissionError(13, "The file is being used by another process", path)
 
 
 def _no_links(*args, **kwargs):
