@@ -1,7 +1,8 @@
 // Chooses the view from the URL, and keeps it up to date with a live run.
 //
-// A view has a `node` and `update(state, contents, labeller)`, and may have `turn(stride)` for J and K, `back()` for
-// Escape, `openFocused()` for Enter, `onKey(event)` for other keys, and `leave()`. See labels.js for a view that takes labels.
+// A view has a `node` and `update(state, contents, labeller)`. It may have `turn(stride)` for J and K, `back()` for
+// Escape, `openFocused()` for Enter, `onKey(event)` for other keys, and `leave()`. labels.js says what a view needs
+// in order to take labels.
 import { clipsView } from "./clips.js";
 import { arrange, el, fill, isTyping, note, problem, sleep, startThemes } from "./common.js";
 import { compareView } from "./compare.js";
@@ -26,70 +27,63 @@ const RUN_TABS = ["curves", "clips", "media"];
 const POLL_MILLISECONDS = 1500;
 const main = document.querySelector("main");
 const [failure, notes] = [el("div"), el("div")];
-// By name: each tab's view, with the state, scroll position and focus that it was left with.
+// Maps a tab's name to its view, with the state, scroll position and focus that the user left it with.
 const tabs = new Map();
-let [open, contents, labeller, generation, chosenRuns] = [null, null, null, 0, undefined];
+let [active, contents, labeller, generation, chosenRuns] = [null, null, null, 0, undefined];
 
+/** Puts the named view on the page. A tab's view is made once, and an episode's whenever its identity changes. */
 function enter(name, state) {
+  const { rec, id, rec2, id2, a, scene } = state;
   const identity =
-    name === "episode"
-      ? JSON.stringify([
-          state.rec,
-          state.id,
-          state.rec2,
-          state.id2,
-          state.a,
-          state.scene,
-          cameraOf(contents.root, state),
-        ])
-      : name;
-  if (open?.identity !== identity) {
-    if (open) Object.assign(open, { scroll: scrollY, focus: document.activeElement }).view.leave?.();
-    open = tabs.get(name) ?? { identity, view: VIEWS[name](state, contents), scroll: 0 };
-    if (name in TABS) tabs.set(name, open);
-    arrange(main, [failure, notes, open.view.node]);
+    name === "episode" ? JSON.stringify([rec, id, rec2, id2, a, scene, cameraOf(contents.root, state)]) : name;
+  if (active?.identity !== identity) {
+    if (active) Object.assign(active, { scroll: scrollY, focus: document.activeElement }).view.leave?.();
+    active = tabs.get(name) ?? { identity, view: VIEWS[name](state, contents), scroll: 0 };
+    if (name in TABS) tabs.set(name, active);
+    arrange(main, [failure, notes, active.view.node]);
     document.body.dataset.view = name;
-    scrollTo(0, open.scroll);
-    if (open.view.node.contains(open.focus)) open.focus.focus({ preventScroll: true });
+    scrollTo(0, active.scroll);
+    if (active.view.node.contains(active.focus)) active.focus.focus({ preventScroll: true });
   }
-  open.state = state;
+  active.state = state;
   if (RUN_TABS.includes(name)) chosenRuns = state.runs ?? state.run;
   const current = name !== "episode" ? name : state.a ? "compare" : "episodes";
   for (const tab of links) tab.ariaCurrent = tab.dataset.view === current ? "page" : null;
-  if (contents.mayEdit) labeller ??= new Labeller(contents.root, () => open.view);
-  arrange(document.querySelector("footer"), labeller && open.view.labelTarget ? [labeller.node] : []);
+  if (contents.mayEdit) labeller ??= new Labeller(contents.root, () => active.view);
+  arrange(document.querySelector("footer"), labeller && active.view.labelTarget ? [labeller.node] : []);
 }
 
-/** The tabs of runs share their choice of runs. */
+/** The state that a click on a tab opens: the one it was left in. The tabs that show runs share the chosen runs. */
 function tabState(view) {
-  const left = tabs.get(view)?.state;
-  if (view === "episodes") return { view, rec: currentState().rec, ...left, rec2: undefined, id2: undefined };
-  return { ...left, view, ...(RUN_TABS.includes(view) && { run: undefined, runs: chosenRuns }) };
+  const leftState = tabs.get(view)?.state;
+  if (view === "episodes") return { view, rec: currentState().rec, ...leftState, rec2: undefined, id2: undefined };
+  return { ...leftState, view, ...(RUN_TABS.includes(view) && { run: undefined, runs: chosenRuns }) };
 }
 
+/** Shows the state in the URL and polls for new data, until the next navigation starts another such loop. */
 async function follow() {
-  const own = ++generation;
+  const ownGeneration = ++generation;
   abortRequests();
   fill(failure);
-  for (let isFirst = true; own === generation; isFirst = false) {
+  for (let isFirst = true; ownGeneration === generation; isFirst = false) {
     const started = performance.now();
     try {
       if (!contents || !isFirst) contents = await ask("contents");
-      if (own !== generation) return;
+      if (ownGeneration !== generation) return;
       const state = currentState();
       if (!Object.hasOwn(VIEWS, state.view)) {
         state.view = contents.recordings.length || !contents.runs.length ? "episodes" : "curves";
         history.replaceState(null, "", link(state));
       }
-      if (isFirst || !open) enter(state.view, state);
+      if (isFirst || !active) enter(state.view, state);
       fill(document.getElementById("root"), contents.root);
       fill(notes, state.view !== "episode" && contents.notes.map(note));
-      if (isFirst || !document.hidden) await open.view.update(state, contents, labeller);
-      if (own === generation) fill(failure);
+      if (isFirst || !document.hidden) await active.view.update(state, contents, labeller);
+      if (ownGeneration === generation) fill(failure);
     } catch (error) {
-      if (own === generation && !isAborted(error) && !isOffline(error)) fill(failure, problem(error.message));
+      if (ownGeneration === generation && !isAborted(error) && !isOffline(error)) fill(failure, problem(error.message));
     }
-    // A slow page is asked for less often, which leaves the machine to the training.
+    // A view that is slow to load is polled less often, so that it takes little CPU time from training.
     await sleep(Math.min(Math.max(POLL_MILLISECONDS, 4 * (performance.now() - started)), 30_000));
   }
 }
@@ -107,14 +101,14 @@ function tab([view, title]) {
 }
 
 function onKey(event) {
-  if (!open || isTyping(event)) return;
+  if (!active || isTyping(event)) return;
   const key = event.key.toLowerCase();
-  if (STRIDES.has(key)) inOrder(() => open.view.turn?.(STRIDES.get(key)));
+  if (STRIDES.has(key)) inOrder(() => active.view.turn?.(STRIDES.get(key)));
   else if (key === "enter" && event.target.matches("body, .results tbody a, .tile")) {
     event.preventDefault();
-    inOrder(() => open.view.openFocused?.());
-  } else if (key === "escape") inOrder(() => open.view.back?.());
-  else if (!(open.view.labelTarget && labeller?.onKey(event, key))) open.view.onKey?.(event);
+    inOrder(() => active.view.openFocused?.());
+  } else if (key === "escape") inOrder(() => active.view.back?.());
+  else if (!(active.view.labelTarget && labeller?.onKey(event, key))) active.view.onKey?.(event);
 }
 
 const links = Object.entries(TABS).map(tab);
@@ -124,6 +118,6 @@ history.scrollRestoration = "manual";
 addEventListener("keydown", onKey);
 addEventListener("popstate", follow);
 addEventListener("remembered", () => {
-  if (open?.state?.view === currentState().view) open.state = currentState();
+  if (active?.state?.view === currentState().view) active.state = currentState();
 });
 follow();

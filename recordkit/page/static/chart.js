@@ -1,7 +1,9 @@
 // A chart's frame: its axes, its cursor, zooming and hovering. A layer draws what is inside.
 //
-// A layer has `height`, and `draw(context, view)`, which returns the labels of the y axis as
-// [pixel, text], and `tip(x, pixel, view)`, which returns the rows of the tooltip.
+// A layer has `height`, `draw(context, view)`, which returns the labels of the y axis as [pixel, text], and
+// `tip(step, down, view)`, which returns the tooltip's `step` and `rows`. `down` is the pointer's distance in pixels
+// from the top of the canvas. `view` has the visible steps from `low` to `high`, the canvas's `width` and `height`,
+// and `x(step)`, which gives a step's pixel.
 import { box, clamp, el, fill, styled, swatch } from "./common.js";
 import { shortener } from "./names.js";
 import { currentState, remember } from "./navigation.js";
@@ -11,15 +13,14 @@ const [RIGHT, TOP, BOTTOM] = [14, 6, 20];
 const [CHARACTER_PIXELS, DRAG_PIXELS, DOUBLE_CLICK_MILLISECONDS] = [6.6, 5, 400];
 export const HINT = "Drag to zoom, Shift-drag to pan, double-click to zoom out";
 
-/** The range of steps that several charts show together. `zoom` is null while that is all of them. */
+/** The range of steps that several charts show together. `zoom` is null while they show every step. */
 export class Axis {
-  /** The URL has the zoom under `name`. */
+  /** `name` is the URL parameter that holds the zoom. */
   constructor({ name, onZoom = () => {} }) {
     this.name = name;
     this.onZoom = onZoom;
     this.charts = new Set();
     this.whole = [0, 1];
-    this.zoom = null;
     this.cursor = null;
     this.zoom = this.zoomInUrl();
   }
@@ -30,7 +31,7 @@ export class Axis {
   }
 
   followUrl() {
-    if (!this.noting && String(this.zoomInUrl()) !== String(this.zoom)) this.show(this.zoomInUrl());
+    if (!this.urlTimer && String(this.zoomInUrl()) !== String(this.zoom)) this.show(this.zoomInUrl());
   }
 
   show(zoom) {
@@ -39,14 +40,14 @@ export class Axis {
     this.onZoom();
   }
 
-  /** A browser allows only so many changes of the URL in a second, and a drag makes many. */
-  noteSoon() {
+  /** Writes the zoom to the URL after a pause. Browsers limit how often the URL may change, and a drag zooms often. */
+  rememberSoon() {
     const page = () => [currentState().view, currentState().id].join();
-    const own = page();
-    clearTimeout(this.noting);
-    this.noting = setTimeout(() => {
-      this.noting = null;
-      if (page() === own) remember({ [this.name]: this.zoom?.join("~") });
+    const pageBefore = page();
+    clearTimeout(this.urlTimer);
+    this.urlTimer = setTimeout(() => {
+      this.urlTimer = null;
+      if (page() === pageBefore) remember({ [this.name]: this.zoom?.join("~") });
     }, 100);
   }
 
@@ -60,10 +61,10 @@ export class Axis {
     const width = range && Math.max(range[1] - range[0], 2);
     const low = range && clamp(range[0], first, last - width);
     this.show(range && width < last - first ? [low, low + width] : null);
-    this.noteSoon();
+    this.rememberSoon();
   }
 
-  /** A cursor that leaves the range takes the range along. */
+  /** If the cursor leaves the zoomed range, the range pans to follow it. */
   moveCursor(step) {
     const [low, high] = this.range;
     const hasMoved = step !== this.cursor;
@@ -75,15 +76,15 @@ export class Axis {
 }
 
 export class Chart {
-  /** `onPick(x, pixel, view)` is called for a click. `left` is the least room for the y axis. */
+  /** `onPick(step, down, view)` is called for a click. `left` is the minimum width of the y axis, in pixels. */
   constructor(axis, { label, onPick = null, left = 44 }) {
     this.axis = axis;
     this.onPick = onPick;
-    this.leastLeft = left;
+    this.minLeft = left;
     this.left = left;
     this.layer = null;
     this.marks = [];
-    this.isDue = false;
+    this.needsDraw = false;
     this.canvas = el("canvas", { role: "img", ariaLabel: label });
     this.labels = box("labels");
     this.cursor = box("cursor");
@@ -93,8 +94,8 @@ export class Chart {
 
     this.cursor.hidden = this.guide.hidden = this.selection.hidden = this.tip.hidden = true;
     this.node = box("chart", this.labels, this.canvas, this.cursor, this.guide, this.selection, this.tip);
-    this.sizes = new ResizeObserver(() => this.node.clientWidth !== this.width && this.draw());
-    this.sizes.observe(this.node);
+    this.resizeObserver = new ResizeObserver(() => this.node.clientWidth !== this.width && this.draw());
+    this.resizeObserver.observe(this.node);
     this.onTheme = () => this.redraw();
     addEventListener("themechange", this.onTheme);
     axis.charts.add(this);
@@ -111,18 +112,18 @@ export class Chart {
   }
 
   close() {
-    this.sizes.disconnect();
+    this.resizeObserver.disconnect();
     removeEventListener("themechange", this.onTheme);
     this.axis.charts.delete(this);
   }
 
   redraw() {
-    if (!this.isDue) requestAnimationFrame(() => this.isDue && this.draw());
-    this.isDue = true;
+    if (!this.needsDraw) requestAnimationFrame(() => this.needsDraw && this.draw());
+    this.needsDraw = true;
   }
 
   draw() {
-    this.isDue = false;
+    this.needsDraw = false;
     this.width = this.node.clientWidth;
     if (!this.layer || !this.width) return;
     const [[low, high], { height }, scale] = [this.axis.range, this.layer, devicePixelRatio];
@@ -135,7 +136,7 @@ export class Chart {
     const sideLabels = this.layer.draw(context, this.view);
     // A number is never cut short: the axis makes room for it.
     const longest = this.layer.hasNames ? 0 : Math.max(0, ...sideLabels.map(([, text]) => text.length));
-    const left = Math.max(this.leastLeft, Math.ceil(longest * CHARACTER_PIXELS) + 8);
+    const left = Math.max(this.minLeft, Math.ceil(longest * CHARACTER_PIXELS) + 8);
     if (left !== this.left) {
       this.left = left;
       return this.draw();
@@ -173,7 +174,7 @@ export class Chart {
       .map(label);
   }
 
-  /** Of the marks of one kind on one pixel, the first stands for all. */
+  /** The elements of the visible marks. Where marks of one kind would overlap, only the first is drawn. */
   markNodes() {
     const byPixel = new Map();
     for (const mark of this.marks.toReversed()) {
@@ -201,18 +202,18 @@ export class Chart {
 
   hover(event) {
     const { step, across, down } = this.locate(event);
-    const found = this.layer.tip(step, down, this.view);
-    for (const chart of this.axis.charts) chart.place(chart.guide, found?.step ?? null);
-    this.tip.hidden = !found;
-    if (!found) return;
+    const tip = this.layer.tip(step, down, this.view);
+    for (const chart of this.axis.charts) chart.place(chart.guide, tip?.step ?? null);
+    this.tip.hidden = !tip;
+    if (!tip) return;
     const near = this.marks.filter((mark) => Math.abs(this.view.x(mark.step) - across) <= 3).slice(0, 3);
     const row = ({ colour, label, text, detail }) =>
       box("row", colour && swatch(colour), el("span", {}, label), el("b", {}, text), detail && el("small", {}, detail));
-    const title = found.title ?? `step ${number(Math.round(found.step))}`;
+    const title = tip.title ?? `step ${number(Math.round(tip.step))}`;
     fill(
       this.tip,
       title && box("muted", title),
-      found.rows.map(row),
+      tip.rows.map(row),
       near.map((mark) => box("alarm", mark.title)),
     );
     const { offsetWidth, offsetHeight } = this.tip;
@@ -225,7 +226,7 @@ export class Chart {
 
   listen() {
     const { node, axis } = this;
-    let [drag, picking] = [null, undefined];
+    let [drag, pickTimer] = [null, undefined];
     const endDrag = () => {
       drag = null;
       this.selection.hidden = true;
@@ -241,7 +242,7 @@ export class Chart {
       const { across } = this.locate(event);
       drag.hasMoved ||= Math.abs(across - drag.across) > DRAG_PIXELS;
       const shift = ((drag.across - across) / this.view.width) * (drag.range[1] - drag.range[0]);
-      if (drag.hasMoved && drag.pans) axis.zoomTo(drag.range.map((each) => each + shift));
+      if (drag.hasMoved && drag.pans) axis.zoomTo(drag.range.map((bound) => bound + shift));
       this.selection.hidden = !drag.hasMoved || drag.pans;
       styled(this.selection, {
         left: `${this.left + Math.min(across, drag.across)}px`,
@@ -253,8 +254,8 @@ export class Chart {
       const { step, down } = this.locate(event);
       // A click on a zoomed chart may be the first half of a double click, which only zooms out.
       const pick = () => this.onPick?.(step, down, this.view);
-      clearTimeout(picking);
-      if (!drag.hasMoved && axis.zoom) picking = setTimeout(pick, DOUBLE_CLICK_MILLISECONDS);
+      clearTimeout(pickTimer);
+      if (!drag.hasMoved && axis.zoom) pickTimer = setTimeout(pick, DOUBLE_CLICK_MILLISECONDS);
       else if (!drag.hasMoved) pick();
       else if (!drag.pans) axis.zoomTo([Math.min(step, drag.step), Math.max(step, drag.step)]);
       endDrag();
@@ -265,13 +266,13 @@ export class Chart {
       for (const chart of axis.charts) chart.guide.hidden = true;
     };
     node.ondblclick = () => {
-      clearTimeout(picking);
+      clearTimeout(pickTimer);
       axis.zoomTo(null);
     };
     node.addEventListener("wheel", (event) => this.view && this.onWheel(event), { passive: false });
   }
 
-  /** A pinch comes as the wheel with Ctrl. The plain wheel is left to scroll the page. */
+  /** Zooms on a pinch, which browsers report as Ctrl and the wheel, and pans sideways. Other scrolling is the page's. */
   onWheel(event) {
     const [[low, high], { step }] = [this.axis.range, this.locate(event)];
     if (event.ctrlKey) {

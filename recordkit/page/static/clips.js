@@ -21,11 +21,12 @@ import { RunChooser } from "./runs.js";
 import { ask, request, whenSeen } from "./server.js";
 
 const REST_MILLISECONDS = 600;
+const turnToPage = (page) => change({ page });
 
-/** A clip is fetched whole: a video that streams holds a connection, and a browser has only six. */
+/** The clip is fetched whole, because a streaming video holds one of the six connections that a browser allows. */
 function clipCard(clip, run, recordings, onReady) {
   const video = el("video", { muted: true, playsInline: true, tabIndex: 0, oncanplay: onReady });
-  // The controls would cover a small picture, so they are there only while they are wanted.
+  // The controls would cover a small picture, so they show only on hover or focus.
   video.onpointerenter = video.onfocus = () => (video.controls = true);
   video.onpointerleave = video.onblur = () => (video.controls = false);
   const screen = box("screen", clip.problem ? problem(clip.problem) : video);
@@ -47,7 +48,9 @@ function clipCard(clip, run, recordings, onReady) {
 
   if (!clip.problem) whenSeen(screen, () => load(!clip.file.endsWith(".mp4")), fail);
   const openEpisode = async () => go({ view: "episode", ...(await ask("origin", { run, file: clip.file })) });
-  const hasEpisodes = recordings.some((each) => each.startsWith(run === "." ? "episodes/" : `${run}/episodes/`));
+  const hasEpisodes = recordings.some((recording) =>
+    recording.startsWith(run === "." ? "episodes/" : `${run}/episodes/`),
+  );
   const episode =
     hasEpisodes &&
     clip.number !== null &&
@@ -75,41 +78,42 @@ function clipCard(clip, run, recordings, onReady) {
 export function clipsView() {
   /** @type {import("./navigation.js").State} */
   let state = {};
-  let [recordings, cards, isPlaying, resting] = [[], new Map(), false, null];
+  let [recordings, cards, isPlaying, restTimer] = [[], new Map(), false, null];
   const play = button("Play all", () => setPlaying(!isPlaying), { className: "primary", title: "Space" });
   const newest = checkbox("Newest first", false, (isOn) => change({ newest: isOn ? 1 : undefined, page: undefined }));
-  const [tags, above, messages, grid] = [el("span"), el("div", { className: "push" }), el("div"), el("div")];
-  const chooser = new RunChooser(box("bar toolbar", play, tags, newest, above), messages, box("scroll", grid));
-  // By name: the headings and cells of the grid. They are kept, so that a new clip interrupts none that is playing.
+  const [tags, paging, messages, grid] = [el("span"), el("div", { className: "push" }), el("div"), el("div")];
+  const chooser = new RunChooser(box("bar toolbar", play, tags, newest, paging), messages, box("scroll", grid));
+  // The grid's headings and cells, by name. They are reused, so that a new clip does not interrupt those that play.
   let parts = new Map();
-  const ready = () =>
+  const readyVideos = () =>
     [...cards.values()].map((card) => card.video).filter((video) => video.isConnected && video.readyState > 0);
 
   function start(video, time) {
     video.currentTime = time;
-    video.play().catch(() => {}); // It has been paused again before it began.
+    video.play().catch(() => {}); // This rejects if the video is paused before it begins.
   }
 
-  /** All start together, and again once the longest has ended. */
+  /** Plays or pauses all clips. They start together, and restart together once the longest has ended. */
   function setPlaying(isOn) {
     isPlaying = isOn;
-    clearTimeout(resting);
+    clearTimeout(restTimer);
     fill(play, isOn ? "Pause all" : "Play all");
-    for (const video of ready()) isOn ? start(video, 0) : video.pause();
+    for (const video of readyVideos()) isOn ? start(video, 0) : video.pause();
   }
 
-  function join({ target }) {
+  /** Starts a clip that has loaded late at the time which the other clips have reached. */
+  function joinPlayback({ target }) {
     if (!isPlaying || target.played.length || !target.paused) return;
-    const time = Math.max(0, ...ready().map((video) => video.currentTime));
+    const time = Math.max(0, ...readyVideos().map((video) => video.currentTime));
     if (time < target.duration) start(target, time);
   }
 
   grid.addEventListener(
     "ended",
     () => {
-      clearTimeout(resting);
-      if (isPlaying && ready().every((video) => video.paused))
-        resting = setTimeout(() => setPlaying(true), REST_MILLISECONDS);
+      clearTimeout(restTimer);
+      if (isPlaying && readyVideos().every((video) => video.paused))
+        restTimer = setTimeout(() => setPlaying(true), REST_MILLISECONDS);
     },
     true,
   );
@@ -121,10 +125,7 @@ export function clipsView() {
       (names.length > 1 || state.tag) &&
         choice("Name", [["", "All names"], ...names], state.tag ?? "", (tag) => change({ tag, page: undefined })),
     );
-    fill(
-      above,
-      pager(data, (page) => change({ page })),
-    );
+    fill(paging, pager(data, turnToPage));
     const advice =
       state.tag && data.names.length
         ? `These runs have no clip called ${state.tag}. Choose another name.`
@@ -137,7 +138,7 @@ export function clipsView() {
     const part = (name, make) => parts.set(name, partsBefore.get(name) ?? make()).get(name);
     const card = (clip, run) => {
       const name = JSON.stringify([clip.file, clip.unfinished && !clip.problem ? clip.frames >> 8 : clip.version]);
-      return cards.set(name, cardsBefore.get(name) ?? clipCard(clip, run, recordings, join)).get(name);
+      return cards.set(name, cardsBefore.get(name) ?? clipCard(clip, run, recordings, joinPlayback)).get(name);
     };
     const isGrid = data.rows.length > 1;
     const row = ({ run, cells }) => [
@@ -155,10 +156,10 @@ export function clipsView() {
       part("corner", () => el("div")),
       ...data.steps.map((step) => part(`step ${step}`, () => box("muted step-name", `step ${number(step)}`))),
     ];
-    const alone = () => data.rows.flatMap(({ run, cells }) => cells.flat().map((clip) => card(clip, run)));
+    const ungridded = () => data.rows.flatMap(({ run, cells }) => cells.flat().map((clip) => card(clip, run)));
     grid.className = isGrid ? "clip-grid" : "tiles";
     styled(grid, { gridTemplateColumns: isGrid ? `110px repeat(${data.steps.length}, minmax(170px, 420px))` : "" });
-    arrange(grid, isGrid ? [...headings, ...data.rows.flatMap(row)] : alone());
+    arrange(grid, isGrid ? [...headings, ...data.rows.flatMap(row)] : ungridded());
     for (const [name, old] of cardsBefore) if (!cards.has(name)) URL.revokeObjectURL(old.video.src);
   }
 
@@ -172,8 +173,8 @@ export function clipsView() {
   const refresh = whenChanged(async () => ({ ...(await load()), tag: state.tag }), draw);
   return {
     node: chooser.node,
-    async update(given, contents) {
-      [state, recordings] = [given, contents.recordings];
+    async update(newState, contents) {
+      [state, recordings] = [newState, contents.recordings];
       newest.input.checked = Boolean(state.newest);
       if (chooser.update(state, contents)) await refresh();
     },

@@ -1,4 +1,4 @@
-// The colours of series and of heat maps. Each can be seen on both themes.
+// The colours of series and of heat maps. All are visible in both the light and the dark theme.
 
 const FIRST = [
   "#2a7fd4",
@@ -22,7 +22,7 @@ const RAMP = [
 ];
 export const NON_FINITE = [255, 40, 70];
 
-/** No two indices have the same. */
+/** The colour of the series with this index, as hex. Beyond the fixed palette, hues are a golden angle apart. */
 export function colour(index) {
   if (index < FIRST.length) return FIRST[index];
   const [hue, lightness] = [(index * GOLDEN_ANGLE) % 360, [0.66, 0.4, 0.53][index % 3]];
@@ -46,4 +46,4 @@ export const HEAT = Array.from({ length: 256 }, (_, level) => {
   return from.map((value, channel) => Math.round(value + (to[channel] - value) * (place % 1)));
 });
 
-export const HEAT_GRADIENT = `linear-gradient(to right, ${RAMP.map((each) => `rgb(${each})`)})`;
+export const HEAT_GRADIENT = `linear-gradient(to right, ${RAMP.map((stop) => `rgb(${stop})`)})`;

@@ -1,4 +1,4 @@
-// Builds elements.
+// What all views use: builders of elements, redrawing on change, the theme and local storage.
 
 /**
  * Children are appended as text nodes or elements, so no recorded string is ever read as HTML.
@@ -43,13 +43,13 @@ export const clamp = (value, low, high) => Math.max(low, Math.min(value, high));
 export const sleep = (milliseconds) => new Promise((resolve) => setTimeout(resolve, milliseconds));
 
 export function choice(label, options, value, onchange) {
-  const items = options.map((each) => (Array.isArray(each) ? each : [each, each]));
+  const items = options.map((option) => (Array.isArray(option) ? option : [option, option]));
   const select = el("select", { ariaLabel: label });
   let isByMouse = false;
   for (const name of ["pointerdown", "keydown"])
     select.addEventListener(name, () => (isByMouse = name === "pointerdown"));
   select.onchange = () => {
-    if (isByMouse) select.blur(); // Or it would take the page's keys.
+    if (isByMouse) select.blur(); // A focused select would swallow the page's keyboard shortcuts.
     onchange(select.value);
   };
   fill(
@@ -60,7 +60,7 @@ export function choice(label, options, value, onchange) {
   return select;
 }
 
-/** Its `input` is the box itself. */
+/** Returns a label with a checkbox inside. The checkbox is its `input` property. */
 export function checkbox(label, checked, onchange, more = {}) {
   const input = el("input", { type: "checkbox", checked, onchange: () => onchange(input.checked) });
   return Object.assign(el("label", more, input, label), { input });
@@ -79,6 +79,7 @@ export function isTyping(event) {
   return isField || event.altKey || event.ctrlKey || event.metaKey;
 }
 
+// While a pointer is held down, this has the promise that resolves on its release.
 let press = null;
 addEventListener(
   "pointerdown",
@@ -102,15 +103,18 @@ for (const name of ["pointerup", "pointercancel", "blur"]) {
 /** Waits until the mouse is not pressed. A button that is replaced in mid-click loses the click. */
 export const released = () => press?.promise;
 
-/** Returns a function that loads again, and draws only the latest answer, if it has changed or is forgotten. */
+/**
+ * Returns a function that calls `load` and passes the data to `draw`, unless the data is unchanged or a newer call has
+ * begun. Its `forget()` makes the next call draw even unchanged data.
+ */
 export function whenChanged(load, draw) {
   let [previous, latest] = [undefined, 0];
   const refresh = async () => {
-    const own = ++latest;
+    const call = ++latest;
     const data = await load();
     await released();
     const text = JSON.stringify(data);
-    if (own !== latest || text === previous) return;
+    if (call !== latest || text === previous) return;
     previous = text;
     try {
       await draw(data);
@@ -132,7 +136,7 @@ export function startThemes() {
   };
 }
 
-/** What the browser keeps between visits. It may refuse, as it does for some local files. */
+/** Reads local storage. Returns null if the browser refuses access, as it does for some local files. */
 export function stored(name) {
   try {
     return localStorage.getItem(name);

@@ -12,7 +12,7 @@ import { Verdict } from "./verdict.js";
  */
 export const comparisonIn = ({ a, whereA, b, whereB, on }) => ({ a, whereA, b, whereB, on });
 
-/** The page of one pair, from which J and K go to the others. */
+/** The state that opens one pair of a comparison. From there, J and K go to the other pairs. */
 export const pairState = (state, pair) => ({
   view: "episode",
   rec: state.a,
@@ -29,8 +29,8 @@ export function compareView() {
   const verdict = new Verdict();
   const messages = el("div");
   /** @type {import("./navigation.js").State} */
-  let shown = {};
-  let first = null;
+  let compared = {};
+  let firstPair = null;
 
   const field = (label, placeholder, name, side) => {
     const onChange = (input) =>
@@ -47,7 +47,9 @@ export function compareView() {
     field("Compare on", "return, or success, or -length", "on", "b"),
   ];
   const choosers = [el("span"), el("span")];
-  const swap = button("Swap", () => change({ a: shown.b, whereA: shown.whereB, b: shown.a, whereB: shown.whereA }));
+  const swap = button("Swap", () =>
+    change({ a: compared.b, whereA: compared.whereB, b: compared.a, whereB: compared.whereA }),
+  );
   const side = (index) =>
     box("bar", el("span", { className: "letter" }, "AB"[index]), choosers[index], fields[index].node);
   const controls = box("bar toolbar choosing", side(0), side(1), box("bar", "on", fields[2].node, swap));
@@ -56,9 +58,11 @@ export function compareView() {
     controls.hidden = !evaluations.length;
     for (const [index, letter] of [..."AB"].entries()) {
       const [rec, where] = [letter.toLowerCase(), `where${letter}`];
-      const chosen = evaluations.findIndex((each) => each.rec === state[rec] && each.where === (state[where] ?? ""));
+      const chosen = evaluations.findIndex(
+        (evaluation) => evaluation.rec === state[rec] && evaluation.where === (state[where] ?? ""),
+      );
       const options = [
-        ...evaluations.map((each, at) => [at, titleOf(each)]),
+        ...evaluations.map((evaluation, at) => [at, titleOf(evaluation)]),
         ...(chosen < 0 ? [[-1, state[rec] ? `${state[rec]}, filtered` : "Choose…"]] : []),
       ];
       fill(
@@ -70,10 +74,10 @@ export function compareView() {
     }
   }
 
-  /** At first it is the latest two evaluations. */
+  /** Lists the evaluations. If the URL names none to compare, it chooses the latest two. */
   async function loadChoices() {
     const evaluations = await ask("evaluations");
-    const [a, b] = evaluations.filter((each) => each.step !== null).slice(-2);
+    const [a, b] = evaluations.filter((evaluation) => evaluation.step !== null).slice(-2);
     if (b && !currentState().a && !currentState().b && currentState().view === "compare") {
       remember({ a: a.rec, whereA: a.where, b: b.rec, whereB: b.where });
     }
@@ -82,11 +86,11 @@ export function compareView() {
 
   const refreshChoosers = whenChanged(loadChoices, drawChoosers);
   const refresh = whenChanged(
-    async () => ({ state: shown, found: await ask("comparison", shown) }),
-    ({ state, found }) => {
-      first = found.pairs.length ? pairState(state, found.pairs[0]) : null;
+    async () => ({ state: compared, comparison: await ask("comparison", compared) }),
+    ({ state, comparison }) => {
+      firstPair = comparison.pairs.length ? pairState(state, comparison.pairs[0]) : null;
       verdict.node.hidden = false;
-      verdict.show(found, (index) => pairState(state, found.pairs[index]));
+      verdict.show(comparison, (index) => pairState(state, comparison.pairs[index]));
     },
   );
   verdict.node.hidden = controls.hidden = true;
@@ -95,10 +99,10 @@ export function compareView() {
     node: el("div", {}, controls, messages, verdict.node),
     async update() {
       await refreshChoosers();
-      const before = shown;
-      shown = comparisonIn(currentState());
-      for (const { input, name } of fields) if (shown[name] !== before[name]) input.value = shown[name] ?? "";
-      const lacksTwo = !shown.a || !shown.b || (shown.a === shown.b && shown.whereA === shown.whereB);
+      const before = compared;
+      compared = comparisonIn(currentState());
+      for (const { input, name } of fields) if (compared[name] !== before[name]) input.value = compared[name] ?? "";
+      const lacksTwo = !compared.a || !compared.b || (compared.a === compared.b && compared.whereA === compared.whereB);
       const advice =
         'recordkit.evaluate(policy, "LunarLander-v3", "runs/name", tag="b") records an evaluation. This page will notice.';
       fill(messages, lacksTwo && empty("Choose two evaluations", advice));
@@ -110,12 +114,12 @@ export function compareView() {
       }
       forget();
     },
-    turn: () => first && go(first),
+    turn: () => firstPair && go(firstPair),
   };
 
   function forget() {
     verdict.node.hidden = true;
-    first = null;
+    firstPair = null;
     refresh.forget();
   }
 }

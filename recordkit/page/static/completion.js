@@ -3,7 +3,10 @@ import { box, el, fill, muted } from "./common.js";
 
 const MOST_OFFERS = 12;
 
-/** `names()` gives a promise of [text, kind]. `onChange` is called for Enter, and when the field is left. */
+/**
+ * `names()` returns a promise of the possible completions, each as [text, kind].
+ * `onChange(input, isEntered)` is called when the user presses Enter, clears the field or leaves it.
+ */
 export function queryField(label, placeholder, names, onChange) {
   const list = el("ul", { role: "listbox", id: `offers-${label.replaceAll(" ", "-")}`, hidden: true });
   const input = el("input", {
@@ -18,18 +21,18 @@ export function queryField(label, placeholder, names, onChange) {
   input.setAttribute("aria-controls", list.id);
   let [offers, active] = [[], -1];
 
-  /** What has been typed of a name, which may have spaces or dashes, and may still lack its quotes. */
+  /** The part of the name `text` that is typed before the caret. It may have spaces or dashes, and may lack quotes. */
   function typedPart(text) {
     const before = input.value.slice(0, input.selectionStart);
-    const starts = [...before.matchAll(/(?<![\p{L}\p{N}_./~[`'"])[\p{L}_`'"]/gu)].map((found) => found.index);
+    const starts = [...before.matchAll(/(?<![\p{L}\p{N}_./~[`'"])[\p{L}_`'"]/gu)].map((match) => match.index);
     const bare = (part) => part.toLowerCase().replaceAll(/[`'"]/g, "");
     return (
       starts.map((start) => before.slice(start)).find((part) => bare(part) && bare(text).includes(bare(part))) ?? ""
     );
   }
 
-  function draw(found) {
-    offers = found;
+  function draw(newOffers) {
+    offers = newOffers;
     const item = ([text, kind], index) => {
       const node = el("li", { role: "option", ariaSelected: index === active }, el("span", {}, text), muted(kind));
       node.onpointerdown = (event) => {
@@ -50,14 +53,8 @@ export function queryField(label, placeholder, names, onChange) {
       typedPart(text).length === longest && text.toLowerCase() !== typed && (kind !== "entry" || longest > 1);
     const rank = ([text, kind]) => Number(!text.toLowerCase().startsWith(typed)) + (kind === "entry" ? 2 : 0);
     active = -1;
-    draw(
-      document.activeElement === input
-        ? known
-            .filter(fits)
-            .sort((a, b) => rank(a) - rank(b))
-            .slice(0, MOST_OFFERS)
-        : [],
-    );
+    const matches = document.activeElement === input ? known.filter(fits) : [];
+    draw(matches.sort((a, b) => rank(a) - rank(b)).slice(0, MOST_OFFERS));
   }
 
   function accept(text) {
@@ -73,7 +70,8 @@ export function queryField(label, placeholder, names, onChange) {
   input.onkeydown = (event) => {
     const stride = { ArrowDown: 1, ArrowUp: -1 }[event.key];
     if (stride && offers.length) {
-      active = (Math.max(active, -stride > 0 ? 0 : -1) + stride + offers.length) % offers.length;
+      const from = stride < 0 ? Math.max(active, 0) : active;
+      active = (from + stride + offers.length) % offers.length;
       draw(offers);
     } else if (offers.length && (event.key === "Tab" || (event.key === "Enter" && active >= 0)))
       accept(offers[Math.max(active, 0)][0]);

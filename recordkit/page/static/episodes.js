@@ -29,26 +29,26 @@ const FORMATS = [
   ["csv", "CSV"],
   ["recording", "Recording"],
 ];
-const SAME_FIELDS = { return: "total_reward", step: "global_step" };
+const FIELD_ALIASES = { return: "total_reward", step: "global_step" };
 
 export function episodesView() {
   /** @type {import("./navigation.js").State} */
   let state = {};
-  let [recordings, known, focused, viewpoint, latest] = [null, null, null, undefined, null];
-  // The table's first drawing after an episode was open, for which keys wait.
+  let [recordings, completions, focused, viewpoint, latestData] = [null, null, null, undefined, null];
+  // Resolves once the table is redrawn after the user returns from an episode. Key presses wait for it.
   let returning = null;
-  // By episode: its row or tile, which is kept while it stays on the page.
+  // The row or tile of each episode, which is reused for as long as the episode stays on the page.
   let items = new Map();
-  // Where the episode was that had the focus, if it has left the page.
+  // If the focused episode has left the page, the index that it had. J and K continue from there.
   let gap = 0;
 
-  const names = () =>
-    (known ??= ask("completions", { rec: state.rec }).finally(() => setTimeout(() => (known = null), 5000)));
-  const applying = (name) => (input) =>
+  const expireCompletions = () => setTimeout(() => (completions = null), 5000);
+  const names = () => (completions ??= ask("completions", { rec: state.rec }).finally(expireCompletions));
+  const applyTo = (name) => (input) =>
     (input.value.trim() || undefined) !== currentState()[name] &&
     change({ [name]: input.value.trim(), page: undefined, range: undefined, shareRange: undefined });
-  const filter = queryField("Filter", "Filter: return < 0 and max(abs(action)) > 0.9", names, applying("where"));
-  const order = queryField("Sort by", "Sort: -max(action)", names, applying("sort"));
+  const filter = queryField("Filter", "Filter: return < 0 and max(abs(action)) > 0.9", names, applyTo("where"));
+  const order = queryField("Sort by", "Sort: -max(action)", names, applyTo("sort"));
   const column = queryField("Add a column", "Add a column: min(next/reward)", names, (input, isEntered) => {
     if (isEntered && input.value.trim())
       change({ columns: [...new Set([...(lines(state.columns) ?? []), input.value.trim()])].join("\n") });
@@ -68,7 +68,7 @@ export function episodesView() {
       { show },
     ),
   );
-  const [picking, chooser, messages, count, below, command] = [
+  const [comparePrompt, chooser, messages, count, paging, command] = [
     el("div"),
     el("span"),
     el("div"),
@@ -91,22 +91,22 @@ export function episodesView() {
   const hint = el("p", { className: "muted" });
   const aside = box("card aside", el("h3", {}, "Return by training step"), chart.node, hint);
   const format = choice("Format", FORMATS, "html", (value) => change({ format: value }));
-  const exporting = box("card toolbar bar", format, command, copy);
-  const exporter = button("Export…", () => change({ format: state.format ? undefined : format.value }), {
+  const exportBar = box("card toolbar bar", format, command, copy);
+  const exportButton = button("Export…", () => change({ format: state.format ? undefined : format.value }), {
     className: "push",
   });
   const beside = box("stack beside", reasons.node, aside);
-  const results = box("results", box("stack", table, tiles, below), beside);
+  const results = box("results", box("stack", table, tiles, paging), beside);
   const controls = el(
     "div",
     {},
     box("bar toolbar", chooser, filter.node, order.node, shortcuts),
-    box("bar toolbar", count, box("segments", modes), column.node, exporter),
-    exporting,
+    box("bar toolbar", count, box("segments", modes), column.node, exportButton),
+    exportBar,
   );
-  const node = el("div", {}, picking, controls, messages, results);
+  const node = el("div", {}, comparePrompt, controls, messages, results);
 
-  /** When an episode is waiting for another to be compared with, it goes first. */
+  /** The state that opens an episode. If the user is choosing one to compare with, the episode chosen before is A. */
   function target(id) {
     const { rec2, id2, where, sort, page, columns, show, why, camera } = currentState();
     const selection = { view: "episode", rec: state.rec, where, sort, page, columns, show, why, camera };
@@ -117,24 +117,25 @@ export function episodesView() {
 
   const openDot = (dot) => dot && go(target(dot.line.ids[dot.index]));
 
-  // It is asked for anew, since the filter may have been typed just before this click.
+  // The selection is loaded again, since the filter may have been typed just before this click.
   async function openExtreme(which) {
-    const found = await load().catch(() => ({}));
-    if (found[which] && node.isConnected) go(target(found[which]));
+    const selection = await load().catch(() => ({}));
+    if (selection[which] && node.isConnected) go(target(selection[which]));
   }
 
   function heading([field, title]) {
-    const [by, isDescending] = latest.order;
-    const direction = (SAME_FIELDS[by] ?? by) === field ? (isDescending ? "descending" : "ascending") : null;
+    const [by, isDescending] = latestData.order;
+    const direction = (FIELD_ALIASES[by] ?? by) === field ? (isDescending ? "descending" : "ascending") : null;
     const reversed = /^[\w.]+$/.test(field) ? `-${field}` : `-(${field})`;
     const resort = () => change({ sort: direction === "ascending" ? reversed : field, page: undefined });
-    const own = lines(state.columns) ?? [];
-    const remove = () => change({ columns: own.filter((each) => each !== field).join("\n") });
+    const addedColumns = lines(state.columns) ?? [];
+    const remove = () => change({ columns: addedColumns.filter((other) => other !== field).join("\n") });
     return el(
       "th",
       { className: field === "end" ? "text" : "", ariaSort: direction },
       button(title + ({ ascending: " ↑", descending: " ↓" }[direction] ?? ""), resort, { className: "quiet", title }),
-      own.includes(field) && button("✕", remove, { className: "quiet", ariaLabel: `Remove the column ${title}` }),
+      addedColumns.includes(field) &&
+        button("✕", remove, { className: "quiet", ariaLabel: `Remove the column ${title}` }),
     );
   }
 
@@ -148,9 +149,9 @@ export function episodesView() {
         field === "end"
           ? cell([episode.end, episode.reason].filter(Boolean).join(" · "), "text")
           : cell(episode[field]);
-      const own = ([field]) => cell(field === "worker" ? episode.worker : episode.cells[field]);
+      const addedCell = ([field]) => cell(field === "worker" ? episode.worker : episode.cells[field]);
       fill(anchor, `#${episode.number}`).title = `${episode.id}\n${episode.worker}`;
-      arrange(row, [first, ...COLUMNS.slice(1).map(fixed), pictures, ...columns.map(own)]);
+      arrange(row, [first, ...COLUMNS.slice(1).map(fixed), pictures, ...columns.map(addedCell)]);
     };
     return { node: row, anchor, pictures, describe };
   }
@@ -160,10 +161,8 @@ export function episodesView() {
     const before = items;
     // When a label takes an episode out of the selection, the one that moves into its place comes next.
     const [place, hadFocus] = [[...before.values()].indexOf(focused), focused?.node.contains(document.activeElement)];
-    const columns =
-      new Set(data.rows.map((row) => row.worker)).size > 1 && !isGallery
-        ? [...data.columns, ["worker", "Worker"]]
-        : data.columns;
+    const hasSeveralWorkers = new Set(data.rows.map((row) => row.worker)).size > 1;
+    const columns = hasSeveralWorkers && !isGallery ? [...data.columns, ["worker", "Worker"]] : data.columns;
     items = new Map();
     for (const episode of data.rows) {
       const name = JSON.stringify([state.rec, episode.id, isGallery && [viewpoint]]);
@@ -195,10 +194,10 @@ export function episodesView() {
     focused.node.classList.add("focused");
   }
 
-  /** The keys go on from the episode that was open last, or from its place if it has left the selection. */
+  /** Makes J and K continue from the episode that was open last, or from its row if it has left the selection. */
   function focusOnLastShown() {
-    const own = [...items.values()].find((item) => item.episode.id === lastShown.id);
-    if (own) own.anchor.focus();
+    const lastItem = [...items.values()].find((item) => item.episode.id === lastShown.id);
+    if (lastItem) lastItem.anchor.focus();
     else {
       focused?.node.classList.remove("focused");
       focused?.anchor.blur();
@@ -207,14 +206,14 @@ export function episodesView() {
     lastShown.id = null;
   }
 
-  /** Finding out takes longer than the table does, and a clip can come after its episode. */
+  /** Fills in the Pictures column. It loads apart from the table, as it is slower and a clip can follow its episode. */
   async function drawPictureSources() {
     const rows = [...items.values()].filter((item) => item.pictures && item.pictures.textContent !== "stored");
-    const found = rows.length
+    const sources = rows.length
       ? await ask("filmed", { rec: state.rec, ids: rows.map((row) => row.episode.id).join("\n") })
       : {};
     for (const { pictures, episode } of rows) {
-      const { source, why } = found[episode.id] ?? {};
+      const { source, why } = sources[episode.id] ?? {};
       Object.assign(fill(pictures, source), {
         title: why ?? "",
         className: source === "stored" ? "text" : "text muted",
@@ -246,14 +245,10 @@ export function episodesView() {
   }
 
   function draw(data) {
-    latest = data;
-    fill(
-      count,
-      data.matching < data.total
-        ? `${number(data.matching)} of ${plural(data.total, "episode")}`
-        : plural(data.total, "episode"),
-    );
-    for (const each of shortcuts) each.disabled = !data.total;
+    latestData = data;
+    const total = plural(data.total, "episode");
+    fill(count, data.matching < data.total ? `${number(data.matching)} of ${total}` : total);
+    for (const shortcut of shortcuts) shortcut.disabled = !data.total;
     const advice = data.total
       ? "Loosen or clear the filter."
       : "They appear here within a second or two of being recorded.";
@@ -265,26 +260,20 @@ export function episodesView() {
     results.hidden = !data.matching;
     drawItems(data);
     fill(
-      below,
+      paging,
       pager(data, (page) => change({ page })),
     );
     fill(command, data.commands[state.format] ?? data.commands.html);
-    exporter.disabled = !data.matching;
-    exporting.hidden = !(state.format && data.matching);
+    exportButton.disabled = !data.matching;
+    exportBar.hidden = !(state.format && data.matching);
     beside.hidden = state.show === "gallery" && !state.where;
     if (data.matching) drawChart(data);
   }
 
   function load() {
     const { where, sort, page, columns } = currentState();
-    return ask("episodes", {
-      rec: state.rec,
-      where,
-      sort,
-      columns,
-      viewpoint,
-      page: Math.max(Math.trunc(Number(page)) || 0, 0),
-    });
+    const pageIndex = Math.max(Math.trunc(Number(page)) || 0, 0);
+    return ask("episodes", { rec: state.rec, where, sort, columns, viewpoint, page: pageIndex });
   }
 
   const refresh = whenChanged(async () => ({ ...(await load()), state }), draw);
@@ -303,23 +292,23 @@ export function episodesView() {
         ),
       );
       if (hadFocus) chooser.querySelector("select").focus();
-      [recordings, known] = [listed, null];
+      [recordings, completions] = [listed, null];
     }
     for (const [name, { input }] of Object.entries({ where: filter, sort: order }))
       if (state[name] !== before[name]) input.value = state[name] ?? "";
-    for (const each of modes) each.ariaPressed = String(each.show === state.show);
-    exporter.ariaExpanded = String(Boolean(state.format));
+    for (const mode of modes) mode.ariaPressed = String(mode.show === state.show);
+    exportButton.ariaExpanded = String(Boolean(state.format));
     if (state.format) format.value = state.format;
     if (state.id2 !== before.id2) {
       const cancel = button("Cancel", () => change({ rec2: undefined, id2: undefined }), { className: "link" });
-      fill(picking, state.id2 && note(["Choose the episode to compare with, from any recording. ", cancel]));
+      fill(comparePrompt, state.id2 && note(["Choose the episode to compare with, from any recording. ", cancel]));
     }
   }
 
   return {
     node,
-    async update(given, contents) {
-      controls.hidden = !contents.recordings.length && !given.rec;
+    async update(urlState, contents) {
+      controls.hidden = !contents.recordings.length && !urlState.rec;
       if (controls.hidden) {
         results.hidden = true;
         const advice = contents.runs.length
@@ -329,10 +318,10 @@ export function episodesView() {
       }
       const before = state;
       state = {
-        ...given,
-        rec: given.rec ?? (contents.recordings.includes(before.rec) ? before.rec : contents.recordings[0]),
+        ...urlState,
+        rec: urlState.rec ?? (contents.recordings.includes(before.rec) ? before.rec : contents.recordings[0]),
       };
-      if (!given.rec) remember({ rec: state.rec });
+      if (!urlState.rec) remember({ rec: state.rec });
       viewpoint = cameraOf(contents.root, state);
       axis.followUrl();
       drawControls(contents, before);
@@ -342,9 +331,9 @@ export function episodesView() {
           returning = drawing.then(focusOnLastShown, () => {});
         await drawing;
       } catch (error) {
-        // What is on the page is not of this selection, or no longer on the disk.
+        // The results are hidden, since they belong to an earlier selection or are no longer on the disk.
         if (isMistake(error))
-          [results.hidden, exporting.hidden, exporter.disabled, count.textContent] = [true, true, true, ""];
+          [results.hidden, exportBar.hidden, exportButton.disabled, count.textContent] = [true, true, true, ""];
         if (results.hidden) refresh.forget();
         throw error;
       }
@@ -352,9 +341,9 @@ export function episodesView() {
     },
     async turn(stride) {
       await returning;
-      const all = [...items.values()];
-      const to = all.includes(focused) ? all.indexOf(focused) + stride : gap + Math.min(stride, 0);
-      all[clamp(to, 0, all.length - 1)]?.anchor.focus();
+      const pageItems = [...items.values()];
+      const to = pageItems.includes(focused) ? pageItems.indexOf(focused) + stride : gap + Math.min(stride, 0);
+      pageItems[clamp(to, 0, pageItems.length - 1)]?.anchor.focus();
     },
     async labelTarget() {
       await returning;

@@ -12,7 +12,7 @@ const embedded = (id, type = "application/octet-stream") =>
   fetch(`data:${type};base64,${document.getElementById(id).textContent}`);
 const unpacked = async (id) => new Response((await embedded(id)).body.pipeThrough(new DecompressionStream("gzip")));
 
-/** See steps.js for what a source is. */
+/** A source (see steps.js) that reads an episode from the elements of this file. */
 class EmbeddedEpisode {
   constructor(about, index) {
     this.about = about;
@@ -20,25 +20,27 @@ class EmbeddedEpisode {
     this.loaded = new Map();
   }
 
-  whole(key, read) {
+  loadKey(key, read) {
     if (!this.loaded.has(key))
       this.loaded.set(key, unpacked(key === TOTALS ? `${this.index}-totals` : key.element).then(read));
     return this.loaded.get(key);
   }
 
   async numbers(key, start, stop, first, last) {
-    const all = await this.whole(key, async (response) =>
+    const rectangle = await this.loadKey(key, async (response) =>
       readRectangle(await response.arrayBuffer(), 0, key, this.about.count, sizeOf(key)),
     );
     const width = last - first;
-    const values = new all.values.constructor((stop - start) * width);
-    for (let row = start; row < stop; row++)
-      values.set(all.values.subarray(row * all.width + first, row * all.width + last), (row - start) * width);
-    return { values, present: all.present?.subarray(start, stop), width };
+    const values = new rectangle.values.constructor((stop - start) * width);
+    for (let row = start; row < stop; row++) {
+      const offset = row * rectangle.width;
+      values.set(rectangle.values.subarray(offset + first, offset + last), (row - start) * width);
+    }
+    return { values, present: rectangle.present?.subarray(start, stop), width };
   }
 
   async texts(key, start, stop) {
-    return (await this.whole(key, (response) => response.json())).slice(start, stop);
+    return (await this.loadKey(key, (response) => response.json())).slice(start, stop);
   }
 
   film(camera) {
@@ -46,7 +48,7 @@ class EmbeddedEpisode {
   }
 }
 
-/** A video with a frame for each position. It is never played: each frame is sought, so none is out of step. */
+/** A video with a frame for each position. The player seeks to each frame, so picture and values stay in step. */
 class EmbeddedFilm {
   constructor(id, about) {
     this.about = about;
@@ -65,13 +67,13 @@ class EmbeddedFilm {
     });
   }
 
-  /** On a busy machine, Chromium may still hold the frame from before a seek. The test works only there. */
+  /** On a busy machine, Chromium may still hold the frame from before a seek. This check works only in Chromium. */
   isBehind(position) {
     if (!navigator.userAgent.includes("Chrome")) return false;
     const frame = new VideoFrame(this.video);
-    const held = Math.round((frame.timestamp * this.about.fps) / 1e6);
+    const heldPosition = Math.round((frame.timestamp * this.about.fps) / 1e6);
     frame.close();
-    return held !== position;
+    return heldPosition !== position;
   }
 
   async get(position) {
@@ -87,12 +89,12 @@ class EmbeddedFilm {
   }
 }
 
-const all = JSON.parse(document.getElementById("episodes").textContent);
+const episodes = JSON.parse(document.getElementById("episodes").textContent);
 const comparison = JSON.parse(document.getElementById("comparison").textContent);
-// What is shown at once, by its indices: an episode, or a pair.
+// What Previous and Next go through. Each entry has the index of one episode, or the two indices of a pair.
 const entries = comparison
   ? comparison.pairs.map((_, index) => [2 * index, 2 * index + 1])
-  : all.map((_, index) => [index]);
+  : episodes.map((_, index) => [index]);
 const verdict = comparison && new Verdict();
 const main = document.querySelector("main");
 let [player, chosen] = [null, -1];
@@ -102,8 +104,8 @@ function turnTo(index) {
 }
 
 function titleOf(indices, index) {
-  const name = comparison ? `Pair ${index + 1}` : `${all[index].run} #${all[index].number}`;
-  return `${name} · return ${indices.map((each) => number(all[each].total_reward)).join(" → ")}`;
+  const name = comparison ? `Pair ${index + 1}` : `${episodes[index].run} #${episodes[index].number}`;
+  return `${name} · return ${indices.map((episode) => number(episodes[episode].total_reward)).join(" → ")}`;
 }
 
 function showEpisode(state) {
@@ -111,8 +113,8 @@ function showEpisode(state) {
   player = new Player(state);
   const titles = entries.map((indices, index) => [index, titleOf(indices, index)]);
   const turn = (label, to) => button(label, () => turnTo(to), { disabled: !entries[to] });
-  const other = !comparison && all[state.beside] ? [Number(state.beside)] : [];
-  const turning = [
+  const other = !comparison && episodes[state.beside] ? [Number(state.beside)] : [];
+  const neighbourControls = [
     turn("Previous", chosen - 1),
     choice("Episode", titles, chosen, turnTo),
     turn("Next", chosen + 1),
@@ -126,11 +128,11 @@ function showEpisode(state) {
   fill(
     player.tools,
     comparison && button("‹ Comparison", () => go({ view: "compare" }), { title: "Escape" }),
-    entries.length > 1 && [turning, beside],
+    entries.length > 1 && [neighbourControls, beside],
   );
   fill(main, player.node);
   player
-    .show([...entries[chosen], ...other].map((index) => new EmbeddedEpisode(all[index], index)))
+    .show([...entries[chosen], ...other].map((index) => new EmbeddedEpisode(episodes[index], index)))
     .catch((error) => main.prepend(problem(error.message)));
 }
 

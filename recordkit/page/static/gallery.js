@@ -11,24 +11,25 @@ export function galleryTile(rec, id, viewpoint) {
   const [picture, facts] = [box("thumbnail"), el("div")];
   const node = el("a", { className: "card tile" }, picture, facts);
   let length = null;
-  const tell = (...words) => fill(picture, muted(...words));
+  const showMessage = (...words) => fill(picture, muted(...words));
 
   async function load() {
-    const slow = setTimeout(() => picture.querySelector("canvas") || tell(el("progress"), " Drawing…"), 500);
+    const showWaiting = () => picture.querySelector("canvas") || showMessage(el("progress"), " Drawing…");
+    const slowTimer = setTimeout(showWaiting, 500);
     try {
       for (;;) {
         const [frame] = await fetchFrames({ rec, id, viewpoint, side: SIDE, fresh: 1 }, [THE_END]);
-        clearTimeout(slow);
+        clearTimeout(slowTimer);
         if (frame.reached === undefined) return await paint(frame.file);
-        tell(el("progress", { value: Math.max(frame.reached, 0), max: length }), " Drawing…");
+        showMessage(el("progress", { value: Math.max(frame.reached, 0), max: length }), " Drawing…");
       }
     } finally {
-      clearTimeout(slow);
+      clearTimeout(slowTimer);
     }
   }
 
   async function paint(file) {
-    if (!file) return tell("No frame");
+    if (!file) return showMessage("No frame");
     const image = await createImageBitmap(file);
     const canvas = el("canvas", {
       width: image.width,
@@ -39,11 +40,11 @@ export function galleryTile(rec, id, viewpoint) {
     fill(picture, canvas);
   }
 
-  /** A running episode keeps its tile, and so its focus, while its picture follows it. */
+  /** Updates the tile in place, so that a running episode keeps the focus while its picture is reloaded. */
   const describe = (episode, columns) => {
-    if (episode.length !== length) whenSeen(node, load, (error) => (tell(error.message).title = error.message));
+    if (episode.length !== length) whenSeen(node, load, (error) => (showMessage(error.message).title = error.message));
     length = episode.length;
-    const own = columns.filter(([field]) => (episode.cells[field] ?? null) !== null);
+    const filledColumns = columns.filter(([field]) => (episode.cells[field] ?? null) !== null);
     fill(
       facts,
       box(
@@ -55,7 +56,7 @@ export function galleryTile(rec, id, viewpoint) {
       box("muted one-line", `${plural(episode.length, "step")} · ${episode.end}`),
       box(
         "chips",
-        own.map(([field, title]) =>
+        filledColumns.map(([field, title]) =>
           el("span", { className: "chip" }, el("span", {}, `${title}: ${number(episode.cells[field], 4)}`)),
         ),
       ),

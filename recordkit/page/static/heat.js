@@ -1,7 +1,7 @@
 // A chart's layer with a row for each series: a heat map, lanes of flags, or strips of choices.
 //
-// A row has `label`, `kind`, rising `x`, and `values`, of which its own are those from `offset` on,
-// `stride` apart. It may have `present`, a shared `range`, and `text(index)` for the tooltip.
+// A row has `label`, `kind`, ascending steps `x`, and `values`. Rows can share that array: a row's value at `x[i]` is
+// `values[offset + i * stride]`. It may have `present`, a fixed `range`, and `text(index)` for the tooltip.
 import { channels, colour, HEAT, NON_FINITE } from "./colours.js";
 import { clamp, upTo } from "./common.js";
 import { indexAt, number } from "./numbers.js";
@@ -13,7 +13,7 @@ const [TALLEST_ROW, LABEL_PIXELS] = [16, 11];
 export class Heat {
   hasNames = true;
 
-  constructor(rows, room = 210) {
+  constructor(rows, room) {
     this.rows = rows;
     this.rowHeight = clamp(Math.floor(room / rows.length), 1, TALLEST_ROW);
     this.height = this.rowHeight * rows.length;
@@ -40,15 +40,15 @@ export class Heat {
       .filter((_, index) => index % stride === 0);
   }
 
-  /** Rows for which `group` gives the same get one scale. */
-  shareScales(group) {
-    for (const rows of Map.groupBy(this.rows, group).values()) {
-      const found = rows.map(statistics);
+  /** Gives rows that have the same title one colour scale. */
+  shareScales() {
+    for (const rows of Map.groupBy(this.rows, (row) => row.title).values()) {
+      const stats = rows.map(statistics);
       const range = {
-        low: Math.min(...found.map((each) => each.low)),
-        high: Math.max(...found.map((each) => each.high)),
+        low: Math.min(...stats.map((rowStats) => rowStats.low)),
+        high: Math.max(...stats.map((rowStats) => rowStats.high)),
       };
-      for (const [index, row] of rows.entries()) row.statistics = { ...found[index], ...range, ...row.range };
+      for (const [index, row] of rows.entries()) row.statistics = { ...stats[index], ...range, ...row.range };
     }
   }
 
@@ -70,7 +70,7 @@ export class Heat {
   }
 }
 
-/** For each pixel, the first step on it and the one after the last. A step is one wide, so those that are not stored are gaps. */
+/** For each pixel, the [start, stop) of the indices into `x` that fall on it. Steps that are not stored leave gaps. */
 function pixelSpans(x, view, width) {
   const stepAt = (pixel) => view.low + (pixel / view.width) * (view.high - view.low) + 0.5;
   return upTo(width).map((pixel) => {
@@ -93,7 +93,7 @@ function statistics({ values, offset, stride, present, x }) {
   return { low, high, mean: sum / count };
 }
 
-/** Of the values on one pixel, a non-finite one is shown, or else the one furthest from the mean. */
+/** Where several values fall on one pixel, it shows a non-finite one, or else the one furthest from the mean. */
 function paintRow(row, spans, pixels) {
   const { values, offset, stride, present, kind } = row;
   row.statistics ??= { ...statistics(row), ...row.range };
@@ -113,16 +113,16 @@ function paintRow(row, spans, pixels) {
     }
     if (distance < 0) continue;
     const level = high > low ? Math.floor(((shown - low) / (high - low)) * 255) || 0 : 128;
-    const found = !Number.isFinite(shown)
+    const rgb = !Number.isFinite(shown)
       ? NON_FINITE
       : kind === "flag"
         ? FLAG
         : kind === "choice"
           ? CHOICES[shown & 255]
           : HEAT[clamp(level, 0, 255)];
-    pixels[pixel * 4] = found[0];
-    pixels[pixel * 4 + 1] = found[1];
-    pixels[pixel * 4 + 2] = found[2];
+    pixels[pixel * 4] = rgb[0];
+    pixels[pixel * 4 + 1] = rgb[1];
+    pixels[pixel * 4 + 2] = rgb[2];
     pixels[pixel * 4 + 3] = kind === "flag" && !shown ? 28 : 255;
   }
 }

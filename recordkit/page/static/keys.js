@@ -4,14 +4,14 @@ import { number } from "./numbers.js";
 export const sizeOf = (key) => key.shape.reduce((product, side) => product * side, 1);
 export const isChoice = (key) => key.kind === "choice" || key.kind === "one-hot";
 
-/** The stored numbers behind one entry: several for a one-hot choice. */
+/** How many stored numbers make one entry: several for a one-hot choice, and otherwise one. */
 export const widthOf = (key) => (key.kind === "one-hot" ? key.shape.at(-1) : 1);
 
-/** The shape of its entries, in which a one-hot choice counts as one. */
+/** The shape of a key's entries, in which a one-hot choice counts as one. */
 export const entryShape = (key) => (key.kind === "one-hot" ? key.shape.slice(0, -1) : key.shape);
 export const entryCount = (key) => sizeOf(key) / widthOf(key);
 
-/** An agent's or a dimension's name where there is one, and else the index. Empty for a lone entry. */
+/** Names an entry by its agent and dimension, or by indices where those have no names. A scalar's name is empty. */
 export function entryName(key, entry, { withAgent = true } = {}) {
   const [shape, parts] = [entryShape(key), []];
   for (let axis = shape.length - 1; axis >= 0; entry = Math.floor(entry / shape[axis--])) {
@@ -28,14 +28,14 @@ export function fullName(key, entry) {
   return name ? `${key.name}[${name}]` : key.name;
 }
 
-/** An entry, from the stored numbers that begin at `offset`. A one-hot that is not one gives NaN. */
+/** Reads the entry that begins at `offset`. A one-hot choice gives its index, or NaN unless exactly one number is 1. */
 export function entryValue(key, values, offset) {
   const value = values[offset];
   // An integer stays a BigInt only where a number would lose its last digits.
   if (key.kind !== "one-hot")
     return typeof value === "bigint" && !Number.isSafeInteger(Number(value)) ? value : Number(value);
-  const own = Array.from(values.subarray(offset, offset + widthOf(key)), Number);
-  return own.indexOf(1) >= 0 && own.indexOf(1) === own.lastIndexOf(1) ? own.indexOf(1) : NaN;
+  const oneHot = Array.from(values.subarray(offset, offset + widthOf(key)), Number);
+  return oneHot.indexOf(1) >= 0 && oneHot.indexOf(1) === oneHot.lastIndexOf(1) ? oneHot.indexOf(1) : NaN;
 }
 
 export function entryText(key, value, digits) {

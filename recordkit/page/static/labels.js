@@ -1,16 +1,16 @@
-// Labels episodes from the keyboard: L types a label, and the digits give earlier ones again.
+// Labels episodes from the keyboard: L types a label, and the digits 1 to 9 toggle recent labels.
 import { box, button, el, fill, problem, store, stored } from "./common.js";
 import { inOrder } from "./navigation.js";
 import { request } from "./server.js";
 
 const MOST_QUICK = 9;
 
-/** There is one for the whole page, so that turning to another episode interrupts no typing. */
+/** The whole page shares one labeller, so that turning to another episode does not interrupt typing. */
 export class Labeller {
-  quick = box("bar");
-  trouble = el("div");
+  quickBar = box("bar");
+  problems = el("div");
   input = el("input", { type: "text", className: "label", ariaLabel: "Label" });
-  node = box("labeller", this.trouble, box("bar", this.input, this.quick));
+  node = box("labeller", this.problems, box("bar", this.input, this.quickBar));
   // The changes are sent one after another, so that they are stored in the order in which they were made.
   sending = Promise.resolve();
   unsent = 0;
@@ -20,7 +20,7 @@ export class Labeller {
     this.currentView = currentView;
     this.storeName = `quick labels ${root}`;
     // Each digit's label, with the time at which it was last used.
-    this.known = JSON.parse(stored(this.storeName) ?? "[]");
+    this.quickLabels = JSON.parse(stored(this.storeName) ?? "[]");
     this.input.onkeydown = (event) => {
       if (event.key !== "Enter" && event.key !== "Escape") return;
       if (event.key === "Enter" && this.input.value.trim()) this.enter(this.input.value.trim());
@@ -29,12 +29,12 @@ export class Labeller {
       this.focusBefore?.focus();
     };
     addEventListener("beforeunload", (event) => this.unsent && event.preventDefault());
-    this.sayFor("");
+    this.setSide("");
     this.drawQuick();
   }
 
-  /** Of two episodes, `letter` is the one that takes the labels. */
-  sayFor(letter) {
+  /** Says in the placeholder which of two episodes takes the labels. `letter` is empty if only one is shown. */
+  setSide(letter) {
     this.input.placeholder = `L to label${letter && ` ${letter}`}: why=slipped`;
   }
 
@@ -44,20 +44,20 @@ export class Labeller {
         className: "chip",
         title: `${text}: set it or remove it`,
       });
-    fill(this.quick, this.known.map(chip));
+    fill(this.quickBar, this.quickLabels.map(chip));
   }
 
-  /** A label keeps its digit. A tenth takes that of the one which was used longest ago. */
+  /** A label keeps its digit. When all digits are taken, a new label replaces the least recently used one. */
   noteUse(text) {
-    const own = this.known.findIndex((each) => each.text === text);
-    const times = this.known.map((each) => each.time);
-    const free = times.length < MOST_QUICK ? times.length : times.indexOf(Math.min(...times));
-    this.known[own < 0 ? free : own] = { text, time: Math.max(0, ...times) + 1 };
-    store(this.storeName, JSON.stringify(this.known));
-    if (own < 0) this.drawQuick();
+    const index = this.quickLabels.findIndex((label) => label.text === text);
+    const times = this.quickLabels.map((label) => label.time);
+    const vacancy = times.length < MOST_QUICK ? times.length : times.indexOf(Math.min(...times));
+    this.quickLabels[index < 0 ? vacancy : index] = { text, time: Math.max(0, ...times) + 1 };
+    store(this.storeName, JSON.stringify(this.quickLabels));
+    if (index < 0) this.drawQuick();
   }
 
-  /** A bare word is a label that is true. */
+  /** Sets a label that the user has typed. A bare word stands for `word=true`. */
   enter(typed) {
     const text = typed.includes("=") ? typed.replace(/\s*=\s*/, "=") : `${typed}=true`;
     this.noteUse(text);
@@ -69,9 +69,9 @@ export class Labeller {
     this.change("toggle", text);
   }
 
-  /** It is for the episode that the keys before it have led to, even if that is not on the screen yet. */
+  /** Changes a label of the episode that earlier key presses lead to, even if that episode is not on the screen yet. */
   change(action, text) {
-    this.count(1);
+    this.addUnsent(1);
     inOrder(async () => {
       const target = await this.currentView().labelTarget?.();
       this.sending = this.sending.then(() => this.send(target, action, text));
@@ -84,32 +84,32 @@ export class Labeller {
       const labels = await (await request("label", { rec: target.rec, id: target.id, [action]: text }, "POST")).json();
       this.currentView().onLabelled?.(labels, target.id);
     } catch (error) {
-      // It stays until it is dismissed, since the next label may be on its way already.
+      // The message stays until it is dismissed, since the next label may be on its way already.
       const whose = target ? ` on episode ${target.id}` : "";
       const message = problem([
         `The label ${text} was not changed${whose}. ${error.message} `,
         button("Dismiss", () => message.remove(), { className: "link" }),
       ]);
-      this.trouble.append(message);
+      this.problems.append(message);
     } finally {
-      this.count(-1);
+      this.addUnsent(-1);
     }
   }
 
-  count(change) {
+  addUnsent(change) {
     this.unsent += change;
     this.node.dataset.unsent = String(this.unsent);
   }
 
-  /** Returns whether the key was its own. */
+  /** Returns whether it handled the key. */
   onKey(event, key) {
-    const known = /^[1-9]$/.test(key) && this.known[Number(key) - 1];
-    if (known) this.toggle(known.text);
+    const label = /^[1-9]$/.test(key) && this.quickLabels[Number(key) - 1];
+    if (label) this.toggle(label.text);
     else if (key === "l") {
       event.preventDefault();
       this.focusBefore = /** @type {HTMLElement} */ (document.activeElement);
       this.input.focus();
     }
-    return Boolean(known) || key === "l";
+    return Boolean(label) || key === "l";
   }
 }

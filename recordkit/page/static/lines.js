@@ -1,8 +1,10 @@
 // A chart's layer of lines, bands and dots, and their legend.
 //
-// A line has `label`, `colour`, and rising `x` with its `y`. It may have a band from `low` to `high`,
-// `faint` values to draw behind it, `isDashed`, `isDots` or `isLevel`, a step `fadesFrom` which it is pale, and
-// for the tooltip a `title`, `text(index)`, and `detail(index, isNearest)`, which says what that number is.
+// A line has `label`, `colour`, ascending `x`, and `y`. It may also have:
+// - `low` and `high`, the edges of a band, and `faint`, values to draw faintly behind it
+// - `isDashed`, `isDots`, `isLevel` (a reference line, with no dots at its ends) and `isInteger` (for integer ticks)
+// - `fadesFrom`, the step from which it is pale
+// - for the tooltip, `title`, `text(index)`, and `detail(index, isNearest)`, which explains the number
 import { box, button, clamp, fill, swatch } from "./common.js";
 import { shortener } from "./names.js";
 import { indexAt, logTicks, nearestIndex, number, ticks } from "./numbers.js";
@@ -10,7 +12,7 @@ import { indexAt, logTicks, nearestIndex, number, ticks } from "./numbers.js";
 const MOST_TIP_ROWS = 14;
 
 export class Lines {
-  constructor(lines, { height = 110, isLog = false, hidden = new Set(), unit = "step" } = {}) {
+  constructor(lines, { height, isLog = false, hidden = new Set(), unit = "step" }) {
     this.all = lines;
     this.height = height;
     this.isLog = isLog;
@@ -26,7 +28,7 @@ export class Lines {
     return Number.isFinite(value) && (value > 0 || !this.isLog);
   }
 
-  /** The values in view decide the y axis. */
+  /** The range of the y axis, which fits the values in view. */
   bounds(view) {
     let [low, high] = [Infinity, -Infinity];
     for (const line of this.lines) {
@@ -66,11 +68,9 @@ export class Lines {
       else this.strokeFading(context, view, line);
     }
     const count = Math.max(view.height / 36, 4);
-    const isWhole = lines.length > 0 && lines.every((line) => line.isWhole);
-    return (this.isLog ? logTicks(low, high, count) : ticks(low, high, count, isWhole)).map(([value, text]) => [
-      this.y(value),
-      text,
-    ]);
+    const isInteger = lines.length > 0 && lines.every((line) => line.isInteger);
+    const labels = this.isLog ? logTicks(low, high, count) : ticks(low, high, count, isInteger);
+    return labels.map(([value, text]) => [this.y(value), text]);
   }
 
   strokeFading(context, view, line) {
@@ -94,7 +94,8 @@ export class Lines {
   stroke(context, view, line, values) {
     const [first, last] = inView(line, view);
     const isDense = last - first > 2 * view.width;
-    const [path, lone] = [new Path2D(), []];
+    const hasFewPoints = last - first < 12 && !line.isLevel;
+    const [path, dots] = [new Path2D(), []];
     let isJoined = false;
     for (let index = first; index <= last; index++) {
       const x = view.x(line.x[index]);
@@ -112,15 +113,15 @@ export class Lines {
         const y = this.y(values[++index]);
         [top, bottom] = [Math.min(top, y), Math.max(bottom, y)];
       }
-      if ((last - first < 12 && !line.isLevel) || (!isJoined && !this.isDrawable(values[index + 1])))
-        lone.push([x, top]);
+      const isIsolated = !isJoined && !this.isDrawable(values[index + 1]);
+      if (hasFewPoints || isIsolated) dots.push([x, top]);
       path[isJoined ? "lineTo" : "moveTo"](x, top);
       if (bottom > top) path.lineTo(x, bottom);
       isJoined = true;
     }
     context.lineWidth = isDense ? 1 : 1.6;
     context.stroke(path);
-    for (const [x, y] of lone) dot(context, x, y);
+    for (const [x, y] of dots) dot(context, x, y);
   }
 
   band(context, view, line) {
@@ -139,14 +140,14 @@ export class Lines {
 
   /** The line and the index of the dot that is under the pointer, if any. */
   dotAt(step, down, view) {
-    let [found, least] = [null, 14];
-    for (const line of this.lines.filter((each) => each.isDots)) {
+    let [closest, least] = [null, 14];
+    for (const line of this.lines.filter((line) => line.isDots)) {
       line.x.forEach((x, index) => {
         const distance = Math.hypot(view.x(x) - view.x(step), this.y(line.y[index]) - down);
-        if (distance < least) [found, least] = [{ line, index }, distance];
+        if (distance < least) [closest, least] = [{ line, index }, distance];
       });
     }
-    return found;
+    return closest;
   }
 
   tip(step, down, view) {
@@ -158,8 +159,8 @@ export class Lines {
       detail: line.detail?.(index, isNearest),
     });
     if (this.all.some((line) => line.isDots)) {
-      const found = this.dotAt(step, down, view);
-      const row = found && rowOf(found.line, found.index);
+      const hit = this.dotAt(step, down, view);
+      const row = hit && rowOf(hit.line, hit.index);
       return row && { step: row.at, title: `${this.unit} ${number(row.at)}`, rows: [row] };
     }
     const slack = (8 / view.width) * (view.high - view.low);
@@ -172,7 +173,7 @@ export class Lines {
       .filter((point) => nearest.includes(point))
       .map((point) => rowOf(point.line, point.index, point === nearest[0]));
     const at = rows.map((row) => row.at).sort((a, b) => Math.abs(a - step) - Math.abs(b - step))[0];
-    // No value is put under the heading of a step that is not its own.
+    // The tooltip has a step as its heading only if all rows are of that step. Otherwise each row names its own.
     const isOneStep = rows.every((row) => row.at === at && !row.detail);
     const shown = rows.map((row) => (isOneStep ? row : { ...row, detail: row.detail ?? `step ${number(row.at)}` }));
     return rows.length ? { step: at, title: isOneStep ? undefined : "", rows: shown } : null;
@@ -193,21 +194,22 @@ function dot(context, x, y) {
 /** A click hides a line or shows it again, and a double click shows it alone. */
 export function legend(layer, chart, onChange) {
   const [node, { hidden }] = [box("legend"), layer];
-  const all = [...new Map(layer.all.map((line) => [line.label, line])).values()];
+  const entries = [...new Map(layer.all.map((line) => [line.label, line])).values()];
   const short = shortener(
-    all.map((line) => line.label),
+    entries.map((line) => line.label),
     36,
   );
   const change = (labels) => {
     hidden.clear();
     for (const label of labels) hidden.add(label);
-    for (const [index, line] of all.entries()) node.children[index].ariaPressed = String(!hidden.has(line.label));
+    for (const [index, line] of entries.entries()) node.children[index].ariaPressed = String(!hidden.has(line.label));
     chart.redraw();
     onChange();
   };
   const entry = ({ label, colour, isDashed }) => {
-    const toggle = () => change(hidden.has(label) ? [...hidden].filter((each) => each !== label) : [...hidden, label]);
-    const ondblclick = () => change(all.map((line) => line.label).filter((each) => each !== label));
+    const toggle = () =>
+      change(hidden.has(label) ? [...hidden].filter((other) => other !== label) : [...hidden, label]);
+    const ondblclick = () => change(entries.map((line) => line.label).filter((other) => other !== label));
     const mark = swatch(
       isDashed ? `repeating-linear-gradient(to right, ${colour} 0 4px, transparent 4px 6px)` : colour,
     );
@@ -217,5 +219,5 @@ export function legend(layer, chart, onChange) {
       title: `${label}: click to hide, double-click to see it alone`,
     });
   };
-  return fill(node, all.map(entry));
+  return fill(node, entries.map(entry));
 }

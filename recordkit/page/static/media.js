@@ -10,7 +10,7 @@ import { ask, isAborted, route, whenSeen } from "./server.js";
 const KINDS = ["images", "histograms", "texts"];
 const [MOST_CARDS, THE_LATEST] = [120, 2 ** 40];
 
-/** A chart's layer with a histogram for each step, in which the brighter bins hold more. */
+/** A chart's layer with a histogram for each step, in which a brighter bin holds more values. */
 class Histograms {
   height = 170;
 
@@ -45,28 +45,18 @@ class Histograms {
 
   tip(step, down) {
     const { steps, edges, shares, height } = this;
-    const [index, bin] = [
-      nearestIndex(steps, step),
-      clamp(Math.floor((1 - down / height) * (edges.length - 1)), 0, edges.length - 2),
-    ];
-    return {
-      step: steps[index],
-      rows: [
-        {
-          label: `${number(edges[bin], 3)} to ${number(edges[bin + 1], 3)}`,
-          text: `about ${number(100 * shares[index][bin], 3)}%`,
-        },
-      ],
-    };
+    const index = nearestIndex(steps, step);
+    const bin = clamp(Math.floor((1 - down / height) * (edges.length - 1)), 0, edges.length - 2);
+    const label = `${number(edges[bin], 3)} to ${number(edges[bin + 1], 3)}`;
+    return { step: steps[index], rows: [{ label, text: `about ${number(100 * shares[index][bin], 3)}%` }] };
   }
 }
 
-/** One name of one run. It shows the latest value until the user picks another step. */
+/** The card of what one run logged under one name. It shows the latest step until the user picks another. */
 function mediaCard({ run, kind, name }, chooser) {
-  const [body, caption, trouble] = [box("logged"), muted(), el("div")];
-  // Its name in the URL.
-  const place = `${kind} ${run} ${name}`;
-  let chosen = currentState()[place];
+  const [body, caption, problemList] = [box("logged"), muted(), el("div")];
+  const urlName = `${kind} ${run} ${name}`;
+  let chosen = currentState()[urlName];
   const oninput = () => {
     chosen = slider.value === slider.max ? undefined : slider.value;
     load().catch(fail);
@@ -77,48 +67,49 @@ function mediaCard({ run, kind, name }, chooser) {
     ariaLabel: `Step of ${name}`,
     hidden: true,
     oninput,
-    onchange: () => remember({ [place]: chosen }),
+    onchange: () => remember({ [urlName]: chosen }),
   });
-  const whose =
+  const runLabel =
     chooser.rows.size > 1 &&
     el("div", { className: "muted one-line", title: run }, swatch(chooser.colourOf(run)), chooser.nameOf(run));
-  const node = box("card media", box("bar", el("h3", { title: name }, name), caption), whose, trouble, body, slider);
+  const heading = box("bar", el("h3", { title: name }, name), caption);
+  const node = box("card media", heading, runLabel, problemList, body, slider);
   const fail = (error) => isAborted(error) || fill(body, problem(error.message));
   let [latest, chart, version] = [0, null, null];
 
   async function load() {
-    const own = ++latest;
-    const found = await ask("logged", { run, kind, name, at: chosen ?? THE_LATEST });
-    if (own !== latest) return;
-    const { steps, at } = found;
-    fill(trouble, found.problems.map(problem));
+    const call = ++latest;
+    const logged = await ask("logged", { run, kind, name, at: chosen ?? THE_LATEST });
+    if (call !== latest) return;
+    const { steps, at } = logged;
+    fill(problemList, logged.problems.map(problem));
     if (kind === "histograms") {
-      chart ??= new Chart(new Axis({ name: place }), { label: name });
-      fill(caption, found.count > steps.length && `${steps.length} of ${number(found.count)}`);
+      chart ??= new Chart(new Axis({ name: urlName }), { label: name });
+      fill(caption, logged.count > steps.length && `${steps.length} of ${number(logged.count)}`);
       const margin = (steps.at(-1) - steps[0]) / (2 * steps.length);
       chart.axis.whole = [steps[0] - margin, steps.at(-1) + margin];
-      const marks = found.bad.map((step) => ({
+      const marks = logged.bad.map((step) => ({
         step,
         className: "mark",
         title: `Some values are not finite at step ${number(step)}`,
       }));
-      return arrange(body, [chart.show(new Histograms(found), marks).node]);
+      return arrange(body, [chart.show(new Histograms(logged), marks).node]);
     }
     Object.assign(slider, { hidden: steps.length < 2, max: steps.length - 1, value: at });
     fill(caption, `step ${number(steps[at])}`);
-    const onerror = () => fill(body, problem(`${found.file} is not a picture that this browser can show.`));
+    const onerror = () => fill(body, problem(`${logged.file} is not a picture that this browser can show.`));
     const onload = ({ target }) => target.classList.toggle("small", target.naturalWidth < 200);
     fill(
       body,
       kind === "texts"
-        ? el("pre", {}, found.text)
-        : el("img", { src: route("image", { file: found.file }), alt: name, onerror, onload }),
+        ? el("pre", {}, logged.text)
+        : el("img", { src: route("image", { file: logged.file }), alt: name, onerror, onload }),
     );
   }
 
-  const follow = (now) => {
-    if (now !== version) whenSeen(node, load, fail);
-    version = now;
+  const follow = (newVersion) => {
+    if (newVersion !== version) whenSeen(node, load, fail);
+    version = newVersion;
   };
   return { node, follow };
 }
@@ -133,29 +124,28 @@ export function mediaView() {
   const chooser = new RunChooser(box("bar toolbar", filter), messages, tiles);
   let [cards, listing] = [new Map(), { items: [], problems: [] }];
 
-  function draw(found) {
-    listing = found;
-    const items = found.items.filter(({ name }) => name.toLowerCase().includes(filter.value.toLowerCase()));
+  function draw(newListing) {
+    listing = newListing;
+    const items = listing.items.filter(({ name }) => name.toLowerCase().includes(filter.value.toLowerCase()));
     items.sort((a, b) => KINDS.indexOf(a.kind) - KINDS.indexOf(b.kind) || a.name.localeCompare(b.name));
     const before = cards;
     cards = new Map();
     for (const { version, ...item } of items.slice(0, MOST_CARDS)) {
       const name = JSON.stringify(item);
-      cards
-        .set(name, before.get(name) ?? mediaCard(item, chooser))
-        .get(name)
-        .follow(String(version));
+      const card = before.get(name) ?? mediaCard(item, chooser);
+      cards.set(name, card);
+      card.follow(String(version));
     }
     arrange(
       tiles,
       [...cards.values()].map((card) => card.node),
     );
-    const advice = found.items.length
+    const advice = listing.items.length
       ? "No name matches the filter."
       : "What log_image, log_histogram and log_str write to the chosen runs appears here.";
     const more =
       items.length > MOST_CARDS && note(`These are ${MOST_CARDS} of ${items.length}. Use the filter for the rest.`);
-    fill(messages, found.problems.map(note), more, !items.length && empty("No images, histograms or texts", advice));
+    fill(messages, listing.problems.map(note), more, !items.length && empty("No images, histograms or texts", advice));
   }
 
   const refresh = whenChanged(() => ask("media", { runs: joined(chooser.chosen) }), draw);

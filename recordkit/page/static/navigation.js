@@ -28,7 +28,7 @@ export function go(state) {
 /** Changes some of the state that is open. */
 export const change = (changes) => go({ ...currentState(), ...changes });
 
-/** Notes a change in the URL alone, for a view that has made it already. */
+/** Writes a change to the URL without redrawing or adding to the history, for a view that already shows it. */
 export function remember(changes) {
   history.replaceState(null, "", link({ ...currentState(), ...changes }));
   dispatchEvent(new Event("remembered"));
@@ -36,7 +36,7 @@ export function remember(changes) {
 
 let queue = Promise.resolve();
 
-/** Runs an action after those before it, so that keys which are typed ahead of a slow link all count. */
+/** Runs an action once the earlier ones have finished, so that no key press is lost on a slow connection. */
 export function inOrder(action) {
   queue = queue.then(action).catch(() => {}); // The view shows what has failed.
 }
@@ -52,7 +52,8 @@ export const STRIDES = new Map([
   ["p", -1],
 ]);
 
+/** Reads a list from a URL parameter, which has an item on each line. */
 export const lines = (text) => text?.split("\n").filter(Boolean);
 
-/** A list for the URL, where an empty one differs from none. */
+/** Writes a list as a URL parameter. An empty list is a newline, so that it differs from an absent parameter. */
 export const joined = (items) => items.join("\n") || "\n";

@@ -1,6 +1,6 @@
 // Writes numbers, and chooses the ticks of an axis.
 
-// The server sends what JSON lacks as text.
+// JSON has no NaN or infinity, so the server sends them as text.
 const NOT_FINITE = new Map([
   ["nan", NaN],
   ["inf", Infinity],
@@ -20,7 +20,7 @@ export function number(value, digits = 5) {
 
 export const signed = (value) => (value > 0 ? "+" : "") + number(value, 4);
 
-/** The shortest text that gives the same value again in its type. */
+/** The shortest text that parses back to the same value in the dtype `type`. */
 export function exact(value, type) {
   if (type !== "float32" || !Number.isFinite(value)) return String(value);
   for (let digits = 1; digits < 9; digits++) {
@@ -33,16 +33,16 @@ export function exact(value, type) {
 export const plural = (count, noun) => `${number(count)} ${noun}${count === 1 ? "" : "s"}`;
 
 /** About `count` round values between two bounds, as [value, label]. No two labels are alike. */
-export function ticks(low, high, count, isWhole = false) {
-  const rough = Math.max((high / 2 - low / 2) / (count / 2), isWhole ? 1 : 0);
+export function ticks(low, high, count, isInteger = false) {
+  const rough = Math.max((high / 2 - low / 2) / (count / 2), isInteger ? 1 : 0);
   const power = Math.floor(Math.log10(rough));
-  const stride = [1, 2, 5, 10].find((each) => each * 10 ** power >= rough) * 10 ** power;
+  const stride = [1, 2, 5, 10].find((factor) => factor * 10 ** power >= rough) * 10 ** power;
   const first = Math.ceil(low / stride);
   const values = Array.from(
     { length: Math.min(Math.floor(high / stride) - first + 1, 50) || 0 },
     (_, index) => (first + index) * stride,
   );
-  if (values.length < 2 && count < 12 && rough > Number(isWhole)) return ticks(low, high, count * 1.5, isWhole);
+  if (values.length < 2 && count < 12 && rough > Number(isInteger)) return ticks(low, high, count * 1.5, isInteger);
   const places = -Math.floor(Math.log10(stride) + 1e-9);
   const largest = Math.max(...values.map(Math.abs));
   return values.map((value) => [value, tickLabel(value, largest, places)]);
@@ -65,13 +65,13 @@ export function logTicks(low, high, count) {
   const [factors, stride] = [high / low < 300 ? [1, 3] : [1], Math.ceil((last - first) / (count + 1))];
   const values = [];
   for (let power = first; power <= last; power += stride)
-    values.push(...factors.map((each) => Number(`${each}e${power}`)));
+    values.push(...factors.map((factor) => Number(`${factor}e${power}`)));
   return values
     .filter((value) => value >= low && value <= high)
     .map((value) => [value, value >= 1e6 ? value.toExponential() : number(value)]);
 }
 
-/** The index of the last of some rising numbers that is at most `value`, or 0. */
+/** The index of the last number in a sorted array that is at most `value`, or 0 if there is none. */
 export function indexAt(rising, value) {
   let [low, high] = [0, rising.length - 1];
   while (low < high) {

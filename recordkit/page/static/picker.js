@@ -4,7 +4,7 @@ import { entryCount, entryName, fullName } from "./keys.js";
 import { number } from "./numbers.js";
 import { entriesOf, isPlottable, toggled } from "./series.js";
 
-const [SHOWN_AT_FIRST, SHOWN_WHEN_SOUGHT] = [24, 200];
+const [SHOWN_AT_FIRST, SHOWN_IN_SEARCH] = [24, 200];
 
 /** `plot` has `parts`, and `choose(parts)` to change them. */
 export function picker(keys, plot, onClose) {
@@ -19,9 +19,9 @@ export function picker(keys, plot, onClose) {
   const isRepeat = (key) => key.isResult && keys.has(key.name.slice("next/".length));
   const unfolded = new Set();
 
-  function tick() {
+  function syncCheckboxes() {
     for (const [{ input }, key, entry] of boxes) {
-      const part = plot.parts.find((each) => each.name === key.name);
+      const part = plot.parts.find((part) => part.name === key.name);
       input.checked =
         Boolean(part) && (!part.entries || (entry !== undefined && entriesOf(part, keys).includes(entry)));
       input.indeterminate = entry === undefined && Boolean(part?.entries);
@@ -31,7 +31,7 @@ export function picker(keys, plot, onClose) {
   function option(label, key, entry) {
     const node = checkbox(label, false, () => {
       plot.choose(toggled(plot.parts, key, entry, keys));
-      tick();
+      syncCheckboxes();
     });
     node.input.ariaLabel = entry === undefined ? key.name : fullName(key, entry);
     boxes.push([node, key, entry]);
@@ -39,19 +39,14 @@ export function picker(keys, plot, onClose) {
   }
 
   function group(key) {
-    const [words, count] = [
-      search.value
-        .toLowerCase()
-        .split(/[\s[\]]+/)
-        .filter(Boolean),
-      entryCount(key),
-    ];
-    const rest = words.filter((word) => !key.name.toLowerCase().includes(word));
+    const words = search.value.toLowerCase().match(/[^\s[\]]+/g) ?? [];
+    const count = entryCount(key);
+    const entryWords = words.filter((word) => !key.name.toLowerCase().includes(word));
     const fits = (entry) =>
-      rest.every((word) => String(entry) === word || entryName(key, entry).toLowerCase().includes(word));
-    const entries = count > 1 ? (rest.length ? upTo(count).filter(fits) : upTo(count)) : [];
-    if (rest.length && !entries.length) return null;
-    const most = rest.length || unfolded.has(key) ? SHOWN_WHEN_SOUGHT : count > SHOWN_AT_FIRST ? 0 : SHOWN_AT_FIRST;
+      entryWords.every((word) => String(entry) === word || entryName(key, entry).toLowerCase().includes(word));
+    const entries = count > 1 ? upTo(count).filter(fits) : [];
+    if (entryWords.length && !entries.length) return null;
+    const most = entryWords.length || unfolded.has(key) ? SHOWN_IN_SEARCH : count > SHOWN_AT_FIRST ? 0 : SHOWN_AT_FIRST;
     const unfold = () => unfolded.add(key) && draw();
     const more =
       entries.length > most &&
@@ -78,7 +73,7 @@ export function picker(keys, plot, onClose) {
       .map(group)
       .filter(Boolean);
     fill(list, groups.length ? groups : muted("Nothing has that name."));
-    tick();
+    syncCheckboxes();
   }
 
   draw();

@@ -5,15 +5,16 @@ import { indexAt, nearestIndex, number } from "./numbers.js";
 import { Plots } from "./plots.js";
 import { Side } from "./side.js";
 
-const SPEEDS = [0.1, 0.25, 0.5, 1, 2, 4, 16].map((each) => [each, `${each}×`]);
+const SPEEDS = [0.1, 0.25, 0.5, 1, 2, 4, 16].map((speed) => [speed, `${speed}×`]);
 const [MOST_FPS, LEAST_FPS, AHEAD_SECONDS] = [60, 5, 2];
-// In milliseconds: a wait that stops the clock, the rest before a loop, and the rest after which the picture is sharpened.
-const [STALL, LOOP_REST, SETTLE] = [150, 400, 250];
+const STALL_MILLISECONDS = 150; // A longer wait for a step stops the playback clock.
+const LOOP_MILLISECONDS = 400; // The pause at the end, before playback starts over.
+const SETTLE_MILLISECONDS = 250; // After this long on one step, the exact picture is loaded.
 // These stay as they are from one episode to the next.
 const settings = { speed: 1, loops: true };
 
 export class Player {
-  /** Whoever makes it fills `tools`. */
+  /** The caller fills `tools`, the bar above the player. */
   constructor(state) {
     // `timeline` has every step that an episode has stored. `wanted` and `shown` are indices into it.
     this.sides = [];
@@ -34,7 +35,7 @@ export class Player {
     });
     this.play = button("Play", () => this.toggle(), { className: "primary", title: "Space" });
     this.tools = box("bar tools");
-    this.trouble = el("div");
+    this.problems = el("div");
     this.stage = box("sides");
     this.position = el("span", { id: "position" });
     this.jumps = box("bar");
@@ -49,7 +50,7 @@ export class Player {
       checkbox("Loop", settings.loops, (loops) => (settings.loops = loops)),
       this.jumps,
     );
-    this.node = box("player", this.tools, transport, this.trouble, box("panes", this.stage, this.plots.node));
+    this.node = box("player", this.tools, transport, this.problems, box("panes", this.stage, this.plots.node));
   }
 
   /** Puts something else in the place of the pictures and plots. */
@@ -65,7 +66,7 @@ export class Player {
     return this.timeline.length - 1;
   }
 
-  /** Shows these episodes, at the step that is open. At the end of a live one, it follows the end. */
+  /** Shows these episodes, at the step that is open. If that is the last step, it follows a live episode as it grows. */
   async show(sources) {
     const step = !this.sides.length ? this.startStep : this.wanted === this.last && this.last ? Infinity : this.step;
     const scrolled = this.sides.map(({ values }) => [values.node, values.node.scrollTop]);
@@ -100,7 +101,7 @@ export class Player {
     await this.plots.show(this.sides, [this.timeline[0], this.timeline[this.last]]);
   }
 
-  /** Shows the step that is wanted. While one loads, those that are passed over are never loaded. */
+  /** Shows an index of the timeline, and prefetches the `later` ones. During a load, only the last seek counts. */
   seek(index, later = []) {
     this.wanted = clamp(index, 0, this.last);
     this.scrubber.value = String(this.wanted);
@@ -113,10 +114,10 @@ export class Player {
     try {
       await null;
       while (this.shown !== this.wanted && !this.isLeft) await this.loadWanted();
-      fill(this.trouble);
+      fill(this.problems);
       this.settleSoon();
     } catch (error) {
-      if (!this.isLeft) fill(this.trouble, problem(error.message));
+      if (!this.isLeft) fill(this.problems, problem(error.message));
       this.pause();
     }
   }
@@ -125,21 +126,16 @@ export class Player {
     const [index, step, sides, reloads] = [this.wanted, this.step, this.sides, this.reloads];
     const isCurrent = () => !this.isLeft && sides === this.sides;
     const isWanted = () => isCurrent() && index === this.wanted;
-    const loads = sides.map((side) =>
-      side.load(
-        step,
-        this.later.map((each) => this.timeline[each]),
-        isWanted,
-      ),
-    );
-    const pictures = Promise.all(loads.flatMap((each) => each.pictures));
-    const values = await Promise.all(loads.map((each) => each.values));
-    // No picture is on the screen yet that the values could be out of step with, and the first may take long.
+    const laterSteps = this.later.map((laterIndex) => this.timeline[laterIndex]);
+    const loads = sides.map((side) => side.load(step, laterSteps, isWanted));
+    const pictures = Promise.all(loads.flatMap((load) => load.pictures));
+    const values = await Promise.all(loads.map((load) => load.values));
+    // The first picture may take long. Until it is shown the values cannot be out of step, so they need not wait.
     if (sides.some((side) => side.screens.some((screen) => screen.position === null)))
       for (const show of values) show();
-    const showers = [...values, ...(await pictures)];
-    if (!isCurrent() || showers.includes(undefined)) return;
-    for (const show of showers) show();
+    const showFunctions = [...values, ...(await pictures)];
+    if (!isCurrent() || showFunctions.includes(undefined)) return;
+    for (const show of showFunctions) show();
     this.shown = reloads === this.reloads ? index : -1;
     this.plots.axis.moveCursor(step);
     fill(this.position, `${number(step)} / ${number(this.timeline[this.last])}`).dataset.at = step;
@@ -147,12 +143,12 @@ export class Player {
 
   /** Once the user rests on a step, the URL notes it and the pictures become exact. */
   settleSoon() {
-    clearTimeout(this.settling);
-    this.settling = setTimeout(() => {
+    clearTimeout(this.settleTimer);
+    this.settleTimer = setTimeout(() => {
       if (this.isLeft || this.playing || this.loading) return;
       this.noteStep();
       for (const side of this.sides) for (const screen of side.screens) screen.sharpen();
-    }, SETTLE);
+    }, SETTLE_MILLISECONDS);
   }
 
   noteStep() {
@@ -187,26 +183,26 @@ export class Player {
     this.run(this.playing);
   }
 
-  /** The clock keeps real time, and steps that cannot be shown in time are passed over. It waits only for pictures that are not there. */
-  async run(own) {
+  /** Plays in real time, skipping steps that cannot be shown in time. The clock stops only to wait for pictures. */
+  async run(playback) {
     const fps = Math.max(...this.sides.map((side) => side.about.fps));
     const isDrawn = this.sides.some((side) => side.screens.some((screen) => screen.isDrawn));
     let [clock, before, stalls] = [this.wanted < this.last ? this.wanted : 0, performance.now(), 0];
-    while (this.playing === own) {
+    while (this.playing === playback) {
       const rate = fps * settings.speed;
-      // Where pictures keep coming late, fewer are asked for. Those that are being drawn are all waited for.
+      // Repeated stalls widen the stride, so that fewer pictures are fetched, unless the pictures are being drawn.
       const stride = Math.ceil(
         clamp(rate / MOST_FPS + (isDrawn ? 0 : Math.max(stalls - 1, 0)), 1, Math.max(rate / LEAST_FPS, 1)),
       );
       const index = clock >= this.last ? this.last : Math.floor(clock / stride) * stride;
       if (index !== this.shown)
-        await this.seek(index, this.coming(index, stride, Math.ceil((rate * AHEAD_SECONDS) / stride)));
-      const hasStalled = performance.now() - before > STALL;
+        await this.seek(index, this.upcoming(index, stride, Math.ceil((rate * AHEAD_SECONDS) / stride)));
+      const hasStalled = performance.now() - before > STALL_MILLISECONDS;
       if (hasStalled && !document.hidden) stalls++;
       if (hasStalled) before = performance.now();
       if (index === this.last) {
-        if (!settings.loops) return this.playing === own && this.pause();
-        await sleep(LOOP_REST);
+        if (!settings.loops) return this.playing === playback && this.pause();
+        await sleep(LOOP_MILLISECONDS);
         [clock, before] = [0, performance.now()];
         continue;
       }
@@ -218,9 +214,9 @@ export class Player {
   }
 
   /** The indices that playback will show next. */
-  coming(index, stride, count) {
+  upcoming(index, stride, count) {
     const lap = Math.ceil(this.last / stride) + 1;
-    const turns = upTo(Math.min(count, lap)).map((each) => Math.ceil(index / stride) + each + 1);
+    const turns = upTo(Math.min(count, lap)).map((ahead) => Math.ceil(index / stride) + ahead + 1);
     return turns
       .filter((turn) => settings.loops || turn < lap)
       .map((turn) => Math.min((turn % lap) * stride, this.last));
@@ -228,9 +224,8 @@ export class Player {
 
   onKey(event) {
     const stride = event.shiftKey ? 10 : 1;
-    const to = { ArrowLeft: this.wanted - stride, ArrowRight: this.wanted + stride, Home: 0, End: this.last }[
-      event.key
-    ];
+    const targets = { ArrowLeft: this.wanted - stride, ArrowRight: this.wanted + stride, Home: 0, End: this.last };
+    const to = targets[event.key];
     if (to === undefined && (event.key !== " " || event.target.matches("[type=checkbox], summary"))) return;
     event.preventDefault();
     if (to === undefined) this.toggle();

@@ -10,10 +10,10 @@ import { number } from "./numbers.js";
 import { picker } from "./picker.js";
 import { defaultPlots, entriesOf, parsePlot, writePlot } from "./series.js";
 
-// Lines are the default up to `FEW_LINES` series. A plot with more than a page's worth is turned like a book.
+// Lines are the default up to `FEW_LINES` series. A plot with too many series is split into pages.
 const [FEW_LINES, PAGE_LINES, PAGE_ROWS, PAGE_VALUES] = [8, 32, 512, 1 << 22];
 const [AXIS_PIXELS, MOST_MARKS] = [92, 500];
-// By recording: the plots that the user chose last, for its other episodes.
+// The plots that the user chose last in each recording. Its other episodes open with the same plots.
 const chosenBefore = new Map();
 
 /** Some entries of a key, each as a row for `Heat`. */
@@ -52,9 +52,9 @@ class Plot {
     this.hidden = new Set();
     this.charts = [];
     this.heading = box("bar");
-    this.choosing = el("div");
+    this.pickerSlot = el("div");
     this.body = el("div");
-    this.node = box("card plot", this.heading, this.choosing, this.body);
+    this.node = box("card plot", this.heading, this.pickerSlot, this.body);
   }
 
   choose(parts) {
@@ -65,27 +65,27 @@ class Plot {
   }
 
   togglePicker() {
-    const close = () => (this.parts.length ? fill(this.choosing) : this.owner.remove(this));
-    if (this.choosing.firstChild) return close();
-    fill(this.choosing, picker(this.owner.keys, this, close))
+    const close = () => (this.parts.length ? fill(this.pickerSlot) : this.owner.remove(this));
+    if (this.pickerSlot.firstChild) return close();
+    fill(this.pickerSlot, picker(this.owner.keys, this, close))
       .querySelector("input")
       .focus();
   }
 
   async draw() {
     const { keys, sides } = this.owner;
-    const all = this.parts.flatMap((part) => entriesOf(part, keys).map((entry) => [part.name, entry]));
-    const isGraded = this.parts.every(({ name }) => keys.get(name).kind !== "flag" && !isChoice(keys.get(name)));
-    const asLines = this.asLines ?? (isGraded && all.length <= FEW_LINES);
+    const series = this.parts.flatMap((part) => entriesOf(part, keys).map((entry) => [part.name, entry]));
+    const isContinuous = this.parts.every(({ name }) => keys.get(name).kind !== "flag" && !isChoice(keys.get(name)));
+    const asLines = this.asLines ?? (isContinuous && series.length <= FEW_LINES);
     const size = clamp(
       Math.floor(PAGE_VALUES / Math.max(...sides.map((side) => side.steps.count))),
       1,
       asLines ? PAGE_LINES : PAGE_ROWS,
     );
-    const shown = all.slice(this.page * size, (this.page + 1) * size);
-    this.drawHeading(asLines, all.length, size);
-    const own = {};
-    this.drawing = own;
+    const shown = series.slice(this.page * size, (this.page + 1) * size);
+    this.drawHeading(asLines, series.length, size);
+    const drawing = {};
+    this.drawing = drawing;
     try {
       const rowsOf = async ({ steps }) => {
         const byKey = [...Map.groupBy(shown, ([name]) => name)].filter(([name]) => steps.keys.has(name));
@@ -96,11 +96,11 @@ class Plot {
         return (await Promise.all(byKey.map(load))).flat().map((row) => ({ ...row, label: this.labelOf(row) }));
       };
       const rows = await Promise.all(sides.map(rowsOf));
-      if (own !== this.drawing) return;
+      if (drawing !== this.drawing) return;
       this.close();
       fill(this.body, !shown.length ? null : asLines ? this.asLineChart(rows, shown) : this.asHeatMaps(rows));
     } catch (error) {
-      if (own === this.drawing) fill(this.body, problem(error.message));
+      if (drawing === this.drawing) fill(this.body, problem(error.message));
     }
   }
 
@@ -138,18 +138,15 @@ class Plot {
 
   chart(layer, marks) {
     const onPick = (step) => this.owner.onSeek(step);
-    const chart = new Chart(this.owner.axis, { onPick, left: AXIS_PIXELS, label: writePlot(this.parts) }).show(
-      layer,
-      marks,
-    );
+    const chart = new Chart(this.owner.axis, { onPick, left: AXIS_PIXELS, label: writePlot(this.parts) });
     this.charts.push(chart);
-    return chart;
+    return chart.show(layer, marks);
   }
 
   /** In a comparison, the second episode's lines are dashed. */
   asLineChart(rowsBySide, shown) {
     const marks = [];
-    const all = rowsBySide.flatMap((rows, side) =>
+    const drawnLines = rowsBySide.flatMap((rows, side) =>
       rows.map((row) => {
         const { letter } = this.owner.sides[side];
         const y = row.x.map((step, index) => {
@@ -173,21 +170,21 @@ class Plot {
           label,
           colour: colour(index),
           isDashed: side > 0,
-          isWhole: row.kind === "choice" || row.kind === "flag",
+          isInteger: row.kind === "choice" || row.kind === "flag",
         };
       }),
     );
-    if (all.length < 2) this.hidden.clear();
-    const layer = new Lines(all, { hidden: this.hidden, height: 84 });
+    if (drawnLines.length < 2) this.hidden.clear();
+    const layer = new Lines(drawnLines, { hidden: this.hidden, height: 84 });
     const chart = this.chart(layer, marks);
-    return [chart.node, all.length > 1 && legend(layer, chart, () => this.owner.saveLooks())];
+    return [chart.node, drawnLines.length > 1 && legend(layer, chart, () => this.owner.saveLooks())];
   }
 
-  /** In a comparison, each row is on the scale of both episodes. */
+  /** In a comparison, a series has one colour scale for both episodes. */
   asHeatMaps(rowsBySide) {
-    const rows = rowsBySide.flatMap((own, side) => {
+    const rows = rowsBySide.flatMap((sideRows, side) => {
       const { letter } = this.owner.sides[side];
-      return own.map((row) => ({
+      return sideRows.map((row) => ({
         ...row,
         label: [letter, row.label].filter(Boolean).join(": "),
         range: row.kind === "probabilities" ? { low: 0, high: 1 } : null,
@@ -197,17 +194,17 @@ class Plot {
     const order = rows.length <= 2 * PAGE_LINES && rowsBySide.flat().map((row) => row.title);
     if (order) rows.sort((a, b) => order.indexOf(a.title) - order.indexOf(b.title));
     const layer = new Heat(rows, 210 * rowsBySide.length);
-    if (rowsBySide.length > 1) layer.shareScales((row) => row.title);
+    if (rowsBySide.length > 1) layer.shareScales();
     const choices = new Map();
-    for (const row of rows.filter((each) => each.kind === "choice")) {
+    for (const row of rows.filter((row) => row.kind === "choice")) {
       for (const index of row.x.keys())
         if (choices.size < 64 && row.present[index] && !choices.has(row.at(index)))
           choices.set(row.at(index), row.text(index));
     }
     const named = [...choices].filter(([value]) => !Number.isNaN(value)).sort(([a], [b]) => a - b);
-    const isGraded = rows.some((row) => row.kind !== "choice" && row.kind !== "flag");
+    const isContinuous = rows.some((row) => row.kind !== "choice" && row.kind !== "flag");
     const scale =
-      isGraded &&
+      isContinuous &&
       el(
         "span",
         {},
@@ -215,16 +212,8 @@ class Plot {
         swatch(HEAT_GRADIENT),
         rows.every((row) => row.kind === "probabilities") ? "high, from 0 to 1" : "high, each row on its own scale",
       );
-    return (
-      rows.length > 0 && [
-        this.chart(layer).node,
-        box(
-          "legend key",
-          named.map(([value, text]) => el("span", {}, swatch(colour(value & 255)), text)),
-          scale,
-        ),
-      ]
-    );
+    const swatches = named.map(([value, text]) => el("span", {}, swatch(colour(value & 255)), text));
+    return rows.length > 0 && [this.chart(layer).node, box("legend key", swatches, scale)];
   }
 
   close() {
@@ -236,7 +225,7 @@ export class Plots {
   constructor(state, onSeek) {
     this.onSeek = onSeek;
     this.rec = state.rec;
-    this.written = lines(state.keys) ?? chosenBefore.get(state.rec);
+    this.plotTexts = lines(state.keys) ?? chosenBefore.get(state.rec);
     this.plots = null;
     this.looks = lines(state.looks) ?? [];
     const zoomOut = button("Zoom out", () => this.axis.zoomTo(null), { hidden: true });
@@ -244,16 +233,8 @@ export class Plots {
     this.axis = new Axis({ name: "zoom", onZoom: () => (zoomOut.hidden = !this.axis.zoom) });
     zoomOut.hidden = !this.axis.zoom;
     this.list = box("stack");
-    this.node = box(
-      "plots",
-      box(
-        "bar",
-        button("Add a plot", () => this.append([]).togglePicker()),
-        zoomOut,
-        hint,
-      ),
-      this.list,
-    );
+    const addPlot = button("Add a plot", () => this.prepend([]).togglePicker());
+    this.node = box("plots", box("bar", addPlot, zoomOut, hint), this.list);
   }
 
   async show(sides, whole) {
@@ -261,7 +242,7 @@ export class Plots {
     this.keys = new Map(sides.toReversed().flatMap((side) => [...side.steps.keys]));
     this.axis.whole = whole;
     if (!this.plots) {
-      const chosen = this.written?.map((text) => parsePlot(text, this.keys)).filter((parts) => parts.length);
+      const chosen = this.plotTexts?.map((text) => parsePlot(text, this.keys)).filter((parts) => parts.length);
       this.plots = (chosen ?? defaultPlots(this.keys)).map((parts) => new Plot(this, parts));
       for (const line of this.looks) {
         const [index, kind, page, ...hidden] = line.split("\t");
@@ -279,8 +260,8 @@ export class Plots {
     await Promise.all(this.plots.map((plot) => plot.draw()));
   }
 
-  /** A new plot comes first, where it is seen. */
-  append(parts) {
+  /** Adds a plot at the top, where the user sees it without scrolling. */
+  prepend(parts) {
     const plot = new Plot(this, parts);
     this.plots.unshift(plot);
     this.list.prepend(plot.node);
@@ -292,21 +273,21 @@ export class Plots {
   /** Plots one entry, unless it has a plot of its own already. */
   add(key, entry) {
     const parts = [{ name: key.name, entries: entryCount(key) > 1 ? [entry] : undefined }];
-    const plot = this.plots.find((each) => writePlot(each.parts) === writePlot(parts)) ?? this.append(parts);
+    const plot = this.plots.find((plot) => writePlot(plot.parts) === writePlot(parts)) ?? this.prepend(parts);
     plot.node.scrollIntoView({ block: "nearest" });
   }
 
   remove(plot) {
-    this.plots = this.plots.filter((each) => each !== plot);
+    this.plots = this.plots.filter((other) => other !== plot);
     plot.close();
     plot.node.remove();
     this.save();
   }
 
   save() {
-    this.written = this.plots.map((plot) => writePlot(plot.parts)).filter(Boolean);
-    chosenBefore.set(this.rec, this.written);
-    remember({ view: "episode", keys: joined(this.written) });
+    this.plotTexts = this.plots.map((plot) => writePlot(plot.parts)).filter(Boolean);
+    chosenBefore.set(this.rec, this.plotTexts);
+    remember({ view: "episode", keys: joined(this.plotTexts) });
     this.saveLooks();
   }
 

@@ -19,11 +19,11 @@ export class Reasons {
   );
   list = box("reasons");
   node = box("card", this.list, this.share);
-  // The recording and filter that the list is of, with whether reasons were asked for.
-  listed = null;
+  // What the list was drawn for: the recording, the filter, and whether the user asked for reasons.
+  listIdentity = null;
   refreshShare = whenChanged(
     () => slowly(() => ask("rate", this.selection)),
-    (found) => this.drawShare(found),
+    (rate) => this.drawShare(rate),
   );
 
   /** @param {import("./navigation.js").State} state */
@@ -61,9 +61,9 @@ export class Reasons {
 
   /** The search takes seconds, so it is not repeated as a live run grows. */
   async drawList(isAsked) {
-    const own = JSON.stringify([this.selection, isAsked]);
-    if (own === this.listed) return;
-    this.listed = own;
+    const identity = JSON.stringify([this.selection, isAsked]);
+    if (identity === this.listIdentity) return;
+    this.listIdentity = identity;
     if (!isAsked)
       return fill(
         this.list,
@@ -72,13 +72,13 @@ export class Reasons {
     const title = el("h3", {}, "What sets these apart?");
     fill(this.list, title, muted(el("progress"), " Searching…"));
     try {
-      const found = await ask("reasons", this.selection);
-      if (own === this.listed)
-        fill(this.list, title, found.map(reasonRow), el("p", { className: "muted" }, basis(found[0])));
+      const reasons = await ask("reasons", this.selection);
+      if (identity === this.listIdentity)
+        fill(this.list, title, reasons.map(reasonRow), el("p", { className: "muted" }, basis(reasons[0])));
     } catch (error) {
-      if (own !== this.listed) return;
+      if (identity !== this.listIdentity) return;
       if (isMistake(error)) fill(this.list, title, problem(error.message));
-      else this.listed = null;
+      else this.listIdentity = null;
     }
   }
 }

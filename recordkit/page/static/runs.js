@@ -16,29 +16,29 @@ export class RunChooser {
     this.rows = new Map();
     this.list = box("run-list");
     this.body = box("run-body", ...body);
-    this.lacking = el("div");
+    this.messages = el("div");
     this.search = el("input", {
       type: "search",
       ariaLabel: "Find runs",
       placeholder: "Find runs",
-      oninput: () => this.narrow(),
+      oninput: () => this.applySearch(),
     });
-    const found = () => [...this.rows].filter(([, row]) => !row.hidden).map(([run]) => run);
+    const matchingRuns = () => [...this.rows].filter(([, row]) => !row.hidden).map(([run]) => run);
     const tools = box(
       "bar",
       el("h3", {}, "Runs"),
-      button("All", () => this.choose(found()), { className: "quiet push" }),
+      button("All", () => this.choose(matchingRuns()), { className: "quiet push" }),
       button("None", () => this.choose([]), { className: "quiet" }),
     );
     this.panel = box("card runs", tools, this.search, this.list);
-    this.node = el("div", {}, this.lacking, box("with-runs", this.panel, this.body));
+    this.node = el("div", {}, this.messages, box("with-runs", this.panel, this.body));
   }
 
   choose(runs) {
     change({ runs: joined(runs), run: undefined, page: undefined });
   }
 
-  narrow() {
+  applySearch() {
     for (const [run, row] of this.rows) row.hidden = !run.toLowerCase().includes(this.search.value.toLowerCase());
   }
 
@@ -56,13 +56,13 @@ export class RunChooser {
     for (const [run, row] of this.rows) row.querySelector("i").style.background = this.colourOf(run);
   }
 
-  /** Returns whether there are any runs. A chosen one that is gone stays chosen, and its page says so. */
+  /** Returns whether there are any runs. A chosen run that is gone stays chosen, so that the page can report it. */
   update(state, { runs, root }) {
-    // A run's colour follows from when this browser first saw it, so a new run changes no other.
+    // A run's colour follows from when this browser first saw it, so a new run recolours no other.
     const seen = JSON.parse(stored(`runs ${root}`) ?? JSON.stringify(this.order));
     this.known = [...new Set([...runs, ...(this.known ?? [])])].sort();
     this.chosen = lines(state.runs ?? state.run) ?? this.known.slice(0, CHOSEN_AT_FIRST);
-    // Which runs are the first depends on those that come later, so the URL must name them.
+    // A new run could displace one of the runs that are chosen by default, so the URL must name them.
     if (!(state.runs ?? state.run) && this.known.length > CHOSEN_AT_FIRST) remember({ runs: joined(this.chosen) });
     const listed = [...new Set([...runs, ...this.chosen])].sort();
     this.shortName = shortener(listed.map(runName), NAME_CHARACTERS);
@@ -70,7 +70,7 @@ export class RunChooser {
     if (this.order.length > seen.length) store(`runs ${root}`, JSON.stringify(this.order));
     const row = (run) => {
       const toggle = (isOn) =>
-        this.choose([...this.rows.keys()].filter((each) => (each === run ? isOn : this.chosen.includes(each))));
+        this.choose([...this.rows.keys()].filter((other) => (other === run ? isOn : this.chosen.includes(other))));
       return checkbox([swatch(this.colourOf(run)), el("span")], false, toggle, { title: run });
     };
     this.rows = new Map(listed.map((run) => [run, this.rows.get(run) ?? row(run)]));
@@ -79,25 +79,16 @@ export class RunChooser {
       node.querySelector("span").textContent = this.nameOf(run);
     }
     arrange(this.list, [...this.rows.values()]);
-    this.narrow();
-    [this.panel.hidden, this.search.hidden, this.body.hidden] = [
-      listed.length < 2 && this.chosen.length === listed.length,
-      listed.length < 8,
-      !listed.length,
-    ];
-    const some =
+    this.applySearch();
+    this.panel.hidden = listed.length < 2 && this.chosen.length === listed.length;
+    this.search.hidden = listed.length < 8;
+    this.body.hidden = !listed.length;
+    const partialNote =
       listed.length > CHOSEN_AT_FIRST &&
       this.chosen.length < listed.length &&
       note(`${this.chosen.length} of ${listed.length} runs are shown. Tick the others in the list, or choose All.`);
-    fill(
-      this.lacking,
-      some,
-      !listed.length &&
-        empty(
-          "No run here",
-          "Curves, clips and media belong to a run. View the folder that a logger writes to, or one above it.",
-        ),
-    );
+    const advice = "Curves, clips and media belong to a run. View the folder that a logger writes to, or one above it.";
+    fill(this.messages, partialNote, !listed.length && empty("No run here", advice));
     return listed.length > 0;
   }
 }

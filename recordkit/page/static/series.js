@@ -1,7 +1,7 @@
 // Which series each plot has, and how that is written in the URL.
 //
-// A plot is a list of parts, each a key's `name` with its `entries`, or with none for all of them.
-// In the URL, plots are lines and parts are apart by tabs: "action", or "observation[0,3]".
+// A plot is a list of parts, each a key's `name` with its `entries`. A part without `entries` shows the whole key.
+// In the URL, each plot is a line, with tabs between its parts: "action", or "observation[0,3]".
 import { upTo } from "./common.js";
 import { entryCount, isChoice, sizeOf } from "./keys.js";
 
@@ -25,53 +25,47 @@ export const entriesOf = (part, keys) => part.entries ?? upTo(entryCount(keys.ge
 
 /** Rewards, their terms, actions, flags, what the policy noted, and the first observations. */
 export function defaultPlots(keys) {
-  const all = [...keys.values()].filter((key) => isPlottable(key) && key.kind !== "picture");
-  const having = (test) => all.filter(test);
+  const plottable = [...keys.values()].filter((key) => isPlottable(key) && key.kind !== "picture");
   const isEnding = (key) => /(^|\/)(done|terminated|truncated)$/.test(key.name);
-  const actions = having((key) => key.role === "action");
-  const seen = having(
+  const actions = plottable.filter((key) => key.role === "action");
+  const observations = plottable.filter(
     (key) =>
       key.role === "observation" &&
       !key.isResult &&
       key.kind !== "flag" &&
       keys.get(`next/${key.name}`)?.role !== "term",
   );
-  const apart = (list, most) => list.slice(0, most).map((key) => [key]);
-  const terms = having((key) => key.role === "term" && key.kind === "number");
+  const onePlotEach = (list, most) => list.slice(0, most).map((key) => [key]);
+  const terms = plottable.filter((key) => key.role === "term" && key.kind === "number");
+  const vectorTerms = terms.filter((key) => sizeOf(key) > 1);
+  const others = plottable.filter(
+    (key) => key.role === "other" && key.kind !== "flag" && !key.name.startsWith("collector/"),
+  );
+  const isNestedEnding = (key) => isEnding(key) && key.name.split("/").length > 2;
   return [
-    having((key) => key.role === "reward"),
+    plottable.filter((key) => key.role === "reward"),
     terms.filter((key) => sizeOf(key) === 1),
     actions.filter(isChoice),
     actions.filter((key) => !isChoice(key)),
-    ...apart(
-      terms.filter((key) => sizeOf(key) > 1),
-      MOST_OTHERS,
-    ),
-    ...apart(
-      having((key) => key.role === "other" && key.kind !== "flag" && !key.name.startsWith("collector/")),
-      MOST_OTHERS,
-    ),
-    ...apart(seen, MOST_OBSERVATIONS),
-    having(
-      (key) =>
-        key.kind === "flag" &&
-        key.isResult &&
-        !(isEnding(key) && key.name.split("/").length > 2) &&
-        key.name !== "next/done",
-    ),
+    ...onePlotEach(vectorTerms, MOST_OTHERS),
+    ...onePlotEach(others, MOST_OTHERS),
+    ...onePlotEach(observations, MOST_OBSERVATIONS),
+    plottable.filter((key) => key.kind === "flag" && key.isResult && !isNestedEnding(key) && key.name !== "next/done"),
   ]
     .filter((list) => list.length)
     .map((list) => list.map(({ name }) => ({ name })));
 }
 
-/** With an entry added, or taken out if it was there. Without `entry`, the whole key. */
+/** Returns the parts with an entry added, or removed if it was there. Without `entry`, it toggles the whole key. */
 export function toggled(parts, key, entry, keys) {
-  const own = parts.find((part) => part.name === key.name);
-  const now = own ? entriesOf(own, keys) : [];
-  const changed = now.includes(entry) ? now.filter((each) => each !== entry) : [...now, entry].sort((a, b) => a - b);
-  const entries = entry !== undefined ? changed : own && !own.entries ? [] : undefined;
+  const oldPart = parts.find((part) => part.name === key.name);
+  const oldEntries = oldPart ? entriesOf(oldPart, keys) : [];
+  const changed = oldEntries.includes(entry)
+    ? oldEntries.filter((other) => other !== entry)
+    : [...oldEntries, entry].sort((a, b) => a - b);
+  const entries = entry !== undefined ? changed : oldPart && !oldPart.entries ? [] : undefined;
   const part = { name: key.name, entries: entries?.length === entryCount(key) ? undefined : entries };
-  return (own ? parts.map((each) => (each === own ? part : each)) : [...parts, part]).filter(
-    (each) => each.entries?.length !== 0,
+  return (oldPart ? parts.map((other) => (other === oldPart ? part : other)) : [...parts, part]).filter(
+    (other) => other.entries?.length !== 0,
   );
 }

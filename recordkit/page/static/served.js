@@ -30,9 +30,9 @@ export class ServedEpisode {
       const buffer = await (await request("numbers", { ...this.address, parts: JSON.stringify(listed) })).arrayBuffer();
       let offset = 0;
       for (const { key, start, stop, first, last, resolve } of parts) {
-        const found = readRectangle(buffer, offset, key, stop - start, last - first);
-        offset = found.end;
-        resolve(found);
+        const rectangle = readRectangle(buffer, offset, key, stop - start, last - first);
+        offset = rectangle.end;
+        resolve(rectangle);
       }
     } catch (error) {
       for (const { reject } of parts) reject(error);
@@ -48,7 +48,10 @@ export class ServedEpisode {
   }
 }
 
-/** The pictures of as many positions as the server manages in one turn. One may say how far a drawing has `reached`. */
+/**
+ * Fetches the pictures of as many positions as the server manages in one request. For a picture that is still being
+ * drawn, the frame has `reached`, the position that the drawing has got to.
+ */
 export async function fetchFrames(address, positions) {
   const buffer = await (await request("frames", { ...address, at: positions.join("\n") })).arrayBuffer();
   let offset = 4 + new DataView(buffer).getUint32(0, true);
@@ -60,7 +63,7 @@ export async function fetchFrames(address, positions) {
   });
 }
 
-/** One camera. While it plays, one request after another fetches the pictures that are coming. */
+/** One camera's pictures. During playback it prefetches the coming ones, one request at a time. */
 class ServedFilm {
   constructor(address) {
     this.address = address;
@@ -85,13 +88,13 @@ class ServedFilm {
   }
 
   fetchAhead() {
-    const missing = this.later.filter((each) => !this.frames.has(each));
+    const missing = this.later.filter((position) => !this.frames.has(position));
     // If this fails, the error comes again when that picture is wanted.
     if (!this.fetching && missing.length > this.later.length / 4) this.fetch(missing).catch(() => (this.later = []));
   }
 
   fetch(positions) {
-    const missing = [...new Set(positions)].filter((each) => !this.frames.has(each)).slice(0, FRAMES_AT_ONCE);
+    const missing = [...new Set(positions)].filter((position) => !this.frames.has(position)).slice(0, FRAMES_AT_ONCE);
     this.fetching = fetchFrames(this.address, missing)
       .then((frames) => {
         for (const frame of frames) this.keep(frame);
@@ -112,7 +115,7 @@ class ServedFilm {
     }
   }
 
-  /** Large pictures play as JPEG. This one has every pixel as it was recorded. */
+  /** Fetches a picture without loss. Playback gets large pictures as JPEG. */
   async exact(position) {
     const response = await request("picture", { ...this.address, at: position });
     return response.status === 200 ? createImageBitmap(await response.blob()) : null;

@@ -16,7 +16,7 @@ export const isAborted = (error) => error.name === "AbortError";
 /** A fetch fails with a TypeError while the server is away. */
 export const isOffline = (error) => error instanceof TypeError && !document.getElementById("offline").hidden;
 
-/** Whether the server has refused, so that asking again is of no use. */
+/** Whether the server answered with an error, so that repeating the request is of no use. */
 export const isMistake = (error) => !isAborted(error) && !(error instanceof TypeError);
 
 /** The address of a route, with the token that the page was opened with. */

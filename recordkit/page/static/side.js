@@ -41,34 +41,32 @@ class Screen {
     );
   }
 
-  /** Returns a function that shows what it has loaded, or nothing if the picture was given up. */
+  /** Returns a function that shows the loaded picture, or undefined if the picture is no longer wanted. */
   async load(position, later, isWanted) {
-    const slow = setTimeout(() => this.showProgress(), 400);
+    const slowTimer = setTimeout(() => this.showProgress(), 400);
     const onProgress = (reached) => {
-      clearTimeout(slow);
+      clearTimeout(slowTimer);
       this.showProgress(reached, position);
     };
     try {
-      const found = await this.film.get(position, later, { isWanted, onProgress });
-      return found === undefined ? undefined : () => this.show(position, found);
+      const frame = await this.film.get(position, later, { isWanted, onProgress });
+      return frame === undefined ? undefined : () => this.show(position, frame);
     } catch (error) {
       return () => this.show(position, null, error.message);
     } finally {
-      clearTimeout(slow);
+      clearTimeout(slowTimer);
     }
   }
 
-  show(position, found, error) {
+  show(position, frame, error) {
     this.position = position;
-    this.isExact = found?.isExact ?? true;
-    this.paint(found?.image);
-    const remark =
-      error ??
-      (!found
-        ? "no frame for this step"
-        : found.step + this.steps.shift === this.steps.withEnd[position]
-          ? ""
-          : `the frame of step ${number(found.step + this.steps.shift)}`);
+    this.isExact = frame?.isExact ?? true;
+    this.paint(frame?.image);
+    let remark = error ?? "no frame for this step";
+    if (frame) {
+      const step = frame.step + this.steps.shift;
+      remark = step === this.steps.withEnd[position] ? "" : `the frame of step ${number(step)}`;
+    }
     fill(this.caption, this.name, remark && `: ${remark}`).className = error ? "alarm" : "";
   }
 
@@ -93,7 +91,7 @@ class Screen {
 }
 
 export class Side {
-  /** `letter` tells it from the other in a comparison. `player` has `jump`, `reload` and `plots`. `before` is this episode before it grew. */
+  /** `letter` is "A" or "B" in a comparison. `before` is the side that showed this live episode before it grew. */
   constructor(source, letter, player, before) {
     const { about } = source;
     this.about = about;
@@ -124,11 +122,9 @@ export class Side {
       letter && el("span", { className: "letter" }, letter),
       `${about.run} #${about.number}`,
     );
-    const pictures = this.screens.length
-      ? box(
-          "cameras",
-          this.screens.map((screen) => screen.node),
-        )
+    const figures = this.screens.map((screen) => screen.node);
+    const pictures = figures.length
+      ? box("cameras", figures)
       : box("empty", `No pictures are stored, and none can be drawn. ${about.obstacle}`);
     this.node = box(
       "card side",
@@ -145,13 +141,14 @@ export class Side {
   remarks() {
     const { about } = this;
     const agents = Object.entries(about.returns).filter(([, sums]) => sums.length > 1);
-    const sums = ([key, values]) =>
-      `${key} per agent: ${values
-        .slice(0, 64)
-        .map((value) => number(value, 3))
-        .join(", ")}`;
+    const returnsLine = ([key, sums]) => {
+      const returns = sums.slice(0, 64).map((sum) => number(sum, 3));
+      const text = `${key} per agent: ${returns.join(", ")}`;
+      return el("div", { className: "muted one-line", title: text }, text);
+    };
+    const moreFaultyKeys = about.faults.slice(MOST_FAULTS).map((fault) => fault.key);
     return [
-      agents.map((each) => el("div", { className: "muted one-line", title: sums(each) }, sums(each))),
+      agents.map(returnsLine),
       about.thinned && box("muted", `${number(about.count)} of its steps are stored, and only those are shown.`),
       !about.fromReset &&
         !this.steps.shift &&
@@ -162,11 +159,7 @@ export class Side {
           "faults alarm",
           "Non-finite: ",
           about.faults.slice(0, MOST_FAULTS).map((fault) => this.faultButton(fault)),
-          about.faults.length > MOST_FAULTS &&
-            ` and in ${about.faults
-              .slice(MOST_FAULTS)
-              .map((fault) => fault.key)
-              .join(", ")}`,
+          moreFaultyKeys.length > 0 && ` and in ${moreFaultyKeys.join(", ")}`,
         ),
     ];
   }
@@ -197,10 +190,10 @@ export class Side {
     fill(this.labels, Object.entries(labels).map(chip));
   }
 
-  /** Returns a function for the values, and one for the pictures, each in a promise. */
+  /** Starts to load a step's values and each camera's picture. Each promise gives a function that shows its result. */
   load(step, laterSteps, isWanted) {
     const position = this.steps.positionOf(step);
-    const later = laterSteps.map((each) => this.steps.positionOf(each));
+    const later = laterSteps.map((laterStep) => this.steps.positionOf(laterStep));
     return {
       values: this.values.load(position, later),
       pictures: this.screens.map((screen) => screen.load(position, later, isWanted)),

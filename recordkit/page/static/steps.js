@@ -22,7 +22,7 @@ export function readRectangle(buffer, offset, key, count, width) {
   return { values, present, width, end: offset + Math.ceil((values.byteLength + (present?.length ?? 0)) / 8) * 8 };
 }
 
-function joined(first, second) {
+function concatenated(first, second) {
   const both = new first.constructor(first.length + second.length);
   both.set(first);
   both.set(second, first.length);
@@ -41,7 +41,7 @@ export class Steps {
     // The number of each stored step, and then that of the end. A `shift` aligns them with another episode's.
     this.withEnd = new Float64Array(count + 1).map((_, index) => (steps?.[index] ?? firstStep + index) + shift);
     this.numbers = this.withEnd.subarray(0, count);
-    // What an action led to belongs to the step that it reached.
+    // An action's result, such as its reward, is plotted at the step that the action reached.
     this.reached = this.numbers.map((step) => step + 1);
   }
 
@@ -50,21 +50,21 @@ export class Steps {
     return indexAt(this.withEnd, step);
   }
 
-  /** Some entries of some steps. What was used longest ago is dropped first. */
+  /** Loads entries [first, last) of rows [start, stop), through a cache that drops the least recently used first. */
   rectangle(key, start, stop, first, last) {
     const name = JSON.stringify([key.name, start, stop, first, last]);
-    let found = this.loaded.get(name);
-    if (!found) {
+    let cached = this.loaded.get(name);
+    if (!cached) {
       const load =
         key.kind === "text" ? this.source.texts(key, start, stop) : this.source.numbers(key, start, stop, first, last);
-      found = { load, bytes: (stop - start) * (last - first) * 8 };
+      cached = { load, bytes: (stop - start) * (last - first) * 8 };
       load.catch(() => this.forget(name));
     }
     this.forget(name);
-    this.loaded.set(name, found);
-    this.bytes += found.bytes;
+    this.loaded.set(name, cached);
+    this.bytes += cached.bytes;
     while (this.bytes > KEPT_BYTES && this.loaded.size > 1) this.forget(this.loaded.keys().next().value);
-    return found.load;
+    return cached.load;
   }
 
   forget(name) {
@@ -72,31 +72,35 @@ export class Steps {
     this.loaded.delete(name);
   }
 
-  /** Some entries of every step, with the steps as `x`. An observation goes on to the one that ended the episode. */
+  /** Loads entries [first, last) of every step, with the steps as `x`. An observation includes the terminal one. */
   async track(key, first, last) {
     const result = this.keys.get(`next/${key.name}`);
     const hasEnd =
       key.role === "observation" && this.count > 0 && result?.type === key.type && `${result.shape}` === `${key.shape}`;
-    const [own, end] = await Promise.all([
+    const [stored, end] = await Promise.all([
       this.rectangle(key, 0, this.count, first, last),
       hasEnd && this.rectangle(result, this.count - 1, this.count, first, last),
     ]);
-    const values = hasEnd ? joined(own.values, end.values) : own.values;
+    const values = hasEnd ? concatenated(stored.values, end.values) : stored.values;
     const plain = typeof values[0] === "bigint" ? Float64Array.from(values, Number) : values;
-    if (!hasEnd) return { ...own, values: plain, x: key.isResult ? this.reached : this.numbers };
-    return { values: plain, present: joined(own.present, end.present), width: own.width, x: this.withEnd };
+    if (!hasEnd) return { ...stored, values: plain, x: key.isResult ? this.reached : this.numbers };
+    return { values: plain, present: concatenated(stored.present, end.present), width: stored.width, x: this.withEnd };
   }
 
-  /** Some entries of one step, or null if it lacks the key. Those of 64-bit integers are BigInts. `later` steps are loaded ahead. */
+  /**
+   * Loads entries [first, last) of one row, and prefetches the `later` rows. Returns null if the row lacks the key.
+   * 64-bit integers come as BigInts.
+   */
   async at(key, row, first, last, later = []) {
     const size = key.kind === "text" ? BLOCK_TEXTS : Math.max(Math.floor(BLOCK_VALUES / Math.max(last - first, 1)), 1);
     const block = (number) =>
       this.rectangle(key, number * size, Math.min((number + 1) * size, this.count), first, last);
     const loading = block(Math.floor(row / size));
-    for (const number of new Set(later.filter((each) => each < this.count).map((each) => Math.floor(each / size))))
-      block(number);
-    const [found, index] = [await loading, row % size];
-    if (key.kind === "text") return found[index];
-    return found.present?.[index] === 0 ? null : found.values.subarray(index * found.width, (index + 1) * found.width);
+    const laterRows = later.filter((laterRow) => laterRow < this.count);
+    for (const number of new Set(laterRows.map((laterRow) => Math.floor(laterRow / size)))) block(number);
+    const [rectangle, index] = [await loading, row % size];
+    if (key.kind === "text") return rectangle[index];
+    const { values, present, width } = rectangle;
+    return present?.[index] === 0 ? null : values.subarray(index * width, (index + 1) * width);
   }
 }

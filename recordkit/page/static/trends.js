@@ -3,18 +3,18 @@ import { upTo } from "./common.js";
 import { indexAt, number, plural } from "./numbers.js";
 
 const GROUP_POINTS = 300;
-// Names of hyperparameters. Each counts only where no two runs have the same value.
-const OF_A_RUN =
+// These match names of hyperparameters. They are tried only on one whose value differs in every run.
+const RUN_DETAIL =
   /(^|[._-])(run|exp|experiment|job|title|time|timestamp|date|comment)($|[._-])|(dir|directory|path|folder|file)$/i;
 const IDENTIFIER = /(^|\.)name$|(^|[._-])(p?id|timestamp|start_time)$/i;
-const OF_AN_EXPERIMENT = /^(env|algo|model|policy|task)/i;
+const EXPERIMENT_CHOICE = /^(env|algo|model|policy|task)/i;
 
-/** A bell-shaped moving mean, which lags by nothing. `amount` is from 0 to 1. What is not finite stays so. */
+/** A centred Gaussian moving mean, so it does not lag. `amount` is from 0 to 1. Non-finite values stay as they are. */
 export function smoothed(values, amount) {
   const width = (amount * amount * values.length) / 12;
   if (width < 0.4) return values;
   const weights = upTo(Math.ceil(3 * width) + 1).map((distance) => Math.exp(-0.5 * (distance / width) ** 2));
-  return values.map((own, index) => {
+  return values.map((value, index) => {
     // Near an end the window narrows, or a rising curve would bend there.
     const reach = Math.min(weights.length - 1, Math.max(Math.min(index, values.length - 1 - index), Math.ceil(width)));
     let [sum, total] = [0, 0];
@@ -23,11 +23,11 @@ export function smoothed(values, amount) {
       sum += values[other] * weights[Math.abs(other - index)];
       total += weights[Math.abs(other - index)];
     }
-    return Number.isFinite(own) ? sum / total : own;
+    return Number.isFinite(value) ? sum / total : value;
   });
 }
 
-/** A run's value at a step, from the one attempt that no later one has gone back over there. */
+/** A run's interpolated value at a step. Where a restart repeated the step, the later attempt counts. */
 function valueAt(attempts, step) {
   const line = attempts.find(({ x, fadesFrom }) => step >= x[0] && step <= x.at(-1) && step < (fadesFrom ?? Infinity));
   if (!line) return NaN;
@@ -38,14 +38,16 @@ function valueAt(attempts, step) {
     : y[index] + ((y[index + 1] - y[index]) * (step - x[index])) / (x[index + 1] - x[index]);
 }
 
-/** The mean of some runs, each a list of lines, and a band from the lowest to the highest, among those that reach each step. */
+/** A line of the mean, minimum and maximum of the runs that reach each step. A member has a line for each attempt. */
 export function grouped(members) {
   const steps = [...new Set(members.flat().flatMap((line) => line.x))].sort((a, b) => a - b);
   const stride = Math.ceil(steps.length / GROUP_POINTS);
   const x = steps.filter((_, index) => index % stride === 0 || index === steps.length - 1);
   const values = x.map((step) => members.map((attempts) => valueAt(attempts, step)).filter(Number.isFinite));
-  const y = values.map((each) => each.reduce((sum, value) => sum + value, 0) / each.length);
-  const [low, high] = [Math.min, Math.max].map((pick) => values.map((each) => (each.length ? pick(...each) : NaN)));
+  const y = values.map((atStep) => atStep.reduce((sum, value) => sum + value, 0) / atStep.length);
+  const [low, high] = [Math.min, Math.max].map((pick) =>
+    values.map((atStep) => (atStep.length ? pick(...atStep) : NaN)),
+  );
   const detail = (index) =>
     `mean of the lines of ${plural(values[index].length, "run")} at step ${number(Math.round(x[index]))}, from ${number(low[index], 3)} to ${number(high[index], 3)}`;
   return { x, y, low, high, detail };
@@ -63,19 +65,22 @@ export function describePoint(attempt, index, withExtremes) {
 /** The names of the hyperparameters that are not the same in all runs. */
 export function differing(hparams) {
   const names = [...new Set(hparams.flatMap(Object.keys))].sort();
-  return names.filter((name) => new Set(hparams.map((each) => JSON.stringify(each[name]))).size > 1);
+  return names.filter((name) => new Set(hparams.map((run) => JSON.stringify(run[name]))).size > 1);
 }
 
-/** Those that were varied: not the seeds, and not what only names or places each run. `runs` has each one's by its name. */
+/**
+ * The names of the hyperparameters that were varied, without seeds and without those that only identify a run, such as
+ * its name or folder. `runs` maps each run's name to its hyperparameters.
+ */
 export function settings(runs) {
   const [hparams, names] = [Object.values(runs), Object.keys(runs)];
   const namesEachRun = (name) => {
-    const own = names.map((run) => [run, runs[run][name]]).filter(([, value]) => value !== undefined);
-    if (new Set(own.map(([, value]) => value)).size < own.length) return false;
-    const isText = own.every(([, value]) => typeof value === "string");
-    if (isText && OF_A_RUN.test(name)) return true;
-    const hasRunsName = isText && own.every(([run, value]) => value.includes(run.split("/").at(-1)));
-    return (hasRunsName || IDENTIFIER.test(name)) && !OF_AN_EXPERIMENT.test(name);
+    const runValues = names.map((run) => [run, runs[run][name]]).filter(([, value]) => value !== undefined);
+    if (new Set(runValues.map(([, value]) => value)).size < runValues.length) return false;
+    const isText = runValues.every(([, value]) => typeof value === "string");
+    if (isText && RUN_DETAIL.test(name)) return true;
+    const hasRunsName = isText && runValues.every(([run, value]) => value.includes(run.split("/").at(-1)));
+    return (hasRunsName || IDENTIFIER.test(name)) && !EXPERIMENT_CHOICE.test(name);
   };
   return differing(hparams).filter((name) => !/seed/i.test(name) && !namesEachRun(name));
 }

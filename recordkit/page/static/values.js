@@ -19,7 +19,7 @@ const FLAGS = ["done", "terminated", "truncated"];
 // What the user has opened or closed stays so from one episode to the next.
 const isOpen = new Map();
 
-/** Shows some keys. `slots` has, for each key, what to call with the value of each entry that is shown. */
+/** Shows one key, or several together. `slots` has a [key, entry, show(value)] for each entry on the screen. */
 class Block {
   constructor(keys, onPlot) {
     this.keys = keys;
@@ -74,13 +74,15 @@ class Block {
       Math.min(this.first + PAGE_ENTRIES, entryCount(key)) * widthOf(key),
     ];
     const [slots, first] = [this.slots, this.first];
-    const found = slots.length
+    const loaded = slots.length
       ? await Promise.all(this.keys.map((key) => steps.at(key, row, ...range(key), later)))
       : [];
     return () => {
       const values = slots.map(([key, entry]) => {
-        const own = found[this.keys.indexOf(key)];
-        return own === null || key.kind === "text" ? own : entryValue(key, own, (entry - first) * widthOf(key));
+        const stored = loaded[this.keys.indexOf(key)];
+        return stored === null || key.kind === "text"
+          ? stored
+          : entryValue(key, stored, (entry - first) * widthOf(key));
       });
       this.largest = values.reduce(
         (most, value) => (Number.isFinite(value) ? Math.max(most, Math.abs(value)) : most),
@@ -90,11 +92,11 @@ class Block {
     };
   }
 
-  /** `build` is called when it is opened, and for each page of a wide key. */
+  /** Makes the block foldable. `build()` returns its body, and is called on opening and for each page of a wide key. */
   fold(title, opensAtFirst, build, onChange) {
     const name = this.node.dataset.key;
     const body = el("div");
-    const redo = () => {
+    const rebuild = () => {
       this.slots = [];
       const turn = (label, to) =>
         button(label, () => this.reveal(to), { disabled: to < 0 || to >= this.count, className: "quiet" });
@@ -114,7 +116,7 @@ class Block {
     const setOpen = (open) => {
       details.open = open;
       isOpen.set(name, open);
-      redo();
+      rebuild();
       onChange();
     };
     summary.onclick = (event) => {
@@ -125,7 +127,7 @@ class Block {
       this.first = entry - (entry % PAGE_ENTRIES);
       setOpen(true);
     };
-    redo();
+    rebuild();
     fill(this.node, details);
     return this;
   }
@@ -138,7 +140,7 @@ class Block {
 const nameOf = (text) => el("span", { className: "name", title: text }, text);
 const scrolling = (...rows) => box("scroll", el("table", {}, rows));
 
-function lone(block, key, title) {
+function singleValue(block, key, title) {
   if (key.kind !== "text") return fill(block.node, box("pair", nameOf(title), block.cell(key, 0)));
   const node = el("span", { className: "text" });
   block.slots.push([key, 0, (text) => (node.textContent = text ?? "missing")]);
@@ -155,15 +157,15 @@ function bars(block, items, full) {
 /** A row for each agent, or for each index of the first axis. */
 function matrix(block, key) {
   const width = entryCount(key) / entryShape(key)[0];
-  const unnamed = { ...key, rows: key.rows ?? upTo(key.shape[0]).map(String) };
-  const heading = (entry) => el("th", {}, entryName(unnamed, entry, { withAgent: false }));
+  const withRowNames = { ...key, rows: key.rows ?? upTo(key.shape[0]).map(String) };
+  const heading = (entry) => el("th", {}, entryName(withRowNames, entry, { withAgent: false }));
   const cell = (entry) =>
     key.kind === "probabilities"
       ? el("td", {}, block.cell(key, entry), block.bar(key, entry, 1))
       : block.cell(key, entry, "td");
   const row = (name, index) =>
     el("tr", {}, el("th", { className: "name" }, name), upTo((index + 1) * width, index * width).map(cell));
-  return scrolling(el("tr", {}, el("th"), upTo(width).map(heading)), unnamed.rows.map(row));
+  return scrolling(el("tr", {}, el("th"), upTo(width).map(heading)), withRowNames.rows.map(row));
 }
 
 function vector(block, key) {
@@ -171,12 +173,10 @@ function vector(block, key) {
   if (entryShape(key).filter((side) => side > 1).length > 1 && entryCount(key) <= PAGE_ENTRIES)
     return matrix(block, key);
   const hasBars = key.kind === "probabilities" || (["reward", "term"].includes(key.role) && key.names);
-  if (hasBars)
-    return bars(
-      block,
-      entries.map((entry) => [key, entry, entryName(key, entry)]),
-      key.kind === "probabilities" ? 1 : undefined,
-    );
+  if (hasBars) {
+    const items = entries.map((entry) => [key, entry, entryName(key, entry)]);
+    return bars(block, items, key.kind === "probabilities" ? 1 : undefined);
+  }
   const isNamed = key.rows || (key.names && !isChoice(key));
   return box(
     `cells ${isNamed ? "named" : ""}`,
@@ -184,7 +184,7 @@ function vector(block, key) {
   );
 }
 
-/** Names those that are true. */
+/** Shows a chip for each flag that is true. */
 function flags(block, titleOf) {
   const chips = block.keys.map((key) =>
     el("span", { className: "chip", onclick: () => block.onPlot(key, 0) }, el("span", {}, titleOf(key))),
@@ -209,7 +209,7 @@ function agentTable(block, titleOf) {
     el(
       "th",
       { title: key.name },
-      block.keys.filter((each) => short(each) === short(key)).length > 1 ? titleOf(key) : short(key),
+      block.keys.filter((other) => short(other) === short(key)).length > 1 ? titleOf(key) : short(key),
     );
   const row = (name, index) =>
     el(
@@ -221,38 +221,28 @@ function agentTable(block, titleOf) {
   return scrolling(el("tr", {}, el("th"), block.keys.map(heading)), block.keys[0].rows.map(row));
 }
 
-/** `limit(key)` is the most values that start unfolded. */
+/** Groups keys into blocks. A block starts unfolded if it has at most `limit(key)` values. */
 function blocksOf(keys, titleOf, limit, onPlot, onChange) {
-  const together = (key) => {
-    const isOneEach =
-      key.rows &&
-      entryCount(key) === key.rows.length &&
-      key.rows.length * keys.length <= PAGE_ENTRIES * 8 &&
-      key.rows.length <= PAGE_ENTRIES;
-    if (isOneEach) return `agents ${key.rows}`;
-    return key.role === "term" && key.kind === "number" && sizeOf(key) === 1
-      ? "terms"
-      : key.kind === "flag" && sizeOf(key) === 1
-        ? "flags"
-        : key;
+  const groupOf = (key) => {
+    const count = entryCount(key);
+    const fitsTable = count <= PAGE_ENTRIES && count * keys.length <= PAGE_ENTRIES * 8;
+    if (key.rows?.length === count && fitsTable) return `agents ${key.rows}`;
+    if (sizeOf(key) !== 1) return key;
+    if (key.role === "term" && key.kind === "number") return "terms";
+    return key.kind === "flag" ? "flags" : key;
   };
-  return [...Map.groupBy(keys, together)].map(([group, members]) => {
+  return [...Map.groupBy(keys, groupOf)].map(([group, members]) => {
     const [block, [key]] = [new Block(members, onPlot), members];
-    if (group === "terms")
-      fill(
-        block.node,
-        bars(
-          block,
-          members.map((each) => [each, 0, titleOf(each)]),
-        ),
-      );
-    else if (group === "flags") flags(block, titleOf);
+    if (group === "terms") {
+      const items = members.map((member) => [member, 0, titleOf(member)]);
+      fill(block.node, bars(block, items));
+    } else if (group === "flags") flags(block, titleOf);
     else if (group !== key) {
       const title =
-        members.length > 1 ? members.map((each) => titleOf(each).split("/").at(-1)).join(", ") : titleOf(key);
+        members.length > 1 ? members.map((member) => titleOf(member).split("/").at(-1)).join(", ") : titleOf(key);
       block.fold(title, block.count <= Math.max(...members.map(limit)), () => agentTable(block, titleOf), onChange);
       block.count = entryCount(key);
-    } else if (key.kind === "text" || entryCount(key) === 1) lone(block, key, titleOf(key));
+    } else if (key.kind === "text" || entryCount(key) === 1) singleValue(block, key, titleOf(key));
     else block.fold(titleOf(key), block.count <= limit(key), () => vector(block, key), onChange);
     return block;
   });
@@ -267,25 +257,11 @@ export class Values {
     const titleOf = (key) => (key.isResult ? key.name.slice("next/".length) : key.name);
     const section = (chosen, limit) => {
       const rank = (key) => ["action", "reward", "term"].concat(key.role).indexOf(key.role) + (isFlag(key) ? 0 : 0.5);
-      const blocks = blocksOf(
-        chosen.toSorted((a, b) => rank(a) - rank(b)),
-        titleOf,
-        limit,
-        onPlot,
-        onChange,
-      );
+      const sorted = chosen.toSorted((a, b) => rank(a) - rank(b));
+      const blocks = blocksOf(sorted, titleOf, limit, onPlot, onChange);
       const heading = el("h4");
-      return {
-        blocks,
-        heading,
-        node: el(
-          "section",
-          {},
-          heading,
-          blocks.map((block) => block.node),
-        ),
-        isEmpty: !blocks.length,
-      };
+      const nodes = blocks.map((block) => block.node);
+      return { blocks, heading, node: el("section", {}, heading, nodes) };
     };
     const seen = keys.filter((key) => key.role === "observation" && !isFlag(key));
     const results = keys.filter((key) => key.isResult);
@@ -313,7 +289,7 @@ export class Values {
     this.node = box(
       "values",
       this.headline,
-      Object.values(this.sections).map((each) => each.node),
+      Object.values(this.sections).map((section) => section.node),
     );
   }
 
@@ -330,21 +306,22 @@ export class Values {
     const { steps, sections } = this;
     const [step, isEnd] = [steps.withEnd[position], position === steps.count];
     const follows = position > 0 && steps.withEnd[position - 1] === step - 1;
-    const own = isEnd
+    const ownSections = isEnd
       ? [sections.last]
       : [sections.seen, sections.action, steps.withEnd[position + 1] !== step + 1 && sections.result];
-    const shown = steps.count ? [follows && sections.arrival, ...own].filter(Boolean) : [];
+    const shown = steps.count ? [follows && sections.arrival, ...ownSections].filter(Boolean) : [];
     const row = Math.min(position, steps.count - 1);
     const loads = shown.flatMap((section) =>
       section.blocks.map((block) => block.load(steps, section === sections.arrival ? position - 1 : row, later)),
     );
-    const [totals, ...showers] = await Promise.all([
+    const [totals, ...showFunctions] = await Promise.all([
       steps.count ? steps.at(TOTALS, follows ? position - 1 : row, 0, 2, later) : null,
       ...loads,
     ]);
     return () => {
-      for (const show of showers) show();
-      for (const each of Object.values(sections)) each.node.hidden = each.isEmpty || !shown.includes(each);
+      for (const show of showFunctions) show();
+      for (const section of Object.values(sections))
+        section.node.hidden = !section.blocks.length || !shown.includes(section);
       sections.arrival.heading.textContent = `On reaching step ${number(step)}`;
       sections.seen.heading.textContent = `Seen at step ${number(step)}`;
       sections.action.heading.textContent = `Action at step ${number(step)}`;
@@ -356,13 +333,13 @@ export class Values {
   }
 
   scrollToRevealed() {
-    const block = this.revealed?.find((each) => each.node.checkVisibility());
+    const block = this.revealed?.find((block) => block.node.checkVisibility());
     this.revealed = null;
     (block?.node.querySelector(".alarm") ?? block?.node)?.scrollIntoView({ block: "nearest" });
   }
 }
 
-/** In the words of a picture's caption, whose reward is the one that came with that picture. */
+/** Says how a step was reached. As in a picture's caption, the reward is the one that came with the step's picture. */
 function arrival(step, totals, follows) {
   if (!step || !totals) return muted(step ? "" : "the start");
   if (follows) return muted(`reached with reward ${number(totals[0], 4)}, return ${number(totals[1])}`);

@@ -27,15 +27,8 @@ function figures({ rows: [headings, ...rows] }) {
       {},
       cells.map((cell, index) => el(tag, { className: index ? "" : "text" }, cell)),
     );
-  return box(
-    "scroll",
-    el(
-      "table",
-      { className: "figures" },
-      row(headings, "th"),
-      rows.map((cells) => row(cells, "td")),
-    ),
-  );
+  const body = rows.map((cells) => row(cells, "td"));
+  return box("scroll", el("table", { className: "figures" }, row(headings, "th"), body));
 }
 
 export class Verdict {
@@ -48,7 +41,7 @@ export class Verdict {
   list = box("card scroll");
   node = box("answer", box("stack", this.summary, this.plot), this.list);
 
-  /** `pairs` are those that can be opened, which in an export are only some. `stateOf(index)` gives the page of one. */
+  /** `pairs` are those that can be opened, which in an export are only some. `stateOf(index)` is a pair's page. */
   show({ report, pairs, problems = [] }, stateOf) {
     this.stateOf = stateOf;
     fill(
@@ -67,12 +60,12 @@ export class Verdict {
 
   /** Each pair is a dot, from the worst change to the best. */
   drawPlot({ differences, difference, interval, names, on }, pairs) {
-    // By a dot's place: the index of its pair. Pairs with equal differences take their places in turn.
+    // Maps a dot's place to the index of its pair. Pairs with equal differences take their places in turn.
     this.pairAt = new Map();
-    const next = new Map(differences.map((value, place) => [value, place]).reverse());
+    const nextPlace = new Map(differences.map((value, place) => [value, place]).reverse());
     pairs.forEach((pair, index) => {
-      this.pairAt.set(next.get(pair.difference), index);
-      next.set(pair.difference, next.get(pair.difference) + 1);
+      this.pairAt.set(nextPlace.get(pair.difference), index);
+      nextPlace.set(pair.difference, nextPlace.get(pair.difference) + 1);
     });
     const dots = (label, hue, test) => {
       const places = upTo(differences.length).filter((place) => test(differences[place]));
@@ -134,15 +127,8 @@ export class Verdict {
         cells.map((cell) => el("td", {}, cell)),
       );
     };
-    const head = el(
-      "thead",
-      {},
-      el(
-        "tr",
-        {},
-        ["Pair", "Seed", ...names, "Change"].map((title) => el("th", { title }, title)),
-      ),
-    );
+    const headings = ["Pair", "Seed", ...names, "Change"].map((title) => el("th", { title }, title));
+    const head = el("thead", {}, el("tr", {}, headings));
     const count =
       pairs.length > MOST_ROWS
         ? `The first ${MOST_ROWS} of ${plural(pairs.length, "pair")}`
