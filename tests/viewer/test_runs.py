@@ -198,6 +198,10 @@ def test_a_tensorboard_run_has_its_restart_its_histograms_and_its_media(page, se
     expect(hover(page.locator(".media", has_text="weights"), 0.9, 0.99)).to_have_text(
         "step 80 to 0.0208about 2.08%"
     )
+    page.evaluate("() => { window.removeEventListener = (kind) => (window.removed = kind); }")
+    page.get_by_placeholder("Filter by name").fill("note")
+    expect(page.locator(".media")).to_have_count(1)
+    assert page.evaluate("window.removed") == "themechange"  # The hidden chart has been let go.
 
 
 def test_clips_are_a_grid_of_runs_by_steps_that_play_together(page, served, tmp_path):

@@ -111,7 +111,7 @@ function mediaCard({ run, kind, name }, chooser) {
     if (newVersion !== version) whenSeen(node, load, fail);
     version = newVersion;
   };
-  return { node, follow };
+  return { node, follow, close: () => chart?.close() };
 }
 
 export function mediaView() {
@@ -136,6 +136,7 @@ export function mediaView() {
       cards.set(name, card);
       card.follow(String(version));
     }
+    for (const [name, card] of before) if (!cards.has(name)) card.close();
     arrange(
       tiles,
       [...cards.values()].map((card) => card.node),
