@@ -4,7 +4,9 @@ from __future__ import annotations
 
 import dataclasses
 import functools
+import math
 from contextlib import suppress
+from pathlib import Path
 from typing import Any
 
 import numpy as np
@@ -18,7 +20,7 @@ from recordkit.reading.likeness import comparable_keys, first_difference, same_s
 from recordkit.reading.meanings import header_entry
 from recordkit.reading.query.syntax import spelled_text
 from recordkit.reading.recording import Recording, open_recording
-from recordkit.viewer.library import Library, Snapshot
+from recordkit.viewer.library import Library, Snapshot, stamp_of_recording
 
 _PER_RECORDING, _MOST_OFFERED = 3, 20
 
@@ -65,21 +67,31 @@ def difference(first: Episode, second: Episode) -> dict[str, object]:
 def evaluations(library: Library) -> list[dict[str, Any]]:
     """What can be compared: each evaluation, oldest first, and then the other recordings whole."""
     listed: list[dict[str, Any]] = []
-    others = []
     for name in library.contents()["recordings"]:
         with suppress(RecordkitError, OSError):  # Its own table says what is wrong with it.
-            episodes = open_recording(library.recording_path(name), skip_damaged=True)
-            about = {"rec": name, "title": title_of(episodes.path), "where": ""}
-            headers = (shard.header for shard in episodes._places.shards)
-            calls = {header_entry(header, "metadata", "evaluation") for header in headers} - {None}
-            queries = [f"metadata.evaluation = {spelled_text(str(call))}" for call in sorted(calls)]
-            parts = {where: part for where in queries if len(part := episodes.where(where))}
-            for where, part in parts.items():
-                figures = {"step": part[0].global_step, "time": part.values("time").max()}
-                listed.append(about | figures | {"where": where, "count": len(part)})
-            if not parts:
-                others.append(about | {"step": None, "count": len(episodes)})
-    return sorted(listed, key=lambda evaluation: evaluation["time"]) + others
+            path = library.recording_path(name)
+            version = hash(frozenset(stamp_of_recording(path).items()))
+            about = {"rec": name, "title": title_of(path)}
+            listed += [about | evaluation for evaluation in _evaluations_in(path, version)]
+    return sorted(listed, key=lambda evaluation: evaluation.get("time", math.inf))
+
+
+@functools.lru_cache(4096)
+def _evaluations_in(path: Path, version: int) -> list[dict[str, Any]]:
+    """A recording's evaluations, or else the whole of it.
+
+    The page asks every few seconds, so a recording is opened again only for a new ``version``.
+    """
+    episodes = open_recording(path, skip_damaged=True)
+    headers = (shard.header for shard in episodes._places.shards)
+    calls = {header_entry(header, "metadata", "evaluation") for header in headers} - {None}
+    listed = []
+    for call in sorted(calls):
+        where = f"metadata.evaluation = {spelled_text(str(call))}"
+        if len(part := episodes.where(where)):
+            step, time = part[0].global_step, part.values("time").max()
+            listed.append({"where": where, "step": step, "time": time, "count": len(part)})
+    return listed or [{"where": "", "step": None, "count": len(episodes)}]
 
 
 @functools.lru_cache(4)

@@ -39,6 +39,13 @@ def stamp_of_folder(folder: Path) -> Stamp:
     return {}
 
 
+def stamp_of_recording(path: Path) -> Stamp:
+    stamp = stamp_of_folder(path)
+    for shard in shard_folders(path):
+        stamp |= stamp_of_folder(shard)
+    return stamp
+
+
 def has_only_grown(before: Stamp, now: Stamp) -> bool:
     """Whether each file is as it was, or longer."""
     return all(
@@ -143,9 +150,7 @@ class Library:
         """A recording as it is now."""
         path, followed = self.recording_path(name), self._followed(name)
         with followed.lock:
-            stamp = stamp_of_folder(path)
-            for shard in shard_folders(path):
-                stamp |= stamp_of_folder(shard)
+            stamp = stamp_of_recording(path)
             before = followed.snapshot
             if before is not None and before.stamp == stamp:
                 return before

@@ -6,6 +6,8 @@ import pytest
 from playwright.sync_api import expect
 
 import recordkit
+from recordkit.viewer import answers
+from recordkit.viewer.library import Library
 from tests.support.browser import viewer
 from tests.support.page import address, enter, hover, point_in, scrolls_sideways
 
@@ -128,3 +130,24 @@ def test_a_second_evaluation_is_noticed_b_takes_labels_and_damage_is_named(page,
         (shard / "header.json").write_text("{")
         expect(page.locator(".summary").get_by_role("alert")).to_contain_text(shard.name)
         expect(page.locator(".summary h2")).to_contain_text("step 2 and step 1")
+
+
+def test_listing_evaluations_again_opens_only_the_recordings_that_changed(tmp_path, monkeypatch):
+    def evaluate(run, step):
+        recordkit.evaluate(lean, "CartPole-v1", tmp_path / run, starts=2, step=step)
+
+    def listed():
+        return [(entry["title"], entry["step"]) for entry in answers.evaluations(library)]
+
+    def open_and_count(path, **options):
+        opened.append(path.relative_to(library.root).parts[0])
+        return recordkit.open_recording(path, **options)
+
+    library, opened = Library(tmp_path), []
+    monkeypatch.setattr(answers, "open_recording", open_and_count)
+    evaluate("b", 1)
+    evaluate("a", 2)
+    assert listed() == listed() == [("b · eval", 1), ("a · eval", 2)]
+    evaluate("b", 3)
+    assert listed() == [("b · eval", 1), ("a · eval", 2), ("b · eval", 3)]
+    assert opened == ["a", "b", "b"]
