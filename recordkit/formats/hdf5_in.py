@@ -34,6 +34,8 @@ from recordkit.store.labels import Label
 _ATTRIBUTES = ("num_samples", "seed", "success", "labels", notes.NAME)
 _INTEGERS = (int, np.integer, np.bool_)
 _JPEG_START = b"\xff\xd8\xff"
+# The bytes of chunks that each open array keeps. Rows are read in order, so more gains little.
+_CACHE_BYTES = 1 << 20
 
 
 class _Stored(ArrayRows):
@@ -131,7 +133,9 @@ def read_hdf5(path: Path, stack: ExitStack, options: ReadOptions) -> Dataset:
     problem = f"{path} is cut short, damaged, or no HDF5 file"
     errors = RuntimeError, KeyError, OSError
     with as_format_error(problem, *errors):
-        file = stack.enter_context(require("h5py", "hdf5").File(path, "r"))
+        file = stack.enter_context(
+            require("h5py", "hdf5").File(path, "r", rdcc_nbytes=_CACHE_BYTES)
+        )
         dataset = _read(path, file, options)
     return replace(dataset, trajectory=as_format_error(problem, *errors)(dataset.trajectory))
 
