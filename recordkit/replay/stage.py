@@ -27,7 +27,7 @@ if TYPE_CHECKING:
 
 MAX_SIDE = 4096
 # The prefixes of the fields of which a renderer takes its own copy as it starts.
-_UPLOADED = (*models.BULK, "vis.", "stat.", "hfield_size", "geom_size")
+_UPLOADED = (*models.BULK, "vis.", "stat.", "hfield_size", "geom_size", "mat_tex")
 
 
 def camera_number(names: list[str], chosen: str | None, may_lack_camera: bool, default: int) -> int:
@@ -150,7 +150,8 @@ def _build(fields: models.Fields) -> MjModel:
         is_mocap = bool(fields["body_mocapid"][index] >= 0)
         bodies.append(bodies[parent].add_body(name=f"body{index}", mocap=is_mocap, **inertia))
     for body, kind in zip(fields["jnt_bodyid"], fields["jnt_type"], strict=True):
-        bodies[body].add_joint(type=mujoco.mjtJoint(kind))
+        # Older compilers simulate a step, which two joints on one axis spoil unless they have mass.
+        bodies[body].add_joint(type=mujoco.mjtJoint(kind), armature=1)
     for kind in ("geom", "site"):
         for index, body in enumerate(fields[f"{kind}_bodyid"]):
             shape = getattr(bodies[body], f"add_{kind}")(name=f"{kind}{index}", size=[1, 1, 1])
