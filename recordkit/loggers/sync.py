@@ -132,9 +132,11 @@ def _send_wandb_log(log_folder: Path, base_url: str | None) -> None:
     lines = without_secrets(result.stdout).splitlines()
     errors = [line for line in lines if "ERROR" in line]
     # A killed start's log ends in the middle of a record. All before that is sent, with no mark.
+    # Newer versions then print an error, and older ones "done."
     failures = [line for line in errors if "ends with an incomplete record" not in line]
     marks = list(log_folder.glob("*.wandb.synced"))
-    if result.returncode or failures or not (marks or errors):
+    is_done = marks or errors or result.stdout.rstrip().endswith("done.")
+    if result.returncode or failures or not is_done:
         for mark in marks:
             mark.unlink()
         reason = " ".join(failures or lines[-1:])

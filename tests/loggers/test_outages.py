@@ -341,7 +341,7 @@ def test_sync_keeps_what_wandb_refuses(wandb_server, tmp_path, monkeypatch):
     monkeypatch.setenv("WANDB_MODE", "offline")
     python(TO_WANDB, tmp_path, "offline")
     for wandb_server.refused in ("upsertBucket", "file_stream"):  # The run, and then its values.
-        with pytest.raises(ServiceError, match=r"is kept.*(permission denied|Fatal error)"):
+        with pytest.raises(ServiceError, match=r"is kept.*(permission denied|Fatal error|Dropped)"):
             sync(tmp_path / "run")
     wandb_server.refused = None
     # The run goes to the server that it was made for, and not to whichever is the default now.
