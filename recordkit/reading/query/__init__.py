@@ -8,7 +8,7 @@ from recordkit._base.dtypes import Array
 from recordkit.errors import InputError
 from recordkit.reading.query.names import Names
 from recordkit.reading.query.scopes import EpisodeScope
-from recordkit.reading.query.syntax import Call, Name, Node, QueryError, parse
+from recordkit.reading.query.syntax import MAX_LENGTH, Call, Name, Node, QueryError, parse
 from recordkit.reading.query.values import Value, truth
 from recordkit.store.index import Places
 
@@ -23,7 +23,7 @@ def evaluate(places: Places, query: str, inside: str | None = None) -> Array:
         tree = parse(query)
         return EpisodeScope(places).column(Call(0, inside, tree) if inside else tree)
     except QueryError as error:
-        problem = error.problem + Names(places.shards).advice_on_quotes(query)
+        problem = error.problem + Names(places.shards).advice_on_quotes(query[:MAX_LENGTH])
         raise type(error)(problem, error.position, query) from None
 
 

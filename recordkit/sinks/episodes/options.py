@@ -91,9 +91,10 @@ def _checked_names(names: object) -> dict[str, list[str]]:
 def _checked_metadata(metadata: Mapping[str, Any] | None) -> dict[str, Any]:
     too_deep = InputError(f"metadata is limited to {_MAX_METADATA_DEPTH} levels. Flatten it.")
     try:
-        text = json.dumps(without_secrets(dict(metadata or {})))
-        is_long = len(text) > _MAX_METADATA_BYTES
-        plain: dict[str, Any] = {} if is_long else json.loads(text)
+        given = dict(metadata or {})
+        # It is measured first, since a search for secrets in a huge text would be slow.
+        is_long = len(json.dumps(given, default=str)) > _MAX_METADATA_BYTES
+        plain: dict[str, Any] = {} if is_long else json.loads(json.dumps(without_secrets(given)))
     except RecursionError:
         raise too_deep from None
     except (TypeError, ValueError) as error:
