@@ -139,6 +139,7 @@ class Ring:
         table = self._chunk_for(STEPS, row).steps
         table.begin_run(tuple(row), count)
         table.write(row)
+        self._read_soon()  # The timer may have run out during a slow copy.
 
     def write_event(self, kind: int, row: Row, lanes: Array | None = None) -> None:
         """Copy a reset or a gap. With ``lanes``, only those lanes of large values are needed."""
@@ -148,6 +149,7 @@ class Ring:
         position[()] = steps.rows
         resets.begin_run(tuple(row))
         resets.write(row, lanes)
+        self._read_soon()
 
     def write_block(self, block: Row, length: int, count: Count) -> None:
         """Copy steps that follow each other, as values ``[length, ...]``."""
@@ -160,6 +162,7 @@ class Ring:
                 {key: value[start:stop] for key, value in block.items()}, stop - start
             )
             start = stop
+        self._read_soon()
 
     def _chunk_for(self, table: int, row: Row) -> Chunk:
         if not (self._chunks and self._chunks[0][table].fits(row)):

@@ -226,7 +226,6 @@ def test_the_mirror_is_on_the_host_whatever_the_default_device():
 
 
 def test_the_worker_stays_on_its_own_gpu_and_never_waits_for_it(tmp_path, monkeypatch):
-    monkeypatch.setattr("recordkit.tape.ring.SEAL_SECONDS", 0.001)
     with imitated_device(), imitated_cuda() as cuda:
         monkeypatch.setattr(transfer, "transfer_for", transfer.CudaTransfer)
         env = wrap(Painted([2, 3]), TensorDictRecorder(tmp_path))

@@ -8,7 +8,7 @@ import pytest
 from recordkit import InputError
 from recordkit._base.worker import Inbox, Worker
 from recordkit.tape.batch import KIND, POSITION
-from recordkit.tape.chunk import RESETS, STEPS, Count
+from recordkit.tape.chunk import RESETS, STEPS, Count, Table
 from recordkit.tape.ring import Limits, Ring
 from tests.support.processes import eventually
 
@@ -104,6 +104,19 @@ def test_a_chunk_that_never_fills_leaves_by_itself(monkeypatch):
     bench.write(0, x=np.array(1))
     eventually(lambda: bench.rows == [(0, {"x": 1})])
     assert bench.settled.wait(60)
+
+
+def test_a_row_whose_copy_outlasts_the_timer_leaves_by_itself(monkeypatch):
+    def slow_write(table, row):
+        eventually(lambda: len(reads) >= 2)  # The timer has run out, and has not been set again.
+        write(table, row)
+
+    monkeypatch.setattr("recordkit.tape.ring.SEAL_SECONDS", 0.001)
+    bench, reads, write = Bench(), [], Table.write
+    bench.settle = lambda: reads.append(None)
+    monkeypatch.setattr(Table, "write", slow_write)
+    bench.write(0, x=np.array(1))
+    eventually(lambda: bench.rows == [(0, {"x": 1})])
 
 
 def test_a_reader_that_fails_costs_only_that_chunk():
