@@ -167,7 +167,7 @@ def check(run_dir, journals, samples, full_times):
         assert shown == list(range(shown[0], shown[0] + len(shown))), clip.path
     # What a killed worker or service could not deliver is kept on purpose. Nothing else may be.
     partial = list(run_dir.rglob("*.partial.*"))
-    assert all(path.suffix in (".mp4", ".progress", ".lease") for path in partial), partial
+    assert all(path.suffix in (".m4v", ".progress", ".lease") for path in partial), partial
     print(
         f"{sum(map(len, steps.values())):,} steps in {len(recording):,} episodes, with all {counts['checked']:,} that were acknowledged while there was room, and {counts['value']:,} acknowledged values"
     )

@@ -282,10 +282,16 @@ def test_short_episodes_are_counted_or_padded(tmp_path):
         [batch] = DataLoader(episodes.dataset(4, stride=stride, pad=True), 99)
         assert batch["collector"]["mask"].sum(1).tolist() == expected
     [batch] = DataLoader(episodes.dataset(20, pad=True), 99)
-    padded, (_, loss, _) = TensorDict(batch, batch_size=[4, 20]), dqn()
+    padded = TensorDict(batch, batch_size=[4, 20])
     assert_same(padded[padded[PADDING]].exclude(PADDING), all_steps(episodes))
     to_go = reward2go(padded["next", "reward"], padded[DONE], 1.0)
     assert to_go[:, 0, 0].tolist() == pytest.approx(episodes.values("return").tolist())
+
+
+def test_a_loss_heeds_the_mask_of_the_padding(tmp_path):
+    episodes, (_, loss, _) = cut(tmp_path), dqn()
+    [batch] = DataLoader(episodes.dataset(20, pad=True), 99)
+    padded = TensorDict(batch, batch_size=[4, 20])
     torch.testing.assert_close(loss(padded)["loss"], loss(all_steps(episodes))["loss"])
 
 

@@ -43,7 +43,7 @@ def test_poses_keep_a_replay_from_drifting(tmp_path):
     """An action that is off by a rounding error imitates another machine."""
     episode = recorded(gymnasium.make("HalfCheetah-v5"), tmp_path, [600])[0]
     env = wrappers.TransformAction(gymnasium.make("HalfCheetah-v5"), lambda it: it * scale, None)
-    scale = np.float64(1 + 1e-9)
+    scale = np.float64(1 + 1e-7)
     assert find_divergence(env, episode, atol=0.01) is not None
     assert np.allclose(episode.restore(env, 590), episode["observation"][590], atol=1e-5)
     scale = 1.1

@@ -56,7 +56,7 @@ def test_a_simulators_unsigned_tensors_are_copied(tmp_path, older_device, dtype)
     class Unsigned(IsaacLab2):
         def observe(self):
             state = super().observe()["policy"].numpy().astype(dtype)
-            return {"policy": torch.from_numpy(top - state)}
+            return {"policy": torch.from_numpy(np.dtype(dtype).type(top) - state)}
 
     env = record(Unsigned([2, 5], compute_final_obs=True), tmp_path, video=False)
     env.reset()
