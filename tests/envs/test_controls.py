@@ -10,6 +10,7 @@ from tests.support.gym_painted import GymPainted, play, vector
 from tests.support.painted import HEIGHT, WIDTH, clips, paint
 from tests.support.stacks import LENGTH, STACKS, PettingZoo, Script
 from tests.support.truth import assert_painted, recording
+from tests.support.warned import our_count
 
 PICTURES = Script(
     lambda tick: paint(0, 0, tick).numpy(), space=spaces.Box(0, 255, (HEIGHT, WIDTH, 3), np.uint8)
@@ -88,7 +89,7 @@ def test_dump_delivers_every_part_and_stats_counts_them(tmp_path, stack):
 def test_a_choice_of_clips_with_no_render_mode_is_warned_of(tmp_path, make, choice):
     with pytest.warns(RecordkitWarning, match="no video.*render_mode") as caught:
         play(record(make("CartPole-v1"), tmp_path, **choice))
-    assert sum(warning.category is RecordkitWarning for warning in caught) == 1
+    assert our_count(caught) == 1
     assert not open_run(tmp_path).names("clips") and len(recording(tmp_path))
 
 

@@ -8,13 +8,14 @@ import gymnasium
 import pytest
 import torch
 
-from recordkit import InputError, RecordkitWarning, annotate, open_run, record
+from recordkit import InputError, annotate, open_run, record
 from recordkit.gym import RecordEpisodes
 from recordkit.tape import transfer
 from tests.support.devices import Blind, NoWaiting, imitated_device
 from tests.support.painted import clips, episode, read
 from tests.support.simulators import IsaacLab2, IsaacLab3, make
 from tests.support.truth import assert_painted, recording
+from tests.support.warned import our_messages
 
 LENGTHS = [3, 1, 4, 5]
 
@@ -32,7 +33,7 @@ def warned(run):
     with warnings.catch_warnings(record=True) as caught:
         warnings.simplefilter("always")
         run()
-    return [str(warning.message) for warning in caught if warning.category is RecordkitWarning]
+    return our_messages(caught)
 
 
 @pytest.fixture(params=["host", "device"])

@@ -9,6 +9,7 @@ import pytest
 from recordkit import InputError, LoopRecorder, RecordkitWarning, open_run, record
 from tests.support.gym_painted import GymPainted, vector
 from tests.support.truth import recording
+from tests.support.warned import our_messages
 
 
 def logged(folder, name):
@@ -231,7 +232,7 @@ def test_steps_of_finished_sub_envs_are_in_no_statistic(tmp_path, says, episodes
         else:
             autoreset = "none" if says == "autoreset=" else None
             evaluate(record(env, tmp_path, autoreset=autoreset, **options))
-    messages = [str(warning.message) for warning in caught if warning.category is RecordkitWarning]
+    messages = our_messages(caught)
     assert len(messages) <= 1
     assert says != "nothing" or "autoreset=" in messages[0]
     assert_only_true_episodes_count(tmp_path, episodes)

@@ -2,6 +2,7 @@
 
 import copy
 import gc
+import warnings
 
 import gymnasium
 import pytest
@@ -32,6 +33,8 @@ RECORDERS = {
 
 @pytest.mark.parametrize("make", RECORDERS.values(), ids=RECORDERS)
 def test_closing_says_so_once(tmp_path, make):
+    with warnings.catch_warnings(action="ignore"):
+        gc.collect()  # Of the unused recorders that earlier tests left.
     recorder = make(tmp_path)
     with pytest.warns(RecordkitWarning, match="seen no step") as caught:
         recorder.close()

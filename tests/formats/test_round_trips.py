@@ -12,6 +12,7 @@ from pettingzoo import ParallelEnv
 import recordkit
 from recordkit import RecordkitWarning, export, import_dataset
 from tests.support.playing import episodes_of
+from tests.support.warned import our_messages
 
 FORMATS = ["recording", "npz", "tensordict", "hdf5", "minari", "lerobot"]
 # Most are names that some other layout gives a meaning.
@@ -87,7 +88,7 @@ def there_and_back(episodes, folder, format):
     with warnings.catch_warnings(record=True) as caught:
         warnings.simplefilter("always", RecordkitWarning)
         path = export(episodes, folder / f"out.{format}", format)
-    said = [str(it.message) for it in caught if it.category is RecordkitWarning]
+    said = our_messages(caught)
     assert len(said) <= 1
     back = (
         recordkit.open_recording(path)

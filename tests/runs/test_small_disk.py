@@ -21,6 +21,7 @@ from tests.support.disks import fill, hidden, on_small_disk
 from tests.support.gym_painted import GymPainted
 from tests.support.processes import cli, eventually
 from tests.support.truth import recording
+from tests.support.warned import our_messages
 
 
 class Noisy(GymPainted):
@@ -229,7 +230,8 @@ def test_a_quota_is_tried_ever_more_rarely(tmp_path, monkeypatch):
     ):
         patch.setattr(Folder, "write", refuse)
         episodes_of(env, 100)
-    assert len(caught) == 1 and "quota" in str(caught[0].message) and 3 < len(attempts) < 9
+    [message] = our_messages(caught)
+    assert "quota" in message and 3 < len(attempts) < 9
     episodes_of(env, 200), env.close()
     assert recording(tmp_path)[-1].number == 299
     assert len(open_run(tmp_path).scalars("train/return")[0]) == 300

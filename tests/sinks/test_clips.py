@@ -30,7 +30,6 @@ from tests.support.painted import (
     wrap,
 )
 from tests.support.processes import eventually
-from tests.support.warned import our_count
 
 both_sources = pytest.mark.parametrize("make", [Painted, Rendered])
 
@@ -274,7 +273,7 @@ def test_a_slow_encoder_and_the_smallest_buffer_drop_nothing(logger, monkeypatch
     env = wrap(Painted(49), recorder)
     with pytest.warns(RecordkitWarning, match="encoder.*skip=") as caught:
         env.rollout(99)
-    assert our_count(caught) == 1 and caught[0].filename == __file__
+    assert [it.filename for it in caught if "skip=" in str(it.message)] == [__file__]
     env.close()
     assert clips(logger) == [episode(0, 0, 49)]
     assert recorder.stats()["frames"] == 49 and recorder.stats()["waited_seconds"] > 1

@@ -18,7 +18,6 @@ from recordkit.store.files import Folder
 from tests.support.episodes import observed
 from tests.support.gym_painted import GymPainted, vector
 from tests.support.painted import Painted, Rendered, clips, episode, total_reward, wrap
-from tests.support.warned import our_count
 
 PACKAGE = str(Path(recordkit.__file__).parent)
 # INTERRUPTS=9999 tries every place.
@@ -157,7 +156,7 @@ def test_a_slow_disk_is_told_of_once(tmp_path, monkeypatch):
         for _ in range(3):
             env.rollout(5)
             env.transform.dump()
-    assert our_count(caught) == 1
+    assert sum("a kill may lose" in str(warning.message) for warning in caught) == 1
 
 
 class Clock:
