@@ -17,7 +17,7 @@ import recordkit
 from benchmarks.envs import Hook, Playback, drive, with_transforms
 from benchmarks.episodes import record_episodes
 from benchmarks.video import frames_of
-from tests.support.browser import chromium, fetch, viewer
+from tests.support.browser import CHROMIUM, chromium, fetch, serving, view_command
 from tests.support.page import slow_down
 
 ROUNDS, FPS, ROUND_TRIP_MS = 3, 30, 100
@@ -76,7 +76,7 @@ def opening(browser, folder, address, *conditions, is_first_visit=True):
     for _ in range(ROUNDS):
         if is_first_visit:
             os.environ["RECORDKIT_CACHE"] = tempfile.mkdtemp(prefix=".cache", dir=folder)
-        with viewer(folder) as (url, _), browser.new_context() as context:
+        with serving(*view_command(folder)) as (url, _), browser.new_context() as context:
             page = context.new_page()
             fetch(url, "/")  # It has started.
             page.goto(url + address, wait_until="commit")
@@ -113,7 +113,7 @@ def wait_beside(url, name, slow_path):
 
 
 def main():
-    with scratch() as folder, chromium() as browser:
+    with scratch() as folder, chromium(CHROMIUM) as browser:
         record_episodes(f"{folder}/many", 100_000)
         [seconds] = opening(browser, folder, "#/episodes?rec=many", TABLE)
         report("First page of 100,000 episodes", f"{seconds:.2f} s", "under 1 s", seconds < 1)
@@ -131,7 +131,7 @@ def main():
         os.environ["RECORDKIT_CACHE"] = f"{folder}/.cache"
 
         record_episodes(f"{folder}/more", 1_000_000)
-        with viewer(folder) as (url, pid):
+        with serving(*view_command(folder)) as (url, pid):
             fetch(url, "/")
             before = megabytes(pid)
             seek_and_play(browser, url, address)

@@ -7,6 +7,10 @@ has_library() { PATH="$PATH:/sbin" ldconfig -p 2>/dev/null | grep -q "$1"; }
 
 missing=""
 has chromium || has chromium-browser || has google-chrome || missing="$missing chromium"
+# The tests are quicker in this, but run without it.
+if ! has chromium-headless-shell && apt-cache show chromium-headless-shell >/dev/null 2>&1; then
+    missing="$missing chromium-headless-shell"
+fi
 has firefox-esr || has firefox || missing="$missing firefox-esr"
 has xvfb-run || missing="$missing xvfb"
 has xauth || missing="$missing xauth"

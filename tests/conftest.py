@@ -2,6 +2,10 @@ import gc
 import os
 import tempfile
 import warnings
+from pathlib import Path
+
+gc.disable()  # Until the tests are collected, since imports leave little garbage.
+_startup = str(Path(__file__).parent / "support/startup")
 
 # Before any SDK is imported: everything stays offline, and out of the home folder.
 _scratch = tempfile.TemporaryDirectory(prefix="recordkit-tests-")
@@ -11,6 +15,7 @@ os.environ.update(
     MUJOCO_GL="osmesa",
     MPLBACKEND="agg",
     OMP_NUM_THREADS="1",
+    PYTHONPATH=os.pathsep.join(filter(None, [_startup, os.environ.get("PYTHONPATH")])),
     RECORDKIT_QUIET="1",
     RECORDKIT_CACHE=os.path.join(_scratch.name, "cache"),
     XDG_STATE_HOME=os.path.join(_scratch.name, "state"),
@@ -64,6 +69,7 @@ def pytest_collection_finish():
     """Spares every later collection of garbage a walk through all the imported libraries."""
     gc.collect()
     gc.freeze()
+    gc.enable()
 
 
 @pytest.fixture(autouse=True)

@@ -12,11 +12,13 @@ from recordkit.reading.likeness import first_difference
 from tests.support.backends import read_tensorboard
 from tests.support.manual import run_page
 from tests.support.painted import decode
-from tests.support.processes import ROOT, cli, python
+from tests.support.processes import ROOT, cli, python, python_with_torchrl
 
 
 def example(name, folder, *args):
-    return python((ROOT / "examples" / name).read_text(), folder, *args).stdout
+    source = (ROOT / "examples" / name).read_text()
+    run = python_with_torchrl if "from torchrl" in source else python
+    return run(source, folder, *args).stdout
 
 
 def figure(output, label):

@@ -5,12 +5,12 @@ import os
 import pytest
 
 from recordkit import open_run
-from tests.support.processes import python
+from tests.support.processes import python_with_torchrl
 
 
 @pytest.mark.parametrize("has_links", [True, False])
 def test_without_fork_and_with_open_files_locked(tmp_path, has_links):
-    result = python(
+    result = python_with_torchrl(
         f"""
         import os, pytest, torch._dynamo, torchrl.collectors.distributed, torchrl.envs
         import concurrent.futures.thread, psutil, minari

@@ -3,6 +3,7 @@
 import http.client
 import itertools
 import json
+import os
 import re
 import shutil
 import subprocess
@@ -15,16 +16,26 @@ from urllib.parse import urlsplit
 from playwright.sync_api import sync_playwright
 from websockets.sync.client import connect
 
+from tests.support.warm import forked
+
+CHROMIUM = ("chromium", "chromium-browser", "google-chrome")
+
 
 @contextmanager
-def chromium():
-    path = next(filter(None, map(shutil.which, ("chromium", "chromium-browser", "google-chrome"))))
+def chromium(names=("chromium-headless-shell", *CHROMIUM)):
+    """The headless shell is Chromium without its window, and opens a page five times as fast."""
+    path = next(filter(None, map(shutil.which, names)))
     flags = ["--disable-gpu", "--disable-quic", "--disable-background-networking"]
     with (
         sync_playwright() as playwright,
         playwright.chromium.launch(executable_path=path, args=flags) as browser,
     ):
         yield browser
+
+
+def _address_in(output):
+    matches = (re.search(r"http://127\.0\.0\.1:\d+/(\?token=\w+)?", line) for line in output)
+    return next(filter(None, matches))[0]
 
 
 @contextmanager
@@ -37,20 +48,27 @@ def serving(*command):
         text=True,
     ) as process:
         try:
-            yield (
-                next(
-                    m[0]
-                    for line in process.stdout
-                    if (m := re.search(r"http://127\.0\.0\.1:\d+/(\?token=\w+)?", line))
-                ),
-                process.pid,
-            )
+            yield _address_in(process.stdout), process.pid
         finally:
             process.kill()
 
 
+def view_command(path, *flags):
+    return "recordkit", "view", path, "--no-browser", "--port", 0, *flags
+
+
+@contextmanager
 def viewer(path, *flags):
-    return serving("recordkit", "view", path, "--no-browser", "--port", 0, *flags)
+    """As ``serving``, for ``recordkit view``, in a process that has imported it beforehand."""
+    modules, arguments = ("recordkit.cli", "recordkit.viewer.server"), view_command(path, *flags)
+    reading, writing = os.pipe()
+    with (
+        open(reading) as output,
+        open(writing, "w") as sink,
+        forked(modules, ["-m", *arguments], sink, sink, ".", os.environ) as child,
+    ):
+        sink.close()
+        yield _address_in(output), child.pid
 
 
 def route(url, path):

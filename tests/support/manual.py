@@ -3,7 +3,7 @@
 import re
 import shlex
 
-from tests.support.processes import ROOT, cli, python
+from tests.support.processes import ROOT, cli, python, python_with_torchrl
 
 
 def blocks(text, language):
@@ -20,7 +20,10 @@ def recipe(heading, language="python"):
 def run_page(page, folder):
     """Its Python blocks run in order as one script, and then its ``recordkit`` commands."""
     text = page.read_text()
-    python("\n".join(blocks(text, "python")), folder)
+    source = "\n".join(blocks(text, "python"))
+    # The README's code stays a whole start from nothing, with its imports in their own order.
+    is_warm = "from torchrl" in source and page.name != "README.md"
+    (python_with_torchrl if is_warm else python)(source, folder)
     for line in re.findall(r"(?m)^recordkit (?!view|demo)(.*)", "".join(blocks(text, "sh"))):
         result = cli(*shlex.split(line, comments=True), cwd=folder)
         assert result.returncode == 0, (line, result.stderr)

@@ -5,6 +5,7 @@ import os
 import signal
 import subprocess
 import sys
+import tempfile
 import textwrap
 import threading
 import time
@@ -14,8 +15,10 @@ from pathlib import Path
 from unittest import mock
 
 from recordkit.errors import RecordkitWarning
+from tests.support.warm import forked
 
 ROOT = Path(__file__).parents[2]
+_TORCHRL = ("torch", "torchrl.envs")
 
 
 def _command(source, folder, args):
@@ -30,7 +33,7 @@ def _allow_ctrl_c():
 
 
 def environment(**variables):
-    return os.environ | {"PYTHONPATH": str(ROOT)} | variables
+    return os.environ | {"PYTHONPATH": f"{ROOT}{os.pathsep}{os.environ['PYTHONPATH']}"} | variables
 
 
 def python(source, folder, *args, check=True, prefix=(), **variables):
@@ -44,7 +47,22 @@ def python(source, folder, *args, check=True, prefix=(), **variables):
         timeout=560,
         preexec_fn=_allow_ctrl_c,
     )
-    assert not check or result.returncode == 0, result.stdout[-2000:] + result.stderr[-6000:]
+    return _checked(result) if check else result
+
+
+def python_with_torchrl(source, folder, *args, check=True):
+    """As ``python``, but TorchRL is imported beforehand, which saves the script five seconds."""
+    command = _command(source, folder, args)
+    with tempfile.TemporaryFile("w+") as stdout, tempfile.TemporaryFile("w+") as stderr:
+        with forked(_TORCHRL, command[1:], stdout, stderr, folder, environment()) as child:
+            code = child.wait()
+        stdout.seek(0), stderr.seek(0)
+        result = subprocess.CompletedProcess(command, code, stdout.read(), stderr.read())
+    return _checked(result) if check else result
+
+
+def _checked(result):
+    assert result.returncode == 0, result.stdout[-2000:] + result.stderr[-6000:]
     return result
 
 

@@ -1,5 +1,7 @@
 """A MuJoCo env of a user's own, with a bit of everything that a picture can depend on."""
 
+from functools import cache
+
 import gymnasium
 import mujoco
 import numpy as np
@@ -59,12 +61,27 @@ class Workshop(MujocoEnv):
         return self._get_obs(), float(self.data.qpos[0]), False, False, {}
 
 
+@cache
+def _gl_context():
+    """It is kept, because OSMesa takes a third of a second to compile a new one's shaders."""
+    return mujoco.GLContext(96, 96)
+
+
 def picture(env):
     """What the model shows now. A renderer that is kept would go on with its first textures."""
-    base = env.unwrapped
-    with mujoco.Renderer(base.model, 96, 96) as renderer:
-        renderer.update_scene(base.data, "side")
-        return renderer.render()
+    model, data = env.unwrapped.model, env.unwrapped.data
+    _gl_context().make_current()
+    camera, scene = mujoco.MjvCamera(), mujoco.MjvScene(model, 100)
+    camera.type, camera.fixedcamid = mujoco.mjtCamera.mjCAMERA_FIXED, model.camera("side").id
+    everything = mujoco.mjtCatBit.mjCAT_ALL
+    mujoco.mjv_updateScene(model, data, mujoco.MjvOption(), None, camera, everything, scene)
+    context = mujoco.MjrContext(model, mujoco.mjtFontScale.mjFONTSCALE_150)
+    viewport, pixels = mujoco.MjrRect(0, 0, 96, 96), np.empty((96, 96, 3), np.uint8)
+    mujoco.mjr_setBuffer(mujoco.mjtFramebuffer.mjFB_OFFSCREEN, context)
+    mujoco.mjr_render(viewport, scene, context)
+    mujoco.mjr_readPixels(pixels, None, viewport, context)
+    context.free()
+    return pixels[::-1]
 
 
 def differing_pixels(first, second):
