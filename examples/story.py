@@ -7,6 +7,7 @@ cloned from its best episodes. It needs Stable-Baselines3 and Box2D.
 """
 
 import argparse
+import multiprocessing
 import signal
 import subprocess
 import sys
@@ -35,6 +36,7 @@ def train(run, steps):
     """The job. It goes on from its latest checkpoint, if it has one."""
     (run / "checkpoints").mkdir(parents=True, exist_ok=True)
     model = latest_checkpoint(run)
+    multiprocessing.set_forkserver_preload(["stable_baselines3"])  # Once, and not in each worker.
     # With a render_mode, which make_vec_env would set, the lander simulates its sparks as well.
     env = make_vec_env(ENV, 4, seed=0, env_kwargs={"render_mode": None}, vec_env_cls=SubprocVecEnv)
     env = recordkit.record(
