@@ -13,7 +13,7 @@ from typing import Any
 import typer
 
 from recordkit._base.names import printable
-from recordkit.cli import analysis, convert, demo, inspect, upkeep
+from recordkit.cli import convert, inspect, upkeep
 from recordkit.errors import RecordkitError, RecordkitWarning
 
 app = typer.Typer(
@@ -23,13 +23,13 @@ app = typer.Typer(
     pretty_exceptions_enable=False,
 )
 for command in (
-    demo.demo,
+    upkeep.demo,
     inspect.ls,
     inspect.info,
     inspect.verify,
     inspect.view,
-    analysis.compare,
-    analysis.explain,
+    inspect.compare,
+    inspect.explain,
     upkeep.label,
     upkeep.film,
     convert.export,

@@ -4,36 +4,45 @@ from __future__ import annotations
 
 import itertools
 import os
+import shutil
 from collections.abc import Iterable, Mapping, Sequence
 from contextlib import ExitStack, closing
 from pathlib import Path
 from typing import Any
 
+import numpy as np
+
 from recordkit._base.dtypes import key_name, matches
 from recordkit.errors import InputError, one_of, warn
-from recordkit.formats.compact import write_recording
 from recordkit.formats.drafts import check_target, drafting
-from recordkit.formats.hdf5_out import write_hdf5
+from recordkit.formats.hdf5 import write_hdf5
 from recordkit.formats.html import write_html
 from recordkit.formats.job import Job, Progress, overlap, selected_keys
 from recordkit.formats.lerobot_out import write_lerobot
-from recordkit.formats.minari_out import write_minari
+from recordkit.formats.minari import write_minari
 from recordkit.formats.npz import write_npz
 from recordkit.formats.pictures import write_pictures
 from recordkit.formats.tables import write_csv, write_parquet
 from recordkit.formats.tensordict import write_tensordict
+from recordkit.pictures.clip import shape_file
 from recordkit.pictures.encoder import checked_fps
 from recordkit.pictures.overlay import as_overlay
-from recordkit.reading.cameras import OverlayOption, run_of
+from recordkit.reading.cameras import OverlayOption, clips_by_env, clips_near, run_of
 from recordkit.reading.episode import Episode
 from recordkit.reading.facts import places_of
+from recordkit.reading.folders import stored_files
 from recordkit.reading.meanings import find_group
 from recordkit.reading.pairs import Pairs
 from recordkit.reading.recording import Recording
 from recordkit.replay.drawn import Drawing, MakeEnv, Size, scene_page
 from recordkit.replay.poses import State
+from recordkit.runs.folder import RunFolder
 from recordkit.store.compression import Compress, Compression, checked_crf
+from recordkit.store.copying import copy_episodes
 from recordkit.store.dropped import repeated_after_drops
+from recordkit.store.files import Folder
+from recordkit.store.format import MODEL_SUFFIX
+from recordkit.store.privacy import cleaned_header, for_sharing
 
 _PICTURES = ("mp4", "gif", "png")
 _DATA = ("npz", "csv", "parquet", "tensordict", "minari", "recording", "lerobot", "hdf5")
@@ -144,7 +153,7 @@ def export(
                 )
             job.draft.write_text(scene_page(list(job.episodes)), "utf-8")
         elif format == "recording":
-            write_recording(job, _compression(job, compress, compress_crf))
+            _write_recording(job, _compression(job, compress, compress_crf))
         elif format == "parquet":
             write_parquet(job, has_chosen_keys=keys is not None)
         elif format == "lerobot":
@@ -191,3 +200,39 @@ def _refuse_overlap(episodes: Recording, target: Path) -> None:
             raise InputError(
                 f"{target} overlaps the source, {folder}, which an export never changes."
             )
+
+
+def _write_recording(job: Job, compress: Compression | None) -> None:
+    copy_episodes(
+        places_of(job.episodes), job.draft, job.schema, compress, job.report, is_shared=True
+    )
+    for folder in job.episodes.folders:
+        for model in folder.glob(f"*{MODEL_SUFFIX}"):
+            Folder(job.draft).keep_model(model.name, model.read_bytes())
+    _copy_clips(job.episodes, job.draft)
+
+
+def _copy_clips(episodes: Recording, draft: Path) -> None:
+    """Copy the clips that show the episodes. That makes the new recording a run of clips only."""
+    runs = list(dict.fromkeys(filter(None, map(run_of, episodes.folders))))
+    envs = list({env for run in runs for _, env in clips_by_env(run)})
+    filmed = episodes[np.isin(episodes.values("env"), envs)]
+    clips = {
+        clip.path: clip
+        for episode in filmed
+        if clips_near(episode)
+        for camera in episode.cameras()
+        for clip in camera.clips
+    }
+    entries = {run / file: entry for run in runs for file, entry in stored_files(run).items()}
+    folder = RunFolder(draft)
+    for path, clip in clips.items():
+        if path not in entries or not path.exists():
+            warn(f"The clip {path} is gone, so the copy has no such pictures.")
+            continue
+        name, step = entries[path]["name"], entries[path]["step"]
+        info = cleaned_header(clip.info, for_sharing(clip.info))
+        stored = folder.store("videos", name, step, path, may_link=False, info=info)
+        if clip.is_raw:
+            shutil.copy(shape_file(path), shape_file(stored))
+    folder.check()

@@ -20,7 +20,6 @@ from recordkit.errors import FormatError, InputError
 from recordkit.formats import layouts, notes
 from recordkit.formats.dataset import Dataset, ReadOptions, Rows, Trajectory, as_format_error
 from recordkit.formats.job import Job, own_name
-from recordkit.formats.splitting import flat_dataset
 from recordkit.store.labels import Label
 
 # Parts of a name that would take an unpacked member out of its folder.
@@ -153,7 +152,7 @@ def _without_notes(
     path: Path, arrays: dict[Key, _Member], options: ReadOptions, labels: list[dict[str, Label]]
 ) -> Dataset:
     """Read another program's file, or an export of ours that is older or has been changed."""
-    dataset = flat_dataset("npz", arrays, str(path), options)
+    dataset = layouts.flat_dataset("npz", arrays, str(path), options)
     is_ours = arrays.keys() >= {*_COUNTERS, ("next", "done")} and all(
         (arrays[key].shape, arrays[key].dtype) == (arrays["next", "done"].shape[:1], np.dtype("i8"))
         for key in _COUNTERS

@@ -15,7 +15,6 @@ from recordkit._base.values import as_array, is_instance, is_tensor
 from recordkit.errors import InputError
 from recordkit.formats import layouts
 from recordkit.formats.dataset import ArrayRows, Dataset, ReadOptions, Rows, as_format_error
-from recordkit.formats.splitting import flat_dataset
 from recordkit.replay import trees
 from recordkit.store.steps import masked
 
@@ -77,7 +76,7 @@ def _of_tensordict(data: Any, options: ReadOptions, first: int = 0) -> Dataset:
     if not (batch := tuple(data.batch_size)) or 0 in batch:
         return _of_list([], options)
     arrays = tensordict_arrays(data, first)
-    return flat_dataset("tensordict", arrays, "The dataset", options, batch[-1])
+    return layouts.flat_dataset("tensordict", arrays, "The dataset", options, batch[-1])
 
 
 def _columns(source: object) -> object:
@@ -112,7 +111,7 @@ def _of_list(
     is_of_dicts = items and isinstance(items[0], Mapping)
     if is_of_dicts and layouts.is_transition(options.with_names(arrays_of(items[0]))):
         arrays = arrays_of(_columns(items))
-        return flat_dataset("Python", arrays, "The dataset", options, row_length)
+        return layouts.flat_dataset("Python", arrays, "The dataset", options, row_length)
     named = [options.with_names(arrays_of(_columns(item))) for item in items]
     lengths = [layouts.steps_of(arrays, f"Trajectory {at}") for at, arrays in enumerate(named)]
     return Dataset("Python", lengths, lambda at: layouts.trajectory(named[at], f"trajectory {at}"))
@@ -141,7 +140,7 @@ def read_object(source: object, options: ReadOptions) -> Dataset:
     if is_instance(source, "tensordict", "TensorDictBase"):
         return _of_tensordict(source, options)
     if isinstance(source, Mapping):
-        return flat_dataset("Python", arrays_of(source), "The dataset", options)
+        return layouts.flat_dataset("Python", arrays_of(source), "The dataset", options)
     if not isinstance(source, Sequence):
         raise InputError(f"Cannot read a dataset from a {type(source).__name__}.")
     return _of_list(source, options)

@@ -21,7 +21,7 @@ from recordkit import (
     plot_dataset,
 )
 from recordkit.analysis.dataset_map import sample
-from recordkit.formats import storing
+from recordkit.formats import importing
 from tests.support.painted import read
 from tests.support.playing import episodes_of, play, recorded
 from tests.support.processes import cli, python
@@ -41,7 +41,7 @@ def assert_same_steps(back, episodes, keys):
 
 @pytest.mark.parametrize("format", ["hdf5", "npz", "minari", "tensordict"])
 def test_a_round_trip(tmp_path, monkeypatch, format):
-    monkeypatch.setattr(storing, "_PIECE_BYTES", 40_000)  # Three steps.
+    monkeypatch.setattr(importing, "_PIECE_BYTES", 40_000)  # Three steps.
     episodes = robot_episodes(tmp_path / "run")
     path = export(episodes, tmp_path / f"out.{format}", format)
     calls = []

@@ -1,10 +1,11 @@
-"""Writes a Minari dataset, through Minari's own storage, an episode at a time."""
+"""Writes and reads Minari datasets, through Minari's own storage, an episode at a time."""
 
 from __future__ import annotations
 
 import json
 import re
 from collections.abc import Iterator, Mapping
+from pathlib import Path
 from typing import Any
 
 import numpy as np
@@ -12,46 +13,48 @@ import numpy as np
 from recordkit._base.dtypes import Array, Key, blanked, key_name, standard, without_next
 from recordkit._secrets import HIDDEN
 from recordkit.errors import InputError, require
-from recordkit.formats import notes, roles
-from recordkit.formats.job import Job
+from recordkit.formats import layouts, notes, objects
+from recordkit.formats.dataset import ArrayRows, Dataset, Rows, Trajectory, as_format_error
+from recordkit.formats.job import Job, nested_names, plain_values, require_every_step, space_of
 from recordkit.reading.blocks import varying_error
 from recordkit.reading.episode import Episode
 from recordkit.reading.facts import places_of
-from recordkit.replay import plain, trees
+from recordkit.replay import plain, recipes, trees
 from recordkit.replay.script import recipe_of
+from recordkit.replay.spaces import space_leaves, spaces_description
 from recordkit.store.forms import common_info
 
 # The info that is false where the terminal observation is missing.
-PRESENT = "observation_present"
+_PRESENT = "observation_present"
 
 
 def write_minari(job: Job) -> None:
     minari, first = require("minari", "minari"), job.episodes[0]
-    keys, actions = job.numeric_keys(), roles.action_keys(job)
-    observed = roles.observation_keys(job, keys)
+    keys, actions = job.numeric_keys(), job.action_keys()
+    observed = job.observation_keys(keys)
     if not observed or not actions:
         raise InputError(
             "A Minari dataset needs observations and actions, and these episodes lack one."
         )
-    spaces = {json.dumps(kind.provenance.get("spaces")) for kind in roles.one_of_each_kind(job)}
+    spaces = {json.dumps(kind.provenance.get("spaces")) for kind in job.one_of_each_kind()}
     if len(spaces - {"null"}) > 1:
         raise InputError(
             "The episodes differ in their spaces, and a Minari dataset has one of each."
         )
-    unrewarded = (key for key in keys if not roles.is_single_reward(job, key))
+    unrewarded = (key for key in keys if not job.is_single_reward(key))
     names = dict.fromkeys(without_next(key) for key in unrewarded)
     placed = {*observed, *actions}
     info_keys = [key for key in names if key not in placed and not notes.is_root_flag(key)]
     dtypes = {key: _one_dtype(job, key) for key in (*observed, *actions)}
     places, storage, number = _places(job, observed, actions, info_keys), None, 0
     for episode in job.one_by_one():
-        roles.require_every_step(episode, "Minari")
+        require_every_step(episode, "Minari")
         is_lacking = any(episode.lacks_terminal(("next", *key)) for key in observed)
         # A learner uses the last observation unless the episode terminated, so zeros won't do.
         is_shortened = is_lacking and episode.end != "terminated"
         if is_shortened:
             job.lose("an unterminated episode with no terminal observation loses its last step")
-        start = roles.first_observed_step(job, episode, observed)
+        start = job.first_observed_step(episode, observed)
         steps, rows = (slice(start, episode.length - is_shortened + more) for more in (0, 1))
         if steps.stop <= start:
             continue
@@ -62,7 +65,7 @@ def write_minari(job: Job) -> None:
         action_values = {key: _whole(episode, key, dtypes[key])[steps] for key in actions}
         infos = _infos(episode, info_keys, rows)
         if is_lacking or episode.provenance.get("may_lack_terminal"):
-            infos[PRESENT] = np.arange(start, rows.stop) < episode.length + (not is_lacking)
+            infos[_PRESENT] = np.arange(start, rows.stop) < episode.length + (not is_lacking)
         storage = storage or _new_storage(job, observations, action_values)
         is_last = np.arange(start, steps.stop) == steps.stop - 1
         described = notes.describe(job, episode, places, start)
@@ -106,7 +109,7 @@ def _places(job: Job, observed: list[Key], actions: list[Key], infos: list[Key])
 
 
 def _info_path(key: Key, keys: list[Key]) -> Key:
-    return tuple(name.replace("/", ".") for name in roles.nested_names(key, keys))
+    return tuple(name.replace("/", ".") for name in nested_names(key, keys))
 
 
 def _native_options(job: Job, encoded: object) -> dict[str, Any] | None:
@@ -151,7 +154,7 @@ def _whole(episode: Episode, key: Key, dtype: np.dtype[Any]) -> Array:
         raise InputError(
             f"Some steps of {episode.id} lack {key_name(key)!r}. Leave it out with keys."
         )
-    return roles.plain_values(episode, key, np.ma.filled(episode[key].astype(dtype), 0))
+    return plain_values(episode, key, np.ma.filled(episode[key].astype(dtype), 0))
 
 
 def _infos(episode: Episode, keys: list[Key], rows: slice) -> dict[str, Any]:
@@ -209,7 +212,7 @@ def _holding_space(job: Job, kind: str, key: Key, values: Array) -> Any:
     """The declared space in the stored dtype, widened where values of another dtype leave it."""
     from gymnasium import spaces
 
-    described = roles.space_of(job.episodes[0], kind, key)
+    described = space_of(job.episodes[0], kind, key)
     space = _space(described, values)
     if described.get("dtype") in (None, values.dtype.name) or not isinstance(space, spaces.Box):
         return space
@@ -263,7 +266,7 @@ def _env_spec(job: Job) -> Any:
     """The env's spec, or None unless JSON holds all its arguments, since others become text."""
     from gymnasium.envs.registration import EnvSpec
 
-    headers = map(job.header_of, roles.one_of_each_kind(job))
+    headers = map(job.header_of, job.one_of_each_kind())
     spec, *others = (header.get("env_spec") or {} for header in headers)
     if not (spec or any(others)):
         return None
@@ -298,3 +301,100 @@ def _new_storage(job: Job, observations: dict[Key, Array], actions: dict[Key, Ar
     name = job.target.name if re.search(r"-v\d+$", job.target.name) else f"{job.target.name}-v0"
     storage.update_metadata({"dataset_id": name, "minari_version": minari.__version__})
     return storage
+
+
+def read_minari(path: Path) -> Dataset:
+    minari = require("minari", "minari")
+    errors = OSError, ValueError, KeyError, TypeError, AttributeError, AssertionError
+    with as_format_error(f"{path} is damaged, or no Minari dataset", *errors):
+        # Without its spaces, Minari would import and run whatever the dataset names as its env.
+        about = json.loads((path / "data/metadata.json").read_bytes())
+        if not (about.get("observation_space") and about.get("action_space")):
+            raise ValueError("it doesn't give its spaces")
+        return of_dataset(minari.MinariDataset(path / "data"))
+
+
+def of_dataset(source: Any) -> Dataset:
+    metadata = list(source.storage.get_episode_metadata(list(source.episode_indices)))
+    lengths = [int(about["total_steps"]) for about in metadata]
+    first_notes = notes.parse(metadata[0].get(notes.NAME), "episode 0") if metadata else None
+    header = _header(source, (first_notes or {}).get("places") or {})
+
+    def read(index: int) -> Trajectory:
+        problem = f"Episode {index} of the Minari dataset is damaged"
+        with as_format_error(problem, OSError, KeyError, AssertionError):
+            data = vars(source[index])
+        names = ("observations", "actions", "rewards", "terminations", "truncations")
+        arrays = objects.arrays_of({name: data[name] for name in names})
+        infos = layouts.with_masks(objects.arrays_of(data["infos"] or {}))
+        if (present := infos.pop((_PRESENT,), None)) is not None:
+            arrays |= {("present", *key): present for key in arrays if key[0] == "observations"}
+        arrays, about, name = layouts.with_masks(arrays), metadata[index], f"episode {index}"
+        own_notes = notes.parse(about.get(notes.NAME), name)
+        everything = arrays | {("infos", *key): rows for key, rows in infos.items()}
+        trajectory = notes.restore(own_notes, everything, lengths[index], name)
+        if trajectory is None:
+            trajectory = layouts.trajectory(arrays, name)
+            _add_infos(trajectory, infos)
+            trajectory.options = plain.encode(_plain_options(about.get("options")))
+            notes.apply(own_notes, trajectory, arrays, name)
+        if isinstance(seed := about.get("seed"), int | np.integer):
+            trajectory.seed = int(seed)
+        trajectory.header = header | trajectory.header
+        trajectory.labels = json.loads(about.get("labels", "{}"))
+        return trajectory
+
+    return Dataset("Minari", lengths, read)
+
+
+def _add_infos(trajectory: Trajectory, infos: dict[Key, Rows]) -> None:
+    """Add Minari's infos, each of which has a row after each step and usually one for the reset."""
+    for key, rows in infos.items():
+        is_taken = layouts.has_meaning(key[0]) or key in trajectory.inputs
+        target = (f"info_{key[0]}", *key[1:]) if is_taken else key
+        if rows.shape[:1] == (trajectory.length + 1,):
+            trajectory.observe(target, rows)
+        elif rows.shape[:1] == (trajectory.length,):
+            trajectory.outputs[target] = rows
+        else:
+            trajectory.left_out.append(key_name(("infos", *key)))
+
+
+def _plain_options(value: object) -> object:
+    """HDF5 gives Python's numbers back as numpy's, and a list of texts as an array."""
+    if isinstance(value, dict):
+        return {name: _plain_options(inner) for name, inner in value.items()}
+    if isinstance(value, np.generic) or (isinstance(value, np.ndarray) and value.dtype.hasobject):
+        return value.tolist()
+    return value
+
+
+def _header(source: Any, own_places: notes.Places) -> dict[str, Any]:
+    """The header's spaces and env, with a recipe so that episodes with seeds can be drawn."""
+    spaces = []
+    for kind in ("observation", "action"):
+        leaves, forms = {}, {}
+        for path, leaf in space_leaves(getattr(source, f"{kind}_space")):
+            key = (kind, *map(str, path))
+            leaves[key] = leaf
+            forms[key] = ArrayRows(np.empty((0, *(leaf.shape or ())), leaf.dtype))
+        keys = {key: place.key for key, place in layouts.places(forms).items()}
+        for key in keys:
+            if noted := own_places.get(key_name((f"{kind}s", *key[1:]))):
+                keys[key] = tuple(noted[0] or keys[key])
+        spaces.append({keys[key]: space for key, space in leaves.items()})
+    described = spaces_description(*spaces)
+    if (spec := source.env_spec) is None:
+        return described
+    limit = {"name": "TimeLimit", "kwargs": {"max_episode_steps": spec.max_episode_steps}}
+    listed = [limit] * bool(spec.max_episode_steps) + list(map(vars, spec.additional_wrappers))
+    wrappers = [
+        {"name": wrapper["name"], "arguments": plain.encode(wrapper["kwargs"] or {})}
+        for wrapper in listed
+        if not recipes.is_inert_name("gymnasium", wrapper["name"])
+    ]
+    arguments = {name: value for name, value in spec.kwargs.items() if name != "render_mode"}
+    recipe = {"id": spec.id, "package": str(spec.entry_point).partition(".")[0]}
+    recipe |= {"arguments": plain.encode(arguments), "wrappers": wrappers}
+    replay = {"imported": True, "recipes": [recipe]}
+    return described | {"env": spec.id, "env_spec": json.loads(spec.to_json()), "replay": replay}
