@@ -3,7 +3,6 @@
 from __future__ import annotations
 
 import json
-import math
 import re
 from collections.abc import Iterable, Sequence
 from pathlib import Path
@@ -99,14 +98,9 @@ def require_choice(
 
 
 def print_json(value: object) -> None:
-    def strict(item: object) -> object:
-        if isinstance(item, dict):
-            return {key: strict(inner) for key, inner in item.items()}
-        if isinstance(item, list | tuple):
-            return [strict(inner) for inner in item]
-        return None if isinstance(item, float) and not math.isfinite(item) else item
-
-    print(json.dumps(strict(value), indent=1))
+    """Print strict JSON, in which NaN and infinity are null."""
+    strict = json.loads(json.dumps(value), parse_constant=lambda name: None)
+    print(json.dumps(strict, indent=1))
 
 
 def print_table(headings: Sequence[str] | None, rows: Iterable[Sequence[object]]) -> None:
