@@ -12,7 +12,7 @@ from typing import Any
 import numpy as np
 
 from recordkit._base.dtypes import Array, Key, key_name
-from recordkit.errors import FormatError, InputError
+from recordkit.errors import FormatError, InputError, RecordkitError, warn
 from recordkit.reading.meanings import KeyMeanings
 from recordkit.store.labels import Label
 
@@ -22,8 +22,11 @@ def as_format_error(problem: str, *errors: type[Exception]) -> Iterator[None]:
     """Raise any of ``errors`` as a ``FormatError`` that says ``problem``, and then the cause."""
     try:
         yield
+    except RecordkitError:  # It says what is wrong already.
+        raise
     except errors as error:
-        raise FormatError(f"{problem}: {error}.") from error
+        cause = repr(error) if isinstance(error, LookupError) else error
+        raise FormatError(f"{problem}: {cause}.") from error
 
 
 class Rows(abc.ABC):
@@ -172,8 +175,12 @@ class Dataset:
     trajectory: Callable[[int], Trajectory]
     doubt: str | None = None
 
-    def with_labels(self, labels: Sequence[dict[str, Label]]) -> Dataset:
-        """This dataset with an entry of ``labels`` on each trajectory."""
+    def with_labels(self, labels: Sequence[dict[str, Label]], name: str) -> Dataset:
+        """This dataset with an entry of ``labels`` on each trajectory, if there is one for each."""
+        if len(labels) != (count := len(self.lengths)):
+            if labels:
+                warn(f"{name} is left out: it has {len(labels):,} episodes, not {count:,}.")
+            return self
         return replace(self, trajectory=lambda at: replace(self.trajectory(at), labels=labels[at]))
 
 

@@ -7,14 +7,14 @@ import json
 import math
 import re
 from collections.abc import Iterator
-from contextlib import ExitStack, contextmanager
+from contextlib import AbstractContextManager, ExitStack
 from pathlib import Path
 from typing import Any
 
 import numpy as np
 
 from recordkit._base.dtypes import Array, Key, key_name
-from recordkit.errors import FormatError, RecordkitError, require
+from recordkit.errors import FormatError, require
 from recordkit.formats import layouts, notes
 from recordkit.formats.dataset import (
     ArrayRows,
@@ -34,15 +34,9 @@ _PICTURES = ("video", "image")
 _KINDS = {str: "text", dict: "an object", list: "a list", int | float: "a number"}
 
 
-@contextmanager
-def _reading(path: Path) -> Iterator[None]:
-    try:
-        yield
-    except RecordkitError:
-        raise
-    except (OSError, ValueError, KeyError, TypeError, IndexError, AttributeError) as error:
-        problem = f"{type(error).__name__}: {error}"
-        raise FormatError(f"{path} is damaged, or not as LeRobot writes it ({problem}).") from error
+def _reading(path: Path) -> AbstractContextManager[None]:
+    errors = OSError, ValueError, LookupError, TypeError, AttributeError
+    return as_format_error(f"{path} is damaged, or not as LeRobot writes it", *errors)
 
 
 def _entry(tree: object, name: str, kind: Any, where: str) -> Any:

@@ -9,12 +9,13 @@ import itertools
 import json
 import operator
 from collections.abc import Iterable, Mapping, Sequence
+from contextlib import AbstractContextManager
 from typing import Any
 
 import numpy as np
 
 from recordkit._base.dtypes import FLAGS, Key, key_name, without_next
-from recordkit.errors import FormatError, InputError
+from recordkit.errors import InputError
 from recordkit.formats import layouts
 from recordkit.formats.dataset import Arrays, Dataset, Trajectory, as_format_error
 from recordkit.formats.job import Job
@@ -91,8 +92,13 @@ def describe_all(job: Job, places: Places) -> list[Notes]:
     return described
 
 
+def _reading(name: str) -> AbstractContextManager[None]:
+    errors = KeyError, ValueError, TypeError, AttributeError
+    return as_format_error(f"The entry {NAME!r} of {name} is damaged", *errors)
+
+
 def parse(text: str | bytes | None, name: str) -> Notes | None:
-    with as_format_error(f"The entry {NAME!r} of {name} is damaged", ValueError, TypeError):
+    with _reading(name):
         return None if text is None else dict(json.loads(text))
 
 
@@ -103,13 +109,11 @@ def apply(notes: Notes | None, trajectory: Trajectory, arrays: Arrays, name: str
     """
     if notes is None:
         return trajectory
-    try:
+    with _reading(name):
         terminated, truncated = bool(notes["terminated"]), bool(notes["truncated"])
         trajectory.is_only_done, trajectory.from_reset = False, bool(notes["from_reset"])
         trajectory.seed = None if notes["seed"] is None else int(notes["seed"])
         trajectory.options, header = notes["options"], dict(notes["header"])
-    except (KeyError, ValueError, TypeError) as error:
-        raise FormatError(f"The entry {NAME!r} of {name} is damaged: {error!r}.") from error
     flags = next((arrays[key] for key in _TERMINATIONS if key in arrays), None)
     if flags and terminated != np.ma.filled(flags.read(len(flags) - 1, len(flags)), 0).all():
         terminated, truncated = not terminated, terminated
@@ -153,15 +157,13 @@ def as_list(notes: Iterable[Notes]) -> str:
 
 def listed_dataset(format: str, text: bytes | None, stored: Arrays, name: str) -> Dataset | None:
     """Episodes that lie end to end, or None if the rows are no longer as the list of notes says."""
-    try:
+    with _reading(name):
         changes = (parse(text, name) or {}).get("episodes", ())
         listed: list[Notes] = list(itertools.accumulate(changes, operator.or_))
         lengths = [int(notes["length"]) for notes in listed]
         # Each row has the id of its episode, in an array of this name.
         ids = stored.get(tuple(listed[0]["ids"].split("/"))) if listed else None
         expected = np.repeat([int(notes["id"]) for notes in listed], lengths)
-    except (KeyError, ValueError, TypeError, AttributeError) as error:
-        raise FormatError(f"The entry {NAME!r} of {name} is damaged: {error!r}.") from error
     if ids is None or not ids.shape or not np.array_equal(ids.read(0, len(ids)), expected):
         return None
     if any(notes.get("thinned") for notes in listed):

@@ -123,10 +123,8 @@ class _Member(Rows):
 
 
 def read_npz(path: Path, stack: ExitStack, options: ReadOptions) -> Dataset:
-    try:
+    with as_format_error(f"{path} is not an .npz file, or is cut short", zipfile.BadZipFile):
         archive = stack.enter_context(zipfile.ZipFile(path))
-    except zipfile.BadZipFile as error:
-        raise FormatError(f"{path} is not an .npz file, or is cut short.") from error
     names = [name for name in archive.namelist() if name.endswith(".npy")]
     arrays = {tuple(name[:-4].split("/")): _Member(archive, name, stack) for name in names}
     if {("indices",), ("acts",), ("obs",)} <= arrays.keys():
@@ -137,7 +135,7 @@ def read_npz(path: Path, stack: ExitStack, options: ReadOptions) -> Dataset:
     dataset = notes.listed_dataset("npz", own_notes, options.with_names(arrays), str(path))
     if dataset is None:
         return _without_notes(path, arrays, options, listed)
-    return dataset.with_labels(listed) if len(listed) == len(dataset.lengths) else dataset
+    return dataset.with_labels(listed, f"The entry 'labels' of {path}")
 
 
 def _pop_text(arrays: dict[Key, _Member], name: str) -> bytes | None:

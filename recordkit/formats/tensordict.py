@@ -10,7 +10,7 @@ from typing import TYPE_CHECKING
 import numpy as np
 
 from recordkit._base.dtypes import FLAGS, key_name
-from recordkit.errors import InputError, warn
+from recordkit.errors import InputError
 from recordkit.formats import notes, objects
 from recordkit.formats.dataset import Dataset, ReadOptions, as_format_error
 from recordkit.formats.job import Job
@@ -68,9 +68,4 @@ def read_tensordict(path: Path, options: ReadOptions) -> Dataset:
     dataset, notes_file = None, path / f"{notes.NAME}.json"
     if notes_file.exists() and (arrays := options.with_names(objects.tensordict_arrays(data))):
         dataset = notes.listed_dataset("tensordict", notes_file.read_bytes(), arrays, str(path))
-    dataset = dataset or objects.read_object(data, options)
-    if len(listed) == (count := len(dataset.lengths)):
-        return dataset.with_labels(listed)
-    if listed:
-        warn(f"{file} is left out: it has {len(listed):,} episodes, not {count:,}.")
-    return dataset
+    return (dataset or objects.read_object(data, options)).with_labels(listed, str(file))

@@ -147,3 +147,13 @@ def test_an_open_minari_dataset_is_not_replaced_by_its_import(tmp_path):
     path = export(three_steps(tmp_path / "r"), tmp_path / "out", "minari")
     with pytest.raises(InputError, match="overlaps the source"):
         import_dataset(minari.MinariDataset(path / "data"), path, force=True)
+
+
+def test_labels_that_no_longer_fit_an_npz_are_named_as_left_out(tmp_path):
+    episodes = three_steps(tmp_path / "r")
+    episodes.label(good=True)
+    with np.load(export(episodes, tmp_path / "a.npz")) as arrays:
+        np.savez(tmp_path / "b.npz", **dict(arrays) | {"labels": np.array(b"[{}, {}]")})
+    with pytest.warns(RecordkitWarning, match="'labels' .* has 2 episodes, not 1"):
+        [back] = import_dataset(tmp_path / "b.npz", tmp_path / "back")
+    assert not back.labels
