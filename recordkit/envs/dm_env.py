@@ -10,14 +10,14 @@ import numpy as np
 
 from recordkit._base.arrays import own_copy
 from recordkit._base.dtypes import Array
-from recordkit.envs.describe import description
 from recordkit.envs.feed import Feed
 from recordkit.envs.leaves import Splitter, cameras_among
 from recordkit.envs.options import Setup
-from recordkit.envs.probe import LocalInspector, probe
+from recordkit.envs.probe import Inspector, probe
 from recordkit.envs.proxy import Adapter
 from recordkit.envs.rendering import renderer
 from recordkit.replay.layers import render_physics
+from recordkit.replay.spaces import spaces_description
 from recordkit.replay.workers import tracker_for
 from recordkit.tape.context import EnvContext
 from recordkit.tape.source import Source
@@ -31,7 +31,7 @@ class DmEnv(Adapter):
 
     def __init__(self, env: Any, setup: Setup) -> None:
         super().__init__(env, setup)
-        traits = probe(LocalInspector(env))
+        traits = probe(Inspector(env))
         # A wrapper may forward this method without listing it, which hides it from `probe`.
         if traits.fps is None and hasattr(env, "control_timestep"):
             traits = replace(traits, fps=1 / env.control_timestep())
@@ -44,7 +44,8 @@ class DmEnv(Adapter):
             render=renderer(env, _render) if hasattr(env, "physics") else None,
             prefers_render=setup.prefers_render and not has_cameras,
             track=tracker_for(env, ()),
-            description=description(env, traits, observations.spaces, actions.spaces),
+            description=traits.description(getattr(env, "unwrapped", env))
+            | spaces_description(observations.spaces, actions.spaces),
         )
         self._recorder, context = setup.make_recorder(), EnvContext.of(env)
         splitters = (observations, actions)

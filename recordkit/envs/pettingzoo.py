@@ -10,13 +10,13 @@ from typing import Any
 from recordkit._base.arrays import own_copy
 from recordkit._base.dtypes import Key
 from recordkit._base.values import is_instance
-from recordkit.envs.describe import description
 from recordkit.envs.feed import as_tensordict, with_flags
 from recordkit.envs.leaves import Splitter, info_call, is_number_for_each
 from recordkit.envs.options import Setup
-from recordkit.envs.probe import LocalInspector, probe
+from recordkit.envs.probe import Inspector, probe
 from recordkit.envs.proxy import Adapter
 from recordkit.envs.rendering import latest_picture, renderer
+from recordkit.replay.spaces import spaces_description
 from recordkit.replay.workers import tracker_for
 from recordkit.tape.context import EnvContext
 from recordkit.tape.maker import Call, Leaf
@@ -60,8 +60,8 @@ class _PettingZoo(Adapter):
 
     def __init__(self, env: Any, setup: Setup) -> None:
         super().__init__(env, setup)
-        traits = probe(LocalInspector(env))
-        self._traits = replace(traits, name=getattr(env, "metadata", {}).get("name", traits.name))
+        traits = probe(Inspector(env))
+        traits = replace(traits, name=getattr(env, "metadata", {}).get("name", traits.name))
         draw = renderer(env, lambda env, _: [latest_picture(env)])
         source = Source(
             fps=traits.fps,
@@ -72,7 +72,12 @@ class _PettingZoo(Adapter):
         )
         self._source = replace(with_flags(source, {}), reward_keys=(), action_keys=())
         self._agents: dict[Hashable, _Agent] = {}
-        self._describe([self._agent(agent_id) for agent_id in getattr(env, "possible_agents", ())])
+        agents = [self._agent(agent_id) for agent_id in getattr(env, "possible_agents", ())]
+        observations = _merged(agent.prefixed(agent.observations.spaces) for agent in agents)
+        actions = _merged(agent.prefixed(agent.actions.spaces) for agent in agents)
+        header = traits.description(env.unwrapped) | spaces_description(observations, actions)
+        names = {"agents": [agent.name for agent in agents]} if agents else {}
+        self._source.description |= header | {"names": names}
         self._recorder, self._context = setup.make_recorder(), EnvContext.of(env.unwrapped)
         self._recorder.bind(self._source, self._context)
         setup.say_what_can_be_watched(self._source)
@@ -88,13 +93,6 @@ class _PettingZoo(Adapter):
         else:
             is_converted = any(is_instance(self.env, _CONVERSIONS, name) for name in _CONVERTERS)
         return _sibling_class(self.env.__class__) if is_converted else super().shown_class()
-
-    def _describe(self, agents: list[_Agent]) -> None:
-        observations = _merged(agent.prefixed(agent.observations.spaces) for agent in agents)
-        actions = _merged(agent.prefixed(agent.actions.spaces) for agent in agents)
-        header = description(self.env, self._traits, observations, actions)
-        names = {"agents": [agent.name for agent in agents]} if agents else {}
-        self._source.description = self._source.description | header | {"names": names}
 
     def _agent(self, agent_id: Hashable) -> _Agent:
         """Return an agent. One that is met for the first time adds its keys to the source."""

@@ -11,14 +11,14 @@ import numpy as np
 from recordkit._base.arrays import Value, own_copy
 from recordkit._base.dtypes import Array
 from recordkit._base.values import is_instance
-from recordkit.envs.describe import description
 from recordkit.envs.feed import Feed
 from recordkit.envs.leaves import Splitter, stack_layouts
 from recordkit.envs.options import Setup
-from recordkit.envs.probe import EnvTraits, LocalInspector, SubEnvInspector, probe
+from recordkit.envs.probe import EnvTraits, Inspector, SubEnvInspector, probe
 from recordkit.envs.proxy import Adapter
 from recordkit.envs.rendering import FRAME_LIST, latest_picture, one_picture, renderer
 from recordkit.replay.layers import layers
+from recordkit.replay.spaces import spaces_description
 from recordkit.replay.workers import tracker_for
 from recordkit.tape.context import EnvContext
 from recordkit.tape.source import Source
@@ -53,7 +53,8 @@ class VecEnv(Adapter):
             prefers_render=setup.prefers_render,
             cameras=stack_layouts(observations.shapes(), _stacked_frames(env)),
             track=tracker_for(env, batch),
-            description=description(env, traits, observations.spaces, actions.spaces),
+            description=traits.description(env.unwrapped)
+            | spaces_description(observations.spaces, actions.spaces),
         )
         self._recorder, context = setup.make_recorder(), EnvContext.of(env.unwrapped)
         self._feed = Feed(self._recorder, setup, context, source, (observations, actions))
@@ -155,7 +156,7 @@ def _render(base: Any, envs: Sequence[int]) -> list[Value]:
 
 def _traits(base: Any) -> EnvTraits:
     if hasattr(base, "envs"):
-        return probe(LocalInspector(base.envs[0]))
+        return probe(Inspector(base.envs[0]))
     if not (hasattr(base, "remotes") and hasattr(base, "has_attr")):
         return EnvTraits()  # A simulator's own VecEnv.
 

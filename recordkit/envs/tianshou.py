@@ -12,17 +12,17 @@ from numpy.typing import ArrayLike
 from recordkit._base.arrays import Value, as_numpy, own_copy
 from recordkit._base.dtypes import Array
 from recordkit._base.values import is_tensor
-from recordkit.envs.describe import description
 from recordkit.envs.feed import Feed
 from recordkit.envs.gymnasium.envs import stacked_frames
 from recordkit.envs.leaves import Splitter, stack_layouts
 from recordkit.envs.options import Setup
-from recordkit.envs.probe import EnvTraits, LocalInspector, SubEnvInspector, probe
+from recordkit.envs.probe import EnvTraits, Inspector, SubEnvInspector, probe
 from recordkit.envs.proxy import Adapter
 from recordkit.envs.rendering import FRAME_LIST, latest_picture, one_picture, renderer
 from recordkit.envs.sb3 import InfoJoiner
 from recordkit.errors import InputError
 from recordkit.replay.layers import layers
+from recordkit.replay.spaces import spaces_description
 from recordkit.replay.tracking import WrappedSimulator
 from recordkit.replay.workers import tracker_for
 from recordkit.tape.batch import GIVEN
@@ -68,7 +68,7 @@ class VectorEnv(Adapter):
             raise InputError("Tianshou's envs wait for a reset after each end. Drop autoreset=.")
         self._count, batch, base = len(env), (len(env),), _base_of(env)
         first_env = vars(base.workers[0]).get("env")
-        traits = _traits_in_worker(base) if first_env is None else probe(LocalInspector(first_env))
+        traits = _traits_in_worker(base) if first_env is None else probe(Inspector(first_env))
         # In this process, get_env_attr would pass over the sub-env's wrappers.
         observations, actions = (
             Splitter(kind, batch, getattr(first_env, name, None) or base.get_env_attr(name, 0)[0])
@@ -83,7 +83,8 @@ class VectorEnv(Adapter):
                 observations.shapes(), 1 if first_env is None else stacked_frames(first_env)
             ),
             track=tracker_for(env, batch, _simulators_of),
-            description=description(base, traits, observations.spaces, actions.spaces),
+            description=traits.description(getattr(base, "unwrapped", base))
+            | spaces_description(observations.spaces, actions.spaces),
         )
         self._recorder, context = setup.make_recorder(), EnvContext.of(base)
         self._feed = _PartialFeed(self._recorder, setup, context, source, (observations, actions))

@@ -14,14 +14,14 @@ from recordkit._base.dtypes import key_name
 from recordkit._base.values import is_instance, is_tensor
 from recordkit.envs import managers
 from recordkit.envs.controls import EnvControls
-from recordkit.envs.describe import description
 from recordkit.envs.feed import NO_INFO, Feed
 from recordkit.envs.gymnasium import envs
 from recordkit.envs.leaves import Splitter, stack_layouts
 from recordkit.envs.managers import shown_env
 from recordkit.envs.options import Setup
-from recordkit.envs.probe import LocalInspector, probe
+from recordkit.envs.probe import Inspector, probe
 from recordkit.envs.rendering import renderer
+from recordkit.replay.spaces import spaces_description
 from recordkit.replay.workers import tracker_for
 from recordkit.tape.batch import AGED
 from recordkit.tape.context import EnvContext
@@ -119,7 +119,7 @@ class GymCalls(EnvControls):
     def _follow(self, setup: Setup) -> None:
         """Make the recorder and the feed for ``self.env``."""
         env = self.env
-        traits, batch = probe(LocalInspector(env)), envs.batch_of(env)
+        traits, batch = probe(Inspector(env)), envs.batch_of(env)
         self._is_simulator = envs.is_simulator(env)
         space_owner = env.unwrapped if self._is_simulator else env
         prefix = "single_" if batch else ""
@@ -138,7 +138,8 @@ class GymCalls(EnvControls):
             render=None if traits.renderer == "none" else renderer(env, envs.draw_for(env, batch)),
             prefers_render=setup.prefers_render,
             track=tracker_for(env, batch, sees_resets=autoreset in ("none", None)),
-            description=description(env, traits, observations.spaces, actions.spaces),
+            description=traits.description(env.unwrapped)
+            | spaces_description(observations.spaces, actions.spaces),
         )
         if self._is_simulator and source.render is not None:
             setup = setup.filming(shown_env(env.unwrapped))

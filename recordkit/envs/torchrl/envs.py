@@ -25,9 +25,8 @@ from torchrl.envs import (
 
 from recordkit._base import arrays
 from recordkit._base.dtypes import DTYPE_NAMES, Key, as_key, key_name, numpy_dtype
-from recordkit.envs.describe import env_spec
 from recordkit.envs.leaves import Shapes, stack_layouts
-from recordkit.envs.probe import AttributePath, EnvTraits, LocalInspector, probe
+from recordkit.envs.probe import AttributePath, EnvTraits, Inspector, probe
 from recordkit.envs.rendering import latest_picture, one_picture
 from recordkit.envs.torchrl import private
 from recordkit.envs.torchrl.private import call_workers
@@ -40,11 +39,10 @@ from recordkit.replay.workers import Pool, install, pool_of, tracker_for
 from recordkit.tape.source import Source, name_flags
 
 
-class WorkerInspector:
+class WorkerInspector(Inspector):
     """An inspector of a ``ParallelEnv``. It asks all the workers, and takes the first's answer."""
 
-    def __init__(self, env: ParallelEnv) -> None:
-        self._env = env
+    fetches_objects = False
 
     def names(self, path: AttributePath) -> list[str]:
         return list(self.value((*path, "__dir__")))
@@ -86,7 +84,7 @@ def traits_of(env: EnvBase) -> EnvTraits:
         traits = traits_of(inner)
         return replace(traits, fps=steps_per_second(inner, traits, None))
     if not isinstance(base, ParallelEnv):
-        return probe(LocalInspector(base))
+        return probe(Inspector(base))
     if private.shares_buffers(base):
         return probe(WorkerInspector(base))
     # Without shared buffers a worker takes no nested names, so only render() can be asked about.
@@ -147,6 +145,9 @@ def describe(
         for kind in ("observation", "action", "reward", "done")
         if (composite := getattr(env, f"full_{kind}_spec")) is not None
     }
+    spaces = {kind: _spaces(env, kind) for kind in ("observation", "action")}
+    header, groups = traits.description(base), vars(base).get("group_map") or {}
+    agents = {str(group): list(map(str, members)) for group, members in groups.items()}
     observed = [
         as_key(key) for layer in (env, base) for key in layer.observation_spec.keys(True, True)
     ]
@@ -161,13 +162,7 @@ def describe(
         observation_keys=frozenset(observed + keys("done_keys")),
         # Unless the env resets itself, TorchRL reads the masks on the host at every step anyway.
         resets_on_host=not (is_native and is_on_device),
-        description={
-            "env": traits.name or type(base).__name__,
-            "env_spec": env_spec(traits),
-            "specs": specs,
-            "spaces": {kind: _spaces(env, kind) for kind in ("observation", "action")},
-            "names": _names(base, traits),
-        },
+        description=header | {"specs": specs, "spaces": spaces, "names": agents | header["names"]},
         **flags,
     )
 
@@ -215,13 +210,6 @@ def may_skip_steps(env: EnvBase, transform: Transform) -> bool:
         or not earlier._inv_call.__module__.startswith(("torchrl.", "recordkit."))
         for earlier in transforms_before(env, transform)
     )
-
-
-def _names(base: EnvBase, traits: EnvTraits) -> dict[str, list[str]]:
-    """Return the names of each group's agents, and of the action's entries, where known."""
-    groups = vars(base).get("group_map") or {}
-    names = {str(group): list(map(str, agents)) for group, agents in groups.items()}
-    return names | ({"action": list(traits.action_names)} if traits.action_names else {})
 
 
 def _spaces(env: EnvBase, kind: str) -> dict[str, dict[str, Any]]:
