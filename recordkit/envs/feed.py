@@ -16,7 +16,13 @@ import numpy as np
 from recordkit._base.arrays import Value, as_numpy, as_tensor, as_value, device_of, own_copy
 from recordkit._base.dtypes import FLAGS, Key, key_name, spelled
 from recordkit._base.values import is_tensor
-from recordkit.envs.leaves import Splitter, cameras_among, info_call, is_number_for_each
+from recordkit.envs.leaves import (
+    Splitter,
+    cameras_among,
+    info_call,
+    is_stored_unnamed,
+    stored_entries,
+)
 from recordkit.envs.options import Setup
 from recordkit.envs.rendering import Render
 from recordkit.sinks.video.tape import ClipTape
@@ -157,19 +163,17 @@ class Feed:
 
     def _adopt_default_entries(self, info: Mapping[str, object]) -> None:
         """Start to store the info's new entries that need not be named, such as a success."""
-        considered, batch = self._considered_names, self.source.batch
+        considered, known = self._considered_names, self._info_entries
         if len(considered) > _MAX_INFO_NAMES:
             considered.clear()
         names = [name for name in info.keys() if name not in considered]  # noqa: SIM118
-        candidates = [
-            entry[0]
-            for entry in self._setup.info_entries_in(names)
-            if len(entry) == 1 and entry[0] in names and entry not in self._info_entries
-        ]
+        new = {
+            name: info[name] for name in filter(is_stored_unnamed, names) if (name,) not in known
+        }
         # An entry that is None may yet become a number, so it is considered again.
-        considered.update(set(names) - {name for name in candidates if info[name] is None})
-        if adopted := [(name,) for name in candidates if is_number_for_each(info[name], batch)]:
-            self._info_entries = (*self._info_entries, *adopted)
+        considered.update(set(names) - {name for name in new if new[name] is None})
+        self._info_entries = stored_entries(new, known, self.source.batch)
+        if len(self._info_entries) > len(known):
             self.recorder.forget_plans()
 
     def _add_info(self, call: Call, prefix: Key, info: object, leaf: Leaf) -> Row:

@@ -13,6 +13,7 @@ from recordkit._base.dtypes import Key, key_name
 from recordkit._base.values import is_tensor
 from recordkit.errors import InputError
 from recordkit.pictures.layout import PIXELS, camera_layout, is_rgb
+from recordkit.reading.meanings import SUCCESS, is_gymnasium_term
 from recordkit.replay.spaces import space_leaves
 from recordkit.store.format import MAX_DEPTH
 from recordkit.tape.batch import GIVEN
@@ -232,10 +233,23 @@ def check_flags(
         )
 
 
-def is_number_for_each(value: Value, batch: tuple[int, ...]) -> bool:
+def _is_number_for_each(value: Value, batch: tuple[int, ...]) -> bool:
     """Whether a value has one number for each sub-env, unlike an average over the batch."""
     numbers = value if is_tensor(value) else as_numbers(value, batch)
     return not isinstance(numbers, Objects) and tuple(numbers.shape) in (batch, (*batch, 1))
+
+
+def is_stored_unnamed(name: object) -> bool:
+    """Whether an info's entry of this name is stored by default, as a success or a reward term."""
+    return name in SUCCESS or is_gymnasium_term(name)
+
+
+def stored_entries(
+    info: Mapping[str, object], named: Sequence[Key], batch: tuple[int, ...]
+) -> tuple[Key, ...]:
+    """Return the ``named`` entries, and then those of this info that are stored by default."""
+    names = (name for name in filter(is_stored_unnamed, info.keys()) if (name,) not in named)
+    return (*named, *((str(name),) for name in names if _is_number_for_each(info[name], batch)))
 
 
 def info_call(

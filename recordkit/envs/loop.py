@@ -21,7 +21,7 @@ from recordkit.envs.leaves import (
     as_flags,
     cameras_among,
     check_flags,
-    is_number_for_each,
+    stored_entries,
     value_leaves,
 )
 from recordkit.envs.options import RunOptions, Setup, run_setup
@@ -104,12 +104,12 @@ class RolloutFeed:
         info = outputs.get("info", None)
         if not isinstance(info, Mapping):
             return outputs
-        named = {entry[0] for entry in self._setup.info_entries}
-        wanted = {entry[0] for entry in self._setup.info_entries_in(info.keys())}
+        named = self._setup.info_entries
+        stored = {entry[0] for entry in stored_entries(info, named, shape)}
         with_entries = {name: value for name, value in outputs.items() if name != "info"}
         taken, others = RESERVED | with_entries.keys(), {}
         for name, value in info.items():
-            if name in named or (name in wanted and is_number_for_each(value, shape)):
+            if name in stored:
                 with_entries[f"info_{name}" if name in taken else name] = value
             elif not named:
                 others[name] = value

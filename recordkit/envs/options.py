@@ -7,8 +7,9 @@ from __future__ import annotations
 
 import os
 import sys
-from collections.abc import Callable, Collection, Iterable, Mapping, Sequence
+from collections.abc import Callable, Collection, Mapping, Sequence
 from dataclasses import dataclass, field, fields, replace
+from functools import cached_property
 from pathlib import Path
 from typing import Any, TypedDict
 
@@ -26,7 +27,6 @@ from recordkit.loggers.setup import IfExists
 from recordkit.pictures.conversion import Conversion
 from recordkit.pictures.encoder import Encoding
 from recordkit.pictures.overlay import Overlay
-from recordkit.reading.meanings import SUCCESS, is_gymnasium_term
 from recordkit.replay.poses import State
 from recordkit.runs.experiments import Claim, as_facts, env_facts
 from recordkit.schedules import Every
@@ -243,16 +243,11 @@ class Setup:
             tapes.append(ClipTape(recorder, *self.video))
         return tapes
 
-    @property
+    @cached_property
     def info_entries(self) -> tuple[Key, ...]:
         """The entries of an env's info that the options name."""
         terms = as_info_keys(self.statistics[1].reward_keys) if self.statistics else ()
         return tuple(dict.fromkeys((*self.selection.info_keys, *terms)))
-
-    def info_entries_in(self, names: Iterable[object]) -> tuple[Key, ...]:
-        """Return ``info_entries``, and those of an info's ``names`` that are stored by default."""
-        by_default = [(str(name),) for name in names if name in SUCCESS or is_gymnasium_term(name)]
-        return tuple(dict.fromkeys((*self.info_entries, *by_default)))
 
     @property
     def prefers_render(self) -> bool:

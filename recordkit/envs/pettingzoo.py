@@ -11,7 +11,7 @@ from recordkit._base.arrays import own_copy
 from recordkit._base.dtypes import Key
 from recordkit._base.values import is_instance
 from recordkit.envs.feed import as_tensordict, with_flags
-from recordkit.envs.leaves import Splitter, info_call, is_number_for_each
+from recordkit.envs.leaves import Splitter, info_call, stored_entries
 from recordkit.envs.options import Setup
 from recordkit.envs.probe import Inspector, probe
 from recordkit.envs.proxy import Adapter
@@ -130,12 +130,7 @@ class _PettingZoo(Adapter):
             agent, info = self._agents[agent_id], infos[agent_id]
             if not (info and isinstance(info, Mapping)):
                 continue
-            named = self.setup.info_entries
-            wanted = [
-                entry
-                for entry in self.setup.info_entries_in(info)
-                if entry in named or is_number_for_each(info[entry[0]], ())
-            ]
+            wanted = stored_entries(info, self.setup.info_entries, ())
             taken = RESERVED | {key[0] for key in agent.observations.spaces}
             entries = info_call(info, Leaf(0), wanted, (), taken).row
             self._context.outputs_seen.update(entries)

@@ -9,10 +9,10 @@ from typing import Any
 import numpy as np
 
 from recordkit._base.arrays import Value, own_copy
-from recordkit._base.dtypes import Array
+from recordkit._base.dtypes import Array, Key
 from recordkit._base.values import is_instance
 from recordkit.envs.feed import Feed
-from recordkit.envs.leaves import Splitter, stack_layouts
+from recordkit.envs.leaves import Splitter, is_stored_unnamed, stack_layouts
 from recordkit.envs.options import Setup
 from recordkit.envs.probe import EnvTraits, Inspector, SubEnvInspector, probe
 from recordkit.envs.proxy import Adapter
@@ -61,7 +61,6 @@ class VecEnv(Adapter):
         self._feed.trusts_final = not lacks_final
         self._feed.bind()
         self._not_truncated = np.zeros(batch, bool)
-        self._infos = InfoJoiner(setup)
         self._actions: object = None
 
     def reset(self) -> Any:
@@ -109,7 +108,7 @@ class VecEnv(Adapter):
             terminated = terminated & ~truncated
         if type(observation) is np.ndarray and observation.nbytes <= _SMALL_BATCH_BYTES:
             finals = _as_batch(observation, finals, ended)
-        info = self._infos.join(infos)
+        info = joined_info(infos, self.setup.info_entries)
         self._feed.step(self._actions, observation, reward, terminated, truncated, info, finals)
         return result
 
@@ -166,20 +165,15 @@ def _traits(base: Any) -> EnvTraits:
     return probe(SubEnvInspector(base.has_attr, get))
 
 
-class InfoJoiner:
-    """A joiner of each sub-env's info into one, as a Gymnasium vector env would give it."""
+def joined_info(infos: Sequence[Mapping[str, Any]], named: tuple[Key, ...]) -> dict[str, Any]:
+    """Join the sub-envs' infos as a Gymnasium vector env would, with only what may be stored."""
+    names = _wanted_among(frozenset().union(*infos), named)
+    return _by_name(infos, names) if names else {}
 
-    def __init__(self, setup: Setup) -> None:
-        @functools.lru_cache(maxsize=64)
-        def wanted_among(names: frozenset[str]) -> list[str]:
-            return sorted(names & {entry[0] for entry in setup.info_entries_in(names)})
 
-        self._wanted_among = wanted_among
-
-    def join(self, infos: Sequence[Mapping[str, Any]]) -> dict[str, Any]:
-        """Return the joined info, with only the entries that may be recorded."""
-        names = self._wanted_among(frozenset().union(*infos))
-        return _by_name(infos, names) if names else {}
+@functools.lru_cache(maxsize=64)
+def _wanted_among(names: frozenset[str], named: tuple[Key, ...]) -> list[str]:
+    return sorted({*filter(is_stored_unnamed, names), *(names & {entry[0] for entry in named})})
 
 
 def _by_name(infos: Sequence[Mapping[str, Any]], names: Sequence[str]) -> dict[str, Any]:

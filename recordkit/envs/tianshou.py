@@ -19,7 +19,7 @@ from recordkit.envs.options import Setup
 from recordkit.envs.probe import EnvTraits, Inspector, SubEnvInspector, probe
 from recordkit.envs.proxy import Adapter
 from recordkit.envs.rendering import FRAME_LIST, latest_picture, one_picture, renderer
-from recordkit.envs.sb3 import InfoJoiner
+from recordkit.envs.sb3 import joined_info
 from recordkit.errors import InputError
 from recordkit.replay.layers import layers
 from recordkit.replay.spaces import spaces_description
@@ -89,7 +89,7 @@ class VectorEnv(Adapter):
         self._recorder, context = setup.make_recorder(), EnvContext.of(base)
         self._feed = _PartialFeed(self._recorder, setup, context, source, (observations, actions))
         self._feed.bind()
-        self._base, self._infos = base, InfoJoiner(setup)
+        self._base = base
         self._actions: list[object] = [None] * self._count
         self._annotations: list[Row] = [{} for _ in range(self._count)]
         self._pictures: dict[int, Value] = {}
@@ -154,7 +154,7 @@ class VectorEnv(Adapter):
         return _stacked(self._by_env(envs, rows))
 
     def _info(self, envs: Sequence[int], infos: Iterable[object]) -> dict[str, Any]:
-        return self._infos.join(self._by_env(envs, infos, {}))
+        return joined_info(self._by_env(envs, infos, {}), self.setup.info_entries)
 
     def _latest_with(self, envs: Sequence[int], observations: Iterable[object]) -> list[object]:
         latest = list(self._recorder.observation or [None] * self._count)
