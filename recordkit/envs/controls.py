@@ -3,7 +3,7 @@
 from __future__ import annotations
 
 from collections import Counter
-from collections.abc import Sequence
+from collections.abc import Callable, Sequence
 from functools import partial
 from pathlib import Path
 
@@ -93,7 +93,15 @@ class EnvControls(Controls):
     def _recorders(self) -> Sequence[Recorder]:
         return [self._recorder]
 
+    def _close_before(
+        self, close_env: Callable[..., object], /, *args: object, **kwargs: object
+    ) -> None:
+        """Close the recorder before the env, since a clip may need its last frame rendered."""
+        try:
+            self._close_recorder()
+        finally:
+            close_env(*args, **kwargs)
+
     def _close_recorder(self) -> None:
-        """Call this before the env is closed, since a clip may need its last frame rendered."""
         run_all([*(tape.render_last_frame for tape in self._clip_tapes()), self._recorder.close])
         self._recorder.unused.give()

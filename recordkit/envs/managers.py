@@ -1,4 +1,4 @@
-"""Reads an Isaac Lab or mjlab env's managers: reward terms, termination causes and names."""
+"""Reads what a batched simulator doesn't return: its managers' terms and names, and its ages."""
 
 from __future__ import annotations
 
@@ -7,10 +7,17 @@ import weakref
 from collections.abc import Sequence
 from typing import Any
 
-from recordkit._base.arrays import Value, stack
-from recordkit._base.dtypes import Key
-from recordkit._base.values import is_tensor
-from recordkit.tape.source import RESERVED, Keys
+from recordkit._base.arrays import Value, as_value, stack
+from recordkit._base.dtypes import Key, key_name
+from recordkit._base.values import is_instance, is_tensor
+from recordkit.envs.feed import NO_INFO, Feed
+from recordkit.envs.leaves import Splitter
+from recordkit.envs.options import Setup
+from recordkit.tape.batch import AGED
+from recordkit.tape.context import EnvContext
+from recordkit.tape.maker import Call, Leaf
+from recordkit.tape.recorder import Recorder
+from recordkit.tape.source import RESERVED, Keys, Source
 
 # The observation functions of both libraries that give one value for each joint of `asset_cfg`.
 _BY_JOINT = (
@@ -20,43 +27,111 @@ _BY_JOINT = (
 _LIBRARIES = ("mjlab.envs.mdp.", "isaaclab.envs.mdp.")
 
 
-class Terms:
-    """The reader of each sub-env's reward terms and causes of termination, just after a step.
+class SimulatorFeed(Feed):
+    """The feed of a batched simulator, which also reads the terms of its managers.
 
-    Both are still there after the reset within that step. They stay on their device.
+    It ignores the spaces, which call every value float32. ``base`` is the unwrapped simulator.
     """
 
-    def __init__(self, base: Any) -> None:
+    def __init__(self, recorder: Recorder, setup: Setup, source: Source, base: Any) -> None:
+        splitters = (Splitter("observation", source.batch), Splitter("action", source.batch))
+        super().__init__(recorder, setup, EnvContext.of(base), source, splitters)
         self._base = weakref.proxy(base)
-        rewards, terminations = base.reward_manager, base.termination_manager
-        taken = RESERVED | set(base.observation_manager.active_terms)
-        self.reward_keys: Keys = tuple(("next", f"reward_{term}") for term in rewards.active_terms)
-        self.cause_keys: Keys = tuple(
-            ("next", f"termination_{name}" if name in taken else name)
-            for name in terminations.active_terms
-        )
+        rewards = getattr(base, "reward_manager", None)  # A direct env of Isaac Lab has none.
+        self._has_managers = is_tensor(getattr(rewards, "_step_reward", None))
+        if self._has_managers:
+            source.term_keys, source.cause_keys = _term_keys(base)
+            source.description["names"] = _entry_names(base)
+        if is_instance(base, "mjlab.envs", "ManagerBasedRlEnv"):
+            source.warns_of_terminal_frames = source.warns_of_terminal_observations = False
+        # ManiSkill takes the action of a batch of one without that batch's axis.
+        is_lone = source.batch == (1,)
+        self._lone_action_shape = base.single_action_space.shape if is_lone else None
+        # True between a reset of all sub-envs and the next step.
+        self._may_be_aged = False
+        # The sub-envs whose episode began at a random age, until their first step is recorded.
+        self._aged: Value | None = None
 
-    @classmethod
-    def of(cls, base: Any) -> Terms | None:
-        """Return None for an env that has no managers, such as a direct env of Isaac Lab."""
-        has_terms = is_tensor(getattr(getattr(base, "reward_manager", None), "_step_reward", None))
-        return cls(base) if has_terms else None
+    def bind(self, observation: object = None) -> None:
+        source = self.source
+        # Isaac Lab 3 still takes a render_mode, but draws nothing.
+        if source.prefers_render and source.render is not None and source.render([0]) is None:
+            source.render = None
+        super().bind(observation)
 
-    def read(self) -> dict[Key, Value]:
-        base = self._base
+    def reset(self, observation: object, info: object = NO_INFO, mask: Value | None = None) -> None:
+        super().reset(observation, info, mask)
+        if mask is None and hasattr(self._base, "episode_length_buf"):
+            self._may_be_aged = True
+            self.recorder.call_attention()
+
+    def before_step(self) -> None:
+        """Also note the random ages that rsl_rl or the env gives episodes to spread time-outs."""
+        super().before_step()
+        self._aged = self._base.episode_length_buf != 0 if self._may_be_aged else None
+        if self._may_be_aged:
+            self._may_be_aged = False
+            self.recorder.call_attention()
+
+    def general_step(self, action: object, *results: object, **options: Value) -> None:
+        shape = self._lone_action_shape
+        is_lone = shape is not None and getattr(action, "shape", None) == shape
+        super().general_step(as_value(action)[None] if is_lone else action, *results, **options)
+
+    def _add_side_values(self, call: Call) -> None:
+        if self._aged is not None:
+            call.row[AGED], self._aged = self._aged, None
+        if self._has_managers:
+            for key, value in self._read_terms().items():
+                call.put(key, value, Leaf(self._read_terms, (key,)))
+
+    def _read_terms(self) -> dict[Key, Value]:
+        """Return each sub-env's reward terms and causes of termination, just after a step.
+
+        Both are still there after the reset within that step. They stay on their device.
+        """
+        base, source = self._base, self.source
         rewards, terminations = base.reward_manager, base.termination_manager
         # The manager stores each term as a rate per second, unless it does not scale by time.
         seconds = base.step_dt if getattr(rewards, "_scale_by_dt", True) else 1.0
         terms = (rewards._step_reward * seconds).T.contiguous().unbind()
-        values = dict(zip(self.reward_keys, terms, strict=True))
-        if self.cause_keys:
+        values = dict(zip(source.term_keys, terms, strict=True))
+        if source.cause_keys:
             causes = stack([terminations.get_term(name) for name in terminations.active_terms])
             # Isaac Lab 2.3 keeps a sub-env's cause until its next episode ends.
-            values.update(zip(self.cause_keys, (causes & terminations.dones).unbind(), strict=True))
+            values.update(
+                zip(source.cause_keys, (causes & terminations.dones).unbind(), strict=True)
+            )
         return values
 
+    def _info_call(self, info: object, leaf: Leaf) -> Call:
+        """Drop the entries that have one value for the whole batch, as ``extras["log"]`` does."""
+        call = super()._info_call(info, leaf)
+        # The leaf of such an entry ends in the function that repeats it for each sub-env.
+        for key in [key for key, place in call.leaves.items() if callable(place.path[-1])]:
+            call.empty.append(call.leaves.pop(key).parent.parent)
+            del call.row[key]
+            entries = (entry for entry in self._info_entries if entry == key[: len(entry)])
+            self.recorder.inbox.warn_once_for_env(
+                f"info {next(entries, key)}",
+                f"{key_name(key)!r} in the env's info describes the whole batch, and no one "
+                "sub-env, so it is not stored. Drop it from info_keys. The terms of a reward or "
+                "termination manager are stored for each sub-env without being named.",
+            )
+        return call
 
-def entry_names(base: Any) -> dict[str, list[str]]:
+
+def _term_keys(base: Any) -> tuple[Keys, Keys]:
+    """Return the keys of the reward's terms, and those of the causes of termination."""
+    taken = RESERVED | set(base.observation_manager.active_terms)
+    causes = base.termination_manager.active_terms
+    return (
+        tuple(("next", f"reward_{term}") for term in base.reward_manager.active_terms),
+        tuple(("next", f"termination_{name}" if name in taken else name) for name in causes),
+    )
+
+
+def _entry_names(base: Any) -> dict[str, list[str]]:
     """Return a name for each entry of the action, and of each observation that is a vector."""
     actions, observations = base.action_manager, base.observation_manager
     targets = {name: _targets(actions.get_term(name)) for name in actions.active_terms}

@@ -9,7 +9,7 @@ import gymnasium
 
 from recordkit._base.values import is_instance
 from recordkit.envs import dm_env, envpool, pettingzoo, sb3, simulators, tianshou
-from recordkit.envs.gymnasium import wrappers
+from recordkit.envs.gymnasium import Recorded
 from recordkit.envs.options import RunOptions, run_setup
 from recordkit.envs.proxy import Adapter, proxy_for
 from recordkit.errors import InputError
@@ -88,7 +88,7 @@ def record(
     if (adapter_class := _adapter_for(env)) is not None:
         return cast(EnvT, proxy_for(adapter_class(env, make_setup())))
     if isinstance(env, gymnasium.Env | gymnasium.vector.VectorEnv):
-        return cast(EnvT, wrappers.Recorded(env, make_setup()))
+        return cast(EnvT, Recorded(env, make_setup()))
     raise InputError(
         "record() takes an env of TorchRL, Gymnasium, Isaac Lab, mjlab, ManiSkill, "
         "Stable-Baselines3, Tianshou, PettingZoo, dm_env or EnvPool, but got "

@@ -34,10 +34,7 @@ class Adapter(EnvControls):
             raise
 
     def close(self, *args: object, **kwargs: object) -> None:
-        try:
-            self._close_recorder()
-        finally:
-            self.env.close(*args, **kwargs)
+        self._close_before(self.env.close, *args, **kwargs)
 
 
 class StandIn:
@@ -103,8 +100,7 @@ class Proxy(StandIn):
 
     def __reduce_ex__(self, protocol: SupportsIndex) -> tuple[Any, ...]:
         adapter = self._recordkit
-        is_paused = adapter._recorder.is_paused
-        return _rebuilt, (type(self), type(adapter), adapter.env, adapter.setup, is_paused)
+        return _rebuilt, (type(adapter), adapter.env, adapter.setup, adapter._recorder.is_paused)
 
 
 class SizedProxy(Proxy):
@@ -118,14 +114,8 @@ def proxy_for(adapter: Adapter) -> Proxy:
     return (SizedProxy if hasattr(adapter.env, "__len__") else Proxy)(adapter)
 
 
-def _rebuilt(
-    proxy_class: type[Proxy],
-    adapter_class: type[Adapter],
-    env: object,
-    setup: Setup,
-    is_paused: bool,
-) -> Proxy:
+def _rebuilt(adapter_class: type[Adapter], env: object, setup: Setup, is_paused: bool) -> Proxy:
     adapter = adapter_class(env, setup)
     if is_paused:
         adapter.pause()
-    return proxy_class(adapter)
+    return proxy_for(adapter)

@@ -6,8 +6,7 @@ from collections.abc import Callable
 from functools import partial
 from typing import Any
 
-from recordkit.envs.gymnasium.calls import GymCalls
-from recordkit.envs.gymnasium.envs import is_simulator
+from recordkit.envs.gymnasium import GymCalls, is_simulator
 from recordkit.envs.options import Setup
 from recordkit.envs.proxy import Adapter
 from recordkit.errors import InputError
@@ -58,7 +57,7 @@ class Lab(Simulator):
         if self._is_bare:
             self.CALLS, self._callee = (), base
         handlers = {"step": self._on_step, "reset": self._on_reset, "reset_to": self._on_reset}
-        for name, handler in (handlers | {"close": self._on_close}).items():
+        for name, handler in (handlers | {"close": self._close_before}).items():
             if hasattr(base, name):
                 setattr(base, name, _Hook(getattr(base, name), handler))
 
@@ -95,12 +94,6 @@ class Lab(Simulator):
         if not self._records_hooked_call():
             return reset(*args, **kwargs)
         return self._recorded_call(self._reset_by, reset, args, kwargs)
-
-    def _on_close(self, close: Callable[..., object], /, *args: object, **kwargs: object) -> None:
-        try:
-            self._close_recorder()
-        finally:
-            close(*args, **kwargs)
 
 
 def adapter_for(env: Any) -> type[Adapter] | None:

@@ -13,7 +13,7 @@ from recordkit._base.arrays import Value, as_numpy, own_copy
 from recordkit._base.dtypes import Array
 from recordkit._base.values import is_tensor
 from recordkit.envs.feed import Feed
-from recordkit.envs.gymnasium.envs import stacked_frames
+from recordkit.envs.gymnasium import stacked_frames
 from recordkit.envs.leaves import Splitter, stack_layouts
 from recordkit.envs.options import Setup
 from recordkit.envs.probe import EnvTraits, Inspector, SubEnvInspector, probe

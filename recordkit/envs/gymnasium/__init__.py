@@ -1,1 +1,0 @@
-"""The recorders as Gymnasium wrappers."""
