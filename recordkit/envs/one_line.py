@@ -8,7 +8,7 @@ from typing import TypeVar, Unpack, cast
 import gymnasium
 
 from recordkit._base.values import is_instance
-from recordkit.envs import dm_env, envpool, pettingzoo, sb3, simulators, tianshou
+from recordkit.envs import dm_env, pettingzoo, sb3, simulators, tianshou
 from recordkit.envs.gymnasium import Recorded
 from recordkit.envs.options import RunOptions, run_setup
 from recordkit.envs.proxy import Adapter, proxy_for
@@ -114,7 +114,7 @@ def _adapter_for(env: object) -> type[Adapter] | None:
             "concat_vec_envs_v1 returns with base_class='stable_baselines3'."
         )
     if hasattr(type(env), "all_env_ids") and hasattr(type(env), "is_async"):
-        return envpool.EnvPool
+        return simulators.EnvPool
     if is_instance(env, "dm_env", "Environment"):
         return dm_env.DmEnv
     return simulators.adapter_for(env)
