@@ -82,7 +82,7 @@ def record(
     """
     make_setup = partial(run_setup, folder, tag, autoreset, options)
     if is_instance(env, "torchrl.envs", "EnvBase"):
-        from recordkit.envs.torchrl.one_line import append_recorder
+        from recordkit.envs.torchrl.base import append_recorder
 
         return cast(EnvT, append_recorder(env, make_setup()))
     if (adapter_class := _adapter_for(env)) is not None:

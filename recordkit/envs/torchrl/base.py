@@ -16,7 +16,7 @@ import torch
 import torchrl.collectors.distributed.ray  # noqa: F401 - so that the guard below finds it
 from tensordict import TensorDict, TensorDictBase
 from tensordict.utils import NestedKey
-from torchrl.envs import EnvBase, Transform
+from torchrl.envs import EnvBase, ParallelEnv, SerialEnv, Transform
 from torchrl.envs.transforms import VecGymEnvTransform
 
 from recordkit._base import arrays, ray_collector
@@ -24,13 +24,15 @@ from recordkit._base.arrays import Value, as_tensor, without_waiting
 from recordkit._base.dtypes import Key, as_key, spelled
 from recordkit._base.values import is_instance
 from recordkit._base.worker import run_all
-from recordkit.envs.controls import Controls
+from recordkit.envs.controls import CONTROLS, Controls
+from recordkit.envs.leaves import cameras_among
 from recordkit.envs.options import Setup
 from recordkit.envs.probe import EnvTraits
 from recordkit.envs.torchrl import envs, private
-from recordkit.envs.torchrl.leaves import reset_call, step_call
+from recordkit.envs.torchrl.batches import reset_call, step_call
 from recordkit.envs.torchrl.render import follow_switches
 from recordkit.errors import InputError
+from recordkit.pictures.layout import PIXELS
 from recordkit.replay.starts import Watch
 from recordkit.tape.context import EnvContext
 from recordkit.tape.maker import Call
@@ -476,3 +478,38 @@ def _restore_rows(
         done = done.reshape(total, -1).any(1)
         link.finished = done if active is None else done | ~active.reshape(-1)
     return inputs, output, active
+
+
+class Recorded(RecorderTransform):
+    """The transform that ``record`` appends, for an env's episodes, statistics and video."""
+
+    def _complete_source(self, source: Source, env: EnvBase) -> None:
+        if PIXELS not in source.observation_keys and source.render is None:
+            source.cameras = {**cameras_among(envs.observation_shapes(env)), **source.cameras}
+        elif PIXELS not in source.observation_keys:
+            source.prefers_render = self._shared.setup.prefers_render
+
+
+def append_recorder(env: EnvBase, setup: Setup) -> EnvBase:
+    if setup.autoreset is not None:
+        raise InputError("A TorchRL env says for itself how it resets. Drop autoreset=.")
+    base = envs.innermost(env)
+    if isinstance(base, ParallelEnv | SerialEnv) and base.is_closed:
+        base.start()
+    setup.say_what_can_be_watched(_outline(env))
+    recorder = Recorded(setup)
+    env = env.append_transform(recorder)
+    vars(env).update({name: getattr(recorder, name) for name in CONTROLS})
+    return env
+
+
+def _outline(env: EnvBase) -> Source:
+    """Return just enough of a source to tell whether the env can be filmed, now or afterwards."""
+    shapes, batch = envs.observation_shapes(env), tuple(env.batch_size)
+    has_pixels = "pixels" in env.observation_spec.keys()  # noqa: SIM118
+    source = Source(batch, action_keys=(("action",),), cameras=cameras_among(shapes))
+    source.observation_keys = frozenset((*shapes, *[PIXELS] * has_pixels))
+    if not has_pixels and envs.traits_of(env).renderer != "none":
+        source.render = lambda indices: None
+    source.track = envs.tracker(env, None, batch)
+    return source

@@ -13,7 +13,7 @@ from recordkit._base.dtypes import as_key, as_keys, spelled
 from recordkit.envs.options import KeysOption, Setup, video_setup
 from recordkit.envs.torchrl import envs
 from recordkit.envs.torchrl.base import RecorderTransform, setting
-from recordkit.envs.torchrl.leaves import step_call
+from recordkit.envs.torchrl.batches import step_call
 from recordkit.errors import InputError, require
 from recordkit.loggers.foreign import LoggerLike
 from recordkit.pictures.overlay import Overlay
