@@ -85,4 +85,4 @@ def base_of(env: Any) -> Any:
 
 def dm_control_in(base: object) -> Any:
     """The dm_control env that the base env is, or holds as Shimmy's does. Otherwise None."""
-    return base if is_dm_control(base) else next(filter(is_dm_control, layers(base)), None)
+    return next(filter(is_dm_control, layers(base)), None)

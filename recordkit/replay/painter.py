@@ -30,8 +30,12 @@ from recordkit.replay.layers import (
     recording_layers,
     render_physics,
 )
-from recordkit.replay.libraries.dm_control import SIZE, DmControl
-from recordkit.replay.libraries.mujoco import camera_names, default_camera
+from recordkit.replay.libraries.mujoco import (
+    DM_CONTROL_SIZE,
+    DmControl,
+    camera_names,
+    default_camera,
+)
 from recordkit.replay.player import Player, matching_poses, reset_as
 from recordkit.replay.poses import Poses, State, UsersPoses
 from recordkit.replay.script import Script
@@ -195,7 +199,7 @@ class Painter:
             renderer.height, renderer.width = size
             renderer.camera_id = choose(default_camera(model, renderer.camera_id))
         else:
-            self._size = size = checked_size(options.size or SIZE)
+            self._size = size = checked_size(options.size or DM_CONTROL_SIZE)
             self._camera = choose(0 if model.ncam else -1)
         vis = model.vis.global_  # Its offscreen buffer must hold the picture.
         vis.offheight, vis.offwidth = max(vis.offheight, size[0]), max(vis.offwidth, size[1])
