@@ -2,8 +2,8 @@
 
 from __future__ import annotations
 
-import importlib
 import os
+import pkgutil
 import sys
 from dataclasses import dataclass
 
@@ -31,15 +31,11 @@ class Named:
             )
         return cls(text, os.getcwd(), index)
 
-    @property
-    def module(self) -> str:
-        return self.text.partition(":")[0]
-
     def __call__(self, *arguments: object) -> object:
         if self.folder not in sys.path:
             sys.path.insert(0, self.folder)
         try:
-            imported = getattr(importlib.import_module(self.module), self.text.partition(":")[2])
+            imported = pkgutil.resolve_name(self.text)
         except (ImportError, AttributeError) as error:
             raise ReplayError(f"{self.text} cannot be imported: {error}.") from error
         return (imported if self.index is None else imported[self.index])(*arguments)

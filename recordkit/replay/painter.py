@@ -1,4 +1,4 @@
-"""Draws episodes, in a process of its own that ``studio.py`` starts and talks to.
+"""Draws episodes, in a process of its own that ``drawn.py`` starts and talks to.
 
 Two rendering envs in one process can spoil each other's pictures, and a renderer may crash.
 """
@@ -46,6 +46,10 @@ if TYPE_CHECKING:
 
 # A graphics card may shade the same scene differently, by up to so many levels of 255.
 _SHADING_TOLERANCE = 16
+
+
+class FailureError(ReplayError):
+    """The error for an env that raised while it was drawn, or whose process ended."""
 
 
 @dataclass(frozen=True)
@@ -232,7 +236,7 @@ def main() -> None:
     """Answer a studio's requests, which come on stdin, until it closes that.
 
     A request names a painter's method, and has arguments, of which the first is the options that
-    make the painter. A reply has the result, or the parts of an error.
+    make the painter. A reply is the result, or a ``ReplayError``.
     """
     requests, replies = os.fdopen(0, "rb"), os.fdopen(os.dup(1), "wb")
     os.dup2(2, 1)  # What an env prints must not get among the replies.
@@ -245,12 +249,15 @@ def main() -> None:
             name, arguments = pickle.loads(body)
             if painter is None:
                 painter = Painter(arguments[0])
-            reply = {"result": getattr(painter, name)(*arguments[1:])}
+            reply = getattr(painter, name)(*arguments[1:])
         except RecordkitError as error:
-            place = {name: getattr(error, name, None) for name in ("step", "key")}
-            reply = {"refusal": str(error), **place}
+            reply = ReplayError(str(error))
+            reply.step, reply.key = getattr(error, "step", None), getattr(error, "key", None)
         except Exception as error:
-            reply = {"failure": f"{type(error).__name__}: {error}", "trace": traceback.format_exc()}
+            reply = FailureError(
+                f"The env could not be drawn. It raised {type(error).__name__}: {error}"
+            )
+            reply.add_note(traceback.format_exc())
         pickle.dump(reply, replies)
         replies.flush()
     if painter is not None:

@@ -19,7 +19,7 @@ from gymnasium.envs.registration import EnvSpec
 import recordkit
 import recordkit.gym
 from recordkit import Clip, RecordkitWarning, open_recording, open_run
-from recordkit.replay.studio import Studio
+from recordkit.replay.drawn import Studio
 from tests.support.playing import DOT_STATE, Dot, episodes_of, play, psnr, recorded
 from tests.support.processes import environment
 
