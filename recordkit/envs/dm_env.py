@@ -17,7 +17,6 @@ from recordkit.envs.probe import Inspector, probe
 from recordkit.envs.proxy import Adapter
 from recordkit.envs.rendering import renderer
 from recordkit.replay.layers import render_physics
-from recordkit.replay.spaces import spaces_description
 from recordkit.replay.workers import tracker_for
 from recordkit.tape.context import EnvContext
 from recordkit.tape.source import Source
@@ -39,13 +38,13 @@ class DmEnv(Adapter):
         actions = Splitter("action", (), env.action_spec())
         # Filming a picture among the observations saves rendering a second one.
         has_cameras = bool(cameras_among(observations.shapes()))
+        base = getattr(env, "unwrapped", env)
         source = Source(
             fps=traits.fps,
             render=renderer(env, _render) if hasattr(env, "physics") else None,
             prefers_render=setup.prefers_render and not has_cameras,
             track=tracker_for(env, ()),
-            description=traits.description(getattr(env, "unwrapped", env))
-            | spaces_description(observations.spaces, actions.spaces),
+            description=traits.description(base, observations.spaces, actions.spaces),
         )
         self._recorder, context = setup.make_recorder(), EnvContext.of(env)
         splitters = (observations, actions)

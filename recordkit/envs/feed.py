@@ -47,7 +47,6 @@ if TYPE_CHECKING:
     import torch
     from tensordict import TensorDict
 
-NO_INFO: Mapping[str, object] = {}
 # The arguments of a made step, and of a made reset.
 _ACTION, _OBSERVATION, _REWARD, _TERMINATED, _TRUNCATED, _INFO, _FINAL = map(Leaf, range(7))
 _RESET_OBSERVATION, _RESET_INFO = map(Leaf, range(2))
@@ -204,7 +203,7 @@ class Feed:
         if self.is_bound:
             self.recorder.before_reset(None if mask is None else self._as_mask(mask))
 
-    def reset(self, observation: object, info: object = NO_INFO, mask: Value | None = None) -> None:
+    def reset(self, observation: object, info: object = None, mask: Value | None = None) -> None:
         if not self.is_bound:
             self.bind(observation)
             self.before_reset(mask)

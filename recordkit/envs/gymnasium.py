@@ -18,14 +18,12 @@ from recordkit.envs.controls import EnvControls
 from recordkit.envs.feed import Feed
 from recordkit.envs.leaves import Splitter, stack_layouts
 from recordkit.envs.managers import SimulatorFeed, shown_env
-from recordkit.envs.options import (
-    Setup,
-)
+from recordkit.envs.options import Setup
 from recordkit.envs.probe import EnvTraits, Inspector, probe
 from recordkit.envs.rendering import latest_picture, renderer
 from recordkit.errors import InputError
 from recordkit.replay.layers import layers
-from recordkit.replay.spaces import space_leaves, spaces_description
+from recordkit.replay.spaces import space_leaves
 from recordkit.replay.workers import tracker_for
 from recordkit.tape.context import EnvContext
 from recordkit.tape.recorder import ATTENTION
@@ -65,8 +63,7 @@ class GymCalls(EnvControls):
             render=None if traits.renderer == "none" else renderer(env, _draw_for(env, batch)),
             prefers_render=setup.prefers_render,
             track=tracker_for(env, batch, sees_resets=autoreset in ("none", None)),
-            description=traits.description(env.unwrapped)
-            | spaces_description(observations.spaces, actions.spaces),
+            description=traits.description(env.unwrapped, observations.spaces, actions.spaces),
         )
         if self._is_simulator and source.render is not None:
             setup = setup.filming(shown_env(env.unwrapped))

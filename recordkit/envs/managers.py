@@ -10,7 +10,7 @@ from typing import Any
 from recordkit._base.arrays import Value, as_value, stack
 from recordkit._base.dtypes import Key, key_name
 from recordkit._base.values import is_instance, is_tensor
-from recordkit.envs.feed import NO_INFO, Feed
+from recordkit.envs.feed import Feed
 from recordkit.envs.leaves import Splitter
 from recordkit.envs.options import Setup
 from recordkit.tape.batch import AGED
@@ -59,7 +59,7 @@ class SimulatorFeed(Feed):
             source.render = None
         super().bind(observation)
 
-    def reset(self, observation: object, info: object = NO_INFO, mask: Value | None = None) -> None:
+    def reset(self, observation: object, info: object = None, mask: Value | None = None) -> None:
         super().reset(observation, info, mask)
         if mask is None and hasattr(self._base, "episode_length_buf"):
             self._may_be_aged = True

@@ -16,7 +16,6 @@ from recordkit.envs.options import Setup
 from recordkit.envs.probe import Inspector, probe
 from recordkit.envs.proxy import Adapter
 from recordkit.envs.rendering import latest_picture, renderer
-from recordkit.replay.spaces import spaces_description
 from recordkit.replay.workers import tracker_for
 from recordkit.tape.context import EnvContext
 from recordkit.tape.maker import Call, Leaf
@@ -75,7 +74,7 @@ class _PettingZoo(Adapter):
         agents = [self._agent(agent_id) for agent_id in getattr(env, "possible_agents", ())]
         observations = _merged(agent.prefixed(agent.observations.spaces) for agent in agents)
         actions = _merged(agent.prefixed(agent.actions.spaces) for agent in agents)
-        header = traits.description(env.unwrapped) | spaces_description(observations, actions)
+        header = traits.description(env.unwrapped, observations, actions)
         names = {"agents": [agent.name for agent in agents]} if agents else {}
         self._source.description |= header | {"names": names}
         self._recorder, self._context = setup.make_recorder(), EnvContext.of(env.unwrapped)

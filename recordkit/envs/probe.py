@@ -8,11 +8,13 @@ import json
 import math
 import numbers
 import re
-from collections.abc import Callable
+from collections.abc import Callable, Mapping
 from dataclasses import dataclass, fields, is_dataclass, replace
 from typing import TYPE_CHECKING, Any, Literal
 
+from recordkit._base.dtypes import Key
 from recordkit._secrets import without_secrets
+from recordkit.replay.spaces import spaces_description
 from recordkit.tape.source import Autoreset
 
 if TYPE_CHECKING:
@@ -46,12 +48,15 @@ class EnvTraits:
     spec: object = None
     action_names: tuple[str, ...] = ()
 
-    def description(self, base: object) -> dict[str, Any]:
-        """Return the header's entries about the env, whose innermost part is ``base``."""
+    def description(
+        self, base: object, observations: Mapping[Key, object], actions: Mapping[Key, object]
+    ) -> dict[str, Any]:
+        """Return the header's entries about an unwrapped env, given one sub-env's spaces by key."""
         return {
             "env": self.name or type(base).__name__,
             "env_spec": _spec_as_json(self.spec),
             "names": {"action": list(self.action_names)} if self.action_names else {},
+            **spaces_description(observations, actions),
         }
 
 

@@ -18,7 +18,6 @@ from recordkit.envs.probe import EnvTraits, Inspector, SubEnvInspector, probe
 from recordkit.envs.proxy import Adapter
 from recordkit.envs.rendering import FRAME_LIST, latest_picture, one_picture, renderer
 from recordkit.replay.layers import layers
-from recordkit.replay.spaces import spaces_description
 from recordkit.replay.workers import tracker_for
 from recordkit.tape.context import EnvContext
 from recordkit.tape.source import Source
@@ -53,8 +52,7 @@ class VecEnv(Adapter):
             prefers_render=setup.prefers_render,
             cameras=stack_layouts(observations.shapes(), _stacked_frames(env)),
             track=tracker_for(env, batch),
-            description=traits.description(env.unwrapped)
-            | spaces_description(observations.spaces, actions.spaces),
+            description=traits.description(env.unwrapped, observations.spaces, actions.spaces),
         )
         self._recorder, context = setup.make_recorder(), EnvContext.of(env.unwrapped)
         self._feed = Feed(self._recorder, setup, context, source, (observations, actions))

@@ -22,7 +22,6 @@ from recordkit.envs.rendering import FRAME_LIST, latest_picture, one_picture, re
 from recordkit.envs.sb3 import joined_info
 from recordkit.errors import InputError
 from recordkit.replay.layers import layers
-from recordkit.replay.spaces import spaces_description
 from recordkit.replay.tracking import WrappedSimulator
 from recordkit.replay.workers import tracker_for
 from recordkit.tape.batch import GIVEN
@@ -83,8 +82,7 @@ class VectorEnv(Adapter):
                 observations.shapes(), 1 if first_env is None else stacked_frames(first_env)
             ),
             track=tracker_for(env, batch, _simulators_of),
-            description=traits.description(getattr(base, "unwrapped", base))
-            | spaces_description(observations.spaces, actions.spaces),
+            description=traits.description(base, observations.spaces, actions.spaces),
         )
         self._recorder, context = setup.make_recorder(), EnvContext.of(base)
         self._feed = _PartialFeed(self._recorder, setup, context, source, (observations, actions))

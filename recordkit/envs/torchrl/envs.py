@@ -146,7 +146,7 @@ def describe(
         if (composite := getattr(env, f"full_{kind}_spec")) is not None
     }
     spaces = {kind: _spaces(env, kind) for kind in ("observation", "action")}
-    header, groups = traits.description(base), vars(base).get("group_map") or {}
+    header, groups = traits.description(base, {}, {}), vars(base).get("group_map") or {}
     agents = {str(group): list(map(str, members)) for group, members in groups.items()}
     observed = [
         as_key(key) for layer in (env, base) for key in layer.observation_spec.keys(True, True)
