@@ -10,11 +10,10 @@ import numpy as np
 
 from recordkit._base.arrays import own_copy
 from recordkit._base.dtypes import Array
-from recordkit.envs.describe import description
 from recordkit.envs.feed import Feed
 from recordkit.envs.leaves import Splitter, cameras_among
 from recordkit.envs.options import Setup
-from recordkit.envs.probe import LocalInspector, probe
+from recordkit.envs.probe import Inspector, probe
 from recordkit.envs.proxy import Adapter
 from recordkit.envs.rendering import renderer
 from recordkit.replay.layers import render_physics
@@ -31,7 +30,7 @@ class DmEnv(Adapter):
 
     def __init__(self, env: Any, setup: Setup) -> None:
         super().__init__(env, setup)
-        traits = probe(LocalInspector(env))
+        traits = probe(Inspector(env))
         # A wrapper may forward this method without listing it, which hides it from `probe`.
         if traits.fps is None and hasattr(env, "control_timestep"):
             traits = replace(traits, fps=1 / env.control_timestep())
@@ -39,12 +38,13 @@ class DmEnv(Adapter):
         actions = Splitter("action", (), env.action_spec())
         # Filming a picture among the observations saves rendering a second one.
         has_cameras = bool(cameras_among(observations.shapes()))
+        base = getattr(env, "unwrapped", env)
         source = Source(
             fps=traits.fps,
             render=renderer(env, _render) if hasattr(env, "physics") else None,
             prefers_render=setup.prefers_render and not has_cameras,
             track=tracker_for(env, ()),
-            description=description(env, traits, observations.spaces, actions.spaces),
+            description=traits.description(base, observations.spaces, actions.spaces),
         )
         self._recorder, context = setup.make_recorder(), EnvContext.of(env)
         splitters = (observations, actions)

@@ -8,8 +8,8 @@ from typing import TypeVar, Unpack, cast
 import gymnasium
 
 from recordkit._base.values import is_instance
-from recordkit.envs import dm_env, envpool, pettingzoo, sb3, simulators, tianshou
-from recordkit.envs.gymnasium import wrappers
+from recordkit.envs import dm_env, pettingzoo, sb3, simulators, tianshou
+from recordkit.envs.gymnasium import Recorded
 from recordkit.envs.options import RunOptions, run_setup
 from recordkit.envs.proxy import Adapter, proxy_for
 from recordkit.errors import InputError
@@ -82,13 +82,13 @@ def record(
     """
     make_setup = partial(run_setup, folder, tag, autoreset, options)
     if is_instance(env, "torchrl.envs", "EnvBase"):
-        from recordkit.envs.torchrl.one_line import append_recorder
+        from recordkit.envs.torchrl.base import append_recorder
 
         return cast(EnvT, append_recorder(env, make_setup()))
     if (adapter_class := _adapter_for(env)) is not None:
         return cast(EnvT, proxy_for(adapter_class(env, make_setup())))
     if isinstance(env, gymnasium.Env | gymnasium.vector.VectorEnv):
-        return cast(EnvT, wrappers.Recorded(env, make_setup()))
+        return cast(EnvT, Recorded(env, make_setup()))
     raise InputError(
         "record() takes an env of TorchRL, Gymnasium, Isaac Lab, mjlab, ManiSkill, "
         "Stable-Baselines3, Tianshou, PettingZoo, dm_env or EnvPool, but got "
@@ -114,7 +114,7 @@ def _adapter_for(env: object) -> type[Adapter] | None:
             "concat_vec_envs_v1 returns with base_class='stable_baselines3'."
         )
     if hasattr(type(env), "all_env_ids") and hasattr(type(env), "is_async"):
-        return envpool.EnvPool
+        return simulators.EnvPool
     if is_instance(env, "dm_env", "Environment"):
         return dm_env.DmEnv
     return simulators.adapter_for(env)

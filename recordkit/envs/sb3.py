@@ -9,13 +9,12 @@ from typing import Any
 import numpy as np
 
 from recordkit._base.arrays import Value, own_copy
-from recordkit._base.dtypes import Array
+from recordkit._base.dtypes import Array, Key
 from recordkit._base.values import is_instance
-from recordkit.envs.describe import description
 from recordkit.envs.feed import Feed
-from recordkit.envs.leaves import Splitter, stack_layouts
+from recordkit.envs.leaves import Splitter, is_stored_unnamed, stack_layouts
 from recordkit.envs.options import Setup
-from recordkit.envs.probe import EnvTraits, LocalInspector, SubEnvInspector, probe
+from recordkit.envs.probe import EnvTraits, Inspector, SubEnvInspector, probe
 from recordkit.envs.proxy import Adapter
 from recordkit.envs.rendering import FRAME_LIST, latest_picture, one_picture, renderer
 from recordkit.replay.layers import layers
@@ -53,14 +52,13 @@ class VecEnv(Adapter):
             prefers_render=setup.prefers_render,
             cameras=stack_layouts(observations.shapes(), _stacked_frames(env)),
             track=tracker_for(env, batch),
-            description=description(env, traits, observations.spaces, actions.spaces),
+            description=traits.description(env.unwrapped, observations.spaces, actions.spaces),
         )
         self._recorder, context = setup.make_recorder(), EnvContext.of(env.unwrapped)
         self._feed = Feed(self._recorder, setup, context, source, (observations, actions))
         self._feed.trusts_final = not lacks_final
         self._feed.bind()
         self._not_truncated = np.zeros(batch, bool)
-        self._infos = InfoJoiner(setup)
         self._actions: object = None
 
     def reset(self) -> Any:
@@ -108,7 +106,7 @@ class VecEnv(Adapter):
             terminated = terminated & ~truncated
         if type(observation) is np.ndarray and observation.nbytes <= _SMALL_BATCH_BYTES:
             finals = _as_batch(observation, finals, ended)
-        info = self._infos.join(infos)
+        info = joined_info(infos, self.setup.info_entries)
         self._feed.step(self._actions, observation, reward, terminated, truncated, info, finals)
         return result
 
@@ -155,7 +153,7 @@ def _render(base: Any, envs: Sequence[int]) -> list[Value]:
 
 def _traits(base: Any) -> EnvTraits:
     if hasattr(base, "envs"):
-        return probe(LocalInspector(base.envs[0]))
+        return probe(Inspector(base.envs[0]))
     if not (hasattr(base, "remotes") and hasattr(base, "has_attr")):
         return EnvTraits()  # A simulator's own VecEnv.
 
@@ -165,20 +163,15 @@ def _traits(base: Any) -> EnvTraits:
     return probe(SubEnvInspector(base.has_attr, get))
 
 
-class InfoJoiner:
-    """A joiner of each sub-env's info into one, as a Gymnasium vector env would give it."""
+def joined_info(infos: Sequence[Mapping[str, Any]], named: tuple[Key, ...]) -> dict[str, Any]:
+    """Join the sub-envs' infos as a Gymnasium vector env would, with only what may be stored."""
+    names = _wanted_among(frozenset().union(*infos), named)
+    return _by_name(infos, names) if names else {}
 
-    def __init__(self, setup: Setup) -> None:
-        @functools.lru_cache(maxsize=64)
-        def wanted_among(names: frozenset[str]) -> list[str]:
-            return sorted(names & {entry[0] for entry in setup.info_entries_in(names)})
 
-        self._wanted_among = wanted_among
-
-    def join(self, infos: Sequence[Mapping[str, Any]]) -> dict[str, Any]:
-        """Return the joined info, with only the entries that may be recorded."""
-        names = self._wanted_among(frozenset().union(*infos))
-        return _by_name(infos, names) if names else {}
+@functools.lru_cache(maxsize=64)
+def _wanted_among(names: frozenset[str], named: tuple[Key, ...]) -> list[str]:
+    return sorted({*filter(is_stored_unnamed, names), *(names & {entry[0] for entry in named})})
 
 
 def _by_name(infos: Sequence[Mapping[str, Any]], names: Sequence[str]) -> dict[str, Any]:

@@ -20,7 +20,6 @@ from recordkit.errors import FormatError, InputError
 from recordkit.formats import layouts, notes
 from recordkit.formats.dataset import Dataset, ReadOptions, Rows, Trajectory, as_format_error
 from recordkit.formats.job import Job, own_name
-from recordkit.formats.splitting import flat_dataset
 from recordkit.store.labels import Label
 
 # Parts of a name that would take an unpacked member out of its folder.
@@ -124,10 +123,8 @@ class _Member(Rows):
 
 
 def read_npz(path: Path, stack: ExitStack, options: ReadOptions) -> Dataset:
-    try:
+    with as_format_error(f"{path} is not an .npz file, or is cut short", zipfile.BadZipFile):
         archive = stack.enter_context(zipfile.ZipFile(path))
-    except zipfile.BadZipFile as error:
-        raise FormatError(f"{path} is not an .npz file, or is cut short.") from error
     names = [name for name in archive.namelist() if name.endswith(".npy")]
     arrays = {tuple(name[:-4].split("/")): _Member(archive, name, stack) for name in names}
     if {("indices",), ("acts",), ("obs",)} <= arrays.keys():
@@ -138,7 +135,7 @@ def read_npz(path: Path, stack: ExitStack, options: ReadOptions) -> Dataset:
     dataset = notes.listed_dataset("npz", own_notes, options.with_names(arrays), str(path))
     if dataset is None:
         return _without_notes(path, arrays, options, listed)
-    return dataset.with_labels(listed) if len(listed) == len(dataset.lengths) else dataset
+    return dataset.with_labels(listed, f"The entry 'labels' of {path}")
 
 
 def _pop_text(arrays: dict[Key, _Member], name: str) -> bytes | None:
@@ -153,7 +150,7 @@ def _without_notes(
     path: Path, arrays: dict[Key, _Member], options: ReadOptions, labels: list[dict[str, Label]]
 ) -> Dataset:
     """Read another program's file, or an export of ours that is older or has been changed."""
-    dataset = flat_dataset("npz", arrays, str(path), options)
+    dataset = layouts.flat_dataset("npz", arrays, str(path), options)
     is_ours = arrays.keys() >= {*_COUNTERS, ("next", "done")} and all(
         (arrays[key].shape, arrays[key].dtype) == (arrays["next", "done"].shape[:1], np.dtype("i8"))
         for key in _COUNTERS

@@ -1,4 +1,4 @@
-"""Draws episodes, in a process of its own that ``studio.py`` starts and talks to.
+"""Draws episodes, in a process of its own that ``drawn.py`` starts and talks to.
 
 Two rendering envs in one process can spoil each other's pictures, and a renderer may crash.
 """
@@ -30,8 +30,12 @@ from recordkit.replay.layers import (
     recording_layers,
     render_physics,
 )
-from recordkit.replay.libraries.dm_control import SIZE, DmControl
-from recordkit.replay.libraries.mujoco import camera_names, default_camera
+from recordkit.replay.libraries.mujoco import (
+    DM_CONTROL_SIZE,
+    DmControl,
+    camera_names,
+    default_camera,
+)
 from recordkit.replay.player import Player, matching_poses, reset_as
 from recordkit.replay.poses import Poses, State, UsersPoses
 from recordkit.replay.script import Script
@@ -42,6 +46,10 @@ if TYPE_CHECKING:
 
 # A graphics card may shade the same scene differently, by up to so many levels of 255.
 _SHADING_TOLERANCE = 16
+
+
+class FailureError(ReplayError):
+    """The error for an env that raised while it was drawn, or whose process ended."""
 
 
 @dataclass(frozen=True)
@@ -195,7 +203,7 @@ class Painter:
             renderer.height, renderer.width = size
             renderer.camera_id = choose(default_camera(model, renderer.camera_id))
         else:
-            self._size = size = checked_size(options.size or SIZE)
+            self._size = size = checked_size(options.size or DM_CONTROL_SIZE)
             self._camera = choose(0 if model.ncam else -1)
         vis = model.vis.global_  # Its offscreen buffer must hold the picture.
         vis.offheight, vis.offwidth = max(vis.offheight, size[0]), max(vis.offwidth, size[1])
@@ -228,7 +236,7 @@ def main() -> None:
     """Answer a studio's requests, which come on stdin, until it closes that.
 
     A request names a painter's method, and has arguments, of which the first is the options that
-    make the painter. A reply has the result, or the parts of an error.
+    make the painter. A reply is the result, or a ``ReplayError``.
     """
     requests, replies = os.fdopen(0, "rb"), os.fdopen(os.dup(1), "wb")
     os.dup2(2, 1)  # What an env prints must not get among the replies.
@@ -241,12 +249,15 @@ def main() -> None:
             name, arguments = pickle.loads(body)
             if painter is None:
                 painter = Painter(arguments[0])
-            reply = {"result": getattr(painter, name)(*arguments[1:])}
+            reply = getattr(painter, name)(*arguments[1:])
         except RecordkitError as error:
-            place = {name: getattr(error, name, None) for name in ("step", "key")}
-            reply = {"refusal": str(error), **place}
+            reply = ReplayError(str(error))
+            reply.step, reply.key = getattr(error, "step", None), getattr(error, "key", None)
         except Exception as error:
-            reply = {"failure": f"{type(error).__name__}: {error}", "trace": traceback.format_exc()}
+            reply = FailureError(
+                f"The env could not be drawn. It raised {type(error).__name__}: {error}"
+            )
+            reply.add_note(traceback.format_exc())
         pickle.dump(reply, replies)
         replies.flush()
     if painter is not None:
