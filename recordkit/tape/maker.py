@@ -166,7 +166,7 @@ class Maker:
             self.run(f"if {condition}: return False")
 
     def on_success(self, line: str) -> None:
-        """Add a closing line. These must make no call, so that nothing can come between them."""
+        """Add a closing line. Only the last may make a call, so that nothing comes between them."""
         self._commits.append(line)
 
     # Fetching and checking.

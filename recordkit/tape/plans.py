@@ -102,6 +102,8 @@ class Plans:
                 reset.aim(chunks)
                 recorder.made_reset = reset.function
         recorder.limit = recorder.env_step + room
+        for ring in rings:  # Only now, since a timer that ran out earlier has left no trace.
+            ring.start_timer()
 
     def _is_reset_coming(self) -> bool:
         """Whether the coming step resets a lane whose resets a tape must hear of."""
@@ -148,7 +150,8 @@ class Plans:
             maker.copy_into(tape_forms, tape.lanes, tape.step_leaves(call))
         maker.on_success("recorder.env_step = clock.steps = env_step = env_step + 1")
         maker.on_success("clock.set_by, recorder.call = recorder, None")
-        maker.on_success("recorder.ready_at = env_step if env_step < recorder.limit else -1")
+        maker.on_success("if env_step < recorder.limit: recorder.ready_at = env_step")
+        maker.on_success("else: recorder.leave_made_path()")
         guard = [
             "env_step = recorder.env_step",
             "if env_step >= recorder.limit or clock.steps > env_step + 1: return False",

@@ -275,6 +275,14 @@ class Recorder:
         """Send the next call, or the end of this one, down the general path. Any thread may."""
         self.ready_at = self.limit = ATTENTION
 
+    def leave_made_path(self) -> None:
+        """End a made call that is the last before the general path. Its row has been written."""
+        self.ready_at = ATTENTION
+        if self.limit == ATTENTION:  # A ring's timer may have run out during the copy.
+            for tape in self.tapes:
+                if (ring := tape.ring) is not None:
+                    ring.start_timer()
+
     def _prepare_call(self, warns: bool) -> None:
         """Begin a call on the general path: notice lost calls, and raise pending errors."""
         context, clock = self.context, self.clock
@@ -325,6 +333,8 @@ class Recorder:
         is_plain = mask is None and self.limit > self.env_step == self.clock.steps
         if is_plain and self.made_reset(*arguments):
             self._note_reset(None)
+            if self.limit == ATTENTION:
+                self.leave_made_path()
         else:
             self._general_reset(observe, mask, len(arguments))
         self.call = None

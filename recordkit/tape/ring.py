@@ -96,6 +96,10 @@ class Ring:
     what it has read. So neither takes a lock, and a Ctrl-C loses no row.
 
     ``on_change`` is called when whoever writes straight into the open chunk must ask for it again.
+
+    A timer has the rows of a chunk read before it is full. It is started once a row exists, since
+    a copy may outlast it. It calls ``on_change`` before it reads, so whoever writes straight into
+    the chunk need start it again only after that call.
     """
 
     def __init__(
@@ -116,7 +120,6 @@ class Ring:
         # How far the worker has read.
         self._read = _Place(0, 0, 0)
         self._jobs: deque[tuple[_Place, Job]] = deque()
-        self._was_used = False
         self._progress = threading.Lock()  # A signal: the worker releases it whenever it has read.
         self._started = time.perf_counter()
 
@@ -131,7 +134,6 @@ class Ring:
             self._seal(can_wait=True)
         while (chunk := self._current()) is None:
             self._wait_for_room()
-        self._read_soon()
         return chunk
 
     def write_step(self, row: Row, count: Count) -> None:
@@ -139,7 +141,7 @@ class Ring:
         table = self._chunk_for(STEPS, row).steps
         table.begin_run(tuple(row), count)
         table.write(row)
-        self._read_soon()  # The timer may have run out during a slow copy.
+        self.start_timer()
 
     def write_event(self, kind: int, row: Row, lanes: Array | None = None) -> None:
         """Copy a reset or a gap. With ``lanes``, only those lanes of large values are needed."""
@@ -149,7 +151,7 @@ class Ring:
         position[()] = steps.rows
         resets.begin_run(tuple(row))
         resets.write(row, lanes)
-        self._read_soon()
+        self.start_timer()
 
     def write_block(self, block: Row, length: int, count: Count) -> None:
         """Copy steps that follow each other, as values ``[length, ...]``."""
@@ -162,7 +164,7 @@ class Ring:
                 {key: value[start:stop] for key, value in block.items()}, stop - start
             )
             start = stop
-        self._read_soon()
+        self.start_timer()
 
     def _chunk_for(self, table: int, row: Row) -> Chunk:
         if not (self._chunks and self._chunks[0][table].fits(row)):
@@ -279,25 +281,22 @@ class Ring:
         place = self._written()
         self._jobs.append((place, job))
         self._worker.submit(lambda: self._read_until(place), inbox=self._inbox)
-        self._read_soon()
+        self.start_timer()
 
-    def _read_soon(self) -> None:
-        self._was_used = True
+    def start_timer(self) -> None:
+        """Have the rows so far read, and settled, within ``SEAL_SECONDS``."""
         self._worker.later(SEAL_SECONDS, self._read_when_late, self._inbox)
 
     def close(self) -> None:
         """Give the memory back. Call it when the worker has finished."""
         self._worker.cancel(self._read_when_late)
         self._sealed_steps = self.step_count
-        self._chunks, self.nbytes, self._was_used = [], 0, False
+        self._chunks, self.nbytes = [], 0
 
     # The worker's side.
 
     def _read_when_late(self) -> None:
-        self._on_change()  # So that the next write starts this timer again.
-        if self._was_used:  # Once more, for a row that is being written at this very moment.
-            self._was_used = False
-            self._worker.later(SEAL_SECONDS, self._read_when_late, self._inbox)
+        self._on_change()
         self._read_until(self._written())
         self._reader.settle()
 

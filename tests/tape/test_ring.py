@@ -108,12 +108,11 @@ def test_a_chunk_that_never_fills_leaves_by_itself(monkeypatch):
 
 def test_a_row_whose_copy_outlasts_the_timer_leaves_by_itself(monkeypatch):
     def slow_write(table, row):
-        eventually(lambda: len(reads) >= 2)  # The timer has run out, and has not been set again.
+        eventually(lambda: not bench.worker._deadlines)  # No timer is left to read this row.
         write(table, row)
 
     monkeypatch.setattr("recordkit.tape.ring.SEAL_SECONDS", 0.001)
-    bench, reads, write = Bench(), [], Table.write
-    bench.settle = lambda: reads.append(None)
+    bench, write = Bench(), Table.write
     monkeypatch.setattr(Table, "write", slow_write)
     bench.write(0, x=np.array(1))
     eventually(lambda: bench.rows == [(0, {"x": 1})])
