@@ -17,8 +17,7 @@ from recordkit.tape.batch import Batch
 from recordkit.tape.recorder import Recorder
 from recordkit.tape.selection import Selection, as_info_keys
 from recordkit.tape.source import Row
-from recordkit.tape.stages import Sink
-from recordkit.tape.tape import Tape
+from recordkit.tape.tape import Sink, Tape
 
 RATES = ("success_rate", "success_once_rate")
 _RECENT_EPISODES = 100

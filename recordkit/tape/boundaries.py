@@ -10,8 +10,7 @@ import numpy as np
 
 from recordkit._base.dtypes import Array, Key
 from recordkit.store.format import CUT, TERMINATED, TRUNCATED
-from recordkit.tape.batch import AGED, NUMBER, RESET, Batch, Episodes, Resets
-from recordkit.tape.columns import Columns
+from recordkit.tape.batch import AGED, NUMBER, RESET, Batch, Columns, Episodes, Resets
 from recordkit.tape.gates import Gate
 from recordkit.tape.source import Source
 

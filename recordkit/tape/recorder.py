@@ -22,14 +22,11 @@ from recordkit.loggers.any_logger import AnyLogger
 from recordkit.loggers.run_dir import RunDir
 from recordkit.replay.poses import State
 from recordkit.replay.tracking import Tracker
-from recordkit.runs.counts import Position
 from recordkit.tape.batch import RESET_COUNT
-from recordkit.tape.chunk import Count
 from recordkit.tape.context import EnvContext
 from recordkit.tape.counting import RunCount
-from recordkit.tape.lookback import GetRow, GetStep
-from recordkit.tape.maker import Call, Leaf, Observe, Own, is_capturing, never
-from recordkit.tape.plans import Plans
+from recordkit.tape.gates import GetRow, GetStep
+from recordkit.tape.maker import Call, Leaf, Observe, Own, Plans, is_capturing, never
 from recordkit.tape.resets import self_resets
 from recordkit.tape.rows import env_key
 from recordkit.tape.selection import Selection, info_spellings
@@ -70,11 +67,11 @@ class Recorder:
     ) -> None:
         self.selection = selection
         self.logger = logger
-        self._admit = admit
+        self.admit = admit
         self.unused = unused
         self.run_dir = run_dir or (RunDir(None) if logger is None else logger._run_dir())
         self.full_tag = tag if logger is None else logger._full_name(tag)
-        self.count = RunCount(self.run_dir, self.full_tag, selection.start_step)
+        self.count = RunCount(self)
         self.lock = threading.RLock()
         self.inbox = RecorderInbox()
         self.source = Source()
@@ -113,7 +110,6 @@ class Recorder:
         self._reset_at: tuple[int, Value | bool] = (-1, False)
         # After a lost step in next-step mode, nothing says which sub-envs the next one resets.
         self._resets_unknown = False
-        self._global_step: int | None = None
         self._has_started = False
         self.closed_at = -1
 
@@ -134,7 +130,7 @@ class Recorder:
 
     def bind(self, source: Source, context: EnvContext) -> None:
         """Start to follow an env. What was recorded of another is delivered first."""
-        self._admit(self.run_dir, source, False)
+        self.admit(self.run_dir, source, False)
         if self.is_bound:
             self.close()
         steps, fresh = self.steps, False if self.is_bound else self.fresh_envs()
@@ -194,7 +190,7 @@ class Recorder:
         other.context.recorders.discard(other)
         for tape, old_tape in zip(self.all_tapes, other.all_tapes, strict=True):
             tape.go_on_from(old_tape)
-        self.count.go_on_from(other.count, self._position)
+        self.count.go_on_from(other.count)
 
     @property
     def steps(self) -> int:
@@ -229,45 +225,10 @@ class Recorder:
     def _as_mask(self, flags: Value | bool) -> Value:
         return np.ones(self.source.batch or 1, bool).reshape(-1) if flags is True else flags
 
-    # The run's count of steps.
-
-    def start_counting(self) -> None:
-        """Join the run's count. It waits for the env's first call, so an unused copy adds none."""
-        if self.count.counter is None:
-            self._admit(self.run_dir, self.source, True)
-            self.count.join(self.context, self._position, self.steps * self.source.env_count)
-            for tape in self.all_tapes:
-                tape.count_from(self.count.origin.number)
-
     def count_apart(self) -> None:
         """In a forked child: drop the parent's counter, since the child is another writer."""
         self.count.counter, self._has_started = None, False
         self.call_attention()
-
-    @property
-    def _own_frames(self) -> int:
-        return self.steps * self.source.env_count - self.count.inherited
-
-    def _position(self) -> Position:
-        number, selection = max(tape.next_number for tape in self.all_tapes), self.selection
-        if not selection.asks_step:
-            return Position(self._own_frames, number)
-        step = (self._global_step or 0) if callable(selection.global_step) else 0
-        return Position(0, number, step)
-
-    def next_count(self) -> Count:
-        """Return the coming step's number on the env's clock and in the run."""
-        if self.selection.asks_step:
-            return Count(self.env_step, self._global_step or 0, 0)
-        step = self.count.origin.step + self._own_frames
-        return Count(self.env_step, step, self.source.env_count)
-
-    def _ask_global_step(self) -> None:
-        try:
-            ask = self.selection.global_step
-            self._global_step = int(ask()) if callable(ask) else self.count.latest_step()
-        except Exception as error:
-            self.inbox.fail(error)
 
     # The env's calls.
 
@@ -290,7 +251,7 @@ class Recorder:
         if self._has_started:
             lifecycle.watch_sigterm()
         else:
-            self.start_counting()
+            self.count.start()
             if self.tracker is not None:
                 self.tracker.watch()
             self._has_started = True
@@ -390,7 +351,7 @@ class Recorder:
             self._on_tapes(self.tapes, lambda tape: tape.before_step(observe))
             self._choose_to_keep_observation()
             if self.selection.asks_step and any(tape.is_wanted for tape in self.tapes):
-                self._ask_global_step()
+                self.count.ask_step()
             if not self._resets_unknown:
                 self._plans.arm()
             if self.context.has_pending:
@@ -466,7 +427,7 @@ class Recorder:
         self, row: Row, active: Value | None, for_trigger: GetStep | None, restarts: Value
     ) -> None:
         """Give the row to each tape. To one that forecasts, a sub-env's own reset is no step."""
-        count, stepped = self.next_count(), active
+        count, stepped = self.count.coming(), active
         if isinstance(restarts, np.ndarray) and restarts.any():
             stepped = ~restarts if active is None else as_numpy(active) & ~restarts
         self._on_tapes(
@@ -493,8 +454,8 @@ class Recorder:
         with self.lock:
             self.context.outputs_seen.update(key[1:] for key in block if key[0] == "next")
             if self.selection.asks_step:
-                self._ask_global_step()
-            count = self.next_count()
+                self.count.ask_step()
+            count = self.count.coming()
             try:
                 run_all(
                     partial(tape.add, block, length, is_new_call, at_row, count)

@@ -14,9 +14,8 @@ from recordkit._base.values import is_tensor
 from recordkit._base.worker import Inbox
 from recordkit.errors import InputError
 from recordkit.store.format import CHANGES, START
-from recordkit.tape.batch import AGED, FINAL, FIRST_FRAME, FRAME, GIVEN, RESET_COUNT
-from recordkit.tape.chunk import Forms
-from recordkit.tape.columns import Columns
+from recordkit.tape.batch import AGED, FINAL, FIRST_FRAME, FRAME, GIVEN, RESET_COUNT, Columns
+from recordkit.tape.ring import Forms
 from recordkit.tape.source import Lanes, Objects, Row, Source
 
 # A float64 holds every whole number up to this.
@@ -45,6 +44,18 @@ class RowConverter:
         """Convert a row for columns that have ``forms``. A tensor on a device stays a tensor."""
         return {key: self._convert(key, value, forms.get(key)) for key, value in row.items()}
 
+    def convert_rollout(self, key: Key, value: Value) -> Value:
+        """Return the recorded lanes of a rollout's value ``[length, *batch, ...]``."""
+        lanes = self._lanes
+        value, axes = without_waiting(value), 1 + len(lanes.batch)
+        if value.dtype == object:
+            objects = value.reshape(-1, *value.shape[axes:]).tolist()
+            value = self._as_json(key, objects).reshape(value.shape[:axes])
+        if lanes.is_everything:
+            return value
+        by_env = value.reshape(len(value), lanes.total, *value.shape[axes:]).swapaxes(0, 1)
+        return lanes.pick_flat(by_env).swapaxes(0, 1)
+
     def _convert(self, key: Key, value: Any, form: Form | None) -> Value:
         lanes, source, name = self._lanes, self._source, env_key(key)
         if is_tensor(value):
@@ -56,7 +67,7 @@ class RowConverter:
         if not has_all_envs(key):
             return value
         if type(value) is Objects:
-            value = self.as_json(key, [value[env] for env in lanes.envs])
+            value = self._as_json(key, [value[env] for env in lanes.envs])
             return value.reshape(lanes.batch) if lanes.is_everything else value
         if name in source.scalar_keys:
             if name[-1] in FLAGS and isinstance(value, np.ndarray):
@@ -104,7 +115,7 @@ class RowConverter:
                 columns.restrict(key, has_value)
         return columns
 
-    def as_json(self, key: Key, objects: Sequence[object]) -> Array:
+    def _as_json(self, key: Key, objects: Sequence[object]) -> Array:
         def fallback(inner: object) -> object:
             if hasattr(inner, "tolist"):
                 return inner.tolist()

@@ -4,7 +4,7 @@ from __future__ import annotations
 
 import abc
 import time
-from collections.abc import Callable, Mapping, Sequence
+from collections.abc import Callable, Iterable, Mapping, Sequence
 from functools import partial
 from typing import TYPE_CHECKING
 
@@ -12,36 +12,49 @@ import numpy as np
 
 from recordkit._base.arrays import Value, as_numpy, stack, without_waiting
 from recordkit._base.dtypes import TRAJECTORY, Array, Key
-from recordkit._base.worker import Job
-from recordkit.tape import rollouts
+from recordkit._base.worker import Job, run_all
+from recordkit.errors import InputError
+from recordkit.store.format import CHANGES, START
 from recordkit.tape.batch import (
+    AFTER_GAP,
     AGED,
     ALARM,
     ENDED,
     FINAL,
     GAP,
     GIVEN,
+    KIND,
     MARKS,
     MASK,
+    NEW_CALL,
     NUMBER,
     PAUSE,
+    POSITION,
     RESET,
     RESET_COUNT,
+    SKIPPED,
     TIME,
     Batch,
+    Columns,
 )
-from recordkit.tape.boundaries import Boundaries
-from recordkit.tape.chunk import RESETS, STEPS, Count
-from recordkit.tape.gates import Gate, Keeper, Stretches, Turns
-from recordkit.tape.lookback import Alarms, GetRow, GetStep, Lookback, ask_trigger
+from recordkit.tape.boundaries import Boundaries, Times
+from recordkit.tape.gates import (
+    Alarms,
+    Gate,
+    GetRow,
+    GetStep,
+    Keeper,
+    Lookback,
+    Stretches,
+    Turns,
+    ask_trigger,
+)
 from recordkit.tape.maker import Call, CannotMakeError, Leaf, Observe, Own
-from recordkit.tape.resets import ResetStage
-from recordkit.tape.ring import Limits, Ring
-from recordkit.tape.rollouts import SKIPPED, VALID, Rollouts
+from recordkit.tape.resets import VALID, ResetStage, Rollouts
+from recordkit.tape.ring import RESETS, STEPS, Count, Forms, Limits, Ring, Rows, row_bytes
 from recordkit.tape.rows import RowConverter
 from recordkit.tape.selection import Selection
 from recordkit.tape.source import Keys, Lanes, Row, Source
-from recordkit.tape.stages import Sink, Stages
 
 if TYPE_CHECKING:
     from recordkit.tape.recorder import Recorder
@@ -50,6 +63,9 @@ if TYPE_CHECKING:
 _CHUNK_CELLS = 1 << 18
 _CHUNK_ROWS = 1 << 14
 _MAX_CHOICES = 64
+_MAX_LOOKBACK_BYTES = 1 << 30
+# What a batch adds to each lane's step: its episode, step, reward, return and masks.
+_CELL_BYTES = 36
 
 
 class KeyChoice:
@@ -148,7 +164,7 @@ class Tape(abc.ABC):
         outputs = [("next", *key) for key in inputs]
         needed = {*self._choose_step_keys(block), TRAJECTORY, VALID, *inputs, *outputs}
         return {
-            key: rollouts.of_lanes(key, value, self.lanes, self._converter)
+            key: self._converter.convert_rollout(key, value)
             for key, value in block.items()
             if key in needed
         }
@@ -239,39 +255,12 @@ class Tape(abc.ABC):
         self._waited, self._ranking, self._rollouts = other._waited, other._ranking, other._rollouts
 
     def open(self) -> Ring:
-        if self.ring is not None:
-            return self.ring
-        recorder, source, count = self.recorder, self.source, self.lanes.count
-        recorder.register()
-        when, gate, lookback = self.selection.when, None, None
-        is_decided = self.turns is not None or self.stretches is not None  # By the env's thread.
-        if when is not None and not is_decided:
-            gate = Gate(when, count, self.inbox)
-        if self.selection.lookback:
-            alarms = Alarms(self.selection, count, self._entry_names(), self._on_alarm)
-            lookback = Lookback(self.selection.lookback, count, alarms)
-        self.stages = Stages(
-            self._make_sinks(),
-            self.selection,
-            count,
-            self._converter,
-            ResetStage(source, count, self._hides_terminal, self._rollouts, self.inbox),
-            Boundaries(source, count, gate, self.is_summed, self._next_number),
-            self._keeper,
-            lookback,
-            recorder.context.memory,
-            lambda: recorder.clock.env_id,
-            self._on_batch,
-            recorder.count.in_run,
-        )
-        self.ring = Ring(
-            self.stages, self._limits(), self.worker, self.inbox, recorder.call_attention
-        )
+        if self.ring is None:
+            self.recorder.register()
+            self.stages = Stages(self)
+            on_change = self.recorder.call_attention
+            self.ring = Ring(self.stages, self._limits(), self.worker, self.inbox, on_change)
         return self.ring
-
-    def _on_batch(self, next_number: int) -> None:
-        self._next_number = max(self._next_number, next_number)
-        self.recorder.count.save_before_batch(self.recorder.context)
 
     def catch_up(self, *jobs: Job) -> None:
         """Run ``jobs`` on the worker once it has seen every row, and wait for that."""
@@ -418,9 +407,7 @@ class Tape(abc.ABC):
 
     def add(self, block: Row, length: int, is_new_call: bool, at_row: GetRow, count: Count) -> None:
         """Copy the rows of a rollout that are wanted."""
-        steps = range(self.recorder.steps, self.recorder.steps + length)
-        is_paused = self.recorder.is_paused
-        marks = rollouts.marks_of(steps, is_new_call, is_paused, self._is_following, self.stretches)
+        marks = self._marks(length, is_new_call)
         self._is_following = False
         if self.is_stopped:
             return
@@ -432,11 +419,23 @@ class Tape(abc.ABC):
             is_mixed = len(set(map(type, fired))) > 1
             chosen[ALARM] = stack([as_numpy(hits) for hits in fired] if is_mixed else fired)
         ring = self.open()
-        for rows in rollouts.worth_copying(marks):
+        for rows in _worth_copying(marks):
             part = {key: value[rows] for key, value in chosen.items()}
             ring.write_block(part, rows.stop - rows.start, count.after(rows.start))
             self._earlier_frames -= self.lanes.count * int(np.count_nonzero(marks[rows] & SKIPPED))
         self._is_following = not marks[-1] & SKIPPED
+
+    def _marks(self, length: int, is_new_call: bool) -> Array:
+        """Return the marks of each row of the coming rollout."""
+        skipped, opens = np.full(length, self.recorder.is_paused), np.zeros(length, bool)
+        if self.stretches is not None:
+            for row, step in enumerate(range(self.recorder.steps, self.recorder.steps + length)):
+                opens[row] = self.stretches.opens(step)
+                skipped[row] |= not self.stretches.covers(step)
+        after_gap = opens | (skipped != np.append(not self._is_following, skipped[:-1]))
+        marks = skipped * SKIPPED + after_gap * AFTER_GAP
+        marks[0] |= NEW_CALL * is_new_call
+        return np.asarray(marks, np.uint8)
 
     # Gaps.
 
@@ -471,3 +470,142 @@ class Tape(abc.ABC):
         """Stop copying sub-envs that have ended an episode, when nothing says how they reset."""
         if self.turns is not None:
             self.turns.end(self.lanes.pick_flat(done))
+
+
+def _worth_copying(marks: Array) -> list[slice]:
+    """Return slices that cover the rows to record, their neighbours, and the last row."""
+    is_recorded = marks & SKIPPED == 0
+    is_copied = is_recorded | (marks & AFTER_GAP > 0) | np.append(is_recorded[1:], True)
+    edges = np.diff(is_copied, prepend=False, append=False).nonzero()[0].tolist()
+    return list(map(slice, edges[::2], edges[1::2]))
+
+
+class Sink(abc.ABC):
+    """Where batches end up. It is used on the worker only."""
+
+    @property
+    def nbytes(self) -> int:
+        """The bytes that the sink holds now. Only this property is read from other threads."""
+        return 0
+
+    def needs(self, steps: Forms, resets: Forms) -> int:
+        """The most memory that it will hold, for rows of these keys."""
+        return 0
+
+    def prepare(self, batch: Batch) -> list[Batch]:
+        """Adjust a batch, or hold it back, before a flight recorder sees it."""
+        return [batch]
+
+    def held_back(self) -> list[Batch]:
+        """Give up the batches that ``prepare`` has not returned yet."""
+        return []
+
+    @abc.abstractmethod
+    def take(self, batch: Batch) -> None:
+        """The batch's values are valid only during this call."""
+
+    def settle(self) -> None:  # noqa: B027 - optional
+        """Finish what ``take`` put off."""
+
+    @abc.abstractmethod
+    def close(self) -> None: ...
+
+
+class Stages:
+    """An open tape's work on the worker: each chunk becomes a batch, masked for the sinks."""
+
+    def __init__(self, tape: Tape) -> None:
+        source, selection, count, inbox = tape.source, tape.selection, tape.lanes.count, tape.inbox
+        self._tape = tape
+        self._memory = tape.recorder.context.memory
+        gate = self.lookback = None
+        is_decided = tape.turns is not None or tape.stretches is not None  # By the env's thread.
+        if selection.when is not None and not is_decided:
+            gate = Gate(selection.when, count, inbox)
+        if selection.lookback:
+            alarms = Alarms(selection, count, tape._entry_names(), tape._on_alarm)
+            self.lookback = Lookback(selection.lookback, count, alarms)
+        self.sinks = tape._make_sinks()
+        self._resets = ResetStage(source, count, tape._hides_terminal, tape._rollouts, inbox)
+        self._boundaries = Boundaries(source, count, gate, tape.is_summed, tape._next_number)
+
+    @property
+    def nbytes(self) -> int:
+        lookback_bytes = self.lookback.nbytes if self.lookback else 0
+        return lookback_bytes + sum(sink.nbytes for sink in self.sinks)
+
+    def reserve(self, steps: Forms, resets: Forms, ring_bytes: int) -> None:
+        selection, nbytes = self._tape.selection, 0
+        if selection.lookback:
+            kept = {key: form for key, form in steps.items() if key[:2] not in (FINAL, GIVEN)}
+            # Notes on a world may begin at any step, which must not be refused for their few bytes.
+            kept = {key: form for key, form in kept.items() if key != START and key[1:] != CHANGES}
+            nbytes = selection.lookback * max(row_bytes(kept), row_bytes(resets))
+            limit = selection.memory_bytes or selection.buffer_bytes or _MAX_LOOKBACK_BYTES
+            if nbytes > limit:
+                raise InputError(
+                    f"lookback={selection.lookback} needs {nbytes:,} bytes, over the budget of "
+                    f"{limit:,}. Lower lookback, record less (envs=, size=, in_keys=), or raise "
+                    "buffer_bytes."
+                )
+            nbytes += selection.lookback * self._tape.lanes.count * _CELL_BYTES + ring_bytes // 2
+        needed = ring_bytes + nbytes + sum(sink.needs(steps, resets) for sink in self.sinks)
+        self._memory.reserve(
+            self, needed, selection, lambda share: self._advice(share, ring_bytes / needed)
+        )
+
+    def _advice(self, share: float, ring_share: float) -> str:
+        # The ring may stay as large with fewer lanes, so only the rest is counted on to shrink.
+        fitting = int(self._tape.lanes.count * (share - ring_share) / max(1 - ring_share, 1e-9))
+        if fitting < 1:
+            return "Record less (size=, in_keys=, lookback=), lower buffer_bytes"
+        return f"Record fewer sub-envs (envs=range({fitting})) or smaller frames (size=)"
+
+    def read(self, steps: Rows, events: Rows) -> None:
+        tape, recorder = self._tape, self._tape.recorder
+        columns, length = tape._converter.by_lane(steps.columns), len(steps.env_step)
+        is_counted = length and not tape.selection.asks_step
+        global_step = recorder.count.in_run(steps.global_step) if is_counted else steps.global_step
+        times = Times(steps.env_step, np.array(columns.values.pop(TIME, ())), global_step)
+        with np.errstate(all="ignore"):
+            moves = self._resets.read(columns, length, tape._converter.by_lane(events.columns))
+            batch = self._boundaries.read(moves, times, recorder.clock.env_id)
+            tape._next_number = max(tape._next_number, int(batch.episodes.number.max()) + 1)
+            recorder.count.save_before_batch()
+            if tape._keeper is not None:
+                tape._keeper.apply(batch)
+            run_all(partial(self._give, sink, batch) for sink in self.sinks)
+
+    def _give(self, sink: Sink, batch: Batch) -> None:
+        self._pass_on(sink, sink.prepare(batch))
+
+    def _pass_on(self, sink: Sink, batches: Iterable[Batch]) -> None:
+        """Give batches to a sink, through the lookback if any. A flight recorder has one sink."""
+        for batch in batches:
+            for part in [batch] if self.lookback is None else self.lookback.filter(batch):
+                sink.take(part)
+
+    def settle(self) -> None:
+        run_all(sink.settle for sink in self.sinks)
+
+    def release_held(self) -> None:
+        for sink in self.sinks:
+            self._pass_on(sink, sink.held_back())
+
+    def save_lookback(self, reason: str) -> None:
+        self.release_held()
+        assert self.lookback is not None
+        for part in self.lookback.release_all(reason):
+            self.sinks[0].take(part)
+        self.settle()
+
+    def cut(self) -> None:
+        """End the open episodes."""
+        none = np.zeros(0, np.int64)
+        event = Columns({KIND: np.array([PAUSE]), POSITION: np.array([0])})
+        self.read(Rows(Columns(), none, none), Rows(event, none, none))
+        self.release_held()
+
+    def close(self) -> None:
+        self._memory.release(self)
+        run_all(sink.close for sink in self.sinks)

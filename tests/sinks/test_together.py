@@ -11,7 +11,7 @@ from torchrl.envs import step_mdp
 
 from recordkit import Every, Keep, TensorDictRecorder, VideoRecorder, open_run, record
 from recordkit.gym import RecordEpisodes, RecordStats, RecordVideo
-from recordkit.tape.stages import Stages
+from recordkit.tape.tape import Stages
 from tests.support.episodes import observed, stored
 from tests.support.gym_painted import GymPainted, vector
 from tests.support.painted import Painted, Rendered, clips, episode, read, read_grid, run, wrap

@@ -8,9 +8,8 @@ import numpy as np
 import pytest
 
 from recordkit.store.format import CUT, TERMINATED
-from recordkit.tape.batch import GAP, RESET, Resets
+from recordkit.tape.batch import GAP, RESET, Columns, Resets
 from recordkit.tape.boundaries import Boundaries, Moves, Times
-from recordkit.tape.columns import Columns
 from recordkit.tape.source import Source
 
 DONE, REWARD = ("next", "done"), ("next", "reward")

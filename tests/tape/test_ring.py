@@ -8,8 +8,7 @@ import pytest
 from recordkit import InputError
 from recordkit._base.worker import Inbox, Worker
 from recordkit.tape.batch import KIND, POSITION
-from recordkit.tape.chunk import RESETS, STEPS, Count, Table
-from recordkit.tape.ring import Limits, Ring
+from recordkit.tape.ring import RESETS, STEPS, Count, Limits, Ring, Table
 from tests.support.processes import eventually
 
 

@@ -12,7 +12,7 @@ from recordkit._base.worker import Inbox
 from recordkit.reading.meanings import KeyMeanings
 from recordkit.sinks.episodes.options import EpisodeOptions
 from recordkit.store.format import is_hidden
-from recordkit.tape.columns import Columns
+from recordkit.tape.batch import Columns
 from recordkit.tape.source import Source
 
 

@@ -11,8 +11,7 @@ import numpy as np
 from recordkit._base.dtypes import Array, Key
 from recordkit._base.worker import Inbox
 from recordkit.store.format import TABLES
-from recordkit.tape.batch import HIDDEN, PAUSE, Batch, Episodes
-from recordkit.tape.columns import Columns, alike
+from recordkit.tape.batch import HIDDEN, PAUSE, Batch, Columns, Episodes, alike
 from recordkit.tape.source import TERMINAL_WARNING, Source
 
 

@@ -18,7 +18,7 @@ from recordkit.sinks.episodes.labels import RunningLabels
 from recordkit.sinks.episodes.parts import Part
 from recordkit.store.format import REASON, START, TABLES
 from recordkit.store.writer import ShardWriter
-from recordkit.tape.columns import Columns
+from recordkit.tape.batch import Columns
 
 
 class OpenShard:

@@ -29,11 +29,10 @@ from recordkit.store.format import MAX_JSON_BYTES
 from recordkit.store.labels import Changes
 from recordkit.store.writer import ShardWriter
 from recordkit.tape.batch import Batch
-from recordkit.tape.chunk import Forms, row_bytes, value_bytes
-from recordkit.tape.ring import SEAL_SECONDS
+from recordkit.tape.ring import SEAL_SECONDS, Forms, row_bytes, value_bytes
 from recordkit.tape.selection import Selection
 from recordkit.tape.source import Source
-from recordkit.tape.stages import Sink
+from recordkit.tape.tape import Sink
 
 _COMMIT_BYTES = 8 << 20
 _SLOW_COMMIT_SECONDS = 0.75

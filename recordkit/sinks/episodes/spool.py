@@ -13,8 +13,7 @@ import numpy as np
 from recordkit._base.dtypes import Array
 from recordkit.sinks.episodes.parts import Part, runs
 from recordkit.store.forms import as_objects
-from recordkit.tape.batch import Batch, Episodes
-from recordkit.tape.columns import Columns, join
+from recordkit.tape.batch import Batch, Columns, Episodes, join
 
 IN_MEMORY = 16 << 20
 _SEGMENT = 256 << 20

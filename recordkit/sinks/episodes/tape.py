@@ -26,8 +26,7 @@ from recordkit.tape.recorder import Recorder
 from recordkit.tape.ring import Limits
 from recordkit.tape.selection import Selection
 from recordkit.tape.source import Row, Source
-from recordkit.tape.stages import Sink
-from recordkit.tape.tape import KeyChoice, Tape
+from recordkit.tape.tape import KeyChoice, Sink, Tape
 
 _MAX_NAME_LENGTH = MAX_JSON_BYTES // 256
 
@@ -93,7 +92,7 @@ class EpisodeTape(Tape):
                 )
             lanes = envs[list(self.lanes.envs)].nonzero()[0]
             if len(lanes) and self.is_on:
-                recorder.start_counting()
+                recorder.count.start()
                 ring = self.open()
                 assert self._sink is not None
                 ring.after_rows(partial(self._sink.label, lanes, recorder.env_step, labels))

@@ -26,11 +26,11 @@ from recordkit.sinks.video.options import ClipOptions
 from recordkit.sinks.video.ranges import RangeCheck
 from recordkit.sinks.video.tracks import Output, Track, Writer
 from recordkit.tape.batch import FRAME, Batch
-from recordkit.tape.chunk import Forms
 from recordkit.tape.context import DEFAULT_MEMORY_BYTES, SPARE_SHARE
+from recordkit.tape.ring import Forms
 from recordkit.tape.selection import Selection
 from recordkit.tape.source import Lanes, Source
-from recordkit.tape.stages import Sink
+from recordkit.tape.tape import Sink
 
 
 class Sender:

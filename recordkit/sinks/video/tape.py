@@ -39,8 +39,7 @@ from recordkit.tape.recorder import Recorder
 from recordkit.tape.ring import Limits
 from recordkit.tape.selection import Selection
 from recordkit.tape.source import Row, Source
-from recordkit.tape.stages import Sink
-from recordkit.tape.tape import Tape
+from recordkit.tape.tape import Sink, Tape
 
 # Each open clip holds a file and an encoder.
 _MAX_CLIPS = 256

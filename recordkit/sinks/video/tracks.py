@@ -19,8 +19,7 @@ from recordkit.pictures.encoder import Frame
 from recordkit.pictures.overlay import Caption, Overlay, draw
 from recordkit.sinks.video.chooser import FrameChooser, Rules
 from recordkit.store.format import ENDINGS
-from recordkit.tape.batch import FRAME, GAP, HIDDEN, LATE_FRAME, PAUSE, Batch
-from recordkit.tape.columns import Columns
+from recordkit.tape.batch import FRAME, GAP, HIDDEN, LATE_FRAME, PAUSE, Batch, Columns
 from recordkit.tape.source import TERMINAL_WARNING
 
 # Even a lossy codec cannot show anything darker.
