@@ -21,6 +21,14 @@ from recordkit.tape.tape import Sink, Tape
 
 RATES = ("success_rate", "success_once_rate")
 _RECENT_EPISODES = 100
+# With more sub-envs than this, one point per episode would swamp any logger.
+_MANY_ENVS = 64
+_MAX_QUEUED_BYTES = 4 << 20
+_BYTES_PER_POINT = 32
+_CAUSE = "termination/"
+
+Series = dict[str, Array]
+Log = Callable[[dict[str, list[float]], list[int]], None]
 
 
 class Successes:
@@ -66,16 +74,6 @@ class Successes:
                 sums = np.append(np.zeros((2, 1)), recent.cumsum(1), 1)
                 rates = (sums[:, stops] - sums[:, starts]) / (stops - starts)
         return dict(zip(RATES, rates, strict=True)) if self._is_reported else {}
-
-
-# With more sub-envs than this, one point per episode would swamp any logger.
-_MANY_ENVS = 64
-_MAX_QUEUED_BYTES = 4 << 20
-_BYTES_PER_POINT = 32
-_CAUSE = "termination/"
-
-Series = dict[str, Array]
-Log = Callable[[dict[str, list[float]], list[int]], None]
 
 
 @dataclass(frozen=True)
@@ -263,82 +261,65 @@ def _spreads(series: Series, edges: list[int]) -> Series:
     return spreads | {"episodes": lengths}
 
 
-class Statistics:
-    """The statistics' part of a tape: the keys that they need, and their sink."""
+class StatsTape(Tape):
+    """A tape that logs statistics, for which it copies the flags and rewards.
 
-    def __init__(self, tape: Tape, options: StatsOptions) -> None:
-        self._tape = tape
-        self._options = options
-        self._sink: StatsSink | None = None
+    The tape of episodes is one too, so that those are copied once. Its ``statistics`` may be None.
+    """
+
+    advice = "The logger is what slows it: pass a larger window=."
+
+    def __init__(
+        self, recorder: Recorder, selection: Selection, statistics: StatsOptions | None
+    ) -> None:
+        super().__init__(recorder, selection)
+        self._statistics = statistics
+        self._stats_sink: StatsSink | None = None
         # The logger has a thread of its own, so that a slow one doesn't hold up the commits.
-        self._sender = Worker("stats", tape.inbox, _MAX_QUEUED_BYTES)
+        self._sender = Worker("stats", self.inbox, _MAX_QUEUED_BYTES)
 
     @property
     def _reward_names(self) -> dict[Key, str]:
         """The keys of ``reward_keys`` in a step, with their names."""
-        source, spelled = self._tape.source, self._options.reward_keys
+        source, spelled = self.source, self._statistics and self._statistics.reward_keys
         # Outside TorchRL they are entries of the info.
         keys = as_info_keys(spelled) if source.lacks_done else as_keys(spelled, source.known_keys)
         return {key if key[0] == "next" else ("next", *key): key_name(key) for key in keys}
 
     def is_summed(self, key: Key) -> bool:
-        return self._tape.source.is_term(key) or key in self._reward_names
+        return bool(self._statistics) and (self.source.is_term(key) or key in self._reward_names)
 
-    def make_sink(self) -> StatsSink:
-        sender, logger = self._sender, self._tape.recorder.logger
-        assert logger is not None
+    def _make_sinks(self) -> Sequence[Sink]:
+        if self._statistics is None:
+            return []
+        self._stats_sink = StatsSink(self, self._statistics, self._reward_names, self._log)
+        return [self._stats_sink]
 
-        def log(series: dict[str, list[float]], steps: list[int]) -> None:
-            nbytes = _BYTES_PER_POINT * len(series) * len(steps)
-            sender.submit(functools.partial(logger._submit, records.Series(series, steps)), nbytes)
+    def _log(self, series: dict[str, list[float]], steps: list[int]) -> None:
+        assert self.recorder.logger is not None
+        send = functools.partial(self.recorder.logger._submit, records.Series(series, steps))
+        self._sender.submit(send, _BYTES_PER_POINT * len(series) * len(steps))
 
-        self._sink = StatsSink(self._tape, self._options, self._reward_names, log)
-        return self._sink
-
-    def choose_keys(self, step: Row) -> list[Key]:
-        tape = self._tape
+    def _choose_step_keys(self, step: Row) -> Sequence[Key]:
+        if self._statistics is None:
+            return []
         for key in self._reward_names:
-            if key not in step and not tape.frames:
+            if key not in step and not self.frames:
                 present = ", ".join(key_name(other[1:]) for other in step if other[0] == "next")
-                tape.inbox.warn_once(
+                self.inbox.warn_once(
                     str(key),
                     f"reward_keys names {key_name(key[1:])!r}, which the first step doesn't have. "
                     f"The keys present are: {present}. For a GymEnv's info, call "
                     "auto_register_info_dict() on it.",
                 )
-        needed = {*tape.source.flag_keys, *tape.source.cause_keys, *SUCCESS_KEYS}
-        is_info = tape.recorder.selection.is_info
+        needed = {*self.source.flag_keys, *self.source.cause_keys, *SUCCESS_KEYS}
+        is_info = self.recorder.selection.is_info
         return [key for key in step if key in needed or is_info(key) or self.is_summed(key)]
 
-    def flush(self) -> None:
-        """On the worker: log every episode that has finished, even if the window is not full."""
-        if self._sink is not None:
-            self._sink.flush()
-
-    def wait(self) -> None:
-        self._sender.wait()
-
-
-class StatsTape(Tape):
-    """A tape of flags and rewards, for statistics that cannot share the episodes' tape."""
-
-    advice = "The logger is what slows it: pass a larger window=."
-
-    def __init__(self, recorder: Recorder, selection: Selection, options: StatsOptions) -> None:
-        super().__init__(recorder, selection)
-        self._statistics = Statistics(self, options)
-
-    def is_summed(self, key: Key) -> bool:
-        return self._statistics.is_summed(key)
-
-    def _make_sinks(self) -> Sequence[Sink]:
-        return [self._statistics.make_sink()]
-
-    def _choose_step_keys(self, step: Row) -> Sequence[Key]:
-        return self._statistics.choose_keys(step)
-
     def dump(self, suffix: str | None, step: int | None) -> None:
-        self.catch_up(self._statistics.flush)
+        """Commit, and log every episode that has finished, even if its window is not full."""
+        self.catch_up(*([self._stats_sink.flush] if self._stats_sink else []))
 
     def wait_for_logger(self) -> None:
-        self._statistics.wait()
+        if self._statistics is not None:
+            self._sender.wait()

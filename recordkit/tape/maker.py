@@ -3,6 +3,7 @@
 The general path asks of each value what it is and where it goes. A made function knows both. It
 checks that a call is as the one that it was made from, and copies each value into its column. If
 anything differs it returns False, having changed nothing, and the general path takes the call.
+``Maker`` writes such a function, and ``Plans`` says when one is made and when it may be used.
 
 Keys never become source text: every key, column and dtype is bound to a variable.
 """

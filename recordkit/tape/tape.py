@@ -105,10 +105,8 @@ class Tape(abc.ABC):
     few steps are filmed, and an encoder must not hold up the commits.
     """
 
-    advice = (
-        "Record less (envs=, in_keys=, when=; under record(), episode_envs= and episode_keys=), or "
-        "write to a faster disk."
-    )
+    # What to tell a user whose env has to wait.
+    advice: str
     # Whether its sinks may take seconds over a chunk.
     is_slow = False
 
@@ -151,6 +149,10 @@ class Tape(abc.ABC):
     @abc.abstractmethod
     def _choose_step_keys(self, step: Row) -> Sequence[Key]: ...
 
+    @abc.abstractmethod
+    def dump(self, suffix: str | None, step: int | None) -> None:
+        """Have the sinks pass on all that they can. The arguments are for a clip that this ends."""
+
     def _step_row(self, row: Row, active: Value | None) -> Row:
         return self._step_keys.pick(row)
 
@@ -191,7 +193,8 @@ class Tape(abc.ABC):
     def before_reset(self, mask: Value | None) -> None:  # noqa: B027 - optional
         """Called just before the env resets the sub-envs in ``mask``, or all."""
 
-    def wait_for_logger(self) -> None:  # noqa: B027 - optional
+    @abc.abstractmethod
+    def wait_for_logger(self) -> None:
         """Return once the logger has what the sinks have sent it."""
 
     def _entry_names(self) -> Mapping[str, Sequence[str]]:
@@ -269,10 +272,6 @@ class Tape(abc.ABC):
             for job in jobs:
                 self.worker.submit(job, inbox=self.inbox)
             self.worker.wait()
-
-    def dump(self, suffix: str | None, step: int | None) -> None:
-        """Have the sinks pass on all that they can. The arguments are for a clip that this ends."""
-        self.catch_up()
 
     def close(self) -> None:
         if self.ring is not None and self.stages is not None:

@@ -21,8 +21,7 @@ from recordkit import (
 )
 from recordkit._base.values import to_host
 from recordkit.pictures import encoder
-from recordkit.sinks.video.ranges import RangeCheck
-from recordkit.sinks.video.sink import ClipSink
+from recordkit.sinks.video.sink import ClipSink, RangeCheck
 from recordkit.tape import transfer
 from recordkit.tape.ring import Ring
 from tests.support.devices import Blind, NoWaiting, imitated_cuda, imitated_device

@@ -163,8 +163,8 @@ def test_keep(logger, keep, lengths):
 
 
 def test_keep_on_a_batch_that_spills_to_disk(logger, monkeypatch):
-    monkeypatch.setattr("recordkit.sinks.episodes.spool.IN_MEMORY", 10_000)
-    monkeypatch.setattr("recordkit.sinks.episodes.spool._SEGMENT", 50_000)
+    monkeypatch.setattr("recordkit.sinks.episodes.parts.IN_MEMORY", 10_000)
+    monkeypatch.setattr("recordkit.sinks.episodes.parts._SEGMENT", 50_000)
     env = both(logger, Painted([2, 7, 3]), keep=lambda e: e.env > 0 and e.number % 2)
     rollout = run(env, 21)
     env.close()

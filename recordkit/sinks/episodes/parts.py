@@ -3,16 +3,28 @@
 from __future__ import annotations
 
 import math
-from collections.abc import Callable
+import mmap
+import tempfile
+from collections import deque
+from collections.abc import Callable, Iterator
 from dataclasses import dataclass, replace
+from typing import IO, NamedTuple
 
 import numpy as np
 
 from recordkit._base.dtypes import Array, Key
 from recordkit._base.worker import Inbox
-from recordkit.store.format import TABLES
-from recordkit.tape.batch import HIDDEN, PAUSE, Batch, Columns, Episodes, alike
+from recordkit.replay.starts import UNKNOWN_START
+from recordkit.replay.tracking import Tracker
+from recordkit.store.format import CHANGES, START, TABLES, is_hidden
+from recordkit.tape.batch import HIDDEN, PAUSE, Batch, Columns, Episodes, alike, join
 from recordkit.tape.source import TERMINAL_WARNING, Source
+
+# A step's note on changes to its world.
+NOTE = ("next", *CHANGES)
+IN_MEMORY = 16 << 20
+_SEGMENT = 256 << 20
+_ID, _STEP, _TOTAL = ("", "id"), ("", "step"), ("", "total")
 
 
 class Observations:
@@ -108,6 +120,36 @@ class Observations:
         return observed
 
 
+class Starts:
+    """Each lane's latest start, which its episode takes along into a later batch or shard."""
+
+    def __init__(self, count: int, tracker: Tracker, skips_poses: bool) -> None:
+        self._skips_poses = skips_poses
+        self.models = tracker.models
+        has_starts = tracker.starts is not None
+        self._latest = np.full(count, UNKNOWN_START, object) if has_starts else None
+
+    def take_from(self, batch: Batch) -> None:
+        amended, notes = batch.steps.filled(START), batch.steps.filled(NOTE)
+        keeps_poses = not self._skips_poses
+        batch.steps = batch.steps.only(
+            lambda key: not is_hidden(key) or (keeps_poses and key[-2:] not in (START, CHANGES))
+        )
+        if notes is not None:
+            batch.steps.put(NOTE, notes, notes.astype(bool))
+        if self._latest is None:
+            return
+        begun = len(batch.episodes.id) - len(self._latest)
+        starts = batch.firsts.values.pop(START, np.full(begun, UNKNOWN_START, object))
+        starts[~batch.firsts.present.pop(START, np.ones(begun, bool))] = UNKNOWN_START
+        if amended is not None:
+            count = len(self._latest)
+            firsts = amended[batch.episodes.first_row[count:], batch.episodes.lane[count:]]
+            starts = np.where(firsts.astype(bool), firsts, starts)
+        batch.episodes.start = np.concatenate([self._latest, starts])
+        self._latest = batch.episodes.start[batch.latest_episodes()]
+
+
 @dataclass
 class Part:
     """The steps of a batch that go to a shard, as rows. One episode's are ``stride`` apart."""
@@ -141,7 +183,7 @@ class Part:
         rows: slice | Array = (owner >= 0).nonzero()[0]
         is_kept, stride = is_wanted[self.stored], self.stride
         if stride == 1:
-            stored, first_row, last_row = runs(owner[rows])
+            stored, first_row, last_row = _runs(owner[rows])
         else:
             stored, first_row, last_row = (
                 self.stored[is_kept],
@@ -197,11 +239,124 @@ def packed(batch: Batch, values: Columns, wanted: Array) -> Part:
     cells = (rows, lanes)
     steps = (batch.episode[cells], batch.step[cells], batch.total[cells], values.take(cells))
     firsts = (batch.firsts, wanted.shape[1])
-    return Part(batch.episodes, *steps, 1, *runs(steps[0]), *firsts, batch.ends, batch.reason)
+    return Part(batch.episodes, *steps, 1, *_runs(steps[0]), *firsts, batch.ends, batch.reason)
 
 
-def runs(owner: Array) -> tuple[Array, Array, Array]:
+def _runs(owner: Array) -> tuple[Array, Array, Array]:
     """The episodes of packed rows, in the order of their indices, with their first and last row."""
     edges = np.append(np.diff(owner, prepend=-1).nonzero()[0], len(owner))
     order = owner[edges[:-1]].argsort()
     return owner[edges[:-1]][order], edges[:-1][order], edges[1:][order] - 1
+
+
+class _Piece(NamedTuple):
+    """Steps of one batch. Those of the episode ``ids[i]`` are the rows from ``edges[i]`` on."""
+
+    rows: Columns
+    ids: Array
+    edges: Array
+    memory_bytes: int
+
+
+class Spool:
+    """The steps of unfinished episodes, held until ``keep`` has decided on them.
+
+    It spills into anonymous temporary files, which vanish with the process however it ends.
+    """
+
+    def __init__(self, count: int) -> None:
+        self.nbytes = 0
+        self._count = count
+        self._pieces: deque[_Piece] = deque()
+        # The first observation of each lane's latest episode.
+        self._firsts = Columns()
+        self._file: IO[bytes] | None = None
+        self._mapped: Array = np.zeros(0, np.uint8)
+
+    def filter(self, batch: Batch, values: Columns, wanted: Array) -> Iterator[Part]:
+        """Hold the wanted steps, and give the episodes that have ended and are kept."""
+        episodes, count = batch.episodes, self._count
+        firsts = join([self._firsts, batch.firsts], [count, len(episodes.id) - count])
+        self._firsts = firsts.take(batch.latest_episodes())
+        kept = batch.ends[episodes.kept[batch.ends]]
+        is_over = np.zeros(len(episodes.id), bool)
+        is_over[batch.ends] = True
+        if len(kept):
+            is_kept = is_over & episodes.kept
+            pieces = [*self._pieces, _piece(batch, values, wanted & is_kept[batch.episode])]
+            yield from _joined_parts(pieces, episodes.take(kept), firsts.take(kept))
+        running = wanted & ~is_over[batch.episode]
+        if running.any():
+            self._hold(_piece(batch, values, running))
+        self._forget(episodes.id[batch.ends])
+
+    def _hold(self, piece: _Piece) -> None:
+        if self.nbytes + piece.memory_bytes > IN_MEMORY:
+            piece = piece._replace(rows=piece.rows.map(self._spill), memory_bytes=0)
+        self._pieces.append(piece)
+        self.nbytes += piece.memory_bytes
+
+    def _forget(self, ended: Array) -> None:
+        """Drop the pieces whose episodes are all over. An id is set to -1 when its episode is."""
+        if not len(ended):
+            return
+        for piece in self._pieces:
+            piece.ids[np.isin(piece.ids, ended)] = -1
+        self._pieces = deque(piece for piece in self._pieces if piece.ids.max() >= 0)
+        self.nbytes = sum(piece.memory_bytes for piece in self._pieces)
+
+    def _spill(self, array: Array) -> Array:
+        """Return the same values, mapped from a file that lasts as long as any array in it."""
+        if array.dtype == object or not array.nbytes:
+            return array
+        if self._file is None or self._file.tell() + array.nbytes > len(self._mapped):
+            self.close()
+            self._file = tempfile.TemporaryFile()  # noqa: SIM115
+            size = self._file.truncate(max(_SEGMENT, array.nbytes))
+            pages = mmap.mmap(self._file.fileno(), size, access=mmap.ACCESS_READ)
+            self._mapped = np.frombuffer(pages, np.uint8)
+        start = self._file.tell()
+        # Not through the map, where a full disk would be SIGBUS.
+        self._file.write(array.tobytes())
+        self._file.flush()
+        return self._mapped[start : start + array.nbytes].view(array.dtype).reshape(array.shape)
+
+    def close(self) -> None:
+        if self._file is not None:
+            self._file.close()
+
+
+def _piece(batch: Batch, values: Columns, wanted: Array) -> _Piece:
+    lanes, rows = wanted.T.nonzero()
+    cells = (rows, lanes)
+    columns, ids = values.take(cells), batch.episodes.id[batch.episode[cells]]
+    columns.values |= {_STEP: batch.step[cells], _TOTAL: batch.total[cells]}
+    starts = np.diff(ids, prepend=-1).nonzero()[0]
+    return _Piece(columns, ids[starts], np.append(starts, len(ids)), columns.nbytes)
+
+
+def _joined_parts(pieces: list[_Piece], episodes: Episodes, firsts: Columns) -> Iterator[Part]:
+    """Yield the episodes' steps in parts as large as memory allows, to keep each together."""
+    order = episodes.id.argsort()
+    group: list[Columns] = []
+
+    def part(ends: Array) -> Part:
+        rows = join(group, [len(columns.values[_ID]) for columns in group])
+        owner = order[episodes.id[order].searchsorted(rows.values.pop(_ID))]
+        rows, owner = rows.take(by_episode := owner.argsort(kind="stable")), owner[by_episode]
+        step, total = rows.values.pop(_STEP), rows.values.pop(_TOTAL)
+        return Part(episodes, owner, step, total, rows, 1, *_runs(owner), firsts, 0, ends)
+
+    size = 0
+    for piece in pieces:
+        is_wanted, lengths = np.isin(piece.ids, episodes.id), np.diff(piece.edges)
+        if not is_wanted.any() and piece is not pieces[-1]:
+            continue
+        rows = piece.rows.take(is_wanted.repeat(lengths))
+        rows.values[_ID] = piece.ids[is_wanted].repeat(lengths[is_wanted])
+        if group and (size + rows.nbytes > IN_MEMORY // 2 or rows.forms != group[-1].forms):
+            yield part(order[:0])
+            group, size = [], 0
+        group.append(rows)
+        size += rows.nbytes
+    yield part(np.arange(len(order)))

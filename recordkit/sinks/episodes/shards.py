@@ -1,4 +1,4 @@
-"""A shard that is being written: fills its three tables, and says when it has grown enough.
+"""Fills the open shards with episodes and their labels, each until it has grown enough.
 
 New episodes then begin in a new shard, and the running ones end in the old. While both are open, a
 batch's rows are padded in each, so that overlap must be a small part of a shard's life. An episode
@@ -9,16 +9,27 @@ from __future__ import annotations
 
 import json
 import time
+from dataclasses import dataclass, replace
 
 import numpy as np
 
 from recordkit._base.dtypes import Array
 from recordkit.sinks.budget import Budget
-from recordkit.sinks.episodes.labels import RunningLabels
 from recordkit.sinks.episodes.parts import Part
 from recordkit.store.format import REASON, START, TABLES
+from recordkit.store.labels import Changes
 from recordkit.store.writer import ShardWriter
-from recordkit.tape.batch import Columns
+from recordkit.tape.batch import Batch, Columns, Episodes
+
+SHARD_BYTES = 4 << 30
+SHARD_SECONDS = 3600.0
+_SHARDS_IN_BUDGET = 16
+# A shard may grow to this many times its limits for a running episode. That is its hard limit.
+_OVERRUN, _OVERRUN_IN_BUDGET = 48, 5
+# A shard takes new episodes for this many times as long as the last overlap was.
+_OVERLAPS = 8
+# But it stops at this share of its hard limit, which leaves the rest for its episodes to end.
+_LATEST_RETIREMENT = 0.4
 
 
 class OpenShard:
@@ -124,17 +135,6 @@ class OpenShard:
         self.writer.append("ends", records, values)
 
 
-SHARD_BYTES = 4 << 30
-SHARD_SECONDS = 3600.0
-_SHARDS_IN_BUDGET = 16
-# A shard may grow to this many times its limits for a running episode. That is its hard limit.
-_OVERRUN, _OVERRUN_IN_BUDGET = 48, 5
-# A shard takes new episodes for this many times as long as the last overlap was.
-_OVERLAPS = 8
-# But it stops at this share of its hard limit, which leaves the rest for its episodes to end.
-_LATEST_RETIREMENT = 0.4
-
-
 class Rollover:
     """The rule for when a shard takes no new episodes, and when it must be closed."""
 
@@ -173,3 +173,105 @@ class Rollover:
     def is_overdue(self, shard: OpenShard) -> bool:
         """Whether a retired shard cannot wait for its running episodes any longer."""
         return self._hard_fullness(shard) >= 1
+
+
+@dataclass
+class _Request:
+    """Labels for the episodes ``ids``, or for those that ``lanes`` will begin at ``env_step``."""
+
+    labels: Changes
+    env_step: int
+    lanes: Array
+    ids: Array
+
+
+class RunningLabels:
+    """The labels given while recording, each held until its episode is in a shard.
+
+    A label is for a lane's latest episode, or for its next if the lane has been reset since. Under
+    ``keep`` or ``lookback`` that episode may never be stored.
+    """
+
+    def __init__(self, count: int, lookback: int) -> None:
+        self._lookback = lookback
+        self._waiting: list[_Request] = []
+        # For each lane: its latest episode's id, or -1 if it has been reset since.
+        self._running = np.full(count, -1)
+        # For each lane: its latest stored episode's id, that episode's row of starts, and its
+        # shard.
+        self._stored, self._rows = np.full(count, -2), np.zeros(count, np.int64)
+        self._writers = np.full(count, None)
+        # What has been written for running episodes, in case they go on in another shard.
+        self._written: list[_Request] = []
+
+    def add(self, lanes: Array, env_step: int, labels: Changes) -> None:
+        """Label the lanes' running episodes, once all rows before ``env_step`` have been read."""
+        ids = self._running[lanes]
+        is_stored = ids == self._stored[lanes]
+        stored = lanes[is_stored]
+        for writer in set(self._writers[stored]):
+            writer.label(self._rows[stored[self._writers[stored] == writer]].tolist(), labels)
+        self._remember_written(labels, ids[is_stored])
+        if not is_stored.all():
+            self._waiting.append(
+                _Request(labels, env_step, lanes[ids < 0], ids[~is_stored & (ids >= 0)])
+            )
+
+    def notice(self, batch: Batch) -> None:
+        episodes, resets, count = batch.episodes, batch.resets, len(self._running)
+        if len(batch):
+            self._follow(episodes, int(batch.env_step[0]), int(batch.env_step[-1]))
+        latest = batch.latest_episodes()
+        last_rows = episodes.last_row[latest]
+        self._running = np.where(last_rows >= 0, episodes.id[latest], self._running)
+        events, lanes = np.divmod(resets.cuts.reshape(-1).nonzero()[0], count)
+        is_after = resets.position[events] > last_rows[lanes]
+        self._running[lanes[is_after]] = -1
+
+    def _follow(self, episodes: Episodes, first_step: int, last_step: int) -> None:
+        """Find the episodes that have begun, and forget those that can no longer be stored."""
+        begun = slice(len(self._running), None)
+        for request in self._waiting:
+            if len(request.lanes):
+                is_meant = np.isin(episodes.lane[begun], request.lanes)
+                is_meant &= episodes.env_step[begun] == request.env_step
+                request.ids = np.append(request.ids, episodes.id[begun][is_meant])
+                request.lanes = request.lanes[:0]
+            if np.isin(request.ids, episodes.id).any():
+                request.env_step = last_step
+        oldest = first_step - self._lookback
+        self._waiting = [
+            request for request in self._waiting if len(request.ids) and request.env_step >= oldest
+        ]
+
+    def write(self, writer: ShardWriter, ids: Array, lanes: Array, rows: Array) -> None:
+        """Write the labels that wait for these episodes, whose starts are in ``rows`` now."""
+        self._stored[lanes], self._rows[lanes], self._writers[lanes] = ids, rows, writer
+        for request in self._waiting:
+            if (is_meant := np.isin(ids, request.ids)).any():
+                writer.label(rows[is_meant].tolist(), request.labels)
+                self._remember_written(request.labels, ids[is_meant])
+                request.ids = np.setdiff1d(request.ids, ids)
+
+    def _remember_written(self, labels: Changes, ids: Array) -> None:
+        """Remember written labels. A name's latest value replaces the rest, to bound memory."""
+        for request in self._written:
+            is_live = np.isin(request.ids, self._running)
+            is_replaced = np.isin(request.ids, ids) & (request.labels.keys() <= labels.keys())
+            request.ids = request.ids[is_live & ~is_replaced]
+        self._written = [request for request in self._written if len(request.ids)]
+        self._written.append(_Request(labels, 0, ids[:0], ids))
+
+    def may_label(self, writer: ShardWriter) -> bool:
+        """Whether a label that came now could be for an episode in this shard."""
+        return bool(((self._writers == writer) & (self._stored == self._running)).any())
+
+    def forget_shard(self, writer: ShardWriter) -> None:
+        """Have a closed shard's labels written again for the episodes that go on in another."""
+        in_shard = self._writers == writer
+        going_on = self._stored[in_shard & (self._stored == self._running)]
+        again = (
+            replace(request, ids=np.intersect1d(request.ids, going_on)) for request in self._written
+        )
+        self._waiting[:0] = [request for request in again if len(request.ids)]
+        self._stored[in_shard], self._writers[in_shard] = -2, None

@@ -2,37 +2,33 @@
 
 from __future__ import annotations
 
+import math
 import time
 from collections.abc import Callable, Iterator
 from contextlib import contextmanager
-from dataclasses import dataclass
+from functools import partial
 from typing import Any
 
 import numpy as np
 
 from recordkit._base.disk import Headroom, is_disk_full
-from recordkit._base.dtypes import Array, matches
+from recordkit._base.dtypes import Array, Key, key_name, matches, without_next
 from recordkit._base.worker import Inbox
 from recordkit.errors import InputError
-from recordkit.loggers.run_dir import RunDir
 from recordkit.pictures.encoder import encoder_bytes
+from recordkit.reading.meanings import KeyMeanings
 from recordkit.sinks.budget import Budget, Limit
-from recordkit.sinks.episodes import parts, spool
-from recordkit.sinks.episodes.labels import RunningLabels
-from recordkit.sinks.episodes.meanings import Meanings
+from recordkit.sinks.episodes import parts
 from recordkit.sinks.episodes.options import EpisodeOptions
-from recordkit.sinks.episodes.parts import Observations
-from recordkit.sinks.episodes.replay import Starts
-from recordkit.sinks.episodes.shards import OpenShard, Rollover
-from recordkit.store.files import Files
-from recordkit.store.format import MAX_JSON_BYTES
+from recordkit.sinks.episodes.parts import Observations, Starts
+from recordkit.sinks.episodes.shards import OpenShard, Rollover, RunningLabels
+from recordkit.store.format import MAX_JSON_BYTES, is_hidden
 from recordkit.store.labels import Changes
 from recordkit.store.writer import ShardWriter
-from recordkit.tape.batch import Batch
+from recordkit.tape.batch import Batch, Columns
 from recordkit.tape.ring import SEAL_SECONDS, Forms, row_bytes, value_bytes
-from recordkit.tape.selection import Selection
 from recordkit.tape.source import Source
-from recordkit.tape.tape import Sink
+from recordkit.tape.tape import Sink, Tape
 
 _COMMIT_BYTES = 8 << 20
 _SLOW_COMMIT_SECONDS = 0.75
@@ -40,40 +36,34 @@ _SLOW_COMMIT_SECONDS = 0.75
 _WORKING_BYTES = (16 << 20, 32 << 20)
 
 
-@dataclass(frozen=True)
-class Destination:
-    """Where shards go. ``on_full`` is called once ``max_bytes`` is reached."""
-
-    run_dir: RunDir
-    tag: str
-    header: dict[str, Any]
-    on_full: Callable[[], None]
-
-
 class EpisodeSink(Sink):
-    """The sink that stores episodes: in one shard, or in two while an old one's episodes end."""
+    """The sink that stores episodes: in one shard, or in two while an old one's episodes end.
+
+    They go into the recording ``tag``. ``on_full`` is called once ``max_bytes`` is reached.
+    """
 
     def __init__(
         self,
+        tape: Tape,
         options: EpisodeOptions,
-        selection: Selection,
-        source: Source,
-        envs: tuple[int, ...],
-        destination: Destination,
-        inbox: Inbox,
+        tag: str,
+        header: dict[str, Any],
         starts: Starts | None,
+        on_full: Callable[[], None],
     ) -> None:
-        count = len(envs)
+        source, selection, count, inbox = tape.source, tape.selection, tape.lanes.count, tape.inbox
         self._options = options
         self._selection = selection
         self._groups = source.groups
-        self._envs = np.array(envs)
-        self._destination = destination
+        self._envs = np.array(tape.lanes.envs)
+        self._files = partial(tape.recorder.run_dir.files, tag)
+        self._header = header
+        self._on_full = on_full
         self._inbox = inbox
         self._starts, self._stored_models = starts, 0
         self._observations = Observations(source, count, selection.is_thinned, inbox)
         self._meanings = Meanings(options, source, inbox)
-        self._spool = spool.Spool(count) if selection.keep is not None else None
+        self._spool = parts.Spool(count) if selection.keep is not None else None
         self._labels = RunningLabels(count, selection.lookback or 0)
         self._shard: OpenShard | None = None
         self._old_shard: OpenShard | None = None
@@ -81,7 +71,7 @@ class EpisodeSink(Sink):
         self._left_open = np.full(count, -1)
         self._budget = self._limit = None
         if options.max_bytes is not None and options.on_full == "drop_oldest":
-            self._budget = Budget(destination.run_dir, options.max_bytes)
+            self._budget = Budget(tape.recorder.run_dir, options.max_bytes)
         elif options.max_bytes is not None:
             self._limit = Limit(lambda: self._files().size(), options.max_bytes)
         self._rollover = Rollover(self._budget)
@@ -89,12 +79,9 @@ class EpisodeSink(Sink):
         self._is_full = False
         self._headroom = Headroom(lambda: self._files().spare_bytes(), "episodes", inbox)
 
-    def _files(self) -> Files:
-        return self._destination.run_dir.files(self._destination.tag)
-
     def needs(self, steps: Forms, resets: Forms) -> int:
         first_bytes = row_bytes(resets)
-        spooled = 2 * spool.IN_MEMORY + first_bytes if self._spool else 0
+        spooled = 2 * parts.IN_MEMORY + first_bytes if self._spool else 0
         # A column of video has an encoder for its first observations too.
         video = self._options.compression.video
         filmed = [value_bytes(key, form) for key, form in steps.items() if matches(key, video)]
@@ -107,13 +94,13 @@ class EpisodeSink(Sink):
         self._observations.complete(batch)
         if self._starts is not None:
             self._starts.take_from(batch)
-        self._meanings.notice_firsts(self._observations.no_rows())
+        self._meanings.notice(self._observations.no_rows().only(self._options.stores), axes=1)
         return [batch]
 
     def take(self, batch: Batch) -> None:
         selection = self._selection
         values = batch.steps.only(lambda key: key[0] and self._options.stores(key))
-        self._meanings.notice(values)
+        self._meanings.notice(values, axes=2)
         wanted = batch.chosen
         if selection.skip > 1:
             is_final = (np.arange(len(batch)) == batch.final_row)[:, None]
@@ -229,8 +216,8 @@ class EpisodeSink(Sink):
         return np.setdiff1d(ends, part.stored) if len(ends) else ends
 
     def _open(self, env_id: str) -> OpenShard:
-        options, destination, meanings = self._options, self._destination, self._meanings
-        header = destination.header | meanings.header() | {"env_id": env_id}
+        options, meanings = self._options, self._meanings
+        header = self._header | meanings.header() | {"env_id": env_id}
         writer = ShardWriter(
             self._files(),
             header,
@@ -256,7 +243,7 @@ class EpisodeSink(Sink):
         self._budget.make_room()
         if self._budget.room.is_full and not self._is_full:
             self._is_full = True
-            self._destination.on_full()
+            self._on_full()
 
     def _commit_if_due(self) -> None:
         """Commit only now and then: it touches every file, which is too slow for each chunk."""
@@ -284,7 +271,7 @@ class EpisodeSink(Sink):
             for writer in writers:
                 writer.discard()
             self._is_full = True
-            self._destination.on_full()
+            self._on_full()
             return
         for writer in writers:
             writer.commit()
@@ -295,3 +282,82 @@ class EpisodeSink(Sink):
                 f"A commit of the recording took {seconds:.1f} s, so a kill may lose several "
                 "seconds of steps. Write to a faster disk, or store fewer keys (in_keys=).",
             )
+
+
+class Meanings:
+    """The part of a header that says what the keys mean, so that no reader has to guess.
+
+    It also names their entries. It learns the shapes of the keys on the worker.
+    """
+
+    def __init__(self, options: EpisodeOptions, source: Source, inbox: Inbox) -> None:
+        self._options = options
+        self._source = source
+        self._inbox = inbox
+        self._forms: dict[Key, tuple[tuple[int, ...], np.dtype[Any]]] = {}
+        # By key, without its "next".
+        self._shapes: dict[Key, tuple[int, ...]] = {}
+        self._decided: KeyMeanings | None = None
+
+    def notice(self, columns: Columns, axes: int) -> None:
+        """Learn the forms of new keys, whose values begin after the first ``axes`` axes."""
+        for key, value in columns.values.items():
+            if key in self._forms or is_hidden(key):
+                continue
+            shape, plain = value.shape[axes:], without_next(key)
+            self._forms[key], self._decided = (shape, value.dtype), None
+            if plain not in self._shapes:
+                self._shapes[plain] = shape
+                if refusal := self._options.compression.refusal(plain, shape, value.dtype):
+                    self._inbox.warn_once(f"video {plain}", refusal)
+
+    def _decide(self) -> KeyMeanings:
+        source = self._source
+        return KeyMeanings.decide(
+            self._forms,
+            actions=source.action_keys,
+            rewards=source.reward_keys,
+            observations=source.observation_keys,
+            layouts=source.cameras,
+            groups=source.groups,
+            terms=source.term_keys,
+        )
+
+    def compresses(self, key: Key) -> bool:
+        self._decided = self._decided or self._decide()
+        return self._decided.is_compressed(key, self._options.compression)
+
+    def header(self) -> dict[str, Any]:
+        return {
+            "keys": self._decide().to_header(),
+            "names": self._names(),
+            "may_lack_terminal": self._source.may_lack_terminal,
+        }
+
+    def _names(self) -> dict[str, list[str]]:
+        """Return the entries' names. The env's must fit, as a wrapper may change the values."""
+        env_names = self._source.description.get("names", {})
+        names = {name: texts for name, texts in env_names.items() if self._fits(name, texts)}
+        for name, texts in (self._options.names or {}).items():
+            names[name] = list(texts)
+            if not self._fits(name, names[name]):
+                shapes = {key_name(key): list(shape) for key, shape in self._shapes.items()}
+                self._inbox.warn_once(
+                    f"names {name}",
+                    f"names has {len(texts)} for {name!r}, which fits none of the first steps' "
+                    f"keys. Give one name for each entry of a key's last axis. They are: {shapes}.",
+                )
+        return names
+
+    def _fits(self, name: str, texts: list[str]) -> bool:
+        shape = next((shape for key, shape in self._shapes.items() if key_name(key) == name), None)
+        if shape is None:
+            groups = {key_name(key[:end]) for key in self._shapes for end in range(len(key))}
+            return name == "agents" or name in groups
+        agents = (self._options.names or {}).get("agents", ())
+        is_one_per_agent = shape and agents and math.prod(shape) == shape[0] == len(agents)
+        if shape and not is_one_per_agent:
+            return shape[-1] == len(texts)
+        spaces = self._source.description.get("spaces", {}).values()
+        counts = [space[name]["n"] for space in spaces if "n" in space.get(name, ())]
+        return counts in ([], [len(texts)])  # The texts name the values of a discrete space.

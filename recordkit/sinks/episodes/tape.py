@@ -14,21 +14,28 @@ from recordkit._base.dtypes import Array, Key, key_name, matches
 from recordkit._base.jobs import rank
 from recordkit._base.names import shell_command, worker_name
 from recordkit.errors import InputError
+from recordkit.replay.tracking import Tracker
 from recordkit.sinks.episodes.options import EpisodeOptions
-from recordkit.sinks.episodes.replay import ReplayRows, Starts
-from recordkit.sinks.episodes.sink import Destination, EpisodeSink
-from recordkit.sinks.stats import Statistics, StatsOptions
-from recordkit.store.format import MAX_COLUMNS, MAX_JSON_BYTES, MAX_VALUE_BYTES
+from recordkit.sinks.episodes.parts import NOTE, Starts
+from recordkit.sinks.episodes.sink import EpisodeSink
+from recordkit.sinks.stats import StatsOptions, StatsTape
+from recordkit.store.format import (
+    MAX_COLUMNS,
+    MAX_JSON_BYTES,
+    MAX_VALUE_BYTES,
+    START,
+)
 from recordkit.store.labels import Changes
-from recordkit.tape.batch import RESET, Batch
-from recordkit.tape.maker import Call, Leaf, Observe
+from recordkit.tape.batch import FINAL, GIVEN, RESET, Batch
+from recordkit.tape.maker import Call, Leaf, Observe, Own
 from recordkit.tape.recorder import Recorder
 from recordkit.tape.ring import Limits
 from recordkit.tape.selection import Selection
 from recordkit.tape.source import Row, Source
-from recordkit.tape.tape import KeyChoice, Sink, Tape
+from recordkit.tape.tape import KeyChoice, Sink
 
 _MAX_NAME_LENGTH = MAX_JSON_BYTES // 256
+_MAX_REPORTS = 10
 
 
 @cache
@@ -40,12 +47,16 @@ def _versions() -> dict[str, str]:
     return versions
 
 
-class EpisodeTape(Tape):
+class EpisodeTape(StatsTape):
     """The tape that stores episodes. With ``statistics``, it also logs their statistics.
 
     It copies everything but a step's observation, which is the previous step's output.
     """
 
+    advice = (
+        "Record less (envs=, in_keys=, when=; under record(), episode_envs= and episode_keys=), or "
+        "write to a faster disk."
+    )
     # What follows the recorder's tag in the name of the recording.
     tag_suffix = ""
 
@@ -56,10 +67,9 @@ class EpisodeTape(Tape):
         options: EpisodeOptions,
         statistics: StatsOptions | None = None,
     ) -> None:
-        super().__init__(recorder, selection)
+        super().__init__(recorder, selection, statistics)
         self.options = options
         self.tag = recorder.full_tag + self.tag_suffix
-        self._statistics = None if statistics is None else Statistics(self, statistics)
         self._reset_keys = KeyChoice(self._choose_reset_keys)
         # The shape and dtype of each key that a reset has had.
         self._reset_forms: dict[Key, tuple[tuple[int, ...], str] | None] = {}
@@ -108,9 +118,6 @@ class EpisodeTape(Tape):
     def _entry_names(self) -> Mapping[str, Sequence[str]]:
         return {**super()._entry_names(), **(self.options.names or {})}
 
-    def is_summed(self, key: Key) -> bool:
-        return self._statistics is not None and self._statistics.is_summed(key)
-
     def _make_sinks(self) -> Sequence[Sink]:
         lanes, source, replay, recorder = self.lanes, self.source, self._replay, self.recorder
         header = {
@@ -127,24 +134,16 @@ class EpisodeTape(Tape):
             "info_keys": recorder.selection.info_keys,
             "replay": replay.description if replay else self.options.replay and {},
         }
-        destination = Destination(recorder.run_dir, self.tag, header, self._stop_for_budget)
-        starts = Starts(lanes.count, replay) if replay else None
+        starts = Starts(lanes.count, replay.tracker, replay.skips_poses) if replay else None
         self._sink = EpisodeSink(
-            self.options, self.selection, source, lanes.envs, destination, self.inbox, starts
+            self, self.options, self.tag, header, starts, self._stop_for_budget
         )
-        sinks: list[Sink] = [self._statistics.make_sink()] if self._statistics else []
+        sinks = super()._make_sinks()
         return sinks if self._is_full and sinks else [*sinks, self._sink]
 
     def forget_open(self) -> None:
         super().forget_open()
         self._sink = None
-
-    def dump(self, suffix: str | None, step: int | None) -> None:
-        self.catch_up(*([self._statistics.flush] if self._statistics else []))
-
-    def wait_for_logger(self) -> None:
-        if self._statistics is not None:
-            self._statistics.wait()
 
     def _stop_for_budget(self) -> None:
         """On the worker: store no more steps. Statistics go on, and only their keys are copied."""
@@ -213,7 +212,7 @@ class EpisodeTape(Tape):
             and not self._is_derived(key, step)
         ]
         _check_limits(keys, step, self.lanes.total)
-        return [*keys, *(self._statistics.choose_keys(step) if self._statistics else ())]
+        return [*keys, *super()._choose_step_keys(step)]
 
     def _is_derived(self, key: Key, step: Row) -> bool:
         """Whether the value is the previous step's output, which is stored already."""
@@ -269,9 +268,6 @@ def _check_limits(keys: Sequence[Key], values: Row, envs: int) -> None:
             )
 
 
-_MAX_REPORTS = 10
-
-
 class FlightTape(EpisodeTape):
     """A tape of episodes that saves into a recording of its own, and says when it has."""
 
@@ -295,3 +291,62 @@ class FlightTape(EpisodeTape):
             f"last {self.selection.lookback} steps are in the recording {self.tag!r}. See them "
             f"with: {shell_command('recordkit', 'view', run)}",
         )
+
+
+class ReplayRows:
+    """The starts and poses that the env's thread adds to each row, to make its episode again.
+
+    Where the stored observation is the pose, no step's pose is stored. A reset's pose is then
+    stored, with all its digits, only if there is no start from which it follows. ``takes_all`` says
+    whether every sub-env is recorded.
+    """
+
+    def __init__(
+        self, tracker: Tracker, source: Source, stores_observation: bool, takes_all: bool
+    ) -> None:
+        self.tracker = tracker
+        self.skips_poses = tracker.pose_is_observed and stores_observation
+        self.description = tracker.description | {"pose_is_observation": self.skips_poses}
+        self._source = source
+        self._takes_all = takes_all
+        if not self.skips_poses and source.hides_terminal_pose:
+            tracker.keep_last_poses()
+
+    def _has_starts_and_poses(self, is_reset: bool) -> tuple[bool, bool]:
+        """Whether a row has starts, and poses. A step that may be a reset is treated as one."""
+        may_be_reset = is_reset or self._source.autoreset in ("same_step", "next_step")
+        has_starts = may_be_reset and self.tracker.starts is not None
+        return has_starts, not self.skips_poses or (may_be_reset and not has_starts)
+
+    def values(self, is_reset: bool) -> Row:
+        has_starts, has_poses = self._has_starts_and_poses(is_reset)
+        prefix = () if is_reset else ("next",)
+        values = self.tracker.pose() if has_poses else {}
+        if has_starts:
+            values[START] = self.tracker.starts
+        row = {(*prefix, *key): value for key, value in values.items()} | self._notes(is_reset)
+        if not is_reset and self._source.hides_terminal_pose and (last := self.tracker.last_pose()):
+            poses, lanes = last
+            for key, pose in poses.items():
+                row[(*FINAL, "next", *key)] = pose
+                if lanes is not None:
+                    row[(*GIVEN, *FINAL, "next", *key)] = lanes
+        return row
+
+    def _notes(self, is_reset: bool) -> Row:
+        """Return a step's notes on changes to its world. Most envs change that only at a reset."""
+        tracker = self.tracker
+        is_noted = tracker.has_notes and not is_reset
+        return {START: tracker.amended, NOTE: tracker.notes} if is_noted else {}
+
+    def leaves(self, is_reset: bool) -> dict[Key, Leaf]:
+        """Return where a made function finds what ``values`` returns."""
+        has_starts, has_poses = self._has_starts_and_poses(is_reset)
+        prefix, leaves = () if is_reset else ("next",), {}
+        if has_poses:
+            read, paths = self.tracker.pose_reader(may_be_bytes=self._takes_all)
+            leaves = {key: Leaf(read, path) for key, path in paths.items()}
+        if has_starts and self.tracker.starts is not None:
+            leaves[START] = Leaf(Own(self.tracker.starts))
+        notes = {key: Leaf(Own(array)) for key, array in self._notes(is_reset).items()}
+        return {(*prefix, *key): leaf for key, leaf in leaves.items()} | notes

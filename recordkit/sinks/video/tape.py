@@ -3,10 +3,10 @@
 from __future__ import annotations
 
 import math
-from collections.abc import Callable, Iterator, Sequence
+import operator
+from collections.abc import Callable, Iterable, Iterator, Sequence
 from dataclasses import replace
 from functools import partial
-from operator import itemgetter
 from pathlib import Path
 
 import numpy as np
@@ -29,16 +29,15 @@ from recordkit.pictures.layout import PIXELS
 from recordkit.pictures.overlay import shown_keys
 from recordkit.schedules import Every
 from recordkit.sinks.budget import Budget
-from recordkit.sinks.video.cameras import Cameras, RenderPlan
-from recordkit.sinks.video.chooser import Rules
+from recordkit.sinks.video.chooser import RenderPlan, Rules
 from recordkit.sinks.video.options import ClipOptions
 from recordkit.sinks.video.sink import ClipSink, Sender
-from recordkit.tape.batch import FINAL, FIRST_FRAME, FRAME, GAP, GIVEN, LATE_FRAME
+from recordkit.tape.batch import FINAL, FIRST_FRAME, FRAME, GAP, GIVEN, LATE_FRAME, SUMMARY
 from recordkit.tape.maker import Call, CannotMakeError, Leaf, Observe
 from recordkit.tape.recorder import Recorder
 from recordkit.tape.ring import Limits
 from recordkit.tape.selection import Selection
-from recordkit.tape.source import Row, Source
+from recordkit.tape.source import Lanes, Objects, Row, Source
 from recordkit.tape.tape import Sink, Tape
 
 # Each open clip holds a file and an encoder.
@@ -97,7 +96,7 @@ class ClipTape(Tape):
                 f"A clip for each of {count} sub-envs is too many at once (at most {_MAX_CLIPS}). "
                 "Pick some with envs=[0, 1, 2, 3], or tile them with make_grid=True and size=."
             )
-        self._pick = None if self.lanes.is_everything else itemgetter(self.lanes.span)
+        self._pick = None if self.lanes.is_everything else operator.itemgetter(self.lanes.span)
         self._cameras = Cameras(self.options, self._converters, source, self.lanes, is_grid)
 
     def _selection_for(self, source: Source) -> Selection:
@@ -140,8 +139,9 @@ class ClipTape(Tape):
         )
 
     def _make_sinks(self) -> Sequence[Sink]:
-        where_from = (self.source, self.lanes, self._groups, self._rules(), self._converters)
-        self._sink = ClipSink(self.options, self.selection, *where_from, self._sender, self.inbox)
+        self._sink = ClipSink(
+            self, self.options, self._groups, self._rules(), self._converters, self._sender
+        )
         return [self._sink]
 
     def _hides_terminal(self, key: Key) -> bool:
@@ -414,3 +414,112 @@ class ClipTape(Tape):
         super().after_fork()
         self._finished = []
         self._sender = self._make_sender()
+
+
+class Cameras:
+    """The cameras of one env. ``prefix`` is where a row has the env's outputs."""
+
+    def __init__(
+        self,
+        options: ClipOptions,
+        converters: list[Converter],
+        source: Source,
+        lanes: Lanes,
+        is_grid: bool,
+    ) -> None:
+        self.keys = list(options.conversions)
+        self._converters = converters
+        self._may_render = options.may_render and source.render is not None
+        self.are_found = self.renders = self._may_render and source.prefers_render
+        self._source = source
+        self._lanes = lanes
+        self._is_grid = is_grid
+        self._present = list(source.observation_keys)
+        # The column of each camera's frames.
+        self.frame_keys = [(*FRAME, converter.name) for converter in converters]
+        # The shapes and dtypes of the latest frames, if nothing needed doing to them.
+        self._plain: list[tuple[object, object]] | None = None
+
+    def find(self, row: Row, prefix: Key) -> list[Value]:
+        """Decide whether to read the frames or to render them, and return those that are there."""
+        values, self._present = [row.get((*prefix, *key)) for key in self.keys], list(row)
+        # TorchRL puts the state under "pixels" for a vector env made with from_pixels=True.
+        is_state = getattr(values[0], "ndim", 99) - len(self._lanes.batch) < 2
+        self.renders = self._may_render and (values[0] is None or is_state)
+        for key, value in zip(self.keys, values, strict=True):
+            if value is None and not self.renders:
+                raise _no_pixels(row, f"There is no {key_name(key)!r} to record")
+        self.are_found = True
+        return [] if self.renders else values
+
+    @property
+    def are_plain(self) -> bool:
+        """Whether the latest frames that were read could be copied as they came, lanes aside."""
+        return self._plain is not None
+
+    def read(self, values: list[Value]) -> Row:
+        """Convert one value for each camera."""
+        lanes = self._lanes
+        values = [value if type(value) is Objects else as_value(value) for value in values]
+        forms = [(getattr(value, "shape", None), getattr(value, "dtype", None)) for value in values]
+        if forms == self._plain:
+            return dict(zip(self.frame_keys, map(lanes.pick_flat, values), strict=True))
+        cameras = []
+        for value in values:
+            if type(value) is not Objects:
+                cameras.append(lanes.pick(value))
+            elif all(picture is value[0] for picture in value):
+                cameras.append(self._lanes_of(as_value(value[0])))
+            else:
+                cameras.append(stack([as_value(value[env]) for env in lanes.envs]))
+        row, self._plain = self._convert(cameras), None
+        is_stack = lanes.span and len(lanes.batch) < 2 and Objects not in map(type, values)
+        if is_stack and len(row) == len(cameras) and all(map(operator.is_, row.values(), cameras)):
+            self._plain = forms
+            return self.read(values)
+        return row
+
+    def render(self) -> Row:
+        assert self._source.render is not None
+        picture = self._source.render(self._lanes.envs)
+        if picture is None or (isinstance(picture, list) and any(tile is None for tile in picture)):
+            raise _no_pixels(self._present, "There is no 'pixels' key, and render() returned None")
+        if isinstance(picture, list) and not picture:  # There is none of this step.
+            return {}
+        if not isinstance(picture, list):
+            return self._convert([self._lanes_of(as_value(picture))])
+        frames = [as_value(tile) for tile in picture]
+        if len({frame.shape for frame in frames}) > 1:
+            raise InputError("The sub-envs render at different sizes. Give each its own recorder.")
+        return self._convert([stack(frames)])
+
+    def _lanes_of(self, picture: Value) -> Value:
+        """Return the lanes' pictures from one array: a picture per sub-env, or one of them all."""
+        lanes = self._lanes
+        if lanes.batch and picture.ndim > 3:
+            if picture.shape[: len(lanes.batch)] == lanes.batch:
+                return lanes.pick(picture)
+            if len(picture) == lanes.total:
+                return lanes.pick_flat(picture)
+        if not self._is_grid and lanes.count > 1:
+            raise InputError(
+                "The env gives one picture for all its sub-envs, so they cannot have a clip each. "
+                "Use make_grid=True, without when, keep or lookback."
+            )
+        return picture[None]
+
+    def _convert(self, cameras: list[Value]) -> Row:
+        row: Row = {}
+        for converter, frames in zip(self._converters, cameras, strict=True):
+            row[(*FRAME, converter.name)], summary = converter(frames)
+            if summary is not None:
+                row[(*SUMMARY, converter.name)] = summary
+        return row
+
+
+def _no_pixels(keys: Iterable[Key], problem: str) -> InputError:
+    present = ", ".join(sorted(map(key_name, keys)))
+    return InputError(
+        f"{problem}. The keys present are: {present}. Name the pixels with in_keys=, or create "
+        "the env with render_mode='rgb_array' so that the recorder can render it."
+    )

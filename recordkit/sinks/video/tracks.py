@@ -7,15 +7,15 @@ from collections.abc import Callable, Sequence
 from contextlib import suppress
 from dataclasses import dataclass
 from pathlib import Path
-from typing import Any, Protocol
+from typing import Any
 
 import numpy as np
 
 from recordkit._base.disk import Headroom, is_disk_full
 from recordkit._base.dtypes import Array, Key, key_name
 from recordkit._base.worker import Inbox
-from recordkit.pictures.clip import Clip, ProgressLog, remove_clip
-from recordkit.pictures.encoder import Frame
+from recordkit.pictures.clip import Clip, ProgressLog, RawWriter, remove_clip
+from recordkit.pictures.encoder import Frame, Mp4Writer
 from recordkit.pictures.overlay import Caption, Overlay, draw
 from recordkit.sinks.video.chooser import FrameChooser, Rules
 from recordkit.store.format import ENDINGS
@@ -25,16 +25,7 @@ from recordkit.tape.source import TERMINAL_WARNING
 # Even a lossy codec cannot show anything darker.
 _BLACK = 8
 Deliver = Callable[[str, Clip], None]
-
-
-class Writer(Protocol):
-    """An open clip's file, encoded or raw. ``frames`` is how many have been written."""
-
-    frames: int
-
-    def write(self, frame: Frame) -> None: ...
-
-    def close(self) -> None: ...
+Writer = RawWriter | Mp4Writer
 
 
 @dataclass(frozen=True)
