@@ -9,6 +9,7 @@ import tarfile
 import urllib.request
 import venv
 import zipfile
+from functools import cache
 from pathlib import Path
 
 import pytest
@@ -52,14 +53,22 @@ def test_the_wheel_and_the_sdist_ship_the_stub_and_the_sdist_the_changelog(sourc
         assert {"recordkit/__init__.pyi", "CHANGELOG.md"} <= paths
 
 
+@cache
+def installed_paths(name):
+    """The files and folders that a distribution has directly in site-packages."""
+    found = metadata.distribution(name)
+    tops = {path.parts[0] for path in found.files} - {"..", "__pycache__"}
+    return [found.locate_file(top) for top in tops]
+
+
 def link_requirements(requirements, extra, target, seen):
     """Give an env exactly the declared dependencies, as links, since torch is too large to copy."""
     for each in map(Requirement, requirements or ()):
         if each.marker is None or each.marker.evaluate({"extra": extra}):
             found = metadata.distribution(each.name)
-            for top in {path.parts[0] for path in found.files} - {"..", "__pycache__"}:
-                if not (target / top).exists():
-                    (target / top).symlink_to(found.locate_file(top))
+            for path in installed_paths(each.name):
+                if not (target / path.name).exists():
+                    (target / path.name).symlink_to(path)
             for inner in {"", *each.extras}:
                 if (found.name, inner) not in seen:
                     seen.add((found.name, inner))

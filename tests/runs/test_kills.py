@@ -6,6 +6,7 @@ import os
 import shutil
 import sys
 from contextlib import contextmanager
+from unittest import mock
 
 import numpy as np
 import pytest
@@ -17,18 +18,15 @@ from recordkit.runs import pruning
 from recordkit.runs.dropping import make_room
 from tests.runs.test_small_disk import Noisy
 from tests.support.disks import fill, hidden, in_child, is_killed_at, on_small_disk
+from tests.support.frames import read
 from tests.support.gym_painted import GymPainted, play
-from tests.support.painted import read
+from tests.support.processes import in_small_process
 from tests.support.truth import recording
 
 FORK = multiprocessing.get_context("fork")
 SPARED = {1: {"good": True}, 2: {"good": False}}
-
-
-@pytest.fixture(autouse=True)
-def no_power_loss(monkeypatch):
-    """A kill loses nothing that was written, so these tests need not wait for the drive."""
-    monkeypatch.setattr(os, "fsync", lambda file: None)
+# A kill loses nothing that was written, so these tests need not wait for the drive.
+no_power_loss = mock.patch.object(os, "fsync", lambda file: None)
 
 
 def litter(run):
@@ -38,6 +36,10 @@ def litter(run):
 
 def prune(run):
     pruning.carry_out(pruning.plan(run, pruning.Rule(max_bytes=0)))
+
+
+def keep_budget(run):
+    make_room(run, 1)
 
 
 def record_run(run):
@@ -85,9 +87,11 @@ def reading(look):
 
 
 @pytest.mark.slow
-@pytest.mark.parametrize("drop", [prune, lambda run: make_room(run, 1)], ids=["prune", "budget"])
-def test_a_kill_at_every_change_of_a_drop(original, tmp_path, monkeypatch, drop):
-    monkeypatch.setattr("recordkit.store.copying._EPISODES_PER_SHARD", 1)  # So, two copies.
+@pytest.mark.parametrize("drop", [prune, keep_budget])
+@in_small_process
+@no_power_loss
+@mock.patch("recordkit.store.copying._EPISODES_PER_SHARD", 1)  # So, two copies.
+def test_a_kill_at_every_change_of_a_drop(original, tmp_path, drop):
     seen = set()
     for change in itertools.count():
         run = shutil.copytree(original, tmp_path / str(change))
@@ -110,6 +114,8 @@ def test_a_kill_at_every_change_of_a_drop(original, tmp_path, monkeypatch, drop)
 
 
 @pytest.mark.slow
+@in_small_process
+@no_power_loss
 def test_a_kill_at_every_change_of_a_prune_on_a_full_disk(tmp_path):
     play(record(Noisy(2000), tmp_path / "run", video=False), 60)
     recording(tmp_path / "run")[1].label(good=True)
@@ -162,6 +168,7 @@ READS = {
 
 @pytest.mark.slow
 @pytest.mark.parametrize("name", READS)
+@no_power_loss
 def test_a_prune_before_every_file_that_a_reader_opens(original, tmp_path, name):
     expected = READS[name](recording(original)[1:3], tmp_path)
 
@@ -217,6 +224,8 @@ WRITES = {
 
 @pytest.mark.slow
 @pytest.mark.parametrize("name", WRITES)
+@in_small_process
+@no_power_loss
 def test_a_kill_at_every_change_of_an_export_or_import(original, tmp_path, name):
     (write, count_of), out, seen = WRITES[name], tmp_path / "out", set()
     write(original, out, 1)
@@ -236,9 +245,11 @@ def test_a_kill_at_every_change_of_an_export_or_import(original, tmp_path, name)
 
 
 @pytest.mark.slow
-def test_where_names_cannot_be_swapped_the_next_export_puts_the_old_one_back(tmp_path, monkeypatch):
+@in_small_process
+@no_power_loss
+@mock.patch.object(drafts, "_exchange", lambda first, second: False)
+def test_where_names_cannot_be_swapped_the_next_export_puts_the_old_one_back(tmp_path):
     """An imitation of NFS and Lustre, which refuse the swap."""
-    monkeypatch.setattr(drafts, "_exchange", lambda first, second: False)
     out, gaps = tmp_path / "out", 0
     for change in itertools.count():
         import_dataset(rollout(1), out, force=True)

@@ -12,7 +12,7 @@ import torchrl.record
 from recordkit import CSVLogger, VideoRecorder, open_run
 from recordkit.pictures.clip import read_unfinished
 from tests.support.painted import Painted, clips, decode, episode, paint, read, run, wrap
-from tests.support.processes import eventually, python, started
+from tests.support.processes import eventually, python_with_torchrl, started
 
 SET_UP = """
 import multiprocessing, os, signal, sys
@@ -41,7 +41,7 @@ EXPECTED = torch.stack([paint(0, 0, step) for step in range(4)]).permute(0, 3, 1
 )
 @pytest.mark.slow
 def test_the_clip_is_delivered_at_exit(tmp_path, ending, code, last_words):
-    result = python(f"{SET_UP}\nenv = start(5)\n{ending}", tmp_path, check=False)
+    result = python_with_torchrl(f"{SET_UP}\nenv = start(5)\n{ending}", tmp_path, check=False)
     assert (result.returncode, result.stderr.strip().rpartition("\n")[2]) == (code, last_words)
     assert clips(tmp_path / "run") == [episode(0, 0, 5)]
     assert open_run(tmp_path / "run").recordings("episodes")[0].length == 5
@@ -62,7 +62,7 @@ def test_a_killed_process_leaves_a_playable_partial_clip(tmp_path):
 
 @pytest.mark.slow
 def test_a_fork_while_the_encoder_is_open(tmp_path):
-    python(
+    python_with_torchrl(
         SET_UP
         + """
 env, state = start(300)
@@ -165,7 +165,7 @@ def test_recording_goes_on_after_the_folder_was_deleted(logger, quick_seal):
 
 
 def test_a_full_disk_leaks_no_descriptor(tmp_path):
-    python(
+    python_with_torchrl(
         """
         import os, pathlib, resource, signal, numpy as np, pytest
         from recordkit.pictures.clip import write_clip

@@ -19,7 +19,7 @@ from recordkit.store import format as fmt
 from recordkit.store.files import Folder
 from recordkit.store.writer import ShardWriter
 from tests.support.painted import Painted, paint, total_reward, wrap
-from tests.support.processes import python
+from tests.support.processes import python_with_torchrl
 
 
 def contents(path):
@@ -174,7 +174,7 @@ for pair in range(50):
 
 def test_a_hundred_kills_lose_no_committed_step(tmp_path):
     acknowledged = dict(
-        map(int, line.split()) for line in python(KILLER, tmp_path).stdout.splitlines()
+        map(int, line.split()) for line in python_with_torchrl(KILLER, tmp_path).stdout.splitlines()
     )
     recording, steps = open_recording(tmp_path / "r"), dict.fromkeys(acknowledged, 0)
     assert len(acknowledged) == 100 and sum(acknowledged.values()) > 0

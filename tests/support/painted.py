@@ -9,7 +9,7 @@ from torchrl.envs import Compose, EnvBase, TransformedEnv
 
 import recordkit
 from recordkit.pictures.colours import converter
-from tests.support.frames import HEIGHT, WIDTH, painted_number
+from tests.support.frames import HEIGHT, WIDTH, painted_number, read
 
 
 def paint(env, episode, step):
@@ -18,15 +18,6 @@ def paint(env, episode, step):
     bits = (number[..., None] >> torch.arange(24, device=number.device)) & 1
     cells = (bits * 255).to(torch.uint8).reshape(*number.shape, 4, 1, 6, 1, 1)
     return cells.expand(*number.shape, 4, 8, 6, 8, 3).reshape(*number.shape, HEIGHT, WIDTH, 3)
-
-
-def read(frame):
-    """The numbers in a frame of any size, or None for a blank one."""
-    height, width = frame.shape[:2]
-    rows, columns = ((np.arange(n) + 0.5) * side / n for n, side in ((4, height), (6, width)))
-    bits = np.asarray(frame)[rows.astype(int)][:, columns.astype(int), 0].reshape(-1) > 127
-    number = int(bits @ (1 << np.arange(24)))
-    return (number >> 1 & 63, number >> 7 & 127, number >> 14) if number & 1 else None
 
 
 def read_grid(frame):

@@ -1,7 +1,9 @@
 """Real processes for tests."""
 
+import functools
 import io
 import os
+import pickle
 import signal
 import subprocess
 import sys
@@ -59,6 +61,28 @@ def python_with_torchrl(source, folder, *args, check=True):
         stdout.seek(0), stderr.seek(0)
         result = subprocess.CompletedProcess(command, code, stdout.read(), stderr.read())
     return _checked(result) if check else result
+
+
+def in_small_process(test):
+    """Run a test that forks often in a new interpreter, which takes a tenth as long to fork.
+
+    The test's module must not import torch, and its arguments must be picklable.
+    """
+    source = f"""
+        import pickle, sys, warnings
+        from recordkit import RecordkitWarning
+        from {test.__module__} import {test.__name__} as test
+        warnings.simplefilter("error", RecordkitWarning)
+        assert "torch" not in sys.modules
+        test.__wrapped__(**pickle.loads(bytes.fromhex(sys.argv[1])))
+    """
+
+    @functools.wraps(test)
+    def run(**arguments):
+        with tempfile.TemporaryDirectory() as folder:
+            python(source, folder, pickle.dumps(arguments).hex())
+
+    return run
 
 
 def _checked(result):

@@ -27,7 +27,7 @@ from recordkit.tape.ring import Ring
 from tests.support.devices import Blind, NoWaiting, imitated_cuda, imitated_device
 from tests.support.episodes import assert_holds, stored
 from tests.support.painted import Painted, Rendered, clips, episode, read_grid, run, wrap
-from tests.support.processes import eventually, python
+from tests.support.processes import eventually, python_with_torchrl
 
 
 @pytest.fixture
@@ -260,13 +260,9 @@ COMPILED = """
 import sys, torch
 from torch._dynamo import convert_frame
 from recordkit import TensorDictRecorder, record
-from recordkit.tape.ring import Ring
 from torchrl.envs import step_mdp
-from tests.support.devices import Blind, NoWaiting, imitated_cuda, imitated_device
-from tests.support.episodes import assert_holds, stored
-from tests.support.processes import eventually, python
-from tests.support.painted import Painted, Rendered, wrap
-from torchrl.envs import step_mdp
+from tests.support.episodes import assert_holds
+from tests.support.painted import Painted, wrap
 
 traced, compile_frame = [], convert_frame._compile
 convert_frame._compile = lambda code, *a, **k: traced.append(code.co_filename) or compile_frame(code, *a, **k)
@@ -289,4 +285,4 @@ assert traced and not [name for name in traced if name.startswith(recordkit.__pa
 @pytest.mark.parametrize("mode", ["default", "fullgraph"])
 @pytest.mark.slow
 def test_torch_compile_does_not_trace_the_recorder(tmp_path, mode):
-    python(COMPILED, tmp_path, mode)
+    python_with_torchrl(COMPILED, tmp_path, mode)
