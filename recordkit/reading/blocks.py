@@ -12,11 +12,10 @@ import numpy as np
 from recordkit._base.dtypes import Array, Key, KeySpelling, key_name, key_names
 from recordkit.errors import InputError
 from recordkit.reading.meanings import find_key
-from recordkit.store.dropped import DroppedError
+from recordkit.store.dropped import DroppedError, repeated_after_drops
 from recordkit.store.format import KeyInfo
 from recordkit.store.forms import common_info
 from recordkit.store.index import Places, StepIndex
-from recordkit.store.shard import Shard
 from recordkit.store.steps import Steps, exact_info, masked
 
 _BLOCK_BYTES = 16 << 20
@@ -80,36 +79,29 @@ def require_one_form(places: Places, schema: Schema, keys: Collection[Key]) -> N
             raise varying_error(places, key)
 
 
-def step_bytes(shards: Collection[Shard], schema: Schema, keys: Collection[Key]) -> int:
-    """About how much memory one step of these keys takes."""
-    return sum(
-        max(shard.step_bytes(key) for shard in shards)
+def block_steps(places: Places, schema: Schema, keys: Collection[Key]) -> int:
+    """How many steps of these keys to hold in memory at once."""
+    step_bytes = sum(
+        max(shard.step_bytes(key) for shard in places.shards)
         if schema[key].varies
         else math.prod(schema[key].shape) * schema[key].dtype.itemsize
         for key in keys
     )
+    return min(max(_BLOCK_BYTES // (step_bytes + 1), 1), BLOCK_STEPS)
 
 
-def block_steps(index: StepIndex, schema: Schema, keys: Collection[Key]) -> int:
-    """How many steps of these keys to hold in memory at once."""
-    size = step_bytes(index.places.shards, schema, keys)
-    return min(max(_BLOCK_BYTES // (size + 1), 1), BLOCK_STEPS)
-
-
-def _retried_after_moves(read: Callable[..., Array]) -> Callable[..., Array]:
+def _following_moves(read: Callable[..., Array]) -> Callable[..., Array]:
     """Decorate a block's read, to repeat it if ``prune`` or a budget has moved its episodes."""
 
     @functools.wraps(read)
-    def retrying(block: Block, *args: object, **kwargs: object) -> Array:
-        while True:
-            try:
-                return read(block, *args, **kwargs)
-            except DroppedError:
-                if block._index_now is None or (index := block._index_now()) is block._index:
-                    raise
-                block._index, block._parts = index, index.locate(block._positions)[1]
+    def following(block: Block, *args: object, **kwargs: object) -> Array:
+        try:
+            return read(block, *args, **kwargs)
+        except DroppedError:
+            block._parts = block._index_now().locate(block._positions)[1]
+            raise
 
-    return retrying
+    return repeated_after_drops(following)
 
 
 class Block:
@@ -124,17 +116,16 @@ class Block:
         index: StepIndex,
         schema: Schema,
         positions: range | Array,
-        index_now: Callable[[], StepIndex] | None = None,
+        index_now: Callable[[], StepIndex],
     ) -> None:
-        self._index, self._index_now = index, index_now
         self.episode, self._parts = index.locate(positions)
-        self._schema, self._positions = schema, positions
+        self._schema, self._positions, self._index_now = schema, positions, index_now
 
     def __len__(self) -> int:
         return len(self.episode)
 
     @property
-    @_retried_after_moves
+    @_following_moves
     def steps(self) -> Array:
         """The number of each step within its episode, from 0."""
         numbers = np.zeros(len(self), np.int64)
@@ -142,7 +133,7 @@ class Block:
             numbers[at] = steps.numbers
         return numbers
 
-    @_retried_after_moves
+    @_following_moves
     def present(self, key: KeySpelling) -> Array:
         """A bool for each step, which says whether the step has a value for ``key``."""
         is_present, key = np.zeros(len(self), bool), find_key(key, self._schema)
@@ -150,7 +141,7 @@ class Block:
             is_present[at] = steps.present(key)
         return is_present
 
-    @_retried_after_moves
+    @_following_moves
     def __getitem__(self, key: Any) -> Array:
         if key not in self._schema:
             key = known_key(key, self._schema)

@@ -66,8 +66,8 @@ def _fits_without_reading(stored: np.dtype[Any], declared: np.dtype[Any], is_laz
 
 def _arrays(index: StepIndex, schema: Schema, key: Key) -> Iterator[Array]:
     """Yield all of a key's values, a block at a time. A missing value is 0."""
-    for positions in index.slices(block_steps(index, schema, [key])):
-        values = np.ma.getdata(Block(index, schema, positions)[key])
+    for positions in index.slices(block_steps(index.places, schema, [key])):
+        values = np.ma.getdata(Block(index, schema, positions, lambda: index)[key])
         if schema[key].varies:
             yield from (value for value in values if isinstance(value, np.ndarray))
         else:

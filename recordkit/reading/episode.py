@@ -15,7 +15,7 @@ from recordkit.errors import FormatError, require
 from recordkit.pictures.clip import DEFAULT_FPS
 from recordkit.pictures.encoder import Frame
 from recordkit.reading import cameras, meanings
-from recordkit.reading.blocks import step_bytes
+from recordkit.reading.blocks import block_steps
 from recordkit.reading.cameras import Camera, OverlayOption
 from recordkit.reading.declared import declared_dtypes
 from recordkit.reading.meanings import KeyMeanings
@@ -34,8 +34,6 @@ if TYPE_CHECKING:
 
     from recordkit.replay.drawn import MakeEnv, OnProgress, Size
     from recordkit.replay.poses import State
-
-_PIECE_BYTES = 16 << 20
 
 
 class Episode:
@@ -272,20 +270,7 @@ class Episode:
         """The shape, dtype and encoding of each of the episode's keys, which are tuples."""
         steps = self._steps(slice(None))
         keys = (k for k in self._shard.schema if steps.present(k).any() or self.lacks_terminal(k))
-        return {key: self._info(key) for key in keys}
-
-    @functools.cached_property
-    def _changing_infos(self) -> dict[Key, KeyInfo]:
-        return {}
-
-    def _info(self, key: Key) -> KeyInfo:
-        """Describe the one array that holds the key's values at all its steps."""
-        if key not in self._shard.changing_keys:
-            return self._shard.whole_schema[key]
-        if key not in self._changing_infos:
-            info = self._steps(slice(None)).info(key)  # This may move, and clear the caches.
-            self._changing_infos[key] = info
-        return self._changing_infos[key]
+        return {key: steps.info(key) for key in keys}
 
     @functools.cached_property
     def _declared_dtypes(self) -> dict[Key, np.dtype[Any]]:
@@ -367,7 +352,7 @@ class Episode:
     def _reward_values(self, key: Key) -> Array:
         """A reward key as float64, with 0 where missing. If its shape varies, step sums."""
         values = np.ma.filled(self[key], 0)
-        if self._info(key).varies:
+        if self.schema[key].varies:
             is_number = [isinstance(value, np.ndarray) for value in values]
             values = np.where(is_number, values, 0)
             return np.array([np.sum(value, dtype=np.float64) for value in values])
@@ -413,12 +398,14 @@ class Episode:
             present = ", ".join(key_names(self.schema).values())
             name = key_name(as_key(key))
             raise KeyError(f"This episode has no {name!r}. Its keys are: {present}.")
-        return steps.view(exact, steps.info(exact) if as_stored else self._info(exact), writable)
+        # A key that changes its form is read in the one form that holds all the episode's steps.
+        is_widened = exact in steps.shard.changing_keys and not as_stored
+        return steps.view(exact, self.schema[exact] if is_widened else steps.info(exact), writable)
 
     def pieces(self) -> list[slice]:
         """Split the stored steps into slices for ``read`` that each fit easily in memory."""
         schema = self._shard.schema
-        size = max(_PIECE_BYTES // (step_bytes([self._shard], schema, schema) + 1), 1)
+        size = block_steps(self._places, schema, schema)
         return [slice(start, start + size) for start in range(0, self.stored_steps, size)]
 
     @repeated_after_drops

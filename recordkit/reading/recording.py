@@ -346,7 +346,8 @@ class Recording(Sequence[Episode]):
         index, schema = self._steps, self.schema
         listed = schema if keys is None else listed_keys(keys, schema)
         wanted = [known_key(key, schema) for key in listed]
-        size = block_steps(index, schema, wanted) if steps is None else whole_number("steps", steps)
+        fitting = block_steps(index.places, schema, wanted)
+        size = fitting if steps is None else whole_number("steps", steps)
         snapshot = copy.copy(self)  # A later refresh must not change the episodes being read.
         return (Block(index, schema, at, lambda: snapshot._steps) for at in index.slices(size))
 

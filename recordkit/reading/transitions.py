@@ -22,7 +22,7 @@ from recordkit._base.dtypes import (
     key_name,
     key_names,
 )
-from recordkit.errors import FormatError, InputError
+from recordkit.errors import InputError
 from recordkit.reading.blocks import BLOCK_STEPS, Block, Schema, block_steps, require_one_form
 from recordkit.reading.declared import declared_dtypes, rounded
 from recordkit.reading.meanings import BOOKKEEPING, KeyMeanings, find_group, listed_keys
@@ -120,11 +120,12 @@ class Trajectories:
         return np.where(is_later, len(self._places) + is_later.cumsum() - 1, self.episode)
 
     @repeated_after_drops
-    def follow(self) -> None:
-        """Rebuild the index if ``prune`` or a budget has moved the episodes to other shards."""
+    def follow(self) -> StepIndex:
+        """Return the index, rebuilt if ``prune`` or a budget has moved any of the episodes."""
         if (places := followed(self._places)) is not self._places:
             self.index = StepIndex(places).parts(self.episode, self.offsets, self._sizes)
             self._places = places
+        return self.index
 
     def _scan(
         self, episodes: StepIndex, roles: dict[Shard, Roles], doubtful: dict[Shard, list[Key]]
@@ -223,7 +224,7 @@ class Batch(Block):
     def __init__(
         self, trajectories: Trajectories, schema: Schema, positions: range | Array
     ) -> None:
-        super().__init__(trajectories.index, schema, positions)
+        super().__init__(trajectories.index, schema, positions, trajectories.follow)
         self._trajectories = trajectories
         self._flags: dict[Key, dict[Key, Array]] = {}
 
@@ -362,22 +363,12 @@ class Transitions:
     def batch(self, positions: range | Array) -> Batch:
         return Batch(self.trajectories, self.schema, positions)
 
-    def leaves(self, batch: Batch, only: Key = ()) -> dict[Key, Array]:
-        """The steps' arrays by key: all, or those of the key or group ``only``."""
-        while True:
-            try:
-                return self._leaves(batch, only)
-            except FormatError:
-                self.trajectories.follow()
-                if batch._index is self.index:
-                    raise
-                batch = self.batch(batch._positions)
-
     def __getstate__(self) -> dict[str, object]:
         self.trajectories.follow()
         return vars(self)
 
-    def _leaves(self, batch: Batch, only: Key) -> dict[Key, Array]:
+    def leaves(self, batch: Batch, only: Key = ()) -> dict[Key, Array]:
+        """The steps' arrays by key: all, or those of the key or group ``only``."""
         leaves, depth = {}, len(only)
         for key in self.keys:
             if key[:depth] == only:
@@ -419,6 +410,6 @@ class Transitions:
 
     def pieces(self, most_steps: int | None = None) -> Iterator[tuple[range, TensorDictBase]]:
         """All the steps, in tensordicts that are small enough to hold in memory."""
-        size = min(block_steps(self.index, self.schema, self.keys), most_steps or len(self.index))
-        for positions in self.index.slices(size):
+        size = block_steps(self.index.places, self.schema, self.keys)
+        for positions in self.index.slices(min(size, most_steps or size)):
             yield positions, self.tensordict(self.batch(positions))
