@@ -27,7 +27,7 @@ from recordkit.reading.episode import Episode
 from recordkit.reading.facts import places_of
 from recordkit.reading.folders import home_of
 from recordkit.reading.pairs import Pairs
-from recordkit.reading.query.names import starts
+from recordkit.reading.query.names import seed_of, starts
 
 _MOST_CHOICES = 256
 # The usual names of keys that have an entry for each action.
@@ -138,7 +138,7 @@ def basic_fields(episode: Episode) -> dict[str, object]:
 
 def describe_pairs(pairs: Pairs) -> list[dict[str, object]]:
     """What the page lists of each pair: its episodes' ids and values, and the seed of its start."""
-    seeds = [start.get("seed", start.get("set_seed")) for start in starts(places_of(pairs.a))]
+    seeds = map(seed_of, starts(places_of(pairs.a)))
     names = ("a", "b", "valueA", "valueB", "difference", "seed")
     columns = pairs.a.values("id"), pairs.b.values("id"), *pairs.values.T, pairs.differences, seeds
     return [dict(zip(names, row, strict=True)) for row in zip(*columns, strict=True)]

@@ -20,6 +20,7 @@ from recordkit.reading.cameras import Camera, OverlayOption
 from recordkit.reading.declared import declared_dtypes
 from recordkit.reading.meanings import KeyMeanings
 from recordkit.reading.query import evaluate
+from recordkit.reading.query.names import seed_of
 from recordkit.reading.refreshing import followed
 from recordkit.store import format as fmt
 from recordkit.store.dropped import repeated_after_drops
@@ -154,8 +155,7 @@ class Episode:
     def seed(self) -> int | None:
         """The seed given to its reset, or to a ``GymEnv``'s ``set_seed`` just before, if any."""
         self._follow()
-        start = self._stored_start() if self.from_reset else {}
-        return start.get("seed", start.get("set_seed"))
+        return seed_of(self._stored_start()) if self.from_reset else None
 
     @property
     def reset_options(self) -> dict[str, Any] | None:

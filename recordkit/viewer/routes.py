@@ -18,8 +18,8 @@ from recordkit.page import encoding
 from recordkit.page.episode import size_of, totals
 from recordkit.pictures.clip import RAW_SUFFIX
 from recordkit.reading.episode import Episode
+from recordkit.reading.query import completions, step_in_question
 from recordkit.reading.query.syntax import named_literal, parse_order
-from recordkit.reading.suggestions import completions, step_in_question
 from recordkit.replay.drawn import Drawing, scene_page
 from recordkit.replay.scene import POLICY
 from recordkit.store.labels import Label
@@ -120,7 +120,7 @@ class Routes:
         return answers.rate(self._library.snapshot(query.text("rec")), query.text("where"))
 
     def completions(self, query: Query) -> object:
-        return completions(self._library.recording(query.text("rec")))
+        return completions(self._library.recording(query.text("rec"))._places)
 
     def filmed(self, query: Query) -> object:
         """For each of some episodes, where its pictures come from, or why it has none."""
@@ -142,7 +142,7 @@ class Routes:
         episode, (where, sort) = self._open(query).episode, query.selection
         for text in (where, parse_order(sort)[0]):
             try:
-                if (step := step_in_question(episode, text)) is not None:
+                if (step := step_in_question(episode._places, text)) is not None:
                     return {"step": step, "query": text}
             except InputError:  # It names what this episode's shard lacks.
                 continue

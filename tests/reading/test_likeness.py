@@ -7,7 +7,7 @@ import pytest
 
 from recordkit import LoopRecorder, open_recording
 from recordkit.reading.likeness import first_difference, same_start
-from recordkit.reading.suggestions import completions, step_in_question
+from recordkit.reading.query import completions, step_in_question
 
 
 def record(folder, paths, **options):
@@ -65,12 +65,12 @@ def climbing(tmp_path_factory):
     ],
 )
 def test_the_step_that_a_query_is_about(climbing, query, step):
-    assert step_in_question(climbing[0], query) == step
+    assert step_in_question(climbing[0]._places, query) == step
 
 
 def test_every_completion_can_be_used_as_it_is_written(climbing):
     climbing.label(**{"looks odd": 1})
-    offered = dict(completions(climbing))
+    offered = dict(completions(climbing._places))
     assert {"observation['the height']", "label.`looks odd`", "max("} <= offered.keys()
     for text, kind in offered.items():
         is_of_a_step = kind.startswith(("key", "entry"))

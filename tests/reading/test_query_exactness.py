@@ -7,8 +7,8 @@ import numpy as np
 import pytest
 
 from recordkit import InputError, Recording
+from recordkit.reading.query import step_in_question
 from recordkit.reading.query.syntax import literal
-from recordkit.reading.suggestions import step_in_question
 from tests.support.forms import write
 from tests.support.processes import cli
 
@@ -61,7 +61,7 @@ def test_large_whole_numbers_are_as_in_python(tmp_path, monkeypatch, dtype, base
     assert numbers(episodes, f"any(x = {base + 2})") == [2, 3]
     assert numbers(episodes, f"mean(x) = {base + 1}") == [0]
     assert numbers(episodes, "min(x) < mean(x) < max(x) and mean(x) = max(mean(all))") == [2, 3, 4]
-    assert step_in_question(episodes[3], "max(abs(x))") == (1 if base > 0 else 0)
+    assert step_in_question(episodes[3]._places, "max(abs(x))") == (1 if base > 0 else 0)
 
 
 def test_a_large_number_that_some_episodes_lack(tmp_path):

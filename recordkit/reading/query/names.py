@@ -14,9 +14,11 @@ from recordkit._base.dtypes import Array, Key, is_float, key_names
 from recordkit._base.values import flatten
 from recordkit.reading.meanings import names_of, rank_of, writer_of
 from recordkit.reading.query.syntax import (
+    FUNCTIONS,
     Name,
     QueryError,
     nearest,
+    spelled_entry,
     spelled_name,
     spelled_number,
     spelled_text,
@@ -32,13 +34,8 @@ FIELDS = ("length", "total_reward", "end", *_STARTS, "worker", *_OF_WRITER)
 # Users often give these names to a label or an entry of the metadata, which then takes precedence.
 _OVERRIDABLE = (*_OF_WRITER, "seed")
 _ALIASES = {"return": "total_reward", "step": "global_step", "time": "start_time"}
-# The fields as a user would write them.
-SHORT_FIELDS = (
-    *_ALIASES,
-    *(name for name in FIELDS if name not in _ALIASES.values()),
-    "seed",
-    "id",
-)
+_FIELD_NAMES = (*_ALIASES, *FIELDS, "seed", "id")
+_MOST_TEXTS = 500
 _LABEL, _METADATA = "label.", "metadata."
 
 
@@ -81,6 +78,11 @@ def starts(places: Places) -> Array:
             stored = shard.read(column, rows[has])
             dicts[at[has]] = [start if isinstance(start, dict) else {} for start in stored]
     return dicts
+
+
+def seed_of(start: dict[str, Any]) -> int | None:
+    """The seed that a reset was given, or else that a ``GymEnv``'s ``set_seed`` was just before."""
+    return start.get("seed", start.get("set_seed"))
 
 
 def _reward_precision(places: Places) -> Precision:
@@ -134,12 +136,12 @@ class Names:
 
     def full(self, text: str) -> str | None:
         """The full name of a field, label or metadata entry. None for any other text."""
-        if text in (*FIELDS, "id", *_ALIASES) and text not in _OVERRIDABLE:
+        if text in _FIELD_NAMES and text not in _OVERRIDABLE:
             return _ALIASES.get(text, text)
         if text.startswith(_LABEL) or text in self._prefixed.values():
             return text
         lower = text.lower()
-        is_field = text not in self.keys and lower in (*FIELDS, "seed", "id", *_ALIASES)
+        is_field = text not in self.keys and lower in _FIELD_NAMES
         return self._prefixed.get(text) or (_ALIASES.get(lower, lower) if is_field else None)
 
     def read(self, places: Places, name: str) -> Value:
@@ -151,8 +153,7 @@ class Names:
             per_shard = [entries.get(name.removeprefix(_METADATA)) for entries in self._metadata]
             return of_objects(np.fromiter(per_shard, object)[places.shard], per_shard)
         if name == "seed":
-            seeds = (start.get("seed", start.get("set_seed")) for start in starts(places))
-            return of_objects(np.fromiter(seeds, object), [0])
+            return of_objects(np.fromiter(map(seed_of, starts(places)), object), [0])
         column = field(places, name)
         if name == "writer":
             return of_objects(column, [0])
@@ -161,15 +162,7 @@ class Names:
 
     def unknown(self, name: Name, is_in_step: bool) -> QueryError:
         """The error for a name that means nothing, with a hint at what was meant."""
-        known = [
-            *self.keys,
-            *_ALIASES,
-            *FIELDS,
-            "seed",
-            "id",
-            *self._prefixed,
-            *self._prefixed.values(),
-        ]
+        known = [*self.keys, *_FIELD_NAMES, *self._prefixed, *self.user_names]
         hint = nearest(name.text, sorted(self.keys, key=len) if is_in_step else known)
         if self.full(name.text.partition("/")[0]):
             hint = " To divide, put spaces around the /."
@@ -181,20 +174,40 @@ class Names:
     def _label_values(self, name: str) -> list[object]:
         return [value for shard in self._shards for value in shard.labels.values(name)]
 
-    def label_texts(self) -> list[str]:
+    def _label_texts(self) -> list[str]:
         """The texts that labels have as their values."""
         values = (value for name in label_names(self._shards) for value in self._label_values(name))
         return sorted({value for value in values if isinstance(value, str)})
 
     def advice_on_quotes(self, query: str) -> str:
         """A hint for an error, if the query has a name or text without the quotes it needs."""
-        spellings = {text: spelled_text(text) for text in self.label_texts()}
+        spellings = {text: spelled_text(text) for text in self._label_texts()}
         spellings |= {name: spelled_name(name) for name in (*self.keys, *self._prefixed)}
         for text, spelled in spellings.items():
             is_bare = re.search(rf"(?<![\w`'\"/]){re.escape(text)}(?![\w`'\"/])", query)
             if is_bare and spelled and spelled_name(text) != text and spelled_number(text) is None:
                 return f" Write {text} with its quotes: {spelled}"
         return ""
+
+    def completions(self, has_success: bool) -> list[tuple[str, str]]:
+        """What a query can name, as it must be written, each with its kind."""
+        fields = [name for name in _FIELD_NAMES if name not in _ALIASES.values()]
+        words = [(name, "field") for name in fields + ["success"] * has_success]
+        for full in self.user_names:
+            kind, _, name = full.partition(".")
+            words.append((f"{kind}.{spelled_name(name)}", kind))
+        texts = filter(None, map(spelled_text, self._label_texts()[:_MOST_TEXTS]))
+        words += [(text, "text of a label") for text in texts]
+        words += [(f"{function}(", "function") for function in FUNCTIONS]
+        entries = []
+        for name, key in self.keys.items():
+            shard = self.first_shard_with(key)
+            shape, written = list(shard.schema[key].shape), spelled_name(name)
+            words.append((written, f"key {shape}" if shape else "key"))
+            if shape[-1:] == [len(dimensions := self.dimension_names(key, shard))]:
+                quoted = filter(None, (spelled_entry(str(dimension)) for dimension in dimensions))
+                entries += [(f"{written}[{entry}]", "entry") for entry in quoted]
+        return words + entries
 
     def first_shard_with(self, key: Key) -> Shard:
         return next(shard for shard in self._shards if key in shard.schema)
