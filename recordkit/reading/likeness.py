@@ -12,12 +12,13 @@ import numpy as np
 from recordkit._base.dtypes import FLAGS, TRAJECTORY, Array, Key
 from recordkit.reading.episode import Episode
 from recordkit.reading.recording import Recording
-from recordkit.store.format import START, Column
+from recordkit.store.format import START
 from recordkit.store.shard import Shard
 
 # The most episodes that are compared one by one, of those that pass the test in ``_candidates``.
 _MOST_CANDIDATES = 200
 _VALUES_AT_ONCE = 1 << 20
+_Values = dict[Key, object]
 
 
 class Difference(NamedTuple):
@@ -32,10 +33,11 @@ def same_start(episode: Episode, among: Recording) -> list[Episode]:
     """The other episodes with this first observation: same seed first, then the newest."""
     if not episode.from_reset:
         return []
-    start = episode._stored_start()
-    candidates = itertools.islice(_candidates(episode, among), _MOST_CANDIDATES)
-    matches = [other for other in candidates if other != episode and _starts_alike(episode, other)]
-    return sorted(matches, key=lambda other: other._stored_start() != start)
+    first, start = episode._shard.values_at("starts", episode._index), episode._stored_start()
+    candidates = itertools.islice(_candidates(episode, first, among), _MOST_CANDIDATES)
+    matches = [other for other, wanted in candidates if _starts_with(other, wanted)]
+    others = [other for other in matches if other != episode]
+    return sorted(others, key=lambda other: other._stored_start() != start)
 
 
 def first_shown(among: Recording, info: dict[str, Any]) -> Episode | None:
@@ -50,60 +52,42 @@ def first_shown(among: Recording, info: dict[str, Any]) -> Episode | None:
     return None
 
 
-def _shared_start_columns(shard: Shard, other: Shard) -> list[tuple[Column, Column]]:
-    """The first observation's columns that both shards store losslessly, in one shape."""
-    pairs = [
-        (columns[0], other.columns[place])
-        for place, columns in shard.forms.items()
-        if len(columns) == len(other.forms.get(place, ())) == 1
-    ]
-    return [
-        (ours, theirs)
-        for ours, theirs in pairs
-        if ours.table == "starts" and ours.key != START and ours.key[-1] not in FLAGS
-        if ours.shape == theirs.shape and {ours.encoding, theirs.encoding} <= {"raw", "zstd"}
-    ]
+def _can_compare_starts(key: Key, shard: Shard, other: Shard) -> bool:
+    """Whether both shards store a key of the first observation, in changing or in like forms."""
+    ours, theirs = shard.forms["starts", key], other.forms.get(("starts", key))
+    if not theirs or key == START or key[-1] in FLAGS:
+        return False
+    is_lossless = {ours[0].encoding, theirs[0].encoding} <= {"raw", "zstd"}
+    return len(ours) > 1 or len(theirs) > 1 or (is_lossless and ours[0].shape == theirs[0].shape)
 
 
-def _changing_start_keys(shard: Shard, other: Shard) -> list[Key]:
-    """The first observation's shared keys whose dtype or shape changes in either shard."""
-    return [
-        key
-        for (table, key), columns in shard.forms.items()
-        if table == "starts" and (table, key) in other.forms and key[-1] not in FLAGS
-        if len(columns) > 1 or len(other.forms[table, key]) > 1
-    ]
+def _candidates(
+    episode: Episode, first: _Values, among: Recording
+) -> Iterator[tuple[Episode, _Values]]:
+    """Yield the episodes whose uncompressed first values match, testing a shard at a time.
 
-
-def _candidates(episode: Episode, among: Recording) -> Iterator[Episode]:
-    """Yield the episodes whose uncompressed first values match, testing a shard at a time."""
-    our_shard, our_row = episode._shard, np.array([episode._index])
+    Each comes with those of the episode's ``first`` values that it can be compared in.
+    """
     for shard, _, rows in reversed(list(among._places.by_shard())):
-        columns = _shared_start_columns(our_shard, shard)
-        for ours, theirs in columns:
-            if theirs.encoding == "raw" and our_shard.present(ours, our_row)[0] and len(rows):
-                rows, value = rows[shard.present(theirs, rows)], our_shard.read(ours, our_row)
+        wanted = {
+            key: first[key] for key in first if _can_compare_starts(key, episode._shard, shard)
+        }
+        for key in wanted:
+            column, *later_forms = shard.forms["starts", key]
+            is_plain = len(episode._shard.forms["starts", key]) == 1 and not later_forms
+            if is_plain and column.encoding == "raw" and len(rows):
+                rows, value = rows[shard.present(column, rows)], np.asarray(wanted[key])[None]
                 parts = np.array_split(rows, len(rows) * value.size // _VALUES_AT_ONCE + 1)
-                differs = [_differs(shard.read(theirs, part), value).any(1) for part in parts]
+                differs = [_differs(shard.read(column, part), value).any(1) for part in parts]
                 rows = rows[~np.concatenate(differs)]
-        if columns or _changing_start_keys(our_shard, shard):
-            yield from (Episode(shard, row) for row in reversed(rows.tolist()))
+        if wanted:
+            yield from ((Episode(shard, row), wanted) for row in reversed(rows.tolist()))
 
 
-def _starts_alike(episode: Episode, other: Episode) -> bool:
-    our_shard, their_shard = episode._shard, other._shard
-    our_row, their_row = np.array([episode._index]), np.array([other._index])
-    differences = [
-        bool(_differs(our_shard.read(ours, our_row), their_shard.read(column, their_row)).any())
-        for ours, column in _shared_start_columns(our_shard, their_shard)
-        if our_shard.present(ours, our_row)[0] and their_shard.present(column, their_row)[0]
-    ]
-    if changing := _changing_start_keys(our_shard, their_shard):
-        first = our_shard.values_at("starts", episode._index)
-        second = their_shard.values_at("starts", other._index)
-        shared = [key for key in changing if key in first and key in second]
-        differences += [_value_differs(first[key], second[key]) for key in shared]
-    return other.from_reset and bool(differences) and not any(differences)
+def _starts_with(episode: Episode, wanted: _Values) -> bool:
+    first = episode._shard.values_at("starts", episode._index)
+    differences = [_value_differs(wanted[key], first[key]) for key in wanted if key in first]
+    return episode.from_reset and bool(differences) and not any(differences)
 
 
 def _value_differs(first: object, second: object) -> bool:
