@@ -2,7 +2,11 @@
 
 from __future__ import annotations
 
+import base64
 import functools
+import html
+import itertools
+import tempfile
 from collections.abc import Iterator, Mapping
 from contextlib import suppress
 from pathlib import Path
@@ -11,9 +15,9 @@ from typing import TYPE_CHECKING, Any
 import numpy as np
 
 from recordkit._base.dtypes import Array, Key, KeySpelling, as_key, key_name, key_names, spelled
-from recordkit.errors import FormatError, require
-from recordkit.pictures.clip import DEFAULT_FPS
-from recordkit.pictures.encoder import Frame
+from recordkit.errors import FormatError, ReplayError, require
+from recordkit.pictures.clip import DEFAULT_FPS, write_clip
+from recordkit.pictures.encoder import Encoding, Frame
 from recordkit.reading import cameras, meanings
 from recordkit.reading.blocks import block_steps
 from recordkit.reading.cameras import Camera, OverlayOption
@@ -35,6 +39,8 @@ if TYPE_CHECKING:
 
     from recordkit.replay.drawn import MakeEnv, OnProgress, Size
     from recordkit.replay.poses import State
+
+_NOTEBOOK_FRAMES = 3000
 
 
 class Episode:
@@ -494,6 +500,18 @@ class Episode:
         return restore(self, env, step, state)
 
     def _repr_html_(self) -> str:
-        from recordkit.reading.notebook import player
-
-        return player(self)
+        """A notebook shows the episode as a clip, or says why it has no pictures."""
+        text = f"<code>{html.escape(repr(self))}</code>"
+        try:
+            camera = self.camera()
+            frames = itertools.islice(camera.frames(overlay=True), _NOTEBOOK_FRAMES)
+            with tempfile.TemporaryDirectory() as folder:
+                clip = write_clip(Path(folder, "clip.mp4"), frames, camera.fps, Encoding())
+                encoded = base64.b64encode(clip.path.read_bytes()).decode()
+        except ReplayError as error:
+            return f"{text}<br>{html.escape(str(error))}"
+        text += " (drawn afterwards)" if camera.is_drawn else ""
+        if clip.info["frames"] == _NOTEBOOK_FRAMES:
+            text += f" (the first {_NOTEBOOK_FRAMES:,} frames)"
+        source = f"data:video/mp4;base64,{encoded}"
+        return f'<video controls loop muted src="{source}"></video><br>{text}'

@@ -23,10 +23,6 @@ def places_of(episodes: Recording) -> Places:
     return followed(episodes._places)
 
 
-def position_of(episodes: Recording, identifier: str) -> int | None:
-    return episodes._places.find(identifier)
-
-
 def are_finished(episodes: Recording) -> Array:
     """Whether each episode was recorded from its reset until it terminated or was truncated."""
     ends, from_reset = (field(episodes._places, name) for name in ("end_code", "from_reset"))

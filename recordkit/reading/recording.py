@@ -4,6 +4,7 @@ from __future__ import annotations
 
 import copy
 import functools
+import html
 import os
 from collections.abc import Callable, Hashable, Iterable, Iterator, Sequence
 from pathlib import Path
@@ -35,6 +36,8 @@ if TYPE_CHECKING:
 
     from recordkit.analysis.reasons import Rate, Reason
     from recordkit.reading.transitions import Transitions
+
+_NOTEBOOK_ROWS = 20
 
 
 class Summary(dict[str, Array]):
@@ -119,9 +122,19 @@ class Recording(Sequence[Episode]):
         return f"Recording({str(self.path)!r}, episodes={len(self)})"
 
     def _repr_html_(self) -> str:
-        from recordkit.reading.notebook import table
-
-        return table(self)
+        """A notebook shows the first episodes as a table."""
+        shown = self[:_NOTEBOOK_ROWS]
+        columns = {name: shown.values(name) for name in ("id", "return", "length", "end", "step")}
+        if "success" in (summary := shown.summary()):
+            columns["success"] = np.array([*map({0: "no", 1: "yes"}.get, summary["success"])])
+        columns["seed"] = np.array([episode.seed for episode in shown], object)
+        columns |= {f"label.{name}": column for name, column in shown.labels.items()}
+        rows = [[f"<th>{html.escape(name)}</th>" for name in columns]]
+        cells = (map(_cell, column.tolist()) for column in columns.values())
+        rows += map(list, zip(*cells, strict=True))
+        body = "".join(f"<tr>{''.join(row)}</tr>" for row in rows)
+        more = f", of which these are the first {len(shown)}" if len(self) > len(shown) else ""
+        return f"<table>{body}</table><p>{len(self):,} episodes{more}</p>"
 
     @property
     def folders(self) -> list[Path]:
@@ -443,6 +456,12 @@ def sorted_by(episodes: Recording, text: str) -> Recording:
     """Sort by a query that a user has typed. A minus before the whole query means descending."""
     by, is_descending = parse_order(text)
     return episodes.sort(by, reverse=is_descending)
+
+
+def _cell(value: object) -> str:
+    if isinstance(value, float):
+        value = int(value) if value % 1 == 0 else f"{value:.6g}"
+    return f"<td>{html.escape('' if value is None else str(value))}</td>"
 
 
 def _smallest(values: Array, among: Array, k: int) -> Array:

@@ -12,7 +12,6 @@ from recordkit._base.dtypes import Array
 from recordkit.analysis.figures import binned
 from recordkit.errors import InputError
 from recordkit.page.episode import basic_fields
-from recordkit.reading.facts import position_of
 from recordkit.reading.query.names import FIELDS
 from recordkit.reading.query.syntax import parse_order
 from recordkit.reading.recording import Recording, sorted_by
@@ -102,7 +101,7 @@ def _column(episodes: Recording, query: str) -> Array | list[object]:
 def neighbours(snapshot: Snapshot, where: str, sort: str, identifier: str) -> dict[str, object]:
     """An episode's position in a selection, or None if it is not in it, and its neighbours' ids."""
     ordered = _ordered(snapshot, where, sort)
-    at = position_of(ordered, identifier)
+    at = ordered._places.find(identifier)
     return {
         "at": at,
         "matching": len(ordered),
