@@ -1,4 +1,7 @@
-"""Plots of runs and recordings. Each function returns a matplotlib figure."""
+"""Plots of runs and recordings, each as a matplotlib figure.
+
+Figures are made without pyplot, so they need no display and leave no state.
+"""
 
 from __future__ import annotations
 
@@ -11,8 +14,7 @@ from typing import TYPE_CHECKING
 import numpy as np
 
 from recordkit._base.dtypes import Array, is_float, is_one_hot, key_name
-from recordkit.analysis.figures import COLOURS, binned, new_figure, plain
-from recordkit.errors import InputError
+from recordkit.errors import InputError, require
 from recordkit.loggers.multi import matches
 from recordkit.reading.blocks import require_one_form
 from recordkit.reading.episode import Episode
@@ -25,6 +27,8 @@ if TYPE_CHECKING:
     from matplotlib.axes import Axes
     from matplotlib.figure import Figure
 
+# The Okabe-Ito palette, which stays distinct under colour blindness.
+COLOURS = ("#0072B2", "#E69F00", "#009E73", "#CC79A7", "#56B4E9", "#D55E00", "#555555")
 # The steps and the values of a line.
 Curve = tuple[Array, Array]
 # They tell lines apart once the colours repeat.
@@ -32,6 +36,41 @@ _DASHES = ("-", "--", ":", "-.")
 _MAX_PANELS = 12
 _POINTS = 60
 _MAX_DIMENSIONS = 24
+
+
+def new_figure(
+    rows: int, columns: int, size: tuple[float, float], sharex: bool = False
+) -> tuple[Figure, list[Axes]]:
+    """A figure with panels of ``size`` inches each, and a flat list of the panels."""
+    figure = require("matplotlib.figure", "plots").Figure(
+        (size[0] * columns, size[1] * rows), dpi=110, layout="constrained"
+    )
+    panels = list(figure.subplots(rows, columns, squeeze=False, sharex=sharex).flat)
+    for panel in panels:
+        panel.spines[["top", "right"]].set_visible(False)
+    return figure, panels
+
+
+def _plain(text: object) -> str:
+    """Escape text so that matplotlib shows it as it is.
+
+    Matplotlib would read dollars as mathematics, and hide a label that starts with an underscore.
+    """
+    return str(text).replace("$", r"\$").replace("_", " _", int(str(text).startswith("_")))
+
+
+def binned(x: Array, y: Array, bins: int) -> tuple[Array, Array]:
+    """The means of up to ``bins`` runs of points, in order of x. Non-finite y is left out."""
+    order = np.argsort(x, kind="stable")
+    x, y = x[order].astype(float), y[order].astype(float)
+    if not len(x):
+        return x, y
+    starts = np.unique(np.linspace(0, len(x), bins, endpoint=False).astype(int))
+    finite = np.isfinite(y)
+    with np.errstate(invalid="ignore"):
+        sums = np.add.reduceat(np.where(finite, y, 0), starts)
+        means = sums / np.add.reduceat(finite.astype(int), starts)
+    return np.add.reduceat(x, starts) / np.diff(starts, append=len(x)), means
 
 
 def _names(run: Run, kind: str, patterns: Sequence[str] | None) -> list[str]:
@@ -53,7 +92,7 @@ def _panels(names: list[str]) -> tuple[Figure, list[Axes]]:
     for panel in panels[len(names) :]:
         panel.remove()
     for panel, name in zip(panels, names, strict=False):
-        panel.set(title=plain(name), xlabel="step")
+        panel.set(title=_plain(name), xlabel="step")
     return figure, panels
 
 
@@ -117,7 +156,7 @@ def plot_returns(returns: Mapping[str, Array]) -> Figure:
             panel.axvline(finite.mean(), color=COLOURS[1], linestyle="--", label=label)
             panel.legend(frameon=False)
         left_out = f" ({histogram.non_finite} not finite)" if histogram.non_finite else ""
-        title = f"{plain(name)}: returns of {len(values):,} episode(s){left_out}"
+        title = f"{_plain(name)}: returns of {len(values):,} episode(s){left_out}"
         panel.set(title=title, ylabel="episodes")
         panel.locator_params("y", integer=True)
     panels[-1].set_xlabel("return")
@@ -145,7 +184,7 @@ def plot_reward_sources(
         steps, means = binned(*curve, _POINTS)
         marker = "." if len(steps) < 20 else None
         colour, dashes = COLOURS[index % len(COLOURS)], _DASHES[index // len(COLOURS) % 4]
-        panel.plot(steps, means, label=plain(name), marker=marker, color=colour, linestyle=dashes)
+        panel.plot(steps, means, label=_plain(name), marker=marker, color=colour, linestyle=dashes)
         panel.fill_between(steps, means, color=colour, alpha=0.12, linewidth=0)
     if total is not None:
         panel.plot(
@@ -239,7 +278,7 @@ def plot_actions(episode: Episode) -> Figure:
         style = "steps-post" if is_discrete else "default"
         marker = "." if len(values) < 30 or np.isnan(values).any() else ""
         panel.plot(episode.steps, values, color=COLOURS[0], lw=1, marker=marker, drawstyle=style)
-        panel.set_ylabel(plain(name))
+        panel.set_ylabel(_plain(name))
         panel.locator_params("y", integer=is_discrete)
     for panel in panels[len(shown) :]:
         panel.set_axis_off()

@@ -13,7 +13,7 @@ from typing import TYPE_CHECKING, Any, NamedTuple
 import numpy as np
 
 from recordkit._base.dtypes import Array, Key, is_one_hot
-from recordkit.analysis.figures import COLOURS, new_figure
+from recordkit.analysis.charts import COLOURS, new_figure
 from recordkit.errors import InputError, require, whole_number
 from recordkit.formats.dataset import ReadOptions, Rows, Trajectory
 from recordkit.formats.importing import open_dataset

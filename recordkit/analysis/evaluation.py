@@ -4,25 +4,31 @@ from __future__ import annotations
 
 import itertools
 import numbers
+import os
+import pickle
 import random
+import subprocess
 import sys
+import traceback
 import uuid
 from collections.abc import Callable, Iterable, Iterator, Sequence
+from concurrent.futures import ThreadPoolExecutor, as_completed
 from contextlib import ExitStack, contextmanager
 from dataclasses import dataclass
 from functools import partial
 from typing import Any
 
+import cloudpickle
 import gymnasium
 import numpy as np
 
+from recordkit._base import forks
 from recordkit._base.progress import progress_bar
 from recordkit._base.values import is_instance
-from recordkit.analysis.pairing import CHOSEN, were_chosen_by_outcome
-from recordkit.analysis.workers import Task, run_in_workers
+from recordkit.analysis.comparison import CHOSEN, were_chosen_by_outcome
 from recordkit.envs.annotations import label
 from recordkit.envs.one_line import record
-from recordkit.errors import InputError, ReplayError, whole_number
+from recordkit.errors import InputError, RecordkitError, ReplayError, whole_number
 from recordkit.loggers.csv import logger_for
 from recordkit.loggers.foreign import LoggerLike, LoggerOrFolder, as_client
 from recordkit.reading import query
@@ -36,6 +42,19 @@ from recordkit.replay.layers import is_gymnasium, is_torchrl
 from recordkit.replay.player import Player
 from recordkit.replay.poses import State, checked_state
 from recordkit.replay.script import Script, recipe_of
+
+Start = int | Episode
+_MAX_STEPS = 100_000
+# A part has an env and a shard of its own. The parts are the same for any number of workers.
+_LEAST_PART, _MOST_PARTS = 10, 64
+# A task runs some episodes, and calls its argument after each.
+Task = Callable[[Callable[[], object]], object]
+# Envs and their imports print, so a worker first puts its standard output aside for the replies.
+_WORKER = (
+    "import os; replies = os.dup(1); os.dup2(2, 1); "
+    "from recordkit.analysis.evaluation import _work; _work(replies)"
+)
+_EPISODE, _ERROR = b".", b"!"
 
 
 @dataclass(frozen=True)
@@ -144,12 +163,6 @@ def _seeded(seed: int) -> Iterator[None]:
                 stack.callback(generator.set_state, generator.get_state())
                 generator.manual_seed(seed)
         yield
-
-
-Start = int | Episode
-_MAX_STEPS = 100_000
-# A part has an env and a shard of its own. The parts are the same for any number of workers.
-_LEAST_PART, _MOST_PARTS = 10, 64
 
 
 def evaluate(
@@ -303,7 +316,7 @@ class _Plan:
                 report(next(done), len(starts))
 
             if workers > 1 and len(tasks) > 1:
-                run_in_workers(tasks, workers, on_episode)
+                _run_in_workers(tasks, workers, on_episode)
             else:
                 for task in tasks:
                     task(on_episode)
@@ -417,3 +430,53 @@ def _options_of_original(first: Start, env: object) -> dict[str, Any]:
     if is_torchrl(env):  # Its outputs are all stored.
         return {"names": names}
     return {"names": names, "info_keys": [tuple(key) for key in header.get("info_keys", ())]}
+
+
+def _run_in_workers(tasks: Sequence[Task], count: int, on_episode: Callable[[], object]) -> None:
+    """Run the tasks in ``count`` processes, which need no ``if __name__ == "__main__"``."""
+    try:
+        shares = [cloudpickle.dumps(tasks[at::count]) for at in range(min(count, len(tasks)))]
+    except (pickle.PicklingError, TypeError, RuntimeError) as error:
+        raise InputError(
+            f"With workers=, the policy and the env's function go to other processes, but they "
+            f"cannot be pickled: {error}. Have them refer to no live env, or drop workers=."
+        ) from error
+    variables = os.environ | {"PYTHONPATH": os.pathsep.join(map(os.path.abspath, sys.path))}
+    command, pipe = [sys.executable, "-P", "-c", _WORKER], subprocess.PIPE
+    children = [subprocess.Popen(command, stdin=pipe, stdout=pipe, env=variables) for _ in shares]
+
+    def follow(child: subprocess.Popen[bytes], share: bytes) -> None:
+        assert child.stdin is not None and child.stdout is not None
+        with child:
+            child.stdin.write(share)
+            child.stdin.close()
+            while (sign := child.stdout.read(1)) == _EPISODE:
+                on_episode()
+            if sign == _ERROR:
+                raise pickle.load(child.stdout)
+        if child.returncode:
+            raise RecordkitError(f"A worker of the evaluation ended with code {child.returncode}.")
+
+    with ThreadPoolExecutor(len(children)) as threads:
+        try:
+            pairs = zip(children, shares, strict=True)
+            for followed in as_completed([threads.submit(follow, *pair) for pair in pairs]):
+                followed.result()
+        finally:
+            for child in children:
+                child.terminate()
+
+
+def _work(descriptor: int) -> None:
+    """A worker's whole life: run the tasks on its standard input, and reply to ``descriptor``."""
+    replies = os.fdopen(descriptor, "wb", buffering=0)
+    forks.in_child(replies.close)
+    try:
+        for task in pickle.loads(sys.stdin.buffer.read()):
+            task(lambda: replies.write(_EPISODE))
+    except Exception as error:
+        # The user's own error may not unpickle.
+        wrapped = RecordkitError(f"A worker raised {error!r}")
+        sent = error if isinstance(error, InputError) else wrapped
+        sent.add_note(traceback.format_exc())
+        replies.write(_ERROR + pickle.dumps(sent))

@@ -9,7 +9,7 @@ from collections.abc import Sequence
 import numpy as np
 
 from recordkit._base.dtypes import Array
-from recordkit.analysis.figures import binned
+from recordkit.analysis.charts import binned
 from recordkit.errors import InputError
 from recordkit.page.episode import basic_fields
 from recordkit.reading.query.names import FIELDS
