@@ -8,8 +8,7 @@ import struct
 import threading
 import time
 from collections import OrderedDict
-from collections.abc import Callable, Iterator, Sequence
-from contextlib import contextmanager
+from collections.abc import Callable, Sequence
 
 from PIL import Image
 
@@ -23,6 +22,13 @@ from recordkit.replay.drawn import Drawing, DrawnCamera, viewpoints
 from recordkit.viewer.library import Library, has_only_grown, stamp_of_files, stamp_of_folder
 
 _MOST_OPEN = 8
+# A request takes about this long at most, so that the page can show progress, or ask for others.
+_TURN_SECONDS = 0.25
+# Smaller pictures are sent exactly, which costs little.
+_EXACT_PIXELS = 1 << 16
+_JPEG_QUALITY = 85
+# A replay whose page has not asked for this long has been given up.
+_PATIENCE_SECONDS = 2.0
 
 
 class Opened:
@@ -123,15 +129,6 @@ class OpenEpisodes:
         return episodes[identifier]
 
 
-# A request takes about this long at most, so that the page can show progress, or ask for others.
-_TURN_SECONDS = 0.25
-# Smaller pictures are sent exactly, which costs little.
-_EXACT_PIXELS = 1 << 16
-_JPEG_QUALITY = 85
-# A replay whose page has not asked for this long has been given up.
-_PATIENCE_SECONDS = 2.0
-
-
 class _Turns:
     """All episodes share the processes that draw, so a replay that has begun goes first.
 
@@ -161,58 +158,43 @@ class _Turns:
 _turns = _Turns()
 
 
-@contextmanager
-def camera_of(opened: Opened, number: int) -> Iterator[Camera]:
-    if not opened.cameras:
-        raise InputError(f"This episode has no pictures. {opened.obstacle}")
-    camera = opened.cameras[min(number, len(opened.cameras) - 1)]
-    with _turns.lock if isinstance(camera, DrawnCamera) else opened.lock:
-        yield camera
-
-
-def reach(camera: Camera, position: int) -> int:
-    """Replay for one turn toward a picture, if it needs a replay. Returns the position reached."""
-    if isinstance(camera, DrawnCamera):
-        return _turns.reach(camera, position)
-    return position
-
-
-def as_png(frame: Frame) -> bytes:
-    encoded = io.BytesIO()
-    Image.fromarray(frame).save(encoded, "PNG", compress_level=1)
-    return encoded.getvalue()
-
-
-def _compact(frame: Frame, side: int) -> tuple[bytes, bool]:
+def _image_file(frame: Frame, side: int, is_exact: bool) -> tuple[bytes, bool]:
     """An image file, and whether it is exact. A large picture shrinks to ``side``, unless 0."""
-    if frame.shape[0] * frame.shape[1] <= _EXACT_PIXELS:
-        return as_png(frame), True
     image, encoded = Image.fromarray(frame), io.BytesIO()
+    if is_exact or image.width * image.height <= _EXACT_PIXELS:
+        image.save(encoded, "PNG", compress_level=1)
+        return encoded.getvalue(), True
     if side:
         image.thumbnail((side, side))
     image.save(encoded, "JPEG", quality=_JPEG_QUALITY)
     return encoded.getvalue(), False
 
 
-def picture_batch(camera: Camera, positions: Sequence[int], side: int) -> bytes:
-    """The pictures of as many of the positions as one turn allows.
+def picture_batch(
+    opened: Opened, number: int, positions: Sequence[int], side: int, wants_exact: bool
+) -> bytes:
+    """The pictures of camera ``number`` at as many of the positions as one turn allows.
 
     First comes the length of a JSON list, then that list, and then the image files end to end.
     """
-    deadline, files = time.monotonic() + _TURN_SECONDS, []
+    if not opened.cameras:
+        raise InputError(f"This episode has no pictures. {opened.obstacle}")
+    camera, files = opened.cameras[min(number, len(opened.cameras) - 1)], []
     listed: list[dict[str, object]] = []
-    for position in positions:
-        if (reached := reach(camera, position)) < position:
-            listed.append({"reached": reached})
-            break
-        picture = camera.picture(position)
-        if picture is None and side and position:  # A thumbnail falls back on the step before.
-            picture = camera.picture(position - 1)
-        file, is_exact = (b"", True) if picture is None else _compact(picture[0], side)
-        step = None if picture is None else picture[1]
-        listed.append({"at": position, "step": step, "bytes": len(file), "isExact": is_exact})
-        files.append(file)
-        if time.monotonic() > deadline:
-            break
+    with _turns.lock if isinstance(camera, DrawnCamera) else opened.lock:
+        deadline = time.monotonic() + _TURN_SECONDS
+        for at in positions:
+            if isinstance(camera, DrawnCamera) and (reached := _turns.reach(camera, at)) < at:
+                listed.append({"reached": reached})
+                break
+            picture = camera.picture(at)
+            if picture is None and side and at:  # A thumbnail falls back on the step before.
+                picture = camera.picture(at - 1)
+            file, is_exact = _image_file(picture[0], side, wants_exact) if picture else (b"", True)
+            step = picture[1] if picture else None
+            listed.append({"at": at, "step": step, "bytes": len(file), "isExact": is_exact})
+            files.append(file)
+            if time.monotonic() > deadline:
+                break
     head = as_json(listed).encode()
     return b"".join([struct.pack("<I", len(head)), head, *files])

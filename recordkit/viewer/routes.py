@@ -25,7 +25,7 @@ from recordkit.replay.scene import POLICY
 from recordkit.store.labels import Label
 from recordkit.viewer import answers, clips, curves, logged, table
 from recordkit.viewer.library import Library
-from recordkit.viewer.opened import Opened, OpenEpisodes, as_png, camera_of, picture_batch, reach
+from recordkit.viewer.opened import Opened, OpenEpisodes, picture_batch
 
 _BINARY = "application/octet-stream"
 _MOST_VALUES = 1 << 25
@@ -129,8 +129,7 @@ class Routes:
             if identifier in recording:
                 opened = self._episodes.open_once(recording[identifier])
                 source = "stored" if opened.stored else "on demand" if opened.cameras else "none"
-                count = opened.episode.stored_steps
-                sources[identifier] = {"source": source, "why": opened.obstacle, "count": count}
+                sources[identifier] = {"source": source, "why": opened.obstacle}
         return sources
 
     def neighbours(self, query: Query) -> object:
@@ -204,22 +203,9 @@ class Routes:
         opened = self._open(query, fresh=bool(query.text("fresh")))
         last = opened.episode.stored_steps
         positions = [min(_whole("at", text), last) for text in query.lines("at")]
-        with camera_of(opened, query.number("camera")) as camera:
-            batch = picture_batch(camera, positions, query.number("side"))
+        options = query.number("side"), bool(query.text("exact"))
+        batch = picture_batch(opened, query.number("camera"), positions, *options)
         return Response(batch, media_type=_BINARY)
-
-    def picture(self, query: Query) -> object:
-        """One picture as a lossless PNG, or the progress of the replay that must reach it first."""
-        opened = self._open(query)
-        position = query.number("at", opened.episode.stored_steps)
-        with camera_of(opened, query.number("camera")) as camera:
-            if (reached := reach(camera, position)) < position:
-                return Response(encoding.as_json({"reached": reached}), 202)
-            picture = camera.picture(position)
-        if picture is None:
-            return Response(status_code=204)
-        headers = {"X-Step": str(picture[1])}
-        return Response(as_png(picture[0]), media_type="image/png", headers=headers)
 
     # Two episodes.
 

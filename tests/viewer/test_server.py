@@ -45,9 +45,9 @@ def test_the_routes_and_the_pages_urls_answer(page, url, painted):
     numbers = fetch(url, f'/numbers?{episode}&parts=[["observation",0,200,0,3]]')[1]
     observations = np.frombuffer(numbers, np.float32, 600).reshape(200, 3)
     assert observations.tolist() == [[1, 0, step] for step in range(200)]
-    assert read(
-        np.array(Image.open(io.BytesIO(fetch(url, f"/picture?{episode}&at=7&camera=0")[1])))
-    ) == (1, 0, 7)
+    batch = fetch(url, f"/frames?{episode}&at=7&camera=0&exact=1")[1]
+    picture = batch[4 + int.from_bytes(batch[:4], "little") :]
+    assert read(np.array(Image.open(io.BytesIO(picture)))) == (1, 0, 7)
     [row] = get("/grid?runs=a&tag=each_env1")["rows"]
     cards = [card for cell in row["cells"] for card in cell]
     assert [card["step"] for card in cards] == [0, 1]
@@ -126,7 +126,7 @@ def test_another_sites_page_can_neither_label_nor_draw(page, tmp_path, monkeypat
     episode = recorded(gymnasium.make("CartPole-v1"), tmp_path / "runs/a")[0]
     target = f"rec=a/episodes/train&id={episode.id}"
     attempts = """async ([url, target]) => {
-      const paths = [`label?${target}&set=a=1`, `picture?${target}`, `frames?${target}&at=0`];
+      const paths = [`label?${target}&set=a=1`, `frames?${target}&at=0`];
       const ways = ["GET", "POST"].flatMap((method) => ["cors", "no-cors"].map((mode) => ({ method, mode })));
       for (const path of paths) for (const way of ways) await fetch(`${url.split("?")[0]}${path}&${location.search.slice(1)}`, way).catch(() => {});
     }"""

@@ -117,7 +117,7 @@ class ServedFilm {
 
   /** Fetches a picture without loss. Playback gets large pictures as JPEG. */
   async exact(position) {
-    const response = await request("picture", { ...this.address, at: position });
-    return response.status === 200 ? createImageBitmap(await response.blob()) : null;
+    const [{ file }] = await fetchFrames({ ...this.address, exact: 1 }, [position]);
+    return file && createImageBitmap(file);
   }
 }
