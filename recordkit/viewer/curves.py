@@ -24,8 +24,15 @@ from recordkit.runs.restarts import MOST_UNLOGGED, read_restarts, rows_that_go_b
 from recordkit.runs.run import Run
 from recordkit.runs.scalar_file import cut_warning, parse_rows
 from recordkit.viewer.library import Library, stamp_of_files
-from recordkit.viewer.thinning import POINTS, STRETCH, as_columns, as_stretches, merged
 
+# How many points a curve is drawn with.
+_POINTS = 400
+# Consecutive points of a curve, summed up. ``count`` counts the finite ones, ``bad_step`` is the
+# step of the first that is not finite, or NaN, and ``step`` is the mean step of them all.
+_STRETCH = np.dtype(
+    [(name, "f8") for name in ("first", "last", "step", "points", "count", "sum", "low", "high")]
+    + [(name, "f8") for name in ("bad_step", "low_step", "high_step")]
+)
 # A file above this size is read as a LongFile.
 LONG_BYTES = 1 << 19
 # Parsing holds the GIL, so other requests get their turn between pieces.
@@ -34,6 +41,49 @@ _STRETCH_ROWS = 128
 _SAMPLES, _SAMPLE_BYTES = 400, 512
 # The first and the last step to show.
 StepRange = tuple[float, float]
+
+
+def _as_columns(steps: Array, values: Array) -> dict[str, Array]:
+    """The fields of a stretch for each point. Merging these is quicker than merging stretches."""
+    steps, is_finite = steps.astype(float), np.isfinite(values)
+    finite = np.where(is_finite, values, np.nan)
+    return dict.fromkeys(("first", "last", "step", "low_step", "high_step"), steps) | {
+        "points": np.ones(len(steps)),
+        "count": is_finite * 1.0,
+        "sum": np.where(is_finite, values, 0),
+        "low": finite,
+        "high": finite,
+        "bad_step": np.where(is_finite, np.nan, steps),
+    }
+
+
+def _as_stretches(steps: Array, values: Array) -> Array:
+    """A stretch for each point."""
+    stretches = np.empty(len(steps), _STRETCH)
+    for name, column in _as_columns(steps, values).items():
+        stretches[name] = column
+    return stretches
+
+
+def _merged(stretches: Array | dict[str, Array], size: int) -> Array:
+    """Merge each ``size`` consecutive stretches into one."""
+    count = len(stretches["step"])
+    starts = np.arange(0, count, size)
+    result = np.empty(len(starts), _STRETCH)
+    merges: dict[str, np.ufunc] = {"points": np.add, "count": np.add, "sum": np.add}
+    merges |= {"first": np.fmin, "low": np.fmin, "bad_step": np.fmin}
+    merges |= {"last": np.fmax, "high": np.fmax}
+    with np.errstate(over="ignore"):
+        for name, merge in merges.items():
+            result[name] = merge.reduceat(stretches[name], starts)
+    for name in ("low", "high"):
+        # Where several have the extreme value, any of their steps will do.
+        extremes = np.flatnonzero(stretches[name] == result[name].repeat(size)[:count])[::-1]
+        result[f"{name}_step"] = np.nan
+        result[f"{name}_step"][extremes // size] = stretches[f"{name}_step"][extremes]
+    weighted = stretches["step"] * stretches["points"]
+    result["step"] = np.add.reduceat(weighted, starts) / result["points"]
+    return result
 
 
 class LongFile:
@@ -53,7 +103,7 @@ class LongFile:
             self._load(np.load(io.BytesIO(cache.read(self._cache_name))))
 
     def _start_over(self) -> None:
-        self._stretches, self._offsets = np.zeros(0, STRETCH), np.zeros(1, np.int64)
+        self._stretches, self._offsets = np.zeros(0, _STRETCH), np.zeros(1, np.int64)
         # The offsets of the first few rows whose step is below that of the row before.
         self._backwards = np.zeros(0, np.int64)
         # The last rows that were read, and the file's inode, size and time of change then.
@@ -61,7 +111,7 @@ class LongFile:
 
     def _load(self, saved: np.lib.npyio.NpzFile) -> None:
         parts = [saved[name] for name in ("stretches", "offsets", "backwards", "tail", "stamp")]
-        if parts[0].dtype == STRETCH:
+        if parts[0].dtype == _STRETCH:
             self._stretches, self._offsets, self._backwards = parts[:3]
             self._tail, self._stamp = parts[3].tobytes(), tuple(parts[4].tolist())
 
@@ -109,7 +159,7 @@ class LongFile:
             steps, values = parse_rows(piece)
             if len(steps) != len(ends):
                 raise ValueError("it has empty rows")
-            stretches.append(merged(as_columns(steps, values), _STRETCH_ROWS))
+            stretches.append(_merged(_as_columns(steps, values), _STRETCH_ROWS))
             before = int(tail.splitlines()[-1].partition(b",")[0]) if tail else steps[0]
             row_starts = offsets[-1][-1] + np.append(0, ends[:-1])
             backwards.append(row_starts[np.diff(steps, prepend=before) < 0][: MOST_UNLOGGED + 1])
@@ -130,7 +180,7 @@ class LongFile:
         """
         stretches = self._stretches
         is_near = (stretches["last"] >= bounds[0]) & (stretches["first"] <= bounds[1])
-        is_coarse, attempts = is_near.sum() > POINTS, []
+        is_coarse, attempts = is_near.sum() > _POINTS, []
         with self.path.open("rb") as file:
             if restarts is None:
                 starts = self._backwards.tolist() if len(self._backwards) <= MOST_UNLOGGED else []
@@ -143,7 +193,7 @@ class LongFile:
                 is_read = is_own & (~is_whole | (is_near & ~is_coarse))
                 spans = (edges[at : at + 2] for at in np.flatnonzero(is_read))
                 rows = b"".join(_between(file, *span) for span in spans)
-                points = [as_stretches(*parse_rows(rows))] if rows else []
+                points = [_as_stretches(*parse_rows(rows))] if rows else []
                 attempts.append(np.concatenate([stretches[is_own & ~is_read], *points]))
         return attempts
 
@@ -162,7 +212,7 @@ class LongFile:
             return sum(rows.count(b"\n", 0, max(size - at, 0)) for at, rows in pieces.items())
 
         starts = rows_that_go_back(steps) if restarts is None else [*map(rows_before, restarts)]
-        return np.split(as_stretches(steps, values), starts)
+        return np.split(_as_stretches(steps, values), starts)
 
 
 def _between(file: io.BufferedReader, start: int, stop: int) -> bytes:
@@ -236,7 +286,7 @@ def _of_run(
     """Read a whole curve. ``stamp`` is only for the cache, and differs once the files change."""
     with collected_warnings() as problems:
         attempts = Run(path).attempts(name, latest_only=latest_only)
-    stretches = [as_stretches(*attempt) for attempt in attempts]
+    stretches = [_as_stretches(*attempt) for attempt in attempts]
     return {"attempts": _lines(stretches, bounds), "problems": problems}
 
 
@@ -245,7 +295,7 @@ def _lines(attempts: Sequence[Array], bounds: StepRange) -> list[dict[str, objec
     attempts = [attempt for attempt in attempts if len(attempt)]
     firsts = [attempt["first"].min() for attempt in attempts]
     shown = [_within(attempt, bounds) for attempt in attempts]
-    points_each = sum(stretches["points"].sum() for stretches in shown) / POINTS
+    points_each = sum(stretches["points"].sum() for stretches in shown) / _POINTS
     return [
         _summed_up(stretches, points_each) | {"repeatedFrom": min(firsts[at + 1 :], default=None)}
         for at, stretches in enumerate(shown)
@@ -267,7 +317,7 @@ def _within(stretches: Array, bounds: StepRange) -> Array:
 def _summed_up(stretches: Array, points_each: float) -> dict[str, object]:
     """The columns of a line whose stretches have about ``points_each`` points."""
     if len(stretches):
-        stretches = merged(stretches, max(math.ceil(points_each / stretches["points"].mean()), 1))
+        stretches = _merged(stretches, max(math.ceil(points_each / stretches["points"].mean()), 1))
     with np.errstate(invalid="ignore"):
         means = stretches["sum"] / stretches["count"]
     return {

@@ -78,7 +78,6 @@ class Snapshot:
 class _Followed:
     """A recording that is kept open, with its latest snapshot."""
 
-    recording: Recording | None = None
     snapshot: Snapshot | None = None
     lock: threading.Lock = field(default_factory=threading.Lock)
 
@@ -154,12 +153,12 @@ class Library:
             before = followed.snapshot
             if before is not None and before.stamp == stamp:
                 return before
-            if before and followed.recording is not None and has_only_grown(before.stamp, stamp):
-                followed.recording.refresh()
+            if before is not None and has_only_grown(before.stamp, stamp):
+                episodes = copy.copy(before.episodes).refresh()
             else:
                 mapping.shared.cache_clear()  # Reading the map of a file that was cut would crash.
-                followed.recording = open_recording(path, skip_damaged=True)
-            followed.snapshot = Snapshot(copy.copy(followed.recording), stamp)
+                episodes = open_recording(path, skip_damaged=True)
+            followed.snapshot = Snapshot(episodes, stamp)
             return followed.snapshot
 
     def recording(self, name: str) -> Recording:

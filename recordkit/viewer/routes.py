@@ -23,7 +23,7 @@ from recordkit.reading.query.syntax import named_literal, parse_order
 from recordkit.replay.drawn import Drawing, scene_page
 from recordkit.replay.scene import POLICY
 from recordkit.store.labels import Label
-from recordkit.viewer import answers, clips, curves, logged, table
+from recordkit.viewer import answers, curves, media
 from recordkit.viewer.library import Library
 from recordkit.viewer.opened import Opened, OpenEpisodes, picture_batch
 
@@ -94,7 +94,7 @@ class Routes:
 
     def episodes(self, query: Query) -> object:
         snapshot, columns = self._library.snapshot(query.text("rec")), query.lines("columns")
-        rows = table.table(snapshot, *query.selection, query.number("page"), tuple(columns))
+        rows = answers.table(snapshot, *query.selection, query.number("page"), tuple(columns))
         return rows | {"commands": self._commands(snapshot.episodes.path, query)}
 
     def _commands(self, recording: Path, query: Query) -> dict[str, str]:
@@ -125,7 +125,7 @@ class Routes:
     def filmed(self, query: Query) -> object:
         """For each of some episodes, where its pictures come from, or why it has none."""
         recording, sources = self._library.recording(query.text("rec")), {}
-        for identifier in query.lines("ids")[: table.PAGE_ROWS]:
+        for identifier in query.lines("ids")[: answers.PAGE_ROWS]:
             if identifier in recording:
                 opened = self._episodes.open_once(recording[identifier])
                 source = "stored" if opened.stored else "on demand" if opened.cameras else "none"
@@ -134,7 +134,7 @@ class Routes:
 
     def neighbours(self, query: Query) -> object:
         snapshot = self._library.snapshot(query.text("rec"))
-        return table.neighbours(snapshot, *query.selection, query.text("id"))
+        return answers.neighbours(snapshot, *query.selection, query.text("id"))
 
     def telling(self, query: Query) -> object:
         """The step that the filter, or else the order, is about."""
@@ -251,23 +251,23 @@ class Routes:
 
     def grid(self, query: Query) -> object:
         runs, tag, page = query.lines("runs"), query.text("tag"), query.number("page")
-        return clips.grid(self._library, runs, tag, page, bool(query.text("newest")))
+        return media.grid(self._library, runs, tag, page, bool(query.text("newest")))
 
     def clip(self, query: Query) -> Response:
         if not query.text("convert"):
             return FileResponse(self._file(query, ".mp4"), media_type="video/mp4")
         path = self._file(query, ".mp4", ".pt", RAW_SUFFIX)
-        return Response(clips.converted(path, query.real("fps", 0)), media_type="video/mp4")
+        return Response(media.converted(path, query.real("fps", 0)), media_type="video/mp4")
 
     def origin(self, query: Query) -> object:
-        return clips.episode_of(self._library, query.text("run"), query.text("file"))
+        return media.episode_of(self._library, query.text("run"), query.text("file"))
 
     def media(self, query: Query) -> object:
-        return logged.listing(self._library, query.lines("runs"))
+        return media.listing(self._library, query.lines("runs"))
 
     def logged(self, query: Query) -> object:
         run, kind, name = query.text("run"), query.text("kind"), query.text("name")
-        return logged.read(self._library, run, kind, name, query.number("at"))
+        return media.read(self._library, run, kind, name, query.number("at"))
 
     def image(self, query: Query) -> Response:
         return FileResponse(self._file(query, ".png"), media_type="image/png")

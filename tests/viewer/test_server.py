@@ -12,8 +12,8 @@ from PIL import Image
 
 from recordkit import open_recording
 from recordkit.viewer import curves
+from recordkit.viewer.answers import extremes
 from recordkit.viewer.library import Library
-from recordkit.viewer.thinning import extremes
 from tests.support.browser import fetch, viewer
 from tests.support.page import address, at, plot, until
 from tests.support.painted import read
@@ -150,7 +150,7 @@ def test_another_sites_page_can_neither_label_nor_draw(page, tmp_path, monkeypat
 def test_thinning_keeps_spikes_and_what_is_not_finite():
     values = np.sin(np.arange(100_003) / 50)
     values[[7, 5000, 100_002]] = 9, np.nan, -9
-    kept = extremes(values)
+    kept = extremes(values, 600)
     assert {7, 5000, 100_002} <= set(kept) and len(kept) <= 1201
 
 
