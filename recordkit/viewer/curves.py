@@ -105,14 +105,14 @@ class LongFile:
     def _start_over(self) -> None:
         self._stretches, self._offsets = np.zeros(0, _STRETCH), np.zeros(1, np.int64)
         # The offsets of the first few rows whose step is below that of the row before.
-        self._backwards = np.zeros(0, np.int64)
+        self.backwards = np.zeros(0, np.int64)
         # The last rows that were read, and the file's inode, size and time of change then.
         self._tail, self._stamp = b"", (0, 0, 0)
 
     def _load(self, saved: np.lib.npyio.NpzFile) -> None:
         parts = [saved[name] for name in ("stretches", "offsets", "backwards", "tail", "stamp")]
         if parts[0].dtype == _STRETCH:
-            self._stretches, self._offsets, self._backwards = parts[:3]
+            self._stretches, self._offsets, self.backwards = parts[:3]
             self._tail, self._stamp = parts[3].tobytes(), tuple(parts[4].tolist())
 
     def _save(self) -> None:
@@ -120,7 +120,7 @@ class LongFile:
             packed := io.BytesIO(),
             stretches=self._stretches,
             offsets=self._offsets,
-            backwards=self._backwards,
+            backwards=self.backwards,
             tail=np.frombuffer(self._tail, np.uint8),
             stamp=np.array(self._stamp, np.uint64),
         )
@@ -152,7 +152,7 @@ class LongFile:
         return is_whole
 
     def _read_on(self, file: io.BufferedReader) -> bool:
-        stretches, offsets, backwards = [self._stretches], [self._offsets], [self._backwards]
+        stretches, offsets, backwards = [self._stretches], [self._offsets], [self.backwards]
         tail = self._tail
         while piece := (data := file.read(_PIECE_BYTES))[: data.rfind(b"\n") + 1]:
             ends = np.flatnonzero(np.frombuffer(piece, np.uint8) == ord("\n")) + 1
@@ -170,23 +170,20 @@ class LongFile:
         if len(data) == _PIECE_BYTES:
             raise ValueError("its rows do not end in newlines")
         self._stretches, self._offsets = np.concatenate(stretches), np.concatenate(offsets)
-        self._backwards, self._tail = np.concatenate(backwards)[: MOST_UNLOGGED + 1], tail
+        self.backwards, self._tail = np.concatenate(backwards)[: MOST_UNLOGGED + 1], tail
         return not data
 
-    def attempts(self, bounds: StepRange, restarts: Sequence[int] | None) -> list[Array]:
+    def attempts(self, bounds: StepRange, starts: Sequence[int]) -> list[Array]:
         """The stretches of each attempt near a range of steps, or its points if those are few.
 
-        ``restarts`` has the file's size at each restart, or is None if the run keeps no such log.
+        ``starts`` has an offset into the first row of each attempt after the first.
         """
         stretches = self._stretches
         is_near = (stretches["last"] >= bounds[0]) & (stretches["first"] <= bounds[1])
         is_coarse, attempts = is_near.sum() > _POINTS, []
         with self.path.open("rb") as file:
-            if restarts is None:
-                starts = self._backwards.tolist() if len(self._backwards) <= MOST_UNLOGGED else []
-            else:
-                starts = [_row_start(file, size) for size in restarts]
-            for start, stop in itertools.pairwise([0, *starts, self._offsets[-1]]):
+            row_starts = [_row_start(file, offset) for offset in starts]
+            for start, stop in itertools.pairwise([0, *row_starts, self._offsets[-1]]):
                 edges = np.clip(self._offsets, start, stop)
                 is_own = np.diff(edges) > 0
                 is_whole = is_own & (np.diff(edges) == np.diff(self._offsets))
@@ -197,8 +194,8 @@ class LongFile:
                 attempts.append(np.concatenate([stretches[is_own & ~is_read], *points]))
         return attempts
 
-    def sample(self, restarts: Sequence[int] | None) -> list[Array]:
-        """Some points of each attempt, to show until all of the file has been read."""
+    def sample(self, offsets: Sequence[int]) -> tuple[Array, list[int]]:
+        """Some points to show until all are read, and how many of them precede each offset."""
         pieces = {}  # By the offset of its first row.
         with self.path.open("rb") as file:
             last = self.path.stat().st_size - _SAMPLE_BYTES
@@ -211,8 +208,17 @@ class LongFile:
         def rows_before(size: int) -> int:
             return sum(rows.count(b"\n", 0, max(size - at, 0)) for at, rows in pieces.items())
 
-        starts = rows_that_go_back(steps) if restarts is None else [*map(rows_before, restarts)]
-        return np.split(_as_stretches(steps, values), starts)
+        return _as_stretches(steps, values), [*map(rows_before, offsets)]
+
+
+def attempt_starts(at_restarts: list[int], going_back: list[int], is_ours: bool) -> list[int]:
+    """Where a scalar's later attempts begin, given where restarts fell and where its steps go back.
+
+    Another tool's run keeps no log of its restarts, so only there do the steps decide.
+    """
+    if at_restarts or is_ours:
+        return at_restarts
+    return going_back if len(going_back) <= MOST_UNLOGGED else []
 
 
 def _between(file: io.BufferedReader, start: int, stop: int) -> bytes:
@@ -271,12 +277,16 @@ def _of_long_file(
 ) -> dict[str, object]:
     name = file.path.relative_to(run.path).as_posix()
     sizes = [restart.sizes.get(name, 0) for restart in read_restarts(run.path)]
-    restarts = sizes if sizes or run.status is not None else None
+    is_ours = run.status is not None
     if may_sample and file.unread_bytes > LONG_BYTES:
-        return {"attempts": _lines(file.sample(restarts), bounds), "problems": [], "isSample": True}
+        points, rows = file.sample(sizes)
+        starts = attempt_starts(rows, rows_that_go_back(points["step"]), is_ours)
+        lines = _lines(np.split(points, starts), bounds)
+        return {"attempts": lines, "problems": [], "isSample": True}
     with file.lock:
         problems = [] if file.catch_up() else [cut_warning(file.path)]
-        return {"attempts": _lines(file.attempts(bounds, restarts), bounds), "problems": problems}
+        starts = attempt_starts(sizes, file.backwards.tolist(), is_ours)
+        return {"attempts": _lines(file.attempts(bounds, starts), bounds), "problems": problems}
 
 
 @functools.lru_cache(1024)
