@@ -6,7 +6,7 @@ import gymnasium
 import numpy as np
 from playwright.sync_api import expect
 
-from tests.support.browser import fetch, viewer
+from tests.support.browser import fetch, serving, viewer
 from tests.support.page import address, block, open_episode, pixels, wait_for_step
 from tests.support.playing import Dot, episodes_of, recorded
 from tests.support.processes import ROOT, cli
@@ -82,19 +82,27 @@ def test_open_worst_in_the_demo_shows_a_pole_that_falls(page, tmp_path):
 
 def test_a_gallery_of_replays_fills_in_two_tabs_and_an_error_is_whole(page, tmp_path, monkeypatch):
     recorded(gymnasium.make("Dot-v0"), tmp_path / "runs/a", [30] * 6)
-    # Each step takes a part of a turn, so a replay needs several turns.
-    (tmp_path / "slow.py").write_text(
-        "import time\nfrom tests.support.playing import Dot\n\n"
-        "class Slow(Dot):\n    def step(self, action):\n        time.sleep(0.02)\n"
+    # By this viewer's clock each step takes 20 ms, so a replay needs several turns.
+    (tmp_path / "steps").touch()
+    (tmp_path / "clocked.py").write_text(
+        "import os, runpy\nfrom unittest import mock\n\n"
+        "with mock.patch('recordkit.replay.drawn.time') as clock:\n"
+        "    clock.monotonic = lambda: 0.02 * os.path.getsize('steps')\n"
+        "    runpy.run_module('recordkit', run_name='__main__')\n"
+    )
+    (tmp_path / "counted.py").write_text(
+        "from tests.support.playing import Dot\n\n"
+        "class Counted(Dot):\n    def step(self, action):\n"
         "        print(end='.', file=open('steps', 'a'), flush=True)\n"
         "        return super().step(action)\n\n"
-        "def make():\n    return Slow('rgb_array')\n\n"
+        "def make():\n    return Counted('rgb_array')\n\n"
         "def broken():\n    raise ValueError('words ' * 60 + 'the advice')\n"
     )
     monkeypatch.setenv("PYTHONPATH", str(ROOT))
     monkeypatch.chdir(tmp_path)
     episodes = episodes_of(tmp_path / "runs/a")
-    with viewer(tmp_path / "runs", "--env", "slow:make") as (url, _):
+    flags = "--no-browser", "--port", 0, "--env", "counted:make"
+    with serving("clocked", "view", tmp_path / "runs", *flags) as (url, _):
         tabs = page, page.context.new_page()
         for tab, sort in zip(tabs, ("number", "-number"), strict=True):
             tab.goto(address(url, "episodes", show="gallery", sort=sort))
@@ -103,7 +111,7 @@ def test_a_gallery_of_replays_fills_in_two_tabs_and_an_error_is_whole(page, tmp_
         tabs[1].close()
     assert len((tmp_path / "steps").read_text()) < 1.5 * episodes.values("length").sum()
     is_whole = "it => it.scrollHeight <= it.clientHeight && it.innerText.endsWith('the advice')"
-    with viewer(tmp_path / "runs", "--env", "slow:broken") as (url, _):
+    with viewer(tmp_path / "runs", "--env", "counted:broken") as (url, _):
         page.goto(address(url, "episodes", show="gallery", where="number = 0"))
         expect(page.locator(".thumbnail")).to_contain_text("the advice")
         assert page.locator(".thumbnail").evaluate(is_whole)
