@@ -15,6 +15,8 @@ from recordkit.reading.transitions import Transitions, checked_positions
 
 # TorchRL's losses pass over the rows where this is false.
 PADDING_MASK = ("collector", "mask")
+# Before 0.14.1 they read no mask, but those for replay buffers weigh each row by this.
+_WEIGHT = ("priority_weight",)
 
 
 class Sequences(Dataset[dict[str, Any]]):
@@ -74,6 +76,9 @@ class Sequences(Dataset[dict[str, Any]]):
             leaves[PADDING_MASK] = is_real = (positions <= lasts).reshape(-1)
             for key in steps.trajectories.rewards & leaves.keys():
                 leaves[key][~is_real] = 0
+            # With a reward for each agent, those losses would refuse a weight for each step.
+            if np.size(leaves.get(("next", "reward"), ())) == len(is_real):
+                leaves.setdefault(_WEIGHT, np.ones(len(is_real), np.float32))[~is_real] = 0
         items: list[dict[str, Any]] = [{} for _ in numbers]
         for key, values in leaves.items():
             sequences = to_torch(values.reshape(*positions.shape, *values.shape[1:]))

@@ -424,8 +424,8 @@ class Recording(Sequence[Episode]):
             keys: the keys or groups to give. By default all that hold numbers.
             stride: the steps from the start of one sequence to the start of the next.
             pad: keep shorter episodes, and the last steps that ``stride`` would skip. The padding
-                repeats the last step with no reward, and ``("collector", "mask")`` is false there,
-                so TorchRL's losses ignore it.
+                repeats the last step with no reward. ``("collector", "mask")`` is false there, and
+                for a single reward ``"priority_weight"`` is 0, so TorchRL's losses ignore it.
         """
         from recordkit.reading.dataset import Sequences
 

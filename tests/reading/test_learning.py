@@ -283,6 +283,7 @@ def test_short_episodes_are_counted_or_padded(tmp_path):
         assert batch["collector"]["mask"].sum(1).tolist() == expected
     [batch] = DataLoader(episodes.dataset(20, pad=True), 99)
     padded = TensorDict(batch, batch_size=[4, 20])
+    assert torch.equal(padded.pop("priority_weight"), padded[PADDING].float())
     assert_same(padded[padded[PADDING]].exclude(PADDING), all_steps(episodes))
     to_go = reward2go(padded["next", "reward"], padded[DONE], 1.0)
     assert to_go[:, 0, 0].tolist() == pytest.approx(episodes.values("return").tolist())
@@ -295,6 +296,13 @@ def test_a_loss_heeds_the_mask_of_the_padding(tmp_path):
     torch.testing.assert_close(loss(padded)["loss"], loss(all_steps(episodes))["loss"])
 
 
+def test_a_loss_that_reads_no_mask_gives_the_padding_no_weight(tmp_path):
+    episodes, (_, loss, _) = cut(tmp_path), dqn()
+    [batch] = DataLoader(episodes.dataset(20, pad=True), 99)
+    unmasked = TensorDict(batch, batch_size=[4, 20]).exclude(PADDING)
+    torch.testing.assert_close(loss(unmasked)["loss"], loss(all_steps(episodes))["loss"])
+
+
 def test_every_group_of_agents_ends_truncated(tmp_path):
     base = VmasEnv("navigation", num_envs=2, n_agents=3, max_steps=4, seed=0)
     env = wrap(base, recordkit.TensorDictRecorder(tmp_path))
@@ -305,6 +313,7 @@ def test_every_group_of_agents_ends_truncated(tmp_path):
         to_go = reward2go(rewards, steps[DONE][:, None].expand_as(rewards), 1.0, time_dim=0)
         expected = np.stack([episode.returns["agents", "reward"] for episode in episodes])
         np.testing.assert_allclose(to_go[[0, 4, 8, 10]], expected, atol=1e-5)
+        assert "priority_weight" not in episodes.dataset(9, pad=True)[0]
 
 
 @pytest.mark.filterwarnings("ignore::UserWarning:pettingzoo")
