@@ -2,7 +2,11 @@
 
 from __future__ import annotations
 
+import base64
 import functools
+import html
+import itertools
+import tempfile
 from collections.abc import Iterator, Mapping
 from contextlib import suppress
 from pathlib import Path
@@ -11,15 +15,16 @@ from typing import TYPE_CHECKING, Any
 import numpy as np
 
 from recordkit._base.dtypes import Array, Key, KeySpelling, as_key, key_name, key_names, spelled
-from recordkit.errors import FormatError, require
-from recordkit.pictures.clip import DEFAULT_FPS
-from recordkit.pictures.encoder import Frame
+from recordkit.errors import FormatError, ReplayError, require
+from recordkit.pictures.clip import DEFAULT_FPS, write_clip
+from recordkit.pictures.encoder import Encoding, Frame
 from recordkit.reading import cameras, meanings
-from recordkit.reading.blocks import step_bytes
+from recordkit.reading.blocks import block_steps
 from recordkit.reading.cameras import Camera, OverlayOption
 from recordkit.reading.declared import declared_dtypes
 from recordkit.reading.meanings import KeyMeanings
 from recordkit.reading.query import evaluate
+from recordkit.reading.query.names import seed_of
 from recordkit.reading.refreshing import followed
 from recordkit.store import format as fmt
 from recordkit.store.dropped import repeated_after_drops
@@ -35,7 +40,7 @@ if TYPE_CHECKING:
     from recordkit.replay.drawn import MakeEnv, OnProgress, Size
     from recordkit.replay.poses import State
 
-_PIECE_BYTES = 16 << 20
+_NOTEBOOK_FRAMES = 3000
 
 
 class Episode:
@@ -156,8 +161,7 @@ class Episode:
     def seed(self) -> int | None:
         """The seed given to its reset, or to a ``GymEnv``'s ``set_seed`` just before, if any."""
         self._follow()
-        start = self._stored_start() if self.from_reset else {}
-        return start.get("seed", start.get("set_seed"))
+        return seed_of(self._stored_start()) if self.from_reset else None
 
     @property
     def reset_options(self) -> dict[str, Any] | None:
@@ -272,20 +276,7 @@ class Episode:
         """The shape, dtype and encoding of each of the episode's keys, which are tuples."""
         steps = self._steps(slice(None))
         keys = (k for k in self._shard.schema if steps.present(k).any() or self.lacks_terminal(k))
-        return {key: self._info(key) for key in keys}
-
-    @functools.cached_property
-    def _changing_infos(self) -> dict[Key, KeyInfo]:
-        return {}
-
-    def _info(self, key: Key) -> KeyInfo:
-        """Describe the one array that holds the key's values at all its steps."""
-        if key not in self._shard.changing_keys:
-            return self._shard.whole_schema[key]
-        if key not in self._changing_infos:
-            info = self._steps(slice(None)).info(key)  # This may move, and clear the caches.
-            self._changing_infos[key] = info
-        return self._changing_infos[key]
+        return {key: steps.info(key) for key in keys}
 
     @functools.cached_property
     def _declared_dtypes(self) -> dict[Key, np.dtype[Any]]:
@@ -367,7 +358,7 @@ class Episode:
     def _reward_values(self, key: Key) -> Array:
         """A reward key as float64, with 0 where missing. If its shape varies, step sums."""
         values = np.ma.filled(self[key], 0)
-        if self._info(key).varies:
+        if self.schema[key].varies:
             is_number = [isinstance(value, np.ndarray) for value in values]
             values = np.where(is_number, values, 0)
             return np.array([np.sum(value, dtype=np.float64) for value in values])
@@ -413,12 +404,14 @@ class Episode:
             present = ", ".join(key_names(self.schema).values())
             name = key_name(as_key(key))
             raise KeyError(f"This episode has no {name!r}. Its keys are: {present}.")
-        return steps.view(exact, steps.info(exact) if as_stored else self._info(exact), writable)
+        # A key that changes its form is read in the one form that holds all the episode's steps.
+        is_widened = exact in steps.shard.changing_keys and not as_stored
+        return steps.view(exact, self.schema[exact] if is_widened else steps.info(exact), writable)
 
     def pieces(self) -> list[slice]:
         """Split the stored steps into slices for ``read`` that each fit easily in memory."""
         schema = self._shard.schema
-        size = max(_PIECE_BYTES // (step_bytes([self._shard], schema, schema) + 1), 1)
+        size = block_steps(self._places, schema, schema)
         return [slice(start, start + size) for start in range(0, self.stored_steps, size)]
 
     @repeated_after_drops
@@ -507,6 +500,18 @@ class Episode:
         return restore(self, env, step, state)
 
     def _repr_html_(self) -> str:
-        from recordkit.reading.notebook import player
-
-        return player(self)
+        """A notebook shows the episode as a clip, or says why it has no pictures."""
+        text = f"<code>{html.escape(repr(self))}</code>"
+        try:
+            camera = self.camera()
+            frames = itertools.islice(camera.frames(overlay=True), _NOTEBOOK_FRAMES)
+            with tempfile.TemporaryDirectory() as folder:
+                clip = write_clip(Path(folder, "clip.mp4"), frames, camera.fps, Encoding())
+                encoded = base64.b64encode(clip.path.read_bytes()).decode()
+        except ReplayError as error:
+            return f"{text}<br>{html.escape(str(error))}"
+        text += " (drawn afterwards)" if camera.is_drawn else ""
+        if clip.info["frames"] == _NOTEBOOK_FRAMES:
+            text += f" (the first {_NOTEBOOK_FRAMES:,} frames)"
+        source = f"data:video/mp4;base64,{encoded}"
+        return f'<video controls loop muted src="{source}"></video><br>{text}'

@@ -24,8 +24,15 @@ from recordkit.runs.restarts import MOST_UNLOGGED, read_restarts, rows_that_go_b
 from recordkit.runs.run import Run
 from recordkit.runs.scalar_file import cut_warning, parse_rows
 from recordkit.viewer.library import Library, stamp_of_files
-from recordkit.viewer.thinning import POINTS, STRETCH, as_columns, as_stretches, merged
 
+# How many points a curve is drawn with.
+_POINTS = 400
+# Consecutive points of a curve, summed up. ``count`` counts the finite ones, ``bad_step`` is the
+# step of the first that is not finite, or NaN, and ``step`` is the mean step of them all.
+_STRETCH = np.dtype(
+    [(name, "f8") for name in ("first", "last", "step", "points", "count", "sum", "low", "high")]
+    + [(name, "f8") for name in ("bad_step", "low_step", "high_step")]
+)
 # A file above this size is read as a LongFile.
 LONG_BYTES = 1 << 19
 # Parsing holds the GIL, so other requests get their turn between pieces.
@@ -34,6 +41,49 @@ _STRETCH_ROWS = 128
 _SAMPLES, _SAMPLE_BYTES = 400, 512
 # The first and the last step to show.
 StepRange = tuple[float, float]
+
+
+def _as_columns(steps: Array, values: Array) -> dict[str, Array]:
+    """The fields of a stretch for each point. Merging these is quicker than merging stretches."""
+    steps, is_finite = steps.astype(float), np.isfinite(values)
+    finite = np.where(is_finite, values, np.nan)
+    return dict.fromkeys(("first", "last", "step", "low_step", "high_step"), steps) | {
+        "points": np.ones(len(steps)),
+        "count": is_finite * 1.0,
+        "sum": np.where(is_finite, values, 0),
+        "low": finite,
+        "high": finite,
+        "bad_step": np.where(is_finite, np.nan, steps),
+    }
+
+
+def _as_stretches(steps: Array, values: Array) -> Array:
+    """A stretch for each point."""
+    stretches = np.empty(len(steps), _STRETCH)
+    for name, column in _as_columns(steps, values).items():
+        stretches[name] = column
+    return stretches
+
+
+def _merged(stretches: Array | dict[str, Array], size: int) -> Array:
+    """Merge each ``size`` consecutive stretches into one."""
+    count = len(stretches["step"])
+    starts = np.arange(0, count, size)
+    result = np.empty(len(starts), _STRETCH)
+    merges: dict[str, np.ufunc] = {"points": np.add, "count": np.add, "sum": np.add}
+    merges |= {"first": np.fmin, "low": np.fmin, "bad_step": np.fmin}
+    merges |= {"last": np.fmax, "high": np.fmax}
+    with np.errstate(over="ignore"):
+        for name, merge in merges.items():
+            result[name] = merge.reduceat(stretches[name], starts)
+    for name in ("low", "high"):
+        # Where several have the extreme value, any of their steps will do.
+        extremes = np.flatnonzero(stretches[name] == result[name].repeat(size)[:count])[::-1]
+        result[f"{name}_step"] = np.nan
+        result[f"{name}_step"][extremes // size] = stretches[f"{name}_step"][extremes]
+    weighted = stretches["step"] * stretches["points"]
+    result["step"] = np.add.reduceat(weighted, starts) / result["points"]
+    return result
 
 
 class LongFile:
@@ -53,16 +103,16 @@ class LongFile:
             self._load(np.load(io.BytesIO(cache.read(self._cache_name))))
 
     def _start_over(self) -> None:
-        self._stretches, self._offsets = np.zeros(0, STRETCH), np.zeros(1, np.int64)
+        self._stretches, self._offsets = np.zeros(0, _STRETCH), np.zeros(1, np.int64)
         # The offsets of the first few rows whose step is below that of the row before.
-        self._backwards = np.zeros(0, np.int64)
+        self.backwards = np.zeros(0, np.int64)
         # The last rows that were read, and the file's inode, size and time of change then.
         self._tail, self._stamp = b"", (0, 0, 0)
 
     def _load(self, saved: np.lib.npyio.NpzFile) -> None:
         parts = [saved[name] for name in ("stretches", "offsets", "backwards", "tail", "stamp")]
-        if parts[0].dtype == STRETCH:
-            self._stretches, self._offsets, self._backwards = parts[:3]
+        if parts[0].dtype == _STRETCH:
+            self._stretches, self._offsets, self.backwards = parts[:3]
             self._tail, self._stamp = parts[3].tobytes(), tuple(parts[4].tolist())
 
     def _save(self) -> None:
@@ -70,7 +120,7 @@ class LongFile:
             packed := io.BytesIO(),
             stretches=self._stretches,
             offsets=self._offsets,
-            backwards=self._backwards,
+            backwards=self.backwards,
             tail=np.frombuffer(self._tail, np.uint8),
             stamp=np.array(self._stamp, np.uint64),
         )
@@ -102,14 +152,14 @@ class LongFile:
         return is_whole
 
     def _read_on(self, file: io.BufferedReader) -> bool:
-        stretches, offsets, backwards = [self._stretches], [self._offsets], [self._backwards]
+        stretches, offsets, backwards = [self._stretches], [self._offsets], [self.backwards]
         tail = self._tail
         while piece := (data := file.read(_PIECE_BYTES))[: data.rfind(b"\n") + 1]:
             ends = np.flatnonzero(np.frombuffer(piece, np.uint8) == ord("\n")) + 1
             steps, values = parse_rows(piece)
             if len(steps) != len(ends):
                 raise ValueError("it has empty rows")
-            stretches.append(merged(as_columns(steps, values), _STRETCH_ROWS))
+            stretches.append(_merged(_as_columns(steps, values), _STRETCH_ROWS))
             before = int(tail.splitlines()[-1].partition(b",")[0]) if tail else steps[0]
             row_starts = offsets[-1][-1] + np.append(0, ends[:-1])
             backwards.append(row_starts[np.diff(steps, prepend=before) < 0][: MOST_UNLOGGED + 1])
@@ -120,35 +170,32 @@ class LongFile:
         if len(data) == _PIECE_BYTES:
             raise ValueError("its rows do not end in newlines")
         self._stretches, self._offsets = np.concatenate(stretches), np.concatenate(offsets)
-        self._backwards, self._tail = np.concatenate(backwards)[: MOST_UNLOGGED + 1], tail
+        self.backwards, self._tail = np.concatenate(backwards)[: MOST_UNLOGGED + 1], tail
         return not data
 
-    def attempts(self, bounds: StepRange, restarts: Sequence[int] | None) -> list[Array]:
+    def attempts(self, bounds: StepRange, starts: Sequence[int]) -> list[Array]:
         """The stretches of each attempt near a range of steps, or its points if those are few.
 
-        ``restarts`` has the file's size at each restart, or is None if the run keeps no such log.
+        ``starts`` has an offset into the first row of each attempt after the first.
         """
         stretches = self._stretches
         is_near = (stretches["last"] >= bounds[0]) & (stretches["first"] <= bounds[1])
-        is_coarse, attempts = is_near.sum() > POINTS, []
+        is_coarse, attempts = is_near.sum() > _POINTS, []
         with self.path.open("rb") as file:
-            if restarts is None:
-                starts = self._backwards.tolist() if len(self._backwards) <= MOST_UNLOGGED else []
-            else:
-                starts = [_row_start(file, size) for size in restarts]
-            for start, stop in itertools.pairwise([0, *starts, self._offsets[-1]]):
+            row_starts = [_row_start(file, offset) for offset in starts]
+            for start, stop in itertools.pairwise([0, *row_starts, self._offsets[-1]]):
                 edges = np.clip(self._offsets, start, stop)
                 is_own = np.diff(edges) > 0
                 is_whole = is_own & (np.diff(edges) == np.diff(self._offsets))
                 is_read = is_own & (~is_whole | (is_near & ~is_coarse))
                 spans = (edges[at : at + 2] for at in np.flatnonzero(is_read))
                 rows = b"".join(_between(file, *span) for span in spans)
-                points = [as_stretches(*parse_rows(rows))] if rows else []
+                points = [_as_stretches(*parse_rows(rows))] if rows else []
                 attempts.append(np.concatenate([stretches[is_own & ~is_read], *points]))
         return attempts
 
-    def sample(self, restarts: Sequence[int] | None) -> list[Array]:
-        """Some points of each attempt, to show until all of the file has been read."""
+    def sample(self, offsets: Sequence[int]) -> tuple[Array, list[int]]:
+        """Some points to show until all are read, and how many of them precede each offset."""
         pieces = {}  # By the offset of its first row.
         with self.path.open("rb") as file:
             last = self.path.stat().st_size - _SAMPLE_BYTES
@@ -161,8 +208,17 @@ class LongFile:
         def rows_before(size: int) -> int:
             return sum(rows.count(b"\n", 0, max(size - at, 0)) for at, rows in pieces.items())
 
-        starts = rows_that_go_back(steps) if restarts is None else [*map(rows_before, restarts)]
-        return np.split(as_stretches(steps, values), starts)
+        return _as_stretches(steps, values), [*map(rows_before, offsets)]
+
+
+def attempt_starts(at_restarts: list[int], going_back: list[int], is_ours: bool) -> list[int]:
+    """Where a scalar's later attempts begin, given where restarts fell and where its steps go back.
+
+    Another tool's run keeps no log of its restarts, so only there do the steps decide.
+    """
+    if at_restarts or is_ours:
+        return at_restarts
+    return going_back if len(going_back) <= MOST_UNLOGGED else []
 
 
 def _between(file: io.BufferedReader, start: int, stop: int) -> bytes:
@@ -221,12 +277,16 @@ def _of_long_file(
 ) -> dict[str, object]:
     name = file.path.relative_to(run.path).as_posix()
     sizes = [restart.sizes.get(name, 0) for restart in read_restarts(run.path)]
-    restarts = sizes if sizes or run.status is not None else None
+    is_ours = run.status is not None
     if may_sample and file.unread_bytes > LONG_BYTES:
-        return {"attempts": _lines(file.sample(restarts), bounds), "problems": [], "isSample": True}
+        points, rows = file.sample(sizes)
+        starts = attempt_starts(rows, rows_that_go_back(points["step"]), is_ours)
+        lines = _lines(np.split(points, starts), bounds)
+        return {"attempts": lines, "problems": [], "isSample": True}
     with file.lock:
         problems = [] if file.catch_up() else [cut_warning(file.path)]
-        return {"attempts": _lines(file.attempts(bounds, restarts), bounds), "problems": problems}
+        starts = attempt_starts(sizes, file.backwards.tolist(), is_ours)
+        return {"attempts": _lines(file.attempts(bounds, starts), bounds), "problems": problems}
 
 
 @functools.lru_cache(1024)
@@ -236,7 +296,7 @@ def _of_run(
     """Read a whole curve. ``stamp`` is only for the cache, and differs once the files change."""
     with collected_warnings() as problems:
         attempts = Run(path).attempts(name, latest_only=latest_only)
-    stretches = [as_stretches(*attempt) for attempt in attempts]
+    stretches = [_as_stretches(*attempt) for attempt in attempts]
     return {"attempts": _lines(stretches, bounds), "problems": problems}
 
 
@@ -245,7 +305,7 @@ def _lines(attempts: Sequence[Array], bounds: StepRange) -> list[dict[str, objec
     attempts = [attempt for attempt in attempts if len(attempt)]
     firsts = [attempt["first"].min() for attempt in attempts]
     shown = [_within(attempt, bounds) for attempt in attempts]
-    points_each = sum(stretches["points"].sum() for stretches in shown) / POINTS
+    points_each = sum(stretches["points"].sum() for stretches in shown) / _POINTS
     return [
         _summed_up(stretches, points_each) | {"repeatedFrom": min(firsts[at + 1 :], default=None)}
         for at, stretches in enumerate(shown)
@@ -267,7 +327,7 @@ def _within(stretches: Array, bounds: StepRange) -> Array:
 def _summed_up(stretches: Array, points_each: float) -> dict[str, object]:
     """The columns of a line whose stretches have about ``points_each`` points."""
     if len(stretches):
-        stretches = merged(stretches, max(math.ceil(points_each / stretches["points"].mean()), 1))
+        stretches = _merged(stretches, max(math.ceil(points_each / stretches["points"].mean()), 1))
     with np.errstate(invalid="ignore"):
         means = stretches["sum"] / stretches["count"]
     return {

@@ -18,14 +18,14 @@ from recordkit.page import encoding
 from recordkit.page.episode import size_of, totals
 from recordkit.pictures.clip import RAW_SUFFIX
 from recordkit.reading.episode import Episode
+from recordkit.reading.query import completions, step_in_question
 from recordkit.reading.query.syntax import named_literal, parse_order
-from recordkit.reading.suggestions import completions, step_in_question
 from recordkit.replay.drawn import Drawing, scene_page
 from recordkit.replay.scene import POLICY
 from recordkit.store.labels import Label
-from recordkit.viewer import answers, clips, curves, logged, table
+from recordkit.viewer import answers, curves, media
 from recordkit.viewer.library import Library
-from recordkit.viewer.opened import Opened, OpenEpisodes, as_png, camera_of, picture_batch, reach
+from recordkit.viewer.opened import Opened, OpenEpisodes, picture_batch
 
 _BINARY = "application/octet-stream"
 _MOST_VALUES = 1 << 25
@@ -94,7 +94,7 @@ class Routes:
 
     def episodes(self, query: Query) -> object:
         snapshot, columns = self._library.snapshot(query.text("rec")), query.lines("columns")
-        rows = table.table(snapshot, *query.selection, query.number("page"), tuple(columns))
+        rows = answers.table(snapshot, *query.selection, query.number("page"), tuple(columns))
         return rows | {"commands": self._commands(snapshot.episodes.path, query)}
 
     def _commands(self, recording: Path, query: Query) -> dict[str, str]:
@@ -120,29 +120,28 @@ class Routes:
         return answers.rate(self._library.snapshot(query.text("rec")), query.text("where"))
 
     def completions(self, query: Query) -> object:
-        return completions(self._library.recording(query.text("rec")))
+        return completions(self._library.recording(query.text("rec"))._places)
 
     def filmed(self, query: Query) -> object:
         """For each of some episodes, where its pictures come from, or why it has none."""
         recording, sources = self._library.recording(query.text("rec")), {}
-        for identifier in query.lines("ids")[: table.PAGE_ROWS]:
+        for identifier in query.lines("ids")[: answers.PAGE_ROWS]:
             if identifier in recording:
                 opened = self._episodes.open_once(recording[identifier])
                 source = "stored" if opened.stored else "on demand" if opened.cameras else "none"
-                count = opened.episode.stored_steps
-                sources[identifier] = {"source": source, "why": opened.obstacle, "count": count}
+                sources[identifier] = {"source": source, "why": opened.obstacle}
         return sources
 
     def neighbours(self, query: Query) -> object:
         snapshot = self._library.snapshot(query.text("rec"))
-        return table.neighbours(snapshot, *query.selection, query.text("id"))
+        return answers.neighbours(snapshot, *query.selection, query.text("id"))
 
     def telling(self, query: Query) -> object:
         """The step that the filter, or else the order, is about."""
         episode, (where, sort) = self._open(query).episode, query.selection
         for text in (where, parse_order(sort)[0]):
             try:
-                if (step := step_in_question(episode, text)) is not None:
+                if (step := step_in_question(episode._places, text)) is not None:
                     return {"step": step, "query": text}
             except InputError:  # It names what this episode's shard lacks.
                 continue
@@ -204,22 +203,9 @@ class Routes:
         opened = self._open(query, fresh=bool(query.text("fresh")))
         last = opened.episode.stored_steps
         positions = [min(_whole("at", text), last) for text in query.lines("at")]
-        with camera_of(opened, query.number("camera")) as camera:
-            batch = picture_batch(camera, positions, query.number("side"))
+        options = query.number("side"), bool(query.text("exact"))
+        batch = picture_batch(opened, query.number("camera"), positions, *options)
         return Response(batch, media_type=_BINARY)
-
-    def picture(self, query: Query) -> object:
-        """One picture as a lossless PNG, or the progress of the replay that must reach it first."""
-        opened = self._open(query)
-        position = query.number("at", opened.episode.stored_steps)
-        with camera_of(opened, query.number("camera")) as camera:
-            if (reached := reach(camera, position)) < position:
-                return Response(encoding.as_json({"reached": reached}), 202)
-            picture = camera.picture(position)
-        if picture is None:
-            return Response(status_code=204)
-        headers = {"X-Step": str(picture[1])}
-        return Response(as_png(picture[0]), media_type="image/png", headers=headers)
 
     # Two episodes.
 
@@ -265,23 +251,23 @@ class Routes:
 
     def grid(self, query: Query) -> object:
         runs, tag, page = query.lines("runs"), query.text("tag"), query.number("page")
-        return clips.grid(self._library, runs, tag, page, bool(query.text("newest")))
+        return media.grid(self._library, runs, tag, page, bool(query.text("newest")))
 
     def clip(self, query: Query) -> Response:
         if not query.text("convert"):
             return FileResponse(self._file(query, ".mp4"), media_type="video/mp4")
         path = self._file(query, ".mp4", ".pt", RAW_SUFFIX)
-        return Response(clips.converted(path, query.real("fps", 0)), media_type="video/mp4")
+        return Response(media.converted(path, query.real("fps", 0)), media_type="video/mp4")
 
     def origin(self, query: Query) -> object:
-        return clips.episode_of(self._library, query.text("run"), query.text("file"))
+        return media.episode_of(self._library, query.text("run"), query.text("file"))
 
     def media(self, query: Query) -> object:
-        return logged.listing(self._library, query.lines("runs"))
+        return media.listing(self._library, query.lines("runs"))
 
     def logged(self, query: Query) -> object:
         run, kind, name = query.text("run"), query.text("kind"), query.text("name")
-        return logged.read(self._library, run, kind, name, query.number("at"))
+        return media.read(self._library, run, kind, name, query.number("at"))
 
     def image(self, query: Query) -> Response:
         return FileResponse(self._file(query, ".png"), media_type="image/png")
