@@ -121,7 +121,10 @@ class Headroom:
 
 def is_safe_to_map(path: Path) -> bool:
     """False on NFS and the like, where a map of a file that another host deleted gives SIGBUS."""
-    folder = os.path.realpath(path) if os.path.islink(path) else os.path.dirname(path)
+    try:
+        folder = os.path.realpath(path) if os.path.islink(path) else os.path.dirname(path)
+    except FileNotFoundError:  # A prune has just taken the link away, as the read will find.
+        return False
     return not _file_system(folder).startswith(_REMOTE_FILE_SYSTEMS)
 
 

@@ -147,13 +147,15 @@ class Shard:
         return np.asarray(episodes if self._id_numbers is None else self._id_numbers[episodes])
 
     def damaged(self, name: str, why: str) -> FormatError:
-        if self.path.is_symlink() and not self.path.is_dir():
+        if not self.path.is_dir():
+            try:
+                target = self.path.readlink()
+            except OSError:
+                return dropped_error(self.path)
             return FormatError(
-                f"{self.path} is a link to {self.path.readlink()}, which is not on this machine. "
+                f"{self.path} is a link to {target}, which is not on this machine. "
                 "If `recordkit prune` made it on a full disk, run that again where it ran."
             )
-        if not self.path.is_dir():
-            return dropped_error(self.path)
         return FormatError(
             f"{self.path / name} is damaged: {why}. `recordkit verify` checks the whole recording, "
             "and open_recording(..., skip_damaged=True) opens its other shards."

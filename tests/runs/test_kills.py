@@ -16,6 +16,7 @@ from recordkit.formats import drafts
 from recordkit.reading.verify import missing_files, verify
 from recordkit.runs import pruning
 from recordkit.runs.dropping import make_room
+from recordkit.store.shard import Shard
 from tests.runs.test_small_disk import Noisy
 from tests.support.disks import fill, hidden, in_child, is_killed_at, on_small_disk
 from tests.support.frames import read
@@ -145,6 +146,27 @@ def test_a_kill_at_every_change_of_a_prune_on_a_full_disk(tmp_path):
         assert links > 10
 
     on_small_disk(job, tmp_path, "1m")
+
+
+@pytest.mark.parametrize("is_dangling", [False, True])
+def test_a_link_that_goes_just_as_it_is_read(original, tmp_path, monkeypatch, is_dangling):
+    """On a full disk, prune leaves a link in a shard's place for a while."""
+    run = shutil.copytree(original, tmp_path / "run")
+    link = min(recording(run).path.glob("*.shard"))
+    link.symlink_to(link.rename(tmp_path / "refuge"))
+    shard, readlink = Shard(link), os.readlink
+    if is_dangling:
+        assert shard._is_mapped  # Now the reader has seen where the link leads.
+        shutil.rmtree(tmp_path / "refuge")
+
+    def too_late(path):
+        if os.fspath(path) == str(link):
+            link.unlink()
+        return readlink(path)
+
+    monkeypatch.setattr(os, "readlink", too_late)
+    with pytest.raises(FormatError, match="has been dropped"):
+        shard.table("steps")[:]
 
 
 def exported(episodes, folder):
