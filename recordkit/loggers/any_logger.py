@@ -6,28 +6,42 @@ import functools
 import itertools
 import sys
 import uuid
+import weakref
+from collections import defaultdict
 from collections.abc import Iterable
 from pathlib import Path
-from typing import TYPE_CHECKING, Any, Self
+from typing import Any, Protocol, Self
 
 from recordkit._base import lifecycle, values
 from recordkit._base.lifecycle import Outcome
 from recordkit._base.worker import Inbox, Job, Worker, run_all
 from recordkit._secrets import without_secrets
 from recordkit.errors import ClosedError, InputError, warn
-from recordkit.loggers import feeders, records
+from recordkit.loggers import records
 from recordkit.loggers.media import Footage, VideoIntake, as_image
 from recordkit.loggers.records import as_metrics
 from recordkit.loggers.run_dir import RunDir
 from recordkit.runs.histogram import Histogram
 
-if TYPE_CHECKING:
-    from recordkit.loggers.base import Logger
-
 # An exception that was being handled when a logger was made is no failure of that logger's run.
 # The exception lists such loggers' tokens in this attribute. A logger cannot note the exception
 # instead: a reference would keep its frames' tensors alive, and its id may go to a later exception.
 _MADE_WHILE_HANDLED = "_recordkit_loggers"
+
+
+class Feeder(Protocol):
+    """Something that logs to a logger, such as a recorder. One that buffers also has ``commit``."""
+
+    def close(self) -> None: ...
+
+
+# What feeds each logger, by the logger's token. Feeders close first, so that they lose nothing.
+_feeders: dict[str, weakref.WeakSet[Feeder]] = defaultdict(weakref.WeakSet)
+
+
+def feeders_of(*tokens: str) -> list[Feeder]:
+    feeders = (feeder for token in tokens for feeder in _feeders.get(token, ()))
+    return list(dict.fromkeys(feeders))
 
 
 class AnyLogger:
@@ -172,14 +186,17 @@ class AnyLogger:
 
         On other backends it stays where it is. This process's recorders commit their steps first.
         """
-        feeders.commit(self._tokens())
+        feeders = feeders_of(*self._tokens())
+        run_all(feeder.commit for feeder in feeders if hasattr(feeder, "commit"))
         self._submit(records.Upload(values.as_name(name)))
 
     def with_prefix(self, prefix: str) -> Any:
         """A view that logs ``name`` as ``prefix/name``."""
-        from recordkit.loggers.prefix import PrefixLogger
-
-        return self if prefix == "" else PrefixLogger(self, prefix)
+        if prefix == "":
+            return self
+        if not isinstance(prefix, str) or not prefix.strip("/"):
+            raise InputError(f"A prefix must be a string with more than slashes, got {prefix!r}.")
+        return View(self, prefix.strip("/"))
 
     # Flushing and ending.
 
@@ -235,7 +252,7 @@ class AnyLogger:
             if self._is_closed:
                 return
             # Twice, because closing a recorder may put calls into a client's batch.
-            closers = (feeder.close for _ in range(2) for feeder in feeders.of(self._token))
+            closers = (feeder.close for _ in range(2) for feeder in feeders_of(self._token))
             try:
                 run_all(itertools.chain(closers, (self.flush, finish)))
             finally:
@@ -298,9 +315,9 @@ class AnyLogger:
         """How the logger wants its clips, or ``None`` if ``log_video`` takes tensors only."""
         raise NotImplementedError
 
-    def _made_for_recorders(self) -> Logger | None:
-        """The logger behind this one, if recorders made it of a folder and no user has it."""
-        return None
+    def _made_for_recorders(self) -> bool:
+        """Whether recorders made the logger of a folder, so that no user has it."""
+        return False
 
     def _run_dir(self) -> RunDir:
         """The folder that recorders write into."""
@@ -309,6 +326,17 @@ class AnyLogger:
     def _tokens(self) -> Iterable[str]:
         """The tokens that identify this logger and any that it passes records on to."""
         return (self._token,)
+
+    def _attach(self, feeder: Feeder) -> None:
+        """Have a feeder closed before this logger ends, or any that it passes records on to."""
+        for token in self._tokens():
+            _feeders[token].add(feeder)
+
+    def _detach(self, feeder: Feeder) -> None:
+        for token in self._tokens():
+            _feeders[token].discard(feeder)
+            if not _feeders[token]:
+                del _feeders[token]
 
     def _class_names(self) -> list[str]:
         return [cls.__name__ for cls in type(self).__mro__]
@@ -324,3 +352,82 @@ class AnyLogger:
             if isinstance(namesake, type) and issubclass(namesake, loggers.Logger):
                 return namesake
         return getattr(loggers, "Logger", None)
+
+
+def overridden_calls(logger: AnyLogger) -> set[str]:
+    """The ``log_*`` methods that the logger's class has replaced with its own."""
+    cls, methods = type(logger), records.METHODS.values()
+    return {name for name in methods if getattr(cls, name) is not getattr(AnyLogger, name)}
+
+
+class View(AnyLogger):
+    """A view that passes records to a logger, with any ``prefix`` before their names.
+
+    If the logger's class overrides a ``log_*`` method, such records go through that method.
+    Whatever is not a logging call, such as ``flush`` or ``run_dir``, is the logger's own.
+    """
+
+    def __init__(self, logger: AnyLogger, prefix: str = "") -> None:
+        self._logger, self.prefix = logger, prefix
+        self._overridden = overridden_calls(logger)
+        self._is_muted = logger._is_muted
+
+    def _prefixed(self, name: str) -> str:
+        return f"{self.prefix}/{name.lstrip('/')}" if self.prefix else name
+
+    def _submit(self, record: records.Record) -> Path | None:
+        if (named := records.renamed(record, self._prefixed) if self.prefix else record) is None:
+            return None
+        if records.METHODS[type(named)] in self._overridden:
+            return records.call(self._logger, named)
+        return self._logger._submit(named)
+
+    def client(self, **options: object) -> View:
+        client = self._logger.client(**options) if hasattr(self._logger, "client") else self._logger
+        return self if client is self._logger else View(client, self.prefix)
+
+    def start(self) -> Self:
+        self._logger.start()
+        return self
+
+    def flush(self, timeout: float | None = None) -> None:
+        self._logger.flush(timeout)
+
+    def shutdown(self, timeout: float | None = None) -> None:
+        self._logger.shutdown(timeout)
+
+    @property
+    def is_alive(self) -> bool:
+        return self._logger.is_alive
+
+    def __getattr__(self, attribute: str) -> Any:
+        if attribute.startswith("_"):
+            raise AttributeError(attribute)
+        return getattr(self._logger, attribute)
+
+    def _full_name(self, name: str) -> str:
+        return self._logger._full_name(self._prefixed(name))
+
+    def _as_logged(self, flat: records.FlatMetrics) -> records.FlatMetrics:
+        return {self._full_name(name): value for name, value in flat.items()}
+
+    def _video_intake(self) -> VideoIntake | None:
+        return None if "log_video" in self._overridden else self._logger._video_intake()
+
+    def _made_for_recorders(self) -> bool:
+        return self._logger._made_for_recorders()
+
+    def _run_dir(self) -> RunDir:
+        return self._logger._run_dir()
+
+    def _tokens(self) -> Iterable[str]:
+        return self._logger._tokens()
+
+    def _attach(self, feeder: Feeder) -> None:
+        self._logger._attach(feeder)
+
+    def _detach(self, feeder: Feeder) -> None:
+        self._logger._detach(feeder)
+
+    def __repr__(self) -> str:
+        return repr(self._logger) + (f".with_prefix({self.prefix!r})" if self.prefix else "")

@@ -97,7 +97,7 @@ class Logger(AnyLogger, metaclass=ServiceSwitch):
         self._is_copy, self._may_restart = False, not is_reopening()
         self._is_told_to_resume, self._made_at = if_exists == "resume", time.time()
         is_follower = rank() > 0 and not all_ranks
-        self._is_muted = is_follower and self._made_for_recorders() is None
+        self._is_muted = is_follower and not self._made_for_recorders()
         if rank() > 0 and all_ranks:
             exp_name = f"{exp_name}_rank{rank()}"
         self.log_dir = os.fspath("logs" if log_dir is None else log_dir)
@@ -425,12 +425,6 @@ class Logger(AnyLogger, metaclass=ServiceSwitch):
                 self._begin()
             self._set_writer(None)
             status.leave(writer, outcome)
-
-    def _release_until_reused(self) -> None:
-        """Leave the run without closing, since a closed recorder may be used again."""
-        lifecycle.unregister(self)
-        if not self._is_closed:
-            run_all([self.flush, functools.partial(self._leave, self._outcome_now())])
 
     def client(self, *, wait: bool = True) -> Self:
         """What to give to recorders and workers. For a direct logger, that is itself.

@@ -5,14 +5,17 @@ from __future__ import annotations
 import os
 from collections.abc import Iterable
 from contextlib import nullcontext
+from functools import partial
 from pathlib import Path
 from typing import Any
 
+from recordkit._base import lifecycle
 from recordkit._base.disk import if_there_is_room
 from recordkit._base.names import publish, scratch_file
+from recordkit._base.worker import run_all
 from recordkit.errors import InputError, one_of
 from recordkit.loggers import records
-from recordkit.loggers.any_logger import AnyLogger
+from recordkit.loggers.any_logger import AnyLogger, Feeder, feeders_of
 from recordkit.loggers.base import Logger
 from recordkit.loggers.foreign import LoggerLike, LoggerOrFolder
 from recordkit.loggers.media import RAW_INTAKE
@@ -93,8 +96,21 @@ class FolderLogger(CSVLogger):
     # The muted logger that this one stands in for, which admits the recorders and closes them.
     _muted_logger: AnyLogger | None = None
 
-    def _made_for_recorders(self) -> Logger:
-        return self
+    def _made_for_recorders(self) -> bool:
+        return True
+
+    def _attach(self, feeder: Feeder) -> None:
+        super()._attach(feeder)
+        lifecycle.register(self, lifecycle.Stage.LOGGER)
+        self._begin()
+
+    def _detach(self, feeder: Feeder) -> None:
+        """Leave the run with the last recorder. Don't close, since that may be used again."""
+        super()._detach(feeder)
+        if not feeders_of(self._token):
+            lifecycle.unregister(self)
+            if not self._is_closed:
+                run_all([self.flush, partial(self._leave, self._outcome_now())])
 
     def _save_state(self) -> None:
         with if_there_is_room():

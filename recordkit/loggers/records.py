@@ -2,19 +2,29 @@
 
 from __future__ import annotations
 
+import itertools
+import os
+import threading
+import weakref
+from collections import defaultdict
 from collections.abc import Callable, Iterable, Iterator, Sequence
+from pathlib import Path
 from typing import Any, NamedTuple
 
 import numpy as np
 
+from recordkit._base.arrays import as_tensor
 from recordkit._base.dtypes import Array
 from recordkit._base.values import as_array, as_scalar, as_step, flatten, to_host
 from recordkit.errors import InputError
-from recordkit.loggers.media import Footage, Options
+from recordkit.loggers.media import RAW_INTAKE, Footage, Options
 from recordkit.runs.histogram import Histogram
 
 _MAX_CURVES = 1024
 FlatMetrics = dict[str, float | Histogram]
+_steps_lock = threading.Lock()
+# By a logger's id and a name: the steps at which it has been given a clip.
+_steps_used: dict[int, dict[str, set[int]]] = {}
 
 
 def as_metrics(metrics: Any, separator: str) -> tuple[FlatMetrics, list[str]]:
@@ -210,3 +220,47 @@ def renamed(record: Record, rename: Callable[[str], str | None]) -> Record | Non
         return record._replace(values=values) if values else None
     name = rename(record.name)
     return None if name is None else record._replace(name=name)
+
+
+def call(logger: Any, record: Record) -> Path | None:
+    """Turn a record back into a call of the logger's ``log_*``, as TorchRL's loggers take it."""
+    method, result = METHODS[type(record)], None
+    match record:
+        case Series():
+            for row in record.rows():
+                call(logger, row)
+        case Metrics(values, step, options) if hasattr(logger, method):
+            logger.log_metrics(values, step=step, **options)
+        case Metrics(values, step, _):
+            for name, metric in values.items():
+                logger.log_scalar(name, metric, step=step)
+        case Scalar(name, value, step, options) | Text(name, value, step, options):
+            getattr(logger, method)(name, value, step=step, **options)
+        case Distribution(name, _, step, options, data, bins):
+            bins_option = {} if bins is None else {"bins": bins}
+            logger.log_histogram(name, data, step=step, **bins_option, **options)
+        case Video(name, footage, step, _, foreign_options):
+            video = as_tensor(footage.clip(RAW_INTAKE, {})._as_logged())
+            name, step = _unused_name_and_step(logger, name, step)
+            result = logger.log_video(name=name, video=video, step=step, **foreign_options)
+        case Image(name, array, step) | WholeArray(name, array, step):
+            result = getattr(logger, method)(name, array, step=step)
+        case Hparams() | Upload():
+            getattr(logger, method)(*record)
+    return Path(result) if isinstance(result, str | os.PathLike) else None
+
+
+def _unused_name_and_step(logger: object, name: str, step: int | None) -> tuple[str, int]:
+    """A name and step for a clip. Other libraries overwrite a clip if that pair is repeated."""
+    with _steps_lock:
+        used = _steps_used.get(id(logger))
+        if used is None:
+            used = _steps_used[id(logger)] = defaultdict(set)
+            if hasattr(type(logger), "__weakref__"):
+                weakref.finalize(logger, _steps_used.pop, id(logger), None)
+        if step is None:
+            step = max(used[name], default=-1) + 1
+        names = itertools.chain([name], (f"{name}_{count}" for count in itertools.count(2)))
+        name = next(candidate for candidate in names if step not in used[candidate])
+        used[name].add(step)
+    return name, step

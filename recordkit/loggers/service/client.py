@@ -18,7 +18,7 @@ from recordkit._base.leases import EXPIRY_SECONDS
 from recordkit._base.names import partial_path
 from recordkit._base.worker import Inbox, Worker
 from recordkit.errors import ServiceError
-from recordkit.loggers import feeders, records
+from recordkit.loggers import records
 from recordkit.loggers.any_logger import AnyLogger
 from recordkit.loggers.media import Footage, VideoIntake
 from recordkit.loggers.run_dir import RunDir
@@ -170,7 +170,6 @@ class Batcher:
         self._requests: list[bytes] = []
         self._bytes = 0
         self._changed = threading.Condition()
-        feeders.attach_to(connection.token, self)
 
     def add(self, request: bytes) -> None:
         with self._changed:
@@ -230,7 +229,9 @@ class Client(AnyLogger):
         if self._batcher is None or self._batcher.pid != os.getpid():
             with _batcher_lock:
                 if self._batcher is None or self._batcher.pid != os.getpid():
-                    self._batcher = Batcher(self._connection)
+                    batcher = Batcher(self._connection)
+                    self._attach(batcher)
+                    self._batcher = batcher
         return self._batcher.add(request)
 
     def _submit(self, record: records.Record) -> Path | None:

@@ -13,8 +13,7 @@ import cloudpickle
 from recordkit._base import jobs, lifecycle, sigterm
 from recordkit._base.worker import run_all
 from recordkit.errors import ClosedError, InputError, whole_number
-from recordkit.loggers import feeders
-from recordkit.loggers.any_logger import AnyLogger
+from recordkit.loggers.any_logger import AnyLogger, feeders_of
 from recordkit.loggers.service.client import Batcher, Channel, Client, Connection
 from recordkit.loggers.service.wire import too_slow
 from recordkit.loggers.setup import Runs, own_arguments
@@ -88,7 +87,7 @@ class ServiceOwner(Client):
 
     def _sync(self, timeout: float | None) -> None:
         self._check_owner()
-        batchers = [feeder for feeder in feeders.of(self._token) if isinstance(feeder, Batcher)]
+        batchers = [feeder for feeder in feeders_of(self._token) if isinstance(feeder, Batcher)]
         flush = partial(self._connection.call, "flush", timeout=timeout)
         run_all([*(batcher.commit for batcher in batchers), flush])
 
