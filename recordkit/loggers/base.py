@@ -2,6 +2,7 @@
 
 from __future__ import annotations
 
+import abc
 import copy
 import functools
 import json
@@ -18,18 +19,21 @@ from typing import Any, Self
 
 import numpy as np
 
-from recordkit._base import lifecycle, ray_collector, values
+from recordkit._base import lifecycle, ray_collector, sigterm, values
 from recordkit._base.jobs import rank
 from recordkit._base.lifecycle import Outcome
 from recordkit._base.names import scratch_file, shell_command
 from recordkit._base.worker import Inbox, run_all
-from recordkit.errors import ClosedError, InputError
+from recordkit.errors import ClosedError, InputError, one_of
 from recordkit.loggers import records
 from recordkit.loggers.any_logger import AnyLogger
 from recordkit.loggers.media import IGNORED_OPTIONS, Options, VideoIntake
 from recordkit.loggers.records import Axes
 from recordkit.loggers.run_dir import RunDir
-from recordkit.loggers.setup import IfExists, NullRun, ServiceSwitch, choose_run, is_reopening
+from recordkit.loggers.service.owner import own_arguments
+from recordkit.loggers.service.process import ProcessLogger
+from recordkit.loggers.service.ray import RayLogger
+from recordkit.loggers.setup import IfExists, NullRun, choose_run, is_reopening
 from recordkit.loggers.steps import Point, Steps
 from recordkit.pictures.clip import Clip, UsersClip
 from recordkit.pictures.encoder import checked_fps
@@ -42,6 +46,52 @@ from recordkit.runs.writers import Entry, Writer
 
 _NUMBERS = frozenset((float, int))
 _loggers: weakref.WeakValueDictionary[str, Logger] = weakref.WeakValueDictionary()
+
+
+class ServiceSwitch(abc.ABCMeta):
+    """The metaclass that gives every logger ``service_backend=`` and ``close_on_sigterm=``.
+
+    It must be a metaclass, since a user's own ``__init__`` doesn't know the arguments.
+    """
+
+    def __call__(
+        cls,
+        *args: Any,
+        service_backend: str | None = None,
+        service_backend_options: dict[str, Any] | None = None,
+        use_ray_service: bool = False,  # For users of torchrl.record.
+        close_on_sigterm: bool | None = None,
+        **kwargs: Any,
+    ) -> Any:
+        backend = service_backend or ("ray" if use_ray_service else "direct")
+        one_of("service_backend", backend, ("direct", "process", "ray"))
+        options = dict(service_backend_options or {})
+        sigterm.choose(close_on_sigterm)
+        if backend == "direct":
+            if options:
+                raise InputError(
+                    "service_backend_options needs service_backend='process' or 'ray'."
+                )
+            return super().__call__(*args, **kwargs)
+        # For users of torchrl.record.
+        for theirs, ours in (("context", "mp_context"), ("actor_options", "ray_actor_options")):
+            if theirs in options:
+                options[ours] = options.pop(theirs)
+        service: Any = ProcessLogger if backend == "process" else RayLogger
+        service_options = service.__init__.__kwdefaults__ or {}
+        for option in options:
+            one_of("A service option", option, service_options)
+        # An argument that both the logger and the service take is the logger's.
+        shared = service_options.keys() & kwargs.keys() & own_arguments(cls)
+        logger_kwargs = {name: kwargs.pop(name) for name in shared}
+        return service(functools.partial(cls, **logger_kwargs), *args, **options, **kwargs)
+
+    def __instancecheck__(cls, instance: object) -> bool:
+        """A service's owner counts as an instance of the logger class that it runs."""
+        hosted = getattr(instance, "__dict__", {}).get("_hosted_class")
+        return super().__instancecheck__(instance) or (
+            hosted is not None and issubclass(hosted, cls)
+        )
 
 
 class Logger(AnyLogger, metaclass=ServiceSwitch):

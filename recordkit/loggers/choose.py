@@ -3,19 +3,25 @@
 from __future__ import annotations
 
 import os
-from collections.abc import Mapping
+from collections.abc import Callable, Mapping
 from typing import Any
 
-import recordkit
 from recordkit.errors import one_of
+from recordkit.loggers.base import Logger
+from recordkit.loggers.console import ConsoleLogger
+from recordkit.loggers.csv import CSVLogger
+from recordkit.loggers.mlflow import MLFlowLogger
+from recordkit.loggers.tensorboard import TensorboardLogger
+from recordkit.loggers.trackio import TrackioLogger
+from recordkit.loggers.wandb import WandbLogger
 
-_CLASSES = {
-    "csv": "CSVLogger",
-    "tensorboard": "TensorboardLogger",
-    "wandb": "WandbLogger",
-    "mlflow": "MLFlowLogger",
-    "trackio": "TrackioLogger",
-    "console": "ConsoleLogger",
+_CLASSES: dict[str, Callable[..., Logger]] = {
+    "csv": CSVLogger,
+    "tensorboard": TensorboardLogger,
+    "wandb": WandbLogger,
+    "mlflow": MLFlowLogger,
+    "trackio": TrackioLogger,
+    "console": ConsoleLogger,
 }
 
 
@@ -58,7 +64,7 @@ def get_logger(
             options["id"] = state_dict.get("local", {}).get("id")
     service_options = dict(service_backend_options or {})
     service_options |= {"ray_actor_options": ray_actor_options} if ray_actor_options else {}
-    logger = getattr(recordkit, _CLASSES[logger_type])(
+    logger = _CLASSES[logger_type](
         experiment_name,
         log_dir=logger_name,
         service_backend="ray" if use_ray_service else service_backend,

@@ -14,11 +14,10 @@ from recordkit._base.worker import run_all
 from recordkit.errors import InputError
 from recordkit.loggers import records
 from recordkit.loggers.any_logger import AnyLogger
-from recordkit.loggers.base import Logger
+from recordkit.loggers.base import Logger, ServiceSwitch
 from recordkit.loggers.foreign import LoggerLike, adapted, as_client, run_dir_of
 from recordkit.loggers.media import RAW_INTAKE, VideoIntake
 from recordkit.loggers.run_dir import Admit, RunDir
-from recordkit.loggers.setup import ServiceSwitch
 from recordkit.runs.experiments import Claim
 from recordkit.runs.folder import recording_folder
 

@@ -1,10 +1,7 @@
-"""Decides where a run lives, whether this process writes it, and whether a service does."""
+"""Decides where a run lives, and whether this process writes it."""
 
 from __future__ import annotations
 
-import abc
-import functools
-import inspect
 import itertools
 import os
 import uuid
@@ -14,10 +11,8 @@ from contextvars import ContextVar
 from dataclasses import replace
 from datetime import datetime
 from pathlib import Path
-from typing import Any, Literal
+from typing import Literal
 
-import recordkit
-from recordkit._base import sigterm
 from recordkit._base.leases import locked
 from recordkit._base.names import safe_stem
 from recordkit.errors import InputError, one_of
@@ -121,56 +116,3 @@ class NullRun:
 
     def __call__(self, *args: object, **kwargs: object) -> None:
         return None
-
-
-def own_arguments(cls: object) -> set[str]:
-    """The names that a logger class's constructors take."""
-    inits = [vars(base).get("__init__") for base in getattr(cls, "__mro__", ())]
-    signatures = map(inspect.signature, filter(inspect.isfunction, inits))
-    return {name for signature in signatures for name in signature.parameters}
-
-
-class ServiceSwitch(abc.ABCMeta):
-    """The metaclass that gives every logger ``service_backend=`` and ``close_on_sigterm=``.
-
-    It must be a metaclass, since a user's own ``__init__`` doesn't know the arguments.
-    """
-
-    def __call__(
-        cls,
-        *args: Any,
-        service_backend: str | None = None,
-        service_backend_options: dict[str, Any] | None = None,
-        use_ray_service: bool = False,  # For users of torchrl.record.
-        close_on_sigterm: bool | None = None,
-        **kwargs: Any,
-    ) -> Any:
-        backend = service_backend or ("ray" if use_ray_service else "direct")
-        one_of("service_backend", backend, ("direct", "process", "ray"))
-        options = dict(service_backend_options or {})
-        sigterm.choose(close_on_sigterm)
-        if backend == "direct":
-            if options:
-                raise InputError(
-                    "service_backend_options needs service_backend='process' or 'ray'."
-                )
-            return super().__call__(*args, **kwargs)
-        # For users of torchrl.record.
-        for theirs, ours in (("context", "mp_context"), ("actor_options", "ray_actor_options")):
-            if theirs in options:
-                options[ours] = options.pop(theirs)
-        service: Any = recordkit.ProcessLogger if backend == "process" else recordkit.RayLogger
-        service_options = service.__init__.__kwdefaults__ or {}
-        for option in options:
-            one_of("A service option", option, service_options)
-        # An argument that both the logger and the service take is the logger's.
-        shared = service_options.keys() & kwargs.keys() & own_arguments(cls)
-        logger_kwargs = {name: kwargs.pop(name) for name in shared}
-        return service(functools.partial(cls, **logger_kwargs), *args, **options, **kwargs)
-
-    def __instancecheck__(cls, instance: object) -> bool:
-        """A service's owner counts as an instance of the logger class that it runs."""
-        hosted = getattr(instance, "__dict__", {}).get("_hosted_class")
-        return super().__instancecheck__(instance) or (
-            hosted is not None and issubclass(hosted, cls)
-        )

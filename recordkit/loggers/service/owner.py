@@ -2,6 +2,7 @@
 
 from __future__ import annotations
 
+import inspect
 import multiprocessing
 import multiprocessing.util
 from collections.abc import Mapping
@@ -16,10 +17,17 @@ from recordkit.errors import ClosedError, InputError, whole_number
 from recordkit.loggers.any_logger import AnyLogger, feeders_of
 from recordkit.loggers.service.client import Batcher, Channel, Client, Connection
 from recordkit.loggers.service.wire import too_slow
-from recordkit.loggers.setup import Runs, own_arguments
+from recordkit.loggers.setup import Runs
 
 # One float object, so that `is` tells the default from a timeout=60.0 that the user gave.
 DEFAULT_TIMEOUT = float(60)
+
+
+def own_arguments(cls: object) -> set[str]:
+    """The names that a logger class's constructors take."""
+    inits = [vars(base).get("__init__") for base in getattr(cls, "__mro__", ())]
+    signatures = map(inspect.signature, filter(inspect.isfunction, inits))
+    return {name for signature in signatures for name in signature.parameters}
 
 
 class ServiceOwner(Client):
