@@ -30,7 +30,7 @@ from recordkit.loggers.any_logger import AnyLogger
 from recordkit.loggers.media import IGNORED_OPTIONS, Options, VideoIntake
 from recordkit.loggers.records import Axes
 from recordkit.loggers.run_dir import RunDir
-from recordkit.loggers.service.owner import own_arguments
+from recordkit.loggers.service.client import own_arguments
 from recordkit.loggers.service.process import ProcessLogger
 from recordkit.loggers.service.ray import RayLogger
 from recordkit.loggers.setup import IfExists, NullRun, choose_run, is_reopening

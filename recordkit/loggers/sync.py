@@ -10,7 +10,7 @@ from typing import Any
 
 from recordkit._secrets import without_secrets
 from recordkit.errors import InputError, ServiceError, require
-from recordkit.loggers import outbox
+from recordkit.loggers import mlflow
 from recordkit.loggers.choose import get_logger
 from recordkit.loggers.hosted import gap_of, public_address
 from recordkit.loggers.setup import reopening
@@ -71,9 +71,9 @@ def _reopen(run: Path, state: dict[str, Any], options: dict[str, Any]) -> str:
 
 def _sync_mlflow(run: Path, state: dict[str, Any], options: dict[str, Any]) -> str:
     view = _reopen(run, state, options)
-    if outbox.has_backlog(run):
+    if mlflow.has_backlog(run):
         raise ServiceError("The backlog could not be sent, and is kept. Try again later.")
-    if refused := outbox.refused(run):
+    if refused := mlflow.refused(run):
         raise ServiceError(
             f"MLflow refused {len(refused):,} item(s), which are kept, and took the rest. The "
             f"first reason: {refused[0].get('reason')}"

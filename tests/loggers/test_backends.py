@@ -238,7 +238,7 @@ def test_a_clip_is_encoded_once_and_recordings_are_uploaded(tmp_path, database, 
 
 
 def test_mlflow_sends_in_the_background_and_ends_its_run(tmp_path, database, monkeypatch):
-    monkeypatch.setattr("recordkit.loggers.outbox.BATCH_SECONDS", 0.01)
+    monkeypatch.setattr("recordkit.loggers.mlflow.BATCH_SECONDS", 0.01)
     logger = MLFlowLogger("tagged", database.as_uri(), {"team": "a"}, log_dir=tmp_path)
     logger.log_scalar("x", 1), logger.log_hparams({"lr": 1}), logger.log_hparams({"lr": 2})
     assert eventually(lambda: read_mlflow(logger).scalars) == {"x": [(0, 1)]}

@@ -7,6 +7,7 @@ import socket
 import sqlite3
 import subprocess
 import sys
+import time
 import tracemalloc
 import warnings
 from concurrent.futures import ThreadPoolExecutor
@@ -47,7 +48,7 @@ def idle_server(tmp_path_factory):
 
 @pytest.fixture
 def server(idle_server, monkeypatch):
-    monkeypatch.setattr("recordkit.loggers.outbox.RETRY_SECONDS", 0.05)
+    monkeypatch.setattr("recordkit.loggers.mlflow.RETRY_SECONDS", 0.05)
     monkeypatch.setenv("MLFLOW_TRACKING_URI", idle_server.uri)  # MLflow 3.1 uploads by this alone.
     idle_server.start()
     return idle_server
@@ -79,7 +80,7 @@ def test_every_value_can_be_read_from_the_run_folder(name, tmp_path, database):
 
 
 def test_the_backlog_is_sent_when_the_server_is_back(server, tmp_path, monkeypatch):
-    monkeypatch.setattr("recordkit.loggers.outbox.BATCH_SECONDS", 0.05)
+    monkeypatch.setattr("recordkit.loggers.mlflow.BATCH_SECONDS", 0.05)
     logger = MLFlowLogger("back", server.uri, log_dir=tmp_path)
     count(logger, range(100)), logger.flush()
     server.kill()
@@ -403,9 +404,8 @@ def test_offline_wandb_on_a_full_disk(tmp_path):
 
 def test_statistics_stay_within_wandbs_guidance(tmp_path, monkeypatch):
     now = [0.0]
-    monkeypatch.setattr(
-        "recordkit.loggers.thinning.time", type("Clock", (), {"monotonic": lambda: now[0]})
-    )
+    clock = SimpleNamespace(**vars(time) | {"monotonic": lambda: now[0]})
+    monkeypatch.setattr("recordkit.loggers.wandb.time", clock)
     with offline(tmp_path) as logger:
         env = record(vector("NEXT_STEP", [2] * 16), logger, video=False, episodes=False)
         env.reset()

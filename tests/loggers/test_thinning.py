@@ -4,7 +4,7 @@ import numpy as np
 import pytest
 
 from recordkit.loggers.records import Series
-from recordkit.loggers.thinning import Thinner
+from recordkit.loggers.wandb import Thinner
 
 
 def test_merged_windows_give_the_statistics_of_all_their_episodes():

@@ -1,28 +1,35 @@
-"""A picklable handle with a logger's logging calls, and with its run folder for recorders."""
+"""The handles on a logger that runs in a service: its clients, one of which is its owner."""
 
 from __future__ import annotations
 
 import dataclasses
+import inspect
+import multiprocessing
+import multiprocessing.util
 import os
 import pickle
 import threading
 import time
-from collections.abc import Callable, Iterable, Sequence
+from collections.abc import Callable, Iterable, Mapping, Sequence
 from contextlib import suppress
 from functools import partial
 from pathlib import Path
 from typing import Any, Protocol
 
-from recordkit._base import lifecycle, ray_collector, values
+import cloudpickle
+
+from recordkit._base import jobs, lifecycle, ray_collector, sigterm, values
 from recordkit._base.leases import EXPIRY_SECONDS
 from recordkit._base.names import partial_path
-from recordkit._base.worker import Inbox, Worker
-from recordkit.errors import ServiceError
+from recordkit._base.worker import Inbox, Worker, run_all
+from recordkit.errors import ClosedError, InputError, ServiceError, whole_number
 from recordkit.loggers import records
-from recordkit.loggers.any_logger import AnyLogger
+from recordkit.loggers.any_logger import AnyLogger, feeders_of
 from recordkit.loggers.media import Footage, VideoIntake
 from recordkit.loggers.run_dir import RunDir
 from recordkit.loggers.service.host import Profile, StartingError, dumps
+from recordkit.loggers.service.wire import too_slow
+from recordkit.loggers.setup import Runs
 from recordkit.pictures.clip import Clip, shape_file
 from recordkit.runs.counts import Counter, Origin, Position, latest_in_process
 from recordkit.runs.dropping import Room
@@ -33,9 +40,11 @@ _MAX_QUEUED_BYTES = 32 << 20
 _RENEW_SECONDS = EXPIRY_SECONDS / 6
 Call = Callable[..., Any]
 _batcher_lock = threading.Lock()
+# One float object, so that `is` tells the default from a timeout=60.0 that the user gave.
+DEFAULT_TIMEOUT = float(60)
 
 
-class LocalHome(RunDir):
+class LocalRunDir(RunDir):
     """A service's run folder, on a disk that the client shares.
 
     ``call`` runs a method of the service's ``Host``.
@@ -49,7 +58,7 @@ class LocalHome(RunDir):
         return max(int(self._call("latest")), latest_in_process(self.path))
 
 
-class RemoteHome(LocalHome):
+class RemoteRunDir(LocalRunDir):
     """A service's run folder, on a disk that only the service can reach."""
 
     def files(self, tag: str) -> Files:
@@ -290,8 +299,8 @@ class Client(AnyLogger):
         return dataclasses.replace(self._profile.intake, folder=None)
 
     def _run_dir(self) -> RunDir:
-        home_class = LocalHome if self._connection.channel.shares_disk else RemoteHome
-        return home_class(self.run_dir, self._profile.keeps_counts, self._connection.call)
+        dir_class = LocalRunDir if self._connection.channel.shares_disk else RemoteRunDir
+        return dir_class(self.run_dir, self._profile.keeps_counts, self._connection.call)
 
     def _tokens(self) -> Iterable[str]:
         return (self._connection.token,)
@@ -307,3 +316,118 @@ class Client(AnyLogger):
 
 def _on_cpu(value: Any) -> object:
     return value.detach().cpu() if values.is_tensor(value) else value
+
+
+def own_arguments(cls: object) -> set[str]:
+    """The names that a logger class's constructors take."""
+    inits = [vars(base).get("__init__") for base in getattr(cls, "__mro__", ())]
+    signatures = map(inspect.signature, filter(inspect.isfunction, inits))
+    return {name for signature in signatures for name in signature.parameters}
+
+
+class ServiceOwner(Client):
+    """A client that can also flush and end the service.
+
+    A pickled or forked copy is only a client.
+    """
+
+    def __init__(
+        self,
+        logger_cls: type,
+        args: tuple[object, ...],
+        kwargs: dict[str, object],
+        timeout: float,
+        max_queue_size: int,
+        close_on_sigterm: bool | None,
+    ) -> None:
+        AnyLogger.__init__(self)
+        if not callable(logger_cls):
+            raise InputError(f"Pass the logger's class, then its arguments; got {logger_cls!r}.")
+        if timeout is not DEFAULT_TIMEOUT and "timeout" in own_arguments(logger_cls):
+            kwargs, timeout = kwargs | {"timeout": timeout}, DEFAULT_TIMEOUT
+        if not (isinstance(timeout, int | float) and timeout > 0):
+            raise InputError(f"timeout must be a positive number of seconds, got {timeout!r}.")
+        hosted = getattr(logger_cls, "func", logger_cls)
+        self._hosted_class = hosted if isinstance(hosted, type) else object
+        self._runs: Runs = []
+        sigterm.choose(close_on_sigterm)
+        self._timeout = timeout
+        self._max_queue_size = whole_number("max_queue_size", max_queue_size)
+        self._is_copy = False
+        try:
+            self._recipe = cloudpickle.dumps((logger_cls, args, kwargs))
+        except Exception as error:
+            raise InputError(
+                f"The logger's class and arguments must be picklable: {error}"
+            ) from error
+        # These tell the service its rank, since it is outside the process group.
+        self._rank_variables = jobs.variables()
+
+    def _create(self, channel: Channel, timeout: float) -> None:
+        connection = Connection(channel, self._token, self._timeout, self._max_queue_size)
+        profile = connection.call("create", self._recipe, self._runs, timeout=timeout)
+        Client.__init__(self, connection, profile)
+        self._runs = profile.runs
+        lifecycle.register(self, lifecycle.Stage.LOGGER)
+
+    def _stop(self) -> None:
+        raise NotImplementedError
+
+    def _class_names(self) -> list[str]:
+        return [cls.__name__ for cls in self._hosted_class.__mro__]
+
+    def client(self, *, wait: bool = True) -> Client:
+        """A picklable handle for recorders and workers.
+
+        With ``wait=False`` its calls are batched.
+        """
+        self._check_open()
+        return Client(self._connection, self._profile, wait)
+
+    def _check_owner(self) -> None:
+        if self._is_copy:
+            raise ClosedError("Only the process that made this logger can flush or end it.")
+
+    def _sync(self, timeout: float | None) -> None:
+        self._check_owner()
+        batchers = [feeder for feeder in feeders_of(self._token) if isinstance(feeder, Batcher)]
+        flush = partial(self._connection.call, "flush", timeout=timeout)
+        run_all([*(batcher.commit for batcher in batchers), flush])
+
+    def _too_slow(self, timeout: float) -> Exception:
+        return too_slow(timeout)
+
+    def shutdown(self, timeout: float | None = None) -> None:
+        if not self._is_copy:
+            AnyLogger.shutdown(self, timeout)
+
+    def _finish(self, timeout: float | None) -> None:
+        try:
+            self._connection.call("shutdown", self._outcome, timeout=timeout)
+        finally:
+            self._stop()
+
+    def state_dict(self) -> Any:
+        """Flush, and return the hosted logger's ``state_dict()``, for a checkpoint."""
+        self.flush()
+        return self._connection.call("state_dict")
+
+    def load_state_dict(self, state_dict: Mapping[str, Any]) -> None:
+        """Give a checkpoint's ``state_dict`` to the hosted logger."""
+        self._connection.call("load_state_dict", dict(state_dict))
+
+    def _at_exit(self) -> None:
+        if not multiprocessing.active_children():
+            self.close()
+            return
+        # Workers that are still up deliver when they end, which multiprocessing waits for before it
+        # runs finalizers of negative priority.
+        self._outcome = lifecycle.ending
+        multiprocessing.util.Finalize(None, self.close, exitpriority=-100)
+        self.flush()
+
+    def _after_fork(self) -> None:
+        self._is_copy = True
+
+    def __repr__(self) -> str:
+        return f"{type(self).__name__}({self._hosted_class.__name__})"

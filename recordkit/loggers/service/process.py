@@ -5,19 +5,24 @@ from __future__ import annotations
 import contextlib
 import os
 import pickle
+import signal
 import subprocess
 import sys
+import threading
 import time
 from typing import Self
 
 from recordkit.errors import ServiceError
-from recordkit.loggers.service.owner import DEFAULT_TIMEOUT, ServiceOwner
-from recordkit.loggers.service.wire import Address, SocketChannel
+from recordkit.loggers.service.client import DEFAULT_TIMEOUT, ServiceOwner
+from recordkit.loggers.service.host import Host
+from recordkit.loggers.service.wire import Address, Server, SocketChannel
 
 _BOOTSTRAP = (
     "import pickle, sys; sys.path[:] = pickle.load(sys.stdin.buffer); "
-    "from recordkit.loggers.service.main import main; main()"
+    "from recordkit.loggers.service.process import serve; serve()"
 )
+# After SIGTERM to a whole job, its workers may outlive the owner while they finish their files.
+_LINGER_SECONDS = 5.0
 
 
 class ProcessLogger(ServiceOwner):
@@ -114,3 +119,39 @@ class ProcessLogger(ServiceOwner):
         if self._process is not None and self._process.stdin is not None:
             self._process.stdin.close()
             self._process.returncode = 0  # Not this process's child, so nothing to wait for.
+
+
+def serve() -> None:
+    """Be the service process: answer calls until the owner ends the run, or has gone."""
+    orphaned, signalled = threading.Event(), threading.Event()
+    # Ctrl-C is for the owner, which then drains this service.
+    signal.signal(signal.SIGINT, signal.SIG_IGN)
+    address, owner_pid = pickle.load(sys.stdin.buffer)
+    # A scheduler signals every process of a job, and the owner's recorders have yet to deliver.
+    signal.signal(signal.SIGTERM, lambda *_: signalled.set())
+    # On Windows, loading a library hangs while a thread is reading the standard input.
+    pipe = os.dup(sys.stdin.fileno())
+    with open(os.devnull) as nothing:
+        os.dup2(nothing.fileno(), sys.stdin.fileno())
+
+    def watch_owner() -> None:
+        os.read(pipe, 1)
+        orphaned.set()
+
+    threading.Thread(target=watch_owner, daemon=True).start()
+    parent_pid, host = os.getppid(), Host()
+
+    def is_over() -> bool:
+        # A process that the owner forked may hold the pipe open, so the parent is watched too.
+        is_alone = orphaned.is_set() or parent_pid == owner_pid != os.getppid()
+        is_awaited = signalled.is_set() and time.monotonic() - host.called_at < _LINGER_SECONDS
+        return host.is_finished or (is_alone and not is_awaited)
+
+    try:
+        Server(address).serve(host.handle, is_over)
+    finally:
+        try:
+            if not host.is_finished:
+                host.shutdown("killed")
+        finally:
+            address.remove()

@@ -9,8 +9,8 @@ from typing import Any
 
 from recordkit._base import forks
 from recordkit.errors import ServiceError, require
+from recordkit.loggers.service.client import DEFAULT_TIMEOUT, ServiceOwner
 from recordkit.loggers.service.host import Host, error_reply
-from recordkit.loggers.service.owner import DEFAULT_TIMEOUT, ServiceOwner
 from recordkit.loggers.service.wire import Address, Server, SocketChannel, too_slow
 
 _NAMESPACE = "recordkit"
