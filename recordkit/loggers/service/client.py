@@ -365,7 +365,9 @@ class ServiceOwner(Client):
 
     def _create(self, channel: Channel, timeout: float) -> None:
         connection = Connection(channel, self._token, self._timeout, self._max_queue_size)
-        profile = connection.call("create", self._recipe, self._runs, timeout=timeout)
+        profile = connection.call(
+            "create", self._recipe, self._rank_variables, self._runs, timeout=timeout
+        )
         Client.__init__(self, connection, profile)
         self._runs = profile.runs
         lifecycle.register(self, lifecycle.Stage.LOGGER)

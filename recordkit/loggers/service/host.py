@@ -2,6 +2,7 @@
 
 from __future__ import annotations
 
+import os
 import pickle
 import shutil
 import tempfile
@@ -98,8 +99,9 @@ class Host:
         is_for_logger = method.startswith("log_") or method in ("state_dict", "load_state_dict")
         return getattr(self._logger if is_for_logger else self, method)(*args, **kwargs)
 
-    def create(self, recipe: bytes, runs: Runs) -> Profile:
+    def create(self, recipe: bytes, rank_variables: dict[str, str], runs: Runs) -> Profile:
         """Make the logger. After a restart of the service, it takes the same ``runs`` again."""
+        os.environ.update(rank_variables)
         make_logger, args, kwargs = pickle.loads(recipe)
         with reopening(runs, is_visit=False) as chosen:
             logger = self._logger = make_logger(*args, **kwargs)

@@ -73,10 +73,7 @@ class ProcessLogger(ServiceOwner):
             return self
         self._stop()
         process = self._process = subprocess.Popen(
-            [sys.executable, "-c", _BOOTSTRAP],
-            stdin=subprocess.PIPE,
-            env=os.environ | self._rank_variables,
-            start_new_session=True,
+            [sys.executable, "-c", _BOOTSTRAP], stdin=subprocess.PIPE, start_new_session=True
         )
         try:
             assert process.stdin is not None

@@ -2,7 +2,6 @@
 
 from __future__ import annotations
 
-import os
 import sys
 import threading
 from typing import Any
@@ -26,14 +25,6 @@ def _after_fork() -> None:
 
 def _is_connected() -> bool:
     return "ray" in sys.modules and bool(sys.modules["ray"].is_initialized())
-
-
-class RayHost(Host):
-    """The actor: a ``Host`` that first sets the environment variables that give its rank."""
-
-    def __init__(self, variables: dict[str, str]) -> None:
-        super().__init__()
-        os.environ.update(variables)
 
 
 class RayChannel:
@@ -112,7 +103,7 @@ class RayLogger(ServiceOwner):
             "name": self._token,
             "namespace": _NAMESPACE,
         }
-        self._actor = ray.remote(RayHost).options(**options).remote(self._rank_variables)
+        self._actor = ray.remote(Host).options(**options).remote()
         self._address, self._stopped = Address.create(), threading.Event()
         channel = RayChannel(self._token, ray.get_runtime_context().gcs_address, self._address)
 
