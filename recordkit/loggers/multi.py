@@ -218,13 +218,5 @@ class MultiLogger(AnyLogger, metaclass=ServiceSwitch):
         of_outputs = [token for output in self._outputs for token in output.target._tokens()]
         return [self._token, *of_outputs]
 
-    def __reduce__(self) -> tuple[object, ...]:
-        outputs = [(output.logger, output.include, output.exclude) for output in self._outputs]
-        return MultiLogger, (), {"_outputs": outputs}
-
-    def __setstate__(self, state: dict[str, Any]) -> None:
-        outputs = state["_outputs"]
-        self._outputs = [_Output(logger, adapted(logger), *filters) for logger, *filters in outputs]
-
     def __repr__(self) -> str:
         return f"MultiLogger({self.loggers!r})"

@@ -5,6 +5,7 @@ import sys
 import threading
 import types
 
+import cloudpickle
 import numpy as np
 import pytest
 import torch
@@ -66,6 +67,16 @@ def test_a_subclasss_own_call_is_reached_through_any_wrapper(tmp_path):
     logger = Doubling("run", tmp_path)
     MultiLogger([logger.with_prefix("a")]).with_prefix("b").log_scalar("x", 1)
     assert points(logger.run_dir, "a/b/x") == [(0, 2)]
+
+
+def test_a_pickled_multilogger_keeps_its_class_and_its_filters(logger):
+    class Doubling(MultiLogger):
+        def log_scalar(self, name, value, step=None):
+            super().log_scalar(name, 2 * value, step)
+
+    copy = cloudpickle.loads(cloudpickle.dumps(Doubling().add(logger, exclude="y")))
+    copy.log_scalar("x", 1), copy.log_scalar("y", 1)
+    assert points(logger.run_dir, "x") == [(0, 2)] and open_run(logger.run_dir).names() == ["x"]
 
 
 def test_none_is_left_out_with_one_warning(logger):
