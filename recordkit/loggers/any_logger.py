@@ -394,6 +394,8 @@ class View(AnyLogger):
         self._logger.flush(timeout)
 
     def shutdown(self, timeout: float | None = None) -> None:
+        if self._outcome is not None:  # A MultiLogger or a service has said how the run ended.
+            self._logger._outcome = self._outcome
         self._logger.shutdown(timeout)
 
     @property

@@ -79,6 +79,16 @@ def test_a_pickled_multilogger_keeps_its_class_and_its_filters(logger):
     assert points(logger.run_dir, "x") == [(0, 2)] and open_run(logger.run_dir).names() == ["x"]
 
 
+def test_a_prefixed_output_ends_as_its_multilogger_does(logger):
+    multi = MultiLogger([logger.with_prefix("a")])
+    with pytest.raises(LookupError):
+        try:
+            raise LookupError
+        finally:
+            multi.close(timeout=60)  # With a timeout, another thread closes the outputs.
+    assert open_run(logger.run_dir).status == "failed"
+
+
 def test_none_is_left_out_with_one_warning(logger):
     with pytest.warns(RecordkitWarning, match="'bar/rate'") as caught:
         for step in range(3):
