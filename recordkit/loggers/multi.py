@@ -14,11 +14,10 @@ from recordkit._base.worker import run_all
 from recordkit.errors import InputError
 from recordkit.loggers import records
 from recordkit.loggers.any_logger import AnyLogger
-from recordkit.loggers.base import Logger
+from recordkit.loggers.base import Logger, ServiceSwitch
 from recordkit.loggers.foreign import LoggerLike, adapted, as_client, run_dir_of
 from recordkit.loggers.media import RAW_INTAKE, VideoIntake
 from recordkit.loggers.run_dir import Admit, RunDir
-from recordkit.loggers.setup import ServiceSwitch
 from recordkit.runs.experiments import Claim
 from recordkit.runs.folder import recording_folder
 
@@ -218,14 +217,6 @@ class MultiLogger(AnyLogger, metaclass=ServiceSwitch):
     def _tokens(self) -> Iterable[str]:
         of_outputs = [token for output in self._outputs for token in output.target._tokens()]
         return [self._token, *of_outputs]
-
-    def __reduce__(self) -> tuple[object, ...]:
-        outputs = [(output.logger, output.include, output.exclude) for output in self._outputs]
-        return MultiLogger, (), {"_outputs": outputs}
-
-    def __setstate__(self, state: dict[str, Any]) -> None:
-        outputs = state["_outputs"]
-        self._outputs = [_Output(logger, adapted(logger), *filters) for logger, *filters in outputs]
 
     def __repr__(self) -> str:
         return f"MultiLogger({self.loggers!r})"
