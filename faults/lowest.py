@@ -18,9 +18,9 @@ NOT_THERE = "not (torch_compile or real_collectors or and_the_monitor or monitor
 # Ant's live picture shows RK4's last trial pose, which is not the state. With Gymnasium 1.2's camera
 # that puts one picture of this case at 28 dB, and the test asks for 30.
 NOT_THERE += " and not (in_a_vector_env and Ant-v5-NextStep)"
-# MuJoCo has no actuator with several controls, TorchRL's losses heed no mask, and torch's own
-# `compiler.disable` makes more Python calls than a step's limit allows for.
-NOT_THERE += " and not (several_controls or heeds_the_mask or a_step_of_a_torchrl_transform)"
+# MuJoCo has no actuator with several controls, and torch's own `compiler.disable` makes more Python
+# calls than a step's limit allows for.
+NOT_THERE += " and not (several_controls or a_step_of_a_torchrl_transform)"
 
 if __name__ == "__main__":
     settings = tomllib.loads((ROOT / "pyproject.toml").read_text())

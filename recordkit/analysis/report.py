@@ -22,8 +22,7 @@ from recordkit.pictures.encoder import Encoding, Frame
 from recordkit.pictures.overlay import Overlay
 from recordkit.reading.cameras import captioned
 from recordkit.reading.episode import Episode
-from recordkit.reading.facts import sub_envs_of
-from recordkit.reading.recording import Recording, open_recording
+from recordkit.reading.recording import Recording, open_recording, sub_envs_of
 
 if TYPE_CHECKING:
     from tensordict import TensorDictBase

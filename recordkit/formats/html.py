@@ -15,7 +15,7 @@ from recordkit._base.dtypes import key_name, key_names, without_next
 from recordkit.errors import ReplayError, warn
 from recordkit.formats.job import Job
 from recordkit.page import STATIC, encoding
-from recordkit.page.episode import describe_pairs, overview, size_of, stored_cameras, totals
+from recordkit.page.encoding import describe_pairs, overview, size_of, stored_cameras, totals
 from recordkit.pictures.clip import write_clip
 from recordkit.pictures.encoder import Encoding, Frame
 from recordkit.reading.cameras import Camera, steps_and_end

@@ -39,9 +39,19 @@ class Restart:
 
 
 def rows_that_go_back(steps: Array) -> list[int]:
-    """Where each attempt begins in another tool's run, which keeps no log of its restarts."""
+    """The first few rows whose step is below that of the row before."""
     rows = np.flatnonzero(np.diff(steps) < 0) + 1
-    return rows.tolist() if len(rows) <= MOST_UNLOGGED else []
+    return list(map(int, rows[: MOST_UNLOGGED + 1]))
+
+
+def attempt_starts(at_restarts: list[int], going_back: list[int], is_ours: bool) -> list[int]:
+    """Where a scalar's later attempts begin, given where restarts fell and where its steps go back.
+
+    Another tool's run keeps no log of its restarts, so only there do the steps decide.
+    """
+    if at_restarts or is_ours:
+        return at_restarts
+    return going_back if len(going_back) <= MOST_UNLOGGED else []
 
 
 def note_restart(run: Path, step: int, **details: object) -> None:

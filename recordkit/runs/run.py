@@ -33,7 +33,7 @@ from recordkit.runs import events
 from recordkit.runs.experiments import hparams_by_start
 from recordkit.runs.folder import read_json, recording_folder
 from recordkit.runs.histogram import Histogram
-from recordkit.runs.restarts import Restart, read_restarts, rows_that_go_back
+from recordkit.runs.restarts import Restart, attempt_starts, read_restarts, rows_that_go_back
 from recordkit.runs.scalar_file import read_scalars
 from recordkit.runs.status import Status, status_of
 
@@ -131,14 +131,6 @@ class Run:
         self._files_by_kind[kind] = dict(sorted(by_name.items()))
         return self._files_by_kind[kind]
 
-    def _find(self, kind: str, name: str) -> list[LoggedFile]:
-        if name not in self._files_by_name(kind):
-            present = ", ".join(list(self._files_by_name(kind))[:50]) or "none"
-            raise KeyError(
-                f"There are no {kind} called {name!r}. The names present are: {present}."
-            )
-        return self._files_by_name(kind)[name]
-
     def names(self, kind: str = "scalars") -> list[str]:
         """The names that were logged, of one ``kind``.
 
@@ -154,7 +146,8 @@ class Run:
     def files(self, name: str, kind: str = "scalars") -> list[Path]:
         """The files that hold ``name``. ``kind`` is as for ``names``, except ``"recordings"``."""
         one_of("kind", kind, [*(set(_SUFFIXES) - {"videos"}), "clips"])
-        return [entry.path for entry in self._find("videos" if kind == "clips" else kind, name)]
+        entries = logged_files(self, "videos" if kind == "clips" else kind, name)
+        return [entry.path for entry in entries]
 
     def scalars(self, name: str, *, latest_only: bool = False) -> tuple[Array, Array]:
         """The ``(steps, values)`` of the scalar ``name``, in the order in which they were logged.
@@ -171,7 +164,7 @@ class Run:
         In another tool's run, a new attempt begins wherever the step goes back.
         """
         steps, values, rows = self._series(name, read_restarts(self.path), latest_only)
-        rows = rows if rows or self.status is not None else rows_that_go_back(steps)
+        rows = attempt_starts(rows, rows_that_go_back(steps), self.status is not None)
         parts = zip(np.split(steps, rows), np.split(values, rows), strict=True)
         return [part for part in parts if len(part[0])]
 
@@ -179,7 +172,7 @@ class Run:
         self, name: str, restarts: list[Restart], latest_only: bool
     ) -> tuple[Array, Array, list[int]]:
         """A scalar's steps and values, and how many of those points precede each restart."""
-        path = self._find("scalars", name)[0].path
+        path = logged_files(self, "scalars", name)[0].path
         if path.suffix == ".csv":
             csv_name = path.relative_to(self.path).as_posix()
             data = path.read_bytes() if restarts else b""
@@ -200,11 +193,11 @@ class Run:
 
     def arrays(self, name: str) -> list[tuple[int, Array]]:
         """A ``(step, array)`` for each array that was logged under ``name``."""
-        return [(entry.step, np.load(entry.path)) for entry in self._find("arrays", name)]
+        return [(entry.step, np.load(entry.path)) for entry in logged_files(self, "arrays", name)]
 
     def histograms(self, name: str) -> list[tuple[int, Histogram]]:
         """A ``(step, Histogram)`` for each histogram that was logged under ``name``."""
-        path = self._find("histograms", name)[0].path
+        path = logged_files(self, "histograms", name)[0].path
         if path.suffix == ".jsonl":
             pairs = [(line.pop("step"), Histogram.from_counts(**line)) for line in read_lines(path)]
             if self.status != "running" and len(pairs) < len(path.read_bytes().splitlines()):
@@ -215,19 +208,19 @@ class Run:
 
     def texts(self, name: str) -> list[tuple[int, str]]:
         """A ``(step, text)`` for each text that was logged under ``name``."""
-        entries = self._find("texts", name)
+        entries = logged_files(self, "texts", name)
         return [(entry.step, entry.path.read_bytes().decode(errors="replace")) for entry in entries]
 
     def images(self, name: str) -> list[tuple[int, Path]]:
         """A ``(step, path)`` for each image that was logged under ``name``, as a PNG file."""
-        return [(entry.step, entry.path) for entry in self._find("images", name)]
+        return [(entry.step, entry.path) for entry in logged_files(self, "images", name)]
 
     def clips(self, name: str) -> list[tuple[int, Clip]]:
         """A ``(step, Clip)`` for each clip that was logged under ``name``.
 
         Each clip has ``path``, ``fps``, ``info``, ``frames()`` and ``array()``.
         """
-        entries = self._find("videos", name)
+        entries = logged_files(self, "videos", name)
         return [
             (entry.step, Clip(entry.path, entry.info.get("fps") or own_fps(entry.path), entry.info))
             for entry in entries
@@ -278,6 +271,14 @@ class Run:
 
     def __repr__(self) -> str:
         return f"Run({str(self.path)!r})"
+
+
+def logged_files(run: Run, kind: str, name: str) -> list[LoggedFile]:
+    """The files that hold a name, with their steps, or a KeyError that lists the names."""
+    if name not in (by_name := run._files_by_name(kind)):
+        present = ", ".join(list(by_name)[:50]) or "none"
+        raise KeyError(f"There are no {kind} called {name!r}. The names present are: {present}.")
+    return by_name[name]
 
 
 def open_run(path: str | os.PathLike[str]) -> Run:

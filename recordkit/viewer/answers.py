@@ -16,7 +16,7 @@ import numpy as np
 from recordkit._base.dtypes import Array, key_names
 from recordkit.analysis.charts import binned
 from recordkit.errors import InputError, RecordkitError
-from recordkit.page.episode import basic_fields, describe_pairs, title_of
+from recordkit.page.encoding import basic_fields, describe_pairs, title_of
 from recordkit.reading.cameras import step_shifts
 from recordkit.reading.episode import Episode
 from recordkit.reading.likeness import comparable_keys, first_difference, same_start

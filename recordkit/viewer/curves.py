@@ -20,7 +20,7 @@ from recordkit._base.dtypes import Array
 from recordkit._base.values import flatten
 from recordkit.errors import RecordkitError, collected_warnings
 from recordkit.replay import cache
-from recordkit.runs.restarts import MOST_UNLOGGED, read_restarts, rows_that_go_back
+from recordkit.runs.restarts import MOST_UNLOGGED, attempt_starts, read_restarts, rows_that_go_back
 from recordkit.runs.run import Run
 from recordkit.runs.scalar_file import cut_warning, parse_rows
 from recordkit.viewer.library import Library, stamp_of_files
@@ -209,16 +209,6 @@ class LongFile:
             return sum(rows.count(b"\n", 0, max(size - at, 0)) for at, rows in pieces.items())
 
         return _as_stretches(steps, values), [*map(rows_before, offsets)]
-
-
-def attempt_starts(at_restarts: list[int], going_back: list[int], is_ours: bool) -> list[int]:
-    """Where a scalar's later attempts begin, given where restarts fell and where its steps go back.
-
-    Another tool's run keeps no log of its restarts, so only there do the steps decide.
-    """
-    if at_restarts or is_ours:
-        return at_restarts
-    return going_back if len(going_back) <= MOST_UNLOGGED else []
 
 
 def _between(file: io.BufferedReader, start: int, stop: int) -> bytes:

@@ -21,7 +21,7 @@ from recordkit.pictures.encoder import Encoding
 from recordkit.reading.cameras import unfinished_clips
 from recordkit.reading.likeness import first_shown
 from recordkit.runs.histogram import Histogram
-from recordkit.runs.run import Run
+from recordkit.runs.run import Run, logged_files
 from recordkit.viewer.answers import page_within
 from recordkit.viewer.library import Library, stamp_of_files
 
@@ -195,7 +195,7 @@ def read(library: Library, run_name: str, kind: str, name: str, at: int) -> dict
         if not pairs:
             raise InputError(" ".join(["It has no whole histogram yet.", *problems]))
         return _histograms(pairs) | {"problems": problems}
-    entries = run._find(kind, name)
+    entries = logged_files(run, kind, name)
     at = min(at, len(entries) - 1)
     path = library.inside(entries[at].path)
     item = {"steps": [entry.step for entry in entries], "at": at, "file": library.name(path)}

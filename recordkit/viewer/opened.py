@@ -13,8 +13,7 @@ from collections.abc import Callable, Sequence
 from PIL import Image
 
 from recordkit.errors import FormatError, InputError, ReplayError
-from recordkit.page.encoding import as_json
-from recordkit.page.episode import overview, stored_cameras
+from recordkit.page.encoding import as_json, overview, stored_cameras
 from recordkit.pictures.encoder import Frame
 from recordkit.reading.cameras import Camera, steps_and_end
 from recordkit.reading.episode import Episode

@@ -15,7 +15,7 @@ from recordkit._base.dtypes import Key, key_names
 from recordkit._base.names import finished_suffix, shell_command
 from recordkit.errors import InputError
 from recordkit.page import encoding
-from recordkit.page.episode import size_of, totals
+from recordkit.page.encoding import size_of, totals
 from recordkit.pictures.clip import RAW_SUFFIX
 from recordkit.reading.episode import Episode
 from recordkit.reading.query import completions, step_in_question

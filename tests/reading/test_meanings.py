@@ -17,7 +17,7 @@ from tensordict import TensorDict
 import recordkit
 from recordkit import export, open_recording, plot_reward_sources, record
 from recordkit.analysis.dataset_map import sample
-from recordkit.page.episode import overview, stored_cameras
+from recordkit.page.encoding import overview, stored_cameras
 from recordkit.reading.meanings import KeyMeanings
 from tests.support.playing import episodes_of
 

@@ -9,7 +9,7 @@ import torch
 import recordkit
 from recordkit import FormatError, InputError, Keep, TensorDictRecorder, open_recording
 from recordkit.page import encoding
-from recordkit.page.episode import overview
+from recordkit.page.encoding import overview
 from recordkit.reading.likeness import first_difference, same_start
 from recordkit.reading.verify import verify
 from tests.support.episodes import Edit, size
