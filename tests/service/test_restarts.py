@@ -98,3 +98,9 @@ def test_the_service_does_not_wait_on_its_standard_input(tmp_path):
     """On Windows that would hang its imports."""
     with CSVLogger("run", tmp_path, service_backend="process") as owner:
         assert os.readlink(f"/proc/{owner._process.pid}/fd/0") == os.devnull
+
+
+def test_a_service_has_the_rank_that_only_its_owners_process_group_knows(tmp_path, monkeypatch):
+    monkeypatch.setattr("recordkit._base.jobs.rank", lambda: 3)
+    with CSVLogger("run", tmp_path, all_ranks=True, service_backend="process") as owner:
+        assert owner.exp_name == "run_rank3"
