@@ -53,7 +53,7 @@ from .pictures.overlay import Overlay as Overlay
 from .reading.blocks import Block as Block
 from .reading.cameras import Camera as Camera
 from .reading.episode import Episode as Episode
-from .reading.recording import Pairs as Pairs
+from .reading.pairs import Pairs as Pairs
 from .reading.recording import Recording as Recording
 from .reading.recording import Summary as Summary
 from .reading.recording import open_recording as open_recording

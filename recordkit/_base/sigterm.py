@@ -30,7 +30,7 @@ _PACKAGE = os.path.dirname(os.path.dirname(__file__)) + os.sep
 # The user's env and policy run within these, with no lock held and no row half written.
 _CALLERS_OF_USER_CODE = tuple(
     _PACKAGE + name.replace("/", os.sep)
-    for name in ("envs/", "replay/", "cli/", "analysis/evaluation", "analysis/workers")
+    for name in ("envs/", "replay/", "cli/", "analysis/evaluation")
 )
 # The watchdog's input gets a line at the signal, and ends with the process. The watchdog answers
 # with a line, which wakes a thread, and kills process $1 unless that ends within $2 seconds.

@@ -18,7 +18,8 @@ from recordkit.errors import InputError, require
 from recordkit.loggers.multi import matches
 from recordkit.reading.blocks import require_one_form
 from recordkit.reading.episode import Episode
-from recordkit.reading.recording import Recording, open_recording, ran_to_the_end
+from recordkit.reading.facts import ran_to_the_end
+from recordkit.reading.recording import Recording, open_recording
 from recordkit.runs.histogram import Histogram
 from recordkit.runs.run import Run, is_run, open_run
 

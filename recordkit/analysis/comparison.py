@@ -15,18 +15,12 @@ from recordkit._base.dtypes import Array
 from recordkit.analysis import inference
 from recordkit.errors import InputError, whole_number
 from recordkit.reading.episode import Episode
+from recordkit.reading.facts import are_finished, origins_of, ran_to_the_end, sub_envs_of
 from recordkit.reading.meanings import header_entry
+from recordkit.reading.pairs import Pairs
 from recordkit.reading.query.names import field
 from recordkit.reading.query.syntax import QueryError
-from recordkit.reading.recording import (
-    Pairs,
-    Recording,
-    are_finished,
-    open_recording,
-    origins_of,
-    ran_to_the_end,
-    sub_envs_of,
-)
+from recordkit.reading.recording import Recording, open_recording
 from recordkit.replay.script import Script, recipe_of
 from recordkit.store.index import Places
 

@@ -33,7 +33,8 @@ from recordkit.loggers.csv import logger_for
 from recordkit.loggers.foreign import LoggerLike, LoggerOrFolder, as_client
 from recordkit.reading import query
 from recordkit.reading.episode import Episode
-from recordkit.reading.recording import Recording, open_recording, places_of
+from recordkit.reading.facts import places_of
+from recordkit.reading.recording import Recording, open_recording
 from recordkit.replay import recipes
 from recordkit.replay.drawn import MakeEnv, check_make_env
 from recordkit.replay.drivers import Driver, driver_for

@@ -15,7 +15,6 @@ from recordkit._base import lifecycle
 from recordkit._base.values import flatten, is_tensor, to_host
 from recordkit._base.worker import Inbox, run_all
 from recordkit.errors import InputError, one_of, warn
-from recordkit.loggers import feeders
 from recordkit.loggers.foreign import LoggerLike, as_client
 from recordkit.schedules import Every
 
@@ -149,7 +148,7 @@ class LoggerMonitor:
         """Start polling, unless ``background`` is false, and return the monitor."""
         self._is_stopped = False
         lifecycle.register(self, lifecycle.Stage.RECORDER)
-        feeders.attach(self._logger, self)
+        self._logger._attach(self)
         if self._background and self._thread is None:
             self._thread = threading.Thread(target=self._run, name="recordkit-monitor", daemon=True)
             self._thread.start()

@@ -16,10 +16,10 @@ from recordkit._base.dtypes import FLAGS, SUCCESS_KEYS, Array, Key, key_names, w
 from recordkit.analysis import inference
 from recordkit.errors import InputError, whole_number
 from recordkit.reading import query
+from recordkit.reading.facts import origins_of, places_of, ran_to_the_end
 from recordkit.reading.meanings import mentions_reward
 from recordkit.reading.query.names import Names
 from recordkit.reading.query.syntax import names_in, parse, spelled_name, spelled_text
-from recordkit.reading.recording import origins_of, places_of, ran_to_the_end
 from recordkit.reading.tables import MOST_COLUMNS, entry_names
 
 if TYPE_CHECKING:

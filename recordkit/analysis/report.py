@@ -22,7 +22,8 @@ from recordkit.pictures.encoder import Encoding, Frame
 from recordkit.pictures.overlay import Overlay
 from recordkit.reading.cameras import captioned
 from recordkit.reading.episode import Episode
-from recordkit.reading.recording import Recording, open_recording, sub_envs_of
+from recordkit.reading.facts import sub_envs_of
+from recordkit.reading.recording import Recording, open_recording
 
 if TYPE_CHECKING:
     from tensordict import TensorDictBase

@@ -29,9 +29,11 @@ from recordkit.pictures.encoder import checked_fps
 from recordkit.pictures.overlay import as_overlay
 from recordkit.reading.cameras import OverlayOption, clips_by_env, clips_near, run_of
 from recordkit.reading.episode import Episode
+from recordkit.reading.facts import places_of
 from recordkit.reading.folders import stored_files
 from recordkit.reading.meanings import find_group
-from recordkit.reading.recording import Pairs, Recording, places_of
+from recordkit.reading.pairs import Pairs
+from recordkit.reading.recording import Recording
 from recordkit.replay.drawn import Drawing, MakeEnv, Size, scene_page
 from recordkit.replay.poses import State
 from recordkit.runs.folder import RunFolder

@@ -26,8 +26,10 @@ from recordkit._base.dtypes import (
 from recordkit.errors import InputError
 from recordkit.reading.blocks import Block, require_one_form, varying_error
 from recordkit.reading.episode import Episode
+from recordkit.reading.facts import places_of
 from recordkit.reading.meanings import find_group
-from recordkit.reading.recording import Pairs, Recording, places_of
+from recordkit.reading.pairs import Pairs
+from recordkit.reading.recording import Recording
 from recordkit.replay.script import recipe_of
 from recordkit.store.format import KeyInfo
 from recordkit.store.labels import Label

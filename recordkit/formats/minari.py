@@ -18,7 +18,7 @@ from recordkit.formats.dataset import ArrayRows, Dataset, Rows, Trajectory, as_f
 from recordkit.formats.job import Job, nested_names, plain_values, require_every_step, space_of
 from recordkit.reading.blocks import varying_error
 from recordkit.reading.episode import Episode
-from recordkit.reading.recording import places_of
+from recordkit.reading.facts import places_of
 from recordkit.replay import plain, recipes, trees
 from recordkit.replay.script import recipe_of
 from recordkit.replay.spaces import space_leaves, spaces_description

@@ -20,8 +20,8 @@ from recordkit.formats import layouts
 from recordkit.formats.dataset import Arrays, Dataset, Trajectory, as_format_error
 from recordkit.formats.job import Job
 from recordkit.reading.episode import Episode
+from recordkit.reading.facts import places_of
 from recordkit.reading.query.names import field, starts
-from recordkit.reading.recording import places_of
 from recordkit.store.privacy import cleaned_start, for_sharing
 
 # The name of the attribute, column or file that has the notes.

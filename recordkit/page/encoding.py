@@ -25,9 +25,10 @@ from recordkit.pictures.clip import read_unfinished
 from recordkit.reading import meanings
 from recordkit.reading.cameras import Camera, find, run_of, steps_and_end, unfinished_clips
 from recordkit.reading.episode import Episode
+from recordkit.reading.facts import places_of
 from recordkit.reading.folders import home_of
+from recordkit.reading.pairs import Pairs
 from recordkit.reading.query.names import seed_of, starts
-from recordkit.reading.recording import Pairs, places_of
 
 _ALIGNMENT = 8
 _MOST_CHOICES = 256

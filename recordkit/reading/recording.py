@@ -1,15 +1,12 @@
-"""Sequences of episodes: a recording, selections of it, and a comparison's pairs."""
+"""A recording: the episodes of all the shards in a folder."""
 
 from __future__ import annotations
 
 import copy
 import functools
 import html
-import json
-import math
 import os
-from collections.abc import Callable, Hashable, Iterable, Iterator, Mapping, Sequence
-from dataclasses import dataclass
+from collections.abc import Callable, Hashable, Iterable, Iterator, Sequence
 from pathlib import Path
 from typing import TYPE_CHECKING, Any, Self, overload
 
@@ -20,8 +17,9 @@ from recordkit.errors import InputError, one_of, require, warn, whole_number
 from recordkit.reading import query
 from recordkit.reading.blocks import Block, block_steps, joined_schema, known_key
 from recordkit.reading.episode import Episode
+from recordkit.reading.facts import are_finished, places_of
 from recordkit.reading.meanings import listed_keys
-from recordkit.reading.query.names import FIELDS, field, label_column, label_names, starts
+from recordkit.reading.query.names import FIELDS, field, label_column, label_names
 from recordkit.reading.query.syntax import parse_order
 from recordkit.reading.query.values import number_in
 from recordkit.reading.refreshing import Refresh, followed, followed_if_spared
@@ -454,50 +452,6 @@ class Recording(Sequence[Episode]):
         )
 
 
-@dataclass(frozen=True, eq=False)
-class Pairs(Sequence[tuple[Episode, Episode]]):
-    """A sequence of episode pairs ``(a, b)`` that began from the same start.
-
-    ``a`` and ``b`` are the episodes of each side, and ``values`` has a row ``[a, b]`` for each
-    pair, with the values that were compared. ``export`` shows each pair side by side.
-    """
-
-    a: Recording
-    b: Recording
-    values: Array
-    # What the whole comparison found, as a page shows it.
-    _report: Mapping[str, Any] | None = None
-
-    @property
-    def differences(self) -> Array:
-        """For each pair, b's value minus a's."""
-        return np.asarray(self.values[:, 1] - self.values[:, 0])
-
-    @classmethod
-    def none(cls) -> Pairs:
-        """An empty sequence of pairs."""
-        return cls(Recording.join([]), Recording.join([]), np.zeros((0, 2)))
-
-    def __len__(self) -> int:
-        return len(self.values)
-
-    @overload
-    def __getitem__(self, index: int) -> tuple[Episode, Episode]: ...
-
-    @overload
-    def __getitem__(self, index: slice | Sequence[int] | Array) -> Pairs: ...
-
-    def __getitem__(
-        self, index: int | slice | Sequence[int] | Array
-    ) -> tuple[Episode, Episode] | Pairs:
-        if isinstance(index, int | np.integer):
-            return self.a[int(index)], self.b[int(index)]
-        return Pairs(self.a[index], self.b[index], self.values[index], self._report)
-
-    def __repr__(self) -> str:
-        return f"Pairs({len(self)})"
-
-
 def sorted_by(episodes: Recording, text: str) -> Recording:
     """Sort by a query that a user has typed. A minus before the whole query means descending."""
     by, is_descending = parse_order(text)
@@ -541,42 +495,3 @@ def open_recording(path: str | os.PathLike[str], *, skip_damaged: bool = False) 
     )
     recording._is_selection = recording._may_be_by_outcome = False
     return recording.refresh()
-
-
-# What other parts of the package ask about episodes, beyond the public methods.
-
-
-def places_of(episodes: Recording) -> Places:
-    """Where the episodes are stored now. It raises if any has been dropped."""
-    return followed(episodes._places)
-
-
-def are_finished(episodes: Recording) -> Array:
-    """Whether each episode was recorded from its reset until it terminated or was truncated."""
-    ends, from_reset = (field(episodes._places, name) for name in ("end_code", "from_reset"))
-    return np.asarray(np.isin(ends, (fmt.TERMINATED, fmt.TRUNCATED)) & from_reset.astype(bool))
-
-
-def ran_to_the_end(episodes: Recording) -> Array:
-    """Whether each episode counts in a mean: it finished, or was cut but is the longest."""
-    lengths, from_reset = (field(episodes._places, name) for name in ("length", "from_reset"))
-    is_longest = (lengths == lengths.max(initial=0)) & from_reset.astype(bool)
-    return np.asarray(are_finished(episodes) | is_longest)
-
-
-def sub_envs_of(episodes: Recording) -> list[tuple[str | None, int] | None]:
-    """For each episode its vector env's id and its index there, or None if it had a single env."""
-    headers = [shard.header for shard in episodes._places.shards]
-    is_vector = [math.prod(header.get("batch_size") or ()) > 1 for header in headers]
-    pairs = zip(episodes._places.shard.tolist(), episodes.values("env").tolist(), strict=True)
-    return [(headers[at].get("env_id"), env) if is_vector[at] else None for at, env in pairs]
-
-
-def origins_of(episodes: Recording) -> list[str | None]:
-    """Each reset's seed or random state and its options, as text, where that is known."""
-    return [
-        None
-        if (seed := start.get("seed", start.get("random"))) is None
-        else json.dumps([seed, start.get("options")], sort_keys=True)
-        for start in starts(episodes._places)
-    ]

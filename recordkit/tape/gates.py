@@ -207,14 +207,13 @@ class Keeper:
         row, lane = int(episodes.last_row[index]), int(episodes.lane[index])
         columns, cell = (self._last, (lane,)) if row < 0 else (visible, (row, lane))
         keys = [key for key in columns.values if columns.has(key, cell)]
-        last = {key: columns.values[key][*cell[:-1], lane : lane + 1] for key in keys}
         return Outcome(
             length=int(episodes.length[index]),
             total_reward=float(episodes.total[index]),
             end=ENDINGS[episodes.ending[index]],
             env=self._envs[lane],
             number=int(episodes.number[index]),
-            last={spelled(key): value.copy()[0] for key, value in last.items()},
+            last={spelled(key): _own_copy(columns.values[key][cell]) for key in keys},
         )
 
     def _remember_last(self, batch: Batch, visible: Columns) -> None:
@@ -226,6 +225,11 @@ class Keeper:
         latest = np.arange(count)
         latest[lanes] = count + np.arange(len(lanes))
         self._last = join([self._last, newest], [count, len(lanes)]).take(latest)
+
+
+def _own_copy(value: object) -> object:
+    """Copy an array out of its buffer. A key that changes form has its numbers as 0-d arrays."""
+    return value.copy()[()] if isinstance(value, np.ndarray) else value
 
 
 def ask_trigger(trigger: TriggerFunction, get_step: GetStep, lanes: Lanes, inbox: Inbox) -> Value:

@@ -17,7 +17,6 @@ from recordkit._base.disk import RecorderInbox
 from recordkit._base.values import is_tensor
 from recordkit._base.worker import Job, run_all
 from recordkit.errors import InputError, warn
-from recordkit.loggers import feeders
 from recordkit.loggers.any_logger import AnyLogger
 from recordkit.loggers.run_dir import RunDir
 from recordkit.replay.poses import State
@@ -595,7 +594,7 @@ class Recorder:
         """Have the recorder closed at exit and before its logger, now that a tape has opened."""
         lifecycle.register(self, lifecycle.Stage.RECORDER)
         if self.logger is not None:
-            feeders.attach(self.logger, self)
+            self.logger._attach(self)
 
     @property
     def is_open(self) -> bool:
@@ -616,7 +615,7 @@ class Recorder:
             lifecycle.unregister(self)
             try:
                 if self.logger is not None:
-                    feeders.detach(self.logger, self)
+                    self.logger._detach(self)
             except OSError as error:
                 self.inbox.fail(error)
         self.inbox.deliver()

@@ -147,12 +147,12 @@ class Stack:
 
     def stored(self, name, lane=0):
         """A key's value at each step of all episodes, in the dtype and shape that it came in."""
-        key = self.key(name)
-        return [
-            episode.read(key, step) if key in episode and episode.present(key)[step] else None
-            for episode in self.episodes(lane)
-            for step in range(episode.length)
-        ]
+        key, values = self.key(name), []
+        for episode in self.episodes(lane):
+            present = episode.present(key) if key in episode else [False] * episode.length
+            steps = range(episode.length)
+            values += [episode.read(key, step) if present[step] else None for step in steps]
+        return values
 
 
 class _GymEnv(gymnasium.Env):

@@ -326,6 +326,26 @@ def test_keep_is_shown_only_what_the_last_step_had(tmp_path, commits):
     assert [last.get(("next", "bonus")) for last in lasts] == [1.5, None, 1.5]
 
 
+@pytest.mark.parametrize("commits", [False, True])
+def test_keep_is_shown_a_number_whose_dtype_has_changed_as_a_number(tmp_path, commits):
+    class WholeAtFirst(GymPainted):
+        def step(self, action):
+            return *super().step(action)[:4], {"bonus": 1 if self.steps == 1 else 2.5}
+
+    lasts = []
+    env = RecordEpisodes(
+        WholeAtFirst(9), tmp_path, info_keys=["bonus"], keep=lambda it: lasts.append(it.last)
+    )
+    env.reset()
+    for _ in range(2):
+        env.step(0)
+        if commits:
+            env.dump()
+    env.reset(), env.close()
+    bonus = lasts[0]["next", "bonus"]
+    assert (type(bonus), bonus) == (np.float64, 2.5)
+
+
 @pytest.mark.parametrize("make", [TensorDictRecorder, partial(VideoRecorder, tag="eval")])
 @pytest.mark.parametrize("native", [False, True])
 @pytest.mark.filterwarnings("ignore:The env resets within its step")
