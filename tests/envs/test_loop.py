@@ -259,6 +259,7 @@ def test_steps_and_rollouts_share_one_count(tmp_path):
     assert sorted(set(open_run(tmp_path).scalars("train/return")[0])) == [3, 9, 12, 18]
 
 
+@pytest.mark.slow
 def test_gymnax(tmp_path):
     """In a process of its own, since JAX's threads make a later fork unsafe."""
     assert python("import tests.envs.with_gymnax", tmp_path).stdout == "compared\n"

@@ -16,6 +16,7 @@ from tests.support.truth import rows
 
 
 @pytest.mark.parametrize("check", ["training", "tracers"])
+@pytest.mark.slow
 def test_inside_a_jit(tmp_path, check):
     """In a process of its own, since JAX's threads make a later fork unsafe."""
     python(f"from tests.envs import with_jit; with_jit.{check}()", tmp_path)

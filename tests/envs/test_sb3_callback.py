@@ -276,6 +276,7 @@ def test_an_unknown_algorithm_is_refused(tmp_path):
     model.env.close()
 
 
+@pytest.mark.slow
 def test_it_is_imported_only_when_it_is_asked_for(tmp_path):
     script = """
 import sys, recordkit

@@ -53,6 +53,7 @@ def test_one_that_is_gone_round_and_never_closed_says_so_at_exit(tmp_path):
     assert "seen no step" in python(script, tmp_path).stderr
 
 
+@pytest.mark.slow
 def test_the_env_that_a_batch_makes_to_read_its_spaces_is_silent(tmp_path):
     for batch in (
         gymnasium.vector.AsyncVectorEnv([lambda: cartpole(tmp_path / "a")]),

@@ -47,6 +47,7 @@ def test_the_clip_is_delivered_at_exit(tmp_path, ending, code, last_words):
     assert open_run(tmp_path / "run").recordings("episodes")[0].length == 5
 
 
+@pytest.mark.slow
 def test_a_killed_process_leaves_a_playable_partial_clip(tmp_path):
     script = f"{SET_UP}{QUICK_SEAL}\nenv = start(300)\nprint(flush=True)\nsys.stdin.read()"
     with started(script, tmp_path) as process:

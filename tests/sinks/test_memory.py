@@ -156,6 +156,7 @@ def test_too_many_encoders_are_refused_with_advice_that_works(logger, advice):
     assert clips(logger, "eval_env1") == [episode(1, 0, 2)]
 
 
+@pytest.mark.slow
 def test_the_advice_for_too_many_clips_does_not_lead_past_the_budget(logger):
     with pytest.raises(InputError, match=r"budget.*envs="):
         wrap(large(256), VideoRecorder(logger, "eval", make_grid=False)).reset()

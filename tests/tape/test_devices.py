@@ -157,6 +157,7 @@ def test_sixty_four_clips_share_a_few_threads(logger, monkeypatch):
 
 
 @pytest.mark.parametrize("make_grid", [True, False])
+@pytest.mark.slow
 def test_too_many_cameras(logger, make_grid):
     big = lambda x: x[:, :1, :1].expand(-1, 128, 128, -1)  # noqa: E731
     with pytest.raises(InputError, match=r"budget.*envs=.*size=" if make_grid else r"envs=.*size="):
