@@ -69,6 +69,7 @@ def pytest_collection_finish():
     """Spares every later collection of garbage a walk through all the imported libraries."""
     gc.collect()
     gc.freeze()
+    gc.set_threshold(700)  # Python's default, which support/startup has raised.
     gc.enable()
 
 

@@ -65,6 +65,7 @@ def serve(main_globals):
     for name in sys.argv[1:]:
         importlib.import_module(name)
     gc.freeze()
+    gc.set_threshold(700)  # Python's default, which startup/ has raised.
     signal.signal(signal.SIGCHLD, signal.SIG_IGN)  # Nothing waits for the processes that report.
     with socket.socket(fileno=os.dup(0)) as requests:
         while True:
