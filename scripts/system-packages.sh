@@ -7,10 +7,6 @@ has_library() { PATH="$PATH:/sbin" ldconfig -p 2>/dev/null | grep -q "$1"; }
 
 missing=""
 has chromium || has chromium-browser || has google-chrome || missing="$missing chromium"
-# The tests are quicker in this, but run without it.
-if ! has chromium-headless-shell && apt-cache show chromium-headless-shell >/dev/null 2>&1; then
-    missing="$missing chromium-headless-shell"
-fi
 has firefox-esr || has firefox || missing="$missing firefox-esr"
 has xvfb-run || missing="$missing xvfb"
 has xauth || missing="$missing xauth"
@@ -25,8 +21,12 @@ has_library libGLX_mesa || missing="$missing libglx-mesa0 libgl1-mesa-dri"
 as_root=""
 [ "$(id -u)" = 0 ] || as_root="sudo"
 if has apt-get && $as_root true 2>/dev/null; then
-    echo "Installing:$missing"
     $as_root apt-get update -qq
+    # The viewer's tests are quicker in this, but run without it.
+    if apt-cache show chromium-headless-shell >/dev/null 2>&1; then
+        missing="$missing chromium-headless-shell"
+    fi
+    echo "Installing:$missing"
     # shellcheck disable=SC2086
     $as_root env DEBIAN_FRONTEND=noninteractive apt-get install -y -qq $missing >/dev/null
 else
