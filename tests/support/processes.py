@@ -64,7 +64,7 @@ def python_with_torchrl(source, folder, *args, check=True):
 
 
 def in_small_process(test):
-    """Run a test that forks often in a new interpreter, which takes a tenth as long to fork.
+    """Run a test that forks often in a new interpreter, which is small and so quick to fork.
 
     The test's module must not import torch, and its arguments must be picklable.
     """
